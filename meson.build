@@ -27,7 +27,8 @@ foreach folder, package : packages
     install_tag: 'python-runtime',
     exclude_directories: [
       '_native', '__pycache__', 'api/__pycache__', 'bench/__pycache__', 'dsecctl/__pycache__',
-      'building/__pycache__', 'serving/__pycache__', 'store/__pycache__',
+      'building/__pycache__', 'serving/__pycache__', 'snapshots/__pycache__', 'store/__pycache__',
+      'rollouts/__pycache__', 'trajectories/__pycache__',
     ],
     exclude_files: ['dev'],
   )

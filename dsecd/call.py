@@ -1,7 +1,9 @@
-"""One request in flight, with its flow-controlled streams."""
+"""One request in flight, with its streams."""
 
+import abc
 import hashlib
 import itertools
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -10,41 +12,134 @@ from typing import Any, TypeVar
 import trio
 from trio.lowlevel import ParkingLot
 
-from dsec.isolation.stream import Stream
+from dsec.isolation.stream import ByteStream
 from libdsec import wire
+from libdsec.errors import DSecError, FileError, Unavailable, error_to_wire
 from libdsec.results import Progress
+
+log = logging.getLogger("dsec.connection")
 
 T = TypeVar("T")
 
+CANCELLED = error_to_wire(DSecError("the call was cancelled"))
 _PROGRESS_INTERVAL_S = 0.1
 
 
-class Call:
-    def __init__(
-        self, stream: Stream, number: int, request_id: bytes, resumed: list[int] | None
-    ) -> None:
-        self.number = number
+class Failed(Exception):
+    """An error that is in its form for the wire already."""
+
+    def __init__(self, body: dict[str, Any]) -> None:
+        super().__init__(body["message"])
+        self.body = body
+
+    @classmethod
+    def of(cls, error: Exception, operation: str) -> "Failed":
+        if isinstance(error, Failed):
+            return error
+        if not isinstance(error, DSecError | FileError):
+            log.error("request crashed", extra={"operation": operation}, exc_info=error)
+            error = Unavailable(f"the node failed in {operation}: {error!r}")
+        return cls(error_to_wire(error))
+
+
+def derived_id(base: bytes, purpose: bytes) -> bytes:
+    return hashlib.blake2s(purpose, key=base, digest_size=16).digest()
+
+
+class Call(abc.ABC):
+    """What an operation's handler sees of it."""
+
+    wakes = True
+    """Whether it resumes a sandbox that is paused."""
+    needs_sandbox_awake = False
+    rollout: str | None = None
+    """The one whose worker has made it."""
+
+    def __init__(self, request_id: bytes, resumed: list[int] | None) -> None:
         self.request_id = request_id
         self.is_repeated = resumed is not None
         self.resumed = resumed or [0, 0, 0]
         """How much of each stream got through before the client lost its last connection."""
-        self.scope = trio.CancelScope()
         self.undo: Callable[[], None] | None = None
         """Ends what it has made, if the client turns out to have cancelled it."""
         self.afterwards: list[Callable[[bool], None]] = []
-        """Called at its end, with whether the answer has left the daemon."""
-        self._stream = stream
-        self._input: deque[wire.Buffer] = deque()
-        self._input_credit = wire.WINDOW_BYTES
-        self._taken = 0
-        self._credits = {wire.STDOUT: wire.WINDOW_BYTES, wire.STDERR: wire.WINDOW_BYTES}
+        """Called at its end, with whether the answer is safe from the daemon's death."""
         self.sent = {wire.STDOUT: 0, wire.STDERR: 0}
-        self._changed = ParkingLot()
-        self._last_progress = ("", -math.inf)
 
     def derived_id(self, purpose: bytes) -> bytes:
         """For a request's further operations. It is the same if the request comes again."""
-        return hashlib.blake2s(purpose, key=self.request_id, digest_size=16).digest()
+        return derived_id(self.request_id, purpose)
+
+    @abc.abstractmethod
+    async def read(self) -> list[wire.Buffer]:
+        """What has come of the input, up to about a chunk. Empty at its end."""
+
+    @abc.abstractmethod
+    async def write(self, stream: int, data: wire.Buffer) -> None: ...
+
+    async def flush(self) -> None:  # noqa: B027
+        """Returns once what has been written is safe from the daemon's death."""
+
+    def report(self, progress: Progress) -> None:  # noqa: B027
+        pass
+
+    async def write_rows(
+        self, rows: Iterable[T], wanted: Callable[[T], bool] = lambda row: True
+    ) -> None:
+        """Sends dataclasses as a stream of maps, and lets other work run in between."""
+        rest = iter(rows)
+        while batch := [*itertools.islice(rest, 256)]:
+            encoded = (wire.encode_row(vars(row)) for row in batch if wanted(row))
+            await self.write(wire.STDOUT, b"".join(encoded))
+            await trio.lowlevel.checkpoint()
+
+
+class OwnCall(Call):
+    """One that the node makes itself. Its outputs gather in `output`."""
+
+    wakes = False
+
+    def __init__(self, request_id: bytes, more_input: bytes = b"") -> None:
+        super().__init__(request_id, None)
+        self.output = bytearray()
+        self._input = memoryview(more_input)
+
+    async def read(self) -> list[wire.Buffer]:
+        piece, self._input = self._input[: wire.CHUNK_BYTES], self._input[wire.CHUNK_BYTES :]
+        return [piece] if piece else []
+
+    async def write(self, stream: int, data: wire.Buffer) -> None:
+        self.sent[stream] += len(data)
+        self.output += data
+
+    def __enter__(self) -> "OwnCall":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for action in self.afterwards:
+            action(True)
+
+
+class ClientCall(Call):
+    """Its streams are under flow control."""
+
+    tap: Callable[[int, int, wire.Buffer], None] | None = None
+    """Sees each stream's data, with its offset, before it is passed on."""
+
+    def __init__(
+        self, stream: ByteStream, number: int, request_id: bytes, resumed: list[int] | None
+    ) -> None:
+        super().__init__(request_id, resumed)
+        self.number = number
+        self.scope = trio.CancelScope()
+        self._stream = stream
+        self._input: deque[wire.Buffer] = deque()
+        self._input_credit = wire.WINDOW_BYTES
+        self._input_offset = self.resumed[wire.INPUT]
+        self._taken = 0
+        self._credits = {wire.STDOUT: wire.WINDOW_BYTES, wire.STDERR: wire.WINDOW_BYTES}
+        self._changed = ParkingLot()
+        self._last_progress = ("", -math.inf)
 
     def deliver(self, kind: int, body: Any) -> None:
         """Takes a DATA or CREDIT frame from the client."""
@@ -61,7 +156,6 @@ class Call:
         self._changed.unpark_all()
 
     async def read(self) -> list[wire.Buffer]:
-        """What has come of the client's input, up to about a chunk. Empty at its end."""
         if self._taken:  # only now, since the client keeps what has not been credited
             self._input_credit += self._taken
             self._stream.send(wire.encode(wire.CREDIT, self.number, (wire.INPUT, self._taken)))
@@ -75,11 +169,16 @@ class Call:
             if len(piece) > wire.CHUNK_BYTES:
                 self._input.appendleft(piece[wire.CHUNK_BYTES :])
             pieces.append(piece[: wire.CHUNK_BYTES])
+            if self.tap:
+                self.tap(wire.INPUT, self._input_offset + size, pieces[-1])
             size += len(pieces[-1])
         self._taken = size
+        self._input_offset += size
         return pieces
 
     async def write(self, stream: int, data: wire.Buffer) -> None:
+        if self.tap:
+            self.tap(stream, self.sent[stream], data)
         known = min(len(data), max(0, self.resumed[stream] - self.sent[stream]))
         self.sent[stream] += known
         for start in range(known, len(data), wire.CHUNK_BYTES):
@@ -93,16 +192,6 @@ class Call:
 
     async def flush(self) -> None:
         await self._stream.flush()
-
-    async def write_rows(
-        self, rows: Iterable[T], wanted: Callable[[T], bool] = lambda row: True
-    ) -> None:
-        """Sends dataclasses as a stream of maps, and lets other work run in between."""
-        rest = iter(rows)
-        while batch := [*itertools.islice(rest, 256)]:
-            encoded = (wire.encode_row(vars(row)) for row in batch if wanted(row))
-            await self.write(wire.STDOUT, b"".join(encoded))
-            await trio.lowlevel.checkpoint()
 
     def report(self, progress: Progress) -> None:
         stage, sent_at = self._last_progress

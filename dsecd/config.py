@@ -45,6 +45,11 @@ class Config:
     ksm: bool = False
     narrow_cpus: bool | None = None
     most_stalled_share: float = 0.5
+    log_trajectories: bool = True
+    log_quota_mb: int = 1024
+    log_total_mb: int | None = None
+    log_retention_s: float = 7 * 86400
+    replay_patience_s: float = 5
     parent_cgroup: Path | None = None
     metrics_address: tuple[str, int] | None = None
     first_id: int = 1 << 30
@@ -126,6 +131,11 @@ _KEYS: dict[str, Callable[[str, Any], object]] = {
     "ksm": checks.flag,
     "narrow_cpus": checks.flag,
     "most_stalled_share": lambda key, value: checks.number(key, value, 0.01, 1),
+    "log_trajectories": checks.flag,
+    "log_quota_mb": lambda key, value: checks.integer(key, value, 1, 1 << 30),
+    "log_total_mb": lambda key, value: checks.integer(key, value, 1, 1 << 30),
+    "log_retention_s": checks.seconds,
+    "replay_patience_s": checks.seconds,
     "parent_cgroup": _path,
     "metrics_address": _host_and_port,
     "first_id": _first_id,

@@ -9,18 +9,15 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd import checks
-from dsec.dsecd.api import OPERATIONS
-from dsec.dsecd.call import Call
+from dsec.dsecd.api import OPERATIONS, steps
+from dsec.dsecd.call import CANCELLED, ClientCall, Failed
 from dsec.dsecd.node import Node
-from dsec.isolation.stream import Stream
+from dsec.isolation.stream import ByteStream
 from libdsec import wire
 from libdsec.errors import (
     DSecError,
-    FileError,
     InvalidArgument,
     NoCapacity,
-    Unavailable,
     Unsupported,
     error_to_wire,
 )
@@ -33,16 +30,17 @@ GREETING_PATIENCE_S = 10
 log = logging.getLogger("dsec.connection")
 
 
-def refuse(stream: Stream, error: DSecError, number: int = 0) -> None:
+def refuse(stream: ByteStream, error: DSecError, number: int = 0) -> None:
     """Call 0 stands for the connection itself."""
     stream.send(wire.encode(wire.ERROR, number, error_to_wire(error)))
 
 
 class Connection:
-    def __init__(self, stream: Stream, node: Node) -> None:
+    def __init__(self, stream: ByteStream, node: Node, serve: steps.Server = steps.serve) -> None:
+        self._serve = serve
         self._stream = stream
         self._node = node
-        self._calls: dict[int, Call] = {}
+        self._calls: dict[int, ClientCall] = {}
         self._undos: OrderedDict[int, Callable[[], None]] = OrderedDict()
         self._request_bytes = 0
         self._greeted = False
@@ -125,10 +123,10 @@ class Connection:
             refuse(self._stream, NoCapacity(f"a connection may have {limits}, in flight"), number)
             return
         self._request_bytes += size
-        call = self._calls[number] = Call(self._stream, number, request_id, resumed)
+        call = self._calls[number] = ClientCall(self._stream, number, request_id, resumed)
         nursery.start_soon(self._answer, call, operation, arguments, size, name=operation)
 
-    async def _hand_over(self, call: Call, undo: Callable[[], None]) -> None:
+    async def _hand_over(self, call: ClientCall, undo: Callable[[], None]) -> None:
         """A cancelled call leaves nothing made, even if the cancellation comes after its reply."""
         if trio.current_effective_deadline() == -math.inf:
             undo()
@@ -138,7 +136,7 @@ class Connection:
             self._undos.popitem(last=False)
 
     async def _answer(
-        self, call: Call, operation: str, arguments: dict[str, Any], size: int
+        self, call: ClientCall, operation: str, arguments: dict[str, Any], size: int
     ) -> None:
         started = time.monotonic()
         outcome, delivered = "client_gone", False
@@ -158,27 +156,18 @@ class Connection:
             self._node.metrics.request(known, outcome, time.monotonic() - started)
 
     async def _work(
-        self, call: Call, operation: str, arguments: dict[str, Any]
+        self, call: ClientCall, operation: str, arguments: dict[str, Any]
     ) -> tuple[str, bytes]:
         """Gives the outcome's name, and the frame that ends the call."""
-        error: DSecError | FileError
         try:
             with call.scope:
-                if operation not in OPERATIONS:
-                    raise Unsupported(f"this node has no operation {operation[:64]!r}; upgrade it")
-                handler, fields = OPERATIONS[operation]
-                checks.only(arguments, fields)
                 await self._stream.drain()
-                reply = await handler(self._node, call, arguments)
+                reply = await self._serve(self._node, call, operation, arguments)
                 if call.undo:
                     await self._hand_over(call, call.undo)
                 return "ok", wire.encode(wire.REPLY, call.number, reply)
-            error = DSecError("the call was cancelled")
-        except (DSecError, FileError) as raised:
-            error = raised
-        except Exception as raised:
-            log.exception("request crashed", extra={"operation": operation})
-            error = Unavailable(f"the node failed in {operation}: {raised!r}")
-        body = error_to_wire(error)
+            body = CANCELLED
+        except Exception as error:
+            body = Failed.of(error, operation).body
         outcome = "cancelled" if call.scope.cancelled_caught else body["type"]
         return outcome, wire.encode(wire.ERROR, call.number, body)

@@ -15,6 +15,7 @@ from typing import NoReturn
 import trio
 
 from dsec.dsecd.admission import Admission
+from dsec.dsecd.api import kept_steps
 from dsec.dsecd.config import Config
 from dsec.dsecd.disk_watch import DiskWatch, reserve_of
 from dsec.dsecd.listener import Clients, listen
@@ -22,7 +23,10 @@ from dsec.dsecd.metrics import Metrics, ServedMetrics
 from dsec.dsecd.node import Node
 from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
+from dsec.dsecd.rollouts import driver
+from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.state import StateFolder
+from dsec.dsecd.trajectories.folder import Trajectories
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container import ContainerBackend
 from dsec.isolation.id_ranges import IdRanges
@@ -88,6 +92,7 @@ async def _assemble(
         state.node_id,
         state.layer_server,
         state.layers,
+        state.forks,
         backend.cgroups.take_helper,
         nursery,
     )
@@ -107,6 +112,8 @@ async def _assemble(
         max_bytes=config.max_image_mb << 20,
         max_files=config.max_image_files,
     )
+    disk = DiskWatch(state.path, config.disk_reserve_mb, layers.cache)
+    trajectories = Trajectories(state.trajectories, config, disk.room)
     node = Node(
         node_id=state.node_id,
         backend=backend,
@@ -116,11 +123,15 @@ async def _assemble(
         importer=importer,
         admission=Admission(most_sandboxes, resources.memory, state.draining),
         resources=resources,
-        disk=DiskWatch(state.path, config.disk_reserve_mb, layers.cache),
+        disk=disk,
+        trajectories=trajectories,
+        rollouts=Rollouts(state.rollouts, config.log_quota_mb << 20),
         metrics=ServedMetrics(*config.metrics_address) if config.metrics_address else Metrics(),
         nursery=nursery,
     )
     await node.adopt(backend.cgroups.host_restarted)
+    nursery.start_soon(kept_steps.take_up, node)
+    node.rollouts.run(lambda journal: nursery.start_soon(driver.drive, node, journal))
     nursery.start_soon(node.watch_disk)
     nursery.start_soon(node.clean_with, state.empty_trash)
     return node
@@ -143,6 +154,8 @@ def _publish_gauges(node: Node, clients: Clients) -> None:
             "dsec_memory_swapped_bytes": ("Of sandboxes", memory.cgroup.swapped),
             "dsec_memory_merged_bytes": ("Saved by KSM", lambda: node.load().merged_bytes),
             "dsec_memory_reclaimed_bytes": ("Since the daemon's start", lambda: memory.reclaimed),
+            "dsec_trajectory_bytes": ("What the logs take", lambda: node.trajectories.budget.used),
+            "dsec_rollouts": ("Running, or not yet collected", lambda: len(node.rollouts.by_id)),
             "dsec_layers_mounted": ("Lazily or whole", lambda: len(node.layers.mounts.by_digest)),
             "dsec_layer_cache_bytes": ("What the cache takes", node.layers.cache.used_bytes),
         }

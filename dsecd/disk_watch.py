@@ -86,6 +86,10 @@ class DiskWatch:
             )
         return [self._free_or_cached(kind) for kind in (0, 1)]
 
+    def room(self) -> float:
+        """The bytes that the node may still write for its own ends, by the last look."""
+        return self.free[0] - 2 * self._reserve[0]
+
     def _free_or_cached(self, kind: int) -> float:
         """So that the cache's growth does not hide a sandbox's share."""
         return self.free[kind] + (self._cache.last_used_bytes if self._cache and not kind else 0)
@@ -148,7 +152,8 @@ class DiskWatch:
         while True:
             self._end_suspect_if_due()
             # A tree can grow faster than it is measured, so in the end a large one is held still.
-            if measuring and measuring is self._measuring and self._is_below(1):
+            is_slow = measuring is self._measuring and measuring not in self._frozen
+            if measuring and is_slow and self._is_below(1):
                 measuring.instance.freeze(True)
                 self._frozen.add(measuring)
             measuring = self._measuring

@@ -1,37 +1,34 @@
-"""The node's sandboxes: adopting, making, finding and clearing away."""
+"""The node's sandboxes: adopting, adding, finding and clearing away."""
 
-import dataclasses
 import hashlib
 import logging
 import re
-import time
 from collections.abc import Callable, Iterator
 
 import trio
 
 from dsec.cpusched.placement import Place
 from dsec.dsecd.admission import Admission
+from dsec.dsecd.creation import Creator, Recipe
 from dsec.dsecd.disk_watch import DiskWatch
 from dsec.dsecd.metrics import Metrics
 from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
-from dsec.dsecd.run_args import RunArgs
-from dsec.dsecd.sandbox import Sandbox, Setup, as_ended, ended_error, ttl_of
-from dsec.isolation.backend import Backend, Limits, Spec
+from dsec.dsecd.rollouts.registry import Rollouts
+from dsec.dsecd.sandbox import Sandbox, as_ended, ended_error, ttl_of
+from dsec.dsecd.trajectories.folder import Trajectories
+from dsec.dsecd.trajectories.secrets import Secrets
+from dsec.isolation.backend import Backend
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.joint_work import Report
-from dsec.lazyfs.names import is_digest
 from dsec.lazyfs.node_layers import NodeLayers
-from dsec.lazyfs.stacks import Stack
-from dsec.lazyfs.store.catalog import Image
+from dsec.lazyfs.snapshots.taking import Snapshots
 from dsec.memory import ksm
 from libdsec.errors import (
     AlreadyExists,
     InvalidArgument,
     NotFound,
     SandboxLost,
-    Unavailable,
-    Unsupported,
 )
 from libdsec.results import NodeLoad, SandboxInfo
 
@@ -42,23 +39,6 @@ _HASH_BYTES = 10
 _PAGE = 256
 _RECONNECT_GRACE_S = 2
 _CLEANING_DELAY_S = 0.001  # so that the reply to a stop does not compete with it
-
-
-def _spec(info: SandboxInfo, layers: list[str]) -> Spec:
-    memory, shm = info.memory_limit_mb << 20, info.shm_size_mb << 20
-    disk = info.disk_limit_mb and info.disk_limit_mb << 20
-    limits = Limits(memory, info.cpu_cores_limit, info.pids_limit, shm, disk)
-    return Spec(
-        info.id,
-        layers,
-        limits,
-        info.qos,
-        info.hostname,
-        info.init_user,
-        info.workdir,
-        info.ksm,
-        info.ksm_fixed_layout,
-    )
 
 
 class Node:
@@ -75,6 +55,8 @@ class Node:
         resources: Resources,
         disk: DiskWatch,
         metrics: Metrics,
+        trajectories: Trajectories,
+        rollouts: Rollouts,
         nursery: trio.Nursery,
     ) -> None:
         self.id = node_id
@@ -83,11 +65,16 @@ class Node:
         self.sandboxes: dict[str, Sandbox] = {}
         self.admission, self.disk, self.metrics = admission, disk, metrics
         self.resources = resources
+        self.trajectories, self.rollouts = trajectories, rollouts
+        self.snapshots = Snapshots(layers, importer, nursery)
+        self._creator = Creator(
+            backend, records, layers, importer, admission, resources, disk, self._note_end
+        )
         self.creating: set[str] = set()
         self.cleaning = 0
         self._backend = backend
         self._records = records
-        self._nursery = nursery
+        self.nursery = nursery
         self._cleaners = trio.CapacityLimiter(8)  # they mostly wait for the disk
         layers.link.on_lost = self._end_those_without_layers
 
@@ -106,19 +93,23 @@ class Node:
                         info, setup, survivor.instance, stack, self._note_end, idle_s
                     )
                 )
+                sandbox.trajectory = self.trajectories.find(info.id)
+                self.layers.local.hold(setup.local_layers)
                 self.admission.take_place_now()
                 self.resources.memory.of(sandbox.instance).bar_swap()
                 self.resources.placer.count(Place(info.numa_node, setup.cpus), 1)
                 if setup.layer_server != (stack.server and stack.server.id):
                     sandbox.end("layers_lost", "platform")
-            elif host_restarted:
-                self._note_end(as_ended(info, "node_restarted", "platform", None))
             else:
-                detail = "no daemon was running at the time"
-                self._note_end(as_ended(info, "aether_died", "platform", detail))
+                detail = None if host_restarted else "no daemon was running at the time"
+                reason = "node_restarted" if host_restarted else "aether_died"
+                self._note_end(info := as_ended(info, reason, "platform", detail))
+                if trajectory := self.trajectories.find(info.id):
+                    trajectory.close(info, Secrets.of(setup.secrets))
         self.layers.run()
         self.resources.run(self.sandboxes)
-        self._nursery.start_soon(self.admission.run)
+        self.nursery.start_soon(self.admission.run)
+        self.nursery.start_soon(self.trajectories.keep_tidy, self.sandboxes)
         if recorded:
             lost = len(recorded) - len(survivors)
             log.info("adopted", extra={"sandboxes": len(survivors), "lost": lost})
@@ -128,7 +119,7 @@ class Node:
             if self.layers.stacks.is_lost(sandbox.stack):
                 sandbox.end("layers_lost", "platform")
 
-    def _id_for(self, request_id: bytes) -> str:
+    def id_for(self, request_id: bytes) -> str:
         """So that a create that is sent again finds its sandbox.
 
         The hash leads, so that short prefixes are unique. The rest names the home node.
@@ -136,9 +127,9 @@ class Node:
         return hashlib.blake2s(request_id, digest_size=_HASH_BYTES).hexdigest() + self.id
 
     async def create(
-        self, request_id: bytes, args: RunArgs, deadline: float, report: Report
+        self, request_id: bytes, args: Recipe, deadline: float, report: Report
     ) -> Sandbox:
-        sandbox_id = self._id_for(request_id)
+        sandbox_id = self.id_for(request_id)
         if sandbox := self.sandboxes.get(sandbox_id):
             sandbox.aether.check()
             return sandbox
@@ -146,111 +137,19 @@ class Node:
             raise AlreadyExists("a request with this id is in flight")
         self.creating.add(sandbox_id)
         try:
-            sandbox = await self._create(sandbox_id, args, deadline, report)
+            sandbox = await self._creator.create(sandbox_id, args, deadline, report)
         finally:
             self.creating.remove(sandbox_id)
+        sandbox.trajectory = self.trajectories.begin(
+            sandbox.info, request_id, args.origin, sandbox.secrets
+        )
         self._add(sandbox)
         log.debug("sandbox created", extra={"sandbox": sandbox_id, "image": args.image})
         return sandbox
 
     def _add(self, sandbox: Sandbox) -> None:
         self.sandboxes[sandbox.info.id] = sandbox
-        self._nursery.start_soon(self._keep, sandbox)
-
-    async def _create(
-        self, sandbox_id: str, args: RunArgs, deadline: float, report: Report
-    ) -> Sandbox:
-        if self.admission.closing:
-            await trio.sleep_forever()  # the client will ask the next daemon
-        self.admission.check_open()
-        if args.ksm and not self.resources.scanner:
-            raise Unsupported(
-                "this node does not merge memory; set ksm = true in its configuration"
-            )
-        # Mounted before the wait, so that the image may be replaced meanwhile.
-        images, stack = await self._prepare_root(args, deadline, report)
-        try:
-            await self.admission.take_place(args.job, deadline)
-            place = self.resources.placer.choose(args.cores)
-            try:
-                return await self._launch(sandbox_id, args, images, stack, place, deadline)
-            except BaseException:
-                self.resources.placer.count(place, -1)
-                self.admission.free_place()
-                raise
-            finally:
-                self.admission.note_started()
-        except BaseException:
-            self.layers.stacks.release(stack, has_run=False)
-            raise
-
-    async def _prepare_root(
-        self, args: RunArgs, deadline: float, report: Report
-    ) -> tuple[list[Image], Stack]:
-        catalog = self.layers.catalog
-        doing = "the store was being asked for its image and layers"
-        with trio.move_on_at(deadline):
-            catalog.expect([args.image, *args.layers])
-            images = await catalog.get_all(args.layers)
-            if (image := await catalog.find(args.image)) is None:
-                if is_digest(args.image):
-                    raise NotFound(f"there is no image {args.image} in the store")
-                doing = f"{args.image} was being imported; the import goes on"
-                image = await self.importer.pull(args.image, args.image, report)
-            images.insert(0, image)
-            doing = "its layers were being fetched; that goes on"
-            return images, await self.layers.stacks.acquire(images, report)
-        raise Unavailable(f"the timeout passed while {doing}")
-
-    def _record(self, info: SandboxInfo, setup: Setup) -> None:
-        try:
-            self._records.add(info, setup)
-        except AlreadyExists:
-            # The request has come again. What was lost before its client knew of it is made anew.
-            for earlier in self._records.ended(info.id, info.id + " ", 1):
-                if earlier.fault != "platform":
-                    raise ended_error(earlier) from None
-            self._records.forget(info.id)
-            self._records.add(info, setup)
-
-    async def _launch(
-        self,
-        sandbox_id: str,
-        args: RunArgs,
-        images: list[Image],
-        stack: Stack,
-        place: Place,
-        deadline: float,
-    ) -> Sandbox:
-        await self.admission.begin_launch(deadline)
-        began = time.monotonic()
-        try:
-            self.admission.check_open()
-            info, setup = args.settle(sandbox_id, images, place.numa_node)
-            setup = dataclasses.replace(
-                setup,
-                free_at_start=await self.disk.admit((info.disk_limit_mb or 0) << 20),
-                cpus=place.cpus,
-                layers=stack.digests,
-                served_layers=stack.served,
-                layer_server=stack.server.id if stack.server else None,
-            )
-            self._record(info, setup)
-            try:
-                instance = await self._backend.create(
-                    _spec(info, stack.folders),
-                    lambda new: self.resources.settle(new, place, info.qos, info.ksm),
-                )
-            except BaseException as error:
-                self._records.forget(sandbox_id)
-                if isinstance(error, InvalidArgument):  # as when /etc/passwd could not be read
-                    blame = self.layers.stacks.blame
-                    if cause := await blame(stack, began, time.monotonic()):
-                        raise Unavailable(cause) from None
-                raise
-        finally:
-            self.admission.end_launch()
-        return Sandbox(info, setup, instance, stack, self._note_end)
+        self.nursery.start_soon(self._keep, sandbox)
 
     def _note_end(self, info: SandboxInfo) -> None:
         self._records.end(info)
@@ -266,7 +165,10 @@ class Node:
         except Exception as error:
             log.exception("cannot end a sandbox", extra={"sandbox": sandbox_id})
             sandbox.end("aether_died", "platform", repr(error))
+        if sandbox.trajectory:
+            sandbox.trajectory.close(sandbox.info, sandbox.secrets)
         del self.sandboxes[sandbox_id]
+        self.layers.local.release(sandbox.setup.local_layers)
         self.layers.stacks.release(sandbox.stack, has_run=sandbox.info.fault != "platform")
         self.resources.placer.count(Place(sandbox.info.numa_node, sandbox.setup.cpus), -1)
         sandbox.gone.set()
@@ -286,7 +188,7 @@ class Node:
     def give_up(self, request_id: bytes, sandbox_id: str | None) -> None:
         """Ends what a request began under an earlier daemon. Without a sandbox, it was a create."""
         if sandbox_id is None:
-            self.stop(self._id_for(request_id))
+            self.stop(self.id_for(request_id))
         elif sandbox := self.sandboxes.get(sandbox_id):
             sandbox.aether.forget(request_id)
             sandbox.aether.release(request_id, False, now=True)

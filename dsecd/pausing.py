@@ -1,19 +1,24 @@
-"""Pausing sandboxes, which pushes their memory out, and resuming them."""
+"""Pausing sandboxes, which pushes their memory out, resuming them, and holding them still."""
 
 import contextlib
 import math
+import os
 import time
+from collections.abc import AsyncIterator
 
 import trio
 
 from dsec.dsecd.sandbox import Sandbox
+from dsec.isolation.backend import Overlay
 from dsec.lazyfs.store.access import for_each
 from dsec.memory.node_memory import NodeMemory
 from dsec.memory.prefetch import prefetch
+from libdsec.errors import DSecError, Unavailable
 from libdsec.results import Paused
 
 _PUSHES_AT_ONCE = 4
 _FREEZE_PATIENCE_S = 5  # a process that waits for a disk freezes only when it has its answer
+_HOLD_PATIENCE_S = 120
 _NO_SWAP = "the node has no free swap, so only cached files were freed; see swap_mb"
 
 
@@ -27,6 +32,7 @@ class Pauser:
             trio.CapacityLimiter(8),
         )
         self._waking: dict[Sandbox, trio.Event] = {}
+        self._held: dict[Sandbox, trio.Event] = {}
 
     def _is_asleep(self, sandbox: Sandbox) -> bool:
         return sandbox.info.state == "paused" and sandbox not in self._waking
@@ -55,8 +61,8 @@ class Pauser:
         """All are frozen first. If it is cancelled, some stay in memory."""
         left = []
         for each in sorted(sandboxes, key=self._waking.__contains__):
-            while waking := self._waking.get(each):
-                await waking.wait()
+            while each in self._waking:
+                await self._waking[each].wait()
             if each.info.state != "ended" and not each.is_starting:
                 each.set_paused(True)
                 left.append(each)
@@ -90,3 +96,35 @@ class Pauser:
                 await trio.to_thread.run_sync(fetch, limiter=self._fetchers)
         sandbox.set_paused(False)
         self._waking.pop(sandbox).set()
+
+    @contextlib.asynccontextmanager
+    async def held_still(self, sandbox: Sandbox) -> AsyncIterator[Overlay]:
+        """Nothing in it runs, aether's file calls included, and no timeout's clock does."""
+        while sandbox in self._held:
+            await self._held[sandbox].wait()
+        aether, instance = sandbox.aether, sandbox.instance
+        with contextlib.ExitStack() as stack:
+            self._held[sandbox] = trio.Event()
+            stack.callback(lambda: self._held.pop(sandbox).set())
+            try:
+                aether.check()
+                if instance.processes():
+                    stack.callback(lambda: aether.set_paused(sandbox.info.state == "paused"))
+                    aether.set_paused(True)
+                    await aether.listing(os.urandom(16))  # its answer shows that it has heard
+                stack.callback(instance.freeze, False)
+                instance.freeze(True)
+                began = trio.current_time()
+                while not instance.is_frozen():
+                    aether.check()
+                    if (waited := trio.current_time() - began) > _HOLD_PATIENCE_S:
+                        raise Unavailable("one of its processes is stuck, and cannot be frozen")
+                    await trio.sleep(min(waited / 2, 0.05))
+                yield await trio.to_thread.run_sync(instance.open_overlay, stack)
+            except (OSError, RuntimeError) as error:
+                aether.check()
+                raise Unavailable(f"cannot open the sandbox's changes: {error}") from None
+            except DSecError:
+                aether.check()
+                raise
+            aether.check()  # the files of one that has ended are being removed

@@ -4,10 +4,12 @@ import dataclasses
 import posixpath
 import re
 import time
+from collections.abc import Sequence
 from typing import Any
 
 from dsec.dsecd import checks
 from dsec.dsecd.sandbox import Setup
+from dsec.dsecd.trajectories import secrets
 from dsec.isolation.cgroups import CLASSES
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.stacks import MAX_LAYERS
@@ -26,7 +28,7 @@ _HOSTNAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(DSecContainerRunArgs)}
 _KNOWN = frozenset(_DEFAULTS)
-_NOT_HONOURED = ("group", "aliases", "protected_paths", "hidden_paths", "key", "replay")
+_NOT_HONOURED = ("group", "aliases", "protected_paths", "hidden_paths")
 
 
 def environment(name: str, value: object) -> dict[str, str]:
@@ -82,8 +84,27 @@ def _refuse_what_is_not_honoured(args: dict[str, Any]) -> None:
         raise Unsupported(f"this release cannot honour {', '.join(asked)}")
 
 
+def key(value: object) -> str | None:
+    if value == "":
+        raise InvalidArgument("key is empty")
+    return None if value is None else checks.text("key", value, 1024)
+
+
+def set_fields(given: object) -> dict[str, Any]:
+    """Those of a create's that make it what it is, so that a replay has to repeat them."""
+    fields = given.items() if isinstance(given, dict) else ()
+    return {
+        name: value
+        for name, value in fields
+        if name != "replay" and value not in (None, _DEFAULTS.get(name))
+    }
+
+
 class RunArgs:
-    def __init__(self, given: object) -> None:
+    found_images: Sequence[Image] = ()
+    local_layers: Sequence[str] = ()
+
+    def __init__(self, given: object, rollout: str | None = None) -> None:
         if not isinstance(given, dict):
             raise InvalidArgument("args must be a map")
         checks.only(given, _KNOWN)
@@ -94,6 +115,12 @@ class RunArgs:
 
         memory = checks.integer("memory_limit_mb", args["memory_limit_mb"], MIN_MEMORY_MB, _MAX_MB)
         cores, shm, job = args["cpu_cores_limit"], args["shm_size_mb"], args["job"]
+        self.key, self.replay = key(args["key"]), checks.flag("replay", args["replay"])
+        if self.replay and self.key is None:
+            raise InvalidArgument("replay needs a key")
+        self.origin = set_fields(given)
+        self._secrets = secrets.checked(args["secrets"] or [])
+        on_idle = args["on_idle"] or ("pause" if self.key or rollout else "stop")
         disk = args["disk_limit_mb"]
         self._settings: dict[str, Any] = {
             "memory_limit_mb": memory,
@@ -111,12 +138,14 @@ class RunArgs:
             ),
             "ttl_running_stop": checks.seconds("ttl_running_stop", args["ttl_running_stop"]),
             "ttl_paused_stop": checks.seconds("ttl_paused_stop", args["ttl_paused_stop"]),
-            "on_idle": checks.choice("on_idle", args["on_idle"] or "stop", ("stop", "pause")),
+            "on_idle": checks.choice("on_idle", on_idle, ("stop", "pause")),
             "qos": checks.choice("qos", args["qos"], CLASSES),
             "ksm": checks.flag("ksm", args["ksm"]),
             "ksm_fixed_layout": checks.flag("ksm_fixed_layout", args["ksm_fixed_layout"]),
             "job": None if job is None else checks.text("job", job, 256),
             "labels": labels(args["labels"] or {}),
+            "key": self.key,
+            "rollout": rollout,
         }
         self.job: str | None = self._settings["job"]
         self.cores: float | None = self._settings["cpu_cores_limit"]
@@ -156,7 +185,7 @@ class RunArgs:
         return self._entrypoint + _words(self._command) if self._entrypoint else self._command
 
     def settle(
-        self, sandbox_id: str, images: list[Image], numa_node: int | None = None
+        self, sandbox_id: str, images: Sequence[Image], numa_node: int | None = None
     ) -> tuple[SandboxInfo, Setup]:
         """`images` are the image, and then the layers."""
         image = images[0]
@@ -183,7 +212,8 @@ class RunArgs:
         )
         check = self._healthcheck
         healthcheck = _healthcheck_of(image) if isinstance(check, bool) else check
-        return info, Setup(variables, self._shell_init, self._main(image), healthcheck)
+        main = self._main(image)
+        return info, Setup(variables, self._shell_init, main, healthcheck, secrets=self._secrets)
 
 
 def _workdir(of_image: str, given: str) -> str:

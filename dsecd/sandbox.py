@@ -4,10 +4,12 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import trio
 
+from dsec.dsecd.trajectories.secrets import Secrets
+from dsec.dsecd.trajectories.trajectory import Trajectory
 from dsec.isolation.aether import Aether
 from dsec.isolation.aether_frames import BadFrame
 from dsec.isolation.backend import Instance
@@ -29,12 +31,14 @@ _REASONS = {
 }
 
 
+def ending_error(sandbox_id: str, reason: str, fault: Fault, detail: str | None) -> SandboxEnded:
+    message = f"sandbox {sandbox_id[:12]} has ended: {_REASONS.get(reason, reason)}"
+    message += f" ({detail})" if detail else ""
+    return (SandboxLost if fault == "platform" else SandboxEnded)(message, reason, fault)
+
+
 def ended_error(info: SandboxInfo) -> SandboxEnded:
-    reason = info.reason or "stopped"
-    kind = SandboxLost if info.fault == "platform" else SandboxEnded
-    message = f"sandbox {info.id[:12]} has ended: {_REASONS.get(reason, reason)}"
-    message += f" ({info.detail})" if info.detail else ""
-    return kind(message, reason, info.fault or "caller")
+    return ending_error(info.id, info.reason or "stopped", info.fault or "caller", info.detail)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +58,11 @@ class Setup:
     layer_server: str | None = None
     cpus: Sequence[int] = ()
     """Those that it was given, if not all."""
+    images: Sequence[dict[str, Any]] = ()
+    """The fields of its image, and of each of its `layers`."""
+    local_layers: Sequence[str] = ()
+    """What a fork has over those, lowest first."""
+    secrets: Sequence[str] = ()
 
 
 def as_ended(info: SandboxInfo, reason: str, fault: Fault, detail: str | None) -> SandboxInfo:
@@ -81,8 +90,12 @@ class Sandbox:
         "is_starting",
         "kills_checked_at",
         "kills_told",
+        "last_snapshot",
+        "secrets",
         "setup",
         "stack",
+        "trajectory",
+        "unattended",
     )
 
     def __init__(
@@ -101,6 +114,12 @@ class Sandbox:
         self.stack = stack
         self.connected_at: dict[bytes, float] = {}
         """When each open connection to a port began, on the monotonic clock."""
+        self.secrets = Secrets.of(setup.secrets)
+        self.trajectory: Trajectory | None = None
+        self.unattended = 0
+        """How many of its uses are the node's own, which do not hold off its idle limit."""
+        self.last_snapshot: Sequence[str] = ()
+        """The layers that it added."""
         self.is_starting = False
         self.kills_told, self.kills_checked_at = 0, time.monotonic()
         """How many kills for memory its results have accounted for."""
@@ -121,6 +140,9 @@ class Sandbox:
 
     def __exit__(self, *exception: object) -> None:
         self._calls -= 1
+        self.touch()
+
+    def touch(self) -> None:
         self._idle_since = trio.current_time()
 
     def last_used(self) -> float:
@@ -151,11 +173,12 @@ class Sandbox:
     async def _serve(self, pause: Callable[[Self], None]) -> None:
         """Returns when its channel ends."""
         while self.info.state != "ended":  # one wake-up for each TTL, however busy it is
-            since = trio.current_time() if self._calls else self._idle_since
+            since = trio.current_time() if self._calls > self.unattended else self._idle_since
             with trio.move_on_at(since + self._ttl()) as self._alarm:
                 await self.aether.pump()
                 return
-            if self._calls or trio.current_time() < self._idle_since + self._ttl():
+            is_in_use = self._calls > self.unattended
+            if is_in_use or trio.current_time() < self._idle_since + self._ttl():
                 continue
             if self.info.state == "paused":
                 self.end("paused_ttl", "caller")

@@ -14,7 +14,8 @@ from libdsec.errors import AlreadyExists, InvalidArgument, Unsupported
 
 FORMAT = 1
 NODE_ID_LENGTH = 12
-_SCRATCH = ("containers", "layers", "layer-server", "imports", "trash")
+_SCRATCH = ("containers", "layers", "layer-server", "imports", "forks", "trash")
+_OWNED = (*_SCRATCH, "trajectories", "rollouts")
 
 
 class StateFolder:
@@ -29,7 +30,10 @@ class StateFolder:
             raise AlreadyExists(f"another dsecd is using the state folder {path}") from None
 
         scratch = (path / each for each in _SCRATCH)
-        self.containers, self.layers, self.layer_server, self.imports, self._trash = scratch
+        self.containers, self.layers, self.layer_server, self.imports, *rest = scratch
+        self.forks, self._trash = rest
+        self.trajectories = path / "trajectories"
+        self.rollouts = path / "rollouts"
         self.draining = path / "draining"
         self.known_store = path / "store-url"
         self.swap = path / "swap"
@@ -49,7 +53,7 @@ class StateFolder:
     def _identify(self) -> str:
         file = self.path / "node.json"
         if not file.exists():
-            if taken := [name for name in _SCRATCH if (self.path / name).exists()]:
+            if taken := [name for name in _OWNED if (self.path / name).exists()]:
                 raise InvalidArgument(
                     f"{self.path} is not a DSec state folder, and its {taken[0]!r} would be "
                     "deleted; choose an empty folder"
@@ -100,3 +104,5 @@ class StateFolder:
     def forget_records(self) -> None:
         for file in self.path.glob(f"{self.records.name}*"):
             file.unlink()
+        remove_tree(self.trajectories)
+        remove_tree(self.rollouts)

@@ -142,6 +142,11 @@ def connect(op_id: bytes, port: int) -> bytes:
     return frame(lib.FRAME_CONNECT, op_id, _U32.pack(port))
 
 
+def accept(op_id: bytes, port: int, *, ends_with_daemon: bool) -> bytes:
+    """Port 0 stands for the abstract Unix socket `dsec`."""
+    return frame(lib.FRAME_ACCEPT, op_id, _PAIR.pack(port, ends_with_daemon))
+
+
 def pause(paused: bool) -> bytes:
     return frame(lib.FRAME_PAUSE, NO_ID, _U32.pack(paused))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -42,6 +43,16 @@ class Usage:
     threads: int
 
 
+class Overlay(NamedTuple):
+    """A sandbox's root, by paths that root's other processes can open."""
+
+    view: str
+    upper: str
+    link_index: str
+    first_id: int
+    """What the sandbox's id 0 is in all three."""
+
+
 class Instance(Protocol):
     aether: Aether
 
@@ -72,7 +83,13 @@ class Instance(Protocol):
         """
 
     def freeze(self, frozen: bool) -> None:
-        """Adoption thaws it."""
+        """It thaws once each freeze has been undone, and on adoption."""
+
+    def is_frozen(self) -> bool:
+        """Whether a freeze has taken hold."""
+
+    def open_overlay(self, stack: ExitStack) -> Overlay:
+        """It blocks. The paths last as long as `stack`."""
 
     def kill(self) -> None:
         """Starts the end of every process in the sandbox."""

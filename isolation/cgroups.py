@@ -143,6 +143,9 @@ class CgroupTree:
         with contextlib.suppress(OSError):  # it may be gone by now
             Cgroup(self.roots[UNIFIED] / name).freeze = frozen
 
+    def is_frozen(self, name: str) -> bool:
+        return bool(Cgroup(self.roots[UNIFIED] / name).events["frozen"])
+
     def sandboxes(self) -> set[str]:
         folders = (path for root in self.roots.values() for path in root.glob("*/*/cgroup.procs"))
         return {"/".join(path.parts[-3:-1]) for path in folders}

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import trio
 
-from dsec.dsecd._native import measure_tree, remove_tree
+from dsec.dsecd._native import clone_root, measure_tree, remove_tree
 from dsec.isolation.aether import Aether
-from dsec.isolation.backend import Usage
+from dsec.isolation.backend import Overlay, Usage
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.disks import IMAGE, Disks
 
@@ -33,7 +33,7 @@ def _deleted_but_open(pids: list[int], folder: str) -> tuple[int, int]:
 
 
 class Container:
-    __slots__ = ("_cgroup", "_cgroups", "_disks", "_folder", "aether", "pid")
+    __slots__ = ("_cgroup", "_cgroups", "_disks", "_folder", "_freezes", "aether", "pid")
 
     def __init__(
         self, aether: Aether, folder: str, cgroups: CgroupTree, cgroup: str, disks: Disks
@@ -45,6 +45,7 @@ class Container:
         self._folder = folder
         self._cgroups = cgroups
         self._cgroup = cgroup
+        self._freezes = 0
 
     def cgroup(self, controller: str) -> Path:
         return self._cgroups.limits_folder(controller, self._cgroup)
@@ -80,7 +81,22 @@ class Container:
         return size, entries
 
     def freeze(self, frozen: bool) -> None:
-        self._cgroups.freeze_sandbox(self._cgroup, frozen)
+        self._freezes = max(0, self._freezes + (1 if frozen else -1))
+        self._cgroups.freeze_sandbox(self._cgroup, self._freezes > 0)
+
+    def is_frozen(self) -> bool:
+        return self._cgroups.is_frozen(self._cgroup)
+
+    def open_overlay(self, stack: contextlib.ExitStack) -> Overlay:
+        def path_of(fd: int) -> str:
+            stack.callback(os.close, fd)
+            return f"/proc/{os.getpid()}/fd/{fd}"
+
+        pid = self.pid or self._cgroups.aether_pid(self._cgroup)
+        first_id = int(Path(f"/proc/{pid}/uid_map").read_text().split()[1])
+        view = path_of(clone_root(pid))  # first, since it keeps the sandbox's disk on its device
+        changes = path_of(self._disks.open_changes(Path(self._folder)))
+        return Overlay(view, f"{changes}/upper", f"{changes}/work/index", first_id)
 
     def kill(self) -> None:
         if self.pid:

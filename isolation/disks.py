@@ -13,7 +13,7 @@ from dsec.dsecd import _native
 from dsec.dsecd._native import lib
 from libdsec.errors import Unavailable, Unsupported
 
-IMAGE, MOUNT = "disk.img", "disk"
+IMAGE, MOUNT, _DEVICE = "disk.img", "disk", "disk.device"
 _BYTES_PER_ENTRY = 8192
 
 
@@ -75,7 +75,20 @@ class Disks:
                 os.pwrite(image.fileno(), data, offset)
         (folder / MOUNT).mkdir()
         options = b"noinit_itable,discard,nobarrier"  # discard gives the space of deletions back
-        _native.mount_through_loop_device(folder / IMAGE, folder / MOUNT, "ext4", 0, options)
+        device = _native.mount_through_loop_device(
+            folder / IMAGE, folder / MOUNT, "ext4", 0, options
+        )
+        (folder / _DEVICE).symlink_to(device)
+
+    def open_changes(self, folder: Path) -> int:
+        """The folder that has a running sandbox's `upper` and `work`."""
+        if not (folder / IMAGE).exists():
+            return os.open(folder, os.O_PATH)
+        _native.mount((folder / _DEVICE).readlink(), folder / MOUNT, "ext4", 0)
+        try:
+            return os.open(folder / MOUNT, os.O_PATH)
+        finally:
+            _native.unmount(folder / MOUNT)
 
     def hand_over(self, folder: Path) -> None:
         """The sandbox has its own copy of the mount, which goes with it."""

@@ -1,6 +1,7 @@
 """A socket whose writes never wait, so that frames from many tasks go out whole and in order."""
 
 import socket
+from typing import Protocol
 
 import trio
 from trio.lowlevel import ParkingLot, notify_closing, wait_readable, wait_writable
@@ -9,6 +10,18 @@ from libdsec import sockets
 from libdsec.wire import Buffer
 
 _HIGH_WATER = 1 << 20
+
+
+class ByteStream(Protocol):
+    """`Stream` describes these."""
+
+    def send(self, *pieces: Buffer) -> None: ...
+    async def drain(self) -> None: ...
+    @property
+    def backlog(self) -> int: ...
+    async def flush(self) -> bool: ...
+    async def receive(self) -> Buffer: ...
+    def close(self) -> None: ...
 
 
 class Stream:

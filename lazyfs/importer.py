@@ -56,7 +56,7 @@ class Importer:
         self._builds = trio.Semaphore(concurrency)
         # By registry, so that one that is busy holds up no other source.
         self._downloads = defaultdict[str, trio.Semaphore](lambda: trio.Semaphore(concurrency))
-        self._max_bytes, self._max_files = max_bytes, max_files
+        self.max_bytes, self.max_files = max_bytes, max_files
         self._pulls = JointWork[tuple[str, str], Image](nursery)
 
     async def pull(self, reference: str, name: str, report: Report) -> Image:
@@ -78,14 +78,14 @@ class Importer:
 
         Without `sizes` there is one, of all that it gives.
         """
-        too_large = InvalidArgument(f"it is over {self._max_bytes >> 20} MiB (max_image_mb)")
+        too_large = InvalidArgument(f"it is over {self.max_bytes >> 20} MiB (max_image_mb)")
 
         async def fetch(folder: Path) -> ImageFiles:
             total, received, piece = None if sizes is None else sum(sizes), 0, b""
-            if (total or 0) > self._max_bytes:
+            if (total or 0) > self.max_bytes:
                 raise too_large
             folder.mkdir()
-            lengths = [self._max_bytes] if sizes is None else sizes
+            lengths = [self.max_bytes] if sizes is None else sizes
             paths = [folder / str(index) for index in range(len(lengths))]
             for path, left in zip(paths, lengths, strict=True):
                 async with await trio.open_file(path, "wb") as file:
@@ -103,7 +103,7 @@ class Importer:
 
     async def _pull(self, reference: str, name: str, report: Report) -> Image:
         async def fetch(folder: Path) -> ImageFiles:
-            return await self._registries.pull(reference, folder, self._max_bytes, report)
+            return await self._registries.pull(reference, folder, self.max_bytes, report)
 
         try:
             async with _turn(self._downloads[registry_of(reference)], report):
@@ -118,12 +118,12 @@ class Importer:
     ) -> Image:
         if is_digest(name):
             raise InvalidArgument(f"{name} is a digest, which cannot be given as a name")
-        limits = {"max_bytes": self._max_bytes, "max_files": self._max_files}
+        limits = {"max_bytes": self.max_bytes, "max_files": self.max_files}
         try:
-            async with self._scratch_folder() as scratch:
+            async with self.scratch_folder() as scratch:
                 files = await fetch(scratch / "image")
                 config, diff_ids = build.parse_config(files)
-                async with _turn(self._builds, report):
+                async with self.turn(report):
                     layers = await build.build_layers(
                         files.layers, diff_ids, placement, scratch / "built", limits, report
                     )
@@ -147,8 +147,12 @@ class Importer:
         log.info("image imported", extra={"image": name, "digest": image.digest})
         return image
 
+    def turn(self, report: Report) -> trio.Semaphore:
+        """For building and publishing."""
+        return _turn(self._builds, report)
+
     @contextlib.asynccontextmanager
-    async def _scratch_folder(self) -> AsyncIterator[Path]:
+    async def scratch_folder(self) -> AsyncIterator[Path]:
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         try:
             yield folder

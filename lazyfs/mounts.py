@@ -99,6 +99,11 @@ class LayerMounts:
         await self._mount(mount, lambda target: mount_tree(tree, target))
         return mount
 
+    async def mount_file(self, file: Path) -> Mount:
+        mount = Mount(None)
+        await self._mount(mount, lambda target: mount_erofs(file, target))
+        return mount
+
     async def _mount_sealed(self, mount: Mount, digest: str) -> bool:
         if (fd := await trio.to_thread.run_sync(self._cache.open_sealed, digest)) is None:
             return False

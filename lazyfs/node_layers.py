@@ -14,6 +14,7 @@ from dsec.lazyfs.cache import CacheFolder, CacheLimits
 from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.mounts import LayerMounts
 from dsec.lazyfs.server_link import ServerLink, check_lazy_loading
+from dsec.lazyfs.snapshots.local_layers import LocalLayers
 from dsec.lazyfs.stacks import Stacks, layers_of
 from dsec.lazyfs.store import gc, leases, prefetch
 from dsec.lazyfs.store.access import Store, for_each
@@ -46,6 +47,7 @@ class NodeLayers:
         node_id: str,
         server_folder: Path,
         mounts_folder: Path,
+        local_folder: Path,
         shelter: Callable[[int], None],
         nursery: trio.Nursery,
     ) -> None:
@@ -72,6 +74,7 @@ class NodeLayers:
             server_folder, mounts_folder, for_server, shelter, nursery, lazy=settings.lazy
         )
         self.mounts = LayerMounts(self.cache, link, mounts_folder)
+        self.local = LocalLayers(local_folder, self.mounts, nursery)
         self._lease = lease = leases.Lease(store, LEASES, node_id, leases.NODE_LIFE_S)
         self.stacks = Stacks(store, lease, self.mounts, link, nursery, settings.unmount_after_s)
         self._nursery = nursery
@@ -93,7 +96,8 @@ class NodeLayers:
             await self.link.start()
 
     def run(self) -> None:
-        """Call it once the adopted sandboxes have their stacks."""
+        """Call it once the adopted sandboxes have their layers."""
+        self.local.remove_unused()
         for task in (self._lease.keep, self.stacks.run, self._trim_cache):
             self._nursery.start_soon(task)
 

@@ -25,6 +25,8 @@ GREETING_PATIENCE_S = 60.0
 def socket_path(address: str) -> str:
     if address.startswith("unix:///"):
         return address.removeprefix("unix://")
+    if address.startswith("unix:@"):  # an abstract socket, as a rollout's worker has
+        return address.replace("unix:@", "\0", 1)
     if address.startswith("tls://"):
         raise Unsupported(f"{address}: this release reaches only a node's Unix socket")
     raise InvalidArgument(f"{address!r} is not an address; write unix:///path/to/socket")
@@ -39,6 +41,7 @@ def connect(path: str) -> socket.socket:
             connection.connect(short)
     except OSError as error:
         connection.close()
+        path = path.replace("\0", "@", 1)
         if isinstance(error, PermissionError):
             raise Unauthorized(
                 f"no permission to use {path}: be root, or join the group that dsecd's "

@@ -12,7 +12,10 @@ from libdsec.errors import DSecError, Unavailable, error_from_wire
 from libdsec.results import Progress, from_wire
 
 _INPUT_POLL_S = 0.02
-_TIMED_BY_THE_NODE = ("create", "read", "wait", "http")  # the rest, by aether
+_TIMED_BY_THE_NODE = (  # the rest, by aether
+    *("create", "fork", "read", "wait", "http"),
+    *("start_rollout", "next_model_call", "wait_rollout"),
+)
 _ANSWERS = (wire.REPLY, wire.ERROR)
 
 Source = Callable[[], Awaitable[bytes | memoryview | None]]
@@ -80,6 +83,8 @@ class Exchange:
         operation, request_id, arguments = self._request
         if self.call is None or not (operation == "create" or "id" in arguments):
             return None
+        if "run" in arguments or (operation == "create" and "key" in arguments["args"]):
+            return None  # a script's work goes on without it
         return {"id": arguments.get("id"), "request": request_id}
 
     def _credit(self, count: int) -> None:

@@ -28,6 +28,7 @@ class Link(abc.ABC):
 
     path: str
     is_open = False
+    is_scripted = False
     reconnect_timeout = 0.0
 
     def __init__(self) -> None:
@@ -57,6 +58,9 @@ class Link(abc.ABC):
 
     @abc.abstractmethod
     async def sleep(self, seconds: float) -> None: ...
+
+    def _extended(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments
 
     async def perform(self, exchanges: Sequence[Exchange], *, hold: bool = False) -> Connection:
         """Has them in flight together, until each has its answer.
@@ -116,7 +120,7 @@ class Link(abc.ABC):
 
     async def call(self, operation: str, arguments: dict[str, Any], **options: Any) -> Any:
         """The options are an Exchange's."""
-        exchange = Exchange(operation, arguments, **options)
+        exchange = Exchange(operation, self._extended(arguments), **options)
         await self.perform([exchange])
         if exchange.error:
             raise exchange.error
@@ -124,7 +128,7 @@ class Link(abc.ABC):
 
     async def hold(self, operation: str, arguments: dict[str, Any]) -> tuple["Hold", bytes]:
         """Starts a call that lasts, and gives the first data that it sends."""
-        exchange = Exchange(operation, arguments)
+        exchange = Exchange(operation, self._extended(arguments))
         connection = await self.perform([exchange], hold=True)
         if exchange.error or not exchange.call:
             self.release(connection)

@@ -6,6 +6,7 @@ from typing import Any
 
 from libdsec._commands import to_bytes
 from libdsec._link import Link, attach_input
+from libdsec._scripted_link import is_preemption
 from libdsec.errors import SandboxEnded
 
 
@@ -25,6 +26,10 @@ class Target:
         arguments = self.arguments()
         source = attach_input(arguments, to_bytes("data", data))
         await self.link.call("write", arguments, source=source)
+
+    def outlasts(self, *exception: object) -> bool:
+        """Whether it is left as it is by a block that ends so."""
+        return self.link.is_scripted and any(map(is_preemption, exception))
 
     async def close(self) -> None:
         with contextlib.suppress(SandboxEnded):

@@ -1,8 +1,10 @@
 """What a sandbox is made from. The node checks the values."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from libdsec.errors import InvalidArgument
 
 
 @dataclass
@@ -41,3 +43,26 @@ class DSecContainerRunArgs:
     hidden_paths: Sequence[str] | None = None
     key: str | None = None
     replay: bool = False
+    secrets: Sequence[str] | None = field(default=None, repr=False)
+
+
+@dataclass
+class DSecRolloutArgs:
+    """An agent loop that runs on the node. `docs/rollouts.md` describes each field."""
+
+    worker: DSecContainerRunArgs
+    command: str | Sequence[str]
+    sandbox: DSecContainerRunArgs | None = None
+    files: Mapping[str, bytes | str] | None = None
+    timeout: float | None = None
+    images: Sequence[str] | None = None
+    max_sandboxes: int = 8
+    job: str | None = None
+    key: str | None = None
+    replay: bool = False
+
+
+def to_wire(args: object) -> dict[str, Any]:
+    if not isinstance(args, DSecContainerRunArgs):
+        raise InvalidArgument(f"expected DSecContainerRunArgs, not {type(args).__name__}")
+    return {name: value for name, value in vars(args).items() if value is not None}

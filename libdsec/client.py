@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
 from libdsec import wire
@@ -14,7 +14,8 @@ from libdsec._embedded import EmbeddedDaemon, StrPath
 from libdsec._exchange import Exchange, ProgressHandler
 from libdsec._image_upload import upload_image, upload_layer
 from libdsec._link import Link
-from libdsec.args import DSecContainerRunArgs
+from libdsec._scripted_link import ScriptedLink
+from libdsec.args import DSecContainerRunArgs, DSecRolloutArgs, to_wire
 from libdsec.errors import DSecError, InvalidArgument
 from libdsec.results import (
     Collected,
@@ -24,11 +25,14 @@ from libdsec.results import (
     NodeInfo,
     NodeLoad,
     Paused,
+    RolloutInfo,
     SandboxInfo,
     Stats,
     from_wire,
 )
+from libdsec.rollout import Rollout, rollout_to_wire
 from libdsec.sandbox import Sandbox
+from libdsec.trajectory import Step, read_trajectory
 
 _TIMEOUT_SLACK_S = 2.0  # the node enforces a timeout itself, and says why it passed
 
@@ -136,18 +140,20 @@ class DSecClient:
         )
 
         def exchange(args: DSecContainerRunArgs) -> Exchange | DSecError:
-            if not isinstance(args, DSecContainerRunArgs):
-                return InvalidArgument(f"expected DSecContainerRunArgs, not {type(args).__name__}")
-            given = {name: value for name, value in vars(args).items() if value is not None}
+            try:
+                given = to_wire(args)
+            except InvalidArgument as error:
+                return error
             request = {"backend": "container", "args": given, "timeout": timeout}
             request["progress"] = on_progress is not None
             return Exchange("create", request, on_progress=on_progress, patience=patience)
 
-        def outcome(each: Exchange | DSecError) -> Sandbox | DSecError:
+        def outcome(each: Exchange | DSecError, args: DSecContainerRunArgs) -> Sandbox | DSecError:
             if isinstance(each, DSecError):
                 return each
             if each.reply is not None:
-                return Sandbox(self._link, each.reply)
+                link = ScriptedLink(self._link, args.secrets or ()) if args.key else self._link
+                return Sandbox(link, each.reply)
             error = each.error or failure
             return error if isinstance(error, DSecError) else DSecError(str(error))
 
@@ -159,7 +165,7 @@ class DSecClient:
             if not self._link.is_open:
                 raise
             failure = error
-        return [*map(outcome, exchanges)]
+        return [*map(outcome, exchanges, all_args)]
 
     async def attach(self, id: str) -> Sandbox:
         """A handle on a sandbox, running or ended, by its id or a unique prefix of it."""
@@ -183,6 +189,32 @@ class DSecClient:
         """The sandboxes that are in this job and have all these labels, oldest first."""
         arguments = {"job": job, "labels": labels, "include_ended": include_ended}
         infos = (from_wire(SandboxInfo, row) for row in await self._link.rows("list", arguments))
+        return sorted(infos, key=lambda info: info.created_at)
+
+    async def trajectory(
+        self, id: str, *, follow: bool = False, on_step: Callable[[Step], object] | None = None
+    ) -> builtins.list[Step]:
+        """A sandbox's operations and results, in the order in which they began.
+
+        `on_step` gets each as it ends. With `follow`, the call lasts until the sandbox has ended.
+        """
+        return await read_trajectory(self._link, id, follow, on_step)
+
+    async def start_rollout(self, args: DSecRolloutArgs, timeout: float | None = None) -> Rollout:
+        """Starts an agent loop in a worker. `timeout` bounds the wait for its sandboxes."""
+        arguments = {"args": rollout_to_wire(args), "timeout": timeout}
+        info = await self._link.call("start_rollout", arguments)
+        return Rollout(self._link, from_wire(RolloutInfo, info))
+
+    async def attach_rollout(self, id: str) -> Rollout:
+        """A handle on a rollout that has not been collected, by its id or a unique prefix."""
+        info = await self._link.call("attach_rollout", {"rollout": id})
+        return Rollout(self._link, from_wire(RolloutInfo, info))
+
+    async def list_rollouts(self, *, job: str | None = None) -> builtins.list[RolloutInfo]:
+        """Those that have not been collected, oldest first."""
+        rows = await self._link.rows("list_rollouts", {"job": job})
+        infos = (from_wire(RolloutInfo, row) for row in rows)
         return sorted(infos, key=lambda info: info.created_at)
 
     async def pause_job(self, job: str) -> Paused:

@@ -92,6 +92,18 @@ class SandboxLost(SandboxEnded):
         super().__init__(message, reason, fault)
 
 
+class TrajectoryDiverged(DSecError):
+    """A replay has asked for something other than `step`, which comes next in the log."""
+
+    def __init__(self, message: str, step: int = 0) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+class TrajectoryIncomplete(DSecError):
+    """A replay needs a result that the log did not keep. The operation is not run again."""
+
+
 class FileError(Exception):
     """On a node, an OSError that is the answer to a file call and no fault of the node's."""
 
@@ -113,6 +125,8 @@ def error_to_wire(error: DSecError | FileError) -> dict[str, Any]:
     body = {"type": type(error).__name__, "message": message, "retryable": error.retryable}
     if isinstance(error, SandboxEnded):
         body |= {"reason": error.reason, "fault": error.fault}
+    if isinstance(error, TrajectoryDiverged):
+        body["step"] = error.step
     if isinstance(error, Unavailable) and error.result:
         body["result"] = vars(error.result)
     return body
@@ -126,6 +140,8 @@ def error_from_wire(body: dict[str, Any]) -> DSecError | OSError:
     if "fault" in body:
         kind = SandboxLost if body["fault"] == "platform" else SandboxEnded
         return kind(message, body["reason"], body["fault"])
+    if "step" in body:
+        return TrajectoryDiverged(message, body["step"])
     if "result" in body:
         return Unavailable(message, from_wire(Result, body["result"]))
     error = _BY_NAME.get(name, DSecError)(message)

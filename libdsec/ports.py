@@ -28,6 +28,9 @@ class PortConnection:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        if self._target.outlasts(*exception) and (hold := self._hold):
+            self._hold = None
+            await hold.end()
         await self.close()
 
     def __aiter__(self) -> Pieces[bytes]:

@@ -33,7 +33,8 @@ class Process:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+        if not self._target.outlasts(*exception):
+            await self.close()
 
     async def write(self, data: bytes | str) -> None:
         """Waits until its input has taken it all. Raises BrokenPipeError if that is closed."""

@@ -73,6 +73,11 @@ class SandboxInfo:
     ksm_fixed_layout: bool = False
     numa_node: int | None = None
     """On a host that has several, the one that it is kept on."""
+    key: str | None = None
+    parent: str | None = None
+    """The sandbox that it was forked from."""
+    rollout: str | None = None
+    """The one that it belongs to."""
 
 
 @dataclass(frozen=True)
@@ -207,6 +212,35 @@ class Collected:
     layers: int
     packs: int
     bytes: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What `pack_diff` has stored."""
+
+    name: str
+    digest: str
+    size_bytes: int
+    """Of the layer with the changes."""
+    stored_bytes: int
+    """What the store did not have yet, compressed."""
+    dropped: dict[str, str]
+    """The first 10,000 paths that were left out, each with the reason."""
+    dropped_count: int
+
+
+@dataclass(frozen=True)
+class RolloutInfo:
+    id: str
+    job: str | None
+    key: str | None
+    worker_id: str
+    sandbox_id: str | None
+    created_at: float
+    has_ended: bool
+    model_calls: int
+    waiting: int
+    """How many of those wait for an answer."""
 
 
 @dataclass(frozen=True)

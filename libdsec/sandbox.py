@@ -5,13 +5,24 @@ from typing import Any, Self, Unpack
 
 from libdsec import _commands, ports, wire
 from libdsec._commands import CommandOptions, ProgramOptions, SpawnOptions, Text, to_argv, to_bytes
+from libdsec._exchange import ProgressHandler
 from libdsec._files import FileCalls
 from libdsec._link import Link
+from libdsec._scripted_link import is_preemption
 from libdsec._target import Target
 from libdsec.errors import InvalidArgument, NotFound
 from libdsec.ports import HttpOptions, PortConnection
 from libdsec.process import Process
-from libdsec.results import HttpResponse, Paused, ProcessInfo, Result, SandboxInfo, Stats, from_wire
+from libdsec.results import (
+    HttpResponse,
+    Paused,
+    ProcessInfo,
+    Result,
+    SandboxInfo,
+    Snapshot,
+    Stats,
+    from_wire,
+)
 from libdsec.session import Session
 from libdsec.streams import OnGap, check_on_gap
 
@@ -19,11 +30,12 @@ _TERMINAL_SIZE = (24, 80)
 
 
 class Sandbox(FileCalls):
-    """Leaving `async with sandbox:` stops it."""
+    """Leaving `async with sandbox:` stops it, unless it has a key and its caller is preempted."""
 
     def __init__(self, link: Link, id: str) -> None:
         self._link = link
         self.id = id
+        self._is_detached = False
 
     def __repr__(self) -> str:
         return f"<Sandbox {self.id}>"
@@ -32,7 +44,12 @@ class Sandbox(FileCalls):
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._link.shielded(self.stop())
+        if not self._is_detached:
+            await self._link.shielded(self._leave(any(map(is_preemption, exception))))
+
+    async def _leave(self, is_preempted: bool) -> None:
+        if not (is_preempted and (self._link.is_scripted or (await self.info()).key)):
+            await self.stop()
 
     async def run_shell(self, command: str | bytes, **options: Unpack[CommandOptions]) -> Result:
         """Runs shell text in a fresh `bash -c`, or `sh -c` where the image has no bash.
@@ -127,6 +144,33 @@ class Sandbox(FileCalls):
     async def resume(self) -> None:
         """Brings its memory back, and lets it run on. It does nothing to one that is running."""
         await self._link.call("resume", {"id": self.id})
+
+    async def pack_diff(
+        self,
+        name: str,
+        *,
+        exclude: Sequence[str] = (),
+        keep: Sequence[str] = (),
+        on_progress: ProgressHandler | None = None,
+    ) -> Snapshot:
+        """Stores its disk as an image, less build residue and what `exclude` matches.
+
+        `keep` matches what is not to be taken for residue.
+        """
+        arguments = {"id": self.id, "name": name, "exclude": exclude, "keep": keep}
+        reply = await self._link.call("pack_diff", arguments, on_progress=on_progress)
+        return from_wire(Snapshot, reply)
+
+    async def fork(
+        self, count: int, processes: bool = False, *, timeout: float | None = None
+    ) -> list["Sandbox"]:
+        """New sandboxes with its settings, and what its disk holds now. It makes all, or none."""
+        arguments = {"id": self.id, "count": count, "processes": processes, "timeout": timeout}
+        return [Sandbox(self._link, id) for id in await self._link.call("fork", arguments)]
+
+    async def detach(self) -> None:
+        """Leaving its `with` block will not stop it."""
+        self._is_detached = True
 
     async def stop(self) -> None:
         """Returns once every process in it is gone. Stopping an ended sandbox does nothing."""

@@ -23,7 +23,8 @@ class Session:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+        if not self._target.outlasts(*exception):
+            await self.close()
 
     async def run_shell(
         self, command: str | bytes, **options: Unpack[SessionCommandOptions]

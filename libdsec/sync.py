@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
@@ -12,10 +13,20 @@ import libdsec
 from libdsec._blocking_link import BlockingLink
 from libdsec._embedded import EmbeddedDaemon, StrPath
 from libdsec.args import DSecContainerRunArgs
-from libdsec.errors import DSecError
+from libdsec.errors import AlreadyExists, DSecError
+from libdsec.model_calls import ModelCall, Reply
+from libdsec.rollout import RolloutResult
 from libdsec.streams import Pieces
 
-__all__ = ["DSecClient", "OutputStream", "PortConnection", "Process", "Sandbox", "Session"]
+__all__ = [
+    "DSecClient",
+    "OutputStream",
+    "PortConnection",
+    "Process",
+    "Rollout",
+    "Sandbox",
+    "Session",
+]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -161,7 +172,41 @@ class Sandbox(_Handle):
     stats = _blocking(libdsec.Sandbox.stats)
     pause = _blocking(libdsec.Sandbox.pause)
     resume = _blocking(libdsec.Sandbox.resume)
+    pack_diff = _blocking(libdsec.Sandbox.pack_diff)
+    detach = _blocking(libdsec.Sandbox.detach)
     stop = _blocking(libdsec.Sandbox.stop)
+
+    def fork(
+        self, count: int, processes: bool = False, *, timeout: float | None = None
+    ) -> list[Sandbox]:
+        return [*map(Sandbox, _run(self._async.fork(count, processes, timeout=timeout)))]
+
+
+class Rollout:
+    def __init__(self, rollout: libdsec.Rollout) -> None:
+        self._async = rollout
+        self.id, self.sandbox_id = rollout.id, rollout.sandbox_id
+
+    def __repr__(self) -> str:
+        return repr(self._async)
+
+    def serve(self, policy: Callable[[ModelCall], Reply]) -> RolloutResult:
+        """Answers its calls one at a time until it ends."""
+        self._async._next = 0
+        while call := self.next_call():
+            reply = policy(call)
+            with contextlib.suppress(AlreadyExists):
+                self.answer(call, reply)
+        return self.wait()
+
+    info = _blocking(libdsec.Rollout.info)
+    next_call = _blocking(libdsec.Rollout.next_call)
+    answer = _blocking(libdsec.Rollout.answer)
+    model_calls = _blocking(libdsec.Rollout.model_calls)
+    wait = _blocking(libdsec.Rollout.wait)
+    stop = _blocking(libdsec.Rollout.stop)
+    remove = _blocking(libdsec.Rollout.remove)
+    collect = _blocking(libdsec.Rollout.collect)
 
 
 class DSecClient:
@@ -205,6 +250,10 @@ class DSecClient:
 
     run_container = _wrapping(libdsec.DSecClient.run_container, Sandbox)
     attach = _wrapping(libdsec.DSecClient.attach, Sandbox)
+    start_rollout = _wrapping(libdsec.DSecClient.start_rollout, Rollout)
+    attach_rollout = _wrapping(libdsec.DSecClient.attach_rollout, Rollout)
+    list_rollouts = _blocking(libdsec.DSecClient.list_rollouts)
+    trajectory = _blocking(libdsec.DSecClient.trajectory)
     stats = _blocking(libdsec.DSecClient.stats)
     close = _blocking(libdsec.DSecClient.close)
     node_info = _blocking(libdsec.DSecClient.node_info)

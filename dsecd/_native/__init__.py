@@ -66,6 +66,14 @@ def unmount(target: Path) -> None:
     _check(lib.umount2(bytes(target), lib.MNT_DETACH), target)
 
 
+def clone_root(pid: int) -> int:
+    """A descriptor of the file system at a process's root, with nothing mounted on it."""
+    with open(f"/proc/{pid}/ns/mnt", "rb", buffering=0) as namespace:
+        if (fd := int(lib.clone_root(namespace.fileno()))) < 0:
+            raise OSError(-fd, os.strerror(-fd))
+    return fd
+
+
 def replace_file(file: Path, text: str) -> None:
     """After a crash it has the old text or the new."""
     with file.with_suffix(".draft").open("w") as draft:

@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 #include "common/brief_write.h"
+#include "common/clone_root.h"
 #include "common/protocol.h"
 #include "common/quota.h"
 #include "common/remove_tree.h"

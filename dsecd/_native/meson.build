@@ -28,6 +28,7 @@ executable(
 executable(
   'dsec-aether',
   files(
+    'aether/accept.c',
     'aether/cgroup.c', 'aether/channel.c', 'aether/child.c', 'aether/command.c', 'aether/entries.c',
     'aether/fields.c', 'aether/fifo.c', 'aether/files.c', 'aether/identity.c', 'aether/input.c',
     'aether/kept.c', 'aether/loop.c', 'aether/main.c', 'aether/op.c', 'aether/output.c',
@@ -57,12 +58,14 @@ python.extension_module(
   '_bindings',
   bindings,
   link_with: static_library(
-    'common', 'common/brief_write.c', 'common/remove_tree.c', 'common/tree_size.c', 'common/quota.c',
+    'common', 'common/brief_write.c', 'common/clone_root.c', 'common/quota.c',
+    'common/remove_tree.c', 'common/tree_size.c',
     c_args: strict, pic: true,
   ),
   include_directories: here,
   dependencies: [
     compiler.find_library('dl', required: false), compiler.find_library('rt', required: false),
+    dependency('threads'),
   ],
   install: true,
   subdir: 'dsec/dsecd/_native',

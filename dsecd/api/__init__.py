@@ -1,6 +1,18 @@
 """The operations that clients can ask for, one module for each capability."""
 
-from dsec.dsecd.api import commands, density, files, images, lifecycle, ports, processes, sessions
+from dsec.dsecd.api import (
+    commands,
+    density,
+    files,
+    images,
+    lifecycle,
+    ports,
+    processes,
+    rollouts,
+    sessions,
+    snapshots,
+    trajectories,
+)
 from dsec.dsecd.api.registry import OPERATIONS
 
 __all__ = [
@@ -12,5 +24,8 @@ __all__ = [
     "lifecycle",
     "ports",
     "processes",
+    "rollouts",
     "sessions",
+    "snapshots",
+    "trajectories",
 ]

@@ -22,7 +22,7 @@ async def run_to_end(
 @operation("run", "id", "argv", "script", "more_input", *PROGRAM_FIELDS, *SETTINGS_FIELDS)
 @blame.on_refusal
 async def run(node: Node, call: Call, arguments: Arguments) -> object:
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         shell, argv = programs.words(sandbox, arguments)
         settings, data = programs.settings(arguments, shell)
         program = programs.program(sandbox, arguments, argv)

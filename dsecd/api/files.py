@@ -28,7 +28,7 @@ def _limit(arguments: Arguments, name: str, default: int = 0) -> int:
 async def _act(
     node: Node, call: Call, arguments: Arguments, action: int, argument: int = 0
 ) -> None:
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         path = ops.absolute(sandbox, "path", arguments.get("path"))
         if not arguments["path"]:
             raise FileError(errno.ENOENT, b"")

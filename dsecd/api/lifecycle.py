@@ -10,12 +10,16 @@ import time
 import trio
 
 from dsec.dsecd import checks, run_args
-from dsec.dsecd.api import blame, startup
+from dsec.dsecd.api import blame, fast_forward, startup
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.call import CANCELLED, Call
+from dsec.dsecd.creation import Recipe
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
-from libdsec.errors import DSecError, InvalidArgument, Unsupported
+from dsec.dsecd.trajectories.keys import Holder, Key
+from dsec.dsecd.trajectories.trajectory import Step
+from dsec.lazyfs.joint_work import Report
+from libdsec.errors import DSecError, InvalidArgument, Unavailable, Unsupported, error_to_wire
 from libdsec.results import NodeInfo, Stats
 
 
@@ -39,30 +43,72 @@ async def drain(node: Node, call: Call, arguments: Arguments) -> None:
         await node.end_all()
 
 
-@operation("create", "backend", "args", "timeout", "progress")
-async def create(node: Node, call: Call, arguments: Arguments) -> object:
-    if arguments.get("backend") != "container":
-        raise Unsupported("this release has only the container backend")
-    args = run_args.RunArgs(arguments.get("args"))
+def deadline_of(arguments: Arguments) -> float | None:
     timeout = arguments.get("timeout")
-    deadline = None if timeout is None else trio.current_time() + checks.seconds("timeout", timeout)
-    report = call.report if arguments.get("progress") else lambda progress: None
+    return None if timeout is None else trio.current_time() + checks.seconds("timeout", timeout)
+
+
+async def make(
+    node: Node, request_id: bytes, recipe: Recipe, deadline: float | None, report: Report
+) -> Sandbox:
+    """Returns once it is ready. If it raises, the sandbox has been stopped."""
     began = time.monotonic()
-    sandbox = await node.create(call.request_id, args, deadline or math.inf, report)
+    sandbox = await node.create(request_id, recipe, deadline or math.inf, report)
+    step = sandbox.trajectory and Step(
+        sandbox.trajectory, request_id, sandbox.secrets, is_whole=False
+    )
+    if step:
+        step.take_up(None)
     try:
+        if sandbox.info.key and not step:
+            raise Unavailable("the node cannot write the log that a key needs")
         if sandbox.setup.main or sandbox.setup.healthcheck:
             await startup.start(sandbox, deadline)
         await blame.check_layers(node, sandbox, began, time.monotonic())
     except BaseException as error:
+        if step:
+            step.end(None, error_to_wire(error) if isinstance(error, DSecError) else CANCELLED)
         sandbox.end("stopped", "caller")
         if isinstance(error, DSecError) and not error.retryable:
             await blame.check_node(node, sandbox, began)
         raise
-    call.undo = functools.partial(node.stop, sandbox.info.id)
-    return sandbox.info.id
+    if step:
+        step.end(sandbox.info.id, None)
+    return sandbox
 
 
-@operation("give_up", "id", "request")
+@operation("create", "backend", "args", "timeout", "progress")
+async def create(node: Node, call: Call, arguments: Arguments) -> object:
+    if arguments.get("backend") != "container":
+        raise Unsupported("this release has only the container backend")
+    args = run_args.RunArgs(arguments.get("args"), call.rollout)
+    deadline = deadline_of(arguments)
+    report = call.report if arguments.get("progress") else lambda progress: None
+    if args.key is None:
+        sandbox = await make(node, call.request_id, args, deadline, report)
+        call.undo = functools.partial(node.stop, sandbox.info.id)
+        return sandbox.info.id
+    if not node.trajectories.is_on:
+        raise Unsupported("a key needs the log; set log_trajectories = true on the node")
+    key = Key("sandbox", args.job, args.key)
+    asker = Holder.of(node.id_for(call.request_id), call.request_id, args.origin)
+    async with node.trajectories.keys.turn(key) as holder:
+        if holder:
+            key.check(holder, asker, args.replay)
+            fast_forward.trajectory_of(node, holder.id)
+            if found := node.sandboxes.get(holder.id):
+                found.touch()
+            return holder.id
+        await make(node, call.request_id, args, deadline, report)
+        try:
+            node.trajectories.keys.put(key, asker)
+        except Unavailable:
+            node.stop(asker.id)
+            raise
+    return asker.id
+
+
+@operation("give_up", "id", "request", logged=False)
 async def give_up(node: Node, call: Call, arguments: Arguments) -> None:
     if len(request_id := checks.data("request", arguments.get("request"))) != 16:
         raise InvalidArgument("request must be 16 bytes")
@@ -70,7 +116,7 @@ async def give_up(node: Node, call: Call, arguments: Arguments) -> None:
     node.give_up(request_id, None if given is None else checks.text("id", given))
 
 
-@operation("attach", "id")
+@operation("attach", "id", logged=False)
 async def attach(node: Node, call: Call, arguments: Arguments) -> object:
     found = node.find(arguments.get("id"))
     if not isinstance(found, Sandbox):
@@ -80,13 +126,13 @@ async def attach(node: Node, call: Call, arguments: Arguments) -> object:
     return found.info.id
 
 
-@operation("info", "id")
+@operation("info", "id", logged=False)
 async def info(node: Node, call: Call, arguments: Arguments) -> object:
     found = node.find(arguments.get("id"))
     return vars(found.info if isinstance(found, Sandbox) else found)
 
 
-@operation("stats", "id", "disk")
+@operation("stats", "id", "disk", logged=False)
 async def stats(node: Node, call: Call, arguments: Arguments) -> object:
     with_disk = checks.flag("disk", arguments.get("disk", True))
     sandbox = node.running(arguments.get("id"))
@@ -106,12 +152,17 @@ async def list_sandboxes(node: Node, call: Call, arguments: Arguments) -> object
     labels = run_args.labels(arguments.get("labels") or {}).items()
     infos = node.infos(checks.flag("include_ended", arguments.get("include_ended", False)))
     await call.write_rows(
-        infos, lambda each: job in (None, each.job) and labels <= each.labels.items()
+        infos,
+        lambda each: (
+            job in (None, each.job)
+            and call.rollout in (None, each.rollout)
+            and labels <= each.labels.items()
+        ),
     )
     return None
 
 
-@operation("stop", "id")
+@operation("stop", "id", logged=False)
 async def stop(node: Node, call: Call, arguments: Arguments) -> object:
     found = node.find(arguments.get("id"))
     if isinstance(found, Sandbox):

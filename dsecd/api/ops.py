@@ -13,6 +13,7 @@ from dsec.dsecd import checks
 from dsec.dsecd._native import lib
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.call import Call
+from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
@@ -20,10 +21,17 @@ from dsec.isolation.aether_frames import Done
 from libdsec import wire
 from libdsec.errors import FileError, InvalidArgument, NotFound, SessionEnded, Unavailable
 
+Release = Callable[[bool], None]
+
 STREAMS = (wire.STDOUT, wire.STDERR)
 MAIN_PROCESS = b"main".ljust(16)
 
 _LIMITS = {errno.E2BIG: "More entries than max_entries", errno.EFBIG: "Larger than the limit"}
+
+
+async def awake(node: Node, call: Call, arguments: Arguments) -> Sandbox:
+    call.needs_sandbox_awake = True
+    return await node.awake(arguments.get("id")) if call.wakes else node.running(arguments["id"])
 
 
 def user(arguments: Arguments) -> bytes:
@@ -64,6 +72,12 @@ async def start(sandbox: Sandbox, call: Call, request: bytes) -> Op:
 
 async def join(sandbox: Sandbox, call: Call, target: bytes) -> Op:
     return await sandbox.aether.join(call.request_id, target, call.afterwards.append)
+
+
+async def connected(op: Op, place: bytes) -> None:
+    if isinstance(failed := await op.accepted(), Done):
+        check(failed, {}, place)
+        raise FileError(failed.errno, place)
 
 
 async def start_kept(op: Op, arguments: Arguments) -> int:

@@ -26,21 +26,15 @@ def _port(arguments: Arguments) -> tuple[int, bytes]:
     return port, b"localhost:%d" % port
 
 
-async def _connected(op: Op, arguments: Arguments, place: bytes) -> None:
-    if isinstance(failed := await op.accepted(), frames.Done):
-        ops.check(failed, arguments, place)
-        raise FileError(failed.errno, place)
-
-
 @operation("connect", "id", "port")
 async def connect(node: Node, call: Call, arguments: Arguments) -> None:
     """It sends the connection's id, and lasts as long as the connection is to."""
     port, place = _port(arguments)
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         async with await ops.start(sandbox, call, frames.connect(call.request_id, port)) as op:
             sandbox.connected_at[call.request_id] = time.monotonic()
             try:
-                await _connected(op, arguments, place)
+                await ops.connected(op, place)
                 await call.write(wire.STDOUT, call.request_id.hex().encode())
                 await op.result()
             finally:
@@ -131,10 +125,10 @@ async def http(node: Node, call: Call, arguments: Arguments) -> object:
     timeout = arguments.get("timeout")
     patience = math.inf if timeout is None else checks.seconds("timeout", timeout)
     began = time.monotonic()
-    with await node.awake(arguments.get("id")) as sandbox, trio.move_on_after(patience):
+    with await ops.awake(node, call, arguments) as sandbox, trio.move_on_after(patience):
         async with await ops.start(sandbox, call, frames.connect(call.request_id, port)) as op:
             op.forget()
-            await _connected(op, arguments, place)
+            await ops.connected(op, place)
             async with ops.beside(_send, op, call, arguments, first):
                 reply = await _receive(op, call, parser, most, place)
         await blame.check_layers(node, sandbox, began, time.monotonic())

@@ -42,7 +42,7 @@ def _patience(arguments: Arguments) -> trio.CancelScope:
 @operation("spawn", "id", "argv", "script", "pty", *PROGRAM_FIELDS, *SETTINGS_FIELDS)
 @blame.on_refusal
 async def spawn(node: Node, call: Call, arguments: Arguments) -> object:
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         flags, argv = programs.words(sandbox, arguments)
         size = _terminal_size(arguments["pty"]) if "pty" in arguments else 0
         flags |= lib.OP_KEEP | (lib.OP_TERMINAL if size else 0)
@@ -59,7 +59,7 @@ async def spawn(node: Node, call: Call, arguments: Arguments) -> object:
 
 @operation("processes", "id")
 async def processes(node: Node, call: Call, arguments: Arguments) -> None:
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         listing = await sandbox.aether.listing(call.request_id)
     await call.write_rows(
         ProcessInfo(
@@ -83,7 +83,7 @@ async def read(node: Node, call: Call, arguments: Arguments) -> object:
         checks.integer("max_bytes", arguments.get("max_bytes"), 1, 1 << 62), frames.MAX_CHUNK
     )
     patience = _patience(arguments)
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         async with await ops.join(sandbox, call, target := ops.target(arguments, "target")) as op:
             if (data := await op.read_within(patience, index, offset, most)) is None:
                 return None
@@ -100,7 +100,7 @@ async def read(node: Node, call: Call, arguments: Arguments) -> object:
 async def write(node: Node, call: Call, arguments: Arguments) -> None:
     data = ops.first_input(arguments)[1]
     close = checks.flag("close", arguments.get("close", False))
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         async with await ops.join(sandbox, call, ops.target(arguments, "target")) as op:
             offset, taken = len(data), not data or await op.write(0, [data], last=False)
             if taken and arguments.get("more_input"):
@@ -114,7 +114,7 @@ async def write(node: Node, call: Call, arguments: Arguments) -> None:
 @operation("wait", "id", "target", "timeout")
 async def wait(node: Node, call: Call, arguments: Arguments) -> object:
     patience = _patience(arguments)
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         async with await ops.join(sandbox, call, ops.target(arguments, "target")) as op:
             if (done := await op.collect(patience)) is None:
                 return None
@@ -136,7 +136,7 @@ def _signal(value: object) -> int:
 async def send_signal(node: Node, call: Call, arguments: Arguments) -> None:
     number = _signal(arguments.get("signal"))
     group = checks.flag("group", arguments.get("group", False))
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         async with await ops.join(sandbox, call, ops.target(arguments, "target")) as op:
             if group and number == signal.SIGKILL:
                 await op.kill()
@@ -147,21 +147,21 @@ async def send_signal(node: Node, call: Call, arguments: Arguments) -> None:
 @operation("resize", "id", "target", "size")
 async def resize(node: Node, call: Call, arguments: Arguments) -> None:
     size = _terminal_size(arguments.get("size"))
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         async with await ops.join(sandbox, call, ops.target(arguments, "target")) as op:
             await op.control(lib.CONTROL_RESIZE, size)
 
 
 @operation("hang_up", "id", "target")
 async def hang_up(node: Node, call: Call, arguments: Arguments) -> None:
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         async with await ops.join(sandbox, call, ops.target(arguments, "target")) as op:
             await op.control(lib.CONTROL_HANG_UP)
 
 
 @operation("close", "id", "target")
 async def close(node: Node, call: Call, arguments: Arguments) -> None:
-    with await node.awake(arguments.get("id")) as sandbox, contextlib.suppress(NotFound):
+    with await ops.awake(node, call, arguments) as sandbox, contextlib.suppress(NotFound):
         async with await ops.join(sandbox, call, ops.target(arguments, "target")) as op:
             op.forget()
             await op.kill()

@@ -51,7 +51,7 @@ async def _prepare(
 @operation("open_session", "id", "timeout", *PROGRAM_FIELDS)
 @blame.on_refusal
 async def open_session(node: Node, call: Call, arguments: Arguments) -> object:
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         request = frames.session(call.request_id, programs.program(sandbox, arguments, []))
         async with await ops.start(sandbox, call, request) as shell:
             try:
@@ -66,7 +66,7 @@ async def open_session(node: Node, call: Call, arguments: Arguments) -> object:
 
 @operation("run_in_session", "id", "session", "script", "more_input", *SETTINGS_FIELDS)
 async def run_in_session(node: Node, call: Call, arguments: Arguments) -> object:
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await ops.awake(node, call, arguments) as sandbox:
         settings, data = programs.settings(arguments)
         session, text = ops.target(arguments, "session"), programs.script(arguments)
         request = frames.turn(call.request_id, settings, session, text, data)
@@ -75,6 +75,6 @@ async def run_in_session(node: Node, call: Call, arguments: Arguments) -> object
 
 @operation("interrupt", "id", "session")
 async def interrupt(node: Node, call: Call, arguments: Arguments) -> None:
-    with await node.awake(arguments.get("id")) as sandbox, contextlib.suppress(NotFound):
+    with await ops.awake(node, call, arguments) as sandbox, contextlib.suppress(NotFound):
         async with await ops.join(sandbox, call, ops.target(arguments, "session")) as op:
             await op.control(lib.CONTROL_INTERRUPT)

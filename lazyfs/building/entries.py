@@ -13,7 +13,7 @@ MAX_XATTR_BYTES = 60_000
 LATEST_S = 1 << 34
 
 _XATTR = "SCHILY.xattr."
-_ACLS = (b"system.posix_acl_access", b"system.posix_acl_default")
+ACLS = (b"system.posix_acl_access", b"system.posix_acl_default")
 _TYPES = {
     tarfile.DIRTYPE: stat.S_IFDIR,
     tarfile.SYMTYPE: stat.S_IFLNK,
@@ -35,18 +35,18 @@ def _encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def _is_kept(name: bytes, kind: int) -> bool:
+def is_kept(name: bytes, kind: int) -> bool:
     """Others, such as trusted.overlay.*, would steer the host's overlay or security modules."""
     if name.startswith(b"user."):
         return kind in (stat.S_IFREG, stat.S_IFDIR) and name != b"user."
-    return name == b"security.capability" or (name in _ACLS and kind != stat.S_IFLNK)
+    return name == b"security.capability" or (name in ACLS and kind != stat.S_IFLNK)
 
 
 def _xattrs(info: tarfile.TarInfo, kind: int) -> dict[bytes, bytes] | None:
     kept = {
         name: value.encode(errors="surrogateescape")
         for key, value in info.pax_headers.items()
-        if key.startswith(_XATTR) and _is_kept(name := _encode(key.removeprefix(_XATTR)), kind)
+        if key.startswith(_XATTR) and is_kept(name := _encode(key.removeprefix(_XATTR)), kind)
     }
     if any(len(name) > 255 for name in kept):
         raise ValueError("an attribute's name is too long")

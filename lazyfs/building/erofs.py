@@ -97,9 +97,14 @@ def _rows(entries: dict[bytes, Inode]) -> tuple[list[list[bytes]], int]:
 
 
 class Layout:
-    """`files` follow `metadata`, in order. A folder's are neighbours, as they are in use."""
+    """`files` follow `metadata`, in order. A folder's are neighbours, as they are in use.
 
-    def __init__(self, root: Inode) -> None:
+    With `metadata_at`, they lie before it, each at its `source`, and the first block is a copy of
+    the metadata's.
+    """
+
+    def __init__(self, root: Inode, metadata_at: int = 0) -> None:
+        self._first_block = metadata_at // BLOCK
         self._places = {root: _Place(root)}
         self._collect(root)
         self.files = [inode for inode in self._places if inode.size]
@@ -109,8 +114,9 @@ class Layout:
                 place.block, end = end // BLOCK, end + whole_blocks(place.size)
         self._metadata_size = end
         for inode in self.files:
-            self._places[inode].block, end = end // BLOCK, end + whole_blocks(inode.size)
-        self._blocks = end // BLOCK
+            self._places[inode].block = (inode.source if metadata_at else end) // BLOCK
+            end += 0 if metadata_at else whole_blocks(inode.size)
+        self._blocks = self._first_block + end // BLOCK
 
     def _collect(self, root: Inode) -> None:
         folders = [root]
@@ -166,7 +172,7 @@ class Layout:
                 len(place.xattrs) and (len(place.xattrs) - _XATTR_HEADER) // 4 + 1,
                 inode.mode,
                 place.size,
-                inode.device or place.block,
+                inode.device or place.block + self._first_block * (place.block and not inode.size),
                 serial,
                 inode.uid,
                 inode.gid,
@@ -181,7 +187,7 @@ class Layout:
                 image[at : at + len(body)] = body
         root = next(iter(self._places.values())).offset // _SLOT
         uuid = hashlib.sha256(hashlib.sha256(image).digest() + content_hash).digest()
-        counts = (root, len(self._places), 0, 0, self._blocks, 0, 0)
+        counts = (root, len(self._places), 0, 0, self._blocks, self._first_block, 0)
         _SUPER.pack_into(image, _SUPER_AT, _MAGIC, 0, 0, BLOCK.bit_length() - 1, 0, *counts, uuid)
         return image
 

@@ -14,7 +14,7 @@ _MAX_LINKS = 40
 OPAQUE = b"trusted.overlay.opaque"
 IMPLIED = b"trusted.overlay.dsec-implied"
 """Marks a folder that is only on the way to a layer's files. The overlay hides the mark."""
-_HAS_WHITEOUTS = b"trusted.overlay.origin"  # else a folder that is merged with none would list them
+HAS_WHITEOUTS = b"trusted.overlay.origin"  # else a folder that is merged with none would list them
 
 _WHITEOUT = b".wh."
 _OPAQUE_WHITEOUT = b".wh..wh..opq"
@@ -222,7 +222,7 @@ class Tree:
                 entries[name] = child
             elif name in folder.hidden:
                 entries[name] = Inode(stat.S_IFCHR)
-                marks[_HAS_WHITEOUTS] = b""
+                marks[HAS_WHITEOUTS] = b""
         if replaces or folder.is_opaque:
             marks[OPAQUE] = b"y"
         if self._is_lone and folder.is_implied:

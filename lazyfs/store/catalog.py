@@ -47,6 +47,8 @@ class Image:
     created_at: float
     source: str
     kind: Literal["image", "layer"] = "image"
+    base_layers: int | None = None
+    """Of a snapshot: how many of its layers its chain began with. The rest may be merged."""
 
     def info(self) -> ImageInfo:
         return from_wire(ImageInfo, vars(self))

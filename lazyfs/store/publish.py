@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import trio
@@ -45,7 +45,7 @@ class _Publisher:
         self._chunks = chunks
         self._report = report
         self._known: dict[bytes, _Place] = {}
-        self._packs = self._sent = 0
+        self._packs = self.sent = 0
 
     async def hold(self, keys: set[str]) -> None:
         self._lease.add(keys)
@@ -127,8 +127,8 @@ class _Publisher:
 
         async def upload(key: str) -> None:
             await self._store.write(key, data := await trio.to_thread.run_sync(gather, key))
-            self._sent += len(data)
-            self._report(Progress("publishing", self._sent))
+            self.sent += len(data)
+            self._report(Progress("publishing", self.sent))
 
         async def hang(chunk_hash: bytes) -> None:
             raw = bytes.fromhex(digest.removeprefix("sha256:"))
@@ -147,8 +147,12 @@ async def publish(
     layers: list[Index],
     chunks: Path,
     report: Callable[[Progress], None],
-) -> None:
-    """The indexes say where in `chunks` each one lies. What a failure leaves, `gc` removes."""
+    similar: Sequence[str] = (),
+) -> int:
+    """Gives the bytes of the chunks that were new. What a failure leaves, `gc` removes.
+
+    The indexes say where in `chunks` each one lies. `similar` are layers that may have many.
+    """
     report(Progress("publishing"))
     earlier = await store.record(name_key(image.name), parse_image, if_sound=True)
     writer = secrets.token_hex(16)
@@ -157,6 +161,7 @@ async def publish(
             publisher = _Publisher(store, lease, writer, file.fileno(), report)
             await publisher.hold({manifest_key(image.digest), *map(layer_key, image.layers)})
             for layer in layers:
-                await publisher.add_layer(layer, earlier.layers if earlier else [])
+                await publisher.add_layer(layer, [*similar, *(earlier.layers if earlier else ())])
         lease.check()
         await catalog.put(image)
+    return publisher.sent

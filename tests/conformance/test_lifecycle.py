@@ -88,7 +88,6 @@ def test_a_bad_argument_is_named(create, args):
     [
         {"network_rules": {"pypi": True}},
         {"protected_paths": ["/bin"]},
-        {"key": "k"},
     ],
 )
 def test_a_rule_that_cannot_be_enforced_is_refused(create, args):

@@ -38,6 +38,8 @@ int __wrap_clock_gettime(clockid_t clock, struct timespec *now)
 
 int __real_connect(int, const struct sockaddr *, socklen_t);
 int __wrap_connect(int fd, const struct sockaddr *to, socklen_t size) { return errno = ECONNREFUSED, -1; }
+int __real_bind(int, const struct sockaddr *, socklen_t);
+int __wrap_bind(int fd, const struct sockaddr *to, socklen_t size) { return errno = EADDRINUSE, -1; }
 int __wrap_pthread_create(void *thread, void *settings, void *run, void *argument) { return EAGAIN; }
 int __wrap_kill(pid_t pid, int number) { return assert(pid > 1 || pid < -1), 0; }
 ssize_t __wrap_getrandom(void *data, size_t size, unsigned flags) { return memset(data, 0, size), size; }
@@ -103,7 +105,7 @@ int LLVMFuzzerInitialize(int *count, char ***arguments)
 {
     signal(SIGPIPE, SIG_IGN);
     int listener = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
-    assert(bind(listener, (struct sockaddr *)&address, sizeof address.sun_family) == 0);
+    assert(__real_bind(listener, (struct sockaddr *)&address, sizeof address.sun_family) == 0);
     assert(getsockname(listener, (struct sockaddr *)&address, &address_size) == 0);
     assert(listen(listener, 4) == 0 && loop_init() == 0 && channel_init(-1, listener, false) == 0);
     return 0;

@@ -21,7 +21,7 @@ sys.path.insert(0, str(HERE.parent))
 from support import images  # noqa: E402
 
 NATIVE, OUT = HERE.parents[1] / "dsecd/_native", HERE.parents[1] / "build/fuzz"
-WRAPPED = ("epoll_wait", "clock_gettime", "connect", "pthread_create", "kill", "getrandom")
+WRAPPED = ("epoll_wait", "clock_gettime", "connect", "bind", "pthread_create", "kill", "getrandom")
 
 
 def sources(folder, *without):
@@ -60,6 +60,7 @@ def frame_seeds():
         frames.setup(bytes(8), b"root", b"/"),
         frames.session(a, program),
         frames.connect(a, 80),
+        frames.accept(a, 80, ends_with_daemon=True),
         frames.file(a, path=b"/a", **file),
         *(frames.run(a, frames.Settings(f, 9, 0, 8), program, b"x") for f in (3, 19, 35)),
     ]

@@ -56,7 +56,13 @@ def test_a_clean_shutdown(new_node, number):
             running.result()
     assert (raised.value.reason, raised.value.retryable) == ("node_stopped", True)
     assert not any(Path(f"/proc/{pid}").exists() for pid in processes)
-    assert sorted(os.listdir(node.state)) == ["node.json", "records.db", "store-url"]
+    assert sorted(os.listdir(node.state)) == [
+        "node.json",
+        "records.db",
+        "rollouts",
+        "store-url",
+        "trajectories",
+    ]
     assert node_cgroups(node.id) == [] and not node.socket.exists()
     events = [(line["event"], line.get("sandbox")) for line in node.events()]
     assert events[:2] == [("ready", None), ("sandbox created", sandbox.id)]

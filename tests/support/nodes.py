@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -120,7 +121,8 @@ class Node:
         log = self.log.read_text()
         shutil.rmtree(self.state, ignore_errors=True)
         assert code == 0, log
-        assert not any(sign in log for sign in ("Traceback", "Sanitizer", "runtime error")), log
+        signs = ("Traceback", "Sanitizer", "runtime error")
+        assert not any(sign in log for sign in signs), re.sub('.*"level": "info".*\n', "", log)
         assert node_cgroups(self.id) == []
 
     def events(self):

@@ -44,6 +44,7 @@ def test_the_benchmarks_run_beside_their_peers(embedded_config, tmp_path):
         "stop beside a writer",
         "session",
         "download",
+        "fork",
     } <= cases.keys()
     rows = {row["contender"]: row for row in cases["lifecycle"]["rows"]}
     assert rows.keys() == {"dsec", "crun run", "runc run", "bubblewrap"}

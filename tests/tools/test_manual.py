@@ -41,7 +41,15 @@ def output_of(node, embedded_config, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "code", examples("python", "README.md", "docs/sdk.md", "docs/layers.md", "docs/density.md")
+    "code",
+    examples(
+        "python",
+        "README.md",
+        "docs/sdk.md",
+        "docs/layers.md",
+        "docs/density.md",
+        "docs/rollouts.md",
+    ),
 )
 def test_a_python_example(code, output_of):
     assert output_of(sys.executable, "-Pc", code) == re.findall(r"print\(.*\)  # (.*)", code)
@@ -71,7 +79,9 @@ def test_every_subcommand_and_option_is_in_the_manual():
                 yield option.opts
         for name, inner in getattr(command, "commands", {}).items():
             yield from (
-                missing(inner) if re.search(rf"`(image |layer )?{name}\b", manual) else [name]
+                missing(inner)
+                if re.search(rf"`(image |layer |rollout )?{name}\b", manual)
+                else [name]
             )
 
     assert [*missing(main)] == []

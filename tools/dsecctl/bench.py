@@ -9,7 +9,7 @@ import click
 from dsec.tools.dsecctl import output
 from libdsec import Unsupported
 
-_CASES = ("lifecycle", "exec", "burst", "stop", "session", "files")
+_CASES = ("lifecycle", "exec", "burst", "stop", "session", "files", "fork")
 _LAYER_CASES = ("cold-start", "prefetch", "cached", "workspace")
 _DENSITY_CASES = ("density", "pause", "ksm", "classes", "overcommit")
 
@@ -39,7 +39,7 @@ def bench(
 ) -> None:
     """Time DSec beside crun, runc, bubblewrap and a bare spawn, taking turns.
 
-    It needs root and an idle machine, and starts a private daemon. The cases after `files` run
+    It needs root and an idle machine, and starts a private daemon. The cases after `fork` run
     only when named: see docs/performance.md.
 
     \b

@@ -18,8 +18,11 @@ from dsec.tools.dsecctl import (
     forward,
     images,
     layers,
+    rollouts,
     sandboxes,
+    snapshots,
     top,
+    trajectories,
 )
 from dsec.tools.dsecctl.output import FAILURE, complain
 from libdsec import DSecError
@@ -78,6 +81,11 @@ def main(context: click.Context, address: str | None) -> None:
 for command in (
     *sandboxes.COMMANDS,
     *commands.COMMANDS,
+    snapshots.fork,
+    snapshots.pack_diff,
+    trajectories.log,
+    trajectories.replay,
+    rollouts.rollout,
     copy.copy,
     forward.port_forward,
     top.top,

@@ -41,6 +41,24 @@ def _pairs(context: click.Context, option: click.Parameter, texts: list[str]) ->
     return pairs
 
 
+def _values_of_variables(
+    context: click.Context, option: click.Parameter, names: list[str]
+) -> list[str]:
+    for name in {*names}.difference(os.environ):
+        raise click.BadParameter(f"there is no variable {name[:3]}...; give a name, not a value")
+    return [os.environ[name] for name in names]
+
+
+secret_option = click.option(
+    "--secret",
+    "secrets",
+    multiple=True,
+    metavar="NAME",
+    callback=_values_of_variables,
+    help="One of your variables, whose value is kept out of the log.",
+)
+
+
 def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for option in reversed(options):
@@ -90,6 +108,7 @@ sandbox_options = _options(
     click.option(
         "--shell-init", metavar="TEXT", help="Shell text for the SDK's shells to run first."
     ),
+    secret_option,
     process_options,
 )
 command_options = _options(

@@ -16,6 +16,7 @@ struct op_kind {
     void (*kill)(struct op *op);
     /* Optional. */
     void (*control)(struct op *op, enum control action, uint32_t argument);
+    bool ends_with_daemon;
 };
 
 struct op_result {

@@ -33,24 +33,36 @@ static int outcome(const struct connection *connection)
     return !error && own.v4.sin_port == connection->port ? -ECONNREFUSED : -error;
 }
 
+void port_carry(struct op *op, int fd)
+{
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    op->input.medium = INPUT_SOCKET;
+    op->streams[0].output.undrained = true;
+    struct output_limits limits = {.tail = AETHER_MAX_CHUNK, .lossless = true};
+    int status = op_open_both(op, fd, limits);
+    if (status < 0)
+        op_fail(op, FAILURE_PLATFORM, -status);
+    else
+        op_accept(op);
+}
+
+void port_kill(struct op *op)
+{
+    watch_close(&op->streams[0].output.pipe);
+    op->result.ending = ENDED_BY_KILL;
+    op_finish(op);
+}
+
 static void on_attempt(struct watch *watch)
 {
     struct connection *connection = OWNER(watch, struct connection, attempt);
-    struct op *op = &connection->op;
     int status = outcome(connection);
     if (status < 0) {
         try_next(connection, -status);
         return;
     }
-    setsockopt(watch->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     watch_set(watch, 0);
-    op->input.medium = INPUT_SOCKET;
-    op->streams[0].output.undrained = true;
-    struct output_limits limits = {.tail = AETHER_MAX_CHUNK, .lossless = true};
-    if ((status = op_open_both(op, take_fd(&watch->fd), limits)) < 0)
-        op_fail(op, FAILURE_PLATFORM, -status);
-    else
-        op_accept(op);
+    port_carry(&connection->op, take_fd(&watch->fd));
 }
 
 static int attempt(struct connection *connection)
@@ -83,9 +95,7 @@ static void try_next(struct connection *connection, int error)
 static void kill_connection(struct op *op)
 {
     watch_close(&OWNER(op, struct connection, op)->attempt);
-    watch_close(&op->streams[0].output.pipe);
-    op->result.ending = ENDED_BY_KILL;
-    op_finish(op);
+    port_kill(op);
 }
 
 bool port_connect(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)

@@ -1,5 +1,6 @@
 #include "requests.h"
 
+#include "accept.h"
 #include "cgroup.h"
 #include "channel.h"
 #include "command.h"
@@ -188,6 +189,8 @@ static bool act(const struct frame_header *header, struct fields *fields)
         return start_once(session_start_turn, id, fields);
     case FRAME_CONNECT:
         return start_once(port_connect, id, fields);
+    case FRAME_ACCEPT:
+        return start_once(accept_start, id, fields);
     case FRAME_JOIN:
         return join(id, fields);
     case FRAME_WRITE:

@@ -27,17 +27,22 @@ bool resume_was_given_up(const uint8_t id[AETHER_ID_SIZE])
     return false;
 }
 
-static void on_impatient(struct timer *timer)
+static void give_up_orphans(bool all)
 {
-    (void)timer;
     /* From the start each time, since a release can free any operation. */
     for (struct handle *handle = handle_next(NULL); handle;)
-        if (handle->orphaned) {
+        if (handle->orphaned && (all || handle->op->kind->ends_with_daemon)) {
             resume_give_up(handle);
             handle = handle_next(NULL);
         } else {
             handle = handle_next(handle);
         }
+}
+
+static void on_impatient(struct timer *timer)
+{
+    (void)timer;
+    give_up_orphans(true);
 }
 
 void resume_connected(void)
@@ -49,6 +54,7 @@ void resume_connected(void)
         handle->orphaned = true;
         timer_set(&patience, now_ns() + ORPHAN_PATIENCE);
     }
+    give_up_orphans(false);
 }
 
 void resume_note_activity(void)

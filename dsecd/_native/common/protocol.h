@@ -38,6 +38,7 @@ enum frame_type {
     FRAME_TURN = 13,
     FRAME_CONNECT = 14,
     FRAME_PAUSE = 15,
+    FRAME_ACCEPT = 16,
     /* From aether. */
     FRAME_HELLO = 64,
     FRAME_READY = 65,

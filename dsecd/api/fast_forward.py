@@ -1,0 +1,192 @@
+"""Serves a script's call: from the log, by joining it, or anew. See `docs/rollouts.md`."""
+
+import contextlib
+from typing import Any
+
+import trio
+
+from dsec.dsecd import checks
+from dsec.dsecd.api import kept_steps
+from dsec.dsecd.api.kept_steps import KeptCall, Piece
+from dsec.dsecd.api.registry import Arguments
+from dsec.dsecd.call import Call, Failed
+from dsec.dsecd.node import Node
+from dsec.dsecd.record_file import encode
+from dsec.dsecd.sandbox import Sandbox, ending_error
+from dsec.dsecd.trajectories import fingerprints, records, secrets
+from dsec.dsecd.trajectories.script import Entry, Script
+from dsec.dsecd.trajectories.secrets import Secrets
+from dsec.dsecd.trajectories.trajectory import Step, Trajectory
+from libdsec import wire
+from libdsec.errors import (
+    DSecError,
+    InvalidArgument,
+    TrajectoryDiverged,
+    TrajectoryIncomplete,
+    Unavailable,
+)
+from libdsec.trajectory import describe
+
+
+def trajectory_of(node: Node, sandbox_id: str) -> Trajectory:
+    if trajectory := node.trajectories.find(sandbox_id):
+        return trajectory
+    raise TrajectoryIncomplete(f"the node no longer has the log of sandbox {sandbox_id[:12]}")
+
+
+class _Request:
+    def __init__(
+        self, node: Node, call: Call, operation: str, arguments: Arguments, run: object
+    ) -> None:
+        match run:
+            case [bytes(run_id), values] if len(run_id) == 16:
+                self._run, self._secrets = run_id, Secrets.of(secrets.checked(values))
+            case _:
+                raise InvalidArgument("run must be 16 bytes and a list of secrets")
+        self._node, self._call, self._operation = node, call, operation
+        self.id = checks.text("id", arguments.get("id"))
+        self._arguments = arguments
+        self._trajectory = trajectory_of(node, self.id)
+
+    def _live(self) -> Sandbox:
+        sandbox = self._node.running(self.id)
+        sandbox.aether.check()
+        if not sandbox.info.key:
+            raise InvalidArgument("run is only for a sandbox that has a key")
+        return sandbox
+
+    async def serve(self) -> object:
+        call, trajectory, inputs = self._call, self._trajectory, self._node.trajectories.inputs
+        first = None
+        if self._arguments.get("more_input") and "input" in self._arguments:
+            first, self._arguments["input"] = checks.data("input", self._arguments["input"]), b""
+        if call.is_repeated:
+            script = await trajectory.script()
+            if entry := script.by_request.get(call.request_id):
+                return await self._deliver(entry)
+        try:
+            of_input = None
+            if first is not None:
+                path = await inputs.take(call, first)
+                of_input = await trio.to_thread.run_sync(
+                    fingerprints.of_input, self._operation, path
+                )
+            fingerprint = fingerprints.of_request(self._operation, self._arguments, of_input)
+            entry = None if trajectory.leader == self._run else await self._claim(fingerprint)
+            kept = None if entry else self._begin(fingerprint)
+        finally:
+            if first is not None and call.request_id not in trajectory.running:
+                inputs.drop(call.request_id)
+        return await (self._deliver(entry) if entry else self._follow(kept, None))
+
+    async def _claim(self, fingerprint: bytes) -> Entry | None:
+        """Another task of the script may be about to ask for what comes first, so it waits."""
+        trajectory = self._trajectory
+        script, progress, deadline = await trajectory.script(), -1, 0.0
+        while True:
+            script.catch_up()
+            entry, first = script.match(self._run, fingerprint)
+            if first is None:
+                break
+            if progress != (progress := script.progress(self._run)):
+                deadline = trio.current_time() + self._node.trajectories.replay_patience_s
+            if trio.current_time() >= deadline:
+                raise self._diverged(first)
+            with trio.move_on_at(deadline):
+                await trajectory.changed.park()
+        if entry is None:
+            self._check_not_ended(script)
+        elif not trajectory.append(
+            encode(records.CLAIM, self._call.request_id, (self._run, entry.request_id))
+        ):
+            raise Unavailable("the node cannot write the sandbox's log")
+        return entry
+
+    def _check_not_ended(self, script: Script) -> None:
+        """The log may outlast the node's record of the sandbox."""
+        if script.ended_at:
+            ended = records.Ended(*self._trajectory.file.read(script.ended_at, secrets.show))
+            raise ending_error(self.id, ended.reason, ended.fault, ended.detail)
+
+    def _diverged(self, expected: Entry) -> TrajectoryDiverged:
+        begin = records.Begin(*self._trajectory.file.read(expected.begin_at, secrets.show))
+        asked = self._secrets.shown(self._arguments)
+        was, now = describe(begin.operation, begin.arguments), describe(self._operation, asked)
+        now = "the same with other options or input" if now == was else now
+        message = f"step {expected.number} of sandbox {self.id[:12]} was {was}, and not {now}"
+        return TrajectoryDiverged(message, expected.number)
+
+    def _begin(self, fingerprint: bytes) -> KeptCall:
+        sandbox, trajectory, request_id = self._live(), self._trajectory, self._call.request_id
+        step = Step(trajectory, request_id, sandbox.secrets, is_whole=True)
+        logged = {name: value for name, value in self._arguments.items() if name != "id"}
+        step.begin(self._operation, logged, self._run, fingerprint)
+        trajectory.leader = self._run
+        trajectory.forget_script()
+        return KeptCall(self._node, sandbox, step, request_id, self._operation, self._arguments)
+
+    def _missing(self, entry: Entry | None, why: str | None) -> DSecError:
+        step = f"step {entry.number}" if entry else "a step"
+        lacks = f"{step} of sandbox {self.id[:12]} has run, and the log lacks its result"
+        if why == records.QUOTA:
+            return TrajectoryIncomplete(f"{lacks}, which did not fit in log_quota_mb")
+        return Unavailable(f"{lacks}: the node was out of room for logs, or restarted")
+
+    def _has(self, stream: int) -> int:
+        return max(self._call.sent[stream], self._call.resumed[stream])
+
+    async def _pass_on(self, piece: Piece) -> None:
+        """One that lies past a gap is left out. The step's size shows that in the end."""
+        has = self._has(piece.stream)
+        if piece.offset <= has < piece.offset + len(piece.data):
+            self._call.sent[piece.stream] = has
+            await self._call.write(piece.stream, memoryview(piece.data)[has - piece.offset :])
+
+    async def _pass_on_logged(self, places: list[int]) -> None:
+        for at in places:
+            data = records.Data(*self._trajectory.file.read(at, self._secrets.restore))
+            await self._pass_on(Piece(data.stream, data.offset, data.content))
+            await trio.lowlevel.checkpoint()
+
+    def _finish(self, entry: Entry | None, end: records.End) -> Any:
+        is_short = any(self._has(each) < end.sizes[each] for each in (wire.STDOUT, wire.STDERR))
+        if end.outcome is None or is_short:
+            raise self._missing(entry, end.lost)
+        if error := end.outcome[1]:
+            raise Failed(error)
+        return end.outcome[0]
+
+    async def _deliver(self, entry: Entry) -> object:
+        """`entry` is up to date."""
+        if entry.end_at:
+            end = records.End(*self._trajectory.file.read(entry.end_at, self._secrets.restore))
+            await self._pass_on_logged(entry.outputs_at)
+            return self._finish(entry, end)
+        kept = self._trajectory.running.get(entry.request_id) or kept_steps.take_up_one(
+            self._node, self._live(), entry, self._operation, self._arguments
+        )
+        return await self._follow(kept, entry)
+
+    async def _follow(self, kept: KeptCall | None, entry: Entry | None) -> object:
+        assert kept
+        step = kept.step
+        logged = [*entry.outputs_at] if entry else []
+        held = [Piece(n, step.sizes[n] - len(step.held[n]), step.held[n]) for n in (1, 2)]
+        with kept.followed_by(self._call) as pieces:
+            if kept.needs_sandbox_awake:
+                with contextlib.suppress(DSecError):  # the step's own error says that it has ended
+                    await self._node.awake(self.id)
+            await self._pass_on_logged(logged)
+            for piece in held:
+                await self._pass_on(piece)
+            async for piece in pieces:
+                await self._pass_on(piece)
+        return self._finish(entry, records.End(0, kept.outcome, step.sizes, step.lost))
+
+
+async def serve(
+    node: Node, call: Call, operation: str, arguments: Arguments, run: object
+) -> object:
+    request = _Request(node, call, operation, arguments, run)
+    with node.sandboxes.get(request.id) or contextlib.nullcontext():
+        return await request.serve()

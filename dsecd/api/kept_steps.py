@@ -1,0 +1,133 @@
+"""A script's steps are the node's own work: they go on, into the log, when a client goes."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import trio
+
+from dsec.dsecd.api.registry import OPERATIONS, Arguments
+from dsec.dsecd.call import Call, Failed
+from dsec.dsecd.node import Node
+from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.trajectories import records
+from dsec.dsecd.trajectories.script import Entry
+from dsec.dsecd.trajectories.trajectory import Step, Trajectory
+from libdsec import wire
+from libdsec.errors import DSecError, Unavailable
+from libdsec.results import Progress
+
+log = logging.getLogger("dsec.trajectories")
+
+
+class Piece(NamedTuple):
+    stream: int
+    offset: int
+    data: wire.Buffer
+
+
+class KeptCall(Call):
+    """With `more_input`, all of its input is in the node's `Inputs`."""
+
+    def __init__(
+        self,
+        node: Node,
+        sandbox: Sandbox,
+        step: Step,
+        request_id: bytes,
+        operation: str,
+        arguments: Arguments,
+    ) -> None:
+        super().__init__(request_id, [0, *step.sizes[1:]])
+        assert sandbox.trajectory
+        self.step = step
+        self.outcome: tuple[Any, dict[str, Any] | None] | None = None
+        self._followers: dict[Call, trio.MemorySendChannel[Piece]] = {}
+        self._input = node.trajectories.inputs.hold(request_id)
+        self._input_offset = 0
+        sandbox.trajectory.running[request_id] = self
+        node.nursery.start_soon(self._run, node, sandbox, sandbox.trajectory, operation, arguments)
+
+    async def _run(
+        self, node: Node, sandbox: Sandbox, trajectory: Trajectory, name: str, arguments: Arguments
+    ) -> None:
+        sandbox.unattended += 1
+        try:
+            self.outcome = await OPERATIONS[name].handler(node, self, arguments), None
+        except Exception as error:
+            self.outcome = None, Failed.of(error, name).body
+        sandbox.unattended -= 1
+        is_on_record = self.step.end(*self.outcome)
+        for action in self.afterwards:
+            action(is_on_record)
+        del trajectory.running[self.request_id]
+        if arguments.get("more_input"):
+            node.trajectories.inputs.drop(self.request_id)
+        node.trajectories.inputs.in_use.discard(self.request_id.hex())
+        for follower in self._followers.values():
+            follower.close()
+
+    @contextlib.contextmanager
+    def followed_by(self, call: Call) -> Iterator[trio.MemoryReceiveChannel[Piece]]:
+        """Gives its further output, which waits for the follower."""
+        self._followers[call], pieces = trio.open_memory_channel[Piece](0)
+        self.wakes = True
+        try:
+            with pieces:
+                yield pieces
+        finally:
+            del self._followers[call]
+
+    async def read(self) -> list[wire.Buffer]:
+        try:
+            with open(self._input, "rb", buffering=0) as file:
+                data = os.pread(file.fileno(), wire.CHUNK_BYTES, self._input_offset)
+        except OSError as error:
+            raise Unavailable(f"the node has lost the input: {error.strerror}") from None
+        self.step.add(wire.INPUT, self._input_offset, data)
+        self._input_offset += len(data)
+        return [data] if data else []
+
+    async def write(self, stream: int, data: wire.Buffer) -> None:
+        self.step.add(*(piece := Piece(stream, self.sent[stream], data)))
+        self.sent[stream] += len(data)
+        for follower in [*self._followers.values()]:
+            with contextlib.suppress(trio.BrokenResourceError):
+                await follower.send(piece)
+
+    def report(self, progress: Progress) -> None:
+        for follower in self._followers:
+            follower.report(progress)
+
+
+def take_up_one(
+    node: Node, sandbox: Sandbox, entry: Entry, operation: str, arguments: Arguments
+) -> KeptCall:
+    """Under the same id, so aether goes on with what it has begun, and never begins it again."""
+    assert sandbox.trajectory
+    step = Step(sandbox.trajectory, entry.request_id, sandbox.secrets, is_whole=True)
+    step.take_up(entry)
+    return KeptCall(node, sandbox, step, entry.request_id, operation, arguments)
+
+
+async def _take_up_all_of(node: Node, sandbox: Sandbox, trajectory: Trajectory) -> None:
+    for entry in (await trajectory.script()).steps:
+        if entry.end_at is None and entry.request_id not in trajectory.running:
+            begin = records.Begin(*trajectory.file.read(entry.begin_at, sandbox.secrets.restore))
+            if begin.arguments is not None:
+                arguments = begin.arguments | {"id": sandbox.info.id}
+                take_up_one(node, sandbox, entry, begin.operation, arguments).wakes = False
+    trajectory.forget_script()
+
+
+async def take_up(node: Node) -> None:
+    """The steps that an earlier daemon had begun. aether waits only so long for that."""
+    for sandbox in [*node.sandboxes.values()]:
+        if sandbox.info.key and sandbox.trajectory:
+            try:
+                await _take_up_all_of(node, sandbox, sandbox.trajectory)
+            except (DSecError, OSError, RuntimeError) as error:
+                extra = {"sandbox": sandbox.info.id, "cause": str(error)}
+                log.error("cannot read a log", extra=extra)

@@ -1,0 +1,174 @@
+"""Making one sandbox: its root, its place on the node, its record, and its launch."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import trio
+
+from dsec.cpusched.placement import Place
+from dsec.dsecd.admission import Admission
+from dsec.dsecd.disk_watch import DiskWatch
+from dsec.dsecd.records import Records
+from dsec.dsecd.resources import Resources
+from dsec.dsecd.sandbox import Sandbox, Setup, ended_error
+from dsec.isolation.backend import Backend, Limits, Spec
+from dsec.lazyfs.importer import Importer
+from dsec.lazyfs.joint_work import Report
+from dsec.lazyfs.names import is_digest
+from dsec.lazyfs.node_layers import NodeLayers
+from dsec.lazyfs.stacks import Stack
+from dsec.lazyfs.store.catalog import Image
+from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable, Unsupported
+from libdsec.results import SandboxInfo
+
+
+class Recipe(Protocol):
+    """A create's arguments, or what a fork inherits."""
+
+    image: str
+    layers: list[str]
+    found_images: Sequence[Image]
+    """What those stand for, if that is settled."""
+    local_layers: Sequence[str]
+    job: str | None
+    cores: float | None
+    ksm: bool
+    origin: dict[str, Any]
+    """The arguments of its trajectory's first step."""
+
+    def settle(
+        self, sandbox_id: str, images: Sequence[Image], numa_node: int | None
+    ) -> tuple[SandboxInfo, Setup]: ...
+
+
+def _spec(info: SandboxInfo, layers: list[str]) -> Spec:
+    memory, shm = info.memory_limit_mb << 20, info.shm_size_mb << 20
+    disk = info.disk_limit_mb and info.disk_limit_mb << 20
+    limits = Limits(memory, info.cpu_cores_limit, info.pids_limit, shm, disk)
+    return Spec(
+        info.id,
+        layers,
+        limits,
+        info.qos,
+        info.hostname,
+        info.init_user,
+        info.workdir,
+        info.ksm,
+        info.ksm_fixed_layout,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Creator:
+    backend: Backend
+    records: Records
+    layers: NodeLayers
+    importer: Importer
+    admission: Admission
+    resources: Resources
+    disk: DiskWatch
+    on_end: Callable[[SandboxInfo], None]
+
+    async def create(
+        self, sandbox_id: str, args: Recipe, deadline: float, report: Report
+    ) -> Sandbox:
+        if self.admission.closing:
+            await trio.sleep_forever()  # the client will ask the next daemon
+        self.admission.check_open()
+        if args.ksm and not self.resources.scanner:
+            raise Unsupported(
+                "this node does not merge memory; set ksm = true in its configuration"
+            )
+        # Mounted before the wait, so that the image may be replaced meanwhile.
+        images, stack = await self._prepare_root(args, deadline, report)
+        self.layers.local.hold(args.local_layers)
+        try:
+            await self.admission.take_place(args.job, deadline)
+            place = self.resources.placer.choose(args.cores)
+            try:
+                return await self._launch(sandbox_id, args, images, stack, place, deadline)
+            except BaseException:
+                self.resources.placer.count(place, -1)
+                self.admission.free_place()
+                raise
+            finally:
+                self.admission.note_started()
+        except BaseException:
+            self.layers.stacks.release(stack, has_run=False)
+            self.layers.local.release(args.local_layers)
+            raise
+
+    async def _prepare_root(
+        self, args: Recipe, deadline: float, report: Report
+    ) -> tuple[list[Image], Stack]:
+        if found := [*args.found_images]:
+            return found, await self.layers.stacks.acquire(found, report)
+        catalog = self.layers.catalog
+        doing = "the store was being asked for its image and layers"
+        with trio.move_on_at(deadline):
+            catalog.expect([args.image, *args.layers])
+            images = await catalog.get_all(args.layers)
+            if (image := await catalog.find(args.image)) is None:
+                if is_digest(args.image):
+                    raise NotFound(f"there is no image {args.image} in the store")
+                doing = f"{args.image} was being imported; the import goes on"
+                image = await self.importer.pull(args.image, args.image, report)
+            images.insert(0, image)
+            doing = "its layers were being fetched; that goes on"
+            return images, await self.layers.stacks.acquire(images, report)
+        raise Unavailable(f"the timeout passed while {doing}")
+
+    def _record(self, info: SandboxInfo, setup: Setup) -> None:
+        try:
+            self.records.add(info, setup)
+        except AlreadyExists:
+            # The request has come again. What was lost before its client knew of it is made anew.
+            for earlier in self.records.ended(info.id, info.id + " ", 1):
+                if earlier.fault != "platform":
+                    raise ended_error(earlier) from None
+            self.records.forget(info.id)
+            self.records.add(info, setup)
+
+    async def _launch(
+        self,
+        sandbox_id: str,
+        args: Recipe,
+        images: list[Image],
+        stack: Stack,
+        place: Place,
+        deadline: float,
+    ) -> Sandbox:
+        await self.admission.begin_launch(deadline)
+        began = time.monotonic()
+        try:
+            self.admission.check_open()
+            local = [await self.layers.local.mount(name) for name in args.local_layers]
+            info, setup = args.settle(sandbox_id, images, place.numa_node)
+            setup = dataclasses.replace(
+                setup,
+                free_at_start=await self.disk.admit((info.disk_limit_mb or 0) << 20),
+                cpus=place.cpus,
+                layers=stack.digests,
+                served_layers=stack.served,
+                layer_server=stack.server.id if stack.server else None,
+                images=[*map(vars, images)],
+                local_layers=args.local_layers,
+            )
+            self._record(info, setup)
+            try:
+                instance = await self.backend.create(
+                    _spec(info, stack.folders + local),
+                    lambda new: self.resources.settle(new, place, info.qos, info.ksm),
+                )
+            except BaseException as error:
+                self.records.forget(sandbox_id)
+                if isinstance(error, InvalidArgument):  # as when /etc/passwd could not be read
+                    blame = self.layers.stacks.blame
+                    if cause := await blame(stack, began, time.monotonic()):
+                        raise Unavailable(cause) from None
+                raise
+        finally:
+            self.admission.end_launch()
+        return Sandbox(info, setup, instance, stack, self.on_end)

@@ -1,0 +1,62 @@
+"""The rollouts that the node has, from their start until they are collected."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from dsec.dsecd.rollouts.journal import Journal, Plan
+from dsec.dsecd.rollouts.sdk_layer import SdkLayer
+from libdsec.errors import InvalidArgument, NotFound, Unavailable
+
+log = logging.getLogger("dsec.rollouts")
+
+
+class Rollouts:
+    def __init__(self, folder: Path, quota: int) -> None:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self._folder, self._quota = folder, quota
+        self._drive: Callable[[Journal], None] = lambda journal: None
+        self.by_id: dict[str, Journal] = {}
+        self.by_key: dict[tuple[str | None, str], Journal] = {}
+        self.sdk_layer = SdkLayer()
+        for path in folder.glob("?" * 32):
+            try:
+                self._list(Journal.open(str(path), quota))
+            except (Unavailable, OSError) as error:
+                damaged = path.rename(path.with_suffix(".damaged"))
+                log.error("rollout set aside", extra={"file": damaged, "cause": str(error)})
+
+    def _list(self, journal: Journal) -> None:
+        self.by_id[journal.plan.id] = journal
+        if journal.plan.key:
+            self.by_key[journal.plan.job, journal.plan.key] = journal
+
+    def run(self, drive: Callable[[Journal], None]) -> None:
+        """`drive` starts the task that sees a rollout to its end."""
+        self._drive = drive
+        for journal in self.by_id.values():
+            if not journal.has_ended:
+                drive(journal)
+
+    def start(self, plan: Plan) -> Journal:
+        self._list(journal := Journal.start(f"{self._folder}/{plan.id}", plan, self._quota))
+        self._drive(journal)
+        return journal
+
+    def find(self, prefix: str) -> Journal:
+        if journal := self.by_id.get(prefix):
+            return journal
+        found = [each for id, each in self.by_id.items() if prefix and id.startswith(prefix)]
+        if not found:
+            raise NotFound(f"there is no rollout {prefix[:64]!r}, or it has been collected")
+        if len(found) > 1:
+            raise InvalidArgument(f"several rollouts' ids start with {prefix!r}; give more of it")
+        return found[0]
+
+    def remove(self, journal: Journal) -> None:
+        if self.by_id.pop(journal.plan.id, None):
+            self.by_key.pop((journal.plan.job, journal.plan.key or ""), None)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(journal.file.path)

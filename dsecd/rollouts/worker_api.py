@@ -1,0 +1,107 @@
+"""The node's API as a worker has it: through its aether, and for its own sandboxes alone."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import trio
+
+from dsec.dsecd import checks, run_args
+from dsec.dsecd.api import OPERATIONS, ops, steps
+from dsec.dsecd.api.registry import Arguments
+from dsec.dsecd.call import ClientCall, Failed
+from dsec.dsecd.connection import Connection
+from dsec.dsecd.node import Node
+from dsec.dsecd.rollouts.journal import Journal
+from dsec.dsecd.sandbox import Sandbox
+from dsec.isolation import aether_frames as frames
+from dsec.isolation.relayed_stream import RelayedStream
+from libdsec.errors import DSecError, InvalidArgument, Unauthorized
+
+ADDRESS = "unix:@dsec"
+_MAX_CONNECTIONS = 256
+_ON_THE_NODE = ("node_info", "list", "create", "give_up")
+
+
+class WorkerApi:
+    def __init__(self, node: Node, journal: Journal, worker: Sandbox) -> None:
+        self._node, self._journal, self._worker = node, journal, worker
+        self._plan = journal.plan
+        self._places = trio.Semaphore(_MAX_CONNECTIONS)
+        self._promised: list[str] = []
+
+    async def serve(self, task_status: trio.TaskStatus[None]) -> None:
+        """It has started once aether has been told to listen."""
+        listening: trio.TaskStatus[None] | None = task_status
+        async with trio.open_nursery() as nursery:
+            while True:
+                await self._places.acquire()
+                await nursery.start(self._serve_one, listening)
+                listening = None
+
+    async def _serve_one(
+        self, listening: trio.TaskStatus[None] | None, task_status: trio.TaskStatus[None]
+    ) -> None:
+        frame = frames.accept(op_id := os.urandom(16), 0, ends_with_daemon=True)
+        async with await self._worker.aether.start(op_id, frame) as op:
+            if listening:
+                listening.started()
+            await ops.connected(op, ADDRESS.encode())
+            task_status.started()
+            async with ops.beside((stream := RelayedStream(op)).keep_writing):
+                await Connection(stream, self._node, self._answer).serve()
+        self._places.release()
+
+    def _check_own(self, prefix: object) -> None:
+        with contextlib.suppress(DSecError):
+            found = self._node.find(prefix)
+            info = found.info if isinstance(found, Sandbox) else found
+            if info.rollout == self._plan.id and info.id != self._plan.worker_id:
+                return
+        raise Unauthorized("a worker can use only the sandboxes of its own rollout")
+
+    def _check_create(self, arguments: Arguments) -> None:
+        args = run_args.RunArgs(arguments.get("args"))
+        if args.key or args.job not in (None, self._plan.job):
+            raise Unauthorized("a worker's sandboxes have no key, and are in the rollout's job")
+        for name in {args.image, *args.layers}.difference(self._plan.images):
+            raise Unauthorized(f"the rollout's arguments do not name the image or layer {name}")
+        arguments["args"]["job"] = self._plan.job
+
+    @contextlib.contextmanager
+    def _room_for(self, request_ids: list[bytes]) -> Iterator[None]:
+        plan, ids = self._plan, [*map(self._node.id_for, request_ids)]
+        infos = (each.info for each in self._node.sandboxes.values())
+        live = (info.id for info in infos if info.rollout == plan.id and info.state != "ended")
+        if len({*live, *self._promised, *ids} - {plan.worker_id}) > plan.max_sandboxes:
+            raise InvalidArgument(f"the rollout may have {plan.max_sandboxes} (max_sandboxes)")
+        self._promised += ids
+        try:
+            yield
+        finally:
+            for each in ids:
+                self._promised.remove(each)
+
+    async def _answer(
+        self, node: Node, call: ClientCall, operation: str, arguments: Arguments
+    ) -> object:
+        call.rollout = self._plan.id
+        is_on_a_sandbox = operation in OPERATIONS and "id" in OPERATIONS[operation].fields
+        if not (is_on_a_sandbox or operation in _ON_THE_NODE) or operation == "pack_diff":
+            raise Unauthorized(f"a worker may not call {operation[:64]!r}")
+        if operation not in _ON_THE_NODE or arguments.get("id") is not None:
+            self._check_own(arguments.get("id"))
+        new = []
+        if operation == "create":
+            self._check_create(arguments)
+            new = [call.request_id]
+        elif operation == "fork":
+            count = checks.integer("count", arguments.get("count"), 1, self._plan.max_sandboxes)
+            new = [call.derived_id(b"%d" % number) for number in range(count)]
+        try:
+            with self._room_for(new) if new else contextlib.nullcontext():
+                return await steps.serve(node, call, operation, arguments)
+        except Exception as error:
+            if (failed := Failed.of(error, operation)).body.get("retryable"):
+                self._journal.note_trouble(failed.body["message"])
+            raise failed from None

@@ -1,0 +1,49 @@
+"""The agent loop. The trainer imports it, or a rollout's worker runs it as a program."""
+
+import asyncio
+import json
+import os
+import sys
+import urllib.request
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from libdsec import DSecClient, Sandbox
+
+Messages = list[dict[str, str]]
+
+
+async def attempt(
+    sandbox: Sandbox, name: str, check: str, ask: Callable[[Messages], Awaitable[str]]
+) -> dict[str, Any]:
+    messages = [{"role": "user", "content": name}]
+    async with await sandbox.session(cwd="/task") as shell:
+        while (command := await ask(messages)) != "DONE":
+            result = await shell.run_shell(command, timeout=60, merge_stderr=True)
+            messages.append({"role": "assistant", "content": command})
+            messages.append({"role": "user", "content": result.stdout})
+    test = ["python3", "-Bc", f"from solution import f; assert {check}"]
+    verdict = await sandbox.exec(test, cwd="/task", timeout=60)
+    names = [entry.name for entry in await sandbox.list_dir("/task")]
+    files = {name: (await sandbox.read_file(f"/task/{name}")).decode() for name in names}
+    return {"reward": float(verdict.exit_code == 0), "files": files}
+
+
+async def ask_over_http(messages: Messages) -> str:
+    """Any client of OpenAI's API would do. It must have no time limit."""
+    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+    body = json.dumps({"model": "policy", "messages": messages}).encode()
+    with urllib.request.urlopen(url, body) as response:
+        return str(json.load(response)["choices"][0]["message"]["content"])
+
+
+async def work(name: str, check: str) -> None:
+    async with DSecClient() as client:
+        sandbox = await client.attach(os.environ["DSEC_SANDBOX_ID"])
+        outcome = await attempt(sandbox, name, check, ask_over_http)
+    Path(os.environ["DSEC_RESULT_FILE"]).write_text(json.dumps(outcome))
+
+
+if __name__ == "__main__":
+    asyncio.run(work(*sys.argv[1:]))

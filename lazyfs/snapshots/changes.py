@@ -1,0 +1,243 @@
+"""Reads an overlay's upper folder, and any layers right below it, into the tree of one layer.
+
+Two things are not in the upper folder, and are taken from the overlay's view: what a renamed
+folder of a layer holds, and the other names of a layer's file that has been changed by one.
+
+The tree is hostile. Each name is one step below an open folder, and no link is followed.
+"""
+
+import contextlib
+import functools
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from dsec.lazyfs.building.erofs import Inode
+from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
+from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Spool, folder_inode
+from dsec.lazyfs.snapshots.residue import Rules
+
+_REDIRECT = "trusted.overlay.redirect"
+
+
+def _is_whiteout(info: os.stat_result) -> bool:
+    return stat.S_ISCHR(info.st_mode) and not info.st_rdev
+
+
+def _stat(folder: Folder, name: str) -> os.stat_result:
+    return os.stat(name, dir_fd=folder.fd, follow_symlinks=False)
+
+
+def _descend(top: Folder, path: str, stack: contextlib.ExitStack) -> Folder:
+    fd = top.fd
+    for name in path.split("/")[1:]:
+        stack.callback(os.close, fd := os.open(name, FOLDER, dir_fd=fd))
+    return Folder(fd, top.first_id)
+
+
+@functools.lru_cache(maxsize=256)
+def _linked_names(layer: str) -> dict[str, list[str]]:
+    """By folder, the names of a mounted layer's files that have several."""
+    places = defaultdict[int, list[tuple[str, str]]](list)
+    for folder, _, names, fd in os.fwalk(layer):
+        with os.scandir(fd) as entries:
+            for entry in entries if names else ():
+                places[entry.inode()].append((folder.removeprefix(layer), entry.name))
+    linked = defaultdict[str, list[str]](list)
+    for folder, name in (place for each in places.values() if len(each) > 1 for place in each):
+        linked[folder].append(name)
+    return linked
+
+
+class Changes:
+    """`below` are the folders of the layers that the new one will lie on."""
+
+    def __init__(
+        self,
+        spool: Spool,
+        view: Folder | None,
+        below: Sequence[str],
+        rules: Rules | None,
+        max_files: int,
+    ) -> None:
+        self.entries = 0
+        self.dropped: list[tuple[str, str]] = []
+        self._spool, self._view, self._below, self._rules = spool, view, below, rules
+        self._max_files = max_files
+        self._linked: dict[tuple[int, int], Inode] = {}
+        self._unseen_names: dict[tuple[int, int], int] = {}
+        self._seen_outside_view: set[tuple[int, int]] = set()
+
+    def read(self, folders: list[Folder]) -> Inode:
+        """They are topmost first."""
+        root = Inode(stat.S_IFDIR | 0o755, entries={})
+        self._fill(root, folders, "", None, is_merged=True)
+        return root
+
+    def _fill(
+        self, inode: Inode, folders: list[Folder], path: str, verdict: str | None, is_merged: bool
+    ) -> None:
+        assert inode.entries is not None
+        holders = defaultdict[str, list[Folder]](list)
+        for folder in folders:
+            for name in os.listdir(folder.fd):
+                holders[name].append(folder)
+        for name in sorted(holders):
+            self.entries += 1
+            inner = f"{path}/{name}"
+            if self.entries > self._max_files:
+                raise Refused(f"there are over {self._max_files} changes (max_image_files)")
+            info = _stat(holders[name][0], name)
+            why = self._rules.verdict(inner, verdict) if self._rules else None
+            if _is_whiteout(info):
+                child, hides = None, is_merged
+            elif stat.S_ISDIR(info.st_mode):
+                child, hides = self._folder(holders[name], inner, why, is_merged)
+            elif stat.S_ISSOCK(info.st_mode):
+                self.dropped.append((inner, why or "socket"))
+                child, hides = None, is_merged and self._is_below(inner)
+            else:
+                child, hides = self._file(holders[name][0], inner, info, why), False
+            if hides:
+                child = Inode(stat.S_IFCHR)
+                inode.xattrs = {**(inode.xattrs or {}), HAS_WHITEOUTS: b""}
+            if child:
+                inode.entries[os.fsencode(name)] = child
+
+    def _merge(
+        self, parents: list[Folder], path: str, stack: contextlib.ExitStack
+    ) -> tuple[list[Folder], bool]:
+        """The folders that make up this one, and whether they hide those of the layers below."""
+        name = path.rpartition("/")[2]
+        found: list[Folder] = []
+        for parent in parents:
+            if not stat.S_ISDIR(_stat(parent, name).st_mode):
+                return found, True
+            found.append(folder := _descend(parent, f"/{name}", stack))
+            marks = os.listxattr(folder.fd)
+            if self._view and _REDIRECT in marks:
+                with contextlib.ExitStack() as way:
+                    fd = os.dup(_descend(self._view, path, way).fd)
+                stack.callback(os.close, fd)
+                return [Folder(fd, self._view.first_id)], True
+            if OPAQUE.decode() in marks and os.getxattr(folder.fd, OPAQUE) == b"y":
+                return found, True
+        return found, False
+
+    def _folder(
+        self, parents: list[Folder], path: str, why: str | None, in_merged: bool
+    ) -> tuple[Inode | None, bool]:
+        """One that is dropped still keeps the deletions in it, and what `keep` names."""
+        if path.count("/") > MAX_DEPTH:
+            raise Refused(f"{path[:200]!r}... is over {MAX_DEPTH} folders deep")
+        earlier = len(self.dropped)
+        with contextlib.ExitStack() as stack:
+            folders, is_opaque = self._merge(parents, path, stack)
+            with _naming(path):
+                inode = folder_inode(folders[0])
+            self._fill(inode, folders, path, why, in_merged and not is_opaque)
+        if why and not inode.entries:
+            self.dropped[earlier:] = [(path, why)]
+            return None, in_merged and is_opaque and self._is_below(path)
+        if is_opaque and in_merged:
+            inode.xattrs = {**(inode.xattrs or {}), OPAQUE: b"y"}
+        return inode, False
+
+    def _file(
+        self, folder: Folder, path: str, info: os.stat_result, why: str | None
+    ) -> Inode | None:
+        parent, _, name = path.rpartition("/")
+        if why:
+            self.dropped.append((path, why))
+        if info.st_nlink == 1:
+            return None if why else self._take(folder, path, info)
+        with contextlib.ExitStack() as stack:
+            if self._view:
+                self._seen_outside_view.add((info.st_dev, info.st_ino))
+                info = _stat(folder := _descend(self._view, parent, stack), name)
+            key = (info.st_dev, info.st_ino)
+            self._unseen_names[key] = self._unseen_names.get(key, info.st_nlink) - 1
+            return None if why else self._take_once(folder, path, info)
+
+    def _take(self, folder: Folder, path: str, info: os.stat_result) -> Inode:
+        try:
+            return self._spool.take(folder, path.rpartition("/")[2], info)
+        except Refused:
+            with _naming(path):
+                raise
+
+    def _take_once(self, folder: Folder, path: str, info: os.stat_result) -> Inode:
+        if (key := (info.st_dev, info.st_ino)) not in self._linked:
+            self._linked[key] = self._take(folder, path, info)
+        return self._linked[key]
+
+    def _is_below(self, path: str) -> bool:
+        parent, _, name = path.rpartition("/")
+        for layer in self._below:
+            with contextlib.ExitStack() as stack:
+                stack.callback(os.close, fd := os.open(layer, FOLDER))
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    return bool(_stat(_descend(Folder(fd, 0), parent, stack), name))
+        return False
+
+    def add_other_names(self, root: Inode, index: str) -> None:
+        """Names in different layers would be different files, so all of a file's move up.
+
+        The overlay's `index` has each of the layers' linked files that has been changed. The view
+        shows such a file with that entry's time of change.
+        """
+        assert self._view
+        names = os.listdir(index) if os.path.exists(index) else []
+        infos = (os.lstat(f"{index}/{name}") for name in names)
+        times = {
+            info.st_ctime_ns
+            for info in infos
+            if not _is_whiteout(info) and (info.st_dev, info.st_ino) not in self._seen_outside_view
+        }
+        keys = {key for key, count in self._unseen_names.items() if count > 0}
+        for layer in self._below if times or keys else ():
+            for parent, names in _linked_names(layer).items():
+                for folder, name, info in self._in_view(parent, names):
+                    if info.st_ctime_ns in times or (info.st_dev, info.st_ino) in keys:
+                        self._add_name(root, folder, f"{parent}/{name}", info)
+
+    def _in_view(self, path: str, names: list[str]) -> Iterator[tuple[Folder, str, os.stat_result]]:
+        assert self._view
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = _descend(self._view, path, stack)
+            except (FileNotFoundError, NotADirectoryError):
+                return
+            for name in {*names}.intersection(os.listdir(folder.fd)):
+                kind = stat.S_IFMT((info := _stat(folder, name)).st_mode)
+                if kind not in (stat.S_IFDIR, stat.S_IFSOCK):
+                    yield folder, name, info
+
+    def _add_name(self, root: Inode, folder: Folder, path: str, info: os.stat_result) -> None:
+        assert self._view
+        names = path.split("/")
+        ways = ["/".join(names[:end]) for end in range(2, len(names) + 1)]
+        verdict = None
+        for way in ways:
+            verdict = self._rules.verdict(way, verdict) if self._rules else None
+        inode = root
+        for way in () if verdict else ways:
+            assert inode.entries is not None
+            if (name := os.fsencode(way.rpartition("/")[2])) not in inode.entries:
+                self.entries += 1
+                with contextlib.ExitStack() as stack:
+                    inode.entries[name] = (
+                        self._take_once(folder, path, info)
+                        if way == path
+                        else folder_inode(_descend(self._view, way, stack))
+                    )
+            inode = inode.entries[name]
+
+
+@contextlib.contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise Refused(f"{path[:300]!r}: {error}") from None

@@ -1,0 +1,121 @@
+"""Reads single files for a layer: their metadata in the sandbox's ids, and their content."""
+
+import errno
+import os
+import stat
+import struct
+from typing import BinaryIO, NamedTuple
+
+from dsec.lazyfs.building.entries import ACLS, MAX_ID, MAX_XATTR_BYTES, NOBODY, is_kept
+from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number, whole_blocks
+
+FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
+_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
+_PIECE_BYTES = 1 << 20
+_ACL_ENTRY = struct.Struct("<HHI")
+_ACL_TAGS_WITH_IDS = (0x02, 0x08)
+
+
+class Refused(Exception):
+    """The sandbox holds something that cannot go into a layer."""
+
+
+class Folder(NamedTuple):
+    fd: int
+    first_id: int
+    """What the sandbox's id 0 is in it."""
+
+
+def _unshift(number: int, first_id: int) -> int:
+    return number - first_id if 0 <= number - first_id <= MAX_ID else NOBODY
+
+
+def _portable(name: bytes, value: bytes, first_id: int) -> bytes:
+    if name == b"security.capability" and value[3:4] == b"\3":  # this revision names a root's id
+        return value[:3] + b"\2" + value[4:20]
+    if name in ACLS:
+        return value[:4] + b"".join(
+            _ACL_ENTRY.pack(tag, mode, _unshift(id, first_id) if tag in _ACL_TAGS_WITH_IDS else id)
+            for tag, mode, id in _ACL_ENTRY.iter_unpack(value[4:])
+        )
+    return value
+
+
+def _xattrs(fd: int, mode: int, first_id: int) -> dict[bytes, bytes]:
+    names = (os.fsencode(name) for name in os.listxattr(fd))
+    kept = {
+        name: _portable(name, os.getxattr(fd, name), first_id)
+        for name in names
+        if is_kept(name, stat.S_IFMT(mode))
+    }
+    if sum(len(name) + len(value) + 8 for name, value in kept.items()) > MAX_XATTR_BYTES:
+        raise Refused(f"its extended attributes take over {MAX_XATTR_BYTES} bytes")
+    return kept
+
+
+def _bare_inode(info: os.stat_result, first_id: int) -> Inode:
+    uid, gid = _unshift(info.st_uid, first_id), _unshift(info.st_gid, first_id)
+    return Inode(info.st_mode, uid, gid, info.st_mtime_ns)
+
+
+def folder_inode(folder: Folder) -> Inode:
+    inode = _bare_inode(os.fstat(folder.fd), folder.first_id)
+    inode.xattrs, inode.entries = _xattrs(folder.fd, inode.mode, folder.first_id), {}
+    return inode
+
+
+class Spool:
+    """Holds each file's content on whole blocks, after a first one that is left free."""
+
+    def __init__(self, file: BinaryIO, max_bytes: int, room: float) -> None:
+        self.end = BLOCK
+        self._file = file
+        self._max_bytes, self._room = max_bytes, room
+        file.seek(BLOCK)
+
+    def take(self, folder: Folder, name: str, info: os.stat_result) -> Inode:
+        """Of anything but a folder or a socket."""
+        inode = _bare_inode(info, folder.first_id)
+        if stat.S_ISLNK(info.st_mode):
+            inode.target = os.fsencode(os.readlink(name, dir_fd=folder.fd))
+        elif not stat.S_ISREG(info.st_mode):
+            inode.device = device_number(os.major(info.st_rdev), os.minor(info.st_rdev))
+        else:
+            try:
+                fd = os.open(name, _FILE, dir_fd=folder.fd)
+            except BlockingIOError:
+                raise Refused("a process holds a lease on it") from None
+            try:
+                inode.xattrs = _xattrs(fd, info.st_mode, folder.first_id)
+                inode.size, inode.source = info.st_size, self.end
+                self._copy(fd, info.st_size, info.st_blocks * 512 < info.st_size)
+            finally:
+                os.close(fd)
+        return inode
+
+    def _copy(self, fd: int, size: int, is_sparse: bool) -> None:
+        start, self.end = self.end, self.end + whole_blocks(size)
+        if self.end > self._max_bytes:
+            raise Refused(f"the changes come to over {self._max_bytes >> 20} MiB (max_image_mb)")
+        at = 0
+        while at < size:
+            most = min(size - at, _PIECE_BYTES)
+            if is_sparse:
+                try:
+                    at = os.lseek(fd, at, os.SEEK_DATA)
+                except OSError as error:
+                    if error.errno != errno.ENXIO:
+                        raise
+                    break
+                most = min(os.lseek(fd, at, os.SEEK_HOLE) - at, size - at, _PIECE_BYTES)
+                self._file.seek(start + at)
+            if not (data := os.pread(fd, most, at)):
+                raise OSError(errno.EIO, "a file shrank while it was read")
+            self._room -= len(data)
+            if self._room < 0:
+                raise OSError(errno.ENOSPC, "the node's disk has no room for a copy of them")
+            at += self._file.write(data)
+        if is_sparse:
+            self._file.seek(self.end)
+        else:
+            self._file.write(bytes(-size % BLOCK))

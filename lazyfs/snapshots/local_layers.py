@@ -1,0 +1,55 @@
+"""The layers that forks start from. They stay on the node, for as long as a sandbox uses them."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+import trio
+
+from dsec.lazyfs.mounts import LayerMounts, Mount
+
+
+class LocalLayers:
+    def __init__(self, folder: Path, mounts: LayerMounts, nursery: trio.Nursery) -> None:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self._folder, self._mounts, self._nursery = folder, mounts, nursery
+        self._users = Counter[str]()
+        self._mounted: dict[str, Mount] = {}
+        self._turns = defaultdict[str, trio.Lock](trio.Lock)
+
+    def has(self, name: str) -> bool:
+        return (self._folder / name).exists()
+
+    def add(self, name: str, file: Path) -> None:
+        """Hold it first."""
+        file.rename(self._folder / name)
+
+    def hold(self, names: Iterable[str]) -> None:
+        self._users.update(names)
+
+    async def mount(self, name: str) -> str:
+        """Gives the folder of one that is held."""
+        if name not in self._mounted:
+            async with self._turns[name]:
+                if name not in self._mounted:
+                    self._mounted[name] = await self._mounts.mount_file(self._folder / name)
+        return self._mounted[name].folder
+
+    def release(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._users[name] -= 1
+            if not self._users[name]:
+                del self._users[name]
+                self._turns.pop(name, None)
+                # The mount keeps the file's blocks, so freeing them is not our wait.
+                with contextlib.suppress(OSError):
+                    (self._folder / name).unlink()
+                if mount := self._mounted.pop(name, None):
+                    self._nursery.start_soon(self._mounts.release, mount)
+
+    def remove_unused(self) -> None:
+        """Call it once the adopted sandboxes hold theirs."""
+        for file in self._folder.iterdir():
+            if file.name not in self._users:
+                file.unlink()

@@ -1,0 +1,114 @@
+"""The process that reads sandboxes' changes, so that the daemon has no tree to walk or hold.
+
+Each line of its standard input is a job in JSON. It answers with lines of JSON: `ready` at its
+start, `read` once the sandbox may run again, progress, and how the job ended.
+"""
+
+import contextlib
+import errno
+import json
+import os
+import resource
+import sys
+import time
+from typing import Any, BinaryIO
+
+from dsec.lazyfs.building.chunking import write_chunks
+from dsec.lazyfs.building.erofs import BLOCK, Inode, Layout
+from dsec.lazyfs.snapshots.changes import Changes
+from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Spool
+from dsec.lazyfs.snapshots.residue import Rules
+
+_MEMORY_LIMIT = 8 << 30
+_MOST_KEPT_KIB = 256 << 10
+_MOST_REPORTED, _MOST_REPORTED_BYTES = 10_000, 1 << 20
+
+
+def _say(**message: object) -> None:
+    print(json.dumps(message), flush=True)
+
+
+def _open(path: str, first_id: int, stack: contextlib.ExitStack) -> Folder:
+    stack.callback(os.close, fd := os.open(f"{path}/.", FOLDER))
+    return Folder(fd, first_id)
+
+
+def _read_sandbox(job: dict[str, Any], spool: Spool) -> tuple[Inode, Changes]:
+    view, upper, index, first_id = job["overlay"]
+    rules = job["rules"] and Rules(*job["rules"])
+    with contextlib.ExitStack() as stack:
+        changes = Changes(spool, _open(view, first_id, stack), job["below"], rules, job["files"])
+        merged = [_open(layer, 0, stack) for layer in reversed(job["merged"])]
+        root = changes.read([_open(upper, first_id, stack), *merged])
+        changes.add_other_names(root, index)
+    return root, changes
+
+
+def _read_layers(job: dict[str, Any], spool: Spool) -> Inode:
+    with contextlib.ExitStack() as stack:
+        layers = [_open(layer, 0, stack) for layer in reversed(job["folded"])]
+        return Changes(spool, None, [], None, job["files"]).read(layers)
+
+
+def _cut(roots: list[Inode], spool: BinaryIO, folder: str) -> None:
+    """As an import does, it leaves `chunks`, and for each layer, `N.index`."""
+    next_report = 0.0
+
+    def report() -> None:
+        nonlocal next_report
+        if time.monotonic() > next_report:
+            next_report = time.monotonic() + 0.2
+            _say(stage="packing", done=chunks.tell())
+
+    with open(f"{folder}/chunks", "xb") as chunks:
+        for number, root in enumerate(roots):
+            with open(f"{folder}/{number}.index", "xb") as index:
+                index.write(write_chunks(root, spool.fileno(), chunks, report).encode())
+
+
+def _summary(changes: Changes) -> dict[str, Any]:
+    dropped, size = {}, 0
+    for path, why in changes.dropped[:_MOST_REPORTED]:
+        shown = os.fsencode(path).decode(errors="backslashreplace")
+        if (size := size + len(shown.encode())) < _MOST_REPORTED_BYTES:
+            dropped[shown] = why
+    return {"dropped": dropped, "dropped_count": len(changes.dropped)}
+
+
+def _do(job: dict[str, Any]) -> dict[str, Any]:
+    with open(f"{job['folder']}/spool", "x+b", buffering=1 << 20) as file:
+        spool = Spool(file, job["bytes"], job["room"])
+        root, changes = _read_sandbox(job, spool)
+        _say(read=True)
+        if job["for_store"]:
+            roots = [_read_layers(job, spool), root] if job["folded"] else [root]
+            file.truncate(spool.end)
+            _cut(roots, file, job["folder"])
+        else:
+            metadata = Layout(root, spool.end).metadata(os.urandom(16))
+            file.write(metadata)
+            file.seek(0)
+            file.write(metadata[:BLOCK])
+    return _summary(changes)
+
+
+def main() -> None:
+    """After a large job it says that it is spent, since only its end gives the memory back."""
+    resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+    _say(ready=True)
+    for line in sys.stdin:
+        try:
+            ending = {"finished": _do(json.loads(line))}
+        except Refused as error:
+            ending = {"invalid": {"cause": str(error)}}
+        except MemoryError:
+            ending = {"invalid": {"cause": "they are too many"}}
+        except OSError as error:
+            ending = {"full" if error.errno == errno.ENOSPC else "failed": {"cause": str(error)}}
+        _say(**ending, is_spent=resource.getrusage(0).ru_maxrss > _MOST_KEPT_KIB)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(BrokenPipeError):  # the daemon has gone
+        main()
+    os._exit(0)

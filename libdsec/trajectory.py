@@ -1,0 +1,135 @@
+"""A sandbox's log, as steps."""
+
+import dataclasses
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from libdsec import wire
+from libdsec._link import Link
+from libdsec.results import Result, from_wire
+
+_COMMANDS = ("run", "run_in_session", "wait")
+_SHOWN_CHARACTERS = 200
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operation. `docs/protocol.md` lists them, with their arguments and replies."""
+
+    number: int
+    id: str
+    operation: str
+    """The first is "create". Once the sandbox has ended, the last is "end"."""
+    arguments: dict[str, Any]
+    input: bytes
+    started_at: float
+    ended_at: float | None = None
+    result: Result | None = None
+    """Of a command."""
+    output: bytes = b""
+    """Of anything else, such as the content of a file."""
+    reply: Any = None
+    error: dict[str, Any] | None = None
+    """Its `type` and `message`."""
+    is_whole: bool = True
+    """Otherwise the log lacks some of its arguments, input or output."""
+    has_all_input: bool = True
+
+
+def _text(value: object) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def describe(operation: str, arguments: dict[str, Any] | None) -> str:
+    """In a few words. They may hold control characters."""
+    given = arguments or {}
+    if isinstance(argv := given.get("argv"), list):
+        subject = shlex.join(map(_text, argv))
+    else:
+        names = ("script", "method", "port", "path", "name", "count", "container_image", "parent")
+        subject = " ".join(_text(given[name]) for name in names if name in given)
+    cut = "..." * (len(subject) > _SHOWN_CHARACTERS)
+    return f"{operation} `{subject[:_SHOWN_CHARACTERS]}{cut}`" if subject else operation
+
+
+@dataclass
+class _Draft:
+    step: Step
+    streams: list[bytearray] = field(default_factory=lambda: [bytearray() for _ in range(3)])
+
+    def so_far(self) -> Step:
+        return dataclasses.replace(
+            self.step,
+            input=self.step.input + self.streams[wire.INPUT],
+            output=bytes(self.streams[wire.STDOUT]),
+        )
+
+    def finish(self, ended_at: float, outcome: Any, lost: str | None, has_all_input: bool) -> Step:
+        reply, error = outcome or (None, None)
+        step = self.so_far()
+        changes: dict[str, Any] = {
+            "reply": reply,
+            "error": error,
+            "is_whole": step.is_whole and not lost,
+        }
+        changes["has_all_input"] = step.has_all_input and has_all_input
+        if step.operation in _COMMANDS and (fields := reply or (error or {}).get("result")):
+            for name, early in zip(("stdout_bytes", "stderr_bytes"), self.streams[1:], strict=True):
+                fields[name] = bytes(early) + fields[name]
+            changes |= {"result": from_wire(Result, fields), "reply": None, "output": b""}
+            changes["error"] = error and {k: v for k, v in error.items() if k != "result"}
+        return dataclasses.replace(step, ended_at=ended_at, **changes)
+
+
+class _Reader:
+    def __init__(self, on_step: Callable[[Step], object]) -> None:
+        self.steps: list[Step] = []
+        self._on_step = on_step
+        self._drafts: dict[bytes, _Draft] = {}
+        self._ending: list[Any] | None = None
+
+    def take(self, kind: str, id: bytes, *fields: Any) -> None:
+        if kind == "begin":
+            started_at, operation, arguments = fields[:3]
+            given, is_kept = arguments or {}, arguments is not None
+            first = given.get("input") if isinstance(given.get("input"), bytes) else b""
+            given |= {"input": b""} if first else {}
+            step = Step(len(self.steps), id.hex(), operation, given, first or b"", started_at)
+            self._drafts[id] = _Draft(
+                dataclasses.replace(step, is_whole=is_kept, has_all_input=is_kept)
+            )
+            self.steps.append(step)
+        elif kind == "data" and id in self._drafts:
+            self._drafts[id].streams[fields[0]] += fields[1]
+        elif kind == "end" and id in self._drafts:
+            step = self._drafts.pop(id).finish(*fields[:4])
+            self.steps[step.number] = step
+            self._on_step(step)
+        elif kind == "ended":
+            self._ending = [*fields]
+
+    def close(self) -> None:
+        for draft in self._drafts.values():
+            self.steps[draft.step.number] = step = draft.so_far()
+            self._on_step(step)
+        if self._ending:
+            at, *rest = self._ending
+            reply = dict(zip(("reason", "fault", "detail"), rest, strict=False))
+            self.steps.append(Step(len(self.steps), "", "end", {}, b"", at, at, reply=reply))
+            self._on_step(self.steps[-1])
+
+
+async def read_trajectory(
+    link: Link, id: str, follow: bool, on_step: Callable[[Step], object] | None
+) -> list[Step]:
+    reader = _Reader(on_step or (lambda step: None))
+    page = {"id": id, "offset": 0, "has_more": True}
+    while page["has_more"]:
+        arguments = {"id": page["id"], "offset": page["offset"], "follow": follow}
+        page, rows = await link.collect("trajectory", arguments, anew=True)
+        for row in wire.decode_rows(rows):
+            reader.take(*row)
+    reader.close()
+    return reader.steps

@@ -1,0 +1,66 @@
+import itertools
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from libdsec import DSecContainerRunArgs
+from support import images
+from support.trees import tree_of
+
+PATHS = st.lists(st.sampled_from("abc"), min_size=1, max_size=3).map("/".join)
+VERBS = (
+    *("rm -rf {0}", "mv -T {0} {1}", "mkdir -p {0}", "rm -rf {0}; mkdir {0}", "ln -f {0} {1}"),
+    *("test -p {0} || echo {1} >> {0}", "rm -rf {0}; echo {1} > {0}", "ln -sfT /w/{0} {1}"),
+    *("rm -rf {0}; mkfifo {0}", "chown -h 1000:7 {0}", "chmod 2750 {0}", "touch -hcd @5.25 {0}"),
+    "test -f {0} && truncate -s 70K {0}",
+    """python3 -IBSc 'import os; os.setxattr("{0}", "user.x", b"{1}")'""",
+)
+CHANGES = st.lists(
+    st.builds(str.format, st.sampled_from(VERBS), PATHS, PATHS), min_size=3, max_size=9
+)
+ROUNDS = st.lists(
+    st.tuples(CHANGES, st.sampled_from(["pack", "fork"]), st.booleans()), min_size=1, max_size=4
+)
+
+
+@pytest.fixture(scope="module")
+def base(node, scratch):
+    """It has folders to rename and hard links to change."""
+    tar = images.tar(
+        *(images.folder(path, uid=5) for path in ("w", "w/a", "w/a/a", "w/b", "w/b/c")),
+        *(images.file(path, path.encode()) for path in ("w/c", "w/a/a/a", "w/a/c", "w/b/c/b")),
+        *(images.hard_link(path, "w/c") for path in ("w/a/b", "w/b/a")),
+        images.hard_link("w/b/c/c", "w/a/a/a"),
+        images.symlink("w/b/b", "../a"),
+    )
+    (file := scratch() / "base.tar").write_bytes(tar)
+    return node.client.build_layer(file, "random-base").digest
+
+
+@pytest.mark.timeout(1200)
+def test_the_tree_survives_any_chain_of_packs_and_forks(node, base, request):
+    client = node.client
+
+    @settings(
+        max_examples=600 if request.config.getoption("thorough") else 30,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    @given(ROUNDS)
+    def check(rounds):
+        sandbox = client.run_container(DSecContainerRunArgs("debian", layers=[base], job="random"))
+        try:
+            for changes, how, goes_on_in_copy in rounds:
+                sandbox.run_shell("\n".join(changes), cwd="/w", timeout=60)
+                if how == "fork":
+                    [copy] = sandbox.fork(1)
+                else:
+                    digest = sandbox.pack_diff(f"random:{sandbox.id}-{next(serial)}").digest
+                    copy = client.run_container(DSecContainerRunArgs(digest, job="random"))
+                assert tree_of(copy, "/w") == tree_of(sandbox, "/w")
+                sandbox = copy if goes_on_in_copy else sandbox
+        finally:
+            client.stop_job("random")
+
+    serial = itertools.count()
+    check()

@@ -1,0 +1,37 @@
+"""A sandbox's files, with all that a copy has to keep."""
+
+import json
+
+_DESCRIBE = """
+import hashlib, json, os, stat, sys
+found, names = {}, {}
+for top in sys.argv[1:]:
+    for folder, folders, files in os.walk(top):
+        for path in [folder, *(os.path.join(folder, name) for name in folders + files)]:
+            info = os.lstat(path)
+            facts = found[path] = [oct(info.st_mode), info.st_uid, info.st_gid, info.st_mtime_ns]
+            listed = os.listxattr(path, follow_symlinks=False)
+            facts.append({name: os.getxattr(path, name).hex() for name in listed})
+            if stat.S_ISDIR(info.st_mode):
+                continue
+            if stat.S_ISLNK(info.st_mode):
+                facts.append(os.readlink(path))
+            elif stat.S_ISREG(info.st_mode):
+                facts.append(hashlib.file_digest(open(path, "rb"), "md5").hexdigest())
+            (others := names.setdefault((info.st_dev, info.st_ino), [])).append(path)
+            others.sort()
+            facts += [info.st_nlink, others]
+print(json.dumps(found))
+"""
+
+
+def tree_of(sandbox, *tops):
+    result = sandbox.exec(["python3", "-IBSc", _DESCRIBE, *tops], cwd="/", user="root")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def shell(sandbox, text):
+    result = sandbox.run_shell(f"set -e\n{text}")
+    assert result.exit_code == 0, result.stderr
+    return result.stdout

@@ -1,0 +1,121 @@
+"""log and replay."""
+
+import asyncio
+import base64
+import json
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+
+from dsec.tools.dsecctl import output
+from dsec.tools.dsecctl.completion import sandbox_ids
+from dsec.tools.dsecctl.connect import connect
+from dsec.tools.dsecctl.options import secret_option
+from libdsec import Step
+from libdsec.trajectory import describe
+
+_SHOWN_LINES, _SHOWN_COLUMNS = 20, 200
+
+
+def _jsonable(value: object) -> object:
+    """Bytes are text if they are UTF-8, and otherwise {"base64": ...}."""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return {"base64": base64.b64encode(value).decode()}
+    if isinstance(value, dict):
+        names = (k.decode(errors="backslashreplace") if isinstance(k, bytes) else k for k in value)
+        return dict(zip(names, map(_jsonable, value.values()), strict=True))
+    if isinstance(value, list | tuple):
+        return [*map(_jsonable, value)]
+    return _jsonable(vars(value)) if hasattr(value, "__dataclass_fields__") else value
+
+
+def _ending(step: Step) -> str:
+    if step.operation == "end":
+        return f"{step.reply['reason']} ({step.reply['fault']})"
+    if step.ended_at is None:
+        return "unfinished"
+    how = "ok"
+    if step.error:
+        how = f"{step.error['type']}: {step.error['message']}"
+    elif step.result:
+        outcome = step.result.outcome
+        how = f"exit {step.result.exit_code}" + f" ({outcome})" * (outcome != "exited")
+    return f"{how}, {step.ended_at - step.started_at:.3f} s" + ", kept in part" * (
+        not step.is_whole
+    )
+
+
+def _lines(step: Step) -> Iterator[str]:
+    clock = time.strftime("%H:%M:%S", time.localtime(step.started_at))
+    yield f"{step.number:>4} {clock} {describe(step.operation, step.arguments)} -> {_ending(step)}"
+    texts = {"|": step.result.stdout, "!": step.result.stderr} if step.result else {}
+    for mark, text in texts.items():
+        lines = text.removesuffix("\n").split("\n") if text else []
+        for line in lines[:_SHOWN_LINES]:
+            cut = "..." * (len(line) > _SHOWN_COLUMNS)
+            yield f"     {mark} {line[:_SHOWN_COLUMNS].expandtabs()}{cut}"
+        if len(lines) > _SHOWN_LINES:
+            yield f"     {mark} ... {len(lines) - _SHOWN_LINES} more lines"
+
+
+@click.command()
+@click.option(
+    "-f", "--follow", is_flag=True, help="Print steps as they end, until the sandbox has."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each step.")
+@click.argument("id", shell_complete=sandbox_ids)
+def log(id: str, follow: bool, as_json: bool) -> None:
+    """Show a sandbox's operations and their results, also after its end.
+
+    \b
+    Examples:
+      dsecctl log --follow 3fa9
+      dsecctl log --json 3fa9 | jq .result.exit_code
+    """
+
+    def show(step: Step) -> None:
+        lines = [json.dumps(_jsonable(step))] if as_json else map(output.printable, _lines(step))
+        click.echo("\n".join(lines))
+
+    with connect() as client:
+        steps = client.trajectory(id, follow=follow, on_step=show if follow else None)
+    for step in () if follow else steps:
+        show(step)
+
+
+@click.command()
+@secret_option
+@click.option("--keep", is_flag=True, help="Leave the new sandbox running, and print its id.")
+@output.json_option
+@click.argument("id", shell_complete=sandbox_ids)
+def replay(id: str, secrets: list[str], keep: bool, as_json: bool) -> None:
+    """Run a sandbox's operations again in a fresh one, and show where the results differ.
+
+    It exits with 1 if any do. Give --secret for each that the sandbox had, in the same order.
+
+    \b
+    Example:
+      dsecctl replay 3fa9
+    """
+    from dsec.tools import rerun
+
+    address = click.get_current_context().find_root().obj
+    sandbox_id, verdicts = asyncio.run(rerun.rerun(address, id, secrets, keep=keep))
+    differing = [each for each in verdicts if each.differences]
+    if as_json:
+        output.print_json({"id": sandbox_id, "steps": verdicts})
+    else:
+        for each in verdicts:
+            if each.differences or each.skipped:
+                how = f"is skipped: {each.skipped}" if each.skipped else "differs"
+                lines = [f"step {each.number}, {each.description}, {how}"]
+                lines += (f"  {line}" for line in each.differences)
+                click.echo("\n".join(map(output.printable, lines)))
+        ran = sum(not each.skipped for each in verdicts)
+        click.echo(f"{len(differing)} of {ran} steps differ" + f" in {sandbox_id}" * keep)
+    sys.exit(bool(differing))

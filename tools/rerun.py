@@ -1,0 +1,205 @@
+"""Runs a trajectory's operations again in a fresh sandbox, and compares what they give."""
+
+import asyncio
+import contextlib
+import dataclasses
+import difflib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from libdsec import (
+    DSecClient,
+    DSecContainerRunArgs,
+    DSecError,
+    InvalidArgument,
+    Sandbox,
+    Step,
+    _entries,
+    wire,
+)
+from libdsec._link import attach_input
+from libdsec.trajectory import describe
+
+_LEFT_ALONE = ("pack_diff", "fork")
+_NOT_COMPARED = ("processes", "connect", "download")  # they have ids, or times
+_CUT_SHORT = ("DSecError", "SandboxEnded", "SandboxLost")  # the first is a cancellation
+_SHOWN_LINES = 12
+
+
+@dataclass
+class Verdict:
+    number: int
+    description: str
+    skipped: str | None = None
+    differences: list[str] = field(default_factory=list)
+
+
+def _difference(name: str, was: object, now: object) -> Iterator[str]:
+    if was == now:
+        return
+    if not (isinstance(was, bytes) and isinstance(now, bytes)):
+        yield f"{name}: was {was!r:.200}, now {now!r:.200}"
+        return
+    yield f"{name}: {len(was)} bytes, now {len(now)}"
+    old, new = (each.decode(errors="backslashreplace").split("\n") for each in (was, now))
+    same = next((n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), 0)
+    lines = difflib.unified_diff(old[same : same + 200], new[same : same + 200], n=0, lineterm="")
+    changed = (line for line in itertools.islice(lines, 2, None) if not line.startswith("@@"))
+    yield from (f"  {line[:200]}" for line in itertools.islice(changed, _SHOWN_LINES))
+
+
+def _facts(operation: str, reply: Any, error: str | None, outputs: list[bytes]) -> dict[str, Any]:
+    """What should be the same each time."""
+    facts: dict[str, Any] = {"error": error}
+    reply = reply if isinstance(reply, dict) else {}
+    facts |= {name: reply.get(name) for name in ("exit_code", "outcome", "status")}
+    if operation in ("stat", "list_dir") and not error:
+        with contextlib.suppress(OSError):  # the log may have only its start
+            infos = _entries.decode_listing(outputs[0])
+            rows = (
+                dataclasses.replace(e, mtime_ns=0, size=0 if e.is_dir else e.size) for e in infos
+            )
+            facts["entries"] = "\n".join(sorted(map(repr, rows))).encode()
+    elif operation not in _NOT_COMPARED:
+        facts["output"] = outputs[0] + reply.get("stdout_bytes", reply.get("data", b""))
+        facts["stderr"] = outputs[1] + reply.get("stderr_bytes", b"")
+    return facts
+
+
+class _Rerun:
+    def __init__(self, client: DSecClient, secrets: list[str]) -> None:
+        self._client, self._secrets = client, secrets
+        self._targets: dict[str, str] = {}
+        self.sandboxes: list[Sandbox] = []
+
+    def _reveal(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: self._reveal(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [*map(self._reveal, value)]
+        for number, secret in enumerate(self._secrets if isinstance(value, str | bytes) else ()):
+            mark = f"[secret {number}]"
+            pair = (mark, secret) if isinstance(value, str) else (mark.encode(), secret.encode())
+            value = value.replace(*pair)
+        return value
+
+    def _conceal(self, line: str) -> str:
+        for number, secret in enumerate(self._secrets):
+            line = line.replace(secret, f"[secret {number}]")
+        return line
+
+    async def start(self, id: str) -> tuple[Sandbox, list[Step]]:
+        """A fork starts as its parent did, with the steps that the parent had finished by then."""
+        create, *steps = await self._client.trajectory(id)
+        args = {name: value for name, value in create.arguments.items() if name != "key"}
+        if "parent" in args:
+            parent, earlier = await self.start(args["parent"])
+            until = next(each.started_at for each in earlier if each.id == args["parent_step"])
+            await self.run(parent, [each for each in earlier if (each.ended_at or until) < until])
+            [sandbox] = await parent.fork(1)
+            await parent.stop()
+        else:
+            if len(self._secrets) != (count := len(args.get("secrets", ()))):
+                raise InvalidArgument(f"the sandbox had {count} secrets; give --secret for each")
+            settled = args.pop("settled")
+            args |= {"container_image": settled["image_digest"], "layers": settled["layer_digests"]}
+            args |= {"hostname": settled["hostname"], "job": None, "on_idle": "stop"}
+            sandbox = await self._client.run_container(DSecContainerRunArgs(**self._reveal(args)))
+        self.sandboxes.append(sandbox)
+        return sandbox, [step for step in steps if step.operation != "end"]
+
+    async def _call(self, sandbox: Sandbox, step: Step, outputs: list[bytes]) -> Any:
+        arguments = self._reveal(step.arguments) | {"id": sandbox.id}
+        for name in {"session", "target"} & arguments.keys():
+            arguments[name] = self._targets.get(arguments[name], arguments[name])
+        arguments.pop("more_input", None)
+        source = attach_input(arguments, self._reveal(step.input)) if "input" in arguments else None
+        link = self._client._link
+
+        async def sink(stream: int, data: wire.Buffer) -> None:
+            outputs[stream - 1] += bytes(data)
+
+        if step.operation == "connect":  # the call stays open until the client closes
+            self._targets[step.output.decode()] = (await link.hold("connect", arguments))[
+                1
+            ].decode()
+            return None
+        if step.operation == "read" and (wanted := (step.reply or {}).get("data")):
+            return await self._read(arguments, len(self._reveal(wanted)))
+        reply = await link.call(step.operation, arguments, source=source, sink=sink)
+        if step.operation == "open_session" and step.reply:
+            self._targets[step.reply] = reply
+        elif step.operation == "spawn" and step.reply:
+            self._targets[step.reply["id"]] = reply["id"]
+        return reply
+
+    async def _read(self, arguments: dict[str, Any], size: int) -> dict[str, bytes]:
+        """Output may come in other pieces this time."""
+        data = b""
+        while len(data) < size:
+            rest = {"offset": arguments["offset"] + len(data), "max_bytes": size - len(data)}
+            rest |= {"timeout": 5} if data else {}
+            reply = await self._client._link.call("read", arguments | rest)
+            if not (reply and reply["data"]):
+                break
+            data += reply["data"]
+        return {"data": data}
+
+    async def _run_step(self, sandbox: Sandbox, step: Step) -> Verdict:
+        verdict = Verdict(step.number, describe(step.operation, step.arguments))
+        error = step.error["type"] if step.error else None
+        if step.operation in _LEFT_ALONE:
+            verdict.skipped = "it does not change the sandbox"
+        elif not step.has_all_input:
+            verdict.skipped = "the log lacks its input"
+        elif step.operation != "connect" and (step.ended_at is None or error in _CUT_SHORT):
+            verdict.skipped = "it did not run to its end"
+        if verdict.skipped:
+            return verdict
+        reply = vars(step.result) if step.result else step.reply
+        was = self._reveal(_facts(step.operation, reply, error, [step.output, b""]))
+        outputs, reply, error = [b"", b""], None, None
+        try:
+            reply = await self._call(sandbox, step, outputs)
+        except (DSecError, OSError) as raised:
+            error = "OSError" if isinstance(raised, OSError) else type(raised).__name__
+        for name, now in _facts(step.operation, reply, error, outputs).items():
+            if not step.is_whole and name == "entries":
+                continue
+            now = now[: len(was[name])] if isinstance(now, bytes) and not step.is_whole else now
+            if step.operation != "connect":
+                verdict.differences += map(self._conceal, _difference(name, was.get(name), now))
+        return verdict
+
+    async def run(self, sandbox: Sandbox, steps: list[Step]) -> list[Verdict]:
+        """Each begins once those have ended that had ended before it the first time."""
+        tasks: list[asyncio.Task[Verdict]] = []
+        running: dict[asyncio.Task[Verdict], float] = {}
+        for step in steps:
+            for task in [task for task, end in running.items() if end <= step.started_at]:
+                await task
+                del running[task]
+            tasks.append(asyncio.create_task(self._run_step(sandbox, step)))
+            running[tasks[-1]] = 0 if step.operation == "connect" else step.ended_at or 0
+        return await asyncio.gather(*tasks)
+
+
+async def rerun(
+    address: str | None, id: str, secrets: list[str], *, keep: bool
+) -> tuple[str, list[Verdict]]:
+    """Gives the new sandbox's id, and a verdict on each step."""
+    async with DSecClient(address) as client, contextlib.AsyncExitStack() as stack:
+        again = _Rerun(client, secrets)
+
+        async def stop_all() -> None:
+            for each in again.sandboxes:
+                await each.stop()
+
+        stack.push_async_callback(stop_all)
+        sandbox, steps = await again.start(id)
+        verdicts = await again.run(sandbox, steps)
+        if keep:
+            again.sandboxes.remove(sandbox)
+        return sandbox.id, verdicts
