@@ -52,6 +52,8 @@ class Call(abc.ABC):
     wakes = True
     """Whether it resumes a sandbox that is paused."""
     needs_sandbox_awake = False
+    is_kept = False
+    """Whether it goes on without its client, as a script's step does."""
     rollout: str | None = None
     """The one whose worker has made it."""
 

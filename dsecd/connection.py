@@ -5,6 +5,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import trio
@@ -35,14 +36,31 @@ def refuse(stream: ByteStream, error: DSecError, number: int = 0) -> None:
     stream.send(wire.encode(wire.ERROR, number, error_to_wire(error)))
 
 
+@dataclass
+class Allowance:
+    """What a client may have in flight. Several connections can share one."""
+
+    calls: int
+    request_bytes: int
+    backlog_bytes: int
+    used_calls: int = 0
+    used_bytes: int = 0
+
+
 class Connection:
-    def __init__(self, stream: ByteStream, node: Node, serve: steps.Server = steps.serve) -> None:
+    def __init__(
+        self,
+        stream: ByteStream,
+        node: Node,
+        serve: steps.Server = steps.serve,
+        allowance: Allowance | None = None,
+    ) -> None:
         self._serve = serve
         self._stream = stream
         self._node = node
         self._calls: dict[int, ClientCall] = {}
         self._undos: OrderedDict[int, Callable[[], None]] = OrderedDict()
-        self._request_bytes = 0
+        self._allowance = allowance or Allowance(MAX_CALLS, MAX_REQUEST_BYTES, MAX_BACKLOG_BYTES)
         self._greeted = False
         self._greeting = trio.move_on_after(GREETING_PATIENCE_S)
 
@@ -65,7 +83,7 @@ class Connection:
             while data := await self._stream.receive():
                 for frame in reader.feed(data):
                     self._dispatch(nursery, *frame)
-                if self._stream.backlog > MAX_BACKLOG_BYTES:
+                if self._stream.backlog > self._allowance.backlog_bytes:
                     raise wire.ProtocolError("it goes on asking, and reads no answers")
         if self._greeting.cancelled_caught:
             raise wire.ProtocolError(f"no HELLO came in {GREETING_PATIENCE_S} s")
@@ -117,12 +135,14 @@ class Connection:
                 pass
             case _:
                 raise wire.ProtocolError("a repeated request's offsets are malformed")
-        size = wire.weigh(arguments) if self._calls else 0  # one alone is under any limit
-        if len(self._calls) >= MAX_CALLS or self._request_bytes + size > MAX_REQUEST_BYTES:
-            limits = f"{MAX_CALLS} requests, or {MAX_REQUEST_BYTES >> 20} MiB of them"
+        most = self._allowance
+        size = wire.weigh(arguments) if most.used_calls else 0  # one alone is under any limit
+        if most.used_calls >= most.calls or most.used_bytes + size > most.request_bytes:
+            limits = f"{most.calls} requests, or {most.request_bytes >> 20} MiB of them"
             refuse(self._stream, NoCapacity(f"a connection may have {limits}, in flight"), number)
             return
-        self._request_bytes += size
+        most.used_calls += 1
+        most.used_bytes += size
         call = self._calls[number] = ClientCall(self._stream, number, request_id, resumed)
         nursery.start_soon(self._answer, call, operation, arguments, size, name=operation)
 
@@ -146,7 +166,8 @@ class Connection:
                 await self._stream.drain()
             finally:
                 del self._calls[call.number]
-                self._request_bytes -= size
+                self._allowance.used_calls -= 1
+                self._allowance.used_bytes -= size
             self._stream.send(frame)
             delivered = await self._stream.flush()
         finally:

@@ -77,7 +77,7 @@ class DiskWatch:
             await self._verdict()
             if self._ended is None:
                 break
-        needed = 2 * self._reserve[0] + limit
+        needed = self.kept_free + limit
         if self.free[0] < needed or self._is_below(2):
             raise NoCapacity(
                 f"the node's disk has {self.free[0] / 2**20:.0f} MiB and {self.free[1]} entries "
@@ -86,9 +86,13 @@ class DiskWatch:
             )
         return [self._free_or_cached(kind) for kind in (0, 1)]
 
+    @property
+    def kept_free(self) -> float:
+        return 2 * self._reserve[0]
+
     def room(self) -> float:
         """The bytes that the node may still write for its own ends, by the last look."""
-        return self.free[0] - 2 * self._reserve[0]
+        return self.free[0] - self.kept_free
 
     def _free_or_cached(self, kind: int) -> float:
         """So that the cache's growth does not hide a sandbox's share."""

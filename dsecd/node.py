@@ -9,6 +9,7 @@ import trio
 
 from dsec.cpusched.placement import Place
 from dsec.dsecd.admission import Admission
+from dsec.dsecd.call import derived_id
 from dsec.dsecd.creation import Creator, Recipe
 from dsec.dsecd.disk_watch import DiskWatch
 from dsec.dsecd.metrics import Metrics
@@ -34,11 +35,16 @@ from libdsec.results import NodeLoad, SandboxInfo
 
 log = logging.getLogger("dsec.node")
 
+MAX_FORKS = 4096
 _ID_PREFIX = re.compile("[0-9a-f]{1,32}")
 _HASH_BYTES = 10
 _PAGE = 256
 _RECONNECT_GRACE_S = 2
 _CLEANING_DELAY_S = 0.001  # so that the reply to a stop does not compete with it
+
+
+def fork_requests(request_id: bytes, count: int) -> list[bytes]:
+    return [derived_id(request_id, b"%d" % number) for number in range(count)]
 
 
 class Node:
@@ -132,6 +138,9 @@ class Node:
         sandbox_id = self.id_for(request_id)
         if sandbox := self.sandboxes.get(sandbox_id):
             sandbox.aether.check()
+            sandbox.trajectory = sandbox.trajectory or self.trajectories.begin(
+                sandbox.info, request_id, args.origin, sandbox.secrets
+            )
             return sandbox
         if sandbox_id in self.creating:
             raise AlreadyExists("a request with this id is in flight")
@@ -192,6 +201,9 @@ class Node:
         elif sandbox := self.sandboxes.get(sandbox_id):
             sandbox.aether.forget(request_id)
             sandbox.aether.release(request_id, False, now=True)
+        if sandbox_id and any(each.info.parent == sandbox_id for each in self.sandboxes.values()):
+            for each in fork_requests(request_id, MAX_FORKS):
+                self.stop(self.id_for(each))
 
     def write_records(self) -> None:
         self._records.catch_up()

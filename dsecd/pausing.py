@@ -108,10 +108,9 @@ class Pauser:
             stack.callback(lambda: self._held.pop(sandbox).set())
             try:
                 aether.check()
-                if instance.processes():
-                    stack.callback(lambda: aether.set_paused(sandbox.info.state == "paused"))
-                    aether.set_paused(True)
-                    await aether.listing(os.urandom(16))  # its answer shows that it has heard
+                stack.callback(aether.set_held, False)
+                aether.set_held(True)
+                await aether.listing(os.urandom(16))  # its answer shows that it has heard
                 stack.callback(instance.freeze, False)
                 instance.freeze(True)
                 began = trio.current_time()

@@ -96,7 +96,7 @@ class RecordFile:
         def read(at: int) -> Any:
             if (payload := _payload(file.fileno(), at)) is None:
                 raise Unavailable(f"the log {os.path.basename(self.path)} is damaged at byte {at}")
-            return msgpack.unpackb(payload, ext_hook=on_extension)
+            return msgpack.unpackb(payload, ext_hook=on_extension, strict_map_key=False)
 
         try:
             file = open(self.path, "rb", buffering=0)  # noqa: SIM115

@@ -83,6 +83,7 @@ class Sandbox:
         "_calls",
         "_idle_since",
         "_on_end",
+        "clocks",
         "connected_at",
         "gone",
         "info",
@@ -112,6 +113,8 @@ class Sandbox:
         self.setup = setup
         self.instance = instance
         self.stack = stack
+        self.clocks: dict[trio.CancelScope, float] = {}
+        """Timeouts that a pause stops, and what was left of each at the last one."""
         self.connected_at: dict[bytes, float] = {}
         """When each open connection to a port began, on the monotonic clock."""
         self.secrets = Secrets.of(setup.secrets)
@@ -156,8 +159,11 @@ class Sandbox:
         if self.info.state not in (state, "ended"):
             self.info = dataclasses.replace(self.info, state=state)
             self.aether.set_paused(paused)
-            self._idle_since = trio.current_time()
-            self._alarm.deadline = self._idle_since + self._ttl()
+            self._idle_since = now = trio.current_time()
+            self._alarm.deadline = now + self._ttl()
+            for scope, left in self.clocks.items():
+                self.clocks[scope] = scope.deadline - now
+                scope.deadline = math.inf if paused else now + left
 
     def _ttl(self) -> float:
         return ttl_of(self.info, self.info.state == "paused")

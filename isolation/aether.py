@@ -22,10 +22,10 @@ Defer = Callable[[Callable[[bool], None]], None]
 
 
 class Aether:
-    __slots__ = ("_ended", "_ops", "_reader", "_releases", "_stream", "is_paused")
+    __slots__ = ("_ended", "_is_held", "_ops", "_reader", "_releases", "_stream", "is_paused")
 
     def __init__(self, stream: Stream) -> None:
-        self.is_paused = False
+        self.is_paused = self._is_held = False
         self._stream = stream
         self._reader = frames.FrameReader()
         self._ops: dict[bytes, Op] = {}
@@ -79,7 +79,12 @@ class Aether:
     def set_paused(self, paused: bool) -> None:
         """aether freezes the commands, and stops the clock of their timeouts."""
         self.is_paused = paused
-        self.send(frames.pause(paused))
+        self.send(frames.pause(paused, self._is_held))
+
+    def set_held(self, held: bool) -> None:
+        """As a pause, but it ends with this daemon."""
+        self._is_held = held
+        self.set_paused(self.is_paused)
 
     def touch(self) -> None:
         """aether keeps the idle time, for the next daemon."""

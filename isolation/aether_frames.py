@@ -147,8 +147,8 @@ def accept(op_id: bytes, port: int, *, ends_with_daemon: bool) -> bytes:
     return frame(lib.FRAME_ACCEPT, op_id, _PAIR.pack(port, ends_with_daemon))
 
 
-def pause(paused: bool) -> bytes:
-    return frame(lib.FRAME_PAUSE, NO_ID, _U32.pack(paused))
+def pause(paused: bool, held: bool = False) -> bytes:
+    return frame(lib.FRAME_PAUSE, NO_ID, _U32.pack(paused) + _U32.pack(held))
 
 
 def release(op_id: bytes, delivered: bool) -> bytes:

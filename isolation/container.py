@@ -254,5 +254,6 @@ def _launch_error(steps: list[Step], payload: Buffer) -> Exception:
 def _setup_error(spec: Spec, failure: int, number: int) -> Exception:
     if failure == lib.FAILURE_USER:
         return InvalidArgument(f"the image has no user {spec.user!r} (ids go up to 65535)")
+    is_theirs = number in (*_IMAGE_FAULTS, errno.EPERM)
     message = f"cannot use the workdir {spec.workdir!r}: {os.strerror(number)}"
-    return InvalidArgument(message) if number in _IMAGE_FAULTS else Unavailable(message)
+    return InvalidArgument(message) if is_theirs else Unavailable(message)

@@ -133,6 +133,7 @@ class ContainerPlanner:
             ("clone", Slot.BIRTH_CGROUP),
             # In the new PID 1. The kernel charges inotify watches, pipes and signals to the user
             # who made the user namespace, so each sandbox has a creator of its own.
+            ("begin-network", Slot.NETWORK, Slot.HOST_PROC),
             ("setsid",),
             ("become", ids.creator),
             ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.root, IDS_PER_SANDBOX),
@@ -142,6 +143,7 @@ class ContainerPlanner:
             *self._etc(spec),
             *self._proc_and_sys(cgroup),
             ("hostname", spec.hostname),
+            ("enter-network", Slot.NETWORK),
             ("loopback",),
             # The network namespace belongs to the host's root, so capabilities do not open it.
             ("write", Slot.FOLDER, "net/ipv4/ip_unprivileged_port_start", 0),
@@ -172,7 +174,7 @@ class ContainerPlanner:
             f"lowerdir={lower},upperdir={inside}/upper,"
             f"workdir={inside}/work,redirect_dir=on,index=on,metacopy=off,volatile"
         )
-        namespaces = lib.CLONE_NEWNS | lib.CLONE_NEWNET | lib.CLONE_NEWIPC | lib.CLONE_NEWUTS
+        namespaces = lib.CLONE_NEWNS | lib.CLONE_NEWIPC | lib.CLONE_NEWUTS
         return [
             ("mkdir", CWD, f"{changes}/upper", 0o755),
             ("mkdir", CWD, f"{changes}/work", 0o700),

@@ -30,11 +30,12 @@ class Slot:
         CPU_TASKS,
         # For the set-up alone.
         USER_NAMESPACE,
+        NETWORK,
         ROOT,
         FOLDER,
         SCRATCH,
         FIRST_LAYER,
-    ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 16)
+    ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 17)
 
 
 @functools.lru_cache(maxsize=1024)  # most steps are the same for every sandbox

@@ -12,6 +12,7 @@ from libdsec.errors import DSecError, Unavailable, error_from_wire
 from libdsec.results import Progress, from_wire
 
 _INPUT_POLL_S = 0.02
+_ID_BYTES = 32
 _TIMED_BY_THE_NODE = (  # the rest, by aether
     *("create", "fork", "read", "wait", "http"),
     *("start_rollout", "next_model_call", "wait_rollout"),
@@ -131,8 +132,10 @@ class Exchange:
                 credit += body[1]
                 self._credit(body[1])
             elif kind == wire.DATA and until_data:
-                self.reply = bytes(body[1])
-                return
+                self.reply = (self.reply or b"") + body[1]
+                self._through[body[0]] += len(body[1])
+                if len(self.reply) >= _ID_BYTES:
+                    return
             elif kind == wire.DATA and self._sink is not None:
                 stream, data = body
                 await self._sink(stream, data)

@@ -29,6 +29,8 @@ class Link(abc.ABC):
     path: str
     is_open = False
     is_scripted = False
+    is_in_worker = False
+    """Then it never gives up, since the node could not tell that from the worker's own crash."""
     reconnect_timeout = 0.0
 
     def __init__(self) -> None:
@@ -68,6 +70,9 @@ class Link(abc.ABC):
         With `hold`, the first data counts as one, and the caller releases the connection.
         """
         rest = deque(exchanges)
+        patience = math.inf if self.is_in_worker else self.reconnect_timeout
+        for each in exchanges if self.is_in_worker else ():
+            each.deadline = None
         deadline = max((each.deadline or math.inf for each in exchanges), default=0)
         tries = 0
         lost_at = None
@@ -83,10 +88,7 @@ class Link(abc.ABC):
                     reached = connection is not None and connection.was_greeted
                     lost_at = now if reached or lost_at is None else lost_at
                     tries += reached
-                    if (
-                        now >= min(lost_at + self.reconnect_timeout, deadline)
-                        or tries >= _MAX_TRIES
-                    ):
+                    if now >= min(lost_at + patience, deadline) or tries >= _MAX_TRIES:
                         raise Unavailable(*error.args) from None
                 await self.sleep(min(0.01 + (now - lost_at) / 4, 0.25))
         except BaseException:
@@ -127,7 +129,7 @@ class Link(abc.ABC):
         return exchange.reply
 
     async def hold(self, operation: str, arguments: dict[str, Any]) -> tuple["Hold", bytes]:
-        """Starts a call that lasts, and gives the first data that it sends."""
+        """Starts a call that lasts, and gives the id that it sends first."""
         exchange = Exchange(operation, self._extended(arguments))
         connection = await self.perform([exchange], hold=True)
         if exchange.error or not exchange.call:

@@ -73,6 +73,7 @@ class DSecClient:
                 self.address = await self._link.blocking(self._daemon.start)
             self._link.path = socket_path(self.address)
             self._link.is_open = True
+            self._link.is_in_worker = self.address == wire.WORKER_ADDRESS
             await self._link.call("node_info", {}, patience=GREETING_PATIENCE_S)
             self._link.reconnect_timeout = 0 if self._daemon else self._reconnect_timeout
         except BaseException:

@@ -1,13 +1,20 @@
 """Answers model calls from an inference server that has OpenAI's API."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from libdsec.errors import InvalidArgument, Unavailable
 from libdsec.model_calls import Answer, ModelCall, request_of
 
-_NOT_THE_WORKERS_FAULT = (401, 403, 408, 429)
+_NOT_THE_WORKERS_FAULT = (401, 403, 404, 408, 429)
+_LAST_EVENTS = {
+    "completions": rb"\A\[DONE\]",
+    "messages": rb'"message_stop"',
+    "responses": rb'"response\.(completed|incomplete)"',
+}
+"""For each route that generates text."""
 
 
 class Forwarder:
@@ -60,12 +67,13 @@ class Forwarder:
             said = body[:500].decode(errors="replace")
             raise Unavailable(f"the inference server answered {status}: {said}")
         attachment = None
-        if status == 200 and content_type.startswith("text/event-stream"):
+        last = _LAST_EVENTS.get(call.path.partition("?")[0].rpartition("/")[2])
+        if status == 200 and last and content_type.startswith("text/event-stream"):
             events = [line[5:].strip() for line in body.splitlines() if line.startswith(b"data:")]
-            if "completions" in call.path and events[-1:] != [b"[DONE]"]:
+            if not any(re.search(last, each) for each in events[-2:]):
                 raise Unavailable("the inference server's stream broke off")
             if self._attach:
                 attachment = self._attach([json.loads(e) for e in events if e != b"[DONE]"])
-        elif status == 200 and self._attach:
+        elif status == 200 and last and self._attach:
             attachment = self._attach(json.loads(body))
         return Answer(body, attachment, status, content_type)

@@ -93,6 +93,12 @@ def _chunks(response: dict[str, Any], with_usage: bool) -> Iterator[dict[str, An
         yield shared | {"choices": [], "usage": response.get("usage")}
 
 
+def _events(call: ModelCall, chunks: list[dict[str, Any]]) -> str:
+    if "completions" in call.path:
+        return "".join(f"data: {each}\n\n" for each in (*map(json.dumps, chunks), "[DONE]"))
+    return "".join(f"event: {each.get('type')}\ndata: {json.dumps(each)}\n\n" for each in chunks)
+
+
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # numpy's and torch's arrays
         return value.tolist()
@@ -112,9 +118,9 @@ def encode_answer(call: ModelCall, reply: Reply) -> tuple[dict[str, Any], bytes]
         body = [*_chunks(body, isinstance(options, dict) and bool(options.get("include_usage")))]
     try:
         attachment = msgpack.packb(answer.attachment, default=_plain)
+        msgpack.unpackb(attachment, strict_map_key=False)  # a tuple as a key does not come back
         if isinstance(body, list):
-            events = (*map(json.dumps, body), "[DONE]")
-            body = "".join(f"data: {each}\n\n" for each in events).encode()
+            body = _events(call, body).encode()
         elif isinstance(body, dict):
             body = json.dumps(body).encode()
     except (TypeError, ValueError, OverflowError) as error:

@@ -11,6 +11,7 @@ import msgpack
 
 VERSION: Final = 1
 DEFAULT_SOCKET: Final = "/run/dsec/dsecd.sock"
+WORKER_ADDRESS = "unix:@dsec"
 
 MAX_FRAME_BYTES: Final = 4 << 20
 MAX_ITEMS: Final = 1 << 16

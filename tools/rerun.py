@@ -16,6 +16,7 @@ from libdsec import (
     InvalidArgument,
     Sandbox,
     Step,
+    TrajectoryIncomplete,
     _entries,
     wire,
 )
@@ -73,6 +74,8 @@ class _Rerun:
         self._client, self._secrets = client, secrets
         self._targets: dict[str, str] = {}
         self.sandboxes: list[Sandbox] = []
+        self.inherited: list[Verdict] = []
+        """The steps of a fork's ancestors that differ."""
 
     def _reveal(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -85,10 +88,11 @@ class _Rerun:
             value = value.replace(*pair)
         return value
 
-    def _conceal(self, line: str) -> str:
+    def _conceal(self, value: object) -> object:
         for number, secret in enumerate(self._secrets):
-            line = line.replace(secret, f"[secret {number}]")
-        return line
+            if isinstance(value, bytes):
+                value = value.replace(secret.encode(), b"[secret %d]" % number)
+        return value
 
     async def start(self, id: str) -> tuple[Sandbox, list[Step]]:
         """A fork starts as its parent did, with the steps that the parent had finished by then."""
@@ -96,8 +100,13 @@ class _Rerun:
         args = {name: value for name, value in create.arguments.items() if name != "key"}
         if "parent" in args:
             parent, earlier = await self.start(args["parent"])
-            until = next(each.started_at for each in earlier if each.id == args["parent_step"])
-            await self.run(parent, [each for each in earlier if (each.ended_at or until) < until])
+            times = (each.started_at for each in earlier if each.id == args["parent_step"])
+            if (until := next(times, None)) is None:
+                raise TrajectoryIncomplete(f"the log of its parent {args['parent']} lacks the fork")
+            before = [each for each in earlier if (each.ended_at or until) < until]
+            for verdict in await self.run(parent, before):
+                verdict.description += f" (in {args['parent'][:12]})"
+                self.inherited += [verdict] * bool(verdict.differences)
             [sandbox] = await parent.fork(1)
             await parent.stop()
         else:
@@ -159,7 +168,7 @@ class _Rerun:
         if verdict.skipped:
             return verdict
         reply = vars(step.result) if step.result else step.reply
-        was = self._reveal(_facts(step.operation, reply, error, [step.output, b""]))
+        was = _facts(step.operation, reply, error, [step.output, b""])
         outputs, reply, error = [b"", b""], None, None
         try:
             reply = await self._call(sandbox, step, outputs)
@@ -168,9 +177,10 @@ class _Rerun:
         for name, now in _facts(step.operation, reply, error, outputs).items():
             if not step.is_whole and name == "entries":
                 continue
+            now = self._conceal(now)
             now = now[: len(was[name])] if isinstance(now, bytes) and not step.is_whole else now
             if step.operation != "connect":
-                verdict.differences += map(self._conceal, _difference(name, was.get(name), now))
+                verdict.differences += _difference(name, was.get(name), now)
         return verdict
 
     async def run(self, sandbox: Sandbox, steps: list[Step]) -> list[Verdict]:
@@ -202,4 +212,4 @@ async def rerun(
         verdicts = await again.run(sandbox, steps)
         if keep:
             again.sandboxes.remove(sandbox)
-        return sandbox.id, verdicts
+        return sandbox.id, again.inherited + verdicts

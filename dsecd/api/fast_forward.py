@@ -1,6 +1,8 @@
 """Serves a script's call: from the log, by joining it, or anew. See `docs/rollouts.md`."""
 
 import contextlib
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import trio
@@ -34,6 +36,27 @@ def trajectory_of(node: Node, sandbox_id: str) -> Trajectory:
     raise TrajectoryIncomplete(f"the node no longer has the log of sandbox {sandbox_id[:12]}")
 
 
+class _Pace:
+    """When a run last moved, in any of its sandboxes."""
+
+    def __init__(self) -> None:
+        self._transfers, self._moved_at = 0, 0.0
+
+    def moved_at(self) -> float:
+        return trio.current_time() if self._transfers else self._moved_at
+
+    @contextlib.contextmanager
+    def moving(self) -> Iterator[None]:
+        self._transfers += 1
+        try:
+            yield
+        finally:
+            self._transfers, self._moved_at = self._transfers - 1, trio.current_time()
+
+
+_PACES = weakref.WeakValueDictionary[bytes, _Pace]()
+
+
 class _Request:
     def __init__(
         self, node: Node, call: Call, operation: str, arguments: Arguments, run: object
@@ -47,6 +70,7 @@ class _Request:
         self.id = checks.text("id", arguments.get("id"))
         self._arguments = arguments
         self._trajectory = trajectory_of(node, self.id)
+        self._pace = _PACES.setdefault(self._run, _Pace())
 
     def _live(self) -> Sandbox:
         sandbox = self._node.running(self.id)
@@ -67,10 +91,11 @@ class _Request:
         try:
             of_input = None
             if first is not None:
-                path = await inputs.take(call, first)
-                of_input = await trio.to_thread.run_sync(
-                    fingerprints.of_input, self._operation, path
-                )
+                with self._pace.moving():
+                    path = await inputs.take(call, first)
+                    of_input = await trio.to_thread.run_sync(
+                        fingerprints.of_input, self._operation, path
+                    )
             fingerprint = fingerprints.of_request(self._operation, self._arguments, of_input)
             entry = None if trajectory.leader == self._run else await self._claim(fingerprint)
             kept = None if entry else self._begin(fingerprint)
@@ -82,14 +107,14 @@ class _Request:
     async def _claim(self, fingerprint: bytes) -> Entry | None:
         """Another task of the script may be about to ask for what comes first, so it waits."""
         trajectory = self._trajectory
-        script, progress, deadline = await trajectory.script(), -1, 0.0
+        script = await trajectory.script()
+        began = trio.current_time()
         while True:
             script.catch_up()
             entry, first = script.match(self._run, fingerprint)
             if first is None:
                 break
-            if progress != (progress := script.progress(self._run)):
-                deadline = trio.current_time() + self._node.trajectories.replay_patience_s
+            deadline = max(began, self._pace.moved_at()) + self._node.trajectories.replay_patience_s
             if trio.current_time() >= deadline:
                 raise self._diverged(first)
             with trio.move_on_at(deadline):
@@ -143,10 +168,11 @@ class _Request:
             await self._call.write(piece.stream, memoryview(piece.data)[has - piece.offset :])
 
     async def _pass_on_logged(self, places: list[int]) -> None:
-        for at in places:
-            data = records.Data(*self._trajectory.file.read(at, self._secrets.restore))
-            await self._pass_on(Piece(data.stream, data.offset, data.content))
-            await trio.lowlevel.checkpoint()
+        with self._pace.moving():
+            for at in places:
+                data = records.Data(*self._trajectory.file.read(at, self._secrets.restore))
+                await self._pass_on(Piece(data.stream, data.offset, data.content))
+                await trio.lowlevel.checkpoint()
 
     def _finish(self, entry: Entry | None, end: records.End) -> Any:
         is_short = any(self._has(each) < end.sizes[each] for each in (wire.STDOUT, wire.STDERR))
@@ -172,6 +198,7 @@ class _Request:
         step = kept.step
         logged = [*entry.outputs_at] if entry else []
         held = [Piece(n, step.sizes[n] - len(step.held[n]), step.held[n]) for n in (1, 2)]
+        sizes = [*step.sizes]
         with kept.followed_by(self._call) as pieces:
             if kept.needs_sandbox_awake:
                 with contextlib.suppress(DSecError):  # the step's own error says that it has ended
@@ -179,6 +206,8 @@ class _Request:
             await self._pass_on_logged(logged)
             for piece in held:
                 await self._pass_on(piece)
+            if any(self._has(n) < sizes[n] for n in (1, 2)):
+                raise self._missing(entry, step.lost)
             async for piece in pieces:
                 await self._pass_on(piece)
         return self._finish(entry, records.End(0, kept.outcome, step.sizes, step.lost))

@@ -21,6 +21,8 @@ from libdsec.results import Progress
 
 log = logging.getLogger("dsec.trajectories")
 
+_FOLLOWER_PATIENCE_S = 5
+
 
 class Piece(NamedTuple):
     stream: int
@@ -30,6 +32,8 @@ class Piece(NamedTuple):
 
 class KeptCall(Call):
     """With `more_input`, all of its input is in the node's `Inputs`."""
+
+    is_kept = True
 
     def __init__(
         self,
@@ -94,8 +98,16 @@ class KeptCall(Call):
         self.step.add(*(piece := Piece(stream, self.sent[stream], data)))
         self.sent[stream] += len(data)
         for follower in [*self._followers.values()]:
-            with contextlib.suppress(trio.BrokenResourceError):
-                await follower.send(piece)
+            with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                await self._send(follower, piece)
+
+    async def _send(self, follower: trio.MemorySendChannel[Piece], piece: Piece) -> None:
+        """A trainer that hangs with its socket open must not hold up the one that replaces it."""
+        while True:
+            with trio.move_on_after(_FOLLOWER_PATIENCE_S):
+                return await follower.send(piece)
+            if follower not in [*self._followers.values()][-1:]:
+                return follower.close()
 
     def report(self, progress: Progress) -> None:
         for follower in self._followers:

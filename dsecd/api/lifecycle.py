@@ -92,20 +92,24 @@ async def create(node: Node, call: Call, arguments: Arguments) -> object:
         raise Unsupported("a key needs the log; set log_trajectories = true on the node")
     key = Key("sandbox", args.job, args.key)
     asker = Holder.of(node.id_for(call.request_id), call.request_id, args.origin)
-    async with node.trajectories.keys.turn(key) as holder:
+    async with (keys := node.trajectories.keys).turn(key) as holder:
         if holder:
             key.check(holder, asker, args.replay)
+        if holder and holder.is_made:
             fast_forward.trajectory_of(node, holder.id)
             if found := node.sandboxes.get(holder.id):
                 found.touch()
             return holder.id
-        await make(node, call.request_id, args, deadline, report)
+        holder = holder or asker  # one that an earlier daemon began is finished
         try:
-            node.trajectories.keys.put(key, asker)
-        except Unavailable:
-            node.stop(asker.id)
+            keys.put(key, holder._replace(is_made=False))
+            await make(node, bytes.fromhex(holder.request), args, deadline, report)
+            keys.put(key, holder._replace(is_made=True))
+        except BaseException:
+            node.stop(holder.id)
+            keys.drop(key)
             raise
-    return asker.id
+    return holder.id
 
 
 @operation("give_up", "id", "request", logged=False)

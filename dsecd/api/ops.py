@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import math
 import os
 import posixpath
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 import trio
 
@@ -32,6 +33,20 @@ _LIMITS = {errno.E2BIG: "More entries than max_entries", errno.EFBIG: "Larger th
 async def awake(node: Node, call: Call, arguments: Arguments) -> Sandbox:
     call.needs_sandbox_awake = True
     return await node.awake(arguments.get("id")) if call.wakes else node.running(arguments["id"])
+
+
+@contextlib.contextmanager
+def patience(sandbox: Sandbox, call: Call, seconds: float) -> Iterator[trio.CancelScope]:
+    """A scope to enter. A pause stops its clock in a kept call, whose trainer may be away."""
+    scope = trio.CancelScope(deadline=trio.current_time() + seconds)
+    if call.is_kept:
+        sandbox.clocks[scope] = seconds
+        if sandbox.info.state == "paused":
+            scope.deadline = math.inf
+    try:
+        yield scope
+    finally:
+        sandbox.clocks.pop(scope, None)
 
 
 def user(arguments: Arguments) -> bytes:
@@ -123,9 +138,9 @@ async def _follow(op: Op, call: Call, index: int, finished: trio.Event) -> None:
     stream = STREAMS[index]
     offset = call.sent[stream] = call.resumed[stream]
     while (data := await op.read(index, offset, wire.CHUNK_BYTES)).content:
-        if data.offset != offset:
+        if data.offset != offset and not call.is_kept:  # each follower of a kept one looks for gaps
             raise Unavailable("output was lost with the connection to the client")
-        offset += len(data.content)
+        call.sent[stream], offset = data.offset, data.offset + len(data.content)
         await call.write(stream, data.content)
         await call.flush()  # the next read lets aether drop this
     finished.set()

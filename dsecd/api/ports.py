@@ -123,9 +123,13 @@ async def http(node: Node, call: Call, arguments: Arguments) -> object:
     first = head + ops.first_input(arguments)[1]
     most = checks.integer("max_bytes", arguments.get("max_bytes"), 0, 1 << 60)
     timeout = arguments.get("timeout")
-    patience = math.inf if timeout is None else checks.seconds("timeout", timeout)
+    seconds = math.inf if timeout is None else checks.seconds("timeout", timeout)
     began = time.monotonic()
-    with await ops.awake(node, call, arguments) as sandbox, trio.move_on_after(patience):
+    with (
+        await ops.awake(node, call, arguments) as sandbox,
+        ops.patience(sandbox, call, seconds) as patience,
+        patience,
+    ):
         async with await ops.start(sandbox, call, frames.connect(call.request_id, port)) as op:
             op.forget()
             await ops.connected(op, place)

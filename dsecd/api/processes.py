@@ -6,10 +6,9 @@ Reading, writing and closing serve connections to ports too.
 import contextlib
 import errno
 import functools
+import math
 import signal
 import time
-
-import trio
 
 from dsec.dsecd import checks
 from dsec.dsecd._native import lib
@@ -32,11 +31,9 @@ def _terminal_size(value: object) -> int:
     )
 
 
-def _patience(arguments: Arguments) -> trio.CancelScope:
+def _timeout(arguments: Arguments) -> float:
     given = arguments.get("timeout")
-    if given is None:
-        return trio.CancelScope()
-    return trio.move_on_after(checks.number("timeout", given, 0, checks.MAX_SECONDS))
+    return math.inf if given is None else checks.number("timeout", given, 0, checks.MAX_SECONDS)
 
 
 @operation("spawn", "id", "argv", "script", "pty", *PROGRAM_FIELDS, *SETTINGS_FIELDS)
@@ -82,8 +79,11 @@ async def read(node: Node, call: Call, arguments: Arguments) -> object:
     most = min(
         checks.integer("max_bytes", arguments.get("max_bytes"), 1, 1 << 62), frames.MAX_CHUNK
     )
-    patience = _patience(arguments)
-    with await ops.awake(node, call, arguments) as sandbox:
+    timeout = _timeout(arguments)
+    with (
+        await ops.awake(node, call, arguments) as sandbox,
+        ops.patience(sandbox, call, timeout) as patience,
+    ):
         async with await ops.join(sandbox, call, target := ops.target(arguments, "target")) as op:
             if (data := await op.read_within(patience, index, offset, most)) is None:
                 return None
@@ -113,8 +113,11 @@ async def write(node: Node, call: Call, arguments: Arguments) -> None:
 
 @operation("wait", "id", "target", "timeout")
 async def wait(node: Node, call: Call, arguments: Arguments) -> object:
-    patience = _patience(arguments)
-    with await ops.awake(node, call, arguments) as sandbox:
+    timeout = _timeout(arguments)
+    with (
+        await ops.awake(node, call, arguments) as sandbox,
+        ops.patience(sandbox, call, timeout) as patience,
+    ):
         async with await ops.join(sandbox, call, ops.target(arguments, "target")) as op:
             if (done := await op.collect(patience)) is None:
                 return None

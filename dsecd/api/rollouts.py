@@ -20,7 +20,7 @@ from dsec.dsecd.rollouts.model_gateway import MAX_BODY_BYTES
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
 from libdsec import wire
-from libdsec.errors import AlreadyExists, InvalidArgument, NotFound
+from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable
 
 _FIELDS = frozenset(
     ("worker", "command", "sandbox", "files", "timeout", "images", "max_sandboxes")
@@ -247,7 +247,12 @@ async def _remove(node: Node, journal: Journal) -> None:
     plan = journal.plan
     _stop_sandboxes(node, plan.id)
     if plan.key:
-        node.trajectories.keys.put(Key("rollout", plan.job, plan.key), Holder(*plan.holder))
+        held = (Key("rollout", plan.job, plan.key), Holder(*plan.holder))
+        try:
+            node.trajectories.keys.put(*held)
+        except Unavailable:  # the disk is full, and this makes room
+            node.rollouts.remove(journal)
+            node.trajectories.keys.put(*held)
     node.rollouts.remove(journal)
 
 

@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
+
+import trio
 
 from dsec.dsecd import checks
 from dsec.dsecd.api import lifecycle
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
-from dsec.dsecd.node import Node
+from dsec.dsecd.node import MAX_FORKS, Node, fork_requests
 from dsec.dsecd.sandbox import Sandbox, Setup
 from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.snapshots.taking import Subject
@@ -20,7 +23,6 @@ from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 from libdsec.results import SandboxInfo, from_wire
 
-MAX_FORKS = 4096
 _MAX_PATTERNS, _MAX_PATTERN_BYTES = 256, 1024
 
 
@@ -32,13 +34,12 @@ async def _subject(node: Node, sandbox: Sandbox, call: Call) -> AsyncIterator[Su
     local = sandbox.setup.local_layers
     with contextlib.ExitStack() as stack:
         stack.enter_context(sandbox)
-        node.layers.local.hold(local)
-        stack.callback(node.layers.local.release, local)
+        stack.enter_context(node.layers.local.held(local))
         mounted = await node.layers.stacks.acquire(images, call.report)
         stack.callback(node.layers.stacks.release, mounted, has_run=False)
         held_still = functools.partial(node.resources.pauser.held_still, sandbox)
         try:
-            yield Subject(sandbox.info.id, images, mounted, local, held_still, node.disk.room)
+            yield Subject(sandbox.info.id, images, mounted, local, held_still, node.disk.kept_free)
         except OSError as error:
             raise Unavailable(f"cannot take the changes: {error}") from None
 
@@ -49,6 +50,8 @@ def patterns(name: str, value: object) -> list[str]:
         parts = checks.text(f"a pattern in {name}", pattern, _MAX_PATTERN_BYTES).split("/")
         if not pattern or ".." in parts or parts.count("**") > 2:
             raise InvalidArgument(f"{name} has {pattern!r}: it is empty, has .., or has ** thrice")
+        if parts[0] == "~":
+            raise InvalidArgument(f"{name} has {pattern!r}; write the home folder out")
     return given
 
 
@@ -69,6 +72,7 @@ async def pack_diff(node: Node, call: Call, arguments: Arguments) -> object:
 class _Inheritance:
     def __init__(self, parent: Sandbox, subject: Subject, local: list[str], call: Call) -> None:
         self._info, self._setup = parent.info, parent.setup
+        self._rollout = call.rollout
         info = parent.info
         self.image, self.layers = info.container_image, info.layers
         self.found_images: Sequence[Image] = subject.images
@@ -92,6 +96,7 @@ class _Inheritance:
             numa_node=numa_node,
             key=parent.key and f"fork-{sandbox_id}",
             parent=parent.id,
+            rollout=self._rollout,
         )
         return info, dataclasses.replace(self._setup, environment=variables)
 
@@ -100,11 +105,9 @@ class _Inheritance:
 async def fork(node: Node, call: Call, arguments: Arguments) -> object:
     count = checks.integer("count", arguments.get("count"), 1, MAX_FORKS)
     deadline = lifecycle.deadline_of(arguments)
-    parent = node.running(arguments.get("id"))
     if checks.flag("processes", arguments.get("processes", False)):
         raise Unsupported("a container's processes cannot be copied; fork it without them")
-    node.admission.check_open()
-    requests = [call.derived_id(b"%d" % number) for number in range(count)]
+    requests = fork_requests(call.request_id, count)
     ids = [*map(node.id_for, requests)]
 
     def stop_all() -> None:
@@ -114,19 +117,20 @@ async def fork(node: Node, call: Call, arguments: Arguments) -> object:
     async def make(request_id: bytes) -> None:
         await lifecycle.make(node, request_id, inheritance, deadline, call.report)
 
-    async with _subject(node, parent, call) as subject:
-        # Named by the request, so that after a restart the rest start from the same state.
-        local = node.snapshots.layers_for_forks(subject, call.request_id.hex())
-        inheritance = _Inheritance(parent, subject, local, call)
-        node.layers.local.hold(local)
-        try:
-            if not node.layers.local.has(local[-1]):
-                await node.snapshots.make_for_forks(subject, local)
-            await for_each(requests, make, count)
-        except BaseException:
-            stop_all()
-            raise
-        finally:
-            node.layers.local.release(local)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(stop_all)  # an earlier daemon may have made some
+        parent = node.running(arguments.get("id"))
+        node.admission.check_open()
+        async with _subject(node, parent, call) as subject:
+            # Named by the request, so that after a restart the rest start from the same state.
+            local = node.snapshots.layers_for_forks(subject, call.request_id.hex())
+            inheritance = _Inheritance(parent, subject, local, call)
+            with node.layers.local.held(local):
+                with trio.move_on_at(deadline or math.inf):
+                    await node.snapshots.make_for_forks(subject, local)
+                if not node.layers.local.has(local[-1]):
+                    raise Unavailable("the timeout passed while the changes were being copied")
+                await for_each(requests, make, count)
+        on_failure.pop_all()
     call.undo = stop_all
     return ids

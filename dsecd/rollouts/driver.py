@@ -14,6 +14,7 @@ from dsec.dsecd.node import Node
 from dsec.dsecd.rollouts import model_gateway, sdk_layer, worker_api
 from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandbox import Sandbox, ended_error
+from libdsec import wire
 from libdsec.errors import DSecError, FileError, SandboxEnded
 
 log = logging.getLogger("dsec.rollouts")
@@ -27,7 +28,7 @@ def _variables(journal: Journal, worker: Sandbox) -> dict[str, str]:
     url = f"http://127.0.0.1:{model_gateway.PORT}/v1"
     own = worker.setup.environment
     return {
-        "DSEC_ADDRESS": worker_api.ADDRESS,
+        "DSEC_ADDRESS": wire.WORKER_ADDRESS,
         "DSEC_ROLLOUT_ID": journal.plan.id,
         "DSEC_SANDBOX_ID": journal.plan.sandbox_id or "",
         "DSEC_RESULT_FILE": _RESULT_FILE,
@@ -49,7 +50,7 @@ async def _keep_time(node: Node, journal: Journal, worker: Sandbox) -> None:
         await trio.sleep(tick_s)
         if worker.info.state == "running" and not journal.waiting():
             worker.touch()
-            journal.spent_s += trio.current_time() - began
+            journal.spend(trio.current_time() - began)
         if timeout and journal.spent_s > timeout:
             journal.note_timeout()
     with OwnCall(os.urandom(16)) as call:
@@ -118,6 +119,8 @@ def _verdict(
         found = node.find(journal.plan.sandbox_id)
         if (info := found.info if isinstance(found, Sandbox) else found).fault == "agent":
             return {"outcome": "crashed", "fault": "agent", "detail": str(ended_error(info))}
+        if info.reason in ("ttl", "paused_ttl"):
+            return {"outcome": "stopped", "fault": "caller", "detail": str(ended_error(info))}
     place = f"{error.path.decode()}: " if isinstance(error, FileError) and error.path else ""
     detail = {"detail": f"{place}{error}"} if error else {}
     return {"outcome": "crashed", "fault": "environment", **detail}
@@ -132,5 +135,7 @@ async def drive(node: Node, journal: Journal) -> None:
         failure = error
         if not isinstance(error, DSecError | FileError):
             log.exception("rollout crashed", extra={"rollout": journal.plan.id})
-    journal.end(ending | _verdict(node, journal, failure, ending.get("exit_code") != 0))
-    node.stop(journal.plan.worker_id)
+    if journal.end(ending | _verdict(node, journal, failure, ending.get("exit_code") != 0)):
+        node.stop(journal.plan.worker_id)
+    elif worker := node.sandboxes.get(journal.plan.worker_id):
+        worker.end("node_disk_full", "platform")  # which is all that the next daemon will know

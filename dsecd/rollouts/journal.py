@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from libdsec.errors import Unavailable, Unsupported
 from libdsec.results import RolloutInfo
 
 FORMAT = 1
-_HEAD, _OPENED, _PIECE, _CALL, _ANSWER, _CLOSED, _TROUBLE, _TIMED_OUT, _ENDED = range(1, 10)
+_HEAD, _OPENED, _PIECE, _CALL, _ANSWER, _CLOSED, _TROUBLE, _TIMED_OUT, _ENDED, _SPENT = range(1, 11)
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Journal:
         """The first fault of the platform's that the worker was told of."""
         self.has_timed_out = self.has_ended = False
         self.changed = ParkingLot()
+        self._alike = defaultdict[bytes, list[int]](list)
         self._ending: int | dict[str, Any] = 0
 
     @classmethod
@@ -98,13 +100,18 @@ class Journal:
             self.connections[fields["connection"]].call = fields["number"]
             self.spent_s = fields["spent_s"]
             if fields["number"] == len(self.calls):
+                self._alike[id].append(len(self.calls))
                 self.calls.append(CallPlaces(at, id))
         elif kind == _ANSWER:
             call = self.calls[fields["number"]]
             call.answer_at, call.answered_by = at, id
         elif kind == _CLOSED:
-            if (number := self.connections.pop(fields[0]).call) is not None:
-                self.calls[number].is_delivered |= fields[1]
+            number = self.connections.pop(fields[0]).call
+            if number is not None and fields[1] and not (call := self.calls[number]).is_delivered:
+                call.is_delivered = True
+                self._alike[call.digest].remove(number)
+        elif kind == _SPENT:
+            self.spent_s = fields
         elif kind == _TROUBLE:
             self.trouble = fields
         elif kind == _TIMED_OUT:
@@ -126,11 +133,7 @@ class Journal:
         """Gives its number. A client that gave up waiting and asks again has made one call."""
         digest = hashlib.blake2b(f"{method} {path} ".encode() + body, digest_size=16).digest()
         awaited = {each.call for each in self.connections.values()}
-        abandoned = (
-            number
-            for number, call in enumerate(self.calls)
-            if call.digest == digest and not call.is_delivered and number not in awaited
-        )
+        abandoned = (number for number in self._alike[digest] if number not in awaited)
         number = next(abandoned, len(self.calls))
         fields = {"connection": connection, "number": number, "spent_s": self.spent_s}
         request = {"asked_at": time.time(), "method": method, "path": path, "body": body}
@@ -148,17 +151,23 @@ class Journal:
             self.trouble = message
             self._add(_TROUBLE, message)
 
+    def spend(self, seconds: float) -> None:
+        before, self.spent_s = self.spent_s, self.spent_s + seconds
+        if self.plan.timeout and before // 10 != self.spent_s // 10:
+            self._add(_SPENT, self.spent_s)
+
     def note_timeout(self) -> None:
         self._add(_TIMED_OUT, True)
 
-    def end(self, ending: dict[str, Any]) -> None:
-        """On a full disk it is only in memory."""
+    def end(self, ending: dict[str, Any]) -> bool:
+        """Says whether that is on record. On a full disk it is only in memory."""
         ending["ended_at"] = time.time()
         try:
             self._add(_ENDED, ending)
         except Unavailable:
             self.has_ended, self._ending = True, ending
             self.changed.unpark_all()
+        return self._ending is not ending
 
     def ending(self) -> dict[str, Any]:
         return self._ending if isinstance(self._ending, dict) else self.file.read(self._ending)

@@ -5,6 +5,7 @@ goes on with each where the last one was.
 """
 
 import contextlib
+import errno
 import http
 import json
 import re
@@ -18,7 +19,7 @@ from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
-from libdsec.errors import NotFound
+from libdsec.errors import FileError, NotFound
 
 PORT = 8411
 MAX_BODY_BYTES = 32 << 20
@@ -82,6 +83,8 @@ class ModelGateway:
                 if listening:
                     listening.started()
                 await ops.connected(op, b"localhost:%d" % PORT)
+                if journal.file.size > journal.quota * 5 // 4:
+                    raise FileError(errno.EDQUOT, None, "it went on calling past log_quota_mb")
                 journal.opened(number)
                 task_status.started()
             is_delivered = False

@@ -10,15 +10,15 @@ from dsec.dsecd import checks, run_args
 from dsec.dsecd.api import OPERATIONS, ops, steps
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.call import ClientCall, Failed
-from dsec.dsecd.connection import Connection
-from dsec.dsecd.node import Node
+from dsec.dsecd.connection import Allowance, Connection
+from dsec.dsecd.node import Node, fork_requests
 from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.relayed_stream import RelayedStream
+from libdsec import wire
 from libdsec.errors import DSecError, InvalidArgument, Unauthorized
 
-ADDRESS = "unix:@dsec"
 _MAX_CONNECTIONS = 256
 _ON_THE_NODE = ("node_info", "list", "create", "give_up")
 
@@ -28,6 +28,7 @@ class WorkerApi:
         self._node, self._journal, self._worker = node, journal, worker
         self._plan = journal.plan
         self._places = trio.Semaphore(_MAX_CONNECTIONS)
+        self._allowance = Allowance(calls=4096, request_bytes=128 << 20, backlog_bytes=8 << 20)
         self._promised: list[str] = []
 
     async def serve(self, task_status: trio.TaskStatus[None]) -> None:
@@ -46,10 +47,10 @@ class WorkerApi:
         async with await self._worker.aether.start(op_id, frame) as op:
             if listening:
                 listening.started()
-            await ops.connected(op, ADDRESS.encode())
+            await ops.connected(op, wire.WORKER_ADDRESS.encode())
             task_status.started()
             async with ops.beside((stream := RelayedStream(op)).keep_writing):
-                await Connection(stream, self._node, self._answer).serve()
+                await Connection(stream, self._node, self._answer, self._allowance).serve()
         self._places.release()
 
     def _check_own(self, prefix: object) -> None:
@@ -89,6 +90,8 @@ class WorkerApi:
         is_on_a_sandbox = operation in OPERATIONS and "id" in OPERATIONS[operation].fields
         if not (is_on_a_sandbox or operation in _ON_THE_NODE) or operation == "pack_diff":
             raise Unauthorized(f"a worker may not call {operation[:64]!r}")
+        if "run" in arguments:
+            raise Unauthorized("a worker's calls are no part of a script")
         if operation not in _ON_THE_NODE or arguments.get("id") is not None:
             self._check_own(arguments.get("id"))
         new = []
@@ -97,7 +100,7 @@ class WorkerApi:
             new = [call.request_id]
         elif operation == "fork":
             count = checks.integer("count", arguments.get("count"), 1, self._plan.max_sandboxes)
-            new = [call.derived_id(b"%d" % number) for number in range(count)]
+            new = fork_requests(call.request_id, count)
         try:
             with self._room_for(new) if new else contextlib.nullcontext():
                 return await steps.serve(node, call, operation, arguments)

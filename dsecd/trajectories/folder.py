@@ -21,7 +21,7 @@ from dsec.dsecd.trajectories.inputs import Inputs
 from dsec.dsecd.trajectories.keys import Keys
 from dsec.dsecd.trajectories.secrets import Secrets
 from dsec.dsecd.trajectories.trajectory import Budget, Trajectory
-from libdsec.errors import Unavailable, Unsupported
+from libdsec.errors import DSecError, Unavailable, Unsupported
 from libdsec.results import SandboxInfo
 
 log = logging.getLogger("dsec.trajectories")
@@ -124,7 +124,7 @@ class Trajectories:
             with contextlib.suppress(OSError):
                 if path.stat().st_mtime < now - self._retention_s:
                     holder = None
-                    with contextlib.suppress(Unavailable):
+                    with contextlib.suppress(DSecError):
                         holder = self.keys.read(path)
                     if not (holder and (self._keyed / holder.id).exists()):
                         path.unlink()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import trio
 
 from dsec.dsecd.trajectories import fingerprints
-from libdsec.errors import AlreadyExists, Unavailable
+from libdsec.errors import AlreadyExists, SandboxLost, Unavailable
 
 FORMAT = 1
 
@@ -20,6 +20,7 @@ class Holder(NamedTuple):
     request: str
     fields: dict[str, str]
     """A digest of each argument that it was made with."""
+    is_made: bool = True
 
     @classmethod
     def of(cls, id: str, request_id: bytes, arguments: dict[str, Any]) -> "Holder":
@@ -67,9 +68,15 @@ class Keys:
             record = json.loads(path.read_text())
         except FileNotFoundError:
             return None
-        except (OSError, ValueError) as error:
+        except ValueError:
+            raise SandboxLost("the record of this key was lost with the node's host") from None
+        except OSError as error:
             raise Unavailable(f"the node cannot read its record of a key: {error}") from None
-        return Holder(*(record[name] for name in Holder._fields))
+        return Holder(*(record[name] for name in Holder._fields if name in record))
+
+    def drop(self, key: Key) -> None:
+        with contextlib.suppress(OSError):
+            self._path(key).unlink()
 
     def put(self, key: Key, holder: Holder) -> None:
         draft = self._path(key).with_suffix(".draft")

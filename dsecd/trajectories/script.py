@@ -84,9 +84,6 @@ class Script:
         while run.passed < len(self.steps) and self.steps[run.passed] in run.claimed:
             run.passed += 1
 
-    def progress(self, run_id: bytes) -> int:
-        return len(self._runs[run_id].claimed)
-
     def match(self, run_id: bytes, fingerprint: bytes) -> tuple[Entry | None, Entry | None]:
         """The step that the run asks for, unless it is new; and one that it has to ask for first.
 

@@ -48,7 +48,7 @@ class Secrets:
         if not self._values:
             return value
         if isinstance(value, dict):
-            return {name: self.hide(each) for name, each in value.items()}
+            return {self.hide(name): self.hide(each) for name, each in value.items()}
         if isinstance(value, list | tuple):
             return [*map(self.hide, value)]
         if not isinstance(value, str | bytes | memoryview):

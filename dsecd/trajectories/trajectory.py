@@ -18,6 +18,7 @@ from libdsec.results import SandboxInfo
 
 _KEPT_WITHOUT_KEY = (1 << 20, 64 << 10, 64 << 10)
 _BARE_BYTES = 512
+_FREE_DATA_BYTES = 32  # a connection's id
 
 
 @dataclass
@@ -108,7 +109,7 @@ class Step:
 
     def _fits(self, record: bytes) -> bool:
         budget = self._trajectory.budget
-        if len(record) > self._room:
+        if len(record) > min(self._room, budget.each - self._trajectory.file.size):
             self.lost = records.QUOTA
         elif len(record) > min(budget.total - budget.used, budget.disk_room()):
             self.lost = records.NODE
@@ -169,7 +170,8 @@ class Step:
     def _write(self, stream: int, start: int, data: bytes) -> None:
         if data:
             fields = (stream, start, start + len(data), self._secrets.hide(data))
-            if not self._fits(record := encode(records.DATA, self._id, fields)):
+            record = encode(records.DATA, self._id, fields)
+            if start + len(data) > _FREE_DATA_BYTES and not self._fits(record):
                 self._cut(stream, self.lost or records.NODE)
             elif not self._trajectory.append(record):
                 self._cut(stream, records.NODE)

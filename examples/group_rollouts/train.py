@@ -5,6 +5,7 @@ It needs a running dsecd with the starter image. Its policy is scripted, and it 
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import json
 import signal
@@ -16,7 +17,16 @@ from agent import attempt
 from policy import ScriptedPolicy
 from tasks import TASKS, Task
 
-from libdsec import Answer, DSecClient, DSecContainerRunArgs, DSecRolloutArgs, ModelCall, Sandbox
+from libdsec import (
+    Answer,
+    DSecClient,
+    DSecContainerRunArgs,
+    DSecRolloutArgs,
+    ModelCall,
+    RolloutLost,
+    Sandbox,
+    SandboxLost,
+)
 
 Outcome = dict[str, Any]
 
@@ -28,7 +38,14 @@ class Trainer:
     args: DSecContainerRunArgs
 
     async def group(self, task: Task, style: str, tries: int) -> list[Outcome]:
-        args = dataclasses.replace(self.args, key=task.name, replay=True)
+        """A fault of the platform's is never scored. The group runs again, under new keys."""
+        for retry in range(3):
+            with contextlib.suppress(SandboxLost, RolloutLost):
+                return await self.group_once(task, style, tries, retry)
+        raise RuntimeError(f"{task.name} was lost three times")
+
+    async def group_once(self, task: Task, style: str, tries: int, retry: int) -> list[Outcome]:
+        args = dataclasses.replace(self.args, key=f"{task.name}#{retry}", replay=True)
         names = [f"{task.name}/{number}" for number in range(tries)]
         async with await self.client.run_container(args) as start:
             await start.write_file("/task/solution.py", task.source)
@@ -37,15 +54,17 @@ class Trainer:
                 work = [self.here(*each, task) for each in zip(forks, names, strict=True)]
             else:
                 snapshot = await start.pack_diff(f"example/{task.name}")
-                work = [self.in_worker(snapshot.digest, name, task) for name in names]
-        return await asyncio.gather(*work)
+                work = [self.in_worker(snapshot.digest, name, retry, task) for name in names]
+        running = [*map(asyncio.ensure_future, work)]
+        await asyncio.gather(*running, return_exceptions=True)
+        return [each.result() for each in running]
 
     async def here(self, sandbox: Sandbox, name: str, task: Task) -> Outcome:
         """After a restart this runs again from its start, and the node answers from its log."""
         async with sandbox:
             return await attempt(sandbox, name, task.check, self.policy.reply)
 
-    async def in_worker(self, image: str, name: str, task: Task) -> Outcome:
+    async def in_worker(self, image: str, name: str, retry: int, task: Task) -> Outcome:
         """The loop runs on the node, and waits there while we are away."""
 
         async def answer(call: ModelCall) -> Answer:
@@ -58,7 +77,7 @@ class Trainer:
             files={"/agent.py": Path(__file__).with_name("agent.py").read_bytes()},
             sandbox=dataclasses.replace(self.args, container_image=image),
             job=self.args.job,
-            key=name,
+            key=f"{name}#{retry}",
             replay=True,
         )
         result = await (await self.client.start_rollout(args)).serve(answer)

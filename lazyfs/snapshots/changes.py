@@ -7,6 +7,7 @@ The tree is hostile. Each name is one step below an open folder, and no link is 
 """
 
 import contextlib
+import errno
 import functools
 import os
 import stat
@@ -16,9 +17,10 @@ from collections.abc import Iterator, Sequence
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Spool, folder_inode
-from dsec.lazyfs.snapshots.residue import Rules
+from dsec.lazyfs.snapshots.residue import PRIVATE, Rules
 
 _REDIRECT = "trusted.overlay.redirect"
+_MAX_LINKS = 40
 
 
 def _is_whiteout(info: os.stat_result) -> bool:
@@ -36,14 +38,54 @@ def _descend(top: Folder, path: str, stack: contextlib.ExitStack) -> Folder:
     return Folder(fd, top.first_id)
 
 
+def resolve(root: Folder, path: str) -> str:
+    """Follows links as a program with that root would. What is missing is taken as it stands."""
+    done: list[str] = []
+    left, links = path.split("/")[::-1], 0
+    while left:
+        if (name := left.pop()) == "..":
+            del done[-1:]
+        elif name not in ("", "."):
+            try:
+                with contextlib.ExitStack() as stack:
+                    parent = _descend(root, "/".join(["", *done]), stack)
+                    target = os.readlink(name, dir_fd=parent.fd)
+            except OSError as error:
+                if error.errno not in (
+                    errno.EINVAL,
+                    errno.ENOENT,
+                    errno.ENOTDIR,
+                    errno.ENAMETOOLONG,
+                ):
+                    raise
+                done.append(name)
+                continue
+            if (links := links + 1) > _MAX_LINKS:
+                return path
+            done = [] if target.startswith("/") else done
+            left += target.split("/")[::-1]
+    return "/".join(["", *done])
+
+
+def add_missing_folders(folder: Inode, other: Inode) -> None:
+    if folder.entries is not None and OPAQUE not in (folder.xattrs or {}):
+        for name, child in (other.entries or {}).items():
+            if folder.entries.setdefault(name, child) is not child:
+                add_missing_folders(folder.entries[name], child)
+
+
 @functools.lru_cache(maxsize=256)
 def _linked_names(layer: str) -> dict[str, list[str]]:
     """By folder, the names of a mounted layer's files that have several."""
     places = defaultdict[int, list[tuple[str, str]]](list)
-    for folder, _, names, fd in os.fwalk(layer):
-        with os.scandir(fd) as entries:
-            for entry in entries if names else ():
-                places[entry.inode()].append((folder.removeprefix(layer), entry.name))
+    left = [""]
+    while left:
+        with os.scandir(layer + (folder := left.pop())) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    left.append(f"{folder}/{entry.name}")
+                else:
+                    places[entry.inode()].append((folder, entry.name))
     linked = defaultdict[str, list[str]](list)
     for folder, name in (place for each in places.values() if len(each) > 1 for place in each):
         linked[folder].append(name)
@@ -91,14 +133,16 @@ class Changes:
             info = _stat(holders[name][0], name)
             why = self._rules.verdict(inner, verdict) if self._rules else None
             if _is_whiteout(info):
-                child, hides = None, is_merged
+                is_spent = len(holders[name]) > 1 and not self._mode_below(inner)
+                child, hides = None, is_merged and not is_spent
             elif stat.S_ISDIR(info.st_mode):
                 child, hides = self._folder(holders[name], inner, why, is_merged)
             elif stat.S_ISSOCK(info.st_mode):
                 self.dropped.append((inner, why or "socket"))
-                child, hides = None, is_merged and self._is_below(inner)
+                child, hides = None, is_merged and bool(self._mode_below(inner))
             else:
-                child, hides = self._file(holders[name][0], inner, info, why), False
+                child = self._file(holders[name][0], inner, info, why)
+                hides = bool(why) and is_merged and self._stays_hidden(holders[name], inner, why)
             if hides:
                 child = Inode(stat.S_IFCHR)
                 inode.xattrs = {**(inode.xattrs or {}), HAS_WHITEOUTS: b""}
@@ -139,7 +183,7 @@ class Changes:
             self._fill(inode, folders, path, why, in_merged and not is_opaque)
         if why and not inode.entries:
             self.dropped[earlier:] = [(path, why)]
-            return None, in_merged and is_opaque and self._is_below(path)
+            return None, in_merged and is_opaque and bool(self._mode_below(path))
         if is_opaque and in_merged:
             inode.xattrs = {**(inode.xattrs or {}), OPAQUE: b"y"}
         return inode, False
@@ -172,14 +216,24 @@ class Changes:
             self._linked[key] = self._take(folder, path, info)
         return self._linked[key]
 
-    def _is_below(self, path: str) -> bool:
+    def _stays_hidden(self, holders: list[Folder], path: str, why: str | None) -> bool:
+        """Whether dropping this file would bring back something deleted, or a secret scrubbed."""
+        mode, name = self._mode_below(path), path.rpartition("/")[2]
+        return bool(mode) and (
+            why in PRIVATE
+            or stat.S_ISDIR(mode)
+            or any(_is_whiteout(_stat(each, name)) for each in holders)
+        )
+
+    def _mode_below(self, path: str) -> int:
+        """0 if no layer has it."""
         parent, _, name = path.rpartition("/")
         for layer in self._below:
             with contextlib.ExitStack() as stack:
                 stack.callback(os.close, fd := os.open(layer, FOLDER))
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    return bool(_stat(_descend(Folder(fd, 0), parent, stack), name))
-        return False
+                    return _stat(_descend(Folder(fd, 0), parent, stack), name).st_mode
+        return 0
 
     def add_other_names(self, root: Inode, index: str) -> None:
         """Names in different layers would be different files, so all of a file's move up.

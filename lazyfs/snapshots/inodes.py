@@ -12,6 +12,7 @@ from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number, whole_blocks
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
 _PIECE_BYTES = 1 << 20
+_ZEROS = bytes(_PIECE_BYTES)
 _ACL_ENTRY = struct.Struct("<HHI")
 _ACL_TAGS_WITH_IDS = (0x02, 0x08)
 
@@ -42,7 +43,12 @@ def _portable(name: bytes, value: bytes, first_id: int) -> bytes:
 
 
 def _xattrs(fd: int, mode: int, first_id: int) -> dict[bytes, bytes]:
-    names = (os.fsencode(name) for name in os.listxattr(fd))
+    try:
+        names = map(os.fsencode, os.listxattr(fd))
+    except OSError as error:
+        if error.errno == errno.E2BIG:
+            raise Refused("it has too many extended attributes") from None
+        raise
     kept = {
         name: _portable(name, os.getxattr(fd, name), first_id)
         for name in names
@@ -64,10 +70,26 @@ def folder_inode(folder: Folder) -> Inode:
     return inode
 
 
+class Room:
+    """Looks at the disk as it goes, since other jobs and the sandboxes write there too."""
+
+    def __init__(self, folder: str, kept_free: float) -> None:
+        self._folder, self._kept_free = folder, kept_free
+        self._until_look = 0
+
+    def use(self, size: int) -> None:
+        self._until_look -= size
+        if self._until_look < 0:
+            self._until_look = _PIECE_BYTES
+            disk = os.statvfs(self._folder)
+            if disk.f_bavail * disk.f_frsize - size < self._kept_free:
+                raise OSError(errno.ENOSPC, "the node's disk has no room for a copy of them")
+
+
 class Spool:
     """Holds each file's content on whole blocks, after a first one that is left free."""
 
-    def __init__(self, file: BinaryIO, max_bytes: int, room: float) -> None:
+    def __init__(self, file: BinaryIO, max_bytes: int, room: Room) -> None:
         self.end = BLOCK
         self._file = file
         self._max_bytes, self._room = max_bytes, room
@@ -111,10 +133,11 @@ class Spool:
                 self._file.seek(start + at)
             if not (data := os.pread(fd, most, at)):
                 raise OSError(errno.EIO, "a file shrank while it was read")
-            self._room -= len(data)
-            if self._room < 0:
-                raise OSError(errno.ENOSPC, "the node's disk has no room for a copy of them")
-            at += self._file.write(data)
+            at += len(data)
+            if _ZEROS.startswith(data):  # a layer does not say where its holes are
+                self._file.seek(start + at)
+            else:
+                self._room.use(self._file.write(data))
         if is_sparse:
             self._file.seek(self.end)
         else:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import trio
@@ -27,6 +27,14 @@ class LocalLayers:
 
     def hold(self, names: Iterable[str]) -> None:
         self._users.update(names)
+
+    @contextlib.contextmanager
+    def held(self, names: Sequence[str]) -> Iterator[None]:
+        self.hold(names)
+        try:
+            yield
+        finally:
+            self.release(names)
 
     async def mount(self, name: str) -> str:
         """Gives the folder of one that is held."""

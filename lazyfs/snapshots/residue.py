@@ -1,7 +1,7 @@
 """Which of a sandbox's changes a snapshot leaves out. `docs/rollouts.md` lists them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 RESIDUE = {
     "temporary": ("/tmp/*", "/var/tmp/*"),
@@ -18,7 +18,14 @@ RESIDUE = {
         *(".kube/config", "/etc/apt/auth.conf", "/etc/apt/auth.conf.d/*"),
     ),
 }
+PRIVATE = ("history", "credentials")
 EXCLUDED = "exclude"
+
+
+def with_real_paths(patterns: Sequence[str], resolve: Callable[[str], str]) -> list[str]:
+    """Adds what each means where its leading folders are links, as /bin often is."""
+    found = (re.fullmatch(r"(/[^*?]*)(/[^/].*)", each.rstrip("/")) for each in patterns)
+    return [*patterns, *(resolve(each[1]) + each[2] for each in found if each)]
 
 
 def _translate(pattern: str) -> str:

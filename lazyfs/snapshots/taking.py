@@ -2,6 +2,7 @@
 
 import logging
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -38,7 +39,8 @@ class Subject:
     local: Sequence[str]
     held_still: Callable[[], AbstractAsyncContextManager[Sequence[object]]]
     """Gives its overlay's view, upper folder, index and first id."""
-    room: Callable[[], float]
+    kept_free: float
+    """The bytes of the node's disk that a copy must leave."""
 
 
 class Snapshots:
@@ -46,6 +48,7 @@ class Snapshots:
         self._layers, self._importer = layers, importer
         self._workers = Workers(nursery)
         self._forks = trio.Semaphore(_FORKS_AT_ONCE)
+        self._turns = weakref.WeakValueDictionary[str, trio.Lock]()
 
     async def _take(
         self, subject: Subject, folder: Path, kept: int, report: Report, **more: object
@@ -57,7 +60,7 @@ class Snapshots:
         job |= {"bytes": self._importer.max_bytes, "files": self._importer.max_files}
         async with self._workers.borrow() as worker:
             async with subject.held_still() as overlay:
-                await worker.start(job | {"overlay": overlay, "room": subject.room()})
+                await worker.start(job | {"overlay": overlay, "kept_free": subject.kept_free})
                 await worker.hear("read")
             summary: dict[str, Any] = await worker.hear("finished", report)
         return summary
@@ -71,8 +74,11 @@ class Snapshots:
 
     async def make_for_forks(self, subject: Subject, names: list[str]) -> None:
         """`names` are from `layers_for_forks`, and held."""
+        if self._layers.local.has(names[-1]):
+            return
         kept = len(subject.stack.folders) + len(names) - 1
-        async with self._forks, self._importer.scratch_folder() as scratch:
+        turn = self._turns.setdefault(subject.id, trio.Lock())  # so that one takes only one place
+        async with turn, self._forks, self._importer.scratch_folder() as scratch:
             await self._take(
                 subject, scratch, kept, lambda progress: None, for_store=False, rules=None
             )
@@ -93,8 +99,10 @@ class Snapshots:
         kept = len(digests) if len(digests) < min(base + _MOST_OVER_BASE, MAX_LAYERS - 1) else base
         folded = subject.stack.folders[kept : len(digests)]
         options = {"for_store": True, "rules": [exclude, keep], "folded": folded}
+        options["mending"] = subject.stack.folders[len(digests) :]
+        below = len(subject.stack.folders)
         async with self._importer.turn(report), self._importer.scratch_folder() as scratch:
-            summary = await self._take(subject, scratch, len(digests), report, **options)
+            summary = await self._take(subject, scratch, below, report, **options)
 
             def read(number: int) -> Index:
                 return Index.decode((scratch / f"{number}.index").read_bytes(), None)

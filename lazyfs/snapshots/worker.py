@@ -6,6 +6,7 @@ start, `read` once the sandbox may run again, progress, and how the job ended.
 
 import contextlib
 import errno
+import functools
 import json
 import os
 import resource
@@ -15,9 +16,9 @@ from typing import Any, BinaryIO
 
 from dsec.lazyfs.building.chunking import write_chunks
 from dsec.lazyfs.building.erofs import BLOCK, Inode, Layout
-from dsec.lazyfs.snapshots.changes import Changes
-from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Spool
-from dsec.lazyfs.snapshots.residue import Rules
+from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, resolve
+from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Room, Spool
+from dsec.lazyfs.snapshots.residue import Rules, with_real_paths
 
 _MEMORY_LIMIT = 8 << 30
 _MOST_KEPT_KIB = 256 << 10
@@ -35,30 +36,35 @@ def _open(path: str, first_id: int, stack: contextlib.ExitStack) -> Folder:
 
 def _read_sandbox(job: dict[str, Any], spool: Spool) -> tuple[Inode, Changes]:
     view, upper, index, first_id = job["overlay"]
-    rules = job["rules"] and Rules(*job["rules"])
     with contextlib.ExitStack() as stack:
-        changes = Changes(spool, _open(view, first_id, stack), job["below"], rules, job["files"])
+        view = _open(view, first_id, stack)
+        real = functools.partial(resolve, view)
+        rules = job["rules"] and Rules(*(with_real_paths(each, real) for each in job["rules"]))
+        changes = Changes(spool, view, job["below"], rules, job["files"])
         merged = [_open(layer, 0, stack) for layer in reversed(job["merged"])]
         root = changes.read([_open(upper, first_id, stack), *merged])
         changes.add_other_names(root, index)
     return root, changes
 
 
-def _read_layers(job: dict[str, Any], spool: Spool) -> Inode:
+def _read_layers(job: dict[str, Any], spool: Spool, folders: list[str]) -> Inode:
+    below = [each for each in job["below"] if each not in folders]
     with contextlib.ExitStack() as stack:
-        layers = [_open(layer, 0, stack) for layer in reversed(job["folded"])]
-        return Changes(spool, None, [], None, job["files"]).read(layers)
+        layers = [_open(layer, 0, stack) for layer in reversed(folders)]
+        return Changes(spool, None, below, None, job["files"]).read(layers)
 
 
-def _cut(roots: list[Inode], spool: BinaryIO, folder: str) -> None:
+def _cut(roots: list[Inode], spool: BinaryIO, folder: str, room: Room) -> None:
     """As an import does, it leaves `chunks`, and for each layer, `N.index`."""
-    next_report = 0.0
+    next_report, written = 0.0, 0
 
     def report() -> None:
-        nonlocal next_report
+        nonlocal next_report, written
+        room.use(chunks.tell() - written)
+        written = chunks.tell()
         if time.monotonic() > next_report:
             next_report = time.monotonic() + 0.2
-            _say(stage="packing", done=chunks.tell())
+            _say(stage="packing", done=written)
 
     with open(f"{folder}/chunks", "xb") as chunks:
         for number, root in enumerate(roots):
@@ -77,13 +83,15 @@ def _summary(changes: Changes) -> dict[str, Any]:
 
 def _do(job: dict[str, Any]) -> dict[str, Any]:
     with open(f"{job['folder']}/spool", "x+b", buffering=1 << 20) as file:
-        spool = Spool(file, job["bytes"], job["room"])
+        room = Room(job["folder"], job["kept_free"])
+        spool = Spool(file, job["bytes"], room)
         root, changes = _read_sandbox(job, spool)
         _say(read=True)
         if job["for_store"]:
-            roots = [_read_layers(job, spool), root] if job["folded"] else [root]
+            add_missing_folders(root, _read_layers(job, spool, job["mending"]))
+            roots = [_read_layers(job, spool, job["folded"]), root] if job["folded"] else [root]
             file.truncate(spool.end)
-            _cut(roots, file, job["folder"])
+            _cut(roots, file, job["folder"], room)
         else:
             metadata = Layout(root, spool.end).metadata(os.urandom(16))
             file.write(metadata)

@@ -242,3 +242,26 @@ def test_runs_that_span_restarts_run_nothing_twice(new_node):
             done.append(True)
     for each in trainers:
         each.result()
+
+
+def test_a_pause_stops_the_clock_of_a_scripts_wait(client, keyed, name):
+    process = keyed().spawn(["sh", "-c", "until [ -e /tmp/go ]; do sleep 0.02; done"])
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(process.wait, 1.5)
+        [info] = client.list(job=name)
+        wait_until(lambda: client.trajectory(info.id)[-1].operation == "wait")
+        client.pause_job(name)
+        time.sleep(2)
+        client.attach(info.id).write_file("/tmp/go", "")
+        assert waiting.result().exit_code == 0
+
+
+def test_a_connections_id_may_end_as_a_secret_begins(keyed):
+    def script():
+        sandbox = keyed(secrets=[f"{digit:x}-secret" for digit in range(16)])
+        sandbox.spawn(["python3", "-um", "http.server", "80"]).stdout.readline()
+        with sandbox.connect(80) as connection:
+            connection.write("HEAD / HTTP/1.0\r\n\r\n")
+            return b"".join(connection)
+
+    assert script() == script()

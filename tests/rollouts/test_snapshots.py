@@ -1,13 +1,15 @@
 import os
 import random
+import signal
 import struct
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from libdsec import DSecContainerRunArgs, InvalidArgument, NoCapacity, SandboxEnded, Unsupported
 from support import images
-from support.nodes import wait_until
+from support.nodes import BIN, node_cgroups, text_or_nothing, wait_until
 from support.trees import shell, tree_of
 
 CAPABILITY = struct.pack("<5I", 0x02000001, 1 << 10, 0, 0, 0)
@@ -221,3 +223,33 @@ def test_forks_can_be_copied_after_a_restart(new_node, name):
         node.client.run_container(DSecContainerRunArgs(packing.result().name)),
     ):
         assert shell(each, "cat /srv/*") == "1\n2\n"
+
+
+def test_what_was_scrubbed_or_deleted_stays_away_and_patterns_follow_links(sandbox, create, name):
+    shell(sandbox, "echo secret > /root/.netrc; mkdir /srv/d; touch /srv/d/x /srv/gone")
+    parent = create(sandbox.pack_diff(f"{name}:1", keep=["*"]).name)
+    shell(parent, "rm /srv/gone")
+    with parent.fork(1)[0] as fork:
+        shell(fork, ": > /root/.netrc; rm -r /srv/d; touch /srv/d /srv/gone /bin/solver")
+        fork.pack_diff(name, exclude=["/srv/*", "/bin/solver"])
+    shell(create(name), "for p in /root/.netrc /srv/{d,gone} /bin/solver; do test ! -e $p; done")
+
+
+def test_a_restart_in_the_middle_of_a_copy_leaves_the_sandbox_running(new_node):
+    node = new_node()
+    sandbox = node.client.run_container(DSecContainerRunArgs("debian"))
+    shell(sandbox, "truncate -s 1 /srv/{1..20000}; sleep 600 &")
+    [freeze] = [
+        f"{each}/cgroup.freeze"
+        for each in node_cgroups(node.id)
+        if each.endswith(sandbox.id) and os.path.exists(f"{each}/cgroup.freeze")
+    ]
+    command = [BIN / "dsecctl", f"--address={node.address}", "fork", sandbox.id]
+    with subprocess.Popen(command) as trainer:
+        wait_until(lambda: text_or_nothing(freeze) == "1\n")
+        node.stop(signal.SIGKILL)
+        trainer.kill()
+    node.start()
+    sandbox = node.client.attach(sandbox.id)
+    assert sandbox.info().state == "running"
+    assert sandbox.run_shell("sleep 9", timeout=0.1).outcome == "timed_out"

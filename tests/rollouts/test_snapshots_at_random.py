@@ -38,17 +38,34 @@ def base(node, scratch):
     return node.client.build_layer(file, "random-base").digest
 
 
+@pytest.fixture(scope="module")
+def deep(node, base):
+    """Two more packs or forks of it have their layers merged."""
+    client = node.client
+    sandbox = client.run_container(DSecContainerRunArgs("debian", layers=[base], job="deep"))
+    for number in range(19):
+        sandbox.write_file(f"/w/{'ab'[number % 2]}/{number}", "x")
+        if number < 13:
+            digest = sandbox.pack_diff(f"deep:{number}").digest
+            sandbox = client.run_container(DSecContainerRunArgs(digest, job="deep"))
+        else:
+            [sandbox] = sandbox.fork(1)
+    yield sandbox
+    client.stop_job("deep")
+
+
 @pytest.mark.timeout(1200)
-def test_the_tree_survives_any_chain_of_packs_and_forks(node, base, request):
+def test_the_tree_survives_any_chain_of_packs_and_forks(node, base, deep, request):
     client = node.client
 
     @settings(
         max_examples=600 if request.config.getoption("thorough") else 30,
         suppress_health_check=[HealthCheck.too_slow],
     )
-    @given(ROUNDS)
-    def check(rounds):
-        sandbox = client.run_container(DSecContainerRunArgs("debian", layers=[base], job="random"))
+    @given(ROUNDS, st.booleans())
+    def check(rounds, is_deep):
+        fresh = DSecContainerRunArgs("debian", layers=[base])
+        made = [sandbox := deep.fork(1)[0] if is_deep else client.run_container(fresh)]
         try:
             for changes, how, goes_on_in_copy in rounds:
                 sandbox.run_shell("\n".join(changes), cwd="/w", timeout=60)
@@ -56,11 +73,13 @@ def test_the_tree_survives_any_chain_of_packs_and_forks(node, base, request):
                     [copy] = sandbox.fork(1)
                 else:
                     digest = sandbox.pack_diff(f"random:{sandbox.id}-{next(serial)}").digest
-                    copy = client.run_container(DSecContainerRunArgs(digest, job="random"))
+                    copy = client.run_container(DSecContainerRunArgs(digest))
+                made.append(copy)
                 assert tree_of(copy, "/w") == tree_of(sandbox, "/w")
                 sandbox = copy if goes_on_in_copy else sandbox
         finally:
-            client.stop_job("random")
+            for each in made:
+                each.stop()
 
     serial = itertools.count()
     check()

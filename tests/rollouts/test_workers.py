@@ -282,3 +282,25 @@ def test_dsecctl_rollout(start, dsecctl, name):
     ]
     assert dsecctl("rollout", "rm", rollout.id[:8]).stdout == f"{rollout.id}\n"
     assert dsecctl("rollout", "ls", "-q", "--job", name).stdout == ""
+
+
+def test_the_trainers_forks_are_its_own_and_a_bad_attachment_is_refused(client, start):
+    rollout = start("ask(''); give(len(client.list()))")
+    call = rollout.next_call()
+    with pytest.raises(InvalidArgument, match="unhashable"):
+        rollout.answer(call, Answer("", {(0, 1): 2}))
+    with client.attach(rollout.sandbox_id).fork(1)[0] as fork:
+        rollout.answer(call, "")
+        assert rollout.collect().value == 2
+        assert fork.info().state == "running"
+
+
+def test_a_worker_that_opens_its_client_while_no_daemon_runs_waits(new_node):
+    node = new_node()
+    late = "import time; time.sleep(1)\n" + PRELUDE + "give(1)"
+    rollout = node.client.start_rollout(args_for("", files={"/loop.py": late}))
+    wait_until(node.client.attach(rollout.info().worker_id).processes)
+    node.stop(signal.SIGKILL)
+    time.sleep(2.5)
+    node.start()
+    assert node.client.attach_rollout(rollout.id).wait(30).value == 1

@@ -14,7 +14,7 @@
 #include "worker.h"
 
 uint64_t filter_key;
-static bool is_ready;
+static bool is_ready, is_paused;
 
 static bool set_up(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
 {
@@ -37,23 +37,31 @@ static bool set_up(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     return true;
 }
 
+static void set_still(bool still)
+{
+    if (still != loop_is_paused()) {
+        loop_set_paused(still);
+        cgroup_follow_pause();
+    }
+}
+
 void request_greet(void)
 {
     frame_begin(FRAME_HELLO, (const uint8_t[AETHER_ID_SIZE]){0});
     put_u32(AETHER_VERSION);
     put_u32(is_ready);
     put_u64(resume_idle_ms());
-    put_u32(loop_is_paused());
+    put_u32(is_paused);
+    set_still(is_paused); /* a hold ends with the daemon that asked for it */
     resume_connected();
 }
 
 static bool set_paused(struct fields *fields)
 {
-    bool paused = take_u32(fields);
+    bool paused = take_u32(fields), held = fields->left && take_u32(fields);
     if (fields->bad)
         return false;
-    loop_set_paused(paused);
-    cgroup_follow_pause();
+    set_still((is_paused = paused) || held);
     return true;
 }
 

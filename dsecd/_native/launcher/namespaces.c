@@ -90,6 +90,41 @@ static int step_userns(const union argument *a)
     return status;
 }
 
+static pid_t network_maker;
+
+/* It shares our memory, and so errno, which at worst misnames a failure. */
+__attribute__((no_sanitize_address)) static int make_network(void *argument)
+{
+    const union argument *a = argument;
+    long fd = keyed_call(SYS_unshare, CLONE_NEWNET);
+    if (fd == 0)
+        fd = syscall(SYS_openat, a[1].fd, "self/ns/net", O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || syscall(SYS_dup3, fd, a[0].fd, O_CLOEXEC) < 0)
+        return errno ?: EIO;
+    syscall(SYS_close, fd);
+    return 0;
+}
+
+/* begin-network SLOT PROC: a child makes a network namespace, the slowest, beside the next steps. */
+static int step_begin_network(const union argument *a)
+{
+    static _Alignas(16) char stack[16 << 10];
+    void *argument = (void *)(uintptr_t)a;
+    network_maker = clone(make_network, stack + sizeof stack, CLONE_VM | CLONE_FILES | SIGCHLD, argument);
+    TRY(network_maker);
+    return 0;
+}
+
+/* enter-network SLOT */
+static int step_enter_network(const union argument *a)
+{
+    int status;
+    TRY(waitpid(network_maker, &status, 0));
+    PASS(WIFEXITED(status) ? -WEXITSTATUS(status) : -EINTR);
+    TRY(keyed_call(SYS_setns, a[0].fd, CLONE_NEWNET));
+    return 0;
+}
+
 /* hostname NAME */
 static int step_hostname(const union argument *a)
 {
@@ -113,6 +148,8 @@ const struct step_type namespace_steps[] = {
     {"unshare", "n", step_unshare},
     {"setns", "s", step_setns},
     {"userns", "ssnn", step_userns},
+    {"begin-network", "ss", step_begin_network},
+    {"enter-network", "s", step_enter_network},
     {"hostname", "t", step_hostname},
     {"loopback", "", step_loopback},
     {0},
