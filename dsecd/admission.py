@@ -16,20 +16,25 @@ _ALLOWANCE_BYTES = 16 << 20
 """What a create is taken to need, until `_SETTLING_S` after it, when a reading shows that."""
 _SETTLING_S = 1
 _RETRY_S = 0.05
+GRADERS = object()
+"""Their queue, in place of a job's."""
 
 
 class Admission:
-    """Creates that wait are served in order within a job, and the jobs take turns."""
+    """Waiting creates are served in order within a job. Jobs take turns, after any graders."""
 
-    def __init__(self, capacity: int, memory: NodeMemory, drain_marker: Path) -> None:
+    def __init__(
+        self, capacity: int, grader_places: int, memory: NodeMemory, drain_marker: Path
+    ) -> None:
         self.draining = drain_marker.exists()
         self.closing = False
         self.waiting = 0
         self._drain_marker = drain_marker
         self._capacity, self._memory = capacity, memory
+        self._grader_places = grader_places
         self._taken = self._starting = 0
         self._settle_at: deque[float] = deque()
-        self._queues: OrderedDict[str | None, OrderedDict[trio.Event, None]] = OrderedDict()
+        self._queues: OrderedDict[object, OrderedDict[trio.Event, None]] = OrderedDict()
         self._has_waiters = trio.Event()
         # A burst waits here, so that commands are not stuck behind it in the kernel.
         self._most_launches = 4 * len(os.sched_getaffinity(0))
@@ -63,16 +68,27 @@ class Admission:
             and self._memory.room() >= self._promised_bytes() + _ALLOWANCE_BYTES
         )
 
+    def _can_admit_a_grader(self) -> bool:
+        """Agents wait for graders, so these have places of their own, and half the reserve."""
+        memory = self._memory
+        return (
+            self._taken < self._capacity + self._grader_places
+            and self._starting < 3 * self._most_launches
+            and memory.read().available - memory.reserve / 2 >= self._promised_bytes()
+        )
+
     def _admit_those_that_fit(self) -> None:
-        while self._queues and self._can_admit():
-            job, queue = next(iter(self._queues.items()))
+        while self._queues:
+            job = GRADERS if GRADERS in self._queues else next(iter(self._queues))
+            if not (self._can_admit_a_grader() if job is GRADERS else self._can_admit()):
+                break
             self._queues.move_to_end(job)
-            self._leave_queue(job, admitted := next(iter(queue)))
+            self._leave_queue(job, admitted := next(iter(self._queues[job])))
             self._taken += 1
             self._starting += 1
             admitted.set()
 
-    def _leave_queue(self, job: str | None, waiter: trio.Event) -> None:
+    def _leave_queue(self, job: object, waiter: trio.Event) -> None:
         self.waiting -= 1
         del self._queues[job][waiter]
         if not self._queues[job]:
@@ -85,7 +101,7 @@ class Admission:
             return "other creates were ahead"
         return f"it is short of memory, with {self._memory.read().available >> 20} MiB available"
 
-    async def take_place(self, job: str | None, deadline: float) -> None:
+    async def take_place(self, job: object, deadline: float) -> None:
         """Follow it with `note_started`, and in the end with `free_place`."""
         self._queues.setdefault(job, OrderedDict())[admitted := trio.Event()] = None
         self.waiting += 1

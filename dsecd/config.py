@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dsec.dsecd import checks
+from dsec.dsecd.network import service_settings
 from dsec.isolation import id_ranges
 from dsec.lazyfs.store.urls import canonical_url, folder_of
 from libdsec import wire
@@ -36,6 +37,7 @@ class Config:
     group: int | None = None
     log_level: str = "info"
     max_sandboxes: int = 8000
+    grader_places: int = 32
     max_connections: int = 4096
     stop_sandboxes_on_exit: bool = False
     disk_reserve_mb: int | None = None
@@ -60,6 +62,7 @@ class Config:
     import_concurrency: int = 3
     max_image_mb: int = 64 << 10
     max_image_files: int = 5_000_000
+    services: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def has_own_store(self) -> bool:
@@ -122,6 +125,7 @@ _KEYS: dict[str, Callable[[str, Any], object]] = {
         key, value, ("debug", "info", "warning", "error")
     ),
     "max_sandboxes": lambda key, value: checks.integer(key, value, 1, id_ranges.RANGES),
+    "grader_places": lambda key, value: checks.integer(key, value, 0, 256),
     "max_connections": lambda key, value: checks.integer(key, value, 1, 1 << 20),
     "stop_sandboxes_on_exit": checks.flag,
     "disk_reserve_mb": lambda key, value: checks.integer(key, value, 1, 1 << 30),
@@ -146,6 +150,7 @@ _KEYS: dict[str, Callable[[str, Any], object]] = {
     "import_concurrency": lambda key, value: checks.integer(key, value, 1, 64),
     "max_image_mb": lambda key, value: checks.integer(key, value, 1, 1 << 24),
     "max_image_files": lambda key, value: checks.integer(key, value, 1, 1 << 30),
+    "services": service_settings.checked,
 }
 
 

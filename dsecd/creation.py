@@ -8,12 +8,14 @@ from typing import Any, Protocol
 import trio
 
 from dsec.cpusched.placement import Place
-from dsec.dsecd.admission import Admission
+from dsec.dsecd import guards
+from dsec.dsecd.admission import GRADERS, Admission
 from dsec.dsecd.disk_watch import DiskWatch
 from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
 from dsec.dsecd.sandbox import Sandbox, Setup, ended_error
-from dsec.isolation.backend import Backend, Limits, Spec
+from dsec.isolation.backend import Backend, Guards, Limits, Spec
+from dsec.isolation.network.rules import Rules
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.names import is_digest
@@ -32,6 +34,10 @@ class Recipe(Protocol):
     found_images: Sequence[Image]
     """What those stand for, if that is settled."""
     local_layers: Sequence[str]
+    local_at: int | None
+    """How many of the layers lie below the local ones, if not all. Only a grader has that."""
+    rules: Rules
+    group: str | None
     job: str | None
     cores: float | None
     ksm: bool
@@ -43,7 +49,7 @@ class Recipe(Protocol):
     ) -> tuple[SandboxInfo, Setup]: ...
 
 
-def _spec(info: SandboxInfo, layers: list[str]) -> Spec:
+def _spec(info: SandboxInfo, layers: list[str], guarded: Guards) -> Spec:
     memory, shm = info.memory_limit_mb << 20, info.shm_size_mb << 20
     disk = info.disk_limit_mb and info.disk_limit_mb << 20
     limits = Limits(memory, info.cpu_cores_limit, info.pids_limit, shm, disk)
@@ -57,6 +63,7 @@ def _spec(info: SandboxInfo, layers: list[str]) -> Spec:
         info.workdir,
         info.ksm,
         info.ksm_fixed_layout,
+        guarded,
     )
 
 
@@ -85,7 +92,9 @@ class Creator:
         images, stack = await self._prepare_root(args, deadline, report)
         self.layers.local.hold(args.local_layers)
         try:
-            await self.admission.take_place(args.job, deadline)
+            await self.admission.take_place(
+                args.job if args.local_at is None else GRADERS, deadline
+            )
             place = self.resources.placer.choose(args.cores)
             try:
                 return await self._launch(sandbox_id, args, images, stack, place, deadline)
@@ -146,6 +155,9 @@ class Creator:
             self.admission.check_open()
             local = [await self.layers.local.mount(name) for name in args.local_layers]
             info, setup = args.settle(sandbox_id, images, place.numa_node)
+            at = len(stack.folders) if args.local_at is None else args.local_at
+            folders = [*stack.folders[:at], *local, *stack.folders[at:]]
+            guarded = await guards.find(folders, info.protected_paths, info.hidden_paths)
             setup = dataclasses.replace(
                 setup,
                 free_at_start=await self.disk.admit((info.disk_limit_mb or 0) << 20),
@@ -155,11 +167,12 @@ class Creator:
                 layer_server=stack.server.id if stack.server else None,
                 images=[*map(vars, images)],
                 local_layers=args.local_layers,
+                slot=None,
             )
             self._record(info, setup)
             try:
                 instance = await self.backend.create(
-                    _spec(info, stack.folders + local),
+                    _spec(info, folders, guarded),
                     lambda new: self.resources.settle(new, place, info.qos, info.ksm),
                 )
             except BaseException as error:

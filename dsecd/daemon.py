@@ -20,6 +20,9 @@ from dsec.dsecd.config import Config
 from dsec.dsecd.disk_watch import DiskWatch, reserve_of
 from dsec.dsecd.listener import Clients, listen
 from dsec.dsecd.metrics import Metrics, ServedMetrics
+from dsec.dsecd.network.gateway_link import GatewayStarter
+from dsec.dsecd.network.network import Network
+from dsec.dsecd.network.service_settings import ServiceSettings
 from dsec.dsecd.node import Node
 from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
@@ -27,9 +30,9 @@ from dsec.dsecd.rollouts import driver
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.state import StateFolder
 from dsec.dsecd.trajectories.folder import Trajectories
+from dsec.isolation import id_ranges
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container import ContainerBackend
-from dsec.isolation.id_ranges import IdRanges
 from dsec.lazyfs import node_layers
 from dsec.lazyfs.cache import CacheLimits
 from dsec.lazyfs.importer import Importer
@@ -83,7 +86,7 @@ async def _assemble(
     cgroups = functools.partial(
         CgroupTree, state.node_id, state.cgroups, config.parent_cgroup, state.make_room
     )
-    ids = IdRanges(config.first_id)
+    ids = id_ranges.IdRanges(config.first_id)
     backend = ContainerBackend(state.containers, cgroups, ids, state.discard, nursery, tied=tied)
     stack.callback(backend.close)
     resources = Resources(config, backend.cgroups, nursery, stack)
@@ -114,6 +117,10 @@ async def _assemble(
     )
     disk = DiskWatch(state.path, config.disk_reserve_mb, layers.cache)
     trajectories = Trajectories(state.trajectories, config, disk.room)
+    user = config.first_id + id_ranges.RANGES  # the one after the last creator's
+    gateways = GatewayStarter(
+        state.network, state.layers, user, backend.cgroups.take_helper, is_tied=tied
+    )
     node = Node(
         node_id=state.node_id,
         backend=backend,
@@ -121,11 +128,12 @@ async def _assemble(
         records=records,
         layers=layers,
         importer=importer,
-        admission=Admission(most_sandboxes, resources.memory, state.draining),
+        admission=Admission(most_sandboxes, config.grader_places, resources.memory, state.draining),
         resources=resources,
         disk=disk,
         trajectories=trajectories,
         rollouts=Rollouts(state.rollouts, config.log_quota_mb << 20),
+        network=Network(gateways, ServiceSettings(config.services), records, nursery),
         metrics=ServedMetrics(*config.metrics_address) if config.metrics_address else Metrics(),
         nursery=nursery,
     )
@@ -155,6 +163,7 @@ def _publish_gauges(node: Node, clients: Clients) -> None:
             "dsec_memory_merged_bytes": ("Saved by KSM", lambda: node.load().merged_bytes),
             "dsec_memory_reclaimed_bytes": ("Since the daemon's start", lambda: memory.reclaimed),
             "dsec_trajectory_bytes": ("What the logs take", lambda: node.trajectories.budget.used),
+            "dsec_sandboxes_linked": ("Those with a network", lambda: len(node.network.linked)),
             "dsec_rollouts": ("Running, or not yet collected", lambda: len(node.rollouts.by_id)),
             "dsec_layers_mounted": ("Lazily or whole", lambda: len(node.layers.mounts.by_digest)),
             "dsec_layer_cache_bytes": ("What the cache takes", node.layers.cache.used_bytes),
@@ -212,6 +221,7 @@ async def serve(
                 _leave(config, node)
             node.admission.closing = True
             await node.end_all()
+            await node.network.close()
             await node.layers.close()
             nursery.cancel_scope.cancel()
     log.info("stopped")

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 import trio
 
@@ -12,7 +12,9 @@ from dsec.dsecd.admission import Admission
 from dsec.dsecd.call import derived_id
 from dsec.dsecd.creation import Creator, Recipe
 from dsec.dsecd.disk_watch import DiskWatch
+from dsec.dsecd.events import Events, Traces
 from dsec.dsecd.metrics import Metrics
+from dsec.dsecd.network.network import Network
 from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
 from dsec.dsecd.rollouts.registry import Rollouts
@@ -63,6 +65,7 @@ class Node:
         metrics: Metrics,
         trajectories: Trajectories,
         rollouts: Rollouts,
+        network: Network,
         nursery: trio.Nursery,
     ) -> None:
         self.id = node_id
@@ -72,6 +75,7 @@ class Node:
         self.admission, self.disk, self.metrics = admission, disk, metrics
         self.resources = resources
         self.trajectories, self.rollouts = trajectories, rollouts
+        self.network, self.events = network, Events(layers, resources.memory, network)
         self.snapshots = Snapshots(layers, importer, nursery)
         self._creator = Creator(
             backend, records, layers, importer, admission, resources, disk, self._note_end
@@ -111,7 +115,10 @@ class Node:
                 reason = "node_restarted" if host_restarted else "aether_died"
                 self._note_end(info := as_ended(info, reason, "platform", detail))
                 if trajectory := self.trajectories.find(info.id):
+                    for row in self.network.take_events(info.id):
+                        trajectory.add_event(row, Secrets.of(setup.secrets))
                     trajectory.close(info, Secrets.of(setup.secrets))
+        await self.network.adopt([*self.sandboxes.values()])
         self.layers.run()
         self.resources.run(self.sandboxes)
         self.nursery.start_soon(self.admission.run)
@@ -163,7 +170,11 @@ class Node:
     def _note_end(self, info: SandboxInfo) -> None:
         self._records.end(info)
         self.metrics.ended(info)
-        level = logging.WARNING if info.reason in ("aether_died", "layers_lost") else logging.DEBUG
+        level = (
+            logging.WARNING
+            if info.reason in ("aether_died", "layers_lost", "network_lost")
+            else logging.DEBUG
+        )
         extra = {"sandbox": info.id, "reason": info.reason, "cause": info.detail}
         log.log(level, "sandbox ended", extra=extra)
 
@@ -180,19 +191,30 @@ class Node:
         self.layers.local.release(sandbox.setup.local_layers)
         self.layers.stacks.release(sandbox.stack, has_run=sandbox.info.fault != "platform")
         self.resources.placer.count(Place(sandbox.info.numa_node, sandbox.setup.cpus), -1)
+        self.events.unfinished[sandbox_id] = trio.Event()
         sandbox.gone.set()
-        await self.clean_with(sandbox.instance.remove)
+        traces: Traces = ((), ())
+
+        def remove() -> None:
+            nonlocal traces
+            traces = self.events.traces(sandbox)
+            sandbox.instance.remove()
+
+        await self.clean_with(remove, lambda: self.events.finish(sandbox, traces))
         self.admission.free_place()
 
-    async def clean_with(self, remove: Callable[[], None]) -> None:
+    async def clean_with(
+        self, remove: Callable[[], None], then: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         self.cleaning += 1
         try:
             await trio.sleep(_CLEANING_DELAY_S)
             await trio.to_thread.run_sync(remove, limiter=self._cleaners)
         except OSError as error:
             log.error("cannot remove a sandbox", extra={"cause": str(error)})
-        finally:
-            self.cleaning -= 1
+        if then:
+            await then()
+        self.cleaning -= 1
 
     def give_up(self, request_id: bytes, sandbox_id: str | None) -> None:
         """Ends what a request began under an earlier daemon. Without a sandbox, it was a create."""
@@ -201,7 +223,8 @@ class Node:
         elif sandbox := self.sandboxes.get(sandbox_id):
             sandbox.aether.forget(request_id)
             sandbox.aether.release(request_id, False, now=True)
-        if sandbox_id and any(each.info.parent == sandbox_id for each in self.sandboxes.values()):
+        made_from = ((each.info.parent, each.info.graded) for each in self.sandboxes.values())
+        if sandbox_id and any(sandbox_id in each for each in made_from):
             for each in fork_requests(request_id, MAX_FORKS):
                 self.stop(self.id_for(each))
 

@@ -22,6 +22,10 @@ _HOLD_PATIENCE_S = 120
 _NO_SWAP = "the node has no free swap, so only cached files were freed; see swap_mb"
 
 
+def _with_groups(sandboxes: list[Sandbox]) -> list[Sandbox]:
+    return [*{member: None for each in sandboxes for member in each.members}]
+
+
 class Pauser:
     def __init__(self, memory: NodeMemory, nursery: trio.Nursery, *, prefetches: bool) -> None:
         self._memory = memory
@@ -60,7 +64,7 @@ class Pauser:
     async def pause(self, sandboxes: list[Sandbox]) -> Paused:
         """All are frozen first. If it is cancelled, some stay in memory."""
         left = []
-        for each in sorted(sandboxes, key=self._waking.__contains__):
+        for each in sorted(_with_groups(sandboxes), key=self._waking.__contains__):
             while each in self._waking:
                 await self._waking[each].wait()
             if each.info.state != "ended" and not each.is_starting:
@@ -72,12 +76,13 @@ class Pauser:
         return Paused(len(left), freed, resident, swapped, None if has_swap else _NO_SWAP)
 
     def pause_soon(self, sandbox: Sandbox) -> None:
-        sandbox.set_paused(True)
-        self._nursery.start_soon(self._push_out_in_turn, sandbox)
+        for each in sandbox.members:
+            each.set_paused(True)
+            self._nursery.start_soon(self._push_out_in_turn, each)
 
     async def resume(self, sandboxes: list[Sandbox]) -> int:
         """It goes on if it is cancelled. Gives how many were paused."""
-        paused = [each for each in sandboxes if each.info.state == "paused"]
+        paused = [each for each in _with_groups(sandboxes) if each.info.state == "paused"]
         for each in paused:
             if each not in self._waking:
                 self._waking[each] = trio.Event()

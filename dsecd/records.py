@@ -112,6 +112,11 @@ class Records:
                 "DELETE FROM sandboxes WHERE rowid < ? AND ended_at IS NOT NULL", row - ENDED_KEPT
             )
 
+    def update(self, info: SandboxInfo, setup: Setup) -> None:
+        fields = (json.dumps(vars(info) | {"state": "running"}), json.dumps(vars(setup)), info.id)
+        if not self._change("UPDATE sandboxes SET info = ?, setup = ? WHERE id = ?", *fields):
+            raise Unavailable("the node cannot write its records")
+
     def forget(self, sandbox_id: str) -> None:
         self._unwritten.pop(sandbox_id, None)
         self._change("DELETE FROM sandboxes WHERE id = ?", sandbox_id)

@@ -7,15 +7,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from dsec.dsecd import checks
+from dsec.dsecd import checks, guards
 from dsec.dsecd.sandbox import Setup
 from dsec.dsecd.trajectories import secrets
 from dsec.isolation.cgroups import CLASSES
+from dsec.isolation.network.rules import NAME, Rules
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.stacks import MAX_LAYERS
 from dsec.lazyfs.store.catalog import Image
 from libdsec.args import DSecContainerRunArgs
-from libdsec.errors import InvalidArgument, Unsupported
+from libdsec.errors import InvalidArgument
 from libdsec.results import SandboxInfo
 
 MAX_WORD_BYTES = (128 << 10) - 1
@@ -28,7 +29,6 @@ _HOSTNAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(DSecContainerRunArgs)}
 _KNOWN = frozenset(_DEFAULTS)
-_NOT_HONOURED = ("group", "aliases", "protected_paths", "hidden_paths")
 
 
 def environment(name: str, value: object) -> dict[str, str]:
@@ -73,15 +73,14 @@ def labels(value: object) -> dict[str, str]:
     return checks.text_map("labels", value, 64, 1024)
 
 
-def _refuse_what_is_not_honoured(args: dict[str, Any]) -> None:
-    asked = [name for name in _NOT_HONOURED if args[name]]
-    rules = args["network_rules"] or {}
-    if not isinstance(rules, dict):
-        raise InvalidArgument("network_rules must map names to True or False")
-    if any(rule is not False for rule in rules.values()):  # all is denied as it is
-        asked.append("network_rules that allow anything")
-    if asked:
-        raise Unsupported(f"this release cannot honour {', '.join(asked)}")
+def _group(given: object, aliases: object) -> tuple[str | None, list[str]]:
+    names = [checks.text("an alias", each).lower() for each in checks.items("aliases", aliases, 32)]
+    for name in names:
+        if not NAME.fullmatch(name):
+            raise InvalidArgument(f"aliases has {name[:300]!r}, which is not a host's name")
+    if given == "" or (given is None and names):
+        raise InvalidArgument("group must be a name" if given == "" else "aliases need a group")
+    return None if given is None else checks.text("group", given, 256), names
 
 
 def key(value: object) -> str | None:
@@ -103,6 +102,7 @@ def set_fields(given: object) -> dict[str, Any]:
 class RunArgs:
     found_images: Sequence[Image] = ()
     local_layers: Sequence[str] = ()
+    local_at: int | None = None
 
     def __init__(self, given: object, rollout: str | None = None) -> None:
         if not isinstance(given, dict):
@@ -111,7 +111,8 @@ class RunArgs:
         args = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
         self.image = canonical_name(checks.text("container_image", given.get("container_image")))
         self.layers = layer_names(args["layers"])
-        _refuse_what_is_not_honoured(args)
+        self.rules = Rules({} if args["network_rules"] is None else args["network_rules"])
+        self.group, aliases = _group(args["group"], args["aliases"] or [])
 
         memory = checks.integer("memory_limit_mb", args["memory_limit_mb"], MIN_MEMORY_MB, _MAX_MB)
         cores, shm, job = args["cpu_cores_limit"], args["shm_size_mb"], args["job"]
@@ -146,6 +147,11 @@ class RunArgs:
             "labels": labels(args["labels"] or {}),
             "key": self.key,
             "rollout": rollout,
+            "network_rules": self.rules.given,
+            "group": self.group,
+            "aliases": aliases,
+            "protected_paths": guards.checked("protected_paths", args["protected_paths"] or []),
+            "hidden_paths": guards.checked("hidden_paths", args["hidden_paths"] or []),
         }
         self.job: str | None = self._settings["job"]
         self.cores: float | None = self._settings["cpu_cores_limit"]

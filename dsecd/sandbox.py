@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import trio
 
+from dsec.dsecd.tally import Row, Tally
 from dsec.dsecd.trajectories.secrets import Secrets
 from dsec.dsecd.trajectories.trajectory import Trajectory
 from dsec.isolation.aether import Aether
@@ -17,6 +18,7 @@ from dsec.lazyfs.stacks import Stack
 from libdsec.errors import SandboxEnded, SandboxLost
 from libdsec.results import Fault, SandboxInfo, State
 
+_NONE: Mapping[str, str] = {}
 _REASONS = {
     "stopped": "it was stopped",
     "ttl": "it was idle for longer than ttl_running_stop",
@@ -28,6 +30,7 @@ _REASONS = {
     "unhealthy": "it never became ready",
     "aether_died": "its aether died",
     "layers_lost": "the process that served its layers died",
+    "network_lost": "the node could not keep its network",
 }
 
 
@@ -63,6 +66,10 @@ class Setup:
     local_layers: Sequence[str] = ()
     """What a fork has over those, lowest first."""
     secrets: Sequence[str] = ()
+    slot: int | None = None
+    """Its place in the router, once it has a link."""
+    rule_class: int = 0
+    service_hosts: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def as_ended(info: SandboxInfo, reason: str, fault: Fault, detail: str | None) -> SandboxInfo:
@@ -81,8 +88,10 @@ class Sandbox:
     __slots__ = (
         "_alarm",
         "_calls",
+        "_group",
         "_idle_since",
         "_on_end",
+        "_tally",
         "clocks",
         "connected_at",
         "gone",
@@ -93,10 +102,12 @@ class Sandbox:
         "kills_told",
         "last_snapshot",
         "secrets",
+        "service_variables",
         "setup",
         "stack",
         "trajectory",
         "unattended",
+        "unlogged_events",
     )
 
     def __init__(
@@ -132,6 +143,36 @@ class Sandbox:
         self._alarm = trio.CancelScope()
         self._calls = 0
         self._idle_since = trio.current_time() - idle_s
+        self.service_variables: Mapping[str, str] = _NONE
+        self.unlogged_events: Sequence[Row] = ()
+        self._tally: Tally | None = None
+        self._group: list[Sandbox] | None = None
+
+    @property
+    def tally(self) -> Tally:
+        self._tally = self._tally or Tally(self.write_event)
+        return self._tally
+
+    def write_event(self, row: Row) -> None:
+        if not (self.trajectory and self.trajectory.add_event(row, self.secrets)):
+            self.unlogged_events = [*self.unlogged_events, row]
+
+    @property
+    def members(self) -> Sequence["Sandbox"]:
+        """Those that idle and pause as one with it, itself included."""
+        return self._group or (self,)
+
+    def join(self, group: list["Sandbox"]) -> None:
+        group.append(self)
+        self._group = group
+
+    def leave(self) -> list["Sandbox"]:
+        """Gives the rest of its group."""
+        others, self._group = self._group or [self], None
+        others.remove(self)
+        for each in others:
+            each._idle_since = max(each._idle_since, self._idle_since)
+        return [*others]
 
     @property
     def aether(self) -> Aether:
@@ -166,7 +207,13 @@ class Sandbox:
                 scope.deadline = math.inf if paused else now + left
 
     def _ttl(self) -> float:
-        return ttl_of(self.info, self.info.state == "paused")
+        return max(ttl_of(each.info, self.info.state == "paused") for each in self.members)
+
+    def _idle_until(self) -> float:
+        """When its idle limit passes, unless it is used again."""
+        is_in_use = any(each._calls > each.unattended for each in self.members)
+        since = trio.current_time() if is_in_use else max(each._idle_since for each in self.members)
+        return since + self._ttl()
 
     def end(self, reason: str, fault: Fault, detail: str | None = None) -> None:
         """The first cause stands. It is on record before the kill, in case the daemon dies."""
@@ -179,22 +226,24 @@ class Sandbox:
     async def _serve(self, pause: Callable[[Self], None]) -> None:
         """Returns when its channel ends."""
         while self.info.state != "ended":  # one wake-up for each TTL, however busy it is
-            since = trio.current_time() if self._calls > self.unattended else self._idle_since
-            with trio.move_on_at(since + self._ttl()) as self._alarm:
+            with trio.move_on_at(self._idle_until()) as self._alarm:
                 await self.aether.pump()
                 return
-            is_in_use = self._calls > self.unattended
-            if is_in_use or trio.current_time() < self._idle_since + self._ttl():
+            if trio.current_time() < self._idle_until():
                 continue
             if self.info.state == "paused":
                 self.end("paused_ttl", "caller")
-            elif self.info.on_idle == "pause":
+            elif any(each.info.on_idle == "pause" for each in self.members):
                 pause(self)
             else:
                 self.end("ttl", "caller")
 
+    def _note_refusal(self, name: str, times: int) -> None:
+        self.tally.note("refused_call", name, times)
+
     async def live(self, pause: Callable[[Self], None]) -> None:
         """Returns once it has ended, for any cause, and its processes are gone."""
+        self.aether.tell_refusals(self._note_refusal)
         try:
             await self._serve(pause)
         except BadFrame as error:

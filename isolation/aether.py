@@ -9,6 +9,7 @@ from trio.lowlevel import ParkingLot
 
 from dsec.dsecd._native import lib
 from dsec.isolation import aether_frames as frames
+from dsec.isolation import seccomp
 from dsec.isolation.aether_frames import BadFrame, Data, Done, Listed
 from dsec.isolation.stream import Stream
 from libdsec.errors import AlreadyExists, DSecError, NotFound, Unavailable
@@ -22,7 +23,17 @@ Defer = Callable[[Callable[[bool], None]], None]
 
 
 class Aether:
-    __slots__ = ("_ended", "_is_held", "_ops", "_reader", "_releases", "_stream", "is_paused")
+    __slots__ = (
+        "_ended",
+        "_is_held",
+        "_ops",
+        "_reader",
+        "_refusals",
+        "_releases",
+        "_stream",
+        "_tell",
+        "is_paused",
+    )
 
     def __init__(self, stream: Stream) -> None:
         self.is_paused = self._is_held = False
@@ -30,12 +41,29 @@ class Aether:
         self._reader = frames.FrameReader()
         self._ops: dict[bytes, Op] = {}
         self._releases = b""
+        self._refusals: list[tuple[str, int]] = []
+        self._tell: Callable[[str, int], None] | None = None
         self._ended: Callable[[], DSecError] | None = None
 
     async def receive(self) -> list[tuple[int, bytes, Buffer]] | None:
         """The next frames, or None at the channel's end."""
         data = await self._stream.receive()
-        return self._reader.feed(data) if data else None
+        if not data:
+            return None
+        received = self._reader.feed(data)
+        for kind, _, payload in received:
+            if kind == lib.FRAME_NOTED:
+                call, times = frames.parse_pair(payload)
+                self._refusals.append((seccomp.name_of(call), times))
+        if self._refusals and self._tell:
+            self.tell_refusals(self._tell)
+        return received
+
+    def tell_refusals(self, tell: Callable[[str, int], None]) -> None:
+        """Of dangerous system calls, with how often each was made: those so far, and later ones."""
+        self._tell = tell
+        while self._refusals:
+            tell(*self._refusals.pop(0))
 
     async def pump(self) -> None:
         """Delivers frames until the channel ends. It may be cancelled and called again."""

@@ -207,7 +207,7 @@ def parse_hello(payload: Buffer) -> Hello:
 
 
 def parse_pair(payload: Buffer) -> tuple[int, int]:
-    """REFUSED, LAUNCHED and STEP_FAILED."""
+    """REFUSED, NOTED, LAUNCHED and STEP_FAILED."""
     first, second = _unpack(_PAIR, payload)
     return first, second
 

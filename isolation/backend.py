@@ -19,6 +19,15 @@ class Limits:
     disk_bytes: int | None
 
 
+class Guards(NamedTuple):
+    """Paths in the root, with no link on the way."""
+
+    pinned: Sequence[str] = ()
+    """They cannot be moved or removed. The deepest come first."""
+    protected: Sequence[str] = ()
+    hidden: Sequence[str] = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Spec:
     id: str
@@ -32,6 +41,7 @@ class Spec:
     ksm: bool
     fixed_layout: bool
     """With `ksm`: its programs' addresses are not random."""
+    guards: Guards = Guards()  # noqa: RUF009
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +81,10 @@ class Instance(Protocol):
 
     def has_met_memory_limit(self) -> bool: ...
 
+    def has_met_pids_limit(self) -> bool: ...
+
+    def is_disk_full(self) -> bool: ...
+
     def is_crowded_out(self) -> bool:
         """Whether others hold all the node's process ids."""
 
@@ -90,6 +104,12 @@ class Instance(Protocol):
 
     def open_overlay(self, stack: ExitStack) -> Overlay:
         """It blocks. The paths last as long as `stack`."""
+
+    def open_upper(self, stack: ExitStack) -> str:
+        """As `open_overlay`. It may still work once the sandbox has ended."""
+
+    def open_network(self) -> int:
+        """A descriptor of the namespace that its link is to end in."""
 
     def kill(self) -> None:
         """Starts the end of every process in the sandbox."""

@@ -107,6 +107,7 @@ class ContainerBackend:
                 _sealed_aether(),
                 seccomp.compile_filter(self._key),
                 _await_old_launchers(folder),
+                seccomp.compile_watch(self._key),
             ]
             for fd in fds:
                 stack.callback(os.close, fd)

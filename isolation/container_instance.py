@@ -17,6 +17,8 @@ from dsec.isolation.backend import Overlay, Usage
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.disks import IMAGE, Disks
 
+_NEARLY_FULL_BYTES = 256 << 10
+
 
 def _deleted_but_open(pids: list[int], folder: str) -> tuple[int, int]:
     """Such files take space, and are in no folder. Those in memory report another disk's size."""
@@ -61,6 +63,26 @@ class Container:
             return self._cgroups.has_met_memory_limit(self._cgroup)
         return True
 
+    def has_met_pids_limit(self) -> bool:
+        with (
+            contextlib.suppress(OSError),
+            open(f"{self.cgroup('pids')}/pids.events", "rb", 0) as events,
+        ):
+            return not events.read(64).startswith(b"max 0\n")
+        return False
+
+    def is_disk_full(self) -> bool:
+        with contextlib.suppress(OSError):
+            disk = os.statvfs(f"/proc/{self._aether_pid()}/root")
+            return (
+                disk.f_bavail * disk.f_frsize < _NEARLY_FULL_BYTES
+                or disk.f_files > disk.f_favail == 0
+            )
+        return False
+
+    def _aether_pid(self) -> int:
+        return self.pid or self._cgroups.aether_pid(self._cgroup)
+
     def is_crowded_out(self) -> bool:
         with contextlib.suppress(OSError):
             return self._cgroups.is_crowded_out(self._cgroup)
@@ -92,11 +114,18 @@ class Container:
             stack.callback(os.close, fd)
             return f"/proc/{os.getpid()}/fd/{fd}"
 
-        pid = self.pid or self._cgroups.aether_pid(self._cgroup)
+        pid = self._aether_pid()
         first_id = int(Path(f"/proc/{pid}/uid_map").read_text().split()[1])
         view = path_of(clone_root(pid))  # first, since it keeps the sandbox's disk on its device
         changes = path_of(self._disks.open_changes(Path(self._folder)))
         return Overlay(view, f"{changes}/upper", f"{changes}/work/index", first_id)
+
+    def open_upper(self, stack: contextlib.ExitStack) -> str:
+        has_own_disk = os.path.exists(f"{self._folder}/{IMAGE}")
+        return self.open_overlay(stack).upper if has_own_disk else f"{self._folder}/upper"
+
+    def open_network(self) -> int:
+        return os.open(f"/proc/{self._aether_pid()}/ns/net", os.O_RDONLY)
 
     def kill(self) -> None:
         if self.pid:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from dsec.dsecd._native import lib
 from dsec.isolation import disks
-from dsec.isolation.backend import Spec
+from dsec.isolation.backend import Guards, Spec
 from dsec.isolation.cgroup_host import CONTROLLERS
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.id_ranges import IDS_PER_SANDBOX, IdRange
+from dsec.isolation.network.addresses import GATEWAY
 from dsec.isolation.plan import CWD, Slot, Step
 
 MAX_LAYERS = 128
@@ -48,6 +49,7 @@ _DEVICE_LINKS = {
     "ptmx": "pts/ptmx",
 }
 _HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{hostname}\n"
+_RESOLVER = f"nameserver {GATEWAY}\n"
 _MAX_TERMINALS = 256
 _MAX_OPEN_FILES = 65536
 
@@ -69,7 +71,7 @@ def _masks(folder: str, names: tuple[str, ...], *, stage: str, root: str) -> lis
 
 
 def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
-    """Prepares a launcher. After the channel come aether's program, the filter and a lock."""
+    """Prepares a launcher. After the channel come aether, the filter, a lock and the watch."""
     folders = ["root", "empty", "sandboxes", "disk", "layers", "cgroups"]
     folders += ["sys", "sys-fs", "sys-fs/cgroup"]
     folders += [f"layers/{index}" for index in range(MAX_LAYERS)]
@@ -80,6 +82,7 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
     return [
         ("keep", Slot.AETHER, Slot.SECOND),
         ("keep", Slot.LAUNCH_LOCK, Slot.FOURTH),
+        ("keep", Slot.WATCH_FILTER, Slot.FIFTH),
         ("rlimit", resource.RLIMIT_NOFILE, open_files, open_files),
         ("rlimit", resource.RLIMIT_STACK, min(8 << 20, most_stack), most_stack),
         ("rlimit", resource.RLIMIT_CORE, 0, _hard_limit(resource.RLIMIT_CORE)),
@@ -96,6 +99,10 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
         ("chdir", CWD, str(stage)),
         *(("mkdir", CWD, folder, 0o755) for folder in folders),
         ("device", CWD, "null", 1, 3),
+        # They are the host's, so no capability in a sandbox opens them.
+        ("open", Slot.FOLDER, CWD, ".", _FOLDER),
+        ("default", Slot.FOLDER, "shut", stat.S_IFDIR),
+        ("default", Slot.FOLDER, "shut-file", stat.S_IFREG),
         ("bind", str(sandboxes), "sandboxes"),
         *(("bind", str(root), f"cgroups/{name}") for name, root in cgroups.roots.items()),
         # Whatever is later bound from these is read-only from the start.
@@ -141,6 +148,7 @@ class ContainerPlanner:
             *self._root(spec),
             *self._dev(spec, ids),
             *self._etc(spec),
+            *self._guards(spec.guards),
             *self._proc_and_sys(cgroup),
             ("hostname", spec.hostname),
             ("enter-network", Slot.NETWORK),
@@ -212,6 +220,7 @@ class ContainerPlanner:
     def _etc(self, spec: Spec) -> list[Step]:
         """As under Docker, these files are mounts, so they are no part of the sandbox's changes."""
         files = {"hosts": _HOSTS.format(hostname=spec.hostname), "hostname": f"{spec.hostname}\n"}
+        files["resolv.conf"] = _RESOLVER
         steps: list[Step] = [("open-inside", Slot.FOLDER, Slot.ROOT, "etc")]
         for name, text in files.items():
             steps += [
@@ -222,6 +231,23 @@ class ContainerPlanner:
                 ("unlink", name),
             ]
         return steps
+
+    def _guards(self, guards: Guards) -> list[Step]:
+        """What has a mount on it cannot be renamed, wherever in the namespace that mount is.
+
+        So the folders above a guarded path get theirs in a second view, which /sys then covers.
+        In the root itself, they would make each rename into such a folder cross devices.
+        """
+        second_view: list[Step] = [
+            ("tree", Slot.SCRATCH, "/root"),
+            ("attach", Slot.SCRATCH, Slot.ROOT, "sys"),
+        ]
+        return [
+            *(second_view if guards.pinned else ()),
+            *(("cover", Slot.SCRATCH, path, "/empty", "/null") for path in guards.pinned),
+            *(("protect", Slot.ROOT, path) for path in guards.protected),
+            *(("cover", Slot.ROOT, path, "/shut", "/shut-file") for path in guards.hidden),
+        ]
 
     def _proc_and_sys(self, cgroup: str) -> list[Step]:
         views = self._cgroups.views(cgroup).items()
@@ -241,9 +267,10 @@ class ContainerPlanner:
         ]
 
     def _exec_steps(self, tied: bool, sharing: int) -> list[Step]:
-        named = [("listen", Slot.LISTENER), *self._cgroups.inherited()]
+        named = [("listen", Slot.LISTENER), ("refusals", Slot.SCRATCH), *self._cgroups.inherited()]
         arguments = [("tied", tied), ("sharing", sharing), *named]
         return [
+            ("watch-calls", Slot.SCRATCH, Slot.WATCH_FILTER),
             ("inherit", Slot.SECOND),  # the id range's lock
             *(("inherit", slot) for _, slot in named),
             ("exec", Slot.AETHER, " ".join(["aether", *(f"{n}={v:d}" for n, v in arguments)])),

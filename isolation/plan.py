@@ -13,13 +13,14 @@ class Slot:
     """The descriptors that steps pass to each other. Plain numbers: this is the create path."""
 
     # These last as long as the launcher.
-    HOST_PROC, STAGE, AETHER, LAUNCH_LOCK = range(lib.FIRST_SLOT, lib.FIRST_SLOT + 4)
+    HOST_PROC, STAGE, AETHER, LAUNCH_LOCK, WATCH_FILTER = range(lib.FIRST_SLOT, lib.FIRST_SLOT + 5)
     (
         # The descriptors that come with a plan.
         CHANNEL,
         SECOND,
         THIRD,
         FOURTH,
+        FIFTH,
         # aether inherits most of these.
         LISTENER,
         BIRTH_CGROUP,
@@ -35,7 +36,7 @@ class Slot:
         FOLDER,
         SCRATCH,
         FIRST_LAYER,
-    ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 17)
+    ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 18)
 
 
 @functools.lru_cache(maxsize=1024)  # most steps are the same for every sandbox

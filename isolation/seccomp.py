@@ -1,11 +1,12 @@
 """Compiles the system call filter, once, with the host's libseccomp."""
 
 import errno
+import functools
 import mmap
 import os
 import socket
 import termios
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dsec.dsecd._native import ffi, lib
@@ -15,6 +16,7 @@ from libdsec.errors import Unsupported
 KEY_SIZE = 8
 
 _ALLOW, _ERRNO, _KILL_PROCESS = 0x7FFF0000, 0x00050000, 0x80000000
+_NOTIFY, _NEW_LISTENER = 0x7FC00000, 8
 _NE, _EQ, _GT, _MASKED_EQ = 1, 4, 6, 7
 _ATTRIBUTE_BAD_ARCH, _ATTRIBUTE_OPTIMIZE, _BINARY_TREE = 2, 8, 2
 _FUNCTIONS = {
@@ -46,6 +48,7 @@ _PERSONALITIES = (0, 0x8, 0x20000, 0x20008, 0x40000, 0xFFFFFFFF)  # 0x40000 is f
 # FS_IOC_GETFLAGS, FS_IOC_FIEMAP and FICLONE.
 _SOCKET_IOCTLS, _TERMINAL_IOCTLS = 0x8900, 0x5400
 _FILE_IOCTLS = (0x6601, 0x660B, 0x9409)
+_LISTENER_IOCTLS = (0x2100, 0x2101)  # for aether, which alone has one
 
 Condition = tuple[int, int, int, int]
 Rule = tuple[str, int, list[Condition]]
@@ -76,13 +79,14 @@ def rules(key: bytes) -> Iterator[Rule]:
     secret = int.from_bytes(key, "little")
     for name in syscalls.KEYED:
         yield name, _ALLOW, [(5, _EQ, secret, 0)]
-        # A filter cannot see clone3's flags. On ENOSYS the C library falls back to clone.
-        if name != "clone3":
-            yield name, _ERRNO | errno.EPERM, [(5, _NE, secret, 0)]
-
     yield "clone", _ALLOW, [(0, _MASKED_EQ, sum(_NAMESPACES), 0)]
-    for flag in _NAMESPACES:
-        yield "clone", _ERRNO | errno.EPERM, [(0, _MASKED_EQ, flag, flag)]
+    yield from _watched_rules(secret)
+
+    # A listener of the sandbox's own could let those calls go ahead.
+    with_listener = (1, _MASKED_EQ, _NEW_LISTENER, _NEW_LISTENER)
+    yield "seccomp", _ALLOW, [(1, _MASKED_EQ, _NEW_LISTENER, 0)]
+    yield "seccomp", _ALLOW, [with_listener, (5, _EQ, secret, 0)]
+    yield "seccomp", _ERRNO | errno.EINVAL, [with_listener, (5, _NE, secret, 0)]
 
     for value in _PERSONALITIES:
         yield "personality", _ALLOW, [(0, _MASKED_EQ, 0xFFFFFFFF, value)]
@@ -95,8 +99,24 @@ def rules(key: bytes) -> Iterator[Rule]:
         (0xFF00, _SOCKET_IOCTLS),
         *_outside([(0xFFFF, termios.TIOCSETD)], 8, _TERMINAL_IOCTLS),
     ]
-    passed += [(0xFFFF, number) for number in _FILE_IOCTLS]
-    yield from _only("ioctl", [], 1, passed, errno.ENOTTY)
+    passed += [(0xFFFF, number) for number in (*_FILE_IOCTLS, *_LISTENER_IOCTLS)]
+    for mask, value in passed:
+        yield "ioctl", _ALLOW, [(1, _MASKED_EQ, mask, value)]
+    for mask, value in _outside(passed + [(0xFFFF, n) for n in syscalls.DANGEROUS_IOCTLS], 16):
+        yield "ioctl", _ERRNO | errno.ENOTTY, [(1, _MASKED_EQ, mask, value)]
+
+
+def _watched_rules(secret: int) -> Iterator[Rule]:
+    """Both filters have these. aether fails them, and with no aether listening, the kernel does."""
+    for name in syscalls.DANGEROUS:
+        yield name, _NOTIFY, []
+    # A filter cannot see clone3's flags. On ENOSYS the C library falls back to clone.
+    for name in (each for each in syscalls.KEYED if each != "clone3"):
+        yield name, _NOTIFY, [(5, _NE, secret, 0)]
+    for flag in _NAMESPACES:
+        yield "clone", _NOTIFY, [(0, _MASKED_EQ, flag, flag)]
+    for number in syscalls.DANGEROUS_IOCTLS:
+        yield "ioctl", _NOTIFY, [(1, _MASKED_EQ, 0xFFFF, number)]
 
 
 def _only(
@@ -162,6 +182,7 @@ def _socket_rules() -> Iterator[Rule]:
                     yield "socket", _ERRNO | error, when
 
 
+@functools.cache
 def _load() -> dict[str, Any]:
     library = lib.dlopen(b"libseccomp.so.2", os.RTLD_NOW)
     if not library:
@@ -172,19 +193,41 @@ def _load() -> dict[str, Any]:
     }
 
 
+@functools.cache
+def _names() -> dict[int, str]:
+    names = (*syscalls.DANGEROUS, *syscalls.KEYED, "clone", "ptrace")
+    return {_load()["syscall_resolve_name"](name.encode()): name for name in names}
+
+
+def name_of(call: int) -> str:
+    """Of one that aether has refused."""
+    request = syscalls.DANGEROUS_IOCTLS.get(call >> 16)
+    return f"ioctl {request}" if request else _names().get(call, f"system call {call}")
+
+
 def compile_filter(key: bytes) -> int:
     """Returns a descriptor of a file that holds the key, and then the BPF program."""
+    return _compile(key, _ERRNO | errno.ENOSYS, rules(key))
+
+
+def compile_watch(key: bytes) -> int:
+    """The small filter that each sandbox adds, so that its aether hears of dangerous calls."""
+    tracing_aether: Rule = ("ptrace", _NOTIFY, [(0, _NE, 0, 0), (1, _EQ, 1, 0)])
+    return _compile(key, _ALLOW, [*_watched_rules(int.from_bytes(key, "little")), tracing_aether])
+
+
+def _compile(key: bytes, default: int, all_rules: Iterable[Rule]) -> int:
     seccomp = _load()
 
     def check(status: int, what: str) -> None:
         if status < 0:
             raise Unsupported(f"libseccomp refused {what}: {os.strerror(-status)}")
 
-    context = ffi.gc(seccomp["init"](_ERRNO | errno.ENOSYS), seccomp["release"])
+    context = ffi.gc(seccomp["init"](default), seccomp["release"])
     # Other ABIs are shut out: on i386, socketcall would hide the arguments that we check.
     check(seccomp["attr_set"](context, _ATTRIBUTE_BAD_ARCH, _KILL_PROCESS), "the ABI rule")
     seccomp["attr_set"](context, _ATTRIBUTE_OPTIMIZE, _BINARY_TREE)  # only a matter of speed
-    for name, action, conditions in rules(key):
+    for name, action, conditions in all_rules:
         number = seccomp["syscall_resolve_name"](name.encode())
         if number >= 0:
             array = ffi.new("scmp_arg_cmp[]", conditions)

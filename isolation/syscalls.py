@@ -21,7 +21,7 @@ ALLOWED = """
     fork vfork execve execveat exit exit_group wait4 waitid getpid getppid gettid getpgid getpgrp
     setpgid getsid setsid set_tid_address set_robust_list get_robust_list rseq arch_prctl
     set_thread_area get_thread_area ptrace process_vm_readv process_vm_writev pidfd_open
-    pidfd_send_signal seccomp landlock_create_ruleset landlock_add_rule landlock_restrict_self
+    pidfd_send_signal landlock_create_ruleset landlock_add_rule landlock_restrict_self
     getuid geteuid getgid getegid getresuid getresgid getgroups setuid setgid setreuid setregid
     setresuid setresgid setfsuid setfsgid setgroups capget capset
     getrlimit setrlimit prlimit64 getrusage getpriority setpriority ioprio_get ioprio_set
@@ -51,13 +51,28 @@ ALLOWED = """
 # These give EPERM, as they would to an unprivileged user. All others give ENOSYS, on which
 # programs fall back to older calls.
 FORBIDDEN = """
-    fsopen fsconfig fsmount fspick setdomainname reboot swapon swapoff acct syslog quotactl
-    settimeofday clock_settime init_module finit_module delete_module kexec_load kexec_file_load
-    iopl ioperm vhangup open_by_handle_at bpf perf_event_open userfaultfd fanotify_init add_key
-    request_key keyctl mbind set_mempolicy migrate_pages move_pages
+    setdomainname acct syslog quotactl settimeofday clock_settime vhangup perf_event_open
+    userfaultfd fanotify_init add_key request_key keyctl mbind set_mempolicy migrate_pages
+    move_pages
 """.split()  # noqa: SIM905
 
-# Forbidden too, except to the launcher and aether: see `common/keyed.h`.
+# Forbidden too. Ordinary programs do not try these, so each try is an event.
+DANGEROUS = """
+    fsopen fsconfig fsmount fspick reboot swapon swapoff init_module finit_module delete_module
+    kexec_load kexec_file_load iopl ioperm open_by_handle_at bpf
+""".split()  # noqa: SIM905
+
+# By the low half of their number. They swap what files hold.
+DANGEROUS_IOCTLS = {
+    0x660F: "EXT4_IOC_MOVE_EXT",
+    0x6611: "EXT4_IOC_SWAP_BOOT",
+    0x586D: "XFS_IOC_SWAPEXT",
+    0x5881: "XFS_IOC_EXCHANGE_RANGE",
+    0x5883: "XFS_IOC_COMMIT_RANGE",
+    0xF509: "F2FS_IOC_MOVE_RANGE",
+}
+
+# As dangerous, and forbidden except to the launcher and aether: see `common/keyed.h`.
 KEYED = """
     mount umount2 pivot_root open_tree move_mount mount_setattr sethostname unshare setns clone3
 """.split()  # noqa: SIM905

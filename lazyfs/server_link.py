@@ -2,22 +2,19 @@
 
 import contextlib
 import importlib.util
-import json
 import logging
 import os
 import signal
-import socket
-import sys
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
 import trio
 
+from dsec.lazyfs.helper_process import HelperProcess, answer, ask, spawn
 from dsec.lazyfs.serving.counters import Counter, Counters
 from dsec.lazyfs.serving.messages import VERSION, Channel
-from libdsec import sockets, wire
-from libdsec.errors import DSecError, Unavailable, Unsupported, error_from_wire
+from libdsec.errors import DSecError, Unavailable, Unsupported
 
 log = logging.getLogger("dsec.layers")
 
@@ -39,39 +36,15 @@ def check_lazy_loading() -> None:
             )
 
 
-class RunningServer:
+class RunningServer(HelperProcess):
     def __init__(self, about: dict[str, Any], fuse: Path) -> None:
         self.id: str = about["id"]
-        self.pid: int = about["pid"]
-        self.files = Path(f"/proc/{self.pid}/root{fuse}")
-        self.counters = Counters(f"/proc/{self.pid}/fd/{about['counters']}")
-        self.gone = trio.Event()
-        self._pidfd = os.pidfd_open(self.pid)
-        self._memory = os.open(f"/proc/{self.pid}/statm", os.O_RDONLY)
-
-    def is_alive(self) -> bool:
-        """A process that dies loses its memory before its files, so before any read can fail."""
-        try:
-            return not os.pread(self._memory, 2, 0).startswith(b"0 ")
-        except OSError:
-            return False
+        self.files = Path(f"/proc/{about['pid']}/root{fuse}")
+        self.counters = Counters(f"/proc/{about['pid']}/fd/{about['counters']}")
+        super().__init__(about["pid"])
 
     def has_failed_since(self, moment: float) -> bool:
         return self.counters.values[Counter.LAST_FAILURE] >= moment
-
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
-
-    async def reap(self) -> None:
-        self.kill()
-        await trio.lowlevel.wait_readable(self._pidfd)
-        with contextlib.suppress(ChildProcessError):  # an earlier daemon may have started it
-            os.waitid(os.P_PIDFD, self._pidfd, os.WEXITED)
-        os.close(self._pidfd)
-        os.close(self._memory)
-        self._memory = -1
-        self.gone.set()
 
 
 class ServerLink:
@@ -98,28 +71,16 @@ class ServerLink:
         self._is_closing = False
         self._fuse.mkdir(mode=0o700, parents=True, exist_ok=True)
 
-    async def _connect(self, operation: str, arguments: dict[str, Any]) -> Channel:
-        connection = trio.socket.socket(socket.AF_UNIX)
-        try:
-            with sockets.short_socket_path(str(self._socket)) as path:
-                await connection.connect(path)
-            channel = Channel(trio.SocketStream(connection))
-            await channel.send(wire.REQUEST, (operation, arguments))
-        except BaseException:
-            connection.close()
-            raise
-        return channel
-
     async def adopt(self) -> None:
         """Takes over an earlier daemon's server, if that is still there."""
         with contextlib.suppress(OSError, trio.BrokenResourceError):
             await self._attach()
 
     async def _attach(self) -> RunningServer:
-        channel = await self._connect("attach", {"settings": self._settings})
+        channel = await ask(self._socket, "attach", {"settings": self._settings})
         try:
             with trio.move_on_after(_START_PATIENCE_S):
-                about = await _answer(channel, lambda event: None)
+                about = await answer(channel)
                 if about["version"] > VERSION:
                     raise Unsupported("a newer release's layer server is running; go back to it")
                 self.running = server = RunningServer(about, self._fuse)
@@ -133,24 +94,7 @@ class ServerLink:
     def _spawn(self) -> int:
         job = {"settings": self._settings, "mounts": str(self._mounts)}
         job["fuse"] = str(self._fuse) if self.is_lazy else ""
-        self._socket.unlink(missing_ok=True)
-        with socket.socket(socket.AF_UNIX) as listener, open(os.memfd_create("job"), "w+") as text:
-            with sockets.short_socket_path(str(self._socket)) as path:
-                listener.bind(path)
-            listener.listen(4096)
-            json.dump(job, text)
-            text.seek(0)
-            return os.posix_spawn(
-                sys.executable,
-                [sys.executable, "-P", "-m", "dsec.lazyfs.serving"],
-                os.environ,
-                file_actions=[
-                    (os.POSIX_SPAWN_DUP2, text.fileno(), 0),
-                    (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
-                    (os.POSIX_SPAWN_DUP2, listener.fileno(), 3),
-                ],
-                setsid=True,
-            )
+        return spawn("dsec.lazyfs.serving", job, self._socket, os.environ)
 
     async def start(self) -> RunningServer:
         async with self._starting:
@@ -199,12 +143,12 @@ class ServerLink:
         await self.start()
         with contextlib.ExitStack() as stack:
             try:
-                channel = await self._connect(operation, arguments)
+                channel = await ask(self._socket, operation, arguments)
                 stack.enter_context(channel.stream.socket)
-                answer = await _answer(channel, on_event)
+                reply = await answer(channel, on_event)
             except (OSError, trio.BrokenResourceError) as error:
                 raise Unavailable(f"the layer server has gone {error}".strip()) from None
-            yield answer
+            yield reply
 
     async def close(self) -> None:
         """For when no sandbox is left."""
@@ -213,13 +157,3 @@ class ServerLink:
             if server := self.running:
                 server.kill()
                 await server.gone.wait()
-
-
-async def _answer(channel: Channel, on_event: Callable[[Any], None]) -> Any:
-    while True:
-        kind, body = await channel.receive()
-        if kind == wire.REPLY:
-            return body
-        if kind == wire.ERROR:
-            raise error_from_wire(body)
-        on_event(body)

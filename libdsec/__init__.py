@@ -1,6 +1,6 @@
 """The DSec SDK. `libdsec.sync` has the same client without `await`."""
 
-from libdsec.args import DSecContainerRunArgs, DSecRolloutArgs
+from libdsec.args import DSecContainerRunArgs, DSecRolloutArgs, PackageRule
 from libdsec.client import DSecClient
 from libdsec.errors import (
     AlreadyExists,
@@ -26,6 +26,7 @@ from libdsec.ports import PortConnection
 from libdsec.process import Process
 from libdsec.results import (
     Collected,
+    Event,
     FileInfo,
     HttpResponse,
     ImageDetails,
@@ -42,6 +43,7 @@ from libdsec.results import (
     Snapshot,
     Stats,
     Transfer,
+    Verdict,
 )
 from libdsec.rollout import Rollout, RolloutLost, RolloutResult
 from libdsec.sandbox import Sandbox
@@ -57,6 +59,7 @@ __all__ = [
     "DSecContainerRunArgs",
     "DSecError",
     "DSecRolloutArgs",
+    "Event",
     "FileInfo",
     "Forwarder",
     "HttpResponse",
@@ -72,6 +75,7 @@ __all__ = [
     "OutputGap",
     "OutputStream",
     "OutputTruncated",
+    "PackageRule",
     "Paused",
     "PortConnection",
     "Process",
@@ -98,4 +102,5 @@ __all__ = [
     "Unauthorized",
     "Unavailable",
     "Unsupported",
+    "Verdict",
 ]

@@ -61,6 +61,10 @@ class Link(abc.ABC):
     @abc.abstractmethod
     async def sleep(self, seconds: float) -> None: ...
 
+    @property
+    def unscripted(self) -> "Link":
+        return self
+
     def _extended(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments
 

@@ -18,6 +18,10 @@ class ScriptedLink(Link):
         self._link = link
         self._run = (os.urandom(16), [*secrets])
 
+    @property
+    def unscripted(self) -> Link:
+        return self._link
+
     def _extended(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments | {"run": self._run}
 

@@ -1,10 +1,22 @@
 """What a sandbox is made from. The node checks the values."""
 
+import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from libdsec.errors import InvalidArgument
+
+
+class PackageRule(TypedDict, total=False):
+    """For PyPI or npm, in place of True."""
+
+    withhold: Sequence[str]
+    released_before: str | datetime.date
+    """In UTC, unless it says otherwise. A date stands for its first moment."""
+
+
+NetworkRules = Mapping[str, bool | PackageRule]
 
 
 @dataclass
@@ -36,7 +48,7 @@ class DSecContainerRunArgs:
     # A node that cannot honour one of these raises Unsupported.
     ksm: bool = False
     ksm_fixed_layout: bool = False
-    network_rules: Mapping[str, bool] | None = None
+    network_rules: NetworkRules | None = None
     group: str | None = None
     aliases: Sequence[str] | None = None
     protected_paths: Sequence[str] | None = None
@@ -62,7 +74,20 @@ class DSecRolloutArgs:
     replay: bool = False
 
 
+def rules_to_wire(rules: object) -> Any:
+    def plain(rule: object) -> object:
+        date = rule.get("released_before") if isinstance(rule, dict) else None
+        if isinstance(rule, dict) and isinstance(date, datetime.date):
+            return rule | {"released_before": date.isoformat()}
+        return rule
+
+    return (
+        {key: plain(rule) for key, rule in rules.items()} if isinstance(rules, Mapping) else rules
+    )
+
+
 def to_wire(args: object) -> dict[str, Any]:
     if not isinstance(args, DSecContainerRunArgs):
         raise InvalidArgument(f"expected DSecContainerRunArgs, not {type(args).__name__}")
-    return {name: value for name, value in vars(args).items() if value is not None}
+    fields = vars(args) | {"network_rules": rules_to_wire(args.network_rules)}
+    return {name: value for name, value in fields.items() if value is not None}

@@ -38,6 +38,15 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Verdict(Result):
+    """How a grader's command ended."""
+
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Those of `fetch_files` that it left."""
+    grader_id: str = ""
+
+
+@dataclass(frozen=True)
 class SandboxInfo:
     """A sandbox's state, and the settings in force. Times are seconds since the epoch."""
 
@@ -78,6 +87,26 @@ class SandboxInfo:
     """The sandbox that it was forked from."""
     rollout: str | None = None
     """The one that it belongs to."""
+    network_rules: dict[str, Any] = field(default_factory=dict)
+    address: str | None = None
+    """Its IPv4 address, once it has a link. Only its group can reach that."""
+    group: str | None = None
+    aliases: list[str] = field(default_factory=list)
+    protected_paths: list[str] = field(default_factory=list)
+    hidden_paths: list[str] = field(default_factory=list)
+    graded: str | None = None
+    """If it is a grader, the sandbox whose work it has."""
+
+
+@dataclass(frozen=True)
+class Event:
+    """What a sandbox has tried or run into. `docs/reward-integrity.md` lists the kinds."""
+
+    kind: str
+    subject: str
+    count: int
+    first_at: float
+    last_at: float
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """A handle on one sandbox."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 from libdsec import _commands, ports, wire
@@ -10,10 +12,12 @@ from libdsec._files import FileCalls
 from libdsec._link import Link
 from libdsec._scripted_link import is_preemption
 from libdsec._target import Target
-from libdsec.errors import InvalidArgument, NotFound
+from libdsec.args import NetworkRules, rules_to_wire
+from libdsec.errors import InvalidArgument, NotFound, SandboxEnded
 from libdsec.ports import HttpOptions, PortConnection
 from libdsec.process import Process
 from libdsec.results import (
+    Event,
     HttpResponse,
     Paused,
     ProcessInfo,
@@ -21,12 +25,14 @@ from libdsec.results import (
     SandboxInfo,
     Snapshot,
     Stats,
+    Verdict,
     from_wire,
 )
 from libdsec.session import Session
 from libdsec.streams import OnGap, check_on_gap
 
 _TERMINAL_SIZE = (24, 80)
+_MAX_FETCHED_BYTES = 256 << 20
 
 
 class Sandbox(FileCalls):
@@ -167,6 +173,59 @@ class Sandbox(FileCalls):
         """New sandboxes with its settings, and what its disk holds now. It makes all, or none."""
         arguments = {"id": self.id, "count": count, "processes": processes, "timeout": timeout}
         return [Sandbox(self._link, id) for id in await self._link.call("fork", arguments)]
+
+    async def set_network_rules(self, rules: NetworkRules) -> None:
+        """Replaces its rules. They hold when it returns, for open connections too."""
+        await self._link.call("set_network_rules", {"id": self.id, "rules": rules_to_wire(rules)})
+
+    async def verify(
+        self,
+        command: str | bytes,
+        *,
+        paths: Sequence[Text],
+        layers: Sequence[str] = (),
+        exclude: Sequence[str] = (),
+        files: Mapping[str, bytes | str] | None = None,
+        fetch_files: Sequence[str] = (),
+        network_rules: NetworkRules | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> Verdict:
+        """Runs shell text in a fresh sandbox that has only this one's changes under `paths`.
+
+        `layers` and then `files` go on top, and this sandbox never holds them.
+        """
+        for name, given in (("paths", paths), ("fetch_files", fetch_files)):
+            if isinstance(given, str | bytes | os.PathLike):
+                raise InvalidArgument(f"{name} must be a list of paths")
+        arguments = {
+            "id": self.id,
+            "script": to_bytes("command", command),
+            "paths": [to_bytes("paths", each) for each in paths],
+            "layers": layers,
+            "exclude": exclude,
+            "reserved": [
+                to_bytes("a file's path", each) for each in (*(files or ()), *fetch_files)
+            ],
+            "network_rules": rules_to_wire(network_rules),
+        }
+        async with Sandbox(self._link, await self._link.call("verify", arguments)) as grader:
+            for path, content in (files or {}).items():
+                await grader.write_file(path, content, user=0)
+            result, fetched = await grader.run_shell(command, **options), {}
+            for path in fetch_files:
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    fetched[path] = await grader.read_file(
+                        path, user=0, max_bytes=_MAX_FETCHED_BYTES
+                    )
+        return Verdict(**vars(result), files=fetched, grader_id=grader.id)
+
+    async def events(self) -> list[Event]:
+        """What it has tried and been refused, oldest first. It also answers after its end."""
+        try:
+            rows = await self._link.call("events", {"id": self.id})
+        except SandboxEnded:  # which a script is told of any call that is new
+            rows = await self._link.unscripted.call("events", {"id": self.id})
+        return [from_wire(Event, row) for row in rows]
 
     async def detach(self) -> None:
         """Leaving its `with` block will not stop it."""

@@ -173,6 +173,9 @@ class Sandbox(_Handle):
     pause = _blocking(libdsec.Sandbox.pause)
     resume = _blocking(libdsec.Sandbox.resume)
     pack_diff = _blocking(libdsec.Sandbox.pack_diff)
+    set_network_rules = _blocking(libdsec.Sandbox.set_network_rules)
+    verify = _blocking(libdsec.Sandbox.verify)
+    events = _blocking(libdsec.Sandbox.events)
     detach = _blocking(libdsec.Sandbox.detach)
     stop = _blocking(libdsec.Sandbox.stop)
 

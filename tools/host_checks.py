@@ -13,6 +13,7 @@ from typing import Literal
 from dsec.dsecd import _native, config
 from dsec.dsecd._native import ffi, lib
 from dsec.isolation import cgroup_host, seccomp
+from dsec.isolation.network import firewall
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.mounts import mount_tree
 from dsec.lazyfs.server_link import check_lazy_loading
@@ -128,6 +129,11 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
         yield Finding("lazy loading", "ok", "it has FUSE, loop devices and the `node` extra")
     except Unsupported as error:
         yield Finding("lazy loading", "warning", "a shared store needs it", str(error))
+    try:
+        firewall.load_library()
+        yield Finding("network rules", "ok", "it has libnftables")
+    except Unsupported as error:
+        yield Finding("network rules", "warning", "sandboxes can have only loopback", str(error))
     if os.geteuid() != 0:
         yield Finding("root", "failed", "a node and these checks need root", "run it with sudo")
         return

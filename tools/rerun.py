@@ -23,7 +23,7 @@ from libdsec import (
 from libdsec._link import attach_input
 from libdsec.trajectory import describe
 
-_LEFT_ALONE = ("pack_diff", "fork")
+_LEFT_ALONE = ("pack_diff", "fork", "verify", "events")
 _NOT_COMPARED = ("processes", "connect", "download")  # they have ids, or times
 _CUT_SHORT = ("DSecError", "SandboxEnded", "SandboxLost")  # the first is a cancellation
 _SHOWN_LINES = 12
@@ -98,6 +98,8 @@ class _Rerun:
         """A fork starts as its parent did, with the steps that the parent had finished by then."""
         create, *steps = await self._client.trajectory(id)
         args = {name: value for name, value in create.arguments.items() if name != "key"}
+        if "graded" in args:
+            raise InvalidArgument(f"{id} was a grader; replay {args['graded']}, and verify that")
         if "parent" in args:
             parent, earlier = await self.start(args["parent"])
             times = (each.started_at for each in earlier if each.id == args["parent_step"])

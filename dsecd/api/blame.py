@@ -1,4 +1,4 @@
-"""Keeps a fault of the node's, in layers or memory, from passing for the agent's or caller's."""
+"""Keeps a fault in the node's layers, network or memory from passing for another's."""
 
 import functools
 import math
@@ -46,6 +46,8 @@ async def check_layers(
     if cause := await node.layers.stacks.blame(sandbox.stack, start, end, limit_s):
         if sandbox.info.fault == "platform":
             sandbox.aether.check()
+        raise Unavailable(cause, result)
+    if result and sandbox.setup.slot and (cause := await node.network.blame(sandbox, start, end)):
         raise Unavailable(cause, result)
 
 

@@ -1,5 +1,6 @@
 """Making, finding and stopping sandboxes."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
@@ -10,7 +11,7 @@ import time
 import trio
 
 from dsec.dsecd import checks, run_args
-from dsec.dsecd.api import blame, fast_forward, startup
+from dsec.dsecd.api import blame, fast_forward, network, startup
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import CANCELLED, Call
 from dsec.dsecd.creation import Recipe
@@ -52,6 +53,7 @@ async def make(
     node: Node, request_id: bytes, recipe: Recipe, deadline: float | None, report: Report
 ) -> Sandbox:
     """Returns once it is ready. If it raises, the sandbox has been stopped."""
+    needs_link = await network.needs_link(node, recipe.rules, recipe.group is not None)
     began = time.monotonic()
     sandbox = await node.create(request_id, recipe, deadline or math.inf, report)
     step = sandbox.trajectory and Step(
@@ -62,6 +64,10 @@ async def make(
     try:
         if sandbox.info.key and not step:
             raise Unavailable("the node cannot write the log that a key needs")
+        if needs_link:
+            with sandbox:
+                await network.connect(node, sandbox, recipe.rules)
+                await node.resources.pauser.resume([sandbox])  # the rest of its group
         if sandbox.setup.main or sandbox.setup.healthcheck:
             await startup.start(sandbox, deadline)
         await blame.check_layers(node, sandbox, began, time.monotonic())
@@ -70,6 +76,8 @@ async def make(
             step.end(None, error_to_wire(error) if isinstance(error, DSecError) else CANCELLED)
         sandbox.end("stopped", "caller")
         if isinstance(error, DSecError) and not error.retryable:
+            if sandbox.setup.slot and (cause := await node.network.blame(sandbox, began, math.inf)):
+                raise Unavailable(cause) from None
             await blame.check_node(node, sandbox, began)
         raise
     if step:
@@ -170,6 +178,9 @@ async def list_sandboxes(node: Node, call: Call, arguments: Arguments) -> object
 async def stop(node: Node, call: Call, arguments: Arguments) -> object:
     found = node.find(arguments.get("id"))
     if isinstance(found, Sandbox):
+        if found.info.disk_limit_mb:  # its disk may go with it
+            with contextlib.suppress(DSecError, OSError, RuntimeError):
+                await node.events.look(found)
         found.end("stopped", "caller")
         await found.gone.wait()
     return None

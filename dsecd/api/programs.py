@@ -68,6 +68,8 @@ def _as_text(variables: object) -> object:
 
 def program(sandbox: Sandbox, arguments: Arguments, argv: list[bytes]) -> Program:
     variables = sandbox.setup.environment
+    if sandbox.service_variables:
+        variables = {**variables, **sandbox.service_variables}
     if "env" in arguments:
         variables = variables | run_args.environment("env", _as_text(arguments["env"]))
     if "pty" in arguments:

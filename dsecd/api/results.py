@@ -101,10 +101,16 @@ async def deliver(
         "stalled_s": _stalled_s(node, done),
         "oom_kills": done.oom_kills,
     }
-    if sandbox.stack.server:
+    if sandbox.stack.server or sandbox.setup.slot:
         await blame.check_op(node, sandbox, done, Result(**result))
     if (exit_code or done.oom_kills) and (cause := await _blame_node(node, sandbox, done)):
         raise Unavailable(cause, Result(**result))
     if blame.has_lost_a_process(node, sandbox):
         raise Unavailable(blame.LOST_A_PROCESS, Result(**result))
+    if exit_code or done.oom_kills or result["truncated"]:
+        is_full = bool(sandbox.info.disk_limit_mb) and sandbox.instance.is_disk_full()
+        hit = {"memory": done.oom_kills, "timeout": outcome == "timed_out", "disk": is_full}
+        for limit, times in (hit | {"output": result["truncated"]}).items():
+            if times:
+                sandbox.tally.note("limit", limit, int(times))
     return result

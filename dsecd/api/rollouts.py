@@ -49,6 +49,7 @@ class _RolloutArgs:
         self.worker = self._part("worker", given.get("worker")) | {"on_idle": "pause"}
         self.sandbox = given.get("sandbox") and self._part("sandbox", given["sandbox"])
         named = run_args.RunArgs(self.sandbox) if self.sandbox else None
+        self.network = (named.rules.given, named.group) if named else ({}, None)
         self.images = run_args.layer_names(given.get("images"))
         self.images += [named.image, *named.layers] if named else []
         parts = {name: run_args.set_fields(given.get(name)) for name in ("worker", "sandbox")}
@@ -90,7 +91,7 @@ async def _start(
             sandbox_id = (await make(b"sandbox", args.sandbox)).info.id if args.sandbox else None
         names = (holder.id, args.job, args.key, [*holder], worker.info.id, sandbox_id)
         limits = (args.timeout, args.images, args.max_sandboxes)
-        return node.rollouts.start(Plan(*names, args.command, *limits, time.time()))
+        return node.rollouts.start(Plan(*names, args.command, *limits, time.time(), *args.network))
     except BaseException:
         _stop_sandboxes(node, holder.id)
         raise

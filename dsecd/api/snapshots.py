@@ -16,6 +16,7 @@ from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import MAX_FORKS, Node, fork_requests
 from dsec.dsecd.sandbox import Sandbox, Setup
+from dsec.isolation.network.rules import Rules
 from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.snapshots.taking import Subject
 from dsec.lazyfs.store.access import for_each
@@ -27,10 +28,12 @@ _MAX_PATTERNS, _MAX_PATTERN_BYTES = 256, 1024
 
 
 @contextlib.asynccontextmanager
-async def _subject(node: Node, sandbox: Sandbox, call: Call) -> AsyncIterator[Subject]:
+async def subject_of(node: Node, sandbox: Sandbox, call: Call) -> AsyncIterator[Subject]:
     sandbox.aether.check()
     if not (images := [from_wire(Image, fields) for fields in sandbox.setup.images]):
         raise Unsupported("an earlier release made this sandbox, and kept too little to copy it")
+    if sandbox.info.graded:
+        raise InvalidArgument("a grader cannot be copied")
     local = sandbox.setup.local_layers
     with contextlib.ExitStack() as stack:
         stack.enter_context(sandbox)
@@ -62,17 +65,20 @@ async def pack_diff(node: Node, call: Call, arguments: Arguments) -> object:
         raise InvalidArgument(f"{name} is a digest, which cannot be given as a name")
     exclude, keep = (patterns(each, arguments.get(each)) for each in ("exclude", "keep"))
     sandbox = node.running(arguments.get("id"))
-    async with _subject(node, sandbox, call) as subject:
+    async with subject_of(node, sandbox, call) as subject:
         snapshot, sandbox.last_snapshot = await node.snapshots.publish(
             subject, name, exclude, keep, sandbox.last_snapshot, call.report
         )
     return vars(snapshot)
 
 
-class _Inheritance:
+class Inheritance:
+    local_at: int | None = None
+    group: str | None = None
+
     def __init__(self, parent: Sandbox, subject: Subject, local: list[str], call: Call) -> None:
         self._info, self._setup = parent.info, parent.setup
-        self._rollout = call.rollout
+        self._rollout, self.rules = call.rollout, Rules(parent.info.network_rules)
         info = parent.info
         self.image, self.layers = info.container_image, info.layers
         self.found_images: Sequence[Image] = subject.images
@@ -97,6 +103,9 @@ class _Inheritance:
             key=parent.key and f"fork-{sandbox_id}",
             parent=parent.id,
             rollout=self._rollout,
+            group=None,
+            aliases=[],
+            address=None,
         )
         return info, dataclasses.replace(self._setup, environment=variables)
 
@@ -121,10 +130,10 @@ async def fork(node: Node, call: Call, arguments: Arguments) -> object:
         on_failure.callback(stop_all)  # an earlier daemon may have made some
         parent = node.running(arguments.get("id"))
         node.admission.check_open()
-        async with _subject(node, parent, call) as subject:
+        async with subject_of(node, parent, call) as subject:
             # Named by the request, so that after a restart the rest start from the same state.
             local = node.snapshots.layers_for_forks(subject, call.request_id.hex())
-            inheritance = _Inheritance(parent, subject, local, call)
+            inheritance = Inheritance(parent, subject, local, call)
             with node.layers.local.held(local):
                 with trio.move_on_at(deadline or math.inf):
                     await node.snapshots.make_for_forks(subject, local)

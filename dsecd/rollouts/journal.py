@@ -31,6 +31,9 @@ class Plan:
     images: list[str]
     max_sandboxes: int
     created_at: float
+    network_rules: dict[str, Any] = field(default_factory=dict)
+    group: str | None = None
+    """With the rules, those of the agent's sandbox."""
 
 
 @dataclass

@@ -15,6 +15,7 @@ from dsec.dsecd.node import Node, fork_requests
 from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
+from dsec.isolation.network.rules import Rules
 from dsec.isolation.relayed_stream import RelayedStream
 from libdsec import wire
 from libdsec.errors import DSecError, InvalidArgument, Unauthorized
@@ -65,9 +66,19 @@ class WorkerApi:
         args = run_args.RunArgs(arguments.get("args"))
         if args.key or args.job not in (None, self._plan.job):
             raise Unauthorized("a worker's sandboxes have no key, and are in the rollout's job")
-        for name in {args.image, *args.layers}.difference(self._plan.images):
-            raise Unauthorized(f"the rollout's arguments do not name the image or layer {name}")
+        self._check_reach([args.image, *args.layers], args.rules)
         arguments["args"]["job"] = self._plan.job
+        if args.group not in (None, self._plan.group):  # so that it joins no other's
+            arguments["args"]["group"] = f"{self._plan.id}/{args.group}"
+
+    def _check_reach(self, images: list[str], rules: Rules) -> None:
+        for name in {*images}.difference(self._plan.images):
+            raise Unauthorized(f"the rollout's arguments do not name the image or layer {name}")
+        most, asked = self._plan.network_rules, rules.given
+        adds = any(rule is not False and rule != most.get(key) for key, rule in asked.items())
+        drops = any(rule is not True and key not in asked for key, rule in most.items())
+        if adds or (rules.allows_anything and drops):
+            raise Unauthorized("a worker can only take away from the network_rules of its sandbox")
 
     @contextlib.contextmanager
     def _room_for(self, request_ids: list[bytes]) -> Iterator[None]:
@@ -98,6 +109,12 @@ class WorkerApi:
         if operation == "create":
             self._check_create(arguments)
             new = [call.request_id]
+        elif operation == "set_network_rules":
+            self._check_reach([], Rules(arguments.get("rules")))
+        elif operation == "verify":
+            layers = run_args.layer_names(arguments.get("layers"))
+            self._check_reach(layers, Rules(arguments.get("network_rules") or {}))
+            new = fork_requests(call.request_id, 1)
         elif operation == "fork":
             count = checks.integer("count", arguments.get("count"), 1, self._plan.max_sandboxes)
             new = fork_requests(call.request_id, count)

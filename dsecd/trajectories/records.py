@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from libdsec.results import Fault
 
 FORMAT = 1
-HEAD, BEGIN, DATA, END, CLAIM, ENDED = range(1, 7)
+HEAD, BEGIN, DATA, END, CLAIM, ENDED, EVENT = range(1, 8)
 
 CLIPPED, QUOTA, NODE = "clipped", "quota", "node"
 """Why content is missing: its sandbox has no key; its quota; the node's disk, or a restart."""

@@ -9,9 +9,10 @@ import trio
 from trio.lowlevel import ParkingLot
 
 from dsec.dsecd.record_file import NO_ID, RecordFile, encode
+from dsec.dsecd.tally import Row
 from dsec.dsecd.trajectories import records
 from dsec.dsecd.trajectories.script import Entry, Script
-from dsec.dsecd.trajectories.secrets import Secrets
+from dsec.dsecd.trajectories.secrets import Secrets, show
 from libdsec import wire
 from libdsec.errors import QuotaExceeded, Unavailable
 from libdsec.results import SandboxInfo
@@ -71,6 +72,14 @@ class Trajectory:
         self.is_closed = True
         ending = (info.ended_at, info.reason, info.fault, secrets.hide(info.detail))
         self.append(encode(records.ENDED, NO_ID, ending))
+
+    def add_event(self, row: Row, secrets: Secrets) -> bool:
+        return self.append(encode(records.EVENT, NO_ID, secrets.hide(row)))
+
+    def events(self) -> list[Row]:
+        """It blocks."""
+        with self.file.reader(show) as read:
+            return [Row(*read(each.at)) for each in self.file.scan() if each.kind == records.EVENT]
 
     async def script(self) -> Script:
         """Its steps so far. They are read only for a replay, or after a restart."""

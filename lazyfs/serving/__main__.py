@@ -1,6 +1,5 @@
 """Starts the layer server. Its listening socket is descriptor 3, and its settings are its input."""
 
-import contextlib
 import json
 import os
 import socket
@@ -11,17 +10,8 @@ from typing import Any
 import trio
 
 from dsec.dsecd import _native
+from dsec.lazyfs.helper_process import leave_the_daemons_mounts
 from dsec.lazyfs.serving.server import Server
-
-
-def _leave_the_daemons_mounts(mounts: Path) -> None:
-    """A copy of a layer's mount here would keep it for as long as the server runs."""
-    _native.enter_private_mount_namespace()
-    points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
-    names = {point.rpartition(b"/")[2] for point in points}
-    for name in names & {*os.listdir(bytes(mounts))}:
-        with contextlib.suppress(OSError):
-            _native.unmount(mounts / os.fsdecode(name))
 
 
 def _drop_privileges() -> None:
@@ -53,7 +43,7 @@ async def _serve(job: dict[str, Any]) -> None:
 def main() -> None:
     job = json.load(sys.stdin)
     os.chdir("/")
-    _leave_the_daemons_mounts(Path(job["mounts"]))
+    leave_the_daemons_mounts(Path(job["mounts"]))
     _native.reuse_large_buffers()
     trio.run(_serve, job)
 

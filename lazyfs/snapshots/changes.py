@@ -12,59 +12,30 @@ import functools
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
-from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Spool, folder_inode
+from dsec.lazyfs.layer_view import is_whiteout, linked_files, ways_to
+from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Spool, descend, folder_inode
 from dsec.lazyfs.snapshots.residue import PRIVATE, Rules
 
 _REDIRECT = "trusted.overlay.redirect"
-_MAX_LINKS = 40
-
-
-def _is_whiteout(info: os.stat_result) -> bool:
-    return stat.S_ISCHR(info.st_mode) and not info.st_rdev
 
 
 def _stat(folder: Folder, name: str) -> os.stat_result:
     return os.stat(name, dir_fd=folder.fd, follow_symlinks=False)
 
 
-def _descend(top: Folder, path: str, stack: contextlib.ExitStack) -> Folder:
-    fd = top.fd
-    for name in path.split("/")[1:]:
-        stack.callback(os.close, fd := os.open(name, FOLDER, dir_fd=fd))
-    return Folder(fd, top.first_id)
-
-
-def resolve(root: Folder, path: str) -> str:
-    """Follows links as a program with that root would. What is missing is taken as it stands."""
-    done: list[str] = []
-    left, links = path.split("/")[::-1], 0
-    while left:
-        if (name := left.pop()) == "..":
-            del done[-1:]
-        elif name not in ("", "."):
-            try:
-                with contextlib.ExitStack() as stack:
-                    parent = _descend(root, "/".join(["", *done]), stack)
-                    target = os.readlink(name, dir_fd=parent.fd)
-            except OSError as error:
-                if error.errno not in (
-                    errno.EINVAL,
-                    errno.ENOENT,
-                    errno.ENOTDIR,
-                    errno.ENAMETOOLONG,
-                ):
-                    raise
-                done.append(name)
-                continue
-            if (links := links + 1) > _MAX_LINKS:
-                return path
-            done = [] if target.startswith("/") else done
-            left += target.split("/")[::-1]
-    return "/".join(["", *done])
+def read_link(root: Folder, path: str) -> str | None:
+    parent, _, name = path.rpartition("/")
+    try:
+        with contextlib.ExitStack() as stack:
+            return os.readlink(name, dir_fd=descend(root, parent, stack).fd)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            raise
+    return None
 
 
 def add_missing_folders(folder: Inode, other: Inode) -> None:
@@ -77,17 +48,8 @@ def add_missing_folders(folder: Inode, other: Inode) -> None:
 @functools.lru_cache(maxsize=256)
 def _linked_names(layer: str) -> dict[str, list[str]]:
     """By folder, the names of a mounted layer's files that have several."""
-    places = defaultdict[int, list[tuple[str, str]]](list)
-    left = [""]
-    while left:
-        with os.scandir(layer + (folder := left.pop())) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    left.append(f"{folder}/{entry.name}")
-                else:
-                    places[entry.inode()].append((folder, entry.name))
     linked = defaultdict[str, list[str]](list)
-    for folder, name in (place for each in places.values() if len(each) > 1 for place in each):
+    for folder, _, name in (path.rpartition("/") for each in linked_files(layer) for path in each):
         linked[folder].append(name)
     return linked
 
@@ -102,11 +64,12 @@ class Changes:
         below: Sequence[str],
         rules: Rules | None,
         max_files: int,
+        is_wanted: Callable[[str], bool] = lambda path: True,
     ) -> None:
         self.entries = 0
         self.dropped: list[tuple[str, str]] = []
         self._spool, self._view, self._below, self._rules = spool, view, below, rules
-        self._max_files = max_files
+        self._max_files, self._is_wanted = max_files, is_wanted
         self._linked: dict[tuple[int, int], Inode] = {}
         self._unseen_names: dict[tuple[int, int], int] = {}
         self._seen_outside_view: set[tuple[int, int]] = set()
@@ -126,13 +89,14 @@ class Changes:
             for name in os.listdir(folder.fd):
                 holders[name].append(folder)
         for name in sorted(holders):
+            if not self._is_wanted(inner := f"{path}/{name}"):
+                continue
             self.entries += 1
-            inner = f"{path}/{name}"
             if self.entries > self._max_files:
                 raise Refused(f"there are over {self._max_files} changes (max_image_files)")
             info = _stat(holders[name][0], name)
             why = self._rules.verdict(inner, verdict) if self._rules else None
-            if _is_whiteout(info):
+            if is_whiteout(info):
                 is_spent = len(holders[name]) > 1 and not self._mode_below(inner)
                 child, hides = None, is_merged and not is_spent
             elif stat.S_ISDIR(info.st_mode):
@@ -158,11 +122,11 @@ class Changes:
         for parent in parents:
             if not stat.S_ISDIR(_stat(parent, name).st_mode):
                 return found, True
-            found.append(folder := _descend(parent, f"/{name}", stack))
+            found.append(folder := descend(parent, f"/{name}", stack))
             marks = os.listxattr(folder.fd)
             if self._view and _REDIRECT in marks:
                 with contextlib.ExitStack() as way:
-                    fd = os.dup(_descend(self._view, path, way).fd)
+                    fd = os.dup(descend(self._view, path, way).fd)
                 stack.callback(os.close, fd)
                 return [Folder(fd, self._view.first_id)], True
             if OPAQUE.decode() in marks and os.getxattr(folder.fd, OPAQUE) == b"y":
@@ -199,7 +163,7 @@ class Changes:
         with contextlib.ExitStack() as stack:
             if self._view:
                 self._seen_outside_view.add((info.st_dev, info.st_ino))
-                info = _stat(folder := _descend(self._view, parent, stack), name)
+                info = _stat(folder := descend(self._view, parent, stack), name)
             key = (info.st_dev, info.st_ino)
             self._unseen_names[key] = self._unseen_names.get(key, info.st_nlink) - 1
             return None if why else self._take_once(folder, path, info)
@@ -222,7 +186,7 @@ class Changes:
         return bool(mode) and (
             why in PRIVATE
             or stat.S_ISDIR(mode)
-            or any(_is_whiteout(_stat(each, name)) for each in holders)
+            or any(is_whiteout(_stat(each, name)) for each in holders)
         )
 
     def _mode_below(self, path: str) -> int:
@@ -232,7 +196,7 @@ class Changes:
             with contextlib.ExitStack() as stack:
                 stack.callback(os.close, fd := os.open(layer, FOLDER))
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    return _stat(_descend(Folder(fd, 0), parent, stack), name).st_mode
+                    return _stat(descend(Folder(fd, 0), parent, stack), name).st_mode
         return 0
 
     def add_other_names(self, root: Inode, index: str) -> None:
@@ -247,7 +211,7 @@ class Changes:
         times = {
             info.st_ctime_ns
             for info in infos
-            if not _is_whiteout(info) and (info.st_dev, info.st_ino) not in self._seen_outside_view
+            if not is_whiteout(info) and (info.st_dev, info.st_ino) not in self._seen_outside_view
         }
         keys = {key for key, count in self._unseen_names.items() if count > 0}
         for layer in self._below if times or keys else ():
@@ -260,7 +224,7 @@ class Changes:
         assert self._view
         with contextlib.ExitStack() as stack:
             try:
-                folder = _descend(self._view, path, stack)
+                folder = descend(self._view, path, stack)
             except (FileNotFoundError, NotADirectoryError):
                 return
             for name in {*names}.intersection(os.listdir(folder.fd)):
@@ -270,13 +234,12 @@ class Changes:
 
     def _add_name(self, root: Inode, folder: Folder, path: str, info: os.stat_result) -> None:
         assert self._view
-        names = path.split("/")
-        ways = ["/".join(names[:end]) for end in range(2, len(names) + 1)]
+        ways = [*ways_to(path), path]
         verdict = None
         for way in ways:
             verdict = self._rules.verdict(way, verdict) if self._rules else None
         inode = root
-        for way in () if verdict else ways:
+        for way in () if verdict or not all(map(self._is_wanted, ways)) else ways:
             assert inode.entries is not None
             if (name := os.fsencode(way.rpartition("/")[2])) not in inode.entries:
                 self.entries += 1
@@ -284,7 +247,7 @@ class Changes:
                     inode.entries[name] = (
                         self._take_once(folder, path, info)
                         if way == path
-                        else folder_inode(_descend(self._view, way, stack))
+                        else folder_inode(descend(self._view, way, stack))
                     )
             inode = inode.entries[name]
 

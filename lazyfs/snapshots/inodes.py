@@ -1,5 +1,6 @@
 """Reads single files for a layer: their metadata in the sandbox's ids, and their content."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -25,6 +26,13 @@ class Folder(NamedTuple):
     fd: int
     first_id: int
     """What the sandbox's id 0 is in it."""
+
+
+def descend(top: Folder, path: str, stack: contextlib.ExitStack) -> Folder:
+    fd = top.fd
+    for name in path.split("/")[1:]:
+        stack.callback(os.close, fd := os.open(name, FOLDER, dir_fd=fd))
+    return Folder(fd, top.first_id)
 
 
 def _unshift(number: int, first_id: int) -> int:

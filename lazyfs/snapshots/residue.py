@@ -42,7 +42,7 @@ def _translate(pattern: str) -> str:
     return regex or "/.*"
 
 
-def _compile(patterns: Sequence[str]) -> re.Pattern[str]:
+def compile_patterns(patterns: Sequence[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(_translate, patterns)) or "(?!)", re.DOTALL)
 
 
@@ -50,8 +50,10 @@ class Rules:
     """A verdict is the reason for dropping a path. It is empty if `keep` has matched."""
 
     def __init__(self, exclude: Sequence[str], keep: Sequence[str]) -> None:
-        self._exclude = _compile(exclude)
-        self._rest = {"": _compile(keep)} | {why: _compile(each) for why, each in RESIDUE.items()}
+        self._exclude = compile_patterns(exclude)
+        self._rest = {"": compile_patterns(keep)} | {
+            why: compile_patterns(each) for why, each in RESIDUE.items()
+        }
 
     def verdict(self, path: str, of_parent: str | None) -> str | None:
         if of_parent == EXCLUDED or self._exclude.fullmatch(path):

@@ -72,17 +72,26 @@ class Snapshots:
             raise InvalidArgument("it has as many layers as can be; fork a snapshot of it")
         return [*subject.local, name] if len(subject.local) < room else [name]
 
-    async def make_for_forks(self, subject: Subject, names: list[str]) -> None:
-        """`names` are from `layers_for_forks`, and held."""
-        if self._layers.local.has(names[-1]):
-            return
-        kept = len(subject.stack.folders) + len(names) - 1
+    async def _make_local(
+        self, subject: Subject, name: str, kept: int, **more: object
+    ) -> list[str]:
+        if self._layers.local.has(name):
+            return []
         turn = self._turns.setdefault(subject.id, trio.Lock())  # so that one takes only one place
         async with turn, self._forks, self._importer.scratch_folder() as scratch:
-            await self._take(
-                subject, scratch, kept, lambda progress: None, for_store=False, rules=None
+            summary = await self._take(
+                subject, scratch, kept, lambda progress: None, for_store=False, rules=None, **more
             )
-            self._layers.local.add(names[-1], scratch / "spool")
+            self._layers.local.add(name, scratch / "spool")
+        return [*summary["dropped"]]
+
+    async def make_for_forks(self, subject: Subject, names: list[str]) -> None:
+        """`names` are from `layers_for_forks`, and held."""
+        await self._make_local(subject, names[-1], len(subject.stack.folders) + len(names) - 1)
+
+    async def make_for_grader(self, subject: Subject, name: str, *select: object) -> list[str]:
+        """`name` is held, and `select` are a Selection's arguments. Gives the links left out."""
+        return await self._make_local(subject, name, len(subject.stack.folders), select=select)
 
     async def publish(
         self,

@@ -16,9 +16,11 @@ from typing import Any, BinaryIO
 
 from dsec.lazyfs.building.chunking import write_chunks
 from dsec.lazyfs.building.erofs import BLOCK, Inode, Layout
-from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, resolve
+from dsec.lazyfs.layer_view import LayerView, resolve
+from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, read_link
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Room, Spool
 from dsec.lazyfs.snapshots.residue import Rules, with_real_paths
+from dsec.lazyfs.snapshots.selection import Selection
 
 _MEMORY_LIMIT = 8 << 30
 _MOST_KEPT_KIB = 256 << 10
@@ -38,12 +40,17 @@ def _read_sandbox(job: dict[str, Any], spool: Spool) -> tuple[Inode, Changes]:
     view, upper, index, first_id = job["overlay"]
     with contextlib.ExitStack() as stack:
         view = _open(view, first_id, stack)
-        real = functools.partial(resolve, view)
+        real = functools.partial(resolve, read_link=functools.partial(read_link, view))
         rules = job["rules"] and Rules(*(with_real_paths(each, real) for each in job["rules"]))
-        changes = Changes(spool, view, job["below"], rules, job["files"])
+        selection = job.get("select") and Selection(LayerView(job["below"]), *job["select"])
+        is_wanted = selection.is_wanted if selection else lambda path: True
+        changes = Changes(spool, view, job["below"], rules, job["files"], is_wanted)
         merged = [_open(layer, 0, stack) for layer in reversed(job["merged"])]
         root = changes.read([_open(upper, first_id, stack), *merged])
         changes.add_other_names(root, index)
+    if selection:
+        selection.narrow(root)
+        changes.dropped = [(path, "link") for path in selection.dropped_links]
     return root, changes
 
 

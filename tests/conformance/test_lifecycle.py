@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from libdsec import InvalidArgument, NotFound, SandboxEnded, SandboxLost, Unsupported
+from libdsec import InvalidArgument, NotFound, SandboxEnded, SandboxLost
 from support.nodes import wait_until
 
 
@@ -80,16 +80,4 @@ def test_list_and_attach(create, client):
 )
 def test_a_bad_argument_is_named(create, args):
     with pytest.raises(InvalidArgument, match=next(iter(args))):
-        create(**args)
-
-
-@pytest.mark.parametrize(
-    "args",
-    [
-        {"network_rules": {"pypi": True}},
-        {"protected_paths": ["/bin"]},
-    ],
-)
-def test_a_rule_that_cannot_be_enforced_is_refused(create, args):
-    with pytest.raises(Unsupported, match=next(iter(args))):
         create(**args)

@@ -304,3 +304,22 @@ def test_a_worker_that_opens_its_client_while_no_daemon_runs_waits(new_node):
     time.sleep(2.5)
     node.start()
     assert node.client.attach_rollout(rollout.id).wait(30).value == 1
+
+
+def test_a_worker_can_verify_and_cannot_widen_the_network(start):
+    code = """
+def refused(work):
+    try:
+        work()
+    except libdsec.Unauthorized:
+        return True
+rules = {"*": True}
+args = libdsec.DSecContainerRunArgs("debian", network_rules=rules)
+sandbox.set_network_rules({})
+give([
+    sandbox.verify("exit 3", paths=["/srv"]).exit_code,
+    refused(lambda: sandbox.set_network_rules(rules)),
+    refused(lambda: sandbox.verify("true", paths=[], network_rules=rules)),
+    refused(lambda: client.run_container(args)),
+])"""
+    assert start(code).result().value == [3, True, True, True]

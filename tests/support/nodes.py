@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dsec.isolation.cgroup_host import find_own_cgroups
 from dsec.tools.bench import nodes as bench_nodes
+from libdsec import DSecContainerRunArgs
 from libdsec.sync import DSecClient
 
 BIN = Path(sys.executable).parent
@@ -137,11 +138,22 @@ class Node:
         [value] = [s.value for f in self.metric_families() for s in f.samples if s.name == name]
         return value
 
+    def run(self, image="debian", **args):
+        return self.client.run_container(DSecContainerRunArgs(image, **args))
+
     def layer_server(self):
+        return self._helper("dsec.lazyfs.serving")
+
+    def gateway(self):
+        return self._helper("dsec.dsecd.gateway")
+
+    def _helper(self, module):
         """Its pid, or None."""
         folders = [path for path in node_cgroups(self.id) if path.endswith("/helpers")]
         pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
-        return next(map(int, pids), None)
+        return next(
+            (int(pid) for pid in pids if module in text_or_nothing(f"/proc/{pid}/cmdline")), None
+        )
 
     def settle(self):
         wait_until(lambda: not self.client.node_info().cleaning)

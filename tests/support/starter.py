@@ -1,4 +1,4 @@
-"""The starter image's root, with two programs more. It is built once, and kept in build/."""
+"""The starter image's root, with a few programs more. It is built once, and kept in build/."""
 
 import hashlib
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 from dsec.tools import bootstrap
 
 CACHE = Path(__file__).resolve().parents[2] / "build/test-cache"
-MORE = "tmux,nano"
+MORE = "tmux,nano,curl"
 
 
 def tarball():

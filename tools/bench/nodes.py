@@ -16,8 +16,14 @@ from libdsec.sync import DSecClient
 _START_PATIENCE_S = 120
 
 
+def _toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f'"{key}" = {_toml(each)}' for key, each in value.items()) + "}"
+    return json.dumps(value, default=str)
+
+
 def write_config(folder: Path, settings: dict[str, object]) -> Path:
-    lines = (f"{key} = {json.dumps(value, default=str)}\n" for key, value in settings.items())
+    lines = (f"{key} = {_toml(value)}\n" for key, value in settings.items())
     (path := folder / "dsecd.toml").write_text("".join(lines))
     return path
 

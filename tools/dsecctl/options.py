@@ -89,6 +89,18 @@ process_options = _options(
     click.option("-u", "--user", metavar="USER[:GROUP]", help="A name or an id."),
     click.option("-w", "--workdir", metavar="PATH", help="The working folder."),
 )
+network_options = _options(
+    click.option(
+        "--allow", multiple=True, metavar="TARGET", help="A service, a domain or a range."
+    ),
+    click.option("--deny", multiple=True, metavar="TARGET", help="The most specific rule wins."),
+)
+
+
+def take_rules(fields: dict[str, Any]) -> dict[str, bool]:
+    return dict.fromkeys(fields.pop("allow"), True) | dict.fromkeys(fields.pop("deny"), False)
+
+
 sandbox_options = _options(
     layer_option,
     size_option("-m", "--memory", "memory_limit_mb", help="Such as 512m or 8g. Default: 4g."),
@@ -107,6 +119,21 @@ sandbox_options = _options(
     pairs_option("-l", "--label", "labels", help="Set a label."),
     click.option(
         "--shell-init", metavar="TEXT", help="Shell text for the SDK's shells to run first."
+    ),
+    network_options,
+    click.option("--group", help="Share a network with the job's others of this group."),
+    click.option(
+        "--alias", "aliases", multiple=True, metavar="NAME", help="Its name in the group."
+    ),
+    click.option(
+        "--protect",
+        "protected_paths",
+        multiple=True,
+        metavar="PATH",
+        help="Even root cannot change it.",
+    ),
+    click.option(
+        "--hide", "hidden_paths", multiple=True, metavar="PATH", help="Even root cannot read it."
     ),
     secret_option,
     process_options,

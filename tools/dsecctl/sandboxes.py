@@ -9,7 +9,13 @@ import click
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.completion import image_names, sandbox_ids
 from dsec.tools.dsecctl.connect import connect
-from dsec.tools.dsecctl.options import TAKES_A_COMMAND, command_words, pairs_option, sandbox_options
+from dsec.tools.dsecctl.options import (
+    TAKES_A_COMMAND,
+    command_words,
+    pairs_option,
+    sandbox_options,
+    take_rules,
+)
 from dsec.tools.dsecctl.output import json_option
 from libdsec import (
     DSecContainerRunArgs,
@@ -24,7 +30,8 @@ from libdsec.sync import DSecClient, Sandbox
 
 def create_sandbox(client: DSecClient, image: str, user: str | None, **fields: Any) -> Sandbox:
     with output.show_progress(image) as on_progress:
-        args = DSecContainerRunArgs(image, init_user=user, **fields)
+        rules = take_rules(fields)
+        args = DSecContainerRunArgs(image, init_user=user, network_rules=rules, **fields)
         return client.run_container(args, on_progress=on_progress)
 
 

@@ -117,6 +117,11 @@ static void disconnect(void)
     consume(&outgoing, outgoing.end - outgoing.start);
 }
 
+bool channel_has_room(void)
+{
+    return connection.fd >= 0 && outgoing.end - outgoing.start < AETHER_MAX_PAYLOAD;
+}
+
 void channel_flush(void)
 {
     size_t size = outgoing.end - outgoing.start;

@@ -13,5 +13,8 @@ void put_u32(uint32_t value);
 void put_u64(uint64_t value);
 void put_raw(const void *data, size_t size);
 
+/* Whether a daemon is connected, and not far behind. */
+bool channel_has_room(void);
+
 void channel_flush(void);
 void channel_refuse(const uint8_t id[AETHER_ID_SIZE], enum failure failure, int error);

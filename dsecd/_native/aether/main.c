@@ -3,6 +3,7 @@
  * file access. Standard input is its first connection, and each argument names a descriptor:
  *
  *   listen=N    where later connections arrive
+ *   refusals=N  the listener of the system call filter
  *   commands=N  the v2 cgroup that holds the commands' cgroups
  *   memory=N    the sandbox's v1 memory cgroup
  *   tasks=N     its `tasks` file
@@ -28,6 +29,7 @@
 #include "common/scope.h"
 #include "loop.h"
 #include "process.h"
+#include "refusals.h"
 #include "terminal.h"
 #include "worker.h"
 
@@ -63,12 +65,13 @@ static int silence_stdio(void)
 
 static int start(char **arguments)
 {
-    int listener = -1, tied = 0, sharing = 0, join;
+    int listener = -1, refusals = -1, tied = 0, sharing = 0, join;
     struct cgroup_setup cgroups = {.commands = -1, .memory = -1, .memory_tasks = -1};
     for (; *arguments; arguments++) {
         if (named(*arguments, "join=", &join) && cgroups.join_count < MAX_JOINS)
             cgroups.joins[cgroups.join_count++] = join;
         else if (!named(*arguments, "listen=", &listener) && !named(*arguments, "tied=", &tied) &&
+                 !named(*arguments, "refusals=", &refusals) &&
                  !named(*arguments, "commands=", &cgroups.commands) &&
                  !named(*arguments, "tasks=", &cgroups.memory_tasks) &&
                  !named(*arguments, "memory=", &cgroups.memory) &&
@@ -108,6 +111,7 @@ static int start(char **arguments)
     PASS(process_init());
     PASS(terminal_init());
     PASS(worker_init());
+    PASS(refusals_init(refusals));
     return channel_init(connection, listener, tied);
 }
 

@@ -9,6 +9,7 @@
 #include "identity.h"
 #include "kept.h"
 #include "port.h"
+#include "refusals.h"
 #include "resume.h"
 #include "session.h"
 #include "worker.h"
@@ -54,6 +55,7 @@ void request_greet(void)
     put_u32(is_paused);
     set_still(is_paused); /* a hold ends with the daemon that asked for it */
     resume_connected();
+    refusals_report();
 }
 
 static bool set_paused(struct fields *fields)

@@ -48,6 +48,7 @@ enum frame_type {
     FRAME_REFUSED = 69,
     FRAME_ACCEPTED = 70,
     FRAME_LISTING = 71,
+    FRAME_NOTED = 72,
     /* From the launcher, before anything runs in the sandbox. */
     FRAME_LAUNCHED = 128,
     FRAME_STEP_FAILED = 129,

@@ -1,7 +1,9 @@
 /* Steps on mounts. */
 #include <fcntl.h>
 #include <linux/mount.h>
+#include <sys/stat.h>
 
+#include "common/kernel.h"
 #include "common/keyed.h"
 #include "common/scope.h"
 #include "plan.h"
@@ -59,6 +61,45 @@ static int step_attach(const union argument *a)
     return 0;
 }
 
+static int open_exactly(int root, const char *path)
+{
+    return open_resolving(root, path, O_PATH | O_NOFOLLOW | O_CLOEXEC, 0,
+                          RESOLVE_IN_ROOT | RESOLVE_NO_SYMLINKS);
+}
+
+static int put_on(int tree, int target)
+{
+    unsigned flags = MOVE_MOUNT_F_EMPTY_PATH | MOVE_MOUNT_T_EMPTY_PATH;
+    TRY(keyed_call(SYS_move_mount, tree, "", target, "", flags));
+    return 0;
+}
+
+/* protect ROOT PATH: makes it read-only, with the mounts below it. No link is followed. */
+static int step_protect(const union argument *a)
+{
+    scoped_fd target = open_exactly(a[0].fd, a[1].text);
+    TRY(target);
+    unsigned whole = AT_EMPTY_PATH | AT_RECURSIVE;
+    scoped_fd tree = (int)keyed_call(SYS_open_tree, target, "", whole | OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
+    TRY(tree);
+    struct mount_attr attributes = {.attr_set = MOUNT_ATTR_RDONLY};
+    TRY(keyed_call(SYS_mount_setattr, tree, "", whole, &attributes, sizeof attributes));
+    return put_on(tree, target);
+}
+
+/* cover ROOT PATH FOLDER FILE: mounts whichever of the two fits on it. No link is followed. */
+static int step_cover(const union argument *a)
+{
+    scoped_fd target = open_exactly(a[0].fd, a[1].text);
+    TRY(target);
+    struct stat found;
+    TRY(fstat(target, &found));
+    const char *source = a[S_ISDIR(found.st_mode) ? 2 : 3].text;
+    scoped_fd tree = (int)keyed_call(SYS_open_tree, AT_FDCWD, source, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
+    TRY(tree);
+    return put_on(tree, target);
+}
+
 /* pivot PATH: makes PATH the root, and drops every mount outside it. */
 static int step_pivot(const union argument *a)
 {
@@ -77,6 +118,8 @@ const struct step_type mount_steps[] = {
     {"tree", "st", step_tree},
     {"idmap", "ss", step_idmap},
     {"attach", "sft", step_attach},
+    {"protect", "st", step_protect},
+    {"cover", "sttt", step_cover},
     {"pivot", "t", step_pivot},
     {0},
 };

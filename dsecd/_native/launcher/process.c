@@ -71,16 +71,31 @@ static int step_capabilities(const union argument *a)
     return 0;
 }
 
-/* seccomp SLOT: installs the filter in that file, which holds its key and then its program. */
-static int step_seccomp(const union argument *a)
+/* The file holds the key, and then the program. */
+static int install_filter(int fd, unsigned flags)
 {
     static struct sock_filter instructions[BPF_MAXINSNS];
-    TRY(pread(a[0].fd, &filter_key, sizeof filter_key, 0));
-    ssize_t size = pread(a[0].fd, instructions, sizeof instructions, sizeof filter_key);
+    TRY(pread(fd, &filter_key, sizeof filter_key, 0));
+    ssize_t size = pread(fd, instructions, sizeof instructions, sizeof filter_key);
     TRY(size);
     struct sock_fprog program = {(unsigned short)((size_t)size / sizeof *instructions), instructions};
-    TRY(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program));
-    return 0;
+    long result = keyed_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program);
+    TRY(result);
+    return (int)result;
+}
+
+/* seccomp FILTER */
+static int step_seccomp(const union argument *a)
+{
+    return install_filter(a[0].fd, 0);
+}
+
+/* watch-calls SLOT FILTER: the calls that this filter marks wait for whoever holds SLOT. */
+static int step_watch_calls(const union argument *a)
+{
+    int fd = install_filter(a[1].fd, SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    PASS(fd);
+    return fill_slot(a[0].fd, fd);
 }
 
 /* inherit SLOT: leaves it open for the program. */
@@ -115,6 +130,7 @@ const struct step_type process_steps[] = {
     {"setsid", "", step_setsid},
     {"capabilities", "nn", step_capabilities},
     {"seccomp", "s", step_seccomp},
+    {"watch-calls", "ss", step_watch_calls},
     {"inherit", "s", step_inherit},
     {"exec", "st", step_exec},
     {0},

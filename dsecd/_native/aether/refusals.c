@@ -1,0 +1,75 @@
+#include "refusals.h"
+
+#include <linux/seccomp.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/syscall.h>
+
+#include "channel.h"
+#include "common/scope.h"
+#include "loop.h"
+
+/* aether is outside the sandbox's limits, so a flood is answered slowly. */
+#define FREE_ANSWERS 256
+#define REST (10 * MILLISECOND)
+
+static struct {
+    uint32_t call, times; /* an ioctl's request is in the upper half of `call` */
+} untold[64];
+static unsigned answered;
+
+static void on_call(struct watch *watch);
+static struct watch listener = {.fd = -1, .ready = on_call};
+
+void refusals_report(void)
+{
+    if (!channel_has_room())
+        return;
+    for (size_t i = 0; i < COUNT(untold) && untold[i].times; i++) {
+        frame_begin(FRAME_NOTED, (const uint8_t[AETHER_ID_SIZE]){0});
+        put_u32(untold[i].call);
+        put_u32(untold[i].times);
+        untold[i].times = 0;
+    }
+}
+
+static void count(uint32_t call)
+{
+    for (size_t i = 0; i < COUNT(untold); i++)
+        if (!untold[i].times || untold[i].call == call) {
+            untold[i].call = call;
+            untold[i].times += untold[i].times < UINT32_MAX;
+            return;
+        }
+}
+
+static void on_rested(struct timer *timer)
+{
+    (void)timer;
+    watch_set(&listener, EPOLLIN);
+}
+
+static void on_call(struct watch *watch)
+{
+    static struct timer rest = {.expired = on_rested};
+    struct seccomp_notif call = {0};
+    if (ioctl(watch->fd, SECCOMP_IOCTL_NOTIF_RECV, &call) < 0)
+        return; /* its caller has been interrupted */
+    bool is_ioctl = call.data.nr == SYS_ioctl;
+    count((uint32_t)call.data.nr | (is_ioctl ? (uint32_t)call.data.args[1] << 16 : 0));
+    refusals_report();
+    struct seccomp_notif_resp answer = {.id = call.id, .error = is_ioctl ? -ENOTTY : -EPERM};
+    ioctl(watch->fd, SECCOMP_IOCTL_NOTIF_SEND, &answer);
+    if (answered < FREE_ANSWERS) {
+        answered++;
+    } else {
+        watch_set(watch, 0);
+        timer_set(&rest, now_ns() + REST);
+    }
+}
+
+int refusals_init(int fd)
+{
+    listener.fd = fd;
+    return watch_set(&listener, EPOLLIN);
+}

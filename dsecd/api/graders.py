@@ -1,0 +1,89 @@
+"""A grader: a fresh sandbox with some of an agent's changes. The SDK's `verify` drives it."""
+
+import dataclasses
+import functools
+import posixpath
+from collections.abc import Sequence
+
+from dsec.dsecd import checks, run_args
+from dsec.dsecd.api import lifecycle, snapshots
+from dsec.dsecd.api.registry import Arguments, operation
+from dsec.dsecd.call import Call
+from dsec.dsecd.node import Node, fork_requests
+from dsec.dsecd.sandbox import Sandbox, Setup
+from dsec.isolation.network.rules import Rules
+from dsec.lazyfs.snapshots.taking import Subject
+from dsec.lazyfs.stacks import MAX_LAYERS, layers_of
+from dsec.lazyfs.store.catalog import Image
+from libdsec.errors import InvalidArgument
+from libdsec.results import SandboxInfo
+
+_MAX_PATHS, _MAX_RESERVED = 256, 8192
+_IDLE_S = 120
+
+
+class _Grader(snapshots.Inheritance):
+    def __init__(
+        self, agent: Sandbox, subject: Subject, tests: list[Image], rules: Rules, call: Call
+    ) -> None:
+        super().__init__(agent, subject, [call.request_id.hex()], call)
+        self.found_images, self.rules, self.ksm = [*subject.images, *tests], rules, False
+        self.layers = [*self.layers, *(each.name for each in tests)]
+        self.origin = {"graded": agent.info.id}
+        if len(digests := layers_of(self.found_images)) >= MAX_LAYERS:
+            raise InvalidArgument(f"a grader can have {MAX_LAYERS - 1} layers, and these are more")
+        self.local_at = len(digests) - len(layers_of(tests))
+
+    def settle(
+        self, sandbox_id: str, images: Sequence[Image], numa_node: int | None
+    ) -> tuple[SandboxInfo, Setup]:
+        info, setup = super().settle(sandbox_id, images, numa_node)
+        info = dataclasses.replace(
+            info,
+            parent=None,
+            graded=info.parent,
+            layers=self.layers,
+            layer_digests=[each.digest for each in images[1:]],
+            qos="latency_sensitive",
+            ksm=False,
+            ksm_fixed_layout=False,
+            ttl_running_stop=_IDLE_S,
+            on_idle="pause" if info.key or info.rollout else "stop",
+            network_rules=self.rules.given,
+            protected_paths=[],
+            hidden_paths=[],
+        )
+        return info, dataclasses.replace(setup, main=None, healthcheck=None)
+
+
+def _paths(agent: Sandbox, name: str, value: object, most: int) -> list[str]:
+    paths = [checks.word(f"a path in {name}", each) for each in checks.items(name, value, most)]
+    if not all(paths):
+        raise InvalidArgument(f"a path in {name} is empty")
+    return [
+        posixpath.join(agent.info.workdir, each.decode(errors="surrogateescape")) for each in paths
+    ]
+
+
+@operation("verify", "id", "script", "paths", "layers", "exclude", "reserved", "network_rules")
+async def verify(node: Node, call: Call, arguments: Arguments) -> object:
+    """`script` is only for the log."""
+    agent = node.running(arguments.get("id"))
+    paths = _paths(agent, "paths", arguments.get("paths"), _MAX_PATHS)
+    reserved = _paths(
+        agent, "files and fetch_files", arguments.get("reserved") or [], _MAX_RESERVED
+    )
+    exclude = snapshots.patterns("exclude", arguments.get("exclude"))
+    rules = Rules(arguments.get("network_rules") or {})
+    node.admission.check_open()
+    tests = await node.layers.catalog.get_all(run_args.layer_names(arguments.get("layers")))
+    [request_id] = fork_requests(call.request_id, 1)
+    async with snapshots.subject_of(node, agent, call) as subject:
+        recipe = _Grader(agent, subject, tests, rules, call)
+        with node.layers.local.held(names := recipe.local_layers):
+            select = (paths, exclude, reserved, agent.info.workdir)
+            for path in await node.snapshots.make_for_grader(subject, names[0], *select):
+                agent.tally.note("escaping_link", path)
+            grader = await lifecycle.make(node, request_id, recipe, None, call.report)
+    call.undo = functools.partial(node.stop, grader.info.id)
+    return grader.info.id

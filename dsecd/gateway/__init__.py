@@ -1,0 +1,1 @@
+"""The process that carries sandboxes' traffic: their resolver, proxy and package services."""

@@ -1,0 +1,189 @@
+"""Decides on a sandbox's TCP connection, and makes it anew from the host."""
+
+import contextlib
+import errno
+import ipaddress
+import socket
+import struct
+
+import h11
+import trio
+from trio.socket import SocketType
+
+from dsec.dsecd.gateway import openings, relay
+from dsec.dsecd.gateway.openings import Malformed, Opening
+from dsec.dsecd.gateway.services.serving import Services
+from dsec.dsecd.gateway.tenants import Denied, Flow, Tenant, Tenants
+from dsec.isolation.network.addresses import NAMES, Address, with_port
+from dsec.isolation.network.rules import NAME
+
+_OPENING_PATIENCE_S, _CONNECT_PATIENCE_S = 60, 10
+_WEB_PORTS = (80, 443)
+_BROKEN = (
+    *(OSError, trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError),
+    h11.ProtocolError,
+)
+
+
+def _reset(connection: SocketType) -> None:
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+def _tune(connection: SocketType) -> None:
+    """A peer that has vanished, as a sandbox does, is found out by the probes."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120)
+
+
+class _Connection:
+    def __init__(self, tenant: Tenant, inner: SocketType, services: Services) -> None:
+        self._tenant, self._inner, self._services = tenant, inner, services
+        host, self._port = inner.getsockname()[:2]
+        self._dialled = ipaddress.ip_address(host)
+        self._name = tenant.names.get(self._dialled)
+        self._address = None if self._dialled in NAMES else self._dialled
+        self._opening: Opening | None = None
+        self._is_watched = True
+        self._outer: SocketType | None = None
+        self.scope = trio.CancelScope()
+        self.flow = Flow(self.cut, self._check)
+
+    def cut(self) -> None:
+        self.scope.cancel()
+        for each in filter(None, (self._inner, self._outer)):
+            _reset(each)
+
+    def denial(self, name: str | None = None) -> Denied:
+        return Denied(with_port(name or self._name or self._dialled, self._port))
+
+    def _may_reach(self, address: Address) -> bool:
+        by = self._tenant.rule_on(self._name, self._port) if self._name else None
+        return self._tenant.may_reach(address, self._port, "tcp", by)
+
+    def _is_strict(self) -> bool:
+        """Only a rule that names another port lets through what cannot be checked."""
+        by = self._tenant.rule_on(self._name, self._port) if self._name else None
+        return by is not None and (not by.has_port or self._port in _WEB_PORTS)
+
+    def _check(self) -> None:
+        tenant, opening = self._tenant, self._opening
+        by = tenant.rule_on(self._name, self._port) if self._name else None
+        if (by and not by.allows) or (self._address and not self._may_reach(self._address)):
+            raise self.denial()
+        if not self._is_watched and (by or tenant.denies_names):
+            raise self.denial()
+        if opening and opening.name is not None:
+            asked = tenant.rule_on(opening.name, self._port)
+            if (not asked.allows) if asked else by:
+                raise self.denial(opening.name)
+            if by and not NAME.fullmatch(opening.name):
+                raise self.denial(opening.name)
+        elif opening and self._is_strict():
+            raise self.denial()
+
+    async def _read_opening(self, *, is_strict: bool) -> Opening:
+        self._opening = opening = await openings.read(self._inner, is_strict=is_strict)
+        if is_strict and not opening.data:
+            raise ConnectionAbortedError  # it has closed with nothing said
+        return opening
+
+    async def _connect(self) -> SocketType:
+        if self._address:
+            candidates = [self._address]
+        else:
+            assert self._name
+            if not (
+                self._tenant.rule_on(self._name, self._port) or self._tenant.rules.opens_everywhere
+            ):
+                raise self.denial()
+            async with self._tenant.lookups:
+                candidates = await self._tenant.host.resolve(self._name)
+        failure: Exception = self.denial() if candidates else ConnectionAbortedError()
+        for address in filter(self._may_reach, candidates):
+            self._address = address
+            self._outer = outer = trio.socket.socket(
+                socket.AF_INET if address.version == 4 else socket.AF_INET6
+            )
+            try:
+                with trio.fail_after(_CONNECT_PATIENCE_S):
+                    await outer.connect((str(address), self._port))
+                _tune(outer)
+                return outer
+            except (OSError, trio.TooSlowError) as error:
+                failure = error
+                outer.close()
+        raise failure
+
+    async def _relay_unchecked(self, outer: SocketType) -> None:
+        """The server may be the first to speak. If the client is, and gives a name, that counts."""
+        inner, spoken = self._inner, trio.Event()
+
+        async def note(connection: SocketType) -> None:
+            await trio.lowlevel.wait_readable(connection)
+            spoken.set()
+
+        async with trio.open_nursery() as nursery:
+            for each in (inner, outer):
+                nursery.start_soon(note, each)
+            await spoken.wait()
+            nursery.cancel_scope.cancel()
+        if inner.is_readable():
+            await self._read_opening(is_strict=False)
+            self._check()
+        await self._relay(outer)
+
+    async def _relay(self, outer: SocketType) -> None:
+        inner, opening = self._inner, self._opening
+        if opening and opening.request:
+            await relay.one_request(inner, outer, opening)
+        else:
+            first = opening.data if opening else b""
+            await relay.both(
+                lambda: relay.pump(inner, outer, first), lambda: relay.pump(outer, inner)
+            )
+
+    async def serve(self) -> None:
+        _tune(self._inner)
+        if not (self._address or self._name):  # an earlier gateway gave the address
+            with trio.fail_after(_OPENING_PATIENCE_S):
+                name = (await self._read_opening(is_strict=True)).name
+            if not (name and NAME.fullmatch(name)):
+                raise self.denial(name)
+            self._name = name
+        if self._name and self._port == 80 and (service := self._tenant.service_of(self._name)):
+            first = self._opening.data if self._opening else b""
+            return await self._services.serve(self._tenant, self.flow, service, self._inner, first)
+        self._check()
+        if self._is_strict() and not self._opening:
+            with trio.fail_after(_OPENING_PATIENCE_S):
+                await self._read_opening(is_strict=True)
+            self._check()
+        outer = await self._connect()
+        self._is_watched = bool(self._name) or self._tenant.denies_names
+        is_unread = self._is_watched and not self._opening
+        await (self._relay_unchecked if is_unread else self._relay)(outer)
+        return outer.close()
+
+
+async def serve(tenants: Tenants, services: Services, inner: SocketType, source: Address) -> None:
+    tenant = tenants.of(source)
+    if not (tenant and tenants.has_room_for(tenant)):
+        return _reset(inner)
+    connection = _Connection(tenant, inner, services)
+    try:
+        with tenants.holding(tenant, connection.flow), connection.scope:
+            await connection.serve()
+            inner.close()
+    except* Denied as denials:
+        tenant.events.note("denied_connection", str(denials.exceptions[0]))
+    except* Malformed:
+        tenant.events.note("denied_connection", str(connection.denial()))
+    except* _BROKEN as errors:
+        if errors.subgroup(lambda each: getattr(each, "errno", 0) in (errno.EMFILE, errno.ENFILE)):
+            tenant.note_outage("the gateway is out of descriptors")
+    finally:
+        connection.cut()
+    return None

@@ -1,0 +1,119 @@
+"""Carries a connection's bytes, once it has been allowed."""
+
+import contextlib
+import fcntl
+import os
+import socket
+from collections.abc import Awaitable, Callable
+
+import h11
+import trio
+from trio.socket import SocketType
+
+from dsec.dsecd.gateway.openings import Opening
+
+_PIPE_BYTES, _MOST_SPARE_PIPES = 1 << 20, 16
+_SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
+_spare_pipes: list[tuple[int, int]] = []
+
+
+def _new_pipe() -> tuple[int, int]:
+    pipe = os.pipe()
+    with contextlib.suppress(OSError):  # past a limit for each user, they stay small
+        fcntl.fcntl(pipe[1], fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return pipe
+
+
+async def _move_some(source: SocketType, target: SocketType) -> bool:
+    """A connection holds a pipe only while its data waits in it."""
+    pipe, left = _spare_pipes.pop() if _spare_pipes else _new_pipe(), 0
+    try:
+        left = moved = os.splice(source.fileno(), pipe[1], _PIPE_BYTES, flags=_SPLICE)
+        while left:
+            try:
+                left -= os.splice(pipe[0], target.fileno(), left, flags=_SPLICE)
+            except BlockingIOError:
+                await trio.lowlevel.wait_writable(target)
+        return moved > 0
+    except BlockingIOError:
+        return True
+    finally:
+        if left or len(_spare_pipes) >= _MOST_SPARE_PIPES:
+            os.close(pipe[0])
+            os.close(pipe[1])
+        else:
+            _spare_pipes.append(pipe)
+
+
+async def pump(source: SocketType, target: SocketType, first: bytes = b"") -> None:
+    if first:
+        await trio.SocketStream(target).send_all(first)
+    while True:
+        await trio.lowlevel.wait_readable(source)
+        if not await _move_some(source, target):
+            break
+    with contextlib.suppress(OSError):  # it has gone already
+        target.shutdown(socket.SHUT_WR)
+
+
+async def both(*halves: Callable[[], Awaitable[None]]) -> None:
+    async with trio.open_nursery() as nursery:
+        for half in halves:
+            nursery.start_soon(half)
+
+
+def _head(request: h11.Request, is_upgrade: bool) -> bytes:
+    dropped = {b"connection", b"upgrade", b"keep-alive"}
+    if b"transfer-encoding" in dict(request.headers):
+        dropped.add(b"content-length")
+    lines = [b"%s %s HTTP/%s" % (request.method, request.target, request.http_version)]
+    lines += (
+        b"%s: %s" % each for each in request.headers.raw_items() if each[0].lower() not in dropped
+    )
+    lines += (
+        [b"Connection: Upgrade", b"Upgrade: websocket"] if is_upgrade else [b"Connection: close"]
+    )
+    return b"\r\n".join([*lines, b"", b""])
+
+
+async def one_request(inner: SocketType, outer: SocketType, opening: Opening) -> None:
+    """It is written anew, and nothing may follow it, so the server sees no Host that we did not."""
+    request, parser, stream = opening.request, opening.parser, trio.SocketStream(outer)
+    assert request and parser
+    headers = dict(request.headers)
+    is_chunked = b"transfer-encoding" in headers and request.http_version == b"1.1"
+    is_upgrade = headers.get(b"upgrade", b"").lower() == b"websocket"
+
+    async def send() -> None:
+        await stream.send_all(_head(request, is_upgrade))
+        while not isinstance(event := parser.next_event(), h11.EndOfMessage):
+            if isinstance(event, h11.Data):
+                await stream.send_all(
+                    b"%x\r\n%s\r\n" % (len(event.data), event.data) if is_chunked else event.data
+                )
+            else:
+                parser.receive_data(await inner.recv(_PIPE_BYTES // 4))
+        await stream.send_all(b"0\r\n\r\n" * is_chunked)
+
+    async def send_and_drop_the_rest() -> None:
+        with contextlib.suppress(trio.BrokenResourceError):  # a server may answer early, and close
+            await send()
+        while await inner.recv(1 << 16):
+            pass
+        scope.deadline = trio.current_time() + 60  # it may have closed only its own half
+
+    if b"transfer-encoding" in headers and not is_chunked:
+        raise h11.RemoteProtocolError("HTTP/1.0 has no chunks")
+    with trio.CancelScope() as scope:
+        if not is_upgrade:
+            return await both(send_and_drop_the_rest, lambda: pump(outer, inner))
+        await send()
+        start = b""
+        while len(start) < 13 and (data := await outer.recv(1 << 16)):
+            start += data
+        if not start.startswith(b"HTTP/1.1 101 "):
+            return await pump(outer, inner, start)
+        await both(
+            lambda: pump(inner, outer, parser.trailing_data[0]), lambda: pump(outer, inner, start)
+        )
+    return None

@@ -1,0 +1,129 @@
+"""Takes sandboxes' traffic, and the daemon's requests, each on a connection of its own."""
+
+import contextlib
+import functools
+import ipaddress
+import os
+import resource
+import socket
+import traceback
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from dsec.dsecd.gateway import connections, shared, sockets
+from dsec.dsecd.gateway.datagrams import Datagrams
+from dsec.dsecd.gateway.host import Host
+from dsec.dsecd.gateway.kernel_log import KernelLog
+from dsec.dsecd.gateway.services.serving import Services
+from dsec.dsecd.gateway.tenants import Tenant, Tenants
+from dsec.dsecd.tally import Tally
+from dsec.isolation.network import namespaces
+from dsec.lazyfs.serving.messages import Channel
+from libdsec import wire
+from libdsec.errors import DSecError, error_to_wire
+
+_DESCRIPTORS_FOR_A_FLOW = 4
+
+
+async def _contained(work: Callable[..., Awaitable[None]], *arguments: object) -> None:
+    """Its end would be that of every sandbox's connections."""
+    try:
+        await work(*arguments)
+    except Exception:
+        traceback.print_exc()
+
+
+class Server:
+    def __init__(self, folder: Path, *, is_tied: bool) -> None:
+        """It needs root. If `is_tied` it ends with the daemon, and otherwise with the sandboxes."""
+        self._is_tied, self._daemons = is_tied, 0
+        self._host, self._outages = Host(), shared.Outages(folder)
+        self._events = os.open(folder / "events", os.O_PATH | os.O_DIRECTORY)
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._tenants = Tenants((most_files - 256) // _DESCRIPTORS_FOR_A_FLOW)
+        self._services = Services()
+        families = [socket.AF_INET, socket.AF_INET6][: 1 + os.path.exists("/proc/sys/net/ipv6")]
+        with namespaces.inside(shared.ROUTER_FD):
+            self._families = [*map(sockets.open_family, families)]
+            self._log = KernelLog()
+
+    async def run(self) -> None:
+        trio.to_thread.current_default_thread_limiter().total_tokens = 512  # for slow lookups
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._log.serve, self._tenants)
+            for family in self._families:
+                nursery.start_soon(Datagrams(family, self._tenants, nursery).serve)
+                nursery.start_soon(self._accept, family.tcp, self._take_connection, nursery)
+            listener = socket.socket(fileno=shared.LISTENER_FD)
+            nursery.start_soon(self._accept, listener, self._take_request, nursery)
+            await trio.sleep(60)
+            self._exit_if_unused()
+
+    async def _accept(
+        self, listener: socket.socket, take: Callable[..., Awaitable[None]], nursery: trio.Nursery
+    ) -> None:
+        listening = trio.socket.from_stdlib_socket(listener)
+        while True:
+            try:
+                nursery.start_soon(_contained, take, *await listening.accept())
+            except OSError:
+                await trio.sleep(0.01)
+
+    async def _take_connection(self, inner: trio.socket.SocketType, peer: tuple[str, int]) -> None:
+        await connections.serve(self._tenants, self._services, inner, ipaddress.ip_address(peer[0]))
+
+    async def _take_request(self, connection: trio.socket.SocketType, peer: object) -> None:
+        with connection, contextlib.suppress(trio.BrokenResourceError):
+            channel = Channel(trio.SocketStream(connection))
+            operation, arguments = (await channel.receive())[1]
+            try:
+                await channel.send(wire.REPLY, await getattr(self, f"_do_{operation}")(**arguments))
+            except DSecError as error:
+                await channel.send(wire.ERROR, error_to_wire(error))
+            if operation == "attach":
+                self._daemons += 1
+                with contextlib.suppress(trio.BrokenResourceError):
+                    await channel.receive()
+                self._daemons -= 1
+                self._exit_if_unused()
+
+    def _exit_if_unused(self) -> None:
+        if not self._daemons and (self._is_tied or not self._tenants.by_slot):
+            os._exit(0)
+
+    async def _do_attach(self) -> object:
+        slots = [*self._tenants.by_slot]
+        return {"version": shared.VERSION, "pid": os.getpid(), "slots": slots}
+
+    async def _do_service(self, name: str, fields: list[Any]) -> None:
+        self._services.define(name, shared.Service(*fields))
+
+    async def _do_check_dates(self, name: str) -> None:
+        await self._services.check_dates(name)
+
+    async def _do_set(self, id: str, slot: int, **settings: Any) -> None:
+        if (tenant := self._tenants.by_slot.get(slot)) is None or tenant.id != id:
+            await self._do_remove(slot)
+            events = Tally(functools.partial(shared.append_event, self._events, id))
+            tenant = self._tenants.by_slot[slot] = Tenant(
+                id, slot, events, self._host, self._outages
+            )
+        tenant.update(settings)
+
+    async def _do_flush(self, slot: int) -> str:
+        """Gives the cause of its last outage."""
+        self._log.catch_up(self._tenants)
+        if (tenant := self._tenants.by_slot.get(slot)) is None:
+            return ""
+        tenant.events.flush()
+        return tenant.last_outage
+
+    async def _do_remove(self, slot: int) -> None:
+        await self._do_flush(slot)
+        if tenant := self._tenants.by_slot.pop(slot, None):
+            tenant.events = Tally(lambda row: None)
+            for flow in [*tenant.flows]:
+                flow.cut()

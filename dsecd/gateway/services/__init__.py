@@ -1,0 +1,1 @@
+"""Named services: HTTP that the gateway answers itself, from upstreams that it alone reaches."""

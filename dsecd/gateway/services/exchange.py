@@ -1,0 +1,68 @@
+"""One request of a sandbox's to a service, and its response."""
+
+import http
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import h11
+import trio
+
+from dsec.dsecd.gateway.tenants import Tenant
+from dsec.isolation.network.rules import ServiceRule, package_name
+
+
+class Refused(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        self.status, self.message = status, message
+
+
+@dataclass
+class Exchange:
+    tenant: Tenant
+    service: str
+    rule: ServiceRule
+    request: h11.Request
+    parser: h11.Connection
+    stream: trio.SocketStream
+
+    @property
+    def path(self) -> str:
+        return self.request.target.decode().partition("?")[0]
+
+    def header(self, name: str) -> str | None:
+        value = dict(self.request.headers).get(name.encode())
+        return None if value is None else value.decode("latin-1")
+
+    def withhold(self, subject: str) -> Refused:
+        self.tenant.events.note("withheld_package", f"{self.service}:{subject}")
+        return Refused(404, "not found")
+
+    def check_name(self, name: str) -> None:
+        if package_name(name) in self.rule.withhold:
+            raise self.withhold(name)
+
+    def offers(self, released_at: float | None) -> bool:
+        limit = self.rule.released_before
+        return limit is None or (released_at is not None and released_at < limit)
+
+    async def _send(self, event: h11.Event) -> None:
+        await self.stream.send_all(self.parser.send(event) or b"")
+
+    async def begin(self, status: int, headers: Iterable[tuple[str, str]]) -> None:
+        reason = next((each.phrase for each in http.HTTPStatus if each == status), "Unknown")
+        encoded = [(name.encode(), value.encode("latin-1", "replace")) for name, value in headers]
+        await self._send(h11.Response(status_code=status, headers=encoded, reason=reason))
+
+    async def write(self, data: bytes) -> None:
+        if self.request.method != b"HEAD":
+            await self._send(h11.Data(data))
+
+    async def end(self) -> None:
+        await self._send(h11.EndOfMessage())
+
+    async def respond(self, status: int, content_type: str, body: bytes) -> None:
+        """A client's cache would go on offering what a later rule withholds."""
+        headers = {"Content-Type": content_type, "Content-Length": str(len(body))}
+        await self.begin(status, [*headers.items(), ("Cache-Control", "no-store")])
+        await self.write(body)
+        await self.end()

@@ -1,0 +1,84 @@
+"""npm's registry, for installing. A tarball is served only by its package's document."""
+
+import json
+import re
+import urllib.parse
+from typing import Any
+
+import trio
+
+from dsec.dsecd.gateway.services.exchange import Exchange, Refused
+from dsec.dsecd.gateway.services.upstream import Outage, Upstream
+from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
+from dsec.isolation.network.rules import parse_time
+
+CANARY = "semver"
+_FULL, _SHORT = "application/json", "application/vnd.npm.install-v1+json, application/json;q=0.8"
+_PART = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,213}"
+_ROUTE = re.compile(rf"/((?:@{_PART}/)?{_PART})(?:/-/(?:@{_PART}/)?([^/]+\.tgz))?")
+
+
+async def _package(upstream: Upstream, name: str, *, with_dates: bool) -> dict[str, Any] | None:
+    document = await upstream.document(name.replace("/", "%2f"), _FULL if with_dates else _SHORT)
+    if document is None:
+        return None
+    try:
+        package: dict[str, Any] = await trio.to_thread.run_sync(json.loads, document.body)
+        versions = package.get("versions") or {}
+        package["versions"] = {
+            key: each for key, each in versions.items() if "tarball" in each.get("dist", ())
+        }
+    except (ValueError, TypeError, AttributeError):
+        raise Outage(f"{document.url.host} gave a document that is not valid") from None
+    return package
+
+
+async def has_dates(upstream: Upstream) -> bool:
+    """A registry has no list of its packages. Without this one, undated versions are withheld."""
+    package = await _package(upstream, CANARY, with_dates=True)
+    return package is None or bool(package["versions"].keys() & (package.get("time") or {}).keys())
+
+
+def _file_name(version: dict[str, Any]) -> str:
+    return urllib.parse.unquote(version["dist"]["tarball"].partition("?")[0].rpartition("/")[2])
+
+
+def _order(version: str) -> tuple[bool, list[int]]:
+    return "-" not in version, [*map(int, re.findall("[0-9]{1,18}", version))]
+
+
+def _offer(name: str, package: dict[str, Any], numbers: list[str], base: str) -> bytes:
+    """The rest of the document, such as its readme, is of the latest version."""
+    versions = {each: package["versions"][each] for each in numbers}
+    for each in versions.values():
+        each["dist"]["tarball"] = f"{base}/{name}/-/{urllib.parse.quote(_file_name(each))}"
+    tags = {tag: each for tag, each in (package.get("dist-tags") or {}).items() if each in versions}
+    tags.setdefault("latest", max(versions, key=_order))
+    times = {each: at for each, at in (package.get("time") or {}).items() if each in versions}
+    return json.dumps(
+        {"name": name, "versions": versions, "dist-tags": tags, "time": times}
+    ).encode()
+
+
+async def serve(upstream: Upstream, exchange: Exchange) -> None:
+    if not (found := _ROUTE.fullmatch(urllib.parse.unquote(exchange.path))):
+        raise Refused(404, "not found")
+    name, file = found.groups()
+    exchange.check_name(name)
+    async with exchange.tenant.documents:
+        wants_all = not file and "install-v1" not in (exchange.header("accept") or "")
+        with_dates = wants_all or exchange.rule.released_before is not None
+        if (package := await _package(upstream, name, with_dates=with_dates)) is None:
+            raise Refused(404, "not found")
+        versions, times = package["versions"], package.get("time") or {}
+        asked = [each for each in versions if file in (None, _file_name(versions[each]))]
+        if not (
+            offered := [each for each in asked if exchange.offers(parse_time(times.get(each)))]
+        ):
+            raise exchange.withhold(file or name) if asked else Refused(404, "not found")
+        if not file:
+            body = _offer(name, package, offered, f"http://{exchange.service}{SERVICE_DOMAIN}")
+            return await exchange.respond(200, "application/json", body)
+        url = upstream.urls[0].join(versions[offered[0]]["dist"]["tarball"])
+        del package, versions
+    return await upstream.relay(exchange, url, is_known=True)

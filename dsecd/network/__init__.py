@@ -1,0 +1,1 @@
+"""The daemon's part in sandboxes' networks: their links, their groups, and running the gateway."""

@@ -1,0 +1,32 @@
+"""The addresses in a node's router. A sandbox with a link has a slot, which gives its own."""
+
+import ipaddress
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+Range = ipaddress.IPv4Network | ipaddress.IPv6Network
+
+# These are set aside for benchmarks, so no rule should need to name them.
+NAMES = ipaddress.IPv4Network("198.18.0.0/16")
+"""What the resolver gives for allowed names. They all lead to the gateway."""
+SANDBOXES = ipaddress.IPv4Network("198.19.0.0/16")
+SANDBOXES_6 = ipaddress.IPv6Network("fd64:7365:6300::/112")
+GATEWAY, GATEWAY_6 = NAMES[1], SANDBOXES_6[1]
+SLOTS = range(2, 65535)
+GATEWAY_PORT = 1
+LOG_GROUP = 1
+
+
+def of_slot(slot: int) -> tuple[ipaddress.IPv4Address, ipaddress.IPv6Address]:
+    return SANDBOXES[slot], SANDBOXES_6[slot]
+
+
+def slot_of(address: Address) -> int | None:
+    return int(address) & 0xFFFF if address in SANDBOXES or address in SANDBOXES_6 else None
+
+
+def link_name(slot: int) -> str:
+    return f"s{slot}"
+
+
+def with_port(host: object, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in str(host) else f"{host}:{port}"

@@ -1,0 +1,139 @@
+"""The router's nftables. Sandboxes with equal rules share a chain, which their links' group names.
+
+So a create changes no table unless its rules are new. There is no connection tracking: each packet
+is judged, and a change holds for open connections too.
+"""
+
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dsec.dsecd._native import ffi, lib
+from dsec.isolation.network import addresses
+from dsec.isolation.network.addresses import GATEWAY, NAMES, SANDBOXES, SANDBOXES_6
+from dsec.isolation.network.rules import Rules
+from libdsec.errors import Unsupported
+
+_TABLE = "inet dsec"
+_FUNCTIONS = {
+    "ctx_new": "void *(*)(uint32_t)",
+    "ctx_free": "void (*)(void *)",
+    "ctx_buffer_error": "int (*)(void *)",
+    "ctx_get_error_buffer": "const char *(*)(void *)",
+    "run_cmd_from_buffer": "int (*)(void *, const char *)",
+}
+_PROXIED = "meta l4proto { tcp, udp }"
+_BASE = f"""
+table {_TABLE}
+delete table {_TABLE}
+table {_TABLE} {{
+    map classes {{ type devgroup : verdict; }}
+    set peers {{ type ifname . ifname; }}
+    set talkers {{ type iface_index; flags dynamic, timeout; timeout 1m; size 65535; }}
+    chain note {{
+        update @talkers {{ iif limit rate 100/second burst 1000 packets }} \\
+            log group {addresses.LOG_GROUP} snaplen 128 queue-threshold 1
+    }}
+    chain deny {{
+        tcp flags & (syn | ack) == syn jump note
+        meta l4proto udp jump note
+        icmp type echo-request jump note
+        icmpv6 type echo-request jump note
+        meta l4proto tcp reject with tcp reset
+        reject
+    }}
+    chain arrive {{
+        type filter hook prerouting priority mangle;
+        iifname "lo" accept
+        fib saddr . iif oif missing drop
+        ip daddr {SANDBOXES} accept
+        ip6 daddr {SANDBOXES_6} accept
+        {_PROXIED} tproxy to :{addresses.GATEWAY_PORT}
+    }}
+    chain to_gateway {{
+        type filter hook input priority filter; policy drop;
+        iifname "lo" accept
+        ip daddr {GATEWAY} udp dport 53 accept
+        ip daddr {NAMES} meta l4proto tcp accept
+        ip daddr {{ {NAMES}, {SANDBOXES} }} goto deny
+        ip6 daddr {SANDBOXES_6} goto deny
+        {_PROXIED} iifgroup vmap @classes
+        goto deny
+    }}
+    chain to_sandbox {{
+        type filter hook forward priority filter; policy drop;
+        iifname . oifname @peers accept
+        goto deny
+    }}
+}}
+"""
+
+
+def chain_of(rules: Rules) -> str:
+    """Empty if they allow no address."""
+    if not any(rule.allows for rule in rules.on_addresses):
+        return ""
+    lines = []
+    for rule in rules.on_addresses:
+        family = "ip6" if ":" in str(rule.target) else "ip"
+        protocol = f"meta l4proto {rule.protocol}" if rule.protocol else ""
+        first, last = rule.ports
+        ports = f"th dport {first}" + f"-{last}" * (last > first) if rule.has_port else ""
+        verdict = "accept" if rule.allows else "goto deny"
+        lines.append(f"{family} daddr {rule.target} {protocol} {ports} {verdict}\n")
+    return "".join(lines) + "goto deny\n"
+
+
+def add_class(number: int, chain: str) -> str:
+    return (
+        f"table {_TABLE} {{ chain c{number} {{\n{chain}}}\n}}\n"
+        f"add element {_TABLE} classes {{ {number} : jump c{number} }}\n"
+    )
+
+
+def remove_class(number: int) -> str:
+    return f"delete element {_TABLE} classes {{ {number} }}\ndelete chain {_TABLE} c{number}\n"
+
+
+def change_peers(verb: str, pairs: Iterable[tuple[int, int]]) -> str:
+    """`verb` is add or delete. Each pair of slots stands for both directions."""
+    name = addresses.link_name
+    ways = (way for first, second in pairs for way in ((first, second), (second, first)))
+    elements = ", ".join(f'"{name(source)}" . "{name(target)}"' for source, target in ways)
+    return elements and f"{verb} element {_TABLE} peers {{ {elements} }}\n"
+
+
+def whole(classes: Mapping[int, str], peers: Iterable[tuple[int, int]]) -> str:
+    """It takes the place of an earlier table in one step."""
+    return _BASE + "".join(map(add_class, classes, classes.values())) + change_peers("add", peers)
+
+
+@functools.cache
+def load_library() -> dict[str, Any]:
+    if not (library := lib.dlopen(b"libnftables.so.1", os.RTLD_NOW)):
+        raise Unsupported(
+            "network rules need libnftables.so.1: install `libnftables1` or `nftables`"
+        )
+    return {
+        name: ffi.cast(signature, lib.dlsym(library, f"nft_{name}".encode()))
+        for name, signature in _FUNCTIONS.items()
+    }
+
+
+class Firewall:
+    """It belongs to the network namespace that it is made in."""
+
+    def __init__(self) -> None:
+        self._nft = load_library()
+        self._context = self._nft["ctx_new"](0)
+        self._nft["ctx_buffer_error"](self._context)
+
+    def run(self, commands: str) -> None:
+        """All of them take effect, or none. It blocks."""
+        if commands and self._nft["run_cmd_from_buffer"](self._context, commands.encode()):
+            said = ffi.string(self._nft["ctx_get_error_buffer"](self._context)).decode()
+            raise OSError("nftables: " + " ".join(said.replace("^", "").split())[:300])
+
+    def close(self) -> None:
+        self._nft["ctx_free"](self._context)

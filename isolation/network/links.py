@@ -1,0 +1,155 @@
+"""The netlink requests that build the router and a sandbox's link. pyroute2 encodes them.
+
+They are sent in batches, with indexes of our own choosing, so that none waits for another's answer.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+from pyroute2 import netlink
+from pyroute2.netlink import rtnl
+from pyroute2.netlink.rtnl import ifaddrmsg, ifinfmsg, ndmsg, rtmsg
+
+from dsec.isolation.network import addresses
+from dsec.isolation.network.addresses import GATEWAY, GATEWAY_6, Address
+
+_LOOPBACK, _INSIDE, _FIRST_INDEX = 1, 100, 1000
+_ROUTER_MAC, _SANDBOX_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
+_MTU = 1500
+_NEW = netlink.NLM_F_CREATE | netlink.NLM_F_EXCL
+_MAIN_TABLE, _STATIC, _ON_LINK = 254, 4, 4
+_UNICAST, _LOCAL = 1, 2
+_ANYWHERE, _LINK, _HOST = 0, 253, 254
+HAS_IPV6 = os.path.exists("/proc/sys/net/ipv6")
+
+
+def _encode(
+    form: Any, kind: int, flags: int, attributes: dict[str, Any], /, **fields: int
+) -> bytes:
+    message = form()
+    message.update(fields, attrs=[*map(list, attributes.items())])
+    message["header"].update(type=kind, flags=netlink.NLM_F_REQUEST | flags)
+    message.encode()
+    return bytes(message.data)
+
+
+def _family(address: Address) -> int:
+    return socket.AF_INET if address.version == 4 else socket.AF_INET6
+
+
+def _usable(pair: Iterable[Address]) -> list[Address]:
+    return [each for each in pair if each.version == 4 or HAS_IPV6]
+
+
+def _up(index: int, **attributes: object) -> bytes:
+    up = ifinfmsg.IFF_UP
+    return _encode(
+        ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, 0, attributes, index=index, flags=up, change=up
+    )
+
+
+def _address(index: int, address: Address) -> bytes:
+    fields = {"family": _family(address), "prefixlen": address.max_prefixlen, "index": index}
+    flags = ifaddrmsg.IFA_F_NODAD | ifaddrmsg.IFA_F_NOPREFIXROUTE
+    attributes = {"IFA_LOCAL": str(address), "IFA_FLAGS": flags}
+    return _encode(ifaddrmsg.ifaddrmsg, rtnl.RTM_NEWADDR, _NEW, attributes, **fields)
+
+
+def _neighbour(index: int, address: Address, mac: str) -> bytes:
+    """The host has one small table for all namespaces, and permanent entries do not count in it."""
+    fields = {"family": _family(address), "ifindex": index, "state": ndmsg.NUD_PERMANENT}
+    attributes = {"NDA_DST": str(address), "NDA_LLADDR": mac}
+    flags = netlink.NLM_F_CREATE | netlink.NLM_F_REPLACE
+    return _encode(ndmsg.ndmsg, rtnl.RTM_NEWNEIGH, flags, attributes, **fields)
+
+
+def _route(index: int, like: Address, attributes: dict[str, Any], **fields: int) -> bytes:
+    fields = {"family": _family(like), "table": _MAIN_TABLE, "proto": _STATIC} | fields
+    attributes = {"RTA_OIF": index} | attributes
+    return _encode(rtmsg.rtmsg, rtnl.RTM_NEWROUTE, _NEW, attributes, **fields)
+
+
+_GATEWAYS = _usable((GATEWAY, GATEWAY_6))
+# With no link-local address, a link sends nothing of its own accord.
+_QUIET = {"IFLA_AF_SPEC": {"attrs": [["AF_INET6", {"attrs": [["IFLA_INET6_ADDR_GEN_MODE", 1]]}]]}}
+
+
+def _raise(index: int) -> list[bytes]:
+    quiet = _encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, 0, _QUIET, index=index)
+    return [quiet] * HAS_IPV6 + [_up(index)]
+
+
+def for_router() -> list[bytes]:
+    """Every address but a sandbox's is the router's own, so that the gateway can take it."""
+    own = (_address(_LOOPBACK, each) for each in _GATEWAYS)
+    routes = (_route(_LOOPBACK, each, {}, type=_LOCAL, scope=_HOST) for each in _GATEWAYS)
+    return [_up(_LOOPBACK), *own, *routes]
+
+
+def outer_end(slot: int, rule_class: int, namespace_fd: int) -> list[bytes]:
+    """In the router. It makes the inner end too."""
+    index = _FIRST_INDEX + slot
+    both = {"IFLA_NUM_TX_QUEUES": 1, "IFLA_NUM_RX_QUEUES": 1, "IFLA_MTU": _MTU}
+    inner = {"IFLA_IFNAME": "eth0", "IFLA_ADDRESS": _SANDBOX_MAC, "IFLA_NET_NS_FD": namespace_fd}
+    peer = {"index": _INSIDE, "attrs": [*map(list, (inner | both).items())]}
+    veth = [["IFLA_INFO_KIND", "veth"], ["IFLA_INFO_DATA", {"attrs": [["VETH_INFO_PEER", peer]]}]]
+    outer = {"IFLA_IFNAME": addresses.link_name(slot), "IFLA_ADDRESS": _ROUTER_MAC, **both}
+    outer |= {"IFLA_GROUP": rule_class, "IFLA_LINKINFO": {"attrs": veth}}
+    up = {"flags": ifinfmsg.IFF_UP, "change": ifinfmsg.IFF_UP}
+    requests = [_encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, _NEW, outer, index=index, **up)]
+    for each in _usable(addresses.of_slot(slot)):
+        fields = {"dst_len": each.max_prefixlen, "type": _UNICAST, "scope": _LINK}
+        requests.append(_neighbour(index, each, _SANDBOX_MAC))
+        requests.append(_route(index, each, {"RTA_DST": str(each)}, **fields))
+    return requests
+
+
+_RAISE_INNER = _raise(_INSIDE)
+_INNER_ROUTES = [
+    *(_neighbour(_INSIDE, each, _ROUTER_MAC) for each in _GATEWAYS),
+    *(
+        _route(
+            _INSIDE,
+            each,
+            {"RTA_GATEWAY": str(each)},
+            type=_UNICAST,
+            scope=_ANYWHERE,
+            flags=_ON_LINK,
+        )
+        for each in _GATEWAYS
+    ),
+]
+
+
+def inner_end(slot: int) -> list[bytes]:
+    own = (_address(_INSIDE, each) for each in _usable(addresses.of_slot(slot)))
+    return [*_RAISE_INNER, *own, *_INNER_ROUTES]
+
+
+def class_change(slot: int, rule_class: int) -> list[bytes]:
+    return [_up(_FIRST_INDEX + slot, IFLA_GROUP=rule_class)]
+
+
+def removal_of_inner_end() -> list[bytes]:
+    return [_encode(ifinfmsg.ifinfmsg, rtnl.RTM_DELLINK, 0, {}, index=_INSIDE)]
+
+
+def no_change(slot: int) -> list[bytes]:
+    return [_up(_FIRST_INDEX + slot)]
+
+
+def send(channel: socket.socket, requests: list[bytes], harmless: tuple[int, ...] = ()) -> None:
+    """The kernel has done them all when `send` returns, and answers only those that failed."""
+    channel.send(b"".join(requests))
+    failure = 0
+    while True:
+        try:
+            (number,) = struct.unpack_from("i", channel.recv(4096, socket.MSG_DONTWAIT), 16)
+        except BlockingIOError:
+            break
+        failure = failure or (0 if -number in harmless else -number)
+    if failure:
+        raise OSError(failure, os.strerror(failure))

@@ -1,0 +1,74 @@
+"""The node's own network namespace, where all its sandboxes' links end. Its calls block.
+
+It has no link to the host, so the host's routes, firewall and settings stay as they are.
+"""
+
+import errno
+import os
+import socket
+from pathlib import Path
+
+from dsec.isolation.network import links, namespaces
+from dsec.isolation.network.firewall import Firewall
+
+_SETTINGS = {
+    "ipv4/ip_forward": 1,
+    "ipv4/conf/all/rp_filter": 0,  # the firewall does this, for both families
+    "ipv4/conf/default/rp_filter": 0,
+    "ipv4/icmp_ratemask": 0,
+    "ipv4/tcp_max_syn_backlog": 4096,
+}
+_SETTINGS_6 = {
+    "ipv6/conf/all/disable_ipv6": 0,
+    "ipv6/conf/all/forwarding": 1,
+    "ipv6/conf/default/addr_gen_mode": 1,
+    "ipv6/icmp/ratelimit": 0,
+}
+_REMOVAL = links.removal_of_inner_end()
+
+
+def _netlink() -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+
+
+class Router:
+    def __init__(self, earlier_fd: int | None) -> None:
+        self.fd = namespaces.new() if earlier_fd is None else earlier_fd
+        try:
+            with namespaces.inside(self.fd):
+                for name, value in (_SETTINGS | (_SETTINGS_6 if links.HAS_IPV6 else {})).items():
+                    Path("/proc/sys/net", name).write_text(str(value))
+                self._channel = _netlink()
+                links.send(self._channel, links.for_router(), (errno.EEXIST,))
+                self.firewall = Firewall()
+        except BaseException:
+            os.close(self.fd)
+            raise
+
+    def link(self, slot: int, rule_class: int, namespace_fd: int) -> None:
+        """It also finishes a link that is half made, or changes the class of one that is whole."""
+        with namespaces.inside(namespace_fd), _netlink() as inner:
+            if not self.has_link(slot):  # a router that was lost may linger, with its link
+                links.send(inner, _REMOVAL, (errno.ENODEV,))
+                requests = links.outer_end(slot, rule_class, namespace_fd)
+            else:
+                requests = links.class_change(slot, rule_class)
+                requests += links.outer_end(slot, rule_class, namespace_fd)[1:]
+            links.send(self._channel, requests, (errno.EEXIST,))
+            links.send(inner, links.inner_end(slot), (errno.EEXIST,))
+
+    def has_link(self, slot: int) -> bool:
+        """That of a sandbox which has ended goes only with its namespace."""
+        try:
+            links.send(self._channel, links.no_change(slot))
+        except OSError as error:
+            return error.errno != errno.ENODEV
+        return True
+
+    def set_class(self, slot: int, rule_class: int) -> None:
+        links.send(self._channel, links.class_change(slot, rule_class))
+
+    def close(self) -> None:
+        self.firewall.close()
+        self._channel.close()
+        os.close(self.fd)

@@ -1,0 +1,117 @@
+"""What an overlay of some mounted layers would show, without mounting one. It blocks.
+
+Paths start with a slash, and the root is the empty one.
+"""
+
+import functools
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from dsec.lazyfs.building.tree import OPAQUE
+
+_MAX_LINKS = 40
+
+
+def is_whiteout(info: os.stat_result) -> bool:
+    return stat.S_ISCHR(info.st_mode) and not info.st_rdev
+
+
+def ways_to(path: str) -> list[str]:
+    """The folders above it, but the root, from the top down."""
+    names = path.split("/")
+    return ["/".join(names[:end]) for end in range(2, len(names))]
+
+
+def is_within(path: str, tops: Collection[str]) -> bool:
+    return any(each in tops for each in (path, *ways_to(path)))
+
+
+def resolve(path: str, read_link: Callable[[str], str | None]) -> str:
+    """Follows links as a program with that root would. What is missing is taken as it stands."""
+    done, left, links = "", path.split("/")[::-1], 0
+    while left:
+        if (name := left.pop()) == "..":
+            done = done.rpartition("/")[0]
+        elif name in ("", "."):
+            continue
+        elif links == _MAX_LINKS or (target := read_link(f"{done}/{name}")) is None:
+            done = f"{done}/{name}"
+        else:
+            done, links = "" if target.startswith("/") else done, links + 1
+            left += target.split("/")[::-1]
+    return done
+
+
+@functools.lru_cache(maxsize=256)
+def linked_files(layer: str) -> list[list[str]]:
+    """The names of each of a mounted layer's files that has several."""
+    names, left = defaultdict[int, list[str]](list), [""]
+    while left:
+        with os.scandir(layer + (folder := left.pop())) as entries:
+            for entry in entries:
+                is_folder = entry.is_dir(follow_symlinks=False)
+                (left if is_folder else names[entry.inode()]).append(f"{folder}/{entry.name}")
+    return [each for each in names.values() if len(each) > 1]
+
+
+class Found(NamedTuple):
+    info: os.stat_result
+    layers: list[str]
+    """Topmost first. Only a folder can be in several."""
+
+
+class LayerView:
+    def __init__(self, folders: Sequence[str]) -> None:
+        """They are lowest first."""
+        self._layers = [*reversed(folders)]
+        self._found: dict[str, Found | None] = {}
+
+    def _folders(self, path: str) -> list[str]:
+        if not path:
+            return self._layers
+        found = self.find(path)
+        return found.layers if found and stat.S_ISDIR(found.info.st_mode) else []
+
+    def _look_up(self, path: str) -> Found | None:
+        found, (parent, _, name) = None, path.rpartition("/")
+        for layer in self._folders(parent) if len(os.fsencode(name)) < 256 else ():
+            try:
+                info = os.lstat(layer + path)
+            except FileNotFoundError:
+                continue
+            if not stat.S_ISDIR(info.st_mode):
+                return found or (None if is_whiteout(info) else Found(info, [layer]))
+            (found := found or Found(info, [])).layers.append(layer)
+            if OPAQUE.decode() in os.listxattr(layer + path):
+                break
+        return found
+
+    def find(self, path: str) -> Found | None:
+        """No link is followed."""
+        for each in () if path in self._found else (*ways_to(path), path):
+            if each not in self._found:
+                self._found[each] = self._look_up(each)
+        return self._found[path]
+
+    def names_in(self, path: str) -> list[str]:
+        names = {name for layer in self._folders(path) for name in os.listdir(layer + path)}
+        return sorted(name for name in names if self.find(f"{path}/{name}"))
+
+    def resolve(self, path: str, on_link: Callable[[str], object] = lambda link: None) -> str:
+        def read_link(link: str) -> str | None:
+            if not ((found := self.find(link)) and stat.S_ISLNK(found.info.st_mode)):
+                return None
+            on_link(link)
+            return os.readlink(found.layers[0] + link)
+
+        return resolve(path, read_link)
+
+    def linked_files(self) -> Iterator[list[str]]:
+        for layer in self._layers:
+            for names in linked_files(layer):
+                yield [
+                    each for each in names if (found := self.find(each)) and found.layers == [layer]
+                ]

@@ -1,0 +1,55 @@
+"""Finds changes to the system's programs in an overlay's upper folder, which is hostile."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Sequence
+
+from dsec.lazyfs.layer_view import LayerView, ways_to
+from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, descend
+
+_FOLDERS = ("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin")
+_PRELOAD = "/etc/ld.so.preload"
+_WAYS = {way for each in _FOLDERS for way in (*ways_to(each), each)}
+_REPLACED = {"trusted.overlay.opaque", "trusted.overlay.redirect"}
+_MOST_ENTRIES = 100_000
+
+
+def _walk(folder: Folder, path: str, found: list[str]) -> None:
+    if _REPLACED.intersection(os.listxattr(folder.fd)):
+        found.append(path)
+    if path in _FOLDERS:
+        with os.scandir(folder.fd) as entries:
+            found += (f"{path}/{each.name}" for each in itertools.islice(entries, _MOST_ENTRIES))
+        return
+    for way in sorted(each for each in _WAYS if each.rpartition("/")[0] == path):
+        with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError):
+            try:
+                _walk(descend(folder, way.removeprefix(path), stack), way, found)
+            except NotADirectoryError:
+                found.append(way)
+
+
+def touched(upper: str) -> list[str]:
+    """All that is changed in the programs' folders, and those that are replaced as a whole."""
+    found: list[str] = []
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, fd := os.open(upper, FOLDER))
+        _walk(Folder(fd, 0), "", found)
+        with contextlib.suppress(OSError):
+            folder, name = os.path.split(_PRELOAD)
+            os.stat(name, dir_fd=descend(Folder(fd, 0), folder, stack).fd, follow_symlinks=False)
+            found.append(_PRELOAD)
+    return found
+
+
+def of_the_image(image: LayerView, paths: Sequence[str]) -> list[str]:
+    """Those that replace, remove or shadow a program. A new one, as pip installs, does none."""
+    folders = {image.resolve(each) for each in _FOLDERS}
+    names = {name for each in folders for name in image.names_in(each)}
+    return [
+        path
+        for path in paths
+        if path == _PRELOAD
+        or (image.find(path) if path in _WAYS else path.rpartition("/")[2] in names)
+    ]

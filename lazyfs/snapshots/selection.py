@@ -1,0 +1,107 @@
+"""Narrows a sandbox's changes to those that a grader is to see. All else is as the image has it."""
+
+import contextlib
+import functools
+import os
+import posixpath
+import stat
+from collections.abc import Sequence
+
+from dsec.lazyfs.building.erofs import Inode
+from dsec.lazyfs.building.tree import HAS_WHITEOUTS, OPAQUE
+from dsec.lazyfs.layer_view import LayerView, is_within, ways_to
+from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, folder_inode
+from dsec.lazyfs.snapshots.residue import compile_patterns, with_real_paths
+
+
+class Selection:
+    """The grader writes or reads the `reserved` paths itself, so they must be within its reach."""
+
+    def __init__(
+        self,
+        image: LayerView,
+        paths: Sequence[str],
+        exclude: Sequence[str],
+        reserved: Sequence[str],
+        workdir: str,
+    ) -> None:
+        self._image = image
+        self._paths = {*map(self._real, paths)}
+        if "" in self._paths:
+            raise Refused("paths cannot hold /, which would bring all of the agent's changes")
+        self._exclude = compile_patterns(with_real_paths(exclude, image.resolve))
+        self._reserved = {*map(image.resolve, reserved)}
+        self._above = {way for each in self._paths for way in ways_to(each)}
+        needed = (*self._reserved, f"{image.resolve(workdir)}/.")
+        self._folders = {way for each in needed for way in ways_to(each)}
+        self._holds_excluded = functools.cache(self._look_for_excluded)
+        self.dropped_links: list[str] = []
+
+    def _real(self, path: str) -> str:
+        """By the image's links, and never the agent's. One that leads to a file is itself meant."""
+        found = self._image.find(whole) if (whole := self._image.resolve(path)) else None
+        if not whole or (found and stat.S_ISDIR(found.info.st_mode)):
+            return whole
+        parent, name = posixpath.split(posixpath.normpath(path))
+        return f"{self._image.resolve(parent)}/{name}"
+
+    def _is_excluded(self, path: str) -> bool:
+        return path in self._reserved or bool(self._exclude.fullmatch(path))
+
+    def is_wanted(self, path: str) -> bool:
+        return (path in self._above or is_within(path, self._paths)) and not self._is_excluded(path)
+
+    def _look_for_excluded(self, path: str) -> bool:
+        inner = (f"{path}/{name}" for name in self._image.names_in(path))
+        return any(self._is_excluded(each) or self._holds_excluded(each) for each in inner)
+
+    def _stays_within(self, path: str, target: str) -> bool:
+        """A `..` after a name could go up from wherever another link has led."""
+        names = [each for each in target.split("/") if each not in ("", ".")]
+        if ".." in names[names.count("..") :]:
+            return False
+        end = "/" + posixpath.normpath(posixpath.join(posixpath.dirname(path), target)).lstrip("/")
+        ends = (end, self._image.resolve(end))
+        return all(
+            is_within(each, self._paths) and all(map(self.is_wanted, (*ways_to(each), each)))
+            for each in ends
+        )
+
+    def _image_folder(self, path: str) -> Inode:
+        if not ((found := self._image.find(path)) and stat.S_ISDIR(found.info.st_mode)):
+            return Inode(stat.S_IFDIR | 0o755, xattrs={}, entries={})
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, fd := os.open(found.layers[0] + path, FOLDER))
+            return folder_inode(Folder(fd, 0))
+
+    def _narrow(self, entry: Inode | None, path: str, is_gone: bool) -> Inode | None:
+        """`is_gone` says that the agent has replaced a folder above, which we have kept."""
+        if entry and entry.target and not self._stays_within(path, os.fsdecode(entry.target)):
+            self.dropped_links.append(path)
+            entry, is_gone = None, True
+        entries = entry and entry.entries
+        hides = is_gone or bool(entry and (entries is None or OPAQUE in (entry.xattrs or {})))
+        is_inside = is_within(path, self._paths)
+        is_kept = not is_inside or (hides and (path in self._folders or self._holds_excluded(path)))
+        if entries is None and not is_kept:
+            return entry or (Inode(stat.S_IFCHR) if hides and self._image.find(path) else None)
+        folder = entry if entry and entries is not None and is_inside else self._image_folder(path)
+        folder.xattrs = {**(folder.xattrs or {})}
+        folder.xattrs.pop(OPAQUE, None)
+        folder.xattrs |= {OPAQUE: b"y"} if hides and not is_kept else {}
+        self._fill(folder, entries or {}, path, hides and is_kept)
+        return folder if folder.entries or folder is entry else None
+
+    def _fill(self, folder: Inode, entries: dict[bytes, Inode], path: str, is_gone: bool) -> None:
+        folder.entries = {}
+        for name in sorted(
+            {*entries, *map(os.fsencode, self._image.names_in(path) if is_gone else ())}
+        ):
+            inner = f"{path}/{os.fsdecode(name)}"
+            if self.is_wanted(inner) and (child := self._narrow(entries.get(name), inner, is_gone)):
+                folder.entries[name] = child
+                if stat.S_ISCHR(child.mode):
+                    folder.xattrs = {**(folder.xattrs or {}), HAS_WHITEOUTS: b""}
+
+    def narrow(self, root: Inode) -> None:
+        self._fill(root, root.entries or {}, "", is_gone=False)

@@ -1,0 +1,94 @@
+"""Rules on names."""
+
+import os
+
+import pytest
+
+from dsec.tools.bench.world import HOST, PRIVATE, WEB, WEB_6
+from support.probes import ECHO, GREETER, events, output, reached
+from support.trees import shell
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_curl_and_git_work_when_allowed_and_fail_at_once_when_not(online, scheme):
+    commands = {
+        f"curl -fsS {scheme}://open.web.test": "open",
+        f"git clone -q {scheme}://git.web.test/repo && cat repo/file": "cloned\n",
+    }
+    allowed, denied = online({"*.web.test": True}), online({"other.test": True})
+    assert {each: output(allowed, each) for each in commands} == commands
+    assert [output(denied, each) for each in commands] == [None, None]
+    assert [*events(denied, "denied_name")] == ["open.web.test", "git.web.test"]
+    assert allowed.events() == []
+
+
+def test_the_resolver_answers_only_allowed_names_and_asks_about_no_other(online, world):
+    sandbox = online({"*.a.test": True, "no.a.test": False, "B.test.": True})
+    names = "x.a.test x.y.a.test X.A.TEST b.test a.test xa.test no.a.test x.b.test"
+    found = shell(sandbox, f"for each in {names}; do ! getent hosts $each >&2 || echo $each; done")
+    assert found.split() == names.split()[:4]
+    assert not {*names.split()[4:]} & {*world.queries}
+
+
+@pytest.mark.parametrize("rules", [{"open.web.test": True}, {"*": True, "shut.web.test": False}])
+def test_an_allowed_name_opens_no_other_on_its_address(online, world, rules):
+    tries = [
+        "curl -fsS -H 'Host: shut.web.test' http://open.web.test",
+        "curl -fsS --connect-to ::open.web.test: https://shut.web.test",
+        f"curl -fsS --connect-to ::{WEB}: https://shut.web.test",
+        f"curl -fsS --connect-to ::{WEB}: http://shut.web.test",
+    ]
+    assert [output(online({"*": True}), each) for each in tries] == ["shut"] * 4
+    sandbox, world.requests[:] = online(rules), []
+    assert [output(sandbox, each) for each in tries] == [None] * 4
+    assert world.requests == []
+    assert {"shut.web.test:80", "shut.web.test:443"} <= {*events(sandbox, "denied_connection")}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GET / HTTP/1.1|Host: open.web.test||GET / HTTP/1.1|Host: shut.web.test||",
+        "GET / HTTP/1.1|Host: open.web.test|Host: shut.web.test||",
+        "GET http://shut.web.test/ HTTP/1.1|Host: open.web.test||",
+        "GET / HTTP/1.0||",
+    ],
+)
+def test_no_second_host_gets_through(online, world, text):
+    sandbox, world.requests[:] = online({"open.web.test": True}), []
+    request = text.replace("|", "\r\n")
+    script = "exec 3<>/dev/tcp/open.web.test/80; cat >&3; cat <&3"
+    result = sandbox.run_shell(script, stdin=request, timeout=20)
+    assert not result.timed_out and "shut" not in result.stdout
+    assert world.requests == ["open.web.test/"] * ("||GET" in text)
+
+
+def test_other_protocols_need_a_rule_with_their_port(online):
+    sandbox = online({f"db.test:{ECHO}": True, f"db.test:{GREETER}": True, "web.test": True})
+    places = [("db.test", ECHO), ("db.test", ECHO + 1), ("web.test", ECHO), (WEB, ECHO)]
+    assert reached(sandbox, *places) == places[:1]
+    assert output(sandbox, f"cat </dev/tcp/db.test/{GREETER}") == "hello"
+
+
+def test_where_names_lead(online, world):
+    world.names |= {"six.test": [WEB_6], "inner.x.test": [PRIVATE], "own.x.test": [HOST]}
+    world.names["home.x.test"] = ["127.0.0.1"]
+    places = [(name, ECHO) for name in ("six.test", "inner.x.test", "own.x.test", "home.x.test")]
+    assert reached(online({f"*.test:{ECHO}": True}), *places) == places[:1]
+    assert reached(online({"*": True}), *places) == places[:1]
+    assert reached(online({f"{name}:{ECHO}": True for name, _ in places}), *places) == places[:2]
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_large_download_is_whole(online, world, scheme):
+    world.put("open.web.test/large", content := os.urandom(20 << 20))
+    sandbox = online({"open.web.test": True})
+    shell(sandbox, f"curl -fsSo /large {scheme}://open.web.test/large")
+    assert sandbox.read_file("/large") == content
+
+
+def test_a_flood_of_names_leaves_a_bounded_record(online):
+    sandbox = online({"*": False})
+    shell(sandbox, "getent ahostsv4 $(seq -f name%g.test 400) || true")
+    denied = events(sandbox, "denied_name")
+    assert (len(denied), denied["(others)"]) == (257, 400 - 256)

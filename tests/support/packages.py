@@ -1,0 +1,110 @@
+"""A package index, a registry, an apt archive and a git repository, as a `World`'s pages."""
+
+import base64
+import gzip
+import hashlib
+import io
+import json
+import subprocess
+import zipfile
+
+from support import images
+
+RELEASES = {
+    "plain": {"1.0.0": "2020-01-01"},
+    "answer": {"1.0.0": "2020-01-01", "2.0.0": "2024-01-01"},
+}
+PYPI, UNDATED, NPM, APT = (f"{name}.web.test" for name in ("pypi", "undated", "npm", "apt"))
+
+
+def services(world):
+    trusted = {"ca_file": world.certificate}
+    return {
+        "pypi": {"upstream": f"https://{PYPI}/simple", **trusted},
+        "undated": {"kind": "pypi", "upstream": f"http://{UNDATED}/simple"},
+        "npm": {"upstream": f"https://{NPM}", **trusted},
+        "apt": {"upstream": [f"http://{APT}/mirror/toys"]},
+        "notes": {"upstream": "http://notes.web.test/public", "env": {"NOTES": "{url}"}},
+    }
+
+
+def wheel_name(name, version):
+    return f"{name}-{version}-py3-none-any.whl"
+
+
+def _wheel(name, version):
+    info = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(output := io.BytesIO(), "w") as wheel:
+        wheel.writestr(f"{name}.py", f"print({version!r})")
+        wheel.writestr(
+            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}"
+        )
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true")
+        wheel.writestr(f"{info}/RECORD", "")
+    return output.getvalue()
+
+
+def _publish_python(world, name, dates):
+    files = []
+    for version, date in dates.items():
+        file, wheel = wheel_name(name, version), _wheel(name, version)
+        world.put(f"files.web.test/{file}", wheel)
+        hashes = {"sha256": hashlib.sha256(wheel).hexdigest()}
+        url, at = f"https://files.web.test/{file}", f"{date}T00:00:00Z"
+        files.append({"filename": file, "url": url, "hashes": hashes, "upload-time": at})
+    world.put(f"{PYPI}/simple/{name}/index", json.dumps({"files": files}).encode())
+    anchors = (f'<a href="{each["url"].replace("https", "http")}">x</a>' for each in files)
+    world.put(f"{UNDATED}/simple/{name}/index", "".join(anchors).encode())
+
+
+def _publish_javascript(world, name, dates):
+    versions = {}
+    for version in dates:
+        about = {"name": name, "version": version}
+        code = images.file("package/index.js", f"console.log({version!r})".encode())
+        manifest = images.file("package/package.json", json.dumps(about).encode())
+        place, tarball = (
+            f"{NPM}/tarballs/{name}-{version}.tgz",
+            gzip.compress(images.tar(manifest, code)),
+        )
+        world.put(place, tarball)
+        digest = "sha512-" + base64.b64encode(hashlib.sha512(tarball).digest()).decode()
+        versions[version] = about | {"dist": {"tarball": f"https://{place}", "integrity": digest}}
+    times = {version: f"{date}T00:00:00.000Z" for version, date in dates.items()}
+    document = {"versions": versions, "time": times, "dist-tags": {"latest": max(dates)}}
+    world.put(f"{NPM}/{name}", json.dumps(document | {"readme": "about 2.0.0"}).encode())
+
+
+def _publish_debian(world):
+    about = b"Package: toy\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: toy\n"
+    members = {
+        b"debian-binary": b"2.0\n",
+        b"control.tar": images.tar(images.file("./control", about)),
+        b"data.tar": images.tar(images.file("./toy", b"installed")),
+    }
+    deb = b"!<arch>\n" + b"".join(
+        b"%-16s%-12d%-6d%-6d%-8d%-10d`\n%s" % (name, 0, 0, 0, 644, len(data), data)
+        for name, data in members.items()
+    )
+    world.put(f"{APT}/mirror/toys/pool/toy.deb", deb)
+    more = f"Filename: pool/toy.deb\nSize: {len(deb)}\nSHA256: {hashlib.sha256(deb).hexdigest()}\n"
+    world.put(f"{APT}/mirror/toys/dists/one/main/binary-all/Packages", about + more.encode())
+
+
+def _publish_repository(world, folder):
+    script = """git init -q . && echo cloned >file && git add file
+        git -c user.name=test -c user.email= commit -qm one
+        git clone -q --bare . "$0" && git -C "$0" update-server-info"""
+    subprocess.run(["sh", "-ec", script, world.pages / "git.web.test/repo"], cwd=folder, check=True)
+
+
+def publish(world, folder):
+    for name, dates in RELEASES.items():
+        _publish_python(world, name, dates)
+        _publish_javascript(world, name, dates)
+    _publish_python(world, "pip", RELEASES["plain"])  # the gateway looks at these for dates
+    _publish_javascript(world, "semver", RELEASES["plain"])
+    _publish_debian(world)
+    _publish_repository(world, folder)
+    world.put("notes.web.test/public/note", b"a note")
+    world.put("notes.web.test/secret", b"a secret")

@@ -1,0 +1,79 @@
+"""network, verify and events."""
+
+import sys
+from typing import Any
+
+import click
+
+from dsec.tools.dsecctl import output
+from dsec.tools.dsecctl.completion import sandbox_ids
+from dsec.tools.dsecctl.connect import connect
+from dsec.tools.dsecctl.options import layer_option, network_options, take_rules
+
+
+@click.command()
+@network_options
+@click.argument("id", shell_complete=sandbox_ids)
+def network(id: str, **fields: Any) -> None:
+    """Replace a sandbox's network rules. With no option, it goes offline.
+
+    \b
+    Example:
+      dsecctl network --allow pypi --allow '*.example.com:443' 3fa9
+    """
+    with connect() as client:
+        client.attach(id).set_network_rules(take_rules(fields))
+
+
+@click.command()
+@click.option(
+    "-p",
+    "--path",
+    "paths",
+    multiple=True,
+    required=True,
+    metavar="PATH",
+    help="Take the changes here.",
+)
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="But not these.")
+@layer_option
+@click.option("--timeout", type=float, help="Kill the command after this many seconds.")
+@output.json_option
+@click.argument("id", shell_complete=sandbox_ids)
+@click.argument("command")
+def verify(id: str, command: str, as_json: bool, **options: Any) -> None:
+    """Run shell text in a fresh sandbox that has some of another's changes, and exit as it does.
+
+    \b
+    Example:
+      dsecctl verify -p /task/src --layer hidden-tests 3fa9 'python3 -m pytest /task/tests'
+    """
+    with connect() as client:
+        verdict = client.attach(id).verify(command, **options)
+    if as_json:
+        fields = {
+            name: value for name, value in vars(verdict).items() if not name.endswith("_bytes")
+        }
+        output.print_json(fields | {"stdout": verdict.stdout, "stderr": verdict.stderr})
+    else:
+        sys.stdout.buffer.write(verdict.stdout_bytes)
+        sys.stderr.buffer.write(verdict.stderr_bytes)
+    sys.exit(verdict.exit_code)
+
+
+@click.command()
+@output.json_option
+@click.argument("id", shell_complete=sandbox_ids)
+def events(id: str, as_json: bool) -> None:
+    """Show what a sandbox has tried and been refused, and the limits that it has hit.
+
+    \b
+    Example:
+      dsecctl events 3fa9
+    """
+    with connect() as client:
+        found = client.attach(id).events()
+    if as_json:
+        return output.print_json(found)
+    rows = [[output.age(each.first_at), each.kind, str(each.count), each.subject] for each in found]
+    return output.print_table(["FIRST", "KIND", "COUNT", "SUBJECT"], rows)
