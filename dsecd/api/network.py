@@ -22,8 +22,9 @@ _SOURCE = re.compile(rb"http://([a-z0-9.-]{1,253})(/[!-~]{0,256})?")
 _MOST_APT_HOSTS = 64
 
 
-async def _apt_hosts(node: Node, sandbox: Sandbox, upstreams: list[str]) -> list[str]:
-    """They lead only to the node's upstreams, so it is harmless that the agent can add some."""
+async def _apt_sources(node: Node, sandbox: Sandbox) -> list[tuple[str, str]]:
+    """Their hosts and paths."""
+    await node.awake(sandbox.info.id)
     with OwnCall(os.urandom(16)) as call:
         for path in _APT_SOURCES:
             call.request_id, call.resumed = os.urandom(16), [0, 0, 0]
@@ -32,12 +33,21 @@ async def _apt_hosts(node: Node, sandbox: Sandbox, upstreams: list[str]) -> list
                 await files.download(
                     node, call, where | {"max_bytes": 256 << 10, "max_entries": 256}
                 )
-    sources = ((host.decode(), path.decode()) for host, path in _SOURCE.findall(call.output))
-    hosts = [
-        host for host, path in sources if upstream_of_archive(upstreams, host, path) is not None
-    ]
+    return [(host.decode(), path.decode()) for host, path in _SOURCE.findall(call.output)]
+
+
+async def _apt_hosts(node: Node, sandbox: Sandbox, name: str, *, is_on: bool) -> list[str]:
+    """They lead only to the node's upstreams, so it is harmless that the agent can add some.
+
+    When it is off they lead to a refusal, since apt would ask for a missing name again and again.
+    """
+    upstreams = (await node.network.services.settled(name)).upstreams if is_on else []
     plain = (urllib.parse.urlsplit(each) for each in upstreams if each.startswith("http:"))
-    return [*dict.fromkeys([*(each.hostname or "" for each in plain), *hosts])][:_MOST_APT_HOSTS]
+    hosts = [each.hostname or "" for each in plain]
+    for host, path in await _apt_sources(node, sandbox):
+        if not is_on or upstream_of_archive(upstreams, host, path) is not None:
+            hosts.append(host)
+    return [*dict.fromkeys(hosts)][:_MOST_APT_HOSTS]
 
 
 async def needs_link(node: Node, rules: Rules, is_in_group: bool) -> bool:
@@ -50,12 +60,10 @@ async def needs_link(node: Node, rules: Rules, is_in_group: bool) -> bool:
 
 
 async def connect(node: Node, sandbox: Sandbox, rules: Rules) -> None:
-    services, hosts = node.network.services, dict[str, str]()
-    for name in (name for name, rule in rules.services.items() if rule):
-        if services.kind_of(name) == "apt":
-            await node.awake(sandbox.info.id)
-            upstreams = (await services.settled(name)).upstreams
-            hosts |= dict.fromkeys(await _apt_hosts(node, sandbox, upstreams), name)
+    hosts: dict[str, str] = {}
+    for name, rule in sorted(rules.services.items(), key=lambda each: bool(each[1])):
+        if node.network.services.kind_of(name) == "apt":
+            hosts |= dict.fromkeys(await _apt_hosts(node, sandbox, name, is_on=bool(rule)), name)
     await node.network.apply(sandbox, rules, hosts)
 
 

@@ -70,11 +70,11 @@ class Tenant:
         return address
 
     def service_of(self, name: str) -> str | None:
+        """It may be off."""
         if name.endswith(SERVICE_DOMAIN):
             service = name.removesuffix(SERVICE_DOMAIN)
-        else:
-            service = "" if self.rules.for_name(name) else self.service_hosts.get(name, "")
-        return service if self.rules.services.get(service) else None
+            return service if self.rules.services.get(service) else None
+        return None if self.rules.for_name(name) else self.service_hosts.get(name)
 
     def rules_on(self, name: str) -> list[Rule]:
         """The upstream of a service that is off, or withholds, is closed unless a rule names it."""

@@ -81,10 +81,7 @@ class Network:
         if info.group and _slot(sandbox) not in self.linked:
             sandbox.join(self._groups.setdefault((info.job, info.group), []))
         self.linked[_slot(sandbox)] = sandbox
-        enabled = (name for name, rule in Rules(info.network_rules).services.items() if rule)
-        sandbox.service_variables = {
-            key: text for name in enabled for key, text in self.services.variables(name).items()
-        }
+        sandbox.service_variables = self.services.variables(Rules(info.network_rules))
 
     def _new_wiring(self, gateway: Gateway | None) -> "Wiring":
         """It blocks."""

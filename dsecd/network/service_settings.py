@@ -15,7 +15,7 @@ import trio
 
 from dsec.dsecd import checks
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN, Service
-from dsec.isolation.network.rules import SERVICE
+from dsec.isolation.network.rules import SERVICE, Rules
 from libdsec.errors import InvalidArgument, Unsupported
 
 BUILT_IN = ("pypi", "npm", "apt")
@@ -35,6 +35,8 @@ _VARIABLES = {
         "YARN_REGISTRY": "{url}/",
     },
 }
+# Refused a name, pip would go on trying for 8 s, and npm for 70.
+_WHEN_OFF = {"pypi": {"PIP_RETRIES": "0"}, "npm": {"npm_config_fetch_retries": "0"}}
 
 
 def _url(name: str, value: object) -> str:
@@ -129,16 +131,18 @@ class ServiceSettings:
             )
         return self._configured[name]["kind"]
 
-    def variables(self, name: str) -> dict[str, str]:
-        given: dict[str, Any] = self._configured.get(name, {})
-        host, variables = (
-            name + SERVICE_DOMAIN,
-            _VARIABLES.get(given.get("kind", ""), {}) | given.get("env", {}),
-        )
-        return {
-            key: text.replace("{url}", f"http://{host}").replace("{host}", host)
-            for key, text in variables.items()
-        }
+    def variables(self, rules: Rules) -> dict[str, str]:
+        found, kinds = {}, set()
+        for name in (name for name, rule in rules.services.items() if rule):
+            given: dict[str, Any] = self._configured.get(name, {})
+            kinds.add(kind := given.get("kind", ""))
+            host = name + SERVICE_DOMAIN
+            for key, text in (_VARIABLES.get(kind, {}) | given.get("env", {})).items():
+                found[key] = text.replace("{url}", f"http://{host}").replace("{host}", host)
+        for kind in _WHEN_OFF.keys() - kinds:
+            if kind in rules.services or not rules.opens_hosts:
+                found |= _WHEN_OFF[kind]
+        return found
 
     async def settled(self, name: str) -> Service:
         if name not in self._settled:

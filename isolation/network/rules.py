@@ -22,12 +22,15 @@ NAME = re.compile(rf"(?=.{{1,253}}\Z)(?:{_LABEL}\.)*(?![0-9]+\Z|0x[0-9a-f]*\Z){_
 SERVICE = re.compile(r"[a-z][a-z0-9-]{0,39}")
 
 _EVERYWHERE = [ipaddress.ip_network(each) for each in ("0.0.0.0/0", "::/0")]
+# Some clouds give their machines' credentials at these, which are not link-local.
+_METADATA = ("100.100.100.200", "168.63.129.16", "192.0.0.192", "fd00:ec2::254", "fd20:ce::254")
 _CLOSED = [
     ipaddress.ip_network(each)
     for each in (
         *("0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16"),
         *("172.16.0.0/12", "192.0.0.0/24", "192.168.0.0/16", "198.18.0.0/15", "224.0.0.0/3"),
         *("::/3", "2001::/32", "2002::/16", "4000::/2", "8000::/1", "fe80::/10"),
+        *_METADATA,
     )
 ]
 
@@ -153,7 +156,8 @@ class Rules:
                 self.services[key] = _service_rule(key, value)
             else:
                 rules += _parse(key, value)
-        self.allows_anything = any(self.services.values()) or any(each.allows for each in rules)
+        self.opens_hosts = any(each.allows for each in rules)
+        self.allows_anything = self.opens_hosts or any(self.services.values())
         rules += (Rule(each, False, is_given=False) for each in (_CLOSED if rules else ()))
         rules.sort(key=Rule.rank, reverse=True)
         self.on_names = [each for each in rules if isinstance(each.target, str)]
@@ -187,6 +191,7 @@ class Rules:
         for each in (each for each in matching if each.target not in _EVERYWHERE):
             if each.is_given:
                 return each.allows
-            if not rule.is_exact or address.is_link_local or address.is_multicast:
+            is_special = address.is_link_local or address.is_multicast or str(address) in _METADATA
+            if is_special or not rule.is_exact:
                 return False
         return True

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, Unavailable
+from libdsec import DSecContainerRunArgs, InvalidArgument, NoCapacity, NotFound
 from support.images import file
 from support.trees import shell
 
@@ -45,7 +45,7 @@ def test_hidden_tests_go_on_top_and_only_the_grader_has_them(agent, client, laye
     assert shell(agent, "cat src/check src/given; test ! -e out") == "forged\n" * 2
     grader = client.inspect(verdict.grader_id)
     assert (grader.state, grader.graded, grader.qos) == ("ended", agent.id, "latency_sensitive")
-    assert agent.verify("sleep 900", paths=["src"], timeout=0.2).timed_out
+    assert agent.verify("sleep 900", paths=["src"], timeout=0.2).outcome == "timed_out"
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_a_grader_has_no_guards_and_no_main_process(create, task):
 def test_a_full_node_has_room_for_graders(new_node):
     node = new_node(max_sandboxes=1, grader_places=1)
     agent = node.run()
-    with pytest.raises(Unavailable):
+    with pytest.raises(NoCapacity):
         node.client.run_container(DSecContainerRunArgs("debian"), timeout=0.2)
     assert [agent.verify("exit 2", paths=["/srv"]).exit_code for _ in range(2)] == [2, 2]
 
@@ -102,7 +102,7 @@ def test_a_full_node_has_room_for_graders(new_node):
 def test_a_replay_gives_the_verdict_and_the_events_without_grading_again(client):
     def script():
         with client.run_container(DSecContainerRunArgs("debian", key="graded", replay=True)) as box:
-            box.run_shell("umount /; echo work >/srv/work")
+            box.run_shell("unshare -m true; echo work >/srv/work")
             command = "cat /srv/work /proc/sys/kernel/random/uuid | tee /out"
             seen = [box.verify(command, paths=["/srv"], fetch_files=["/out"]), box.events()]
         return [*seen, box.events()]

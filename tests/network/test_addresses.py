@@ -118,7 +118,7 @@ def test_one_sandbox_cannot_take_all_connections(online):
         except ConnectionError:
             print(len(held), flush=True)
             sys.stdin.read()"""
-    process = greedy.spawn(["python3", "-c", script], stdin=True)
+    process = greedy.spawn(["python3", "-c", script])
     assert process.stdout.readline() == b"512\n"
     assert reached(other, TCP) == [TCP]
     assert events(greedy, "limit") == {"connections": 1}

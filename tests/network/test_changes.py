@@ -32,7 +32,7 @@ SERVING = {"command": ["python3", "-c", SERVER], "healthcheck": "grep -q :1B58 /
 
 
 def talker(sandbox, host, kind=1):
-    process = sandbox.spawn(["python3", "-c", TALKER, host, str(ECHO), str(kind)], stdin=True)
+    process = sandbox.spawn(["python3", "-c", TALKER, host, str(ECHO), str(kind)])
 
     def talk():
         process.write(b"\n")
@@ -139,7 +139,7 @@ def test_the_gateways_death_is_the_nodes_fault_and_is_mended(new_node, with_the_
         node.start()
         sandbox = node.client.attach(sandbox.id)
     else:
-        process = sandbox.spawn(["bash", "-c", f"read; {FETCH}"], stdin=True)
+        process = sandbox.spawn(["bash", "-c", f"read; {FETCH}"])
         os.kill(gateway, signal.SIGKILL)
         process.close_stdin()
         with pytest.raises(Unavailable, match="gateway died"):

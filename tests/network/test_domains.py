@@ -59,7 +59,7 @@ def test_no_second_host_gets_through(online, world, text):
     request = text.replace("|", "\r\n")
     script = "exec 3<>/dev/tcp/open.web.test/80; cat >&3; cat <&3"
     result = sandbox.run_shell(script, stdin=request, timeout=20)
-    assert not result.timed_out and "shut" not in result.stdout
+    assert result.outcome != "timed_out" and "shut" not in result.stdout
     assert world.requests == ["open.web.test/"] * ("||GET" in text)
 
 

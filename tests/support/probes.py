@@ -3,8 +3,8 @@
 import json
 
 ECHO, GREETER = 7000, 7022
-AT_ONCE_S = 10
-"""Well under what any of these would wait for a packet that is dropped."""
+AT_ONCE_S = 6.5
+"""Under the least that apt, pip or npm would spend on trying again."""
 
 _REACH = """
 import json, socket, sys
@@ -33,7 +33,7 @@ def reached(sandbox, *places):
 def output(sandbox, text):
     """None if it fails, which it has to do at once."""
     result = sandbox.run_shell(text, timeout=60)
-    assert not result.timed_out
+    assert result.outcome != "timed_out"
     assert result.exit_code == 0 or result.duration_s < AT_ONCE_S, result.stderr
     return None if result.exit_code else result.stdout
 

@@ -51,7 +51,7 @@ for _ in range(100):
 print(json.dumps([count, times]))"""
 
 
-def _create(bench: Bench, client: DSecClient, count: int, **changes: Any) -> list[Sandbox]:
+def create(bench: Bench, client: DSecClient, count: int, **changes: Any) -> list[Sandbox]:
     made = client.create_many([dataclasses.replace(bench.args, **changes)] * count, timeout=600)
     for each in made:
         if isinstance(each, DSecError):
@@ -64,7 +64,7 @@ def _cpu_seconds(pid: int) -> float:
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
-def _host_bytes() -> int:
+def host_bytes() -> int:
     """All that is in use, the kernel's own caches included, less cached files."""
     host = read_numbers(Path("/proc/meminfo"))
     return host["MemTotal"] - host["MemFree"] - host["Active(file)"] - host["Inactive(file)"] << 10
@@ -73,11 +73,11 @@ def _host_bytes() -> int:
 async def density(bench: Bench) -> list[dict[str, Any]]:
     samples, figures = {}, {}
     few = min(_FEW, bench.count // 2)
-    empty = _host_bytes()
+    empty = host_bytes()
     with daemon(bench.scratch, max_sandboxes=16000) as node:
         client, sandboxes = node.client, list[Sandbox]()
         for count in (few, bench.count):
-            sandboxes += _create(bench, client, count - len(sandboxes), job="many")
+            sandboxes += create(bench, client, count - len(sandboxes), job="many")
             for each in sandboxes:
                 check(each.exec(COMMAND))
             for name in (f"at {count}", f"at {count}, each just after a stop"):
@@ -96,7 +96,7 @@ async def density(bench: Bench) -> list[dict[str, Any]]:
         figures["idle daemon, % of a core"] = (
             100 * (_cpu_seconds(node.process.pid) - before) / idle_s
         )
-        figures["KiB of host memory for each"] = (_host_bytes() - empty) / bench.count / 1024
+        figures["KiB of host memory for each"] = (host_bytes() - empty) / bench.count / 1024
 
         def run_in_each() -> None:
             for each in sandboxes:
@@ -143,7 +143,7 @@ async def pause(bench: Bench) -> list[dict[str, Any]]:
     ):
         for _ in range(2 * bench.bursts + 1):
             for name, node in (("prefetch", usual), ("none", plain)):
-                [sandbox] = _create(bench, node.client, 1)
+                [sandbox] = create(bench, node.client, 1)
                 with sandbox:
                     process = _hold(sandbox, min(200, bench.file_mb))
                     samples["pass, never paused"].append(_pass_over(process))
@@ -178,7 +178,7 @@ async def ksm(bench: Bench) -> list[dict[str, Any]]:
     }.items():
         with daemon(bench.scratch, ksm=True) as node:
             before = _cpu_seconds(ksmd)
-            sandboxes = _create(bench, node.client, count, **service, **options)
+            sandboxes = create(bench, node.client, count, **service, **options)
             if not options:
                 figures["MiB of anonymous memory"] = (whole := _anonymous_bytes(sandboxes)) / MIB
                 continue
@@ -207,9 +207,9 @@ def _says(file: Path, text: str) -> bool:
 async def classes(bench: Bench) -> list[dict[str, Any]]:
     client, load = bench.blocking_client, 4 * len(os.sched_getaffinity(0))
     spin = ["sh", "-c", "while :; do :; done"]
-    [favoured] = _create(bench, client, 1, qos="latency_sensitive", cpu_cores_limit=None)
-    [ordinary] = _create(bench, client, 1, cpu_cores_limit=None)
-    _create(bench, client, load, job="load", command=spin)
+    [favoured] = create(bench, client, 1, qos="latency_sensitive", cpu_cores_limit=None)
+    [ordinary] = create(bench, client, 1, cpu_cores_limit=None)
+    create(bench, client, load, job="load", command=spin)
     samples, count = defaultdict[str, list[float]](list), 0
     for _ in range(3 * bench.bursts):
         for name, sandbox, prepare in (
@@ -237,7 +237,7 @@ async def overcommit(bench: Bench) -> list[dict[str, Any]]:
         f"{given} MiB, and swap": {"memory_mb": given, "swap_mb": 4 * given},
     }.items():
         with daemon(bench.scratch, **settings) as node, ThreadPoolExecutor(4) as pool:
-            sandboxes = _create(bench, node.client, count)
+            sandboxes = create(bench, node.client, count)
             processes = [*pool.map(lambda each: _hold(each, 2 * given // count), sandboxes)]
             if not settings:
                 figures["MiB of heaps"] = _anonymous_bytes(sandboxes) / MIB

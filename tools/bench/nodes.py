@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dsec.dsecd import config
@@ -31,7 +31,8 @@ def write_config(folder: Path, settings: dict[str, object]) -> Path:
 class Daemon:
     """Unlike an embedded one, it can be restarted."""
 
-    def __init__(self, folder: Path, settings: dict[str, object]) -> None:
+    def __init__(self, folder: Path, settings: dict[str, object], prefix: Sequence[str]) -> None:
+        self._prefix = prefix
         host = config.with_storage(config.load(None), None)
         own = {"state_dir": folder, "socket": folder / "socket", "stop_sandboxes_on_exit": True}
         storage = {"store": host.store, "cache_dir": host.cache_dir, "lazy_load": host.lazy_load}
@@ -40,7 +41,7 @@ class Daemon:
 
     def start(self) -> None:
         command = [sys.executable, "-Pm", "dsec.dsecd", "--config", str(self._config)]
-        self.process = subprocess.Popen(command)
+        self.process = subprocess.Popen([*self._prefix, *command])
         give_up = time.monotonic() + _START_PATIENCE_S
         while self.process.poll() is None and time.monotonic() < give_up:
             with contextlib.suppress(Unavailable):
@@ -56,8 +57,8 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def daemon(scratch: Path, **settings: object) -> Iterator[Daemon]:
-    started = Daemon(Path(tempfile.mkdtemp(dir=scratch)), settings)
+def daemon(scratch: Path, prefix: Sequence[str] = (), /, **settings: object) -> Iterator[Daemon]:
+    started = Daemon(Path(tempfile.mkdtemp(dir=scratch)), settings, prefix)
     try:
         started.start()
         yield started

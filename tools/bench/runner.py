@@ -15,7 +15,7 @@ from typing import Any
 
 from dsec.dsecd import config
 from dsec.dsecd._native import remove_tree
-from dsec.tools.bench import containers, density, forks, interaction, layers, peers
+from dsec.tools.bench import containers, density, forks, interaction, layers, network, peers
 from dsec.tools.bench.remote import Remote
 from dsec.tools.bench.turns import Bench
 from libdsec import DSecClient, DSecContainerRunArgs, Unavailable, Unsupported, sync
@@ -29,6 +29,9 @@ CASES = {
     "session": interaction.session,
     "files": interaction.files,
     "fork": forks.fork,
+    "rules": network.rules,
+    "download": network.download,
+    "linked": network.linked,
     "density": density.density,
     "pause": density.pause,
     "ksm": density.ksm,

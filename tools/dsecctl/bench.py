@@ -12,10 +12,12 @@ from libdsec import Unsupported
 _CASES = ("lifecycle", "exec", "burst", "stop", "session", "files", "fork")
 _LAYER_CASES = ("cold-start", "prefetch", "cached", "workspace")
 _DENSITY_CASES = ("density", "pause", "ksm", "classes", "overcommit")
+_NETWORK_CASES = ("rules", "download", "linked")
+_ALL_CASES = (*_CASES, *_LAYER_CASES, *_DENSITY_CASES, *_NETWORK_CASES)
 
 
 @click.command()
-@click.argument("cases", nargs=-1, type=click.Choice(_CASES + _LAYER_CASES + _DENSITY_CASES))
+@click.argument("cases", nargs=-1, type=click.Choice(_ALL_CASES))
 @click.option("--image", default="debian", show_default=True, help="It needs /bin/sh and tar.")
 @click.option("--samples", default=200, show_default=True, type=click.IntRange(1, 100_000))
 @click.option("--burst-size", default=1000, show_default=True, type=click.IntRange(1, 8000))

@@ -12,6 +12,7 @@ from dsec.dsecd.gateway.services.exchange import Exchange, Refused
 from dsec.dsecd.gateway.services.upstream import Outage, Upstream
 from dsec.dsecd.gateway.shared import Service
 from dsec.dsecd.gateway.tenants import Denied, Flow, Tenant
+from dsec.isolation.network.rules import ServiceRule
 from libdsec.errors import Unavailable, Unsupported
 
 _IDLE_S = 120
@@ -21,6 +22,11 @@ _KINDS: dict[str, tuple[Callable[[Upstream, Exchange], Awaitable[None]], str]] =
     "apt": (folders.serve_apt, ""),
     "http": (folders.serve_http, ""),
 }
+
+
+async def _refuse(exchange: Exchange) -> None:
+    exchange.tenant.events.note("denied_name", exchange.header("host") or exchange.service)
+    await exchange.respond(403, "text/plain", b"this service is off\n")
 
 
 class Services:
@@ -79,8 +85,7 @@ class Services:
             if tenant.rules.services.get(name) != rule:
                 raise Denied(name)
 
-        rule, flow.check = tenant.rules.services[name], check
-        assert rule
+        rule, flow.check = tenant.rules.services.get(name), check
         stream, parser = trio.SocketStream(inner), h11.Connection(h11.SERVER)
         if first:
             parser.receive_data(first)
@@ -92,7 +97,8 @@ class Services:
             elif isinstance(event, h11.Request):
                 request = event
             elif isinstance(event, h11.EndOfMessage) and request:
-                await self._answer(Exchange(tenant, name, rule, request, parser, stream))
+                exchange = Exchange(tenant, name, rule or ServiceRule(), request, parser, stream)
+                await (self._answer(exchange) if rule else _refuse(exchange))
                 if parser.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     return
                 parser.start_next_cycle()
