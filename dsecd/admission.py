@@ -49,10 +49,10 @@ class Admission:
         self.draining = enabled
         log.info("draining" if enabled else "no longer draining")
 
-    def check_open(self) -> None:
+    def check_open(self, *, for_a_grader: bool = False) -> None:
         if self.closing:
             raise Unavailable("the node is shutting down")
-        if self.draining:
+        if self.draining and not for_a_grader:  # an agent can be graded only where it is
             raise NoCapacity("the node is draining; `dsecctl drain --undo` ends that")
 
     def _promised_bytes(self) -> int:

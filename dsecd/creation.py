@@ -83,7 +83,7 @@ class Creator:
     ) -> Sandbox:
         if self.admission.closing:
             await trio.sleep_forever()  # the client will ask the next daemon
-        self.admission.check_open()
+        self.admission.check_open(for_a_grader=args.local_at is not None)
         if args.ksm and not self.resources.scanner:
             raise Unsupported(
                 "this node does not merge memory; set ksm = true in its configuration"
@@ -152,15 +152,18 @@ class Creator:
         await self.admission.begin_launch(deadline)
         began = time.monotonic()
         try:
-            self.admission.check_open()
+            self.admission.check_open(for_a_grader=args.local_at is not None)
             local = [await self.layers.local.mount(name) for name in args.local_layers]
             info, setup = args.settle(sandbox_id, images, place.numa_node)
             at = len(stack.folders) if args.local_at is None else args.local_at
             folders = [*stack.folders[:at], *local, *stack.folders[at:]]
-            guarded = await guards.find(folders, info.protected_paths, info.hidden_paths)
+            # Local layers are an agent's work, which could not touch what is guarded.
+            guarded = await guards.find(stack.folders, info.protected_paths, info.hidden_paths)
             setup = dataclasses.replace(
                 setup,
-                free_at_start=await self.disk.admit((info.disk_limit_mb or 0) << 20),
+                free_at_start=await self.disk.admit(
+                    0 if info.graded else (info.disk_limit_mb or 0) << 20
+                ),
                 cpus=place.cpus,
                 layers=stack.digests,
                 served_layers=stack.served,

@@ -100,12 +100,15 @@ class LayerView:
         names = {name for layer in self._folders(path) for name in os.listdir(layer + path)}
         return sorted(name for name in names if self.find(f"{path}/{name}"))
 
+    def read_link(self, path: str) -> str | None:
+        is_link = (found := self.find(path)) and stat.S_ISLNK(found.info.st_mode)
+        return os.readlink(found.layers[0] + path) if found and is_link else None
+
     def resolve(self, path: str, on_link: Callable[[str], object] = lambda link: None) -> str:
         def read_link(link: str) -> str | None:
-            if not ((found := self.find(link)) and stat.S_ISLNK(found.info.st_mode)):
-                return None
-            on_link(link)
-            return os.readlink(found.layers[0] + link)
+            if (target := self.read_link(link)) is not None:
+                on_link(link)
+            return target
 
         return resolve(path, read_link)
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-Outcome = Literal["exited", "signaled", "timed_out", "out_of_memory", "compile_error"]
+Outcome = Literal["exited", "signaled", "timed_out", "out_of_memory", "compile_error", "ungradable"]
 Fault = Literal["agent", "caller", "platform"]
 State = Literal["running", "paused", "ended"]
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Verdict(Result):
-    """How a grader's command ended."""
+    """How a grader's command ended. If the work could not be copied, it is `ungradable`."""
 
     files: dict[str, bytes] = field(default_factory=dict)
     """Those of `fetch_files` that it left."""

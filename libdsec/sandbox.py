@@ -187,12 +187,14 @@ class Sandbox(FileCalls):
         exclude: Sequence[str] = (),
         files: Mapping[str, bytes | str] | None = None,
         fetch_files: Sequence[str] = (),
+        reveal: Sequence[str] = (),
         network_rules: NetworkRules | None = None,
         **options: Unpack[CommandOptions],
     ) -> Verdict:
         """Runs shell text in a fresh sandbox that has only this one's changes under `paths`.
 
-        `layers` and then `files` go on top, and this sandbox never holds them.
+        `layers` and then `files` go on top, and this sandbox never holds them. Its `hidden_paths`
+        stay hidden there, but for those in `reveal`.
         """
         for name, given in (("paths", paths), ("fetch_files", fetch_files)):
             if isinstance(given, str | bytes | os.PathLike):
@@ -206,14 +208,17 @@ class Sandbox(FileCalls):
             "reserved": [
                 to_bytes("a file's path", each) for each in (*(files or ()), *fetch_files)
             ],
+            "reveal": reveal,
             "network_rules": rules_to_wire(network_rules),
         }
-        async with Sandbox(self._link, await self._link.call("verify", arguments)) as grader:
+        if "refusal" in (made := await self._link.call("verify", arguments)):
+            return Verdict(125, "ungradable", b"", made["refusal"].encode(), False, 0, 0, 0, 0)
+        async with Sandbox(self._link, made["id"]) as grader:
             for path, content in (files or {}).items():
                 await grader.write_file(path, content, user=0)
             result, fetched = await grader.run_shell(command, **options), {}
             for path in fetch_files:
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                with contextlib.suppress(OSError):  # submitted code can make it anything
                     fetched[path] = await grader.read_file(
                         path, user=0, max_bytes=_MAX_FETCHED_BYTES
                     )

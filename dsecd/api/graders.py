@@ -5,7 +5,7 @@ import functools
 import posixpath
 from collections.abc import Sequence
 
-from dsec.dsecd import checks, run_args
+from dsec.dsecd import checks, guards, run_args
 from dsec.dsecd.api import lifecycle, snapshots
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
@@ -24,11 +24,18 @@ _IDLE_S = 120
 
 class _Grader(snapshots.Inheritance):
     def __init__(
-        self, agent: Sandbox, subject: Subject, tests: list[Image], rules: Rules, call: Call
+        self,
+        agent: Sandbox,
+        subject: Subject,
+        tests: list[Image],
+        rules: Rules,
+        hidden: list[str],
+        call: Call,
     ) -> None:
         super().__init__(agent, subject, [call.request_id.hex()], call)
         self.found_images, self.rules, self.ksm = [*subject.images, *tests], rules, False
         self.layers = [*self.layers, *(each.name for each in tests)]
+        self._hidden = hidden
         self.origin = {"graded": agent.info.id}
         if len(digests := layers_of(self.found_images)) >= MAX_LAYERS:
             raise InvalidArgument(f"a grader can have {MAX_LAYERS - 1} layers, and these are more")
@@ -51,7 +58,7 @@ class _Grader(snapshots.Inheritance):
             on_idle="pause" if info.key or info.rollout else "stop",
             network_rules=self.rules.given,
             protected_paths=[],
-            hidden_paths=[],
+            hidden_paths=self._hidden,
         )
         return info, dataclasses.replace(setup, main=None, healthcheck=None)
 
@@ -65,9 +72,11 @@ def _paths(agent: Sandbox, name: str, value: object, most: int) -> list[str]:
     ]
 
 
-@operation("verify", "id", "script", "paths", "layers", "exclude", "reserved", "network_rules")
+@operation(
+    "verify", "id", "script", "paths", "layers", "exclude", "reserved", "reveal", "network_rules"
+)
 async def verify(node: Node, call: Call, arguments: Arguments) -> object:
-    """`script` is only for the log."""
+    """Gives the grader's id, or why the work cannot be graded. `script` is only for the log."""
     agent = node.running(arguments.get("id"))
     paths = _paths(agent, "paths", arguments.get("paths"), _MAX_PATHS)
     reserved = _paths(
@@ -75,15 +84,23 @@ async def verify(node: Node, call: Call, arguments: Arguments) -> object:
     )
     exclude = snapshots.patterns("exclude", arguments.get("exclude"))
     rules = Rules(arguments.get("network_rules") or {})
-    node.admission.check_open()
+    revealed = guards.checked("reveal", arguments.get("reveal") or [])
+    for path in {*revealed}.difference(agent.info.hidden_paths):
+        raise InvalidArgument(f"reveal has {path!r}, which is not one of the hidden_paths")
+    hidden = [each for each in agent.info.hidden_paths if each not in revealed]
+    node.admission.check_open(for_a_grader=True)
     tests = await node.layers.catalog.get_all(run_args.layer_names(arguments.get("layers")))
     [request_id] = fork_requests(call.request_id, 1)
     async with snapshots.subject_of(node, agent, call) as subject:
-        recipe = _Grader(agent, subject, tests, rules, call)
+        recipe = _Grader(agent, subject, tests, rules, hidden, call)
         with node.layers.local.held(names := recipe.local_layers):
             select = (paths, exclude, reserved, agent.info.workdir)
-            for path in await node.snapshots.make_for_grader(subject, names[0], *select):
+            taken = await node.snapshots.make_for_grader(subject, names[0], *select)
+            if taken.refusal:
+                agent.tally.note("limit", "verify")
+                return {"refusal": taken.refusal}
+            for path in taken.dropped:
                 agent.tally.note("escaping_link", path)
             grader = await lifecycle.make(node, request_id, recipe, None, call.report)
     call.undo = functools.partial(node.stop, grader.info.id)
-    return grader.info.id
+    return {"id": grader.info.id}

@@ -17,7 +17,7 @@ from dsec.dsecd.gateway.tenants import Denied, Flow, Tenant, Tenants
 from dsec.isolation.network.addresses import NAMES, Address, with_port
 from dsec.isolation.network.rules import NAME
 
-_OPENING_PATIENCE_S, _CONNECT_PATIENCE_S = 60, 10
+_OPENING_PATIENCE_S, _OTHER_PORTS_PATIENCE_S, _CONNECT_PATIENCE_S = 60, 5, 10
 _WEB_PORTS = (80, 443)
 _BROKEN = (
     *(OSError, trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError),
@@ -90,6 +90,23 @@ class _Connection:
             raise ConnectionAbortedError  # it has closed with nothing said
         return opening
 
+    async def _await_opening(self) -> Opening:
+        is_web = self._port in _WEB_PORTS
+        with trio.move_on_after(_OPENING_PATIENCE_S if is_web else _OTHER_PORTS_PATIENCE_S):
+            return await self._read_opening(is_strict=True)
+        # A browser opens spare connections. Elsewhere, it waits for the server to speak first.
+        raise ConnectionAbortedError() if is_web else self.denial()
+
+    async def _go_by_address_if_open(self) -> None:
+        """Naming a host must not narrow what `*` gives."""
+        tenant = self._tenant
+        async with tenant.lookups:
+            found = await tenant.host.resolve(self._name or "")
+        for address in filter(tenant.host.has_route, found):
+            if tenant.may_reach(address, self._port, "tcp"):
+                self._name, self._address = None, address
+                return
+
     async def _connect(self) -> SocketType:
         if self._address:
             candidates = [self._address]
@@ -148,8 +165,7 @@ class _Connection:
     async def serve(self) -> None:
         _tune(self._inner)
         if not (self._address or self._name):  # an earlier gateway gave the address
-            with trio.fail_after(_OPENING_PATIENCE_S):
-                name = (await self._read_opening(is_strict=True)).name
+            name = (await self._await_opening()).name
             if not (name and NAME.fullmatch(name)):
                 raise self.denial(name)
             self._name = name
@@ -157,9 +173,10 @@ class _Connection:
             first = self._opening.data if self._opening else b""
             return await self._services.serve(self._tenant, self.flow, service, self._inner, first)
         self._check()
+        if self._is_strict() and self._tenant.rules.opens_everywhere:
+            await self._go_by_address_if_open()
         if self._is_strict() and not self._opening:
-            with trio.fail_after(_OPENING_PATIENCE_S):
-                await self._read_opening(is_strict=True)
+            await self._await_opening()
             self._check()
         outer = await self._connect()
         self._is_watched = bool(self._name) or self._tenant.denies_names

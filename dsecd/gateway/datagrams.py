@@ -9,11 +9,12 @@ from typing import NamedTuple
 import trio
 
 from dsec.dsecd.gateway import resolver
+from dsec.dsecd.gateway.containment import contained
 from dsec.dsecd.gateway.sockets import ORIGINAL_DESTINATION, Family
 from dsec.dsecd.gateway.tenants import Denied, Flow, Tenant, Tenants
 from dsec.isolation.network.addresses import GATEWAY, Address, with_port
 
-_IDLE_S, _MOST_QUERIES = 60, 256
+_IDLE_S, _MOST_QUERIES, _MOST_FLOWS = 60, 256, 128
 _IP_PKTINFO = 8
 
 
@@ -41,14 +42,15 @@ class Datagrams:
 
     async def _resolve(self, tenant: Tenant, path: _Path, query: bytes) -> None:
         try:
-            if response := await resolver.answer(tenant, query):
-                self._reply(path, response)
+            with contained():
+                if response := await resolver.answer(tenant, query):
+                    self._reply(path, response)
         finally:
             tenant.queries -= 1
 
     async def _bring_back(self, path: _Path, held: contextlib.ExitStack) -> None:
         outer, scope = self._flows[path]
-        with held, scope:
+        with contained(), held, scope:
             while True:
                 await trio.lowlevel.wait_readable(outer)
                 with contextlib.suppress(OSError):
@@ -61,6 +63,9 @@ class Datagrams:
                 raise Denied(f"{with_port(path.target, path.port)}/udp")
 
         check()
+        if len(recent := tenant.datagram_flows) >= _MOST_FLOWS:  # nothing says when one is over
+            (oldest := next(iter(recent))).cancel()
+            del recent[oldest]
         if self._tenants.has_room_for(tenant):
             with contextlib.ExitStack() as held:
                 outer = held.enter_context(
@@ -70,6 +75,7 @@ class Datagrams:
                 outer.connect((str(path.target), path.port))
                 self._flows[path] = (outer, scope := trio.CancelScope())
                 held.callback(self._flows.pop, path)
+                held.callback(recent.pop, scope, None)
                 held.enter_context(self._tenants.holding(tenant, Flow(scope.cancel, check)))
                 self._nursery.start_soon(self._bring_back, path, held.pop_all())
 
@@ -87,6 +93,7 @@ class Datagrams:
         outer, scope = self._flows.get(path, (None, None))
         if outer and scope and not scope.cancel_called:
             scope.deadline = trio.current_time() + _IDLE_S
+            tenant.datagram_flows[scope] = tenant.datagram_flows.pop(scope, None)
             outer.send(data)
 
     async def serve(self) -> None:
@@ -105,7 +112,7 @@ class Datagrams:
                     original[4:8] if source.version == 4 else original[8:24]
                 )
                 if tenant := self._tenants.of(source):
-                    with contextlib.suppress(OSError):
+                    with contained(), contextlib.suppress(OSError):
                         self._take(
                             tenant,
                             _Path(source, source_port, target, int.from_bytes(original[2:4])),

@@ -8,7 +8,8 @@ import trio
 
 _MOST_BYTES = 64 << 10
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
-_LIKE_HTTP = re.compile(rb"(GET|HEAD|POST|PUT|DELETE|OPTIONS|PATCH) [/*h]")
+_LIKE_HTTP = re.compile(rb"(GET|HEAD|POST|PUT|DELETE|OPTIONS|PATCH) [/*]")
+_START_OF_HTTP = re.compile(rb"[A-Z-]{1,32}(\Z| [^\n]*(\Z|HTTP/1\.[01]\r?\n))")
 
 
 class Malformed(Exception):
@@ -89,6 +90,8 @@ async def _read_request(connection: trio.socket.SocketType, opening: Opening) ->
     parser.receive_data(opening.data)
     try:
         while not isinstance(request := parser.next_event(), h11.Request):
+            if not _START_OF_HTTP.match(opening.data):  # such as SSH, which now waits for an answer
+                raise Malformed
             parser.receive_data(await _more(connection, opening))
     except h11.RemoteProtocolError:
         raise Malformed from None

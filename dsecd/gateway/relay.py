@@ -24,6 +24,14 @@ def _new_pipe() -> tuple[int, int]:
     return pipe
 
 
+async def _step_over_urgent_mark(source: SocketType, target: SocketType) -> bool:
+    """splice stops at one for good."""
+    with contextlib.suppress(BlockingIOError):
+        await trio.SocketStream(target).send_all(data := os.read(source.fileno(), 1 << 16))
+        return bool(data)
+    return True
+
+
 async def _move_some(source: SocketType, target: SocketType) -> bool:
     """A connection holds a pipe only while its data waits in it."""
     pipe, left = _spare_pipes.pop() if _spare_pipes else _new_pipe(), 0
@@ -36,9 +44,10 @@ async def _move_some(source: SocketType, target: SocketType) -> bool:
                 await trio.lowlevel.wait_writable(target)
         return moved > 0
     except BlockingIOError:
-        return True
+        return await _step_over_urgent_mark(source, target)
     finally:
-        if left or len(_spare_pipes) >= _MOST_SPARE_PIPES:
+        is_small = fcntl.fcntl(pipe[1], fcntl.F_GETPIPE_SZ) < _PIPE_BYTES
+        if left or is_small or len(_spare_pipes) >= _MOST_SPARE_PIPES:
             os.close(pipe[0])
             os.close(pipe[1])
         else:

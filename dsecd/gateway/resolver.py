@@ -17,6 +17,7 @@ from dsec.isolation.network.addresses import Address
 from dsec.isolation.network.rules import NAME
 
 _MOST_ADDRESSES, _MOST_QUERY_BYTES = 6, 600
+_NOT_A_QUERY = 0xF8  # the response bit, and the opcode
 _VERSIONS = {dns.rdatatype.A: 4, dns.rdatatype.AAAA: 6}
 
 
@@ -40,6 +41,8 @@ async def _look_up(tenant: Tenant, name: str) -> Sequence[Address]:
 
 
 async def answer(tenant: Tenant, packet: bytes) -> bytes | None:
+    if int.from_bytes(packet[2:3]) & _NOT_A_QUERY:
+        return None
     try:
         query = dns.message.from_wire(packet[:_MOST_QUERY_BYTES], question_only=True)
         [question], response = query.question, dns.message.make_response(query, True)

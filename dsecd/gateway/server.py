@@ -6,7 +6,6 @@ import ipaddress
 import os
 import resource
 import socket
-import traceback
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import trio
 
 from dsec.dsecd.gateway import connections, shared, sockets
+from dsec.dsecd.gateway.containment import contained
 from dsec.dsecd.gateway.datagrams import Datagrams
 from dsec.dsecd.gateway.host import Host
 from dsec.dsecd.gateway.kernel_log import KernelLog
@@ -29,11 +29,8 @@ _DESCRIPTORS_FOR_A_FLOW = 4
 
 
 async def _contained(work: Callable[..., Awaitable[None]], *arguments: object) -> None:
-    """Its end would be that of every sandbox's connections."""
-    try:
+    with contained():
         await work(*arguments)
-    except Exception:
-        traceback.print_exc()
 
 
 class Server:

@@ -43,6 +43,8 @@ class Tenant:
         self.closed_hosts: list[str] = []
         self.names: dict[Address, str] = {}
         self.flows: set[Flow] = set()
+        self.datagram_flows: dict[trio.CancelScope, None] = {}
+        """The one that has been idle longest comes first."""
         self.lookups, self.documents = trio.Semaphore(8), trio.Semaphore(8)
         self.queries = 0
         self.last_outage = ""
@@ -77,7 +79,7 @@ class Tenant:
         return None if self.rules.for_name(name) else self.service_hosts.get(name)
 
     def rules_on(self, name: str) -> list[Rule]:
-        """The upstream of a service that is off, or withholds, is closed unless a rule names it."""
+        """The upstream of a service that is off is closed unless a rule names it."""
         is_closed = name in self.closed_hosts or name.endswith(SERVICE_DOMAIN)
         return self.rules.for_name(name) + [Rule(name, False)] * is_closed
 

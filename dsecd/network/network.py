@@ -22,7 +22,7 @@ from dsec.dsecd.records import Records
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.tally import Row
 from dsec.isolation.network import addresses, firewall
-from dsec.isolation.network.rules import Rules, ServiceRule
+from dsec.isolation.network.rules import Rules
 from libdsec.errors import AlreadyExists, DSecError, InvalidArgument, Unavailable, Unsupported
 
 if TYPE_CHECKING:
@@ -65,7 +65,10 @@ class Network:
         for each in sandboxes:
             if each.setup.slot:
                 self._enter(each)
-        gateway = await self._starter.attach()
+        async with self._turn:  # some may end meanwhile
+            await self._take_over(await self._starter.attach())
+
+    async def _take_over(self, gateway: Gateway | None) -> None:
         if gateway and not self.linked:
             gateway.kill()
             await gateway.wait()
@@ -166,10 +169,17 @@ class Network:
         for name, rule in rules.services.items():
             if self.services.kind_of(name) not in ("pypi", "npm") and rule and any(rule):
                 raise Unsupported(f"{name} cannot withhold packages; give True or False")
+            if rule and any(rule) and rules.opens_everywhere:
+                raise InvalidArgument(
+                    f"{name} cannot withhold packages beside '*', which opens every mirror"
+                )
         gateway = await self._running()
         for name, rule in rules.services.items():
             if rule:
                 await self._define(gateway, name)
+            elif rules.opens_everywhere:  # it is slow the first time, so it is done out of turn
+                with contextlib.suppress(Unsupported):
+                    await self._define(gateway, name)
             if rule and rule.released_before is not None:
                 await gateway.call("check_dates", name=name)
 
@@ -179,7 +189,7 @@ class Network:
             if rule or rules.opens_everywhere:
                 with contextlib.suppress(InvalidArgument, Unsupported):  # it may have no upstream
                     urls = (await self._define(gateway, name)).upstreams
-                    if rule != ServiceRule() and rules.opens_everywhere:
+                    if not rule:
                         closed += (urllib.parse.urlsplit(each).hostname for each in urls)
         members = [
             each for each in sandbox.members if each.info.group and each.info.state != "ended"
@@ -255,7 +265,7 @@ class Network:
             peers, info, others = _peers(sandbox), sandbox.info, sandbox.leave()
             if not others:
                 self._groups.pop((info.job, info.group or ""), None)
-            del self.linked[_slot(sandbox)]
+            self.linked.pop(_slot(sandbox), None)
             with contextlib.suppress(OSError, RuntimeError):
                 if self._wiring:
                     await trio.to_thread.run_sync(self._wiring.disconnect, _slot(sandbox), peers)

@@ -39,6 +39,14 @@ _VARIABLES = {
 _WHEN_OFF = {"pypi": {"PIP_RETRIES": "0"}, "npm": {"npm_config_fetch_retries": "0"}}
 
 
+def _filled_in(variables: dict[str, str], service: str) -> dict[str, str]:
+    host = service + SERVICE_DOMAIN
+    return {
+        key: text.replace("{url}", f"http://{host}").replace("{host}", host)
+        for key, text in variables.items()
+    }
+
+
 def _url(name: str, value: object) -> str:
     if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", url := checks.text(name, value).strip()):
         raise InvalidArgument(f"{name} must be a URL that starts with http:// or https://")
@@ -120,7 +128,8 @@ def _of_apt() -> dict[str, Any]:
 class ServiceSettings:
     def __init__(self, configured: Mapping[str, dict[str, Any]]) -> None:
         self._configured = {name: {"kind": name} for name in BUILT_IN} | {**configured}
-        self._settled: dict[str, Service] = {}
+        self._settled: dict[str, Service | str] = {}
+        """Or why it has no upstream."""
         self._turn = trio.Lock()
 
     def kind_of(self, name: str) -> str:
@@ -132,24 +141,29 @@ class ServiceSettings:
         return self._configured[name]["kind"]
 
     def variables(self, rules: Rules) -> dict[str, str]:
-        found, kinds = {}, set()
+        found, kinds = dict[str, str](), set()
         for name in (name for name, rule in rules.services.items() if rule):
             given: dict[str, Any] = self._configured.get(name, {})
             kinds.add(kind := given.get("kind", ""))
-            host = name + SERVICE_DOMAIN
-            for key, text in (_VARIABLES.get(kind, {}) | given.get("env", {})).items():
-                found[key] = text.replace("{url}", f"http://{host}").replace("{host}", host)
+            found |= _filled_in(_VARIABLES.get(kind, {}) | given.get("env", {}), name)
         for kind in _WHEN_OFF.keys() - kinds:
             if kind in rules.services or not rules.opens_hosts:
                 found |= _WHEN_OFF[kind]
+            if kind in rules.services and rules.opens_everywhere:  # or it would go round us
+                found |= _filled_in(_VARIABLES[kind], kind)
         return found
 
     async def settled(self, name: str) -> Service:
         if name not in self._settled:
             async with self._turn:
                 if name not in self._settled:
-                    self._settled[name] = await trio.to_thread.run_sync(self._settle, name)
-        return self._settled[name]
+                    try:
+                        self._settled[name] = await trio.to_thread.run_sync(self._settle, name)
+                    except Unsupported as error:
+                        self._settled[name] = f"{error}, and restart the daemon"
+        if isinstance(found := self._settled[name], str):
+            raise Unsupported(found)
+        return found
 
     def _settle(self, name: str) -> Service:
         """It blocks."""
@@ -170,5 +184,7 @@ class ServiceSettings:
                 "ascii", "ignore"
             )
         except OSError as error:
-            raise Unsupported(f"cannot read the certificates for {name}: {error}") from None
+            raise Unsupported(
+                f"cannot read the certificates for {name} ({error}); mend that"
+            ) from None
         return Service(given["kind"], urls, given.get("token"), certificates, given.get("proxy"))

@@ -24,13 +24,17 @@ _FUNCTIONS = {
     "run_cmd_from_buffer": "int (*)(void *, const char *)",
 }
 _PROXIED = "meta l4proto { tcp, udp }"
+_RATES = "{ type iface_index; flags dynamic, timeout; timeout 1m; size 65535; }"
 _BASE = f"""
 table {_TABLE}
 delete table {_TABLE}
 table {_TABLE} {{
     map classes {{ type devgroup : verdict; }}
     set peers {{ type ifname . ifname; }}
-    set talkers {{ type iface_index; flags dynamic, timeout; timeout 1m; size 65535; }}
+    set talkers {_RATES}
+    set dials {_RATES}
+    set queries {_RATES}
+    set datagrams {_RATES}
     chain note {{
         update @talkers {{ iif limit rate 100/second burst 1000 packets }} \\
             log group {addresses.LOG_GROUP} snaplen 128 queue-threshold 1
@@ -60,6 +64,16 @@ table {_TABLE} {{
         ip6 daddr {SANDBOXES_6} goto deny
         {_PROXIED} iifgroup vmap @classes
         goto deny
+    }}
+    chain share_the_gateway {{
+        type filter hook input priority filter + 1;
+        iifname "lo" accept
+        tcp flags & (syn | ack) == syn \
+            update @dials {{ iif limit rate over 1000/second burst 1000 packets }} drop
+        ip daddr {GATEWAY} udp dport 53 \
+            update @queries {{ iif limit rate over 1000/second burst 1000 packets }} drop
+        meta l4proto udp \
+            update @datagrams {{ iif limit rate over 5000/second burst 1000 packets }} drop
     }}
     chain to_sandbox {{
         type filter hook forward priority filter; policy drop;

@@ -4,14 +4,25 @@ import contextlib
 import functools
 import os
 import posixpath
+import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, OPAQUE
-from dsec.lazyfs.layer_view import LayerView, is_within, ways_to
-from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, folder_inode
+from dsec.lazyfs.layer_view import LayerView, is_within, resolve, ways_to
+from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, folder_inode
 from dsec.lazyfs.snapshots.residue import compile_patterns, with_real_paths
+
+_MOST_STEPS = 256
+
+
+class BadSelection(Exception):
+    pass
+
+
+class _TooLong(Exception):
+    pass
 
 
 class Selection:
@@ -20,19 +31,21 @@ class Selection:
     def __init__(
         self,
         image: LayerView,
+        read_agents_link: Callable[[str], str | None],
         paths: Sequence[str],
         exclude: Sequence[str],
         reserved: Sequence[str],
         workdir: str,
     ) -> None:
-        self._image = image
+        self._image, self._read_agents_link = image, read_agents_link
         self._paths = {*map(self._real, paths)}
         if "" in self._paths:
-            raise Refused("paths cannot hold /, which would bring all of the agent's changes")
-        self._exclude = compile_patterns(with_real_paths(exclude, image.resolve))
+            raise BadSelection("paths cannot hold /, which would bring all of the agent's changes")
+        self._exclude = compile_patterns(exclude := with_real_paths(exclude, image.resolve))
         self._reserved = {*map(image.resolve, reserved)}
         self._above = {way for each in self._paths for way in ways_to(each)}
-        needed = (*self._reserved, f"{image.resolve(workdir)}/.")
+        fixed = (re.split("[*?]", each.rstrip("/"))[0] for each in exclude if each.startswith("/"))
+        needed = (*self._reserved, *fixed, f"{image.resolve(workdir)}/.")
         self._folders = {way for each in needed for way in ways_to(each)}
         self._holds_excluded = functools.cache(self._look_for_excluded)
         self.dropped_links: list[str] = []
@@ -55,17 +68,32 @@ class Selection:
         inner = (f"{path}/{name}" for name in self._image.names_in(path))
         return any(self._is_excluded(each) or self._holds_excluded(each) for each in inner)
 
-    def _stays_within(self, path: str, target: str) -> bool:
-        """A `..` after a name could go up from wherever another link has led."""
-        names = [each for each in target.split("/") if each not in ("", ".")]
-        if ".." in names[names.count("..") :]:
-            return False
-        end = "/" + posixpath.normpath(posixpath.join(posixpath.dirname(path), target)).lstrip("/")
-        ends = (end, self._image.resolve(end))
-        return all(
-            is_within(each, self._paths) and all(map(self.is_wanted, (*ways_to(each), each)))
-            for each in ends
-        )
+    def _keeps_link(self, path: str, target: str) -> bool:
+        """It follows the link as the grader would."""
+        if target == self._image.read_link(path):
+            return True
+        steps, strays = 0, False
+
+        def read_link(step: str) -> str | None:
+            nonlocal steps, strays
+            if (steps := steps + 1) > _MOST_STEPS:
+                raise _TooLong
+            if strays or not self.is_wanted(step):
+                link = self._image.read_link(step)
+                strays |= link is None or is_within(step, self._paths)
+                return link
+            is_folder = step in self._above or step in self._folders or self._holds_excluded(step)
+            return None if is_folder else self._read_agents_link(step)
+
+        try:
+            end = resolve(posixpath.join(posixpath.dirname(path), target), read_link)
+        except _TooLong:
+            end = ""
+        if is_within(end, self._paths) and not strays:
+            return True
+        if not end.startswith("/usr/"):  # as a virtual environment's do, in all innocence
+            self.dropped_links.append(path)
+        return False
 
     def _image_folder(self, path: str) -> Inode:
         if not ((found := self._image.find(path)) and stat.S_ISDIR(found.info.st_mode)):
@@ -76,8 +104,7 @@ class Selection:
 
     def _narrow(self, entry: Inode | None, path: str, is_gone: bool) -> Inode | None:
         """`is_gone` says that the agent has replaced a folder above, which we have kept."""
-        if entry and entry.target and not self._stays_within(path, os.fsdecode(entry.target)):
-            self.dropped_links.append(path)
+        if entry and entry.target and not self._keeps_link(path, os.fsdecode(entry.target)):
             entry, is_gone = None, True
         entries = entry and entry.entries
         hides = is_gone or bool(entry and (entries is None or OPAQUE in (entry.xattrs or {})))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
@@ -43,6 +43,12 @@ class Subject:
     """The bytes of the node's disk that a copy must leave."""
 
 
+class Taken(NamedTuple):
+    dropped: Sequence[str] = ()
+    refusal: str | None = None
+    """What the sandbox holds that cannot go into a layer. Then none has been made."""
+
+
 class Snapshots:
     def __init__(self, layers: NodeLayers, importer: Importer, nursery: trio.Nursery) -> None:
         self._layers, self._importer = layers, importer
@@ -72,25 +78,25 @@ class Snapshots:
             raise InvalidArgument("it has as many layers as can be; fork a snapshot of it")
         return [*subject.local, name] if len(subject.local) < room else [name]
 
-    async def _make_local(
-        self, subject: Subject, name: str, kept: int, **more: object
-    ) -> list[str]:
+    async def _make_local(self, subject: Subject, name: str, kept: int, **more: object) -> Taken:
         if self._layers.local.has(name):
-            return []
+            return Taken()
         turn = self._turns.setdefault(subject.id, trio.Lock())  # so that one takes only one place
         async with turn, self._forks, self._importer.scratch_folder() as scratch:
             summary = await self._take(
                 subject, scratch, kept, lambda progress: None, for_store=False, rules=None, **more
             )
+            if "refusal" in summary:
+                return Taken(refusal=summary["refusal"])
             self._layers.local.add(name, scratch / "spool")
-        return [*summary["dropped"]]
+        return Taken([*summary["dropped"]])
 
     async def make_for_forks(self, subject: Subject, names: list[str]) -> None:
         """`names` are from `layers_for_forks`, and held."""
         await self._make_local(subject, names[-1], len(subject.stack.folders) + len(names) - 1)
 
-    async def make_for_grader(self, subject: Subject, name: str, *select: object) -> list[str]:
-        """`name` is held, and `select` are a Selection's arguments. Gives the links left out."""
+    async def make_for_grader(self, subject: Subject, name: str, *select: object) -> Taken:
+        """`name` is held, and `select` are a Selection's arguments."""
         return await self._make_local(subject, name, len(subject.stack.folders), select=select)
 
     async def publish(

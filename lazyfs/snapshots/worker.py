@@ -20,7 +20,7 @@ from dsec.lazyfs.layer_view import LayerView, resolve
 from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, read_link
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Room, Spool
 from dsec.lazyfs.snapshots.residue import Rules, with_real_paths
-from dsec.lazyfs.snapshots.selection import Selection
+from dsec.lazyfs.snapshots.selection import BadSelection, Selection
 
 _MEMORY_LIMIT = 8 << 30
 _MOST_KEPT_KIB = 256 << 10
@@ -40,9 +40,10 @@ def _read_sandbox(job: dict[str, Any], spool: Spool) -> tuple[Inode, Changes]:
     view, upper, index, first_id = job["overlay"]
     with contextlib.ExitStack() as stack:
         view = _open(view, first_id, stack)
-        real = functools.partial(resolve, read_link=functools.partial(read_link, view))
+        links = functools.partial(read_link, view)
+        real = functools.partial(resolve, read_link=links)
         rules = job["rules"] and Rules(*(with_real_paths(each, real) for each in job["rules"]))
-        selection = job.get("select") and Selection(LayerView(job["below"]), *job["select"])
+        selection = job.get("select") and Selection(LayerView(job["below"]), links, *job["select"])
         is_wanted = selection.is_wanted if selection else lambda path: True
         changes = Changes(spool, view, job["below"], rules, job["files"], is_wanted)
         merged = [_open(layer, 0, stack) for layer in reversed(job["merged"])]
@@ -92,7 +93,13 @@ def _do(job: dict[str, Any]) -> dict[str, Any]:
     with open(f"{job['folder']}/spool", "x+b", buffering=1 << 20) as file:
         room = Room(job["folder"], job["kept_free"])
         spool = Spool(file, job["bytes"], room)
-        root, changes = _read_sandbox(job, spool)
+        try:
+            root, changes = _read_sandbox(job, spool)
+        except (Refused, MemoryError) as error:
+            if not job.get("select"):
+                raise
+            _say(read=True)
+            return {"refusal": ascii(str(error))[1:-1][-500:] or "the changes are too many"}
         _say(read=True)
         if job["for_store"]:
             add_missing_folders(root, _read_layers(job, spool, job["mending"]))
@@ -114,7 +121,7 @@ def main() -> None:
     for line in sys.stdin:
         try:
             ending = {"finished": _do(json.loads(line))}
-        except Refused as error:
+        except (Refused, BadSelection) as error:
             ending = {"invalid": {"cause": str(error)}}
         except MemoryError:
             ending = {"invalid": {"cause": "they are too many"}}

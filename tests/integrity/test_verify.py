@@ -3,7 +3,7 @@ import json
 import pytest
 
 from libdsec import DSecContainerRunArgs, InvalidArgument, NoCapacity, NotFound
-from support.images import file
+from support.images import file, symlink
 from support.trees import shell
 
 GRADE = "python3 /task/tests/run.py"
@@ -86,16 +86,49 @@ def test_a_fork_and_a_paused_sandbox_are_graded_against_the_original(agent):
         assert fork.verify(GRADE, paths=["src"]).exit_code == 0
 
 
-def test_a_grader_has_no_guards_and_no_main_process(create, task):
+def test_links_are_followed_as_the_grader_would(agent):
+    links = "ln -s . a; ln -s a/lib/conftest.py b; ln -s $(printf 'a/%.0s' {1..2000}) c"
+    shell(agent, f"cd src; {links}; ln -s /work/src/a/calc.py d; ln -s /bin/python3 e")
+    shell(agent, "cd src; mkdir other; touch other/conftest.py; ln -s other pkg")
+    exclude = ["/task/src/lib/conftest.py", "/task/src/pkg/conftest.py"]
+    verdict = agent.verify("find src -type l | sort", paths=["src"], exclude=exclude)
+    assert verdict.stdout.split() == ["src/a", "src/d"]
+    assert [each.subject for each in agent.events()] == ["/task/src/b", "/task/src/c"]
+
+
+def test_a_link_of_the_images_own_survives_being_made_anew(create, layer_of):
+    agent = create(layers=[layer_of("linked", symlink("srv/issue", "/etc/issue"))])
+    shell(agent, "chown -h 1 /srv/issue")
+    assert agent.verify("readlink /srv/issue", paths=["/srv"]).stdout == "/etc/issue\n"
+
+
+@pytest.mark.parametrize("work", ["mkdir -p $(printf 'd/%.0s' {1..300})", "truncate -s 99G x"])
+def test_work_that_cannot_be_copied_is_a_failure_and_no_error(agent, work):
+    shell(agent, f"cd src; {work}")
+    verdict = agent.verify("true", paths=["src"])
+    assert (verdict.exit_code, verdict.outcome) == (125, "ungradable") and verdict.stderr
+    assert agent.verify("true", paths=["tests"]).exit_code == 0
+
+
+def test_a_report_that_is_no_plain_file_does_not_lose_the_verdict(agent):
+    command = "mkdir a; mkfifo b; ln -s c c; truncate -s 1G d; exit 6"
+    verdict = agent.verify(command, paths=[], fetch_files=[*"abcd"])
+    assert (verdict.exit_code, verdict.files) == (6, {})
+
+
+def test_a_grader_has_no_main_process_and_hides_what_is_not_revealed(create, task):
     agent = create(layers=[task], hidden_paths=["/task/private"], command=["sleep", "900"])
-    assert agent.verify("pgrep sleep; cat /task/private/answer", paths=[]).stdout == "a + b"
+    command = "pgrep sleep; cat /task/private/answer"
+    assert agent.verify(command, paths=["/task"]).stdout == ""
+    assert agent.verify(command, paths=["/task"], reveal=["/task/private"]).stdout == "a + b"
 
 
-def test_a_full_node_has_room_for_graders(new_node):
+def test_a_full_or_draining_node_has_room_for_graders(new_node):
     node = new_node(max_sandboxes=1, grader_places=1)
     agent = node.run()
     with pytest.raises(NoCapacity):
         node.client.run_container(DSecContainerRunArgs("debian"), timeout=0.2)
+    node.client.drain()
     assert [agent.verify("exit 2", paths=["/srv"]).exit_code for _ in range(2)] == [2, 2]
 
 
@@ -120,6 +153,7 @@ def test_a_replay_gives_the_verdict_and_the_events_without_grading_again(client)
         ({"paths": [""]}, InvalidArgument),
         ({"exclude": "*.py"}, InvalidArgument),
         ({"layers": ["missing"]}, NotFound),
+        ({"reveal": ["/task"]}, InvalidArgument),
         ({"timeout": -1}, InvalidArgument),
     ],
     ids=str,

@@ -105,6 +105,22 @@ def test_large_streams_arrive_whole_in_both_directions(online):
     assert online({WEB: True}).exec(["python3", "-c", script], timeout=60).stdout == "True True\n"
 
 
+def test_odd_and_plentiful_traffic_harms_nobody(online):
+    script = f"""if True:
+        import socket
+        for opcode in range(32):
+            query = bytes([0, 0, opcode << 3, 0, 0, 1, *bytes(6), 1, 97, 0, 0, 6, 0, 1])
+            socket.socket(type=socket.SOCK_DGRAM).sendto(query, ("198.18.0.1", 53))
+        for udp in [socket.socket(type=socket.SOCK_DGRAM) for _ in range(600)]:
+            udp.sendto(b"x", {TCP})
+            udp.recv(1)
+        connection = socket.create_connection({TCP})
+        connection.send(b"!", socket.MSG_OOB)
+        connection.send(b"after")
+        print(connection.recv(9))"""
+    assert online({WEB: True}).exec(["python3", "-c", script], timeout=30).stdout == "b'after'\n"
+
+
 def test_one_sandbox_cannot_take_all_connections(online):
     greedy, other = online({WEB: True}), online({WEB: True})
     script = f"""if True:

@@ -70,6 +70,13 @@ def test_other_protocols_need_a_rule_with_their_port(online):
     assert output(sandbox, f"cat </dev/tcp/db.test/{GREETER}") == "hello"
 
 
+def test_a_bare_domain_refuses_them_at_once_unless_a_star_opens_them(online):
+    talk = f"exec 3<>/dev/tcp/db.test/{ECHO}; echo SSH-2.0-probe >&3; head -1 <&3"
+    assert output(sandbox := online({"db.test": True}), talk) is None
+    assert events(sandbox, "denied_connection") == {f"db.test:{ECHO}": 1}
+    assert output(online({"db.test": True, "*": True}), talk) == "SSH-2.0-probe\n"
+
+
 def test_where_names_lead(online, world):
     world.names |= {"six.test": [WEB_6], "inner.x.test": [PRIVATE], "own.x.test": [HOST]}
     world.names["home.x.test"] = ["127.0.0.1"]

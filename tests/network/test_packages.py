@@ -7,7 +7,7 @@ from pathlib import Path
 import pip
 import pytest
 
-from libdsec import Unavailable, Unsupported
+from libdsec import InvalidArgument, Unavailable, Unsupported
 from support.nodes import BIN
 from support.packages import APT, NPM, PYPI, wheel_name
 from support.probes import events, output
@@ -92,10 +92,19 @@ def test_npm_is_not_offered_the_release_that_holds_the_answer(online, with_npm):
     assert [*events(sandbox, "withheld_package")] == ["npm:plain", "npm:answer-2.0.0.tgz"]
 
 
-def test_a_star_does_not_open_the_upstream_of_a_service_that_withholds(online):
+def test_a_star_does_not_open_a_service_that_is_off(online, with_npm):
     fetch = f"curl -fsS https://{NPM}/answer"
     assert output(online({"*": True, "npm": True}), fetch)
-    assert output(online({"*": True, "npm": {"withhold": ["answer"]}}), fetch) is None
+    sandbox = online({"*": True, "npm": False}, layers=[with_npm])
+    assert output(sandbox, fetch) is by_npm(sandbox, "plain") is None
+    assert [*events(sandbox, "denied_name")] == [NPM, "npm.dsec.internal"]
+    with pytest.raises(InvalidArgument, match="opens every mirror"):
+        online({"*": True, "npm": {"withhold": ["answer"]}})
+
+
+def test_a_sandbox_cannot_make_up_an_outage(online, world):
+    world.put(f"{NPM}/robots.txt", b"not a package")
+    assert status(online({"npm": True}), "npm.dsec.internal/robots.txt") == "404"
 
 
 def test_a_rule_that_the_upstream_cannot_back_is_refused(create):

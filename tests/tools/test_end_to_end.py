@@ -53,13 +53,24 @@ def test_the_benchmarks_run_beside_their_peers(embedded_config, tmp_path):
     assert f"{rows['runc run']['median_s'] * 1e3:.2f}" in table
 
 
-def test_the_benchmarks_of_density_run(request, embedded_config, tmp_path):
-    cases = ["density", "pause", "ksm"]
+def test_the_benchmarks_of_density_and_networks_run(request, embedded_config, tmp_path):
+    cases = ["density", "pause", "ksm", "linked"]
     cases += ["classes", "overcommit"] * request.config.getoption("thorough")
     sizes = ["--samples", "1", "--count", "4", "--bursts", "1", "--file-mb", "2"]
-    run(BIN / "dsecctl", "bench", *cases, *sizes, "-o", tmp_path / "out", config=embedded_config)
+    run(
+        BIN / "dsecctl",
+        "bench",
+        *cases,
+        "rules",
+        "download",
+        *sizes,
+        "-o",
+        tmp_path / "out",
+        config=embedded_config,
+    )
     found = json.loads((tmp_path / "out").read_text())["cases"]
-    assert [case["name"] for case in found if case["figures"]] == cases
+    assert [case["name"] for case in found if case.get("figures")] == cases
+    assert [case["peer"] for case in found[-3:]] == ["crun run", "direct", "direct"]
 
 
 @pytest.fixture(scope="module")

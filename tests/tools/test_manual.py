@@ -49,13 +49,17 @@ def output_of(node, embedded_config, tmp_path):
         "docs/layers.md",
         "docs/density.md",
         "docs/rollouts.md",
+        "docs/network.md",
+        "docs/reward-integrity.md",
     ),
 )
 def test_a_python_example(code, output_of):
     assert output_of(sys.executable, "-Pc", code) == re.findall(r"print\(.*\)  # (.*)", code)
 
 
-@pytest.mark.parametrize("code", examples("sh", "docs/cli.md", "docs/layers.md"))
+@pytest.mark.parametrize(
+    "code", examples("sh", "docs/cli.md", "docs/layers.md", "docs/reward-integrity.md")
+)
 def test_a_shell_example(code, output_of):
     assert output_of("bash", "-ec", code) == re.findall(r"  # (.*)", code)
 

@@ -68,7 +68,7 @@ async def rules(bench: Bench) -> list[dict[str, Any]]:
     return [summarise("rules", "a domain and an address are allowed", "crun run", samples)]
 
 
-async def download(bench: Bench) -> list[dict[str, Any]]:
+async def domain(bench: Bench) -> list[dict[str, Any]]:
     with _node_in_a_world(bench) as (world, node):
         world.put(f"{_NAME}/large", os.urandom(1 << 20) * bench.file_mb)
         args = dataclasses.replace(bench.args, network_rules=_RULES, cpu_cores_limit=None)
@@ -91,7 +91,7 @@ async def download(bench: Bench) -> list[dict[str, Any]]:
             contenders: dict[str, Contender] = {"dsec": through_the_gateway, "direct": direct}
             samples = await take_turns(contenders, max(1, bench.samples // 10), warm_up=1)
             about = f"{bench.file_mb} MiB from an allowed domain, by the image's Python"
-            return summarise(f"download by {scheme}", about, "direct", samples)
+            return summarise(f"domain, {scheme}", about, "direct", samples)
 
         return [await case("https"), await case("http")]
 

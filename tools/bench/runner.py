@@ -30,7 +30,7 @@ CASES = {
     "files": interaction.files,
     "fork": forks.fork,
     "rules": network.rules,
-    "download": network.download,
+    "domain": network.domain,
     "linked": network.linked,
     "density": density.density,
     "pause": density.pause,

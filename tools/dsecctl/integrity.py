@@ -36,6 +36,7 @@ def network(id: str, **fields: Any) -> None:
     help="Take the changes here.",
 )
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="But not these.")
+@click.option("--reveal", multiple=True, metavar="PATH", help="A hidden path that it may read.")
 @layer_option
 @click.option("--timeout", type=float, help="Kill the command after this many seconds.")
 @output.json_option

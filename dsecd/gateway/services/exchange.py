@@ -10,6 +10,8 @@ import trio
 from dsec.dsecd.gateway.tenants import Tenant
 from dsec.isolation.network.rules import ServiceRule, package_name
 
+_PATIENCE_S = 120
+
 
 class Refused(Exception):
     def __init__(self, status: int, message: str) -> None:
@@ -63,6 +65,7 @@ class Exchange:
     async def respond(self, status: int, content_type: str, body: bytes) -> None:
         """A client's cache would go on offering what a later rule withholds."""
         headers = {"Content-Type": content_type, "Content-Length": str(len(body))}
-        await self.begin(status, [*headers.items(), ("Cache-Control", "no-store")])
-        await self.write(body)
-        await self.end()
+        with trio.fail_after(_PATIENCE_S):  # the body is held until it has been read
+            await self.begin(status, [*headers.items(), ("Cache-Control", "no-store")])
+            await self.write(body)
+            await self.end()

@@ -29,7 +29,10 @@ async def _package(upstream: Upstream, name: str, *, with_dates: bool) -> dict[s
             key: each for key, each in versions.items() if "tarball" in each.get("dist", ())
         }
     except (ValueError, TypeError, AttributeError):
-        raise Outage(f"{document.url.host} gave a document that is not valid") from None
+        if name == CANARY:
+            raise Outage(f"{document.url.host} gave a document that is not valid") from None
+        await _package(upstream, CANARY, with_dates=with_dates)
+        return None  # the name is that of some other page
     return package
 
 
@@ -78,6 +81,7 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
             raise exchange.withhold(file or name) if asked else Refused(404, "not found")
         if not file:
             body = _offer(name, package, offered, f"http://{exchange.service}{SERVICE_DOMAIN}")
+            del package, versions, times
             return await exchange.respond(200, "application/json", body)
         url = upstream.urls[0].join(versions[offered[0]]["dist"]["tarball"])
         del package, versions

@@ -108,8 +108,9 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
     async with exchange.tenant.documents:
         base, files = await _files(upstream, f"{project}/")
         if files and found.lastindex == 1:
-            offered = [each for each in files if exchange.offers(each.released_at)]
-            return await exchange.respond(200, "text/html; charset=utf-8", _page(project, offered))
+            page = _page(project, [each for each in files if exchange.offers(each.released_at)])
+            del files
+            return await exchange.respond(200, "text/html; charset=utf-8", page)
         name = path.rpartition("/")[2]
         file = next((each for each in files if name in (each.name, f"{each.name}.metadata")), None)
         del files
