@@ -49,9 +49,9 @@ def _read_sandbox(job: dict[str, Any], spool: Spool) -> tuple[Inode, Changes]:
         merged = [_open(layer, 0, stack) for layer in reversed(job["merged"])]
         root = changes.read([_open(upper, first_id, stack), *merged])
         changes.add_other_names(root, index)
-    if selection:
-        selection.narrow(root)
-        changes.dropped = [(path, "link") for path in selection.dropped_links]
+        if selection:
+            selection.narrow(root)
+            changes.dropped = [(path, "link") for path in selection.dropped_links]
     return root, changes
 
 

@@ -62,7 +62,7 @@ def test_the_benchmarks_of_density_and_networks_run(request, embedded_config, tm
         "bench",
         *cases,
         "rules",
-        "download",
+        "domain",
         *sizes,
         "-o",
         tmp_path / "out",
