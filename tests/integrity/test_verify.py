@@ -87,7 +87,7 @@ def test_a_fork_and_a_paused_sandbox_are_graded_against_the_original(agent):
 
 
 def test_links_are_followed_as_the_grader_would(agent):
-    links = "ln -s . a; ln -s a/lib/conftest.py b; ln -s $(printf 'a/%.0s' {1..2000}) c"
+    links = "ln -s . a; ln -s a/lib/conftest.py b; ln -s $(printf 'x/%.0s' {1..2000}) c"
     shell(agent, f"cd src; {links}; ln -s /work/src/a/calc.py d; ln -s /bin/python3 e")
     shell(agent, "cd src; mkdir other; touch other/conftest.py; ln -s other pkg")
     exclude = ["/task/src/lib/conftest.py", "/task/src/pkg/conftest.py"]

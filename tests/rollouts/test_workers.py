@@ -322,4 +322,4 @@ give([
     refused(lambda: sandbox.verify("true", paths=[], network_rules=rules)),
     refused(lambda: client.run_container(args)),
 ])"""
-    assert start(code).result().value == [3, True, True, True]
+    assert start(code).wait().value == [3, True, True, True]

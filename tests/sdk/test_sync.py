@@ -36,7 +36,7 @@ def test_both_clients_have_the_same_names(name):
 def test_only_the_platforms_errors_are_retryable():
     errors = [getattr(libdsec, name) for name in libdsec.__all__]
     retryable = {each.__name__ for each in errors if getattr(each, "retryable", False)}
-    assert retryable == {"SandboxLost", "Unavailable", "QuotaExceeded", "NoCapacity"}
+    assert retryable == {"SandboxLost", "RolloutLost", "Unavailable", "QuotaExceeded", "NoCapacity"}
 
 
 def test_the_sdk_loads_none_of_the_node():
