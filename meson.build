@@ -29,7 +29,7 @@ foreach folder, package : packages
       '_native', '__pycache__', 'api/__pycache__', 'bench/__pycache__', 'dsecctl/__pycache__',
       'building/__pycache__', 'serving/__pycache__', 'snapshots/__pycache__', 'store/__pycache__',
       'rollouts/__pycache__', 'trajectories/__pycache__', 'network/__pycache__',
-      'gateway/__pycache__', 'gateway/services/__pycache__',
+      'gateway/__pycache__', 'gateway/services/__pycache__', 'fncalls/__pycache__',
     ],
     exclude_files: ['dev'],
   )

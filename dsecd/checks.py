@@ -1,5 +1,6 @@
 """Checks on values from outside. Each returns the value, or raises an error that names it."""
 
+import re
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
@@ -88,6 +89,13 @@ def user(name: str, value: object) -> str:
     if type(value) is int:
         return str(integer(name, value, 0, 65535))
     return text(name, value, 500)
+
+
+def host_and_port(name: str, value: object) -> tuple[str, int]:
+    found = re.fullmatch(r"\[?([^/\s]+?)\]?:([0-9]{1,5})", text(name, value).strip())
+    if not found or not 0 < int(found[2]) < 65536:
+        raise InvalidArgument(f'{name} must be HOST:PORT, such as "127.0.0.1:9464", not {value!r}')
+    return found[1], int(found[2])
 
 
 def only(fields: Mapping[str, Any], known: frozenset[str]) -> None:

@@ -4,14 +4,15 @@ import codecs
 import difflib
 import grp
 import os
-import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dsec.dsecd import checks
+from dsec.dsecd.fncalls import languages, run_code_settings
+from dsec.dsecd.fncalls.languages import Recipe
 from dsec.dsecd.network import service_settings
 from dsec.isolation import id_ranges
 from dsec.lazyfs.store.urls import canonical_url, folder_of
@@ -62,6 +63,12 @@ class Config:
     import_concurrency: int = 3
     max_image_mb: int = 64 << 10
     max_image_files: int = 5_000_000
+    fncall_slots: int | None = None
+    fncall_idle_s: float = 60
+    gpu_shares: int = 8
+    cdi_dirs: Sequence[Path] = (Path("/etc/cdi"), Path("/var/run/cdi"))
+    languages: dict[str, Recipe] = field(default_factory=dict)
+    run_code: run_code_settings.RunCodeSettings | None = None
     services: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
@@ -104,13 +111,6 @@ def _hosts(name: str, value: object) -> list[str]:
     return hosts
 
 
-def _host_and_port(name: str, value: object) -> tuple[str, int]:
-    found = re.fullmatch(r"\[?([^/\s]+?)\]?:([0-9]{1,5})", checks.text(name, value).strip())
-    if not found or not 0 < int(found[2]) < 65536:
-        raise InvalidArgument(f'{name} must be HOST:PORT, such as "127.0.0.1:9464", not {value!r}')
-    return found[1], int(found[2])
-
-
 _KEYS: dict[str, Callable[[str, Any], object]] = {
     "state_dir": _path,
     "socket": _path,
@@ -141,7 +141,7 @@ _KEYS: dict[str, Callable[[str, Any], object]] = {
     "log_retention_s": checks.seconds,
     "replay_patience_s": checks.seconds,
     "parent_cgroup": _path,
-    "metrics_address": _host_and_port,
+    "metrics_address": checks.host_and_port,
     "first_id": _first_id,
     "registries": _hosts,
     "insecure_registries": _hosts,
@@ -150,6 +150,12 @@ _KEYS: dict[str, Callable[[str, Any], object]] = {
     "import_concurrency": lambda key, value: checks.integer(key, value, 1, 64),
     "max_image_mb": lambda key, value: checks.integer(key, value, 1, 1 << 24),
     "max_image_files": lambda key, value: checks.integer(key, value, 1, 1 << 30),
+    "fncall_slots": lambda key, value: checks.integer(key, value, 1, 1024),
+    "fncall_idle_s": checks.seconds,
+    "gpu_shares": lambda key, value: checks.integer(key, value, 1, 1024),
+    "cdi_dirs": lambda key, value: [_path(key, each) for each in checks.items(key, value, 16)],
+    "languages": languages.checked,
+    "run_code": run_code_settings.checked,
     "services": service_settings.checked,
 }
 

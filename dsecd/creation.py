@@ -8,21 +8,22 @@ from typing import Any, Protocol
 import trio
 
 from dsec.cpusched.placement import Place
-from dsec.dsecd import guards
+from dsec.dsecd import gpus, guards
 from dsec.dsecd.admission import GRADERS, Admission
 from dsec.dsecd.disk_watch import DiskWatch
 from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
+from dsec.dsecd.roots import find_root
 from dsec.dsecd.sandbox import Sandbox, Setup, ended_error
-from dsec.isolation.backend import Backend, Guards, Limits, Spec
+from dsec.isolation.backend import Accelerator, Backend, Guards, Limits, Spec
+from dsec.isolation.gpus import with_driver
 from dsec.isolation.network.rules import Rules
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.joint_work import Report
-from dsec.lazyfs.names import is_digest
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
-from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable, Unsupported
+from libdsec.errors import AlreadyExists, InvalidArgument, Unavailable, Unsupported
 from libdsec.results import SandboxInfo
 
 
@@ -37,6 +38,7 @@ class Recipe(Protocol):
     local_at: int | None
     """How many of the layers lie below the local ones, if not all. Only a grader has that."""
     rules: Rules
+    gpus: gpus.Request
     group: str | None
     job: str | None
     cores: float | None
@@ -49,7 +51,9 @@ class Recipe(Protocol):
     ) -> tuple[SandboxInfo, Setup]: ...
 
 
-def _spec(info: SandboxInfo, layers: list[str], guarded: Guards) -> Spec:
+def _spec(
+    info: SandboxInfo, layers: list[str], guarded: Guards, accelerator: Accelerator | None
+) -> Spec:
     memory, shm = info.memory_limit_mb << 20, info.shm_size_mb << 20
     disk = info.disk_limit_mb and info.disk_limit_mb << 20
     limits = Limits(memory, info.cpu_cores_limit, info.pids_limit, shm, disk)
@@ -64,6 +68,7 @@ def _spec(info: SandboxInfo, layers: list[str], guarded: Guards) -> Spec:
         info.ksm,
         info.ksm_fixed_layout,
         guarded,
+        accelerator,
     )
 
 
@@ -88,16 +93,19 @@ class Creator:
             raise Unsupported(
                 "this node does not merge memory; set ksm = true in its configuration"
             )
+        await self.resources.gpus.check(args.gpus)
         # Mounted before the wait, so that the image may be replaced meanwhile.
         images, stack = await self._prepare_root(args, deadline, report)
         self.layers.local.hold(args.local_layers)
+        taken: Sequence[str] = ()
         try:
+            taken = await self.resources.gpus.take(args.gpus, deadline)
             await self.admission.take_place(
                 args.job if args.local_at is None else GRADERS, deadline
             )
             place = self.resources.placer.choose(args.cores)
             try:
-                return await self._launch(sandbox_id, args, images, stack, place, deadline)
+                return await self._launch(sandbox_id, args, images, stack, place, taken, deadline)
             except BaseException:
                 self.resources.placer.count(place, -1)
                 self.admission.free_place()
@@ -105,6 +113,7 @@ class Creator:
             finally:
                 self.admission.note_started()
         except BaseException:
+            self.resources.gpus.give_back(taken, args.gpus.mode)
             self.layers.stacks.release(stack, has_run=False)
             self.layers.local.release(args.local_layers)
             raise
@@ -114,20 +123,9 @@ class Creator:
     ) -> tuple[list[Image], Stack]:
         if found := [*args.found_images]:
             return found, await self.layers.stacks.acquire(found, report)
-        catalog = self.layers.catalog
-        doing = "the store was being asked for its image and layers"
-        with trio.move_on_at(deadline):
-            catalog.expect([args.image, *args.layers])
-            images = await catalog.get_all(args.layers)
-            if (image := await catalog.find(args.image)) is None:
-                if is_digest(args.image):
-                    raise NotFound(f"there is no image {args.image} in the store")
-                doing = f"{args.image} was being imported; the import goes on"
-                image = await self.importer.pull(args.image, args.image, report)
-            images.insert(0, image)
-            doing = "its layers were being fetched; that goes on"
-            return images, await self.layers.stacks.acquire(images, report)
-        raise Unavailable(f"the timeout passed while {doing}")
+        return await find_root(
+            self.layers, self.importer, args.image, args.layers, deadline, report
+        )
 
     def _record(self, info: SandboxInfo, setup: Setup) -> None:
         try:
@@ -147,6 +145,7 @@ class Creator:
         images: list[Image],
         stack: Stack,
         place: Place,
+        gpu_names: Sequence[str],
         deadline: float,
     ) -> Sandbox:
         await self.admission.begin_launch(deadline)
@@ -155,6 +154,11 @@ class Creator:
             self.admission.check_open(for_a_grader=args.local_at is not None)
             local = [await self.layers.local.mount(name) for name in args.local_layers]
             info, setup = args.settle(sandbox_id, images, place.numa_node)
+            if accelerator := self.resources.gpus.accelerator(gpu_names):
+                info = dataclasses.replace(info, gpu_names=[*gpu_names])
+                setup = dataclasses.replace(
+                    setup, environment=with_driver(setup.environment, accelerator)
+                )
             at = len(stack.folders) if args.local_at is None else args.local_at
             folders = [*stack.folders[:at], *local, *stack.folders[at:]]
             # Local layers are an agent's work, which could not touch what is guarded.
@@ -175,7 +179,7 @@ class Creator:
             self._record(info, setup)
             try:
                 instance = await self.backend.create(
-                    _spec(info, folders, guarded),
+                    _spec(info, folders, guarded, accelerator),
                     lambda new: self.resources.settle(new, place, info.qos, info.ksm),
                 )
             except BaseException as error:

@@ -18,6 +18,9 @@ from dsec.dsecd.admission import Admission
 from dsec.dsecd.api import kept_steps
 from dsec.dsecd.config import Config
 from dsec.dsecd.disk_watch import DiskWatch, reserve_of
+from dsec.dsecd.fncalls import run_code
+from dsec.dsecd.fncalls.functions import Functions
+from dsec.dsecd.gpus import Gpus
 from dsec.dsecd.listener import Clients, listen
 from dsec.dsecd.metrics import Metrics, ServedMetrics
 from dsec.dsecd.network.gateway_link import GatewayStarter
@@ -89,7 +92,8 @@ async def _assemble(
     ids = id_ranges.IdRanges(config.first_id)
     backend = ContainerBackend(state.containers, cgroups, ids, state.discard, nursery, tied=tied)
     stack.callback(backend.close)
-    resources = Resources(config, backend.cgroups, nursery, stack)
+    gpus = Gpus(config.cdi_dirs, config.gpu_shares, state.gpu)
+    resources = Resources(config, backend.cgroups, gpus, nursery, stack)
     layers = node_layers.NodeLayers(
         _layer_settings(config, state),
         state.node_id,
@@ -121,6 +125,7 @@ async def _assemble(
     gateways = GatewayStarter(
         state.network, state.layers, user, backend.cgroups.take_helper, is_tied=tied
     )
+    admission = Admission(most_sandboxes, config.grader_places, resources.memory, state.draining)
     node = Node(
         node_id=state.node_id,
         backend=backend,
@@ -128,12 +133,13 @@ async def _assemble(
         records=records,
         layers=layers,
         importer=importer,
-        admission=Admission(most_sandboxes, config.grader_places, resources.memory, state.draining),
+        admission=admission,
         resources=resources,
         disk=disk,
         trajectories=trajectories,
         rollouts=Rollouts(state.rollouts, config.log_quota_mb << 20),
         network=Network(gateways, ServiceSettings(config.services), records, nursery),
+        functions=Functions(config, backend, layers, importer, admission, resources, nursery),
         metrics=ServedMetrics(*config.metrics_address) if config.metrics_address else Metrics(),
         nursery=nursery,
     )
@@ -164,6 +170,11 @@ def _publish_gauges(node: Node, clients: Clients) -> None:
             "dsec_memory_reclaimed_bytes": ("Since the daemon's start", lambda: memory.reclaimed),
             "dsec_trajectory_bytes": ("What the logs take", lambda: node.trajectories.budget.used),
             "dsec_sandboxes_linked": ("Those with a network", lambda: len(node.network.linked)),
+            "dsec_fncalls_waiting": (
+                "In the queue for a slot",
+                lambda: node.functions.slots.waiting,
+            ),
+            "dsec_fncall_lanes": ("Warm or in use", lambda: len(node.functions.pools.members)),
             "dsec_rollouts": ("Running, or not yet collected", lambda: len(node.rollouts.by_id)),
             "dsec_layers_mounted": ("Lazily or whole", lambda: len(node.layers.mounts.by_digest)),
             "dsec_layer_cache_bytes": ("What the cache takes", node.layers.cache.used_bytes),
@@ -201,6 +212,7 @@ async def serve(
             trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         )
         listener = stack.enter_context(listen(config.socket, config.group))
+        web = config.run_code and stack.enter_context(run_code.listen(config.run_code))
         async with trio.open_nursery() as nursery:
             most_sandboxes, most_clients = _share_descriptors(config)
             tied = owner_pidfd is not None
@@ -209,6 +221,8 @@ async def serve(
             _publish_gauges(node, clients)
             gc.freeze()  # what is loaded by now is never garbage; do not scan it during bursts
             nursery.start_soon(clients.accept, listener)
+            if web and config.run_code:
+                nursery.start_soon(run_code.serve, web, config.run_code, node.functions)
             if owner_pidfd is not None:
                 nursery.start_soon(_stop_with_owner, owner_pidfd)
             limits = {"max_sandboxes": most_sandboxes, "max_connections": most_clients}
@@ -221,6 +235,7 @@ async def serve(
                 _leave(config, node)
             node.admission.closing = True
             await node.end_all()
+            await node.functions.pools.close()
             await node.network.close()
             await node.layers.close()
             nursery.cancel_scope.cancel()

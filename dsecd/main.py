@@ -50,7 +50,9 @@ def _run(
     logs.configure("error" if embedded else settings.log_level)
 
     if embedded:
-        settings = dataclasses.replace(settings, parent_cgroup=None, metrics_address=None)
+        settings = dataclasses.replace(
+            settings, parent_cgroup=None, metrics_address=None, run_code=None
+        )
     if embedded or stop_sandboxes:
         settings = dataclasses.replace(settings, stop_sandboxes_on_exit=True)
     if parent_cgroup:

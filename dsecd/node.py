@@ -13,6 +13,7 @@ from dsec.dsecd.call import derived_id
 from dsec.dsecd.creation import Creator, Recipe
 from dsec.dsecd.disk_watch import DiskWatch
 from dsec.dsecd.events import Events, Traces
+from dsec.dsecd.fncalls.functions import Functions
 from dsec.dsecd.metrics import Metrics
 from dsec.dsecd.network.network import Network
 from dsec.dsecd.records import Records
@@ -66,6 +67,7 @@ class Node:
         trajectories: Trajectories,
         rollouts: Rollouts,
         network: Network,
+        functions: Functions,
         nursery: trio.Nursery,
     ) -> None:
         self.id = node_id
@@ -76,6 +78,7 @@ class Node:
         self.resources = resources
         self.trajectories, self.rollouts = trajectories, rollouts
         self.network, self.events = network, Events(layers, resources.memory, network)
+        self.functions = functions
         self.snapshots = Snapshots(layers, importer, nursery)
         self._creator = Creator(
             backend, records, layers, importer, admission, resources, disk, self._note_end
@@ -106,6 +109,7 @@ class Node:
                 sandbox.trajectory = self.trajectories.find(info.id)
                 self.layers.local.hold(setup.local_layers)
                 self.admission.take_place_now()
+                self.resources.gpus.hold(info.gpu_names, info.gpu_mode)
                 self.resources.memory.of(sandbox.instance).bar_swap()
                 self.resources.placer.count(Place(info.numa_node, setup.cpus), 1)
                 if setup.layer_server != (stack.server and stack.server.id):
@@ -191,6 +195,7 @@ class Node:
         self.layers.local.release(sandbox.setup.local_layers)
         self.layers.stacks.release(sandbox.stack, has_run=sandbox.info.fault != "platform")
         self.resources.placer.count(Place(sandbox.info.numa_node, sandbox.setup.cpus), -1)
+        self.resources.gpus.give_back(sandbox.info.gpu_names, sandbox.info.gpu_mode)
         self.events.unfinished[sandbox_id] = trio.Event()
         sandbox.gone.set()
         traces: Traces = ((), ())

@@ -1,4 +1,4 @@
-"""The node's memory and CPUs, as its sandboxes share them."""
+"""The node's memory, CPUs and GPUs, as its sandboxes share them."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ import trio
 
 from dsec.cpusched import classes, placement
 from dsec.dsecd.config import Config
+from dsec.dsecd.gpus import Gpus
 from dsec.dsecd.pausing import Pauser
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation.backend import Instance
@@ -22,9 +23,11 @@ class Resources:
         self,
         config: Config,
         cgroups: CgroupTree,
+        gpus: Gpus,
         nursery: trio.Nursery,
         stack: contextlib.ExitStack,
     ) -> None:
+        self.gpus = gpus
         self.most_stalled_share = config.most_stalled_share
         self.memory = NodeMemory(cgroups, config.memory_mb and config.memory_mb << 20)
         stack.callback(self.memory.close)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from dsec.dsecd import checks, guards
+from dsec.dsecd import checks, gpus, guards
 from dsec.dsecd.sandbox import Setup
 from dsec.dsecd.trajectories import secrets
 from dsec.isolation.cgroups import CLASSES
@@ -38,6 +38,11 @@ def environment(name: str, value: object) -> dict[str, str]:
             raise InvalidArgument(f"{name} has the key {key!r}, which cannot name a variable")
         checks.text(f"{name}[{key!r}] with its name", f"{key}={item}", MAX_WORD_BYTES)
     return variables
+
+
+def variables_of(image: Image, hostname: str) -> dict[str, str]:
+    own = (entry.split("=", 1) for entry in image.config.get("Env") or () if "=" in entry)
+    return {"PATH": _DEFAULT_PATH, "HOSTNAME": hostname} | dict(own)
 
 
 def _command(name: str, value: object) -> str | list[str] | None:
@@ -122,7 +127,7 @@ class RunArgs:
         self.origin = set_fields(given)
         self._secrets = secrets.checked(args["secrets"] or [])
         on_idle = args["on_idle"] or ("pause" if self.key or rollout else "stop")
-        disk = args["disk_limit_mb"]
+        disk, self.gpus = args["disk_limit_mb"], gpus.Request.of(args)
         self._settings: dict[str, Any] = {
             "memory_limit_mb": memory,
             "cpu_cores_limit": (
@@ -148,6 +153,8 @@ class RunArgs:
             "key": self.key,
             "rollout": rollout,
             "network_rules": self.rules.given,
+            "gpus": self.gpus.number,
+            "gpu_mode": self.gpus.mode,
             "group": self.group,
             "aliases": aliases,
             "protected_paths": guards.checked("protected_paths", args["protected_paths"] or []),
@@ -211,11 +218,8 @@ class RunArgs:
             layer_digests=[layer.digest for layer in images[1:]],
             **self._settings,
         )
-        of_image = dict(entry.split("=", 1) for entry in config.get("Env") or () if "=" in entry)
-        variables = {"PATH": _DEFAULT_PATH, "HOSTNAME": info.hostname}
-        variables |= (
-            ({"PYTHONHASHSEED": "0"} if info.ksm_fixed_layout else {}) | of_image | self._env
-        )
+        variables = {"PYTHONHASHSEED": "0"} if info.ksm_fixed_layout else {}
+        variables |= variables_of(image, info.hostname) | self._env
         check = self._healthcheck
         healthcheck = _healthcheck_of(image) if isinstance(check, bool) else check
         main = self._main(image)

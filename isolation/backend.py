@@ -28,6 +28,20 @@ class Guards(NamedTuple):
     hidden: Sequence[str] = ()
 
 
+class Device(NamedTuple):
+    path: str
+    """Below /dev."""
+    major: int
+    minor: int
+
+
+class Accelerator(NamedTuple):
+    devices: tuple[Device, ...]
+    driver: str
+    """A folder with its libraries and programs."""
+    variables: tuple[tuple[str, str], ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Spec:
     id: str
@@ -42,6 +56,7 @@ class Spec:
     fixed_layout: bool
     """With `ksm`: its programs' addresses are not random."""
     guards: Guards = Guards()  # noqa: RUF009
+    accelerator: Accelerator | None = None
 
 
 @dataclass(frozen=True, slots=True)

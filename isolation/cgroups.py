@@ -210,6 +210,13 @@ class CgroupTree:
         peak = own.pids_peak if (folder / "pids.peak").exists() else own.pids_current
         return bool(peak < min(own.pids_max, self._most_pids // 2))
 
+    def set_memory_limit(self, name: str, size: int, *, is_more: bool) -> None:
+        files = ["memory.max"] if self.version == 2 else ["memory.limit_in_bytes"]
+        if self.version == 1 and self._swap_file:  # which may never be the lower one
+            files.insert(0 if is_more else 1, self._swap_file)
+        for file in files:
+            (self.limits_folder("memory", name) / file).write_text(str(size))
+
     def offer(self, controller: str) -> bool:
         """Gives sandboxes one more controller, on v2 and if the node has it."""
         if not self._delegation or not self._delegation.add(controller):

@@ -7,12 +7,12 @@ import itertools
 import os
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import trio
 
-from dsec.dsecd._native import AETHER, lib
+from dsec.dsecd._native import AETHER, LANE, lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import seccomp
 from dsec.isolation.aether import Aether
@@ -22,6 +22,7 @@ from dsec.isolation.container_instance import Container
 from dsec.isolation.container_plan import AETHER_SOCKET, MAX_LAYERS, ContainerPlanner, stage_plan
 from dsec.isolation.disks import Disks
 from dsec.isolation.id_ranges import IdRanges
+from dsec.isolation.lane import Lane
 from dsec.isolation.launcher import Launcher, step_failure
 from dsec.isolation.plan import Step
 from dsec.isolation.stream import Stream
@@ -40,18 +41,18 @@ _IMAGE_FAULTS = (
 )
 
 
-def _sealed_aether() -> int:
+def _sealed(program: Path) -> int:
     """A copy that nothing can change, and that no sandbox may read.
 
-    The kernel then counts aether's memory as the host's, which shuts its /proc entries too.
+    The kernel then counts its memory as the host's, which shuts its /proc entries too.
     """
     flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
     try:
-        fd = os.memfd_create("aether", flags | _MFD_EXEC)
+        fd = os.memfd_create(program.name, flags | _MFD_EXEC)
     except OSError:
-        fd = os.memfd_create("aether", flags)  # before Linux 6.3, all are executable
+        fd = os.memfd_create(program.name, flags)  # before Linux 6.3, all are executable
     with open(fd, "wb") as copy:
-        copy.write(AETHER.read_bytes())
+        copy.write(program.read_bytes())
         copy.flush()
         os.fchmod(fd, 0o111)
         seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
@@ -103,23 +104,27 @@ class ContainerBackend:
             each.mkdir(mode=0o700, exist_ok=True)
         self._disks = Disks(self._sandboxes, ids.first_id)
         with contextlib.ExitStack() as stack:
-            fds = [
-                _sealed_aether(),
-                seccomp.compile_filter(self._key),
-                _await_old_launchers(folder),
-                seccomp.compile_watch(self._key),
-            ]
-            for fd in fds:
+            self._aether, self._lock = _sealed(AETHER), _await_old_launchers(folder)
+            self._watch = seccomp.compile_watch(self._key)
+            for fd in (self._aether, self._lock, self._watch):
                 stack.callback(os.close, fd)
             self.cgroups = cgroups = stack.enter_context(contextlib.closing(make_cgroups()))
             self._planner = ContainerPlanner(cgroups, has_quotas=self._disks.has_quotas, tied=tied)
-            first_plan = stage_plan(stage, self._sandboxes, cgroups)
-            count = min(len(os.sched_getaffinity(0)), _MAX_LAUNCHERS)
-            launchers = (Launcher(first_plan, fds) for _ in range(count))
-            self._launchers = itertools.cycle(
-                [stack.enter_context(contextlib.closing(each)) for each in launchers]
-            )
+            self._first_plan = stage_plan(stage, self._sandboxes, cgroups)
+            self._launchers: dict[seccomp.Variant, Iterator[Launcher]] = {}
+            self._held = stack.enter_context(contextlib.ExitStack())
+            self._launcher(seccomp.Variant())
             self.close = stack.pop_all().close
+
+    def _launcher(self, variant: seccomp.Variant) -> Launcher:
+        """A launcher passes its filter on, so each variant has its own. One does for a rare one."""
+        if variant not in self._launchers:
+            self._held.callback(os.close, rules := seccomp.compile_filter(self._key, variant))
+            fds = [self._aether, rules, self._lock, self._watch]
+            count = 1 if any(variant) else min(len(os.sched_getaffinity(0)), _MAX_LAUNCHERS)
+            started = (contextlib.closing(Launcher(self._first_plan, fds)) for _ in range(count))
+            self._launchers[variant] = itertools.cycle([*map(self._held.enter_context, started)])
+        return next(self._launchers[variant])
 
     def _container(self, channel: socket.socket, sandbox_id: str, qos: str) -> Container:
         aether = Aether(Stream(channel, self._nursery))
@@ -209,10 +214,52 @@ class ContainerBackend:
                 await trio.to_thread.run_sync(self._disks.make, folder, size, ids.root)
             steps = self._planner.plan(spec, ids)
             aether.send(frames.setup(self._key, spec.user.encode(), spec.workdir.encode()))
-            await next(self._launchers).submit(steps, [channel.fileno(), ids.lock_fd])
+            launcher = self._launcher(seccomp.Variant(False, spec.accelerator is not None))
+            await launcher.submit(steps, [channel.fileno(), ids.lock_fd])
         finally:
             os.close(ids.lock_fd)
         return steps
+
+    async def create_lane(self, spec: Spec) -> Lane:
+        """Returns once its PID 1 runs. If it raises, nothing is left."""
+        (ours, theirs), (reports, their_reports) = socket.socketpair(), socket.socketpair()
+        sockets.widen(theirs)
+        place = (f"{self._sandboxes}/{spec.id}", self.cgroups, f"{spec.qos}/{spec.id}")
+        lane = Lane(Stream(ours, self._nursery), *place, spec.limits.memory_bytes)
+        with (
+            trio.CancelScope(shield=True),
+            contextlib.closing(Stream(reports, self._nursery)) as heard,
+        ):
+            try:
+                with theirs, their_reports, contextlib.ExitStack() as stack:
+                    stack.callback(os.close, (ids := self._ids.claim()).lock_fd)
+                    stack.callback(os.close, program := _sealed(LANE))
+                    steps = self._planner.plan_lane(spec, ids)
+                    fds = [
+                        their_reports.fileno(),
+                        ids.lock_fd,
+                        theirs.fileno(),
+                        self._watch,
+                        program,
+                    ]
+                    launcher = self._launcher(seccomp.Variant(True, spec.accelerator is not None))
+                    await launcher.submit(steps, fds)
+                reader, failure = frames.FrameReader(), None
+                with trio.move_on_after(_LAUNCH_PATIENCE_S):
+                    while data := await heard.receive():
+                        for kind, _, payload in reader.feed(data):
+                            if kind == lib.FRAME_LAUNCHED:
+                                lane.pid = frames.parse_pair(payload)[0]
+                            else:
+                                failure = _launch_error(steps, payload)
+                if failure or not lane.pid:
+                    raise failure or Unavailable("the launcher died, or is stuck")
+            except BaseException:
+                lane.kill()
+                await lane.wait()
+                await trio.to_thread.run_sync(lane.remove)
+                raise
+        return lane
 
     async def _await_ready(self, container: Container, spec: Spec, steps: list[Step]) -> None:
         """The launcher reports the pid, and its child the outcome, in either order."""

@@ -4,18 +4,16 @@ import contextlib
 import glob
 import math
 import os
-import signal
 import stat
 from collections.abc import Sequence
 from pathlib import Path
 
-import trio
-
-from dsec.dsecd._native import clone_root, measure_tree, remove_tree
+from dsec.dsecd._native import clone_root, measure_tree
 from dsec.isolation.aether import Aether
 from dsec.isolation.backend import Overlay, Usage
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.disks import IMAGE, Disks
+from dsec.isolation.enclosure import Enclosure
 
 _NEARLY_FULL_BYTES = 256 << 10
 
@@ -34,23 +32,14 @@ def _deleted_but_open(pids: list[int], folder: str) -> tuple[int, int]:
     return sum(sizes.values()), len(sizes)
 
 
-class Container:
-    __slots__ = ("_cgroup", "_cgroups", "_disks", "_folder", "_freezes", "aether", "pid")
+class Container(Enclosure):
+    __slots__ = ("_disks", "_freezes", "aether")
 
     def __init__(
         self, aether: Aether, folder: str, cgroups: CgroupTree, cgroup: str, disks: Disks
     ) -> None:
-        self.aether = aether
-        self.pid = 0
-        """Only if aether is our child, so that it stays its pid until we reap it."""
-        self._disks = disks
-        self._folder = folder
-        self._cgroups = cgroups
-        self._cgroup = cgroup
-        self._freezes = 0
-
-    def cgroup(self, controller: str) -> Path:
-        return self._cgroups.limits_folder(controller, self._cgroup)
+        super().__init__(folder, cgroups, cgroup)
+        self.aether, self._disks, self._freezes = aether, disks, 0
 
     def processes(self) -> list[int]:
         return self._cgroups.processes(self._cgroup)
@@ -82,11 +71,6 @@ class Container:
 
     def _aether_pid(self) -> int:
         return self.pid or self._cgroups.aether_pid(self._cgroup)
-
-    def is_crowded_out(self) -> bool:
-        with contextlib.suppress(OSError):
-            return self._cgroups.is_crowded_out(self._cgroup)
-        return False
 
     def usage(self) -> Usage:
         return self._cgroups.usage(self._cgroup)
@@ -127,33 +111,8 @@ class Container:
     def open_network(self) -> int:
         return os.open(f"/proc/{self._aether_pid()}/ns/net", os.O_RDONLY)
 
-    def kill(self) -> None:
-        if self.pid:
-            os.kill(self.pid, signal.SIGKILL)  # the kernel then kills its whole pid namespace
-        else:
-            self._cgroups.kill_sandbox(self._cgroup)
-
-    async def wait(self) -> str:
-        if not self.pid:
-            while self._cgroups.is_running(self._cgroup):
-                await trio.sleep(0.002)
-            return "how is known only to its parent, an earlier daemon"
-        pidfd = os.pidfd_open(self.pid)
-        try:
-            with trio.move_on_after(2) as patience:
-                await trio.lowlevel.wait_readable(pidfd)
-            if patience.cancelled_caught:
-                self._cgroups.kill_sandbox(self._cgroup)  # in case one of them is blocking aether
-                await trio.lowlevel.wait_readable(pidfd)
-        finally:
-            os.close(pidfd)
-        code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        self.pid = 0
-        return f"it was killed by signal {-code}" if code < 0 else f"it exited with {code}"
-
     def remove(self) -> None:
         try:
-            self._cgroups.remove_sandbox(self._cgroup)
-        finally:
             self._disks.lift_quota(self._folder)
-            remove_tree(self._folder)
+        finally:
+            super().remove()

@@ -20,6 +20,7 @@ from dsec.isolation.plan import CWD, Slot, Step
 
 MAX_LAYERS = 128
 AETHER_SOCKET = "aether.sock"
+DRIVER_FOLDER = "/dev/.gpu"
 OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 # Docker's default set, less MKNOD and AUDIT_WRITE. They hold only over the sandbox's own ids.
@@ -27,9 +28,6 @@ _CAPABILITY_NAMES = (
     *("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "SETGID", "SETUID", "SETPCAP"),
     *("SETFCAP", "NET_BIND_SERVICE", "NET_RAW", "SYS_CHROOT"),
 )
-_COMMAND_CAPABILITIES = sum(1 << getattr(lib, f"CAP_{name}") for name in _CAPABILITY_NAMES)
-# aether also makes cgroup namespaces, and looks at the descriptors of sessions' shells.
-_AETHER_CAPABILITIES = _COMMAND_CAPABILITIES | 1 << lib.CAP_SYS_ADMIN | 1 << lib.CAP_SYS_PTRACE
 
 _MASKED_IN_PROC = (
     *("acpi", "asound", "bus", "driver", "fs", "irq", "scsi"),
@@ -56,6 +54,26 @@ _MAX_OPEN_FILES = 65536
 _FOLDER = os.O_PATH | os.O_DIRECTORY
 _INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
 _READ_ONLY = 1  # MOUNT_ATTR_RDONLY
+
+
+def _capabilities(*names: str) -> int:
+    return sum(1 << getattr(lib, f"CAP_{name}") for name in names)
+
+
+_COMMAND_CAPABILITIES = _capabilities(*_CAPABILITY_NAMES)
+# aether also makes cgroup namespaces, and looks at the descriptors of sessions' shells.
+_AETHER_CAPABILITIES = _COMMAND_CAPABILITIES | _capabilities("SYS_ADMIN", "SYS_PTRACE")
+_PARENT_CAPABILITIES = _capabilities("SYS_ADMIN", "SYS_CHROOT")
+_LANE_CAPABILITIES = _PARENT_CAPABILITIES | _capabilities(
+    "NET_ADMIN", "SETUID", "SETGID", "KILL", "DAC_OVERRIDE"
+)
+
+
+def masks_for_calls(spec: Spec) -> list[str]:
+    """Each is a mount for every call, so those that only the host's root can read are left out."""
+    shown = ["driver"] if spec.accelerator else []
+    paths = filter(os.path.exists, (f"/proc/{n}" for n in _MASKED_IN_PROC if n not in shown))
+    return [path + "/" * os.path.isdir(path) for path in paths if os.stat(path).st_mode & 0o4]
 
 
 def _hard_limit(kind: int) -> int:
@@ -127,6 +145,7 @@ class ContainerPlanner:
         self._cgroups = cgroups
         self._has_quotas = has_quotas
         self._masks = _masks("/proc", _MASKED_IN_PROC, stage="", root="/root")
+        self._masks_beside_a_gpu = [each for each in self._masks if each[2] != "/root/proc/driver"]
         self._exec = [self._exec_steps(tied, sharing) for sharing in range(3)]
 
     def plan(self, spec: Spec, ids: IdRange) -> list[Step]:
@@ -146,10 +165,11 @@ class ContainerPlanner:
             ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.root, IDS_PER_SANDBOX),
             ("file-owner", ids.root),
             *self._root(spec),
-            *self._dev(spec, ids),
+            *self._devices(spec),
+            *self._dev_mounts(spec, ids),
             *self._etc(spec),
             *self._guards(spec.guards),
-            *self._proc_and_sys(cgroup),
+            *self._proc_and_sys(spec, cgroup),
             ("hostname", spec.hostname),
             ("enter-network", Slot.NETWORK),
             ("loopback",),
@@ -164,6 +184,43 @@ class ContainerPlanner:
             ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
             ("capabilities", _AETHER_CAPABILITIES, _COMMAND_CAPABILITIES),
             *self._exec[spec.ksm + (spec.ksm and spec.fixed_layout)],
+        ]
+
+    def plan_lane(self, spec: Spec, ids: IdRange) -> list[Step]:
+        """After the lock come the lane's channel, a file with the filter's key, and its program.
+
+        Each call copies these mounts, so they are few. The lane makes the rest, for each call.
+        """
+        named = [("channel", Slot.THIRD), ("key", Slot.FOURTH), *self._cgroups.inherited()]
+        return [
+            ("mkdir", CWD, spec.id, 0o700),
+            *self._cgroups.steps(f"{spec.qos}/{spec.id}", spec.limits, ids.root),
+            ("clone", Slot.BIRTH_CGROUP),
+            ("setsid",),
+            ("become", ids.creator),
+            ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.root, IDS_PER_SANDBOX),
+            ("file-owner", ids.root),
+            *self._root(spec),
+            ("ensure", Slot.ROOT, "tmp", stat.S_IFDIR | 0o1777),
+            *self._devices(spec),
+            ("open-inside", Slot.FOLDER, Slot.ROOT, "etc"),
+            ("chdir", Slot.FOLDER, "."),
+            ("ensure", Slot.FOLDER, "hosts", stat.S_IFREG | 0o644),
+            ("unlink", "hosts"),
+            ("create", CWD, "hosts", _HOSTS.format(hostname=spec.hostname)),
+            ("mount", "proc", "/root/proc", _INERT, ""),
+            ("open", Slot.FOLDER, CWD, "/root/proc/sys", _FOLDER),
+            ("bind", "/sys", "/root/sys"),
+            ("hostname", spec.hostname),
+            ("pivot", "/root"),
+            *(("restrict", path, _READ_ONLY) for path in ("/", "/dev")),
+            ("file-owner", ids.creator),
+            ("setns", Slot.USER_NAMESPACE),
+            ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
+            ("capabilities", _LANE_CAPABILITIES, _PARENT_CAPABILITIES),
+            ("inherit", Slot.SECOND),
+            *(("inherit", slot) for _, slot in named),
+            ("exec", Slot.FIFTH, " ".join(["lane", *(f"{n}={v}" for n, v in named)])),
         ]
 
     def _root(self, spec: Spec) -> list[Step]:
@@ -190,6 +247,7 @@ class ContainerPlanner:
             *(("tree", slot, path) for slot, path in layers),
             *(("idmap", slot, Slot.USER_NAMESPACE) for slot, _ in layers),
             *take_disk,
+            *([("tree", Slot.DRIVER, spec.accelerator.driver)] if spec.accelerator else []),
             ("setns", Slot.STAGE),
             ("unshare", namespaces),
             *attach_disk,
@@ -202,16 +260,30 @@ class ContainerPlanner:
             ("default", Slot.ROOT, "etc", stat.S_IFDIR | 0o755),
         ]
 
-    def _dev(self, spec: Spec, ids: IdRange) -> list[Step]:
-        terminals = f"newinstance,ptmxmode=666,mode=620,gid={ids.root + 5},max={_MAX_TERMINALS}"
-        shm = f"mode=1777,size={spec.limits.shm_bytes}"
-        return [
+    def _devices(self, spec: Spec) -> list[Step]:
+        steps: list[Step] = [
             ("mount", "tmpfs", "/root/dev", lib.MS_NOSUID, "mode=755,size=1m,nr_inodes=1k"),
             ("chdir", CWD, "/root/dev"),
             *(("device", CWD, name, 1, minor) for name, minor in _DEVICES.items()),
             ("device", CWD, "tty", 5, 0),
             *(("symlink", CWD, name, target) for name, target in _DEVICE_LINKS.items()),
             *(("mkdir", CWD, name, 0o755) for name in ("pts", "shm", "mqueue")),
+        ]
+        if spec.accelerator:
+            driver = os.path.basename(DRIVER_FOLDER)
+            folders = {os.path.dirname(each.path) for each in spec.accelerator.devices} - {""}
+            steps += [
+                *(("mkdir", CWD, name, 0o755) for name in (*folders, driver)),
+                *(("device", CWD, *each) for each in spec.accelerator.devices),
+                ("attach", Slot.DRIVER, CWD, driver),
+                ("restrict", driver, _READ_ONLY),
+            ]
+        return steps
+
+    def _dev_mounts(self, spec: Spec, ids: IdRange) -> list[Step]:
+        terminals = f"newinstance,ptmxmode=666,mode=620,gid={ids.root + 5},max={_MAX_TERMINALS}"
+        shm = f"mode=1777,size={spec.limits.shm_bytes}"
+        return [
             ("mount", "devpts", "pts", lib.MS_NOSUID | lib.MS_NOEXEC, terminals),
             ("mount", "tmpfs", "shm", lib.MS_NOSUID | lib.MS_NODEV, shm),
             ("mount", "mqueue", "mqueue", _INERT, ""),
@@ -249,7 +321,7 @@ class ContainerPlanner:
             *(("cover", Slot.ROOT, path, "/shut", "/shut-file") for path in guards.hidden),
         ]
 
-    def _proc_and_sys(self, cgroup: str) -> list[Step]:
+    def _proc_and_sys(self, spec: Spec, cgroup: str) -> list[Step]:
         views = self._cgroups.views(cgroup).items()
         return [
             ("mount", "proc", "/root/proc", _INERT, ""),
@@ -257,7 +329,7 @@ class ContainerPlanner:
             ("open", Slot.FOLDER, CWD, "/root/proc/sys", _FOLDER),
             ("bind", "/root/proc/sys", "/root/proc/sys"),
             ("restrict", "/root/proc/sys", _READ_ONLY),
-            *self._masks,
+            *(self._masks_beside_a_gpu if spec.accelerator else self._masks),
             ("bind", "/sys", "/root/sys"),
             # Runtimes such as Java's size themselves by the limits that they find here.
             *(

@@ -35,8 +35,9 @@ class Slot:
         ROOT,
         FOLDER,
         SCRATCH,
+        DRIVER,
         FIRST_LAYER,
-    ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 18)
+    ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 19)
 
 
 @functools.lru_cache(maxsize=1024)  # most steps are the same for every sandbox

@@ -7,7 +7,7 @@ import os
 import socket
 import termios
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsec.dsecd._native import ffi, lib
 from dsec.isolation import syscalls
@@ -50,6 +50,15 @@ _SOCKET_IOCTLS, _TERMINAL_IOCTLS = 0x8900, 0x5400
 _FILE_IOCTLS = (0x6601, 0x660B, 0x9409)
 _LISTENER_IOCTLS = (0x2100, 0x2101)  # for aether, which alone has one
 
+_NVIDIA_IOCTLS = (0x4600, 0)  # the driver's, and those of its unified memory
+_CLONE_PARENT = 0x8000
+
+
+class Variant(NamedTuple):
+    is_lane: bool = False
+    has_gpu: bool = False
+
+
 Condition = tuple[int, int, int, int]
 Rule = tuple[str, int, list[Condition]]
 
@@ -70,7 +79,7 @@ def _outside(
         yield from _outside(below, bit - 1, value | 1 << (bit - 1))
 
 
-def rules(key: bytes) -> Iterator[Rule]:
+def rules(key: bytes, has_gpu: bool = False) -> Iterator[Rule]:
     for name in syscalls.ALLOWED:
         yield name, _ALLOW, []
     for name in syscalls.FORBIDDEN:
@@ -100,6 +109,7 @@ def rules(key: bytes) -> Iterator[Rule]:
         *_outside([(0xFFFF, termios.TIOCSETD)], 8, _TERMINAL_IOCTLS),
     ]
     passed += [(0xFFFF, number) for number in (*_FILE_IOCTLS, *_LISTENER_IOCTLS)]
+    passed += [(0xFF00, family) for family in _NVIDIA_IOCTLS if has_gpu]
     for mask, value in passed:
         yield "ioctl", _ALLOW, [(1, _MASKED_EQ, mask, value)]
     for mask, value in _outside(passed + [(0xFFFF, n) for n in syscalls.DANGEROUS_IOCTLS], 16):
@@ -117,6 +127,26 @@ def _watched_rules(secret: int) -> Iterator[Rule]:
         yield "clone", _NOTIFY, [(0, _MASKED_EQ, flag, flag)]
     for number in syscalls.DANGEROUS_IOCTLS:
         yield "ioctl", _NOTIFY, [(1, _MASKED_EQ, 0xFFFF, number)]
+
+
+def _for_a_lane(usual: Iterable[Rule]) -> Iterator[Rule]:
+    """It has no aether to fail calls, and its parent, which has no key, enters each room."""
+    refused = _ERRNO | errno.EPERM
+    for name, action, conditions in usual:
+        if action == _NOTIFY:
+            action = _ERRNO | errno.ENOTTY if name == "ioctl" else refused
+        if name not in ("setns", "ptrace", "clone"):
+            yield name, action, conditions
+    # These two need a capability, which no call has.
+    yield "setns", _ALLOW, []
+    barred = [each for each in _NAMESPACES if each != lib.CLONE_NEWPID]
+    # By this, or by asking to be traced, a call could leave its parent a process to reap.
+    barred.append(_CLONE_PARENT)
+    yield "clone", _ALLOW, [(0, _MASKED_EQ, sum(barred), 0)]
+    for flag in barred:
+        yield "clone", refused, [(0, _MASKED_EQ, flag, flag)]
+    yield "ptrace", _ALLOW, [(0, _NE, 0, 0)]
+    yield "ptrace", refused, [(0, _EQ, 0, 0)]
 
 
 def _only(
@@ -205,9 +235,10 @@ def name_of(call: int) -> str:
     return f"ioctl {request}" if request else _names().get(call, f"system call {call}")
 
 
-def compile_filter(key: bytes) -> int:
+def compile_filter(key: bytes, variant: Variant) -> int:
     """Returns a descriptor of a file that holds the key, and then the BPF program."""
-    return _compile(key, _ERRNO | errno.ENOSYS, rules(key))
+    usual = rules(key, variant.has_gpu)
+    return _compile(key, _ERRNO | errno.ENOSYS, _for_a_lane(usual) if variant.is_lane else usual)
 
 
 def compile_watch(key: bytes) -> int:

@@ -1,6 +1,6 @@
 """The DSec SDK. `libdsec.sync` has the same client without `await`."""
 
-from libdsec.args import DSecContainerRunArgs, DSecRolloutArgs, PackageRule
+from libdsec.args import DSecContainerRunArgs, DSecFnCallArgs, DSecRolloutArgs, PackageRule
 from libdsec.client import DSecClient
 from libdsec.errors import (
     AlreadyExists,
@@ -28,6 +28,7 @@ from libdsec.results import (
     Collected,
     Event,
     FileInfo,
+    FnCallResult,
     HttpResponse,
     ImageDetails,
     ImageInfo,
@@ -58,9 +59,11 @@ __all__ = [
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",
+    "DSecFnCallArgs",
     "DSecRolloutArgs",
     "Event",
     "FileInfo",
+    "FnCallResult",
     "Forwarder",
     "HttpResponse",
     "ImageDetails",

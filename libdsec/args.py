@@ -56,6 +56,32 @@ class DSecContainerRunArgs:
     key: str | None = None
     replay: bool = False
     secrets: Sequence[str] | None = field(default=None, repr=False)
+    gpus: int = 0
+    gpu_mode: Literal["exclusive", "shared"] = "exclusive"
+
+
+@dataclass
+class DSecFnCallArgs:
+    """`docs/fncall.md` describes each field."""
+
+    container_image: str
+    code: str | bytes
+    language: str = "python"
+    stdin: str | bytes | None = None
+    files: Mapping[str, str | bytes] | None = None
+    preload: Sequence[str] | None = None
+    timeout: float = 30
+    queue_timeout: float | None = None
+    fetch_files: Sequence[str] | None = None
+    cpu_timeout: float | None = None
+    compile_timeout: float = 60
+    memory_limit_mb: int = 1024
+    max_output_bytes: int = 16 << 20
+    layers: Sequence[str] | None = None
+    env: Mapping[str, str] | None = None
+    qos: Literal["best_effort", "latency_sensitive"] = "best_effort"
+    gpus: int = 0
+    gpu_mode: Literal["exclusive", "shared"] = "exclusive"
 
 
 @dataclass

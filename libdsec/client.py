@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
-from libdsec import wire
+from libdsec import _fncalls, wire
 from libdsec._async_link import AsyncLink
 from libdsec._connection import GREETING_PATIENCE_S, socket_path
 from libdsec._embedded import EmbeddedDaemon, StrPath
@@ -15,10 +15,11 @@ from libdsec._exchange import Exchange, ProgressHandler
 from libdsec._image_upload import upload_image, upload_layer
 from libdsec._link import Link
 from libdsec._scripted_link import ScriptedLink
-from libdsec.args import DSecContainerRunArgs, DSecRolloutArgs, to_wire
+from libdsec.args import DSecContainerRunArgs, DSecFnCallArgs, DSecRolloutArgs, to_wire
 from libdsec.errors import DSecError, InvalidArgument
 from libdsec.results import (
     Collected,
+    FnCallResult,
     ImageDetails,
     ImageInfo,
     LayerInfo,
@@ -167,6 +168,18 @@ class DSecClient:
                 raise
             failure = error
         return [*map(outcome, exchanges, all_args)]
+
+    async def run_fncall(self, args: DSecFnCallArgs) -> FnCallResult:
+        """Runs one program, in a place that nothing has used before."""
+        return (await _fncalls.run(self._link, args, None))[0]
+
+    async def run_fncall_batch(
+        self, args: DSecFnCallArgs, inputs: Iterable[str | bytes | None]
+    ) -> builtins.list[FnCallResult]:
+        """Compiles it once, and runs it clean on each input. The results are in their order."""
+        if isinstance(inputs, str | bytes):
+            raise InvalidArgument("inputs must be a list, with the input of each run")
+        return await _fncalls.run(self._link, args, [*inputs])
 
     async def attach(self, id: str) -> Sandbox:
         """A handle on a sandbox, running or ended, by its id or a unique prefix of it."""

@@ -47,6 +47,17 @@ class Verdict(Result):
 
 
 @dataclass(frozen=True)
+class FnCallResult(Result):
+    """How a function call ended. After a `compile_error`, the rest is the compiler's."""
+
+    memory_peak_bytes: int = 0
+    """The most that any one of its processes had resident."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Those of `fetch_files` that it left."""
+    compile_result: Result | None = None
+
+
+@dataclass(frozen=True)
 class SandboxInfo:
     """A sandbox's state, and the settings in force. Times are seconds since the epoch."""
 
@@ -96,6 +107,9 @@ class SandboxInfo:
     hidden_paths: list[str] = field(default_factory=list)
     graded: str | None = None
     """If it is a grader, the sandbox whose work it has."""
+    gpus: int = 0
+    gpu_mode: str = "exclusive"
+    gpu_names: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

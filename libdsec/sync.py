@@ -255,6 +255,8 @@ class DSecClient:
     attach = _wrapping(libdsec.DSecClient.attach, Sandbox)
     start_rollout = _wrapping(libdsec.DSecClient.start_rollout, Rollout)
     attach_rollout = _wrapping(libdsec.DSecClient.attach_rollout, Rollout)
+    run_fncall = _blocking(libdsec.DSecClient.run_fncall)
+    run_fncall_batch = _blocking(libdsec.DSecClient.run_fncall_batch)
     list_rollouts = _blocking(libdsec.DSecClient.list_rollouts)
     trajectory = _blocking(libdsec.DSecClient.trajectory)
     stats = _blocking(libdsec.DSecClient.stats)

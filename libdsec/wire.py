@@ -118,7 +118,7 @@ def encode_row(row: object) -> bytes:
 
 
 def decode_rows(stream: bytes | bytearray) -> list[Any]:
-    return list(msgpack.Unpacker(io.BytesIO(stream)))
+    return list(msgpack.Unpacker(io.BytesIO(stream), max_buffer_size=0))
 
 
 class FrameReader:

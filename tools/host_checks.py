@@ -71,7 +71,7 @@ def _cgroups() -> str:
 
 
 def _seccomp() -> str:
-    size = os.fstat(seccomp.compile_filter(os.urandom(seccomp.KEY_SIZE))).st_size
+    size = os.fstat(seccomp.compile_filter(os.urandom(seccomp.KEY_SIZE), seccomp.Variant())).st_size
     return f"the filter compiles to {(size - seccomp.KEY_SIZE) // 8} instructions"
 
 

@@ -1,4 +1,4 @@
-"""The C part: the launcher and aether programs, and the bindings to libc and our own headers."""
+"""The C part: the launcher, aether and the lane, and the bindings to libc and our own headers."""
 
 import errno
 import fcntl
@@ -14,6 +14,7 @@ lib: Any = _bindings.lib
 
 LAUNCHER = Path(__file__).with_name("dsec-launcher")
 AETHER = Path(__file__).with_name("dsec-aether")
+LANE = Path(__file__).with_name("dsec-lane")
 
 
 def _check(status: int, path: Path | None = None) -> None:

@@ -21,6 +21,7 @@
 #include "common/quota.h"
 #include "common/remove_tree.h"
 #include "common/tree_size.h"
+#include "lane/messages.h"
 #include "launcher/plan.h"
 
 typedef struct {

@@ -45,6 +45,19 @@ executable(
   install_dir: native_dir,
 )
 
+executable(
+  'dsec-lane',
+  files(
+    'lane/input.c', 'lane/main.c', 'lane/parent.c', 'lane/room.c', 'lane/run.c',
+    'aether/identity.c',
+  ),
+  include_directories: here,
+  c_args: strict,
+  link_args: linking,
+  install: true,
+  install_dir: native_dir,
+)
+
 bindings = custom_target(
   input: ['bindings.cdef', 'bindings.h'],
   output: '_bindings.c',

@@ -35,7 +35,7 @@ class _Grader(snapshots.Inheritance):
         super().__init__(agent, subject, [call.request_id.hex()], call)
         self.found_images, self.rules, self.ksm = [*subject.images, *tests], rules, False
         self.layers = [*self.layers, *(each.name for each in tests)]
-        self._hidden = hidden
+        self._hidden, self.gpus = hidden, self.gpus._replace(names=agent.info.gpu_names)
         self.origin = {"graded": agent.info.id}
         if len(digests := layers_of(self.found_images)) >= MAX_LAYERS:
             raise InvalidArgument(f"a grader can have {MAX_LAYERS - 1} layers, and these are more")

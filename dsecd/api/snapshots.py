@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd import checks
+from dsec.dsecd import checks, gpus
 from dsec.dsecd.api import lifecycle
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
@@ -80,6 +80,7 @@ class Inheritance:
         self._info, self._setup = parent.info, parent.setup
         self._rollout, self.rules = call.rollout, Rules(parent.info.network_rules)
         info = parent.info
+        self.gpus = gpus.Request(info.gpus, info.gpu_mode)
         self.image, self.layers = info.container_image, info.layers
         self.found_images: Sequence[Image] = subject.images
         self.local_layers: Sequence[str] = local

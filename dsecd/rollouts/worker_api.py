@@ -64,6 +64,8 @@ class WorkerApi:
 
     def _check_create(self, arguments: Arguments) -> None:
         args = run_args.RunArgs(arguments.get("args"))
+        if args.gpus.number:
+            raise Unauthorized("only the trainer can ask for GPUs")
         if args.key or args.job not in (None, self._plan.job):
             raise Unauthorized("a worker's sandboxes have no key, and are in the rollout's job")
         self._check_reach([args.image, *args.layers], args.rules)

@@ -1,25 +1,28 @@
-"""The starter image's root, with a few programs more. It is built once, and kept in build/."""
+"""The starter image's root, with some programs more. Each is built once, and kept in build/."""
 
 import hashlib
-import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from dsec.tools import bootstrap
 
 CACHE = Path(__file__).resolve().parents[2] / "build/test-cache"
-MORE = "tmux,nano,curl"
+MORE = {"debian": "tmux,nano,curl", "languages": "g++,python3-numpy,nodejs"}
 
 
-def tarball():
-    recipe = hashlib.sha256(Path(bootstrap.__file__).read_bytes() + MORE.encode()).hexdigest()[:12]
-    path = CACHE / f"debian-{recipe}.tar"
+def tarball(name="debian"):
+    recipe = Path(bootstrap.__file__).read_bytes() + MORE[name].encode()
+    path = CACHE / f"{name}-{hashlib.sha256(recipe).hexdigest()[:12]}.tar"
     if not path.exists():
-        shutil.rmtree(CACHE, ignore_errors=True)
-        CACHE.mkdir(parents=True)
-        bootstrap.build_root(CACHE / "draft.tar", lambda progress: None, include=[MORE])
-        (CACHE / "draft.tar").rename(path)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        for stale in CACHE.glob(f"{name}-*"):
+            stale.unlink()
+        draft = CACHE / f"{name}-draft.tar"
+        bootstrap.build_root(draft, lambda progress: None, include=[MORE[name]])
+        draft.rename(path)
     return path
 
 
 if __name__ == "__main__":
-    tarball()
+    with ThreadPoolExecutor() as pool:
+        [*pool.map(tarball, MORE)]

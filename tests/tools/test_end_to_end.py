@@ -53,14 +53,27 @@ def test_the_benchmarks_run_beside_their_peers(embedded_config, tmp_path):
     assert f"{rows['runc run']['median_s'] * 1e3:.2f}" in table
 
 
-def test_the_benchmarks_of_density_and_networks_run(request, embedded_config, tmp_path):
+def test_the_benchmarks_that_have_to_be_named_run(request, embedded_config, tmp_path):
     cases = ["density", "pause", "ksm", "linked"]
     cases += ["classes", "overcommit"] * request.config.getoption("thorough")
-    sizes = ["--samples", "1", "--count", "4", "--bursts", "1", "--file-mb", "2"]
+    sizes = [
+        "--samples",
+        "1",
+        "--count",
+        "4",
+        "--burst-size",
+        "1",
+        "--bursts",
+        "1",
+        "--file-mb",
+        "2",
+    ]
     run(
         BIN / "dsecctl",
         "bench",
         *cases,
+        "fncall",
+        "fncall-burst",
         "rules",
         "domain",
         *sizes,
@@ -70,7 +83,13 @@ def test_the_benchmarks_of_density_and_networks_run(request, embedded_config, tm
     )
     found = json.loads((tmp_path / "out").read_text())["cases"]
     assert [case["name"] for case in found if case.get("figures")] == cases
-    assert [case["peer"] for case in found[-3:]] == ["crun run", "direct", "direct"]
+    assert [case["peer"] for case in found[-5:]] == [
+        "python3",
+        "python3",
+        "crun run",
+        "direct",
+        "direct",
+    ]
 
 
 @pytest.fixture(scope="module")

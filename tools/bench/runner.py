@@ -15,7 +15,16 @@ from typing import Any
 
 from dsec.dsecd import config
 from dsec.dsecd._native import remove_tree
-from dsec.tools.bench import containers, density, forks, interaction, layers, network, peers
+from dsec.tools.bench import (
+    containers,
+    density,
+    fncalls,
+    forks,
+    interaction,
+    layers,
+    network,
+    peers,
+)
 from dsec.tools.bench.remote import Remote
 from dsec.tools.bench.turns import Bench
 from libdsec import DSecClient, DSecContainerRunArgs, Unavailable, Unsupported, sync
@@ -29,6 +38,8 @@ CASES = {
     "session": interaction.session,
     "files": interaction.files,
     "fork": forks.fork,
+    "fncall": fncalls.fncall,
+    "fncall-burst": fncalls.burst,
     "rules": network.rules,
     "domain": network.domain,
     "linked": network.linked,

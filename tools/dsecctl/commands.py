@@ -20,8 +20,6 @@ from dsec.tools.dsecctl.sandboxes import create_sandbox
 from dsec.tools.dsecctl.terminal import run_in_terminal
 from libdsec.sync import Sandbox
 
-_OUTCOMES = {"timed_out": "timed out", "out_of_memory": "was killed for lack of memory"}
-
 
 def _argv(words: tuple[str, ...]) -> list[bytes]:
     if not (argv := command_words(words)):
@@ -49,12 +47,7 @@ def _execute(
             on_output=None if as_json else _pass_on,
             **options,
         )
-    if as_json:
-        fields = {name: value for name, value in vars(result).items() if "_bytes" not in name}
-        output.print_json(fields | {"stdout": result.stdout, "stderr": result.stderr})
-    elif result.outcome in _OUTCOMES:
-        output.complain(f"the command {_OUTCOMES[result.outcome]}")
-    sys.exit(result.exit_code)
+    output.exit_with(result, as_json)
 
 
 @click.command(context_settings=TAKES_A_COMMAND)

@@ -1,6 +1,5 @@
 """network, verify and events."""
 
-import sys
 from typing import Any
 
 import click
@@ -51,15 +50,7 @@ def verify(id: str, command: str, as_json: bool, **options: Any) -> None:
     """
     with connect() as client:
         verdict = client.attach(id).verify(command, **options)
-    if as_json:
-        fields = {
-            name: value for name, value in vars(verdict).items() if not name.endswith("_bytes")
-        }
-        output.print_json(fields | {"stdout": verdict.stdout, "stderr": verdict.stderr})
-    else:
-        sys.stdout.buffer.write(verdict.stdout_bytes)
-        sys.stderr.buffer.write(verdict.stderr_bytes)
-    sys.exit(verdict.exit_code)
+    output.exit_with(verdict, as_json)
 
 
 @click.command()

@@ -15,6 +15,7 @@ from dsec.tools.dsecctl import (
     copy,
     doctor,
     drain,
+    fncall,
     forward,
     images,
     integrity,
@@ -82,6 +83,7 @@ def main(context: click.Context, address: str | None) -> None:
 for command in (
     *sandboxes.COMMANDS,
     *commands.COMMANDS,
+    fncall.fncall,
     snapshots.fork,
     snapshots.pack_diff,
     integrity.network,

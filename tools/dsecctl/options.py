@@ -95,6 +95,10 @@ network_options = _options(
     ),
     click.option("--deny", multiple=True, metavar="TARGET", help="The most specific rule wins."),
 )
+gpu_options = _options(
+    click.option("--gpus", type=int, help="How many GPUs or MIG instances."),
+    click.option("--gpu-mode", type=click.Choice(["exclusive", "shared"])),
+)
 
 
 def take_rules(fields: dict[str, Any]) -> dict[str, bool]:
@@ -120,6 +124,7 @@ sandbox_options = _options(
     click.option(
         "--shell-init", metavar="TEXT", help="Shell text for the SDK's shells to run first."
     ),
+    gpu_options,
     network_options,
     click.option("--group", help="Share a network with the job's others of this group."),
     click.option(

@@ -5,12 +5,18 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NoReturn
 
 import click
 
-from libdsec import Progress
+from libdsec import Progress, Result
 
 FAILURE = 125
+_OUTCOMES = {
+    "timed_out": "timed out",
+    "out_of_memory": "was killed for lack of memory",
+    "compile_error": "did not compile",
+}
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -25,6 +31,29 @@ def complain(message: str) -> None:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2, default=vars))
+
+
+def _as_text(result: Result) -> dict[str, object]:
+    fields = {
+        name: _as_text(value) if isinstance(value, Result) else value
+        for name, value in vars(result).items()
+        if not isinstance(value, bytes)
+    }
+    return fields | {"stdout": result.stdout, "stderr": result.stderr}
+
+
+def exit_with(result: Result, as_json: bool) -> NoReturn:
+    """Shows any output that it holds."""
+    if as_json:
+        print_json(_as_text(result))
+    else:
+        for stream, data in ((sys.stdout, result.stdout_bytes), (sys.stderr, result.stderr_bytes)):
+            if data:
+                stream.buffer.write(data)
+                stream.flush()
+        if result.outcome in _OUTCOMES:
+            complain(f"the command {_OUTCOMES[result.outcome]}")
+    sys.exit(result.exit_code)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:

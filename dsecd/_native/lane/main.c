@@ -1,0 +1,172 @@
+/*
+ * A lane runs function calls, one at a time, each in a new room. It is PID 1 of a container whose
+ * root is read-only, and like aether stands outside its limits, under an id that is not there.
+ * Each argument names a descriptor:
+ *
+ *   channel=N   to the daemon; the lane ends with it
+ *   key=N       a file that starts with the system call filter's key
+ *   commands=N, memory=N, tasks=N, join=N   its cgroups, as for aether
+ *
+ * Its exit code is the errno that stopped it.
+ */
+#include <fcntl.h>
+#include <malloc.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/fsuid.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include "common/kernel.h"
+#include "common/scope.h"
+#include "input.h"
+#include "parent.h"
+#include "run.h"
+
+uint64_t filter_key;
+
+static struct parent_setup setup;
+static int parent;
+
+#ifdef __SANITIZE_ADDRESS__
+const char *__asan_default_options(void);
+const char *__asan_default_options(void)
+{
+    return "detect_leaks=0";
+}
+#endif
+
+/* The input is a file, so that a program can also map it, or ask for its size. */
+static int open_streams(struct run *run, int theirs[CALL_LINE + 1], int *line)
+{
+    int ends[2];
+    TRY(theirs[0] = memfd_create("stdin", MFD_CLOEXEC));
+    for (size_t index = 0; index < 2; index++) {
+        TRY(pipe2(ends, O_CLOEXEC));
+        TRY(fcntl(run->outputs[index].fd = ends[0], F_SETFL, O_NONBLOCK));
+        theirs[index + 1] = ends[1];
+    }
+    TRY(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
+    *line = ends[0];
+    theirs[CALL_LINE] = ends[1];
+    return 0;
+}
+
+static int take_arguments(char **arguments)
+{
+    int key = -1, commands = -1, memory = -1;
+    for (int fd; *arguments; arguments++) {
+        const char *word = *arguments;
+        if (setup.join_count < MAX_JOINS && (sscanf(word, "join=%d", &fd) || sscanf(word, "tasks=%d", &fd)))
+            setup.joins[setup.join_count++] = fd;
+        else if (!sscanf(word, "channel=%d", &channel) && !sscanf(word, "key=%d", &key) &&
+                 !sscanf(word, "commands=%d", &commands) && !sscanf(word, "memory=%d", &memory))
+            return -EINVAL;
+    }
+    TRY(pread(key, &filter_key, sizeof filter_key, 0));
+    close(key);
+    TRY(mkdirat(commands, "calls", 0755));
+    TRY(setup.cgroup = openat(commands, "calls", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    return run_init(setup.cgroup, memory);
+}
+
+/* From here on, what the lane makes is the user's. */
+static void own_files_as(const struct identity *identity)
+{
+    setfsgid(identity->gid);
+    setfsuid(identity->uid);
+    set_capabilities(permitted_capabilities(), permitted_capabilities(), 0);
+}
+
+static int start_parent(void)
+{
+    static struct words argv, masks, variables;
+    struct run run = {0};
+    PASS(input_take(&run.request, sizeof run.request));
+    PASS(input_take_words(&argv, run.request.argv_size));
+    PASS(input_take_words(&masks, run.request.paths_size));
+    PASS(input_take_words(&variables, run.request.variables_size));
+    if (!variables.list[0] || identity_find(&setup.identity, variables.list[0]) < 0) {
+        run.reply.ending = LANE_NO_SUCH_USER;
+        return write_all(channel, &run.reply, sizeof run.reply) ?: -ENOENT;
+    }
+    setup.argv = argv.list;
+    setup.environment = variables.list + 1;
+    own_files_as(&setup.identity);
+    PASS(room_init(masks.list));
+    PASS(open_streams(&run, setup.descriptors, &parent));
+    run.parent = parent;
+    run_begin(&run);
+    own_files_as(&(struct identity){0}); /* the cgroups are root's */
+    PASS(parent_start(&setup));
+    own_files_as(&setup.identity);
+    for (size_t i = 0; i < COUNT(setup.descriptors); i++)
+        close(setup.descriptors[i]);
+    PASS(run_watch(&run));
+    return run_answer(&run, (char *[]){NULL});
+}
+
+static int serve_call(void)
+{
+    struct run run = {.parent = parent, .is_call = true};
+    int theirs[CALL_DESCRIPTORS];
+    scoped_fd line = -1;
+
+    /* This much is done ahead, so the child is waiting when the request comes. */
+    PASS(room_open());
+    PASS(open_streams(&run, theirs, &line));
+    scoped_fd input = theirs[0];
+    memcpy(theirs + CALL_NAMESPACES, room_namespaces, sizeof room_namespaces);
+    PASS(parent_send_call(parent, theirs));
+    for (int i = 1; i <= CALL_LINE; i++)
+        close(theirs[i]);
+    if (read(line, &(char){0}, 1) != 1)
+        return -ECHILD;
+
+    struct words argv, paths;
+    PASS(input_take(&run.request, sizeof run.request));
+    PASS(input_take_words(&argv, run.request.argv_size));
+    PASS(input_take_words(&paths, run.request.paths_size));
+    for (uint32_t i = 0; i < run.request.file_count; i++)
+        PASS(input_take_file());
+    PASS(input_copy(input, run.request.input_size));
+    TRY(lseek(input, 0, SEEK_SET));
+    close_fd(&input);
+
+    struct iovec start[] = {{&run.request.stack_size, sizeof(uint64_t)}, {argv.text, argv.size}};
+    run_begin(&run);
+    TRY(sendmsg(line, &(struct msghdr){.msg_iov = start, .msg_iovlen = COUNT(start)}, MSG_NOSIGNAL));
+    PASS(run_watch(&run));
+    if (argv.size)
+        recv(line, &run.reply.exec_error, sizeof run.reply.exec_error, MSG_DONTWAIT);
+    PASS(run_answer(&run, paths.list));
+    words_free(&argv);
+    words_free(&paths);
+    room_await_empty();
+    return 0;
+}
+
+static int start(char **arguments)
+{
+    TRY(prctl(PR_SET_NAME, "lane"));
+    own_files_as(&(struct identity){0});
+    TRY(prctl(PR_SET_DUMPABLE, 0));
+    umask(022);
+    mallopt(M_MMAP_THRESHOLD, 256 << 10); /* a fixed one, so that large buffers are given back */
+    /* Closing the launcher's channel says that we run. The parent's four numbers stay taken. */
+    int null = open("/dev/null", O_RDWR | O_CLOEXEC);
+    TRY(null);
+    TRY(dup2(null, STDIN_FILENO));
+    PASS(take_arguments(arguments));
+    return start_parent();
+}
+
+int main(int count, char **arguments)
+{
+    int status = count > 0 ? start(arguments + 1) : -EINVAL;
+    while (status == 0)
+        status = serve_call();
+    return -status;
+}

@@ -1,0 +1,40 @@
+/*
+ * Between the daemon and a lane. Both come from one release, and a lane ends with its daemon.
+ *
+ * A request is followed by its three lists of words, each word ending in a NUL; by its files; and
+ * by the input. The first request starts the parent, and each later one is a call.
+ */
+#pragma once
+
+#include <stdint.h>
+
+#define LANE_MAX_WORDS_SIZE (1 << 20)
+#define LANE_MAX_FETCHED 256
+
+struct lane_request {
+    uint64_t wall_ns, cpu_ns, head, tail, stack_size, input_size, most_fetched_size;
+    uint32_t argv_size;      /* at first the interpreter's, if any */
+    uint32_t paths_size;     /* to fetch; at first, to mask */
+    uint32_t variables_size; /* only at first: the user, and then the environment */
+    uint32_t file_count;
+};
+
+struct lane_file { /* followed by its name, with a NUL, and its content */
+    uint64_t size;
+    uint32_t name_size, mode;
+};
+
+enum lane_ending {
+    LANE_BY_ITSELF,
+    LANE_BY_WALL_TIME,
+    LANE_BY_CPU_TIME,
+    LANE_PARENT_DIED, /* the lane then ends */
+    LANE_NO_SUCH_USER,
+};
+
+/* Followed by the outputs; then, for each path, an int64_t size or -1, and the content. */
+struct lane_reply {
+    uint64_t rest_size, started_ns, duration_ns, cpu_ns, stalled_ns, peak_kib, oom_kills;
+    uint64_t total[2], kept[2];
+    uint32_t ending, wait_status, exec_error, unused;
+};

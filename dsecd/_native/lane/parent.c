@@ -1,0 +1,147 @@
+#include "parent.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#include "common/kernel.h"
+#include "common/keyed.h"
+#include "common/scope.h"
+#include "input.h"
+
+#define MAX_START_SIZE (128 << 10)
+
+union rights {
+    struct cmsghdr header;
+    char space[CMSG_SPACE(sizeof(int) * CALL_DESCRIPTORS)];
+};
+
+#define CARRYING(rights)                                                                         \
+    (struct msghdr){.msg_iov = &(struct iovec){(char[1]){0}, 1}, .msg_iovlen = 1,                \
+                    .msg_control = &(rights), .msg_controllen = sizeof(rights)}
+
+int parent_send_call(int parent, const int descriptors[CALL_DESCRIPTORS])
+{
+    union rights rights = {.space = {0}};
+    rights.header.cmsg_len = CMSG_LEN(sizeof(int) * CALL_DESCRIPTORS);
+    rights.header.cmsg_level = SOL_SOCKET;
+    rights.header.cmsg_type = SCM_RIGHTS;
+    memcpy(CMSG_DATA(&rights.header), descriptors, sizeof(int) * CALL_DESCRIPTORS);
+    TRY(sendmsg(parent, &CARRYING(rights), MSG_NOSIGNAL));
+    return 0;
+}
+
+static int tell(struct parent_news news)
+{
+    return write_all(PARENT_CHANNEL, &news, sizeof news);
+}
+
+static int become_the_call(const int descriptors[CALL_DESCRIPTORS])
+{
+    static char start[MAX_START_SIZE];
+    for (int kind = MOUNT_NAMESPACE; kind < NAMESPACE_COUNT; kind++)
+        TRY(setns(descriptors[CALL_NAMESPACES + kind], 0));
+    TRY(set_capabilities(0, 0, 0));
+    TRY(setsid());
+    TRY(chdir(WORK_FOLDER));
+    for (int fd = 0; fd < CALL_LINE; fd++)
+        TRY(dup2(descriptors[fd], fd));
+    close(PARENT_CHANNEL);
+
+    int line = descriptors[CALL_LINE];
+    uint64_t stack_size;
+    PASS(write_all(line, "", 1));
+    ssize_t size = read(line, start, sizeof start);
+    if (size <= (ssize_t)sizeof stack_size)
+        return -EBADMSG;
+    memcpy(&stack_size, start, sizeof stack_size);
+    struct words argv = {.text = start + sizeof stack_size, .size = (size_t)size - sizeof stack_size};
+    PASS(words_split(&argv));
+    struct rlimit stack;
+    if (stack_size && getrlimit(RLIMIT_STACK, &stack) == 0) {
+        stack.rlim_cur = stack_size < stack.rlim_max ? stack_size : stack.rlim_max;
+        setrlimit(RLIMIT_STACK, &stack);
+    }
+    execvp(argv.list[0], argv.list);
+    return write_all(line, &errno, sizeof errno);
+}
+
+static int cold_parent(void)
+{
+    for (struct parent_news news = {0};;) {
+        PASS(tell(news));
+        union rights rights;
+        int descriptors[CALL_DESCRIPTORS], status;
+        if (recvmsg(PARENT_CHANNEL, &CARRYING(rights), MSG_CMSG_CLOEXEC) <= 0)
+            return -EPIPE;
+        memcpy(descriptors, CMSG_DATA(&rights.header), sizeof descriptors);
+        TRY(setns(descriptors[CALL_NAMESPACES + PID_NAMESPACE], 0));
+        pid_t pid = fork();
+        TRY(pid);
+        if (pid == 0) {
+            become_the_call(descriptors);
+            _exit(126);
+        }
+        close_from_to(PARENT_CHANNEL + 1, ~0U);
+        struct rusage usage;
+        TRY(wait4(pid, &status, 0, &usage));
+        news = (struct parent_news){.wait_status = (uint32_t)status, .peak_kib = (uint64_t)usage.ru_maxrss};
+    }
+}
+
+/* It keeps what `setns` needs. That holds only over the lane's rooms, and mounting stays barred. */
+static int give_up_privilege(const struct identity *identity)
+{
+    const unsigned long kept[] = {CAP_SYS_ADMIN, CAP_SYS_CHROOT};
+    uint64_t mask = 1 << kept[0] | 1 << kept[1];
+    TRY(prctl(PR_SET_KEEPCAPS, 1));
+    TRY(syscall(SYS_setgroups, identity->group_count, identity->groups));
+    TRY(syscall(SYS_setresgid, identity->gid, identity->gid, identity->gid));
+    TRY(syscall(SYS_setresuid, identity->uid, identity->uid, identity->uid));
+    TRY(set_capabilities(mask, mask, mask));
+    for (size_t i = 0; i < COUNT(kept); i++)
+        TRY(prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, kept[i], 0, 0));
+    TRY(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)); /* so no exec gives one back, even to root */
+    return 0;
+}
+
+static int become_the_parent(const struct parent_setup *setup)
+{
+    for (size_t i = 0; i < setup->join_count; i++)
+        PASS(write_all(setup->joins[i], "0", 1));
+    TRY(keyed_call(SYS_unshare, CLONE_NEWCGROUP));
+    for (int fd = 0; fd <= PARENT_CHANNEL; fd++)
+        TRY(dup2(setup->descriptors[fd], fd));
+    TRY(close_from_to(PARENT_CHANNEL + 1, ~0U));
+    PASS(give_up_privilege(&setup->identity));
+    environ = setup->environment;
+    if (!setup->argv[0])
+        return cold_parent();
+    execvp(setup->argv[0], setup->argv);
+    return tell((struct parent_news){.exec_error = (uint32_t)errno});
+}
+
+int parent_start(const struct parent_setup *setup)
+{
+    /* Each call is process 2 of its room, and libraries notice a fork by a change of pid. */
+    pid_t second = fork();
+    if (second == 0)
+        _exit(0);
+    TRY(waitpid(second, NULL, 0));
+
+    struct clone_arguments arguments = {
+        .flags = CLONE_INTO_CGROUP,
+        .exit_signal = SIGCHLD,
+        .cgroup = (uint64_t)setup->cgroup,
+    };
+    long pid = keyed_call(SYS_clone3, &arguments, sizeof arguments);
+    TRY(pid);
+    if (pid == 0)
+        _exit(-become_the_parent(setup));
+    return 0;
+}

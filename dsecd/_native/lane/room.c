@@ -1,0 +1,152 @@
+#include "room.h"
+
+#include <fcntl.h>
+#include <linux/mount.h>
+#include <net/if.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+
+#include "common/keyed.h"
+#include "common/scope.h"
+
+int room_namespaces[NAMESPACE_COUNT] = {-1, -1, -1, -1};
+
+static char **masked;
+static int own_proc, home, news;
+static pid_t keeper;
+static int counters = -1;
+static char counters_at_first[1024];
+
+static int bind_on(const char *source, const char *target)
+{
+    TRY(keyed_call(SYS_mount, source, target, NULL, MS_BIND, NULL));
+    return 0;
+}
+
+static int mount_scratch(void)
+{
+    TRY(keyed_call(SYS_mount, "tmpfs", "/tmp", "tmpfs", MS_NOSUID | MS_NODEV, NULL));
+    PASS(bind_on("/tmp", "/dev/shm"));
+    TRY(mkdir(WORK_FOLDER, 0755));
+    TRY(chdir(WORK_FOLDER));
+    return 0;
+}
+
+/* A path that ends in a slash is a folder. */
+static int mask_proc(void)
+{
+    for (char **path = masked; *path; path++)
+        PASS(bind_on((*path)[strlen(*path) - 1] == '/' ? "/dev/pts" : "/dev/null", *path));
+    return 0;
+}
+
+static int open_namespace(int kind, const char *path)
+{
+    close_fd(&room_namespaces[kind]);
+    TRY(room_namespaces[kind] = openat(own_proc, path, O_RDONLY | O_CLOEXEC));
+    return 0;
+}
+
+static int read_counters(char text[static sizeof counters_at_first])
+{
+    ssize_t size = pread(counters, text, sizeof counters_at_first - 1, 0);
+    TRY(size);
+    text[size] = '\0';
+    return 0;
+}
+
+/*
+ * This namespace costs more than the others together, and one that has carried no packet keeps
+ * nothing once its processes have gone. So it is replaced only after a call that has used it.
+ */
+static int renew_network(void)
+{
+    char now[sizeof counters_at_first];
+    if (counters >= 0 && read_counters(now) == 0 && !strcmp(now, counters_at_first))
+        return 0;
+    TRY(keyed_call(SYS_unshare, CLONE_NEWNET));
+    scoped_fd fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    TRY(fd);
+    struct ifreq up = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
+    TRY(ioctl(fd, SIOCSIFFLAGS, &up));
+    close_fd(&counters);
+    TRY(counters = openat(own_proc, "net/dev", O_RDONLY | O_CLOEXEC));
+    PASS(read_counters(counters_at_first));
+    return open_namespace(NETWORK_NAMESPACE, "ns/net");
+}
+
+int room_init(char **masks)
+{
+    masked = masks;
+    TRY(news = eventfd(0, EFD_CLOEXEC));
+    TRY(own_proc = open("/proc/self", O_PATH | O_DIRECTORY | O_CLOEXEC));
+    /*
+     * The kernel lets us mount a /proc only where one is whole already. So ours has no masks, and
+     * each room covers it. No program is ever in this first namespace.
+     */
+    TRY(keyed_call(SYS_unshare, CLONE_NEWNS));
+    TRY(home = openat(own_proc, "ns/mnt", O_RDONLY | O_CLOEXEC));
+    TRY(keyed_call(SYS_unshare, CLONE_NEWNS | CLONE_NEWIPC));
+    PASS(renew_network());
+    PASS(mount_scratch());
+    return mask_proc();
+}
+
+/*
+ * PID 1 of a room, so that the call is an ordinary process, which signals can end. It shares our
+ * memory and descriptors, and runs on a borrowed stack, which the sanitiser does not know.
+ */
+__attribute__((no_sanitize_address)) static int keep(void *unused)
+{
+    (void)unused;
+    static const uintptr_t reap_at_once[4] = {(uintptr_t)SIG_IGN};
+    static uint64_t outcome;
+    syscall(SYS_rt_sigaction, SIGCHLD, reap_at_once, NULL, sizeof(uint64_t));
+    long fd = keyed_call(SYS_mount, "proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
+    if (fd == 0)
+        fd = syscall(SYS_openat, AT_FDCWD, "/proc/self/ns/pid", O_RDONLY | O_CLOEXEC);
+    outcome = fd < 0 ? (uint64_t)errno << 32 : (uint64_t)fd;
+    syscall(SYS_write, news, &outcome, sizeof outcome);
+    for (;;)
+        syscall(SYS_ppoll, NULL, 0, NULL, NULL, 0);
+    return 0;
+}
+
+int room_open(void)
+{
+    static _Alignas(16) char stack[16 << 10];
+    for (int kind = 0; kind < NETWORK_NAMESPACE; kind++)
+        close_fd(&room_namespaces[kind]);
+    TRY(keyed_call(SYS_setns, home, CLONE_NEWNS));
+    TRY(keyed_call(SYS_unshare, CLONE_NEWNS | CLONE_NEWIPC));
+    TRY(keeper = clone(keep, stack + sizeof stack, CLONE_VM | CLONE_FILES | CLONE_NEWPID | SIGCHLD, NULL));
+    uint64_t outcome;
+    TRY(read(news, &outcome, sizeof outcome));
+    PASS(-(int)(outcome >> 32));
+    room_namespaces[PID_NAMESPACE] = (int)outcome;
+    PASS(mask_proc());
+    PASS(mount_scratch());
+    PASS(renew_network());
+    PASS(open_namespace(MOUNT_NAMESPACE, "ns/mnt"));
+    return open_namespace(IPC_NAMESPACE, "ns/ipc");
+}
+
+void room_kill(void)
+{
+    if (keeper)
+        kill(keeper, SIGKILL);
+}
+
+void room_await_empty(void)
+{
+    if (keeper)
+        waitpid(keeper, NULL, 0);
+    keeper = 0;
+}

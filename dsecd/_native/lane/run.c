@@ -1,0 +1,236 @@
+#include "run.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/sendfile.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <time.h>
+
+#include "common/kernel.h"
+#include "common/scope.h"
+#include "input.h"
+#include "parent.h"
+
+#define SECOND 1000000000ULL
+#define PIECE_SIZE (64 << 10)
+#define KILL_PATIENCE_NS (60 * SECOND)
+/* Most calls have ended by then, and so are spared the readings. */
+#define FIRST_LOOK_NS (SECOND / 50)
+
+static int cpu_file, pressure_file, kills_file;
+static uint64_t cpu_count;
+
+int run_init(int cgroup, int memory)
+{
+    cpu_count = (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
+    pressure_file = openat(cgroup, "cpu.pressure", O_RDONLY | O_CLOEXEC); /* the host may lack it */
+    TRY(cpu_file = openat(cgroup, "cpu.stat", O_RDONLY | O_CLOEXEC));
+    TRY(kills_file = memory >= 0 ? openat(memory, "memory.oom_control", O_RDONLY | O_CLOEXEC)
+                                 : openat(cgroup, "memory.events", O_RDONLY | O_CLOEXEC));
+    return 0;
+}
+
+/* The number after the last such label, or 0. */
+static uint64_t read_number(int fd, const char *label)
+{
+    char text[512];
+    ssize_t size = pread(fd, text, sizeof text - 1, 0);
+    text[size < 0 ? 0 : size] = '\0';
+    uint64_t number = 0;
+    for (const char *found = text; (found = strstr(found, label)); found++)
+        number = strtoull(found + strlen(label), NULL, 10);
+    return number;
+}
+
+static uint64_t now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+}
+
+static uint64_t cpu_ns(void)
+{
+    return 1000 * read_number(cpu_file, "usage_usec ");
+}
+
+static uint64_t stalled_ns(void)
+{
+    return 1000 * read_number(pressure_file, "total=");
+}
+
+void run_begin(struct run *run)
+{
+    run->cpu_before = cpu_ns();
+    run->reply = (struct lane_reply){.started_ns = now_ns()};
+}
+
+/* Drops what lies between the head and the tail. */
+static void trim(struct output *output, const struct lane_request *limits)
+{
+    if (output->size > limits->head + limits->tail) {
+        memmove(output->data + limits->head, output->data + output->size - limits->tail, limits->tail);
+        output->size = limits->head + limits->tail;
+    }
+}
+
+/* Gives 1 if there may be more. */
+static int read_output(struct run *run, size_t index)
+{
+    struct output *output = &run->outputs[index];
+    if (output->fd < 0)
+        return 0;
+    size_t most = run->request.head + 2 * run->request.tail + 2 * PIECE_SIZE;
+    if (output->size + PIECE_SIZE > most)
+        trim(output, &run->request);
+    if (output->size + PIECE_SIZE > output->capacity) {
+        output->capacity = MIN(most, 2 * output->size + PIECE_SIZE);
+        if (!(output->data = realloc(output->data, output->capacity)))
+            return -ENOMEM;
+    }
+    ssize_t size = read(output->fd, output->data + output->size, PIECE_SIZE);
+    if (size == 0)
+        close_fd(&output->fd);
+    if (size <= 0)
+        return 0;
+    output->size += (size_t)size;
+    run->reply.total[index] += (size_t)size;
+    return 1;
+}
+
+/* Ends the run if it is past a limit, and otherwise says how long it cannot be for. */
+static uint64_t enforce_limits(struct run *run)
+{
+    struct lane_reply *reply = &run->reply;
+    uint64_t wall = now_ns() - reply->started_ns, cpu = cpu_ns() - run->cpu_before;
+    run->stalled_before = run->stalled_before ?: stalled_ns() + 1;
+    if (wall < run->request.wall_ns && cpu < run->request.cpu_ns)
+        return MIN(run->request.wall_ns - wall, (run->request.cpu_ns - cpu) / cpu_count + SECOND / 1000);
+    reply->ending = cpu < run->request.cpu_ns ? LANE_BY_WALL_TIME : LANE_BY_CPU_TIME;
+    room_kill();
+    return KILL_PATIENCE_NS;
+}
+
+static void account(struct run *run)
+{
+    static uint64_t kills_told;
+    struct lane_reply *reply = &run->reply;
+    reply->duration_ns = now_ns() - reply->started_ns;
+    reply->cpu_ns = cpu_ns() - run->cpu_before;
+    if (reply->ending == LANE_BY_ITSELF && reply->cpu_ns > run->request.cpu_ns)
+        reply->ending = LANE_BY_CPU_TIME;
+    if (run->stalled_before)
+        reply->stalled_ns = stalled_ns() + 1 - run->stalled_before;
+    reply->oom_kills = read_number(kills_file, "oom_kill ") - kills_told;
+    kills_told += reply->oom_kills;
+}
+
+int run_watch(struct run *run)
+{
+    uint64_t look_at = run->reply.started_ns + MIN(FIRST_LOOK_NS, run->request.wall_ns);
+    for (bool has_news = false; !has_news;) {
+        struct pollfd watched[] = {
+            {run->outputs[0].fd, POLLIN, 0}, {run->outputs[1].fd, POLLIN, 0},
+            {run->parent, POLLIN, 0}, {channel, POLLRDHUP, 0},
+        };
+        uint64_t now = now_ns(), wait = look_at > now ? look_at - now : 0;
+        TRY(ppoll(watched, COUNT(watched), &(struct timespec){(time_t)(wait / SECOND), (long)(wait % SECOND)}, NULL));
+        if (watched[3].revents)
+            return -EPIPE;
+        for (size_t index = 0; index < 2; index++)
+            PASS(watched[index].revents ? read_output(run, index) : 0);
+        if (!(has_news = watched[2].revents) && now_ns() >= look_at) {
+            if (run->reply.ending)
+                return -ETIME; /* the call has been killed, and the parent says nothing */
+            look_at = enforce_limits(run);
+            look_at += now_ns();
+            if (run->reply.ending && !run->is_call)
+                return 0;
+        }
+    }
+    struct parent_news news = {0};
+    if (read(run->parent, &news, sizeof news) != sizeof news)
+        run->reply.ending = LANE_PARENT_DIED;
+    run->reply.wait_status = news.wait_status;
+    run->reply.exec_error = news.exec_error;
+    run->reply.peak_kib = news.peak_kib;
+    account(run);
+    return 0;
+}
+
+/* The call has shaped the tree, so only a plain file in its scratch space counts. */
+static int64_t open_fetched(int *fd, const char *path, uint64_t *room)
+{
+    struct stat file;
+    bool is_whole = !strncmp(path, "/tmp/", strlen("/tmp/"));
+    scoped_fd folder = open(is_whole ? "/tmp" : ".", O_PATH | O_CLOEXEC);
+    *fd = open_resolving(folder, path + is_whole * strlen("/tmp/"), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, 0,
+                         RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS);
+    if (*fd < 0 || fstat(*fd, &file) < 0 || !S_ISREG(file.st_mode) || (uint64_t)file.st_size > *room)
+        return -1;
+    *room -= (uint64_t)file.st_size;
+    return file.st_size;
+}
+
+static int send_file(int fd, int64_t size)
+{
+    PASS(write_all(channel, &size, sizeof size));
+    for (off_t at = 0; at < size;)
+        if (sendfile(channel, fd, &at, (size_t)(size - at)) <= 0)
+            return -EIO;
+    return 0;
+}
+
+/* Bounded, since the parent's own outputs stay open, and it may go on writing. */
+static int drain(struct run *run)
+{
+    for (size_t index = 0; index < 2; index++)
+        for (int more = 1, pieces = 0; more && pieces < 1024; pieces++)
+            PASS(more = read_output(run, index));
+    return 0;
+}
+
+int run_answer(struct run *run, char **paths)
+{
+    struct lane_reply *reply = &run->reply;
+    struct output *outputs = run->outputs;
+    bool has_parent = reply->ending != LANE_PARENT_DIED;
+    room_kill();
+    PASS(drain(run));
+    if (has_parent && (*paths || outputs[0].fd >= 0 || outputs[1].fd >= 0)) {
+        room_await_empty();
+        PASS(drain(run));
+    }
+
+    int fetched[LANE_MAX_FETCHED];
+    int64_t sizes[LANE_MAX_FETCHED];
+    size_t count = 0;
+    for (uint64_t room = has_parent ? run->request.most_fetched_size : 0; paths[count]; count++) {
+        if (count == LANE_MAX_FETCHED)
+            return -E2BIG;
+        sizes[count] = open_fetched(&fetched[count], paths[count], &room);
+        reply->rest_size += sizeof *sizes + (uint64_t)MAX(sizes[count], 0);
+    }
+    struct iovec parts[3] = {{reply, sizeof *reply}};
+    for (size_t index = 0; index < 2; index++) {
+        trim(&outputs[index], &run->request);
+        reply->rest_size += reply->kept[index] = outputs[index].size;
+        parts[index + 1] = (struct iovec){outputs[index].data, outputs[index].size};
+    }
+    /* With no signal handler, a blocking socket takes it all. */
+    TRY(sendmsg(channel, &(struct msghdr){.msg_iov = parts, .msg_iovlen = COUNT(parts)}, MSG_NOSIGNAL));
+    for (size_t i = 0; i < count; i++) {
+        PASS(send_file(fetched[i], sizes[i]));
+        close_fd(&fetched[i]);
+    }
+    for (size_t index = 0; index < 2; index++) {
+        close_fd(&outputs[index].fd);
+        free(outputs[index].data);
+    }
+    return has_parent ? 0 : -ECHILD;
+}

@@ -1,0 +1,31 @@
+/* Watches one run, keeps its output, and answers the daemon. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "messages.h"
+
+struct run {
+    struct lane_request request;
+    struct lane_reply reply;
+    int parent;
+    bool is_call; /* or else the start of the parent */
+    struct output {
+        int fd;
+        char *data;
+        size_t size, capacity;
+    } outputs[2];
+    uint64_t cpu_before, stalled_before;
+};
+
+/* `memory` is the v1 memory cgroup, or -1. */
+int run_init(int cgroup, int memory);
+
+void run_begin(struct run *run);
+
+/* Returns when the parent has news, or has died. By then the limits have been enforced. */
+int run_watch(struct run *run);
+
+/* Also frees the outputs. `paths` are the files to send back. */
+int run_answer(struct run *run, char **paths);

@@ -1,0 +1,65 @@
+"""Function calls."""
+
+from typing import Any
+
+import msgpack
+import trio
+
+from dsec.dsecd import checks
+from dsec.dsecd.api.registry import Arguments, operation
+from dsec.dsecd.call import Call
+from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, MAX_INPUTS, Function
+from dsec.dsecd.fncalls.functions import Fields
+from dsec.dsecd.node import Node
+from libdsec import wire
+from libdsec.errors import InvalidArgument, NoCapacity, Unavailable
+
+_INLINE_BYTES = 64 << 10
+
+
+async def _content(call: Call, arguments: Arguments, size: int) -> list[Any]:
+    body = bytearray(checks.data("input", arguments.get("input")))
+    while arguments.get("more_input") and len(body) <= size and (pieces := await call.read()):
+        body += b"".join(pieces)
+    if len(body) != size and call.is_repeated:
+        raise Unavailable("the node restarted, and lost what the call had sent")
+    try:
+        code, files, inputs = msgpack.unpackb(body, max_array_len=MAX_INPUTS, max_map_len=0)
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise InvalidArgument(
+            f"the content is malformed, or has over {MAX_INPUTS} inputs"
+        ) from None
+    return [
+        code,
+        files,
+        [checks.data("stdin", x) for x in checks.items("inputs", inputs, MAX_INPUTS)],
+    ]
+
+
+@operation("fncall", "args", "size", "input", "more_input")
+async def fncall(node: Node, call: Call, arguments: Arguments) -> object:
+    """Results go on stream 1, each with its input's number. A lone small one is the reply."""
+    functions = node.functions
+    function = Function(arguments.get("args"), functions.languages)
+    size = checks.integer(
+        "the size of code, files and inputs", arguments.get("size"), 0, MAX_CONTENT_BYTES
+    )
+    held = size if arguments.get("more_input") else 0
+    deadline = trio.current_time() + function.queue_timeout
+    if held and not await functions.content.take(held, deadline):
+        raise NoCapacity("the queue_timeout passed, with other large calls ahead of this one")
+    try:
+        code, files, inputs = await _content(call, arguments, size)
+        last, turn = list[object](), trio.Lock()
+
+        async def deliver(number: int, fields: Fields) -> None:
+            output = len(fields["stdout_bytes"]) + len(fields["stderr_bytes"])
+            if len(inputs) == 1 and output < _INLINE_BYTES and not function.fetched:
+                return last.append((number, fields))
+            async with turn:
+                return await call.write(wire.STDOUT, wire.encode_row((number, fields)))
+
+        await functions.run(function, function.files(code, files), inputs, deliver)
+        return last
+    finally:
+        functions.content.give_back(held)

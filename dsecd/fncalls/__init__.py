@@ -1,0 +1,1 @@
+"""Function calls: pools of lanes, languages, and the HTTP gateway. See `docs/fncall.md`."""

@@ -1,0 +1,223 @@
+"""Runs function calls: the queue, compiling, and telling the node's faults from the program's."""
+
+import math
+import os
+import signal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+import trio
+
+from dsec.dsecd import gpus
+from dsec.dsecd._native import lib
+from dsec.dsecd.admission import Admission
+from dsec.dsecd.budget import Budget
+from dsec.dsecd.config import Config
+from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, Function
+from dsec.dsecd.fncalls.languages import Languages
+from dsec.dsecd.fncalls.pools import Key, Member, Pools
+from dsec.dsecd.resources import Resources
+from dsec.dsecd.roots import find_root
+from dsec.isolation.container import ContainerBackend
+from dsec.isolation.lane import File, Job, LaneEnded, Report
+from dsec.lazyfs.importer import Importer
+from dsec.lazyfs.node_layers import NodeLayers
+from dsec.lazyfs.stacks import Stack
+from dsec.lazyfs.store.access import for_each
+from dsec.lazyfs.store.catalog import Image
+from libdsec.errors import NoCapacity, Unavailable, Unsupported
+from libdsec.results import Result, from_wire
+
+Fields = dict[str, Any]
+"""Those of a FnCallResult."""
+
+_KILLED = 128 + signal.SIGKILL
+_COMPILERS_BYTES, _COMPILERS_OUTPUT_BYTES, _LARGEST_STACK = 2 << 30, 64 << 10, 1 << 30
+_TRIES = 3
+
+
+def _fields(report: Report) -> Fields:
+    status = report.wait_status
+    is_signaled = os.WIFSIGNALED(status & 0xFFFF)
+    code = 128 + (status & 0x7F) if is_signaled else status >> 8 & 0xFF
+    outcome = "signaled" if is_signaled else "exited"
+    if report.ending == lib.LANE_PARENT_DIED or (code == _KILLED and report.oom_kills):
+        code, outcome = _KILLED, "out_of_memory"
+    if report.ending in (lib.LANE_BY_WALL_TIME, lib.LANE_BY_CPU_TIME):
+        code, outcome = _KILLED, "timed_out"
+    return {
+        "exit_code": code,
+        "outcome": outcome,
+        "stdout_bytes": report.stdout,
+        "stderr_bytes": report.stderr,
+        "truncated": report.is_truncated,
+        "duration_s": report.duration_ns / 1e9,
+        "cpu_time_s": report.cpu_ns / 1e9,
+        "stalled_s": min(report.stalled_ns, report.duration_ns) / 1e9,
+        "oom_kills": report.oom_kills,
+        "memory_peak_bytes": report.peak_kib << 10,
+        "files": {os.fsdecode(path): content for path, content in report.files.items()},
+    }
+
+
+class Functions:
+    def __init__(
+        self,
+        config: Config,
+        backend: ContainerBackend,
+        layers: NodeLayers,
+        importer: Importer,
+        admission: Admission,
+        resources: Resources,
+        nursery: trio.Nursery,
+    ) -> None:
+        self.languages = Languages(config.languages)
+        self.content = Budget(4 * MAX_CONTENT_BYTES)
+        """For what large calls bring, while the daemon holds it."""
+        self._slot_count = config.fncall_slots or len(os.sched_getaffinity(0))
+        self.slots = Budget(self._slot_count)
+        most_idle = max(8, 2 * self._slot_count)
+        self.pools = Pools(
+            backend, layers.stacks, resources.memory, nursery, most_idle, config.fncall_idle_s
+        )
+        self._layers, self._importer = layers, importer
+        self._admission, self._resources = admission, resources
+
+    async def _stay_if_closing(self) -> None:
+        if self._admission.closing:
+            await trio.sleep_forever()  # the client will ask the next daemon
+
+    async def run(
+        self,
+        function: Function,
+        files: Mapping[bytes, File],
+        inputs: Sequence[bytes],
+        deliver: Callable[[int, Fields], Awaitable[None]],
+    ) -> None:
+        """`deliver` gets each input's number and result, as they come."""
+        await self._stay_if_closing()
+        self._admission.check_open()
+        await self._resources.gpus.check(function.gpus)
+        deadline = trio.current_time() + function.queue_timeout
+        names = (function.image, function.layers)
+        images, stack = await find_root(
+            self._layers, self._importer, *names, deadline, lambda progress: None
+        )
+        try:
+            compiled = None
+            if function.recipe.compile and inputs:
+                compiled = await self._compile(function, images, stack, files)
+                built = compiled.pop("files")
+                if compiled["exit_code"] or built.keys() != {*function.recipe.outputs}:
+                    failure = {"exit_code": compiled["exit_code"] or 1, "outcome": "compile_error"}
+                    for number in range(len(inputs)):
+                        await deliver(number, compiled | failure | {"compile_result": compiled})
+                    return
+                files = {**files, **{os.fsencode(k): File(v, 0o755) for k, v in built.items()}}
+            await self._run_each(function, images, stack, files, inputs, compiled, deliver)
+        finally:
+            self._layers.stacks.release(stack, has_run=True)
+
+    async def _compile(
+        self, function: Function, images: list[Image], stack: Stack, files: Mapping[bytes, File]
+    ) -> Fields:
+        job = Job(
+            [*map(os.fsencode, function.recipe.compile)],
+            function.compile_timeout,
+            1e9,
+            _COMPILERS_OUTPUT_BYTES,
+            max(_COMPILERS_BYTES, function.memory_bytes),
+            files=files,
+            paths=[*map(os.fsencode, function.recipe.outputs)],
+        )
+        return await self._run_in_turn(function, images, stack, job, gpus.Request())
+
+    async def _run_each(
+        self,
+        function: Function,
+        images: list[Image],
+        stack: Stack,
+        files: Mapping[bytes, File],
+        inputs: Sequence[bytes],
+        compiled: Fields | None,
+        deliver: Callable[[int, Fields], Awaitable[None]],
+    ) -> None:
+        argv = [*map(os.fsencode, function.recipe.run)]
+        limits = (function.timeout, function.cpu_timeout, function.output_bytes)
+        stack_bytes = min(function.memory_bytes, _LARGEST_STACK) * function.recipe.large_stack
+
+        async def run_one(number: int) -> None:
+            content = (files, inputs[number], function.fetched)
+            job = Job(argv, *limits, function.memory_bytes, stack_bytes, *content)
+            fields = await self._run_in_turn(function, images, stack, job, function.gpus)
+            await deliver(number, fields | {"compile_result": compiled} if compiled else fields)
+
+        if len(inputs) == 1:
+            return await run_one(0)
+        await for_each(range(len(inputs)), run_one, self._slot_count + 1)
+        return None
+
+    async def _run_in_turn(
+        self, function: Function, images: list[Image], stack: Stack, job: Job, wanted: gpus.Request
+    ) -> Fields:
+        deadline = trio.current_time() + function.queue_timeout
+        taken = await self._resources.gpus.take(wanted, deadline)
+        try:
+            if not await self.slots.take(1, deadline):
+                raise NoCapacity("the queue_timeout passed, with other calls ahead of this one")
+            try:
+                interpreter = function.recipe.run[0] if function.is_warm else None
+                accelerator = self._resources.gpus.accelerator(taken)
+                key = Key(
+                    stack, interpreter, function.preload, function.env, function.qos, accelerator
+                )
+                return await self._run(key, images, job)
+            except Unavailable:
+                await self._stay_if_closing()
+                raise
+            finally:
+                self.slots.give_back(1)
+        finally:
+            self._resources.gpus.give_back(taken, wanted.mode)
+
+    async def _run(self, key: Key, images: list[Image], job: Job) -> Fields:
+        """A call has no effects, so if its lane dies it can run again, in a new one."""
+        how = ""
+        for number in range(_TRIES):
+            await self._stay_if_closing()
+            member = (not number and self.pools.take(key)) or await self.pools.start(key, images)
+            is_sound = False
+            try:
+                given = job._replace(argv=()) if member.is_warm else job
+                report = await member.lane.run(given, member.parents_bytes)
+                if report.ending != lib.LANE_PARENT_DIED or report.oom_kills:
+                    await self._check_node(member, report, fields := _fields(report))
+                    is_sound = report.ending != lib.LANE_PARENT_DIED
+                    if report.exec_error and not job.argv[0].startswith(b"./"):
+                        raise Unsupported(
+                            f"cannot run the image's {os.fsdecode(job.argv[0])}: "
+                            + os.strerror(report.exec_error)
+                        )
+                    return fields
+            except (LaneEnded, OSError):
+                pass
+            finally:
+                if is_sound:
+                    self.pools.put_back(member)
+                else:
+                    how = await self.pools.end(member)
+        raise Unavailable(f"the lanes that run function calls keep dying; the last: {how}")
+
+    async def _check_node(self, member: Member, report: Report, fields: Fields) -> None:
+        start, seconds = report.started_ns / 1e9, fields["duration_s"]
+        is_late = report.ending == lib.LANE_BY_WALL_TIME
+        stalls = seconds / 2 if is_late else math.inf
+        cause = await self._layers.stacks.blame(member.key.stack, start, start + seconds, stalls)
+        if report.oom_kills and self._resources.memory.has_run_out(start, start + seconds):
+            cause = "the node ran out of memory during the call"
+        elif fields["exit_code"] and member.lane.is_crowded_out():
+            cause = "the node ran out of process ids during the call"
+        elif is_late and fields["stalled_s"] > self._resources.most_stalled_share * seconds:
+            cause = f"it timed out after waiting {fields['stalled_s']:.1f} s for a busy node"
+        if cause:
+            raise Unavailable(cause, from_wire(Result, fields))

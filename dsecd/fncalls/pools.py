@@ -1,0 +1,206 @@
+"""The warm lanes. One is started when a call finds none, and ends when it has been idle."""
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import trio
+
+from dsec.cpusched import classes
+from dsec.dsecd import run_args
+from dsec.dsecd._native import lib
+from dsec.dsecd.fncalls import warm_parent
+from dsec.isolation.backend import Accelerator, Limits, Spec
+from dsec.isolation.container import ContainerBackend
+from dsec.isolation.container_plan import masks_for_calls
+from dsec.isolation.gpus import with_driver
+from dsec.isolation.lane import Job, Lane, LaneEnded, Report
+from dsec.lazyfs.stacks import Stack, Stacks
+from dsec.lazyfs.store.catalog import Image
+from dsec.memory.cgroup import MemoryCgroup
+from dsec.memory.node_memory import NodeMemory
+from libdsec.errors import InvalidArgument, Unavailable, Unsupported
+
+log = logging.getLogger("dsec.fncalls")
+
+_HOSTNAME = "fncall"
+_WARM_UP_S = 300
+_LIMITS = Limits(memory_bytes=16 << 30, cpu_cores=None, pids=1024, shm_bytes=0, disk_bytes=None)
+
+
+class Key(NamedTuple):
+    """Calls share lanes if all this is equal."""
+
+    stack: Stack
+    interpreter: str | None
+    preload: tuple[str, ...]
+    env: tuple[tuple[str, str], ...]
+    qos: str
+    accelerator: Accelerator | None
+
+
+@dataclass(eq=False)
+class Member:
+    key: Key
+    lane: Lane
+    parents_bytes: int = 0
+    is_warm: bool = False
+    idle_since: float = 0
+
+
+class Pools:
+    def __init__(
+        self,
+        backend: ContainerBackend,
+        stacks: Stacks,
+        memory: NodeMemory,
+        nursery: trio.Nursery,
+        most_idle: int,
+        idle_s: float,
+    ) -> None:
+        self.members: set[Member] = set()
+        self._backend, self._stacks, self._memory = backend, stacks, memory
+        self._nursery, self._most_idle, self._idle_s = nursery, most_idle, idle_s
+        self._idle: dict[Key, list[Member]] = {}
+        self._by_age: dict[Member, None] = {}
+        self._starting, self._is_tidying = 0, False
+
+    def take(self, key: Key) -> Member | None:
+        """The one that was used last, so that those beyond the demand grow old."""
+        if key not in self._idle:
+            return None
+        self._remove(member := self._idle[key][-1])
+        return member
+
+    def _remove(self, member: Member) -> None:
+        del self._by_age[member]
+        self._idle[member.key].remove(member)
+        if not self._idle[member.key]:
+            del self._idle[member.key]
+
+    def put_back(self, member: Member) -> None:
+        member.idle_since = trio.current_time()
+        self._idle.setdefault(member.key, []).append(member)
+        self._by_age[member] = None
+        if len(self._by_age) > self._most_idle:
+            self._end_the_oldest()
+        if not self._is_tidying:
+            self._is_tidying = True
+            self._nursery.start_soon(self._tidy)
+
+    def _end_the_oldest(self) -> None:
+        self._remove(oldest := next(iter(self._by_age)))
+        self._nursery.start_soon(self.end, oldest)
+
+    async def _tidy(self) -> None:
+        while self._by_age:
+            if (due := next(iter(self._by_age)).idle_since + self._idle_s) > trio.current_time():
+                await trio.sleep_until(due)
+            else:
+                self._end_the_oldest()
+        self._is_tidying = False
+
+    async def end(self, member: Member) -> str:
+        """Says how its PID 1 ended."""
+        with trio.CancelScope(shield=True):
+            member.lane.kill()
+            how = await member.lane.wait()
+            try:
+                await trio.to_thread.run_sync(member.lane.remove)
+            except OSError as error:
+                log.error("cannot remove a lane", extra={"cause": str(error)})
+        self._stacks.release(member.key.stack, has_run=False)
+        self.members.remove(member)
+        return how
+
+    async def close(self) -> None:
+        """Have calls refused first."""
+        while self.members or self._starting:
+            while self._by_age:
+                self._end_the_oldest()
+            for each in self.members:
+                each.lane.kill()
+            await trio.sleep(0.01)
+
+    async def start(self, key: Key, images: Sequence[Image]) -> Member:
+        """The caller holds the stack."""
+        with contextlib.suppress(_CannotFork):
+            return await self._start(key, images, key.interpreter)
+        return await self._start(key, images, None)
+
+    async def _start(self, key: Key, images: Sequence[Image], interpreter: str | None) -> Member:
+        user = images[0].config.get("User") or "root"
+        spec = Spec(
+            *(
+                f"fn-{os.urandom(8).hex()}",
+                key.stack.folders,
+                _LIMITS,
+                key.qos,
+                _HOSTNAME,
+                user,
+                "/",
+            ),
+            ksm=False,
+            fixed_layout=False,
+            accelerator=key.accelerator,
+        )
+        self._starting += 1
+        try:
+            member = Member(key, await self._backend.create_lane(spec), is_warm=bool(interpreter))
+        finally:
+            self._starting -= 1
+        key.stack.users += 1
+        self.members.add(member)
+        try:
+            await self._warm(member, spec, images[0], interpreter)
+        except BaseException as error:
+            how = await self.end(member)
+            if isinstance(error, LaneEnded | OSError):
+                raise Unavailable(f"a lane for function calls did not start: {how}") from None
+            raise
+        return member
+
+    async def _warm(
+        self, member: Member, spec: Spec, image: Image, interpreter: str | None
+    ) -> None:
+        key, lane, began = member.key, member.lane, time.monotonic()
+        if key.qos == "latency_sensitive":
+            classes.keep_cores_apart(lane.pid)
+        script = Path(warm_parent.__file__).read_text()
+        argv = [interpreter, "-c", script, *key.preload] if interpreter else []
+        variables = {"HOME": "/tmp"} | run_args.variables_of(image, _HOSTNAME) | dict(key.env)
+        masks = [*map(os.fsencode, masks_for_calls(spec))]
+        job = Job([*map(os.fsencode, argv)], _WARM_UP_S, 1e9, 2000, paths=masks)
+        report = await lane.start_parent(job, spec.user, with_driver(variables, key.accelerator))
+        if cause := await self._stacks.blame(key.stack, began, time.monotonic()):
+            raise Unavailable(cause)
+        if report.oom_kills and self._memory.has_run_out(began, time.monotonic()):
+            raise Unavailable("the node ran out of memory")
+        _check_start(report, spec.user, interpreter)
+        cgroup = MemoryCgroup(lane.cgroup("memory"), self._backend.cgroups.version)
+        member.parents_bytes = cgroup.used() - cgroup.cached()
+
+
+class _CannotFork(Exception):
+    pass
+
+
+def _check_start(report: Report, user: str, interpreter: str | None) -> None:
+    said = report.stderr.decode(errors="replace").strip()
+    if report.ending == lib.LANE_NO_SUCH_USER:
+        raise InvalidArgument(f"the image has no user {user!r}")
+    if report.exec_error:
+        raise Unsupported(f"cannot run the image's {interpreter}: {os.strerror(report.exec_error)}")
+    if said == warm_parent.CANNOT_FORK:
+        raise _CannotFork
+    if report.ending == lib.LANE_BY_WALL_TIME:
+        raise InvalidArgument(f"Python did not start and import its preload in {_WARM_UP_S} s")
+    if report.ending and not interpreter:
+        raise LaneEnded
+    if report.ending:
+        raise InvalidArgument(f"Python could not start, or import its preload: {said}")

@@ -1,0 +1,160 @@
+"""Finds the host's NVIDIA GPUs and MIG instances, and gathers their driver's files. It blocks."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dsec.isolation.backend import Accelerator, Device
+from dsec.isolation.container_plan import DRIVER_FOLDER
+from libdsec.errors import Unsupported
+
+_KIND = "nvidia.com/gpu"
+_COMMON = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+_LIBRARY = re.compile(
+    r"lib(cuda|cudadebugger|nvidia-(ml|cfg|nvvm\d*|ptxjitcompiler|gpucomp|allocator|opencl))\.so"
+)
+_LDCONFIG = shutil.which("ldconfig") or "/sbin/ldconfig"
+
+
+class Inventory(NamedTuple):
+    gpus: dict[str, tuple[Device, ...]]
+    """By name, with all the devices that each needs."""
+    files: Sequence[str] = ()
+    links: Sequence[tuple[str, str]] = ()
+    """A name, and its target."""
+    variables: Mapping[str, str] = {}
+
+
+def _device(path: str, host_path: str | Path, numbers: Sequence[int | None] = (None,)) -> Device:
+    if not re.fullmatch(r"/dev/([\w-]+/)?\w[\w.-]*", path):
+        raise ValueError(f"{path!r} is not a device's path")
+    if None in numbers:
+        numbers = (os.major(found := os.stat(host_path).st_rdev), os.minor(found))
+    return Device._make((path.removeprefix("/dev/"), *numbers))
+
+
+def _devices_of(edits: dict[str, Any]) -> list[Device]:
+    """Graphics are left out, since the system call filter would refuse them."""
+    return [
+        _device(
+            each["path"], each.get("hostPath", each["path"]), (each.get("major"), each.get("minor"))
+        )
+        for each in edits.get("deviceNodes") or ()
+        if not each["path"].startswith(("/dev/dri/", "/dev/nvidia-modeset"))
+    ]
+
+
+def _of_description(spec: dict[str, Any]) -> Inventory:
+    """Its hooks are programs for a runtime. Only the links that they would make are taken."""
+    common, gpus = spec.get("containerEdits") or {}, dict[frozenset[Device], str]()
+    for each in spec["devices"]:
+        if each["name"] != "all":  # the rest are listed twice, by number and by UUID
+            nodes = frozenset(_devices_of(common) + _devices_of(each["containerEdits"]))
+            gpus.setdefault(nodes, str(each["name"]))
+    words = [word for hook in common.get("hooks") or () for word in hook.get("args") or ()]
+    links = (word.partition("::") for word in words if "::" in word)
+    return Inventory(
+        {name: (*sorted(nodes),) for nodes, name in gpus.items()},
+        [each["hostPath"] for each in common.get("mounts") or ()],
+        [(os.path.basename(name), os.path.basename(target)) for target, _, name in links],
+        dict(each.split("=", 1) for each in common.get("env") or ()),
+    )
+
+
+def from_cdi(folders: Sequence[Path]) -> Inventory | None:
+    """A later folder wins."""
+    import yaml  # late: most nodes have no GPU
+
+    for file in (each for folder in reversed(folders) for each in sorted(folder.glob("*"))):
+        try:
+            text = file.read_text() if file.suffix in (".json", ".yaml", ".yml") else ""
+            if _KIND in text:
+                spec = json.loads(text) if file.suffix == ".json" else yaml.safe_load(text)
+                if spec["kind"] == _KIND:
+                    return _of_description(spec)
+        except (
+            OSError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            yaml.YAMLError,
+        ) as error:
+            raise Unsupported(f"cannot use the CDI description {file}: {error!r}") from None
+    return None
+
+
+def _field(file: Path, name: str) -> str:
+    return "".join(re.findall(rf"(?m)^{name}:\s*(\S+)", file.read_text()))
+
+
+def from_driver(root: Path = Path("/")) -> Inventory:
+    """A GPU that has MIG instances is given out only by those."""
+
+    def devices(*names: str) -> tuple[Device, ...]:
+        return tuple(_device(f"/dev/{name}", root / "dev" / name) for name in names)
+
+    gpus, driver = dict[str, tuple[Device, ...]](), root / "proc/driver/nvidia"
+    for about in sorted(driver.glob("gpus/*/information")):
+        name, minor = _field(about, "GPU UUID"), _field(about, "Device Minor")
+        instances = sorted(driver.glob(f"capabilities/gpu{minor}/mig/gi*/ci*"))
+        try:
+            whole = devices(*_COMMON, f"nvidia{minor}")
+            gpus |= {} if instances else {name: whole}
+            for each in instances:
+                numbers = (_field(x / "access", "DeviceFileMinor") for x in (each.parent, each))
+                keys = devices(*(f"nvidia-caps/nvidia-cap{number}" for number in numbers))
+                gpus[f"{name}/{each.parent.name}/{each.name}"] = whole + keys
+        except FileNotFoundError as error:
+            raise Unsupported(
+                f"there is no {error.filename}; `nvidia-modprobe -u -c0` makes it"
+            ) from None
+    if not gpus:
+        return Inventory({})
+    listed = subprocess.run([_LDCONFIG, "-p"], capture_output=True, text=True).stdout
+    paths = re.findall(r"(?m)^\s*(\S+) \(.*64.*\) => (\S+)$", listed)
+    files = [path for name, path in paths if _LIBRARY.match(name)]
+    return Inventory(gpus, [*files, *filter(None, [shutil.which("nvidia-smi")])])
+
+
+def gather(inventory: Inventory, folder: Path) -> None:
+    """Into one folder, so that a sandbox needs one mount for them, and its image no change."""
+    for name in ("lib", "bin"):
+        (folder / name).mkdir(parents=True)
+    links = [*inventory.links]
+    for given in map(Path, inventory.files):
+        place = "lib" if ".so" in given.name else "bin" if "bin" in given.parent.name else None
+        real = given.resolve()
+        if place and real.is_file() and not (target := folder / place / real.name).exists():
+            try:
+                os.link(real, target)
+            except OSError:
+                shutil.copy(real, target)
+        links.append((given.name, real.name))
+    for each in (folder, folder / "lib", folder / "bin"):
+        each.chmod(0o755)
+    subprocess.run([_LDCONFIG, "-n", folder / "lib"], capture_output=True)  # makes libcuda.so.1
+    for name, points_to in links:
+        with contextlib.suppress(FileExistsError):
+            if (folder / "lib" / points_to).exists():
+                (folder / "lib" / name).symlink_to(points_to)
+
+
+def accelerator(inventory: Inventory, names: Iterable[str], folder: Path) -> Accelerator:
+    devices = {each for name in names for each in inventory.gpus[name]}
+    return Accelerator((*sorted(devices),), str(folder), (*inventory.variables.items(),))
+
+
+def with_driver(variables: Mapping[str, str], given: Accelerator | None) -> dict[str, str]:
+    """The host's driver comes before any that the image has, which would not fit its kernel."""
+    result = {**variables, **dict(given.variables if given else ())}
+    for name, place in (("LD_LIBRARY_PATH", "lib"), ("PATH", "bin")) if given else ():
+        folders = [f"{DRIVER_FOLDER}/{place}", *filter(None, result.get(name, "").split(":"))]
+        result[name] = ":".join(dict.fromkeys(folders))
+    return result

@@ -1,0 +1,116 @@
+"""A lane: a container that runs function calls, one at a time. `_native/lane/` is its PID 1."""
+
+import os
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dsec.isolation.cgroups import CgroupTree
+from dsec.isolation.enclosure import Enclosure
+from dsec.isolation.stream import Stream
+from libdsec.wire import Buffer
+
+_REQUEST, _FILE = struct.Struct("=7Q4I"), struct.Struct("=QII")
+_REPLY, _SIZE = struct.Struct("=11Q3I4x"), struct.Struct("=q")
+MAX_FETCHED_BYTES = 256 << 20
+
+
+class LaneEnded(Exception):
+    pass
+
+
+class File(NamedTuple):
+    content: bytes
+    mode: int = 0o644
+
+
+class Job(NamedTuple):
+    argv: Sequence[bytes]
+    """Empty for a warm parent, which runs `main.py`."""
+    wall_s: float
+    cpu_s: float
+    max_output_bytes: int
+    memory_bytes: int = 0
+    stack_bytes: int = 0
+    files: Mapping[bytes, File] = {}
+    stdin: bytes = b""
+    paths: Sequence[bytes] = ()
+
+
+class Report(NamedTuple):
+    started_ns: int
+    duration_ns: int
+    cpu_ns: int
+    stalled_ns: int
+    peak_kib: int
+    oom_kills: int
+    is_truncated: bool
+    ending: int
+    wait_status: int
+    exec_error: int
+    stdout: bytes
+    stderr: bytes
+    files: dict[bytes, bytes]
+
+
+def _words(words: Sequence[bytes]) -> bytes:
+    return b"\0".join([*words, b""])
+
+
+def _encode(job: Job, variables: Sequence[bytes]) -> list[Buffer]:
+    lists = (_words(job.argv), _words(job.paths), _words(variables))
+    most = job.max_output_bytes
+    numbers = (int(job.wall_s * 1e9), int(job.cpu_s * 1e9), most - most // 2, most // 2)
+    sizes = (job.stack_bytes, len(job.stdin), MAX_FETCHED_BYTES, *map(len, lists), len(job.files))
+    pieces: list[Buffer] = [_REQUEST.pack(*numbers, *sizes), *lists]
+    for name, (content, mode) in job.files.items():
+        pieces += (_FILE.pack(len(content), len(name) + 1, mode) + name + b"\0", content)
+    return [*pieces, job.stdin]
+
+
+def _decode(data: Buffer, paths: Sequence[bytes]) -> Report:
+    _, *times, total_1, total_2, kept_1, kept_2, ending, status, error = _REPLY.unpack_from(data)
+    at = _REPLY.size + kept_1 + kept_2
+    outputs = (bytes(data[_REPLY.size : at - kept_2]), bytes(data[at - kept_2 : at]))
+    files = {}
+    for path in paths:
+        (size,), at = _SIZE.unpack_from(data, at), at + _SIZE.size
+        if size >= 0:
+            files[path], at = bytes(data[at : at + size]), at + size
+    is_truncated = kept_1 + kept_2 < total_1 + total_2
+    return Report._make((*times, is_truncated, ending, status, error, *outputs, files))
+
+
+class Lane(Enclosure):
+    __slots__ = ("_memory_bytes", "_stream")
+
+    def __init__(
+        self, stream: Stream, folder: str, cgroups: CgroupTree, cgroup: str, memory_bytes: int
+    ) -> None:
+        super().__init__(folder, cgroups, cgroup)
+        self._stream, self._memory_bytes = stream, memory_bytes
+
+    async def _exchange(self, pieces: list[Buffer], paths: Sequence[bytes]) -> Report:
+        self._stream.send(*pieces)
+        data = bytearray()
+        while len(data) < _REPLY.size or len(data) < _REPLY.size + _SIZE.unpack_from(data)[0]:
+            if not (more := await self._stream.receive()):
+                raise LaneEnded
+            data += more
+        return _decode(memoryview(data), paths)
+
+    async def start_parent(self, job: Job, user: str, variables: Mapping[str, str]) -> Report:
+        """The job's `paths` are those to mask."""
+        texts = [user, *map("=".join, variables.items())]
+        return await self._exchange(_encode(job, [*map(os.fsencode, texts)]), ())
+
+    async def run(self, job: Job, parents_bytes: int) -> Report:
+        """The parent shares the call's cgroup, since moving a process is slow on v2."""
+        if (size := job.memory_bytes + parents_bytes) != self._memory_bytes:
+            self._cgroups.set_memory_limit(self._cgroup, size, is_more=size > self._memory_bytes)
+            self._memory_bytes = size
+        return await self._exchange(_encode(job, ()), job.paths)
+
+    def kill(self) -> None:
+        self._stream.close()
+        super().kill()

@@ -1,0 +1,49 @@
+"""The exchange that runs a function on some inputs."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from libdsec import wire
+from libdsec._commands import to_bytes
+from libdsec._link import Link, attach_input
+from libdsec.args import DSecFnCallArgs
+from libdsec.errors import InvalidArgument
+from libdsec.results import FnCallResult, Result, from_wire
+
+_DEFAULTS = {each.name: each.default for each in dataclasses.fields(DSecFnCallArgs)}
+_CONTENT = ("code", "stdin", "files")
+
+
+def _result(fields: dict[str, Any]) -> FnCallResult:
+    if compiled := fields.get("compile_result"):
+        fields["compile_result"] = from_wire(Result, compiled)
+    return from_wire(FnCallResult, fields)
+
+
+async def run(
+    link: Link, args: DSecFnCallArgs, inputs: Sequence[object] | None
+) -> list[FnCallResult]:
+    if not isinstance(args, DSecFnCallArgs):
+        raise InvalidArgument(f"expected DSecFnCallArgs, not {type(args).__name__}")
+    if inputs is not None and args.stdin is not None:
+        raise InvalidArgument("a batch takes its inputs in place of stdin")
+    if not isinstance(files := args.files or {}, Mapping):
+        raise InvalidArgument("files must map paths to contents")
+    given = [args.stdin] if inputs is None else inputs
+    content = (
+        to_bytes("code", args.code),
+        [(to_bytes("a path in files", path), to_bytes("a file", files[path])) for path in files],
+        [b"" if each is None else to_bytes("stdin", each) for each in given],
+    )
+    body = wire.encode_row(content)
+    settings = {
+        name: value
+        for name, value in vars(args).items()
+        if value is not None and value is not _DEFAULTS[name] and name not in _CONTENT
+    }
+    arguments = {"args": settings, "size": len(body)}
+    source = attach_input(arguments, body)
+    last, earlier = await link.collect("fncall", arguments, anew=True, source=source)
+    rows = wire.decode_rows(earlier) if earlier else []
+    return [_result(fields) for _, fields in sorted(rows + last, key=lambda row: row[0])]

@@ -1,0 +1,105 @@
+"""The queue, the pools' size, and the node's own faults."""
+
+import asyncio
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import libdsec
+from libdsec import DSecFnCallArgs, NoCapacity
+from support.nodes import children, free_address, node_cgroups, text_or_nothing, wait_until
+
+
+def python(code, **args):
+    return DSecFnCallArgs("debian", code, **args)
+
+
+def lanes(node):
+    return [pid for pid in children(node.pid) if text_or_nothing(f"/proc/{pid}/comm") == "lane\n"]
+
+
+def named(node, name):
+    folders = node_cgroups(node.id)
+    pids = {pid for each in folders for pid in text_or_nothing(f"{each}/cgroup.procs").split()}
+    return [pid for pid in pids if text_or_nothing(f"/proc/{pid}/comm") == f"{name}\n"]
+
+
+def test_many_at_once_all_come_back_right(node, request):
+    count = 10_000 if request.config.getoption("thorough") else 500
+
+    async def main():
+        async with libdsec.DSecClient(node.address) as client:
+            calls = (
+                client.run_fncall(python("print(input())", stdin=str(n))) for n in range(count)
+            )
+            return await asyncio.gather(*calls)
+
+    assert [each.stdout for each in asyncio.run(main())] == [f"{n}\n" for n in range(count)]
+
+
+def test_waiting_is_no_part_of_the_time_limit(client):
+    args = python("import time; time.sleep(0.3)", timeout=1.5)
+    assert {each.exit_code for each in client.run_fncall_batch(args, [None] * 14)} == {0}
+
+
+def test_a_call_can_give_up_waiting_and_a_cancelled_one_ends(node):
+    async def main():
+        async with libdsec.DSecClient(node.address) as client:
+            args = DSecFnCallArgs("debian", "sleep 99", "bash", timeout=99)
+            hogs = [asyncio.ensure_future(client.run_fncall(args)) for _ in range(4)]
+            await asyncio.to_thread(wait_until, lambda: len(named(node, "sleep")) == 2)
+            with pytest.raises(NoCapacity, match="queue_timeout"):
+                await client.run_fncall(python("", queue_timeout=0.1))
+            assert node.metric("dsec_fncalls_waiting") == 2
+            for each in hogs:
+                each.cancel()
+            await asyncio.wait(hogs)
+            assert (await client.run_fncall(python("exit(3)", queue_timeout=20))).exit_code == 3
+
+    asyncio.run(main())
+    wait_until(lambda: not named(node, "sleep"))
+
+
+def test_pools_follow_the_demand_and_leave_nothing(new_node):
+    node = new_node(fncall_slots=3, fncall_idle_s=1, metrics_address=free_address())
+    node.client.run_fncall(python(""))
+    wait_until(lambda: not node.metric("dsec_fncall_lanes"))
+    before = node.footprint()
+    for _ in range(5):
+        node.client.run_fncall(python(""))
+    assert len(lanes(node)) == 1
+    node.client.run_fncall_batch(python("import time; time.sleep(0.1)"), [None] * 9)
+    assert len(lanes(node)) == 3
+    wait_until(lambda: node.footprint() == before)
+
+
+def test_a_lanes_death_does_not_reach_the_caller(new_node):
+    node = new_node()
+    args = DSecFnCallArgs("debian", "sleep $(cat); echo whole", "bash", stdin="0")
+    node.client.run_fncall(args)
+    os.kill(*lanes(node), signal.SIGKILL)
+    args.stdin = "1"
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(node.client.run_fncall, args)
+        wait_until(lambda: named(node, "sleep"))
+        os.kill(*lanes(node), signal.SIGKILL)
+    assert running.result().stdout == "whole\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_batch_spans_a_restart(new_node, number):
+    node = new_node(fncall_slots=1)
+    args = DSecFnCallArgs("debian", "sleep 0.2; cat", "bash")
+    with libdsec.sync.DSecClient(node.address) as client, ThreadPoolExecutor() as pool:
+        running = pool.submit(client.run_fncall_batch, args, [*"abcde"])
+        wait_until(lambda: len(named(node, "sleep")))
+        node.restart(number)
+        assert [each.stdout for each in running.result()] == [*"abcde"]
+
+
+def test_a_draining_node_refuses_calls(new_node):
+    (client := new_node().client).drain()
+    with pytest.raises(NoCapacity, match="draining"):
+        client.run_fncall(python(""))
