@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import trio
 from trio.lowlevel import ParkingLot
 
+from dsec.dsecd.budget import Unread
 from dsec.isolation.stream import ByteStream
 from libdsec import wire
 from libdsec.errors import DSecError, FileError, Unavailable, error_to_wire
@@ -56,6 +57,8 @@ class Call(abc.ABC):
     """Whether it goes on without its client, as a script's step does."""
     rollout: str | None = None
     """The one whose worker has made it."""
+    unread: Unread
+    """Of a client's call, its connection's."""
 
     def __init__(self, request_id: bytes, resumed: list[int] | None) -> None:
         self.request_id = request_id

@@ -11,6 +11,7 @@ from typing import Any
 import trio
 
 from dsec.dsecd.api import OPERATIONS, steps
+from dsec.dsecd.budget import Unread
 from dsec.dsecd.call import CANCELLED, ClientCall, Failed
 from dsec.dsecd.node import Node
 from dsec.isolation.stream import ByteStream
@@ -61,6 +62,7 @@ class Connection:
         self._calls: dict[int, ClientCall] = {}
         self._undos: OrderedDict[int, Callable[[], None]] = OrderedDict()
         self._allowance = allowance or Allowance(MAX_CALLS, MAX_REQUEST_BYTES, MAX_BACKLOG_BYTES)
+        self._unread = Unread()
         self._greeted = False
         self._greeting = trio.move_on_after(GREETING_PATIENCE_S)
 
@@ -144,6 +146,7 @@ class Connection:
         most.used_calls += 1
         most.used_bytes += size
         call = self._calls[number] = ClientCall(self._stream, number, request_id, resumed)
+        call.unread = self._unread
         nursery.start_soon(self._answer, call, operation, arguments, size, name=operation)
 
     async def _hand_over(self, call: ClientCall, undo: Callable[[], None]) -> None:

@@ -221,8 +221,9 @@ async def serve(
             _publish_gauges(node, clients)
             gc.freeze()  # what is loaded by now is never garbage; do not scan it during bursts
             nursery.start_soon(clients.accept, listener)
-            if web and config.run_code:
-                nursery.start_soon(run_code.serve, web, config.run_code, node.functions)
+            gateway = config.run_code and run_code.RunCode(config.run_code, node.functions)
+            if web:
+                nursery.start_soon(run_code.serve, web, gateway)
             if owner_pidfd is not None:
                 nursery.start_soon(_stop_with_owner, owner_pidfd)
             limits = {"max_sandboxes": most_sandboxes, "max_connections": most_clients}
@@ -231,6 +232,8 @@ async def serve(
 
             await anext(signals)
             log.info("stopping", extra={"sandboxes": len(node.sandboxes)})
+            if gateway:
+                await gateway.turn_away()
             if not config.stop_sandboxes_on_exit and (node.sandboxes or node.creating):
                 _leave(config, node)
             node.admission.closing = True

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from dsec.dsecd._native import AETHER, LANE, lib
+from dsec.dsecd._native import AETHER, FORKS, LANE, lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import seccomp
 from dsec.isolation.aether import Aether
@@ -41,8 +41,8 @@ _IMAGE_FAULTS = (
 )
 
 
-def _sealed(program: Path) -> int:
-    """A copy that nothing can change, and that no sandbox may read.
+def _sealed(program: Path, mode: int = 0o111) -> int:
+    """A copy that nothing can change, and that by default no sandbox may read.
 
     The kernel then counts its memory as the host's, which shuts its /proc entries too.
     """
@@ -54,7 +54,7 @@ def _sealed(program: Path) -> int:
     with open(fd, "wb") as copy:
         copy.write(program.read_bytes())
         copy.flush()
-        os.fchmod(fd, 0o111)
+        os.fchmod(fd, mode)
         seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
         return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
@@ -234,6 +234,7 @@ class ContainerBackend:
                 with theirs, their_reports, contextlib.ExitStack() as stack:
                     stack.callback(os.close, (ids := self._ids.claim()).lock_fd)
                     stack.callback(os.close, program := _sealed(LANE))
+                    stack.callback(os.close, library := _sealed(FORKS, 0o555))
                     steps = self._planner.plan_lane(spec, ids)
                     fds = [
                         their_reports.fileno(),
@@ -241,6 +242,7 @@ class ContainerBackend:
                         theirs.fileno(),
                         self._watch,
                         program,
+                        library,
                     ]
                     launcher = self._launcher(seccomp.Variant(True, spec.accelerator is not None))
                     await launcher.submit(steps, fds)

@@ -187,11 +187,12 @@ class ContainerPlanner:
         ]
 
     def plan_lane(self, spec: Spec, ids: IdRange) -> list[Step]:
-        """After the lock come the lane's channel, a file with the filter's key, and its program.
+        """After the lock come its channel, a file with the key, its program and its library.
 
         Each call copies these mounts, so they are few. The lane makes the rest, for each call.
         """
-        named = [("channel", Slot.THIRD), ("key", Slot.FOURTH), *self._cgroups.inherited()]
+        named = [("channel", Slot.THIRD), ("key", Slot.FOURTH), ("library", Slot.SIXTH)]
+        named += self._cgroups.inherited()
         return [
             ("mkdir", CWD, spec.id, 0o700),
             *self._cgroups.steps(f"{spec.qos}/{spec.id}", spec.limits, ids.root),

@@ -57,10 +57,14 @@ def _of_description(spec: dict[str, Any]) -> Inventory:
         if each["name"] != "all":  # the rest are listed twice, by number and by UUID
             nodes = frozenset(_devices_of(common) + _devices_of(each["containerEdits"]))
             gpus.setdefault(nodes, str(each["name"]))
+
+    def is_split(nodes: frozenset[Device]) -> bool:
+        return any(nodes < others for others in gpus)
+
     words = [word for hook in common.get("hooks") or () for word in hook.get("args") or ()]
     links = (word.partition("::") for word in words if "::" in word)
     return Inventory(
-        {name: (*sorted(nodes),) for nodes, name in gpus.items()},
+        {name: (*sorted(nodes),) for nodes, name in gpus.items() if not is_split(nodes)},
         [each["hostPath"] for each in common.get("mounts") or ()],
         [(os.path.basename(name), os.path.basename(target)) for target, _, name in links],
         dict(each.split("=", 1) for each in common.get("env") or ()),
@@ -95,15 +99,17 @@ def _field(file: Path, name: str) -> str:
 
 
 def from_driver(root: Path = Path("/")) -> Inventory:
-    """A GPU that has MIG instances is given out only by those."""
+    """A GPU that has MIG instances is given out only by those. It is named by its bus."""
 
     def devices(*names: str) -> tuple[Device, ...]:
         return tuple(_device(f"/dev/{name}", root / "dev" / name) for name in names)
 
     gpus, driver = dict[str, tuple[Device, ...]](), root / "proc/driver/nvidia"
     for about in sorted(driver.glob("gpus/*/information")):
-        name, minor = _field(about, "GPU UUID"), _field(about, "Device Minor")
+        name, minor = about.parent.name, _field(about, "Device Minor")
         instances = sorted(driver.glob(f"capabilities/gpu{minor}/mig/gi*/ci*"))
+        if not (root / f"dev/nvidia{minor}").exists():  # as when the daemon's pod has only some
+            continue
         try:
             whole = devices(*_COMMON, f"nvidia{minor}")
             gpus |= {} if instances else {name: whole}

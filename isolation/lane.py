@@ -10,7 +10,7 @@ from dsec.isolation.enclosure import Enclosure
 from dsec.isolation.stream import Stream
 from libdsec.wire import Buffer
 
-_REQUEST, _FILE = struct.Struct("=7Q4I"), struct.Struct("=QII")
+_REQUEST, _FILE = struct.Struct("=8Q4I"), struct.Struct("=QII")
 _REPLY, _SIZE = struct.Struct("=11Q3I4x"), struct.Struct("=q")
 MAX_FETCHED_BYTES = 256 << 20
 
@@ -35,6 +35,8 @@ class Job(NamedTuple):
     files: Mapping[bytes, File] = {}
     stdin: bytes = b""
     paths: Sequence[bytes] = ()
+    awaits_empty: bool = False
+    """So that no process of its still holds a GPU when the answer comes."""
 
 
 class Report(NamedTuple):
@@ -61,7 +63,14 @@ def _encode(job: Job, variables: Sequence[bytes]) -> list[Buffer]:
     lists = (_words(job.argv), _words(job.paths), _words(variables))
     most = job.max_output_bytes
     numbers = (int(job.wall_s * 1e9), int(job.cpu_s * 1e9), most - most // 2, most // 2)
-    sizes = (job.stack_bytes, len(job.stdin), MAX_FETCHED_BYTES, *map(len, lists), len(job.files))
+    sizes = (
+        job.stack_bytes,
+        len(job.stdin),
+        MAX_FETCHED_BYTES,
+        job.awaits_empty,
+        *map(len, lists),
+        len(job.files),
+    )
     pieces: list[Buffer] = [_REQUEST.pack(*numbers, *sizes), *lists]
     for name, (content, mode) in job.files.items():
         pieces += (_FILE.pack(len(content), len(name) + 1, mode) + name + b"\0", content)

@@ -21,6 +21,7 @@ class Slot:
         THIRD,
         FOURTH,
         FIFTH,
+        SIXTH,
         # aether inherits most of these.
         LISTENER,
         BIRTH_CGROUP,
@@ -37,7 +38,7 @@ class Slot:
         SCRATCH,
         DRIVER,
         FIRST_LAYER,
-    ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 19)
+    ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 20)
 
 
 @functools.lru_cache(maxsize=1024)  # most steps are the same for every sandbox

@@ -140,13 +140,11 @@ def _for_a_lane(usual: Iterable[Rule]) -> Iterator[Rule]:
     # These two need a capability, which no call has.
     yield "setns", _ALLOW, []
     barred = [each for each in _NAMESPACES if each != lib.CLONE_NEWPID]
-    # By this, or by asking to be traced, a call could leave its parent a process to reap.
-    barred.append(_CLONE_PARENT)
+    barred.append(_CLONE_PARENT)  # it would leave the parent a process to reap
     yield "clone", _ALLOW, [(0, _MASKED_EQ, sum(barred), 0)]
     for flag in barred:
         yield "clone", refused, [(0, _MASKED_EQ, flag, flag)]
-    yield "ptrace", _ALLOW, [(0, _NE, 0, 0)]
-    yield "ptrace", refused, [(0, _EQ, 0, 0)]
+    yield "ptrace", refused, []  # a traced process can hold up its room's end
 
 
 def _only(

@@ -1,7 +1,8 @@
 """The exchange that runs a function on some inputs."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 from libdsec import wire
@@ -12,6 +13,7 @@ from libdsec.errors import InvalidArgument
 from libdsec.results import FnCallResult, Result, from_wire
 
 _DEFAULTS = {each.name: each.default for each in dataclasses.fields(DSecFnCallArgs)}
+_PIECE_BYTES, _MOST_PIECES = 8 << 10, 1 << 16
 _CONTENT = ("code", "stdin", "files")
 
 
@@ -19,6 +21,20 @@ def _result(fields: dict[str, Any]) -> FnCallResult:
     if compiled := fields.get("compile_result"):
         fields["compile_result"] = from_wire(Result, compiled)
     return from_wire(FnCallResult, fields)
+
+
+@contextlib.asynccontextmanager
+async def _room_for(link: Link, size: int) -> AsyncIterator[None]:
+    """A node holds only so much for one client, so the rest waits here."""
+    pieces = range(size // _PIECE_BYTES)
+    while pieces and link.content_sent and len(link.content_sent) + len(pieces) > _MOST_PIECES:
+        await link.sleep(0.25)
+    link.content_sent.extend(pieces)
+    try:
+        yield
+    finally:
+        for _ in pieces:
+            link.content_sent.pop()
 
 
 async def run(
@@ -42,8 +58,10 @@ async def run(
         for name, value in vars(args).items()
         if value is not None and value is not _DEFAULTS[name] and name not in _CONTENT
     }
-    arguments = {"args": settings, "size": len(body)}
-    source = attach_input(arguments, body)
-    last, earlier = await link.collect("fncall", arguments, anew=True, source=source)
+    last, earlier = None, b""
+    async with _room_for(link, len(body)):
+        while last is None:
+            source = attach_input(arguments := {"args": settings, "size": len(body)}, body)
+            last, earlier = await link.collect("fncall", arguments, anew=True, source=source)
     rows = wire.decode_rows(earlier) if earlier else []
     return [_result(fields) for _, fields in sorted(rows + last, key=lambda row: row[0])]

@@ -35,6 +35,8 @@ class Link(abc.ABC):
 
     def __init__(self) -> None:
         self._farewells: deque[dict[str, Any]] = deque()
+        self.content_sent: deque[int] = deque()
+        """An item for each piece that function calls have in flight. Threads can share it."""
 
     def acquire(self) -> Connection:
         if not self.is_open:

@@ -15,6 +15,7 @@ lib: Any = _bindings.lib
 LAUNCHER = Path(__file__).with_name("dsec-launcher")
 AETHER = Path(__file__).with_name("dsec-aether")
 LANE = Path(__file__).with_name("dsec-lane")
+FORKS = Path(__file__).with_name("dsec-forks.so")
 
 
 def _check(status: int, path: Path | None = None) -> None:

@@ -49,11 +49,24 @@ executable(
   'dsec-lane',
   files(
     'lane/input.c', 'lane/main.c', 'lane/parent.c', 'lane/room.c', 'lane/run.c',
-    'aether/identity.c',
+    'lane/forks.c', 'aether/identity.c',
   ),
   include_directories: here,
   c_args: strict,
   link_args: linking,
+  install: true,
+  install_dir: native_dir,
+)
+
+# An image's Python loads it, with whatever C library that has.
+shared_module(
+  'dsec-forks',
+  'lane/forks.c',
+  name_prefix: '',
+  include_directories: here,
+  c_args: strict + ['-fno-stack-protector', '-U_FORTIFY_SOURCE'],
+  link_args: '-nostdlib',
+  override_options: ['b_sanitize=none'],
   install: true,
   install_dir: native_dir,
 )

@@ -12,17 +12,17 @@ from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, MAX_INPUTS, Function
 from dsec.dsecd.fncalls.functions import Fields
 from dsec.dsecd.node import Node
 from libdsec import wire
-from libdsec.errors import InvalidArgument, NoCapacity, Unavailable
+from libdsec.errors import InvalidArgument, NoCapacity
 
-_INLINE_BYTES = 64 << 10
+_INLINE_BYTES = 16 << 10
 
 
-async def _content(call: Call, arguments: Arguments, size: int) -> list[Any]:
+async def _content(call: Call, arguments: Arguments, size: int) -> list[Any] | None:
     body = bytearray(checks.data("input", arguments.get("input")))
     while arguments.get("more_input") and len(body) <= size and (pieces := await call.read()):
         body += b"".join(pieces)
     if len(body) != size and call.is_repeated:
-        raise Unavailable("the node restarted, and lost what the call had sent")
+        return None
     try:
         code, files, inputs = msgpack.unpackb(body, max_array_len=MAX_INPUTS, max_map_len=0)
     except (ValueError, TypeError, msgpack.UnpackException):
@@ -49,17 +49,20 @@ async def fncall(node: Node, call: Call, arguments: Arguments) -> object:
     if held and not await functions.content.take(held, deadline):
         raise NoCapacity("the queue_timeout passed, with other large calls ahead of this one")
     try:
-        code, files, inputs = await _content(call, arguments, size)
+        if (content := await _content(call, arguments, size)) is None:
+            return None  # an earlier daemon took part of it, so the client starts again
+        code, files, inputs = content
         last, turn = list[object](), trio.Lock()
 
         async def deliver(number: int, fields: Fields) -> None:
             output = len(fields["stdout_bytes"]) + len(fields["stderr_bytes"])
             if len(inputs) == 1 and output < _INLINE_BYTES and not function.fetched:
                 return last.append((number, fields))
-            async with turn:
-                return await call.write(wire.STDOUT, wire.encode_row((number, fields)))
+            with call.unread.holding(2 * len(row := wire.encode_row((number, fields)))):
+                async with turn:
+                    return await call.write(wire.STDOUT, row)
 
-        await functions.run(function, function.files(code, files), inputs, deliver)
+        await functions.run(function, function.files(code, files), inputs, deliver, call.unread)
         return last
     finally:
         functions.content.give_back(held)

@@ -4,14 +4,14 @@ import math
 import os
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
 from dsec.dsecd import gpus
 from dsec.dsecd._native import lib
 from dsec.dsecd.admission import Admission
-from dsec.dsecd.budget import Budget
+from dsec.dsecd.budget import Budget, Unread
 from dsec.dsecd.config import Config
 from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, Function
 from dsec.dsecd.fncalls.languages import Languages
@@ -60,6 +60,13 @@ def _fields(report: Report) -> Fields:
     }
 
 
+class _Work(NamedTuple):
+    function: Function
+    images: list[Image]
+    stack: Stack
+    unread: Unread
+
+
 class Functions:
     def __init__(
         self,
@@ -93,6 +100,7 @@ class Functions:
         files: Mapping[bytes, File],
         inputs: Sequence[bytes],
         deliver: Callable[[int, Fields], Awaitable[None]],
+        unread: Unread,
     ) -> None:
         """`deliver` gets each input's number and result, as they come."""
         await self._stay_if_closing()
@@ -104,9 +112,9 @@ class Functions:
             self._layers, self._importer, *names, deadline, lambda progress: None
         )
         try:
-            compiled = None
+            work, compiled = _Work(function, images, stack, unread), None
             if function.recipe.compile and inputs:
-                compiled = await self._compile(function, images, stack, files)
+                compiled = await self._compile(work, files)
                 built = compiled.pop("files")
                 if compiled["exit_code"] or built.keys() != {*function.recipe.outputs}:
                     failure = {"exit_code": compiled["exit_code"] or 1, "outcome": "compile_error"}
@@ -114,13 +122,12 @@ class Functions:
                         await deliver(number, compiled | failure | {"compile_result": compiled})
                     return
                 files = {**files, **{os.fsencode(k): File(v, 0o755) for k, v in built.items()}}
-            await self._run_each(function, images, stack, files, inputs, compiled, deliver)
+            await self._run_each(work, files, inputs, compiled, deliver)
         finally:
             self._layers.stacks.release(stack, has_run=True)
 
-    async def _compile(
-        self, function: Function, images: list[Image], stack: Stack, files: Mapping[bytes, File]
-    ) -> Fields:
+    async def _compile(self, work: _Work, files: Mapping[bytes, File]) -> Fields:
+        function = work.function
         job = Job(
             [*map(os.fsencode, function.recipe.compile)],
             function.compile_timeout,
@@ -130,26 +137,26 @@ class Functions:
             files=files,
             paths=[*map(os.fsencode, function.recipe.outputs)],
         )
-        return await self._run_in_turn(function, images, stack, job, gpus.Request())
+        return await self._run_in_turn(work, job, gpus.Request())
 
     async def _run_each(
         self,
-        function: Function,
-        images: list[Image],
-        stack: Stack,
+        work: _Work,
         files: Mapping[bytes, File],
         inputs: Sequence[bytes],
         compiled: Fields | None,
         deliver: Callable[[int, Fields], Awaitable[None]],
     ) -> None:
+        function = work.function
         argv = [*map(os.fsencode, function.recipe.run)]
         limits = (function.timeout, function.cpu_timeout, function.output_bytes)
         stack_bytes = min(function.memory_bytes, _LARGEST_STACK) * function.recipe.large_stack
 
         async def run_one(number: int) -> None:
-            content = (files, inputs[number], function.fetched)
-            job = Job(argv, *limits, function.memory_bytes, stack_bytes, *content)
-            fields = await self._run_in_turn(function, images, stack, job, function.gpus)
+            content = (files, inputs[number], function.fetched, function.gpus.number > 0)
+            job = Job._make((argv, *limits, function.memory_bytes, stack_bytes, *content))
+            is_next = bool(compiled) and number == 0  # it has waited its turn once already
+            fields = await self._run_in_turn(work, job, function.gpus, is_next=is_next)
             await deliver(number, fields | {"compile_result": compiled} if compiled else fields)
 
         if len(inputs) == 1:
@@ -157,14 +164,22 @@ class Functions:
         await for_each(range(len(inputs)), run_one, self._slot_count + 1)
         return None
 
+    async def _take_slot(self, unread: Unread, deadline: float, is_next: bool) -> None:
+        while await self.slots.take(1, deadline, is_next=is_next):
+            if not unread.is_full:
+                return
+            self.slots.give_back(1)
+            await unread.wait_for_room()
+        raise NoCapacity("the queue_timeout passed, with other calls ahead of this one")
+
     async def _run_in_turn(
-        self, function: Function, images: list[Image], stack: Stack, job: Job, wanted: gpus.Request
+        self, work: _Work, job: Job, wanted: gpus.Request, *, is_next: bool = False
     ) -> Fields:
+        function, images, stack, unread = work
         deadline = trio.current_time() + function.queue_timeout
         taken = await self._resources.gpus.take(wanted, deadline)
         try:
-            if not await self.slots.take(1, deadline):
-                raise NoCapacity("the queue_timeout passed, with other calls ahead of this one")
+            await self._take_slot(unread, deadline, is_next)
             try:
                 interpreter = function.recipe.run[0] if function.is_warm else None
                 accelerator = self._resources.gpus.accelerator(taken)

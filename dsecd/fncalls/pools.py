@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,6 +53,13 @@ class Member:
     idle_since: float = 0
 
 
+@dataclass(eq=False)
+class _Warming:
+    key: Key
+    done: trio.Event = field(default_factory=trio.Event)
+    outcome: Member | Exception | None = None
+
+
 class Pools:
     def __init__(
         self,
@@ -68,6 +75,7 @@ class Pools:
         self._nursery, self._most_idle, self._idle_s = nursery, most_idle, idle_s
         self._idle: dict[Key, list[Member]] = {}
         self._by_age: dict[Member, None] = {}
+        self._unclaimed: set[_Warming] = set()
         self._starting, self._is_tidying = 0, False
 
     def take(self, key: Key) -> Member | None:
@@ -107,12 +115,13 @@ class Pools:
 
     async def end(self, member: Member) -> str:
         """Says how its PID 1 ended."""
+        how = "it could not be ended"
         with trio.CancelScope(shield=True):
-            member.lane.kill()
-            how = await member.lane.wait()
             try:
+                member.lane.kill()
+                how = await member.lane.wait()
                 await trio.to_thread.run_sync(member.lane.remove)
-            except OSError as error:
+            except (OSError, RuntimeError) as error:
                 log.error("cannot remove a lane", extra={"cause": str(error)})
         self._stacks.release(member.key.stack, has_run=False)
         self.members.remove(member)
@@ -128,10 +137,38 @@ class Pools:
             await trio.sleep(0.01)
 
     async def start(self, key: Key, images: Sequence[Image]) -> Member:
-        """The caller holds the stack."""
-        with contextlib.suppress(_CannotFork):
-            return await self._start(key, images, key.interpreter)
-        return await self._start(key, images, None)
+        """The caller holds the stack. If it leaves, the warming goes on, for the next."""
+        if (warming := next((each for each in self._unclaimed if each.key == key), None)) is None:
+            key.stack.users += 1
+            self._nursery.start_soon(self._start_for, warming := _Warming(key), images)
+        self._unclaimed.discard(warming)
+        try:
+            await warming.done.wait()
+        except BaseException:
+            if not warming.done.is_set():
+                self._unclaimed.add(warming)
+            elif isinstance(warming.outcome, Member):
+                self.put_back(warming.outcome)
+            raise
+        if isinstance(warming.outcome, Exception):
+            raise warming.outcome
+        assert warming.outcome
+        return warming.outcome
+
+    async def _start_for(self, warming: _Warming, images: Sequence[Image]) -> None:
+        key = warming.key
+        try:
+            with contextlib.suppress(_CannotFork):
+                warming.outcome = await self._start(key, images, key.interpreter)
+            warming.outcome = warming.outcome or await self._start(key, images, None)
+        except Exception as error:
+            warming.outcome = error
+        self._stacks.release(key.stack, has_run=False)
+        warming.done.set()
+        if warming in self._unclaimed:
+            self._unclaimed.remove(warming)
+            if isinstance(warming.outcome, Member):
+                self.put_back(warming.outcome)
 
     async def _start(self, key: Key, images: Sequence[Image], interpreter: str | None) -> Member:
         user = images[0].config.get("User") or "root"

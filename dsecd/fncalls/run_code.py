@@ -5,13 +5,16 @@ import binascii
 import hmac
 import json
 import logging
+import math
 import socket
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import trio
 
 from dsec.dsecd import checks
+from dsec.dsecd.budget import Unread
 from dsec.dsecd.fncalls.arguments import Function
 from dsec.dsecd.fncalls.functions import Fields, Functions
 from dsec.dsecd.fncalls.run_code_settings import RunCodeSettings
@@ -83,7 +86,18 @@ def _of_result(fields: Fields) -> dict[str, Any]:
 class RunCode:
     def __init__(self, settings: RunCodeSettings, functions: Functions) -> None:
         self._settings, self._functions = settings, functions
-        self._requests = 0
+        self._requests, self._is_stopping = 0, False
+        self._running = weakref.WeakSet[trio.CancelScope]()
+
+    async def turn_away(self) -> None:
+        """Answers all with 504, since a dropped connection would count as a failure."""
+        self._is_stopping = True
+        for scope in self._running:
+            scope.cancel()
+        with trio.move_on_after(2):
+            while self._requests:
+                await trio.sleep(0.01)
+        await trio.sleep(0.05)  # for the answers to be written
 
     def _is_allowed(self, header: bytes) -> bool:
         """Clients that set no header can have the token as the password in their URL."""
@@ -142,10 +156,12 @@ class RunCode:
             stdin = _text("stdin", request.get("stdin") or "")
         except (InvalidArgument, Unsupported, UnicodeError) as error:
             return 422, {"detail": str(error)}
-        with trio.move_on_at(arrived_at + function.compile_timeout + function.timeout + _GRACE_S):
-            await self._functions.run(function, files, [stdin], deliver)
+        due = arrived_at + function.compile_timeout + function.timeout + _GRACE_S
+        with trio.move_on_at(-math.inf if self._is_stopping else due) as scope:
+            self._running.add(scope)
+            await self._functions.run(function, files, [stdin], deliver, Unread())
             return 200, _of_result(results[0])
-        raise Unavailable("the node was too busy to finish it in time")
+        raise Unavailable("the node is stopping, or was too busy to finish it in time")
 
     async def _serve(self, size: int, receive: Receive) -> Answer | None:
         """None if the caller has gone."""
@@ -230,7 +246,7 @@ def listen(settings: RunCodeSettings) -> socket.socket:
         raise Unavailable(f"run_code.address: cannot listen on {host}:{port}: {error}") from None
 
 
-async def serve(listener: socket.socket, settings: RunCodeSettings, functions: Functions) -> None:
+async def serve(listener: socket.socket, application: Any) -> None:
     import hypercorn.trio  # late: most daemons never need it
 
     config = hypercorn.Config()
@@ -238,7 +254,6 @@ async def serve(listener: socket.socket, settings: RunCodeSettings, functions: F
     config.errorlog = logging.getLogger("dsec.run_code")
     config.errorlog.setLevel(logging.WARNING)
     config.include_server_header, config.graceful_timeout = False, 0
-    application: Any = RunCode(settings, functions)
     while True:
         config.bind = [f"fd://{listener.dup().detach()}"]
         try:

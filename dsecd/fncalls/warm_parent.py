@@ -1,8 +1,8 @@
-"""Runs in the image's own Python, 3.6 or later, as `python3 -c THIS MODULE...`.
+"""Runs in the image's own Python, as `python3 -c THIS MODULE...`.
 
-It imports the modules, and then forks once for each call, as `_native/lane/parent.h` describes.
+It imports the modules, and then forks once for each call, as `_native/lane/forks.h` describes.
 It never reads a call's code, input or output. Each page that it writes after a fork is copied, so
-its loop does little.
+that loop is in C.
 """
 
 import os
@@ -10,15 +10,14 @@ import sys
 
 _PLAIN_MODULES = set(sys.modules)
 
-import _socket  # noqa: E402
-import _struct  # type: ignore[import-not-found,unused-ignore]  # noqa: E402
 import atexit  # noqa: E402
+import fcntl  # noqa: E402
 import gc  # noqa: E402
 
-CHANNEL = 3
+CHANNEL, LIBRARY = 3, 4
 FOLDER = "/tmp/work"
 SCRIPT = FOLDER + "/main.py"
-CANNOT_FORK = "dsec: no ctypes"
+CANNOT_FORK = "dsec: it has no ctypes, or is older than 3.7"
 """What it says to ask for a cold start of each call."""
 _HARMLESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
@@ -42,12 +41,20 @@ def _shared_files() -> "list[int]":
 
 
 def _reopen(fd: int) -> None:
-    import fcntl
-
     own = os.open("/proc/self/fd/" + str(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE)
     os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
     os.dup2(own, fd, os.get_inheritable(fd))
     os.close(own)
+
+
+def _flush() -> bool:
+    try:
+        for stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__):
+            if stream:
+                stream.flush()
+    except (OSError, ValueError, AttributeError):
+        return False
+    return True
 
 
 def _reseed() -> None:
@@ -62,48 +69,28 @@ def _reseed() -> None:
 
 def _fork_calls() -> None:
     """Returns in each child, when its call is to start."""
-    channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, CHANNEL)
-    files, room = _shared_files(), _socket.CMSG_SPACE(32)
-    setns, capset, fork = libc.setns, libc.capset, os.fork
-    unpack, pack = _struct.Struct("8i").unpack, _struct.Struct("IIQ").pack
-    no_capabilities = (_struct.pack("Ii", 0x20080522, 0), bytes(24))
-    sys.stdout.flush()
-    sys.stderr.flush()
-    libc.fflush(None)
+    files = _shared_files()
+    _flush()
+    _fflush(None)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for number in (1, 2):  # or what it still writes would wait in the buffer, for each child
+        os.dup2(nowhere, number)
+    os.close(nowhere)
     compile("print(1)", SCRIPT, "exec")  # its first use sets much up
     gc.collect()
-    getattr(gc, "freeze", int)()
-    news = pack(0, 0, 0)
-    while True:
-        channel.send(news)
-        fds = unpack(channel.recvmsg(1, room)[1][0][2])
-        if setns(fds[4], 0):
-            os._exit(1)
-        pid = fork()
-        if not pid:
-            break
-        for fd in fds:
-            os.close(fd)
-        _, status, usage = os.wait4(pid, 0)
-        news = pack(status, 0, usage.ru_maxrss)
-
-    # With a second thread, which would keep its capabilities, the first of these fails.
-    if setns(fds[5], 0) or setns(fds[6], 0) or setns(fds[7], 0) or capset(*no_capabilities):
-        os._exit(1)
-    channel.close()
-    os.setsid()
-    os.chdir(FOLDER)
-    for number in range(3):
-        os.dup2(fds[number], number)
-    for fd in fds[:3] + fds[4:]:
-        os.close(fd)
+    getattr(libc, "malloc_trim", int)(0)
+    fork_calls = forks.fork_calls
+    gc.freeze()
+    _before_fork()
+    line = fork_calls()
+    _after_fork()
     for fd in files:
         _reopen(fd)
     _reseed()
-    os.write(fds[3], b"!")
-    if not os.read(fds[3], 64):
+    os.write(line, b"!")
+    if not os.read(line, 64):
         os._exit(1)
-    os.close(fds[3])
+    os.close(line)
 
 
 def _new_main() -> "dict[str, object]":
@@ -113,7 +100,9 @@ def _new_main() -> "dict[str, object]":
     vars(module).update(__loader__=loader, __builtins__=__builtins__, __file__=SCRIPT)
     vars(module).update({name: None for name in ["__cached__"] if sys.version_info < (3, 15)})
     vars(module).update({name: {} for name in ["__annotations__"] if name in globals()})
-    sys.modules["__main__"] = module
+    sys.modules.update(
+        {name: module for name in ("__main__", "__mp_main__") if name in sys.modules}
+    )
     return vars(module)
 
 
@@ -136,19 +125,10 @@ def _report(error: BaseException) -> int:
 
 def _needs_teardown() -> bool:
     """Whether it could do something: close a file, finish a generator, or call a `__del__`."""
-    if not hasattr(gc, "freeze"):
-        return True
     for kind in set(map(type, gc.get_objects())):
-        for base in type.mro(kind) if kind is not type else ():
-            if "__del__" in vars(base):
-                return True
-    try:
-        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-            if stream:
-                stream.flush()
-    except (OSError, ValueError, AttributeError):
-        return True
-    return False
+        if hasattr(kind, "__del__"):
+            return True
+    return not _flush()
 
 
 def _end(code: int) -> None:
@@ -156,8 +136,9 @@ def _end(code: int) -> None:
         sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
     if _needs_teardown() and code >= 0:
+        gc.unfreeze()
         sys.exit(code)
-    libc.fflush(None)
+    _fflush(None)
     if code < 0:
         libc.signal(-code, 0)
         os.kill(os.getpid(), -code)
@@ -167,9 +148,16 @@ def _end(code: int) -> None:
 if __name__ == "__main__":
     try:
         import ctypes
-    except ImportError:
+
+        libc, forks = ctypes.PyDLL(None), ctypes.PyDLL("/proc/self/fd/" + str(LIBRARY))
+        _fflush, _before_fork, _after_fork = (
+            libc.fflush,
+            libc.PyOS_BeforeFork,
+            libc.PyOS_AfterFork_Child,
+        )
+    except (ImportError, OSError, AttributeError):
         sys.exit(CANNOT_FORK)
-    libc = ctypes.PyDLL(None)
+    os.close(LIBRARY)
     os.set_inheritable(CHANNEL, False)
     _ours = [sys.modules.pop(name) for name in set(sys.modules) - _PLAIN_MODULES - {"atexit"}]
     _ours.append(sys.modules["__main__"])
@@ -181,10 +169,13 @@ if __name__ == "__main__":
     for _name in _preload:
         __import__(_name)
     sys.path[:0] = [FOLDER] * _has_folder
+    for _name in [
+        each for each in sys.path_importer_cache if each[:4] == "/tmp" or each[:1] != "/"
+    ]:
+        del sys.path_importer_cache[_name]  # each call has other files there
+    _failure, _namespace = None, _new_main()
     _fork_calls()
 
-    _failure = None
-    _namespace = _new_main()
     try:
         _fd = os.open(SCRIPT, os.O_RDONLY)
         _source = os.read(_fd, os.fstat(_fd).st_size)
@@ -192,5 +183,7 @@ if __name__ == "__main__":
         exec(compile(_source, SCRIPT, "exec", dont_inherit=True), _namespace)
     except BaseException as caught:
         _failure = caught
-    del _namespace
-    _end(0 if _failure is None else _report(_failure))
+    _flush()
+    _code = 0 if _failure is None else _report(_failure)
+    del _namespace, _failure  # or they would keep the program's files open
+    _end(_code)

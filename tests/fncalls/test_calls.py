@@ -27,7 +27,16 @@ def test_files_go_in_and_come_back(shell):
     large = os.urandom(9 << 20)
     files = {"data/in put": large, "é": "text"}
     script = "cat - 'data/in put' é >out; echo up >../up; mkfifo fifo; ln -s /etc/passwd link"
-    wanted = ["out", "/tmp/up", "missing", "data", "fifo", "link", "/proc/1/status"]
+    wanted = [
+        "out",
+        "/tmp/up",
+        "missing",
+        "data",
+        "fifo",
+        "link",
+        "/etc/passwd",
+        "/tmp//etc/passwd",
+    ]
     result = shell(script, stdin=large, files=files, fetch_files=wanted)
     assert result.files == {"out": large * 2 + b"text", "/tmp/up": b"up\n"}
 
@@ -47,6 +56,7 @@ def test_the_limits(shell):
     assert (long.stdout, long.stderr, long.truncated) == ("1\n2\n3\n4999999\n", "1\n2\n3\n", True)
     assert shell("yes", timeout=0.3, max_output_bytes=4).stdout == "y\ny\n"
     assert shell("f() { f | f & }; f 2>&-; sleep 99", timeout=0.5).exit_code
+    assert shell("head -c 200M /dev/zero >left").exit_code == shell("", memory_limit_mb=8).exit_code
     last = shell("sleep 99 & echo fine")
     assert (last.stdout, last.oom_kills, last.outcome) == ("fine\n", 0, "exited")
     assert last.memory_peak_bytes < 32 << 20 and last.cpu_time_s < 0.2

@@ -124,7 +124,7 @@ def test_without_cdi_the_drivers_own_files_give_gpus_and_mig_instances(tmp_path)
         (file := tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text)
 
-    for bus, minor in (("a", 2), ("b", 0)):
+    for bus, minor in (("a", 2), ("b", 0), ("c", 1)):
         about = f"Model: \t X\nGPU UUID: \t GPU-{bus}\nDevice Minor: \t {minor}\n"
         put(f"proc/driver/nvidia/gpus/{bus}/information", about)
     for folder, minor in (("gi1", 12), ("gi1/ci0", 13)):
@@ -139,6 +139,6 @@ def test_without_cdi_the_drivers_own_files_give_gpus_and_mig_instances(tmp_path)
         put(f"dev/{name}", "")
     found = gpus.from_driver(tmp_path).gpus
     assert {name: [each.path for each in devices] for name, devices in found.items()} == {
-        "GPU-a": [*common, "nvidia2"],
-        "GPU-b/gi1/ci0": [*common, "nvidia0", *keys],
+        "a": [*common, "nvidia2"],
+        "b/gi1/ci0": [*common, "nvidia0", *keys],
     }

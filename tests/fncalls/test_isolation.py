@@ -12,7 +12,8 @@ print(os.listdir(), os.listdir("/dev/shm"), [n for n in os.listdir("/proc") if n
 print(json.dumps(1), hasattr(builtins, "secret"), os.environ.get("SECRET"), os.nice(0))
 print(os.umask(0), resource.getrlimit(resource.RLIMIT_NOFILE), os.sched_getaffinity(0))
 print([len(open("/proc/sysvipc/" + kind).readlines()) for kind in ("shm", "msg", "sem")])
-print(ctypes.CDLL(None).mq_open(b"/left", 0), open("/proc/net/tcp").read().count("\\n"))"""
+print(ctypes.CDLL(None).mq_open(b"/left", 0), open("/proc/1/net/tcp").read().count("\\n"))
+print(open("/proc/net/snmp").read())"""
 MESSES = {
     "files": "for p in ('left', '/tmp/left', '/dev/shm/left'): open(p, 'w').write('secret')",
     "modules": """import builtins, json, os
@@ -27,6 +28,7 @@ assert ctypes.CDLL(None).mq_open(b"/left", os.O_CREAT, 0o600, None) > 0""",
     "a port": """import socket; server = socket.socket(); server.bind(("127.0.0.1", 8000))
 server.listen(); client = socket.create_connection(server.getsockname())
 server.accept()[0].close(); client.close()""",
+    "a counter": "import socket; socket.socket(type=2).connect_ex(('203.0.113.1', 9))",
     "signals": "import os, signal; signal.signal(15, print); os.system('kill -9 1; kill 0')",
 }
 SEARCH = """import re

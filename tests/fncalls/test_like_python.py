@@ -44,6 +44,9 @@ PROGRAMS = [
     "out = open(1, 'w'); out.write('never closed')",
     "import gzip; out = gzip.GzipFile('', 'w', 9, open(1, 'wb'), 0); out.write(b'x')",
     "import io, sys; sys.stdout = io.TextIOWrapper(sys.stdout.buffer); print('wrapped')",
+    "out = open(1, 'w'); out.write('never closed'); raise SystemExit(2)",
+    "def f(out): out.write('never closed'); 1 / 0\nf(open(1, 'w'))",
+    "import atexit, os; print('first'); atexit.register(os.write, 1, b'second')",
     "import os; print('nowhere'); os.close(1)",
     "class A:\n def __del__(self): print('deleted')\nclass B(A): pass\nb = B()",
     "def g():\n try: yield\n finally: print('finished')\nit = g(); next(it)",
@@ -82,3 +85,13 @@ def test_a_program_ends_as_under_plain_python(call, plain, code):
 
 def test_the_comparison_is_of_a_fork(call):
     assert call("print(b'-c' in open('/proc/self/cmdline', 'rb').read())").stdout == "True\n"
+
+
+def test_a_preload_does_not_show(call):
+    code = """import multiprocessing as mp, own
+class Answer: pass
+def work(): return Answer()
+if __name__ == "__main__":
+    with mp.get_context("spawn").Pool(1) as pool: print(type(pool.apply(work)))"""
+    args = {"files": {"lib/own.py": ""}, "env": {"PYTHONPATH": "/tmp/work/lib"}}
+    assert call(code, preload=["multiprocessing"], **args).stdout == "<class '__main__.Answer'>\n"

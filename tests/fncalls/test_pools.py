@@ -91,7 +91,7 @@ def test_a_lanes_death_does_not_reach_the_caller(new_node):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_batch_spans_a_restart(new_node, number):
     node = new_node(fncall_slots=1)
-    args = DSecFnCallArgs("debian", "sleep 0.2; cat", "bash")
+    args = DSecFnCallArgs("debian", "sleep 0.2; cat", "bash", files={"large": bytes(6 << 20)})
     with libdsec.sync.DSecClient(node.address) as client, ThreadPoolExecutor() as pool:
         running = pool.submit(client.run_fncall_batch, args, [*"abcde"])
         wait_until(lambda: len(named(node, "sleep")))
@@ -103,3 +103,21 @@ def test_a_draining_node_refuses_calls(new_node):
     (client := new_node().client).drain()
     with pytest.raises(NoCapacity, match="draining"):
         client.run_fncall(python(""))
+
+
+def test_a_client_that_does_not_read_holds_up_only_itself(new_node):
+    node = new_node()
+
+    def held_mib():
+        return int(text_or_nothing(f"/proc/{node.pid}/status").split("VmHWM:")[1].split()[0]) >> 10
+
+    async def main():
+        async with libdsec.DSecClient(node.address) as client:
+            args = python("print('x' * (15 << 20))")
+            calls = asyncio.gather(*(client.run_fncall(args) for _ in range(60)))
+            await asyncio.sleep(0.05)
+            assert node.client.run_fncall(python("exit(3)")).exit_code == 3  # it blocks this loop
+            assert held_mib() < 700
+            assert {len(each.stdout_bytes) for each in await calls} == {(15 << 20) + 1}
+
+    asyncio.run(main())

@@ -112,6 +112,17 @@ def test_the_platforms_faults_are_504(node):
         node.client.drain(False)
 
 
+def test_a_stopping_daemon_answers_504(new_node):
+    table = {"container_image": "debian", "address": free_address()}
+    node = new_node(run_code=table, metrics_address=free_address())
+    node.url = f"http://{table['address']}"
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(as_verl, node, "import time; time.sleep(9)")
+        wait_until(lambda: node.metric("dsec_fncall_lanes"))
+        assert node.stop() == 0
+    assert asked.result().status_code == 504
+
+
 def test_bad_requests(node):
     def post(url=node.url, **options):
         return requests.post(f"{url}/run_code", timeout=30, **options).status_code

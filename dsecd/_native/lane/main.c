@@ -5,6 +5,7 @@
  *
  *   channel=N   to the daemon; the lane ends with it
  *   key=N       a file that starts with the system call filter's key
+ *   library=N   `forks.c`, for Python to load
  *   commands=N, memory=N, tasks=N, join=N   its cgroups, as for aether
  *
  * Its exit code is the errno that stopped it.
@@ -62,7 +63,8 @@ static int take_arguments(char **arguments)
         if (setup.join_count < MAX_JOINS && (sscanf(word, "join=%d", &fd) || sscanf(word, "tasks=%d", &fd)))
             setup.joins[setup.join_count++] = fd;
         else if (!sscanf(word, "channel=%d", &channel) && !sscanf(word, "key=%d", &key) &&
-                 !sscanf(word, "commands=%d", &commands) && !sscanf(word, "memory=%d", &memory))
+                 !sscanf(word, "commands=%d", &commands) && !sscanf(word, "memory=%d", &memory) &&
+                 !sscanf(word, "library=%d", &setup.library))
             return -EINVAL;
     }
     TRY(pread(key, &filter_key, sizeof filter_key, 0));

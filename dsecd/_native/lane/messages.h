@@ -13,6 +13,7 @@
 
 struct lane_request {
     uint64_t wall_ns, cpu_ns, head, tail, stack_size, input_size, most_fetched_size;
+    uint64_t awaits_empty;   /* the reply waits until all its processes have gone */
     uint32_t argv_size;      /* at first the interpreter's, if any */
     uint32_t paths_size;     /* to fetch; at first, to mask */
     uint32_t variables_size; /* only at first: the user, and then the environment */

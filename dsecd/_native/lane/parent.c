@@ -16,15 +16,6 @@
 
 #define MAX_START_SIZE (128 << 10)
 
-union rights {
-    struct cmsghdr header;
-    char space[CMSG_SPACE(sizeof(int) * CALL_DESCRIPTORS)];
-};
-
-#define CARRYING(rights)                                                                         \
-    (struct msghdr){.msg_iov = &(struct iovec){(char[1]){0}, 1}, .msg_iovlen = 1,                \
-                    .msg_control = &(rights), .msg_controllen = sizeof(rights)}
-
 int parent_send_call(int parent, const int descriptors[CALL_DESCRIPTORS])
 {
     union rights rights = {.space = {0}};
@@ -36,24 +27,9 @@ int parent_send_call(int parent, const int descriptors[CALL_DESCRIPTORS])
     return 0;
 }
 
-static int tell(struct parent_news news)
-{
-    return write_all(PARENT_CHANNEL, &news, sizeof news);
-}
-
-static int become_the_call(const int descriptors[CALL_DESCRIPTORS])
+static int run_program(int line)
 {
     static char start[MAX_START_SIZE];
-    for (int kind = MOUNT_NAMESPACE; kind < NAMESPACE_COUNT; kind++)
-        TRY(setns(descriptors[CALL_NAMESPACES + kind], 0));
-    TRY(set_capabilities(0, 0, 0));
-    TRY(setsid());
-    TRY(chdir(WORK_FOLDER));
-    for (int fd = 0; fd < CALL_LINE; fd++)
-        TRY(dup2(descriptors[fd], fd));
-    close(PARENT_CHANNEL);
-
-    int line = descriptors[CALL_LINE];
     uint64_t stack_size;
     PASS(write_all(line, "", 1));
     ssize_t size = read(line, start, sizeof start);
@@ -69,29 +45,6 @@ static int become_the_call(const int descriptors[CALL_DESCRIPTORS])
     }
     execvp(argv.list[0], argv.list);
     return write_all(line, &errno, sizeof errno);
-}
-
-static int cold_parent(void)
-{
-    for (struct parent_news news = {0};;) {
-        PASS(tell(news));
-        union rights rights;
-        int descriptors[CALL_DESCRIPTORS], status;
-        if (recvmsg(PARENT_CHANNEL, &CARRYING(rights), MSG_CMSG_CLOEXEC) <= 0)
-            return -EPIPE;
-        memcpy(descriptors, CMSG_DATA(&rights.header), sizeof descriptors);
-        TRY(setns(descriptors[CALL_NAMESPACES + PID_NAMESPACE], 0));
-        pid_t pid = fork();
-        TRY(pid);
-        if (pid == 0) {
-            become_the_call(descriptors);
-            _exit(126);
-        }
-        close_from_to(PARENT_CHANNEL + 1, ~0U);
-        struct rusage usage;
-        TRY(wait4(pid, &status, 0, &usage));
-        news = (struct parent_news){.wait_status = (uint32_t)status, .peak_kib = (uint64_t)usage.ru_maxrss};
-    }
 }
 
 /* It keeps what `setns` needs. That holds only over the lane's rooms, and mounting stays barred. */
@@ -117,13 +70,15 @@ static int become_the_parent(const struct parent_setup *setup)
     TRY(keyed_call(SYS_unshare, CLONE_NEWCGROUP));
     for (int fd = 0; fd <= PARENT_CHANNEL; fd++)
         TRY(dup2(setup->descriptors[fd], fd));
-    TRY(close_from_to(PARENT_CHANNEL + 1, ~0U));
+    TRY(dup2(setup->library, FORKS_LIBRARY));
+    TRY(close_from_to(setup->argv[0] ? FORKS_LIBRARY + 1 : FORKS_LIBRARY, ~0U));
     PASS(give_up_privilege(&setup->identity));
     environ = setup->environment;
     if (!setup->argv[0])
-        return cold_parent();
+        return run_program(fork_calls());
     execvp(setup->argv[0], setup->argv);
-    return tell((struct parent_news){.exec_error = (uint32_t)errno});
+    struct parent_news news = {.exec_error = (uint32_t)errno};
+    return write_all(PARENT_CHANNEL, &news, sizeof news);
 }
 
 int parent_start(const struct parent_setup *setup)

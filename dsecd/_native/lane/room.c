@@ -9,6 +9,9 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
+#include <sys/msg.h>
+#include <sys/sem.h>
+#include <sys/shm.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -21,8 +24,17 @@ int room_namespaces[NAMESPACE_COUNT] = {-1, -1, -1, -1};
 static char **masked;
 static int own_proc, home, news;
 static pid_t keeper;
-static int counters = -1;
-static char counters_at_first[1024];
+
+/* What a call can leave in a network namespace shows in these. The host may lack IPv6. */
+static struct trace {
+    const char *path;
+    int fd;
+    ssize_t size;
+    char at_first[8 << 10];
+} traces[] = {
+    {.path = "net/dev", .fd = -1}, {.path = "net/snmp", .fd = -1},
+    {.path = "net/snmp6", .fd = -1}, {.path = "net/ip6_flowlabel", .fd = -1},
+};
 
 static int bind_on(const char *source, const char *target)
 {
@@ -54,31 +66,31 @@ static int open_namespace(int kind, const char *path)
     return 0;
 }
 
-static int read_counters(char text[static sizeof counters_at_first])
+static bool is_network_as_new(void)
 {
-    ssize_t size = pread(counters, text, sizeof counters_at_first - 1, 0);
-    TRY(size);
-    text[size] = '\0';
-    return 0;
+    char now[sizeof traces->at_first];
+    for (const struct trace *each = traces; each < traces + COUNT(traces); each++)
+        if (each->fd >= 0 && (pread(each->fd, now, sizeof now, 0) != each->size ||
+                              memcmp(now, each->at_first, (size_t)each->size)))
+            return false;
+    return traces->fd >= 0;
 }
 
-/*
- * This namespace costs more than the others together, and one that has carried no packet keeps
- * nothing once its processes have gone. So it is replaced only after a call that has used it.
- */
+/* This namespace costs more than the others together, so only one that has been used is replaced. */
 static int renew_network(void)
 {
-    char now[sizeof counters_at_first];
-    if (counters >= 0 && read_counters(now) == 0 && !strcmp(now, counters_at_first))
+    if (is_network_as_new())
         return 0;
     TRY(keyed_call(SYS_unshare, CLONE_NEWNET));
     scoped_fd fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     TRY(fd);
     struct ifreq up = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
     TRY(ioctl(fd, SIOCSIFFLAGS, &up));
-    close_fd(&counters);
-    TRY(counters = openat(own_proc, "net/dev", O_RDONLY | O_CLOEXEC));
-    PASS(read_counters(counters_at_first));
+    for (struct trace *each = traces; each < traces + COUNT(traces); each++) {
+        close_fd(&each->fd);
+        if ((each->fd = openat(own_proc, each->path, O_RDONLY | O_CLOEXEC)) >= 0)
+            TRY(each->size = read(each->fd, each->at_first, sizeof each->at_first));
+    }
     return open_namespace(NETWORK_NAMESPACE, "ns/net");
 }
 
@@ -119,11 +131,28 @@ __attribute__((no_sanitize_address)) static int keep(void *unused)
     return 0;
 }
 
+/* The kernel would free these only later, and until then they would count against the next call. */
+static void empty_ipc(void)
+{
+    union {
+        struct shmid_ds memory;
+        struct msqid_ds queue;
+        struct semid_ds semaphores;
+    } found;
+    for (int i = shmctl(0, SHM_INFO, &found.memory); i >= 0; i--)
+        shmctl(shmctl(i, SHM_STAT_ANY, &found.memory), IPC_RMID, NULL);
+    for (int i = msgctl(0, MSG_INFO, &found.queue); i >= 0; i--)
+        msgctl(msgctl(i, MSG_STAT_ANY, &found.queue), IPC_RMID, NULL);
+    for (int i = semctl(0, 0, SEM_INFO, &found); i >= 0; i--)
+        semctl(semctl(i, 0, SEM_STAT_ANY, &found), 0, IPC_RMID);
+}
+
 int room_open(void)
 {
     static _Alignas(16) char stack[16 << 10];
     for (int kind = 0; kind < NETWORK_NAMESPACE; kind++)
         close_fd(&room_namespaces[kind]);
+    PASS(renew_network());
     TRY(keyed_call(SYS_setns, home, CLONE_NEWNS));
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS | CLONE_NEWIPC));
     TRY(keeper = clone(keep, stack + sizeof stack, CLONE_VM | CLONE_FILES | CLONE_NEWPID | SIGCHLD, NULL));
@@ -133,7 +162,6 @@ int room_open(void)
     room_namespaces[PID_NAMESPACE] = (int)outcome;
     PASS(mask_proc());
     PASS(mount_scratch());
-    PASS(renew_network());
     PASS(open_namespace(MOUNT_NAMESPACE, "ns/mnt"));
     return open_namespace(IPC_NAMESPACE, "ns/ipc");
 }
@@ -146,7 +174,7 @@ void room_kill(void)
 
 void room_await_empty(void)
 {
-    if (keeper)
-        waitpid(keeper, NULL, 0);
+    if (keeper && waitpid(keeper, NULL, 0) > 0)
+        empty_ipc();
     keeper = 0;
 }

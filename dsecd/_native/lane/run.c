@@ -67,6 +67,7 @@ static uint64_t stalled_ns(void)
 void run_begin(struct run *run)
 {
     run->cpu_before = cpu_ns();
+    run->kills_before = read_number(kills_file, "oom_kill ");
     run->reply = (struct lane_reply){.started_ns = now_ns()};
 }
 
@@ -118,7 +119,6 @@ static uint64_t enforce_limits(struct run *run)
 
 static void account(struct run *run)
 {
-    static uint64_t kills_told;
     struct lane_reply *reply = &run->reply;
     reply->duration_ns = now_ns() - reply->started_ns;
     reply->cpu_ns = cpu_ns() - run->cpu_before;
@@ -126,8 +126,7 @@ static void account(struct run *run)
         reply->ending = LANE_BY_CPU_TIME;
     if (run->stalled_before)
         reply->stalled_ns = stalled_ns() + 1 - run->stalled_before;
-    reply->oom_kills = read_number(kills_file, "oom_kill ") - kills_told;
-    kills_told += reply->oom_kills;
+    reply->oom_kills = read_number(kills_file, "oom_kill ") - run->kills_before;
 }
 
 int run_watch(struct run *run)
@@ -169,8 +168,9 @@ static int64_t open_fetched(int *fd, const char *path, uint64_t *room)
     struct stat file;
     bool is_whole = !strncmp(path, "/tmp/", strlen("/tmp/"));
     scoped_fd folder = open(is_whole ? "/tmp" : ".", O_PATH | O_CLOEXEC);
-    *fd = open_resolving(folder, path + is_whole * strlen("/tmp/"), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, 0,
-                         RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS);
+    path += is_whole * strlen("/tmp/");
+    *fd = *path == '/' ? -1 : open_resolving(folder, path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, 0,
+                                             RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS);
     if (*fd < 0 || fstat(*fd, &file) < 0 || !S_ISREG(file.st_mode) || (uint64_t)file.st_size > *room)
         return -1;
     *room -= (uint64_t)file.st_size;
@@ -202,7 +202,7 @@ int run_answer(struct run *run, char **paths)
     bool has_parent = reply->ending != LANE_PARENT_DIED;
     room_kill();
     PASS(drain(run));
-    if (has_parent && (*paths || outputs[0].fd >= 0 || outputs[1].fd >= 0)) {
+    if (has_parent && (*paths || run->request.awaits_empty || outputs[0].fd >= 0 || outputs[1].fd >= 0)) {
         room_await_empty();
         PASS(drain(run));
     }

@@ -16,7 +16,7 @@ struct run {
         char *data;
         size_t size, capacity;
     } outputs[2];
-    uint64_t cpu_before, stalled_before;
+    uint64_t cpu_before, stalled_before, kills_before;
 };
 
 /* `memory` is the v1 memory cgroup, or -1. */

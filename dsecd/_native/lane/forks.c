@@ -1,0 +1,45 @@
+/* As a library it is linked to nothing, and takes these few functions from the image's libc. */
+#include "forks.h"
+
+#include <sched.h>
+#include <stdbool.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+
+#include "common/kernel.h"
+
+static bool enter_room(const int descriptors[CALL_DESCRIPTORS])
+{
+    /* With a second thread, which would keep its capabilities, the first of these fails. */
+    for (int kind = MOUNT_NAMESPACE; kind < NAMESPACE_COUNT; kind++)
+        if (setns(descriptors[CALL_NAMESPACES + kind], 0) < 0)
+            return false;
+    for (int fd = 0; fd < CALL_LINE; fd++)
+        if (dup2(descriptors[fd], fd) < 0)
+            return false;
+    return !set_capabilities(0, 0, 0) && setsid() > 0 && !chdir(WORK_FOLDER) && !close(PARENT_CHANNEL);
+}
+
+int fork_calls(void)
+{
+    for (struct parent_news news = {0};;) {
+        union rights rights;
+        if (write(PARENT_CHANNEL, &news, sizeof news) < 0 ||
+            recvmsg(PARENT_CHANNEL, &CARRYING(rights), MSG_CMSG_CLOEXEC) <= 0)
+            _exit(1);
+        const int *descriptors = (const void *)CMSG_DATA(&rights.header);
+        pid_t pid = setns(descriptors[CALL_NAMESPACES + PID_NAMESPACE], 0) ?: fork();
+        if (pid < 0 || (pid == 0 && !enter_room(descriptors)))
+            _exit(1);
+        for (int i = 0; i < CALL_DESCRIPTORS; i++)
+            if (pid || i != CALL_LINE)
+                close(descriptors[i]);
+        if (pid == 0)
+            return descriptors[CALL_LINE];
+        int status;
+        struct rusage usage;
+        if (wait4(pid, &status, 0, &usage) < 0)
+            _exit(1);
+        news = (struct parent_news){(uint32_t)status, 0, (uint64_t)usage.ru_maxrss};
+    }
+}
