@@ -1,5 +1,6 @@
 """A lane: a container that runs function calls, one at a time. `_native/lane/` is its PID 1."""
 
+import contextlib
 import os
 import struct
 from collections.abc import Mapping, Sequence
@@ -122,4 +123,5 @@ class Lane(Enclosure):
 
     def kill(self) -> None:
         self._stream.close()
-        super().kill()
+        with contextlib.suppress(OSError):  # its cgroup may be going already
+            super().kill()

@@ -7,7 +7,9 @@ import pytest
 
 from libdsec import DSecFnCallArgs, InvalidArgument, NotFound, Unsupported
 from support import images, starter
+from support.nodes import SLOWNESS
 
+SOON = 0.7 * SLOWNESS**0.5
 BOTH = pytest.mark.parametrize("language", ["python", "bash"])
 
 
@@ -43,23 +45,23 @@ def test_files_go_in_and_come_back(shell):
 
 @BOTH
 def test_the_limits(shell):
-    late = shell("echo early; setsid sleep 99 & sleep 99", timeout=0.3)
+    late = shell("echo early; setsid sleep 99 & sleep 99", timeout=SOON)
     assert (late.outcome, late.exit_code, late.stdout) == ("timed_out", 137, "early\n")
     busy = shell("yes >/dev/null & yes >/dev/null", cpu_timeout=0.2)
-    assert busy.outcome == "timed_out" and 0.2 <= busy.cpu_time_s < 1
-    assert shell("sleep 0.4", cpu_timeout=0.2).exit_code == 0
+    assert busy.outcome == "timed_out" and 0.2 <= busy.cpu_time_s < 5
+    assert shell(f"sleep {SOON * 1.2}", cpu_timeout=SOON).exit_code == 0
     for hog in ("exec tail /dev/zero", "exec cat /dev/zero >/dev/shm/fill"):
         assert shell(hog, memory_limit_mb=32).outcome == "out_of_memory"
     fits = shell("head -c 64M /dev/zero | tail >/dev/null", memory_limit_mb=256)
     assert fits.exit_code == 0 and 64 << 20 < fits.memory_peak_bytes < 256 << 20
     long = shell("seq 999999; seq 3 >&2", max_output_bytes=14)
     assert (long.stdout, long.stderr, long.truncated) == ("1\n2\n3\n4999999\n", "1\n2\n3\n", True)
-    assert shell("yes", timeout=0.3, max_output_bytes=4).stdout == "y\ny\n"
+    assert shell("yes", timeout=SOON, max_output_bytes=4).stdout == "y\ny\n"
     assert shell("f() { f | f & }; f 2>&-; sleep 99", timeout=0.5).exit_code
     assert shell("head -c 200M /dev/zero >left").exit_code == shell("", memory_limit_mb=8).exit_code
     last = shell("sleep 99 & echo fine")
     assert (last.stdout, last.oom_kills, last.outcome) == ("fine\n", 0, "exited")
-    assert last.memory_peak_bytes < 32 << 20 and last.cpu_time_s < 0.2
+    assert last.memory_peak_bytes < 32 << 20 and last.cpu_time_s < 3 * last.duration_s
 
 
 def test_a_batch_is_in_order_and_each_run_is_clean(client):

@@ -50,6 +50,7 @@ def output_of(node, embedded_config, tmp_path):
         "docs/density.md",
         "docs/rollouts.md",
         "docs/network.md",
+        "docs/fncall.md",
         "docs/reward-integrity.md",
     ),
 )
