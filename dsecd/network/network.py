@@ -60,6 +60,7 @@ class Network:
         self._outages: shared.Outages | None = None
         self._turn = trio.Lock()
         self._is_closing = False
+        firewall.keep_low_descriptors()
 
     async def adopt(self, sandboxes: Iterable[Sandbox]) -> None:
         for each in sandboxes:

@@ -23,6 +23,8 @@ _FUNCTIONS = {
     "ctx_get_error_buffer": "const char *(*)(void *)",
     "run_cmd_from_buffer": "int (*)(void *, const char *)",
 }
+_FD_SETSIZE, _SPARES = 1024, 32
+_low_descriptors: list[int] = []
 _PROXIED = "meta l4proto { tcp, udp }"
 _RATES = "{ type iface_index; flags dynamic, timeout; timeout 1m; size 65535; }"
 _BASE = f"""
@@ -135,12 +137,25 @@ def load_library() -> dict[str, Any]:
     }
 
 
+def keep_low_descriptors() -> None:
+    """Call it before the process has many files. The library's socket goes through `select`,
+    which aborts on a high number. There are spares, as other threads open files meanwhile."""
+    while len(_low_descriptors) < _SPARES:
+        if (fd := os.open(os.devnull, os.O_RDONLY)) >= _FD_SETSIZE:
+            os.close(fd)
+            break
+        _low_descriptors.append(fd)
+
+
 class Firewall:
     """It belongs to the network namespace that it is made in."""
 
     def __init__(self) -> None:
         self._nft = load_library()
+        while _low_descriptors:
+            os.close(_low_descriptors.pop())
         self._context = self._nft["ctx_new"](0)
+        keep_low_descriptors()
         self._nft["ctx_buffer_error"](self._context)
 
     def run(self, commands: str) -> None:
@@ -151,3 +166,4 @@ class Firewall:
 
     def close(self) -> None:
         self._nft["ctx_free"](self._context)
+        keep_low_descriptors()

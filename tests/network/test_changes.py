@@ -1,7 +1,9 @@
 """New rules, groups, and the node's own faults."""
 
+import contextlib
 import os
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -185,6 +187,15 @@ def test_stopped_sandboxes_leave_nothing(new_node):
     use(), use()
     wait_until(lambda: (node.footprint(), held()) == before)
     assert [*node.state.glob("network/events/*")] == []
+
+
+def test_the_first_link_on_a_node_with_over_a_thousand_open_files(new_node):
+    node = new_node()
+    with contextlib.ExitStack() as stack:
+        for _ in range(1100):
+            stack.enter_context(socket.socket(socket.AF_UNIX)).connect(str(node.socket))
+        wait_until(lambda: len(os.listdir(f"/proc/{node.pid}/fd")) > 1100)
+        assert reached(node.run(network_rules={WEB: True}), TCP, ELSEWHERE) == [TCP]
 
 
 def test_the_command_line(dsecctl):
