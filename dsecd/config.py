@@ -15,6 +15,7 @@ from dsec.dsecd.fncalls import languages, run_code_settings
 from dsec.dsecd.fncalls.languages import Recipe
 from dsec.dsecd.network import service_settings
 from dsec.isolation import id_ranges
+from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.store.urls import canonical_url, folder_of
 from libdsec import wire
 from libdsec.errors import InvalidArgument, Unsupported
@@ -67,6 +68,10 @@ class Config:
     fncall_idle_s: float = 60
     gpu_shares: int = 8
     cdi_dirs: Sequence[Path] = (Path("/etc/cdi"), Path("/var/run/cdi"))
+    vm_kernel: str = canonical_name("dsec-kernel")
+    vm_templates: bool = True
+    vm_balloon: bool = True
+    vm_reclaim_after_s: float = 120
     languages: dict[str, Recipe] = field(default_factory=dict)
     run_code: run_code_settings.RunCodeSettings | None = None
     services: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -154,6 +159,10 @@ _KEYS: dict[str, Callable[[str, Any], object]] = {
     "fncall_idle_s": checks.seconds,
     "gpu_shares": lambda key, value: checks.integer(key, value, 1, 1024),
     "cdi_dirs": lambda key, value: [_path(key, each) for each in checks.items(key, value, 16)],
+    "vm_kernel": lambda key, value: canonical_name(checks.text(key, value)),
+    "vm_templates": checks.flag,
+    "vm_balloon": checks.flag,
+    "vm_reclaim_after_s": lambda key, value: checks.number(key, value, 0.1, 86400),
     "languages": languages.checked,
     "run_code": run_code_settings.checked,
     "services": service_settings.checked,

@@ -1,5 +1,6 @@
 """Making one sandbox: its root, its place on the node, its record, and its launch."""
 
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +16,8 @@ from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
 from dsec.dsecd.roots import find_root
 from dsec.dsecd.sandbox import Sandbox, Setup, ended_error
-from dsec.isolation.backend import Accelerator, Backend, Guards, Limits, Spec
+from dsec.dsecd.vms.vms import Start, Vms, Wish
+from dsec.isolation.backend import Accelerator, Backend, Guards, Instance, Limits, Spec
 from dsec.isolation.gpus import with_driver
 from dsec.isolation.network.rules import Rules
 from dsec.lazyfs.importer import Importer
@@ -43,6 +45,7 @@ class Recipe(Protocol):
     job: str | None
     cores: float | None
     ksm: bool
+    vm: Wish | None
     origin: dict[str, Any]
     """The arguments of its trajectory's first step."""
 
@@ -75,6 +78,7 @@ def _spec(
 @dataclasses.dataclass(frozen=True)
 class Creator:
     backend: Backend
+    vms: Vms
     records: Records
     layers: NodeLayers
     importer: Importer
@@ -98,14 +102,20 @@ class Creator:
         images, stack = await self._prepare_root(args, deadline, report)
         self.layers.local.hold(args.local_layers)
         taken: Sequence[str] = ()
+        held = contextlib.ExitStack() if args.vm else None
         try:
+            start = None
+            if held:
+                start = await self._prepare_vm(args, images, stack, held, deadline, report)
             taken = await self.resources.gpus.take(args.gpus, deadline)
             await self.admission.take_place(
                 args.job if args.local_at is None else GRADERS, deadline
             )
             place = self.resources.placer.choose(args.cores)
             try:
-                return await self._launch(sandbox_id, args, images, stack, place, taken, deadline)
+                return await self._launch(
+                    sandbox_id, args, images, stack, place, taken, start, deadline
+                )
             except BaseException:
                 self.resources.placer.count(place, -1)
                 self.admission.free_place()
@@ -117,14 +127,38 @@ class Creator:
             self.layers.stacks.release(stack, has_run=False)
             self.layers.local.release(args.local_layers)
             raise
+        finally:
+            if held:
+                held.close()
+
+    async def _prepare_vm(
+        self,
+        args: Recipe,
+        images: list[Image],
+        stack: Stack,
+        held: contextlib.ExitStack,
+        deadline: float,
+        report: Report,
+    ) -> Start:
+        assert args.vm
+        local = [*map(self.layers.local.file, args.local_layers)]
+        with trio.move_on_at(deadline):
+            return await self.vms.prepare(
+                args.vm, images, stack, local, args.local_at, held, report
+            )
+        raise Unavailable("the timeout passed while a template was booting; that goes on")
 
     async def _prepare_root(
         self, args: Recipe, deadline: float, report: Report
     ) -> tuple[list[Image], Stack]:
+        more: list[Image] = []
+        if args.vm:
+            args.vm, more = await self.vms.with_kernel(args.vm)
         if found := [*args.found_images]:
-            return found, await self.layers.stacks.acquire(found, report)
+            return found, await self.layers.stacks.acquire([*found, *more], report)
+        names, is_disk = (args.image, args.layers), args.vm and args.vm.settings.backend == "vm"
         return await find_root(
-            self.layers, self.importer, args.image, args.layers, deadline, report
+            self.layers, self.importer, *names, deadline, report, more, may_pull=not is_disk
         )
 
     def _record(self, info: SandboxInfo, setup: Setup) -> None:
@@ -146,6 +180,7 @@ class Creator:
         stack: Stack,
         place: Place,
         gpu_names: Sequence[str],
+        start: Start | None,
         deadline: float,
     ) -> Sandbox:
         await self.admission.begin_launch(deadline)
@@ -175,12 +210,21 @@ class Creator:
                 images=[*map(vars, images)],
                 local_layers=args.local_layers,
                 slot=None,
+                machine=vars(args.vm.settings) if args.vm else None,
             )
+            if start:
+                info = dataclasses.replace(info, is_emulated=not start.parts.shape.uses_kvm)
             self._record(info, setup)
+            spec = _spec(info, folders, guarded, accelerator)
+
+            def settle(new: Instance) -> None:
+                self.resources.settle(new, place, info.qos, info.ksm)
+
             try:
-                instance = await self.backend.create(
-                    _spec(info, folders, guarded, accelerator),
-                    lambda new: self.resources.settle(new, place, info.qos, info.ksm),
+                instance = await (
+                    self.vms.create(spec, start, settle, deadline)
+                    if start
+                    else self.backend.create(spec, settle)
                 )
             except BaseException as error:
                 self.records.forget(sandbox_id)

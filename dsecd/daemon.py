@@ -33,9 +33,11 @@ from dsec.dsecd.rollouts import driver
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.state import StateFolder
 from dsec.dsecd.trajectories.folder import Trajectories
+from dsec.dsecd.vms.vms import Vms
 from dsec.isolation import id_ranges
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container import ContainerBackend
+from dsec.isolation.vm.backend import VmBackend
 from dsec.lazyfs import node_layers
 from dsec.lazyfs.cache import CacheLimits
 from dsec.lazyfs.importer import Importer
@@ -140,6 +142,7 @@ async def _assemble(
         rollouts=Rollouts(state.rollouts, config.log_quota_mb << 20),
         network=Network(gateways, ServiceSettings(config.services), records, nursery),
         functions=Functions(config, backend, layers, importer, admission, resources, nursery),
+        vms=Vms(config, VmBackend(backend, state.vms, nursery), layers.catalog, nursery),
         metrics=ServedMetrics(*config.metrics_address) if config.metrics_address else Metrics(),
         nursery=nursery,
     )

@@ -1,8 +1,10 @@
 """The node's sandboxes: adopting, adding, finding and clearing away."""
 
+import contextlib
 import hashlib
 import logging
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterator
 
 import trio
@@ -22,6 +24,7 @@ from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.sandbox import Sandbox, as_ended, ended_error, ttl_of
 from dsec.dsecd.trajectories.folder import Trajectories
 from dsec.dsecd.trajectories.secrets import Secrets
+from dsec.dsecd.vms.vms import Vms
 from dsec.isolation.backend import Backend
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.joint_work import Report
@@ -32,6 +35,7 @@ from libdsec.errors import (
     AlreadyExists,
     InvalidArgument,
     NotFound,
+    SandboxEnded,
     SandboxLost,
 )
 from libdsec.results import NodeLoad, SandboxInfo
@@ -42,6 +46,7 @@ MAX_FORKS = 4096
 _ID_PREFIX = re.compile("[0-9a-f]{1,32}")
 _HASH_BYTES = 10
 _PAGE = 256
+_TROUBLE_S = 120
 _RECONNECT_GRACE_S = 2
 _CLEANING_DELAY_S = 0.001  # so that the reply to a stop does not compete with it
 
@@ -68,6 +73,7 @@ class Node:
         rollouts: Rollouts,
         network: Network,
         functions: Functions,
+        vms: Vms,
         nursery: trio.Nursery,
     ) -> None:
         self.id = node_id
@@ -78,10 +84,10 @@ class Node:
         self.resources = resources
         self.trajectories, self.rollouts = trajectories, rollouts
         self.network, self.events = network, Events(layers, resources.memory, network)
-        self.functions = functions
+        self.functions, self.vms = functions, vms
         self.snapshots = Snapshots(layers, importer, nursery)
         self._creator = Creator(
-            backend, records, layers, importer, admission, resources, disk, self._note_end
+            backend, vms, records, layers, importer, admission, resources, disk, self._note_end
         )
         self.creating: set[str] = set()
         self.cleaning = 0
@@ -94,6 +100,8 @@ class Node:
     async def adopt(self, host_restarted: bool) -> None:
         recorded = self._records.running()
         survivors = await self._backend.adopt({info.id: info.qos for info, _ in recorded})
+        of_vms = [info.id for info, setup in recorded if setup.machine]
+        await self.vms.backend.adopt(survivors, of_vms)
         await self.layers.open(has_sandboxes=bool(survivors))
         for info, setup in recorded:
             if survivor := survivors.get(info.id):
@@ -176,16 +184,27 @@ class Node:
         self.metrics.ended(info)
         level = (
             logging.WARNING
-            if info.reason in ("aether_died", "layers_lost", "network_lost")
+            if info.reason in ("aether_died", "layers_lost", "network_lost", "vm_lost")
             else logging.DEBUG
         )
         extra = {"sandbox": info.id, "reason": info.reason, "cause": info.detail}
         log.log(level, "sandbox ended", extra=extra)
 
+    async def _trouble(self, sandbox: Sandbox) -> str | None:
+        """How the node may have brought it about that a guest has just crashed or hung."""
+        now = time.monotonic()
+        began = max(now - _TROUBLE_S, now - (time.time() - sandbox.info.created_at))
+        if self.resources.memory.has_run_out(now - 5, now):
+            return "the node ran out of memory"
+        with contextlib.suppress(SandboxEnded):  # it has filled the disk itself
+            if await self.disk.was_full(sandbox, now - began):
+                return "the node ran out of disk space"
+        return await self.layers.stacks.blame(sandbox.stack, began, now, _TROUBLE_S / 6)
+
     async def _keep(self, sandbox: Sandbox) -> None:
         sandbox_id = sandbox.info.id
         try:
-            await sandbox.live(self.resources.pauser.pause_soon)
+            await sandbox.live(self.resources.pauser.pause_soon, self._trouble)
         except Exception as error:
             log.exception("cannot end a sandbox", extra={"sandbox": sandbox_id})
             sandbox.end("aether_died", "platform", repr(error))

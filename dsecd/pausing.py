@@ -10,6 +10,7 @@ import trio
 
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation.backend import Overlay
+from dsec.isolation.vm.machine import Machine
 from dsec.lazyfs.store.access import for_each
 from dsec.memory.node_memory import NodeMemory
 from dsec.memory.prefetch import prefetch
@@ -54,9 +55,21 @@ class Pauser:
             return freed, cgroup.used(), cgroup.swapped()
         return 0, 0, 0
 
+    async def _end_qemu(self, sandbox: Sandbox, machine: Machine) -> int:
+        """Gives what that has freed."""
+        with contextlib.suppress(OSError):  # it may be gone by now
+            cgroup = self._memory.of(machine)
+            async with self._pushers:
+                before = cgroup.used()
+                await machine.sleep(lambda: self._is_asleep(sandbox))
+                return max(0, before - cgroup.used())
+        return 0
+
     async def _push_out_in_turn(self, sandbox: Sandbox) -> tuple[int, int, int]:
         with contextlib.suppress(RuntimeError):  # there is no thread to be had
+            ended = await self._end_qemu(sandbox, sandbox.machine) if sandbox.machine else 0
             amounts = await trio.to_thread.run_sync(self._push_out, sandbox, limiter=self._pushers)
+            amounts = (amounts[0] + ended, *amounts[1:])
             self._memory.reclaimed += amounts[0]
             return amounts
         return 0, 0, 0
@@ -73,7 +86,9 @@ class Pauser:
         amounts = await for_each(left, self._push_out_in_turn, _PUSHES_AT_ONCE)
         freed, resident, swapped = map(sum, zip((0, 0, 0), *amounts, strict=True))
         has_swap = self._memory.read(fresh=True).swap_free > 1 << 20
-        return Paused(len(left), freed, resident, swapped, None if has_swap else _NO_SWAP)
+        needs_swap = any(not (each.machine and each.machine.is_still()) for each in left)
+        note = _NO_SWAP if not has_swap and (needs_swap or not left) else None
+        return Paused(len(left), freed, resident, swapped, note)
 
     def pause_soon(self, sandbox: Sandbox) -> None:
         for each in sandbox.members:
@@ -99,6 +114,9 @@ class Pauser:
         with sandbox, contextlib.suppress(OSError, RuntimeError):
             if self._prefetches and self._memory.of(sandbox.instance).swapped():
                 await trio.to_thread.run_sync(fetch, limiter=self._fetchers)
+        if sandbox.machine:
+            with sandbox, contextlib.suppress(DSecError):  # it has ended, and its calls will say so
+                await sandbox.machine.wake()
         sandbox.set_paused(False)
         self._waking.pop(sandbox).set()
 

@@ -46,7 +46,7 @@ class Resources:
             for each in sorted(sandboxes.values(), key=Sandbox.last_used):
                 yield Candidate(each.instance, functools.partial(Sandbox.is_busy, each))
 
-        self._nursery.start_soon(self.memory.reclaim, longest_idle_first)
+        self._nursery.start_soon(self.memory.reclaim, longest_idle_first, self._nursery)
         if self.scanner:
             tune = self.scanner.tune
             self._nursery.start_soon(tune, lambda: any(s.info.ksm for s in sandboxes.values()))

@@ -1,5 +1,7 @@
 """From the names of an image and its layers to a mounted stack."""
 
+from collections.abc import Sequence
+
 import trio
 
 from dsec.lazyfs.importer import Importer
@@ -8,7 +10,7 @@ from dsec.lazyfs.names import is_digest
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
-from libdsec.errors import NotFound, Unavailable
+from libdsec.errors import InvalidArgument, NotFound, Unavailable
 
 
 async def find_root(
@@ -18,19 +20,25 @@ async def find_root(
     layer_names: list[str],
     deadline: float,
     report: Report,
+    more: Sequence[Image] = (),
+    *,
+    may_pull: bool = True,
 ) -> tuple[list[Image], Stack]:
-    """The caller releases the stack."""
+    """The caller releases the stack, which has `more` on top."""
     catalog = layers.catalog
     doing = "the store was being asked for its image and layers"
     with trio.move_on_at(deadline):
         catalog.expect([name, *layer_names])
         images = await catalog.get_all(layer_names)
         if (image := await catalog.find(name)) is None:
-            if is_digest(name):
+            if is_digest(name) or not may_pull:
                 raise NotFound(f"there is no image {name} in the store")
             doing = f"{name} was being imported; the import goes on"
             image = await importer.pull(name, name, report)
         images.insert(0, image)
+        for each in images:
+            if each.saved_vm:
+                raise InvalidArgument(f"{each.name} is a saved VM, which only `restore` can start")
         doing = "its layers were being fetched; that goes on"
-        return images, await layers.stacks.acquire(images, report)
+        return images, await layers.stacks.acquire([*images, *more], report)
     raise Unavailable(f"the timeout passed while {doing}")

@@ -1,6 +1,5 @@
 """Checks a create's arguments, and settles them against the image's own settings."""
 
-import dataclasses
 import posixpath
 import re
 import time
@@ -10,12 +9,14 @@ from typing import Any
 from dsec.dsecd import checks, gpus, guards
 from dsec.dsecd.sandbox import Setup
 from dsec.dsecd.trajectories import secrets
+from dsec.dsecd.vms import settings as vm_settings
+from dsec.dsecd.vms.vms import Wish
 from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.network.rules import NAME, Rules
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.stacks import MAX_LAYERS
 from dsec.lazyfs.store.catalog import Image
-from libdsec.args import DSecContainerRunArgs
+from libdsec.args import BACKENDS
 from libdsec.errors import InvalidArgument
 from libdsec.results import SandboxInfo
 
@@ -27,8 +28,9 @@ _MAX_MB = 1 << 30
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _HOSTNAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(DSecContainerRunArgs)}
-_KNOWN = frozenset(_DEFAULTS)
+_DEFAULTS_OF = {backend: vm_settings.defaults(backend) for backend in BACKENDS}
+_KNOWN_TO = {backend: frozenset(defaults) for backend, defaults in _DEFAULTS_OF.items()}
+_DEFAULTS = {name: value for each in _DEFAULTS_OF.values() for name, value in each.items()}
 
 
 def environment(name: str, value: object) -> dict[str, str]:
@@ -112,9 +114,12 @@ class RunArgs:
     def __init__(self, given: object, rollout: str | None = None) -> None:
         if not isinstance(given, dict):
             raise InvalidArgument("args must be a map")
-        checks.only(given, _KNOWN)
+        self.backend = vm_settings.backend_of(given)
+        checks.only(given, _KNOWN_TO[self.backend])
         args = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
-        self.image = canonical_name(checks.text("container_image", given.get("container_image")))
+        machine = vm_settings.checked(self.backend, args)
+        root = "disk_image" if self.backend == "vm" else "container_image"
+        self.image = canonical_name(checks.text(root, given.get(root)))
         self.layers = layer_names(args["layers"])
         self.rules = Rules({} if args["network_rules"] is None else args["network_rules"])
         self.group, aliases = _group(args["group"], args["aliases"] or [])
@@ -163,6 +168,8 @@ class RunArgs:
         self.job: str | None = self._settings["job"]
         self.cores: float | None = self._settings["cpu_cores_limit"]
         self.ksm: bool = self._settings["ksm"]
+        disk = self._settings["disk_limit_mb"]
+        self.vm = Wish(machine, memory, self.cores, disk) if machine else None
         if self._settings["ksm_fixed_layout"] and not self.ksm:
             raise InvalidArgument("ksm_fixed_layout needs ksm")
         self._user = (
@@ -206,7 +213,7 @@ class RunArgs:
         info = SandboxInfo(
             id=sandbox_id,
             state="running",
-            backend="container",
+            backend=self.backend,
             container_image=self.image,
             image_digest=image.digest,
             created_at=time.time(),

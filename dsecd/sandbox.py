@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self
 
 import trio
@@ -14,6 +14,7 @@ from dsec.dsecd.trajectories.trajectory import Trajectory
 from dsec.isolation.aether import Aether
 from dsec.isolation.aether_frames import BadFrame
 from dsec.isolation.backend import Instance
+from dsec.isolation.vm.machine import Machine
 from dsec.lazyfs.stacks import Stack
 from libdsec.errors import SandboxEnded, SandboxLost
 from libdsec.results import Fault, SandboxInfo, State
@@ -31,6 +32,9 @@ _REASONS = {
     "aether_died": "its aether died",
     "layers_lost": "the process that served its layers died",
     "network_lost": "the node could not keep its network",
+    "guest_crashed": "its guest crashed",
+    "guest_broken": "its guest no longer does as it is asked",
+    "vm_lost": "the node could not keep its VM running",
 }
 
 
@@ -70,6 +74,8 @@ class Setup:
     """Its place in the router, once it has a link."""
     rule_class: int = 0
     service_hosts: dict[str, str] = dataclasses.field(default_factory=dict)
+    machine: dict[str, Any] | None = None
+    """The fields of its VmSettings."""
 
 
 def as_ended(info: SandboxInfo, reason: str, fault: Fault, detail: str | None) -> SandboxInfo:
@@ -178,6 +184,10 @@ class Sandbox:
     def aether(self) -> Aether:
         return self.instance.aether
 
+    @property
+    def machine(self) -> Machine | None:
+        return self.instance if isinstance(self.instance, Machine) else None
+
     def __enter__(self) -> Self:
         self._calls += 1
         return self
@@ -241,13 +251,18 @@ class Sandbox:
     def _note_refusal(self, name: str, times: int) -> None:
         self.tally.note("refused_call", name, times)
 
-    async def live(self, pause: Callable[[Self], None]) -> None:
+    async def live(
+        self, pause: Callable[[Self], None], trouble: Callable[[Self], Awaitable[str | None]]
+    ) -> None:
         """Returns once it has ended, for any cause, and its processes are gone."""
         self.aether.tell_refusals(self._note_refusal)
         try:
             await self._serve(pause)
         except BadFrame as error:
             self.end("aether_died", "platform", f"it sent a bad frame: {error}")
+        if self.info.state != "ended" and self.machine and (ending := self.machine.runner.ending):
+            cause = await trouble(self) if ending.fault == "agent" else None
+            self.end("vm_lost", "platform", cause) if cause else self.end(*ending)
         if self.info.state != "ended":
             self.instance.kill()
         with trio.CancelScope(shield=True):

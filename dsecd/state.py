@@ -14,7 +14,17 @@ from libdsec.errors import AlreadyExists, InvalidArgument, Unsupported
 
 FORMAT = 1
 NODE_ID_LENGTH = 12
-_SCRATCH = ("containers", "layers", "layer-server", "imports", "forks", "network", "gpu", "trash")
+_SCRATCH = (
+    "containers",
+    "layers",
+    "layer-server",
+    "imports",
+    "forks",
+    "network",
+    "gpu",
+    "vms",
+    "trash",
+)
 _OWNED = (*_SCRATCH, "trajectories", "rollouts")
 
 
@@ -31,7 +41,7 @@ class StateFolder:
 
         scratch = (path / each for each in _SCRATCH)
         self.containers, self.layers, self.layer_server, self.imports, *rest = scratch
-        self.forks, self.network, self.gpu, self._trash = rest
+        self.forks, self.network, self.gpu, self.vms, self._trash = rest
         self.trajectories = path / "trajectories"
         self.rollouts = path / "rollouts"
         self.draining = path / "draining"

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Protocol, Self
 
 import trio
 from trio.lowlevel import ParkingLot
@@ -11,7 +11,6 @@ from dsec.dsecd._native import lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import seccomp
 from dsec.isolation.aether_frames import BadFrame, Data, Done, Listed
-from dsec.isolation.stream import Stream
 from libdsec.errors import AlreadyExists, DSecError, NotFound, Unavailable
 from libdsec.wire import Buffer
 
@@ -20,6 +19,15 @@ _SMALL_RESULT = 4096
 
 Defer = Callable[[Callable[[bool], None]], None]
 """Takes the release of a handle, to call with whether the result has reached the client."""
+
+
+class Transport(Protocol):
+    """`Stream` describes these."""
+
+    def send(self, *pieces: Buffer) -> None: ...
+    async def drain(self) -> None: ...
+    async def receive(self) -> Buffer: ...
+    def close(self) -> None: ...
 
 
 class Aether:
@@ -35,7 +43,7 @@ class Aether:
         "is_paused",
     )
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Transport) -> None:
         self.is_paused = self._is_held = False
         self._stream = stream
         self._reader = frames.FrameReader()
@@ -127,6 +135,13 @@ class Aether:
         if now:
             self.send(b"")
 
+    def lost(self, message: str) -> DSecError:
+        """The error for when aether says that it lacks something which it should have."""
+        return Unavailable(message)
+
+    def refused(self, failure: int, errno: int) -> DSecError:
+        return Unavailable(f"aether refused a request: failure and errno {failure, errno}")
+
     def check(self) -> None:
         if self._ended is not None:
             raise self._ended()
@@ -203,9 +218,12 @@ class Op:
         elif self._refusal[0] == lib.FAILURE_UNKNOWN_OP:
             raise NotFound("the sandbox has no such process or connection, or no longer")
         elif self._refusal[0] == lib.FAILURE_FORGOTTEN:
-            raise Unavailable("the call was ended when its client was lost, and is not run again")
+            raise self.lost("the call was ended when its client was lost, and is not run again")
         else:
-            raise Unavailable(f"aether refused a request: failure and errno {self._refusal}")
+            raise self._aether.refused(*self._refusal)
+
+    def lost(self, message: str) -> DSecError:
+        return self._aether.lost(message)
 
     async def accepted(self) -> int | Done:
         """For a kept operation: its pid once it has started, or else its result."""

@@ -102,6 +102,20 @@ def id_of(whole_frame: bytes) -> bytes:
     return whole_frame[_HEADER.size - len(NO_ID) : _HEADER.size]
 
 
+def split(whole_frame: bytes) -> tuple[int, Buffer]:
+    """Its type and its payload."""
+    return _HEADER.unpack_from(whole_frame)[1], memoryview(whole_frame)[_HEADER.size :]
+
+
+def timeout_of(whole_frame: bytes) -> float | None:
+    """In seconds, for a command that starts at once and never waits for its caller."""
+    kind, payload = split(whole_frame)
+    if kind != lib.FRAME_RUN:
+        return None
+    settings = Settings._make(_RUN.unpack_from(payload))
+    return None if settings.flags & lib.OP_LOSSLESS else settings.timeout_ms / 1000 or None
+
+
 def _sized(data: bytes) -> bytes:
     return _U32.pack(len(data)) + data
 
@@ -248,6 +262,11 @@ def parse_done(payload: Buffer) -> Done:
         outputs.append(Output(total, kept, b"" if offset else bytes(start)))
         at += _OUTPUT.size + size
     return Done._make((*fields, (outputs[0], outputs[1])))
+
+
+def with_fields(payload: Buffer, done: Done) -> bytes:
+    """A DONE frame's, with other numbers and the same outputs."""
+    return _DONE.pack(*done[:-1]) + payload[_DONE.size :]
 
 
 class FrameReader:

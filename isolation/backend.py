@@ -42,6 +42,15 @@ class Accelerator(NamedTuple):
     variables: tuple[tuple[str, str], ...]
 
 
+class QemuRoom(NamedTuple):
+    """For a container that runs QEMU. In place of layers it has the host's /usr, read-only."""
+
+    shim: str
+    held: Sequence[str]
+    """Files that its aether keeps open."""
+    has_kvm: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Spec:
     id: str
@@ -57,6 +66,7 @@ class Spec:
     """With `ksm`: its programs' addresses are not random."""
     guards: Guards = Guards()  # noqa: RUF009
     accelerator: Accelerator | None = None
+    qemu: QemuRoom | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +89,12 @@ class Overlay(NamedTuple):
 
 
 class Instance(Protocol):
-    aether: Aether
+    @property
+    def aether(self) -> Aether: ...
+
+    @property
+    def has_tap(self) -> bool:
+        """Whether its link leads on to a guest, which has the addresses."""
 
     @property
     def pid(self) -> int:

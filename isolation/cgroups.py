@@ -61,6 +61,28 @@ def _is_populated(folder: Path) -> bool:
         return False
 
 
+def _quota(limits: Limits) -> int:
+    return round((limits.cpu_cores or 0) * _PERIOD_US)
+
+
+def unified_steps(top: str, limits: Limits, owner: int) -> list[Step]:
+    """Fills a sandbox's cgroup on v2, on the host or in a guest."""
+    work = Slot.COMMANDS_CGROUP
+    return [
+        ("write", CWD, f"{top}/cgroup.subtree_control", "+memory +pids +cpu"),
+        ("mkdir", CWD, f"{top}/init", 0o755),
+        ("mkdir", CWD, f"{top}/work", 0o755),
+        ("open", Slot.BIRTH_CGROUP, CWD, f"{top}/init", _FOLDER),
+        ("open", work, CWD, f"{top}/work", _FOLDER),
+        ("write", work, "memory.max", limits.memory_bytes),
+        ("write", work, "pids.max", limits.pids),
+        ("write", work, "cpu.max", f"{_quota(limits) or 'max'} {_PERIOD_US}"),
+        # So that each command's out-of-memory kills are counted apart.
+        ("write", work, "cgroup.subtree_control", "+memory"),
+        ("chown", work, ".", owner),
+    ]
+
+
 class CgroupTree:
     """`record` is a file that names the tree. While it is in use, later daemons take it over."""
 
@@ -193,6 +215,14 @@ class CgroupTree:
         threads = Cgroup(self.limits_folder("pids", name)).pids_current
         return Usage(cpu_us / 1e6, now, peak, len(self.processes(name)), threads)
 
+    def stalled_ns(self, name: str) -> int:
+        """How long all of it has waited for a CPU, less what its own limit made it wait."""
+        waited_us = (self.roots[UNIFIED] / name / "cpu.pressure").read_text().rpartition("=")[2]
+        words = (self.limits_folder("cpu", name) / "cpu.stat").read_text().split()
+        own = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        throttled_ns = own.get("throttled_time", 1000 * own.get("throttled_usec", 0))
+        return 1000 * int(waited_us) - throttled_ns
+
     def has_met_memory_limit(self, name: str) -> bool:
         folder = self.limits_folder("memory", name)
         if self.version == 2:
@@ -240,29 +270,15 @@ class CgroupTree:
 
     def steps(self, name: str, limits: Limits, owner: int) -> list[Step]:
         """Makes a sandbox's cgroups. `owner` may make and enter children, but change no limit."""
-        quota = limits.cpu_cores and round(limits.cpu_cores * _PERIOD_US)
         top = f"{self.roots[UNIFIED]}/{name}"
         steps: list[Step] = [
             ("mkdir", CWD, top, 0o755),
             ("chown", CWD, f"{top}/cgroup.procs", owner),
         ]
         if self.version == 2:
-            work = Slot.COMMANDS_CGROUP
-            steps += [
-                ("write", CWD, f"{top}/cgroup.subtree_control", "+memory +pids +cpu"),
-                ("mkdir", CWD, f"{top}/init", 0o755),
-                ("mkdir", CWD, f"{top}/work", 0o755),
-                ("open", Slot.BIRTH_CGROUP, CWD, f"{top}/init", _FOLDER),
-                ("open", work, CWD, f"{top}/work", _FOLDER),
-                ("write", work, "memory.max", limits.memory_bytes),
-                ("write", work, "pids.max", limits.pids),
-                ("write", work, "cpu.max", f"{quota or 'max'} {_PERIOD_US}"),
-                # So that each command's out-of-memory kills are counted apart.
-                ("write", work, "cgroup.subtree_control", "+memory"),
-                ("chown", work, ".", owner),
-            ]
+            steps += unified_steps(top, limits, owner)
             if self._swap_file:
-                steps.append(("write", work, self._swap_file, 0))
+                steps.append(("write", Slot.COMMANDS_CGROUP, self._swap_file, 0))
             return steps
 
         memory, pids, cpu = (f"{self.roots[controller]}/{name}" for controller in CONTROLLERS)
@@ -281,6 +297,6 @@ class CgroupTree:
         ]
         if self._swap_file:
             steps.append(("write", Slot.MEMORY_CGROUP, self._swap_file, limits.memory_bytes))
-        if quota:
+        if quota := _quota(limits):
             steps.append(("write", CWD, f"{cpu}/cpu.cfs_quota_us", quota))
         return steps

@@ -1,7 +1,6 @@
 """The container backend."""
 
 import contextlib
-import errno
 import fcntl
 import itertools
 import os
@@ -23,22 +22,18 @@ from dsec.isolation.container_plan import AETHER_SOCKET, MAX_LAYERS, ContainerPl
 from dsec.isolation.disks import Disks
 from dsec.isolation.id_ranges import IdRanges
 from dsec.isolation.lane import Lane
-from dsec.isolation.launcher import Launcher, step_failure
+from dsec.isolation.launcher import Launcher
 from dsec.isolation.plan import Step
+from dsec.isolation.start_errors import launch_error, setup_error
 from dsec.isolation.stream import Stream
 from libdsec import sockets
-from libdsec.errors import InvalidArgument, Unavailable, Unsupported
+from libdsec.errors import Unavailable, Unsupported
 from libdsec.wire import Buffer
 
 _MAX_LAUNCHERS = 8
 _LAUNCH_PATIENCE_S = 120.0
 _GREETING_PATIENCE_S = 30.0
 _MFD_EXEC = 0x10
-# What an image's own files can cause, as against trouble on the node.
-_IMAGE_FAULTS = (
-    *(errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.ELOOP, errno.EXDEV),
-    *(errno.EACCES, errno.EROFS, errno.ENAMETOOLONG),
-)
 
 
 def _sealed(program: Path, mode: int = 0o111) -> int:
@@ -199,10 +194,7 @@ class ContainerBackend:
                     return container
                 raise Unavailable(f"the sandbox did not start in {_LAUNCH_PATIENCE_S:.0f} s")
             except BaseException:
-                container.aether.close(lambda: Unavailable("the sandbox did not start"))
-                container.kill()
-                await container.wait()
-                await trio.to_thread.run_sync(container.remove)
+                await container.destroy()
                 raise
         raise AssertionError("a shielded scope was cancelled")
 
@@ -214,7 +206,9 @@ class ContainerBackend:
                 await trio.to_thread.run_sync(self._disks.make, folder, size, ids.root)
             steps = self._planner.plan(spec, ids)
             aether.send(frames.setup(self._key, spec.user.encode(), spec.workdir.encode()))
-            launcher = self._launcher(seccomp.Variant(False, spec.accelerator is not None))
+            launcher = self._launcher(
+                seccomp.Variant(False, spec.accelerator is not None, spec.qemu is not None)
+            )
             await launcher.submit(steps, [channel.fileno(), ids.lock_fd])
         finally:
             os.close(ids.lock_fd)
@@ -253,7 +247,7 @@ class ContainerBackend:
                             if kind == lib.FRAME_LAUNCHED:
                                 lane.pid = frames.parse_pair(payload)[0]
                             else:
-                                failure = _launch_error(steps, payload)
+                                failure = launch_error(steps, payload)
                 if failure or not lane.pid:
                     raise failure or Unavailable("the launcher died, or is stuck")
             except BaseException:
@@ -275,9 +269,9 @@ class ContainerBackend:
                 if kind == lib.FRAME_LAUNCHED:
                     container.pid = frames.parse_pair(payload)[0]
                 elif kind == lib.FRAME_STEP_FAILED:
-                    failure = _launch_error(steps, payload)
+                    failure = launch_error(steps, payload)
                 elif kind == lib.FRAME_REFUSED:
-                    failure = _setup_error(spec, *frames.parse_pair(payload))
+                    failure = setup_error(spec, *frames.parse_pair(payload))
                 elif kind == lib.FRAME_HELLO:
                     container.pid = container.pid or self.cgroups.aether_pid(
                         f"{spec.qos}/{spec.id}"
@@ -290,20 +284,3 @@ class ContainerBackend:
         if failure or not ready:
             container.kill()
             raise failure or Unavailable(f"aether did not start: {await container.wait()}")
-
-
-def _launch_error(steps: list[Step], payload: Buffer) -> Exception:
-    index, number = frames.parse_pair(payload)
-    message = step_failure(steps, payload)
-    in_image = index < len(steps) and steps[index][0] in ("ensure", "open-inside")
-    if in_image and number in _IMAGE_FAULTS:
-        return InvalidArgument(f"the image's /etc or /etc/hosts is not usable: {message}")
-    return Unavailable(message)
-
-
-def _setup_error(spec: Spec, failure: int, number: int) -> Exception:
-    if failure == lib.FAILURE_USER:
-        return InvalidArgument(f"the image has no user {spec.user!r} (ids go up to 65535)")
-    is_theirs = number in (*_IMAGE_FAULTS, errno.EPERM)
-    message = f"cannot use the workdir {spec.workdir!r}: {os.strerror(number)}"
-    return InvalidArgument(message) if is_theirs else Unavailable(message)

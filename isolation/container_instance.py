@@ -8,12 +8,16 @@ import stat
 from collections.abc import Sequence
 from pathlib import Path
 
+import trio
+
 from dsec.dsecd._native import clone_root, measure_tree
 from dsec.isolation.aether import Aether
 from dsec.isolation.backend import Overlay, Usage
 from dsec.isolation.cgroups import CgroupTree
+from dsec.isolation.container_plan import FIRST_HELD
 from dsec.isolation.disks import IMAGE, Disks
 from dsec.isolation.enclosure import Enclosure
+from libdsec.errors import Unavailable
 
 _NEARLY_FULL_BYTES = 256 << 10
 
@@ -34,12 +38,34 @@ def _deleted_but_open(pids: list[int], folder: str) -> tuple[int, int]:
 
 class Container(Enclosure):
     __slots__ = ("_disks", "_freezes", "aether")
+    has_tap = False
 
     def __init__(
         self, aether: Aether, folder: str, cgroups: CgroupTree, cgroup: str, disks: Disks
     ) -> None:
         super().__init__(folder, cgroups, cgroup)
         self.aether, self._disks, self._freezes = aether, disks, 0
+
+    @property
+    def folder(self) -> Path:
+        return Path(self._folder)
+
+    def held_files(self, count: int) -> list[str]:
+        """Paths to those of `QemuRoom.held`."""
+        pid = self._aether_pid()
+        return [f"/proc/{pid}/fd/{FIRST_HELD + index}" for index in range(count)]
+
+    def stalled_ns(self) -> int:
+        with contextlib.suppress(OSError):  # it may be gone by now
+            return self._cgroups.stalled_ns(self._cgroup)
+        return 0
+
+    async def destroy(self) -> None:
+        """For one that never became a sandbox."""
+        self.aether.close(lambda: Unavailable("the sandbox did not start"))
+        self.kill()
+        await self.wait()
+        await trio.to_thread.run_sync(self.remove)
 
     def processes(self) -> list[int]:
         return self._cgroups.processes(self._cgroup)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dsec.dsecd._native import lib
 from dsec.isolation import disks
-from dsec.isolation.backend import Guards, Spec
+from dsec.isolation.backend import Guards, QemuRoom, Spec
 from dsec.isolation.cgroup_host import CONTROLLERS
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.id_ranges import IDS_PER_SANDBOX, IdRange
@@ -21,6 +21,9 @@ from dsec.isolation.plan import CWD, Slot, Step
 MAX_LAYERS = 128
 AETHER_SOCKET = "aether.sock"
 DRIVER_FOLDER = "/dev/.gpu"
+SHIM_PATH = "/shim.so"
+_HOSTS_FOLDERS = ("usr", "lib", "lib64")
+FIRST_HELD = Slot.FIRST_LAYER + len(_HOSTS_FOLDERS) + 1
 OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 # Docker's default set, less MKNOD and AUDIT_WRITE. They hold only over the sandbox's own ids.
@@ -50,10 +53,12 @@ _HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0
 _RESOLVER = f"nameserver {GATEWAY}\n"
 _MAX_TERMINALS = 256
 _MAX_OPEN_FILES = 65536
+GUEST_RLIMITS = ((resource.RLIMIT_NOFILE, _MAX_OPEN_FILES, _MAX_OPEN_FILES),)
 
 _FOLDER = os.O_PATH | os.O_DIRECTORY
 _INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
-_READ_ONLY = 1  # MOUNT_ATTR_RDONLY
+_NAMESPACES = lib.CLONE_NEWNS | lib.CLONE_NEWIPC | lib.CLONE_NEWUTS
+_READ_ONLY, _NO_SETUID = 1, 2  # MOUNT_ATTR_RDONLY and MOUNT_ATTR_NOSUID
 
 
 def _capabilities(*names: str) -> int:
@@ -85,6 +90,39 @@ def _masks(folder: str, names: tuple[str, ...], *, stage: str, root: str) -> lis
     return [
         ("bind", f"{stage}/empty" if os.path.isdir(path) else f"{stage}/null", root + path)
         for path in paths
+    ]
+
+
+def etc_files(hostname: str) -> dict[str, str]:
+    hosts = _HOSTS.format(hostname=hostname)
+    return {"hosts": hosts, "hostname": f"{hostname}\n", "resolv.conf": _RESOLVER}
+
+
+def mount_points() -> list[Step]:
+    """For a root at /root."""
+    return [
+        ("open", Slot.ROOT, CWD, "/root", _FOLDER),
+        # Later steps mount on these by path, so none may be a link.
+        *(("ensure", Slot.ROOT, name, stat.S_IFDIR | 0o755) for name in ("dev", "proc", "sys")),
+        ("default", Slot.ROOT, "tmp", stat.S_IFDIR | 0o1777),
+        ("default", Slot.ROOT, "etc", stat.S_IFDIR | 0o755),
+    ]
+
+
+def dev_entries(skip: str = "") -> list[Step]:
+    return [
+        *(("symlink", CWD, name, to) for name, to in _DEVICE_LINKS.items() if name != skip),
+        *(("mkdir", CWD, name, 0o755) for name in ("pts", "shm", "mqueue")),
+    ]
+
+
+def dev_mounts(spec: Spec, root_id: int) -> list[Step]:
+    terminals = f"newinstance,ptmxmode=666,mode=620,gid={root_id + 5},max={_MAX_TERMINALS}"
+    shm = f"mode=1777,size={spec.limits.shm_bytes}"
+    return [
+        ("mount", "devpts", "pts", lib.MS_NOSUID | lib.MS_NOEXEC, terminals),
+        ("mount", "tmpfs", "shm", lib.MS_NOSUID | lib.MS_NODEV, shm),
+        ("mount", "mqueue", "mqueue", _INERT, ""),
     ]
 
 
@@ -151,11 +189,13 @@ class ContainerPlanner:
     def plan(self, spec: Spec, ids: IdRange) -> list[Step]:
         """It comes with the id range's lock, after the channel."""
         cgroup = f"{spec.qos}/{spec.id}"
+        held = [*enumerate(spec.qemu.held, FIRST_HELD)] if spec.qemu else ()
         return [
             # In the launcher: what the sandbox has on the host.
             *([] if spec.limits.disk_bytes else [("mkdir", CWD, spec.id, 0o700)]),
             ("listen", Slot.LISTENER, f"{spec.id}/{AETHER_SOCKET}"),
             *self._cgroups.steps(cgroup, spec.limits, ids.root),
+            *(("open", slot, CWD, path, os.O_RDONLY) for slot, path in held),
             ("clone", Slot.BIRTH_CGROUP),
             # In the new PID 1. The kernel charges inotify watches, pipes and signals to the user
             # who made the user namespace, so each sandbox has a creator of its own.
@@ -164,9 +204,9 @@ class ContainerPlanner:
             ("become", ids.creator),
             ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.root, IDS_PER_SANDBOX),
             ("file-owner", ids.root),
-            *self._root(spec),
+            *(self._root_for_qemu(spec.qemu) if spec.qemu else self._root(spec)),
             *self._devices(spec),
-            *self._dev_mounts(spec, ids),
+            *dev_mounts(spec, ids.root),
             *self._etc(spec),
             *self._guards(spec.guards),
             *self._proc_and_sys(spec, cgroup),
@@ -183,6 +223,7 @@ class ContainerPlanner:
             ("setns", Slot.USER_NAMESPACE),
             ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
             ("capabilities", _AETHER_CAPABILITIES, _COMMAND_CAPABILITIES),
+            *(("inherit", slot) for slot, _ in held),
             *self._exec[spec.ksm + (spec.ksm and spec.fixed_layout)],
         ]
 
@@ -240,7 +281,6 @@ class ContainerPlanner:
             f"lowerdir={lower},upperdir={inside}/upper,"
             f"workdir={inside}/work,redirect_dir=on,index=on,metacopy=off,volatile"
         )
-        namespaces = lib.CLONE_NEWNS | lib.CLONE_NEWIPC | lib.CLONE_NEWUTS
         return [
             ("mkdir", CWD, f"{changes}/upper", 0o755),
             ("mkdir", CWD, f"{changes}/work", 0o700),
@@ -250,16 +290,31 @@ class ContainerPlanner:
             *take_disk,
             *([("tree", Slot.DRIVER, spec.accelerator.driver)] if spec.accelerator else []),
             ("setns", Slot.STAGE),
-            ("unshare", namespaces),
+            ("unshare", _NAMESPACES),
             *attach_disk,
             *(("attach", slot, CWD, f"/layers/{slot - Slot.FIRST_LAYER}") for slot, _ in layers),
             ("mount", "overlay", "/root", lib.MS_NODEV, options),
-            ("open", Slot.ROOT, CWD, "/root", _FOLDER),
-            # Later steps mount on these by path, so none may be a link.
-            *(("ensure", Slot.ROOT, name, stat.S_IFDIR | 0o755) for name in ("dev", "proc", "sys")),
-            ("default", Slot.ROOT, "tmp", stat.S_IFDIR | 0o1777),
-            ("default", Slot.ROOT, "etc", stat.S_IFDIR | 0o755),
+            *mount_points(),
         ]
+
+    def _root_for_qemu(self, room: QemuRoom) -> list[Step]:
+        present = (name for name in _HOSTS_FOLDERS if os.path.exists(f"/{name}"))
+        sources = {name: f"/{name}" for name in present} | {SHIM_PATH[1:]: room.shim}
+        steps: list[Step] = [
+            *(("tree", slot, path) for slot, path in enumerate(sources.values(), Slot.FIRST_LAYER)),
+            ("setns", Slot.STAGE),
+            ("unshare", _NAMESPACES),
+            ("mount", "tmpfs", "/root", lib.MS_NOSUID | lib.MS_NODEV, "mode=755,size=1m"),
+            *mount_points(),
+        ]
+        for slot, name in enumerate(sources, Slot.FIRST_LAYER):
+            kind = stat.S_IFDIR if name in _HOSTS_FOLDERS else stat.S_IFREG
+            steps += [
+                ("default", Slot.ROOT, name, kind),
+                ("attach", slot, Slot.ROOT, name),
+                ("restrict", f"/root/{name}", _READ_ONLY | _NO_SETUID),
+            ]
+        return steps
 
     def _devices(self, spec: Spec) -> list[Step]:
         steps: list[Step] = [
@@ -267,9 +322,10 @@ class ContainerPlanner:
             ("chdir", CWD, "/root/dev"),
             *(("device", CWD, name, 1, minor) for name, minor in _DEVICES.items()),
             ("device", CWD, "tty", 5, 0),
-            *(("symlink", CWD, name, target) for name, target in _DEVICE_LINKS.items()),
-            *(("mkdir", CWD, name, 0o755) for name in ("pts", "shm", "mqueue")),
+            *dev_entries(),
         ]
+        if spec.qemu and spec.qemu.has_kvm:
+            steps.append(("device", CWD, "kvm", 10, 232))
         if spec.accelerator:
             driver = os.path.basename(DRIVER_FOLDER)
             folders = {os.path.dirname(each.path) for each in spec.accelerator.devices} - {""}
@@ -281,21 +337,10 @@ class ContainerPlanner:
             ]
         return steps
 
-    def _dev_mounts(self, spec: Spec, ids: IdRange) -> list[Step]:
-        terminals = f"newinstance,ptmxmode=666,mode=620,gid={ids.root + 5},max={_MAX_TERMINALS}"
-        shm = f"mode=1777,size={spec.limits.shm_bytes}"
-        return [
-            ("mount", "devpts", "pts", lib.MS_NOSUID | lib.MS_NOEXEC, terminals),
-            ("mount", "tmpfs", "shm", lib.MS_NOSUID | lib.MS_NODEV, shm),
-            ("mount", "mqueue", "mqueue", _INERT, ""),
-        ]
-
     def _etc(self, spec: Spec) -> list[Step]:
         """As under Docker, these files are mounts, so they are no part of the sandbox's changes."""
-        files = {"hosts": _HOSTS.format(hostname=spec.hostname), "hostname": f"{spec.hostname}\n"}
-        files["resolv.conf"] = _RESOLVER
         steps: list[Step] = [("open-inside", Slot.FOLDER, Slot.ROOT, "etc")]
-        for name, text in files.items():
+        for name, text in etc_files(spec.hostname).items():
             steps += [
                 ("ensure", Slot.FOLDER, name, stat.S_IFREG | 0o644),
                 ("create", CWD, name, text),

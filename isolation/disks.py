@@ -25,11 +25,12 @@ def _empty_ext4(size: int, scratch: Path) -> list[tuple[int, bytes]]:
     """
     program = shutil.which("mkfs.ext4", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
     if program is None:
-        raise Unsupported("disk_limit_mb needs project quotas on the node, or else `e2fsprogs`")
+        raise Unsupported("the node needs `e2fsprogs` to make a sandbox's disk")
     with tempfile.TemporaryFile(dir=scratch) as file:
         file.truncate(size)
         fd = file.fileno()
-        command = [program, "-qF", "-b4096", "-m0", f"-i{_BYTES_PER_ENTRY}", "-I256"]
+        # Forced twice, since a layer may have been mounted by the same name in /proc.
+        command = [program, "-qFF", "-b4096", "-m0", f"-i{_BYTES_PER_ENTRY}", "-I256"]
         command += ["-O", "^has_journal,^resize_inode,sparse_super2"]
         command += ["-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0", f"/proc/self/fd/{fd}"]
         done = subprocess.run(command, pass_fds=[fd], capture_output=True, text=True)
@@ -43,6 +44,13 @@ def _empty_ext4(size: int, scratch: Path) -> list[tuple[int, bytes]]:
                 end = os.lseek(fd, start, os.SEEK_HOLE)
                 parts.append((start, os.pread(fd, end - start, start)))
         return [part for part in parts if part[1].strip(b"\0")]
+
+
+def write_ext4(path: Path, size: int, scratch: Path) -> None:
+    with path.open("xb", buffering=0) as image:
+        image.truncate(size)
+        for offset, data in _empty_ext4(size, scratch):
+            os.pwrite(image.fileno(), data, offset)
 
 
 class Disks:
@@ -69,10 +77,7 @@ class Disks:
             raise Unavailable(f"cannot make the sandbox's disk: {error}") from None
 
     def _mount_image(self, folder: Path, size: int) -> None:
-        with (folder / IMAGE).open("xb", buffering=0) as image:
-            image.truncate(size)
-            for offset, data in _empty_ext4(size, self._parent):
-                os.pwrite(image.fileno(), data, offset)
+        write_ext4(folder / IMAGE, size, self._parent)
         (folder / MOUNT).mkdir()
         options = b"noinit_itable,discard,nobarrier"  # discard gives the space of deletions back
         device = _native.mount_through_loop_device(

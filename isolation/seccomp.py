@@ -51,12 +51,14 @@ _FILE_IOCTLS = (0x6601, 0x660B, 0x9409)
 _LISTENER_IOCTLS = (0x2100, 0x2101)  # for aether, which alone has one
 
 _NVIDIA_IOCTLS = (0x4600, 0)  # the driver's, and those of its unified memory
+_QEMU_IOCTLS = (0xAE00, 0xAA00)  # KVM's and userfaultfd's
 _CLONE_PARENT = 0x8000
 
 
 class Variant(NamedTuple):
     is_lane: bool = False
     has_gpu: bool = False
+    runs_qemu: bool = False
 
 
 Condition = tuple[int, int, int, int]
@@ -79,7 +81,7 @@ def _outside(
         yield from _outside(below, bit - 1, value | 1 << (bit - 1))
 
 
-def rules(key: bytes, has_gpu: bool = False) -> Iterator[Rule]:
+def rules(key: bytes, has_gpu: bool = False, runs_qemu: bool = False) -> Iterator[Rule]:
     for name in syscalls.ALLOWED:
         yield name, _ALLOW, []
     for name in syscalls.FORBIDDEN:
@@ -110,6 +112,7 @@ def rules(key: bytes, has_gpu: bool = False) -> Iterator[Rule]:
     ]
     passed += [(0xFFFF, number) for number in (*_FILE_IOCTLS, *_LISTENER_IOCTLS)]
     passed += [(0xFF00, family) for family in _NVIDIA_IOCTLS if has_gpu]
+    passed += [(0xFF00, family) for family in _QEMU_IOCTLS if runs_qemu]
     for mask, value in passed:
         yield "ioctl", _ALLOW, [(1, _MASKED_EQ, mask, value)]
     for mask, value in _outside(passed + [(0xFFFF, n) for n in syscalls.DANGEROUS_IOCTLS], 16):
@@ -235,7 +238,7 @@ def name_of(call: int) -> str:
 
 def compile_filter(key: bytes, variant: Variant) -> int:
     """Returns a descriptor of a file that holds the key, and then the BPF program."""
-    usual = rules(key, variant.has_gpu)
+    usual = rules(key, variant.has_gpu, variant.runs_qemu)
     return _compile(key, _ERRNO | errno.ENOSYS, _for_a_lane(usual) if variant.is_lane else usual)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -40,18 +40,28 @@ def _mount_served(file: Path, metadata_bytes: int, target: Path) -> None:
 
 
 def mount_tree(tree: Inode, target: Path) -> None:
-    file = target.with_suffix(".erofs")
-    try:
-        file.write_bytes(Layout(tree).metadata())
-        mount_erofs(file, target)
-    finally:
-        file.unlink(missing_ok=True)
+    """Its file is left beside `target`."""
+    (file := target.with_suffix(".erofs")).write_bytes(Layout(tree).metadata())
+    mount_erofs(file, target)
+
+
+def _mount_overlay(folders: Sequence[str], target: Path) -> None:
+    """By descriptors, since so many paths would not fit among a mount's options."""
+    with contextlib.ExitStack() as stack:
+        paths = []
+        for folder in reversed(folders):
+            stack.callback(os.close, fd := os.open(folder, os.O_PATH))
+            paths.append(f"/proc/self/fd/{fd}")
+        options = f"lowerdir={':'.join(paths)}".encode()
+        _native.mount(Path("overlay"), target, "overlay", _FLAGS | lib.MS_NOSUID, options)
 
 
 @dataclass(eq=False)
 class Mount:
     digest: str | None
     folder: str = ""
+    file: str = ""
+    """What is mounted, for a VM to map."""
     server: RunningServer | None = None
     """The one that its reads go to, if any do."""
     users: int = 1
@@ -96,7 +106,23 @@ class LayerMounts:
     async def mount_tree(self, tree: Inode) -> Mount:
         """One that has only folders."""
         mount = Mount(None)
-        await self._mount(mount, lambda target: mount_tree(tree, target))
+
+        def write_and_mount(target: Path) -> None:
+            file = target.with_suffix(".erofs")
+            mount.file, mount.let_go = str(file), lambda: file.unlink(missing_ok=True)
+            mount_tree(tree, target)
+
+        try:
+            await self._mount(mount, write_and_mount)
+        except BaseException:
+            mount.let_go()
+            raise
+        return mount
+
+    async def mount_overlay(self, folders: Sequence[str]) -> Mount:
+        """Read-only. They are lowest first."""
+        mount = Mount(None)
+        await self._mount(mount, lambda target: _mount_overlay(folders, target))
         return mount
 
     async def mount_file(self, file: Path) -> Mount:
@@ -109,7 +135,7 @@ class LayerMounts:
             return False
         with open(fd, "rb"):
             _native.mark_read(fd)
-            mount.let_go = _native.keep_open(fd)
+            mount.let_go, mount.file = _native.keep_open(fd), str(self._cache.sealed_path(digest))
             await self._mount(
                 mount, lambda target: mount_erofs(Path(f"/proc/self/fd/{fd}"), target)
             )
@@ -129,7 +155,7 @@ class LayerMounts:
                 raise Unavailable(f"the layer {digest} has been changed in the cache")
             file = server.files / digest.removeprefix("sha256:")
             await self._mount(mount, lambda target: _mount_served(file, metadata_bytes, target))
-            mount.server = server
+            mount.server, mount.file = server, str(file)
 
     async def _mount(self, mount: Mount, do: Callable[[Path], None]) -> None:
         target = self._folder / f"layer-{next(self._numbers)}"

@@ -39,6 +39,8 @@ class Stack:
     has_run: trio.Event = field(default_factory=trio.Event)
     prefetching: trio.CancelScope = field(default_factory=trio.CancelScope)
     is_recording: bool = False
+    files: list[str] = field(default_factory=list)
+    """What is mounted at each of `folders`."""
 
 
 def layers_of(images: Sequence[Image]) -> dict[str, str]:
@@ -130,6 +132,7 @@ class Stacks:
                 self._nursery.start_soon(self._prefetch, stack)
             await for_each([None, *names], step, 16)
             stack.folders = [mounts[digest].folder for digest in names]
+            stack.files = [mounts[digest].file for digest in names]
             stack.served = [digest for digest in names if mounts[digest].server]
             for digest in stack.served:
                 stack.server = mounts[digest].server
@@ -153,6 +156,7 @@ class Stacks:
         if tree:
             stack.mounts.append(await self._mounts.mount_tree(tree))
             stack.folders.append(stack.mounts[-1].folder)
+            stack.files.append(stack.mounts[-1].file)
 
     async def _prefetch(self, stack: Stack) -> None:
         """For the layers that have a list. For the others, the first run is recorded."""

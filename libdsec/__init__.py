@@ -1,6 +1,13 @@
 """The DSec SDK. `libdsec.sync` has the same client without `await`."""
 
-from libdsec.args import DSecContainerRunArgs, DSecFnCallArgs, DSecRolloutArgs, PackageRule
+from libdsec.args import (
+    DSecContainerRunArgs,
+    DSecFnCallArgs,
+    DSecMicroVMRunArgs,
+    DSecRolloutArgs,
+    DSecVMRunArgs,
+    PackageRule,
+)
 from libdsec.client import DSecClient
 from libdsec.errors import (
     AlreadyExists,
@@ -60,7 +67,9 @@ __all__ = [
     "DSecContainerRunArgs",
     "DSecError",
     "DSecFnCallArgs",
+    "DSecMicroVMRunArgs",
     "DSecRolloutArgs",
+    "DSecVMRunArgs",
     "Event",
     "FileInfo",
     "FnCallResult",

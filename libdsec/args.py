@@ -20,10 +20,19 @@ NetworkRules = Mapping[str, bool | PackageRule]
 
 
 @dataclass
-class DSecContainerRunArgs:
-    """A container. `docs/sdk.md` describes each field; None always means the default."""
-
+class _FromImage:
     container_image: str
+
+
+@dataclass
+class _FromDisk:
+    disk_image: str
+
+
+@dataclass
+class _Settings:
+    """What every sandbox has. `docs/sdk.md` describes each field; None always means the default."""
+
     memory_limit_mb: int | None = 4096
     cpu_cores_limit: float | None = None
     pids_limit: int | None = 4096
@@ -61,6 +70,37 @@ class DSecContainerRunArgs:
 
 
 @dataclass
+class DSecContainerRunArgs(_Settings, _FromImage):
+    """A container."""
+
+
+@dataclass
+class DSecMicroVMRunArgs(_Settings, _FromImage):
+    """The same image, under a kernel of its own. `docs/vms.md` describes the further fields."""
+
+    layer_device: Literal["pmem", "blk"] = "pmem"
+    data_disk_mb: int | None = None
+    data_disk_path: str = "/var/lib/docker"
+
+
+@dataclass
+class DSecVMRunArgs(_Settings, _FromDisk):
+    """A whole system, from its own disk. `docs/vms.md` describes the further fields."""
+
+    firmware: Literal["bios", "uefi"] = "bios"
+    aether: bool = True
+    plain_devices: bool = False
+
+
+RunArgs = DSecContainerRunArgs | DSecMicroVMRunArgs | DSecVMRunArgs
+BACKENDS: dict[str, type[RunArgs]] = {
+    "container": DSecContainerRunArgs,
+    "microvm": DSecMicroVMRunArgs,
+    "vm": DSecVMRunArgs,
+}
+
+
+@dataclass
 class DSecFnCallArgs:
     """`docs/fncall.md` describes each field."""
 
@@ -90,7 +130,7 @@ class DSecRolloutArgs:
 
     worker: DSecContainerRunArgs
     command: str | Sequence[str]
-    sandbox: DSecContainerRunArgs | None = None
+    sandbox: RunArgs | None = None
     files: Mapping[str, bytes | str] | None = None
     timeout: float | None = None
     images: Sequence[str] | None = None
@@ -112,8 +152,13 @@ def rules_to_wire(rules: object) -> Any:
     )
 
 
-def to_wire(args: object) -> dict[str, Any]:
-    if not isinstance(args, DSecContainerRunArgs):
-        raise InvalidArgument(f"expected DSecContainerRunArgs, not {type(args).__name__}")
-    fields = vars(args) | {"network_rules": rules_to_wire(args.network_rules)}
-    return {name: value for name, value in fields.items() if value is not None}
+def to_wire(args: object, wanted: str | None = None) -> dict[str, Any]:
+    """A VM's have its `backend` among them."""
+    kinds = {wanted: BACKENDS[wanted]} if wanted else BACKENDS
+    for backend, kind in kinds.items():
+        if isinstance(args, kind):
+            fields = vars(args) | {"network_rules": rules_to_wire(args.network_rules)}
+            fields["backend"] = None if backend == "container" else backend
+            return {name: value for name, value in fields.items() if value is not None}
+    expected = " or ".join(kind.__name__ for kind in kinds.values())
+    raise InvalidArgument(f"expected {expected}, not {type(args).__name__}")

@@ -15,7 +15,15 @@ from libdsec._exchange import Exchange, ProgressHandler
 from libdsec._image_upload import upload_image, upload_layer
 from libdsec._link import Link
 from libdsec._scripted_link import ScriptedLink
-from libdsec.args import DSecContainerRunArgs, DSecFnCallArgs, DSecRolloutArgs, to_wire
+from libdsec.args import (
+    DSecContainerRunArgs,
+    DSecFnCallArgs,
+    DSecMicroVMRunArgs,
+    DSecRolloutArgs,
+    DSecVMRunArgs,
+    RunArgs,
+    to_wire,
+)
 from libdsec.errors import DSecError, InvalidArgument
 from libdsec.results import (
     Collected,
@@ -120,37 +128,77 @@ class DSecClient:
 
         `timeout` bounds the wait for it to be ready. `on_progress` hears of the import.
         """
-        [created] = await self._create([args], timeout, on_progress)
+        return await self._create_one("container", args, timeout, on_progress)
+
+    async def run_microvm(
+        self,
+        args: DSecMicroVMRunArgs,
+        timeout: float | None = None,
+        *,
+        on_progress: ProgressHandler | None = None,
+    ) -> Sandbox:
+        """As `run_container`, under a kernel of its own."""
+        return await self._create_one("microvm", args, timeout, on_progress)
+
+    async def run_vm(
+        self,
+        args: DSecVMRunArgs,
+        timeout: float | None = None,
+        *,
+        on_progress: ProgressHandler | None = None,
+    ) -> Sandbox:
+        """Starts a whole system from a disk that `dsecctl vm import` has stored."""
+        return await self._create_one("vm", args, timeout, on_progress)
+
+    async def restore(self, name: str, timeout: float | None = None) -> Sandbox:
+        """A new sandbox that goes on where a VM was when it was saved, on any node of the store."""
+        return Sandbox(
+            self._link, await self._link.call("restore", {"name": name, "timeout": timeout})
+        )
+
+    async def _create_one(
+        self,
+        backend: str,
+        args: RunArgs,
+        timeout: float | None,
+        on_progress: ProgressHandler | None,
+    ) -> Sandbox:
+        [created] = await self._create([args], timeout, on_progress, backend)
         if isinstance(created, DSecError):
             raise created
         return created
 
     async def create_many(
-        self, list_of_args: Iterable[DSecContainerRunArgs], timeout: float | None = None
+        self, list_of_args: Iterable[RunArgs], timeout: float | None = None
     ) -> builtins.list[Sandbox | DSecError]:
         """Starts them all at once, and gives a sandbox or an error for each, in order."""
         return await self._create([*list_of_args], timeout, None)
 
     async def _create(
         self,
-        all_args: builtins.list[DSecContainerRunArgs],
+        all_args: builtins.list[RunArgs],
         timeout: float | None,
         on_progress: ProgressHandler | None,
+        backend: str | None = None,
     ) -> builtins.list[Sandbox | DSecError]:
         patience = (
             timeout + _TIMEOUT_SLACK_S if isinstance(timeout, int | float) and timeout > 0 else None
         )
 
-        def exchange(args: DSecContainerRunArgs) -> Exchange | DSecError:
+        def exchange(args: RunArgs) -> Exchange | DSecError:
             try:
-                given = to_wire(args)
+                given = to_wire(args, backend)
             except InvalidArgument as error:
                 return error
-            request = {"backend": "container", "args": given, "timeout": timeout}
+            request = {
+                "backend": given.get("backend", "container"),
+                "args": given,
+                "timeout": timeout,
+            }
             request["progress"] = on_progress is not None
             return Exchange("create", request, on_progress=on_progress, patience=patience)
 
-        def outcome(each: Exchange | DSecError, args: DSecContainerRunArgs) -> Sandbox | DSecError:
+        def outcome(each: Exchange | DSecError, args: RunArgs) -> Sandbox | DSecError:
             if isinstance(each, DSecError):
                 return each
             if each.reply is not None:

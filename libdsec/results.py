@@ -110,6 +110,8 @@ class SandboxInfo:
     gpus: int = 0
     gpu_mode: str = "exclusive"
     gpu_names: list[str] = field(default_factory=list)
+    is_emulated: bool = False
+    """It is a VM on a host with no hardware virtualisation, and so many times slower."""
 
 
 @dataclass(frozen=True)

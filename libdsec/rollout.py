@@ -60,7 +60,7 @@ def rollout_to_wire(args: DSecRolloutArgs) -> dict[str, Any]:
         raise InvalidArgument(f"expected DSecRolloutArgs, not {type(args).__name__}")
     command, files = args.command, dict(args.files or {})
     fields = vars(args) | {
-        "worker": to_wire(args.worker),
+        "worker": to_wire(args.worker, "container"),
         "sandbox": args.sandbox and to_wire(args.sandbox),
         "command": to_bytes("command", command) if isinstance(command, str) else to_argv(command),
         "files": {to_bytes("files", path): to_bytes("files", data) for path, data in files.items()},

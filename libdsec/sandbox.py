@@ -12,6 +12,7 @@ from libdsec._files import FileCalls
 from libdsec._link import Link
 from libdsec._scripted_link import is_preemption
 from libdsec._target import Target
+from libdsec._vms import VmCalls
 from libdsec.args import NetworkRules, rules_to_wire
 from libdsec.errors import InvalidArgument, NotFound, SandboxEnded
 from libdsec.ports import HttpOptions, PortConnection
@@ -35,7 +36,7 @@ _TERMINAL_SIZE = (24, 80)
 _MAX_FETCHED_BYTES = 256 << 20
 
 
-class Sandbox(FileCalls):
+class Sandbox(FileCalls, VmCalls):
     """Leaving `async with sandbox:` stops it, unless it has a key and its caller is preempted."""
 
     def __init__(self, link: Link, id: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any, AnyStr, Concatenate, ParamSpec, Self, TypeVar
 import libdsec
 from libdsec._blocking_link import BlockingLink
 from libdsec._embedded import EmbeddedDaemon, StrPath
-from libdsec.args import DSecContainerRunArgs
+from libdsec.args import RunArgs
 from libdsec.errors import AlreadyExists, DSecError
 from libdsec.model_calls import ModelCall, Reply
 from libdsec.rollout import RolloutResult
@@ -176,6 +176,13 @@ class Sandbox(_Handle):
     set_network_rules = _blocking(libdsec.Sandbox.set_network_rules)
     verify = _blocking(libdsec.Sandbox.verify)
     events = _blocking(libdsec.Sandbox.events)
+    save = _blocking(libdsec.Sandbox.save)
+    screenshot = _blocking(libdsec.Sandbox.screenshot)
+    type_text = _blocking(libdsec.Sandbox.type_text)
+    press_keys = _blocking(libdsec.Sandbox.press_keys)
+    point = _blocking(libdsec.Sandbox.point)
+    read_console = _blocking(libdsec.Sandbox.read_console)
+    write_console = _blocking(libdsec.Sandbox.write_console)
     detach = _blocking(libdsec.Sandbox.detach)
     stop = _blocking(libdsec.Sandbox.stop)
 
@@ -246,12 +253,15 @@ class DSecClient:
         self.close()
 
     def create_many(
-        self, list_of_args: Iterable[DSecContainerRunArgs], timeout: float | None = None
+        self, list_of_args: Iterable[RunArgs], timeout: float | None = None
     ) -> builtins.list[Sandbox | DSecError]:
         created = _run(self._async.create_many(list_of_args, timeout))
         return [each if isinstance(each, DSecError) else Sandbox(each) for each in created]
 
     run_container = _wrapping(libdsec.DSecClient.run_container, Sandbox)
+    run_microvm = _wrapping(libdsec.DSecClient.run_microvm, Sandbox)
+    run_vm = _wrapping(libdsec.DSecClient.run_vm, Sandbox)
+    restore = _wrapping(libdsec.DSecClient.restore, Sandbox)
     attach = _wrapping(libdsec.DSecClient.attach, Sandbox)
     start_rollout = _wrapping(libdsec.DSecClient.start_rollout, Rollout)
     attach_rollout = _wrapping(libdsec.DSecClient.attach_rollout, Rollout)

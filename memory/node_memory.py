@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +14,8 @@ import trio
 from dsec.isolation.backend import Instance
 from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.cgroups import CLASSES, CgroupTree
+from dsec.isolation.vm.machine import Machine
+from dsec.memory import balloon
 from dsec.memory.cgroup import SWAPPINESS, MemoryCgroup, read_numbers
 from dsec.memory.events import Events
 from libdsec.errors import InvalidArgument
@@ -20,6 +23,7 @@ from libdsec.errors import InvalidArgument
 _FRESH_S = 0.05
 _NOTICED_WITHIN_S = 1
 _THRASHING = 0.2
+_SQUEEZES_AT_ONCE, _SQUEEZE_EVERY_S = 4, 60
 _LEAST_WORTH_TAKING = 1 << 20
 
 
@@ -55,6 +59,8 @@ class NodeMemory:
         """When it last had under twice its reserve, on the monotonic clock."""
         self._reading = Reading(-math.inf, 0, 0)
         self._ran_out_at: deque[float] = deque(maxlen=1000)
+        self._squeezed_at = weakref.WeakKeyDictionary[Machine, float]()
+        self._squeezers = trio.Semaphore(_SQUEEZES_AT_ONCE)
         self._is_limited = self._is_throttle_off = False
         for folder in (self.cgroup.folder / name for name in CLASSES if self.cgroup.is_v1):
             if (folder / "memory.swappiness").read_text() == "0\n":  # sandboxes inherit it
@@ -140,10 +146,35 @@ class NodeMemory:
                     freed, wanted = freed + more, self._shortfall(2.5)
         return freed
 
-    async def reclaim(self, longest_idle_first: Callable[[], Iterable[Candidate]]) -> None:
+    def _is_short(self) -> bool:
+        return self.read(fresh=True).available < 2 * self.reserve + self.wanted_for_creates
+
+    def _squeeze_soon(self, candidates: list[Candidate], nursery: trio.Nursery) -> None:
+        """Balloons need no swap. They are not waited for, since a guest can take its time."""
+        now = time.monotonic()
+        for instance, is_busy in candidates:
+            if not isinstance(instance, Machine) or is_busy():
+                continue
+            if now > self._squeezed_at.get(instance, -math.inf) + _SQUEEZE_EVERY_S:
+                self._squeezed_at[instance] = now
+                nursery.start_soon(self._squeeze, instance, is_busy)
+
+    async def _squeeze(self, machine: Machine, is_busy: Callable[[], bool]) -> None:
+        async with self._squeezers:
+            with contextlib.suppress(OSError):  # it may be gone by now
+                if self._is_short() and not is_busy():
+                    before = self.of(machine).used()
+                    await balloon.squeeze(machine, lambda: not is_busy())
+                    self.reclaimed += max(0, before - self.of(machine).used())
+
+    async def reclaim(
+        self, longest_idle_first: Callable[[], Iterable[Candidate]], nursery: trio.Nursery
+    ) -> None:
         while True:
             await self._events.wait(1 if self._is_throttle_off else None)
             self._note_running_out()
+            if self._is_short():
+                self._squeeze_soon([*longest_idle_first()], nursery)
             freed = math.inf
             while freed > _LEAST_WORTH_TAKING and self._shortfall(2) > _LEAST_WORTH_TAKING:
                 freed = await trio.to_thread.run_sync(self._take_from, [*longest_idle_first()])

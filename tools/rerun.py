@@ -11,7 +11,6 @@ from typing import Any
 
 from libdsec import (
     DSecClient,
-    DSecContainerRunArgs,
     DSecError,
     InvalidArgument,
     Sandbox,
@@ -21,9 +20,10 @@ from libdsec import (
     wire,
 )
 from libdsec._link import attach_input
+from libdsec.args import BACKENDS
 from libdsec.trajectory import describe
 
-_LEFT_ALONE = ("pack_diff", "fork", "verify", "events")
+_LEFT_ALONE = ("pack_diff", "save", "fork", "verify", "events")
 _NOT_COMPARED = ("processes", "connect", "download")  # they have ids, or times
 _CUT_SHORT = ("DSecError", "SandboxEnded", "SandboxLost")  # the first is a cancellation
 _SHOWN_LINES = 12
@@ -35,6 +35,10 @@ class Verdict:
     description: str
     skipped: str | None = None
     differences: list[str] = field(default_factory=list)
+
+
+def _has_processes(steps: list[Step], fork_id: str) -> bool:
+    return any(each.id == fork_id and each.arguments.get("processes") for each in steps)
 
 
 def _difference(name: str, was: object, now: object) -> Iterator[str]:
@@ -100,7 +104,9 @@ class _Rerun:
         args = {name: value for name, value in create.arguments.items() if name != "key"}
         if "graded" in args:
             raise InvalidArgument(f"{id} was a grader; replay {args['graded']}, and verify that")
-        if "parent" in args:
+        if "restored" in args:
+            sandbox = await self._client.restore(args["restored"])
+        elif "parent" in args:
             parent, earlier = await self.start(args["parent"])
             times = (each.started_at for each in earlier if each.id == args["parent_step"])
             if (until := next(times, None)) is None:
@@ -109,15 +115,18 @@ class _Rerun:
             for verdict in await self.run(parent, before):
                 verdict.description += f" (in {args['parent'][:12]})"
                 self.inherited += [verdict] * bool(verdict.differences)
-            [sandbox] = await parent.fork(1)
+            [sandbox] = await parent.fork(1, _has_processes(earlier, args["parent_step"]))
             await parent.stop()
         else:
             if len(self._secrets) != (count := len(args.get("secrets", ()))):
                 raise InvalidArgument(f"the sandbox had {count} secrets; give --secret for each")
             settled = args.pop("settled")
-            args |= {"container_image": settled["image_digest"], "layers": settled["layer_digests"]}
-            args |= {"hostname": settled["hostname"], "job": None, "on_idle": "stop"}
-            sandbox = await self._client.run_container(DSecContainerRunArgs(**self._reveal(args)))
+            backend = args.pop("backend", "container")
+            args["disk_image" if backend == "vm" else "container_image"] = settled["image_digest"]
+            args |= {"layers": settled["layer_digests"], "job": None, "on_idle": "stop"}
+            args["hostname"] = settled["hostname"] if args.get("aether", True) else None
+            run = getattr(self._client, f"run_{backend}")
+            sandbox = await run(BACKENDS[backend](**self._reveal(args)))
         self.sandboxes.append(sandbox)
         return sandbox, [step for step in steps if step.operation != "end"]
 

@@ -1,4 +1,4 @@
-"""The C part: the launcher, aether and the lane, and the bindings to libc and our own headers."""
+"""The C part: its programs and libraries, and the bindings to libc and our own headers."""
 
 import errno
 import fcntl
@@ -16,6 +16,8 @@ LAUNCHER = Path(__file__).with_name("dsec-launcher")
 AETHER = Path(__file__).with_name("dsec-aether")
 LANE = Path(__file__).with_name("dsec-lane")
 FORKS = Path(__file__).with_name("dsec-forks.so")
+GUEST = Path(__file__).with_name("dsec-guest")
+SHIM = Path(__file__).with_name("dsec-shim.so")
 
 
 def _check(status: int, path: Path | None = None) -> None:

@@ -21,8 +21,11 @@
 #include "common/quota.h"
 #include "common/remove_tree.h"
 #include "common/tree_size.h"
+#include "guest/changes.h"
+#include "guest/packets.h"
 #include "lane/messages.h"
 #include "launcher/plan.h"
+#include "shim/handover.h"
 
 typedef struct {
     unsigned arg;

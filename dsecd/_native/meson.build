@@ -12,12 +12,14 @@ strict = compiler.get_supported_arguments(
 sanitized = get_option('b_sanitize').contains('address')
 linking = sanitized ? ['-static-libasan', '-static-libubsan', '-static-libgcc'] : ['-static']
 
+steps = files(
+  'launcher/files.c', 'launcher/mounts.c', 'launcher/namespaces.c', 'launcher/plan.c',
+  'launcher/process.c',
+)
+
 executable(
   'dsec-launcher',
-  files(
-    'launcher/files.c', 'launcher/main.c', 'launcher/mounts.c', 'launcher/namespaces.c',
-    'launcher/plan.c', 'launcher/process.c',
-  ),
+  steps + files('launcher/main.c'),
   include_directories: here,
   c_args: strict,
   link_args: linking,
@@ -66,6 +68,31 @@ shared_module(
   include_directories: here,
   c_args: strict + ['-fno-stack-protector', '-U_FORTIFY_SOURCE'],
   link_args: '-nostdlib',
+  override_options: ['b_sanitize=none'],
+  install: true,
+  install_dir: native_dir,
+)
+
+executable(
+  'dsec-guest',
+  steps + files('guest/changes.c', 'guest/main.c', 'guest/port.c', 'guest/steps.c'),
+  include_directories: here,
+  c_args: strict,
+  link_args: '-static',
+  override_options: ['b_sanitize=none'],
+  install: true,
+  install_dir: native_dir,
+)
+
+# QEMU loads it.
+shared_module(
+  'dsec-shim',
+  files('shim/main.c', 'shim/memory_file.c', 'shim/pager.c', 'shim/saving.c'),
+  name_prefix: '',
+  include_directories: here,
+  c_args: strict,
+  gnu_symbol_visibility: 'hidden',
+  dependencies: dependency('threads'),
   override_options: ['b_sanitize=none'],
   install: true,
   install_dir: native_dir,

@@ -15,6 +15,7 @@ from dsec.dsecd.api import (
     sessions,
     snapshots,
     trajectories,
+    vms,
 )
 from dsec.dsecd.api.registry import OPERATIONS
 
@@ -34,4 +35,5 @@ __all__ = [
     "sessions",
     "snapshots",
     "trajectories",
+    "vms",
 ]

@@ -32,7 +32,7 @@ class _Grader(snapshots.Inheritance):
         hidden: list[str],
         call: Call,
     ) -> None:
-        super().__init__(agent, subject, [call.request_id.hex()], call)
+        super().__init__(agent.info, agent.setup, [call.request_id.hex()], call)
         self.found_images, self.rules, self.ksm = [*subject.images, *tests], rules, False
         self.layers = [*self.layers, *(each.name for each in tests)]
         self._hidden, self.gpus = hidden, self.gpus._replace(names=agent.info.gpu_names)

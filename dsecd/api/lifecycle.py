@@ -20,6 +20,7 @@ from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
 from dsec.dsecd.trajectories.trajectory import Step
 from dsec.lazyfs.joint_work import Report
+from libdsec.args import BACKENDS
 from libdsec.errors import DSecError, InvalidArgument, Unavailable, Unsupported, error_to_wire
 from libdsec.results import NodeInfo, Stats
 
@@ -68,7 +69,9 @@ async def make(
             with sandbox:
                 await network.connect(node, sandbox, recipe.rules)
                 await node.resources.pauser.resume([sandbox])  # the rest of its group
-        if sandbox.setup.main or sandbox.setup.healthcheck:
+        if recipe.vm and recipe.vm.seed and recipe.vm.seed.has_processes:
+            sandbox.aether.set_paused(sandbox.aether.is_paused)  # now that it has its own link
+        elif sandbox.setup.main or sandbox.setup.healthcheck:
             await startup.start(sandbox, deadline)
         await blame.check_layers(node, sandbox, began, time.monotonic())
     except BaseException as error:
@@ -87,9 +90,11 @@ async def make(
 
 @operation("create", "backend", "args", "timeout", "progress")
 async def create(node: Node, call: Call, arguments: Arguments) -> object:
-    if arguments.get("backend") != "container":
-        raise Unsupported("this release has only the container backend")
+    if checks.text("backend", arguments.get("backend")) not in BACKENDS:
+        raise Unsupported(f"this release has only the backends {', '.join(BACKENDS)}")
     args = run_args.RunArgs(arguments.get("args"), call.rollout)
+    if args.backend != arguments["backend"]:
+        raise InvalidArgument("args must name the same backend, unless it is a container")
     deadline = deadline_of(arguments)
     report = call.report if arguments.get("progress") else lambda progress: None
     if args.key is None:
@@ -149,9 +154,12 @@ async def stats(node: Node, call: Call, arguments: Arguments) -> object:
     with_disk = checks.flag("disk", arguments.get("disk", True))
     sandbox = node.running(arguments.get("id"))
     sandbox.aether.check()
+    counts = sandbox.machine and await sandbox.machine.counts()
     usage = sandbox.instance.usage()
     swapped = node.resources.memory.of(sandbox.instance).swapped()
     disk = (await trio.to_thread.run_sync(sandbox.instance.disk_usage))[0] if with_disk else None
+    if counts and with_disk:
+        disk = counts.disk_bytes or disk  # the guest may not have written it all out yet
     sandbox.aether.check()
     return vars(Stats(**dataclasses.asdict(usage), disk_bytes=disk, swapped_bytes=swapped))
 

@@ -24,6 +24,8 @@ _MOST_APT_HOSTS = 64
 
 async def _apt_sources(node: Node, sandbox: Sandbox) -> list[tuple[str, str]]:
     """Their hosts and paths."""
+    if sandbox.machine and not sandbox.machine.shape.has_aether:
+        return []
     await node.awake(sandbox.info.id)
     with OwnCall(os.urandom(16)) as call:
         for path in _APT_SOURCES:
@@ -65,6 +67,8 @@ async def connect(node: Node, sandbox: Sandbox, rules: Rules) -> None:
         if node.network.services.kind_of(name) == "apt":
             hosts |= dict.fromkeys(await _apt_hosts(node, sandbox, name, is_on=bool(rule)), name)
     await node.network.apply(sandbox, rules, hosts)
+    if sandbox.machine and sandbox.setup.slot:
+        await sandbox.machine.set_link(sandbox.setup.slot)
 
 
 @operation("set_network_rules", "id", "rules")

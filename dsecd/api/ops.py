@@ -139,7 +139,7 @@ async def _follow(op: Op, call: Call, index: int, finished: trio.Event) -> None:
     offset = call.sent[stream] = call.resumed[stream]
     while (data := await op.read(index, offset, wire.CHUNK_BYTES)).content:
         if data.offset != offset and not call.is_kept:  # each follower of a kept one looks for gaps
-            raise Unavailable("output was lost with the connection to the client")
+            raise op.lost("output was lost with the connection to the client")
         call.sent[stream], offset = data.offset, data.offset + len(data.content)
         await call.write(stream, data.content)
         await call.flush()  # the next read lets aether drop this

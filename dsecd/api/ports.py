@@ -15,7 +15,7 @@ from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from libdsec import wire
-from libdsec.errors import FileError, InvalidArgument, Unavailable
+from libdsec.errors import FileError, InvalidArgument
 
 _MAX_HEADERS = 1000
 _MAX_HEADER_BYTES = 256 << 10
@@ -87,7 +87,7 @@ async def _receive(op: Op, call: Call, parser: h11.Connection, most: int, place:
         if event is h11.NEED_DATA:
             data = await op.read(0, offset, wire.CHUNK_BYTES)
             if data.offset != offset:
-                raise Unavailable("the node restarted during the response")
+                raise op.lost("the node restarted during the response")
             if data.errno and not data.content:
                 raise FileError(data.errno, place)
             offset += len(data.content)

@@ -52,7 +52,7 @@ async def _relay(op: Op, call: Call, index: int, output: frames.Output) -> bytes
     while left > 0:
         _, _, offset, data = await op.read(index, offset, min(left, frames.MAX_CHUNK))
         if not data:
-            raise Unavailable("aether lost a command's output")
+            raise op.lost("aether lost a command's output")
         await call.write(stream, data)
         offset, left = offset + len(data), left - len(data)
     return b""

@@ -16,9 +16,14 @@ from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import MAX_FORKS, Node, fork_requests
 from dsec.dsecd.sandbox import Sandbox, Setup
+from dsec.dsecd.vms.changes import overlay_of
+from dsec.dsecd.vms.settings import VmSettings
+from dsec.dsecd.vms.vms import Wish
 from dsec.isolation.network.rules import Rules
+from dsec.isolation.vm.machine import Machine
+from dsec.isolation.vm.seed import Seed
 from dsec.lazyfs.names import canonical_name, is_digest
-from dsec.lazyfs.snapshots.taking import Subject
+from dsec.lazyfs.snapshots.taking import HeldStill, Subject
 from dsec.lazyfs.store.access import for_each
 from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
@@ -27,20 +32,29 @@ from libdsec.results import SandboxInfo, from_wire
 _MAX_PATTERNS, _MAX_PATTERN_BYTES = 256, 1024
 
 
-@contextlib.asynccontextmanager
-async def subject_of(node: Node, sandbox: Sandbox, call: Call) -> AsyncIterator[Subject]:
+def images_of(sandbox: Sandbox) -> list[Image]:
+    """Of one that is to be copied."""
     sandbox.aether.check()
-    if not (images := [from_wire(Image, fields) for fields in sandbox.setup.images]):
+    if not sandbox.setup.images:
         raise Unsupported("an earlier release made this sandbox, and kept too little to copy it")
     if sandbox.info.graded:
         raise InvalidArgument("a grader cannot be copied")
-    local = sandbox.setup.local_layers
+    return [from_wire(Image, fields) for fields in sandbox.setup.images]
+
+
+@contextlib.asynccontextmanager
+async def subject_of(node: Node, sandbox: Sandbox, call: Call) -> AsyncIterator[Subject]:
+    images, local = images_of(sandbox), sandbox.setup.local_layers
+    if sandbox.info.backend == "vm":
+        raise Unsupported("a full VM has no layers, and so neither pack_diff nor verify")
     with contextlib.ExitStack() as stack:
         stack.enter_context(sandbox)
         stack.enter_context(node.layers.local.held(local))
         mounted = await node.layers.stacks.acquire(images, call.report)
         stack.callback(node.layers.stacks.release, mounted, has_run=False)
-        held_still = functools.partial(node.resources.pauser.held_still, sandbox)
+        held_still: HeldStill = functools.partial(node.resources.pauser.held_still, sandbox)
+        if sandbox.machine:
+            held_still = functools.partial(overlay_of, node, sandbox.machine, mounted)
         try:
             yield Subject(sandbox.info.id, images, mounted, local, held_still, node.disk.kept_free)
         except OSError as error:
@@ -76,13 +90,23 @@ class Inheritance:
     local_at: int | None = None
     group: str | None = None
 
-    def __init__(self, parent: Sandbox, subject: Subject, local: list[str], call: Call) -> None:
-        self._info, self._setup = parent.info, parent.setup
-        self._rollout, self.rules = call.rollout, Rules(parent.info.network_rules)
-        info = parent.info
+    def __init__(
+        self,
+        info: SandboxInfo,
+        setup: Setup,
+        local: list[str],
+        call: Call,
+        seed: Seed | None = None,
+    ) -> None:
+        self._info, self._setup = info, setup
+        self._rollout, self.rules = call.rollout, Rules(info.network_rules)
+        limits = (info.memory_limit_mb, info.cpu_cores_limit, info.disk_limit_mb)
+        self.vm = (
+            Wish(from_wire(VmSettings, setup.machine), *limits, seed) if setup.machine else None
+        )
         self.gpus = gpus.Request(info.gpus, info.gpu_mode)
         self.image, self.layers = info.container_image, info.layers
-        self.found_images: Sequence[Image] = subject.images
+        self.found_images: Sequence[Image] = [from_wire(Image, each) for each in setup.images]
         self.local_layers: Sequence[str] = local
         self.job, self.cores, self.ksm = info.job, info.cpu_cores_limit, info.ksm
         self.origin: dict[str, Any] = {"parent": info.id, "parent_step": call.request_id.hex()}
@@ -111,12 +135,40 @@ class Inheritance:
         return info, dataclasses.replace(self._setup, environment=variables)
 
 
+# Both are named by the request, so that after a restart the rest start from the same state.
+
+
+@contextlib.asynccontextmanager
+async def _copy_of_container(
+    node: Node, parent: Sandbox, call: Call, deadline: float | None
+) -> AsyncIterator[Inheritance]:
+    async with subject_of(node, parent, call) as subject:
+        local = node.snapshots.layers_for_forks(subject, call.request_id.hex())
+        inheritance = Inheritance(parent.info, parent.setup, local, call)
+        with node.layers.local.held(local):
+            with trio.move_on_at(deadline or math.inf):
+                await node.snapshots.make_for_forks(subject, local)
+            if not node.layers.local.has(local[-1]):
+                raise Unavailable("the timeout passed while the changes were being copied")
+            yield inheritance
+
+
+@contextlib.asynccontextmanager
+async def _copy_of_vm(
+    node: Node, parent: Sandbox, machine: Machine, call: Call, with_memory: bool
+) -> AsyncIterator[Inheritance]:
+    images_of(parent)
+    name = call.request_id.hex()
+    with parent:
+        async with node.vms.seeds.copy_of(machine, name, with_memory=with_memory) as seed:
+            yield Inheritance(parent.info, parent.setup, [], call, seed)
+
+
 @operation("fork", "id", "count", "processes", "timeout")
 async def fork(node: Node, call: Call, arguments: Arguments) -> object:
     count = checks.integer("count", arguments.get("count"), 1, MAX_FORKS)
     deadline = lifecycle.deadline_of(arguments)
-    if checks.flag("processes", arguments.get("processes", False)):
-        raise Unsupported("a container's processes cannot be copied; fork it without them")
+    with_processes = checks.flag("processes", arguments.get("processes", False))
     requests = fork_requests(call.request_id, count)
     ids = [*map(node.id_for, requests)]
 
@@ -131,16 +183,14 @@ async def fork(node: Node, call: Call, arguments: Arguments) -> object:
         on_failure.callback(stop_all)  # an earlier daemon may have made some
         parent = node.running(arguments.get("id"))
         node.admission.check_open()
-        async with subject_of(node, parent, call) as subject:
-            # Named by the request, so that after a restart the rest start from the same state.
-            local = node.snapshots.layers_for_forks(subject, call.request_id.hex())
-            inheritance = Inheritance(parent, subject, local, call)
-            with node.layers.local.held(local):
-                with trio.move_on_at(deadline or math.inf):
-                    await node.snapshots.make_for_forks(subject, local)
-                if not node.layers.local.has(local[-1]):
-                    raise Unavailable("the timeout passed while the changes were being copied")
-                await for_each(requests, make, count)
+        if with_processes and not parent.machine:
+            raise Unsupported("a container's processes cannot be copied; fork it without them")
+        async with (
+            _copy_of_vm(node, parent, parent.machine, call, with_processes)
+            if parent.machine
+            else _copy_of_container(node, parent, call, deadline)
+        ) as inheritance:
+            await for_each(requests, make, count)
         on_failure.pop_all()
     call.undo = stop_all
     return ids

@@ -53,7 +53,7 @@ class Wiring:
     def _link(self, wire: Wire) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(os.close, fd := wire.instance.open_network())
-            self.router.link(wire.slot, wire.rule_class, fd)
+            self.router.link(wire.slot, wire.rule_class, fd, has_tap=wire.instance.has_tap)
 
     def plan(self, instance: Instance, slot: int | None, chain: str) -> Wire:
         if chain and chain not in self._classes:

@@ -21,6 +21,7 @@ from libdsec import wire
 from libdsec.errors import DSecError, InvalidArgument, Unauthorized
 
 _MAX_CONNECTIONS = 256
+_PUBLISHING = ("pack_diff", "save")
 _ON_THE_NODE = ("node_info", "list", "create", "give_up")
 
 
@@ -101,7 +102,7 @@ class WorkerApi:
     ) -> object:
         call.rollout = self._plan.id
         is_on_a_sandbox = operation in OPERATIONS and "id" in OPERATIONS[operation].fields
-        if not (is_on_a_sandbox or operation in _ON_THE_NODE) or operation == "pack_diff":
+        if not (is_on_a_sandbox or operation in _ON_THE_NODE) or operation in _PUBLISHING:
             raise Unauthorized(f"a worker may not call {operation[:64]!r}")
         if "run" in arguments:
             raise Unauthorized("a worker's calls are no part of a script")

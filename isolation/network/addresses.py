@@ -14,6 +14,9 @@ GATEWAY, GATEWAY_6 = NAMES[1], SANDBOXES_6[1]
 SLOTS = range(2, 65535)
 GATEWAY_PORT = 1
 LOG_GROUP = 1
+ROUTER_MAC, SANDBOX_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
+TAP = "tap0"
+"""In a microVM's enclosure, which routes between that and its link."""
 
 
 def of_slot(slot: int) -> tuple[ipaddress.IPv4Address, ipaddress.IPv6Address]:

@@ -3,10 +3,11 @@
 They are sent in batches, with indexes of our own choosing, so that none waits for another's answer.
 """
 
+import fcntl
 import os
 import socket
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pyroute2 import netlink
@@ -14,11 +15,10 @@ from pyroute2.netlink import rtnl
 from pyroute2.netlink.rtnl import ifaddrmsg, ifinfmsg, ndmsg, rtmsg
 
 from dsec.isolation.network import addresses
-from dsec.isolation.network.addresses import GATEWAY, GATEWAY_6, Address
+from dsec.isolation.network.addresses import GATEWAY, GATEWAY_6, ROUTER_MAC, SANDBOX_MAC, Address
 
 _LOOPBACK, _INSIDE, _FIRST_INDEX = 1, 100, 1000
-_ROUTER_MAC, _SANDBOX_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
-_MTU = 1500
+_MTU, _SIOCGIFFLAGS = 1500, 0x8913
 _NEW = netlink.NLM_F_CREATE | netlink.NLM_F_EXCL
 _MAIN_TABLE, _STATIC, _ON_LINK = 254, 4, 4
 _UNICAST, _LOCAL = 1, 2
@@ -93,40 +93,63 @@ def outer_end(slot: int, rule_class: int, namespace_fd: int) -> list[bytes]:
     """In the router. It makes the inner end too."""
     index = _FIRST_INDEX + slot
     both = {"IFLA_NUM_TX_QUEUES": 1, "IFLA_NUM_RX_QUEUES": 1, "IFLA_MTU": _MTU}
-    inner = {"IFLA_IFNAME": "eth0", "IFLA_ADDRESS": _SANDBOX_MAC, "IFLA_NET_NS_FD": namespace_fd}
+    inner = {"IFLA_IFNAME": "eth0", "IFLA_ADDRESS": SANDBOX_MAC, "IFLA_NET_NS_FD": namespace_fd}
     peer = {"index": _INSIDE, "attrs": [*map(list, (inner | both).items())]}
     veth = [["IFLA_INFO_KIND", "veth"], ["IFLA_INFO_DATA", {"attrs": [["VETH_INFO_PEER", peer]]}]]
-    outer = {"IFLA_IFNAME": addresses.link_name(slot), "IFLA_ADDRESS": _ROUTER_MAC, **both}
+    outer = {"IFLA_IFNAME": addresses.link_name(slot), "IFLA_ADDRESS": ROUTER_MAC, **both}
     outer |= {"IFLA_GROUP": rule_class, "IFLA_LINKINFO": {"attrs": veth}}
     up = {"flags": ifinfmsg.IFF_UP, "change": ifinfmsg.IFF_UP}
-    requests = [_encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, _NEW, outer, index=index, **up)]
+    link = _encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, _NEW, outer, index=index, **up)
+    return [link, *_to_sandbox(index, slot)]
+
+
+def _to_sandbox(index: int, slot: int) -> Iterator[bytes]:
     for each in _usable(addresses.of_slot(slot)):
         fields = {"dst_len": each.max_prefixlen, "type": _UNICAST, "scope": _LINK}
-        requests.append(_neighbour(index, each, _SANDBOX_MAC))
-        requests.append(_route(index, each, {"RTA_DST": str(each)}, **fields))
-    return requests
+        yield _neighbour(index, each, SANDBOX_MAC)
+        yield _route(index, each, {"RTA_DST": str(each)}, **fields)
 
 
-_RAISE_INNER = _raise(_INSIDE)
-_INNER_ROUTES = [
-    *(_neighbour(_INSIDE, each, _ROUTER_MAC) for each in _GATEWAYS),
-    *(
-        _route(
-            _INSIDE,
-            each,
-            {"RTA_GATEWAY": str(each)},
-            type=_UNICAST,
-            scope=_ANYWHERE,
-            flags=_ON_LINK,
-        )
-        for each in _GATEWAYS
-    ),
-]
+def _to_router(index: int) -> Iterator[bytes]:
+    fields = {"type": _UNICAST, "scope": _ANYWHERE, "flags": _ON_LINK}
+    yield from (_neighbour(index, each, ROUTER_MAC) for each in _GATEWAYS)
+    yield from (_route(index, each, {"RTA_GATEWAY": str(each)}, **fields) for each in _GATEWAYS)
+
+
+_RAISE_INNER, _INNER_ROUTES = _raise(_INSIDE), [*_to_router(_INSIDE)]
+
+
+def _own_addresses(index: int, slot: int) -> Iterator[bytes]:
+    return (_address(index, each) for each in _usable(addresses.of_slot(slot)))
 
 
 def inner_end(slot: int) -> list[bytes]:
-    own = (_address(_INSIDE, each) for each in _usable(addresses.of_slot(slot)))
-    return [*_RAISE_INNER, *own, *_INNER_ROUTES]
+    return [*_RAISE_INNER, *_own_addresses(_INSIDE, slot), *_INNER_ROUTES]
+
+
+def inner_end_before_a_tap(slot: int, tap: int) -> list[bytes]:
+    named = _encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, 0, {"IFLA_ADDRESS": ROUTER_MAC}, index=tap)
+    is_down = not _is_up(addresses.TAP)  # a new address would drop its neighbours
+    return [
+        *_RAISE_INNER,
+        *_INNER_ROUTES,
+        *[named] * is_down,
+        *_raise(tap),
+        *_to_sandbox(tap, slot),
+    ]
+
+
+def _is_up(name: str) -> bool:
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        answer = fcntl.ioctl(probe, _SIOCGIFFLAGS, struct.pack("40s", name.encode()))
+    return bool(answer[16] & ifinfmsg.IFF_UP)
+
+
+def guest_end(slot: int, index: int) -> list[bytes]:
+    """A copy of another guest has that one's addresses, which go first."""
+    down = _encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, 0, {}, index=index, change=ifinfmsg.IFF_UP)
+    old = _encode(ifaddrmsg.ifaddrmsg, rtnl.RTM_DELADDR, 0, {}, family=socket.AF_INET, index=index)
+    return [down, old, *_raise(index), *_own_addresses(index, slot), *_to_router(index)]
 
 
 def class_change(slot: int, rule_class: int) -> list[bytes]:

@@ -8,7 +8,7 @@ import os
 import socket
 from pathlib import Path
 
-from dsec.isolation.network import links, namespaces
+from dsec.isolation.network import addresses, links, namespaces
 from dsec.isolation.network.firewall import Firewall
 
 _SETTINGS = {
@@ -31,13 +31,17 @@ def _netlink() -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
 
 
+def _route_here() -> None:
+    for name, value in (_SETTINGS | (_SETTINGS_6 if links.HAS_IPV6 else {})).items():
+        Path("/proc/sys/net", name).write_text(str(value))
+
+
 class Router:
     def __init__(self, earlier_fd: int | None) -> None:
         self.fd = namespaces.new() if earlier_fd is None else earlier_fd
         try:
             with namespaces.inside(self.fd):
-                for name, value in (_SETTINGS | (_SETTINGS_6 if links.HAS_IPV6 else {})).items():
-                    Path("/proc/sys/net", name).write_text(str(value))
+                _route_here()
                 self._channel = _netlink()
                 links.send(self._channel, links.for_router(), (errno.EEXIST,))
                 self.firewall = Firewall()
@@ -45,7 +49,7 @@ class Router:
             os.close(self.fd)
             raise
 
-    def link(self, slot: int, rule_class: int, namespace_fd: int) -> None:
+    def link(self, slot: int, rule_class: int, namespace_fd: int, *, has_tap: bool) -> None:
         """It also finishes a link that is half made, or changes the class of one that is whole."""
         with namespaces.inside(namespace_fd), _netlink() as inner:
             if not self.has_link(slot):  # a router that was lost may linger, with its link
@@ -55,7 +59,12 @@ class Router:
                 requests = links.class_change(slot, rule_class)
                 requests += links.outer_end(slot, rule_class, namespace_fd)[1:]
             links.send(self._channel, requests, (errno.EEXIST,))
-            links.send(inner, links.inner_end(slot), (errno.EEXIST,))
+            if has_tap:
+                _route_here()
+                requests = links.inner_end_before_a_tap(slot, socket.if_nametoindex(addresses.TAP))
+            else:
+                requests = links.inner_end(slot)
+            links.send(inner, requests, (errno.EEXIST,))
 
     def has_link(self, slot: int) -> bool:
         """That of a sandbox which has ended goes only with its namespace."""

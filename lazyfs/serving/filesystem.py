@@ -63,7 +63,8 @@ class LayerFiles(pyfuse3.Operations):
 
 def mount(files: LayerFiles, folder: Path) -> None:
     """In the caller's own mount namespace."""
-    pyfuse3.init(files, str(folder), {"ro", "fsname=dsec-layers", "subtype=dsec"})
+    # No other user has a path to it, but QEMU is handed descriptors of its files.
+    pyfuse3.init(files, str(folder), {"ro", "allow_other", "fsname=dsec-layers", "subtype=dsec"})
     # By default, 12 reads that wait for the store would hold up all others, cached or not.
     *_, ours = (
         line

@@ -123,11 +123,21 @@ class Spool:
                 os.close(fd)
         return inode
 
-    def _copy(self, fd: int, size: int, is_sparse: bool) -> None:
+    def reserve(self, size: int) -> int:
         start, self.end = self.end, self.end + whole_blocks(size)
         if self.end > self._max_bytes:
             raise Refused(f"the changes come to over {self._max_bytes >> 20} MiB (max_image_mb)")
-        at = 0
+        return start
+
+    def write_at(self, offset: int, data: bytes) -> None:
+        self._file.seek(offset)
+        self._room.use(self._file.write(data))
+
+    def seek_to_end(self) -> None:
+        self._file.seek(self.end)
+
+    def _copy(self, fd: int, size: int, is_sparse: bool) -> None:
+        start, at = self.reserve(size), 0
         while at < size:
             most = min(size - at, _PIECE_BYTES)
             if is_sparse:
@@ -147,6 +157,6 @@ class Spool:
             else:
                 self._room.use(self._file.write(data))
         if is_sparse:
-            self._file.seek(self.end)
+            self.seek_to_end()
         else:
             self._file.write(bytes(-size % BLOCK))

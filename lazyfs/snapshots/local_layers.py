@@ -18,6 +18,9 @@ class LocalLayers:
         self._mounted: dict[str, Mount] = {}
         self._turns = defaultdict[str, trio.Lock](trio.Lock)
 
+    def file(self, name: str) -> str:
+        return str(self._folder / name)
+
     def has(self, name: str) -> bool:
         return (self._folder / name).exists()
 

@@ -1,11 +1,12 @@
 """Takes a sandbox's changes, and keeps the stack of layers short however long the chain gets."""
 
+import contextlib
 import logging
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ import trio
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.node_layers import NodeLayers
+from dsec.lazyfs.snapshots.inodes import Refused
 from dsec.lazyfs.snapshots.workers import Workers
 from dsec.lazyfs.stacks import MAX_LAYERS, Stack
 from dsec.lazyfs.store.catalog import Image, image_digest
@@ -28,6 +30,9 @@ _MOST_OVER_BASE = 16
 _MOST_LOCAL = 8
 _FORKS_AT_ONCE = 4
 
+HeldStill = Callable[[], AbstractAsyncContextManager[Sequence[object]]]
+"""Gives an overlay's view, upper folder, index and first id."""
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -37,8 +42,7 @@ class Subject:
     images: Sequence[Image]
     stack: Stack
     local: Sequence[str]
-    held_still: Callable[[], AbstractAsyncContextManager[Sequence[object]]]
-    """Gives its overlay's view, upper folder, index and first id."""
+    held_still: HeldStill
     kept_free: float
     """The bytes of the node's disk that a copy must leave."""
 
@@ -47,6 +51,10 @@ class Taken(NamedTuple):
     dropped: Sequence[str] = ()
     refusal: str | None = None
     """What the sandbox holds that cannot go into a layer. Then none has been made."""
+
+
+def _read_index(folder: Path, number: int) -> Index:
+    return Index.decode((folder / f"{number}.index").read_bytes(), None)
 
 
 class Snapshots:
@@ -65,11 +73,56 @@ class Snapshots:
         job = {"folder": str(folder), "below": folders[:kept], "merged": folders[kept:], **more}
         job |= {"bytes": self._importer.max_bytes, "files": self._importer.max_files}
         async with self._workers.borrow() as worker:
-            async with subject.held_still() as overlay:
-                await worker.start(job | {"overlay": overlay, "kept_free": subject.kept_free})
-                await worker.hear("read")
+            try:
+                async with subject.held_still() as overlay:
+                    await worker.start(job | {"overlay": overlay, "kept_free": subject.kept_free})
+                    await worker.hear("read")
+            except Refused as error:
+                if "select" in more:
+                    return {"refusal": str(error)}
+                raise InvalidArgument(f"cannot take the changes: {error}") from None
             summary: dict[str, Any] = await worker.hear("finished", report)
         return summary
+
+    @contextlib.asynccontextmanager
+    async def as_overlay(
+        self, scratch: Path, below: Stack, kept_free: float
+    ) -> AsyncIterator[Sequence[object]]:
+        """Shows the changes that a guest has told, in `scratch/told`, as a container's are."""
+        job = {"folder": str(scratch), "is_told": True, "kept_free": kept_free}
+        job |= {"bytes": self._importer.max_bytes, "files": self._importer.max_files}
+        async with self._workers.borrow() as worker:
+            await worker.start(job)
+            if refusal := (await worker.hear("finished")).get("refusal"):
+                raise Refused(refusal)
+        mounts = self._layers.mounts
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(
+                mounts.release, top := await mounts.mount_file(scratch / "spool")
+            )
+            view = await mounts.mount_overlay([*below.folders, top.folder])
+            stack.push_async_callback(mounts.release, view)
+            yield view.folder, top.folder, str(scratch / "no-index"), 0
+
+    async def publish_folder(
+        self, folder: Path, image: Image, kept_free: float, report: Report
+    ) -> Snapshot:
+        """Stores `image`, with what the node's own folder holds as one more layer."""
+        job: dict[str, Any] = {"below": [], "merged": [], "folded": [], "mending": []}
+        job |= {"bytes": 1 << 50, "files": 100, "rules": None, "for_store": True}
+        job |= {"overlay": [str(folder), str(folder), f"{folder}/no-index", 0]}
+        async with self._importer.turn(report), self._importer.scratch_folder() as scratch:
+            async with self._workers.borrow() as worker:
+                await worker.start(job | {"folder": str(scratch), "kept_free": kept_free})
+                await worker.hear("read")
+                summary = await worker.hear("finished", report)
+            index = await trio.to_thread.run_sync(_read_index, scratch, 0)
+            layers, size = [*image.layers, index.digest], sum(index.sizes)
+            digest = image_digest(layers, image.config)
+            image = replace(image, layers=layers, digest=digest, size_bytes=image.size_bytes + size)
+            store, catalog = self._layers.store, self._layers.catalog
+            sent = await publish(store, catalog, image, [index], scratch / "chunks", report, [])
+        return Snapshot(image.name, digest, size, sent, **summary)
 
     def layers_for_forks(self, subject: Subject, name: str) -> list[str]:
         """The local layers that its forks will have, `name` being the new one."""
@@ -118,11 +171,8 @@ class Snapshots:
         below = len(subject.stack.folders)
         async with self._importer.turn(report), self._importer.scratch_folder() as scratch:
             summary = await self._take(subject, scratch, below, report, **options)
-
-            def read(number: int) -> Index:
-                return Index.decode((scratch / f"{number}.index").read_bytes(), None)
-
-            built = [await trio.to_thread.run_sync(read, n) for n in range(1 + bool(folded))]
+            numbers = range(1 + bool(folded))
+            built = [await trio.to_thread.run_sync(_read_index, scratch, n) for n in numbers]
             new = [index.digest for index in built]
             layers = [*dict.fromkeys(reversed(digests[:kept] + new))][::-1]
             size = sum(built[-1].sizes)

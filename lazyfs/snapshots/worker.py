@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 from dsec.lazyfs.building.chunking import write_chunks
 from dsec.lazyfs.building.erofs import BLOCK, Inode, Layout
 from dsec.lazyfs.layer_view import LayerView, resolve
+from dsec.lazyfs.snapshots import told_changes
 from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, read_link
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Room, Spool
 from dsec.lazyfs.snapshots.residue import Rules, with_real_paths
@@ -89,10 +90,30 @@ def _summary(changes: Changes) -> dict[str, Any]:
     return {"dropped": dropped, "dropped_count": len(changes.dropped)}
 
 
+def _finish_in_place(root: Inode, spool: Spool, file: BinaryIO) -> None:
+    """The spool becomes a file system that can be mounted."""
+    metadata = Layout(root, spool.end).metadata(os.urandom(16))
+    file.write(metadata)
+    file.seek(0)
+    file.write(metadata[:BLOCK])
+
+
+def _build_from_told(job: dict[str, Any], spool: Spool, file: BinaryIO) -> dict[str, Any]:
+    try:
+        with open(f"{job['folder']}/told", "rb") as told:
+            os.unlink(told.name)
+            _finish_in_place(told_changes.read(told, spool, job["files"]), spool, file)
+    except (Refused, MemoryError) as error:
+        return {"refusal": str(error) or "the changes are too many"}
+    return {}
+
+
 def _do(job: dict[str, Any]) -> dict[str, Any]:
     with open(f"{job['folder']}/spool", "x+b", buffering=1 << 20) as file:
         room = Room(job["folder"], job["kept_free"])
         spool = Spool(file, job["bytes"], room)
+        if job.get("is_told"):
+            return _build_from_told(job, spool, file)
         try:
             root, changes = _read_sandbox(job, spool)
         except (Refused, MemoryError) as error:
@@ -107,10 +128,7 @@ def _do(job: dict[str, Any]) -> dict[str, Any]:
             file.truncate(spool.end)
             _cut(roots, file, job["folder"], room)
         else:
-            metadata = Layout(root, spool.end).metadata(os.urandom(16))
-            file.write(metadata)
-            file.seek(0)
-            file.write(metadata[:BLOCK])
+            _finish_in_place(root, spool, file)
     return _summary(changes)
 
 

@@ -49,6 +49,8 @@ class Image:
     kind: Literal["image", "layer"] = "image"
     base_layers: int | None = None
     """Of a snapshot: how many of its layers its chain began with. The rest may be merged."""
+    saved_vm: dict[str, Any] | None = None
+    """The record of one whose memory and disks are the last layer."""
 
     def info(self) -> ImageInfo:
         return from_wire(ImageInfo, vars(self))

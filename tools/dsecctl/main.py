@@ -25,6 +25,7 @@ from dsec.tools.dsecctl import (
     snapshots,
     top,
     trajectories,
+    vms,
 )
 from dsec.tools.dsecctl.output import FAILURE, complain
 from libdsec import DSecError
@@ -97,6 +98,7 @@ for command in (
     top.top,
     images.image,
     layers.layer,
+    vms.vm,
     drain.drain,
     doctor.doctor,
     bench.bench,

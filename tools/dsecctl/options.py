@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from dsec.tools.dsecctl.completion import layer_names
+from libdsec.args import BACKENDS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -106,6 +107,12 @@ def take_rules(fields: dict[str, Any]) -> dict[str, bool]:
 
 
 sandbox_options = _options(
+    click.option("--backend", type=click.Choice([*BACKENDS]), help="Default: container."),
+    size_option("--data-disk", "data_disk_mb", help="A microVM's plain disk, for Docker."),
+    click.option("--firmware", type=click.Choice(["bios", "uefi"]), help="A full VM's."),
+    click.option(
+        "--no-aether", "aether", flag_value=False, default=None, help="Its disk has none."
+    ),
     layer_option,
     size_option("-m", "--memory", "memory_limit_mb", help="Such as 512m or 8g. Default: 4g."),
     click.option("--cpus", "cpu_cores_limit", type=float, help="CPU limit, in cores."),

@@ -18,21 +18,33 @@ from dsec.tools.dsecctl.options import (
 )
 from dsec.tools.dsecctl.output import json_option
 from libdsec import (
-    DSecContainerRunArgs,
     InvalidArgument,
     NotFound,
     Paused,
     SandboxEnded,
     SandboxInfo,
 )
+from libdsec.args import BACKENDS
 from libdsec.sync import DSecClient, Sandbox
+
+_OF_ONE_BACKEND = {
+    "data_disk_mb": ("--data-disk", "microvm"),
+    "firmware": ("--firmware", "vm"),
+    "aether": ("--no-aether", "vm"),
+}
 
 
 def create_sandbox(client: DSecClient, image: str, user: str | None, **fields: Any) -> Sandbox:
     with output.show_progress(image) as on_progress:
-        rules = take_rules(fields)
-        args = DSecContainerRunArgs(image, init_user=user, network_rules=rules, **fields)
-        return client.run_container(args, on_progress=on_progress)
+        rules, backend = take_rules(fields), fields.pop("backend") or "container"
+        for name, (option, owner) in _OF_ONE_BACKEND.items():
+            if fields[name] is None:
+                del fields[name]
+            elif backend != owner:
+                raise click.UsageError(f"{option} needs --backend {owner}")
+        args = BACKENDS[backend](image, init_user=user, network_rules=rules, **fields)
+        sandbox: Sandbox = getattr(client, f"run_{backend}")(args, on_progress=on_progress)
+        return sandbox
 
 
 @click.command(context_settings=TAKES_A_COMMAND)

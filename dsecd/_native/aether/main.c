@@ -81,6 +81,7 @@ static int start(char **arguments)
     child_sharing = (enum sharing)sharing;
 
     TRY(prctl(PR_SET_NAME, "aether"));
+    TRY(prctl(PR_SET_CHILD_SUBREAPER, 1)); /* in a full VM it is not PID 1 */
     /* Emptying the inheritable set empties the ambient one, so commands inherit nothing. */
     TRY(set_capabilities(permitted_capabilities(), permitted_capabilities(), 0));
     /* Commands would inherit any signal that is ignored. */

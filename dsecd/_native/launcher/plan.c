@@ -8,9 +8,9 @@
 
 static const struct step_type *find_type(const char *name)
 {
-    const struct step_type *lists[] = {file_steps, mount_steps, namespace_steps, process_steps};
+    const struct step_type *lists[] = {file_steps, mount_steps, namespace_steps, process_steps, guest_steps};
     for (size_t i = 0; i < COUNT(lists); i++)
-        for (const struct step_type *type = lists[i]; type->name; type++)
+        for (const struct step_type *type = lists[i]; type && type->name; type++)
             if (!strcmp(type->name, name))
                 return type;
     return NULL;

@@ -47,6 +47,7 @@ struct plan {
 
 /* Each list ends with an empty entry. */
 extern const struct step_type file_steps[], mount_steps[], namespace_steps[], process_steps[];
+extern const struct step_type guest_steps[] __attribute__((weak));
 
 /* The plan points into `data`. After an error, `plan->count` is the index of the bad step. */
 int plan_parse(struct plan *plan, const char *data, size_t size);

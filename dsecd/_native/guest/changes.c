@@ -1,0 +1,171 @@
+#include "changes.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <linux/limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <sys/xattr.h>
+
+#include "common/scope.h"
+#include "port.h"
+
+#define MAX_DEPTH 256
+#define FOLDER (O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_NOATIME | O_CLOEXEC)
+
+enum source { UPPER, WHOLE_VIEW, ONLY_LINKS };
+
+/* Of the layers' linked files that have changed. The view shows each name with that time. */
+static struct timespec *change_times;
+static size_t time_count;
+static char buffer[XATTR_SIZE_MAX];
+
+static int piece(uint64_t offset, const void *data, size_t size)
+{
+    PASS(output(&(struct change_piece){offset, size}, sizeof(struct change_piece)));
+    return output(data, size);
+}
+
+static int attributes(int fd)
+{
+    static char names[XATTR_LIST_MAX];
+    ssize_t end = flistxattr(fd, names, sizeof names);
+    for (const char *name = names; name - names < end; name += strlen(name) + 1) {
+        ssize_t size = fgetxattr(fd, name, buffer, sizeof buffer);
+        TRY(size);
+        PASS(piece(0, name, strlen(name)));
+        PASS(piece(0, buffer, (size_t)size));
+    }
+    return piece(0, "", 0);
+}
+
+static int content(int fd)
+{
+    for (off_t at = 0; (at = lseek(fd, at, SEEK_DATA)) >= 0;)
+        for (off_t end = lseek(fd, at, SEEK_HOLE); at < end;) {
+            ssize_t size = pread(fd, buffer, MIN((size_t)(end - at), sizeof buffer), at);
+            if (size <= 0)
+                return -EIO;
+            PASS(piece((uint64_t)at, buffer, (size_t)size));
+            at += size;
+        }
+    return errno == ENXIO ? 0 : -errno;
+}
+
+static int record(int folder, const char *name, const struct stat *info, uint32_t flags, int depth)
+{
+    bool is_linked = info->st_nlink > 1 && !S_ISDIR(info->st_mode);
+    struct change change = {
+        (uint64_t)info->st_size, is_linked * info->st_dev, is_linked * info->st_ino,
+        info->st_mtim.tv_sec, (uint32_t)info->st_mtim.tv_nsec, info->st_mode, info->st_uid,
+        info->st_gid, major(info->st_rdev), minor(info->st_rdev), flags, (uint16_t)depth,
+        (uint16_t)strlen(name),
+    };
+    scoped_fd fd = -1;
+    if (S_ISREG(info->st_mode) || S_ISDIR(info->st_mode))
+        TRY(fd = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOATIME | O_CLOEXEC));
+    PASS(output(&change, sizeof change));
+    PASS(output(name, change.name_size));
+    PASS(attributes(fd));
+    if (S_ISREG(info->st_mode))
+        PASS(content(fd));
+    if (S_ISLNK(info->st_mode)) {
+        ssize_t size = readlinkat(folder, name, buffer, sizeof buffer);
+        TRY(size);
+        PASS(piece(0, buffer, (size_t)size));
+    }
+    return piece(0, "", 0);
+}
+
+static bool is_changed_link(const struct stat *info)
+{
+    for (size_t i = 0; i < time_count && info->st_nlink > 1; i++)
+        if (!memcmp(&change_times[i], &info->st_ctim, sizeof info->st_ctim))
+            return true;
+    return false;
+}
+
+static bool is_whiteout(const struct stat *info)
+{
+    return S_ISCHR(info->st_mode) && !info->st_rdev;
+}
+
+static int walk(int view, int upper, enum source source, int depth);
+
+static int visit(int view, int upper, const char *name, enum source source, int depth)
+{
+    struct stat info;
+    bool is_in_upper = fstatat(upper, name, &info, AT_SYMLINK_NOFOLLOW) == 0;
+    if (is_in_upper && source == ONLY_LINKS)
+        return 0;
+    if (is_in_upper && is_whiteout(&info))
+        return record(upper, name, &info, 0, depth);
+    TRY(fstatat(view, name, &info, AT_SYMLINK_NOFOLLOW));
+    if (!S_ISDIR(info.st_mode)) {
+        bool is_wanted = source != ONLY_LINKS || is_changed_link(&info);
+        return is_wanted ? record(view, name, &info, 0, depth) : 0;
+    }
+    uint32_t flags = source == ONLY_LINKS ? CHANGE_ONLY_WAY : 0;
+    scoped_fd inner_upper = source == UPPER ? openat(upper, name, FOLDER) : -1;
+    char mark = 0;
+    fgetxattr(inner_upper, "trusted.overlay.opaque", &mark, 1);
+    if (mark == 'y' || fgetxattr(inner_upper, "trusted.overlay.redirect", NULL, 0) > 0) {
+        flags = CHANGE_OPAQUE, source = WHOLE_VIEW;
+        close_fd(&inner_upper);
+    }
+    PASS(record(view, name, &info, flags, depth));
+    scoped_fd inner_view = openat(view, name, FOLDER);
+    TRY(inner_view);
+    PASS(walk(inner_view, inner_upper, source, depth + 1));
+    return source == UPPER && time_count ? walk(inner_view, inner_upper, ONLY_LINKS, depth + 1) : 0;
+}
+
+static int is_entry(const struct dirent *entry)
+{
+    return strcmp(entry->d_name, ".") && strcmp(entry->d_name, "..");
+}
+
+static int walk(int view, int upper, enum source source, int depth)
+{
+    if (depth > MAX_DEPTH)
+        return -ENAMETOOLONG;
+    struct dirent **entries;
+    int status = 0, count = scandirat(source == UPPER ? upper : view, ".", &entries, is_entry, NULL);
+    TRY(count);
+    for (int i = 0; i < count; free(entries[i++]))
+        status = status ?: visit(view, upper, entries[i]->d_name, source, depth);
+    free(entries);
+    return status;
+}
+
+static int read_index(const char *path)
+{
+    struct dirent **entries;
+    scoped_fd index = open(path, FOLDER);
+    int count = scandirat(index, ".", &entries, is_entry, NULL);
+    TRY(count);
+    free(change_times);
+    change_times = calloc((size_t)count + 1, sizeof *change_times);
+    time_count = 0;
+    struct stat info;
+    for (int i = 0; i < count; free(entries[i++]))
+        if (change_times && !fstatat(index, entries[i]->d_name, &info, AT_SYMLINK_NOFOLLOW) &&
+            !is_whiteout(&info))
+            change_times[time_count++] = info.st_ctim;
+    free(entries);
+    return change_times ? 0 : -ENOMEM;
+}
+
+int output_changes(const char *view_path, const char *upper_path, const char *index)
+{
+    scoped_fd view = open(view_path, FOLDER);
+    TRY(view);
+    scoped_fd upper = open(upper_path, FOLDER);
+    TRY(upper);
+    PASS(read_index(index));
+    PASS(walk(view, upper, UPPER, 0));
+    return time_count ? walk(view, upper, ONLY_LINKS, 0) : 0;
+}

@@ -1,0 +1,29 @@
+/*
+ * What the daemon and a guest send each other on the virtio-serial port named "dsec".
+ *
+ * A packet is this header, its payload, and PACKET_END. A port has no connections, so a daemon
+ * that takes one over first sends enough zeros to fill any packet that was cut short. That packet
+ * then lacks its end and is dropped, and zeros between packets are passed over.
+ */
+#pragma once
+
+#include <stdint.h>
+
+#define GUEST_VERSION 1
+#define PACKET_MAX_PAYLOAD 65000
+#define PACKET_END 0xFF
+#define PACKET_NONCE_SIZE 16
+
+struct packet_header {
+    uint8_t kind, version;
+    uint16_t size;
+};
+
+enum packet_kind {
+    PACKET_DATA = 1,   /* to or from aether */
+    PACKET_SYNC = 2,   /* hangs up on aether, and is echoed; the guest's first has a nonce of zeros */
+    PACKET_PLAN = 3,   /* the launcher's steps, and those of steps.c */
+    PACKET_OUTPUT = 4, /* of a plan */
+    PACKET_ANSWER = 5, /* ends a plan: how many steps went well, and an errno, as two uint32 */
+    PACKET_GONE = 6,   /* aether has hung up: its wait status as an int32, or -1 */
+};

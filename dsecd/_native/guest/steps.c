@@ -1,0 +1,213 @@
+/* The steps that a guest has beside the launcher's. Binary arguments are in hexadecimal. */
+#include <fcntl.h>
+#include <ftw.h>
+#include <linux/blkpg.h>
+#include <linux/fs.h>
+#include <linux/netlink.h>
+#include <linux/random.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
+#include <sys/statvfs.h>
+#include <sys/un.h>
+#include <time.h>
+
+#include "changes.h"
+#include "common/kernel.h"
+#include "common/scope.h"
+#include "launcher/plan.h"
+#include "port.h"
+
+#define PATIENCE_MS 60000
+
+static size_t unhex(const char *text, uint8_t *bytes, size_t capacity)
+{
+    size_t size = 0;
+    for (; size < capacity && text[0] && text[1]; text += 2) {
+        int high = text[0] % 16 + 9 * (text[0] > '9'), low = text[1] % 16 + 9 * (text[1] > '9');
+        bytes[size++] = (uint8_t)(high << 4 | low);
+    }
+    return size;
+}
+
+/* await PATH TEXT: until the file exists, and unless TEXT is empty, holds it. */
+static int step_await(const union argument *a)
+{
+    for (int waited = 0; waited < PATIENCE_MS; waited++) {
+        char text[256] = {0};
+        scoped_fd fd = open(a[0].text, O_RDONLY | O_CLOEXEC);
+        if (fd >= 0 && (!*a[1].text || (read(fd, text, sizeof text - 1) > 0 && strstr(text, a[1].text))))
+            return 0;
+        usleep(1000);
+    }
+    return -ETIMEDOUT;
+}
+
+/* put PATH FLAGS TEXT: if there is no such file to be had, it does nothing. */
+static int step_put(const union argument *a)
+{
+    scoped_fd fd = open(a[0].text, O_WRONLY | O_NONBLOCK | O_CLOEXEC | (int)a[1].number, 0644);
+    if (fd >= 0)
+        write_all(fd, a[2].text, strlen(a[2].text));
+    return 0;
+}
+
+/* tell PATH: its start becomes output. */
+static int step_tell(const union argument *a)
+{
+    char text[4096];
+    scoped_fd fd = open(a[0].text, O_RDONLY | O_CLOEXEC);
+    ssize_t size = read(fd, text, sizeof text);
+    return size > 0 ? output(text, (size_t)size) : 0;
+}
+
+static unsigned processes;
+
+static int count_lines(const char *path, const struct stat *info, int kind, struct FTW *place)
+{
+    (void)info, (void)kind;
+    FILE *file = strcmp(path + place->base, "cgroup.procs") ? NULL : fopen(path, "re");
+    for (int letter; file && (letter = getc_unlocked(file)) != EOF;)
+        processes += letter == '\n';
+    if (file)
+        fclose(file);
+    return 0;
+}
+
+/* count CGROUP DISK: its processes, and the bytes in use there, become a line of output. */
+static int step_count(const union argument *a)
+{
+    char line[48];
+    struct statvfs disk = {0};
+    statvfs(a[1].text, &disk);
+    processes = 0;
+    nftw(a[0].text, count_lines, 4, FTW_PHYS);
+    unsigned long long used = (disk.f_blocks - disk.f_bfree) * disk.f_frsize;
+    return output(line, (size_t)sprintf(line, "%u %llu\n", processes, used));
+}
+
+/* mount-device DEVICE TYPE TARGET FLAGS OPTIONS */
+static int step_mount_device(const union argument *a)
+{
+    TRY(syscall(SYS_mount, a[0].text, a[2].text, a[1].text, a[3].number, a[4].text));
+    return 0;
+}
+
+/* partition DEVICE NUMBER START SIZE */
+static int step_partition(const union argument *a)
+{
+    struct blkpg_partition part = {
+        .pno = (int)a[1].number, .start = (long long)a[2].number, .length = (long long)a[3].number};
+    struct blkpg_ioctl_arg request = {BLKPG_ADD_PARTITION, 0, sizeof part, &part};
+    TRY(ioctl(a[0].fd, BLKPG, &request));
+    return 0;
+}
+
+/* fork CGROUP FLAGS: the plan goes on in a child, whose standard input will be the relay. */
+static int step_fork(const union argument *a)
+{
+    int ends[2];
+    TRY(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends));
+    aether = ends[0];
+    PASS(fill_slot(REPORT_SLOT, ends[1]));
+    struct clone_arguments arguments = {
+        .flags = a[1].number | CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = (uint64_t)a[0].fd};
+    long pid = syscall(SYS_clone3, &arguments, sizeof arguments);
+    TRY(pid);
+    is_child = pid == 0;
+    return (int)pid;
+}
+
+/* switch-root PATH: the first root cannot be pivoted away from. */
+static int step_switch_root(const union argument *a)
+{
+    TRY(chdir(a[0].text));
+    TRY(syscall(SYS_mount, ".", "/", NULL, MS_MOVE, NULL));
+    TRY(chroot("."));
+    return 0;
+}
+
+/* connect PATH: to aether, after a sync. */
+static int step_connect(const union argument *a)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strncpy(address.sun_path, a[0].text, sizeof address.sun_path - 1);
+    TRY(aether = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    TRY(connect(aether, (struct sockaddr *)&address, sizeof address));
+    return 0;
+}
+
+/* hush FLAG */
+static int step_hush(const union argument *a)
+{
+    is_hushed = a[0].number;
+    return 0;
+}
+
+/* clock NANOSECONDS */
+static int step_clock(const union argument *a)
+{
+    struct timespec now = {(time_t)(a[0].number / 1000000000), (long)(a[0].number % 1000000000)};
+    TRY(clock_settime(CLOCK_REALTIME, &now));
+    return 0;
+}
+
+/* reseed DEVICE BYTES */
+static int step_reseed(const union argument *a)
+{
+    struct {
+        int bits, size;
+        uint8_t bytes[32];
+    } seed = {0};
+    seed.size = (int)unhex(a[1].text, seed.bytes, sizeof seed.bytes);
+    seed.bits = 8 * seed.size;
+    TRY(ioctl(a[0].fd, RNDADDENTROPY, &seed));
+    TRY(ioctl(a[0].fd, RNDRESEEDCRNG));
+    return 0;
+}
+
+/* still-disk PATH FLAG: writes a file system out and holds it so, or lets it go on. */
+static int step_still_disk(const union argument *a)
+{
+    scoped_fd fd = open(a[0].text, O_RDONLY | O_CLOEXEC);
+    if (a[1].number)
+        sync();
+    ioctl(fd, a[1].number ? FIFREEZE : FITHAW, 0);
+    return 0;
+}
+
+/* netlink BYTES: the link is the guest's to spoil, so refusals are passed over. */
+static int step_netlink(const union argument *a)
+{
+    static uint8_t requests[4096];
+    scoped_fd fd = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
+    return write_all(fd, requests, unhex(a[0].text, requests, sizeof requests));
+}
+
+/* changes VIEW UPPER INDEX */
+static int step_changes(const union argument *a)
+{
+    return output_changes(a[0].text, a[1].text, a[2].text);
+}
+
+const struct step_type guest_steps[] = {
+    {"await", "tt", step_await},
+    {"put", "tnt", step_put},
+    {"tell", "t", step_tell},
+    {"count", "tt", step_count},
+    {"mount-device", "tttnt", step_mount_device},
+    {"partition", "snnn", step_partition},
+    {"fork", "sn", step_fork},
+    {"switch-root", "t", step_switch_root},
+    {"connect", "t", step_connect},
+    {"hush", "n", step_hush},
+    {"clock", "n", step_clock},
+    {"reseed", "st", step_reseed},
+    {"still-disk", "tn", step_still_disk},
+    {"netlink", "t", step_netlink},
+    {"changes", "ttt", step_changes},
+    {0},
+};

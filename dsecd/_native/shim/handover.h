@@ -1,0 +1,32 @@
+/*
+ * QEMU runs where it can open none of its files. This library, which is preloaded into it, takes
+ * them from the daemon: one message on the abstract packet socket HANDOVER_SOCKET, with this
+ * struct and the descriptors. They get the numbers from HANDOVER_FIRST_FD on, in their order.
+ */
+#pragma once
+
+#include <stdint.h>
+
+#define HANDOVER_SOCKET "\0dsec-qemu"
+#define HANDOVER_FIRST_FD 300
+#define HANDOVER_MAX_LAYERS 128
+#define LAYER_ALIGNMENT (2 << 20)
+#define PAGER_FAILED 86 /* QEMU's exit code */
+
+enum handed {
+    HANDED_RAM,         /* an empty file; where QEMU maps it, it gets the guest's memory */
+    HANDED_PMEM,        /* likewise, for the layers on end */
+    HANDED_SAVER,       /* a listening packet socket; see saving.h */
+    HANDED_BASE,        /* a whole memory file, or /dev/null */
+    HANDED_CHANGES,     /* one of changes to that, or /dev/null */
+    HANDED_USERFAULTFD, /* that device, if the base is to be paged in; or /dev/null */
+    HANDED_FOR_QEMU,    /* from here on, what its arguments name */
+    HANDED_LAYERS = 16,
+};
+
+#define HANDED(which) (HANDOVER_FIRST_FD + (which))
+
+struct handover {
+    uint32_t has_base, has_changes, is_paged, layer_count;
+    uint64_t layer_sizes[HANDOVER_MAX_LAYERS];
+};

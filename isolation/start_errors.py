@@ -1,0 +1,39 @@
+"""Whose fault it is that a sandbox did not start."""
+
+import errno
+import os
+
+from dsec.dsecd._native import lib
+from dsec.isolation import aether_frames as frames
+from dsec.isolation.backend import Spec
+from dsec.isolation.launcher import step_failure
+from dsec.isolation.plan import Step
+from libdsec.errors import DSecError, InvalidArgument, Unavailable
+from libdsec.wire import Buffer
+
+# What an image's own files can cause, as against trouble on the node.
+_IMAGE_FAULTS = (
+    *(errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.ELOOP, errno.EXDEV),
+    *(errno.EACCES, errno.EROFS, errno.ENAMETOOLONG),
+)
+
+
+def image_error(step: Step, number: int, message: str) -> DSecError | None:
+    if step[0] in ("ensure", "open-inside") and number in _IMAGE_FAULTS:
+        return InvalidArgument(f"the image's /etc or /etc/hosts is not usable: {message}")
+    return None
+
+
+def launch_error(steps: list[Step], payload: Buffer) -> DSecError:
+    index, number = frames.parse_pair(payload)
+    message = step_failure(steps, payload)
+    theirs = image_error(steps[index], number, message) if index < len(steps) else None
+    return theirs or Unavailable(message)
+
+
+def setup_error(spec: Spec, failure: int, number: int) -> DSecError:
+    if failure == lib.FAILURE_USER:
+        return InvalidArgument(f"the image has no user {spec.user!r} (ids go up to 65535)")
+    is_theirs = number in (*_IMAGE_FAULTS, errno.EPERM)
+    message = f"cannot use the workdir {spec.workdir!r}: {os.strerror(number & 0xFFF)}"
+    return InvalidArgument(message) if is_theirs else Unavailable(message)

@@ -1,0 +1,197 @@
+"""The backend for VMs. Most start as a copy of a template: a guest that has booted, and waits."""
+
+import contextlib
+import dataclasses
+import errno
+import os
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import trio
+
+from dsec.dsecd._native import SHIM, lib
+from dsec.isolation import aether_frames as frames
+from dsec.isolation import seccomp
+from dsec.isolation.backend import Instance, Limits, QemuRoom, Spec, Survivor
+from dsec.isolation.container import ContainerBackend
+from dsec.isolation.container_instance import Container
+from dsec.isolation.plan import Step
+from dsec.isolation.start_errors import image_error, setup_error
+from dsec.isolation.vm import files, seed
+from dsec.isolation.vm.channel import PortClosed, StepFailed
+from dsec.isolation.vm.guest_plan import GuestPlanner
+from dsec.isolation.vm.machine import RECORD, Machine
+from dsec.isolation.vm.monitor import QemuError
+from dsec.isolation.vm.qemu import Shape
+from dsec.isolation.vm.runner import Held, Runner
+from dsec.isolation.vm.seed import Seed
+from libdsec.errors import InvalidArgument, NoCapacity, Unavailable, Unsupported
+
+BOOT_PATIENCE_S = 600
+_QEMU_BYTES, _QEMU_THREADS = 512 << 20, 512
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a VM is made of. The paths must last until it has started."""
+
+    shape: Shape
+    layers: Sequence[str] = ()
+    """Their files, lowest first, and then the kernel's."""
+    kernel_layer: str | None = None
+    """Where that is mounted."""
+    backing: str | None = None
+    disk_sizes: Sequence[int] = ()
+    data_path: str = ""
+    reclaim_after_s: float | None = None
+
+
+class VmBackend:
+    def __init__(self, containers: ContainerBackend, folder: Path, nursery: trio.Nursery) -> None:
+        self._containers, self.folder, self._nursery = containers, folder, nursery
+        self._shim: Path | None = None
+
+    async def adopt(self, survivors: dict[str, Survivor], ids: Sequence[str]) -> None:
+        """Those of the surviving containers are VMs' enclosures."""
+        for each in {*ids}.intersection(survivors):
+            enclosure, idle_s = survivors.pop(each)
+            assert isinstance(enclosure, Container)
+            if (enclosure.folder / RECORD).exists():
+                survivors[each] = Survivor(Machine.adopt(enclosure, self._nursery), idle_s)
+            else:
+                await enclosure.destroy()
+
+    def _room(self, shape: Shape, held: Sequence[str]) -> QemuRoom:
+        if self._shim is None:  # a copy, which QEMU's user may read however DSec was installed
+            self.folder.mkdir(mode=0o700, exist_ok=True)
+            (shim := self.folder / SHIM.name).unlink(missing_ok=True)
+            shim.write_bytes(SHIM.read_bytes())
+            shim.chmod(0o555)
+            self._shim = shim
+        return QemuRoom(str(self._shim), held, shape.uses_kvm)
+
+    async def _enclose(
+        self, spec: Spec, parts: Parts, base: Seed | None, settle: Callable[[Instance], None]
+    ) -> tuple[Container, Held]:
+        is_paged = bool(base and base.is_paged)
+        if is_paged and not os.path.exists("/dev/userfaultfd"):
+            raise Unsupported("restoring a saved VM needs /dev/userfaultfd, of Linux 6.1 or later")
+        paths = [*parts.layers, *filter(None, [parts.backing, base and base.folder / seed.MEMORY])]
+        memory = parts.shape.ram_bytes + _QEMU_BYTES
+        outer = dataclasses.replace(
+            spec,
+            layers=[],
+            limits=Limits(memory, spec.limits.cpu_cores, _QEMU_THREADS, 1 << 20, None),
+            user="0",
+            workdir="/",
+            qemu=self._room(parts.shape, [*map(str, paths)]),
+        )
+        held = Held(len(parts.layers), bool(parts.backing), bool(base), is_paged)
+        return await self._containers.create(outer, settle), held
+
+    def _write_disks(self, parts: Parts, folder: Path) -> None:
+        sizes = [files.size_of_disk(parts.backing)] if parts.backing else parts.disk_sizes
+        for number, size in enumerate(sizes):
+            data = files.empty_disk(size, self.folder, has_ext4=not parts.backing)
+            (folder / seed.disk_name(number)).write_bytes(data)
+
+    @contextlib.asynccontextmanager
+    async def _starting(self, runner: Runner, deadline: float) -> AsyncIterator[None]:
+        """If the block fails, nothing is left."""
+        try:
+            try:
+                with trio.move_on_at(min(deadline, trio.current_time() + BOOT_PATIENCE_S)):
+                    yield
+                    return
+            except StepFailed as error:
+                is_theirs = error.step[0] == "mount-device" and error.errno == errno.ENOTDIR
+                fallback = (InvalidArgument if is_theirs else Unavailable)(f"in the guest, {error}")
+                raise image_error(error.step, error.errno, str(error)) or fallback from None
+            except (QemuError, PortClosed, OSError, frames.BadFrame) as error:
+                kind = NoCapacity if getattr(error, "errno", 0) == errno.ENOSPC else Unavailable
+                raise kind(
+                    f"the VM did not start: {(await runner.explain(error)).detail}"
+                ) from None
+            said = runner.process and await runner.process.last_words(0)
+            hint = "" if runner.shape.is_micro else ". If its disk has no aether, say aether=False"
+            raise Unavailable(f"the VM was not ready in time; its console says {said!r}{hint}")
+        except BaseException:
+            await runner.destroy()
+            raise
+
+    async def make_template(self, parts: Parts, folder: Path) -> Seed:
+        """A microVM's has neither layers nor disks."""
+        if parts.shape.is_micro:
+            bare = dataclasses.replace(parts.shape, layer_sizes=(), disks=0)
+            parts = Parts(bare, kernel_layer=parts.kernel_layer)
+        name, limits = f"template-{secrets.token_hex(8)}", Limits(0, None, 0, 0, None)
+        spec = Spec(name, [], limits, "latency_sensitive", "template", "", "", False, False)
+        enclosure, held = await self._enclose(spec, parts, None, lambda new: None)
+        runner = Runner(enclosure, parts.shape, held, self._nursery)
+        async with self._starting(runner, float("inf")):
+            await trio.to_thread.run_sync(self._write_disks, parts, runner.folder)
+            await runner.boot(parts.kernel_layer)
+            await runner.channel.start(GuestPlanner(parts.shape).hush()).wait()
+            await runner.call("stop")
+            await runner.save(folder, is_whole=True)
+            await runner.copy_disks(runner.folder, folder)
+        await runner.destroy()
+        return Seed(folder, parts.shape)
+
+    async def create(
+        self,
+        spec: Spec,
+        parts: Parts,
+        base: Seed | None,
+        disks: Seed | None,
+        settle: Callable[[Instance], None],
+        deadline: float,
+    ) -> Machine:
+        """It has the memory of `base`, or else it boots; and the disks of `disks`, or new ones.
+
+        A copy of running processes stays still until `aether.set_paused(False)`.
+        """
+        enclosure, held = await self._enclose(spec, parts, base, settle)
+        machine = Machine(enclosure, parts.shape, held, self._nursery)
+        runner, planner = machine.runner, machine.planner
+        async with self._starting(runner, deadline):
+            if disks:
+                await runner.copy_disks(disks.folder, runner.folder)
+            else:
+                await trio.to_thread.run_sync(self._write_disks, parts, runner.folder)
+            nonce = os.urandom(lib.PACKET_NONCE_SIZE) if base and base.has_processes else None
+            if base:
+                await runner.load(base.folder / seed.STATE, None, nonce)
+            else:
+                await runner.boot(parts.kernel_layer)
+            if base and base.has_processes:
+                await machine.go_on(nonce, *planner.rename(spec.hostname))
+            elif parts.shape.has_aether:
+                steps = planner.reclaim(parts.reclaim_after_s) + planner.launch(
+                    spec, parts.data_path
+                )
+                user, workdir = spec.user.encode(), spec.workdir.encode()
+                machine.aether.send(frames.setup(bytes(seccomp.KEY_SIZE), user, workdir))
+                await machine.go_on(None, *steps)
+                await _await_ready(machine, spec, planner.refresh() + steps)
+            else:
+                await machine.go_on(None)
+            machine.write_record()
+        return machine
+
+
+async def _await_ready(machine: Machine, spec: Spec, steps: list[Step]) -> None:
+    while (received := await machine.aether.receive()) is not None:
+        for kind, _, payload in received:
+            if kind == lib.FRAME_READY:
+                return
+            if kind == lib.FRAME_STEP_FAILED:
+                index, number = frames.parse_pair(payload)
+                raise StepFailed(steps[min(index, len(steps) - 1)], number & 0xFFF)
+            if kind == lib.FRAME_REFUSED:
+                raise setup_error(spec, *frames.parse_pair(payload))
+            if kind == lib.FRAME_HELLO and frames.parse_hello(payload).version > lib.AETHER_VERSION:
+                raise Unsupported("the guest's aether is from a newer release; upgrade the node")
+    raise PortClosed("the guest's port has closed")

@@ -1,0 +1,50 @@
+"""What stands in for the aether of a full VM that has none. It serves only ports."""
+
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+import trio
+
+from dsec.dsecd._native import lib
+from dsec.isolation import aether_frames as frames
+from dsec.isolation.aether import Aether, Defer, Op
+from dsec.isolation.vm.channel import GuestChannel
+from dsec.isolation.vm.guest_aether import GuestAether, Host
+from libdsec.errors import DSecError, Unsupported
+
+
+def refuse() -> NoReturn:
+    raise Unsupported("this VM has no aether; it has only its screen, keys, console and ports")
+
+
+class BarePorts(GuestAether):
+    """QEMU forwards a port of the enclosure's loopback, and the enclosure's aether connects."""
+
+    def __init__(
+        self,
+        channel: GuestChannel,
+        host: Host,
+        enclosure: Aether,
+        forward: Callable[[int], Awaitable[None]],
+    ) -> None:
+        super().__init__(channel, host, is_adopted=True)
+        self._enclosure, self._forward = enclosure, forward
+
+    def send(self, frame: bytes, *rest: object) -> None:
+        self._host.note_use()
+
+    async def start(self, op_id: bytes, frame: bytes, defer: Defer | None = None) -> Op:
+        self.check()
+        kind, payload = frames.split(frame)
+        if kind == lib.FRAME_CONNECT:
+            await self._forward(frames.parse_number(payload))
+        elif kind != lib.FRAME_JOIN:
+            refuse()
+        return await self._enclosure.start(op_id, frame, defer)
+
+    def close(self, error: Callable[[], DSecError]) -> None:
+        super().close(error)
+        self._enclosure.close(error)
+
+    async def watch(self) -> None:
+        await trio.sleep_forever()

@@ -1,0 +1,115 @@
+"""The files that a VM starts from: its disks, its initramfs, and those in layers. All block."""
+
+import contextlib
+import errno
+import functools
+import os
+import stat
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from dsec.dsecd._native import AETHER, GUEST
+from dsec.isolation import disks
+from dsec.isolation.vm import qemu
+from dsec.isolation.vm.guest_plan import KERNEL_MOUNT
+from libdsec.errors import InvalidArgument, Unavailable
+
+KERNEL_FOLDER, DISK_FOLDER, DISK_FILE = "dsec-kernel", "dsec-disk", "disk.qcow2"
+_MAX_BOOT_BYTES = 256 << 20
+_MAX_DISK_BYTES = 16 << 40
+
+
+def open_in_layer(
+    layer: str, path: str, stack: contextlib.ExitStack, kind: int = stat.S_IFREG
+) -> str:
+    """Follows no link, since a layer is a user's. Gives a path that lasts as long as `stack`."""
+    stack.callback(os.close, fd := os.open(layer, os.O_PATH))
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        for name in path.split("/"):
+            stack.callback(os.close, fd := os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=fd))
+        if stat.S_IFMT(os.fstat(fd).st_mode) == kind:
+            return f"/proc/{os.getpid()}/fd/{fd}"
+    raise InvalidArgument(f"the layer has no /{path}; `dsecctl vm` makes kernels and disks")
+
+
+def _qemu_img(*arguments: object) -> None:
+    command = [qemu.find_program("qemu-img"), *map(str, arguments)]
+    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+        raise Unavailable(f"qemu-img failed: {done.stderr.strip()}")
+
+
+@functools.lru_cache(maxsize=16)
+def empty_disk(size: int, scratch: Path, *, has_ext4: bool) -> bytes:
+    """As qcow2."""
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        if has_ext4:
+            disks.write_ext4(Path(folder, "raw"), size, scratch)
+            _qemu_img("convert", "-f", "raw", "-O", "qcow2", f"{folder}/raw", f"{folder}/disk")
+        else:
+            _qemu_img("create", "-f", "qcow2", f"{folder}/disk", size)
+        return Path(folder, "disk").read_bytes()
+
+
+def size_of_disk(path: str) -> int:
+    with open(path, "rb") as file:
+        header = file.read(32)
+    size = int.from_bytes(header[24:], "big")
+    if not header.startswith(b"QFI\xfb") or not 0 < size <= _MAX_DISK_BYTES:
+        raise InvalidArgument("the disk is not qcow2 of up to 16 TiB; use `dsecctl vm import`")
+    return size
+
+
+def copy(source: str | Path, target: Path) -> None:
+    """It keeps holes, and shares blocks where the file system can."""
+    with open(source, "rb", buffering=0) as old, target.open("xb", buffering=0) as new:
+        new.truncate(size := os.fstat(old.fileno()).st_size)
+        at = 0
+        while at < size:
+            try:
+                at = old.seek(at, os.SEEK_DATA)
+            except OSError as error:
+                if error.errno != errno.ENXIO:
+                    raise
+                break
+            most = min(old.seek(at, os.SEEK_HOLE) - at, 16 << 20)
+            try:
+                done = os.copy_file_range(old.fileno(), new.fileno(), most, at, at)
+            except OSError:
+                done = os.pwrite(new.fileno(), os.pread(old.fileno(), most, at), at)
+            if not done:
+                raise OSError(errno.EIO, "a disk shrank while it was copied")
+            at += done
+
+
+def _boot_entries(kernel_layer: str) -> Iterator[tuple[str, int, bytes]]:
+    for name in ("modules", "disk", "data", "root", "run", "lib", "sbin"):
+        yield name, stat.S_IFDIR | 0o755, b""
+    yield "init", stat.S_IFREG | 0o755, GUEST.read_bytes()
+    yield "aether", stat.S_IFREG | 0o755, AETHER.read_bytes()
+    yield "dev-random", stat.S_IFCHR | 0o600, b""
+    # By these the kernel loads the rest of its modules, once its layer is mounted.
+    for name, target in (("lib/modules", "modules"), ("sbin/modprobe", "busybox")):
+        yield name, stat.S_IFLNK | 0o777, f"{KERNEL_MOUNT}/{KERNEL_FOLDER}/{target}".encode()
+    with contextlib.ExitStack() as stack:
+        folder = open_in_layer(kernel_layer, f"{KERNEL_FOLDER}/boot", stack, stat.S_IFDIR)
+        for name in sorted(os.listdir(folder)):
+            with open(open_in_layer(folder, name, stack), "rb") as module:
+                yield f"modules/{name}", stat.S_IFREG | 0o644, module.read(_MAX_BOOT_BYTES)
+    yield "TRAILER!!!", 0, b""
+
+
+def initramfs(kernel_layer: str) -> int:
+    """A descriptor of a cpio archive in the kernel's "newc" form."""
+    with open(os.memfd_create("initramfs"), "w+b") as archive:
+        for number, (path, mode, data) in enumerate(_boot_entries(kernel_layer), 1):
+            name, device = os.fsencode(path) + b"\0", (1, 9) if stat.S_ISCHR(mode) else (0, 0)
+            fields = (number, mode, 0, 0, 1, 0, len(data), 0, 0, *device, len(name), 0)
+            for part in (b"070701" + b"%08x" * len(fields) % fields + name, data):
+                archive.write(part + bytes(-len(part) % 4))
+            if archive.tell() > _MAX_BOOT_BYTES:
+                raise InvalidArgument(
+                    f"the kernel's first modules pass {_MAX_BOOT_BYTES >> 20} MiB"
+                )
+        return os.dup(archive.fileno())

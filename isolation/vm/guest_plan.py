@@ -1,0 +1,215 @@
+"""What a guest does at the daemon's word, as the launcher's steps and those of `guest/steps.c`."""
+
+import os
+import stat
+import time
+from pathlib import PurePosixPath
+
+from dsec.dsecd._native import lib
+from dsec.isolation import cgroups, container_plan
+from dsec.isolation.backend import Spec
+from dsec.isolation.plan import CWD, Slot, Step
+from dsec.isolation.vm.qemu import Shape
+
+AGENT_FOLDER = "/usr/local/lib/dsec"
+"""Where a full VM has `dsec-guest` and `dsec-aether`."""
+KERNEL_MOUNT = "/kernel"
+_SOCKET = "/run/dsec/aether.sock"
+_SERVICE = "/sys/fs/cgroup/system.slice/dsec-guest.service"
+_FOLDER = os.O_PATH | os.O_DIRECTORY
+_INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
+_REPLACE = os.O_CREAT | os.O_TRUNC
+_CONTROLLERS = "+memory +pids +cpu"
+_DISK_OPTIONS = "noinit_itable,discard,nobarrier"
+_DAMON = "/sys/module/damon_reclaim/parameters"
+
+
+def _block_device(number: int) -> str:
+    return "/dev/vd" + chr(96 + number // 26) * (number >= 26) + chr(97 + number % 26)
+
+
+def _put(path: str, text: object, flags: int = 0) -> Step:
+    return "put", path, flags, str(text)
+
+
+class GuestPlanner:
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+        self._parent = "/sys/fs/cgroup" if shape.is_micro else _SERVICE
+        self._top = f"{self._parent}/sandbox"
+
+    def refresh(self) -> list[Step]:
+        """For a guest that has stood still, or is one of several with the same memory."""
+        random = "/dev-random" if self._shape.is_micro else "/dev/urandom"
+        return [
+            ("clock", time.time_ns()),
+            ("open", Slot.SCRATCH, CWD, random, os.O_RDONLY | os.O_NONBLOCK),
+            ("reseed", Slot.SCRATCH, os.urandom(32).hex()),
+            ("hush", 0),
+        ]
+
+    def hush(self) -> list[Step]:
+        return [("hush", 1)]
+
+    def reconnect(self) -> list[Step]:
+        """It undoes what an earlier daemon may have left half done."""
+        return [*self.hold_disks(False), ("connect", _SOCKET)]
+
+    def hold_disks(self, held: bool) -> list[Step]:
+        freeze: list[Step] = [_put(f"{self._top}/cgroup.freeze", int(held))]
+        freeze += [("await", f"{self._top}/cgroup.events", "frozen 1")] * held
+        mounts = ("/disk", "/data")[: self._shape.disks] if self._shape.is_micro else ("/",)
+        disks: list[Step] = [("still-disk", path, int(held)) for path in mounts]
+        return freeze + disks if held else disks + freeze
+
+    def changes(self) -> list[Step]:
+        return [("changes", "/root", "/disk/upper", "/disk/work/index")]
+
+    def count(self) -> list[Step]:
+        """Its output is the processes, the disk's bytes, and the threads."""
+        work = f"{self._top}/work"
+        return [("count", work, "/disk"), ("tell", f"{work}/pids.current")]
+
+    def drop_caches(self) -> list[Step]:
+        """Its output starts as /proc/meminfo does."""
+        knobs = (_put(f"/proc/sys/vm/{name}", 1) for name in ("drop_caches", "compact_memory"))
+        return [*knobs, ("tell", "/proc/meminfo")]
+
+    def rename(self, hostname: str) -> list[Step]:
+        folder = "/run/dsec" if self._shape.is_micro else "/etc"
+        hosts = container_plan.etc_files(hostname)["hosts"].splitlines(keepends=True)[-1]
+        return [
+            ("hostname", hostname),
+            _put(f"{folder}/hostname", f"{hostname}\n", _REPLACE),
+            _put(f"{folder}/hosts", hosts, os.O_CREAT | os.O_APPEND),
+        ]
+
+    def reclaim(self, after_s: float | None) -> list[Step]:
+        """DAMON gives up the cached files that go unused for that long, where the kernel has it."""
+        if after_s is None:
+            return []
+        age_us = int(after_s * 1e6)
+        settings = {
+            "min_age": age_us,
+            "sample_interval": max(age_us // 20, 5000),
+            "aggr_interval": max(age_us // 4, 25000),
+            "min_nr_regions": 100,
+            "quota_ms": 50,
+            "quota_sz": 0,
+            "wmarks_high": 1000,
+            "wmarks_mid": 1000,
+            "wmarks_low": 0,
+            "skip_anon": "Y",
+            "monitor_region_start": 1 << 20,
+            "monitor_region_end": self._shape.ram_bytes + (2 << 30),  # past the hole below 4 GiB
+            "enabled": "Y",
+        }
+        return [_put(f"{_DAMON}/{name}", value) for name, value in settings.items()]
+
+    def launch(self, spec: Spec, data_path: str) -> list[Step]:
+        """Starts aether. In a microVM the last layer is the kernel's."""
+        is_micro = self._shape.is_micro
+        program = "/aether" if is_micro else f"{AGENT_FOLDER}/dsec-aether"
+        named = [("listen", Slot.LISTENER), ("commands", Slot.COMMANDS_CGROUP)]
+        work = f"{self._top}/work"
+        return [
+            *(self._mount_all() if is_micro else self._step_aside(spec)),
+            ("write", CWD, f"{self._parent}/cgroup.subtree_control", _CONTROLLERS),
+            ("mkdir", CWD, self._top, 0o755),
+            *cgroups.unified_steps(self._top, spec.limits, 0),
+            _put(f"{work}/memory.swap.max", 0),
+            ("mkdir", CWD, "/run/dsec", 0o700),
+            ("listen", Slot.LISTENER, _SOCKET),
+            ("open", Slot.SECOND, CWD, program, os.O_PATH),
+            *(self._furnish(spec) if is_micro else self.rename(spec.hostname)),
+            ("fork", Slot.BIRTH_CGROUP, (lib.CLONE_NEWPID | lib.CLONE_NEWNS) * is_micro),
+            ("setsid",),
+            *(self._enter_root(spec, data_path) if is_micro else ()),
+            *(("inherit", slot) for _, slot in named),
+            ("exec", Slot.SECOND, " ".join(["aether", *(f"{n}={v}" for n, v in named)])),
+        ]
+
+    def _step_aside(self, spec: Spec) -> list[Step]:
+        """A cgroup that has processes cannot hand its controllers on."""
+        return [
+            ("mkdir", CWD, f"{_SERVICE}/relay", 0o755),
+            ("write", CWD, f"{_SERVICE}/relay/cgroup.procs", 0),
+            ("mount", "tmpfs", "/dev/shm", lib.MS_REMOUNT, f"size={spec.limits.shm_bytes}"),
+            _put("/proc/sys/net/ipv4/ip_unprivileged_port_start", 0),
+        ]
+
+    def _mount_all(self) -> list[Step]:
+        shape, count = self._shape, len(self._shape.layer_sizes)
+        steps: list[Step] = [("write", CWD, "/sys/bus/pci/rescan", 1)]
+        if shape.pmem_bytes:
+            devices, options = [f"/dev/pmem0p{n + 1}" for n in range(count)], "dax=always"
+            steps += [
+                ("await", "/dev/pmem0", ""),
+                ("open", Slot.SCRATCH, CWD, "/dev/pmem0", os.O_RDONLY),
+                *(("partition", Slot.SCRATCH, n + 1, *p) for n, p in enumerate(shape.pmem_places)),
+            ]
+        else:
+            devices, options = [_block_device(shape.disks + n) for n in range(count)], ""
+        places = [*(f"/l{n}" for n in range(count - 1)), KERNEL_MOUNT]
+        for device, place in zip(devices, places, strict=True):
+            steps += [
+                ("mkdir", CWD, place, 0o755),
+                ("mount-device", device, "erofs", place, lib.MS_RDONLY, options),
+            ]
+        for number, place in enumerate(("/disk", "/data")[: shape.disks]):
+            steps.append(("mount-device", _block_device(number), "ext4", place, 0, _DISK_OPTIONS))
+        overlay = (
+            f"lowerdir={':'.join(reversed(places[:-1]))},upperdir=/disk/upper,workdir=/disk/work,"
+            "redirect_dir=on,index=on,metacopy=off"
+        )
+        return [
+            *steps,
+            ("open", Slot.FOLDER, CWD, "/disk", _FOLDER),
+            *(("default", Slot.FOLDER, name, stat.S_IFDIR | 0o755) for name in ("upper", "work")),
+            ("mount", "overlay", "/root", 0, overlay),
+            ("mount", "cgroup2", "/sys/fs/cgroup", _INERT, ""),
+            ("mount", "tmpfs", "/run", 0, "mode=755"),
+        ]
+
+    def _furnish(self, spec: Spec) -> list[Step]:
+        files = container_plan.etc_files(spec.hostname)
+        return [
+            *container_plan.mount_points(),
+            *(("create", CWD, f"/run/dsec/{name}", text) for name, text in files.items()),
+            ("hostname", spec.hostname),
+            ("loopback",),
+            _put("/proc/sys/net/ipv4/ip_unprivileged_port_start", 0),
+            _put("/proc/sys/net/ipv4/ping_group_range", "0 65535"),
+            # What the guest's root makes of cgroups lies beside its commands', within its limits.
+            ("write", Slot.COMMANDS_CGROUP, "cgroup.subtree_control", _CONTROLLERS),
+            ("mkdir", Slot.COMMANDS_CGROUP, "own", 0o755),
+        ]
+
+    def _enter_root(self, spec: Spec, data_path: str) -> list[Step]:
+        steps: list[Step] = [
+            *(("rlimit", *each) for each in container_plan.GUEST_RLIMITS),
+            ("mount", "devtmpfs", "/root/dev", lib.MS_NOSUID, ""),
+            ("chdir", CWD, "/root/dev"),
+            *container_plan.dev_entries(skip="ptmx"),
+            *container_plan.dev_mounts(spec, 0),
+            ("mount", "proc", "/root/proc", _INERT, ""),
+            ("mount", "sysfs", "/root/sys", _INERT, ""),
+            ("bind", f"{self._top}/work/own", "/root/sys/fs/cgroup"),
+            ("open-inside", Slot.FOLDER, Slot.ROOT, "etc"),
+        ]
+        for name in container_plan.etc_files(spec.hostname):
+            steps += [
+                ("ensure", Slot.FOLDER, name, stat.S_IFREG | 0o644),
+                ("tree", Slot.SCRATCH, f"/run/dsec/{name}"),
+                ("attach", Slot.SCRATCH, Slot.FOLDER, name),
+            ]
+        steps.append(("switch-root", "/root"))
+        if self._shape.disks > 1:
+            path = PurePosixPath(data_path)
+            for way in (*reversed(path.parents[:-1]), path):
+                steps += [
+                    ("open", Slot.FOLDER, CWD, str(way.parent), _FOLDER),
+                    ("default", Slot.FOLDER, way.name, stat.S_IFDIR | 0o755),
+                ]
+            steps.append(("mount-device", _block_device(1), "ext4", data_path, 0, _DISK_OPTIONS))
+        return steps

@@ -1,0 +1,73 @@
+"""QMP, on which QEMU takes commands. A guest may have taken QEMU over, so answers are untrusted."""
+
+import itertools
+import json
+import socket
+from typing import Any
+
+import trio
+
+_MAX_LINE = 1 << 20
+_PATIENCE_S = 600
+
+
+class QemuError(Exception):
+    pass
+
+
+class Monitor:
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(False)
+        self._socket = connected
+        self._heard = b""
+        self._ids = itertools.count()
+        self._turn = trio.Lock()
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            trio.lowlevel.notify_closing(self._socket)
+            self._socket.close()
+
+    async def _message(self) -> dict[str, Any]:
+        while b"\n" not in self._heard:
+            await trio.lowlevel.wait_readable(self._socket)
+            if not (data := self._socket.recv(65536)) or len(self._heard) > _MAX_LINE:
+                raise QemuError("QEMU's monitor has gone")
+            self._heard += data
+        line, _, self._heard = self._heard.partition(b"\n")
+        try:
+            return dict(json.loads(line))
+        except (ValueError, TypeError, RecursionError):  # the rest of a line to an earlier daemon
+            return {}
+
+    async def call(self, command: str, arguments: object = None, fd: int | None = None) -> Any:
+        request = {"execute": command, "arguments": arguments or {}, "id": next(self._ids)}
+        try:
+            with trio.fail_after(_PATIENCE_S):
+                async with self._turn:
+                    data = json.dumps(request).encode()
+                    socket.send_fds(self._socket, [data], [] if fd is None else [fd])
+                    while (message := await self._message()).get("id") != request["id"]:
+                        await trio.lowlevel.checkpoint()
+        except (OSError, ValueError, trio.ClosedResourceError, trio.TooSlowError) as error:
+            raise QemuError(f"QEMU does not answer: {error!r}") from None
+        if "return" not in message:
+            raise QemuError(f"QEMU refused {command}: {str(message.get('error'))[:300]}")
+        return message["return"]
+
+    async def migrate(self, command: str, fd: int) -> None:
+        """Saves or loads all but the guest's memory."""
+        shared = [{"capability": "x-ignore-shared", "state": True}]
+        await self.call("migrate-set-capabilities", {"capabilities": shared})
+        await self.call("migrate-set-parameters", {"max-bandwidth": 1 << 40})
+        await self.call("getfd", {"fdname": "state"}, fd)
+        await self.call(command, {"uri": "fd:state"})
+        with trio.move_on_after(_PATIENCE_S):
+            while True:
+                match await self.call("query-migrate"):
+                    case {"status": "completed"}:
+                        return
+                    case {"status": "failed" | "cancelled"} as said:
+                        raise QemuError(f"{command} failed: {str(said.get('error-desc'))[:300]}")
+                await trio.sleep(0.002)
+        raise QemuError(f"{command} does not end")

@@ -1,0 +1,180 @@
+"""A VM's hardware, and QEMU's arguments for it."""
+
+import functools
+import json
+import os
+import platform
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from dsec.dsecd._native import lib
+from dsec.isolation.network.addresses import SANDBOX_MAC
+from libdsec.errors import Unsupported
+
+MAX_LAYER_BYTES = 128 << 30
+MAX_DISKS = 2
+# The descriptors that its arguments name, by their place in the handover.
+MONITOR, PORT, TAP, KERNEL, INITRAMFS, BACKING, FIRST_DISK = range(
+    lib.HANDED_FOR_QEMU, lib.HANDED_FOR_QEMU + 7
+)
+_UEFI = ("/usr/share/ovmf/OVMF.fd", "/usr/share/edk2/x64/OVMF.4m.fd", "/usr/share/qemu/OVMF.fd")
+_KERNEL_ARGUMENTS = """
+    console=ttyS0 quiet panic=-1 reboot=t swiotlb=noforce init_on_alloc=0 init_on_free=0
+    transparent_hugepage=never page_reporting.page_reporting_order=4 psi=1 pci=lastbus=0
+    no_timer_check nowatchdog cryptomgr.notests i8042.noaux i8042.nokbd
+""".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A snapshot runs only on its own shape, but for layers and disks that a template lacks."""
+
+    ram_bytes: int
+    cpus: int
+    uses_kvm: bool
+    firmware: Literal["kernel", "bios", "uefi"]
+    has_aether: bool = True
+    has_balloon: bool = True
+    has_plain_devices: bool = False
+    layer_device: Literal["pmem", "blk"] = "pmem"
+    layer_sizes: Sequence[int] = ()
+    disks: int = 0
+
+    @property
+    def is_micro(self) -> bool:
+        return self.firmware == "kernel"
+
+    @property
+    def pmem_places(self) -> list[tuple[int, int]]:
+        """Each layer's start and size."""
+        places, start = [], 0
+        for size in self.layer_sizes if self.layer_device == "pmem" else ():
+            places.append((start, size := size + -size % lib.LAYER_ALIGNMENT))
+            start += size
+        return places
+
+    @property
+    def pmem_bytes(self) -> int:
+        return sum(size for _, size in self.pmem_places)
+
+
+@functools.cache
+def has_kvm() -> bool:
+    flags = Path("/proc/cpuinfo").read_text()
+    return bool(re.search(r"\b(vmx|svm)\b", flags)) and os.path.exists("/dev/kvm")
+
+
+def find_program(name: str = "qemu-system-x86_64") -> str:
+    """An enclosure has only the host's /usr."""
+    if platform.machine() != "x86_64":
+        raise Unsupported("VMs need an x86-64 host")
+    if not (path := shutil.which(name, path="/usr/local/bin:/usr/bin")):
+        raise Unsupported(f"VMs need {name}: install `qemu-system-x86` and `qemu-utils`")
+    return path
+
+
+def _uefi() -> str:
+    for path in filter(os.path.exists, _UEFI):
+        return path
+    raise Unsupported("firmware='uefi' needs OVMF on the node: install `ovmf`")
+
+
+def _fd(which: int) -> int:
+    return int(lib.HANDOVER_FIRST_FD + which)
+
+
+def _path(which: int) -> str:
+    return f"/proc/self/fd/{_fd(which)}"
+
+
+def _memory(name: str, which: int, size: int) -> str:
+    return f"memory-backend-file,id={name},mem-path={_path(which)},size={size},share=on"
+
+
+def _virtio(kind: str, slot: int, options: str = "") -> str:
+    return f"virtio-{kind}-pci,disable-legacy=on,addr={slot // 8:x}.{slot % 8}{options}"
+
+
+def _block(path: str, driver: str, **options: object) -> dict[str, object]:
+    file = {"driver": "file", "filename": path, "locking": "off"}
+    return {"driver": driver, "file": file, **options}
+
+
+def _disk(number: int, backing: object) -> str:
+    """A sandbox does not outlive the host, so nothing is synced."""
+    node = _block(_path(FIRST_DISK + number), "qcow2", backing=backing, discard="unmap")
+    return json.dumps(node | {"node-name": f"d{number}", "cache": {"no-flush": True}})
+
+
+def _micro_devices(shape: Shape) -> Iterator[tuple[str, str]]:
+    yield "-netdev", f"tap,id=net,fd={_fd(TAP)}"
+    options = f",netdev=net,mac={SANDBOX_MAC},romfile=,guest_announce=off"
+    yield "-device", _virtio("net", 4 * 8, options)
+    if shape.pmem_bytes:
+        yield "-object", _memory("layers", lib.HANDED_PMEM, shape.pmem_bytes)
+        yield "-device", _virtio("pmem", 5 * 8, ",memdev=layers")
+    layers = 0 if shape.pmem_bytes else len(shape.layer_sizes)
+    for number in range(shape.disks + layers):  # the guest names them in this order
+        if number < shape.disks:
+            yield "-blockdev", _disk(number, None)
+        else:
+            yield "-add-fd", f"fd={_fd(lib.HANDED_LAYERS + number - shape.disks)},set={number}"
+            names = {"node-name": f"d{number}", "read-only": True}
+            yield "-blockdev", json.dumps(_block(f"/dev/fdset/{number}", "raw") | names)
+        options = f",drive=d{number},werror=report,num-queues=1,multifunction=on"
+        yield "-device", _virtio("blk", 6 * 8 + number, options)
+
+
+def _full_devices(shape: Shape) -> Iterator[tuple[str, str]]:
+    if shape.firmware == "uefi":
+        yield "-bios", _uefi()
+    yield "-blockdev", _disk(0, _block(_path(BACKING), "qcow2", backing=None))
+    disk, card = ("ide-hd", "e1000") if shape.has_plain_devices else ("virtio-blk", "virtio-net")
+    yield "-device", f"{disk},drive=d0,werror=report,bootindex=0"
+    yield "-netdev", "user,id=net"
+    yield "-device", f"{card},netdev=net,romfile="
+    for device in ("VGA", "qemu-xhci", "usb-tablet"):
+        yield "-device", device
+
+
+def arguments(shape: Shape, *, is_restored: bool) -> list[str]:
+    machine = "pc-q35-7.2,memory-backend=ram,mem-merge=off,dump-guest-core=off"
+    most = shape.ram_bytes + MAX_LAYER_BYTES
+    options = [
+        ("-machine", machine + ",sata=off,smbus=off" * shape.is_micro),
+        # With a thread for each CPU, QEMU 7.2 can miss a kernel's patches to its own code.
+        ("-accel", "kvm" if shape.uses_kvm else "tcg,thread=single,tb-size=128"),
+        ("-cpu", "host" if shape.uses_kvm else "Nehalem"),
+        ("-smp", str(shape.cpus)),
+        ("-m", f"{shape.ram_bytes}B" + f",slots=1,maxmem={most}" * shape.is_micro),
+        ("-object", _memory("ram", lib.HANDED_RAM, shape.ram_bytes)),
+        ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
+        ("-display", "none"),
+        ("-serial", "stdio"),
+        ("-chardev", f"socket,id=monitor,fd={_fd(MONITOR)},server=on,wait=off"),
+        ("-mon", "monitor,mode=control"),
+    ]
+    if shape.has_aether:
+        options += [
+            ("-action", "reboot=shutdown"),
+            ("-chardev", f"socket,id=port,fd={_fd(PORT)},server=on,wait=off"),
+            ("-device", _virtio("serial", 2 * 8, ",max_ports=2")),
+            ("-device", "virtserialport,chardev=port,name=dsec"),
+        ]
+    if shape.has_balloon:
+        reporting = ",free-page-reporting=on,deflate-on-oom=on"
+        options.append(("-device", _virtio("balloon", 3 * 8, reporting)))
+    options += (_micro_devices if shape.is_micro else _full_devices)(shape)
+    if is_restored:
+        options.append(("-incoming", "defer"))
+    if shape.is_micro and is_restored:
+        options.append(("-option-rom", "linuxboot_dma.bin"))  # -kernel had added it
+    elif shape.is_micro:
+        line = " ".join(_KERNEL_ARGUMENTS + ["mitigations=off"] * (not shape.uses_kvm))
+        options += [("-kernel", _path(KERNEL)), ("-initrd", _path(INITRAMFS)), ("-append", line)]
+    words = (word for option in options for word in option)
+    return [find_program(), "-nodefaults", "-no-user-config", "-S", *words]

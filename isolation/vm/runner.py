@@ -1,0 +1,213 @@
+"""A VM's QEMU, from its start to its end: booting, restoring, stopping and saving."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import trio
+
+from dsec.dsecd._native import lib
+from dsec.isolation.aether_frames import BadFrame
+from dsec.isolation.container_instance import Container
+from dsec.isolation.network import addresses, namespaces
+from dsec.isolation.vm import files, process, qemu, seed
+from dsec.isolation.vm.channel import GuestChannel, PortClosed
+from dsec.isolation.vm.monitor import QemuError
+from dsec.isolation.vm.process import QemuProcess
+from dsec.isolation.vm.qemu import Shape
+from libdsec.errors import DSecError, Unsupported
+from libdsec.results import Fault
+
+_TUNSETIFF, _TUNSETPERSIST, _TAP_FLAGS = 0x400454CA, 0x400454CB, 0x5002  # with a virtio header
+
+
+class Ending(NamedTuple):
+    reason: str
+    fault: Fault
+    detail: str
+
+
+@dataclass(frozen=True)
+class Held:
+    """What the enclosure holds open, in this order, so that they last while no daemon runs."""
+
+    layers: int
+    has_backing: bool
+    has_base: bool
+    is_paged: bool
+
+    def places(self) -> list[int]:
+        layers = range(lib.HANDED_LAYERS, lib.HANDED_LAYERS + self.layers)
+        return [*layers] + [qemu.BACKING] * self.has_backing + [process.HANDED_BASE] * self.has_base
+
+
+def _open_tap(enclosure: Container) -> int:
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, network := enclosure.open_network())
+        try:
+            with namespaces.inside(network):
+                tap = stack.enter_context(open("/dev/net/tun", "r+b", buffering=0))
+        except FileNotFoundError:
+            raise Unsupported("microVMs need /dev/net/tun: run `modprobe tun`") from None
+        fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", addresses.TAP.encode(), _TAP_FLAGS))
+        fcntl.ioctl(tap, _TUNSETPERSIST, 1)
+        return os.dup(tap.fileno())
+
+
+class Runner:
+    """Its calls raise QemuError, PortClosed or OSError. `on_end` hears of the first cause."""
+
+    def __init__(
+        self,
+        enclosure: Container,
+        shape: Shape,
+        held: Held,
+        nursery: trio.Nursery,
+        on_end: Callable[[Ending], None] = lambda ending: None,
+    ) -> None:
+        self.enclosure, self.shape, self.held = enclosure, shape, held
+        self.folder = enclosure.folder
+        self.channel = GuestChannel(nursery, self.break_off)
+        self.process: QemuProcess | None = None
+        self.ending: Ending | None = None
+        self.ended = trio.Event()
+        self._nursery, self._on_end = nursery, on_end
+        nursery.start_soon(self._pump)
+
+    def end(self, reason: str, fault: Fault, detail: str) -> None:
+        if not self.ending:
+            self.ending = Ending(reason, fault, detail)
+            self.ended.set()
+            self.channel.close()
+            if self.process:
+                self.process.close()
+            self._on_end(self.ending)
+
+    def break_off(self, cause: str) -> None:
+        self.end("guest_broken", "agent", cause)
+
+    async def explain(self, error: Exception) -> Ending:
+        """For a call that has failed. If QEMU has ended, that is the cause."""
+        with trio.move_on_after(5 if isinstance(error, QemuError | PortClosed) else 0):
+            await self.ended.wait()
+        self.end("vm_lost", "platform", str(error))
+        assert self.ending
+        return self.ending
+
+    async def _pump(self) -> None:
+        with contextlib.suppress(BadFrame):
+            await self.enclosure.aether.pump()
+        self.end("aether_died", "platform", "that of its enclosure")
+
+    async def _watch(self, running: QemuProcess) -> None:
+        with contextlib.suppress(DSecError):  # the enclosure has gone
+            done = await running.wait()
+            if running is not self.process:
+                return
+            code = os.waitstatus_to_exitcode(done.wait_status)
+            said = await running.last_words(1 if code else 0)
+            if code == lib.PAGER_FAILED or code == -signal.SIGBUS:
+                self.end("vm_lost", "platform", said or "its memory or layers could not be read")
+            elif code == -signal.SIGKILL and not done.oom_kills:
+                self.end("vm_lost", "platform", "QEMU was killed")
+            elif code:  # a guest can bring that about
+                self.end("guest_crashed", "agent", f"QEMU ended with {code}: {said}")
+            else:
+                self.end("guest_crashed", "agent", f"it shut down or restarted: {said}")
+
+    def take(self, running: QemuProcess) -> None:
+        self.process = running
+        self._nursery.start_soon(self._watch, running)
+
+    def _open_files(self, more: dict[int, str], stack: contextlib.ExitStack) -> dict[int, int]:
+        """It blocks."""
+        places = self.held.places()
+        paths = dict(zip(places, self.enclosure.held_files(len(places)), strict=True)) | more
+        if self.held.is_paged:
+            paths[process.HANDED_USERFAULTFD] = "/dev/userfaultfd"
+        fds = {}
+        for which, path in paths.items():
+            fds[which] = os.open(path, os.O_RDONLY)
+            stack.callback(os.close, fds[which])
+        for number in range(self.shape.disks):
+            fds[qemu.FIRST_DISK + number] = fd = os.open(self.folder / seed.disk_name(number), 0)
+            stack.callback(os.close, fd)
+            os.fchmod(fd, 0o666)  # QEMU opens it anew; its folder is shut to all others
+        if self.shape.is_micro:
+            fds[qemu.TAP] = _open_tap(self.enclosure)
+            stack.callback(os.close, fds[qemu.TAP])
+        return fds
+
+    async def _start(self, paths: dict[int, str], nonce: bytes | None) -> QemuProcess:
+        with contextlib.ExitStack() as stack:
+            fds = await trio.to_thread.run_sync(self._open_files, paths, stack)
+            self.take(
+                running := await QemuProcess.start(self.enclosure, self.folder, self.shape, fds)
+            )
+        self.attach(nonce)
+        return running
+
+    def attach(self, nonce: bytes | None) -> None:
+        if self.shape.has_aether:
+            self.channel.attach(process.connect(self.folder, qemu.PORT), nonce)
+
+    async def boot(self, kernel_layer: str | None) -> None:
+        """Returns once the guest takes plans, if it ever will."""
+        paths: dict[int, str] = {}
+        with contextlib.ExitStack() as stack:
+
+            def open_kernel(layer: str) -> None:
+                paths[qemu.KERNEL] = files.open_in_layer(
+                    layer, f"{files.KERNEL_FOLDER}/kernel", stack
+                )
+                stack.callback(os.close, fd := files.initramfs(layer))
+                paths[qemu.INITRAMFS] = f"/proc/self/fd/{fd}"
+
+            if kernel_layer:
+                await trio.to_thread.run_sync(open_kernel, kernel_layer)
+            await self._start(paths, bytes(lib.PACKET_NONCE_SIZE))
+        await self.call("cont")
+        if self.shape.has_aether:
+            await self.channel.is_synced.wait()
+
+    async def load(self, state: Path, changes: Path | None, nonce: bytes | None) -> None:
+        """It stays stopped."""
+        running = await self._start(
+            {process.HANDED_CHANGES: str(changes)} if changes else {}, nonce
+        )
+        with await trio.to_thread.run_sync(state.open, "rb") as file:
+            await (await running.monitor()).migrate("migrate-incoming", file.fileno())
+
+    async def call(self, command: str, arguments: object = None) -> object:
+        if not self.process:
+            raise QemuError("QEMU is not running")
+        return await self.process.call(command, arguments)
+
+    async def save(self, folder: Path, *, is_whole: bool) -> None:
+        """It has been stopped, and stays so."""
+        assert self.process
+        with (folder / seed.MEMORY).open("xb") as memory, (folder / seed.STATE).open("xb") as state:
+            await (await self.process.monitor()).migrate("migrate", state.fileno())
+            await self.process.save_memory(memory.fileno(), is_whole=is_whole)
+
+    async def copy_disks(self, source: Path, target: Path) -> None:
+        for name in map(seed.disk_name, range(self.shape.disks)):
+            await trio.to_thread.run_sync(files.copy, source / name, target / name)
+
+    async def end_process(self) -> None:
+        running, self.process = self.process, None
+        self.channel.detach()
+        if running:
+            await running.end()
+
+    async def destroy(self) -> None:
+        """For one that never became a sandbox."""
+        self.end("stopped", "caller", "")
+        with trio.CancelScope(shield=True):
+            await self.enclosure.destroy()
