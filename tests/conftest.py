@@ -8,8 +8,9 @@ import hypothesis
 import pytest
 
 from dsec.dsecd._native import remove_tree
+from dsec.tools.guests import import_disk, store_kernel
 from libdsec import DSecContainerRunArgs
-from support import images, starter
+from support import guests, images, starter
 from support.nodes import BIN, Node, write_config
 
 
@@ -76,6 +77,19 @@ def importer(request, scratch, storage, starter_tarball):
             node.client.import_image(starter_tarball, "debian")
             node.client.fetch_image("debian")
         yield node.client
+
+
+@pytest.fixture(scope="session")
+def guest_kernel(importer):
+    store_kernel(importer, guests.kernel_folder(), "dsec-kernel")
+
+
+@pytest.fixture(scope="session")
+def system_disk(importer, scratch):
+    guests.write_disk(disk := scratch() / "disk.raw")
+    stored = import_disk(importer, disk, "system")
+    disk.unlink()
+    return stored.name
 
 
 @pytest.fixture(scope="session")

@@ -195,6 +195,7 @@ class GuestPlanner:
             ("mount", "proc", "/root/proc", _INERT, ""),
             ("mount", "sysfs", "/root/sys", _INERT, ""),
             ("bind", f"{self._top}/work/own", "/root/sys/fs/cgroup"),
+            ("open", Slot.ROOT, CWD, "/root", _FOLDER),  # in its own mount namespace
             ("open-inside", Slot.FOLDER, Slot.ROOT, "etc"),
         ]
         for name in container_plan.etc_files(spec.hostname):

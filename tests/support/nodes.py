@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dsec.isolation.cgroup_host import find_own_cgroups
 from dsec.tools.bench import nodes as bench_nodes
-from libdsec import DSecContainerRunArgs
+from libdsec import DSecContainerRunArgs, DSecMicroVMRunArgs, DSecVMRunArgs
 from libdsec.sync import DSecClient
 
 BIN = Path(sys.executable).parent
@@ -52,10 +52,20 @@ def text_or_nothing(path):
         return ""
 
 
+def _pids(node, sandbox):
+    folders = [path for path in node_cgroups(node.id) if sandbox.id in path]
+    return {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+
+
+def qemu_of(node, sandbox):
+    """Its pid, or None."""
+    pids = map(int, _pids(node, sandbox))
+    return next((pid for pid in pids if "qemu" in text_or_nothing(f"/proc/{pid}/comm")), None)
+
+
 def aether_of(node, sandbox):
     """Its pid on the host."""
-    folders = [path for path in node_cgroups(node.id) if sandbox.id in path]
-    pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+    pids = _pids(node, sandbox)
     [pid] = [pid for pid in pids if "\t1\nNSpgid" in text_or_nothing(f"/proc/{pid}/status")]
     return int(pid)
 
@@ -140,6 +150,12 @@ class Node:
 
     def run(self, image="debian", **args):
         return self.client.run_container(DSecContainerRunArgs(image, **args))
+
+    def microvm(self, image="debian", **args):
+        return self.client.run_microvm(DSecMicroVMRunArgs(image, **args))
+
+    def vm(self, disk="system", **args):
+        return self.client.run_vm(DSecVMRunArgs(disk, **args))
 
     def layer_server(self):
         return self._helper("dsec.lazyfs.serving")

@@ -1,0 +1,99 @@
+"""Pauses, forks with and without processes, snapshots and graders."""
+
+import hashlib
+import time
+
+import pytest
+
+from libdsec import DSecContainerRunArgs
+from support import images
+from support.nodes import qemu_of, wait_until
+from support.probes import ask, keeper
+from support.trees import shell, tree_of
+
+CHANGES = """
+    cd /w; mv a moved; rm -r gone; mkdir gone; echo more >>linked; rm plain; ln -s /etc soft
+    head -c 3M /dev/urandom >new; truncate -s 9M new; ln new twin; mkfifo pipe; chown 7:8 new
+    python3 -IBSc 'import os; os.setxattr("new", "user.a", b"1")'; echo residue >/tmp/left
+"""
+
+
+@pytest.fixture(scope="module")
+def base(node, scratch):
+    files = (images.file(f"w/{name}", b"old") for name in ("a/b", "gone/c", "linked", "plain"))
+    tar = images.tar(*files, images.hard_link("w/far/other", "w/linked"))
+    (path := scratch() / "base.tar").write_bytes(tar)
+    return node.client.build_layer(path, "vm-base").name
+
+
+def test_a_pause_ends_qemu_and_any_call_brings_all_back(node, sandbox):
+    process = keeper(sandbox, 32)
+    total = ask(process, "sum")[1]
+    for count in (1, 2):
+        paused = sandbox.pause()
+        assert qemu_of(node, sandbox) is None
+        assert paused.freed_bytes > 32 << 20 > paused.resident_bytes
+        assert ask(process, "sum") == (count, total)
+
+
+@pytest.mark.timeout(300)
+def test_forks_go_on_with_the_processes_and_leave_what_they_share_unchanged(node, create):
+    def templates():
+        files = node.state.glob("**/seeds/new-*/memory")
+        return {path: hashlib.md5(path.read_bytes()).digest() for path in files}
+
+    parent = create(command="echo $$ >>/started; sleep 900")
+    process = keeper(parent, 48)
+    total, before = ask(process, "sum")[1], templates()
+    forks = parent.fork(8, processes=True)
+    copies = [each.attach_process(process.id) for each in forks]
+    for copy in copies:
+        copy.stdout.readline()
+    assert [ask(copy)[0] for copy in copies] == [1] * 8
+
+    used = forks[0].stats().memory_bytes
+    ask(copies[1], "sum"), ask(copies[0], "free")
+    shell(forks[0], "head -c 200M /dev/zero >/dev/shm/a")
+    wait_until(lambda: forks[0].stats().memory_bytes > used + (150 << 20))
+    shell(forks[0], "rm /dev/shm/a")
+    wait_until(lambda: forks[0].stats().memory_bytes < used + (100 << 20), 60)
+    assert [ask(each, "sum")[1] for each in (process, *copies[-2:])] == [total] * 3
+    assert templates() == before != {}
+
+    began = time.time()
+    facts = "od -An -N8 -tx8 /dev/urandom; uname -n; wc -l </started; date +%s.%N"
+    said = [shell(each, facts).split() for each in forks]
+    assert len({each[0] for each in said}) == 8
+    assert [each[1:3] for each in said] == [[fork.id[:12], "1"] for fork in forks]
+    assert began - 1 < float(said[0][3]) < float(said[-1][3]) < time.time()
+    for each in forks:
+        each.stop()
+
+
+def test_a_fork_of_a_paused_vm_has_its_disks_and_no_process(create, base):
+    parent = create(layers=[base], data_disk_mb=16, data_disk_path="/w/data")
+    shell(parent, f"{CHANGES}\necho kept >data/file; sleep 900 &")
+    parent.pause()
+    with parent.fork(1)[0] as fork:
+        assert parent.info().state == "paused"
+        assert tree_of(fork, "/w") == tree_of(parent, "/w")
+        assert shell(fork, "echo own >/w/new; ! pgrep sleep") == ""
+        assert parent.stat("/w/new").size == 9 << 20
+
+
+def test_a_snapshot_gives_the_same_tree_to_a_container_and_a_microvm(create, client, base):
+    sandbox = create(layers=[base])
+    shell(sandbox, CHANGES)
+    snapshot = sandbox.pack_diff("from-a-vm")
+    with client.run_container(DSecContainerRunArgs(snapshot.digest)) as container:
+        for copy in (container, create(snapshot.digest)):
+            assert tree_of(copy, "/w") == tree_of(sandbox, "/w")
+            assert shell(copy, "ls /tmp") == ""
+
+
+def test_a_grader_sees_only_the_changes_that_it_asks_for(create, client, base):
+    sandbox = create(layers=[base])
+    shell(sandbox, "echo new >/w/a/b; echo forged >/w/plain; cp /bin/true /bin/cat")
+    verdict = sandbox.verify("cat /w/a/b /w/plain /t; exit 3", paths=["/w/a"], files={"/t": "!"})
+    assert (verdict.exit_code, verdict.stdout) == (3, "new\nold!")
+    assert client.inspect(verdict.grader_id).backend == "microvm"
