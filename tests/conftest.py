@@ -79,17 +79,22 @@ def importer(request, scratch, storage, starter_tarball):
         yield node.client
 
 
+def _is_stored(client, name):
+    return any(name in each.name for each in client.list_layers())
+
+
 @pytest.fixture(scope="session")
 def guest_kernel(importer):
-    store_kernel(importer, guests.kernel_folder(), "dsec-kernel")
+    if not _is_stored(importer, "dsec-kernel"):
+        store_kernel(importer, guests.kernel_folder(), "dsec-kernel")
 
 
 @pytest.fixture(scope="session")
 def system_disk(importer, scratch):
-    guests.write_disk(disk := scratch() / "disk.raw")
-    stored = import_disk(importer, disk, "system")
-    disk.unlink()
-    return stored.name
+    if not _is_stored(importer, "system"):
+        guests.write_disk(disk := scratch() / "disk.raw")
+        import_disk(importer, disk, "system")
+        disk.unlink()
 
 
 @pytest.fixture(scope="session")

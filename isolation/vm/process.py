@@ -76,8 +76,9 @@ class QemuProcess:
     async def start(
         cls, enclosure: Container, folder: Path, shape: qemu.Shape, fds: Mapping[int, int]
     ) -> Self:
-        """The guest does not run yet. With a base among `fds`, it waits for a snapshot's state."""
-        argv = map(str.encode, qemu.arguments(shape, is_restored=HANDED_BASE in fds))
+        """The guest does not run yet. With memory among `fds`, it waits for a snapshot's state."""
+        is_restored = HANDED_BASE in fds or HANDED_CHANGES in fds
+        argv = map(str.encode, qemu.arguments(shape, is_restored=is_restored))
         variables = [f"LD_PRELOAD={SHIM_PATH}".encode(), b"MALLOC_ARENA_MAX=1"]
         program = frames.Program(b"65534:65534", b"/", [*argv], variables)
         flags = lib.OP_KEEP | lib.OP_INPUT | lib.OP_MORE_INPUT

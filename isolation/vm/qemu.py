@@ -139,6 +139,8 @@ def _full_devices(shape: Shape) -> Iterator[tuple[str, str]]:
     yield "-device", f"{card},netdev=net,romfile="
     for device in ("VGA", "qemu-xhci", "usb-tablet"):
         yield "-device", device
+    if not shape.has_plain_devices:
+        yield "-device", "virtio-tablet"  # kernels for clouds have no USB
 
 
 def arguments(shape: Shape, *, is_restored: bool) -> list[str]:

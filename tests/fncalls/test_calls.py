@@ -78,19 +78,19 @@ def test_a_language_by_a_recipe(call):
     assert call("s/a/b/", "sed", stdin="cat").stdout == "cbt"
 
 
-def test_the_images_user_and_variables_apply(client, tmp_path):
+def test_the_images_user_and_variables_apply(client, importer, tmp_path):
     config = {"User": "nobody", "Env": ["FROM=image", "PATH=/usr/bin"]}
     layers = [starter.tarball().read_bytes()]
-    client.import_image(images.oci_layout(tmp_path / "oci", layers, config), "as-nobody")
+    importer.import_image(images.oci_layout(tmp_path / "oci", layers, config), "as-nobody")
     code = "import os; open('x', 'w'); print(os.getuid(), os.environ['FROM'], os.environ['TOO'])"
     result = client.run_fncall(DSecFnCallArgs("as-nobody", code, env={"TOO": "call"}))
     assert result.stdout == "65534 image call\n"
     client.remove_image("as-nobody")
 
 
-def test_a_python_without_ctypes_starts_cold(client, call, tmp_path):
+def test_a_python_without_ctypes_starts_cold(importer, call, tmp_path):
     (tmp_path / "ctypes.py").write_text("raise ImportError")
-    layer = client.build_layer(tmp_path, "no-ctypes", at="/shadow").name
+    layer = importer.build_layer(tmp_path, "no-ctypes", at="/shadow").name
     code = "print(open('/proc/self/cmdline').read().split(chr(0))[1])"
     assert call(code, layers=[layer], env={"PYTHONPATH": "/shadow"}).stdout == "/tmp/work/main.py\n"
 

@@ -77,10 +77,10 @@ def node(start_node):
 
 
 @pytest.fixture
-def with_module(client, tmp_path):
+def with_module(importer, tmp_path):
     def build(source):
         (tmp_path / "warm.py").write_text(source)
-        layer = client.build_layer(tmp_path, "warm", at="/usr/lib/python3/dist-packages")
+        layer = importer.build_layer(tmp_path, "warm", at="/usr/lib/python3/dist-packages")
         return {"layers": [layer.digest], "preload": ["warm"]}
 
     return build

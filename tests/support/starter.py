@@ -8,7 +8,7 @@ from dsec.tools import bootstrap
 
 CACHE = Path(__file__).resolve().parents[2] / "build/test-cache"
 MORE = {"debian": "tmux,nano,curl", "languages": "g++,python3-numpy,nodejs"}
-MORE["system"] = f"{MORE['debian']},systemd-sysv,udev,systemd-boot-efi,linux-image-amd64"
+MORE["system"] = f"{MORE['debian']},systemd-sysv,udev,systemd-boot-efi,linux-image-cloud-amd64"
 
 
 def tarball(name="debian"):

@@ -11,8 +11,9 @@ from support.trees import shell
 
 pytestmark = pytest.mark.timeout(600)
 POINTER = """
-import glob, struct
-with open(glob.glob("/dev/input/by-id/*Tablet*event-mouse")[0], "rb", 0) as device:
+import re, struct
+name = re.search(r"(?s)Virtio Tablet.*?(event\\d+)", open("/proc/bus/input/devices").read())[1]
+with open(f"/dev/input/{name}", "rb", 0) as device:
     print(flush=True)
     while True:
         print(*struct.unpack("16xHHi", device.read(24)), flush=True)

@@ -49,16 +49,18 @@ def test_writes_to_pmem_reach_no_other_sandbox(create, client, tmp_path):
 
 def test_root_has_what_docker_needs(create):
     script = """
+        mount() {
+            python3 -c 'import ctypes, sys; kind, place, options = map(str.encode, sys.argv[1:])
+sys.exit(ctypes.CDLL(None).mount(kind, place, kind, 0, options))' "$@"
+        }
         cd /var/lib/docker; stat -fc %T .; mkdir lower upper work root; echo seen >lower/file
-        mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work none root
-        mkdir /sys/fs/cgroup/inner; echo 5 >/sys/fs/cgroup/inner/pids.max
+        mount overlay root lowerdir=lower,upperdir=upper,workdir=work
+        mkdir /sys/fs/cgroup/inner; grep -o pids /sys/fs/cgroup/cgroup.controllers
         unshare -mnpfU cat root/file
-        mount -t binfmt_misc none /mnt; grep -c binfmt_misc /proc/modules
+        mount binfmt_misc /mnt ""; grep -c binfmt_misc /proc/modules
         ! fallocate -l 65M large
     """
-    sandbox = create(data_disk_mb=64)
-    shell(sandbox, "echo +pids >/sys/fs/cgroup/cgroup.subtree_control")
-    assert shell(sandbox, script).split() == ["ext2/ext3", "seen", "1"]
+    assert shell(create(data_disk_mb=64), script).split() == ["ext2/ext3", "pids", "seen", "1"]
 
 
 def test_copies_of_a_template_differ_in_randomness(create):
