@@ -14,6 +14,7 @@ from dsec.dsecd import _native, config
 from dsec.dsecd._native import ffi, lib
 from dsec.isolation import cgroup_host, seccomp
 from dsec.isolation.network import firewall
+from dsec.isolation.vm import qemu
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.mounts import mount_tree
 from dsec.lazyfs.server_link import check_lazy_loading
@@ -112,6 +113,18 @@ def _sandbox(scratch: Path) -> str:
     return "one started, with id-mapped layers and all limits"
 
 
+def _vms() -> Finding:
+    try:
+        for name in ("qemu-system-x86_64", "qemu-img"):
+            qemu.find_program(name)
+    except Unsupported as error:
+        return Finding("VMs", "warning", "it can run only containers", str(error))
+    if qemu.has_kvm():
+        return Finding("VMs", "ok", "it has QEMU and KVM")
+    remedy = "use a host with hardware virtualisation, and load its kvm module"
+    return Finding("VMs", "warning", "they are emulated, and slow", remedy)
+
+
 def check_host(state_dir: Path | None) -> Iterator[Finding]:
     try:
         state_dir = state_dir or config.load(None).state_dir
@@ -134,6 +147,7 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
         yield Finding("network rules", "ok", "it has libnftables")
     except Unsupported as error:
         yield Finding("network rules", "warning", "sandboxes can have only loopback", str(error))
+    yield _vms()
     if os.geteuid() != 0:
         yield Finding("root", "failed", "a node and these checks need root", "run it with sudo")
         return

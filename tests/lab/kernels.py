@@ -11,6 +11,8 @@ from pathlib import Path
 
 import click
 
+from dsec.tools import guests
+
 KERNELS = Path(__file__).resolve().parents[2] / "build/lab"
 MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 quota_v2 loop erofs overlay"
 MODULES += " fuse virtio_pmem nd_pmem veth nf_tables nft_fib_inet nft_tproxy nft_reject_inet"
@@ -23,23 +25,6 @@ def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-def kernel_package(series):
-    pattern = rf"linux-image-{re.escape(series)}\.[-+.0-9deb]+-amd64"
-    names = [
-        n for n in run("apt-cache", "pkgnames", "linux-image-").split() if re.fullmatch(pattern, n)
-    ]
-    if not names:
-        raise click.ClickException(
-            f"apt knows no Debian kernel {series}; Debian 12 has 6.1 and 6.12"
-        )
-    return max(names, key=lambda name: [*map(int, re.findall(r"\d+", name))])
-
-
-def unpack(package, scratch):
-    run("apt-get", "download", "-qq", "-o", "APT::Sandbox::User=root", package, cwd=scratch)
-    run("dpkg-deb", "-x", *scratch.glob("*.deb"), scratch / "root")
-
-
 def build_kernel():
     """The tree is kept, so that a change of options builds only what it touches."""
     folder, tree = KERNELS / f"core-{zlib.crc32(OPTIONS.read_bytes()):x}", KERNELS / SOURCE
@@ -49,7 +34,7 @@ def build_kernel():
     KERNELS.mkdir(parents=True, exist_ok=True)
     if not tree.exists():
         with tempfile.TemporaryDirectory(dir=KERNELS) as name:
-            unpack(SOURCE, scratch := Path(name))
+            guests.unpack_package(SOURCE, (scratch := Path(name)) / "root")
             run("tar", "-xf", scratch / f"root/usr/src/{SOURCE}.tar.xz", "-C", scratch)
             (scratch / SOURCE).rename(tree)
     wanted = [f"CONFIG_{name}=y" for name in OPTIONS.read_text().split()]
@@ -67,7 +52,7 @@ def prepare_kernel(series):
     """A folder with the kernel, and with the modules numbered in the order to load them."""
     if series == "core":
         return build_kernel()
-    package = kernel_package(series)
+    package = guests.newest_package(rf"linux-image-{re.escape(series)}\.[-+.0-9deb]+-amd64")
     folder = KERNELS / f"{package}-{zlib.crc32(MODULES.encode()):x}"
     release = package.removeprefix("linux-image-")
     if folder.exists():
@@ -76,14 +61,12 @@ def prepare_kernel(series):
     KERNELS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=KERNELS) as name:
         scratch = Path(name)
-        unpack(package, scratch)
+        guests.unpack_package(package, scratch / "root")
         if not (scratch / "root/lib").exists():
             (scratch / "root/lib").symlink_to("usr/lib")
-        run("depmod", "-b", scratch / "root", release)
-        options = ["-d", scratch / "root", "-S", release, "--show-depends", "-a"]
-        needed = re.findall(r"insmod (\S+)", run("modprobe", *options, *MODULES.split()))
+        needed = guests.boot_modules(scratch / "root", release, MODULES.split())
         (scratch / "ready/modules").mkdir(parents=True)
-        for number, path in enumerate(map(Path, dict.fromkeys(needed))):
+        for number, path in enumerate(needed):
             data = lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
             (scratch / f"ready/modules/{number:02}-{path.name.split('.')[0]}").write_bytes(data)
         shutil.copy(scratch / f"root/boot/vmlinuz-{release}", scratch / "ready/kernel")

@@ -23,30 +23,6 @@ print(json.dumps([reach(*each) for each in json.loads(sys.argv[1])]))
 """
 
 
-_KEEPER = """
-import hashlib, os, random, sys
-heap = [random.randbytes(1 << 20) for _ in range(int(sys.argv[1]))]
-for count, line in enumerate(sys.stdin):
-    if line == "free\\n":
-        heap.clear()
-    total = hashlib.md5()
-    for part in heap if line == "sum\\n" else ():
-        total.update(part)
-    print(count, total.hexdigest(), flush=True)
-"""
-
-
-def keeper(sandbox, megabytes):
-    """It holds random bytes. To a line it answers how many came before, and to "sum", theirs."""
-    return sandbox.spawn(["python3", "-c", _KEEPER, str(megabytes)])
-
-
-def ask(process, line=""):
-    process.write(f"{line}\n")
-    count, total = process.stdout.readline().split()
-    return int(count), total
-
-
 def reached(sandbox, *places):
     """Those of (host, port) and (host, port, "udp") that echo. A refusal has to come at once."""
     result = sandbox.exec(["python3", "-c", _REACH, json.dumps(places)])

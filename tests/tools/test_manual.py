@@ -51,10 +51,13 @@ def output_of(node, embedded_config, tmp_path):
         "docs/rollouts.md",
         "docs/network.md",
         "docs/fncall.md",
+        "docs/vms.md",
         "docs/reward-integrity.md",
     ),
 )
-def test_a_python_example(code, output_of):
+def test_a_python_example(request, code, output_of):
+    if "run_microvm" in code:
+        request.getfixturevalue("guest_kernel")
     assert output_of(sys.executable, "-Pc", code) == re.findall(r"print\(.*\)  # (.*)", code)
 
 
@@ -85,7 +88,7 @@ def test_every_subcommand_and_option_is_in_the_manual():
         for name, inner in getattr(command, "commands", {}).items():
             yield from (
                 missing(inner)
-                if re.search(rf"`(image |layer |rollout )?{name}\b", manual)
+                if re.search(rf"`(image |layer |rollout |vm )?{name}\b", manual)
                 else [name]
             )
 

@@ -5,10 +5,10 @@ import time
 
 import pytest
 
+from dsec.tools.bench.vms import ask, copy_of, keeper
 from libdsec import DSecContainerRunArgs
 from support import images
 from support.nodes import qemu_of, wait_until
-from support.probes import ask, keeper
 from support.trees import shell, tree_of
 
 CHANGES = """
@@ -46,9 +46,7 @@ def test_forks_go_on_with_the_processes_and_leave_what_they_share_unchanged(node
     process = keeper(parent, 48)
     total, before = ask(process, "sum")[1], templates()
     forks = parent.fork(8, processes=True)
-    copies = [each.attach_process(process.id) for each in forks]
-    for copy in copies:
-        copy.stdout.readline()
+    copies = [copy_of(process.id, each) for each in forks]
     assert [ask(copy)[0] for copy in copies] == [1] * 8
 
     used = forks[0].stats().memory_bytes

@@ -4,9 +4,9 @@ import struct
 
 import pytest
 
+from dsec.tools.bench.vms import ask, copy_of, keeper
 from libdsec import InvalidArgument, NotFound, Unsupported
 from support.nodes import wait_until
-from support.probes import ask, keeper
 from support.trees import shell
 
 pytestmark = pytest.mark.timeout(600)
@@ -64,8 +64,7 @@ def test_a_fork_and_a_saved_copy_have_its_processes(client, system):
     system.save("whole")
     for copy in (client.restore("whole"), *system.fork(1, processes=True)):
         with copy:
-            (again := copy.attach_process(process.id)).stdout.readline()
-            assert ask(again, "sum") == (1, total)
+            assert ask(copy_of(process.id, copy), "sum") == (1, total)
 
 
 def test_without_aether_and_by_uefi_it_has_its_console_and_ports(node, system_disk):

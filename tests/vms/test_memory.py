@@ -1,8 +1,10 @@
 """Guests give memory back."""
 
+from pathlib import Path
+
 import pytest
 
-from support.nodes import wait_until
+from support.nodes import qemu_of, wait_until
 from support.trees import shell
 
 MIB = 1 << 20
@@ -25,3 +27,15 @@ def test_a_node_that_is_short_takes_an_idle_guests_cache(new_node):
     grow = "import time\nheap = []\nfor _ in range(70): heap += [b'x' * 10**7]; time.sleep(.15)"
     assert node.run().exec(["python3", "-c", grow]).exit_code == 0
     assert shell(idle, "cmp -n 20M /file /dev/zero") == ""
+
+
+def test_only_the_vms_that_ask_are_merged(new_node):
+    def merged(sandbox):
+        return int(Path(f"/proc/{qemu_of(node, sandbox)}/ksm_merging_pages").read_text()) << 12
+
+    node = new_node(ksm=True)
+    asked, other = (node.microvm(memory_limit_mb=512, ksm=each) for each in (True, False))
+    for each in (asked, other):
+        shell(each, "tr '\\0' x </dev/zero | head -c 40M >/dev/shm/same")
+    wait_until(lambda: merged(asked) > 35 * MIB, 90)
+    assert merged(other) == 0

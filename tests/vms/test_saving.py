@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dsec.tools.bench.vms import ask, copy_of, keeper
 from libdsec import DSecMicroVMRunArgs, InvalidArgument, SandboxLost
 from libdsec.sync import DSecClient
 from support.nodes import free_address, qemu_of, wait_until
-from support.probes import ask, keeper
 from support.trees import shell
 
 
@@ -48,7 +48,7 @@ def saved(node):
 
 def restored(node, saved):
     sandbox = node.client.restore("halfway")
-    (process := sandbox.attach_process(saved[0])).stdout.readline()
+    process = copy_of(saved[0], sandbox)
     assert ask(process)[0] == 1
     return sandbox, process
 

@@ -24,6 +24,7 @@ from dsec.tools.bench import (
     layers,
     network,
     peers,
+    vms,
 )
 from dsec.tools.bench.remote import Remote
 from dsec.tools.bench.turns import Bench
@@ -48,6 +49,11 @@ CASES = {
     "ksm": density.ksm,
     "classes": density.classes,
     "overcommit": density.overcommit,
+    "vm-start": vms.start,
+    "vm-dax": vms.dax,
+    "vm-balloon": vms.balloon,
+    "vm-fork": vms.fork,
+    "vm-restore": vms.restore,
 }
 LAYER_CASES = {
     "cold-start": layers.cold_start,

@@ -13,7 +13,11 @@ _CASES = ("lifecycle", "exec", "burst", "stop", "session", "files", "fork")
 _LAYER_CASES = ("cold-start", "prefetch", "cached", "workspace")
 _DENSITY_CASES = ("density", "pause", "ksm", "classes", "overcommit")
 _NETWORK_CASES = ("rules", "domain", "linked")
-_ALL_CASES = (*_CASES, *_LAYER_CASES, *_DENSITY_CASES, *_NETWORK_CASES, "fncall", "fncall-burst")
+_VM_CASES = ("vm-start", "vm-dax", "vm-balloon", "vm-fork", "vm-restore")
+_ALL_CASES = (
+    *(*_CASES, *_LAYER_CASES, *_DENSITY_CASES, *_NETWORK_CASES),
+    *("fncall", "fncall-burst", *_VM_CASES),
+)
 
 
 @click.command()

@@ -9,9 +9,10 @@ from dsec.tools.dsecctl.connect import connect
 
 @click.command()
 @click.option("-n", "--count", default=1, show_default=True, help="How many.")
+@click.option("--processes", is_flag=True, help="Copy a VM's running processes too.")
 @output.json_option
 @click.argument("id", shell_complete=sandbox_ids)
-def fork(id: str, count: int, as_json: bool) -> None:
+def fork(id: str, count: int, processes: bool, as_json: bool) -> None:
     """Start sandboxes from what one has on its disk now, and print their ids.
 
     \b
@@ -19,7 +20,7 @@ def fork(id: str, count: int, as_json: bool) -> None:
       dsecctl fork -n 16 3fa9
     """
     with connect() as client:
-        forks = client.attach(id).fork(count)
+        forks = client.attach(id).fork(count, processes=processes)
         if as_json:
             output.print_json([each.info() for each in forks])
         else:

@@ -1,6 +1,7 @@
 """Joining the caller's terminal to a command's."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import sys
@@ -74,4 +75,4 @@ def run_in_terminal(
             sys.stdout.buffer.flush()
         result = process.wait()
         process.close()
-        return result
+        return dataclasses.replace(result, stdout_bytes=b"", stderr_bytes=b"")  # it has been shown
