@@ -25,7 +25,7 @@ from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
-from libdsec.errors import AlreadyExists, InvalidArgument, Unavailable, Unsupported
+from libdsec.errors import AlreadyExists, InvalidArgument, SandboxEnded, Unavailable, Unsupported
 from libdsec.results import SandboxInfo
 
 
@@ -198,11 +198,11 @@ class Creator:
             folders = [*stack.folders[:at], *local, *stack.folders[at:]]
             # Local layers are an agent's work, which could not touch what is guarded.
             guarded = await guards.find(stack.folders, info.protected_paths, info.hidden_paths)
+            data_mb = args.vm.settings.data_disk_mb if args.vm else None
+            promised = 0 if info.graded else (info.disk_limit_mb or 0) + (data_mb or 0) << 20
             setup = dataclasses.replace(
                 setup,
-                free_at_start=await self.disk.admit(
-                    0 if info.graded else (info.disk_limit_mb or 0) << 20
-                ),
+                free_at_start=await self.disk.admit(promised),
                 cpus=place.cpus,
                 layers=stack.digests,
                 served_layers=stack.served,
@@ -228,7 +228,7 @@ class Creator:
                 )
             except BaseException as error:
                 self.records.forget(sandbox_id)
-                if isinstance(error, InvalidArgument):  # as when /etc/passwd could not be read
+                if isinstance(error, InvalidArgument | SandboxEnded):  # a read may have failed
                     blame = self.layers.stacks.blame
                     if cause := await blame(stack, began, time.monotonic()):
                         raise Unavailable(cause) from None

@@ -142,7 +142,9 @@ async def _assemble(
         rollouts=Rollouts(state.rollouts, config.log_quota_mb << 20),
         network=Network(gateways, ServiceSettings(config.services), records, nursery),
         functions=Functions(config, backend, layers, importer, admission, resources, nursery),
-        vms=Vms(config, VmBackend(backend, state.vms, nursery), layers.catalog, nursery),
+        vms=Vms(
+            config, VmBackend(backend, state.vms, disk.kept_free, nursery), layers.catalog, nursery
+        ),
         metrics=ServedMetrics(*config.metrics_address) if config.metrics_address else Metrics(),
         nursery=nursery,
     )

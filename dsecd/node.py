@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import math
 import re
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -46,7 +47,6 @@ MAX_FORKS = 4096
 _ID_PREFIX = re.compile("[0-9a-f]{1,32}")
 _HASH_BYTES = 10
 _PAGE = 256
-_TROUBLE_S = 120
 _RECONNECT_GRACE_S = 2
 _CLEANING_DELAY_S = 0.001  # so that the reply to a stop does not compete with it
 
@@ -190,21 +190,23 @@ class Node:
         extra = {"sandbox": info.id, "reason": info.reason, "cause": info.detail}
         log.log(level, "sandbox ended", extra=extra)
 
-    async def _trouble(self, sandbox: Sandbox) -> str | None:
-        """How the node may have brought it about that a guest has just crashed or hung."""
+    async def trouble(
+        self, sandbox: Sandbox, seconds: float, most_stalled_s: float = math.inf
+    ) -> str | None:
+        """How the node may have made a guest fail, in that many seconds until now."""
         now = time.monotonic()
-        began = max(now - _TROUBLE_S, now - (time.time() - sandbox.info.created_at))
+        began = now - min(seconds, time.time() - sandbox.info.created_at)
         if self.resources.memory.has_run_out(now - 5, now):
             return "the node ran out of memory"
         with contextlib.suppress(SandboxEnded):  # it has filled the disk itself
             if await self.disk.was_full(sandbox, now - began):
                 return "the node ran out of disk space"
-        return await self.layers.stacks.blame(sandbox.stack, began, now, _TROUBLE_S / 6)
+        return await self.layers.stacks.blame(sandbox.stack, began, now, most_stalled_s)
 
     async def _keep(self, sandbox: Sandbox) -> None:
         sandbox_id = sandbox.info.id
         try:
-            await sandbox.live(self.resources.pauser.pause_soon, self._trouble)
+            await sandbox.live(self.resources.pauser.pause_soon, self.trouble)
         except Exception as error:
             log.exception("cannot end a sandbox", extra={"sandbox": sandbox_id})
             sandbox.end("aether_died", "platform", repr(error))

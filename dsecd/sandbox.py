@@ -14,6 +14,7 @@ from dsec.dsecd.trajectories.trajectory import Trajectory
 from dsec.isolation.aether import Aether
 from dsec.isolation.aether_frames import BadFrame
 from dsec.isolation.backend import Instance
+from dsec.isolation.vm.guest_aether import PATIENCE_S
 from dsec.isolation.vm.machine import Machine
 from dsec.lazyfs.stacks import Stack
 from libdsec.errors import SandboxEnded, SandboxLost
@@ -252,7 +253,9 @@ class Sandbox:
         self.tally.note("refused_call", name, times)
 
     async def live(
-        self, pause: Callable[[Self], None], trouble: Callable[[Self], Awaitable[str | None]]
+        self,
+        pause: Callable[[Self], None],
+        trouble: Callable[[Self, float, float], Awaitable[str | None]],
     ) -> None:
         """Returns once it has ended, for any cause, and its processes are gone."""
         self.aether.tell_refusals(self._note_refusal)
@@ -261,7 +264,9 @@ class Sandbox:
         except BadFrame as error:
             self.end("aether_died", "platform", f"it sent a bad frame: {error}")
         if self.info.state != "ended" and self.machine and (ending := self.machine.runner.ending):
-            cause = await trouble(self) if ending.fault == "agent" else None
+            # A slow store can make a guest seem to hang, but cannot crash it.
+            slow_s = PATIENCE_S / 2 if self.machine.aether.has_hung else math.inf
+            cause = await trouble(self, PATIENCE_S, slow_s) if ending.fault == "agent" else None
             self.end("vm_lost", "platform", cause) if cause else self.end(*ending)
         if self.info.state != "ended":
             self.instance.kill()

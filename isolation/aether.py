@@ -135,7 +135,7 @@ class Aether:
         if now:
             self.send(b"")
 
-    def lost(self, message: str) -> DSecError:
+    def lost(self, op_id: bytes, message: str) -> DSecError:
         """The error for when aether says that it lacks something which it should have."""
         return Unavailable(message)
 
@@ -223,7 +223,7 @@ class Op:
             raise self._aether.refused(*self._refusal)
 
     def lost(self, message: str) -> DSecError:
-        return self._aether.lost(message)
+        return self._aether.lost(self._id, message)
 
     async def accepted(self) -> int | Done:
         """For a kept operation: its pid once it has started, or else its result."""

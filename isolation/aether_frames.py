@@ -264,9 +264,9 @@ def parse_done(payload: Buffer) -> Done:
     return Done._make((*fields, (outputs[0], outputs[1])))
 
 
-def with_fields(payload: Buffer, done: Done) -> bytes:
-    """A DONE frame's, with other numbers and the same outputs."""
-    return _DONE.pack(*done[:-1]) + payload[_DONE.size :]
+def numbers_of(done: Done) -> bytes:
+    """The part of a DONE frame's payload that comes before the outputs."""
+    return _DONE.pack(*done[:-1])
 
 
 class FrameReader:

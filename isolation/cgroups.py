@@ -223,6 +223,10 @@ class CgroupTree:
         throttled_ns = own.get("throttled_time", 1000 * own.get("throttled_usec", 0))
         return 1000 * int(waited_us) - throttled_ns
 
+    def memory_stalled_ns(self, name: str) -> int:
+        text = (self.roots[UNIFIED] / name / "memory.pressure").read_text()
+        return 1000 * int(text.rpartition("=")[2])
+
     def has_met_memory_limit(self, name: str) -> bool:
         folder = self.limits_folder("memory", name)
         if self.version == 2:

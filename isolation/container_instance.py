@@ -60,6 +60,11 @@ class Container(Enclosure):
             return self._cgroups.stalled_ns(self._cgroup)
         return 0
 
+    def memory_stalled_ns(self) -> int:
+        with contextlib.suppress(OSError):
+            return self._cgroups.memory_stalled_ns(self._cgroup)
+        return 0
+
     async def destroy(self) -> None:
         """For one that never became a sandbox."""
         self.aether.close(lambda: Unavailable("the sandbox did not start"))

@@ -26,6 +26,13 @@ def pytest_configure(config):
     hypothesis.settings.load_profile("dsec")
 
 
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        slow = [each for each in items if each.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [each for each in items if not each.get_closest_marker("thorough")]
+
+
 def pytest_sessionstart(session):
     if os.geteuid() != 0:
         pytest.exit("the tests start real sandboxes, and need root: run `sudo tools/dev test`", 2)

@@ -14,7 +14,7 @@ from pathlib import Path
 import zstandard
 
 from dsec.dsecd._native import AETHER, GUEST
-from dsec.isolation.vm.files import DISK_FILE, DISK_FOLDER, KERNEL_FOLDER
+from dsec.isolation.vm.files import DISK_FILE, DISK_FOLDER, KERNEL_FOLDER, QCOW2, size_of_disk
 from dsec.isolation.vm.guest_plan import AGENT_FOLDER
 from libdsec import ImageInfo, InvalidArgument, Unavailable, Unsupported
 from libdsec._exchange import ProgressHandler
@@ -139,7 +139,7 @@ def import_disk(
 ) -> ImageInfo:
     """It is stored as qcow2 with no compression, backing file or snapshot, for the store to cut."""
     with disk.open("rb") as file, _scratch() as scratch:
-        kind = "qcow2" if file.read(4) == b"QFI\xfb" else "raw"
+        kind = "qcow2" if file.read(4) == QCOW2 and size_of_disk(disk) else "raw"
         run("qemu-img", "convert", "-f", kind, "-O", "qcow2", disk.absolute(), scratch / DISK_FILE)
         (scratch / DISK_FILE).chmod(0o644)
         at = f"/{DISK_FOLDER}"

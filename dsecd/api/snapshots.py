@@ -54,7 +54,7 @@ async def subject_of(node: Node, sandbox: Sandbox, call: Call) -> AsyncIterator[
         stack.callback(node.layers.stacks.release, mounted, has_run=False)
         held_still: HeldStill = functools.partial(node.resources.pauser.held_still, sandbox)
         if sandbox.machine:
-            held_still = functools.partial(overlay_of, node, sandbox.machine, mounted)
+            held_still = functools.partial(overlay_of, node, sandbox, mounted)
         try:
             yield Subject(sandbox.info.id, images, mounted, local, held_still, node.disk.kept_free)
         except OSError as error:

@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
+import json
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import trio
 
 from dsec.dsecd import checks
 from dsec.dsecd.api import lifecycle, ops, snapshots
@@ -15,7 +17,7 @@ from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox, Setup
-from dsec.isolation.vm import desk
+from dsec.isolation.vm import desk, qemu
 from dsec.isolation.vm.machine import Machine
 from dsec.isolation.vm.qemu import Shape
 from dsec.isolation.vm.seed import Seed
@@ -23,10 +25,13 @@ from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.stacks import layers_of
 from dsec.lazyfs.store.catalog import Image, image_digest
 from libdsec import wire
-from libdsec.errors import InvalidArgument, Unsupported
+from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 from libdsec.results import SandboxInfo, from_wire
 
+T = TypeVar("T")
+
 SAVED_FORMAT = 1
+_RECORD = "sandbox.json"  # in the layer, since it has secrets and a name's record is widely read
 _MAX_TYPED, _MAX_KEYS = 4096, 8
 
 
@@ -45,6 +50,8 @@ async def save(node: Node, call: Call, arguments: Arguments) -> object:
         kernel = (sandbox.setup.machine or {}).get("kernel")
         images += [from_wire(Image, kernel)] if kernel else []
         parts = {"info": sandbox.info, "setup": sandbox.setup, "shape": machine.shape}
+        record = {key: vars(each) for key, each in parts.items()}
+        flags = [*qemu.cpu_flags()] if machine.shape.uses_kvm else []
         image = Image(
             name=name,
             digest="",
@@ -53,10 +60,11 @@ async def save(node: Node, call: Call, arguments: Arguments) -> object:
             size_bytes=sum(each.size_bytes for each in images),
             created_at=time.time(),
             source=f"vm:{sandbox.info.id}",
-            saved_vm={"format": SAVED_FORMAT} | {key: vars(each) for key, each in parts.items()},
+            saved_vm={"format": SAVED_FORMAT, "cpu_flags": flags},
         )
         copying = node.vms.seeds.copy_of(machine, call.request_id.hex(), with_memory=True)
         async with copying as seed:
+            (seed.folder / _RECORD).write_text(json.dumps(record))
             kept_free = node.disk.kept_free
             return vars(
                 await node.snapshots.publish_folder(seed.folder, image, kept_free, call.report)
@@ -87,12 +95,18 @@ async def restore(node: Node, call: Call, arguments: Arguments) -> object:
         raise InvalidArgument(f"{name} is not a saved VM")
     if saved.saved_vm["format"] > SAVED_FORMAT:
         raise Unsupported(f"{name} was saved by a newer release; upgrade DSec")
+    if missing := " ".join(sorted({*saved.saved_vm["cpu_flags"]} - qemu.cpu_flags())):
+        raise Unsupported(f"{name} needs a processor that has {missing}")
     top = saved.layers[-1:]
     layer = dataclasses.replace(saved, layers=top, digest=image_digest(top, {}), saved_vm=None)
     with contextlib.ExitStack() as stack:
         mounted = await node.layers.stacks.acquire([layer], call.report)
         stack.callback(node.layers.stacks.release, mounted, has_run=False)
-        recipe = _Restoring(saved.saved_vm, layer, mounted.folders[0], call)
+        try:
+            text = await trio.to_thread.run_sync(Path(mounted.folders[0], _RECORD).read_bytes)
+        except OSError as error:
+            raise Unavailable(f"cannot read {name}: {error.strerror}") from None
+        recipe = _Restoring(json.loads(text), layer, mounted.folders[0], call)
         sandbox = await lifecycle.make(node, call.request_id, recipe, deadline, call.report)
     call.undo = functools.partial(node.stop, sandbox.info.id)
     return sandbox.info.id
@@ -110,12 +124,26 @@ async def read_console(node: Node, call: Call, arguments: Arguments) -> None:
         await call.write(wire.STDOUT, await desk.read_console(_machine(sandbox)))
 
 
+async def _give(
+    node: Node,
+    call: Call,
+    arguments: Arguments,
+    send: Callable[[Machine, T], Awaitable[None]],
+    given: T,
+) -> None:
+    with (
+        await ops.awake(node, call, arguments) as sandbox,
+        (machine := _machine(sandbox)).at_most_once(call.request_id) as is_due,
+    ):
+        if is_due:
+            await send(machine, given)
+
+
 @operation("write_console", "id", "data")
 async def write_console(node: Node, call: Call, arguments: Arguments) -> None:
     if len(data := checks.data("data", arguments.get("data"))) > _MAX_TYPED:
         raise InvalidArgument(f"the console takes {_MAX_TYPED} bytes at a time")
-    with await ops.awake(node, call, arguments) as sandbox:
-        await desk.write_console(_machine(sandbox), data)
+    await _give(node, call, arguments, desk.write_console, data)
 
 
 @operation("keyboard", "id", "text", "keys")
@@ -123,8 +151,7 @@ async def keyboard(node: Node, call: Call, arguments: Arguments) -> None:
     text = checks.text("text", arguments.get("text", ""), _MAX_TYPED)
     keys = checks.items("keys", arguments.get("keys", []), _MAX_KEYS)
     chord = desk.chord(checks.text("a key", each, 32) for each in keys) if keys else ()
-    with await ops.awake(node, call, arguments) as sandbox:
-        await desk.send_input(_machine(sandbox), itertools.chain(desk.typing(text), chord))
+    await _give(node, call, arguments, desk.send_input, [*desk.typing(text), *chord])
 
 
 @operation("pointer", "id", "x", "y", "button", "action")
@@ -132,5 +159,4 @@ async def pointer(node: Node, call: Call, arguments: Arguments) -> None:
     x, y = (checks.number(name, arguments.get(name), 0, 1) for name in "xy")
     button = checks.choice("button", arguments.get("button"), desk.BUTTONS)
     states = desk.ACTIONS[checks.choice("action", arguments.get("action"), desk.ACTIONS)]
-    with await ops.awake(node, call, arguments) as sandbox:
-        await desk.send_input(_machine(sandbox), desk.pointing(x, y, button, states))
+    await _give(node, call, arguments, desk.send_input, [*desk.pointing(x, y, button, states)])

@@ -2,17 +2,19 @@
 
 import contextlib
 import os
+import time
 from collections.abc import AsyncIterator, Sequence
 from typing import BinaryIO
 
 import trio
 
 from dsec.dsecd.node import Node
+from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation.vm.channel import BadPacket
 from dsec.isolation.vm.machine import Machine
 from dsec.lazyfs.snapshots.inodes import Refused, Room
 from dsec.lazyfs.stacks import Stack
-from libdsec.errors import NoCapacity
+from libdsec.errors import NoCapacity, Unavailable
 from libdsec.wire import Buffer
 
 _BATCH_BYTES, _SPARE_BYTES = 1 << 20, 256 << 20
@@ -49,11 +51,15 @@ class _Receiver:
 
 
 @contextlib.asynccontextmanager
-async def overlay_of(node: Node, machine: Machine, below: Stack) -> AsyncIterator[Sequence[object]]:
+async def overlay_of(node: Node, sandbox: Sandbox, below: Stack) -> AsyncIterator[Sequence[object]]:
+    machine, began = sandbox.machine, time.monotonic()
+    assert machine
     async with node.importer.scratch_folder() as scratch:
         with (scratch / "told").open("xb") as file:
             receiver = _Receiver(file, Room(str(scratch), node.disk.kept_free), machine)
             if number := await machine.send_changes(receiver.take):
+                if cause := await node.trouble(sandbox, time.monotonic() - began):
+                    raise Unavailable(f"cannot take the changes: {cause}")
                 raise Refused(f"the guest cannot read them: {os.strerror(number)}")
             await receiver.flush()
         if receiver.error:

@@ -3,6 +3,7 @@
 It has no link to the host, so the host's routes, firewall and settings stay as they are.
 """
 
+import contextlib
 import errno
 import os
 import socket
@@ -24,6 +25,14 @@ _SETTINGS_6 = {
     "ipv6/conf/default/addr_gen_mode": 1,
     "ipv6/icmp/ratelimit": 0,
 }
+# Each of a guest's router solicitations would take a place in the host's table of neighbours.
+_ONLY_FORWARDING = f"""
+table inet dsec
+delete table inet dsec
+table inet dsec {{
+    chain from_guest {{ type filter hook input priority filter; iifname "{addresses.TAP}" drop; }}
+}}
+"""
 _REMOVAL = links.removal_of_inner_end()
 
 
@@ -61,6 +70,8 @@ class Router:
             links.send(self._channel, requests, (errno.EEXIST,))
             if has_tap:
                 _route_here()
+                with contextlib.closing(Firewall()) as firewall:
+                    firewall.run(_ONLY_FORWARDING)
                 requests = links.inner_end_before_a_tap(slot, socket.if_nametoindex(addresses.TAP))
             else:
                 requests = links.inner_end(slot)

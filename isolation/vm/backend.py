@@ -5,6 +5,7 @@ import dataclasses
 import errno
 import os
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,10 +28,17 @@ from dsec.isolation.vm.monitor import QemuError
 from dsec.isolation.vm.qemu import Shape
 from dsec.isolation.vm.runner import Held, Runner
 from dsec.isolation.vm.seed import Seed
-from libdsec.errors import InvalidArgument, NoCapacity, Unavailable, Unsupported
+from libdsec.errors import (
+    DSecError,
+    InvalidArgument,
+    NoCapacity,
+    SandboxEnded,
+    Unavailable,
+    Unsupported,
+)
 
 BOOT_PATIENCE_S = 600
-_QEMU_BYTES, _QEMU_THREADS = 512 << 20, 512
+_QEMU_BYTES, _QEMU_THREADS, _QEMU_CORES = 512 << 20, 512, 0.25
 
 
 @dataclass(frozen=True)
@@ -49,17 +57,22 @@ class Parts:
 
 
 class VmBackend:
-    def __init__(self, containers: ContainerBackend, folder: Path, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, containers: ContainerBackend, folder: Path, kept_free: float, nursery: trio.Nursery
+    ) -> None:
         self._containers, self.folder, self._nursery = containers, folder, nursery
+        self._kept_free = kept_free
         self._shim: Path | None = None
 
     async def adopt(self, survivors: dict[str, Survivor], ids: Sequence[str]) -> None:
         """Those of the surviving containers are VMs' enclosures."""
         for each in {*ids}.intersection(survivors):
-            enclosure, idle_s = survivors.pop(each)
+            enclosure = survivors.pop(each).instance
             assert isinstance(enclosure, Container)
-            if (enclosure.folder / RECORD).exists():
-                survivors[each] = Survivor(Machine.adopt(enclosure, self._nursery), idle_s)
+            if (record := enclosure.folder / RECORD).exists():
+                idle_s = max(0, time.time() - record.stat().st_mtime)
+                machine = Machine.adopt(enclosure, self._kept_free, self._nursery)
+                survivors[each] = Survivor(machine, idle_s)
             else:
                 await enclosure.destroy()
 
@@ -80,10 +93,11 @@ class VmBackend:
             raise Unsupported("restoring a saved VM needs /dev/userfaultfd, of Linux 6.1 or later")
         paths = [*parts.layers, *filter(None, [parts.backing, base and base.folder / seed.MEMORY])]
         memory = parts.shape.ram_bytes + _QEMU_BYTES
+        cores = spec.limits.cpu_cores and spec.limits.cpu_cores + _QEMU_CORES
         outer = dataclasses.replace(
             spec,
             layers=[],
-            limits=Limits(memory, spec.limits.cpu_cores, _QEMU_THREADS, 1 << 20, None),
+            limits=Limits(memory, cores, _QEMU_THREADS, 1 << 20, None),
             user="0",
             workdir="/",
             qemu=self._room(parts.shape, [*map(str, paths)]),
@@ -98,25 +112,39 @@ class VmBackend:
             (folder / seed.disk_name(number)).write_bytes(data)
 
     @contextlib.asynccontextmanager
-    async def _starting(self, runner: Runner, deadline: float) -> AsyncIterator[None]:
-        """If the block fails, nothing is left."""
+    async def _starting(
+        self, runner: Runner, deadline: float, *, is_used: bool
+    ) -> AsyncIterator[None]:
+        """If the block fails, nothing is left. A guest that `is_used` may have been spoiled."""
+
+        def failure(message: str, *, is_the_guests: bool) -> DSecError:
+            if is_used and is_the_guests:
+                return SandboxEnded(message, "guest_broken", "agent")
+            return Unavailable(message)
+
+        give_up = trio.current_time() + BOOT_PATIENCE_S
         try:
             try:
-                with trio.move_on_at(min(deadline, trio.current_time() + BOOT_PATIENCE_S)):
+                with trio.move_on_at(min(deadline, give_up)):
                     yield
                     return
             except StepFailed as error:
-                is_theirs = error.step[0] == "mount-device" and error.errno == errno.ENOTDIR
-                fallback = (InvalidArgument if is_theirs else Unavailable)(f"in the guest, {error}")
-                raise image_error(error.step, error.errno, str(error)) or fallback from None
-            except (QemuError, PortClosed, OSError, frames.BadFrame) as error:
-                kind = NoCapacity if getattr(error, "errno", 0) == errno.ENOSPC else Unavailable
-                raise kind(
-                    f"the VM did not start: {(await runner.explain(error)).detail}"
-                ) from None
+                message = f"in the guest, {error}"
+                if error.step[0] in ("mount-device", "open") and error.errno == errno.ENOTDIR:
+                    raise InvalidArgument(message) from None
+                theirs = image_error(error.step, error.errno, message)
+                raise theirs or failure(message, is_the_guests=True) from None
+            except (QemuError, PortClosed, OSError, RuntimeError, frames.BadFrame) as error:
+                ending = await runner.explain(error)
+                message = f"the VM did not start: {ending.detail}"
+                if getattr(error, "errno", 0) == errno.ENOSPC:
+                    raise NoCapacity(message) from None
+                is_the_guests = ending.fault == "agent" or isinstance(error, frames.BadFrame)
+                raise failure(message, is_the_guests=is_the_guests) from None
             said = runner.process and await runner.process.last_words(0)
             hint = "" if runner.shape.is_micro else ". If its disk has no aether, say aether=False"
-            raise Unavailable(f"the VM was not ready in time; its console says {said!r}{hint}")
+            message = f"the VM was not ready in time; its console says {said!r}{hint}"
+            raise failure(message, is_the_guests=give_up < deadline)
         except BaseException:
             await runner.destroy()
             raise
@@ -129,8 +157,8 @@ class VmBackend:
         name, limits = f"template-{secrets.token_hex(8)}", Limits(0, None, 0, 0, None)
         spec = Spec(name, [], limits, "latency_sensitive", "template", "", "", False, False)
         enclosure, held = await self._enclose(spec, parts, None, lambda new: None)
-        runner = Runner(enclosure, parts.shape, held, self._nursery)
-        async with self._starting(runner, float("inf")):
+        runner = Runner(enclosure, parts.shape, held, self._kept_free, self._nursery)
+        async with self._starting(runner, float("inf"), is_used=False):
             await trio.to_thread.run_sync(self._write_disks, parts, runner.folder)
             await runner.boot(parts.kernel_layer)
             await runner.channel.start(GuestPlanner(parts.shape).hush()).wait()
@@ -138,7 +166,7 @@ class VmBackend:
             await runner.save(folder, is_whole=True)
             await runner.copy_disks(runner.folder, folder)
         await runner.destroy()
-        return Seed(folder, parts.shape)
+        return Seed(folder, parts.shape, is_template=True)
 
     async def create(
         self,
@@ -154,9 +182,9 @@ class VmBackend:
         A copy of running processes stays still until `aether.set_paused(False)`.
         """
         enclosure, held = await self._enclose(spec, parts, base, settle)
-        machine = Machine(enclosure, parts.shape, held, self._nursery)
+        machine = Machine(enclosure, parts.shape, held, self._kept_free, self._nursery)
         runner, planner = machine.runner, machine.planner
-        async with self._starting(runner, deadline):
+        async with self._starting(runner, deadline, is_used=bool(disks and not disks.is_template)):
             if disks:
                 await runner.copy_disks(disks.folder, runner.folder)
             else:
@@ -168,6 +196,8 @@ class VmBackend:
                 await runner.boot(parts.kernel_layer)
             if base and base.has_processes:
                 await machine.go_on(nonce, *planner.rename(spec.hostname))
+                if base.is_paged and parts.shape.has_aether:  # its clock has waited for the store
+                    await machine.run(planner.refresh())
             elif parts.shape.has_aether:
                 steps = planner.reclaim(parts.reclaim_after_s) + planner.launch(
                     spec, parts.data_path

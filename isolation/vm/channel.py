@@ -21,6 +21,7 @@ _HEADER, _ANSWER = struct.Struct("<BBH"), struct.Struct("<II")
 _END = bytes([lib.PACKET_END])
 _MOST_FREE_PACKETS, _PACKET_S = 64, 1e-4
 """A guest that sends many small packets at once waits for them, and other sandboxes do not."""
+_LONGEST_BACKLOG_S = 600
 
 Sink = Callable[[Buffer], Awaitable[None]]
 
@@ -152,9 +153,11 @@ class GuestChannel:
         data = b""
         if nonce is not None:
             echo = bytes(_HEADER.pack(lib.PACKET_SYNC, 0, len(nonce))[2:] + nonce + _END)
+            give_up = trio.current_time() + _LONGEST_BACKLOG_S
             while echo not in data:
                 if not (more := await stream.receive()):
                     return
+                self.heard += trio.current_time() < give_up
                 data = data[-len(echo) :] + more
             data = data.partition(echo)[2]
         self.is_synced.set()

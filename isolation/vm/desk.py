@@ -59,11 +59,10 @@ def _check_screen(machine: Machine) -> None:
         raise Unsupported("a microVM has no screen, keyboard or pointer")
 
 
-async def send_input(machine: Machine, batches: Iterable[list[Event]]) -> None:
+async def send_input(machine: Machine, batches: list[list[Event]]) -> None:
     _check_screen(machine)
-    checked = [*batches]
     async with machine.awake() as runner:
-        for events in checked:
+        for events in batches:
             try:
                 await runner.call("input-send-event", {"events": events})
             except QemuError as error:

@@ -17,6 +17,7 @@ from dsec.isolation.vm.guest_plan import KERNEL_MOUNT
 from libdsec.errors import InvalidArgument, Unavailable
 
 KERNEL_FOLDER, DISK_FOLDER, DISK_FILE = "dsec-kernel", "dsec-disk", "disk.qcow2"
+QCOW2, _HAS_DATA_FILE = b"QFI\xfb", 4
 _MAX_BOOT_BYTES = 256 << 20
 _MAX_DISK_BYTES = 16 << 40
 
@@ -52,12 +53,17 @@ def empty_disk(size: int, scratch: Path, *, has_ext4: bool) -> bytes:
         return Path(folder, "disk").read_bytes()
 
 
-def size_of_disk(path: str) -> int:
+def size_of_disk(path: str | Path) -> int:
+    """It must be qcow2, and name no other file, since QEMU would read that."""
     with open(path, "rb") as file:
-        header = file.read(32)
-    size = int.from_bytes(header[24:], "big")
-    if not header.startswith(b"QFI\xfb") or not 0 < size <= _MAX_DISK_BYTES:
+        header = file.read(80).ljust(80, b"\0")
+    size = int.from_bytes(header[24:32], "big")
+    if not header.startswith(QCOW2) or not 0 < size <= _MAX_DISK_BYTES:
         raise InvalidArgument("the disk is not qcow2 of up to 16 TiB; use `dsecctl vm import`")
+    if any(header[8:16]) or (header[7] > 2 and header[79] & _HAS_DATA_FILE):
+        raise InvalidArgument(
+            "the disk names a backing or data file; if you trust it, run `qemu-img convert`"
+        )
     return size
 
 

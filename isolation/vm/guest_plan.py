@@ -111,13 +111,14 @@ class GuestPlanner:
         is_micro = self._shape.is_micro
         program = "/aether" if is_micro else f"{AGENT_FOLDER}/dsec-aether"
         named = [("listen", Slot.LISTENER), ("commands", Slot.COMMANDS_CGROUP)]
-        work = f"{self._top}/work"
+        work, pace = f"{self._top}/work", f"slowness={1 if self._shape.uses_kvm else 5}"
         return [
             *(self._mount_all() if is_micro else self._step_aside(spec)),
             ("write", CWD, f"{self._parent}/cgroup.subtree_control", _CONTROLLERS),
             ("mkdir", CWD, self._top, 0o755),
             *cgroups.unified_steps(self._top, spec.limits, 0),
             _put(f"{work}/memory.swap.max", 0),
+            _put("/proc/sys/vm/overcommit_memory", 1),  # so a hog is killed, as in a container
             ("mkdir", CWD, "/run/dsec", 0o700),
             ("listen", Slot.LISTENER, _SOCKET),
             ("open", Slot.SECOND, CWD, program, os.O_PATH),
@@ -126,7 +127,7 @@ class GuestPlanner:
             ("setsid",),
             *(self._enter_root(spec, data_path) if is_micro else ()),
             *(("inherit", slot) for _, slot in named),
-            ("exec", Slot.SECOND, " ".join(["aether", *(f"{n}={v}" for n, v in named)])),
+            ("exec", Slot.SECOND, " ".join(["aether", pace, *(f"{n}={v}" for n, v in named)])),
         ]
 
     def _step_aside(self, spec: Spec) -> list[Step]:
@@ -145,6 +146,8 @@ class GuestPlanner:
             devices, options = [f"/dev/pmem0p{n + 1}" for n in range(count)], "dax=always"
             steps += [
                 ("await", "/dev/pmem0", ""),
+                # The probe ends with a scan that would drop these partitions.
+                ("await", "/sys/bus/nd/devices/ndbus0/wait_probe", "1"),
                 ("open", Slot.SCRATCH, CWD, "/dev/pmem0", os.O_RDONLY),
                 *(("partition", Slot.SCRATCH, n + 1, *p) for n, p in enumerate(shape.pmem_places)),
             ]

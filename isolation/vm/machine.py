@@ -7,7 +7,7 @@ import json
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -33,6 +33,7 @@ from libdsec.wire import Buffer
 FORMAT = 1
 RECORD = "machine.json"
 _PAUSED, _ASLEEP, _DRAFT = "paused", "asleep", "draft"
+_INPUTS, _RECENT_INPUTS_BYTES = "inputs", 1 << 16
 _MOST_TOLD = 8192
 
 
@@ -50,14 +51,18 @@ class Machine:
         enclosure: Container,
         shape: Shape,
         held: Held,
+        kept_free: float,
         nursery: trio.Nursery,
         *,
         is_adopted: bool = False,
     ) -> None:
         self._life = trio.CancelScope()
-        self.runner = Runner(enclosure, shape, held, nursery, lambda ending: self._life.cancel())
+        self.runner = Runner(
+            enclosure, shape, held, kept_free, nursery, lambda ending: self._life.cancel()
+        )
         self.shape, self.planner = shape, GuestPlanner(shape)
         self.break_off, self.stalled_ns = self.runner.break_off, enclosure.stalled_ns
+        self.memory_stalled_ns = enclosure.memory_stalled_ns
         self.has_tap = shape.is_micro
         channel = self.runner.channel
         self.aether = (
@@ -86,12 +91,12 @@ class Machine:
         draft.rename(self._folder / RECORD)
 
     @classmethod
-    def adopt(cls, enclosure: Container, nursery: trio.Nursery) -> Self:
+    def adopt(cls, enclosure: Container, kept_free: float, nursery: trio.Nursery) -> Self:
         record = json.loads((enclosure.folder / RECORD).read_text())
         if record["format"] > FORMAT:
             raise Unsupported("a newer release's VMs are running here; go back to it")
         shape, held = Shape(**record["shape"]), Held(**record["held"])
-        machine = cls(enclosure, shape, held, nursery, is_adopted=True)
+        machine = cls(enclosure, shape, held, kept_free, nursery, is_adopted=True)
         machine._slot = record["slot"]
         machine.aether.is_paused = (enclosure.folder / _PAUSED).exists()
         nursery.start_soon(machine._take_over)
@@ -114,6 +119,7 @@ class Machine:
                     await each.end()
                 if not self.aether.is_paused:
                     await self._wake()
+        await self.sleep(lambda: True)
 
     @contextlib.asynccontextmanager
     async def _in_turn(self) -> AsyncIterator[None]:
@@ -127,7 +133,7 @@ class Machine:
             return
         except StepFailed as error:
             self.break_off(str(error))
-        except (QemuError, PortClosed, OSError) as error:
+        except (QemuError, PortClosed, OSError, RuntimeError) as error:  # or no thread to be had
             await self.runner.explain(error)
         except DSecError:
             if not self.runner.ending:
@@ -205,7 +211,10 @@ class Machine:
             return
         asleep = self._folder / _ASLEEP
         nonce = os.urandom(lib.PACKET_NONCE_SIZE) if self._needs_sync else None
-        await self.runner.load(asleep / seed.STATE, asleep / seed.MEMORY, nonce)
+        try:
+            await self.runner.load(asleep / seed.STATE, asleep / seed.MEMORY, nonce)
+        except DSecError as error:  # as when QEMU has been uninstalled
+            raise OSError(str(error)) from None
         await trio.to_thread.run_sync(remove_tree, self._folder / _DRAFT)
         asleep.rename(self._folder / _DRAFT)  # once it has run, that no longer fits its disks
         self._forwarded.clear()
@@ -256,14 +265,19 @@ class Machine:
 
     async def send_changes(self, sink: Sink) -> int:
         """As `guest/changes.h` describes. Gives the errno that kept the guest from ending."""
+        channel = self.runner.channel
         async with self.awake():
             await self.still_commands()
+            telling = channel.start([*self.planner.hold_disks(True), *self.planner.changes()], sink)
+            channel.hold()  # its relay would wait for a frozen aether to take that
             try:
-                await self.run([*self.planner.hold_disks(True), *self.planner.changes()], sink)
+                await self._await(telling.wait)
             except StepFailed as error:
                 return error.errno
             finally:
-                await self.run(self.planner.hold_disks(False))
+                thawing = channel.start(self.planner.hold_disks(False))
+                channel.let_go()
+                await self._await(thawing.wait)
                 self.aether.set_paused(self.aether.is_paused)
         return 0
 
@@ -297,10 +311,23 @@ class Machine:
                 self._forwarded.add(port)
 
     def note_use(self) -> None:
-        """The enclosure's aether keeps the idle time, for the next daemon."""
+        """For the next daemon."""
         if (now := time.monotonic()) > self._used_at + 0.1:
             self._used_at = now
-            self._enclosure.aether.touch()
+            with contextlib.suppress(OSError):  # it has not started yet, or has ended
+                os.utime(self._folder / RECORD)
+
+    @contextlib.contextmanager
+    def at_most_once(self, request_id: bytes) -> Iterator[bool]:
+        """For input that QEMU takes. Says whether it is still to be given."""
+        with (self._folder / _INPUTS).open("a+b", buffering=0) as notes:
+            notes.seek(max(0, notes.tell() - _RECENT_INPUTS_BYTES))
+            recent = notes.read()
+            if request_id + b"<" in recent and request_id + b">" not in recent:
+                raise Unavailable("the call was cut short, and some of its input may have arrived")
+            notes.write(request_id + b"<")
+            yield request_id not in recent
+            notes.write(request_id + b">")
 
     def note_paused(self, paused: bool) -> None:
         with contextlib.suppress(OSError):  # then the next daemon resumes it

@@ -1,5 +1,6 @@
 """QMP, on which QEMU takes commands. A guest may have taken QEMU over, so answers are untrusted."""
 
+import contextlib
 import itertools
 import json
 import socket
@@ -7,7 +8,7 @@ from typing import Any
 
 import trio
 
-_MAX_LINE = 1 << 20
+_MAX_LINE, _MAX_STATE = 1 << 20, 128 << 20
 _PATIENCE_S = 600
 
 
@@ -55,13 +56,35 @@ class Monitor:
             raise QemuError(f"QEMU refused {command}: {str(message.get('error'))[:300]}")
         return message["return"]
 
-    async def migrate(self, command: str, fd: int) -> None:
-        """Saves or loads all but the guest's memory."""
+    async def _begin(self, command: str) -> trio.SocketStream:
+        """All but the guest's memory goes through that. Newer QEMUs take no plain file."""
         shared = [{"capability": "x-ignore-shared", "state": True}]
         await self.call("migrate-set-capabilities", {"capabilities": shared})
         await self.call("migrate-set-parameters", {"max-bandwidth": 1 << 40})
-        await self.call("getfd", {"fdname": "state"}, fd)
-        await self.call(command, {"uri": "fd:state"})
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            await self.call("getfd", {"fdname": "state"}, theirs.fileno())
+            await self.call(command, {"uri": "fd:state"})
+            return trio.SocketStream(trio.socket.socket(fileno=ours.detach()))
+
+    async def save_state(self) -> bytes:
+        state = bytearray()
+        async with await self._begin("migrate") as stream:
+            with trio.move_on_after(_PATIENCE_S), contextlib.suppress(trio.BrokenResourceError):
+                while len(state) < _MAX_STATE and (data := await stream.receive_some(1 << 20)):
+                    state += data
+        if len(state) >= _MAX_STATE:
+            raise QemuError("its devices' state is too large")
+        await self._await_end("migrate")
+        return bytes(state)
+
+    async def load_state(self, state: bytes) -> None:
+        async with await self._begin("migrate-incoming") as stream:
+            with trio.move_on_after(_PATIENCE_S), contextlib.suppress(trio.BrokenResourceError):
+                await stream.send_all(state)
+        await self._await_end("migrate-incoming")
+
+    async def _await_end(self, command: str) -> None:
         with trio.move_on_after(_PATIENCE_S):
             while True:
                 match await self.call("query-migrate"):

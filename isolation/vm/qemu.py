@@ -63,9 +63,13 @@ class Shape:
 
 
 @functools.cache
+def cpu_flags() -> frozenset[str]:
+    found = re.search(r"(?m)^flags\s*:(.*)", Path("/proc/cpuinfo").read_text())
+    return frozenset(found[1].split() if found else ())
+
+
 def has_kvm() -> bool:
-    flags = Path("/proc/cpuinfo").read_text()
-    return bool(re.search(r"\b(vmx|svm)\b", flags)) and os.path.exists("/dev/kvm")
+    return bool(cpu_flags() & {"vmx", "svm"}) and os.path.exists("/dev/kvm")
 
 
 def find_program(name: str = "qemu-system-x86_64") -> str:
@@ -137,7 +141,7 @@ def _full_devices(shape: Shape) -> Iterator[tuple[str, str]]:
     yield "-device", f"{disk},drive=d0,werror=report,bootindex=0"
     yield "-netdev", "user,id=net"
     yield "-device", f"{card},netdev=net,romfile="
-    for device in ("VGA", "qemu-xhci", "usb-tablet"):
+    for device in ("VGA", "qemu-xhci", "usb-tablet", "vmgenid"):
         yield "-device", device
     if not shape.has_plain_devices:
         yield "-device", "virtio-tablet"  # kernels for clouds have no USB
@@ -150,7 +154,7 @@ def arguments(shape: Shape, *, is_restored: bool) -> list[str]:
         ("-machine", machine + ",sata=off,smbus=off" * shape.is_micro),
         # With a thread for each CPU, QEMU 7.2 can miss a kernel's patches to its own code.
         ("-accel", "kvm" if shape.uses_kvm else "tcg,thread=single,tb-size=128"),
-        ("-cpu", "host" if shape.uses_kvm else "Nehalem"),
+        ("-cpu", "host,vmx=off,svm=off,pmu=off" if shape.uses_kvm else "Nehalem"),
         ("-smp", str(shape.cpus)),
         ("-m", f"{shape.ram_bytes}B" + f",slots=1,maxmem={most}" * shape.is_micro),
         ("-object", _memory("ram", lib.HANDED_RAM, shape.ram_bytes)),
@@ -168,7 +172,8 @@ def arguments(shape: Shape, *, is_restored: bool) -> list[str]:
             ("-device", "virtserialport,chardev=port,name=dsec"),
         ]
     if shape.has_balloon:
-        reporting = ",free-page-reporting=on,deflate-on-oom=on"
+        # A page that was given back may read as the template's, so no guest may count on zeros.
+        reporting = ",free-page-reporting=on,deflate-on-oom=on,page-poison=off"
         options.append(("-device", _virtio("balloon", 3 * 8, reporting)))
     options += (_micro_devices if shape.is_micro else _full_devices)(shape)
     if is_restored:

@@ -1,8 +1,10 @@
 """A VM's QEMU, from its start to its end: booting, restoring, stopping and saving."""
 
 import contextlib
+import errno
 import fcntl
 import os
+import shutil
 import signal
 import struct
 from collections.abc import Callable
@@ -25,6 +27,7 @@ from libdsec.errors import DSecError, Unsupported
 from libdsec.results import Fault
 
 _TUNSETIFF, _TUNSETPERSIST, _TAP_FLAGS = 0x400454CA, 0x400454CB, 0x5002  # with a virtio header
+_KVM_WATCH_S = 5
 
 
 class Ending(NamedTuple):
@@ -68,6 +71,7 @@ class Runner:
         enclosure: Container,
         shape: Shape,
         held: Held,
+        kept_free: float,
         nursery: trio.Nursery,
         on_end: Callable[[Ending], None] = lambda ending: None,
     ) -> None:
@@ -77,7 +81,9 @@ class Runner:
         self.process: QemuProcess | None = None
         self.ending: Ending | None = None
         self.ended = trio.Event()
-        self._nursery, self._on_end = nursery, on_end
+        self._has_run = True
+        """Whether the guest has, in this process. Until then it cannot be at fault."""
+        self._kept_free, self._nursery, self._on_end = kept_free, nursery, on_end
         nursery.start_soon(self._pump)
 
     def end(self, reason: str, fault: Fault, detail: str) -> None:
@@ -111,19 +117,32 @@ class Runner:
             if running is not self.process:
                 return
             code = os.waitstatus_to_exitcode(done.wait_status)
-            said = await running.last_words(1 if code else 0)
-            if code == lib.PAGER_FAILED or code == -signal.SIGBUS:
+            said = await running.last_words(1)
+            if code in (lib.PAGER_FAILED, -signal.SIGBUS) or not self._has_run:
                 self.end("vm_lost", "platform", said or "its memory or layers could not be read")
-            elif code == -signal.SIGKILL and not done.oom_kills:
+            elif (code == -signal.SIGKILL and not done.oom_kills) or "on signal" in said:
                 self.end("vm_lost", "platform", "QEMU was killed")
             elif code:  # a guest can bring that about
                 self.end("guest_crashed", "agent", f"QEMU ended with {code}: {said}")
             else:
+                said = await running.last_words(0)
                 self.end("guest_crashed", "agent", f"it shut down or restarted: {said}")
+
+    async def _watch_kvm(self, running: QemuProcess) -> None:
+        """When KVM cannot go on, as for a page that cannot be read, QEMU only stops the guest."""
+        with contextlib.suppress(QemuError):
+            while True:
+                await trio.sleep(_KVM_WATCH_S)
+                if running is not self.process or self.ending:
+                    return
+                if "internal-error" in str(await running.call("query-status")):
+                    self.end("guest_crashed", "agent", "KVM could not run it any further")
 
     def take(self, running: QemuProcess) -> None:
         self.process = running
         self._nursery.start_soon(self._watch, running)
+        if self.shape.uses_kvm:
+            self._nursery.start_soon(self._watch_kvm, running)
 
     def _open_files(self, more: dict[int, str], stack: contextlib.ExitStack) -> dict[int, int]:
         """It blocks."""
@@ -147,6 +166,7 @@ class Runner:
     async def _start(self, paths: dict[int, str], nonce: bytes | None) -> QemuProcess:
         with contextlib.ExitStack() as stack:
             fds = await trio.to_thread.run_sync(self._open_files, paths, stack)
+            self._has_run = False
             self.take(
                 running := await QemuProcess.start(self.enclosure, self.folder, self.shape, fds)
             )
@@ -181,23 +201,36 @@ class Runner:
         running = await self._start(
             {process.HANDED_CHANGES: str(changes)} if changes else {}, nonce
         )
-        with await trio.to_thread.run_sync(state.open, "rb") as file:
-            await (await running.monitor()).migrate("migrate-incoming", file.fileno())
+        content = await trio.to_thread.run_sync(state.read_bytes)
+        await (await running.monitor()).load_state(content)
 
     async def call(self, command: str, arguments: object = None) -> object:
         if not self.process:
             raise QemuError("QEMU is not running")
+        self._has_run |= command == "cont"
         return await self.process.call(command, arguments)
+
+    def _check_room(self, size: int) -> None:
+        if shutil.disk_usage(self.folder).free - size < self._kept_free:
+            raise OSError(errno.ENOSPC, "the node's disk has no room for it")
 
     async def save(self, folder: Path, *, is_whole: bool) -> None:
         """It has been stopped, and stays so."""
         assert self.process
-        with (folder / seed.MEMORY).open("xb") as memory, (folder / seed.STATE).open("xb") as state:
-            await (await self.process.monitor()).migrate("migrate", state.fileno())
+        is_copied = is_whole and self.held.has_base
+        base = self.enclosure.held_files(len(self.held.places()))[-1] if is_copied else os.devnull
+        most = self.enclosure.usage().memory_bytes + os.path.getsize(base)
+        self._check_room(min(most, self.shape.ram_bytes))
+        state = await (await self.process.monitor()).save_state()
+        await trio.to_thread.run_sync((folder / seed.STATE).write_bytes, state)
+        with (folder / seed.MEMORY).open("xb") as memory:
             await self.process.save_memory(memory.fileno(), is_whole=is_whole)
 
     async def copy_disks(self, source: Path, target: Path) -> None:
         for name in map(seed.disk_name, range(self.shape.disks)):
+            self._check_room(
+                (await trio.to_thread.run_sync(os.stat, source / name)).st_blocks * 512
+            )
             await trio.to_thread.run_sync(files.copy, source / name, target / name)
 
     async def end_process(self) -> None:

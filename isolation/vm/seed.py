@@ -22,3 +22,5 @@ class Seed:
     """Its memory is that of a sandbox, and not of a template."""
     is_paged: bool = False
     """Its memory is to be read as it is touched, and not mapped."""
+    is_template: bool = False
+    """No agent has touched it."""

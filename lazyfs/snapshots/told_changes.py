@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from dsec.dsecd._native import lib
-from dsec.lazyfs.building.entries import LATEST_S, MAX_ID, MAX_XATTR_BYTES, NOBODY, is_kept
+from dsec.lazyfs.building.entries import ACLS, LATEST_S, MAX_ID, MAX_XATTR_BYTES, NOBODY, is_kept
 from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
 from dsec.lazyfs.snapshots.inodes import Refused, Spool
 
 _CHANGE, _PIECE = struct.Struct("<QQQq7IHH"), struct.Struct("<QQ")
 _MAX_PIECE = 1 << 16
+_ACL_TAGS, _ACL_TAGS_WITH_ID = (1, 4, 16, 32), (2, 8)
 _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFCHR, stat.S_IFBLK)
 
 
@@ -52,12 +53,27 @@ def _pieces(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
         yield piece
 
 
+def _is_well_formed(name: bytes, value: bytes) -> bool:
+    """The host's kernel reads these, and gives an error for a bad one."""
+    if name in ACLS:
+        entries = struct.iter_unpack("<HHI", value[4:]) if len(value) % 8 == 4 else [(0, 0, 0)]
+        return value[:4] == b"\2\0\0\0" and all(
+            tag in _ACL_TAGS or (tag in _ACL_TAGS_WITH_ID and who < 0xFFFFFFFF)
+            for tag, _, who in entries
+        )
+    if name == b"security.capability":
+        is_sized = (len(value), value[1:4]) in ((20, b"\0\0\2"), (24, b"\0\0\3"))
+        return is_sized and value[0] < 2 and int.from_bytes(value[20:], "little") <= MAX_ID
+    return True
+
+
 def _xattrs(file: BinaryIO, kind: int) -> dict[bytes, bytes]:
     kept, size = {}, 0
     for _, name in _pieces(file):
         value = _piece(file)[1]
         _need(len(name) < 256 and b"\0" not in name)
         if is_kept(name, kind):
+            _need(_is_well_formed(name, value))
             kept[name], size = value, size + len(name) + len(value) + 8
         if size > MAX_XATTR_BYTES:
             raise Refused(f"a file's extended attributes take over {MAX_XATTR_BYTES} bytes")
@@ -69,11 +85,11 @@ def _inode(change: _Change, file: BinaryIO, spool: Spool) -> Inode:
     uid, gid = (each if each <= MAX_ID else NOBODY for each in (change.uid, change.gid))
     time_ns = max(-LATEST_S, min(change.seconds, LATEST_S)) * 10**9 + change.nanoseconds % 10**9
     inode = Inode(kind | stat.S_IMODE(change.mode), uid, gid, time_ns, _xattrs(file, kind))
-    if kind == stat.S_IFREG:
+    if kind == stat.S_IFREG and not change.flags & lib.CHANGE_TOLD:
         inode.size, inode.source = change.size, spool.reserve(change.size)
     for offset, data in _pieces(file):
         if kind == stat.S_IFREG:
-            _need(offset + len(data) <= change.size)
+            _need(offset + len(data) <= inode.size)
             spool.write_at(inode.source + offset, data)
         else:
             _need(kind == stat.S_IFLNK and len(data) < BLOCK and b"\0" not in data)

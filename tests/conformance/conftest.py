@@ -8,10 +8,12 @@ import contextlib
 import pytest
 
 from libdsec import args
+from support.nodes import SLOWNESS
 
+# With "image", its root is an image under an overlay, and not a whole system's own disk.
 BACKENDS = {
-    "container": ("debian", None, {"shared_kernel", "layers"}),
-    "microvm": ("debian", "guest_kernel", {"layers"}),
+    "container": ("debian", None, {"shared_kernel", "image"}),
+    "microvm": ("debian", "guest_kernel", {"image"}),
     "vm": ("system", "system_disk", set()),
 }
 
@@ -24,7 +26,9 @@ def pytest_generate_tests(metafunc):
         option, is_chosen = metafunc.config.getoption, metafunc.definition.get_closest_marker
         if option("sanitized") or not (option("thorough") or is_chosen("representative")):
             able = ["container"]  # a sanitised aether needs libraries that a guest lacks
-        metafunc.parametrize("backend", able, indirect=True)
+        patient = pytest.mark.timeout(900)
+        cases = [pytest.param(name, marks=[patient] * (name != "container")) for name in able]
+        metafunc.parametrize("backend", cases, indirect=True)
 
 
 @pytest.fixture
@@ -35,15 +39,24 @@ def backend(request):
 
 
 @pytest.fixture
+def slowness(backend):
+    return SLOWNESS * (1 if backend == "container" else 10)
+
+
+@pytest.fixture
+def start(client, backend):
+    return getattr(client, f"run_{backend}")
+
+
+@pytest.fixture
 def backend_args(backend):
     return lambda image=BACKENDS[backend][0], **given: args.BACKENDS[backend](image, **given)
 
 
 @pytest.fixture
-def create(client, backend, backend_args):
-    run = getattr(client, f"run_{backend}")
+def create(start, backend_args):
     with contextlib.ExitStack() as stack:
-        yield lambda *image, **given: stack.enter_context(run(backend_args(*image, **given)))
+        yield lambda *image, **given: stack.enter_context(start(backend_args(*image, **given)))
 
 
 @pytest.fixture

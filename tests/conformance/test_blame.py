@@ -26,14 +26,15 @@ MISCHIEF = {
 
 
 @pytest.mark.parametrize("script", MISCHIEF.values(), ids=MISCHIEF)
-def test_mischief_earns_no_retry(create, tmp_path, script):
+def test_mischief_earns_no_retry(create, backend, tmp_path, script):
     limits = {"memory_limit_mb": 64, "shm_size_mb": 128, "pids_limit": 32, "cpu_cores_limit": 0.5}
-    sandbox, neighbour = create(disk_limit_mb=32, **limits), create()
+    is_whole_system = backend == "vm"  # its root can kill aether, or bring systemd down
+    sandbox, neighbour = create(disk_limit_mb=None if is_whole_system else 32, **limits), create()
     earlier = sandbox.session()
     (tmp_path / "file").write_bytes(bytes(1 << 20))
-    sandbox.run_shell(script + "\nsleep .5", timeout=20)
 
     calls = [
+        lambda: sandbox.run_shell(script + "\nsleep .5", timeout=20),
         lambda: sandbox.run_shell("echo a | cat", timeout=1),
         lambda: sandbox.exec(["true"], user="nobody", timeout=1),
         lambda: earlier.run_shell("cat; sleep 9 &", stdin="a", timeout=1),
@@ -54,5 +55,5 @@ def test_mischief_earns_no_retry(create, tmp_path, script):
         except DSecError as error:
             if error.retryable:
                 raise
-    assert sandbox.info().state == "running"
+    assert sandbox.info().fault in ((None, "agent") if is_whole_system else (None,))
     assert neighbour.run_shell("echo $(echo fine)").stdout == "fine\n"

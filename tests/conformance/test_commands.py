@@ -68,6 +68,7 @@ def test_daemons_outlive_their_command_and_may_write_to_its_old_output(sandbox):
     assert (result.exit_code, result.stdout, result.stderr) == (0, "", "")
 
 
+@pytest.mark.representative
 def test_a_timeout_ends_the_whole_tree_and_nothing_else(sandbox):
     sandbox.run_shell("sleep 900 &")
     result = sandbox.run_shell("echo so far; sleep 901 & setsid sleep 902 & wait", timeout=1)
@@ -84,6 +85,7 @@ def test_a_timeout_cannot_be_trapped_or_slept_through(sandbox, script):
     assert sandbox.run_shell("echo next").stdout == "next\n"
 
 
+@pytest.mark.representative
 def test_large_output_on_both_streams(sandbox):
     code = "import os\nfor i in range(500): os.write(1, b'%999d\\n' % i); os.write(2, b'e' * 1000)"
     result = sandbox.exec(["python3", "-c", code])
@@ -166,6 +168,7 @@ def test_large_commands(sandbox, size):
     assert (result.stdout, result.exit_code) == (f"{text}\n0 bash\n", 5)
 
 
+@pytest.mark.representative
 def test_arguments_stay_text(sandbox):
     words = ["a b", "", "$HOME", "*", "'", "\n", b"\xff", "\udcfe"]
     expected = b"a b||$HOME|*|'|\n|\xff|\xfe|"

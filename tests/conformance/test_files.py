@@ -23,11 +23,11 @@ def test_paths_are_relative_to_the_workdir_and_need_not_be_text(create):
 
 def test_a_write_keeps_the_owner_mode_and_links(sandbox):
     sandbox.run_shell(
-        "cd /tmp; echo old | tee a b; chown 7:8 a; chmod 750 a; ln -s a soft; ln b hard"
+        "cd /srv; echo old | tee a b; chown 7:8 a; chmod 750 a; ln -s a soft; ln b hard"
     )
-    for path in ("/tmp/soft", "/tmp/b", "/etc/hosts"):
+    for path in ("/srv/soft", "/srv/b", "/etc/hosts"):
         sandbox.write_file(path, "new ")
-    shown = sandbox.run_shell("cd /tmp; cat a hard /etc/hosts; stat -c '%u:%g %a' a; ls -A")
+    shown = sandbox.run_shell("cd /srv; cat a hard /etc/hosts; stat -c '%u:%g %a' a; ls -A")
     assert shown.stdout.split() == ["new", "new", "new", "7:8", "750", "a", "b", "hard", "soft"]
 
 
@@ -39,6 +39,7 @@ def test_mode_and_replacing_a_running_program(sandbox):
     assert sandbox.run_shell("/tmp/run; stat -c %a /tmp/run").stdout == "replaced\n700\n"
 
 
+@pytest.mark.representative
 def test_access_is_the_asking_users(sandbox):
     with pytest.raises(PermissionError):
         sandbox.read_file("/etc/shadow", user="nobody")

@@ -67,10 +67,10 @@ def test_the_sandbox_outlives_shm_that_fills_its_memory(create):
     assert works(sandbox)
 
 
-def test_a_fork_bomb_is_contained(create):
+def test_a_fork_bomb_is_contained(create, slowness):
     sandbox, neighbour = create(pids_limit=64, cpu_cores_limit=1), create()
     bomb = "import os\nwhile True:\n    try: os.fork()\n    except OSError: pass"
-    running = sandbox.spawn(["python3", "-c", bomb], timeout=5 * SLOWNESS)
+    running = sandbox.spawn(["python3", "-c", bomb], timeout=5 * slowness)
     assert wait_until(lambda: (n := sandbox.stats(disk=False).processes) >= 64 and n) == 64
     assert works(neighbour)
     assert sandbox.exec(["true"]).exit_code == 0  # a command starts even at the limit
@@ -109,6 +109,7 @@ def test_programs_can_read_the_limits_and_not_change_them(create):
     assert sandbox.run_shell(f"cat {files}").stdout == f"{100 << 20}\n77\n"
 
 
+@pytest.mark.capability("image")
 def test_the_disk_limit_is_hard_and_only_its_own(create):
     sandbox, neighbour = create(disk_limit_mb=64), create(disk_limit_mb=64)
     assert sandbox.info().disk_limit_mb == 64

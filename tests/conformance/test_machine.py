@@ -34,6 +34,7 @@ def configured_image(importer, starter_tarball, scratch):
     return importer.import_image(source, "configured").name
 
 
+@pytest.mark.capability("image")
 def test_the_images_settings_apply(create, configured_image):
     sandbox = create(configured_image, env={"REPLACED": "mine"})
     script = "greet; echo $PATH $KEPT $REPLACED $NEW $HOME $PWD; id; touch here; ls /tmp"
@@ -46,11 +47,13 @@ def test_the_images_settings_apply(create, configured_image):
     assert (sandbox.info().init_user, sandbox.info().workdir) == ("dev", "/srv/app")
 
 
+@pytest.mark.capability("image")
 def test_arguments_override_the_images_settings(create, configured_image):
     sandbox = create(configured_image, init_user="root", workdir="/opt", hostname="box")
     assert output(sandbox, "echo $(id -u) $HOME $PWD $(uname -n)") == "0 /root /opt box\n"
 
 
+@pytest.mark.capability("image")
 def test_the_default_user_survives_its_removal(create, configured_image):
     sandbox = create(configured_image)
     output(sandbox, "rm /etc/passwd /etc/group; mkfifo /etc/passwd", user="root")
@@ -63,6 +66,7 @@ def test_settings_that_the_image_cannot_meet_fail_the_create(create, args):
         create(**args)
 
 
+@pytest.mark.capability("image")
 def test_file_operations_on_the_images_own_files(create, configured_image):
     script = """
         python3 -c 'import os; os.rename("/opt/tools", "/opt/moved")'; /opt/moved/greet

@@ -17,6 +17,7 @@ def is_frozen(sandbox):
     return sandbox.stats(disk=False).cpu_time_s == before
 
 
+@pytest.mark.representative
 def test_all_its_processes_stand_still_and_then_go_on(client, sandbox, session):
     sandbox.run_shell(f"setsid sh -c '{SPIN}' &")
     session.run_shell(f"kept=yes; {SPIN} &")
@@ -71,7 +72,7 @@ def test_a_timeout_still_comes_after_a_pause(sandbox):
     assert process.wait().outcome == "timed_out"
 
 
-def test_pauses_amid_calls_change_no_result(sandbox, session):
+def test_pauses_amid_calls_change_no_result(sandbox, session, slowness):
     def count(runner):
         return [runner.run_shell(f"echo {n} | cat; exit_code=$?", timeout=60) for n in range(30)]
 
@@ -80,7 +81,7 @@ def test_pauses_amid_calls_change_no_result(sandbox, session):
         while not all(each.done() for each in counts):
             sandbox.pause()
             sandbox.resume()
-            time.sleep(0.01 * SLOWNESS)
+            time.sleep(0.01 * slowness**2 / SLOWNESS)
     for each in counts:
         assert [(r.exit_code, r.stdout) for r in each.result()] == [
             (0, f"{n}\n") for n in range(30)

@@ -21,6 +21,7 @@ def read_until(stream, wanted):
     return seen
 
 
+@pytest.mark.representative
 def test_input_and_output_are_streamed(sandbox):
     process = sh(sandbox, "while read x; do echo out $x; echo err $x >&2; done; exit 3")
     for word in ("a", "b"):

@@ -129,6 +129,7 @@ def test_the_main_process_can_be_attached_and_may_end(web):
     assert web.run_shell("echo alive").stdout == "alive\n"
 
 
+@pytest.mark.capability("image")
 def test_the_images_entry_point_runs_only_if_asked(importer, create, starter_tarball, tmp_path):
     config = {
         "Entrypoint": ["sh", "-c", 'echo "$0" "$@"; sleep .2; >/up', "entry"],
@@ -152,20 +153,22 @@ def test_the_images_entry_point_runs_only_if_asked(importer, create, starter_tar
     importer.remove_image("service")
 
 
-def test_a_create_that_never_gets_healthy_says_why_and_leaves_nothing(client, backend_args):
+def test_a_create_that_never_gets_healthy_says_why_and_leaves_nothing(
+    client, start, backend_args, slowness
+):
     args = backend_args(command="echo broken >&2; exit 3", healthcheck="sleep 900", job="unhealthy")
     with pytest.raises(SandboxEnded, match="main process ended .* exit code 3: broken"):
-        client.run_container(args)
+        start(args)
     args = backend_args(command=["nosuch"], job="unhealthy")
     with pytest.raises(SandboxEnded, match="did not start: exit code 127: .* nosuch"):
-        client.run_container(args)
+        start(args)
     args = backend_args(
         command="echo hi; sleep 900", healthcheck="echo not yet; false", job="unhealthy"
     )
     with pytest.raises(
         SandboxEnded, match="in time; .* exit code 1: not yet; .* said: hi"
     ) as raised:
-        client.run_container(args, timeout=2)
+        start(args, timeout=2 * slowness)
     assert (raised.value.reason, raised.value.retryable) == ("unhealthy", False)
     assert client.list(job="unhealthy") == []
 
@@ -201,7 +204,7 @@ def test_stats(sandbox):
     assert during.memory_bytes > 50 << 20 and during.cpu_time_s >= before.cpu_time_s + used
     assert 5 << 20 <= during.disk_bytes < 6 << 20
     holder.kill()
-    wait_until(lambda: sandbox.stats(disk=False).memory_bytes < 40 << 20)
+    wait_until(lambda: sandbox.stats(disk=False).memory_bytes < during.memory_bytes - (40 << 20))
     assert sandbox.stats().memory_peak_bytes > 50 << 20
     sandbox.stop()
     with pytest.raises(SandboxEnded):

@@ -56,6 +56,7 @@ def test_the_calls_need_no_program(sandbox, tree, tmp_path):
     assert "t" not in [each.name for each in sandbox.list_dir("/")]
 
 
+@pytest.mark.representative
 def test_one_file_and_one_link(sandbox, tree, tmp_path):
     sandbox.upload(tree / "link", f"deep/{ODD}")
     sandbox.upload(tree / "link", "/deep/kept", follow_symlinks=False)

@@ -16,6 +16,8 @@ with atheris.instrument_imports(include=["libdsec", "dsec", "tomllib"]):
     from dsec.lazyfs.building.entries import to_entry
     from dsec.lazyfs.building.erofs import Layout
     from dsec.lazyfs.building.tree import Tree
+    from dsec.lazyfs.snapshots import told_changes
+    from dsec.lazyfs.snapshots.inodes import Refused, Room, Spool
     from dsec.lazyfs.store.catalog import Image
     from dsec.lazyfs.store.index import Corrupt, Index, NewerFormat
     from libdsec import DSecError, _entries, wire
@@ -95,9 +97,15 @@ def layer_archive(data):
     Layout(tree.take_changes()).metadata()
 
 
+def guests_changes(data):
+    with contextlib.suppress(Refused):
+        spool = Spool(io.BytesIO(), 1 << 20, Room(".", 0))
+        Layout(told_changes.read(io.BytesIO(data), spool, 100)).metadata()
+
+
 PARSERS = (
     *(client_frames, channel_frames, configuration, image_configuration, image_name, tree),
-    *(layer_index, layer_archive),
+    *(layer_index, layer_archive, guests_changes),
 )
 
 

@@ -55,17 +55,23 @@ def deep(node, base):
 
 
 @pytest.mark.timeout(1200)
-def test_the_tree_survives_any_chain_of_packs_and_forks(node, base, deep, request):
-    client = node.client
+@pytest.mark.parametrize(
+    "backend", ["container", pytest.param("microvm", marks=pytest.mark.thorough)]
+)
+def test_the_tree_survives_any_chain_of_packs_and_forks(node, base, deep, request, backend):
+    start, examples = node.run, 600 if request.config.getoption("thorough") else 30
+    if backend == "microvm":
+        request.getfixturevalue("guest_kernel")
+        start, examples = node.microvm, 30
 
     @settings(
-        max_examples=600 if request.config.getoption("thorough") else 30,
+        max_examples=examples,
         suppress_health_check=[HealthCheck.too_slow],
     )
     @given(ROUNDS, st.booleans())
     def check(rounds, is_deep):
-        fresh = DSecContainerRunArgs("debian", layers=[base])
-        made = [sandbox := deep.fork(1)[0] if is_deep else client.run_container(fresh)]
+        is_deep &= backend == "container"
+        made = [sandbox := deep.fork(1)[0] if is_deep else start(layers=[base])]
         try:
             for changes, how, goes_on_in_copy in rounds:
                 sandbox.run_shell("\n".join(changes), cwd="/w", timeout=60)
@@ -73,7 +79,7 @@ def test_the_tree_survives_any_chain_of_packs_and_forks(node, base, deep, reques
                     [copy] = sandbox.fork(1)
                 else:
                     digest = sandbox.pack_diff(f"random:{sandbox.id}-{next(serial)}").digest
-                    copy = client.run_container(DSecContainerRunArgs(digest))
+                    copy = start(digest)
                 made.append(copy)
                 assert tree_of(copy, "/w") == tree_of(sandbox, "/w")
                 sandbox = copy if goes_on_in_copy else sandbox

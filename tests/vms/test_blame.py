@@ -34,10 +34,31 @@ def test_a_guest_that_ends_itself_earns_no_retry(create, script, reason):
     assert shell(neighbour, "echo fine") == "fine\n"
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGBUS])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGBUS])
 def test_a_qemu_that_the_host_ends_is_the_platforms_fault(node, sandbox, number):
     waiting = sandbox.spawn(["sleep", "900"])
     os.kill(qemu_of(node, sandbox), number)
     with pytest.raises(SandboxLost) as caught:
         waiting.wait()
     assert (caught.value.reason, caught.value.retryable) == ("vm_lost", True)
+
+
+@pytest.mark.parametrize("name", ["memory", "state"])
+def test_a_pause_that_cannot_be_undone_is_the_platforms_fault(node, sandbox, name):
+    sandbox.pause()
+    os.truncate(node.state / "containers/sandboxes" / sandbox.id / "asleep" / name, 5000)
+    with pytest.raises(SandboxLost):
+        sandbox.run_shell("true")
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(300)
+def test_a_guest_that_stops_answering_is_ended(sandbox):
+    freeze = "mkdir /all; python3 -c '{}'; echo 1 >/all/sandbox/cgroup.freeze"
+    mount = """import ctypes, os
+libc = ctypes.CDLL(None)
+libc.setns(os.open("/proc/1/ns/cgroup", 0), 0)
+libc.mount(b"none", b"/all", b"cgroup2", 0, None)"""
+    with pytest.raises(SandboxEnded, match="not answered") as caught:
+        sandbox.run_shell(freeze.format(mount))
+    assert (caught.value.reason, caught.value.retryable) == ("guest_broken", False)

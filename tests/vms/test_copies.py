@@ -2,11 +2,12 @@
 
 import hashlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from dsec.tools.bench.vms import ask, copy_of, keeper
-from libdsec import DSecContainerRunArgs
+from libdsec import DSecContainerRunArgs, SandboxEnded
 from support import images
 from support.nodes import qemu_of, wait_until
 from support.trees import shell, tree_of
@@ -15,13 +16,18 @@ CHANGES = """
     cd /w; mv a moved; rm -r gone; mkdir gone; echo more >>linked; rm plain; ln -s /etc soft
     head -c 3M /dev/urandom >new; truncate -s 9M new; ln new twin; mkfifo pipe; chown 7:8 new
     python3 -IBSc 'import os; os.setxattr("new", "user.a", b"1")'; echo residue >/tmp/left
+    echo more >>pair; rm pair
 """
 
 
 @pytest.fixture(scope="module")
 def base(node, scratch):
-    files = (images.file(f"w/{name}", b"old") for name in ("a/b", "gone/c", "linked", "plain"))
-    tar = images.tar(*files, images.hard_link("w/far/other", "w/linked"))
+    names = ("linked", "plain", "pair")
+    files = (images.file(f"w/{name}", b"old") for name in ("a/b", "gone/c", *names))
+    links = (
+        images.hard_link(f"w/far/{name[-1]}", f"w/{name}") for name in ("linked", "pair", "a/b")
+    )
+    tar = images.tar(*files, *links)
     (path := scratch() / "base.tar").write_bytes(tar)
     return node.client.build_layer(path, "vm-base").name
 
@@ -95,3 +101,19 @@ def test_a_grader_sees_only_the_changes_that_it_asks_for(create, client, base):
     verdict = sandbox.verify("cat /w/a/b /w/plain /t; exit 3", paths=["/w/a"], files={"/t": "!"})
     assert (verdict.exit_code, verdict.stdout) == (3, "new\nold!")
     assert client.inspect(verdict.grader_id).backend == "microvm"
+
+
+def test_a_snapshot_amid_uploads_takes_a_file_of_many_names_once(sandbox):
+    shell(sandbox, "head -c 8M /dev/urandom >/srv/0; for n in {1..300}; do ln /srv/0 /srv/$n; done")
+    with ThreadPoolExecutor() as pool:
+        packing = pool.submit(sandbox.pack_diff, "many-names")
+        while not packing.done():
+            sandbox.write_file("/dev/shm/file", bytes(2 << 20))
+    assert 8 << 20 < packing.result().size_bytes < 9 << 20
+
+
+def test_a_guest_that_spoils_its_disk_earns_no_retry_by_a_fork(sandbox):
+    shell(sandbox, "sync; dd if=/dev/zero of=/dev/vda bs=4k seek=1 count=64 oflag=direct")
+    with pytest.raises(SandboxEnded) as caught:
+        sandbox.fork(1)
+    assert (caught.value.fault, caught.value.retryable) == ("agent", False)

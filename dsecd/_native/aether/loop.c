@@ -9,6 +9,8 @@
 
 #include "common/scope.h"
 
+int slowness = 1;
+
 static int epoll_fd;
 static struct timer *timers; /* soonest first */
 static uint64_t paused_at, paused_for;

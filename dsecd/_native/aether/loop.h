@@ -17,6 +17,10 @@
 
 #define MILLISECOND 1000000ULL
 
+/* Programs get this many times as long to react. It is above 1 under emulation. */
+extern int slowness;
+#define THEIR_MILLISECOND ((unsigned long long)slowness * MILLISECOND)
+
 struct watch {
     int fd;
     uint32_t events; /* those now asked for */

@@ -10,7 +10,7 @@
  *   join=N      another v1 `tasks` file, which each command joins
  *
  * With tied=1, the sandbox ends with that connection. sharing=N is an `enum sharing`.
- * Its exit code is the errno that stopped it.
+ * loop.h explains slowness=N. Its exit code is the errno that stopped it.
  */
 #include <fcntl.h>
 #include <malloc.h>
@@ -75,6 +75,7 @@ static int start(char **arguments)
                  !named(*arguments, "commands=", &cgroups.commands) &&
                  !named(*arguments, "tasks=", &cgroups.memory_tasks) &&
                  !named(*arguments, "memory=", &cgroups.memory) &&
+                 !named(*arguments, "slowness=", &slowness) &&
                  !named(*arguments, "sharing=", &sharing))
             return -EINVAL;
     }

@@ -19,6 +19,9 @@
 #define MAX_IN_PIPE (1U << 20)
 #define MAX_IN_TERMINAL (128U << 10)
 
+/* Reading straight into a smaller one would take a call for every few bytes. */
+#define SMALL_TAIL 4096
+
 struct drain {
     struct watch pipe;
     struct drain *next;
@@ -33,9 +36,10 @@ static void drain_close(struct drain *drain)
     free(drain);
 }
 
+static uint8_t sink[64 << 10];
+
 static ssize_t discard(int fd, uint64_t most)
 {
-    static uint8_t sink[64 << 10];
     return read(fd, sink, MIN(sizeof sink, most));
 }
 
@@ -94,6 +98,10 @@ static size_t fill(struct output *output, uint64_t most)
     ssize_t size;
     if (!output->limits.tail && output->total >= output->limits.head) {
         size = discard(output->pipe.fd, most);
+    } else if (output->limits.tail < SMALL_TAIL && output->total >= output->limits.head + output->limits.tail) {
+        size = discard(output->pipe.fd, most);
+        for (ssize_t at = MAX(0, size - (ssize_t)output->limits.tail); at < size; at++)
+            output->data[position(output, output->total + (uint64_t)at)] = sink[at];
     } else {
         uint64_t at = position(output, output->total), limit = output->limits.head + output->limits.tail;
         if (at == output->capacity) {

@@ -12,11 +12,11 @@
 #include "shell.h"
 
 /* After SIGINT, an interrupted command has this long to end by itself. */
-#define INTERRUPT_PATIENCE (1000 * MILLISECOND)
+#define INTERRUPT_PATIENCE (1000 * THEIR_MILLISECOND)
 /* Processes that are born as fast as they are killed are frozen after this long. */
 #define FREEZE_AFTER (50 * MILLISECOND)
 /* A shell that has not answered this long after its command's last process is killed. */
-#define SHELL_PATIENCE (3000 * MILLISECOND)
+#define SHELL_PATIENCE (3000 * THEIR_MILLISECOND)
 
 struct session {
     struct op op;

@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <fcntl.h>
 #include <linux/limits.h>
+#include <search.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -21,7 +22,34 @@ enum source { UPPER, WHOLE_VIEW, ONLY_LINKS };
 /* Of the layers' linked files that have changed. The view shows each name with that time. */
 static struct timespec *change_times;
 static size_t time_count;
+/* Trees of linked files: those in renamed folders, whose other names must follow; those told. */
+static void *moved, *told;
+static bool is_first_pass; /* it only fills `moved` */
 static char buffer[XATTR_SIZE_MAX];
+
+struct identity {
+    uint64_t device, inode;
+};
+
+static int compare(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(struct identity));
+}
+
+static bool has(void **tree, const struct stat *info)
+{
+    return tfind(&(struct identity){info->st_dev, info->st_ino}, tree, compare);
+}
+
+static int add(void **tree, const struct stat *info)
+{
+    struct identity *new = has(tree, info) ? NULL : malloc(sizeof *new);
+    if (new) {
+        *new = (struct identity){info->st_dev, info->st_ino};
+        tsearch(new, tree, compare);
+    }
+    return has(tree, info) ? 0 : -ENOMEM;
+}
 
 static int piece(uint64_t offset, const void *data, size_t size)
 {
@@ -58,6 +86,11 @@ static int content(int fd)
 static int record(int folder, const char *name, const struct stat *info, uint32_t flags, int depth)
 {
     bool is_linked = info->st_nlink > 1 && !S_ISDIR(info->st_mode);
+    if (is_first_pass)
+        return 0;
+    flags |= is_linked && has(&told, info) ? CHANGE_TOLD : 0;
+    if (is_linked)
+        PASS(add(&told, info));
     struct change change = {
         (uint64_t)info->st_size, is_linked * info->st_dev, is_linked * info->st_ino,
         info->st_mtim.tv_sec, (uint32_t)info->st_mtim.tv_nsec, info->st_mode, info->st_uid,
@@ -70,7 +103,7 @@ static int record(int folder, const char *name, const struct stat *info, uint32_
     PASS(output(&change, sizeof change));
     PASS(output(name, change.name_size));
     PASS(attributes(fd));
-    if (S_ISREG(info->st_mode))
+    if (S_ISREG(info->st_mode) && !(flags & CHANGE_TOLD))
         PASS(content(fd));
     if (S_ISLNK(info->st_mode)) {
         ssize_t size = readlinkat(folder, name, buffer, sizeof buffer);
@@ -82,10 +115,15 @@ static int record(int folder, const char *name, const struct stat *info, uint32_
 
 static bool is_changed_link(const struct stat *info)
 {
-    for (size_t i = 0; i < time_count && info->st_nlink > 1; i++)
+    for (size_t i = 0; i < time_count; i++)
         if (!memcmp(&change_times[i], &info->st_ctim, sizeof info->st_ctim))
             return true;
-    return false;
+    return has(&moved, info);
+}
+
+static bool needs_links(void)
+{
+    return !is_first_pass && (time_count || moved);
 }
 
 static bool is_whiteout(const struct stat *info)
@@ -105,6 +143,8 @@ static int visit(int view, int upper, const char *name, enum source source, int 
         return record(upper, name, &info, 0, depth);
     TRY(fstatat(view, name, &info, AT_SYMLINK_NOFOLLOW));
     if (!S_ISDIR(info.st_mode)) {
+        if (is_first_pass && source == WHOLE_VIEW && info.st_nlink > 1)
+            PASS(add(&moved, &info));
         bool is_wanted = source != ONLY_LINKS || is_changed_link(&info);
         return is_wanted ? record(view, name, &info, 0, depth) : 0;
     }
@@ -120,7 +160,7 @@ static int visit(int view, int upper, const char *name, enum source source, int 
     scoped_fd inner_view = openat(view, name, FOLDER);
     TRY(inner_view);
     PASS(walk(inner_view, inner_upper, source, depth + 1));
-    return source == UPPER && time_count ? walk(inner_view, inner_upper, ONLY_LINKS, depth + 1) : 0;
+    return source == UPPER && needs_links() ? walk(inner_view, inner_upper, ONLY_LINKS, depth + 1) : 0;
 }
 
 static int is_entry(const struct dirent *entry)
@@ -166,6 +206,11 @@ int output_changes(const char *view_path, const char *upper_path, const char *in
     scoped_fd upper = open(upper_path, FOLDER);
     TRY(upper);
     PASS(read_index(index));
-    PASS(walk(view, upper, UPPER, 0));
-    return time_count ? walk(view, upper, ONLY_LINKS, 0) : 0;
+    tdestroy(moved, free), tdestroy(told, free);
+    moved = told = NULL;
+    for (int pass = 0; pass < 2; pass++) {
+        is_first_pass = pass == 0;
+        PASS(walk(view, upper, UPPER, 0));
+    }
+    return needs_links() ? walk(view, upper, ONLY_LINKS, 0) : 0;
 }

@@ -11,7 +11,7 @@
 #define HANDOVER_FIRST_FD 300
 #define HANDOVER_MAX_LAYERS 128
 #define LAYER_ALIGNMENT (2 << 20)
-#define PAGER_FAILED 86 /* QEMU's exit code */
+#define PAGER_FAILED 86 /* QEMU's exit code if its memory or layers cannot be had */
 
 enum handed {
     HANDED_RAM,         /* an empty file; where QEMU maps it, it gets the guest's memory */

@@ -28,7 +28,7 @@ static void check(int status, const char *what)
 {
     if (status < 0) {
         dprintf(STDERR_FILENO, "cannot %s: %s\n", what, strerror(-status));
-        _exit(1);
+        _exit(PAGER_FAILED);
     }
 }
 
