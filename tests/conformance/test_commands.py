@@ -43,7 +43,7 @@ def test_output_through_a_filter_is_not_cut_off(sandbox):
 
 
 @pytest.mark.parametrize("call", ["os.splice(fd, 1, 99)", "os.sendfile(1, fd, None, 99)"])
-def test_a_relay_that_waits_on_a_socket_cannot_defeat_a_timeout(sandbox, call):
+def test_a_relay_that_waits_on_a_socket_cannot_defeat_a_timeout(sandbox, call, slowness):
     code = f"""if True:
         import os, signal, socket, time
         signal.alarm(20)
@@ -55,7 +55,7 @@ def test_a_relay_that_waits_on_a_socket_cannot_defeat_a_timeout(sandbox, call):
             try: {call}
             except OSError: os.write(1, os.read(fd, 99))
     """
-    result = sandbox.exec(["python3", "-c", code], timeout=3)
+    result = sandbox.exec(["python3", "-c", code], timeout=2 + slowness)
     assert (result.outcome, result.stdout) == ("timed_out", "hello")
 
 

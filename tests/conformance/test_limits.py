@@ -86,9 +86,9 @@ def test_yes_costs_bounded_memory(create, node):
     with ThreadPoolExecutor() as pool:
         before = peak_mib()
         running = pool.submit(
-            sandbox.run_shell, "yes | head -c 300M; touch /tmp/up; sleep 900", timeout=90 * SLOWNESS
+            sandbox.run_shell, "yes | head -c 300M; touch /srv/up; sleep 900", timeout=90 * SLOWNESS
         )
-        wait_until(lambda: works(neighbour) and sandbox.list_dir("/tmp"), 80)
+        wait_until(lambda: works(neighbour) and sandbox.list_dir("/srv"), 80)
         held = sandbox.run_shell("grep VmHWM /proc/1/status").stdout
         grown = peak_mib() - before
         sandbox.run_shell("until pkill sleep; do :; done")

@@ -189,7 +189,7 @@ def test_shell_init_runs_before_each_shell(create):
         failing.session()
 
 
-def test_stats(sandbox):
+def test_stats(sandbox, backend):
     before = sandbox.stats()
     assert (before.processes, before.threads) == (0, 0) and before.disk_bytes < 1 << 20
     hold = (
@@ -204,7 +204,8 @@ def test_stats(sandbox):
     assert during.memory_bytes > 50 << 20 and during.cpu_time_s >= before.cpu_time_s + used
     assert 5 << 20 <= during.disk_bytes < 6 << 20
     holder.kill()
-    wait_until(lambda: sandbox.stats(disk=False).memory_bytes < during.memory_bytes - (40 << 20))
+    freed = 40 << 20 if backend == "container" else 10 << 20  # a guest keeps some pages at hand
+    wait_until(lambda: sandbox.stats(disk=False).memory_bytes < during.memory_bytes - freed)
     assert sandbox.stats().memory_peak_bytes > 50 << 20
     sandbox.stop()
     with pytest.raises(SandboxEnded):

@@ -110,7 +110,8 @@ static char read_state(pid_t pid, unsigned *flags)
 bool process_is_runnable(const struct process *process)
 {
     unsigned flags;
-    return read_state(process->pid, &flags) == 'R';
+    int state = read_state(process->pid, &flags);
+    return state == 'R' || state == 'D'; /* no signal wakes it from that */
 }
 
 bool process_has_dying_child(const struct process *process)

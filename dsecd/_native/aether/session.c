@@ -115,7 +115,7 @@ static bool has_heard(struct turn *turn)
         bool asleep = !process_is_runnable(&session->process);
         turn->has_heard = session->shell.parts || (asleep && turn->was_woken) ||
                           now_ns() - turn->ended > SHELL_PATIENCE;
-        turn->was_woken |= asleep;
+        turn->was_woken = asleep;
         if (!turn->has_heard)
             call_off(session);
         else if (turn->phase == INTERRUPTING)
