@@ -11,6 +11,7 @@ site = python.get_install_dir()
 # The wheel adds two names to site-packages: libdsec, and dsec with every other folder below it.
 packages = {
   'libdsec': 'libdsec',
+  'cluster': 'dsec/cluster',
   'cpusched': 'dsec/cpusched',
   'dsecd': 'dsec/dsecd',
   'isolation': 'dsec/isolation',
@@ -30,7 +31,7 @@ foreach folder, package : packages
       'building/__pycache__', 'serving/__pycache__', 'snapshots/__pycache__', 'store/__pycache__',
       'rollouts/__pycache__', 'trajectories/__pycache__', 'network/__pycache__',
       'gateway/__pycache__', 'gateway/services/__pycache__', 'fncalls/__pycache__',
-      'vm/__pycache__', 'vms/__pycache__',
+      'vm/__pycache__', 'vms/__pycache__', 'cluster/__pycache__',
     ],
     exclude_files: ['dev'],
   )

@@ -30,7 +30,7 @@ class Admission:
         self.closing = False
         self.waiting = 0
         self._drain_marker = drain_marker
-        self._capacity, self._memory = capacity, memory
+        self.capacity, self._memory = capacity, memory
         self._grader_places = grader_places
         self._taken = self._starting = 0
         self._settle_at: deque[float] = deque()
@@ -55,6 +55,11 @@ class Admission:
         if self.draining and not for_a_grader:  # an agent can be graded only where it is
             raise NoCapacity("the node is draining; `dsecctl drain --undo` ends that")
 
+    def check_room(self) -> None:
+        """Waiting only for other creates to start is no reason to go elsewhere."""
+        if self._taken + self.waiting >= self.capacity or self._memory.room() < _ALLOWANCE_BYTES:
+            raise NoCapacity("the node is full")
+
     def _promised_bytes(self) -> int:
         while self._settle_at and self._settle_at[0] < trio.current_time():
             self._settle_at.popleft()
@@ -63,7 +68,7 @@ class Admission:
 
     def _can_admit(self) -> bool:
         return (
-            self._taken < self._capacity
+            self._taken < self.capacity
             and self._starting < 2 * self._most_launches  # so that a burst waits its turn too
             and self._memory.room() >= self._promised_bytes() + _ALLOWANCE_BYTES
         )
@@ -72,7 +77,7 @@ class Admission:
         """Agents wait for graders, so these have places of their own, and half the reserve."""
         memory = self._memory
         return (
-            self._taken < self._capacity + self._grader_places
+            self._taken < self.capacity + self._grader_places
             and self._starting < 3 * self._most_launches
             and memory.read().available - memory.reserve / 2 >= self._promised_bytes()
         )
@@ -95,8 +100,8 @@ class Admission:
             del self._queues[job]
 
     def _why_full(self) -> str:
-        if self._taken >= self._capacity:
-            return f"it holds its {self._capacity} sandboxes"
+        if self._taken >= self.capacity:
+            return f"it holds its {self.capacity} sandboxes"
         if self._starting >= self._most_launches:
             return "other creates were ahead"
         return f"it is short of memory, with {self._memory.read().available >> 20} MiB available"
@@ -141,7 +146,7 @@ class Admission:
             while self._queues:
                 await trio.sleep(_RETRY_S)
                 self._admit_those_that_fit()
-                if self._taken < self._capacity and self._memory.room() < _ALLOWANCE_BYTES:
+                if self._taken < self.capacity and self._memory.room() < _ALLOWANCE_BYTES:
                     self._memory.wanted_for_creates = _ALLOWANCE_BYTES
                     self._memory.nudge()
             self._memory.wanted_for_creates = 0

@@ -13,6 +13,7 @@ import trio
 from trio.lowlevel import ParkingLot
 
 from dsec.dsecd.budget import Unread
+from dsec.dsecd.usage import LOCAL
 from dsec.isolation.stream import ByteStream
 from libdsec import wire
 from libdsec.errors import DSecError, FileError, Unavailable, error_to_wire
@@ -22,7 +23,6 @@ log = logging.getLogger("dsec.connection")
 
 T = TypeVar("T")
 
-CANCELLED = error_to_wire(DSecError("the call was cancelled"))
 _PROGRESS_INTERVAL_S = 0.1
 
 
@@ -55,6 +55,9 @@ class Call(abc.ABC):
     needs_sandbox_awake = False
     is_kept = False
     """Whether it goes on without its client, as a script's step does."""
+    caller = LOCAL
+    sees_all = True
+    """Whether it lists every project's sandboxes, as the node's own clients do."""
     rollout: str | None = None
     """The one whose worker has made it."""
     unread: Unread
@@ -163,7 +166,7 @@ class ClientCall(Call):
     async def read(self) -> list[wire.Buffer]:
         if self._taken:  # only now, since the client keeps what has not been credited
             self._input_credit += self._taken
-            self._stream.send(wire.encode(wire.CREDIT, self.number, (wire.INPUT, self._taken)))
+            self._credit(self._taken)
             self._taken = 0
         while not self._input:
             await self._changed.park()
@@ -193,7 +196,13 @@ class ClientCall(Call):
             self._credits[stream] -= len(piece)
             self.sent[stream] += len(piece)
             await self._stream.drain()
-            self._stream.send(wire.data_head(self.number, stream, len(piece)), piece)
+            self._send(stream, piece)
+
+    def _credit(self, count: int) -> None:
+        self._stream.send(wire.encode(wire.CREDIT, self.number, (wire.INPUT, count)))
+
+    def _send(self, stream: int, piece: wire.Buffer) -> None:
+        self._stream.send(wire.data_head(self.number, stream, len(piece)), piece)
 
     async def flush(self) -> None:
         await self._stream.flush()

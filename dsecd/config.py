@@ -10,14 +10,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dsec.dsecd import checks
 from dsec.dsecd.fncalls import languages, run_code_settings
 from dsec.dsecd.fncalls.languages import Recipe
 from dsec.dsecd.network import service_settings
 from dsec.isolation import id_ranges
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.store.urls import canonical_url, folder_of
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, Unsupported
 
 DEFAULT_FILE = Path("/etc/dsec/dsecd.toml")
@@ -72,6 +71,8 @@ class Config:
     vm_templates: bool = True
     vm_balloon: bool = True
     vm_reclaim_after_s: float = 120
+    cluster: Path | None = None
+    labels: dict[str, str] = field(default_factory=dict)
     languages: dict[str, Recipe] = field(default_factory=dict)
     run_code: run_code_settings.RunCodeSettings | None = None
     services: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -163,6 +164,8 @@ _KEYS: dict[str, Callable[[str, Any], object]] = {
     "vm_templates": checks.flag,
     "vm_balloon": checks.flag,
     "vm_reclaim_after_s": lambda key, value: checks.number(key, value, 0.1, 86400),
+    "cluster": _path,
+    "labels": lambda key, value: checks.text_map(key, value, 64, 1024),
     "languages": languages.checked,
     "run_code": run_code_settings.checked,
     "services": service_settings.checked,

@@ -12,11 +12,12 @@ import trio
 
 from dsec.dsecd.api import OPERATIONS, steps
 from dsec.dsecd.budget import Unread
-from dsec.dsecd.call import CANCELLED, ClientCall, Failed
+from dsec.dsecd.call import ClientCall, Failed
 from dsec.dsecd.node import Node
 from dsec.isolation.stream import ByteStream
 from libdsec import wire
 from libdsec.errors import (
+    CANCELLED,
     DSecError,
     InvalidArgument,
     NoCapacity,
@@ -122,21 +123,9 @@ class Connection:
         self._stream.send(wire.encode(wire.HELLO, 0, {"version": wire.VERSION}))
 
     def _begin(self, nursery: trio.Nursery, number: int, body: Any) -> None:
-        match body:
-            case [str(operation), bytes(request_id), dict(arguments), *rest] if (
-                len(request_id) == 16
-            ):
-                if number == 0 or number in self._calls:
-                    raise wire.ProtocolError(f"call number {number} is in use")
-            case _:
-                raise wire.ProtocolError("a request is not [operation, id, arguments]")
-        match rest:
-            case []:
-                resumed = None
-            case [[int(), int(), int()] as resumed] if 0 <= min(resumed) <= max(resumed) < 1 << 62:
-                pass
-            case _:
-                raise wire.ProtocolError("a repeated request's offsets are malformed")
+        operation, request_id, arguments, resumed = wire.split_request(body)
+        if number == 0 or number in self._calls:
+            raise wire.ProtocolError(f"call number {number} is in use")
         most = self._allowance
         size = wire.weigh(arguments) if most.used_calls else 0  # one alone is under any limit
         if most.used_calls >= most.calls or most.used_bytes + size > most.request_bytes:

@@ -16,6 +16,7 @@ from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
 from dsec.dsecd.roots import find_root
 from dsec.dsecd.sandbox import Sandbox, Setup, ended_error
+from dsec.dsecd.usage import Caller, Usage, spend
 from dsec.dsecd.vms.vms import Start, Vms, Wish
 from dsec.isolation.backend import Accelerator, Backend, Guards, Instance, Limits, Spec
 from dsec.isolation.gpus import with_driver
@@ -44,6 +45,11 @@ class Recipe(Protocol):
     group: str | None
     job: str | None
     cores: float | None
+    memory_mb: int
+    node_labels: dict[str, str]
+    caller: Caller
+    moved_id: str | None
+    """The id that it had on the node that it comes from."""
     ksm: bool
     vm: Wish | None
     origin: dict[str, Any]
@@ -85,6 +91,9 @@ class Creator:
     admission: Admission
     resources: Resources
     disk: DiskWatch
+    usage: Usage
+    node_id: str
+    labels: dict[str, str]
     on_end: Callable[[SandboxInfo], None]
 
     async def create(
@@ -93,6 +102,22 @@ class Creator:
         if self.admission.closing:
             await trio.sleep_forever()  # the client will ask the next daemon
         self.admission.check_open(for_a_grader=args.local_at is not None)
+        if not args.node_labels.items() <= self.labels.items():
+            raise Unsupported(f"the node's labels are {self.labels}, and not those of node_labels")
+        if args.local_at is None:
+            spend(args.caller, args.cores, args.memory_mb)
+            if args.caller.may_refuse:
+                self.admission.check_room()
+            self.usage.add(sandbox_id, args.caller.project, args.cores, args.memory_mb)
+        try:
+            return await self._create(sandbox_id, args, deadline, report)
+        except BaseException:
+            self.usage.remove(sandbox_id)
+            raise
+
+    async def _create(
+        self, sandbox_id: str, args: Recipe, deadline: float, report: Report
+    ) -> Sandbox:
         if args.ksm and not self.resources.scanner:
             raise Unsupported(
                 "this node does not merge memory; set ksm = true in its configuration"
@@ -109,7 +134,7 @@ class Creator:
                 start = await self._prepare_vm(args, images, stack, held, deadline, report)
             taken = await self.resources.gpus.take(args.gpus, deadline)
             await self.admission.take_place(
-                args.job if args.local_at is None else GRADERS, deadline
+                (args.caller.project, args.job) if args.local_at is None else GRADERS, deadline
             )
             place = self.resources.placer.choose(args.cores)
             try:
@@ -156,7 +181,10 @@ class Creator:
             args.vm, more = await self.vms.with_kernel(args.vm)
         if found := [*args.found_images]:
             return found, await self.layers.stacks.acquire([*found, *more], report)
-        names, is_disk = (args.image, args.layers), args.vm and args.vm.settings.backend == "vm"
+        names, is_disk = (
+            (args.image, args.layers, args.caller.project),
+            args.vm and args.vm.settings.backend == "vm",
+        )
         return await find_root(
             self.layers, self.importer, *names, deadline, report, more, may_pull=not is_disk
         )
@@ -212,8 +240,8 @@ class Creator:
                 slot=None,
                 machine=vars(args.vm.settings) if args.vm else None,
             )
-            if start:
-                info = dataclasses.replace(info, is_emulated=not start.parts.shape.uses_kvm)
+            is_emulated = bool(start and not start.parts.shape.uses_kvm)
+            info = dataclasses.replace(info, node=self.node_id, is_emulated=is_emulated)
             self._record(info, setup)
             spec = _spec(info, folders, guarded, accelerator)
 

@@ -16,6 +16,7 @@ import trio
 
 from dsec.dsecd.admission import Admission
 from dsec.dsecd.api import kept_steps
+from dsec.dsecd.cluster.member import Member
 from dsec.dsecd.config import Config
 from dsec.dsecd.disk_watch import DiskWatch, reserve_of
 from dsec.dsecd.fncalls import run_code
@@ -145,6 +146,7 @@ async def _assemble(
         vms=Vms(
             config, VmBackend(backend, state.vms, disk.kept_free, nursery), layers.catalog, nursery
         ),
+        labels=config.labels,
         metrics=ServedMetrics(*config.metrics_address) if config.metrics_address else Metrics(),
         nursery=nursery,
     )
@@ -218,6 +220,7 @@ async def serve(
         )
         listener = stack.enter_context(listen(config.socket, config.group))
         web = config.run_code and stack.enter_context(run_code.listen(config.run_code))
+        member = config.cluster and stack.enter_context(contextlib.closing(Member(config.cluster)))
         async with trio.open_nursery() as nursery:
             most_sandboxes, most_clients = _share_descriptors(config)
             tied = owner_pidfd is not None
@@ -226,6 +229,8 @@ async def serve(
             _publish_gauges(node, clients)
             gc.freeze()  # what is loaded by now is never garbage; do not scan it during bursts
             nursery.start_soon(clients.accept, listener)
+            if member:
+                await nursery.start(member.serve, node, config, state.claims)
             gateway = config.run_code and run_code.RunCode(config.run_code, node.functions)
             if web:
                 nursery.start_soon(run_code.serve, web, gateway)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd import checks
 from dsec.dsecd._native import remove_tree
 from dsec.isolation import gpus
 from dsec.isolation.backend import Accelerator
+from libdsec import checks
 from libdsec.errors import NoCapacity, Unavailable, Unsupported
 
 MODES = ("exclusive", "shared")
@@ -60,15 +60,18 @@ class Gpus:
                 draft.rename(self._driver)
         self._inventory = found
 
-    async def check(self, request: Request) -> None:
-        if request.number and not self._inventory.gpus:
+    async def count(self) -> int:
+        if not self._inventory.gpus:
             async with self._looking:
                 try:
                     if not self._inventory.gpus:
                         await trio.to_thread.run_sync(self._look)
                 except OSError as error:
                     raise Unavailable(f"cannot gather the GPU driver's files: {error}") from None
-        if request.number > (there := len(self._inventory.gpus)):
+        return len(self._inventory.gpus)
+
+    async def check(self, request: Request) -> None:
+        if request.number and request.number > (there := await self.count()):
             raise Unsupported(f"gpus is {request.number}, and this node has {there or 'no'} GPU")
 
     def _weight(self, mode: str) -> int:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import trio
 
-from dsec.dsecd import checks
 from dsec.isolation.backend import Guards
 from dsec.lazyfs.layer_view import LayerView, is_within, ways_to
+from libdsec import checks
 from libdsec.errors import InvalidArgument, Unavailable
 
 MAX_PATHS, _MAX_MOUNTS, _MAX_BYTES = 128, 512, 64 << 10

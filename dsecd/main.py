@@ -16,7 +16,7 @@ import click
 from libdsec.errors import DSecError, Unsupported, error_to_wire
 
 
-def _notify_systemd() -> None:
+def notify_systemd() -> None:
     if address := os.environ.pop("NOTIFY_SOCKET", ""):
         with sockets.socket(sockets.AF_UNIX, sockets.SOCK_DGRAM) as notice:
             notice.sendto(b"READY=1", re.sub("^@", "\0", address))
@@ -36,10 +36,11 @@ def _run(
     # Imported late, since other systems have none of the node's dependencies.
     import trio
 
-    from dsec.dsecd import _native, config, daemon, logs
+    from dsec.dsecd import _native, config, daemon
     from dsec.dsecd.state import StateFolder
     from dsec.isolation.cgroup_host import move_to_own_scope
     from dsec.isolation.container_plan import OOM_SCORE
+    from libdsec import logs
 
     owner = os.pidfd_open(os.getppid()) if embedded else None
     settings = config.load(config_file)
@@ -51,7 +52,7 @@ def _run(
 
     if embedded:
         settings = dataclasses.replace(
-            settings, parent_cgroup=None, metrics_address=None, run_code=None
+            settings, parent_cgroup=None, metrics_address=None, run_code=None, cluster=None
         )
     if embedded or stop_sandboxes:
         settings = dataclasses.replace(settings, stop_sandboxes_on_exit=True)
@@ -82,7 +83,7 @@ def _run(
         if embedded:
             print(json.dumps({"address": f"unix://{socket}"}), flush=True)
         else:
-            _notify_systemd()
+            notify_systemd()
 
     trio.run(daemon.serve, settings, state, owner, announce)
 

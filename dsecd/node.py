@@ -25,6 +25,7 @@ from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.sandbox import Sandbox, as_ended, ended_error, ttl_of
 from dsec.dsecd.trajectories.folder import Trajectories
 from dsec.dsecd.trajectories.secrets import Secrets
+from dsec.dsecd.usage import Usage
 from dsec.dsecd.vms.vms import Vms
 from dsec.isolation.backend import Backend
 from dsec.lazyfs.importer import Importer
@@ -46,7 +47,7 @@ log = logging.getLogger("dsec.node")
 MAX_FORKS = 4096
 _ID_PREFIX = re.compile("[0-9a-f]{1,32}")
 _HASH_BYTES = 10
-_PAGE = 256
+_PAGE = _MOST_WARM = 256
 _RECONNECT_GRACE_S = 2
 _CLEANING_DELAY_S = 0.001  # so that the reply to a stop does not compete with it
 
@@ -74,6 +75,7 @@ class Node:
         network: Network,
         functions: Functions,
         vms: Vms,
+        labels: dict[str, str],
         nursery: trio.Nursery,
     ) -> None:
         self.id = node_id
@@ -86,9 +88,11 @@ class Node:
         self.network, self.events = network, Events(layers, resources.memory, network)
         self.functions, self.vms = functions, vms
         self.snapshots = Snapshots(layers, importer, nursery)
-        self._creator = Creator(
-            backend, vms, records, layers, importer, admission, resources, disk, self._note_end
-        )
+        self.usage, self.labels = Usage(), labels
+        self.warm: dict[str, None] = {}
+        """The project and the name of each image and layer that has lately been used."""
+        parts = (backend, vms, records, layers, importer, admission, resources, disk)
+        self._creator = Creator(*parts, self.usage, node_id, labels, self._note_end)
         self.creating: set[str] = set()
         self.cleaning = 0
         self._backend = backend
@@ -117,6 +121,10 @@ class Node:
                 sandbox.trajectory = self.trajectories.find(info.id)
                 self.layers.local.hold(setup.local_layers)
                 self.admission.take_place_now()
+                if not info.graded:
+                    self.usage.add(
+                        info.id, info.project, info.cpu_cores_limit, info.memory_limit_mb
+                    )
                 self.resources.gpus.hold(info.gpu_names, info.gpu_mode)
                 self.resources.memory.of(sandbox.instance).bar_swap()
                 self.resources.placer.count(Place(info.numa_node, setup.cpus), 1)
@@ -154,7 +162,7 @@ class Node:
     async def create(
         self, request_id: bytes, args: Recipe, deadline: float, report: Report
     ) -> Sandbox:
-        sandbox_id = self.id_for(request_id)
+        sandbox_id = args.moved_id or self.id_for(request_id)
         if sandbox := self.sandboxes.get(sandbox_id):
             sandbox.aether.check()
             sandbox.trajectory = sandbox.trajectory or self.trajectories.begin(
@@ -168,12 +176,21 @@ class Node:
             sandbox = await self._creator.create(sandbox_id, args, deadline, report)
         finally:
             self.creating.remove(sandbox_id)
-        sandbox.trajectory = self.trajectories.begin(
+        brought = self.trajectories.find(sandbox_id) if args.moved_id else None
+        sandbox.trajectory = brought or self.trajectories.begin(
             sandbox.info, request_id, args.origin, sandbox.secrets
         )
         self._add(sandbox)
+        self.note_warm(args.caller.project, [args.image, *args.layers])
         log.debug("sandbox created", extra={"sandbox": sandbox_id, "image": args.image})
         return sandbox
+
+    def note_warm(self, project: str, names: list[str]) -> None:
+        for name in names:
+            self.warm.pop(key := f"{project} {name}", None)
+            self.warm[key] = None
+        while len(self.warm) > _MOST_WARM:
+            del self.warm[next(iter(self.warm))]
 
     def _add(self, sandbox: Sandbox) -> None:
         self.sandboxes[sandbox.info.id] = sandbox
@@ -181,6 +198,7 @@ class Node:
 
     def _note_end(self, info: SandboxInfo) -> None:
         self._records.end(info)
+        self.usage.remove(info.id)
         self.metrics.ended(info)
         level = (
             logging.WARNING
@@ -259,6 +277,15 @@ class Node:
 
     async def watch_disk(self) -> None:
         await self.disk.run(self.sandboxes, lambda: not self.cleaning, self.write_records)
+
+    def ids(self, prefix: str, project: str) -> list[str]:
+        """Those of the project's that start so. Ended ones count only if no other does."""
+        if not _ID_PREFIX.fullmatch(prefix):
+            return []
+        live = (each.info for key, each in self.sandboxes.items() if key.startswith(prefix))
+        ours = [info.id for info in live if info.project == project]
+        ended = () if ours else self._records.ended(prefix, prefix + "g", _PAGE)
+        return ours or [info.id for info in ended if info.project == project]
 
     def find(self, prefix: object) -> Sandbox | SandboxInfo:
         """A sandbox that is on the node, or else the record of one that has ended."""

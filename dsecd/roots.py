@@ -18,6 +18,7 @@ async def find_root(
     importer: Importer,
     name: str,
     layer_names: list[str],
+    project: str,
     deadline: float,
     report: Report,
     more: Sequence[Image] = (),
@@ -28,13 +29,13 @@ async def find_root(
     catalog = layers.catalog
     doing = "the store was being asked for its image and layers"
     with trio.move_on_at(deadline):
-        catalog.expect([name, *layer_names])
-        images = await catalog.get_all(layer_names)
-        if (image := await catalog.find(name)) is None:
+        catalog.expect([name, *layer_names], project)
+        images = await catalog.get_all(layer_names, project)
+        if (image := await catalog.find(name, project)) is None:
             if is_digest(name) or not may_pull:
                 raise NotFound(f"there is no image {name} in the store")
             doing = f"{name} was being imported; the import goes on"
-            image = await importer.pull(name, name, report)
+            image = await importer.pull(name, name, project, report)
         images.insert(0, image)
         for each in images:
             if each.saved_vm:

@@ -6,9 +6,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from dsec.dsecd import checks, gpus, guards
+from dsec.dsecd import gpus, guards
 from dsec.dsecd.sandbox import Setup
 from dsec.dsecd.trajectories import secrets
+from dsec.dsecd.usage import LOCAL, Caller
 from dsec.dsecd.vms import settings as vm_settings
 from dsec.dsecd.vms.vms import Wish
 from dsec.isolation.cgroups import CLASSES
@@ -16,6 +17,7 @@ from dsec.isolation.network.rules import NAME, Rules
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.stacks import MAX_LAYERS
 from dsec.lazyfs.store.catalog import Image
+from libdsec import checks
 from libdsec.args import BACKENDS
 from libdsec.errors import InvalidArgument
 from libdsec.results import SandboxInfo
@@ -110,10 +112,12 @@ class RunArgs:
     found_images: Sequence[Image] = ()
     local_layers: Sequence[str] = ()
     local_at: int | None = None
+    moved_id: str | None = None
 
-    def __init__(self, given: object, rollout: str | None = None) -> None:
+    def __init__(self, given: object, rollout: str | None = None, caller: Caller = LOCAL) -> None:
         if not isinstance(given, dict):
             raise InvalidArgument("args must be a map")
+        self.caller = caller
         self.backend = vm_settings.backend_of(given)
         checks.only(given, _KNOWN_TO[self.backend])
         args = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
@@ -157,6 +161,7 @@ class RunArgs:
             "labels": labels(args["labels"] or {}),
             "key": self.key,
             "rollout": rollout,
+            "project": caller.project,
             "network_rules": self.rules.given,
             "gpus": self.gpus.number,
             "gpu_mode": self.gpus.mode,
@@ -167,6 +172,8 @@ class RunArgs:
         }
         self.job: str | None = self._settings["job"]
         self.cores: float | None = self._settings["cpu_cores_limit"]
+        self.memory_mb = memory
+        self.node_labels = checks.text_map("node_labels", args["node_labels"] or {}, 64, 1024)
         self.ksm: bool = self._settings["ksm"]
         disk = self._settings["disk_limit_mb"]
         self.vm = Wish(machine, memory, self.cores, disk) if machine else None

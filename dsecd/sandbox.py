@@ -35,6 +35,7 @@ _REASONS = {
     "network_lost": "the node could not keep its network",
     "guest_crashed": "its guest crashed",
     "guest_broken": "its guest no longer does as it is asked",
+    "moved": "it has moved to another node",
     "vm_lost": "the node could not keep its VM running",
 }
 
@@ -99,6 +100,7 @@ class Sandbox:
         "_idle_since",
         "_on_end",
         "_tally",
+        "changes_of_state",
         "clocks",
         "connected_at",
         "gone",
@@ -141,7 +143,7 @@ class Sandbox:
         """How many of its uses are the node's own, which do not hold off its idle limit."""
         self.last_snapshot: Sequence[str] = ()
         """The layers that it added."""
-        self.is_starting = False
+        self.is_starting, self.changes_of_state = False, 0
         self.kills_told, self.kills_checked_at = 0, time.monotonic()
         """How many kills for memory its results have accounted for."""
         self.gone = trio.Event()
@@ -210,6 +212,7 @@ class Sandbox:
         state: State = "paused" if paused else "running"
         if self.info.state not in (state, "ended"):
             self.info = dataclasses.replace(self.info, state=state)
+            self.changes_of_state += 1
             self.aether.set_paused(paused)
             self._idle_since = now = trio.current_time()
             self._alarm.deadline = now + self._ttl()

@@ -48,6 +48,7 @@ class StateFolder:
         self.known_store = path / "store-url"
         self.swap = path / "swap"
         self.records = path / "records.db"
+        self.claims = path / "claims.db"
         self.cgroups = path / "cgroups.json"
         self.node_id = self._identify()
 

@@ -27,12 +27,18 @@ class ByteStream(Protocol):
 class Stream:
     __slots__ = ("_drained", "_flushed", "_nursery", "_queued", "_receiver", "_unsent", "socket")
 
-    def __init__(self, connected: socket.socket, nursery: trio.Nursery) -> None:
+    def __init__(
+        self,
+        connected: socket.socket,
+        nursery: trio.Nursery,
+        outbox: sockets.Outbox | None = None,
+        receiver: sockets.Receiver | None = None,
+    ) -> None:
         connected.setblocking(False)
         self.socket = connected
         self._nursery = nursery
-        self._receiver = sockets.Receiver()
-        self._unsent = sockets.Outbox()
+        self._receiver = receiver or sockets.Receiver()
+        self._unsent = outbox or sockets.Outbox()
         self._queued = self._flushed = 0
         self._drained = ParkingLot()
 
@@ -44,7 +50,8 @@ class Stream:
         if not before:
             self._write()
             if self._unsent.size:
-                sockets.widen(self.socket)
+                if self.socket.family == socket.AF_UNIX:
+                    sockets.widen(self.socket)
                 self._nursery.start_soon(self._keep_writing)
 
     async def drain(self) -> None:

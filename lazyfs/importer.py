@@ -57,16 +57,17 @@ class Importer:
         # By registry, so that one that is busy holds up no other source.
         self._downloads = defaultdict[str, trio.Semaphore](lambda: trio.Semaphore(concurrency))
         self.max_bytes, self.max_files = max_bytes, max_files
-        self._pulls = JointWork[tuple[str, str], Image](nursery)
+        self._pulls = JointWork[tuple[str, str, str], Image](nursery)
 
-    async def pull(self, reference: str, name: str, report: Report) -> Image:
+    async def pull(self, reference: str, name: str, project: str, report: Report) -> Image:
         """Joins the pull that is under way, if there is one. It goes on if the caller leaves."""
-        work = functools.partial(self._pull, reference, name)
-        return await self._pulls.join((reference, name), work, report)
+        work = functools.partial(self._pull, reference, name, project)
+        return await self._pulls.join((reference, name, project), work, report)
 
     async def receive(
         self,
         name: str,
+        project: str,
         source: str,
         config: bytes | None,
         sizes: list[int] | None,
@@ -99,22 +100,30 @@ class Importer:
                 raise InvalidArgument("it grew while it was being read") if sizes else too_large
             return ImageFiles(config, paths)
 
-        return await self._import(name, source, fetch, placement, report)
+        return await self._import(name, project, source, fetch, placement, report)
 
-    async def _pull(self, reference: str, name: str, report: Report) -> Image:
+    async def _pull(self, reference: str, name: str, project: str, report: Report) -> Image:
         async def fetch(folder: Path) -> ImageFiles:
             return await self._registries.pull(reference, folder, self.max_bytes, report)
 
         try:
             async with _turn(self._downloads[registry_of(reference)], report):
-                return await self._import(name, f"docker://{reference}", fetch, None, report)
+                return await self._import(
+                    name, project, f"docker://{reference}", fetch, None, report
+                )
         except DSecError as error:
             if reference == "debian":
                 raise type(error)(f"{error}. `dsecctl image bootstrap` builds it here") from None
             raise
 
     async def _import(
-        self, name: str, source: str, fetch: Fetch, placement: Placement | None, report: Report
+        self,
+        name: str,
+        project: str,
+        source: str,
+        fetch: Fetch,
+        placement: Placement | None,
+        report: Report,
     ) -> Image:
         if is_digest(name):
             raise InvalidArgument(f"{name} is a digest, which cannot be given as a name")
@@ -137,6 +146,7 @@ class Importer:
                         created_at=time.time(),
                         source=source,
                         kind="layer" if placement else "image",
+                        project=project,
                     )
                     chunks = scratch / "built/chunks"
                     await publish(self._store, self._catalog, image, layers, chunks, report)

@@ -32,6 +32,7 @@ from libdsec.model_calls import Answer, ModelCall
 from libdsec.ports import PortConnection
 from libdsec.process import Process
 from libdsec.results import (
+    ClusterNode,
     Collected,
     Event,
     FileInfo,
@@ -45,11 +46,13 @@ from libdsec.results import (
     Paused,
     ProcessInfo,
     Progress,
+    Project,
     Result,
     RolloutInfo,
     SandboxInfo,
     Snapshot,
     Stats,
+    Token,
     Transfer,
     Verdict,
 )
@@ -62,6 +65,7 @@ from libdsec.trajectory import Step
 __all__ = [
     "AlreadyExists",
     "Answer",
+    "ClusterNode",
     "Collected",
     "DSecClient",
     "DSecContainerRunArgs",
@@ -93,6 +97,7 @@ __all__ = [
     "Process",
     "ProcessInfo",
     "Progress",
+    "Project",
     "QuotaExceeded",
     "Result",
     "Rollout",
@@ -108,6 +113,7 @@ __all__ = [
     "Snapshot",
     "Stats",
     "Step",
+    "Token",
     "TrajectoryDiverged",
     "TrajectoryIncomplete",
     "Transfer",

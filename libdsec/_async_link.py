@@ -6,14 +6,14 @@ the waiting calls reads the socket for all of them, and hands that job on when i
 
 import contextlib
 import os
-import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
 import anyio.to_thread
 
-from libdsec._connection import CANCEL_PATIENCE_S, Call, Connection, connect
+from libdsec._connection import CANCEL_PATIENCE_S, Call, Connection
+from libdsec._endpoints import ConnectionLost, Line
 from libdsec._link import Link
 from libdsec.errors import DSecError
 
@@ -21,9 +21,9 @@ T = TypeVar("T")
 
 
 class AsyncConnection(Connection):
-    def __init__(self, connected: socket.socket) -> None:
-        super().__init__(connected)
-        connected.setblocking(False)
+    def __init__(self, line: Line) -> None:
+        super().__init__(line)
+        line.socket.setblocking(False)
         self.pid = os.getpid()
         self._reading = False
         self._followers: dict[Call, anyio.Event] = {}
@@ -86,12 +86,33 @@ class AsyncConnection(Connection):
 
 class AsyncLink(Link):
     _connection: AsyncConnection | None = None
+    _dialling: anyio.Event | None = None
 
-    def _connection_for_call(self) -> Connection:
+    def _is_connected(self) -> bool:
         if self._connection is not None and self._connection.pid != os.getpid():
             self._connection.close()  # only this forked child's copy
-        if self._connection is None or not self._connection.is_usable():
-            self._connection = AsyncConnection(connect(self.path))
+        return self._connection is not None and self._connection.is_usable()
+
+    async def reach(self) -> None:
+        """One task dials, in a thread, and the others wait for it."""
+        if self._dialling:
+            await self._dialling.wait()
+        elif self.is_open and not self._is_connected():
+            self._dialling = dialling = anyio.Event()
+            try:
+                self._connection = AsyncConnection(await self.blocking(self.endpoint.connect))
+            finally:
+                self._dialling = None
+                dialling.set()
+            if not self.is_open:
+                self.close()
+
+    def _connection_for_call(self) -> Connection:
+        if not self._is_connected():
+            if self.endpoint.is_remote:
+                raise ConnectionLost("cannot reach a coordinator")
+            self._connection = AsyncConnection(self.endpoint.connect())
+        assert self._connection
         return self._connection
 
     def release(self, connection: Connection) -> None:

@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from libdsec._connection import CANCEL_PATIENCE_S, Call, Connection, connect
+from libdsec._connection import CANCEL_PATIENCE_S, Call, Connection
+from libdsec._endpoints import Line
 from libdsec._link import Link, is_readable
 from libdsec.errors import DSecError
 
@@ -22,9 +23,9 @@ _all_links: "weakref.WeakSet[BlockingLink]" = weakref.WeakSet()
 
 
 class BlockingConnection(Connection):
-    def __init__(self, connected: socket.socket) -> None:
-        super().__init__(connected)
-        connected.setblocking(True)
+    def __init__(self, line: Line) -> None:
+        super().__init__(line)
+        line.socket.setblocking(True)
 
     async def flush(self) -> None:
         while self._unsent.size and self.failure is None:
@@ -64,7 +65,7 @@ class BlockingLink(Link):
             try:
                 connection = self._idle.pop()
             except IndexError:
-                connection = BlockingConnection(connect(self.path))
+                connection = BlockingConnection(self.endpoint.connect())
                 break
             if connection.is_usable():
                 break

@@ -7,55 +7,12 @@ import time
 from collections import deque
 from typing import Any
 
-from libdsec import sockets, wire
-from libdsec.errors import (
-    DSecError,
-    InvalidArgument,
-    Unauthorized,
-    Unavailable,
-    Unsupported,
-    error_from_wire,
-)
+from libdsec import wire
+from libdsec._endpoints import ConnectionLost, Line
+from libdsec.errors import DSecError, InvalidArgument, Unavailable, error_from_wire
 
 CANCEL_PATIENCE_S = 5.0
 """How long a cancelled call waits to hear that the node has ended its work."""
-GREETING_PATIENCE_S = 60.0
-
-
-def socket_path(address: str) -> str:
-    if address.startswith("unix:///"):
-        return address.removeprefix("unix://")
-    if address.startswith("unix:@"):  # an abstract socket, as a rollout's worker has
-        return address.replace("unix:@", "\0", 1)
-    if address.startswith("tls://"):
-        raise Unsupported(f"{address}: this release reaches only a node's Unix socket")
-    raise InvalidArgument(f"{address!r} is not an address; write unix:///path/to/socket")
-
-
-def connect(path: str) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        sockets.widen(connection)
-        connection.settimeout(GREETING_PATIENCE_S)
-        with sockets.short_socket_path(path) as short:
-            connection.connect(short)
-    except OSError as error:
-        connection.close()
-        path = path.replace("\0", "@", 1)
-        if isinstance(error, PermissionError):
-            raise Unauthorized(
-                f"no permission to use {path}: be root, or join the group that dsecd's "
-                "configuration names"
-            ) from None
-        raise ConnectionLost(
-            f"cannot reach dsecd at {path}: {error.strerror or error}. Start `dsecd`, set "
-            "DSEC_ADDRESS, or use DSecClient.embedded()"
-        ) from None
-    return connection
-
-
-class ConnectionLost(Unavailable):
-    """The node went away. What was asked can be asked again."""
 
 
 class Call:
@@ -67,14 +24,11 @@ class Call:
 
 
 class Connection(abc.ABC):
-    def __init__(self, connected: socket.socket) -> None:
-        self._socket = connected
+    def __init__(self, line: Line) -> None:
+        self._socket, self._unsent, self._receiver = line
         self._reader = wire.FrameReader()
         self._numbers = itertools.count(1)
         self._calls: dict[int, Call] = {}
-        self._receiver = sockets.Receiver()
-        self._unsent = sockets.Outbox()
-        self._unsent.add(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
         self.failure: Exception | None = None
         self.was_greeted = False
 
@@ -138,7 +92,9 @@ class Connection(abc.ABC):
             self._unsent.send(self._socket)
         except BlockingIOError:
             pass
-        except (BrokenPipeError, ConnectionResetError):
+        except OSError as error:
+            if error.errno is None:  # the timeout that `abandon` has set
+                raise
             self._unsent.clear()  # the node may have said why; reading will find that
 
     def _read(self, flags: int = 0) -> None:

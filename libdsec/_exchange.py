@@ -14,7 +14,7 @@ from libdsec.results import Progress, from_wire
 _INPUT_POLL_S = 0.02
 _ID_BYTES = 32
 _TIMED_BY_THE_NODE = (  # the rest, by aether
-    *("create", "fork", "read", "wait", "http"),
+    *("create", "restore", "fork", "read", "wait", "http"),
     *("start_rollout", "next_model_call", "wait_rollout"),
 )
 _ANSWERS = (wire.REPLY, wire.ERROR)
@@ -48,6 +48,8 @@ class Exchange:
         self.call: Call | None = None
         self.reply: Any = None
         self.error: DSecError | OSError | None = None
+        self.is_to_repeat = False
+        """Its `error` says that the request may be sent again, under the same id."""
         self.deadline = None if patience is None else time.monotonic() + patience
         self._request = (operation, os.urandom(16), arguments)
         self._started = time.monotonic()
@@ -66,6 +68,7 @@ class Exchange:
         elif self.call.inbox and self.call.inbox[-1][0] in _ANSWERS:
             self.call.number = 0  # it has none on this connection
         else:
+            self.error, self.is_to_repeat = None, False
             if self._restart:
                 self._restart()
                 self._through = [0, 0, 0]
@@ -126,7 +129,7 @@ class Exchange:
                 self.reply = body
                 return
             if kind == wire.ERROR:
-                self.error = error_from_wire(body)
+                self.error, self.is_to_repeat = error_from_wire(body), "again" in body
                 return
             if kind == wire.CREDIT:
                 credit += body[1]

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
 from libdsec import wire
-from libdsec._connection import Call, Connection, ConnectionLost
+from libdsec._connection import Call, Connection
+from libdsec._endpoints import ConnectionLost, Endpoint
 from libdsec._exchange import Exchange, Source
 from libdsec.errors import InvalidArgument, Unavailable
 
@@ -26,7 +27,7 @@ _MAX_TRIES = 1000  # so that a request that crashes the node does not do so for 
 class Link(abc.ABC):
     """All that differs between the async client and the blocking one."""
 
-    path: str
+    endpoint: Endpoint
     is_open = False
     is_scripted = False
     is_in_worker = False
@@ -42,6 +43,9 @@ class Link(abc.ABC):
         if not self.is_open:
             raise InvalidArgument("the client is not open: call open(), or use it in a with block")
         return self._connection_for_call()
+
+    async def reach(self) -> None:  # noqa: B027
+        """Connects to a remote endpoint, if `acquire` may not block for that."""
 
     @abc.abstractmethod
     def _connection_for_call(self) -> Connection: ...
@@ -86,6 +90,8 @@ class Link(abc.ABC):
             while True:
                 connection = None
                 try:
+                    if self.is_open and self.endpoint.is_remote:
+                        await self.reach()
                     connection = self.acquire()
                     await self._perform_on(connection, rest, hold)
                     return connection
@@ -114,6 +120,8 @@ class Link(abc.ABC):
                 begun.append(each)
             while rest:
                 await rest[0].finish(connection, until_data=hold)
+                if rest[0].is_to_repeat:
+                    await self._repeat(rest[0], connection, hold)
                 rest.popleft()
                 if following := next(unsent, None):
                     following.begin(connection)
@@ -125,6 +133,17 @@ class Link(abc.ABC):
             raise
         if not hold:
             self.release(connection)
+
+    async def _repeat(self, exchange: Exchange, connection: Connection, hold: bool) -> None:
+        """A coordinator has lost its node for now."""
+        since = time.monotonic()
+        give_up = min(since + self.reconnect_timeout, exchange.deadline or math.inf)
+        while exchange.is_to_repeat and (asked := time.monotonic()) < give_up:
+            exchange.begin(connection)
+            await exchange.finish(connection, until_data=hold)
+            if exchange.is_to_repeat:
+                give_up += time.monotonic() - asked if exchange.deadline is None else 0
+                await self.sleep(min(0.01 + (time.monotonic() - since) / 4, 0.25))
 
     async def call(self, operation: str, arguments: dict[str, Any], **options: Any) -> Any:
         """The options are an Exchange's."""

@@ -67,6 +67,7 @@ class _Settings:
     secrets: Sequence[str] | None = field(default=None, repr=False)
     gpus: int = 0
     gpu_mode: Literal["exclusive", "shared"] = "exclusive"
+    node_labels: Mapping[str, str] | None = None
 
 
 @dataclass

@@ -9,8 +9,9 @@ from typing import Self
 
 from libdsec import _fncalls, wire
 from libdsec._async_link import AsyncLink
-from libdsec._connection import GREETING_PATIENCE_S, socket_path
+from libdsec._cluster import ClusterCalls
 from libdsec._embedded import EmbeddedDaemon, StrPath
+from libdsec._endpoints import GREETING_PATIENCE_S, endpoint_of
 from libdsec._exchange import Exchange, ProgressHandler
 from libdsec._image_upload import upload_image, upload_layer
 from libdsec._link import Link
@@ -46,15 +47,24 @@ from libdsec.trajectory import Step, read_trajectory
 _TIMEOUT_SLACK_S = 2.0  # the node enforces a timeout itself, and says why it passed
 
 
-class DSecClient:
-    """A connection to a node, for asyncio or trio. Any number of tasks may share it."""
+class DSecClient(ClusterCalls):
+    """A connection to a node or a cluster, for asyncio or trio. Any number of tasks may share it."""
 
-    def __init__(self, address: str | None = None, *, reconnect_timeout: float = 60) -> None:
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        reconnect_timeout: float = 60,
+        token: str | None = None,
+        ca_file: StrPath | None = None,
+    ) -> None:
         """If the node goes away, calls wait `reconnect_timeout` seconds for it to come back."""
         if not isinstance(reconnect_timeout, int | float) or not reconnect_timeout >= 0:
             raise InvalidArgument(f"reconnect_timeout must be seconds, not {reconnect_timeout!r}")
         self._reconnect_timeout = reconnect_timeout
         self.address = address or os.environ.get("DSEC_ADDRESS") or f"unix://{wire.DEFAULT_SOCKET}"
+        self._token = os.environ.get("DSEC_TOKEN") if token is None else token
+        self._ca_file = os.fspath(ca_file or os.environ.get("DSEC_CA_FILE", ""))
         self._link: Link = AsyncLink()
         self._daemon: EmbeddedDaemon | None = None
 
@@ -80,7 +90,7 @@ class DSecClient:
         try:
             if self._daemon is not None:
                 self.address = await self._link.blocking(self._daemon.start)
-            self._link.path = socket_path(self.address)
+            self._link.endpoint = endpoint_of(self.address, self._token, self._ca_file)
             self._link.is_open = True
             self._link.is_in_worker = self.address == wire.WORKER_ADDRESS
             await self._link.call("node_info", {}, patience=GREETING_PATIENCE_S)

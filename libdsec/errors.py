@@ -132,6 +132,14 @@ def error_to_wire(error: DSecError | FileError) -> dict[str, Any]:
     return body
 
 
+CANCELLED = error_to_wire(DSecError("the call was cancelled"))
+
+
+def again(message: str) -> dict[str, Any]:
+    """An error on which the SDK sends the request again, under the same id."""
+    return error_to_wire(Unavailable(message)) | {"again": True}
+
+
 def error_from_wire(body: dict[str, Any]) -> DSecError | OSError:
     name, message = body["type"], body["message"]
     if name == "OSError":

@@ -112,6 +112,9 @@ class SandboxInfo:
     gpu_names: list[str] = field(default_factory=list)
     is_emulated: bool = False
     """It is a VM on a host with no hardware virtualisation, and so many times slower."""
+    project: str = "default"
+    node: str = ""
+    """The id of the node that has it."""
 
 
 @dataclass(frozen=True)
@@ -313,6 +316,44 @@ class NodeLoad:
     """What KSM saves, on the whole host."""
     memory_pressure: float
     """The share of the last ten seconds in which some sandbox waited for memory."""
+
+
+@dataclass(frozen=True)
+class ClusterNode:
+    id: str
+    name: str
+    address: str
+    state: Literal["up", "draining", "down"]
+    sandboxes: int
+    load: float
+    """From 0, with 1 for full."""
+    backends: list[str]
+    gpus: int
+    labels: dict[str, str]
+    reserved_for: str | None
+
+
+@dataclass(frozen=True)
+class Project:
+    name: str
+    permissions: list[str]
+    """Those in force, which its parents may have narrowed."""
+    quotas: dict[str, float]
+    used: dict[str, float]
+    """With its subprojects."""
+
+
+@dataclass(frozen=True)
+class Token:
+    id: str
+    project: str
+    permissions: list[str]
+    expires_at: float
+    issuer: str | None
+    """The id of the token that made it. It ends with that one."""
+    note: str
+    secret: str | None = field(default=None, repr=False)
+    """For DSEC_TOKEN. It is given once, when the token is made."""
 
 
 @dataclass(frozen=True)

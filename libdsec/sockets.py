@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 import socket
 import sys
 from collections import deque
 from collections.abc import Iterator
 
+from libdsec.errors import InvalidArgument
 from libdsec.wire import CHUNK_BYTES, Buffer
 
 _FORCED_SNDBUF = 32 if sys.platform == "linux" else socket.SO_SNDBUF
@@ -101,3 +103,18 @@ def short_socket_path(path: str) -> Iterator[str]:
         yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
     finally:
         os.close(folder)
+
+
+def place_of(address: str, default_port: int | None = None) -> tuple[str, int]:
+    """From HOST:PORT, with an IPv6 address in brackets."""
+    found = re.fullmatch(
+        r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]{1,253}))(?::(\d{1,5}))?", address, re.ASCII
+    )
+    port = found and int(found[3] or default_port or 0)
+    if not found or not port or port > 65535:
+        raise InvalidArgument(f"{address[:300]!r} is not HOST:PORT")
+    return found[1] or found[2], port
+
+
+def address_of(place: tuple[str, int]) -> str:
+    return ("[{}]:{}" if ":" in place[0] else "{}:{}").format(*place)

@@ -222,8 +222,17 @@ class Rollout:
 class DSecClient:
     """`libdsec.DSecClient`, blocking."""
 
-    def __init__(self, address: str | None = None, *, reconnect_timeout: float = 60) -> None:
-        self._async = libdsec.DSecClient(address, reconnect_timeout=reconnect_timeout)
+    def __init__(
+        self,
+        address: str | None = None,
+        *,
+        reconnect_timeout: float = 60,
+        token: str | None = None,
+        ca_file: StrPath | None = None,
+    ) -> None:
+        self._async = libdsec.DSecClient(
+            address, reconnect_timeout=reconnect_timeout, token=token, ca_file=ca_file
+        )
         self._async._link = BlockingLink()
 
     @classmethod
@@ -288,3 +297,14 @@ class DSecClient:
     fetch_image = _blocking(libdsec.DSecClient.fetch_image)
     forget_prefetch = _blocking(libdsec.DSecClient.forget_prefetch)
     gc_images = _blocking(libdsec.DSecClient.gc_images)
+    list_nodes = _blocking(libdsec.DSecClient.list_nodes)
+    drain_node = _blocking(libdsec.DSecClient.drain_node)
+    reserve_node = _blocking(libdsec.DSecClient.reserve_node)
+    forget_node = _blocking(libdsec.DSecClient.forget_node)
+    create_project = _blocking(libdsec.DSecClient.create_project)
+    update_project = _blocking(libdsec.DSecClient.update_project)
+    remove_project = _blocking(libdsec.DSecClient.remove_project)
+    list_projects = _blocking(libdsec.DSecClient.list_projects)
+    issue_token = _blocking(libdsec.DSecClient.issue_token)
+    revoke_token = _blocking(libdsec.DSecClient.revoke_token)
+    list_tokens = _blocking(libdsec.DSecClient.list_tokens)

@@ -31,6 +31,10 @@ CANCEL: Final = 4
 DATA: Final = 5
 CREDIT: Final = 6
 EVENT: Final = 7
+# Only from a coordinator to a node.
+PREFACE: Final = 8
+ACK: Final = 9
+DROP: Final = 10
 
 INPUT: Final = 0
 STDOUT: Final = 1
@@ -81,7 +85,7 @@ def data_head(call: int, stream: int, size: int) -> bytes:
     return _LENGTH.pack(len(head) + size) + head
 
 
-def _decode(payload: Buffer) -> Frame:
+def decode(payload: Buffer) -> Frame:
     try:
         frame = msgpack.unpackb(
             payload, max_array_len=MAX_ITEMS, max_map_len=MAX_ITEMS, max_ext_len=0
@@ -101,7 +105,22 @@ def _decode(payload: Buffer) -> Frame:
 
 def check(frame: bytes) -> None:
     """Raises if the other end would refuse this frame, and with it the whole connection."""
-    _decode(frame[_LENGTH.size :])
+    decode(frame[_LENGTH.size :])
+
+
+def split_request(body: object) -> tuple[str, bytes, dict[str, Any], list[int] | None]:
+    """Its operation, its id, its arguments, and if it has been sent before, its streams' offsets."""
+    match body:
+        case [str(operation), bytes(request_id), dict(arguments), *rest] if len(request_id) == 16:
+            pass
+        case _:
+            raise ProtocolError("a request is not [operation, id, arguments]")
+    match rest:
+        case []:
+            return operation, request_id, arguments, None
+        case [[int(), int(), int()] as resumed] if 0 <= min(resumed) <= max(resumed) < 1 << 62:
+            return operation, request_id, arguments, resumed
+    raise ProtocolError("a repeated request's offsets are malformed")
 
 
 def weigh(arguments: dict[str, Any]) -> int:
@@ -159,7 +178,7 @@ class FrameReader:
                 self._data, self._data_left = (msgpack.unpackb(head[1]), head[2][0]), count
                 rest = rest[head.end() :]
             elif end <= len(rest):
-                frames.append(_decode(rest[_LENGTH.size : end]))
+                frames.append(decode(rest[_LENGTH.size : end]))
                 rest = rest[end:]
             else:
                 self._needed = end if len(rest) > 32 else 0

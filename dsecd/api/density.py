@@ -1,15 +1,16 @@
 """Pausing and resuming, whole jobs at once, and the node's load."""
 
-from dsec.dsecd import checks
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
+from libdsec import checks
 
 
-def _of_job(node: Node, arguments: Arguments) -> list[Sandbox]:
-    job = checks.text("job", arguments.get("job"), 256)
-    return [s for s in node.sandboxes.values() if s.info.job == job and s.info.state != "ended"]
+def _of_job(node: Node, call: Call, arguments: Arguments) -> list[Sandbox]:
+    job = (call.caller.project, checks.text("job", arguments.get("job"), 256))
+    alive = (each for each in node.sandboxes.values() if each.info.state != "ended")
+    return [each for each in alive if (each.info.project, each.info.job) == job]
 
 
 @operation("pause", "id")
@@ -29,17 +30,17 @@ async def resume(node: Node, call: Call, arguments: Arguments) -> None:
 
 @operation("pause_job", "job")
 async def pause_job(node: Node, call: Call, arguments: Arguments) -> object:
-    return vars(await node.resources.pauser.pause(_of_job(node, arguments)))
+    return vars(await node.resources.pauser.pause(_of_job(node, call, arguments)))
 
 
 @operation("resume_job", "job")
 async def resume_job(node: Node, call: Call, arguments: Arguments) -> object:
-    return await node.resources.pauser.resume(_of_job(node, arguments))
+    return await node.resources.pauser.resume(_of_job(node, call, arguments))
 
 
 @operation("stop_job", "job")
 async def stop_job(node: Node, call: Call, arguments: Arguments) -> object:
-    sandboxes = _of_job(node, arguments)
+    sandboxes = _of_job(node, call, arguments)
     for each in sandboxes:
         each.end("stopped", "caller")
     for each in sandboxes:

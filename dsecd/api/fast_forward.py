@@ -7,7 +7,6 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd import checks
 from dsec.dsecd.api import kept_steps
 from dsec.dsecd.api.kept_steps import KeptCall, Piece
 from dsec.dsecd.api.registry import Arguments
@@ -19,7 +18,7 @@ from dsec.dsecd.trajectories import fingerprints, records, secrets
 from dsec.dsecd.trajectories.script import Entry, Script
 from dsec.dsecd.trajectories.secrets import Secrets
 from dsec.dsecd.trajectories.trajectory import Step, Trajectory
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import (
     DSecError,
     InvalidArgument,
@@ -148,7 +147,8 @@ class _Request:
         step.begin(self._operation, logged, self._run, fingerprint)
         trajectory.leader = self._run
         trajectory.forget_script()
-        return KeptCall(self._node, sandbox, step, request_id, self._operation, self._arguments)
+        request = (request_id, self._operation, self._arguments, self._call.caller)
+        return KeptCall(self._node, sandbox, step, *request)
 
     def _missing(self, entry: Entry | None, why: str | None) -> DSecError:
         step = f"step {entry.number}" if entry else "a step"

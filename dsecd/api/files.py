@@ -5,13 +5,13 @@ Trees and listings pass through unread, as `docs/protocol.md` describes them.
 
 import errno
 
-from dsec.dsecd import checks
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import blame, ops
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames
+from libdsec import checks
 from libdsec.errors import FileError, Unavailable
 
 DEFAULT_READ_BYTES = 1 << 30

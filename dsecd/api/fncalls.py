@@ -5,13 +5,12 @@ from typing import Any
 import msgpack
 import trio
 
-from dsec.dsecd import checks
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, MAX_INPUTS, Function
 from dsec.dsecd.fncalls.functions import Fields
 from dsec.dsecd.node import Node
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, NoCapacity
 
 _INLINE_BYTES = 16 << 10
@@ -40,7 +39,7 @@ async def _content(call: Call, arguments: Arguments, size: int) -> list[Any] | N
 async def fncall(node: Node, call: Call, arguments: Arguments) -> object:
     """Results go on stream 1, each with its input's number. A lone small one is the reply."""
     functions = node.functions
-    function = Function(arguments.get("args"), functions.languages)
+    function = Function(arguments.get("args"), functions.languages, call.caller.project)
     size = checks.integer(
         "the size of code, files and inputs", arguments.get("size"), 0, MAX_CONTENT_BYTES
     )

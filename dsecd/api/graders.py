@@ -5,7 +5,7 @@ import functools
 import posixpath
 from collections.abc import Sequence
 
-from dsec.dsecd import checks, guards, run_args
+from dsec.dsecd import guards, run_args
 from dsec.dsecd.api import lifecycle, snapshots
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
@@ -15,6 +15,7 @@ from dsec.isolation.network.rules import Rules
 from dsec.lazyfs.snapshots.taking import Subject
 from dsec.lazyfs.stacks import MAX_LAYERS, layers_of
 from dsec.lazyfs.store.catalog import Image
+from libdsec import checks
 from libdsec.errors import InvalidArgument
 from libdsec.results import SandboxInfo
 
@@ -89,13 +90,14 @@ async def verify(node: Node, call: Call, arguments: Arguments) -> object:
         raise InvalidArgument(f"reveal has {path!r}, which is not one of the hidden_paths")
     hidden = [each for each in agent.info.hidden_paths if each not in revealed]
     node.admission.check_open(for_a_grader=True)
-    tests = await node.layers.catalog.get_all(run_args.layer_names(arguments.get("layers")))
+    names = run_args.layer_names(arguments.get("layers"))
+    tests = await node.layers.catalog.get_all(names, agent.info.project)
     [request_id] = fork_requests(call.request_id, 1)
     async with snapshots.subject_of(node, agent, call) as subject:
         recipe = _Grader(agent, subject, tests, rules, hidden, call)
-        with node.layers.local.held(names := recipe.local_layers):
+        with node.layers.local.held(local := recipe.local_layers):
             select = (paths, exclude, reserved, agent.info.workdir)
-            taken = await node.snapshots.make_for_grader(subject, names[0], *select)
+            taken = await node.snapshots.make_for_grader(subject, local[0], *select)
             if taken.refusal:
                 agent.tally.note("limit", "verify")
                 return {"refusal": taken.refusal}

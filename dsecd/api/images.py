@@ -3,7 +3,7 @@
 import contextlib
 import posixpath
 
-from dsec.dsecd import checks, run_args
+from dsec.dsecd import run_args
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
@@ -11,7 +11,7 @@ from dsec.lazyfs.build import MAX_LAYERS, Placement
 from dsec.lazyfs.building.entries import LATEST_S, MAX_ID
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.store.catalog import Image
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, NotFound, Unavailable
 
 
@@ -19,14 +19,15 @@ def _name(arguments: Arguments, field: str = "name") -> str:
     return canonical_name(checks.text(field, arguments.get(field)))
 
 
-async def _images(node: Node, arguments: Arguments) -> list[Image]:
+async def _images(node: Node, call: Call, arguments: Arguments) -> list[Image]:
     names = [_name(arguments), *run_args.layer_names(arguments.get("layers"))]
-    return await node.layers.catalog.get_all(names)
+    return await node.layers.catalog.get_all(names, call.caller.project)
 
 
 @operation("pull_image", "reference", "name")
 async def pull_image(node: Node, call: Call, arguments: Arguments) -> object:
-    image = await node.importer.pull(_name(arguments, "reference"), _name(arguments), call.report)
+    names = (_name(arguments, "reference"), _name(arguments), call.caller.project)
+    image = await node.importer.pull(*names, call.report)
     return vars(image.info())
 
 
@@ -46,6 +47,7 @@ async def _receive(
 
     image = await node.importer.receive(
         _name(arguments),
+        call.caller.project,
         checks.text("source", arguments.get("source")),
         None if config is None else checks.data("config", config),
         sizes,
@@ -92,31 +94,32 @@ async def upload_layer(node: Node, call: Call, arguments: Arguments) -> object:
 @operation("list_images", "kind")
 async def list_images(node: Node, call: Call, arguments: Arguments) -> None:
     kind = checks.choice("kind", arguments.get("kind", "image"), ("image", "layer"))
-    images = await node.layers.catalog.images()
+    images = await node.layers.catalog.images(call.caller.project)
     await call.write_rows(image.info() for image in images if image.kind == kind)
 
 
 @operation("remove_image", "name")
 async def remove_image(node: Node, call: Call, arguments: Arguments) -> None:
     with contextlib.suppress(*[NotFound] * call.is_repeated):  # the first try may have done it
-        await node.layers.catalog.remove(_name(arguments))
+        await node.layers.catalog.remove(_name(arguments), call.caller.project)
 
 
 @operation("inspect_image", "name", "layers")
 async def inspect_image(node: Node, call: Call, arguments: Arguments) -> object:
-    images = await _images(node, arguments)
+    images = await _images(node, call, arguments)
     layers = await node.layers.inspect(images)
     return {"image": vars(images[0].info()), "layers": [*map(vars, layers)]}
 
 
 @operation("fetch_image", "name", "layers")
 async def fetch_image(node: Node, call: Call, arguments: Arguments) -> None:
-    await node.layers.fetch(await _images(node, arguments), call.report)
+    await node.layers.fetch(images := await _images(node, call, arguments), call.report)
+    node.note_warm(call.caller.project, [each.name for each in images])
 
 
 @operation("forget_prefetch", "name", "layers")
 async def forget_prefetch(node: Node, call: Call, arguments: Arguments) -> None:
-    await node.layers.forget_prefetch(await _images(node, arguments))
+    await node.layers.forget_prefetch(await _images(node, call, arguments))
 
 
 @operation("gc_images", "dry_run")

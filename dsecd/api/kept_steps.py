@@ -15,6 +15,7 @@ from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories import records
 from dsec.dsecd.trajectories.script import Entry
 from dsec.dsecd.trajectories.trajectory import Step, Trajectory
+from dsec.dsecd.usage import Caller
 from libdsec import wire
 from libdsec.errors import DSecError, Unavailable
 from libdsec.results import Progress
@@ -43,10 +44,11 @@ class KeptCall(Call):
         request_id: bytes,
         operation: str,
         arguments: Arguments,
+        caller: Caller | None = None,
     ) -> None:
         super().__init__(request_id, [0, *step.sizes[1:]])
         assert sandbox.trajectory
-        self.step = step
+        self.step, self.caller = step, caller or Caller(sandbox.info.project)
         self.outcome: tuple[Any, dict[str, Any] | None] | None = None
         self._followers: dict[Call, trio.MemorySendChannel[Piece]] = {}
         self._input = node.trajectories.inputs.hold(request_id)
@@ -124,7 +126,9 @@ def take_up_one(
     return KeptCall(node, sandbox, step, entry.request_id, operation, arguments)
 
 
-async def _take_up_all_of(node: Node, sandbox: Sandbox, trajectory: Trajectory) -> None:
+async def take_up_all_of(node: Node, sandbox: Sandbox) -> None:
+    if not (sandbox.info.key and (trajectory := sandbox.trajectory)):
+        return
     for entry in (await trajectory.script()).steps:
         if entry.end_at is None and entry.request_id not in trajectory.running:
             begin = records.Begin(*trajectory.file.read(entry.begin_at, sandbox.secrets.restore))
@@ -137,9 +141,7 @@ async def _take_up_all_of(node: Node, sandbox: Sandbox, trajectory: Trajectory) 
 async def take_up(node: Node) -> None:
     """The steps that an earlier daemon had begun. aether waits only so long for that."""
     for sandbox in [*node.sandboxes.values()]:
-        if sandbox.info.key and sandbox.trajectory:
-            try:
-                await _take_up_all_of(node, sandbox, sandbox.trajectory)
-            except (DSecError, OSError, RuntimeError) as error:
-                extra = {"sandbox": sandbox.info.id, "cause": str(error)}
-                log.error("cannot read a log", extra=extra)
+        try:
+            await take_up_all_of(node, sandbox)
+        except (DSecError, OSError, RuntimeError) as error:
+            log.error("cannot read a log", extra={"sandbox": sandbox.info.id, "cause": str(error)})

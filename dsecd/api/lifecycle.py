@@ -10,18 +10,26 @@ import time
 
 import trio
 
-from dsec.dsecd import checks, run_args
+from dsec.dsecd import run_args
 from dsec.dsecd.api import blame, fast_forward, network, startup
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import CANCELLED, Call
+from dsec.dsecd.call import Call
 from dsec.dsecd.creation import Recipe
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
 from dsec.dsecd.trajectories.trajectory import Step
 from dsec.lazyfs.joint_work import Report
+from libdsec import checks
 from libdsec.args import BACKENDS
-from libdsec.errors import DSecError, InvalidArgument, Unavailable, Unsupported, error_to_wire
+from libdsec.errors import (
+    CANCELLED,
+    DSecError,
+    InvalidArgument,
+    Unavailable,
+    Unsupported,
+    error_to_wire,
+)
 from libdsec.results import NodeInfo, Stats
 
 
@@ -57,20 +65,20 @@ async def make(
     needs_link = await network.needs_link(node, recipe.rules, recipe.group is not None)
     began = time.monotonic()
     sandbox = await node.create(request_id, recipe, deadline or math.inf, report)
-    step = sandbox.trajectory and Step(
-        sandbox.trajectory, request_id, sandbox.secrets, is_whole=False
-    )
+    log = None if recipe.moved_id else sandbox.trajectory
+    step = log and Step(log, request_id, sandbox.secrets, is_whole=False)
     if step:
         step.take_up(None)
     try:
-        if sandbox.info.key and not step:
+        if sandbox.info.key and not sandbox.trajectory:
             raise Unavailable("the node cannot write the log that a key needs")
         if needs_link:
             with sandbox:
                 await network.connect(node, sandbox, recipe.rules)
                 await node.resources.pauser.resume([sandbox])  # the rest of its group
         if recipe.vm and recipe.vm.seed and recipe.vm.seed.has_processes:
-            sandbox.aether.set_paused(sandbox.aether.is_paused)  # now that it has its own link
+            if not recipe.moved_id:
+                sandbox.aether.set_paused(sandbox.aether.is_paused)  # now that it has its link
         elif sandbox.setup.main or sandbox.setup.healthcheck:
             await startup.start(sandbox, deadline)
         await blame.check_layers(node, sandbox, began, time.monotonic())
@@ -92,7 +100,7 @@ async def make(
 async def create(node: Node, call: Call, arguments: Arguments) -> object:
     if checks.text("backend", arguments.get("backend")) not in BACKENDS:
         raise Unsupported(f"this release has only the backends {', '.join(BACKENDS)}")
-    args = run_args.RunArgs(arguments.get("args"), call.rollout)
+    args = run_args.RunArgs(arguments.get("args"), call.rollout, call.caller)
     if args.backend != arguments["backend"]:
         raise InvalidArgument("args must name the same backend, unless it is a container")
     deadline = deadline_of(arguments)
@@ -103,7 +111,7 @@ async def create(node: Node, call: Call, arguments: Arguments) -> object:
         return sandbox.info.id
     if not node.trajectories.is_on:
         raise Unsupported("a key needs the log; set log_trajectories = true on the node")
-    key = Key("sandbox", args.job, args.key)
+    key = Key("sandbox", args.job, args.key, call.caller.project)
     asker = Holder.of(node.id_for(call.request_id), call.request_id, args.origin)
     async with (keys := node.trajectories.keys).turn(key) as holder:
         if holder:
@@ -176,6 +184,7 @@ async def list_sandboxes(node: Node, call: Call, arguments: Arguments) -> object
         lambda each: (
             job in (None, each.job)
             and call.rollout in (None, each.rollout)
+            and (call.sees_all or (each.project == call.caller.project and each.reason != "moved"))
             and labels <= each.labels.items()
         ),
     )

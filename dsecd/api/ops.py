@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 
 import trio
 
-from dsec.dsecd import checks
 from dsec.dsecd._native import lib
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.call import Call
@@ -19,7 +18,7 @@ from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from dsec.isolation.aether_frames import Done
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import FileError, InvalidArgument, NotFound, SessionEnded, Unavailable
 
 Release = Callable[[bool], None]

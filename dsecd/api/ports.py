@@ -7,14 +7,13 @@ import time
 import h11
 import trio
 
-from dsec.dsecd import checks
 from dsec.dsecd.api import blame, ops
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import FileError, InvalidArgument
 
 _MAX_HEADERS = 1000

@@ -10,7 +10,6 @@ import math
 import signal
 import time
 
-from dsec.dsecd import checks
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import blame, ops, programs, results
 from dsec.dsecd.api.programs import PROGRAM_FIELDS, SETTINGS_FIELDS
@@ -18,7 +17,7 @@ from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import FileError, InvalidArgument, NotFound
 from libdsec.results import ProcessInfo
 

@@ -3,14 +3,14 @@
 import math
 import shlex
 
-from dsec.dsecd import checks, run_args
+from dsec.dsecd import run_args
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import ops
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.run_args import MAX_WORD_BYTES
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation.aether_frames import MAX_CHUNK, Program, Settings
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import InvalidArgument
 
 DEFAULT_OUTPUT_BYTES = 16 << 20

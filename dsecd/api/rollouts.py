@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd import checks, run_args
+from dsec.dsecd import run_args
 from dsec.dsecd.api import files, lifecycle, programs
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call, OwnCall
@@ -19,7 +19,7 @@ from dsec.dsecd.rollouts.journal import Journal, Plan
 from dsec.dsecd.rollouts.model_gateway import MAX_BODY_BYTES
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable
 
 _FIELDS = frozenset(
@@ -75,7 +75,7 @@ async def _start(
     node: Node, call: Call, args: _RolloutArgs, holder: Holder, deadline: float | None
 ) -> Journal:
     async def make(purpose: bytes, given: dict[str, Any]) -> Sandbox:
-        recipe = run_args.RunArgs(given, holder.id)
+        recipe = run_args.RunArgs(given, holder.id, call.caller)
         return await lifecycle.make(node, call.derived_id(purpose), recipe, deadline, call.report)
 
     try:
@@ -91,7 +91,9 @@ async def _start(
             sandbox_id = (await make(b"sandbox", args.sandbox)).info.id if args.sandbox else None
         names = (holder.id, args.job, args.key, [*holder], worker.info.id, sandbox_id)
         limits = (args.timeout, args.images, args.max_sandboxes)
-        return node.rollouts.start(Plan(*names, args.command, *limits, time.time(), *args.network))
+        return node.rollouts.start(
+            Plan(*names, args.command, *limits, time.time(), *args.network, call.caller.project)
+        )
     except BaseException:
         _stop_sandboxes(node, holder.id)
         raise
@@ -114,12 +116,12 @@ async def start_rollout(node: Node, call: Call, arguments: Arguments) -> object:
         )
         call.undo = lambda: node.nursery.start_soon(_remove, node, journal)
         return vars(journal.info())
-    key = Key("rollout", args.job, args.key)
+    key = Key("rollout", args.job, args.key, call.caller.project)
     async with node.trajectories.keys.turn(key) as collected:
         if collected:
             key.check(collected, asker, args.replay)
             raise NotFound(f"the rollout with the key {args.key!r} has been collected")
-        if found := node.rollouts.by_key.get((args.job, args.key)):
+        if found := node.rollouts.by_key.get((key.project, args.job, args.key)):
             key.check(Holder(*found.plan.holder), asker, args.replay)
             return await _wake(node, found)
         return vars((await _start(node, call, args, asker, deadline)).info())
@@ -142,7 +144,8 @@ async def rollout_info(node: Node, call: Call, arguments: Arguments) -> object:
 @operation("list_rollouts", "job")
 async def list_rollouts(node: Node, call: Call, arguments: Arguments) -> None:
     job = arguments.get("job")
-    infos = (journal.info() for journal in [*node.rollouts.by_id.values()])
+    journals = [*node.rollouts.by_id.values()]
+    infos = (x.info() for x in journals if call.sees_all or x.plan.project == call.caller.project)
     await call.write_rows(infos, lambda info: job in (None, info.job))
 
 
@@ -248,7 +251,7 @@ async def _remove(node: Node, journal: Journal) -> None:
     plan = journal.plan
     _stop_sandboxes(node, plan.id)
     if plan.key:
-        held = (Key("rollout", plan.job, plan.key), Holder(*plan.holder))
+        held = (Key("rollout", plan.job, plan.key, plan.project), Holder(*plan.holder))
         try:
             node.trajectories.keys.put(*held)
         except Unavailable:  # the disk is full, and this makes room

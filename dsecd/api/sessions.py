@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 
-from dsec.dsecd import checks
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import blame, commands, ops, programs, results
 from dsec.dsecd.api.programs import PROGRAM_FIELDS, SETTINGS_FIELDS
@@ -14,6 +13,7 @@ from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
+from libdsec import checks
 from libdsec.errors import NotFound, SessionEnded
 
 DEFAULT_PATIENCE_S = 120

@@ -10,7 +10,7 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd import checks, gpus
+from dsec.dsecd import gpus
 from dsec.dsecd.api import lifecycle
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
@@ -26,6 +26,7 @@ from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.snapshots.taking import HeldStill, Subject
 from dsec.lazyfs.store.access import for_each
 from dsec.lazyfs.store.catalog import Image
+from libdsec import checks
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 from libdsec.results import SandboxInfo, from_wire
 
@@ -56,7 +57,15 @@ async def subject_of(node: Node, sandbox: Sandbox, call: Call) -> AsyncIterator[
         if sandbox.machine:
             held_still = functools.partial(overlay_of, node, sandbox, mounted)
         try:
-            yield Subject(sandbox.info.id, images, mounted, local, held_still, node.disk.kept_free)
+            yield Subject(
+                sandbox.info.id,
+                sandbox.info.project,
+                images,
+                mounted,
+                local,
+                held_still,
+                node.disk.kept_free,
+            )
         except OSError as error:
             raise Unavailable(f"cannot take the changes: {error}") from None
 
@@ -89,6 +98,7 @@ async def pack_diff(node: Node, call: Call, arguments: Arguments) -> object:
 class Inheritance:
     local_at: int | None = None
     group: str | None = None
+    moved_id: str | None = None
 
     def __init__(
         self,
@@ -109,6 +119,8 @@ class Inheritance:
         self.found_images: Sequence[Image] = [from_wire(Image, each) for each in setup.images]
         self.local_layers: Sequence[str] = local
         self.job, self.cores, self.ksm = info.job, info.cpu_cores_limit, info.ksm
+        self.caller = call.caller._replace(project=info.project)
+        self.memory_mb, self.node_labels = info.memory_limit_mb, dict[str, str]()
         self.origin: dict[str, Any] = {"parent": info.id, "parent_step": call.request_id.hex()}
 
     def settle(

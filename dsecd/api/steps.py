@@ -2,15 +2,14 @@
 
 from collections.abc import Awaitable, Callable
 
-from dsec.dsecd import checks
 from dsec.dsecd.api import fast_forward
 from dsec.dsecd.api.registry import OPERATIONS, Arguments
-from dsec.dsecd.call import CANCELLED, ClientCall, Failed
+from dsec.dsecd.call import ClientCall, Failed
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories.trajectory import Step
-from libdsec import wire
-from libdsec.errors import QuotaExceeded, Unavailable, Unsupported
+from libdsec import checks, wire
+from libdsec.errors import CANCELLED, QuotaExceeded, Unavailable, Unsupported
 
 Server = Callable[[Node, ClientCall, str, Arguments], Awaitable[object]]
 

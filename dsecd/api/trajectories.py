@@ -2,14 +2,13 @@
 
 import trio
 
-from dsec.dsecd import checks
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories import records, secrets
 from dsec.dsecd.trajectories.trajectory import Trajectory
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import NotFound
 
 _PAGE_BYTES = 4 << 20

@@ -6,15 +6,17 @@ import posixpath
 import re
 from collections.abc import Iterable
 
-from dsec.dsecd import checks, gpus, run_args
+from dsec.dsecd import gpus, run_args
 from dsec.dsecd._native import lib
 from dsec.dsecd.fncalls.languages import FOLDER, Languages, is_warm
 from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.lane import File
 from dsec.lazyfs.layer_view import ways_to
 from dsec.lazyfs.names import canonical_name
+from libdsec import checks
 from libdsec.args import DSecFnCallArgs
 from libdsec.errors import InvalidArgument
+from libdsec.projects import ROOT
 
 MAX_CONTENT_BYTES, MAX_INPUTS = 256 << 20, 1 << 16
 _MAX_FILES, _MAX_VARIABLE_BYTES = 4096, 256 << 10
@@ -36,7 +38,8 @@ def _file_name(given: object) -> bytes:
 class Function:
     """All of a call but its content."""
 
-    def __init__(self, given: object, languages: Languages) -> None:
+    def __init__(self, given: object, languages: Languages, project: str = ROOT) -> None:
+        self.project = project
         if not isinstance(given, dict):
             raise InvalidArgument("args must be a map")
         checks.only(given, _KNOWN)

@@ -107,7 +107,7 @@ class Functions:
         self._admission.check_open()
         await self._resources.gpus.check(function.gpus)
         deadline = trio.current_time() + function.queue_timeout
-        names = (function.image, function.layers)
+        names = (function.image, function.layers, function.project)
         images, stack = await find_root(
             self._layers, self._importer, *names, deadline, lambda progress: None
         )
@@ -184,7 +184,13 @@ class Functions:
                 interpreter = function.recipe.run[0] if function.is_warm else None
                 accelerator = self._resources.gpus.accelerator(taken)
                 key = Key(
-                    stack, interpreter, function.preload, function.env, function.qos, accelerator
+                    stack,
+                    interpreter,
+                    function.preload,
+                    function.env,
+                    function.qos,
+                    accelerator,
+                    function.project,
                 )
                 return await self._run(key, images, job)
             except Unavailable:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dsec.dsecd import checks
+from libdsec import checks
 from libdsec.errors import InvalidArgument, Unsupported
 
 FOLDER = "/tmp/work"

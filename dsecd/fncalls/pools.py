@@ -42,6 +42,7 @@ class Key(NamedTuple):
     env: tuple[tuple[str, str], ...]
     qos: str
     accelerator: Accelerator | None
+    project: str
 
 
 @dataclass(eq=False)

@@ -13,11 +13,11 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd import checks
 from dsec.dsecd.budget import Unread
 from dsec.dsecd.fncalls.arguments import Function
 from dsec.dsecd.fncalls.functions import Fields, Functions
 from dsec.dsecd.fncalls.run_code_settings import RunCodeSettings
+from libdsec import checks
 from libdsec.errors import DSecError, InvalidArgument, Unavailable, Unsupported
 
 log = logging.getLogger("dsec.fncalls")

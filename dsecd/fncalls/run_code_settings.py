@@ -3,7 +3,7 @@
 import ipaddress
 from typing import NamedTuple
 
-from dsec.dsecd import checks
+from libdsec import checks
 from libdsec.errors import InvalidArgument
 
 _LEAST_TOKEN = 16

@@ -27,12 +27,17 @@ from libdsec.errors import AlreadyExists, DSecError, InvalidArgument, Unavailabl
 
 if TYPE_CHECKING:
     from dsec.dsecd.network.wiring import Wiring
+from libdsec.results import SandboxInfo
 
 log = logging.getLogger("dsec.network")
 
 MAX_MEMBERS = 64
 _RESTART_PAUSE_S = 1
 _DIED = "the network's gateway died"
+
+
+def _group_of(info: SandboxInfo) -> tuple[str, str | None, str | None]:
+    return info.project, info.job, info.group
 
 
 def _slot(sandbox: Sandbox) -> int:
@@ -54,7 +59,7 @@ class Network:
         self.services = services
         self.linked: dict[int, Sandbox] = {}
         self._starter, self._records, self._nursery = starter, records, nursery
-        self._groups: dict[tuple[str | None, str], list[Sandbox]] = {}
+        self._groups: dict[tuple[str, str | None, str | None], list[Sandbox]] = {}
         self._wiring: Wiring | None = None
         self._gateway: Gateway | None = None
         self._outages: shared.Outages | None = None
@@ -83,7 +88,7 @@ class Network:
     def _enter(self, sandbox: Sandbox) -> None:
         info = sandbox.info
         if info.group and _slot(sandbox) not in self.linked:
-            sandbox.join(self._groups.setdefault((info.job, info.group), []))
+            sandbox.join(self._groups.setdefault(_group_of(info), []))
         self.linked[_slot(sandbox)] = sandbox
         sandbox.service_variables = self.services.variables(Rules(info.network_rules))
 
@@ -209,7 +214,7 @@ class Network:
 
     def _check_group(self, sandbox: Sandbox) -> None:
         info = sandbox.info
-        members = self._groups.get((info.job, info.group or ""), ())
+        members = self._groups.get(_group_of(info), ())
         others = [
             each.info for each in members if each is not sandbox and each.info.state != "ended"
         ]
@@ -265,7 +270,7 @@ class Network:
         async with self._turn:
             peers, info, others = _peers(sandbox), sandbox.info, sandbox.leave()
             if not others:
-                self._groups.pop((info.job, info.group or ""), None)
+                self._groups.pop(_group_of(info), None)
             self.linked.pop(_slot(sandbox), None)
             with contextlib.suppress(OSError, RuntimeError):
                 if self._wiring:

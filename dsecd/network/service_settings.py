@@ -13,9 +13,9 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd import checks
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN, Service
 from dsec.isolation.network.rules import SERVICE, Rules
+from libdsec import checks
 from libdsec.errors import InvalidArgument, Unsupported
 
 BUILT_IN = ("pypi", "npm", "apt")

@@ -10,6 +10,7 @@ from trio.lowlevel import ParkingLot
 
 from dsec.dsecd.record_file import NO_ID, RecordFile, encode
 from libdsec.errors import Unavailable, Unsupported
+from libdsec.projects import ROOT
 from libdsec.results import RolloutInfo
 
 FORMAT = 1
@@ -34,6 +35,7 @@ class Plan:
     network_rules: dict[str, Any] = field(default_factory=dict)
     group: str | None = None
     """With the rules, those of the agent's sandbox."""
+    project: str = ROOT
 
 
 @dataclass

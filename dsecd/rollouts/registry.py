@@ -19,7 +19,7 @@ class Rollouts:
         self._folder, self._quota = folder, quota
         self._drive: Callable[[Journal], None] = lambda journal: None
         self.by_id: dict[str, Journal] = {}
-        self.by_key: dict[tuple[str | None, str], Journal] = {}
+        self.by_key: dict[tuple[str, str | None, str | None], Journal] = {}
         self.sdk_layer = SdkLayer()
         for path in folder.glob("?" * 32):
             try:
@@ -31,7 +31,7 @@ class Rollouts:
     def _list(self, journal: Journal) -> None:
         self.by_id[journal.plan.id] = journal
         if journal.plan.key:
-            self.by_key[journal.plan.job, journal.plan.key] = journal
+            self.by_key[journal.plan.project, journal.plan.job, journal.plan.key] = journal
 
     def run(self, drive: Callable[[Journal], None]) -> None:
         """`drive` starts the task that sees a rollout to its end."""
@@ -57,6 +57,6 @@ class Rollouts:
 
     def remove(self, journal: Journal) -> None:
         if self.by_id.pop(journal.plan.id, None):
-            self.by_key.pop((journal.plan.job, journal.plan.key or ""), None)
+            self.by_key.pop((journal.plan.project, journal.plan.job, journal.plan.key), None)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(journal.file.path)

@@ -11,6 +11,7 @@ import trio
 from dsec.lazyfs.build import Placement
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.store.catalog import Catalog
+from libdsec.projects import ROOT
 
 FOLDER = "/.dsec-sdk"
 _DEPENDENCIES = ("anyio", "msgpack", "idna", "sniffio", "typing_extensions")
@@ -53,6 +54,8 @@ class SdkLayer:
 
             if not await catalog.find(name):
                 placement = Placement(FOLDER, None, None)
-                await importer.receive(name, "dsecd", None, None, placement, read, lambda _: None)
+                await importer.receive(
+                    name, ROOT, "dsecd", None, None, placement, read, lambda _: None
+                )
             self._name = name
             return name

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import trio
 
-from dsec.dsecd import checks, run_args
+from dsec.dsecd import run_args
 from dsec.dsecd.api import OPERATIONS, ops, steps
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.call import ClientCall, Failed
@@ -14,10 +14,11 @@ from dsec.dsecd.connection import Allowance, Connection
 from dsec.dsecd.node import Node, fork_requests
 from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.usage import Caller
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.network.rules import Rules
 from dsec.isolation.relayed_stream import RelayedStream
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec.errors import DSecError, InvalidArgument, Unauthorized
 
 _MAX_CONNECTIONS = 256
@@ -100,7 +101,8 @@ class WorkerApi:
     async def _answer(
         self, node: Node, call: ClientCall, operation: str, arguments: Arguments
     ) -> object:
-        call.rollout = self._plan.id
+        call.rollout, project = self._plan.id, self._plan.project
+        call.caller = Caller(project, node.usage.headroom.get(project))
         is_on_a_sandbox = operation in OPERATIONS and "id" in OPERATIONS[operation].fields
         if not (is_on_a_sandbox or operation in _ON_THE_NODE) or operation in _PUBLISHING:
             raise Unauthorized(f"a worker may not call {operation[:64]!r}")

@@ -70,7 +70,7 @@ class Trajectories:
             None,
             None,
         )
-        head = encode(records.HEAD, NO_ID, {"format": records.FORMAT})
+        head = encode(records.HEAD, NO_ID, {"format": records.FORMAT, "project": info.project})
         trajectory = Trajectory(file, self.budget)
         if not trajectory.append(head + encode(records.BEGIN, request_id, begin)):
             return None
@@ -80,6 +80,12 @@ class Trajectories:
             self.budget.is_due.set()
         self._open[info.id] = trajectory
         return trajectory
+
+    def take_in(self, info: SandboxInfo, log: Path) -> None:
+        """That of a sandbox which comes from another node. It blocks."""
+        self._open.pop(info.id, None)
+        path = shutil.copyfile(log, (self._keyed if info.key else self._plain) / info.id)
+        self.budget.used += path.stat().st_size
 
     def find(self, sandbox_id: str) -> Trajectory | None:
         if found := self._open.get(sandbox_id):

@@ -11,6 +11,7 @@ import trio
 
 from dsec.dsecd.trajectories import fingerprints
 from libdsec.errors import AlreadyExists, SandboxLost, Unavailable
+from libdsec.projects import ROOT
 
 FORMAT = 1
 
@@ -32,6 +33,7 @@ class Key(NamedTuple):
     kind: str
     job: str | None
     text: str
+    project: str = ROOT
 
     def check(self, holder: Holder, asker: Holder, replay: bool) -> None:
         """Raises unless the request may have what holds the key."""
@@ -50,7 +52,7 @@ class Keys:
         self._busy: dict[Key, trio.Event] = {}
 
     def _path(self, key: Key) -> Path:
-        return self.folder / fingerprints.of_value([*key]).hex()
+        return self.folder / fingerprints.of_value([*key][: 3 + (key.project != ROOT)]).hex()
 
     @contextlib.asynccontextmanager
     async def turn(self, key: Key) -> AsyncIterator[Holder | None]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgpack
 
-from dsec.dsecd import checks
+from libdsec import checks
 from libdsec.errors import InvalidArgument, TrajectoryIncomplete
 
 MIN_BYTES, MAX_BYTES, MAX_COUNT = 4, 16 << 10, 64

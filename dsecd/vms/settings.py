@@ -5,7 +5,7 @@ import posixpath
 from dataclasses import dataclass
 from typing import Any
 
-from dsec.dsecd import checks
+from libdsec import checks
 from libdsec.args import BACKENDS
 from libdsec.errors import InvalidArgument, Unsupported
 

@@ -39,6 +39,7 @@ class Subject:
     """A sandbox. Its `stack` is mounted, and its `local` layers, lowest first, are held."""
 
     id: str
+    project: str
     images: Sequence[Image]
     stack: Stack
     local: Sequence[str]
@@ -185,6 +186,7 @@ class Snapshots:
                 created_at=time.time(),
                 source=f"sandbox:{subject.id}",
                 base_layers=base,
+                project=subject.project,
             )
             store, catalog = self._layers.store, self._layers.catalog
             similar = [*earlier, *digests[base:]]

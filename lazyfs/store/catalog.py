@@ -11,11 +11,12 @@ import trio
 
 from dsec.lazyfs.names import is_digest
 from dsec.lazyfs.store.access import Store, encode_record, for_each
+from dsec.lazyfs.store.index import layer_key
 from dsec.lazyfs.store.objects import MARKER
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
+from libdsec.projects import ROOT, lineage
 from libdsec.results import ImageInfo, from_wire
 
-PROJECT = "default"
 FRESH_S = 0.5
 """A node trusts a name for this long. Whoever changes one waits as long, so all see the change."""
 _MOST_REMEMBERED = 4096
@@ -26,12 +27,16 @@ def image_digest(layers: Sequence[str], config: dict[str, Any]) -> str:
     return f"sha256:{hashlib.sha256(identity).hexdigest()}"
 
 
-def name_key(name: str) -> str:
-    return f"names/{PROJECT}/{hashlib.sha256(name.encode()).hexdigest()}"
+def _folder(project: str) -> str:
+    return project.replace("/", ".")
 
 
-def manifest_key(digest: str) -> str:
-    return f"manifests/{PROJECT}/{digest.removeprefix('sha256:')}"
+def name_key(name: str, project: str = ROOT) -> str:
+    return f"names/{_folder(project)}/{hashlib.sha256(name.encode()).hexdigest()}"
+
+
+def manifest_key(digest: str, project: str = ROOT) -> str:
+    return f"manifests/{_folder(project)}/{digest.removeprefix('sha256:')}"
 
 
 @dataclass(frozen=True)
@@ -51,12 +56,18 @@ class Image:
     """Of a snapshot: how many of its layers its chain began with. The rest may be merged."""
     saved_vm: dict[str, Any] | None = None
     """The record of one whose memory and disks are the last layer."""
+    project: str = ROOT
 
     def info(self) -> ImageInfo:
         return from_wire(ImageInfo, vars(self))
 
     def encode(self) -> bytes:
         return encode_record(**vars(self))
+
+
+def keys_of(image: Image) -> set[str]:
+    """Of its manifest and its layers."""
+    return {manifest_key(image.digest, image.project), *map(layer_key, image.layers)}
 
 
 def parse_image(record: dict[str, Any]) -> Image:
@@ -74,19 +85,23 @@ class _Lookup:
     is_being_renewed: bool = False
 
 
+_Name = tuple[str, str]
+"""A project, and a name in it."""
+
+
 class Catalog:
-    """Names are canonical, or digests."""
+    """Names are canonical, or digests. A project has its own, and sees those of its parents."""
 
     def __init__(self, store: Store, nursery: trio.Nursery) -> None:
         self._store = store
         self._nursery = nursery
-        self._lookups: dict[str, _Lookup] = {}
+        self._lookups: dict[_Name, _Lookup] = {}
 
-    async def find(self, name: str) -> Image | None:
+    async def find(self, name: str, project: str = ROOT) -> Image | None:
         """A burst of creates shares one lookup."""
-        return await self._find(name, trio.current_time())
+        return await self._find((project, name), trio.current_time())
 
-    async def _find(self, name: str, now: float) -> Image | None:
+    async def _find(self, name: _Name, now: float) -> Image | None:
         for moment in (now - FRESH_S, now):  # what was missing may have been published since
             lookup = self._lookup_since(name, moment)
             if not lookup.done.is_set():
@@ -100,7 +115,7 @@ class Catalog:
             raise type(lookup.outcome)(*lookup.outcome.args)
         return None
 
-    def _lookup_since(self, name: str, moment: float) -> _Lookup:
+    def _lookup_since(self, name: _Name, moment: float) -> _Lookup:
         lookup = self._lookups.get(name)
         if lookup is None or lookup.began < moment:
             self._lookups.pop(name, None)
@@ -110,64 +125,70 @@ class Catalog:
             self._nursery.start_soon(self._look_up, name, lookup)
         return lookup
 
-    async def _renew(self, name: str, old: _Lookup) -> None:
+    async def _renew(self, name: _Name, old: _Lookup) -> None:
         """Ahead of time, so that no create waits for a name that is in steady use."""
         await self._look_up(name, new := _Lookup(trio.current_time()))
         if self._lookups.get(name) is old and isinstance(new.outcome, Image):
             self._lookups[name] = new
 
-    async def _look_up(self, name: str, lookup: _Lookup) -> None:
+    async def _look_up(self, name: _Name, lookup: _Lookup) -> None:
         try:
-            lookup.outcome = await self._read(name)
+            lookup.outcome = await self._read(*name)
         except DSecError as error:
             lookup.outcome = error
         lookup.done.set()
 
-    async def _read(self, name: str) -> Image | None:
+    async def _read(self, project: str, name: str) -> Image | None:
         def parse(record: dict[str, Any]) -> Image:
             image = parse_image(record)
             if name not in (image.name, image.digest):
                 raise ValueError("it is another's")
             return image
 
-        image = await self._store.record(
-            (manifest_key if is_digest(name) else name_key)(name), parse
-        )
-        if image is None and not await self._store.exists(MARKER):
+        for each in lineage(project):
+            key = (manifest_key if is_digest(name) else name_key)(name, each)
+            if image := await self._store.record(key, parse):
+                return image
+        if not await self._store.exists(MARKER):
             raise Unavailable(f"the store {self._store.url} has gone")
-        return image
+        return None
 
-    def expect(self, names: list[str]) -> None:
+    def expect(self, names: list[str], project: str) -> None:
         """Starts to look them up, side by side."""
         for name in names:
-            self._lookup_since(name, trio.current_time() - FRESH_S)
+            self._lookup_since((project, name), trio.current_time() - FRESH_S)
 
-    async def get_all(self, names: list[str]) -> list[Image]:
+    async def get_all(self, names: list[str], project: str) -> list[Image]:
         now = trio.current_time()
         images = []
         for name in names:
-            if (image := await self._find(name, now)) is None:
+            if (image := await self._find((project, name), now)) is None:
                 raise NotFound(f"there is no image or layer {name!r} in the store")
             images.append(image)
         return images
 
-    async def images(self) -> list[Image]:
-        listed = await self._store.listing(f"names/{PROJECT}")
-        found = await for_each(listed, lambda each: self._store.record(each.key, parse_image), 16)
-        return sorted(filter(None, found), key=lambda image: image.name)
+    async def images(self, project: str) -> list[Image]:
+        by_name: dict[str, Image] = {}
+        for each in reversed(lineage(project)):
+            keys = (entry.key for entry in await self._store.listing(f"names/{_folder(each)}"))
+            found = await for_each(keys, lambda key: self._store.record(key, parse_image), 16)
+            by_name |= {image.name: image for image in found if image}
+        return sorted(by_name.values(), key=lambda image: image.name)
 
     async def put(self, image: Image) -> None:
         """The caller holds a lease on its manifest and its layers."""
-        await self._store.write(manifest_key(image.digest), image.encode())
-        is_replaced = await self._store.exists(name_key(image.name))
-        await self._store.write(name_key(image.name), image.encode())
+        await self._store.write(manifest_key(image.digest, image.project), image.encode())
+        keys = [name_key(image.name, each) for each in lineage(image.project)]
+        is_replaced = any([await self._store.exists(key) for key in keys])
+        await self._store.write(keys[0], image.encode())
         if is_replaced:
             await trio.sleep(FRESH_S + self._store.objects.stale_s)
 
-    async def remove(self, name: str) -> None:
+    async def remove(self, name: str, project: str) -> None:
         if is_digest(name):
             raise InvalidArgument("a digest cannot be removed; remove its names, and run gc")
-        if not await self._store.exists(name_key(name)):
-            raise NotFound(f"there is no image or layer {name!r} in the store")
-        await self._store.remove(name_key(name))
+        if not await self._store.exists(key := name_key(name, project)):
+            where = "the store" if project == ROOT else f"the project {project} itself"
+            raise NotFound(f"there is no image or layer {name!r} in {where}")
+        await self._store.remove(key)
         await trio.sleep(FRESH_S + self._store.objects.stale_s)

@@ -10,7 +10,7 @@ import trio
 
 from dsec.lazyfs.store import leases
 from dsec.lazyfs.store.access import Store, for_each
-from dsec.lazyfs.store.catalog import manifest_key, parse_image
+from dsec.lazyfs.store.catalog import keys_of, parse_image
 from dsec.lazyfs.store.folder import DRAFTS
 from dsec.lazyfs.store.index import hook_key, layer_key, pack_name
 from dsec.lazyfs.store.objects import LEASES, SWEEPS, Listed
@@ -49,7 +49,7 @@ async def _unneeded(store: Store, candidates: set[str], stale_s: float = 0) -> s
         while image is None and await store.exists(key):  # it was being replaced
             image = await store.record(key, parse_image)
         if image:
-            needed.update((manifest_key(image.digest), *map(layer_key, image.layers)))
+            needed.update(keys_of(image))
 
     async def follow_layer(key: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -4,14 +4,14 @@ import contextlib
 import os
 import secrets
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 import trio
 
 from dsec.lazyfs.store import leases
 from dsec.lazyfs.store.access import Store, for_each
-from dsec.lazyfs.store.catalog import Catalog, Image, manifest_key, name_key, parse_image
+from dsec.lazyfs.store.catalog import Catalog, Image, keys_of, name_key, parse_image
 from dsec.lazyfs.store.index import Index, hook_key, layer_key, pack_key
 from dsec.lazyfs.store.objects import LEASES
 from libdsec.results import Progress
@@ -22,6 +22,8 @@ _ASK_FOR_ALL_BELOW = 128
 _AT_ONCE = 16
 
 _Place = tuple[str, int, int]
+Reader = Callable[[Index, list[int]], Awaitable[bytes]]
+"""Gives those chunks of a layer, on end, as they are stored."""
 
 
 def read_hook(store: Store, chunk_hash: bytes) -> str | None:
@@ -38,11 +40,11 @@ class _Publisher:
         store: Store,
         lease: leases.Lease,
         writer: str,
-        chunks: int,
+        read: Reader,
         report: Callable[[Progress], None],
     ) -> None:
         self._store, self._lease, self._writer = store, lease, writer
-        self._chunks = chunks
+        self._read = read
         self._report = report
         self._known: dict[bytes, _Place] = {}
         self._packs = self.sent = 0
@@ -121,12 +123,8 @@ class _Publisher:
         await self._find_stored_chunks(built, sources)
         index, new = await trio.to_thread.run_sync(self._plan, built)
 
-        def gather(key: str) -> bytes:
-            places = map(built.place, new[key])
-            return b"".join(os.pread(self._chunks, length, at) for _, at, length in places)
-
         async def upload(key: str) -> None:
-            await self._store.write(key, data := await trio.to_thread.run_sync(gather, key))
+            await self._store.write(key, data := await self._read(built, new[key]))
             self.sent += len(data)
             self._report(Progress("publishing", self.sent))
 
@@ -153,15 +151,35 @@ async def publish(
 
     The indexes say where in `chunks` each one lies. `similar` are layers that may have many.
     """
+
+    def gather(index: Index, numbers: list[int]) -> bytes:
+        places = map(index.place, numbers)
+        return b"".join(os.pread(file.fileno(), length, at) for _, at, length in places)
+
+    async def read(index: Index, numbers: list[int]) -> bytes:
+        return await trio.to_thread.run_sync(gather, index, numbers)
+
+    with chunks.open("rb") as file:
+        return await publish_from(store, catalog, image, layers, read, report, similar)
+
+
+async def publish_from(
+    store: Store,
+    catalog: Catalog,
+    image: Image,
+    layers: list[Index],
+    read: Reader,
+    report: Callable[[Progress], None],
+    similar: Sequence[str] = (),
+) -> int:
     report(Progress("publishing"))
-    earlier = await store.record(name_key(image.name), parse_image, if_sound=True)
+    earlier = await store.record(name_key(image.name, image.project), parse_image, if_sound=True)
     writer = secrets.token_hex(16)
     async with leases.leased(store, LEASES, writer, leases.PUBLISH_LIFE_S) as lease:
-        with chunks.open("rb") as file:
-            publisher = _Publisher(store, lease, writer, file.fileno(), report)
-            await publisher.hold({manifest_key(image.digest), *map(layer_key, image.layers)})
-            for layer in layers:
-                await publisher.add_layer(layer, [*similar, *(earlier.layers if earlier else ())])
+        publisher = _Publisher(store, lease, writer, read, report)
+        await publisher.hold(keys_of(image))
+        for layer in layers:
+            await publisher.add_layer(layer, [*similar, *(earlier.layers if earlier else ())])
         lease.check()
         await catalog.put(image)
     return publisher.sent

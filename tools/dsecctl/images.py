@@ -11,6 +11,7 @@ from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.options import layer_option
 from dsec.tools.dsecctl.output import json_option
 from libdsec import ImageInfo, InvalidArgument, LayerInfo, NotFound
+from libdsec.projects import ROOT, checked_name
 
 quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only names.")
 
@@ -203,3 +204,35 @@ def gc(dry_run: bool, as_json: bool) -> None:
     else:
         counts = f"layers: {gone.layers}, packs: {gone.packs}"
         click.echo(f"{'Would free' if dry_run else 'Freed'} {output.size(gone.bytes)} ({counts})")
+
+
+@image.command()
+@click.option("--from", "source", metavar="URL", help="Default: this host's store.")
+@click.option("--to", "target", metavar="URL", required=True, help="Such as an overflow pool's.")
+@click.option("--project", default=ROOT, show_default=True, help="Whose names these are.")
+@click.argument("names", nargs=-1, required=True)
+def sync(names: list[str], source: str | None, target: str, project: str) -> None:
+    """Copy images and layers to another store. It runs here, with your access to both.
+
+    \b
+    Example:
+      dsecctl image sync --from 3fs:///3fs/dsec --to s3://cloud-pool/dsec debian tools:v2
+    """
+    import trio  # late: only Linux has these
+
+    from dsec.dsecd import config
+    from dsec.lazyfs.names import canonical_name
+    from dsec.lazyfs.store.access import Store
+    from dsec.lazyfs.store.sync import sync
+
+    host, project = config.load(None), checked_name(project)
+    urls = [config.with_storage(host, each).store or "" for each in (source, target)]
+
+    async def copy() -> int:
+        origin = Store(urls[0], host.store_patience_s, f"there is no store at {urls[0]}")
+        stores = (origin, Store(urls[1], host.store_patience_s))
+        return await sync(*stores, [*map(canonical_name, names)], project, on_progress)
+
+    with output.show_progress(urls[1]) as on_progress:
+        sent = trio.run(copy)
+    click.echo(f"Sent {output.size(sent)}.")

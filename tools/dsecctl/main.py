@@ -10,6 +10,7 @@ import click
 
 from dsec.tools.dsecctl import (
     bench,
+    cluster,
     commands,
     completion,
     copy,
@@ -20,6 +21,7 @@ from dsec.tools.dsecctl import (
     images,
     integrity,
     layers,
+    projects,
     rollouts,
     sandboxes,
     snapshots,
@@ -63,7 +65,7 @@ class Dsecctl(click.Group):
     "--address",
     metavar="URL",
     envvar="DSEC_ADDRESS",
-    help="The node. Default: $DSEC_ADDRESS, else unix:///run/dsec/dsecd.sock.",
+    help="The node, or tls://HOST:PORT for a cluster. Default: $DSEC_ADDRESS, else unix:///run/dsec/dsecd.sock.",
 )
 @click.version_option(package_name="dsec")
 @click.pass_context
@@ -100,6 +102,8 @@ for command in (
     layers.layer,
     vms.vm,
     drain.drain,
+    cluster.cluster,
+    projects.project,
     doctor.doctor,
     bench.bench,
     completion.completion,

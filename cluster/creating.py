@@ -1,0 +1,281 @@
+"""A call that makes sandboxes, from its quota and its claim to a node that takes it.
+
+It is driven by callbacks, since a task for each create would cost more than all the rest.
+"""
+
+import hashlib
+import math
+import random
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+import trio
+
+from dsec.cluster.claims import Claim, Standing
+from dsec.cluster.placement import Needs, fits
+from dsec.cluster.quotas import Amounts
+from dsec.cluster.route import Request, Route
+from dsec.cluster.watcher import PATIENCE_S, SETTLING_S, Charge, Member
+from libdsec import checks, wire
+from libdsec.errors import InvalidArgument, NoCapacity, Unsupported, again
+
+if TYPE_CHECKING:
+    from dsec.cluster.client import Client
+
+_MOST_REFUSALS = 4
+_USUAL_MEMORY_MB = 4096
+
+
+def parts_of(request: Request) -> list[dict[str, Any]]:
+    """The arguments of each sandbox that it makes, as far as it has them."""
+    if request.operation == "restore":
+        return []
+    if not isinstance(args := request.arguments.get("args"), dict):
+        raise InvalidArgument("args must be a map")
+    if request.operation != "start_rollout":
+        return [args]
+    return [part for name in ("worker", "sandbox") if isinstance(part := args.get(name), dict)]
+
+
+def needs_of(project: str, parts: list[dict[str, Any]]) -> Needs:
+    backends, gpus, labels = [], 0, {}
+    for part in parts:
+        backends.append(checks.text("backend", part.get("backend", "container"), 64))
+        if part.get("gpus"):
+            gpus = max(gpus, checks.integer("gpus", part["gpus"], 0, 1 << 16))
+        if part.get("node_labels"):
+            labels |= checks.text_map("node_labels", part["node_labels"], 64, 1024)
+    return Needs(project, (*backends,) or ("microvm",), gpus, (*labels.items(),))
+
+
+def _size(value: object, usual: float) -> float:
+    """The node refuses what is no size."""
+    return value if isinstance(value, int | float) and 0 <= value < 1e12 else usual
+
+
+def _amounts_of(parts: list[dict[str, Any]]) -> Amounts:
+    cores = memory = 0.0
+    for part in parts:
+        cores += _size(part.get("cpu_cores_limit"), 0)
+        memory += _size(part.get("memory_limit_mb"), _USUAL_MEMORY_MB)
+    return (len(parts) or 1, cores, memory, len(parts) or 1)
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.blake2s(msgpack.packb(parts, buf_size=256), digest_size=16).digest()
+
+
+class Charged(Route):
+    """The node judges the quota, since only it knows whether the call has been done already."""
+
+    amounts: Amounts
+    _charge: Charge | None = None
+    _charged: Member | None = None
+    headroom: list[float] | None = None
+
+    def fits_quota(self) -> bool:
+        left = self.headroom = self.view.quotas.headroom(self.request.holder.project)
+        return not left or all(has + 1e-6 >= x for has, x in zip(left, self.amounts, strict=True))
+
+    def charge(self, member: Member) -> None:
+        self.discharge()
+        if self.fits_quota():
+            self._charge, self._charged = Charge(self.request.holder.project, self.amounts), member
+            self.view.watcher.charge(member, self._charge)
+
+    def discharge(self) -> None:
+        if self._charge and self._charged:
+            self.view.watcher.discharge(self._charged, self._charge)
+        self._charge = self._charged = None
+
+    def send_to(self, member: Member, may_refuse: bool, claim: Claim | None, packed: bytes) -> None:
+        if member is not self._charged:
+            self.charge(member)
+        preface = (self.request.holder.project, self.headroom, may_refuse, claim)
+        self.forward(member, preface, packed)
+        if self._charge:
+            self._charge.counted_from = trio.current_time() + SETTLING_S
+
+    def from_node(self, kind: int, body: memoryview) -> None:
+        if kind == wire.REPLY and self._charge:
+            self._charge.counted_from, self._charge = -math.inf, None  # any later report has it
+        super().from_node(kind, body)
+
+    def close(self) -> None:
+        self.discharge()
+        super().close()
+
+
+class Forking(Charged):
+    def __init__(self, client: "Client", number: int, request: Request) -> None:
+        super().__init__(client, number, request)
+        count = _size(request.arguments.get("count"), 0)
+        self.amounts = (count, 0, 0, count)
+
+    def go_to(self, member: Member, packed: bytes) -> None:
+        """Only the node knows the forks' size, so under a quota it goes by fresh reports."""
+
+        async def after_a_refresh() -> None:
+            await self.view.watcher.refresh()
+            self.send_to(member, False, None, packed)
+
+        if self.view.quotas.headroom(self.request.holder.project):
+            self.go_on_with(after_a_refresh)
+        else:
+            self.send_to(member, False, None, packed)
+
+
+class Creating(Charged):
+    def __init__(self, client: "Client", number: int, request: Request) -> None:
+        super().__init__(client, number, request)
+        project, parts = request.holder.project, parts_of(request)
+        args = request.arguments["args"] if parts else {}
+        self._needs, self.amounts = needs_of(project, parts), _amounts_of(parts)
+        self._parts, self._image = parts, parts and parts[-1].get("container_image")
+        job, key = args.get("job"), args.get("key")
+        self._is_keyed = isinstance(key, str)
+        job = job if isinstance(job, str) else None
+        self._digest = _digest(
+            project, *((request.operation, job, key) if self._is_keyed else (request.id,))
+        )
+        group = next((x["group"] for x in parts if isinstance(x.get("group"), str)), None)
+        self._group = None if group is None else _digest(project, "group", job, group)
+        self._attempt, self._group_attempt, self._refused = 0, 0, set[Member]()
+        self._may_refuse = self._is_placing = self._is_cancelled = False
+        self._pools: list[str] | None = None
+        self._began = trio.current_time()
+
+    def start(self) -> None:
+        self._set_placing(True)
+        if not self.fits_quota() or (not self._parts and self.headroom):
+            self.go_on_with(self._start_after_a_refresh)
+        else:
+            self._look()
+
+    async def _start_after_a_refresh(self) -> None:
+        await self.view.watcher.refresh()
+        self._look()
+
+    def _set_placing(self, is_placing: bool) -> None:
+        self.view.placing += is_placing - self._is_placing
+        self._is_placing = is_placing
+
+    def _look(self) -> None:
+        if self._is_keyed or self.request.resumed:
+            self.view.claims.find(self._digest, self._found)
+        else:
+            self._place()
+
+    def _found(self, stands: Standing | None) -> None:
+        if stands and stands[0] in self.view.watcher.members:
+            self._may_refuse = not self._group
+            self._go(stands)
+        else:
+            self._attempt = stands[1] + 1 if stands else 0
+            self._place()
+
+    def _place(self) -> None:
+        if self._group:
+            self.view.claims.find(self._group, self._found_group)
+        else:
+            self._choose()
+
+    def _found_group(self, stands: Standing | None) -> None:
+        """A group stays on its node, unless that has been forgotten."""
+        if stands and (member := self.view.watcher.members.get(stands[0])):
+            self._claim(member)
+        else:
+            self._group_attempt = stands[1] + 1 if stands else 0
+            self._choose()
+
+    def _names(self) -> tuple[str, ...]:
+        roots = (x.get("container_image") or x.get("disk_image") for x in self._parts)
+        layers = (y for x in self._parts if isinstance(x.get("layers"), list) for y in x["layers"])
+        kernel = ["dsec-kernel"] * ("microvm" in self._needs.backends)
+        return (*map(str, (*roots, *layers, *kernel)),)
+
+    async def _ask_the_pools(self) -> None:
+        self._pools = await self.view.overflow.pools_with(self._needs.project, self._names())
+        self._choose()
+
+    def _choose(self) -> None:
+        if self.is_over:
+            return
+        placer, needs, member = self.view.placer, self._needs, None
+        is_last = len(self._refused) >= _MOST_REFUSALS
+        if self._parts and not is_last and placer.is_overflowing(needs):
+            if self._pools is None:
+                self.go_on_with(self._ask_the_pools)
+                return
+            for pool in random.sample(self._pools, len(self._pools)):
+                member = member or placer.choose(needs, self._image, pool, self._refused)
+        if not member and not is_last:
+            member = placer.choose(needs, self._image, None, self._refused)
+        # Where all have refused, it waits in one's queue.
+        self._may_refuse = bool(member) and not self._group
+        if not (member := member or placer.choose(needs, self._image)):
+            self.go_on_with(self._wait_for_a_node)
+        elif self._group:
+            self.charge(member)
+            self.view.claims.put((self._group, member.id, self._group_attempt, True), self._grouped)
+        else:
+            self._claim(member)
+
+    def _grouped(self, stands: Standing | None) -> None:
+        if stands and (member := self.view.watcher.members.get(stands[0])):
+            self._claim(member)
+        else:
+            self._go(None)
+
+    async def _wait_for_a_node(self) -> None:
+        self._set_placing(False)
+        timeout = _size(self.request.arguments.get("timeout"), math.inf)
+        members = self.view.watcher.members.values()
+        while not self.view.placer.able(self._needs):
+            could = [each for each in members if not each.abilities or fits(each, self._needs)]
+            if members and not could:
+                raise Unsupported(f"no node that the project can use has {self._wanted()}")
+            if trio.current_time() > self._began + min(timeout, PATIENCE_S):
+                raise NoCapacity(f"no node is up and takes sandboxes with {self._wanted()}")
+            await trio.sleep(0.1)
+        self._choose()
+
+    def _wanted(self) -> str:
+        backend, gpus, labels = self._needs.backends[-1], self._needs.gpus, dict(self._needs.labels)
+        return (
+            f"the backend {backend}" + f", {gpus} GPUs" * bool(gpus) + f", {labels}" * bool(labels)
+        )
+
+    def _claim(self, member: Member) -> None:
+        if not self.is_over:
+            self.charge(member)
+            self.view.claims.put((self._digest, member.id, self._attempt, self._is_keyed), self._go)
+
+    def _go(self, stands: Standing | None) -> None:
+        self._set_placing(False)
+        if not stands or not (member := self.view.watcher.members.get(stands[0])):
+            self.end(wire.ERROR, again("a node was lost while the sandbox was being placed"))
+        elif not self.is_over:
+            self._attempt = stands[1]
+            self.send_to(member, self._may_refuse, (self._digest, *stands, self._is_keyed), b"")
+
+    def from_client(self, kind: int, body: wire.Buffer) -> None:
+        self._is_cancelled |= kind == wire.CANCEL
+        super().from_client(kind, body)
+
+    def from_node(self, kind: int, body: memoryview) -> None:
+        """A node that refuses has made nothing, and has no such key."""
+        may_move = kind == wire.ERROR and self._may_refuse and not self._is_cancelled
+        if may_move and msgpack.unpackb(body)["type"] in ("NoCapacity", "Unsupported"):
+            assert self.member
+            timeout = _size(self.request.arguments.get("timeout"), math.inf)
+            if trio.current_time() < self._began + timeout:
+                self._refused.add(self.member)
+                self._attempt, self.upstream = self._attempt + 1, None
+                self.discharge()
+                return self._choose()
+        return super().from_node(kind, body)
+
+    def close(self) -> None:
+        self._set_placing(False)
+        super().close()

@@ -1,0 +1,166 @@
+"""The calls on nodes: their own announcements, and an operator's."""
+
+import os
+
+import trio
+
+from dsec.cluster import everywhere
+from dsec.cluster.identity import Record
+from dsec.cluster.placement import Needs
+from dsec.cluster.route import OwnRoute
+from dsec.cluster.view import FORGOTTEN, MOVED, View
+from dsec.cluster.watcher import LEASES, NODES, Member
+from libdsec import checks, projects, sockets
+from libdsec.errors import (
+    DSecError,
+    InvalidArgument,
+    NoCapacity,
+    NotFound,
+    Unauthorized,
+    Unavailable,
+    Unsupported,
+)
+from libdsec.results import ClusterNode
+
+_LEASE_S = 10
+_MOVES_AT_ONCE = 4
+_SWEEP_EVERY_S = 3600
+
+
+async def announce(view: View, name: str, arguments: Record) -> None:
+    """`name` is that in the node's certificate. A lease's id is its node's."""
+    node_id = checks.text("node", arguments.get("node"), 12)
+    address = checks.text("address", arguments.get("address"), 300)
+    if (
+        len(node_id) != 12
+        or node_id.strip("0123456789abcdef")
+        or sockets.place_of(address)[0] != name
+    ):
+        raise InvalidArgument("a node announces its id, and the address in its certificate")
+    known = view.etcd.records.get(NODES + node_id, {"name": name})
+    if known["name"] != name:
+        raise Unauthorized(
+            f"{known['name']} has the id {node_id}; `dsecctl cluster forget` frees it"
+        )
+    if known.get("address") != address:
+        await view.etcd.put(
+            NODES + node_id, known | {"address": address}, over=known.get("revision", 0)
+        )
+    lease = int(node_id, 16) + 1
+    if not await view.etcd.keep_alive(lease):
+        await view.etcd.grant(_LEASE_S, lease)
+    if LEASES + node_id not in view.etcd.records:
+        await view.etcd.put(LEASES + node_id, {"name": name}, lease=lease)
+
+
+async def list_nodes(route: OwnRoute) -> None:
+    def describe(member: Member) -> ClusterNode:
+        record, has = member.record, member.abilities
+        state = "draining" if member.status.get("is_draining") else "up"
+        return ClusterNode(
+            *(member.id, record["name"], record["address"]),
+            state if member.upstream and member.has_lease else "down",  # type: ignore[arg-type]
+            member.sandboxes,
+            max(0, member.load),
+            has.get("backends", []),
+            has.get("gpus", 0),
+            has.get("labels", {}),
+            record.get("reserved_for"),
+        )
+
+    await route.view.watcher.refresh()
+    members = sorted(route.view.watcher.members.values(), key=lambda each: each.record["address"])
+    await route.write_rows(map(describe, members))
+
+
+def _named(route: OwnRoute) -> Member:
+    text = checks.text("node", route.request.arguments.get("node"), 300)
+    members = route.view.watcher.members.values()
+    found = [x for x in members if text in (x.record["name"], x.record["address"])]
+    found = found or [each for each in members if text and each.id.startswith(text)]
+    if len(found) != 1:
+        kind = InvalidArgument if found else NotFound
+        raise kind(f"{len(found) or 'no'} nodes have the name, address or id {text!r}")
+    return found[0]
+
+
+async def reserve_node(route: OwnRoute) -> None:
+    member, project = _named(route), route.request.arguments.get("project")
+    if project is not None:
+        route.view.directory.project(projects.checked_name(project))
+    await route.view.etcd.put(NODES + member.id, member.record | {"reserved_for": project})
+
+
+async def forget_node(route: OwnRoute) -> None:
+    if (member := _named(route)).upstream:
+        raise InvalidArgument(f"{member.record['name']} is up; stop its dsecd first")
+    await route.view.etcd.put(FORGOTTEN + member.id, {"name": member.record["name"]})
+    await route.view.etcd.put(NODES + member.id, None)
+
+
+async def _ask(member: Member, service: str, **arguments: object) -> Record:
+    return (await everywhere.call(member, (service, os.urandom(16), arguments)))[0]  # type: ignore[no-any-return]
+
+
+async def _move(view: View, source: Member, sandbox_id: str) -> bool:
+    """The record names the one node that may take it, before that is asked to."""
+    key, refused, cause = MOVED + sandbox_id, set[Member](), "no other node can run it"
+    if not (moved := await _ask(source, "move_out", id=sandbox_id)):
+        await _ask(source, "move_done", id=sandbox_id)
+        return False
+    needs = Needs(moved["project"], (moved["backend"],))
+    while True:
+        record = view.etcd.records.get(key, {})
+        target = view.watcher.members.get(record.get("node", ""))
+        if record.get("from") != source.id or target is None or target in refused:
+            if not (target := view.placer.choose(needs, None, source.pool, refused | {source})):
+                raise NoCapacity(
+                    f"the VM {sandbox_id[:12]} is saved, and waits for a drain: {cause}"
+                )
+            fields = {"node": target.id, "from": source.id, "has_arrived": False}
+            if not await view.etcd.put(key, fields, over=record.get("revision", 0)):
+                raise Unavailable(f"another drain is moving the VM {sandbox_id[:12]}")
+        try:
+            await _ask(target, "move_in", id=sandbox_id, **{"from": source.id})
+        except (NoCapacity, Unsupported) as error:
+            refused, cause = refused | {target}, str(error)
+            continue
+        await view.etcd.put(key, {"node": target.id, "from": source.id, "has_arrived": True})
+        await _ask(source, "move_done", id=sandbox_id)
+        return True
+
+
+async def drain_node(route: OwnRoute) -> int:
+    view, member = route.view, _named(route)
+    enabled = checks.flag("enabled", route.request.arguments.get("enabled"))
+    left = [*await _ask(member, "drain", enabled=enabled)]
+    await view.watcher.refresh()
+    others = [each for each in view.watcher.up if each.pool == member.pool and each is not member]
+    if left and not any(
+        "microvm" in x.abilities["backends"] and not x.status["is_draining"] for x in others
+    ):
+        raise NoCapacity("the node is draining, and no other can take its paused VMs")
+
+    async def keep_moving(source: Member) -> int:
+        count = 0
+        while left:
+            count += await _move(view, source, left.pop())
+        return count
+
+    with trio.CancelScope(shield=True):  # a VM that is half moved would stand still
+        return sum(await everywhere.on_each([member] * _MOVES_AT_ONCE, keep_moving))
+    raise AssertionError("a shielded scope was cancelled")
+
+
+async def keep_moves_tidy(view: View) -> None:
+    """A forwarding record goes once its node has neither the VM nor its log."""
+    while True:
+        await trio.sleep(_SWEEP_EVERY_S)
+        for key, record in [*view.etcd.records.items()]:
+            member = key.startswith(MOVED) and view.watcher.members.get(record["node"])
+            try:
+                is_settled = member and record["has_arrived"]
+                if member and is_settled and not await _ask(member, "has", id=key[len(MOVED) :]):
+                    await view.etcd.put(key, None, over=record["revision"])
+            except DSecError:
+                continue

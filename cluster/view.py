@@ -1,0 +1,40 @@
+"""All that a worker knows. None of it is about any one sandbox, but for the VMs that have moved."""
+
+import ssl
+
+import trio
+
+from dsec.cluster.claims import Claims
+from dsec.cluster.etcd import Etcd
+from dsec.cluster.identity import PROJECTS, TOKENS, Directory, Record
+from dsec.cluster.overflow import Overflow
+from dsec.cluster.peer import Writes
+from dsec.cluster.placement import Placer
+from dsec.cluster.quotas import Quotas
+from dsec.cluster.watcher import Watcher
+
+MOVED, FORGOTTEN = "moved/", "forgotten/"
+_A_BURST = 16
+
+
+class View:
+    def __init__(
+        self, etcd: Etcd, settings: ssl.SSLContext, overflow_at: float, nursery: trio.Nursery
+    ) -> None:
+        self.etcd, self.nursery, self.writes = etcd, nursery, Writes(nursery)
+        self.directory, self.quotas = Directory(etcd.records), Quotas(etcd.records)
+        self.watcher = Watcher(settings, self.quotas, self.writes)
+        self.placer, self.claims = Placer(self.watcher, overflow_at), Claims(self.watcher)
+        self.overflow = Overflow(self.placer, nursery)
+        self.placing = 0
+        """How many creates are on their way to a node."""
+        self.rights_changed = trio.Event()
+        self.writes.before_flush = self.claims.send
+        self.writes.is_in_a_burst = lambda: self.placing > _A_BURST
+        etcd.on_change = self._on_change
+
+    def _on_change(self, key: str, record: Record | None) -> None:
+        self.watcher.on_change(key, record)
+        if key.startswith((PROJECTS, TOKENS)):
+            self.rights_changed.set()
+            self.rights_changed = trio.Event()

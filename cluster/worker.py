@@ -1,0 +1,145 @@
+"""One of a coordinator's processes. They share a port, and nothing else."""
+
+import contextlib
+import gc
+import json
+import logging
+import os
+import socket
+import ssl
+import sys
+
+import prometheus_client
+import trio
+
+from dsec.cluster import membership
+from dsec.cluster.client import GREETING_PATIENCE_S, Client
+from dsec.cluster.etcd import Etcd
+from dsec.cluster.identity import PROJECTS
+from dsec.cluster.peer import Peer
+from dsec.cluster.settings import Settings
+from dsec.cluster.view import View
+from libdsec import logs, tls
+from libdsec.errors import DSecError, Unavailable
+from libdsec.projects import ROOT
+
+log = logging.getLogger("dsec.coordinator")
+
+_MOST_STRANGERS = 1024
+
+
+class _Ingress:
+    def __init__(self, view: View, settings: ssl.SSLContext) -> None:
+        self._view, self._settings = view, settings
+        self._greetings: dict[trio.CancelScope, Client | None] = {}
+
+    def _make_room(self) -> None:
+        """Of those that have shown no token, the oldest gives way."""
+        for scope, client in [*self._greetings.items()]:
+            if client and client.is_greeted:
+                del self._greetings[scope]
+        if len(self._greetings) >= _MOST_STRANGERS:
+            next(iter(self._greetings)).cancel()
+
+    async def _serve(self, connected: socket.socket) -> None:
+        if len(self._greetings) >= _MOST_STRANGERS:
+            self._make_room()
+        with connected, trio.move_on_after(GREETING_PATIENCE_S) as greeting:
+            self._greetings[greeting] = None
+            try:
+                tls.tune(connected)
+                await (cipher := tls.Cipher(self._settings, None)).await_handshake(connected)
+                role, name = cipher.peer()
+                peer = Peer(connected, cipher, self._view.writes)
+                client = Client(peer, self._view, name if role == tls.NODE else None)
+                self._greetings[greeting] = client
+                await client.serve(greeting)
+            except OSError:
+                pass
+            except Exception:
+                log.exception("connection crashed")
+            finally:
+                self._greetings.pop(greeting, None)
+
+    async def accept(self, listener: socket.socket) -> None:
+        while True:
+            await trio.lowlevel.wait_readable(listener)
+            try:
+                self._view.nursery.start_soon(self._serve, listener.accept()[0])
+            except BlockingIOError:  # another worker has taken it
+                continue
+            except OSError as error:
+                log.error("cannot accept a client", extra={"cause": str(error)})
+                await trio.sleep(0.1)
+
+
+async def _found_cluster(etcd: Etcd, settings: Settings) -> None:
+    """The root project comes last, since it marks the cluster as founded."""
+    while PROJECTS + ROOT not in etcd.records:
+        with contextlib.suppress(Unavailable):
+            for key, record in settings.first_records.items():
+                await etcd.put(key, record, over=0)
+        await trio.sleep(0.05)
+
+
+def _serve_metrics(view: View, place: tuple[str, int]) -> None:
+    registry, watcher = prometheus_client.CollectorRegistry(), view.watcher
+    for name, (meaning, read) in {
+        "nodes": ("On record", lambda: len(watcher.members)),
+        "nodes_up": ("Those that answer", lambda: len(watcher.up)),
+        "sandboxes": ("On those, or queued there", lambda: sum(x.sandboxes for x in watcher.up)),
+        "use": ("The mean load of the nodes that are not for overflow", view.placer.use_of_all),
+        "overflow_demand": ("Sandboxes beyond the use at which they overflow", view.placer.demand),
+    }.items():
+        prometheus_client.Gauge(f"dsec_cluster_{name}", meaning, registry=registry).set_function(
+            read
+        )
+    prometheus_client.start_http_server(place[1], place[0], registry)
+
+
+async def _work(
+    settings: Settings, listener: socket.socket, parent: socket.socket, is_first: bool
+) -> None:
+    folder = settings.folder
+    files = (folder / "ca.pem", folder / "coordinator.pem")
+    to_etcd = tls.context(folder / "etcd-ca.pem", folder / "etcd-client.pem")
+    etcd = Etcd(settings.etcd, to_etcd, folder / "records.json")
+    async with trio.open_nursery() as nursery:
+
+        async def start() -> None:
+            view = View(etcd, tls.context(*files), settings.overflow_at, nursery)
+            nursery.start_soon(etcd.follow)
+            await etcd.has_records.wait()
+            await _found_cluster(etcd, settings)
+            for member in [*view.watcher.members.values()]:
+                await member.has_been_tried.wait()  # or a search for a claim would pass it over
+            if is_first:
+                nursery.start_soon(etcd.keep_saved)
+                nursery.start_soon(membership.keep_moves_tidy, view)
+                if settings.metrics:
+                    _serve_metrics(view, settings.metrics)
+            gc.freeze()
+            nursery.start_soon(_Ingress(view, tls.context(*files, is_server=True)).accept, listener)
+            parent.send(b"!")
+
+        nursery.start_soon(start)
+        await trio.lowlevel.wait_readable(parent)
+        os._exit(0)  # as in a crash, so that no node takes it that the clients have gone
+
+
+def main() -> None:
+    listener_fd, parent_fd, number, options = sys.argv[1:]
+    logs.configure("info")
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+    gc.set_threshold(20_000, 20, 100)  # a burst holds much, and little of it is garbage
+    listener, parent = socket.socket(fileno=int(listener_fd)), socket.socket(fileno=int(parent_fd))
+    listener.setblocking(False)
+    try:
+        trio.run(_work, Settings.load(**json.loads(options)), listener, parent, number == "0")
+    except* (DSecError, OSError) as errors:
+        log.error("worker failed", extra={"cause": str(errors.exceptions[0])})
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

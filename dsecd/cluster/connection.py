@@ -1,0 +1,106 @@
+"""One coordinator's connection. It carries the calls of many clients, and the coordinator's own."""
+
+import contextlib
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from dsec.dsecd.call import Failed
+from dsec.dsecd.cluster.calls import Calls
+from dsec.dsecd.cluster.relayed_call import RelayedCall, Seat
+from dsec.dsecd.cluster.services import Services
+from dsec.dsecd.connection import MAX_CALLS
+from dsec.dsecd.node import Node
+from dsec.dsecd.usage import Caller
+from dsec.isolation.stream import ByteStream
+from libdsec import wire
+from libdsec.errors import Unavailable
+
+log = logging.getLogger("dsec.cluster")
+
+
+class CoordinatorConnection:
+    def __init__(self, stream: ByteStream, node: Node, services: Services, calls: Calls) -> None:
+        self._stream, self._node, self._services, self._calls = stream, node, services, calls
+        self._seated: dict[int, RelayedCall] = {}
+        self._undos: OrderedDict[int, Callable[[], None]] = OrderedDict()
+        self._caller: Caller | None = None
+        """Of the next request. The coordinator's own have none."""
+
+    async def serve(self, data: wire.Buffer) -> None:
+        """When it has gone, its clients' calls go on."""
+        reader = wire.FrameReader()
+        try:
+            while data or (data := await self._stream.receive()):
+                for frame in reader.feed(data):
+                    self._dispatch(*frame)
+                data = b""
+        except wire.ProtocolError as error:
+            log.warning("coordinator dropped", extra={"cause": str(error)})
+        finally:
+            for number in self._seated:
+                if call := self._find(number):
+                    self._calls.unseat(call)
+
+    def _find(self, number: int) -> RelayedCall | None:
+        """It may have been taken up elsewhere."""
+        call = self._seated.get(number)
+        return call if call and call.seat == (self._stream, number) else None
+
+    def _keep_undo(self, number: int, undo: Callable[[], None] | None) -> None:
+        if undo:
+            self._undos[number] = undo
+            if len(self._undos) > MAX_CALLS:
+                self._undos.popitem(last=False)
+
+    def _dispatch(self, kind: int, number: int, body: Any) -> None:
+        if kind == wire.PREFACE:
+            self._caller = Caller(*body[:3])
+            if body[3]:
+                with contextlib.suppress(Unavailable):  # its witness has it too
+                    self._calls.claims.put([body[3]])
+        elif kind == wire.REQUEST:
+            self._begin(number, body)
+        elif kind == wire.ACK:
+            for each in body:
+                if (call := self._find(each)) and call.answer:
+                    self._keep_undo(each, call.answer.undo)
+                    self._calls.close(call, delivered=True)
+                self._seated.pop(each, None)
+        elif kind == wire.HELLO:
+            hello = {"version": wire.VERSION, "node": self._node.id}
+            self._stream.send(wire.encode(wire.HELLO, 0, hello))
+        elif kind == wire.CANCEL:
+            call = self._find(number)
+            if undo := call.answer.undo if call and call.answer else self._undos.pop(number, None):
+                undo()
+            if call:
+                call.scope.cancel()
+        elif kind == wire.DROP:
+            if call := self._find(number):
+                self._calls.unseat(call) if body else self._calls.drop(call)
+        elif (call := self._find(number)) and not call.answer:
+            try:
+                call.deliver(kind, body)
+            except wire.ProtocolError:  # one client's mistake
+                self._calls.drop(call)
+
+    def _begin(self, number: int, body: object) -> None:
+        caller, self._caller = self._caller, None
+        if caller is None:
+            self._node.nursery.start_soon(self._answer, number, *wire.split_request(body)[:3])
+        elif isinstance(
+            begun := self._calls.begin(Seat(self._stream, number), caller, body), tuple
+        ):
+            self._keep_undo(number, begun.undo)
+        else:
+            self._seated[number] = begun
+
+    async def _answer(self, number: int, name: str, request_id: bytes, arguments: Any) -> None:
+        try:
+            reply = await self._services.serve(name, request_id, arguments)
+            frame = wire.encode(wire.REPLY, number, reply)
+        except Exception as error:
+            frame = wire.encode(wire.ERROR, number, Failed.of(error, name).body)
+        self._stream.send(frame)

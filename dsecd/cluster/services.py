@@ -1,0 +1,85 @@
+"""What a coordinator asks of a node for its own ends. `docs/protocol.md` lists these."""
+
+import contextlib
+import importlib.metadata
+import os
+from typing import Any, Self
+
+from dsec.dsecd.api.registry import Arguments
+from dsec.dsecd.cluster import moves
+from dsec.dsecd.cluster.claims import Claims
+from dsec.dsecd.config import Config
+from dsec.dsecd.node import Node
+from dsec.isolation.vm import qemu
+from dsec.lazyfs.names import canonical_name
+from libdsec.errors import DSecError, Unsupported
+
+
+class Services:
+    def __init__(self, node: Node, claims: Claims, abilities: dict[str, Any]) -> None:
+        self._node, self._claims, self._abilities = node, claims, abilities
+
+    @classmethod
+    async def start(cls, node: Node, config: Config, claims: Claims) -> Self:
+        backends, gpus = ["container"], 0
+        with contextlib.suppress(Unsupported):
+            qemu.find_program()
+            backends += ["microvm", "vm"]
+        with contextlib.suppress(DSecError):
+            gpus = await node.resources.gpus.count()
+        abilities = {"backends": backends, "gpus": gpus, "labels": config.labels}
+        abilities |= {"version": importlib.metadata.version("dsec"), "run": os.urandom(8)}
+        return cls(node, claims, abilities | {"capacity": node.admission.capacity})
+
+    def _status(self, arguments: Arguments) -> object:
+        node, memory = self._node, self._node.resources.memory
+        node.usage.headroom = arguments["headroom"]
+        warm_hash = hash(frozenset(node.warm))
+        return {
+            "abilities": self._abilities,
+            "is_draining": node.admission.draining or node.admission.closing,
+            "memory_used": 1 - memory.read().available / memory.capacity,
+            "cleaning": node.cleaning,
+            "calls_waiting": node.functions.slots.waiting,
+            "usage": node.usage.report(),
+            "warm_hash": warm_hash,
+            "warm": None if warm_hash == arguments["warm_hash"] else [*node.warm],
+        }
+
+    def _resolve(self, prefix: str, project: str, is_rollout: bool) -> list[tuple[str, bool]]:
+        """Ids, each with whether it is still there."""
+        node = self._node
+        if not is_rollout:
+            return [(each, each in node.sandboxes) for each in node.ids(prefix, project)[:2]]
+        plans = (each.plan for each in node.rollouts.by_id.values())
+        return [(x.id, True) for x in plans if x.project == project and x.id.startswith(prefix)][:2]
+
+    async def serve(self, name: str, request_id: bytes, arguments: Arguments) -> object:
+        node = self._node
+        match name:
+            case "status":
+                return self._status(arguments)
+            case "claim":
+                return self._claims.put(arguments["claims"])
+            case "look":
+                return self._claims.look(arguments["digests"])
+            case "resolve":
+                return self._resolve(**arguments)
+            case "digests":
+                names = [*map(canonical_name, arguments["names"])]
+                images = await node.layers.catalog.get_all(names, arguments["project"])
+                return [each.digest for each in images]
+            case "drain":
+                node.admission.drain(arguments["enabled"])
+                return await moves.movable(node) if arguments["enabled"] else []
+            case "move_out":
+                return await moves.move_out(node, request_id, arguments["id"])
+            case "move_in":
+                return await moves.move_in(node, request_id, arguments["id"], arguments["from"])
+            case "move_done":
+                return await moves.forget(node, arguments["id"])
+            case "has":
+                return arguments["id"] in node.sandboxes or bool(
+                    node.trajectories.find(arguments["id"])
+                )
+        raise Unsupported(f"this node has no service {name!r}; upgrade it")

@@ -1,0 +1,54 @@
+"""Copies images from one store to another, and sends only the chunks that it lacks."""
+
+from collections.abc import Callable
+
+import trio
+
+from dsec.lazyfs.store.access import Store
+from dsec.lazyfs.store.catalog import Catalog, Image
+from dsec.lazyfs.store.index import Index
+from dsec.lazyfs.store.publish import publish_from
+from libdsec.errors import DSecError, Unavailable
+from libdsec.results import Progress
+
+
+async def _copy(
+    source: Store, target: Store, catalog: Catalog, image: Image, report: Callable[[Progress], None]
+) -> int:
+    def gather(index: Index, numbers: list[int]) -> bytes:
+        runs: list[list[int]] = []
+        for pack, at, length in map(index.place, numbers):
+            if runs and runs[-1][0] == pack and sum(runs[-1][1:]) == at:
+                runs[-1][2] += length
+            else:
+                runs.append([pack, at, length])
+        data = b"".join(source.objects.read(index.packs[pack], at, size) for pack, at, size in runs)
+        if len(data) != sum(size for _, _, size in runs):
+            raise OSError("a pack is cut short")
+        return data
+
+    async def read(index: Index, numbers: list[int]) -> bytes:
+        try:
+            return await source.call(lambda: gather(index, numbers))
+        except FileNotFoundError:
+            raise Unavailable(f"{source.url} has lost a part of {image.name}") from None
+
+    indexes = [await source.index(digest) for digest in image.layers]
+    if not all(each is not None for each in indexes):
+        raise Unavailable(f"{source.url} has lost a layer of {image.name}")
+    layers = [each for each in indexes if each is not None]
+    return await publish_from(target, catalog, image, layers, read, report)
+
+
+async def sync(
+    source: Store, target: Store, names: list[str], project: str, report: Callable[[Progress], None]
+) -> int:
+    """Gives the bytes sent. Each image stays in the project that has it."""
+    try:
+        async with trio.open_nursery() as nursery:
+            images = await Catalog(source, nursery).get_all(names, project)
+            catalog = Catalog(target, nursery)
+            return sum([await _copy(source, target, catalog, each, report) for each in images])
+    except* DSecError as errors:
+        raise errors.exceptions[0] from None
+    raise AssertionError("the nursery was cancelled")

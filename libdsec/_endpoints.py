@@ -1,0 +1,107 @@
+"""From an address to a connected socket: a node's, or that of one of a cluster's coordinators."""
+
+import abc
+import random
+import socket
+from typing import NamedTuple
+
+from libdsec import sockets, wire
+from libdsec.errors import InvalidArgument, Unauthorized, Unavailable
+
+GREETING_PATIENCE_S = 60.0
+COORDINATOR_PORT = 7440
+
+
+class ConnectionLost(Unavailable):
+    """The node went away. What was asked can be asked again."""
+
+
+class Line(NamedTuple):
+    socket: socket.socket
+    outbox: sockets.Outbox
+    """It holds the HELLO."""
+    receiver: sockets.Receiver
+
+
+class Endpoint(abc.ABC):
+    is_remote = False
+    """Then connecting can take seconds."""
+
+    @abc.abstractmethod
+    def connect(self) -> Line: ...
+
+
+class _UnixSocket(Endpoint):
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def connect(self) -> Line:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            sockets.widen(connection)
+            connection.settimeout(GREETING_PATIENCE_S)
+            with sockets.short_socket_path(self._path) as short:
+                connection.connect(short)
+        except OSError as error:
+            connection.close()
+            path = self._path.replace("\0", "@", 1)
+            if isinstance(error, PermissionError):
+                raise Unauthorized(
+                    f"no permission to use {path}: be root, or join the group that dsecd's "
+                    "configuration names"
+                ) from None
+            raise ConnectionLost(
+                f"cannot reach dsecd at {path}: {error.strerror or error}. Start `dsecd`, set "
+                "DSEC_ADDRESS, or use DSecClient.embedded()"
+            ) from None
+        (outbox := sockets.Outbox()).add(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
+        return Line(connection, outbox, sockets.Receiver())
+
+
+class _Coordinators(Endpoint):
+    """It stays with one for as long as that answers."""
+
+    is_remote = True
+
+    def __init__(self, addresses: str, token: str | None, ca_file: str | None) -> None:
+        from libdsec import tls  # late: a worker's Python may lack ssl
+
+        self._places = [sockets.place_of(x.strip(), COORDINATOR_PORT) for x in addresses.split(",")]
+        random.SystemRandom().shuffle(self._places)
+        self._context = tls.context(ca_file)
+        self._hello = wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION], "token": token})
+
+    def connect(self) -> Line:
+        import ssl
+
+        from libdsec import tls
+
+        causes, distrusted, places = [], 0, self._places
+        for number, place in enumerate(places):
+            try:
+                connection, cipher = tls.dial(place, self._context)
+                if cipher.peer()[0] == tls.NODE:
+                    connection.close()
+                    raise ssl.SSLCertVerificationError("it is a node, and not a coordinator")
+            except OSError as error:
+                causes.append(f"{sockets.address_of(place)}: {error}")
+                distrusted += isinstance(error, ssl.SSLCertVerificationError)
+                continue
+            self._places = places[number:] + places[:number]
+            (outbox := tls.SealingOutbox(cipher)).add(self._hello)
+            return Line(connection, outbox, tls.OpeningReceiver(cipher))
+        if distrusted == len(places):
+            raise Unauthorized(f"cannot trust {'; '.join(causes)}. Check DSEC_CA_FILE")
+        raise ConnectionLost(f"cannot reach a coordinator at {'; '.join(causes)}")
+
+
+def endpoint_of(address: str, token: str | None, ca_file: str | None) -> Endpoint:
+    if address.startswith("unix:///"):
+        return _UnixSocket(address.removeprefix("unix://"))
+    if address.startswith("unix:@"):  # an abstract socket, as a rollout's worker has
+        return _UnixSocket(address.replace("unix:@", "\0", 1))
+    if address.startswith("tls://"):
+        return _Coordinators(address.removeprefix("tls://"), token, ca_file)
+    raise InvalidArgument(
+        f"{address!r} is not an address; write unix:///path/to/socket or tls://HOST:PORT"
+    )

@@ -1,0 +1,236 @@
+"""The `cluster` subcommands. What only Linux has is imported late."""
+
+import functools
+import json
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import click
+
+from dsec.tools.dsecctl import output
+from dsec.tools.dsecctl.connect import connect
+from libdsec import InvalidArgument, Unsupported
+
+_INSTALLED = Path("/etc/dsec/cluster")
+_NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
+_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_UNITS = {"etcd.yaml": "dsec-etcd", "coordinator.json": "dsec-coordinator", "node.json": "dsecd"}
+_hosts = functools.partial(click.option, multiple=True, metavar="HOST[:PORT]")
+
+
+def _show(folders: list[Path]) -> None:
+    for folder in dict.fromkeys(folders):
+        click.echo(folder)
+
+
+@click.group()
+def cluster() -> None:
+    """Set up and run a cluster. docs/cluster.md goes through it.
+
+    \b
+    Examples:
+      sudo dsecctl cluster local --nodes 3 --state-dir /var/tmp/trial
+      dsecctl cluster nodes
+    """
+
+
+@cluster.command()
+@_hosts("--coordinator", "coordinators", required=True)
+@_hosts("--node", "nodes")
+@_hosts("--etcd", help="Default: on each coordinator's host.")
+@click.argument("folder", type=_NEW_FOLDER)
+def init(folder: Path, coordinators: list[str], nodes: list[str], etcd: list[str]) -> None:
+    """Make certificates and the first token in FOLDER, and print a folder for each host.
+
+    \b
+    Example:
+      dsecctl cluster init --coordinator a --node a --node b --node c ./cluster
+    """
+    from dsec.cluster import founding
+    from libdsec.sockets import address_of, place_of
+
+    hosts = dict.fromkeys(place_of(each, 1)[0] for each in coordinators)
+    etcd = etcd or [address_of((host, founding.ETCD_PORT)) for host in hosts]
+    _show(founding.found(folder, coordinators, nodes, etcd)[0])
+    click.echo(f"The first token is in {folder / 'client.env'}.", err=True)
+
+
+@cluster.command()
+@_hosts("--coordinator", "coordinators")
+@_hosts("--node", "nodes")
+@click.argument("folder", type=_FOLDER)
+def add(folder: Path, coordinators: list[str], nodes: list[str]) -> None:
+    """Make folders for more hosts, in the FOLDER that `init` made.
+
+    \b
+    Example:
+      dsecctl cluster add --node d --node e ./cluster
+    """
+    from dsec.cluster import founding
+
+    if not (coordinators or nodes):
+        raise click.UsageError("give --coordinator or --node")
+    _show(founding.add_hosts(folder, coordinators, nodes))
+
+
+def _point_config_at(file: Path, folder: Path) -> None:
+    from dsec.dsecd import config
+
+    found = config.load(file).cluster if file.exists() else None
+    if found is None:  # first, since what follows a table's heading belongs to that table
+        earlier = file.read_bytes().decode("utf-8-sig") if file.exists() else ""
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"cluster = {json.dumps(str(folder), ensure_ascii=False)}\n{earlier}")
+    elif found != folder:
+        raise InvalidArgument(f"{file} has another cluster, {found}; remove that line first")
+
+
+@cluster.command()
+@click.option("--to", default=_INSTALLED, show_default=True, type=_NEW_FOLDER)
+@click.option("--config", default="/etc/dsec/dsecd.toml", show_default=True, envvar="DSEC_CONFIG")
+@click.argument("folder", type=_FOLDER)
+def join(folder: Path, to: Path, config: str) -> None:
+    """Install this host's FOLDER, and say which services to start.
+
+    \b
+    Example:
+      sudo dsecctl cluster join ./b
+    """
+    if not (units := [unit for name, unit in _UNITS.items() if (folder / name).exists()]):
+        raise InvalidArgument(f"{folder} is not one of the folders in hosts/ that `init` makes")
+    if "dsecd" in units:
+        _point_config_at(Path(config), to.absolute())
+    to.mkdir(mode=0o700, parents=True, exist_ok=True)
+    to.chmod(0o700)
+    for file in () if to.samefile(folder) else filter(Path.is_file, folder.iterdir()):
+        shutil.copy(file, to)
+    click.echo(f"Now run: systemctl enable {' '.join(units)}; systemctl restart {' '.join(units)}")
+
+
+@cluster.command()
+@click.option("--listen", metavar="HOST:PORT", help="Default: as `init` was told.")
+@click.option("--workers", type=click.IntRange(1, 64), help="Default: one for each core, up to 4.")
+@click.option("--overflow-at", default=0.8, show_default=True, type=click.FloatRange(0, 1))
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics, on loopback.")
+@click.argument("folder", default=_INSTALLED, type=_FOLDER)
+def serve(folder: Path, workers: int | None, **options: object) -> None:
+    """Run a coordinator in the foreground. It logs lines of JSON to standard error.
+
+    \b
+    Example:
+      sudo dsecctl cluster serve --workers 8
+    """
+    from dsec.cluster.serve import serve
+    from dsec.dsecd.main import notify_systemd
+
+    count = workers or min(4, len(os.sched_getaffinity(0)))
+    try:
+        serve(options | {"folder": str(folder.absolute())}, count, notify_systemd)
+    except SystemExit:  # a signal is the way to stop it
+        return
+
+
+@cluster.command()
+@click.option("--nodes", "count", default=3, show_default=True, type=click.IntRange(1, 32))
+@click.option("--state-dir", required=True, type=_NEW_FOLDER)
+@click.option("--store", metavar="URL", help="Default: in that folder.")
+def local(count: int, state_dir: Path, store: str | None) -> None:
+    """Run etcd, a coordinator and real nodes on this machine, until SIGTERM or Ctrl-C.
+
+    Once it is ready, client.env in its folder has the variables for clients.
+
+    \b
+    Example:
+      sudo dsecctl cluster local --nodes 3 --state-dir /var/tmp/trial
+    """
+    if sys.platform != "linux" or os.geteuid():
+        raise Unsupported("nodes need root, on Linux")
+    from dsec.cluster import founding
+    from dsec.dsecd import config
+    from dsec.tools import local_cluster
+
+    host, file = config.load(None), state_dir / "client.env"
+    settings = {"store": store and (store if "://" in store else os.path.abspath(store))}
+    given = settings | {name: getattr(host, name) for name in ("registries", "insecure_registries")}
+    chosen: dict[str, object] = {name: value for name, value in given.items() if value is not None}
+    file.unlink(missing_ok=True)
+    try:
+        with local_cluster.running(state_dir, count, 2, chosen) as running:
+            founding.write_variables(file, running.variables)
+            click.echo(f"Ready. For a client: set -a; . {file.absolute()}; set +a", err=True)
+            while True:
+                running.check()
+                time.sleep(0.5)
+    except SystemExit:  # a signal is the way to stop it
+        return
+    finally:
+        file.unlink(missing_ok=True)
+
+
+@cluster.command()
+@output.json_option
+def nodes(as_json: bool) -> None:
+    """List the nodes.
+
+    \b
+    Example:
+      dsecctl cluster nodes
+    """
+    with connect() as client:
+        found = client.list_nodes()
+    if as_json:
+        return output.print_json(found)
+    headings = ("ID", "ADDRESS", "STATE", "SANDBOXES", "LOAD", "GPUS", "RESERVED FOR", "LABELS")
+    rows = (
+        (
+            *(x.id, x.address, x.state, str(x.sandboxes), f"{x.load:.0%}", str(x.gpus)),
+            *(x.reserved_for or "-", ",".join(map("=".join, x.labels.items()))),
+        )
+        for x in found
+    )
+    return output.print_table(headings, rows)
+
+
+@cluster.command()
+@click.option("--undo", is_flag=True, help="It takes new sandboxes again.")
+@click.argument("node")
+def drain(node: str, undo: bool) -> None:
+    """Place nothing more on NODE, and move its paused VMs to others. Run it again for later ones.
+
+    \b
+    Example:
+      dsecctl cluster drain b
+    """
+    with connect() as client:
+        moved = client.drain_node(node, not undo)
+    click.echo("The node takes new sandboxes." if undo else f"The node drains; {moved} VMs moved.")
+
+
+@cluster.command()
+@click.argument("node")
+@click.argument("project", required=False)
+def reserve(node: str, project: str | None) -> None:
+    """Keep NODE for PROJECT and those below it, or with no PROJECT, for all again.
+
+    \b
+    Example:
+      dsecctl cluster reserve c team
+    """
+    with connect() as client:
+        client.reserve_node(node, project)
+
+
+@cluster.command()
+@click.argument("node")
+def forget(node: str) -> None:
+    """Remove a NODE that is down for good. Its sandboxes are lost, and their keys are free.
+
+    \b
+    Example:
+      dsecctl cluster forget c
+    """
+    with connect() as client:
+        client.forget_node(node)
