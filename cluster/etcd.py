@@ -133,18 +133,19 @@ class Etcd:
         request = {"create_request": _ALL | {"start_revision": self._revision + 1}}
         patience = httpx.Timeout(_PATIENCE_S, read=_QUIET_S)
         try:
-            async with self._http.stream(
-                "POST", self._url + "watch", json=request, timeout=patience, headers=_NEEDS_A_LEADER
-            ) as response:
-                async with contextlib.aclosing(response.aiter_lines()) as lines:  # type: ignore[type-var]
-                    async for line in lines:
-                        result = json.loads(line).get("result", {"canceled": True})
-                        if result.get("canceled"):
-                            break
-                        for event in result.get("events", ()):
-                            self._apply(*_parse(event["kv"]))
-                            self._revision = int(event["kv"]["mod_revision"])
-                        self._changed.unpark_all()
+            async with contextlib.AsyncExitStack() as stack:
+                options: Record = {"json": request, "timeout": patience, "headers": _NEEDS_A_LEADER}
+                watching = self._http.stream("POST", self._url + "watch", **options)
+                lines: Any = (await stack.enter_async_context(watching)).aiter_lines()
+                stack.push_async_callback(lines.aclose)
+                async for line in lines:
+                    result = json.loads(line).get("result", {"canceled": True})
+                    if result.get("canceled"):
+                        break
+                    for event in result.get("events", ()):
+                        self._apply(*_parse(event["kv"]))
+                        self._revision = int(event["kv"]["mod_revision"])
+                    self._changed.unpark_all()
         except httpx.ReadTimeout:
             return True
         except (httpx.HTTPError, OSError, ValueError, trio.BrokenResourceError):

@@ -83,7 +83,7 @@ async def job(route: OwnRoute) -> object:
     for member in {*route.view.watcher.members.values()}.difference(reachable):
         if project in member.last_projects:
             raise Unavailable(
-                f"it has been done on all nodes but {member.record['name']}, which cannot be reached"
+                f"it is done on all nodes but {member.record['name']}, which cannot be reached"
             )
     if not replies:
         raise Unavailable("no node can be reached")

@@ -122,7 +122,7 @@ def _by_id(route: Route, field: str) -> None:
 
 
 def _any_node(route: Route) -> None:
-    """A repeat goes where the first try went, if that is still up. A function call may go anywhere."""
+    """A repeat goes where the first try went, if that is up. A function call goes anywhere."""
     request, view = route.request, route.view
     if request.operation == "fncall":
         able = view.placer.able(needs := needs_of(request.holder.project, parts_of(request)))

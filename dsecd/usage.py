@@ -9,7 +9,7 @@ from libdsec.projects import QUOTAS, ROOT
 
 
 class Caller(NamedTuple):
-    """A coordinator says this with each request. The defaults are those of the node's own socket."""
+    """A coordinator says this with each request. The defaults are for the node's own socket."""
 
     project: str = ROOT
     headroom: list[float] | None = None

@@ -48,7 +48,7 @@ _TIMEOUT_SLACK_S = 2.0  # the node enforces a timeout itself, and says why it pa
 
 
 class DSecClient(ClusterCalls):
-    """A connection to a node or a cluster, for asyncio or trio. Any number of tasks may share it."""
+    """A connection to a node or a cluster, for asyncio or trio. Tasks may share it."""
 
     def __init__(
         self,

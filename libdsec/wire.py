@@ -109,7 +109,7 @@ def check(frame: bytes) -> None:
 
 
 def split_request(body: object) -> tuple[str, bytes, dict[str, Any], list[int] | None]:
-    """Its operation, its id, its arguments, and if it has been sent before, its streams' offsets."""
+    """Its operation, its id, its arguments, and if it is a repeat, its streams' offsets."""
     match body:
         case [str(operation), bytes(request_id), dict(arguments), *rest] if len(request_id) == 16:
             pass

@@ -1,1 +1,1 @@
-"""The node's part in a cluster: it serves coordinators over TLS, and tells them that it is there."""
+"""The node's part in a cluster: it serves coordinators over TLS, and announces itself."""

@@ -25,7 +25,7 @@ _PUT = """
 """
 
 Claim = tuple[bytes, str, int, bool]
-"""The digest of a request's id, a key or a group; a node; which try it is; whether it is to last."""
+"""The digest of a request's id, a key or a group; a node; which try it is; whether it lasts."""
 
 
 def _open(path: Path) -> sqlite3.Connection:

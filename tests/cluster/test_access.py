@@ -1,0 +1,248 @@
+"""Who may do what: tokens, projects, quotas, and the certificates between hosts."""
+
+import base64
+import os
+import time
+
+import pytest
+
+from dsec.cluster import routing
+from dsec.dsecd.api import OPERATIONS
+from libdsec import (
+    DSecContainerRunArgs,
+    DSecFnCallArgs,
+    DSecRolloutArgs,
+    InvalidArgument,
+    NotFound,
+    QuotaExceeded,
+    Unauthorized,
+    tls,
+    wire,
+)
+from libdsec._endpoints import endpoint_of
+from libdsec.sync import _run
+from support.nodes import wait_until
+
+ARGS = DSecContainerRunArgs("debian")
+
+
+def ask(client, operation, arguments):
+    return _run(client._async._link.collect(operation, arguments))
+
+
+def frames_for(line, *frames):
+    """What comes back, until the first error or the end."""
+    heard, reader = [], wire.FrameReader()
+    with line.socket:
+        line.outbox.add(*frames)
+        while line.outbox.size:
+            line.outbox.send(line.socket)
+        while not any(kind == wire.ERROR for kind, _, _ in heard):
+            try:
+                if not (data := line.receiver.receive(line.socket)):
+                    break
+            except BlockingIOError:
+                continue
+            except OSError:
+                break
+            heard += reader.feed(data)
+    return heard
+
+
+def line_to(cluster, token):
+    return endpoint_of(
+        f"tls://{cluster.addresses[0]}", token, f"{cluster.authority}/ca.pem"
+    ).connect()
+
+
+def test_every_operation_of_a_node_has_a_route():
+    assert OPERATIONS.keys() <= routing.PERMISSIONS.keys()
+
+
+def test_no_request_is_served_with_no_token_or_a_revoked_one(cluster, client):
+    token = client.issue_token("default", permissions=["delegate", "run", "admin"])
+    with cluster.client(token.secret, through=0) as revoked:
+        below = revoked.issue_token("default")
+        client.revoke_token(token.id)
+        wait_until(lambda: frames_for(line_to(cluster, token.secret))[0][0] == wire.ERROR)
+        for operation in routing.PERMISSIONS:
+            with pytest.raises(Unauthorized, match="revoked"):
+                ask(revoked, operation, {})
+    requests = [
+        wire.encode(wire.REQUEST, number, (operation, os.urandom(16), {}))
+        for number, operation in enumerate([*routing.PERMISSIONS, "announce", "status"], 1)
+    ]
+    for secret in (None, "wrong", token.secret, below.secret):
+        [(kind, number, body)] = frames_for(line_to(cluster, secret), *requests)
+        assert (kind, number, body["type"]) == (wire.ERROR, 0, "Unauthorized")
+
+
+def test_a_token_expires_and_its_calls_end_and_only_its_hash_is_stored(cluster, client):
+    token = client.issue_token("default", ttl=3)
+    stored = b"".join(base64.b64decode(each["value"]) for each in cluster.etcd_records()["kvs"])
+    assert token.id.encode() in stored and token.secret.encode() not in stored
+    with cluster.client(token.secret) as brief:
+        sandbox = brief.run_container(ARGS)
+        with pytest.raises(Unauthorized, match="expired"):
+            sandbox.exec(["sleep", "900"])
+    assert time.time() >= token.expires_at
+    wait_until(lambda: not client.stats(sandbox.id).processes)
+
+
+def test_no_request_reaches_another_projects_things(cluster, client, member, tmp_path):
+    ours, theirs = member("ours"), member("theirs")
+    (tmp_path / "secret").write_text("theirs")
+    layer = theirs.build_layer(tmp_path, "private")
+    args = DSecContainerRunArgs("debian", layers=["private"], job="j", key="k", group="g")
+    sandbox = theirs.run_container(args)
+    rollout = theirs.start_rollout(DSecRolloutArgs(ARGS, "sleep 900", job="j"))
+    theirs.fetch_image("private")
+    named = {"id": sandbox.id, "rollout": rollout.id, "job": "j", "request": bytes(16)}
+    own = {"node": cluster.nodes[0].id, "project": "theirs", "token": client.list_tokens()[0].id}
+    steps = len(theirs.trajectory(sandbox.id))
+    for operation in routing.PERMISSIONS:
+        fields = OPERATIONS[operation].fields if operation in OPERATIONS else None
+        if fields is None:
+            given = own | {"name": "theirs", "enabled": True}
+            if operation.startswith("list_") and operation != "list_nodes":
+                assert b"theirs" not in ask(ours, operation, {})[1]
+            else:
+                with pytest.raises((Unauthorized, NotFound)):
+                    ask(ours, operation, given)
+        elif target := fields & {"id", "rollout"}:
+            [field] = target
+            for text in (named[field], named[field][:12]):
+                with pytest.raises(NotFound, match="there is no (sandbox|rollout)"):
+                    ask(ours, operation, {field: text})
+        elif fields & {"job", "kind"}:
+            reply, rows = ask(ours, operation, {k: v for k, v in named.items() if k in fields})
+            assert not (reply["sandboxes"] if isinstance(reply, dict) else reply)
+            assert sandbox.id.encode() not in rows and b"private" not in rows
+            assert rollout.id.encode() not in rows
+    for name in ("private", layer.digest):
+        for call in (
+            ours.inspect_image,
+            ours.fetch_image,
+            ours.forget_prefetch,
+            ours.restore,
+            lambda x: ours.run_container(DSecContainerRunArgs("debian", layers=[x])),
+            lambda x: ours.run_fncall(DSecFnCallArgs("debian", "", layers=[x])),
+            lambda x: ours.start_rollout(
+                DSecRolloutArgs(DSecContainerRunArgs("debian", layers=[x]), "")
+            ),
+        ):
+            with pytest.raises(NotFound):
+                call(name)
+    for call in (lambda: ours.remove_image("private"), lambda: ours.remove_image("debian")):
+        with pytest.raises(NotFound):
+            call()
+    for call in (ours.gc_images, ours.drain):
+        with pytest.raises(Unauthorized):
+            call()
+    twin = ours.run_container(DSecContainerRunArgs("debian", job="j", key="k", group="g"))
+    assert twin.pause().sandboxes == 1 and ours.node_info().sandboxes <= 1
+    assert (sandbox.info().state, len(theirs.trajectory(sandbox.id))) == ("running", steps)
+    assert sandbox.read_file("/secret") == b"theirs" and client.list() == []
+    rollout.remove()
+
+
+def test_projects_share_no_warm_parent(cluster, client, member):
+    """Forks of one parent have one hash seed."""
+    for node in cluster.nodes[1:]:
+        client.reserve_node(node.id, client.create_project(f"own-{node.id}").name)
+    try:
+        call, pair = DSecFnCallArgs("debian", "print(hash('a'))"), (member("p"), member("q"))
+        seeds = [[each.run_fncall(call).stdout for _ in range(2)] for each in pair]
+        assert seeds[0][0] == seeds[0][1] != seeds[1][0]
+        made = pair[0].create_many([ARGS] * 6)
+        assert {each.info().node for each in made} == {cluster.nodes[0].id}
+    finally:
+        for node in cluster.nodes[1:]:
+            client.reserve_node(node.id, None)
+
+
+def test_permissions_are_checked(member):
+    limited = member("limited", ["run"])
+    sandbox = limited.run_container(ARGS)
+    for call in (
+        lambda: limited.run_container(DSecContainerRunArgs("debian", network_rules={"*": True})),
+        lambda: limited.run_container(DSecContainerRunArgs("debian", gpus=1)),
+        lambda: sandbox.set_network_rules({"pypi": True}),
+        lambda: sandbox.verify("true", paths=["/srv"], network_rules={"pypi": True}),
+        lambda: sandbox.pack_diff("mine"),
+        lambda: limited.run_fncall(DSecFnCallArgs("debian", "")),
+        lambda: limited.issue_token("limited"),
+    ):
+        with pytest.raises(Unauthorized, match="lacks the permission"):
+            call()
+
+
+def test_quotas_hold_for_creates_forks_and_subprojects(cluster, member):
+    team = member("team", sandboxes=5, memory_mb=1000)
+    small = DSecContainerRunArgs("debian", memory_limit_mb=100)
+    with pytest.raises(QuotaExceeded, match="memory_mb"):
+        team.run_container(ARGS)
+    with pytest.raises(Unauthorized, match="at most"):
+        team.create_project("team/more", quotas={"sandboxes": 6})
+    team.create_project("team/agent")
+    made = team.create_many([small] * 8)
+    assert [isinstance(each, QuotaExceeded) for each in made] == [False] * 5 + [True] * 3
+    with cluster.client(team.issue_token("team/agent").secret) as agent:
+        with pytest.raises(QuotaExceeded, match="sandboxes"):
+            agent.run_container(small)
+        made[0].stop()
+        agent.run_container(small).stop()
+    with pytest.raises(QuotaExceeded):
+        made[1].fork(2)
+    assert len(made[1].fork(1)) == 1
+    assert made[1].verify("true", paths=["/srv"]).exit_code == 0  # a grader is never refused
+    assert team.list_projects()[0].used["memory_mb"] == 500
+
+
+def test_quotas_of_cpus_and_of_creates(member):
+    slow = member("slow", cpu_cores=1, creates_per_minute=3)
+    with pytest.raises(InvalidArgument, match="cpu_cores_limit"):
+        slow.run_container(ARGS)
+    with pytest.raises(QuotaExceeded, match="cpu_cores"):
+        slow.run_container(DSecContainerRunArgs("debian", cpu_cores_limit=2))
+    for _ in range(3):
+        slow.run_container(DSecContainerRunArgs("debian", cpu_cores_limit=1)).stop()
+    with pytest.raises(QuotaExceeded, match="creates_per_minute"):
+        slow.run_container(DSecContainerRunArgs("debian", cpu_cores_limit=1))
+
+
+def test_a_node_serves_only_a_coordinators_certificate(cluster):
+    def is_served(identity):
+        try:
+            settings = tls.context(cluster.authority / "ca.pem", identity)
+            connected, cipher = tls.dial(("10.77.0.10", 7441), settings)
+            with connected:
+                connected.sendall(cipher.seal([wire.encode(wire.HELLO, 0, {"versions": [1]})]))
+                return bool(cipher.open(connected.recv(4096)))
+        except OSError:
+            return False
+
+    hosts = cluster.authority / "hosts"
+    assert is_served(hosts / "10.77.0.1/coordinator.pem")
+    others = (None, hosts / "10.77.0.11/node.pem", hosts / "10.77.0.1/etcd-client.pem")
+    assert not any(map(is_served, others))
+    with pytest.raises(Unauthorized, match="DSEC_CA_FILE"):
+        endpoint_of(
+            cluster.variables["DSEC_ADDRESS"], "", f"{cluster.authority}/etcd-ca.pem"
+        ).connect()
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        b"\0\0\0\3abc",
+        wire.encode(wire.PREFACE, 1, ("default", None, False, None)),
+        wire.encode(wire.REQUEST, 1, ("info", b"short", {})),
+        wire.encode(wire.DATA, 1, [1, "text"]),
+        b"\0\0\0\4\x93\x06\x01\xc1",
+    ],
+)
+def test_a_bad_frame_ends_only_its_own_connection(cluster, sandbox, frame):
+    heard = frames_for(line_to(cluster, cluster.variables["DSEC_TOKEN"]), frame)
+    assert "protocol error" in heard[-1][2]["message"]
+    assert sandbox.run_shell("echo fine").stdout == "fine\n"

@@ -1,0 +1,53 @@
+"""An operator's way, by the command line."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from support.nodes import BIN, wait_until
+
+
+def dsecctl(*words, code=0, **variables):
+    command, env = [BIN / "dsecctl", *words], os.environ | variables
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
+    assert done.returncode == code, done.stderr
+    return done.stderr if code else done.stdout.strip()
+
+
+@pytest.mark.timeout(240)
+def test_a_local_cluster_and_a_first_job(scratch, store, importer):
+    file = (folder := scratch()) / "client.env"
+    command = ["cluster", "local", "--nodes=2", "--state-dir", folder, "--store", store]
+    with subprocess.Popen([BIN / "dsecctl", *command]) as process:
+        try:
+            wait_until(lambda: file.exists() or process.poll() is not None, 100)
+            admin = dict(line.split("=", 1) for line in file.read_text().splitlines())
+            nodes = json.loads(dsecctl("cluster", "nodes", "--json", **admin))
+            assert [each["state"] for each in nodes] == ["up"] * 2
+            dsecctl("cluster", "drain", nodes[0]["id"], **admin)
+            dsecctl("project", "create", "--memory-mb=512", "team", **admin)
+            user = admin | {"DSEC_TOKEN": dsecctl("project", "token", "team", **admin)}
+            assert dsecctl("run", "-m512m", "debian", "--", "echo", "hi", **user) == "hi"
+            assert "quota" in dsecctl("run", "debian", "--", "true", code=125, **user)
+            assert "0/512" in dsecctl("project", "ls", **user)
+            dsecctl("project", "revoke", dsecctl("project", "tokens", **user).split()[5], **user)
+            assert "revoked" in dsecctl("ps", code=125, **user)
+        finally:
+            process.terminate()
+    assert (process.returncode, file.exists()) == (0, False)
+
+
+def test_init_add_and_join(tmp_path):
+    top, config = tmp_path / "cluster", tmp_path / "dsecd.toml"
+    made = dsecctl("cluster", "init", "--coordinator=a", "--node=a", "--node=b", top).split()
+    assert made == [f"{top}/hosts/a", f"{top}/hosts/b"]
+    assert "not empty" in dsecctl("cluster", "init", "--coordinator=a", top, code=125)
+    assert "HOST:PORT" in dsecctl("cluster", "add", "--node=../c", top, code=125)
+    config.write_text("[labels]\nrack = 'a'\n")
+    join = ("cluster", "join", "--to", tmp_path / "etc", "--config", config)
+    for _ in range(2):
+        assert "restart dsecd" in dsecctl(*join, dsecctl("cluster", "add", "--node=c", top))
+    assert config.read_text() == f"cluster = \"{tmp_path}/etc\"\n[labels]\nrack = 'a'\n"
+    assert sorted(os.listdir(tmp_path / "etc")) == ["ca.pem", "node.json", "node.pem"]
