@@ -148,7 +148,7 @@ class Client:
                     raise Unsupported(
                         f"this cluster speaks only protocol {wire.VERSION}; upgrade it"
                     )
-                self.secret = rest.get("token") or ""
+                self.secret = str(rest.get("token") or "")
             case _:
                 raise wire.ProtocolError("the first frame must be HELLO")
         if not self._node_name:

@@ -17,7 +17,7 @@ from dsec.cluster.quotas import Amounts
 from dsec.cluster.route import Request, Route
 from dsec.cluster.watcher import PATIENCE_S, SETTLING_S, Charge, Member
 from libdsec import checks, wire
-from libdsec.errors import InvalidArgument, NoCapacity, Unsupported, again
+from libdsec.errors import NODE_IS_FULL, InvalidArgument, NoCapacity, Unsupported, again
 
 if TYPE_CHECKING:
     from dsec.cluster.client import Client
@@ -38,7 +38,7 @@ def parts_of(request: Request) -> list[dict[str, Any]]:
 
 
 def needs_of(project: str, parts: list[dict[str, Any]]) -> Needs:
-    backends, gpus, labels = [], 0, {}
+    backends, gpus, labels = [], 0, dict[str, str]()
     for part in parts:
         backends.append(checks.text("backend", part.get("backend", "container"), 64))
         if part.get("gpus"):
@@ -141,6 +141,8 @@ class Creating(Charged):
         group = next((x["group"] for x in parts if isinstance(x.get("group"), str)), None)
         self._group = None if group is None else _digest(project, "group", job, group)
         self._attempt, self._group_attempt, self._refused = 0, 0, set[Member]()
+        self._unable: set[Member] = set()
+        """Those that have refused for more than being full."""
         self._may_refuse = self._is_placing = self._is_cancelled = False
         self._pools: list[str] | None = None
         self._began = trio.current_time()
@@ -213,7 +215,7 @@ class Creating(Charged):
             member = placer.choose(needs, self._image, None, self._refused)
         # Where all have refused, it waits in one's queue.
         self._may_refuse = bool(member) and not self._group
-        if not (member := member or placer.choose(needs, self._image)):
+        if not (member := member or placer.choose(needs, self._image, None, self._unable)):
             self.go_on_with(self._wait_for_a_node)
         elif self._group:
             self.charge(member)
@@ -227,11 +229,14 @@ class Creating(Charged):
         else:
             self._go(None)
 
+    def _has_a_node(self) -> bool:
+        return any(each not in self._unable for each in self.view.placer.able(self._needs))
+
     async def _wait_for_a_node(self) -> None:
         self._set_placing(False)
         timeout = _size(self.request.arguments.get("timeout"), math.inf)
         members = self.view.watcher.members.values()
-        while not self.view.placer.able(self._needs):
+        while not self._has_a_node():
             could = [each for each in members if not each.abilities or fits(each, self._needs)]
             if members and not could:
                 raise Unsupported(f"no node that the project can use has {self._wanted()}")
@@ -265,12 +270,15 @@ class Creating(Charged):
 
     def from_node(self, kind: int, body: memoryview) -> None:
         """A node that refuses has made nothing, and has no such key."""
-        may_move = kind == wire.ERROR and self._may_refuse and not self._is_cancelled
-        if may_move and msgpack.unpackb(body)["type"] in ("NoCapacity", "Unsupported"):
+        may_move = kind == wire.ERROR and not (self._group or self._is_cancelled)
+        if may_move and (error := msgpack.unpackb(body))["type"] in ("NoCapacity", "Unsupported"):
             assert self.member
+            self._refused.add(self.member)
+            if error["message"] != NODE_IS_FULL:
+                self._unable.add(self.member)
             timeout = _size(self.request.arguments.get("timeout"), math.inf)
-            if trio.current_time() < self._began + timeout:
-                self._refused.add(self.member)
+            has_time = trio.current_time() < self._began + timeout or self._may_refuse
+            if has_time and len(self._unable) <= _MOST_REFUSALS and self._has_a_node():
                 self._attempt, self.upstream = self._attempt + 1, None
                 self.discharge()
                 return self._choose()

@@ -49,6 +49,7 @@ class Etcd:
     def __init__(self, addresses: Sequence[str], settings: ssl.SSLContext, saved: Path) -> None:
         self.records: dict[str, Record] = {}
         self.on_change: Callable[[str, Record | None], None] = lambda key, record: None
+        self.on_outage: Callable[[bool], None] = lambda is_out: None
         self.has_records = trio.Event()
         self._urls = itertools.cycle(f"https://{each}/v3/" for each in addresses)
         self._url, self._count = next(self._urls), len(addresses)
@@ -159,12 +160,14 @@ class Etcd:
             try:
                 await self._list()
                 is_reachable = True
+                self.on_outage(False)
                 while await self._watch():
                     pass
             except Unavailable as error:
                 if is_reachable:
                     log.warning("going on without etcd", extra={"cause": str(error)})
                 is_reachable = False
+                self.on_outage(True)
                 with contextlib.suppress(OSError, ValueError, KeyError):
                     if not self.has_records.is_set():
                         saved = json.loads(self._saved.read_text())

@@ -46,7 +46,8 @@ def _certify(authority: Path | None, role: str, name: str) -> tuple[bytes, bytes
     parts = ((NameOID.ORGANIZATIONAL_UNIT_NAME, role), (NameOID.COMMON_NAME, name))
     subject = issuer = x509.Name([x509.NameAttribute(*each) for each in parts])
     signer, now = key, datetime.datetime.now(datetime.UTC)
-    uses = x509.KeyUsage(True, *[False] * 4, not authority, not authority, False, False)
+    signs = not authority
+    uses = x509.KeyUsage(True, False, False, False, False, signs, signs, False, False)
     builder = x509.CertificateBuilder().add_extension(uses, critical=True)
     if authority:
         issuer = x509.load_pem_x509_certificate(authority.read_bytes()).subject

@@ -1,5 +1,6 @@
 """The calls on nodes: their own announcements, and an operator's."""
 
+import contextlib
 import os
 
 import trio
@@ -47,10 +48,11 @@ async def announce(view: View, name: str, arguments: Record) -> None:
             NODES + node_id, known | {"address": address}, over=known.get("revision", 0)
         )
     lease = int(node_id, 16) + 1
-    if not await view.etcd.keep_alive(lease):
-        await view.etcd.grant(_LEASE_S, lease)
-    if LEASES + node_id not in view.etcd.records:
-        await view.etcd.put(LEASES + node_id, {"name": name}, lease=lease)
+    with trio.move_on_after(_LEASE_S / 2), contextlib.suppress(Unavailable):  # it soon comes again
+        if not await view.etcd.keep_alive(lease):
+            await view.etcd.grant(_LEASE_S, lease)
+        if LEASES + node_id not in view.etcd.records:
+            await view.etcd.put(LEASES + node_id, {"name": name}, lease=lease)
 
 
 async def list_nodes(route: OwnRoute) -> None:

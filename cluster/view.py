@@ -31,7 +31,7 @@ class View:
         self.rights_changed = trio.Event()
         self.writes.before_flush = self.claims.send
         self.writes.is_in_a_burst = lambda: self.placing > _A_BURST
-        etcd.on_change = self._on_change
+        etcd.on_change, etcd.on_outage = self._on_change, self.watcher.on_outage
 
     def _on_change(self, key: str, record: Record | None) -> None:
         self.watcher.on_change(key, record)

@@ -80,7 +80,7 @@ class Watcher:
         self.holders: dict[str, list[Member]] = {}
         """Those that have lately used each image or layer."""
         self._settings, self._quotas, self._writes = settings, quotas, writes
-        self._leases: set[str] = set()
+        self._leases, self._ignores_leases = set[str](), False
         self._refreshing: trio.Event | None = None
 
     def on_change(self, key: str, record: Record | None) -> None:
@@ -97,11 +97,17 @@ class Watcher:
             if record:
                 member = self.members[node_id] = Member(node_id, record)
                 self._writes.nursery.start_soon(self._keep, member)
-        if member:
-            member.has_lease = node_id in self._leases
         self._rearrange()
 
+    def on_outage(self, is_out: bool) -> None:
+        """With no etcd, no lease can be taken, and a node's answers alone count."""
+        if is_out != self._ignores_leases:
+            self._ignores_leases = is_out
+            self._rearrange()
+
     def _rearrange(self) -> None:
+        for each in self.members.values():
+            each.has_lease = self._ignores_leases or each.id in self._leases
         self.up = [each for _, each in sorted(self.members.items()) if each.upstream]
         self.ring = [each.id for each in self.up]
         self.version += 1
@@ -154,7 +160,7 @@ class Watcher:
 
     async def refresh(self) -> None:
         """Returns once all nodes have reported what has been done until now."""
-        if waiting := self._refreshing:
+        if (waiting := self._refreshing) is not None:
             return await waiting.wait()
         self._refreshing = done = trio.Event()
 

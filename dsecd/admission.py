@@ -8,7 +8,7 @@ from pathlib import Path
 import trio
 
 from dsec.memory.node_memory import NodeMemory
-from libdsec.errors import NoCapacity, Unavailable
+from libdsec.errors import NODE_IS_FULL, NoCapacity, Unavailable
 
 log = logging.getLogger("dsec.node")
 
@@ -58,7 +58,7 @@ class Admission:
     def check_room(self) -> None:
         """Waiting only for other creates to start is no reason to go elsewhere."""
         if self._taken + self.waiting >= self.capacity or self._memory.room() < _ALLOWANCE_BYTES:
-            raise NoCapacity("the node is full")
+            raise NoCapacity(NODE_IS_FULL)
 
     def _promised_bytes(self) -> int:
         while self._settle_at and self._settle_at[0] < trio.current_time():

@@ -95,7 +95,7 @@ class AsyncLink(Link):
 
     async def reach(self) -> None:
         """One task dials, in a thread, and the others wait for it."""
-        if self._dialling:
+        if self._dialling is not None:
             await self._dialling.wait()
         elif self.is_open and not self._is_connected():
             self._dialling = dialling = anyio.Event()

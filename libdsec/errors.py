@@ -133,6 +133,8 @@ def error_to_wire(error: DSecError | FileError) -> dict[str, Any]:
 
 
 CANCELLED = error_to_wire(DSecError("the call was cancelled"))
+NODE_IS_FULL = "the node is full"
+"""Of the refusals that a coordinator gets, the one that waiting can mend."""
 
 
 def again(message: str) -> dict[str, Any]:

@@ -119,7 +119,7 @@ def split_request(body: object) -> tuple[str, bytes, dict[str, Any], list[int] |
         case []:
             return operation, request_id, arguments, None
         case [[int(), int(), int()] as resumed] if 0 <= min(resumed) <= max(resumed) < 1 << 62:
-            return operation, request_id, arguments, resumed
+            return operation, request_id, arguments, [*resumed]
     raise ProtocolError("a repeated request's offsets are malformed")
 
 

@@ -53,6 +53,26 @@ class Local:
     processes: dict[str, subprocess.Popen[bytes]]
     top: Path
 
+    def start(self, name: str, command: Sequence[str], cwd: Path | None = None) -> None:
+        tied = ["setpriv", "--pdeathsig", "TERM", *command]
+        with (self.top / f"{name}.log").open("ab") as log:
+            self.processes[name] = subprocess.Popen(
+                tied, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+            )
+
+    def start_control(self, etcd: Path, coordinator: Path, workers: int) -> None:
+        self.start("etcd", etcd_command(etcd, self.top / "etcd"), etcd)
+        options = (f"--workers={workers}", str(coordinator))
+        self.start("coordinator", [*DSECCTL, "cluster", "serve", *options])
+
+    def close(self) -> None:
+        """The nodes go first."""
+        for group in ([*self.processes.values()][2:], [*self.processes.values()][:2]):
+            for process in group:
+                process.terminate()
+            for process in group:
+                process.wait()
+
     def check(self) -> None:
         for name, process in self.processes.items():
             if process.poll() is not None:
@@ -92,20 +112,8 @@ def running(top: Path, count: int, workers: int, settings: dict[str, object]) ->
     """`settings` are each node's. Sandboxes end with it."""
     (top := top.absolute()).mkdir(mode=0o700, parents=True, exist_ok=True)
     (etcd, coordinator, *nodes), variables = _founded(top, count)
-    local = Local(variables, {}, top)
-
-    def start(name: str, command: Sequence[str], cwd: Path = top) -> None:
-        tied = ["setpriv", "--pdeathsig", "TERM", *command]
-        with (top / f"{name}.log").open("ab") as log:
-            local.processes[name] = subprocess.Popen(
-                tied, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
-            )
-
-    try:
-        start("etcd", etcd_command(etcd, top / "etcd"), etcd)
-        start(
-            "coordinator", [*DSECCTL, "cluster", "serve", f"--workers={workers}", str(coordinator)]
-        )
+    with contextlib.closing(Local(variables, {}, top)) as local:
+        local.start_control(etcd, coordinator, workers)
         for number, folder in enumerate(nodes):
             (state := top / f"node-{number}").mkdir(mode=0o700, exist_ok=True)
             own = {"state_dir": state, "socket": state / "socket", "cluster": folder}
@@ -115,12 +123,8 @@ def running(top: Path, count: int, workers: int, settings: dict[str, object]) ->
                 "stop_sandboxes_on_exit": True,
             }
             file = write_config(state, {**shared, **settings, **own})
-            start(state.name, [sys.executable, "-Pm", "dsec.dsecd", "--config", os.fspath(file)])
+            local.start(
+                state.name, [sys.executable, "-Pm", "dsec.dsecd", "--config", os.fspath(file)]
+            )
         local.await_nodes(count)
         yield local
-    finally:
-        for group in ([*local.processes.values()][2:], [*local.processes.values()][:2]):
-            for process in group:
-                process.terminate()
-            for process in group:
-                process.wait()

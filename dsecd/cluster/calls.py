@@ -32,8 +32,6 @@ _STARTED_ANEW = frozenset(
         "list",
         "list_images",
         "list_rollouts",
-        "list_dir",
-        "stat",
         "processes",
         "trajectory",
     )

@@ -75,9 +75,11 @@ class Services:
             case "move_out":
                 return await moves.move_out(node, request_id, arguments["id"])
             case "move_in":
-                return await moves.move_in(node, request_id, arguments["id"], arguments["from"])
+                await moves.move_in(node, request_id, arguments["id"], arguments["from"])
+                return None
             case "move_done":
-                return await moves.forget(node, arguments["id"])
+                await moves.forget(node, arguments["id"])
+                return None
             case "has":
                 return arguments["id"] in node.sandboxes or bool(
                     node.trajectories.find(arguments["id"])

@@ -98,7 +98,7 @@ def test_no_request_reaches_another_projects_things(cluster, client, member, tmp
     rollout = theirs.start_rollout(DSecRolloutArgs(ARGS, "sleep 900", job="j"))
     theirs.fetch_image("private")
     named = {"id": sandbox.id, "rollout": rollout.id, "job": "j", "request": bytes(16)}
-    own = {"node": cluster.nodes[0].id, "project": "theirs", "token": client.list_tokens()[0].id}
+    own = {"node": cluster.nodes[0].id, "project": "theirs", "token": theirs.list_tokens()[0].id}
     steps = len(theirs.trajectory(sandbox.id))
     for operation in routing.PERMISSIONS:
         fields = OPERATIONS[operation].fields if operation in OPERATIONS else None

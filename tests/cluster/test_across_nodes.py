@@ -71,8 +71,10 @@ def test_a_refusal_goes_to_another_node_and_a_full_cluster_queues(cluster, clien
             client.run_container(DSecContainerRunArgs("debian"), timeout=0.5)
         with ThreadPoolExecutor() as pool:
             waiting = pool.submit(create)
-            wait_until(lambda: client.node_load().waiting)
-            made[0].stop()
+            try:
+                wait_until(lambda: client.node_load().waiting or waiting.done())
+            finally:
+                made[0].stop()
         assert waiting.result().info().state == "running"
     finally:
         for node in cluster.nodes[:2]:
@@ -87,7 +89,9 @@ def test_a_create_that_is_sent_through_both_coordinators_makes_one_sandbox(clust
             connection = own._async._link.acquire()
             call = connection.begin("create", request_id, args, *resumed)
             _run(connection.flush())
-            return _run(connection.receive(call))[1]
+            reply = _run(connection.receive(call))[1]
+            own._async._link.release(connection)
+            return reply
 
     for _ in range(12):
         request_id = os.urandom(16)

@@ -1,14 +1,16 @@
 """The suite that every backend must pass. It uses only the SDK.
 
-Emulated VMs are slow, so without --thorough they run only the tests marked `representative`.
+Without --thorough, VMs and the cluster run only the tests marked `representative`.
 """
 
 import contextlib
 
 import pytest
 
+from dsec.tools import local_cluster
 from libdsec import args
-from support.nodes import SLOWNESS
+from libdsec.sync import DSecClient
+from support.nodes import SLOWNESS, settings_for_tests
 
 # With "image", its root is an image under an overlay, and not a whole system's own disk.
 BACKENDS = {
@@ -16,6 +18,8 @@ BACKENDS = {
     "microvm": ("debian", "guest_kernel", {"image"}),
     "vm": ("system", "system_disk", set()),
 }
+CLUSTER = "cluster"
+"""Containers again, through a coordinator."""
 
 
 def pytest_generate_tests(metafunc):
@@ -26,13 +30,42 @@ def pytest_generate_tests(metafunc):
         option, is_chosen = metafunc.config.getoption, metafunc.definition.get_closest_marker
         if option("sanitized") or not (option("thorough") or is_chosen("representative")):
             able = ["container"]  # a sanitised aether needs libraries that a guest lacks
+        if not option("sanitized") and (option("thorough") or is_chosen("representative")):
+            able.append(CLUSTER)
         patient = pytest.mark.timeout(900)
-        cases = [pytest.param(name, marks=[patient] * (name != "container")) for name in able]
+        cases = [pytest.param(name, marks=[patient] * (name.endswith("vm"))) for name in able]
         metafunc.parametrize("backend", cases, indirect=True)
+
+
+@pytest.fixture(scope="package")
+def coordinated(scratch, store, importer):
+    with local_cluster.running(scratch(), 2, 2, settings_for_tests(store=store)) as cluster:
+        yield cluster
+    for log in cluster.top.glob("*.log"):
+        assert "Traceback" not in log.read_text(), log.read_text()
+
+
+@pytest.fixture
+def client(node, request):
+    if request.node.callspec.params["backend"] != CLUSTER:
+        yield node.client
+        return
+    with local_cluster.client_of(request.getfixturevalue("coordinated").variables) as client:
+        yield client
+
+
+@pytest.fixture
+def connect(client):
+    """Makes another client of the same."""
+    return lambda: DSecClient(
+        client.address, token=client._async._token, ca_file=client._async._ca_file
+    )
 
 
 @pytest.fixture
 def backend(request):
+    if request.param == CLUSTER:
+        return "container"
     if needed := BACKENDS[request.param][1]:
         request.getfixturevalue(needed)
     return request.param

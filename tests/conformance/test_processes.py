@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from libdsec import InvalidArgument, NotFound, OutputGap
-from libdsec.sync import DSecClient
 from support.nodes import wait_until
 
 
@@ -76,8 +75,8 @@ def test_fifty_megabytes_pass_through_cat(sandbox):
     writing.result()
 
 
-def test_a_new_client_attaches_at_an_offset(node, sandbox):
-    with DSecClient(node.address) as first:
+def test_a_new_client_attaches_at_an_offset(connect, sandbox):
+    with connect() as first:
         process = sh(first.attach(sandbox.id), "echo one; read; echo two; echo err >&2; exit 4")
         assert process.stdout.read() == b"one\n"
     [listed] = sandbox.processes()

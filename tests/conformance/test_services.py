@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from libdsec import InvalidArgument, SandboxEnded, SessionEnded
-from libdsec.sync import DSecClient
 from support import images
 from support.nodes import wait_until
 
@@ -112,10 +111,10 @@ def test_a_port_is_the_sandboxs_own(create, echo):
         create().connect(7)
 
 
-def test_a_connection_ends_when_it_is_closed_or_its_client_is(node, sandbox, echo):
+def test_a_connection_ends_when_it_is_closed_or_its_client_is(connect, sandbox, echo):
     sandbox.connect(7).close()
     assert echo.stdout.readline(timeout=30) == b"closed\n"
-    with DSecClient(node.address) as other:
+    with connect() as other:
         connection = other.attach(sandbox.id).connect(7)
     assert echo.stdout.readline(timeout=30) == b"closed\n"
     connection.close()

@@ -32,11 +32,15 @@ def wait_until(condition, timeout=30):
     return value
 
 
-def write_config(folder, **settings):
+def settings_for_tests(**settings):
     """Only loopback registries are allowed, so that no test can reach a public one."""
     usual = {"registries": ["127.0.0.1"], "stop_sandboxes_on_exit": True, "unmount_after_s": 9999}
     usual["most_stalled_share"] = 1  # other tests load the machine
-    settings = {"state_dir": folder / "state"} | usual | settings
+    return usual | settings
+
+
+def write_config(folder, **settings):
+    settings = settings_for_tests(state_dir=folder / "state") | settings
     return bench_nodes.write_config(folder, {k: v for k, v in settings.items() if v is not None})
 
 

@@ -59,7 +59,7 @@ def create(bench: Bench, client: DSecClient, count: int, **changes: Any) -> list
     return [each for each in made if isinstance(each, Sandbox)]
 
 
-def _cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int) -> float:
     ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
@@ -91,10 +91,10 @@ async def density(bench: Bench) -> list[dict[str, Any]]:
                     time.sleep(0.01)
                 client.stop_job("extra")
                 time.sleep(1)  # for the kernel's own teardown
-        before = _cpu_seconds(node.process.pid)
+        before = cpu_seconds(node.process.pid)
         time.sleep(idle_s := min(_IDLE_S, bench.samples))
         figures["idle daemon, % of a core"] = (
-            100 * (_cpu_seconds(node.process.pid) - before) / idle_s
+            100 * (cpu_seconds(node.process.pid) - before) / idle_s
         )
         figures["KiB of host memory for each"] = (host_bytes() - empty) / bench.count / 1024
 
@@ -177,7 +177,7 @@ async def ksm(bench: Bench) -> list[dict[str, Any]]:
         "ksm_fixed_layout": {"ksm": True, "ksm_fixed_layout": True},
     }.items():
         with daemon(bench.scratch, ksm=True) as node:
-            before = _cpu_seconds(ksmd)
+            before = cpu_seconds(ksmd)
             sandboxes = create(bench, node.client, count, **service, **options)
             if not options:
                 figures["MiB of anonymous memory"] = (whole := _anonymous_bytes(sandboxes)) / MIB
@@ -185,11 +185,11 @@ async def ksm(bench: Bench) -> list[dict[str, Any]]:
             time.sleep(settling_s := min(30, bench.samples))
             for each in sandboxes:
                 each.http("GET", 80, "/etc/hostname")
-            settled = _cpu_seconds(ksmd)
+            settled = cpu_seconds(ksmd)
             time.sleep(settling_s / 3)
             figures[f"{name}: % saved"] = 100 - 100 * _anonymous_bytes(sandboxes) / whole
             figures[f"{name}: scanner's CPU seconds until then"] = settled - before
-            later = (_cpu_seconds(ksmd) - settled) / (settling_s / 3)
+            later = (cpu_seconds(ksmd) - settled) / (settling_s / 3)
             figures[f"{name}: scanner's % of a core afterwards"] = 100 * later
     description = (
         f"{count} equal Python services, each asked once, {settling_s} s after their start"

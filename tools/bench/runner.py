@@ -16,6 +16,7 @@ from typing import Any
 from dsec.dsecd import config
 from dsec.dsecd._native import remove_tree
 from dsec.tools.bench import (
+    clusters,
     containers,
     density,
     fncalls,
@@ -49,6 +50,8 @@ CASES = {
     "ksm": density.ksm,
     "classes": density.classes,
     "overcommit": density.overcommit,
+    "cluster-exec": clusters.execute,
+    "cluster-placement": clusters.placement,
     "vm-start": vms.start,
     "vm-dax": vms.dax,
     "vm-balloon": vms.balloon,

@@ -16,7 +16,7 @@ _NETWORK_CASES = ("rules", "domain", "linked")
 _VM_CASES = ("vm-start", "vm-dax", "vm-balloon", "vm-fork", "vm-restore")
 _ALL_CASES = (
     *(*_CASES, *_LAYER_CASES, *_DENSITY_CASES, *_NETWORK_CASES),
-    *("fncall", "fncall-burst", *_VM_CASES),
+    *("fncall", "fncall-burst", *_VM_CASES, "cluster-exec", "cluster-placement"),
 )
 
 
