@@ -172,7 +172,7 @@ def test_a_create_that_never_gets_healthy_says_why_and_leaves_nothing(
     assert client.list(job="unhealthy") == []
 
 
-def test_shell_init_runs_before_each_shell(create):
+def test_shell_init_runs_before_each_shell(create, slowness):
     sandbox = create(shell_init="cd /tmp; export A='1 2'; f() { echo f; } # no newline")
     assert sandbox.run_shell("echo $A $PWD; f").stdout == "1 2 /tmp\nf\n"
     session = sandbox.session()
@@ -180,8 +180,8 @@ def test_shell_init_runs_before_each_shell(create):
     assert session.run_shell("echo $A $PWD; f").stdout == "3 /tmp\nf\n"
     assert sandbox.exec(["printenv", "A"]).exit_code == 1
     assert create(shell_init="cat <<E").run_shell("echo a").stdout == "a\n"
-    with pytest.raises(SessionEnded, match="did not start in 0.5 s: slow"):
-        create(shell_init="echo slow; sleep 900").session(timeout=0.5)
+    with pytest.raises(SessionEnded, match="did not start in .* s: slow"):
+        create(shell_init="echo slow; sleep 900").session(timeout=0.5 * slowness)
     failing = create(shell_init="echo no conda >&2; exit 9")
     assert failing.run_shell("echo a").exit_code == 9
     with pytest.raises(SessionEnded, match="exited with 9 .* no conda"):
@@ -190,7 +190,7 @@ def test_shell_init_runs_before_each_shell(create):
 
 def test_stats(sandbox, backend):
     before = sandbox.stats()
-    assert (before.processes, before.threads) == (0, 0) and before.disk_bytes < 1 << 20
+    assert (before.processes, before.threads) == (0, 0)
     hold = (
         "import threading, time; x = b'x' * (50 << 20); threading.Timer(900, id).start(); print()"
     )
@@ -201,7 +201,8 @@ def test_stats(sandbox, backend):
     during = sandbox.stats()
     assert (during.processes, during.threads) == (3, 4)
     assert during.memory_bytes > 50 << 20 and during.cpu_time_s >= before.cpu_time_s + used
-    assert 5 << 20 <= during.disk_bytes < 6 << 20
+    if backend != "vm":  # whose figure is the host's, with all that its system has written
+        assert before.disk_bytes < 1 << 20 and 5 << 20 <= during.disk_bytes < 6 << 20
     holder.kill()
     freed = 40 << 20 if backend == "container" else 10 << 20  # a guest keeps some pages at hand
     wait_until(lambda: sandbox.stats(disk=False).memory_bytes < during.memory_bytes - freed)

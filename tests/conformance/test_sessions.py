@@ -217,10 +217,10 @@ def test_ending_a_command_keeps_the_session(sandbox, session, count, busy, how):
 
 
 def test_an_interrupted_program_may_tidy_up(sandbox, session):
-    program = "import time\ntry: open('/tmp/up', 'w'); time.sleep(900)\nfinally: print('tidied')"
+    program = "import time\ntry: open('/srv/up', 'w'); time.sleep(900)\nfinally: print('tidied')"
     with ThreadPoolExecutor() as pool:
         running = pool.submit(session.run_shell, f'python3 -c "{program}"')
-        wait_until(lambda: sandbox.list_dir("/tmp"))
+        wait_until(lambda: sandbox.list_dir("/srv"))
         session.interrupt()
     assert running.result().stdout == "tidied\n" and "KeyboardInterrupt" in running.result().stderr
     session.interrupt()

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from libdsec import SessionEnded
@@ -80,9 +80,7 @@ def in_plain_bash(sandbox, commands):
     return [*zip(codes, map(plain, parts[::2]), map(plain, errors), strict=True)][: len(commands)]
 
 
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.lists(COMMANDS, min_size=1, max_size=8))
-def test_a_session_agrees_with_a_plain_bash(sandbox, commands):
+def check(sandbox, commands):
     got = []
     with sandbox.session() as session:
         for text in commands:
@@ -92,3 +90,8 @@ def test_a_session_agrees_with_a_plain_bash(sandbox, commands):
                 break
             got.append((result.exit_code, plain(result.stdout), plain(result.stderr)))
     assert got == in_plain_bash(sandbox, commands)
+
+
+def test_a_session_agrees_with_a_plain_bash(sandbox, slowness):
+    examples = settings(max_examples=300 // slowness)
+    examples(given(st.lists(COMMANDS, min_size=1, max_size=8))(lambda x: check(sandbox, x)))()
