@@ -7,7 +7,10 @@ either of the two is, however the cluster has changed.
 
 import bisect
 import functools
+import hashlib
 from collections.abc import Callable
+
+import msgpack
 
 from dsec.cluster.upstream import Upstream
 from dsec.cluster.watcher import Member, Watcher
@@ -19,6 +22,10 @@ Standing = tuple[str, int]
 Then = Callable[[Standing | None], None]
 
 _BATCH = 4096
+
+
+def digest_of(*parts: object) -> bytes:
+    return hashlib.blake2s(msgpack.packb(parts, buf_size=256), digest_size=16).digest()
 
 
 class Claims:
@@ -49,6 +56,14 @@ class Claims:
                 then(stands)
 
         return self._put_at(witness, claim, tell_another)
+
+    @property
+    def may_miss(self) -> bool:
+        """Two nodes that have only just gone may be the two that have a claim."""
+        members = self._watcher.members
+        if len(members) - len(self._watcher.up) < 2:
+            return False
+        return sum(not x.upstream and x.may_return_soon for x in members.values()) >= 2
 
     def find(self, digest: bytes, then: Then) -> None:
         self._to_find.append((digest, then))

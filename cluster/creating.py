@@ -3,18 +3,21 @@
 It is driven by callbacks, since a task for each create would cost more than all the rest.
 """
 
-import hashlib
+import itertools
 import math
 import random
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import msgpack
 import trio
 
-from dsec.cluster.claims import Claim, Standing
+from dsec.cluster import everywhere
+from dsec.cluster.claims import Claim, Standing, digest_of
 from dsec.cluster.placement import Needs, fits
-from dsec.cluster.quotas import Amounts
+from dsec.cluster.quotas import Amounts, lineage
 from dsec.cluster.route import Request, Route
+from dsec.cluster.view import FORGOTTEN
 from dsec.cluster.watcher import PATIENCE_S, SETTLING_S, Charge, Member
 from libdsec import checks, wire
 from libdsec.errors import NODE_IS_FULL, InvalidArgument, NoCapacity, Unsupported, again
@@ -61,10 +64,6 @@ def _amounts_of(parts: list[dict[str, Any]]) -> Amounts:
     return (len(parts) or 1, cores, memory, len(parts) or 1)
 
 
-def _digest(*parts: object) -> bytes:
-    return hashlib.blake2s(msgpack.packb(parts, buf_size=256), digest_size=16).digest()
-
-
 class Charged(Route):
     """The node judges the quota, since only it knows whether the call has been done already."""
 
@@ -87,6 +86,19 @@ class Charged(Route):
         if self._charge and self._charged:
             self.view.watcher.discharge(self._charged, self._charge)
         self._charge = self._charged = None
+
+    def when_sized(self, start: Callable[[], None]) -> None:
+        """For a call whose size only its node knows. Under a quota, those take turns."""
+
+        async def in_turn() -> None:
+            async with self.view.unsized_turns[lineage(project)[-2:][0]]:
+                await self.view.watcher.refresh()
+                start()
+                self.view.writes.flush()
+                await trio.sleep_forever()
+
+        left = self.view.quotas.headroom(project := self.request.holder.project)
+        self.go_on_with(in_turn) if left else start()
 
     def send_to(self, member: Member, may_refuse: bool, claim: Claim | None, packed: bytes) -> None:
         if member is not self._charged:
@@ -113,16 +125,7 @@ class Forking(Charged):
         self.amounts = (count, 0, 0, count)
 
     def go_to(self, member: Member, packed: bytes) -> None:
-        """Only the node knows the forks' size, so under a quota it goes by fresh reports."""
-
-        async def after_a_refresh() -> None:
-            await self.view.watcher.refresh()
-            self.send_to(member, False, None, packed)
-
-        if self.view.quotas.headroom(self.request.holder.project):
-            self.go_on_with(after_a_refresh)
-        else:
-            self.send_to(member, False, None, packed)
+        self.when_sized(lambda: self.send_to(member, False, None, packed))
 
 
 class Creating(Charged):
@@ -131,15 +134,17 @@ class Creating(Charged):
         project, parts = request.holder.project, parts_of(request)
         args = request.arguments["args"] if parts else {}
         self._needs, self.amounts = needs_of(project, parts), _amounts_of(parts)
-        self._parts, self._image = parts, parts and parts[-1].get("container_image")
+        image = parts and parts[-1].get("container_image")
+        self._parts, self._image = parts, image[:1024] if isinstance(image, str) else ""
         job, key = args.get("job"), args.get("key")
         self._is_keyed = isinstance(key, str)
         job = job if isinstance(job, str) else None
-        self._digest = _digest(
+        self._digest = digest_of(
             project, *((request.operation, job, key) if self._is_keyed else (request.id,))
         )
         group = next((x["group"] for x in parts if isinstance(x.get("group"), str)), None)
-        self._group = None if group is None else _digest(project, "group", job, group)
+        self._group = None if group is None else digest_of(project, "group", job, group)
+        self._group_name = (project, job and job[:1024], group and group[:1024])
         self._attempt, self._group_attempt, self._refused = 0, 0, set[Member]()
         self._unable: set[Member] = set()
         """Those that have refused for more than being full."""
@@ -149,7 +154,9 @@ class Creating(Charged):
 
     def start(self) -> None:
         self._set_placing(True)
-        if not self.fits_quota() or (not self._parts and self.headroom):
+        if not self._parts:
+            self.when_sized(self._look)
+        elif not self.fits_quota():
             self.go_on_with(self._start_after_a_refresh)
         else:
             self._look()
@@ -168,8 +175,11 @@ class Creating(Charged):
         else:
             self._place()
 
+    def _holds(self, stands: Standing | None) -> bool:
+        return stands is not None and FORGOTTEN + stands[0] not in self.view.etcd.records
+
     def _found(self, stands: Standing | None) -> None:
-        if stands and stands[0] in self.view.watcher.members:
+        if self._holds(stands) or self.view.claims.may_miss:
             self._may_refuse = not self._group
             self._go(stands)
         else:
@@ -184,8 +194,8 @@ class Creating(Charged):
 
     def _found_group(self, stands: Standing | None) -> None:
         """A group stays on its node, unless that has been forgotten."""
-        if stands and (member := self.view.watcher.members.get(stands[0])):
-            self._claim(member)
+        if self._holds(stands) or self.view.claims.may_miss:
+            self._grouped(stands)
         else:
             self._group_attempt = stands[1] + 1 if stands else 0
             self._choose()
@@ -194,7 +204,8 @@ class Creating(Charged):
         roots = (x.get("container_image") or x.get("disk_image") for x in self._parts)
         layers = (y for x in self._parts if isinstance(x.get("layers"), list) for y in x["layers"])
         kernel = ["dsec-kernel"] * ("microvm" in self._needs.backends)
-        return (*map(str, (*roots, *layers, *kernel)),)
+        names = itertools.islice((*roots, *kernel, *layers), 512)
+        return tuple(each[:1024] if isinstance(each, str) else "" for each in names)
 
     async def _ask_the_pools(self) -> None:
         self._pools = await self.view.overflow.pools_with(self._needs.project, self._names())
@@ -225,6 +236,7 @@ class Creating(Charged):
 
     def _grouped(self, stands: Standing | None) -> None:
         if stands and (member := self.view.watcher.members.get(stands[0])):
+            self._group_attempt = stands[1]
             self._claim(member)
         else:
             self._go(None)
@@ -264,13 +276,21 @@ class Creating(Charged):
             self._attempt = stands[1]
             self.send_to(member, self._may_refuse, (self._digest, *stands, self._is_keyed), b"")
 
+    async def _move_group(self, refusal: dict[str, Any]) -> None:
+        assert self.member
+        question = ("has_group", bytes(16), {"group": self._group_name})
+        if (await everywhere.call(self.member, question))[0]:
+            return self.end(wire.ERROR, refusal)
+        self._group_attempt += 1
+        return self._choose()
+
     def from_client(self, kind: int, body: wire.Buffer) -> None:
         self._is_cancelled |= kind == wire.CANCEL
         super().from_client(kind, body)
 
     def from_node(self, kind: int, body: memoryview) -> None:
         """A node that refuses has made nothing, and has no such key."""
-        may_move = kind == wire.ERROR and not (self._group or self._is_cancelled)
+        may_move = kind == wire.ERROR and not self._is_cancelled
         if may_move and (error := msgpack.unpackb(body))["type"] in ("NoCapacity", "Unsupported"):
             assert self.member
             self._refused.add(self.member)
@@ -281,6 +301,8 @@ class Creating(Charged):
             if has_time and len(self._unable) <= _MOST_REFUSALS and self._has_a_node():
                 self._attempt, self.upstream = self._attempt + 1, None
                 self.discharge()
+                if self._group:
+                    return self.go_on_with(lambda: self._move_group(error))
                 return self._choose()
         return super().from_node(kind, body)
 

@@ -15,7 +15,7 @@ Record = dict[str, Any]
 
 PROJECTS, TOKENS = "projects/", "tokens/"
 USUAL_TTL_S, MAX_TTL_S = 30 * 86400, 3650 * 86400
-_MAX_RECORDS = 100_000
+_MAX_RECORDS = 10_000
 _ID_DIGITS = 16
 
 
@@ -114,9 +114,16 @@ class Directory:
             raise Unauthorized(f"{min(beyond)!r} is not a permission that can be handed on there")
         return sorted(asked)
 
-    def _check_room(self) -> None:
-        if len(self._records) >= _MAX_RECORDS:
-            raise InvalidArgument(f"the cluster has {_MAX_RECORDS} records, which is the limit")
+    def _check_room(self, name: str) -> None:
+        """Each project directly below the root has room of its own, as the root has."""
+        top = lineage(name)[-2:][0]
+        owners = (
+            record.get("project") or key.removeprefix(PROJECTS)
+            for key, record in self._records.items()
+            if key.startswith((PROJECTS, TOKENS))
+        )
+        if sum(each.partition("/")[0] == top for each in owners) >= _MAX_RECORDS:
+            raise InvalidArgument(f"{top} has {_MAX_RECORDS} tokens and subprojects: the limit")
 
     def below(self, holder: Holder, given: object) -> str:
         """A holder manages the projects below its own. An admin also manages the root."""
@@ -149,7 +156,7 @@ class Directory:
         born = hashlib.sha256(request_id).hexdigest()[:_ID_DIGITS]
         if self._records.get(PROJECTS + name, {"born": born})["born"] != born:
             raise AlreadyExists(f"there is a project {name}")
-        self._check_room()
+        self._check_room(name)
         return self.changed_project(holder, name, {"born": born}, asked)
 
     def new_token(self, holder: Holder, secret: str, asked: Record) -> Record:
@@ -158,7 +165,7 @@ class Directory:
             raise Unauthorized(f"{name} is not the token's project, {holder.project}, or below it")
         if len(self.chain(holder.token)) >= 2 * MAX_DEPTH:
             raise InvalidArgument(f"a token can be handed on {2 * MAX_DEPTH - 1} times at most")
-        self._check_room()
+        self._check_room(name)
         most, now, ttl = holder.permissions & self.permissions(name), time.time(), asked.get("ttl")
         if ttl is not None and now + checks.seconds("ttl", ttl) > holder.expires_at:
             left = holder.expires_at - now

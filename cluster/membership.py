@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+from typing import Any
 
 import trio
 
 from dsec.cluster import everywhere
+from dsec.cluster.claims import digest_of
 from dsec.cluster.identity import Record
 from dsec.cluster.placement import Needs
 from dsec.cluster.route import OwnRoute
@@ -38,6 +40,8 @@ async def announce(view: View, name: str, arguments: Record) -> None:
         or sockets.place_of(address)[0] != name
     ):
         raise InvalidArgument("a node announces its id, and the address in its certificate")
+    if FORGOTTEN + node_id in view.etcd.records:
+        raise Unauthorized("this node has been forgotten; it can join again with a new state_dir")
     known = view.etcd.records.get(NODES + node_id, {"name": name})
     if known["name"] != name:
         raise Unauthorized(
@@ -100,14 +104,29 @@ async def forget_node(route: OwnRoute) -> None:
     await route.view.etcd.put(NODES + member.id, None)
 
 
-async def _ask(member: Member, service: str, **arguments: object) -> Record:
-    return (await everywhere.call(member, (service, os.urandom(16), arguments)))[0]  # type: ignore[no-any-return]
+async def _ask(member: Member, service: str, **arguments: object) -> Any:
+    return (await everywhere.call(member, (service, os.urandom(16), arguments)))[0]
+
+
+async def _claim_key(view: View, moved: Record, target: Member) -> None:
+    """So that a replay needs the old node no more."""
+    digest = digest_of(moved["project"], "create", moved["job"], moved["key"])
+    found = await everywhere.on_each(view.watcher.up, lambda x: _ask(x, "look", digests=[digest]))
+    attempt = max((row[2] for rows in found for row in rows), default=0) + 1
+    witnesses = [each for each in view.watcher.up if not each.status["is_draining"]][:2]
+    claims = [(digest, target.id, attempt, True)]
+    await everywhere.on_each({target, *witnesses}, lambda x: _ask(x, "claim", claims=claims))
 
 
 async def _move(view: View, source: Member, sandbox_id: str) -> bool:
     """The record names the one node that may take it, before that is asked to."""
     key, refused, cause = MOVED + sandbox_id, set[Member](), "no other node can run it"
-    if not (moved := await _ask(source, "move_out", id=sandbox_id)):
+    moved = await _ask(source, "move_out", id=sandbox_id)
+    record = view.etcd.records.get(key)
+    is_elsewhere = record and record["node"] != source.id
+    if not moved or (
+        record and is_elsewhere and (record["has_arrived"] or record["from"] != source.id)
+    ):
         await _ask(source, "move_done", id=sandbox_id)
         return False
     needs = Needs(moved["project"], (moved["backend"],))
@@ -123,10 +142,14 @@ async def _move(view: View, source: Member, sandbox_id: str) -> bool:
             if not await view.etcd.put(key, fields, over=record.get("revision", 0)):
                 raise Unavailable(f"another drain is moving the VM {sandbox_id[:12]}")
         try:
-            await _ask(target, "move_in", id=sandbox_id, **{"from": source.id})
+            await _ask(
+                target, "move_in", id=sandbox_id, holder=moved["holder"], **{"from": source.id}
+            )
         except (NoCapacity, Unsupported) as error:
             refused, cause = refused | {target}, str(error)
             continue
+        if moved["holder"]:
+            await _claim_key(view, moved, target)
         await view.etcd.put(key, {"node": target.id, "from": source.id, "has_arrived": True})
         await _ask(source, "move_done", id=sandbox_id)
         return True
@@ -142,6 +165,9 @@ async def drain_node(route: OwnRoute) -> int:
         "microvm" in x.abilities["backends"] and not x.status["is_draining"] for x in others
     ):
         raise NoCapacity("the node is draining, and no other can take its paused VMs")
+
+    if left:  # no VM is to be ended while etcd could not say where it went
+        await view.etcd.put(NODES + member.id, member.record, over=member.record["revision"])
 
     async def keep_moving(source: Member) -> int:
         count = 0

@@ -53,7 +53,7 @@ class Route:
         self.upstream_number = 0
         self._early: list[tuple[int, bytes]] = []
         self._early_bytes = 0
-        self._scope: trio.CancelScope | None = None
+        self._scopes: tuple[trio.CancelScope, ...] = ()
 
     def forward(self, member: Member, preface: object = None, packed: wire.Buffer = b"") -> None:
         if self.is_over:
@@ -112,8 +112,8 @@ class Route:
     def close(self) -> None:
         self.is_over = True
         self.client.forget(self)
-        if self._scope:
-            self._scope.cancel()
+        for scope in self._scopes:
+            scope.cancel()
 
     def go_on_with(self, work: Callable[[], Awaitable[object]]) -> None:
         """In a task, which ends with the call. An error of its is the call's answer."""
@@ -130,8 +130,8 @@ class Route:
             self.view.writes.flush()
 
         if not self.is_over:
-            self._scope = trio.CancelScope()
-            self.view.nursery.start_soon(run, self._scope)
+            self._scopes += (trio.CancelScope(),)
+            self.view.nursery.start_soon(run, self._scopes[-1])
 
 
 class OwnRoute(Route):

@@ -18,6 +18,7 @@ from libdsec.errors import InvalidArgument, NotFound, SandboxLost, Unsupported, 
 if TYPE_CHECKING:
     from dsec.cluster.client import Client
 
+_MOST_OWN_BYTES = 128 << 10
 _ID_DIGITS, _NODE_DIGITS = 32, 12
 
 
@@ -148,8 +149,11 @@ def _calls_at(member: Member) -> int:
 
 def _answer(route: OwnRoute, handler: Callable[[OwnRoute], Awaitable[object]]) -> None:
     async def answer() -> None:
-        route.end(wire.REPLY, await handler(route))
+        async with route.view.own_calls[route.request.holder.project]:
+            route.end(wire.REPLY, await handler(route))
 
+    if route.size > _MOST_OWN_BYTES:  # it may be copied for each node
+        raise InvalidArgument(f"such a request may take {_MOST_OWN_BYTES} bytes")
     route.go_on_with(answer)
 
 

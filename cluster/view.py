@@ -1,6 +1,7 @@
 """All that a worker knows. None of it is about any one sandbox, but for the VMs that have moved."""
 
 import ssl
+from collections import defaultdict
 
 import trio
 
@@ -14,7 +15,7 @@ from dsec.cluster.quotas import Quotas
 from dsec.cluster.watcher import Watcher
 
 MOVED, FORGOTTEN = "moved/", "forgotten/"
-_A_BURST = 16
+_A_BURST, _OWN_CALLS = 16, 16
 
 
 class View:
@@ -29,6 +30,9 @@ class View:
         self.placing = 0
         """How many creates are on their way to a node."""
         self.rights_changed = trio.Event()
+        self.unsized_turns = defaultdict[str, trio.Lock](trio.Lock)
+        self.own_calls = defaultdict[str, trio.Semaphore](lambda: trio.Semaphore(_OWN_CALLS))
+        """Both by project."""
         self.writes.before_flush = self.claims.send
         self.writes.is_in_a_burst = lambda: self.placing > _A_BURST
         etcd.on_change, etcd.on_outage = self._on_change, self.watcher.on_outage

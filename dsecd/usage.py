@@ -40,7 +40,7 @@ class Usage:
     """Creates that are under way count. Graders do not."""
 
     def __init__(self) -> None:
-        self.headroom: dict[str, list[float]] = {}
+        self.headroom: dict[str, list[float] | None] = {}
         """As a coordinator last said, for rollouts' workers, whose creates pass none."""
         self._held: dict[str, tuple[str, int, int]] = {}
         self._sums: dict[str, list[int]] = {}

@@ -138,12 +138,21 @@ class Link(abc.ABC):
         """A coordinator has lost its node for now."""
         since = time.monotonic()
         give_up = min(since + self.reconnect_timeout, exchange.deadline or math.inf)
-        while exchange.is_to_repeat and (asked := time.monotonic()) < give_up:
-            exchange.begin(connection)
-            await exchange.finish(connection, until_data=hold)
-            if exchange.is_to_repeat:
-                give_up += time.monotonic() - asked if exchange.deadline is None else 0
-                await self.sleep(min(0.01 + (time.monotonic() - since) / 4, 0.25))
+        is_answered = False
+        try:
+            while exchange.is_to_repeat and (asked := time.monotonic()) < give_up:
+                exchange.begin(connection)
+                await exchange.finish(connection, until_data=hold)
+                if exchange.is_to_repeat:
+                    give_up += time.monotonic() - asked if exchange.deadline is None else 0
+                    await self.sleep(min(0.01 + (time.monotonic() - since) / 4, 0.25))
+            is_answered = not isinstance(exchange.error, Unavailable)
+        except ConnectionLost:
+            is_answered = True  # as far as this goes: `perform` takes it from here
+            raise
+        finally:
+            if not is_answered and (farewell := exchange.farewell()):
+                self._farewells.append(farewell)
 
     async def call(self, operation: str, arguments: dict[str, Any], **options: Any) -> Any:
         """The options are an Exchange's."""

@@ -89,6 +89,7 @@ async def _start(
                 with OwnCall(request_id, checks.data("a file's content", content)) as own:
                     await files.write_file(node, own, where)
             sandbox_id = (await make(b"sandbox", args.sandbox)).info.id if args.sandbox else None
+        node.usage.headroom[call.caller.project] = call.caller.headroom
         names = (holder.id, args.job, args.key, [*holder], worker.info.id, sandbox_id)
         limits = (args.timeout, args.images, args.max_sandboxes)
         return node.rollouts.start(

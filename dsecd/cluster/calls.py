@@ -18,7 +18,15 @@ from dsec.dsecd.connection import MAX_CALLS, MAX_REQUEST_BYTES
 from dsec.dsecd.node import Node
 from dsec.dsecd.usage import Caller
 from libdsec import wire
-from libdsec.errors import CANCELLED, NoCapacity, Unavailable, again, error_to_wire
+from libdsec.errors import (
+    CANCELLED,
+    NODE_IS_FULL,
+    AlreadyExists,
+    NoCapacity,
+    Unavailable,
+    again,
+    error_to_wire,
+)
 
 GRACE_S = 120
 """How long a call waits for its client, once its coordinator has gone."""
@@ -86,14 +94,19 @@ class Calls:
         """Those that run, or whose answer no coordinator has acknowledged."""
         self._unseated: set[RelayedCall] = set()
         self._past = _Past()
+        self._refused: dict[object, None] = {}
         self._counts, self._bytes = Counter[str](), Counter[str]()
         self._unread = defaultdict[str, Unread](Unread)
 
-    def begin(self, seat: Seat, caller: Caller, body: object) -> RelayedCall | Answer:
+    def begin(
+        self, seat: Seat, caller: Caller, body: object, claim: tuple[bytes, int] | None
+    ) -> RelayedCall | Answer:
         """Gives the call that now has the seat, or the answer that has been sent to it."""
         operation, request_id, arguments, resumed = wire.split_request(body)
         key, offsets = (caller.project, request_id), resumed or [0, 0, 0]
         call, answer = self._open.get(key), self._past.answer(key)
+        if (known := call or answer) and known.operation != operation:
+            return _refuse(seat, error_to_wire(AlreadyExists("another request has had this id")))
         if not (resumed and operation in _STARTED_ANEW):
             if call and resumed and call.can_go_on_from(resumed):
                 if call.seat and not call.answer:
@@ -112,9 +125,9 @@ class Calls:
             self._counts[caller.project] >= 4 * MAX_CALLS
             or self._bytes[caller.project] + size > MAX_REQUEST_BYTES
         ):
-            return _refuse(
-                seat, error_to_wire(NoCapacity("the project has too much in flight here"))
-            )
+            return _refuse(seat, again("the project has too much in flight here"))
+        if claim in self._refused:  # another create with its key may have gone on from here
+            return _refuse(seat, error_to_wire(NoCapacity(NODE_IS_FULL)))
         if call:
             self.drop(call)
         if operation == "give_up" and isinstance(unwanted := arguments.get("request"), bytes):
@@ -123,7 +136,7 @@ class Calls:
         new.unread = self._unread[caller.project]
         self._counts[caller.project] += 1
         self._bytes[caller.project] += size
-        self._node.nursery.start_soon(self._run, new, arguments, size, call, name=operation)
+        self._node.nursery.start_soon(self._run, new, arguments, size, call, claim, name=operation)
         return new
 
     async def _work(
@@ -144,11 +157,21 @@ class Calls:
             body = Failed.of(error, call.operation).body
         if body.get("reason") == "moved":
             body = again(body["message"])
-        call.end(wire.ERROR, body)
+        try:
+            call.end(wire.ERROR, body)
+        except wire.ProtocolError as error:
+            call.end(
+                wire.ERROR, body := error_to_wire(Unavailable(f"cannot send an error: {error}"))
+            )
         return wire.ERROR, body
 
     async def _run(
-        self, call: RelayedCall, arguments: Arguments, size: int, earlier: RelayedCall | None
+        self,
+        call: RelayedCall,
+        arguments: Arguments,
+        size: int,
+        earlier: RelayedCall | None,
+        claim: tuple[bytes, int] | None,
     ) -> None:
         started, project = time.monotonic(), call.caller.project
         try:
@@ -165,6 +188,10 @@ class Calls:
             "restore",
             "start_rollout",
         )
+        if is_refusal and claim and call.caller.may_refuse:
+            self._refused[claim] = None
+            if len(self._refused) > _MOST_ANSWERS:
+                del self._refused[next(iter(self._refused))]
         if is_refusal or (kind == wire.ERROR and "again" in body):
             self.close(call, delivered=False, is_done=False)
         elif call.is_dropped:
@@ -205,5 +232,5 @@ class Calls:
 
 
 def _refuse(seat: Seat, body: dict[str, Any]) -> Answer:
-    (answer := Answer(wire.ERROR, body, (0, 0), (b"", b""), None)).send(seat, [0, 0, 0])
+    (answer := Answer("", wire.ERROR, body, (0, 0), (b"", b""), None)).send(seat, [0, 0, 0])
     return answer

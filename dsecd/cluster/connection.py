@@ -27,6 +27,7 @@ class CoordinatorConnection:
         self._undos: OrderedDict[int, Callable[[], None]] = OrderedDict()
         self._caller: Caller | None = None
         """Of the next request. The coordinator's own have none."""
+        self._claim: tuple[bytes, int] | None = None
 
     async def serve(self, data: wire.Buffer) -> None:
         """When it has gone, its clients' calls go on."""
@@ -57,6 +58,7 @@ class CoordinatorConnection:
     def _dispatch(self, kind: int, number: int, body: Any) -> None:
         if kind == wire.PREFACE:
             self._caller = Caller(*body[:3])
+            self._claim = body[3] and (body[3][0], body[3][2])
             if body[3]:
                 with contextlib.suppress(Unavailable):  # its witness has it too
                     self._calls.claims.put([body[3]])
@@ -83,7 +85,7 @@ class CoordinatorConnection:
         elif (call := self._find(number)) and not call.answer:
             try:
                 call.deliver(kind, body)
-            except wire.ProtocolError:  # one client's mistake
+            except (wire.ProtocolError, TypeError):  # one client's mistake
                 self._calls.drop(call)
 
     def _begin(self, number: int, body: object) -> None:
@@ -91,7 +93,7 @@ class CoordinatorConnection:
         if caller is None:
             self._node.nursery.start_soon(self._answer, number, *wire.split_request(body)[:3])
         elif isinstance(
-            begun := self._calls.begin(Seat(self._stream, number), caller, body), tuple
+            begun := self._calls.begin(Seat(self._stream, number), caller, body, self._claim), tuple
         ):
             self._keep_undo(number, begun.undo)
         else:

@@ -1,14 +1,23 @@
 """Moving a paused VM to another node of the same store. Each step can be done again."""
 
 import contextlib
+import weakref
+
+import trio
 
 from dsec.dsecd.api import kept_steps, saved_vms
+from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.call import OwnCall
+from dsec.dsecd.cluster.scope import info_of
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
-from libdsec.errors import DSecError, NotFound
+from dsec.dsecd.trajectories.keys import Holder, Key
+from dsec.dsecd.usage import Caller
+from libdsec.errors import NotFound
+from libdsec.results import SandboxInfo
 
 _PROJECT = "_moving"  # no token can be of such a project
+_TURNS = weakref.WeakValueDictionary[str, trio.Lock]()
 
 
 def _name(sandbox_id: str, node_id: str) -> str:
@@ -32,42 +41,43 @@ async def movable(node: Node) -> list[str]:
     return [*{*paused, *(name for owner, _, name in begun if owner == node.id)}]
 
 
-async def move_out(node: Node, request_id: bytes, sandbox_id: str) -> dict[str, str] | None:
+def _key_of(info: SandboxInfo) -> Key:
+    return Key("sandbox", info.job, info.key or "", info.project)
+
+
+async def move_out(node: Node, request_id: bytes, sandbox_id: str) -> dict[str, object] | None:
     """Saves it, and ends it here for good. None if it has run meanwhile, and so stays."""
-    sandbox = node.sandboxes.get(sandbox_id)
-    if sandbox and _can_move(sandbox):
-        changes, name = sandbox.changes_of_state, _name(sandbox_id, node.id)
-        call = OwnCall(request_id)
-        await saved_vms.save_as(node, call, sandbox, name, _PROJECT, with_log=True)
-        if sandbox.changes_of_state == changes:
-            sandbox.end("moved", "platform")
-            node.write_records()
-            await sandbox.gone.wait()
-    found = node.find(sandbox_id)
-    info = found.info if isinstance(found, Sandbox) else found
-    return {"project": info.project, "backend": info.backend} if info.reason == "moved" else None
+    async with _TURNS.setdefault(sandbox_id, trio.Lock()):
+        sandbox = node.sandboxes.get(sandbox_id)
+        if sandbox and _can_move(sandbox):
+            changes, name = sandbox.changes_of_state, _name(sandbox_id, node.id)
+            call = OwnCall(request_id)
+            await saved_vms.save_as(node, call, sandbox, name, _PROJECT, with_log=True)
+            if sandbox.changes_of_state == changes:
+                sandbox.end("moved", "platform")
+                await sandbox.gone.wait()
+    if not (info := info_of(node, sandbox_id)) or info.reason != "moved":
+        return None
+    async with node.trajectories.keys.turn(_key_of(info)) as holder:
+        names = ("project", "backend", "job", "key")
+        return {name: getattr(info, name) for name in names} | {"holder": holder}
 
 
-async def move_in(node: Node, request_id: bytes, sandbox_id: str, source: str) -> None:
-    if not has(node, sandbox_id):
-        [saved] = await node.layers.catalog.get_all([_name(sandbox_id, source)], _PROJECT)
-        sandbox = await saved_vms.restore_from(
-            node, OwnCall(request_id), saved, None, has_moved=True
-        )
-        await node.resources.pauser.pause([sandbox])
-        await kept_steps.take_up_all_of(node, sandbox)
+async def move_in(node: Node, request_id: bytes, arguments: Arguments) -> None:
+    async with _TURNS.setdefault(sandbox_id := arguments["id"], trio.Lock()):
+        if not (info := info_of(node, sandbox_id)) or info.reason == "moved":
+            name, call = _name(sandbox_id, arguments["from"]), OwnCall(request_id)
+            [saved] = await node.layers.catalog.get_all([name], _PROJECT)
+            call.caller = Caller(may_refuse=True)
+            sandbox = await saved_vms.restore_from(node, call, saved, None, has_moved=True)
+            await node.resources.pauser.pause([sandbox])
+            await kept_steps.take_up_all_of(node, sandbox)
+            info = sandbox.info
+        if arguments["holder"]:
+            node.trajectories.keys.put(_key_of(info), Holder(*arguments["holder"]))
 
 
 async def forget(node: Node, sandbox_id: str) -> None:
     """Its new node holds the layer for as long as it needs it."""
     with contextlib.suppress(NotFound):
         await node.layers.catalog.remove(_name(sandbox_id, node.id), _PROJECT)
-
-
-def has(node: Node, sandbox_id: str) -> bool:
-    """Running, or on record."""
-    with contextlib.suppress(DSecError):
-        found = node.find(sandbox_id)
-        info = found.info if isinstance(found, Sandbox) else found
-        return info.reason != "moved"
-    return False

@@ -25,6 +25,7 @@ class Seat(NamedTuple):
 class Answer(NamedTuple):
     """All that a client may still lack of a call that has ended."""
 
+    operation: str
     kind: int
     body: object
     starts: tuple[int, ...]
@@ -93,7 +94,9 @@ class RelayedCall(ClientCall):
                 body = [wire.INPUT, data[skipped:]]
                 self._received += len(data) - skipped
                 self._has_all_input = not data
-            case wire.CREDIT, [wire.STDOUT | wire.STDERR as stream, int(amount)]:
+            case wire.CREDIT, [wire.STDOUT | wire.STDERR as stream, int(amount)] if (
+                type(stream) is int
+            ):
                 start = self._starts[stream]
                 self._let_go(stream, amount)
                 body = [stream, self._starts[stream] - start]
@@ -123,6 +126,6 @@ class RelayedCall(ClientCall):
         frame = wire.encode(kind, self.number, body)
         rests = tuple(b"".join(self._kept.pop(stream, ())) for stream in _OUTPUTS)
         undo = self.undo if kind == wire.REPLY else None
-        self.answer = Answer(kind, body, (*self._starts[1:],), rests, undo)
+        self.answer = Answer(self.operation, kind, body, (*self._starts[1:],), rests, undo)
         self.answer_bytes = len(frame) + sum(map(len, rests))
         self._stream.send(frame)

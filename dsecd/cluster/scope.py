@@ -6,19 +6,24 @@ from dsec.dsecd.api import OPERATIONS, steps
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.call import ClientCall
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandbox import Sandbox, ended_error
 from libdsec import checks
 from libdsec.errors import DSecError, NotFound
 from libdsec.projects import ROOT
+from libdsec.results import SandboxInfo
+
+
+def info_of(node: Node, sandbox_id: str) -> SandboxInfo | None:
+    with contextlib.suppress(DSecError):
+        found = node.find(sandbox_id)
+        return found.info if isinstance(found, Sandbox) else found
+    return None
 
 
 def _owner(node: Node, sandbox_id: str) -> str | None:
     """By its record, or by its log, which lasts longer."""
-    if sandbox := node.sandboxes.get(sandbox_id):
-        return sandbox.info.project
-    with contextlib.suppress(DSecError):
-        found = node.find(sandbox_id)
-        return (found.info if isinstance(found, Sandbox) else found).project
+    if info := info_of(node, sandbox_id):
+        return info.project
     if journal := node.rollouts.by_id.get(sandbox_id):
         return journal.plan.project
     log = node.trajectories.find(sandbox_id)
@@ -37,6 +42,8 @@ def _check(node: Node, call: ClientCall, operation: str, arguments: Arguments) -
             sandbox_id = node.id_for(call.request_id)
         if len(sandbox_id) != 32 or _owner(node, sandbox_id) not in (None, project):
             raise NotFound(f"there is no sandbox {sandbox_id[:64]!r}")
+        if "id" in fields and (info := info_of(node, sandbox_id)) and info.reason == "moved":
+            raise ended_error(info)  # on which its client asks again
     if "rollout" in fields:
         rollout_id = checks.text("rollout", arguments.get("rollout"))
         journal = node.rollouts.by_id.get(rollout_id)

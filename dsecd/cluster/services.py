@@ -33,7 +33,7 @@ class Services:
 
     def _status(self, arguments: Arguments) -> object:
         node, memory = self._node, self._node.resources.memory
-        node.usage.headroom = arguments["headroom"]
+        node.usage.headroom |= arguments["headroom"]
         warm_hash = hash(frozenset(node.warm))
         return {
             "abilities": self._abilities,
@@ -75,11 +75,14 @@ class Services:
             case "move_out":
                 return await moves.move_out(node, request_id, arguments["id"])
             case "move_in":
-                await moves.move_in(node, request_id, arguments["id"], arguments["from"])
+                await moves.move_in(node, request_id, arguments)
                 return None
             case "move_done":
                 await moves.forget(node, arguments["id"])
                 return None
+            case "has_group":
+                infos = (each.info for each in node.sandboxes.values())
+                return arguments["group"] in ([x.project, x.job, x.group] for x in infos)
             case "has":
                 return arguments["id"] in node.sandboxes or bool(
                     node.trajectories.find(arguments["id"])
