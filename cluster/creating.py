@@ -14,7 +14,7 @@ import trio
 
 from dsec.cluster import everywhere
 from dsec.cluster.claims import Claim, Standing, digest_of
-from dsec.cluster.placement import Needs, fits
+from dsec.cluster.placement import Needs
 from dsec.cluster.quotas import Amounts, lineage
 from dsec.cluster.route import Request, Route
 from dsec.cluster.view import FORGOTTEN
@@ -247,14 +247,12 @@ class Creating(Charged):
     async def _wait_for_a_node(self) -> None:
         self._set_placing(False)
         timeout = _size(self.request.arguments.get("timeout"), math.inf)
-        members = self.view.watcher.members.values()
         while not self._has_a_node():
-            could = [each for each in members if not each.abilities or fits(each, self._needs)]
-            if members and not could:
+            if self.view.placer.is_hopeless(self._needs):
                 raise Unsupported(f"no node that the project can use has {self._wanted()}")
             if trio.current_time() > self._began + min(timeout, PATIENCE_S):
                 raise NoCapacity(f"no node is up and takes sandboxes with {self._wanted()}")
-            await trio.sleep(0.1)
+            await trio.sleep(0.1 + (trio.current_time() - self._began) / 8)
         self._choose()
 
     def _wanted(self) -> str:

@@ -20,7 +20,7 @@ log = logging.getLogger("dsec.etcd")
 
 FORMAT = 1
 _PREFIX = "/dsec/"
-_PATIENCE_S, _QUIET_S, _PAGE = 3, 30, 2000
+_PATIENCE_S, _QUIET_S, _PAGE, _AT_ONCE = 3, 30, 2000, 12
 _NEEDS_A_LEADER = {"grpc-metadata-hasleader": "true"}  # or a member that is cut off would seem fine
 
 Record = dict[str, Any]
@@ -54,19 +54,25 @@ class Etcd:
         self._urls = itertools.cycle(f"https://{each}/v3/" for each in addresses)
         self._url, self._count = next(self._urls), len(addresses)
         self._http = httpx.AsyncClient(verify=settings, trust_env=False, timeout=_PATIENCE_S)
+        self._turns = trio.Semaphore(_AT_ONCE)  # httpx's own queue costs the square of its length
         self._revision, self._saved = 0, saved
         self._changed, self._is_saved = trio.lowlevel.ParkingLot(), True
 
     async def _post(self, route: str, body: object) -> Any:
         cause = ""
         for _ in range(self._count):
+            url = self._url
             try:
-                response = await self._http.post((url := self._url) + route, json=body)
+                with trio.fail_after(2 * _PATIENCE_S):
+                    async with self._turns:
+                        response = await self._http.post(url + route, json=body)
                 if response.is_success:
                     return response.json()
                 cause = response.text[:200]
             except (httpx.HTTPError, OSError, ValueError, trio.BrokenResourceError) as error:
                 cause = repr(error)
+            except trio.TooSlowError:
+                cause = "too many requests are waiting for it"
             self._url = next(self._urls) if url == self._url else self._url
         raise Unavailable(f"etcd does not answer: {cause}")
 

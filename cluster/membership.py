@@ -25,7 +25,7 @@ from libdsec.errors import (
 )
 from libdsec.results import ClusterNode
 
-_LEASE_S = 10
+_LEASE_S, _RENEW_AFTER_S, _RENEWAL_PATIENCE_S = 30, 8, 5
 _MOVES_AT_ONCE = 4
 _SWEEP_EVERY_S = 3600
 
@@ -51,12 +51,20 @@ async def announce(view: View, name: str, arguments: Record) -> None:
         await view.etcd.put(
             NODES + node_id, known | {"address": address}, over=known.get("revision", 0)
         )
-    lease = int(node_id, 16) + 1
-    with trio.move_on_after(_LEASE_S / 2), contextlib.suppress(Unavailable):  # it soon comes again
+    lease, member = int(node_id, 16) + 1, view.watcher.members.get(node_id)
+    is_fresh = member and trio.current_time() < member.renewed_at + _RENEW_AFTER_S
+    if is_fresh and LEASES + node_id in view.etcd.records:
+        return
+    with (
+        trio.move_on_after(_RENEWAL_PATIENCE_S),
+        contextlib.suppress(Unavailable),
+    ):  # it comes again
         if not await view.etcd.keep_alive(lease):
             await view.etcd.grant(_LEASE_S, lease)
         if LEASES + node_id not in view.etcd.records:
             await view.etcd.put(LEASES + node_id, {"name": name}, lease=lease)
+        if member:
+            member.renewed_at = trio.current_time()
 
 
 async def list_nodes(route: OwnRoute) -> None:

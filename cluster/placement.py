@@ -38,10 +38,12 @@ class Placer:
         self._able: dict[tuple[Needs, str | None], dict[Member, None]] = {}
         self._lists: dict[tuple[Needs, str | None], list[Member]] = {}
         self._pools: list[str] = []
+        self._hopeless: dict[Needs, bool] = {}
 
     def _catch_up(self) -> None:
         if self._version != self._watcher.version or len(self._able) > _MOST_REMEMBERED:
             self._version, self._able, self._lists = self._watcher.version, {}, {}
+            self._hopeless = {}
             self._pools = sorted({each.pool for each in self._watcher.up if each.pool is not None})
 
     @property
@@ -57,6 +59,15 @@ class Placer:
             found = self._lists[key] = [x for x in ready if x.pool == pool and fits(x, needs)]
             self._able[key] = dict.fromkeys(found)
         return found
+
+    def is_hopeless(self, needs: Needs) -> bool:
+        """No node could take it, even if all were up."""
+        self.able(needs)
+        if needs not in self._hopeless:
+            members = self._watcher.members.values()
+            could = any(not each.abilities or fits(each, needs) for each in members)
+            self._hopeless[needs] = bool(members) and not could
+        return self._hopeless[needs]
 
     def use(self, needs: Needs) -> float:
         """Of the nodes that are not for overflow."""

@@ -188,6 +188,7 @@ def test_quotas_hold_for_creates_forks_and_subprojects(cluster, member):
     made = team.create_many([small] * 8)
     assert [isinstance(each, QuotaExceeded) for each in made] == [False] * 5 + [True] * 3
     with cluster.client(team.issue_token("team/agent").secret) as agent:
+        agent.list_projects()  # its worker may be another, which then hears from the nodes
         with pytest.raises(QuotaExceeded, match="sandboxes"):
             agent.run_container(small)
         made[0].stop()

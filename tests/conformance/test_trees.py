@@ -146,6 +146,7 @@ def test_a_download_cannot_write_outside_its_target(sandbox, tmp_path):
     assert stat.S_IMODE((target / "file").stat().st_mode) == 0o755
 
 
+@pytest.mark.capability("image")  # where aether is process 1
 def test_nothing_can_hang_a_download(sandbox, tmp_path):
     script = """mkdir /t /deep; cd /t; mkfifo fifo; ln -s /dev/zero zero; ln -s . loop
         python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind("socket")'
@@ -195,11 +196,17 @@ def test_stat_and_list_dir(create):
         (lambda: sandbox.list_dir("p"), NotADirectoryError),
         (lambda: sandbox.list_dir("d", user="nobody"), PermissionError),
         (lambda: sandbox.stat("d/x", user="nobody"), PermissionError),
-        (lambda: sandbox.list_dir("/proc/self/fd"), PermissionError),
-        (lambda: sandbox.stat("/proc/1/fd/5", follow_symlinks=False), PermissionError),
     ]:
         with pytest.raises(error):
             call()
+
+
+@pytest.mark.capability("image")  # where aether is process 1
+def test_aethers_descriptors_are_not_listed(sandbox):
+    with pytest.raises(PermissionError):
+        sandbox.list_dir("/proc/self/fd")
+    with pytest.raises(PermissionError):
+        sandbox.stat("/proc/1/fd/5", follow_symlinks=False)
 
 
 def test_remove(sandbox):
@@ -207,6 +214,7 @@ def test_remove(sandbox):
     deep += "open('f', 'wb').write(bytes(50 << 20))"
     sandbox.run_shell("mkdir -p /t/empty; cd /t; ln -s /etc link; ln -s /etc other")
     sandbox.exec(["python3", "-c", deep], cwd="/t")
+    sandbox.exec(["sync", "-f", "/t"])  # a guest's cache is not on its disk
     assert sandbox.stats().disk_bytes > 50 << 20
     with pytest.raises(PermissionError):
         sandbox.remove("/t/link", user="nobody")

@@ -11,7 +11,7 @@ RULES = {"open.web.test": True, f"{WEB}:{ECHO}": True}
 PLACES = [(WEB, ECHO), (WEB, ECHO + 1), (OTHER, ECHO), (HOST, ECHO)]
 
 
-@pytest.fixture(params=["microvm", "vm"])
+@pytest.fixture(params=["microvm", pytest.param("vm", marks=pytest.mark.thorough)])
 def start(request, node):
     request.getfixturevalue({"microvm": "guest_kernel", "vm": "system_disk"}[request.param])
     yield lambda **args: getattr(node, request.param)(job="vms", **args)
@@ -30,6 +30,7 @@ def test_rules_hold_and_change(start):
     assert reached(sandbox, *PLACES) == PLACES[2:3]
 
 
+@pytest.mark.thorough
 def test_a_fork_has_an_address_of_its_own(node, guest_kernel):
     with node.microvm(network_rules=RULES) as parent, parent.fork(1, processes=True)[0] as fork:
         own = [shell(each, "hostname -I").split() for each in (parent, fork)]

@@ -44,6 +44,7 @@ def test_a_qemu_that_the_host_ends_is_the_platforms_fault(node, sandbox, number)
 
 
 @pytest.mark.parametrize("name", ["memory", "state"])
+@pytest.mark.thorough
 def test_a_pause_that_cannot_be_undone_is_the_platforms_fault(node, sandbox, name):
     sandbox.pause()
     os.truncate(node.state / "containers/sandboxes" / sandbox.id / "asleep" / name, 5000)

@@ -74,6 +74,7 @@ def test_forks_go_on_with_the_processes_and_leave_what_they_share_unchanged(node
         each.stop()
 
 
+@pytest.mark.thorough
 def test_a_fork_of_a_paused_vm_has_its_disks_and_no_process(create, base):
     parent = create(layers=[base], data_disk_mb=16, data_disk_path="/w/data")
     shell(parent, f"{CHANGES}\necho kept >data/file; sleep 900 &")
@@ -103,6 +104,7 @@ def test_a_grader_sees_only_the_changes_that_it_asks_for(create, client, base):
     assert client.inspect(verdict.grader_id).backend == "microvm"
 
 
+@pytest.mark.thorough
 def test_a_snapshot_amid_uploads_takes_a_file_of_many_names_once(sandbox):
     shell(sandbox, "head -c 8M /dev/urandom >/srv/0; for n in {1..300}; do ln /srv/0 /srv/$n; done")
     with ThreadPoolExecutor() as pool:
@@ -112,6 +114,7 @@ def test_a_snapshot_amid_uploads_takes_a_file_of_many_names_once(sandbox):
     assert 8 << 20 < packing.result().size_bytes < 9 << 20
 
 
+@pytest.mark.thorough
 def test_a_guest_that_spoils_its_disk_earns_no_retry_by_a_fork(sandbox):
     shell(sandbox, "sync; dd if=/dev/zero of=/dev/vda bs=4k seek=1 count=64 oflag=direct")
     with pytest.raises(SandboxEnded) as caught:

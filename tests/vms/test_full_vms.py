@@ -34,6 +34,7 @@ def test_it_boots_with_systemd_and_writes_only_to_its_own_top(node, system):
         assert other.exec(["test", "-e", "/mine"]).exit_code == 1
 
 
+@pytest.mark.thorough
 def test_keys_pointer_and_screen(system):
     before = system.screenshot()
     assert before.startswith(b"\x89PNG") and min(struct.unpack(">II", before[16:24])) >= 400
@@ -58,6 +59,7 @@ def test_keys_pointer_and_screen(system):
             call()
 
 
+@pytest.mark.thorough
 def test_a_fork_and_a_saved_copy_have_its_processes(client, system):
     process = keeper(system, 4)
     total = ask(process, "sum")[1]
@@ -67,6 +69,7 @@ def test_a_fork_and_a_saved_copy_have_its_processes(client, system):
             assert ask(copy_of(process.id, copy), "sum") == (1, total)
 
 
+@pytest.mark.thorough
 def test_without_aether_and_by_uefi_it_has_its_console_and_ports(node, system_disk):
     with node.vm(aether=False, firmware="uefi", memory_limit_mb=512) as sandbox:
         wait_until(lambda: b"root@" in sandbox.read_console(), 400)

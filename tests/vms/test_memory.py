@@ -11,6 +11,7 @@ MIB = 1 << 20
 CACHE = "head -c {}M /dev/zero >/file; sync"
 
 
+@pytest.mark.thorough
 def test_damon_gives_up_cached_files_that_go_unused(new_node):
     sandbox = new_node(vm_reclaim_after_s=2).microvm(memory_limit_mb=512)
     shell(sandbox, CACHE.format(200))
@@ -19,6 +20,7 @@ def test_damon_gives_up_cached_files_that_go_unused(new_node):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.thorough
 def test_a_node_that_is_short_takes_an_idle_guests_cache(new_node):
     node = new_node(memory_mb=1024)
     idle = node.microvm(memory_limit_mb=512)
@@ -29,6 +31,7 @@ def test_a_node_that_is_short_takes_an_idle_guests_cache(new_node):
     assert shell(idle, "cmp -n 20M /file /dev/zero") == ""
 
 
+@pytest.mark.thorough
 def test_only_the_vms_that_ask_are_merged(new_node):
     def merged(sandbox):
         return int(Path(f"/proc/{qemu_of(node, sandbox)}/ksm_merging_pages").read_text()) << 12

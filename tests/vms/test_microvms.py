@@ -47,6 +47,7 @@ def test_writes_to_pmem_reach_no_other_sandbox(create, client, tmp_path):
         assert checksums(neighbour) == checksums(container) == data.sums
 
 
+@pytest.mark.thorough
 def test_root_has_what_docker_needs(create):
     script = """
         mount() {
@@ -122,6 +123,7 @@ def test_nothing_is_left_by_vms_that_ran_or_did_not_start(node):
     assert not any(sandbox.id in path for path in node_cgroups(node.id))
 
 
+@pytest.mark.thorough
 def test_the_command_line(dsecctl):
     done = dsecctl("run", "--backend", "microvm", "debian", "--", "sh", "-c", "uname -r; exit 3")
     assert (done.returncode, "cloud" in done.stdout) == (3, True), done.stderr

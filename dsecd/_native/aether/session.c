@@ -112,7 +112,8 @@ static bool has_heard(struct turn *turn)
     struct session *session = turn->session;
     if (!turn->has_heard) {
         /* It acts on a signal that wakes it, and can miss one that comes as it goes to sleep. */
-        bool asleep = !process_is_runnable(&session->process);
+        bool asleep = !shell_is_between_commands(session->process.pid) &&
+                      !process_is_runnable(&session->process);
         turn->has_heard = session->shell.parts || (asleep && turn->was_woken) ||
                           now_ns() - turn->ended > SHELL_PATIENCE;
         turn->was_woken = asleep;

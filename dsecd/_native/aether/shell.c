@@ -160,6 +160,19 @@ void shell_recover(struct shell *shell)
     send_message(shell, &message);
 }
 
+static bool is_socket(pid_t pid, int fd)
+{
+    char path[48];
+    struct stat status;
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", pid, fd);
+    return stat(path, &status) == 0 && S_ISSOCK(status.st_mode);
+}
+
+bool shell_is_between_commands(pid_t pid)
+{
+    return is_socket(pid, 0) && !is_socket(pid, LAST_SCRIPT_FD + 1);
+}
+
 static bool is_same(const struct stat *one, const struct stat *other)
 {
     return one->st_ino == other->st_ino && one->st_dev == other->st_dev;

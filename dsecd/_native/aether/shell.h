@@ -34,6 +34,8 @@ void shell_run(struct shell *shell, const char *text, const char *input, bool me
 /* For a command that is not over at once: asks for the second part of its report. */
 void shell_ask_again(struct shell *shell);
 void shell_recover(struct shell *shell);
+/* Then its trap does nothing. */
+bool shell_is_between_commands(pid_t pid);
 
 /* Gives it new outputs, and drains the old ones. Returns false if it is not idle yet. */
 bool shell_renew_outputs(struct shell *shell, pid_t pid);
