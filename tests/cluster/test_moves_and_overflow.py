@@ -19,17 +19,19 @@ def test_a_drain_moves_a_paused_vm_with_its_id_its_key_and_its_log(cluster, clie
     process = keeper(plain, 4)
     total = ask(process, "sum")[1]
     script = "echo >>/n; until [ -e /go ]; do sleep .1; done; wc -l </n"
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as on_failure:
+        on_failure.callback(plain.stop)  # or the pool would wait for ever
         waiting = pool.submit(sandbox.run_shell, script)
         wait_until(lambda: plain.exec(["test", "-e", "/n"]).exit_code == 0)
         plain.pause()
         try:
             assert client.drain_node(old.id) == 1
-            assert (cluster.node_of(plain) is old, plain.info().state) == (False, "paused")
+            assert cluster.node_of(plain) is not old  # where the call in flight resumes it
             assert old.client.inspect(sandbox.id).reason == "moved"
         finally:
             client.drain_node(old.id, False)
         plain.write_file("/go", "")
+        on_failure.pop_all()
     assert waiting.result().stdout == "1\n" and ask(process, "sum") == (1, total)
     with cluster.client(through=1) as other:
         again = other.run_microvm(args)

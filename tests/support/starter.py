@@ -26,4 +26,4 @@ def tarball(name="debian"):
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        [*pool.map(tarball, MORE)]
+        [*pool.map(tarball, ("debian", "languages"))]  # those that several lanes of tests need

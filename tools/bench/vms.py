@@ -221,10 +221,10 @@ async def restore(bench: Bench) -> list[dict[str, Any]]:
                 with node.client.restore(_SAVED) as copy:
                     _need(ask(again := copy_of(process.id, copy))[0] == 1)
                     figures[f"{name}: ms until it replies"] = 1000 * (time.perf_counter() - began)
-                    fetched = (
-                        each.cached_bytes for each in node.client.inspect_image(_SAVED).layers
-                    )
-                    figures[f"{name}: MiB fetched by then"] = sum(fetched) / MIB
+                    layers = node.client.inspect_image(_SAVED).layers
+                    fetched = [each.cached_bytes / MIB for each in layers]
+                    figures[f"{name}: MiB fetched by then"] = sum(fetched)
+                    figures[f"{name}: of those, its memory and disks"] = fetched[-1]
                     _need(not checks or ask(again, "sum") == (2, total))
                 time.sleep(2)  # for its list to be published
     finally:
