@@ -87,7 +87,12 @@ class World:
         _start(self._answer_queries, self.bind(self.remote, 53, socket.SOCK_DGRAM, WEB))
         tls = self._new_identity()
         self.serve(self.remote, 80, self._browse)
-        self.serve(self.remote, 443, lambda plain: self._browse(tls.wrap_socket(plain, True)))
+
+        def browse_with_tls(plain: socket.socket) -> None:
+            if plain.recv(1, socket.MSG_PEEK):  # `wrap_socket` leaks one that has been reset
+                self._browse(tls.wrap_socket(plain, True))
+
+        self.serve(self.remote, 443, browse_with_tls)
 
     def _join_two_namespaces(self) -> tuple[int, int]:
         self._stack.callback(os.close, host := namespaces.new())
