@@ -61,7 +61,7 @@ def test_the_units_pass_systemds_own_check(tmp_path):
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/dsec/bin", str(BIN)))
     command = ["systemd-analyze", "verify", *tmp_path.iterdir()]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (len(command), done.returncode) == (4, 0) and "dsec" not in done.stderr + done.stdout
+    assert (len(command), done.returncode) == (6, 0) and "dsec" not in done.stderr + done.stdout
 
 
 def test_readiness_is_announced_once_it_serves(new_node, tmp_path):

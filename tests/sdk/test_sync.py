@@ -49,7 +49,7 @@ def test_the_sdk_loads_none_of_the_node():
     [
         ("unix:///no/such.sock", Unavailable, "Start `dsecd`"),
         ("/run/dsec.sock", InvalidArgument, "unix:///"),
-        ("tls://127.0.0.1:1", Unsupported, "Unix socket"),
+        ("tls://127.0.0.1:1", Unavailable, "cannot reach a coordinator"),
     ],
 )
 def test_bad_addresses(address, error, cause):

@@ -53,9 +53,9 @@ def test_the_benchmarks_run_beside_their_peers(embedded_config, tmp_path):
     assert f"{rows['runc run']['median_s'] * 1e3:.2f}" in table
 
 
-def test_the_benchmarks_that_have_to_be_named_run(request, embedded_config, tmp_path):
-    cases = ["density", "pause", "ksm", "linked"]
-    cases += ["classes", "overcommit"] * request.config.getoption("thorough")
+@pytest.mark.thorough
+def test_the_benchmarks_that_have_to_be_named_run(embedded_config, tmp_path):
+    cases = ["density", "pause", "ksm", "linked", "classes", "overcommit"]
     sizes = [
         "--samples",
         "1",
@@ -107,7 +107,7 @@ def repository(scratch):
     return copy
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_an_install_outside_the_checkout(source, repository, scratch, node, embedded_config):
     folder = scratch()
     run(sys.executable, "-m", "venv", folder / "venv")
