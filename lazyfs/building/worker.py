@@ -24,7 +24,10 @@ _FREE_LAYERS = 8
 
 
 def _say(**message: object) -> None:
-    print(json.dumps(message), flush=True)
+    try:
+        print(json.dumps(message), flush=True)
+    except BrokenPipeError:  # the import has been given up, and the daemon clears the folder
+        os._exit(1)
 
 
 class Builder:

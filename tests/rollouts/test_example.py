@@ -16,7 +16,7 @@ REPLIES = 64 * 6
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("style", ["replay", "worker"])
+@pytest.mark.parametrize("style", ["replay", pytest.param("worker", marks=pytest.mark.thorough)])
 def test_preemptions_change_nothing(new_node, tmp_path, style):
     node = new_node()
 
