@@ -58,6 +58,19 @@ class FnCallResult(Result):
 
 
 @dataclass(frozen=True)
+class PlatformFault:
+    """A failure of the platform that touched a sandbox, so that its reward cannot be trusted."""
+
+    cause: str
+    """What went wrong, for people to read."""
+    first_at: float
+    last_at: float
+    """When it began and when it was last seen, in seconds since the epoch."""
+    part: str = ""
+    """The part of the platform that failed, such as "store" or "disk"."""
+
+
+@dataclass(frozen=True)
 class SandboxInfo:
     """A sandbox's state, and the settings in force. Times are seconds since the epoch."""
 
@@ -115,6 +128,14 @@ class SandboxInfo:
     project: str = "default"
     node: str = ""
     """The id of the node that has it."""
+    platform_faults: list[PlatformFault] = field(default_factory=list)
+    """Every platform fault that has touched it, during a call or between calls, oldest first."""
+
+    def __post_init__(self) -> None:
+        # The faults arrive as plain maps from the wire and from the node's records.
+        if faults := self.platform_faults:
+            decoded = [from_wire(PlatformFault, x) if isinstance(x, dict) else x for x in faults]
+            object.__setattr__(self, "platform_faults", decoded)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from typing import Any, Final
 
 import msgpack
 
+from libdsec.results import PlatformFault
+
 VERSION: Final = 1
 DEFAULT_SOCKET: Final = "/run/dsec/dsecd.sock"
 WORKER_ADDRESS = "unix:@dsec"
@@ -59,6 +61,8 @@ class ProtocolError(Exception):
 def _plain(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, PlatformFault):
+        return vars(value)
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence):
@@ -132,7 +136,7 @@ def weigh(arguments: dict[str, Any]) -> int:
 
 
 def encode_row(row: object) -> bytes:
-    packed: bytes = msgpack.packb(row, buf_size=1024)
+    packed: bytes = msgpack.packb(row, default=_plain, buf_size=1024)
     return packed
 
 
