@@ -26,17 +26,19 @@ def _each(names: str, permission: str | None) -> dict[str, str | None]:
     return dict.fromkeys(names.split(), permission)
 
 
-# With None, any token will do.
-ON_A_SANDBOX = _each("info stats trajectory events", None) | _each("pack_diff save", "images")
+# With None, any token will do. Whatever shows what ran in a sandbox, or its output, needs "run".
+ON_A_SANDBOX = _each("info stats", None) | _each("pack_diff save", "images")
 ON_A_SANDBOX |= _each(
     """attach stop pause resume run open_session run_in_session interrupt spawn processes connect
     read write wait signal resize hang_up close http stat list_dir remove download upload read_file
     write_file fork verify set_network_rules screenshot read_console write_console keyboard pointer
-    give_up""",
+    give_up trajectory events""",
     "run",
 )
-ON_A_ROLLOUT = _each("rollout_info model_calls wait_rollout", None) | _each(
-    "attach_rollout next_model_call answer_model_call stop_rollout remove_rollout", "run"
+ON_A_ROLLOUT = _each("rollout_info", None) | _each(
+    """attach_rollout model_calls wait_rollout next_model_call answer_model_call stop_rollout
+    remove_rollout""",
+    "run",
 )
 CREATES = _each("create restore start_rollout", "run")
 ON_ANY_NODE = _each("list_images inspect_image", None) | {"fncall": "fncall", "gc_images": "admin"}

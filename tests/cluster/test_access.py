@@ -1,6 +1,7 @@
 """Who may do what: tokens, projects, quotas, and the certificates between hosts."""
 
 import base64
+import contextlib
 import os
 import time
 
@@ -175,6 +176,26 @@ def test_permissions_are_checked(member):
     ):
         with pytest.raises(Unauthorized, match="lacks the permission"):
             call()
+
+
+def test_logs_and_journals_are_read_only_with_the_permission_to_run(cluster, client, member):
+    owner = member("watched")
+    rollout = owner.start_rollout(DSecRolloutArgs(ARGS, "echo private-$((6 * 7))"))
+    assert b"private-42" in ask(owner, "wait_rollout", {"rollout": rollout.id})[1]
+    sandbox = owner.run_container(ARGS)
+    sandbox.run_shell("echo private")
+    named = {"id": sandbox.id, "rollout": rollout.id}
+    token = client.issue_token("watched", permissions=["fncall", "network", "gpu", "delegate"])
+    served = set()
+    with cluster.client(token.secret) as watcher:
+        for operation, entry in OPERATIONS.items():
+            if arguments := {field: named[field] for field in entry.fields & named.keys()}:
+                with contextlib.suppress(Unauthorized):
+                    assert "private" not in repr(ask(watcher, operation, arguments))
+                    served.add(operation)
+    assert served == {"info", "stats", "rollout_info"}
+    assert owner.trajectory(sandbox.id)[1].result.stdout == "private\n"
+    rollout.remove()
 
 
 def test_quotas_hold_for_creates_forks_and_subprojects(cluster, member):
