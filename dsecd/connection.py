@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd.api import OPERATIONS, steps
+from dsec.dsecd.api import OPERATIONS, repeats, steps
 from dsec.dsecd.budget import Unread
 from dsec.dsecd.call import ClientCall, Failed
 from dsec.dsecd.node import Node
@@ -156,7 +156,7 @@ class Connection:
             self._stream.send(frame)
             delivered = await self._stream.flush()
         finally:
-            call.settle(delivered=delivered)
+            repeats.release_handles(call, operation, was_sent=delivered)
             known = operation if operation in OPERATIONS else "unknown"
             self._node.metrics.request(known, outcome, time.monotonic() - started)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd.api import OPERATIONS
+from dsec.dsecd.api import OPERATIONS, repeats
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.budget import Unread
 from dsec.dsecd.call import Failed
@@ -199,7 +199,7 @@ class Calls:
 
     def close(self, call: RelayedCall, *, delivered: bool, is_done: bool = True) -> None:
         """Of one that has its answer. Unless it `is_done`, it may be tried here again."""
-        call.settle(delivered=delivered)
+        repeats.release_handles(call, call.operation, was_sent=delivered)
         self._unseated.discard(call)
         if self._open.get(key := (call.caller.project, call.request_id)) is call:
             del self._open[key]

@@ -76,6 +76,24 @@ def test_a_result_outlives_the_connection_until_it_is_released(listener):
         assert refusal[0] == lib.FAILURE_UNKNOWN_OP
 
 
+def test_the_last_65536_ids_that_were_given_up_are_refused(listener):
+    held = os.urandom(16)
+    ids = [os.urandom(16) for _ in range(1 + 65536)]
+    with Channel(listener) as channel:
+        channel.send(run(held, b"true"))
+        channel.done(held)
+        channel.send(
+            b"".join(frames.frame(lib.FRAME_JOIN, x, held) + frames.release(x, False) for x in ids)
+        )
+        for op_id in ids[1::256] + ids[-1:]:
+            channel.send(run(op_id, b"true"))
+            refusal = frames.parse_pair(channel.expect(lib.FRAME_REFUSED, op_id))
+            assert refusal[0] == lib.FAILURE_FORGOTTEN
+        channel.send(run(ids[0], b"echo new"))
+        assert channel.done(ids[0]).outputs[0].start == b"new\n"
+        channel.send(frames.release(ids[0], True) + frames.release(held, True))
+
+
 def test_input_that_is_sent_again_is_written_once(listener):
     op_id = os.urandom(16)
     with Channel(listener) as first:

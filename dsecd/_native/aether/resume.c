@@ -7,23 +7,45 @@
 #define MAX_REMEMBERED 65536
 #endif
 
-static uint8_t (*given_up)[AETHER_ID_SIZE]; /* a ring */
-static size_t given_up_count;
+/*
+ * The last MAX_REMEMBERED ids that are refused, in a ring. Every new operation looks for its id
+ * here, so the entries whose ids have the same first byte form a chain, from the newest back.
+ * Entries are numbered from 1, and a chain ends at the first one that has been overwritten.
+ */
+struct remembered {
+    uint8_t id[AETHER_ID_SIZE];
+    uint64_t previous_in_chain;
+};
+
+static struct remembered *ring;
+static uint64_t newest, newest_in_chain[256];
 static uint64_t last_activity;
+
+static struct remembered *entry(uint64_t number)
+{
+    return &ring[(number - 1) % MAX_REMEMBERED];
+}
 
 void resume_give_up(struct handle *handle)
 {
-    if (given_up_count < MAX_REMEMBERED)
-        given_up = reallocate(given_up, (given_up_count + 1) * sizeof *given_up);
-    memcpy(given_up[given_up_count++ % MAX_REMEMBERED], handle->id, AETHER_ID_SIZE);
+    bool is_power_of_two = !(newest & (newest - 1));
+    if (newest < MAX_REMEMBERED && is_power_of_two)
+        ring = reallocate(ring, (newest ? 2 * newest : 1) * sizeof *ring);
+    struct remembered *added = entry(++newest);
+    memcpy(added->id, handle->id, AETHER_ID_SIZE);
+    added->previous_in_chain = newest_in_chain[handle->id[0]];
+    newest_in_chain[handle->id[0]] = newest;
     handle_release(handle);
 }
 
 bool resume_was_given_up(const uint8_t id[AETHER_ID_SIZE])
 {
-    for (size_t i = 0; i < given_up_count && i < MAX_REMEMBERED; i++)
-        if (!memcmp(given_up[i], id, AETHER_ID_SIZE))
+    uint64_t number = newest_in_chain[id[0]];
+    while (number && newest - number < MAX_REMEMBERED) {
+        if (!memcmp(entry(number)->id, id, AETHER_ID_SIZE))
             return true;
+        number = entry(number)->previous_in_chain;
+    }
     return false;
 }
 

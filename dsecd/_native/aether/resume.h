@@ -6,7 +6,7 @@
 /* A new connection has come. Handles that it does not take up in time are given up. */
 void resume_connected(void);
 
-/* Releases a handle whose result has not reached the client, and remembers its id. */
+/* Releases a handle whose result may not have reached the client, and remembers its id. */
 void resume_give_up(struct handle *handle);
 bool resume_was_given_up(const uint8_t id[AETHER_ID_SIZE]);
 
