@@ -14,6 +14,7 @@ from typing import NoReturn
 
 import trio
 
+from dsec.dsecd import leftovers
 from dsec.dsecd._native import give_back_free_memory
 from dsec.dsecd.admission import Admission
 from dsec.dsecd.api import kept_steps
@@ -37,6 +38,7 @@ from dsec.dsecd.state import StateFolder
 from dsec.dsecd.trajectories.folder import Trajectories
 from dsec.dsecd.vms.vms import Vms
 from dsec.isolation import id_ranges
+from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container import ContainerBackend
 from dsec.isolation.vm.backend import VmBackend
@@ -78,6 +80,14 @@ def _layer_settings(config: Config, state: StateFolder) -> node_layers.Settings:
     )
 
 
+def _undo_leftovers() -> None:
+    for description, error in leftovers.undo_abandoned():
+        if error:
+            log.warning("cannot undo a leftover", extra={"what": description, "cause": error})
+        else:
+            log.info("cleared a leftover", extra={"what": description})
+
+
 async def _assemble(
     config: Config,
     state: StateFolder,
@@ -89,15 +99,18 @@ async def _assemble(
     records = stack.enter_context(contextlib.closing(Records(state.records)))
     stack.callback(state.clear_scratch)
     state.renew_scratch()
-    stack.callback(lambda: None if state.cgroups.exists() else swap.turn_off(state.swap))
-    if config.swap_mb:
-        swap.turn_on(state.swap, config.swap_mb << 20)
+    _undo_leftovers()
+    after_the_cgroups = stack.enter_context(contextlib.ExitStack())
     cgroups = functools.partial(
         CgroupTree, state.node_id, state.cgroups, config.parent_cgroup, state.make_room
     )
     ids = id_ranges.IdRanges(config.first_id)
     backend = ContainerBackend(state.containers, cgroups, ids, state.discard, nursery, tied=tied)
     stack.callback(backend.close)
+    swap_bytes = config.swap_mb and config.swap_mb << 20
+    after_the_cgroups.enter_context(
+        swap.swap_file(state.swap, swap_bytes, backend.cgroups.root(UNIFIED))
+    )
     gpus = Gpus(config.cdi_dirs, config.gpu_shares, state.gpu)
     resources = Resources(config, backend.cgroups, gpus, nursery, stack)
     layers = node_layers.NodeLayers(

@@ -2,10 +2,13 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import re
 import shutil
 import sys
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +17,15 @@ from cgroupspy.controllers import Controller, MemoryController
 from cgroupspy.interfaces import BaseFileInterface, DictFile, FlagFile, IntegerFile, ListFile
 from cgroupspy.nodes import Node
 
+from dsec.dsecd._native import remove_tree
 from libdsec.errors import Unsupported
 
 CONTROLLERS = ("memory", "pids", "cpu")
 UNIFIED = "unified"
+RUN_PREFIX = "dsec-run-"
+"""Starts the name of the cgroup that bounds a whole test or benchmark run."""
 _LEAF = "dsec-host"
+_ENABLED_BY_US = "trusted.dsec.enabled."
 _IN_SCOPE = "DSEC_IN_SYSTEMD_SCOPE"
 
 
@@ -56,6 +63,10 @@ class OwnCgroups:
     folders: dict[str, Path]
     """By controller on v1, and under UNIFIED."""
 
+    def folder(self, controller: str) -> Path:
+        """The cgroup that has this controller's files, on either version."""
+        return self.folders.get(controller, self.folders[UNIFIED])
+
 
 def find_own_cgroups(instead: Path | None = None) -> OwnCgroups:
     """`instead` is another cgroup's path, the same in each tree."""
@@ -85,22 +96,71 @@ def find_own_cgroups(instead: Path | None = None) -> OwnCgroups:
     return OwnCgroups(1, folders)
 
 
+def host_pids() -> int:
+    """How many processes and threads the whole host can have."""
+    kernel = Path("/proc/sys/kernel")
+    return min(int((kernel / name).read_text()) for name in ("pid_max", "threads-max"))
+
+
+def lowest_limit(cgroup: Path, file: str, ceiling: int) -> int:
+    """The lowest number in `file` among a cgroup and its ancestors, or `ceiling` if it is lower."""
+    limits = [ceiling]
+    for folder in (cgroup, *cgroup.parents):
+        with contextlib.suppress(FileNotFoundError):
+            if (text := (folder / file).read_text().strip()) != "max":
+                limits.append(int(text))
+    return min(limits)
+
+
+def is_populated(cgroup: Path) -> bool:
+    """Whether any process is in this v2 cgroup, or below it."""
+    try:
+        return bool(Cgroup(cgroup).events["populated"])
+    except FileNotFoundError:
+        return False
+
+
+def remove_cgroups(folders: Iterable[Path | str], timeout_s: float = 30) -> None:
+    """A cgroup can stay busy for a moment after its last process has been reaped."""
+    give_up = time.monotonic() + timeout_s
+    for folder in folders:
+        while True:
+            try:
+                remove_tree(folder, cgroup=True)
+                break
+            except OSError as error:
+                if error.errno != errno.EBUSY or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.002)
+
+
+def kill_and_remove(folders: Sequence[Path]) -> None:
+    """Remove cgroups that hold the same processes. The one in the v2 tree kills them."""
+    for folder in folders:
+        if (folder / "cgroup.kill").exists():
+            Cgroup(folder).kill = True
+    remove_cgroups(folders)
+
+
 def _is_root(cgroup: Path) -> bool:
     return not (cgroup / "cgroup.type").exists()
 
 
-def move_to_own_scope() -> None:
+def move_to_own_scope(*options: str) -> None:
     """Under systemd on v2, starts this program again in a delegated scope, if it shares a cgroup.
 
-    systemd may reset the controllers of any cgroup that it has not delegated.
+    systemd may reset the controllers of any cgroup that it has not delegated. `options` are for
+    `systemd-run`.
     """
     own = find_own_cgroups()
     folder = own.folders[UNIFIED]
     systemd_run = Path("/run/systemd/system").is_dir() and shutil.which("systemd-run")
     if os.environ.pop(_IN_SCOPE, None) or own.version == 1 or not systemd_run:
         return
+    if any(part.startswith(RUN_PREFIX) for part in folder.parts):
+        return  # a run's cgroup is delegated already, and leaving it would shed its limits
     if Cgroup(folder).procs != [os.getpid()] or "cpu" not in Cgroup(folder).controllers:
-        scope = ["--scope", "--quiet", "--collect", "--property=Delegate=yes"]
+        scope = ["--scope", "--quiet", "--collect", "--property=Delegate=yes", *options]
         command = [systemd_run, *scope, "--", sys.executable, *sys.orig_argv[1:]]
         os.execve(systemd_run, command, os.environ | {_IN_SCOPE: "1"})
 
@@ -115,6 +175,8 @@ class Delegation:
     """Turns the controllers on for a v2 cgroup's children, and puts it back as it was.
 
     Only a cgroup with no processes of its own may do so, the root aside. They move to a child.
+    Several daemons may share the cgroup, and the last to leave puts it back. So the controllers
+    that they turned on are noted in an extended attribute of the cgroup itself.
     """
 
     def __init__(self, own: Path) -> None:
@@ -125,33 +187,56 @@ class Delegation:
                 f"the cgroup {self.folder} lacks the controllers {missing}. Run dsecd as a systemd "
                 "service with Delegate=yes, or add them to its parent's cgroup.subtree_control"
             )
-        self._enabled = [name for name in CONTROLLERS if name not in cgroup.subtree_control.split()]
-        for tries_left in reversed(range(20 if self._enabled else 0)):
+        self._lock = os.open(self.folder / "cgroup.subtree_control", os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
+        with (self.folder / "cgroup.procs").open() as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)  # so that only one of us is moving processes
+            self._enable_controllers()
+
+    def _enable_controllers(self) -> None:
+        cgroup = Cgroup(self.folder)
+        needed = [name for name in CONTROLLERS if name not in cgroup.subtree_control.split()]
+        self._note_as_ours(needed)
+        if (self.folder / _LEAF).exists() and not self._ours():
+            self._note_as_ours(CONTROLLERS)  # release 0.1.0 turned them on, and kept no notes
+        for tries_left in reversed(range(20 if needed else 0)):
             if not _is_root(self.folder):
                 (self.folder / _LEAF).mkdir(exist_ok=True)
                 _move_all(self.folder, self.folder / _LEAF)
             try:
-                cgroup.enable(self._enabled)
+                cgroup.enable(needed)
                 break
             except OSError as error:
                 if error.errno != errno.EBUSY or not tries_left:  # EBUSY: one forked meanwhile
                     raise
 
+    def _note_as_ours(self, names: Iterable[str]) -> None:
+        for name in names:
+            os.setxattr(self.folder, _ENABLED_BY_US + name, b"1")
+
+    def _ours(self) -> list[str]:
+        notes = [each for each in os.listxattr(self.folder) if each.startswith(_ENABLED_BY_US)]
+        return [each.removeprefix(_ENABLED_BY_US) for each in notes]
+
     def add(self, name: str) -> bool:
+        """Turn on one more controller, and say whether the cgroup has it."""
         cgroup = Cgroup(self.folder)
         if name in cgroup.controllers and name not in cgroup.subtree_control.split():
+            self._note_as_ours([name])
             cgroup.enable([name])
-            self._enabled.append(name)
         return name in cgroup.controllers
 
     def undo(self) -> None:
-        leaf = self.folder / _LEAF
-        if any(child != leaf for child in self.folder.glob("dsec-*")):
-            return  # the last daemon to leave does it
-        with contextlib.suppress(OSError):
-            if leaf.exists():
-                Cgroup(self.folder).enable(Cgroup(self.folder).subtree_control.split(), "-")
+        """Turn off the controllers that DSec turned on, unless another daemon still needs them."""
+        with open(self._lock, "rb") as lock, contextlib.suppress(OSError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            leaf = self.folder / _LEAF
+            if any(child != leaf for child in self.folder.glob("dsec-*")):
+                return  # sandboxes are running while their daemon is away
+            for name in self._ours():
+                Cgroup(self.folder).enable([name], "-")
+                os.removexattr(self.folder, _ENABLED_BY_US + name)
+            # If someone else has turned a controller on, the processes have to stay in the child.
+            if leaf.exists() and not Cgroup(self.folder).subtree_control.split():
                 _move_all(leaf, self.folder)
                 leaf.rmdir()
-            elif self._enabled:
-                Cgroup(self.folder).enable(self._enabled, "-")

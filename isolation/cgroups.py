@@ -1,16 +1,16 @@
 """The node's cgroup tree: class, sandbox, command. `docs/architecture.md` draws it."""
 
 import contextlib
-import errno
+import fcntl
 import json
 import math
 import os
 import re
-import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
-from dsec.dsecd._native import remove_tree, replace_file
+from dsec.dsecd._native import replace_file
+from dsec.isolation import host_records
 from dsec.isolation.backend import Limits, Usage
 from dsec.isolation.cgroup_host import (
     CONTROLLERS,
@@ -18,48 +18,26 @@ from dsec.isolation.cgroup_host import (
     Cgroup,
     Delegation,
     find_own_cgroups,
+    host_pids,
+    is_populated,
+    kill_and_remove,
+    lowest_limit,
     memory_v1,
+    remove_cgroups,
 )
 from dsec.isolation.plan import CWD, Slot, Step
-from libdsec.errors import Unsupported
+from libdsec.errors import AlreadyExists, Unsupported
 
 CLASSES = ("best_effort", "latency_sensitive")
 _PERIOD_US = 100_000
 _LARGEST_CHARGE = 4 << 20  # a huge page, and the batch that the kernel charges ahead
+_OWNER = "trusted.dsec.state"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
-
-
-def _remove(folders: Iterable[Path | str], patience_s: float = 30) -> None:
-    """A cgroup can stay busy for a moment after its last process has been reaped."""
-    give_up = time.monotonic() + patience_s
-    for folder in folders:
-        while True:
-            try:
-                remove_tree(folder, cgroup=True)
-                break
-            except OSError as error:
-                if error.errno != errno.EBUSY or time.monotonic() > give_up:
-                    raise
-                time.sleep(0.002)
-
-
-def _kill_and_remove(roots: dict[str, Path]) -> None:
-    if (roots[UNIFIED] / "cgroup.kill").exists():
-        Cgroup(roots[UNIFIED]).kill = True
-    _remove(roots.values())
 
 
 def node_pids_limit() -> int:
     """However many sandboxes fill their own limits, the host keeps a quarter of its process ids."""
-    kernel = Path("/proc/sys/kernel")
-    return min(int((kernel / name).read_text()) for name in ("pid_max", "threads-max")) * 3 // 4
-
-
-def _is_populated(folder: Path) -> bool:
-    try:
-        return bool(Cgroup(folder).events["populated"])
-    except FileNotFoundError:
-        return False
+    return host_pids() * 3 // 4
 
 
 def _quota(limits: Limits) -> int:
@@ -96,6 +74,32 @@ def unified_steps(top: str, limits: Limits, owner: int) -> list[Step]:
     ]
 
 
+def _claim(root: Path, state: Path) -> int:
+    """Lock a node's cgroup for the daemon of this state folder, and return the lock's descriptor.
+
+    A copy of a state folder names the same cgroup, but cannot reach the sandboxes in it, and its
+    daemon would kill them as strays. The lock stops that while their own daemon runs. While it is
+    away, a note on the cgroup does, which has the device and inode of the original folder.
+    """
+    identity = b"%d:%d" % (state.stat().st_dev, state.stat().st_ino)
+    refusal = AlreadyExists(
+        f"{state} is a copy of another node's state folder, and that node is using the cgroup "
+        f"{root}. Stop that node and its sandboxes, or give this daemon an empty state folder"
+    )
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(os.close, fd := os.open(root, _FOLDER))
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise refusal from None
+        is_anothers = _OWNER in os.listxattr(fd) and os.getxattr(fd, _OWNER) != identity
+        if is_anothers and is_populated(root):
+            raise refusal
+        os.setxattr(fd, _OWNER, identity)
+        on_failure.pop_all()
+    return fd
+
+
 class CgroupTree:
     """`record` is a file that names the tree. While it is in use, later daemons take it over."""
 
@@ -103,18 +107,21 @@ class CgroupTree:
         self, node_id: str, record: Path, parent: Path | None, make_room: Callable[[], None]
     ) -> None:
         self._record = record
-        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        boot_id = host_records.boot_id()
         left = json.loads(record.read_text()) if record.exists() else {}
         roots = {name: Path(path) for name, path in left.get("roots", {}).items()}
         self.host_restarted = bool(left) and left["boot_id"] != boot_id
-        if roots and not self.host_restarted and _is_populated(roots[UNIFIED]):
+        if roots and not self.host_restarted and is_populated(roots[UNIFIED]):
+            self._lock = _claim(roots[UNIFIED], record.parent)
             self.roots = roots
             self.version = 2 if len(roots) == 1 else 1
             self._delegation = Delegation(roots[UNIFIED].parent) if self.version == 2 else None
             self._build()
             return
         if roots:
-            _kill_and_remove(roots)
+            if roots[UNIFIED].exists():
+                os.close(_claim(roots[UNIFIED], record.parent))
+            kill_and_remove([*roots.values()])
 
         own = find_own_cgroups(parent)
         if missing := [folder for folder in own.folders.values() if not folder.is_dir()]:
@@ -123,13 +130,15 @@ class CgroupTree:
         self._delegation = Delegation(own.folders[UNIFIED]) if own.version == 2 else None
         parents = {UNIFIED: self._delegation.folder} if self._delegation else own.folders
         self.roots = {name: folder / f"dsec-{node_id}" for name, folder in parents.items()}
+        self.roots[UNIFIED].mkdir(mode=0o755, exist_ok=True)
+        self._lock = _claim(self.roots[UNIFIED], record.parent)
         text = json.dumps({"format": 1, "boot_id": boot_id, "roots": self.roots}, default=str)
         try:
-            replace_file(record, text)
-        except OSError:
-            make_room()
-            replace_file(record, text)
-        try:
+            try:
+                replace_file(record, text)
+            except OSError:
+                make_room()
+                replace_file(record, text)
             self._build()
         except BaseException:
             self.close()
@@ -144,7 +153,9 @@ class CgroupTree:
         if not (self.roots[UNIFIED] / "cgroup.kill").exists():
             raise Unsupported("this kernel lacks cgroup.kill; DSec needs Linux 5.19 or later")
         self._pids = Cgroup(self.root("pids"))
-        self._pids.pids_max = self._most_pids = node_pids_limit()
+        # An ancestor's limit must not be met first, or the daemon would run out with the sandboxes.
+        above = lowest_limit(self.root("pids").parent, "pids.max", host_pids())
+        self._pids.pids_max = self._most_pids = min(node_pids_limit(), above * 3 // 4)
         self._most_quota = _most_quota_v1(self.root("cpu"))
         swap = "memory.swap.max" if self.version == 2 else "memory.memsw.limit_in_bytes"
         self._swap_file = swap if (self.root("memory") / swap).exists() else None
@@ -154,10 +165,11 @@ class CgroupTree:
 
     def close(self) -> None:
         """While sandboxes run, it leaves all as it is."""
-        if _is_populated(self.roots[UNIFIED]):
+        if is_populated(self.roots[UNIFIED]):
             return
-        _remove(self.roots.values())
-        self._record.unlink()
+        remove_cgroups(self.roots.values())
+        self._record.unlink(missing_ok=True)
+        os.close(self._lock)
         if self._delegation:
             self._delegation.undo()
 
@@ -169,7 +181,7 @@ class CgroupTree:
 
     def remove_sandbox(self, name: str) -> None:
         """`name` is CLASS/ID."""
-        _remove(f"{root}/{name}" for root in self.roots.values())
+        remove_cgroups(f"{root}/{name}" for root in self.roots.values())
 
     def kill_sandbox(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -187,7 +199,7 @@ class CgroupTree:
         return {"/".join(path.parts[-3:-1]) for path in folders}
 
     def is_running(self, name: str) -> bool:
-        return _is_populated(self.roots[UNIFIED] / name)
+        return is_populated(self.roots[UNIFIED] / name)
 
     def aether_pid(self, name: str) -> int:
         """Or 0, if it has gone. On v2, a command may be there too for a moment, as its child."""

@@ -39,6 +39,25 @@ def saved_bytes() -> int:
     return _read("pages_sharing") * mmap.PAGESIZE
 
 
+def restore_if_unused() -> bool:
+    """Put the host's settings back if no daemon is using the scanner, and say whether it did."""
+    try:
+        saved = _SAVED.open("r+")
+    except FileNotFoundError:
+        return False
+    with saved:
+        try:
+            fcntl.flock(saved, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        settings = json.loads(saved.readline() or "{}")
+        for name, value in settings.items():
+            with contextlib.suppress(OSError):  # the kernel's own advisor may hold one
+                _write(name, value)
+        saved.truncate(0)
+    return bool(settings)
+
+
 class Scanner:
     """Daemons share it. The first saves the host's settings, and the last puts them back."""
 
@@ -49,7 +68,7 @@ class Scanner:
         _SAVED.parent.mkdir(exist_ok=True)
         self._saved = _SAVED.open("a+")
         fcntl.flock(self._saved, fcntl.LOCK_SH)
-        if not self._saved.tell():
+        if not self._saved.seek(0, os.SEEK_END):
             print(
                 json.dumps({name: _read(name) for name in _SETTINGS}), file=self._saved, flush=True
             )
@@ -58,13 +77,8 @@ class Scanner:
         _write("run", 1)
 
     def close(self) -> None:
-        with self._saved, contextlib.suppress(BlockingIOError):
-            fcntl.flock(self._saved, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._saved.seek(0)
-            for name, value in json.loads(self._saved.readline() or "{}").items():
-                with contextlib.suppress(OSError):  # the kernel's own advisor may hold one
-                    _write(name, value)
-            self._saved.truncate(0)
+        self._saved.close()
+        restore_if_unused()
 
     def note_new_sandbox(self) -> None:
         self._has_news.set()

@@ -1,22 +1,30 @@
 """A swap file that the daemon makes, and takes away when no sandbox is left."""
 
+import contextlib
 import errno
+import hashlib
 import logging
 import os
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
 from dsec.dsecd._native import ffi, lib
+from dsec.isolation.cgroup_host import is_populated
+from dsec.isolation.host_records import HostRecord
 from libdsec.errors import Unsupported
 
 log = logging.getLogger("dsec.memory")
 
+RECORDS = "swap"
+"""The kind of host record that names a swap `file`, and the `cgroup` of its node."""
 
-def turn_on(path: Path, size: int) -> None:
+
+def _turn_on(path: Path, size: int) -> None:
     """One that an earlier daemon has left on stays as it is."""
     if path.exists() and lib.swapon(bytes(path), 0) < 0 and ffi.errno == errno.EBUSY:
         return
-    turn_off(path)
+    _turn_off(path)
     try:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             os.posix_fallocate(file.fileno(), 0, size)
@@ -32,10 +40,44 @@ def turn_on(path: Path, size: int) -> None:
         ) from None
 
 
-def turn_off(path: Path) -> None:
+def _turn_off(path: Path) -> None:
     if not path.exists():
         return
     if lib.swapoff(bytes(path)) < 0 and ffi.errno != errno.EINVAL:  # EINVAL: it was not on
-        log.error("the swap file stays on", extra={"cause": os.strerror(ffi.errno)})
-    else:
-        path.unlink()
+        raise OSError(ffi.errno, os.strerror(ffi.errno), str(path))
+    path.unlink()
+
+
+def turn_off_if_unused(record: HostRecord) -> str | None:
+    """Remove a record's swap file unless its node has sandboxes. Return what was removed."""
+    if any(is_populated(Path(cgroup)) for cgroup in record.values("cgroup")):
+        return None
+    files = [Path(file) for file in record.values("file") if os.path.exists(file)]
+    for file in files:
+        _turn_off(file)
+    record.delete()
+    return f"the swap file {files[0]}" if files else None
+
+
+@contextlib.contextmanager
+def swap_file(path: Path, size: int | None, cgroup: Path) -> Iterator[None]:
+    """Keep a swap file on for the node whose v2 cgroup this is, as long as the node needs it.
+
+    With no `size`, there is only the file that an earlier daemon may have left on.
+    """
+    if not size and not path.exists():
+        yield
+        return
+    name = hashlib.sha256(bytes(path)).hexdigest()
+    with contextlib.closing(HostRecord.create(RECORDS, name)) as record:
+        record.add("file", path)
+        record.add("cgroup", cgroup)
+        try:
+            if size:
+                _turn_on(path, size)
+            yield
+        finally:
+            try:
+                turn_off_if_unused(record)
+            except OSError as error:
+                log.error("the swap file stays on", extra={"cause": str(error)})

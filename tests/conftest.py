@@ -7,11 +7,14 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from dsec.dsecd._native import remove_tree
+from dsec.dsecd._native import enter_private_mount_namespace
+from dsec.tools.bounded_run import BoundedRun, bounded_run
 from dsec.tools.guests import import_disk, store_kernel
-from libdsec import DSecContainerRunArgs
+from libdsec import DSecContainerRunArgs, Unsupported
 from support import guests, images, starter
 from support.nodes import BIN, Node, write_config
+
+RUN = pytest.StashKey[BoundedRun]()
 
 
 def pytest_addoption(parser):
@@ -22,6 +25,8 @@ def pytest_addoption(parser):
     )
     parser.addoption("--soak", type=float, default=0, help="run the soak, for that many minutes")
     parser.addoption("--thorough", action="store_true", help="run the long forms, with a new seed")
+    vitals = Path(__file__).parents[1] / "build/vitals.log"
+    parser.addoption("--vitals", type=Path, default=vitals, help="the log of the host's vitals")
 
 
 def pytest_configure(config):
@@ -47,6 +52,19 @@ def pytest_sessionstart(session):
         pytest.exit("the tests start real sandboxes, and need root: run `sudo tools/dev test`", 2)
     for name in ("DSEC_ADDRESS", "DSEC_CONFIG"):
         os.environ.pop(name, None)
+    config = session.config
+    config.add_cleanup((stack := contextlib.ExitStack()).close)
+    try:
+        config.stash[RUN] = stack.enter_context(bounded_run(config.option.vitals, "collecting"))
+    except Unsupported as error:
+        pytest.exit(str(error), 2)
+    enter_private_mount_namespace()  # so that the tests' own mounts end with the run too
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    item.config.stash[RUN].set_case(item.nodeid)
+    return (yield)
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -55,9 +73,9 @@ def anyio_backend(request):
 
 
 @pytest.fixture(scope="session")
-def scratch():
+def scratch(pytestconfig):
     """Makes folders on a real disk, since /tmp may be a tmpfs. Other users can pass through."""
-    top = Path(tempfile.mkdtemp(prefix="dsec-tests-", dir="/var/tmp"))
+    top = pytestconfig.stash[RUN].make_folder(Path("/var/tmp"), "dsec-tests-")
     top.chmod(0o755)
 
     def make():
@@ -65,8 +83,7 @@ def scratch():
         folder.chmod(0o755)
         return folder
 
-    yield make
-    remove_tree(top)
+    return make
 
 
 @pytest.fixture(scope="session")

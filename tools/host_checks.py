@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from dsec.dsecd import _native, config
+from dsec.dsecd import _native, config, leftovers
 from dsec.dsecd._native import ffi, lib
 from dsec.isolation import cgroup_host, seccomp
 from dsec.isolation.network import firewall
@@ -125,6 +125,18 @@ def _vms() -> Finding:
     return Finding("VMs", "warning", "they are emulated, and slow", remedy)
 
 
+def _leftovers() -> Iterator[Finding]:
+    found = leftovers.undo_abandoned()
+    if not found:
+        yield Finding("leftovers", "ok", "no killed daemon, test or benchmark has left any")
+    for description, error in found:
+        if error:
+            remedy = "remove the cause, and run this again"
+            yield Finding("leftovers", "warning", f"cannot undo {description}: {error}", remedy)
+        else:
+            yield Finding("leftovers", "ok", f"cleared {description}")
+
+
 def check_host(state_dir: Path | None) -> Iterator[Finding]:
     try:
         state_dir = state_dir or config.load(None).state_dir
@@ -151,6 +163,7 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
     if os.geteuid() != 0:
         yield Finding("root", "failed", "a node and these checks need root", "run it with sudo")
         return
+    yield from _leftovers()
 
     parent = next(path for path in (state_dir, *state_dir.absolute().parents) if path.is_dir())
     scratch = Path(tempfile.mkdtemp(prefix="dsec-doctor-", dir=parent))

@@ -10,7 +10,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import click
@@ -18,6 +17,7 @@ import click
 CHECKOUT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(CHECKOUT / "tests"))
 
+from dsec.tools.bounded_run import bounded_run  # noqa: E402
 from lab.kernels import prepare_kernel, run  # noqa: E402
 from libdsec import DSecContainerRunArgs  # noqa: E402
 from libdsec.sync import DSecClient  # noqa: E402
@@ -46,7 +46,8 @@ def make_initramfs(scratch, kernel, arguments):
     shutil.copy(shutil.which("busybox"), tree / "bin")
     shutil.copy(Path(__file__).with_name("init"), tree)
     pytest = [sys.executable, "-Pm", "pytest", "-p", "no:cacheprovider", "--timeout", "1500"]
-    pytest += ["--store", "/var/tmp/store", "--color=no", *arguments]
+    pytest += ["--store", "/var/tmp/store", "--vitals", "/var/tmp/vitals.log"]
+    pytest += ["--color=no", *arguments]
     (tree / "job").write_text(
         "export PATH=/usr/sbin:/usr/bin TMPDIR=/var/tmp HOME=/var/tmp DSEC_TEST_SLOWNESS=5\n"
         "export HYPOTHESIS_STORAGE_DIRECTORY=/var/tmp/hypothesis\n"
@@ -127,11 +128,12 @@ def main(series, numa, minutes, arguments):
     """Run `pytest ARGUMENTS` in a guest; by default, the isolation, limit and pmem tests."""
     kernel = prepare_kernel(series)
     shape = "numa" if numa else "threads" if series == "core" else "plain"
-    with tempfile.TemporaryDirectory(prefix="dsec-lab-", dir="/var/tmp") as name:
-        make_initramfs(Path(name), kernel, arguments or USUAL)
-        make_disk(Path(name))
-        with served_layer(Path(name)) as layer:
-            code = boot(Path(name), kernel, layer, shape, minutes)
+    with bounded_run(CHECKOUT / "build/vitals.log", shlex.join(["lab", *arguments])) as lab:
+        scratch = lab.make_folder(Path("/var/tmp"), "dsec-lab-")
+        make_initramfs(scratch, kernel, arguments or USUAL)
+        make_disk(scratch)
+        with served_layer(scratch) as layer:
+            code = boot(scratch, kernel, layer, shape, minutes)
     sys.exit(code)
 
 

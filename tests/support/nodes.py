@@ -16,12 +16,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dsec.isolation.cgroup_host import find_own_cgroups
 from dsec.tools.bench import nodes as bench_nodes
+from dsec.tools.bounded_run import node_memory_mb
 from libdsec import DSecContainerRunArgs, DSecMicroVMRunArgs, DSecVMRunArgs
 from libdsec.sync import DSecClient
 
 BIN = Path(sys.executable).parent
 SLOWNESS = int(os.environ.get("DSEC_TEST_SLOWNESS", 1))
 """Above 1 under emulation."""
+NODE_MEMORY_MB = min(6144, node_memory_mb())
+"""Enough for a sandbox's default limit, and little enough for three lanes of tests at once."""
 
 
 def wait_until(condition, timeout=30):
@@ -36,6 +39,7 @@ def settings_for_tests(**settings):
     """Only loopback registries are allowed, so that no test can reach a public one."""
     usual = {"registries": ["127.0.0.1"], "stop_sandboxes_on_exit": True, "unmount_after_s": 9999}
     usual["most_stalled_share"] = 1  # other tests load the machine
+    usual["memory_mb"] = NODE_MEMORY_MB
     return usual | settings
 
 
@@ -141,7 +145,9 @@ class Node:
         assert node_cgroups(self.id) == []
 
     def events(self):
-        return [json.loads(line) for line in self.log.read_text().splitlines()]
+        """Its log, less the lines on what other tests' killed daemons have left."""
+        lines = [json.loads(line) for line in self.log.read_text().splitlines()]
+        return [line for line in lines if line["event"] != "cleared a leftover"]
 
     def metric_families(self):
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

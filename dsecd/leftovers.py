@@ -1,0 +1,62 @@
+"""Undoes what killed daemons, test runs and benchmark runs have left on the host.
+
+A daemon does this when it starts. So does `dsecctl doctor`, and the supervisor of a run that has
+ended. Nothing is touched while a live process or a sandbox still needs it.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from dsec.dsecd._native import remove_tree
+from dsec.isolation import host_records
+from dsec.isolation.cgroup_host import kill_and_remove
+from dsec.isolation.host_records import HostRecord
+from dsec.memory import ksm, swap
+
+RUNS = "runs"
+"""The kind of record that a bounded run keeps. It lists each `cgroup` and `folder` of the run."""
+
+
+class Leftover(NamedTuple):
+    """Something that had no holder. `error` says why it is still there, if it is."""
+
+    description: str
+    error: str | None = None
+
+
+def remove_cgroups_of_run(record: HostRecord) -> None:
+    """Kill every process of a run, those in sandboxes too, and remove the run's cgroups."""
+    kill_and_remove([Path(each) for each in record.values("cgroup")])
+
+
+def remove_folders_of_run(record: HostRecord) -> None:
+    """Turn the run's swap files off first: the kernel refuses to delete one that is in use."""
+    for folder in record.values("folder"):
+        remove_tree(folder)
+    record.delete()
+
+
+def _for_each_abandoned(kind: str, undo: Callable[[HostRecord], str | None]) -> Iterator[Leftover]:
+    for record in host_records.abandoned(kind):
+        try:
+            if description := undo(record):
+                yield Leftover(description)
+        except OSError as error:
+            yield Leftover(f"what {record.path} lists", str(error))
+
+
+def _finish_run(record: HostRecord) -> str:
+    remove_cgroups_of_run(record)
+    remove_folders_of_run(record)
+    return f"the processes, cgroups and folders of {record.path.name}"
+
+
+def undo_abandoned() -> list[Leftover]:
+    """Undo all that has no holder, and say what that was. This blocks."""
+    # The runs' processes go first, since they hold the rest. A failure recurs in the last step.
+    list(_for_each_abandoned(RUNS, remove_cgroups_of_run))
+    found = list(_for_each_abandoned(swap.RECORDS, swap.turn_off_if_unused))
+    if ksm.restore_if_unused():
+        found.append(Leftover("changed settings of KSM"))
+    return found + list(_for_each_abandoned(RUNS, _finish_run))
