@@ -1,20 +1,21 @@
 """Answers model calls from an inference server that has OpenAI's API."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from libdsec._model_responses import BrokenResponse, ErrorResponse, read_response
 from libdsec.errors import InvalidArgument, Unavailable
 from libdsec.model_calls import Answer, ModelCall, request_of
 
-_NOT_THE_WORKERS_FAULT = (401, 403, 404, 408, 429)
-_LAST_EVENTS = {
-    "completions": rb"\A\[DONE\]",
-    "messages": rb'"message_stop"',
-    "responses": rb'"response\.(completed|incomplete)"',
-}
-"""For each route that generates text."""
+_NOT_THE_WORKERS_FAULT = (401, 402, 403, 404, 405, 407, 408, 409, 421, 424, 425, 429, 499)
+"""Refusals that come from the server's state or the trainer's settings, whatever was asked."""
+_GENERATING_ROUTES = ("completions", "messages", "responses")
+_SHOWN_BYTES = 500
+
+
+def _blames_the_request(status: int) -> bool:
+    return 400 <= status < 500 and status not in _NOT_THE_WORKERS_FAULT
 
 
 class Forwarder:
@@ -61,19 +62,39 @@ class Forwarder:
         except (OSError, http.client.HTTPException) as error:
             raise Unavailable(f"the inference server at {url} failed: {error}") from None
 
-    def __call__(self, call: ModelCall) -> Answer:
+    def _ask(self, call: ModelCall) -> Answer:
+        """Make the call once. An error under HTTP 200 is raised as an `ErrorResponse`."""
         status, content_type, body = self._fetch(call)
-        if status >= 500 or status in _NOT_THE_WORKERS_FAULT:
-            said = body[:500].decode(errors="replace")
+        if _blames_the_request(status):
+            return Answer(body, None, status, content_type)
+        if status != 200:
+            said = body[:_SHOWN_BYTES].decode(errors="replace")
             raise Unavailable(f"the inference server answered {status}: {said}")
+        route = call.path.partition("?")[0].rpartition("/")[2]
+        try:
+            response = read_response(route, body)
+        except BrokenResponse as error:
+            said = body[-_SHOWN_BYTES:].decode(errors="replace")
+            raise Unavailable(f"the inference server {error}: {said!r}") from None
         attachment = None
-        last = _LAST_EVENTS.get(call.path.partition("?")[0].rpartition("/")[2])
-        if status == 200 and last and content_type.startswith("text/event-stream"):
-            events = [line[5:].strip() for line in body.splitlines() if line.startswith(b"data:")]
-            if not any(re.search(last, each) for each in events[-2:]):
-                raise Unavailable("the inference server's stream broke off")
-            if self._attach:
-                attachment = self._attach([json.loads(e) for e in events if e != b"[DONE]"])
-        elif status == 200 and last and self._attach:
-            attachment = self._attach(json.loads(body))
+        if self._attach and route in _GENERATING_ROUTES:
+            attachment = self._attach(response)
         return Answer(body, attachment, status, content_type)
+
+    def __call__(self, call: ModelCall) -> Answer:
+        # vLLM and SGLang can refuse a prompt that is too long inside a stream, and that is the
+        # worker's to see. But some releases of vLLM also give the code 400 to the death of their
+        # engine. So a refusal counts only if it comes before any output, and comes twice.
+        was_refused = False
+        while True:
+            try:
+                return self._ask(call)
+            except ErrorResponse as error:
+                text = json.dumps(error.document)
+                if not (error.is_first and _blames_the_request(error.status())):
+                    raise Unavailable(
+                        f"the inference server reported an error: {text[:_SHOWN_BYTES]}"
+                    ) from None
+                if was_refused:
+                    return Answer(text.encode(), None, error.status(), "application/json")
+                was_refused = True
