@@ -27,21 +27,13 @@ from libdsec.image_folder import (
     skopeo_complaint,
     skopeo_copy,
 )
+from libdsec.registry_errors import is_busy, is_corrupt, pull_error
 from libdsec.results import Progress
 
 STALL_LIMIT_S = 300.0
 _FIRST_DELAY_S, _LONGEST_DELAY_S = 1.0, 60.0
-
-# skopeo gives only text, which also quotes the reference; that is taken out before matching.
-_BUSY = re.compile(
-    r"too ?many ?requests|rate limit|(status|code|registry)\W+(429|5\d\d)\b|unexpected EOF"
-    r"|: EOF\b|connection reset|broken pipe|handshake timeout",
-    re.IGNORECASE,
-)
-_MISSING = re.compile(r"manifest unknown|name unknown|not found", re.IGNORECASE)
-_DENIED = re.compile(r"unauthorized|denied|forbidden|authentication required", re.IGNORECASE)
-_NO_ROUTE = re.compile(r"no such host|network is unreachable")
-_INVALID = re.compile(r"invalid (reference|image name|source name)|did not match", re.IGNORECASE)
+_MAX_CORRUPT_DOWNLOADS = 3
+_INVALID_NAME = re.compile(r"invalid (reference|image name|source name)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -65,13 +57,18 @@ class Registries:
 
         give_up = trio.current_time() + self.patience_s
         delay = _FIRST_DELAY_S
+        corrupt_downloads = 0
         while complaint := await _copy(command, folder, max_bytes, report):
-            cause = complaint
-            for word in re.split("[/@]", name):
-                cause = re.sub(rf"(?<=[/@]){re.escape(word.partition(':')[0])}\b", "", cause)
-            if not _BUSY.search(cause) or trio.current_time() + delay > give_up:
-                raise _classify(cause, registry)(complaint)
-            report(Progress(f"waiting for {registry}, which is busy"))
+            if is_corrupt(complaint):
+                corrupt_downloads += 1
+                is_worth_retrying = corrupt_downloads < _MAX_CORRUPT_DOWNLOADS
+                stage = f"the download from {registry} was corrupt; trying again"
+            else:
+                is_worth_retrying = is_busy(complaint)
+                stage = f"waiting for {registry}, which is busy"
+            if not is_worth_retrying or trio.current_time() + delay > give_up:
+                raise _error(complaint, registry)
+            report(Progress(stage))
             await trio.sleep(delay * random.uniform(0.5, 1))
             delay = min(delay * 2, _LONGEST_DELAY_S)
         return read_image_folder(folder)
@@ -84,19 +81,21 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _classify(cause: str, registry: str) -> type[DSecError]:
-    if _BUSY.search(cause):
-        return Unavailable
-    if "no image found" in cause:  # for this platform, in an index
-        return Unsupported
-    if _INVALID.search(cause):
-        return InvalidArgument
-    # Docker Hub denies access to what it lacks. And on a host with no route to it, a short name is
-    # that of a local image which is missing.
-    not_on_hub = registry == DOCKER_HUB and (_DENIED.search(cause) or _NO_ROUTE.search(cause))
-    if _MISSING.search(cause) or not_on_hub:
-        return NotFound
-    return Unauthorized if _DENIED.search(cause) else Unavailable
+def _error(complaint: str, registry: str) -> DSecError:
+    if "no image found" in complaint:  # for this platform, in an index
+        return Unsupported(complaint)
+    if _INVALID_NAME.match(complaint):
+        return InvalidArgument(complaint)
+    error = pull_error(complaint)
+    if registry != DOCKER_HUB:
+        return error
+    # A name with no registry leads to Docker Hub, and so does a mistyped name of a stored image.
+    if isinstance(error, Unavailable):
+        return Unavailable(f"{error}. If you meant an image in the store, check its name")
+    # Docker Hub denies access to what it lacks. A login that it refuses is another matter.
+    if isinstance(error, Unauthorized) and "reading manifest" in complaint:
+        return NotFound(complaint)
+    return error
 
 
 async def _copy(command: list[str], folder: Path, max_bytes: int, report: Report) -> str | None:

@@ -18,8 +18,9 @@ from libdsec._exchange import ProgressHandler
 from libdsec._image_upload import send_image
 from libdsec._link import Link
 from libdsec._programs import run_program
-from libdsec.errors import InvalidArgument, NotFound, Unsupported
+from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable, Unsupported
 from libdsec.image_folder import DOCKER_HUB, folder_size, read_image_folder
+from libdsec.registry_errors import pull_error
 from libdsec.results import Progress
 
 NAME_PREFIX = "dsec-build:"
@@ -27,6 +28,12 @@ DOCKER_SETTINGS = Path("/etc/docker/daemon.json")
 _SHOWN_BYTES = 4000
 # buildah can reuse a step though what it mounts, or its here-document, has changed.
 _MISLEADS_THE_CACHE = re.compile(rb"--mount=(?!\S*type=(?:cache|secret|ssh|tmpfs))|<<")
+_FAILED_PULL = re.compile(
+    r"creating build container: .*(initializing|(reading|writing) (config )?blob|not match)",
+    re.DOTALL,
+)
+# Here buildah keeps the cause to itself. Only an image's name, and no stage's, has a / or a :.
+_FAILED_PULL_TO_COPY_FROM = re.compile(r"COPY --from=\S*[/:]\S*: no stage or image found")
 
 
 @dataclass(frozen=True)
@@ -111,6 +118,18 @@ async def _turn(link: Link, key: str, on_progress: ProgressHandler) -> AsyncIter
         yield
 
 
+def _build_error(build: Build, output: str) -> DSecError:
+    """Blame the platform if the build failed for want of a registry, and else the Dockerfile."""
+    message = f"cannot build {build.file()}; buildah ended with:\n{output}"
+    complaint = f"\n{output}".rpartition("\nError: ")[2]
+    if _FAILED_PULL.match(complaint) and "no image found" not in complaint:
+        if pull_error(complaint).retryable:
+            return Unavailable(message)
+    elif _FAILED_PULL_TO_COPY_FROM.match(complaint):
+        return Unavailable(f"{message}\nIts registry has failed, or the name is wrong")
+    return InvalidArgument(message)
+
+
 async def _run_buildah(link: Link, build: Build, program: str, scratch: Path) -> Path:
     """Gives the folder that holds the image."""
     log, image, id_file = scratch / "log", scratch / "image", scratch / "id"
@@ -144,7 +163,7 @@ async def _run_buildah(link: Link, build: Build, program: str, scratch: Path) ->
         if code != 0:
             said.seek(max(0, log.stat().st_size - _SHOWN_BYTES))
             last = said.read().decode(errors="replace").strip()
-            raise InvalidArgument(f"cannot build {build.file()}; buildah ended with:\n{last}")
+            raise _build_error(build, last)
     return image
 
 

@@ -1,0 +1,166 @@
+"""Pulls that fail. The node, buildah, the resolver and "Docker Hub" are all inside a `World`."""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+
+import pytest
+
+from dsec.tools.bench.world import World
+from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, Unauthorized, Unavailable
+from support import images
+from support.nodes import BIN
+from support.scripted_registry import ScriptedRegistry, corrupted, cut_short, page, refusal
+from support.trees import write_files
+
+HUB = "registry-1.docker.io"
+UNKNOWN = refusal(404, "MANIFEST_UNKNOWN", "manifest unknown")
+SETTINGS = '[[registry]]\nlocation = "docker.io"\ninsecure = true\n'
+
+
+@pytest.fixture(scope="module")
+def world(scratch):
+    with contextlib.ExitStack() as stack:
+        yield World(scratch(), stack)
+
+
+@pytest.fixture(scope="module")
+def home(scratch):
+    """skopeo and buildah read their settings here, anew for each pull."""
+    return scratch()
+
+
+@pytest.fixture(scope="module")
+def registry(world, scratch):
+    return ScriptedRegistry(world, scratch(), images.tar(images.file("a", os.urandom(5000))))
+
+
+@pytest.fixture(autouse=True)
+def hub(world, registry, home):
+    """Each test begins with a Docker Hub that works."""
+    world.names[HUB] = ["127.0.0.1"]
+    registry.faults = {}
+    write_files(home, {".config/containers/registries.conf": SETTINGS, "auth.json": "{}"})
+    return registry
+
+
+@pytest.fixture(scope="module")
+def node(start_node, world, home):
+    variables = [f"HOME={home}", f"REGISTRY_AUTH_FILE={home}/auth.json"]
+    command = [*world.on_the_host, "env", *variables, BIN / "dsecd"]
+    with start_node(command=command, store=None, cache_dir=None, registries=None) as node:
+        yield node
+
+
+@pytest.fixture
+def pull(client):
+    """It asks for a name that the store has never had."""
+
+    def pull(name="someone/image", **options):
+        args = DSecContainerRunArgs(f"{name}:{os.urandom(4).hex()}")
+        return client.run_container(args, **options)
+
+    return pull
+
+
+@pytest.mark.parametrize(
+    ("addresses", "cause"),
+    [([], "no such host"), (["198.51.100.1"], "network is unreachable")],
+)
+def test_a_hub_that_cannot_be_reached_is_the_platforms_fault(world, pull, addresses, cause):
+    world.names[HUB] = addresses
+    with pytest.raises(Unavailable, match=f"{cause}.*image in the store, check its name"):
+        pull("not-found")
+    assert HUB in world.queries
+
+
+@pytest.mark.parametrize(
+    ("part", "fault", "kind"),
+    [
+        ("manifest", UNKNOWN, NotFound),
+        ("manifest", refusal(401, "UNAUTHORIZED", "authentication required"), NotFound),
+        ("ping", page(404, "not found"), Unavailable),
+        ("ping", page(403, "Forbidden by the proxy"), Unavailable),
+        ("layer", refusal(404, "BLOB_UNKNOWN", "blob not found"), Unavailable),
+        ("layer", page(403, "AccessDenied"), Unavailable),
+    ],
+)
+def test_only_an_answer_about_the_manifest_blames_the_name(hub, pull, part, fault, kind):
+    hub.faults[part] = fault
+    with pytest.raises(kind):
+        pull("rate-limit/toomanyrequests")
+
+
+@pytest.mark.parametrize(("realm", "kind"), [("127.0.0.1", Unauthorized), ("gone", Unavailable)])
+def test_a_login_that_is_refused_and_one_that_cannot_be_tried(hub, pull, realm, kind):
+    challenge = {"WWW-Authenticate": f'Bearer realm="http://{realm}/token"'}
+    hub.faults["ping"] = lambda content: (401, challenge, b"")
+    with pytest.raises(kind, match="token"):
+        pull()
+
+
+@pytest.mark.parametrize(("mirror", "addresses"), [("127.0.0.1:80", []), ("gone:1", ["127.0.0.1"])])
+def test_an_image_is_not_missing_while_one_source_is_down(
+    world, hub, home, pull, mirror, addresses
+):
+    more = f'[[registry.mirror]]\nlocation = "{mirror}"\ninsecure = true\n'
+    write_files(home, {".config/containers/registries.conf": SETTINGS + more})
+    world.names[HUB], hub.faults["manifest"] = addresses, UNKNOWN
+    with pytest.raises(Unavailable, match="Mirrors also failed"):
+        pull()
+
+
+@pytest.mark.parametrize(("part", "fault"), [("config", corrupted), ("layer", cut_short)])
+def test_a_damaged_download_is_made_again(hub, pull, part, fault):
+    def once(content):
+        del hub.faults[part]
+        return fault(content)
+
+    hub.faults[part] = once
+    with pull() as sandbox:
+        assert len(sandbox.read_file("/a")) == 5000 and not hub.faults
+
+
+def test_a_download_that_is_always_corrupt_is_the_platforms_fault(hub, pull):
+    hub.faults["layer"] = corrupted
+    with pytest.raises(Unavailable, match="Digest did not match"):
+        pull()
+
+
+def test_a_missing_credential_helper_is_named(home, pull):
+    helpers = dict.fromkeys(("docker.io", "index.docker.io"), "absent")
+    write_files(home, {"auth.json": json.dumps({"credHelpers": helpers})})
+    with pytest.raises(Unavailable, match="credential helper docker-credential-absent is missing"):
+        pull()
+
+
+@pytest.fixture
+def build(client, world, home, tmp_path, monkeypatch):
+    if not (buildah := shutil.which("buildah")):
+        assert not os.environ.get("CI"), "buildah is missing"
+        pytest.skip("buildah is not installed")
+    storage = [f"--root={tmp_path}/graph", f"--runroot={tmp_path}/run", "--storage-driver=vfs"]
+    inside = shlex.join([*world.on_the_host, buildah, *storage])
+    write_files(tmp_path, {"bin/buildah": f'#!/bin/bash\nexec {inside} "$1" --retry=0 "${{@:2}}"'})
+    (tmp_path / "bin/buildah").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("HOME", str(home))
+    return lambda text: client.build_image(write_files(tmp_path / "context", {"Dockerfile": text}))
+
+
+def test_a_build_whose_registry_fails_is_the_platforms_fault(world, hub, build):
+    hub.faults = {"layer": corrupted}
+    with pytest.raises(Unavailable, match="Digest did not match"):
+        build("FROM someone/base")
+    hub.faults = {"manifest": UNKNOWN}
+    with pytest.raises(InvalidArgument, match="manifest unknown"):
+        build("FROM someone/base")
+    world.names[HUB] = []
+    with pytest.raises(Unavailable, match="no such host"):
+        build("FROM someone/base")
+    with pytest.raises(Unavailable, match="registry has failed, or the name is wrong"):
+        build("FROM scratch\nCOPY --from=someone/tools /a /")
+    with pytest.raises(InvalidArgument, match="must be lowercase"):
+        build("FROM Someone/Base")
