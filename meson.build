@@ -32,7 +32,7 @@ foreach folder, package : packages
       'rollouts/__pycache__', 'trajectories/__pycache__', 'network/__pycache__',
       'gateway/__pycache__', 'gateway/services/__pycache__', 'fncalls/__pycache__',
       'vm/__pycache__', 'vms/__pycache__', 'cluster/__pycache__', 'adapters/__pycache__',
-      'faults/__pycache__',
+      'faults/__pycache__', 'run_code/__pycache__',
     ],
     exclude_files: ['dev'],
   )

@@ -10,9 +10,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from dsec.dsecd.fncalls import languages, run_code_settings
+from dsec.dsecd import certificates
+from dsec.dsecd.fncalls import languages
 from dsec.dsecd.fncalls.languages import Recipe
 from dsec.dsecd.network import service_settings
+from dsec.dsecd.run_code import settings as run_code_settings
 from dsec.isolation import id_ranges
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.store.urls import canonical_url, folder_of
@@ -55,6 +57,8 @@ class Config:
     replay_patience_s: float = 5
     parent_cgroup: Path | None = None
     metrics_address: tuple[str, int] | None = None
+    metrics_cert_file: str | None = None
+    metrics_key_file: str | None = None
     first_id: int = 1 << 30
     registries: list[str] | None = None
     insecure_registries: list[str] = field(default_factory=list)
@@ -148,6 +152,8 @@ _KEYS: dict[str, Callable[[str, Any], object]] = {
     "replay_patience_s": checks.seconds,
     "parent_cgroup": _path,
     "metrics_address": checks.host_and_port,
+    "metrics_cert_file": checks.text,
+    "metrics_key_file": checks.text,
     "first_id": _first_id,
     "registries": _hosts,
     "insecure_registries": _hosts,
@@ -200,7 +206,13 @@ def parse(data: bytes) -> Config:
             hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(_KEYS)}"
             raise InvalidArgument(f"unknown key {key!r}; {hint}")
     values: dict[str, Any] = {key: _KEYS[key](key, value) for key, value in document.items()}
-    return Config(**values)
+    config = Config(**values)
+    if config.metrics_address:
+        host = config.metrics_address[0]
+        certificates.check_settings(
+            "metrics_", host, config.metrics_cert_file, config.metrics_key_file
+        )
+    return config
 
 
 def load(path: Path | None) -> Config:

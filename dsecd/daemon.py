@@ -21,7 +21,6 @@ from dsec.dsecd.api import kept_steps
 from dsec.dsecd.cluster.member import Member
 from dsec.dsecd.config import Config
 from dsec.dsecd.disk_watch import DiskWatch, reserve_of
-from dsec.dsecd.fncalls import run_code
 from dsec.dsecd.fncalls.functions import Functions
 from dsec.dsecd.gpus import Gpus
 from dsec.dsecd.listener import Clients, listen
@@ -34,6 +33,7 @@ from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
 from dsec.dsecd.rollouts import driver
 from dsec.dsecd.rollouts.registry import Rollouts
+from dsec.dsecd.run_code.supervisor import Supervisor
 from dsec.dsecd.state import StateFolder
 from dsec.dsecd.trajectories.folder import Trajectories
 from dsec.dsecd.vms.vms import Vms
@@ -88,11 +88,18 @@ def _undo_leftovers() -> None:
             log.info("cleared a leftover", extra={"what": description})
 
 
+def _metrics(config: Config) -> Metrics:
+    if config.metrics_address is None:
+        return Metrics()
+    return ServedMetrics(*config.metrics_address, config.metrics_cert_file, config.metrics_key_file)
+
+
 async def _assemble(
     config: Config,
     state: StateFolder,
     tied: bool,
     most_sandboxes: int,
+    run_code: Supervisor,
     nursery: trio.Nursery,
     stack: contextlib.ExitStack,
 ) -> Node:
@@ -163,7 +170,7 @@ async def _assemble(
             config, VmBackend(backend, state.vms, disk.kept_free, nursery), layers.catalog, nursery
         ),
         labels=config.labels,
-        metrics=ServedMetrics(*config.metrics_address) if config.metrics_address else Metrics(),
+        metrics=_metrics(config),
         nursery=nursery,
     )
     await node.adopt(backend.cgroups.host_restarted)
@@ -171,6 +178,7 @@ async def _assemble(
     node.rollouts.run(lambda journal: nursery.start_soon(driver.drive, node, journal))
     nursery.start_soon(node.watch_disk)
     nursery.start_soon(node.clean_with, state.empty_trash)
+    await nursery.start(run_code.start, backend.cgroups.take_helper)
     return node
 
 
@@ -242,12 +250,14 @@ async def serve(
             trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         )
         listener = stack.enter_context(listen(config.socket, config.group))
-        web = config.run_code and stack.enter_context(run_code.listen(config.run_code))
+        run_code = Supervisor(config, state.run_code, state.layers)
+        stack.callback(run_code.close)
+        await run_code.listen()
         member = config.cluster and stack.enter_context(contextlib.closing(Member(config.cluster)))
         async with trio.open_nursery() as nursery:
             most_sandboxes, most_clients = _share_descriptors(config)
             tied = owner_pidfd is not None
-            node = await _assemble(config, state, tied, most_sandboxes, nursery, stack)
+            node = await _assemble(config, state, tied, most_sandboxes, run_code, nursery, stack)
             clients = Clients(node, config.group, most_clients, nursery)
             _publish_gauges(node, clients)
             gc.freeze()  # what is loaded by now is never garbage; do not scan it during bursts
@@ -255,9 +265,6 @@ async def serve(
             nursery.start_soon(_trim_heap)
             if member:
                 await nursery.start(member.serve, node, config, state.claims)
-            gateway = config.run_code and run_code.RunCode(config.run_code, node.functions)
-            if web:
-                nursery.start_soon(run_code.serve, web, gateway)
             if owner_pidfd is not None:
                 nursery.start_soon(_stop_with_owner, owner_pidfd)
             limits = {"max_sandboxes": most_sandboxes, "max_connections": most_clients}
@@ -266,10 +273,10 @@ async def serve(
 
             await anext(signals)
             log.info("stopping", extra={"sandboxes": len(node.sandboxes)})
-            if gateway:
-                await gateway.turn_away()
             if not config.stop_sandboxes_on_exit and (node.sandboxes or node.creating):
                 _leave(config, node)
+            if config.stop_sandboxes_on_exit or node.admission.draining:
+                await run_code.stop()  # otherwise it holds its callers for the next daemon
             node.admission.closing = True
             await node.end_all()
             await node.functions.pools.close()

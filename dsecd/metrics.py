@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from dsec.dsecd import certificates
 from dsec.lazyfs.serving.counters import LATENCY_BUCKETS_S, Counter, Counters
 from libdsec.errors import Unavailable
 from libdsec.results import SandboxInfo
@@ -57,7 +58,9 @@ class Metrics:
 
 
 class ServedMetrics(Metrics):
-    def __init__(self, host: str, port: int) -> None:
+    """Counts, and serves the counts from threads of its own; over HTTPS if it has a certificate."""
+
+    def __init__(self, host: str, port: int, cert_file: str | None, key_file: str | None) -> None:
         import prometheus_client as prometheus  # late: most daemons never need it
 
         self._requests = prometheus.Counter(
@@ -70,10 +73,18 @@ class ServedMetrics(Metrics):
             "dsec_sandboxes_ended", "Sandboxes that have ended", ["reason", "fault"]
         )
         self._gauge, self._registry = prometheus.Gauge, prometheus.REGISTRY
+        certificates.server_context("metrics_", cert_file, key_file)  # for a clear error
         try:
-            prometheus.start_http_server(port, host)
+            server, _ = prometheus.start_http_server(
+                port, host, certfile=cert_file, keyfile=key_file
+            )
         except OSError as error:
             raise Unavailable(f"metrics_address: cannot listen on {host}:{port}: {error}") from None
+        if cert_file:
+            # Each connection's own thread does its handshake, so a silent client holds up no other.
+            server.socket.do_handshake_on_connect = False  # type: ignore[attr-defined]
+            # A client whose handshake fails is no reason for a traceback in the daemon's log.
+            server.handle_error = lambda *_: None  # type: ignore[method-assign]
 
     def request(self, operation: str, outcome: str, seconds: float) -> None:
         self._requests.labels(operation, outcome).inc()

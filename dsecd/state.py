@@ -23,6 +23,7 @@ _SCRATCH = (
     "network",
     "gpu",
     "vms",
+    "run-code",
     "trash",
 )
 _OWNED = (*_SCRATCH, "trajectories", "rollouts")
@@ -41,7 +42,7 @@ class StateFolder:
 
         scratch = (path / each for each in _SCRATCH)
         self.containers, self.layers, self.layer_server, self.imports, *rest = scratch
-        self.forks, self.network, self.gpu, self.vms, self._trash = rest
+        self.forks, self.network, self.gpu, self.vms, self.run_code, self._trash = rest
         self.trajectories = path / "trajectories"
         self.rollouts = path / "rollouts"
         self.draining = path / "draining"

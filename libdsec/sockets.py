@@ -1,6 +1,7 @@
 """Socket handling that the SDK and the node share."""
 
 import contextlib
+import ipaddress
 import os
 import re
 import socket
@@ -118,3 +119,11 @@ def place_of(address: str, default_port: int | None = None) -> tuple[str, int]:
 
 def address_of(place: tuple[str, int]) -> str:
     return ("[{}]:{}" if ":" in place[0] else "{}:{}").format(*place)
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a listener on this host name or address is out of other machines' reach."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

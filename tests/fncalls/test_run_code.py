@@ -3,16 +3,18 @@
 import asyncio
 import base64
 import json
+import os
+import signal
 import socket
+import tomllib
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
 
-from dsec.dsecd import config
-from libdsec import InvalidArgument
-from support.nodes import free_address, wait_until
+from support.certificates import self_signed
+from support.nodes import free_address, node_cgroups, text_or_nothing, wait_until, write_config
 
 with warnings.catch_warnings(action="ignore"):  # it uses pydantic's old names
     import sandbox_fusion
@@ -36,6 +38,44 @@ def node(start_node):
     with start_node(run_code=table, fncall_slots=1, **settings) as node:
         node.web, node.url = address, f"http://user:{TOKEN}@{address}"
         yield node
+
+
+@pytest.fixture
+def web_node(new_node):
+    """Starts a node with one slot. `reconfigure` changes the table for the next daemon."""
+
+    def start(stop_sandboxes_on_exit=True, **table):
+        table = {"container_image": "debian", "address": free_address()} | table
+        settings = {"fncall_slots": 1, "metrics_address": free_address()}
+        settings["stop_sandboxes_on_exit"] = stop_sandboxes_on_exit
+        node = new_node(run_code=table, **settings)
+        node.web, node.url = table["address"], f"http://{table['address']}"
+
+        def reconfigure(**changes):
+            new_table = table | changes if changes else None
+            same = tomllib.loads(node.config.read_text())
+            write_config(node.config.parent, **same | {"run_code": new_table})
+
+        node.reconfigure = reconfigure
+        return node
+
+    return start
+
+
+def web_processes(node):
+    folders = [path for path in node_cgroups(node.id) if path.endswith("/helpers")]
+    pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+    return [int(pid) for pid in pids if "dsecd.run_code" in text_or_nothing(f"/proc/{pid}/cmdline")]
+
+
+def printed(response):
+    assert (response.status_code, response.json()["status"]) == (200, "Success"), response.text
+    return response.json()["run_result"]["stdout"]
+
+
+def assert_refused(node):
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(node.web.split(":"))
 
 
 def as_verl(node, code, timeout=10, **more):
@@ -83,12 +123,20 @@ def test_verls_request(node):
     assert (hog.status_code, hog.json()["status"]) == (200, "Failed")
 
 
-def test_overload_is_answered_with_504_in_time(node):
-    with ThreadPoolExecutor(30) as pool:
-        code = "import time; time.sleep(0.5); print(1)"
-        responses = [*pool.map(lambda _: as_verl(node, code, timeout=1), range(30))]
-    assert {each.status_code for each in responses} == {200, 504}
-    assert {each.json()["status"] for each in responses if each.ok} == {"Success"}
+def test_a_long_answer_comes_whole_and_a_failure_s_flood_does_not(node):
+    assert printed(as_verl(node, "print('x' * (5 << 20))")) == "x" * (5 << 20) + "\n"
+    flood = as_verl(node, "print('a' * (5 << 20) + 'z'); exit(1)").json()["run_result"]["stdout"]
+    assert (len(flood), flood[0], flood[-2:]) == (1 << 20, "a", "z\n")
+
+
+@pytest.mark.slow
+def test_a_request_waits_in_the_queue_for_longer_than_its_caller_waits_for_a_byte(node):
+    """With time limits of 1 s, verl gives up after 12 s of silence."""
+    with ThreadPoolExecutor(20) as pool:
+        slow = [pool.submit(as_verl, node, "import time; time.sleep(7)", 60) for _ in range(2)]
+        wait_until(lambda: node.metric("dsec_fncalls_waiting") == 1)
+        waiting = [pool.submit(as_verl, node, "print(1)", timeout=1) for _ in range(10)]
+    assert [printed(each.result()) for each in slow + waiting] == ["", "", *["1\n"] * 10]
 
 
 def test_the_work_of_callers_that_have_gone_is_dropped(node):
@@ -104,23 +152,94 @@ def test_the_work_of_callers_that_have_gone_is_dropped(node):
     assert as_verl(node, "").json()["status"] == "Success"
 
 
-def test_the_platforms_faults_are_504(node):
+def test_a_request_outlasts_a_fault(node):
     node.client.drain()
     try:
-        assert as_verl(node, "").status_code == 504
+        body = {"code": "print(1)", "language": "python"}
+        held = requests.post(f"{node.url}/run_code", json=body, timeout=30, stream=True)
     finally:
         node.client.drain(False)
+    assert printed(held) == "1\n"
 
 
-def test_a_stopping_daemon_answers_504(new_node):
-    table = {"container_image": "debian", "address": free_address()}
-    node = new_node(run_code=table, metrics_address=free_address())
-    node.url = f"http://{table['address']}"
+@pytest.mark.parametrize(("max_wait_s", "status"), [(0, 504), (5, 200)])
+def test_a_fault_that_outlasts_max_wait_is_never_a_result(web_node, max_wait_s, status):
+    node = web_node(max_wait_s=max_wait_s)
+    node.client.drain()
+    response = as_verl(node, "print(1)")
+    assert response.status_code == status and "draining" in response.text
+    assert status == 504 or response.json()["status"] == "SandboxError"
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_no_request_is_lost_to_a_restart(web_node, number):
+    node = web_node(stop_sandboxes_on_exit=False)
+    [first_process] = web_processes(node)
+    code = "import time; time.sleep(1); print(input())"
     with ThreadPoolExecutor() as pool:
-        asked = pool.submit(as_verl, node, "import time; time.sleep(9)")
-        wait_until(lambda: node.metric("dsec_fncall_lanes"))
-        assert node.stop() == 0
-    assert asked.result().status_code == 504
+        in_flight = [pool.submit(as_verl, node, code, stdin=text) for text in "ab"]
+        wait_until(lambda: node.metric("dsec_fncalls_waiting") == 1)
+        node.stop(number)
+        assert requests.get(f"{node.url}/v1/ping", timeout=30).json() == "pong"
+        meanwhile = pool.submit(as_verl, node, "print('c')")
+        node.start()
+    assert [printed(each.result()) for each in [*in_flight, meanwhile]] == ["a\n", "b\n", "c\n"]
+    wait_until(lambda: first_process not in web_processes(node))
+    assert printed(as_verl(node, "print('d')")) == "d\n"
+
+    node.client.drain()  # so that nothing is left running
+    assert node.stop() == 0
+    assert_refused(node)
+    assert node_cgroups(node.id) == []
+
+
+def test_a_process_that_dies_is_replaced_and_the_port_stays_open(web_node):
+    node = web_node()
+    [pid] = web_processes(node)
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: pid not in web_processes(node))
+    assert printed(as_verl(node, "print(1)")) == "1\n"
+
+
+def test_a_restart_moves_the_address_or_closes_it(web_node):
+    node = web_node()
+    node.reconfigure(address=(address := free_address()))
+    node.restart()
+    assert_refused(node)
+    node.web, node.url = address, f"http://{address}"
+    assert printed(as_verl(node, "print(1)")) == "1\n"
+    node.reconfigure()
+    node.restart()
+    assert_refused(node)
+    wait_until(lambda: not web_processes(node))
+
+
+def test_tls_and_a_token_that_is_in_no_url_and_can_be_replaced(web_node, tmp_path, monkeypatch):
+    cert_file, key_file = self_signed(tmp_path)
+    node = web_node(token=TOKEN, cert_file=cert_file, key_file=key_file)
+    with pytest.raises(requests.ConnectionError):
+        as_verl(node, "")
+    node.url = f"https://{node.web}"
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", cert_file)
+    monkeypatch.setenv("NETRC", str(netrc := tmp_path / "netrc"))
+
+    def status_with(token):
+        netrc.write_text(f"machine 127.0.0.1 login dsec password {token}\n")
+        return as_verl(node, "").status_code
+
+    new_token = "the-token-that-replaces-it"
+    assert [status_with(TOKEN), status_with(new_token)] == [200, 401]
+    node.reconfigure(token=[TOKEN, new_token])
+    node.restart()
+    assert [status_with(TOKEN), status_with(new_token)] == [200, 200]
+
+    cert_file, key_file = self_signed(tmp_path, "renewed")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", cert_file)
+    node.reconfigure(token=new_token, cert_file=cert_file, key_file=key_file)
+    node.restart()
+    assert [status_with(TOKEN), status_with(new_token)] == [401, 200]
+    assert printed(as_verl(node, "import time; time.sleep(5); print(1)")) == "1\n"
+    assert TOKEN not in node.log.read_text()
 
 
 def test_bad_requests(node):
@@ -136,10 +255,7 @@ def test_bad_requests(node):
     assert {post(data="[" * 99999), *(post(json=good | each) for each in bad)} == {422}
     assert as_verl(node, "", language="cpp").json()["status"] == "SandboxError"
     assert requests.get(f"http://{node.web}/v1/ping", timeout=30).json() == "pong"
-
-
-def test_beyond_loopback_it_needs_a_token():
-    table = b'[run_code]\ncontainer_image = "debian"\n'
-    assert config.parse(table).run_code.address == ("127.0.0.1", 8080)
-    with pytest.raises(InvalidArgument, match="token is needed"):
-        config.parse(table + b'address = "0.0.0.0:8080"')
+    assert post(data=iter([b"{}"])) == post(data=bytes((64 << 20) + 1)) == 413
+    with socket.create_connection(node.web.split(":"), timeout=30) as caller:
+        caller.sendall(b"this is not HTTP\r\n\r\n")
+        assert caller.recv(100).startswith(b"HTTP/1.1 400")

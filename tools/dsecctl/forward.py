@@ -17,6 +17,7 @@ from anyio.abc import SocketAttribute, SocketStream
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.completion import sandbox_ids
 from libdsec import DSecClient, DSecError, PortConnection, Sandbox, SandboxEnded
+from libdsec.sockets import is_loopback
 
 _BROKEN = (OSError, DSecError, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
@@ -31,6 +32,15 @@ def _ports(
             raise click.BadParameter(f"{text!r} is not PORT, LOCAL:PORT or :PORT")
         pairs.append((int(found[2] if found[1] is None else found[1] or 0), int(found[2])))
     return pairs
+
+
+def _loopback(context: click.Context, option: click.Parameter, host: str) -> str:
+    if not is_loopback(host):
+        raise click.BadParameter(
+            f"{host!r} is not loopback, and a forwarded port has no TLS and no password. "
+            "Reach it from another machine with `ssh -L`"
+        )
+    return host
 
 
 async def _inward(local: SocketStream, remote: PortConnection) -> None:
@@ -91,7 +101,13 @@ async def _forward(
 
 
 @click.command("port-forward")
-@click.option("--bind", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--bind",
+    default="127.0.0.1",
+    show_default=True,
+    callback=_loopback,
+    help="The loopback address to listen on.",
+)
 @click.argument("id", shell_complete=sandbox_ids)
 @click.argument("ports", nargs=-1, required=True, callback=_ports, metavar="[LOCAL:]PORT...")
 @click.pass_obj

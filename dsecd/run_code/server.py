@@ -1,0 +1,173 @@
+"""Answers HTTP requests by making function calls, as a client of the node."""
+
+import base64
+import binascii
+import contextlib
+import hmac
+import logging
+import math
+import random
+
+import h11
+import trio
+
+from dsec.dsecd.budget import Budget
+from dsec.dsecd.fncalls.languages import Languages
+from dsec.dsecd.run_code import translation
+from dsec.dsecd.run_code.exchange import CONNECTION_ERRORS, Exchange
+from dsec.dsecd.run_code.settings import RunCodeSettings
+from libdsec.args import DSecFnCallArgs
+from libdsec.client import DSecClient
+from libdsec.errors import DSecError, InvalidArgument, Unsupported
+from libdsec.results import FnCallResult
+
+log = logging.getLogger("dsec.run_code")
+
+_MAX_REQUESTS = 4096
+_MAX_BODY_BYTES = 64 << 20
+_MAX_BYTES_OF_ALL_BODIES = 1 << 30
+_MEMORY_WAIT_S = 8
+"""A caller that is still sending hears no heartbeat, so it gets 504 before verl would give up."""
+_FIRST_DELAY_S = 0.1
+_LONGEST_DELAY_S = 2.0
+_LOG_INTERVAL_S = 10
+
+
+class _Refusal(Exception):
+    """The request is answered with this status, and its program has no result."""
+
+    def __init__(self, status: int, detail: str) -> None:
+        super().__init__(detail)
+        self.status = status
+
+
+class Server:
+    """Serves the connections that the process accepts, and holds them while the node is away."""
+
+    def __init__(self, settings: RunCodeSettings, languages: Languages, node_address: str) -> None:
+        self.connections = 0
+        self._settings = settings
+        self._languages = languages
+        # `_call` waits for a node that is away, as it does after any other fault.
+        self._client = DSecClient(node_address, reconnect_timeout=0)
+        self._opening = trio.Lock()
+        self._body_bytes = Budget(_MAX_BYTES_OF_ALL_BODIES)
+        self._requests = 0
+        self._logged_at = -math.inf
+
+    async def serve(self, stream: trio.abc.Stream) -> None:
+        """Answer the one request of a connection, and close it."""
+        self.connections += 1
+        try:
+            with contextlib.suppress(*CONNECTION_ERRORS):
+                exchange = Exchange(stream)
+                try:
+                    await self._route(exchange, await exchange.read_head())
+                except _Refusal as refusal:
+                    if exchange.has_begun:
+                        await exchange.respond(200, translation.error_response(str(refusal)))
+                    else:
+                        await exchange.respond(refusal.status, {"detail": str(refusal)})
+                await exchange.finish()
+        except Exception:  # which must not end the other requests
+            log.exception("request crashed", extra={"operation": "run_code"})
+        finally:
+            self.connections -= 1
+            await trio.aclose_forcefully(stream)
+
+    def _is_authorized(self, header: bytes) -> bool:
+        """The token may be a bearer token, or the password of basic authentication."""
+        if not self._settings.token:
+            return True
+        scheme, _, given = header.partition(b" ")
+        if scheme.lower() == b"basic":
+            try:
+                given = base64.b64decode(given).partition(b":")[2]
+            except binascii.Error:
+                return False
+        return any(hmac.compare_digest(given, token.encode()) for token in self._settings.token)
+
+    async def _route(self, exchange: Exchange, request: h11.Request) -> None:
+        route = (request.method, request.target.partition(b"?")[0])
+        headers = dict(request.headers)
+        if route == (b"GET", b"/v1/ping"):
+            await exchange.respond(200, "pong")
+            return
+        if not self._is_authorized(headers.get(b"authorization", b"")):
+            raise _Refusal(401, "give the token, as a bearer token or as the password")
+        if b"origin" in headers:  # or any page in a browser on this host could run code here
+            raise _Refusal(403, "browsers are not served")
+        if route != (b"POST", b"/run_code"):
+            raise _Refusal(404, "only POST /run_code is served")
+        length = headers.get(b"content-length")
+        if length is None or b"transfer-encoding" in headers or int(length) > _MAX_BODY_BYTES:
+            raise _Refusal(413, f"give a Content-Length, of at most {_MAX_BODY_BYTES}")
+        if self._requests >= _MAX_REQUESTS:
+            raise _Refusal(504, f"the node has {_MAX_REQUESTS} requests in hand")
+
+        self._requests += 1
+        try:
+            await self._run_code(exchange, int(length))
+        finally:
+            self._requests -= 1
+
+    async def _run_code(self, exchange: Exchange, size: int) -> None:
+        if not await self._body_bytes.take(size, trio.current_time() + _MEMORY_WAIT_S):
+            raise _Refusal(504, f"the requests in hand take {_MAX_BYTES_OF_ALL_BODIES >> 20} MiB")
+        try:
+            args = translation.parse_request(
+                await exchange.read_body(), self._settings, self._languages
+            )
+            if result := await self._call_while_caller_waits(exchange, args):
+                await exchange.respond(200, translation.result_response(result))
+        except (InvalidArgument, UnicodeError) as error:
+            raise _Refusal(422, str(error)) from None
+        except Unsupported as error:
+            await exchange.respond(200, translation.error_response(str(error)))
+        except DSecError as error:
+            self._log_fault("/run_code could not run a program", error)
+            raise _Refusal(504, str(error)) from None
+        finally:
+            self._body_bytes.give_back(size)
+
+    async def _call_while_caller_waits(
+        self, exchange: Exchange, args: DSecFnCallArgs
+    ) -> FnCallResult | None:
+        """If the caller leaves, cancel the call and return None."""
+
+        async def watch_caller() -> None:
+            await exchange.keep_caller_waiting()
+            nursery.cancel_scope.cancel()
+
+        result = None
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(watch_caller)
+                result = await self._call(args)
+                nursery.cancel_scope.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return result
+
+    async def _call(self, args: DSecFnCallArgs) -> FnCallResult:
+        """Wait in the node's queue for as long as it takes, and outlast faults for `max_wait_s`."""
+        give_up_at = math.inf
+        delay_s = _FIRST_DELAY_S
+        while True:
+            try:
+                async with self._opening:
+                    await self._client.open()
+                return await self._client.run_fncall(args)
+            except DSecError as error:
+                give_up_at = min(give_up_at, trio.current_time() + self._settings.max_wait_s)
+                if not error.retryable or trio.current_time() >= give_up_at:
+                    raise
+                self._log_fault("/run_code is holding requests", error)
+            retry_at = trio.current_time() + delay_s * random.uniform(0.5, 1)
+            await trio.sleep_until(min(retry_at, give_up_at))
+            delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
+
+    def _log_fault(self, event: str, error: DSecError) -> None:
+        if trio.current_time() >= self._logged_at + _LOG_INTERVAL_S:
+            self._logged_at = trio.current_time()
+            log.warning(event, extra={"cause": str(error), "requests": self._requests})

@@ -1,0 +1,227 @@
+"""The daemon's side of `/run_code`: it starts the process, and retires earlier daemons' ones.
+
+Each daemon starts a process of its own, on the listening socket of the one before. The older
+process then answers the requests that it holds, and exits. So the port is never closed, and a
+restart is all that a new release, token or certificate needs.
+"""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable
+from pathlib import Path
+
+import trio
+
+from dsec.dsecd import certificates
+from dsec.dsecd.config import Config
+from dsec.dsecd.run_code import control
+from dsec.lazyfs.helper_process import HelperProcess, spawn
+from libdsec import sockets
+from libdsec.errors import Unavailable, Unsupported
+
+log = logging.getLogger("dsec.run_code")
+
+_ANSWER_TIMEOUT_S = 60
+_RESTART_DELAY_S = 1
+_BACKLOG = 4096
+
+
+class _ServerProcess(HelperProcess):
+    """A `/run_code` process, and the daemon's connection to it."""
+
+    def __init__(self, pid: int, path: Path, connection: socket.socket) -> None:
+        super().__init__(pid)
+        self._path = path
+        self._connection = connection
+
+    async def retire(self) -> None:
+        """Return once it has closed its copy of the listening socket."""
+        with trio.move_on_after(_ANSWER_TIMEOUT_S) as waiting, contextlib.suppress(OSError):
+            self._connection.send(control.RETIRE)
+            await trio.lowlevel.wait_readable(self._connection)
+            self._connection.recv(1)
+        if waiting.cancelled_caught:
+            self.kill()
+
+    async def wait(self) -> None:
+        """Wait for its end, and clear up after it. Do not call `retire` from then on."""
+        with self._connection:
+            await trio.lowlevel.wait_readable(self._connection)
+        await self.reap()
+        self._path.unlink(missing_ok=True)
+
+
+async def _attach(path: Path) -> tuple[_ServerProcess, socket.socket | None] | None:
+    """Connect to the process behind `path`, and get its listening socket if it still has one."""
+    with contextlib.ExitStack() as cleanup:
+        connection = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+        connection.setblocking(False)
+        try:
+            with sockets.short_socket_path(str(path)) as short_path:
+                connection.connect(short_path)
+            with trio.fail_after(_ANSWER_TIMEOUT_S):
+                await trio.lowlevel.wait_readable(connection)
+            greeting, fds, _, _ = socket.recv_fds(connection, control.GREETING.size, 1)
+            if not greeting:
+                raise ConnectionResetError
+            listener = cleanup.enter_context(socket.socket(fileno=fds[0])) if fds else None
+            version, pid = control.GREETING.unpack(greeting)
+            if version > control.VERSION:
+                raise Unsupported("a newer release's /run_code is running; go back to it")
+            process = _ServerProcess(pid, path, connection)
+        except trio.TooSlowError:
+            log.error("the /run_code process does not answer", extra={"socket": path})
+            if path.name.isdigit():  # it still listens there, so the id is still its own
+                await HelperProcess(int(path.name)).reap()
+        except OSError:  # it has ended
+            pass
+        else:
+            if listener:
+                listener.set_inheritable(False)
+            cleanup.pop_all()
+            return process, listener
+    path.unlink(missing_ok=True)
+    return None
+
+
+def _end_child(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # `_attach` may have reaped it
+        if os.waitpid(pid, os.WNOHANG)[0] == 0:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
+def _resolve(address: tuple[str, int]) -> tuple[socket.AddressFamily, tuple[object, ...]]:
+    family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+    return family, socket.getaddrinfo(*address, family, socket.SOCK_STREAM)[0][4]
+
+
+class Supervisor:
+    """Keeps `/run_code` served as the configuration says, or not at all if it has no such table.
+
+    Call `listen` and then `start`. The processes run on after the daemon, unless it calls `stop`.
+    """
+
+    def __init__(self, config: Config, folder: Path, mounts: Path) -> None:
+        self._config = config
+        self._folder = folder
+        self._mounts = mounts
+        self._listener: socket.socket | None = None
+        self._earlier: list[_ServerProcess] = []
+        self._running: set[_ServerProcess] = set()
+        self._is_stopping = False
+        self._is_finished = trio.Event()
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+
+    async def listen(self) -> None:
+        """Take the listening socket over, or open one. Bad settings are found here."""
+        settings = self._config.run_code
+        try:
+            family, address = _resolve(settings.address) if settings else (socket.AF_INET, None)
+            if settings:
+                certificates.server_context("run_code.", settings.cert_file, settings.key_file)
+            for path in list(self._folder.glob("*")):
+                if attached := await _attach(path):
+                    await self._take_over(*attached, address)
+            if address and not self._listener:
+                self._listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+        except OSError as error:
+            place = sockets.address_of(settings.address) if settings else ""
+            raise Unavailable(f"run_code.address: cannot listen on {place}: {error}") from None
+
+    async def _take_over(
+        self, process: _ServerProcess, listener: socket.socket | None, address: object
+    ) -> None:
+        self._earlier.append(process)
+        if listener is None:
+            return
+        if listener.getsockname() == address:
+            self.close()  # two processes can have the same socket, after a kill during `start`
+            self._listener = listener
+        else:
+            listener.close()
+            await process.retire()  # now, since the new address may overlap with its own
+
+    async def start(
+        self,
+        shelter: Callable[[int], None],
+        *,
+        task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
+    ) -> None:
+        """Start this daemon's process, retire the earlier ones, and replace it whenever it dies.
+
+        `shelter` moves a process to where the end of the daemon's service does not reach it.
+        """
+        process = await self._spawn(shelter) if self._listener else None
+        async with trio.open_nursery() as nursery:
+            for earlier in self._earlier:
+                await earlier.retire()
+                self._running.add(earlier)
+                nursery.start_soon(earlier.wait)
+            task_status.started()
+            if process:
+                await self._keep_running(process, shelter)
+        self._is_finished.set()
+
+    async def _keep_running(self, first: _ServerProcess, shelter: Callable[[int], None]) -> None:
+        """Callers wait in the socket's backlog while there is no process."""
+        process: _ServerProcess | None = first
+        while True:
+            if process:
+                await process.wait()
+                self._running.remove(process)
+            if self._is_stopping:
+                return
+            log.error("the /run_code process has died, and is started again")
+            try:
+                process = await self._spawn(shelter)
+            except (Unavailable, OSError):
+                process = None
+                await trio.sleep(_RESTART_DELAY_S)
+
+    async def _spawn(self, shelter: Callable[[int], None]) -> _ServerProcess:
+        assert self._config.run_code and self._listener
+        job = {
+            "settings": dataclasses.asdict(self._config.run_code),
+            "languages": self._config.languages,
+            "node_address": f"unix://{self._config.socket}",
+            "log_level": self._config.log_level,
+            "mounts": str(self._mounts),
+        }
+        environment = {
+            name: text for name, text in os.environ.items() if not name.startswith("AWS_")
+        }
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        path = self._folder / "starting"
+        pid = spawn("dsec.dsecd.run_code", job, path, environment, [self._listener.fileno()])
+        attached = None
+        try:
+            path = path.rename(self._folder / str(pid))
+            await trio.to_thread.run_sync(shelter, pid)
+            attached = await _attach(path)
+        finally:
+            if attached is None:
+                _end_child(pid)
+        if attached is None:
+            raise Unavailable("the /run_code process did not start; the daemon's log says why")
+        process, listener = attached
+        if listener:
+            listener.close()
+        self._running.add(process)
+        if self._is_stopping:
+            process.kill()
+        return process
+
+    async def stop(self) -> None:
+        """End all the processes. The requests that they hold get no result."""
+        self._is_stopping = True
+        for process in self._running:
+            process.kill()
+        await self._is_finished.wait()
