@@ -1,0 +1,233 @@
+"""A reward function for verl, which runs a completion's code on its test cases as function calls.
+
+It gives the scores of verl's own SandboxFusion reward, and imports nothing of verl's. Where that
+reward scores a case that could not be run as failed, this one waits, tries again, and at last
+raises the error.
+"""
+
+import json
+import logging
+import random
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from libdsec import checks
+from libdsec.args import DSecFnCallArgs
+from libdsec.errors import DSecError, InvalidArgument
+from libdsec.results import FnCallResult
+from libdsec.sync import DSecClient
+
+__all__ = ["compute_score"]
+
+log = logging.getLogger(__name__)
+
+_CASES_THAT_VERL_COUNTS = 10
+_SPARE_OUTPUT_BYTES = 1 << 20
+_MAX_OUTPUT_BYTES = 256 << 20
+_FIRST_DELAY_S = 0.1
+_LONGEST_DELAY_S = 5.0
+
+# A solution to a task with `fn_name` may use these modules without importing them. The order
+# matters, since several of them export the same name.
+_MODULES_WITH_NAMES_IMPORTED = (
+    *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random"),
+    *("statistics", "itertools", "functools", "operator", "io", "sys", "json", "builtins"),
+    "typing",
+)
+_MODULES_IMPORTED = ("traceback", *_MODULES_WITH_NAMES_IMPORTED[:-2])
+_IMPORTS = "".join(
+    [f"from {name} import *\n" for name in _MODULES_WITH_NAMES_IMPORTED]
+    + [f"import {name}\n" for name in _MODULES_IMPORTED]
+)
+
+# Each line of the input is one argument, in JSON. As under verl, a call that fails prints no
+# value and still exits with 0.
+_CALLER = """
+
+def _dsec_call_solution(name):
+    text = sys.stdin.read()
+    try:
+        arguments = [json.loads(line) for line in text.split("\\n")] if text.strip() else []
+        scope = globals()
+        function = scope[name] if name in scope else getattr(scope["Solution"](), name)
+        value = function(*arguments)
+    except Exception:
+        traceback.print_exc()
+        return
+    is_json = value is None or isinstance(value, (bool, dict, list, tuple))
+    print(json.dumps(value) if is_json else str(value))
+
+_dsec_call_solution({name!r})
+"""
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One test case: a program, its input, and what it must print."""
+
+    program: str
+    stdin: str
+    expected: str | None
+    """None if it only has to exit with 0."""
+
+    def is_passed_by(self, result: FnCallResult) -> bool:
+        if result.exit_code != 0:
+            return False
+        return self.expected is None or result.stdout.rstrip("\n") == self.expected.rstrip("\n")
+
+
+def _code_in(completion: str) -> str | None:
+    """Return the last block that is marked as Python, or else the first block of any kind."""
+    if "```python" in completion:
+        return completion.split("```python")[-1].partition("```")[0]
+    if "```" not in completion:
+        return None
+    block = completion.split("```")[1]
+    language, newline, rest = block.partition("\n")
+    return rest if newline and language.strip().isalpha() else block
+
+
+def _parse_tests(ground_truth: object) -> dict[str, Any]:
+    """Check a task's tests, and give them `inputs`, `outputs` and `assert_case` of one length."""
+    if isinstance(ground_truth, str | bytes):
+        try:
+            ground_truth = json.loads(ground_truth)
+        except (ValueError, RecursionError) as error:
+            raise InvalidArgument(f"ground_truth is not valid JSON: {error}") from None
+    if not isinstance(ground_truth, Mapping):
+        raise InvalidArgument("ground_truth must be a map of test cases, or such a map in JSON")
+
+    tests: dict[str, Any] = {"fn_name": ground_truth.get("fn_name")}
+    for name in ("inputs", "outputs", "assert_case"):
+        value = ground_truth.get(name)
+        if value is None:
+            continue
+        if isinstance(value, str) or not hasattr(value, "__len__"):  # NumPy's arrays are fine
+            raise InvalidArgument(f"ground_truth's {name} must be a list")
+        tests[name] = list(value)
+
+    if "assert_case" in tests:
+        tests.setdefault("inputs", [""] * len(tests["assert_case"]))
+        tests.setdefault("outputs", [None] * len(tests["assert_case"]))
+    if "inputs" not in tests or "outputs" not in tests:
+        raise InvalidArgument("ground_truth must have inputs and outputs, or assert_case")
+    tests.setdefault("assert_case", [""] * len(tests["inputs"]))
+    for name in ("outputs", "assert_case"):
+        if len(tests[name]) != len(tests["inputs"]):
+            raise InvalidArgument(
+                f"ground_truth has {len(tests['inputs'])} inputs and {len(tests[name])} {name}"
+            )
+    if not all(isinstance(each, str) for each in tests["assert_case"]):
+        raise InvalidArgument("ground_truth's assert_case must be a list of texts")
+    return tests
+
+
+def _cases(code: str, tests: Mapping[str, Any], limit: int | None) -> list[_Case]:
+    cases = []
+    columns = (tests[name][:limit] for name in ("inputs", "outputs", "assert_case"))
+    for stdin, expected, assertion in zip(*columns, strict=True):
+        program = f"{code}\n\n{assertion}"
+        if tests["fn_name"]:
+            program = _IMPORTS + program + _CALLER.format(name=str(tests["fn_name"]))
+        cases.append(
+            _Case(
+                program,
+                stdin="" if stdin is None else str(stdin),
+                expected=None if expected is None else str(expected),
+            )
+        )
+    return cases
+
+
+def _encode(text: str) -> bytes:
+    """Half of a surrogate pair is the program's problem, and no reason to raise."""
+    return text.encode(errors="surrogatepass")
+
+
+def _run_until_answered(
+    address: str | None, args: DSecFnCallArgs, inputs: Sequence[bytes], max_wait_s: float
+) -> list[FnCallResult]:
+    """Run a batch, and try again after each retryable error until `max_wait_s` after the first."""
+    give_up_at = None
+    delay_s = _FIRST_DELAY_S
+    while True:
+        try:
+            # Each try has a client of its own, so threads and forked workers share nothing.
+            # This loop does the waiting for a node that is away.
+            with DSecClient(address, reconnect_timeout=0) as client:
+                return client.run_fncall_batch(args, inputs)
+        except DSecError as error:
+            if not error.retryable:
+                raise
+            if give_up_at is None:
+                give_up_at = time.monotonic() + max_wait_s
+                log.warning("DSec cannot run a sample now, and it will be tried again: %s", error)
+            left_s = give_up_at - time.monotonic()
+            if left_s <= 0:
+                raise
+        time.sleep(min(delay_s * random.SystemRandom().uniform(0.5, 1), left_s))
+        delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
+
+
+def compute_score(
+    data_source: object,
+    solution_str: str,
+    ground_truth: str | Mapping[str, Any],
+    extra_info: object = None,
+    *,
+    container_image: str = "python",
+    layers: Sequence[str] = (),
+    preload: Sequence[str] = (),
+    timeout: float = 10,
+    memory_limit_mb: int = 1024,
+    continuous: bool = True,
+    max_wait_s: float = 3600,
+    address: str | None = None,
+    reward_router_address: object = None,
+    reward_model_tokenizer: object = None,
+) -> float:
+    """Return the share of the test cases in `ground_truth` that the completion's code passes.
+
+    With `continuous`, only the first ten cases count, as in verl's default reward. Time in the
+    node's queue has no limit. After a fault of the platform the cases are run again, and if faults
+    go on for `max_wait_s`, the last is raised. Any other error is raised at once.
+
+    It blocks, and may be called from many threads and processes at once. verl passes
+    `data_source`, `extra_info` and the two `reward_` arguments, and they are not used.
+    """
+    if not isinstance(solution_str, str):
+        raise InvalidArgument(f"solution_str must be text, not {type(solution_str).__name__}")
+    for name, value in (("layers", layers), ("preload", preload)):
+        if isinstance(value, str):
+            raise InvalidArgument(f"{name} must be a list of names, not {value!r}")
+    checks.seconds("max_wait_s", max_wait_s)
+    limit = _CASES_THAT_VERL_COUNTS if checks.flag("continuous", continuous) else None
+    tests = _parse_tests(ground_truth)
+    code = _code_in(solution_str)
+    if code is None or not tests["inputs"]:
+        return 0.0
+
+    cases = _cases(code, tests, limit)
+    batches: dict[str, list[_Case]] = {}
+    for case in cases:
+        batches.setdefault(case.program, []).append(case)
+
+    passed = 0
+    for program, batch in batches.items():
+        longest = max(len(_encode(case.expected or "")) for case in batch)
+        args = DSecFnCallArgs(
+            container_image,
+            _encode(program),
+            layers=list(layers),
+            preload=list(preload),
+            timeout=timeout,
+            memory_limit_mb=memory_limit_mb,
+            # A right answer is never cut short, and an endless flood of output is.
+            max_output_bytes=min(2 * longest + _SPARE_OUTPUT_BYTES, _MAX_OUTPUT_BYTES),
+        )
+        inputs = [_encode(case.stdin) for case in batch]
+        results = _run_until_answered(address, args, inputs, max_wait_s)
+        passed += sum(map(_Case.is_passed_by, batch, results))
+    return passed / len(cases)
