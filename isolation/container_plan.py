@@ -10,7 +10,7 @@ import stat
 from pathlib import Path
 
 from dsec.dsecd._native import lib
-from dsec.isolation import disks
+from dsec.isolation import core_dumps, disks
 from dsec.isolation.backend import Guards, QemuRoom, Spec
 from dsec.isolation.cgroup_host import CONTROLLERS
 from dsec.isolation.cgroups import CgroupTree
@@ -135,13 +135,14 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
     folders += [f"sys-fs/cgroup/{name}" for name in CONTROLLERS]
     open_files = min(_hard_limit(resource.RLIMIT_NOFILE), _MAX_OPEN_FILES)
     most_stack = _hard_limit(resource.RLIMIT_STACK)
+    core_limit = core_dumps.limit_for_sandboxes()
     return [
         ("keep", Slot.AETHER, Slot.SECOND),
         ("keep", Slot.LAUNCH_LOCK, Slot.FOURTH),
         ("keep", Slot.WATCH_FILTER, Slot.FIFTH),
         ("rlimit", resource.RLIMIT_NOFILE, open_files, open_files),
         ("rlimit", resource.RLIMIT_STACK, min(8 << 20, most_stack), most_stack),
-        ("rlimit", resource.RLIMIT_CORE, 0, _hard_limit(resource.RLIMIT_CORE)),
+        ("rlimit", resource.RLIMIT_CORE, core_limit, core_limit),
         # So that no sandbox can raise its priority, or has the daemon's shelter from the kernel.
         ("rlimit", resource.RLIMIT_RTPRIO, 0, 0),
         ("rlimit", resource.RLIMIT_NICE, 0, 0),

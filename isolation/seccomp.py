@@ -4,6 +4,7 @@ import errno
 import functools
 import mmap
 import os
+import resource
 import socket
 import termios
 from collections.abc import Iterable, Iterator
@@ -104,6 +105,7 @@ def rules(key: bytes, has_gpu: bool = False, runs_qemu: bool = False) -> Iterato
 
     yield from _splice_rules()
     yield from _sharing_rules(secret)
+    yield from _core_limit_rules()
     yield from _socket_rules()
 
     passed = [
@@ -185,6 +187,24 @@ def _sharing_rules(secret: int) -> Iterator[Rule]:
             matches = (argument, _MASKED_EQ, 0xFF, number)
             yield name, _ALLOW, [matches, (5, _EQ, secret, 0)]
             yield name, refused, [matches, (5, _NE, secret, 0)]
+
+
+def _core_limit_rules() -> Iterator[Rule]:
+    """Keep the core limit at the value that `core_dumps.py` explains.
+
+    Many programs set it to 0 when they start, and some give up if that fails. So a change seems to
+    succeed, and does nothing. A filter cannot write to memory, so a call that also asks for the old
+    value has to fail.
+    """
+    ignored = _ERRNO | 0
+    for name, argument in (("setrlimit", 0), ("prlimit64", 1)):
+        for mask, value in _outside([(0xFFFF, resource.RLIMIT_CORE)], 8):
+            yield name, _ALLOW, [(argument, _MASKED_EQ, mask & 0xFF, value)]
+    yield "setrlimit", ignored, [(0, _MASKED_EQ, 0xFF, resource.RLIMIT_CORE)]
+    of_core, with_new_value = (1, _MASKED_EQ, 0xFF, resource.RLIMIT_CORE), (2, _NE, 0, 0)
+    yield "prlimit64", _ALLOW, [of_core, (2, _EQ, 0, 0)]
+    yield "prlimit64", ignored, [of_core, with_new_value, (3, _EQ, 0, 0)]
+    yield "prlimit64", _ERRNO | errno.EPERM, [of_core, with_new_value, (3, _NE, 0, 0)]
 
 
 def _socket_rules() -> Iterator[Rule]:

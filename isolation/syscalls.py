@@ -24,7 +24,7 @@ ALLOWED = """
     pidfd_send_signal landlock_create_ruleset landlock_add_rule landlock_restrict_self
     getuid geteuid getgid getegid getresuid getresgid getgroups setuid setgid setreuid setregid
     setresuid setresgid setfsuid setfsgid setgroups capget capset
-    getrlimit setrlimit prlimit64 getrusage getpriority setpriority ioprio_get ioprio_set
+    getrlimit getrusage getpriority setpriority ioprio_get ioprio_set
     sched_yield sched_getaffinity sched_setaffinity sched_getparam sched_setparam
     sched_getscheduler sched_setscheduler sched_getattr sched_setattr sched_get_priority_max
     sched_get_priority_min sched_rr_get_interval getcpu uname sysinfo getrandom

@@ -12,7 +12,7 @@ from typing import Literal
 
 from dsec.dsecd import _native, config, leftovers
 from dsec.dsecd._native import ffi, lib
-from dsec.isolation import cgroup_host, seccomp
+from dsec.isolation import cgroup_host, core_dumps, seccomp
 from dsec.isolation.network import firewall
 from dsec.isolation.vm import qemu
 from dsec.lazyfs.building.erofs import Inode
@@ -137,6 +137,13 @@ def _leftovers() -> Iterator[Finding]:
             yield Finding("leftovers", "ok", f"cleared {description}")
 
 
+def _core_dumps() -> Finding:
+    if not core_dumps.go_to_a_socket():
+        return Finding("core dumps", "ok", "a crash in a sandbox starts no handler on the host")
+    said = "kernel.core_pattern is a socket, which gets the memory of sandboxes that crash"
+    return Finding("core dumps", "warning", said, "set kernel.core_pattern to a pipe or a file")
+
+
 def check_host(state_dir: Path | None) -> Iterator[Finding]:
     try:
         state_dir = state_dir or config.load(None).state_dir
@@ -160,6 +167,7 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
     except Unsupported as error:
         yield Finding("network rules", "warning", "sandboxes can have only loopback", str(error))
     yield _vms()
+    yield _core_dumps()
     if os.geteuid() != 0:
         yield Finding("root", "failed", "a node and these checks need root", "run it with sudo")
         return
