@@ -1,4 +1,4 @@
-"""One connection to the coordinator: a client with its token, or a node that announces itself."""
+"""One connection to the coordinator: a client with a token, or a node or an operator with a key."""
 
 import contextlib
 import logging
@@ -9,13 +9,13 @@ from typing import TypeVar
 
 import trio
 
-from dsec.cluster import membership, routing
+from dsec.cluster import membership, recovery, routing
 from dsec.cluster.identity import Holder
 from dsec.cluster.peer import Peer, check_input, unpack
 from dsec.cluster.route import Request, Route
 from dsec.cluster.upstream import Upstream
 from dsec.cluster.view import View
-from libdsec import wire
+from libdsec import tls, wire
 from libdsec.errors import (
     DSecError,
     InvalidArgument,
@@ -37,12 +37,16 @@ _NEWS_WITHIN_S = 0.5  # a token that another worker has just made
 
 
 class Client:
-    def __init__(self, peer: Peer, view: View, node_name: str | None) -> None:
+    def __init__(self, peer: Peer, view: View, role: str | None, name: str | None) -> None:
+        """`role` and `name` are those in its certificate, if it has one."""
         self.peer, self.view, self.secret = peer, view, ""
         self.written_to = peer
         """It is read no faster than that one takes what it sends."""
         self.is_greeted = False
-        self._node_name = node_name
+        self._node_name = name if role == tls.NODE else None
+        self._is_operator = role == tls.OPERATOR
+        self._token_error: Unauthorized | None = None
+        """Set once its token has ended. The connection is then cut, as soon as it has no calls."""
         self._routes: dict[int, Route] = {}
         self._undos: OrderedDict[int, tuple[Upstream, int]] = OrderedDict()
         self._bytes = 0
@@ -59,6 +63,17 @@ class Client:
     def forget(self, route: Route) -> None:
         if self._routes.pop(route.number, None):
             self._bytes -= route.size
+            self._cut_if_unauthorized()
+
+    def _cut_if_unauthorized(self) -> None:
+        if self._token_error and not self._routes:
+            self.peer.send(wire.ERROR, 0, error_to_wire(self._token_error))
+            self.peer.close()
+
+    def hang_up(self) -> None:
+        """End the connection, and leave its calls for the client to take up again."""
+        self._may_return = True
+        self.peer.close()
 
     def keep_undo(self, number: int, upstream: Upstream, upstream_number: int) -> None:
         self._undos[number] = (upstream, upstream_number)
@@ -69,8 +84,7 @@ class Client:
         """One that falls far behind is hung up on. Its calls go on, and it takes them up again."""
         self.peer.pass_on(kind, number, body)
         if self.peer.backlog > MAX_BACKLOG_BYTES:
-            self._may_return = True
-            self.peer.close()
+            self.hang_up()
 
     def _holder_now(self) -> Holder:
         holder = self._holder
@@ -80,7 +94,7 @@ class Client:
         return holder
 
     async def _keep_checking(self) -> None:
-        """Calls in flight end with their token."""
+        """The connection and its calls in flight end with their token."""
         while True:
             try:
                 left_s = self._holder_now().expires_at - time.time()
@@ -89,6 +103,8 @@ class Client:
                     if not route.outlasts_token:
                         self.peer.send(wire.ERROR, route.number, error_to_wire(error))
                         route.lose_client(may_return=False)
+                self._token_error = error
+                self._cut_if_unauthorized()
                 self.view.writes.flush()
                 return
             with trio.move_on_after(left_s):
@@ -151,7 +167,7 @@ class Client:
                 self.secret = str(rest.get("token") or "")
             case _:
                 raise wire.ProtocolError("the first frame must be HELLO")
-        if not self._node_name:
+        if not (self._node_name or self._is_operator):
             with trio.move_on_after(_NEWS_WITHIN_S if self.secret else 0):
                 while not self._is_known():
                     await self.view.rights_changed.wait()
@@ -172,6 +188,17 @@ class Client:
                 raise Unauthorized("a node's certificate is only for announcing it")
             await membership.announce(self.view, name, arguments)
             self.peer.send(wire.REPLY, number, None)
+            self.view.writes.flush()
+
+    async def _serve_operator(self) -> None:
+        while True:
+            _, number, body = await self._next_early()
+            operation, _, arguments, _ = wire.split_request(unpack(body))
+            if operation not in recovery.OPERATIONS:
+                raise Unsupported(f"this coordinator has no operation {operation[:64]!r} for a key")
+            log.info("operator's request", extra={"operation": operation})
+            reply = await recovery.OPERATIONS[operation](self.view, arguments)
+            self.peer.send(wire.REPLY, number, reply)
             self.view.writes.flush()
 
     async def _pass_on_all(self) -> None:
@@ -198,6 +225,8 @@ class Client:
             greeting.deadline = math.inf
             if self._node_name:
                 await self._hear_announcements(self._node_name)
+            if self._is_operator:
+                await self._serve_operator()
             self.view.nursery.start_soon(keep_checking)
             await self._pass_on_all()
         except wire.ProtocolError as error:
@@ -205,7 +234,7 @@ class Client:
         except DSecError as error:
             refusal = error
         except OSError as error:
-            self._may_return = isinstance(error, TimeoutError)  # its link, and not it, has gone
+            self._may_return |= isinstance(error, TimeoutError)  # its link, and not it, has gone
         finally:
             checking.cancel()
             for route in [*self._routes.values()]:

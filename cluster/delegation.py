@@ -68,20 +68,25 @@ async def list_projects(route: OwnRoute) -> None:
     await route.write_rows(_project(view, name) for name in names if own in lineage(name))
 
 
-def _token(view: View, token_id: str, secret: str | None = None) -> Token:
+def describe_token(view: View, token_id: str, secret: str | None = None) -> Token:
     holder, record = view.directory.holder_of(token_id), view.etcd.records[TOKENS + token_id]
     rights = (holder.project, sorted(holder.permissions), holder.expires_at)
     return Token(token_id, *rights, record["issuer"], record["note"], secret)
+
+
+async def store_token(view: View, token_id: str, record: Record) -> None:
+    """etcd removes the record once the token has expired."""
+    life_s = min(math.ceil(record["expires_at"] - time.time()) + 1, _LONGEST_LEASE_S)
+    await _put(view, TOKENS + token_id, record, await view.etcd.grant(life_s))
 
 
 async def issue_token(route: OwnRoute) -> object:
     view, request = route.view, route.request
     secret = identity.next_secret(route.client.secret, request.id)
     record = view.directory.new_token(request.holder, secret, request.arguments)
-    if (key := TOKENS + identity.id_of(secret)) not in view.etcd.records:
-        life_s = min(math.ceil(record["expires_at"] - time.time()) + 1, _LONGEST_LEASE_S)
-        await _put(view, key, record, await view.etcd.grant(life_s))
-    return vars(_token(view, identity.id_of(secret), secret))
+    if TOKENS + identity.id_of(secret) not in view.etcd.records:
+        await store_token(view, identity.id_of(secret), record)
+    return vars(describe_token(view, identity.id_of(secret), secret))
 
 
 async def revoke_token(route: OwnRoute) -> None:
@@ -91,10 +96,6 @@ async def revoke_token(route: OwnRoute) -> None:
         if request.resumed and TOKENS + token_id not in view.etcd.records:
             return
         raise NotFound(f"there is no token {token_id!r} that this one may revoke")
-    if not view.etcd.records[TOKENS + token_id]["issuer"]:
-        raise InvalidArgument(
-            "the first token cannot be revoked, since all others would end with it"
-        )
     made = [x for x in view.directory.names(TOKENS) if token_id in view.directory.chain(x)[1:]]
     route.outlasts_token = True  # it may be revoking its own
     for each in (token_id, *made):
@@ -106,7 +107,7 @@ async def list_tokens(route: OwnRoute) -> None:
     for each in view.directory.names(TOKENS):
         if view.directory.may_revoke(route.request.holder, each):
             try:
-                tokens.append(_token(view, each))
+                tokens.append(describe_token(view, each))
             except Unauthorized:  # it has ended, and is about to be removed
                 continue
     await route.write_rows(tokens)

@@ -3,83 +3,66 @@
 etcd has an authority of its own, so that no node's certificate opens it.
 """
 
-import datetime
-import ipaddress
 import json
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Sequence
 from pathlib import Path
-
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from typing import Any
 
 from dsec.cluster import identity
+from dsec.cluster.certificates import certify, key_of
 from dsec.cluster.settings import FORMAT, is_loopback
-from libdsec import sockets, tls
+from libdsec import revocations, sockets, tls
 from libdsec._endpoints import COORDINATOR_PORT
-from libdsec.errors import AlreadyExists, InvalidArgument
+from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unsupported
+from libdsec.revocations import Revocation, Revocations
 
 NODE_PORT, ETCD_PORT = 7441, 2379
-_YEARS = 10
-_PEM = serialization.Encoding.PEM
 
 Place = tuple[str, int]
 
 
 def _write(path: Path, content: str | bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+    draft = path.with_suffix(".draft")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
         file.write(content.encode() if isinstance(content, str) else content)
+    draft.rename(path)
 
 
 def _write_json(path: Path, **fields: object) -> None:
     _write(path, json.dumps({"format": FORMAT, **fields}, indent=2))
 
 
-def _certify(authority: Path | None, role: str, name: str) -> tuple[bytes, bytes]:
-    """A certificate and its key. With no authority, it is one."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    parts = ((NameOID.ORGANIZATIONAL_UNIT_NAME, role), (NameOID.COMMON_NAME, name))
-    subject = issuer = x509.Name([x509.NameAttribute(*each) for each in parts])
-    signer, now = key, datetime.datetime.now(datetime.UTC)
-    signs = not authority
-    uses = x509.KeyUsage(True, False, False, False, False, signs, signs, False, False)
-    builder = x509.CertificateBuilder().add_extension(uses, critical=True)
-    if authority:
-        issuer = x509.load_pem_x509_certificate(authority.read_bytes()).subject
-        loaded = serialization.load_pem_private_key(
-            authority.with_suffix(".key").read_bytes(), None
-        )
-        assert isinstance(loaded, ec.EllipticCurvePrivateKey)
-        signer = loaded
-        host: x509.GeneralName
-        try:
-            host = x509.IPAddress(ipaddress.ip_address(name))
-        except ValueError:
-            host = x509.DNSName(name)
-        both = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
-        builder = builder.add_extension(x509.SubjectAlternativeName([host]), critical=False)
-        builder = builder.add_extension(x509.ExtendedKeyUsage(both), critical=False)
-    certificate = (
-        builder.subject_name(subject)
-        .issuer_name(issuer)
-        .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(now - datetime.timedelta(days=1))
-        .not_valid_after(now + datetime.timedelta(days=365 * _YEARS))
-        .add_extension(x509.BasicConstraints(not authority, None), critical=True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
-        .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False
-        )
-        .sign(signer, hashes.SHA256())
-    )
-    form = (_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return certificate.public_bytes(_PEM), key.private_bytes(*form)
+def read_description(top: Path) -> dict[str, Any]:
+    """The content of the folder's `cluster.json`."""
+    try:
+        cluster: dict[str, Any] = json.loads((top / "cluster.json").read_text())
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(f"{top} is not what `dsecctl cluster init` makes: {error}") from None
+    if cluster["format"] > FORMAT:
+        raise Unsupported(f"{top} was made by a newer release; upgrade DSec")
+    return cluster
+
+
+def _take_serial(top: Path) -> int:
+    """A number for certificates or a revocation, which is above all that came before.
+
+    It follows the clock, so that this also holds in a folder that has come from an old backup.
+    """
+    cluster = read_description(top)
+    serial: int = max(cluster.get("serial", 0) + 1, time.time_ns() // 1_000_000)
+    _write_json(top / "cluster.json", **cluster | {"serial": serial})
+    return serial
+
+
+def _make_authority(top: Path, name: str) -> None:
+    certificate, key = certify(None, "authority", f"DSec {name} {secrets.token_hex(4)}")
+    _write(top / f"{name}.pem", certificate)
+    _write(top / f"{name}.key", key)
 
 
 def _places(addresses: Sequence[str], port: int) -> list[Place]:
@@ -116,7 +99,7 @@ def _add_etcd(top: Path, place: Place, members: list[Place]) -> Path:
         _folder_of(top, place, ETCD_PORT),
         {x: f"dsec-{n}" for n, x in enumerate(members)},
     )
-    _write(folder / "etcd.pem", b"".join(_certify(top / "etcd-ca.pem", "etcd", place[0])))
+    _write(folder / "etcd.pem", b"".join(certify(top / "etcd-ca.pem", "etcd", place[0])))
     shutil.copy(top / "etcd-ca.pem", folder)
     security = dict.fromkeys(("cert-file", "key-file"), "etcd.pem")
     security |= {"trusted-ca-file": "etcd-ca.pem", "client-cert-auth": True}  # type: ignore[dict-item]
@@ -136,17 +119,16 @@ def _add_etcd(top: Path, place: Place, members: list[Place]) -> Path:
         "logger": "zap",
         "log-level": "warn",
     }
-    _write(folder / "etcd.yaml", json.dumps(settings, indent=2))
+    if not (folder / "etcd.yaml").exists():
+        _write(folder / "etcd.yaml", json.dumps(settings, indent=2))
     return folder
 
 
 def add_hosts(top: Path, coordinators: Sequence[str], nodes: Sequence[str]) -> list[Path]:
     """Gives their folders. A coordinator that is new is on the lists of later nodes."""
-    try:
-        cluster = json.loads((top / "cluster.json").read_text())
-    except (OSError, ValueError) as error:
-        raise InvalidArgument(f"{top} is not what `dsecctl cluster init` makes: {error}") from None
     new, hosts, folders = _places(coordinators, COORDINATOR_PORT), _places(nodes, NODE_PORT), []
+    serial = _take_serial(top)
+    cluster = read_description(top)
     known = cluster["coordinators"] = [
         *dict.fromkeys([*cluster["coordinators"], *map(sockets.address_of, new)])
     ]
@@ -154,24 +136,57 @@ def add_hosts(top: Path, coordinators: Sequence[str], nodes: Sequence[str]) -> l
         folders.append(folder := _folder_of(top, place, COORDINATOR_PORT))
         _write(
             folder / "coordinator.pem",
-            b"".join(_certify(top / "ca.pem", tls.COORDINATOR, place[0])),
+            b"".join(certify(top / "ca.pem", tls.COORDINATOR, place[0], serial=serial)),
         )
         _write(
             folder / "etcd-client.pem",
-            b"".join(_certify(top / "etcd-ca.pem", tls.COORDINATOR, place[0])),
+            b"".join(certify(top / "etcd-ca.pem", tls.COORDINATOR, place[0])),
         )
         shutil.copy(top / "etcd-ca.pem", folder)
         fields = {"listen": _bound(place), "etcd": cluster["etcd"], "first": cluster["first"]}
         _write_json(folder / "coordinator.json", **fields)
     for place in hosts:
         folders.append(folder := _folder_of(top, place, NODE_PORT))
-        _write(folder / "node.pem", b"".join(_certify(top / "ca.pem", tls.NODE, place[0])))
+        _write(
+            folder / "node.pem",
+            b"".join(certify(top / "ca.pem", tls.NODE, place[0], serial=serial)),
+        )
         address = sockets.address_of(place)
         _write_json(folder / "node.json", address=address, listen=_bound(place), coordinators=known)
     for folder in folders:
         shutil.copy(top / "ca.pem", folder)
+        if (top / revocations.FILE_NAME).exists():
+            shutil.copy(top / revocations.FILE_NAME, folder)
     _write_json(top / "cluster.json", **cluster)
     return folders
+
+
+def revoke_host(top: Path, host: str) -> tuple[Revocation, list[Path]]:
+    """Sign a revocation of all that the host has been given, and give its folder new keys.
+
+    etcd knows nothing of revocations. So if the host had a key to etcd, etcd gets a new authority,
+    and every host that uses etcd gets new keys too. It returns all the folders that have changed.
+    """
+    cluster = read_description(top)
+    described = (json.loads(file.read_text()) for file in sorted(top.glob("hosts/*/node.json")))
+    nodes = [x["address"] for x in described if sockets.place_of(x["address"])[0] == host]
+    members = _places(cluster["etcd"], ETCD_PORT)
+    coordinators = _places(cluster["coordinators"], COORDINATOR_PORT)
+    has_key_to_etcd = any(name == host for name, _ in members + coordinators)
+    if not nodes and not has_key_to_etcd:
+        raise NotFound(
+            f"{top} has no host {host[:64]!r}. If a node's folder has been removed from hosts/, "
+            "make it again with `dsecctl cluster add` first"
+        )
+    known = Revocations(top / "ca.pem")
+    known.load(top / revocations.FILE_NAME)
+    known.add(revocation := Revocation.signed(key_of(top / "ca.pem"), host, _take_serial(top)))
+    revocations.write(top / revocations.FILE_NAME, known.by_host.values())
+    if not has_key_to_etcd:
+        return revocation, add_hosts(top, [], nodes)
+    _make_authority(top, "etcd-ca")
+    folders = [_add_etcd(top, each, members) for each in members]
+    return revocation, folders + add_hosts(top, cluster["coordinators"], nodes)
 
 
 def found(
@@ -185,10 +200,8 @@ def found(
         raise AlreadyExists(f"{top} is not empty")
     top.mkdir(mode=0o700, parents=True, exist_ok=True)
     for name in ("ca", "etcd-ca"):
-        certificate, key = _certify(None, "authority", f"DSec {name} {secrets.token_hex(4)}")
-        _write(top / f"{name}.pem", certificate)
-        _write(top / f"{name}.key", key)
-    secret = "dsec_" + secrets.token_hex(32)
+        _make_authority(top, name)
+    secret = identity.new_secret()
     fields = {"etcd": [*map(sockets.address_of, members)], "first": identity.first_records(secret)}
     _write_json(top / "cluster.json", coordinators=[], **fields)
     folders = [_add_etcd(top, each, members) for each in members] + add_hosts(
@@ -202,5 +215,4 @@ def found(
 
 
 def write_variables(path: Path, variables: dict[str, str]) -> None:
-    _write(draft := path.with_suffix(".draft"), "".join(f"{k}={v}\n" for k, v in variables.items()))
-    draft.rename(path)
+    _write(path, "".join(f"{name}={value}\n" for name, value in variables.items()))

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import math
+import secrets
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -16,15 +17,19 @@ Record = dict[str, Any]
 PROJECTS, TOKENS = "projects/", "tokens/"
 USUAL_TTL_S, MAX_TTL_S = 30 * 86400, 3650 * 86400
 _MAX_RECORDS = 10_000
-_ID_DIGITS = 16
+ID_DIGITS = 16
 
 
-def _hash(secret: str) -> str:
+def hash_of(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def id_of(secret: str) -> str:
-    return _hash(secret)[:_ID_DIGITS]
+    return hash_of(secret)[:ID_DIGITS]
+
+
+def new_secret() -> str:
+    return "dsec_" + secrets.token_hex(32)
 
 
 def next_secret(secret: str, request_id: bytes) -> str:
@@ -32,9 +37,21 @@ def next_secret(secret: str, request_id: bytes) -> str:
     return "dsec_" + hmac.new(secret.encode(), request_id, "sha256").hexdigest()
 
 
+def admin_token(digest: str, ttl: float, note: str) -> Record:
+    """The record of a token that has every permission, and that no other token has made."""
+    return {
+        "hash": digest,
+        "project": ROOT,
+        "born": "",
+        "permissions": PERMISSIONS,
+        "expires_at": time.time() + ttl,
+        "issuer": None,
+        "note": note,
+    }
+
+
 def first_records(secret: str) -> dict[str, Record]:
-    token = {"hash": _hash(secret), "project": ROOT, "born": "", "permissions": PERMISSIONS}
-    token |= {"expires_at": time.time() + MAX_TTL_S, "issuer": None, "note": "the first"}  # type: ignore[dict-item]
+    token = admin_token(hash_of(secret), USUAL_TTL_S, "the first")
     root = {"born": "", "permissions": PERMISSIONS, "quotas": {}}
     return {TOKENS + id_of(secret): token, PROJECTS + ROOT: root}
 
@@ -101,7 +118,7 @@ class Directory:
         if not secret or not isinstance(secret, str):
             raise Unauthorized("a cluster needs a token; set DSEC_TOKEN")
         holder = self.holder_of(id_of(secret))
-        if not hmac.compare_digest(self._records[TOKENS + holder.token]["hash"], _hash(secret)):
+        if not hmac.compare_digest(self._records[TOKENS + holder.token]["hash"], hash_of(secret)):
             raise Unauthorized("the token is unknown, or has expired or been revoked")
         return holder
 
@@ -153,7 +170,7 @@ class Directory:
         return old | {"permissions": permissions, "quotas": quotas}
 
     def new_project(self, holder: Holder, name: str, request_id: bytes, asked: Record) -> Record:
-        born = hashlib.sha256(request_id).hexdigest()[:_ID_DIGITS]
+        born = hashlib.sha256(request_id).hexdigest()[:ID_DIGITS]
         if self._records.get(PROJECTS + name, {"born": born})["born"] != born:
             raise AlreadyExists(f"there is a project {name}")
         self._check_room(name)
@@ -171,7 +188,7 @@ class Directory:
             left = holder.expires_at - now
             raise Unauthorized(f"ttl can be {left:.0f} s at most, when the caller's token expires")
         return {
-            "hash": _hash(secret),
+            "hash": hash_of(secret),
             "project": name,
             "born": self.project(name)["born"],
             "permissions": self._handed_on(asked.get("permissions"), most, most - {"admin"}),

@@ -177,6 +177,8 @@ class Peer:
 
     async def read(self, take: Taker) -> bool:
         """Once. False if the peer has hung up. It raises OSError and ProtocolError."""
+        if not self.is_open:
+            return False
         try:
             await trio.lowlevel.wait_readable(self._socket)
             self.heard_at = trio.current_time()

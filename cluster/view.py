@@ -1,5 +1,6 @@
 """All that a worker knows. None of it is about any one sandbox, but for the VMs that have moved."""
 
+import logging
 import ssl
 from collections import defaultdict
 
@@ -13,18 +14,28 @@ from dsec.cluster.peer import Writes
 from dsec.cluster.placement import Placer
 from dsec.cluster.quotas import Quotas
 from dsec.cluster.watcher import Watcher
+from libdsec.errors import InvalidArgument
+from libdsec.revocations import Revocations
 
-MOVED, FORGOTTEN = "moved/", "forgotten/"
+log = logging.getLogger("dsec.coordinator")
+
+MOVED, FORGOTTEN, REVOKED = "moved/", "forgotten/", "revoked/"
 _A_BURST, _OWN_CALLS = 16, 16
 
 
 class View:
     def __init__(
-        self, etcd: Etcd, settings: ssl.SSLContext, overflow_at: float, nursery: trio.Nursery
+        self,
+        etcd: Etcd,
+        settings: ssl.SSLContext,
+        revocations: Revocations,
+        overflow_at: float,
+        nursery: trio.Nursery,
     ) -> None:
         self.etcd, self.nursery, self.writes = etcd, nursery, Writes(nursery)
         self.directory, self.quotas = Directory(etcd.records), Quotas(etcd.records)
-        self.watcher = Watcher(settings, self.quotas, self.writes)
+        self.revocations = revocations
+        self.watcher = Watcher(settings, revocations, self.quotas, self.writes)
         self.placer, self.claims = Placer(self.watcher, overflow_at), Claims(self.watcher)
         self.overflow = Overflow(self.placer, nursery)
         self.placing = 0
@@ -42,3 +53,8 @@ class View:
         if key.startswith((PROJECTS, TOKENS)):
             self.rights_changed.set()
             self.rights_changed = trio.Event()
+        elif record and key.startswith(REVOKED):
+            try:
+                self.revocations.add(record.get("revocation"))
+            except InvalidArgument as error:
+                log.warning("record ignored", extra={"key": key, "cause": str(error)})

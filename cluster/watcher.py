@@ -17,6 +17,7 @@ from dsec.cluster.quotas import Amounts, Quotas
 from dsec.cluster.upstream import Upstream
 from libdsec import sockets, tls, wire
 from libdsec.errors import DSecError
+from libdsec.revocations import Revocations
 
 log = logging.getLogger("dsec.watcher")
 
@@ -72,7 +73,9 @@ class Member:
 
 
 class Watcher:
-    def __init__(self, settings: ssl.SSLContext, quotas: Quotas, writes: Writes) -> None:
+    def __init__(
+        self, settings: ssl.SSLContext, revocations: Revocations, quotas: Quotas, writes: Writes
+    ) -> None:
         self.members: dict[str, Member] = {}
         self.up: list[Member] = []
         """In the order of their ids, as `ring` has them."""
@@ -82,6 +85,7 @@ class Watcher:
         self.holders: dict[str, list[Member]] = {}
         """Those that have lately used each image or layer."""
         self._settings, self._quotas, self._writes = settings, quotas, writes
+        self._revocations = revocations
         self._leases, self._ignores_leases = set[str](), False
         self._refreshing: trio.Event | None = None
 
@@ -181,7 +185,8 @@ class Watcher:
                     nursery.start_soon(poll, member)
         return done.set()
 
-    async def _dial(self, member: Member) -> Upstream:
+    async def _dial(self, member: Member) -> tuple[Upstream, int]:
+        """Connect to a node, and give the serial of its certificate too."""
         host, port = sockets.place_of(member.record["address"])
         with trio.fail_after(SILENCE_S):
             stream = await trio.open_tcp_stream(host, port)
@@ -192,10 +197,24 @@ class Watcher:
                 await (cipher := tls.Cipher(self._settings, host)).await_handshake(connected)
                 if cipher.peer() != (tls.NODE, member.record["name"]):
                     raise DSecError("its certificate is not that node's")
+                self._check_certificate(member, serial := cipher.peer_name_and_serial()[1])
             except BaseException:
                 connected.close()
                 raise
-        return Upstream(Peer(connected, cipher, self._writes), self._writes)
+        return Upstream(Peer(connected, cipher, self._writes), self._writes), serial
+
+    def _check_certificate(self, member: Member, serial: int) -> None:
+        if self._revocations.covers(member.record["name"], serial):
+            raise DSecError("its certificate has been revoked")
+
+    async def _follow_revocations(self, member: Member, upstream: Upstream, serial: int) -> None:
+        """Pass them on to the node, and raise once its own certificate is among them."""
+        while True:
+            self._check_certificate(member, serial)
+            if known := [*self._revocations.by_host.values()]:
+                upstream.ask("revoke", {"revocations": known}, lambda reply: None)
+                self._writes.flush()
+            await self._revocations.changed.wait()
 
     async def _keep_polling(self, member: Member, upstream: Upstream) -> None:
         await self._poll(member, upstream)
@@ -217,9 +236,10 @@ class Watcher:
         raise DSecError("it has gone silent")
 
     async def _use(self, member: Member) -> None:
-        upstream = await self._dial(member)
+        upstream, serial = await self._dial(member)
         try:
             async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._follow_revocations, member, upstream, serial)
                 nursery.start_soon(self._keep_polling, member, upstream)
                 nursery.start_soon(self._await_silence, upstream)
                 while await upstream.peer.read(upstream.take):

@@ -12,16 +12,17 @@ import sys
 import prometheus_client
 import trio
 
-from dsec.cluster import membership
+from dsec.cluster import certificates, membership, recovery
 from dsec.cluster.client import GREETING_PATIENCE_S, Client
 from dsec.cluster.etcd import Etcd
 from dsec.cluster.identity import PROJECTS
 from dsec.cluster.peer import Peer
 from dsec.cluster.settings import Settings
 from dsec.cluster.view import View
-from libdsec import logs, tls
+from libdsec import logs, revocations, tls
 from libdsec.errors import DSecError, Unavailable
 from libdsec.projects import ROOT
+from libdsec.revocations import Revocations
 
 log = logging.getLogger("dsec.coordinator")
 
@@ -29,9 +30,26 @@ _MOST_STRANGERS = 1024
 
 
 class _Ingress:
-    def __init__(self, view: View, settings: ssl.SSLContext) -> None:
-        self._view, self._settings = view, settings
+    """Accepts connections, and cuts them when either end's certificate is revoked."""
+
+    def __init__(self, view: View, settings: ssl.SSLContext, own: tuple[str, int]) -> None:
+        """`own` is the name and the serial of the coordinator's own certificate."""
+        self._view, self._settings, self._own = view, settings, own
         self._greetings: dict[trio.CancelScope, Client | None] = {}
+        self._certificates: dict[Client, tuple[str | None, int]] = {}
+        """Of all but an operator, who has to get the answer to a revocation."""
+
+    def _is_revoked(self, certificate: tuple[str | None, int]) -> bool:
+        return any(self._view.revocations.covers(*each) for each in (certificate, self._own))
+
+    async def keep_cutting_revoked(self) -> None:
+        while True:
+            if self._is_revoked(self._own):
+                log.error("serving nobody", extra={"cause": "its certificate has been revoked"})
+            for client, certificate in [*self._certificates.items()]:
+                if self._is_revoked(certificate):
+                    client.hang_up()
+            await self._view.revocations.changed.wait()
 
     def _make_room(self) -> None:
         """Of those that have shown no token, the oldest gives way."""
@@ -42,16 +60,23 @@ class _Ingress:
             next(iter(self._greetings)).cancel()
 
     async def _serve(self, connected: socket.socket) -> None:
+        if self._is_revoked(self._own):  # Before the handshake, so that the client tries another.
+            connected.close()
+            return
         if len(self._greetings) >= _MOST_STRANGERS:
             self._make_room()
+        client = None
         with connected, trio.move_on_after(GREETING_PATIENCE_S) as greeting:
             self._greetings[greeting] = None
             try:
                 tls.tune(connected)
                 await (cipher := tls.Cipher(self._settings, None)).await_handshake(connected)
+                if self._is_revoked(certificate := cipher.peer_name_and_serial()):
+                    return
                 role, name = cipher.peer()
-                peer = Peer(connected, cipher, self._view.writes)
-                client = Client(peer, self._view, name if role == tls.NODE else None)
+                client = Client(Peer(connected, cipher, self._view.writes), self._view, role, name)
+                if role != tls.OPERATOR:
+                    self._certificates[client] = certificate
                 self._greetings[greeting] = client
                 await client.serve(greeting)
             except OSError:
@@ -60,6 +85,8 @@ class _Ingress:
                 log.exception("connection crashed")
             finally:
                 self._greetings.pop(greeting, None)
+                if client:
+                    self._certificates.pop(client, None)
 
     async def accept(self, listener: socket.socket) -> None:
         while True:
@@ -104,22 +131,28 @@ async def _work(
     files = (folder / "ca.pem", folder / "coordinator.pem")
     to_etcd = tls.context(folder / "etcd-ca.pem", folder / "etcd-client.pem")
     etcd = Etcd(settings.etcd, to_etcd, folder / "records.json")
+    revoked = Revocations(folder / "ca.pem")
+    revoked.load(folder / revocations.FILE_NAME)
     async with trio.open_nursery() as nursery:
 
         async def start() -> None:
-            view = View(etcd, tls.context(*files), settings.overflow_at, nursery)
+            view = View(etcd, tls.context(*files), revoked, settings.overflow_at, nursery)
             nursery.start_soon(etcd.follow)
             await etcd.has_records.wait()
             await _found_cluster(etcd, settings)
             for member in [*view.watcher.members.values()]:
                 await member.has_been_tried.wait()  # or a search for a claim would pass it over
+            nursery.start_soon(recovery.keep_revocations_stored, view)
             if is_first:
                 nursery.start_soon(etcd.keep_saved)
                 nursery.start_soon(membership.keep_moves_tidy, view)
                 if settings.metrics:
                     _serve_metrics(view, settings.metrics)
             gc.freeze()
-            nursery.start_soon(_Ingress(view, tls.context(*files, is_server=True)).accept, listener)
+            own = certificates.name_and_serial(folder / "coordinator.pem")
+            ingress = _Ingress(view, tls.context(*files, is_server=True), own)
+            nursery.start_soon(ingress.keep_cutting_revoked)
+            nursery.start_soon(ingress.accept, listener)
             parent.send(b"!")
 
         nursery.start_soon(start)

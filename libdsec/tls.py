@@ -13,7 +13,7 @@ from libdsec import sockets
 from libdsec.errors import InvalidArgument
 from libdsec.wire import Buffer
 
-COORDINATOR, NODE = "coordinator", "node"
+COORDINATOR, NODE, OPERATOR = "coordinator", "node", "operator"
 """A certificate's role, which is its organisational unit."""
 PATIENCE_S = 5
 _RECORD = 16 << 10
@@ -84,11 +84,19 @@ class Cipher:
                 with contextlib.suppress(BlockingIOError):
                     is_done = self._shake(connected, reads=True)
 
+    def _peer_subject(self) -> dict[str, str]:
+        certificate: Any = self._tls.getpeercert() or {}
+        return dict(pair for part in certificate.get("subject", ()) for pair in part)
+
     def peer(self) -> tuple[str | None, str | None]:
         """The role and the name in its certificate, which has been verified."""
-        certificate: Any = self._tls.getpeercert() or {}
-        subject = dict(pair for part in certificate.get("subject", ()) for pair in part)
+        subject = self._peer_subject()
         return subject.get("organizationalUnitName"), subject.get("commonName")
+
+    def peer_name_and_serial(self) -> tuple[str | None, int]:
+        """What a revocation knows its certificate by. The first release's have the serial 0."""
+        subject = self._peer_subject()
+        return subject.get("commonName"), int(subject.get("serialNumber", 0))
 
     def seal(self, pieces: Iterable[Buffer]) -> bytes:
         if data := b"".join(pieces):

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsec.cluster import founding
+from dsec.cluster import authority, founding
 from dsec.tools.bench.nodes import write_config
-from libdsec import DSecError, InvalidArgument, Unavailable, Unsupported
+from libdsec import DSecError, InvalidArgument, Unauthorized, Unavailable, Unsupported
 from libdsec.sync import DSecClient
 
 _PATIENCE_S = 120
@@ -79,12 +79,22 @@ class Local:
                 said = (self.top / f"{name}.log").read_text(errors="replace")[-600:]
                 raise Unavailable(f"{name} has ended with {process.returncode}: {said.strip()}")
 
+    def _count_nodes(self) -> int:
+        try:
+            with client_of(self.variables) as client:
+                return sum(each.state != "down" for each in client.list_nodes())
+        except Unauthorized:  # The token of an earlier run has expired, or has been revoked.
+            token = authority.issue_admin_token(self.top / "authority")
+            assert token.secret
+            self.variables["DSEC_TOKEN"] = token.secret
+            raise
+
     def await_nodes(self, count: int) -> None:
         give_up = time.monotonic() + _PATIENCE_S
         while time.monotonic() < give_up:
             self.check()
-            with contextlib.suppress(DSecError), client_of(self.variables) as client:
-                if sum(each.state != "down" for each in client.list_nodes()) >= count:
+            with contextlib.suppress(DSecError):
+                if self._count_nodes() >= count:
                     return
             time.sleep(0.1)
         raise Unavailable(

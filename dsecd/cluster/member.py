@@ -13,12 +13,14 @@ import trio
 from dsec.dsecd.cluster.calls import Calls
 from dsec.dsecd.cluster.claims import Claims
 from dsec.dsecd.cluster.connection import CoordinatorConnection
+from dsec.dsecd.cluster.revoked import HeardRevocations
 from dsec.dsecd.cluster.services import Services
 from dsec.dsecd.config import Config
 from dsec.dsecd.node import Node
 from dsec.isolation.stream import Stream
-from libdsec import sockets, tls, wire
+from libdsec import revocations, sockets, tls, wire
 from libdsec.errors import InvalidArgument, Unsupported
+from libdsec.revocations import Revocations
 
 log = logging.getLogger("dsec.cluster")
 
@@ -42,6 +44,8 @@ class Member:
             raise InvalidArgument(f"{folder} is not a node's part of a cluster: {error}") from None
         files = (folder / "ca.pem", folder / "node.pem")
         self._as_server, self._as_client = tls.context(*files, is_server=True), tls.context(*files)
+        self._revocations = Revocations(folder / "ca.pem")
+        self._revocations.load(folder / revocations.FILE_NAME)
         self._listener = tls.listen(place)
         self.close = self._listener.close
         self._handshakes: dict[trio.CancelScope, None] = {}
@@ -49,8 +53,10 @@ class Member:
     async def serve(
         self, node: Node, config: Config, claims_file: Path, task_status: trio.TaskStatus[None]
     ) -> None:
+        heard = HeardRevocations(self._revocations, claims_file.with_name(revocations.FILE_NAME))
         with contextlib.closing(Claims(claims_file)) as claims:
-            services, calls = await Services.start(node, config, claims), Calls(node, claims)
+            services = await Services.start(node, config, claims, heard)
+            calls = Calls(node, claims)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._keep_announcing, node)
                 nursery.start_soon(calls.keep_tidy)
@@ -64,6 +70,15 @@ class Member:
                     else:
                         nursery.start_soon(self._serve_one, connected, node, services, calls)
 
+    def _trusts(self, cipher: tls.Cipher) -> bool:
+        is_revoked = self._revocations.covers(*cipher.peer_name_and_serial())
+        return cipher.peer()[0] == tls.COORDINATOR and not is_revoked
+
+    async def _cancel_when_revoked(self, cipher: tls.Cipher, scope: trio.CancelScope) -> None:
+        await self._revocations.wait_until_revoked(*cipher.peer_name_and_serial())
+        log.warning("coordinator dropped", extra={"cause": "its certificate has been revoked"})
+        scope.cancel()
+
     async def _admit(self, connected: socket.socket) -> tls.Cipher | None:
         """Strangers cannot keep a coordinator out, since the oldest handshake gives way."""
         if len(self._handshakes) >= _MOST_HANDSHAKES:
@@ -75,7 +90,7 @@ class Member:
                 await (cipher := tls.Cipher(self._as_server, None)).await_handshake(connected)
             finally:
                 del self._handshakes[scope]
-            if cipher.peer()[0] == tls.COORDINATOR:
+            if self._trusts(cipher):
                 return cipher
         return None
 
@@ -88,7 +103,10 @@ class Member:
             with contextlib.closing(_stream(connected, cipher, node.nursery)) as stream:
                 try:
                     connection = CoordinatorConnection(stream, node, services, calls)
-                    await connection.serve(cipher.open(b""))
+                    async with trio.open_nursery() as nursery:
+                        nursery.start_soon(self._cancel_when_revoked, cipher, nursery.cancel_scope)
+                        await connection.serve(cipher.open(b""))
+                        nursery.cancel_scope.cancel()
                 except Exception:
                     log.exception("a coordinator's connection crashed")
 
@@ -98,11 +116,11 @@ class Member:
             tls.dial, place, self._as_client, abandon_on_cancel=True
         )
         with contextlib.closing(_stream(connected, cipher, node.nursery)) as stream:
-            if cipher.peer()[0] != tls.COORDINATOR:
-                return "its certificate is not a coordinator's"
             stream.send(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
             reader, arguments = wire.FrameReader(), {"node": node.id, "address": self._address}
             for number in itertools.count(1):
+                if not self._trusts(cipher):
+                    return "its certificate is not a coordinator's, or has been revoked"
                 stream.send(
                     wire.encode(wire.REQUEST, number, ("announce", os.urandom(16), arguments))
                 )

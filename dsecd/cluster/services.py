@@ -8,6 +8,7 @@ from typing import Any, Self
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.cluster import moves
 from dsec.dsecd.cluster.claims import Claims
+from dsec.dsecd.cluster.revoked import HeardRevocations
 from dsec.dsecd.config import Config
 from dsec.dsecd.node import Node
 from dsec.isolation.vm import qemu
@@ -16,11 +17,16 @@ from libdsec.errors import DSecError, Unsupported
 
 
 class Services:
-    def __init__(self, node: Node, claims: Claims, abilities: dict[str, Any]) -> None:
+    def __init__(
+        self, node: Node, claims: Claims, revocations: HeardRevocations, abilities: dict[str, Any]
+    ) -> None:
+        self._revocations = revocations
         self._node, self._claims, self._abilities = node, claims, abilities
 
     @classmethod
-    async def start(cls, node: Node, config: Config, claims: Claims) -> Self:
+    async def start(
+        cls, node: Node, config: Config, claims: Claims, revocations: HeardRevocations
+    ) -> Self:
         backends, gpus = ["container"], 0
         with contextlib.suppress(Unsupported):
             qemu.find_program()
@@ -29,7 +35,7 @@ class Services:
             gpus = await node.resources.gpus.count()
         abilities = {"backends": backends, "gpus": gpus, "labels": config.labels}
         abilities |= {"version": importlib.metadata.version("dsec"), "run": os.urandom(8)}
-        return cls(node, claims, abilities | {"capacity": node.admission.capacity})
+        return cls(node, claims, revocations, abilities | {"capacity": node.admission.capacity})
 
     def _status(self, arguments: Arguments) -> object:
         node, memory = self._node, self._node.resources.memory
@@ -63,6 +69,9 @@ class Services:
                 return self._claims.put(arguments["claims"])
             case "look":
                 return self._claims.look(arguments["digests"])
+            case "revoke":
+                self._revocations.take(arguments["revocations"])
+                return None
             case "resolve":
                 return self._resolve(**arguments)
             case "digests":

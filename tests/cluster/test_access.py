@@ -3,6 +3,8 @@
 import base64
 import contextlib
 import os
+import socket
+import subprocess
 import time
 
 import pytest
@@ -17,6 +19,7 @@ from libdsec import (
     NotFound,
     QuotaExceeded,
     Unauthorized,
+    sockets,
     tls,
     wire,
 )
@@ -66,9 +69,8 @@ def test_no_request_is_served_with_no_token_or_a_revoked_one(cluster, client):
         below = revoked.issue_token("default")
         client.revoke_token(token.id)
         wait_until(lambda: frames_for(line_to(cluster, token.secret))[0][0] == wire.ERROR)
-        for operation in routing.PERMISSIONS:
-            with pytest.raises(Unauthorized, match="revoked"):
-                ask(revoked, operation, {})
+        with pytest.raises(Unauthorized, match="revoked"):
+            revoked.node_info()
     requests = [
         wire.encode(wire.REQUEST, number, (operation, os.urandom(16), {}))
         for number, operation in enumerate([*routing.PERMISSIONS, "announce", "status"], 1)
@@ -76,6 +78,21 @@ def test_no_request_is_served_with_no_token_or_a_revoked_one(cluster, client):
     for secret in (None, "wrong", token.secret, below.secret):
         [(kind, number, body)] = frames_for(line_to(cluster, secret), *requests)
         assert (kind, number, body["type"]) == (wire.ERROR, 0, "Unauthorized")
+
+
+def test_an_idle_connection_is_cut_when_its_token_is_revoked(cluster, client):
+    token = client.issue_token("default")
+    line = line_to(cluster, token.secret)
+    line.outbox.send(line.socket)
+    with cluster.client(token.secret, through=0) as same_worker, line.socket:
+        same_worker.node_info()
+        client.revoke_token(token.id)
+        line.socket.settimeout(60)
+        heard = b""
+        while data := line.socket.recv(4096):
+            heard += line.receiver._cipher.open(data)
+    [(hello, _, _), (kind, number, error)] = wire.FrameReader().feed(heard)
+    assert (hello, kind, number, error["type"]) == (wire.HELLO, wire.ERROR, 0, "Unauthorized")
 
 
 def test_a_token_expires_and_its_calls_end_and_only_its_hash_is_stored(cluster, client):
@@ -252,6 +269,26 @@ def test_a_node_serves_only_a_coordinators_certificate(cluster):
         endpoint_of(
             cluster.variables["DSEC_ADDRESS"], "", f"{cluster.authority}/etcd-ca.pem"
         ).connect()
+
+
+def test_whatever_listens_beyond_loopback_speaks_only_tls(cluster):
+    def listeners(pid):
+        command = ["nsenter", f"--net=/proc/{pid}/ns/net", "ss", "-Hlntu"]
+        lines = subprocess.check_output(command, text=True).splitlines()
+        return [sockets.place_of(line.split()[4]) for line in lines]
+
+    pids = [cluster.etcd.process.pid, *(node.pid for node in cluster.nodes)]
+    exposed = [place for pid in pids for place in listeners(pid) if place[0] != "127.0.0.1"]
+    assert sorted(port for _, port in exposed) == [2379, 2380, 7440, 7440, 7441, 7441, 7441]
+    hello = wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]})
+    for place in exposed:
+        authority = "etcd-ca.pem" if place[1] in (2379, 2380) else "ca.pem"
+        tls.dial(place, tls.context(cluster.authority / authority))[0].close()
+        for plain in (b"GET /version HTTP/1.0\r\n\r\n", hello):
+            with socket.create_connection(place, 30) as connected:
+                connected.sendall(plain)
+                with contextlib.suppress(ConnectionResetError):
+                    assert connected.recv(1) in (b"", b"\x15")  # Nothing, or a TLS alert.
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import json
 import os
 import subprocess
+import time
 
 import pytest
 
+from dsec.tools import local_cluster
 from support.nodes import BIN, wait_until
 
 
@@ -34,9 +36,23 @@ def test_a_local_cluster_and_a_first_job(scratch, store, importer):
             assert "0/512" in dsecctl("project", "ls", **user)
             dsecctl("project", "revoke", dsecctl("project", "tokens", **user).split()[5], **user)
             assert "revoked" in dsecctl("ps", code=125, **user)
+            [first] = json.loads(dsecctl("project", "tokens", "--json", **admin))
+            assert first["expires_at"] < time.time() + 30 * 86400
         finally:
             process.terminate()
     assert (process.returncode, file.exists()) == (0, False)
+
+
+@pytest.mark.timeout(240)
+def test_a_local_cluster_starts_again_after_its_token_has_been_revoked(scratch, store, importer):
+    folder = scratch()
+    for _ in range(2):
+        with (
+            local_cluster.running(folder, 1, 1, {"store": store}) as local,
+            local_cluster.client_of(local.variables) as client,
+        ):
+            [token] = client.list_tokens()
+            client.revoke_token(token.id)
 
 
 def test_init_add_and_join(tmp_path):
@@ -51,3 +67,5 @@ def test_init_add_and_join(tmp_path):
         assert "restart dsecd" in dsecctl(*join, dsecctl("cluster", "add", "--node=c", top))
     assert config.read_text() == f"cluster = \"{tmp_path}/etc\"\n[labels]\nrack = 'a'\n"
     assert sorted(os.listdir(tmp_path / "etc")) == ["ca.pem", "node.json", "node.pem"]
+    assert "no host 'z'" in dsecctl("cluster", "revoke", "z", top, code=125)
+    assert "not what" in dsecctl("cluster", "token", tmp_path, code=125)

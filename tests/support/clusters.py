@@ -1,8 +1,10 @@
 """A real etcd, coordinators and nodes. Each node has a network namespace, and a link to cut."""
 
+import base64
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -42,10 +44,23 @@ class Service:
         self.process.wait()
 
 
-class Cluster:
-    """etcd and the coordinators are in one more namespace, which clients have to enter."""
+def _write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
 
-    def __init__(self, folder, stack, settings, coordinators=2):
+
+def _base64(text):
+    return base64.b64encode(text.encode()).decode()
+
+
+class Cluster:
+    """etcd and the coordinators are in one more namespace, which clients have to enter.
+
+    Each host runs from a copy of its folder, in `installed`. With `saved`, the cluster starts from
+    the files and the records that an earlier release wrote.
+    """
+
+    def __init__(self, folder, stack, settings, coordinators=2, saved=None):
         self.hub = namespaces.new()
         stack.callback(os.close, self.hub)
         _ip(self.hub, "link set lo up", f"address add {HUB}/32 dev lo")
@@ -53,10 +68,18 @@ class Cluster:
         self.addresses = [f"10.77.0.{1 + number}:7440" for number in range(coordinators)]
         _ip(self.hub, *(f"address add {x.split(':')[0]}/32 dev lo" for x in self.addresses[1:]))
         self.authority = folder / "authority"
-        (etcd, *rest), self.variables = founding.found(self.authority, self.addresses, hosts, [HUB])
+        if saved:
+            self.variables = self._restore_files(folder, saved)
+        else:
+            self.variables = founding.found(self.authority, self.addresses, hosts, [HUB])[1]
+        self.installed = shutil.copytree(self.authority / "hosts", folder / "installed")
+        names = [HUB, *(address.split(":")[0] for address in self.addresses), *hosts]
+        etcd, *rest = (self.installed / name for name in names)
         command = [*_inside(self.hub), *local_cluster.etcd_command(etcd, folder / "etcd")]
         self.etcd, self.coordinators = Service(command, etcd, folder / "etcd.log"), []
         stack.callback(self.etcd.kill)
+        for key, value in saved["etcd"].items() if saved else ():
+            self.ask_etcd("put", {"key": _base64(key), "value": _base64(value)})
         for number, own in enumerate(rest[:coordinators]):
             options = ["--workers=1", f"--metrics=127.0.0.1:{9000 + number}"]
             command = [*_inside(self.hub), BIN / "dsecctl", "cluster", "serve", *options, own]
@@ -73,6 +96,14 @@ class Cluster:
             node = Node(folder / f"node-{number}", **options, **settings[number])
             self.nodes.append(stack.enter_context(contextlib.closing(node)))
         self.await_nodes()
+
+    def _restore_files(self, folder, saved):
+        for name, text in saved["files"].items():
+            _write(self.authority / name, text)
+        for number, text in enumerate(saved["node_states"]):
+            _write(folder / f"node-{number}/state/node.json", text)
+        variables = dict(line.split("=", 1) for line in saved["files"]["client.env"].splitlines())
+        return variables | {"DSEC_CA_FILE": f"{self.authority}/ca.pem"}
 
     def _finish(self, coordinator):
         coordinator.process.send_signal(signal.SIGTERM)
@@ -111,10 +142,13 @@ class Cluster:
     def node_of(self, sandbox):
         return next(node for node in self.nodes if node.id == sandbox.info().node)
 
-    def etcd_records(self):
-        folder = self.authority / "hosts" / HUB
-        files = [f"--cacert={folder}/etcd-ca.pem", f"--cert={folder}/etcd-client.pem"]
-        everything = json.dumps({"key": "AA==", "range_end": "AA=="})
-        command = ["curl", "-fsS", "--noproxy", "*", *(w for x in files for w in x.split("="))]
-        command += ["-d", everything, f"https://{HUB}:2379/v3/kv/range"]
+    def ask_etcd(self, route, body):
+        """It waits for an etcd that is starting."""
+        folder = self.installed / HUB
+        command = ["curl", "-fsS", "--noproxy", "*", "--retry", "6", "--retry-connrefused"]
+        command += ["--cacert", folder / "etcd-ca.pem", "--cert", folder / "etcd-client.pem"]
+        command += ["-d", json.dumps(body), f"https://{HUB}:2379/v3/kv/{route}"]
         return json.loads(subprocess.check_output([*_inside(self.hub), *command]))
+
+    def etcd_records(self):
+        return self.ask_etcd("range", {"key": "AA==", "range_end": "AA=="})

@@ -12,7 +12,7 @@ import click
 
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.connect import connect
-from libdsec import InvalidArgument, Unsupported
+from libdsec import InvalidArgument, Unavailable, Unsupported
 
 _INSTALLED = Path("/etc/dsec/cluster")
 _NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -55,7 +55,7 @@ def init(folder: Path, coordinators: list[str], nodes: list[str], etcd: list[str
     hosts = dict.fromkeys(place_of(each, 1)[0] for each in coordinators)
     etcd = etcd or [address_of((host, founding.ETCD_PORT)) for host in hosts]
     _show(founding.found(folder, coordinators, nodes, etcd)[0])
-    click.echo(f"The first token is in {folder / 'client.env'}.", err=True)
+    click.echo(f"The first token is in {folder / 'client.env'}, and lasts 30 days.", err=True)
 
 
 @cluster.command()
@@ -74,6 +74,58 @@ def add(folder: Path, coordinators: list[str], nodes: list[str]) -> None:
     if not (coordinators or nodes):
         raise click.UsageError("give --coordinator or --node")
     _show(founding.add_hosts(folder, coordinators, nodes))
+
+
+@cluster.command()
+@click.option("--ttl", type=float, metavar="SECONDS", help="Default: 30 days.")
+@click.option("--note", default="", help="Whom or what it is for.")
+@click.option("--replace", metavar="ID", help="Revoke that token, and keep those that it made.")
+@output.json_option
+@click.argument("folder", type=_FOLDER)
+def token(folder: Path, ttl: float | None, note: str, replace: str | None, as_json: bool) -> None:
+    """Make an admin token with the key in the FOLDER that `init` made, and print it.
+
+    It needs no other token, so it also works when the last one has been lost or revoked.
+
+    \b
+    Example:
+      export DSEC_TOKEN=$(dsecctl cluster token ./cluster)
+    """
+    from dsec.cluster import authority
+
+    made = authority.issue_admin_token(folder, ttl=ttl, note=note, replaces=replace)
+    if as_json:
+        output.print_json(made)
+    else:
+        click.echo(made.secret)
+
+
+@cluster.command()
+@click.argument("host")
+@click.argument("folder", type=_FOLDER)
+def revoke(host: str, folder: Path) -> None:
+    """Revoke the certificates of HOST with the key in the FOLDER that `init` made.
+
+    It prints the folders that have new keys. Install each with `join`, and restart its services.
+
+    \b
+    Example:
+      dsecctl cluster revoke c ./cluster
+    """
+    from dsec.cluster import authority, founding
+
+    revocation, folders = founding.revoke_host(folder, host)
+    _show(folders)
+    try:
+        authority.publish(folder, revocation)
+    except Unavailable as error:
+        raise Unavailable(
+            f"the cluster may not know of the revocation yet: {error}. Run this again, or install "
+            "a coordinator from a folder that is printed above"
+        ) from None
+    click.echo(f"{host} is revoked. Install the folders above with `cluster join`.", err=True)
+    if any((each / "etcd-ca.pem").exists() for each in folders):
+        click.echo("Its key still opens etcd, until each member restarts with its own.", err=True)
 
 
 def _point_config_at(file: Path, folder: Path) -> None:

@@ -1,0 +1,84 @@
+"""The coordinator's end of `authority`: new admin tokens, and the revocation of hosts."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from dsec.cluster import delegation, identity
+from dsec.cluster.identity import TOKENS, Record
+from dsec.cluster.view import REVOKED, View
+from libdsec import checks
+from libdsec.errors import InvalidArgument, NotFound, Unauthorized, Unavailable
+
+_RETRY_AFTER_S, _CATCH_UP_S = 1, 0.05
+
+
+async def _retire(view: View, token_id: str) -> None:
+    """Revoke a token, and let those that it made stand alone, with the rights that they have."""
+    records = view.etcd.records
+    for each in view.directory.names(TOKENS):
+        if (record := records.get(TOKENS + each)) and record["issuer"] == token_id:
+            with contextlib.suppress(Unauthorized):  # It has ended already.
+                permissions = sorted(view.directory.holder_of(each).permissions)
+                alone = record | {"issuer": None, "permissions": permissions}
+                await delegation.store_token(view, each, alone)
+    await view.etcd.put(TOKENS + token_id, None)
+
+
+async def issue_admin_token(view: View, arguments: Record) -> object:
+    """The caller keeps the secret, and sends only its hash."""
+    digest = checks.text("hash", arguments.get("hash"), 64)
+    if len(digest) != 64 or digest.strip("0123456789abcdef"):
+        raise InvalidArgument("hash must be a SHA-256 digest, in hex")
+    ttl = identity.USUAL_TTL_S if arguments.get("ttl") is None else arguments["ttl"]
+    if checks.seconds("ttl", ttl) > identity.MAX_TTL_S:
+        raise InvalidArgument(f"ttl can be {identity.MAX_TTL_S} s at most")
+    record = identity.admin_token(digest, ttl, checks.text("note", arguments.get("note"), 256))
+    token_id, replaced = digest[: identity.ID_DIGITS], arguments.get("replaces")
+    if replaced is not None:
+        checks.text("replaces", replaced, 64)
+    if TOKENS + token_id not in view.etcd.records:
+        if replaced is not None and TOKENS + replaced not in view.etcd.records:
+            raise NotFound(f"there is no token {replaced!r}")
+        await delegation.store_token(view, token_id, record)
+    if replaced is not None:
+        await _retire(view, replaced)
+    return vars(delegation.describe_token(view, token_id))
+
+
+async def _store_revocations(view: View) -> None:
+    """Put in etcd each revocation that this worker knows, and that is not there."""
+    for host in [*view.revocations.by_host]:
+        while True:
+            stored = view.etcd.records.get(REVOKED + host, {})
+            fields = {"revocation": [*view.revocations.by_host[host]]}
+            if stored.get("revocation") == fields["revocation"]:
+                break
+            if await view.etcd.put(REVOKED + host, fields, over=stored.get("revision", 0)):
+                break
+            await trio.sleep(_CATCH_UP_S)  # Another has just written it.
+
+
+async def revoke_host(view: View, arguments: Record) -> None:
+    """This worker and the nodes act on it at once, even if etcd then turns out to be down."""
+    view.revocations.add(arguments.get("revocation"))
+    await _store_revocations(view)
+
+
+async def keep_revocations_stored(view: View) -> None:
+    """For those that came in the coordinator's folder, or while etcd was down."""
+    while True:
+        changed = view.revocations.changed
+        try:
+            await _store_revocations(view)
+        except Unavailable:
+            await trio.sleep(_RETRY_AFTER_S)
+        else:
+            await changed.wait()
+
+
+OPERATIONS: dict[str, Callable[[View, Record], Awaitable[object]]] = {
+    "issue_admin_token": issue_admin_token,
+    "revoke_host": revoke_host,
+}
