@@ -100,8 +100,7 @@ class _Connection:
     async def _go_by_address_if_open(self) -> None:
         """Naming a host must not narrow what `*` gives."""
         tenant = self._tenant
-        async with tenant.lookups:
-            found = await tenant.host.resolve(self._name or "")
+        found = await tenant.resolve(self._name or "")
         for address in filter(tenant.host.has_route, found):
             if tenant.may_reach(address, self._port, "tcp"):
                 self._name, self._address = None, address
@@ -116,8 +115,7 @@ class _Connection:
                 self._tenant.rule_on(self._name, self._port) or self._tenant.rules.opens_everywhere
             ):
                 raise self.denial()
-            async with self._tenant.lookups:
-                candidates = await self._tenant.host.resolve(self._name)
+            candidates = await self._tenant.resolve(self._name)
         failure: Exception = self.denial() if candidates else ConnectionAbortedError()
         for address in filter(self._may_reach, candidates):
             self._address = address
@@ -200,7 +198,7 @@ async def serve(tenants: Tenants, services: Services, inner: SocketType, source:
         tenant.events.note("denied_connection", str(connection.denial()))
     except* _BROKEN as errors:
         if errors.subgroup(lambda each: getattr(each, "errno", 0) in (errno.EMFILE, errno.ENFILE)):
-            tenant.note_outage("the gateway is out of descriptors")
+            tenant.note_outage("gateway", "the gateway is out of descriptors")
     finally:
         connection.cut()
     return None

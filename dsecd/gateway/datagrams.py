@@ -42,7 +42,7 @@ class Datagrams:
 
     async def _resolve(self, tenant: Tenant, path: _Path, query: bytes) -> None:
         try:
-            with contained():
+            with contained(), tenant.in_progress():
                 if response := await resolver.answer(tenant, query):
                     self._reply(path, response)
         finally:

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 import trio
 
 from dsec.dsecd.gateway.sockets import deepen
-from dsec.dsecd.gateway.tenants import Tenants
-from dsec.isolation.network.addresses import LOG_GROUP, with_port
+from dsec.dsecd.gateway.tenants import Tenant, Tenants
+from dsec.isolation.network.addresses import LOG_GROUP, Address, with_port
 
 _NETLINK_NETFILTER, _CONFIGURE, _REQUEST_WITH_ANSWER = 12, 0x401, 5
 _COMMAND, _BIND, _PAYLOAD = 1, 1, 9
+_HTTPS_PORT = 443
 _SUFFIXES = {socket.IPPROTO_TCP: "", socket.IPPROTO_UDP: "/udp"}
 
 
@@ -27,6 +28,19 @@ def _packets(data: bytes) -> Iterator[bytes]:
                 yield data[at + 4 : at + length]
             at += max(4, length + -length % 4)
         data = data[size + -size % 4 :]
+
+
+def _note(tenant: Tenant, target: Address, port: int, protocol: int) -> None:
+    name = tenant.names.get(target)
+    if name and (protocol, port) == (socket.IPPROTO_UDP, _HTTPS_PORT):
+        rule = tenant.rule_on(name, port)
+        if rule and rule.allows:
+            return  # a client tries HTTP/3 on an allowed name, and then falls back to TCP
+    if protocol in _SUFFIXES:
+        subject = with_port(name or target, port) + _SUFFIXES[protocol]
+    else:
+        subject = str(target)
+    tenant.events.note("denied_connection", subject)
 
 
 class KernelLog:
@@ -60,13 +74,9 @@ class KernelLog:
                 else:
                     ends, protocol, start = (packet[8:24], packet[24:40]), packet[6], 40
                 source, target = map(ipaddress.ip_address, ends)
+                port = int.from_bytes(packet[start + 2 : start + 4])
                 if tenant := tenants.of(source):
-                    place = with_port(
-                        tenant.names.get(target, target),
-                        int.from_bytes(packet[start + 2 : start + 4]),
-                    )
-                    subject = place + _SUFFIXES[protocol] if protocol in _SUFFIXES else str(target)
-                    tenant.events.note("denied_connection", subject)
+                    _note(tenant, target, port, protocol)
 
     async def serve(self, tenants: Tenants) -> None:
         while True:

@@ -1,6 +1,7 @@
 """Takes sandboxes' traffic, and the daemon's requests, each on a connection of its own."""
 
 import contextlib
+import fcntl
 import functools
 import ipaddress
 import os
@@ -12,13 +13,16 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd.gateway import connections, shared, sockets
+from dsec.dsecd.gateway import connections, probes, shared, sockets, vitals
 from dsec.dsecd.gateway.containment import contained
 from dsec.dsecd.gateway.datagrams import Datagrams
+from dsec.dsecd.gateway.heartbeat import Heartbeat
 from dsec.dsecd.gateway.host import Host
 from dsec.dsecd.gateway.kernel_log import KernelLog
+from dsec.dsecd.gateway.lookups import Lookups
+from dsec.dsecd.gateway.outage_log import OutageLog
 from dsec.dsecd.gateway.services.serving import Services
-from dsec.dsecd.gateway.tenants import Tenant, Tenants
+from dsec.dsecd.gateway.tenants import Facilities, Tenant, Tenants
 from dsec.dsecd.tally import Tally
 from dsec.isolation.network import namespaces
 from dsec.lazyfs.serving.messages import Channel
@@ -28,7 +32,7 @@ from libdsec.errors import DSecError, error_to_wire
 _DESCRIPTORS_FOR_A_FLOW = 4
 
 
-async def _contained(work: Callable[..., Awaitable[None]], *arguments: object) -> None:
+async def _contained(work: Callable[..., Awaitable[object]], *arguments: object) -> None:
     with contained():
         await work(*arguments)
 
@@ -37,7 +41,11 @@ class Server:
     def __init__(self, folder: Path, *, is_tied: bool) -> None:
         """It needs root. If `is_tied` it ends with the daemon, and otherwise with the sandboxes."""
         self._is_tied, self._daemons = is_tied, 0
-        self._host, self._outages = Host(), shared.Outages(folder)
+        self._host, self._outages = Host(), OutageLog(folder)
+        lock = os.open(folder / shared.LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        self._vitals_fd = vitals.create()
+        self._vitals = vitals.attach(self._vitals_fd)
         self._events = os.open(folder / "events", os.O_PATH | os.O_DIRECTORY)
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._tenants = Tenants((most_files - 256) // _DESCRIPTORS_FOR_A_FLOW)
@@ -49,7 +57,16 @@ class Server:
 
     async def run(self) -> None:
         trio.to_thread.current_default_thread_limiter().total_tokens = 512  # for slow lookups
+        trio.lowlevel.add_instrument(probes.LOOP_CLOCK)
         async with trio.open_nursery() as nursery:
+            self._facilities = Facilities(
+                host=self._host,
+                lookups=Lookups(),
+                outages=self._outages,
+                vitals=self._vitals,
+                start_task=lambda *work: nursery.start_soon(_contained, *work),
+            )
+            nursery.start_soon(Heartbeat(self._vitals, self._note_stall).run)
             nursery.start_soon(self._log.serve, self._tenants)
             for family in self._families:
                 nursery.start_soon(Datagrams(family, self._tenants, nursery).serve)
@@ -58,6 +75,12 @@ class Server:
             nursery.start_soon(self._accept, listener, self._take_request, nursery)
             await trio.sleep(60)
             self._exit_if_unused()
+
+    def _note_stall(self, start: float) -> None:
+        """The daemon adds the sandboxes that had nothing in progress, but sent something."""
+        for slot, tenant in self._tenants.by_slot.items():
+            if self._vitals.in_progress[slot]:
+                tenant.note_outage("gateway", vitals.STALLED, start)
 
     async def _accept(
         self, listener: socket.socket, take: Callable[..., Awaitable[None]], nursery: trio.Nursery
@@ -93,7 +116,8 @@ class Server:
 
     async def _do_attach(self) -> object:
         slots = [*self._tenants.by_slot]
-        return {"version": shared.VERSION, "pid": os.getpid(), "slots": slots}
+        about = {"version": shared.VERSION, "pid": os.getpid(), "slots": slots}
+        return about | {"vitals_fd": self._vitals_fd}
 
     async def _do_service(self, name: str, fields: list[Any]) -> None:
         self._services.define(name, shared.Service(*fields))
@@ -105,22 +129,25 @@ class Server:
         if (tenant := self._tenants.by_slot.get(slot)) is None or tenant.id != id:
             await self._do_remove(slot)
             events = Tally(functools.partial(shared.append_event, self._events, id))
-            tenant = self._tenants.by_slot[slot] = Tenant(
-                id, slot, events, self._host, self._outages
-            )
+            tenant = self._tenants.by_slot[slot] = Tenant(id, slot, events, self._facilities)
         tenant.update(settings)
+        self._services.survey(tenant)
 
-    async def _do_flush(self, slot: int) -> str:
-        """Gives the cause of its last outage."""
+    async def _do_judge(self, slot: int) -> None:
+        """Return once the outage log has the verdict on each of the slot's doubtful requests."""
+        if tenant := self._tenants.by_slot.get(slot):
+            async with trio.open_nursery() as nursery:
+                for wait in tenant.doubts:
+                    nursery.start_soon(wait.judge)
+
+    async def _do_flush(self, slot: int) -> None:
         self._log.catch_up(self._tenants)
-        if (tenant := self._tenants.by_slot.get(slot)) is None:
-            return ""
-        tenant.events.flush()
-        return tenant.last_outage
+        if tenant := self._tenants.by_slot.get(slot):
+            tenant.events.flush()
 
     async def _do_remove(self, slot: int) -> None:
         await self._do_flush(slot)
         if tenant := self._tenants.by_slot.pop(slot, None):
-            tenant.events = Tally(lambda row: None)
+            tenant.events, tenant.is_removed = Tally(lambda row: None), True
             for flow in [*tenant.flows]:
                 flow.cut()

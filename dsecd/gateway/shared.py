@@ -2,18 +2,18 @@
 
 import contextlib
 import json
-import mmap
 import os
 import urllib.parse
 from pathlib import Path
 from typing import NamedTuple
 
 from dsec.dsecd.tally import Row
-from dsec.isolation.network.addresses import SLOTS
 
-VERSION = 1
+VERSION = 2
 LISTENER_FD, ROUTER_FD = 3, 4
 SERVICE_DOMAIN = ".dsec.internal"
+LOCK_FILE = "lock"
+"""A gateway holds a POSIX lock on it, so that a daemon can find one that does not answer."""
 
 
 class Service(NamedTuple):
@@ -33,25 +33,6 @@ def upstream_of_archive(upstreams: list[str], host: str, path: str) -> int | Non
     names = [url.path.strip("/").rpartition("/")[2] for url in urls]
     name = path.strip("/").rpartition("/")[2]
     return names.index(name) if name and name in names else None
-
-
-class Outages:
-    """For each slot, when the node first and last failed it, on the monotonic clock."""
-
-    def __init__(self, folder: Path) -> None:
-        with open(os.open(folder / "outages", os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-            os.posix_fallocate(file.fileno(), 0, size := SLOTS.stop * 16)
-            self._times = memoryview(mmap.mmap(file.fileno(), size)).cast("d")
-
-    def note(self, slot: int, start: float, end: float) -> None:
-        self._times[2 * slot] = min(self._times[2 * slot] or start, start)
-        self._times[2 * slot + 1] = end
-
-    def clear(self, slot: int) -> None:
-        self._times[2 * slot] = self._times[2 * slot + 1] = 0
-
-    def overlap(self, slot: int, start: float, end: float) -> bool:
-        return self._times[2 * slot] <= end and self._times[2 * slot + 1] >= start
 
 
 def append_event(folder_fd: int, sandbox_id: str, row: Row) -> None:

@@ -3,14 +3,18 @@
 import contextlib
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import trio
 
 from dsec.dsecd.gateway.host import Host
-from dsec.dsecd.gateway.shared import SERVICE_DOMAIN, Outages
+from dsec.dsecd.gateway.lookups import LookupLimiter, Lookups
+from dsec.dsecd.gateway.outage_log import NetworkPart, OutageLog
+from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
+from dsec.dsecd.gateway.vitals import Vitals
+from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.dsecd.tally import Tally
 from dsec.isolation.network import addresses
 from dsec.isolation.network.addresses import NAMES, Address
@@ -19,6 +23,8 @@ from dsec.isolation.network.rules import Rule, Rules
 MAX_FLOWS = 512
 _FAIR_FLOWS = 32
 _MOST_NAMES = 4096
+_MOST_DOCUMENTS, _MOST_DOWNLOADS = 8, 32
+"""A sandbox's requests to upstreams at once, which are too few to overload one."""
 
 
 class Denied(Exception):
@@ -32,9 +38,22 @@ class Flow:
     """Raises Denied once the rules no longer allow it."""
 
 
+class Facilities(NamedTuple):
+    """What all the tenants of a gateway share."""
+
+    host: Host
+    lookups: Lookups
+    outages: OutageLog
+    vitals: Vitals
+    start_task: Callable[..., None]
+
+
 class Tenant:
-    def __init__(self, id: str, slot: int, events: Tally, host: Host, outages: Outages) -> None:
-        self.id, self.slot, self.events, self.host = id, slot, events, host
+    """One sandbox, as the gateway knows it."""
+
+    def __init__(self, id: str, slot: int, events: Tally, facilities: Facilities) -> None:
+        self.id, self.slot, self.events, self.host = id, slot, events, facilities.host
+        self.hostname = ""
         self.rules = Rules({})
         self.peers: dict[str, int] = {}
         """The slots of its group's members, by alias."""
@@ -45,23 +64,62 @@ class Tenant:
         self.flows: set[Flow] = set()
         self.datagram_flows: dict[trio.CancelScope, None] = {}
         """The one that has been idle longest comes first."""
-        self.lookups, self.documents = trio.Semaphore(8), trio.Semaphore(8)
+        self.lookup_limiter = LookupLimiter()
+        self.documents = trio.Semaphore(_MOST_DOCUMENTS)
+        self.downloads = trio.Semaphore(_MOST_DOWNLOADS)
+        self.parsing = trio.CapacityLimiter(1)
+        """A thread that parses holds the interpreter's lock, so several would stall the gateway."""
         self.queries = 0
-        self.last_outage = ""
-        self._outages = outages
+        self.empty_answers: dict[tuple[str, int], float] = {}
+        """When it was last told that an allowed name has no record of some type."""
+        self.doubts: set[WatchedWait] = set()
+        """Its requests that have failed or are slow."""
+        self.is_removed = False
+        self._facilities = facilities
 
     def update(self, settings: dict[str, Any]) -> None:
         self.rules, self.peers = Rules(settings["rules"]), settings["peers"]
         self.service_hosts, self.closed_hosts = settings["service_hosts"], settings["closed_hosts"]
+        self.hostname = settings["hostname"]
         for flow in [*self.flows]:
             try:
                 flow.check()
             except Denied:
                 flow.cut()
 
-    def note_outage(self, cause: str) -> None:
-        self.last_outage = cause
-        self._outages.note(self.slot, now := time.monotonic(), now)
+    def start_task(self, work: Callable[..., Awaitable[object]], *arguments: object) -> None:
+        """Start work that is not cancelled along with a connection."""
+        self._facilities.start_task(work, *arguments)
+
+    async def resolve(self, name: str) -> list[Address]:
+        """Return no address if there is no such name, and raise OSError if nobody could say."""
+        return await self._facilities.lookups.resolve(self, name)
+
+    def note_outage(
+        self, part: NetworkPart, cause: str, start: float | None = None, *, is_delay: bool = False
+    ) -> None:
+        if not self.is_removed:  # its slot may be another's by now
+            start = start or time.monotonic()
+            self._facilities.outages.note(self.slot, part, cause, start, is_delay=is_delay)
+
+    @contextlib.contextmanager
+    def in_progress(self) -> Iterator[None]:
+        """Show the daemon that a stall or the death of the gateway would touch this sandbox."""
+        self._facilities.vitals.in_progress[self.slot] += 1
+        try:
+            yield
+        finally:
+            self._facilities.vitals.in_progress[self.slot] -= 1
+
+    def add_doubt(self, wait: WatchedWait) -> None:
+        if wait not in self.doubts:
+            self.doubts.add(wait)
+            self._facilities.vitals.in_doubt[self.slot] += 1
+
+    def remove_doubt(self, wait: WatchedWait) -> None:
+        if wait in self.doubts:
+            self.doubts.remove(wait)
+            self._facilities.vitals.in_doubt[self.slot] -= 1
 
     def address_for(self, name: str) -> Address:
         if len(self.names) >= _MOST_NAMES:
@@ -114,7 +172,7 @@ class Tenants:
         if len(tenant.flows) < MAX_FLOWS and self._flows < self._most_flows // (2 - has_few):
             return True
         if has_few:
-            tenant.note_outage("the gateway has no room for more connections")
+            tenant.note_outage("gateway", "the gateway has no room for more connections")
         else:
             tenant.events.note("limit", "connections")
         return False
@@ -124,7 +182,8 @@ class Tenants:
         tenant.flows.add(flow)
         self._flows += 1
         try:
-            yield
+            with tenant.in_progress():
+                yield
         finally:
             tenant.flows.remove(flow)
             self._flows -= 1

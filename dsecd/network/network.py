@@ -8,7 +8,6 @@ import dataclasses
 import itertools
 import logging
 import os
-import time
 import urllib.parse
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -16,6 +15,8 @@ from typing import TYPE_CHECKING
 import trio
 
 from dsec.dsecd.gateway import shared
+from dsec.dsecd.gateway.outage_log import Entry, OutageLog
+from dsec.dsecd.network.absences import GatewayMonitor, note_death_for_all
 from dsec.dsecd.network.gateway_link import Gateway, GatewayStarter
 from dsec.dsecd.network.service_settings import ServiceSettings
 from dsec.dsecd.records import Records
@@ -33,7 +34,6 @@ log = logging.getLogger("dsec.network")
 
 MAX_MEMBERS = 64
 _RESTART_PAUSE_S = 1
-_DIED = "the network's gateway died"
 
 
 def _group_of(info: SandboxInfo) -> tuple[str, str | None, str | None]:
@@ -62,7 +62,8 @@ class Network:
         self._groups: dict[tuple[str, str | None, str | None], list[Sandbox]] = {}
         self._wiring: Wiring | None = None
         self._gateway: Gateway | None = None
-        self._outages: shared.Outages | None = None
+        self._monitor: GatewayMonitor | None = None
+        self._outages: OutageLog | None = None
         self._turn = trio.Lock()
         self._is_closing = False
         firewall.keep_low_descriptors()
@@ -72,7 +73,7 @@ class Network:
             if each.setup.slot:
                 self._enter(each)
         async with self._turn:  # some may end meanwhile
-            await self._take_over(await self._starter.attach())
+            await self._take_over(await self._starter.take_over())
 
     async def _take_over(self, gateway: Gateway | None) -> None:
         if gateway and not self.linked:
@@ -119,7 +120,7 @@ class Network:
         firewall.load_library()
         try:
             (self._starter.folder / "events").mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._outages = self._outages or shared.Outages(self._starter.folder)
+            self._outages = self._outages or OutageLog(self._starter.folder)
             if self._wiring is None:
                 self._wiring = await trio.to_thread.run_sync(self._new_wiring, earlier)
                 for slot in self._wiring.broken:
@@ -132,6 +133,9 @@ class Network:
             if str(error).startswith("nftables"):
                 raise Unsupported(f"the kernel lacks what network rules need: {error}") from None
             raise Unavailable(f"cannot set up the node's network: {error}") from None
+        senders = self._wiring.router.firewall.senders
+        monitor = GatewayMonitor(gateway, self._outages, self.linked, senders)
+        self._nursery.start_soon(monitor.run)
         self._nursery.start_soon(self._watch, gateway)
         try:
             for slot in {*gateway.earlier_slots}.difference(self.linked):
@@ -141,9 +145,11 @@ class Network:
         except DSecError:
             gateway.kill()
             raise
-        for slot in () if earlier else self.linked:
-            self._outages.note(slot, 1e-9, time.monotonic())
-        self._gateway = gateway
+        if self._monitor:
+            await self._monitor.account()  # the rest of the previous gateway's absence
+        elif not earlier:  # it died while no daemon ran, and the router with it
+            note_death_for_all(self._outages, self.linked, 0)
+        self._gateway, self._monitor = gateway, monitor
         return gateway
 
     async def _watch(self, gateway: Gateway) -> None:
@@ -210,6 +216,7 @@ class Network:
             peers=peers,
             service_hosts=sandbox.setup.service_hosts,
             closed_hosts=closed,
+            hostname=sandbox.info.hostname.lower(),
         )
 
     def _check_group(self, sandbox: Sandbox) -> None:
@@ -288,26 +295,23 @@ class Network:
             os.unlink(file)
         return rows
 
-    async def _flush(self, sandbox: Sandbox) -> str:
+    async def events(self, sandbox: Sandbox) -> list[Row]:
         with contextlib.suppress(DSecError):
             if self._gateway:
-                return str(await self._gateway.call("flush", slot=_slot(sandbox)))
-        return ""
-
-    async def events(self, sandbox: Sandbox) -> list[Row]:
-        await self._flush(sandbox)
+                await self._gateway.call("flush", slot=_slot(sandbox))
         return shared.read_events(self._starter.folder / "events" / sandbox.info.id)
 
+    async def outages(self, sandbox: Sandbox, since: float) -> list[Entry]:
+        """Return the outages that have touched a linked sandbox, and ended no earlier than that."""
+        if not (self._monitor and self._outages):
+            return []
+        await self._monitor.update(_slot(sandbox))
+        return self._outages.since(_slot(sandbox), since)
+
     async def blame(self, sandbox: Sandbox, start: float, end: float) -> str | None:
-        """How the node's network failed it between those monotonic times, if it did."""
-        if not (self._gateway and self._gateway.is_alive()):
-            cause = _DIED
-        elif self._outages and self._outages.overlap(_slot(sandbox), start, end):
-            cause = await self._flush(sandbox) or _DIED
-        else:
-            return None
-        is_offline = not (sandbox.info.group or Rules(sandbox.info.network_rules).allows_anything)
-        return None if cause == _DIED and is_offline else cause
+        """How the node's network failed it since that monotonic time, if it did."""
+        found = await self.outages(sandbox, start)
+        return next((x.cause for x in found if x.start <= end and not x.is_delay), None)
 
     async def close(self) -> None:
         """For when no sandbox is left."""

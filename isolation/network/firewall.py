@@ -6,8 +6,11 @@ is judged, and a change holds for open connections too.
 
 import functools
 import os
+import re
+import threading
+import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsec.dsecd._native import ffi, lib
 from dsec.isolation.network import addresses
@@ -21,6 +24,8 @@ _FUNCTIONS = {
     "ctx_free": "void (*)(void *)",
     "ctx_buffer_error": "int (*)(void *)",
     "ctx_get_error_buffer": "const char *(*)(void *)",
+    "ctx_buffer_output": "int (*)(void *)",
+    "ctx_get_output_buffer": "const char *(*)(void *)",
     "run_cmd_from_buffer": "int (*)(void *, const char *)",
 }
 _FD_SETSIZE, _SPARES = 1024, 32
@@ -84,6 +89,32 @@ table {_TABLE} {{
     }}
 }}
 """
+# When each link last opened a connection to the gateway, or sent it a datagram. This table is never
+# replaced, so a new daemon learns who needed the gateway while no daemon ran.
+_SENDERS_TABLE = "inet dsec_senders"
+_SENDERS_KEPT_S = 7 * 86400
+_SENDERS = f"""
+table {_SENDERS_TABLE} {{
+    set senders {{ type ifname; flags dynamic, timeout; timeout {_SENDERS_KEPT_S}s; size 65535; }}
+    chain count {{ type filter hook input priority filter + 2; }}
+}}
+flush chain {_SENDERS_TABLE} count
+table {_SENDERS_TABLE} {{
+    chain count {{
+        tcp flags & (syn | ack) == syn update @senders {{ iifname counter }}
+        meta l4proto udp update @senders {{ iifname counter }}
+    }}
+}}
+"""
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+
+
+class Sender(NamedTuple):
+    """What a sandbox has sent to the gateway, not counting the traffic of open TCP connections."""
+
+    packets: int
+    last_sent_at: float
+    """On the monotonic clock. It may be some milliseconds late."""
 
 
 def chain_of(rules: Rules) -> str:
@@ -122,7 +153,8 @@ def change_peers(verb: str, pairs: Iterable[tuple[int, int]]) -> str:
 
 def whole(classes: Mapping[int, str], peers: Iterable[tuple[int, int]]) -> str:
     """It takes the place of an earlier table in one step."""
-    return _BASE + "".join(map(add_class, classes, classes.values())) + change_peers("add", peers)
+    chains = "".join(map(add_class, classes, classes.values()))
+    return _BASE + _SENDERS + chains + change_peers("add", peers)
 
 
 @functools.cache
@@ -157,12 +189,32 @@ class Firewall:
         self._context = self._nft["ctx_new"](0)
         keep_low_descriptors()
         self._nft["ctx_buffer_error"](self._context)
+        self._nft["ctx_buffer_output"](self._context)
+        self._lock = threading.Lock()
 
-    def run(self, commands: str) -> None:
-        """All of them take effect, or none. It blocks."""
-        if commands and self._nft["run_cmd_from_buffer"](self._context, commands.encode()):
-            said = ffi.string(self._nft["ctx_get_error_buffer"](self._context)).decode()
-            raise OSError("nftables: " + " ".join(said.replace("^", "").split())[:300])
+    def run(self, commands: str) -> str:
+        """All of them take effect, or none. It blocks, and returns what they print."""
+        if not commands:
+            return ""
+        with self._lock:
+            if self._nft["run_cmd_from_buffer"](self._context, commands.encode()):
+                said = ffi.string(self._nft["ctx_get_error_buffer"](self._context)).decode()
+                raise OSError("nftables: " + " ".join(said.replace("^", "").split())[:300])
+            printed = self._nft["ctx_get_output_buffer"](self._context)
+            return str(ffi.string(printed).decode()) if printed else ""
+
+    def senders(self) -> dict[int, Sender]:
+        """Return the slots that have sent something to the gateway in the last week. It blocks."""
+        listed, now = self.run(f"list set {_SENDERS_TABLE} senders"), time.monotonic()
+        found = {}
+        for slot, element in re.findall(r'"s([0-9]+)"([^,}]*)', listed):
+            packets = re.search(r"packets ([0-9]+)", element)
+            expiry = re.search(r"expires (\w+)", element)
+            if packets and expiry:
+                parts = re.findall(r"([0-9]+)(ms|[dhms])", expiry[1])
+                left_s = sum(int(number) * _SECONDS[unit] for number, unit in parts)
+                found[int(slot)] = Sender(int(packets[1]), now - (_SENDERS_KEPT_S - left_s))
+        return found
 
     def close(self) -> None:
         self._nft["ctx_free"](self._context)

@@ -1,6 +1,7 @@
 """One request of a sandbox's to a service, and its response."""
 
 import http
+import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -8,9 +9,21 @@ import h11
 import trio
 
 from dsec.dsecd.gateway.tenants import Tenant
+from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.isolation.network.rules import ServiceRule, package_name
 
 _PATIENCE_S = 120
+_TCP_ESTABLISHED = 1
+
+
+def has_hung_up(stream: trio.SocketStream) -> bool:
+    """Say whether the sandbox has closed the connection, even if some of its data is unread."""
+    try:
+        return (
+            stream.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] != _TCP_ESTABLISHED
+        )
+    except OSError:
+        return True
 
 
 class Refused(Exception):
@@ -26,6 +39,7 @@ class Exchange:
     request: h11.Request
     parser: h11.Connection
     stream: trio.SocketStream
+    wait: WatchedWait
 
     @property
     def path(self) -> str:
@@ -48,7 +62,10 @@ class Exchange:
         return limit is None or (released_at is not None and released_at < limit)
 
     async def _send(self, event: h11.Event) -> None:
-        await self.stream.send_all(self.parser.send(event) or b"")
+        if data := self.parser.send(event):
+            self.wait.is_answered = not has_hung_up(self.stream)
+            with self.wait.paused():
+                await self.stream.send_all(data)
 
     async def begin(self, status: int, headers: Iterable[tuple[str, str]]) -> None:
         reason = next((each.phrase for each in http.HTTPStatus if each == status), "Unknown")

@@ -21,7 +21,7 @@ def _below(path: str) -> str:
 async def serve_http(upstream: Upstream, exchange: Exchange) -> None:
     query = "".join(exchange.request.target.decode().partition("?")[1:])[:2048]
     url = upstream.urls[0].join(_below(exchange.path) + query)
-    await upstream.relay(exchange, url, is_known=False)
+    await upstream.relay(exchange, url, is_static=False)
 
 
 async def serve_apt(upstream: Upstream, exchange: Exchange) -> None:
@@ -31,5 +31,5 @@ async def serve_apt(upstream: Upstream, exchange: Exchange) -> None:
         )
         if number is not None:
             url = upstream.urls[number].join(_below(found[2]))
-            return await upstream.relay(exchange, url, is_known=False)
+            return await upstream.relay(exchange, url, number=number)
     raise Refused(404, "the node has no such archive")

@@ -1,45 +1,61 @@
 """npm's registry, for installing. A tarball is served only by its package's document."""
 
+import base64
+import contextlib
 import json
 import re
 import urllib.parse
 from typing import Any
 
-import trio
-
+from dsec.dsecd.gateway.services.client import Document, Invalid
 from dsec.dsecd.gateway.services.exchange import Exchange, Refused
-from dsec.dsecd.gateway.services.upstream import Outage, Upstream
+from dsec.dsecd.gateway.services.health import Canary
+from dsec.dsecd.gateway.services.upstream import Digest, Upstream
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
+from dsec.dsecd.gateway.waits import Wait
 from dsec.isolation.network.rules import parse_time
 
-CANARY = "semver"
 _FULL, _SHORT = "application/json", "application/vnd.npm.install-v1+json, application/json;q=0.8"
 _PART = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,213}"
 _ROUTE = re.compile(rf"/((?:@{_PART}/)?{_PART})(?:/-/(?:@{_PART}/)?([^/]+\.tgz))?")
 
 
-async def _package(upstream: Upstream, name: str, *, with_dates: bool) -> dict[str, Any] | None:
-    document = await upstream.document(name.replace("/", "%2f"), _FULL if with_dates else _SHORT)
-    if document is None:
-        return None
+def _parse(document: Document) -> dict[str, Any]:
     try:
-        package: dict[str, Any] = await trio.to_thread.run_sync(json.loads, document.body)
+        package: dict[str, Any] = json.loads(document.body)
         versions = package.get("versions") or {}
         package["versions"] = {
             key: each for key, each in versions.items() if "tarball" in each.get("dist", ())
         }
     except (ValueError, TypeError, AttributeError):
-        if name == CANARY:
-            raise Outage(f"{document.url.host} gave a document that is not valid") from None
-        await _package(upstream, CANARY, with_dates=with_dates)
-        return None  # the name is that of some other page
+        raise Invalid(f"{document.url.host} gave a document that is not valid") from None
     return package
 
 
-async def has_dates(upstream: Upstream) -> bool:
+def _last_tarball(document: Document) -> str | None:
+    versions = [*_parse(document)["versions"].values()]
+    return versions[-1]["dist"]["tarball"] if versions else None
+
+
+CANARY = Canary("semver", _SHORT, _last_tarball)
+
+
+async def has_dates(upstream: Upstream, wait: Wait) -> bool:
     """A registry has no list of its packages. Without this one, undated versions are withheld."""
-    package = await _package(upstream, CANARY, with_dates=True)
-    return package is None or bool(package["versions"].keys() & (package.get("time") or {}).keys())
+    try:
+        package = await upstream.document(CANARY.path, _FULL, _parse, wait)
+    except Refused as refusal:
+        if refusal.status == 404:
+            return True
+        raise
+    return bool(package["versions"].keys() & (package.get("time") or {}).keys())
+
+
+def _digest(version: dict[str, Any]) -> Digest | None:
+    algorithm, _, encoded = str(version["dist"].get("integrity")).partition("-")
+    with contextlib.suppress(ValueError):  # it may list several
+        return Digest(algorithm, base64.b64decode(encoded, validate=True).hex())
+    return None
 
 
 def _file_name(version: dict[str, Any]) -> str:
@@ -71,8 +87,10 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
     async with exchange.tenant.documents:
         wants_all = not file and "install-v1" not in (exchange.header("accept") or "")
         with_dates = wants_all or exchange.rule.released_before is not None
-        if (package := await _package(upstream, name, with_dates=with_dates)) is None:
-            raise Refused(404, "not found")
+        path, accept = name.replace("/", "%2f"), _FULL if with_dates else _SHORT
+        package = await upstream.document(
+            path, accept, _parse, exchange.wait, exchange.tenant.parsing
+        )
         versions, times = package["versions"], package.get("time") or {}
         asked = [each for each in versions if file in (None, _file_name(versions[each]))]
         if not (
@@ -84,5 +102,6 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
             del package, versions, times
             return await exchange.respond(200, "application/json", body)
         url = upstream.urls[0].join(versions[offered[0]]["dist"]["tarball"])
+        digest = _digest(versions[offered[0]])
         del package, versions
-    return await upstream.relay(exchange, url, is_known=True)
+    return await upstream.relay(exchange, url, is_offered=True, digest=digest)

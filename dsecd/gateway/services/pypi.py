@@ -8,13 +8,14 @@ import urllib.parse
 from typing import NamedTuple
 
 import httpx
-import trio
 
+from dsec.dsecd.gateway.services.client import Document, Invalid
 from dsec.dsecd.gateway.services.exchange import Exchange, Refused
-from dsec.dsecd.gateway.services.upstream import Document, Outage, Upstream
+from dsec.dsecd.gateway.services.health import Canary
+from dsec.dsecd.gateway.services.upstream import Digest, Upstream
+from dsec.dsecd.gateway.waits import Wait
 from dsec.isolation.network.rules import package_name, parse_time
 
-CANARY = "pip/"
 _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 _PROJECT = r"([A-Za-z0-9][A-Za-z0-9._-]{0,127})"
 _KEPT = ("requires-python", "yanked", "core-metadata", "dist-info-metadata", "upload-time")
@@ -28,6 +29,11 @@ class _File(NamedTuple):
     @property
     def released_at(self) -> float | None:
         return parse_time(self.attributes.get("upload-time"))
+
+    @property
+    def digest(self) -> Digest | None:
+        algorithm, _, hexadecimal = self.url.partition("#")[2].partition("=")
+        return Digest(algorithm, hexadecimal) if hexadecimal else None
 
 
 class _Anchors(html.parser.HTMLParser):
@@ -59,31 +65,45 @@ def _links(document: Document) -> list[dict[str, str]]:
             links.append({name: _as_attribute(file[name]) for name in _KEPT if file.get(name)})
             links[-1]["href"] = file["url"].partition("#")[0] + digest
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise Outage(f"{document.url.host} gave an index that is not valid") from None
+        raise Invalid(f"{document.url.host} gave an index that is not valid") from None
     return links
 
 
-def _parse(document: Document) -> list[_File]:
+def _parse(document: Document) -> tuple[httpx.URL, list[_File]]:
+    """Return the URL that the links are relative to, and the files."""
+
     def name_of(link: dict[str, str]) -> str:
         path = re.split("[?#]", link["href"])[0]
         return urllib.parse.unquote(path.rstrip("/").rpartition("/")[2])
 
-    return [
+    if not (links := _links(document)):
+        raise Invalid(f"{document.url.host} gave a page that lists no file")
+    return document.url, [
         _File(name_of(link), link["href"], {name: link[name] for name in _KEPT if name in link})
-        for link in _links(document)
+        for link in links
     ]
 
 
-async def _files(upstream: Upstream, path: str) -> tuple[httpx.URL, list[_File]]:
-    if (document := await upstream.document(path, _ACCEPT)) is None:
-        return upstream.urls[0], []
-    return document.url, await trio.to_thread.run_sync(_parse, document)
+def _last_file(document: Document) -> str | None:
+    links = _links(document)
+    return links[-1]["href"] if links else None
 
 
-async def has_dates(upstream: Upstream) -> bool:
-    files = (await _files(upstream, CANARY))[1]
-    for project in [] if files else (await _files(upstream, ""))[1][:1]:
-        files = (await _files(upstream, f"{package_name(project.name)}/"))[1]
+CANARY = Canary("pip/", _ACCEPT, _last_file)
+
+
+async def has_dates(upstream: Upstream, wait: Wait) -> bool:
+    async def files_at(path: str) -> list[_File]:
+        try:
+            return (await upstream.document(path, _ACCEPT, _parse, wait))[1]
+        except Refused as refusal:
+            if refusal.status == 404:
+                return []
+            raise
+
+    files = await files_at(CANARY.path)
+    if not files and (projects := await files_at("")):
+        files = await files_at(f"{package_name(projects[0].name)}/")
     return any(each.released_at for each in files)
 
 
@@ -106,8 +126,10 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
         raise Refused(404, "not found")
     exchange.check_name(project := package_name(found[1]))
     async with exchange.tenant.documents:
-        base, files = await _files(upstream, f"{project}/")
-        if files and found.lastindex == 1:
+        base, files = await upstream.document(
+            f"{project}/", _ACCEPT, _parse, exchange.wait, exchange.tenant.parsing
+        )
+        if found.lastindex == 1:
             page = _page(project, [each for each in files if exchange.offers(each.released_at)])
             del files
             return await exchange.respond(200, "text/html; charset=utf-8", page)
@@ -119,4 +141,6 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
     if not exchange.offers(file.released_at):
         raise exchange.withhold(file.name)
     url = base.join(re.sub("(?=[?#]|$)", name.removeprefix(file.name), file.url, count=1))
-    return await upstream.relay(exchange, url, is_known=name == file.name)
+    if name != file.name:  # the index may not offer the metadata
+        return await upstream.relay(exchange, url)
+    return await upstream.relay(exchange, url, is_offered=True, digest=file.digest)

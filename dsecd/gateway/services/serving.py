@@ -1,26 +1,31 @@
 """Serves a connection to a named service."""
 
+import functools
 import ssl
+import time
 from collections.abc import Awaitable, Callable
 
 import h11
 import httpx
 import trio
 
+from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.services import folders, npm, pypi
-from dsec.dsecd.gateway.services.exchange import Exchange, Refused
-from dsec.dsecd.gateway.services.upstream import Outage, Upstream
+from dsec.dsecd.gateway.services.exchange import Exchange, Refused, has_hung_up
+from dsec.dsecd.gateway.services.health import Canary
+from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.shared import Service
 from dsec.dsecd.gateway.tenants import Denied, Flow, Tenant
+from dsec.dsecd.gateway.waits import Outage, Wait, WatchedWait
 from dsec.isolation.network.rules import ServiceRule
 from libdsec.errors import Unavailable, Unsupported
 
 _IDLE_S = 120
-_KINDS: dict[str, tuple[Callable[[Upstream, Exchange], Awaitable[None]], str]] = {
+_KINDS: dict[str, tuple[Callable[[Upstream, Exchange], Awaitable[None]], Canary | None]] = {
     "pypi": (pypi.serve, pypi.CANARY),
     "npm": (npm.serve, npm.CANARY),
-    "apt": (folders.serve_apt, ""),
-    "http": (folders.serve_http, ""),
+    "apt": (folders.serve_apt, None),
+    "http": (folders.serve_http, None),
 }
 
 
@@ -29,10 +34,25 @@ async def _refuse(exchange: Exchange) -> None:
     await exchange.respond(403, "text/plain", b"this service is off\n")
 
 
+async def _end_with(exchange: Exchange, status: int, message: str) -> None:
+    """Once a response has begun, only a reset can tell the sandbox that it has failed."""
+    if exchange.parser.our_state is not h11.SEND_RESPONSE:
+        raise ConnectionAbortedError
+    await exchange.respond(status, "text/plain", f"{message}\n".encode())
+
+
+async def _is_undefined() -> str:
+    return "the node no longer has it"
+
+
 class Services:
+    """The services that the daemon has defined, by name."""
+
     def __init__(self) -> None:
         self._defined: dict[str, tuple[Service, Upstream]] = {}
         self._dated: set[Upstream] = set()
+        self._surveyed: set[Upstream] = set()
+        self._undefined = Probe(_is_undefined)
 
     def define(self, name: str, service: Service) -> None:
         if name not in self._defined or self._defined[name][0] != service:
@@ -43,12 +63,20 @@ class Services:
                     f"the settings of the service {name} cannot be used: {error}"
                 ) from None
 
+    def survey(self, tenant: Tenant) -> None:
+        """Probe each index when it is first turned on, to learn what it normally serves."""
+        for name, (service, upstream) in self._defined.items():
+            is_on, has_canary = tenant.rules.services.get(name), _KINDS[service.kind][1]
+            if is_on and has_canary and upstream not in self._surveyed:
+                self._surveyed.add(upstream)
+                tenant.start_task(upstream.healths[0].files.failure_since, time.monotonic())
+
     async def check_dates(self, name: str) -> None:
         service, upstream = self._defined[name]
+        has_dates = pypi.has_dates if service.kind == "pypi" else npm.has_dates
+        wait = Wait(upstream.healths[0].pages)
         try:
-            if upstream not in self._dated and not await (
-                pypi if service.kind == "pypi" else npm
-            ).has_dates(upstream):
+            if upstream not in self._dated and not await has_dates(upstream, wait):
                 raise Unsupported(
                     f"the upstream of {name} gives no dates, which released_before needs"
                 )
@@ -56,27 +84,37 @@ class Services:
             raise Unavailable(f"the upstream of {name} failed: {error}") from None
         self._dated.add(upstream)
 
-    async def _answer(self, exchange: Exchange) -> None:
+    def _new_wait(self, tenant: Tenant, name: str, stream: trio.SocketStream) -> WatchedWait:
+        defined = self._defined.get(name)
+        return WatchedWait(
+            defined[1].healths[0].pages if defined else self._undefined,
+            tenant=tenant,
+            part="upstream",
+            server=f"the upstream of {name}",
+            has_given_up=functools.partial(has_hung_up, stream),
+        )
+
+    async def _serve_request(self, exchange: Exchange) -> None:
+        if exchange.service not in self._defined:
+            raise Outage(await _is_undefined())
+        service, upstream = self._defined[exchange.service]
         try:
-            if (
-                exchange.request.method not in (b"GET", b"HEAD")
-                or not exchange.request.target.isascii()
-            ):
-                raise Refused(405, "only GET and HEAD are served")
-            if exchange.service not in self._defined:
-                raise Outage("the node no longer has it")
-            service, upstream = self._defined[exchange.service]
-            return await _KINDS[service.kind][0](upstream, exchange)
-        except Outage as outage:
-            exchange.tenant.note_outage(f"the upstream of {exchange.service} failed: {outage}")
-            status, message = 502, "the upstream has failed"
+            await _KINDS[service.kind][0](upstream, exchange)
         except Refused as refusal:
-            status, message = refusal.status, refusal.message
+            await _end_with(exchange, refusal.status, refusal.message)
         except httpx.InvalidURL:
-            status, message = 400, "that path is not served"
-        if exchange.parser.our_state is not h11.SEND_RESPONSE:
-            raise ConnectionAbortedError
-        return await exchange.respond(status, "text/plain", f"{message}\n".encode())
+            await _end_with(exchange, 400, "that path is not served")
+
+    async def _answer(self, exchange: Exchange) -> None:
+        request = exchange.request
+        if request.method not in (b"GET", b"HEAD") or not request.target.isascii():
+            await _end_with(exchange, 405, "only GET and HEAD are served")
+            return
+        try:
+            with exchange.wait.watching():
+                await self._serve_request(exchange)
+        except Outage:
+            await _end_with(exchange, 502, "the upstream has failed")
 
     async def serve(
         self, tenant: Tenant, flow: Flow, name: str, inner: trio.socket.SocketType, first: bytes
@@ -97,7 +135,10 @@ class Services:
             elif isinstance(event, h11.Request):
                 request = event
             elif isinstance(event, h11.EndOfMessage) and request:
-                exchange = Exchange(tenant, name, rule or ServiceRule(), request, parser, stream)
+                wait = self._new_wait(tenant, name, stream)
+                exchange = Exchange(
+                    tenant, name, rule or ServiceRule(), request, parser, stream, wait
+                )
                 await (self._answer(exchange) if rule else _refuse(exchange))
                 if parser.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     return

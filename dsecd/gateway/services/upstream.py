@@ -1,179 +1,188 @@
-"""Requests to a service's upstream, and telling its outage from a request that it dislikes.
+"""A service's upstream, as requests from sandboxes use it: with retries, checks and a cache."""
 
-An outage earns the sandbox's command a retry. So where the sandbox chose the URL, a failure counts
-only if a request that it had no hand in fails too.
-"""
-
-import base64
-import contextlib
-import ssl
+import hashlib
+import time
 from collections import OrderedDict
-from collections.abc import AsyncIterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import httpx
 import trio
 
+from dsec.dsecd.gateway.services.client import Client, Document, Failure
 from dsec.dsecd.gateway.services.exchange import Exchange, Refused
+from dsec.dsecd.gateway.services.health import Canary, Health
+from dsec.dsecd.gateway.services.retries import Retries
 from dsec.dsecd.gateway.shared import Service
+from dsec.dsecd.gateway.waits import SLOW_S, Outage, Wait
 
-_PATIENCE_S, _CANARY_PATIENCE_S = (10, 30, 120), 5
-_MAX_DOCUMENT_BYTES, _CACHE_BYTES, _CACHE_LIFE_S = 128 << 20, 256 << 20, 60
+_CACHE_BYTES, _FRESH_S, _STALE_S = 256 << 20, 60, 3600
 _PASSED_UP = ("range", "if-range", "if-modified-since", "if-none-match", "accept")
 _PASSED_DOWN = (
     *("content-type", "content-length", "content-range", "content-encoding", "accept-ranges"),
     *("last-modified", "etag"),
 )
-_TLS = ssl.create_default_context()  # while the host's certificates can still be read
+_REFUSALS = (401, 403, 404)
+_ALGORITHMS = ("md5", "sha1", "sha256", "sha384", "sha512")
+
+_Parsed = TypeVar("_Parsed")
 
 
-class Outage(Exception):
-    pass
+class Digest(NamedTuple):
+    """What an index says that a file hashes to."""
+
+    algorithm: str
+    hexadecimal: str
 
 
-class Document(NamedTuple):
-    url: httpx.URL
-    content_type: str
-    body: bytes
-    fetched_at: float
+class _Transfer:
+    """Passes a file on to a sandbox. If the upstream breaks off, the next response continues it."""
+
+    def __init__(self, exchange: Exchange, digest: Digest | None) -> None:
+        self.sent = 0
+        self.head: tuple[int, list[tuple[str, str]]] | None = None
+        self._exchange = exchange
+        self._digest = digest if digest and digest.algorithm in _ALGORITHMS else None
+        self._hash = hashlib.new(self._digest.algorithm if self._digest else "sha256")
+
+    async def pass_on(self, response: httpx.Response) -> None:
+        headers = response.headers
+        head = response.status_code, [(x, headers[x]) for x in _PASSED_DOWN if x in headers]
+        if self.head is None:
+            self.head = head
+            if response.status_code != 200 or "content-encoding" in headers:
+                self._digest = None
+            await self._exchange.begin(*head)
+        elif self.head != head:
+            raise Failure(f"{response.url.host} changed the file while it was read")
+        received = 0
+        async for piece in response.aiter_raw():
+            self._exchange.wait.count_progress(len(piece))
+            received += len(piece)
+            if received > self.sent:
+                new = piece[self.sent - received :]
+                if self._digest:
+                    self._hash.update(new)
+                if str(received) == headers.get("content-length"):
+                    self._verify(response.url)  # before the sandbox has all of it, and goes on
+                await self._exchange.write(new)
+                self.sent = received
+        self._verify(response.url)
+
+    def _verify(self, url: httpx.URL) -> None:
+        if self._digest and self._hash.hexdigest() != self._digest.hexadecimal.lower():
+            raise Outage(f"{url.host} gave a file that does not match its {self._digest.algorithm}")
 
 
 class Upstream:
-    """`canary` is a path below the first upstream. A refusal of it counts, unless it is empty."""
+    """All the upstream URLs of one service. Only apt has more than one."""
 
-    def __init__(self, service: Service, canary: str) -> None:
-        given = [httpx.URL(each.rstrip("/") + "/") for each in service.upstreams]
-        self.urls = [each.copy_with(userinfo=b"") for each in given]
-        self._logins = {
-            (each.scheme, each.netloc): (
-                f"Bearer {service.token}"
-                if service.token
-                else "Basic "
-                + base64.b64encode(f"{each.username}:{each.password}".encode()).decode()
-            )
-            for each in given
-            if service.token or each.username
-        }
-        self._canary, self._refusals = canary, (401, 403) if canary else ()
-        tls = (
-            ssl.create_default_context(cadata=service.certificates)
-            if service.certificates
-            else _TLS
-        )
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=32)
-        self._client = httpx.AsyncClient(verify=tls, proxy=service.proxy, limits=limits)
+    def __init__(self, service: Service, canary: Canary | None) -> None:
+        self._client = Client(service)
+        self.urls = self._client.urls
+        self.healths = [Health(self._client, each, canary) for each in self.urls]
+        self._has_canary = canary is not None
         self._documents: OrderedDict[tuple[str, str], Document] = OrderedDict()
         self._cached_bytes = 0
 
-    async def _send(
-        self, method: str, url: httpx.URL, headers: dict[str, str], patience_s: float
-    ) -> httpx.Response:
-        """The request is our own, so that no cookie passes from one sandbox to another."""
-        login = self._logins.get((url.scheme, url.netloc))
-        headers = {"user-agent": "dsec"} | headers | ({"authorization": login} if login else {})
-        timeout = {"timeout": httpx.Timeout(patience_s).as_dict()}
-        request = httpx.Request(method, url, headers=headers, extensions=timeout)
-        return await self._client.send(request, stream=True, follow_redirects=True)
+    async def document(
+        self,
+        path: str,
+        accept: str,
+        parse: Callable[[Document], _Parsed],
+        wait: Wait,
+        threads: trio.CapacityLimiter | None = None,
+    ) -> _Parsed:
+        """Fetch a document and parse it, in one of `threads`. `parse` may raise Invalid.
 
-    async def _is_down(self, like: httpx.URL) -> bool:
-        base = next((each for each in self.urls if str(like).startswith(str(each))), self.urls[0])
-        with contextlib.suppress(httpx.HTTPError):
-            response = await self._send("GET", base.join(self._canary), {}, _CANARY_PATIENCE_S)
-            await response.aclose()
-            return response.status_code >= 500 or response.status_code in (429, *self._refusals)
-        return True
-
-    @contextlib.asynccontextmanager
-    async def _open(
-        self, method: str, url: httpx.URL, headers: dict[str, str], *, is_known: bool
-    ) -> AsyncIterator[httpx.Response]:
-        """`is_known` says that the upstream itself has offered the URL, or has served it."""
-        cause = ""
-        for number, patience_s in enumerate(_PATIENCE_S):
-            await trio.sleep(number * 0.2)
+        If the upstream fails, a copy from the last hour is used. If it has no such document, this
+        raises Refused.
+        """
+        key, retries = (path, accept), Retries(self.healths[0], wait)
+        known = self._documents.get(key)
+        if known and time.monotonic() - known.fetched_at > _STALE_S:
+            known = None
+        while not known or time.monotonic() - known.fetched_at > _FRESH_S:
             try:
-                response = await self._send(method, url, headers, patience_s)
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
-                cause = f"{url.host}: {str(error) or type(error).__name__}"
-                if isinstance(error, httpx.TimeoutException) and await self._is_down(url):
-                    raise Outage(cause) from None
-                continue
-            try:
-                cause, status = f"{url.host} answered {response.status_code}", response.status_code
-                if status in self._refusals and await self._is_down(url):
-                    raise Outage(cause)
-                if status < 500 and status not in (408, 429):
-                    yield response
-                    return
-            finally:
-                with trio.CancelScope(shield=True):
-                    await response.aclose()
-        if is_known or await self._is_down(url):
-            raise Outage(cause)
-        raise Refused(502, cause)
+                found = await self._fetch(path, accept, wait, await retries.begin_attempt())
+                with wait.paused():
+                    parsed = await trio.to_thread.run_sync(parse, found, limiter=threads)
+            except Failure as failure:
+                if known:
+                    break
+                await retries.after(failure)
+            else:
+                self._remember(key, found)
+                return parsed
+        with wait.paused():
+            return await trio.to_thread.run_sync(parse, known, limiter=threads)
 
-    async def _read(self, url: httpx.URL, accept: str, is_known: bool) -> Document | None:
-        headers = {"accept": accept, "accept-encoding": "gzip"}
-        async with self._open("GET", url, headers, is_known=is_known) as response:
-            if response.status_code != 200:
-                return None
-            body = bytearray()
-            async for piece in response.aiter_bytes():
-                body += piece
-                if len(body) > _MAX_DOCUMENT_BYTES:
-                    raise Refused(502, f"the index is over {_MAX_DOCUMENT_BYTES >> 20} MiB")
-            content_type = response.headers.get("content-type", "")
-            return Document(response.url, content_type, bytes(body), trio.current_time())
-
-    async def document(self, path: str, accept: str) -> Document | None:
-        known = self._documents.get(key := (path, accept))
-        if known and trio.current_time() < known.fetched_at + _CACHE_LIFE_S:
-            return known
-        try:
-            found = await self._read(url := self.urls[0].join(f"./{path}"), accept, bool(known))
-        except httpx.HTTPError:
-            try:
-                found = await self._read(url, accept, True)
-            except httpx.HTTPError as error:
-                raise Outage(f"{url.host} broke off: {error!r}") from None
-        if found:
-            if earlier := self._documents.pop(key, None):
-                self._cached_bytes -= len(earlier.body) + 1024
-            self._documents[key] = found
-            self._cached_bytes += len(found.body) + 1024
-            while self._cached_bytes > _CACHE_BYTES:
-                self._cached_bytes -= len(self._documents.popitem(last=False)[1].body) + 1024
+    async def _fetch(self, path: str, accept: str, wait: Wait, timeout_s: float) -> Document:
+        url = self.urls[0].join(f"./{path}")
+        found = await self._client.fetch(url, accept, timeout_s, wait.count_progress)
+        if isinstance(found, int):
+            await self._check_refusal(url, found, wait)
+            raise Refused(404, "not found")
         return found
 
-    async def relay(self, exchange: Exchange, url: httpx.URL, *, is_known: bool) -> None:
-        """A sandbox that reads slowly can make the upstream hang up, so we then ask again."""
+    async def _check_refusal(self, url: httpx.URL, status: int, wait: Wait) -> None:
+        """An upstream that has lost its data, or the node's credentials, refuses everything."""
+        if self._has_canary and status in _REFUSALS:
+            refused_at = time.monotonic()
+            if await wait.check(refused_at) and await wait.probe.failure_since(refused_at):
+                raise Failure(f"{url.host} answered {status}")
+
+    def _remember(self, key: tuple[str, str], document: Document) -> None:
+        if earlier := self._documents.pop(key, None):
+            self._cached_bytes -= len(earlier.body) + 1024
+        self._documents[key] = document
+        self._cached_bytes += len(document.body) + 1024
+        while self._cached_bytes > _CACHE_BYTES:
+            self._cached_bytes -= len(self._documents.popitem(last=False)[1].body) + 1024
+
+    async def relay(
+        self,
+        exchange: Exchange,
+        url: httpx.URL,
+        *,
+        number: int = 0,
+        is_offered: bool = False,
+        is_static: bool = True,
+        digest: Digest | None = None,
+    ) -> None:
+        """Pass a file on to the sandbox, from the upstream with that number.
+
+        `is_offered` says that an index of the upstream's lists the file. `is_static` says that the
+        upstream serves only files, so that one which it has begun to send is as good as offered.
+        """
         headers = {name: value for name in _PASSED_UP if (value := exchange.header(name))}
         if not all(each.isascii() and len(each) < 1024 for each in headers.values()):
             raise Refused(400, "a header is too long, or not ASCII")
-        if is_known and headers.keys() - {"accept"}:
-            is_known = False
-        headers |= {"accept-encoding": "identity"} | ({"accept": "*/*"} if is_known else {})
-        method, first, sent, failures = exchange.request.method.decode(), None, 0, 0
-        while True:
-            before, seen = sent, 0
-            try:
-                async with self._open(method, url, headers, is_known=is_known) as response:
-                    passed = [
-                        (name, response.headers[name])
-                        for name in _PASSED_DOWN
-                        if name in response.headers
-                    ]
-                    if first is None:
-                        await exchange.begin(*(first := (response.status_code, passed)))
-                    elif first != (response.status_code, passed):
-                        raise Refused(502, "it changed while it was read")
-                    async for piece in response.aiter_raw():
-                        if (seen := seen + len(piece)) > sent:
-                            await exchange.write(piece[sent - seen :])
-                            sent = seen
-                return await exchange.end()
-            except httpx.HTTPError as error:
-                if (failures := 0 if sent > before else failures + 1) > 1:
-                    cause = f"{url.host} broke off: {error!r}"
-                    is_outage = is_known or await self._is_down(url)
-                    raise Outage(cause) if is_outage else Refused(502, cause) from None
+        headers["accept-encoding"] = "identity"
+        method = exchange.request.method.decode()
+        if is_static:
+            headers["accept"] = "*/*"
+        is_plain = is_static and method == "GET" and headers.keys() == {"accept", "accept-encoding"}
+        is_offered &= is_plain
+
+        health, wait, began = self.healths[number], exchange.wait, time.monotonic()
+        wait.probe = health.files
+        transfer, retries = _Transfer(exchange, digest if is_plain else None), Retries(health, wait)
+        async with exchange.tenant.downloads:
+            while True:
+                sent_before, timeout_s = transfer.sent, await retries.begin_attempt()
+                try:
+                    async with self._client.open(method, url, headers, timeout_s) as response:
+                        await self._check_refusal(url, response.status_code, wait)
+                        is_whole_file = is_plain and response.status_code == 200
+                        is_offered |= is_whole_file
+                        await transfer.pass_on(response)
+                    break
+                except Failure as failure:
+                    # A sandbox that reads slowly can make the upstream hang up, again and again.
+                    if transfer.sent > sent_before:
+                        retries = Retries(health, wait)
+                    await retries.after(failure, is_offered=is_offered)
+        if is_whole_file and time.monotonic() - began < SLOW_S:
+            health.served_file = health.served_file or url
+        await exchange.end()

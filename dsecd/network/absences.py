@@ -1,0 +1,158 @@
+"""Finds out when the gateway was dead or stalled, and which sandboxes needed it meanwhile.
+
+A sandbox needed it if it had a connection or a lookup in progress, or if it began one. The
+gateway's vitals tell the first, and the router's firewall the second. Others are left untouched.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import trio
+
+from dsec.dsecd.gateway import vitals
+from dsec.dsecd.gateway.outage_log import OutageLog
+from dsec.dsecd.network.gateway_link import Gateway
+from dsec.dsecd.sandbox import Sandbox
+from dsec.isolation.network.firewall import Sender
+from dsec.isolation.network.rules import Rules
+from libdsec.errors import DSecError
+
+log = logging.getLogger("dsec.network")
+
+DIED = "the network's gateway died"
+_LOOK_INTERVAL_S = 0.25
+_POLL_INTERVAL_S = 0.02
+_LATE_BEAT_S = 3 * vitals.BEAT_INTERVAL_S
+_UNREAD_FOR_S = 0.05
+"""A packet that came this long before the last beat may not have been read yet."""
+_VERDICT_TIMEOUT_S = 10
+_REPLACED_AFTER_S = 30
+
+
+class _Absence(NamedTuple):
+    cause: str
+    start: float
+    goes_on: bool
+
+
+def note_death_for_all(outages: OutageLog, linked: Mapping[int, Sandbox], start: float) -> None:
+    """For when nothing tells which sandboxes needed the gateway."""
+    for slot, sandbox in linked.items():
+        info = sandbox.info
+        if info.group or Rules(info.network_rules).allows_anything:
+            linked_at = time.monotonic() - (time.time() - info.created_at)
+            outages.note(slot, "gateway", DIED, max(start, linked_at))
+
+
+class GatewayMonitor:
+    """Records one gateway's absences in the outage log, until another has taken its place."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        outages: OutageLog,
+        linked: Mapping[int, Sandbox],
+        read_senders: Callable[[], dict[int, Sender]],
+    ) -> None:
+        self._gateway, self._outages, self._linked = gateway, outages, linked
+        self._vitals = gateway.vitals
+        self._read_senders = read_senders
+        self._senders: dict[int, Sender] = {}
+        self._lock = trio.Lock()
+        self._accounted_at = 0.0
+        self._alive_at = time.monotonic()
+
+    async def run(self) -> None:
+        """Return once the gateway has died. One that stays stalled is killed, to be replaced."""
+        stalled_looks = 0
+        while self._gateway.is_alive():
+            self._alive_at = time.monotonic()
+            absence = self._absence()
+            if absence and not absence.goes_on:
+                await self.account()
+            stalled_looks = stalled_looks + 1 if absence and absence.goes_on else 0
+            if stalled_looks * _LOOK_INTERVAL_S >= _REPLACED_AFTER_S:
+                log.error("the gateway has stalled", extra={"pid": self._gateway.pid})
+                self._gateway.kill()
+            with trio.move_on_after(_LOOK_INTERVAL_S):
+                await self._gateway.gone.wait()
+        await self.account()
+
+    async def update(self, slot: int) -> None:
+        """Bring the log up to date for a slot. If nothing is amiss, this only reads memory."""
+        while self._is_beat_late() and not self._is_absent():
+            await trio.sleep(_POLL_INTERVAL_S)
+        if self._vitals and self._vitals.in_doubt[slot] and not self._is_absent():
+            await self._ask_for_verdicts(slot)
+        await self.account()
+
+    def _is_beat_late(self) -> bool:
+        return self._vitals is not None and time.monotonic() - self._vitals.beat_at > _LATE_BEAT_S
+
+    def _is_absent(self) -> bool:
+        absence = self._absence()
+        return absence is not None and absence.goes_on
+
+    def _absence(self) -> _Absence | None:
+        """Return the absence that goes on, or that has ended and is not accounted for yet."""
+        if (seen := self._vitals) is None:  # a gateway of release 0.1.0
+            return None if self._gateway.is_alive() else _Absence(DIED, self._alive_at, True)
+        now, start = time.monotonic(), seen.beat_at
+        is_stalled = self._is_beat_late() and seen.shows_a_stall(now, self._gateway.cpu_s())
+        if has_stalled := seen.stall_end > seen.accounted_until:
+            start = seen.stall_start
+        if not self._gateway.is_alive():
+            return _Absence(DIED, start, True)
+        return _Absence(vitals.STALLED, start, is_stalled) if is_stalled or has_stalled else None
+
+    async def _ask_for_verdicts(self, slot: int) -> None:
+        async def ask() -> None:
+            with contextlib.suppress(DSecError):  # it has died, which `account` will find
+                await self._gateway.call("judge", slot=slot)
+            nursery.cancel_scope.cancel()
+
+        with trio.move_on_after(_VERDICT_TIMEOUT_S):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(ask)
+                while not self._is_absent():
+                    await trio.sleep(vitals.BEAT_INTERVAL_S)
+                nursery.cancel_scope.cancel()
+
+    async def account(self) -> None:
+        """Record any absence for every sandbox that it has touched so far."""
+        if self._absence() is None:
+            return
+        asked_at = time.monotonic()
+        async with self._lock:  # callers that queue up here share one look at the firewall
+            if self._accounted_at < asked_at and (absence := self._absence()):
+                began = time.monotonic()
+                await self._note(absence)
+                self._accounted_at = began
+                if self._vitals:
+                    self._vitals.accounted_until = began
+
+    async def _note(self, absence: _Absence) -> None:
+        if self._vitals is None:
+            note_death_for_all(self._outages, self._linked, absence.start)
+            return
+        earlier = self._senders
+        try:
+            self._senders = await trio.to_thread.run_sync(self._read_senders)
+            touched = {
+                slot
+                for slot, sender in self._senders.items()
+                if sender.last_sent_at >= absence.start - _UNREAD_FOR_S
+                and (slot not in earlier or sender.packets != earlier[slot].packets)
+            }
+        except OSError as error:
+            log.error("cannot read the router's firewall", extra={"error": str(error)})
+            touched = {*self._linked}
+        for slot in self._linked:
+            # A gateway that has come out of a stall has itself noted what was in progress.
+            if slot in touched or (absence.goes_on and self._vitals.in_progress[slot]):
+                self._outages.note(slot, "gateway", absence.cause, absence.start)
+            if absence.cause == DIED:
+                self._vitals.in_progress[slot] = 0
