@@ -8,6 +8,7 @@ import os
 import resource
 import socket
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,8 @@ class Server:
         self._vitals_fd = vitals.create()
         self._vitals = vitals.attach(self._vitals_fd)
         self._events = os.open(folder / "events", os.O_PATH | os.O_DIRECTORY)
+        # A write can wait for as long as a sandbox keeps the disk busy, so the loop makes none.
+        self._event_writer = ThreadPoolExecutor(1)
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._tenants = Tenants((most_files - 256) // _DESCRIPTORS_FOR_A_FLOW)
         self._services = Services()
@@ -128,7 +131,8 @@ class Server:
     async def _do_set(self, id: str, slot: int, **settings: Any) -> None:
         if (tenant := self._tenants.by_slot.get(slot)) is None or tenant.id != id:
             await self._do_remove(slot)
-            events = Tally(functools.partial(shared.append_event, self._events, id))
+            append = functools.partial(shared.append_event, self._events, id)
+            events = Tally(lambda row: self._event_writer.submit(append, row))
             tenant = self._tenants.by_slot[slot] = Tenant(id, slot, events, self._facilities)
         tenant.update(settings)
         self._services.survey(tenant)
@@ -143,11 +147,17 @@ class Server:
     async def _do_flush(self, slot: int) -> None:
         self._log.catch_up(self._tenants)
         if tenant := self._tenants.by_slot.get(slot):
-            tenant.events.flush()
+            await self._write_out(tenant.events)
 
     async def _do_remove(self, slot: int) -> None:
-        await self._do_flush(slot)
+        self._log.catch_up(self._tenants)
         if tenant := self._tenants.by_slot.pop(slot, None):
-            tenant.events, tenant.is_removed = Tally(lambda row: None), True
+            events, tenant.events = tenant.events, Tally(lambda row: None)
+            tenant.is_removed = True
             for flow in [*tenant.flows]:
                 flow.cut()
+            await self._write_out(events)
+
+    async def _write_out(self, events: Tally) -> None:
+        events.flush()
+        await trio.to_thread.run_sync(self._event_writer.submit(lambda: None).result)

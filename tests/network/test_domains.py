@@ -2,6 +2,7 @@
 
 import os
 
+import dns.message
 import pytest
 
 from dsec.tools.bench.world import HOST, PRIVATE, WEB, WEB_6
@@ -28,6 +29,46 @@ def test_the_resolver_answers_only_allowed_names_and_asks_about_no_other(online,
     found = shell(sandbox, f"for each in {names}; do ! getent hosts $each >&2 || echo $each; done")
     assert found.split() == names.split()[:4]
     assert not {*names.split()[4:]} & {*world.queries}
+
+
+def ask(sandbox, *questions):
+    """Send each (name, type) to the sandbox's resolver, and wait for its answer."""
+    script = """import socket, sys
+with socket.socket(type=socket.SOCK_DGRAM) as resolver:
+    for query in sys.argv[1:]:
+        resolver.sendto(bytes.fromhex(query), ("198.18.0.1", 53))
+        resolver.recv(999)"""
+    queries = [dns.message.make_query(*each).to_wire().hex() for each in questions]
+    assert sandbox.exec(["python3", "-c", script, *queries], timeout=30).exit_code == 0
+
+
+def test_what_clients_ask_beside_an_allowed_name_records_no_event(online, world):
+    sandbox = online({"open.web.test": True}, hostname="box.corp.test")
+    world.queries.clear()
+    ask(
+        sandbox,
+        *[("open.web.test", kind) for kind in ("A", "AAAA", "HTTPS", "MX")],
+        ("_http._tcp.open.web.test", "SRV"),
+        ("_8443._https.open.web.test", "HTTPS"),
+        ("open.web.test.corp.test", "A"),
+        ("10.113.0.203.in-addr.arpa", "PTR"),
+        *[(name, "AAAA") for name in ("localhost", "box", "box.corp.test")],
+    )
+    shell(sandbox, "LOCALDOMAIN='one.test two.test' getent hosts open.web.test")
+    shell(sandbox, "echo 'as HTTP/3 does' >/dev/udp/open.web.test/443")
+    assert sandbox.events() == []
+    assert {each for each in world.queries if each.endswith(".test")} <= {"open.web.test"}
+
+    others = [
+        ("_http._tcp.shut.web.test", "SRV"),
+        ("_secret.open.web.test", "A"),
+        ("open.web.test.elsewhere.test", "A"),
+        ("shut.web.test.corp.test", "A"),
+    ]
+    ask(sandbox, *others)
+    shell(sandbox, "echo other >/dev/udp/open.web.test/444")
+    assert [*events(sandbox, "denied_name")] == [name for name, _ in others]
+    assert [*events(sandbox, "denied_connection")] == ["open.web.test:444/udp"]
 
 
 @pytest.mark.parametrize("rules", [{"open.web.test": True}, {"*": True, "shut.web.test": False}])

@@ -68,6 +68,18 @@ def test_apt_works_by_the_images_own_sources(create):
     assert status(sandbox, f"{APT}/mirror/toys/pool/../../secret") == "400"
 
 
+def test_installing_what_is_allowed_records_no_event(create, with_pip, with_npm):
+    """apt asks for an SRV record only if /etc/services lists http."""
+    sandbox = create(hostname="box.corp.test", layers=[with_pip, with_npm])
+    source = "deb [trusted=yes arch=all] http://origin.test/toys one main"
+    shell(sandbox, f"rm -f /etc/apt/sources.list.d/*; echo '{source}' >/etc/apt/sources.list")
+    sandbox.write_file("/etc/services", "http 80/tcp\n")
+    sandbox.set_network_rules({"apt": True, "pypi": True, "npm": True})
+    assert output(sandbox, APT_INSTALL) == "installed"
+    assert by_pip(sandbox, "plain") == by_npm(sandbox, "plain") == "1.0.0\n"
+    assert sandbox.events() == []
+
+
 def test_pip_is_not_offered_the_release_that_holds_the_answer(online, with_pip):
     direct = f"http://pypi.dsec.internal/files/answer/{wheel_name('answer', '2.0.0')}"
     assert by_pip(online({"pypi": True}, layers=[with_pip]), direct) == "2.0.0\n"
