@@ -1,6 +1,7 @@
 """Where creates have gone. Coordinators keep no such record, so each node keeps a share."""
 
 import contextlib
+import hashlib
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,13 @@ _PUT = """
         attempt = max(excluded.attempt, attempt)
     RETURNING node, attempt
 """
+_LIST = """
+    SELECT digest, node, attempt, until > :now + :request_life FROM claims
+    WHERE digest > :after AND node != '' AND (
+        until BETWEEN :now AND :now + :request_life OR until > :now - :within_s + :key_life
+    )
+    ORDER BY digest LIMIT 1024
+"""
 
 Claim = tuple[bytes, str, int, bool]
 """The digest of a request's id, a key or a group; a node; which try it is; whether it lasts."""
@@ -38,6 +46,10 @@ def _open(path: Path) -> sqlite3.Connection:
     if not version:
         database.executescript(_SCHEMA)
     return database
+
+
+def _digest_of_refusal(claim: Claim) -> bytes:
+    return hashlib.blake2s(b"refused %d" % claim[2], key=claim[0], digest_size=16).digest()
 
 
 class Claims:
@@ -71,6 +83,23 @@ class Claims:
         with self._changing() as database:
             query = f"SELECT digest, node, attempt FROM claims WHERE digest IN ({marks})"
             return database.execute(query, digests).fetchall()
+
+    def list_recent(self, after: bytes, within_s: float) -> list[Claim]:
+        """The next page of the requests' claims, and of the lasting ones made in that time."""
+        values = {"after": after, "within_s": within_s, "now": time.time()}
+        values |= {"request_life": _REQUEST_LIFE_S, "key_life": _KEY_LIFE_S}
+        with self._changing() as database:
+            return [(*row[:3], bool(row[3])) for row in database.execute(_LIST, values)]
+
+    def note_refusal(self, claim: Claim) -> None:
+        """Remember that this node has refused that try, as a claim that names no node."""
+        with contextlib.suppress(Unavailable):
+            self.put([(_digest_of_refusal(claim), "", 0, claim[3])])
+
+    def has_refused(self, claim: Claim) -> bool:
+        with contextlib.suppress(Unavailable):
+            return bool(self.look([_digest_of_refusal(claim)]))
+        return False
 
     def tidy(self) -> None:
         with contextlib.suppress(Unavailable), self._changing() as database:
