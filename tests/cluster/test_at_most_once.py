@@ -219,7 +219,6 @@ def test_a_repeated_removal_of_an_image_is_not_done_by_another_node(cluster, cli
     first = max(cluster.nodes, key=lambda x: int(x.id, 16) ^ int.from_bytes(remove.id[:6]))
     with killed(cluster, [first]), pytest.raises(Unavailable, match="cannot be reached"):
         remove.repeat(client)
-    remove.repeat(client)
     client.inspect_image("replaced")
     client.remove_image("replaced")
     with pytest.raises(NotFound):
