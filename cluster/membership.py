@@ -105,7 +105,7 @@ async def reserve_node(route: OwnRoute) -> None:
     if project is not None:
         route.view.directory.project(projects.checked_name(project))
     record = member.record | {"reserved_for": project}
-    await once.put(route, NODES + member.id, record, over=record["revision"])
+    await once.put(route, NODES + member.id, record, over=member.record["revision"])
 
 
 async def forget_node(route: OwnRoute) -> None:

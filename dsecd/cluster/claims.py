@@ -7,16 +7,14 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from libdsec.errors import Unavailable, Unsupported
+from dsec.dsecd.database import open_database
+from libdsec.errors import Unavailable
 
 FORMAT = 1
 _REQUEST_LIFE_S, _KEY_LIFE_S = 3600, 90 * 86400
-_SCHEMA = f"""
-    BEGIN;
+_SCHEMA = """
     CREATE TABLE claims (digest BLOB PRIMARY KEY, node TEXT, attempt INTEGER, until REAL);
-    CREATE INDEX by_end ON claims (until);
-    PRAGMA user_version = {FORMAT};
-    COMMIT;
+    CREATE INDEX by_end ON claims (until)
 """
 _PUT = """
     INSERT INTO claims VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET until = excluded.until,
@@ -36,31 +34,13 @@ Claim = tuple[bytes, str, int, bool]
 """The digest of a request's id, a key or a group; a node; which try it is; whether it lasts."""
 
 
-def _open(path: Path) -> sqlite3.Connection:
-    database = sqlite3.connect(path)
-    database.executescript(
-        "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"
-    )
-    if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-        raise Unsupported(f"{path} was written by a newer release; upgrade DSec")
-    if not version:
-        database.executescript(_SCHEMA)
-    return database
-
-
 def _digest_of_refusal(claim: Claim) -> bytes:
     return hashlib.blake2s(b"refused %d" % claim[2], key=claim[0], digest_size=16).digest()
 
 
 class Claims:
     def __init__(self, path: Path) -> None:
-        try:
-            self._database = _open(path)
-        except sqlite3.OperationalError:
-            raise
-        except sqlite3.DatabaseError:  # the host has crashed; another node has each claim too
-            path.rename(path.with_suffix(".damaged"))
-            self._database = _open(path)
+        self._database = open_database(path, FORMAT, _SCHEMA)
         self.close = self._database.close
 
     @contextlib.contextmanager
@@ -89,7 +69,8 @@ class Claims:
         values = {"after": after, "within_s": within_s, "now": time.time()}
         values |= {"request_life": _REQUEST_LIFE_S, "key_life": _KEY_LIFE_S}
         with self._changing() as database:
-            return [(*row[:3], bool(row[3])) for row in database.execute(_LIST, values)]
+            rows = database.execute(_LIST, values).fetchall()
+        return [(digest, node, attempt, bool(lasts)) for digest, node, attempt, lasts in rows]
 
     def note_refusal(self, claim: Claim) -> None:
         """Remember that this node has refused that try, as a claim that names no node."""
