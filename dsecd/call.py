@@ -59,6 +59,8 @@ class Call(abc.ABC):
     caller = LOCAL
     sees_all = True
     """Whether it lists every project's sandboxes, as the node's own clients do."""
+    is_judged = False
+    """Whether its outcome has been checked for platform faults."""
     rollout: str | None = None
     """The one whose worker has made it."""
     unread: Unread
@@ -67,6 +69,8 @@ class Call(abc.ABC):
     def __init__(self, request_id: bytes, resumed: list[int] | None) -> None:
         self.request_id = request_id
         self.is_repeated = resumed is not None
+        self.may_have_begun = self.is_repeated
+        """Whether an earlier daemon may have started its work."""
         self.resumed = resumed or [0, 0, 0]
         """How much of each stream got through before the client lost its last connection."""
         self.undo: Undo | None = None

@@ -8,10 +8,12 @@ from typing import Any, Protocol
 
 import trio
 
+from dsec.cpusched import classes
 from dsec.cpusched.placement import Place
 from dsec.dsecd import gpus, guards
 from dsec.dsecd.admission import GRADERS, Admission
 from dsec.dsecd.disk_watch import DiskWatch
+from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources
 from dsec.dsecd.roots import find_root
@@ -91,6 +93,7 @@ class Creator:
     admission: Admission
     resources: Resources
     disk: DiskWatch
+    judge: Judge
     usage: Usage
     node_id: str
     labels: dict[str, str]
@@ -238,6 +241,7 @@ class Creator:
                 images=[*map(vars, images)],
                 local_layers=args.local_layers,
                 slot=None,
+                faults=setup.faults | {"checked_until": time.time(), "readings": {}},
                 machine=vars(args.vm.settings) if args.vm else None,
             )
             is_emulated = bool(start and not start.parts.shape.uses_kvm)
@@ -247,6 +251,8 @@ class Creator:
 
             def settle(new: Instance) -> None:
                 self.resources.settle(new, place, info.qos, info.ksm)
+                if info.graded:
+                    classes.give_graders_share(new.cgroup("cpu"))
 
             try:
                 instance = await (
@@ -257,9 +263,7 @@ class Creator:
             except BaseException as error:
                 self.records.forget(sandbox_id)
                 if isinstance(error, InvalidArgument | SandboxEnded):  # a read may have failed
-                    blame = self.layers.stacks.blame
-                    if cause := await blame(stack, began, time.monotonic()):
-                        raise Unavailable(cause) from None
+                    await self.judge.check_failed_launch(stack, began)
                 raise
         finally:
             self.admission.end_launch()

@@ -21,6 +21,7 @@ from dsec.dsecd.api import kept_steps
 from dsec.dsecd.cluster.member import Member
 from dsec.dsecd.config import Config
 from dsec.dsecd.disk_watch import DiskWatch, reserve_of
+from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.functions import Functions
 from dsec.dsecd.gpus import Gpus
 from dsec.dsecd.listener import Clients, listen
@@ -152,6 +153,15 @@ async def _assemble(
         state.network, state.layers, user, backend.cgroups.take_helper, is_tied=tied
     )
     admission = Admission(most_sandboxes, config.grader_places, resources.memory, state.draining)
+    network = Network(gateways, ServiceSettings(config.services), records, nursery)
+    judge = Judge(
+        records=records,
+        layer_server=layers.link,
+        network=network,
+        disk=disk,
+        resources=resources,
+        cgroups=backend.cgroups,
+    )
     node = Node(
         node_id=state.node_id,
         backend=backend,
@@ -164,8 +174,11 @@ async def _assemble(
         disk=disk,
         trajectories=trajectories,
         rollouts=Rollouts(state.rollouts, config.log_quota_mb << 20),
-        network=Network(gateways, ServiceSettings(config.services), records, nursery),
-        functions=Functions(config, backend, layers, importer, admission, resources, nursery),
+        network=network,
+        judge=judge,
+        functions=Functions(
+            config, backend, layers, importer, admission, resources, judge, nursery
+        ),
         vms=Vms(
             config, VmBackend(backend, state.vms, disk.kept_free, nursery), layers.catalog, nursery
         ),

@@ -1,11 +1,8 @@
 """The node's sandboxes: adopting, adding, finding and clearing away."""
 
-import contextlib
 import hashlib
 import logging
-import math
 import re
-import time
 from collections.abc import Awaitable, Callable, Iterator
 
 import trio
@@ -16,6 +13,7 @@ from dsec.dsecd.call import derived_id
 from dsec.dsecd.creation import Creator, Recipe
 from dsec.dsecd.disk_watch import DiskWatch
 from dsec.dsecd.events import Events, Traces
+from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.functions import Functions
 from dsec.dsecd.metrics import Metrics
 from dsec.dsecd.network.network import Network
@@ -38,7 +36,6 @@ from libdsec.errors import (
     AlreadyExists,
     InvalidArgument,
     NotFound,
-    SandboxEnded,
     SandboxLost,
 )
 from libdsec.results import NodeLoad, SandboxInfo
@@ -74,6 +71,7 @@ class Node:
         trajectories: Trajectories,
         rollouts: Rollouts,
         network: Network,
+        judge: Judge,
         functions: Functions,
         vms: Vms,
         labels: dict[str, str],
@@ -87,12 +85,12 @@ class Node:
         self.resources = resources
         self.trajectories, self.rollouts = trajectories, rollouts
         self.network, self.events = network, Events(layers, resources.memory, network)
-        self.functions, self.vms = functions, vms
+        self.functions, self.vms, self.judge = functions, vms, judge
         self.snapshots = Snapshots(layers, importer, nursery)
         self.usage, self.labels = Usage(), labels
         self.warm: dict[str, None] = {}
         """The project and the name of each image and layer that has lately been used."""
-        parts = (backend, vms, records, layers, importer, admission, resources, disk)
+        parts = (backend, vms, records, layers, importer, admission, resources, disk, judge)
         self._creator = Creator(*parts, self.usage, node_id, labels, self._note_end)
         self.creating: set[str] = set()
         self.cleaning = 0
@@ -143,6 +141,7 @@ class Node:
         self.layers.run()
         self.resources.run(self.sandboxes)
         self.nursery.start_soon(self.admission.run)
+        self.nursery.start_soon(self.judge.run, self.sandboxes)
         self.nursery.start_soon(self.trajectories.keep_tidy, self.sandboxes)
         if recorded:
             lost = len(recorded) - len(survivors)
@@ -209,26 +208,15 @@ class Node:
         extra = {"sandbox": info.id, "reason": info.reason, "cause": info.detail}
         log.log(level, "sandbox ended", extra=extra)
 
-    async def trouble(
-        self, sandbox: Sandbox, seconds: float, most_stalled_s: float = math.inf
-    ) -> str | None:
-        """How the node may have made a guest fail, in that many seconds until now."""
-        now = time.monotonic()
-        began = now - min(seconds, time.time() - sandbox.info.created_at)
-        if self.resources.memory.has_run_out(now - 5, now):
-            return "the node ran out of memory"
-        with contextlib.suppress(SandboxEnded):  # it has filled the disk itself
-            if await self.disk.was_full(sandbox, now - began):
-                return "the node ran out of disk space"
-        return await self.layers.stacks.blame(sandbox.stack, began, now, most_stalled_s)
-
     async def _keep(self, sandbox: Sandbox) -> None:
         sandbox_id = sandbox.info.id
         try:
-            await sandbox.live(self.resources.pauser.pause_soon, self.trouble)
+            await sandbox.live(self.resources.pauser.pause_soon, self.judge.excuse_guest)
         except Exception as error:
             log.exception("cannot end a sandbox", extra={"sandbox": sandbox_id})
             sandbox.end("aether_died", "platform", repr(error))
+        if sandbox.info.reason != "stopped":  # whoever stops one has just done this
+            await self.judge.update(sandbox)
         if sandbox.trajectory:
             sandbox.trajectory.close(sandbox.info, sandbox.secrets)
         del self.sandboxes[sandbox_id]

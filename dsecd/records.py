@@ -61,6 +61,11 @@ def _open(path: Path) -> sqlite3.Connection:
         raise
 
 
+def _encoded(info: SandboxInfo) -> str:
+    """Whether it is paused is aether's to say, and its ending has columns of its own."""
+    return json.dumps(vars(info) | {"state": "running"}, default=vars)
+
+
 def _info(row: tuple[str, float, str, str, str | None]) -> SandboxInfo:
     ending = dict(zip(("ended_at", "reason", "fault", "detail"), row[1:], strict=True))
     return from_wire(SandboxInfo, json.loads(row[0]) | ending | {"state": "ended"})
@@ -72,6 +77,7 @@ class Records:
         self._failing = False
         self._spare = path.with_suffix(".spare")
         self._unwritten: dict[str, SandboxInfo] = {}
+        self._unwritten_updates: dict[str, tuple[SandboxInfo, Setup]] = {}
         try:
             self._database = _open(path)
         except sqlite3.OperationalError:
@@ -96,7 +102,7 @@ class Records:
         self._spare.unlink(missing_ok=True)
 
     def add(self, info: SandboxInfo, setup: Setup) -> None:
-        values = (info.id, json.dumps(vars(info)), json.dumps(vars(setup)))
+        values = (info.id, _encoded(info), json.dumps(vars(setup)))
         try:
             row = self._database.execute(
                 "INSERT INTO sandboxes (id, info, setup) VALUES (?, ?, ?)", values
@@ -113,12 +119,23 @@ class Records:
             )
 
     def update(self, info: SandboxInfo, setup: Setup) -> None:
-        fields = (json.dumps(vars(info) | {"state": "running"}), json.dumps(vars(setup)), info.id)
-        if not self._change("UPDATE sandboxes SET info = ?, setup = ? WHERE id = ?", *fields):
+        if not self._write(info, setup):
             raise Unavailable("the node cannot write its records")
+
+    def update_soon(self, info: SandboxInfo, setup: Setup) -> None:
+        """As `update`, but on a full disk it is held in memory, until `catch_up` can write it."""
+        if not self._write(info, setup):
+            self._unwritten_updates[info.id] = (info, setup)
+
+    def _write(self, info: SandboxInfo, setup: Setup) -> bool:
+        self._unwritten_updates.pop(info.id, None)
+        stored_setup = None if info.state == "ended" else json.dumps(vars(setup))
+        fields = (_encoded(info), stored_setup, info.id)
+        return self._change("UPDATE sandboxes SET info = ?, setup = ? WHERE id = ?", *fields)
 
     def forget(self, sandbox_id: str) -> None:
         self._unwritten.pop(sandbox_id, None)
+        self._unwritten_updates.pop(sandbox_id, None)
         self._change("DELETE FROM sandboxes WHERE id = ?", sandbox_id)
 
     def end(self, info: SandboxInfo) -> None:
@@ -127,12 +144,17 @@ class Records:
         self.catch_up()
 
     def catch_up(self) -> None:
+        for info, setup in [*self._unwritten_updates.values()]:
+            self.update_soon(info, setup)
         for info in [*self._unwritten.values()]:
             # A new rowid makes it the newest, so that a long-lived one is not the next forgotten.
             if not self._change(
                 "UPDATE sandboxes SET ended_at = ?, reason = ?, fault = ?, detail = ?, "
-                "setup = NULL, rowid = (SELECT max(rowid) + 1 FROM sandboxes) WHERE id = ?",
-                *(info.ended_at, info.reason, info.fault, info.detail, info.id),
+                "info = coalesce(?, info), setup = NULL, "
+                "rowid = (SELECT max(rowid) + 1 FROM sandboxes) WHERE id = ?",
+                *(info.ended_at, info.reason, info.fault, info.detail),
+                _encoded(info) if info.platform_faults else None,
+                info.id,
             ):
                 return
             del self._unwritten[info.id]

@@ -8,17 +8,18 @@ from typing import Any, Self
 
 import trio
 
+from dsec.dsecd.faults.record import FaultRecord
+from dsec.dsecd.faults.subject import Readings
 from dsec.dsecd.tally import Row, Tally
 from dsec.dsecd.trajectories.secrets import Secrets
 from dsec.dsecd.trajectories.trajectory import Trajectory
 from dsec.isolation.aether import Aether
 from dsec.isolation.aether_frames import BadFrame
 from dsec.isolation.backend import Instance
-from dsec.isolation.vm.guest_aether import PATIENCE_S
 from dsec.isolation.vm.machine import Machine
 from dsec.lazyfs.stacks import Stack
 from libdsec.errors import SandboxEnded, SandboxLost
-from libdsec.results import Fault, SandboxInfo, State
+from libdsec.results import Fault, PlatformFault, SandboxInfo, State
 
 _NONE: Mapping[str, str] = {}
 _REASONS = {
@@ -78,11 +79,23 @@ class Setup:
     service_hosts: dict[str, str] = dataclasses.field(default_factory=dict)
     machine: dict[str, Any] | None = None
     """The fields of its VmSettings."""
+    faults: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The stored form of its FaultRecord."""
 
 
 def as_ended(info: SandboxInfo, reason: str, fault: Fault, detail: str | None) -> SandboxInfo:
+    now, faults = time.time(), info.platform_faults
+    if fault == "platform":
+        cause = _REASONS.get(reason, reason) + (f" ({detail})" if detail else "")
+        faults = [*faults, PlatformFault(cause, now, now, "node")]
     return dataclasses.replace(
-        info, state="ended", ended_at=time.time(), reason=reason, fault=fault, detail=detail
+        info,
+        state="ended",
+        ended_at=now,
+        reason=reason,
+        fault=fault,
+        detail=detail,
+        platform_faults=faults,
     )
 
 
@@ -103,12 +116,11 @@ class Sandbox:
         "changes_of_state",
         "clocks",
         "connected_at",
+        "faults",
         "gone",
         "info",
         "instance",
         "is_starting",
-        "kills_checked_at",
-        "kills_told",
         "last_snapshot",
         "secrets",
         "service_variables",
@@ -144,8 +156,7 @@ class Sandbox:
         self.last_snapshot: Sequence[str] = ()
         """The layers that it added."""
         self.is_starting, self.changes_of_state = False, 0
-        self.kills_told, self.kills_checked_at = 0, time.monotonic()
-        """How many kills for memory its results have accounted for."""
+        self.faults = FaultRecord.from_stored(setup.faults, info.created_at)
         self.gone = trio.Event()
         """Set once no process of it is left."""
         self._on_end = on_end
@@ -186,6 +197,10 @@ class Sandbox:
     @property
     def aether(self) -> Aether:
         return self.instance.aether
+
+    @property
+    def readings(self) -> Readings:
+        return self.faults.readings
 
     @property
     def machine(self) -> Machine | None:
@@ -263,18 +278,19 @@ class Sandbox:
     async def live(
         self,
         pause: Callable[[Self], None],
-        trouble: Callable[[Self, float, float], Awaitable[str | None]],
+        excuse_guest: Callable[[Self], Awaitable[str | None]],
     ) -> None:
-        """Returns once it has ended, for any cause, and its processes are gone."""
+        """Returns once it has ended, for any cause, and its processes are gone.
+
+        `excuse_guest` gives the platform fault, if any, that may have brought its guest down.
+        """
         self.aether.tell_refusals(self._note_refusal)
         try:
             await self._serve(pause)
         except BadFrame as error:
             self.end("aether_died", "platform", f"it sent a bad frame: {error}")
         if self.info.state != "ended" and self.machine and (ending := self.machine.runner.ending):
-            # A slow store can make a guest seem to hang, but cannot crash it.
-            slow_s = PATIENCE_S / 2 if self.machine.aether.has_hung else math.inf
-            cause = await trouble(self, PATIENCE_S, slow_s) if ending.fault == "agent" else None
+            cause = await excuse_guest(self) if ending.fault == "agent" else None
             self.end("vm_lost", "platform", cause) if cause else self.end(*ending)
         if self.info.state != "ended":
             self.instance.kill()

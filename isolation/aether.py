@@ -105,6 +105,29 @@ class Aether:
             op.ends_with_block = False
             return await op.listing()
 
+    async def processes_until(self) -> float:
+        """The last moment at which the sandbox had a process, on the monotonic clock."""
+        op_id = os.urandom(16)
+        op = await self.start(op_id, frames.frame(lib.FRAME_ASK_PROCESSES, op_id))
+        try:
+            return await op.moment()
+        finally:
+            self.detach(op_id)  # aether has made no handle, so there is none to release
+
+    @property
+    def has_operations(self) -> bool:
+        """Whether anything waits for an answer from it."""
+        return bool(self._ops)
+
+    def fail_operations(self, error: Callable[[], DSecError]) -> None:
+        """Those in flight raise what `error` makes. Later ones are not affected."""
+        for op in self._ops.values():
+            op.failure = error
+            op.changed.unpark_all()
+
+    def parse_done(self, op_id: bytes, payload: Buffer) -> Done:
+        return frames.parse_done(payload)
+
     def forget(self, target: bytes) -> None:
         """Ends a kept operation, and does not wait for that."""
         op_id = os.urandom(len(target))
@@ -160,6 +183,8 @@ class Op:
     def __init__(self, aether: Aether, op_id: bytes, defer: Defer | None) -> None:
         self.ends_with_block = True
         self.changed = ParkingLot()
+        self.failure: Callable[[], DSecError] | None = None
+        self._moment: float | None = None
         self._aether = aether
         self._id = op_id
         self._defer = defer
@@ -195,7 +220,7 @@ class Op:
 
     def deliver(self, kind: int, payload: Buffer) -> None:
         if kind == lib.FRAME_DONE:
-            self._done = frames.parse_done(payload)
+            self._done = self._aether.parse_done(self._id, payload)
         elif kind == lib.FRAME_DATA:
             data = frames.parse_data(payload)
             self._data[data.stream] = data
@@ -205,6 +230,8 @@ class Op:
             self._pid = frames.parse_number(payload)
         elif kind == lib.FRAME_LISTING:
             self._listing = frames.parse_listing(payload)
+        elif kind == lib.FRAME_PROCESSES_UNTIL:
+            self._moment = frames.parse_moment(payload)
         elif kind == lib.FRAME_REFUSED:
             self._refusal = self._refusal or frames.parse_pair(payload)
         else:
@@ -213,6 +240,8 @@ class Op:
 
     async def _wait(self) -> None:
         self._aether.check()
+        if self.failure:
+            raise self.failure()
         if self._refusal is None:
             await self.changed.park()
         elif self._refusal[0] == lib.FAILURE_UNKNOWN_OP:
@@ -259,6 +288,11 @@ class Op:
         self._aether.send(frames.control(self._id, action, argument))
         while self._pid is None:
             await self._wait()
+
+    async def moment(self) -> float:
+        while self._moment is None:
+            await self._wait()
+        return self._moment
 
     async def listing(self) -> list[Listed]:
         while self._listing is None:

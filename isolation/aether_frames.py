@@ -19,6 +19,8 @@ _PAIR = struct.Struct("<II")
 _HELLO = struct.Struct("<IIQI")
 _RUN = struct.Struct("<IQQQ")
 _DONE = struct.Struct("<IIIIQQQQQQQ")
+_WAITS = struct.Struct("<QQQQQI")
+_U64 = struct.Struct("<Q")
 _OUTPUT = struct.Struct("<QQQI")
 _READ = struct.Struct("<IQI")
 _DATA = struct.Struct("<IIQI")
@@ -77,6 +79,17 @@ class Program(NamedTuple):
     environment: list[bytes]
 
 
+class Waits(NamedTuple):
+    """What a command's clock has measured, as `aether/op.h` describes it."""
+
+    io_ns: int
+    io_moved_on_at_ns: int
+    daemon_ns: int
+    daemon_moved_on_at_ns: int
+    aether_stalled_ns: int
+    was_starved: int
+
+
 class Done(NamedTuple):
     failure: int
     errno: int
@@ -91,6 +104,8 @@ class Done(NamedTuple):
     """On the sandbox's monotonic clock, as the next is."""
     finished_ns: int
     outputs: tuple[Output, Output]
+    waits: Waits | None = None
+    """None if it had no clock, or if its aether is of the first release."""
 
 
 def frame(kind: int, op_id: bytes, *fields: bytes) -> bytes:
@@ -114,6 +129,14 @@ def timeout_of(whole_frame: bytes) -> float | None:
         return None
     settings = Settings._make(_RUN.unpack_from(payload))
     return None if settings.flags & lib.OP_LOSSLESS else settings.timeout_ms / 1000 or None
+
+
+def any_timeout_of(whole_frame: bytes) -> float | None:
+    """In seconds, for any command, also one that first waits for its turn in a session."""
+    kind, payload = split(whole_frame)
+    if kind not in (lib.FRAME_RUN, lib.FRAME_TURN):
+        return None
+    return Settings._make(_RUN.unpack_from(payload)).timeout_ms / 1000 or None
 
 
 def _sized(data: bytes) -> bytes:
@@ -163,6 +186,10 @@ def accept(op_id: bytes, port: int, *, ends_with_daemon: bool) -> bytes:
 
 def pause(paused: bool, held: bool = False) -> bytes:
     return frame(lib.FRAME_PAUSE, NO_ID, _U32.pack(paused) + _U32.pack(held))
+
+
+def credit(nanoseconds: int) -> bytes:
+    return frame(lib.FRAME_CREDIT, NO_ID, _U64.pack(nanoseconds))
 
 
 def release(op_id: bytes, delivered: bool) -> bytes:
@@ -215,6 +242,11 @@ def parse_number(payload: Buffer) -> int:
     return int(_unpack(_U32, payload)[0])
 
 
+def parse_moment(payload: Buffer) -> float:
+    """PROCESSES_UNTIL, in seconds on the monotonic clock."""
+    return float(_unpack(_U64, payload)[0] / 1e9)
+
+
 def parse_hello(payload: Buffer) -> Hello:
     version, is_ready, idle_ms, is_paused = _unpack(_HELLO, payload)
     return Hello(version, bool(is_ready), idle_ms / 1000, bool(is_paused))
@@ -261,12 +293,8 @@ def parse_done(payload: Buffer) -> Done:
         start = _slice(payload, at + _OUTPUT.size, size)
         outputs.append(Output(total, kept, b"" if offset else bytes(start)))
         at += _OUTPUT.size + size
-    return Done._make((*fields, (outputs[0], outputs[1])))
-
-
-def numbers_of(done: Done) -> bytes:
-    """The part of a DONE frame's payload that comes before the outputs."""
-    return _DONE.pack(*done[:-1])
+    waits = Waits._make(_unpack(_WAITS, payload, at)) if at < len(payload) else None
+    return Done._make((*fields, (outputs[0], outputs[1]), waits))
 
 
 class FrameReader:

@@ -115,9 +115,6 @@ class Instance(Protocol):
 
     def is_disk_full(self) -> bool: ...
 
-    def is_crowded_out(self) -> bool:
-        """Whether others hold all the node's process ids."""
-
     def usage(self) -> Usage: ...
 
     def disk_usage(self, enough: Sequence[float] = (math.inf, math.inf)) -> tuple[int, int]:

@@ -13,10 +13,11 @@ import trio
 from dsec.dsecd._native import clone_root, measure_tree
 from dsec.isolation.aether import Aether
 from dsec.isolation.backend import Overlay, Usage
+from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_plan import FIRST_HELD
 from dsec.isolation.disks import IMAGE, Disks
-from dsec.isolation.enclosure import Enclosure
+from dsec.isolation.enclosure import Enclosure, is_stopped
 from libdsec.errors import Unavailable
 
 _NEARLY_FULL_BYTES = 256 << 10
@@ -54,6 +55,16 @@ class Container(Enclosure):
         """Paths to those of `QemuRoom.held`."""
         pid = self._aether_pid()
         return [f"/proc/{pid}/fd/{FIRST_HELD + index}" for index in range(count)]
+
+    def terminals(self) -> int:
+        """How many it has open."""
+        return len(os.listdir(f"/proc/{self._aether_pid()}/root/dev/pts")) - 1  # less ptmx
+
+    def is_aether_stopped(self) -> bool:
+        return is_stopped(self._aether_pid())
+
+    def cpu_ns(self) -> int:
+        return 1000 * int(Cgroup(self.cgroup(UNIFIED)).cpu_stat["usage_usec"])
 
     def stalled_ns(self) -> int:
         with contextlib.suppress(OSError):  # it may be gone by now

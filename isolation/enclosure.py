@@ -1,6 +1,5 @@
 """What a container and a lane have in common: a PID 1, cgroups and a folder."""
 
-import contextlib
 import os
 import signal
 from pathlib import Path
@@ -9,6 +8,12 @@ import trio
 
 from dsec.dsecd._native import remove_tree
 from dsec.isolation.cgroups import CgroupTree
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether a signal or a debugger has stopped that process. Raises OSError if it has gone."""
+    state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
+    return state in (b"T", b"t")
 
 
 class Enclosure:
@@ -21,11 +26,6 @@ class Enclosure:
 
     def cgroup(self, controller: str) -> Path:
         return self._cgroups.limits_folder(controller, self._cgroup)
-
-    def is_crowded_out(self) -> bool:
-        with contextlib.suppress(OSError):
-            return self._cgroups.is_crowded_out(self._cgroup)
-        return False
 
     def kill(self) -> None:
         if self.pid:

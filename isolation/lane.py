@@ -6,14 +6,17 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import trio
+
 from dsec.isolation.cgroups import CgroupTree
-from dsec.isolation.enclosure import Enclosure
+from dsec.isolation.enclosure import Enclosure, is_stopped
 from dsec.isolation.stream import Stream
 from libdsec.wire import Buffer
 
 _REQUEST, _FILE = struct.Struct("=8Q4I"), struct.Struct("=QII")
-_REPLY, _SIZE = struct.Struct("=11Q3I4x"), struct.Struct("=q")
+_REPLY, _SIZE = struct.Struct("=13Q4I"), struct.Struct("=q")
 MAX_FETCHED_BYTES = 256 << 20
+_WATCH_INTERVAL_S = 0.5
 
 
 class LaneEnded(Exception):
@@ -45,12 +48,15 @@ class Report(NamedTuple):
     duration_ns: int
     cpu_ns: int
     stalled_ns: int
+    memory_stalled_ns: int
+    io_stalled_ns: int
     peak_kib: int
     oom_kills: int
     is_truncated: bool
     ending: int
     wait_status: int
     exec_error: int
+    was_starved: int
     stdout: bytes
     stderr: bytes
     files: dict[bytes, bytes]
@@ -79,7 +85,8 @@ def _encode(job: Job, variables: Sequence[bytes]) -> list[Buffer]:
 
 
 def _decode(data: Buffer, paths: Sequence[bytes]) -> Report:
-    _, *times, total_1, total_2, kept_1, kept_2, ending, status, error = _REPLY.unpack_from(data)
+    numbers = _REPLY.unpack_from(data)
+    _, *times, total_1, total_2, kept_1, kept_2 = numbers[:-4]
     at = _REPLY.size + kept_1 + kept_2
     outputs = (bytes(data[_REPLY.size : at - kept_2]), bytes(data[at - kept_2 : at]))
     files = {}
@@ -88,7 +95,7 @@ def _decode(data: Buffer, paths: Sequence[bytes]) -> Report:
         if size >= 0:
             files[path], at = bytes(data[at : at + size]), at + size
     is_truncated = kept_1 + kept_2 < total_1 + total_2
-    return Report._make((*times, is_truncated, ending, status, error, *outputs, files))
+    return Report._make((*times, is_truncated, *numbers[-4:], *outputs, files))
 
 
 class Lane(Enclosure):
@@ -100,11 +107,19 @@ class Lane(Enclosure):
         super().__init__(folder, cgroups, cgroup)
         self._stream, self._memory_bytes = stream, memory_bytes
 
+    async def _receive(self) -> Buffer:
+        """A lane that has been stopped counts as ended, since it no longer watches its call."""
+        while True:
+            with trio.move_on_after(_WATCH_INTERVAL_S):
+                return await self._stream.receive()
+            if is_stopped(self.pid):
+                raise LaneEnded
+
     async def _exchange(self, pieces: list[Buffer], paths: Sequence[bytes]) -> Report:
         self._stream.send(*pieces)
         data = bytearray()
         while len(data) < _REPLY.size or len(data) < _REPLY.size + _SIZE.unpack_from(data)[0]:
-            if not (more := await self._stream.receive()):
+            if not (more := await self._receive()):
                 raise LaneEnded
             data += more
         return _decode(memoryview(data), paths)

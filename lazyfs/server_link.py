@@ -5,6 +5,7 @@ import importlib.util
 import logging
 import os
 import signal
+import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import trio
 from dsec.lazyfs.helper_process import HelperProcess, answer, ask, spawn
 from dsec.lazyfs.serving.counters import Counter, Counters
 from dsec.lazyfs.serving.messages import VERSION, Channel
+from dsec.lazyfs.serving.trouble import LEAST_SLOW_S
 from libdsec.errors import DSecError, Unavailable, Unsupported
 
 log = logging.getLogger("dsec.layers")
@@ -43,8 +45,16 @@ class RunningServer(HelperProcess):
         self.counters = Counters(f"/proc/{about['pid']}/fd/{about['counters']}")
         super().__init__(about["pid"])
 
-    def has_failed_since(self, moment: float) -> bool:
-        return self.counters.values[Counter.LAST_FAILURE] >= moment
+    def last_heartbeat(self) -> float:
+        return self.counters.values[Counter.HEARTBEAT]
+
+    def has_had_trouble_since(self, moment: float) -> bool:
+        """Whether it is worth asking which layers' reads have failed or stalled."""
+        values = self.counters.values
+        if max(values[Counter.LAST_FAILURE], values[Counter.LAST_STALL]) >= moment:
+            return True
+        is_waiting = 0 < values[Counter.OLDEST_WAIT] < time.monotonic() - LEAST_SLOW_S
+        return is_waiting or not self.last_heartbeat()  # an old server does not tell of stalls
 
 
 class ServerLink:

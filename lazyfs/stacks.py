@@ -21,7 +21,6 @@ from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
 MAX_LAYERS = 127
 _MOST_UNUSED = 256
 _LONGEST_RECORDING_S = 120
-_ANSWER_PATIENCE_S = 10
 
 
 @dataclass(eq=False)
@@ -229,27 +228,3 @@ class Stacks:
                 await self._has_unused.wait()
             await trio.sleep(0.5)  # so that a run of creates and stops seldom wakes it
             await self.drop_unused(self._unmount_after_s)
-
-    async def blame(
-        self, stack: Stack, start: float, end: float, most_stalled_s: float = math.inf
-    ) -> str | None:
-        """What went wrong with its layers between those times on the monotonic clock, if any did.
-
-        If its server has died, `on_lost` has been called by the time this returns.
-        """
-        if (server := stack.server) is None:
-            return None
-        if not server.is_alive():
-            self._link.notice_death(server)
-            return "the layer server has died"
-        if most_stalled_s == math.inf and not server.has_failed_since(start):
-            return None
-        with trio.move_on_after(_ANSWER_PATIENCE_S):
-            when: dict[str, Any] = {"digests": stack.served, "start": start, "end": end}
-            async with self._link.request("trouble", **when) as (failure, stalled_s):
-                if not failure and stalled_s > most_stalled_s:
-                    return (
-                        f"it timed out after its layers had waited {stalled_s:.1f} s for the store"
-                    )
-                return str(failure) if failure else None
-        return "the layer server does not answer"

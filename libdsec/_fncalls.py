@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from libdsec import wire
 from libdsec._commands import to_bytes
 from libdsec._link import Link, attach_input
 from libdsec.args import DSecFnCallArgs
-from libdsec.errors import InvalidArgument
+from libdsec.errors import DSecError, InvalidArgument, error_from_wire
 from libdsec.results import FnCallResult, Result, from_wire
 
 _DEFAULTS = {each.name: each.default for each in dataclasses.fields(DSecFnCallArgs)}
@@ -17,7 +17,9 @@ _PIECE_BYTES, _MOST_PIECES = 8 << 10, 1 << 16
 _CONTENT = ("code", "stdin", "files")
 
 
-def _result(fields: dict[str, Any]) -> FnCallResult:
+def _result(fields: dict[str, Any]) -> FnCallResult | DSecError:
+    if "error" in fields:
+        return cast(DSecError, error_from_wire(fields["error"]))
     if compiled := fields.get("compile_result"):
         fields["compile_result"] = from_wire(Result, compiled)
     return from_wire(FnCallResult, fields)
@@ -38,8 +40,13 @@ async def _room_for(link: Link, size: int) -> AsyncIterator[None]:
 
 
 async def run(
-    link: Link, args: DSecFnCallArgs, inputs: Sequence[object] | None
-) -> list[FnCallResult]:
+    link: Link,
+    args: DSecFnCallArgs,
+    inputs: Sequence[object] | None,
+    *,
+    return_errors: bool = False,
+) -> list[Any]:
+    """Give a FnCallResult for each input, or with `return_errors` perhaps a DSecError."""
     if not isinstance(args, DSecFnCallArgs):
         raise InvalidArgument(f"expected DSecFnCallArgs, not {type(args).__name__}")
     if inputs is not None and args.stdin is not None:
@@ -58,10 +65,18 @@ async def run(
         for name, value in vars(args).items()
         if value is not None and value is not _DEFAULTS[name] and name not in _CONTENT
     }
+    request = {"args": settings, "size": len(body)}
+    if return_errors:
+        request["return_errors"] = True
     last, earlier = None, b""
-    async with _room_for(link, len(body)):
-        while last is None:
-            source = attach_input(arguments := {"args": settings, "size": len(body)}, body)
-            last, earlier = await link.collect("fncall", arguments, anew=True, source=source)
+    try:
+        async with _room_for(link, len(body)):
+            while last is None:
+                source = attach_input(arguments := dict(request), body)
+                last, earlier = await link.collect("fncall", arguments, anew=True, source=source)
+    except DSecError as error:
+        if return_errors and error.retryable:  # as when the image could not be loaded
+            return [error for _ in given]
+        raise
     rows = wire.decode_rows(earlier) if earlier else []
     return [_result(fields) for _, fields in sorted(rows + last, key=lambda row: row[0])]

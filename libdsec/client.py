@@ -234,15 +234,24 @@ class DSecClient(ClusterCalls):
 
     async def run_fncall(self, args: DSecFnCallArgs) -> FnCallResult:
         """Runs one program, in a place that nothing has used before."""
-        return (await _fncalls.run(self._link, args, None))[0]
+        result: FnCallResult = (await _fncalls.run(self._link, args, None))[0]
+        return result
 
     async def run_fncall_batch(
-        self, args: DSecFnCallArgs, inputs: Iterable[str | bytes | None]
-    ) -> builtins.list[FnCallResult]:
-        """Compiles it once, and runs it clean on each input. The results are in their order."""
+        self,
+        args: DSecFnCallArgs,
+        inputs: Iterable[str | bytes | None],
+        *,
+        return_errors: bool = False,
+    ) -> builtins.list[Any]:
+        """Compiles it once, and runs it clean on each input. Gives a FnCallResult for each.
+
+        If the platform cannot run an input, even at the third try, the whole call raises. With
+        `return_errors`, that input gets the DSecError in place of its result.
+        """
         if isinstance(inputs, str | bytes):
             raise InvalidArgument("inputs must be a list, with the input of each run")
-        return await _fncalls.run(self._link, args, [*inputs])
+        return await _fncalls.run(self._link, args, [*inputs], return_errors=return_errors)
 
     async def attach(self, id: str) -> Sandbox:
         """A handle on a sandbox, running or ended, by its id or a unique prefix of it."""

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 from libdsec import _commands, ports, wire
 from libdsec._commands import CommandOptions, ProgramOptions, SpawnOptions, Text, to_argv, to_bytes
@@ -190,12 +190,14 @@ class Sandbox(FileCalls, VmCalls):
         fetch_files: Sequence[str] = (),
         reveal: Sequence[str] = (),
         network_rules: NetworkRules | None = None,
+        qos: Literal["best_effort", "latency_sensitive"] | None = None,
         **options: Unpack[CommandOptions],
     ) -> Verdict:
         """Runs shell text in a fresh sandbox that has only this one's changes under `paths`.
 
         `layers` and then `files` go on top, and this sandbox never holds them. Its `hidden_paths`
-        stay hidden there, but for those in `reveal`.
+        stay hidden there, but for those in `reveal`. `qos` is the grader's CPU class, by default
+        this sandbox's own.
         """
         for name, given in (("paths", paths), ("fetch_files", fetch_files)):
             if isinstance(given, str | bytes | os.PathLike):
@@ -212,6 +214,8 @@ class Sandbox(FileCalls, VmCalls):
             "reveal": reveal,
             "network_rules": rules_to_wire(network_rules),
         }
+        if qos is not None:
+            arguments["qos"] = qos
         if "refusal" in (made := await self._link.call("verify", arguments)):
             return Verdict(125, "ungradable", b"", made["refusal"].encode(), False, 0, 0, 0, 0)
         async with Sandbox(self._link, made["id"]) as grader:

@@ -18,6 +18,7 @@
 #include "common/brief_write.h"
 #include "common/clone_root.h"
 #include "common/protocol.h"
+#include "common/starvation.h"
 #include "common/quota.h"
 #include "common/remove_tree.h"
 #include "common/tree_size.h"

@@ -31,7 +31,8 @@ executable(
   'dsec-aether',
   files(
     'aether/accept.c', 'aether/refusals.c',
-    'aether/cgroup.c', 'aether/channel.c', 'aether/child.c', 'aether/command.c', 'aether/entries.c',
+    'aether/cgroup.c', 'aether/channel.c', 'aether/child.c', 'aether/clock.c', 'aether/command.c',
+    'aether/entries.c',
     'aether/fields.c', 'aether/fifo.c', 'aether/files.c', 'aether/identity.c', 'aether/input.c',
     'aether/kept.c', 'aether/loop.c', 'aether/main.c', 'aether/op.c', 'aether/output.c',
     'aether/paths.c', 'aether/port.c', 'aether/process.c', 'aether/requests.c', 'aether/resume.c',

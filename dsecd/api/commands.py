@@ -1,6 +1,6 @@
 """Running a command to its end."""
 
-from dsec.dsecd.api import blame, ops, programs, results
+from dsec.dsecd.api import ops, programs, results
 from dsec.dsecd.api.programs import PROGRAM_FIELDS, SETTINGS_FIELDS
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
@@ -15,12 +15,13 @@ async def run_to_end(
     live = bool(arguments.get("live"))
     async with await ops.start(sandbox, call, request) as op:
         done = await ops.finish(op, call, arguments, live_streams=2 if live else 0)
-        await blame.check_ran(node, sandbox, done, arguments)
+        ops.check(done, arguments)
         return await results.deliver(node, sandbox, op, call, done, with_output=not live)
 
 
-@operation("run", "id", "argv", "script", "more_input", *PROGRAM_FIELDS, *SETTINGS_FIELDS)
-@blame.on_refusal
+@operation(
+    "run", "id", "argv", "script", "more_input", *PROGRAM_FIELDS, *SETTINGS_FIELDS, judged=True
+)
 async def run(node: Node, call: Call, arguments: Arguments) -> object:
     with await ops.awake(node, call, arguments) as sandbox:
         shell, argv = programs.words(sandbox, arguments)

@@ -148,7 +148,9 @@ class _Request:
         trajectory.leader = self._run
         trajectory.forget_script()
         request = (request_id, self._operation, self._arguments, self._call.caller)
-        return KeptCall(self._node, sandbox, step, *request)
+        kept = KeptCall(self._node, sandbox, step, *request)
+        kept.may_have_begun = False
+        return kept
 
     def _missing(self, entry: Entry | None, why: str | None) -> DSecError:
         step = f"step {entry.number}" if entry else "a step"

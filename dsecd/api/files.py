@@ -6,13 +6,14 @@ Trees and listings pass through unread, as `docs/protocol.md` describes them.
 import errno
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.api import blame, ops
+from dsec.dsecd.api import ops
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
+from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames
 from libdsec import checks
-from libdsec.errors import FileError, Unavailable
+from libdsec.errors import FileError
 
 DEFAULT_READ_BYTES = 1 << 30
 _DEFAULT_MODE = 2**64 - 1
@@ -49,9 +50,7 @@ async def _act(
             done = await ops.finish(
                 op, call, arguments, live_streams=0 if flags & lib.OP_INPUT else 1
             )
-    await blame.check_op(node, sandbox, done)
-    if done.errno == errno.ENOSPC and await node.disk.was_full(sandbox, 1):
-        raise Unavailable("the node ran out of disk space during the call")
+    await node.judge.check(sandbox, call, evidence.of_file_call(done))
     below = done.outputs[1].start
     place = arguments["path"].rstrip(b"/") + below if below else arguments["path"]
     ops.check(done, arguments, place)
@@ -59,40 +58,40 @@ async def _act(
         raise FileError(done.errno, place)
 
 
-@operation("read_file", *_WHERE, "max_bytes")
+@operation("read_file", *_WHERE, "max_bytes", judged=True)
 async def read_file(node: Node, call: Call, arguments: Arguments) -> None:
     most = _limit(arguments, "max_bytes", DEFAULT_READ_BYTES)
     await _act(node, call, arguments, lib.FILE_READ, most)
 
 
-@operation("write_file", *_WHERE, *_INPUT, "mode")
+@operation("write_file", *_WHERE, *_INPUT, "mode", judged=True)
 async def write_file(node: Node, call: Call, arguments: Arguments) -> None:
     mode = arguments.get("mode")
     mode = _DEFAULT_MODE if mode is None else checks.integer("mode", mode, 0, 0o7777)
     await _act(node, call, arguments, lib.FILE_WRITE, mode)
 
 
-@operation("stat", *_WHERE, "follow_symlinks")
+@operation("stat", *_WHERE, "follow_symlinks", judged=True)
 async def stat(node: Node, call: Call, arguments: Arguments) -> None:
     await _act(node, call, arguments, lib.FILE_STAT)
 
 
-@operation("list_dir", *_WHERE, "max_entries")
+@operation("list_dir", *_WHERE, "max_entries", judged=True)
 async def list_dir(node: Node, call: Call, arguments: Arguments) -> None:
     await _act(node, call, arguments, lib.FILE_LIST)
 
 
-@operation("remove", *_WHERE, "recursive")
+@operation("remove", *_WHERE, "recursive", judged=True)
 async def remove(node: Node, call: Call, arguments: Arguments) -> None:
     recursive = checks.flag("recursive", arguments.get("recursive", False))
     await _act(node, call, arguments, lib.FILE_REMOVE, recursive)
 
 
-@operation("download", *_WHERE, "follow_symlinks", "max_bytes", "max_entries")
+@operation("download", *_WHERE, "follow_symlinks", "max_bytes", "max_entries", judged=True)
 async def download(node: Node, call: Call, arguments: Arguments) -> None:
     await _act(node, call, arguments, lib.FILE_PACK, _limit(arguments, "max_bytes"))
 
 
-@operation("upload", *_WHERE, *_INPUT)
+@operation("upload", *_WHERE, *_INPUT, judged=True)
 async def upload(node: Node, call: Call, arguments: Arguments) -> None:
     await _act(node, call, arguments, lib.FILE_UNPACK)

@@ -35,7 +35,7 @@ async def _content(call: Call, arguments: Arguments, size: int) -> list[Any] | N
     ]
 
 
-@operation("fncall", "args", "size", "input", "more_input")
+@operation("fncall", "args", "size", "input", "more_input", "return_errors")
 async def fncall(node: Node, call: Call, arguments: Arguments) -> object:
     """Results go on stream 1, each with its input's number. A lone small one is the reply."""
     functions = node.functions
@@ -43,6 +43,7 @@ async def fncall(node: Node, call: Call, arguments: Arguments) -> object:
     size = checks.integer(
         "the size of code, files and inputs", arguments.get("size"), 0, MAX_CONTENT_BYTES
     )
+    return_errors = checks.flag("return_errors", arguments.get("return_errors", False))
     held = size if arguments.get("more_input") else 0
     deadline = trio.current_time() + function.queue_timeout
     if held and not await functions.content.take(held, deadline):
@@ -54,14 +55,22 @@ async def fncall(node: Node, call: Call, arguments: Arguments) -> object:
         last, turn = list[object](), trio.Lock()
 
         async def deliver(number: int, fields: Fields) -> None:
-            output = len(fields["stdout_bytes"]) + len(fields["stderr_bytes"])
-            if len(inputs) == 1 and output < _INLINE_BYTES and not function.fetched:
+            output = len(fields.get("stdout_bytes", b"")) + len(fields.get("stderr_bytes", b""))
+            is_small = output < _INLINE_BYTES and not function.fetched and "error" not in fields
+            if len(inputs) == 1 and is_small:
                 return last.append((number, fields))
             with call.unread.holding(2 * len(row := wire.encode_row((number, fields)))):
                 async with turn:
                     return await call.write(wire.STDOUT, row)
 
-        await functions.run(function, function.files(code, files), inputs, deliver, call.unread)
+        await functions.run(
+            function,
+            function.files(code, files),
+            inputs,
+            deliver,
+            call.unread,
+            return_errors=return_errors,
+        )
         return last
     finally:
         functions.content.give_back(held)

@@ -10,6 +10,7 @@ from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node, fork_requests
 from dsec.dsecd.sandbox import Sandbox, Setup
+from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.network.rules import Rules
 from dsec.lazyfs.snapshots.taking import Subject
 from dsec.lazyfs.stacks import MAX_LAYERS, layers_of
@@ -30,12 +31,14 @@ class _Grader(snapshots.Inheritance):
         tests: list[Image],
         rules: Rules,
         hidden: list[str],
+        qos: str,
         call: Call,
     ) -> None:
         super().__init__(agent.info, agent.setup, [call.request_id.hex()], call)
         self.found_images, self.rules, self.ksm = [*subject.images, *tests], rules, False
         self.layers = [*self.layers, *(each.name for each in tests)]
         self._hidden, self.gpus = hidden, self.gpus._replace(names=agent.info.gpu_names)
+        self._qos = qos
         self.origin = {"graded": agent.info.id}
         if len(digests := layers_of(self.found_images)) >= MAX_LAYERS:
             raise InvalidArgument(f"a grader can have {MAX_LAYERS - 1} layers, and these are more")
@@ -51,7 +54,7 @@ class _Grader(snapshots.Inheritance):
             graded=info.parent,
             layers=self.layers,
             layer_digests=[each.digest for each in images[1:]],
-            qos="latency_sensitive",
+            qos=self._qos,
             ksm=False,
             ksm_fixed_layout=False,
             ttl_running_stop=_IDLE_S,
@@ -73,7 +76,17 @@ def _paths(agent: Sandbox, name: str, value: object, most: int) -> list[str]:
 
 
 @operation(
-    "verify", "id", "script", "paths", "layers", "exclude", "reserved", "reveal", "network_rules"
+    "verify",
+    "id",
+    "script",
+    "paths",
+    "layers",
+    "exclude",
+    "reserved",
+    "reveal",
+    "network_rules",
+    "qos",
+    judged=True,
 )
 async def verify(node: Node, call: Call, arguments: Arguments) -> object:
     """Gives the grader's id, or why the work cannot be graded. `script` is only for the log."""
@@ -84,6 +97,7 @@ async def verify(node: Node, call: Call, arguments: Arguments) -> object:
     )
     exclude = snapshots.patterns("exclude", arguments.get("exclude"))
     rules = Rules(arguments.get("network_rules") or {})
+    qos = checks.choice("qos", arguments.get("qos", agent.info.qos), CLASSES)
     revealed = guards.checked("reveal", arguments.get("reveal") or [])
     for path in {*revealed}.difference(agent.info.hidden_paths):
         raise InvalidArgument(f"reveal has {path!r}, which is not one of the hidden_paths")
@@ -93,7 +107,7 @@ async def verify(node: Node, call: Call, arguments: Arguments) -> object:
     tests = await node.layers.catalog.get_all(names, agent.info.project)
     [request_id] = fork_requests(call.request_id, 1)
     async with snapshots.subject_of(node, agent, call) as subject:
-        recipe = _Grader(agent, subject, tests, rules, hidden, call)
+        recipe = _Grader(agent, subject, tests, rules, hidden, qos, call)
         with node.layers.local.held(local := recipe.local_layers):
             select = (paths, exclude, reserved, agent.info.workdir)
             taken = await node.snapshots.make_for_grader(subject, local[0], *select)

@@ -6,15 +6,15 @@ import functools
 import importlib.metadata
 import math
 import os
-import time
 
 import trio
 
 from dsec.dsecd import run_args
-from dsec.dsecd.api import blame, fast_forward, network, startup
+from dsec.dsecd.api import fast_forward, network, startup
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.creation import Recipe
+from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
@@ -63,8 +63,8 @@ async def make(
 ) -> Sandbox:
     """Returns once it is ready. If it raises, the sandbox has been stopped."""
     needs_link = await network.needs_link(node, recipe.rules, recipe.group is not None)
-    began = time.monotonic()
     sandbox = await node.create(request_id, recipe, deadline or math.inf, report)
+    began = sandbox.faults.checked_until  # its launch, unless the request has come again
     log = None if recipe.moved_id else sandbox.trajectory
     step = log and Step(log, request_id, sandbox.secrets, is_whole=False)
     if step:
@@ -81,15 +81,16 @@ async def make(
                 sandbox.aether.set_paused(sandbox.aether.is_paused)  # now that it has its link
         elif sandbox.setup.main or sandbox.setup.healthcheck:
             await startup.start(sandbox, deadline)
-        await blame.check_layers(node, sandbox, began, time.monotonic())
+        if cause := await node.judge.cause_of_fault(sandbox, evidence.of_work_since(began)):
+            raise Unavailable(cause)
     except BaseException as error:
         if step:
             step.end(None, error_to_wire(error) if isinstance(error, DSecError) else CANCELLED)
         sandbox.end("stopped", "caller")
         if isinstance(error, DSecError) and not error.retryable:
-            if sandbox.setup.slot and (cause := await node.network.blame(sandbox, began, math.inf)):
+            failed = evidence.of_work_since(began, has_failed=True)
+            if cause := await node.judge.cause_of_fault(sandbox, failed):
                 raise Unavailable(cause) from None
-            await blame.check_node(node, sandbox, began)
         raise
     if step:
         step.end(sandbox.info.id, None)
@@ -154,7 +155,10 @@ async def attach(node: Node, call: Call, arguments: Arguments) -> object:
 @operation("info", "id", logged=False)
 async def info(node: Node, call: Call, arguments: Arguments) -> object:
     found = node.find(arguments.get("id"))
-    return vars(found.info if isinstance(found, Sandbox) else found)
+    if isinstance(found, Sandbox):
+        await node.judge.update(found)
+        return vars(found.info)
+    return vars(found)
 
 
 @operation("stats", "id", "disk", logged=False)
@@ -198,6 +202,7 @@ async def stop(node: Node, call: Call, arguments: Arguments) -> object:
         if found.info.disk_limit_mb:  # its disk may go with it
             with contextlib.suppress(DSecError, OSError, RuntimeError):
                 await node.events.look(found)
+        await node.judge.update(found)
         found.end("stopped", "caller")
         await found.gone.wait()
     return None

@@ -7,7 +7,7 @@ import time
 import h11
 import trio
 
-from dsec.dsecd.api import blame, ops
+from dsec.dsecd.api import ops
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
@@ -30,6 +30,9 @@ async def connect(node: Node, call: Call, arguments: Arguments) -> None:
     """It sends the connection's id, and lasts as long as the connection is to."""
     port, place = _port(arguments)
     with await ops.awake(node, call, arguments) as sandbox:
+        # It is not judged at its end, when nobody waits for its answer. Reads from it are.
+        if not call.may_have_begun:
+            await node.judge.report_earlier_fault(sandbox, call)
         async with await ops.start(sandbox, call, frames.connect(call.request_id, port)) as op:
             sandbox.connected_at[call.request_id] = time.monotonic()
             try:
@@ -114,8 +117,8 @@ async def _receive(op: Op, call: Call, parser: h11.Connection, most: int, place:
     "http",
     *("id", "port", "method", "path", "headers", "size", "input", "more_input"),
     *("timeout", "max_bytes"),
+    judged=True,
 )
-@blame.on_refusal
 async def http(node: Node, call: Call, arguments: Arguments) -> object:
     port, place = _port(arguments)
     parser, head = _request(arguments, place)
@@ -123,7 +126,6 @@ async def http(node: Node, call: Call, arguments: Arguments) -> object:
     most = checks.integer("max_bytes", arguments.get("max_bytes"), 0, 1 << 60)
     timeout = arguments.get("timeout")
     seconds = math.inf if timeout is None else checks.seconds("timeout", timeout)
-    began = time.monotonic()
     with (
         await ops.awake(node, call, arguments) as sandbox,
         ops.patience(sandbox, call, seconds) as patience,
@@ -133,7 +135,5 @@ async def http(node: Node, call: Call, arguments: Arguments) -> object:
             op.forget()
             await ops.connected(op, place)
             async with ops.beside(_send, op, call, arguments, first):
-                reply = await _receive(op, call, parser, most, place)
-        await blame.check_layers(node, sandbox, began, time.monotonic())
-        return reply
+                return await _receive(op, call, parser, most, place)
     raise FileError(errno.ETIMEDOUT, place, f"No whole answer in {timeout} s")

@@ -7,13 +7,13 @@ import contextlib
 import errno
 import math
 import signal
-import time
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.api import blame, ops, programs, results
+from dsec.dsecd.api import ops, programs, results
 from dsec.dsecd.api.programs import PROGRAM_FIELDS, SETTINGS_FIELDS
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
+from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames
 from libdsec import checks, wire
@@ -34,8 +34,7 @@ def _timeout(arguments: Arguments) -> float:
     return math.inf if given is None else checks.number("timeout", given, 0, checks.MAX_SECONDS)
 
 
-@operation("spawn", "id", "argv", "script", "pty", *PROGRAM_FIELDS, *SETTINGS_FIELDS)
-@blame.on_refusal
+@operation("spawn", "id", "argv", "script", "pty", *PROGRAM_FIELDS, *SETTINGS_FIELDS, judged=True)
 async def spawn(node: Node, call: Call, arguments: Arguments) -> object:
     with await ops.awake(node, call, arguments) as sandbox:
         flags, argv = programs.words(sandbox, arguments)
@@ -52,7 +51,7 @@ async def spawn(node: Node, call: Call, arguments: Arguments) -> object:
     return {"id": call.request_id.hex(), "pid": pid}
 
 
-@operation("processes", "id")
+@operation("processes", "id", judged=True)
 async def processes(node: Node, call: Call, arguments: Arguments) -> None:
     with await ops.awake(node, call, arguments) as sandbox:
         listing = await sandbox.aether.listing(call.request_id)
@@ -70,7 +69,7 @@ async def processes(node: Node, call: Call, arguments: Arguments) -> None:
     )
 
 
-@operation("read", "id", "target", "stream", "offset", "max_bytes", "timeout")
+@operation("read", "id", "target", "stream", "offset", "max_bytes", "timeout", judged=True)
 async def read(node: Node, call: Call, arguments: Arguments) -> object:
     index = checks.integer("stream", arguments.get("stream"), wire.STDOUT, wire.STDERR) - 1
     offset = checks.integer("offset", arguments.get("offset"), 0, 1 << 62)
@@ -86,7 +85,8 @@ async def read(node: Node, call: Call, arguments: Arguments) -> object:
             if (data := await op.read_within(patience, index, offset, most)) is None:
                 return None
         if not data.content and target in sandbox.connected_at:  # its service may have died
-            await blame.check_layers(node, sandbox, sandbox.connected_at[target], time.monotonic())
+            connection = evidence.of_work_since(sandbox.connected_at[target])
+            await node.judge.check(sandbox, call, connection)
     if data.offset < offset:
         raise InvalidArgument(f"the offset is {offset}, but only {data.offset} bytes were written")
     if data.errno and not data.content:
@@ -111,6 +111,7 @@ async def write(node: Node, call: Call, arguments: Arguments) -> None:
 
 @operation("wait", "id", "target", "timeout")
 async def wait(node: Node, call: Call, arguments: Arguments) -> object:
+    """It is judged with the process's result, so that a fault's error carries that."""
     timeout = _timeout(arguments)
     with (
         await ops.awake(node, call, arguments) as sandbox,
@@ -119,7 +120,9 @@ async def wait(node: Node, call: Call, arguments: Arguments) -> object:
         async with await ops.join(sandbox, call, ops.target(arguments, "target")) as op:
             if (done := await op.collect(patience)) is None:
                 return None
-            await blame.check_ran(node, sandbox, done, arguments)
+            if done.failure:  # that may have been long ago
+                await node.judge.check(sandbox, call, results.evidence_of(done))
+            ops.check(done, arguments)
             return await results.deliver(node, sandbox, op, call, done, with_output=True)
 
 

@@ -5,7 +5,6 @@ stands between the node and the client, may lose it.
 """
 
 from dsec.dsecd.call import Call
-from dsec.isolation.aether import Op
 
 REFUSED_BY_AETHER = frozenset(
     {"run", "spawn", "open_session", "run_in_session", "interrupt"}
@@ -17,7 +16,4 @@ REFUSED_BY_AETHER = frozenset(
 
 def release_handles(call: Call, operation: str, *, was_sent: bool) -> None:
     """Let go of what a finished call holds in aether. `was_sent` says if its reply went out."""
-    for action in call.afterwards:
-        is_a_handle = isinstance(getattr(action, "__self__", None), Op)
-        action(was_sent and not (is_a_handle and operation in REFUSED_BY_AETHER))
-    call.afterwards.clear()
+    call.settle(delivered=was_sent and operation not in REFUSED_BY_AETHER)

@@ -2,17 +2,16 @@
 
 import os
 import signal
-import time
 from typing import Any
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.api import blame, ops
+from dsec.dsecd.api import ops
 from dsec.dsecd.call import Call
+from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
-from libdsec.errors import Unavailable
 from libdsec.results import Outcome, Result
 
 SHOWN_BYTES = 1000
@@ -64,25 +63,9 @@ def _stalled_s(node: Node, done: frames.Done) -> float:
     return min(done.stalled_ns + done.memory_stalled_ns * for_memory, done.duration_ns) / 1e9
 
 
-async def _blame_node(node: Node, sandbox: Sandbox, done: frames.Done) -> str | None:
-    """For a command that has failed, or has lost a process."""
+def evidence_of(done: frames.Done) -> evidence.Evidence:
     exit_code, outcome = ending(done)
-    seconds, resources = done.duration_ns / 1e9, node.resources
-    if done.oom_kills:
-        sandbox.kills_told = resources.memory.of(sandbox.instance).kills()
-    if (done.oom_kills or outcome == "out_of_memory") and (
-        resources.memory.has_run_out(done.asked_ns / 1e9, done.finished_ns / 1e9)
-        or not sandbox.instance.has_met_memory_limit()
-    ):
-        return "the node ran out of memory during the command"
-    if sandbox.instance.is_crowded_out():
-        return "the node ran out of process ids during the command"
-    stalled_s = _stalled_s(node, done)
-    if outcome == "timed_out" and stalled_s > resources.most_stalled_share * seconds:
-        return f"it timed out after waiting {stalled_s:.1f} of its {seconds:.1f} s for a busy node"
-    if exit_code and await node.disk.was_full(sandbox, time.monotonic() - done.asked_ns / 1e9):
-        return "the node ran out of disk space during the command"
-    return None
+    return evidence.of_command(done, has_failed=exit_code != 0, timed_out=outcome == "timed_out")
 
 
 async def deliver(
@@ -101,12 +84,7 @@ async def deliver(
         "stalled_s": _stalled_s(node, done),
         "oom_kills": done.oom_kills,
     }
-    if sandbox.stack.server or sandbox.setup.slot:
-        await blame.check_op(node, sandbox, done, Result(**result))
-    if (exit_code or done.oom_kills) and (cause := await _blame_node(node, sandbox, done)):
-        raise Unavailable(cause, Result(**result))
-    if blame.has_lost_a_process(node, sandbox):
-        raise Unavailable(blame.LOST_A_PROCESS, Result(**result))
+    await node.judge.check(sandbox, call, evidence_of(done), lambda: Result(**result))
     if exit_code or done.oom_kills or result["truncated"]:
         is_full = bool(sandbox.info.disk_limit_mb) and sandbox.instance.is_disk_full()
         hit = {"memory": done.oom_kills, "timeout": outcome == "timed_out", "disk": is_full}

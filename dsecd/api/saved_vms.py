@@ -52,7 +52,7 @@ async def save_as(
         project=project,
     )
     async with node.vms.seeds.copy_of(machine, call.request_id.hex(), with_memory=True) as seed:
-        (seed.folder / _RECORD).write_text(json.dumps({k: vars(v) for k, v in parts.items()}))
+        (seed.folder / _RECORD).write_text(json.dumps(parts, default=vars))
         if with_log and sandbox.trajectory:
             log = sandbox.trajectory.file.path
             await trio.to_thread.run_sync(shutil.copyfile, log, seed.folder / _LOG)
@@ -60,7 +60,7 @@ async def save_as(
         return await node.snapshots.publish_folder(seed.folder, image, kept_free, call.report)
 
 
-@operation("save", "id", "name")
+@operation("save", "id", "name", judged=True)
 async def save(node: Node, call: Call, arguments: Arguments) -> object:
     if is_digest(name := canonical_name(checks.text("name", arguments.get("name")))):
         raise InvalidArgument(f"{name} is a digest, which cannot be given as a name")
@@ -87,6 +87,7 @@ class _Restoring(snapshots.Inheritance):
             info = dataclasses.replace(
                 self.info, state="running", numa_node=numa_node, address=None
             )
+            setup = dataclasses.replace(setup, faults=self._setup.faults)
         return info if self.moved_id else dataclasses.replace(info, key=None), setup
 
 

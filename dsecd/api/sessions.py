@@ -4,7 +4,7 @@ import contextlib
 import math
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.api import blame, commands, ops, programs, results
+from dsec.dsecd.api import commands, ops, programs, results
 from dsec.dsecd.api.programs import PROGRAM_FIELDS, SETTINGS_FIELDS
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
@@ -32,12 +32,12 @@ async def _prepare(
         async with await ops.start(sandbox, call, request) as op:
             done = await op.result()
             said = await results.last_words(op, done) or said
-        await blame.check_op(node, sandbox, done)
         if done.ending == lib.ENDED_BY_TIMEOUT:
+            await node.judge.check(sandbox, call, results.evidence_of(done))
             raise SessionEnded(f"the shell did not start in {patience} s: {said or 'no message'}")
         if done.failure or (results.ending(done)[0] and number != 1):
             ended = await shell.kill()
-            await blame.check_ran(node, sandbox, ended, arguments)
+            ops.check(ended, arguments)
             said = said or await results.last_words(shell, ended)
             code, outcome = results.ending(ended)
             if outcome == "out_of_memory" or done.oom_kills:
@@ -47,8 +47,7 @@ async def _prepare(
             )
 
 
-@operation("open_session", "id", "timeout", *PROGRAM_FIELDS)
-@blame.on_refusal
+@operation("open_session", "id", "timeout", *PROGRAM_FIELDS, judged=True)
 async def open_session(node: Node, call: Call, arguments: Arguments) -> object:
     with await ops.awake(node, call, arguments) as sandbox:
         request = frames.session(call.request_id, programs.program(sandbox, arguments, []))
@@ -63,7 +62,7 @@ async def open_session(node: Node, call: Call, arguments: Arguments) -> object:
     return call.request_id.hex()
 
 
-@operation("run_in_session", "id", "session", "script", "more_input", *SETTINGS_FIELDS)
+@operation("run_in_session", "id", "session", "script", "more_input", *SETTINGS_FIELDS, judged=True)
 async def run_in_session(node: Node, call: Call, arguments: Arguments) -> object:
     with await ops.awake(node, call, arguments) as sandbox:
         settings, data = programs.settings(arguments)

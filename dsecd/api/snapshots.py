@@ -81,7 +81,7 @@ def patterns(name: str, value: object) -> list[str]:
     return given
 
 
-@operation("pack_diff", "id", "name", "exclude", "keep")
+@operation("pack_diff", "id", "name", "exclude", "keep", judged=True)
 async def pack_diff(node: Node, call: Call, arguments: Arguments) -> object:
     name = canonical_name(checks.text("name", arguments.get("name")))
     if is_digest(name):
@@ -143,8 +143,9 @@ class Inheritance:
             group=None,
             aliases=[],
             address=None,
+            platform_faults=[],
         )
-        return info, dataclasses.replace(self._setup, environment=variables)
+        return info, dataclasses.replace(self._setup, environment=variables, faults={})
 
 
 # Both are named by the request, so that after a restart the rest start from the same state.
@@ -176,7 +177,7 @@ async def _copy_of_vm(
             yield Inheritance(parent.info, parent.setup, [], call, seed)
 
 
-@operation("fork", "id", "count", "processes", "timeout")
+@operation("fork", "id", "count", "processes", "timeout", judged=True)
 async def fork(node: Node, call: Call, arguments: Arguments) -> object:
     count = checks.integer("count", arguments.get("count"), 1, MAX_FORKS)
     deadline = lifecycle.deadline_of(arguments)

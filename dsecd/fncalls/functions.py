@@ -1,6 +1,6 @@
-"""Runs function calls: the queue, compiling, and telling the node's faults from the program's."""
+"""Runs function calls: the queue, compiling, and trying again after a platform fault."""
 
-import math
+import logging
 import os
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -13,6 +13,8 @@ from dsec.dsecd._native import lib
 from dsec.dsecd.admission import Admission
 from dsec.dsecd.budget import Budget, Unread
 from dsec.dsecd.config import Config
+from dsec.dsecd.faults import evidence
+from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, Function
 from dsec.dsecd.fncalls.languages import Languages
 from dsec.dsecd.fncalls.pools import Key, Member, Pools
@@ -25,8 +27,10 @@ from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.access import for_each
 from dsec.lazyfs.store.catalog import Image
-from libdsec.errors import NoCapacity, Unavailable, Unsupported
+from libdsec.errors import DSecError, NoCapacity, Unavailable, Unsupported, error_to_wire
 from libdsec.results import Result, from_wire
+
+log = logging.getLogger("dsec.fncalls")
 
 Fields = dict[str, Any]
 """Those of a FnCallResult."""
@@ -34,6 +38,8 @@ Fields = dict[str, Any]
 _KILLED = 128 + signal.SIGKILL
 _COMPILERS_BYTES, _COMPILERS_OUTPUT_BYTES, _LARGEST_STACK = 2 << 30, 64 << 10, 1 << 30
 _TRIES = 3
+_RETRY_DELAY_S = 1
+"""The second try follows at once, and the third after this long."""
 
 
 def _fields(report: Report) -> Fields:
@@ -65,6 +71,7 @@ class _Work(NamedTuple):
     images: list[Image]
     stack: Stack
     unread: Unread
+    returns_errors: bool
 
 
 class Functions:
@@ -76,6 +83,7 @@ class Functions:
         importer: Importer,
         admission: Admission,
         resources: Resources,
+        judge: Judge,
         nursery: trio.Nursery,
     ) -> None:
         self.languages = Languages(config.languages)
@@ -84,11 +92,9 @@ class Functions:
         self._slot_count = config.fncall_slots or len(os.sched_getaffinity(0))
         self.slots = Budget(self._slot_count)
         most_idle = max(8, 2 * self._slot_count)
-        self.pools = Pools(
-            backend, layers.stacks, resources.memory, nursery, most_idle, config.fncall_idle_s
-        )
+        self.pools = Pools(backend, layers.stacks, judge, nursery, most_idle, config.fncall_idle_s)
         self._layers, self._importer = layers, importer
-        self._admission, self._resources = admission, resources
+        self._admission, self._resources, self._judge = admission, resources, judge
 
     async def _stay_if_closing(self) -> None:
         if self._admission.closing:
@@ -101,8 +107,14 @@ class Functions:
         inputs: Sequence[bytes],
         deliver: Callable[[int, Fields], Awaitable[None]],
         unread: Unread,
+        *,
+        return_errors: bool = False,
     ) -> None:
-        """`deliver` gets each input's number and result, as they come."""
+        """`deliver` gets each input's number and result, as they come.
+
+        With `return_errors`, an input that the platform could not run gets `{"error": ...}` in
+        place of a result, and the others go on.
+        """
         await self._stay_if_closing()
         self._admission.check_open()
         await self._resources.gpus.check(function.gpus)
@@ -112,7 +124,7 @@ class Functions:
             self._layers, self._importer, *names, deadline, lambda progress: None
         )
         try:
-            work, compiled = _Work(function, images, stack, unread), None
+            work, compiled = _Work(function, images, stack, unread, return_errors), None
             if function.recipe.compile and inputs:
                 compiled = await self._compile(work, files)
                 built = compiled.pop("files")
@@ -156,7 +168,12 @@ class Functions:
             content = (files, inputs[number], function.fetched, function.gpus.number > 0)
             job = Job._make((argv, *limits, function.memory_bytes, stack_bytes, *content))
             is_next = bool(compiled) and number == 0  # it has waited its turn once already
-            fields = await self._run_in_turn(work, job, function.gpus, is_next=is_next)
+            try:
+                fields = await self._run_in_turn(work, job, function.gpus, is_next=is_next)
+            except DSecError as error:
+                if not (work.returns_errors and error.retryable):
+                    raise
+                fields = {"error": error_to_wire(error)}
             await deliver(number, fields | {"compile_result": compiled} if compiled else fields)
 
         if len(inputs) == 1:
@@ -175,7 +192,7 @@ class Functions:
     async def _run_in_turn(
         self, work: _Work, job: Job, wanted: gpus.Request, *, is_next: bool = False
     ) -> Fields:
-        function, images, stack, unread = work
+        function, images, stack, unread, _ = work
         deadline = trio.current_time() + function.queue_timeout
         taken = await self._resources.gpus.take(wanted, deadline)
         try:
@@ -202,43 +219,47 @@ class Functions:
             self._resources.gpus.give_back(taken, wanted.mode)
 
     async def _run(self, key: Key, images: list[Image], job: Job) -> Fields:
-        """A call has no effects, so if its lane dies it can run again, in a new one."""
-        how = ""
-        for number in range(_TRIES):
-            await self._stay_if_closing()
-            member = (not number and self.pools.take(key)) or await self.pools.start(key, images)
-            is_sound = False
+        """A call has no effects, so after a platform fault it can run again, in a new lane."""
+        for number in range(_TRIES - 1):
             try:
-                given = job._replace(argv=()) if member.is_warm else job
-                report = await member.lane.run(given, member.parents_bytes)
-                if report.ending != lib.LANE_PARENT_DIED or report.oom_kills:
-                    await self._check_node(member, report, fields := _fields(report))
-                    is_sound = report.ending != lib.LANE_PARENT_DIED
-                    if report.exec_error and not job.argv[0].startswith(b"./"):
-                        raise Unsupported(
-                            f"cannot run the image's {os.fsdecode(job.argv[0])}: "
-                            + os.strerror(report.exec_error)
-                        )
-                    return fields
-            except (LaneEnded, OSError):
-                pass
-            finally:
-                if is_sound:
-                    self.pools.put_back(member)
-                else:
-                    how = await self.pools.end(member)
+                return await self._try(key, images, job, in_new_lane=number > 0)
+            except Unavailable as error:
+                log.info("a function call is tried again", extra={"cause": str(error)})
+            await trio.sleep(number * _RETRY_DELAY_S)
+        return await self._try(key, images, job, in_new_lane=True)
+
+    async def _try(self, key: Key, images: list[Image], job: Job, *, in_new_lane: bool) -> Fields:
+        await self._stay_if_closing()
+        member = None if in_new_lane else self.pools.take(key)
+        member = member or await self.pools.start(key, images)
+        is_sound = False
+        try:
+            given = job._replace(argv=()) if member.is_warm else job
+            report = await member.lane.run(given, member.parents_bytes)
+            if report.ending != lib.LANE_PARENT_DIED or report.oom_kills:
+                fields = await self._judged(member, report)
+                is_sound = report.ending != lib.LANE_PARENT_DIED
+                if report.exec_error and not job.argv[0].startswith(b"./"):
+                    raise Unsupported(
+                        f"cannot run the image's {os.fsdecode(job.argv[0])}: "
+                        + os.strerror(report.exec_error)
+                    )
+                return fields
+        except (LaneEnded, OSError):
+            pass
+        finally:
+            if is_sound:
+                self.pools.put_back(member)
+            else:
+                how = await self.pools.end(member)
         raise Unavailable(f"the lanes that run function calls keep dying; the last: {how}")
 
-    async def _check_node(self, member: Member, report: Report, fields: Fields) -> None:
-        start, seconds = report.started_ns / 1e9, fields["duration_s"]
-        is_late = report.ending == lib.LANE_BY_WALL_TIME
-        stalls = seconds / 2 if is_late else math.inf
-        cause = await self._layers.stacks.blame(member.key.stack, start, start + seconds, stalls)
-        if report.oom_kills and self._resources.memory.has_run_out(start, start + seconds):
-            cause = "the node ran out of memory during the call"
-        elif fields["exit_code"] and member.lane.is_crowded_out():
-            cause = "the node ran out of process ids during the call"
-        elif is_late and fields["stalled_s"] > self._resources.most_stalled_share * seconds:
-            cause = f"it timed out after waiting {fields['stalled_s']:.1f} s for a busy node"
-        if cause:
-            raise Unavailable(cause, from_wire(Result, fields))
+    async def _judged(self, member: Member, report: Report) -> Fields:
+        fields = _fields(report)
+        account = evidence.of_function_call(
+            report,
+            has_failed=fields["exit_code"] != 0,
+            timed_out=report.ending == lib.LANE_BY_WALL_TIME,
+        )
+        await self._judge.check_function_call(member, account, lambda: from_wire(Result, fields))
+        return fields

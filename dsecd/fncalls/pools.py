@@ -14,6 +14,9 @@ import trio
 from dsec.cpusched import classes
 from dsec.dsecd import run_args
 from dsec.dsecd._native import lib
+from dsec.dsecd.faults import evidence
+from dsec.dsecd.faults.judge import Judge
+from dsec.dsecd.faults.subject import Readings
 from dsec.dsecd.fncalls import warm_parent
 from dsec.isolation.backend import Accelerator, Limits, Spec
 from dsec.isolation.container import ContainerBackend
@@ -23,7 +26,6 @@ from dsec.isolation.lane import Job, Lane, LaneEnded, Report
 from dsec.lazyfs.stacks import Stack, Stacks
 from dsec.lazyfs.store.catalog import Image
 from dsec.memory.cgroup import MemoryCgroup
-from dsec.memory.node_memory import NodeMemory
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 
 log = logging.getLogger("dsec.fncalls")
@@ -52,6 +54,15 @@ class Member:
     parents_bytes: int = 0
     is_warm: bool = False
     idle_since: float = 0
+    readings: Readings = field(default_factory=Readings)
+
+    @property
+    def stack(self) -> Stack:
+        return self.key.stack
+
+    @property
+    def instance(self) -> Lane:
+        return self.lane
 
 
 @dataclass(eq=False)
@@ -66,13 +77,13 @@ class Pools:
         self,
         backend: ContainerBackend,
         stacks: Stacks,
-        memory: NodeMemory,
+        judge: Judge,
         nursery: trio.Nursery,
         most_idle: int,
         idle_s: float,
     ) -> None:
         self.members: set[Member] = set()
-        self._backend, self._stacks, self._memory = backend, stacks, memory
+        self._backend, self._stacks, self._judge = backend, stacks, judge
         self._nursery, self._most_idle, self._idle_s = nursery, most_idle, idle_s
         self._idle: dict[Key, list[Member]] = {}
         self._by_age: dict[Member, None] = {}
@@ -215,10 +226,10 @@ class Pools:
         masks = [*map(os.fsencode, masks_for_calls(spec))]
         job = Job([*map(os.fsencode, argv)], _WARM_UP_S, 1e9, 2000, paths=masks)
         report = await lane.start_parent(job, spec.user, with_driver(variables, key.accelerator))
-        if cause := await self._stacks.blame(key.stack, began, time.monotonic()):
-            raise Unavailable(cause)
-        if report.oom_kills and self._memory.has_run_out(began, time.monotonic()):
-            raise Unavailable("the node ran out of memory")
+        warming = evidence.of_work_since(began, has_failed=bool(report.ending))
+        await self._judge.check_function_call(
+            member, warming._replace(saw_a_kill=bool(report.oom_kills))
+        )
         _check_start(report, spec.user, interpreter)
         cgroup = MemoryCgroup(lane.cgroup("memory"), self._backend.cgroups.version)
         member.parents_bytes = cgroup.used() - cgroup.cached()

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import trio
 
+from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation.vm.channel import BadPacket
@@ -58,7 +59,8 @@ async def overlay_of(node: Node, sandbox: Sandbox, below: Stack) -> AsyncIterato
         with (scratch / "told").open("xb") as file:
             receiver = _Receiver(file, Room(str(scratch), node.disk.kept_free), machine)
             if number := await machine.send_changes(receiver.take):
-                if cause := await node.trouble(sandbox, time.monotonic() - began):
+                failed = evidence.of_work_since(began, has_failed=True)
+                if cause := await node.judge.cause_of_fault(sandbox, failed):
                     raise Unavailable(f"cannot take the changes: {cause}")
                 raise Refused(f"the guest cannot read them: {os.strerror(number)}")
             await receiver.flush()

@@ -13,8 +13,9 @@ import trio
 from dsec.dsecd._native import lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Aether, Defer, Op
-from dsec.isolation.aether_frames import BadFrame
+from dsec.isolation.aether_frames import BadFrame, Done
 from dsec.isolation.vm.channel import GuestChannel
+from dsec.isolation.vm.guest_clock import HostCounters
 from libdsec.errors import DSecError, SandboxEnded
 from libdsec.wire import Buffer
 
@@ -25,31 +26,34 @@ _MOST_REMEMBERED = 2 * lib.AETHER_MAX_KEPT
 _ANSWERS_TO_A_FRAME, _FREE_FRAMES = 4, 4096
 _REPEATS_WITHIN_NS = 600 * 10**9  # of an adoption
 _LONGEST_NS = 86400 * 10**9
+_CREDITS_IN_A_TIMEOUT, _SHORTEST_CREDIT_INTERVAL_S = 10, 0.05
+_LEAST_CREDIT_NS = 10**7
+_LEAST_STALL_NS = 10**9
 
 
 class Host(Protocol):
     def break_off(self, cause: str) -> None:
         """Ends the VM, by its own fault."""
 
-    def stalled_ns(self) -> int:
-        """How long it has waited for a CPU, by causes outside its limits."""
-
-    def memory_stalled_ns(self) -> int: ...
+    def counters(self) -> HostCounters: ...
     def note_use(self) -> None: ...
     def note_paused(self, paused: bool) -> None: ...
 
 
 @dataclasses.dataclass(slots=True)
 class _Start:
-    at_ns: int
-    stalled_ns: int
-    memory_stalled_ns: int
+    counters: HostCounters
+    any_timeout_s: float | None
     timeout_s: float | None
     left_s: float | None
     may_be_older: bool
     """An earlier daemon may have begun it."""
-    first_result: bytearray = dataclasses.field(default_factory=bytearray)
-    """Its packed numbers, which all its handles share."""
+    first_result: list[Done] = dataclasses.field(default_factory=list)
+    """Once it has ended, the numbers that all its handles share."""
+
+    @property
+    def at_ns(self) -> int:
+        return self.counters.wall_ns
 
 
 class GuestAether(Aether):
@@ -67,6 +71,7 @@ class GuestAether(Aether):
         self._starts: dict[bytes, _Start] = {}
         self._credit = _FREE_FRAMES
         self._is_awaited = trio.Event()
+        self._has_new_clock = trio.Event()
 
     def send(self, frame: bytes, *rest: Buffer) -> None:
         self._credit += _ANSWERS_TO_A_FRAME
@@ -101,10 +106,16 @@ class GuestAether(Aether):
 
     async def start(self, op_id: bytes, frame: bytes, defer: Defer | None = None) -> Op:
         op = await super().start(op_id, frame, defer)
-        timeout_s, now = frames.timeout_of(frame), time.monotonic_ns()
-        stalls = (self._host.stalled_ns(), self._host.memory_stalled_ns())
-        left_s = timeout_s and 2 * timeout_s
-        start = _Start(now, *stalls, timeout_s, left_s, now < self._repeats_until_ns)
+        timeout_s, counters = frames.timeout_of(frame), self._host.counters()
+        start = _Start(
+            counters=counters,
+            any_timeout_s=frames.any_timeout_of(frame),
+            timeout_s=timeout_s,
+            left_s=timeout_s and 2 * timeout_s,
+            may_be_older=counters.wall_ns < self._repeats_until_ns,
+        )
+        if start.any_timeout_s:
+            self._has_new_clock.set()
         self._starts.setdefault(op_id, start)
         if len(self._starts) > _MOST_REMEMBERED + len(self._ops):
             del self._starts[next(each for each in self._starts if each not in self._ops)]
@@ -116,11 +127,13 @@ class GuestAether(Aether):
         if start := self._starts.pop(target, None):
             self._starts[target] = start
             self._starts[op_id] = dataclasses.replace(start, left_s=None)
+            self._has_new_clock.set()
         else:
             self._starts[op_id].may_be_older = True
         return op
 
-    def _by_the_hosts_clock(self, op_id: bytes, payload: Buffer) -> Buffer:
+    def parse_done(self, op_id: bytes, payload: Buffer) -> Done:
+        """The host's own times and waits take the place of the guest's."""
         done, now = frames.parse_done(payload), time.monotonic_ns()
         if done.failure > lib.FAILURE_TOO_MANY or (
             done.failure in (lib.FAILURE_UNKNOWN_OP, lib.FAILURE_BAD_FRAME)
@@ -135,15 +148,29 @@ class GuestAether(Aether):
             )
         if done.ending == lib.ENDED_BY_TIMEOUT:  # or any stall would be most of it
             duration = max(duration, int(start.timeout_s * 1e9) if start.timeout_s else now - asked)
-        done = done._replace(
-            asked_ns=asked,
-            finished_ns=now,
-            duration_ns=duration,
-            stalled_ns=max(0, self._host.stalled_ns() - start.stalled_ns),
-            memory_stalled_ns=max(0, self._host.memory_stalled_ns() - start.memory_stalled_ns),
+        used = self._host.counters().since(start.counters)
+        waits = frames.Waits(
+            io_ns=used.io_ns,
+            # The host cannot see whether the guest's programs stood still while they waited.
+            io_moved_on_at_ns=asked if used.io_ns >= _LEAST_STALL_NS else 0,
+            daemon_ns=0,
+            daemon_moved_on_at_ns=0,
+            aether_stalled_ns=0,
+            was_starved=bool(start.any_timeout_s and used.is_starved(start.any_timeout_s)),
         )
-        start.first_result[:] = start.first_result or frames.numbers_of(done)
-        return bytes(start.first_result) + payload[len(start.first_result) :]
+        if not start.first_result:
+            no_output = frames.Output(0, 0, b"")
+            first = done._replace(
+                asked_ns=asked,
+                finished_ns=now,
+                duration_ns=duration,
+                stalled_ns=used.stalled_ns,
+                memory_stalled_ns=used.memory_stalled_ns,
+                outputs=(no_output, no_output),
+                waits=waits,
+            )
+            start.first_result.append(first)
+        return start.first_result[0]._replace(outputs=done.outputs)
 
     async def pump(self) -> None:
         try:
@@ -158,20 +185,43 @@ class GuestAether(Aether):
         self._credit -= len(received)
         if self._credit < 0:
             raise BadFrame("it sends what was not asked for")
-        for index, (kind, op_id, payload) in enumerate(received):
-            if kind == lib.FRAME_DONE and op_id in self._ops:
-                received[index] = kind, op_id, self._by_the_hosts_clock(op_id, payload)
         return received
 
     def stir(self) -> None:
         self._is_awaited.set()
+
+    def _running_clocks(self) -> list[tuple[HostCounters, float]]:
+        """When each awaited command that has a timeout began, and that timeout."""
+        starts = filter(None, map(self._starts.get, self._ops))
+        return [
+            (x.counters, x.any_timeout_s) for x in starts if x.any_timeout_s and not x.first_result
+        ]
+
+    async def give_credit(self) -> None:
+        """Tell the guest how long it has waited for a CPU, while its commands have timeouts."""
+        while True:
+            await self._has_new_clock.wait()
+            before = self._host.counters()
+            while clocks := self._running_clocks():
+                self._has_new_clock = trio.Event()
+                interval_s = min(timeout_s for _, timeout_s in clocks) / _CREDITS_IN_A_TIMEOUT
+                with trio.move_on_after(min(max(interval_s, _SHORTEST_CREDIT_INTERVAL_S), _BEAT_S)):
+                    await self._has_new_clock.wait()
+                now = self._host.counters()
+                credit_ns, before = now.since(before).uncounted_ns, now
+                is_starved = any(now.since(began).is_starved(timeout) for began, timeout in clocks)
+                is_running = not (self.is_stopped or self.is_paused)
+                if credit_ns >= _LEAST_CREDIT_NS and is_running and not is_starved:
+                    self.send(frames.credit(credit_ns))
+            self._has_new_clock = trio.Event()
 
     async def watch(self) -> None:
         """Ends a guest that is awaited, and does not answer."""
         silent_s = 0.0
 
         def waited_s() -> float:
-            return (self._host.stalled_ns() + self._host.memory_stalled_ns()) / 1e9
+            counters = self._host.counters()
+            return (counters.stalled_ns + counters.memory_stalled_ns) / 1e9
 
         while not self.has_hung:
             if not self.waits and (self.is_paused or not self._ops):

@@ -15,13 +15,16 @@ import trio
 
 from dsec.dsecd._native import lib, measure_tree, remove_tree
 from dsec.isolation import aether_frames as frames
+from dsec.isolation import pressure
 from dsec.isolation.backend import Overlay, Usage
+from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.container_instance import Container
 from dsec.isolation.plan import Step
 from dsec.isolation.vm import seed
 from dsec.isolation.vm.bare_ports import BarePorts
 from dsec.isolation.vm.channel import BadPacket, PortClosed, Sink, StepFailed
 from dsec.isolation.vm.guest_aether import GuestAether
+from dsec.isolation.vm.guest_clock import HostCounters
 from dsec.isolation.vm.guest_plan import GuestPlanner
 from dsec.isolation.vm.monitor import QemuError
 from dsec.isolation.vm.process import QemuProcess
@@ -61,8 +64,7 @@ class Machine:
             enclosure, shape, held, kept_free, nursery, lambda ending: self._life.cancel()
         )
         self.shape, self.planner = shape, GuestPlanner(shape)
-        self.break_off, self.stalled_ns = self.runner.break_off, enclosure.stalled_ns
-        self.memory_stalled_ns = enclosure.memory_stalled_ns
+        self.break_off = self.runner.break_off
         self.has_tap = shape.is_micro
         channel = self.runner.channel
         self.aether = (
@@ -81,7 +83,10 @@ class Machine:
 
     async def _watch(self) -> None:
         with self._life:
-            await self.aether.watch()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.aether.give_credit)
+                await self.aether.watch()
+                nursery.cancel_scope.cancel()
 
     def write_record(self) -> None:
         """Only a VM that has one is adopted."""
@@ -357,8 +362,17 @@ class Machine:
     def is_disk_full(self) -> bool:
         return False
 
-    def is_crowded_out(self) -> bool:
-        return False
+    def counters(self) -> HostCounters:
+        enclosure = self._enclosure
+        with contextlib.suppress(OSError):  # it may be gone by now
+            return HostCounters(
+                wall_ns=time.monotonic_ns(),
+                cpu_ns=enclosure.cpu_ns(),
+                stalled_ns=enclosure.stalled_ns(),
+                memory_stalled_ns=enclosure.memory_stalled_ns(),
+                io_ns=1000 * pressure.some_us(enclosure.cgroup(UNIFIED), "io"),
+            )
+        return HostCounters.unknown()
 
     def usage(self) -> Usage:
         counts = {"processes": self._counts.processes, "threads": self._counts.threads}

@@ -19,6 +19,12 @@ class Counter(enum.IntEnum):
     CORRUPT_CHUNKS = 6
     FETCH_SECONDS = 7
     FIRST_BUCKET = 8
+    LAST_STALL = 32
+    """When a long wait for the store, or a stall of the server itself, last ended."""
+    OLDEST_WAIT = 33
+    """When the oldest read that is still waiting for the store began, or 0."""
+    HEARTBEAT = 34
+    """When the server last showed that it runs. A server of the first release leaves it at 0."""
 
 
 class Counters:

@@ -10,7 +10,7 @@ import trio
 
 from libdsec import wire
 
-VERSION = 1
+VERSION = 2
 
 
 class Channel:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import socket
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,7 @@ class Server:
                 self._events.send_nowait({"layer": digest, "cause": cause})
 
     async def accept(self, listener: socket.socket) -> None:
+        threading.Thread(target=self._shared.trouble.keep_beating, daemon=True).start()
         listening = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
         await trio.serve_listeners(self._serve, [listening])
 
@@ -156,9 +158,5 @@ class Server:
         await prefetch.add_lists(self._shared.store, stack, lists)
         await channel.send(wire.REPLY, None)
 
-    async def _do_trouble(
-        self, channel: Channel, digests: list[str], start: float, end: float
-    ) -> None:
-        trouble = self._shared.trouble
-        answer = (trouble.failure(digests, start, end), trouble.stalled_s(digests, start, end))
-        await channel.send(wire.REPLY, answer)
+    async def _do_outages(self, channel: Channel, digests: list[str], since: float) -> None:
+        await channel.send(wire.REPLY, self._shared.trouble.outages(digests, since))

@@ -3,17 +3,23 @@
 import contextlib
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from dsec.lazyfs.serving.counters import Counter, Counters
 
 _MOST_SPANS = 1000
 _MERGE_WITHIN_S = 0.25
-# A wait is a stall if a request to the store takes this long, and all of them bring this little.
+# A wait is the store's doing if a request to it takes this long, and all of them bring this little.
 # Otherwise the store or the server is only busy, as an agent could make it.
-_LEAST_STALL_S = 0.25
+LEAST_SLOW_S = 0.25
 _BUSY_BYTES_PER_S = 10e6
+_LEAST_STALL_S = 1.0
+"""A store that keeps one read waiting this long has stalled, and so has a server that pauses."""
+_HEARTBEAT_INTERVAL_S = 0.2
+
+Row = tuple[str, str, str, float, float]
+"""An outage as the daemon gets it: the part, the effect, the cause, the start and the end."""
 
 
 @dataclass
@@ -42,10 +48,28 @@ class Trouble:
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._failures = defaultdict[str, deque[_Span]](deque)
+        self._slow = defaultdict[str, deque[_Span]](lambda: deque(maxlen=_MOST_SPANS))
+        self._own_stalls = deque[_Span](maxlen=_MOST_SPANS)
         self._stalls = defaultdict[str, deque[_Span]](lambda: deque(maxlen=_MOST_SPANS))
         self._waits: dict[Wait, str] = {}
         self._requests: dict[object, float] = {}
         self._last_slow_answer = 0.0
+        counters.values[Counter.HEARTBEAT] = time.monotonic()
+
+    def keep_beating(self) -> None:
+        """Show the daemon that the server runs, and note when it did not.
+
+        Run this in a thread of its own. A flood of reads can hold up the event loop, and an agent
+        could cause that.
+        """
+        values = self._counters.values
+        while True:
+            time.sleep(_HEARTBEAT_INTERVAL_S)
+            before, now = values[Counter.HEARTBEAT], time.monotonic()
+            if now - before >= _LEAST_STALL_S:
+                self._own_stalls.append(_Span(before, now))
+                values[Counter.LAST_STALL] = now
+            values[Counter.HEARTBEAT] = now
 
     def note_failure(self, digest: str, cause: str) -> bool:
         """Call it before the read is answered. Says whether it is the first of its run."""
@@ -65,44 +89,59 @@ class Trouble:
         try:
             yield
         finally:
-            if (now := time.monotonic()) > began + _LEAST_STALL_S:
+            if (now := time.monotonic()) > began + LEAST_SLOW_S:
                 self._last_slow_answer = now
             del self._requests[token]
 
-    def _is_stall(self, wait: Wait, now: float) -> bool:
+    def _is_the_stores_doing(self, wait: Wait, now: float) -> bool:
         fetched = self._counters.values[Counter.FETCHED_BYTES] - wait.fetched_before
         seconds = now - wait.start
-        if wait.has_failed or seconds < _LEAST_STALL_S or fetched > seconds * _BUSY_BYTES_PER_S:
+        if wait.has_failed or seconds < LEAST_SLOW_S or fetched > seconds * _BUSY_BYTES_PER_S:
             return wait.has_failed
         oldest = min(self._requests.copy().values(), default=now)
-        return now > oldest + _LEAST_STALL_S or self._last_slow_answer > wait.start
+        return now > oldest + LEAST_SLOW_S or self._last_slow_answer > wait.start
 
     @contextlib.contextmanager
     def waiting(self, digest: str) -> Iterator[Wait]:
         wait = Wait(time.monotonic(), self._counters.values[Counter.FETCHED_BYTES])
         self._waits[wait] = digest
+        self._publish_oldest_wait()
         try:
             yield wait
         finally:
+            if self._is_the_stores_doing(wait, now := time.monotonic()):
+                _append(self._slow[digest], _Span(wait.start, now), 0)
+                if now - wait.start >= _LEAST_STALL_S:
+                    _append(self._stalls[digest], _Span(wait.start, now), 0)
+                self._counters.values[Counter.LAST_STALL] = now
             del self._waits[wait]
-            if self._is_stall(wait, now := time.monotonic()):
-                _append(self._stalls[digest], _Span(wait.start, now), 0)
+            self._publish_oldest_wait()
 
-    def failure(self, digests: list[str], start: float, end: float) -> str | None:
+    def _publish_oldest_wait(self) -> None:
+        oldest = next(iter(self._waits), None)
+        self._counters.values[Counter.OLDEST_WAIT] = oldest.start if oldest else 0
+
+    def outages(self, digests: list[str], since: float) -> list[Row]:
+        """Those that bear on these layers, and that ended at or after that time."""
+        now = time.monotonic()
+        waiting = [
+            _Span(wait.start, now)
+            for wait, digest in self._waits.items()
+            if digest in digests and self._is_the_stores_doing(wait, now)
+        ]
+        slow = [span for digest in digests for span in self._slow.get(digest, ())] + waiting[:1]
+        stalled = [span for digest in digests for span in self._stalls.get(digest, ())]
+        stalled += [span for span in waiting[:1] if now - span.start >= _LEAST_STALL_S]
+
+        def rows(part: str, effect: str, cause: str, spans: Iterable[_Span]) -> list[Row]:
+            return [(part, effect, cause, x.start, x.end) for x in spans if x.end >= since]
+
+        found = []
         for digest in digests:
             for span in self._failures.get(digest, ()):
-                if span.start <= end and span.end >= start:
-                    return f"a read of the layer {digest[:19]} failed: {span.cause}"
-        return None
-
-    def stalled_s(self, digests: list[str], start: float, end: float) -> float:
-        now = time.monotonic()
-        spans = [(s.start, s.end) for digest in digests for s in self._stalls.get(digest, ())]
-        for wait, digest in self._waits.items():
-            if digest in digests and self._is_stall(wait, now):
-                spans.append((wait.start, now))
-        total = 0.0
-        for first, last in sorted(spans):
-            total += max(0, min(last, end) - max(first, start))
-            start = max(start, last)
-        return total
+                cause = f"a read of the layer {digest[:19]} failed: {span.cause}"
+                found += rows("store", "failed", cause, [span])
+        found += rows("store", "stalled", "its layers waited for a store that had stalled", stalled)
+        found += rows("store", "slow", "its layers waited for a store that was slow", slow)
+        own = self._own_stalls.copy()
+        return found + rows("layer_server", "stalled", "the layer server stopped answering", own)

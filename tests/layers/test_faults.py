@@ -92,7 +92,7 @@ def test_a_timeout_is_the_platforms_only_if_the_store_took_the_time(s3_node, lin
     result = sandbox.run_shell("while :; do cat /data/00[0-2] >/dev/null; done", timeout=1)
     assert result.outcome == "timed_out"
     link.set("stalled")
-    with pytest.raises(Unavailable, match="timed out after its layers had waited"):
+    with pytest.raises(Unavailable, match="its layers waited for a store"):
         sandbox.run_shell("cat /data/010", timeout=1)
 
 

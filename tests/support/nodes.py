@@ -38,7 +38,6 @@ def wait_until(condition, timeout=30):
 def settings_for_tests(**settings):
     """Only loopback registries are allowed, so that no test can reach a public one."""
     usual = {"registries": ["127.0.0.1"], "stop_sandboxes_on_exit": True, "unmount_after_s": 9999}
-    usual["most_stalled_share"] = 1  # other tests load the machine
     usual["memory_mb"] = NODE_MEMORY_MB
     return usual | settings
 

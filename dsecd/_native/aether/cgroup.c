@@ -41,6 +41,7 @@ struct cgroup {
 
 static struct cgroup_setup setup;
 static struct cgroup *cgroups;
+static uint64_t cpu_of_removed_ns;
 static int namespace_post[2]; /* children send the namespaces that they made back through this */
 
 int cgroup_init(const struct cgroup_setup *given)
@@ -120,6 +121,41 @@ static uint64_t excess(uint64_t amount, uint64_t over)
     return amount - MIN(amount, over);
 }
 
+static uint64_t stalled_by_others(struct stalls first, struct stalls last)
+{
+    uint64_t by_others = excess(excess(last.sandbox_cpu, first.sandbox_cpu),
+                                excess(last.throttled, first.throttled));
+    return MIN(excess(last.command_cpu, first.command_cpu), by_others);
+}
+
+uint64_t cgroup_stalled_ns(const struct cgroup *cgroup)
+{
+    return cgroup->counts_stalls ? stalled_by_others(cgroup->stalls_before, read_stalls(cgroup)) : 0;
+}
+
+static uint64_t cpu_ns(const struct cgroup *cgroup)
+{
+    return 1000 * read_number(cgroup->folder, "cpu.stat", "usage_usec ", 0);
+}
+
+uint64_t cgroup_sandbox_cpu_ns(void)
+{
+    /* On v1 their parent holds aether too, so they are added up. */
+    uint64_t total = cpu_of_removed_ns;
+    for (const struct cgroup *cgroup = cgroups; cgroup; cgroup = cgroup->next)
+        total += cpu_ns(cgroup);
+    return total;
+}
+
+uint64_t cgroup_sandbox_io_wait_ns(void)
+{
+    /* The first total is that of "some": at least one process waited. */
+    char text[512] = {0};
+    scoped_fd fd = openat(setup.commands, "io.pressure", O_RDONLY | O_CLOEXEC);
+    const char *total = read(fd, text, sizeof text - 1) > 0 ? strstr(text, "total=") : NULL;
+    return total ? 1000 * strtoull(total + strlen("total="), NULL, 10) : CGROUP_UNKNOWN;
+}
+
 struct cgroup_usage cgroup_usage(struct cgroup *cgroup)
 {
     struct cgroup_usage before = cgroup->before, now = cgroup->before = totals(cgroup);
@@ -130,9 +166,7 @@ struct cgroup_usage cgroup_usage(struct cgroup *cgroup)
     timer_cancel(&cgroup->stall_timer);
     if (cgroup->counts_stalls) {
         struct stalls first = cgroup->stalls_before, last = read_stalls(cgroup);
-        uint64_t by_others = excess(excess(last.sandbox_cpu, first.sandbox_cpu),
-                                    excess(last.throttled, first.throttled));
-        usage.stalled_ns = MIN(excess(last.command_cpu, first.command_cpu), by_others);
+        usage.stalled_ns = stalled_by_others(first, last);
         if (last.at_memory_limit == first.at_memory_limit)
             usage.memory_stalled_ns = excess(last.command_memory, first.command_memory);
     }
@@ -270,6 +304,7 @@ static void tidy(const struct cgroup *only)
         if (cgroup->state == LINGERING && (!only || cgroup == only) && cgroup_is_empty(cgroup)) {
             if (cgroup->killed || cgroup->has_aside || find_ready()) {
                 *link = cgroup->next;
+                cpu_of_removed_ns += cpu_ns(cgroup);
                 destroy(cgroup);
                 continue;
             }

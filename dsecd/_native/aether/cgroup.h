@@ -55,6 +55,14 @@ void cgroup_follow_pause(void);
 /* For a new command in a cgroup that is in use. cgroup_acquire does this too. */
 void cgroup_count_stalls(struct cgroup *cgroup);
 
+/* What `stalled_ns` would be now. */
+uint64_t cgroup_stalled_ns(const struct cgroup *cgroup);
+
+/* These two count all the sandbox's processes, since its start. */
+uint64_t cgroup_sandbox_cpu_ns(void);
+uint64_t cgroup_sandbox_io_wait_ns(void);
+#define CGROUP_UNKNOWN UINT64_MAX /* the kernel has no pressure accounting */
+
 /* Since it was acquired, or since the last call. */
 struct cgroup_usage cgroup_usage(struct cgroup *cgroup);
 

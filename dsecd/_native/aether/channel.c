@@ -117,6 +117,11 @@ static void disconnect(void)
     consume(&outgoing, outgoing.end - outgoing.start);
 }
 
+bool channel_is_connected(void)
+{
+    return connection.fd >= 0;
+}
+
 bool channel_has_room(void)
 {
     return connection.fd >= 0 && outgoing.end - outgoing.start < AETHER_MAX_PAYLOAD;

@@ -17,4 +17,6 @@ void put_raw(const void *data, size_t size);
 bool channel_has_room(void);
 
 void channel_flush(void);
+
+bool channel_is_connected(void);
 void channel_refuse(const uint8_t id[AETHER_ID_SIZE], enum failure failure, int error);

@@ -2,6 +2,7 @@
 
 #include <signal.h>
 
+#include "clock.h"
 #include "common/scope.h"
 #include "kept.h"
 #include "process.h"
@@ -13,7 +14,8 @@
 struct command {
     struct op op;
     struct process process;
-    struct timer timer; /* the timeout; after its exit, the next look at its outputs */
+    struct clock clock;
+    struct timer timer; /* after its exit, the next look at its outputs */
 };
 
 static void finish(struct command *command)
@@ -41,6 +43,7 @@ static void on_exited(struct timer *timer)
 static void on_ended(struct process *process)
 {
     struct command *command = OWNER(process, struct command, process);
+    clock_stop(&command->clock);
     command->timer.expired = on_exited;
     on_exited(&command->timer);
 }
@@ -50,13 +53,13 @@ static void end(struct command *command, enum ending ending)
     if (command->process.killed || process_has_exited(&command->process))
         return; /* it ended in time */
     command->op.result.ending = ending;
-    timer_cancel(&command->timer);
+    clock_stop(&command->clock);
     process_kill(&command->process);
 }
 
-static void on_timeout(struct timer *timer)
+static void on_timeout(struct clock *clock)
 {
-    end(OWNER(timer, struct command, timer), ENDED_BY_TIMEOUT);
+    end(OWNER(clock, struct command, clock), ENDED_BY_TIMEOUT);
 }
 
 static void kill_command(struct op *op)
@@ -113,9 +116,7 @@ static void start(struct command *command, const struct command_settings *settin
         op_fail(op, op->result.failure ?: FAILURE_PLATFORM, -status);
         return;
     }
-    command->timer.expired = on_timeout;
-    if (settings->timeout_ms)
-        timer_set(&command->timer, command->process.started + settings->timeout_ms * MILLISECOND);
+    clock_start(&command->clock, op, command->process.cgroup, settings->timeout_ms, on_timeout);
     op_begin_input(op, input, settings->flags);
 }
 

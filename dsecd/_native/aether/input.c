@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include "common/scope.h"
@@ -78,6 +79,13 @@ bool input_push(struct input *input)
         input->capacity = 0;
     }
     return true;
+}
+
+bool input_is_used_up(const struct input *input)
+{
+    int unread;
+    return input->pipe.fd >= 0 && !input->last && !input->size &&
+           ioctl(input->pipe.fd, FIONREAD, &unread) == 0 && unread == 0;
 }
 
 void input_close(struct input *input)

@@ -20,4 +20,7 @@ void input_add(struct input *input, struct bytes data, bool last);
 /* Writes what it can. Returns true once nothing is pending. What nobody will read is dropped. */
 bool input_push(struct input *input);
 
+/* Whether more is to come, and the reader has taken all that there was. */
+bool input_is_used_up(const struct input *input);
+
 void input_close(struct input *input);

@@ -13,7 +13,7 @@ int slowness = 1;
 
 static int epoll_fd;
 static struct timer *timers; /* soonest first */
-static uint64_t paused_at, paused_for;
+static uint64_t paused_at, paused_for, overslept;
 
 int loop_init(void)
 {
@@ -31,6 +31,11 @@ uint64_t monotonic_ns(void)
 uint64_t now_ns(void)
 {
     return (paused_at ?: monotonic_ns()) - paused_for;
+}
+
+uint64_t loop_overslept_ns(void)
+{
+    return overslept;
 }
 
 void loop_set_paused(bool paused)
@@ -102,7 +107,10 @@ void loop_turn(void)
     }
     /* One at a time, so that a handler may free any watch. The kernel takes them in turn. */
     struct epoll_event event;
-    if (epoll_wait(epoll_fd, &event, 1, timeout) == 1) {
+    int count = epoll_wait(epoll_fd, &event, 1, timeout);
+    if (timeout >= 0 && now_ns() > timers->deadline)
+        overslept += now_ns() - timers->deadline;
+    if (count == 1) {
         struct watch *watch = event.data.ptr;
         watch->ready(watch);
     }

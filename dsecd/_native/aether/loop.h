@@ -42,6 +42,9 @@ void loop_turn(void);
 uint64_t now_ns(void);
 uint64_t monotonic_ns(void);
 
+/* How much longer than it meant to the loop has slept, in all. */
+uint64_t loop_overslept_ns(void);
+
 void loop_set_paused(bool paused);
 bool loop_is_paused(void);
 

@@ -182,6 +182,26 @@ int op_open_both(struct op *op, int fd, struct output_limits limits)
     return 0;
 }
 
+bool op_needs_daemon(const struct op *op)
+{
+    /* The input of a kept one comes when its caller likes, so none is owed. */
+    return (!op->kept && input_is_used_up(&op->input)) || output_is_backed_up(&op->streams[0].output) ||
+           output_is_backed_up(&op->streams[1].output);
+}
+
+bool op_has_lost_daemon(const struct op *op)
+{
+    bool has_orphan = false;
+    EACH_HANDLE(op)
+        has_orphan |= handle->orphaned;
+    return has_orphan || !channel_is_connected();
+}
+
+uint64_t op_bytes_moved(const struct op *op)
+{
+    return op->input.delivered + op->streams[0].output.taken + op->streams[1].output.taken;
+}
+
 void handle_send_accepted(const struct handle *handle)
 {
     frame_begin(FRAME_ACCEPTED, handle->id);
@@ -219,6 +239,14 @@ static void send_result(const struct handle *handle)
         put_u64(output->total);
         put_u64(MIN(output->total, output->limits.head + output->limits.tail));
         output_put(output, 0, output->limits.lossless ? 0 : INLINE_OUTPUT);
+    }
+    if (result->waits.are_measured) {
+        put_u64(result->waits.io_ns);
+        put_u64(result->waits.io_moved_on_at);
+        put_u64(result->waits.daemon_ns);
+        put_u64(result->waits.daemon_moved_on_at);
+        put_u64(result->waits.aether_stalled_ns);
+        put_u32(result->waits.was_starved);
     }
 }
 

@@ -19,6 +19,15 @@ struct op_kind {
     bool ends_with_daemon;
 };
 
+/* What a command's clock has measured. Moments are on the monotonic clock, and 0 stands for never. */
+struct op_waits {
+    bool are_measured;
+    bool was_starved; /* it was ended before it had had its time, since it got almost no CPU */
+    uint64_t io_ns, io_moved_on_at;
+    uint64_t daemon_ns, daemon_moved_on_at; /* the first leaves out when its clock was stopped */
+    uint64_t aether_stalled_ns;
+};
+
 struct op_result {
     enum failure failure;
     int error;
@@ -26,6 +35,7 @@ struct op_result {
     int wait_status;
     uint64_t oom_kills, duration_ns, cpu_ns, stalled_ns, memory_stalled_ns;
     uint64_t asked_ns, finished_ns; /* on the monotonic clock */
+    struct op_waits waits;
 };
 
 struct op_stream {
@@ -79,6 +89,13 @@ int op_open_both(struct op *op, int fd, struct output_limits limits);
 /* Gives the input that came with the request. */
 void op_begin_input(struct op *op, struct bytes data, uint32_t flags);
 void op_push_input(struct op *op);
+
+/* Whether it can get no further until the daemon sends more input, or takes its output. */
+bool op_needs_daemon(const struct op *op);
+/* Whether the daemon that asked for it has gone, and no new one has taken it up. */
+bool op_has_lost_daemon(const struct op *op);
+/* A count that grows whenever it is given input, or its output is read. */
+uint64_t op_bytes_moved(const struct op *op);
 
 /* Tells the daemon that it has started. */
 void op_accept(struct op *op);

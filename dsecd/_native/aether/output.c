@@ -1,5 +1,6 @@
 #include "output.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
@@ -175,6 +176,14 @@ void output_advance(struct output *output, uint64_t offset)
 bool output_has_writer(const struct output *output)
 {
     return output->pipe.fd >= 0 && !(poll_now(output) & POLLHUP);
+}
+
+bool output_is_backed_up(const struct output *output)
+{
+    /* A pipe is full when all its pages are in use, though some may be only half filled. */
+    int unread, fd = output->pipe.fd;
+    return output->limits.lossless && fd >= 0 && !room(output) && ioctl(fd, FIONREAD, &unread) == 0 &&
+           unread > fcntl(fd, F_GETPIPE_SZ) / 2;
 }
 
 void output_finish(struct output *output)

@@ -34,6 +34,9 @@ size_t output_fill(struct output *output);
 
 bool output_has_writer(const struct output *output);
 
+/* Whether the writer has to wait until the daemon has read more. */
+bool output_is_backed_up(const struct output *output);
+
 /* The stream ends with what has been written so far. Later writes succeed, and are dropped. */
 void output_finish(struct output *output);
 

@@ -17,6 +17,7 @@
 #define PF_EXITING 4
 
 static struct process *running;
+static uint64_t last_reaped_ns;
 static int null_device; /* opened early: the sandbox may delete it */
 
 static void read_report(struct process *process)
@@ -54,6 +55,7 @@ void process_reap(void)
 {
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
+        last_reaped_ns = monotonic_ns();
         struct process *process = running;
         while (process && process->pid != pid)
             process = process->next;
@@ -70,6 +72,14 @@ void process_reap(void)
             process->op->result.wait_status = status;
         timer_set(&process->timer, 0);
     }
+}
+
+uint64_t process_last_seen_ns(void)
+{
+    /* Orphans become aether's children, so the last process to end is always one of those. */
+    siginfo_t child;
+    bool has_children = waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0;
+    return has_children ? UINT64_MAX : last_reaped_ns;
 }
 
 bool process_has_exited(struct process *process)

@@ -50,3 +50,9 @@ void process_account(struct process *process, struct op_result *result);
 
 /* Collects every child that has exited, so that the next command sees no zombie. */
 void process_reap(void);
+
+/*
+ * The last moment at which the sandbox had a process, on the monotonic clock. It is 0 if it has
+ * never had one, and UINT64_MAX while it has one.
+ */
+uint64_t process_last_seen_ns(void);

@@ -3,12 +3,14 @@
 #include "accept.h"
 #include "cgroup.h"
 #include "channel.h"
+#include "clock.h"
 #include "command.h"
 #include "common/keyed.h"
 #include "common/scope.h"
 #include "identity.h"
 #include "kept.h"
 #include "port.h"
+#include "process.h"
 #include "refusals.h"
 #include "resume.h"
 #include "session.h"
@@ -216,6 +218,13 @@ static bool act(const struct frame_header *header, struct fields *fields)
     case FRAME_LIST:
         kept_list(id);
         return true;
+    case FRAME_ASK_PROCESSES:
+        frame_begin(FRAME_PROCESSES_UNTIL, id);
+        put_u64(process_last_seen_ns());
+        return true;
+    case FRAME_CREDIT:
+        clock_give_credit(take_u64(fields));
+        return !fields->bad;
     case FRAME_RELEASE:
         return release(id, fields);
     default:
@@ -225,7 +234,8 @@ static bool act(const struct frame_header *header, struct fields *fields)
 
 void request_handle(const struct frame_header *header, struct fields *fields)
 {
-    resume_note_activity();
+    if (header->type != FRAME_ASK_PROCESSES) /* looking at a sandbox is no use of it */
+        resume_note_activity();
     if (!act(header, fields))
         channel_refuse(header->id, FAILURE_BAD_FRAME, EBADMSG);
 }

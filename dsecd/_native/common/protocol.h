@@ -39,6 +39,8 @@ enum frame_type {
     FRAME_CONNECT = 14,
     FRAME_PAUSE = 15,
     FRAME_ACCEPT = 16,
+    FRAME_ASK_PROCESSES = 17,
+    FRAME_CREDIT = 18,
     /* From aether. */
     FRAME_HELLO = 64,
     FRAME_READY = 65,
@@ -49,6 +51,7 @@ enum frame_type {
     FRAME_ACCEPTED = 70,
     FRAME_LISTING = 71,
     FRAME_NOTED = 72,
+    FRAME_PROCESSES_UNTIL = 73,
     /* From the launcher, before anything runs in the sandbox. */
     FRAME_LAUNCHED = 128,
     FRAME_STEP_FAILED = 129,

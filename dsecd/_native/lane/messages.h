@@ -35,7 +35,9 @@ enum lane_ending {
 
 /* Followed by the outputs; then, for each path, an int64_t size or -1, and the content. */
 struct lane_reply {
-    uint64_t rest_size, started_ns, duration_ns, cpu_ns, stalled_ns, peak_kib, oom_kills;
+    uint64_t rest_size, started_ns, duration_ns, cpu_ns;
+    uint64_t stalled_ns, memory_stalled_ns, io_stalled_ns, peak_kib, oom_kills;
     uint64_t total[2], kept[2];
-    uint32_t ending, wait_status, exec_error, unused;
+    uint32_t ending, wait_status, exec_error;
+    uint32_t was_starved; /* it was ended before it had had its time: see common/starvation.h */
 };

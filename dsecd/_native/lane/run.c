@@ -9,10 +9,12 @@
 #include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <time.h>
 
 #include "common/kernel.h"
 #include "common/scope.h"
+#include "common/starvation.h"
 #include "input.h"
 #include "parent.h"
 
@@ -21,14 +23,19 @@
 #define KILL_PATIENCE_NS (60 * SECOND)
 /* Most calls have ended by then, and so are spared the readings. */
 #define FIRST_LOOK_NS (SECOND / 50)
+/* aether/clock.c says why waits are read this often. */
+#define LONGEST_LOOK_INTERVAL_NS (SECOND / 20)
 
-static int cpu_file, pressure_file, kills_file;
+static int cpu_file, cpu_pressure, memory_pressure, io_pressure, kills_file;
 static uint64_t cpu_count;
 
 int run_init(int cgroup, int memory)
 {
     cpu_count = (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
-    pressure_file = openat(cgroup, "cpu.pressure", O_RDONLY | O_CLOEXEC); /* the host may lack it */
+    /* The host may lack these three, and they then read as 0. */
+    cpu_pressure = openat(cgroup, "cpu.pressure", O_RDONLY | O_CLOEXEC);
+    memory_pressure = openat(cgroup, "memory.pressure", O_RDONLY | O_CLOEXEC);
+    io_pressure = openat(cgroup, "io.pressure", O_RDONLY | O_CLOEXEC);
     TRY(cpu_file = openat(cgroup, "cpu.stat", O_RDONLY | O_CLOEXEC));
     TRY(kills_file = memory >= 0 ? openat(memory, "memory.oom_control", O_RDONLY | O_CLOEXEC)
                                  : openat(cgroup, "memory.events", O_RDONLY | O_CLOEXEC));
@@ -59,9 +66,13 @@ static uint64_t cpu_ns(void)
     return 1000 * read_number(cpu_file, "usage_usec ");
 }
 
-static uint64_t stalled_ns(void)
+static struct stalls read_stalls(void)
 {
-    return 1000 * read_number(pressure_file, "total=");
+    return (struct stalls){
+        .cpu_ns = 1000 * read_number(cpu_pressure, "total="),
+        .memory_ns = 1000 * read_number(memory_pressure, "total="),
+        .io_ns = 1000 * read_number(io_pressure, "total="),
+    };
 }
 
 void run_begin(struct run *run)
@@ -104,17 +115,33 @@ static int read_output(struct run *run, size_t index)
     return 1;
 }
 
-/* Ends the run if it is past a limit, and otherwise says how long it cannot be for. */
+/* Ends the run if it is past a limit, and otherwise says when to look again. */
 static uint64_t enforce_limits(struct run *run)
 {
+    const struct lane_request *limits = &run->request;
     struct lane_reply *reply = &run->reply;
+    if (!run->counts_stalls) {
+        run->counts_stalls = true;
+        run->stalls_before = read_stalls();
+    }
     uint64_t wall = now_ns() - reply->started_ns, cpu = cpu_ns() - run->cpu_before;
-    run->stalled_before = run->stalled_before ?: stalled_ns() + 1;
-    if (wall < run->request.wall_ns && cpu < run->request.cpu_ns)
-        return MIN(run->request.wall_ns - wall, (run->request.cpu_ns - cpu) / cpu_count + SECOND / 1000);
-    reply->ending = cpu < run->request.cpu_ns ? LANE_BY_WALL_TIME : LANE_BY_CPU_TIME;
+    uint64_t stalled = 1000 * read_number(cpu_pressure, "total=") - run->stalls_before.cpu_ns;
+    uint64_t counted = wall - uncounted_ns(wall, cpu, stalled);
+    reply->was_starved = counted < limits->wall_ns && is_starved(wall, counted, limits->wall_ns);
+    if (counted < limits->wall_ns && cpu < limits->cpu_ns && !reply->was_starved) {
+        uint64_t left = MIN(limits->wall_ns - counted, (limits->cpu_ns - cpu) / cpu_count);
+        return MIN(left + SECOND / 1000, LONGEST_LOOK_INTERVAL_NS);
+    }
+    reply->ending = cpu < limits->cpu_ns ? LANE_BY_WALL_TIME : LANE_BY_CPU_TIME;
     room_kill();
     return KILL_PATIENCE_NS;
+}
+
+/* A call cannot signal the parent, so this is the host's doing. */
+static bool is_parent_stopped(void)
+{
+    siginfo_t child = {0};
+    return waitid(P_ALL, 0, &child, WSTOPPED | WNOHANG) == 0 && child.si_pid;
 }
 
 static void account(struct run *run)
@@ -124,9 +151,25 @@ static void account(struct run *run)
     reply->cpu_ns = cpu_ns() - run->cpu_before;
     if (reply->ending == LANE_BY_ITSELF && reply->cpu_ns > run->request.cpu_ns)
         reply->ending = LANE_BY_CPU_TIME;
-    if (run->stalled_before)
-        reply->stalled_ns = stalled_ns() + 1 - run->stalled_before;
+    if (run->counts_stalls) {
+        struct stalls now = read_stalls();
+        reply->stalled_ns = now.cpu_ns - run->stalls_before.cpu_ns;
+        reply->memory_stalled_ns = now.memory_ns - run->stalls_before.memory_ns;
+        reply->io_stalled_ns = now.io_ns - run->stalls_before.io_ns;
+    }
     reply->oom_kills = read_number(kills_file, "oom_kill ") - run->kills_before;
+}
+
+int run_await_child(int line)
+{
+    for (;;) {
+        int count = poll(&(struct pollfd){line, POLLIN, 0}, 1, LONGEST_LOOK_INTERVAL_NS / 1000000);
+        TRY(count);
+        if (count)
+            return read(line, &(char){0}, 1) == 1 ? 0 : -ECHILD;
+        if (is_parent_stopped())
+            return -EHOSTDOWN;
+    }
 }
 
 int run_watch(struct run *run)
@@ -146,6 +189,8 @@ int run_watch(struct run *run)
         if (!(has_news = watched[2].revents) && now_ns() >= look_at) {
             if (run->reply.ending)
                 return -ETIME; /* the call has been killed, and the parent says nothing */
+            if (is_parent_stopped())
+                return -EHOSTDOWN; /* the daemon runs the call again, in another lane */
             look_at = enforce_limits(run);
             look_at += now_ns();
             if (run->reply.ending && !run->is_call)

@@ -16,11 +16,18 @@ struct run {
         char *data;
         size_t size, capacity;
     } outputs[2];
-    uint64_t cpu_before, stalled_before, kills_before;
+    uint64_t cpu_before, kills_before;
+    bool counts_stalls;
+    struct stalls {
+        uint64_t cpu_ns, memory_ns, io_ns;
+    } stalls_before;
 };
 
 /* `memory` is the v1 memory cgroup, or -1. */
 int run_init(int cgroup, int memory);
+
+/* Waits until the child that the parent has forked says on `line` that it is ready. */
+int run_await_child(int line);
 
 void run_begin(struct run *run);
 

@@ -1,0 +1,202 @@
+#include "clock.h"
+
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/param.h>
+#include <time.h>
+
+#include "channel.h"
+#include "common/scope.h"
+#include "common/starvation.h"
+
+#define SHORTEST_INTERVAL (20 * MILLISECOND)
+#define LONGEST_INTERVAL (500 * MILLISECOND)
+/*
+ * The kernel averages a cgroup's waits over the CPUs that it has been on since the last reading, so
+ * a program that is moved between them seems to wait less. Frequent readings keep that error small.
+ */
+#define INTERVAL_WHILE_STALLED (50 * MILLISECOND)
+/* A wait that is shorter is ordinary latency. dsecd/faults/decision.py has the same figure. */
+#define LEAST_STALL (1000 * MILLISECOND)
+
+static uint64_t credit_ns;
+
+void clock_give_credit(uint64_t nanoseconds)
+{
+    credit_ns += nanoseconds;
+}
+
+/* How long aether itself has waited for a CPU since the last call. */
+static uint64_t own_wait_for_cpu_ns(void)
+{
+    static unsigned long long before;
+    unsigned long long total = before;
+    char text[128] = {0};
+    scoped_fd fd = open("/proc/self/schedstat", O_RDONLY | O_CLOEXEC);
+    if (read(fd, text, sizeof text - 1) > 0)
+        sscanf(text, "%*u %llu", &total);
+    uint64_t waited = total - before;
+    before = total;
+    return waited;
+}
+
+/* The kernel gives 0 as the sender of a signal that comes from outside the pid namespace. */
+static bool was_continued_from_outside(void)
+{
+    sigset_t set;
+    siginfo_t signal;
+    sigemptyset(&set);
+    sigaddset(&set, SIGCONT);
+    return sigtimedwait(&set, &signal, &(struct timespec){0}) > 0 && signal.si_code == SI_USER &&
+           signal.si_pid == 0;
+}
+
+/*
+ * A sample that comes late shows that aether itself has stalled. A sandbox may be able to delay it,
+ * by holding a pipe's lock or by keeping its CPU busy, so only two kinds of delay count: one in its
+ * sleep that was no wait for a CPU, and one that ended with a SIGCONT from the host.
+ */
+static void note_own_stall(struct clock *clock, uint64_t now)
+{
+    static uint64_t judged_at, verdict_ns; /* the clocks of all commands see the same stall */
+    uint64_t overslept = loop_overslept_ns() - clock->seen.overslept_ns;
+    clock->seen.overslept_ns += overslept;
+    if (now < clock->timer.deadline + LEAST_STALL)
+        return;
+    if (judged_at < clock->timer.deadline + LEAST_STALL) {
+        uint64_t for_cpu = own_wait_for_cpu_ns();
+        verdict_ns = was_continued_from_outside() ? now - clock->timer.deadline
+                                                  : overslept - MIN(overslept, for_cpu);
+        judged_at = now;
+    }
+    struct op_waits *waits = &clock->op->result.waits;
+    waits->aether_stalled_ns = MAX(waits->aether_stalled_ns, verdict_ns);
+}
+
+/*
+ * Follows one kind of wait. If a process runs although the wait has lasted long and goes on, the
+ * program may have given up on what it waited for.
+ */
+static void follow_wait(const struct clock *clock, bool is_waiting, bool has_run, uint64_t *since,
+                        uint64_t *moved_on_at)
+{
+    if (!is_waiting)
+        *since = 0;
+    else if (!*since)
+        *since = clock->last_sampled;
+    if (is_waiting && has_run && !*moved_on_at && now_ns() - *since >= LEAST_STALL)
+        *moved_on_at = monotonic_ns();
+}
+
+static void sample_daemon(struct clock *clock, uint64_t interval, bool has_run)
+{
+    struct op *op = clock->op;
+    uint64_t bytes_moved = op_bytes_moved(op);
+    bool needs_daemon = op_needs_daemon(op);
+    bool is_waiting = needs_daemon && bytes_moved == clock->seen.bytes_moved;
+    clock->seen.bytes_moved = bytes_moved;
+    if (needs_daemon && op_has_lost_daemon(op))
+        clock->without_daemon_ns += interval;
+    else if (is_waiting)
+        op->result.waits.daemon_ns += interval;
+    follow_wait(clock, is_waiting, has_run, &clock->daemon_waiting_since,
+                &op->result.waits.daemon_moved_on_at);
+}
+
+static void sample(struct clock *clock)
+{
+    struct op_waits *waits = &clock->op->result.waits;
+    uint64_t now = now_ns(), cpu_ns = cgroup_sandbox_cpu_ns(), io_ns = cgroup_sandbox_io_wait_ns();
+    note_own_stall(clock, now);
+    if (clock->has_sampled) {
+        bool has_run = cpu_ns != clock->seen.cpu_ns;
+        waits->io_ns += io_ns - clock->seen.io_ns;
+        /* With no pressure accounting, it may have been waiting all the time. */
+        bool waits_for_io = io_ns != clock->seen.io_ns || io_ns == CGROUP_UNKNOWN;
+        follow_wait(clock, waits_for_io, has_run, &clock->io_waiting_since, &waits->io_moved_on_at);
+        sample_daemon(clock, now - clock->last_sampled, has_run);
+    } else {
+        clock->has_sampled = true;
+        clock->first_sampled = now;
+        clock->seen.first_cpu_ns = cpu_ns;
+    }
+    clock->seen.cpu_ns = cpu_ns;
+    clock->seen.io_ns = io_ns;
+    clock->last_sampled = now;
+}
+
+/* Gives the time that the command has left, or 0 once it is to be ended. */
+static uint64_t time_left(struct clock *clock, uint64_t now)
+{
+    uint64_t wall = now - clock->started - clock->without_daemon_ns;
+    uint64_t uncounted = uncounted_ns(now - clock->first_sampled,
+                                      clock->seen.cpu_ns - clock->seen.first_cpu_ns, clock->stalled_ns);
+    uint64_t credit = credit_ns - clock->seen.credit_ns;
+    uint64_t counted = wall - MIN(wall, uncounted + credit);
+    if (counted < clock->timeout_ns) {
+        clock->op->result.waits.was_starved = is_starved(wall, counted, clock->timeout_ns);
+        clock->has_waited_for_credit = false;
+        return clock->op->result.waits.was_starved ? 0 : clock->timeout_ns - counted;
+    }
+    if (credit && !clock->has_waited_for_credit) { /* more of it may be on its way, or unread */
+        clock->has_waited_for_credit = true;
+        return INTERVAL_WHILE_STALLED;
+    }
+    return 0;
+}
+
+static void on_timer(struct timer *timer)
+{
+    struct clock *clock = OWNER(timer, struct clock, timer);
+    sample(clock);
+    uint64_t now = now_ns();
+    uint64_t interval = MIN((now - clock->started) / 8, LONGEST_INTERVAL);
+    if (!clock->timeout_ns) {
+        timer_set(timer, now + MAX(interval, SHORTEST_INTERVAL));
+        return;
+    }
+
+    uint64_t stalled_before = clock->stalled_ns;
+    clock->stalled_ns = cgroup_stalled_ns(clock->cgroup);
+    bool is_stalled = clock->stalled_ns > stalled_before + interval / 20;
+    uint64_t left = time_left(clock, now);
+    if (!left) {
+        clock->is_running = false;
+        clock->timed_out(clock);
+        return;
+    }
+    interval = MIN(interval, is_stalled ? INTERVAL_WHILE_STALLED : clock->timeout_ns / 20);
+    interval = MAX(interval, SHORTEST_INTERVAL);
+    /* A stalled command would use up what it has left in ever smaller steps. */
+    timer_set(timer, now + (is_stalled ? MAX(MIN(interval, left), SHORTEST_INTERVAL) : MIN(interval, left)));
+}
+
+void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint64_t timeout_ms,
+                 void (*timed_out)(struct clock *clock))
+{
+    if (op->kept && !timeout_ms)
+        return;
+    *clock = (struct clock){
+        .timer.expired = on_timer,
+        .op = op,
+        .cgroup = cgroup,
+        .timed_out = timed_out,
+        .is_running = true,
+        .started = now_ns(),
+        .timeout_ns = timeout_ms * MILLISECOND,
+        .seen = {.credit_ns = credit_ns, .overslept_ns = loop_overslept_ns()},
+    };
+    op->result.waits.are_measured = true;
+    timer_set(&clock->timer, clock->started + MIN(SHORTEST_INTERVAL, clock->timeout_ns ?: SHORTEST_INTERVAL));
+}
+
+void clock_stop(struct clock *clock)
+{
+    if (!clock->is_running)
+        return;
+    clock->is_running = false;
+    timer_cancel(&clock->timer);
+    if (clock->has_sampled)
+        sample(clock);
+}

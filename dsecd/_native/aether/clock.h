@@ -1,0 +1,37 @@
+/*
+ * The clock of a running command. It enforces the timeout, leaving out the time in which the
+ * command waited for a CPU or for an absent daemon. It also measures the command's other waits, from
+ * which the daemon decides whether an outage has spoilt the result.
+ *
+ * It samples the sandbox's cgroups: not at all in a command's first 20 ms, and ever less often
+ * after that.
+ */
+#pragma once
+
+#include "cgroup.h"
+#include "op.h"
+
+struct clock {
+    struct timer timer;
+    struct op *op;
+    struct cgroup *cgroup;
+    void (*timed_out)(struct clock *clock);
+    bool is_running, has_sampled, has_waited_for_credit;
+    uint64_t started, timeout_ns; /* the second is 0 for none */
+    uint64_t first_sampled, last_sampled;
+    uint64_t without_daemon_ns, stalled_ns;
+    uint64_t io_waiting_since, daemon_waiting_since; /* 0 while it does not wait */
+    struct {
+        uint64_t first_cpu_ns, cpu_ns, io_ns, bytes_moved, credit_ns, overslept_ns;
+    } seen;
+};
+
+/* A kept operation with no timeout is not watched, so that an idle sandbox has no timer. */
+void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint64_t timeout_ms,
+                 void (*timed_out)(struct clock *clock));
+
+/* Completes the operation's `result.waits`. It does nothing to a clock that is not running. */
+void clock_stop(struct clock *clock);
+
+/* In a VM, only the host can tell how long the guest waited for a CPU. It says so with this. */
+void clock_give_credit(uint64_t nanoseconds);

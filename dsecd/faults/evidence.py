@@ -1,0 +1,87 @@
+"""What the judge is told of some work.
+
+This module turns the account that aether or a lane gives of a command into the decision's terms.
+They measure a command's waits, and so they are also the source of outages of the CPU and of aether.
+"""
+
+import errno
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dsec.dsecd._native import lib
+from dsec.dsecd.faults.decision import LEAST_STALL_S, Wait, Work
+from dsec.dsecd.faults.outages import Effect, Outage, Part
+from dsec.isolation.aether_frames import Done
+from dsec.isolation.lane import Report
+
+
+class Evidence(NamedTuple):
+    """Some work, and what only its own measurements show."""
+
+    work: Work
+    outages: Sequence[Outage] = ()
+    saw_a_kill: bool = False
+    """Whether one of its processes was killed for lack of memory, at whichever limit."""
+
+
+def _seconds(nanoseconds: int) -> float:
+    return nanoseconds / 1e9
+
+
+def _moment(nanoseconds: int) -> float | None:
+    return _seconds(nanoseconds) if nanoseconds else None
+
+
+def _starved(work: Work) -> Outage:
+    cause = "it timed out after waiting for a CPU on a busy node"
+    return Outage("cpu", cause, work.start, work.end, Effect.SLOW)
+
+
+def of_work_since(start: float, *, has_failed: bool = False, timed_out: bool = False) -> Evidence:
+    """For work that ends now, and whose waits nobody has measured."""
+    return Evidence(Work(start, time.monotonic(), has_failed, timed_out))
+
+
+def of_file_call(done: Done) -> Evidence:
+    start, end = _seconds(done.asked_ns), _seconds(done.finished_ns)
+    return Evidence(Work(start, end, has_failed=bool(done.failure)))
+
+
+def of_command(done: Done, *, has_failed: bool, timed_out: bool) -> Evidence:
+    start, end = _seconds(done.asked_ns), _seconds(done.finished_ns)
+    waits: dict[Part, Wait] = {
+        "cpu": Wait(_seconds(done.stalled_ns)),
+        "memory": Wait(_seconds(done.memory_stalled_ns)),
+    }
+    if (measured := done.waits) is not None:
+        for_io = Wait(_seconds(measured.io_ns), _moment(measured.io_moved_on_at_ns))
+        waits["store"] = waits["layer_server"] = for_io
+        waits["daemon"] = Wait(
+            _seconds(measured.daemon_ns), _moment(measured.daemon_moved_on_at_ns)
+        )
+    work = Work(start, end, has_failed, timed_out, waits)
+
+    outages = []
+    # A command's clock stops while it waits for a CPU, so that it gets its time however busy the
+    # node is, unless it is all but starved. An aether of format 1 lets the clock run.
+    if timed_out and (measured is None or measured.was_starved):
+        outages.append(_starved(work))
+    if measured is not None and _seconds(measured.aether_stalled_ns) >= LEAST_STALL_S:
+        outages.append(Outage("aether", "its aether stalled during the command", start, end))
+    could_not_start = done.failure == lib.FAILURE_PLATFORM and done.errno == errno.ENOMEM
+    return Evidence(work, outages, saw_a_kill=bool(done.oom_kills) or could_not_start)
+
+
+def of_function_call(report: Report, *, has_failed: bool, timed_out: bool) -> Evidence:
+    """A call can simply run again, so nothing is measured of whether it stood still."""
+    start, seconds = _seconds(report.started_ns), _seconds(report.duration_ns)
+    off_cpu_s = max(0.0, seconds - _seconds(report.cpu_ns))
+    waits: dict[Part, Wait] = {
+        "cpu": Wait(_seconds(report.stalled_ns)),
+        "memory": Wait(_seconds(report.memory_stalled_ns)),
+        "store": Wait(min(off_cpu_s, _seconds(report.io_stalled_ns)), moved_on_at=start),
+    }
+    work = Work(start, start + seconds, has_failed, timed_out, waits)
+    outages = [_starved(work)] if report.was_starved else []
+    return Evidence(work, outages, saw_a_kill=bool(report.oom_kills))

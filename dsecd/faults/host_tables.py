@@ -1,0 +1,63 @@
+"""Tables of the host's kernel that all sandboxes draw on, as a source of outages."""
+
+import contextlib
+import math
+import time
+from pathlib import Path
+
+from dsec.dsecd.faults.outages import Effect, Outage
+from dsec.dsecd.sandbox import Sandbox
+from dsec.isolation.container_instance import Container
+
+_MANY_TERMINALS = 128
+"""Half of a sandbox's own limit. One that holds as many has a part in the shortage."""
+_LEAST_FREE_AIO_SHARE = 1 / 16
+"""A program asks for room for many requests at once: a database for some thousands."""
+
+
+def _setting(name: str) -> int:
+    return int(Path("/proc/sys", name).read_bytes())
+
+
+def _terminals_have_run_out() -> bool:
+    """The reserve is for the host's own /dev/pts, and the kernel never gives out the last one."""
+    usable = _setting("kernel/pty/max") - _setting("kernel/pty/reserve") - 1
+    return _setting("kernel/pty/nr") >= usable
+
+
+def _aio_has_run_out() -> bool:
+    with contextlib.suppress(FileNotFoundError):  # the kernel may be built without it
+        return _setting("fs/aio-nr") > _setting("fs/aio-max-nr") * (1 - _LEAST_FREE_AIO_SHARE)
+    return False
+
+
+class HostTableSource:
+    """Says when others hold all the host's terminals, or its room for asynchronous I/O.
+
+    The kernel counts no refusals for these, so they are looked at only after work has failed.
+    """
+
+    def __init__(self) -> None:
+        self._aio_full_since = math.inf  # in seconds since the epoch
+
+    def look(self) -> None:
+        """Call this regularly."""
+        is_full = _aio_has_run_out()
+        self._aio_full_since = min(self._aio_full_since, time.time()) if is_full else math.inf
+
+    def outages(self, sandbox: Sandbox, since: float) -> list[Outage]:
+        if not isinstance(container := sandbox.instance, Container):
+            return []  # a VM has tables of its own
+        found, now = [], time.monotonic()
+        with contextlib.suppress(OSError):  # the sandbox has gone
+            if _terminals_have_run_out() and container.terminals() < _MANY_TERMINALS:
+                cause = "the host ran out of terminals (kernel.pty.max)"
+                found.append(Outage("terminals", cause, since, now, Effect.EXHAUSTED))
+            if _aio_has_run_out() and self._cannot_have_filled_aio(sandbox):
+                cause = "the host ran out of room for asynchronous I/O (fs.aio-max-nr)"
+                found.append(Outage("aio", cause, since, now, Effect.EXHAUSTED))
+        return found
+
+    def _cannot_have_filled_aio(self, sandbox: Sandbox) -> bool:
+        """A process can hide what it holds of that table, so only these two facts clear it."""
+        return self._aio_full_since < sandbox.info.created_at or not sandbox.instance.processes()

@@ -1,0 +1,243 @@
+"""Applies the decision: gathers outages, records the harmful ones, and raises them to callers."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import trio
+
+from dsec.dsecd.call import Call
+from dsec.dsecd.disk_watch import DiskWatch
+from dsec.dsecd.faults import record, stopped_aether
+from dsec.dsecd.faults.daemon import DaemonSource
+from dsec.dsecd.faults.decision import Wait, Work, decide
+from dsec.dsecd.faults.disk import DiskSource
+from dsec.dsecd.faults.evidence import Evidence
+from dsec.dsecd.faults.host_tables import HostTableSource
+from dsec.dsecd.faults.layers import LayerSource
+from dsec.dsecd.faults.memory import MemorySource
+from dsec.dsecd.faults.network import NetworkSource
+from dsec.dsecd.faults.outages import Effect, Outage
+from dsec.dsecd.faults.pids import PidsSource
+from dsec.dsecd.faults.subject import Subject
+from dsec.dsecd.network.network import Network
+from dsec.dsecd.records import Records
+from dsec.dsecd.resources import Resources
+from dsec.dsecd.sandbox import Sandbox
+from dsec.isolation.cgroups import CgroupTree
+from dsec.isolation.vm.guest_aether import PATIENCE_S
+from dsec.lazyfs.server_link import ServerLink
+from dsec.lazyfs.stacks import Stack
+from libdsec.errors import DSecError, SandboxEnded, Unavailable
+from libdsec.results import Result
+
+log = logging.getLogger("dsec.faults")
+
+_LOOK_INTERVAL_S = 0.25
+_QUESTION_TIMEOUT_S = 5
+_A_MOMENT_S = 1e-6
+
+
+class Judge:
+    """Decides whether the platform has spoilt an outcome. A node has one.
+
+    Operations call it before and after their work, and so do creates and function calls. While
+    nothing is wrong, a check asks no other process, and does not yield to other tasks.
+    """
+
+    def __init__(
+        self,
+        *,
+        records: Records,
+        layer_server: ServerLink,
+        network: Network,
+        disk: DiskWatch,
+        resources: Resources,
+        cgroups: CgroupTree,
+    ) -> None:
+        self._records = records
+        self._most_stalled_share = resources.most_stalled_share
+        self._layers = LayerSource(layer_server)
+        self._network = NetworkSource(network)
+        self._disk = DiskSource(disk)
+        self._memory = MemorySource(resources.memory, cgroups.version)
+        self._pids = PidsSource(cgroups.root("pids"))
+        self._host_tables = HostTableSource()
+        self._daemon = DaemonSource()
+
+    async def run(self, sandboxes: Mapping[str, Sandbox]) -> None:
+        """Watch the parts that tell nobody when they fail."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(stopped_aether.watch, sandboxes, self._record)
+            while True:
+                self._daemon.look()
+                self._pids.look()
+                self._host_tables.look()
+                await trio.sleep(_LOOK_INTERVAL_S)
+
+    async def report_earlier_fault(self, sandbox: Sandbox, call: Call) -> None:
+        """Before a call's work: raise Unavailable for a fault that no call has raised yet."""
+        await self.cause_of_fault(sandbox)
+        if cause := sandbox.faults.unreported:
+            raise self._reported(sandbox, call, f"since the last call, {cause}", None)
+
+    async def check(
+        self,
+        sandbox: Sandbox,
+        call: Call | None,
+        evidence: Evidence,
+        result: Callable[[], Result | None] = lambda: None,
+    ) -> None:
+        """After a call's work: raise Unavailable if a fault has touched it, or is unreported."""
+        cause = await self.cause_of_fault(sandbox, evidence)
+        if call:
+            call.is_judged = True
+        if cause := cause or sandbox.faults.unreported:
+            raise self._reported(sandbox, call, cause, result())
+
+    async def cause_of_fault(
+        self, sandbox: Sandbox, evidence: Evidence | None = None
+    ) -> str | None:
+        """Bring a sandbox's record up to date, and say what fault has touched the work, if any.
+
+        Raises the sandbox's ending error if it turns out to have ended by its own doing.
+        """
+        faults, began = sandbox.faults, time.monotonic()
+        work, judged_until = evidence.work if evidence else None, faults.checked_until
+        since = min(judged_until, work.start) if work else judged_until
+        outages = [
+            dataclasses.replace(each, start=max(each.start, since))
+            for each in await self._outages_of_sandbox(sandbox, since, evidence)
+            if each.end >= judged_until or (work and work.overlaps(each))
+        ]
+        harmful = self._decide(outages, work, processes_until=math.inf) if outages else []
+        if harmful:
+            harmful = self._decide(harmful, work, await _processes_until(sandbox))
+        newest = max([began, *(each.end + _A_MOMENT_S for each in outages)])
+        faults.checked_until = max(faults.checked_until, newest)
+        if harmful or any(each.effect in (Effect.FAILED, Effect.STALLED) for each in outages):
+            self._record(sandbox, harmful)
+        during = [each for each in harmful if work and work.overlaps(each)]
+        return during[0].cause if during else _recorded_during(sandbox, work)
+
+    async def update(self, sandbox: Sandbox) -> None:
+        """Bring a sandbox's record up to date. It raises nothing, even if the sandbox has ended."""
+        with contextlib.suppress(DSecError):
+            await self.cause_of_fault(sandbox)
+
+    async def excuse_guest(self, sandbox: Sandbox) -> str | None:
+        """For a guest that has crashed or hung: say what fault may have caused that, if any."""
+        assert sandbox.machine
+        now = time.monotonic()
+        start = max(now - PATIENCE_S, record.to_monotonic(sandbox.info.created_at))
+        has_hung = sandbox.machine.aether.has_hung
+        # A wait can make a guest seem to hang, but cannot crash it.
+        wait = Wait(now - start if has_hung else 0)
+        work = Work(start, now, True, has_hung, waits={"store": wait, "layer_server": wait})
+        with contextlib.suppress(SandboxEnded):  # it has filled the disk itself
+            return await self.cause_of_fault(sandbox, Evidence(work))
+        return None
+
+    async def check_function_call(
+        self, lane: Subject, evidence: Evidence, result: Callable[[], Result | None] = lambda: None
+    ) -> None:
+        """Raise Unavailable if a fault has touched a call, or the start of a lane."""
+        outages = await self._outages_of_subject(lane, evidence.work.start, evidence)
+        if harmful := self._harmful_during(outages, evidence.work):
+            raise Unavailable(harmful[0].cause, result())
+
+    async def check_failed_launch(self, stack: Stack, began: float) -> None:
+        """Raise Unavailable if its layers may be why a sandbox could not be started."""
+        outages = await self._layers.outages_of_stack(stack, began)
+        if harmful := self._harmful_during(outages, Work(began, time.monotonic(), has_failed=True)):
+            raise Unavailable(harmful[0].cause)
+
+    def _harmful_during(self, outages: list[Outage], work: Work) -> list[Outage]:
+        """For work that has no sandbox, and so no record."""
+        return self._decide([*filter(work.overlaps, outages)], work, processes_until=math.inf)
+
+    def _decide(
+        self, outages: list[Outage], work: Work | None, processes_until: float
+    ) -> list[Outage]:
+        return decide(
+            outages,
+            work,
+            processes_until=processes_until,
+            most_stalled_share=self._most_stalled_share,
+        )
+
+    async def _outages_of_subject(
+        self, subject: Subject, since: float, evidence: Evidence | None
+    ) -> list[Outage]:
+        saw_a_kill = evidence is not None and evidence.saw_a_kill
+        return [
+            *await self._layers.outages(subject, since),
+            *self._memory.outages(subject, since, saw_a_kill=saw_a_kill),
+            *self._pids.outages(subject, since),
+            *(evidence.outages if evidence else ()),
+        ]
+
+    async def _outages_of_sandbox(
+        self, sandbox: Sandbox, since: float, evidence: Evidence | None
+    ) -> list[Outage]:
+        work = evidence.work if evidence else None
+        outages = await self._outages_of_subject(sandbox, since, evidence)
+        outages += await self._network.outages(sandbox, since)
+        outages += await self._disk.outages(sandbox, since)
+        if work:
+            outages += self._daemon.outages(work)
+        if work and work.has_failed:
+            outages += self._host_tables.outages(sandbox, work.start)
+        return outages
+
+    def _record(self, sandbox: Sandbox, harmful: Sequence[Outage]) -> None:
+        """Outages that did no harm are put on record too, as judged, for a later daemon."""
+        if harmful:
+            faults = record.with_outages(sandbox.info.platform_faults, harmful)
+            sandbox.info = dataclasses.replace(sandbox.info, platform_faults=faults)
+            sandbox.faults.unreported = sandbox.faults.unreported or harmful[0].cause
+            details = {"sandbox": sandbox.info.id, "cause": harmful[0].cause}
+            log.warning("a platform fault touched a sandbox", extra=details)
+        self._save(sandbox)
+
+    def _save(self, sandbox: Sandbox) -> None:
+        sandbox.setup = dataclasses.replace(sandbox.setup, faults=sandbox.faults.to_stored())
+        self._records.update_soon(sandbox.info, sandbox.setup)
+
+    def _reported(
+        self, sandbox: Sandbox, call: Call | None, cause: str, result: Result | None
+    ) -> Unavailable:
+        """Make the error. The fault counts as reported only if the error reaches the caller."""
+        if sandbox.info.fault == "platform":
+            sandbox.aether.check()  # that it is lost is the greater news
+        faults = sandbox.faults
+        unreported, faults.unreported = faults.unreported, None
+
+        def finish(delivered: bool) -> None:
+            if not delivered:
+                faults.unreported = faults.unreported or unreported
+            self._save(sandbox)
+
+        if call:
+            call.afterwards.append(finish)
+        return Unavailable(cause, result)
+
+
+def _recorded_during(sandbox: Sandbox, work: Work | None) -> str | None:
+    """The cause of a fault that touched the work, and that another call has found already."""
+    if work is None or not sandbox.info.platform_faults:
+        return None
+    start, end = record.to_epoch(work.start), record.to_epoch(work.end)
+    faults = sandbox.info.platform_faults
+    return next((x.cause for x in faults if x.first_at <= end and x.last_at >= start), None)
+
+
+async def _processes_until(sandbox: Sandbox) -> float:
+    """The last moment at which it had a process. Where that is not known, it may have any."""
+    if sandbox.machine is None:  # a guest's word is not trusted, and its kernel always runs
+        with contextlib.suppress(DSecError), trio.move_on_after(_QUESTION_TIMEOUT_S):
+            return await sandbox.aether.processes_until()
+    return math.inf

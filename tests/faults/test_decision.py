@@ -1,0 +1,150 @@
+"""Properties of the decision, which is a pure function of outages and of how some work went."""
+
+import dataclasses
+import math
+import typing
+
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from dsec.dsecd._native import lib
+from dsec.dsecd.faults import evidence
+from dsec.dsecd.faults.decision import LEAST_STALL_S, Wait, Work, decide
+from dsec.dsecd.faults.outages import Effect, Outage, Part
+from dsec.dsecd.faults.record import MAX_FAULTS, to_epoch, with_outages
+from dsec.isolation.aether_frames import Done, Output, Waits
+
+# Whole quarters of a second, so that intervals often touch, and sums are exact.
+moments = st.integers(0, 160).map(lambda quarters: quarters / 4)
+parts = st.sampled_from(typing.get_args(Part))
+shares = st.sampled_from([0.1, 0.5, 0.9])
+process_times = moments | st.just(math.inf)
+
+
+@st.composite
+def outages(draw, effects=tuple(Effect), of=parts):
+    start, end = sorted(draw(st.tuples(moments, moments)))
+    return Outage(draw(of), "a cause", start, end, draw(st.sampled_from(effects)))
+
+
+@st.composite
+def works(draw, has_failed=None):
+    start, end = sorted(draw(st.tuples(moments, moments)))
+    has_failed = draw(st.booleans()) if has_failed is None else has_failed
+    waits = draw(st.dictionaries(parts, st.builds(Wait, moments, st.none() | moments)))
+    return Work(start, end, has_failed, has_failed and draw(st.booleans()), waits)
+
+
+@st.composite
+def agents_commands(draw):
+    """All that an agent can bring about in aether's account: any ending, use and waits.
+
+    It cannot stall aether, or be starved, and the tests of those two sources show that.
+    """
+    asked, finished = (int(each * 1e9) for each in sorted(draw(st.tuples(moments, moments))))
+    amounts = st.integers(0, 2**40)
+    done = Done(
+        failure=0,
+        errno=0,
+        ending=draw(st.sampled_from([lib.ENDED_BY_ITSELF, lib.ENDED_BY_TIMEOUT])),
+        wait_status=draw(st.integers(0, 0xFFFF)),
+        oom_kills=draw(st.integers(0, 9)),
+        duration_ns=finished - asked,
+        cpu_ns=draw(amounts),
+        stalled_ns=draw(amounts),
+        memory_stalled_ns=draw(amounts),
+        asked_ns=asked,
+        finished_ns=finished,
+        outputs=(Output(0, 0, b""),) * 2,
+        waits=Waits(*draw(st.tuples(*[amounts] * 4)), aether_stalled_ns=0, was_starved=0),
+    )
+    timed_out = done.ending == lib.ENDED_BY_TIMEOUT
+    return evidence.of_command(
+        done, has_failed=timed_out or draw(st.booleans()), timed_out=timed_out
+    )
+
+
+def harmful(found, work, processes_until=math.inf, share=0.5):
+    return decide(found, work, processes_until=processes_until, most_stalled_share=share)
+
+
+@given(agents_commands(), process_times, shares)
+def test_with_no_outage_nothing_that_an_agent_does_earns_a_retry(command, until, share):
+    assert harmful(command.outages, command.work, until, share) == []
+
+
+@given(st.lists(outages()), works(has_failed=True), st.data())
+def test_an_outage_at_another_time_earns_no_retry_whatever_the_work_does(found, work, data):
+    """Those that came while the sandbox had no process, and ended before the work began."""
+    earlier = [each for each in found if each.end < work.start]
+    assume(earlier)
+    until = min(each.start for each in earlier) - 1
+    other = dataclasses.replace(data.draw(works(has_failed=True)), start=work.start, end=work.end)
+    assert harmful(earlier, work, until) == harmful(earlier, other, until) == []
+
+
+@given(st.lists(outages([Effect.FAILED, Effect.EXHAUSTED])), works(has_failed=True), st.data())
+def test_how_the_work_fails_has_no_bearing_on_what_did_not_make_it_wait(found, work, data):
+    other = dataclasses.replace(data.draw(works(has_failed=True)), start=work.start, end=work.end)
+    assert harmful(found, work) == harmful(found, other)
+
+
+@given(st.lists(outages([Effect.SLOW])), works(), shares)
+def test_waiting_earns_no_retry_unless_the_part_was_slow_for_most_of_the_time(found, work, share):
+    """An agent can make itself wait as long as it likes, but not make the part slow."""
+    for part in {each.part for each in harmful(found, work, share=share)}:
+        quarters = {
+            quarter
+            for each in found
+            if each.part == part
+            for quarter in range(
+                int(4 * max(each.start, work.start)), int(4 * min(each.end, work.end))
+            )
+        }
+        assert work.has_failed and len(quarters) / 4 > share * (work.end - work.start)
+
+
+@given(st.lists(outages()), works(), parts, moments, shares)
+def test_waiting_for_a_part_that_was_sound_changes_nothing(found, work, part, seconds, share):
+    others = [each for each in found if each.part != part]
+    waited = dataclasses.replace(work, waits={**work.waits, part: Wait(seconds, work.start)})
+    assert harmful(others, waited, share=share) == harmful(others, work, share=share)
+
+
+@given(outages([Effect.FAILED]), works(), process_times)
+def test_a_failure_during_the_work_always_counts(outage, work, until):
+    assume(work.overlaps(outage))
+    assert harmful([outage], work, until) == [outage]
+
+
+@given(outages([Effect.FAILED, Effect.STALLED]), process_times)
+def test_between_calls_an_outage_counts_exactly_if_it_found_a_process(outage, until):
+    assert harmful([outage], None, until) == ([outage] if outage.start <= until else [])
+
+
+@given(st.lists(outages()), st.lists(outages()), st.none() | works(), process_times, shares)
+def test_further_outages_never_clear_one(found, more, work, until, share):
+    assert {*harmful(found, work, until, share)} <= {*harmful(found + more, work, until, share)}
+
+
+def test_a_stall_is_harmless_only_to_work_that_stood_still():
+    stall = Outage("store", "it stalled", 10, 20, Effect.STALLED)
+
+    def is_harmed(wait, **how):
+        return bool(harmful([stall], Work(9, 25, waits={"store": wait} if wait else {}, **how)))
+
+    assert not is_harmed(Wait(10))
+    assert not is_harmed(Wait(10, moved_on_at=20.1), has_failed=True)
+    assert is_harmed(Wait(3, moved_on_at=13))
+    assert is_harmed(Wait(10), has_failed=True, timed_out=True)
+    assert not is_harmed(Wait(LEAST_STALL_S / 2), has_failed=True, timed_out=True)
+    assert is_harmed(None)
+
+
+@given(st.lists(outages(), min_size=1, max_size=3 * MAX_FAULTS))
+def test_the_list_of_faults_is_bounded_and_reaches_the_last_outage(found):
+    distinct = [dataclasses.replace(each, cause=str(n)) for n, each in enumerate(found * 150)]
+    faults = with_outages([], distinct[: 2 * MAX_FAULTS])
+    assert len(faults) == MAX_FAULTS
+    last = max(each.end for each in distinct[: 2 * MAX_FAULTS])
+    assert abs(max(each.last_at for each in faults) - to_epoch(last)) < 0.5
