@@ -1,11 +1,13 @@
 """A daemon harms nothing that is not its own, and nothing on the host makes it wait for ever."""
 
+import errno
 import shutil
 import signal
 import subprocess
 
 import pytest
 
+from dsec.dsecd._native import remove_tree
 from support.nodes import BIN, node_cgroups
 
 
@@ -47,3 +49,20 @@ def test_a_copy_of_a_state_folder_cannot_take_the_originals_sandboxes(
     assert_is_refused(node, copy)
     node.start()
     assert node.client.attach(sandbox.id).run_shell("cat /kept").stdout == "kept"
+
+
+@pytest.mark.parametrize("place", [".", "a/b"])
+def test_removing_a_folder_spares_what_is_mounted_in_it(scratch, place):
+    doomed, precious = scratch(), scratch()
+    (precious / "file").write_text("kept")
+    (doomed / place).mkdir(parents=True, exist_ok=True)
+    subprocess.run(["mount", "--bind", precious, doomed / place], check=True)
+    try:
+        with pytest.raises(OSError) as raised:
+            remove_tree(doomed)
+    finally:
+        subprocess.run(["umount", doomed / place], check=True)
+    assert (precious / "file").read_text() == "kept"
+    assert raised.value.errno == errno.EXDEV
+    remove_tree(doomed)
+    assert not doomed.exists()

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "folder.h"
+#include "kernel.h"
 #include "scope.h"
 
 /* A sandbox can nest folders without end. Deeper ones are moved to the top and removed from there. */
@@ -11,6 +12,7 @@
 
 struct removal {
     bool cgroup;
+    bool crosses_mounts;
     int top;
     unsigned long lifted;
     const atomic_bool *cancelled;
@@ -54,12 +56,20 @@ static int remove_folder(struct removal *removal, int parent, const char *name, 
 {
     if (unlinkat(parent, name, AT_REMOVEDIR) == 0 || errno == ENOENT)
         return 0;
+    bool is_mount_point = errno == EBUSY && !removal->cgroup;
+    if (is_mount_point && !removal->crosses_mounts)
+        return -EXDEV;
     if (depth > MAX_DEPTH)
         return lift(removal, parent, name);
 
-    scoped_folder folder = open_listing(parent, name);
+    /* The check above is not enough, since a mount may have appeared after it. */
+    uint64_t resolve = depth == 0 || removal->crosses_mounts ? 0 : RESOLVE_NO_XDEV;
+    int flags = O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
+    scoped_fd fd = open_resolving(parent, name, flags, 0, resolve);
+    scoped_folder folder = fd < 0 ? NULL : fdopendir(fd);
     if (!folder)
         return -errno;
+    take_fd(&fd);
     if (depth == 0)
         removal->top = dirfd(folder);
 
@@ -82,7 +92,8 @@ int remove_tree(const char *path)
 
 int remove_tree_at(int folder, const char *name, const atomic_bool *cancelled)
 {
-    return remove_folder(&(struct removal){.cancelled = cancelled}, folder, name, 0);
+    struct removal removal = {.crosses_mounts = true, .cancelled = cancelled};
+    return remove_folder(&removal, folder, name, 0);
 }
 
 int remove_cgroup_tree(const char *path)
