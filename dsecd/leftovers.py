@@ -5,7 +5,6 @@ ended. Nothing is touched while a live process or a sandbox still needs it.
 """
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from dsec.dsecd._native import remove_tree
@@ -15,7 +14,7 @@ from dsec.isolation.host_records import HostRecord
 from dsec.memory import ksm, swap
 
 RUNS = "runs"
-"""The kind of record that a bounded run keeps. It lists each `cgroup` and `folder` of the run."""
+"""The kind of record that a bounded run keeps. It lists each cgroup and `folder` of the run."""
 
 
 class Leftover(NamedTuple):
@@ -27,7 +26,7 @@ class Leftover(NamedTuple):
 
 def remove_cgroups_of_run(record: HostRecord) -> None:
     """Kill every process of a run, those in sandboxes too, and remove the run's cgroups."""
-    kill_and_remove([Path(each) for each in record.values("cgroup")])
+    kill_and_remove(record.cgroups())
 
 
 def remove_folders_of_run(record: HostRecord) -> None:

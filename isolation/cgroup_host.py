@@ -8,10 +8,10 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cgroupspy.controllers import Controller, MemoryController
 from cgroupspy.interfaces import BaseFileInterface, DictFile, FlagFile, IntegerFile, ListFile
@@ -68,22 +68,61 @@ class OwnCgroups:
         return self.folders.get(controller, self.folders[UNIFIED])
 
 
-def find_own_cgroups(instead: Path | None = None) -> OwnCgroups:
-    """`instead` is another cgroup's path, the same in each tree."""
+class Mount(NamedTuple):
+    """One mount of a cgroup tree, as this process sees it."""
+
+    trees: set[str]
+    """UNIFIED, or the names of its controllers, among its other mount options."""
+    root: Path
+    """The cgroup that it shows at its top."""
+    point: Path
+
+
+def cgroup_mounts() -> list[Mount]:
+    mounts = []
+    for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
+        fields = [re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), f) for f in line.split(" ")]
+        root, point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
+        if kind in ("cgroup", "cgroup2"):
+            trees = {UNIFIED} if kind == "cgroup2" else set(options.split(","))
+            mounts.append(Mount(trees, Path(root), Path(point)))
+    return mounts
+
+
+def _own_paths() -> dict[str, str]:
     paths: dict[str, str] = {}
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, names, path = line.split(":", 2)
-        paths |= dict.fromkeys((names or UNIFIED).split(","), str(instead or path))
+        paths |= dict.fromkeys((names or UNIFIED).split(","), path)
+    return paths
 
-    folders: dict[str, Path] = {}
-    for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
-        fields = [re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), f) for f in line.split(" ")]
-        root, mount_point, kind, options = fields[3], fields[4], fields[-3], fields[-1]
-        held = {"cgroup2": [UNIFIED], "cgroup": options.split(",")}.get(kind, [])
-        for name in {*held} & {*CONTROLLERS, UNIFIED} & {*paths}:
-            if Path(paths[name]).is_relative_to(root):
-                folders[name] = Path(mount_point, Path(paths[name]).relative_to(root))
 
+def folders_of(paths: Mapping[str, str]) -> dict[str, Path]:
+    """Given a cgroup's path in each of some trees, find those that are mounted here."""
+    folders = {}
+    for mount in cgroup_mounts():
+        for tree in mount.trees & paths.keys():
+            if Path(paths[tree]).is_relative_to(mount.root):
+                folders[tree] = mount.point / Path(paths[tree]).relative_to(mount.root)
+    return folders
+
+
+def paths_of(folder: Path) -> dict[str, str]:
+    """The reverse of `folders_of`. The result holds in other mount namespaces too."""
+    mount = [each for each in cgroup_mounts() if folder.is_relative_to(each.point)][-1]
+    path = mount.root / folder.relative_to(mount.point)
+    return dict.fromkeys(mount.trees & _own_paths().keys(), str(path))
+
+
+def cgroups_in_each_tree(instead: Path | None = None) -> dict[str, Path]:
+    """This process's cgroup in every tree that is mounted, by controller and under UNIFIED."""
+    return folders_of({tree: str(instead or path) for tree, path in _own_paths().items()})
+
+
+def find_own_cgroups(instead: Path | None = None) -> OwnCgroups:
+    """`instead` is another cgroup's path, the same in each tree."""
+    everywhere = cgroups_in_each_tree(instead)
+    folders = {name: each for name, each in everywhere.items() if name in (*CONTROLLERS, UNIFIED)}
     if UNIFIED not in folders:
         raise Unsupported(
             "no cgroup v2 tree is mounted. Beside v1 controllers, mount an empty one: "

@@ -1,11 +1,12 @@
 """Records of changes to the host that must be undone even if their maker is killed.
 
-A record is a file of JSON lines under /run/dsec/records/KIND/. Whoever needs the change holds a
+A record is a file of JSON lines in /run/dsec/host-records/KIND/. Whoever needs the change holds a
 lock on that file. The kernel drops the lock when its last holder dies, so any other process can
 tell that the change has been abandoned, and undo it.
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -13,8 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dsec.isolation import cgroup_host
+
 FORMAT = 1
-_FOLDER = Path("/run/dsec/records")
+_FOLDER = Path("/run/dsec/host-records")
 
 
 def boot_id() -> str:
@@ -57,6 +60,19 @@ class HostRecord:
                 if key in (entry := json.loads(line)):
                     values.append(entry[key])
         return values
+
+    def add_cgroup(self, folder: Path) -> None:
+        """Note a cgroup in a form that does not depend on where its tree is mounted."""
+        self.add("cgroup_paths", cgroup_host.paths_of(folder))
+
+    def cgroups(self) -> list[Path]:
+        """Find the noted cgroups. One that is out of sight must not be taken for an empty one."""
+        folders = []
+        for paths in self.values("cgroup_paths"):
+            if not (found := cgroup_host.folders_of(paths)):
+                raise OSError(errno.ENOENT, f"no mount shows the cgroup {paths}")
+            folders.append(found.popitem()[1])
+        return folders
 
     def delete(self) -> None:
         self.path.unlink(missing_ok=True)

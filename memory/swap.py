@@ -17,7 +17,7 @@ from libdsec.errors import Unsupported
 log = logging.getLogger("dsec.memory")
 
 RECORDS = "swap"
-"""The kind of host record that names a swap `file`, and the `cgroup` of its node."""
+"""The kind of host record that names a swap `file`, and the cgroup of its node."""
 
 
 def _turn_on(path: Path, size: int) -> None:
@@ -50,7 +50,7 @@ def _turn_off(path: Path) -> None:
 
 def turn_off_if_unused(record: HostRecord) -> str | None:
     """Remove a record's swap file unless its node has sandboxes. Return what was removed."""
-    if any(is_populated(Path(cgroup)) for cgroup in record.values("cgroup")):
+    if any(is_populated(cgroup) for cgroup in record.cgroups()):
         return None
     files = [Path(file) for file in record.values("file") if os.path.exists(file)]
     for file in files:
@@ -71,7 +71,7 @@ def swap_file(path: Path, size: int | None, cgroup: Path) -> Iterator[None]:
     name = hashlib.sha256(bytes(path)).hexdigest()
     with contextlib.closing(HostRecord.create(RECORDS, name)) as record:
         record.add("file", path)
-        record.add("cgroup", cgroup)
+        record.add_cgroup(cgroup)
         try:
             if size:
                 _turn_on(path, size)

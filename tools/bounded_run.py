@@ -70,7 +70,7 @@ class BoundedRun:
 
     def remove_cgroup_at_end(self, cgroup: Path) -> None:
         """For a cgroup that the run will make in a v1 tree that DSec itself does not use."""
-        self._record.add("cgroup", cgroup)
+        self._record.add_cgroup(cgroup)
 
 
 @contextlib.contextmanager

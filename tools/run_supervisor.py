@@ -78,7 +78,7 @@ def _make_cgroups(orders: Orders, record: HostRecord, stack: contextlib.ExitStac
     stack.callback(_clean_up, orders, record)
     run = OwnCgroups(own.version, {key: each / record.path.name for key, each in parents.items()})
     for folder in run.folders.values():
-        record.add("cgroup", folder)
+        record.add_cgroup(folder)
         folder.mkdir(mode=0o755, exist_ok=True)  # two v1 controllers may share a tree
     memory = MemoryCgroup(run.folder("memory"), run.version)
     memory.write("limit_in_bytes" if memory.is_v1 else "max", orders.memory_bytes)

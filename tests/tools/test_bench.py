@@ -7,12 +7,15 @@ import os
 import random
 import re
 import statistics
+import subprocess
 import xml.etree.ElementTree as ET
 
 import pytest
 
+from dsec.isolation.cgroup_host import RUN_PREFIX, cgroups_in_each_tree, find_own_cgroups
 from dsec.tools.bench import catalog, compare, servers, workload
 from dsec.tools.bench.report import summarise
+from support.nodes import BIN, text_or_nothing, wait_until, write_config
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -67,6 +70,51 @@ def test_the_benchmarks_run_beside_their_peers(bench, tmp_path):
     assert run["machine"]["kernel"] == os.uname().release
     assert re.fullmatch(r"\S+", run["commit"])
     assert bench("report", "out").stdout.count("<svg") == 1 + len(cases)
+    vitals = [json.loads(line) for line in (tmp_path / "vitals.log").read_text().splitlines()]
+    assert "bench files" in {each["case"] for each in vitals}
+
+
+def test_a_benchmark_keeps_its_peers_in_its_cgroup_and_leaves_nothing_when_killed(embedded_config):
+    state = embedded_config.parent / "state"
+    command = [BIN / "dsecctl", "bench", "exec", *SMALL, "--samples=100000"]
+    with subprocess.Popen(command, env=os.environ | {"DSEC_CONFIG": str(embedded_config)}) as owner:
+        try:
+            logged = wait_until(lambda: text_or_nothing(state / "vitals.log"), 120)
+            name = json.loads(logged.splitlines()[0])["run"]
+            assert name.startswith(RUN_PREFIX)
+            own = find_own_cgroups()
+            parents = [*cgroups_in_each_tree().values(), own.folder("memory").parent]
+
+            def in_the_run(pattern):
+                return [path for parent in parents for path in parent.glob(f"{name}/{pattern}")]
+
+            def processes_of(peer):
+                files = in_the_run(f"bench-*-{peer}/cgroup.procs")
+                return {pid for file in files for pid in text_or_nothing(file).split()}
+
+            pids = wait_until(lambda: processes_of("crun"), 120)
+            pids |= wait_until(lambda: processes_of("runc"), 120)
+            for limit in (
+                "pids.max",
+                "memory.max" if own.version == 2 else "memory.limit_in_bytes",
+            ):
+                assert len(in_the_run(f"bench-*/{limit}")) == 2
+        finally:
+            owner.kill()
+    wait_until(lambda: not [*state.glob("bench-*")], 60)
+    assert in_the_run("cgroup.procs") == []
+    wait_until(lambda: not any(text_or_nothing(f"/proc/{pid}/cmdline") for pid in pids))
+
+
+def test_a_case_that_would_fill_the_disk_is_refused(dsecctl, scratch, storage):
+    folder = scratch()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2G", "none", folder], check=True)
+    try:
+        env = os.environ | {"DSEC_CONFIG": str(write_config(folder, **storage))}
+        done = dsecctl("bench", "files", *SMALL, "--file-mb=1000", env=env, timeout=None)
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+    assert done.returncode and "this needs 5024 MiB free in" in done.stderr
 
 
 @pytest.mark.thorough

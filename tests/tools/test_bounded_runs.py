@@ -175,6 +175,11 @@ def test_a_killed_daemons_swap_file_stays_only_while_it_has_sandboxes(new_node, 
     busy.run()
     for node in (idle, busy):
         node.stop(signal.SIGKILL)
+    # One that cannot see the cgroups cannot tell whether they hold sandboxes.
+    script = 'umount -R /sys/fs/cgroup; exec "$0" doctor --state-dir "$1"'
+    command = ["unshare", "--mount", "sh", "-c", script, BIN / "dsecctl", scratch()]
+    blind = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert "no mount shows the cgroup" in blind.stdout
     doctor(scratch)
     wait_until(lambda: not (idle.state / "swap").exists())
     assert [swap_is_on(node.state) for node in (idle, busy, alive)] == [False, True, True]

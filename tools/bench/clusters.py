@@ -13,6 +13,7 @@ from dsec.cluster import founding
 from dsec.dsecd import config
 from dsec.tools import local_cluster
 from dsec.tools.bench.density import MIB, cpu_seconds
+from dsec.tools.bench.nodes import memory_mb
 from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.report import summarise
 from dsec.tools.bench.turns import Bench, check, take_turns, timed
@@ -30,7 +31,7 @@ async def execute(bench: Bench) -> list[dict[str, Any]]:
     )
     storage = {"store": host.store, "cache_dir": host.cache_dir, "lazy_load": host.lazy_load}
     with (
-        local_cluster.running(top, 1, 1, {**storage}) as cluster,
+        local_cluster.running(top, 1, 1, {**storage, "memory_mb": memory_mb()}) as cluster,
         local_cluster.client_of(cluster.variables) as through,
         DSecClient(f"unix://{top}/node-0/socket") as direct,
     ):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import filecmp
+import functools
 import os
 import re
 import time
@@ -11,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from dsec.tools.bench import peers
+from dsec.tools.bench import disk, peers
 from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.report import summarise
 from dsec.tools.bench.turns import SLEEP, Bench, Contender, check, take_turns, timed
@@ -47,11 +48,11 @@ def _memory_mib(pid: int, field: str) -> float:
 
 
 def _on_a_clean_disk(
-    work: Callable[[], Awaitable[object]], clear: Callable[[], object]
+    scratch: Path, work: Callable[[], Awaitable[object]], clear: Callable[[], object]
 ) -> Contender:
     async def contender() -> float:
         clear()
-        os.sync()
+        disk.sync(scratch)
         started = time.perf_counter()
         await work()
         return time.perf_counter() - started
@@ -61,6 +62,8 @@ def _on_a_clean_disk(
 
 async def files(bench: Bench) -> list[dict[str, Any]]:
     original, copy = bench.scratch / "original", bench.scratch / "copy"
+    disk.require_space(bench.scratch, 4 * bench.file_mb << 20)  # these, and one in each container
+    on_a_clean_disk = functools.partial(_on_a_clean_disk, bench.scratch)
     with original.open("wb") as file:
         for _ in range(bench.file_mb):
             file.write(os.urandom(1 << 20))
@@ -92,21 +95,21 @@ async def files(bench: Bench) -> list[dict[str, Any]]:
 
         peer = "cat through crun exec"
         inward = {
-            "dsec": _on_a_clean_disk(lambda: sandbox.upload(original, "/big"), remove_ours),
-            "dsec, blocking client": _on_a_clean_disk(
+            "dsec": on_a_clean_disk(lambda: sandbox.upload(original, "/big"), remove_ours),
+            "dsec, blocking client": on_a_clean_disk(
                 lambda: asyncio.to_thread(same.upload, original, "/big"), remove_ours
             ),
-            peer: _on_a_clean_disk(
+            peer: on_a_clean_disk(
                 lambda: piped('cat "$0" | "$@"', original, "cat > /big"),
                 lambda: (bench.root / "big").unlink(missing_ok=True),
             ),
         }
         outward = {
-            "dsec": _on_a_clean_disk(lambda: sandbox.download("/big", copy), remove_copy),
-            "dsec, blocking client": _on_a_clean_disk(
+            "dsec": on_a_clean_disk(lambda: sandbox.download("/big", copy), remove_copy),
+            "dsec, blocking client": on_a_clean_disk(
                 lambda: asyncio.to_thread(same.download, "/big", copy), remove_copy
             ),
-            peer: _on_a_clean_disk(
+            peer: on_a_clean_disk(
                 lambda: piped('"$@" | cat > "$0"', copy, "cat /big"), remove_copy
             ),
         }

@@ -15,7 +15,7 @@ from typing import Any
 
 from dsec.dsecd import _native
 from dsec.lazyfs.mounts import mount_erofs
-from dsec.tools.bench import containers, peers
+from dsec.tools.bench import containers, disk, host, peers
 from dsec.tools.bench.remote import ARGS, IMAGE, MEMORY_MB, Remote, run, written_bytes
 from dsec.tools.bench.report import summarise
 from dsec.tools.bench.turns import SLEEP, Bench, Contender, check, take_turns, timed
@@ -32,6 +32,8 @@ LONG_TASK = (
 )
 _READ = "tar -cf - -C / usr/bin usr/lib/python3* | wc -c >/dev/null"
 _WORKSPACE_BYTES = 100_000_000
+_WRITERS_A_CORE = 4
+"""Enough to keep the cores busy unpacking. More would only pile up dirty pages."""
 _PEER = "skopeo, umoci, crun"
 
 
@@ -108,7 +110,7 @@ async def prefetch(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
         with remote.node() as client:
             if not with_list:
                 client.forget_prefetch(IMAGE)
-            os.sync()
+            disk.sync(remote.scratch)
             return _run_task(client, task)
 
     with remote.node() as cached:
@@ -125,7 +127,7 @@ async def prefetch(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
 
 
 def _drop_from_page_cache(folder: Path) -> None:
-    os.sync()
+    disk.sync(folder)
     for path in filter(Path.is_file, folder.iterdir()):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -207,19 +209,22 @@ def _make_workspace(root: Path, tarball: Path) -> tuple[int, str]:
 async def workspace(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
     folder, count = remote.folder(), min(100, bench.burst_size)
     size, last = _make_workspace(remote.root, folder / "work.tar.gz")
+    disk.require_space(folder, count * size * 5 // 4)  # small files take whole blocks
     read = f"cat /work/{last} >/dev/null"
+    writers = asyncio.Semaphore(_WRITERS_A_CORE * host.cores())
 
     def provide(layer: str, script: str) -> Contender:
         async def use(sandbox: Sandbox | DSecError) -> None:
             if isinstance(sandbox, DSecError):
                 raise sandbox
-            check(await sandbox.run_shell(script))
+            async with writers:
+                check(await sandbox.run_shell(script))
 
         async def contender() -> float:
             with remote.node() as owner:
                 owner.fetch_image("tarball")
                 _run_task(owner, "bash -c 'cat /dev/null; tar --version; gzip --version'")
-                os.sync()
+                disk.sync(remote.scratch)
                 async with DSecClient(owner.address) as client:
                     started = time.perf_counter()
                     args = dataclasses.replace(ARGS, layers=[layer])

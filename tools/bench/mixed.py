@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple
 
 from dsec.dsecd._native import remove_tree
-from dsec.tools.bench import eager, workload
+from dsec.tools.bench import disk, eager, workload
 from dsec.tools.bench.eager import Shell
 from dsec.tools.bench.remote import ARGS, IMAGE, Remote, run
 from dsec.tools.bench.report import summarise
@@ -68,7 +68,7 @@ async def mixed(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
     figures, waits = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
 
     async def timed(name: str, start: _Starter) -> float:
-        os.sync()
+        disk.sync(remote.scratch)
         began, received = time.perf_counter(), remote.link.received
         waits[name].append(statistics.mean(await _play(agents, images, start)))
         figures[f"{name}: MB fetched"].append((remote.link.received - received) / 1e6)

@@ -2,14 +2,17 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from dsec.dsecd import config
+from dsec.tools import bounded_run
 from libdsec import Unavailable
 from libdsec.sync import DSecClient
 
@@ -19,13 +22,29 @@ _START_PATIENCE_S = 120
 def _toml(value: object) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f'"{key}" = {_toml(each)}' for key, each in value.items()) + "}"
-    return json.dumps(value, default=str)
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return json.dumps(value, default=str, ensure_ascii=False)
 
 
 def write_config(folder: Path, settings: dict[str, object]) -> Path:
     lines = (f"{key} = {_toml(value)}\n" for key, value in settings.items())
     (path := folder / "dsecd.toml").write_text("".join(lines))
     return path
+
+
+def memory_mb() -> int:
+    """For each daemon of a benchmark: what the run can spare, or the host's setting if lower."""
+    spare = bounded_run.node_memory_mb()
+    return min(spare, config.load(None).memory_mb or spare)
+
+
+def write_hosts_config(folder: Path) -> Path:
+    """Copy the host's configuration, with the benchmark's `memory_mb` in it."""
+    file = Path(os.environ.get("DSEC_CONFIG") or config.DEFAULT_FILE)
+    data = file.read_bytes() if file.exists() else b""
+    settings = tomllib.loads(data.decode(json.detect_encoding(data)))  # it may be UTF-16
+    return write_config(folder, settings | {"memory_mb": memory_mb()})
 
 
 class Daemon:
@@ -35,6 +54,7 @@ class Daemon:
         self._prefix = prefix
         host = config.with_storage(config.load(None), None)
         own = {"state_dir": folder, "socket": folder / "socket", "stop_sandboxes_on_exit": True}
+        own["memory_mb"] = memory_mb()
         storage = {"store": host.store, "cache_dir": host.cache_dir, "lazy_load": host.lazy_load}
         self._config = write_config(folder, {**own, **storage, "log_level": "error", **settings})
         self.client = DSecClient(f"unix://{folder}/socket")

@@ -3,18 +3,15 @@
 They get the easier job: a root that is ready, no user namespace and no system call filter.
 """
 
-import contextlib
 import functools
 import json
 import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from dsec.dsecd import _native
-from dsec.isolation.cgroup_host import UNIFIED, find_own_cgroups
+from dsec.tools.bench import cgroup_views
 from libdsec import Unavailable
 
 COMMAND = ["/bin/sh", "-c", "true"]
@@ -29,23 +26,6 @@ def spawn(argv: list[str]) -> None:
 
 
 _ENVIRONMENT = {"PATH": os.defpath}
-
-
-@contextlib.contextmanager
-def hybrid_cgroups_hidden() -> Iterator[None]:
-    """Debian's crun refuses a v2 tree beside v1 controllers, so move it, for this process."""
-    own = find_own_cgroups()
-    _native.enter_private_mount_namespace()
-    with contextlib.ExitStack() as stack:
-        if own.version == 1:
-            folder = own.folders[UNIFIED]
-            tree = next(path for path in (folder, *folder.parents) if path.is_mount())
-            aside = Path(tempfile.mkdtemp(prefix="dsec-bench-"))
-            stack.callback(aside.rmdir)
-            _native.mount(tree, aside, "", _native.lib.MS_BIND)
-            stack.callback(_native.unmount, aside)
-            _native.unmount(tree)
-        yield
 
 
 @functools.cache
@@ -68,7 +48,7 @@ class Runtime:
         spec = json.loads(_usual_spec(program))
         spec["root"] = {"path": str(root), "readonly": False}
         spec["process"] |= {"terminal": False, "args": argv}
-        spec["linux"]["cgroupsPath"] = self._name  # relative, so that it stays under our own
+        spec["linux"]["cgroupsPath"] = str(cgroup_views.path_of_run() / self._name)
         spec["linux"]["resources"] |= {
             "memory": {"limit": memory_mb << 20},
             "cpu": {"quota": CPU_CORES * 100_000, "period": 100_000},

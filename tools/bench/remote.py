@@ -2,17 +2,18 @@
 
 import contextlib
 import itertools
+import math
 import os
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from dsec.dsecd._native import remove_tree
-from dsec.tools.bench import peers, servers
+from dsec.dsecd._native import measure_tree, remove_tree
+from dsec.tools.bench import disk, peers, servers
 from dsec.tools.bench.link import Link
-from dsec.tools.bench.nodes import write_config
+from dsec.tools.bench.nodes import memory_mb, write_config
+from dsec.tools.bounded_run import BoundedRun
 from libdsec import DSecContainerRunArgs, Unavailable, Unsupported
 from libdsec.sync import DSecClient
 
@@ -20,6 +21,9 @@ IMAGE = "large"
 MEMORY_MB = 4096
 ARGS = DSecContainerRunArgs(IMAGE, memory_limit_mb=MEMORY_MB, cpu_cores_limit=peers.CPU_CORES)
 BYTES_PER_S, DELAY_S = 100e6, 0.005
+_IN_MEMORY = Path("/dev/shm")
+_COPIES_ON_DISK = 4
+"""The most copies of the image that a case has at once, in caches, archives and folders."""
 
 
 def run(*command: str | Path) -> None:
@@ -32,15 +36,22 @@ def run(*command: str | Path) -> None:
 
 def written_bytes(folder: Path) -> int:
     """To its disk so far, by all."""
-    os.sync()
+    disk.sync(folder)
     device = folder.stat().st_dev
     counts = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
     return int(counts.read_text().split()[6]) * 512 if counts.exists() else 0
 
 
 class Remote:
-    def __init__(self, root: Path, scratch: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, root: Path, scratch: Path, owner: BoundedRun, stack: contextlib.ExitStack
+    ) -> None:
         """`root` is the image, unpacked."""
+        size, _ = measure_tree(str(root), (math.inf, math.inf))
+        disk.require_space(scratch, _COPIES_ON_DISK * size)
+        disk.require_space(_IN_MEMORY, size)  # both stores have it, compressed to under half
+        if size > memory_mb() << 19:
+            raise Unsupported(f"stores of {size >> 20} MiB would take over half of the memory")
         self.root, self.scratch = root, scratch
         self._numbers = itertools.count()
         self._saved = os.environ.copy()
@@ -49,7 +60,8 @@ class Remote:
             del os.environ[name]
         os.environ.update(servers.CREDENTIALS)
         # In memory, so that only the link holds them back, and the disk is the node's alone.
-        memory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        memory = owner.make_folder(_IN_MEMORY, "dsec-bench-")
+        stack.callback(remove_tree, memory)
         s3 = stack.enter_context(servers.seaweedfs(memory / "s3"))
         registry = stack.enter_context(servers.registry(memory / "registry"))
         self.link = stack.enter_context(Link(BYTES_PER_S, DELAY_S))
@@ -87,6 +99,7 @@ class Remote:
             "state_dir": folder,
             "store": self._store,
             "registries": ["127.0.0.1"],
+            "memory_mb": memory_mb(),
         }
         settings |= {"cache_dir": cache} if cache else {}
         try:

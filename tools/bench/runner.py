@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import importlib
-import os
 import shutil
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from dsec.dsecd import config
-from dsec.dsecd._native import remove_tree
 from dsec.tools import bootstrap, guests
-from dsec.tools.bench import catalog, host, peers
+from dsec.tools.bench import catalog, cgroup_views, disk, host, nodes, peers
 from dsec.tools.bench.catalog import CASES
 from dsec.tools.bench.remote import Remote
 from dsec.tools.bench.runs import FORMAT
 from dsec.tools.bench.turns import Bench
+from dsec.tools.bounded_run import BoundedRun, bounded_run
 from libdsec import DSecClient, DSecContainerRunArgs, DSecError, Unavailable, Unsupported, sync
 
 Say = Callable[[str], None]
@@ -39,7 +37,7 @@ class Settings:
     count: int | None
 
     def sizes(self) -> dict[str, Any]:
-        count = min(3200, host.memory_mb() // 6)
+        count = min(3200, nodes.memory_mb() // 4)
         return {
             "samples": self.samples,
             "burst_size": self.burst_size or min(500 * host.cores(), count),
@@ -66,6 +64,9 @@ def _provide(owner: sync.DSecClient, names: Sequence[str], image: str | None, sa
 
 
 def _copy_root(client: sync.DSecClient, image: str, root: Path) -> None:
+    client.run_container(DSecContainerRunArgs(image)).stop()  # which pulls it, if it is missing
+    layers = client.inspect_image(image).layers
+    disk.require_space(root.parent, sum(layer.size_bytes for layer in layers))
     root.mkdir(mode=0o755)
     with (
         client.run_container(DSecContainerRunArgs(image, init_user="root")) as sandbox,
@@ -79,7 +80,7 @@ def _copy_root(client: sync.DSecClient, image: str, root: Path) -> None:
         )
     if result.exit_code or tar.returncode:
         raise Unavailable(f"cannot copy {image} out for the peers; it needs GNU tar")
-    os.sync()
+    disk.sync(root)
 
 
 async def _run_case(name: str, bench: Bench, remote: Remote | None) -> list[dict[str, Any]]:
@@ -98,7 +99,12 @@ def _clear(owner: sync.DSecClient) -> None:
 
 
 async def _run_cases(
-    names: Sequence[str], settings: Settings, owner: sync.DSecClient, scratch: Path, say: Say
+    names: Sequence[str],
+    settings: Settings,
+    owner: sync.DSecClient,
+    bounded: BoundedRun,
+    scratch: Path,
+    say: Say,
 ) -> tuple[list[dict[str, Any]], dict[str, dict[str, str]]]:
     """Gives the results, and why each other case is `skipped` or has `failed`."""
     results: list[dict[str, Any]] = []
@@ -109,6 +115,7 @@ async def _run_cases(
         for name in names:
             image = settings.image or CASES[name].image
             say(f"running {name} ...")
+            bounded.set_case(f"bench {name}")
             try:
                 if not settings.image:
                     owner.inspect_image(image)  # if it has gone, no registry's may stand in for it
@@ -119,7 +126,7 @@ async def _run_cases(
                 bench = Bench(client, owner, args, roots[image], scratch, **settings.sizes())
                 if CASES[name].is_remote and remote is None:
                     with contextlib.ExitStack() as servers:
-                        remote = Remote(bench.root, scratch, servers)
+                        remote = Remote(bench.root, scratch, bounded, servers)
                         stack.enter_context(servers.pop_all())
                 results += await _run_case(name, bench, remote if CASES[name].is_remote else None)
             except Exception as error:  # an hour's other results are worth keeping
@@ -131,20 +138,20 @@ async def _run_cases(
     return results, missing
 
 
-def run(names: Sequence[str], settings: Settings, say: Say) -> dict[str, Any]:
+def run(names: Sequence[str], settings: Settings, results: Path | None, say: Say) -> dict[str, Any]:
+    """`results` is the folder for the vitals log; by default, the state folder."""
     if shutil.which("crun") is None:
         raise Unsupported("the benchmarks need their peer: install `crun` (and runc, bubblewrap)")
     state_dir = config.load(None).state_dir
-    with sync.DSecClient.embedded() as owner:
-        node = owner.node_info()
-        _provide(owner, names, settings.image, say)
-        scratch = Path(tempfile.mkdtemp(prefix="bench-", dir=state_dir))
-        try:
-            with peers.hybrid_cgroups_hidden():
-                cases, missing = asyncio.run(_run_cases(names, settings, owner, scratch, say))
-        finally:
-            remove_tree(scratch)
+    with bounded_run((results or state_dir) / "vitals.log", "bench, preparing") as bounded:
+        state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        scratch = bounded.make_folder(state_dir, "bench-")
+        with sync.DSecClient.embedded(config=nodes.write_hosts_config(scratch)) as owner:
+            node = owner.node_info()
+            _provide(owner, names, settings.image, say)
+            cgroup_views.arrange(bounded)
+            cases, missing = asyncio.run(_run_cases(names, settings, owner, bounded, scratch, say))
+        used = {"image": settings.image} | settings.sizes()
     about = {"format": FORMAT, "time": time.time(), "version": node.version}
     about |= {"commit": host.commit(), "machine": host.describe(state_dir, node.cgroup_version)}
-    used = {"image": settings.image} | settings.sizes()
     return about | {"settings": used, "cases": cases} | missing

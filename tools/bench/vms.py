@@ -15,6 +15,7 @@ from dsec.dsecd import config
 from dsec.dsecd._native import lib
 from dsec.isolation.vm.process import HANDED_BASE
 from dsec.memory.cgroup import read_numbers
+from dsec.tools.bench import disk
 from dsec.tools.bench.nodes import daemon
 from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.report import summarise
@@ -110,8 +111,9 @@ async def start(bench: Bench) -> list[dict[str, Any]]:
 
 
 def _forget_cached_layers() -> None:
-    os.sync()
-    for path in Path(config.with_storage(config.load(None), None).cache_dir or "").glob("*.erofs"):
+    cache = Path(config.with_storage(config.load(None), None).cache_dir or "")
+    disk.sync(cache)
+    for path in cache.glob("*.erofs"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

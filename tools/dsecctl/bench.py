@@ -1,5 +1,6 @@
 """The `bench` subcommands."""
 
+import functools
 import json
 import os
 import sys
@@ -89,7 +90,11 @@ def run(cases: tuple[str, ...], file: Path | None, as_json: bool, **settings: An
     from dsec.tools.bench import runner
 
     names = [*dict.fromkeys(catalog.CASES if "all" in cases else cases or catalog.USUAL)]
-    document = runner.run(names, runner.Settings(**settings), lambda x: click.echo(x, err=True))
+    results = None
+    if file and str(file) != "-" and (file.is_file() or not file.exists()):  # and so no device
+        results = file.resolve().parent
+    say = functools.partial(click.echo, err=True)
+    document = runner.run(names, runner.Settings(**settings), results, say)
     try:
         (output.print_json if as_json else _print)(document)
     finally:  # a reader that has gone does not cost the run
