@@ -53,6 +53,7 @@ def of_command(done: Done, *, has_failed: bool, timed_out: bool) -> Evidence:
     waits: dict[Part, Wait] = {
         "cpu": Wait(_seconds(done.stalled_ns)),
         "memory": Wait(_seconds(done.memory_stalled_ns)),
+        "upstream": Wait(end - start),  # its outages cover only what this sandbox waited for
     }
     if (measured := done.waits) is not None:
         for_io = Wait(_seconds(measured.io_ns), _moment(measured.io_moved_on_at_ns))

@@ -308,11 +308,6 @@ class Network:
         await self._monitor.update(_slot(sandbox))
         return self._outages.since(_slot(sandbox), since)
 
-    async def blame(self, sandbox: Sandbox, start: float, end: float) -> str | None:
-        """How the node's network failed it since that monotonic time, if it did."""
-        found = await self.outages(sandbox, start)
-        return next((x.cause for x in found if x.start <= end and not x.is_delay), None)
-
     async def close(self) -> None:
         """For when no sandbox is left."""
         self._is_closing = True
