@@ -77,13 +77,21 @@ class Call(abc.ABC):
         """Ends what it has made, if the client turns out to have cancelled it."""
         self.afterwards: list[Callable[[bool], None]] = []
         """Called at its end, with whether the answer is safe from the daemon's death."""
+        self.after_reply: list[Callable[[bool], None]] = []
+        """Called at its end, with whether its answer was sent, or is in the log."""
         self.sent = {wire.STDOUT: 0, wire.STDERR: 0}
 
-    def settle(self, *, delivered: bool) -> None:
-        """Emptying the list frees its operations, which refer to it, and their output."""
+    def settle(self, *, delivered: bool, may_run_again: bool = True) -> None:
+        """Emptying the lists frees its operations, which refer to it, and their output.
+
+        Unless it `may_run_again`, aether is told to refuse its id from now on.
+        """
         for action in self.afterwards:
+            action(delivered and may_run_again)
+        for action in self.after_reply:
             action(delivered)
         self.afterwards.clear()
+        self.after_reply.clear()
 
     def derived_id(self, purpose: bytes) -> bytes:
         """For a request's further operations. It is the same if the request comes again."""

@@ -16,4 +16,4 @@ REFUSED_BY_AETHER = frozenset(
 
 def release_handles(call: Call, operation: str, *, was_sent: bool) -> None:
     """Let go of what a finished call holds in aether. `was_sent` says if its reply went out."""
-    call.settle(delivered=was_sent and operation not in REFUSED_BY_AETHER)
+    call.settle(delivered=was_sent, may_run_again=operation not in REFUSED_BY_AETHER)

@@ -222,7 +222,7 @@ class Judge:
             self._save(sandbox)
 
         if call:
-            call.afterwards.append(finish)
+            call.after_reply.append(finish)
         return Unavailable(cause, result)
 
 
