@@ -36,7 +36,7 @@ executable(
     'aether/fields.c', 'aether/fifo.c', 'aether/files.c', 'aether/identity.c', 'aether/input.c',
     'aether/kept.c', 'aether/loop.c', 'aether/main.c', 'aether/op.c', 'aether/output.c',
     'aether/paths.c', 'aether/port.c', 'aether/process.c', 'aether/requests.c', 'aether/resume.c',
-    'aether/session.c',
+    'aether/session.c', 'aether/shell_trace.c',
     'aether/shell.c', 'aether/shell_text.c', 'aether/terminal.c', 'aether/trees.c',
     'aether/worker.c', 'common/remove_tree.c',
   ),

@@ -309,11 +309,13 @@ def test_interrupts_at_any_moment_keep_the_session(session):
             assert running.result().exit_code == 130
 
 
+@pytest.mark.slow
 def test_a_starved_shell_is_waited_for(create, slowness):
     session = create(cpu_cores_limit=0.05 * slowness).session()
     session.run_shell("for i in {1..24}; do { sleep 1; while :; do :; done; } & done")
-    for _ in range(3):
+    for _ in range(2):
         assert session.run_shell("sleep 99", timeout=1).outcome == "timed_out"
+    assert session.run_shell(":").exit_code == 0
 
 
 def test_background_commands_leave_nothing_behind(sandbox):

@@ -42,6 +42,7 @@ int __real_bind(int, const struct sockaddr *, socklen_t);
 int __wrap_bind(int fd, const struct sockaddr *to, socklen_t size) { return errno = EADDRINUSE, -1; }
 int __wrap_pthread_create(void *thread, void *settings, void *run, void *argument) { return EAGAIN; }
 int __wrap_kill(pid_t pid, int number) { return assert(pid > 1 || pid < -1), 0; }
+long __wrap_ptrace(int request, ...) { return errno = EPERM, -1; }
 ssize_t __wrap_getrandom(void *data, size_t size, unsigned flags) { return memset(data, 0, size), size; }
 
 int fifo_make(struct fifo *fifo) { return -ENOSPC; }

@@ -21,7 +21,10 @@ sys.path.insert(0, str(HERE.parent))
 from support import images  # noqa: E402
 
 NATIVE, OUT = HERE.parents[1] / "dsecd/_native", HERE.parents[1] / "build/fuzz"
-WRAPPED = ("epoll_wait", "clock_gettime", "connect", "bind", "pthread_create", "kill", "getrandom")
+WRAPPED = (
+    *("epoll_wait", "clock_gettime", "connect", "bind", "pthread_create"),
+    *("kill", "ptrace", "getrandom"),
+)
 
 
 def sources(folder, *without):

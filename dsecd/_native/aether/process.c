@@ -61,6 +61,10 @@ void process_reap(void)
             process = process->next;
         if (!process)
             continue;
+        if (WIFSTOPPED(status) && process->stopped) {
+            process->stopped(process, status);
+            continue;
+        }
         if (WIFSTOPPED(status)) { /* it asked its parent to trace it; decline */
             ptrace(PTRACE_DETACH, pid, NULL, NULL);
             continue;

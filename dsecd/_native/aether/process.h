@@ -23,6 +23,8 @@ struct process {
     uint64_t started, exited, killed;
     /* Called when it has exited; or after process_kill, when its whole tree is gone. */
     void (*ended)(struct process *process);
+    /* If set, it is called at each ptrace stop, and must let the process go on. */
+    void (*stopped)(struct process *process, int wait_status);
 };
 
 int process_init(void);

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
+#include <sys/ptrace.h>
 #include <sys/wait.h>
 
 #include "command.h"
@@ -10,11 +11,17 @@
 #include "kept.h"
 #include "process.h"
 #include "shell.h"
+#include "shell_trace.h"
 
 /* After SIGINT, an interrupted command has this long to end by itself. */
 #define INTERRUPT_PATIENCE (1000 * THEIR_MILLISECOND)
-/* Processes that are born as fast as they are killed are frozen after this long. */
-#define FREEZE_AFTER (50 * MILLISECOND)
+/*
+ * A child that the shell waits for gets this long to exit by itself. Most programs close their
+ * output just before they exit, and ending a substitution at that moment would cost the session.
+ */
+#define CHILD_EXIT_GRACE (20 * THEIR_MILLISECOND)
+/* A busy shell is called off again each time that it has used this much CPU time. */
+#define SIGNAL_AGAIN_AFTER (10 * THEIR_MILLISECOND)
 /* A shell that has not answered this long after its command's last process is killed. */
 #define SHELL_PATIENCE (3000 * THEIR_MILLISECOND)
 
@@ -22,6 +29,7 @@ struct session {
     struct op op;
     struct process process;
     struct shell shell;
+    struct shell_trace trace;
     struct turn *turns; /* the first is the one that runs */
     bool has_background, is_over;
 };
@@ -35,8 +43,9 @@ struct turn {
     struct fifo input;
     enum { QUEUED, RUNNING, SETTLING, INTERRUPTING, KILLING } phase;
     uint64_t started, ended, phase_began, last_seen_others;
-    uint64_t shell_cpu_ns; /* when the command was called off */
-    bool was_woken, has_heard, has_frozen;
+    uint64_t shell_cpu_ns;     /* when the command was called off */
+    uint64_t signalled_cpu_ns; /* when that was last repeated */
+    bool may_end_others, has_frozen;
     struct timer timeout, poll;
 };
 
@@ -104,60 +113,109 @@ static void call_off(const struct session *session)
 }
 
 /*
- * The shell must act on that before any of its children ends. Otherwise it may take one for a
- * finished `$(...)`, and run the command around it.
+ * Gives the command's processes a signal at one instant, so that none of them sees another end and
+ * acts on that.
  */
-static bool has_heard(struct turn *turn)
+static void signal_others_at_once(const struct session *session, int number)
+{
+    cgroup_freeze(session->process.cgroup, true);
+    signal_others(session, number);
+    cgroup_freeze(session->process.cgroup, false);
+}
+
+/*
+ * Keeps calling the shell off until it reports, and kills it if it does not. The signal is repeated
+ * since the shell can miss one that comes as it goes to sleep, or before its command has begun.
+ */
+static void await_report(struct turn *turn)
 {
     struct session *session = turn->session;
-    if (!turn->has_heard) {
-        /* It acts on a signal that wakes it, and can miss one that comes as it goes to sleep. */
-        bool asleep = !shell_is_between_commands(session->process.pid) &&
-                      !process_is_runnable(&session->process);
-        turn->has_heard = session->shell.parts || (asleep && turn->was_woken) ||
-                          now_ns() - turn->ended > SHELL_PATIENCE;
-        turn->was_woken = asleep;
-        if (!turn->has_heard)
-            call_off(session);
-        else if (turn->phase == INTERRUPTING)
-            signal_others(session, SIGINT);
+    const struct process *shell = &session->process;
+    uint64_t now = now_ns(), cpu_ns = process_cpu_ns(shell);
+    bool is_runnable = process_is_runnable(shell);
+
+    /* Time in which it waits for a CPU is not held against the shell. */
+    if (is_runnable && now - turn->phase_began < KILL_PATIENCE &&
+        cpu_ns - turn->shell_cpu_ns < SHELL_PATIENCE)
+        turn->last_seen_others = now;
+    if (!session->shell.parts && now - turn->last_seen_others > SHELL_PATIENCE) {
+        kill(shell->pid, SIGKILL);
+        return;
     }
-    return turn->has_heard;
+    /* Tracing is slow, and a shell that is busy, or still reading its command, needs none. */
+    if (!session->shell.parts && !is_runnable && !turn->may_end_others &&
+        !session->trace.is_wanted && !shell_is_between_commands(shell->pid))
+        shell_trace_start(&session->trace, &session->process);
+    bool may_have_missed_it = is_runnable ? cpu_ns - turn->signalled_cpu_ns > SIGNAL_AGAIN_AFTER
+                                          : !session->trace.waiting_since;
+    if (may_have_missed_it) {
+        turn->signalled_cpu_ns = cpu_ns;
+        call_off(session);
+    }
+}
+
+/*
+ * Tells whether the command's processes may be ended. If they were ended while the shell reads a
+ * `$(...)`, it would run the command around that with a part missing. So the shell must either have
+ * given its command up, or be waiting for a child to exit. That child can still be a substitution
+ * that has closed its output, and so the shell may do nothing more until it has reported.
+ */
+static bool may_end_others(struct turn *turn)
+{
+    struct session *session = turn->session;
+    if (turn->may_end_others)
+        return true;
+    uint64_t waiting_since = session->trace.waiting_since;
+    bool is_waiting = waiting_since && now_ns() - waiting_since > CHILD_EXIT_GRACE &&
+                      !process_is_runnable(&session->process);
+    if (!session->shell.parts && !is_waiting)
+        return false;
+    turn->may_end_others = true;
+    turn->phase_began = turn->last_seen_others = now_ns();
+    session->trace.forbids_effects = true;
+    call_off(session);
+    if (turn->phase == INTERRUPTING)
+        signal_others_at_once(session, SIGINT);
+    return true;
 }
 
 static bool kill_command(struct turn *turn)
 {
     struct session *session = turn->session;
-    uint64_t now = now_ns();
     op_end_output(&turn->op); /* without what the shell will say about the deaths */
-    call_off(session);
-    bool others = signal_others(session, SIGKILL) && now - turn->phase_began < KILL_PATIENCE;
-    bool freeze = others && now - turn->phase_began > FREEZE_AFTER;
-    if (freeze != turn->has_frozen)
-        cgroup_freeze(session->process.cgroup, turn->has_frozen = freeze);
     for (size_t i = 0; i < COUNT(session->shell.outputs); i++)
         output_skip(session->shell.outputs[i]);
+    if (!may_end_others(turn)) {
+        await_report(turn);
+        return false;
+    }
 
-    /* Time in which it waits for a CPU is not held against the shell. */
-    const struct process *shell = &session->process;
-    if (others || (now - turn->phase_began < KILL_PATIENCE && process_is_runnable(shell) &&
-                   process_cpu_ns(shell) - turn->shell_cpu_ns < SHELL_PATIENCE))
+    /* They stay frozen until all are gone, so that none forks, or acts on another's death. */
+    uint64_t now = now_ns();
+    bool others = signal_others(session, 0) && now - turn->phase_began < KILL_PATIENCE;
+    if (others != turn->has_frozen)
+        cgroup_freeze(session->process.cgroup, turn->has_frozen = others);
+    if (others) {
+        signal_others(session, SIGKILL);
         turn->last_seen_others = now;
-    else if (!session->shell.parts && now - turn->last_seen_others > SHELL_PATIENCE)
-        kill(session->process.pid, SIGKILL);
+        return false;
+    }
+    await_report(turn);
     /* bash reports a job's death once it has seen it, which must not be in the next command. */
     bool unseen = session->shell.state.is_bash && now - turn->last_seen_others < SHELL_PATIENCE &&
-                  process_has_dying_child(shell);
-    return !others && !unseen && session->shell.parts;
+                  process_has_dying_child(&session->process);
+    return !unseen && session->shell.parts;
 }
 
 static bool await_interrupted(struct turn *turn)
 {
     struct session *session = turn->session;
-    call_off(session);
-    bool quiet = session->shell.parts && !signal_others(session, 0);
-    if (!quiet && now_ns() - turn->phase_began < INTERRUPT_PATIENCE)
+    bool is_signalled = may_end_others(turn);
+    bool quiet = is_signalled && session->shell.parts && !signal_others(session, 0);
+    if (!quiet && (!is_signalled || now_ns() - turn->phase_began < INTERRUPT_PATIENCE)) {
+        await_report(turn);
         return false;
+    }
     enter_phase(turn, KILLING);
     return kill_command(turn);
 }
@@ -192,7 +250,6 @@ static void advance(struct timer *poll)
         return;
     }
     bool over = turn->phase == SETTLING       ? settle(turn)
-                : !has_heard(turn)            ? false
                 : turn->phase == INTERRUPTING ? await_interrupted(turn)
                                               : kill_command(turn);
     if (!over) {
@@ -211,7 +268,9 @@ static void advance(struct timer *poll)
 
 static void on_reported(struct shell *shell)
 {
-    struct turn *turn = OWNER(shell, struct session, shell)->turns;
+    struct session *session = OWNER(shell, struct session, shell);
+    struct turn *turn = session->turns;
+    shell_trace_end(&session->trace);
     if (!turn)
         return;
     if (turn->phase == RUNNING) {
@@ -232,7 +291,7 @@ static void end(struct turn *turn, enum ending ending, int number)
         return;
     }
     enter_phase(turn, number == SIGINT ? INTERRUPTING : KILLING);
-    turn->shell_cpu_ns = process_cpu_ns(&turn->session->process);
+    turn->shell_cpu_ns = turn->signalled_cpu_ns = process_cpu_ns(&turn->session->process);
     if (number == SIGKILL)
         op_end_output(&turn->op);
     if (turn->session->process.pid)
@@ -301,12 +360,10 @@ static void on_shell_ended(struct process *process)
     }
     session->is_over = true;
     for (struct turn *turn; (turn = session->turns);) {
-        if (turn->has_frozen)
-            cgroup_freeze(process->cgroup, false);
         if (turn->phase == RUNNING)
             turn->op.result.wait_status = result->wait_status;
         if (turn->phase == INTERRUPTING || turn->phase == KILLING)
-            signal_others(session, SIGKILL);
+            signal_others_at_once(session, SIGKILL);
         bool cut_short = turn->phase == QUEUED || (turn->phase == RUNNING && closed);
         fail(turn, cut_short ? FAILURE_SESSION_ENDED : FAILURE_NONE, 0);
     }
@@ -319,6 +376,15 @@ static void on_shell_ended(struct process *process)
         kept_mark_collected(&session->op);
         process_finish(process);
     }
+}
+
+static void on_shell_stopped(struct process *process, int wait_status)
+{
+    struct shell_trace *trace = &OWNER(process, struct session, process)->trace;
+    if (trace->is_attached)
+        shell_trace_handle_stop(trace, wait_status);
+    else
+        ptrace(PTRACE_DETACH, process->pid, NULL, NULL); /* it asked to be traced; decline */
 }
 
 static void kill_session(struct op *op)
@@ -338,7 +404,8 @@ static const struct op_kind session_kind = {.kill = kill_session, .control = con
 
 static void start_shell(struct session *session, struct child *child)
 {
-    session->process = (struct process){.op = &session->op, .ended = on_shell_ended};
+    session->process = (struct process){
+        .op = &session->op, .ended = on_shell_ended, .stopped = on_shell_stopped};
     session->shell.reported = on_reported;
     int status = shell_open(&session->shell, child);
     if (status == 0)

@@ -36,8 +36,8 @@ void shell_text_prepare(FILE *to, const struct shell_state *state)
      * then is the shell's socket its input; during one, it is put away as descriptor 10.
      */
     const char *run = builtin(state);
-    fprintf(to, "%s trap '{ if %s [ -S /proc/self/fd/10 -o ! -S /proc/self/fd/0 ]; then %s; fi; } "
-            "2>&-' URG\n", run, run,
+    fprintf(to, "%s trap '{ if %s [ -S " TRAP_TESTED_PATH " -o ! -S /proc/self/fd/0 ]; "
+            "then %s; fi; } 2>&-' URG\n", run, run,
             state->is_bash ? "\\builtin shift 1 1" : "\\command set +e; \\shift x");
     /* As in a terminal. bash sends itself SIGINT when that has ended a command substitution. */
     if (state->is_bash)

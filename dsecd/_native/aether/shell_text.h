@@ -8,6 +8,9 @@
 /* It makes the shell give up its command. */
 #define ABANDON_SIGNAL SIGURG
 
+/* The first path that the trap on that signal tests. */
+#define TRAP_TESTED_PATH "/proc/self/fd/10"
+
 #define NONCE_LENGTH 16
 
 /* What the shell last reported. */
