@@ -1,5 +1,6 @@
 """Real daemons, and what they leave on the host."""
 
+import contextlib
 import json
 import os
 import re
@@ -95,6 +96,7 @@ class Node:
         self.socket = settings.setdefault("socket", folder / "dsecd.sock")
         self.address = f"unix://{self.socket}"
         self.config = write_config(folder, **settings)
+        self._store = str(settings.get("store") or self.state / "store").removeprefix("file://")
         self.log = folder / "log"
         self._metrics_address = settings.get("metrics_address")
         self._command = [*command, "--config", self.config]
@@ -183,6 +185,28 @@ class Node:
     def settle(self):
         wait_until(lambda: not self.client.node_info().cleaning)
 
+    def descriptors(self):
+        """The descriptors that the daemon keeps, less those that it has open for a moment.
+
+        A thread renews an image's name in the store even after the create has been answered, so
+        this waits until no file of the store is open. One that has leaked makes the wait fail.
+        """
+
+        def look():
+            found = set()
+            for link in Path(f"/proc/{self.pid}/fd").iterdir():
+                with contextlib.suppress(FileNotFoundError):
+                    found.add((link.name, os.readlink(link)))
+            return found
+
+        def lasting():
+            first = look()
+            self.client.node_info()  # whatever its event loop was in the middle of is then over
+            both = first & look()
+            return not any(Path(name).is_relative_to(self._store) for _, name in both) and both
+
+        return wait_until(lasting)
+
     def footprint(self):
         self.settle()
         return {
@@ -190,7 +214,7 @@ class Node:
             "mounts": Path(f"/proc/{self.pid}/mountinfo").read_text(),
             "host mounts": Path("/proc/self/mountinfo").read_text(),
             "links": sorted(os.listdir("/sys/class/net")),
-            "descriptors": len(os.listdir(f"/proc/{self.pid}/fd")),
+            "descriptors": len(self.descriptors()),
             "children": children(self.pid),
             "files": sorted(
                 [
