@@ -20,6 +20,7 @@ from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_instance import Container
 from dsec.isolation.container_plan import AETHER_SOCKET, MAX_LAYERS, ContainerPlanner, stage_plan
 from dsec.isolation.disks import Disks
+from dsec.isolation.enclosure import Enclosure
 from dsec.isolation.id_ranges import IdRanges
 from dsec.isolation.lane import Lane
 from dsec.isolation.launcher import Launcher
@@ -33,6 +34,7 @@ from libdsec.wire import Buffer
 _MAX_LAUNCHERS = 8
 _LAUNCH_PATIENCE_S = 120.0
 _GREETING_PATIENCE_S = 30.0
+_STRAYS_TIMEOUT_S = 10.0
 _MFD_EXEC = 0x10
 
 
@@ -132,15 +134,23 @@ class ContainerBackend:
             for sandbox_id, qos in classes.items():
                 nursery.start_soon(self._adopt, sandbox_id, qos, survivors)
         strays = self.cgroups.sandboxes() - {f"{classes[each]}/{each}" for each in survivors}
-        for name in strays:
-            self.cgroups.kill_sandbox(name)
-        for name in strays:
-            self.cgroups.remove_sandbox(name)
+        await self._remove_strays(strays)
         for folder in self._sandboxes.iterdir():
             if folder.name not in survivors:
                 self._disks.lift_quota(str(folder))
                 self._discard(folder)
         return survivors
+
+    async def _remove_strays(self, names: set[str]) -> None:
+        """Kill the sandboxes that no record has. One that cannot be killed is removed later."""
+        for name in names:
+            self.cgroups.kill_sandbox(name)
+        deadline = time.monotonic() + _STRAYS_TIMEOUT_S
+        for name in names:
+            stray = Enclosure(f"{self._sandboxes}/{Path(name).name}", self.cgroups, name)
+            await stray.wait(max(0, deadline - time.monotonic()))
+            if not self.cgroups.is_running(name):
+                self.cgroups.remove_sandbox(name)
 
     async def _adopt(self, sandbox_id: str, qos: str, survivors: dict[str, Survivor]) -> None:
         channel = socket.socket(socket.AF_UNIX)

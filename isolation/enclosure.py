@@ -1,5 +1,6 @@
 """What a container and a lane have in common: a PID 1, cgroups and a folder."""
 
+import logging
 import os
 import signal
 from pathlib import Path
@@ -9,6 +10,10 @@ import trio
 from dsec.dsecd._native import remove_tree
 from dsec.isolation.cgroups import CgroupTree
 
+log = logging.getLogger("dsec.sandbox")
+
+_KILL_TIMEOUT_S = 30
+
 
 def is_stopped(pid: int) -> bool:
     """Whether a signal or a debugger has stopped that process. Raises OSError if it has gone."""
@@ -17,12 +22,13 @@ def is_stopped(pid: int) -> bool:
 
 
 class Enclosure:
-    __slots__ = ("_cgroup", "_cgroups", "_folder", "pid")
+    __slots__ = ("_cgroup", "_cgroups", "_folder", "_is_stuck", "pid")
 
     def __init__(self, folder: str, cgroups: CgroupTree, cgroup: str) -> None:
         self.pid = 0
         """Only if PID 1 is our child, so that it stays its pid until we reap it."""
         self._folder, self._cgroups, self._cgroup = folder, cgroups, cgroup
+        self._is_stuck = False
 
     def cgroup(self, controller: str) -> Path:
         return self._cgroups.limits_folder(controller, self._cgroup)
@@ -33,16 +39,30 @@ class Enclosure:
         else:
             self._cgroups.kill_sandbox(self._cgroup)
 
-    async def wait(self) -> str:
+    async def wait(self, timeout_s: float = _KILL_TIMEOUT_S) -> str:
+        """Wait until the processes that were killed have gone, and say how PID 1 ended.
+
+        A process that waits in the kernel, on a dead disk for example, cannot be killed. So after
+        the timeout this returns anyway, and a task of its own reaps and removes what is left.
+        """
+        if not self._is_stuck:
+            with trio.move_on_after(timeout_s):
+                return await self._reap(poll_s=0.002)
+            self._is_stuck = True
+            log.error("a sandbox's process cannot be killed", extra={"cgroup": self._cgroup})
+            trio.lowlevel.spawn_system_task(self._remove_once_gone)
+        return "one of its processes is stuck in the kernel, and cannot be killed"
+
+    async def _reap(self, poll_s: float) -> str:
         if not self.pid:
             while self._cgroups.is_running(self._cgroup):
-                await trio.sleep(0.002)
+                await trio.sleep(poll_s)
             return "how is known only to its parent, an earlier daemon"
         pidfd = os.pidfd_open(self.pid)
         try:
-            with trio.move_on_after(2) as patience:
+            with trio.move_on_after(2) as timeout:
                 await trio.lowlevel.wait_readable(pidfd)
-            if patience.cancelled_caught:
+            if timeout.cancelled_caught:
                 self._cgroups.kill_sandbox(self._cgroup)  # in case one of them is blocking PID 1
                 await trio.lowlevel.wait_readable(pidfd)
         finally:
@@ -51,7 +71,19 @@ class Enclosure:
         self.pid = 0
         return f"it was killed by signal {-code}" if code < 0 else f"it exited with {code}"
 
+    async def _remove_once_gone(self) -> None:
+        try:
+            await self._reap(poll_s=1)
+            await trio.to_thread.run_sync(self._remove_now)
+        except (OSError, RuntimeError) as error:  # RuntimeError: no thread could be started
+            log.error("cannot remove a sandbox", extra={"cause": str(error)})
+
     def remove(self) -> None:
+        """Remove the cgroups and the folder, unless `wait` has had to leave that for later."""
+        if not self._is_stuck:
+            self._remove_now()
+
+    def _remove_now(self) -> None:
         try:
             self._cgroups.remove_sandbox(self._cgroup)
         finally:

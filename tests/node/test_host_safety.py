@@ -1,14 +1,18 @@
 """A daemon harms nothing that is not its own, and nothing on the host makes it wait for ever."""
 
+import contextlib
 import errno
+import os
 import shutil
 import signal
+import struct
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from dsec.dsecd._native import remove_tree
-from support.nodes import BIN, node_cgroups
+from dsec.dsecd._native import mount, remove_tree, unmount
+from support.nodes import BIN, aether_of, children, node_cgroups, wait_until
 
 
 def copy_state(node, scratch):
@@ -66,3 +70,66 @@ def test_removing_a_folder_spares_what_is_mounted_in_it(scratch, place):
     assert raised.value.errno == errno.EXDEV
     remove_tree(doomed)
     assert not doomed.exists()
+
+
+@contextlib.contextmanager
+def unkillable_process(node, sandbox, folder):
+    """Put a process in the sandbox that waits in the kernel until this block ends.
+
+    It has asked a FUSE file system for a file, and the server, which is this test, never answers.
+    """
+    aether = aether_of(node, sandbox)
+    [cgroup] = [
+        each
+        for each in map(Path, node_cgroups(node.id))
+        if (each / "cgroup.kill").exists()
+        and str(aether) in (each / "cgroup.procs").read_text().split()
+    ]
+    with contextlib.ExitStack() as stack:
+        server = os.open("/dev/fuse", os.O_RDWR)
+        options = b"fd=%d,rootmode=40000,user_id=0,group_id=0" % server
+        mount(Path("stuck"), folder, "fuse", 0, options)
+        stack.callback(unmount, folder)
+        try:
+            [request_id] = struct.unpack_from("<8xQ", os.read(server, 1 << 16))  # FUSE_INIT
+            os.write(server, struct.pack("<IiQII56x", 80, 0, request_id, 7, 31))
+            enter = ["nsenter", f"--pid=/proc/{aether}/ns/pid", "stat", folder / "file"]
+            outside = stack.enter_context(subprocess.Popen(enter, stderr=subprocess.DEVNULL))
+            os.read(server, 1 << 16)  # once a request has been read, no signal ends the wait
+            [pid] = children(outside.pid)
+            (cgroup / "cgroup.procs").write_text(str(pid))
+            yield
+        finally:
+            os.close(server)
+
+
+@pytest.mark.slow
+def test_a_process_that_cannot_be_killed_blocks_no_stop_shutdown_or_start(new_node, scratch):
+    serving, restarting = nodes = new_node(), new_node()
+    launchers = children(serving.pid)
+    sandboxes = [node.run() for node in nodes]
+
+    def remains():
+        return [
+            path
+            for node, sandbox in zip(nodes, sandboxes, strict=True)
+            for path in (*node_cgroups(node.id), *map(str, node.state.glob("containers/*/*")))
+            if sandbox.id in path
+        ]
+
+    with (
+        unkillable_process(serving, sandboxes[0], scratch()),
+        unkillable_process(restarting, sandboxes[1], scratch()),
+    ):
+        restarting.process.terminate()
+        sandboxes[0].stop()
+        assert restarting.process.wait(60) == 0
+        restarting.client.close()
+        restarting.start()
+        for node in nodes:
+            assert "a sandbox's process cannot be killed" in node.log.read_text()
+            with node.run() as other:
+                assert other.run_shell("echo fine").stdout == "fine\n"
+        assert all(any(each.id in path for path in remains()) for each in sandboxes)
+    wait_until(lambda: not remains())
+    assert children(serving.pid) == launchers
