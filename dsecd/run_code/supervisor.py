@@ -25,7 +25,9 @@ from libdsec.errors import Unavailable, Unsupported
 
 log = logging.getLogger("dsec.run_code")
 
-_ANSWER_TIMEOUT_S = 60
+_START_TIMEOUT_S = 120
+_ANSWER_TIMEOUT_S = 20
+"""An earlier process that hangs holds up the daemon's start, for which clients wait only 60 s."""
 _RESTART_DELAY_S = 1
 _BACKLOG = 4096
 
@@ -55,7 +57,9 @@ class _ServerProcess(HelperProcess):
         self._path.unlink(missing_ok=True)
 
 
-async def _attach(path: Path) -> tuple[_ServerProcess, socket.socket | None] | None:
+async def _attach(
+    path: Path, timeout_s: float
+) -> tuple[_ServerProcess, socket.socket | None] | None:
     """Connect to the process behind `path`, and get its listening socket if it still has one."""
     with contextlib.ExitStack() as cleanup:
         connection = cleanup.enter_context(socket.socket(socket.AF_UNIX))
@@ -63,7 +67,7 @@ async def _attach(path: Path) -> tuple[_ServerProcess, socket.socket | None] | N
         try:
             with sockets.short_socket_path(str(path)) as short_path:
                 connection.connect(short_path)
-            with trio.fail_after(_ANSWER_TIMEOUT_S):
+            with trio.fail_after(timeout_s):
                 await trio.lowlevel.wait_readable(connection)
             greeting, fds, _, _ = socket.recv_fds(connection, control.GREETING.size, 1)
             if not greeting:
@@ -128,7 +132,7 @@ class Supervisor:
             if settings:
                 certificates.server_context("run_code.", settings.cert_file, settings.key_file)
             for path in list(self._folder.glob("*")):
-                if attached := await _attach(path):
+                if attached := await _attach(path, _ANSWER_TIMEOUT_S):
                     await self._take_over(*attached, address)
             if address and not self._listener:
                 self._listener = socket.create_server(address, family=family, backlog=_BACKLOG)
@@ -205,7 +209,7 @@ class Supervisor:
         try:
             path = path.rename(self._folder / str(pid))
             await trio.to_thread.run_sync(shelter, pid)
-            attached = await _attach(path)
+            attached = await _attach(path, _START_TIMEOUT_S)
         finally:
             if attached is None:
                 _end_child(pid)
