@@ -11,21 +11,25 @@ import trio
 
 from dsec.dsecd._native import replace_file
 from dsec.lazyfs.cache import CacheFolder, CacheLimits
+from dsec.lazyfs.cached_catalog import CachedCatalog
 from dsec.lazyfs.joint_work import Report
+from dsec.lazyfs.known_names import KnownNames
 from dsec.lazyfs.mounts import LayerMounts
 from dsec.lazyfs.server_link import ServerLink, check_lazy_loading
 from dsec.lazyfs.snapshots.local_layers import LocalLayers
 from dsec.lazyfs.stacks import Stacks, layers_of
 from dsec.lazyfs.store import gc, leases, prefetch
 from dsec.lazyfs.store.access import Store, for_each
-from dsec.lazyfs.store.catalog import Catalog, Image
+from dsec.lazyfs.store.catalog import Image
 from dsec.lazyfs.store.objects import LEASES
+from dsec.lazyfs.store.outage import OutageWatch
 from libdsec.errors import NoCapacity, NotFound, Unavailable
 from libdsec.results import Collected, LayerInfo, Progress
 
 log = logging.getLogger("dsec.layers")
 
 _FIRST_PATIENCE_S = 5
+_PRUNE_INTERVAL_S = 3600
 
 
 @dataclass(frozen=True)
@@ -59,10 +63,12 @@ class NodeLayers:
             self._known_store = None
             if_missing = f"it has gone. Mount it; or, to begin with an empty one, remove {known}"
         self.store = store = Store(settings.store, settings.store_patience_s, if_missing)
-        self.catalog = Catalog(store, nursery)
         self.cache = CacheFolder(settings.cache, settings.cache_limits)
         self.cache.prepare()
         self.cache.trim()
+        self._known_names = KnownNames(self.cache, store.url)
+        self._outage = outage = OutageWatch(store.objects, nursery)
+        self.catalog = CachedCatalog(store, self._known_names, outage, nursery)
         for_server = {
             "store": settings.store,
             "store_patience_s": settings.store_patience_s,
@@ -76,18 +82,21 @@ class NodeLayers:
         self.mounts = LayerMounts(self.cache, link, mounts_folder)
         self.local = LocalLayers(local_folder, self.mounts, nursery)
         self._lease = lease = leases.Lease(store, LEASES, node_id, leases.NODE_LIFE_S)
-        self.stacks = Stacks(store, lease, self.mounts, link, nursery, settings.unmount_after_s)
+        self.stacks = Stacks(
+            store, outage, lease, self.mounts, link, nursery, settings.unmount_after_s
+        )
         self._nursery = nursery
 
     async def open(self, *, has_sandboxes: bool) -> None:
-        """Sandboxes that are running are taken over whether or not the store answers."""
+        """With no store, a node starts only if it has sandboxes, or a whole image in its cache."""
         await self.link.adopt()
         try:
             await self.store.check(min(_FIRST_PATIENCE_S, self.store.patience_s))
         except Unavailable as error:
-            if not has_sandboxes:
+            if not (has_sandboxes or self._known_names.has_any_cached()):
                 raise
             log.error("the store does not answer", extra={"cause": str(error)})
+            self._nursery.start_soon(self._outage.check)
         else:
             if self._known_store:
                 with contextlib.suppress(OSError):  # the disk may be full
@@ -98,7 +107,7 @@ class NodeLayers:
     def run(self) -> None:
         """Call it once the adopted sandboxes have their layers."""
         self.local.remove_unused()
-        for task in (self._lease.keep, self.stacks.run, self._trim_cache):
+        for task in (self._lease.keep, self.stacks.run, self._trim_cache, self._prune_names):
             self._nursery.start_soon(task)
 
     async def _trim_cache(self) -> None:
@@ -107,6 +116,12 @@ class NodeLayers:
             await trio.sleep(30)
             with contextlib.suppress(RuntimeError):  # there is no thread to be had
                 await trio.to_thread.run_sync(self.cache.trim)
+
+    async def _prune_names(self) -> None:
+        while True:
+            await trio.sleep(_PRUNE_INTERVAL_S)
+            with contextlib.suppress(RuntimeError):  # there is no thread to be had
+                await trio.to_thread.run_sync(self._known_names.prune)
 
     async def close(self) -> None:
         """For when no sandbox is left."""

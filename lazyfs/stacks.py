@@ -16,6 +16,7 @@ from dsec.lazyfs.store.access import Store, for_each
 from dsec.lazyfs.store.catalog import Image
 from dsec.lazyfs.store.index import layer_key
 from dsec.lazyfs.store.leases import Lease
+from dsec.lazyfs.store.outage import OutageWatch
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
 
 MAX_LAYERS = 127
@@ -56,6 +57,7 @@ class Stacks:
     def __init__(
         self,
         store: Store,
+        outage: OutageWatch,
         lease: Lease,
         mounts: LayerMounts,
         link: ServerLink,
@@ -63,6 +65,7 @@ class Stacks:
         unmount_after_s: float,
     ) -> None:
         self._store, self._lease, self._mounts, self._link = store, lease, mounts, link
+        self._outage = outage
         self._nursery = nursery
         self._unmount_after_s = unmount_after_s
         self._ready: dict[tuple[str, ...], Stack] = {}
@@ -113,6 +116,16 @@ class Stacks:
             return
         raise Unavailable("a layer is being removed from the store, or the store does not answer")
 
+    async def _hold_unless_cached(self, digests: list[str]) -> None:
+        """Layers that are all in the cache need nothing of a store that is away.
+
+        The lease has them all the same, and reaches the store when that is back.
+        """
+        if await self._outage.unless_away(lambda: self._hold(digests)):
+            return
+        if await trio.to_thread.run_sync(self._mounts.not_sealed, digests):
+            await self._hold(digests)
+
     async def _build(self, key: tuple[str, ...], images: Sequence[Image], report: Report) -> Stack:
         names = layers_of(images)
         stack = Stack([*names], key=key)
@@ -120,7 +133,7 @@ class Stacks:
 
         async def step(digest: str | None) -> None:
             if digest is None:
-                await self._hold(stack.digests)
+                await self._hold_unless_cached(stack.digests)
             else:
                 mounts[digest] = mount = await self._mounts.acquire(digest, report)
                 stack.mounts.append(mount)

@@ -85,7 +85,7 @@ class _Lookup:
     is_being_renewed: bool = False
 
 
-_Name = tuple[str, str]
+Name = tuple[str, str]
 """A project, and a name in it."""
 
 
@@ -95,13 +95,13 @@ class Catalog:
     def __init__(self, store: Store, nursery: trio.Nursery) -> None:
         self._store = store
         self._nursery = nursery
-        self._lookups: dict[_Name, _Lookup] = {}
+        self._lookups: dict[Name, _Lookup] = {}
 
     async def find(self, name: str, project: str = ROOT) -> Image | None:
         """A burst of creates shares one lookup."""
         return await self._find((project, name), trio.current_time())
 
-    async def _find(self, name: _Name, now: float) -> Image | None:
+    async def _find(self, name: Name, now: float) -> Image | None:
         for moment in (now - FRESH_S, now):  # what was missing may have been published since
             lookup = self._lookup_since(name, moment)
             if not lookup.done.is_set():
@@ -115,7 +115,15 @@ class Catalog:
             raise type(lookup.outcome)(*lookup.outcome.args)
         return None
 
-    def _lookup_since(self, name: _Name, moment: float) -> _Lookup:
+    def _is_fresh(self, name: Name, now: float) -> bool:
+        """Whether `_find` would give an image at once."""
+        lookup = self._lookups.get(name)
+        return bool(lookup and isinstance(lookup.outcome, Image) and lookup.began >= now - FRESH_S)
+
+    async def _learn(self, name: Name, image: Image | None) -> None:
+        """For subclasses: the store has been seen to give this image for the name, or none."""
+
+    def _lookup_since(self, name: Name, moment: float) -> _Lookup:
         lookup = self._lookups.get(name)
         if lookup is None or lookup.began < moment:
             self._lookups.pop(name, None)
@@ -125,18 +133,20 @@ class Catalog:
             self._nursery.start_soon(self._look_up, name, lookup)
         return lookup
 
-    async def _renew(self, name: _Name, old: _Lookup) -> None:
+    async def _renew(self, name: Name, old: _Lookup) -> None:
         """Ahead of time, so that no create waits for a name that is in steady use."""
         await self._look_up(name, new := _Lookup(trio.current_time()))
         if self._lookups.get(name) is old and isinstance(new.outcome, Image):
             self._lookups[name] = new
 
-    async def _look_up(self, name: _Name, lookup: _Lookup) -> None:
+    async def _look_up(self, name: Name, lookup: _Lookup) -> None:
         try:
             lookup.outcome = await self._read(*name)
         except DSecError as error:
             lookup.outcome = error
         lookup.done.set()
+        if not isinstance(lookup.outcome, DSecError):
+            self._nursery.start_soon(self._learn, name, lookup.outcome)
 
     async def _read(self, project: str, name: str) -> Image | None:
         def parse(record: dict[str, Any]) -> Image:
@@ -183,6 +193,7 @@ class Catalog:
         await self._store.write(keys[0], image.encode())
         if is_replaced:
             await trio.sleep(FRESH_S + self._store.objects.stale_s)
+        await self._learn((image.project, image.name), image)
 
     async def remove(self, name: str, project: str) -> None:
         if is_digest(name):
@@ -192,3 +203,4 @@ class Catalog:
             raise NotFound(f"there is no image or layer {name!r} in {where}")
         await self._store.remove(key)
         await trio.sleep(FRESH_S + self._store.objects.stale_s)
+        await self._learn((project, name), None)

@@ -1,0 +1,51 @@
+"""A node's catalog, which goes on giving wholly cached images while the store is away."""
+
+import contextlib
+
+import trio
+
+from dsec.lazyfs.known_names import KnownNames
+from dsec.lazyfs.store.access import Store
+from dsec.lazyfs.store.catalog import Catalog, Image, Name
+from dsec.lazyfs.store.outage import OutageWatch
+
+
+class CachedCatalog(Catalog):
+    """It notes what the store says of each name, and answers from those notes in an outage."""
+
+    def __init__(
+        self, store: Store, known: KnownNames, outage: OutageWatch, nursery: trio.Nursery
+    ) -> None:
+        super().__init__(store, nursery)
+        self._known = known
+        self._outage = outage
+        self._noting = trio.Lock()
+
+    async def _learn(self, name: Name, image: Image | None) -> None:
+        """The lock is fair, so notes are written in the order in which they were learnt."""
+        async with self._noting:
+            with contextlib.suppress(RuntimeError):  # there is no thread to be had
+                await trio.to_thread.run_sync(self._known.note, *name, image)
+
+    async def _find(self, name: Name, now: float) -> Image | None:
+        find_in_store = super()._find
+        if self._is_fresh(name, now):
+            return await find_in_store(name, now)
+
+        found = None
+
+        async def find() -> None:
+            nonlocal found
+            found = await find_in_store(name, now)
+
+        if await self._outage.unless_away(find):
+            return found
+        image = await trio.to_thread.run_sync(self._known.find_cached, *name)
+        # A saved VM's name is reused for later states of one machine, so an old one will not do.
+        if image and not image.saved_vm:
+            return image
+        return await find_in_store(name, now)
+
+    def expect(self, names: list[str], project: str) -> None:
+        if not self._outage.is_away:  # or each create would leave a lookup that goes on trying
+            super().expect(names, project)
