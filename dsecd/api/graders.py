@@ -12,6 +12,7 @@ from dsec.dsecd.node import Node, fork_requests
 from dsec.dsecd.sandbox import Sandbox, Setup
 from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.network.rules import Rules
+from dsec.lazyfs.snapshots.selection import GraderFiles
 from dsec.lazyfs.snapshots.taking import Subject
 from dsec.lazyfs.stacks import MAX_LAYERS, layers_of
 from dsec.lazyfs.store.catalog import Image
@@ -109,8 +110,15 @@ async def verify(node: Node, call: Call, arguments: Arguments) -> object:
     async with snapshots.subject_of(node, agent, call) as subject:
         recipe = _Grader(agent, subject, tests, rules, hidden, qos, call)
         with node.layers.local.held(local := recipe.local_layers):
-            select = (paths, exclude, reserved, agent.info.workdir)
-            taken = await node.snapshots.make_for_grader(subject, local[0], *select)
+            files = GraderFiles(
+                paths=paths,
+                exclude=exclude,
+                reserved=reserved,
+                workdir=agent.info.workdir,
+                hidden=agent.info.hidden_paths,
+                protected=agent.info.protected_paths,
+            )
+            taken = await node.snapshots.make_for_grader(subject, local[0], files, tests)
             if taken.refusal:
                 agent.tally.note("limit", "verify")
                 return {"refusal": taken.refusal}

@@ -65,6 +65,7 @@ async def subject_of(node: Node, sandbox: Sandbox, call: Call) -> AsyncIterator[
                 local,
                 held_still,
                 node.disk.kept_free,
+                sandbox.setup.environment,
             )
         except OSError as error:
             raise Unavailable(f"cannot take the changes: {error}") from None

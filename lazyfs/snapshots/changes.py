@@ -18,7 +18,7 @@ from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
 from dsec.lazyfs.layer_view import is_whiteout, linked_files, ways_to
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Spool, descend, folder_inode
-from dsec.lazyfs.snapshots.residue import PRIVATE, Rules
+from dsec.lazyfs.snapshots.residue import Rules
 
 _REDIRECT = "trusted.overlay.redirect"
 
@@ -184,7 +184,7 @@ class Changes:
         """Whether dropping this file would bring back something deleted, or a secret scrubbed."""
         mode, name = self._mode_below(path), path.rpartition("/")[2]
         return bool(mode) and (
-            why in PRIVATE
+            (self._rules is not None and self._rules.hides_original(path, why))
             or stat.S_ISDIR(mode)
             or any(is_whiteout(_stat(each, name)) for each in holders)
         )

@@ -3,22 +3,14 @@
 import re
 from collections.abc import Callable, Sequence
 
-RESIDUE = {
-    "temporary": ("/tmp/*", "/var/tmp/*"),
-    "history": (
-        *(".*_history", ".history", ".lesshst", ".viminfo", ".wget-hsts", "fish/fish_history"),
-        ".ipython/*/history.sqlite*",
-    ),
-    "credentials": (
-        *(".netrc", ".git-credentials", ".config/git/credentials", ".config/gh/hosts.yml"),
-        *(".ssh/id_*", ".pgpass", ".pypirc", "/root/.npmrc", "/home/*/.npmrc"),
-        *(".cargo/credentials*", ".gem/credentials", ".huggingface/token"),
-        *(".cache/huggingface/token", ".cache/huggingface/stored_tokens"),
-        *(".aws/credentials", ".aws/sso", ".config/gcloud", ".azure", ".docker/config.json"),
-        *(".kube/config", "/etc/apt/auth.conf", "/etc/apt/auth.conf.d/*"),
-    ),
-}
-PRIVATE = ("history", "credentials")
+from dsec.lazyfs.snapshots.credential_files import CONFIGURATION, LOGINS, Homes
+
+_TEMPORARY = ("/tmp/*", "/var/tmp/*")
+_HISTORY = (
+    *(".*_history", ".history", ".lesshst", ".viminfo", ".wget-hsts"),
+    *(".local/share/fish/fish_history", ".ipython/*/history.sqlite*"),
+)
+_PRIVATE = ("history", "credentials")
 EXCLUDED = "exclude"
 
 
@@ -46,18 +38,52 @@ def compile_patterns(patterns: Sequence[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(_translate, patterns)) or "(?!)", re.DOTALL)
 
 
-class Rules:
-    """A verdict is the reason for dropping a path. It is empty if `keep` has matched."""
+def _compile_places(patterns: Sequence[str], homes: Homes) -> re.Pattern[str]:
+    """Match the patterns that are whole paths, and the others right below a home folder."""
+    whole = [each for each in patterns if each.startswith("/")]
+    relative = [each for each in patterns if not each.startswith("/")]
+    anywhere = compile_patterns([*whole, *homes.elsewhere(relative)]).pattern
+    in_a_home = compile_patterns([f"/{each}" for each in relative]).pattern
+    return re.compile(f"(?:{homes.pattern})(?:{in_a_home})|{anywhere}", re.DOTALL)
 
-    def __init__(self, exclude: Sequence[str], keep: Sequence[str]) -> None:
-        self._exclude = compile_patterns(exclude)
-        self._rest = {"": compile_patterns(keep)} | {
-            why: compile_patterns(each) for why, each in RESIDUE.items()
-        }
+
+class Rules:
+    """Decides which changes `pack_diff` drops. `resolve` follows the sandbox's links."""
+
+    def __init__(
+        self,
+        exclude: Sequence[str],
+        keep: Sequence[str],
+        resolve: Callable[[str], str],
+        homes: Homes,
+    ) -> None:
+        self._exclude = compile_patterns(with_real_paths(exclude, resolve))
+        self._keep = compile_patterns(with_real_paths(keep, resolve))
+        self._temporary = compile_patterns(_TEMPORARY)
+        self._history = _compile_places(_HISTORY, homes)
+        self._logins = _compile_places(LOGINS, homes)
+        self._configuration = _compile_places(CONFIGURATION, homes)
+        self._homes = homes
+
+    def hides_original(self, path: str, why: str | None) -> bool:
+        """Tell whether the image's own version of a dropped file must not show again."""
+        if why == "credentials" and self._configuration.fullmatch(path):
+            return self._homes.image_holds_credential(path)
+        return why in _PRIVATE
 
     def verdict(self, path: str, of_parent: str | None) -> str | None:
+        """Give the reason to drop a path: None if there is none, and "" if `keep` has matched."""
         if of_parent == EXCLUDED or self._exclude.fullmatch(path):
             return EXCLUDED
-        if of_parent == "":
+        if of_parent == "" or self._keep.fullmatch(path):
             return ""
-        return next((why for why, each in self._rest.items() if each.fullmatch(path)), of_parent)
+        if self._temporary.fullmatch(path):
+            return "temporary"
+        why = of_parent
+        if self._history.fullmatch(path):
+            why = "history"
+        elif self._logins.fullmatch(path) or (
+            self._configuration.fullmatch(path) and self._homes.holds_credential(path)
+        ):
+            why = "credentials"
+        return None if why in _PRIVATE and self._homes.is_tracked(path) else why

@@ -7,14 +7,17 @@ import posixpath
 import re
 import stat
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, OPAQUE
 from dsec.lazyfs.layer_view import LayerView, is_within, resolve, ways_to
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, folder_inode
+from dsec.lazyfs.snapshots.links import LinkTargets
 from dsec.lazyfs.snapshots.residue import compile_patterns, with_real_paths
 
 _MOST_STEPS = 256
+_PYTHON = re.compile(r".*/bin/(python|pypy)[\d.]*t?")
 
 
 class BadSelection(Exception):
@@ -25,27 +28,54 @@ class _TooLong(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class GraderFiles:
+    """Which of the agent's changes a grader is to have. All paths are absolute."""
+
+    paths: Sequence[str]
+    exclude: Sequence[str]
+    reserved: Sequence[str]
+    """The grader writes or reads these itself, so they must be within its reach."""
+    workdir: str
+    hidden: Sequence[str]
+    """The agent's hidden paths, with those that are revealed to the grader."""
+    protected: Sequence[str]
+
+
+@dataclass
+class _Way:
+    """What was met while following a link."""
+
+    end: str = ""
+    steps: int = 0
+    has_left: bool = False
+    """It has entered a folder outside the paths."""
+    is_lost: bool = False
+    """It has met something outside that is not the image's, or has come back into the paths."""
+    is_forbidden: bool = False
+
+
 class Selection:
-    """The grader writes or reads the `reserved` paths itself, so they must be within its reach."""
+    """Picks the changes that a grader gets from the tree of all the agent's changes."""
 
     def __init__(
         self,
         image: LayerView,
         read_agents_link: Callable[[str], str | None],
-        paths: Sequence[str],
-        exclude: Sequence[str],
-        reserved: Sequence[str],
-        workdir: str,
+        targets: LinkTargets,
+        asked: GraderFiles,
     ) -> None:
         self._image, self._read_agents_link = image, read_agents_link
-        self._paths = {*map(self._real, paths)}
+        self._targets = targets
+        self._paths = {*map(self._real, asked.paths)}
         if "" in self._paths:
             raise BadSelection("paths cannot hold /, which would bring all of the agent's changes")
-        self._exclude = compile_patterns(exclude := with_real_paths(exclude, image.resolve))
-        self._reserved = {*map(image.resolve, reserved)}
+        exclude = with_real_paths(asked.exclude, image.resolve)
+        self._exclude = compile_patterns(exclude)
+        self._reserved = {*map(image.resolve, asked.reserved)}
         self._above = {way for each in self._paths for way in ways_to(each)}
         fixed = (re.split("[*?]", each.rstrip("/"))[0] for each in exclude if each.startswith("/"))
-        needed = (*self._reserved, *fixed, f"{image.resolve(workdir)}/.")
+        needed = (*self._reserved, *fixed, f"{image.resolve(asked.workdir)}/.")
         self._folders = {way for each in needed for way in ways_to(each)}
         self._holds_excluded = functools.cache(self._look_for_excluded)
         self.dropped_links: list[str] = []
@@ -68,30 +98,42 @@ class Selection:
         inner = (f"{path}/{name}" for name in self._image.names_in(path))
         return any(self._is_excluded(each) or self._holds_excluded(each) for each in inner)
 
-    def _keeps_link(self, path: str, target: str) -> bool:
-        """It follows the link as the grader would."""
-        if target == self._image.read_link(path):
-            return True
-        steps, strays = 0, False
+    def _follow(self, path: str, target: str) -> _Way:
+        """Follow a link as the grader would."""
+        way = _Way()
 
         def read_link(step: str) -> str | None:
-            nonlocal steps, strays
-            if (steps := steps + 1) > _MOST_STEPS:
+            way.steps += 1
+            if way.steps > _MOST_STEPS:
                 raise _TooLong
-            if strays or not self.is_wanted(step):
+            way.is_forbidden |= self._is_excluded(step) or self._targets.is_forbidden(step)
+            if way.has_left or not self.is_wanted(step):
                 link = self._image.read_link(step)
-                strays |= link is None or is_within(step, self._paths)
+                way.has_left |= link is None
+                way.is_lost |= is_within(step, self._paths) or not self._targets.may_pass(step)
                 return link
             is_folder = step in self._above or step in self._folders or self._holds_excluded(step)
             return None if is_folder else self._read_agents_link(step)
 
         try:
-            end = resolve(posixpath.join(posixpath.dirname(path), target), read_link)
+            way.end = resolve(posixpath.join(posixpath.dirname(path), target), read_link)
         except _TooLong:
-            end = ""
-        if is_within(end, self._paths) and not strays:
+            way.is_forbidden = True
+        return way
+
+    def _keeps_link(self, path: str, link: Inode) -> bool:
+        target = os.fsdecode(link.target or b"")
+        if target == self._image.read_link(path):
             return True
-        if not end.startswith("/usr/"):  # as a virtual environment's do, in all innocence
+        way = self._follow(path, target)
+        if not way.is_forbidden and not way.is_lost:
+            if is_within(way.end, self._paths):
+                return True
+            if self._targets.is_offered(way.end, link.uid, link.gid):
+                return True
+        # An honest virtual environment can also lead to a Python that the agent has installed.
+        is_innocent = way.end.startswith("/usr/") or _PYTHON.fullmatch(way.end)
+        if way.is_forbidden or not is_innocent:
             self.dropped_links.append(path)
         return False
 
@@ -104,7 +146,7 @@ class Selection:
 
     def _narrow(self, entry: Inode | None, path: str, is_gone: bool) -> Inode | None:
         """`is_gone` says that the agent has replaced a folder above, which we have kept."""
-        if entry and entry.target and not self._keeps_link(path, os.fsdecode(entry.target)):
+        if entry and entry.target and not self._keeps_link(path, entry):
             entry, is_gone = None, True
         entries = entry and entry.entries
         hides = is_gone or bool(entry and (entries is None or OPAQUE in (entry.xattrs or {})))

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,9 @@ import trio
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.node_layers import NodeLayers
+from dsec.lazyfs.snapshots.credential_files import HOME_VARIABLES
 from dsec.lazyfs.snapshots.inodes import Refused
+from dsec.lazyfs.snapshots.selection import GraderFiles
 from dsec.lazyfs.snapshots.workers import Workers
 from dsec.lazyfs.stacks import MAX_LAYERS, Stack
 from dsec.lazyfs.store.catalog import Image, image_digest
@@ -46,6 +48,8 @@ class Subject:
     held_still: HeldStill
     kept_free: float
     """The bytes of the node's disk that a copy must leave."""
+    variables: Mapping[str, str]
+    """Its environment, which says where its programs keep their logins."""
 
 
 class Taken(NamedTuple):
@@ -149,9 +153,18 @@ class Snapshots:
         """`names` are from `layers_for_forks`, and held."""
         await self._make_local(subject, names[-1], len(subject.stack.folders) + len(names) - 1)
 
-    async def make_for_grader(self, subject: Subject, name: str, *select: object) -> Taken:
-        """`name` is held, and `select` are a Selection's arguments."""
-        return await self._make_local(subject, name, len(subject.stack.folders), select=select)
+    async def make_for_grader(
+        self, subject: Subject, name: str, files: GraderFiles, tests: Sequence[Image]
+    ) -> Taken:
+        """Make the local layer `name`, which is held. `tests` are the layers to go above it."""
+        with contextlib.ExitStack() as stack:
+            folders: list[str] = []
+            if tests:
+                mounted = await self._layers.stacks.acquire(tests, lambda progress: None)
+                stack.callback(self._layers.stacks.release, mounted, has_run=False)
+                folders = [*mounted.folders]
+            kept = len(subject.stack.folders)
+            return await self._make_local(subject, name, kept, select=vars(files), tests=folders)
 
     async def publish(
         self,
@@ -167,7 +180,8 @@ class Snapshots:
         base = min(image.base_layers or len(digests), len(digests), MAX_LAYERS - 4)
         kept = len(digests) if len(digests) < min(base + _MOST_OVER_BASE, MAX_LAYERS - 1) else base
         folded = subject.stack.folders[kept : len(digests)]
-        options = {"for_store": True, "rules": [exclude, keep], "folded": folded}
+        places = {key: subject.variables[key] for key in HOME_VARIABLES if key in subject.variables}
+        options = {"for_store": True, "rules": [exclude, keep, places], "folded": folded}
         options["mending"] = subject.stack.folders[len(digests) :]
         below = len(subject.stack.folders)
         async with self._importer.turn(report), self._importer.scratch_folder() as scratch:

@@ -19,9 +19,11 @@ from dsec.lazyfs.building.erofs import BLOCK, Inode, Layout
 from dsec.lazyfs.layer_view import LayerView, resolve
 from dsec.lazyfs.snapshots import told_changes
 from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, read_link
+from dsec.lazyfs.snapshots.credential_files import Homes
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Room, Spool
-from dsec.lazyfs.snapshots.residue import Rules, with_real_paths
-from dsec.lazyfs.snapshots.selection import BadSelection, Selection
+from dsec.lazyfs.snapshots.links import LinkTargets
+from dsec.lazyfs.snapshots.residue import Rules
+from dsec.lazyfs.snapshots.selection import BadSelection, GraderFiles, Selection
 
 _MEMORY_LIMIT = 8 << 30
 _MOST_KEPT_KIB = 256 << 10
@@ -42,9 +44,17 @@ def _read_sandbox(job: dict[str, Any], spool: Spool) -> tuple[Inode, Changes]:
     with contextlib.ExitStack() as stack:
         view = _open(view, first_id, stack)
         links = functools.partial(read_link, view)
-        real = functools.partial(resolve, read_link=links)
-        rules = job["rules"] and Rules(*(with_real_paths(each, real) for each in job["rules"]))
-        selection = job.get("select") and Selection(LayerView(job["below"]), links, *job["select"])
+        image = LayerView(job["below"])
+        rules = selection = None
+        if job["rules"]:
+            exclude, keep, variables = job["rules"]
+            real = functools.partial(resolve, read_link=links)
+            rules = Rules(exclude, keep, real, Homes(view, image, variables, real))
+        if job.get("select"):
+            asked = GraderFiles(**job["select"])
+            tests = LayerView(job["tests"])
+            targets = LinkTargets(image, tests, view, asked.hidden, asked.protected, asked.workdir)
+            selection = Selection(image, links, targets, asked)
         is_wanted = selection.is_wanted if selection else lambda path: True
         changes = Changes(spool, view, job["below"], rules, job["files"], is_wanted)
         merged = [_open(layer, 0, stack) for layer in reversed(job["merged"])]

@@ -92,7 +92,7 @@ def test_links_are_followed_as_the_grader_would(agent):
     shell(agent, "cd src; mkdir other; touch other/conftest.py; ln -s other pkg")
     exclude = ["/task/src/lib/conftest.py", "/task/src/pkg/conftest.py"]
     verdict = agent.verify("find src -type l | sort", paths=["src"], exclude=exclude)
-    assert verdict.stdout.split() == ["src/a", "src/d"]
+    assert verdict.stdout.split() == ["src/a", "src/d", "src/e"]
     assert [each.subject for each in agent.events()] == ["/task/src/b", "/task/src/c"]
 
 
