@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import logging
 import math
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -35,13 +36,16 @@ class Failed(Exception):
         self.body = body
 
     @classmethod
-    def of(cls, error: Exception, operation: str) -> "Failed":
+    def of(cls, error: Exception, operation: str, conceal: Callable[[str], str] = str) -> "Failed":
+        """`conceal` takes the secrets out of what is said about the error."""
         if isinstance(error, Failed):
             return error
         if not isinstance(error, DSecError | FileError):
-            log.error("request crashed", extra={"operation": operation}, exc_info=error)
+            trace = conceal("".join(traceback.format_exception(error)))
+            log.error("request crashed", extra={"operation": operation, "traceback": trace})
             error = Unavailable(f"the node failed in {operation}: {error!r}")
-        return cls(error_to_wire(error))
+        body = error_to_wire(error)
+        return cls(body | {"message": conceal(body["message"])})
 
 
 def derived_id(base: bytes, purpose: bytes) -> bytes:

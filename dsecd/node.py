@@ -1,9 +1,10 @@
 """The node's sandboxes: adopting, adding, finding and clearing away."""
 
+import dataclasses
 import hashlib
 import logging
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 import trio
 
@@ -32,6 +33,8 @@ from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.snapshots.taking import Snapshots
 from dsec.memory import ksm
+from libdsec import credentials
+from libdsec.credentials import Credential
 from libdsec.errors import (
     AlreadyExists,
     InvalidArgument,
@@ -134,9 +137,10 @@ class Node:
                 reason = "node_restarted" if host_restarted else "aether_died"
                 self._note_end(info := as_ended(info, reason, "platform", detail))
                 if trajectory := self.trajectories.find(info.id):
+                    secrets = Secrets(setup.secrets, setup.found_secrets)
                     for row in self.network.take_events(info.id):
-                        trajectory.add_event(row, Secrets.of(setup.secrets))
-                    trajectory.close(info, Secrets.of(setup.secrets))
+                        trajectory.add_event(row, secrets)
+                    trajectory.close(info, secrets)
         await self.network.adopt([*self.sandboxes.values()])
         self.layers.run()
         self.resources.run(self.sandboxes)
@@ -165,6 +169,7 @@ class Node:
         sandbox_id = args.moved_id or self.id_for(request_id)
         if sandbox := self.sandboxes.get(sandbox_id):
             sandbox.aether.check()
+            self.add_secrets(sandbox, credentials.find(args.origin), at_create=True)
             sandbox.trajectory = sandbox.trajectory or self.trajectories.begin(
                 sandbox.info, request_id, args.origin, sandbox.secrets
             )
@@ -176,6 +181,7 @@ class Node:
             sandbox = await self._creator.create(sandbox_id, args, deadline, report)
         finally:
             self.creating.remove(sandbox_id)
+        self.add_secrets(sandbox, credentials.find(args.origin), at_create=True)
         brought = self.trajectories.find(sandbox_id) if args.moved_id else None
         sandbox.trajectory = brought or self.trajectories.begin(
             sandbox.info, request_id, args.origin, sandbox.secrets
@@ -219,6 +225,8 @@ class Node:
             await self.judge.update(sandbox)
         if sandbox.trajectory:
             sandbox.trajectory.close(sandbox.info, sandbox.secrets)
+        if sandbox.setup.secrets or sandbox.setup.found_secrets:
+            self._records.erase_old_versions()
         del self.sandboxes[sandbox_id]
         self.layers.local.release(sandbox.setup.local_layers)
         self.layers.stacks.release(sandbox.stack, has_run=sandbox.info.fault != "platform")
@@ -261,6 +269,15 @@ class Node:
         if sandbox_id and any(sandbox_id in each for each in made_from):
             for each in fork_requests(request_id, MAX_FORKS):
                 self.stop(self.id_for(each))
+
+    def add_secrets(
+        self, sandbox: Sandbox, found: Iterable[Credential], *, at_create: bool = False
+    ) -> None:
+        """Make credentials secrets of a sandbox, for this daemon and for any later one."""
+        if sandbox.secrets.learn(found, at_create=at_create):
+            known = [*sandbox.secrets.found]
+            sandbox.setup = dataclasses.replace(sandbox.setup, found_secrets=known)
+            self._records.update_soon(sandbox.info, sandbox.setup)
 
     def write_records(self) -> None:
         self._records.catch_up()

@@ -46,6 +46,7 @@ def _open(path: Path) -> sqlite3.Connection:
         # death; if the host dies, so have the sandboxes.
         database.executescript(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"
+            "PRAGMA secure_delete = ON;"
         )
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version == 0:
@@ -158,6 +159,10 @@ class Records:
             ):
                 return
             del self._unwritten[info.id]
+
+    def erase_old_versions(self) -> None:
+        """Empty the write-ahead log, which still has the secrets of sandboxes that have ended."""
+        self._change("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def ended(self, least: str, below: str, most: int) -> list[SandboxInfo]:
         """Those whose ids are in this range, in the order of their ids."""

@@ -73,6 +73,8 @@ class Setup:
     local_layers: Sequence[str] = ()
     """What a fork has over those, lowest first."""
     secrets: Sequence[str] = ()
+    found_secrets: Sequence[Sequence[str]] = ()
+    """The credentials that it has been given and that `secrets` does not list, as `Found`s."""
     slot: int | None = None
     """Its place in the router, once it has a link."""
     rule_class: int = 0
@@ -149,7 +151,7 @@ class Sandbox:
         """Timeouts that a pause stops, and what was left of each at the last one."""
         self.connected_at: dict[bytes, float] = {}
         """When each open connection to a port began, on the monotonic clock."""
-        self.secrets = Secrets.of(setup.secrets)
+        self.secrets = Secrets(setup.secrets, setup.found_secrets)
         self.trajectory: Trajectory | None = None
         self.unattended = 0
         """How many of its uses are the node's own, which do not hold off its idle limit."""
@@ -247,6 +249,7 @@ class Sandbox:
     def end(self, reason: str, fault: Fault, detail: str | None = None) -> None:
         """The first cause stands. It is on record before the kill, in case the daemon dies."""
         if self.info.state != "ended":
+            detail = detail and self.secrets.shown_text(detail)
             self.info = info = as_ended(self.info, reason, fault, detail)
             self._on_end(info)
             self.instance.kill()

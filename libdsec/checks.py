@@ -78,10 +78,15 @@ def items(name: str, value: object, most: int) -> list[Any]:
 
 
 def text_map(name: str, value: object, most: int, most_bytes: int) -> dict[str, str]:
+    """No error shows a value, since it may be a credential."""
     if not isinstance(value, dict) or len(value) > most:
-        _refuse(name, f"a map of at most {most} texts", value)
+        given = f"one of {len(value)}" if isinstance(value, dict) else type(value).__name__
+        raise InvalidArgument(f"{name} must be a map of at most {most} texts, not {given}")
     for key, item in value.items():
-        text(f"{name}[{text(f'a key of {name}', key, 1024)!r}]", item, most_bytes)
+        item_name = f"{name}[{text(f'a key of {name}', key, 1024)!r}]"
+        if not isinstance(item, str):
+            raise InvalidArgument(f"{item_name} must be text, not {type(item).__name__}")
+        text(item_name, item, most_bytes)
     return value
 
 

@@ -217,7 +217,9 @@ class DSecClient(ClusterCalls):
             if isinstance(each, DSecError):
                 return each
             if each.reply is not None:
-                link = ScriptedLink(self._link, args.secrets or ()) if args.key else self._link
+                link = self._link
+                if args.key:
+                    link = ScriptedLink(link, args.secrets or (), to_wire(args, backend))
                 return Sandbox(link, each.reply)
             error = each.error or failure
             return error if isinstance(error, DSecError) else DSecError(str(error))

@@ -74,28 +74,38 @@ def _facts(operation: str, reply: Any, error: str | None, outputs: list[bytes]) 
 
 
 class _Rerun:
-    def __init__(self, client: DSecClient, secrets: list[str]) -> None:
-        self._client, self._secrets = client, secrets
+    """`given` are the caller's variables that hold secrets, as names and values."""
+
+    def __init__(self, client: DSecClient, given: list[tuple[str, str]]) -> None:
+        self._client, self._given = client, given
+        self._values = {f"[secret {name}]": value for name, value in given}
+        """By the mark that the log has in its place."""
         self._targets: dict[str, str] = {}
         self.sandboxes: list[Sandbox] = []
         self.inherited: list[Verdict] = []
         """The steps of a fork's ancestors that differ."""
+
+    def _take_listed(self, count: int) -> None:
+        """The first that were given stand for the sandbox's `secrets`, and the rest go by name."""
+        if len(self._given) < count:
+            raise InvalidArgument(f"the sandbox had {count} secrets; give --secret for each")
+        listed = {f"[secret {n}]": value for n, (_, value) in enumerate(self._given[:count])}
+        self._values = listed | self._values
 
     def _reveal(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {name: self._reveal(each) for name, each in value.items()}
         if isinstance(value, list):
             return [*map(self._reveal, value)]
-        for number, secret in enumerate(self._secrets if isinstance(value, str | bytes) else ()):
-            mark = f"[secret {number}]"
+        for mark, secret in self._values.items() if isinstance(value, str | bytes) else ():
             pair = (mark, secret) if isinstance(value, str) else (mark.encode(), secret.encode())
             value = value.replace(*pair)
         return value
 
     def _conceal(self, value: object) -> object:
-        for number, secret in enumerate(self._secrets):
+        for mark, secret in self._values.items():
             if isinstance(value, bytes):
-                value = value.replace(secret.encode(), b"[secret %d]" % number)
+                value = value.replace(secret.encode(), mark.encode())
         return value
 
     async def start(self, id: str) -> tuple[Sandbox, list[Step]]:
@@ -118,8 +128,7 @@ class _Rerun:
             [sandbox] = await parent.fork(1, _has_processes(earlier, args["parent_step"]))
             await parent.stop()
         else:
-            if len(self._secrets) != (count := len(args.get("secrets", ()))):
-                raise InvalidArgument(f"the sandbox had {count} secrets; give --secret for each")
+            self._take_listed(len(args.get("secrets", ())))
             settled = args.pop("settled")
             backend = args.pop("backend", "container")
             args["disk_image" if backend == "vm" else "container_image"] = settled["image_digest"]
@@ -188,6 +197,8 @@ class _Rerun:
         for name, now in _facts(step.operation, reply, error, outputs).items():
             if not step.is_whole and name == "entries":
                 continue
+            if now == self._reveal(was.get(name)):
+                continue
             now = self._conceal(now)
             now = now[: len(was[name])] if isinstance(now, bytes) and not step.is_whole else now
             if step.operation != "connect":
@@ -208,7 +219,7 @@ class _Rerun:
 
 
 async def rerun(
-    address: str | None, id: str, secrets: list[str], *, keep: bool
+    address: str | None, id: str, secrets: list[tuple[str, str]], *, keep: bool
 ) -> tuple[str, list[Verdict]]:
     """Gives the new sandbox's id, and a verdict on each step."""
     async with DSecClient(address) as client, contextlib.AsyncExitStack() as stack:

@@ -10,6 +10,7 @@ import trio
 from dsec.dsecd.api import kept_steps
 from dsec.dsecd.api.kept_steps import KeptCall, Piece
 from dsec.dsecd.api.registry import Arguments
+from dsec.dsecd.api.secrets import note_request
 from dsec.dsecd.call import Call, Failed
 from dsec.dsecd.node import Node
 from dsec.dsecd.record_file import encode
@@ -18,7 +19,7 @@ from dsec.dsecd.trajectories import fingerprints, records, secrets
 from dsec.dsecd.trajectories.script import Entry, Script
 from dsec.dsecd.trajectories.secrets import Secrets
 from dsec.dsecd.trajectories.trajectory import Step, Trajectory
-from libdsec import checks, wire
+from libdsec import checks, credentials, wire
 from libdsec.errors import (
     DSecError,
     InvalidArgument,
@@ -61,8 +62,9 @@ class _Request:
         self, node: Node, call: Call, operation: str, arguments: Arguments, run: object
     ) -> None:
         match run:
-            case [bytes(run_id), values] if len(run_id) == 16:
-                self._run, self._secrets = run_id, Secrets.of(secrets.checked(values))
+            case [bytes(run_id), listed, *more] if len(run_id) == 16 and len(more) < 2:
+                self._run, self._listed = run_id, secrets.checked(listed)
+                self._found = secrets.checked_found(more[0]) if more else []
             case _:
                 raise InvalidArgument("run must be 16 bytes and a list of secrets")
         self._node, self._call, self._operation = node, call, operation
@@ -70,6 +72,12 @@ class _Request:
         self._arguments = arguments
         self._trajectory = trajectory_of(node, self.id)
         self._pace = _PACES.setdefault(self._run, _Pace())
+
+    def _restore(self, kind: int, data: bytes) -> bytes | str:
+        """A live sandbox also knows the credentials that this run has not given yet."""
+        sandbox = self._node.sandboxes.get(self.id)
+        known = [each.value for each in sandbox.secrets.found] if sandbox else []
+        return secrets.restore(self._listed, [*self._found, *known], kind, data)
 
     def _live(self) -> Sandbox:
         sandbox = self._node.running(self.id)
@@ -134,7 +142,10 @@ class _Request:
 
     def _diverged(self, expected: Entry) -> TrajectoryDiverged:
         begin = records.Begin(*self._trajectory.file.read(expected.begin_at, secrets.show))
-        asked = self._secrets.shown(self._arguments)
+        sandbox = self._node.sandboxes.get(self.id)
+        hidden = Secrets(self._listed, sandbox.secrets.found if sandbox else ())
+        hidden.learn(credentials.find(self._arguments))
+        asked = hidden.shown(self._arguments)
         was, now = describe(begin.operation, begin.arguments), describe(self._operation, asked)
         now = "the same with other options or input" if now == was else now
         message = f"step {expected.number} of sandbox {self.id[:12]} was {was}, and not {now}"
@@ -142,6 +153,7 @@ class _Request:
 
     def _begin(self, fingerprint: bytes) -> KeptCall:
         sandbox, trajectory, request_id = self._live(), self._trajectory, self._call.request_id
+        note_request(self._node, self._call, sandbox, self._arguments)
         step = Step(trajectory, request_id, sandbox.secrets, is_whole=True)
         logged = {name: value for name, value in self._arguments.items() if name != "id"}
         step.begin(self._operation, logged, self._run, fingerprint)
@@ -172,7 +184,7 @@ class _Request:
     async def _pass_on_logged(self, places: list[int]) -> None:
         with self._pace.moving():
             for at in places:
-                data = records.Data(*self._trajectory.file.read(at, self._secrets.restore))
+                data = records.Data(*self._trajectory.file.read(at, self._restore))
                 await self._pass_on(Piece(data.stream, data.offset, data.content))
                 await trio.lowlevel.checkpoint()
 
@@ -187,7 +199,7 @@ class _Request:
     async def _deliver(self, entry: Entry) -> object:
         """`entry` is up to date."""
         if entry.end_at:
-            end = records.End(*self._trajectory.file.read(entry.end_at, self._secrets.restore))
+            end = records.End(*self._trajectory.file.read(entry.end_at, self._restore))
             await self._pass_on_logged(entry.outputs_at)
             return self._finish(entry, end)
         kept = self._trajectory.running.get(entry.request_id) or kept_steps.take_up_one(

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import trio
 
+from dsec.dsecd.api import secrets
 from dsec.dsecd.api.registry import OPERATIONS, Arguments
-from dsec.dsecd.call import Call, Failed
+from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories import records
@@ -63,7 +64,7 @@ class KeptCall(Call):
         try:
             self.outcome = await OPERATIONS[name].handler(node, self, arguments), None
         except Exception as error:
-            self.outcome = None, Failed.of(error, name).body
+            self.outcome = None, secrets.failure(error, name, sandbox, arguments).body
         sandbox.unattended -= 1
         is_on_record = self.step.end(*self.outcome)
         self.settle(delivered=is_on_record)

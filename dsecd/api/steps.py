@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 
-from dsec.dsecd.api import fast_forward
+from dsec.dsecd.api import fast_forward, secrets
 from dsec.dsecd.api.registry import OPERATIONS, Arguments
-from dsec.dsecd.call import ClientCall, Failed
+from dsec.dsecd.call import ClientCall
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories.trajectory import Step
@@ -46,6 +46,13 @@ async def _begin(
 
 
 async def serve(node: Node, call: ClientCall, operation: str, arguments: Arguments) -> object:
+    try:
+        return await _serve(node, call, operation, arguments)
+    except Exception as error:
+        raise secrets.failure(error, operation, None, arguments) from None
+
+
+async def _serve(node: Node, call: ClientCall, operation: str, arguments: Arguments) -> object:
     if operation not in OPERATIONS:
         raise Unsupported(f"this node has no operation {operation[:64]!r}; upgrade it")
     handler, fields, is_step = OPERATIONS[operation]
@@ -53,17 +60,21 @@ async def serve(node: Node, call: ClientCall, operation: str, arguments: Argumen
     checks.only(arguments, fields)
     if is_step and run is not None:
         return await fast_forward.serve(node, call, operation, arguments, run)
-    sandbox = is_step and node.find(arguments.get("id"))
-    step = isinstance(sandbox, Sandbox) and await _begin(sandbox, call, operation, arguments)
-    if not step:
-        return await handler(node, call, arguments)
+    found = node.find(arguments.get("id")) if is_step else None
+    sandbox = found if isinstance(found, Sandbox) else None
+    secrets.note_request(node, call, sandbox, arguments)
+    step = sandbox and await _begin(sandbox, call, operation, arguments)
     try:
         reply = await handler(node, call, arguments)
     except Exception as error:
-        step.end(None, (failed := Failed.of(error, operation)).body)
+        failed = secrets.failure(error, operation, sandbox, arguments)
+        if step:
+            step.end(None, failed.body)
         raise failed from None
     except BaseException:
-        step.end(None, CANCELLED)
+        if step:
+            step.end(None, CANCELLED)
         raise
-    step.end(reply, None)
+    if step:
+        step.end(reply, None)
     return reply

@@ -29,6 +29,7 @@ _ROUTE = re.compile(
     rb"(POST /v1/(chat/completions|completions|responses|embeddings|messages)|GET /v1/models)"
     rb"(\?[\w=&.-]{0,256})?"
 )
+_LOGIN = re.compile(rb"(?im)^([\w-]*(?:authorization|key|token|cookie):)([^\r\n]*)")
 
 
 class _Refused(Exception):
@@ -44,6 +45,12 @@ def _response(status: int, content_type: str, body: bytes) -> bytes:
     reason = next((each.phrase for each in http.HTTPStatus if each == status), "Unknown")
     head = f"HTTP/1.1 {status} {reason}\r\nContent-Type: {content_type}\r\n"
     return f"{head}Content-Length: {len(body)}\r\nConnection: close\r\n\r\n".encode() + body
+
+
+def _without_logins(start: bytes) -> bytes:
+    """Overwrite the API key in the start of a request. Nobody reads it, and its size must stay."""
+    head, gap, body = start.partition(b"\r\n\r\n")
+    return _LOGIN.sub(lambda found: found[1] + b"x" * len(found[2]), head) + gap + body
 
 
 class ModelGateway:
@@ -144,6 +151,8 @@ class ModelGateway:
                 if data.offset != offset or not data.content or offset > 4 * MAX_BODY_BYTES:
                     raise _Gone
                 parser.receive_data(unsaved := bytes(data.content))
+                if request is None:
+                    unsaved = _without_logins(unsaved)
                 offset += len(unsaved)
             elif isinstance(event, h11.Request):
                 request = event

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from libdsec.results import Fault
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 added the marks of secrets that were not listed. Format 1 is read as it is."""
 HEAD, BEGIN, DATA, END, CLAIM, ENDED, EVENT = range(1, 8)
 
 CLIPPED, QUOTA, NODE = "clipped", "quota", "node"

@@ -74,7 +74,9 @@ class Trajectory:
         self.append(encode(records.ENDED, NO_ID, ending))
 
     def add_event(self, row: Row, secrets: Secrets) -> bool:
-        return self.append(encode(records.EVENT, NO_ID, secrets.hide(row)))
+        """Rewards depend on events, so no word that the agent has made a secret is hidden here."""
+        subject = secrets.given_by_caller().hide(row.subject)
+        return self.append(encode(records.EVENT, NO_ID, row._replace(subject=subject)))
 
     def events(self) -> list[Row]:
         """It blocks."""

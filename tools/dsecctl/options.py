@@ -42,12 +42,19 @@ def _pairs(context: click.Context, option: click.Parameter, texts: list[str]) ->
     return pairs
 
 
+def named_variables(
+    context: click.Context, option: click.Parameter, names: list[str]
+) -> list[tuple[str, str]]:
+    """Give the name and the value of each of the caller's variables that an option names."""
+    for name in {*names}.difference(os.environ):
+        raise click.BadParameter(f"there is no variable {name[:3]}...; give a name, not a value")
+    return [(name, os.environ[name]) for name in names]
+
+
 def _values_of_variables(
     context: click.Context, option: click.Parameter, names: list[str]
 ) -> list[str]:
-    for name in {*names}.difference(os.environ):
-        raise click.BadParameter(f"there is no variable {name[:3]}...; give a name, not a value")
-    return [os.environ[name] for name in names]
+    return [value for _, value in named_variables(context, option, names)]
 
 
 secret_option = click.option(

@@ -12,7 +12,7 @@ import click
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.completion import sandbox_ids
 from dsec.tools.dsecctl.connect import connect
-from dsec.tools.dsecctl.options import secret_option
+from dsec.tools.dsecctl.options import named_variables
 from libdsec import Step
 from libdsec.trajectory import describe
 
@@ -89,14 +89,22 @@ def log(id: str, follow: bool, as_json: bool) -> None:
 
 
 @click.command()
-@secret_option
+@click.option(
+    "--secret",
+    "secrets",
+    multiple=True,
+    metavar="NAME",
+    callback=named_variables,
+    help="One of your variables, which holds a value that the log lacks.",
+)
 @click.option("--keep", is_flag=True, help="Leave the new sandbox running, and print its id.")
 @output.json_option
 @click.argument("id", shell_complete=sandbox_ids)
-def replay(id: str, secrets: list[str], keep: bool, as_json: bool) -> None:
+def replay(id: str, secrets: list[tuple[str, str]], keep: bool, as_json: bool) -> None:
     """Run a sandbox's operations again in a fresh one, and show where the results differ.
 
-    It exits with 1 if any do. Give --secret for each that the sandbox had, in the same order.
+    It exits with 1 if any do. Give --secret for each that the sandbox listed, in the same order,
+    and then for each [secret NAME] in its log whose true value matters.
 
     \b
     Example:

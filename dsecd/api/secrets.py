@@ -1,0 +1,33 @@
+"""Finds the credentials in each request, and keeps them out of the errors that requests meet."""
+
+from dsec.dsecd.call import Call, Failed
+from dsec.dsecd.node import Node
+from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.trajectories.secrets import Secrets
+from libdsec import credentials
+
+
+def note_request(node: Node, call: Call, sandbox: Sandbox | None, arguments: object) -> None:
+    """Remember a request's credentials before anything about the request is written down.
+
+    A rollout's worker sees the output of its sandboxes and may print it, so it gets them too.
+    """
+    if sandbox is None and call.rollout is None:
+        return
+    found = [*credentials.find(arguments)]
+    if sandbox:
+        node.add_secrets(sandbox, found)
+    journal = node.rollouts.by_id.get(call.rollout or "")
+    if journal and (worker := node.sandboxes.get(journal.plan.worker_id)):
+        node.add_secrets(worker, found)
+
+
+def failure(error: Exception, operation: str, sandbox: Sandbox | None, arguments: object) -> Failed:
+    """Give an error's form for the wire. Its message will end up in the caller's own logs."""
+    of_request = Secrets()
+    of_request.learn(credentials.find(arguments))
+
+    def conceal(text: str) -> str:
+        return of_request.shown_text(sandbox.secrets.shown_text(text) if sandbox else text)
+
+    return Failed.of(error, operation, conceal)
