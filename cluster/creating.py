@@ -20,7 +20,7 @@ from dsec.cluster.route import Request, Route
 from dsec.cluster.view import FORGOTTEN
 from dsec.cluster.watcher import PATIENCE_S, SETTLING_S, Charge, Member
 from libdsec import checks, wire
-from libdsec.errors import NODE_IS_FULL, InvalidArgument, NoCapacity, Unsupported, again
+from libdsec.errors import NODE_IS_FULL, DSecError, InvalidArgument, NoCapacity, Unsupported, again
 
 if TYPE_CHECKING:
     from dsec.cluster.client import Client
@@ -149,6 +149,8 @@ class Creating(Charged):
         self._unable: set[Member] = set()
         """Those that have refused for more than being full."""
         self._may_refuse = self._is_placing = self._is_cancelled = False
+        self._doubt: DSecError | None = None
+        """Set if nodes that are down may have a later claim than the one that was found."""
         self._pools: list[str] | None = None
         self._began = trio.current_time()
 
@@ -171,31 +173,36 @@ class Creating(Charged):
 
     def _look(self) -> None:
         if self._is_keyed or self.request.resumed:
-            self.view.claims.find(self._digest, self._found)
+            self.view.claims.find(self._digest, self._found, is_lasting=self._is_keyed)
         else:
             self._place()
 
     def _holds(self, stands: Standing | None) -> bool:
         return stands is not None and FORGOTTEN + stands[0] not in self.view.etcd.records
 
-    def _found(self, stands: Standing | None) -> None:
-        if self._holds(stands) or self.view.claims.may_miss:
-            self._may_refuse = not self._group
-            self._go(stands)
+    def _found(self, stands: Standing | None, doubt: DSecError | None) -> None:
+        if stands and self._holds(stands):
+            self._may_refuse, self._doubt = not self._group, doubt
+            # Its first try may have ended before the claim had all its copies.
+            self.view.claims.put((self._digest, *stands, self._is_keyed), self._go, self.fail)
+        elif doubt:
+            self.fail(doubt)
         else:
             self._attempt = stands[1] + 1 if stands else 0
             self._place()
 
     def _place(self) -> None:
         if self._group:
-            self.view.claims.find(self._group, self._found_group)
+            self.view.claims.find(self._group, self._found_group, is_lasting=True)
         else:
             self._choose()
 
-    def _found_group(self, stands: Standing | None) -> None:
+    def _found_group(self, stands: Standing | None, doubt: DSecError | None) -> None:
         """A group stays on its node, unless that has been forgotten."""
-        if self._holds(stands) or self.view.claims.may_miss:
+        if stands and self._holds(stands):
             self._grouped(stands)
+        elif doubt:
+            self.fail(doubt)
         else:
             self._group_attempt = stands[1] + 1 if stands else 0
             self._choose()
@@ -230,12 +237,13 @@ class Creating(Charged):
             self.go_on_with(self._wait_for_a_node)
         elif self._group:
             self.charge(member)
-            self.view.claims.put((self._group, member.id, self._group_attempt, True), self._grouped)
+            claim = (self._group, member.id, self._group_attempt, True)
+            self.view.claims.put(claim, self._grouped, self.fail)
         else:
             self._claim(member)
 
-    def _grouped(self, stands: Standing | None) -> None:
-        if stands and (member := self.view.watcher.members.get(stands[0])):
+    def _grouped(self, stands: Standing) -> None:
+        if member := self.view.watcher.members.get(stands[0]):
             self._group_attempt = stands[1]
             self._claim(member)
         else:
@@ -264,7 +272,8 @@ class Creating(Charged):
     def _claim(self, member: Member) -> None:
         if not self.is_over:
             self.charge(member)
-            self.view.claims.put((self._digest, member.id, self._attempt, self._is_keyed), self._go)
+            claim = (self._digest, member.id, self._attempt, self._is_keyed)
+            self.view.claims.put(claim, self._go, self.fail)
 
     def _go(self, stands: Standing | None) -> None:
         self._set_placing(False)
@@ -291,6 +300,8 @@ class Creating(Charged):
         may_move = kind == wire.ERROR and not self._is_cancelled
         if may_move and (error := msgpack.unpackb(body))["type"] in ("NoCapacity", "Unsupported"):
             assert self.member
+            if self._doubt:  # An earlier try may have gone on from there, to a node that is down.
+                return self.fail(self._doubt)
             self._refused.add(self.member)
             if error["message"] != NODE_IS_FULL:
                 self._unable.add(self.member)

@@ -3,22 +3,16 @@
 import math
 import time
 
-from dsec.cluster import identity
+from dsec.cluster import identity, once
 from dsec.cluster.identity import PROJECTS, TOKENS, Record
 from dsec.cluster.route import OwnRoute
-from dsec.cluster.upstream import NodeLost
 from dsec.cluster.view import View
 from libdsec import checks
-from libdsec.errors import InvalidArgument, NotFound, Unauthorized
+from libdsec.errors import InvalidArgument, NotFound, Unauthorized, Unavailable
 from libdsec.projects import QUOTAS, ROOT, lineage
 from libdsec.results import Project, Token
 
 _LONGEST_LEASE_S = 9 * 10**9
-
-
-async def _put(view: View, key: str, record: Record, lease: int = 0) -> None:
-    if not await view.etcd.put(key, record, over=record.get("revision", 0), lease=lease):
-        raise NodeLost("another call has just changed it")  # so the client asks again
 
 
 def _project(view: View, name: str) -> Project:
@@ -34,30 +28,36 @@ async def create_project(route: OwnRoute) -> object:
     name = view.directory.below(holder, asked.get("name"))
     record = view.directory.new_project(holder, name, request_id, asked)
     if PROJECTS + name not in view.etcd.records:
-        await _put(view, PROJECTS + name, record)
+        if once.is_done(route):
+            raise Unavailable(f"the project {name} was made, and has since been removed")
+        await once.put(route, PROJECTS + name, record, over=0)
     return vars(_project(view, name))
 
 
 async def update_project(route: OwnRoute) -> object:
     view, asked, holder = route.view, route.request.arguments, route.request.holder
     old = view.directory.project(name := view.directory.below(holder, asked.get("name")))
-    await _put(view, PROJECTS + name, view.directory.changed_project(holder, name, old, asked))
+    if not once.is_done(route):
+        new = view.directory.changed_project(holder, name, old, asked)
+        await once.put(route, PROJECTS + name, new, over=old["revision"])
     return vars(_project(view, name))
 
 
 async def remove_project(route: OwnRoute) -> None:
     view, directory = route.view, route.view.directory
     name = directory.below(route.request.holder, route.request.arguments.get("name"))
-    if not route.request.resumed:  # or the first try may have done it
-        directory.project(name)
-    await view.watcher.refresh()
-    if name == ROOT or any(each.startswith(f"{name}/") for each in directory.names(PROJECTS)):
-        raise InvalidArgument(f"{name} has projects below it, or is the root")
-    if count := round(view.quotas.used(name)[0]):
-        raise InvalidArgument(f"{name} still has {count} sandboxes")
-    await view.etcd.put(PROJECTS + name, None)
+    if not once.is_done(route):
+        revision = directory.project(name)["revision"]
+        await view.watcher.refresh()
+        if name == ROOT or any(each.startswith(f"{name}/") for each in directory.names(PROJECTS)):
+            raise InvalidArgument(f"{name} has projects below it, or is the root")
+        if count := round(view.quotas.used(name)[0]):
+            raise InvalidArgument(f"{name} still has {count} sandboxes")
+        await once.put(route, PROJECTS + name, None, over=revision)
     for each in directory.names(TOKENS):
-        if view.etcd.records.get(TOKENS + each, {}).get("project") == name:
+        token = view.etcd.records.get(TOKENS + each, {})
+        born = view.etcd.records.get(PROJECTS + name, {}).get("born")  # It may have been made anew.
+        if token.get("project") == name and token["born"] != born:
             await view.etcd.put(TOKENS + each, None)
 
 
@@ -74,18 +74,20 @@ def describe_token(view: View, token_id: str, secret: str | None = None) -> Toke
     return Token(token_id, *rights, record["issuer"], record["note"], secret)
 
 
-async def store_token(view: View, token_id: str, record: Record) -> None:
-    """etcd removes the record once the token has expired."""
-    life_s = min(math.ceil(record["expires_at"] - time.time()) + 1, _LONGEST_LEASE_S)
-    await _put(view, TOKENS + token_id, record, await view.etcd.grant(life_s))
+async def lease_for(view: View, token: Record) -> int:
+    """With it, etcd removes the token's record once the token has expired."""
+    life_s = min(math.ceil(token["expires_at"] - time.time()) + 1, _LONGEST_LEASE_S)
+    return await view.etcd.grant(life_s)
 
 
 async def issue_token(route: OwnRoute) -> object:
     view, request = route.view, route.request
     secret = identity.next_secret(route.client.secret, request.id)
     record = view.directory.new_token(request.holder, secret, request.arguments)
-    if TOKENS + identity.id_of(secret) not in view.etcd.records:
-        await store_token(view, identity.id_of(secret), record)
+    if (key := TOKENS + identity.id_of(secret)) not in view.etcd.records:
+        if once.is_done(route):
+            raise Unavailable("the token was made, and has since expired or been revoked")
+        await once.put(route, key, record, over=0, lease=await lease_for(view, record))
     return vars(describe_token(view, identity.id_of(secret), secret))
 
 

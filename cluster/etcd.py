@@ -43,6 +43,19 @@ def _parse(pair: dict[str, str]) -> tuple[str, Record | None]:
     return key, record | {"revision": int(pair["mod_revision"])}
 
 
+def _has_revision(key: str, revision: int) -> Record:
+    name = _encoded(_PREFIX + key)
+    return {"key": name, "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+
+
+def _change(key: str, record: Record | None, lease: int) -> Record:
+    name = _encoded(_PREFIX + key)
+    if record is None:
+        return {"request_delete_range": {"key": name}}
+    fields = {k: v for k, v in record.items() if k != "revision"} | {"format": FORMAT}
+    return {"request_put": {"key": name, "value": _encoded(json.dumps(fields)), "lease": lease}}
+
+
 class Etcd:
     """Keys are below its own prefix. `records` is the copy, where each has its `revision`."""
 
@@ -77,25 +90,25 @@ class Etcd:
         raise Unavailable(f"etcd does not answer: {cause}")
 
     async def put(
-        self, key: str, record: Record | None, *, over: int | None = None, lease: int = 0
+        self,
+        key: str,
+        record: Record | None,
+        *,
+        over: int | None = None,
+        lease: int = 0,
+        receipt: tuple[str, int] | None = None,
     ) -> bool:
         """None removes it. With `over`, only if it has that revision, or 0 for none.
 
+        `receipt` is a key that must not exist, and a lease. It is written together with the change.
         It returns once the copy has the change.
         """
-        name = {"key": _encoded(_PREFIX + key)}
-        fields = {k: v for k, v in (record or {}).items() if k != "revision"} | {"format": FORMAT}
-        change: Record = {
-            "request_put": name | {"value": _encoded(json.dumps(fields)), "lease": lease}
-        }
-        condition = name | {"target": "MOD", "result": "EQUAL", "mod_revision": over}
-        answer = await self._post(
-            "kv/txn",
-            {
-                "compare": [] if over is None else [condition],
-                "success": [{"request_delete_range": name} if record is None else change],
-            },
-        )
+        conditions = [] if over is None else [_has_revision(key, over)]
+        changes = [_change(key, record, lease)]
+        if receipt:
+            conditions.append(_has_revision(receipt[0], 0))
+            changes.append(_change(receipt[0], {}, receipt[1]))
+        answer = await self._post("kv/txn", {"compare": conditions, "success": changes})
         with trio.move_on_after(2 * _PATIENCE_S):  # time for the watch to leave a silent member
             while answer.get("succeeded") and self._revision < int(answer["header"]["revision"]):
                 if record is None and key not in self.records:

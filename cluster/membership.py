@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from dsec.cluster import everywhere
+from dsec.cluster import everywhere, once
 from dsec.cluster.claims import digest_of
 from dsec.cluster.identity import Record
 from dsec.cluster.placement import Needs
@@ -47,10 +47,10 @@ async def announce(view: View, name: str, arguments: Record) -> None:
         raise Unauthorized(
             f"{known['name']} has the id {node_id}; `dsecctl cluster forget` frees it"
         )
-    if known.get("address") != address:
-        await view.etcd.put(
-            NODES + node_id, known | {"address": address}, over=known.get("revision", 0)
-        )
+    is_overflow = checks.flag("is_overflow", arguments.get("is_overflow", False))
+    if known.get("address") != address or known.get("is_overflow", False) != is_overflow:
+        record = known | {"address": address, "is_overflow": is_overflow}
+        await view.etcd.put(NODES + node_id, record, over=known.get("revision", 0))
     lease, member = int(node_id, 16) + 1, view.watcher.members.get(node_id)
     is_fresh = member and trio.current_time() < member.renewed_at + _RENEW_AFTER_S
     if is_fresh and LEASES + node_id in view.etcd.records:
@@ -99,17 +99,22 @@ def _named(route: OwnRoute) -> Member:
 
 
 async def reserve_node(route: OwnRoute) -> None:
+    if once.is_done(route):
+        return
     member, project = _named(route), route.request.arguments.get("project")
     if project is not None:
         route.view.directory.project(projects.checked_name(project))
-    await route.view.etcd.put(NODES + member.id, member.record | {"reserved_for": project})
+    record = member.record | {"reserved_for": project}
+    await once.put(route, NODES + member.id, record, over=member.record["revision"])
 
 
 async def forget_node(route: OwnRoute) -> None:
+    if once.is_done(route):
+        return
     if (member := _named(route)).upstream:
         raise InvalidArgument(f"{member.record['name']} is up; stop its dsecd first")
     await route.view.etcd.put(FORGOTTEN + member.id, {"name": member.record["name"]})
-    await route.view.etcd.put(NODES + member.id, None)
+    await once.put(route, NODES + member.id, None, over=member.record["revision"])
 
 
 async def _ask(member: Member, service: str, **arguments: object) -> Any:
@@ -166,7 +171,7 @@ async def _move(view: View, source: Member, sandbox_id: str) -> bool:
 async def drain_node(route: OwnRoute) -> int:
     view, member = route.view, _named(route)
     enabled = checks.flag("enabled", route.request.arguments.get("enabled"))
-    left = [*await _ask(member, "drain", enabled=enabled)]
+    left = [*(await everywhere.call(member, ("drain", route.request.id, {"enabled": enabled})))[0]]
     await view.watcher.refresh()
     others = [each for each in view.watcher.up if each.pool == member.pool and each is not member]
     if left and not any(

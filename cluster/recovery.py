@@ -14,6 +14,12 @@ from libdsec.errors import InvalidArgument, NotFound, Unauthorized, Unavailable
 _RETRY_AFTER_S, _CATCH_UP_S = 1, 0.05
 
 
+async def _store_token(view: View, token_id: str, record: Record) -> None:
+    lease, revision = await delegation.lease_for(view, record), record.get("revision", 0)
+    if not await view.etcd.put(TOKENS + token_id, record, over=revision, lease=lease):
+        raise Unavailable(f"another call has just changed the token {token_id}")
+
+
 async def _retire(view: View, token_id: str) -> None:
     """Revoke a token, and let those that it made stand alone, with the rights that they have."""
     records = view.etcd.records
@@ -22,7 +28,7 @@ async def _retire(view: View, token_id: str) -> None:
             with contextlib.suppress(Unauthorized):  # It has ended already.
                 permissions = sorted(view.directory.holder_of(each).permissions)
                 alone = record | {"issuer": None, "permissions": permissions}
-                await delegation.store_token(view, each, alone)
+                await _store_token(view, each, alone)
     await view.etcd.put(TOKENS + token_id, None)
 
 
@@ -41,7 +47,7 @@ async def issue_admin_token(view: View, arguments: Record) -> object:
     if TOKENS + token_id not in view.etcd.records:
         if replaced is not None and TOKENS + replaced not in view.etcd.records:
             raise NotFound(f"there is no token {replaced!r}")
-        await delegation.store_token(view, token_id, record)
+        await _store_token(view, token_id, record)
     if replaced is not None:
         await _retire(view, replaced)
     return vars(delegation.describe_token(view, token_id))

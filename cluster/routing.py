@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import msgpack
 
-from dsec.cluster import delegation, everywhere, membership
+from dsec.cluster import delegation, everywhere, image_changes, membership
 from dsec.cluster.creating import Creating, Forking, needs_of, parts_of
 from dsec.cluster.placement import Needs
 from dsec.cluster.route import OwnRoute, Request, Route
+from dsec.cluster.upstream import NodeLost
 from dsec.cluster.view import FORGOTTEN, MOVED
 from dsec.cluster.watcher import Member
 from libdsec import checks, wire
@@ -124,8 +125,8 @@ def _by_id(route: Route, field: str) -> None:
     return route.go_on_with(by_prefix)
 
 
-def _any_node(route: Route) -> None:
-    """A repeat goes where the first try went, if that is up. A function call goes anywhere."""
+def _any_node(route: Route) -> Member:
+    """A function call goes anywhere. Any other repeat goes where its first try went, if it can."""
     request, view = route.request, route.view
     if request.operation == "fncall":
         able = view.placer.able(needs := needs_of(request.holder.project, parts_of(request)))
@@ -138,9 +139,9 @@ def _any_node(route: Route) -> None:
         chosen = max(
             able, key=lambda x: int(x.id, 16) ^ int.from_bytes(request.id[:6]), default=None
         )
-    route.forward(chosen) if chosen else route.end(
-        wire.ERROR, again("no node takes such calls now")
-    )
+    if not chosen:
+        raise NodeLost("no node takes such calls now")
+    return chosen
 
 
 def _calls_at(member: Member) -> int:
@@ -173,7 +174,10 @@ def begin(client: "Client", number: int, request: Request) -> None:
         client.add(Creating(client, number, request)).start()
     elif operation in ON_A_ROLLOUT:
         _by_id(client.add(Route(client, number, request)), "rollout")
+    elif operation in image_changes.OPERATIONS:
+        client.add(image_changes.ImageChange(client, number, request, _any_node)).start()
     elif operation in ON_ANY_NODE:
-        _any_node(client.add(Route(client, number, request)))
+        route = client.add(Route(client, number, request))
+        route.forward(_any_node(route))
     else:
         _answer(client.add(OwnRoute(client, number, request)), OWN[operation][0])

@@ -13,6 +13,7 @@ from dsec.cluster.overflow import Overflow
 from dsec.cluster.peer import Writes
 from dsec.cluster.placement import Placer
 from dsec.cluster.quotas import Quotas
+from dsec.cluster.sole_holders import SoleHolders
 from dsec.cluster.watcher import Watcher
 from libdsec.errors import InvalidArgument
 from libdsec.revocations import Revocations
@@ -36,7 +37,9 @@ class View:
         self.directory, self.quotas = Directory(etcd.records), Quotas(etcd.records)
         self.revocations = revocations
         self.watcher = Watcher(settings, revocations, self.quotas, self.writes)
-        self.placer, self.claims = Placer(self.watcher, overflow_at), Claims(self.watcher)
+        self.placer = Placer(self.watcher, overflow_at)
+        self.sole_holders = SoleHolders(etcd, self.watcher, self.writes)
+        self.claims = Claims(self.watcher, self.sole_holders)
         self.overflow = Overflow(self.placer, nursery)
         self.placing = 0
         """How many creates are on their way to a node."""
@@ -50,6 +53,7 @@ class View:
 
     def _on_change(self, key: str, record: Record | None) -> None:
         self.watcher.on_change(key, record)
+        self.sole_holders.on_change(key, exists=record is not None)
         if key.startswith((PROJECTS, TOKENS)):
             self.rights_changed.set()
             self.rights_changed = trio.Event()

@@ -68,6 +68,11 @@ class Member:
         return self.abilities.get("labels", {}).get("overflow")  # type: ignore[no-any-return]
 
     @property
+    def is_overflow(self) -> bool:
+        """As its record says, so this is known while it is down too."""
+        return bool(self.record.get("is_overflow"))
+
+    @property
     def may_return_soon(self) -> bool:
         return trio.current_time() < self.down_since + PATIENCE_S
 
@@ -78,8 +83,11 @@ class Watcher:
     ) -> None:
         self.members: dict[str, Member] = {}
         self.up: list[Member] = []
-        """In the order of their ids, as `ring` has them."""
-        self.ring: list[str] = []
+        """In the order of their ids."""
+        self.claim_holders: list[Member] = []
+        """Those of them that get copies of lasting claims. Overflow nodes come and go too often."""
+        self.count_of_claim_holders = 0
+        """How many of those there would be, if all nodes were up."""
         self.version = 0
         """It changes with all that decides which nodes can take a sandbox."""
         self.holders: dict[str, list[Member]] = {}
@@ -117,7 +125,8 @@ class Watcher:
             is_kept = each.is_admitted and each.upstream is not None
             each.is_admitted = is_kept or self._ignores_leases or each.id in self._leases
         self.up = [each for _, each in sorted(self.members.items()) if each.upstream]
-        self.ring = [each.id for each in self.up]
+        self.claim_holders = [each for each in self.up if not each.is_overflow] or self.up[:1]
+        self.count_of_claim_holders = sum(not each.is_overflow for each in self.members.values())
         self.version += 1
 
     def charge(self, member: Member, charge: Charge) -> None:

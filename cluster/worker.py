@@ -12,7 +12,7 @@ import sys
 import prometheus_client
 import trio
 
-from dsec.cluster import certificates, membership, recovery
+from dsec.cluster import certificates, membership, recopying, recovery
 from dsec.cluster.client import GREETING_PATIENCE_S, Client
 from dsec.cluster.etcd import Etcd
 from dsec.cluster.identity import PROJECTS
@@ -146,6 +146,7 @@ async def _work(
             if is_first:
                 nursery.start_soon(etcd.keep_saved)
                 nursery.start_soon(membership.keep_moves_tidy, view)
+                nursery.start_soon(recopying.keep_recopying, view)
                 if settings.metrics:
                     _serve_metrics(view, settings.metrics)
             gc.freeze()

@@ -12,7 +12,7 @@ from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.budget import Unread
 from dsec.dsecd.call import Failed
 from dsec.dsecd.cluster import scope
-from dsec.dsecd.cluster.claims import Claims
+from dsec.dsecd.cluster.claims import Claim, Claims
 from dsec.dsecd.cluster.relayed_call import Answer, RelayedCall, Seat
 from dsec.dsecd.connection import MAX_CALLS, MAX_REQUEST_BYTES
 from dsec.dsecd.node import Node
@@ -94,12 +94,11 @@ class Calls:
         """Those that run, or whose answer no coordinator has acknowledged."""
         self._unseated: set[RelayedCall] = set()
         self._past = _Past()
-        self._refused: dict[object, None] = {}
         self._counts, self._bytes = Counter[str](), Counter[str]()
         self._unread = defaultdict[str, Unread](Unread)
 
     def begin(
-        self, seat: Seat, caller: Caller, body: object, claim: tuple[bytes, int] | None
+        self, seat: Seat, caller: Caller, body: object, claim: Claim | None
     ) -> RelayedCall | Answer:
         """Gives the call that now has the seat, or the answer that has been sent to it."""
         operation, request_id, arguments, resumed = wire.split_request(body)
@@ -126,7 +125,7 @@ class Calls:
             or self._bytes[caller.project] + size > MAX_REQUEST_BYTES
         ):
             return _refuse(seat, again("the project has too much in flight here"))
-        if claim in self._refused:  # another create with its key may have gone on from here
+        if claim and self.claims.has_refused(claim):  # The create may have gone on from here.
             return _refuse(seat, error_to_wire(NoCapacity(NODE_IS_FULL)))
         if call:
             self.drop(call)
@@ -171,7 +170,7 @@ class Calls:
         arguments: Arguments,
         size: int,
         earlier: RelayedCall | None,
-        claim: tuple[bytes, int] | None,
+        claim: Claim | None,
     ) -> None:
         started, project = time.monotonic(), call.caller.project
         try:
@@ -189,9 +188,7 @@ class Calls:
             "start_rollout",
         )
         if is_refusal and claim and call.caller.may_refuse:
-            self._refused[claim] = None
-            if len(self._refused) > _MOST_ANSWERS:
-                del self._refused[next(iter(self._refused))]
+            self.claims.note_refusal(claim)
         if is_refusal or (kind == wire.ERROR and "again" in body):
             self.close(call, delivered=False, is_done=False)
         elif call.is_dropped:

@@ -1,21 +1,20 @@
 """Where creates have gone. Coordinators keep no such record, so each node keeps a share."""
 
 import contextlib
+import hashlib
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from libdsec.errors import Unavailable, Unsupported
+from dsec.dsecd.database import open_database
+from libdsec.errors import Unavailable
 
 FORMAT = 1
 _REQUEST_LIFE_S, _KEY_LIFE_S = 3600, 90 * 86400
-_SCHEMA = f"""
-    BEGIN;
+_SCHEMA = """
     CREATE TABLE claims (digest BLOB PRIMARY KEY, node TEXT, attempt INTEGER, until REAL);
-    CREATE INDEX by_end ON claims (until);
-    PRAGMA user_version = {FORMAT};
-    COMMIT;
+    CREATE INDEX by_end ON claims (until)
 """
 _PUT = """
     INSERT INTO claims VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET until = excluded.until,
@@ -23,32 +22,25 @@ _PUT = """
         attempt = max(excluded.attempt, attempt)
     RETURNING node, attempt
 """
+_LIST = """
+    SELECT digest, node, attempt, until > :now + :request_life FROM claims
+    WHERE digest > :after AND node != '' AND (
+        until BETWEEN :now AND :now + :request_life OR until > :now - :within_s + :key_life
+    )
+    ORDER BY digest LIMIT 1024
+"""
 
 Claim = tuple[bytes, str, int, bool]
 """The digest of a request's id, a key or a group; a node; which try it is; whether it lasts."""
 
 
-def _open(path: Path) -> sqlite3.Connection:
-    database = sqlite3.connect(path)
-    database.executescript(
-        "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"
-    )
-    if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-        raise Unsupported(f"{path} was written by a newer release; upgrade DSec")
-    if not version:
-        database.executescript(_SCHEMA)
-    return database
+def _digest_of_refusal(claim: Claim) -> bytes:
+    return hashlib.blake2s(b"refused %d" % claim[2], key=claim[0], digest_size=16).digest()
 
 
 class Claims:
     def __init__(self, path: Path) -> None:
-        try:
-            self._database = _open(path)
-        except sqlite3.OperationalError:
-            raise
-        except sqlite3.DatabaseError:  # the host has crashed; another node has each claim too
-            path.rename(path.with_suffix(".damaged"))
-            self._database = _open(path)
+        self._database = open_database(path, FORMAT, _SCHEMA)
         self.close = self._database.close
 
     @contextlib.contextmanager
@@ -71,6 +63,24 @@ class Claims:
         with self._changing() as database:
             query = f"SELECT digest, node, attempt FROM claims WHERE digest IN ({marks})"
             return database.execute(query, digests).fetchall()
+
+    def list_recent(self, after: bytes, within_s: float) -> list[Claim]:
+        """The next page of the requests' claims, and of the lasting ones made in that time."""
+        values = {"after": after, "within_s": within_s, "now": time.time()}
+        values |= {"request_life": _REQUEST_LIFE_S, "key_life": _KEY_LIFE_S}
+        with self._changing() as database:
+            rows = database.execute(_LIST, values).fetchall()
+        return [(digest, node, attempt, bool(lasts)) for digest, node, attempt, lasts in rows]
+
+    def note_refusal(self, claim: Claim) -> None:
+        """Remember that this node has refused that try, as a claim that names no node."""
+        with contextlib.suppress(Unavailable):
+            self.put([(_digest_of_refusal(claim), "", 0, claim[3])])
+
+    def has_refused(self, claim: Claim) -> bool:
+        with contextlib.suppress(Unavailable):
+            return bool(self.look([_digest_of_refusal(claim)]))
+        return False
 
     def tidy(self) -> None:
         with contextlib.suppress(Unavailable), self._changing() as database:

@@ -6,6 +6,7 @@ from typing import Any
 
 from dsec.dsecd.call import Failed
 from dsec.dsecd.cluster.calls import Calls
+from dsec.dsecd.cluster.claims import Claim
 from dsec.dsecd.cluster.relayed_call import RelayedCall, Seat
 from dsec.dsecd.cluster.services import Services
 from dsec.dsecd.node import Node
@@ -25,7 +26,7 @@ class CoordinatorConnection:
         self._undos = Undos()
         self._caller: Caller | None = None
         """Of the next request. The coordinator's own have none."""
-        self._claim: tuple[bytes, int] | None = None
+        self._claim: Claim | None = None
 
     async def serve(self, data: wire.Buffer) -> None:
         """When it has gone, its clients' calls go on."""
@@ -50,7 +51,7 @@ class CoordinatorConnection:
     def _dispatch(self, kind: int, number: int, body: Any) -> None:
         if kind == wire.PREFACE:
             self._caller = Caller(*body[:3])
-            self._claim = body[3] and (body[3][0], body[3][2])
+            self._claim = body[3]
             if body[3]:
                 with contextlib.suppress(Unavailable):  # its witness has it too
                     self._calls.claims.put([body[3]])

@@ -117,7 +117,8 @@ class Member:
         )
         with contextlib.closing(_stream(connected, cipher, node.nursery)) as stream:
             stream.send(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
-            reader, arguments = wire.FrameReader(), {"node": node.id, "address": self._address}
+            reader, is_overflow = wire.FrameReader(), "overflow" in node.labels
+            arguments = {"node": node.id, "address": self._address, "is_overflow": is_overflow}
             for number in itertools.count(1):
                 if not self._trusts(cipher):
                     return "its certificate is not a coordinator's, or has been revoked"

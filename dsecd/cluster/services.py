@@ -69,6 +69,8 @@ class Services:
                 return self._claims.put(arguments["claims"])
             case "look":
                 return self._claims.look(arguments["digests"])
+            case "list_claims":
+                return self._claims.list_recent(arguments["after"], arguments["within_s"])
             case "revoke":
                 self._revocations.take(arguments["revocations"])
                 return None

@@ -138,6 +138,8 @@ def test_rollouts_and_function_calls(cluster, client):
 
 
 def test_no_create_or_command_writes_to_etcd(cluster, create):
+    create(key="first")  # A small cluster notes once which nodes have its keys' claims.
+    wait_until(lambda: cluster.sole_holders() == [{node.id for node in cluster.nodes}])
     before = cluster.etcd_records()["header"]["revision"]
     assert create(key="quiet").run_shell("true").exit_code == 0
     assert cluster.etcd_records()["header"]["revision"] == before

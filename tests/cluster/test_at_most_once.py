@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from libdsec import Unavailable, wire
+from dsec.cluster.claims import digest_of
+from libdsec import DSecContainerRunArgs, NotFound, Unavailable, wire
 from libdsec.errors import error_from_wire
 from libdsec.sync import DSecClient, _run
-from support.clusters import HUB
+from support import images
+from support.clusters import HUB, Cluster
 from support.nodes import wait_until
 from support.relays import LossyRelay
 
@@ -21,13 +24,15 @@ class Request:
     """One request, which can be sent again as the SDK would after a lost reply."""
 
     def __init__(self, operation, **arguments):
-        self._body = (operation, os.urandom(16), arguments)
+        self.operation, self.id, self._arguments = operation, os.urandom(16), arguments
+        self.may_be_sent_again = False
+        """Whether its last error asked for that."""
 
     def send(self, client, *offsets):
         link = client._async._link
         connection = link.acquire()
         try:
-            call = connection.begin(*self._body, *offsets)
+            call = connection.begin(self.operation, self.id, self._arguments, *offsets)
             _run(connection.flush())
             kind = None
             while kind not in (wire.REPLY, wire.ERROR):
@@ -35,6 +40,7 @@ class Request:
         finally:
             link.release(connection)
         if kind == wire.ERROR:
+            self.may_be_sent_again = "again" in body
             raise error_from_wire(body)
         return body
 
@@ -85,3 +91,135 @@ def test_a_command_whose_reply_is_lost_does_not_run_again_after_a_restart(
         with pytest.raises(Unavailable, match="not run again"):
             running.result()
     assert sandbox.read_file("/n") == b"ran\n"
+
+
+@contextlib.contextmanager
+def killed(cluster, nodes):
+    """Those nodes' daemons are dead in the block, and both coordinators know it."""
+    for node in nodes:
+        node.stop(signal.SIGKILL)
+    try:
+        down = {node.id: "down" for node in nodes}
+        wait_until(lambda: all(cluster.states(n).items() >= down.items() for n in (0, 1)))
+        yield
+    finally:
+        for node in nodes:
+            node.start()
+        cluster.await_nodes()
+
+
+def witness_of(cluster, request):
+    """The node that has the first copy of the request's claim."""
+    ring = sorted(cluster.nodes, key=lambda node: node.id)
+    digest = digest_of("default", request.id).hex()
+    return next((node for node in ring if node.id > digest), ring[0])
+
+
+@pytest.mark.slow
+def test_no_second_sandbox_is_made_while_the_nodes_that_know_of_the_first_are_down(cluster, client):
+    wait_until(lambda: all(len(each) == 3 for each in cluster.sole_holders()))
+    request = Request("create", backend="container", args={"container_image": "debian", "job": "1"})
+    while True:
+        home = cluster.node_of(plain := client.attach(request.send(client)))
+        if home is not witness_of(cluster, request):
+            break
+        plain.stop()
+        request.id = os.urandom(16)
+    lost = [home, witness_of(cluster, request)]
+    [survivor] = {*cluster.nodes}.difference(lost)
+    rack = {"rack": "abc"[cluster.nodes.index(home)]}
+    keys = [
+        DSecContainerRunArgs("debian", job="1", key=str(n), replay=True, node_labels=rack)
+        for n in range(6)
+    ]
+    ids = {plain.id, *(client.run_container(args).id for args in keys)}
+
+    def is_refused_for_good():
+        with pytest.raises(Unavailable, match="cannot be reached"):
+            request.repeat(client)
+        return not request.may_be_sent_again
+
+    with killed(cluster, lost):
+        wait_until(is_refused_for_good)
+        for args in keys:
+            with pytest.raises(Unavailable, match=f"{home.id}. cannot be reached"):
+                client.run_container(args)
+        assert survivor.client.list(job="1") == []
+        late = DSecContainerRunArgs("debian", job="1", key="late", replay=True)
+        ids.add(late_id := client.run_container(late).id)
+        assert {survivor.id} in cluster.sole_holders()
+    assert request.repeat(client) == plain.id
+
+    # The claim that only the survivor had is copied, so that other keys do not depend on that node.
+    wait_until(lambda: {survivor.id} not in cluster.sole_holders())
+    with killed(cluster, [survivor]), cluster.client(reconnect_timeout=0) as impatient:
+        with pytest.raises(Unavailable, match=f"{survivor.id}. cannot be reached"):
+            impatient.run_container(late)
+        ids.add(client.run_container(DSecContainerRunArgs("debian", job="1", key="new")).id)
+    assert client.run_container(late).id == late_id
+    assert {each.id for each in client.list(job="1")} == ids
+
+
+@pytest.mark.slow
+def test_a_key_whose_only_node_is_down_is_not_used_again(scratch, storage, importer):
+    args = DSecContainerRunArgs("debian", key="once", replay=True)
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(scratch(), stack, [storage] * 2)
+        stack.enter_context(cluster.entered())
+        client = stack.enter_context(cluster.client(reconnect_timeout=0))
+        first, second = cluster.nodes
+        second.stop()
+        wait_until(lambda: all(cluster.states(n)[second.id] == "down" for n in (0, 1)))
+        made = client.run_container(args)
+        first.stop(signal.SIGKILL)
+        second.start()
+        wait_until(lambda: all(cluster.states(n)[second.id] == "up" for n in (0, 1)))
+        with pytest.raises(Unavailable, match="may have been done already"):
+            client.run_container(args)
+        client.forget_node(first.id)
+        assert client.run_container(args).id != made.id
+
+
+def test_a_repeated_change_of_a_project_a_token_or_a_node_is_not_made_again(cluster, client):
+    def quota():
+        return {each.name: each.quotas for each in client.list_projects()}.get("again")
+
+    with cluster.client(through=1) as other:
+        (create := Request("create_project", name="again")).send(client)
+        (update := Request("update_project", name="again", quotas={"sandboxes": 1})).send(client)
+        client.update_project("again", quotas={"sandboxes": 2})
+        update.repeat(other)
+        assert quota() == {"sandboxes": 2}
+
+        (issue := Request("issue_token", project="again")).send(client)
+        other.revoke_token(issue.repeat(other)["id"])
+        with pytest.raises(Unavailable, match="has since"):
+            issue.repeat(other)
+
+        node = cluster.nodes[0].id
+        (reserve := Request("reserve_node", node=node, project="again")).send(client)
+        client.reserve_node(node, None)
+        reserve.repeat(other)
+        assert not any(each.reserved_for for each in client.list_nodes())
+
+        (remove := Request("remove_project", name="again")).send(other)
+        with pytest.raises(Unavailable, match="has since"):
+            create.repeat(other)
+        token = client.issue_token(client.create_project("again").name)
+        remove.repeat(other)
+        assert quota() == {} and token.id in {each.id for each in client.list_tokens()}
+    client.remove_project("again")
+
+
+def test_a_repeated_removal_of_an_image_is_not_done_by_another_node(cluster, client, tmp_path):
+    (path := tmp_path / "root.tar").write_bytes(images.tar(images.file("note", b"x")))
+    client.import_image(path, "replaced")
+    (remove := Request("remove_image", name="replaced")).send(client)
+    client.import_image(path, "replaced")
+    first = max(cluster.nodes, key=lambda x: int(x.id, 16) ^ int.from_bytes(remove.id[:6]))
+    with killed(cluster, [first]), pytest.raises(Unavailable, match="cannot be reached"):
+        remove.repeat(client)
+    client.inspect_image("replaced")
+    client.remove_image("replaced")
+    with pytest.raises(NotFound):
+        client.inspect_image("replaced")

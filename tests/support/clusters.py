@@ -150,5 +150,10 @@ class Cluster:
         command += ["-d", json.dumps(body), f"https://{HUB}:2379/v3/kv/{route}"]
         return json.loads(subprocess.check_output([*_inside(self.hub), *command]))
 
+    def sole_holders(self):
+        """The sets of nodes that, by etcd's records, have the only copies of some claims."""
+        keys = (base64.b64decode(each["key"]).decode() for each in self.etcd_records()["kvs"])
+        return [{*key.split("/")[-1].split(",")} for key in keys if "/sole_holders/" in key]
+
     def etcd_records(self):
         return self.ask_etcd("range", {"key": "AA==", "range_end": "AA=="})
