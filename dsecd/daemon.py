@@ -31,6 +31,7 @@ from dsec.dsecd.network.network import Network
 from dsec.dsecd.network.service_settings import ServiceSettings
 from dsec.dsecd.node import Node
 from dsec.dsecd.records import Records
+from dsec.dsecd.replies import Replies
 from dsec.dsecd.resources import Resources
 from dsec.dsecd.rollouts import driver
 from dsec.dsecd.rollouts.registry import Rollouts
@@ -167,6 +168,7 @@ async def _assemble(
         backend=backend,
         cgroup_version=backend.cgroups.version,
         records=records,
+        replies=stack.enter_context(contextlib.closing(Replies(state.replies))),
         layers=layers,
         importer=importer,
         admission=admission,

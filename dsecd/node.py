@@ -19,6 +19,7 @@ from dsec.dsecd.fncalls.functions import Functions
 from dsec.dsecd.metrics import Metrics
 from dsec.dsecd.network.network import Network
 from dsec.dsecd.records import Records
+from dsec.dsecd.replies import Replies
 from dsec.dsecd.resources import Resources
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.sandbox import Sandbox, as_ended, ended_error, ttl_of
@@ -65,6 +66,7 @@ class Node:
         backend: Backend,
         cgroup_version: int,
         records: Records,
+        replies: Replies,
         layers: NodeLayers,
         importer: Importer,
         admission: Admission,
@@ -85,7 +87,7 @@ class Node:
         self.layers, self.importer = layers, importer
         self.sandboxes: dict[str, Sandbox] = {}
         self.admission, self.disk, self.metrics = admission, disk, metrics
-        self.resources = resources
+        self.resources, self.replies = resources, replies
         self.trajectories, self.rollouts = trajectories, rollouts
         self.network, self.events = network, Events(layers, resources.memory, network)
         self.functions, self.vms, self.judge = functions, vms, judge

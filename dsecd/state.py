@@ -49,6 +49,7 @@ class StateFolder:
         self.known_store = path / "store-url"
         self.swap = path / "swap"
         self.records = path / "records.db"
+        self.replies = path / "replies.db"
         self.claims = path / "claims.db"
         self.cgroups = path / "cgroups.json"
         self.node_id = self._identify()
@@ -114,7 +115,8 @@ class StateFolder:
             remove_tree(self.path / name)
 
     def forget_records(self) -> None:
-        for file in self.path.glob(f"{self.records.name}*"):
-            file.unlink()
+        for database in (self.records, self.replies):
+            for file in self.path.glob(f"{database.name}*"):
+                file.unlink()
         remove_tree(self.trajectories)
         remove_tree(self.rollouts)

@@ -18,6 +18,7 @@ from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from dsec.isolation.aether_frames import Done
+from dsec.isolation.vm.guest_aether import GuestAether
 from libdsec import checks, wire
 from libdsec.errors import FileError, InvalidArgument, NotFound, SessionEnded, Unavailable
 
@@ -79,12 +80,18 @@ def target(arguments: Arguments, name: str) -> bytes:
     return bytes.fromhex(text)
 
 
+def _expect_refusal(sandbox: Sandbox, call: Call, op_id: bytes) -> None:
+    if call.may_have_begun and isinstance(sandbox.aether, GuestAether):
+        sandbox.aether.expect_refusal(op_id)
+
+
 async def start(sandbox: Sandbox, call: Call, request: bytes) -> Op:
-    op_id = frames.id_of(request)
+    _expect_refusal(sandbox, call, op_id := frames.id_of(request))
     return await sandbox.aether.start(op_id, request, call.afterwards.append)
 
 
 async def join(sandbox: Sandbox, call: Call, target: bytes) -> Op:
+    _expect_refusal(sandbox, call, call.request_id)
     return await sandbox.aether.join(call.request_id, target, call.afterwards.append)
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from dsec.dsecd.api.repeats import at_most_once
 from dsec.dsecd.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
@@ -67,7 +68,7 @@ def operation(
     """
 
     def register(handler: Handler) -> Handler:
-        served = _judged(handler) if judged else handler
+        served = at_most_once(name, _judged(handler) if judged else handler, is_judged=judged)
         OPERATIONS[name] = Operation(served, frozenset(fields), logged and "id" in fields)
         return handler
 

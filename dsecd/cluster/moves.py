@@ -52,6 +52,7 @@ async def move_out(node: Node, request_id: bytes, sandbox_id: str) -> dict[str, 
         if sandbox and _can_move(sandbox):
             changes, name = sandbox.changes_of_state, _name(sandbox_id, node.id)
             call = OwnCall(request_id)
+            await node.judge.update(sandbox)  # Only this node knows of its outages.
             await saved_vms.save_as(node, call, sandbox, name, _PROJECT, with_log=True)
             if sandbox.changes_of_state == changes:
                 sandbox.end("moved", "platform")

@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 from typing import Any, Self
 
+from dsec.dsecd.api import repeats
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.cluster import moves
 from dsec.dsecd.cluster.claims import Claims
@@ -81,7 +82,9 @@ class Services:
                 images = await node.layers.catalog.get_all(names, arguments["project"])
                 return [each.digest for each in images]
             case "drain":
-                node.admission.drain(arguments["enabled"])
+                if not node.replies.get(request := repeats.name_of("", name, request_id)):
+                    node.admission.drain(arguments["enabled"])
+                    node.replies.add(request)
                 return await moves.movable(node) if arguments["enabled"] else []
             case "move_out":
                 return await moves.move_out(node, request_id, arguments["id"])

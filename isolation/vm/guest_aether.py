@@ -87,6 +87,10 @@ class GuestAether(Aether):
             self._undelivered.append(op_id)
         super().release(op_id, delivered, now=now)
 
+    def expect_refusal(self, op_id: bytes) -> None:
+        """The request is a repeat, so the guest may be right if it says that it has had it."""
+        self._undelivered.append(op_id)
+
     def close(self, error: Callable[[], DSecError]) -> None:
         super().close(error)
         self.closed.set()

@@ -9,43 +9,24 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dsec.cluster.claims import digest_of
-from libdsec import DSecContainerRunArgs, NotFound, Unavailable, wire
-from libdsec.errors import error_from_wire
-from libdsec.sync import DSecClient, _run
+from dsec.dsecd.api import OPERATIONS, repeats
+from libdsec import DSecContainerRunArgs, NotFound, Unavailable
+from libdsec.sync import DSecClient
 from support import images
 from support.clusters import HUB, Cluster
 from support.nodes import wait_until
 from support.relays import LossyRelay
+from support.repeats import Request
 
 pytestmark = pytest.mark.timeout(240)
 
 
-class Request:
-    """One request, which can be sent again as the SDK would after a lost reply."""
-
-    def __init__(self, operation, **arguments):
-        self.operation, self.id, self._arguments = operation, os.urandom(16), arguments
-        self.may_be_sent_again = False
-        """Whether its last error asked for that."""
-
-    def send(self, client, *offsets):
-        link = client._async._link
-        connection = link.acquire()
-        try:
-            call = connection.begin(self.operation, self.id, self._arguments, *offsets)
-            _run(connection.flush())
-            kind = None
-            while kind not in (wire.REPLY, wire.ERROR):
-                kind, body = _run(connection.receive(call))
-        finally:
-            link.release(connection)
-        if kind == wire.ERROR:
-            self.may_be_sent_again = "again" in body
-            raise error_from_wire(body)
-        return body
-
-    def repeat(self, client):
-        return self.send(client, [0, 0, 0])
+def test_every_operation_that_changes_something_is_guarded():
+    only_read = """node_info node_load attach info stats list processes read wait stat list_dir
+        download read_file screenshot read_console events trajectory rollout_info list_rollouts
+        next_model_call model_calls wait_rollout list_images inspect_image fetch_image fncall"""
+    guarded = [*repeats.REFUSED_BY_AETHER, *repeats.ANSWERED_FROM_DISK, *repeats.SAFE_TO_REPEAT]
+    assert sorted(guarded + only_read.split()) == sorted(OPERATIONS)
 
 
 def relay_to_coordinator(cluster, node, folder):
@@ -91,6 +72,50 @@ def test_a_command_whose_reply_is_lost_does_not_run_again_after_a_restart(
         with pytest.raises(Unavailable, match="not run again"):
             running.result()
     assert sandbox.read_file("/n") == b"ran\n"
+
+
+@pytest.mark.parametrize("is_direct", [False, True])
+def test_no_repeat_undoes_a_later_change_after_a_restart(cluster, client, create, is_direct):
+    sandbox = create(job="first")
+    node, whose = cluster.node_of(sandbox), {"id": sandbox.id}
+    reader, session = sandbox.spawn(["cat"]), sandbox.session()
+    sandbox.write_file("/removed", "")
+    refused = [
+        Request("write_file", **whose, path=b"/file", input=b"old"),
+        Request("remove", **whose, path=b"/removed"),
+        Request("write", **whose, target=reader.id, input=b"once"),
+        Request("run_in_session", **whose, session=session.id, script=b"echo >>/turns"),
+    ]
+    answered = [
+        Request("spawn", **whose, script=b"echo >>/spawns"),
+        Request("pack_diff", **whose, name=f"packed-once-{int(is_direct)}"),
+        Request("fork", **whose, count=1),
+        Request("pause", **whose),
+        Request("stop_job", job="later"),
+    ]
+
+    def route():
+        return node.client if is_direct else client
+
+    for request in refused:
+        request.send(route())
+    replies = [request.send(route()) for request in answered]
+    sandbox.write_file("/file", "new")
+    sandbox.write_file("/removed", "back")
+    later = node.run(job="later").id
+    node.restart()
+    cluster.await_nodes()
+
+    assert [request.repeat(route()) for request in answered] == replies
+    assert (sandbox.info().state, client.inspect(later).state) == ("running", "running")
+    assert len(client.list(job="first")) == 2
+    for request in refused:
+        with pytest.raises(Unavailable, match="not run again"):
+            request.repeat(route())
+    reader.close_stdin()
+    assert reader.wait().stdout == "once"
+    assert sandbox.run_shell("cat /file /removed /turns /spawns").stdout == "newback\n\n"
+    client.remove_image(replies[1]["name"])
 
 
 @contextlib.contextmanager
@@ -202,6 +227,11 @@ def test_a_repeated_change_of_a_project_a_token_or_a_node_is_not_made_again(clus
         reserve.repeat(other)
         assert not any(each.reserved_for for each in client.list_nodes())
 
+        (drain := Request("drain_node", node=node, enabled=True)).send(client)
+        client.drain_node(node, False)
+        drain.repeat(other)
+        assert cluster.states(1)[node] == "up"
+
         (remove := Request("remove_project", name="again")).send(other)
         with pytest.raises(Unavailable, match="has since"):
             create.repeat(other)
@@ -219,6 +249,7 @@ def test_a_repeated_removal_of_an_image_is_not_done_by_another_node(cluster, cli
     first = max(cluster.nodes, key=lambda x: int(x.id, 16) ^ int.from_bytes(remove.id[:6]))
     with killed(cluster, [first]), pytest.raises(Unavailable, match="cannot be reached"):
         remove.repeat(client)
+    remove.repeat(client)
     client.inspect_image("replaced")
     client.remove_image("replaced")
     with pytest.raises(NotFound):

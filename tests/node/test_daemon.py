@@ -59,6 +59,7 @@ def test_a_clean_shutdown(new_node, number):
     assert sorted(os.listdir(node.state)) == [
         "node.json",
         "records.db",
+        "replies.db",
         "rollouts",
         "store-url",
         "trajectories",
