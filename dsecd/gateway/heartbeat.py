@@ -23,7 +23,7 @@ class Heartbeat(trio.abc.Instrument):
             return
         cpu_s = time.process_time()
         if vitals.beat_at and vitals.shows_a_stall(now, cpu_s):
-            if vitals.stall_end <= vitals.accounted_until:
+            if not vitals.has_unaccounted_stall:
                 vitals.stall_start = vitals.beat_at
             vitals.stall_end = now
             self._on_stall(vitals.beat_at)

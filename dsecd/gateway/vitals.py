@@ -45,6 +45,11 @@ class Vitals(ctypes.Structure):
         ("in_doubt", ctypes.c_int32 * SLOTS.stop),
     )
 
+    @property
+    def has_unaccounted_stall(self) -> bool:
+        """What was sent in a stall's last moments waited too briefly to count."""
+        return self.stall_end > self.accounted_until + STALL_S / 2
+
     def shows_a_stall(self, now: float, cpu_s: float) -> bool:
         """Say whether the time since the last beat is a stall, given the gateway's CPU time.
 

@@ -102,7 +102,7 @@ class GatewayMonitor:
             return None if self._gateway.is_alive() else _Absence(DIED, self._alive_at, True)
         now, start = time.monotonic(), seen.beat_at
         is_stalled = self._is_beat_late() and seen.shows_a_stall(now, self._gateway.cpu_s())
-        if has_stalled := seen.stall_end > seen.accounted_until:
+        if has_stalled := seen.has_unaccounted_stall:
             start = seen.stall_start
         if not self._gateway.is_alive():
             return _Absence(DIED, start, True)
