@@ -53,7 +53,9 @@ size_t cgroup_signal_others(const struct cgroup *cgroup, pid_t shell, int number
 size_t cgroup_set_others_aside(struct cgroup *cgroup, pid_t shell) { return 0; }
 int cgroup_freeze(struct cgroup *cgroup, bool frozen) { return 0; }
 void cgroup_follow_pause(void) {}
-void cgroup_count_stalls(struct cgroup *cgroup) {}
+uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, uint64_t cpu_ns) { return 0; }
+uint64_t cgroup_sandbox_cpu_ns(void) { return 0; }
+uint64_t cgroup_sandbox_io_wait_ns(void) { return 0; }
 int cgroup_enter(const struct cgroup *cgroup) { return -ENOSYS; }
 bool cgroup_is_empty(const struct cgroup *cgroup) { return true; }
 struct cgroup_usage cgroup_usage(struct cgroup *cgroup) { return (struct cgroup_usage){0}; }
@@ -98,6 +100,7 @@ bool process_has_dying_child(const struct process *process) { return false; }
 uint64_t process_cpu_ns(const struct process *process) { return 0; }
 void process_account(struct process *process, struct op_result *result) {}
 void process_reap(void) {}
+uint64_t process_last_seen_ns(void) { return 0; }
 
 static struct sockaddr_un address = {.sun_family = AF_UNIX};
 static socklen_t address_size = sizeof address;

@@ -1,4 +1,4 @@
-"""CPU classes, placement, and timeouts on a busy node."""
+"""CPU classes and placement."""
 
 import contextlib
 import ctypes
@@ -10,30 +10,11 @@ import pytest
 
 from dsec.cpusched.placement import Place, Placer, numa_nodes
 from dsec.isolation.cgroup_host import find_own_cgroups
-from libdsec import DSecContainerRunArgs, Unavailable
+from libdsec import DSecContainerRunArgs
 from support.nodes import BIN, SLOWNESS
 
 ON_ONE_CPU = f"taskset -c {min(os.sched_getaffinity(0))}"
 SPIN = f"{ON_ONE_CPU} sh -c 'while :; do :; done'"
-
-
-@pytest.fixture(scope="module")
-def node(start_node):
-    """Other tests load the machine too, though not that much."""
-    with start_node(most_stalled_share=0.85) as node:
-        yield node
-
-
-@pytest.mark.parametrize("in_session", [False, True])
-def test_a_timeout_that_others_caused_is_unavailable(create, in_session):
-    starved, favoured = create(), create(qos="latency_sensitive")
-    runner = starved.session() if in_session else starved
-    favoured.run_shell(f"{SPIN} &")
-    with pytest.raises(Unavailable, match="for a busy node") as caught:
-        runner.run_shell(SPIN, timeout=3 * SLOWNESS)
-    result = caught.value.result
-    assert result.outcome == "timed_out" and result.stalled_s > 8 * result.cpu_time_s
-    assert favoured.run_shell("sleep 900", timeout=SLOWNESS).outcome == "timed_out"
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,6 @@
 #include "loop.h"
 
 #define ASIDE "background"
-/* Most commands have ended by then, and so are spared the readings. */
-#define STALLS_COUNTED_AFTER (20 * MILLISECOND)
 
 struct stalls {
     uint64_t command_cpu, command_memory, sandbox_cpu, throttled, at_memory_limit;
@@ -36,7 +34,7 @@ struct cgroup {
     bool has_aside, is_frozen, counts_stalls;
     struct cgroup_usage before;
     struct stalls stalls_before;
-    struct timer stall_timer;
+    uint64_t stalled_ns; /* by the last sample */
 };
 
 static struct cgroup_setup setup;
@@ -102,20 +100,6 @@ static struct stalls read_stalls(const struct cgroup *cgroup)
     };
 }
 
-static void on_stall_timer(struct timer *timer)
-{
-    struct cgroup *cgroup = OWNER(timer, struct cgroup, stall_timer);
-    cgroup->stalls_before = read_stalls(cgroup);
-    cgroup->counts_stalls = true;
-}
-
-void cgroup_count_stalls(struct cgroup *cgroup)
-{
-    cgroup->counts_stalls = false;
-    cgroup->stall_timer.expired = on_stall_timer;
-    timer_set(&cgroup->stall_timer, now_ns() + STALLS_COUNTED_AFTER);
-}
-
 static uint64_t excess(uint64_t amount, uint64_t over)
 {
     return amount - MIN(amount, over);
@@ -128,12 +112,23 @@ static uint64_t stalled_by_others(struct stalls first, struct stalls last)
     return MIN(excess(last.command_cpu, first.command_cpu), by_others);
 }
 
-uint64_t cgroup_stalled_ns(const struct cgroup *cgroup)
+uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, uint64_t cpu_ns)
 {
-    return cgroup->counts_stalls ? stalled_by_others(cgroup->stalls_before, read_stalls(cgroup)) : 0;
+    struct stalls stalls = read_stalls(cgroup);
+    struct cpu_sample sample = {now_ns(), stalls.command_cpu, cpu_ns, stalls.throttled};
+    if (!cgroup->counts_stalls) {
+        cgroup->counts_stalls = true;
+        cgroup->stalls_before = stalls;
+        cgroup->stalled_ns = 0;
+        wait->last = sample;
+        return 0;
+    }
+    scoped_fd proc = open("/proc", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    cpu_wait_add(wait, sample, proc, cgroup->folder);
+    return cgroup->stalled_ns = cpu_wait_ns(wait, stalled_by_others(cgroup->stalls_before, stalls));
 }
 
-static uint64_t cpu_ns(const struct cgroup *cgroup)
+static uint64_t used_cpu_ns(const struct cgroup *cgroup)
 {
     return 1000 * read_number(cgroup->folder, "cpu.stat", "usage_usec ", 0);
 }
@@ -143,7 +138,7 @@ uint64_t cgroup_sandbox_cpu_ns(void)
     /* On v1 their parent holds aether too, so they are added up. */
     uint64_t total = cpu_of_removed_ns;
     for (const struct cgroup *cgroup = cgroups; cgroup; cgroup = cgroup->next)
-        total += cpu_ns(cgroup);
+        total += used_cpu_ns(cgroup);
     return total;
 }
 
@@ -163,10 +158,9 @@ struct cgroup_usage cgroup_usage(struct cgroup *cgroup)
         .cpu_ns = excess(now.cpu_ns, before.cpu_ns), /* it comes from two readings */
         .oom_kills = now.oom_kills - before.oom_kills,
     };
-    timer_cancel(&cgroup->stall_timer);
     if (cgroup->counts_stalls) {
         struct stalls first = cgroup->stalls_before, last = read_stalls(cgroup);
-        usage.stalled_ns = stalled_by_others(first, last);
+        usage.stalled_ns = MAX(cgroup->stalled_ns, stalled_by_others(first, last));
         if (last.at_memory_limit == first.at_memory_limit)
             usage.memory_stalled_ns = excess(last.command_memory, first.command_memory);
     }
@@ -304,7 +298,7 @@ static void tidy(const struct cgroup *only)
         if (cgroup->state == LINGERING && (!only || cgroup == only) && cgroup_is_empty(cgroup)) {
             if (cgroup->killed || cgroup->has_aside || find_ready()) {
                 *link = cgroup->next;
-                cpu_of_removed_ns += cpu_ns(cgroup);
+                cpu_of_removed_ns += used_cpu_ns(cgroup);
                 destroy(cgroup);
                 continue;
             }
@@ -322,7 +316,6 @@ int cgroup_acquire(struct cgroup **cgroup)
     if (!(*cgroup = find_ready()))
         PASS(create(cgroup));
     (*cgroup)->state = BUSY;
-    cgroup_count_stalls(*cgroup);
     return 0;
 }
 
@@ -366,7 +359,7 @@ void cgroup_release(struct cgroup *cgroup)
 {
     if (cgroup->namespace < 0)
         collect_namespaces();
-    timer_cancel(&cgroup->stall_timer);
+    cgroup->counts_stalls = false;
     cgroup->state = LINGERING;
     tidy(cgroup);
 }

@@ -8,6 +8,8 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "common/cpu_wait.h"
+
 #define MAX_JOINS 4
 
 struct cgroup_setup {
@@ -52,11 +54,11 @@ int cgroup_freeze(struct cgroup *cgroup, bool frozen);
 /* Freezes or thaws them all, as loop_is_paused says. */
 void cgroup_follow_pause(void);
 
-/* For a new command in a cgroup that is in use. cgroup_acquire does this too. */
-void cgroup_count_stalls(struct cgroup *cgroup);
-
-/* What `stalled_ns` would be now. */
-uint64_t cgroup_stalled_ns(const struct cgroup *cgroup);
+/*
+ * Adds a sample to `wait`, which starts zeroed, and says how long the command has waited for CPUs
+ * that others had. `cpu_ns` is what the next function gives.
+ */
+uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, uint64_t cpu_ns);
 
 /* These two count all the sandbox's processes, since its start. */
 uint64_t cgroup_sandbox_cpu_ns(void);

@@ -12,11 +12,6 @@
 
 #define SHORTEST_INTERVAL (20 * MILLISECOND)
 #define LONGEST_INTERVAL (500 * MILLISECOND)
-/*
- * The kernel averages a cgroup's waits over the CPUs that it has been on since the last reading, so
- * a program that is moved between them seems to wait less. Frequent readings keep that error small.
- */
-#define INTERVAL_WHILE_STALLED (50 * MILLISECOND)
 /* A wait that is shorter is ordinary latency. dsecd/faults/decision.py has the same figure. */
 #define LEAST_STALL (1000 * MILLISECOND)
 
@@ -121,6 +116,7 @@ static void sample(struct clock *clock)
         clock->first_sampled = now;
         clock->seen.first_cpu_ns = cpu_ns;
     }
+    clock->stalled_ns = cgroup_sample_cpu_wait(clock->cgroup, &clock->cpu_wait, cpu_ns);
     clock->seen.cpu_ns = cpu_ns;
     clock->seen.io_ns = io_ns;
     clock->last_sampled = now;
@@ -141,42 +137,41 @@ static uint64_t time_left(struct clock *clock, uint64_t now)
     }
     if (credit && !clock->has_waited_for_credit) { /* more of it may be on its way, or unread */
         clock->has_waited_for_credit = true;
-        return INTERVAL_WHILE_STALLED;
+        return CPU_WAIT_INTERVAL_NS;
     }
     return 0;
+}
+
+static uint64_t next_interval(const struct clock *clock, uint64_t now)
+{
+    if (clock->cpu_wait.is_under_pressure)
+        return cpu_wait_next_interval(now);
+    uint64_t interval = MIN((now - clock->started) / 8, LONGEST_INTERVAL);
+    if (clock->timeout_ns)
+        interval = MIN(interval, clock->timeout_ns / 20);
+    return MAX(interval, SHORTEST_INTERVAL);
 }
 
 static void on_timer(struct timer *timer)
 {
     struct clock *clock = OWNER(timer, struct clock, timer);
     sample(clock);
-    uint64_t now = now_ns();
-    uint64_t interval = MIN((now - clock->started) / 8, LONGEST_INTERVAL);
-    if (!clock->timeout_ns) {
-        timer_set(timer, now + MAX(interval, SHORTEST_INTERVAL));
-        return;
-    }
-
-    uint64_t stalled_before = clock->stalled_ns;
-    clock->stalled_ns = cgroup_stalled_ns(clock->cgroup);
-    bool is_stalled = clock->stalled_ns > stalled_before + interval / 20;
-    uint64_t left = time_left(clock, now);
+    if (!clock->op->result.waits.are_measured)
+        return; /* that one sample is the start for its `stalled_ns` */
+    uint64_t now = now_ns(), left = clock->timeout_ns ? time_left(clock, now) : UINT64_MAX;
     if (!left) {
         clock->is_running = false;
         clock->timed_out(clock);
         return;
     }
-    interval = MIN(interval, is_stalled ? INTERVAL_WHILE_STALLED : clock->timeout_ns / 20);
-    interval = MAX(interval, SHORTEST_INTERVAL);
-    /* A stalled command would use up what it has left in ever smaller steps. */
-    timer_set(timer, now + (is_stalled ? MAX(MIN(interval, left), SHORTEST_INTERVAL) : MIN(interval, left)));
+    if (clock->cpu_wait.is_under_pressure) /* or it would use that up in ever smaller steps */
+        left = MAX(left, SHORTEST_INTERVAL);
+    timer_set(timer, now + MIN(next_interval(clock, now), left));
 }
 
 void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint64_t timeout_ms,
                  void (*timed_out)(struct clock *clock))
 {
-    if (op->kept && !timeout_ms)
-        return;
     *clock = (struct clock){
         .timer.expired = on_timer,
         .op = op,
@@ -187,7 +182,7 @@ void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint
         .timeout_ns = timeout_ms * MILLISECOND,
         .seen = {.credit_ns = credit_ns, .overslept_ns = loop_overslept_ns()},
     };
-    op->result.waits.are_measured = true;
+    op->result.waits.are_measured = !op->kept || timeout_ms;
     timer_set(&clock->timer, clock->started + MIN(SHORTEST_INTERVAL, clock->timeout_ns ?: SHORTEST_INTERVAL));
 }
 

@@ -20,13 +20,14 @@ struct clock {
     uint64_t started, timeout_ns; /* the second is 0 for none */
     uint64_t first_sampled, last_sampled;
     uint64_t without_daemon_ns, stalled_ns;
+    struct cpu_wait cpu_wait;
     uint64_t io_waiting_since, daemon_waiting_since; /* 0 while it does not wait */
     struct {
         uint64_t first_cpu_ns, cpu_ns, io_ns, bytes_moved, credit_ns, overslept_ns;
     } seen;
 };
 
-/* A kept operation with no timeout is not watched, so that an idle sandbox has no timer. */
+/* A kept operation with no timeout is sampled only once, so that an idle sandbox has no timer. */
 void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint64_t timeout_ms,
                  void (*timed_out)(struct clock *clock));
 

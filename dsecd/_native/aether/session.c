@@ -6,6 +6,7 @@
 #include <sys/ptrace.h>
 #include <sys/wait.h>
 
+#include "clock.h"
 #include "command.h"
 #include "common/scope.h"
 #include "kept.h"
@@ -46,7 +47,8 @@ struct turn {
     uint64_t shell_cpu_ns;     /* when the command was called off */
     uint64_t signalled_cpu_ns; /* when that was last repeated */
     bool may_end_others, has_frozen;
-    struct timer timeout, poll;
+    struct clock clock;
+    struct timer poll;
 };
 
 static void begin_next(struct session *session);
@@ -56,7 +58,7 @@ static void enter_phase(struct turn *turn, int phase)
     turn->phase = phase;
     turn->phase_began = turn->last_seen_others = now_ns();
     turn->ended = turn->ended ?: turn->phase_began;
-    timer_cancel(&turn->timeout);
+    clock_stop(&turn->clock);
 }
 
 static void finish(struct turn *turn)
@@ -67,7 +69,7 @@ static void finish(struct turn *turn)
         process_account(&session->process, &turn->op.result);
     }
     UNLINK(session->turns, turn);
-    timer_cancel(&turn->timeout);
+    clock_stop(&turn->clock);
     timer_cancel(&turn->poll);
     fifo_unlink(&turn->input);
     free(turn->text);
@@ -299,9 +301,9 @@ static void end(struct turn *turn, enum ending ending, int number)
     timer_set(&turn->poll, 0);
 }
 
-static void on_timeout(struct timer *timer)
+static void on_timeout(struct clock *clock)
 {
-    end(OWNER(timer, struct turn, timeout), ENDED_BY_TIMEOUT, SIGKILL);
+    end(OWNER(clock, struct turn, clock), ENDED_BY_TIMEOUT, SIGKILL);
 }
 
 static void kill_turn(struct op *op)
@@ -331,14 +333,12 @@ static void begin(struct turn *turn)
     }
     if (session->has_background)
         cgroup_usage(session->process.cgroup);
-    cgroup_count_stalls(session->process.cgroup);
     turn->phase = RUNNING;
     turn->started = now_ns();
     const char *input = flags & OP_INPUT ? turn->input.path : NULL;
     shell_run(&session->shell, turn->text, input, flags & OP_MERGE_STDERR);
     timer_set(&turn->poll, turn->started + (input ? 1 : 10) * MILLISECOND);
-    if (turn->settings.timeout_ms)
-        timer_set(&turn->timeout, turn->started + turn->settings.timeout_ms * MILLISECOND);
+    clock_start(&turn->clock, &turn->op, session->process.cgroup, turn->settings.timeout_ms, on_timeout);
 }
 
 static void begin_next(struct session *session)
@@ -450,7 +450,6 @@ bool session_start_turn(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     turn->session = session;
     turn->settings = settings;
     turn->text = copy_text(text);
-    turn->timeout.expired = on_timeout;
     turn->poll.expired = advance;
     turn->op.input.expected = settings.flags & OP_INPUT;
     op_begin_input(&turn->op, input, settings.flags);

@@ -23,15 +23,16 @@
 #define KILL_PATIENCE_NS (60 * SECOND)
 /* Most calls have ended by then, and so are spared the readings. */
 #define FIRST_LOOK_NS (SECOND / 50)
-/* aether/clock.c says why waits are read this often. */
-#define LONGEST_LOOK_INTERVAL_NS (SECOND / 20)
 
 static int cpu_file, cpu_pressure, memory_pressure, io_pressure, kills_file;
+static int calls_cgroup, own_proc;
 static uint64_t cpu_count;
 
 int run_init(int cgroup, int memory)
 {
     cpu_count = (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
+    calls_cgroup = cgroup;
+    TRY(own_proc = open("/proc", O_PATH | O_DIRECTORY | O_CLOEXEC)); /* each room covers it */
     /* The host may lack these three, and they then read as 0. */
     cpu_pressure = openat(cgroup, "cpu.pressure", O_RDONLY | O_CLOEXEC);
     memory_pressure = openat(cgroup, "memory.pressure", O_RDONLY | O_CLOEXEC);
@@ -120,17 +121,22 @@ static uint64_t enforce_limits(struct run *run)
 {
     const struct lane_request *limits = &run->request;
     struct lane_reply *reply = &run->reply;
-    if (!run->counts_stalls) {
+    struct cpu_sample sample = {now_ns(), 1000 * read_number(cpu_pressure, "total="), cpu_ns(), 0};
+    if (run->counts_stalls) {
+        cpu_wait_add(&run->cpu_wait, sample, own_proc, calls_cgroup);
+    } else {
         run->counts_stalls = true;
         run->stalls_before = read_stalls();
+        run->stalls_before.cpu_ns = sample.pressure_ns;
+        run->cpu_wait.last = sample;
     }
-    uint64_t wall = now_ns() - reply->started_ns, cpu = cpu_ns() - run->cpu_before;
-    uint64_t stalled = 1000 * read_number(cpu_pressure, "total=") - run->stalls_before.cpu_ns;
+    uint64_t wall = sample.wall_ns - reply->started_ns, cpu = sample.used_ns - run->cpu_before;
+    uint64_t stalled = cpu_wait_ns(&run->cpu_wait, sample.pressure_ns - run->stalls_before.cpu_ns);
     uint64_t counted = wall - uncounted_ns(wall, cpu, stalled);
     reply->was_starved = counted < limits->wall_ns && is_starved(wall, counted, limits->wall_ns);
     if (counted < limits->wall_ns && cpu < limits->cpu_ns && !reply->was_starved) {
         uint64_t left = MIN(limits->wall_ns - counted, (limits->cpu_ns - cpu) / cpu_count);
-        return MIN(left + SECOND / 1000, LONGEST_LOOK_INTERVAL_NS);
+        return MIN(left + SECOND / 1000, cpu_wait_next_interval(now_ns()));
     }
     reply->ending = cpu < limits->cpu_ns ? LANE_BY_WALL_TIME : LANE_BY_CPU_TIME;
     room_kill();
@@ -153,7 +159,7 @@ static void account(struct run *run)
         reply->ending = LANE_BY_CPU_TIME;
     if (run->counts_stalls) {
         struct stalls now = read_stalls();
-        reply->stalled_ns = now.cpu_ns - run->stalls_before.cpu_ns;
+        reply->stalled_ns = cpu_wait_ns(&run->cpu_wait, now.cpu_ns - run->stalls_before.cpu_ns);
         reply->memory_stalled_ns = now.memory_ns - run->stalls_before.memory_ns;
         reply->io_stalled_ns = now.io_ns - run->stalls_before.io_ns;
     }
@@ -163,7 +169,7 @@ static void account(struct run *run)
 int run_await_child(int line)
 {
     for (;;) {
-        int count = poll(&(struct pollfd){line, POLLIN, 0}, 1, LONGEST_LOOK_INTERVAL_NS / 1000000);
+        int count = poll(&(struct pollfd){line, POLLIN, 0}, 1, CPU_WAIT_INTERVAL_NS / 1000000);
         TRY(count);
         if (count)
             return read(line, &(char){0}, 1) == 1 ? 0 : -ECHILD;

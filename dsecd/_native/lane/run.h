@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "common/cpu_wait.h"
 #include "messages.h"
 
 struct run {
@@ -21,6 +22,7 @@ struct run {
     struct stalls {
         uint64_t cpu_ns, memory_ns, io_ns;
     } stalls_before;
+    struct cpu_wait cpu_wait;
 };
 
 /* `memory` is the v1 memory cgroup, or -1. */

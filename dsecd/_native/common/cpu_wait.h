@@ -1,0 +1,76 @@
+/*
+ * Estimates how long a cgroup's program has waited for a CPU, from samples.
+ *
+ * The kernel's pressure figure will not do by itself. It is an average over the CPUs that the
+ * program has been on since the last reading, so one that is moved between two CPUs seems to wait
+ * half as long as it did. So whenever that figure rises, we also look whether a thread is runnable.
+ * The share of samples in which one is, is the share of the time in which the program wanted a CPU,
+ * and what it did not get of that, it waited.
+ */
+#pragma once
+
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/scope.h"
+
+#define CPU_WAIT_INTERVAL_NS 40000000ULL /* between samples, while the program is kept waiting */
+
+/* Totals since any fixed moment. */
+struct cpu_sample {
+    uint64_t wall_ns, pressure_ns;
+    uint64_t used_ns;      /* by the whole sandbox, whose own processes are no cause to wait for */
+    uint64_t throttled_ns; /* by the sandbox's own limit */
+};
+
+struct cpu_wait {
+    struct cpu_sample last;
+    int64_t balance_ns; /* what it wanted and did not get; single samples err either way */
+    bool is_under_pressure;
+};
+
+/* Looks at the first few hundred threads. `proc` is the /proc of the caller's pid namespace. */
+static inline bool has_runnable_thread(int proc, int cgroup)
+{
+    char ids[2048] = {0}, *next = ids;
+    scoped_fd list = openat(cgroup, "cgroup.threads", O_RDONLY | O_CLOEXEC);
+    if (read(list, ids, sizeof ids - 1) <= 0)
+        return false;
+    for (long id; (id = strtol(next, &next, 10)) > 0;) {
+        char path[32], status[160] = {0};
+        snprintf(path, sizeof path, "%ld/status", id);
+        scoped_fd fd = openat(proc, path, O_RDONLY | O_CLOEXEC);
+        if (read(fd, status, sizeof status - 1) > 0 && strstr(status, "\nState:\tR"))
+            return true;
+    }
+    return false;
+}
+
+/* `wait->last` must hold an earlier sample. */
+static inline void cpu_wait_add(struct cpu_wait *wait, struct cpu_sample now, int proc, int cgroup)
+{
+    uint64_t interval = now.wall_ns - wait->last.wall_ns, used = now.used_ns - wait->last.used_ns;
+    wait->is_under_pressure = now.pressure_ns - wait->last.pressure_ns > interval / 50;
+    if (wait->is_under_pressure) {
+        uint64_t wanted = used >= interval || has_runnable_thread(proc, cgroup) ? interval : 0;
+        wait->balance_ns += (int64_t)wanted - (int64_t)(used < interval ? used : interval);
+        wait->balance_ns -= (int64_t)(now.throttled_ns - wait->last.throttled_ns);
+    }
+    wait->last = now;
+}
+
+/* The estimate, or the kernel's figure for the same time if that is the higher. */
+static inline uint64_t cpu_wait_ns(const struct cpu_wait *wait, uint64_t by_pressure_ns)
+{
+    return wait->balance_ns > (int64_t)by_pressure_ns ? (uint64_t)wait->balance_ns : by_pressure_ns;
+}
+
+/* Uneven, so that no program can be runnable only when it is looked at. */
+static inline uint64_t cpu_wait_next_interval(uint64_t now_ns)
+{
+    return CPU_WAIT_INTERVAL_NS / 2 + now_ns * 2654435761U % CPU_WAIT_INTERVAL_NS;
+}

@@ -1,0 +1,121 @@
+"""Timeouts on a node whose CPUs others want, and the share that graders get."""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from libdsec import DSecContainerRunArgs, DSecFnCallArgs, InvalidArgument, Unavailable
+from support.nodes import qemu_of, wait_until
+from support.places import ALL, Outcome, Places
+
+DEBIAN = DSecContainerRunArgs("debian")
+# All of it stays on two CPUs, so that it takes as long, and does as little harm, on any host.
+CPUS = sorted(os.sched_getaffinity(0))[:2]
+ON_OUR_CPUS = f"taskset -c {','.join(map(str, CPUS))}"
+LOOP = "sh -c 'while :; do :; done'"
+LOOP_ON_EACH_CPU = " ".join(f"taskset -c {cpu} {LOOP} &" for cpu in CPUS)
+
+
+def burn(seconds):
+    """Shell text that uses that much CPU time, however long that takes."""
+    code = f"import time\nwhile time.process_time() < {seconds}: pass\nprint('done')"
+    return f'{ON_OUR_CPUS} python3 -c "{code}"'
+
+
+@contextlib.contextmanager
+def busy(client, sandboxes=5, **settings):
+    """Then one more sandbox gets a sixth of each CPU."""
+    with contextlib.ExitStack() as stack:
+        for each in client.create_many([DSecContainerRunArgs("debian", **settings)] * sandboxes):
+            stack.enter_context(each).run_shell(LOOP_ON_EACH_CPU)
+        yield
+
+
+@pytest.mark.slow
+def test_an_honest_program_gets_its_time_on_a_busy_node(client):
+    """timeout(1) is the program's own, and goes by the wall, so the background is left out."""
+    with Places(client, DEBIAN, [x for x in ALL if x != "background"]) as places, busy(client):
+        places.start(burn(0.7), timeout=1.5)
+        outcomes = places.outcomes()
+    assert outcomes == dict.fromkeys(outcomes, Outcome(0, "done\n"))
+
+
+@pytest.mark.slow
+def test_an_endless_loop_times_out_on_a_busy_node(client, create):
+    plain, niced, in_session = create(), create(), create().session()
+    hidden = f"{LOOP_ON_EACH_CPU} nice -n 19 chrt --idle 0 {ON_OUR_CPUS} {LOOP}"
+    pinned_call = f"import os\nos.sched_setaffinity(0, {CPUS[:1]})\nwhile 1: pass"
+    with busy(client), ThreadPoolExecutor() as pool:
+        calls = [
+            pool.submit(plain.run_shell, f"{LOOP_ON_EACH_CPU} wait", timeout=1),
+            pool.submit(in_session.run_shell, f"{ON_OUR_CPUS} {LOOP}", timeout=1),
+            pool.submit(niced.run_shell, hidden, timeout=1),
+            pool.submit(client.run_fncall, DSecFnCallArgs("debian", pinned_call, timeout=1)),
+        ]
+        results = [each.result() for each in calls]
+    assert [each.outcome for each in results] == ["timed_out"] * 4
+    assert all(0.4 < each.cpu_time_s < 1.5 and each.stalled_s > 1 for each in results), results
+
+
+@pytest.mark.slow
+def test_a_vm_gets_its_time_on_a_busy_node_too(node, guest_kernel):
+    with node.microvm() as guest:
+        work = "for i in $(seq 30000); do :; done"
+        alone_s = min(guest.run_shell(work).duration_s for _ in range(2))
+        for pid in map(int, os.listdir(f"/proc/{qemu_of(node, guest)}/task")):
+            os.sched_setaffinity(pid, CPUS)
+        with busy(node.client, 9):
+            honest = guest.run_shell(work, timeout=2.5 * alone_s)
+            endless = guest.run_shell(LOOP, timeout=1)
+    assert (honest.outcome, endless.outcome) == ("exited", "timed_out")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_session", [False, True])
+def test_a_command_that_is_starved_outright_is_unavailable(client, sandbox, in_session):
+    runner = sandbox.session() if in_session else sandbox
+    with (
+        busy(client, 1, qos="latency_sensitive"),
+        pytest.raises(Unavailable, match="on a busy node") as caught,
+    ):
+        runner.run_shell(f"{ON_OUR_CPUS} {LOOP}", timeout=3)
+    result = caught.value.result
+    assert result.outcome == "timed_out" and result.stalled_s > 8 * result.cpu_time_s
+
+
+def test_graders_get_a_larger_share_and_never_all(client, create):
+    agents, other = [create() for _ in CPUS], create()
+    with ThreadPoolExecutor() as pool:
+        spin = [f"taskset -c {cpu} {LOOP}" for cpu in CPUS]
+        verdicts = [
+            pool.submit(agent.verify, script, paths=["/srv"], timeout=600)
+            for agent, script in zip(agents, spin, strict=True)
+        ]
+
+        def spinning_graders():
+            graders = [client.attach(each.id) for each in client.list() if each.graded]
+            spinning = [each for each in graders if each.stats().cpu_time_s > 0.1]
+            return spinning if len(spinning) == len(agents) else None
+
+        graders = wait_until(spinning_graders)
+        before = sum(each.stats().cpu_time_s for each in graders)
+        results = [other.run_shell(burn(0.2), timeout=2) for _ in range(3)]
+        each_grader_s = (sum(each.stats().cpu_time_s for each in graders) - before) / len(graders)
+        for each in graders:
+            each.stop()
+        assert all(each.exception() for each in verdicts)
+    assert [(each.exit_code, each.stdout) for each in results] == [(0, "done\n")] * 3
+    assert 2 < each_grader_s / sum(each.cpu_time_s for each in results) < 20
+
+
+def test_a_graders_class_is_its_agents_unless_one_is_given(client, create):
+    def class_of_grader(agent, **options):
+        return client.inspect(agent.verify("true", paths=["/srv"], **options).grader_id).qos
+
+    usual, favoured = create(), create(qos="latency_sensitive")
+    assert [class_of_grader(x) for x in (usual, favoured)] == ["best_effort", "latency_sensitive"]
+    assert class_of_grader(usual, qos="latency_sensitive") == "latency_sensitive"
+    with pytest.raises(InvalidArgument, match="qos"):
+        class_of_grader(usual, qos="fastest")

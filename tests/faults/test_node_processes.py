@@ -1,0 +1,211 @@
+"""The daemon, aether and a lane, crossed with how they fail and with where the work is."""
+
+import contextlib
+import hashlib
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from libdsec import DSecContainerRunArgs, DSecFnCallArgs, Unavailable
+from libdsec.sync import DSecClient
+from support.nodes import aether_of, children, node_cgroups, text_or_nothing, wait_until
+from support.places import IN_A_SANDBOX, Places, assert_true_or_retryable
+
+DEBIAN = DSecContainerRunArgs("debian")
+MIB = 1 << 20
+# More than a pipe holds, so that it needs aether; and when streamed, more than aether holds.
+CHATTY = "sleep 1; head -c 9000000 /dev/zero | tr '\\0' x"
+
+
+@pytest.fixture
+def node(new_node):
+    return new_node(stop_sandboxes_on_exit=False)
+
+
+@pytest.fixture
+def client(node):
+    with DSecClient(node.address) as client:
+        yield client
+
+
+def await_command(node, sandbox):
+    """It asks neither the daemon nor aether."""
+    wait_until(lambda: [*node.state.glob(f"containers/sandboxes/{sandbox.id}/upper/began")])
+
+
+@contextlib.contextmanager
+def stopped(*pids):
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def daemon_is_away(node):
+    node.stop(signal.SIGKILL)
+    yield
+    node.start()
+
+
+def first_processes(node):
+    """Every aether and every lane of the node."""
+    folders = node_cgroups(node.id)
+    pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+    names = {int(pid): text_or_nothing(f"/proc/{pid}/comm") for pid in pids}
+    is_first = lambda pid: "\t1\nNSpgid" in text_or_nothing(f"/proc/{pid}/status")  # noqa: E731
+    return [pid for pid, name in names.items() if name in ("aether\n", "lane\n") and is_first(pid)]
+
+
+@contextlib.contextmanager
+def first_processes_are_killed(node):
+    for pid in first_processes(node):
+        with contextlib.suppress(ProcessLookupError):  # a lane takes its room's first with it
+            os.kill(pid, signal.SIGKILL)
+    yield
+
+
+FAULTS = {
+    "daemon-killed": daemon_is_away,
+    "daemon-stopped": lambda node: stopped(node.pid),
+    "aether-killed": first_processes_are_killed,
+    "aether-stopped": lambda node: stopped(*first_processes(node)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_place_gives_the_true_result_or_a_retryable_error(node, client, fault):
+    script = f"touch /tmp/began; {CHATTY} >/dev/null; {CHATTY}"
+    expected = "x" * 9_000_000
+    with Places(client, DEBIAN) as places:
+        places.start(script, timeout=5)
+        began = "containers/sandboxes/*/upper/tmp/began"
+        wait_until(lambda: len([*node.state.glob(began)]) == len(IN_A_SANDBOX))
+        with FAULTS[fault](node):
+            time.sleep(6)
+        assert_true_or_retryable(places.outcomes(), stdout=expected)
+
+
+def test_a_commands_clock_stops_while_it_waits_for_the_daemon(node, client, create):
+    data, seen = os.urandom(9 * MIB), {"plain": [], "session": []}
+    sandboxes = [create() for _ in range(5)]
+    shells = [each.session() for each in sandboxes[2:4]]
+    reads = "touch /began; sleep 2; sha256sum"
+    writes = f"touch /began; sleep 2; head -c {len(data)} /dev/zero"
+
+    def stream(runner, name):
+        return runner.run_shell(writes, timeout=5, on_output=lambda _, x: seen[name].append(x))
+
+    with ThreadPoolExecutor() as pool:
+        calls = [
+            pool.submit(sandboxes[0].run_shell, reads, stdin=data, timeout=5),
+            pool.submit(shells[0].run_shell, reads, stdin=data, timeout=5),
+            pool.submit(stream, sandboxes[1], "plain"),
+            pool.submit(stream, shells[1], "session"),
+        ]
+        endless = pool.submit(sandboxes[4].run_shell, "touch /began; sleep 900", timeout=3)
+        for each in sandboxes:
+            await_command(node, each)
+        with daemon_is_away(node):
+            time.sleep(6)
+    checksum = f"{hashlib.sha256(data).hexdigest()}  -\n"
+    results = [(each.result().exit_code, each.result().stdout) for each in calls]
+    assert results == [(0, checksum), (0, checksum), (0, ""), (0, "")]
+    assert [sum(map(len, pieces)) for pieces in seen.values()] == [len(data)] * 2
+    assert endless.result().outcome == "timed_out" and endless.result().duration_s < 6
+    assert [each.info().platform_faults for each in sandboxes] == [[]] * 5
+
+
+def test_a_scripts_own_timeout_that_passes_while_the_daemon_is_away_is_no_result(node, sandbox):
+    script = "touch /began; sleep 1; timeout 2 wc -c || echo gave up"
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(sandbox.run_shell, script, stdin=bytes(9 * MIB), timeout=60)
+        await_command(node, sandbox)
+        with daemon_is_away(node):
+            time.sleep(4)
+    with pytest.raises(Unavailable, match="while the daemon was restarting"):
+        call.result()
+
+
+def test_a_command_that_outlasts_a_stall_of_aether_is_unavailable(node, sandbox):
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(sandbox.run_shell, f"touch /began; {CHATTY}", timeout=3)
+        await_command(node, sandbox)
+        with stopped(aether_of(node, sandbox)):
+            time.sleep(4)
+    with pytest.raises(Unavailable, match="aether stalled"):
+        call.result()
+    assert sandbox.run_shell("kill -STOP 1; kill -CONT 1; sleep 9", timeout=1.5).exit_code == 137
+
+
+@pytest.mark.slow
+def test_a_call_does_not_wait_for_ever_for_an_aether_that_stays_stopped(node, sandbox):
+    with stopped(aether_of(node, sandbox)), pytest.raises(Unavailable, match="has been stopped"):
+        sandbox.run_shell("true", timeout=1)
+    assert [fault.part for fault in sandbox.info().platform_faults] == ["aether"]
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+@pytest.mark.parametrize("who", ["lane", "parent"])
+def test_a_call_whose_lane_or_parent_is_stopped_runs_again(node, client, who, when):
+    call = DSecFnCallArgs("debian", "import time; time.sleep(1); print('x' * 99999)", timeout=3)
+    client.run_fncall(DSecFnCallArgs("debian", "pass"))
+    [lane] = [pid for pid in first_processes(node) if pid in children(node.pid)]
+    [parent] = [x for x in children(lane) if "python" in text_or_nothing(f"/proc/{x}/comm")]
+    with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        stop = stopped(lane if who == "lane" else parent)
+        if when == "before":
+            stack.enter_context(stop)
+        calls = pool.submit(client.run_fncall, call)
+        if when == "during":
+            time.sleep(0.3)
+            stack.enter_context(stop)
+        result = calls.result()
+    assert (result.exit_code, result.stdout) == (0, "x" * 99999 + "\n")
+
+
+def test_a_call_cannot_stop_its_parent(client):
+    code = "import os, signal; os.kill(0, signal.SIGSTOP)"
+    assert client.run_fncall(DSecFnCallArgs("debian", code, timeout=0.5)).outcome == "timed_out"
+
+
+def test_a_batch_keeps_its_other_results_when_one_input_cannot_be_run(node, client):
+    """The input that names itself has its lane killed at every try."""
+    code = """import ctypes, time
+if (word := input()) == "doomed":
+    ctypes.CDLL(None).prctl(15, b"doomed")
+    time.sleep(60)
+print(word)"""
+    call = DSecFnCallArgs("debian", code, timeout=90)
+
+    def run_batch(kills, **options):
+        with ThreadPoolExecutor() as pool:
+            batch = pool.submit(client.run_fncall_batch, call, ["a", "doomed", "b"], **options)
+            for _ in range(kills):
+                folder = wait_until(lambda: lane_with_process(node, "doomed"))
+                (folder / "cgroup.kill").write_text("1")
+                wait_until(lambda folder=folder: not folder.exists())
+        return batch.result()
+
+    first, error, last = run_batch(3, return_errors=True)
+    assert (first.stdout, last.stdout) == ("a\n", "b\n")
+    assert isinstance(error, Unavailable) and error.retryable
+    with pytest.raises(Unavailable):
+        run_batch(3)
+
+
+def lane_with_process(node, name):
+    for path in map(Path, node_cgroups(node.id)):
+        pids = text_or_nothing(path / "cgroup.procs").split() if path.name == "calls" else ()
+        if any(text_or_nothing(f"/proc/{pid}/comm") == f"{name}\n" for pid in pids):
+            return next(each for each in path.parents if each.name.startswith("fn-"))
+    return None

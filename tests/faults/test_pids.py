@@ -1,0 +1,83 @@
+"""A limit on processes around the node, as systemd or a pod sets one, that a neighbour reaches."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+from dsec.dsecd._native import remove_tree
+from dsec.isolation.cgroup_host import UNIFIED, find_own_cgroups
+from libdsec import DSecContainerRunArgs, DSecFnCallArgs, Unavailable
+from support.nodes import BIN, node_cgroups, wait_until
+from support.places import Places, assert_true_or_retryable
+
+DEBIAN = DSecContainerRunArgs("debian")
+HOG = """python3 -c '
+import os, time
+for _ in range(3000):
+    try:
+        if not os.fork(): time.sleep(900)
+    except OSError: time.sleep(.005)
+' >/dev/null 2>&1 &"""
+FORKS = """python3 -c '
+import os, time
+try:
+    for _ in range(20):
+        if not os.fork(): time.sleep(.5); os._exit(0)
+    print("forked")
+except OSError: print("could not fork")'"""
+
+
+@contextlib.contextmanager
+def limited(node, count):
+    """The kernel treats the node's own cgroup as it does any other above the sandboxes."""
+    [file] = [
+        path / "pids.max"
+        for path in map(Path, node_cgroups(node.id))
+        if path.name == f"dsec-{node.id}" and (path / "pids.max").exists()
+    ]
+    before = file.read_text()
+    file.write_text(str(count))
+    yield lambda: int(file.with_name("pids.current").read_text()) >= count
+    file.write_text(before)
+
+
+def test_each_place_gives_the_true_result_or_a_retryable_error(new_node):
+    node = new_node()
+    node.client.run_fncall(DSecFnCallArgs("debian", ":", "bash"))
+    with Places(node.client, DEBIAN) as places, node.run() as hog, limited(node, 200) as is_full:
+        hog.run_shell(f"(sleep 1; {HOG}) &")
+        places.start(f"sleep 2; {FORKS}", timeout=6)
+        wait_until(is_full)
+        outcomes = places.outcomes()
+        assert_true_or_retryable(outcomes, stdout="forked\n")
+        assert "process ids" in str(outcomes["command"])
+        hog.stats()
+        assert hog.info().platform_faults == []
+
+
+def test_a_limit_around_the_daemon_counts_too(start_node):
+    own = find_own_cgroups()
+    with contextlib.ExitStack() as stack:
+        parent = own.folders.get("pids") or own.folders[UNIFIED].parent
+        (unit := parent / f"test-unit-{os.getpid()}").mkdir()
+        stack.callback(remove_tree, unit, cgroup=True)
+        command = ["sh", "-c", 'echo $$ >"$0/cgroup.procs"; exec "$@"', unit, BIN / "dsecd"]
+        node = stack.enter_context(start_node(command=command))
+        hog, honest = stack.enter_context(node.run()), stack.enter_context(node.run())
+        shell = honest.session()
+        (unit / "pids.max").write_text("300")
+        stack.callback((unit / "pids.max").write_text, "max")
+        hog.run_shell(HOG)
+        wait_until(lambda: int((unit / "pids.current").read_text()) >= 300)
+        with pytest.raises(Unavailable, match="process ids"):
+            shell.run_shell("(:); true", timeout=1)
+
+
+def test_a_sandbox_that_takes_the_processes_itself_earns_no_retry(new_node):
+    node = new_node()
+    with node.run() as greedy, node.run(pids_limit=10) as small, limited(node, 200):
+        grab = HOG.replace("time.sleep(.005)", "os.kill(0, 9)").rstrip("&")
+        assert greedy.run_shell(grab).exit_code == 137
+        assert small.run_shell(FORKS).stdout == "could not fork\n"

@@ -1,0 +1,159 @@
+"""The store and the layer server, crossed with how they fail and with where the work is."""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from libdsec import DSecContainerRunArgs, Unavailable
+from support.nodes import wait_until
+from support.places import Places, assert_true_or_retryable
+from support.stores import checksums, noise_layer
+
+OUTAGE_S = 5
+PATIENT = "sha256sum /data/003"
+IMPATIENT = "timeout 2 sha256sum /data/009 || echo gave up"
+
+
+@pytest.fixture
+def data(s3_publisher, tmp_path):
+    return noise_layer(s3_publisher, tmp_path)
+
+
+@contextlib.contextmanager
+def link_is(state, node, link):
+    link.set(state)
+    yield
+    link.set(None)
+
+
+@contextlib.contextmanager
+def link_is_slow(node, link):
+    link.bytes_per_s = 60e3
+    yield
+    link.bytes_per_s = 1e9
+
+
+@contextlib.contextmanager
+def server_is_killed(node, link):
+    link.set("stalled")  # so that reads are under way when it dies
+    yield
+    os.kill(node.layer_server(), signal.SIGKILL)
+    link.set(None)
+
+
+@contextlib.contextmanager
+def server_is_stopped(node, link):
+    os.kill(pid := node.layer_server(), signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def server_is_slow(node, link):
+    """It runs for a millisecond at a time."""
+    pid, is_over = node.layer_server(), threading.Event()
+
+    def hold_back():
+        while not is_over.is_set():
+            os.kill(pid, signal.SIGSTOP)
+            is_over.wait(1.2)
+            os.kill(pid, signal.SIGCONT)
+            time.sleep(0.001)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(hold_back)
+        try:
+            yield
+        finally:
+            is_over.set()
+
+
+FAULTS = {
+    "store-killed": lambda *world: link_is("cut", *world),
+    "store-stopped": lambda *world: link_is("stalled", *world),
+    "store-slow": link_is_slow,
+    "store-wrong": lambda *world: link_is("corrupt", *world),
+    "server-killed": server_is_killed,
+    "server-stopped": server_is_stopped,
+    "server-slow": server_is_slow,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_place_gives_the_true_result_or_a_retryable_error(s3_node, link, data, fault):
+    node = s3_node()
+    with Places(node.client, data.args) as patient, Places(node.client, data.args) as impatient:
+        with FAULTS[fault](node, link):
+            patient.start(PATIENT, timeout=60)
+            impatient.start(IMPATIENT, timeout=60)
+            time.sleep(OUTAGE_S)
+        assert_true_or_retryable(patient.outcomes(), stdout=data.sums[3])
+        assert_true_or_retryable(outcomes := impatient.outcomes(), stdout=data.sums[9])
+    assert any(isinstance(each, Exception) for each in outcomes.values()), "the fault had no effect"
+
+
+def test_a_scripts_own_timeout_is_no_result_but_waiting_a_stall_out_is(s3_node, link, data):
+    hasty, patient, idle, sleeper = s3_node().client.create_many([data.args] * 4)
+    sleeper.run_shell("sleep 900 &")
+    with ThreadPoolExecutor() as pool:
+        link.set("stalled")
+        waiting = pool.submit(checksums, patient, [1])
+        with pytest.raises(Unavailable, match="waited for a store that had stalled") as caught:
+            hasty.run_shell("timeout 3 md5sum /data/005")
+        link.set(None)
+    assert caught.value.result.exit_code == 124
+    assert waiting.result() == data.sums[1:2]
+    assert [fault.part for fault in hasty.info().platform_faults] == ["store"]
+    assert [each.info().platform_faults for each in (patient, idle, sleeper)] == [[]] * 3
+
+
+def test_a_fault_between_calls_is_raised_once_and_kept(s3_node, link, data):
+    node = s3_node(stop_sandboxes_on_exit=False)
+    busy, finished, unused = node.client.create_many([data.args] * 3)
+    finished.run_shell("sleep 0.1 & true")
+    busy.run_shell("(sleep 1; timeout 2 md5sum /data/005; touch /done) >/log 2>&1 &")
+    link.set("stalled")
+    began = time.time()
+    wait_until(lambda: [*node.state.glob("containers/sandboxes/*/upper/done")])
+    link.set(None)
+    checksums(node.client.run_container(data.args), [5])  # the stalled read has then ended
+    [fault] = busy.info().platform_faults
+    assert began < fault.first_at < fault.last_at < time.time() and "store" in fault.cause
+
+    node.restart()
+    busy = node.client.attach(busy.id)
+    with pytest.raises(Unavailable, match="since the last call"):
+        busy.run_shell("touch /ran")
+    node.restart()
+    busy = node.client.attach(busy.id)
+    assert busy.run_shell("test -e /ran").exit_code == 1
+    [fork] = busy.fork(1)
+    busy.stop()
+    node.restart()
+    assert node.client.inspect(busy.id).platform_faults == [fault]
+    listed = {each.id: each.platform_faults for each in node.client.list(include_ended=True)}
+    assert [listed[each.id] for each in (busy, finished, unused, fork)] == [[fault], [], [], []]
+
+
+def test_a_failed_read_spares_a_sandbox_whose_processes_had_ended(s3_node, link, data):
+    node = s3_node(store_patience_s=0.5)  # the default would take a minute to fail
+    reader, finished, running = node.client.create_many([data.args] * 3)
+    elsewhere = node.client.run_container(DSecContainerRunArgs("debian"))
+    finished.run_shell("sleep 0.1 & true")
+    wait_until(lambda: finished.stats().processes == 0)
+    for each in (running, elsewhere):
+        each.run_shell("sleep 900 &")
+    link.set("cut")
+    with pytest.raises(Unavailable):
+        reader.run_shell("cat /data/005")
+    assert [each.run_shell("true").exit_code for each in (finished, elsewhere)] == [0, 0]
+    with pytest.raises(Unavailable, match="since the last call, a read of the layer"):
+        running.verify("true", paths=["/srv"])
