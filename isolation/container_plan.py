@@ -59,6 +59,8 @@ _FOLDER = os.O_PATH | os.O_DIRECTORY
 _INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
 _NAMESPACES = lib.CLONE_NEWNS | lib.CLONE_NEWIPC | lib.CLONE_NEWUTS
 _READ_ONLY, _NO_SETUID = 1, 2  # MOUNT_ATTR_RDONLY and MOUNT_ATTR_NOSUID
+# `_native/common/oom_score.h` says why PID 1 needs this file, and cannot open it itself.
+_OPEN_OOM_SCORE = ("open", Slot.OOM_SCORE, Slot.HOST_PROC, "self/oom_score_adj", os.O_RDWR)
 
 
 def _capabilities(*names: str) -> int:
@@ -218,6 +220,7 @@ class ContainerPlanner:
             ("write", Slot.FOLDER, "net/ipv4/ip_unprivileged_port_start", 0),
             ("write", Slot.FOLDER, "net/ipv4/ping_group_range", f"{ids.root} {ids.root + 65535}"),
             ("pivot", "/root"),
+            _OPEN_OOM_SCORE,
             # Only now is the host's privilege given up. The other namespaces were made before
             # this step, so no capability in the sandbox has any power over them.
             ("file-owner", ids.creator),
@@ -234,7 +237,7 @@ class ContainerPlanner:
         Each call copies these mounts, so they are few. The lane makes the rest, for each call.
         """
         named = [("channel", Slot.THIRD), ("key", Slot.FOURTH), ("library", Slot.SIXTH)]
-        named += self._cgroups.inherited()
+        named += [("score", Slot.OOM_SCORE), *self._cgroups.inherited()]
         return [
             ("mkdir", CWD, spec.id, 0o700),
             *self._cgroups.steps(f"{spec.qos}/{spec.id}", spec.limits, ids.root),
@@ -257,6 +260,7 @@ class ContainerPlanner:
             ("hostname", spec.hostname),
             ("pivot", "/root"),
             *(("restrict", path, _READ_ONLY) for path in ("/", "/dev")),
+            _OPEN_OOM_SCORE,
             ("file-owner", ids.creator),
             ("setns", Slot.USER_NAMESPACE),
             ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
@@ -386,7 +390,8 @@ class ContainerPlanner:
         ]
 
     def _exec_steps(self, tied: bool, sharing: int) -> list[Step]:
-        named = [("listen", Slot.LISTENER), ("refusals", Slot.SCRATCH), *self._cgroups.inherited()]
+        named = [("listen", Slot.LISTENER), ("refusals", Slot.SCRATCH), ("score", Slot.OOM_SCORE)]
+        named += self._cgroups.inherited()
         arguments = [("tied", tied), ("sharing", sharing), *named]
         return [
             ("watch-calls", Slot.SCRATCH, Slot.WATCH_FILTER),

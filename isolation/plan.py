@@ -39,6 +39,8 @@ class Slot:
         DRIVER,
         FIRST_LAYER,
     ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 20)
+    # PID 1 inherits this too. It is filled once the set-up has finished with the root.
+    OOM_SCORE = ROOT
 
 
 @functools.lru_cache(maxsize=1024)  # most steps are the same for every sandbox

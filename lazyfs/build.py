@@ -13,6 +13,7 @@ from typing import Any
 import trio
 
 from dsec.lazyfs.joint_work import Report
+from dsec.lazyfs.oom_score import without_oom_protection
 from dsec.lazyfs.store.index import Index
 from libdsec import wire
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
@@ -91,7 +92,9 @@ async def build_layers(
     }
     run = functools.partial(
         trio.run_process,
-        [sys.executable, "-P", "-X", "utf8", "-m", "dsec.lazyfs.building.worker"],
+        without_oom_protection(
+            [sys.executable, "-P", "-X", "utf8", "-m", "dsec.lazyfs.building.worker"]
+        ),
         stdin=json.dumps(job).encode(),
         stdout=subprocess.PIPE,
         env={name: value for name, value in os.environ.items() if not name.startswith("AWS_")},

@@ -11,6 +11,7 @@ import trio
 
 from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.names import registry_of
+from dsec.lazyfs.oom_score import without_oom_protection
 from libdsec.errors import (
     DSecError,
     InvalidArgument,
@@ -116,7 +117,7 @@ async def _copy(command: list[str], folder: Path, max_bytes: int, report: Report
         nursery.cancel_scope.deadline = trio.current_time() + STALL_LIMIT_S
         nursery.start_soon(watch)
         done = await trio.run_process(
-            command, capture_stdout=True, capture_stderr=True, check=False
+            without_oom_protection(command), capture_stdout=True, capture_stderr=True, check=False
         )
         nursery.cancel_scope.cancel()
     if size > max_bytes:

@@ -11,6 +11,7 @@ from typing import Any
 import trio
 
 from dsec.lazyfs.joint_work import Report
+from dsec.lazyfs.oom_score import without_oom_protection
 from libdsec.errors import InvalidArgument, NoCapacity, Unavailable
 from libdsec.results import Progress
 
@@ -58,7 +59,9 @@ class Workers:
 
     async def _keep(self, task_status: trio.TaskStatus[Worker]) -> None:
         process = await trio.lowlevel.open_process(
-            [sys.executable, "-P", "-X", "utf8", "-m", "dsec.lazyfs.snapshots.worker"],
+            without_oom_protection(
+                [sys.executable, "-P", "-X", "utf8", "-m", "dsec.lazyfs.snapshots.worker"]
+            ),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={name: value for name, value in os.environ.items() if not name.startswith("AWS_")},

@@ -21,6 +21,7 @@
 #define SET_MEMORY_MERGE 67
 
 enum sharing child_sharing;
+struct oom_score child_oom_score = {.file = -1};
 
 struct child child_take(struct fields *fields, uint32_t flags)
 {
@@ -128,7 +129,7 @@ static int share_memory(void)
     return 0;
 }
 
-_Noreturn void child_run(const struct child *child)
+static _Noreturn void run(const struct child *child)
 {
     /* The limits come first, so that all that follows is the sandbox's cost. */
     int status = cgroup_enter(child->cgroup);
@@ -174,4 +175,14 @@ _Noreturn void child_run(const struct child *child)
                 : strchr(argv[0], '/') ? execute(argv[0], argv, environment)
                                        : search(argv[0], path, argv, environment);
     complain("cannot run ", argv[0], error, error == ENOENT ? NOT_FOUND : CANNOT_RUN);
+}
+
+pid_t child_start(const struct child *child, struct cgroup *cgroup)
+{
+    oom_score_raise(&child_oom_score);
+    pid_t pid = cgroup_fork(cgroup);
+    if (pid == 0)
+        run(child);
+    oom_score_restore(&child_oom_score);
+    return pid;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cgroup.h"
+#include "common/oom_score.h"
 #include "common/protocol.h"
 #include "fields.h"
 
@@ -21,6 +22,7 @@ enum sharing { SHARING_NONE, SHARING_KSM, SHARING_KSM_AT_FIXED_ADDRESSES };
 
 /* For every command of the sandbox. */
 extern enum sharing child_sharing;
+extern struct oom_score child_oom_score;
 
 struct child_failure {
     enum failure failure;
@@ -31,4 +33,5 @@ struct child_failure {
 struct child child_take(struct fields *fields, uint32_t flags);
 void child_free(struct child *child);
 
-_Noreturn void child_run(const struct child *child);
+/* Forks a process that runs the command in `cgroup`. Returns its pid, or -1 with errno set. */
+pid_t child_start(const struct child *child, struct cgroup *cgroup);

@@ -8,6 +8,7 @@
  *   memory=N    the sandbox's v1 memory cgroup
  *   tasks=N     its `tasks` file
  *   join=N      another v1 `tasks` file, which each command joins
+ *   score=N     its own oom_score_adj
  *
  * With tied=1, the sandbox ends with that connection. sharing=N is an `enum sharing`.
  * loop.h explains slowness=N. Its exit code is the errno that stopped it.
@@ -75,6 +76,7 @@ static int start(char **arguments)
                  !named(*arguments, "commands=", &cgroups.commands) &&
                  !named(*arguments, "tasks=", &cgroups.memory_tasks) &&
                  !named(*arguments, "memory=", &cgroups.memory) &&
+                 !named(*arguments, "score=", &child_oom_score.file) &&
                  !named(*arguments, "slowness=", &slowness) &&
                  !named(*arguments, "sharing=", &sharing))
             return -EINVAL;
@@ -108,6 +110,7 @@ static int start(char **arguments)
     int connection = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
     TRY(connection);
     PASS(silence_stdio());
+    PASS(oom_score_init(&child_oom_score));
     PASS(loop_init());
     PASS(cgroup_init(&cgroups));
     PASS(process_init());

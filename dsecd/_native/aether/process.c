@@ -189,8 +189,7 @@ int process_start(struct process *process, struct child *child)
     child->report = report_in;
     child->cgroup = process->cgroup;
     process->started = now_ns();
-    if ((process->pid = cgroup_fork(process->cgroup)) == 0)
-        child_run(child);
+    process->pid = child_start(child, process->cgroup);
     if (process->pid < 0) {
         int error = errno;
         cgroup_release(process->cgroup);

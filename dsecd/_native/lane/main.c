@@ -6,6 +6,7 @@
  *   channel=N   to the daemon; the lane ends with it
  *   key=N       a file that starts with the system call filter's key
  *   library=N   `forks.c`, for Python to load
+ *   score=N     its own oom_score_adj
  *   commands=N, memory=N, tasks=N, join=N   its cgroups, as for aether
  *
  * Its exit code is the errno that stopped it.
@@ -64,11 +65,12 @@ static int take_arguments(char **arguments)
             setup.joins[setup.join_count++] = fd;
         else if (!sscanf(word, "channel=%d", &channel) && !sscanf(word, "key=%d", &key) &&
                  !sscanf(word, "commands=%d", &commands) && !sscanf(word, "memory=%d", &memory) &&
-                 !sscanf(word, "library=%d", &setup.library))
+                 !sscanf(word, "library=%d", &setup.library) && !sscanf(word, "score=%d", &setup.oom_score.file))
             return -EINVAL;
     }
     TRY(pread(key, &filter_key, sizeof filter_key, 0));
     close(key);
+    PASS(oom_score_init(&setup.oom_score));
     TRY(mkdirat(commands, "calls", 0755));
     TRY(setup.cgroup = openat(commands, "calls", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     return run_init(setup.cgroup, memory);

@@ -94,9 +94,11 @@ int parent_start(const struct parent_setup *setup)
         .exit_signal = SIGCHLD,
         .cgroup = (uint64_t)setup->cgroup,
     };
+    oom_score_raise(&setup->oom_score); /* each call inherits it from the parent */
     long pid = keyed_call(SYS_clone3, &arguments, sizeof arguments);
-    TRY(pid);
     if (pid == 0)
         _exit(-become_the_parent(setup));
+    oom_score_restore(&setup->oom_score);
+    TRY(pid);
     return 0;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "aether/identity.h"
+#include "common/oom_score.h"
 #include "forks.h"
 
 #define MAX_JOINS 3
@@ -9,6 +10,7 @@
 struct parent_setup {
     int library, cgroup, joins[MAX_JOINS];
     size_t join_count;
+    struct oom_score oom_score;
     struct identity identity;
     char **argv, **environment;
     int descriptors[PARENT_CHANNEL + 1];
