@@ -19,14 +19,13 @@ from dsec.cluster.quotas import Amounts, lineage
 from dsec.cluster.route import Request, Route
 from dsec.cluster.view import FORGOTTEN
 from dsec.cluster.watcher import PATIENCE_S, SETTLING_S, Charge, Member
-from libdsec import checks, wire
+from libdsec import checks, memory_limits, wire
 from libdsec.errors import NODE_IS_FULL, DSecError, InvalidArgument, NoCapacity, Unsupported, again
 
 if TYPE_CHECKING:
     from dsec.cluster.client import Client
 
 _MOST_REFUSALS = 4
-_USUAL_MEMORY_MB = 4096
 
 
 def parts_of(request: Request) -> list[dict[str, Any]]:
@@ -41,14 +40,16 @@ def parts_of(request: Request) -> list[dict[str, Any]]:
 
 
 def needs_of(project: str, parts: list[dict[str, Any]]) -> Needs:
-    backends, gpus, labels = [], 0, dict[str, str]()
+    backends, gpus, labels, memory_mb = [], 0, dict[str, str](), 0
     for part in parts:
         backends.append(checks.text("backend", part.get("backend", "container"), 64))
         if part.get("gpus"):
             gpus = max(gpus, checks.integer("gpus", part["gpus"], 0, 1 << 16))
+        if part.get("memory_limit_mb") is not None:
+            memory_mb = max(memory_mb, memory_limits.checked(part["memory_limit_mb"]))
         if part.get("node_labels"):
             labels |= checks.text_map("node_labels", part["node_labels"], 64, 1024)
-    return Needs(project, (*backends,) or ("microvm",), gpus, (*labels.items(),))
+    return Needs(project, (*backends,) or ("microvm",), gpus, (*labels.items(),), memory_mb)
 
 
 def _size(value: object, usual: float) -> float:
@@ -60,7 +61,7 @@ def _amounts_of(parts: list[dict[str, Any]]) -> Amounts:
     cores = memory = 0.0
     for part in parts:
         cores += _size(part.get("cpu_cores_limit"), 0)
-        memory += _size(part.get("memory_limit_mb"), _USUAL_MEMORY_MB)
+        memory += _size(part.get("memory_limit_mb"), memory_limits.SANDBOX_DEFAULT_MB)
     return (len(parts) or 1, cores, memory, len(parts) or 1)
 
 
@@ -256,6 +257,7 @@ class Creating(Charged):
         self._set_placing(False)
         timeout = _size(self.request.arguments.get("timeout"), math.inf)
         while not self._has_a_node():
+            self.view.placer.check_memory(self._needs)
             if self.view.placer.is_hopeless(self._needs):
                 raise Unsupported(f"no node that the project can use has {self._wanted()}")
             if trio.current_time() > self._began + min(timeout, PATIENCE_S):

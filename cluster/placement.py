@@ -1,11 +1,13 @@
 """Which node gets a sandbox: of a few that can take it, the least loaded."""
 
+import math
 import random
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from dsec.cluster.quotas import lineage
 from dsec.cluster.watcher import Member, Watcher
+from libdsec import memory_limits
 
 CHOICES = 3
 _CLOSE = 1.03
@@ -18,6 +20,8 @@ class Needs(NamedTuple):
     backends: tuple[str, ...] = ("container",)
     gpus: int = 0
     labels: tuple[tuple[str, str], ...] = ()
+    memory_mb: int = 0
+    """The largest limit that was asked for. A default limit fits any node."""
 
 
 def fits(member: Member, needs: Needs) -> bool:
@@ -26,6 +30,7 @@ def fits(member: Member, needs: Needs) -> bool:
     return (
         {*needs.backends} <= {*has.get("backends", ())}
         and needs.gpus <= has.get("gpus", 0)
+        and needs.memory_mb <= has.get("memory_mb", math.inf)
         and has.get("labels", {}).items() >= {*needs.labels}
         and (reserved_for is None or reserved_for in lineage(needs.project))
     )
@@ -69,6 +74,14 @@ class Placer:
             could = any(not each.abilities or fits(each, needs) for each in members)
             self._hopeless[needs] = bool(members) and not could
         return self._hopeless[needs]
+
+    def check_memory(self, needs: Needs) -> None:
+        """Raise InvalidArgument if only its memory limit keeps it from every node, up or not."""
+        otherwise = needs._replace(memory_mb=0)
+        if self.is_hopeless(needs) and not self.is_hopeless(otherwise):
+            members = (each for each in self._watcher.members.values() if fits(each, otherwise))
+            most_mb = max(each.abilities["memory_mb"] for each in members)
+            raise memory_limits.too_large(needs.memory_mb, most_mb, "the largest node")
 
     def use(self, needs: Needs) -> float:
         """Of the nodes that are not for overflow."""

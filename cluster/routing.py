@@ -130,7 +130,9 @@ def _any_node(route: Route) -> Member:
     request, view = route.request, route.view
     if request.operation == "fncall":
         able = view.placer.able(needs := needs_of(request.holder.project, parts_of(request)))
-        if not able and view.placer.able(Needs(needs.project)):
+        if not able:
+            view.placer.check_memory(needs)
+        if not able and needs.gpus and view.placer.able(Needs(needs.project)):
             raise Unsupported(f"gpus is {needs.gpus}, and no node that is up has that many")
         chosen = min(random.choices(able, k=3), key=_calls_at) if able else None
     else:

@@ -74,12 +74,12 @@ class Admission:
         )
 
     def _can_admit_a_grader(self) -> bool:
-        """Agents wait for graders, so these have places of their own, and half the reserve."""
-        memory = self._memory
+        """Agents wait for graders, so these have places of their own, and may use the headroom."""
+        reading = self._memory.read()
         return (
             self._taken < self.capacity + self._grader_places
             and self._starting < 3 * self._most_launches
-            and memory.read().available - memory.reserve / 2 >= self._promised_bytes()
+            and reading.free - reading.floor / 2 >= self._promised_bytes()
         )
 
     def _admit_those_that_fit(self) -> None:

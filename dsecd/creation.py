@@ -28,6 +28,7 @@ from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
+from dsec.memory.budget import Budget
 from libdsec.errors import AlreadyExists, InvalidArgument, SandboxEnded, Unavailable, Unsupported
 from libdsec.results import SandboxInfo
 
@@ -56,6 +57,9 @@ class Recipe(Protocol):
     vm: Wish | None
     origin: dict[str, Any]
     """The arguments of its trajectory's first step."""
+
+    def fit_memory_limit(self, budget: Budget) -> None:
+        """Refuse a limit that is too large for this node, or choose a default that fits it."""
 
     def settle(
         self, sandbox_id: str, images: Sequence[Image], numa_node: int | None
@@ -107,6 +111,14 @@ class Creator:
         self.admission.check_open(for_a_grader=args.local_at is not None)
         if not args.node_labels.items() <= self.labels.items():
             raise Unsupported(f"the node's labels are {self.labels}, and not those of node_labels")
+        memory = self.resources.memory
+        args.fit_memory_limit(memory.budget)
+        with memory.expecting(args.memory_mb << 20):
+            return await self._create_within_quota(sandbox_id, args, deadline, report)
+
+    async def _create_within_quota(
+        self, sandbox_id: str, args: Recipe, deadline: float, report: Report
+    ) -> Sandbox:
         if args.local_at is None:
             spend(args.caller, args.cores, args.memory_mb)
             if args.caller.may_refuse:

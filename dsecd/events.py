@@ -13,6 +13,7 @@ from dsec.lazyfs.layer_view import LayerView
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.snapshots import programs
 from dsec.lazyfs.store.catalog import Image
+from dsec.memory.kills import KillLedger
 from dsec.memory.node_memory import NodeMemory
 from libdsec.errors import DSecError
 from libdsec.results import Event, from_wire
@@ -31,7 +32,7 @@ class Events:
         """It blocks."""
         instance, changed = sandbox.instance, []
         limits = ["pids"] * instance.has_met_pids_limit()
-        if instance.has_met_memory_limit() and self._memory.of(instance).kills():
+        if KillLedger(self._memory.of(instance)).has_own_kills():
             limits.append("memory")
         if sandbox.info.reason == "disk_full" or (
             sandbox.info.disk_limit_mb and instance.is_disk_full()

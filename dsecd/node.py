@@ -202,6 +202,7 @@ class Node:
 
     def _add(self, sandbox: Sandbox) -> None:
         self.sandboxes[sandbox.info.id] = sandbox
+        self.resources.add_sandbox(sandbox)
         self.nursery.start_soon(self._keep, sandbox)
 
     def _note_end(self, info: SandboxInfo) -> None:
@@ -230,6 +231,7 @@ class Node:
         if sandbox.setup.secrets or sandbox.setup.found_secrets:
             self._records.erase_old_versions()
         del self.sandboxes[sandbox_id]
+        self.resources.memory.remove_tenant(sandbox.instance)
         self.layers.local.release(sandbox.setup.local_layers)
         self.layers.stacks.release(sandbox.stack, has_run=sandbox.info.fault != "platform")
         self.resources.placer.count(Place(sandbox.info.numa_node, sandbox.setup.cpus), -1)

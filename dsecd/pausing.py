@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 
 import trio
@@ -38,6 +39,14 @@ class Pauser:
         )
         self._waking: dict[Sandbox, trio.Event] = {}
         self._held: dict[Sandbox, trio.Event] = {}
+        self._holds = Counter[Sandbox]()
+
+    def set_held(self, sandbox: Sandbox, held: bool) -> None:
+        """Freeze its commands and stop their clocks, until each such hold has been undone."""
+        self._holds[sandbox] += 1 if held else -1
+        sandbox.aether.set_held(self._holds[sandbox] > 0)
+        if not self._holds[sandbox]:
+            del self._holds[sandbox]
 
     def _is_asleep(self, sandbox: Sandbox) -> bool:
         return sandbox.info.state == "paused" and sandbox not in self._waking
@@ -131,8 +140,8 @@ class Pauser:
             stack.callback(lambda: self._held.pop(sandbox).set())
             try:
                 aether.check()
-                stack.callback(aether.set_held, False)
-                aether.set_held(True)
+                stack.callback(self.set_held, sandbox, False)
+                self.set_held(sandbox, True)
                 await aether.listing(os.urandom(16))  # its answer shows that it has heard
                 stack.callback(instance.freeze, False)
                 instance.freeze(True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Mapping
 
 import trio
@@ -14,6 +15,7 @@ from dsec.dsecd.sandbox import Sandbox
 from dsec.isolation.backend import Instance
 from dsec.isolation.cgroups import CgroupTree
 from dsec.memory import ksm
+from dsec.memory.lending import Lender
 from dsec.memory.node_memory import Candidate, NodeMemory
 from libdsec.errors import Unavailable
 
@@ -46,10 +48,25 @@ class Resources:
             for each in sorted(sandboxes.values(), key=Sandbox.last_used):
                 yield Candidate(each.instance, functools.partial(Sandbox.is_busy, each))
 
+        self.memory.set_kernel_limits()
+        self._nursery.start_soon(Lender(self.memory, len(os.sched_getaffinity(0))).run)
         self._nursery.start_soon(self.memory.reclaim, longest_idle_first, self._nursery)
         if self.scanner:
             tune = self.scanner.tune
             self._nursery.start_soon(tune, lambda: any(s.info.ksm for s in sandboxes.values()))
+
+    def add_sandbox(self, sandbox: Sandbox) -> None:
+        """Count its memory limit among those that the node has to be able to deliver."""
+        machine = sandbox.machine
+        self.memory.add_tenant(
+            sandbox.instance,
+            machine.shape.most_host_bytes if machine else sandbox.info.memory_limit_mb << 20,
+            set_held=(
+                machine.set_held if machine else functools.partial(self.pauser.set_held, sandbox)
+            ),
+            is_busy=sandbox.is_busy,
+            is_paused=lambda: sandbox.info.state == "paused",
+        )
 
     def settle(self, instance: Instance, place: placement.Place, qos: str, uses_ksm: bool) -> None:
         """For a new sandbox, before its first command."""

@@ -17,7 +17,8 @@ from dsec.isolation.network.rules import NAME, Rules
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.stacks import MAX_LAYERS
 from dsec.lazyfs.store.catalog import Image
-from libdsec import checks
+from dsec.memory.budget import Budget
+from libdsec import checks, memory_limits
 from libdsec.args import BACKENDS
 from libdsec.errors import InvalidArgument
 from libdsec.results import SandboxInfo
@@ -25,7 +26,7 @@ from libdsec.results import SandboxInfo
 MAX_WORD_BYTES = (128 << 10) - 1
 """The kernel's limit on one argument or variable."""
 MAX_INIT_BYTES = 64 << 10
-MIN_MEMORY_MB = MIN_DISK_MB = 8
+MIN_DISK_MB = 8
 _MAX_MB = 1 << 30
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _HOSTNAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
@@ -33,6 +34,7 @@ _HOSTNAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 _DEFAULTS_OF = {backend: vm_settings.defaults(backend) for backend in BACKENDS}
 _KNOWN_TO = {backend: frozenset(defaults) for backend, defaults in _DEFAULTS_OF.items()}
 _DEFAULTS = {name: value for each in _DEFAULTS_OF.values() for name, value in each.items()}
+_DEFAULTS["memory_limit_mb"] = memory_limits.SANDBOX_DEFAULT_MB
 
 
 def environment(name: str, value: object) -> dict[str, str]:
@@ -129,7 +131,8 @@ class RunArgs:
         self.rules = Rules({} if args["network_rules"] is None else args["network_rules"])
         self.group, aliases = _group(args["group"], args["aliases"] or [])
 
-        memory = checks.integer("memory_limit_mb", args["memory_limit_mb"], MIN_MEMORY_MB, _MAX_MB)
+        memory = memory_limits.checked(args["memory_limit_mb"])
+        self._has_memory_limit = given.get("memory_limit_mb") is not None
         cores, shm, job = args["cpu_cores_limit"], args["shm_size_mb"], args["job"]
         self.key, self.replay = key(args["key"]), checks.flag("replay", args["replay"])
         if self.replay and self.key is None:
@@ -139,7 +142,6 @@ class RunArgs:
         on_idle = args["on_idle"] or ("pause" if self.key or rollout else "stop")
         disk, self.gpus = args["disk_limit_mb"], gpus.Request.of(args)
         self._settings: dict[str, Any] = {
-            "memory_limit_mb": memory,
             "cpu_cores_limit": (
                 None if cores is None else checks.number("cpu_cores_limit", cores, 0.01, 4096)
             ),
@@ -148,9 +150,6 @@ class RunArgs:
                 None
                 if disk is None
                 else checks.integer("disk_limit_mb", disk, MIN_DISK_MB, 1 << 23)
-            ),
-            "shm_size_mb": (
-                memory // 2 if shm is None else checks.integer("shm_size_mb", shm, 1, _MAX_MB)
             ),
             "ttl_running_stop": checks.seconds("ttl_running_stop", args["ttl_running_stop"]),
             "ttl_paused_stop": checks.seconds("ttl_paused_stop", args["ttl_paused_stop"]),
@@ -174,6 +173,7 @@ class RunArgs:
         self.job: str | None = self._settings["job"]
         self.cores: float | None = self._settings["cpu_cores_limit"]
         self.memory_mb = memory
+        self._shm_mb = None if shm is None else checks.integer("shm_size_mb", shm, 1, _MAX_MB)
         self.node_labels = checks.text_map("node_labels", args["node_labels"] or {}, 64, 1024)
         self.ksm: bool = self._settings["ksm"]
         disk = self._settings["disk_limit_mb"]
@@ -196,6 +196,14 @@ class RunArgs:
             raise InvalidArgument(
                 f"hostname must be up to 64 letters, digits, dots or dashes, not {self._hostname!r}"
             )
+
+    def fit_memory_limit(self, budget: Budget) -> None:
+        """Refuse a limit that is too large for this node, or choose a default that fits it."""
+        if self._has_memory_limit:
+            budget.check_limit(self.memory_mb)
+        else:
+            self.memory_mb = budget.default_limit_mb(memory_limits.SANDBOX_DEFAULT_MB)
+            self.vm = self.vm and self.vm._replace(memory_mb=self.memory_mb)
 
     def _main(self, image: Image) -> str | list[str] | None:
         """As under Docker, the command becomes the entry point's arguments."""
@@ -234,6 +242,8 @@ class RunArgs:
             numa_node=numa_node,
             layers=self.layers,
             layer_digests=[layer.digest for layer in images[1:]],
+            memory_limit_mb=self.memory_mb,
+            shm_size_mb=self._shm_mb or self.memory_mb // 2,
             **self._settings,
         )
         variables = {"PYTHONHASHSEED": "0"} if info.ksm_fixed_layout else {}

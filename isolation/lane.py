@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import trio
 
+from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.enclosure import Enclosure, is_stopped
 from dsec.isolation.stream import Stream
@@ -135,6 +136,15 @@ class Lane(Enclosure):
             self._cgroups.set_memory_limit(self._cgroup, size, is_more=size > self._memory_bytes)
             self._memory_bytes = size
         return await self._exchange(_encode(job, ()), job.paths)
+
+    def processes(self) -> list[int]:
+        """The host's ids of the parent and of the call's processes."""
+        return self._cgroups.processes(self._cgroup)
+
+    def set_held(self, held: bool) -> None:
+        """Freeze or thaw the call and its parent. The call's clock goes on."""
+        with contextlib.suppress(OSError):  # it may be gone by now
+            Cgroup(self.cgroup(UNIFIED) / "calls").freeze = held
 
     def kill(self) -> None:
         self._stream.close()

@@ -33,7 +33,7 @@ class _FromDisk:
 class _Settings:
     """What every sandbox has. `docs/sdk.md` describes each field; None always means the default."""
 
-    memory_limit_mb: int | None = 4096
+    memory_limit_mb: int | None = None
     cpu_cores_limit: float | None = None
     pids_limit: int | None = 4096
     shm_size_mb: int | None = None
@@ -116,7 +116,7 @@ class DSecFnCallArgs:
     fetch_files: Sequence[str] | None = None
     cpu_timeout: float | None = None
     compile_timeout: float = 60
-    memory_limit_mb: int = 1024
+    memory_limit_mb: int | None = None
     max_output_bytes: int = 16 << 20
     layers: Sequence[str] | None = None
     env: Mapping[str, str] | None = None

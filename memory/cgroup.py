@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,6 +14,7 @@ from dsec.dsecd._native import lib
 _SLICE_MS = 50
 _LEAST_PROGRESS = 256 << 10
 _LEAST_WORTH_PUSHING = 1 << 20  # a try takes milliseconds, however little there is
+_LARGEST_CHARGE = 4 << 20  # a huge page, and the batch that the kernel charges ahead
 SWAPPINESS = 60
 """In place of the host's, if that is 0, at which no heap would be pushed out."""
 
@@ -31,6 +34,7 @@ class MemoryCgroup:
     def __init__(self, folder: Path, version: int) -> None:
         self.folder = folder
         self.is_v1 = version == 1
+        self._limit_file = "memory.limit_in_bytes" if self.is_v1 else "memory.max"
 
     def _number(self, name: str) -> int:
         return int((self.folder / f"memory.{name}").read_text())
@@ -53,22 +57,70 @@ class MemoryCgroup:
         numbers, prefix = read_numbers(self.folder / "memory.stat"), "total_" * self.is_v1
         return numbers[f"{prefix}active_file"] + numbers[f"{prefix}inactive_file"]
 
-    def limit_above(self) -> float:
-        """The lowest of its ancestors' limits."""
-        name = "memory.limit_in_bytes" if self.is_v1 else "memory.max"
-        files = filter(Path.exists, (folder / name for folder in self.folder.parents))
-        return min(
-            (float(f.read_text().replace("max", "inf")) for f in files), default=float("inf")
-        )
+    def footprint(self) -> int:
+        """What it holds other than cached files, and so cannot give up without swap."""
+        return max(0, self.used() - self.cached())
 
-    def kills(self) -> int:
-        """For memory, at any limit. On v1, less those in children that have gone."""
-        files = self.folder.glob("**/memory.oom_control" if self.is_v1 else "memory.events")
-        total = 0
-        with contextlib.suppress(OSError):
-            for file in files:
-                total += read_numbers(file)["oom_kill"]
-        return total
+    def limit(self) -> int:
+        """Its own limit. With none, a number that is larger than any host's memory."""
+        text = (self.folder / self._limit_file).read_text()
+        return sys.maxsize if text == "max\n" else int(text)
+
+    def swap_left(self) -> int:
+        """How much more its own limits let it swap out."""
+        with contextlib.suppress(FileNotFoundError):  # the kernel may not count swap
+            if self.is_v1:
+                most = self._number("memsw.limit_in_bytes") - self.limit()
+                return max(0, most - self.swapped())
+            if (text := (self.folder / "memory.swap.max").read_text()) != "max\n":
+                return max(0, int(text) - self.swapped())
+        return sys.maxsize
+
+    def set_limit(self, size: int) -> None:
+        (self.folder / self._limit_file).write_text(str(size))
+
+    def ancestors_limited_below(self, size: int) -> list["MemoryCgroup"]:
+        folders = [each for each in self.folder.parents if (each / self._limit_file).exists()]
+        ancestors = (MemoryCgroup(folder, 1 if self.is_v1 else 2) for folder in folders)
+        return [each for each in ancestors if each.limit() < size]
+
+    def kills(self) -> dict[str, int]:
+        """How many of its processes were killed for memory, at any limit.
+
+        V1 does not add up a cgroup's children, and forgets those that are removed, so the counts
+        are by the name of the child. Its own are under the empty name, and zeros are left out.
+        """
+        if not self.is_v1:
+            counts = {"": read_numbers(self.folder / "memory.events")["oom_kill"]}
+        else:
+            counts = {}
+            for name in ("", *(each.name for each in os.scandir(self.folder) if each.is_dir())):
+                with contextlib.suppress(OSError):  # it has just been removed
+                    counts[name] = read_numbers(self.folder / name / "memory.oom_control")[
+                        "oom_kill"
+                    ]
+        return {name: count for name, count in counts.items() if count}
+
+    def times_out_of_memory(self) -> int:
+        """On v2, how often it has been at its own limit with nothing left to reclaim."""
+        return read_numbers(self.folder / "memory.events.local")["oom"]
+
+    def times_at_limit(self) -> int:
+        """On v2, how often it has had to reclaim to stay under its own limit."""
+        return read_numbers(self.folder / "memory.events.local")["max"]
+
+    def has_peaked_at_limit(self) -> bool:
+        """On v1, whether its use has reached its own limit since `reset_peak`."""
+        try:
+            peak = self._number("memsw.max_usage_in_bytes")
+        except FileNotFoundError:  # the kernel does not count swap
+            peak = self._number("max_usage_in_bytes")
+        return peak >= self.limit() - _LARGEST_CHARGE
+
+    def reset_peak(self) -> None:
+        """On v1. The peak without swap is left as it is, since `stats` shows it."""
+        if (self.folder / "memory.memsw.max_usage_in_bytes").exists():
+            self.write("memsw.max_usage_in_bytes", 0)
 
     def bar_swap(self, value: str = "0") -> None:
         """v2 has no limit on memory and swap together, so it gets swap only while we push."""

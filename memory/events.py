@@ -1,4 +1,4 @@
-"""The kernel's word that memory is getting short, or has run out."""
+"""The kernel's word that memory is getting short."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import trio
 
-from dsec.memory.cgroup import MemoryCgroup, read_numbers
+from dsec.memory.cgroup import MemoryCgroup
 
 # Stalled microseconds, in a window. Without CAP_SYS_RESOURCE only the second is allowed.
 _TRIGGERS = (b"some 25000 500000\0", b"some 100000 2000000\0")
@@ -20,18 +20,14 @@ class Events:
         self._stack = contextlib.ExitStack()
         self._poll = self._stack.enter_context(select.epoll())
         self._nudge = self._eventfd()
-        self._ooms = 0
         self._watch_stalls()
         if cgroup.is_v1:
             for threshold in thresholds:
                 self._subscribe(self._nudge, "usage_in_bytes", str(threshold))
             self._subscribe(self._nudge, "pressure_level", "low,local")
-            self._oom = self._eventfd()
-            self._subscribe(self._oom, "oom_control", "")
         else:
             self._file = self._open(cgroup.folder / "memory.events.local", os.O_RDONLY)
             self._poll.register(self._file, select.EPOLLPRI)
-        self.has_run_out()
 
     def close(self) -> None:
         self._stack.close()
@@ -63,7 +59,7 @@ class Events:
         os.eventfd_write(self._nudge, 1)
 
     async def wait(self, most_s: float | None) -> None:
-        """Call `has_run_out` after it. A stall is reported to only one poll, so a thread polls."""
+        """A stall is reported to only one poll, so a thread polls."""
         try:
             await trio.to_thread.run_sync(self._poll.poll, most_s, abandon_on_cancel=True)
         except trio.Cancelled:
@@ -73,13 +69,3 @@ class Events:
             os.eventfd_read(self._nudge)
         if not self._cgroup.is_v1:
             os.pread(self._file, 4096, 0)
-
-    def has_run_out(self) -> bool:
-        """Since the last call: at the node's limit, and not at a sandbox's."""
-        if self._cgroup.is_v1:
-            with contextlib.suppress(BlockingIOError):
-                return bool(os.eventfd_read(self._oom))
-            return False
-        before = self._ooms
-        self._ooms = read_numbers(self._cgroup.folder / "memory.events.local")["oom"]
-        return self._ooms > before

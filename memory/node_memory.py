@@ -5,7 +5,8 @@ import math
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,22 +17,27 @@ from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.cgroups import CLASSES, CgroupTree
 from dsec.isolation.vm.machine import Machine
 from dsec.memory import balloon
+from dsec.memory.budget import Budget, Reading
 from dsec.memory.cgroup import SWAPPINESS, MemoryCgroup, read_numbers
 from dsec.memory.events import Events
-from libdsec.errors import InvalidArgument
+from dsec.memory.kills import KillCounter
+from dsec.memory.tenants import Occupant, Tenant, Tenants
 
 _FRESH_S = 0.05
-_NOTICED_WITHIN_S = 1
+_LONGEST_SHORTAGE_S, _MOST_SHORTAGES_KEPT = 10, 1024
 _THRASHING = 0.2
 _SQUEEZES_AT_ONCE, _SQUEEZE_EVERY_S = 4, 60
 _LEAST_WORTH_TAKING = 1 << 20
 
 
-class Reading(NamedTuple):
-    taken_at: float
-    available: int
-    """What sandboxes can still take with no swapping."""
-    swap_free: int
+@dataclass(slots=True)
+class Shortage:
+    """An interval, on the monotonic clock, in which the node had under twice its reserve."""
+
+    start: float
+    end: float
+    missing: int
+    """The most that it lacked, counting what it had pushed out to swap."""
 
 
 class Candidate(NamedTuple):
@@ -40,66 +46,169 @@ class Candidate(NamedTuple):
 
 
 class NodeMemory:
-    """All sandboxes together get `capacity`, so the daemon never competes with them."""
+    """The memory that all sandboxes share, under one limit so that the daemon never competes.
+
+    Admission asks it what is left, and `Lender` shares that out when it is little.
+    """
 
     def __init__(self, cgroups: CgroupTree, capacity: int | None) -> None:
         self._version = cgroups.version
         self.cgroup = MemoryCgroup(cgroups.root("memory"), cgroups.version)
         self._stalls = cgroups.root(UNIFIED) / "memory.pressure"
         total = read_numbers(Path("/proc/meminfo"))["MemTotal"] << 10
-        total = int(min(total, self.cgroup.limit_above()))
-        self._hosts_share = min(max(total // 20, 128 << 20), 4 << 30)
-        if capacity and capacity > total:
-            raise InvalidArgument(f"memory_mb is more than the {total >> 20} MiB that there are")
-        self.capacity = capacity or total - self._hosts_share
-        self.reserve = min(max(self.capacity // 16, 16 << 20), 2 << 30)
+        self._enclosing = self.cgroup.ancestors_limited_below(total)
+        self.budget = Budget.of(min([total, *(x.limit() for x in self._enclosing)]), capacity)
+        self.capacity, self.reserve = self.budget.capacity, self.budget.reserve
+        self.tenants = Tenants()
         self.reclaimed = 0
         self.wanted_for_creates = 0
-        self.short_at = -math.inf
-        """When it last had under twice its reserve, on the monotonic clock."""
-        self._reading = Reading(-math.inf, 0, 0)
-        self._ran_out_at: deque[float] = deque(maxlen=1000)
+        self.shortages: deque[Shortage] = deque(maxlen=_MOST_SHORTAGES_KEPT)
+        self._reading = Reading()
+        self._has_a_tenant = trio.Event()
         self._squeezed_at = weakref.WeakKeyDictionary[Machine, float]()
         self._squeezers = trio.Semaphore(_SQUEEZES_AT_ONCE)
-        self._is_limited = self._is_throttle_off = False
+        self._kernel_limit: int | None = None
+        self._high: int | str | None = None
+        self._can_reclaim = True
+        self._is_throttle_off = False
         for folder in (self.cgroup.folder / name for name in CLASSES if self.cgroup.is_v1):
             if (folder / "memory.swappiness").read_text() == "0\n":  # sandboxes inherit it
                 MemoryCgroup(folder, 1).write("swappiness", SWAPPINESS)
         # Several, since what is in use at the first may be only cached files.
         thresholds = range(self.capacity - 2 * self.reserve, self.capacity, self.reserve // 2)
         self._events = Events(self.cgroup, thresholds)
-        self.close, self.nudge = self._events.close, self._events.nudge
-        self._set_limits()
+        self.nudge = self._events.nudge
+        self.kill_counter = KillCounter(self.cgroup)
+
+    def close(self) -> None:
+        self._events.close()
+        self.kill_counter.close()
 
     def of(self, instance: Instance) -> MemoryCgroup:
         return MemoryCgroup(instance.cgroup("memory"), self._version)
 
-    def _set_limits(self, *, can_reclaim: bool = True) -> None:
-        """A limit is not set while adopted sandboxes hold more, since it would kill some."""
-        reading = self.read(fresh=True)
-        if not self._is_limited and self.cgroup.used() - self.cgroup.cached() < self.capacity:
-            with contextlib.suppress(OSError):
-                self.cgroup.write("limit_in_bytes" if self.cgroup.is_v1 else "max", self.capacity)
-                self._is_limited = True
+    @contextlib.contextmanager
+    def expecting(self, limit: int) -> Iterator[None]:
+        """Keep headroom for a create's limit, so that the create waits until there is enough."""
+        if limit > self.tenants.largest_limit():
+            self._reading = self._reading._replace(taken_at=-math.inf)
+        expected = self.tenants.expected
+        expected[limit] += 1
+        try:
+            yield
+        finally:
+            expected[limit] -= 1
+            if not expected[limit]:
+                del expected[limit]
+
+    def add_tenant(
+        self,
+        occupant: Occupant,
+        limit: int,
+        *,
+        set_held: Callable[[bool], None],
+        is_busy: Callable[[], bool],
+        is_paused: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Call it before the occupant runs a program, and `remove_tenant` once it has ended."""
+        tenant = Tenant(
+            occupant, self._version, limit, is_busy=is_busy, is_paused=is_paused, set_held=set_held
+        )
+        self.tenants.add(tenant)
+        self._has_a_tenant.set()
+        self._raise_kernel_limit()
+
+    def change_limit(self, occupant: Occupant, limit: int) -> None:
+        tenant = self.tenants.by_occupant[occupant]
+        if limit != tenant.limit:
+            self.tenants.remove(tenant)
+            tenant.limit = limit
+            self.tenants.add(tenant)
+            self._raise_kernel_limit()
+
+    def remove_tenant(self, occupant: Occupant) -> None:
+        tenant = self.tenants.by_occupant[occupant]
+        tenant.release()
+        self.tenants.remove(tenant)
+
+    async def wait_for_a_tenant(self) -> None:
+        if not self.tenants.by_occupant:
+            self._has_a_tenant = trio.Event()
+            await self._has_a_tenant.wait()
+
+    def _raise_kernel_limit(self) -> None:
+        wanted = self.budget.kernel_limit(self.tenants.largest_limit())
+        if self._kernel_limit is not None and wanted > self._kernel_limit:
+            self.set_kernel_limits()
+
+    def set_kernel_limits(self) -> None:
+        """Fit the limits on the node's cgroup to its tenants. Adopt an earlier daemon's first."""
+        wanted = self.budget.kernel_limit(self.tenants.largest_limit())
+        with contextlib.suppress(OSError):  # then it is tried again at the next reading
+            if wanted != self._kernel_limit and self._can_set_limit(wanted):
+                self.cgroup.set_limit(wanted)
+                self._kernel_limit = wanted
         if not self.cgroup.is_v1:
             # Only we can swap a sandbox out on v2, so past this they are slowed until we have.
-            throttles = can_reclaim and reading.swap_free > self.reserve
-            self.cgroup.write("high", self.capacity - self.reserve if throttles else "max")
-            self._is_throttle_off = not throttles and bool(
-                reading.swap_free or self.cgroup.swapped()
-            )
+            swap_free = self._reading.swap_free
+            throttles = self._can_reclaim and swap_free > self.reserve
+            high = (self._kernel_limit or wanted) - self.reserve if throttles else "max"
+            if high != self._high:
+                self.cgroup.write("high", high)
+                self._high = high
+            self._is_throttle_off = not throttles and bool(swap_free or self.cgroup.swapped())
+
+    def _can_set_limit(self, limit: int) -> bool:
+        """Below what sandboxes hold, the write would kill some, or block to drop files."""
+        if self._kernel_limit is None:
+            return self.cgroup.footprint() < limit
+        return limit > self._kernel_limit or self.cgroup.used() + self.reserve < limit
+
+    def _free_outside(self, host_available: int) -> int:
+        free = host_available - self.budget.hosts_share
+        for cgroup in self._enclosing:
+            limit, used = cgroup.limit(), cgroup.used()
+            if limit - used < free:
+                free = min(free, limit - used + cgroup.cached())
+        return free
+
+    def _swap_free(self, of_host: int) -> int:
+        """An enclosing cgroup, such as a pod's, may forbid the use of the host's swap."""
+        return of_host and min([of_host, *(each.swap_left() for each in self._enclosing)])
 
     def read(self, *, fresh: bool = False) -> Reading:
+        """Any thread may call it."""
         now = time.monotonic()
         if fresh or now > self._reading.taken_at + _FRESH_S:
             host, used = read_numbers(Path("/proc/meminfo")), self.cgroup.used()
-            if used > self.capacity // 2:  # only then, since it adds up every sandbox's numbers
+            if used > self.capacity // 4:  # only then, since it adds up every sandbox's numbers
                 used -= self.cgroup.cached()
-            available = min(self.capacity - used, (host["MemAvailable"] << 10) - self._hosts_share)
-            self._reading = Reading(now, max(0, available), host["SwapFree"] << 10)
-            if available < 2 * self.reserve:
-                self.short_at = now
+            earlier, self._reading = (
+                self._reading,
+                self.budget.reading(
+                    now=now,
+                    used=used,
+                    free_outside=self._free_outside(host["MemAvailable"] << 10),
+                    swap_free=self._swap_free(host["SwapFree"] << 10),
+                    largest_limit=self.tenants.largest_limit(),
+                    largest_need=self.tenants.largest_need(negligible=self.reserve),
+                ),
+            )
+            if (missing := 2 * self.reserve - self._reading.unclaimed) > 0:
+                self._note_shortage(earlier.taken_at, now, missing + self.cgroup.swapped())
         return self._reading
+
+    def _note_shortage(self, last_reading_at: float, now: float, missing: int) -> None:
+        latest = self.shortages[-1] if self.shortages else None
+        if latest and latest.end >= last_reading_at and now < latest.start + _LONGEST_SHORTAGE_S:
+            latest.end, latest.missing = now, max(latest.missing, missing)
+        else:
+            self.shortages.append(Shortage(max(last_reading_at, now - 1), now, missing))
+
+    @property
+    def short_at(self) -> float:
+        """When it last had under twice its reserve, on the monotonic clock."""
+        return self.shortages[-1].end if self.shortages else -math.inf
 
     def pressure(self) -> float:
         """The share of the last ten seconds in which some sandbox waited for memory."""
@@ -115,31 +224,18 @@ class NodeMemory:
             return 0
         return reading.available - self.reserve
 
-    def _note_running_out(self) -> None:
-        if self._events.has_run_out():
-            self.short_at = now = time.monotonic()
-            self._ran_out_at.append(now)
-
-    @property
-    def last_ran_out_at(self) -> float:
-        return self._ran_out_at[-1] if self._ran_out_at else -math.inf
-
-    def has_run_out(self, start: float, end: float) -> bool:
-        self._note_running_out()
-        return any(start <= moment <= end + _NOTICED_WITHIN_S for moment in self._ran_out_at)
-
     def _shortfall(self, reserves: float) -> float:
         reading = self.read(fresh=True)
-        wanted = reserves * self.reserve + self.wanted_for_creates - reading.available
+        wanted = reserves * self.reserve + self.wanted_for_creates - reading.unclaimed
         return min(wanted, reading.swap_free)
 
     def _take_from(self, candidates: list[Candidate]) -> int:
-        """It blocks. On v1 the kernel itself takes from busy sandboxes, if it has to."""
+        """It blocks. Busy sandboxes are left alone until little more than the reserve is left."""
         freed, wanted = 0, self._shortfall(2.5)
         for instance, is_busy in candidates:
             if wanted < _LEAST_WORTH_TAKING:
                 break
-            if is_busy() and (self.cgroup.is_v1 or self._reading.available > 1.25 * self.reserve):
+            if is_busy() and self._reading.available > 1.25 * self.reserve:
                 continue
             with contextlib.suppress(OSError):  # it may be gone by now
                 if more := self.of(instance).push_out(wanted, _while_as_it_is(is_busy)):
@@ -172,16 +268,15 @@ class NodeMemory:
     ) -> None:
         while True:
             await self._events.wait(1 if self._is_throttle_off else None)
-            self._note_running_out()
             if self._is_short():
                 self._squeeze_soon([*longest_idle_first()], nursery)
             freed = math.inf
             while freed > _LEAST_WORTH_TAKING and self._shortfall(2) > _LEAST_WORTH_TAKING:
                 freed = await trio.to_thread.run_sync(self._take_from, [*longest_idle_first()])
                 self.reclaimed += int(freed)
-                self._note_running_out()
             is_stuck = freed <= _LEAST_WORTH_TAKING
-            self._set_limits(can_reclaim=not is_stuck or self._reading.available > self.reserve)
+            self._can_reclaim = not is_stuck or self._reading.available > self.reserve
+            self.set_kernel_limits()
             await trio.sleep(0.25 if is_stuck else _FRESH_S)
 
 

@@ -23,6 +23,7 @@ from dsec.isolation.vm.seed import Seed
 from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.stacks import layers_of
 from dsec.lazyfs.store.catalog import Image, image_digest
+from dsec.memory.budget import Budget
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unauthorized, Unavailable, Unsupported
 from libdsec.results import SandboxInfo, Snapshot, from_wire
@@ -78,6 +79,13 @@ class _Restoring(snapshots.Inheritance):
         self.vm = self.vm and self.vm._replace(saved=layer)
         self.origin = {"restored": layer.name}
         self.moved_id = self.info.id if has_moved else None
+
+    def fit_memory_limit(self, budget: Budget) -> None:
+        """Unsupported makes a coordinator try another node, as it cannot know a saved VM's size."""
+        try:
+            budget.check_limit(self.memory_mb)
+        except InvalidArgument as error:
+            raise Unsupported(f"the saved VM's {error}") from None
 
     def settle(
         self, sandbox_id: str, images: Sequence[Image], numa_node: int | None

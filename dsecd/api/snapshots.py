@@ -26,6 +26,7 @@ from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.snapshots.taking import HeldStill, Subject
 from dsec.lazyfs.store.access import for_each
 from dsec.lazyfs.store.catalog import Image
+from dsec.memory.budget import Budget
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 from libdsec.results import SandboxInfo, from_wire
@@ -123,6 +124,9 @@ class Inheritance:
         self.caller = call.caller._replace(project=info.project)
         self.memory_mb, self.node_labels = info.memory_limit_mb, dict[str, str]()
         self.origin: dict[str, Any] = {"parent": info.id, "parent_step": call.request_id.hex()}
+
+    def fit_memory_limit(self, budget: Budget) -> None:
+        """It has the limit that this node has granted to its parent."""
 
     def settle(
         self, sandbox_id: str, images: Sequence[Image], numa_node: int | None

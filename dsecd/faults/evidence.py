@@ -23,6 +23,8 @@ class Evidence(NamedTuple):
     outages: Sequence[Outage] = ()
     saw_a_kill: bool = False
     """Whether one of its processes was killed for lack of memory, at whichever limit."""
+    could_not_start: bool = False
+    """Whether it was instead refused the memory to start. `saw_a_kill` is then true as well."""
 
 
 def _seconds(nanoseconds: int) -> float:
@@ -71,7 +73,8 @@ def of_command(done: Done, *, has_failed: bool, timed_out: bool) -> Evidence:
     if measured is not None and _seconds(measured.aether_stalled_ns) >= LEAST_STALL_S:
         outages.append(Outage("aether", "its aether stalled during the command", start, end))
     could_not_start = done.failure == lib.FAILURE_PLATFORM and done.errno == errno.ENOMEM
-    return Evidence(work, outages, saw_a_kill=bool(done.oom_kills) or could_not_start)
+    saw_a_kill = bool(done.oom_kills) or could_not_start
+    return Evidence(work, outages, saw_a_kill=saw_a_kill, could_not_start=could_not_start)
 
 
 def of_function_call(report: Report, *, has_failed: bool, timed_out: bool) -> Evidence:

@@ -63,7 +63,7 @@ class Judge:
         self._layers = LayerSource(layer_server)
         self._network = NetworkSource(network)
         self._disk = DiskSource(disk)
-        self._memory = MemorySource(resources.memory, cgroups.version)
+        self._memory = MemorySource(resources.memory)
         self._pids = PidsSource(cgroups.root("pids"))
         self._host_tables = HostTableSource()
         self._daemon = DaemonSource()
@@ -172,10 +172,9 @@ class Judge:
     async def _outages_of_subject(
         self, subject: Subject, since: float, evidence: Evidence | None
     ) -> list[Outage]:
-        saw_a_kill = evidence is not None and evidence.saw_a_kill
         return [
             *await self._layers.outages(subject, since),
-            *self._memory.outages(subject, since, saw_a_kill=saw_a_kill),
+            *self._memory.outages(subject, since, evidence),
             *self._pids.outages(subject, since),
             *(evidence.outages if evidence else ()),
         ]

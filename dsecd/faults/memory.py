@@ -1,44 +1,105 @@
 """The node's memory as a source of outages."""
 
+import math
 import time
 
+from dsec.dsecd.faults.decision import Work
+from dsec.dsecd.faults.evidence import Evidence
 from dsec.dsecd.faults.outages import Effect, Outage
 from dsec.dsecd.faults.subject import Subject
 from dsec.isolation.container_instance import Container
-from dsec.memory.cgroup import MemoryCgroup
+from dsec.isolation.vm.machine import Machine
 from dsec.memory.node_memory import NodeMemory
+from dsec.memory.tenants import Hold, Tenant
 
 _KILLED = "the node ran out of memory, and one of the sandbox's processes was killed for it"
-_NOTICED_WITHIN_S = 1  # the kill comes after the kernel's event
+_REFUSED = "the node ran out of memory, and the command could not start"
+_WAITED = "it waited for memory that the node was short of"
+_LEAST_HOLD_S = 2
+"""A shorter hold is ordinary latency, unless the clock of a timeout ran meanwhile."""
 
 
 class MemorySource:
-    """Says when the node's shortage of memory killed a subject's process, or slowed it down."""
+    """Says when a shortage of memory outside a subject killed its process, or kept it waiting.
 
-    def __init__(self, memory: NodeMemory, cgroup_version: int) -> None:
-        self._memory, self._cgroup_version = memory, cgroup_version
+    While nothing has happened, a question costs one read of a counter.
+    """
 
-    def outages(self, subject: Subject, since: float, *, saw_a_kill: bool) -> list[Outage]:
-        """`saw_a_kill` says that the work being judged has lost a process for lack of memory."""
-        now, outages = time.monotonic(), []
-        if self._has_lost_a_process(subject, since, now, saw_a_kill):
-            outages.append(Outage("memory", _KILLED, since, now))
-        if self._memory.short_at >= since:
-            cause = "it waited for memory that the node was short of"
-            outages.append(Outage("memory", cause, since, now, Effect.SLOW))
+    def __init__(self, memory: NodeMemory) -> None:
+        self._memory = memory
+
+    def outages(self, subject: Subject, since: float, evidence: Evidence | None) -> list[Outage]:
+        tenant = self._memory.tenants.by_occupant.get(subject.instance)
+        if tenant is None:  # it has ended, and has been judged for the last time
+            return []
+        work = evidence.work if evidence else None
+        may_be_slowed = work is not None and work.has_failed and self._memory.short_at >= since
+        # What a guest's aether says of kills is about the guest's own memory.
+        saw_a_kill = bool(evidence and evidence.saw_a_kill)
+        saw_a_kill &= not isinstance(subject.instance, Machine)
+        tenant.update_kills(self._memory.kill_counter.read(), force=saw_a_kill or may_be_slowed)
+
+        outages = [
+            Outage("memory", _KILLED, start, end) for start, end in tenant.losses() if end >= since
+        ]
+        if evidence and saw_a_kill and not outages:
+            outages += _losses_that_were_not_counted(tenant, evidence)
+        if tenant.holds:
+            outages += _holds(tenant, since, work)
+        if may_be_slowed and tenant.ledger.reached_limit_at < since:
+            outages += self._shortages_by_others(tenant, since)
         return outages
 
-    def _has_lost_a_process(
-        self, subject: Subject, since: float, now: float, saw_a_kill: bool
-    ) -> bool:
-        instance = subject.instance
-        if not saw_a_kill and self._memory.last_ran_out_at < since - _NOTICED_WITHIN_S:
-            return False
-        before = subject.readings.memory_kills
-        kills = MemoryCgroup(instance.cgroup("memory"), self._cgroup_version).kills()
-        subject.readings.memory_kills = kills
-        if not saw_a_kill:
-            return kills > before
-        if isinstance(instance, Container) and not instance.has_met_memory_limit():
-            return True
-        return self._memory.has_run_out(since, now)
+    def _shortages_by_others(self, tenant: Tenant, since: float) -> list[Outage]:
+        """Those that the node would have had even without this tenant's memory."""
+        return [
+            Outage("memory", _WAITED, each.start, each.end, Effect.SLOW)
+            for each in [*self._memory.shortages]
+            if each.end >= since and each.missing > tenant.largest_footprint
+        ]
+
+
+def _losses_that_were_not_counted(tenant: Tenant, evidence: Evidence) -> list[Outage]:
+    """A command that could not start, or on v1 a kill in a command's cgroup that has since gone.
+
+    Nothing tells at which limit those happened, so they count only if it has never met its own.
+    """
+    work = evidence.work
+    if tenant.ledger.reached_limit_at > -math.inf:
+        return []
+    if evidence.could_not_start:
+        return [Outage("memory", _REFUSED, work.start, work.end)]
+    # A session's result also counts kills between its commands, which have been reported.
+    return [] if tenant.losses() else [Outage("memory", _KILLED, work.start, work.end)]
+
+
+def _seconds_of(holds: list[Hold], now: float) -> float:
+    return sum((each.end or now) - each.start for each in holds)
+
+
+def _holds(tenant: Tenant, since: float, work: Work | None) -> list[Outage]:
+    """A hold does not stop a program's own timers, so a long one may be why the program failed.
+
+    It explains nothing if the tenant went on to be killed at its own limit. Otherwise a memory
+    bomb would earn a retry whenever it had to wait its turn.
+    """
+    now, outages = time.monotonic(), []
+    holds = [each for each in tenant.holds if each.start > tenant.ledger.own_kill_at]
+
+    # Nobody sees background work fail, so its holds count once it is clear that it was no bomb.
+    ended = [x for x in holds if not x.is_in_a_call and (x.growth_ended_at or -math.inf) >= since]
+    if _seconds_of(ended, now) >= _LEAST_HOLD_S:
+        outages += [Outage("memory", _WAITED, x.start, x.growth_ended_at or now) for x in ended]
+
+    if work is None or not work.has_failed:
+        return outages
+    during = [each for each in holds if each.start <= work.end and (each.end or now) >= work.start]
+    if work.timed_out:  # only a container's aether stops the clock
+        did_harm = not isinstance(tenant.occupant, Container)
+    else:
+        did_harm = _seconds_of(during, now) >= _LEAST_HOLD_S
+    if did_harm:
+        outages += [
+            Outage("memory", _WAITED, x.start, x.end or now, Effect.EXHAUSTED) for x in during
+        ]
+    return outages

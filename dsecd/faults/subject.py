@@ -16,7 +16,6 @@ class Readings:
 
     io_waited_us: int = 0
     refused_forks: int = 0
-    memory_kills: int = 0
 
 
 class Confined(Protocol):

@@ -13,7 +13,8 @@ from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.lane import File
 from dsec.lazyfs.layer_view import ways_to
 from dsec.lazyfs.names import canonical_name
-from libdsec import checks
+from dsec.memory.budget import Budget
+from libdsec import checks, memory_limits
 from libdsec.args import DSecFnCallArgs
 from libdsec.errors import InvalidArgument
 from libdsec.projects import ROOT
@@ -60,8 +61,9 @@ class Function:
             checks.MAX_SECONDS if args[name] is None else checks.seconds(name, args[name])
             for name in ("cpu_timeout", "queue_timeout")
         )
-        memory = checks.integer("memory_limit_mb", args["memory_limit_mb"], 8, 1 << 30)
-        self.memory_bytes = memory << 20
+        memory = args["memory_limit_mb"]
+        self._memory_mb = None if memory is None else memory_limits.checked(memory)
+        self.memory_bytes = (self._memory_mb or memory_limits.FUNCTION_CALL_DEFAULT_MB) << 20
         self.output_bytes = checks.integer(
             "max_output_bytes", args["max_output_bytes"], 0, 256 << 20
         )
@@ -72,6 +74,14 @@ class Function:
             raise InvalidArgument(f"env takes over {_MAX_VARIABLE_BYTES} bytes")
         self.qos = checks.choice("qos", args["qos"], CLASSES)
         self.gpus = gpus.Request.of(args)
+
+    def fit_memory_limit(self, budget: Budget) -> None:
+        """Refuse a limit that is too large for this node, or choose a default that fits it."""
+        if self._memory_mb:
+            budget.check_limit(self._memory_mb)
+        else:
+            default_mb = budget.default_limit_mb(memory_limits.FUNCTION_CALL_DEFAULT_MB)
+            self.memory_bytes = default_mb << 20
 
     def files(self, code: object, given: object) -> dict[bytes, File]:
         """`given` are pairs of a path and a content."""

@@ -36,7 +36,7 @@ Fields = dict[str, Any]
 """Those of a FnCallResult."""
 
 _KILLED = 128 + signal.SIGKILL
-_COMPILERS_BYTES, _COMPILERS_OUTPUT_BYTES, _LARGEST_STACK = 2 << 30, 64 << 10, 1 << 30
+_COMPILERS_MB, _COMPILERS_OUTPUT_BYTES, _LARGEST_STACK = 2048, 64 << 10, 1 << 30
 _TRIES = 3
 _RETRY_DELAY_S = 1
 """The second try follows at once, and the third after this long."""
@@ -92,7 +92,15 @@ class Functions:
         self._slot_count = config.fncall_slots or len(os.sched_getaffinity(0))
         self.slots = Budget(self._slot_count)
         most_idle = max(8, 2 * self._slot_count)
-        self.pools = Pools(backend, layers.stacks, judge, nursery, most_idle, config.fncall_idle_s)
+        self.pools = Pools(
+            backend,
+            layers.stacks,
+            resources.memory,
+            judge,
+            nursery,
+            most_idle,
+            config.fncall_idle_s,
+        )
         self._layers, self._importer = layers, importer
         self._admission, self._resources, self._judge = admission, resources, judge
 
@@ -117,6 +125,7 @@ class Functions:
         """
         await self._stay_if_closing()
         self._admission.check_open()
+        function.fit_memory_limit(self._resources.memory.budget)
         await self._resources.gpus.check(function.gpus)
         deadline = trio.current_time() + function.queue_timeout
         names = (function.image, function.layers, function.project)
@@ -139,13 +148,13 @@ class Functions:
             self._layers.stacks.release(stack, has_run=True)
 
     async def _compile(self, work: _Work, files: Mapping[bytes, File]) -> Fields:
-        function = work.function
+        function, budget = work.function, self._resources.memory.budget
         job = Job(
             [*map(os.fsencode, function.recipe.compile)],
             function.compile_timeout,
             1e9,
             _COMPILERS_OUTPUT_BYTES,
-            max(_COMPILERS_BYTES, function.memory_bytes),
+            max(budget.default_limit_mb(_COMPILERS_MB) << 20, function.memory_bytes),
             files=files,
             paths=[*map(os.fsencode, function.recipe.outputs)],
         )
@@ -235,6 +244,8 @@ class Functions:
         is_sound = False
         try:
             given = job._replace(argv=()) if member.is_warm else job
+            limit = job.memory_bytes + member.parents_bytes
+            self._resources.memory.change_limit(member.lane, limit)
             report = await member.lane.run(given, member.parents_bytes)
             if report.ending != lib.LANE_PARENT_DIED or report.oom_kills:
                 fields = await self._judged(member, report)

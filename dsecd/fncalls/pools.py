@@ -26,6 +26,7 @@ from dsec.isolation.lane import Job, Lane, LaneEnded, Report
 from dsec.lazyfs.stacks import Stack, Stacks
 from dsec.lazyfs.store.catalog import Image
 from dsec.memory.cgroup import MemoryCgroup
+from dsec.memory.node_memory import NodeMemory
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 
 log = logging.getLogger("dsec.fncalls")
@@ -77,6 +78,7 @@ class Pools:
         self,
         backend: ContainerBackend,
         stacks: Stacks,
+        memory: NodeMemory,
         judge: Judge,
         nursery: trio.Nursery,
         most_idle: int,
@@ -84,6 +86,7 @@ class Pools:
     ) -> None:
         self.members: set[Member] = set()
         self._backend, self._stacks, self._judge = backend, stacks, judge
+        self._memory = memory
         self._nursery, self._most_idle, self._idle_s = nursery, most_idle, idle_s
         self._idle: dict[Key, list[Member]] = {}
         self._by_age: dict[Member, None] = {}
@@ -136,6 +139,7 @@ class Pools:
             except (OSError, RuntimeError) as error:
                 log.error("cannot remove a lane", extra={"cause": str(error)})
         self._stacks.release(member.key.stack, has_run=False)
+        self._memory.remove_tenant(member.lane)
         self.members.remove(member)
         return how
 
@@ -205,6 +209,12 @@ class Pools:
             self._starting -= 1
         key.stack.users += 1
         self.members.add(member)
+        self._memory.add_tenant(
+            member.lane,
+            0,  # each call brings its own limit
+            set_held=member.lane.set_held,
+            is_busy=lambda: member not in self._by_age,
+        )
         try:
             await self._warm(member, spec, images[0], interpreter)
         except BaseException as error:

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import contextlib
+import dataclasses
 import hmac
 import logging
 import math
@@ -27,6 +28,7 @@ _MAX_REQUESTS = 4096
 _MAX_BODY_BYTES = 64 << 20
 _MAX_BYTES_OF_ALL_BODIES = 1 << 30
 _MEMORY_WAIT_S = 8
+_DEFAULT_MEMORY_MB = 4096
 """A caller that is still sending hears no heartbeat, so it gets 504 before verl would give up."""
 _FIRST_DELAY_S = 0.1
 _LONGEST_DELAY_S = 2.0
@@ -157,7 +159,7 @@ class Server:
             try:
                 async with self._opening:
                     await self._client.open()
-                return await self._client.run_fncall(args)
+                return await self._client.run_fncall(await self._with_memory_limit(args))
             except DSecError as error:
                 give_up_at = min(give_up_at, trio.current_time() + self._settings.max_wait_s)
                 if not error.retryable or trio.current_time() >= give_up_at:
@@ -166,6 +168,13 @@ class Server:
             retry_at = trio.current_time() + delay_s * random.uniform(0.5, 1)
             await trio.sleep_until(min(retry_at, give_up_at))
             delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
+
+    async def _with_memory_limit(self, args: DSecFnCallArgs) -> DSecFnCallArgs:
+        """A request that asks for no limit gets a generous one, as far as the node has it."""
+        if args.memory_limit_mb is not None:
+            return args
+        node_mb = (await self._client.node_load()).memory_bytes >> 20
+        return dataclasses.replace(args, memory_limit_mb=min(_DEFAULT_MEMORY_MB, node_mb))
 
     def _log_fault(self, event: str, error: DSecError) -> None:
         if trio.current_time() >= self._logged_at + _LOG_INTERVAL_S:

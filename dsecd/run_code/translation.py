@@ -12,7 +12,6 @@ from libdsec.args import DSecFnCallArgs
 from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.results import FnCallResult, Result
 
-_DEFAULT_MEMORY_MB = 4096
 _DEFAULT_TIMEOUT_S = 10
 _MAX_ANSWER_BYTES = 16 << 20
 """For the standard output of a run that succeeded, which the caller compares with its answer."""
@@ -72,7 +71,7 @@ def parse_request(body: bytes, settings: RunCodeSettings, languages: Languages) 
         gpus=1 if asked_language in ("python_gpu", "cuda") else 0,
         timeout=timeouts["run_timeout"],
         compile_timeout=timeouts["compile_timeout"],
-        memory_limit_mb=max(8, int(memory_mb)) if memory_mb > 0 else _DEFAULT_MEMORY_MB,
+        memory_limit_mb=max(8, int(memory_mb)) if memory_mb > 0 else None,
         max_output_bytes=_MAX_ANSWER_BYTES,
     )
 

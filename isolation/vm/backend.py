@@ -38,7 +38,7 @@ from libdsec.errors import (
 )
 
 BOOT_PATIENCE_S = 600
-_QEMU_BYTES, _QEMU_THREADS, _QEMU_CORES = 512 << 20, 512, 0.25
+_QEMU_THREADS, _QEMU_CORES = 512, 0.25
 
 
 @dataclass(frozen=True)
@@ -92,12 +92,11 @@ class VmBackend:
         if is_paged and not os.path.exists("/dev/userfaultfd"):
             raise Unsupported("restoring a saved VM needs /dev/userfaultfd, of Linux 6.1 or later")
         paths = [*parts.layers, *filter(None, [parts.backing, base and base.folder / seed.MEMORY])]
-        memory = parts.shape.ram_bytes + _QEMU_BYTES
         cores = spec.limits.cpu_cores and spec.limits.cpu_cores + _QEMU_CORES
         outer = dataclasses.replace(
             spec,
             layers=[],
-            limits=Limits(memory, cores, _QEMU_THREADS, 1 << 20, None),
+            limits=Limits(parts.shape.most_host_bytes, cores, _QEMU_THREADS, 1 << 20, None),
             user="0",
             workdir="/",
             qemu=self._room(parts.shape, [*map(str, paths)]),

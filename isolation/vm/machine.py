@@ -334,6 +334,11 @@ class Machine:
             yield request_id not in recent
             notes.write(request_id + b">")
 
+    def set_held(self, held: bool) -> None:
+        """Freeze its QEMU until this is undone, or the daemon ends. The guest's clock goes on."""
+        self.aether.is_stopped = held
+        self._enclosure.aether.set_held(held)
+
     def note_paused(self, paused: bool) -> None:
         with contextlib.suppress(OSError):  # then the next daemon resumes it
             (self._folder / _PAUSED).touch() if paused else (self._folder / _PAUSED).unlink()

@@ -16,6 +16,7 @@ from dsec.isolation.network.addresses import SANDBOX_MAC
 from libdsec.errors import Unsupported
 
 MAX_LAYER_BYTES = 128 << 30
+_QEMU_BYTES = 512 << 20
 # The descriptors that its arguments name, by their place in the handover.
 MONITOR, PORT, TAP, KERNEL, INITRAMFS, BACKING, FIRST_DISK = range(
     lib.HANDED_FOR_QEMU, lib.HANDED_FOR_QEMU + 7
@@ -64,6 +65,13 @@ class Shape:
     @property
     def pmem_bytes(self) -> int:
         return sum(size for _, size in self.pmem_places)
+
+    @property
+    def most_host_bytes(self) -> int:
+        """The limit on its QEMU: the guest's RAM, QEMU's own needs, and the tables that map it."""
+        # The host's page tables, KVM's and its reverse maps each take 8 bytes for a page of 4 KiB.
+        tables = (self.ram_bytes + self.pmem_bytes) // 128
+        return self.ram_bytes + _QEMU_BYTES + tables
 
 
 @functools.cache
@@ -127,7 +135,8 @@ def _micro_devices(shape: Shape) -> Iterator[tuple[str, str]]:
     options = f",netdev=net,mac={SANDBOX_MAC},romfile=,guest_announce=off"
     yield "-device", _virtio("net", 4 * 8, options)
     if shape.pmem_bytes:
-        yield "-object", _memory("layers", lib.HANDED_PMEM, shape.pmem_bytes)
+        # A guest's writes are dropped. Otherwise it could make QEMU hold a copy of every layer.
+        yield "-object", _memory("layers", lib.HANDED_PMEM, shape.pmem_bytes) + ",readonly=on"
         yield "-device", _virtio("pmem", 5 * 8, ",memdev=layers")
     layers = 0 if shape.pmem_bytes else len(shape.layer_sizes)
     for number in range(shape.disks + layers):  # the guest names them in this order

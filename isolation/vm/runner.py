@@ -122,6 +122,11 @@ class Runner:
                 self.end("vm_lost", "platform", said or "its memory or layers could not be read")
             elif (code == -signal.SIGKILL and not done.oom_kills) or "on signal" in said:
                 self.end("vm_lost", "platform", "QEMU was killed")
+            elif code == -signal.SIGKILL and self.shape.is_micro:
+                # QEMU's limit covers all that this guest can touch, so the memory was the host's,
+                # the node's or QEMU's own. A full VM's guest can fill the network stack in QEMU, so
+                # for that one the node's record of its kills has to decide.
+                self.end("vm_lost", "platform", "QEMU was killed for lack of memory")
             elif code:  # a guest can bring that about
                 self.end("guest_crashed", "agent", f"QEMU ended with {code}: {said}")
             else:

@@ -8,7 +8,7 @@ import pytest
 
 from dsec.memory import ksm
 from dsec.memory.cgroup import read_numbers
-from libdsec import DSecContainerRunArgs, NoCapacity, Unavailable, Unsupported
+from libdsec import DSecContainerRunArgs, NoCapacity, Unsupported
 from support.nodes import BIN, wait_until, write_config
 
 MIB = 1 << 20
@@ -119,32 +119,6 @@ def test_a_full_node_queues_creates_and_jobs_take_turns(new_node):
     assert len({each.id for each in [one.result(), *many.result()]}) == 21
     assert "b" in [each.job for each in node.client.list()[:12]]
     assert node.client.node_load().waiting == 0
-
-
-@needs_no_swap
-def test_a_kill_under_its_own_limit_is_the_platforms_fault(new_node):
-    node = new_node(memory_mb=256)
-    sandbox, neighbour = start(node, memory_limit_mb=200), start(node)
-    assert sandbox.exec([*HOG, "220"]).outcome == "out_of_memory"
-    process = hold(neighbour, 90)
-    with pytest.raises(Unavailable, match="the node ran out of memory") as caught:
-        sandbox.exec([*HOG, "180"])
-    assert caught.value.result.outcome == "out_of_memory"
-    assert is_intact(process) and sandbox.run_shell("echo on").stdout == "on\n"
-    neighbour.stop()
-    assert sandbox.exec([*HOG, "220"]).outcome == "out_of_memory"
-
-
-@needs_no_swap
-def test_a_background_process_that_the_node_kills_is_reported_once(new_node):
-    node = new_node(memory_mb=256)
-    victim, other = start(node), start(node)
-    script = "import time; x = b'x' * (170 << 20); open('/up', 'w'); time.sleep(900)"
-    victim.run_shell(f'python3 -c "{script}" & until [ -e /up ]; do sleep .05; done')
-    assert other.exec([*HOG, "100"]).exit_code == 0
-    with pytest.raises(Unavailable, match="one of the sandbox's processes was killed"):
-        victim.run_shell("sleep .5; pgrep python3")
-    assert victim.run_shell("pgrep python3").exit_code == 1
 
 
 def test_more_memory_than_there_is_is_refused(scratch):

@@ -1,12 +1,16 @@
 """What a guest's root can do to its own VM is its own fault, and nothing else is."""
 
+import contextlib
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
+from dsec.memory.cgroup import MemoryCgroup
 from libdsec import SandboxEnded, SandboxLost
-from support.nodes import qemu_of
+from support.nodes import node_cgroups, qemu_of
+from support.small_hosts import MIB, SmallHost
 from support.trees import shell
 
 ENDS = {
@@ -40,6 +44,51 @@ def test_a_qemu_that_the_host_ends_is_the_platforms_fault(node, sandbox, number)
     os.kill(qemu_of(node, sandbox), number)
     with pytest.raises(SandboxLost) as caught:
         waiting.wait()
+    assert (caught.value.reason, caught.value.retryable) == ("vm_lost", True)
+
+
+def qemus_cgroup(node, sandbox):
+    version = node.client.node_info().cgroup_version
+    [folder] = [
+        Path(each)
+        for each in node_cgroups(node.id)
+        if each.endswith(sandbox.id + ("/work" if version == 2 else ""))
+        and os.path.exists(f"{each}/memory.stat")
+    ]
+    return MemoryCgroup(folder, version)
+
+
+def test_a_qemu_that_outgrows_its_allowance_is_the_platforms_fault(node, create):
+    """A lower limit stands for a QEMU that has used up its allowance for its own needs."""
+    sandbox = create(memory_limit_mb=512)
+    cgroup = qemus_cgroup(node, sandbox)
+    cgroup.set_limit(cgroup.used() + 30 * MIB)
+    with pytest.raises(SandboxLost) as caught:
+        sandbox.run_shell("head -c 200M /dev/zero >/dev/shm/within-its-limit")
+    assert (caught.value.reason, caught.value.retryable) == ("vm_lost", True)
+
+
+def test_a_guest_cannot_make_qemu_hold_more_than_its_ram(node, create):
+    sandbox = create(memory_limit_mb=512)
+    cgroup = qemus_cgroup(node, sandbox)
+    before = cgroup.footprint()
+    written = shell(sandbox, "dd if=/dev/zero of=/dev/pmem0 bs=1M count=100 oflag=direct 2>&1")
+    assert "100+0 records out" in written and cgroup.footprint() < before + 50 * MIB
+
+
+@pytest.mark.parametrize("backend", ["microvm", pytest.param("vm", marks=pytest.mark.slow)])
+def test_a_qemu_that_is_killed_for_the_hosts_memory_is_lost(request, start_node, backend):
+    if backend == "vm":
+        request.getfixturevalue("system_disk")
+    with (
+        contextlib.closing(SmallHost(1500)) as host,
+        start_node(command=host.dsecd, memory_mb=None) as node,
+    ):
+        sandbox = getattr(node, backend)(memory_limit_mb=256)
+        shell(sandbox, "head -c 100M /dev/zero >/dev/shm/kept")
+        waiting = sandbox.spawn(["sleep", "900"])
+        with host.filled(overdrawn_mb=40), pytest.raises(SandboxLost) as caught:
+            waiting.wait()
     assert (caught.value.reason, caught.value.retryable) == ("vm_lost", True)
 
 

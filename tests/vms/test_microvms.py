@@ -36,15 +36,14 @@ def test_qemu_is_unprivileged_confined_and_in_the_sandboxs_cgroup(node, sandbox)
     assert not (proc / "root" / "var").exists()
 
 
-def test_writes_to_pmem_reach_no_other_sandbox(create, client, tmp_path):
+def test_writes_to_pmem_are_dropped(create, client, tmp_path):
     data = noise_layer(client, tmp_path, [MIB])
     writer, neighbour = create(layers=[data.name]), create(layers=[data.name])
     assert checksums(writer) == data.sums
     shell(writer, "dd if=/dev/zero of=/dev/pmem0p2 bs=1M count=2 oflag=direct")
-    spoiled = writer.run_shell("echo 3 >/proc/sys/vm/drop_caches; sha256sum /data/000")
-    assert spoiled.stdout not in data.sums
+    shell(writer, "echo 3 >/proc/sys/vm/drop_caches")
     with client.run_container(data.args) as container:
-        assert checksums(neighbour) == checksums(container) == data.sums
+        assert checksums(writer) == checksums(neighbour) == checksums(container) == data.sums
 
 
 @pytest.mark.thorough

@@ -60,11 +60,16 @@ __attribute__((constructor)) static void begin(void)
     check(take_descriptors(), "take the daemon's descriptors");
 }
 
-static int map_privately(struct span place, int fd, size_t offset)
+static int map_with(int protection, struct span place, int fd, size_t offset)
 {
     int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE | (fd < 0 ? MAP_ANONYMOUS : 0);
-    long result = syscall(SYS_mmap, place.start, place.size, PROT_READ | PROT_WRITE, flags, fd, offset);
+    long result = syscall(SYS_mmap, place.start, place.size, protection, flags, fd, offset);
     return result == -1 ? -errno : 0;
+}
+
+static int map_privately(struct span place, int fd, size_t offset)
+{
+    return map_with(PROT_READ | PROT_WRITE, place, fd, offset);
 }
 
 static int lay_out_ram(struct span ram)
@@ -86,12 +91,13 @@ static int lay_out_ram(struct span ram)
     return saving_start(HANDED(HANDED_SAVER), &base, ram);
 }
 
+/* They are read-only. KVM would make a private copy of each writable page that a guest waits for. */
 static int lay_out_layers(struct span pmem)
 {
-    PASS(map_privately(pmem, -1, 0));
+    PASS(map_with(PROT_READ, pmem, -1, 0));
     for (uint32_t i = 0; i < handover.layer_count; i++) {
         size_t size = handover.layer_sizes[i];
-        PASS(map_privately((struct span){pmem.start, size}, HANDED(HANDED_LAYERS + (int)i), 0));
+        PASS(map_with(PROT_READ, (struct span){pmem.start, size}, HANDED(HANDED_LAYERS + (int)i), 0));
         pmem.start += roundup(size, (size_t)LAYER_ALIGNMENT);
     }
     return 0;

@@ -1,0 +1,299 @@
+"""Memory as a source of faults: a shortage is never the agent's failure, and earns it no retry."""
+
+import contextlib
+import os
+import shlex
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from libdsec import DSecContainerRunArgs, DSecError, DSecFnCallArgs, NoCapacity, Unavailable
+from support.nodes import SLOWNESS, wait_until
+from support.places import Places, assert_true_or_retryable
+from support.small_hosts import MIB, SmallHost
+
+pytestmark = pytest.mark.timeout(300 * SLOWNESS)
+
+
+def python(script):
+    return f"python3 -c {shlex.quote(script)}"
+
+
+def needs(megabytes, then="pass"):
+    """An honest program. It takes its memory in pieces, as most do."""
+    heap = f"heap = [b'x' * (1 << 20) for _ in range({megabytes})]"
+    return python(f"import sys, time\n{heap}\n{then}\nprint('done')")
+
+
+BOMB = python("heap = []\nwhile True: heap.append(b'x' * (1 << 20))")
+# Each process is far smaller than a neighbour's. The script fails as soon as one is killed.
+MANY_SMALL = python(
+    """import os, time
+while True:
+    ready, tell = os.pipe()
+    if not os.fork():
+        heap = b'x' * (16 << 20)
+        os.close(1), os.close(2), os.close(tell)
+        time.sleep(900)
+    os.close(tell), os.read(ready, 1), os.close(ready)
+    if os.waitpid(-1, os.WNOHANG)[0]:
+        os.kill(0, 9)"""
+)
+
+
+class Neighbour:
+    """An idle sandbox, with a process that holds memory."""
+
+    def __init__(self, node, megabytes, limit_mb=512):
+        self.sandbox = node.run(memory_limit_mb=limit_mb)
+        script = needs(megabytes, "for _ in sys.stdin: print('alive', flush=True)")
+        self._process = self.sandbox.spawn(["sh", "-c", f"exec {script}"])
+        self.assert_unharmed()
+
+    def assert_unharmed(self):
+        self._process.write("\n")
+        assert self._process.stdout.readline() == b"alive\n"
+        assert not self.sandbox.info().platform_faults
+
+
+@pytest.fixture(scope="module")
+def busy_node(start_node):
+    """Its host has memory to spare, and none of the swap that other tests may turn on."""
+    with (
+        contextlib.closing(SmallHost(2600)) as host,
+        start_node(command=host.dsecd, memory_mb=1000) as node,
+    ):
+        node.neighbours = [Neighbour(node, 150) for _ in range(4)]
+        yield node
+
+
+@pytest.fixture
+def agents(busy_node):
+    """Makes sandboxes on a node that has less free than their limit, and checks the neighbours."""
+    with contextlib.ExitStack() as stack:
+
+        def create(count, **args):
+            args = {"memory_limit_mb": 512} | args
+            return [stack.enter_context(busy_node.run(**args)) for _ in range(count)]
+
+        yield create
+    for neighbour in busy_node.neighbours:
+        neighbour.assert_unharmed()
+
+
+def run_together(sandboxes, scripts):
+    with ThreadPoolExecutor(len(sandboxes)) as pool:
+        return [*pool.map(lambda box, script: box.run_shell(script), sandboxes, scripts)]
+
+
+@pytest.mark.parametrize("bomb", [BOMB, MANY_SMALL], ids=["one process", "many small ones"])
+def test_a_bomb_meets_its_own_limit(agents, bomb):
+    [agent] = agents(1)
+    result = agent.run_shell(bomb)
+    assert (result.outcome, agent.info().platform_faults) == ("out_of_memory", [])
+
+
+def test_a_program_can_have_its_whole_limit(agents):
+    [agent] = agents(1)
+    assert agent.run_shell(needs(450)).stdout == "done\n"
+
+
+def test_growing_sandboxes_take_turns(agents):
+    """Together they want more than the kernel's limit on the node."""
+    sandboxes = agents(5)
+    honest = needs(450, "time.sleep(0.3)")
+    results = run_together(sandboxes, [BOMB, MANY_SMALL, BOMB, honest, honest])
+    assert [each.outcome for each in results] == ["out_of_memory"] * 3 + ["exited"] * 2
+    assert [each.stdout for each in results[3:]] == ["done\n"] * 2
+    assert [each.info().platform_faults for each in sandboxes] == [[]] * 5
+
+
+@contextlib.contextmanager
+def borrowing(sandbox):
+    """It takes the headroom, and keeps its loan by growing a little again and again."""
+    churn = "print(flush=True)\nwhile True: more = b'x' * (33 << 20); time.sleep(0.1); del more; "
+    process = sandbox.spawn(["sh", "-c", "exec " + needs(420, churn + "time.sleep(0.1)")])
+    process.stdout.readline()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(process.wait)
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def has_begun_to_grow(sandbox):
+    return sandbox.stats().memory_bytes > 16 * MIB
+
+
+def test_the_clock_of_a_held_command_stands_still(agents):
+    borrower, waiter, small = agents(3)
+    with ThreadPoolExecutor() as pool, borrowing(borrower):
+        held = pool.submit(waiter.run_shell, needs(400), timeout=4 * SLOWNESS)
+        wait_until(lambda: has_begun_to_grow(waiter))
+        assert small.run_shell(f"sleep {4 * SLOWNESS}; echo on").stdout == "on\n"
+        assert not held.done()
+    assert held.result().stdout == "done\n"
+
+
+def test_a_long_hold_is_a_fault_if_work_fails_or_was_in_the_background(agents):
+    """A program's own timeout may have passed meanwhile."""
+    borrower, failing, in_background = agents(3)
+    script = needs(400, "exit(124)")
+    with ThreadPoolExecutor() as pool, borrowing(borrower):
+        held = pool.submit(failing.run_shell, script)
+        in_background.run_shell(f"(sleep 1; {script}) >/dev/null 2>&1 &")
+        wait_until(lambda: has_begun_to_grow(failing) and has_begun_to_grow(in_background))
+        borrower.run_shell(f"sleep {4 * SLOWNESS}")
+    with pytest.raises(Unavailable, match="waited for memory"):
+        held.result()
+    with pytest.raises(Unavailable, match="waited for memory"):
+        wait_until(lambda: in_background.run_shell("false").exit_code == 0)
+
+
+ATTEMPTS = {
+    "shared memory": "cat /dev/zero >/dev/shm/full; cat /dev/zero >>/dev/shm/full",
+    "cached files": "head -c 600M /dev/zero >/file; cat /file >/dev/null; rm /file; exit 1",
+    "a lower score": f"echo 0 >/proc/self/oom_score_adj; {BOMB}",
+    "a higher score": f"echo 1000 >/proc/self/oom_score_adj; {needs(450)}; exit 1",
+    "a bomb in the background": f"{BOMB} & wait; exit 1",
+}
+
+
+@pytest.mark.parametrize("script", ATTEMPTS.values(), ids=ATTEMPTS)
+def test_no_retry_is_earned(agents, script):
+    [agent] = agents(1, shm_size_mb=480)
+    assert agent.run_shell(script).exit_code != 0
+    assert agent.run_shell("rm -f /dev/shm/full; exit 3").exit_code == 3
+    assert agent.info().platform_faults == []
+
+
+def test_thrashing_at_its_own_limit_on_a_short_node_earns_no_retry(agents):
+    filler, agent = agents(2)
+    filler.run_shell("head -c 250M /dev/zero >/dev/shm/kept")
+    reader = "file = open('/file', 'rb', 0)\nwhile True: file.read(1 << 20) or file.seek(0)"
+    agent.run_shell("head -c 80M /dev/zero >/file; sync /file")
+    assert agent.run_shell(needs(480, reader), timeout=3 * SLOWNESS).outcome == "timed_out"
+    assert agent.info().platform_faults == []
+
+
+def test_bombs_in_function_calls_and_sessions_meet_their_own_limit(busy_node, agents):
+    call = DSecFnCallArgs("debian", f"exec {BOMB}", "bash", memory_limit_mb=512)
+    results = busy_node.client.run_fncall_batch(call, [b""] * 3)
+    assert [each.outcome for each in results] == ["out_of_memory"] * 3
+    session = agents(1)[0].session()
+    assert session.run_shell(BOMB).outcome == "out_of_memory"
+    session.run_shell(f"{BOMB} &")
+    assert session.run_shell("wait; exit_code() { return 3; }; exit_code").exit_code == 3
+
+
+def test_on_a_node_that_is_short_all_work_is_true_or_retryable(new_node):
+    node = new_node(memory_mb=500)
+    with Places(node.client, DSecContainerRunArgs("debian", memory_limit_mb=300)) as places:
+        places.start(needs(250, "time.sleep(0.3)"), timeout=120 * SLOWNESS)
+        outcomes = places.outcomes()
+    assert_true_or_retryable(outcomes, stdout="done\n")
+    assert not isinstance(outcomes["command"], DSecError)
+
+
+@pytest.fixture
+def small_host(start_node):
+    """Gives a host of that many MiB, and a node on it with the default `memory_mb`."""
+    with contextlib.ExitStack() as stack:
+
+        def start(megabytes):
+            host = stack.enter_context(contextlib.closing(SmallHost(megabytes)))
+            return host, stack.enter_context(start_node(command=host.dsecd, memory_mb=None))
+
+        yield start
+
+
+def test_on_a_host_that_is_short_all_work_is_true_or_retryable(small_host):
+    host, node = small_host(1500)
+    with Places(node.client, DSecContainerRunArgs("debian", memory_limit_mb=200)) as places:
+        wait = "from signal import *; pthread_sigmask(SIG_BLOCK, [SIGWINCH]); sigwait([SIGWINCH])"
+        places.start(needs(80, wait), timeout=120 * SLOWNESS)
+        wait_until(lambda: sum(size > 80 for size in host.process_sizes_mb("heap")) == 6, 90)
+        with host.filled(overdrawn_mb=420):
+            pass
+
+        def let_all_finish():
+            for pid in host.processes("heap"):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGWINCH)
+            return finishing.done()
+
+        with ThreadPoolExecutor() as pool:
+            finishing = pool.submit(places.outcomes)
+            wait_until(let_all_finish, 150)
+        outcomes = finishing.result()
+    assert_true_or_retryable(outcomes, stdout="done\n")
+    assert sum(isinstance(each, DSecError) for each in outcomes.values()) >= 4
+
+
+def test_a_kill_at_its_own_limit_beside_the_hosts_is_the_agents(small_host):
+    host, node = small_host(800)
+    neighbour, agent = Neighbour(node, 200, limit_mb=300), node.run(memory_limit_mb=64)
+    attempt = agent.spawn(["sh", "-c", f"{BOMB}; echo; read -r line; {BOMB}"])
+    attempt.stdout.readline()
+    with host.filled(overdrawn_mb=50):
+        attempt.write("\n")
+        assert attempt.wait().outcome == "out_of_memory"
+    assert agent.info().platform_faults == []
+    with pytest.raises(Unavailable, match="out of memory"):
+        neighbour.sandbox.run_shell("true")
+
+
+def test_an_earlier_kill_at_its_own_limit_hides_no_kill_by_the_host(small_host):
+    host, node = small_host(800)
+    sandbox = node.run(memory_limit_mb=300)
+    assert sandbox.run_shell(BOMB).outcome == "out_of_memory"
+    process = sandbox.spawn(["sh", "-c", needs(200, "print(flush=True); time.sleep(900)")])
+    process.stdout.readline()
+    with host.filled(overdrawn_mb=50), pytest.raises(Unavailable, match="out of memory"):
+        process.wait()
+
+
+def test_kills_while_no_daemon_ran_are_told_apart_and_reported_once(small_host):
+    host, node = small_host(800)
+    victim, agent = Neighbour(node, 200, limit_mb=300).sandbox, node.run(memory_limit_mb=64)
+    bomb = agent.spawn(["sh", "-c", f"trap : USR1; sleep 900 & wait; exec {BOMB}"])
+    wait_until(lambda: host.processes("trap : USR1") and agent.run_shell("pgrep sleep").stdout)
+    [waiting] = host.processes("trap : USR1")
+    node.stop(signal.SIGKILL)
+    os.kill(waiting, signal.SIGUSR1)
+    wait_until(lambda: not os.path.exists(f"/proc/{waiting}"))
+    with host.filled(overdrawn_mb=50):
+        pass
+    node.start()
+    assert node.client.attach(agent.id).attach_process(bomb.id).wait().outcome == "out_of_memory"
+    with pytest.raises(Unavailable, match="out of memory"):
+        node.client.attach(victim.id).run_shell("true")
+    assert node.client.attach(victim.id).run_shell("true").exit_code == 0
+    node.restart()
+    assert node.client.attach(victim.id).run_shell("true").exit_code == 0
+
+
+def test_with_the_default_capacity_creates_leave_the_headroom_free(small_host):
+    _, node = small_host(1000)
+    agent = node.run(memory_limit_mb=400)
+    neighbours = [Neighbour(node, 140, limit_mb=200) for _ in range(3)]
+    with pytest.raises(NoCapacity, match="short of memory"):
+        node.client.run_container(DSecContainerRunArgs("debian", memory_limit_mb=64), timeout=0.3)
+    assert agent.run_shell(MANY_SMALL).outcome == "out_of_memory"
+    for neighbour in neighbours:
+        neighbour.assert_unharmed()
+
+
+@pytest.mark.slow
+def test_if_no_memory_comes_free_the_grower_dies_and_no_bystander(small_host):
+    _, node = small_host(1000)
+    grower, filler = node.run(memory_limit_mb=400), node.run(memory_limit_mb=700)
+    neighbour = Neighbour(node, 250)
+    filler.run_shell("head -c 300M /dev/zero >/dev/shm/kept")
+    with pytest.raises(Unavailable, match="out of memory"):
+        grower.run_shell(MANY_SMALL)
+    neighbour.assert_unharmed()
+    filler.stop()
+    assert grower.run_shell(needs(350)).stdout == "done\n"

@@ -1,0 +1,67 @@
+"""A cgroup with a memory limit, which stands for a small host that other programs can fill."""
+
+import contextlib
+import mmap
+import secrets
+import subprocess
+import sys
+
+from dsec.isolation.cgroup_host import Delegation, find_own_cgroups, remove_cgroups
+from dsec.memory.cgroup import MemoryCgroup
+from support.nodes import BIN, text_or_nothing
+
+MIB = 1 << 20
+# Its memory is a file's, which the kernel does not count when it picks a process to kill.
+_FILL = """import os, sys
+os.posix_fallocate(os.memfd_create("filling"), 0, int(sys.argv[1]))
+print("full", flush=True)
+sys.stdin.read()"""
+
+
+class SmallHost:
+    """Start a daemon on it with `new_node(command=host.dsecd)`, and close that before this."""
+
+    def __init__(self, megabytes):
+        own = find_own_cgroups()
+        parent = own.folder("memory")
+        if own.version == 2:
+            parent = Delegation(parent).folder
+        self.cgroup = MemoryCgroup(parent / f"host-{secrets.token_hex(4)}", own.version)
+        self.cgroup.folder.mkdir()
+        self.cgroup.set_limit(megabytes * MIB)
+        if own.version == 2:
+            (self.cgroup.folder / "cgroup.subtree_control").write_text("+memory +pids +cpu")
+            self.cgroup.bar_swap()
+        else:
+            with contextlib.suppress(OSError):  # the kernel may not count swap
+                self.cgroup.write("memsw.limit_in_bytes", megabytes * MIB)
+        for name in ("daemon", "others"):
+            (self.cgroup.folder / name).mkdir()
+        self.dsecd = self._inside("daemon", BIN / "dsecd")
+
+    def _inside(self, name, *command):
+        # On v2 a daemon moves itself into a child, and later ones have to start there.
+        script = 'cd "$0"; [ -d dsec-host ] && cd dsec-host; echo 0 >cgroup.procs; cd /; exec "$@"'
+        return ("sh", "-c", script, self.cgroup.folder / name, *command)
+
+    def close(self):
+        remove_cgroups([self.cgroup.folder])
+
+    def processes(self, text):
+        """The ids of those with this text in their command line."""
+        files = self.cgroup.folder.rglob("cgroup.procs")
+        pids = {int(pid) for file in files for pid in text_or_nothing(file).split()}
+        return [pid for pid in pids if text in text_or_nothing(f"/proc/{pid}/cmdline")]
+
+    def process_sizes_mb(self, text):
+        rows = (text_or_nothing(f"/proc/{pid}/statm").split() for pid in self.processes(text))
+        return [int(row[1]) * mmap.PAGESIZE // MIB for row in rows if row]
+
+    @contextlib.contextmanager
+    def filled(self, *, overdrawn_mb):
+        """Another program takes all that is free and this much more, for which the kernel kills."""
+        size = self.cgroup.limit() - self.cgroup.footprint() + overdrawn_mb * MIB
+        command = self._inside("others", sys.executable, "-ISc", _FILL, str(size))
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as filler:
+            assert filler.stdout.readline() == b"full\n"
+            yield
