@@ -1,4 +1,4 @@
-"""The mixed workload on every backend, through daemon kills, store outages and client crashes."""
+"""The mixed workload on every backend, through kills, stalls, outages and client crashes."""
 
 import asyncio
 import collections
@@ -6,8 +6,10 @@ import contextlib
 import hashlib
 import itertools
 import math
+import os
 import random
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -20,7 +22,7 @@ from dsec.tools.bench import servers, workload
 from dsec.tools.guests import import_disk, store_kernel
 from libdsec import DSecClient, DSecError, DSecFnCallArgs, args
 from support import guests
-from support.nodes import wait_until
+from support.nodes import aether_of, wait_until
 from support.stores import FaultyLink
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(0)]
@@ -29,7 +31,9 @@ IMAGES, MOST_ALIVE = 16, {"container": 24, "microvm": 1, "vm": 1}
 SHARE_WITH_KILLS = 0.4
 """One daemon then runs to the end, so that its memory can be watched."""
 MOST_GROWTH_MIB, LEAST_SHARE_DONE = 2, 0.8
-KILLS, OUTAGES = "daemon kills", "store outages"
+KILLS, OUTAGES, STALLS = "daemon kills", "store outages", "stalls"
+OWN_TIMEOUT_S = 6
+"""Of a background job: shorter than many outages, and long enough on a busy node."""
 AFTERMATH_S = 20
 """For so long after a fault, work may still fail of it."""
 MORE_AT_REST = {"descriptors": 16, "children": 2}
@@ -88,7 +92,8 @@ class Soak:
         self.node, self.link, self.tasks, self.sums = world
         self.seconds, self.began = 60 * minutes, time.monotonic()
         self.chance, self.counts, self.memory = random.Random(), collections.Counter(), []
-        self.explains_until, self.unexplained = {OUTAGES: 0, KILLS: 0}, []
+        self.newest_container = None
+        self.explains_until, self.unexplained = {OUTAGES: 0, KILLS: 0, STALLS: 0}, []
 
     @property
     def share(self):
@@ -104,7 +109,7 @@ class Soak:
         self.explains_until[kind] = time.monotonic() + AFTERMATH_S if was_felt else earlier
 
     @contextlib.contextmanager
-    def counted(self, name, excuses=(OUTAGES,)):
+    def counted(self, name, excuses=(OUTAGES, STALLS)):
         """Work may fail only as the platform's fault, and only of a fault that it has met."""
         began = time.monotonic()
         try:
@@ -133,6 +138,7 @@ class Soak:
                 if backend == "vm":
                     await sandbox.upload(self.tasks[image] / "testbed", "/testbed")
                     await sandbox.upload(self.tasks[image] / "testbed-env/0", "/testbed-env/0")
+                background = backend == "container" and await self.begin_job(sandbox, image)
                 shell = await sandbox.session() if self.chance.random() < 0.3 else sandbox
                 for step in (*agent.steps(self.sums[image]), *self.cold_reads(backend, image)):
                     await asyncio.sleep(step.after_s)
@@ -140,7 +146,24 @@ class Soak:
                     assert (result.exit_code, result.stdout) == step[2:], (backend, step, result)
                     self.counts["commands checked"] += 1
                     if self.chance.random() < 0.01:
+                        await self.end_job(sandbox, background)  # its own timeout would run on
+                        background = None
                         await sandbox.pause()
+                await self.end_job(sandbox, background)
+
+    async def begin_job(self, sandbox, image):
+        """It reads between calls, and hides its failure. Gives what it should write."""
+        self.newest_container = sandbox
+        [step] = self.cold_reads("container", image)
+        job = f"sleep {self.chance.uniform(0, 3):.1f}; timeout {OWN_TIMEOUT_S} {step.script}"
+        await sandbox.run_shell(f"({job}; mv /tmp/job.part /tmp/job) >/tmp/job.part 2>&1 &")
+        return step.stdout
+
+    async def end_job(self, sandbox, expected):
+        if expected:
+            result = await sandbox.run_shell("until cat /tmp/job; do sleep .2; done 2>/dev/null")
+            assert result.stdout == expected, (result, await sandbox.info())
+            self.counts["background jobs checked"] += 1
 
     async def agents(self, client, backend):
         """Each burst fills the places that have come free."""
@@ -157,7 +180,7 @@ class Soak:
         call = DSecFnCallArgs("debian", "n = int(input()); print(n * n); exit(n % 3)", timeout=300)
         while self.share < 1:
             numbers = self.chance.sample(range(1000), 10)
-            with self.counted("batches of calls", (OUTAGES, KILLS)):
+            with self.counted("batches of calls", (OUTAGES, KILLS, STALLS)):
                 results = await client.run_fncall_batch(call, map(str, numbers))
                 expected = [(n % 3, f"{n * n}\n") for n in numbers]
                 assert [(each.exit_code, each.stdout) for each in results] == expected, results
@@ -182,6 +205,30 @@ class Soak:
                 self.link.set(None)
                 self.counts[OUTAGES] += self.link.spoiled > spoiled
 
+    def process_to_stall(self):
+        """Its pid, or None if it has just gone."""
+        finders = [
+            self.node.layer_server,
+            lambda: self.node.pid,
+            lambda: aether_of(self.node, self.newest_container),
+        ]
+        with contextlib.suppress(ValueError):
+            return self.chance.choice(finders)()
+
+    async def stalls(self):
+        while await asyncio.sleep(self.chance.uniform(30, 90), True) and self.share < 1:
+            if pid := await asyncio.to_thread(self.process_to_stall):
+                with self.fault(STALLS), contextlib.suppress(ProcessLookupError):
+                    await self.stall(pid)
+
+    async def stall(self, pid):
+        with contextlib.ExitStack() as stack:
+            stack.callback(os.close, pidfd := os.pidfd_open(pid))  # it may be killed meanwhile
+            signal.pidfd_send_signal(pidfd, signal.SIGSTOP)
+            stack.callback(signal.pidfd_send_signal, pidfd, signal.SIGCONT)
+            self.counts[STALLS] += 1
+            await asyncio.sleep(self.chance.uniform(1, 9))
+
     async def crashes(self):
         command = [sys.executable, "-Pc", DOOMED_CLIENT, self.node.address]
         while await asyncio.sleep(self.chance.uniform(5, 20), True) and self.share < 1:
@@ -197,7 +244,7 @@ class Soak:
         client = DSecClient(self.node.address, reconnect_timeout=300)
         async with client, asyncio.TaskGroup() as tasks:
             loads = [self.calls(client), *(self.agents(client, each) for each in MOST_ALIVE)]
-            for work in (*loads, self.kills(), self.outages(), self.crashes()):
+            for work in (*loads, self.kills(), self.outages(), self.stalls(), self.crashes()):
                 tasks.create_task(work)
 
 
@@ -230,7 +277,7 @@ def test_the_soak(request, world):
 
     assert (node.client.list(), left_behind(before, node.footprint())) == ([], {})
     assert soak.unexplained == []
-    for name in (KILLS, OUTAGES, "client crashes"):
+    for name in (KILLS, OUTAGES, STALLS, "client crashes", "background jobs checked"):
         assert soak.counts[name], f"no {name}; give it more minutes"
     for name in (*MOST_ALIVE, "batches of calls"):
         done, failed = soak.counts[f"{name} done"], soak.counts[f"{name} to retry"]
