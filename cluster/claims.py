@@ -15,6 +15,7 @@ from typing import Any
 import msgpack
 import trio
 
+from dsec.cluster.peer import Writes
 from dsec.cluster.sole_holders import SoleHolders
 from dsec.cluster.upstream import NodeLost, Upstream
 from dsec.cluster.watcher import Member, Watcher
@@ -50,8 +51,9 @@ def _following(digest: bytes, members: list[Member], count: int) -> list[Member]
 class Claims:
     """What is asked goes out in batches, at `send`."""
 
-    def __init__(self, watcher: Watcher, sole_holders: SoleHolders) -> None:
+    def __init__(self, watcher: Watcher, sole_holders: SoleHolders, writes: Writes) -> None:
         self._watcher, self._sole_holders = watcher, sole_holders
+        self._writes = writes
         self._to_put: dict[Upstream, list[tuple[Claim, _Answered]]] = {}
         self._to_find: list[tuple[bytes, bool, Found]] = []
 
@@ -82,6 +84,16 @@ class Claims:
             return
         witness, *others = _following(claim[0], self._watcher.up, 2)
         self._put_at(witness, claim, copy)
+
+    async def put_all(self, claims: list[Claim]) -> None:
+        """Return once each has its copies, or raise the first failure."""
+        send, outcomes = trio.open_memory_channel[object](len(claims))
+        for claim in claims:
+            self.put(claim, send.send_nowait, send.send_nowait)
+        self._writes.flush()
+        for _ in claims:
+            if isinstance(outcome := await outcomes.receive(), DSecError):
+                raise outcome
 
     def _copy_lasting(self, claim: Claim, then: Callable[[Standing], None], fail: Fail) -> None:
         holders = _following(claim[0], self._watcher.claim_holders, LASTING_COPIES)

@@ -126,9 +126,9 @@ async def _claim_key(view: View, moved: Record, target: Member) -> None:
     digest = digest_of(moved["project"], "create", moved["job"], moved["key"])
     found = await everywhere.on_each(view.watcher.up, lambda x: _ask(x, "look", digests=[digest]))
     attempt = max((row[2] for rows in found for row in rows), default=0) + 1
-    witnesses = [each for each in view.watcher.up if not each.status["is_draining"]][:2]
-    claims = [(digest, target.id, attempt, True)]
-    await everywhere.on_each({target, *witnesses}, lambda x: _ask(x, "claim", claims=claims))
+    claim = (digest, target.id, attempt, True)
+    await _ask(target, "claim", claims=[claim])
+    await view.claims.put_all([claim])
 
 
 async def _move(view: View, source: Member, sandbox_id: str) -> bool:

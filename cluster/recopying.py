@@ -3,7 +3,6 @@
 import contextlib
 import os
 import time
-from typing import Any
 
 import trio
 
@@ -17,20 +16,10 @@ _LOOK_EVERY_S = 1
 _CLOCK_SKEW_S = 600
 
 
-async def _put_all(view: View, claims: list[Any]) -> None:
-    send, outcomes = trio.open_memory_channel[object](len(claims))
-    for claim in claims:
-        view.claims.put(tuple(claim), send.send_nowait, send.send_nowait)
-    view.writes.flush()
-    for _ in claims:
-        if isinstance(outcome := await outcomes.receive(), DSecError):
-            raise outcome
-
-
 async def _copy_from(view: View, source: Member, since: float) -> None:
     arguments = {"after": b"", "within_s": time.time() - since + _CLOCK_SKEW_S}
     while page := (await everywhere.call(source, ("list_claims", os.urandom(16), arguments)))[0]:
-        await _put_all(view, page)
+        await view.claims.put_all(page)
         arguments["after"] = page[-1][0]
 
 

@@ -39,7 +39,7 @@ class View:
         self.watcher = Watcher(settings, revocations, self.quotas, self.writes)
         self.placer = Placer(self.watcher, overflow_at)
         self.sole_holders = SoleHolders(etcd, self.watcher, self.writes)
-        self.claims = Claims(self.watcher, self.sole_holders)
+        self.claims = Claims(self.watcher, self.sole_holders, self.writes)
         self.overflow = Overflow(self.placer, nursery)
         self.placing = 0
         """How many creates are on their way to a node."""

@@ -78,12 +78,14 @@ def at_most_once(operation: str, handler: "Handler", *, is_judged: bool) -> "Han
         def name() -> bytes:
             return name_of(call.caller.project, operation, call.request_id)
 
-        if call.may_have_begun and not call.is_kept:  # The log answers for a script's step.
+        # A first try can come after its repeat too, from a coordinator that had stalled.
+        may_be_done = call.may_have_begun or saves_reply
+        if may_be_done and not call.is_kept:  # The log answers for a script's step.
             if saved := node.replies.get(name()):
                 if saved.error is not None:
                     raise Unavailable(saved.error)
                 return saved.reply
-            if saves_reply:
+            if saves_reply and call.may_have_begun:
                 await _refuse_if_done_before_a_move(node, call, arguments)
         try:
             reply = await handler(node, call, arguments)

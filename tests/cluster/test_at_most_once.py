@@ -106,6 +106,7 @@ def test_no_repeat_undoes_a_later_change_after_a_restart(cluster, client, create
     node.restart()
     cluster.await_nodes()
 
+    assert answered[-1].send(route()) == replies[-1]  # As from a coordinator that had stalled.
     assert [request.repeat(route()) for request in answered] == replies
     assert (sandbox.info().state, client.inspect(later).state) == ("running", "running")
     assert len(client.list(job="first")) == 2
@@ -203,6 +204,28 @@ def test_a_key_whose_only_node_is_down_is_not_used_again(scratch, storage, impor
             client.run_container(args)
         client.forget_node(first.id)
         assert client.run_container(args).id != made.id
+
+
+@pytest.mark.thorough
+def test_a_large_cluster_takes_new_keys_until_eight_nodes_are_down(scratch, storage, importer):
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(scratch(), stack, [storage] * 9, coordinators=1)
+        stack.enter_context(cluster.entered())
+        client = stack.enter_context(cluster.client())
+
+        def stop(nodes):
+            for node in nodes:
+                node.stop()
+            wait_until(lambda: {cluster.states()[node.id] for node in nodes} == {"down"})
+
+        client.run_container(DSecContainerRunArgs("debian", key="with all nodes"))
+        assert cluster.sole_holders() == []
+        stop(cluster.nodes[:7])
+        client.run_container(DSecContainerRunArgs("debian", key="with two"))
+        stop(cluster.nodes[7:8])
+        with pytest.raises(Unavailable, match="the 8 nodes that would know"):
+            client.run_container(DSecContainerRunArgs("debian", key="with one"))
+        client.run_container(DSecContainerRunArgs("debian"))
 
 
 def test_a_repeated_change_of_a_project_a_token_or_a_node_is_not_made_again(cluster, client):

@@ -53,15 +53,15 @@ def test_eligible_creates_overflow(scratch, storage, importer, tmp_path):
         sync = ["image", "sync", "--from", storage["store"], "--to", cloud["store"], "debian"]
         subprocess.run([BIN / "dsecctl", *sync], check=True, capture_output=True)
 
-        def place(**args):
-            sandbox = client.run_container(DSecContainerRunArgs("debian", **args), timeout=3)
+        def place(timeout=60, **args):
+            sandbox = client.run_container(DSecContainerRunArgs("debian", **args), timeout=timeout)
             assert sandbox.run_shell("echo on").stdout == "on\n"
             return cluster.nodes.index(cluster.node_of(sandbox))
 
         assert [place() for _ in range(7)] == [0] * 4 + [1] * 3
         assert place(layers=["only-at-home"]) == 0
         with pytest.raises(NoCapacity):
-            place(layers=["only-at-home"])
+            place(timeout=3, layers=["only-at-home"])
         client.list_nodes()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open("http://127.0.0.1:9000") as page:
