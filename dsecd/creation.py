@@ -12,7 +12,7 @@ from dsec.cpusched import classes
 from dsec.cpusched.placement import Place
 from dsec.dsecd import gpus, guards
 from dsec.dsecd.admission import GRADERS, Admission
-from dsec.dsecd.disk_watch import DiskWatch
+from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.records import Records
 from dsec.dsecd.resources import Resources

@@ -20,7 +20,8 @@ from dsec.dsecd.admission import Admission
 from dsec.dsecd.api import kept_steps
 from dsec.dsecd.cluster.member import Member
 from dsec.dsecd.config import Config
-from dsec.dsecd.disk_watch import DiskWatch, reserve_of
+from dsec.dsecd.disk.gauge import reserve_of
+from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.functions import Functions
 from dsec.dsecd.gpus import Gpus
@@ -147,7 +148,7 @@ async def _assemble(
         max_bytes=config.max_image_mb << 20,
         max_files=config.max_image_files,
     )
-    disk = DiskWatch(state.path, config.disk_reserve_mb, layers.cache)
+    disk = DiskWatch(state.containers, config.disk_reserve_mb, layers.cache)
     trajectories = Trajectories(state.trajectories, config, disk.room)
     user = config.first_id + id_ranges.RANGES  # the one after the last creator's
     gateways = GatewayStarter(

@@ -12,7 +12,7 @@ from dsec.cpusched.placement import Place
 from dsec.dsecd.admission import Admission
 from dsec.dsecd.call import derived_id
 from dsec.dsecd.creation import Creator, Recipe
-from dsec.dsecd.disk_watch import DiskWatch
+from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.events import Events, Traces
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.functions import Functions

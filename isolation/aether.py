@@ -1,6 +1,8 @@
 """The daemon's end of a sandbox's channel, and its handles on the operations there."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Protocol, Self
 
@@ -34,17 +36,24 @@ class Aether:
     __slots__ = (
         "_ended",
         "_is_held",
+        "_may_hold_for_disk",
         "_ops",
         "_reader",
         "_refusals",
         "_releases",
         "_stream",
         "_tell",
+        "disk_held_at",
         "is_paused",
+        "space_refused_at",
     )
 
     def __init__(self, stream: Transport) -> None:
-        self.is_paused = self._is_held = False
+        self.is_paused = self._is_held = self._may_hold_for_disk = False
+        self.disk_held_at = -math.inf
+        """When it told that the node's disk ran low while no daemon was connected."""
+        self.space_refused_at = -math.inf
+        """When it last told of a modest fallocate that the node's disk had no room for."""
         self._stream = stream
         self._reader = frames.FrameReader()
         self._ops: dict[bytes, Op] = {}
@@ -61,11 +70,18 @@ class Aether:
         received = self._reader.feed(data)
         for kind, _, payload in received:
             if kind == lib.FRAME_NOTED:
-                call, times = frames.parse_pair(payload)
-                self._refusals.append((seccomp.name_of(call), times))
+                self._take_note(*frames.parse_pair(payload))
         if self._refusals and self._tell:
             self.tell_refusals(self._tell)
         return received
+
+    def _take_note(self, what: int, times: int) -> None:
+        if what == lib.NOTED_DISK_HOLD:
+            self.disk_held_at, self._may_hold_for_disk = time.monotonic(), True
+        elif what == lib.NOTED_NO_SPACE:
+            self.space_refused_at = time.monotonic()
+        else:
+            self._refusals.append((seccomp.name_of(what), times))
 
     def tell_refusals(self, tell: Callable[[str, int], None]) -> None:
         """Of dangerous system calls, with how often each was made: those so far, and later ones."""
@@ -144,6 +160,12 @@ class Aether:
         """As a pause, but it ends with this daemon."""
         self._is_held = held
         self.set_paused(self.is_paused)
+
+    def end_disk_hold(self) -> None:
+        """Let its processes go on, if it has held them still because the node's disk ran low."""
+        if self._may_hold_for_disk:
+            self._may_hold_for_disk = False
+            self.set_paused(self.is_paused)
 
     def touch(self) -> None:
         """aether keeps the idle time, for the next daemon."""

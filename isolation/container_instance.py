@@ -1,16 +1,16 @@
 """One container, as the host sees it."""
 
 import contextlib
-import glob
 import math
 import os
-import stat
+import signal
 from collections.abc import Sequence
 from pathlib import Path
 
 import trio
 
 from dsec.dsecd._native import clone_root, measure_tree
+from dsec.isolation import deleted_files
 from dsec.isolation.aether import Aether
 from dsec.isolation.backend import Overlay, Usage
 from dsec.isolation.cgroup_host import UNIFIED, Cgroup
@@ -21,20 +21,6 @@ from dsec.isolation.enclosure import Enclosure, is_stopped
 from libdsec.errors import Unavailable
 
 _NEARLY_FULL_BYTES = 256 << 10
-
-
-def _deleted_but_open(pids: list[int], folder: str) -> tuple[int, int]:
-    """Such files take space, and are in no folder. Those in memory report another disk's size."""
-    disk_size = os.statvfs(folder).f_blocks
-    sizes = {}
-    for pid in pids:
-        for link in (*glob.glob(f"/proc/{pid}/fd/*"), *glob.glob(f"/proc/{pid}/map_files/*")):
-            with contextlib.suppress(OSError):
-                file = os.stat(link)
-                is_deleted = stat.S_ISREG(file.st_mode) and not file.st_nlink
-                if is_deleted and os.statvfs(link).f_blocks == disk_size:
-                    sizes[file.st_dev, file.st_ino] = file.st_blocks * 512
-    return sum(sizes.values()), len(sizes)
 
 
 class Container(Enclosure):
@@ -124,9 +110,30 @@ class Container(Enclosure):
                 return (disk.f_blocks - disk.f_bfree) * disk.f_frsize, 1
         size, entries = measure_tree(self._folder, enough)
         with contextlib.suppress(OSError):
-            hidden = _deleted_but_open(self.processes(), self._folder)
-            size, entries = size + hidden[0], entries + hidden[1]
+            deleted = self.find_deleted_files()
+            size, entries = size + deleted.size, entries + deleted.entries
         return size, entries
+
+    def find_deleted_files(self) -> deleted_files.DeletedFiles:
+        """What it holds on the node's disk outside any folder. It blocks."""
+        return deleted_files.find([self._aether_pid(), *self.processes()], self._folder)
+
+    def bytes_written(self) -> int:
+        """How much its processes have ever written to files, at least. It blocks."""
+        with contextlib.suppress(OSError):  # it may be gone by now
+            return deleted_files.bytes_written([self._aether_pid(), *self.processes()])
+        return 0
+
+    def kill_processes(self) -> bool:
+        """Kill all but aether, and say whether there were any. It must be frozen."""
+        try:
+            pids = self.processes()
+        except OSError:  # it has gone
+            return False
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        return bool(pids)
 
     def freeze(self, frozen: bool) -> None:
         self._freezes = max(0, self._freezes + (1 if frozen else -1))

@@ -10,7 +10,7 @@ import stat
 from pathlib import Path
 
 from dsec.dsecd._native import lib
-from dsec.isolation import core_dumps, disks
+from dsec.isolation import core_dumps, disk_settings, disks
 from dsec.isolation.backend import Guards, QemuRoom, Spec
 from dsec.isolation.cgroup_host import CONTROLLERS
 from dsec.isolation.cgroups import CgroupTree
@@ -51,6 +51,7 @@ _DEVICE_LINKS = {
 }
 _HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{hostname}\n"
 _RESOLVER = f"nameserver {GATEWAY}\n"
+_DISK_SETTINGS = Slot.THIRD  # only two descriptors come with a container's plan
 _MAX_TERMINALS = 256
 _MAX_OPEN_FILES = 65536
 GUEST_RLIMITS = ((resource.RLIMIT_NOFILE, _MAX_OPEN_FILES, _MAX_OPEN_FILES),)
@@ -187,16 +188,19 @@ class ContainerPlanner:
         self._has_quotas = has_quotas
         self._masks = _masks("/proc", _MASKED_IN_PROC, stage="", root="/root")
         self._masks_beside_a_gpu = [each for each in self._masks if each[2] != "/root/proc/driver"]
-        self._exec = [self._exec_steps(tied, sharing) for sharing in range(3)]
+        self._exec = [self._exec_steps(tied, sharing, for_qemu=False) for sharing in range(3)]
+        self._exec_qemu = [self._exec_steps(tied, sharing, for_qemu=True) for sharing in range(3)]
 
     def plan(self, spec: Spec, ids: IdRange) -> list[Step]:
         """It comes with the id range's lock, after the channel."""
         cgroup = f"{spec.qos}/{spec.id}"
         held = [*enumerate(spec.qemu.held, FIRST_HELD)] if spec.qemu else ()
+        exec_steps = self._exec_qemu if spec.qemu else self._exec
         return [
             # In the launcher: what the sandbox has on the host.
             *([] if spec.limits.disk_bytes else [("mkdir", CWD, spec.id, 0o700)]),
             ("listen", Slot.LISTENER, f"{spec.id}/{AETHER_SOCKET}"),
+            ("open", _DISK_SETTINGS, CWD, f"../{disk_settings.NAME}", os.O_RDONLY),
             *self._cgroups.steps(cgroup, spec.limits, ids.root),
             *(("open", slot, CWD, path, os.O_RDONLY) for slot, path in held),
             ("clone", Slot.BIRTH_CGROUP),
@@ -228,7 +232,7 @@ class ContainerPlanner:
             ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
             ("capabilities", _AETHER_CAPABILITIES, _COMMAND_CAPABILITIES),
             *(("inherit", slot) for slot, _ in held),
-            *self._exec[spec.ksm + (spec.ksm and spec.fixed_layout)],
+            *exec_steps[spec.ksm + (spec.ksm and spec.fixed_layout)],
         ]
 
     def plan_lane(self, spec: Spec, ids: IdRange) -> list[Step]:
@@ -389,9 +393,11 @@ class ContainerPlanner:
             ),
         ]
 
-    def _exec_steps(self, tied: bool, sharing: int) -> list[Step]:
+    def _exec_steps(self, tied: bool, sharing: int, *, for_qemu: bool) -> list[Step]:
         named = [("listen", Slot.LISTENER), ("refusals", Slot.SCRATCH), ("score", Slot.OOM_SCORE)]
         named += self._cgroups.inherited()
+        if not for_qemu:  # a daemon could not take over a QEMU that aether holds still
+            named.append(("disk", _DISK_SETTINGS))
         arguments = [("tied", tied), ("sharing", sharing), *named]
         return [
             ("watch-calls", Slot.SCRATCH, Slot.WATCH_FILTER),

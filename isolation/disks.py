@@ -11,6 +11,7 @@ from pathlib import Path
 
 from dsec.dsecd import _native
 from dsec.dsecd._native import lib
+from dsec.isolation import disk_settings
 from libdsec.errors import Unavailable, Unsupported
 
 IMAGE, MOUNT, _DEVICE = "disk.img", "disk", "disk.device"
@@ -58,6 +59,7 @@ class Disks:
 
     def __init__(self, parent: Path, first_id: int) -> None:
         self.has_quotas = lib.quota_probe(bytes(parent)) == 0
+        (parent.parent / disk_settings.NAME).touch(0o600)
         self._parent = parent
         self._first_id = first_id
 

@@ -55,6 +55,10 @@ _NVIDIA_IOCTLS = (0x4600, 0)  # the driver's, and those of its unified memory
 _QEMU_IOCTLS = (0xAE00, 0xAA00)  # KVM's and userfaultfd's
 _CLONE_PARENT = 0x8000
 
+_FALLOCATE_MODES_THAT_TAKE_NO_SPACE = 0x02 | 0x08 | 0x20  # punch a hole, collapse, and insert
+_SMALL_ALLOCATION = 64 << 10
+"""Allocations up to this size take space little faster than writes do."""
+
 
 class Variant(NamedTuple):
     is_lane: bool = False
@@ -132,6 +136,14 @@ def _watched_rules(secret: int) -> Iterator[Rule]:
         yield "clone", _NOTIFY, [(0, _MASKED_EQ, flag, flag)]
     for number in syscalls.DANGEROUS_IOCTLS:
         yield "ioctl", _NOTIFY, [(1, _MASKED_EQ, 0xFFFF, number)]
+
+
+def _disk_rules() -> Iterator[Rule]:
+    """aether lets these go ahead. It paces the first, and leaves a mark for the second."""
+    takes_space = (1, _MASKED_EQ, _FALLOCATE_MODES_THAT_TAKE_NO_SPACE, 0)
+    yield "fallocate", _NOTIFY, [takes_space, (3, _GT, _SMALL_ALLOCATION, 0)]
+    # With no attributes, the call only asks for the version.
+    yield "landlock_create_ruleset", _NOTIFY, [(0, _NE, 0, 0)]
 
 
 def _for_a_lane(usual: Iterable[Rule]) -> Iterator[Rule]:
@@ -265,7 +277,8 @@ def compile_filter(key: bytes, variant: Variant) -> int:
 def compile_watch(key: bytes) -> int:
     """The small filter that each sandbox adds, so that its aether hears of dangerous calls."""
     tracing_aether: Rule = ("ptrace", _NOTIFY, [(0, _NE, 0, 0), (1, _EQ, 1, 0)])
-    return _compile(key, _ALLOW, [*_watched_rules(int.from_bytes(key, "little")), tracing_aether])
+    watched = [*_watched_rules(int.from_bytes(key, "little")), tracing_aether, *_disk_rules()]
+    return _compile(key, _ALLOW, watched)
 
 
 def _compile(key: bytes, default: int, all_rules: Iterable[Rule]) -> int:

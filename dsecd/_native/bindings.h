@@ -2,9 +2,11 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/capability.h>
+#include <linux/kcmp.h>
 #include <linux/loop.h>
 #include <malloc.h>
 #include <sched.h>
+#include <stdbool.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
@@ -37,6 +39,12 @@ typedef struct {
 static int control_process(int option, unsigned long a, unsigned long b, unsigned long c)
 {
     return prctl(option, a, b, c, 0UL);
+}
+
+/* False also if the kernel cannot tell. */
+static bool share_descriptors(int thread, int other_thread)
+{
+    return syscall(SYS_kcmp, thread, other_thread, KCMP_FILES, 0, 0) == 0;
 }
 
 static long advise_process(int pidfd, uintptr_t start, size_t size, int advice)

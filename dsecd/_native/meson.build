@@ -31,6 +31,7 @@ executable(
   'dsec-aether',
   files(
     'aether/accept.c', 'aether/refusals.c',
+    'aether/alarm.c', 'aether/allocations.c', 'aether/disk.c', 'aether/disk_hold.c',
     'aether/cgroup.c', 'aether/channel.c', 'aether/child.c', 'aether/clock.c', 'aether/command.c',
     'aether/entries.c',
     'aether/fields.c', 'aether/fifo.c', 'aether/files.c', 'aether/identity.c', 'aether/input.c',

@@ -1,20 +1,57 @@
 """The node's disk as a source of outages."""
 
-import time
-
-from dsec.dsecd.disk_watch import DiskWatch
+from dsec.dsecd.disk.history import FULL_CAUSE, Episode
+from dsec.dsecd.disk.survey import DiskSurvey
+from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.faults.outages import Outage
 from dsec.dsecd.sandbox import Sandbox
 
+_ENDINGS = ("disk_full", "node_disk_full")
+_HELD_CAUSE = "the node ran out of disk space while its daemon was away"
+
+
+def _is_harmful_to(sandbox: Sandbox, episode: Episode) -> bool:
+    """A grader runs its agent's work, so what either of them does counts for both."""
+    if episode.only is not None and sandbox.info.id not in episode.only:
+        return False
+    return episode.responsible.isdisjoint({sandbox.info.id, sandbox.info.graded})
+
 
 class DiskSource:
-    """Says when others kept the node's disk full."""
+    """Says when others' use of the node's disk may have cost a sandbox a write, or its time."""
 
     def __init__(self, disk: DiskWatch) -> None:
         self._disk = disk
 
     async def outages(self, sandbox: Sandbox, since: float) -> list[Outage]:
-        """Raises the sandbox's ending error if it filled the disk itself."""
-        if await self._disk.was_full(sandbox, time.monotonic() - since):
-            return [Outage("disk", "the node ran out of disk space", since, time.monotonic())]
-        return []
+        """Return those that ended at or after `since`. On a sound disk this is one statvfs.
+
+        Raises the sandbox's ending error if it has filled the disk itself.
+        """
+        if sandbox.info.reason not in _ENDINGS:  # an inquiry may wait for that one to be removed
+            await self._disk.catch_up()
+        if sandbox.info.reason in _ENDINGS:
+            sandbox.aether.check()
+        found = [
+            Outage("disk", each.cause, each.start, each.end)
+            for each in self._disk.history.since(since)
+            if _is_harmful_to(sandbox, each)
+        ]
+        return found + await self._noted_by_aether(sandbox, since)
+
+    async def _noted_by_aether(self, sandbox: Sandbox, since: float) -> list[Outage]:
+        """aether says that something has happened, and not when, so the interval is all of it."""
+        aether = sandbox.aether
+        noted_at = max(aether.disk_held_at, aether.space_refused_at)
+        if noted_at < since or sandbox.machine:  # a guest's word is not trusted
+            return []
+        aether.end_disk_hold()
+        was_held = aether.disk_held_at >= since
+        outage = Outage("disk", _HELD_CAUSE if was_held else FULL_CAUSE, since, noted_at)
+        if sandbox.info.disk_limit_mb is not None:
+            return [outage]  # its whole limit was free when it was created
+        cause = None
+        if self._disk.gauge.level < 2:
+            cause = await DiskSurvey(self._disk.gauge).cause_of_shortage(sandbox)
+        # If space was refused and is there now, this sandbox may have been the one that had it.
+        return [outage] if cause == "others" or (was_held and cause is None) else []

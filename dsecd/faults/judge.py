@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import trio
 
 from dsec.dsecd.call import Call
-from dsec.dsecd.disk_watch import DiskWatch
+from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.faults import record, stopped_aether
 from dsec.dsecd.faults.daemon import DaemonSource
 from dsec.dsecd.faults.decision import Wait, Work, decide

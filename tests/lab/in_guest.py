@@ -1,6 +1,8 @@
 """Tests that need the lab's devices, or its pure cgroup v2. They run only when named."""
 
+import contextlib
 import ctypes
+import signal
 import struct
 import subprocess
 import tarfile
@@ -9,7 +11,9 @@ from pathlib import Path
 import pytest
 
 from dsec.isolation.cgroup_host import CONTROLLERS, Cgroup, Delegation, remove_cgroups
+from libdsec import DSecFnCallArgs
 from support import starter
+from support.crashes import CHANGE_THE_LIMIT
 
 STATX_ATTR_DAX = 0x200000
 
@@ -64,3 +68,33 @@ def test_controllers_that_others_turned_on_stay_on(shared_cgroup):
     assert delegation.add("cpuset")
     delegation.undo()
     assert cgroup.subtree_control.split() == ["cpuset"]
+
+
+@contextlib.contextmanager
+def kernel_setting(name, value):
+    file = Path("/proc/sys/kernel", name)
+    before = file.read_text()
+    file.write_text(value)
+    try:
+        yield
+    finally:
+        file.write_text(before)
+
+
+def test_the_hosts_core_handler_is_out_of_reach(node, sandbox, tmp_path):
+    is_in_the_lab = "host / 9p " in Path("/proc/mounts").read_text()
+    assert is_in_the_lab, "this test changes settings of the whole kernel"
+    handler, crashes = Path("/var/tmp/core-handler"), tmp_path / "crashes"
+    handler.write_text(f"#!/bin/sh\necho $1 >>{crashes}\n")
+    handler.chmod(0o755)
+    crash = "os.kill(os.getpid(), 11)"
+    # With a limit on pipes, a process is gone only when its handler is.
+    with kernel_setting("core_pattern", f"|{handler} %P"), kernel_setting("core_pipe_limit", "9"):
+        with subprocess.Popen(["sh", "-c", "ulimit -c 0; kill -SEGV $$"]) as on_the_host:
+            pass
+        assert crashes.read_text() == f"{on_the_host.pid}\n"
+        for program in (f"import os; {crash}", CHANGE_THE_LIMIT + crash):
+            assert sandbox.exec(["python3", "-c", program]).exit_code == 128 + signal.SIGSEGV
+            call = DSecFnCallArgs("debian", program, timeout=300)
+            assert node.client.run_fncall(call).exit_code == 128 + signal.SIGSEGV
+    assert crashes.read_text() == f"{on_the_host.pid}\n"

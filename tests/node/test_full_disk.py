@@ -6,43 +6,20 @@ import signal
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from libdsec import DSecContainerRunArgs, NoCapacity, SandboxEnded, Unavailable
-from support.nodes import BIN, aether_of, wait_until
+from support.disks import fill, node_on_a_small_disk
+from support.nodes import aether_of, wait_until
 
 DEBIAN = DSecContainerRunArgs("debian")
 
 
 @pytest.fixture
-def small(scratch, new_node):
-    """A holder keeps the mount, in a private namespace that each daemon is started in."""
-    folder = scratch()
-    subprocess.run(["mkfs.ext4", "-qm0", "-N40000", folder / "image", "1G"], check=True)
-    (folder / "disk").mkdir()
-    script = "mount -o loop image disk && echo && exec cat"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": folder}
-    with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], **pipes) as holder:
-        assert holder.stdout.readline()
-        command = ["nsenter", f"--mount=/proc/{holder.pid}/ns/mnt", BIN / "dsecd"]
-        node = new_node(command=command, state_dir=folder / "disk/state", disk_reserve_mb=200)
-        node.disk = Path(f"/proc/{holder.pid}/root{folder}/disk")
+def small(scratch, start_node):
+    with node_on_a_small_disk(scratch(), start_node) as node:
         yield node
-        node.close()
-
-
-def fill(path, leaving_mb=0):
-    disk = os.statvfs(path.parent)
-    with path.open("wb", buffering=0) as file:
-        os.posix_fallocate(file.fileno(), 0, disk.f_bavail * disk.f_frsize - (leaving_mb + 1 << 20))
-        file.seek(0, os.SEEK_END)
-        with (
-            pytest.raises(OSError, match="No space") if not leaving_mb else contextlib.nullcontext()
-        ):
-            while not leaving_mb:
-                file.write(bytes(1024))
 
 
 @pytest.mark.parametrize(
@@ -67,13 +44,6 @@ def test_a_sandbox_that_fills_the_disk_is_ended_before_it_harms_others(small, sc
     assert not raised.value.retryable and neighbour.info().state == "running"
     small.settle()
     small.client.run_container(DEBIAN)
-
-
-def test_one_that_takes_it_all_at_once_is_still_to_blame(small):
-    hog = small.client.run_container(DEBIAN)
-    with pytest.raises(SandboxEnded) as raised:
-        hog.run_shell("fallocate -l 2G /fill")
-    assert (raised.value.fault, raised.value.retryable) == ("agent", False)
 
 
 def test_a_disk_that_something_else_fills_is_the_platforms_fault(small):

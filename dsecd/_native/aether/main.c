@@ -4,6 +4,7 @@
  *
  *   listen=N    where later connections arrive
  *   refusals=N  the listener of the system call filter
+ *   disk=N      a file on the node's disk; see disk.h
  *   commands=N  the v2 cgroup that holds the commands' cgroups
  *   memory=N    the sandbox's v1 memory cgroup
  *   tasks=N     its `tasks` file
@@ -28,6 +29,8 @@
 #include "child.h"
 #include "common/kernel.h"
 #include "common/scope.h"
+#include "disk.h"
+#include "disk_hold.h"
 #include "loop.h"
 #include "process.h"
 #include "refusals.h"
@@ -66,13 +69,14 @@ static int silence_stdio(void)
 
 static int start(char **arguments)
 {
-    int listener = -1, refusals = -1, tied = 0, sharing = 0, join;
+    int listener = -1, refusals = -1, disk = -1, tied = 0, sharing = 0, join;
     struct cgroup_setup cgroups = {.commands = -1, .memory = -1, .memory_tasks = -1};
     for (; *arguments; arguments++) {
         if (named(*arguments, "join=", &join) && cgroups.join_count < MAX_JOINS)
             cgroups.joins[cgroups.join_count++] = join;
         else if (!named(*arguments, "listen=", &listener) && !named(*arguments, "tied=", &tied) &&
                  !named(*arguments, "refusals=", &refusals) &&
+                 !named(*arguments, "disk=", &disk) &&
                  !named(*arguments, "commands=", &cgroups.commands) &&
                  !named(*arguments, "tasks=", &cgroups.memory_tasks) &&
                  !named(*arguments, "memory=", &cgroups.memory) &&
@@ -116,6 +120,7 @@ static int start(char **arguments)
     PASS(process_init());
     PASS(terminal_init());
     PASS(worker_init());
+    disk_init(disk);
     PASS(refusals_init(refusals));
     return channel_init(connection, listener, tied);
 }
@@ -126,6 +131,7 @@ int main(int count, char **arguments)
     if (status < 0)
         return -status;
     for (;;) {
+        disk_hold_follow_daemon();
         channel_flush();
         loop_turn();
     }

@@ -3,8 +3,10 @@
 #include <linux/seccomp.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 
+#include "allocations.h"
 #include "channel.h"
 #include "common/scope.h"
 #include "loop.h"
@@ -43,6 +45,33 @@ static void count(uint32_t call)
         }
 }
 
+void refusals_note(uint32_t what)
+{
+    count(what);
+    refusals_report();
+}
+
+/*
+ * A Landlock rule keeps a deleted file alive, and nothing in /proc shows that. So aether leaves a
+ * mark among its own descriptors, which `isolation/deleted_files.py` looks for.
+ */
+static void allow_landlock(int listener_fd, const struct seccomp_notif *call)
+{
+    static int mark = -1;
+    if (mark < 0)
+        mark = memfd_create("used-landlock", MFD_CLOEXEC);
+    struct seccomp_notif_resp answer = {.id = call->id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
+    ioctl(listener_fd, SECCOMP_IOCTL_NOTIF_SEND, &answer);
+}
+
+static void refuse(int listener_fd, const struct seccomp_notif *call)
+{
+    bool is_ioctl = call->data.nr == SYS_ioctl;
+    refusals_note((uint32_t)call->data.nr | (is_ioctl ? (uint32_t)call->data.args[1] << 16 : 0));
+    struct seccomp_notif_resp answer = {.id = call->id, .error = is_ioctl ? -ENOTTY : -EPERM};
+    ioctl(listener_fd, SECCOMP_IOCTL_NOTIF_SEND, &answer);
+}
+
 static void on_rested(struct timer *timer)
 {
     (void)timer;
@@ -55,11 +84,15 @@ static void on_call(struct watch *watch)
     struct seccomp_notif call = {0};
     if (ioctl(watch->fd, SECCOMP_IOCTL_NOTIF_RECV, &call) < 0)
         return; /* its caller has been interrupted */
-    bool is_ioctl = call.data.nr == SYS_ioctl;
-    count((uint32_t)call.data.nr | (is_ioctl ? (uint32_t)call.data.args[1] << 16 : 0));
-    refusals_report();
-    struct seccomp_notif_resp answer = {.id = call.id, .error = is_ioctl ? -ENOTTY : -EPERM};
-    ioctl(watch->fd, SECCOMP_IOCTL_NOTIF_SEND, &answer);
+    if (call.data.nr == SYS_fallocate) {
+        allocations_request(watch->fd, &call);
+        return;
+    }
+    if (call.data.nr == SYS_landlock_create_ruleset) {
+        allow_landlock(watch->fd, &call);
+        return;
+    }
+    refuse(watch->fd, &call);
     if (answered < FREE_ANSWERS) {
         answered++;
     } else {

@@ -7,6 +7,7 @@
 #include "command.h"
 #include "common/keyed.h"
 #include "common/scope.h"
+#include "disk_hold.h"
 #include "identity.h"
 #include "kept.h"
 #include "port.h"
@@ -48,6 +49,11 @@ static void set_still(bool still)
     }
 }
 
+void request_follow_disk_hold(void)
+{
+    set_still(is_paused || disk_hold_is_on());
+}
+
 void request_greet(void)
 {
     frame_begin(FRAME_HELLO, (const uint8_t[AETHER_ID_SIZE]){0});
@@ -55,7 +61,7 @@ void request_greet(void)
     put_u32(is_ready);
     put_u64(resume_idle_ms());
     put_u32(is_paused);
-    set_still(is_paused); /* a hold ends with the daemon that asked for it */
+    set_still(is_paused || disk_hold_is_on()); /* a daemon's own hold ends with that daemon */
     resume_connected();
     refusals_report();
 }
@@ -65,6 +71,7 @@ static bool set_paused(struct fields *fields)
     bool paused = take_u32(fields), held = fields->left && take_u32(fields);
     if (fields->bad)
         return false;
+    disk_hold_end();
     set_still((is_paused = paused) || held);
     return true;
 }

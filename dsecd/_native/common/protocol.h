@@ -57,6 +57,12 @@ enum frame_type {
     FRAME_STEP_FAILED = 129,
 };
 
+/* What a NOTED frame may carry in place of a system call. No call has such a number. */
+enum noted {
+    NOTED_NO_SPACE = 0xFF01,  /* a modest fallocate was refused, since the node's disk is short */
+    NOTED_DISK_HOLD = 0xFF02, /* the node's disk ran low while no daemon was connected */
+};
+
 enum op_flag {
     OP_INPUT = 1,        /* standard input is a pipe, not /dev/null */
     OP_MORE_INPUT = 2,   /* WRITE frames follow */

@@ -1,0 +1,183 @@
+#include "allocations.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/param.h>
+#include <sys/statfs.h>
+
+#include "alarm.h"
+#include "common/protocol.h"
+#include "common/scope.h"
+#include "disk.h"
+#include "refusals.h"
+
+#define CHECK_INTERVAL (5 * MILLISECOND)
+/* Space that is taken from the reserve counts twice for this long, so the daemon sees each step. */
+#define RESERVE_STEP (250 * MILLISECOND)
+/* A call for more than this part of the reserve waits for those of other sandboxes. */
+#define LARGE_PART 32
+/* It waits no longer than this, so that a neighbour cannot keep it out. */
+#define LONGEST_WAIT_FOR_TURN (1000 * MILLISECOND)
+
+/* A call that waits for its answer, or one that has been let through and may still be running. */
+struct allocation {
+    struct allocation *next;
+    uint64_t id, size, asked_at;
+    uint32_t thread;
+    int descriptor;
+    bool is_running, is_large, is_finished;
+    long user_ticks; /* of its thread, when that was first looked at; -1 until then */
+};
+
+static struct allocation *allocations; /* oldest first */
+static int listener;
+static uint64_t from_reserve, from_reserve_until;
+
+/* The kernel does not say when a call ends, but its thread then sleeps, or runs its own code. */
+static bool has_finished(struct allocation *allocation)
+{
+    char path[64], text[512] = "", state;
+    long ticks;
+    snprintf(path, sizeof path, "/proc/%u/task/%u/stat", allocation->thread, allocation->thread);
+    scoped_fd fd = open(path, O_RDONLY | O_CLOEXEC);
+    const char *fields = fd < 0 || read(fd, text, sizeof text - 1) < 0 ? NULL : strrchr(text, ')');
+    if (!fields ||
+        sscanf(fields, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %ld", &state, &ticks) != 2)
+        return true;
+    if (allocation->user_ticks < 0)
+        allocation->user_ticks = ticks;
+    return (state != 'R' && state != 'D') || ticks > allocation->user_ticks + 1;
+}
+
+/* An error of 0 lets the call go ahead. Returns false if a signal has interrupted it meanwhile. */
+static bool answer(const struct allocation *allocation, int error)
+{
+    struct seccomp_notif_resp response = {.id = allocation->id, .error = -error};
+    if (!error)
+        response.flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE;
+    return ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, &response) == 0;
+}
+
+/* Whether the sandbox could expect that much: what its limit has left, or else one reserve. */
+static bool is_modest(uint64_t size, const struct disk_state *disk)
+{
+    struct statfs own;
+    if (statfs("/", &own) == 0 && own.f_blocks * (uint64_t)own.f_frsize != disk->size)
+        return size <= own.f_bavail * (uint64_t)own.f_frsize;
+    return size <= disk->reserve.bytes;
+}
+
+static void refuse(const struct allocation *allocation, const struct disk_state *disk)
+{
+    char path[64];
+    struct statfs place;
+    snprintf(path, sizeof path, "/proc/%u/fd/%d", allocation->thread, allocation->descriptor);
+    if (statfs(path, &place) == 0 && place.f_type == TMPFS_MAGIC) {
+        answer(allocation, EOPNOTSUPP); /* the C library then writes to each page instead */
+        return;
+    }
+    if (is_modest(allocation->size, disk))
+        refusals_note(NOTED_NO_SPACE);
+    answer(allocation, ENOSPC);
+}
+
+/* `taken` is what running calls may yet take. Leaves the call waiting if it must. */
+static void consider(struct allocation *allocation, uint64_t taken)
+{
+    struct disk_state disk;
+    uint64_t now = monotonic_ns(), size = allocation->size;
+    if (size > INT64_MAX || !disk_look(&disk)) { /* the kernel refuses a negative length */
+        answer(allocation, 0);
+        allocation->is_finished = true;
+        return;
+    }
+    allocation->is_large = size > disk.reserve.bytes / LARGE_PART;
+    if (allocation->is_large) {
+        if (!disk_try_to_take_turn() && now < allocation->asked_at + LONGEST_WAIT_FOR_TURN)
+            return;
+        disk_look(&disk); /* whoever had the turn may have finished only just now */
+    }
+
+    uint64_t above_reserve = disk.free.bytes - MIN(disk.free.bytes, disk.reserve.bytes);
+    uint64_t most = MAX(above_reserve, disk.free.bytes / 2);
+    if (now >= from_reserve_until)
+        from_reserve = 0;
+    if (size > most) {
+        refuse(allocation, &disk);
+        allocation->is_finished = true;
+    } else if (taken + from_reserve + size <= most) {
+        allocation->is_running = answer(allocation, 0);
+        allocation->is_finished = !allocation->is_running;
+        if (allocation->is_running && taken + size > above_reserve) {
+            from_reserve_until = from_reserve ? from_reserve_until : now + RESERVE_STEP;
+            from_reserve += size;
+        }
+    }
+}
+
+static void forget_finished(void)
+{
+    for (struct allocation **link = &allocations, *each; (each = *link);) {
+        if (each->is_finished) {
+            *link = each->next;
+            free(each);
+        } else {
+            link = &each->next;
+        }
+    }
+}
+
+static void on_alarm(struct watch *watch);
+static struct watch next_check = {.fd = -1, .ready = on_alarm};
+
+static void serve(void)
+{
+    uint64_t taken = 0;
+    for (const struct allocation *each = allocations; each; each = each->next)
+        taken += each->is_running && !each->is_finished ? each->size : 0;
+
+    bool needs_turn = false;
+    for (struct allocation *each = allocations; each; each = each->next) {
+        if (!each->is_running && !each->is_finished) {
+            consider(each, taken);
+            taken += each->is_running ? each->size : 0;
+        }
+        needs_turn |= each->is_large && each->is_running && !each->is_finished;
+    }
+    if (!needs_turn)
+        disk_give_up_turn();
+    forget_finished();
+}
+
+static void on_alarm(struct watch *watch)
+{
+    for (struct allocation *each = allocations; each; each = each->next)
+        each->is_finished = each->is_running && has_finished(each);
+    serve();
+    if (!allocations || alarm_set(watch, CHECK_INTERVAL) < 0)
+        watch_close(watch);
+}
+
+void allocations_request(int listener_fd, const struct seccomp_notif *call)
+{
+    listener = listener_fd;
+    struct allocation **link = &allocations;
+    for (; *link; link = &(*link)->next)
+        (*link)->is_finished = (*link)->thread == call->pid; /* a thread makes one call at a time */
+    *link = reallocate(NULL, sizeof **link);
+    **link = (struct allocation){
+        .id = call->id,
+        .size = call->data.args[3],
+        .asked_at = monotonic_ns(),
+        .thread = call->pid,
+        .descriptor = (int)call->data.args[0],
+        .user_ticks = -1,
+    };
+    serve();
+    if (allocations && next_check.fd < 0 && alarm_set(&next_check, CHECK_INTERVAL) < 0)
+        watch_close(&next_check);
+}

@@ -1,0 +1,14 @@
+/*
+ * Keeps `fallocate` from taking the node's disk faster than the daemon can notice.
+ *
+ * A write fills a disk at some speed, but one fallocate takes all of it at once, and an unlink gives
+ * it back as quickly. So the filter has each such call wait for aether, which lets it go ahead if
+ * it leaves the reserve, or half of what is free. The decision rests on the length alone: that is
+ * in a register, whereas another thread could swap the descriptor after aether had looked at it.
+ */
+#pragma once
+
+#include <linux/seccomp.h>
+
+/* Answers the call on that listener, at once or when its turn comes. */
+void allocations_request(int listener, const struct seccomp_notif *call);

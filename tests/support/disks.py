@@ -1,0 +1,51 @@
+"""A node whose state folder is a small file system of its own, and ways to fill that."""
+
+import contextlib
+import errno
+import os
+import subprocess
+from pathlib import Path
+
+from support.nodes import BIN
+
+RESERVE_MB = 200
+
+
+@contextlib.contextmanager
+def node_on_a_small_disk(folder, start_node):
+    """The disk has 1 GiB, and is at the node's `disk`.
+
+    A holder keeps the mount, in a private namespace that each daemon is started in.
+    """
+    subprocess.run(["mkfs.ext4", "-qm0", "-N40000", folder / "image", "1G"], check=True)
+    (folder / "disk").mkdir()
+    script = "mount -o loop image disk && echo && exec cat"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": folder}
+    with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], **pipes) as holder:
+        assert holder.stdout.readline()
+        command = ["nsenter", f"--mount=/proc/{holder.pid}/ns/mnt", BIN / "dsecd"]
+        state = folder / "disk/state"
+        with start_node(command=command, state_dir=state, disk_reserve_mb=RESERVE_MB) as node:
+            node.disk = Path(f"/proc/{holder.pid}/root{folder}/disk")
+            yield node
+    (folder / "image").unlink()
+
+
+def free_mb(node):
+    disk = os.statvfs(node.disk)
+    return disk.f_bavail * disk.f_frsize >> 20
+
+
+def fill(path, leaving_mb=0):
+    """Take the space with one file, as a program outside DSec would."""
+    disk = os.statvfs(path.parent)
+    size = disk.f_bavail * disk.f_frsize - (leaving_mb + 1 << 20)
+    with path.open("wb", buffering=0) as file:
+        try:
+            os.posix_fallocate(file.fileno(), 0, max(size, 1))
+            file.seek(0, os.SEEK_END)
+            while not leaving_mb:
+                file.write(bytes(1024))
+        except OSError as error:
+            if error.errno != errno.ENOSPC or leaving_mb:
+                raise
