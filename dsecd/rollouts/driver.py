@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd.api import files, processes
+from dsec.dsecd.api import files, lifecycle, processes
 from dsec.dsecd.call import OwnCall
 from dsec.dsecd.node import Node
 from dsec.dsecd.rollouts import model_gateway, sdk_layer, worker_api
@@ -16,6 +16,7 @@ from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandbox import Sandbox, ended_error
 from libdsec import wire
 from libdsec.errors import DSecError, FileError, SandboxEnded
+from libdsec.results import SandboxInfo, from_wire
 
 log = logging.getLogger("dsec.rollouts")
 
@@ -102,13 +103,36 @@ async def _run(node: Node, journal: Journal, ending: dict[str, Any]) -> None:
         raise error from None
 
 
+async def _fault_in_any_sandbox(node: Node, journal: Journal) -> str | None:
+    """Describe a platform fault that has touched one of the rollout's sandboxes, live or ended.
+
+    The worker need not have heard of it: it may have come after the last call on that sandbox.
+    """
+    plan = journal.plan
+    live = [each.info.id for each in node.sandboxes.values() if each.info.rollout == plan.id]
+    for sandbox_id in filter(None, {plan.worker_id, plan.sandbox_id, *journal.made, *live}):
+        try:
+            with OwnCall(os.urandom(16)) as call:
+                fields: Any = await lifecycle.info(node, call, {"id": sandbox_id})
+        except DSecError:  # it ended so long ago that its record has been dropped
+            continue
+        info = from_wire(SandboxInfo, fields)
+        if info.fault == "platform":
+            return str(ended_error(info))
+        if info.platform_faults:
+            return f"a fault touched sandbox {info.id[:12]}: {info.platform_faults[0].cause}"
+    return None
+
+
 def _verdict(
-    node: Node, journal: Journal, error: Exception | None, has_failed: bool
+    node: Node, journal: Journal, error: Exception | None, has_failed: bool, fault: str | None
 ) -> dict[str, Any]:
     """A worker may well have swallowed an error, so one that it was told of always counts."""
     is_ours = error and not isinstance(error, FileError) and getattr(error, "retryable", True)
     if is_ours or journal.trouble:
         return {"outcome": "lost", "fault": "platform", "detail": journal.trouble or str(error)}
+    if fault:
+        return {"outcome": "lost", "fault": "platform", "detail": fault}
     if isinstance(error, SandboxEnded) and error.fault == "caller":
         return {"outcome": "stopped", "fault": "caller", "detail": str(error)}
     if journal.has_timed_out and has_failed:
@@ -135,7 +159,8 @@ async def drive(node: Node, journal: Journal) -> None:
         failure = error
         if not isinstance(error, DSecError | FileError):
             log.exception("rollout crashed", extra={"rollout": journal.plan.id})
-    if journal.end(ending | _verdict(node, journal, failure, ending.get("exit_code") != 0)):
+    fault = await _fault_in_any_sandbox(node, journal)
+    if journal.end(ending | _verdict(node, journal, failure, ending.get("exit_code") != 0, fault)):
         node.stop(journal.plan.worker_id)
     elif worker := node.sandboxes.get(journal.plan.worker_id):
         worker.end("node_disk_full", "platform")  # which is all that the next daemon will know

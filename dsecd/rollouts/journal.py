@@ -15,6 +15,8 @@ from libdsec.results import RolloutInfo
 
 FORMAT = 1
 _HEAD, _OPENED, _PIECE, _CALL, _ANSWER, _CLOSED, _TROUBLE, _TIMED_OUT, _ENDED, _SPENT = range(1, 11)
+_MADE = 11
+"""Journals of the first release have no such records, and that release passes over them."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Journal:
         """How long the worker has run, while it was not waiting for the model."""
         self.trouble: str | None = None
         """The first fault of the platform's that the worker was told of."""
+        self.made: set[str] = set()
+        """The ids of the sandboxes that the worker has made, forks and graders included."""
         self.has_timed_out = self.has_ended = False
         self.changed = ParkingLot()
         self._alike = defaultdict[bytes, list[int]](list)
@@ -119,6 +123,8 @@ class Journal:
             self.spent_s = fields
         elif kind == _TROUBLE:
             self.trouble = fields
+        elif kind == _MADE:
+            self.made.update(fields)
         elif kind == _TIMED_OUT:
             self.has_timed_out = True
         elif kind == _ENDED:
@@ -155,6 +161,10 @@ class Journal:
         if self.trouble is None:
             self.trouble = message
             self._add(_TROUBLE, message)
+
+    def note_made(self, sandbox_ids: list[str]) -> None:
+        if not self.made.issuperset(sandbox_ids):
+            self._add(_MADE, sandbox_ids)
 
     def spend(self, seconds: float) -> None:
         before, self.spent_s = self.spent_s, self.spent_s + seconds

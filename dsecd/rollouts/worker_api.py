@@ -125,7 +125,10 @@ class WorkerApi:
             new = fork_requests(call.request_id, count)
         try:
             with self._room_for(new) if new else contextlib.nullcontext():
-                return await steps.serve(node, call, operation, arguments)
+                reply = await steps.serve(node, call, operation, arguments)
+            # A `verify` that finds nothing to grade makes no grader.
+            self._journal.note_made([x for x in map(node.id_for, new) if x in node.sandboxes])
+            return reply
         except Exception as error:
             if (failed := Failed.of(error, operation)).body.get("retryable"):
                 self._journal.note_trouble(failed.body["message"])

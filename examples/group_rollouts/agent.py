@@ -9,9 +9,15 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from libdsec import DSecClient, Sandbox
+from libdsec import DSecClient, Sandbox, Unavailable
 
 Messages = list[dict[str, str]]
+
+
+async def check_for_faults(sandbox: Sandbox) -> None:
+    """Call this before a reward counts. A fault can fall between calls, or after the last one."""
+    if faults := (await sandbox.info()).platform_faults:
+        raise Unavailable(f"a fault of the platform has touched the sandbox: {faults[0].cause}")
 
 
 async def attempt(
@@ -27,6 +33,7 @@ async def attempt(
     verdict = await sandbox.exec(test, cwd="/task", timeout=60)
     names = [entry.name for entry in await sandbox.list_dir("/task")]
     files = {name: (await sandbox.read_file(f"/task/{name}")).decode() for name in names}
+    await check_for_faults(sandbox)
     return {"reward": float(verdict.exit_code == 0), "files": files}
 
 

@@ -5,15 +5,15 @@ It needs a running dsecd with the starter image. Its policy is scripted, and it 
 
 import argparse
 import asyncio
-import contextlib
 import dataclasses
 import json
 import signal
 import statistics
+import sys
 from pathlib import Path
 from typing import Any
 
-from agent import attempt
+from agent import attempt, check_for_faults
 from policy import ScriptedPolicy
 from tasks import TASKS, Task
 
@@ -21,11 +21,10 @@ from libdsec import (
     Answer,
     DSecClient,
     DSecContainerRunArgs,
+    DSecError,
     DSecRolloutArgs,
     ModelCall,
-    RolloutLost,
     Sandbox,
-    SandboxLost,
 )
 
 Outcome = dict[str, Any]
@@ -40,15 +39,20 @@ class Trainer:
     async def group(self, task: Task, style: str, tries: int) -> list[Outcome]:
         """A fault of the platform's is never scored. The group runs again, under new keys."""
         for retry in range(3):
-            with contextlib.suppress(SandboxLost, RolloutLost):
+            try:
                 return await self.group_once(task, style, tries, retry)
-        raise RuntimeError(f"{task.name} was lost three times")
+            except DSecError as error:
+                if not error.retryable:
+                    raise
+                print(f"{task.name} is not scored: {error}", file=sys.stderr)
+        raise RuntimeError(f"the platform failed {task.name} three times")
 
     async def group_once(self, task: Task, style: str, tries: int, retry: int) -> list[Outcome]:
         args = dataclasses.replace(self.args, key=f"{task.name}#{retry}", replay=True)
         names = [f"{task.name}/{number}" for number in range(tries)]
         async with await self.client.run_container(args) as start:
             await start.write_file("/task/solution.py", task.source)
+            await check_for_faults(start)  # every try begins from its files
             if style == "replay":
                 forks = await start.fork(tries)
                 work = [self.here(*each, task) for each in zip(forks, names, strict=True)]
