@@ -33,6 +33,8 @@ class Link(abc.ABC):
     is_in_worker = False
     """Then it never gives up, since the node could not tell that from the worker's own crash."""
     reconnect_timeout = 0.0
+    away_s = 0.0
+    """How long its calls have waited, in all, for a node that was away."""
     _is_copy = False
 
     def __init__(self) -> None:
@@ -113,11 +115,17 @@ class Link(abc.ABC):
                     tries += reached
                     if now >= min(lost_at + patience, deadline) or tries >= _MAX_TRIES:
                         raise Unavailable(*error.args) from None
-                await self.sleep(min(0.01 + (now - lost_at) / 4, 0.25))
+                await self._wait_for_the_node(now - lost_at)
         except BaseException:
             if lost_at is not None:  # no node may have heard that they are no longer wanted
                 self._farewells.extend(filter(None, (each.farewell() for each in rest)))
             raise
+
+    async def _wait_for_the_node(self, waited_s: float) -> None:
+        """Sleep until the next try, and for longer as the wait goes on."""
+        seconds = min(0.01 + waited_s / 4, 0.25)
+        self.away_s += seconds
+        await self.sleep(seconds)
 
     async def _perform_on(self, connection: Connection, rest: deque[Exchange], hold: bool) -> None:
         begun: list[Exchange] = []
@@ -156,7 +164,7 @@ class Link(abc.ABC):
                 await exchange.finish(connection, until_data=hold)
                 if exchange.is_to_repeat:
                     give_up += time.monotonic() - asked if exchange.deadline is None else 0
-                    await self.sleep(min(0.01 + (time.monotonic() - since) / 4, 0.25))
+                    await self._wait_for_the_node(time.monotonic() - since)
             is_answered = not isinstance(exchange.error, Unavailable)
         except ConnectionLost:
             is_answered = True  # as far as this goes: `perform` takes it from here

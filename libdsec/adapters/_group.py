@@ -9,10 +9,11 @@ import anyio
 
 from libdsec.adapters._compose import COMPLETED, HEALTHY, Service, use_built
 from libdsec.adapters._defaults import run_args
+from libdsec.adapters._faults import check_sandbox
 from libdsec.adapters._startup import SETTLING_S, Startup
 from libdsec.args import NetworkRules
 from libdsec.client import DSecClient
-from libdsec.errors import DSecError, NotFound, SandboxLost
+from libdsec.errors import DSecError, NotFound, SandboxEnded
 from libdsec.sandbox import Sandbox
 
 
@@ -29,9 +30,15 @@ async def _for_each(
 
 
 class Group:
+    """The sandboxes of one sample or trial, one for each service."""
+
     def __init__(self, services: Mapping[str, Service], backend: str = "container") -> None:
         self.services, self._backend = services, backend
         self.sandboxes: dict[str, Sandbox] = {}
+        """Those that have not been stopped."""
+        self.startups: dict[str, Startup] = {}
+        self._all_sandboxes: dict[str, Sandbox] = {}
+        self._away_at_start_s = 0.0
         self._client = DSecClient()
         self._name = os.urandom(8).hex()
 
@@ -59,7 +66,9 @@ class Group:
                     with anyio.move_on_after(SETTLING_S):
                         await ready[name].wait()
             sandbox = self.sandboxes[service.name] = await self._create(service, rules, settings)
+            self._all_sandboxes[service.name] = sandbox
             startup = Startup(service, sandbox, await self._config_of(sandbox))
+            self.startups[service.name] = startup
             await startup.begin()
             begun[service.name].set()
             await (startup.watch(None) if service.name in to_complete else startup.await_ready())
@@ -67,11 +76,24 @@ class Group:
 
         await self._client.open()
         try:
-            await _for_each(start, self.services.values())
+            try:
+                await _for_each(start, self.services.values())
+            except SandboxEnded:  # a fault, in this service or another, may be why it has failed
+                for startup in self.startups.values():
+                    startup.excused = []
+                await self.check()
+                raise
+            await self.check()
         except BaseException:
             with contextlib.suppress(DSecError):
                 await self.stop()
             raise
+        self._away_at_start_s = self._client._link.away_s
+
+    @property
+    def node_away_s(self) -> float:
+        """How long calls have waited, since the start, for a node that was away."""
+        return self._client._link.away_s - self._away_at_start_s
 
     async def _create(
         self, service: Service, rules: NetworkRules, settings: Mapping[str, Any]
@@ -95,12 +117,13 @@ class Group:
             return (await self._client.inspect_image(info.image_digest)).image.config
 
     async def check(self) -> None:
-        """The loss of a service that nobody calls would otherwise pass for the agent's failure."""
-        for name, sandbox in [*self.sandboxes.items()] if len(self.services) > 1 else ():
-            if (info := await sandbox.info()).fault == "platform":
-                raise SandboxLost(
-                    f"the service {name!r} was lost: {info.reason}", info.reason or ""
-                )
+        """Raise a retryable error if a fault has touched any service, also one that has stopped.
+
+        Nobody calls most services, so their faults would otherwise pass for the agent's failure.
+        """
+        for name, sandbox in [*self._all_sandboxes.items()]:
+            excused = self.startups[name].excused if name in self.startups else ()
+            check_sandbox(await sandbox.info(), f"the service {name!r}", excused)
 
     async def set_network_rules(self, rules: NetworkRules) -> None:
         async def change(service: Service) -> None:
@@ -118,9 +141,12 @@ class Group:
         """The sandboxes go on."""
         await self._client.close()
 
-    async def stop(self) -> None:
+    async def stop(self, *, check: bool = False) -> None:
+        """With `check`, the last thing that it does is `check`, so that no fault can come later."""
         with anyio.CancelScope(shield=True):
             try:
                 await _for_each(lambda each: self.stop_service(each.name), self.services.values())
+                if check:
+                    await self.check()
             finally:
                 await self.leave()

@@ -10,8 +10,8 @@ from typing import Any
 import anyio
 
 from libdsec.adapters._compose import Service
-from libdsec.errors import InvalidArgument, SandboxEnded
-from libdsec.results import Result
+from libdsec.errors import InvalidArgument, SandboxEnded, Unavailable
+from libdsec.results import PlatformFault, Result
 from libdsec.sandbox import Sandbox
 
 SETTLING_S = 1.0
@@ -20,14 +20,17 @@ MAX_RESTARTS = 8
 _KEEPING_ALIVE = ("tail -f /dev/null", "sh -c sleep infinity", "sleep infinity")
 _CHECK_DEFAULTS = {"Interval": 30e9, "Timeout": 30e9, "StartPeriod": 0, "Retries": 3}
 _SHOWN_CHARACTERS = 2000
+_PARTS_THAT_STALL = ("cpu", "store", "layer_server", "gateway", "aether", "daemon")
 
 
 class Startup:
-    """`config` is its image's."""
+    """Starts one service's main process, and waits until it is ready. `config` is its image's."""
 
     def __init__(self, service: Service, sandbox: Sandbox, config: Mapping[str, Any]) -> None:
         self._service, self._sandbox, self._config = service, sandbox, config
         self._restarts = 0
+        self.excused: list[PlatformFault] = []
+        """The faults that have cost only tries of a health check, and do not spoil a reward."""
         if (entrypoint := service.entrypoint) is not None:
             self._argv = entrypoint + (service.command or [])
         else:
@@ -71,17 +74,46 @@ class Startup:
                 await self._await_health([*shell, text], check)
             case ["CMD", *argv]:
                 await self._await_health(argv, check)
-            case _ if " ".join(self._argv) not in _KEEPING_ALIVE:
+            case _ if not self._only_keeps_alive():
                 await self.watch(SETTLING_S)
+
+    def _only_keeps_alive(self) -> bool:
+        return " ".join(self._argv) in _KEEPING_ALIVE
+
+    async def excuse_failed_try(self) -> None:
+        """Call this when a try of a health check has raised `Unavailable`.
+
+        A later try that passes shows that a stall has done no harm. It cannot show that of a failed
+        download, a full disk or a killed process, if the service has been setting itself up.
+        """
+        faults = (await self._sandbox.info()).platform_faults
+        self.excused = [
+            fault for fault in faults if self._only_keeps_alive() or fault.part in _PARTS_THAT_STALL
+        ]
+
+    async def _pause_between_tries(self, seconds: float) -> None:
+        try:
+            await self.watch(seconds)
+        except Unavailable as error:
+            if error.result:  # the main process has ended, and the fault may be why
+                raise
+            await self.excuse_failed_try()
+            await anyio.sleep(seconds)
 
     async def _await_health(self, argv: list[str], check: Mapping[str, Any]) -> None:
         """It is tried more often than under Docker, and for as long."""
         began = time.monotonic()
-        patience = (check["StartPeriod"] + check["Retries"] * check["Interval"]) / 1e9
+        limit_s = (check["StartPeriod"] + check["Retries"] * check["Interval"]) / 1e9
+        fault = None
         for tries in itertools.count(1):
-            result = await self._sandbox.exec(argv, timeout=check["Timeout"] / 1e9)
-            if result.exit_code == 0:
-                return
-            if (waited := time.monotonic() - began) > patience and tries >= check["Retries"]:
-                raise self._failure("its health check's last try gave", result)
-            await self.watch(min(0.02 + waited / 10, 1))
+            try:
+                result = await self._sandbox.exec(argv, timeout=check["Timeout"] / 1e9)
+            except Unavailable as error:
+                fault = error
+                await self.excuse_failed_try()
+            else:
+                if result.exit_code == 0:
+                    return
+            if (waited := time.monotonic() - began) > limit_s and tries >= check["Retries"]:
+                raise fault or self._failure("its health check's last try gave", result)
+            await self._pause_between_tries(min(0.02 + waited / 10, 1))

@@ -8,8 +8,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-import anyio
-from harbor.environments.base import BaseEnvironment, ExecResult, OutputCallback
+from harbor.environments.base import BaseEnvironment, ExecResult
 from harbor.environments.capabilities import (
     EnvironmentCapabilities,
     EnvironmentResourceCapabilities,
@@ -20,23 +19,21 @@ from harbor.environments.definition import (
 )
 from harbor.environments.docker.compose_env import legacy_log_mount_env_vars
 from harbor.environments.options import EnvironmentOptions
-from harbor.models.task.config import NetworkMode, NetworkPolicy
+from harbor.models.task.config import HealthcheckConfig, NetworkMode, NetworkPolicy
 from harbor.models.trial.config import ResourceMode
 
 from libdsec.adapters._compose import Service, services_of
 from libdsec.adapters._compose_files import merged, read_document, read_variables
 from libdsec.adapters._defaults import OPEN_NETWORK, Backend
 from libdsec.adapters._group import Group
-from libdsec.adapters._harbor_errors import Faults
+from libdsec.adapters._harbor_commands import MAX_OUTPUT_BYTES, result_of
+from libdsec.adapters._harbor_errors import Faults, RuntimeRequestError, faults_of
 from libdsec.args import NetworkRules
-from libdsec.errors import DSecError, InvalidArgument, NotFound, Unsupported
-from libdsec.process import Process
+from libdsec.errors import InvalidArgument, NotFound, Unavailable, Unsupported
 from libdsec.sandbox import Sandbox
 
 MAIN = "main"
 _BUILT = "harbor-main"
-_MAX_OUTPUT_BYTES = 64 << 20
-_ENDING_S = 5
 
 
 class DSecOptions(EnvironmentOptions):
@@ -47,32 +44,15 @@ class DSecOptions(EnvironmentOptions):
     run_args: dict[str, Any] = {}
 
 
-async def _result(process: Process, on_output: OutputCallback | None) -> ExecResult:
-    """If it is cancelled, what the command has started goes on, as under Docker."""
-    lines, room = [], _MAX_OUTPUT_BYTES
-    try:
-        if on_output:
-            async for line in process.stdout.lines():
-                lines += [line] * ((room := room - len(line)) >= 0)
-                await on_output(line, "stdout")
-        result = await process.wait()
-    except anyio.get_cancelled_exc_class():
-        with anyio.move_on_after(_ENDING_S, shield=True), contextlib.suppress(DSecError):
-            await process.send_signal("KILL")
-            await process.wait()
-        raise
-    output = "".join(lines) if on_output else result.stdout
-    return ExecResult(stdout=output or None, return_code=result.exit_code)
-
-
 class DSecEnvironment(BaseEnvironment):
     options_model = DSecOptions
     options: DSecOptions
     _group: Group | None = None
+    _is_awaiting_health = False
 
     @functools.cached_property
     def _faults(self) -> Faults:
-        return Faults()
+        return faults_of(self.context_id)
 
     @staticmethod
     def type() -> str:
@@ -169,19 +149,29 @@ class DSecEnvironment(BaseEnvironment):
 
     async def stop(self, delete: bool) -> None:
         """Images stay in the store either way, since other trials may be using them."""
-        if self._group:
+        group, self._group = self._group, None
+        if group:
             try:
-                await self._check()
+                with self._faults.renamed():
+                    await group.stop(check=True)
             finally:
-                await self._group.stop()
-                self._group = None
+                self._faults.node_away_s += group.node_away_s
+            await self._check()
 
     async def _check(self) -> None:
         with self._faults.renamed():
             if self._group:
                 await self._group.check()
         if self._faults.first:
-            raise self._faults.first
+            raise RuntimeRequestError(self._faults.first)
+
+    async def run_healthcheck(self, healthcheck: HealthcheckConfig | None = None) -> None:
+        """Until the task's own check has passed, a fault costs one try, as in a compose file's."""
+        self._is_awaiting_health = healthcheck is None
+        try:
+            await super().run_healthcheck(healthcheck)
+        finally:
+            self._is_awaiting_health = False
 
     def _sandbox(self, service: str | None = None) -> Sandbox:
         if not (self._group and (found := self._group.sandboxes.get(service or MAIN))):
@@ -194,8 +184,9 @@ class DSecEnvironment(BaseEnvironment):
                 await self._group.set_network_rules(self._rules(network_policy))
 
     async def stop_service(self, service: str) -> None:
-        if self._group:
-            await self._group.stop_service(service)
+        with self._faults.renamed():
+            if self._group:
+                await self._group.stop_service(service)
 
     async def exec(
         self,
@@ -225,12 +216,17 @@ class DSecEnvironment(BaseEnvironment):
             env, user = self._merge_env(env), self._resolve_user(user)
         on_output = self._output_callback()
         options: dict[str, Any] = {"cwd": cwd, "env": env, "user": user, "merge_stderr": True}
-        options |= {"stdin": "", "lossless": bool(on_output), "max_output_bytes": _MAX_OUTPUT_BYTES}
+        options |= {"stdin": "", "lossless": bool(on_output), "max_output_bytes": MAX_OUTPUT_BYTES}
         with self._faults.renamed():
-            async with await sandbox.spawn([shell, "-c", command], **options) as process:
-                with anyio.move_on_after(timeout_sec or None):
-                    return await _result(process, on_output)
-        raise RuntimeError(f"Command timed out after {timeout_sec} seconds")
+            try:
+                async with await sandbox.spawn([shell, "-c", command], **options) as process:
+                    timeout_s = timeout_sec or None
+                    return await result_of(sandbox, process, timeout_s, on_output, self._faults)
+            except Unavailable as error:
+                if not (self._is_awaiting_health and self._group):
+                    raise
+                await self._group.startups[MAIN].excuse_failed_try()
+                return ExecResult(stdout=str(error), return_code=1)
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         target = posixpath.join("/", target_path)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import errno
+import math
 import os
 import shlex
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import anyio
+from inspect_ai.event import SampleLimitEvent
+from inspect_ai.log import transcript
+from inspect_ai.solver._task_state import sample_state
 from inspect_ai.util import (
     ComposeConfig,
     ExecResult,
@@ -28,9 +32,10 @@ from pydantic import BaseModel, ConfigDict
 from libdsec.adapters._compose import Service, services_of, use_built
 from libdsec.adapters._compose_files import filled, read_document, read_variables
 from libdsec.adapters._defaults import OPEN_NETWORK, Backend
+from libdsec.adapters._faults import LEAST_OUTAGE_S, FirstFault
 from libdsec.adapters._group import Group
 from libdsec.client import DSecClient
-from libdsec.errors import InvalidArgument, SandboxEnded
+from libdsec.errors import DSecError, InvalidArgument, SandboxEnded, Unavailable
 from libdsec.sandbox import Sandbox
 
 DEFAULT_IMAGE = "python:3.12-bookworm"
@@ -93,15 +98,29 @@ def _inspects_errors(user: str | None) -> Iterator[None]:
         raise PermissionError(error.errno, error.strerror, error.filename) from error
 
 
+def _has_run_out_of_time() -> bool:
+    """Say whether the sample has reached one of Inspect's time limits."""
+    limits = (each for each in transcript().events if isinstance(each, SampleLimitEvent))
+    return any(each.type in ("time", "working") for each in limits)
+
+
+def _unscore(cause: DSecError) -> None:
+    """Inspect's metrics count the scores of a sample that fails later, unless they are NaN."""
+    state = sample_state()
+    for score in (state.scores or {}).values() if state else ():
+        score.value = math.nan
+        score.explanation = f"Not scored, since the platform failed: {cause}"
+
+
 @sandboxenv(name="dsec")
 class DSecSandboxEnvironment(SandboxEnvironment):
     _images: ClassVar[dict[str, str]] = {}
     """By how they were built. A run keeps to them, though its logs may change their folders."""
     _running: ClassVar[dict[Group, tuple[str, object]]] = {}
 
-    def __init__(self, sandbox: Sandbox, group: Group) -> None:
+    def __init__(self, sandbox: Sandbox, group: Group, fault: FirstFault) -> None:
         super().__init__()
-        self.sandbox, self._group = sandbox, group
+        self.sandbox, self._group, self._fault = sandbox, group, fault
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -147,7 +166,8 @@ class DSecSandboxEnvironment(SandboxEnvironment):
         settings["labels"] = _LABELS | {"task": task_name} | settings.get("labels", {})
         await group.start(OPEN_NETWORK, settings)
         cls._running[group] = (task_name, config)
-        return {name: cls(group.sandboxes[name], group) for name in names}
+        fault = FirstFault()
+        return {name: cls(group.sandboxes[name], group, fault) for name in names}
 
     @classmethod
     async def sample_cleanup(
@@ -157,9 +177,23 @@ class DSecSandboxEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
-        for group in {each.as_type(cls)._group for each in environments.values()}:
-            await group.stop()
+        """It comes after the scorers, and is the last chance to fail a sample for a fault."""
+        ours = (each.as_type(cls) for each in environments.values())
+        for group, fault in {each._group: each._fault for each in ours}.items():
             cls._running.pop(group, None)
+            if interrupted:
+                await group.stop()
+                continue
+            try:
+                await group.stop(check=True)
+                if fault.error:
+                    raise fault.error
+                if group.node_away_s >= LEAST_OUTAGE_S and _has_run_out_of_time():
+                    raise Unavailable("the sample ran out of time after waiting for its node")
+            except DSecError as error:
+                if error.retryable:
+                    _unscore(error)
+                raise
 
     @classmethod
     async def task_cleanup(cls, task_name: str, config: object, cleanup: bool) -> None:
@@ -192,7 +226,7 @@ class DSecSandboxEnvironment(SandboxEnvironment):
     ) -> ExecResult[str]:
         limit = min(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, 1 << 30)
         try:
-            with _inspects_errors(user):
+            with _inspects_errors(user), self._fault.guard():
                 result = await self.sandbox.exec(
                     cmd,
                     stdin=input,
@@ -204,7 +238,9 @@ class DSecSandboxEnvironment(SandboxEnvironment):
                 )
         except InvalidArgument as error:  # a model's command that is too long must not end the run
             return ExecResult(False, 126, "", f"{error}\n")
-        await self._group.check()
+        if len(self._group.services) > 1:  # so that the sample fails soon, and not at its end
+            with self._fault.guard():
+                await self._group.check()
         if result.outcome == "timed_out":
             said = result.stdout + result.stderr or None
             raise SandboxTimeoutError(
@@ -222,13 +258,13 @@ class DSecSandboxEnvironment(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        with _inspects_errors(user):
+        with _inspects_errors(user), self._fault.guard():
             await self.sandbox.write_file(file, contents, user=user)
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
-            with _inspects_errors(user):
+            with _inspects_errors(user), self._fault.guard():
                 content = await self.sandbox.read_file(file, user=user, max_bytes=limit)
         except OSError as error:
             if error.errno != errno.EFBIG:

@@ -11,6 +11,7 @@ from minisweagent.utils.serialize import recursive_merge
 from pydantic import BaseModel
 
 from libdsec.adapters._defaults import OPEN_NETWORK, Backend, run_args
+from libdsec.adapters._faults import FirstFault, check_sandbox
 from libdsec.errors import DSecError, InvalidArgument, Unsupported
 from libdsec.sync import DSecClient, Sandbox
 
@@ -42,8 +43,11 @@ def _release(client: DSecClient, owned: Sandbox | None, pid: int) -> None:
 
 
 class DSecEnvironment:
+    """Runs an agent's commands in a sandbox. After a platform fault, every call raises it."""
+
     def __init__(self, *, config_class: type = DSecEnvironmentConfig, **kwargs: Any) -> None:
         self.config = config = config_class(**kwargs)
+        self._fault = FirstFault()
         id = config.sandbox_id or (None if config.image else os.environ.get("DSEC_SANDBOX_ID"))
         client = DSecClient().open()
         try:
@@ -90,19 +94,21 @@ class DSecEnvironment:
         config, timeout = self.config, timeout or self.config.timeout
         forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ}
         try:
-            result = self.sandbox.exec(
-                [*config.interpreter, action.get("command", "")],
-                cwd=cwd or config.cwd,
-                env=forwarded | config.env,
-                timeout=timeout or None,
-                merge_stderr=True,
-            )
+            with self._fault.guard():
+                result = self.sandbox.exec(
+                    [*config.interpreter, action.get("command", "")],
+                    cwd=cwd or config.cwd,
+                    env=forwarded | config.env,
+                    timeout=timeout or None,
+                    merge_stderr=True,
+                )
         except InvalidArgument as error:  # the command is too long, or has a NUL
             return failure("", type(error).__name__, str(error))
         if result.outcome == "timed_out":
             return failure(result.stdout, "TimeoutExpired", f"timed out after {timeout} seconds")
         first, _, submission = result.stdout.lstrip().partition("\n")
         if first.strip() == _SUBMITTING and result.exit_code == 0:
+            self.check()
             extra = {"exit_status": "Submitted", "submission": submission}
             raise Submitted({"role": "exit", "content": submission, "extra": extra})
         return {"output": result.stdout, "returncode": result.exit_code, "exception_info": ""}
@@ -118,5 +124,15 @@ class DSecEnvironment:
     def _shown_config(self) -> dict[str, Any]:
         return self.config.model_dump(mode="json", exclude={"run_args": {"secrets"}})
 
+    def check(self) -> None:
+        """Raise a retryable error if a fault of the platform has touched the episode."""
+        with self._fault.guard():
+            check_sandbox(self.sandbox.info(), "the sandbox")
+
     def cleanup(self) -> None:
-        self._release()
+        """Stop the sandbox, if this made it. It raises as `check` does: call it before scoring."""
+        if self._release.alive:
+            try:
+                self.check()
+            finally:
+                self._release()

@@ -10,46 +10,51 @@ from libdsec.adapters.minisweagent import DSecEnvironment
 from libdsec.errors import DSecError
 
 _process_instance = swebench.process_instance
+_update_preds_file = swebench.update_preds_file
 _this = threading.local()
 """Each instance runs in one thread."""
 
 
 class BatchEnvironment(DSecEnvironment):
-    """It notes what the runner ignores: that it must be stopped, and whose fault an error is."""
+    """It makes itself known, since the runner neither stops an environment nor asks it anything."""
 
     def __init__(self, **kwargs: Any) -> None:
-        try:
-            super().__init__(**kwargs)
-        except DSecError as error:
-            _this.is_void = error.retryable
-            raise
+        super().__init__(**kwargs)
         _this.environment = self
 
-    def execute(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        try:
-            return super().execute(*args, **kwargs)
-        except DSecError as error:
-            _this.is_void = error.retryable
-            raise
+
+def update_preds_file(output_path: Path, instance_id: str, *prediction: Any) -> None:
+    """Save a prediction only if the agent had a sandbox, and the platform did not fail it.
+
+    An empty prediction would count as the agent's failure. With none, the next run tries again.
+    """
+    if _this.environment is None:
+        swebench.logger.warning(f"{instance_id} gets no prediction: its sandbox did not start")
+        return
+    try:
+        _this.environment.cleanup()
+    except DSecError as error:
+        swebench.logger.warning(f"{instance_id} gets no prediction: {error}")
+    else:
+        _update_preds_file(output_path, instance_id, *prediction)
 
 
 def process_instance(instance: Any, output_dir: Path, config: Any, progress_manager: Any) -> None:
-    """One that the platform failed gets no prediction, so that the next run does it again."""
+    """Run one instance as the runner does, in a sandbox of the instance's image."""
     ours = {
         "environment_class": f"{__name__}.{BatchEnvironment.__name__}",
         "image": swebench.get_swebench_docker_image_name(instance),
     }
     config = config | {"environment": config.get("environment", {}) | ours}
-    _this.environment, _this.is_void = None, False
+    _this.environment = None
     try:
         _process_instance(instance, output_dir, config, progress_manager)
     finally:
-        if _this.environment:
+        if _this.environment:  # in case the runner has failed before it got to the prediction
             _this.environment.cleanup()
-    if _this.is_void:
-        swebench.remove_from_preds_file(output_dir / "preds.json", instance["instance_id"])
 
 
 if __name__ == "__main__":
     swebench.process_instance = process_instance
+    swebench.update_preds_file = update_preds_file
     swebench.app()

@@ -1,11 +1,13 @@
 """A deployment and a runtime for SWE-ReX. Tested with swe-rex 1.4.0."""
 
+import functools
 import io
 import logging
 import posixpath
 import shlex
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 import anyio
 from pydantic import BaseModel, ConfigDict
@@ -19,6 +21,7 @@ from swerex.exceptions import (
 from swerex.runtime import abstract as rex
 
 from libdsec.adapters._defaults import OPEN_NETWORK, Backend, run_args
+from libdsec.adapters._faults import FirstFault, check_sandbox
 from libdsec.adapters._swerex_session import PROMPT, BashSession, check_exit, text_of, timeout_error
 from libdsec.client import DSecClient
 from libdsec.errors import DSecError
@@ -26,12 +29,36 @@ from libdsec.sandbox import Sandbox
 
 _LEAST_STARTUP_S = 60  # its default of 1 s is too short for conda on a busy node
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _guarded(
+    method: Callable[Concatenate["DSecRuntime", P], Awaitable[T]],
+) -> Callable[Concatenate["DSecRuntime", P], Coroutine[Any, Any, T]]:
+    """Make a method of the runtime keep a fault of the platform, and raise one that is kept."""
+
+    @functools.wraps(method)
+    async def guarded(runtime: "DSecRuntime", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with runtime._fault.guard():
+            return await method(runtime, *args, **kwargs)
+
+    return guarded
+
 
 class DSecRuntime(rex.AbstractRuntime):
+    """SWE-ReX's calls on a sandbox. After a fault of the platform, every one of them raises it."""
+
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox
+        self._fault = FirstFault()
         self._sessions: dict[str, BashSession] = {}
         self._starting: set[str] = set()
+
+    @_guarded
+    async def check(self) -> None:
+        """Raise a retryable error if a fault of the platform has touched the episode."""
+        check_sandbox(await self.sandbox.info(), "the sandbox")
 
     async def is_alive(self, *, timeout: float | None = None) -> rex.IsAliveResponse:
         try:
@@ -41,6 +68,7 @@ class DSecRuntime(rex.AbstractRuntime):
             return rex.IsAliveResponse(is_alive=False, message=str(error) or "no answer in time")
         return rex.IsAliveResponse(is_alive=info.reason is None, message=info.reason or "")
 
+    @_guarded
     async def create_session(
         self, request: rex.CreateBashSessionRequest
     ) -> rex.CreateBashSessionResponse:
@@ -68,6 +96,7 @@ class DSecRuntime(rex.AbstractRuntime):
             raise SessionDoesNotExistError(f"session {name!r} does not exist")
         return self._sessions[name]
 
+    @_guarded
     async def run_in_session(
         self, action: rex.BashAction | rex.BashInterruptAction
     ) -> rex.BashObservation:
@@ -82,6 +111,7 @@ class DSecRuntime(rex.AbstractRuntime):
         self._sessions.pop(request.session, None)
         return rex.CloseBashSessionResponse()
 
+    @_guarded
     async def execute(self, command: rex.Command) -> rex.CommandResponse:
         words = [command.command] if isinstance(command.command, str) else command.command
         result = await self.sandbox.exec(
@@ -98,15 +128,18 @@ class DSecRuntime(rex.AbstractRuntime):
         stdout, stderr = text_of(result.stdout_bytes), text_of(result.stderr_bytes)
         return rex.CommandResponse(stdout=stdout, stderr=stderr, exit_code=result.exit_code)
 
+    @_guarded
     async def read_file(self, request: rex.ReadFileRequest) -> rex.ReadFileResponse:
         data = io.BytesIO(await self.sandbox.read_file(request.path))
         with io.TextIOWrapper(data, request.encoding or "utf-8", request.errors) as file:
             return rex.ReadFileResponse(content=file.read())
 
+    @_guarded
     async def write_file(self, request: rex.WriteFileRequest) -> rex.WriteFileResponse:
         await self.sandbox.write_file(request.path, request.content)
         return rex.WriteFileResponse()
 
+    @_guarded
     async def upload(self, request: rex.UploadRequest) -> rex.UploadResponse:
         source, target = Path(request.source_path), request.target_path
         try:
@@ -120,6 +153,7 @@ class DSecRuntime(rex.AbstractRuntime):
     async def close(self) -> rex.CloseResponse:
         while self._sessions:
             await self._sessions.popitem()[1].close()
+        await self.check()
         return rex.CloseResponse()
 
 
@@ -173,10 +207,14 @@ class DSecDeployment(AbstractDeployment):
         self._runtime = DSecRuntime(created)
 
     async def stop(self) -> None:
-        if self._runtime:
-            await self._runtime.sandbox.stop()
+        """Stop the sandbox. It raises as `DSecRuntime.check` does, so call it before scoring."""
+        if runtime := self._runtime:
+            await runtime.sandbox.stop()
             self._runtime = None
-            await self._client.close()
+            try:
+                await runtime.check()
+            finally:
+                await self._client.close()
 
     @property
     def runtime(self) -> DSecRuntime:
