@@ -19,6 +19,9 @@ from dsec.lazyfs.helper_process import leave_the_daemons_mounts
 from libdsec import logs
 
 _LINGER_S = 300
+_ACCEPTS_AT_ONCE = 512
+_ACCEPT_RETRY_S = 0.1
+_NICENESS = -10
 
 
 class _Process:
@@ -38,19 +41,32 @@ class _Process:
             daemons = trio.SocketListener(trio.socket.socket(fileno=control.CONTROL_FD))
             nursery.start_soon(trio.serve_listeners, self._serve_daemon, [daemons])
 
-            callers: trio.abc.Listener[trio.abc.Stream]
-            callers = trio.SocketListener(trio.socket.socket(fileno=control.LISTENER_FD))
-            if self._tls:
-                callers = trio.SSLListener(callers, self._tls, https_compatible=True)
             async with trio.open_nursery() as connections:
-                with self._accepting:
-                    await trio.serve_listeners(
-                        self._serve_caller, [callers], handler_nursery=connections
-                    )
+                with self._accepting, socket.socket(fileno=control.LISTENER_FD) as listener:
+                    await self._accept_callers(listener, connections)
                 self._listener_is_closed.set()
             nursery.cancel_scope.cancel()
 
-    async def _serve_caller(self, stream: trio.abc.Stream) -> None:
+    async def _accept_callers(self, listener: socket.socket, connections: trio.Nursery) -> None:
+        """Take all who are waiting at once, since a caller in the backlog hears no heartbeat.
+
+        trio's own listener takes one in each turn of the loop, and under load those are long.
+        """
+        listener.setblocking(False)
+        while True:
+            await trio.lowlevel.wait_readable(listener)
+            try:
+                for _ in range(_ACCEPTS_AT_ONCE):
+                    connections.start_soon(self._serve_caller, listener.accept()[0])
+            except BlockingIOError:
+                pass
+            except OSError:  # no descriptor is free, or a caller has gone already
+                await trio.sleep(_ACCEPT_RETRY_S)
+
+    async def _serve_caller(self, connection: socket.socket) -> None:
+        stream: trio.abc.Stream = trio.SocketStream(trio.socket.from_stdlib_socket(connection))
+        if self._tls:
+            stream = trio.SSLStream(stream, self._tls, server_side=True, https_compatible=True)
         await self._server.serve(stream)
         self._last_needed_at = trio.current_time()
 
@@ -82,6 +98,8 @@ def main() -> None:
     job = json.load(sys.stdin)
     os.chdir("/")
     leave_the_daemons_mounts(Path(job["mounts"]))
+    with contextlib.suppress(PermissionError):  # a late heartbeat costs a sample its reward
+        os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
     logs.configure(job["log_level"])
     settings = RunCodeSettings(**job["settings"])
     languages = Languages({name: Recipe(*fields) for name, fields in job["languages"].items()})

@@ -32,6 +32,7 @@ _DEFAULT_MEMORY_MB = 4096
 """A caller that is still sending hears no heartbeat, so it gets 504 before verl would give up."""
 _FIRST_DELAY_S = 0.1
 _LONGEST_DELAY_S = 2.0
+_RECONNECT_DELAY_S = 0.2
 _LOG_INTERVAL_S = 10
 
 
@@ -52,7 +53,8 @@ class Server:
         self._languages = languages
         # `_call` waits for a node that is away, as it does after any other fault.
         self._client = DSecClient(node_address, reconnect_timeout=0)
-        self._opening = trio.Lock()
+        self._reaching = trio.Lock()
+        self._reached_at = -math.inf
         self._body_bytes = Budget(_MAX_BYTES_OF_ALL_BODIES)
         self._requests = 0
         self._logged_at = -math.inf
@@ -155,16 +157,18 @@ class Server:
         """Wait in the node's queue for as long as it takes, and outlast faults for `max_wait_s`."""
         give_up_at = math.inf
         delay_s = _FIRST_DELAY_S
+        if self._reached_at == -math.inf:
+            give_up_at = trio.current_time() + self._settings.max_wait_s
+            await self._wait_for_node(-math.inf, give_up_at)
         while True:
             try:
-                async with self._opening:
-                    await self._client.open()
                 return await self._client.run_fncall(await self._with_memory_limit(args))
             except DSecError as error:
                 give_up_at = min(give_up_at, trio.current_time() + self._settings.max_wait_s)
                 if not error.retryable or trio.current_time() >= give_up_at:
                     raise
                 self._log_fault("/run_code is holding requests", error)
+            await self._wait_for_node(trio.current_time(), give_up_at)
             retry_at = trio.current_time() + delay_s * random.uniform(0.5, 1)
             await trio.sleep_until(min(retry_at, give_up_at))
             delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
@@ -175,6 +179,24 @@ class Server:
             return args
         node_mb = (await self._client.node_load()).memory_bytes >> 20
         return dataclasses.replace(args, memory_limit_mb=min(_DEFAULT_MEMORY_MB, node_mb))
+
+    async def _wait_for_node(self, since: float, give_up_at: float) -> None:
+        """Return once the node has answered after `since`, or raise its error at `give_up_at`.
+
+        One request asks at a time, and the others share its success. If hundreds of them each
+        tried to connect, a busy host would leave this process no time for their heartbeats.
+        """
+        async with self._reaching:
+            while self._reached_at <= since:
+                try:
+                    await self._client.open()
+                    await self._client.node_info()
+                except DSecError as error:
+                    if not error.retryable or trio.current_time() >= give_up_at:
+                        raise
+                    await trio.sleep(_RECONNECT_DELAY_S)
+                else:
+                    self._reached_at = trio.current_time()
 
     def _log_fault(self, event: str, error: DSecError) -> None:
         if trio.current_time() >= self._logged_at + _LOG_INTERVAL_S:
