@@ -195,3 +195,9 @@ class LayerMounts:
             except RuntimeError:  # there is no thread to be had
                 unmount()
         mount.let_go()
+
+    def unmount_all(self) -> None:
+        """Unmount what is still in use, as by function calls that wait for the next daemon."""
+        for target in self._folder.glob("layer-*"):
+            with contextlib.suppress(OSError):  # it is a file, or has just been unmounted
+                _native.unmount(target)

@@ -126,6 +126,7 @@ class NodeLayers:
     async def close(self) -> None:
         """For when no sandbox is left."""
         await self.stacks.drop_unused()
+        self.mounts.unmount_all()
         await self.link.close()
         await self._lease.give_up(2)
 

@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
+from libdsec import DSecFnCallArgs, Unavailable
+from libdsec.sync import DSecClient
 from support.certificates import self_signed
 from support.nodes import free_address, node_cgroups, text_or_nothing, wait_until, write_config
 
@@ -191,6 +193,20 @@ def test_no_request_is_lost_to_a_restart(web_node, number):
     assert node.stop() == 0
     assert_refused(node)
     assert node_cgroups(node.id) == []
+
+
+def test_a_daemon_that_stops_for_good_during_calls_leaves_nothing(web_node):
+    node = web_node()
+    code = "import time; time.sleep(60)"
+    with DSecClient(node.address, reconnect_timeout=0) as client, ThreadPoolExecutor() as pool:
+        over_http = pool.submit(as_verl, node, code, timeout=99)
+        direct = pool.submit(client.run_fncall, DSecFnCallArgs("debian", code, timeout=99))
+        wait_until(lambda: node.metric("dsec_fncalls_waiting") == 1)
+        assert node.stop() == 0, node.log.read_text()
+        assert isinstance(over_http.exception(), requests.RequestException)
+        assert isinstance(direct.exception(), Unavailable)
+    assert_refused(node)
+    assert node_cgroups(node.id) == [] and not (node.state / "layers").exists()
 
 
 def test_a_process_that_dies_is_replaced_and_the_port_stays_open(web_node):
