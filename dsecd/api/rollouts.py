@@ -20,7 +20,7 @@ from dsec.dsecd.rollouts.model_gateway import MAX_BODY_BYTES
 from dsec.dsecd.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
 from dsec.dsecd.undos import Undo
-from libdsec import checks, wire
+from libdsec import checks, credentials, wire
 from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable
 
 _FIELDS = frozenset(
@@ -84,6 +84,7 @@ async def _start(
         layers = [*(args.worker.get("layers") or ()), sdk]
         with await make(b"worker", args.worker | {"layers": layers}) as worker:
             programs.words(worker, args.command)  # so that a bad command is refused now
+            node.add_secrets(worker, credentials.find(args.origin), at_create=True)
             for number, (path, content) in enumerate(args.files.items()):
                 where = {"id": worker.info.id, "path": path, "input": b"", "more_input": True}
                 request_id = call.derived_id(b"file %d" % number)
@@ -92,9 +93,10 @@ async def _start(
             sandbox_id = (await make(b"sandbox", args.sandbox)).info.id if args.sandbox else None
         node.usage.headroom[call.caller.project] = call.caller.headroom
         names = (holder.id, args.job, args.key, [*holder], worker.info.id, sandbox_id)
+        command = worker.secrets.hide(args.command)
         limits = (args.timeout, args.images, args.max_sandboxes)
         return node.rollouts.start(
-            Plan(*names, args.command, *limits, time.time(), *args.network, call.caller.project)
+            Plan(*names, command, *limits, time.time(), *args.network, call.caller.project)
         )
     except BaseException:
         _stop_sandboxes(node, holder.id)

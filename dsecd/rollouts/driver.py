@@ -63,9 +63,10 @@ async def _run_command(
     node: Node, journal: Journal, worker: Sandbox, ending: dict[str, Any]
 ) -> None:
     where = {"id": worker.info.id}
+    command = worker.secrets.restored(journal.plan.command)
     options = {"env": _variables(journal, worker), "merge_stderr": True, "input": b""}
     with OwnCall(_PROCESS) as call:
-        await processes.spawn(node, call, where | journal.plan.command | options)
+        await processes.spawn(node, call, where | command | options)
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_keep_time, node, journal, worker)
         with OwnCall(os.urandom(16)) as call:
@@ -73,7 +74,7 @@ async def _run_command(
         nursery.cancel_scope.cancel()
     ending |= {
         "exit_code": result["exit_code"],
-        "log_bytes": bytes(call.output) + result["stdout_bytes"],
+        "log_bytes": worker.secrets.shown(bytes(call.output) + result["stdout_bytes"]),
     }
     if result["outcome"] == "out_of_memory":
         ending["detail"] = "the worker reached its memory limit"

@@ -13,7 +13,8 @@ from libdsec.errors import Unavailable, Unsupported
 from libdsec.projects import ROOT
 from libdsec.results import RolloutInfo
 
-FORMAT = 1
+FORMAT = 2
+"""Format 2 has marks in the place of the secrets in a plan's command."""
 _HEAD, _OPENED, _PIECE, _CALL, _ANSWER, _CLOSED, _TROUBLE, _TIMED_OUT, _ENDED, _SPENT = range(1, 11)
 _MADE = 11
 """Journals of the first release have no such records, and that release passes over them."""
@@ -29,7 +30,7 @@ class Plan:
     worker_id: str
     sandbox_id: str | None
     command: dict[str, Any]
-    """The arguments for `spawn`."""
+    """The arguments for `spawn`, with the worker's secrets hidden."""
     timeout: float | None
     images: list[str]
     max_sandboxes: int

@@ -7,6 +7,7 @@ import pytest
 
 from libdsec import (
     DSecContainerRunArgs,
+    DSecRolloutArgs,
     InvalidArgument,
     SandboxEnded,
     credentials,
@@ -147,6 +148,40 @@ def test_errors_do_not_show_them(client, create, name):
     with pytest.raises(InvalidArgument) as raised:
         create(env=[f"API_KEY={key}"])
     assert key[-8:] not in str(raised.value)
+
+
+WORKER = """
+import os, sys, urllib.request
+from libdsec.sync import DSecClient
+key = os.environ["OPENAI_API_KEY"]
+url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
+call = urllib.request.Request(url, b"{}".ljust(2 << 20), {"Authorization": f"Bearer {key}"})
+urllib.request.urlopen(call).read()
+sandbox = DSecClient().open().attach(os.environ["DSEC_SANDBOX_ID"])
+print(key, sandbox.run_shell("printf $HF_TOKEN").stdout, sys.argv[1], len(sys.argv[1]))
+"""
+
+
+def test_a_rollouts_journal_and_log_lack_them(new_node):
+    node = new_node()
+    keys = of_worker, of_agent, in_command = [new_key() for _ in range(3)]
+    url = f"https://a:{in_command}@b.test"
+    args = DSecRolloutArgs(
+        worker=DSecContainerRunArgs("debian", env={"OPENAI_API_KEY": of_worker}),
+        sandbox=DSecContainerRunArgs("debian", env={"HF_TOKEN": of_agent}),
+        command=["python3", "-c", WORKER, url],
+    )
+    rollout = node.client.start_rollout(args)
+    call = rollout.next_call()
+    node.restart()
+    rollout = node.client.attach_rollout(rollout.id)
+    rollout.answer(call, "hello")
+    assert rollout.next_call() is None
+    assert not files_with(node.state / "rollouts", keys)
+    assert rollout.collect().log == (
+        "[secret OPENAI_API_KEY] [secret HF_TOKEN] "
+        f"https://a:[secret URL_PASSWORD]@b.test {len(url)}\n"
+    )
 
 
 def test_dsecctl_replay_takes_them_by_name(create, dsecctl):
