@@ -152,10 +152,10 @@ class CgroupTree:
                     Cgroup(folder).enable(CONTROLLERS)
         if not (self.roots[UNIFIED] / "cgroup.kill").exists():
             raise Unsupported("this kernel lacks cgroup.kill; DSec needs Linux 5.19 or later")
-        self._pids = Cgroup(self.root("pids"))
+        pids = Cgroup(self.root("pids"))
         # An ancestor's limit must not be met first, or the daemon would run out with the sandboxes.
         above = lowest_limit(self.root("pids").parent, "pids.max", host_pids())
-        self._pids.pids_max = self._most_pids = min(node_pids_limit(), above * 3 // 4)
+        pids.pids_max = min(node_pids_limit(), above * 3 // 4)
         self._most_quota = _most_quota_v1(self.root("cpu"))
         swap = "memory.swap.max" if self.version == 2 else "memory.memsw.limit_in_bytes"
         self._swap_file = swap if (self.root("memory") / swap).exists() else None
@@ -242,12 +242,21 @@ class CgroupTree:
         return Usage(cpu_us / 1e6, now, peak, len(self.processes(name)), threads)
 
     def stalled_ns(self, name: str) -> int:
-        """How long all of it has waited for a CPU, less what its own limit made it wait."""
-        waited_us = (self.roots[UNIFIED] / name / "cpu.pressure").read_text().rpartition("=")[2]
+        """How long its threads have waited for a CPU, less what its own limit made them wait.
+
+        It is their sum, and loses the share of a thread that ends. The cgroup's pressure figure
+        would be too low: see `_native/common/cpu_wait.h`.
+        """
+        waited_ns = 0
+        for pid in self.processes(name):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with contextlib.suppress(OSError):  # it has just ended
+                    figures = Path(f"/proc/{pid}/task/{thread}/schedstat").read_bytes()
+                    waited_ns += int(figures.split()[1])
         words = (self.limits_folder("cpu", name) / "cpu.stat").read_text().split()
         own = dict(zip(words[::2], map(int, words[1::2]), strict=True))
         throttled_ns = own.get("throttled_time", 1000 * own.get("throttled_usec", 0))
-        return 1000 * int(waited_us) - throttled_ns
+        return waited_ns - throttled_ns
 
     def memory_stalled_ns(self, name: str) -> int:
         text = (self.roots[UNIFIED] / name / "memory.pressure").read_text()
@@ -260,15 +269,6 @@ class CgroupTree:
         memory = memory_v1(folder)
         peak = memory.memsw_max_usage_in_bytes if self._swap_file else memory.max_usage_in_bytes
         return bool(peak >= memory.limit_in_bytes - _LARGEST_CHARGE)
-
-    def is_crowded_out(self, name: str) -> bool:
-        """Whether other sandboxes hold all the node's process ids."""
-        if self._pids.pids_current < self._most_pids * 0.99:
-            return False
-        folder = self.limits_folder("pids", name)
-        own = Cgroup(folder)
-        peak = own.pids_peak if (folder / "pids.peak").exists() else own.pids_current
-        return bool(peak < min(own.pids_max, self._most_pids // 2))
 
     def set_memory_limit(self, name: str, size: int, *, is_more: bool) -> None:
         files = ["memory.max"] if self.version == 2 else ["memory.limit_in_bytes"]

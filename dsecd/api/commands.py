@@ -15,6 +15,8 @@ async def run_to_end(
     live = bool(arguments.get("live"))
     async with await ops.start(sandbox, call, request) as op:
         done = await ops.finish(op, call, arguments, live_streams=2 if live else 0)
+        if done.failure:
+            await node.judge.check(sandbox, call, results.evidence_of(done))
         ops.check(done, arguments)
         return await results.deliver(node, sandbox, op, call, done, with_output=not live)
 

@@ -168,7 +168,7 @@ class GuestAether(Aether):
                 asked_ns=asked,
                 finished_ns=now,
                 duration_ns=duration,
-                stalled_ns=used.stalled_ns,
+                stalled_ns=used.uncounted_ns,
                 memory_stalled_ns=used.memory_stalled_ns,
                 outputs=(no_output, no_output),
                 waits=waits,
@@ -223,20 +223,17 @@ class GuestAether(Aether):
         """Ends a guest that is awaited, and does not answer."""
         silent_s = 0.0
 
-        def waited_s() -> float:
-            counters = self._host.counters()
-            return (counters.stalled_ns + counters.memory_stalled_ns) / 1e9
-
         while not self.has_hung:
             if not self.waits and (self.is_paused or not self._ops):
                 self._is_awaited, silent_s = trio.Event(), 0
                 await self._is_awaited.wait()
-            heard, before_s = self._channel.heard, waited_s()
+            heard, before = self._channel.heard, self._host.counters()
             if silent_s and not self.waits:
                 self._credit += 1
                 self._channel.send(frames.frame(lib.FRAME_LIST, os.urandom(16)))
             await trio.sleep(_BEAT_S)
-            ran_s = max(0, _BEAT_S - (waited_s() - before_s))
+            used = self._host.counters().since(before)
+            ran_s = max(0, _BEAT_S - (used.uncounted_ns + used.memory_stalled_ns) / 1e9)
             if self.is_stopped or (self.is_paused and not self.waits):
                 continue
             silent_s = 0 if self._channel.heard != heard else silent_s + ran_s

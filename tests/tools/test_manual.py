@@ -46,6 +46,7 @@ def output_of(node, embedded_config, tmp_path):
         "python",
         "README.md",
         "docs/sdk.md",
+        "docs/faults.md",
         "docs/layers.md",
         "docs/density.md",
         "docs/rollouts.md",

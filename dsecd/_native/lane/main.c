@@ -126,8 +126,7 @@ static int serve_call(void)
     PASS(parent_send_call(parent, theirs));
     for (int i = 1; i <= CALL_LINE; i++)
         close(theirs[i]);
-    if (read(line, &(char){0}, 1) != 1)
-        return -ECHILD;
+    PASS(run_await_child(line));
 
     struct words argv, paths;
     PASS(input_take(&run.request, sizeof run.request));
