@@ -272,31 +272,37 @@ def test_reading_slowly_earns_no_retry(create, upstream):
 
 
 _FLOOD = """
-import contextlib, socket, sys, time
+import contextlib, socket, time
 query = bytes.fromhex("000001000001000000000000") + b"\\x08%08d\\x04test\\0\\0\\1\\0\\1"
 request = b"GET /simple/%s%d/ HTTP/1.1\\r\\nHost: pypi.dsec.internal\\r\\n\\r\\n"
 address = socket.gethostbyname("pypi.dsec.internal")
-datagrams, deadline = socket.socket(type=socket.SOCK_DGRAM), time.monotonic() + 2
-for number in range(3000):
+datagrams = socket.socket(type=socket.SOCK_DGRAM)
+for number in range(20000):
     datagrams.sendto(query % number, ("198.18.0.1", 53))
     with contextlib.suppress(OSError), socket.create_connection((address, 80), 0.1) as connection:
-        connection.send(request % (b"slow" if number % 200 == 9 else b"flood", number))
-    if time.monotonic() > deadline:
-        break
+        connection.send(request % (b"slow" if number == 9 else b"flood", number))
     time.sleep(0.001)
 """
 
 
-@pytest.mark.parametrize("mode", ["", "rate-limited"])
-def test_flooding_earns_no_retry(create, upstream, mode):
-    sandbox = create(network_rules=PACKAGES | EVERYTHING)
-    with upstream.failing(mode):
-        before = len(upstream.requests())
-        assert sandbox.exec(["python3", "-c", _FLOOD]).exit_code == 0
+def test_flooding_the_gateway_earns_no_retry(create, upstream):
+    """One of its requests hangs, so probes are made in the midst of the flood."""
+    sandbox, before = create(network_rules=PACKAGES | EVERYTHING), len(upstream.requests())
+    sandbox.spawn(["python3", "-c", _FLOOD])
+    wait_until(lambda: upstream.requests()[before:].count("/simple/pip/") >= 2, timeout=60)
+    assert sandbox.run_shell("false").exit_code == 1
+    assert causes(sandbox) == []
+
+
+def test_running_into_an_upstreams_rate_limit_earns_no_retry(create, upstream):
+    sandbox = create(network_rules=PACKAGES)
+    flood = "curl -sZ --parallel-immediate -m 1 'pypi.dsec.internal/simple/rush[1-2000]/'"
+    with upstream.failing("rate-limited"):
+        process = sandbox.spawn(["sh", "-c", f"exec {flood} >/dev/null"])
+        wait_until(lambda: "too many: /simple/pip/" in upstream.requests(), timeout=60)
+        process.kill()
         assert sandbox.run_shell("false").exit_code == 1
-        assert len(upstream.requests()) > before + 20
-        assert causes(sandbox) == []
-        sandbox.stop()
+    assert causes(sandbox) == []
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ SERVICES = {
 CONTENT = b"the file's true content\n"
 LARGE_BYTES = 24 << 20
 _HANG_S = 60
-_REQUESTS_A_SECOND = 20
+_REQUESTS_A_SECOND = 10
 
 
 class FaultyServer:
@@ -125,8 +125,9 @@ class _Upstream(http.server.BaseHTTPRequestHandler):
                 mode = {"broken": "500", "slow": "hung", "busy": "429", "cut": "truncated"}[fault]
         if self.path.startswith("/files/heavy"):
             mode = "hung"
-        if mode == "rate-limited":
-            mode = "429" if self.server.is_over_its_rate() else ""
+        if mode == "rate-limited" and self.server.is_over_its_rate():
+            _take(self.server.folder, f"too many: {self.path}")
+            mode = "429"
         if mode == "flaky":
             mode = "503" if self.server.is_first_request_for(self.path) else ""
         if mode == "hung":
