@@ -201,6 +201,10 @@ class Sandbox:
         return self.instance.aether
 
     @property
+    def qos(self) -> str:
+        return self.info.qos
+
+    @property
     def readings(self) -> Readings:
         return self.faults.readings
 

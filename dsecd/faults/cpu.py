@@ -16,6 +16,7 @@ from dsec.dsecd.faults.decision import Work
 from dsec.dsecd.faults.outages import Effect, Outage
 from dsec.isolation.cgroups import CgroupTree
 
+STARVED = "it timed out after waiting for a CPU on a busy node"
 _LEAST_SHARE = 1 / 20
 _PROBE_HOLDS_FOR_S = 2
 
@@ -39,5 +40,4 @@ class CpuSource:
                 self._last_probes[qos] = (time.monotonic(), share)
         if share >= _LEAST_SHARE:
             return []
-        cause = "it timed out after waiting for a CPU on a busy node"
-        return [Outage("cpu", cause, starved.start, starved.end, Effect.SLOW)]
+        return [Outage("cpu", STARVED, starved.start, starved.end, Effect.SLOW)]

@@ -1,15 +1,17 @@
 """What the judge is told of some work.
 
 This module turns the account that aether or a lane gives of a command into the decision's terms.
-They measure a command's waits, and so they are also the source of outages of the CPU and of aether.
+They measure a command's waits, and so they are also the source of aether's own outages.
 """
 
 import errno
+import os
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from dsec.dsecd._native import lib
+from dsec.dsecd.faults import cpu
 from dsec.dsecd.faults.decision import LEAST_STALL_S, Wait, Work
 from dsec.dsecd.faults.outages import Effect, Outage, Part
 from dsec.isolation.aether_frames import Done
@@ -25,6 +27,8 @@ class Evidence(NamedTuple):
     """Whether one of its processes was killed for lack of memory, at whichever limit."""
     could_not_start: bool = False
     """Whether it was instead refused the memory to start. `saw_a_kill` is then true as well."""
+    was_starved: bool = False
+    """Whether it was ended before it had had its time, because it got almost no CPU."""
 
 
 def _seconds(nanoseconds: int) -> float:
@@ -33,11 +37,6 @@ def _seconds(nanoseconds: int) -> float:
 
 def _moment(nanoseconds: int) -> float | None:
     return _seconds(nanoseconds) if nanoseconds else None
-
-
-def _starved(work: Work) -> Outage:
-    cause = "it timed out after waiting for a CPU on a busy node"
-    return Outage("cpu", cause, work.start, work.end, Effect.SLOW)
 
 
 def of_work_since(start: float, *, has_failed: bool = False, timed_out: bool = False) -> Evidence:
@@ -66,15 +65,21 @@ def of_command(done: Done, *, has_failed: bool, timed_out: bool) -> Evidence:
     work = Work(start, end, has_failed, timed_out, waits)
 
     outages = []
-    # A command's clock stops while it waits for a CPU, so that it gets its time however busy the
-    # node is, unless it is all but starved. An aether of format 1 lets the clock run.
-    if timed_out and (measured is None or measured.was_starved):
-        outages.append(_starved(work))
+    if timed_out and measured is None:  # an aether of the first release never stops the clock
+        outages.append(Outage("cpu", cpu.STARVED, start, end, Effect.SLOW))
+    if done.failure == lib.FAILURE_PLATFORM and done.errno != errno.ENOMEM:
+        cause = f"the node could not start the work: {os.strerror(done.errno)}"
+        outages.append(Outage("aether", cause, start, end))
     if measured is not None and _seconds(measured.aether_stalled_ns) >= LEAST_STALL_S:
         outages.append(Outage("aether", "its aether stalled during the command", start, end))
     could_not_start = done.failure == lib.FAILURE_PLATFORM and done.errno == errno.ENOMEM
-    saw_a_kill = bool(done.oom_kills) or could_not_start
-    return Evidence(work, outages, saw_a_kill=saw_a_kill, could_not_start=could_not_start)
+    return Evidence(
+        work,
+        outages,
+        saw_a_kill=bool(done.oom_kills) or could_not_start,
+        could_not_start=could_not_start,
+        was_starved=timed_out and measured is not None and bool(measured.was_starved),
+    )
 
 
 def of_function_call(report: Report, *, has_failed: bool, timed_out: bool) -> Evidence:
@@ -87,5 +92,4 @@ def of_function_call(report: Report, *, has_failed: bool, timed_out: bool) -> Ev
         "store": Wait(min(off_cpu_s, _seconds(report.io_stalled_ns)), moved_on_at=start),
     }
     work = Work(start, start + seconds, has_failed, timed_out, waits)
-    outages = [_starved(work)] if report.was_starved else []
-    return Evidence(work, outages, saw_a_kill=bool(report.oom_kills))
+    return Evidence(work, saw_a_kill=bool(report.oom_kills), was_starved=bool(report.was_starved))

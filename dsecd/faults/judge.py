@@ -12,6 +12,7 @@ import trio
 from dsec.dsecd.call import Call
 from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.faults import record, stopped_aether
+from dsec.dsecd.faults.cpu import CpuSource
 from dsec.dsecd.faults.daemon import DaemonSource
 from dsec.dsecd.faults.decision import Wait, Work, decide
 from dsec.dsecd.faults.disk import DiskSource
@@ -65,6 +66,7 @@ class Judge:
         self._disk = DiskSource(disk)
         self._memory = MemorySource(resources.memory)
         self._pids = PidsSource(cgroups.root("pids"))
+        self._cpu = CpuSource(cgroups)
         self._host_tables = HostTableSource()
         self._daemon = DaemonSource()
 
@@ -172,12 +174,14 @@ class Judge:
     async def _outages_of_subject(
         self, subject: Subject, since: float, evidence: Evidence | None
     ) -> list[Outage]:
-        return [
-            *await self._layers.outages(subject, since),
-            *self._memory.outages(subject, since, evidence),
-            *self._pids.outages(subject, since),
-            *(evidence.outages if evidence else ()),
-        ]
+        outages = await self._layers.outages(subject, since)
+        outages += self._memory.outages(subject, since, evidence)
+        outages += self._pids.outages(subject, since)
+        if evidence:
+            outages += evidence.outages
+        if evidence and evidence.was_starved:
+            outages += await self._cpu.outages(subject.qos, evidence.work)
+        return outages
 
     async def _outages_of_sandbox(
         self, sandbox: Sandbox, since: float, evidence: Evidence | None

@@ -35,3 +35,6 @@ class Subject(Protocol):
 
     @property
     def readings(self) -> Readings: ...
+
+    @property
+    def qos(self) -> str: ...

@@ -62,6 +62,10 @@ class Member:
         return self.key.stack
 
     @property
+    def qos(self) -> str:
+        return self.key.qos
+
+    @property
     def instance(self) -> Lane:
         return self.lane
 

@@ -39,7 +39,7 @@ def works(draw, has_failed=None):
 def agents_commands(draw):
     """All that an agent can bring about in aether's account: any ending, use and waits.
 
-    It cannot stall aether, or be starved, and the tests of those two sources show that.
+    It cannot stall aether, as the tests of that source show.
     """
     asked, finished = (int(each * 1e9) for each in sorted(draw(st.tuples(moments, moments))))
     amounts = st.integers(0, 2**40)
@@ -56,7 +56,9 @@ def agents_commands(draw):
         asked_ns=asked,
         finished_ns=finished,
         outputs=(Output(0, 0, b""),) * 2,
-        waits=Waits(*draw(st.tuples(*[amounts] * 4)), aether_stalled_ns=0, was_starved=0),
+        waits=Waits(
+            *draw(st.tuples(*[amounts] * 4)), aether_stalled_ns=0, was_starved=draw(st.booleans())
+        ),
     )
     timed_out = done.ending == lib.ENDED_BY_TIMEOUT
     return evidence.of_command(

@@ -16,7 +16,14 @@ from support.stores import checksums, noise_layer
 
 OUTAGE_S = 5
 PATIENT = "sha256sum /data/003"
-IMPATIENT = "timeout 2 sha256sum /data/009 || echo gave up"
+# It gives up, and hides that, after some 2 s of waiting for the read. A plain timeout would also
+# pass on a machine that is merely busy.
+IMPATIENT = """sha256sum /data/009 & waits=0
+while kill -0 $! 2>/dev/null; do
+    grep -qs '^State:.D' /proc/$!/status && waits=$((waits + 1))
+    [ $waits -lt 18 ] || { kill -9 $!; echo gave up; exit 0; }
+    sleep .1
+done"""
 
 
 @pytest.fixture
