@@ -56,16 +56,21 @@ class Budget:
         reserve = min(max(capacity // 16, 16 * MIB), 2048 * MIB)
         return cls(max(capacity, total - hosts_share), hosts_share, capacity, reserve)
 
+    @property
+    def largest_limit_mb(self) -> int:
+        """The largest limit that a sandbox could reach if it were alone on the node."""
+        return min(self.capacity, self.ceiling - self.reserve) // MIB
+
     def default_limit_mb(self, usual_mb: int) -> int:
         """The usual default, or on a node that is smaller, the most that it can always deliver."""
-        if usual_mb * MIB <= self.capacity:
+        if usual_mb <= self.largest_limit_mb:
             return usual_mb
-        return max(memory_limits.LEAST_MB, min(self.capacity, self.ceiling // 2) // MIB)
+        return max(memory_limits.LEAST_MB, min(self.largest_limit_mb, self.ceiling // 2 // MIB))
 
     def check_limit(self, limit_mb: int) -> None:
         """Refuse a limit that could never hold, since the node's would be reached first."""
-        if limit_mb * MIB > self.capacity:
-            raise memory_limits.too_large(limit_mb, self.capacity // MIB)
+        if limit_mb > self.largest_limit_mb:
+            raise memory_limits.too_large(limit_mb, self.largest_limit_mb)
 
     def kernel_limit(self, largest_limit: int) -> int:
         """The limit on the node's cgroup: the capacity, and as much headroom as fits above it."""

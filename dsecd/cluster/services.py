@@ -36,7 +36,7 @@ class Services:
             gpus = await node.resources.gpus.count()
         abilities = {"backends": backends, "gpus": gpus, "labels": config.labels}
         abilities |= {"version": importlib.metadata.version("dsec"), "run": os.urandom(8)}
-        abilities |= {"memory_mb": node.resources.memory.capacity >> 20}
+        abilities |= {"memory_mb": node.resources.memory.budget.largest_limit_mb}
         return cls(node, claims, revocations, abilities | {"capacity": node.admission.capacity})
 
     def _status(self, arguments: Arguments) -> object:

@@ -2,14 +2,24 @@
 
 import contextlib
 import os
+import re
 import shlex
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from libdsec import DSecContainerRunArgs, DSecError, DSecFnCallArgs, NoCapacity, Unavailable
-from support.nodes import SLOWNESS, wait_until
+from dsec.isolation.cgroup_host import UNIFIED, Cgroup, find_own_cgroups
+from libdsec import (
+    DSecContainerRunArgs,
+    DSecError,
+    DSecFnCallArgs,
+    InvalidArgument,
+    NoCapacity,
+    Unavailable,
+)
+from support.nodes import SLOWNESS, text_or_nothing, wait_until
 from support.places import Places, assert_true_or_retryable
 from support.small_hosts import MIB, SmallHost
 
@@ -284,6 +294,33 @@ def test_with_the_default_capacity_creates_leave_the_headroom_free(small_host):
     assert agent.run_shell(MANY_SMALL).outcome == "out_of_memory"
     for neighbour in neighbours:
         neighbour.assert_unharmed()
+
+
+def test_a_lone_bomb_meets_the_largest_limit_that_a_node_grants(small_host):
+    _, node = small_host(600)
+    with pytest.raises(InvalidArgument, match=r"has only \d+ MiB") as refusal:
+        node.run(memory_limit_mb=600)
+    largest_mb = int(re.findall(r"only (\d+) MiB", str(refusal.value))[0])
+    assert node.run(memory_limit_mb=largest_mb).run_shell(BOMB).outcome == "out_of_memory"
+
+
+def is_frozen(pid):
+    path = text_or_nothing(f"/proc/{pid}/cgroup").rpartition("0::")[2].strip()
+    return Cgroup(find_own_cgroups(Path(path)).folders[UNIFIED]).events["frozen"]
+
+
+@pytest.mark.slow
+def test_a_vm_waits_for_memory_and_goes_on(small_host, guest_kernel):
+    host, node = small_host(1500)
+    vm, filler = node.microvm(memory_limit_mb=512), node.run(memory_limit_mb=1200, shm_size_mb=1200)
+    [qemu] = host.processes("qemu-system")
+    size = node.client.node_load().memory_bytes - vm.stats().memory_bytes - 250 * MIB
+    assert filler.run_shell(f"fallocate -l {size} /dev/shm/kept").exit_code == 0
+    with ThreadPoolExecutor() as pool:
+        growing = pool.submit(vm.run_shell, needs(400))
+        wait_until(lambda: is_frozen(qemu), 120)
+        filler.stop()
+    assert growing.result().stdout == "done\n"
 
 
 @pytest.mark.slow

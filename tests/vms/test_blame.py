@@ -76,7 +76,9 @@ def test_a_guest_cannot_make_qemu_hold_more_than_its_ram(node, create):
     assert "100+0 records out" in written and cgroup.footprint() < before + 50 * MIB
 
 
-@pytest.mark.parametrize("backend", ["microvm", pytest.param("vm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("backend", ["microvm", "vm"])
 def test_a_qemu_that_is_killed_for_the_hosts_memory_is_lost(request, start_node, backend):
     if backend == "vm":
         request.getfixturevalue("system_disk")
