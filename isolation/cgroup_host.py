@@ -35,7 +35,6 @@ class Cgroup(Controller):  # type: ignore[misc]
     controllers = ListFile("cgroup.controllers")
     subtree_control = BaseFileInterface("cgroup.subtree_control")
     kill = FlagFile("cgroup.kill", writeonly=True)
-    memory_events = DictFile("memory.events.local", readonly=True)
     freeze = FlagFile("cgroup.freeze")
     events = DictFile("cgroup.events", readonly=True)
     cpu_stat = DictFile("cpu.stat", readonly=True)

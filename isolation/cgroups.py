@@ -30,7 +30,6 @@ from libdsec.errors import AlreadyExists, Unsupported
 
 CLASSES = ("best_effort", "latency_sensitive")
 _PERIOD_US = 100_000
-_LARGEST_CHARGE = 4 << 20  # a huge page, and the batch that the kernel charges ahead
 _OWNER = "trusted.dsec.state"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
@@ -261,14 +260,6 @@ class CgroupTree:
     def memory_stalled_ns(self, name: str) -> int:
         text = (self.roots[UNIFIED] / name / "memory.pressure").read_text()
         return 1000 * int(text.rpartition("=")[2])
-
-    def has_met_memory_limit(self, name: str) -> bool:
-        folder = self.limits_folder("memory", name)
-        if self.version == 2:
-            return bool(Cgroup(folder).memory_events["oom"])
-        memory = memory_v1(folder)
-        peak = memory.memsw_max_usage_in_bytes if self._swap_file else memory.max_usage_in_bytes
-        return bool(peak >= memory.limit_in_bytes - _LARGEST_CHARGE)
 
     def set_memory_limit(self, name: str, size: int, *, is_more: bool) -> None:
         files = ["memory.max"] if self.version == 2 else ["memory.limit_in_bytes"]

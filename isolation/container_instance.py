@@ -75,11 +75,6 @@ class Container(Enclosure):
     def is_still(self) -> bool:
         return self._cgroups.is_still(self._cgroup)
 
-    def has_met_memory_limit(self) -> bool:
-        with contextlib.suppress(OSError):  # it may be gone by now
-            return self._cgroups.has_met_memory_limit(self._cgroup)
-        return True
-
     def has_met_pids_limit(self) -> bool:
         with (
             contextlib.suppress(OSError),

@@ -178,7 +178,7 @@ class Server:
         if args.memory_limit_mb is not None:
             return args
         node_mb = (await self._client.node_load()).memory_bytes >> 20
-        return dataclasses.replace(args, memory_limit_mb=min(_DEFAULT_MEMORY_MB, node_mb))
+        return dataclasses.replace(args, memory_limit_mb=min(_DEFAULT_MEMORY_MB, node_mb * 3 // 4))
 
     async def _wait_for_node(self, since: float, give_up_at: float) -> None:
         """Return once the node has answered after `since`, or raise its error at `give_up_at`.

@@ -358,9 +358,6 @@ class Machine:
     def is_still(self) -> bool:
         return self.runner.process is None
 
-    def has_met_memory_limit(self) -> bool:
-        return True  # what is killed in a guest is killed for the guest's own limit
-
     def has_met_pids_limit(self) -> bool:
         return False
 

@@ -1,15 +1,19 @@
 """A memory limit that a node could never enforce is refused, and the default fits every node."""
 
 import pytest
+import requests
 
 from libdsec import DSecFnCallArgs, InvalidArgument
+from support.nodes import free_address
 
 MIB = 1 << 20
 
 
 @pytest.fixture(scope="module")
 def small_node(start_node):
-    with start_node(memory_mb=300) as node:
+    table = {"container_image": "debian", "address": free_address()}
+    with start_node(memory_mb=300, run_code=table) as node:
+        node.url = f"http://{table['address']}/run_code"
         yield node
 
 
@@ -47,3 +51,10 @@ def test_the_default_fits_a_small_node(small_node):
     assert call(small_node).stdout == "done\n"
     assert call(small_node, bomb).outcome == "out_of_memory"
     small_node.run(memory_limit_mb=300).stop()
+
+
+def test_run_code_fits_a_small_node(small_node, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    body = {"language": "python", "code": "print('done')"}
+    answer = requests.post(small_node.url, json=body, timeout=120).json()
+    assert answer["run_result"]["stdout"] == "done\n"
