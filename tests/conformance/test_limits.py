@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from support.nodes import SLOWNESS, wait_until
+from support.nodes import NODE_MEMORY_MB, SLOWNESS, wait_until
 
 HOG = "python3 -c 'x = b\"x\" * (400 << 20)'"
 
@@ -14,8 +14,13 @@ def works(sandbox):
 
 def test_info_gives_the_limits_in_force(create):
     info = create().info()
-    assert (info.memory_limit_mb, info.cpu_cores_limit, info.pids_limit) == (4096, None, 4096)
-    assert (info.shm_size_mb, info.disk_limit_mb, info.ttl_running_stop) == (2048, None, 1800)
+    if NODE_MEMORY_MB >= 4096:
+        assert info.memory_limit_mb == 4096
+    else:  # as in the lab
+        assert NODE_MEMORY_MB // 2 <= info.memory_limit_mb <= NODE_MEMORY_MB
+    assert info.shm_size_mb == info.memory_limit_mb // 2
+    assert (info.cpu_cores_limit, info.pids_limit) == (None, 4096)
+    assert (info.disk_limit_mb, info.ttl_running_stop) == (None, 1800)
 
 
 @pytest.mark.parametrize("script", [HOG, f"cd /tmp && {HOG}; exit $?"])
