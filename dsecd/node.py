@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 
 import trio
@@ -51,6 +52,7 @@ _ID_PREFIX = re.compile("[0-9a-f]{1,32}")
 _HASH_BYTES = 10
 _PAGE = _MOST_WARM = 256
 _RECONNECT_GRACE_S = 2
+_JUST_CHECKED_S = 1
 _CLEANING_DELAY_S = 0.001  # so that the reply to a stop does not compete with it
 
 
@@ -224,7 +226,9 @@ class Node:
         except Exception as error:
             log.exception("cannot end a sandbox", extra={"sandbox": sandbox_id})
             sandbox.end("aether_died", "platform", repr(error))
-        if sandbox.info.reason != "stopped":  # whoever stops one has just done this
+        # A caller's `stop` has just done this, while aether could still be asked.
+        is_checked = time.monotonic() - sandbox.faults.checked_until < _JUST_CHECKED_S
+        if not (is_checked and sandbox.info.reason == "stopped"):
             await self.judge.update(sandbox)
         if sandbox.trajectory:
             sandbox.trajectory.close(sandbox.info, sandbox.secrets)

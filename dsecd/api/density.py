@@ -4,7 +4,10 @@ from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
+from dsec.lazyfs.store.access import for_each
 from libdsec import checks
+
+_UPDATES_AT_ONCE = 64
 
 
 def _of_job(node: Node, call: Call, arguments: Arguments) -> list[Sandbox]:
@@ -41,6 +44,7 @@ async def resume_job(node: Node, call: Call, arguments: Arguments) -> object:
 @operation("stop_job", "job")
 async def stop_job(node: Node, call: Call, arguments: Arguments) -> object:
     sandboxes = _of_job(node, call, arguments)
+    await for_each(sandboxes, node.judge.update, _UPDATES_AT_ONCE)
     for each in sandboxes:
         each.end("stopped", "caller")
     for each in sandboxes:

@@ -10,7 +10,7 @@ from dsec.dsecd.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandbox import Sandbox
-from libdsec.errors import FileError, InvalidArgument, SessionEnded
+from libdsec.errors import FileError, InvalidArgument, SessionEnded, Unavailable
 
 Arguments = dict[str, Any]
 Handler = Callable[[Node, Call, Arguments], Awaitable[object]]
@@ -43,6 +43,10 @@ def _judged(handler: Handler) -> Handler:
                 timed_out = isinstance(error, FileError) and error.number == errno.ETIMEDOUT
                 failed = evidence.of_work_since(start, has_failed=True, timed_out=timed_out)
                 await node.judge.check(sandbox, call, failed)
+            raise
+        except Unavailable as error:
+            if call.needs_sandbox_awake and not call.is_judged:  # a failed copy harms no original
+                raise node.judge.note_failed_call(sandbox, call, error) from None
             raise
         try:
             if not call.is_judged:

@@ -45,7 +45,8 @@ class HostTableSource:
         is_full = _aio_has_run_out()
         self._aio_full_since = min(self._aio_full_since, time.time()) if is_full else math.inf
 
-    def outages(self, sandbox: Sandbox, since: float) -> list[Outage]:
+    def outages(self, sandbox: Sandbox, origin: Sandbox | None, since: float) -> list[Outage]:
+        """`origin` is the sandbox that this one grades, or was forked from."""
         if not isinstance(container := sandbox.instance, Container):
             return []  # a VM has tables of its own
         found, now = [], time.monotonic()
@@ -53,7 +54,8 @@ class HostTableSource:
             if _terminals_have_run_out() and container.terminals() < _MANY_TERMINALS:
                 cause = "the host ran out of terminals (kernel.pty.max)"
                 found.append(Outage("terminals", cause, since, now, Effect.EXHAUSTED))
-            if _aio_has_run_out() and self._cannot_have_filled_aio(sandbox):
+            suspects = [sandbox, origin] if origin else [sandbox]
+            if _aio_has_run_out() and all(map(self._cannot_have_filled_aio, suspects)):
                 cause = "the host ran out of room for asynchronous I/O (fs.aio-max-nr)"
                 found.append(Outage("aio", cause, since, now, Effect.EXHAUSTED))
         return found

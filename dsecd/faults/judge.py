@@ -60,6 +60,7 @@ class Judge:
         cgroups: CgroupTree,
     ) -> None:
         self._records = records
+        self._sandboxes: Mapping[str, Sandbox] = {}
         self._most_stalled_share = resources.most_stalled_share
         self._layers = LayerSource(layer_server)
         self._network = NetworkSource(network)
@@ -72,12 +73,14 @@ class Judge:
 
     async def run(self, sandboxes: Mapping[str, Sandbox]) -> None:
         """Watch the parts that tell nobody when they fail."""
+        self._sandboxes = sandboxes
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stopped_aether.watch, sandboxes, self._record)
             while True:
                 self._daemon.look()
-                self._pids.look()
-                self._host_tables.look()
+                with contextlib.suppress(OSError):  # as when the daemon is out of descriptors
+                    self._pids.look()
+                    self._host_tables.look()
                 await trio.sleep(_LOOK_INTERVAL_S)
 
     async def report_earlier_fault(self, sandbox: Sandbox, call: Call) -> None:
@@ -100,6 +103,13 @@ class Judge:
         if cause := cause or sandbox.faults.unreported:
             raise self._reported(sandbox, call, cause, result())
 
+    def note_failed_call(self, sandbox: Sandbox, call: Call, error: Unavailable) -> Unavailable:
+        """Record that the node itself could not do a call's work. Gives the error to raise."""
+        if sandbox.faults.unreported != (cause := str(error)):
+            now = time.monotonic()
+            self._record(sandbox, [Outage("daemon", cause, now, now)])
+        return self._reported(sandbox, call, cause, error.result)
+
     async def cause_of_fault(
         self, sandbox: Sandbox, evidence: Evidence | None = None
     ) -> str | None:
@@ -109,7 +119,7 @@ class Judge:
         """
         faults, began = sandbox.faults, time.monotonic()
         work, judged_until = evidence.work if evidence else None, faults.checked_until
-        since = min(judged_until, work.start) if work else judged_until
+        since = min(judged_until, max(work.start, faults.created_at)) if work else judged_until
         outages = [
             dataclasses.replace(each, start=max(each.start, since))
             for each in await self._outages_of_sandbox(sandbox, since, evidence)
@@ -134,7 +144,7 @@ class Judge:
         """For a guest that has crashed or hung: say what fault may have caused that, if any."""
         assert sandbox.machine
         now = time.monotonic()
-        start = max(now - PATIENCE_S, record.to_monotonic(sandbox.info.created_at))
+        start = max(now - PATIENCE_S, sandbox.faults.created_at)
         has_hung = sandbox.machine.aether.has_hung
         # A wait can make a guest seem to hang, but cannot crash it.
         wait = Wait(now - start if has_hung else 0)
@@ -147,7 +157,7 @@ class Judge:
         self, lane: Subject, evidence: Evidence, result: Callable[[], Result | None] = lambda: None
     ) -> None:
         """Raise Unavailable if a fault has touched a call, or the start of a lane."""
-        outages = await self._outages_of_subject(lane, evidence.work.start, evidence)
+        outages = await self._outages_of_subject(lane, None, evidence.work.start, evidence)
         if harmful := self._harmful_during(outages, evidence.work):
             raise Unavailable(harmful[0].cause, result())
 
@@ -172,11 +182,11 @@ class Judge:
         )
 
     async def _outages_of_subject(
-        self, subject: Subject, since: float, evidence: Evidence | None
+        self, subject: Subject, origin: Sandbox | None, since: float, evidence: Evidence | None
     ) -> list[Outage]:
         outages = await self._layers.outages(subject, since)
         outages += self._memory.outages(subject, since, evidence)
-        outages += self._pids.outages(subject, since)
+        outages += self._pids.outages(subject, origin, since)
         if evidence:
             outages += evidence.outages
         if evidence and evidence.was_starved:
@@ -187,13 +197,15 @@ class Judge:
         self, sandbox: Sandbox, since: float, evidence: Evidence | None
     ) -> list[Outage]:
         work = evidence.work if evidence else None
-        outages = await self._outages_of_subject(sandbox, since, evidence)
+        # An agent must not earn its grader a retry by holding what the two share.
+        origin = self._sandboxes.get(sandbox.info.graded or sandbox.info.parent or "")
+        outages = await self._outages_of_subject(sandbox, origin, since, evidence)
         outages += await self._network.outages(sandbox, since)
         outages += await self._disk.outages(sandbox, since)
         if work:
             outages += self._daemon.outages(work)
         if work and work.has_failed:
-            outages += self._host_tables.outages(sandbox, work.start)
+            outages += self._host_tables.outages(sandbox, origin, work.start)
         return outages
 
     def _record(self, sandbox: Sandbox, harmful: Sequence[Outage]) -> None:

@@ -74,12 +74,16 @@ class PidsSource:
         for limit in self._limits:
             limit.look()
 
-    def outages(self, subject: Subject, since: float) -> list[Outage]:
+    def outages(self, subject: Subject, origin: Subject | None, since: float) -> list[Outage]:
+        """`origin` is the sandbox that this one grades, or was forked from."""
         reached = {each: size for each in self._limits if (size := each.size_if_reached())}
         if not reached:
             return []
         try:
             was_refused = self._was_refused(subject, since, reached)
+            if was_refused and origin:
+                held = _read(origin.instance.cgroup("pids") / "pids.current")
+                was_refused = held < min(reached.values()) / 2
         except OSError:  # its cgroup has gone
             return []
         return [Outage("pids", _CAUSE, since, time.monotonic())] if was_refused else []

@@ -25,7 +25,7 @@ def to_monotonic(moment: float) -> float:
 
 
 def with_outages(faults: Sequence[PlatformFault], outages: Sequence[Outage]) -> list[PlatformFault]:
-    """Add outages to a sandbox's list. One that continues an entry extends that entry."""
+    """Add outages to a sandbox's list. One that continues an entry of its part extends that."""
     merged = list(faults)
     for outage in sorted(outages, key=lambda each: each.start):
         first_at, last_at = to_epoch(outage.start), to_epoch(outage.end)
@@ -39,8 +39,7 @@ def with_outages(faults: Sequence[PlatformFault], outages: Sequence[Outage]) -> 
 
 def _index_to_extend(faults: list[PlatformFault], outage: Outage, first_at: float) -> int | None:
     for index, fault in enumerate(faults):
-        is_alike = (fault.part, fault.cause) == (outage.part, outage.cause)
-        if is_alike and first_at <= fault.last_at + _SAME_FAULT_WITHIN_S:
+        if fault.part == outage.part and first_at <= fault.last_at + _SAME_FAULT_WITHIN_S:
             return index
     return len(faults) - 1 if len(faults) >= MAX_FAULTS else None
 
@@ -52,6 +51,8 @@ class FaultRecord:
     The faults themselves are in `SandboxInfo.platform_faults`.
     """
 
+    created_at: float
+    """When the sandbox was made, on the monotonic clock. No earlier outage can have touched it."""
     checked_until: float
     """Outages that ended before this moment, on the monotonic clock, have been judged."""
     unreported: str | None = None
@@ -70,6 +71,7 @@ class FaultRecord:
     def from_stored(cls, stored: dict[str, Any], created_at: float) -> Self:
         """Any field may be missing, as all are for a sandbox that has met no outage."""
         return cls(
+            to_monotonic(created_at),
             to_monotonic(stored.get("checked_until", created_at)),
             stored.get("unreported"),
             from_wire(Readings, stored.get("readings", {})),

@@ -53,7 +53,7 @@ class Trouble:
         self._stalls = defaultdict[str, deque[_Span]](lambda: deque(maxlen=_MOST_SPANS))
         self._waits: dict[Wait, str] = {}
         self._requests: dict[object, float] = {}
-        self._last_slow_answer = 0.0
+        self._last_slow_answer = self._recovered_at = 0.0
         counters.values[Counter.HEARTBEAT] = time.monotonic()
 
     def keep_beating(self) -> None:
@@ -112,10 +112,16 @@ class Trouble:
             if self._is_the_stores_doing(wait, now := time.monotonic()):
                 _append(self._slow[digest], _Span(wait.start, now), 0)
                 if now - wait.start >= _LEAST_STALL_S:
-                    _append(self._stalls[digest], _Span(wait.start, now), 0)
+                    self._recovered_at = self._end_of_stall(wait.start, now)
+                    _append(self._stalls[digest], _Span(wait.start, self._recovered_at), 0)
                 self._counters.values[Counter.LAST_STALL] = now
             del self._waits[wait]
             self._publish_oldest_wait()
+
+    def _end_of_stall(self, start: float, now: float) -> float:
+        """The reads that a stall held up end one after another. It ended with the first of them."""
+        is_backlog = start < self._recovered_at and now - self._recovered_at < _LEAST_STALL_S
+        return self._recovered_at if is_backlog else now
 
     def _publish_oldest_wait(self) -> None:
         oldest = next(iter(self._waits), None)
@@ -131,7 +137,8 @@ class Trouble:
         ]
         slow = [span for digest in digests for span in self._slow.get(digest, ())] + waiting[:1]
         stalled = [span for digest in digests for span in self._stalls.get(digest, ())]
-        stalled += [span for span in waiting[:1] if now - span.start >= _LEAST_STALL_S]
+        if waiting and now - (oldest := waiting[0].start) >= _LEAST_STALL_S:
+            stalled.append(_Span(oldest, self._end_of_stall(oldest, now)))
 
         def rows(part: str, effect: str, cause: str, spans: Iterable[_Span]) -> list[Row]:
             return [(part, effect, cause, x.start, x.end) for x in spans if x.end >= since]

@@ -143,10 +143,16 @@ def test_a_stall_is_harmless_only_to_work_that_stood_still():
     assert is_harmed(None)
 
 
-@given(st.lists(outages(), min_size=1, max_size=3 * MAX_FAULTS))
-def test_the_list_of_faults_is_bounded_and_reaches_the_last_outage(found):
-    distinct = [dataclasses.replace(each, cause=str(n)) for n, each in enumerate(found * 150)]
-    faults = with_outages([], distinct[: 2 * MAX_FAULTS])
-    assert len(faults) == MAX_FAULTS
-    last = max(each.end for each in distinct[: 2 * MAX_FAULTS])
-    assert abs(max(each.last_at for each in faults) - to_epoch(last)) < 0.5
+def test_the_list_of_faults_is_bounded_and_reaches_the_last_outage():
+    apart = [Outage("store", f"number {n}", 10 * n, 10 * n + 1) for n in range(2 * MAX_FAULTS)]
+    faults = with_outages([], apart)
+    assert [each.cause for each in faults] == [each.cause for each in apart[:MAX_FAULTS]]
+    assert abs(faults[-1].last_at - to_epoch(apart[-1].end)) < 0.5
+
+
+def test_an_outage_that_goes_on_is_one_fault():
+    [first] = with_outages([], [Outage("store", "it stalled", 10, 20)])
+    later = [Outage("store", "a read failed", 20, 30), Outage("disk", "it is full", 25, 26)]
+    store, disk = with_outages([first], later)
+    assert (store.cause, store.first_at, disk.part) == ("it stalled", first.first_at, "disk")
+    assert abs(store.last_at - store.first_at - 20) < 0.5

@@ -99,6 +99,8 @@ def test_a_commands_clock_stops_while_it_waits_for_the_daemon(node, client, crea
     data, seen = os.urandom(9 * MIB), {"plain": [], "session": []}
     sandboxes = [create() for _ in range(5)]
     shells = [each.session() for each in sandboxes[2:4]]
+    for each in (sandboxes[1], shells[0]):  # what else runs in the sandbox has no bearing
+        each.run_shell("while sleep .1; do :; done >/dev/null 2>&1 &")
     reads = "touch /began; sleep 2; sha256sum"
     writes = f"touch /began; sleep 2; head -c {len(data)} /dev/zero"
 
@@ -152,6 +154,7 @@ def test_a_call_does_not_wait_for_ever_for_an_aether_that_stays_stopped(node, sa
     with stopped(aether_of(node, sandbox)), pytest.raises(Unavailable, match="has been stopped"):
         sandbox.run_shell("true", timeout=1)
     assert [fault.part for fault in sandbox.info().platform_faults] == ["aether"]
+    assert sandbox.run_shell("true").exit_code == 0
 
 
 @pytest.mark.parametrize("when", ["before", "during"])

@@ -81,3 +81,11 @@ def test_a_sandbox_that_takes_the_processes_itself_earns_no_retry(new_node):
         grab = HOG.replace("time.sleep(.005)", "os.kill(0, 9)").rstrip("&")
         assert greedy.run_shell(grab).exit_code == 137
         assert small.run_shell(FORKS).stdout == "could not fork\n"
+
+
+def test_an_agent_that_holds_the_processes_earns_its_grader_no_retry(new_node):
+    node = new_node()
+    with node.run() as agent, limited(node, 200) as is_full:
+        agent.run_shell(HOG)
+        wait_until(is_full)
+        assert agent.verify(f"exec {FORKS}", paths=["/srv"]).stdout == "could not fork\n"

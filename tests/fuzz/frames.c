@@ -54,6 +54,7 @@ size_t cgroup_set_others_aside(struct cgroup *cgroup, pid_t shell) { return 0; }
 int cgroup_freeze(struct cgroup *cgroup, bool frozen) { return 0; }
 void cgroup_follow_pause(void) {}
 uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, uint64_t cpu_ns) { return 0; }
+uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup) { return 0; }
 uint64_t cgroup_sandbox_cpu_ns(void) { return 0; }
 uint64_t cgroup_sandbox_io_wait_ns(void) { return 0; }
 int cgroup_enter(const struct cgroup *cgroup) { return -ENOSYS; }

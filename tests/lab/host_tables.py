@@ -52,3 +52,4 @@ def test_the_hosts_room_for_asynchronous_io_runs_out(create):
         with pytest.raises(Unavailable, match="asynchronous I/O"):
             honest.exec(["python3", "-c", SET_UP_AIO.format(128)])
         assert hog.exec(["python3", "-c", SET_UP_AIO.format(128)]).exit_code == 1
+        assert hog.verify("false", paths=["/srv"]).exit_code == 1

@@ -1,6 +1,7 @@
 """The store and the layer server, crossed with how they fail and with where the work is."""
 
 import contextlib
+import dataclasses
 import os
 import signal
 import threading
@@ -148,6 +149,16 @@ def test_a_fault_between_calls_is_raised_once_and_kept(s3_node, link, data):
     assert node.client.inspect(busy.id).platform_faults == [fault]
     listed = {each.id: each.platform_faults for each in node.client.list(include_ended=True)}
     assert [listed[each.id] for each in (busy, finished, unused, fork)] == [[fault], [], [], []]
+
+
+def test_a_fault_after_the_last_call_is_kept_when_the_job_is_stopped(s3_node, link, data):
+    node = s3_node()
+    sandbox = node.client.run_container(dataclasses.replace(data.args, job="late"))
+    sandbox.run_shell("(sleep 1; timeout 2 md5sum /data/005; touch /done) >/log 2>&1 &")
+    link.set("stalled")
+    wait_until(lambda: [*node.state.glob("containers/sandboxes/*/upper/done")])
+    node.client.stop_job("late")
+    assert [fault.part for fault in sandbox.info().platform_faults] == ["store"]
 
 
 def test_a_failed_read_spares_a_sandbox_whose_processes_had_ended(s3_node, link, data):

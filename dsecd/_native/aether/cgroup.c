@@ -71,13 +71,23 @@ static int write_control(int folder, const char *file, const char *text)
     return write_all(fd, text, strlen(text));
 }
 
+static uint64_t used_cpu_ns(const struct cgroup *cgroup)
+{
+    return 1000 * read_number(cgroup->folder, "cpu.stat", "usage_usec ", 0);
+}
+
+uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup)
+{
+    uint64_t aside =
+        cgroup->has_aside ? read_number(cgroup->folder, ASIDE "/cpu.stat", "usage_usec ", 0) : 0;
+    return used_cpu_ns(cgroup) - 1000 * aside;
+}
+
 static struct cgroup_usage totals(const struct cgroup *cgroup)
 {
     int memory = cgroup->memory >= 0 ? cgroup->memory : setup.memory;
-    uint64_t aside =
-        cgroup->has_aside ? read_number(cgroup->folder, ASIDE "/cpu.stat", "usage_usec ", 0) : 0;
     return (struct cgroup_usage){
-        .cpu_ns = 1000 * (read_number(cgroup->folder, "cpu.stat", "usage_usec ", 0) - aside),
+        .cpu_ns = cgroup_command_cpu_ns(cgroup),
         .oom_kills = memory >= 0 ? read_number(memory, "memory.oom_control", "oom_kill ", 0)
                                  : read_number(cgroup->folder, "memory.events", "oom_kill ", 0),
     };
@@ -126,11 +136,6 @@ uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, ui
     scoped_fd proc = open("/proc", O_PATH | O_DIRECTORY | O_CLOEXEC);
     cpu_wait_add(wait, sample, proc, cgroup->folder);
     return cgroup->stalled_ns = cpu_wait_ns(wait, stalled_by_others(cgroup->stalls_before, stalls));
-}
-
-static uint64_t used_cpu_ns(const struct cgroup *cgroup)
-{
-    return 1000 * read_number(cgroup->folder, "cpu.stat", "usage_usec ", 0);
 }
 
 uint64_t cgroup_sandbox_cpu_ns(void)

@@ -60,6 +60,9 @@ void cgroup_follow_pause(void);
  */
 uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, uint64_t cpu_ns);
 
+/* Of the command alone, without what a session has set aside. */
+uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup);
+
 /* These two count all the sandbox's processes, since its start. */
 uint64_t cgroup_sandbox_cpu_ns(void);
 uint64_t cgroup_sandbox_io_wait_ns(void);

@@ -14,6 +14,7 @@
 #define LONGEST_INTERVAL (500 * MILLISECOND)
 /* A wait that is shorter is ordinary latency. dsecd/faults/decision.py has the same figure. */
 #define LEAST_STALL (1000 * MILLISECOND)
+#define LEAST_RUN (MILLISECOND / 10)
 
 static uint64_t credit_ns;
 
@@ -84,13 +85,17 @@ static void follow_wait(const struct clock *clock, bool is_waiting, bool has_run
         *moved_on_at = monotonic_ns();
 }
 
-static void sample_daemon(struct clock *clock, uint64_t interval, bool has_run)
+static void sample_daemon(struct clock *clock, uint64_t interval)
 {
     struct op *op = clock->op;
     uint64_t bytes_moved = op_bytes_moved(op);
     bool needs_daemon = op_needs_daemon(op);
     bool is_waiting = needs_daemon && bytes_moved == clock->seen.bytes_moved;
     clock->seen.bytes_moved = bytes_moved;
+    /* Only the command itself waits for the daemon. The figure is a difference, and not exact. */
+    uint64_t cpu_ns = needs_daemon ? cgroup_command_cpu_ns(clock->cgroup) : 0;
+    bool has_run = clock->seen.command_cpu_ns && cpu_ns > clock->seen.command_cpu_ns + LEAST_RUN;
+    clock->seen.command_cpu_ns = cpu_ns;
     if (needs_daemon && op_has_lost_daemon(op))
         clock->without_daemon_ns += interval;
     else if (is_waiting)
@@ -110,7 +115,7 @@ static void sample(struct clock *clock)
         /* With no pressure accounting, it may have been waiting all the time. */
         bool waits_for_io = io_ns != clock->seen.io_ns || io_ns == CGROUP_UNKNOWN;
         follow_wait(clock, waits_for_io, has_run, &clock->io_waiting_since, &waits->io_moved_on_at);
-        sample_daemon(clock, now - clock->last_sampled, has_run);
+        sample_daemon(clock, now - clock->last_sampled);
     } else {
         clock->has_sampled = true;
         clock->first_sampled = now;

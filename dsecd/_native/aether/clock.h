@@ -23,7 +23,7 @@ struct clock {
     struct cpu_wait cpu_wait;
     uint64_t io_waiting_since, daemon_waiting_since; /* 0 while it does not wait */
     struct {
-        uint64_t first_cpu_ns, cpu_ns, io_ns, bytes_moved, credit_ns, overslept_ns;
+        uint64_t first_cpu_ns, cpu_ns, command_cpu_ns, io_ns, bytes_moved, credit_ns, overslept_ns;
     } seen;
 };
 
