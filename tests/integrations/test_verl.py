@@ -127,13 +127,13 @@ def test_both_recipes_give_the_same_scores(start_scoring, name):
 def test_no_correct_sample_loses_reward_to_512_callers_and_three_kills(
     start_scoring, node_of_recipe, name
 ):
-    """Each case has half a second, so verl gives up on a request after 11 s of silence."""
+    """Each case has 0.25 s, so verl gives up on a request after 10.5 s of silence."""
     expected = [0 if number % 5 == 0 else 1 for number in range(512)]
     samples = [
         (block(DOUBLE if score else "while True: pass"), {"inputs": [n], "outputs": [2 * n]})
         for n, score in enumerate(expected)
     ]
-    process, output = start_scoring(name, samples, 512, 0.5)
+    process, output = start_scoring(name, samples, 512, 0.25)
 
     def scored():
         return output.read_text().count("\n")
