@@ -14,6 +14,8 @@ log = logging.getLogger("dsec.replies")
 
 FORMAT = 1
 KEPT = 200_000
+_BYTES_FOR_ONE = 1024
+"""A larger reply counts as several, so that the file stays near 200 MiB at most."""
 _SCHEMA = "CREATE TABLE replies (request BLOB PRIMARY KEY, saved BLOB NOT NULL)"
 
 
@@ -38,8 +40,12 @@ class Replies:
         saved = msgpack.packb((reply, error))
         try:
             with self._database:
-                statement = "INSERT OR REPLACE INTO replies VALUES (?, ?)"
-                row = self._database.execute(statement, (request, saved)).lastrowid
+                statement = (
+                    "INSERT OR REPLACE INTO replies (rowid, request, saved) "
+                    "SELECT coalesce(max(rowid), 0) + ?, ?, ? FROM replies"
+                )
+                weight = 1 + len(saved) // _BYTES_FOR_ONE
+                row = self._database.execute(statement, (weight, request, saved)).lastrowid
                 self._database.execute("DELETE FROM replies WHERE rowid <= ? - ?", (row, KEPT))
         except sqlite3.Error as failure:
             log.error("cannot save a reply", extra={"cause": str(failure)})

@@ -32,9 +32,9 @@ class HelperProcess:
         except OSError:
             return False
 
-    def kill(self) -> None:
+    def kill(self, number: int = signal.SIGKILL) -> None:
         with contextlib.suppress(OSError):  # it has gone
-            signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+            signal.pidfd_send_signal(self._pidfd, number)
 
     async def reap(self) -> None:
         self.kill()

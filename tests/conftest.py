@@ -52,6 +52,9 @@ def pytest_sessionstart(session):
         pytest.exit("the tests start real sandboxes, and need root: run `sudo tools/dev test`", 2)
     for name in ("DSEC_ADDRESS", "DSEC_CONFIG"):
         os.environ.pop(name, None)
+    # A proxy may be needed to fetch packages, but what is meant for loopback must stay here.
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1", "localhost"]))
     config = session.config
     config.add_cleanup((stack := contextlib.ExitStack()).close)
     try:

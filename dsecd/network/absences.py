@@ -147,7 +147,7 @@ class GatewayMonitor:
                 if sender.last_sent_at >= absence.start - _UNREAD_FOR_S
                 and (slot not in earlier or sender.packets != earlier[slot].packets)
             }
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # the second, if no thread is to be had
             log.error("cannot read the router's firewall", extra={"error": str(error)})
             touched = {*self._linked}
         for slot in self._linked:

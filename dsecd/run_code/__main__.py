@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import ssl
 import sys
@@ -38,6 +39,7 @@ class _Process:
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watch_for_disuse)
+            await nursery.start(self._stop_on_signal)
             daemons = trio.SocketListener(trio.socket.socket(fileno=control.CONTROL_FD))
             nursery.start_soon(trio.serve_listeners, self._serve_daemon, [daemons])
 
@@ -83,6 +85,13 @@ class _Process:
                 await stream.send_all(control.RETIRE)
         self._daemons -= 1
         self._last_needed_at = trio.current_time()
+
+    async def _stop_on_signal(self, task_status: trio.TaskStatus[None]) -> None:
+        with trio.open_signal_receiver(signal.SIGTERM) as signals:
+            task_status.started()
+            async for _ in signals:
+                self._server.turn_away()
+                self._accepting.cancel()
 
     async def _watch_for_disuse(self) -> None:
         """A daemon that was stopped for good must not leave its port taken for ever."""

@@ -2,6 +2,7 @@
 
 import http
 import json
+import math
 
 import h11
 import trio
@@ -58,14 +59,14 @@ class Exchange:
                 pieces.append(event.data)
         return b"".join(pieces)
 
-    async def keep_caller_waiting(self) -> None:
-        """Send a space every few seconds, and return when the caller has gone.
+    async def keep_caller_waiting(self, *, with_heartbeat: bool) -> None:
+        """Return when the caller has gone. A heartbeat is a space every few seconds until then.
 
         JSON may begin with any number of spaces. The first one commits the status to 200.
         """
         try:
             while True:
-                with trio.move_on_after(_HEARTBEAT_S):
+                with trio.move_on_after(_HEARTBEAT_S if with_heartbeat else math.inf):
                     await self._wait_for_end_of_input()
                     return
                 # A send that is cancelled half way would spoil the stream for the answer.

@@ -19,7 +19,7 @@ from dsec.dsecd.run_code.exchange import CONNECTION_ERRORS, Exchange
 from dsec.dsecd.run_code.settings import RunCodeSettings
 from libdsec.args import DSecFnCallArgs
 from libdsec.client import DSecClient
-from libdsec.errors import DSecError, InvalidArgument, Unsupported
+from libdsec.errors import DSecError, InvalidArgument, Unavailable, Unsupported
 from libdsec.results import FnCallResult
 
 log = logging.getLogger("dsec.run_code")
@@ -28,8 +28,10 @@ _MAX_REQUESTS = 4096
 _MAX_BODY_BYTES = 64 << 20
 _MAX_BYTES_OF_ALL_BODIES = 1 << 30
 _MEMORY_WAIT_S = 8
-_DEFAULT_MEMORY_MB = 4096
 """A caller that is still sending hears no heartbeat, so it gets 504 before verl would give up."""
+_DEFAULT_MEMORY_MB = 4096
+_GRACE_S = 8
+"""verl waits for a request's two timeouts and 10 s more, if it hears no heartbeat."""
 _FIRST_DELAY_S = 0.1
 _LONGEST_DELAY_S = 2.0
 _RECONNECT_DELAY_S = 0.2
@@ -58,6 +60,14 @@ class Server:
         self._body_bytes = Budget(_MAX_BYTES_OF_ALL_BODIES)
         self._requests = 0
         self._logged_at = -math.inf
+        self._held: set[trio.CancelScope] = set()
+        self._is_stopping = False
+
+    def turn_away(self) -> None:
+        """Refuse the requests in hand, and later ones, so that their callers can go elsewhere."""
+        self._is_stopping = True
+        for scope in self._held:
+            scope.cancel()
 
     async def serve(self, stream: trio.abc.Stream) -> None:
         """Answer the one request of a connection, and close it."""
@@ -138,19 +148,27 @@ class Server:
         self, exchange: Exchange, args: DSecFnCallArgs
     ) -> FnCallResult | None:
         """If the caller leaves, cancel the call and return None."""
+        holds_requests = self._settings.max_wait_s > 0
+        limit_s = math.inf if holds_requests else args.compile_timeout + args.timeout + _GRACE_S
 
         async def watch_caller() -> None:
-            await exchange.keep_caller_waiting()
+            await exchange.keep_caller_waiting(with_heartbeat=holds_requests)
             nursery.cancel_scope.cancel()
 
         result = None
+        self._held.add(held := trio.move_on_after(0 if self._is_stopping else limit_s))
         try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(watch_caller)
-                result = await self._call(args)
-                nursery.cancel_scope.cancel()
+            with held:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(watch_caller)
+                    result = await self._call(args)
+                    nursery.cancel_scope.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        finally:
+            self._held.remove(held)
+        if result is None and held.cancelled_caught:
+            raise Unavailable("the node is stopping, or was too busy to finish it in time")
         return result
 
     async def _call(self, args: DSecFnCallArgs) -> FnCallResult:

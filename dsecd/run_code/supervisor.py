@@ -29,6 +29,7 @@ _START_TIMEOUT_S = 120
 _ANSWER_TIMEOUT_S = 20
 """An earlier process that hangs holds up the daemon's start, for which clients wait only 60 s."""
 _RESTART_DELAY_S = 1
+_STOP_TIMEOUT_S = 5
 _BACKLOG = 4096
 
 
@@ -186,7 +187,7 @@ class Supervisor:
             log.error("the /run_code process has died, and is started again")
             try:
                 process = await self._spawn(shelter)
-            except (Unavailable, OSError):
+            except (Unavailable, OSError, RuntimeError):  # the last, if no thread is to be had
                 process = None
                 await trio.sleep(_RESTART_DELAY_S)
 
@@ -224,8 +225,12 @@ class Supervisor:
         return process
 
     async def stop(self) -> None:
-        """End all the processes. The requests that they hold get no result."""
+        """End all the processes, once they have refused the requests that they hold."""
         self._is_stopping = True
+        for process in self._running:
+            process.kill(signal.SIGTERM)
+        with trio.move_on_after(_STOP_TIMEOUT_S):
+            await self._is_finished.wait()
         for process in self._running:
             process.kill()
         await self._is_finished.wait()

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import time
 import tomllib
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -171,6 +172,18 @@ def test_a_fault_that_outlasts_max_wait_is_never_a_result(web_node, max_wait_s, 
     response = as_verl(node, "print(1)")
     assert response.status_code == status and "draining" in response.text
     assert status == 504 or response.json()["status"] == "SandboxError"
+
+
+def test_behind_a_balancer_a_request_in_hand_gets_504_when_the_node_shuts_down(web_node):
+    node = web_node(max_wait_s=0)
+    body = {"code": "import time; time.sleep(60)", "language": "python", "run_timeout": 90}
+    with ThreadPoolExecutor() as pool:
+        url = f"{node.url}/run_code"
+        in_hand = [pool.submit(requests.post, url, json=body, timeout=60) for _ in range(2)]
+        wait_until(lambda: node.metric("dsec_fncalls_waiting") == 1)
+        time.sleep(5)  # past the time at which a heartbeat would have committed the status
+        assert node.stop() == 0
+    assert [each.result().status_code for each in in_hand] == [504, 504]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
