@@ -71,16 +71,22 @@ class Probe:
         self.bytes_served = 0
         """How much the server has sent for the requests that this probe stands for."""
         self._check = check
-        self._lock = trio.Lock()
+        self._check_ended: trio.Event | None = None
         self._started_at = self._speaks_for = -math.inf
         self._cause: str | None = None
 
     async def failure_since(self, moment: float) -> str | None:
         """Return the cause if the server fails, by a check that is no older than that moment."""
-        if self._speaks_for < moment:
-            async with self._lock:
-                if self._speaks_for < moment:
-                    await self._run()
+        while self._speaks_for < moment:
+            if self._check_ended is not None:
+                await self._check_ended.wait()  # a lock would wake only one waiter a turn
+                continue
+            self._check_ended = ended = trio.Event()
+            try:
+                await self._run()
+            finally:
+                self._check_ended = None
+                ended.set()
         return self._cause
 
     async def _run(self) -> None:

@@ -285,6 +285,7 @@ for number in range(20000):
 """
 
 
+@pytest.mark.slow
 def test_flooding_the_gateway_earns_no_retry(create, upstream):
     """One of its requests hangs, so probes are made in the midst of the flood."""
     sandbox, before = create(network_rules=PACKAGES | EVERYTHING), len(upstream.requests())

@@ -34,7 +34,7 @@ def output(sandbox, text):
     """None if it fails, which it has to do at once."""
     result = sandbox.run_shell(text, timeout=60)
     assert result.outcome != "timed_out"
-    assert result.exit_code == 0 or result.duration_s < AT_ONCE_S, result.stderr
+    assert result.exit_code == 0 or result.duration_s - result.stalled_s < AT_ONCE_S, result.stderr
     return None if result.exit_code else result.stdout
 
 

@@ -46,13 +46,12 @@ class Health:
         self._client, self._base, self._canary = client, base, canary
         self._canary_file: httpx.URL | None = None
         self._has_served_canary_file = False
-        self._quiet = trio.Lock()
+        self._quiet_periods: list[trio.Event] = []
 
     async def wait_while_quiet(self) -> None:
         """Call this before each request that is made for a sandbox."""
-        if self._quiet.locked():
-            async with self._quiet:
-                pass
+        while self._quiet_periods:
+            await self._quiet_periods[0].wait()
 
     async def _check_pages(self) -> str | None:
         return await self._judge(self.pages, self._fetch_page)
@@ -68,9 +67,13 @@ class Health:
         cause, status = await self._attempt(probe, fetch)
         if status in _OVERLOADED:
             # A sandbox's flood may be the reason, so hold all requests back, and ask again.
-            async with self._quiet:
+            self._quiet_periods.append(ended := trio.Event())
+            try:
                 await trio.sleep(_QUIET_S)
                 cause, _ = await self._attempt(probe, fetch)
+            finally:
+                self._quiet_periods.remove(ended)
+                ended.set()
             if cause is None:
                 self.throttled_at = time.monotonic()
         return cause
