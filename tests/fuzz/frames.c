@@ -16,14 +16,17 @@
 #include "aether/process.h"
 #include "common/scope.h"
 
+/* The clock of a command that never ends wakes aether for ever, so only this much time is skipped. */
+#define MOST_SKIPPED (1000 * 1000 * MILLISECOND)
+
 static bool is_idle;
-static uint64_t skipped_ns;
+static uint64_t skipped_ns, skip_until_ns;
 
 int __real_epoll_wait(int, struct epoll_event *, int, int);
 int __wrap_epoll_wait(int fd, struct epoll_event *events, int count, int timeout)
 {
     int found = __real_epoll_wait(fd, events, count, 0);
-    if (!found && timeout > 0 && timeout < 100000)
+    if (!found && timeout > 0 && timeout < 100000 && skipped_ns < skip_until_ns)
         skipped_ns += (uint64_t)timeout * MILLISECOND * 8;
     else
         is_idle = !found;
@@ -57,6 +60,7 @@ uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, ui
 uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup) { return 0; }
 uint64_t cgroup_sandbox_cpu_ns(void) { return 0; }
 uint64_t cgroup_sandbox_io_wait_ns(void) { return 0; }
+pid_t cgroup_fork(struct cgroup *cgroup) { return errno = ENOSYS, -1; }
 int cgroup_enter(const struct cgroup *cgroup) { return -ENOSYS; }
 bool cgroup_is_empty(const struct cgroup *cgroup) { return true; }
 struct cgroup_usage cgroup_usage(struct cgroup *cgroup) { return (struct cgroup_usage){0}; }
@@ -120,6 +124,7 @@ static void run_until_idle(int fd)
 {
     static char answers[1 << 16];
     int turns = 0;
+    skip_until_ns = skipped_ns + MOST_SKIPPED;
     for (is_idle = false; !is_idle; loop_turn()) {
         assert(++turns < 100000); /* it would spin */
         channel_flush();
