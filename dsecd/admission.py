@@ -15,7 +15,7 @@ log = logging.getLogger("dsec.node")
 _ALLOWANCE_BYTES = 16 << 20
 """What a create is taken to need, until `_SETTLING_S` after it, when a reading shows that."""
 _SETTLING_S = 1
-_RETRY_S = 0.05
+_RETRY_S, _HEADROOM_RETRY_S = 0.05, 0.25
 GRADERS = object()
 """Their queue, in place of a job's."""
 
@@ -59,6 +59,27 @@ class Admission:
         """Waiting only for other creates to start is no reason to go elsewhere."""
         if self._taken + self.waiting >= self.capacity or self._memory.room() < _ALLOWANCE_BYTES:
             raise NoCapacity(NODE_IS_FULL)
+
+    def _would_close_the_node(self, limit: int) -> bool:
+        """Say whether keeping headroom for that limit would be what keeps other creates out."""
+        wanted = self._memory.headroom_wanted_by(limit)
+        return wanted > self._memory.reserve and self._memory.room() - wanted < _ALLOWANCE_BYTES
+
+    async def wait_for_headroom(self, limit: int, deadline: float, *, may_refuse: bool) -> None:
+        """Keep a create with a large memory limit aside until it fits, so that others can pass."""
+        if not self._would_close_the_node(limit):
+            return
+        if may_refuse:
+            raise NoCapacity(NODE_IS_FULL)
+        with self._memory.making_room_for(limit), trio.move_on_at(deadline):
+            while self._would_close_the_node(limit):
+                self._memory.nudge()
+                await trio.sleep(_HEADROOM_RETRY_S)
+            return
+        raise NoCapacity(
+            "the node had no room before the timeout: it is short of memory for a limit of "
+            f"{limit >> 20} MiB"
+        )
 
     def _promised_bytes(self) -> int:
         while self._settle_at and self._settle_at[0] < trio.current_time():

@@ -113,7 +113,11 @@ class Creator:
             raise Unsupported(f"the node's labels are {self.labels}, and not those of node_labels")
         memory = self.resources.memory
         args.fit_memory_limit(memory.budget)
-        with memory.expecting(args.memory_mb << 20):
+        limit = args.memory_mb << 20
+        if args.local_at is None:  # a grader may use the headroom
+            may_refuse = args.caller.may_refuse
+            await self.admission.wait_for_headroom(limit, deadline, may_refuse=may_refuse)
+        with memory.expecting(limit):
             return await self._create_within_quota(sandbox_id, args, deadline, report)
 
     async def _create_within_quota(

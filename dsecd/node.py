@@ -125,6 +125,8 @@ class Node:
                     )
                 )
                 sandbox.trajectory = self.trajectories.find(info.id)
+                if survivor.was_frozen and not survivor.instance.aether.is_paused:
+                    self.judge.note_left_frozen(sandbox)
                 self.layers.local.hold(setup.local_layers)
                 self.admission.take_place_now()
                 if not info.graded:

@@ -147,8 +147,12 @@ class Instance(Protocol):
 
 
 class Survivor(NamedTuple):
+    """A sandbox that an earlier daemon made, and that is still running."""
+
     instance: Instance
     idle_s: float
+    was_frozen: bool
+    """Whether that daemon died with the sandbox frozen, so that it has not run since."""
 
 
 class Backend(Protocol):

@@ -155,6 +155,9 @@ class ContainerBackend:
     async def _adopt(self, sandbox_id: str, qos: str, survivors: dict[str, Survivor]) -> None:
         channel = socket.socket(socket.AF_UNIX)
         container = self._container(channel, sandbox_id, qos)
+        was_frozen = False
+        with contextlib.suppress(OSError):  # it may be gone by now
+            was_frozen = container.is_frozen()
         container.freeze(False)
         hello = frames.Hello(lib.AETHER_VERSION, True, 0)  # one that is slow is not given up
         try:
@@ -173,7 +176,7 @@ class ContainerBackend:
             raise Unsupported("a newer release's sandboxes are running here; go back to it")
         if hello.is_ready:
             container.aether.is_paused = hello.is_paused
-            survivors[sandbox_id] = Survivor(container, hello.idle_s)
+            survivors[sandbox_id] = Survivor(container, hello.idle_s, was_frozen)
         else:
             container.aether.close(lambda: Unavailable("the sandbox was not adopted"))
 

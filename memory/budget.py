@@ -30,6 +30,8 @@ class Reading(NamedTuple):
     """How much of `free` is to be left over when the borrower has reached its limit."""
     floor: int = 0
     """How little of `free` is left when even the borrower has to wait."""
+    largest_need: int = 0
+    """The most that any one sandbox may still take under its limit."""
 
     @property
     def available(self) -> int:
@@ -63,9 +65,8 @@ class Budget:
 
     def default_limit_mb(self, usual_mb: int) -> int:
         """The usual default, or on a node that is smaller, the most that it can always deliver."""
-        if usual_mb <= self.largest_limit_mb:
-            return usual_mb
-        return max(memory_limits.LEAST_MB, min(self.largest_limit_mb, self.ceiling // 2 // MIB))
+        deliverable_mb = min(self.largest_limit_mb, self.ceiling // 2 // MIB)
+        return min(usual_mb, max(memory_limits.LEAST_MB, deliverable_mb))
 
     def check_limit(self, limit_mb: int) -> None:
         """Refuse a limit that could never hold, since the node's would be reached first."""
@@ -104,4 +105,5 @@ class Budget:
             swap_free=swap_free,
             margin=reserve + overshoot,
             floor=reserve + overshoot // 2,
+            largest_need=largest_need,
         )

@@ -69,19 +69,25 @@ class Lender:
 
     async def run(self) -> None:
         """No kernel event leaves out cached files, so it polls: more often as less is left."""
-        memory = self._memory
         while True:
             if not self._growth:
-                await memory.wait_for_a_tenant()
-            reading = memory.read(fresh=True)
-            memory.set_kernel_limits()
-            until_short = reading.unclaimed - 2 * memory.reserve
-            if until_short < 0:
-                interval_s = self._look(reading)
-            else:
-                self._end_shortage()
-                interval_s = max(until_short / self._fastest_growth, 2 * _ACTIVE_INTERVAL_S)
+                await self._memory.wait_for_a_tenant()
+            try:
+                interval_s = self._poll()
+            except OSError as error:
+                log.warning("cannot share out the node's memory", extra={"cause": str(error)})
+                interval_s = _LONGEST_INTERVAL_S
             await trio.sleep(min(interval_s, _LONGEST_INTERVAL_S))
+
+    def _poll(self) -> float:
+        """Take a reading, act on it, and return the time until the next."""
+        reading = self._memory.read(fresh=True)
+        self._memory.set_kernel_limits()
+        until_short = reading.unclaimed - 2 * self._memory.reserve
+        if until_short < 0:
+            return self._look(reading)
+        self._end_shortage()
+        return max(until_short / self._fastest_growth, 2 * _ACTIVE_INTERVAL_S)
 
     def _end_shortage(self) -> None:
         self._set_growers([])

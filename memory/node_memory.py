@@ -4,8 +4,9 @@ import contextlib
 import math
 import time
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +46,17 @@ class Candidate(NamedTuple):
     is_busy: Callable[[], bool]
 
 
+@contextlib.contextmanager
+def _counted(counts: Counter[int], key: int) -> Iterator[None]:
+    counts[key] += 1
+    try:
+        yield
+    finally:
+        counts[key] -= 1
+        if not counts[key]:
+            del counts[key]
+
+
 class NodeMemory:
     """The memory that all sandboxes share, under one limit so that the daemon never competes.
 
@@ -64,6 +76,9 @@ class NodeMemory:
         self.wanted_for_creates = 0
         self.shortages: deque[Shortage] = deque(maxlen=_MOST_SHORTAGES_KEPT)
         self._reading = Reading()
+        self._free_outside = 0
+        """What the host could still give at the last reading."""
+        self._waiting_limits = Counter[int]()
         self._has_a_tenant = trio.Event()
         self._squeezed_at = weakref.WeakKeyDictionary[Machine, float]()
         self._squeezers = trio.Semaphore(_SQUEEZES_AT_ONCE)
@@ -87,19 +102,15 @@ class NodeMemory:
     def of(self, instance: Instance) -> MemoryCgroup:
         return MemoryCgroup(instance.cgroup("memory"), self._version)
 
-    @contextlib.contextmanager
-    def expecting(self, limit: int) -> Iterator[None]:
-        """Keep headroom for a create's limit, so that the create waits until there is enough."""
-        if limit > self.tenants.largest_limit():
+    def expecting(self, limit: int) -> AbstractContextManager[None]:
+        """Keep headroom for the limit of a create that is under way."""
+        if limit > self._reading.largest_need + self.reserve:
             self._reading = self._reading._replace(taken_at=-math.inf)
-        expected = self.tenants.expected
-        expected[limit] += 1
-        try:
-            yield
-        finally:
-            expected[limit] -= 1
-            if not expected[limit]:
-                del expected[limit]
+        return _counted(self.tenants.expected, limit)
+
+    def making_room_for(self, limit: int) -> AbstractContextManager[None]:
+        """Push memory out until there is headroom for the limit of a create that waits."""
+        return _counted(self._waiting_limits, limit)
 
     def add_tenant(
         self,
@@ -149,14 +160,18 @@ class NodeMemory:
                 self.cgroup.set_limit(wanted)
                 self._kernel_limit = wanted
         if not self.cgroup.is_v1:
-            # Only we can swap a sandbox out on v2, so past this they are slowed until we have.
-            swap_free = self._reading.swap_free
-            throttles = self._can_reclaim and swap_free > self.reserve
-            high = (self._kernel_limit or wanted) - self.reserve if throttles else "max"
-            if high != self._high:
-                self.cgroup.write("high", high)
-                self._high = high
-            self._is_throttle_off = not throttles and bool(swap_free or self.cgroup.swapped())
+            with contextlib.suppress(OSError):
+                self._set_throttle(self._kernel_limit or wanted)
+
+    def _set_throttle(self, kernel_limit: int) -> None:
+        """Only we can swap a sandbox out on v2, so near the limit they are slowed until we have."""
+        swap_free = self._reading.swap_free
+        throttles = self._can_reclaim and swap_free > self.reserve
+        high = kernel_limit - self.reserve if throttles else "max"
+        if high != self._high:
+            self.cgroup.write("high", high)
+            self._high = high
+        self._is_throttle_off = not throttles and bool(swap_free or self.cgroup.swapped())
 
     def _can_set_limit(self, limit: int) -> bool:
         """Below what sandboxes hold, the write would kill some, or block to drop files."""
@@ -164,7 +179,7 @@ class NodeMemory:
             return self.cgroup.footprint() < limit
         return limit > self._kernel_limit or self.cgroup.used() + self.reserve < limit
 
-    def _free_outside(self, host_available: int) -> int:
+    def _read_free_outside(self, host_available: int) -> int:
         free = host_available - self.budget.hosts_share
         for cgroup in self._enclosing:
             limit, used = cgroup.limit(), cgroup.used()
@@ -177,26 +192,45 @@ class NodeMemory:
         return of_host and min([of_host, *(each.swap_left() for each in self._enclosing)])
 
     def read(self, *, fresh: bool = False) -> Reading:
-        """Any thread may call it."""
+        """Return what is used and what is left. Any thread may call it."""
         now = time.monotonic()
         if fresh or now > self._reading.taken_at + _FRESH_S:
-            host, used = read_numbers(Path("/proc/meminfo")), self.cgroup.used()
-            if used > self.capacity // 4:  # only then, since it adds up every sandbox's numbers
-                used -= self.cgroup.cached()
-            earlier, self._reading = (
-                self._reading,
-                self.budget.reading(
-                    now=now,
-                    used=used,
-                    free_outside=self._free_outside(host["MemAvailable"] << 10),
-                    swap_free=self._swap_free(host["SwapFree"] << 10),
-                    largest_limit=self.tenants.largest_limit(),
-                    largest_need=self.tenants.largest_need(negligible=self.reserve),
-                ),
-            )
-            if (missing := 2 * self.reserve - self._reading.unclaimed) > 0:
-                self._note_shortage(earlier.taken_at, now, missing + self.cgroup.swapped())
+            # If the daemon is out of descriptors, the last reading stands.
+            with contextlib.suppress(OSError):
+                self._take_reading(now)
         return self._reading
+
+    def _take_reading(self, now: float) -> None:
+        host, used = read_numbers(Path("/proc/meminfo")), self.cgroup.used()
+        if used > self.capacity // 4:  # only then, since it adds up every sandbox's numbers
+            used -= self.cgroup.cached()
+        self._free_outside = self._read_free_outside(host["MemAvailable"] << 10)
+        last_reading_at = self._reading.taken_at
+        self._reading = self.budget.reading(
+            now=now,
+            used=used,
+            free_outside=self._free_outside,
+            swap_free=self._swap_free(host["SwapFree"] << 10),
+            largest_limit=self.tenants.largest_limit(),
+            largest_need=self.tenants.largest_need(negligible=self.reserve),
+        )
+        if (missing := 2 * self.reserve - self._reading.unclaimed) > 0:
+            self._note_shortage(last_reading_at, now, missing + self.cgroup.swapped())
+
+    def headroom_wanted_by(self, limit: int) -> int:
+        """How much less would be left for creates if a new sandbox had that limit."""
+        reading = self.read()
+        if limit <= reading.largest_need:
+            return 0
+        with_it = self.budget.reading(
+            now=reading.taken_at,
+            used=reading.used,
+            free_outside=self._free_outside,
+            swap_free=reading.swap_free,
+            largest_limit=max(limit, self.tenants.largest_limit()),
+            largest_need=limit,
+        )
+        return max(0, reading.unclaimed - with_it.unclaimed)
 
     def _note_shortage(self, last_reading_at: float, now: float, missing: int) -> None:
         latest = self.shortages[-1] if self.shortages else None
@@ -224,9 +258,13 @@ class NodeMemory:
             return 0
         return reading.available - self.reserve
 
+    def _wanted_by_waiting_creates(self) -> int:
+        largest_limit = max([0, *self._waiting_limits])
+        return self.wanted_for_creates + self.headroom_wanted_by(largest_limit)
+
     def _shortfall(self, reserves: float) -> float:
         reading = self.read(fresh=True)
-        wanted = reserves * self.reserve + self.wanted_for_creates - reading.unclaimed
+        wanted = reserves * self.reserve + self._wanted_by_waiting_creates() - reading.unclaimed
         return min(wanted, reading.swap_free)
 
     def _take_from(self, candidates: list[Candidate]) -> int:
@@ -243,7 +281,8 @@ class NodeMemory:
         return freed
 
     def _is_short(self) -> bool:
-        return self.read(fresh=True).available < 2 * self.reserve + self.wanted_for_creates
+        available = self.read(fresh=True).available
+        return available < 2 * self.reserve + self._wanted_by_waiting_creates()
 
     def _squeeze_soon(self, candidates: list[Candidate], nursery: trio.Nursery) -> None:
         """Balloons need no swap. They are not waited for, since a guest can take its time."""

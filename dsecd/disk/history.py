@@ -12,8 +12,8 @@ from pathlib import Path
 FULL_CAUSE = "the node ran out of disk space"
 FROZEN_CAUSE = "the sandbox was frozen while the node looked for what was filling its disk"
 _FILE_NAME, _FORMAT = "disk-history", 1
-_LAYOUT = struct.Struct("<Qddd")
-"""The format; when the disk last became full, and when that ended; and since when all is frozen."""
+_LAYOUT = struct.Struct("<Qdd")
+"""The format, when the disk last became full, and when that ended."""
 _MOST_REMEMBERED = 1000
 
 
@@ -37,18 +37,14 @@ class DiskHistory:
         self._episodes = deque[Episode](maxlen=_MOST_REMEMBERED)
         self._path = folder / _FILE_NAME
         self._full: Episode | None = None
-        self._frozen_at = math.inf
         with contextlib.suppress(OSError, struct.error):  # there is none yet
             self._take_over(*_LAYOUT.unpack(self._path.read_bytes()))
         self._save()
 
-    def _take_over(self, version: int, full_at: float, full_until: float, frozen_at: float) -> None:
+    def _take_over(self, version: int, full_at: float, full_until: float) -> None:
         """Times that are still to come are from before the host was restarted."""
-        now = time.monotonic()
-        if version == _FORMAT and full_until <= now:
+        if version == _FORMAT and full_until <= time.monotonic():
             self._full = self.add(FULL_CAUSE, full_at, full_until)
-        if version == _FORMAT and frozen_at <= now:
-            self.add(FROZEN_CAUSE, frozen_at, now)
 
     def _save(self) -> None:
         full = (self._full.start, self._full.end) if self._full else (math.inf, math.inf)
@@ -56,7 +52,7 @@ class DiskHistory:
             contextlib.suppress(OSError),  # the disk was full before the file was made
             open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb", 0) as file,
         ):
-            file.write(_LAYOUT.pack(_FORMAT, *full, self._frozen_at))
+            file.write(_LAYOUT.pack(_FORMAT, *full))
 
     def add(self, cause: str, start: float, end: float, only: set[str] | None = None) -> Episode:
         self._episodes.append(episode := Episode(cause, start, end, only=only))
@@ -68,11 +64,6 @@ class DiskHistory:
             self._full.end = end
         else:
             self._full = self.add(FULL_CAUSE, start, end)
-        self._save()
-
-    def note_frozen(self, since: float) -> None:
-        """If this daemon dies now, the sandboxes stay frozen until the next. Undo it with inf."""
-        self._frozen_at = since
         self._save()
 
     def since(self, moment: float) -> list[Episode]:

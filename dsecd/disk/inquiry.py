@@ -1,7 +1,6 @@
 """One search for the cause of a shortage on the node's disk."""
 
 import logging
-import math
 import time
 from collections.abc import Iterable
 
@@ -72,14 +71,11 @@ class Inquiry:
             self._has_frozen_all = True
             for sandbox in sorted(self._sandboxes, key=Sandbox.last_used, reverse=True):
                 self.freeze(sandbox)
-            self._history.note_frozen(time.monotonic())
 
     def finish(self) -> None:
         """Thaw the sandboxes, and complete the history of the time that it took."""
         for sandbox in list(self._frozen_since):
             self._thaw(sandbox)
-        if self._has_frozen_all:
-            self._history.note_frozen(math.inf)
         if self._delayed:
             self._history.add(FROZEN_CAUSE, self._began, time.monotonic(), only=self._delayed)
         for episode in self._history.since(self._began):
@@ -124,6 +120,10 @@ class Inquiry:
                 if written >= 0.75 * returned:
                     self._responsible |= _with_relatives(sandbox)
 
+    def _is_space_returning(self) -> bool:
+        self._gauge.look()
+        return self._gauge.free[BYTES] - self._lowest_free > STEP * self._gauge.reserve[BYTES]
+
     async def _look_for_hidden_files(self, survey: DiskSurvey) -> tuple[Sandbox, Fault] | None:
         """Return the sandbox that turns out to have filled the disk with files that are unseen."""
         suspects = [
@@ -133,6 +133,8 @@ class Inquiry:
         ]
         for sandbox in suspects[:_MOST_SANDBOXES_TO_WEIGH]:
             self._freeze_all()  # so that no other sandbox's deletions count as its own
+            if self._is_space_returning():
+                await survey.wait_until_steady()
             if self._gauge.look() >= 1:
                 await self._find_who_gave_back()
                 break

@@ -137,6 +137,15 @@ class DiskSurvey:
                 return written >= self._gauge.reserve[BYTES] and not await _freezes(container)
         return False
 
+    async def wait_until_steady(self) -> None:
+        """Wait while space is still coming back, since the kernel frees some in the background."""
+        with trio.move_on_after(_LONGEST_RETURN_S):
+            last_seen = -math.inf
+            while self._gauge.free[self.kind] > last_seen:
+                last_seen = self._gauge.free[self.kind]
+                await trio.sleep(_RETURN_INTERVAL_S)
+                self._gauge.look()
+
     async def weigh_by_killing(self, sandbox: Sandbox) -> Fault | None:
         """Kill a sandbox's processes, count the space that comes back as its own, and judge it.
 
@@ -147,17 +156,15 @@ class DiskSurvey:
         assert isinstance(container, Container)
         gauge.look()
         available, free_before = gauge.available(kind), gauge.free[kind]
+        # A neighbour can be stopped meanwhile, and its space is not this one's.
+        others = [each for each in self.holders if each is not sandbox and not each.gone.is_set()]
         with trio.move_on_after(_LONGEST_RETURN_S):
             while container.kill_processes():
                 await trio.sleep(0.01)
         container.freeze(False)
-        with trio.move_on_after(_LONGEST_RETURN_S):
-            last_seen = -math.inf
-            while gauge.free[kind] > last_seen:  # the kernel frees some of it in the background
-                last_seen = gauge.free[kind]
-                await trio.sleep(_RETURN_INTERVAL_S)
-                gauge.look()
-        returned = max(0, gauge.free[kind] - free_before)
+        await self.wait_until_steady()
+        of_others = sum(self.holders[each].held for each in others if each.info.state == "ended")
+        returned = max(0, gauge.free[kind] - free_before - of_others)
         in_folders = (await trio.to_thread.run_sync(container.disk_usage))[kind]
         holder = self._holder(sandbox, in_folders + returned)._replace(growth=returned)
         self.holders[sandbox] = holder

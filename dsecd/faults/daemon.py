@@ -1,7 +1,8 @@
 """The daemon's own absence, and its stalls, as a source of outages.
 
 Sandboxes run on without the daemon, so these matter only to a command that waited for it: for more
-of its input, or for its streamed output to be taken. aether measures that wait.
+of its input, or for its streamed output to be taken. aether measures that wait. The exception is a
+sandbox that the daemon had frozen for a moment when it died, for a snapshot or a measurement.
 """
 
 import math
@@ -20,6 +21,7 @@ class DaemonSource:
     def __init__(self) -> None:
         self._looked_at = math.inf
         self._outages = deque[Outage](maxlen=_MOST_REMEMBERED)
+        self._left_frozen: dict[str, Outage] = {}
 
     def look(self) -> None:
         """Call this several times a second, from the moment that the daemon serves."""
@@ -32,7 +34,18 @@ class DaemonSource:
             self._outages.append(Outage("daemon", cause, before, now, Effect.STALLED))
         self._looked_at = now
 
-    def outages(self, work: Work) -> list[Outage]:
+    def note_left_frozen(self, sandbox_id: str) -> None:
+        cause = "it was left frozen while the daemon was restarting"
+        self._left_frozen[sandbox_id] = Outage("daemon", cause, 0, time.monotonic())
+
+    def outages(self, sandbox_id: str, since: float, work: Work | None) -> list[Outage]:
+        found = self._waited_for_by(work) if work else []
+        frozen = self._left_frozen.get(sandbox_id)
+        if frozen and frozen.end >= since:
+            found.append(frozen)
+        return found
+
+    def _waited_for_by(self, work: Work) -> list[Outage]:
         wait = work.waits.get("daemon")
         if wait is None or (not wait.seconds and wait.moved_on_at is None):
             return []

@@ -110,6 +110,10 @@ class Judge:
             self._record(sandbox, [Outage("daemon", cause, now, now)])
         return self._reported(sandbox, call, cause, error.result)
 
+    def note_left_frozen(self, sandbox: Sandbox) -> None:
+        """Record that an adopted sandbox has been frozen since the last daemon died."""
+        self._daemon.note_left_frozen(sandbox.info.id)
+
     async def cause_of_fault(
         self, sandbox: Sandbox, evidence: Evidence | None = None
     ) -> str | None:
@@ -202,8 +206,7 @@ class Judge:
         outages = await self._outages_of_subject(sandbox, origin, since, evidence)
         outages += await self._network.outages(sandbox, since)
         outages += await self._disk.outages(sandbox, since)
-        if work:
-            outages += self._daemon.outages(work)
+        outages += self._daemon.outages(sandbox.info.id, since, work)
         if work and work.has_failed:
             outages += self._host_tables.outages(sandbox, origin, work.start)
         return outages

@@ -67,12 +67,12 @@ class VmBackend:
     async def adopt(self, survivors: dict[str, Survivor], ids: Sequence[str]) -> None:
         """Those of the surviving containers are VMs' enclosures."""
         for each in {*ids}.intersection(survivors):
-            enclosure = survivors.pop(each).instance
+            enclosure, _, was_frozen = survivors.pop(each)
             assert isinstance(enclosure, Container)
             if (record := enclosure.folder / RECORD).exists():
                 idle_s = max(0, time.time() - record.stat().st_mtime)
                 machine = Machine.adopt(enclosure, self._kept_free, self._nursery)
-                survivors[each] = Survivor(machine, idle_s)
+                survivors[each] = Survivor(machine, idle_s, was_frozen)
             else:
                 await enclosure.destroy()
 

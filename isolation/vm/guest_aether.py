@@ -63,7 +63,9 @@ class GuestAether(Aether):
         self.waits = 0
         """How many of the daemon's own requests the guest owes an answer."""
         self.is_stopped = False
-        """While the daemon keeps the guest from running."""
+        """Whether the daemon has told QEMU to stop the guest."""
+        self.freezes = 0
+        """For how many reasons the daemon keeps QEMU itself frozen."""
         self.has_hung = False
         self._channel, self._host = channel, host
         self._repeats_until_ns = time.monotonic_ns() + _REPEATS_WITHIN_NS if is_adopted else 0
@@ -214,7 +216,7 @@ class GuestAether(Aether):
                 now = self._host.counters()
                 credit_ns, before = now.since(before).uncounted_ns, now
                 is_starved = any(now.since(began).is_starved(timeout) for began, timeout in clocks)
-                is_running = not (self.is_stopped or self.is_paused)
+                is_running = not (self.is_stopped or self.freezes or self.is_paused)
                 if credit_ns >= _LEAST_CREDIT_NS and is_running and not is_starved:
                     self.send(frames.credit(credit_ns))
             self._has_new_clock = trio.Event()
@@ -234,7 +236,7 @@ class GuestAether(Aether):
             await trio.sleep(_BEAT_S)
             used = self._host.counters().since(before)
             ran_s = max(0, _BEAT_S - (used.uncounted_ns + used.memory_stalled_ns) / 1e9)
-            if self.is_stopped or (self.is_paused and not self.waits):
+            if self.is_stopped or self.freezes or (self.is_paused and not self.waits):
                 continue
             silent_s = 0 if self._channel.heard != heard else silent_s + ran_s
             self.has_hung = silent_s > PATIENCE_S

@@ -336,7 +336,7 @@ class Machine:
 
     def set_held(self, held: bool) -> None:
         """Freeze its QEMU until this is undone, or the daemon ends. The guest's clock goes on."""
-        self.aether.is_stopped = held
+        self.aether.freezes += 1 if held else -1
         self._enclosure.aether.set_held(held)
 
     def note_paused(self, paused: bool) -> None:
@@ -388,7 +388,7 @@ class Machine:
         return measure_tree(str(self._folder), enough)
 
     def freeze(self, frozen: bool) -> None:
-        self.aether.is_stopped = frozen
+        self.aether.freezes += 1 if frozen else -1
         self._enclosure.freeze(frozen)
 
     def is_frozen(self) -> bool:

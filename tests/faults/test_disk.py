@@ -10,7 +10,7 @@ import pytest
 
 from libdsec import DSecContainerRunArgs, NoCapacity, SandboxEnded, Unavailable
 from support.disks import RESERVE_MB, fill, free_mb, node_on_a_small_disk
-from support.nodes import aether_of, text_or_nothing, wait_until
+from support.nodes import aether_of, is_held, text_or_nothing, wait_until
 from support.places import IN_A_SANDBOX, Outcome, Places, assert_true_or_retryable
 
 DEBIAN = DSecContainerRunArgs("debian")
@@ -157,15 +157,6 @@ def wait_for_writers(node, count):
     wait_until(lambda: len([*node.disk.glob(started)]) == count)
 
 
-def is_held(node, sandbox):
-    """Whether aether has frozen a command's cgroup."""
-    mounts = text_or_nothing("/proc/self/mounts").splitlines()
-    [root] = [line.split()[1] for line in mounts if line.split()[2] == "cgroup2"]
-    [*_, own] = text_or_nothing(f"/proc/{aether_of(node, sandbox)}/cgroup").split(":")
-    folders = os.walk(root + own.strip().removesuffix("/init"))
-    return any(text_or_nothing(f"{folder}/cgroup.freeze") == "1\n" for folder, _, _ in folders)
-
-
 @pytest.mark.parametrize("script", ["all that it is given", "by writing"])
 def test_work_in_every_place_outlasts_a_neighbour_that_fills_the_disk(small, script):
     hog = small.run()
@@ -285,6 +276,26 @@ def test_one_that_only_seems_to_hide_files_is_not_blamed(small):
     assert sandbox.run_shell("stat -c%s /mine").stdout == f"{110 << 20}\n"
 
 
+def test_space_of_a_neighbour_that_is_stopped_meanwhile_is_not_counted_as_hidden(small):
+    program = (
+        "ours, theirs = socket.socketpair(); send(ours, 0); print(flush=True); time.sleep(999)"
+    )
+    neighbours, suspect = [small.run() for _ in range(5)], small.run()
+    suspect.write_file("/program", PRELUDE + program)
+    suspect.run_shell("read < <(python3 /program 2>/dev/null)")
+    for each in neighbours:
+        each.run_shell("fallocate -l 95M /mine")
+    inquiries = small.log.read_text().count("looking for hidden files")
+    fill(small.disk / "other", leaving_mb=150)
+    wait_until(lambda: small.log.read_text().count("looking for hidden files") > inquiries)
+    with ThreadPoolExecutor(5) as pool:
+        for each in neighbours:
+            pool.submit(each.stop)
+    with pytest.raises(Unavailable, match="filling its disk"):
+        suspect.run_shell("true")
+    assert suspect.run_shell("true").exit_code == 0
+
+
 def test_sandboxes_that_fill_the_disk_together_are_not_blamed(small):
     crowd = [small.run() for _ in range(5)]
     crowd[0].run_shell("fallocate -l 190M /mine")
@@ -393,3 +404,14 @@ def test_a_modest_allocation_that_others_have_left_no_room_for_is_retried(small)
     with pytest.raises(Unavailable, match="ran out of disk space"):
         sandbox.run_shell("fallocate -l 190M /large; true")
     assert sandbox.run_shell("fallocate -l 2G /huge").exit_code == 1
+
+
+def test_a_flood_of_allocations_is_answered_at_a_bounded_rate(small):
+    program = """
+import os, time
+fd, began = os.open("/tmp", os.O_TMPFILE | os.O_RDWR), time.monotonic()
+for _ in range(3200):
+    os.posix_fallocate(fd, 0, 1 << 20)
+print(time.monotonic() - began)
+"""
+    assert float(small.run().exec(["python3", "-c", program]).stdout) > 0.9

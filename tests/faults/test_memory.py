@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from dsec.isolation.cgroup_host import UNIFIED, Cgroup, find_own_cgroups
+from dsec.memory.budget import Budget
 from libdsec import (
     DSecContainerRunArgs,
     DSecError,
@@ -19,7 +20,7 @@ from libdsec import (
     NoCapacity,
     Unavailable,
 )
-from support.nodes import SLOWNESS, text_or_nothing, wait_until
+from support.nodes import SLOWNESS, aether_of, is_held, text_or_nothing, wait_until
 from support.places import Places, assert_true_or_retryable
 from support.small_hosts import MIB, SmallHost
 
@@ -119,11 +120,14 @@ def test_growing_sandboxes_take_turns(agents):
     assert [each.info().platform_faults for each in sandboxes] == [[]] * 5
 
 
+# It takes the headroom, and keeps its loan by growing a little again and again.
+CHURN = "while True: more = b'x' * (33 << 20); time.sleep(0.1); del more; time.sleep(0.1)"
+BORROWER = needs(420, f"print(flush=True)\n{CHURN}")
+
+
 @contextlib.contextmanager
 def borrowing(sandbox):
-    """It takes the headroom, and keeps its loan by growing a little again and again."""
-    churn = "print(flush=True)\nwhile True: more = b'x' * (33 << 20); time.sleep(0.1); del more; "
-    process = sandbox.spawn(["sh", "-c", "exec " + needs(420, churn + "time.sleep(0.1)")])
+    process = sandbox.spawn(["sh", "-c", f"exec {BORROWER}"])
     process.stdout.readline()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(process.wait)
@@ -209,12 +213,12 @@ def test_on_a_node_that_is_short_all_work_is_true_or_retryable(new_node):
 
 @pytest.fixture
 def small_host(start_node):
-    """Gives a host of that many MiB, and a node on it with the default `memory_mb`."""
+    """Gives a host of that many MiB, and a node on it."""
     with contextlib.ExitStack() as stack:
 
-        def start(megabytes):
+        def start(megabytes, memory_mb=None):
             host = stack.enter_context(contextlib.closing(SmallHost(megabytes)))
-            return host, stack.enter_context(start_node(command=host.dsecd, memory_mb=None))
+            return host, stack.enter_context(start_node(command=host.dsecd, memory_mb=memory_mb))
 
         yield start
 
@@ -294,6 +298,53 @@ def test_with_the_default_capacity_creates_leave_the_headroom_free(small_host):
     assert agent.run_shell(MANY_SMALL).outcome == "out_of_memory"
     for neighbour in neighbours:
         neighbour.assert_unharmed()
+
+
+def test_a_create_that_waits_for_a_large_headroom_lets_smaller_ones_pass(small_host):
+    _, node = small_host(1000)
+    neighbours = [Neighbour(node, 140, limit_mb=200) for _ in range(3)]
+    large = DSecContainerRunArgs("debian", memory_limit_mb=400)
+    with pytest.raises(NoCapacity, match="short of memory for a limit of 400 MiB"):
+        node.client.run_container(large, timeout=0.3)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(node.client.run_container, large)
+        for _ in range(10):
+            node.run(memory_limit_mb=64).stop()
+        assert not waiting.done()
+        neighbours[0].sandbox.stop()
+        neighbours[1].sandbox.stop()
+    assert waiting.result().run_shell(BOMB).outcome == "out_of_memory"
+
+
+@pytest.mark.parametrize("host_mb", [1000, 5000, 6000, 8000, 9000, 64000])
+def test_the_headroom_covers_the_default_limit_on_a_host_of_any_size(host_mb):
+    budget = Budget.of(host_mb * MIB, None)
+    limit = budget.default_limit_mb(4096) * MIB
+    reading = budget.reading(
+        now=0,
+        used=0,
+        free_outside=budget.ceiling,
+        swap_free=0,
+        largest_limit=limit,
+        largest_need=limit,
+    )
+    assert reading.free - reading.unclaimed >= limit
+    assert (limit == 4096 * MIB) == (host_mb >= 9000)
+
+
+def test_a_hold_ends_with_the_daemon(small_host):
+    _, node = small_host(2600, memory_mb=1000)
+    for _ in range(4):
+        Neighbour(node, 150)
+    borrower, waiter = (node.run(memory_limit_mb=512) for _ in range(2))
+    borrower.spawn(["sh", "-c", f"exec {BORROWER}"]).stdout.readline()
+    waiter.run_shell(f"{needs(300)} >/dev/shm/log 2>&1 &")
+    log = f"/proc/{aether_of(node, waiter)}/root/dev/shm/log"
+    wait_until(lambda: is_held(node, waiter))
+    node.stop(signal.SIGKILL)
+    wait_until(lambda: not is_held(node, waiter))
+    assert wait_until(lambda: text_or_nothing(log)) == "done\n"
+    node.start()
 
 
 def test_a_lone_bomb_meets_the_largest_limit_that_a_node_grants(small_host):

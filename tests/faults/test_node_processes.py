@@ -10,9 +10,17 @@ from pathlib import Path
 
 import pytest
 
+from dsec.isolation.cgroup_host import Cgroup
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, Unavailable
 from libdsec.sync import DSecClient
-from support.nodes import aether_of, children, node_cgroups, text_or_nothing, wait_until
+from support.nodes import (
+    aether_of,
+    children,
+    node_cgroups,
+    sandbox_cgroup,
+    text_or_nothing,
+    wait_until,
+)
 from support.places import IN_A_SANDBOX, Places, assert_true_or_retryable
 
 DEBIAN = DSecContainerRunArgs("debian")
@@ -212,3 +220,17 @@ def lane_with_process(node, name):
         if any(text_or_nothing(f"/proc/{pid}/comm") == f"{name}\n" for pid in pids):
             return next(each for each in path.parents if each.name.startswith("fn-"))
     return None
+
+
+def test_a_sandbox_that_the_daemon_left_frozen_has_a_fault(node, client):
+    """The test freezes it, as the daemon does for a snapshot or to measure its disk."""
+    frozen, idle, other = (client.run_container(DEBIAN) for _ in range(3))
+    for each in (frozen, other):
+        each.run_shell("sleep 999 &>/dev/null &")
+    with daemon_is_away(node):
+        for each in (frozen, idle):
+            (sandbox_cgroup(node, each) / "cgroup.freeze").write_text("1")
+            wait_until(lambda each=each: Cgroup(sandbox_cgroup(node, each)).events["frozen"])
+    with pytest.raises(Unavailable, match="left frozen"):
+        frozen.run_shell("true")
+    assert [each.run_shell("true").exit_code for each in (frozen, idle, other)] == [0, 0, 0]

@@ -229,3 +229,17 @@ class Node:
                 if str(self.state) in text_or_nothing(file)
             ],
         }
+
+
+def sandbox_cgroup(node, sandbox):
+    """Its folder in the cgroup v2 tree."""
+    mounts = text_or_nothing("/proc/self/mounts").splitlines()
+    [root] = [line.split()[1] for line in mounts if line.split()[2] == "cgroup2"]
+    [*_, own] = text_or_nothing(f"/proc/{aether_of(node, sandbox)}/cgroup").split(":")
+    return Path(root + own.strip().removesuffix("/init"))
+
+
+def is_held(node, sandbox):
+    """Whether aether has frozen a command's cgroup."""
+    folders = os.walk(sandbox_cgroup(node, sandbox))
+    return any(text_or_nothing(f"{folder}/cgroup.freeze") == "1\n" for folder, _, _ in folders)

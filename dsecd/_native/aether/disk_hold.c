@@ -8,7 +8,6 @@
 #include "common/protocol.h"
 #include "disk.h"
 #include "refusals.h"
-#include "requests.h"
 
 /* The next look comes before the disk could fill at this speed, within the bounds below. */
 #define FASTEST_BYTES_PER_NS 20
@@ -55,10 +54,8 @@ static void on_alarm(struct watch *alarm)
     struct disk_amounts full = {disk.reserve.bytes / FULL_PART, disk.reserve.entries / FULL_PART};
     if (is_below(disk.free, full) || (held_at && monotonic_ns() - held_at > HARMLESS_HOLD))
         note_once();
-    if (is_below(disk.free, lowest_allowed) != disk_hold_is_on()) {
+    if (is_below(disk.free, lowest_allowed) != disk_hold_is_on())
         held_at = held_at ? 0 : monotonic_ns();
-        request_follow_disk_hold();
-    }
     uint64_t interval = MAX(disk.free.bytes / FASTEST_BYTES_PER_NS, SHORTEST_INTERVAL);
     alarm_set(alarm, held_at ? LONGEST_INTERVAL : MIN(interval, LONGEST_INTERVAL));
 }

@@ -34,6 +34,7 @@
 #include "loop.h"
 #include "process.h"
 #include "refusals.h"
+#include "requests.h"
 #include "terminal.h"
 #include "worker.h"
 
@@ -132,6 +133,8 @@ int main(int count, char **arguments)
         return -status;
     for (;;) {
         disk_hold_follow_daemon();
+        if (!channel_is_connected())
+            request_go_on_without_daemon();
         channel_flush();
         loop_turn();
     }

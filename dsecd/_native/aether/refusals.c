@@ -12,13 +12,14 @@
 #include "loop.h"
 
 /* aether is outside the sandbox's limits, so a flood is answered slowly. */
-#define FREE_ANSWERS 256
+#define FREE_REFUSALS 256
+#define ALLOWED_CALLS_BETWEEN_RESTS 32
 #define REST (10 * MILLISECOND)
 
 static struct {
     uint32_t call, times; /* an ioctl's request is in the upper half of `call` */
 } untold[64];
-static unsigned answered;
+static unsigned refused;
 
 static void on_call(struct watch *watch);
 static struct watch listener = {.fd = -1, .ready = on_call};
@@ -78,24 +79,37 @@ static void on_rested(struct timer *timer)
     watch_set(&listener, EPOLLIN);
 }
 
+/* Programs may make the calls that are let through all their lives, so only their rate counts. */
+static bool are_allowed_calls_too_fast(void)
+{
+    static uint64_t counted_since;
+    static unsigned calls;
+    if (monotonic_ns() - counted_since >= REST) {
+        counted_since = monotonic_ns();
+        calls = 0;
+    }
+    return ++calls >= ALLOWED_CALLS_BETWEEN_RESTS;
+}
+
 static void on_call(struct watch *watch)
 {
     static struct timer rest = {.expired = on_rested};
     struct seccomp_notif call = {0};
     if (ioctl(watch->fd, SECCOMP_IOCTL_NOTIF_RECV, &call) < 0)
         return; /* its caller has been interrupted */
+    bool must_rest;
     if (call.data.nr == SYS_fallocate) {
         allocations_request(watch->fd, &call);
-        return;
-    }
-    if (call.data.nr == SYS_landlock_create_ruleset) {
+        must_rest = are_allowed_calls_too_fast();
+    } else if (call.data.nr == SYS_landlock_create_ruleset) {
         allow_landlock(watch->fd, &call);
-        return;
-    }
-    refuse(watch->fd, &call);
-    if (answered < FREE_ANSWERS) {
-        answered++;
+        must_rest = are_allowed_calls_too_fast();
     } else {
+        refuse(watch->fd, &call);
+        must_rest = refused == FREE_REFUSALS;
+        refused += !must_rest;
+    }
+    if (must_rest) {
         watch_set(watch, 0);
         timer_set(&rest, now_ns() + REST);
     }

@@ -49,7 +49,7 @@ static void set_still(bool still)
     }
 }
 
-void request_follow_disk_hold(void)
+void request_go_on_without_daemon(void)
 {
     set_still(is_paused || disk_hold_is_on());
 }
@@ -61,7 +61,7 @@ void request_greet(void)
     put_u32(is_ready);
     put_u64(resume_idle_ms());
     put_u32(is_paused);
-    set_still(is_paused || disk_hold_is_on()); /* a daemon's own hold ends with that daemon */
+    request_go_on_without_daemon(); /* this connection may have replaced one that was still open */
     resume_connected();
     refusals_report();
 }

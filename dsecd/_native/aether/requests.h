@@ -9,5 +9,5 @@ void request_handle(const struct frame_header *header, struct fields *fields);
 /* Sends the first frame of a new connection. */
 void request_greet(void);
 
-/* Freezes or thaws the processes, as disk_hold_is_on says, unless the sandbox is paused. */
-void request_follow_disk_hold(void);
+/* Ends any hold of the last daemon's. Only a pause or a short disk keeps the processes frozen. */
+void request_go_on_without_daemon(void);
