@@ -188,8 +188,8 @@ def pause(paused: bool, held: bool = False) -> bytes:
     return frame(lib.FRAME_PAUSE, NO_ID, _U32.pack(paused) + _U32.pack(held))
 
 
-def credit(nanoseconds: int) -> bytes:
-    return frame(lib.FRAME_CREDIT, NO_ID, _U64.pack(nanoseconds))
+def credit(nanoseconds: int, *, is_answer: bool) -> bytes:
+    return frame(lib.FRAME_CREDIT, NO_ID, _U64.pack(nanoseconds) + _U32.pack(is_answer))
 
 
 def release(op_id: bytes, delivered: bool) -> bytes:

@@ -138,13 +138,16 @@ class GatewayMonitor:
         if self._vitals is None:
             note_death_for_all(self._outages, self._linked, absence.start)
             return
-        earlier = self._senders
+        earlier, sent_since = self._senders, absence.start - _UNREAD_FOR_S
+        if sent_since - self._vitals.accounted_until < vitals.STALL_S:
+            # It ran only briefly after its last stall, so what came at that one's end still waits.
+            sent_since = min(sent_since, self._vitals.accounted_until - _UNREAD_FOR_S)
         try:
             self._senders = await trio.to_thread.run_sync(self._read_senders)
             touched = {
                 slot
                 for slot, sender in self._senders.items()
-                if sender.last_sent_at >= absence.start - _UNREAD_FOR_S
+                if sender.last_sent_at >= sent_since
                 and (slot not in earlier or sender.packets != earlier[slot].packets)
             }
         except (OSError, RuntimeError) as error:  # the second, if no thread is to be had

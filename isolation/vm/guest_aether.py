@@ -15,7 +15,7 @@ from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Aether, Defer, Op
 from dsec.isolation.aether_frames import BadFrame, Done
 from dsec.isolation.vm.channel import GuestChannel
-from dsec.isolation.vm.guest_clock import HostCounters
+from dsec.isolation.vm.guest_clock import CreditMeter, HostCounters
 from libdsec.errors import DSecError, SandboxEnded
 from libdsec.wire import Buffer
 
@@ -28,6 +28,8 @@ _REPEATS_WITHIN_NS = 600 * 10**9  # of an adoption
 _LONGEST_NS = 86400 * 10**9
 _CREDITS_IN_A_TIMEOUT, _SHORTEST_CREDIT_INTERVAL_S = 10, 0.05
 _LEAST_CREDIT_NS = 10**7
+_ANSWER_DELAY_S = 0.005
+"""It bounds the work that a guest can cause by asking for credit again and again."""
 _LEAST_STALL_NS = 10**9
 
 
@@ -73,7 +75,8 @@ class GuestAether(Aether):
         self._starts: dict[bytes, _Start] = {}
         self._credit = _FREE_FRAMES
         self._is_awaited = trio.Event()
-        self._has_new_clock = trio.Event()
+        self._credit_is_due = trio.Event()
+        self._is_asked_for_credit = False
 
     def send(self, frame: bytes, *rest: Buffer) -> None:
         self._credit += _ANSWERS_TO_A_FRAME
@@ -121,7 +124,7 @@ class GuestAether(Aether):
             may_be_older=counters.wall_ns < self._repeats_until_ns,
         )
         if start.any_timeout_s:
-            self._has_new_clock.set()
+            self._credit_is_due.set()
         self._starts.setdefault(op_id, start)
         if len(self._starts) > _MOST_REMEMBERED + len(self._ops):
             del self._starts[next(each for each in self._starts if each not in self._ops)]
@@ -133,7 +136,7 @@ class GuestAether(Aether):
         if start := self._starts.pop(target, None):
             self._starts[target] = start
             self._starts[op_id] = dataclasses.replace(start, left_s=None)
-            self._has_new_clock.set()
+            self._credit_is_due.set()
         else:
             self._starts[op_id].may_be_older = True
         return op
@@ -191,6 +194,10 @@ class GuestAether(Aether):
         self._credit -= len(received)
         if self._credit < 0:
             raise BadFrame("it sends what was not asked for")
+        for kind, _, payload in received:
+            if kind == lib.FRAME_NOTED and frames.parse_pair(payload)[0] == lib.NOTED_TIME_IS_UP:
+                self._is_asked_for_credit = True
+                self._credit_is_due.set()
         return received
 
     def stir(self) -> None:
@@ -206,20 +213,28 @@ class GuestAether(Aether):
     async def give_credit(self) -> None:
         """Tell the guest how long it has waited for a CPU, while its commands have timeouts."""
         while True:
-            await self._has_new_clock.wait()
-            before = self._host.counters()
-            while clocks := self._running_clocks():
-                self._has_new_clock = trio.Event()
-                interval_s = min(timeout_s for _, timeout_s in clocks) / _CREDITS_IN_A_TIMEOUT
-                with trio.move_on_after(min(max(interval_s, _SHORTEST_CREDIT_INTERVAL_S), _BEAT_S)):
-                    await self._has_new_clock.wait()
-                now = self._host.counters()
-                credit_ns, before = now.since(before).uncounted_ns, now
-                is_starved = any(now.since(began).is_starved(timeout) for began, timeout in clocks)
-                is_running = not (self.is_stopped or self.freezes or self.is_paused)
-                if credit_ns >= _LEAST_CREDIT_NS and is_running and not is_starved:
-                    self.send(frames.credit(credit_ns))
-            self._has_new_clock = trio.Event()
+            await self._credit_is_due.wait()
+            meter = CreditMeter(self._host.counters())
+            while (clocks := self._running_clocks()) or self._is_asked_for_credit:
+                self._credit_is_due = trio.Event()
+                if not self._is_asked_for_credit:
+                    interval_s = min(timeout_s for _, timeout_s in clocks) / _CREDITS_IN_A_TIMEOUT
+                    interval_s = min(max(interval_s, _SHORTEST_CREDIT_INTERVAL_S), _BEAT_S)
+                    with trio.move_on_after(interval_s):
+                        await self._credit_is_due.wait()
+                await trio.sleep(_ANSWER_DELAY_S)
+                self._send_credit(meter, clocks)
+            self._credit_is_due = trio.Event()
+
+    def _send_credit(self, meter: CreditMeter, clocks: list[tuple[HostCounters, float]]) -> None:
+        now = self._host.counters()
+        credit_ns = meter.take(now)
+        if any(now.since(began).is_starved(timeout_s) for began, timeout_s in clocks):
+            credit_ns = 0
+        is_answer, self._is_asked_for_credit = self._is_asked_for_credit, False
+        is_running = not (self.is_stopped or self.freezes or self.is_paused)
+        if is_running and (is_answer or credit_ns >= _LEAST_CREDIT_NS):
+            self.send(frames.credit(credit_ns, is_answer=is_answer))
 
     async def watch(self) -> None:
         """Ends a guest that is awaited, and does not answer."""

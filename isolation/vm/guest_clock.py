@@ -9,6 +9,8 @@ from typing import NamedTuple, Self
 
 from dsec.dsecd._native import lib
 
+_LONGEST_SINGLE_WAIT_NS = 5 * 10**9
+
 
 class HostCounters(NamedTuple):
     """What a VM has used and waited for, as the host's kernel counts it, in nanoseconds."""
@@ -37,3 +39,24 @@ class HostCounters(NamedTuple):
         is_overdue = self.wall_ns > timeout_s * 1e9 + lib.STARVED_AFTER_NS
         counted_ns = self.wall_ns - self.uncounted_ns
         return bool(is_overdue and counted_ns < self.wall_ns / lib.STARVED_BELOW_ONE_IN)
+
+
+class CreditMeter:
+    """Turns one VM's counters into credit, a piece at a time.
+
+    The kernel counts a thread's wait only when it is over, so a reading can show a wait that is
+    longer than the time since the last one. The time in which the VM did not run is therefore kept
+    for a while, and set against waits that show later.
+    """
+
+    def __init__(self, start: HostCounters) -> None:
+        self._last = start
+        self._unexplained_ns = 0
+
+    def take(self, now: HostCounters) -> int:
+        """Return the nanoseconds that are due since the last call."""
+        passed, self._last = now.since(self._last), now
+        not_running_ns = max(0, self._unexplained_ns + passed.wall_ns - passed.cpu_ns)
+        credit_ns = min(passed.stalled_ns, not_running_ns)
+        self._unexplained_ns = min(not_running_ns - credit_ns, _LONGEST_SINGLE_WAIT_NS)
+        return credit_ns

@@ -111,7 +111,8 @@ class GuestPlanner:
         is_micro = self._shape.is_micro
         program = "/aether" if is_micro else f"{AGENT_FOLDER}/dsec-aether"
         named = [("listen", Slot.LISTENER), ("commands", Slot.COMMANDS_CGROUP)]
-        work, pace = f"{self._top}/work", f"slowness={1 if self._shape.uses_kvm else 5}"
+        settings = [("guest", 1), ("slowness", 1 if self._shape.uses_kvm else 5), *named]
+        work = f"{self._top}/work"
         return [
             *(self._mount_all() if is_micro else self._step_aside(spec)),
             ("write", CWD, f"{self._parent}/cgroup.subtree_control", _CONTROLLERS),
@@ -127,7 +128,7 @@ class GuestPlanner:
             ("setsid",),
             *(self._enter_root(spec, data_path) if is_micro else ()),
             *(("inherit", slot) for _, slot in named),
-            ("exec", Slot.SECOND, " ".join(["aether", pace, *(f"{n}={v}" for n, v in named)])),
+            ("exec", Slot.SECOND, " ".join(["aether", *(f"{n}={v}" for n, v in settings)])),
         ]
 
     def _step_aside(self, spec: Spec) -> list[Step]:

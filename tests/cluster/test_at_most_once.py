@@ -114,7 +114,9 @@ def test_no_repeat_undoes_a_later_change_after_a_restart(cluster, client, create
         with pytest.raises(Unavailable, match="not run again"):
             request.repeat(route())
     reader.close_stdin()
-    assert reader.wait().stdout == "once"
+    with pytest.raises(Unavailable) as caught:  # it ran while those calls lost their results
+        reader.wait()
+    assert caught.value.result.stdout == "once"
     assert sandbox.run_shell("cat /file /removed /turns /spawns").stdout == "newback\n\n"
     client.remove_image(replies[1]["name"])
 

@@ -79,7 +79,10 @@ def test_a_vm_takes_its_faults_and_its_finished_requests_with_it(cluster, client
         with pytest.raises(Unavailable, match="not run again|done before"):
             request.repeat(client)
 
-    move()  # The fault has been raised by now, and is not raised again.
+    faults = sandbox.info().platform_faults
+    assert {each.part for each in faults} == {"gateway", "daemon"}  # a lost result is one too
+
+    move()  # The faults have been raised by now, and are not raised again.
     assert sandbox.run_shell("wc -l </n").stdout == "1\n"
     assert sandbox.info().platform_faults == faults
     cluster.await_nodes()

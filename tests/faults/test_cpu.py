@@ -2,10 +2,13 @@
 
 import contextlib
 import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dsec.isolation.vm.guest_clock import CreditMeter, HostCounters
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, InvalidArgument, Unavailable
 from support.nodes import qemu_of, wait_until
 from support.places import ALL, Outcome, Places
@@ -70,6 +73,31 @@ def test_a_vm_gets_its_time_on_a_busy_node_too(node, guest_kernel):
             honest = guest.run_shell(work, timeout=2.5 * alone_s)
             endless = guest.run_shell(LOOP, timeout=1)
     assert (honest.outcome, endless.outcome) == ("exited", "timed_out")
+
+
+def test_a_wait_that_the_kernel_counts_late_is_credited_in_full():
+    second = 10**9
+    meter = CreditMeter(HostCounters(0))
+    assert [meter.take(HostCounters(n * second)) for n in (1, 2)] == [0, 0]
+    assert meter.take(HostCounters(3 * second, second // 2, 5 * second // 2)) == 5 * second // 2
+    # While it runs, it gains nothing from further threads that wait.
+    assert meter.take(HostCounters(4 * second, 3 * second // 2, 9 * second)) == 0
+
+
+@pytest.mark.slow
+def test_a_vm_that_is_kept_off_the_cpu_past_its_timeout_still_gets_its_time(node, guest_kernel):
+    with node.microvm() as guest, ThreadPoolExecutor() as pool:
+        work = "for i in $(seq 30000); do :; done"
+        timeout_s = 2.5 * min(guest.run_shell(work).cpu_time_s for _ in range(2))
+        for pid in map(int, os.listdir(f"/proc/{qemu_of(node, guest)}/task")):
+            os.sched_setaffinity(pid, CPUS)
+        has_begun = threading.Event()
+        options = {"timeout": timeout_s, "on_output": lambda *_: has_begun.set()}
+        honest = pool.submit(guest.run_shell, f"echo; {work}", **options)
+        assert has_begun.wait(60)
+        with busy(node.client, 1, qos="latency_sensitive"):
+            time.sleep(timeout_s + 2)
+    assert honest.result().outcome == "exited"
 
 
 @pytest.mark.slow

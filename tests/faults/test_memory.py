@@ -337,13 +337,16 @@ def test_a_hold_ends_with_the_daemon(small_host):
     for _ in range(4):
         Neighbour(node, 150)
     borrower, waiter = (node.run(memory_limit_mb=512) for _ in range(2))
-    borrower.spawn(["sh", "-c", f"exec {BORROWER}"]).stdout.readline()
-    waiter.run_shell(f"{needs(300)} >/dev/shm/log 2>&1 &")
     log = f"/proc/{aether_of(node, waiter)}/root/dev/shm/log"
-    wait_until(lambda: is_held(node, waiter))
-    node.stop(signal.SIGKILL)
-    wait_until(lambda: not is_held(node, waiter))
-    assert wait_until(lambda: text_or_nothing(log)) == "done\n"
+    process = borrower.spawn(["sh", "-c", f"exec {BORROWER}"])
+    process.stdout.readline()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(process.wait)  # a call in flight prolongs its loan
+        waiter.run_shell(f"{needs(400)} >/dev/shm/log 2>&1 &")
+        wait_until(lambda: is_held(node, waiter))
+        node.stop(signal.SIGKILL)
+        wait_until(lambda: not is_held(node, waiter))
+        assert wait_until(lambda: text_or_nothing(log)) == "done\n"
     node.start()
 
 

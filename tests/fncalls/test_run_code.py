@@ -216,7 +216,9 @@ def test_a_daemon_that_stops_for_good_during_calls_leaves_nothing(web_node):
         direct = pool.submit(client.run_fncall, DSecFnCallArgs("debian", code, timeout=99))
         wait_until(lambda: node.metric("dsec_fncalls_waiting") == 1)
         assert node.stop() == 0, node.log.read_text()
-        assert isinstance(over_http.exception(), requests.RequestException)
+        # It gets 504, or SandboxError if a heartbeat has already committed the status.
+        response = over_http.result()
+        assert response.status_code == 504 or response.json()["status"] == "SandboxError"
         assert isinstance(direct.exception(), Unavailable)
     assert_refused(node)
     assert node_cgroups(node.id) == [] and not (node.state / "layers").exists()

@@ -44,7 +44,7 @@ def test_hidden_tests_go_on_top_and_only_the_grader_has_them(agent, client, laye
     assert verdict.files == {"out": b"grader\n"}
     assert shell(agent, "cat src/check src/given; test ! -e out") == "forged\n" * 2
     grader = client.inspect(verdict.grader_id)
-    assert (grader.state, grader.graded, grader.qos) == ("ended", agent.id, "latency_sensitive")
+    assert (grader.state, grader.graded, grader.qos) == ("ended", agent.id, agent.info().qos)
     assert agent.verify("sleep 900", paths=["src"], timeout=0.2).outcome == "timed_out"
 
 

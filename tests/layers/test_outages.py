@@ -140,6 +140,7 @@ def test_a_fault_between_calls_is_raised_once_and_kept(s3_node, link, data):
     busy = node.client.attach(busy.id)
     with pytest.raises(Unavailable, match="since the last call"):
         busy.run_shell("touch /ran")
+    busy.info()  # the daemon saves that it has raised the fault only after its reply has gone
     node.restart()
     busy = node.client.attach(busy.id)
     assert busy.run_shell("test -e /ran").exit_code == 1

@@ -7,7 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from libdsec import DSecContainerRunArgs, InvalidArgument, NoCapacity, SandboxEnded, Unsupported
+from libdsec import (
+    DSecContainerRunArgs,
+    InvalidArgument,
+    NoCapacity,
+    SandboxEnded,
+    Unavailable,
+    Unsupported,
+)
 from support import images
 from support.nodes import BIN, node_cgroups, text_or_nothing, wait_until
 from support.trees import shell, tree_of
@@ -252,4 +259,6 @@ def test_a_restart_in_the_middle_of_a_copy_leaves_the_sandbox_running(new_node):
     node.start()
     sandbox = node.client.attach(sandbox.id)
     assert sandbox.info().state == "running"
+    with pytest.raises(Unavailable, match="left frozen"):  # for its background process
+        sandbox.run_shell("true")
     assert sandbox.run_shell("sleep 9", timeout=0.1).outcome == "timed_out"

@@ -9,6 +9,7 @@
 #include "channel.h"
 #include "common/scope.h"
 #include "common/starvation.h"
+#include "refusals.h"
 
 #define SHORTEST_INTERVAL (20 * MILLISECOND)
 #define LONGEST_INTERVAL (500 * MILLISECOND)
@@ -16,11 +17,16 @@
 #define LEAST_STALL (1000 * MILLISECOND)
 #define LEAST_RUN (MILLISECOND / 10)
 
-static uint64_t credit_ns;
+#define ANSWER_INTERVAL (5 * MILLISECOND)
+#define MOST_LOOKS_FOR_ANSWER 200 /* the daemon may be away */
 
-void clock_give_credit(uint64_t nanoseconds)
+int clock_is_in_guest;
+static uint64_t credit_ns, host_answers;
+
+void clock_give_credit(uint64_t nanoseconds, bool is_answer)
 {
     credit_ns += nanoseconds;
+    host_answers += is_answer;
 }
 
 /* How long aether itself has waited for a CPU since the last call. */
@@ -127,6 +133,19 @@ static void sample(struct clock *clock)
     clock->last_sampled = now;
 }
 
+/*
+ * A guest that has just been kept off its CPU sees its time run out before it hears of that wait.
+ * So it asks the host for all the credit that is due, before it ends a command.
+ */
+static bool is_waiting_for_host(struct clock *clock)
+{
+    if (!clock->looks_for_answer++) {
+        clock->seen.host_answers = host_answers;
+        refusals_note(NOTED_TIME_IS_UP);
+    }
+    return host_answers == clock->seen.host_answers && clock->looks_for_answer <= MOST_LOOKS_FOR_ANSWER;
+}
+
 /* Gives the time that the command has left, or 0 once it is to be ended. */
 static uint64_t time_left(struct clock *clock, uint64_t now)
 {
@@ -137,14 +156,10 @@ static uint64_t time_left(struct clock *clock, uint64_t now)
     uint64_t counted = wall - MIN(wall, uncounted + credit);
     if (counted < clock->timeout_ns) {
         clock->op->result.waits.was_starved = is_starved(wall, counted, clock->timeout_ns);
-        clock->has_waited_for_credit = false;
+        clock->looks_for_answer = 0;
         return clock->op->result.waits.was_starved ? 0 : clock->timeout_ns - counted;
     }
-    if (credit && !clock->has_waited_for_credit) { /* more of it may be on its way, or unread */
-        clock->has_waited_for_credit = true;
-        return CPU_WAIT_INTERVAL_NS;
-    }
-    return 0;
+    return clock_is_in_guest && is_waiting_for_host(clock) ? ANSWER_INTERVAL : 0;
 }
 
 static uint64_t next_interval(const struct clock *clock, uint64_t now)

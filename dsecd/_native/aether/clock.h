@@ -16,14 +16,16 @@ struct clock {
     struct op *op;
     struct cgroup *cgroup;
     void (*timed_out)(struct clock *clock);
-    bool is_running, has_sampled, has_waited_for_credit;
+    bool is_running, has_sampled;
+    unsigned looks_for_answer;
     uint64_t started, timeout_ns; /* the second is 0 for none */
     uint64_t first_sampled, last_sampled;
     uint64_t without_daemon_ns, stalled_ns;
     struct cpu_wait cpu_wait;
     uint64_t io_waiting_since, daemon_waiting_since; /* 0 while it does not wait */
     struct {
-        uint64_t first_cpu_ns, cpu_ns, command_cpu_ns, io_ns, bytes_moved, credit_ns, overslept_ns;
+        uint64_t first_cpu_ns, cpu_ns, command_cpu_ns, io_ns, bytes_moved, overslept_ns;
+        uint64_t credit_ns, host_answers;
     } seen;
 };
 
@@ -34,5 +36,9 @@ void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint
 /* Completes the operation's `result.waits`. It does nothing to a clock that is not running. */
 void clock_stop(struct clock *clock);
 
-/* In a VM, only the host can tell how long the guest waited for a CPU. It says so with this. */
-void clock_give_credit(uint64_t nanoseconds);
+/*
+ * In a VM, only the host can tell how long the guest waited for a CPU. It says so from time to time,
+ * and in answer to NOTED_TIME_IS_UP.
+ */
+extern int clock_is_in_guest;
+void clock_give_credit(uint64_t nanoseconds, bool is_answer);

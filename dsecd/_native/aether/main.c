@@ -12,7 +12,7 @@
  *   score=N     its own oom_score_adj
  *
  * With tied=1, the sandbox ends with that connection. sharing=N is an `enum sharing`.
- * loop.h explains slowness=N. Its exit code is the errno that stopped it.
+ * loop.h explains slowness=N, and clock.h guest=1. Its exit code is the errno that stopped it.
  */
 #include <fcntl.h>
 #include <malloc.h>
@@ -27,6 +27,7 @@
 #include "cgroup.h"
 #include "channel.h"
 #include "child.h"
+#include "clock.h"
 #include "common/kernel.h"
 #include "common/scope.h"
 #include "disk.h"
@@ -83,6 +84,7 @@ static int start(char **arguments)
                  !named(*arguments, "memory=", &cgroups.memory) &&
                  !named(*arguments, "score=", &child_oom_score.file) &&
                  !named(*arguments, "slowness=", &slowness) &&
+                 !named(*arguments, "guest=", &clock_is_in_guest) &&
                  !named(*arguments, "sharing=", &sharing))
             return -EINVAL;
     }

@@ -76,6 +76,15 @@ static bool set_paused(struct fields *fields)
     return true;
 }
 
+static bool take_credit(struct fields *fields)
+{
+    uint64_t nanoseconds = take_u64(fields);
+    bool is_answer = take_u32(fields);
+    if (!fields->bad)
+        clock_give_credit(nanoseconds, is_answer);
+    return !fields->bad;
+}
+
 static bool write_input(struct handle *handle, struct fields *fields)
 {
     uint64_t offset = take_u64(fields);
@@ -230,8 +239,7 @@ static bool act(const struct frame_header *header, struct fields *fields)
         put_u64(process_last_seen_ns());
         return true;
     case FRAME_CREDIT:
-        clock_give_credit(take_u64(fields));
-        return !fields->bad;
+        return take_credit(fields);
     case FRAME_RELEASE:
         return release(id, fields);
     default:

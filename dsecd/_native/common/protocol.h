@@ -61,6 +61,7 @@ enum frame_type {
 enum noted {
     NOTED_NO_SPACE = 0xFF01,  /* a modest fallocate was refused, since the node's disk is short */
     NOTED_DISK_HOLD = 0xFF02, /* the node's disk ran low while no daemon was connected */
+    NOTED_TIME_IS_UP = 0xFF03, /* a guest asks for a CREDIT before it enforces a timeout */
 };
 
 enum op_flag {
