@@ -157,7 +157,7 @@ class Soak:
         [step] = self.cold_reads("container", image)
         job = f"sleep {self.chance.uniform(0, 3):.1f}; timeout {OWN_TIMEOUT_S} {step.script}"
         await sandbox.run_shell(f"({job}; mv /tmp/job.part /tmp/job) >/tmp/job.part 2>&1 &")
-        return step.stdout
+        return step.output
 
     async def end_job(self, sandbox, expected):
         if expected:
