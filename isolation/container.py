@@ -13,7 +13,7 @@ import trio
 
 from dsec.dsecd._native import AETHER, FORKS, LANE, lib
 from dsec.isolation import aether_frames as frames
-from dsec.isolation import seccomp
+from dsec.isolation import lane_plan, seccomp
 from dsec.isolation.aether import Aether
 from dsec.isolation.backend import Instance, Spec, Survivor
 from dsec.isolation.cgroups import CgroupTree
@@ -242,7 +242,7 @@ class ContainerBackend:
                     stack.callback(os.close, (ids := self._ids.claim()).lock_fd)
                     stack.callback(os.close, program := _sealed(LANE))
                     stack.callback(os.close, library := _sealed(FORKS, 0o555))
-                    steps = self._planner.plan_lane(spec, ids)
+                    steps = lane_plan.plan_lane(self._planner, self.cgroups, spec, ids)
                     fds = [
                         their_reports.fileno(),
                         ids.lock_fd,

@@ -32,7 +32,7 @@ _CAPABILITY_NAMES = (
     *("SETFCAP", "NET_BIND_SERVICE", "NET_RAW", "SYS_CHROOT"),
 )
 
-_MASKED_IN_PROC = (
+MASKED_IN_PROC = (
     *("acpi", "asound", "bus", "driver", "fs", "irq", "scsi"),
     *("cmdline", "interrupts", "kcore", "keys", "key-users", "kmsg", "kpagecgroup", "kpagecount"),
     *("kpageflags", "latency_stats", "sched_debug", "sysrq-trigger", "timer_list"),
@@ -49,39 +49,28 @@ _DEVICE_LINKS = {
     "stderr": "/proc/self/fd/2",
     "ptmx": "pts/ptmx",
 }
-_HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{hostname}\n"
+HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{hostname}\n"
 _RESOLVER = f"nameserver {GATEWAY}\n"
 _DISK_SETTINGS = Slot.THIRD  # only two descriptors come with a container's plan
 _MAX_TERMINALS = 256
 _MAX_OPEN_FILES = 65536
 GUEST_RLIMITS = ((resource.RLIMIT_NOFILE, _MAX_OPEN_FILES, _MAX_OPEN_FILES),)
 
-_FOLDER = os.O_PATH | os.O_DIRECTORY
-_INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
+FOLDER = os.O_PATH | os.O_DIRECTORY
+INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
 _NAMESPACES = lib.CLONE_NEWNS | lib.CLONE_NEWIPC | lib.CLONE_NEWUTS
-_READ_ONLY, _NO_SETUID = 1, 2  # MOUNT_ATTR_RDONLY and MOUNT_ATTR_NOSUID
+READ_ONLY, _NO_SETUID = 1, 2  # MOUNT_ATTR_RDONLY and MOUNT_ATTR_NOSUID
 # `_native/common/oom_score.h` says why PID 1 needs this file, and cannot open it itself.
-_OPEN_OOM_SCORE = ("open", Slot.OOM_SCORE, Slot.HOST_PROC, "self/oom_score_adj", os.O_RDWR)
+OPEN_OOM_SCORE = ("open", Slot.OOM_SCORE, Slot.HOST_PROC, "self/oom_score_adj", os.O_RDWR)
 
 
-def _capabilities(*names: str) -> int:
+def capabilities(*names: str) -> int:
     return sum(1 << getattr(lib, f"CAP_{name}") for name in names)
 
 
-_COMMAND_CAPABILITIES = _capabilities(*_CAPABILITY_NAMES)
+_COMMAND_CAPABILITIES = capabilities(*_CAPABILITY_NAMES)
 # aether also makes cgroup namespaces, and looks at the descriptors of sessions' shells.
-_AETHER_CAPABILITIES = _COMMAND_CAPABILITIES | _capabilities("SYS_ADMIN", "SYS_PTRACE")
-_PARENT_CAPABILITIES = _capabilities("SYS_ADMIN", "SYS_CHROOT")
-_LANE_CAPABILITIES = _PARENT_CAPABILITIES | _capabilities(
-    "NET_ADMIN", "SETUID", "SETGID", "KILL", "DAC_OVERRIDE"
-)
-
-
-def masks_for_calls(spec: Spec) -> list[str]:
-    """Each is a mount for every call, so those that only the host's root can read are left out."""
-    shown = ["driver"] if spec.accelerator else []
-    paths = filter(os.path.exists, (f"/proc/{n}" for n in _MASKED_IN_PROC if n not in shown))
-    return [path + "/" * os.path.isdir(path) for path in paths if os.stat(path).st_mode & 0o4]
+_AETHER_CAPABILITIES = _COMMAND_CAPABILITIES | capabilities("SYS_ADMIN", "SYS_PTRACE")
 
 
 def _hard_limit(kind: int) -> int:
@@ -97,14 +86,14 @@ def _masks(folder: str, names: tuple[str, ...], *, stage: str, root: str) -> lis
 
 
 def etc_files(hostname: str) -> dict[str, str]:
-    hosts = _HOSTS.format(hostname=hostname)
+    hosts = HOSTS.format(hostname=hostname)
     return {"hosts": hosts, "hostname": f"{hostname}\n", "resolv.conf": _RESOLVER}
 
 
 def mount_points() -> list[Step]:
     """For a root at /root."""
     return [
-        ("open", Slot.ROOT, CWD, "/root", _FOLDER),
+        ("open", Slot.ROOT, CWD, "/root", FOLDER),
         # Later steps mount on these by path, so none may be a link.
         *(("ensure", Slot.ROOT, name, stat.S_IFDIR | 0o755) for name in ("dev", "proc", "sys")),
         ("default", Slot.ROOT, "tmp", stat.S_IFDIR | 0o1777),
@@ -125,7 +114,7 @@ def dev_mounts(spec: Spec, root_id: int) -> list[Step]:
     return [
         ("mount", "devpts", "pts", lib.MS_NOSUID | lib.MS_NOEXEC, terminals),
         ("mount", "tmpfs", "shm", lib.MS_NOSUID | lib.MS_NODEV, shm),
-        ("mount", "mqueue", "mqueue", _INERT, ""),
+        ("mount", "mqueue", "mqueue", INERT, ""),
     ]
 
 
@@ -150,7 +139,7 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
         ("rlimit", resource.RLIMIT_RTPRIO, 0, 0),
         ("rlimit", resource.RLIMIT_NICE, 0, 0),
         *[("write", CWD, str(OOM_SCORE), 0)] * (int(OOM_SCORE.read_text()) < 0),
-        ("open", Slot.HOST_PROC, CWD, "/proc", _FOLDER),
+        ("open", Slot.HOST_PROC, CWD, "/proc", FOLDER),
         ("open", Slot.SCRATCH, Slot.HOST_PROC, "self/ns/mnt", os.O_RDONLY),
         ("unshare", lib.CLONE_NEWNS | lib.CLONE_NEWNET),
         ("loopback",),
@@ -160,17 +149,17 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
         *(("mkdir", CWD, folder, 0o755) for folder in folders),
         ("device", CWD, "null", 1, 3),
         # They are the host's, so no capability in a sandbox opens them.
-        ("open", Slot.FOLDER, CWD, ".", _FOLDER),
+        ("open", Slot.FOLDER, CWD, ".", FOLDER),
         ("default", Slot.FOLDER, "shut", stat.S_IFDIR),
         ("default", Slot.FOLDER, "shut-file", stat.S_IFREG),
         ("bind", str(sandboxes), "sandboxes"),
         *(("bind", str(root), f"cgroups/{name}") for name, root in cgroups.roots.items()),
         # Whatever is later bound from these is read-only from the start.
-        *(("restrict", f"cgroups/{name}", _READ_ONLY) for name in cgroups.roots),
-        ("restrict", ".", _READ_ONLY),
+        *(("restrict", f"cgroups/{name}", READ_ONLY) for name in cgroups.roots),
+        ("restrict", ".", READ_ONLY),
         # One /sys serves all, since each further sysfs mount slows every network namespace's end.
         # It shows the launcher's network namespace, which like theirs has only loopback.
-        ("mount", "sysfs", "sys", _INERT | lib.MS_RDONLY, ""),
+        ("mount", "sysfs", "sys", INERT | lib.MS_RDONLY, ""),
         *_masks("/sys", _MASKED_IN_SYS, stage=".", root="."),
         ("bind", "sys-fs", "sys/fs"),
         ("pivot", "."),
@@ -186,7 +175,7 @@ class ContainerPlanner:
     def __init__(self, cgroups: CgroupTree, *, has_quotas: bool, tied: bool) -> None:
         self._cgroups = cgroups
         self._has_quotas = has_quotas
-        self._masks = _masks("/proc", _MASKED_IN_PROC, stage="", root="/root")
+        self._masks = _masks("/proc", MASKED_IN_PROC, stage="", root="/root")
         self._masks_beside_a_gpu = [each for each in self._masks if each[2] != "/root/proc/driver"]
         self._exec = [self._exec_steps(tied, sharing, for_qemu=False) for sharing in range(3)]
         self._exec_qemu = [self._exec_steps(tied, sharing, for_qemu=True) for sharing in range(3)]
@@ -211,8 +200,8 @@ class ContainerPlanner:
             ("become", ids.creator),
             ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.root, IDS_PER_SANDBOX),
             ("file-owner", ids.root),
-            *(self._root_for_qemu(spec.qemu) if spec.qemu else self._root(spec)),
-            *self._devices(spec),
+            *(self._root_for_qemu(spec.qemu) if spec.qemu else self.root(spec)),
+            *self.devices(spec),
             *dev_mounts(spec, ids.root),
             *self._etc(spec),
             *self._guards(spec.guards),
@@ -224,7 +213,7 @@ class ContainerPlanner:
             ("write", Slot.FOLDER, "net/ipv4/ip_unprivileged_port_start", 0),
             ("write", Slot.FOLDER, "net/ipv4/ping_group_range", f"{ids.root} {ids.root + 65535}"),
             ("pivot", "/root"),
-            _OPEN_OOM_SCORE,
+            OPEN_OOM_SCORE,
             # Only now is the host's privilege given up. The other namespaces were made before
             # this step, so no capability in the sandbox has any power over them.
             ("file-owner", ids.creator),
@@ -235,46 +224,7 @@ class ContainerPlanner:
             *exec_steps[spec.ksm + (spec.ksm and spec.fixed_layout)],
         ]
 
-    def plan_lane(self, spec: Spec, ids: IdRange) -> list[Step]:
-        """After the lock come its channel, a file with the key, its program and its library.
-
-        Each call copies these mounts, so they are few. The lane makes the rest, for each call.
-        """
-        named = [("channel", Slot.THIRD), ("key", Slot.FOURTH), ("library", Slot.SIXTH)]
-        named += [("score", Slot.OOM_SCORE), *self._cgroups.inherited()]
-        return [
-            ("mkdir", CWD, spec.id, 0o700),
-            *self._cgroups.steps(f"{spec.qos}/{spec.id}", spec.limits, ids.root),
-            ("clone", Slot.BIRTH_CGROUP),
-            ("setsid",),
-            ("become", ids.creator),
-            ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.root, IDS_PER_SANDBOX),
-            ("file-owner", ids.root),
-            *self._root(spec),
-            ("ensure", Slot.ROOT, "tmp", stat.S_IFDIR | 0o1777),
-            *self._devices(spec),
-            ("open-inside", Slot.FOLDER, Slot.ROOT, "etc"),
-            ("chdir", Slot.FOLDER, "."),
-            ("ensure", Slot.FOLDER, "hosts", stat.S_IFREG | 0o644),
-            ("unlink", "hosts"),
-            ("create", CWD, "hosts", _HOSTS.format(hostname=spec.hostname)),
-            ("mount", "proc", "/root/proc", _INERT, ""),
-            ("open", Slot.FOLDER, CWD, "/root/proc/sys", _FOLDER),
-            ("bind", "/sys", "/root/sys"),
-            ("hostname", spec.hostname),
-            ("pivot", "/root"),
-            *(("restrict", path, _READ_ONLY) for path in ("/", "/dev")),
-            _OPEN_OOM_SCORE,
-            ("file-owner", ids.creator),
-            ("setns", Slot.USER_NAMESPACE),
-            ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
-            ("capabilities", _LANE_CAPABILITIES, _PARENT_CAPABILITIES),
-            ("inherit", Slot.SECOND),
-            *(("inherit", slot) for _, slot in named),
-            ("exec", Slot.FIFTH, " ".join(["lane", *(f"{n}={v}" for n, v in named)])),
-        ]
-
-    def _root(self, spec: Spec) -> list[Step]:
+    def root(self, spec: Spec) -> list[Step]:
         layers = [(Slot.FIRST_LAYER + index, path) for index, path in enumerate(spec.layers)]
         lower = ":".join(f"/layers/{index}" for index in reversed(range(len(layers))))
         changes, inside = spec.id, f"/sandboxes/{spec.id}"
@@ -321,11 +271,11 @@ class ContainerPlanner:
             steps += [
                 ("default", Slot.ROOT, name, kind),
                 ("attach", slot, Slot.ROOT, name),
-                ("restrict", f"/root/{name}", _READ_ONLY | _NO_SETUID),
+                ("restrict", f"/root/{name}", READ_ONLY | _NO_SETUID),
             ]
         return steps
 
-    def _devices(self, spec: Spec) -> list[Step]:
+    def devices(self, spec: Spec) -> list[Step]:
         steps: list[Step] = [
             ("mount", "tmpfs", "/root/dev", lib.MS_NOSUID, "mode=755,size=1m,nr_inodes=1k"),
             ("chdir", CWD, "/root/dev"),
@@ -342,7 +292,7 @@ class ContainerPlanner:
                 *(("mkdir", CWD, name, 0o755) for name in (*folders, driver)),
                 *(("device", CWD, *each) for each in spec.accelerator.devices),
                 ("attach", Slot.DRIVER, CWD, driver),
-                ("restrict", driver, _READ_ONLY),
+                ("restrict", driver, READ_ONLY),
             ]
         return steps
 
@@ -379,11 +329,11 @@ class ContainerPlanner:
     def _proc_and_sys(self, spec: Spec, cgroup: str) -> list[Step]:
         views = self._cgroups.views(cgroup).items()
         return [
-            ("mount", "proc", "/root/proc", _INERT, ""),
+            ("mount", "proc", "/root/proc", INERT, ""),
             # Opened before it is made read-only, for the settings below.
-            ("open", Slot.FOLDER, CWD, "/root/proc/sys", _FOLDER),
+            ("open", Slot.FOLDER, CWD, "/root/proc/sys", FOLDER),
             ("bind", "/root/proc/sys", "/root/proc/sys"),
-            ("restrict", "/root/proc/sys", _READ_ONLY),
+            ("restrict", "/root/proc/sys", READ_ONLY),
             *(self._masks_beside_a_gpu if spec.accelerator else self._masks),
             ("bind", "/sys", "/root/sys"),
             # Runtimes such as Java's size themselves by the limits that they find here.

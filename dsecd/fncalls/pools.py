@@ -20,9 +20,9 @@ from dsec.dsecd.faults.subject import Readings
 from dsec.dsecd.fncalls import warm_parent
 from dsec.isolation.backend import Accelerator, Limits, Spec
 from dsec.isolation.container import ContainerBackend
-from dsec.isolation.container_plan import masks_for_calls
 from dsec.isolation.gpus import with_driver
 from dsec.isolation.lane import Job, Lane, LaneEnded, Report
+from dsec.isolation.lane_plan import masks_for_calls
 from dsec.lazyfs.stacks import Stack, Stacks
 from dsec.lazyfs.store.catalog import Image
 from dsec.memory.cgroup import MemoryCgroup

@@ -1,0 +1,73 @@
+"""The confinement of a lane, which runs function calls, as one ordered list of steps."""
+
+import os
+import stat
+
+from dsec.isolation.backend import Spec
+from dsec.isolation.cgroups import CgroupTree
+from dsec.isolation.container_plan import (
+    FOLDER,
+    HOSTS,
+    INERT,
+    MASKED_IN_PROC,
+    OPEN_OOM_SCORE,
+    READ_ONLY,
+    ContainerPlanner,
+    capabilities,
+)
+from dsec.isolation.id_ranges import IDS_PER_SANDBOX, IdRange
+from dsec.isolation.plan import CWD, Slot, Step
+
+_PARENT_CAPABILITIES = capabilities("SYS_ADMIN", "SYS_CHROOT")
+_LANE_CAPABILITIES = _PARENT_CAPABILITIES | capabilities(
+    "NET_ADMIN", "SETUID", "SETGID", "KILL", "DAC_OVERRIDE"
+)
+
+
+def masks_for_calls(spec: Spec) -> list[str]:
+    """Each is a mount for every call, so those that only the host's root can read are left out."""
+    shown = ["driver"] if spec.accelerator else []
+    paths = filter(os.path.exists, (f"/proc/{n}" for n in MASKED_IN_PROC if n not in shown))
+    return [path + "/" * os.path.isdir(path) for path in paths if os.stat(path).st_mode & 0o4]
+
+
+def plan_lane(
+    planner: ContainerPlanner, cgroups: CgroupTree, spec: Spec, ids: IdRange
+) -> list[Step]:
+    """After the lock come its channel, a file with the key, its program and its library.
+
+    Each call copies these mounts, so they are few. The lane makes the rest, for each call.
+    """
+    named = [("channel", Slot.THIRD), ("key", Slot.FOURTH), ("library", Slot.SIXTH)]
+    named += [("score", Slot.OOM_SCORE), *cgroups.inherited()]
+    return [
+        ("mkdir", CWD, spec.id, 0o700),
+        *cgroups.steps(f"{spec.qos}/{spec.id}", spec.limits, ids.root),
+        ("clone", Slot.BIRTH_CGROUP),
+        ("setsid",),
+        ("become", ids.creator),
+        ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.root, IDS_PER_SANDBOX),
+        ("file-owner", ids.root),
+        *planner.root(spec),
+        ("ensure", Slot.ROOT, "tmp", stat.S_IFDIR | 0o1777),
+        *planner.devices(spec),
+        ("open-inside", Slot.FOLDER, Slot.ROOT, "etc"),
+        ("chdir", Slot.FOLDER, "."),
+        ("ensure", Slot.FOLDER, "hosts", stat.S_IFREG | 0o644),
+        ("unlink", "hosts"),
+        ("create", CWD, "hosts", HOSTS.format(hostname=spec.hostname)),
+        ("mount", "proc", "/root/proc", INERT, ""),
+        ("open", Slot.FOLDER, CWD, "/root/proc/sys", FOLDER),
+        ("bind", "/sys", "/root/sys"),
+        ("hostname", spec.hostname),
+        ("pivot", "/root"),
+        *(("restrict", path, READ_ONLY) for path in ("/", "/dev")),
+        OPEN_OOM_SCORE,
+        ("file-owner", ids.creator),
+        ("setns", Slot.USER_NAMESPACE),
+        ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
+        ("capabilities", _LANE_CAPABILITIES, _PARENT_CAPABILITIES),
+        ("inherit", Slot.SECOND),
+        *(("inherit", slot) for _, slot in named),
+        ("exec", Slot.FIFTH, " ".join(["lane", *(f"{n}={v}" for n, v in named)])),
+    ]
