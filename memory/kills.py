@@ -28,6 +28,7 @@ class KillCounter:
         # Cgroup v1 does not add up its children's kills, so there the whole host's count serves.
         path = "/proc/vmstat" if node.is_v1 else node.folder / "memory.events"
         self._file = os.open(path, os.O_RDONLY)
+        self.last_read = -1
 
     def close(self) -> None:
         os.close(self._file)
@@ -35,7 +36,8 @@ class KillCounter:
     def read(self) -> int:
         text = os.pread(self._file, 1 << 14, 0)
         start = text.index(b"\noom_kill ") + len(b"\noom_kill ")
-        return int(text[start : text.index(b"\n", start)])
+        self.last_read = int(text[start : text.index(b"\n", start)])
+        return self.last_read
 
 
 @dataclass

@@ -125,6 +125,8 @@ class NodeMemory:
         tenant = Tenant(
             occupant, self._version, limit, is_busy=is_busy, is_paused=is_paused, set_held=set_held
         )
+        # A new one has lost nothing yet. Adopted ones come before the counter is first read.
+        tenant.kills_seen = self.kill_counter.last_read
         self.tenants.add(tenant)
         self._has_a_tenant.set()
         self._raise_kernel_limit()

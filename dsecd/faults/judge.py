@@ -40,6 +40,7 @@ log = logging.getLogger("dsec.faults")
 _LOOK_INTERVAL_S = 0.25
 _QUESTION_TIMEOUT_S = 5
 _A_MOMENT_S = 1e-6
+_RECENT_CHECK_S = 0.01
 
 
 class Judge:
@@ -85,7 +86,9 @@ class Judge:
 
     async def report_earlier_fault(self, sandbox: Sandbox, call: Call) -> None:
         """Before a call's work: raise Unavailable for a fault that no call has raised yet."""
-        await self.cause_of_fault(sandbox)
+        # A fault since so recent a check is left to the one that follows the work.
+        if time.monotonic() - sandbox.faults.checked_until > _RECENT_CHECK_S:
+            await self.cause_of_fault(sandbox)
         if cause := sandbox.faults.unreported:
             raise self._reported(sandbox, call, f"since the last call, {cause}", None)
 
