@@ -22,7 +22,7 @@ from dsec.tools.bench import servers, workload
 from dsec.tools.guests import import_disk, store_kernel
 from libdsec import DSecClient, DSecError, DSecFnCallArgs, args
 from support import guests
-from support.nodes import aether_of, wait_until
+from support.nodes import aether_of, sandbox_cgroup, wait_until
 from support.stores import FaultyLink
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(0)]
@@ -92,7 +92,7 @@ class Soak:
         self.node, self.link, self.tasks, self.sums = world
         self.seconds, self.began = 60 * minutes, time.monotonic()
         self.chance, self.counts, self.memory = random.Random(), collections.Counter(), []
-        self.newest_container = None
+        self.newest_container, self.timeline = None, []
         self.explains_until, self.unexplained = {OUTAGES: 0, KILLS: 0, STALLS: 0}, []
 
     @property
@@ -103,8 +103,11 @@ class Soak:
     def fault(self, kind):
         """One that has touched nothing excuses nothing afterwards."""
         earlier, count = self.explains_until[kind], self.counts[kind]
-        self.explains_until[kind] = math.inf
+        self.explains_until[kind], began = math.inf, time.time()
+        self.timeline.append([kind, round(began, 1)])
+        entry = self.timeline[-1]
         yield
+        entry.append(round(time.time(), 1))
         was_felt = self.counts[kind] > count
         self.explains_until[kind] = time.monotonic() + AFTERMATH_S if was_felt else earlier
 
@@ -156,14 +159,22 @@ class Soak:
         self.newest_container = sandbox
         [step] = self.cold_reads("container", image)
         job = f"sleep {self.chance.uniform(0, 3):.1f}; timeout {OWN_TIMEOUT_S} {step.script}"
-        await sandbox.run_shell(f"({job}; mv /tmp/job.part /tmp/job) >/tmp/job.part 2>&1 &")
+        job += '; echo "exit $? at $EPOCHREALTIME" >/tmp/job.end; mv /tmp/job.part /tmp/job'
+        await sandbox.run_shell(f"({job}) >/tmp/job.part 2>&1 &")
         return step.output
 
     async def end_job(self, sandbox, expected):
         if expected:
             result = await sandbox.run_shell("until cat /tmp/job; do sleep .2; done 2>/dev/null")
-            assert result.stdout == expected, (result, await sandbox.info())
+            assert result.stdout == expected, await self.describe_job(sandbox)
             self.counts["background jobs checked"] += 1
+
+    async def describe_job(self, sandbox):
+        """How a background job ended, what its sandbox has waited for, and the latest faults."""
+        files = sorted(sandbox_cgroup(self.node, sandbox).glob("*.pressure"))
+        lines = [f"{each.name}: {each.read_text()}" for each in files]
+        lines.append((await sandbox.run_shell("cat /tmp/job.end")).stdout)
+        return "\n".join([*lines, *map(str, self.timeline[-5:])])
 
     async def agents(self, client, backend):
         """Each burst fills the places that have come free."""
