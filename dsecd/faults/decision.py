@@ -55,6 +55,10 @@ def _stall_did_harm(outage: Outage, work: Work) -> bool:
         return True
     if wait.moved_on_at is not None and wait.moved_on_at < outage.end:
         return True
+    # A read that still waits when the work has ended is a background process's, or was given up.
+    # Only a command itself can wait for the daemon.
+    if outage.part != "daemon" and work.end < outage.end:
+        return True
     return work.timed_out and wait.seconds >= LEAST_STALL_S
 
 

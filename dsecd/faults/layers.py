@@ -22,13 +22,15 @@ _EFFECTS = {"failed": Effect.FAILED, "stalled": Effect.STALLED, "slow": Effect.S
 
 
 def _has_waited_for_io(subject: Subject) -> bool:
-    """Say whether any process has waited for I/O since the last time that this was asked."""
+    """Say whether its processes have waited for I/O since the last time that the answer was yes."""
     try:
         waited_us = pressure.some_us(subject.instance.cgroup(UNIFIED), "io")
     except OSError:  # the cgroup has gone, or the kernel has no pressure accounting
         return True
-    before_us, subject.readings.io_waited_us = subject.readings.io_waited_us, waited_us
-    return waited_us - before_us >= _LEAST_IO_WAIT_US
+    if waited_us - subject.readings.io_waited_us < _LEAST_IO_WAIT_US:
+        return False
+    subject.readings.io_waited_us = waited_us
+    return True
 
 
 class LayerSource:

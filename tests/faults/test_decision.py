@@ -141,6 +141,7 @@ def test_a_stall_is_harmless_only_to_work_that_stood_still():
     assert is_harmed(Wait(10), has_failed=True, timed_out=True)
     assert not is_harmed(Wait(LEAST_STALL_S / 2), has_failed=True, timed_out=True)
     assert is_harmed(None)
+    assert harmful([stall], Work(12, 12.1, waits={"store": Wait(0)}))  # it ended amid the stall
 
 
 def test_the_list_of_faults_is_bounded_and_reaches_the_last_outage():

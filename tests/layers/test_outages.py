@@ -152,6 +152,15 @@ def test_a_fault_between_calls_is_raised_once_and_kept(s3_node, link, data):
     assert [listed[each.id] for each in (busy, finished, unused, fork)] == [[fault], [], [], []]
 
 
+def test_a_quick_succession_of_calls_hides_no_stall_in_the_background(s3_node, link, data):
+    sandbox = s3_node().client.run_container(data.args)
+    sandbox.run_shell("(sleep 1; timeout 3 md5sum /data/005; : >/done) >/log 2>&1 &")
+    link.set("stalled")
+    with pytest.raises(Unavailable, match="store that had stalled"):
+        while sandbox.run_shell("[ -e /done ]").exit_code:
+            pass
+
+
 def test_a_fault_after_the_last_call_is_kept_when_the_job_is_stopped(s3_node, link, data):
     node = s3_node()
     sandbox = node.client.run_container(dataclasses.replace(data.args, job="late"))
