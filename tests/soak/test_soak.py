@@ -166,8 +166,16 @@ class Soak:
     async def end_job(self, sandbox, expected):
         if expected:
             result = await sandbox.run_shell("until cat /tmp/job; do sleep .2; done 2>/dev/null")
+            if result.stdout != expected and self.cpu_wait_s(sandbox) > OWN_TIMEOUT_S / 2:
+                self.counts["background jobs that a busy host timed out"] += 1
+                return
             assert result.stdout == expected, await self.describe_job(sandbox)
             self.counts["background jobs checked"] += 1
+
+    def cpu_wait_s(self, sandbox):
+        """A program's own timeout goes by the wall, so a wait for a CPU is no platform fault."""
+        pressure = (sandbox_cgroup(self.node, sandbox) / "cpu.pressure").read_text()
+        return int(pressure.rpartition("=")[2]) / 1e6
 
     async def describe_job(self, sandbox):
         """How a background job ended, what its sandbox has waited for, and the latest faults."""
@@ -288,6 +296,8 @@ def test_the_soak(request, world):
 
     assert (node.client.list(), left_behind(before, node.footprint())) == ([], {})
     assert soak.unexplained == []
+    timed_out = soak.counts["background jobs that a busy host timed out"]
+    assert timed_out < soak.counts["background jobs checked"] / 20
     for name in (KILLS, OUTAGES, STALLS, "client crashes", "background jobs checked"):
         assert soak.counts[name], f"no {name}; give it more minutes"
     for name in (*MOST_ALIVE, "batches of calls"):
