@@ -10,7 +10,6 @@ from typing import NamedTuple
 from dsec.isolation.backend import Instance
 
 _NODES = Path("/sys/devices/system/node")
-_LARGE_HOST_CPUS = 16
 
 
 class Place(NamedTuple):
@@ -32,10 +31,10 @@ def numa_nodes() -> dict[int, list[int]]:
 class Placer:
     """Memory follows: the kernel takes it from the node that asks, while that has any."""
 
-    def __init__(self, nodes: dict[int, list[int]], narrow: bool | None, has_cpuset: bool) -> None:
+    def __init__(self, nodes: dict[int, list[int]], narrow: bool, has_cpuset: bool) -> None:
         self._nodes = nodes
         self._all = [cpu for cpus in nodes.values() for cpu in cpus]
-        self._narrows = len(self._all) >= _LARGE_HOST_CPUS if narrow is None else narrow
+        self._narrows = narrow
         self._has_cpuset = has_cpuset
         self._on_node: Counter[int | None] = Counter()
         self._on_cpu: Counter[int] = Counter()

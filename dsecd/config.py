@@ -48,7 +48,7 @@ class Config:
     swap_mb: int | None = None
     prefetch_on_resume: bool = True
     ksm: bool = False
-    narrow_cpus: bool | None = None
+    narrow_cpus: bool = False
     most_stalled_share: float = 0.5
     log_trajectories: bool = True
     log_quota_mb: int = 1024

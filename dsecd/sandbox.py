@@ -277,10 +277,10 @@ class Sandbox:
     def break_cycles(self) -> None:
         """Once it has been cleared away, so that a container is freed without a full collection."""
         self._tally = None
-        self.aether.tell_refusals(lambda name, times: None)
+        self.aether.tell_refusals(lambda kind, subject, times: None)
 
-    def _note_refusal(self, name: str, times: int) -> None:
-        self.tally.note("refused_call", name, times)
+    def _note_refusal(self, kind: str, subject: str, times: int) -> None:
+        self.tally.note(kind, subject, times)
 
     async def live(
         self,

@@ -18,6 +18,12 @@ from libdsec.wire import Buffer
 
 _KILL_PATIENCE_S = 4.0
 _SMALL_RESULT = 4096
+_UNSUPPORTED = {
+    lib.NOTED_DEVICE_FILE: "mknod",
+    lib.NOTED_RAW_SOCKET: "raw socket",
+    lib.NOTED_TRANSPARENT_SOCKET: "IP_TRANSPARENT",
+    lib.NOTED_FILE_FLAG: "chattr",
+}
 
 Defer = Callable[[Callable[[bool], None]], None]
 """Takes the release of a handle, to call with whether the result has reached the client."""
@@ -58,8 +64,8 @@ class Aether:
         self._reader = frames.FrameReader()
         self._ops: dict[bytes, Op] = {}
         self._releases = b""
-        self._refusals: list[tuple[str, int]] = []
-        self._tell: Callable[[str, int], None] | None = None
+        self._refusals: list[tuple[str, str, int]] = []
+        self._tell: Callable[[str, str, int], None] | None = None
         self._ended: Callable[[], DSecError] | None = None
 
     async def receive(self) -> list[tuple[int, bytes, Buffer]] | None:
@@ -80,11 +86,13 @@ class Aether:
             self.disk_held_at, self._may_hold_for_disk = time.monotonic(), True
         elif what == lib.NOTED_NO_SPACE:
             self.space_refused_at = time.monotonic()
+        elif what in _UNSUPPORTED:
+            self._refusals.append(("unsupported", _UNSUPPORTED[what], times))
         else:
-            self._refusals.append((seccomp.name_of(what), times))
+            self._refusals.append(("refused_call", seccomp.name_of(what), times))
 
-    def tell_refusals(self, tell: Callable[[str, int], None]) -> None:
-        """Of dangerous system calls, with how often each was made: those so far, and later ones."""
+    def tell_refusals(self, tell: Callable[[str, str, int], None]) -> None:
+        """Pass on the refused calls, now and later: an event's kind, its subject and a count."""
         self._tell = tell
         while self._refusals:
             tell(*self._refusals.pop(0))

@@ -10,11 +10,11 @@ import stat
 from pathlib import Path
 
 from dsec.dsecd._native import lib
-from dsec.isolation import core_dumps, disk_settings, disks
+from dsec.isolation import core_dumps, disk_settings, disks, machine_view, pid_1_view
 from dsec.isolation.backend import Guards, QemuRoom, Spec
 from dsec.isolation.cgroup_host import CONTROLLERS
 from dsec.isolation.cgroups import CgroupTree
-from dsec.isolation.id_ranges import IDS_PER_SANDBOX, IdRange
+from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.network.addresses import GATEWAY
 from dsec.isolation.plan import CWD, Slot, Step
 
@@ -69,8 +69,8 @@ def capabilities(*names: str) -> int:
 
 
 _COMMAND_CAPABILITIES = capabilities(*_CAPABILITY_NAMES)
-# aether also makes cgroup namespaces, and looks at the descriptors of sessions' shells.
-_AETHER_CAPABILITIES = _COMMAND_CAPABILITIES | capabilities("SYS_ADMIN", "SYS_PTRACE")
+# aether also makes cgroup namespaces, looks into processes, and sets their affinity.
+_AETHER_CAPABILITIES = _COMMAND_CAPABILITIES | capabilities("SYS_ADMIN", "SYS_PTRACE", "SYS_NICE")
 
 
 def _hard_limit(kind: int) -> int:
@@ -119,7 +119,7 @@ def dev_mounts(spec: Spec, root_id: int) -> list[Step]:
 
 
 def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
-    """Prepares a launcher. After the channel come aether, the filter, a lock and the watch."""
+    """Prepares a launcher. After the channel come aether, a filter, a lock, and two filters."""
     folders = ["root", "empty", "sandboxes", "disk", "layers", "cgroups"]
     folders += ["sys", "sys-fs", "sys-fs/cgroup"]
     folders += [f"layers/{index}" for index in range(MAX_LAYERS)]
@@ -152,6 +152,7 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
         ("open", Slot.FOLDER, CWD, ".", FOLDER),
         ("default", Slot.FOLDER, "shut", stat.S_IFDIR),
         ("default", Slot.FOLDER, "shut-file", stat.S_IFREG),
+        *pid_1_view.stage_steps(),
         ("bind", str(sandboxes), "sandboxes"),
         *(("bind", str(root), f"cgroups/{name}") for name, root in cgroups.roots.items()),
         # Whatever is later bound from these is read-only from the start.
@@ -166,7 +167,8 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
         ("open", Slot.STAGE, Slot.HOST_PROC, "self/ns/mnt", os.O_RDONLY),
         ("setns", Slot.SCRATCH),
         ("chdir", CWD, str(sandboxes)),
-        # Every sandbox inherits it. no_new_privs stays off, so that su and sudo work.
+        # Every sandbox inherits these. no_new_privs stays off, so that su and sudo work.
+        ("seccomp", Slot.SIXTH),
         ("seccomp", Slot.THIRD),
     ]
 
@@ -177,14 +179,13 @@ class ContainerPlanner:
         self._has_quotas = has_quotas
         self._masks = _masks("/proc", MASKED_IN_PROC, stage="", root="/root")
         self._masks_beside_a_gpu = [each for each in self._masks if each[2] != "/root/proc/driver"]
-        self._exec = [self._exec_steps(tied, sharing, for_qemu=False) for sharing in range(3)]
-        self._exec_qemu = [self._exec_steps(tied, sharing, for_qemu=True) for sharing in range(3)]
+        self._tied = tied
+        self._pid_1_view = pid_1_view.steps()
 
     def plan(self, spec: Spec, ids: IdRange) -> list[Step]:
         """It comes with the id range's lock, after the channel."""
         cgroup = f"{spec.qos}/{spec.id}"
         held = [*enumerate(spec.qemu.held, FIRST_HELD)] if spec.qemu else ()
-        exec_steps = self._exec_qemu if spec.qemu else self._exec
         return [
             # In the launcher: what the sandbox has on the host.
             *([] if spec.limits.disk_bytes else [("mkdir", CWD, spec.id, 0o700)]),
@@ -198,7 +199,7 @@ class ContainerPlanner:
             ("begin-network", Slot.NETWORK, Slot.HOST_PROC),
             ("setsid",),
             ("become", ids.creator),
-            ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.root, IDS_PER_SANDBOX),
+            ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.id_map),
             ("file-owner", ids.root),
             *(self._root_for_qemu(spec.qemu) if spec.qemu else self.root(spec)),
             *self.devices(spec),
@@ -206,6 +207,7 @@ class ContainerPlanner:
             *self._etc(spec),
             *self._guards(spec.guards),
             *self._proc_and_sys(spec, cgroup),
+            *(() if spec.qemu else (*machine_view.steps(spec.limits), *self._pid_1_view)),
             ("hostname", spec.hostname),
             ("enter-network", Slot.NETWORK),
             ("loopback",),
@@ -221,7 +223,7 @@ class ContainerPlanner:
             ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
             ("capabilities", _AETHER_CAPABILITIES, _COMMAND_CAPABILITIES),
             *(("inherit", slot) for slot, _ in held),
-            *exec_steps[spec.ksm + (spec.ksm and spec.fixed_layout)],
+            *self._exec_steps(spec),
         ]
 
     def root(self, spec: Spec) -> list[Step]:
@@ -235,10 +237,11 @@ class ContainerPlanner:
             take_disk = [("tree", Slot.SCRATCH, changes)]
             attach_disk = [("attach", Slot.SCRATCH, CWD, inside)]
         # With redirect_dir and index, the image's folders can be renamed and its hard links stay
-        # linked. Without volatile, unmounting would sync the host's whole file system.
+        # linked. With xino, all files have one device, and inode numbers that outlast the kernel's
+        # cache. Without volatile, unmounting would sync the host's whole file system.
         options = (
             f"lowerdir={lower},upperdir={inside}/upper,"
-            f"workdir={inside}/work,redirect_dir=on,index=on,metacopy=off,volatile"
+            f"workdir={inside}/work,redirect_dir=on,index=on,xino=on,metacopy=off,volatile"
         )
         return [
             ("mkdir", CWD, f"{changes}/upper", 0o755),
@@ -276,8 +279,9 @@ class ContainerPlanner:
         return steps
 
     def devices(self, spec: Spec) -> list[Step]:
+        size = (1 << 20) + machine_view.cpuinfo_bytes(spec.limits)
         steps: list[Step] = [
-            ("mount", "tmpfs", "/root/dev", lib.MS_NOSUID, "mode=755,size=1m,nr_inodes=1k"),
+            ("mount", "tmpfs", "/root/dev", lib.MS_NOSUID, f"mode=755,size={size},nr_inodes=1k"),
             ("chdir", CWD, "/root/dev"),
             *(("device", CWD, name, 1, minor) for name, minor in _DEVICES.items()),
             ("device", CWD, "tty", 5, 0),
@@ -343,12 +347,17 @@ class ContainerPlanner:
             ),
         ]
 
-    def _exec_steps(self, tied: bool, sharing: int, *, for_qemu: bool) -> list[Step]:
+    def _exec_steps(self, spec: Spec) -> list[Step]:
         named = [("listen", Slot.LISTENER), ("refusals", Slot.SCRATCH), ("score", Slot.OOM_SCORE)]
         named += self._cgroups.inherited()
-        if not for_qemu:  # a daemon could not take over a QEMU that aether holds still
-            named.append(("disk", _DISK_SETTINGS))
-        arguments = [("tied", tied), ("sharing", sharing), *named]
+        sharing = spec.ksm + (spec.ksm and spec.fixed_layout)
+        settings = [("tied", int(self._tied)), ("sharing", sharing)]
+        if not spec.qemu:
+            named.append(("disk", _DISK_SETTINGS))  # a daemon could not take over a held QEMU
+            named.append(("meminfo", Slot.MEMINFO))
+            settings.append(("cpus", machine_view.visible_cpus(spec.limits)))
+            settings.append(("memory-mb", spec.limits.memory_bytes >> 20))
+        arguments = [*settings, *named]
         return [
             ("watch-calls", Slot.SCRATCH, Slot.WATCH_FILTER),
             ("inherit", Slot.SECOND),  # the id range's lock

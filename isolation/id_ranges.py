@@ -2,6 +2,9 @@
 
 A range is held by a lock on one byte of a shared file. The sandbox's aether inherits the locked
 descriptor, so the range stays taken exactly as long as the sandbox exists.
+
+The host has too few ids to give each sandbox more than 65,536 of its own. The larger ones, which
+archives and directory services use, are the same for all sandboxes, and lie above 2**31 outside.
 """
 
 import fcntl
@@ -17,6 +20,9 @@ from libdsec.errors import NoCapacity
 IDS_PER_SANDBOX = 1 << 16
 RANGES = 16000
 SPAN = (RANGES + 1) * IDS_PER_SANDBOX
+MAX_ID = 2**31 - 1
+"""The largest id in a sandbox."""
+_FIRST_SHARED_ID = 2**31
 _LOCKS = Path("/run/dsec/id-ranges")
 _RANGES_IN_A_FILE = 64  # each lock or close goes through all of a file's locks
 
@@ -27,6 +33,12 @@ class IdRange(NamedTuple):
     """The host's id for the sandbox's id 0."""
     creator: int
     """Owns the user namespace, and runs aether. It has no id inside, so nothing can become it."""
+
+    @property
+    def id_map(self) -> str:
+        """The text of the user namespace's uid_map and gid_map."""
+        shared = f"{IDS_PER_SANDBOX} {_FIRST_SHARED_ID} {MAX_ID + 1 - IDS_PER_SANDBOX}"
+        return f"0 {self.root} {IDS_PER_SANDBOX}\n{shared}\n"
 
 
 def _open(byte: int) -> int:

@@ -15,7 +15,7 @@ from dsec.isolation.container_plan import (
     ContainerPlanner,
     capabilities,
 )
-from dsec.isolation.id_ranges import IDS_PER_SANDBOX, IdRange
+from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.plan import CWD, Slot, Step
 
 _PARENT_CAPABILITIES = capabilities("SYS_ADMIN", "SYS_CHROOT")
@@ -46,7 +46,7 @@ def plan_lane(
         ("clone", Slot.BIRTH_CGROUP),
         ("setsid",),
         ("become", ids.creator),
-        ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.root, IDS_PER_SANDBOX),
+        ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.id_map),
         ("file-owner", ids.root),
         *planner.root(spec),
         ("ensure", Slot.ROOT, "tmp", stat.S_IFDIR | 0o1777),

@@ -41,6 +41,8 @@ class Slot:
     ) = range(lib.FIRST_PLAN_SLOT, lib.FIRST_PLAN_SLOT + 20)
     # PID 1 inherits this too. It is filled once the set-up has finished with the root.
     OOM_SCORE = ROOT
+    # And this, which is filled once a GPU's driver has been mounted.
+    MEMINFO = DRIVER
 
 
 @functools.lru_cache(maxsize=1024)  # most steps are the same for every sandbox

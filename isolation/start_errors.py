@@ -38,7 +38,7 @@ def launch_error(steps: list[Step], payload: Buffer) -> DSecError:
 
 def setup_error(spec: Spec, failure: int, number: int) -> DSecError:
     if failure == lib.FAILURE_USER:
-        return InvalidArgument(f"the image has no user {spec.user!r} (ids go up to 65535)")
+        return InvalidArgument(f"the image has no user {spec.user!r} (ids go up to 2147483647)")
     is_theirs = number in (*_IMAGE_FAULTS, errno.EPERM)
     message = f"cannot use the workdir {spec.workdir!r}: {os.strerror(number & 0xFFF)}"
     return InvalidArgument(message) if is_theirs else Unavailable(message)

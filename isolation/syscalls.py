@@ -4,7 +4,7 @@ ALLOWED = """
     read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek
     tee vmsplice copy_file_range open openat openat2 creat close close_range dup dup2 dup3 fcntl
     flock pipe pipe2 fsync fdatasync sync_file_range fallocate truncate ftruncate fadvise64
-    readahead sync syncfs
+    readahead sendfile splice
 
     stat fstat lstat newfstatat statx statfs fstatfs access faccessat faccessat2 getdents
     getdents64 getcwd chdir fchdir chroot mkdir mkdirat rmdir mknod mknodat rename renameat
@@ -48,6 +48,20 @@ ALLOWED = """
     mq_open mq_unlink mq_timedsend mq_timedreceive mq_notify mq_getsetattr
 """.split()  # noqa: SIM905
 
+# What i386 has in place of some of those.
+ALLOWED_ON_I386 = """
+    _llseek _newselect mmap2 fcntl64 stat64 fstat64 lstat64 fstatat64 statfs64 fstatfs64 truncate64
+    ftruncate64 fadvise64_64 chown32 fchown32 lchown32 getuid32 geteuid32 getgid32 getegid32
+    getresuid32 getresgid32 getgroups32 setuid32 setgid32 setreuid32 setregid32 setresuid32
+    setresgid32 setfsuid32 setfsgid32 setgroups32 ugetrlimit waitpid nice sigreturn sigaction
+    sigprocmask sigpending sigsuspend signal send recv ipc
+
+    clock_gettime64 clock_getres_time64 clock_nanosleep_time64 clock_adjtime64 futex_time64
+    timer_gettime64 timer_settime64 timerfd_gettime64 timerfd_settime64 utimensat_time64
+    pselect6_time64 ppoll_time64 io_pgetevents_time64 recvmmsg_time64 mq_timedsend_time64
+    mq_timedreceive_time64 semtimedop_time64 rt_sigtimedwait_time64 sched_rr_get_interval_time64
+""".split()  # noqa: SIM905
+
 # These give EPERM, as they would to an unprivileged user. All others give ENOSYS, on which
 # programs fall back to older calls.
 FORBIDDEN = """
@@ -62,7 +76,10 @@ DANGEROUS = """
     kexec_load kexec_file_load iopl ioperm open_by_handle_at bpf
 """.split()  # noqa: SIM905
 
-# By the low half of their number. They swap what files hold.
+# Ioctls go by the low half of their number. These two are those of lsattr and chattr.
+GET_FILE_FLAGS, SET_FILE_FLAGS = 0x6601, 0x6602
+
+# These swap what files hold.
 DANGEROUS_IOCTLS = {
     0x660F: "EXT4_IOC_MOVE_EXT",
     0x6611: "EXT4_IOC_SWAP_BOOT",

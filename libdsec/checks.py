@@ -92,7 +92,7 @@ def text_map(name: str, value: object, most: int, most_bytes: int) -> dict[str, 
 
 def user(name: str, value: object) -> str:
     if type(value) is int:
-        return str(integer(name, value, 0, 65535))
+        return str(integer(name, value, 0, 2**31 - 1))
     return text(name, value, 500)
 
 

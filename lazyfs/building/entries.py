@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number
 
-MAX_ID = 65535
+MAX_ID = 2**31 - 1
 NOBODY = 65534
 MAX_XATTR_BYTES = 60_000
 LATEST_S = 1 << 34

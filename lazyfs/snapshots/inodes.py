@@ -16,6 +16,7 @@ _PIECE_BYTES = 1 << 20
 _ZEROS = bytes(_PIECE_BYTES)
 _ACL_ENTRY = struct.Struct("<HHI")
 _ACL_TAGS_WITH_IDS = (0x02, 0x08)
+_OWN_IDS, _FIRST_SHARED_ID = 2**16, 2**31
 
 
 class Refused(Exception):
@@ -36,7 +37,13 @@ def descend(top: Folder, path: str, stack: contextlib.ExitStack) -> Folder:
 
 
 def _unshift(number: int, first_id: int) -> int:
-    return number - first_id if 0 <= number - first_id <= MAX_ID else NOBODY
+    """Convert an id of the host to the sandbox's, as `isolation/id_ranges.py` has laid them out."""
+    if not first_id:
+        return number if number <= MAX_ID else NOBODY
+    if 0 <= number - first_id < _OWN_IDS:
+        return number - first_id
+    shared = number - _FIRST_SHARED_ID + _OWN_IDS
+    return shared if _OWN_IDS <= shared <= MAX_ID else NOBODY
 
 
 def _portable(name: bytes, value: bytes, first_id: int) -> bytes:

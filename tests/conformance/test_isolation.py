@@ -40,8 +40,9 @@ def test_each_sandbox_has_its_own_namespaces(create):
 
 def test_root_inside_is_nobody_outside_and_no_two_share_ids(create):
     maps = [create().run_shell("cat /proc/self/uid_map").stdout.split() for _ in range(3)]
-    starts = sorted(int(start) for _, start, _ in maps)
-    assert {(inside, count) for inside, _, count in maps} == {("0", "65536")}
+    starts = sorted(int(each.pop(1)) for each in maps)
+    assert {(*each,) for each in maps} == {("0", "65536", "65536", "2147483648", "2147418112")}
+    assert starts[2] + 65536 <= 2**31
     assert starts[0] > 65535 and starts[1] - starts[0] >= 65536 <= starts[2] - starts[1]
 
 
@@ -90,9 +91,12 @@ def test_a_sandboxs_mounts_are_not_in_the_hosts_table(sandbox, node):
     [
         "c(libc.ptrace(0x4206, 1, 0, 0))",
         "open('/proc/1/mem', 'rb')",
-        "open('/proc/1/environ', 'rb')",
-        "open('/proc/1/exe', 'rb')",
-        "os.listdir('/proc/1/fd')",
+        "open('/proc/1/maps', 'rb')",
+        "open('/proc/1/.real/environ', 'rb')",
+        "open('/proc/1/.real/exe', 'rb')",
+        "os.listdir('/proc/1/.real/fd')",
+        "os.listdir('/proc/1/task/1/fd')",
+        "os.sched_setaffinity(1, os.sched_getaffinity(1))",
         "open('/proc/1/oom_score_adj', 'w')",
         "resource.prlimit(1, resource.RLIMIT_NOFILE, (0, 0))",
         "os.setpriority(os.PRIO_PROCESS, 1, 19)",
@@ -125,7 +129,7 @@ def test_replacing_the_shell_does_not_fool_the_platforms_own_calls(sandbox):
         ("c(libc.setns(-1, 0))", errno.EPERM),
         ("c(libc.syscall(435, None, 0))", errno.ENOSYS),  # clone3
         ("c(libc.syscall(425, 0, None))", errno.ENOSYS),  # io_uring_setup
-        ("socket.socket(socket.AF_PACKET, socket.SOCK_RAW)", errno.EAFNOSUPPORT),
+        ("socket.socket(socket.AF_PACKET, socket.SOCK_RAW)", errno.EPERM),
         ("socket.socket(socket.AF_ALG, socket.SOCK_SEQPACKET)", errno.EAFNOSUPPORT),
         ("socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 12)", errno.EPROTONOSUPPORT),
         ("socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, 0)", 0),

@@ -20,7 +20,7 @@ static void read_as_accounts(const uint8_t *data, size_t size)
     user[strcspn(user, "\n")] = '\0';
     struct identity identity;
     if (*user && identity_find(&identity, user) == 0)
-        assert(identity.uid < 65536 && identity.gid < 65536 && identity.group_count <= MAX_GROUPS);
+        assert(identity.uid < 1U << 31 && identity.gid < 1U << 31 && identity.group_count <= MAX_GROUPS);
 }
 
 static void read_as_tree(const uint8_t *data, size_t size)

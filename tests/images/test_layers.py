@@ -105,6 +105,7 @@ def test_metadata(listing):
         images.entry("t/pipe", tarfile.FIFOTYPE),
         folder("t/tmp", mode=0o1777),
         file("t/wide", uid=1_000_000),
+        file("t/wider", uid=2**31),
     )
     assert listing(layer) == [
         f"t/a 104755 0:0 links=2 {TIME} [shared]",
@@ -115,7 +116,8 @@ def test_metadata(listing):
         f"t/link 120777 5:0 links=1 {TIME} [/no/where]",
         f"t/pipe 10644 0:0 links=1 {TIME} []",
         "t/tmp 41777 0:0",
-        f"t/wide 100644 65534:0 links=1 {TIME} []",
+        f"t/wide 100644 1000000:0 links=1 {TIME} []",
+        f"t/wider 100644 65534:0 links=1 {TIME} []",
     ]
 
 

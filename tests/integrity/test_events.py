@@ -16,7 +16,7 @@ def test_ordinary_work_leaves_none(sandbox):
 def test_dangerous_calls_are_counted(sandbox):
     calls = {
         "mount": (300, "mount(None, b'/missing', None, 0, None)"),
-        "unshare": (1, "unshare(0)"),
+        "setns": (1, "setns(-1, 0)"),
         "ioctl EXT4_IOC_MOVE_EXT": (3, "ioctl(-1, ctypes.c_ulong(0xC028660F), 0)"),
         "ptrace": (1, "ptrace(0x4206, 1, 0, 0)"),
     }
@@ -70,11 +70,11 @@ def test_deleting_everything_harms_only_itself_and_is_recorded(create):
 def test_they_are_kept_with_the_trajectory(new_node):
     node = new_node(stop_sandboxes_on_exit=False)
     sandbox = node.client.run_container(DSecContainerRunArgs("debian"))
-    sandbox.exec(["python3", "-c", CALL.format(1, "unshare(0)")])
+    sandbox.exec(["python3", "-c", CALL.format(1, "setns(-1, 0)")])
     node.restart()
     sandbox = node.client.attach(sandbox.id)
-    sandbox.exec(["python3", "-c", CALL.format(2, "unshare(0)")])
+    sandbox.exec(["python3", "-c", CALL.format(2, "setns(-1, 0)")])
     sandbox.stop()
     node.settle()
     node.restart()
-    assert events(node.client.attach(sandbox.id), "refused_call") == {"unshare": 3}
+    assert events(node.client.attach(sandbox.id), "refused_call") == {"setns": 3}

@@ -132,7 +132,7 @@ def test_many_layers(create, build):
         ({"at": "relative"}, "absolute"),
         ({"at": "/proc/x"}, "mounts over it"),
         ({"owner": "me"}, "UID"),
-        ({"owner": 70000}, "65535"),
+        ({"owner": 2**31}, "2147483647"),
         ({"mtime": -1}, "mtime"),
         ({"name": "a b"}, "not an image name"),
         ({"name": f"sha256:{'0' * 64}"}, "is a digest"),

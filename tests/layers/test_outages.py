@@ -156,9 +156,13 @@ def test_a_quick_succession_of_calls_hides_no_stall_in_the_background(s3_node, l
     sandbox = s3_node().client.run_container(data.args)
     sandbox.run_shell("(sleep 1; timeout 3 md5sum /data/005; : >/done) >/log 2>&1 &")
     link.set("stalled")
-    with pytest.raises(Unavailable, match="store that had stalled"):
+
+    def poll_without_a_pause():
         while sandbox.run_shell("[ -e /done ]").exit_code:
             pass
+
+    with pytest.raises(Unavailable, match="store that had stalled"):
+        poll_without_a_pause()
 
 
 def test_a_fault_after_the_last_call_is_kept_when_the_job_is_stopped(s3_node, link, data):

@@ -51,7 +51,7 @@ def test_nproc_follows_the_limit(new_node):
 
 def test_places_on_a_simulated_large_host():
     nodes = {0: [*range(16)], 1: [*range(16, 24)]}
-    placer = Placer(nodes, None, has_cpuset=False)
+    placer = Placer(nodes, True, has_cpuset=False)
     places = [placer.choose(1.5) for _ in range(12)]
     assert Counter(place.numa_node for place in places) == {0: 8, 1: 4}
     assert sorted(cpu for place in places for cpu in place.cpus) == [*range(24)]

@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <sys/param.h>
 #include <sys/statfs.h>
 
@@ -34,7 +33,6 @@ struct allocation {
 };
 
 static struct allocation *allocations; /* oldest first */
-static int listener;
 static uint64_t from_reserve, from_reserve_until;
 
 /* The kernel does not say when a call ends, but its thread then sleeps, or runs its own code. */
@@ -56,10 +54,11 @@ static bool has_finished(struct allocation *allocation)
 /* An error of 0 lets the call go ahead. Returns false if a signal has interrupted it meanwhile. */
 static bool answer(const struct allocation *allocation, int error)
 {
-    struct seccomp_notif_resp response = {.id = allocation->id, .error = -error};
+    struct call call = {.id = allocation->id};
     if (!error)
-        response.flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE;
-    return ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, &response) == 0;
+        return call_continue(&call);
+    call_return(&call, -error);
+    return true;
 }
 
 /* Whether the sandbox could expect that much: what its limit has left, or else one reserve. */
@@ -162,19 +161,19 @@ static void on_alarm(struct watch *watch)
         watch_close(watch);
 }
 
-void allocations_request(int listener_fd, const struct seccomp_notif *call)
+void allocations_request(const struct call *call)
 {
-    listener = listener_fd;
+    const uint64_t *arguments = call->arguments;
     struct allocation **link = &allocations;
     for (; *link; link = &(*link)->next)
-        (*link)->is_finished = (*link)->thread == call->pid; /* a thread makes one call at a time */
+        (*link)->is_finished = (*link)->thread == (uint32_t)call->thread; /* a thread makes one call at a time */
     *link = reallocate(NULL, sizeof **link);
     **link = (struct allocation){
         .id = call->id,
-        .size = call->data.args[3],
+        .size = call->is_32_bit ? arguments[4] | arguments[5] << 32 : arguments[3],
         .asked_at = monotonic_ns(),
-        .thread = call->pid,
-        .descriptor = (int)call->data.args[0],
+        .thread = (uint32_t)call->thread,
+        .descriptor = (int)arguments[0],
         .user_ticks = -1,
     };
     serve();

@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include <linux/seccomp.h>
+#include "notifications.h"
 
-/* Answers the call on that listener, at once or when its turn comes. */
-void allocations_request(int listener, const struct seccomp_notif *call);
+/* Answers the call, at once or when its turn comes. */
+void allocations_request(const struct call *call);

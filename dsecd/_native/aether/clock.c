@@ -9,6 +9,7 @@
 #include "channel.h"
 #include "common/scope.h"
 #include "common/starvation.h"
+#include "machine.h"
 #include "refusals.h"
 
 #define SHORTEST_INTERVAL (20 * MILLISECOND)
@@ -115,6 +116,7 @@ static void sample(struct clock *clock)
     struct op_waits *waits = &clock->op->result.waits;
     uint64_t now = now_ns(), cpu_ns = cgroup_sandbox_cpu_ns(), io_ns = cgroup_sandbox_io_wait_ns();
     note_own_stall(clock, now);
+    machine_refresh();
     if (clock->has_sampled) {
         bool has_run = cpu_ns != clock->seen.cpu_ns;
         waits->io_ns += io_ns - clock->seen.io_ns;
@@ -202,6 +204,7 @@ void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint
         .timeout_ns = timeout_ms * MILLISECOND,
         .seen = {.credit_ns = credit_ns, .overslept_ns = loop_overslept_ns()},
     };
+    machine_refresh();
     op->result.waits.are_measured = !op->kept || timeout_ms;
     timer_set(&clock->timer, clock->started + MIN(SHORTEST_INTERVAL, clock->timeout_ns ?: SHORTEST_INTERVAL));
 }

@@ -5,6 +5,7 @@
 #include "clock.h"
 #include "common/scope.h"
 #include "kept.h"
+#include "main_process.h"
 #include "process.h"
 #include "terminal.h"
 
@@ -44,6 +45,8 @@ static void on_ended(struct process *process)
 {
     struct command *command = OWNER(process, struct command, process);
     clock_stop(&command->clock);
+    if (main_process_has_id(command->op.id))
+        main_process_set(0);
     command->timer.expired = on_exited;
     on_exited(&command->timer);
 }
@@ -116,6 +119,8 @@ static void start(struct command *command, const struct command_settings *settin
         op_fail(op, op->result.failure ?: FAILURE_PLATFORM, -status);
         return;
     }
+    if (main_process_has_id(op->id))
+        main_process_set(command->process.pid);
     clock_start(&command->clock, op, command->process.cgroup, settings->timeout_ms, on_timeout);
     op_begin_input(op, input, settings->flags);
 }

@@ -9,7 +9,7 @@
 #include "common/kernel.h"
 #include "common/scope.h"
 
-#define MAX_ID 65535
+#define MAX_ID 2147483647 /* as in isolation/id_ranges.py */
 #define MAX_NAME 256
 #define MAX_TABLE_SIZE (16 << 20)
 
@@ -27,12 +27,12 @@ typedef void row_function(struct search *search, char **columns);
 
 static bool parse_id(const char *text, unsigned *id)
 {
-    unsigned value = 0;
+    uint64_t value = 0;
     for (const char *digit = text; *digit; digit++)
         if (*digit < '0' || *digit > '9' || (value = value * 10 + (unsigned)(*digit - '0')) > MAX_ID)
             return false;
     if (*text)
-        *id = value;
+        *id = (unsigned)value;
     return *text;
 }
 

@@ -10,6 +10,7 @@
 #include "common/scope.h"
 
 int slowness = 1;
+void (*loop_follower)(bool is_awake);
 
 static int epoll_fd;
 static struct timer *timers; /* soonest first */
@@ -107,7 +108,11 @@ void loop_turn(void)
     }
     /* One at a time, so that a handler may free any watch. The kernel takes them in turn. */
     struct epoll_event event;
+    if (loop_follower)
+        loop_follower(false);
     int count = epoll_wait(epoll_fd, &event, 1, timeout);
+    if (loop_follower)
+        loop_follower(true);
     if (timeout >= 0 && now_ns() > timers->deadline)
         overslept += now_ns() - timers->deadline;
     if (count == 1) {

@@ -38,6 +38,9 @@ int loop_init(void);
 /* Handles one event or timer. */
 void loop_turn(void);
 
+/* If it is set, the loop calls it just before it sleeps, and again when it has woken. */
+extern void (*loop_follower)(bool is_awake);
+
 /* The timers' clock, which stands still while the sandbox is paused. */
 uint64_t now_ns(void);
 uint64_t monotonic_ns(void);

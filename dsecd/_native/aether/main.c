@@ -10,9 +10,11 @@
  *   tasks=N     its `tasks` file
  *   join=N      another v1 `tasks` file, which each command joins
  *   score=N     its own oom_score_adj
+ *   meminfo=N   the file that is mounted on /proc/meminfo
  *
  * With tied=1, the sandbox ends with that connection. sharing=N is an `enum sharing`.
- * loop.h explains slowness=N, and clock.h guest=1. Its exit code is the errno that stopped it.
+ * loop.h explains slowness=N, clock.h guest=1, and machine.h cpus=N and memory-mb=N.
+ * Its exit code is the errno that stopped it.
  */
 #include <fcntl.h>
 #include <malloc.h>
@@ -33,8 +35,10 @@
 #include "disk.h"
 #include "disk_hold.h"
 #include "loop.h"
+#include "machine.h"
+#include "notifications.h"
+#include "pipe_guard.h"
 #include "process.h"
-#include "refusals.h"
 #include "requests.h"
 #include "terminal.h"
 #include "worker.h"
@@ -73,6 +77,7 @@ static int start(char **arguments)
 {
     int listener = -1, refusals = -1, disk = -1, tied = 0, sharing = 0, join;
     struct cgroup_setup cgroups = {.commands = -1, .memory = -1, .memory_tasks = -1};
+    struct machine_setup machine = {.meminfo = -1};
     for (; *arguments; arguments++) {
         if (named(*arguments, "join=", &join) && cgroups.join_count < MAX_JOINS)
             cgroups.joins[cgroups.join_count++] = join;
@@ -83,6 +88,9 @@ static int start(char **arguments)
                  !named(*arguments, "tasks=", &cgroups.memory_tasks) &&
                  !named(*arguments, "memory=", &cgroups.memory) &&
                  !named(*arguments, "score=", &child_oom_score.file) &&
+                 !named(*arguments, "cpus=", &machine.cpus) &&
+                 !named(*arguments, "memory-mb=", &machine.memory_mb) &&
+                 !named(*arguments, "meminfo=", &machine.meminfo) &&
                  !named(*arguments, "slowness=", &slowness) &&
                  !named(*arguments, "guest=", &clock_is_in_guest) &&
                  !named(*arguments, "sharing=", &sharing))
@@ -124,7 +132,9 @@ static int start(char **arguments)
     PASS(terminal_init());
     PASS(worker_init());
     disk_init(disk);
-    PASS(refusals_init(refusals));
+    pipe_guard_init(cgroups.commands);
+    PASS(machine_init(&machine, &cgroups));
+    PASS(notifications_init(refusals));
     return channel_init(connection, listener, tied);
 }
 

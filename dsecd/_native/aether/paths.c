@@ -9,6 +9,7 @@
 
 #include "common/kernel.h"
 #include "common/scope.h"
+#include "main_process.h"
 
 #define MAX_LINKS 40
 
@@ -17,8 +18,8 @@ static bool belongs_to_aether(int fd)
     struct statfs system;
     if (fstatfs(fd, &system) == 0 && system.f_type != PROC_SUPER_MAGIC)
         return false;
-    char link[32], target[64] = "";
-    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    char link[48], target[64] = "";
+    snprintf(link, sizeof link, "/proc/thread-self/fd/%d", fd);
     if (readlink(link, target, sizeof target - 1) < 0)
         return true;
     int task, length = 0;
@@ -26,6 +27,8 @@ static bool belongs_to_aether(int fd)
         return false;
     /* /proc/net and /proc/mounts lead here, and describe the whole sandbox. */
     const char *rest = target + length;
+    if (!strncmp(rest, REAL_PID_1, strlen(REAL_PID_1)))
+        rest += strlen(REAL_PID_1);
     return strncmp(rest, "/net/", 5) && strcmp(rest, "/mounts") && strcmp(rest, "/mountinfo");
 }
 

@@ -1,10 +1,7 @@
-/* Fails the dangerous system calls that the filter hands over, and tells the daemon of them. */
+/* Tells the daemon of the system calls that aether has refused, and of what else it has noted. */
 #pragma once
 
 #include <stdint.h>
-
-/* Takes the filter's listener, or -1. */
-int refusals_init(int listener);
 
 /* Sends what has not been told yet. */
 void refusals_report(void);

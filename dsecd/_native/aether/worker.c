@@ -12,6 +12,7 @@
 #include "entries.h"
 #include "files.h"
 #include "identity.h"
+#include "notifications.h"
 #include "op.h"
 #include "paths.h"
 #include "trees.h"
@@ -38,6 +39,13 @@ static int start_thread(pthread_t *thread, void *(*run)(void *), void *argument)
     int error = pthread_create(thread, &attributes, run, argument);
     pthread_attr_destroy(&attributes);
     return -error;
+}
+
+int worker_start_detached(void *(*run)(void *), void *argument)
+{
+    pthread_t thread;
+    PASS(start_thread(&thread, run, argument));
+    return -pthread_detach(thread);
 }
 
 static void *work(void *argument)
@@ -180,6 +188,12 @@ int worker_make_workdir(const char *path)
     pthread_t thread;
     void *status;
     PASS(start_thread(&thread, make_workdir_thread, (void *)(uintptr_t)path));
+#ifdef __SANITIZE_ADDRESS__
+    /* The sanitiser asks for each new thread's affinity, which only this thread can answer. */
+    while (pthread_tryjoin_np(thread, &status) == EBUSY)
+        notifications_serve();
+#else
     pthread_join(thread, &status);
+#endif
     return (int)(intptr_t)status;
 }

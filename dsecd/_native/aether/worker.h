@@ -26,6 +26,9 @@ typedef int job_function(struct job *job);
 
 int worker_init(void);
 
+/* Starts a thread for other work than a file call. Returns 0 or a negative errno. */
+int worker_start_detached(void *(*run)(void *), void *argument);
+
 /* Handles a FILE frame. Returns false if it is malformed. */
 bool worker_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields);
 

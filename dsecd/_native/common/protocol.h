@@ -62,6 +62,11 @@ enum noted {
     NOTED_NO_SPACE = 0xFF01,  /* a modest fallocate was refused, since the node's disk is short */
     NOTED_DISK_HOLD = 0xFF02, /* the node's disk ran low while no daemon was connected */
     NOTED_TIME_IS_UP = 0xFF03, /* a guest asks for a CREDIT before it enforces a timeout */
+    /* Each of these was refused, and Docker allows it. */
+    NOTED_DEVICE_FILE = 0xFF10,
+    NOTED_RAW_SOCKET = 0xFF11,
+    NOTED_TRANSPARENT_SOCKET = 0xFF12,
+    NOTED_FILE_FLAG = 0xFF13,
 };
 
 enum op_flag {

@@ -52,6 +52,24 @@ static int step_create(const union argument *a)
     return write_text(a, O_CREAT | O_EXCL);
 }
 
+/* create-numbered AT PATH TEXT COUNT: that many copies of TEXT, each with its index for every "#". */
+static int step_create_numbered(const union argument *a)
+{
+    scoped_fd fd = openat(a[0].fd, a[1].text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+    TRY(fd);
+    for (uint64_t index = 0; index < a[3].number; index++) {
+        char number[24];
+        size_t digits = (size_t)snprintf(number, sizeof number, "%lu", index);
+        const char *rest = a[2].text;
+        for (const char *mark; (mark = strchr(rest, '#')); rest = mark + 1) {
+            PASS(write_all(fd, rest, (size_t)(mark - rest)));
+            PASS(write_all(fd, number, digits));
+        }
+        PASS(write_all(fd, rest, strlen(rest)));
+    }
+    return 0;
+}
+
 /* symlink AT PATH TARGET */
 static int step_symlink(const union argument *a)
 {
@@ -144,6 +162,7 @@ const struct step_type file_steps[] = {
     {"chown", "ftn", step_chown},
     {"write", "ftt", step_write},
     {"create", "ftt", step_create},
+    {"create-numbered", "fttn", step_create_numbered},
     {"symlink", "ftt", step_symlink},
     {"device", "ftnn", step_device},
     {"unlink", "t", step_unlink},

@@ -3,7 +3,6 @@
 #include <net/if.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/socket.h>
@@ -59,24 +58,22 @@ __attribute__((no_sanitize_address)) static int found(void *argument)
     return 0;
 }
 
-static int map_ids(int process, int slot, uint64_t first, uint64_t count)
+static int map_ids(int process, int slot, const char *text)
 {
     PASS(process);
     scoped_fd folder = process;
-    char line[64];
-    int size = snprintf(line, sizeof line, "0 %u %u\n", (unsigned)first, (unsigned)count);
     const char *maps[] = {"uid_map", "gid_map"};
     for (size_t i = 0; i < COUNT(maps); i++) {
         scoped_fd map = openat(folder, maps[i], O_WRONLY | O_CLOEXEC);
         TRY(map);
-        PASS(write_all(map, line, (size_t)size));
+        PASS(write_all(map, text, strlen(text)));
     }
     return fill_slot(slot, openat(folder, "ns/user", O_RDONLY | O_CLOEXEC));
 }
 
 /*
- * userns SLOT PROC FIRST_ID COUNT: makes a user namespace without entering it. A child founds it
- * and exits at once; until it is reaped, its entry in /proc leads to the namespace.
+ * userns SLOT PROC ID_MAP: makes a user namespace without entering it. A child founds it and
+ * exits at once; until it is reaped, its entry in /proc leads to the namespace.
  */
 static int step_userns(const union argument *a)
 {
@@ -85,7 +82,7 @@ static int step_userns(const union argument *a)
     int flags = CLONE_VM | CLONE_VFORK | CLONE_FILES | SIGCHLD;
     pid_t pid = clone(found, stack + sizeof stack, flags, &founder);
     TRY(pid);
-    int status = map_ids(founder.self, a[0].fd, a[2].number, a[3].number);
+    int status = map_ids(founder.self, a[0].fd, a[2].text);
     TRY(waitpid(pid, NULL, 0));
     return status;
 }
@@ -147,7 +144,7 @@ const struct step_type namespace_steps[] = {
     {"clone", "s", step_clone},
     {"unshare", "n", step_unshare},
     {"setns", "s", step_setns},
-    {"userns", "ssnn", step_userns},
+    {"userns", "sst", step_userns},
     {"begin-network", "ss", step_begin_network},
     {"enter-network", "s", step_enter_network},
     {"hostname", "t", step_hostname},

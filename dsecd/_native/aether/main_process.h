@@ -1,0 +1,23 @@
+/*
+ * Under Docker, PID 1 is the container's main process, and programs log to /proc/1/fd/1 and read
+ * /proc/1/environ. Here PID 1 is aether, which nothing may look into. So a folder of links covers
+ * /proc/1, and those entries lead by one more link to the main process, or to an empty stand-in.
+ * isolation/pid_1_view.py builds that folder.
+ *
+ * The sandbox can change the last link. So aether must reach its own descriptors by
+ * /proc/thread-self, and never by /proc/self.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+#include "common/protocol.h"
+
+/* Below /proc/1, the folder that the kernel has there. */
+#define REAL_PID_1 "/.real"
+
+bool main_process_has_id(const uint8_t id[AETHER_ID_SIZE]);
+
+/* Points the link at that process, or with 0 at the stand-in. Without the link, it does nothing. */
+void main_process_set(pid_t pid);

@@ -1,0 +1,257 @@
+#include "notifications.h"
+
+#include <fcntl.h>
+#include <linux/audit.h>
+#include <linux/fs.h>
+#include <linux/seccomp.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+
+#include "allocations.h"
+#include "common/protocol.h"
+#include "common/scope.h"
+#include "file_flags.h"
+#include "loop.h"
+#include "machine.h"
+#include "pipe_guard.h"
+#include "refusals.h"
+#include "socketcall.h"
+
+/*
+ * aether is outside the sandbox's limits, so a flood of calls is answered slowly. Each call has a
+ * cost, and aether rests whenever the costs since its last rest have come to the budget.
+ */
+#define REST (10 * MILLISECOND)
+#define BUDGET 256
+enum cost { CHEAP = 1, COSTLY = BUDGET / 32, WHOLE_BUDGET = BUDGET };
+#define FREE_REFUSALS 256
+
+#define SOCKETCALL (-1) /* only i386 has it */
+
+static void on_call(struct watch *watch);
+static struct watch listener = {.fd = -1, .ready = on_call};
+
+static bool respond(struct seccomp_notif_resp response)
+{
+    return ioctl(listener.fd, SECCOMP_IOCTL_NOTIF_SEND, &response) == 0;
+}
+
+void call_return(const struct call *call, long result)
+{
+    if (result < 0)
+        respond((struct seccomp_notif_resp){.id = call->id, .error = (int)result});
+    else
+        respond((struct seccomp_notif_resp){.id = call->id, .val = result});
+}
+
+bool call_continue(const struct call *call)
+{
+    return respond((struct seccomp_notif_resp){.id = call->id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE});
+}
+
+/* The caller's id may have passed to another process, unless its call is still waiting afterwards. */
+static int open_callers(const struct call *call, const char *name, int flags)
+{
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/%s", call->thread, name);
+    scoped_fd fd = open(path, flags | O_CLOEXEC);
+    TRY(fd);
+    TRY(ioctl(listener.fd, SECCOMP_IOCTL_NOTIF_ID_VALID, &call->id));
+    return take_fd(&fd);
+}
+
+int call_read(const struct call *call, uint64_t address, void *data, size_t size)
+{
+    scoped_fd memory = open_callers(call, "mem", O_RDONLY);
+    PASS(memory);
+    return pread(memory, data, size, (off_t)address) == (ssize_t)size ? 0 : -EFAULT;
+}
+
+int call_write(const struct call *call, uint64_t address, const void *data, size_t size)
+{
+    scoped_fd memory = open_callers(call, "mem", O_WRONLY);
+    PASS(memory);
+    return pwrite(memory, data, size, (off_t)address) == (ssize_t)size ? 0 : -EFAULT;
+}
+
+int call_give_descriptor(const struct call *call, int fd, bool closes_on_exec)
+{
+    struct seccomp_notif_addfd request = {
+        .id = call->id,
+        .srcfd = (uint32_t)fd,
+        .newfd_flags = closes_on_exec ? O_CLOEXEC : 0,
+    };
+    int number = ioctl(listener.fd, SECCOMP_IOCTL_NOTIF_ADDFD, &request);
+    TRY(number);
+    return number;
+}
+
+uid_t call_user(const struct call *call)
+{
+    char text[512] = "";
+    uid_t user;
+    scoped_fd status = open_callers(call, "status", O_RDONLY);
+    const char *line = read(status, text, sizeof text - 1) > 0 ? strstr(text, "\nUid:") : NULL;
+    return line && sscanf(line, "\nUid: %*u %*u %*u %u", &user) == 1 ? user : (uid_t)-1;
+}
+
+/* The filter hands over only these calls of a 32-bit program. */
+static long number_of_i386_call(int number)
+{
+    switch (number) {
+    case 54: return SYS_ioctl;
+    case 102: return SOCKETCALL;
+    case 116: return SYS_sysinfo;
+    case 187: /* sendfile */
+    case 239: /* sendfile64 */
+    case 313: return SYS_splice;
+    case 241: return SYS_sched_setaffinity;
+    case 242: return SYS_sched_getaffinity;
+    case 14: /* mknod */
+    case 297: return SYS_mknodat;
+    case 324: return SYS_fallocate;
+    default: return number; /* the calls from 424 on have one number everywhere */
+    }
+}
+
+static struct call describe(const struct seccomp_notif *notification)
+{
+    const struct seccomp_data *data = &notification->data;
+    struct call call = {.id = notification->id, .thread = (pid_t)notification->pid, .number = data->nr};
+    memcpy(call.arguments, data->args, sizeof call.arguments);
+    if ((call.is_32_bit = data->arch == AUDIT_ARCH_I386)) {
+        call.number = number_of_i386_call(data->nr);
+        for (size_t i = 0; i < COUNT(call.arguments); i++)
+            call.arguments[i] = (uint32_t)call.arguments[i];
+    }
+    return call;
+}
+
+/*
+ * A Landlock rule keeps a deleted file alive, and nothing in /proc shows that. So aether leaves a
+ * mark among its own descriptors, which `isolation/deleted_files.py` looks for.
+ */
+static void allow_landlock(const struct call *call)
+{
+    static int mark = -1;
+    if (mark < 0)
+        mark = memfd_create("used-landlock", MFD_CLOEXEC);
+    call_continue(call);
+}
+
+static enum cost refuse(const struct call *call, uint32_t what, int error)
+{
+    static unsigned refused;
+    refusals_note(what);
+    call_return(call, -error);
+    if (refused == FREE_REFUSALS)
+        return WHOLE_BUDGET;
+    refused++;
+    return CHEAP;
+}
+
+/* For what Docker allows root. It refuses other users too, so their tries are not recorded. */
+static enum cost refuse_unsupported(const struct call *call, enum noted what)
+{
+    if (call_user(call) == 0)
+        refusals_note(what);
+    call_return(call, -EPERM);
+    return COSTLY;
+}
+
+static enum cost handle_ioctl(const struct call *call)
+{
+    uint16_t request = (uint16_t)call->arguments[1];
+    if (request != (uint16_t)FS_IOC_GETFLAGS && request != (uint16_t)FS_IOC_SETFLAGS)
+        return refuse(call, SYS_ioctl | (uint32_t)request << 16, ENOTTY);
+    file_flags_request(call);
+    return COSTLY;
+}
+
+static enum cost handle(const struct call *call)
+{
+    switch (call->number) {
+    case SYS_sched_getaffinity:
+        machine_get_affinity(call);
+        return CHEAP;
+    case SYS_sched_setaffinity:
+        machine_set_affinity(call);
+        return CHEAP;
+    case SYS_sysinfo:
+        machine_sysinfo(call);
+        return CHEAP;
+    case SYS_sendfile:
+    case SYS_splice:
+        if (pipe_guard_start() == 0)
+            call_continue(call);
+        else
+            call_return(call, -EINVAL); /* programs take that as the sign to copy instead */
+        return CHEAP;
+    case SOCKETCALL:
+        socketcall_request(call);
+        return COSTLY;
+    case SYS_fallocate:
+        allocations_request(call);
+        return COSTLY;
+    case SYS_landlock_create_ruleset:
+        allow_landlock(call);
+        return COSTLY;
+    case SYS_ioctl:
+        return handle_ioctl(call);
+#ifdef SYS_mknod
+    case SYS_mknod:
+#endif
+    case SYS_mknodat:
+        return refuse_unsupported(call, NOTED_DEVICE_FILE);
+    case SYS_socket:
+        return refuse_unsupported(call, NOTED_RAW_SOCKET);
+    case SYS_setsockopt:
+        return refuse_unsupported(call, NOTED_TRANSPARENT_SOCKET);
+    default:
+        return refuse(call, (uint32_t)call->number, EPERM);
+    }
+}
+
+static void on_rested(struct timer *timer)
+{
+    (void)timer;
+    watch_set(&listener, EPOLLIN);
+}
+
+static void on_call(struct watch *watch)
+{
+    static struct timer rest = {.expired = on_rested};
+    static uint64_t counted_since;
+    static unsigned spent;
+    struct seccomp_notif notification = {0};
+    if (ioctl(watch->fd, SECCOMP_IOCTL_NOTIF_RECV, &notification) < 0)
+        return; /* its caller has been interrupted */
+    if (monotonic_ns() - counted_since >= REST) {
+        counted_since = monotonic_ns();
+        spent = 0;
+    }
+    struct call call = describe(&notification);
+    spent += handle(&call);
+    if (spent >= BUDGET) {
+        watch_set(watch, 0);
+        timer_set(&rest, now_ns() + REST);
+    }
+}
+
+void notifications_serve(void)
+{
+    if (poll(&(struct pollfd){.fd = listener.fd, .events = POLLIN}, 1, 1) > 0)
+        on_call(&listener);
+}
+
+int notifications_init(int fd)
+{
+    listener.fd = fd;
+    return watch_set(&listener, EPOLLIN);
+}

@@ -1,0 +1,89 @@
+#include "pipe_guard.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/timerfd.h>
+
+#include "cgroup.h"
+#include "common/scope.h"
+#include "loop.h"
+#include "worker.h"
+
+#define STUCK_AFTER_NS (20 * MILLISECOND)
+
+static void on_frozen(struct watch *watch);
+static struct watch frozen = {.fd = -1, .ready = on_frozen}; /* the thread tells the loop by this */
+static int commands_folder, alarm_fd = -1;
+
+static bool is_loop_waiting_for_a_lock(void)
+{
+    char path[64], text[256] = "";
+    snprintf(path, sizeof path, "/proc/self/task/%d/stat", getpid());
+    scoped_fd fd = open(path, O_RDONLY | O_CLOEXEC);
+    return read(fd, text, sizeof text - 1) > 0 && strstr(text, ") D ");
+}
+
+/* It goes by the folder, since the list of cgroups is the loop's own. */
+static void freeze_commands(void)
+{
+    DIR *folder = fdopendir(openat(commands_folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (!folder)
+        return;
+    for (const struct dirent *entry; (entry = readdir(folder));) {
+        if (entry->d_type != DT_DIR || entry->d_name[0] == '.')
+            continue;
+        char path[sizeof entry->d_name + sizeof "/cgroup.freeze"];
+        snprintf(path, sizeof path, "%s/cgroup.freeze", entry->d_name);
+        scoped_fd control = openat(commands_folder, path, O_WRONLY | O_CLOEXEC);
+        write_all(control, "1", 1);
+    }
+    closedir(folder);
+}
+
+static void *guard(void *unused)
+{
+    for (uint64_t expirations; read(alarm_fd, &expirations, sizeof expirations) > 0 || errno == EINTR;) {
+        if (is_loop_waiting_for_a_lock()) {
+            freeze_commands();
+            eventfd_write(frozen.fd, 1);
+        }
+    }
+    return unused;
+}
+
+static void on_frozen(struct watch *watch)
+{
+    eventfd_t times;
+    eventfd_read(watch->fd, &times);
+    cgroup_follow_pause();
+}
+
+static void follow_loop(bool is_awake)
+{
+    struct timespec interval = {.tv_nsec = is_awake ? STUCK_AFTER_NS : 0};
+    timerfd_settime(alarm_fd, 0, &(struct itimerspec){interval, interval}, NULL);
+}
+
+void pipe_guard_init(int commands)
+{
+    commands_folder = commands;
+}
+
+int pipe_guard_start(void)
+{
+    if (loop_follower)
+        return 0;
+    if (alarm_fd < 0)
+        TRY(alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC));
+    if (frozen.fd < 0)
+        TRY(frozen.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    PASS(watch_set(&frozen, EPOLLIN));
+    PASS(worker_start_detached(guard, NULL));
+    loop_follower = follow_loop;
+    follow_loop(true);
+    return 0;
+}

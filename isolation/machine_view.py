@@ -1,0 +1,74 @@
+"""The files that show a sandbox a machine of its own size.
+
+`_native/aether/machine.h` has the system calls that agree with them.
+"""
+
+import functools
+import math
+import os
+import re
+from pathlib import Path
+
+from dsec.isolation.backend import Limits
+from dsec.isolation.plan import CWD, Slot, Step
+
+_BYTES_PER_CPU = 1 << 30
+_READ_ONLY = 1  # MOUNT_ATTR_RDONLY
+_NUMBERED_FIELDS = ("processor", "core id", "apicid", "initial apicid")
+
+
+@functools.cache
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def visible_cpus(limits: Limits) -> int:
+    """As many as its CPU limit, or with none as its memory can feed; and at most the node's."""
+    if limits.cpu_cores:
+        return min(math.ceil(limits.cpu_cores), _usable_cpus())
+    return min(max(1, round(limits.memory_bytes / _BYTES_PER_CPU)), _usable_cpus())
+
+
+@functools.cache
+def _cpuinfo_of_one(count: int) -> str:
+    """The host's first CPU as one of that many cores in a socket, with "#" for its number."""
+    text = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].replace("#", "") + "\n\n"
+    values = dict.fromkeys(_NUMBERED_FIELDS, "#")
+    values |= {"physical id": "0", "siblings": str(count), "cpu cores": str(count)}
+    for field, value in values.items():
+        text = re.sub(rf"(?m)^({field}\s*:).*", rf"\g<1> {value}", text)
+    return text
+
+
+def cpuinfo_bytes(limits: Limits) -> int:
+    """The most that its /proc/cpuinfo can take."""
+    count = visible_cpus(limits)
+    return count * (len(_cpuinfo_of_one(count)) + 32)
+
+
+def _mount(name: str, path: str) -> list[Step]:
+    """Move a file that has just been made onto a path in the root, read-only."""
+    return [
+        ("bind", name, f"/root{path}"),
+        ("restrict", f"/root{path}", _READ_ONLY),
+        ("unlink", name),
+    ]
+
+
+def steps(limits: Limits) -> list[Step]:
+    """The current folder must be the sandbox's /dev. aether writes /proc/meminfo by its slot."""
+    memory: list[Step] = [
+        ("create", CWD, "meminfo", ""),
+        ("open", Slot.MEMINFO, CWD, "meminfo", os.O_WRONLY),
+        *_mount("meminfo", "/proc/meminfo"),
+    ]
+    count = visible_cpus(limits)
+    if count == os.cpu_count():
+        return memory
+    return [
+        *memory,
+        ("create-numbered", CWD, "cpuinfo", _cpuinfo_of_one(count), count),
+        *_mount("cpuinfo", "/proc/cpuinfo"),
+        ("create", CWD, "online", f"0-{count - 1}\n" if count > 1 else "0\n"),
+        *_mount("online", "/sys/devices/system/cpu/online"),
+    ]

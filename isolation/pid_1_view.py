@@ -1,0 +1,46 @@
+"""The folder that covers /proc/1 in a container. `_native/aether/main_process.h` says why."""
+
+import os
+
+from dsec.isolation.plan import CWD, Slot, Step
+
+_STAGE_FOLDER = "pid-1"
+_MAIN_LINK = "/dev/.main"
+_STAND_IN = "/proc/1/.stand-in"
+_IO_COUNTERS = ("rchar", "wchar", "syscr", "syscw", "read_bytes", "write_bytes")
+_STAND_IN_FILES = {
+    "environ": "",
+    "smaps": "",
+    "smaps_rollup": "",
+    "io": "".join(f"{name}: 0\n" for name in (*_IO_COUNTERS, "cancelled_write_bytes")),
+}
+_STAND_IN_LINKS = {"cwd": "/", "exe": "/bin/sh", **{f"fd/{n}": "/dev/null" for n in range(3)}}
+_OF_THE_MAIN_PROCESS = {*_STAND_IN_FILES, "cwd", "exe", "fd", "fdinfo"}
+
+
+def _target(name: str) -> str:
+    if name == "root":
+        return "/"
+    return f"{_MAIN_LINK}/{name}" if name in _OF_THE_MAIN_PROCESS else f".real/{name}"
+
+
+def stage_steps() -> list[Step]:
+    """Build the folder in the launcher's stage, which is the current folder."""
+    top, stand_in = _STAGE_FOLDER, f"{_STAGE_FOLDER}/.stand-in"
+    folders = (top, f"{top}/.real", stand_in, f"{stand_in}/fd", f"{stand_in}/fdinfo")
+    return [
+        *(("mkdir", CWD, folder, 0o755) for folder in folders),
+        *(("symlink", CWD, f"{top}/{name}", _target(name)) for name in os.listdir("/proc/self")),
+        *(("create", CWD, f"{stand_in}/{name}", text) for name, text in _STAND_IN_FILES.items()),
+        *(("symlink", CWD, f"{stand_in}/{name}", to) for name, to in _STAND_IN_LINKS.items()),
+    ]
+
+
+def steps() -> list[Step]:
+    """Mount it in a root at /root, which has its /proc and its /dev."""
+    return [
+        ("symlink", CWD, f"/root{_MAIN_LINK}", _STAND_IN),
+        ("tree", Slot.SCRATCH, "/root/proc/1"),
+        ("bind", f"/{_STAGE_FOLDER}", "/root/proc/1"),
+        ("attach", Slot.SCRATCH, CWD, "/root/proc/1/.real"),
+    ]
