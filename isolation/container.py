@@ -103,8 +103,7 @@ class ContainerBackend:
         with contextlib.ExitStack() as stack:
             self._aether, self._lock = _sealed(AETHER), _await_old_launchers(folder)
             self._watch = seccomp.compile_watch(self._key)
-            self._chown_filter = seccomp.compile_chown(self._key)
-            for fd in (self._aether, self._lock, self._watch, self._chown_filter):
+            for fd in (self._aether, self._lock, self._watch):
                 stack.callback(os.close, fd)
             self.cgroups = cgroups = stack.enter_context(contextlib.closing(make_cgroups()))
             self._planner = ContainerPlanner(cgroups, has_quotas=self._disks.has_quotas, tied=tied)
@@ -118,7 +117,7 @@ class ContainerBackend:
         """A launcher passes its filter on, so each variant has its own. One does for a rare one."""
         if variant not in self._launchers:
             self._held.callback(os.close, rules := seccomp.compile_filter(self._key, variant))
-            fds = [self._aether, rules, self._lock, self._watch, self._chown_filter]
+            fds = [self._aether, rules, self._lock, self._watch]
             count = 1 if any(variant) else min(len(os.sched_getaffinity(0)), _MAX_LAUNCHERS)
             started = (contextlib.closing(Launcher(self._first_plan, fds)) for _ in range(count))
             self._launchers[variant] = itertools.cycle([*map(self._held.enter_context, started)])

@@ -119,7 +119,7 @@ def dev_mounts(spec: Spec, root_id: int) -> list[Step]:
 
 
 def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
-    """Prepares a launcher. After the channel come aether, a filter, a lock, and two filters."""
+    """Prepares a launcher. After the channel come aether, the filters, a lock and the watch."""
     folders = ["root", "empty", "sandboxes", "disk", "layers", "cgroups"]
     folders += ["sys", "sys-fs", "sys-fs/cgroup"]
     folders += [f"layers/{index}" for index in range(MAX_LAYERS)]
@@ -168,7 +168,6 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
         ("setns", Slot.SCRATCH),
         ("chdir", CWD, str(sandboxes)),
         # Every sandbox inherits these. no_new_privs stays off, so that su and sudo work.
-        ("seccomp", Slot.SIXTH),
         ("seccomp", Slot.THIRD),
     ]
 

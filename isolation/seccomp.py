@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import platform
+import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ KEY_SIZE = 8
 
 _NATIVE, _I386 = 0, 0x40000003
 _UNKNOWN_CALL = -1
+_SIZE = struct.Struct("Q")
 _ATTRIBUTE_BAD_ARCH, _ATTRIBUTE_OPTIMIZE, _BINARY_TREE = 2, 8, 2
 _FUNCTIONS = {
     "init": "void *(*)(uint32_t)",
@@ -67,22 +69,32 @@ def name_of(call: int) -> str:
 
 
 def compile_filter(key: bytes, variant: Variant) -> int:
-    """Returns a descriptor of a file that holds the key, and then the BPF program."""
+    """Return a descriptor of the filters that a launcher loads, for all its sandboxes.
+
+    The kernel takes the strictest answer of them all. The first kills a call of any architecture
+    but the host's and i386. Each of those two then has a filter of its own, which lets the other
+    pass, since libseccomp takes ten times as long to make one filter for both.
+    """
     secret = int.from_bytes(key, "little")
     usual = main_filter.rules(secret, has_gpu=variant.has_gpu, runs_qemu=variant.runs_qemu)
     native = [*(lane_filter.adapt(usual) if variant.is_lane else usual)]
-    return _compile(key, ERRNO | errno.ENOSYS, native, i386_filter.main_rules(native))
+    unknown = ERRNO | errno.ENOSYS
+    filters = [_for_both(main_filter.chown_rules(), main_filter.chown_rules())]
+    if _runs_i386():
+        i386 = i386_filter.main_rules(native)
+        filters.append(_new_filter(_I386, i386, default=unknown, for_others=ALLOW))
+    filters.append(_new_filter(_NATIVE, native, default=unknown, for_others=ALLOW))
+    return _export(key, filters)
 
 
 def compile_watch(key: bytes) -> int:
     """The small filter that each sandbox adds, so that its aether hears of some calls."""
     native = watch_filter.rules(int.from_bytes(key, "little"))
-    return _compile(key, ALLOW, native, i386_filter.watch_rules())
+    return _export(key, [_for_both(native, i386_filter.watch_rules())])
 
 
-def compile_chown(key: bytes) -> int:
-    """The filter that has a chown to an impossible id do nothing."""
-    return _compile(key, ALLOW, main_filter.chown_rules(), main_filter.chown_rules())
+def _runs_i386() -> bool:
+    return platform.machine() == "x86_64"
 
 
 def _check(status: int, what: str) -> None:
@@ -90,37 +102,41 @@ def _check(status: int, what: str) -> None:
         raise Unsupported(f"libseccomp refused {what}: {os.strerror(-status)}")
 
 
-def _new_context(default: int) -> Any:
+def _new_filter(architecture: int, rules: Iterable[Rule], *, default: int, for_others: int) -> Any:
+    """`default` is for a call that no rule matches, and `for_others` for other architectures."""
     seccomp = _load()
     context = ffi.gc(seccomp["init"](default), seccomp["release"])
-    _check(seccomp["attr_set"](context, _ATTRIBUTE_BAD_ARCH, KILL_PROCESS), "the ABI rule")
+    _check(seccomp["attr_set"](context, _ATTRIBUTE_BAD_ARCH, for_others), "the ABI rule")
     seccomp["attr_set"](context, _ATTRIBUTE_OPTIMIZE, _BINARY_TREE)  # only a matter of speed
-    return context
-
-
-def _add_rules(context: Any, rules: Iterable[Rule], *, is_native: bool) -> None:
-    """libseccomp numbers the calls that the host's architecture lacks below zero."""
-    seccomp = _load()
+    if architecture != _NATIVE:
+        _check(seccomp["arch_add"](context, architecture), "a second architecture")
+        _check(seccomp["arch_remove"](context, _NATIVE), "to leave out the host's architecture")
     for name, action, conditions in rules:
+        # libseccomp numbers the calls that the host's architecture lacks below zero.
         number = seccomp["syscall_resolve_name"](name.encode())
-        if number == _UNKNOWN_CALL or (is_native and number < 0):
+        if number == _UNKNOWN_CALL or (architecture == _NATIVE and number < 0):
             continue
         array = ffi.new("scmp_arg_cmp[]", conditions)
         _check(seccomp["rule_add_array"](context, action, number, len(conditions), array), name)
+    return context
 
 
-def _compile(key: bytes, default: int, native: Iterable[Rule], i386: Iterable[Rule]) -> int:
-    seccomp = _load()
-    context = _new_context(default)
-    _add_rules(context, native, is_native=True)
-    if platform.machine() == "x86_64":
-        second = _new_context(default)
-        _check(seccomp["arch_add"](second, _I386), "i386")
-        _check(seccomp["arch_remove"](second, _NATIVE), "a filter for i386 alone")
-        _add_rules(second, i386, is_native=False)
-        _check(seccomp["merge"](context, second), "to join the filters of two architectures")
+def _for_both(native: Iterable[Rule], i386: Iterable[Rule]) -> Any:
+    """A filter that allows what its rules do not match, and kills a call of any other ABI."""
+    context = _new_filter(_NATIVE, native, default=ALLOW, for_others=KILL_PROCESS)
+    if _runs_i386():
+        second = _new_filter(_I386, i386, default=ALLOW, for_others=KILL_PROCESS)
+        _check(_load()["merge"](context, second), "to join the filters of two architectures")
         ffi.gc(second, None)  # the merge has freed it
+    return context
+
+
+def _export(key: bytes, filters: list[Any]) -> int:
+    """The file holds the key, and then each BPF program after its size in bytes."""
     fd = os.memfd_create("seccomp")
     os.write(fd, key)
-    _check(seccomp["export_bpf"](context, fd), "to export the filter")
+    for context in filters:
+        start = os.lseek(fd, _SIZE.size, os.SEEK_CUR)
+        _check(_load()["export_bpf"](context, fd), "to export the filter")
+        os.pwrite(fd, _SIZE.pack(os.fstat(fd).st_size - start), start - _SIZE.size)
     return fd

@@ -38,8 +38,7 @@ def test_a_command_ends_beside_a_child_that_floods_its_output(sandbox):
 
 def test_output_through_a_filter_is_not_cut_off(sandbox):
     script = "exec > >(tee /tmp/log) 2>&1; echo hi"
-    # The filter has a tenth of a second, which a very busy machine can now and then deny it.
-    assert [sandbox.run_shell(script).stdout for _ in range(20)].count("hi\n") >= 18
+    assert [sandbox.run_shell(script).stdout for _ in range(20)] == ["hi\n"] * 20
 
 
 @pytest.mark.parametrize("call", ["os.splice(fd, 1, 99)", "os.sendfile(1, fd, None, 99)"])

@@ -108,7 +108,7 @@ def test_a_failed_write_leaves_the_old_file_whole(create):
     assert sandbox.run_shell("cat /dev/shm/file; ls -A /dev/shm").stdout == "oldfile\n"
 
 
-@pytest.mark.parametrize("target", ["/proc/self/maps", "/proc/$PPID/comm", "/proc/self/fd/0"])
+@pytest.mark.parametrize("target", ["/proc/self/maps", "/proc/$PPID/comm", "/proc/1/task/1/fd/0"])
 def test_a_planted_link_does_not_lead_a_file_call_into_aether(sandbox, target):
     sandbox.run_shell(f"ln -s {target} /tmp/report")
     with pytest.raises(OSError) as raised:

@@ -3,6 +3,7 @@
 import errno
 import os
 import platform
+import signal
 import socket
 import subprocess
 
@@ -155,6 +156,12 @@ def test_clone_cannot_make_namespaces(sandbox):
     number = {"x86_64": 56, "aarch64": 220}[platform.machine()]
     # With CLONE_FS the kernel would say EINVAL, and make nothing.
     assert probe(sandbox, f"c(libc.syscall({number}, 0x10000200, 0, 0, 0, 0))") == errno.EPERM
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has that ABI")
+def test_a_call_of_the_x32_abi_is_killed(sandbox):
+    code = "import ctypes; ctypes.CDLL(None).syscall(0x40000000 + 39)"  # getpid
+    assert sandbox.exec(["python3", "-c", code]).exit_code == 128 + signal.SIGSYS
 
 
 def test_capabilities(sandbox):

@@ -160,7 +160,7 @@ def test_nothing_can_hang_a_download(sandbox, tmp_path):
         ("/t/zero", errno.EINVAL),
         ("/sparse", errno.EFBIG),
         ("/deep", errno.ENAMETOOLONG),
-        ("/proc/1/fd", errno.EACCES),
+        ("/proc/1/task/1/fd", errno.EACCES),
     ]:
         with pytest.raises(OSError) as raised:
             sandbox.download(remote, tmp_path / f"copy-{number}")
@@ -204,9 +204,9 @@ def test_stat_and_list_dir(create):
 @pytest.mark.capability("image")  # where aether is process 1
 def test_aethers_descriptors_are_not_listed(sandbox):
     with pytest.raises(PermissionError):
-        sandbox.list_dir("/proc/self/fd")
+        sandbox.list_dir("/proc/thread-self/fd")
     with pytest.raises(PermissionError):
-        sandbox.stat("/proc/1/fd/5", follow_symlinks=False)
+        sandbox.stat("/proc/1/task/1/fd/5", follow_symlinks=False)
 
 
 def test_remove(sandbox):

@@ -63,6 +63,7 @@ uint64_t cgroup_sandbox_io_wait_ns(void) { return 0; }
 pid_t cgroup_fork(struct cgroup *cgroup) { return errno = ENOSYS, -1; }
 int cgroup_enter(const struct cgroup *cgroup) { return -ENOSYS; }
 bool cgroup_is_empty(const struct cgroup *cgroup) { return true; }
+bool cgroup_has_runnable_thread(const struct cgroup *cgroup) { return false; }
 struct cgroup_usage cgroup_usage(struct cgroup *cgroup) { return (struct cgroup_usage){0}; }
 
 static void on_exit_time(struct timer *timer)

@@ -135,7 +135,7 @@ def test_a_full_or_draining_node_has_room_for_graders(new_node):
 def test_a_replay_gives_the_verdict_and_the_events_without_grading_again(client):
     def script():
         with client.run_container(DSecContainerRunArgs("debian", key="graded", replay=True)) as box:
-            box.run_shell("unshare -m true; echo work >/srv/work")
+            box.run_shell("nsenter --uts=/dev/null true; echo work >/srv/work")
             command = "cat /srv/work /proc/sys/kernel/random/uuid | tee /out"
             seen = [box.verify(command, paths=["/srv"], fetch_files=["/out"]), box.events()]
         return [*seen, box.events()]

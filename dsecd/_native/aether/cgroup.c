@@ -234,6 +234,12 @@ bool cgroup_is_empty(const struct cgroup *cgroup)
     return !read_number(cgroup->folder, "cgroup.events", "populated ", 1);
 }
 
+bool cgroup_has_runnable_thread(const struct cgroup *cgroup)
+{
+    scoped_fd proc = open("/proc", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    return has_runnable_thread(proc, cgroup->folder);
+}
+
 int cgroup_kill(struct cgroup *cgroup)
 {
     cgroup->killed = true;

@@ -40,6 +40,7 @@ int cgroup_enter(const struct cgroup *cgroup);
 
 int cgroup_kill(struct cgroup *cgroup);
 bool cgroup_is_empty(const struct cgroup *cgroup);
+bool cgroup_has_runnable_thread(const struct cgroup *cgroup);
 
 /*
  * For a session, whose shell stays while its commands come and go. "Others" are the processes in the

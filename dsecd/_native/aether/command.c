@@ -17,6 +17,7 @@ struct command {
     struct process process;
     struct clock clock;
     struct timer timer; /* after its exit, the next look at its outputs */
+    uint64_t cpu_after_exit_ns; /* what it had used when that wait began, or 0 */
 };
 
 static void finish(struct command *command)
@@ -29,13 +30,28 @@ static void finish(struct command *command)
     process_finish(process);
 }
 
+/*
+ * A filter such as `tee` may still have the command's output when the command exits. It gets a short
+ * time to pass that on, and longer if it is kept waiting for a CPU.
+ */
+static bool has_time_for_output(struct command *command)
+{
+    const struct process *process = &command->process;
+    uint64_t waited = now_ns() - process->exited, cpu_ns = cgroup_command_cpu_ns(process->cgroup);
+    command->cpu_after_exit_ns = command->cpu_after_exit_ns ?: cpu_ns;
+    return waited < OUTPUT_PATIENCE ||
+           (waited < 20 * OUTPUT_PATIENCE && cpu_ns - command->cpu_after_exit_ns < OUTPUT_PATIENCE / 2 &&
+            cgroup_has_runnable_thread(process->cgroup));
+}
+
 static void on_exited(struct timer *timer)
 {
     struct command *command = OWNER(timer, struct command, timer);
     struct op_stream *streams = command->op.streams;
     uint64_t exited = command->process.exited;
-    if (!command->process.killed && now_ns() - exited < OUTPUT_PATIENCE &&
-        (output_has_writer(&streams[0].output) || output_has_writer(&streams[1].output)))
+    if (!command->process.killed &&
+        (output_has_writer(&streams[0].output) || output_has_writer(&streams[1].output)) &&
+        has_time_for_output(command))
         timer_poll(timer, exited);
     else
         finish(command);

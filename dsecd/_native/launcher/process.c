@@ -71,29 +71,33 @@ static int step_capabilities(const union argument *a)
     return 0;
 }
 
-/* The file holds the key, and then the program. */
-static int install_filter(int fd, unsigned flags)
+/* The file holds the key, and then each program after its size. Returns what the last call gave. */
+static int install_filters(int fd, unsigned flags)
 {
     static struct sock_filter instructions[BPF_MAXINSNS];
     TRY(pread(fd, &filter_key, sizeof filter_key, 0));
-    ssize_t size = pread(fd, instructions, sizeof instructions, sizeof filter_key);
-    TRY(size);
-    struct sock_fprog program = {(unsigned short)((size_t)size / sizeof *instructions), instructions};
-    long result = keyed_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program);
-    TRY(result);
+    long result = -EINVAL;
+    uint64_t size;
+    for (off_t at = sizeof filter_key; pread(fd, &size, sizeof size, at) != 0; at += (off_t)size) {
+        at += (off_t)sizeof size;
+        if (size > sizeof instructions || pread(fd, instructions, size, at) != (ssize_t)size)
+            return -EINVAL;
+        struct sock_fprog program = {(unsigned short)(size / sizeof *instructions), instructions};
+        TRY(result = keyed_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program));
+    }
     return (int)result;
 }
 
-/* seccomp FILTER */
+/* seccomp FILTERS */
 static int step_seccomp(const union argument *a)
 {
-    return install_filter(a[0].fd, 0);
+    return install_filters(a[0].fd, 0);
 }
 
 /* watch-calls SLOT FILTER: the calls that this filter marks wait for whoever holds SLOT. */
 static int step_watch_calls(const union argument *a)
 {
-    int fd = install_filter(a[1].fd, SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    int fd = install_filters(a[1].fd, SECCOMP_FILTER_FLAG_NEW_LISTENER);
     PASS(fd);
     return fill_slot(a[0].fd, fd);
 }
