@@ -116,7 +116,7 @@ def test_the_parent_has_no_privilege_over_the_host(call, with_module, node):
     result = call(
         "import warm; print(None in warm.seen, open('/proc/self/uid_map').read())", **args
     )
-    has_worked, _, first_id, _ = result.stdout.split()
+    has_worked, _, first_id, *_ = result.stdout.split()
     assert has_worked == "False" and int(first_id) > 65535
 
 
