@@ -31,6 +31,7 @@ executable(
   'dsec-aether',
   files(
     'aether/accept.c', 'aether/refusals.c', 'aether/notifications.c', 'aether/file_flags.c',
+    'aether/call.c', 'aether/deputy.c',
     'aether/machine.c', 'aether/main_process.c', 'aether/pipe_guard.c', 'aether/socketcall.c',
     'aether/alarm.c', 'aether/allocations.c', 'aether/disk.c', 'aether/disk_hold.c',
     'aether/cgroup.c', 'aether/channel.c', 'aether/child.c', 'aether/clock.c', 'aether/command.c',

@@ -174,6 +174,7 @@ def test_a_32_bit_program_runs_under_the_same_rules(create, tmp_path):
         "alg": -errno.EAFNOSUPPORT,
         "direct-alg": -errno.ENOSYS,
         "raw": -errno.EPERM,
+        "ping": 1,
         "pair": 42,
         "mount": -errno.EPERM,
         "unshare": -errno.EPERM,
@@ -290,3 +291,25 @@ def test_sync_does_not_reach_the_kernel(sandbox):
         python(sandbox, "import ctypes, os; os.sync(); print(ctypes.CDLL(None).syncfs(-1))")
         == "0\n"
     )
+
+
+@in_a_container
+def test_aether_cannot_be_made_to_fill_the_host_with_page_tables(create):
+    """Each address needs a table of its own, and nothing but aether touches them."""
+    code = """if True:
+        import ctypes, mmap, re
+        libc, stride, count = ctypes.CDLL(None), 2 << 20, 6000
+        libc.mmap.restype = ctypes.c_long
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        base = libc.mmap(None, ctypes.c_long(stride * count), mmap.PROT_READ, flags, -1, 0)
+        for index in range(count):
+            libc.sched_setaffinity(0, 8, ctypes.c_long(base + index * stride))
+        print(re.search(r"VmPTE:\\s*(\\d+)", open("/proc/self/status").read())[1], flush=True)
+        input()
+    """
+    sandbox = create(memory_limit_mb=256)
+    process = sandbox.spawn(["python3", "-c", code])
+    tables_kib = int(process.stdout.readline())
+    assert tables_kib > 24000
+    assert sandbox.stats().memory_bytes >> 10 > tables_kib - 9000
+    assert python(sandbox, SIZES).split() == ["1"] * 4 + ["256"] * 2

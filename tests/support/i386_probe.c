@@ -42,6 +42,7 @@ void _start(void)
     say("alg", socketcall(1, 38, 5, 0, 0));
     say("direct-alg", call(359, 38, 5, 0));
     say("raw", socketcall(1, 2, 3, 1, 0));
+    say("ping", socketcall(1, 2, 2, 1, 0) > 0);
     socketcall(8, 1, 1, 0, (long)pair);
     socketcall(9, pair[0], (long)&byte, 1, 0);
     call(3, pair[1], (long)&received, 1);

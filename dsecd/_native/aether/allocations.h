@@ -8,7 +8,7 @@
  */
 #pragma once
 
-#include "notifications.h"
+#include "call.h"
 
 /* Answers the call, at once or when its turn comes. */
 void allocations_request(const struct call *call);

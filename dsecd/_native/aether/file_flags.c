@@ -4,31 +4,21 @@
 #include <linux/fs.h>
 #include <linux/magic.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
 #include "common/keyed.h"
+#include "common/protocol.h"
 #include "common/scope.h"
+#include "deputy.h"
 #include "identity.h"
-#include "loop.h"
 #include "refusals.h"
-#include "worker.h"
 
-#define MOST_AT_ONCE 16
 /* The last two need a capability on the host, so the kernel refuses them, as it does under Docker. */
 #define SETTABLE                                                                                   \
     (FS_SECRM_FL | FS_UNRM_FL | FS_COMPR_FL | FS_NODUMP_FL | FS_NOATIME_FL | FS_NOCOMP_FL |        \
      FS_NOTAIL_FL | FS_TOPDIR_FL | FS_NOCOW_FL | FS_IMMUTABLE_FL | FS_APPEND_FL)
 #define UNSUPPORTED (FS_SYNC_FL | FS_DIRSYNC_FL | FS_JOURNAL_DATA_FL | FS_CASEFOLD_FL | FS_DAX_FL)
-
-struct request {
-    struct call call;
-    bool is_change;
-    int flags;
-};
-
-static atomic_int under_way;
 
 /* Opening a FIFO or a device could block or have effects, so its kind is looked at first. */
 static int open_callers_file(const struct call *call)
@@ -49,67 +39,53 @@ static int open_callers_file(const struct call *call)
     return fd;
 }
 
-static int serve(const struct request *request)
+/* A file that is still the image's has none, and its file system does not know the call. */
+static int read_flags(int file, int *flags)
 {
-    const struct call *call = &request->call;
+    *flags = 0;
+    if (keyed_call(SYS_ioctl, file, FS_IOC_GETFLAGS, flags) < 0 && errno != ENOTTY && errno != EOPNOTSUPP)
+        return -errno;
+    return 0;
+}
+
+static int get_flags(const struct call *call, int flags)
+{
     scoped_fd file = open_callers_file(call);
     PASS(file);
-    int flags = 0;
-    /* A file that is still the image's has none, and its file system does not know the call. */
-    if (keyed_call(SYS_ioctl, file, FS_IOC_GETFLAGS, &flags) < 0 && errno != ENOTTY && errno != EOPNOTSUPP)
-        return -errno;
-    if (!request->is_change)
-        return call_write(call, call->arguments[2], &flags, sizeof flags);
+    PASS(read_flags(file, &flags));
+    return call_write(call, call->arguments[2], &flags, sizeof flags);
+}
+
+static int set_flags(const struct call *call, int wanted)
+{
+    scoped_fd file = open_callers_file(call);
+    PASS(file);
     uid_t user = call_user(call);
-    if (user == (uid_t)-1)
+    if (user == NO_ID)
         return -ESRCH;
     PASS(identity_assume_for_files(&(struct identity){.uid = user}));
     /* This copies the file up, which may give it flags of the host's file system that must stay. */
     struct stat found;
     TRY(fstat(file, &found));
     TRY(futimens(file, (struct timespec[]){found.st_atim, {.tv_nsec = UTIME_OMIT}}));
-    keyed_call(SYS_ioctl, file, FS_IOC_GETFLAGS, &flags);
-    flags = (flags & ~SETTABLE) | (request->flags & SETTABLE);
+    int flags;
+    PASS(read_flags(file, &flags));
+    flags = (flags & ~SETTABLE) | (wanted & SETTABLE);
     TRY(keyed_call(SYS_ioctl, file, FS_IOC_SETFLAGS, &flags));
     return 0;
 }
 
-static void *work(void *argument)
-{
-    struct request *request = argument;
-    int status = serve(request);
-    under_way--;
-    call_return(&request->call, status);
-    free(request);
-    return NULL;
-}
-
-static int begin(const struct call *call)
-{
-    struct request request = {.call = *call};
-    request.is_change = (uint16_t)call->arguments[1] == (uint16_t)FS_IOC_SETFLAGS;
-    if (request.is_change)
-        PASS(call_read(call, call->arguments[2], &request.flags, sizeof request.flags));
-    if (request.flags & UNSUPPORTED) {
-        refusals_note(NOTED_FILE_FLAG);
-        return -EOPNOTSUPP;
-    }
-    if (under_way >= MOST_AT_ONCE)
-        return -EAGAIN;
-    struct request *copy = reallocate(NULL, sizeof *copy);
-    *copy = request;
-    under_way++;
-    int status = worker_start_detached(work, copy);
-    if (status < 0) {
-        under_way--;
-        free(copy);
-    }
-    return status;
-}
-
 void file_flags_request(const struct call *call)
 {
-    int status = begin(call);
-    if (status < 0)
-        call_return(call, status);
+    int wanted;
+    if ((uint16_t)call->arguments[1] == (uint16_t)FS_IOC_GETFLAGS) {
+        deputy_start(call, get_flags, 0);
+    } else if (call_read(call, call->arguments[2], &wanted, sizeof wanted) < 0) {
+        call_return(call, -EFAULT);
+    } else if (wanted & UNSUPPORTED) {
+        refusals_note(NOTED_FILE_FLAG);
+        call_return(call, -EOPNOTSUPP);
+    } else {
+        deputy_start(call, set_flags, wanted);
+    }
 }

@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "notifications.h"
+#include "call.h"
 
-/* Answers an ioctl that is FS_IOC_GETFLAGS or FS_IOC_SETFLAGS, from a thread. */
+/* Answers an ioctl that is FS_IOC_GETFLAGS or FS_IOC_SETFLAGS. */
 void file_flags_request(const struct call *call);

@@ -98,7 +98,10 @@ static bool may_move(const struct call *call, pid_t thread)
 {
     struct call target = *call;
     target.thread = thread;
-    return thread == call->thread || (!is_aethers_thread(thread) && call_user(&target) == call_user(call));
+    if (thread == call->thread)
+        return true;
+    uid_t user = call_user(call);
+    return user != NO_ID && !is_aethers_thread(thread) && call_user(&target) == user;
 }
 
 void machine_set_affinity(const struct call *call)

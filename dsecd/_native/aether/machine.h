@@ -8,8 +8,8 @@
  */
 #pragma once
 
+#include "call.h"
 #include "cgroup.h"
-#include "notifications.h"
 
 /* With 0 in these, the sandbox sees the host. */
 struct machine_setup {

@@ -1,19 +1,17 @@
 #include "notifications.h"
 
-#include <fcntl.h>
 #include <linux/audit.h>
 #include <linux/fs.h>
 #include <linux/seccomp.h>
 #include <poll.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
 
 #include "allocations.h"
+#include "call.h"
 #include "common/protocol.h"
 #include "common/scope.h"
 #include "file_flags.h"
@@ -36,70 +34,6 @@ enum cost { CHEAP = 1, COSTLY = BUDGET / 32, WHOLE_BUDGET = BUDGET };
 
 static void on_call(struct watch *watch);
 static struct watch listener = {.fd = -1, .ready = on_call};
-
-static bool respond(struct seccomp_notif_resp response)
-{
-    return ioctl(listener.fd, SECCOMP_IOCTL_NOTIF_SEND, &response) == 0;
-}
-
-void call_return(const struct call *call, long result)
-{
-    if (result < 0)
-        respond((struct seccomp_notif_resp){.id = call->id, .error = (int)result});
-    else
-        respond((struct seccomp_notif_resp){.id = call->id, .val = result});
-}
-
-bool call_continue(const struct call *call)
-{
-    return respond((struct seccomp_notif_resp){.id = call->id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE});
-}
-
-/* The caller's id may have passed to another process, unless its call is still waiting afterwards. */
-static int open_callers(const struct call *call, const char *name, int flags)
-{
-    char path[64];
-    snprintf(path, sizeof path, "/proc/%d/%s", call->thread, name);
-    scoped_fd fd = open(path, flags | O_CLOEXEC);
-    TRY(fd);
-    TRY(ioctl(listener.fd, SECCOMP_IOCTL_NOTIF_ID_VALID, &call->id));
-    return take_fd(&fd);
-}
-
-int call_read(const struct call *call, uint64_t address, void *data, size_t size)
-{
-    scoped_fd memory = open_callers(call, "mem", O_RDONLY);
-    PASS(memory);
-    return pread(memory, data, size, (off_t)address) == (ssize_t)size ? 0 : -EFAULT;
-}
-
-int call_write(const struct call *call, uint64_t address, const void *data, size_t size)
-{
-    scoped_fd memory = open_callers(call, "mem", O_WRONLY);
-    PASS(memory);
-    return pwrite(memory, data, size, (off_t)address) == (ssize_t)size ? 0 : -EFAULT;
-}
-
-int call_give_descriptor(const struct call *call, int fd, bool closes_on_exec)
-{
-    struct seccomp_notif_addfd request = {
-        .id = call->id,
-        .srcfd = (uint32_t)fd,
-        .newfd_flags = closes_on_exec ? O_CLOEXEC : 0,
-    };
-    int number = ioctl(listener.fd, SECCOMP_IOCTL_NOTIF_ADDFD, &request);
-    TRY(number);
-    return number;
-}
-
-uid_t call_user(const struct call *call)
-{
-    char text[512] = "";
-    uid_t user;
-    scoped_fd status = open_callers(call, "status", O_RDONLY);
-    const char *line = read(status, text, sizeof text - 1) > 0 ? strstr(text, "\nUid:") : NULL;
-    return line && sscanf(line, "\nUid: %*u %*u %*u %u", &user) == 1 ? user : (uid_t)-1;
-}
 
 /* The filter hands over only these calls of a 32-bit program. */
 static long number_of_i386_call(int number)
@@ -252,6 +186,6 @@ void notifications_serve(void)
 
 int notifications_init(int fd)
 {
-    listener.fd = fd;
+    listener.fd = call_listener = fd;
     return watch_set(&listener, EPOLLIN);
 }

@@ -19,12 +19,21 @@ static void on_frozen(struct watch *watch);
 static struct watch frozen = {.fd = -1, .ready = on_frozen}; /* the thread tells the loop by this */
 static int commands_folder, alarm_fd = -1;
 
-static bool is_loop_waiting_for_a_lock(void)
+static _Atomic uint64_t awake_since;
+
+static bool is_in_loops_file(const char *name, const char *word)
 {
     char path[64], text[256] = "";
-    snprintf(path, sizeof path, "/proc/self/task/%d/stat", getpid());
+    snprintf(path, sizeof path, "/proc/self/task/%d/%s", getpid(), name);
     scoped_fd fd = open(path, O_RDONLY | O_CLOEXEC);
-    return read(fd, text, sizeof text - 1) > 0 && strstr(text, ") D ");
+    return read(fd, text, sizeof text - 1) > 0 && strstr(text, word);
+}
+
+/* Programs can notice a freeze. But not every kernel says what a thread is waiting for. */
+static bool is_loop_waiting_for_a_lock(void)
+{
+    return is_in_loops_file("stat", ") D ") &&
+           (is_in_loops_file("wchan", "pipe") || monotonic_ns() - awake_since > 10 * STUCK_AFTER_NS);
 }
 
 /* It goes by the folder, since the list of cgroups is the loop's own. */
@@ -64,6 +73,7 @@ static void on_frozen(struct watch *watch)
 
 static void follow_loop(bool is_awake)
 {
+    awake_since = monotonic_ns();
     struct timespec interval = {.tv_nsec = is_awake ? STUCK_AFTER_NS : 0};
     timerfd_settime(alarm_fd, 0, &(struct itimerspec){interval, interval}, NULL);
 }

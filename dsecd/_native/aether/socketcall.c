@@ -1,36 +1,31 @@
 #include "socketcall.h"
 
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
-#include "common/protocol.h"
 #include "common/scope.h"
-#include "refusals.h"
+#include "deputy.h"
 
 #define CALL_SOCKET 1
-#define TYPE_MASK 0xF
 
 struct arguments {
     int32_t family, type, protocol;
     uint32_t pair_address;
 };
 
-/* The filter would hand such a call back to aether, which would then wait for itself. */
-static bool is_raw(const struct arguments *given)
+/* A socket keeps its maker's ids, for ping and for SO_PEERCRED. The capabilities stay. */
+static int take_callers_ids(const struct call *call)
 {
-    bool is_ip = given->family == AF_INET || given->family == AF_INET6;
-    return given->family == AF_PACKET || (is_ip && (given->type & TYPE_MASK) == SOCK_RAW);
+    TRY(syscall(SYS_setresgid, -1, call_group(call), -1));
+    TRY(syscall(SYS_setresuid, -1, call_user(call), -1));
+    return 0;
 }
 
 static int make_one(const struct call *call)
 {
     struct arguments given;
     PASS(call_read(call, call->arguments[1], &given, offsetof(struct arguments, pair_address)));
-    if (is_raw(&given)) {
-        if (call_user(call) == 0)
-            refusals_note(NOTED_RAW_SOCKET);
-        return -EPERM;
-    }
-    scoped_fd fd = socket(given.family, given.type | SOCK_CLOEXEC, given.protocol);
+    scoped_fd fd = socket(given.family, given.type, given.protocol);
     TRY(fd);
     return call_give_descriptor(call, fd, given.type & SOCK_CLOEXEC);
 }
@@ -40,7 +35,7 @@ static int make_pair(const struct call *call)
     struct arguments given;
     int ends[2];
     PASS(call_read(call, call->arguments[1], &given, sizeof given));
-    TRY(socketpair(given.family, given.type | SOCK_CLOEXEC, given.protocol, ends));
+    TRY(socketpair(given.family, given.type, given.protocol, ends));
     scoped_fd first = ends[0];
     scoped_fd second = ends[1];
     PASS(ends[0] = call_give_descriptor(call, first, given.type & SOCK_CLOEXEC));
@@ -48,7 +43,13 @@ static int make_pair(const struct call *call)
     return call_write(call, given.pair_address, ends, sizeof ends);
 }
 
+static int make(const struct call *call, int is_pair)
+{
+    PASS(take_callers_ids(call));
+    return is_pair ? make_pair(call) : make_one(call);
+}
+
 void socketcall_request(const struct call *call)
 {
-    call_return(call, call->arguments[0] == CALL_SOCKET ? make_one(call) : make_pair(call));
+    deputy_start(call, make, call->arguments[0] != CALL_SOCKET);
 }
