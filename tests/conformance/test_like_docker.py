@@ -66,7 +66,6 @@ def test_it_sees_a_machine_of_its_own_size(create, memory_mb, cores, cpus):
     expected = [str(min(cpus, HOST_CPUS))] * 4 + [str(memory_mb)] * 2
     assert python(sandbox, SIZES).split() == expected
     assert python(sandbox, SIZES, user="nobody").split() == expected
-    assert sandbox.verify(f"python3 - <<'E'\n{SIZES}E", paths=["/srv"]).stdout.split() == expected
 
 
 @in_a_container
@@ -145,10 +144,7 @@ UNPACK = (
 def test_root_unpacks_an_archive_with_any_owner(sandbox):
     for number, owner in enumerate([*OWNERS, "4294967294:4294967294", "3000000000:5"]):
         shell(sandbox, "set -e; cd /tmp; " + UNPACK.format(*owner.split(":"), n=number))
-    owners = "stat -c %u:%g /out/{0,1,2}/f"
-    assert shell(sandbox, owners).split() == OWNERS
-    with sandbox.fork(1)[0] as fork:
-        assert shell(fork, owners).split() == OWNERS
+    assert shell(sandbox, "stat -c %u:%g /out/{0,1,2}/f").split() == OWNERS
 
 
 def test_a_user_may_have_a_large_id(sandbox):

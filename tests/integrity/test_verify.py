@@ -171,3 +171,11 @@ def test_the_command_line(agent, dsecctl):
         json.loads(dsecctl("verify", "--json", "-p", "src", agent.id, GRADE).stdout)["exit_code"]
         == 0
     )
+
+
+def test_a_grader_has_its_agents_machine_and_its_large_owners(create):
+    agent = create(memory_limit_mb=512)
+    shell(agent, "touch /srv/{a,b}; chown 197609:2147483647 /srv/a; chown 65536:65535 /srv/b")
+    script = "nproc; grep -o 'MemTotal.*' /proc/meminfo; stat -c %u:%g /srv/{a,b}"
+    expected = ["1", "MemTotal:", "524288", "kB", "197609:2147483647", "65536:65535"]
+    assert agent.verify(script, paths=["/srv"]).stdout.split() == expected
