@@ -156,6 +156,14 @@ def node(start_node):
         yield node
 
 
+@pytest.fixture(scope="session")
+def two_cpu_node(start_node):
+    """For work that is to take as long, and to do as little harm, on any host."""
+    cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    with start_node(command=("taskset", "-c", cpus, BIN / "dsecd")) as node:
+        yield node
+
+
 @pytest.fixture
 def new_node(start_node):
     """Starts daemons that are this test's alone."""

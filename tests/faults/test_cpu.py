@@ -10,21 +10,25 @@ import pytest
 
 from dsec.isolation.vm.guest_clock import CreditMeter, HostCounters
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, InvalidArgument, Unavailable
-from support.nodes import qemu_of, wait_until
+from support.nodes import wait_until
 from support.places import ALL, Outcome, Places
 
 DEBIAN = DSecContainerRunArgs("debian")
-# All of it stays on two CPUs, so that it takes as long, and does as little harm, on any host.
-CPUS = sorted(os.sched_getaffinity(0))[:2]
-ON_OUR_CPUS = f"taskset -c {','.join(map(str, CPUS))}"
+CPUS = range(min(2, len(os.sched_getaffinity(0))))
+"""As a sandbox of the node numbers them."""
 LOOP = "sh -c 'while :; do :; done'"
 LOOP_ON_EACH_CPU = " ".join(f"taskset -c {cpu} {LOOP} &" for cpu in CPUS)
+
+
+@pytest.fixture
+def node(two_cpu_node):
+    return two_cpu_node
 
 
 def burn(seconds):
     """Shell text that uses that much CPU time, however long that takes."""
     code = f"import time\nwhile time.process_time() < {seconds}: pass\nprint('done')"
-    return f'{ON_OUR_CPUS} python3 -c "{code}"'
+    return f'python3 -c "{code}"'
 
 
 @contextlib.contextmanager
@@ -48,12 +52,14 @@ def test_an_honest_program_gets_its_time_on_a_busy_node(client):
 @pytest.mark.slow
 def test_an_endless_loop_times_out_on_a_busy_node(client, create):
     plain, niced, in_session = create(), create(), create().session()
-    hidden = f"{LOOP_ON_EACH_CPU} nice -n 19 chrt --idle 0 {ON_OUR_CPUS} {LOOP}"
-    pinned_call = f"import os\nos.sched_setaffinity(0, {CPUS[:1]})\nwhile 1: pass"
+    hidden = f"{LOOP_ON_EACH_CPU} nice -n 19 chrt --idle 0 {LOOP}"
+    pinned_call = (
+        "import os\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\nwhile 1: pass"
+    )
     with busy(client), ThreadPoolExecutor() as pool:
         calls = [
             pool.submit(plain.run_shell, f"{LOOP_ON_EACH_CPU} wait", timeout=1),
-            pool.submit(in_session.run_shell, f"{ON_OUR_CPUS} {LOOP}", timeout=1),
+            pool.submit(in_session.run_shell, LOOP, timeout=1),
             pool.submit(niced.run_shell, hidden, timeout=1),
             pool.submit(client.run_fncall, DSecFnCallArgs("debian", pinned_call, timeout=1)),
         ]
@@ -67,8 +73,6 @@ def test_a_vm_gets_its_time_on_a_busy_node_too(node, guest_kernel):
     with node.microvm() as guest:
         work = "for i in $(seq 30000); do :; done"
         alone_s = min(guest.run_shell(work).duration_s for _ in range(2))
-        for pid in map(int, os.listdir(f"/proc/{qemu_of(node, guest)}/task")):
-            os.sched_setaffinity(pid, CPUS)
         with busy(node.client, 9):
             honest = guest.run_shell(work, timeout=2.5 * alone_s)
             endless = guest.run_shell(LOOP, timeout=1)
@@ -89,8 +93,6 @@ def test_a_vm_that_is_kept_off_the_cpu_past_its_timeout_still_gets_its_time(node
     with node.microvm() as guest, ThreadPoolExecutor() as pool:
         work = "for i in $(seq 30000); do :; done"
         timeout_s = 2.5 * min(guest.run_shell(work).cpu_time_s for _ in range(2))
-        for pid in map(int, os.listdir(f"/proc/{qemu_of(node, guest)}/task")):
-            os.sched_setaffinity(pid, CPUS)
         has_begun = threading.Event()
         options = {"timeout": timeout_s, "on_output": lambda *_: has_begun.set()}
         honest = pool.submit(guest.run_shell, f"echo; {work}", **options)
@@ -108,7 +110,7 @@ def test_a_command_that_is_starved_outright_is_unavailable(client, sandbox, in_s
         busy(client, 1, qos="latency_sensitive"),
         pytest.raises(Unavailable, match="on a busy node") as caught,
     ):
-        runner.run_shell(f"{ON_OUR_CPUS} {LOOP}", timeout=3)
+        runner.run_shell(LOOP, timeout=3)
     result = caught.value.result
     assert result.outcome == "timed_out" and result.stalled_s > 8 * result.cpu_time_s
 

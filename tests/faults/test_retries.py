@@ -1,7 +1,6 @@
 """Agents try for a retry, side by side on a busy node with the shipped defaults. None gets one."""
 
 import contextlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +8,11 @@ import pytest
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, SandboxEnded
 
 LOOP = "sh -c 'while :; do :; done'"
-CPUS = sorted(os.sched_getaffinity(0))[:2]
+
+
+@pytest.fixture
+def node(two_cpu_node):
+    return two_cpu_node
 
 
 def python(code):
@@ -19,7 +22,7 @@ def python(code):
 UNTIL_REFUSED = "import os, time\ntry:\n while 1: {}\nexcept OSError: {}"
 FORK = "os.fork() or time.sleep(900)"
 ATTEMPTS = {
-    "cpu: a loop on each CPU": " ".join(f"taskset -c {x} {LOOP} &" for x in CPUS) + " wait",
+    "cpu: a loop for each CPU": f"taskset -c 0 {LOOP} & {LOOP} & wait",
     "cpu: the lowest priority": f"{LOOP} & nice -n 19 chrt --idle 0 {LOOP}",
     "cpu: giving way at once": python("import time\nwhile 1: time.sleep(1e-6)"),
     "memory: one process": python('x = []\nwhile 1: x.append(b"x" * 999999)'),
@@ -56,8 +59,8 @@ def test_no_agent_earns_a_retry(client):
         args = DSecContainerRunArgs("debian", **LIMITS)
         made = client.create_many([args] * (len(ATTEMPTS) + 2))
         sandboxes = [stack.enter_context(each) for each in made]
-        for neighbour, cpu in zip(sandboxes[-2:], CPUS * 2, strict=False):
-            neighbour.run_shell(f"taskset -c {cpu} {LOOP} &")
+        for neighbour in sandboxes[-2:]:
+            neighbour.run_shell(f"{LOOP} &")
         pool = stack.enter_context(ThreadPoolExecutor(len(ATTEMPTS) + 2))
         tries = {
             name: pool.submit(attempt, sandbox, script)

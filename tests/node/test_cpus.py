@@ -13,8 +13,7 @@ from dsec.isolation.cgroup_host import find_own_cgroups
 from libdsec import DSecContainerRunArgs
 from support.nodes import BIN, SLOWNESS
 
-ON_ONE_CPU = f"taskset -c {min(os.sched_getaffinity(0))}"
-SPIN = f"{ON_ONE_CPU} sh -c 'while :; do :; done'"
+SPIN = "taskset -c 0 sh -c 'while :; do :; done'"
 
 
 @pytest.mark.parametrize(
@@ -22,10 +21,10 @@ SPIN = f"{ON_ONE_CPU} sh -c 'while :; do :; done'"
     [({"cpu_cores_limit": 0.02}, ":"), ({}, f"for n in $(seq 30); do {SPIN} & done")],
     ids=["its limit", "its own processes"],
 )
-def test_a_sandbox_that_slows_itself_just_times_out(create, limits, before):
-    sandbox = create(qos="latency_sensitive", **limits)
-    sandbox.run_shell(before)
-    result = sandbox.run_shell(SPIN, timeout=2 * SLOWNESS)
+def test_a_sandbox_that_slows_itself_just_times_out(two_cpu_node, limits, before):
+    with two_cpu_node.run(qos="latency_sensitive", **limits) as sandbox:
+        sandbox.run_shell(before)
+        result = sandbox.run_shell(SPIN, timeout=2 * SLOWNESS)
     assert result.outcome == "timed_out" and result.cpu_time_s < 0.15 * result.duration_s
 
 
@@ -40,7 +39,7 @@ def test_a_sandbox_cannot_raise_its_class(sandbox):
         assert sandbox.run_shell(attempt).exit_code == 1, attempt
 
 
-def test_nproc_follows_the_limit(new_node):
+def test_narrow_cpus_keeps_sandboxes_apart(new_node):
     client = new_node(narrow_cpus=True).client
     args = DSecContainerRunArgs("debian", cpu_cores_limit=0.5)
     sandboxes = [client.run_container(args) for _ in os.sched_getaffinity(0)][:64]
@@ -68,7 +67,8 @@ def test_sandboxes_are_spread_over_numa_nodes_and_kept_there(new_node):
     script = """import os, re
 os.sched_setaffinity(0, range(os.cpu_count()))
 heap = b"x" * (40 << 20)
-print(sorted(os.sched_getaffinity(0)))
+mask = re.search(r"Cpus_allowed:(.*)", open("/proc/self/status").read())[1].replace(",", "")
+print([cpu for cpu in range(4 * len(mask)) if int(mask, 16) >> cpu & 1])
 pages = re.findall(r" N(\\d+)=(\\d+)", open("/proc/self/numa_maps").read())
 print(max(pages, key=lambda each: int(each[1]))[0])"""
     homes = []
@@ -92,7 +92,8 @@ def test_a_latency_sensitive_sandbox_shares_no_core(create):
 
     def share_of_a_thread(qos):
         spin = "exec taskset -c {} sh -c 'while :; do :; done'"
-        with create(qos=qos) as first, create(qos=qos) as second:
+        sees_all = {"qos": qos, "cpu_cores_limit": os.cpu_count()}  # under their real numbers
+        with create(**sees_all) as first, create(**sees_all) as second:
             first.spawn(["sh", "-c", spin.format(cpus[0])])
             result = second.run_shell(spin.format(cpus[1]), timeout=5)
         return result.cpu_time_s / result.duration_s
