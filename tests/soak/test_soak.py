@@ -122,6 +122,10 @@ class Soak:
             if not error.retryable:
                 raise
             self.counts[f"{name} to retry"] += 1
+            cause = re.sub(
+                r"since the last call, |sha256:\w+| failed: .*|\b\w{12}\b", "", str(error)
+            )
+            self.counts[f"{name} to retry: {cause[:80]}"] += 1
             if all(self.explains_until[kind] < began for kind in excuses):
                 self.unexplained.append((name, error))
 
