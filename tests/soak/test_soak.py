@@ -30,7 +30,9 @@ pytestmark = [pytest.mark.soak, pytest.mark.timeout(0)]
 IMAGES, MOST_ALIVE = 16, {"container": 24, "microvm": 1, "vm": 1}
 SHARE_WITH_KILLS = 0.4
 """One daemon then runs to the end, so that its memory can be watched."""
-MOST_GROWTH_MIB, LEAST_SHARE_DONE = 2, 0.8
+MOST_GROWTH_MIB = 2
+LEAST_SHARE_DONE = {"container": 0.8, "batches of calls": 0.8, "microvm": 0.4, "vm": 0.4}
+"""An emulated VM lives about as long as the time between two faults, and each stall touches it."""
 KILLS, OUTAGES, STALLS = "daemon kills", "store outages", "stalls"
 OWN_TIMEOUT_S = 6
 """Of a background job: shorter than many outages, and long enough on a busy node."""
@@ -304,7 +306,7 @@ def test_the_soak(request, world):
     assert timed_out < soak.counts["background jobs checked"] / 20
     for name in (KILLS, OUTAGES, STALLS, "client crashes", "background jobs checked"):
         assert soak.counts[name], f"no {name}; give it more minutes"
-    for name in (*MOST_ALIVE, "batches of calls"):
+    for name, least_share in LEAST_SHARE_DONE.items():
         done, failed = soak.counts[f"{name} done"], soak.counts[f"{name} to retry"]
-        assert done > LEAST_SHARE_DONE * (done + failed), name
+        assert done > least_share * (done + failed), name
     assert thirds[2] - thirds[1] < MOST_GROWTH_MIB
