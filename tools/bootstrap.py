@@ -63,6 +63,8 @@ def build_root(
         "--variant=apt",
         *(f"--include={packages}" for packages in (*PACKAGES, *include)),
         *(f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("man", "locale", "info")),
+        # Java's packages fail to install if they cannot put links into these folders.
+        "--dpkgopt=path-include=/usr/share/man/man[1-9]",
         f"--customize-hook={forget_host}",
         *([f"--keyring={_KEYRING}"] if _KEYRING.exists() else []),
         *_host_proxy_options(),
