@@ -194,6 +194,7 @@ async def _assemble(
     node.rollouts.run(lambda journal: nursery.start_soon(driver.drive, node, journal))
     nursery.start_soon(node.watch_disk)
     nursery.start_soon(node.clean_with, state.empty_trash)
+    nursery.start_soon(run_code.report_missing_images, layers.catalog)
     await nursery.start(run_code.start, backend.cgroups.take_helper)
     return node
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsec.dsecd import certificates
+from dsec.lazyfs.names import canonical_name
 from libdsec import checks
 from libdsec.errors import InvalidArgument
 from libdsec.sockets import is_loopback
@@ -34,6 +35,14 @@ def _names(key: str, given: object) -> list[str]:
     return [checks.text(key, name) for name in checks.items(key, given, _MAX_NAMES)]
 
 
+def _image_name(key: str, given: object) -> str:
+    name = checks.text(key, given)
+    try:
+        return canonical_name(name)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{key}: {error}") from None
+
+
 def _tokens(key: str, given: object) -> list[str]:
     """The message never quotes the value, which is a secret."""
     if given is None:
@@ -61,12 +70,13 @@ def checked(key: str, given: object) -> RunCodeSettings:
     cert_file, key_file = given.get("cert_file"), given.get("key_file")
     certificates.check_settings(f"{key}.", address[0], cert_file, key_file)
 
+    layers = _names(f"{key}.layers", given.get("layers", []))
     max_wait_s = given.get("max_wait_s", _DEFAULT_MAX_WAIT_S)
     return RunCodeSettings(
-        container_image=checks.text(f"{key}.container_image", given.get("container_image")),
+        container_image=_image_name(f"{key}.container_image", given.get("container_image")),
         address=address,
         token=tokens,
-        layers=_names(f"{key}.layers", given.get("layers", [])),
+        layers=[_image_name(f"{key}.layers", name) for name in layers],
         preload=_names(f"{key}.preload", given.get("preload", [])),
         cert_file=cert_file,
         key_file=key_file,

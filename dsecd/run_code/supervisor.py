@@ -20,8 +20,9 @@ from dsec.dsecd import certificates
 from dsec.dsecd.config import Config
 from dsec.dsecd.run_code import control
 from dsec.lazyfs.helper_process import HelperProcess, spawn
+from dsec.lazyfs.store.catalog import Catalog
 from libdsec import sockets
-from libdsec.errors import Unavailable, Unsupported
+from libdsec.errors import DSecError, Unavailable, Unsupported
 
 log = logging.getLogger("dsec.run_code")
 
@@ -140,6 +141,28 @@ class Supervisor:
         except OSError as error:
             place = sockets.address_of(settings.address) if settings else ""
             raise Unavailable(f"run_code.address: cannot listen on {place}: {error}") from None
+
+    async def report_missing_images(self, catalog: Catalog) -> None:
+        """Log an error for each image or layer that the settings name and the store lacks.
+
+        The daemon starts all the same, since only a running one can import them.
+        """
+        if (settings := self._config.run_code) is None:
+            return
+        wanted = [("container_image", settings.container_image)]
+        wanted += [("layers", name) for name in settings.layers]
+        for key, name in wanted:
+            try:
+                is_missing = await catalog.find(name) is None
+            except DSecError as error:
+                log.warning(f"cannot look up run_code.{key}", extra={"cause": str(error)})
+                return
+            if is_missing:
+                log.error(
+                    f"run_code.{key} names {name}, which is not in the store. "
+                    "Correct the name, or import it",
+                    extra={"image": name},
+                )
 
     async def _take_over(
         self, process: _ServerProcess, listener: socket.socket | None, address: object

@@ -16,6 +16,7 @@ _DEFAULT_TIMEOUT_S = 10
 _MAX_ANSWER_BYTES = 16 << 20
 """For the standard output of a run that succeeded, which the caller compares with its answer."""
 _MAX_OTHER_OUTPUT_BYTES = 1 << 20
+_KILLED_FOR_MEMORY = "killed for exceeding the memory limit"
 
 
 def _text(name: str, value: object) -> bytes:
@@ -84,6 +85,15 @@ def _shortened(output: bytes) -> str:
     return output.decode(errors="replace")
 
 
+def _memory_kill(result: Result) -> str:
+    """Return a sentence if the step failed with a process killed for memory, and else nothing."""
+    if result.outcome == "out_of_memory":
+        return f"The process was {_KILLED_FOR_MEMORY}."
+    if result.exit_code and result.oom_kills:
+        return f"A child process was {_KILLED_FOR_MEMORY}."
+    return ""
+
+
 def _step(result: Result, exit_code: int) -> dict[str, Any]:
     """Describe the compiler's run or the program's."""
     return_code: int | None = exit_code
@@ -91,12 +101,16 @@ def _step(result: Result, exit_code: int) -> dict[str, Any]:
         return_code = None
     elif result.outcome != "exited":
         return_code = 128 - exit_code  # minus the signal's number, as in Python's subprocess
+    stderr = _shortened(result.stderr_bytes)
+    if kill := _memory_kill(result):  # callers such as verl keep this text, and not the message
+        separator = "\n" if stderr and not stderr.endswith("\n") else ""
+        stderr += f"{separator}{kill}\n"
     return {
         "status": "TimeLimitExceeded" if result.outcome == "timed_out" else "Finished",
         "execution_time": result.duration_s,
         "return_code": return_code,
         "stdout": result.stdout if exit_code == 0 else _shortened(result.stdout_bytes),
-        "stderr": _shortened(result.stderr_bytes),
+        "stderr": stderr,
     }
 
 
@@ -118,8 +132,9 @@ def error_response(message: str) -> dict[str, Any]:
 
 def result_response(result: FnCallResult) -> dict[str, Any]:
     """The response for a program that ran, or that failed to compile."""
-    response = _response("Failed" if result.exit_code else "Success", "")
     has_run = result.outcome != "compile_error"
+    last_step = result if has_run else result.compile_result or result
+    response = _response("Failed" if result.exit_code else "Success", _memory_kill(last_step))
     if compiled := result.compile_result:
         # A compiler that exits with 0 and writes no program has failed too.
         exit_code = compiled.exit_code if has_run else result.exit_code

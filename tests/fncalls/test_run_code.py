@@ -122,8 +122,27 @@ def test_the_sandbox_fusion_client(node):
 
 def test_verls_request(node):
     assert as_verl(node, "print(input())", stdin="hi").json()["run_result"]["stdout"] == "hi\n"
-    hog = as_verl(node, "x = b'x' * (99 << 20)", memory_limit_MB=32)
-    assert (hog.status_code, hog.json()["status"]) == (200, "Failed")
+
+
+def test_a_kill_for_memory_is_named(node):
+    hog = as_verl(node, "x = b'x' * (99 << 20)", memory_limit_MB=32).json()
+    assert (hog["status"], hog["run_result"]["return_code"]) == ("Failed", -9)
+    assert hog["message"] == "The process was killed for exceeding the memory limit."
+    assert hog["run_result"]["stderr"] == hog["message"] + "\n"
+    child = as_verl(node, "tail /dev/zero; exit 1", language="bash", memory_limit_MB=32).json()
+    assert child["message"] == "A child process was killed for exceeding the memory limit."
+    other = as_verl(node, "import os; os.kill(os.getpid(), 9)").json()
+    assert (other["message"], other["run_result"]["stderr"]) == ("", "")
+
+
+def test_a_mistyped_image_or_layer_is_named_at_the_start(web_node):
+    node = web_node(container_image="debain", layers=["debian", "nunpy"])
+
+    def errors():
+        return [each["event"].split(",")[0] for each in node.events() if each["level"] == "error"]
+
+    wait_until(lambda: len(errors()) >= 2)
+    assert errors() == ["run_code.container_image names debain", "run_code.layers names nunpy"]
 
 
 def test_a_long_answer_comes_whole_and_a_failure_s_flood_does_not(node):
