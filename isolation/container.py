@@ -232,7 +232,7 @@ class ContainerBackend:
         (ours, theirs), (reports, their_reports) = socket.socketpair(), socket.socketpair()
         sockets.widen(theirs)
         place = (f"{self._sandboxes}/{spec.id}", self.cgroups, f"{spec.qos}/{spec.id}")
-        lane = Lane(Stream(ours, self._nursery), *place, spec.limits.memory_bytes)
+        lane = Lane(Stream(ours, self._nursery), *place, spec.limits)
         with (
             trio.CancelScope(shield=True),
             contextlib.closing(Stream(reports, self._nursery)) as heard,

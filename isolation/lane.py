@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import trio
 
+from dsec.isolation.backend import Limits
 from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.enclosure import Enclosure, is_stopped
+from dsec.isolation.lane_machine import Machine, files_of
 from dsec.isolation.stream import Stream
 from libdsec.wire import Buffer
 
-_REQUEST, _FILE = struct.Struct("=8Q4I"), struct.Struct("=QII")
+_REQUEST, _FILE = struct.Struct("=9Q6I"), struct.Struct("=QII")
 _REPLY, _SIZE = struct.Struct("=13Q4I"), struct.Struct("=q")
 MAX_FETCHED_BYTES = 256 << 20
 _WATCH_INTERVAL_S = 0.5
@@ -67,7 +69,9 @@ def _words(words: Sequence[bytes]) -> bytes:
     return b"\0".join([*words, b""])
 
 
-def _encode(job: Job, variables: Sequence[bytes]) -> list[Buffer]:
+def _encode(
+    job: Job, variables: Sequence[bytes], machine: Machine, machine_files: Mapping[bytes, File]
+) -> list[Buffer]:
     lists = (_words(job.argv), _words(job.paths), _words(variables))
     most = job.max_output_bytes
     numbers = (int(job.wall_s * 1e9), int(job.cpu_s * 1e9), most - most // 2, most // 2)
@@ -76,11 +80,14 @@ def _encode(job: Job, variables: Sequence[bytes]) -> list[Buffer]:
         len(job.stdin),
         MAX_FETCHED_BYTES,
         job.awaits_empty,
+        machine.memory_bytes,
         *map(len, lists),
+        machine.cpus,
+        len(machine_files),
         len(job.files),
     )
     pieces: list[Buffer] = [_REQUEST.pack(*numbers, *sizes), *lists]
-    for name, (content, mode) in job.files.items():
+    for name, (content, mode) in (*machine_files.items(), *job.files.items()):
         pieces += (_FILE.pack(len(content), len(name) + 1, mode) + name + b"\0", content)
     return [*pieces, job.stdin]
 
@@ -100,13 +107,23 @@ def _decode(data: Buffer, paths: Sequence[bytes]) -> Report:
 
 
 class Lane(Enclosure):
-    __slots__ = ("_memory_bytes", "_stream")
+    __slots__ = ("_machine", "_memory_bytes", "_most_pids", "_stream")
 
     def __init__(
-        self, stream: Stream, folder: str, cgroups: CgroupTree, cgroup: str, memory_bytes: int
+        self, stream: Stream, folder: str, cgroups: CgroupTree, cgroup: str, limits: Limits
     ) -> None:
         super().__init__(folder, cgroups, cgroup)
-        self._stream, self._memory_bytes = stream, memory_bytes
+        self._stream, self._memory_bytes, self._most_pids = stream, limits.memory_bytes, limits.pids
+        self._machine: Machine | None = None
+
+    def _request(self, job: Job, variables: Sequence[bytes] = ()) -> list[Buffer]:
+        """Encode the job. The files that describe its machine go along only if they change."""
+        machine, files = Machine.for_limit(job.memory_bytes), {}
+        if machine != self._machine:
+            texts = files_of(machine, self._cgroups.version, self._most_pids)
+            files = {name.encode(): File(text.encode()) for name, text in texts.items()}
+            self._machine = machine
+        return _encode(job, variables, machine, files)
 
     async def _receive(self) -> Buffer:
         """A lane that has been stopped counts as ended, since it no longer watches its call."""
@@ -126,16 +143,16 @@ class Lane(Enclosure):
         return _decode(memoryview(data), paths)
 
     async def start_parent(self, job: Job, user: str, variables: Mapping[str, str]) -> Report:
-        """The job's `paths` are those to mask."""
+        """The job's `paths` are those to mask, and its `memory_bytes` are only shown."""
         texts = [user, *map("=".join, variables.items())]
-        return await self._exchange(_encode(job, [*map(os.fsencode, texts)]), ())
+        return await self._exchange(self._request(job, [*map(os.fsencode, texts)]), ())
 
     async def run(self, job: Job, parents_bytes: int) -> Report:
         """The parent shares the call's cgroup, since moving a process is slow on v2."""
         if (size := job.memory_bytes + parents_bytes) != self._memory_bytes:
             self._cgroups.set_memory_limit(self._cgroup, size, is_more=size > self._memory_bytes)
             self._memory_bytes = size
-        return await self._exchange(_encode(job, ()), job.paths)
+        return await self._exchange(self._request(job), job.paths)
 
     def processes(self) -> list[int]:
         """The host's ids of the parent and of the call's processes."""

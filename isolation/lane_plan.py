@@ -19,8 +19,9 @@ from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.plan import CWD, Slot, Step
 
 _PARENT_CAPABILITIES = capabilities("SYS_ADMIN", "SYS_CHROOT")
+# With SYS_PTRACE, the lane writes its answers to `sysinfo` and `sched_getaffinity` into a call.
 _LANE_CAPABILITIES = _PARENT_CAPABILITIES | capabilities(
-    "NET_ADMIN", "SETUID", "SETGID", "KILL", "DAC_OVERRIDE"
+    "NET_ADMIN", "SETUID", "SETGID", "KILL", "DAC_OVERRIDE", "SYS_PTRACE"
 )
 
 

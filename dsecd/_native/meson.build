@@ -55,11 +55,12 @@ executable(
   'dsec-lane',
   files(
     'lane/input.c', 'lane/main.c', 'lane/parent.c', 'lane/room.c', 'lane/run.c',
-    'lane/forks.c', 'aether/identity.c',
+    'lane/forks.c', 'lane/machine.c', 'lane/outputs.c', 'aether/identity.c',
   ),
   include_directories: here,
   c_args: strict,
   link_args: linking,
+  dependencies: dependency('threads'),
   install: true,
   install_dir: native_dir,
 )

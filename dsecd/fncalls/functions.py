@@ -20,8 +20,10 @@ from dsec.dsecd.fncalls.languages import Languages
 from dsec.dsecd.fncalls.pools import Key, Member, Pools
 from dsec.dsecd.resources import Resources
 from dsec.dsecd.roots import find_root
+from dsec.isolation.backend import Accelerator
 from dsec.isolation.container import ContainerBackend
 from dsec.isolation.lane import File, Job, LaneEnded, Report
+from dsec.isolation.lane_machine import Machine
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
@@ -37,6 +39,7 @@ Fields = dict[str, Any]
 
 _KILLED = 128 + signal.SIGKILL
 _COMPILERS_MB, _COMPILERS_OUTPUT_BYTES, _LARGEST_STACK = 2048, 64 << 10, 1 << 30
+_SHELLS, _NOT_FOUND = ("sh", "bash"), 127
 _TRIES = 3
 _RETRY_DELAY_S = 1
 """The second try follows at once, and the third after this long."""
@@ -64,6 +67,22 @@ def _fields(report: Report) -> Fields:
         "memory_peak_bytes": report.peak_kib << 10,
         "files": {os.fsdecode(path): content for path, content in report.files.items()},
     }
+
+
+def _key(function: Function, stack: Stack, accelerator: Accelerator | None) -> Key:
+    """Return what a lane must have been started with, to serve the function."""
+    has_large_parent = function.is_warm and function.recipe.large_stack
+    return Key(
+        stack=stack,
+        interpreter=function.recipe.run[0] if function.is_warm else None,
+        preload=function.preload,
+        env=function.env,
+        qos=function.qos,
+        accelerator=accelerator,
+        project=function.project,
+        parents_cpus=Machine.for_limit(function.memory_bytes).cpus if function.preload else 1,
+        parents_stack_bytes=_LARGEST_STACK if has_large_parent else 0,
+    )
 
 
 class _Work(NamedTuple):
@@ -158,7 +177,11 @@ class Functions:
             files=files,
             paths=[*map(os.fsencode, function.recipe.outputs)],
         )
-        return await self._run_in_turn(work, job, gpus.Request())
+        fields = await self._run_in_turn(work, job, gpus.Request())
+        if function.recipe.compile[0] in _SHELLS and fields["exit_code"] == _NOT_FOUND:
+            said = fields["stderr_bytes"].decode(errors="replace").strip()
+            raise Unsupported(f"the image lacks a program that the compiler needs: {said[-200:]}")
+        return fields
 
     async def _run_each(
         self,
@@ -207,17 +230,7 @@ class Functions:
         try:
             await self._take_slot(unread, deadline, is_next)
             try:
-                interpreter = function.recipe.run[0] if function.is_warm else None
-                accelerator = self._resources.gpus.accelerator(taken)
-                key = Key(
-                    stack,
-                    interpreter,
-                    function.preload,
-                    function.env,
-                    function.qos,
-                    accelerator,
-                    function.project,
-                )
+                key = _key(function, stack, self._resources.gpus.accelerator(taken))
                 return await self._run(key, images, job)
             except Unavailable:
                 await self._stay_if_closing()

@@ -18,7 +18,17 @@ class Recipe(NamedTuple):
     large_stack: bool = False
 
 
-PYTHON = Recipe("main.py", ["python3", f"{FOLDER}/main.py"])
+PYTHON = Recipe("main.py", ["python3", f"{FOLDER}/main.py"], large_stack=True)
+# A program has any number of class files, so they are packed. Jars among its files are libraries.
+_COMPILE_JAVA = (
+    "javac -J-XX:TieredStopAtLevel=1 -encoding UTF-8 -proc:none -cp '.:*' -d /tmp/classes Main.java"
+    " && jar -J-XX:TieredStopAtLevel=1 cf0M main.jar -C /tmp/classes ."
+)
+_RUN_JAVA = [
+    *("java", "-ea", "-Xss64m", "-XX:MaxRAMPercentage=75.0"),
+    *("-Dfile.encoding=UTF-8", "-Dstdout.encoding=UTF-8", "-Dstderr.encoding=UTF-8"),
+    *("-cp", "main.jar:.:*", "Main"),
+]
 _BUILT_IN = {
     "python": PYTHON,
     "bash": Recipe("main.sh", ["bash", "main.sh"]),
@@ -35,8 +45,27 @@ _BUILT_IN = {
         ["g++", "-O2", "-std=c++17", "-pthread", "-o", "main", "main.cpp"],
         large_stack=True,
     ),
+    "java": Recipe(
+        "Main.java",
+        _RUN_JAVA,
+        ["sh", "-c", f"mkdir /tmp/classes && {_COMPILE_JAVA}"],
+        outputs=["main.jar"],
+    ),
+    "go": Recipe("main.go", ["./main"], ["go", "build", "-o", "main", "main.go"]),
+    "rust": Recipe(
+        "main.rs",
+        ["./main"],
+        ["rustc", "-O", "--edition=2021", "-o", "main", "main.rs"],
+        large_stack=True,
+    ),
 }
-_ALIASES = {"python3": "python", "c++": "cpp", "js": "javascript", "nodejs": "javascript"}
+_ALIASES = {
+    "python3": "python",
+    "c++": "cpp",
+    "js": "javascript",
+    "nodejs": "javascript",
+    "golang": "go",
+}
 
 
 def is_warm(recipe: Recipe) -> bool:

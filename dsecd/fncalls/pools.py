@@ -22,6 +22,7 @@ from dsec.isolation.backend import Accelerator, Limits, Spec
 from dsec.isolation.container import ContainerBackend
 from dsec.isolation.gpus import with_driver
 from dsec.isolation.lane import Job, Lane, LaneEnded, Report
+from dsec.isolation.lane_machine import BYTES_PER_CPU
 from dsec.isolation.lane_plan import masks_for_calls
 from dsec.lazyfs.stacks import Stack, Stacks
 from dsec.lazyfs.store.catalog import Image
@@ -46,6 +47,9 @@ class Key(NamedTuple):
     qos: str
     accelerator: Accelerator | None
     project: str
+    parents_cpus: int
+    """How many the parent sees. Libraries size their pools of threads when they are imported."""
+    parents_stack_bytes: int
 
 
 @dataclass(eq=False)
@@ -238,7 +242,15 @@ class Pools:
         argv = [interpreter, "-c", script, *key.preload] if interpreter else []
         variables = {"HOME": "/tmp"} | run_args.variables_of(image, _HOSTNAME) | dict(key.env)
         masks = [*map(os.fsencode, masks_for_calls(spec))]
-        job = Job([*map(os.fsencode, argv)], _WARM_UP_S, 1e9, 2000, paths=masks)
+        job = Job(
+            [*map(os.fsencode, argv)],
+            _WARM_UP_S,
+            1e9,
+            2000,
+            memory_bytes=key.parents_cpus * BYTES_PER_CPU,
+            stack_bytes=key.parents_stack_bytes,
+            paths=masks,
+        )
         report = await lane.start_parent(job, spec.user, with_driver(variables, key.accelerator))
         warming = evidence.of_work_since(began, has_failed=bool(report.ending))
         await self._judge.check_function_call(

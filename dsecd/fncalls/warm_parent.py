@@ -19,6 +19,8 @@ FOLDER = "/tmp/work"
 SCRIPT = FOLDER + "/main.py"
 CANNOT_FORK = "dsec: it has no ctypes, or is older than 3.7"
 """What it says to ask for a cold start of each call."""
+_SCRATCH = ("/tmp", "/var/tmp", "/dev")
+_THREAD_STACK_BYTES = 8 << 20
 _HARMLESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 
@@ -26,7 +28,7 @@ def _shared_files() -> "list[int]":
     """Those that each child has to open anew. It exits if a call could leave a trace in one."""
     with open("/proc/self/maps") as maps:
         for fields in map(str.split, maps):
-            is_of_the_image = not [*fields[5:], "/dev"][0].startswith(("/tmp", "/dev", "/memfd"))
+            is_of_the_image = not [*fields[5:], "/dev"][0].startswith((*_SCRATCH, "/memfd"))
             if fields[1].endswith("s") and not (fields[1][1] == "-" and is_of_the_image):
                 sys.exit("it leaves shared memory, which all calls would share")
     files = []
@@ -65,6 +67,34 @@ def _reseed() -> None:
         sys.modules["torch"].default_generator.seed()
     if "multiprocessing" in sys.modules:
         sys.modules["multiprocessing"].current_process().authkey = os.urandom(32)
+
+
+def _keep_thread_stacks_usual() -> None:
+    """glibc would give each thread a stack of the main one's size, which is large here."""
+    if hasattr(libc, "pthread_setattr_default_np"):
+        attributes = (ctypes.c_long * 32)()  # more than any pthread_attr_t takes
+        libc.pthread_attr_init(attributes)
+        libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_THREAD_STACK_BYTES))
+        libc.pthread_setattr_default_np(attributes)
+
+
+def _discount_own_frame() -> None:
+    """Keep this module's frame, which lies below the script's, from counting as recursion.
+
+    Python has no function for that. The counter is near the start of the thread's state, at a place
+    that differs between versions, and it counts up in some and down in others. So this looks for
+    the one number there that changes by one with each frame, and does nothing if there is none.
+    """
+    libc.PyThreadState_Get.restype = ctypes.c_void_p
+    state = (ctypes.c_int * 20).from_address(libc.PyThreadState_Get())
+
+    def state_below(frames: int) -> "list[int]":
+        return state_below(frames - 1) if frames else state[:]
+
+    here, deeper = state_below(0), state_below(7)
+    counters = [index for index in range(len(state)) if abs(deeper[index] - here[index]) == 7]
+    if len(counters) == 1:
+        state[counters[0]] -= 1 if deeper[counters[0]] > here[counters[0]] else -1
 
 
 def _fork_calls() -> None:
@@ -158,6 +188,8 @@ if __name__ == "__main__":
     except (ImportError, OSError, AttributeError):
         sys.exit(CANNOT_FORK)
     os.close(LIBRARY)
+    _keep_thread_stacks_usual()
+    _discount_own_frame()
     os.set_inheritable(CHANNEL, False)
     _ours = [sys.modules.pop(name) for name in set(sys.modules) - _PLAIN_MODULES - {"atexit"}]
     _ours.append(sys.modules["__main__"])
@@ -170,7 +202,7 @@ if __name__ == "__main__":
         __import__(_name)
     sys.path[:0] = [FOLDER] * _has_folder
     for _name in [
-        each for each in sys.path_importer_cache if each[:4] == "/tmp" or each[:1] != "/"
+        each for each in sys.path_importer_cache if each.startswith(_SCRATCH) or each[:1] != "/"
     ]:
         del sys.path_importer_cache[_name]  # each call has other files there
     _failure, _namespace = None, _new_main()
@@ -180,7 +212,8 @@ if __name__ == "__main__":
         _fd = os.open(SCRIPT, os.O_RDONLY)
         _source = os.read(_fd, os.fstat(_fd).st_size)
         os.close(_fd)
-        exec(compile(_source, SCRIPT, "exec", dont_inherit=True), _namespace)
+        # As a function and not by `exec`, which in some versions counts as one more level.
+        type(_end)(compile(_source, SCRIPT, "exec", dont_inherit=True), _namespace)()
     except BaseException as caught:
         _failure = caught
     _flush()

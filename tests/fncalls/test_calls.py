@@ -101,6 +101,7 @@ def test_a_python_without_ctypes_starts_cold(importer, call, tmp_path):
     [
         ({"language": "cobol"}, Unsupported, "it has python"),
         ({"language": "c"}, Unsupported, "cannot run the image's gcc"),
+        ({"language": "java"}, Unsupported, "javac: not found"),
         ({"env": {"PATH": "/none"}}, Unsupported, "cannot run the image's python3"),
         ({"preload": ["missing"]}, InvalidArgument, "No module named 'missing'"),
         ({"preload": ["os; x"]}, InvalidArgument, "not a module's name"),

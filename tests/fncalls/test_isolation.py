@@ -13,9 +13,12 @@ print(json.dumps(1), hasattr(builtins, "secret"), os.environ.get("SECRET"), os.n
 print(os.umask(0), resource.getrlimit(resource.RLIMIT_NOFILE), os.sched_getaffinity(0))
 print([len(open("/proc/sysvipc/" + kind).readlines()) for kind in ("shm", "msg", "sem")])
 print(ctypes.CDLL(None).mq_open(b"/left", 0), open("/proc/1/net/tcp").read().count("\\n"))
+print(os.listdir("/var/tmp"), os.listdir("/dev/pts"), os.stat("/dev/pts/ptmx").st_mode)
 print(open("/proc/net/snmp").read())"""
 MESSES = {
     "files": "for p in ('left', '/tmp/left', '/dev/shm/left'): open(p, 'w').write('secret')",
+    "/var/tmp": "open('/var/tmp/left', 'w').write('secret')",
+    "terminals": "import os; os.openpty(); os.system('chmod 600 /dev/pts/ptmx')",
     "modules": """import builtins, json, os
 json.dumps, builtins.secret, os.environ["SECRET"] = lambda n: 2, 1, "1" """,
     "processes": "import os; os.system('setsid sleep 99 & nohup sleep 99 &')",
@@ -54,6 +57,10 @@ def attempt(statement):
 REFUSED = [
     "open('/usr/lib/left', 'w')",
     "open('/dev/left', 'w')",
+    "open('/proc/meminfo', 'w')",
+    "os.chmod('/proc/cpuinfo', 0)",
+    "open('/sys/devices/system/cpu/online', 'w')",
+    "open('/sys/fs/cgroup/left', 'w')",
     "open('/proc/1/mem', 'rb')",
     "open('/proc/1/environ', 'rb')",
     "os.listdir('/proc/1/fd')",

@@ -46,6 +46,11 @@ def test_compiled_code_may_recurse_as_far_as_its_memory(call):
     assert call(code, "c").exit_code == 0
 
 
+def test_node_sizes_its_heap_by_the_limit(call):
+    code = """console.log(require("v8").getHeapStatistics().heap_size_limit / 2 ** 20)"""
+    assert 128 < float(call(code, "js", memory_limit_mb=512).stdout) < 512
+
+
 def test_forks_draw_different_numbers(client):
     code = """import sys; assert "numpy" in sys.modules
 import numpy, random

@@ -8,6 +8,7 @@ from dsec.tools import bootstrap
 
 CACHE = Path(__file__).resolve().parents[2] / "build/test-cache"
 MORE = {"debian": "tmux,nano,curl", "languages": "g++,python3-numpy,nodejs"}
+MORE["toolchains"] = "default-jdk-headless,golang-go,rustc"
 MORE["system"] = f"{MORE['debian']},systemd-sysv,udev,systemd-boot-efi,linux-image-cloud-amd64"
 
 

@@ -13,6 +13,7 @@ from dsec.tools.dsecctl.options import gpu_options, layer_option, pairs_option, 
 from libdsec import DSecFnCallArgs
 
 _LANGUAGES = {".py": "python", ".sh": "bash", ".c": "c", ".js": "javascript"}
+_LANGUAGES |= {".java": "java", ".go": "go", ".rs": "rust"}
 _LANGUAGES |= dict.fromkeys((".cpp", ".cc", ".cxx"), "cpp")
 
 

@@ -80,7 +80,7 @@ void words_free(struct words *words)
     free(words->list);
 }
 
-int input_take_file(void)
+int input_take_file(int folder)
 {
     struct lane_file file;
     char name[PATH_MAX + 1] = {0};
@@ -90,10 +90,10 @@ int input_take_file(void)
     PASS(input_take(name, file.name_size));
     for (char *slash = name; (slash = strchr(slash, '/')); *slash++ = '/') {
         *slash = '\0';
-        if (mkdir(name, 0755) < 0 && errno != EEXIST)
+        if (mkdirat(folder, name, 0755) < 0 && errno != EEXIST)
             return -errno;
     }
-    scoped_fd fd = open(name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, file.mode);
+    scoped_fd fd = openat(folder, name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, file.mode);
     TRY(fd);
     return input_copy(fd, file.size);
 }

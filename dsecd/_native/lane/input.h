@@ -17,8 +17,8 @@ int input_take(void *data, size_t size);
 int input_take_words(struct words *words, size_t size);
 int input_copy(int fd, uint64_t size);
 
-/* Makes the file that comes next, below the working folder, which nothing else has touched. */
-int input_take_file(void);
+/* Makes the file that comes next, below a folder that no program has touched. */
+int input_take_file(int folder);
 
 int words_split(struct words *words);
 void words_free(struct words *words);

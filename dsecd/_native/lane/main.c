@@ -24,6 +24,7 @@
 #include "common/kernel.h"
 #include "common/scope.h"
 #include "input.h"
+#include "machine.h"
 #include "parent.h"
 #include "run.h"
 
@@ -45,9 +46,9 @@ static int open_streams(struct run *run, int theirs[CALL_LINE + 1], int *line)
 {
     int ends[2];
     TRY(theirs[0] = memfd_create("stdin", MFD_CLOEXEC));
-    for (size_t index = 0; index < 2; index++) {
+    for (size_t index = 0; index < OUTPUT_COUNT; index++) {
         TRY(pipe2(ends, O_CLOEXEC));
-        TRY(fcntl(run->outputs[index].fd = ends[0], F_SETFL, O_NONBLOCK));
+        TRY(fcntl(run->pipes[index] = ends[0], F_SETFL, O_NONBLOCK));
         theirs[index + 1] = ends[1];
     }
     TRY(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
@@ -99,7 +100,9 @@ static int start_parent(void)
     setup.argv = argv.list;
     setup.environment = variables.list + 1;
     own_files_as(&setup.identity);
+    setup.stack_size = run.request.stack_size;
     PASS(room_init(masks.list));
+    PASS(machine_resize(&run.request));
     PASS(open_streams(&run, setup.descriptors, &parent));
     run.parent = parent;
     run_begin(&run);
@@ -108,6 +111,8 @@ static int start_parent(void)
     own_files_as(&setup.identity);
     for (size_t i = 0; i < COUNT(setup.descriptors); i++)
         close(setup.descriptors[i]);
+    PASS(machine_listen(parent));
+    PASS(outputs_init());
     PASS(run_watch(&run));
     return run_answer(&run, (char *[]){NULL});
 }
@@ -132,8 +137,9 @@ static int serve_call(void)
     PASS(input_take(&run.request, sizeof run.request));
     PASS(input_take_words(&argv, run.request.argv_size));
     PASS(input_take_words(&paths, run.request.paths_size));
+    PASS(machine_resize(&run.request));
     for (uint32_t i = 0; i < run.request.file_count; i++)
-        PASS(input_take_file());
+        PASS(input_take_file(AT_FDCWD));
     PASS(input_copy(input, run.request.input_size));
     TRY(lseek(input, 0, SEEK_SET));
     close_fd(&input);
@@ -158,6 +164,7 @@ static int start(char **arguments)
     TRY(prctl(PR_SET_DUMPABLE, 0));
     umask(022);
     mallopt(M_MMAP_THRESHOLD, 256 << 10); /* a fixed one, so that large buffers are given back */
+    mallopt(M_ARENA_MAX, 1);
     /* Closing the launcher's channel says that we run. The parent's four numbers stay taken. */
     int null = open("/dev/null", O_RDWR | O_CLOEXEC);
     TRY(null);
@@ -171,5 +178,6 @@ int main(int count, char **arguments)
     int status = count > 0 ? start(arguments + 1) : -EINVAL;
     while (status == 0)
         status = serve_call();
+    room_kill(); /* or a thread that waits for a pipe's lock could keep the lane from ending */
     return -status;
 }

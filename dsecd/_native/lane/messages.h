@@ -1,8 +1,9 @@
 /*
  * Between the daemon and a lane. Both come from one release, and a lane ends with its daemon.
  *
- * A request is followed by its three lists of words, each word ending in a NUL; by its files; and
- * by the input. The first request starts the parent, and each later one is a call.
+ * A request is followed by its three lists of words, each word ending in a NUL; by the files that
+ * describe its machine, if that has changed; by its own files; and by the input. The first request
+ * starts the parent, and each later one is a call.
  */
 #pragma once
 
@@ -14,10 +15,11 @@
 struct lane_request {
     uint64_t wall_ns, cpu_ns, head, tail, stack_size, input_size, most_fetched_size;
     uint64_t awaits_empty;   /* the reply waits until all its processes have gone */
+    uint64_t memory_size;    /* this and `cpu_count` are only shown: see machine.h */
     uint32_t argv_size;      /* at first the interpreter's, if any */
     uint32_t paths_size;     /* to fetch; at first, to mask */
     uint32_t variables_size; /* only at first: the user, and then the environment */
-    uint32_t file_count;
+    uint32_t cpu_count, machine_file_count, file_count;
 };
 
 struct lane_file { /* followed by its name, with a NUL, and its content */

@@ -13,6 +13,7 @@
 #include "common/keyed.h"
 #include "common/scope.h"
 #include "input.h"
+#include "machine.h"
 
 #define MAX_START_SIZE (128 << 10)
 
@@ -27,6 +28,16 @@ int parent_send_call(int parent, const int descriptors[CALL_DESCRIPTORS])
     return 0;
 }
 
+/* With 0, the limit stays. The next exec leaves that much space below the stack. */
+static void allow_stack(uint64_t size)
+{
+    struct rlimit stack;
+    if (size && getrlimit(RLIMIT_STACK, &stack) == 0) {
+        stack.rlim_cur = size < stack.rlim_max ? size : stack.rlim_max;
+        setrlimit(RLIMIT_STACK, &stack);
+    }
+}
+
 static int run_program(int line)
 {
     static char start[MAX_START_SIZE];
@@ -38,11 +49,7 @@ static int run_program(int line)
     memcpy(&stack_size, start, sizeof stack_size);
     struct words argv = {.text = start + sizeof stack_size, .size = (size_t)size - sizeof stack_size};
     PASS(words_split(&argv));
-    struct rlimit stack;
-    if (stack_size && getrlimit(RLIMIT_STACK, &stack) == 0) {
-        stack.rlim_cur = stack_size < stack.rlim_max ? stack_size : stack.rlim_max;
-        setrlimit(RLIMIT_STACK, &stack);
-    }
+    allow_stack(stack_size);
     execvp(argv.list[0], argv.list);
     return write_all(line, &errno, sizeof errno);
 }
@@ -68,6 +75,7 @@ static int become_the_parent(const struct parent_setup *setup)
     for (size_t i = 0; i < setup->join_count; i++)
         PASS(write_all(setup->joins[i], "0", 1));
     TRY(keyed_call(SYS_unshare, CLONE_NEWCGROUP));
+    PASS(machine_confine(setup->descriptors[PARENT_CHANNEL]));
     for (int fd = 0; fd <= PARENT_CHANNEL; fd++)
         TRY(dup2(setup->descriptors[fd], fd));
     TRY(dup2(setup->library, FORKS_LIBRARY));
@@ -76,6 +84,7 @@ static int become_the_parent(const struct parent_setup *setup)
     environ = setup->environment;
     if (!setup->argv[0])
         return run_program(fork_calls());
+    allow_stack(setup->stack_size);
     execvp(setup->argv[0], setup->argv);
     struct parent_news news = {.exec_error = (uint32_t)errno};
     return write_all(PARENT_CHANNEL, &news, sizeof news);

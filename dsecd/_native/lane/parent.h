@@ -12,6 +12,7 @@ struct parent_setup {
     size_t join_count;
     struct oom_score oom_score;
     struct identity identity;
+    uint64_t stack_size; /* or 0 for the usual */
     char **argv, **environment;
     int descriptors[PARENT_CHANNEL + 1];
 };

@@ -16,14 +16,20 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
+#include "common/kernel.h"
 #include "common/keyed.h"
 #include "common/scope.h"
+#include "machine.h"
+
+#define TERMINAL_OPTIONS "newinstance,ptmxmode=666,mode=620,gid=5,max=64"
+#define EMPTY_FOLDER "/dev/mqueue"
 
 int room_namespaces[NAMESPACE_COUNT] = {-1, -1, -1, -1};
 
 static char **masked;
 static int own_proc, home, news;
 static pid_t keeper;
+static bool has_var_tmp;
 
 /* What a call can leave in a network namespace shows in these. The host may lack IPv6. */
 static struct trace {
@@ -46,6 +52,9 @@ static int mount_scratch(void)
 {
     TRY(keyed_call(SYS_mount, "tmpfs", "/tmp", "tmpfs", MS_NOSUID | MS_NODEV, NULL));
     PASS(bind_on("/tmp", "/dev/shm"));
+    if (has_var_tmp)
+        TRY(keyed_call(SYS_mount, "tmpfs", "/var/tmp", "tmpfs", MS_NOSUID | MS_NODEV, NULL));
+    TRY(keyed_call(SYS_mount, "devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, TERMINAL_OPTIONS));
     TRY(mkdir(WORK_FOLDER, 0755));
     TRY(chdir(WORK_FOLDER));
     return 0;
@@ -55,8 +64,9 @@ static int mount_scratch(void)
 static int mask_proc(void)
 {
     for (char **path = masked; *path; path++)
-        PASS(bind_on((*path)[strlen(*path) - 1] == '/' ? "/dev/pts" : "/dev/null", *path));
-    return 0;
+        PASS(bind_on((*path)[strlen(*path) - 1] == '/' ? EMPTY_FOLDER : "/dev/null", *path));
+    PASS(bind_on(MACHINE_FOLDER "/meminfo", "/proc/meminfo"));
+    return bind_on(MACHINE_FOLDER "/cpuinfo", "/proc/cpuinfo");
 }
 
 static int open_namespace(int kind, const char *path)
@@ -97,6 +107,9 @@ static int renew_network(void)
 int room_init(char **masks)
 {
     masked = masks;
+    /* The image's links may lead anywhere, so only a real folder gets a mount. */
+    scoped_fd var_tmp = open_resolving(AT_FDCWD, "/var/tmp", O_PATH | O_DIRECTORY | O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS);
+    has_var_tmp = var_tmp >= 0;
     TRY(news = eventfd(0, EFD_CLOEXEC));
     TRY(own_proc = open("/proc/self", O_PATH | O_DIRECTORY | O_CLOEXEC));
     /*
@@ -104,6 +117,7 @@ int room_init(char **masks)
      * each room covers it. No program is ever in this first namespace.
      */
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS));
+    PASS(machine_mount());
     TRY(home = openat(own_proc, "ns/mnt", O_RDONLY | O_CLOEXEC));
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS | CLONE_NEWIPC));
     PASS(renew_network());

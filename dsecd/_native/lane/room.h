@@ -1,5 +1,5 @@
 /*
- * A room is what one call has to itself: pid, mount and IPC namespaces, and its scratch space.
+ * A room is what one call has to itself: pid, mount and IPC namespaces, scratch space and terminals.
  * The lane moves into each new room to furnish it, so plain paths lead to the call's files.
  */
 #pragma once

@@ -16,10 +16,10 @@
 #include "common/scope.h"
 #include "common/starvation.h"
 #include "input.h"
+#include "machine.h"
 #include "parent.h"
 
 #define SECOND 1000000000ULL
-#define PIECE_SIZE (64 << 10)
 #define KILL_PATIENCE_NS (60 * SECOND)
 /* Most calls have ended by then, and so are spared the readings. */
 #define FIRST_LOOK_NS (SECOND / 50)
@@ -83,39 +83,6 @@ void run_begin(struct run *run)
     run->reply = (struct lane_reply){.started_ns = now_ns()};
 }
 
-/* Drops what lies between the head and the tail. */
-static void trim(struct output *output, const struct lane_request *limits)
-{
-    if (output->size > limits->head + limits->tail) {
-        memmove(output->data + limits->head, output->data + output->size - limits->tail, limits->tail);
-        output->size = limits->head + limits->tail;
-    }
-}
-
-/* Gives 1 if there may be more. */
-static int read_output(struct run *run, size_t index)
-{
-    struct output *output = &run->outputs[index];
-    if (output->fd < 0)
-        return 0;
-    size_t most = run->request.head + 2 * run->request.tail + 2 * PIECE_SIZE;
-    if (output->size + PIECE_SIZE > most)
-        trim(output, &run->request);
-    if (output->size + PIECE_SIZE > output->capacity) {
-        output->capacity = MIN(most, 2 * output->size + PIECE_SIZE);
-        if (!(output->data = realloc(output->data, output->capacity)))
-            return -ENOMEM;
-    }
-    ssize_t size = read(output->fd, output->data + output->size, PIECE_SIZE);
-    if (size == 0)
-        close_fd(&output->fd);
-    if (size <= 0)
-        return 0;
-    output->size += (size_t)size;
-    run->reply.total[index] += (size_t)size;
-    return 1;
-}
-
 /* Ends the run if it is past a limit, and otherwise says when to look again. */
 static uint64_t enforce_limits(struct run *run)
 {
@@ -169,10 +136,12 @@ static void account(struct run *run)
 int run_await_child(int line)
 {
     for (;;) {
-        int count = poll(&(struct pollfd){line, POLLIN, 0}, 1, CPU_WAIT_INTERVAL_NS / 1000000);
-        TRY(count);
-        if (count)
+        struct pollfd watched[] = {{line, POLLIN, 0}, {machine_listener, POLLIN, 0}};
+        TRY(poll(watched, COUNT(watched), CPU_WAIT_INTERVAL_NS / 1000000));
+        if (watched[0].revents)
             return read(line, &(char){0}, 1) == 1 ? 0 : -ECHILD;
+        if (watched[1].revents & POLLIN)
+            machine_answer();
         if (is_parent_stopped())
             return -EHOSTDOWN;
     }
@@ -181,18 +150,18 @@ int run_await_child(int line)
 int run_watch(struct run *run)
 {
     uint64_t look_at = run->reply.started_ns + MIN(FIRST_LOOK_NS, run->request.wall_ns);
+    outputs_begin(run->pipes, run->request.head, run->request.tail);
     for (bool has_news = false; !has_news;) {
         struct pollfd watched[] = {
-            {run->outputs[0].fd, POLLIN, 0}, {run->outputs[1].fd, POLLIN, 0},
-            {run->parent, POLLIN, 0}, {channel, POLLRDHUP, 0},
+            {run->parent, POLLIN, 0}, {channel, POLLRDHUP, 0}, {machine_listener, POLLIN, 0},
         };
         uint64_t now = now_ns(), wait = look_at > now ? look_at - now : 0;
         TRY(ppoll(watched, COUNT(watched), &(struct timespec){(time_t)(wait / SECOND), (long)(wait % SECOND)}, NULL));
-        if (watched[3].revents)
+        if (watched[1].revents)
             return -EPIPE;
-        for (size_t index = 0; index < 2; index++)
-            PASS(watched[index].revents ? read_output(run, index) : 0);
-        if (!(has_news = watched[2].revents) && now_ns() >= look_at) {
+        if (watched[2].revents & POLLIN)
+            machine_answer();
+        if (!(has_news = watched[0].revents) && now_ns() >= look_at) {
             if (run->reply.ending)
                 return -ETIME; /* the call has been killed, and the parent says nothing */
             if (is_parent_stopped())
@@ -237,26 +206,15 @@ static int send_file(int fd, int64_t size)
     return 0;
 }
 
-/* Bounded, since the parent's own outputs stay open, and it may go on writing. */
-static int drain(struct run *run)
-{
-    for (size_t index = 0; index < 2; index++)
-        for (int more = 1, pieces = 0; more && pieces < 1024; pieces++)
-            PASS(more = read_output(run, index));
-    return 0;
-}
-
 int run_answer(struct run *run, char **paths)
 {
     struct lane_reply *reply = &run->reply;
-    struct output *outputs = run->outputs;
     bool has_parent = reply->ending != LANE_PARENT_DIED;
     room_kill();
-    PASS(drain(run));
-    if (has_parent && (*paths || run->request.awaits_empty || outputs[0].fd >= 0 || outputs[1].fd >= 0)) {
+    if (has_parent && (*paths || run->request.awaits_empty || outputs_have_writer()))
         room_await_empty();
-        PASS(drain(run));
-    }
+    struct output outputs[OUTPUT_COUNT];
+    PASS(outputs_finish(outputs));
 
     int fetched[LANE_MAX_FETCHED];
     int64_t sizes[LANE_MAX_FETCHED];
@@ -267,9 +225,9 @@ int run_answer(struct run *run, char **paths)
         sizes[count] = open_fetched(&fetched[count], paths[count], &room);
         reply->rest_size += sizeof *sizes + (uint64_t)MAX(sizes[count], 0);
     }
-    struct iovec parts[3] = {{reply, sizeof *reply}};
-    for (size_t index = 0; index < 2; index++) {
-        trim(&outputs[index], &run->request);
+    struct iovec parts[1 + OUTPUT_COUNT] = {{reply, sizeof *reply}};
+    for (size_t index = 0; index < OUTPUT_COUNT; index++) {
+        reply->total[index] = outputs[index].total;
         reply->rest_size += reply->kept[index] = outputs[index].size;
         parts[index + 1] = (struct iovec){outputs[index].data, outputs[index].size};
     }
@@ -279,9 +237,7 @@ int run_answer(struct run *run, char **paths)
         PASS(send_file(fetched[i], sizes[i]));
         close_fd(&fetched[i]);
     }
-    for (size_t index = 0; index < 2; index++) {
-        close_fd(&outputs[index].fd);
+    for (size_t index = 0; index < OUTPUT_COUNT; index++)
         free(outputs[index].data);
-    }
     return has_parent ? 0 : -ECHILD;
 }

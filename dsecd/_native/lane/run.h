@@ -6,17 +6,14 @@
 
 #include "common/cpu_wait.h"
 #include "messages.h"
+#include "outputs.h"
 
 struct run {
     struct lane_request request;
     struct lane_reply reply;
     int parent;
     bool is_call; /* or else the start of the parent */
-    struct output {
-        int fd;
-        char *data;
-        size_t size, capacity;
-    } outputs[2];
+    int pipes[OUTPUT_COUNT];
     uint64_t cpu_before, kills_before;
     bool counts_stalls;
     struct stalls {
@@ -36,5 +33,5 @@ void run_begin(struct run *run);
 /* Returns when the parent has news, or has died. By then the limits have been enforced. */
 int run_watch(struct run *run);
 
-/* Also frees the outputs. `paths` are the files to send back. */
+/* `paths` are the files to send back. */
 int run_answer(struct run *run, char **paths);

@@ -1,0 +1,101 @@
+"""The machine that a function call sees, which has the size of its memory limit.
+
+`_native/lane/machine.h` says how it is shown. The cgroup files are plain ones that hold only
+limits. The lane's real cgroup would also show what earlier calls have used.
+"""
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+BYTES_PER_CPU = 1 << 30
+_PERIOD_US = 100_000
+_UNLIMITED_V1 = 0x7FFF_FFFF_FFFF_F000
+_FOLDER = ".machine"
+_ALL_MEMORY = ("MemTotal", "MemFree", "MemAvailable", "CommitLimit")
+_AS_ON_THE_HOST = ("Hugepagesize", "VmallocTotal")
+
+
+@functools.cache
+def _host_cpus() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+@functools.cache
+def _first_paragraph(path: str) -> list[str]:
+    return Path(path).read_text().partition("\n\n")[0].splitlines()
+
+
+class Machine(NamedTuple):
+    """The size that a call is shown."""
+
+    memory_bytes: int
+    cpus: int
+
+    @classmethod
+    def for_limit(cls, memory_bytes: int) -> "Machine":
+        """Give it one CPU for each GiB, as far as the node has that many."""
+        cpus = max(1, round(memory_bytes / BYTES_PER_CPU))
+        return cls(memory_bytes, min(cpus, _host_cpus()))
+
+
+def _meminfo(machine: Machine) -> str:
+    """Return the host's rows, with the figures of a machine whose memory is all free."""
+    lines = []
+    for line in _first_paragraph("/proc/meminfo"):
+        name = line.partition(":")[0]
+        if name not in _AS_ON_THE_HOST:
+            number = machine.memory_bytes >> 10 if name in _ALL_MEMORY else 0
+            unit = " kB" if line.endswith(" kB") else ""
+            line = f"{name + ':':<15} {number:>8}{unit}"
+        lines.append(line + "\n")
+    return "".join(lines)
+
+
+def _cpuinfo(machine: Machine) -> str:
+    """Describe each CPU as a core of one socket, of the same model as the host's first."""
+    lines = []
+    for cpu in range(machine.cpus):
+        own = {"processor": cpu, "core id": cpu, "physical id": 0}
+        own |= {"siblings": machine.cpus, "cpu cores": machine.cpus}
+        own |= {"apicid": 2 * cpu, "initial apicid": 2 * cpu}  # an odd one is a second thread's
+        for line in _first_paragraph("/proc/cpuinfo"):
+            label = line.partition(":")[0]
+            lines.append(f"{label}: {own[label.strip()]}" if label.strip() in own else line)
+        lines.append("")
+    return "\n".join(lines) + "\n"
+
+
+@functools.lru_cache(maxsize=64)
+def files_of(machine: Machine, cgroup_version: int, most_pids: int) -> dict[str, str]:
+    """Return the texts that describe the machine, by their paths below /sys/fs."""
+    cpus = f"0-{machine.cpus - 1}" if machine.cpus > 1 else "0"
+    quota_us = machine.cpus * _PERIOD_US
+    limits: dict[str, int | str]
+    if cgroup_version == 2:
+        limits = {
+            "cgroup.controllers": "cpuset cpu memory pids",
+            "memory.max": machine.memory_bytes,
+            "memory.high": "max",
+            "memory.swap.max": 0,
+            "cpu.max": f"{quota_us} {_PERIOD_US}",
+            "cpuset.cpus.effective": cpus,
+            "pids.max": most_pids,
+        }
+    else:
+        limits = {
+            "memory/memory.limit_in_bytes": machine.memory_bytes,
+            "memory/memory.soft_limit_in_bytes": _UNLIMITED_V1,
+            "memory/memory.memsw.limit_in_bytes": machine.memory_bytes,
+            "cpu/cpu.cfs_quota_us": quota_us,
+            "cpu/cpu.cfs_period_us": _PERIOD_US,
+            "cpuset/cpuset.cpus": cpus,
+            "pids/pids.max": most_pids,
+        }
+    return {
+        f"{_FOLDER}/meminfo": _meminfo(machine),
+        f"{_FOLDER}/cpuinfo": _cpuinfo(machine),
+        f"{_FOLDER}/online": f"{cpus}\n",
+        **{f"cgroup/{name}": f"{value}\n" for name, value in limits.items()},
+    }
