@@ -5,26 +5,17 @@ limits. The lane's real cgroup would also show what earlier calls have used.
 """
 
 import functools
-import os
 from pathlib import Path
 from typing import NamedTuple
 
-BYTES_PER_CPU = 1 << 30
+from dsec.isolation import machine_view
+from dsec.isolation.backend import Limits
+
 _PERIOD_US = 100_000
 _UNLIMITED_V1 = 0x7FFF_FFFF_FFFF_F000
 _FOLDER = ".machine"
 _ALL_MEMORY = ("MemTotal", "MemFree", "MemAvailable", "CommitLimit")
 _AS_ON_THE_HOST = ("Hugepagesize", "VmallocTotal")
-
-
-@functools.cache
-def _host_cpus() -> int:
-    return len(os.sched_getaffinity(0))
-
-
-@functools.cache
-def _first_paragraph(path: str) -> list[str]:
-    return Path(path).read_text().partition("\n\n")[0].splitlines()
 
 
 class Machine(NamedTuple):
@@ -35,15 +26,15 @@ class Machine(NamedTuple):
 
     @classmethod
     def for_limit(cls, memory_bytes: int) -> "Machine":
-        """Give it one CPU for each GiB, as far as the node has that many."""
-        cpus = max(1, round(memory_bytes / BYTES_PER_CPU))
-        return cls(memory_bytes, min(cpus, _host_cpus()))
+        """It has as many CPUs as a container with that limit on memory, and none on CPUs."""
+        limits = Limits(memory_bytes, cpu_cores=None, pids=0, shm_bytes=0, disk_bytes=None)
+        return cls(memory_bytes, machine_view.visible_cpus(limits))
 
 
 def _meminfo(machine: Machine) -> str:
     """Return the host's rows, with the figures of a machine whose memory is all free."""
     lines = []
-    for line in _first_paragraph("/proc/meminfo"):
+    for line in Path("/proc/meminfo").read_text().splitlines():
         name = line.partition(":")[0]
         if name not in _AS_ON_THE_HOST:
             number = machine.memory_bytes >> 10 if name in _ALL_MEMORY else 0
@@ -51,20 +42,6 @@ def _meminfo(machine: Machine) -> str:
             line = f"{name + ':':<15} {number:>8}{unit}"
         lines.append(line + "\n")
     return "".join(lines)
-
-
-def _cpuinfo(machine: Machine) -> str:
-    """Describe each CPU as a core of one socket, of the same model as the host's first."""
-    lines = []
-    for cpu in range(machine.cpus):
-        own = {"processor": cpu, "core id": cpu, "physical id": 0}
-        own |= {"siblings": machine.cpus, "cpu cores": machine.cpus}
-        own |= {"apicid": 2 * cpu, "initial apicid": 2 * cpu}  # an odd one is a second thread's
-        for line in _first_paragraph("/proc/cpuinfo"):
-            label = line.partition(":")[0]
-            lines.append(f"{label}: {own[label.strip()]}" if label.strip() in own else line)
-        lines.append("")
-    return "\n".join(lines) + "\n"
 
 
 @functools.lru_cache(maxsize=64)
@@ -95,7 +72,7 @@ def files_of(machine: Machine, cgroup_version: int, most_pids: int) -> dict[str,
         }
     return {
         f"{_FOLDER}/meminfo": _meminfo(machine),
-        f"{_FOLDER}/cpuinfo": _cpuinfo(machine),
+        f"{_FOLDER}/cpuinfo": machine_view.cpuinfo(machine.cpus),
         f"{_FOLDER}/online": f"{cpus}\n",
         **{f"cgroup/{name}": f"{value}\n" for name, value in limits.items()},
     }

@@ -12,7 +12,7 @@ from pathlib import Path
 from dsec.isolation.backend import Limits
 from dsec.isolation.plan import CWD, Slot, Step
 
-_BYTES_PER_CPU = 1 << 30
+BYTES_PER_CPU = 1 << 30
 _READ_ONLY = 1  # MOUNT_ATTR_RDONLY
 _NUMBERED_FIELDS = ("processor", "core id", "apicid", "initial apicid")
 
@@ -26,7 +26,7 @@ def visible_cpus(limits: Limits) -> int:
     """As many as its CPU limit, or with none as its memory can feed; and at most the node's."""
     if limits.cpu_cores:
         return min(math.ceil(limits.cpu_cores), _usable_cpus())
-    return min(max(1, round(limits.memory_bytes / _BYTES_PER_CPU)), _usable_cpus())
+    return min(max(1, round(limits.memory_bytes / BYTES_PER_CPU)), _usable_cpus())
 
 
 @functools.cache
@@ -38,6 +38,11 @@ def _cpuinfo_of_one(count: int) -> str:
     for field, value in values.items():
         text = re.sub(rf"(?m)^({field}\s*:).*", rf"\g<1> {value}", text)
     return text
+
+
+def cpuinfo(count: int) -> str:
+    """The text of /proc/cpuinfo on a machine with that many CPUs."""
+    return "".join(_cpuinfo_of_one(count).replace("#", str(cpu)) for cpu in range(count))
 
 
 def cpuinfo_bytes(limits: Limits) -> int:

@@ -22,8 +22,8 @@ from dsec.isolation.backend import Accelerator, Limits, Spec
 from dsec.isolation.container import ContainerBackend
 from dsec.isolation.gpus import with_driver
 from dsec.isolation.lane import Job, Lane, LaneEnded, Report
-from dsec.isolation.lane_machine import BYTES_PER_CPU
 from dsec.isolation.lane_plan import masks_for_calls
+from dsec.isolation.machine_view import BYTES_PER_CPU
 from dsec.lazyfs.stacks import Stack, Stacks
 from dsec.lazyfs.store.catalog import Image
 from dsec.memory.cgroup import MemoryCgroup

@@ -13,6 +13,7 @@ _PLAIN_MODULES = set(sys.modules)
 import atexit  # noqa: E402
 import fcntl  # noqa: E402
 import gc  # noqa: E402
+from types import FunctionType  # noqa: E402
 
 CHANNEL, LIBRARY = 3, 4
 FOLDER = "/tmp/work"
@@ -213,7 +214,7 @@ if __name__ == "__main__":
         _source = os.read(_fd, os.fstat(_fd).st_size)
         os.close(_fd)
         # As a function and not by `exec`, which in some versions counts as one more level.
-        type(_end)(compile(_source, SCRIPT, "exec", dont_inherit=True), _namespace)()
+        FunctionType(compile(_source, SCRIPT, "exec", dont_inherit=True), _namespace)()
     except BaseException as caught:
         _failure = caught
     _flush()

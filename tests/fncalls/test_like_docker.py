@@ -132,21 +132,6 @@ os.splice(ours.fileno(), 1, 3)"""
     assert (result.files, result.stdout, result.stderr) == ({"copy": b"abc"}, "defghi", "")
 
 
-@pytest.mark.parametrize("stream", [1, 2])
-def test_a_splice_that_waits_with_an_output_locked_times_out(call, node, stream):
-    """The splice begins before the lane has had time to read what was written."""
-    code = f"""import fcntl, os, socket
-silent, _ = socket.socketpair()
-fcntl.fcntl({stream}, fcntl.F_SETPIPE_SZ, 1 << 20)
-os.write({stream}, b"x" * 900000)
-os.splice(silent.fileno(), {stream}, 1)"""
-    earlier = len(node.events())
-    result = call(code, timeout=1)
-    assert (result.outcome, result.stdout + result.stderr) == ("timed_out", "x" * 900000)
-    assert "a function call is tried again" not in str(node.events()[earlier:])
-    assert call("print(1)").stdout == "1\n"
-
-
 I386_PROGRAM = """
 static int call(int number, long a, long b, long c)
 {

@@ -9,7 +9,14 @@ import pytest
 
 import libdsec
 from libdsec import DSecFnCallArgs, NoCapacity
-from support.nodes import children, free_address, node_cgroups, text_or_nothing, wait_until
+from support.nodes import (
+    SLOWNESS,
+    children,
+    free_address,
+    node_cgroups,
+    text_or_nothing,
+    wait_until,
+)
 
 
 def python(code, **args):
@@ -86,6 +93,44 @@ def test_a_lanes_death_does_not_reach_the_caller(new_node):
         wait_until(lambda: named(node, "sleep"))
         os.kill(*lanes(node), signal.SIGKILL)
     assert running.result().stdout == "whole\n"
+
+
+HOLD_THE_LOCK = """import os, select, socket, threading, time
+stream = int(input())
+reading_end = os.open(f"/proc/self/fd/{stream}", os.O_RDONLY)
+source, sender = socket.socketpair()
+def forward():
+    while True:
+        os.splice(source.fileno(), stream, 1)
+for _ in range(4):
+    threading.Thread(target=forward).start()
+times_unread = 0
+while times_unread < 5:
+    if not times_unread:
+        sender.send(b"x")
+    time.sleep(0.01)
+    times_unread = times_unread + 1 if select.select([reading_end], [], [], 0)[0] else 0
+os.sched_getaffinity(0)
+os.write(3 - stream, b"held")
+open("/proc/self/comm", "w").write("holding")"""
+
+
+def test_a_splice_that_waits_with_an_output_locked_times_out(client):
+    """Its threads pass bytes on until one lies unread, behind a splice that waits for the next."""
+    args = python(HOLD_THE_LOCK, timeout=2 * SLOWNESS**0.5)
+    first, second = client.run_fncall_batch(args, ["1", "2"])
+    assert (first.outcome, {*first.stdout}, first.stderr) == ("timed_out", {"x"}, "held")
+    assert (second.outcome, second.stdout, {*second.stderr}) == ("timed_out", "held", {"x"})
+
+
+def test_a_lane_can_die_while_its_call_has_an_output_locked(new_node):
+    node = new_node()
+    with ThreadPoolExecutor() as pool:
+        args = python(HOLD_THE_LOCK, stdin="1", timeout=2 * SLOWNESS**0.5)
+        running = pool.submit(node.client.run_fncall, args)
+        wait_until(lambda: named(node, "holding"))
+        os.kill(*lanes(node), signal.SIGKILL)
+    assert (running.result().outcome, running.result().stderr) == ("timed_out", "held")
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])

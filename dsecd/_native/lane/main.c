@@ -178,6 +178,5 @@ int main(int count, char **arguments)
     int status = count > 0 ? start(arguments + 1) : -EINVAL;
     while (status == 0)
         status = serve_call();
-    room_kill(); /* or a thread that waits for a pipe's lock could keep the lane from ending */
     return -status;
 }

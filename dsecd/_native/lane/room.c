@@ -10,6 +10,7 @@
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
 #include <sys/msg.h>
+#include <sys/prctl.h>
 #include <sys/sem.h>
 #include <sys/shm.h>
 #include <sys/socket.h>
@@ -135,6 +136,8 @@ __attribute__((no_sanitize_address)) static int keep(void *unused)
     static const uintptr_t reap_at_once[4] = {(uintptr_t)SIG_IGN};
     static uint64_t outcome;
     syscall(SYS_rt_sigaction, SIGCHLD, reap_at_once, NULL, sizeof(uint64_t));
+    /* The lane cannot finish dying while one of its threads waits for a lock that the call holds. */
+    syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL);
     long fd = keyed_call(SYS_mount, "proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
     if (fd == 0)
         fd = syscall(SYS_openat, AT_FDCWD, "/proc/self/ns/pid", O_RDONLY | O_CLOEXEC);

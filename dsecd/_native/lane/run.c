@@ -55,11 +55,16 @@ static uint64_t read_number(int fd, const char *label)
     return number;
 }
 
-static uint64_t now_ns(void)
+static uint64_t clock_ns(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (uint64_t)now.tv_sec * SECOND + (uint64_t)now.tv_nsec;
+}
+
+static uint64_t now_ns(void)
+{
+    return clock_ns(CLOCK_MONOTONIC);
 }
 
 static uint64_t cpu_ns(void)
@@ -89,6 +94,9 @@ static uint64_t enforce_limits(struct run *run)
     const struct lane_request *limits = &run->request;
     struct lane_reply *reply = &run->reply;
     struct cpu_sample sample = {now_ns(), 1000 * read_number(cpu_pressure, "total="), cpu_ns(), 0};
+    uint64_t cpu = sample.used_ns - run->cpu_before;
+    /* A call that waits for a CPU while the lane works for it has not been kept waiting by others. */
+    sample.used_ns += clock_ns(CLOCK_PROCESS_CPUTIME_ID);
     if (run->counts_stalls) {
         cpu_wait_add(&run->cpu_wait, sample, own_proc, calls_cgroup);
     } else {
@@ -97,7 +105,7 @@ static uint64_t enforce_limits(struct run *run)
         run->stalls_before.cpu_ns = sample.pressure_ns;
         run->cpu_wait.last = sample;
     }
-    uint64_t wall = sample.wall_ns - reply->started_ns, cpu = sample.used_ns - run->cpu_before;
+    uint64_t wall = sample.wall_ns - reply->started_ns;
     uint64_t stalled = cpu_wait_ns(&run->cpu_wait, sample.pressure_ns - run->stalls_before.cpu_ns);
     uint64_t counted = wall - uncounted_ns(wall, cpu, stalled);
     reply->was_starved = counted < limits->wall_ns && is_starved(wall, counted, limits->wall_ns);
