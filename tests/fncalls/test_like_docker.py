@@ -48,7 +48,7 @@ print(json.dumps([memory, cpus]))"""
 
 @BOTH
 def test_each_call_sees_a_machine_of_its_own_size(python):
-    for limit_mb, expected_cpus in ((2048, min(2, HOST_CPUS)), (200, 1), (None, 1)):
+    for limit_mb, expected_cpus in ((1600, min(2, HOST_CPUS)), (200, 1), (None, 1)):
         result = python(MEASURE, memory_limit_mb=limit_mb)
         assert result.exit_code == 0, result.stderr
         memory, cpus = json.loads(result.stdout)
@@ -60,7 +60,7 @@ def test_a_preload_sees_as_many_cpus_as_its_calls(call, importer, tmp_path):
     (tmp_path / "pool.py").write_text("import os; size = len(os.sched_getaffinity(0))")
     layer = importer.build_layer(tmp_path, "pool", at="/usr/lib/python3/dist-packages")
     args = {"layers": [layer.digest], "preload": ["pool"]}
-    for limit_mb, expected in ((2048, min(2, HOST_CPUS)), (512, 1)):
+    for limit_mb, expected in ((1600, min(2, HOST_CPUS)), (512, 1)):
         result = call("import pool; print(pool.size)", memory_limit_mb=limit_mb, **args)
         assert result.stdout == f"{expected}\n"
 
