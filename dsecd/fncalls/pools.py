@@ -33,6 +33,8 @@ from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 log = logging.getLogger("dsec.fncalls")
 
 _HOSTNAME = "fncall"
+# As root, tar would fail on any other owner in an archive, since a call has no capabilities.
+_VARIABLES = {"HOME": "/tmp", "TAR_OPTIONS": "--no-same-owner"}
 _WARM_UP_S = 300
 _LIMITS = Limits(memory_bytes=16 << 30, cpu_cores=None, pids=1024, shm_bytes=0, disk_bytes=None)
 
@@ -240,7 +242,7 @@ class Pools:
             classes.keep_cores_apart(lane.pid)
         script = Path(warm_parent.__file__).read_text()
         argv = [interpreter, "-c", script, *key.preload] if interpreter else []
-        variables = {"HOME": "/tmp"} | run_args.variables_of(image, _HOSTNAME) | dict(key.env)
+        variables = _VARIABLES | run_args.variables_of(image, _HOSTNAME) | dict(key.env)
         masks = [*map(os.fsencode, masks_for_calls(spec))]
         job = Job(
             [*map(os.fsencode, argv)],

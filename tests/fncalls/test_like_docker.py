@@ -120,6 +120,18 @@ def test_an_image_whose_var_tmp_is_a_link_keeps_it(call, importer, tmp_path):
     assert result.stdout == "work\nx\n"
 
 
+def test_root_can_unpack_an_archive_with_any_owner(call):
+    code = """touch a; tar cf a.tar --owner=1234567890 --group=1000 a; rm a
+tar xf a.tar && ls a*"""
+    result = call(code, "bash")
+    assert (result.stdout, result.stderr) == ("a\na.tar\n", "")
+
+
+def test_the_images_files_and_folders_are_on_one_device(call):
+    code = "import os; print(os.stat('/etc/passwd').st_dev == os.stat('/etc').st_dev)"
+    assert call(code).stdout == "True\n"
+
+
 def test_sendfile_and_splice_work_without_an_offset(call):
     code = """import os, socket
 source, copy = os.open("in", os.O_RDONLY), os.open("copy", os.O_WRONLY | os.O_CREAT)
