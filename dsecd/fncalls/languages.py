@@ -24,6 +24,8 @@ _COMPILE_JAVA = (
     "javac -J-XX:TieredStopAtLevel=1 -encoding UTF-8 -proc:none -cp '.:*' -d /tmp/classes Main.java"
     " && jar -J-XX:TieredStopAtLevel=1 cf0M main.jar -C /tmp/classes ."
 )
+# Only this may exit with 127, since a jar among the files can run code in the compiler.
+_FIND_JAVA = "for x in javac jar; do command -v $x >/dev/null || exec $x; done"
 _RUN_JAVA = [
     *("java", "-ea", "-Xss64m", "-XX:MaxRAMPercentage=75.0"),
     *("-Dfile.encoding=UTF-8", "-Dstdout.encoding=UTF-8", "-Dstderr.encoding=UTF-8"),
@@ -48,7 +50,7 @@ _BUILT_IN = {
     "java": Recipe(
         "Main.java",
         _RUN_JAVA,
-        ["sh", "-c", f"mkdir /tmp/classes && {_COMPILE_JAVA}"],
+        ["sh", "-c", f"{_FIND_JAVA}; mkdir /tmp/classes && {_COMPILE_JAVA} || exit 1"],
         outputs=["main.jar"],
     ),
     "go": Recipe("main.go", ["./main"], ["go", "build", "-o", "main", "main.go"]),

@@ -1,20 +1,49 @@
 #include "deputy.h"
 
 #include <signal.h>
+#include <sys/wait.h>
 
 #include "child.h"
 #include "common/kernel.h"
 #include "common/scope.h"
+#include "loop.h"
 
-/* The sandbox can stop a deputy, and one can be born past the sandbox's limit on processes. */
-static pid_t deputies[32];
+#define LOOK_INTERVAL (500 * MILLISECOND)
 
-static pid_t *free_place(void)
+/* Few, since one can be born past the sandbox's limit on processes. */
+static struct deputy {
+    pid_t pid; /* 0 for a free place */
+    uint64_t call_id;
+} deputies[32];
+
+static struct deputy *find(pid_t pid)
 {
     for (size_t i = 0; i < COUNT(deputies); i++)
-        if (!deputies[i] || kill(deputies[i], 0) < 0)
+        if (deputies[i].pid == pid)
             return &deputies[i];
     return NULL;
+}
+
+/* One that the sandbox has stopped would keep its copy of aether's memory, and its caller waiting. */
+static void kill_stopped_ones(struct timer *timer)
+{
+    for (size_t i = 0; i < COUNT(deputies); i++) {
+        if (!deputies[i].pid)
+            continue;
+        siginfo_t stop = {0};
+        if (waitid(P_PID, (id_t)deputies[i].pid, &stop, WSTOPPED | WNOHANG) == 0 && stop.si_pid)
+            kill(stop.si_pid, SIGKILL);
+        timer_set(timer, now_ns() + LOOK_INTERVAL);
+    }
+}
+
+void deputy_note_exit(pid_t pid)
+{
+    struct deputy *deputy = find(pid);
+    if (deputy) {
+        call_return(&(struct call){.id = deputy->call_id}, -ENOMEM); /* unless it has answered */
+        deputy->pid = 0;
+    }
 }
 
 static _Noreturn void act(const struct call *call, struct cgroup *cgroup, deputy_function *work, int argument)
@@ -30,8 +59,9 @@ static _Noreturn void act(const struct call *call, struct cgroup *cgroup, deputy
 
 void deputy_start(const struct call *call, deputy_function *work, int argument)
 {
+    static struct timer next_look = {.expired = kill_stopped_ones};
     struct cgroup *cgroup;
-    pid_t *place = free_place();
+    struct deputy *place = find(0);
     if (!place || cgroup_acquire(&cgroup) < 0) {
         call_return(call, -ENOBUFS);
         return;
@@ -42,8 +72,10 @@ void deputy_start(const struct call *call, deputy_function *work, int argument)
         act(call, cgroup, work, argument);
     oom_score_restore(&child_oom_score);
     cgroup_release(cgroup);
-    if (pid < 0)
+    if (pid < 0) {
         call_return(call, -ENOBUFS);
-    else
-        *place = pid;
+        return;
+    }
+    *place = (struct deputy){pid, call->id};
+    kill_stopped_ones(&next_look);
 }

@@ -11,3 +11,6 @@ typedef int deputy_function(const struct call *call, int argument);
 
 /* Answers the call with what `work` returns. */
 void deputy_start(const struct call *call, deputy_function *work, int argument);
+
+/* Call this for each child that has ended and is no command's process. */
+void deputy_note_exit(pid_t pid);

@@ -13,6 +13,7 @@
 
 #include "channel.h"
 #include "common/scope.h"
+#include "deputy.h"
 
 #define PF_EXITING 4
 
@@ -59,8 +60,10 @@ void process_reap(void)
         struct process *process = running;
         while (process && process->pid != pid)
             process = process->next;
-        if (!process)
+        if (!process) {
+            deputy_note_exit(pid);
             continue;
+        }
         if (WIFSTOPPED(status) && process->stopped) {
             process->stopped(process, status);
             continue;

@@ -5,11 +5,14 @@
 #include <linux/filter.h>
 #include <linux/mount.h>
 #include <linux/seccomp.h>
+#include <poll.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/param.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/sysinfo.h>
@@ -26,6 +29,12 @@
 
 #define TOP_FOLDER "/sys/fs"
 #define MAX_CPUS 8192 /* the most that a kernel can be built for */
+#define STACK_SIZE (256 << 10)
+/*
+ * The page tables for a page that the lane is the first to touch are charged to the lane. After this
+ * many such pages, the kernel answers a call's questions itself, with the host's figures.
+ */
+#define MOST_PAGE_FAULTS 1024
 
 enum { I386_SYSINFO = 116, I386_SCHED_SETAFFINITY = 241, I386_SCHED_GETAFFINITY = 242 };
 
@@ -36,11 +45,11 @@ struct narrow_sysinfo {
     uint32_t totalhigh, freehigh, mem_unit, reserved[2];
 };
 
-int machine_listener = -1;
-
+static int listener = -1;
 static int writable_top; /* no path leads to this second mount of the files */
-static uint64_t memory_size;
-static uint32_t cpu_count;
+static _Atomic uint64_t memory_size;
+static _Atomic uint32_t cpu_count;
+static _Atomic long faults_in_this_call;
 
 int machine_mount(void)
 {
@@ -61,6 +70,7 @@ int machine_mount(void)
 
 int machine_resize(const struct lane_request *request)
 {
+    faults_in_this_call = 0;
     memory_size = request->memory_size;
     cpu_count = MIN(request->cpu_count, MAX_CPUS);
     for (uint32_t i = 0; i < request->machine_file_count; i++)
@@ -102,26 +112,23 @@ int machine_confine(int socket)
     /* The second flag keeps a signal from ending a call while the lane writes to its buffer. */
     unsigned long flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
     struct sock_fprog program = {COUNT(rules), rules};
-    scoped_fd listener = (int)keyed_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program);
-    TRY(listener);
+    scoped_fd made = (int)keyed_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program);
+    TRY(made);
 
     union rights rights = {.space = {0}};
-    rights.header.cmsg_len = CMSG_LEN(sizeof listener);
+    rights.header.cmsg_len = CMSG_LEN(sizeof made);
     rights.header.cmsg_level = SOL_SOCKET;
     rights.header.cmsg_type = SCM_RIGHTS;
-    memcpy(CMSG_DATA(&rights.header), &listener, sizeof listener);
+    memcpy(CMSG_DATA(&rights.header), &made, sizeof made);
     TRY(sendmsg(socket, with_one_descriptor(&CARRYING(rights)), MSG_NOSIGNAL));
     return 0;
 }
 
-int machine_listen(int socket)
+static long page_faults(void)
 {
-    union rights rights = {.space = {0}};
-    TRY(recvmsg(socket, with_one_descriptor(&CARRYING(rights)), MSG_CMSG_CLOEXEC));
-    if (rights.header.cmsg_len != CMSG_LEN(sizeof machine_listener))
-        return -ECHILD;
-    memcpy(&machine_listener, CMSG_DATA(&rights.header), sizeof machine_listener);
-    return 0;
+    struct rusage usage;
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_minflt + usage.ru_majflt;
 }
 
 static int write_to_caller(const struct seccomp_notif *call, uint64_t address, void *data, size_t size)
@@ -165,13 +172,42 @@ static int answer_affinity(const struct seccomp_notif *call)
     return (int)size;
 }
 
-void machine_answer(void)
+static void answer_one(void)
 {
     struct seccomp_notif call = {0};
-    if (ioctl(machine_listener, SECCOMP_IOCTL_NOTIF_RECV, &call) < 0)
+    if (ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, &call) < 0)
         return; /* a signal has taken it back */
-    bool is_sysinfo = call.data.nr == (call.data.arch == AUDIT_ARCH_I386 ? I386_SYSINFO : SYS_sysinfo);
-    int result = is_sysinfo ? answer_sysinfo(&call) : answer_affinity(&call);
-    struct seccomp_notif_resp answer = {.id = call.id, .val = MAX(result, 0), .error = MIN(result, 0)};
-    ioctl(machine_listener, SECCOMP_IOCTL_NOTIF_SEND, &answer);
+    struct seccomp_notif_resp answer = {.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
+    if (faults_in_this_call < MOST_PAGE_FAULTS) {
+        long before = page_faults();
+        bool is_sysinfo = call.data.nr == (call.data.arch == AUDIT_ARCH_I386 ? I386_SYSINFO : SYS_sysinfo);
+        int result = is_sysinfo ? answer_sysinfo(&call) : answer_affinity(&call);
+        answer = (struct seccomp_notif_resp){.id = call.id, .val = MAX(result, 0), .error = MIN(result, 0)};
+        faults_in_this_call += page_faults() - before;
+    }
+    ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, &answer);
+}
+
+static void *serve(void *unused)
+{
+    struct pollfd watched = {listener, POLLIN, 0};
+    while (poll(&watched, 1, -1) < 0 || !(watched.revents & POLLHUP)) /* then the parent has gone */
+        answer_one();
+    return unused;
+}
+
+int machine_listen(int socket)
+{
+    union rights rights = {.space = {0}};
+    TRY(recvmsg(socket, with_one_descriptor(&CARRYING(rights)), MSG_CMSG_CLOEXEC));
+    if (rights.header.cmsg_len != CMSG_LEN(sizeof listener))
+        return -ECHILD;
+    memcpy(&listener, CMSG_DATA(&rights.header), sizeof listener);
+
+    pthread_attr_t attributes;
+    PASS(-pthread_attr_init(&attributes));
+    PASS(-pthread_attr_setstacksize(&attributes, STACK_SIZE));
+    int error = pthread_create(&(pthread_t){0}, &attributes, serve, NULL);
+    pthread_attr_destroy(&attributes);
+    return -error;
 }

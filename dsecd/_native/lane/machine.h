@@ -13,9 +13,6 @@
 /* The folder with the files that each room mounts on those of the same names in /proc. */
 #define MACHINE_FOLDER "/sys/fs/.machine"
 
-/* Readable when a system call waits for `machine_answer`. */
-extern int machine_listener;
-
 /* Mounts the files, which are still empty, in the namespace that all rooms are copies of. */
 int machine_mount(void);
 
@@ -25,8 +22,8 @@ int machine_resize(const struct lane_request *request);
 /* In the parent: adds the filter, and sends its listener over the socket. */
 int machine_confine(int socket);
 
-/* In the lane: receives that listener. */
+/*
+ * In the lane: receives that listener, and starts a thread that answers it. A call can keep a write
+ * to its memory waiting, and its timeout must not wait with it. Call this before `outputs_init`.
+ */
 int machine_listen(int socket);
-
-/* Answers one system call, if one still waits. */
-void machine_answer(void);

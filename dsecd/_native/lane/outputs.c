@@ -63,9 +63,11 @@ static int read_to_end(int pipe, struct output *output)
         /* In this order, so that whatever was written before the stop is seen with it. */
         struct pollfd watched[] = {{stop, POLLIN, 0}, {pipe, POLLIN, 0}};
         TRY(poll(watched, COUNT(watched), -1));
-        if (!(watched[1].revents & POLLIN))
-            break;
+        /* The kernel can report a pipe's end without its last bytes, so it is read in any case. */
+        uint64_t before = output->total;
         PASS(read_piece(pipe, output));
+        if (!(watched[1].revents & POLLIN) && output->total == before)
+            break;
         last_pieces += watched[0].revents != 0;
     }
     trim(output);

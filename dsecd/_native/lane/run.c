@@ -16,7 +16,6 @@
 #include "common/scope.h"
 #include "common/starvation.h"
 #include "input.h"
-#include "machine.h"
 #include "parent.h"
 
 #define SECOND 1000000000ULL
@@ -144,12 +143,10 @@ static void account(struct run *run)
 int run_await_child(int line)
 {
     for (;;) {
-        struct pollfd watched[] = {{line, POLLIN, 0}, {machine_listener, POLLIN, 0}};
+        struct pollfd watched[] = {{line, POLLIN, 0}};
         TRY(poll(watched, COUNT(watched), CPU_WAIT_INTERVAL_NS / 1000000));
         if (watched[0].revents)
             return read(line, &(char){0}, 1) == 1 ? 0 : -ECHILD;
-        if (watched[1].revents & POLLIN)
-            machine_answer();
         if (is_parent_stopped())
             return -EHOSTDOWN;
     }
@@ -160,15 +157,11 @@ int run_watch(struct run *run)
     uint64_t look_at = run->reply.started_ns + MIN(FIRST_LOOK_NS, run->request.wall_ns);
     outputs_begin(run->pipes, run->request.head, run->request.tail);
     for (bool has_news = false; !has_news;) {
-        struct pollfd watched[] = {
-            {run->parent, POLLIN, 0}, {channel, POLLRDHUP, 0}, {machine_listener, POLLIN, 0},
-        };
+        struct pollfd watched[] = {{run->parent, POLLIN, 0}, {channel, POLLRDHUP, 0}};
         uint64_t now = now_ns(), wait = look_at > now ? look_at - now : 0;
         TRY(ppoll(watched, COUNT(watched), &(struct timespec){(time_t)(wait / SECOND), (long)(wait % SECOND)}, NULL));
         if (watched[1].revents)
             return -EPIPE;
-        if (watched[2].revents & POLLIN)
-            machine_answer();
         if (!(has_news = watched[0].revents) && now_ns() >= look_at) {
             if (run->reply.ending)
                 return -ETIME; /* the call has been killed, and the parent says nothing */
