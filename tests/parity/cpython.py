@@ -1,0 +1,55 @@
+"""CPython's own test suite, through regrtest and its JUnit report."""
+
+import re
+from collections import Counter
+from xml.etree import ElementTree
+
+from parity.suites import FAILED, PASSED, SKIPPED, Output, Suite, Verdict
+
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#(5[5-7][0-9]{3}|6553[45]);")
+"""regrtest copies the tests' output into its report, with characters that XML does not allow."""
+_NEED_ONLY_LOOPBACK = ("test_socketserver",)
+"""These ask for regrtest's `network` resource, without which the tests that need one are skipped."""
+
+
+def _script(module: str) -> str:
+    resources = "--use=network" if module in _NEED_ONLY_LOOPBACK else ""
+    return (
+        f"python3 -m test {resources} --junit-xml /var/tmp/report.xml {module} >&2; "
+        "status=$?; cat /var/tmp/report.xml; exit $status"
+    )
+
+
+def _verdict(case: ElementTree.Element) -> Verdict:
+    for tag, status in (("error", FAILED), ("failure", FAILED), ("skipped", SKIPPED)):
+        if (found := case.find(tag)) is not None:
+            return Verdict(status, found.text or "")
+    return Verdict(PASSED)
+
+
+def _parse(module: str, output: Output) -> dict[str, Verdict] | None:
+    if not output.stdout:
+        # There is no report if the whole module is skipped, or does not use unittest.
+        if "Tests result: " not in output.stderr:
+            return None
+        status = SKIPPED if "1 test skipped" in output.stderr else PASSED
+        return {module: Verdict(FAILED if output.exit_code else status, output.stderr)}
+    verdicts, seen = {}, Counter[str]()
+    for case in ElementTree.fromstring(_NOT_XML.sub("", output.stdout)).iter("testcase"):
+        if name := case.get("name", "").removeprefix(f"test.{module}."):
+            seen[name] += 1  # a module may run a test twice, with and without its C accelerator
+            verdicts[name if seen[name] == 1 else f"{name}#{seen[name]}"] = _verdict(case)
+    return verdicts
+
+
+SUITE = Suite(
+    name="cpython",
+    list_script="python3 -m test --list-tests",
+    script=_script,
+    parse=_parse,
+    timeout=1200,
+    short=(
+        *("test_os", "test_posix", "test_shutil", "test_fcntl", "test_resource", "test_pty"),
+        *("test_tempfile", "test_mmap", "test_posixpath"),
+    ),
+)
