@@ -98,8 +98,8 @@ def main(short: bool, runc_only: bool, jobs: int, parts: tuple[str, ...]) -> Non
                 return []
             return comparison.compare(
                 str(module),
-                (expected, module.run(sandboxes)),
-                lambda: (baseline.renew(module), module.run(sandboxes)),
+                (expected, module.verdicts(module.run(sandboxes))),
+                lambda: (baseline.renew(module), module.verdicts(module.run(sandboxes))),
                 allowances,
             )
 

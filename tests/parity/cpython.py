@@ -28,17 +28,17 @@ def _verdict(case: ElementTree.Element) -> Verdict:
 
 
 def _parse(module: str, output: Output) -> dict[str, Verdict] | None:
-    if not output.stdout:
-        # There is no report if the whole module is skipped, or does not use unittest.
-        if "Tests result: " not in output.stderr:
-            return None
-        status = SKIPPED if "1 test skipped" in output.stderr else PASSED
-        return {module: Verdict(FAILED if output.exit_code else status, output.stderr)}
+    if "Tests result: " not in output.stderr:
+        return None
     verdicts, seen = {}, Counter[str]()
-    for case in ElementTree.fromstring(_NOT_XML.sub("", output.stdout)).iter("testcase"):
+    report = ElementTree.fromstring(_NOT_XML.sub("", output.stdout) or "<testsuites/>")
+    for case in report.iter("testcase"):
         if name := case.get("name", "").removeprefix(f"test.{module}."):
             seen[name] += 1  # a module may run a test twice, with and without its C accelerator
             verdicts[name if seen[name] == 1 else f"{name}#{seen[name]}"] = _verdict(case)
+    if not verdicts:  # the whole module was skipped, could not be imported, or has only doctests
+        status = SKIPPED if re.search("1 test (skipped|run no tests)", output.stderr) else PASSED
+        verdicts[module] = Verdict(FAILED if output.exit_code else status, output.stderr)
     return verdicts
 
 

@@ -28,7 +28,7 @@ def _parse(package: str, output: Output) -> dict[str, Verdict] | None:
 
 SUITE = Suite(
     name="go",
-    list_script="CGO_ENABLED=0 go list os/... syscall io/... net | grep -v /internal/",
+    list_script="go list io io/fs io/ioutil net os os/exec os/signal os/user syscall",
     script=_script,
     parse=_parse,
     timeout=900,

@@ -1,4 +1,4 @@
-"""Turns a module into verdicts on one side, and keeps runc's verdicts for the next run."""
+"""Turns a module into verdicts on one side, and keeps runc's output for the next run."""
 
 import hashlib
 import json
@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from parity.root import Root
 from parity.sides import Runc, Sandboxes
-from parity.suites import FAILED, PASSED, Suite, Verdict
+from parity.suites import FAILED, Output, Suite, Verdict
 
 UNFINISHED = "(did not finish)"
 """The name of the only verdict of a module that crashed or timed out."""
-_DETAIL_CHARACTERS = 2000
 
 Verdicts = dict[str, Verdict]
 
@@ -25,20 +24,19 @@ class Module(NamedTuple):
     def __str__(self) -> str:
         return f"{self.suite.name}:{self.name}"
 
-    def run(self, side: Runc | Sandboxes) -> Verdicts:
-        output = side.run(self.suite.script(self.name), self.suite.timeout)
+    def run(self, side: Runc | Sandboxes) -> Output:
+        return side.run(self.suite.script(self.name), self.suite.timeout)
+
+    def verdicts(self, output: Output) -> Verdicts:
         verdicts = None if output.exit_code is None else self.suite.parse(self.name, output)
         if verdicts is None:
             said = f"{output.stdout}{output.stderr}\nexit code: {output.exit_code}"
             verdicts = {UNFINISHED: Verdict(FAILED, said)}
-        return {
-            test: Verdict(status, "" if status == PASSED else detail[-_DETAIL_CHARACTERS:])
-            for test, (status, detail) in verdicts.items()
-        }
+        return verdicts
 
 
 class Baseline:
-    """runc's verdicts, kept under the root's digest and all else that they depend on."""
+    """runc's results, kept under the root's digest and all else that they depend on."""
 
     def __init__(self, runc: Runc, root: Root) -> None:
         self._runc = runc
@@ -47,21 +45,23 @@ class Baseline:
 
     def _path(self, module: Module) -> Path:
         facts = self._runc.description + module.suite.script(module.name)
-        return self._folder / f"{hashlib.sha256(facts.encode()).hexdigest()}.json"
+        digest = hashlib.sha256(facts.encode()).hexdigest()
+        return self._folder / f"{module.name.replace('/', '-')}-{digest[:16]}.json"
 
     def get(self, module: Module) -> Verdicts:
-        """Give the verdicts that were kept, or run the module if there are none."""
+        """Give the verdicts of the run that was kept, or run the module if there is none."""
         try:
             kept = json.loads(self._path(module).read_text())
         except FileNotFoundError:
             return self.renew(module)
-        return {test: Verdict(*verdict) for test, verdict in kept.items()}
+        return module.verdicts(Output(*kept))
 
     def renew(self, module: Module) -> Verdicts:
-        """Run the module, and keep its verdicts if it finished."""
-        verdicts = module.run(self._runc)
+        """Run the module, and keep its output if it finished."""
+        output = module.run(self._runc)
+        verdicts = module.verdicts(output)
         if UNFINISHED not in verdicts:
             path = self._path(module)
-            path.with_suffix(".draft").write_text(json.dumps(verdicts))
+            path.with_suffix(".draft").write_text(json.dumps(output))
             path.with_suffix(".draft").rename(path)
         return verdicts

@@ -39,6 +39,7 @@ _SIZES = {
     "ring-pipe": "--ring-pipe-num 16",
     "seek": "--seek-size 4M",
     "stream": "--stream-l3-size 1M",
+    "timerfd": "--timerfd-fds 16",
     "prefetch": "--prefetch-l3-size 1M",
 }
 """Options for the stressors whose default size is large."""
