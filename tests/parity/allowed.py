@@ -1,4 +1,4 @@
-"""Reads the list of differences that the documentation owns up to."""
+"""Reads the list of differences that are allowed because the documentation states them."""
 
 import tomllib
 from dataclasses import dataclass

@@ -9,7 +9,7 @@ from parity.suites import FAILED, PASSED, SKIPPED, Output, Suite, Verdict
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#(5[5-7][0-9]{3}|6553[45]);")
 """regrtest copies the tests' output into its report, with characters that XML does not allow."""
 _NEED_ONLY_LOOPBACK = ("test_socketserver",)
-"""These ask for regrtest's `network` resource, without which the tests that need one are skipped."""
+"""These get regrtest's `network` resource. Without it, tests that need a network are skipped."""
 _WITHOUT_CAPTURE = (
     "-c 'import unittest; unittest.TestResult.buffer = property(lambda _: False, lambda *_: None); "
     "from test.libregrtest import main; main()'"

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from libdsec import Unavailable
 from parity.root import CACHE
 
 _PACKAGE = "golang-github-docker-docker-dev"
@@ -44,7 +45,9 @@ _HOSTNAME = "0123456789ab"
 ETC_FILES = {
     "hostname": f"{_HOSTNAME}\n",
     # On Docker's default network a container's own name resolves, and so it does here.
-    "hosts": f"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {_HOSTNAME}\n",
+    "hosts": (
+        f"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 {_HOSTNAME}\n"
+    ),
     "resolv.conf": "",
 }
 """The files that Docker mounts into /etc. They have to be in the bundle's folder."""
@@ -57,7 +60,8 @@ def seccomp_profile() -> dict[str, Any]:
         CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             download = ["apt-get", "download", "-qq", "-oAPT::Sandbox::User=root", _PACKAGE]
-            subprocess.run(download, cwd=folder, check=True)
+            if subprocess.run(download, cwd=folder).returncode != 0:
+                raise Unavailable(f"cannot download {_PACKAGE}: try `apt-get update`")
             [package] = Path(folder).glob("*.deb")
             subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
             Path(folder, _PROFILE).rename(kept)

@@ -29,6 +29,7 @@ def print_findings(tests: list[Compared]) -> None:
 
 
 def print_counts(suites: dict[str, list[Compared]]) -> None:
+    """Print a table with one row for each suite."""
     kinds = (SAME, DIFFERENT, ALLOWED, FLAKY)
     rows = [("suite", "run", *kinds, "passed on both")]
     for name, tests in suites.items():

@@ -1,6 +1,7 @@
 """The Debian root that both sides run on. It is built once, and kept in build/parity."""
 
 import hashlib
+import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -38,7 +39,9 @@ def build() -> Root:
     folder = CACHE / f"root-{hashlib.sha256(recipe).hexdigest()[:12]}"
     tarball, digest = folder / "root.tar", folder / "digest"
     if not digest.exists():
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it will hold set-uid programs
+        for stale in CACHE.glob("root-*"):
+            shutil.rmtree(stale)
+        folder.mkdir(mode=0o700, parents=True)  # it will hold set-uid programs
         bootstrap.build_root(tarball, lambda progress: None, suite=_RELEASE, include=[PACKAGES])
         with tarball.open("rb") as file:
             digest.write_text(hashlib.file_digest(file, "sha256").hexdigest())

@@ -92,9 +92,11 @@ class Runc:
             (bundle / name).write_text(text)
 
     def _mount_root(self, bundle: Path) -> None:
-        """Docker does not ask for `volatile`. Without it, each unmount would sync the host's disk."""
+        """Docker has no `volatile`, but without it each unmount would sync the host's disk."""
         for name in ("root", "upper", "work"):
             (bundle / name).mkdir()
         (bundle / "upper").chmod(0o755)
         options = f"lowerdir={self._files},upperdir=upper,workdir=work,index=off,volatile"
-        subprocess.run(["mount", "-t", "overlay", "-o", options, "overlay", "root"], cwd=bundle, check=True)
+        subprocess.run(
+            ["mount", "-t", "overlay", "-o", options, "overlay", "root"], cwd=bundle, check=True
+        )

@@ -1,4 +1,4 @@
-"""stress-ng's stressors of files, memory, signals and sockets, each for a second, with `--verify`."""
+"""stress-ng's stressors of files, memory, signals and sockets, each for a second."""
 
 from parity.suites import FAILED, PASSED, SKIPPED, Output, Suite, Verdict
 
@@ -67,7 +67,7 @@ def _parse(stressor: str, output: Output) -> dict[str, Verdict]:
 
 SUITE = Suite(
     name="stress-ng",
-    list_script=f"for c in {' '.join(_CLASSES)}; do stress-ng --class $c?; done 2>&1 | cut -d: -f2",
+    list_script="; ".join(f"stress-ng --class {name}? 2>&1 | cut -d: -f2" for name in _CLASSES),
     script=_script,
     parse=_parse,
     timeout=60,

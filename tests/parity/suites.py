@@ -1,4 +1,4 @@
-"""What a suite is to the comparison: modules, each of which gives a result for each of its tests."""
+"""Describes a suite: a set of modules, each of which gives a verdict for each of its tests."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Output(NamedTuple):
 
 @dataclass(frozen=True)
 class Suite:
-    """Somebody else's tests. Each module runs in a new container, by the same script on both sides."""
+    """Another project's tests. Both sides run a module by the same script."""
 
     name: str
     list_script: str
@@ -32,7 +32,7 @@ class Suite:
     script: Callable[[str], str]
     """Gives the shell text that runs one module."""
     parse: Callable[[str, Output], dict[str, Verdict] | None]
-    """Gives a module's verdicts by the tests' names, or None if the module did not reach its end."""
+    """Gives a module's verdicts by the tests' names, or None if it did not reach its end."""
     timeout: float
     """For one module, in seconds."""
     short: tuple[str, ...]
