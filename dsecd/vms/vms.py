@@ -31,7 +31,8 @@ MAX_MEMORY_MB = 512 << 10
 _RAM_STEP = 256 << 20
 _FOR_THE_GUEST = {"microvm": 160 << 20, "vm": 384 << 20}
 _PAGE_RECORDS = 1 / 60  # the kernel's, for its own memory and for what it maps by DAX
-_USUAL_CPUS = 4
+_MB_FOR_EACH_CPU = 1024
+_MOST_CPUS = 128
 
 
 class Wish(NamedTuple):
@@ -49,6 +50,20 @@ class Start(NamedTuple):
     parts: Parts
     memory: Seed | None
     disks: Seed | None
+
+
+def count_cpus(cores_limit: float | None, memory_mb: int, host_cpus: int, *, uses_kvm: bool) -> int:
+    """Give a guest as many CPUs as its CPU limit needs, or else as many as suit its memory.
+
+    An emulated guest's CPUs all share one thread of the host, so a second would only slow it.
+    """
+    if cores_limit:
+        wanted = math.ceil(cores_limit)
+    elif uses_kvm:
+        wanted = math.ceil(memory_mb / _MB_FOR_EACH_CPU)
+    else:
+        wanted = 1
+    return min(wanted, host_cpus, _MOST_CPUS)
 
 
 class Vms:
@@ -81,15 +96,14 @@ class Vms:
         ram = wish.memory_mb << 20
         if settings.aether:  # the limit is that of its commands, as in a container
             ram += _FOR_THE_GUEST[settings.backend] + int((ram + sum(sizes)) * _PAGE_RECORDS)
-        has_kvm, cores = qemu.has_kvm(), len(os.sched_getaffinity(0))
-        usual = min(cores, _USUAL_CPUS) if has_kvm else 1
+        has_kvm, host_cpus = qemu.has_kvm(), len(os.sched_getaffinity(0))
         kinds: dict[str, Any] = {
             "firmware": settings.firmware,
             "layer_device": settings.layer_device,
         }
         return Shape(
             ram_bytes=ram + -ram % (_RAM_STEP if settings.aether else 2 << 20),
-            cpus=min(math.ceil(wish.cores or usual), cores, 128),
+            cpus=count_cpus(wish.cores, wish.memory_mb, host_cpus, uses_kvm=has_kvm),
             uses_kvm=has_kvm,
             has_aether=settings.aether,
             has_balloon=self._config.vm_balloon,

@@ -20,6 +20,7 @@ _FOLDER = os.O_PATH | os.O_DIRECTORY
 _INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
 _REPLACE = os.O_CREAT | os.O_TRUNC
 _CONTROLLERS = "+memory +pids +cpu"
+_ALL_GROUPS = f"0 {2**31 - 1}"
 _DISK_OPTIONS = "noinit_itable,discard,nobarrier"
 _DAMON = "/sys/module/damon_reclaim/parameters"
 
@@ -124,7 +125,7 @@ class GuestPlanner:
             ("listen", Slot.LISTENER, _SOCKET),
             ("open", Slot.SECOND, CWD, program, os.O_PATH),
             *(self._furnish(spec) if is_micro else self.rename(spec.hostname)),
-            ("fork", Slot.BIRTH_CGROUP, (lib.CLONE_NEWPID | lib.CLONE_NEWNS) * is_micro),
+            *(self._fork_into_namespaces() if is_micro else [("fork", Slot.BIRTH_CGROUP, 0)]),
             ("setsid",),
             *(self._enter_root(spec, data_path) if is_micro else ()),
             *(("inherit", slot) for _, slot in named),
@@ -162,9 +163,10 @@ class GuestPlanner:
             ]
         for number, place in enumerate(("/disk", "/data")[: shape.disks]):
             steps.append(("mount-device", _block_device(number), "ext4", place, 0, _DISK_OPTIONS))
+        # With xino, a file is on the same device as its folder, and keeps its inode number.
         overlay = (
             f"lowerdir={':'.join(reversed(places[:-1]))},upperdir=/disk/upper,workdir=/disk/work,"
-            "redirect_dir=on,index=on,metacopy=off"
+            "redirect_dir=on,index=on,metacopy=off,xino=on"
         )
         return [
             *steps,
@@ -183,10 +185,25 @@ class GuestPlanner:
             ("hostname", spec.hostname),
             ("loopback",),
             _put("/proc/sys/net/ipv4/ip_unprivileged_port_start", 0),
-            _put("/proc/sys/net/ipv4/ping_group_range", "0 65535"),
-            # What the guest's root makes of cgroups lies beside its commands', within its limits.
-            ("write", Slot.COMMANDS_CGROUP, "cgroup.subtree_control", _CONTROLLERS),
-            ("mkdir", Slot.COMMANDS_CGROUP, "own", 0o755),
+            _put("/proc/sys/net/ipv4/ping_group_range", _ALL_GROUPS),
+        ]
+
+    def _fork_into_namespaces(self) -> list[Step]:
+        """Start aether's process, in a cgroup namespace whose root has the sandbox's limits.
+
+        All commands share that namespace, and the same root is mounted at /sys/fs/cgroup. A
+        container engine needs both, since it joins a path from /proc/PID/cgroup to that mount.
+        What it makes there lies beside the commands' cgroups, within the limits.
+        """
+        work = Slot.COMMANDS_CGROUP
+        return [
+            # A namespace is rooted where its maker is, and a cgroup can hold a process only while
+            # it hands on no controllers.
+            ("write", work, "cgroup.subtree_control", "-memory"),
+            ("fork", work, lib.CLONE_NEWPID | lib.CLONE_NEWNS),
+            ("unshare", lib.CLONE_NEWCGROUP),
+            ("write", Slot.BIRTH_CGROUP, "cgroup.procs", 0),
+            ("write", work, "cgroup.subtree_control", _CONTROLLERS),
         ]
 
     def _enter_root(self, spec: Spec, data_path: str) -> list[Step]:
@@ -198,7 +215,7 @@ class GuestPlanner:
             *container_plan.dev_mounts(spec, 0),
             ("mount", "proc", "/root/proc", _INERT, ""),
             ("mount", "sysfs", "/root/sys", _INERT, ""),
-            ("bind", f"{self._top}/work/own", "/root/sys/fs/cgroup"),
+            ("bind", f"{self._top}/work", "/root/sys/fs/cgroup"),
             ("open", Slot.ROOT, CWD, "/root", _FOLDER),  # in its own mount namespace
             ("open-inside", Slot.FOLDER, Slot.ROOT, "etc"),
         ]

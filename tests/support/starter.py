@@ -10,6 +10,8 @@ CACHE = Path(__file__).resolve().parents[2] / "build/test-cache"
 MORE = {"debian": "tmux,nano,curl", "languages": "g++,python3-numpy,nodejs"}
 MORE["toolchains"] = "default-jdk-headless,golang-go,rustc"
 MORE["system"] = f"{MORE['debian']},systemd-sysv,udev,systemd-boot-efi,linux-image-cloud-amd64"
+MORE["scientific"] = "python3-numpy,python3-scipy"
+MORE["docker"] = "docker.io,busybox-static"
 
 
 def tarball(name="debian"):

@@ -106,11 +106,8 @@ def test_a_pause_that_cannot_be_undone_is_the_platforms_fault(node, sandbox, nam
 @pytest.mark.thorough
 @pytest.mark.timeout(300)
 def test_a_guest_that_stops_answering_is_ended(sandbox):
-    freeze = "mkdir /all; python3 -c '{}'; echo 1 >/all/sandbox/cgroup.freeze"
-    mount = """import ctypes, os
-libc = ctypes.CDLL(None)
-libc.setns(os.open("/proc/1/ns/cgroup", 0), 0)
-libc.mount(b"none", b"/all", b"cgroup2", 0, None)"""
+    # One of aether's descriptors is the commands' cgroup, and the one above that holds aether too.
+    freeze = "for fd in /proc/1/fd/*; do [ -e $fd/../init ] && echo 1 >$fd/../cgroup.freeze; done"
     with pytest.raises(SandboxEnded, match="not answered") as caught:
-        sandbox.run_shell(freeze.format(mount))
+        sandbox.run_shell(freeze)
     assert (caught.value.reason, caught.value.retryable) == ("guest_broken", False)

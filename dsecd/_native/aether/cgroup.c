@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include "clock.h"
 #include "common/kernel.h"
 #include "common/keyed.h"
 #include "common/scope.h"
@@ -41,10 +42,23 @@ static struct cgroup_setup setup;
 static struct cgroup *cgroups;
 static uint64_t cpu_of_removed_ns;
 static int namespace_post[2]; /* children send the namespaces that they made back through this */
+static bool shares_namespace; /* commands stay in aether's cgroup namespace, and make none */
+
+/*
+ * A microVM's aether is started in a cgroup namespace that is rooted at the commands' folder, and
+ * so lies outside that root itself. guest_plan.py says why all commands share it.
+ */
+static bool is_outside_own_namespace(void)
+{
+    char text[64] = "";
+    scoped_fd fd = open("/proc/self/cgroup", O_RDONLY | O_CLOEXEC);
+    return read(fd, text, sizeof text - 1) > 0 && strstr(text, "0::/../") == text;
+}
 
 int cgroup_init(const struct cgroup_setup *given)
 {
     setup = *given;
+    shares_namespace = clock_is_in_guest && is_outside_own_namespace();
     TRY(socketpair(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, namespace_post));
     return 0;
 }
@@ -95,6 +109,8 @@ static struct cgroup_usage totals(const struct cgroup *cgroup)
 
 static struct stalls read_stalls(const struct cgroup *cgroup)
 {
+    /* A command that has a copy of the sandbox's limit may meet that copy first. */
+    const char *events = shares_namespace ? "memory.events" : "memory.events.local";
     /* The last total is that of "full": work waited, and nothing else in that cgroup ran. */
     return (struct stalls){
         .command_cpu = 1000 * read_number(cgroup->folder, "cpu.pressure", "total=", 0),
@@ -106,7 +122,7 @@ static struct stalls read_stalls(const struct cgroup *cgroup)
         .at_memory_limit = setup.memory >= 0
                                ? read_number(setup.memory, "memory.failcnt", NULL, 0) +
                                      read_number(setup.memory, "memory.memsw.failcnt", NULL, 0)
-                               : read_number(setup.commands, "memory.events.local", "max ", 0),
+                               : read_number(setup.commands, events, "max ", 0),
     };
 }
 
@@ -266,6 +282,18 @@ static int make_folder(int parent, const char *name, int *folder)
     return 0;
 }
 
+/*
+ * Runtimes such as Java's and Node's read the limit of the cgroup that /proc/self/cgroup names, and
+ * none above it. The sandbox's limit holds without this copy, so a failure is passed over.
+ */
+static void copy_memory_limit(const struct cgroup *cgroup)
+{
+    char limit[32] = "";
+    scoped_fd fd = openat(setup.commands, "memory.max", O_RDONLY | O_CLOEXEC);
+    if (read(fd, limit, sizeof limit - 1) > 0)
+        write_control(cgroup->folder, "memory.max", limit);
+}
+
 static int create(struct cgroup **created)
 {
     static unsigned count;
@@ -285,6 +313,8 @@ static int create(struct cgroup **created)
         destroy(cgroup);
         return status;
     }
+    if (shares_namespace)
+        copy_memory_limit(cgroup);
     if (loop_is_paused())
         cgroup_freeze(cgroup, false);
     if (cgroup->number > 0)
@@ -368,7 +398,7 @@ static void collect_namespaces(void)
 
 void cgroup_release(struct cgroup *cgroup)
 {
-    if (cgroup->namespace < 0)
+    if (cgroup->namespace < 0 && !shares_namespace)
         collect_namespaces();
     cgroup->counts_stalls = false;
     cgroup->state = LINGERING;
@@ -405,6 +435,8 @@ int cgroup_enter(const struct cgroup *cgroup)
     if (cgroup->must_move)
         PASS(write_control(cgroup->folder, "cgroup.procs", "0"));
 
+    if (shares_namespace)
+        return 0;
     if (cgroup->namespace >= 0) {
         TRY(keyed_call(SYS_setns, cgroup->namespace, CLONE_NEWCGROUP));
         return 0;

@@ -35,7 +35,10 @@ int cgroup_acquire(struct cgroup **cgroup);
 /* Like fork. The child must call cgroup_enter. */
 pid_t cgroup_fork(struct cgroup *cgroup);
 
-/* Puts the calling child under the sandbox's limits, and in a cgroup namespace rooted there. */
+/*
+ * Puts the calling child under the sandbox's limits, and in a cgroup namespace that is rooted in its
+ * own cgroup. In a microVM, all commands share one that is rooted in the cgroup above theirs.
+ */
 int cgroup_enter(const struct cgroup *cgroup);
 
 int cgroup_kill(struct cgroup *cgroup);
