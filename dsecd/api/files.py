@@ -30,7 +30,8 @@ async def _act(
     node: Node, call: Call, arguments: Arguments, action: int, argument: int = 0
 ) -> None:
     with await ops.awake(node, call, arguments) as sandbox:
-        path = ops.absolute(sandbox, "path", arguments.get("path"))
+        home = sandbox.setup.environment.get("HOME")
+        path = ops.absolute(sandbox, "path", arguments.get("path"), home)
         if not arguments["path"]:
             raise FileError(errno.ENOENT, b"")
         flags, data = ops.first_input(arguments)

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Sequence
 
 from dsec.dsecd import guards, run_args
-from dsec.dsecd.api import lifecycle, snapshots
+from dsec.dsecd.api import lifecycle, ops, snapshots
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.call import Call
 from dsec.dsecd.node import Node, fork_requests
@@ -71,6 +71,8 @@ def _paths(agent: Sandbox, name: str, value: object, most: int) -> list[str]:
     paths = [checks.word(f"a path in {name}", each) for each in checks.items(name, value, most)]
     if not all(paths):
         raise InvalidArgument(f"a path in {name} is empty")
+    if any(map(ops.starts_at_home, paths)):  # the agent could move its home, in /etc/passwd
+        raise InvalidArgument(f"a path in {name} starts with ~; write the home folder out")
     return [
         posixpath.join(agent.info.workdir, each.decode(errors="surrogateescape")) for each in paths
     ]

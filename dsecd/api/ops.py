@@ -55,8 +55,22 @@ def user(arguments: Arguments) -> bytes:
     return b"" if given is None else checks.user("user", given).encode()
 
 
-def absolute(sandbox: Sandbox, name: str, path: object) -> bytes:
-    return posixpath.join(sandbox.info.workdir.encode(), checks.word(name, path))
+def starts_at_home(path: bytes) -> bool:
+    return path == b"~" or path.startswith(b"~/")
+
+
+def absolute(sandbox: Sandbox, name: str, path: object, home: str | None) -> bytes:
+    """Resolve a path against the workdir, or against `home` if it starts with `~`.
+
+    `home` is the variable HOME. If that is not set, the `~` stays, and aether looks the user's
+    home up in the sandbox's own /etc/passwd, as it does to set HOME for a command.
+    """
+    checked = checks.word(name, path)
+    if starts_at_home(checked):
+        if not home:
+            return checked
+        checked = home.encode(errors="surrogateescape").rstrip(b"/") + checked[1:] or b"/"
+    return posixpath.join(sandbox.info.workdir.encode(), checked)
 
 
 def first_input(arguments: Arguments) -> tuple[int, bytes]:

@@ -81,7 +81,7 @@ def program(sandbox: Sandbox, arguments: Arguments, argv: list[bytes]) -> Progra
         raise InvalidArgument(
             f"the arguments and variables take {size} bytes; the limit is {MAX_ARGUMENT_BYTES}"
         )
-    cwd = ops.absolute(sandbox, "cwd", arguments.get("cwd", b"."))
+    cwd = ops.absolute(sandbox, "cwd", arguments.get("cwd", b"."), variables.get("HOME"))
     return Program(ops.user(arguments), cwd, argv, texts)
 
 

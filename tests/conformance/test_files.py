@@ -21,6 +21,37 @@ def test_paths_are_relative_to_the_workdir_and_need_not_be_text(create):
     assert sandbox.read_file("../work/odd \udcff\n$name") == "€".encode()
 
 
+def test_a_tilde_is_the_home_of_the_calls_user(create, tmp_path):
+    sandbox = create(workdir="/work")
+    sandbox.run_shell("useradd -md /srv/ada/ ada")
+    sandbox.write_file("~/a", "root's")
+    sandbox.write_file("~/deep/a", "ada's", user="ada")
+    assert sandbox.run_shell("cat /root/a /srv/ada/deep/a").stdout == "root'sada's"
+    assert sandbox.read_file("~/deep/a", user="ada") == b"ada's"
+    assert sandbox.stat("~", user="ada").uid == sandbox.stat("/srv/ada").uid
+    sandbox.download("~/deep", tmp_path / "copy", user="ada")
+    sandbox.upload(tmp_path / "copy", "~/copy")
+    assert [each.name for each in sandbox.list_dir("~/copy")] == ["a"]
+    assert sandbox.run_shell("pwd", cwd="~/deep", user="ada").stdout == "/srv/ada/deep\n"
+    assert sandbox.session(cwd="~").run_shell("pwd").stdout == "/root\n"
+    sandbox.remove("~", user="0", recursive=True)
+    with pytest.raises(FileNotFoundError, match="~/a"):
+        sandbox.read_file("~/a")
+    with pytest.raises(OSError, match="too long"):
+        sandbox.read_file("~" + "/a" * 2047)
+
+    for name in ("./~", "~ada", "~$draft"):
+        sandbox.write_file(name, "")
+    assert [each.name for each in sandbox.list_dir("/work")] == ["~", "~$draft", "~ada"]
+
+
+def test_a_tilde_follows_the_variable_home_as_a_shell_does(create):
+    sandbox = create(env={"HOME": "/srv"})
+    sandbox.write_file("~/a", "found")
+    assert sandbox.run_shell("cat ~/a; pwd", cwd="~").stdout == "found/srv\n"
+    assert sandbox.run_shell("pwd", cwd="~/tmp", env={"HOME": "/"}).stdout == "/tmp\n"
+
+
 def test_a_write_keeps_the_owner_mode_and_links(sandbox):
     sandbox.run_shell(
         "cd /srv; echo old | tee a b; chown 7:8 a; chmod 750 a; ln -s a soft; ln b hard"

@@ -129,6 +129,15 @@ static int share_memory(void)
     return 0;
 }
 
+/* The daemon makes every path absolute, but for one that starts at the user's home, with "~". */
+static int enter_folder(const char *path, const char *home)
+{
+    if (path[0] != '~')
+        return chdir(path);
+    const char *below = path + 1 + strspn(path + 1, "/");
+    return chdir(home) < 0 ? -1 : chdir(*below ? below : ".");
+}
+
 static _Noreturn void run(const struct child *child)
 {
     /* The limits come first, so that all that follows is the sandbox's cost. */
@@ -155,7 +164,7 @@ static _Noreturn void run(const struct child *child)
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
 
-    if (chdir(child->cwd) < 0)
+    if (enter_folder(child->cwd, identity.home) < 0)
         complain("cannot enter ", child->cwd, errno, CANNOT_RUN);
 
     char home[sizeof "HOME=" + sizeof identity.home];

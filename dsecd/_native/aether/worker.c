@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -48,6 +49,23 @@ int worker_start_detached(void *(*run)(void *), void *argument)
     return -pthread_detach(thread);
 }
 
+/* The daemon makes every path absolute, but for one that starts at the user's home, with "~". */
+static int run_job(struct worker *worker, const char *home)
+{
+    if (worker->path[0] != '~')
+        return worker->run(&worker->job);
+    char path[PATH_MAX];
+    int length = (int)strlen(home);
+    while (length > 1 && home[length - 1] == '/')
+        length--;
+    if (snprintf(path, sizeof path, "%.*s%s", length, home, worker->path + 1) >= PATH_MAX)
+        return -ENAMETOOLONG;
+    worker->job.path = path;
+    int status = worker->run(&worker->job);
+    worker->job.path = worker->path;
+    return status;
+}
+
 static void *work(void *argument)
 {
     struct worker *worker = argument;
@@ -57,7 +75,7 @@ static void *work(void *argument)
         worker->failure = FAILURE_USER;
     else if ((status = identity_assume_for_files(&identity)) < 0)
         worker->failure = FAILURE_PLATFORM;
-    else if ((status = worker->run(&worker->job)) < 0)
+    else if ((status = run_job(worker, identity.home)) < 0)
         worker->failure = worker->job.special_file ? FAILURE_SPECIAL_FILE : FAILURE_FILE;
     worker->error = -status;
     write_all(finished[1], &worker, sizeof worker);
