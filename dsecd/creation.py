@@ -28,7 +28,7 @@ from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
-from dsec.memory.budget import Budget
+from dsec.memory.node_memory import NodeMemory
 from libdsec.errors import AlreadyExists, InvalidArgument, SandboxEnded, Unavailable, Unsupported
 from libdsec.results import SandboxInfo
 
@@ -58,7 +58,7 @@ class Recipe(Protocol):
     origin: dict[str, Any]
     """The arguments of its trajectory's first step."""
 
-    def fit_memory_limit(self, budget: Budget) -> None:
+    def fit_memory_limit(self, memory: NodeMemory) -> None:
         """Refuse a limit that is too large for this node, or choose a default that fits it."""
 
     def settle(
@@ -112,7 +112,7 @@ class Creator:
         if not args.node_labels.items() <= self.labels.items():
             raise Unsupported(f"the node's labels are {self.labels}, and not those of node_labels")
         memory = self.resources.memory
-        args.fit_memory_limit(memory.budget)
+        args.fit_memory_limit(memory)
         limit = args.memory_mb << 20
         if args.local_at is None:  # a grader may use the headroom
             may_refuse = args.caller.may_refuse

@@ -11,13 +11,13 @@ from dsec.dsecd.sandbox import Setup
 from dsec.dsecd.trajectories import secrets
 from dsec.dsecd.usage import LOCAL, Caller
 from dsec.dsecd.vms import settings as vm_settings
-from dsec.dsecd.vms.vms import Wish
+from dsec.dsecd.vms.vms import MAX_MEMORY_MB, Wish
 from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.network.rules import NAME, Rules
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.stacks import MAX_LAYERS
 from dsec.lazyfs.store.catalog import Image
-from dsec.memory.budget import Budget
+from dsec.memory.node_memory import NodeMemory
 from libdsec import checks, memory_limits
 from libdsec.args import BACKENDS
 from libdsec.errors import InvalidArgument
@@ -133,6 +133,8 @@ class RunArgs:
 
         memory = memory_limits.checked(args["memory_limit_mb"])
         self._has_memory_limit = given.get("memory_limit_mb") is not None
+        up_to = args["memory_up_to_mb"]
+        self._up_to_mb = None if up_to is None else memory_limits.checked(up_to, "memory_up_to_mb")
         cores, shm, job = args["cpu_cores_limit"], args["shm_size_mb"], args["job"]
         self.key, self.replay = key(args["key"]), checks.flag("replay", args["replay"])
         if self.replay and self.key is None:
@@ -197,13 +199,20 @@ class RunArgs:
                 f"hostname must be up to 64 letters, digits, dots or dashes, not {self._hostname!r}"
             )
 
-    def fit_memory_limit(self, budget: Budget) -> None:
+    def fit_memory_limit(self, memory: NodeMemory) -> None:
         """Refuse a limit that is too large for this node, or choose a default that fits it."""
         if self._has_memory_limit:
-            budget.check_limit(self.memory_mb)
-        else:
-            self.memory_mb = budget.default_limit_mb(memory_limits.SANDBOX_DEFAULT_MB)
-            self.vm = self.vm and self.vm._replace(memory_mb=self.memory_mb)
+            memory.budget.check_limit(self.memory_mb)
+            return
+        self.memory_mb = memory.budget.default_limit_mb(memory_limits.SANDBOX_DEFAULT_MB)
+        if self._up_to_mb is not None:
+            # A quota counts limits, and a few large ones would use it up.
+            if not self.caller.has_memory_quota:
+                self.memory_mb = max(self.memory_mb, memory.deliverable_limit_mb())
+            self.memory_mb = min(self.memory_mb, self._up_to_mb)
+        if self.vm:
+            self.memory_mb = min(self.memory_mb, MAX_MEMORY_MB)
+            self.vm = self.vm._replace(memory_mb=self.memory_mb)
 
     def _main(self, image: Image) -> str | list[str] | None:
         """As under Docker, the command becomes the entry point's arguments."""

@@ -17,6 +17,10 @@ class Caller(NamedTuple):
     may_refuse: bool = False
     """Another node may have room, so a create is not to wait for it here."""
 
+    @property
+    def has_memory_quota(self) -> bool:
+        return self.headroom is not None and self.headroom[2] < math.inf
+
 
 LOCAL = Caller()
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
+from libdsec._inputs import Content
 from libdsec.errors import InvalidArgument
 
 
@@ -69,6 +70,8 @@ class _Settings:
     gpu_mode: Literal["exclusive", "shared"] = "exclusive"
     node_labels: Mapping[str, str] | None = None
 
+    memory_up_to_mb: int | None = field(default=None, kw_only=True)
+
 
 @dataclass
 class DSecContainerRunArgs(_Settings, _FromImage):
@@ -108,8 +111,8 @@ class DSecFnCallArgs:
     container_image: str
     code: str | bytes
     language: str = "python"
-    stdin: str | bytes | None = None
-    files: Mapping[str, str | bytes] | None = None
+    stdin: Content | None = None
+    files: Mapping[str, Content] | None = None
     preload: Sequence[str] | None = None
     timeout: float = 30
     queue_timeout: float | None = None
@@ -132,7 +135,7 @@ class DSecRolloutArgs:
     worker: DSecContainerRunArgs
     command: str | Sequence[str]
     sandbox: RunArgs | None = None
-    files: Mapping[str, bytes | str] | None = None
+    files: Mapping[str, Content] | None = None
     timeout: float | None = None
     images: Sequence[str] | None = None
     max_sandboxes: int = 8

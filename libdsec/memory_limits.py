@@ -9,9 +9,9 @@ LEAST_MB = 8
 _MIB = 1 << 20
 
 
-def checked(limit_mb: object) -> int:
+def checked(limit_mb: object, name: str = "memory_limit_mb") -> int:
     """Let any plausible number pass, so that `too_large` can name the cause of a large one."""
-    return checks.integer("memory_limit_mb", limit_mb, LEAST_MB, 1 << 50)
+    return checks.integer(name, limit_mb, LEAST_MB, 1 << 50)
 
 
 def too_large(limit_mb: int, most_mb: int, node: str = "the node") -> InvalidArgument:

@@ -68,6 +68,15 @@ class Budget:
         deliverable_mb = min(self.largest_limit_mb, self.ceiling // 2 // MIB)
         return min(usual_mb, max(memory_limits.LEAST_MB, deliverable_mb))
 
+    def deliverable_limit_mb(self, obtainable: int) -> int:
+        """The largest limit that the headroom covers in full, if the node can get so many bytes.
+
+        Half of them is rounded down to a whole GiB, so that the answer seldom changes as other
+        programs on the host come and go.
+        """
+        half = min(self.ceiling, obtainable) // 2
+        return min(self.largest_limit_mb, (half - half % (1024 * MIB)) // MIB)
+
     def check_limit(self, limit_mb: int) -> None:
         """Refuse a limit that could never hold, since the node's would be reached first."""
         if limit_mb > self.largest_limit_mb:

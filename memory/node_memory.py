@@ -219,6 +219,11 @@ class NodeMemory:
         if (missing := 2 * self.reserve - self._reading.unclaimed) > 0:
             self._note_shortage(last_reading_at, now, missing + self.cgroup.swapped())
 
+    def deliverable_limit_mb(self) -> int:
+        """The largest limit that any one sandbox can reach, beside the host's other programs."""
+        used = self.read().used
+        return self.budget.deliverable_limit_mb(used + self._free_outside)
+
     def headroom_wanted_by(self, limit: int) -> int:
         """How much less would be left for creates if a new sandbox had that limit."""
         reading = self.read()

@@ -23,7 +23,7 @@ from dsec.isolation.vm.seed import Seed
 from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.stacks import layers_of
 from dsec.lazyfs.store.catalog import Image, image_digest
-from dsec.memory.budget import Budget
+from dsec.memory.node_memory import NodeMemory
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unauthorized, Unavailable, Unsupported
 from libdsec.results import SandboxInfo, Snapshot, from_wire
@@ -80,10 +80,10 @@ class _Restoring(snapshots.Inheritance):
         self.origin = {"restored": layer.name}
         self.moved_id = self.info.id if has_moved else None
 
-    def fit_memory_limit(self, budget: Budget) -> None:
+    def fit_memory_limit(self, memory: NodeMemory) -> None:
         """Unsupported makes a coordinator try another node, as it cannot know a saved VM's size."""
         try:
-            budget.check_limit(self.memory_mb)
+            memory.budget.check_limit(self.memory_mb)
         except InvalidArgument as error:
             raise Unsupported(f"the saved VM's {error}") from None
 

@@ -26,7 +26,7 @@ from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.snapshots.taking import HeldStill, Subject
 from dsec.lazyfs.store.access import for_each
 from dsec.lazyfs.store.catalog import Image
-from dsec.memory.budget import Budget
+from dsec.memory.node_memory import NodeMemory
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 from libdsec.results import SandboxInfo, from_wire
@@ -125,7 +125,7 @@ class Inheritance:
         self.memory_mb, self.node_labels = info.memory_limit_mb, dict[str, str]()
         self.origin: dict[str, Any] = {"parent": info.id, "parent_step": call.request_id.hex()}
 
-    def fit_memory_limit(self, budget: Budget) -> None:
+    def fit_memory_limit(self, memory: NodeMemory) -> None:
         """It has the limit that this node has granted to its parent."""
 
     def settle(

@@ -10,6 +10,10 @@ Backend = Literal["container", "microvm"]
 OPEN_NETWORK: NetworkRules = {"*": True}
 
 _KINDS = {"container": DSecContainerRunArgs, "microvm": DSecMicroVMRunArgs}
+# Docker sets no memory limit, so a sandbox gets as much as its node can deliver. These bounds keep
+# a large node's headroom small, and let a memory bomb end soon. A guest's is lower, because its
+# kernel takes a sixtieth of its memory even while it is idle.
+_MEMORY_UP_TO_MB = {"container": 64 << 10, "microvm": 16 << 10}
 
 
 def run_args(
@@ -25,5 +29,7 @@ def run_args(
             raise InvalidArgument(f"{name!r} is not a run argument")
         adds_up = name in ("env", "labels") and isinstance(value, Mapping)
         fields[name] = {**fields.get(name, {}), **value} if adds_up else value
+    if fields.get("memory_limit_mb") is None:
+        fields.setdefault("memory_up_to_mb", _MEMORY_UP_TO_MB[backend])
     made: DSecContainerRunArgs | DSecMicroVMRunArgs = _KINDS[backend](**fields)
     return made
