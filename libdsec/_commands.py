@@ -2,13 +2,13 @@
 
 import dataclasses
 import inspect
-import io
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, Any, Literal, TypedDict, cast
+from typing import Any, Literal, TypedDict
 
 from libdsec import wire
 from libdsec._exchange import Source
+from libdsec._inputs import Content, descriptor_of, to_bytes, to_content, to_list
 from libdsec._link import Link, attach_file, attach_input
 from libdsec.errors import InvalidArgument, OutputTruncated, Unavailable
 from libdsec.results import Result, from_wire
@@ -36,13 +36,13 @@ class LimitOptions(TypedDict, total=False):
 
 
 class SpawnOptions(ProgramOptions, LimitOptions, total=False):
-    stdin: bytes | str | None
+    stdin: Content | None
     """All of its input. By default the input stays open, for `write`."""
 
 
 class SessionCommandOptions(LimitOptions, total=False):
-    stdin: bytes | str | IO[bytes] | None
-    """By default the input is closed. An open file or pipe is read through its descriptor."""
+    stdin: Content | None
+    """By default the input is closed. A file or pipe that has a descriptor is read through it."""
     on_truncate: Literal["keep", "raise"]
     on_output: OutputHandler | None
     """Gets all the output as it is written, in place of the result. The command waits for it."""
@@ -52,23 +52,10 @@ class CommandOptions(ProgramOptions, SessionCommandOptions, total=False):
     pass
 
 
-def to_bytes(name: str, value: object) -> bytes:
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if isinstance(value, str):
-        try:
-            return value.encode(errors="surrogateescape")
-        except UnicodeEncodeError as error:
-            raise InvalidArgument(f"{name} is not valid text: {error}") from None
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    raise InvalidArgument(f"{name} must be text or bytes, not {type(value).__name__}")
-
-
 def to_argv(argv: Sequence[Text]) -> list[bytes]:
     if isinstance(argv, str | bytes):
         raise InvalidArgument("argv must be a list of words; use run_shell for shell text")
-    return [to_bytes("argv", word) for word in argv]
+    return [to_bytes("argv", word) for word in to_list("argv", argv, "words")]
 
 
 def add_options(
@@ -81,12 +68,11 @@ def add_options(
             raise TypeError(f"unexpected keyword argument {name!r}")
         if value is None:
             continue
-        if name == "stdin" and isinstance(value, io.BytesIO):
-            source = attach_input(arguments, value.read())
-        elif name == "stdin" and hasattr(value, "fileno"):
-            source = attach_file(arguments, cast(IO[bytes], value))
-        elif name == "stdin":
-            source = attach_input(arguments, to_bytes(name, value))
+        if name == "stdin":
+            if (fd := descriptor_of(name, value)) is not None:
+                source = attach_file(arguments, fd)
+            else:
+                source = attach_input(arguments, to_content(name, value))
         elif name == "cwd":
             arguments[name] = to_bytes(name, value)
         elif name == "env" and isinstance(value, Mapping):

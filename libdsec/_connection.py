@@ -53,7 +53,9 @@ class Connection(abc.ABC):
             frame = wire.encode(wire.REQUEST, call.number, (operation, *rest))
             wire.check(frame)
         except wire.ProtocolError as error:
-            raise InvalidArgument(f"cannot send this {operation} request: {error}") from None
+            name = next(filter(None, map(wire.name_unsendable, rest)), None)
+            what = f"{name} in this" if name else "this"
+            raise InvalidArgument(f"cannot send {what} {operation} request: {error}") from None
         self._unsent.add(frame)
         self._calls[call.number] = call
         return call

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+from libdsec._inputs import local_path
 from libdsec.errors import Unsupported, error_from_wire
 
 StrPath = str | os.PathLike[str]
@@ -21,7 +22,7 @@ class EmbeddedDaemon:
         self._command = [sys.executable, "-P", "-m", "dsec.dsecd", "--embedded"]
         for name, value in options.items():
             if value is not None:
-                self._command.append(f"--{name.replace('_', '-')}={os.fspath(value)}")
+                self._command.append(f"--{name.replace('_', '-')}={local_path(name, value)}")
         self._process: subprocess.Popen[bytes] | None = None
         self._owner = os.getpid()
 

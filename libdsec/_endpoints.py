@@ -7,6 +7,7 @@ import socket
 from typing import NamedTuple
 
 from libdsec import sockets, wire
+from libdsec._inputs import local_path
 from libdsec.errors import InvalidArgument, Unauthorized, Unavailable
 
 GREETING_PATIENCE_S = 60.0
@@ -98,6 +99,15 @@ class _Coordinators(Endpoint):
         if distrusted == len(places):
             raise Unauthorized(f"cannot trust {'; '.join(causes)}. Check DSEC_CA_FILE")
         raise ConnectionLost(f"cannot reach a coordinator at {'; '.join(causes)}")
+
+
+def to_address(given: object) -> str:
+    """Check an address, and write a path to a socket as one."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and given.startswith(("/", "~/"))):
+        return f"unix://{os.path.abspath(local_path('address', given))}"
+    if not isinstance(given, str):
+        raise InvalidArgument(f"address must be text or a path, not {type(given).__name__}")
+    return given
 
 
 def endpoint_of(address: str, token: str | None, ca_file: str | None) -> Endpoint:

@@ -8,6 +8,7 @@ from typing import Any
 
 from libdsec import wire
 from libdsec._connection import Call, Connection
+from libdsec._inputs import plain
 from libdsec.errors import DSecError, Unavailable, error_from_wire
 from libdsec.results import Progress, from_wire
 
@@ -74,7 +75,7 @@ class Exchange:
                 self._through = [0, 0, 0]
             operation, request_id, arguments = self._request
             if operation in _TIMED_BY_THE_NODE and isinstance(
-                whole := arguments["timeout"], int | float
+                whole := plain(arguments["timeout"]), int | float
             ):
                 left = max(whole - (time.monotonic() - self._started), min(whole, 0.5))
                 arguments = arguments | {"timeout": left}

@@ -7,7 +7,8 @@ import posixpath
 from typing import Any
 
 from libdsec import _entries, wire
-from libdsec._commands import Text, to_bytes
+from libdsec._commands import Text
+from libdsec._inputs import Content, local_path, to_bytes, to_content
 from libdsec._link import Link, attach_input
 from libdsec._pack import pack
 from libdsec._unpack import Unpacker
@@ -25,15 +26,16 @@ def _or(limit: int | None, default: int) -> int:
 
 
 def _local(path: Text) -> bytes:
-    if not isinstance(path, str | bytes | os.PathLike) or 0 in (encoded := os.fsencode(path)):
-        raise InvalidArgument(f"local must be a path, not {path!r}")
-    if not encoded:
+    if not (encoded := os.fsencode(local_path("local", path))):
         raise InvalidArgument("local is empty; write . for the current folder")
     return encoded
 
 
 class FileCalls:
-    """Paths are relative to the workdir. The calls raise the usual OSError subclasses."""
+    """Paths are relative to the workdir, and a leading `~` is the home of the call's user.
+
+    The calls raise the usual OSError subclasses.
+    """
 
     id: str
     _link: Link
@@ -49,11 +51,11 @@ class FileCalls:
         return (await self._link.collect("read_file", arguments))[1]
 
     async def write_file(
-        self, path: Text, data: bytes | str, *, user: User = None, mode: int | None = None
+        self, path: Text, data: Content, *, user: User = None, mode: int | None = None
     ) -> None:
         """Replaces the file's content, making its parent folders if they are missing."""
         arguments = self._where(path, user, mode=mode)
-        source = attach_input(arguments, to_bytes("data", data))
+        source = attach_input(arguments, to_content("data", data))
         await self._link.call("write_file", arguments, source=source)
 
     async def stat(
@@ -78,7 +80,7 @@ class FileCalls:
         self, path: Text, *, user: User = None, recursive: bool = False, missing_ok: bool = False
     ) -> None:
         """A file, a link or an empty folder; with `recursive`, a whole tree."""
-        with contextlib.suppress(*[FileNotFoundError] * missing_ok):
+        with contextlib.suppress(*[FileNotFoundError] * bool(missing_ok)):
             await self._link.call("remove", self._where(path, user, recursive=recursive))
 
     async def upload(

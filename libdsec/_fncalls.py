@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, cast
 
 from libdsec import wire
-from libdsec._commands import to_bytes
+from libdsec._inputs import to_bytes, to_content, to_files
 from libdsec._link import Link, attach_input
 from libdsec.args import DSecFnCallArgs
 from libdsec.errors import DSecError, InvalidArgument, error_from_wire
@@ -51,13 +51,12 @@ async def run(
         raise InvalidArgument(f"expected DSecFnCallArgs, not {type(args).__name__}")
     if inputs is not None and args.stdin is not None:
         raise InvalidArgument("a batch takes its inputs in place of stdin")
-    if not isinstance(files := args.files or {}, Mapping):
-        raise InvalidArgument("files must map paths to contents")
+    files = to_files(args.files)
     given = [args.stdin] if inputs is None else inputs
     content = (
         to_bytes("code", args.code),
-        [(to_bytes("a path in files", path), to_bytes("a file", files[path])) for path in files],
-        [b"" if each is None else to_bytes("stdin", each) for each in given],
+        [(to_bytes("a path in files", path), to_content("a file", files[path])) for path in files],
+        [b"" if each is None else to_content("stdin", each) for each in given],
     )
     body = wire.encode_row(content)
     settings = {

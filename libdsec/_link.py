@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 from libdsec import wire
 from libdsec._connection import Call, Connection
@@ -243,10 +243,9 @@ def is_readable(fd: int, timeout: float) -> bool:
     return bool(poller.poll(min(timeout, 1e6) * 1000))
 
 
-def attach_file(arguments: dict[str, Any], file: IO[bytes]) -> Source:
-    """A source of what comes from the file's descriptor, as it comes."""
+def attach_file(arguments: dict[str, Any], fd: int) -> Source:
+    """A source of what comes from a descriptor, as it comes."""
     arguments |= {"input": b"", "more_input": True}
-    fd = file.fileno()
 
     async def source() -> bytes | None:
         return os.read(fd, wire.CHUNK_BYTES) if is_readable(fd, 0) else None

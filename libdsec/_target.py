@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from libdsec._commands import to_bytes
+from libdsec._inputs import Content, to_content
 from libdsec._link import Link, attach_input
 from libdsec._scripted_link import is_preemption
 from libdsec.errors import SandboxEnded
@@ -22,9 +22,9 @@ class Target:
     async def call(self, operation: str, **more: object) -> Any:
         return await self.link.call(operation, self.arguments(**more))
 
-    async def write(self, data: bytes | str) -> None:
+    async def write(self, data: Content) -> None:
         arguments = self.arguments()
-        source = attach_input(arguments, to_bytes("data", data))
+        source = attach_input(arguments, to_content("data", data))
         await self.link.call("write", arguments, source=source)
 
     def outlasts(self, *exception: object) -> bool:

@@ -2,8 +2,8 @@
 
 from typing import Literal
 
-from libdsec._commands import to_bytes
 from libdsec._exchange import ProgressHandler
+from libdsec._inputs import to_bytes
 from libdsec._link import Link
 from libdsec.results import Snapshot, from_wire
 

@@ -12,9 +12,10 @@ from libdsec import _fncalls, wire
 from libdsec._async_link import AsyncLink
 from libdsec._cluster import ClusterCalls
 from libdsec._embedded import EmbeddedDaemon, StrPath
-from libdsec._endpoints import GREETING_PATIENCE_S, endpoint_of
+from libdsec._endpoints import GREETING_PATIENCE_S, endpoint_of, to_address
 from libdsec._exchange import Exchange, ProgressHandler
 from libdsec._image_upload import upload_image, upload_layer
+from libdsec._inputs import Content, local_path, plain, to_list
 from libdsec._link import Link
 from libdsec._scripted_link import ScriptedLink
 from libdsec.args import (
@@ -53,19 +54,22 @@ class DSecClient(ClusterCalls):
 
     def __init__(
         self,
-        address: str | None = None,
+        address: StrPath | None = None,
         *,
         reconnect_timeout: float = 60,
         token: str | None = None,
         ca_file: StrPath | None = None,
     ) -> None:
         """If the node goes away, calls wait `reconnect_timeout` seconds for it to come back."""
+        reconnect_timeout = plain(reconnect_timeout)
         if not isinstance(reconnect_timeout, int | float) or not reconnect_timeout >= 0:
             raise InvalidArgument(f"reconnect_timeout must be seconds, not {reconnect_timeout!r}")
         self._reconnect_timeout = reconnect_timeout
-        self.address = address or os.environ.get("DSEC_ADDRESS") or f"unix://{wire.DEFAULT_SOCKET}"
+        self.address = to_address(address or os.environ.get("DSEC_ADDRESS") or wire.DEFAULT_SOCKET)
+        if not isinstance(token, str | None):
+            raise InvalidArgument(f"token must be text, not {type(token).__name__}")
         self._token = os.environ.get("DSEC_TOKEN") if token is None else token
-        self._ca_file = os.fspath(ca_file or os.environ.get("DSEC_CA_FILE", ""))
+        self._ca_file = local_path("ca_file", ca_file or os.environ.get("DSEC_CA_FILE", ""))
         self._link: Link = AsyncLink()
         self._daemon: EmbeddedDaemon | None = None
 
@@ -187,7 +191,8 @@ class DSecClient(ClusterCalls):
         self, list_of_args: Iterable[RunArgs], timeout: float | None = None
     ) -> builtins.list[Sandbox | DSecError]:
         """Starts them all at once, and gives a sandbox or an error for each, in order."""
-        return await self._create([*list_of_args], timeout, None)
+        all_args = to_list("list_of_args", list_of_args, "run arguments")
+        return await self._create(all_args, timeout, None)
 
     async def _create(
         self,
@@ -196,6 +201,7 @@ class DSecClient(ClusterCalls):
         on_progress: ProgressHandler | None,
         backend: str | None = None,
     ) -> builtins.list[Sandbox | DSecError]:
+        timeout = plain(timeout)
         patience = (
             timeout + _TIMEOUT_SLACK_S if isinstance(timeout, int | float) and timeout > 0 else None
         )
@@ -242,7 +248,7 @@ class DSecClient(ClusterCalls):
     async def run_fncall_batch(
         self,
         args: DSecFnCallArgs,
-        inputs: Iterable[str | bytes | None],
+        inputs: Iterable[Content | None],
         *,
         return_errors: bool = False,
     ) -> builtins.list[Any]:
@@ -251,9 +257,8 @@ class DSecClient(ClusterCalls):
         If the platform cannot run an input, even at the third try, the whole call raises. With
         `return_errors`, that input gets the DSecError in place of its result.
         """
-        if isinstance(inputs, str | bytes):
-            raise InvalidArgument("inputs must be a list, with the input of each run")
-        return await _fncalls.run(self._link, args, [*inputs], return_errors=return_errors)
+        inputs = to_list("inputs", inputs, "each run's input")
+        return await _fncalls.run(self._link, args, inputs, return_errors=return_errors)
 
     async def attach(self, id: str) -> Sandbox:
         """A handle on a sandbox, running or ended, by its id or a unique prefix of it."""
@@ -326,7 +331,7 @@ class DSecClient(ClusterCalls):
         `docker-daemon:NAME:TAG` or `oci:FOLDER:TAG`. The node pulls from registries; local
         sources are read here.
         """
-        source = os.fspath(source)
+        source = local_path("source", source)
         on_progress = on_progress or (lambda progress: None)
         if source.startswith("docker://"):
             arguments = {"reference": source.removeprefix("docker://"), "name": name}
@@ -354,11 +359,14 @@ class DSecClient(ClusterCalls):
         """
         from libdsec._image_build import Build, build_image  # late: few programs need it
 
-        if not os.fspath(context) or name == "":
+        context = local_path("context", context)
+        if not isinstance(build_args or {}, Mapping):
+            raise InvalidArgument("build_args must map names to text")
+        if not context or name == "":
             raise InvalidArgument("name is empty" if name == "" else "context is empty; write .")
         build = Build(
             Path(context),
-            None if dockerfile is None else Path(dockerfile),
+            None if dockerfile is None else Path(local_path("dockerfile", dockerfile)),
             build_args or {},
             target,
             network,
@@ -382,8 +390,8 @@ class DSecClient(ClusterCalls):
 
         `owner`, as UID or "UID:GID", and `mtime`, in seconds, are given to every entry.
         """
-        arguments = {"source": os.fspath(source), "name": name, "owner": owner, "mtime": mtime}
-        arguments["at"] = os.fspath(at)
+        source = local_path("source", source)
+        arguments = {"source": source, "name": name, "owner": owner, "mtime": mtime, "at": at}
         layer = await upload_layer(self._link, arguments, on_progress or (lambda progress: None))
         return from_wire(ImageInfo, layer)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from libdsec._inputs import plain, to_json
 from libdsec._model_responses import BrokenResponse, ErrorResponse, read_response
 from libdsec.errors import InvalidArgument, Unavailable
 from libdsec.model_calls import Answer, ModelCall, request_of
@@ -39,7 +40,7 @@ class Forwarder:
         self._base_url = base_url.rstrip("/")
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._extra, self._attach, self._timeout = extra, attach, timeout
+        self._extra, self._attach, self._timeout = extra, attach, plain(timeout)
 
     def _fetch(self, call: ModelCall) -> tuple[int, str, bytes]:
         import http.client  # late: they take longer to import than the rest of the SDK
@@ -48,7 +49,7 @@ class Forwarder:
 
         body = call.body or None
         if self._extra and (fields := request_of(call)):
-            body = json.dumps({**fields, **self._extra}).encode()
+            body = to_json({**fields, **self._extra}).encode()
         url = self._base_url + call.path.removeprefix("/v1")
         request = urllib.request.Request(url, body, self._headers, method=call.method)
         try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgpack
 
+from libdsec._inputs import to_json
 from libdsec.errors import InvalidArgument
 from libdsec.results import from_wire
 
@@ -95,8 +96,8 @@ def _chunks(response: dict[str, Any], with_usage: bool) -> Iterator[dict[str, An
 
 def _events(call: ModelCall, chunks: list[dict[str, Any]]) -> str:
     if "completions" in call.path:
-        return "".join(f"data: {each}\n\n" for each in (*map(json.dumps, chunks), "[DONE]"))
-    return "".join(f"event: {each.get('type')}\ndata: {json.dumps(each)}\n\n" for each in chunks)
+        return "".join(f"data: {each}\n\n" for each in (*map(to_json, chunks), "[DONE]"))
+    return "".join(f"event: {each.get('type')}\ndata: {to_json(each)}\n\n" for each in chunks)
 
 
 def _plain(value: Any) -> Any:
@@ -122,7 +123,7 @@ def encode_answer(call: ModelCall, reply: Reply) -> tuple[dict[str, Any], bytes]
         if isinstance(body, list):
             body = _events(call, body).encode()
         elif isinstance(body, dict):
-            body = json.dumps(body).encode()
+            body = to_json(body).encode()
     except (TypeError, ValueError, OverflowError) as error:
         raise InvalidArgument(f"cannot send the answer: {error}") from None
     content_type = answer.content_type or (_EVENTS if is_stream else _JSON)

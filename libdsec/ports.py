@@ -1,12 +1,11 @@
 """Reaching a service on a sandbox's loopback."""
 
-import json
 import urllib.parse
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, TypedDict
 
 from libdsec import wire
-from libdsec._commands import to_bytes
+from libdsec._inputs import Content, to_bytes, to_content, to_json, to_list
 from libdsec._link import Hold, Link, attach_input
 from libdsec._target import Target
 from libdsec.errors import InvalidArgument, NotFound
@@ -45,7 +44,7 @@ class PortConnection:
                 return b""
             raise
 
-    async def write(self, data: bytes | str) -> None:
+    async def write(self, data: Content) -> None:
         await self._target.write(data)
 
     async def write_eof(self) -> None:
@@ -69,7 +68,7 @@ async def connect(link: Link, sandbox_id: str, port: int) -> PortConnection:
 
 class HttpOptions(TypedDict, total=False):
     headers: Mapping[str, str] | Iterable[tuple[str, str]] | None
-    body: bytes | str | None
+    body: Content | None
     json: Any
     """Sent as the body, with its Content-Type."""
     timeout: float | None
@@ -84,13 +83,18 @@ async def http(
     if unknown := options.keys() - HttpOptions.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     given = options.get("headers") or ()
-    pairs = given.items() if isinstance(given, Mapping) else given
+    pairs = [*given.items()] if isinstance(given, Mapping) else to_list("headers", given, "pairs")
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise InvalidArgument("headers must be a map, or a list of pairs of a name and a value")
     headers = [(to_bytes("a header", name), to_bytes("a header", value)) for name, value in pairs]
-    body = to_bytes("body", options.get("body") or b"")
+    body = to_content("body", options.get("body") or b"")
     if options.get("json") is not None:
         if body:
             raise InvalidArgument("give body or json, not both")
-        body = json.dumps(options["json"]).encode()
+        try:
+            body = to_json(options["json"]).encode()
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"cannot send json: {error}") from None
         if all(name.lower() != b"content-type" for name, _ in headers):
             headers.append((b"Content-Type", b"application/json"))
     target = urllib.parse.quote(to_bytes("path", path), safe="!$%&'()*+,/:;=?@[]~")

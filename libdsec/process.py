@@ -5,6 +5,7 @@ from typing import Self
 
 from libdsec import wire
 from libdsec._commands import ask_for_result
+from libdsec._inputs import Content
 from libdsec._target import Target
 from libdsec.results import Result
 from libdsec.streams import OnGap, OutputStream
@@ -36,7 +37,7 @@ class Process:
         if not self._target.outlasts(*exception):
             await self.close()
 
-    async def write(self, data: bytes | str) -> None:
+    async def write(self, data: Content) -> None:
         """Waits until its input has taken it all. Raises BrokenPipeError if that is closed."""
         await self._target.write(data)
 

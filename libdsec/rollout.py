@@ -12,7 +12,8 @@ import anyio
 import anyio.to_thread
 
 from libdsec import wire
-from libdsec._commands import to_argv, to_bytes
+from libdsec._commands import to_argv
+from libdsec._inputs import to_bytes, to_content, to_files
 from libdsec._link import Link, attach_input
 from libdsec.args import DSecRolloutArgs, to_wire
 from libdsec.errors import AlreadyExists, DSecError, InvalidArgument
@@ -58,12 +59,14 @@ class RolloutLost(DSecError):
 def rollout_to_wire(args: DSecRolloutArgs) -> dict[str, Any]:
     if not isinstance(args, DSecRolloutArgs):
         raise InvalidArgument(f"expected DSecRolloutArgs, not {type(args).__name__}")
-    command, files = args.command, dict(args.files or {})
+    command, files = args.command, to_files(args.files)
     fields = vars(args) | {
         "worker": to_wire(args.worker, "container"),
         "sandbox": args.sandbox and to_wire(args.sandbox),
         "command": to_bytes("command", command) if isinstance(command, str) else to_argv(command),
-        "files": {to_bytes("files", path): to_bytes("files", data) for path, data in files.items()},
+        "files": {
+            to_bytes("files", path): to_content("files", data) for path, data in files.items()
+        },
     }
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -1,14 +1,14 @@
 """A handle on one sandbox."""
 
 import contextlib
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
 from libdsec import _commands, ports, wire
-from libdsec._commands import CommandOptions, ProgramOptions, SpawnOptions, Text, to_argv, to_bytes
+from libdsec._commands import CommandOptions, ProgramOptions, SpawnOptions, Text, to_argv
 from libdsec._exchange import ProgressHandler
 from libdsec._files import FileCalls
+from libdsec._inputs import Content, plain, to_bytes, to_content, to_files, to_list
 from libdsec._link import Link
 from libdsec._scripted_link import is_preemption
 from libdsec._target import Target
@@ -101,11 +101,12 @@ class Sandbox(FileCalls, VmCalls):
         """
         check_on_gap(on_gap)
         arguments: dict[str, Any] = {"id": self.id, "argv": to_argv(argv), "live": lossless}
-        if pty:
+        if pty := plain(pty):
             arguments["pty"] = _TERMINAL_SIZE if pty is True else pty
         if _commands.add_options(arguments, options, SpawnOptions):
             raise InvalidArgument(
-                f"spawn takes up to {wire.INLINE_BYTES} bytes as stdin, and no file; use write()"
+                f"spawn takes up to {wire.INLINE_BYTES} bytes as stdin, and no open file or pipe; "
+                "use write()"
             )
         reply = await self._link.call("spawn", arguments)
         return Process(Target(self._link, self.id, reply["id"]), reply["pid"], on_gap=on_gap)
@@ -186,7 +187,7 @@ class Sandbox(FileCalls, VmCalls):
         paths: Sequence[Text],
         layers: Sequence[str] = (),
         exclude: Sequence[str] = (),
-        files: Mapping[str, bytes | str] | None = None,
+        files: Mapping[str, Content] | None = None,
         fetch_files: Sequence[str] = (),
         reveal: Sequence[str] = (),
         network_rules: NetworkRules | None = None,
@@ -199,18 +200,16 @@ class Sandbox(FileCalls, VmCalls):
         stay hidden there, but for those in `reveal`. `qos` is the grader's CPU class, by default
         this sandbox's own.
         """
-        for name, given in (("paths", paths), ("fetch_files", fetch_files)):
-            if isinstance(given, str | bytes | os.PathLike):
-                raise InvalidArgument(f"{name} must be a list of paths")
+        paths = to_list("paths", paths, "paths")
+        fetch_files = to_list("fetch_files", fetch_files, "paths")
+        contents = {path: to_content("a file", each) for path, each in to_files(files).items()}
         arguments = {
             "id": self.id,
             "script": to_bytes("command", command),
             "paths": [to_bytes("paths", each) for each in paths],
             "layers": layers,
             "exclude": exclude,
-            "reserved": [
-                to_bytes("a file's path", each) for each in (*(files or ()), *fetch_files)
-            ],
+            "reserved": [to_bytes("a file's path", each) for each in (*contents, *fetch_files)],
             "reveal": reveal,
             "network_rules": rules_to_wire(network_rules),
         }
@@ -219,7 +218,7 @@ class Sandbox(FileCalls, VmCalls):
         if "refusal" in (made := await self._link.call("verify", arguments)):
             return Verdict(125, "ungradable", b"", made["refusal"].encode(), False, 0, 0, 0, 0)
         async with Sandbox(self._link, made["id"]) as grader:
-            for path, content in (files or {}).items():
+            for path, content in contents.items():
                 await grader.write_file(path, content, user=0)
             result, fetched = await grader.run_shell(command, **options), {}
             for path in fetch_files:

@@ -4,6 +4,7 @@ from typing import Self, Unpack
 
 from libdsec import _commands
 from libdsec._commands import ProgramOptions, SessionCommandOptions
+from libdsec._inputs import to_bytes
 from libdsec._target import Target
 from libdsec.errors import InvalidArgument
 from libdsec.results import Result
@@ -38,7 +39,7 @@ class Session:
         arguments = {
             "id": self._target.sandbox_id,
             "session": self.id,
-            "script": _commands.to_bytes("command", command),
+            "script": to_bytes("command", command),
         }
         link = self._target.link
         return await _commands.run(

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import Awaitable, Callable
 from typing import Generic, Literal, Self, TypeVar
 
+from libdsec._inputs import plain
 from libdsec._target import Target
 from libdsec.errors import InvalidArgument, OutputGap
 
@@ -66,6 +67,7 @@ class OutputStream:
 
     async def read(self, max_bytes: int = _READ_BYTES, *, timeout: float | None = None) -> bytes:
         """Waits for at least one byte. Empty at the end. Raises TimeoutError if none comes."""
+        max_bytes = plain(max_bytes)
         if not isinstance(max_bytes, int) or max_bytes < 1:
             raise InvalidArgument(f"max_bytes must be a whole number above 0, not {max_bytes!r}")
         while not self._ahead and await self._fetch(timeout):

@@ -224,7 +224,7 @@ class DSecClient:
 
     def __init__(
         self,
-        address: str | None = None,
+        address: StrPath | None = None,
         *,
         reconnect_timeout: float = 60,
         token: str | None = None,

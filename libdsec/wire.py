@@ -4,11 +4,12 @@ import io
 import os
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MappingView, Sequence
 from typing import Any, Final
 
 import msgpack
 
+from libdsec._inputs import plain
 from libdsec.results import PlatformFault
 
 VERSION: Final = 1
@@ -65,10 +66,10 @@ def _plain(value: object) -> object:
         return vars(value)
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, Sequence):
-        return list(value)
-    if hasattr(value, "__index__") and not isinstance(value, int):
-        return value.__index__()
+    if isinstance(value, Sequence | MappingView):
+        return list(value)  # type: ignore[arg-type]
+    if (converted := plain(value)) is not value:
+        return converted
     raise TypeError(f"a value of type {type(value).__name__} is of no use here")
 
 
@@ -80,6 +81,17 @@ def encode(kind: int, call: int, body: object) -> bytes:
     if len(payload) > MAX_FRAME_BYTES:
         raise ProtocolError(f"it takes {len(payload)} bytes, and the limit is {MAX_FRAME_BYTES}")
     return _LENGTH.pack(len(payload)) + payload
+
+
+def name_unsendable(arguments: object) -> str | None:
+    """Name the argument, or the field of one, that `encode` cannot take."""
+    for name, value in arguments.items() if isinstance(arguments, Mapping) else ():
+        try:
+            encode_row(value)
+        except (TypeError, ValueError, OverflowError):
+            is_of_fields = name in ("args", "worker", "sandbox")
+            return (name_unsendable(value) if is_of_fields else None) or str(name)
+    return None
 
 
 def data_head(call: int, stream: int, size: int) -> bytes:

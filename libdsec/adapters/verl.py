@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from libdsec import checks
+from libdsec._inputs import plain
 from libdsec.args import DSecFnCallArgs
 from libdsec.errors import DSecError, InvalidArgument
 from libdsec.results import FnCallResult
@@ -202,8 +203,8 @@ def compute_score(
     for name, value in (("layers", layers), ("preload", preload)):
         if isinstance(value, str):
             raise InvalidArgument(f"{name} must be a list of names, not {value!r}")
-    checks.seconds("max_wait_s", max_wait_s)
-    limit = _CASES_THAT_VERL_COUNTS if checks.flag("continuous", continuous) else None
+    max_wait_s = checks.seconds("max_wait_s", plain(max_wait_s))
+    limit = _CASES_THAT_VERL_COUNTS if checks.flag("continuous", plain(continuous)) else None
     tests = _parse_tests(ground_truth)
     code = _code_in(solution_str)
     if code is None or not tests["inputs"]:
