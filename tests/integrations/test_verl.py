@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tomllib
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import libdsec
+from support import starter
 from support.nodes import free_address, wait_until
 
 pytestmark = pytest.mark.framework("verl")
@@ -72,9 +74,19 @@ SCORED_SAMPLES = [
 
 
 @pytest.fixture
-def node_of_recipe(recipe, new_node):
+def node_of_recipe(request, recipe, new_node, scratch):
+    """The recipe's image is large, so only thorough tests build it. Others use the starter."""
     table = tomllib.loads(recipe("verl", "toml")[0])["run_code"] | {"address": free_address()}
-    node = new_node(run_code=table)
+    image, packages = re.findall(r"--name (.*) --include (.*)", recipe("verl", "sh")[0])[0]
+    assert (image, packages) == (table["container_image"], starter.MORE[image])
+    if request.node.get_closest_marker("thorough"):
+        storage = {"store": scratch() / "store", "cache_dir": scratch() / "cache"}
+        node = new_node(run_code=table, **storage)
+        node.client.import_image(starter.tarball(image), image)
+        node.images = {}
+    else:
+        node = new_node(run_code=table | {"container_image": "debian"})
+        node.images = {image: "debian"}
     node.web = table["address"]
     return node
 
@@ -95,6 +107,7 @@ def start_scoring(recipe, environment, node_of_recipe, tmp_path):
             commands = [text for text in recipe("verl", "sh") if "main_ppo" in text]
             words = commands[RECIPES.index(name)].replace("127.0.0.1:8080", node_of_recipe.web)
             overrides = dict(word.split("=") for word in words.split() if "=" in word)
+            overrides = {k: node_of_recipe.images.get(v, v) for k, v in overrides.items()}
             job = {"overrides": overrides, "samples": samples, "callers": callers}
             (job_file := tmp_path / f"{name}.json").write_text(
                 json.dumps(job | {"timeout": timeout})
@@ -119,6 +132,16 @@ def test_both_recipes_give_the_same_scores(start_scoring, name):
     process, output = start_scoring(name, [each[:2] for each in SCORED_SAMPLES], 4, 10)
     assert process.wait() == 0
     assert scores_in(output) == [each[2] for each in SCORED_SAMPLES]
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(600)
+def test_the_recipes_image_has_numpy_and_scipy(start_scoring):
+    code = "import numpy, scipy.special\nprint(numpy.int64(scipy.special.exp2(int(input()))))"
+    for name in RECIPES:
+        process, output = start_scoring(name, [(block(code), DOUBLES)], 1, 10)
+        assert process.wait() == 0
+        assert scores_in(output) == [1]
 
 
 @pytest.mark.slow
