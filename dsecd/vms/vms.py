@@ -60,7 +60,7 @@ def count_cpus(cores_limit: float | None, memory_mb: int, host_cpus: int, *, use
     if cores_limit:
         wanted = math.ceil(cores_limit)
     elif uses_kvm:
-        wanted = math.ceil(memory_mb / _MB_FOR_EACH_CPU)
+        wanted = max(1, round(memory_mb / _MB_FOR_EACH_CPU))
     else:
         wanted = 1
     return min(wanted, host_cpus, _MOST_CPUS)

@@ -29,6 +29,16 @@ def test_the_memory_limit_is_wherever_a_runtime_looks_for_it(sandbox):
         assert shell(sandbox, script).split() == [limit, limit, "/"]
 
 
+def test_commands_go_on_after_a_program_has_rearranged_the_cgroups(sandbox):
+    own = "cd /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
+    nest = "mkdir leaf; echo 0 >leaf/cgroup.procs; echo +pids >cgroup.subtree_control"
+    shell(sandbox, f"set -e; {own}; mkdir ../c{{1..9}}; {nest}")
+    with sandbox.session() as session:
+        spare = shell(sandbox, f"{own}; pwd")
+        shell(session, f"rmdir {spare}")
+        assert shell(sandbox, "echo still here") == "still here\n"
+
+
 def test_any_group_may_ping(sandbox):
     ping = """import os, socket
 os.setgroups([]); os.setgid(2_000_000_000); os.setuid(1000)

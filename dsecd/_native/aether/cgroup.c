@@ -298,8 +298,11 @@ static int create(struct cgroup **created)
 {
     static unsigned count;
     struct cgroup *cgroup = reallocate(NULL, sizeof *cgroup);
-    *cgroup = (struct cgroup){.number = count++, .folder = -1, .memory = -1, .namespace = -1};
-    snprintf(cgroup->name, sizeof cgroup->name, "c%u", cgroup->number);
+    *cgroup = (struct cgroup){.folder = -1, .memory = -1, .namespace = -1};
+    do { /* in a shared namespace, a program may have taken the name */
+        cgroup->number = count++;
+        snprintf(cgroup->name, sizeof cgroup->name, "c%u", cgroup->number);
+    } while (shares_namespace && faccessat(setup.commands, cgroup->name, F_OK, 0) == 0);
 
     /* On v1, out-of-memory kills are counted by memory cgroup, so only one may use the sandbox's. */
     bool memory_taken = false;
@@ -313,8 +316,6 @@ static int create(struct cgroup **created)
         destroy(cgroup);
         return status;
     }
-    if (shares_namespace)
-        copy_memory_limit(cgroup);
     if (loop_is_paused())
         cgroup_freeze(cgroup, false);
     if (cgroup->number > 0)
@@ -332,15 +333,23 @@ static struct cgroup *find_ready(void)
     return cgroup;
 }
 
+static void retire(struct cgroup *cgroup)
+{
+    struct cgroup **link = &cgroups;
+    while (*link != cgroup)
+        link = &(*link)->next;
+    *link = cgroup->next;
+    cpu_of_removed_ns += used_cpu_ns(cgroup);
+    destroy(cgroup);
+}
+
 /* Of the released cgroups that have emptied (only `only`, if given), keeps one and removes the rest. */
 static void tidy(const struct cgroup *only)
 {
     for (struct cgroup **link = &cgroups, *cgroup; (cgroup = *link);) {
         if (cgroup->state == LINGERING && (!only || cgroup == only) && cgroup_is_empty(cgroup)) {
             if (cgroup->killed || cgroup->has_aside || find_ready()) {
-                *link = cgroup->next;
-                cpu_of_removed_ns += used_cpu_ns(cgroup);
-                destroy(cgroup);
+                retire(cgroup);
                 continue;
             }
             cgroup->state = READY;
@@ -350,12 +359,30 @@ static void tidy(const struct cgroup *only)
     }
 }
 
+/*
+ * In a shared namespace, programs can reach the commands' cgroups. One that has been removed, or
+ * that hands controllers on, as a container engine makes its own do, can take no process.
+ */
+static bool can_take_a_process(const struct cgroup *cgroup)
+{
+    char letter;
+    scoped_fd fd = openat(cgroup->folder, "cgroup.subtree_control", O_RDONLY | O_CLOEXEC);
+    return fd >= 0 && read(fd, &letter, 1) == 0;
+}
+
 int cgroup_acquire(struct cgroup **cgroup)
 {
     if (!find_ready())
         tidy(NULL);
-    if (!(*cgroup = find_ready()))
+    *cgroup = find_ready();
+    if (*cgroup && shares_namespace && !can_take_a_process(*cgroup)) {
+        retire(*cgroup);
+        *cgroup = NULL;
+    }
+    if (!*cgroup)
         PASS(create(cgroup));
+    if (shares_namespace)
+        copy_memory_limit(*cgroup);
     (*cgroup)->state = BUSY;
     return 0;
 }
