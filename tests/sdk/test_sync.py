@@ -48,7 +48,7 @@ def test_the_sdk_loads_none_of_the_node():
     ("address", "error", "cause"),
     [
         ("unix:///no/such.sock", Unavailable, "Start `dsecd`"),
-        ("/run/dsec.sock", InvalidArgument, "unix:///"),
+        ("dsec.sock", InvalidArgument, "unix:///"),
         ("tls://127.0.0.1:1", Unavailable, "cannot reach a coordinator"),
     ],
 )
