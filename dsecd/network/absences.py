@@ -63,6 +63,8 @@ class GatewayMonitor:
         self._senders: dict[int, Sender] = {}
         self._lock = trio.Lock()
         self._accounted_at = 0.0
+        self._may_have_backlog = False
+        """Whether it has hardly run since a stall, so that what came at the end of that waits."""
         self._alive_at = time.monotonic()
 
     async def run(self) -> None:
@@ -73,6 +75,8 @@ class GatewayMonitor:
             absence = self._absence()
             if absence and not absence.goes_on:
                 await self.account()
+            if not absence and (seen := self._vitals):
+                self._may_have_backlog &= seen.beat_at - seen.stall_end < vitals.BEAT_INTERVAL_S
             stalled_looks = stalled_looks + 1 if absence and absence.goes_on else 0
             if stalled_looks * _LOOK_INTERVAL_S >= _REPLACED_AFTER_S:
                 log.error("the gateway has stalled", extra={"pid": self._gateway.pid})
@@ -139,9 +143,9 @@ class GatewayMonitor:
             note_death_for_all(self._outages, self._linked, absence.start)
             return
         earlier, sent_since = self._senders, absence.start - _UNREAD_FOR_S
-        if sent_since - self._vitals.accounted_until < vitals.STALL_S:
-            # It ran only briefly after its last stall, so what came at that one's end still waits.
+        if self._may_have_backlog:
             sent_since = min(sent_since, self._vitals.accounted_until - _UNREAD_FOR_S)
+        self._may_have_backlog = absence.goes_on
         try:
             self._senders = await trio.to_thread.run_sync(self._read_senders)
             touched = {

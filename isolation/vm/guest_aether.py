@@ -26,7 +26,7 @@ _MOST_REMEMBERED = 2 * lib.AETHER_MAX_KEPT
 _ANSWERS_TO_A_FRAME, _FREE_FRAMES = 4, 4096
 _REPEATS_WITHIN_NS = 600 * 10**9  # of an adoption
 _LONGEST_NS = 86400 * 10**9
-_CREDITS_IN_A_TIMEOUT, _SHORTEST_CREDIT_INTERVAL_S = 10, 0.05
+_CREDITS_IN_A_TIMEOUT, _SHORTEST_CREDIT_INTERVAL_S = 10, 0.5
 _LEAST_CREDIT_NS = 10**7
 _ANSWER_DELAY_S = 0.005
 """It bounds the work that a guest can cause by asking for credit again and again."""

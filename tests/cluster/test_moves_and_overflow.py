@@ -11,6 +11,7 @@ from support.clusters import Cluster
 from support.nodes import BIN, wait_until
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_drain_moves_a_paused_vm_with_its_id_its_key_and_its_log(cluster, client, guest_kernel):
     args = DSecMicroVMRunArgs("debian", memory_limit_mb=256, key="moves", replay=True)

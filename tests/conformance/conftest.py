@@ -33,7 +33,8 @@ def pytest_generate_tests(metafunc):
         if not option("sanitized") and (option("thorough") or is_chosen("representative")):
             able.append(CLUSTER)
         patient = pytest.mark.timeout(900)
-        cases = [pytest.param(name, marks=[patient] * (name.endswith("vm"))) for name in able]
+        marks = {"microvm": [patient], "vm": [patient, pytest.mark.slow]}
+        cases = [pytest.param(name, marks=marks.get(name, ())) for name in able]
         metafunc.parametrize("backend", cases, indirect=True)
 
 

@@ -25,6 +25,7 @@ MISCHIEF = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", MISCHIEF.values(), ids=MISCHIEF)
 def test_mischief_earns_no_retry(create, backend, tmp_path, script):
     limits = {"memory_limit_mb": 64, "shm_size_mb": 128, "pids_limit": 32, "cpu_cores_limit": 0.5}

@@ -123,6 +123,7 @@ def test_time_in_which_the_daemon_is_away_is_not_the_agents(harbor, node, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.framework("inspect")
 def test_inspect_retries_a_touched_sample_and_never_scores_it(run, tmp_path):
     write_files(

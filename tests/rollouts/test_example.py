@@ -15,6 +15,7 @@ TRAIN = Path(__file__).parents[2] / "examples/group_rollouts/train.py"
 REPLIES = 64 * 6
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("style", ["replay", pytest.param("worker", marks=pytest.mark.thorough)])
 def test_preemptions_change_nothing(new_node, tmp_path, style):

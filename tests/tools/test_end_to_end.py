@@ -24,6 +24,7 @@ def run(*command, config=None, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_reports_exactly_the_broken_sandboxes(scratch):
     output = run(sys.executable, "-Pm", "dsec.tools.demo", config=write_config(scratch()))
     given = json.loads(re.search(r"Given a bug: (.*)", output)[1])
@@ -47,6 +48,7 @@ def repository(scratch):
     return copy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_an_install_outside_the_checkout(source, repository, scratch, node, embedded_config):
     folder = scratch()

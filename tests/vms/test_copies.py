@@ -42,6 +42,7 @@ def test_a_pause_ends_qemu_and_any_call_brings_all_back(node, sandbox):
         assert ask(process, "sum") == (count, total)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_forks_go_on_with_the_processes_and_leave_what_they_share_unchanged(node, create):
     def templates():

@@ -9,7 +9,7 @@ from libdsec import InvalidArgument, NotFound, Unsupported
 from support.nodes import wait_until
 from support.trees import shell
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.slow]
 POINTER = """
 import re, struct
 name = re.search(r"(?s)Virtio Tablet.*?(event\\d+)", open("/proc/bus/input/devices").read())[1]

@@ -18,8 +18,8 @@
 #define LEAST_STALL (1000 * MILLISECOND)
 #define LEAST_RUN (MILLISECOND / 10)
 
-#define ANSWER_INTERVAL (5 * MILLISECOND)
-#define MOST_LOOKS_FOR_ANSWER 200 /* the daemon may be away */
+#define ANSWER_INTERVAL (10 * MILLISECOND)
+#define MOST_LOOKS_FOR_ANSWER 100 /* the daemon may be away */
 
 int clock_is_in_guest;
 static uint64_t credit_ns, host_answers;
@@ -166,6 +166,9 @@ static uint64_t time_left(struct clock *clock, uint64_t now)
 
 static uint64_t next_interval(const struct clock *clock, uint64_t now)
 {
+    /* The host measures a guest's waits. Samples by the wall could take all of a starved one's CPU. */
+    if (clock_is_in_guest)
+        return 2 * LONGEST_INTERVAL;
     if (clock->cpu_wait.is_under_pressure)
         return cpu_wait_next_interval(now);
     uint64_t interval = MIN((now - clock->started) / 8, LONGEST_INTERVAL);
@@ -177,7 +180,8 @@ static uint64_t next_interval(const struct clock *clock, uint64_t now)
 static void on_timer(struct timer *timer)
 {
     struct clock *clock = OWNER(timer, struct clock, timer);
-    sample(clock);
+    if (!clock->looks_for_answer)
+        sample(clock);
     if (!clock->op->result.waits.are_measured)
         return; /* that one sample is the start for its `stalled_ns` */
     uint64_t now = now_ns(), left = clock->timeout_ns ? time_left(clock, now) : UINT64_MAX;
