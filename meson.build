@@ -20,20 +20,21 @@ packages = {
   'tools': 'dsec/tools',
 }
 
+# Meson takes no patterns, so this names the bytecode cache of each package below a folder.
+list_caches = '''
+import os, sys
+for path, _, _ in os.walk(sys.argv[1]):
+    print(os.path.relpath(os.path.join(path, "__pycache__"), sys.argv[1]))
+'''
+
 foreach folder, package : packages
+  caches = run_command(python, '-c', list_caches, folder, check: true)
   install_subdir(
     folder,
     install_dir: site / package,
     strip_directory: true,
     install_tag: 'python-runtime',
-    exclude_directories: [
-      '_native', '__pycache__', 'api/__pycache__', 'bench/__pycache__', 'dsecctl/__pycache__',
-      'building/__pycache__', 'serving/__pycache__', 'snapshots/__pycache__', 'store/__pycache__',
-      'rollouts/__pycache__', 'trajectories/__pycache__', 'network/__pycache__',
-      'gateway/__pycache__', 'gateway/services/__pycache__', 'fncalls/__pycache__',
-      'vm/__pycache__', 'vms/__pycache__', 'cluster/__pycache__', 'adapters/__pycache__',
-      'faults/__pycache__', 'run_code/__pycache__',
-    ],
+    exclude_directories: ['_native'] + caches.stdout().split(),
     exclude_files: ['dev'],
   )
 endforeach

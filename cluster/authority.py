@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from dsec.cluster import certificates, founding, identity
+from dsec.cluster import bootstrap, certificates, identity
 from libdsec import sockets, tls, wire
 from libdsec.errors import Unauthorized, Unavailable, Unsupported, error_from_wire
 from libdsec.results import Token, from_wire
@@ -65,7 +65,7 @@ def issue_admin_token(
 
     The token with the id `replaces` is revoked, and the tokens that it made are kept.
     """
-    addresses = founding.read_description(top)["coordinators"]
+    addresses = bootstrap.read_description(top)["coordinators"]
     secret = identity.new_secret()
     arguments = {"hash": identity.hash_of(secret), "ttl": ttl, "note": note, "replaces": replaces}
     return from_wire(
@@ -75,6 +75,6 @@ def issue_admin_token(
 
 def publish(top: Path, revocation: Revocation) -> None:
     """Tell the cluster. The revoked host is asked only if it is the only coordinator."""
-    addresses = founding.read_description(top)["coordinators"]
+    addresses = bootstrap.read_description(top)["coordinators"]
     others = [each for each in addresses if sockets.place_of(each)[0] != revocation.host]
     _ask(top, others or addresses, "revoke_host", {"revocation": revocation})

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import trio
 
-from dsec.cluster import everywhere
+from dsec.cluster import fan_out
 from dsec.cluster.claims import Claim, Standing, digest_of
 from dsec.cluster.placement import Needs
 from dsec.cluster.quotas import Amounts, lineage
@@ -288,7 +288,7 @@ class Creating(Charged):
     async def _move_group(self, refusal: dict[str, Any]) -> None:
         assert self.member
         question = ("has_group", bytes(16), {"group": self._group_name})
-        if (await everywhere.call(self.member, question))[0]:
+        if (await fan_out.call(self.member, question))[0]:
             return self.end(wire.ERROR, refusal)
         self._group_attempt += 1
         return self._choose()

@@ -6,7 +6,7 @@ from typing import Any
 
 import trio
 
-from dsec.cluster import everywhere, once
+from dsec.cluster import fan_out, once
 from dsec.cluster.claims import digest_of
 from dsec.cluster.identity import Record
 from dsec.cluster.placement import Needs
@@ -118,13 +118,13 @@ async def forget_node(route: OwnRoute) -> None:
 
 
 async def _ask(member: Member, service: str, **arguments: object) -> Any:
-    return (await everywhere.call(member, (service, os.urandom(16), arguments)))[0]
+    return (await fan_out.call(member, (service, os.urandom(16), arguments)))[0]
 
 
 async def _claim_key(view: View, moved: Record, target: Member) -> None:
     """So that a replay needs the old node no more."""
     digest = digest_of(moved["project"], "create", moved["job"], moved["key"])
-    found = await everywhere.on_each(view.watcher.up, lambda x: _ask(x, "look", digests=[digest]))
+    found = await fan_out.on_each(view.watcher.up, lambda x: _ask(x, "look", digests=[digest]))
     attempt = max((row[2] for rows in found for row in rows), default=0) + 1
     claim = (digest, target.id, attempt, True)
     await _ask(target, "claim", claims=[claim])
@@ -171,7 +171,7 @@ async def _move(view: View, source: Member, sandbox_id: str) -> bool:
 async def drain_node(route: OwnRoute) -> int:
     view, member = route.view, _named(route)
     enabled = checks.flag("enabled", route.request.arguments.get("enabled"))
-    left = [*(await everywhere.call(member, ("drain", route.request.id, {"enabled": enabled})))[0]]
+    left = [*(await fan_out.call(member, ("drain", route.request.id, {"enabled": enabled})))[0]]
     await view.watcher.refresh()
     others = [each for each in view.watcher.up if each.pool == member.pool and each is not member]
     if left and not any(
@@ -189,7 +189,7 @@ async def drain_node(route: OwnRoute) -> int:
         return count
 
     with trio.CancelScope(shield=True):  # a VM that is half moved would stand still
-        return sum(await everywhere.on_each([member] * _MOVES_AT_ONCE, keep_moving))
+        return sum(await fan_out.on_each([member] * _MOVES_AT_ONCE, keep_moving))
     raise AssertionError("a shielded scope was cancelled")
 
 

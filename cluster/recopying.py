@@ -6,7 +6,7 @@ import time
 
 import trio
 
-from dsec.cluster import everywhere
+from dsec.cluster import fan_out
 from dsec.cluster.sole_holders import ids_in
 from dsec.cluster.view import View
 from dsec.cluster.watcher import SILENCE_S, Member
@@ -18,7 +18,7 @@ _CLOCK_SKEW_S = 600
 
 async def _copy_from(view: View, source: Member, since: float) -> None:
     arguments = {"after": b"", "within_s": time.time() - since + _CLOCK_SKEW_S}
-    while page := (await everywhere.call(source, ("list_claims", os.urandom(16), arguments)))[0]:
+    while page := (await fan_out.call(source, ("list_claims", os.urandom(16), arguments)))[0]:
         await view.claims.put_all(page)
         arguments["after"] = page[-1][0]
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgpack
 
-from dsec.cluster import delegation, everywhere, image_changes, membership
+from dsec.cluster import delegation, fan_out, image_changes, membership
 from dsec.cluster.creating import Creating, Forking, needs_of, parts_of
 from dsec.cluster.placement import Needs
 from dsec.cluster.route import OwnRoute, Request, Route
@@ -51,12 +51,12 @@ async def _drain(route: OwnRoute) -> None:
 
 
 OWN: dict[str, tuple[Callable[[OwnRoute], Awaitable[object]], str | None]] = {
-    "node_info": (everywhere.info, None),
-    "node_load": (everywhere.load, None),
-    "list": (everywhere.rows, None),
-    "list_rollouts": (everywhere.rows, None),
-    **dict.fromkeys(("pause_job", "resume_job", "stop_job"), (everywhere.job, "run")),
-    "fetch_image": (everywhere.fetch, "images"),
+    "node_info": (fan_out.info, None),
+    "node_load": (fan_out.load, None),
+    "list": (fan_out.rows, None),
+    "list_rollouts": (fan_out.rows, None),
+    **dict.fromkeys(("pause_job", "resume_job", "stop_job"), (fan_out.job, "run")),
+    "fetch_image": (fan_out.fetch, "images"),
     "drain": (_drain, "admin"),
     "list_nodes": (membership.list_nodes, "admin"),
     "drain_node": (membership.drain_node, "admin"),
@@ -114,7 +114,7 @@ def _by_id(route: Route, field: str) -> None:
         return _to_its_node(route, given, b"")
 
     async def by_prefix() -> None:
-        whole = await everywhere.whole_id(route, prefix, is_rollout=field == "rollout")
+        whole = await fan_out.whole_id(route, prefix, is_rollout=field == "rollout")
         again_from = [request.resumed] if request.resumed else []
         body = (request.operation, request.id, request.arguments | {field: whole}, *again_from)
         if len(packed := msgpack.packb(body)) > wire.MAX_FRAME_BYTES - 16:
@@ -167,7 +167,7 @@ def begin(client: "Client", number: int, request: Request) -> None:
     _check(request)
     operation = request.operation
     if operation == "give_up" and request.arguments.get("id") is None:
-        _answer(client.add(OwnRoute(client, number, request)), everywhere.give_up)
+        _answer(client.add(OwnRoute(client, number, request)), fan_out.give_up)
     elif operation in ON_A_SANDBOX:
         _by_id(
             client.add((Forking if operation == "fork" else Route)(client, number, request)), "id"

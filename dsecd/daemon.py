@@ -14,32 +14,32 @@ from typing import NoReturn
 
 import trio
 
-from dsec.dsecd import leftovers
 from dsec.dsecd._native import give_back_free_memory
-from dsec.dsecd.admission import Admission
 from dsec.dsecd.api import kept_steps
 from dsec.dsecd.cluster.member import Member
-from dsec.dsecd.config import Config
+from dsec.dsecd.config.node_config import Config
+from dsec.dsecd.config.services import ServiceSettings
 from dsec.dsecd.disk.gauge import reserve_of
 from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.functions import Functions
-from dsec.dsecd.gpus import Gpus
-from dsec.dsecd.listener import Clients, listen
-from dsec.dsecd.metrics import Metrics, ServedMetrics
+from dsec.dsecd.host import leftovers
+from dsec.dsecd.host.admission import Admission
+from dsec.dsecd.host.gpus import Gpus
+from dsec.dsecd.host.metrics import Metrics, ServedMetrics
+from dsec.dsecd.host.replies import Replies
+from dsec.dsecd.host.resources import Resources
+from dsec.dsecd.host.state import StateFolder
 from dsec.dsecd.network.gateway_link import GatewayStarter
 from dsec.dsecd.network.network import Network
-from dsec.dsecd.network.service_settings import ServiceSettings
 from dsec.dsecd.node import Node
-from dsec.dsecd.records import Records
-from dsec.dsecd.replies import Replies
-from dsec.dsecd.resources import Resources
-from dsec.dsecd.rollouts import driver
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.run_code.supervisor import Supervisor
-from dsec.dsecd.state import StateFolder
+from dsec.dsecd.sandboxes.records import Records
+from dsec.dsecd.server.listener import Clients, listen
 from dsec.dsecd.trajectories.folder import Trajectories
 from dsec.dsecd.vms.vms import Vms
+from dsec.dsecd.workers import driver
 from dsec.isolation import id_ranges
 from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.cgroups import CgroupTree

@@ -36,18 +36,19 @@ def _run(
     # Imported late, since other systems have none of the node's dependencies.
     import trio
 
-    from dsec.dsecd import _native, config, daemon
-    from dsec.dsecd.state import StateFolder
+    from dsec.dsecd import _native, daemon
+    from dsec.dsecd.config import node_config
+    from dsec.dsecd.host.state import StateFolder
     from dsec.isolation.cgroup_host import move_to_own_scope
     from dsec.isolation.container_plan import OOM_SCORE
     from libdsec import logs
 
     owner = os.pidfd_open(os.getppid()) if embedded else None
-    settings = config.load(config_file)
+    settings = node_config.load(config_file)
     if os.geteuid() != 0:
         raise Unsupported("dsecd needs root: run it with sudo")
     state_dir = (state_dir or settings.state_dir).absolute()
-    settings = config.with_storage(dataclasses.replace(settings, state_dir=state_dir), store)
+    settings = node_config.with_storage(dataclasses.replace(settings, state_dir=state_dir), store)
     logs.configure("error" if embedded else settings.log_level)
 
     if embedded:

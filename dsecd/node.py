@@ -10,28 +10,28 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 import trio
 
 from dsec.cpusched.placement import Place
-from dsec.dsecd.admission import Admission
-from dsec.dsecd.call import derived_id
-from dsec.dsecd.creation import Creator, Recipe
+from dsec.dsecd.common.single_flight import Report
+from dsec.dsecd.core.call import derived_id
+from dsec.dsecd.core.undos import Undo
+from dsec.dsecd.core.usage import Usage
 from dsec.dsecd.disk.watch import DiskWatch
-from dsec.dsecd.events import Events, Traces
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.functions import Functions
-from dsec.dsecd.metrics import Metrics
+from dsec.dsecd.host.admission import Admission
+from dsec.dsecd.host.metrics import Metrics
+from dsec.dsecd.host.replies import Replies
+from dsec.dsecd.host.resources import Resources
+from dsec.dsecd.lifecycle.creation import Creator, Recipe
+from dsec.dsecd.lifecycle.events import Events, Traces
 from dsec.dsecd.network.network import Network
-from dsec.dsecd.records import Records
-from dsec.dsecd.replies import Replies
-from dsec.dsecd.resources import Resources
 from dsec.dsecd.rollouts.registry import Rollouts
-from dsec.dsecd.sandbox import Sandbox, as_ended, ended_error, ttl_of
+from dsec.dsecd.sandboxes.records import Records
+from dsec.dsecd.sandboxes.sandbox import Sandbox, as_ended, ended_error, ttl_of
 from dsec.dsecd.trajectories.folder import Trajectories
 from dsec.dsecd.trajectories.secrets import Secrets
-from dsec.dsecd.undos import Undo
-from dsec.dsecd.usage import Usage
 from dsec.dsecd.vms.vms import Vms
 from dsec.isolation.backend import Backend
 from dsec.lazyfs.importer import Importer
-from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.snapshots.taking import Snapshots
 from dsec.memory import ksm

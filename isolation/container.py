@@ -12,6 +12,7 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import AETHER, FORKS, LANE, lib
+from dsec.dsecd.common.stream import Stream
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import lane_plan, seccomp
 from dsec.isolation.aether import Aether
@@ -20,13 +21,12 @@ from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_instance import Container
 from dsec.isolation.container_plan import AETHER_SOCKET, MAX_LAYERS, ContainerPlanner, stage_plan
 from dsec.isolation.disks import Disks
-from dsec.isolation.enclosure import Enclosure
 from dsec.isolation.id_ranges import IdRanges
 from dsec.isolation.lane import Lane
 from dsec.isolation.launcher import Launcher
 from dsec.isolation.plan import Step
+from dsec.isolation.process_tree import Enclosure
 from dsec.isolation.start_errors import launch_error, setup_error
-from dsec.isolation.stream import Stream
 from libdsec import sockets
 from libdsec.errors import Unavailable, Unsupported
 from libdsec.wire import Buffer

@@ -17,7 +17,7 @@ from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_plan import FIRST_HELD
 from dsec.isolation.disks import IMAGE, Disks
-from dsec.isolation.enclosure import Enclosure, is_stopped
+from dsec.isolation.process_tree import Enclosure, is_stopped
 from libdsec.errors import Unavailable
 
 _NEARLY_FULL_BYTES = 256 << 10

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import trio
 
+from dsec.dsecd.common.stream import Stream
 from dsec.isolation.backend import Limits
 from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
-from dsec.isolation.enclosure import Enclosure, is_stopped
 from dsec.isolation.lane_machine import Machine, files_of
-from dsec.isolation.stream import Stream
+from dsec.isolation.process_tree import Enclosure, is_stopped
 from libdsec.wire import Buffer
 
 _REQUEST, _FILE = struct.Struct("=9Q6I"), struct.Struct("=QII")

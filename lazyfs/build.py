@@ -12,8 +12,8 @@ from typing import Any
 
 import trio
 
-from dsec.lazyfs.joint_work import Report
-from dsec.lazyfs.oom_score import without_oom_protection
+from dsec.dsecd.common.oom_score import without_oom_protection
+from dsec.dsecd.common.single_flight import Report
 from dsec.lazyfs.store.index import Index
 from libdsec import wire
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported

@@ -12,9 +12,9 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import remove_tree
+from dsec.dsecd.common.single_flight import JointWork, Report
 from dsec.lazyfs import build
 from dsec.lazyfs.build import Placement
-from dsec.lazyfs.joint_work import JointWork, Report
 from dsec.lazyfs.names import is_digest, registry_of
 from dsec.lazyfs.registry import Registries
 from dsec.lazyfs.store.access import Store

@@ -12,10 +12,10 @@ import trio
 
 from dsec.dsecd import _native
 from dsec.dsecd._native import lib
+from dsec.dsecd.common.single_flight import Report
 from dsec.lazyfs import page_cache
 from dsec.lazyfs.building.erofs import Inode, Layout
 from dsec.lazyfs.cache import CacheFolder
-from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.server_link import RunningServer, ServerLink
 from libdsec.errors import Unavailable, Unsupported
 from libdsec.results import Progress

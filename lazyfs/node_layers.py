@@ -10,16 +10,17 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import replace_file
+from dsec.dsecd.common.single_flight import Report
+from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.cache import CacheFolder, CacheLimits
 from dsec.lazyfs.cached_catalog import CachedCatalog
-from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.known_names import KnownNames
 from dsec.lazyfs.mounts import LayerMounts
 from dsec.lazyfs.server_link import ServerLink, check_lazy_loading
 from dsec.lazyfs.snapshots.local_layers import LocalLayers
 from dsec.lazyfs.stacks import Stacks, layers_of
 from dsec.lazyfs.store import gc, leases, prefetch
-from dsec.lazyfs.store.access import Store, for_each
+from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Image
 from dsec.lazyfs.store.objects import LEASES
 from dsec.lazyfs.store.outage import OutageWatch

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import trio
 
-from dsec.lazyfs.joint_work import Report
+from dsec.dsecd.common.oom_score import without_oom_protection
+from dsec.dsecd.common.single_flight import Report
 from dsec.lazyfs.names import registry_of
-from dsec.lazyfs.oom_score import without_oom_protection
 from libdsec.errors import (
     DSecError,
     InvalidArgument,

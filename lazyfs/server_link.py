@@ -12,9 +12,9 @@ from typing import Any
 
 import trio
 
-from dsec.lazyfs.helper_process import HelperProcess, answer, ask, spawn
+from dsec.dsecd.common.helper_process import HelperProcess, answer, ask, spawn
+from dsec.dsecd.common.messages import VERSION, Channel
 from dsec.lazyfs.serving.counters import Counter, Counters
-from dsec.lazyfs.serving.messages import VERSION, Channel
 from dsec.lazyfs.serving.trouble import LEAST_SLOW_S
 from libdsec.errors import DSecError, Unavailable, Unsupported
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.single_flight import JointWork, Report
+from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs import composition, page_cache
-from dsec.lazyfs.joint_work import JointWork, Report
 from dsec.lazyfs.mounts import LayerMounts, Mount
 from dsec.lazyfs.server_link import RunningServer, ServerLink
-from dsec.lazyfs.store.access import Store, for_each
+from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Image
 from dsec.lazyfs.store.index import layer_key
 from dsec.lazyfs.store.leases import Lease

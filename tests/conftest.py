@@ -8,8 +8,8 @@ import hypothesis
 import pytest
 
 from dsec.dsecd._native import enter_private_mount_namespace
-from dsec.tools.bounded_run import BoundedRun, bounded_run
-from dsec.tools.guests import import_disk, store_kernel
+from dsec.tools.harness.bounded_run import BoundedRun, bounded_run
+from dsec.tools.images.guests import import_disk, store_kernel
 from libdsec import DSecContainerRunArgs, Unsupported
 from support import guests, images, starter
 from support.nodes import BIN, Node, write_config

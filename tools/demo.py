@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import click
 
-from dsec.tools.bootstrap import bootstrap_image
 from dsec.tools.dsecctl.output import show_progress
+from dsec.tools.images.bootstrap import bootstrap_image
 from libdsec import DSecClient, DSecContainerRunArgs, DSecError, Result, Sandbox, sync
 
 IMAGE = "debian-demo"

@@ -3,9 +3,9 @@
 from dsec.dsecd.api import ops, programs, results
 from dsec.dsecd.api.programs import PROGRAM_FIELDS, SETTINGS_FIELDS
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 
 

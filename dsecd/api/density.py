@@ -1,10 +1,10 @@
 """Pausing and resuming, whole jobs at once, and the node's load."""
 
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.common.tasks import for_each
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
-from dsec.lazyfs.store.access import for_each
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from libdsec import checks
 
 _UPDATES_AT_ONCE = 64

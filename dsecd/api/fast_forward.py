@@ -11,10 +11,10 @@ from dsec.dsecd.api import kept_steps
 from dsec.dsecd.api.kept_steps import KeptCall, Piece
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.api.secrets import note_request
-from dsec.dsecd.call import Call, Failed
+from dsec.dsecd.core.call import Call, Failed
+from dsec.dsecd.core.record_file import encode
 from dsec.dsecd.node import Node
-from dsec.dsecd.record_file import encode
-from dsec.dsecd.sandbox import Sandbox, ending_error
+from dsec.dsecd.sandboxes.sandbox import Sandbox, ending_error
 from dsec.dsecd.trajectories import fingerprints, records, secrets
 from dsec.dsecd.trajectories.script import Entry, Script
 from dsec.dsecd.trajectories.secrets import Secrets

@@ -8,7 +8,7 @@ import errno
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import ops
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames

@@ -6,7 +6,7 @@ import msgpack
 import trio
 
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, MAX_INPUTS, Function
 from dsec.dsecd.fncalls.functions import Fields
 from dsec.dsecd.node import Node

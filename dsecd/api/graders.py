@@ -4,12 +4,13 @@ import dataclasses
 import posixpath
 from collections.abc import Sequence
 
-from dsec.dsecd import guards, run_args
 from dsec.dsecd.api import lifecycle, ops, snapshots
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
+from dsec.dsecd.lifecycle import guards
 from dsec.dsecd.node import Node, fork_requests
-from dsec.dsecd.sandbox import Sandbox, Setup
+from dsec.dsecd.sandboxes import common_checks
+from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup
 from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.network.rules import Rules
 from dsec.lazyfs.snapshots.selection import GraderFiles
@@ -106,7 +107,7 @@ async def verify(node: Node, call: Call, arguments: Arguments) -> object:
         raise InvalidArgument(f"reveal has {path!r}, which is not one of the hidden_paths")
     hidden = [each for each in agent.info.hidden_paths if each not in revealed]
     node.admission.check_open(for_a_grader=True)
-    names = run_args.layer_names(arguments.get("layers"))
+    names = common_checks.layer_names(arguments.get("layers"))
     tests = await node.layers.catalog.get_all(names, agent.info.project)
     [request_id] = fork_requests(call.request_id, 1)
     async with snapshots.subject_of(node, agent, call) as subject:

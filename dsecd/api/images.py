@@ -3,10 +3,10 @@
 import contextlib
 import posixpath
 
-from dsec.dsecd import run_args
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
+from dsec.dsecd.sandboxes import common_checks
 from dsec.lazyfs.build import MAX_LAYERS, Placement
 from dsec.lazyfs.building.entries import LATEST_S, MAX_ID
 from dsec.lazyfs.names import canonical_name
@@ -20,7 +20,7 @@ def _name(arguments: Arguments, field: str = "name") -> str:
 
 
 async def _images(node: Node, call: Call, arguments: Arguments) -> list[Image]:
-    names = [_name(arguments), *run_args.layer_names(arguments.get("layers"))]
+    names = [_name(arguments), *common_checks.layer_names(arguments.get("layers"))]
     return await node.layers.catalog.get_all(names, call.caller.project)
 
 

@@ -10,13 +10,13 @@ import trio
 
 from dsec.dsecd.api import secrets
 from dsec.dsecd.api.registry import OPERATIONS, Arguments
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
+from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories import records
 from dsec.dsecd.trajectories.script import Entry
 from dsec.dsecd.trajectories.trajectory import Step, Trajectory
-from dsec.dsecd.usage import Caller
 from libdsec import wire
 from libdsec.errors import DSecError, Unavailable
 from libdsec.results import Progress

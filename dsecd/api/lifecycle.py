@@ -9,17 +9,18 @@ import os
 
 import trio
 
-from dsec.dsecd import run_args
 from dsec.dsecd.api import fast_forward, network, startup
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
-from dsec.dsecd.creation import Recipe
+from dsec.dsecd.common.single_flight import Report
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
+from dsec.dsecd.lifecycle import run_args
+from dsec.dsecd.lifecycle.creation import Recipe
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes import common_checks
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
 from dsec.dsecd.trajectories.trajectory import Step
-from dsec.lazyfs.joint_work import Report
 from libdsec import checks
 from libdsec.args import BACKENDS
 from libdsec.errors import (
@@ -181,7 +182,7 @@ async def list_sandboxes(node: Node, call: Call, arguments: Arguments) -> object
     job = arguments.get("job")
     if job is not None:
         checks.text("job", job)
-    labels = run_args.labels(arguments.get("labels") or {}).items()
+    labels = common_checks.labels(arguments.get("labels") or {}).items()
     infos = node.infos(checks.flag("include_ended", arguments.get("include_ended", False)))
     await call.write_rows(
         infos,

@@ -7,13 +7,13 @@ import urllib.parse
 
 import trio
 
-from dsec.dsecd import tally
 from dsec.dsecd.api import files
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call, OwnCall
+from dsec.dsecd.core import tally
+from dsec.dsecd.core.call import Call, OwnCall
 from dsec.dsecd.gateway.shared import upstream_of_archive
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network.rules import Rules
 from libdsec.errors import FileError, NotFound, Unsupported
 

@@ -12,9 +12,9 @@ import trio
 
 from dsec.dsecd._native import lib
 from dsec.dsecd.api.registry import Arguments
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from dsec.isolation.aether_frames import Done

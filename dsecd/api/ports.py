@@ -9,7 +9,7 @@ import trio
 
 from dsec.dsecd.api import ops
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op

@@ -12,7 +12,7 @@ from dsec.dsecd._native import lib
 from dsec.dsecd.api import ops, programs, results
 from dsec.dsecd.api.programs import PROGRAM_FIELDS, SETTINGS_FIELDS
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames

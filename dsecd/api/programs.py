@@ -3,12 +3,12 @@
 import math
 import shlex
 
-from dsec.dsecd import run_args
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import ops
 from dsec.dsecd.api.registry import Arguments
-from dsec.dsecd.run_args import MAX_WORD_BYTES
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes import common_checks
+from dsec.dsecd.sandboxes.common_checks import MAX_WORD_BYTES
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.aether_frames import MAX_CHUNK, Program, Settings
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument
@@ -71,7 +71,7 @@ def program(sandbox: Sandbox, arguments: Arguments, argv: list[bytes]) -> Progra
     if sandbox.service_variables:
         variables = {**variables, **sandbox.service_variables}
     if "env" in arguments:
-        variables = variables | run_args.environment("env", _as_text(arguments["env"]))
+        variables = variables | common_checks.environment("env", _as_text(arguments["env"]))
     if "pty" in arguments:
         variables = {"TERM": "xterm-256color"} | variables
     texts = [

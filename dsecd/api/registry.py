@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from dsec.dsecd.api.repeats import at_most_once
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from libdsec.errors import FileError, InvalidArgument, SessionEnded, Unavailable
 
 Arguments = dict[str, Any]

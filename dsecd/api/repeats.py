@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 import msgpack
 
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories import records
 from libdsec.errors import Unavailable
 

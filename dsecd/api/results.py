@@ -6,10 +6,10 @@ from typing import Any
 
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import ops
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from libdsec.results import Outcome, Result

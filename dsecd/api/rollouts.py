@@ -10,16 +10,16 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd import run_args
 from dsec.dsecd.api import files, lifecycle, programs
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call, OwnCall
+from dsec.dsecd.core.call import Call, OwnCall
+from dsec.dsecd.core.undos import Undo
+from dsec.dsecd.lifecycle import run_args
 from dsec.dsecd.node import Node
-from dsec.dsecd.rollouts.journal import Journal, Plan
-from dsec.dsecd.rollouts.model_gateway import MAX_BODY_BYTES
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.rollouts.journal import MAX_BODY_BYTES, Journal, Plan
+from dsec.dsecd.sandboxes import common_checks
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
-from dsec.dsecd.undos import Undo
 from libdsec import checks, credentials, wire
 from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable
 
@@ -36,7 +36,7 @@ class _RolloutArgs:
         checks.only(given, _FIELDS)
         job, timeout, command = given.get("job"), given.get("timeout"), given.get("command")
         self.job = None if job is None else checks.text("job", job, 256)
-        self.key = run_args.key(given.get("key"))
+        self.key = common_checks.key(given.get("key"))
         self.replay = checks.flag("replay", given.get("replay", False))
         if self.replay and self.key is None:
             raise InvalidArgument("replay needs a key")
@@ -51,7 +51,7 @@ class _RolloutArgs:
         self.sandbox = given.get("sandbox") and self._part("sandbox", given["sandbox"])
         named = run_args.RunArgs(self.sandbox) if self.sandbox else None
         self.network = (named.rules.given, named.group) if named else ({}, None)
-        self.images = run_args.layer_names(given.get("images"))
+        self.images = common_checks.layer_names(given.get("images"))
         self.images += [named.image, *named.layers] if named else []
         parts = {name: run_args.set_fields(given.get(name)) for name in ("worker", "sandbox")}
         self.origin = {name: given[name] for name in given if name != "replay"} | parts

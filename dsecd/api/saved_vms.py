@@ -14,9 +14,9 @@ import trio
 from dsec.dsecd.api import lifecycle, snapshots
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.api.vms import machine_of
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox, Setup
+from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup
 from dsec.isolation.vm import qemu
 from dsec.isolation.vm.qemu import Shape
 from dsec.isolation.vm.seed import Seed

@@ -1,8 +1,8 @@
 """Finds the credentials in each request, and keeps them out of the errors that requests meet."""
 
-from dsec.dsecd.call import Call, Failed
+from dsec.dsecd.core.call import Call, Failed
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.secrets import Secrets
 from libdsec import credentials
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd import gpus
 from dsec.dsecd.api import lifecycle
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.api.vm_changes import overlay_of
+from dsec.dsecd.common.tasks import for_each
+from dsec.dsecd.core.call import Call
+from dsec.dsecd.host import gpus
 from dsec.dsecd.node import MAX_FORKS, Node, fork_requests
-from dsec.dsecd.sandbox import Sandbox, Setup
-from dsec.dsecd.vms.changes import overlay_of
+from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup
 from dsec.dsecd.vms.settings import VmSettings
 from dsec.dsecd.vms.vms import Wish
 from dsec.isolation.network.rules import Rules
@@ -24,7 +25,6 @@ from dsec.isolation.vm.machine import Machine
 from dsec.isolation.vm.seed import Seed
 from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.snapshots.taking import HeldStill, Subject
-from dsec.lazyfs.store.access import for_each
 from dsec.lazyfs.store.catalog import Image
 from dsec.memory.node_memory import NodeMemory
 from libdsec import checks

@@ -6,7 +6,7 @@ import trio
 
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import ops, programs, results
-from dsec.dsecd.sandbox import Sandbox, ended_error
+from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from libdsec.errors import SandboxEnded

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 
 from dsec.dsecd.api import fast_forward, secrets
 from dsec.dsecd.api.registry import OPERATIONS, Arguments
-from dsec.dsecd.call import ClientCall
+from dsec.dsecd.core.call import ClientCall
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.trajectory import Step
 from libdsec import checks, wire
 from libdsec.errors import CANCELLED, QuotaExceeded, Unavailable, Unsupported

@@ -3,9 +3,9 @@
 import trio
 
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories import records, secrets
 from dsec.dsecd.trajectories.trajectory import Trajectory
 from libdsec import checks, wire

@@ -5,10 +5,10 @@ from typing import TypeVar
 
 from dsec.dsecd.api import ops
 from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
-from dsec.isolation.vm import desk
+from dsec.dsecd.sandboxes.sandbox import Sandbox
+from dsec.isolation.vm import console
 from dsec.isolation.vm.machine import Machine
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, Unsupported
@@ -27,13 +27,13 @@ def machine_of(sandbox: Sandbox) -> Machine:
 @operation("screenshot", "id")
 async def screenshot(node: Node, call: Call, arguments: Arguments) -> None:
     with await ops.awake(node, call, arguments) as sandbox:
-        await call.write(wire.STDOUT, await desk.screenshot(machine_of(sandbox)))
+        await call.write(wire.STDOUT, await console.screenshot(machine_of(sandbox)))
 
 
 @operation("read_console", "id")
 async def read_console(node: Node, call: Call, arguments: Arguments) -> None:
     with await ops.awake(node, call, arguments) as sandbox:
-        await call.write(wire.STDOUT, await desk.read_console(machine_of(sandbox)))
+        await call.write(wire.STDOUT, await console.read_console(machine_of(sandbox)))
 
 
 async def _give(
@@ -55,20 +55,22 @@ async def _give(
 async def write_console(node: Node, call: Call, arguments: Arguments) -> None:
     if len(data := checks.data("data", arguments.get("data"))) > _MAX_TYPED:
         raise InvalidArgument(f"the console takes {_MAX_TYPED} bytes at a time")
-    await _give(node, call, arguments, desk.write_console, data)
+    await _give(node, call, arguments, console.write_console, data)
 
 
 @operation("keyboard", "id", "text", "keys")
 async def keyboard(node: Node, call: Call, arguments: Arguments) -> None:
     text = checks.text("text", arguments.get("text", ""), _MAX_TYPED)
     keys = checks.items("keys", arguments.get("keys", []), _MAX_KEYS)
-    chord = desk.chord(checks.text("a key", each, 32) for each in keys) if keys else ()
-    await _give(node, call, arguments, desk.send_input, [*desk.typing(text), *chord])
+    chord = console.chord(checks.text("a key", each, 32) for each in keys) if keys else ()
+    await _give(node, call, arguments, console.send_input, [*console.typing(text), *chord])
 
 
 @operation("pointer", "id", "x", "y", "button", "action")
 async def pointer(node: Node, call: Call, arguments: Arguments) -> None:
     x, y = (checks.number(name, arguments.get(name), 0, 1) for name in "xy")
-    button = checks.choice("button", arguments.get("button"), desk.BUTTONS)
-    states = desk.ACTIONS[checks.choice("action", arguments.get("action"), desk.ACTIONS)]
-    await _give(node, call, arguments, desk.send_input, [*desk.pointing(x, y, button, states)])
+    button = checks.choice("button", arguments.get("button"), console.BUTTONS)
+    states = console.ACTIONS[checks.choice("action", arguments.get("action"), console.ACTIONS)]
+    await _give(
+        node, call, arguments, console.send_input, [*console.pointing(x, y, button, states)]
+    )

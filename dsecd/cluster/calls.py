@@ -9,14 +9,14 @@ import trio
 
 from dsec.dsecd.api import OPERATIONS, repeats
 from dsec.dsecd.api.registry import Arguments
-from dsec.dsecd.budget import Unread
-from dsec.dsecd.call import Failed
 from dsec.dsecd.cluster import scope
 from dsec.dsecd.cluster.claims import Claim, Claims
 from dsec.dsecd.cluster.relayed_call import Answer, RelayedCall, Seat
-from dsec.dsecd.connection import MAX_CALLS, MAX_REQUEST_BYTES
+from dsec.dsecd.core.budget import Unread
+from dsec.dsecd.core.call import Failed
+from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.node import Node
-from dsec.dsecd.usage import Caller
+from dsec.dsecd.server.connection import MAX_CALLS, MAX_REQUEST_BYTES
 from libdsec import wire
 from libdsec.errors import (
     CANCELLED,

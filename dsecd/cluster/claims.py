@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dsec.dsecd.database import open_database
+from dsec.dsecd.core.database import open_database
 from libdsec.errors import Unavailable
 
 FORMAT = 1

@@ -4,15 +4,15 @@ import contextlib
 import logging
 from typing import Any
 
-from dsec.dsecd.call import Failed
 from dsec.dsecd.cluster.calls import Calls
 from dsec.dsecd.cluster.claims import Claim
 from dsec.dsecd.cluster.relayed_call import RelayedCall, Seat
 from dsec.dsecd.cluster.services import Services
+from dsec.dsecd.common.stream import ByteStream
+from dsec.dsecd.core.call import Failed
+from dsec.dsecd.core.undos import Undos
+from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.node import Node
-from dsec.dsecd.undos import Undos
-from dsec.dsecd.usage import Caller
-from dsec.isolation.stream import ByteStream
 from libdsec import wire
 from libdsec.errors import Unavailable
 

@@ -15,9 +15,9 @@ from dsec.dsecd.cluster.claims import Claims
 from dsec.dsecd.cluster.connection import CoordinatorConnection
 from dsec.dsecd.cluster.revoked import HeardRevocations
 from dsec.dsecd.cluster.services import Services
-from dsec.dsecd.config import Config
+from dsec.dsecd.common.stream import Stream
+from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.node import Node
-from dsec.isolation.stream import Stream
 from libdsec import revocations, sockets, tls, wire
 from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.revocations import Revocations

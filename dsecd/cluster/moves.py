@@ -7,12 +7,12 @@ import trio
 
 from dsec.dsecd.api import kept_steps, saved_vms
 from dsec.dsecd.api.registry import Arguments
-from dsec.dsecd.call import OwnCall
 from dsec.dsecd.cluster.scope import info_of
+from dsec.dsecd.core.call import OwnCall
+from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
-from dsec.dsecd.usage import Caller
 from libdsec.errors import NotFound
 from libdsec.results import SandboxInfo
 

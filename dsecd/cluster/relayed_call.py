@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd.call import ClientCall
-from dsec.dsecd.undos import Undo
-from dsec.dsecd.usage import Caller
-from dsec.isolation.stream import ByteStream
+from dsec.dsecd.common.stream import ByteStream
+from dsec.dsecd.core.call import ClientCall
+from dsec.dsecd.core.undos import Undo
+from dsec.dsecd.core.usage import Caller
 from libdsec import wire
 
 _OUTPUTS = (wire.STDOUT, wire.STDERR)

@@ -4,9 +4,9 @@ import contextlib
 
 from dsec.dsecd.api import OPERATIONS, steps
 from dsec.dsecd.api.registry import Arguments
-from dsec.dsecd.call import ClientCall
+from dsec.dsecd.core.call import ClientCall
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandbox import Sandbox, ended_error
+from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
 from libdsec import checks
 from libdsec.errors import DSecError, NotFound
 from libdsec.projects import ROOT

@@ -10,7 +10,7 @@ from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.cluster import moves
 from dsec.dsecd.cluster.claims import Claims
 from dsec.dsecd.cluster.revoked import HeardRevocations
-from dsec.dsecd.config import Config
+from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.node import Node
 from dsec.isolation.vm import qemu
 from dsec.lazyfs.names import canonical_name

@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.lazyfs.cache import CacheFolder
 
 Amounts = tuple[float, float]

@@ -9,7 +9,7 @@ import trio
 from dsec.dsecd.disk.gauge import BYTES, STEP, DiskGauge
 from dsec.dsecd.disk.history import FROZEN_CAUSE, DiskHistory
 from dsec.dsecd.disk.survey import DiskSurvey
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.container_instance import Container
 from libdsec.results import Fault
 

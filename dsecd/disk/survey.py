@@ -11,7 +11,7 @@ import trio
 from dsec.dsecd.disk import blame
 from dsec.dsecd.disk.blame import Holder
 from dsec.dsecd.disk.gauge import BYTES, ENTRIES, FULL, DiskGauge
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.backend import Instance
 from dsec.isolation.container_instance import Container
 from libdsec.results import Fault

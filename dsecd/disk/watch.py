@@ -15,7 +15,7 @@ from dsec.dsecd.disk.gauge import BYTES, ENTRIES, FULL, KINDS, STEP, DiskGauge
 from dsec.dsecd.disk.history import DiskHistory
 from dsec.dsecd.disk.inquiry import URGENT, Inquiry
 from dsec.dsecd.disk.survey import DiskSurvey
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import disk_settings
 from dsec.lazyfs.cache import CacheFolder
 from libdsec.errors import NoCapacity

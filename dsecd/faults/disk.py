@@ -4,7 +4,7 @@ from dsec.dsecd.disk.history import FULL_CAUSE, Episode
 from dsec.dsecd.disk.survey import DiskSurvey
 from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.faults.outages import Outage
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 
 _ENDINGS = ("disk_full", "node_disk_full")
 _HELD_CAUSE = "the node ran out of disk space while its daemon was away"

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from dsec.dsecd.faults.outages import Effect, Outage
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.container_instance import Container
 
 _MANY_TERMINALS = 128

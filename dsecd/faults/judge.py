@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import trio
 
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.faults import record, stopped_aether
 from dsec.dsecd.faults.cpu import CpuSource
@@ -24,10 +24,11 @@ from dsec.dsecd.faults.network import NetworkSource
 from dsec.dsecd.faults.outages import Effect, Outage
 from dsec.dsecd.faults.pids import PidsSource
 from dsec.dsecd.faults.subject import Subject
+from dsec.dsecd.host.resources import Resources
 from dsec.dsecd.network.network import Network
-from dsec.dsecd.records import Records
-from dsec.dsecd.resources import Resources
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.fault_record import to_epoch
+from dsec.dsecd.sandboxes.records import Records
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.vm.guest_aether import PATIENCE_S
 from dsec.lazyfs.server_link import ServerLink
@@ -251,7 +252,7 @@ def _recorded_during(sandbox: Sandbox, work: Work | None) -> str | None:
     """The cause of a fault that touched the work, and that another call has found already."""
     if work is None or not sandbox.info.platform_faults:
         return None
-    start, end = record.to_epoch(work.start), record.to_epoch(work.end)
+    start, end = to_epoch(work.start), to_epoch(work.end)
     faults = sandbox.info.platform_faults
     return next((x.cause for x in faults if x.first_at <= end and x.last_at >= start), None)
 

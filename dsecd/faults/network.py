@@ -2,7 +2,7 @@
 
 from dsec.dsecd.faults.outages import Effect, Outage
 from dsec.dsecd.network.network import Network
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 
 
 class NetworkSource:

@@ -11,7 +11,7 @@ from typing import NoReturn
 import trio
 
 from dsec.dsecd.faults.outages import Outage
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.container_instance import Container
 from libdsec.errors import Unavailable
 

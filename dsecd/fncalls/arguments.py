@@ -6,9 +6,10 @@ import posixpath
 import re
 from collections.abc import Iterable
 
-from dsec.dsecd import gpus, run_args
 from dsec.dsecd._native import lib
-from dsec.dsecd.fncalls.languages import FOLDER, Languages, is_warm
+from dsec.dsecd.config.languages import FOLDER, Languages, is_warm
+from dsec.dsecd.host import gpus
+from dsec.dsecd.sandboxes import common_checks
 from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.lane import File
 from dsec.lazyfs.layer_view import ways_to
@@ -46,7 +47,7 @@ class Function:
         checks.only(given, _KNOWN)
         args = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
         self.image = canonical_name(checks.text("container_image", given.get("container_image")))
-        self.layers = run_args.layer_names(args["layers"])
+        self.layers = common_checks.layer_names(args["layers"])
         self.recipe = languages.find(checks.text("language", args["language"], 64))
         self.is_warm = is_warm(self.recipe)
         self.preload = (*checks.items("preload", args["preload"] or [], 256),)
@@ -69,7 +70,7 @@ class Function:
         )
         fetched = checks.items("fetch_files", args["fetch_files"] or [], lib.LANE_MAX_FETCHED)
         self.fetched = [os.fsencode(checks.text("a path in fetch_files", x, 1024)) for x in fetched]
-        self.env = (*run_args.environment("env", args["env"] or {}).items(),)
+        self.env = (*common_checks.environment("env", args["env"] or {}).items(),)
         if sum(len(os.fsencode(name + value)) for name, value in self.env) > _MAX_VARIABLE_BYTES:
             raise InvalidArgument(f"env takes over {_MAX_VARIABLE_BYTES} bytes")
         self.qos = checks.choice("qos", args["qos"], CLASSES)

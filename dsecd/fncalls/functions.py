@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd import gpus
 from dsec.dsecd._native import lib
-from dsec.dsecd.admission import Admission
-from dsec.dsecd.budget import Budget, Unread
-from dsec.dsecd.config import Config
+from dsec.dsecd.common.tasks import for_each
+from dsec.dsecd.config.languages import Languages
+from dsec.dsecd.config.node_config import Config
+from dsec.dsecd.core.budget import Budget, Unread
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, Function
-from dsec.dsecd.fncalls.languages import Languages
 from dsec.dsecd.fncalls.pools import Key, Member, Pools
-from dsec.dsecd.resources import Resources
-from dsec.dsecd.roots import find_root
+from dsec.dsecd.host import gpus
+from dsec.dsecd.host.admission import Admission
+from dsec.dsecd.host.resources import Resources
+from dsec.dsecd.host.roots import find_root
 from dsec.isolation.backend import Accelerator
 from dsec.isolation.container import ContainerBackend
 from dsec.isolation.lane import File, Job, LaneEnded, Report
@@ -27,7 +28,6 @@ from dsec.isolation.lane_machine import Machine
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
-from dsec.lazyfs.store.access import for_each
 from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import DSecError, NoCapacity, Unavailable, Unsupported, error_to_wire
 from libdsec.results import Result, from_wire

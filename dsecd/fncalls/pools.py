@@ -12,12 +12,12 @@ from typing import NamedTuple
 import trio
 
 from dsec.cpusched import classes
-from dsec.dsecd import run_args
 from dsec.dsecd._native import lib
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
-from dsec.dsecd.faults.subject import Readings
 from dsec.dsecd.fncalls import warm_parent
+from dsec.dsecd.sandboxes import common_checks
+from dsec.dsecd.sandboxes.fault_record import Readings
 from dsec.isolation.backend import Accelerator, Limits, Spec
 from dsec.isolation.container import ContainerBackend
 from dsec.isolation.gpus import with_driver
@@ -242,7 +242,7 @@ class Pools:
             classes.keep_cores_apart(lane.pid)
         script = Path(warm_parent.__file__).read_text()
         argv = [interpreter, "-c", script, *key.preload] if interpreter else []
-        variables = _VARIABLES | run_args.variables_of(image, _HOSTNAME) | dict(key.env)
+        variables = _VARIABLES | common_checks.variables_of(image, _HOSTNAME) | dict(key.env)
         masks = [*map(os.fsencode, masks_for_calls(spec))]
         job = Job(
             [*map(os.fsencode, argv)],

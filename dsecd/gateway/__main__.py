@@ -10,8 +10,8 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd import _native
+from dsec.dsecd.common.helper_process import leave_the_daemons_mounts
 from dsec.dsecd.gateway.server import Server
-from dsec.lazyfs.helper_process import leave_the_daemons_mounts
 
 _NO_NEW_PRIVILEGES = 38
 # Its user may not be able to read Python's files, so what others import late is imported now.

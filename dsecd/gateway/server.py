@@ -14,6 +14,8 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.messages import Channel
+from dsec.dsecd.core.tally import Tally
 from dsec.dsecd.gateway import connections, probes, shared, sockets, vitals
 from dsec.dsecd.gateway.containment import contained
 from dsec.dsecd.gateway.datagrams import Datagrams
@@ -24,9 +26,7 @@ from dsec.dsecd.gateway.lookups import Lookups
 from dsec.dsecd.gateway.outage_log import OutageLog
 from dsec.dsecd.gateway.services.serving import Services
 from dsec.dsecd.gateway.tenants import Facilities, Tenant, Tenants
-from dsec.dsecd.tally import Tally
 from dsec.isolation.network import namespaces
-from dsec.lazyfs.serving.messages import Channel
 from libdsec import wire
 from libdsec.errors import DSecError, error_to_wire
 

@@ -7,7 +7,7 @@ import urllib.parse
 from pathlib import Path
 from typing import NamedTuple
 
-from dsec.dsecd.tally import Row
+from dsec.dsecd.core.tally import Row
 
 VERSION = 2
 LISTENER_FD, ROUTER_FD = 3, 4

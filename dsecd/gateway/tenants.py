@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import trio
 
+from dsec.dsecd.core.tally import Tally
 from dsec.dsecd.gateway.host import Host
 from dsec.dsecd.gateway.lookups import LookupLimiter, Lookups
 from dsec.dsecd.gateway.outage_log import NetworkPart, OutageLog
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
 from dsec.dsecd.gateway.vitals import Vitals
 from dsec.dsecd.gateway.waits import WatchedWait
-from dsec.dsecd.tally import Tally
 from dsec.isolation.network import addresses
 from dsec.isolation.network.addresses import NAMES, Address
 from dsec.isolation.network.rules import Rule, Rules

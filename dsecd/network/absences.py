@@ -15,7 +15,7 @@ import trio
 from dsec.dsecd.gateway import vitals
 from dsec.dsecd.gateway.outage_log import OutageLog
 from dsec.dsecd.network.gateway_link import Gateway
-from dsec.dsecd.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network.firewall import Sender
 from dsec.isolation.network.rules import Rules
 from libdsec.errors import DSecError

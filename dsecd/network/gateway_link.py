@@ -12,9 +12,9 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.helper_process import HelperProcess, answer, ask, spawn
+from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.gateway import shared, vitals
-from dsec.lazyfs.helper_process import HelperProcess, answer, ask, spawn
-from dsec.lazyfs.serving.messages import Channel
 from libdsec.errors import Unavailable, Unsupported
 
 _PATIENCE_S = 120

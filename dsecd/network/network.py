@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from dsec.dsecd.config.services import ServiceSettings
+from dsec.dsecd.core.tally import Row
 from dsec.dsecd.gateway import shared
 from dsec.dsecd.gateway.outage_log import Entry, OutageLog
 from dsec.dsecd.network.absences import GatewayMonitor, note_death_for_all
 from dsec.dsecd.network.gateway_link import Gateway, GatewayStarter
-from dsec.dsecd.network.service_settings import ServiceSettings
-from dsec.dsecd.records import Records
-from dsec.dsecd.sandbox import Sandbox
-from dsec.dsecd.tally import Row
+from dsec.dsecd.sandboxes.records import Records
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network import addresses, firewall
 from dsec.isolation.network.rules import Rules
 from libdsec.errors import AlreadyExists, DSecError, InvalidArgument, Unavailable, Unsupported

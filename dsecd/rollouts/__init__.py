@@ -1,1 +1,1 @@
-"""Agent loops that run on the node, in a worker container, while their trainer comes and goes."""
+"""The stored state of rollouts: agent loops that run on the node while their trainer is away."""

@@ -8,11 +8,13 @@ from typing import Any
 
 from trio.lowlevel import ParkingLot
 
-from dsec.dsecd.record_file import NO_ID, RecordFile, encode
+from dsec.dsecd.core.record_file import NO_ID, RecordFile, encode
 from libdsec.errors import Unavailable, Unsupported
 from libdsec.projects import ROOT
 from libdsec.results import RolloutInfo
 
+MAX_BODY_BYTES = 32 << 20
+"""The limit on the body of a model call, and on that of its response."""
 FORMAT = 2
 """Format 2 has marks in the place of the secrets in a plan's command."""
 _HEAD, _OPENED, _PIECE, _CALL, _ANSWER, _CLOSED, _TROUBLE, _TIMED_OUT, _ENDED, _SPENT = range(1, 11)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import trio
 
-from dsec.dsecd import certificates
-from dsec.dsecd.fncalls.languages import Languages, Recipe
+from dsec.dsecd.common.helper_process import leave_the_daemons_mounts
+from dsec.dsecd.config.languages import Languages, Recipe
+from dsec.dsecd.config.run_code import RunCodeSettings
+from dsec.dsecd.core import certificates
 from dsec.dsecd.run_code import control
 from dsec.dsecd.run_code.server import Server
-from dsec.dsecd.run_code.settings import RunCodeSettings
-from dsec.lazyfs.helper_process import leave_the_daemons_mounts
 from libdsec import logs
 
 _LINGER_S = 300

@@ -12,11 +12,11 @@ import random
 import h11
 import trio
 
-from dsec.dsecd.budget import Budget
-from dsec.dsecd.fncalls.languages import Languages
+from dsec.dsecd.config.languages import Languages
+from dsec.dsecd.config.run_code import RunCodeSettings
+from dsec.dsecd.core.budget import Budget
 from dsec.dsecd.run_code import translation
 from dsec.dsecd.run_code.exchange import CONNECTION_ERRORS, Exchange
-from dsec.dsecd.run_code.settings import RunCodeSettings
 from libdsec.args import DSecFnCallArgs
 from libdsec.client import DSecClient
 from libdsec.errors import DSecError, InvalidArgument, Unavailable, Unsupported

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import trio
 
-from dsec.dsecd import certificates
-from dsec.dsecd.config import Config
+from dsec.dsecd.common.helper_process import HelperProcess, spawn
+from dsec.dsecd.config.node_config import Config
+from dsec.dsecd.core import certificates
 from dsec.dsecd.run_code import control
-from dsec.lazyfs.helper_process import HelperProcess, spawn
 from dsec.lazyfs.store.catalog import Catalog
 from libdsec import sockets
 from libdsec.errors import DSecError, Unavailable, Unsupported

@@ -5,8 +5,8 @@ import binascii
 import json
 from typing import Any
 
-from dsec.dsecd.fncalls.languages import Languages
-from dsec.dsecd.run_code.settings import RunCodeSettings
+from dsec.dsecd.config.languages import Languages
+from dsec.dsecd.config.run_code import RunCodeSettings
 from libdsec import checks
 from libdsec.args import DSecFnCallArgs
 from libdsec.errors import InvalidArgument, Unsupported

@@ -14,8 +14,8 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd.config import Config
-from dsec.dsecd.record_file import NO_ID, RecordFile, encode
+from dsec.dsecd.config.node_config import Config
+from dsec.dsecd.core.record_file import NO_ID, RecordFile, encode
 from dsec.dsecd.trajectories import records
 from dsec.dsecd.trajectories.inputs import Inputs
 from dsec.dsecd.trajectories.keys import Keys

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from dsec.dsecd.call import Call
+from dsec.dsecd.core.call import Call
 from libdsec import wire
 from libdsec.errors import InvalidArgument, NoCapacity, Unavailable
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from dsec.dsecd.record_file import Record, RecordFile
+from dsec.dsecd.core.record_file import Record, RecordFile
 from dsec.dsecd.trajectories import records
 from libdsec.errors import Unavailable
 

@@ -8,8 +8,8 @@ from typing import Any
 import trio
 from trio.lowlevel import ParkingLot
 
-from dsec.dsecd.record_file import NO_ID, RecordFile, encode
-from dsec.dsecd.tally import Row
+from dsec.dsecd.core.record_file import NO_ID, RecordFile, encode
+from dsec.dsecd.core.tally import Row
 from dsec.dsecd.trajectories import records
 from dsec.dsecd.trajectories.script import Entry, Script
 from dsec.dsecd.trajectories.secrets import Secrets, show

@@ -8,10 +8,10 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import remove_tree
+from dsec.dsecd.common.single_flight import JointWork, Report
 from dsec.isolation.vm.backend import BOOT_PATIENCE_S, Parts, VmBackend
 from dsec.isolation.vm.machine import Machine
 from dsec.isolation.vm.seed import Seed
-from dsec.lazyfs.joint_work import JointWork, Report
 from libdsec.errors import Unavailable
 
 _MOST_TEMPLATES = 16

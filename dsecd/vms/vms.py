@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd.config import Config
+from dsec.dsecd.common.single_flight import Report
+from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.vms.seeds import Seeds
 from dsec.dsecd.vms.settings import DEFAULT_DISK_MB, VmSettings
 from dsec.isolation.backend import Instance, Spec
@@ -19,7 +20,6 @@ from dsec.isolation.vm.backend import Parts, VmBackend
 from dsec.isolation.vm.machine import Machine
 from dsec.isolation.vm.qemu import Shape
 from dsec.isolation.vm.seed import Seed
-from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.stacks import Stack, layers_of
 from dsec.lazyfs.store.catalog import Catalog, Image
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import trio
 
 from dsec.dsecd._native import lib
+from dsec.dsecd.common.stream import Stream
 from dsec.isolation import plan
 from dsec.isolation.plan import Step
-from dsec.isolation.stream import Stream
 from libdsec import sockets
 from libdsec.wire import Buffer
 

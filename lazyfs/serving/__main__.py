@@ -10,7 +10,7 @@ from typing import Any
 import trio
 
 from dsec.dsecd import _native
-from dsec.lazyfs.helper_process import leave_the_daemons_mounts
+from dsec.dsecd.common.helper_process import leave_the_daemons_mounts
 from dsec.lazyfs.serving.server import Server
 
 

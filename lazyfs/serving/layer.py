@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 import trio
 import zstandard
 
+from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.serving import fetch_plan
 from dsec.lazyfs.serving.chunk_files import ChunkFile, Space
 from dsec.lazyfs.serving.counters import Counter, Counters
 from dsec.lazyfs.serving.trouble import Trouble, Wait
-from dsec.lazyfs.store.access import Store, for_each, pause_after
+from dsec.lazyfs.store.access import Store, pause_after
 from dsec.lazyfs.store.index import MAX_CHUNK_BYTES, Index, layer_key
 from libdsec.errors import Unavailable
 

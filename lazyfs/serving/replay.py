@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.building import erofs
 from dsec.lazyfs.serving.layer import Layer
 from dsec.lazyfs.serving.open_layers import OpenLayers
-from dsec.lazyfs.store.access import for_each
 from dsec.lazyfs.store.prefetch import FileRead, Recording
 
 FilePart = tuple[bytes, int, int]

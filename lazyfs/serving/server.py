@@ -10,12 +10,12 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.messages import VERSION, Channel
 from dsec.lazyfs.cache import CacheFolder, CacheLimits
 from dsec.lazyfs.serving import replay
 from dsec.lazyfs.serving.chunk_files import Space
 from dsec.lazyfs.serving.counters import Counters
 from dsec.lazyfs.serving.layer import Layer, Shared
-from dsec.lazyfs.serving.messages import VERSION, Channel
 from dsec.lazyfs.serving.open_layers import OpenLayers
 from dsec.lazyfs.serving.trouble import Trouble
 from dsec.lazyfs.store import prefetch

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import trio
 
+from dsec.dsecd.common.single_flight import Report
 from dsec.lazyfs.importer import Importer
-from dsec.lazyfs.joint_work import Report
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.snapshots.credential_files import HOME_VARIABLES
 from dsec.lazyfs.snapshots.inodes import Refused

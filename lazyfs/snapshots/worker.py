@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 from dsec.lazyfs.building.chunking import write_chunks
 from dsec.lazyfs.building.erofs import BLOCK, Inode, Layout
 from dsec.lazyfs.layer_view import LayerView, resolve
-from dsec.lazyfs.snapshots import told_changes
+from dsec.lazyfs.snapshots import guest_changes
 from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, read_link
 from dsec.lazyfs.snapshots.credential_files import Homes
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Room, Spool
@@ -112,7 +112,7 @@ def _build_from_told(job: dict[str, Any], spool: Spool, file: BinaryIO) -> dict[
     try:
         with open(f"{job['folder']}/told", "rb") as told:
             os.unlink(told.name)
-            _finish_in_place(told_changes.read(told, spool, job["files"]), spool, file)
+            _finish_in_place(guest_changes.read(told, spool, job["files"]), spool, file)
     except (Refused, MemoryError) as error:
         return {"refusal": str(error) or "the changes are too many"}
     return {}

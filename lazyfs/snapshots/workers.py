@@ -10,8 +10,8 @@ from typing import Any
 
 import trio
 
-from dsec.lazyfs.joint_work import Report
-from dsec.lazyfs.oom_score import without_oom_protection
+from dsec.dsecd.common.oom_score import without_oom_protection
+from dsec.dsecd.common.single_flight import Report
 from libdsec.errors import InvalidArgument, NoCapacity, Unavailable
 from libdsec.results import Progress
 

@@ -5,7 +5,7 @@ import errno
 import functools
 import json
 import random
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import trio
@@ -25,24 +25,6 @@ R = TypeVar("R")
 
 def pause_after(failures: int) -> float:
     return min(0.02 * 2.0 ** min(failures, 10), 1) * random.uniform(0.5, 1)
-
-
-async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[R]], at_once: int) -> list[R]:
-    """The results come in any order. The first error is raised, unwrapped."""
-    left = [*items][::-1]
-    results: list[R] = []
-
-    async def worker() -> None:
-        while left:
-            results.append(await work(left.pop()))
-
-    try:
-        async with trio.open_nursery() as nursery:
-            for _ in range(min(at_once, len(left))):
-                nursery.start_soon(worker)
-    except BaseExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return results
 
 
 def encode_record(**fields: object) -> bytes:

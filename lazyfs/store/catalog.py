@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import trio
 
+from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.names import is_digest
-from dsec.lazyfs.store.access import Store, encode_record, for_each
+from dsec.lazyfs.store.access import Store, encode_record
 from dsec.lazyfs.store.index import layer_key
 from dsec.lazyfs.store.objects import MARKER
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 
 import trio
 
+from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.store import leases
-from dsec.lazyfs.store.access import Store, for_each
+from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import keys_of, parse_image
 from dsec.lazyfs.store.folder import DRAFTS
 from dsec.lazyfs.store.index import hook_key, layer_key, pack_name

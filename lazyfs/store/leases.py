@@ -13,7 +13,8 @@ from typing import Any
 
 import trio
 
-from dsec.lazyfs.store.access import Store, encode_record, for_each
+from dsec.dsecd.common.tasks import for_each
+from dsec.lazyfs.store.access import Store, encode_record
 from dsec.lazyfs.store.objects import SWEEPS
 from libdsec.errors import DSecError, Unavailable
 

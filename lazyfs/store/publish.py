@@ -9,8 +9,9 @@ from pathlib import Path
 
 import trio
 
+from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.store import leases
-from dsec.lazyfs.store.access import Store, for_each
+from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Catalog, Image, keys_of, name_key, parse_image
 from dsec.lazyfs.store.index import Index, hook_key, layer_key, pack_key
 from dsec.lazyfs.store.objects import LEASES

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from dsec.tools import local_cluster
+from dsec.tools.harness import local_cluster
 from support.nodes import BIN, wait_until
 
 

@@ -6,15 +6,15 @@ import subprocess
 
 import trio
 
-from dsec.cluster import founding
+from dsec.cluster import bootstrap
 from dsec.cluster.etcd import Etcd
-from dsec.tools.local_cluster import etcd_command, free_addresses
+from dsec.tools.harness.local_cluster import etcd_command, free_addresses
 from libdsec import Unavailable, tls
 
 
 def test_the_copy_leaves_a_member_that_has_gone_silent(tmp_path):
     coordinator, *addresses = free_addresses(4)
-    *folders, own = founding.found(tmp_path / "authority", [coordinator], [], addresses)[0]
+    *folders, own = bootstrap.found(tmp_path / "authority", [coordinator], [], addresses)[0]
     settings = tls.context(own / "etcd-ca.pem", own / "etcd-client.pem")
 
     async def put(etcd, key):

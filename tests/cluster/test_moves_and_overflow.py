@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dsec.tools.bench.vms import ask, keeper
+from dsec.tools.bench.cases.vms import ask, keeper
 from libdsec import DSecContainerRunArgs, DSecMicroVMRunArgs, NoCapacity
 from support.clusters import Cluster
 from support.nodes import BIN, wait_until

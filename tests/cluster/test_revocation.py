@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from dsec.cluster import authority, certificates, identity
-from dsec.tools.local_cluster import etcd_command
+from dsec.tools.harness.local_cluster import etcd_command
 from libdsec import DSecContainerRunArgs, DSecError, InvalidArgument, Unauthorized, tls, wire
 from libdsec.revocations import Revocation
 from support.clusters import HUB, Cluster

@@ -7,7 +7,7 @@ import contextlib
 
 import pytest
 
-from dsec.tools import local_cluster
+from dsec.tools.harness import local_cluster
 from libdsec import args
 from libdsec.sync import DSecClient
 from support.nodes import SLOWNESS, settings_for_tests

@@ -11,7 +11,8 @@ from dsec.dsecd._native import lib
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.decision import LEAST_STALL_S, Wait, Work, decide
 from dsec.dsecd.faults.outages import Effect, Outage, Part
-from dsec.dsecd.faults.record import MAX_FAULTS, to_epoch, with_outages
+from dsec.dsecd.faults.record import MAX_FAULTS, with_outages
+from dsec.dsecd.sandboxes.fault_record import to_epoch
 from dsec.isolation.aether_frames import Done, Output, Waits
 
 # Whole quarters of a second, so that intervals often touch, and sums are exact.

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dsec.tools.bench.world import OTHER, WEB, World
+from dsec.tools.harness.private_network import OTHER, WEB, World
 from libdsec import DSecContainerRunArgs, Unavailable
 from support.faulty_servers import CONTENT, LARGE_BYTES, SERVICES, FaultyServer
 from support.nodes import BIN, wait_until

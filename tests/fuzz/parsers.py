@@ -8,15 +8,15 @@ import tempfile
 import atheris
 
 with atheris.instrument_imports(include=["libdsec", "dsec", "tomllib"]):
-    from dsec.dsecd import config
-    from dsec.dsecd.run_args import RunArgs
+    from dsec.dsecd.config import node_config
+    from dsec.dsecd.lifecycle.run_args import RunArgs
     from dsec.isolation import aether_frames
     from dsec.lazyfs import build, names
     from dsec.lazyfs.building.archives import BadArchive, read_archive
     from dsec.lazyfs.building.entries import to_entry
     from dsec.lazyfs.building.erofs import Layout
     from dsec.lazyfs.building.tree import Tree
-    from dsec.lazyfs.snapshots import told_changes
+    from dsec.lazyfs.snapshots import guest_changes
     from dsec.lazyfs.snapshots.inodes import Refused, Room, Spool
     from dsec.lazyfs.store.catalog import Image
     from dsec.lazyfs.store.index import Corrupt, Index, NewerFormat
@@ -57,7 +57,7 @@ def channel_frames(data):
 
 def configuration(data):
     with refusal():
-        config.parse(data)
+        node_config.parse(data)
 
 
 def image_configuration(data):
@@ -100,7 +100,7 @@ def layer_archive(data):
 def guests_changes(data):
     with contextlib.suppress(Refused):
         spool = Spool(io.BytesIO(), 1 << 20, Room(".", 0))
-        Layout(told_changes.read(io.BytesIO(data), spool, 100)).metadata()
+        Layout(guest_changes.read(io.BytesIO(data), spool, 100)).metadata()
 
 
 PARSERS = (

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from dsec.tools.bench.world import World
+from dsec.tools.harness.private_network import World
 from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, Unauthorized, Unavailable
 from support import images
 from support.nodes import BIN

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import click
 
-from dsec.tools import guests
+from dsec.tools.images import guests
 
 KERNELS = Path(__file__).resolve().parents[2] / "build/lab"
 MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 quota_v2 loop erofs overlay"

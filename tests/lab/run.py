@@ -17,7 +17,7 @@ import click
 CHECKOUT = Path(__file__).resolve().parents[2]
 sys.path.insert(0, str(CHECKOUT / "tests"))
 
-from dsec.tools.bounded_run import bounded_run  # noqa: E402
+from dsec.tools.harness.bounded_run import bounded_run  # noqa: E402
 from lab.kernels import prepare_kernel, run  # noqa: E402
 from libdsec import DSecContainerRunArgs  # noqa: E402
 from libdsec.sync import DSecClient  # noqa: E402

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from dsec.tools.bench import servers
+from dsec.tools.harness import servers
 from support.nodes import Node, free_address
 from support.stores import FaultyLink
 

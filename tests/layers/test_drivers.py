@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from dsec.tools.bench import servers
+from dsec.tools.harness import servers
 from libdsec import DSecContainerRunArgs, Unavailable
 from support import simulated_3fs
 from support.nodes import BIN, write_config

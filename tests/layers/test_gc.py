@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dsec.tools.bench import servers
+from dsec.tools.harness import servers
 from libdsec import Collected, DSecContainerRunArgs, NotFound, Unavailable
 from support.nodes import wait_until
 from support.stores import MIB, noise_layer, stored_bytes

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from dsec.tools.bench.world import WEB, WEB_6, World
+from dsec.tools.harness.private_network import WEB, WEB_6, World
 from support import packages
 from support.nodes import BIN
 from support.probes import ECHO, GREETER

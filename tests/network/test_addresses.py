@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsec.tools.bench.world import HOST, HOST_6, OTHER, PRIVATE, WEB, WEB_6
+from dsec.tools.harness.private_network import HOST, HOST_6, OTHER, PRIVATE, WEB, WEB_6
 from libdsec import InvalidArgument
 from support.probes import ECHO, events, output, reached
 from support.trees import shell

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from dsec.tools.bench.world import OTHER, WEB
+from dsec.tools.harness.private_network import OTHER, WEB
 from libdsec import AlreadyExists, InvalidArgument, Unavailable
 from support.nodes import text_or_nothing, wait_until
 from support.probes import ECHO, events, output, reached

@@ -5,7 +5,7 @@ import os
 import dns.message
 import pytest
 
-from dsec.tools.bench.world import HOST, PRIVATE, WEB, WEB_6
+from dsec.tools.harness.private_network import HOST, PRIVATE, WEB, WEB_6
 from support.probes import ECHO, GREETER, events, output, reached
 from support.trees import shell
 

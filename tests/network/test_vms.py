@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsec.tools.bench.world import HOST, OTHER, WEB
+from dsec.tools.harness.private_network import HOST, OTHER, WEB
 from support.probes import ECHO, events, reached
 from support.trees import shell
 

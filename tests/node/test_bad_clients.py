@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from dsec.dsecd.undos import Undo, Undos
+from dsec.dsecd.core.undos import Undo, Undos
 from libdsec import DSecContainerRunArgs, NoCapacity, wire
 from libdsec.sync import DSecClient
 from support.nodes import wait_until

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from dsec.dsecd import config
+from dsec.dsecd.config import node_config
 from libdsec import DSecError
 from support.nodes import BIN
 
@@ -15,13 +15,13 @@ MANUAL = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_manuals_example_parses(encoding):
     example = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1].replace("\n", "\r\n")
-    parsed = config.parse(example.encode(encoding))
+    parsed = node_config.parse(example.encode(encoding))
     assert (parsed.state_dir, parsed.max_sandboxes) == (Path("/data/dsec"), 3200)
 
 
 def test_the_manual_has_every_key():
     documented = re.findall(r"(?m)^\| `(\w+)` \|", MANUAL)
-    assert documented == [field.name for field in fields(config.Config)]
+    assert documented == [field.name for field in fields(node_config.Config)]
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_the_manual_has_every_key():
 )
 def test_a_mistake_is_named(text, message):
     with pytest.raises(DSecError, match=message):
-        config.parse(text.encode())
+        node_config.parse(text.encode())
 
 
 def test_dsecd_names_the_file_and_starts_nothing(tmp_path):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import requests
 
-from dsec.dsecd import config
+from dsec.dsecd.config import node_config
 from libdsec import InvalidArgument
 from support.certificates import self_signed
 from support.nodes import BIN, free_address, write_config
@@ -20,22 +20,22 @@ TOKEN = 'token = "a-token-for-the-tests"\n'
 def test_beyond_loopback_a_listener_needs_tls(host, table, prefix):
     text = f'{table}{prefix}address = "{host}:8080"\n'
     with pytest.raises(InvalidArgument, match="not loopback, so it needs TLS"):
-        config.parse(text.encode())
+        node_config.parse(text.encode())
     text += f'{prefix}cert_file = "/etc/dsec/web.pem"\n'
     with pytest.raises(InvalidArgument, match="must be set together"):
-        config.parse(text.encode())
+        node_config.parse(text.encode())
     with pytest.raises(InvalidArgument, match="key_file must be an absolute path"):
-        config.parse(f'{text}{prefix}key_file = "web.key"'.encode())
-    config.parse(f'{text}{prefix}key_file = "/etc/dsec/web.key"'.encode())
+        node_config.parse(f'{text}{prefix}key_file = "web.key"'.encode())
+    node_config.parse(f'{text}{prefix}key_file = "/etc/dsec/web.key"'.encode())
 
 
 def test_beyond_loopback_run_code_needs_a_token():
-    assert config.parse(RUN_CODE.encode()).run_code.address == ("127.0.0.1", 8080)
+    assert node_config.parse(RUN_CODE.encode()).run_code.address == ("127.0.0.1", 8080)
     with pytest.raises(InvalidArgument, match="token is needed"):
-        config.parse(f'{RUN_CODE}address = "0.0.0.0:8080"'.encode())
+        node_config.parse(f'{RUN_CODE}address = "0.0.0.0:8080"'.encode())
     for token in ('"short"', "[]", '["a-token-for-the-tests", 1]'):
         with pytest.raises(InvalidArgument, match="16 characters or more"):
-            config.parse(f"{RUN_CODE}token = {token}".encode())
+            node_config.parse(f"{RUN_CODE}token = {token}".encode())
 
 
 def test_a_key_of_another_certificate_stops_the_daemon(tmp_path):

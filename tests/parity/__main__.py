@@ -10,8 +10,8 @@ from pathlib import Path
 
 import click
 
-from dsec.tools.bench import cgroup_views
-from dsec.tools.bounded_run import bounded_run
+from dsec.tools.harness import cgroup_views
+from dsec.tools.harness.bounded_run import bounded_run
 from libdsec import DSecError
 from parity import allowed, comparison, cpython, golang, report, root, stress_ng
 from parity.results import Baseline, Module

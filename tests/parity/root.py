@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsec.tools import bootstrap
+from dsec.tools.images import bootstrap
 
 CACHE = Path(__file__).resolve().parents[2] / "build/parity"
 PACKAGES = "libpython3.11-testsuite,python3-venv,stress-ng,golang-go,netbase"

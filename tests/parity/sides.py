@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dsec.dsecd import _native
 from dsec.isolation import cgroup_host
-from dsec.tools.bench import cgroup_views
+from dsec.tools.harness import cgroup_views
 from libdsec import DSecContainerRunArgs, DSecError
 from libdsec.sync import DSecClient
 from parity import docker_defaults

@@ -18,8 +18,8 @@ from pathlib import Path
 
 import pytest
 
-from dsec.tools.bench import servers, workload
-from dsec.tools.guests import import_disk, store_kernel
+from dsec.tools.harness import servers, workload
+from dsec.tools.images.guests import import_disk, store_kernel
 from libdsec import DSecClient, DSecError, DSecFnCallArgs, args
 from support import guests
 from support.nodes import aether_of, sandbox_cgroup, wait_until

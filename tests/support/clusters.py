@@ -8,9 +8,9 @@ import shutil
 import signal
 import subprocess
 
-from dsec.cluster import founding
+from dsec.cluster import bootstrap
 from dsec.isolation.network import namespaces
-from dsec.tools import local_cluster
+from dsec.tools.harness import local_cluster
 from libdsec import DSecError
 from libdsec.sync import DSecClient
 from support.nodes import BIN, Node, wait_until
@@ -71,7 +71,7 @@ class Cluster:
         if saved:
             self.variables = self._restore_files(folder, saved)
         else:
-            self.variables = founding.found(self.authority, self.addresses, hosts, [HUB])[1]
+            self.variables = bootstrap.found(self.authority, self.addresses, hosts, [HUB])[1]
         self.installed = shutil.copytree(self.authority / "hosts", folder / "installed")
         names = [HUB, *(address.split(":")[0] for address in self.addresses), *hosts]
         etcd, *rest = (self.installed / name for name in names)

@@ -25,7 +25,7 @@ import dns.rcode
 import dns.rdatatype
 import dns.rrset
 
-from dsec.tools.bench.world import OTHER, WEB
+from dsec.tools.harness.private_network import OTHER, WEB
 
 PORT = 8080
 URL = f"http://{OTHER}:{PORT}"

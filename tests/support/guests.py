@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from dsec.tools import guests
+from dsec.tools.images import guests
 from support import starter
 from support.trees import write_files
 

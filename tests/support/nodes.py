@@ -16,8 +16,8 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from dsec.isolation.cgroup_host import find_own_cgroups
-from dsec.tools.bench import nodes as bench_nodes
-from dsec.tools.bounded_run import node_memory_mb
+from dsec.tools.harness import nodes as bench_nodes
+from dsec.tools.harness.bounded_run import node_memory_mb
 from libdsec import DSecContainerRunArgs, DSecMicroVMRunArgs, DSecVMRunArgs
 from libdsec.sync import DSecClient
 

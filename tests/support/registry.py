@@ -7,7 +7,7 @@ import json
 import socket
 import threading
 
-from dsec.tools.bench import servers
+from dsec.tools.harness import servers
 from support.images import skopeo_copy
 
 

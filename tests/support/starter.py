@@ -4,7 +4,7 @@ import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from dsec.tools import bootstrap
+from dsec.tools.images import bootstrap
 
 CACHE = Path(__file__).resolve().parents[2] / "build/test-cache"
 MORE = {"debian": "tmux,nano,curl", "languages": "g++,python3-numpy,nodejs"}

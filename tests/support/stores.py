@@ -6,7 +6,7 @@ import random
 import threading
 from types import SimpleNamespace
 
-from dsec.tools.bench.link import Link
+from dsec.tools.harness.slow_link import Link
 from libdsec import DSecContainerRunArgs
 
 MIB = 1 << 20

@@ -13,8 +13,10 @@ import xml.etree.ElementTree as ET
 import pytest
 
 from dsec.isolation.cgroup_host import RUN_PREFIX, cgroups_in_each_tree, find_own_cgroups
-from dsec.tools.bench import catalog, compare, servers, workload
-from dsec.tools.bench.report import summarise
+from dsec.tools.bench import catalog
+from dsec.tools.bench.results import compare
+from dsec.tools.bench.results.summary import summarise
+from dsec.tools.harness import servers, workload
 from support.nodes import BIN, text_or_nothing, wait_until, write_config
 
 pytestmark = pytest.mark.timeout(900)
@@ -130,7 +132,9 @@ def test_the_slower_cases_run(bench, tmp_path):
 def test_every_case_exists():
     for case in catalog.CASES.values():
         module, function = case.function.split(".")
-        assert callable(getattr(__import__(f"dsec.tools.bench.{module}", fromlist="a"), function))
+        assert callable(
+            getattr(__import__(f"dsec.tools.bench.cases.{module}", fromlist="a"), function)
+        )
 
 
 @pytest.mark.parametrize(

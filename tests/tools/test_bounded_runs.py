@@ -15,7 +15,7 @@ from dsec.isolation import host_records
 from dsec.isolation.cgroup_host import RUN_PREFIX, find_own_cgroups
 from dsec.memory import ksm
 from dsec.memory.cgroup import read_numbers
-from dsec.tools import vitals
+from dsec.tools.harness import vitals
 from support.nodes import BIN, NODE_MEMORY_MB, children, text_or_nothing, wait_until
 
 # It starts a daemon that changes all that a daemon can on the host, and says what there now is.
@@ -23,7 +23,7 @@ OWNER = """
 import json, sys
 from pathlib import Path
 from dsec.isolation.cgroup_host import find_own_cgroups
-from dsec.tools.bounded_run import bounded_run
+from dsec.tools.harness.bounded_run import bounded_run
 from support.nodes import Node
 
 folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
@@ -213,6 +213,13 @@ def test_the_vitals_log_is_bounded(tmp_path):
 
 
 def test_a_vitals_log_that_cannot_be_written_is_refused(tmp_path):
-    command = [sys.executable, "-Pm", "dsec.tools.bounded_run", "--vitals", tmp_path, "true"]
+    command = [
+        sys.executable,
+        "-Pm",
+        "dsec.tools.harness.bounded_run",
+        "--vitals",
+        tmp_path,
+        "true",
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert done.returncode == 1 and "cannot write the vitals log" in done.stderr

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dsec.tools.bench.vms import ask, copy_of, keeper
+from dsec.tools.bench.cases.vms import ask, copy_of, keeper
 from libdsec import DSecContainerRunArgs, SandboxEnded
 from support import images
 from support.nodes import qemu_of, wait_until

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dsec.tools.guests import store_kernel
+from dsec.tools.images.guests import store_kernel
 from libdsec.sync import Sandbox
 from support import guests, starter
 from support.nodes import Node

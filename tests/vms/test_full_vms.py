@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from dsec.tools.bench.vms import ask, copy_of, keeper
+from dsec.tools.bench.cases.vms import ask, copy_of, keeper
 from libdsec import InvalidArgument, NotFound, Unsupported
 from support.nodes import wait_until
 from support.trees import shell

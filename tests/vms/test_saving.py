@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dsec.tools.bench.vms import ask, copy_of, keeper
+from dsec.tools.bench.cases.vms import ask, copy_of, keeper
 from libdsec import DSecMicroVMRunArgs, InvalidArgument, SandboxLost
 from libdsec.sync import DSecClient
 from support.nodes import free_address, qemu_of, wait_until

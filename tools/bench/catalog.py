@@ -13,7 +13,7 @@ LARGE_SUITE = "bookworm"
 
 class Case(NamedTuple):
     function: str
-    """A module of this package, and a name in it."""
+    """A module of the package `cases`, and a name in it."""
     image: str = STARTER
     is_remote: bool = False
     """It needs its image in S3 and in a registry."""

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsec.dsecd._native import measure_tree, remove_tree
-from dsec.tools.bench import disk, peers, servers
-from dsec.tools.bench.link import Link
-from dsec.tools.bench.nodes import memory_mb, write_config
-from dsec.tools.bounded_run import BoundedRun
+from dsec.tools.bench import disk
+from dsec.tools.bench.baselines import peers
+from dsec.tools.harness import servers
+from dsec.tools.harness.bounded_run import BoundedRun
+from dsec.tools.harness.nodes import memory_mb, write_config
+from dsec.tools.harness.slow_link import Link
 from libdsec import DSecContainerRunArgs, Unavailable, Unsupported
 from libdsec.sync import DSecClient
 

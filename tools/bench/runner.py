@@ -11,14 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsec.dsecd import config
-from dsec.tools import bootstrap, guests
-from dsec.tools.bench import catalog, cgroup_views, disk, host, nodes, peers
+from dsec.dsecd.config import node_config
+from dsec.tools.bench import catalog, disk, host
+from dsec.tools.bench.baselines import peers
 from dsec.tools.bench.catalog import CASES
 from dsec.tools.bench.remote import Remote
-from dsec.tools.bench.runs import FORMAT
-from dsec.tools.bench.turns import Bench
-from dsec.tools.bounded_run import BoundedRun, bounded_run
+from dsec.tools.bench.results.runs import FORMAT
+from dsec.tools.bench.rounds import Bench
+from dsec.tools.harness import cgroup_views, nodes
+from dsec.tools.harness.bounded_run import BoundedRun, bounded_run
+from dsec.tools.images import bootstrap, guests
 from libdsec import DSecClient, DSecContainerRunArgs, DSecError, Unavailable, Unsupported, sync
 
 Say = Callable[[str], None]
@@ -56,7 +58,7 @@ def _provide(owner: sync.DSecClient, names: Sequence[str], image: str | None, sa
         include = [catalog.LARGE_PACKAGES] * (name == catalog.LARGE)
         suite = catalog.LARGE_SUITE if include else None
         bootstrap.bootstrap_image(owner, name, lambda progress: None, suite=suite, include=include)
-    kernel = config.load(None).vm_kernel
+    kernel = node_config.load(None).vm_kernel
     if kernel not in stored and any(CASES[each].needs_kernel for each in names):
         say("preparing the microVMs' kernel ...")
         with contextlib.suppress(Unsupported), guests.kernel_folder(None, None, None) as folder:
@@ -85,7 +87,7 @@ def _copy_root(client: sync.DSecClient, image: str, root: Path) -> None:
 
 async def _run_case(name: str, bench: Bench, remote: Remote | None) -> list[dict[str, Any]]:
     module, function = CASES[name].function.split(".")
-    case = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+    case = getattr(importlib.import_module(f"{__package__}.cases.{module}"), function)
     results = await (case(bench, remote) if remote else case(bench))
     marks = {"case": name, "is_its_own_peer": CASES[name].is_its_own_peer}
     return [each | marks for each in results]
@@ -142,7 +144,7 @@ def run(names: Sequence[str], settings: Settings, results: Path | None, say: Say
     """`results` is the folder for the vitals log; by default, the state folder."""
     if shutil.which("crun") is None:
         raise Unsupported("the benchmarks need their peer: install `crun` (and runc, bubblewrap)")
-    state_dir = config.load(None).state_dir
+    state_dir = node_config.load(None).state_dir
     with bounded_run((results or state_dir) / "vitals.log", "bench, preparing") as bounded:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         scratch = bounded.make_folder(state_dir, "bench-")

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from dsec.tools.bench import catalog
-from dsec.tools.bench.report import table
+from dsec.tools.bench.results.summary import table
 from dsec.tools.dsecctl import output
 from libdsec import InvalidArgument, Unsupported
 
@@ -126,7 +126,7 @@ def compare(
     Example:
       dsecctl bench compare old.json new.json --least-effect 0.05
     """
-    from dsec.tools.bench import compare, runs
+    from dsec.tools.bench.results import compare, runs
 
     old, new = runs.read(before), runs.read(after)
     changes = [*compare.compare(old, new, significance, least_effect)]
@@ -164,7 +164,7 @@ def report(file: Path, target: Path, svg: bool) -> None:
     Example:
       dsecctl bench report run.json -o run.html
     """
-    from dsec.tools.bench import page, plots, runs
+    from dsec.tools.bench.results import page, plots, runs
 
     if not (text := (plots.overview if svg else page.page)(runs.read(file))):
         raise InvalidArgument(f"{file} has no case that was timed beside a peer")

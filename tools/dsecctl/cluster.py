@@ -49,12 +49,12 @@ def init(folder: Path, coordinators: list[str], nodes: list[str], etcd: list[str
     Example:
       dsecctl cluster init --coordinator a --node a --node b --node c ./cluster
     """
-    from dsec.cluster import founding
+    from dsec.cluster import bootstrap
     from libdsec.sockets import address_of, place_of
 
     hosts = dict.fromkeys(place_of(each, 1)[0] for each in coordinators)
-    etcd = etcd or [address_of((host, founding.ETCD_PORT)) for host in hosts]
-    _show(founding.found(folder, coordinators, nodes, etcd)[0])
+    etcd = etcd or [address_of((host, bootstrap.ETCD_PORT)) for host in hosts]
+    _show(bootstrap.found(folder, coordinators, nodes, etcd)[0])
     click.echo(f"The first token is in {folder / 'client.env'}, and lasts 30 days.", err=True)
 
 
@@ -69,11 +69,11 @@ def add(folder: Path, coordinators: list[str], nodes: list[str]) -> None:
     Example:
       dsecctl cluster add --node d --node e ./cluster
     """
-    from dsec.cluster import founding
+    from dsec.cluster import bootstrap
 
     if not (coordinators or nodes):
         raise click.UsageError("give --coordinator or --node")
-    _show(founding.add_hosts(folder, coordinators, nodes))
+    _show(bootstrap.add_hosts(folder, coordinators, nodes))
 
 
 @cluster.command()
@@ -112,9 +112,9 @@ def revoke(host: str, folder: Path) -> None:
     Example:
       dsecctl cluster revoke c ./cluster
     """
-    from dsec.cluster import authority, founding
+    from dsec.cluster import authority, bootstrap
 
-    revocation, folders = founding.revoke_host(folder, host)
+    revocation, folders = bootstrap.revoke_host(folder, host)
     _show(folders)
     try:
         authority.publish(folder, revocation)
@@ -129,9 +129,9 @@ def revoke(host: str, folder: Path) -> None:
 
 
 def _point_config_at(file: Path, folder: Path) -> None:
-    from dsec.dsecd import config
+    from dsec.dsecd.config import node_config
 
-    found = config.load(file).cluster if file.exists() else None
+    found = node_config.load(file).cluster if file.exists() else None
     if found is None:  # first, since what follows a table's heading belongs to that table
         earlier = file.read_bytes().decode("utf-8-sig") if file.exists() else ""
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -200,18 +200,18 @@ def local(count: int, state_dir: Path, store: str | None) -> None:
     """
     if sys.platform != "linux" or os.geteuid():
         raise Unsupported("nodes need root, on Linux")
-    from dsec.cluster import founding
-    from dsec.dsecd import config
-    from dsec.tools import local_cluster
+    from dsec.cluster import bootstrap
+    from dsec.dsecd.config import node_config
+    from dsec.tools.harness import local_cluster
 
-    host, file = config.load(None), state_dir / "client.env"
+    host, file = node_config.load(None), state_dir / "client.env"
     settings = {"store": store and (store if "://" in store else os.path.abspath(store))}
     given = settings | {name: getattr(host, name) for name in ("registries", "insecure_registries")}
     chosen: dict[str, object] = {name: value for name, value in given.items() if value is not None}
     file.unlink(missing_ok=True)
     try:
         with local_cluster.running(state_dir, count, 2, chosen) as running:
-            founding.write_variables(file, running.variables)
+            bootstrap.write_variables(file, running.variables)
             click.echo(f"Ready. For a client: set -a; . {file.absolute()}; set +a", err=True)
             while True:
                 running.check()

@@ -25,7 +25,7 @@ def doctor(state_dir: Path | None, as_json: bool) -> None:
     """
     if sys.platform != "linux":
         raise Unsupported("a node runs only on Linux; this machine can be its client")
-    from dsec.tools.host_checks import check_host
+    from dsec.tools.dsecctl.host_checks import check_host
 
     findings = []
     for finding in check_host(state_dir):

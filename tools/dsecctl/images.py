@@ -5,12 +5,12 @@ import sys
 
 import click
 
-from dsec.tools.bootstrap import bootstrap_image
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.completion import image_names
 from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.options import layer_option
 from dsec.tools.dsecctl.output import json_option
+from dsec.tools.images.bootstrap import bootstrap_image
 from libdsec import ImageInfo, InvalidArgument, LayerInfo, NotFound
 from libdsec.projects import ROOT, checked_name
 
@@ -274,13 +274,13 @@ def sync(names: list[str], source: str | None, target: str, project: str) -> Non
     """
     import trio  # late: only Linux has these
 
-    from dsec.dsecd import config
+    from dsec.dsecd.config import node_config
     from dsec.lazyfs.names import canonical_name
     from dsec.lazyfs.store.access import Store
     from dsec.lazyfs.store.sync import sync
 
-    host, project = config.load(None), checked_name(project)
-    urls = [config.with_storage(host, each).store or "" for each in (source, target)]
+    host, project = node_config.load(None), checked_name(project)
+    urls = [node_config.with_storage(host, each).store or "" for each in (source, target)]
 
     async def copy() -> int:
         origin = Store(urls[0], host.store_patience_s, f"there is no store at {urls[0]}")

@@ -110,7 +110,7 @@ def replay(id: str, secrets: list[tuple[str, str]], keep: bool, as_json: bool) -
     Example:
       dsecctl replay 3fa9
     """
-    from dsec.tools import rerun
+    from dsec.tools.dsecctl import rerun
 
     address = click.get_current_context().find_root().obj
     sandbox_id, verdicts = asyncio.run(rerun.rerun(address, id, secrets, keep=keep))

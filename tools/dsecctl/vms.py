@@ -42,7 +42,7 @@ def prepare(
     Example:
       sudo dsecctl vm prepare --kernel arch/x86/boot/bzImage
     """
-    from dsec.tools import guests  # late: only Linux has it
+    from dsec.tools.images import guests  # late: only Linux has it
 
     if (package and kernel) or (modules and not kernel):
         raise click.UsageError("give either --package, or --kernel with any --modules")
@@ -66,7 +66,7 @@ def import_disk(disk: Path, name: str, as_json: bool) -> None:
     Example:
       dsecctl vm import desktop.qcow2 desktop:v1
     """
-    from dsec.tools import guests
+    from dsec.tools.images import guests
 
     with connect(or_embedded=True) as client, output.show_progress(name) as on_progress:
         stored = guests.import_disk(client, disk, name, on_progress)
@@ -82,7 +82,7 @@ def install_agent(root: Path) -> None:
     Example:
       sudo dsecctl vm install-agent /mnt/guest
     """
-    from dsec.tools import guests
+    from dsec.tools.images import guests
 
     guests.install_agent(root)
 

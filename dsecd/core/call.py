@@ -1,0 +1,237 @@
+"""One request in flight, with its streams."""
+
+import abc
+import hashlib
+import itertools
+import logging
+import math
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import trio
+from trio.lowlevel import ParkingLot
+
+from dsec.dsecd.common.stream import ByteStream
+from dsec.dsecd.core.budget import Unread
+from dsec.dsecd.core.undos import Undo
+from dsec.dsecd.core.usage import LOCAL
+from libdsec import wire
+from libdsec.errors import DSecError, FileError, Unavailable, error_to_wire
+from libdsec.results import Progress
+
+log = logging.getLogger("dsec.connection")
+
+T = TypeVar("T")
+
+_PROGRESS_INTERVAL_S = 0.1
+
+
+class Failed(Exception):
+    """An error that is in its form for the wire already."""
+
+    def __init__(self, body: dict[str, Any]) -> None:
+        super().__init__(body["message"])
+        self.body = body
+
+    @classmethod
+    def of(cls, error: Exception, operation: str, conceal: Callable[[str], str] = str) -> "Failed":
+        """`conceal` takes the secrets out of what is said about the error."""
+        if isinstance(error, Failed):
+            return error
+        if not isinstance(error, DSecError | FileError):
+            trace = conceal("".join(traceback.format_exception(error)))
+            log.error("request crashed", extra={"operation": operation, "traceback": trace})
+            error = Unavailable(f"the node failed in {operation}: {error!r}")
+        body = error_to_wire(error)
+        return cls(body | {"message": conceal(body["message"])})
+
+
+def derived_id(base: bytes, purpose: bytes) -> bytes:
+    return hashlib.blake2s(purpose, key=base, digest_size=16).digest()
+
+
+class Call(abc.ABC):
+    """What an operation's handler sees of it."""
+
+    wakes = True
+    """Whether it resumes a sandbox that is paused."""
+    needs_sandbox_awake = False
+    is_kept = False
+    """Whether it goes on without its client, as a script's step does."""
+    caller = LOCAL
+    sees_all = True
+    """Whether it lists every project's sandboxes, as the node's own clients do."""
+    is_judged = False
+    """Whether its outcome has been checked for platform faults."""
+    rollout: str | None = None
+    """The one whose worker has made it."""
+    unread: Unread
+    """Of a client's call, its connection's."""
+
+    def __init__(self, request_id: bytes, resumed: list[int] | None) -> None:
+        self.request_id = request_id
+        self.is_repeated = resumed is not None
+        self.may_have_begun = self.is_repeated
+        """Whether an earlier daemon may have started its work."""
+        self.resumed = resumed or [0, 0, 0]
+        """How much of each stream got through before the client lost its last connection."""
+        self.undo: Undo | None = None
+        """Ends what it has made, if the client turns out to have cancelled it."""
+        self.afterwards: list[Callable[[bool], None]] = []
+        """Called at its end, with whether the answer is safe from the daemon's death."""
+        self.after_reply: list[Callable[[bool], None]] = []
+        """Called at its end, with whether its answer was sent, or is in the log."""
+        self.sent = {wire.STDOUT: 0, wire.STDERR: 0}
+
+    def settle(self, *, delivered: bool, may_run_again: bool = True) -> None:
+        """Emptying the lists frees its operations, which refer to it, and their output.
+
+        Unless it `may_run_again`, aether is told to refuse its id from now on.
+        """
+        for action in self.afterwards:
+            action(delivered and may_run_again)
+        for action in self.after_reply:
+            action(delivered)
+        self.afterwards.clear()
+        self.after_reply.clear()
+
+    def derived_id(self, purpose: bytes) -> bytes:
+        """For a request's further operations. It is the same if the request comes again."""
+        return derived_id(self.request_id, purpose)
+
+    @abc.abstractmethod
+    async def read(self) -> list[wire.Buffer]:
+        """What has come of the input, up to about a chunk. Empty at its end."""
+
+    @abc.abstractmethod
+    async def write(self, stream: int, data: wire.Buffer) -> None: ...
+
+    async def flush(self) -> None:  # noqa: B027
+        """Returns once what has been written is safe from the daemon's death."""
+
+    def report(self, progress: Progress) -> None:  # noqa: B027
+        pass
+
+    async def write_rows(
+        self, rows: Iterable[T], wanted: Callable[[T], bool] = lambda row: True
+    ) -> None:
+        """Sends dataclasses as a stream of maps, and lets other work run in between."""
+        rest = iter(rows)
+        while batch := [*itertools.islice(rest, 256)]:
+            encoded = (wire.encode_row(vars(row)) for row in batch if wanted(row))
+            await self.write(wire.STDOUT, b"".join(encoded))
+            await trio.lowlevel.checkpoint()
+
+
+class OwnCall(Call):
+    """One that the node makes itself. Its outputs gather in `output`."""
+
+    wakes = False
+
+    def __init__(self, request_id: bytes, more_input: bytes = b"") -> None:
+        super().__init__(request_id, None)
+        self.output = bytearray()
+        self._input = memoryview(more_input)
+
+    async def read(self) -> list[wire.Buffer]:
+        piece, self._input = self._input[: wire.CHUNK_BYTES], self._input[wire.CHUNK_BYTES :]
+        return [piece] if piece else []
+
+    async def write(self, stream: int, data: wire.Buffer) -> None:
+        self.sent[stream] += len(data)
+        self.output += data
+
+    def __enter__(self) -> "OwnCall":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.settle(delivered=True)
+
+
+class ClientCall(Call):
+    """Its streams are under flow control."""
+
+    tap: Callable[[int, int, wire.Buffer], None] | None = None
+    """Sees each stream's data, with its offset, before it is passed on."""
+
+    def __init__(
+        self, stream: ByteStream, number: int, request_id: bytes, resumed: list[int] | None
+    ) -> None:
+        super().__init__(request_id, resumed)
+        self.number = number
+        self.scope = trio.CancelScope()
+        self._stream = stream
+        self._input: deque[wire.Buffer] = deque()
+        self._input_credit = wire.WINDOW_BYTES
+        self._input_offset = self.resumed[wire.INPUT]
+        self._taken = 0
+        self._credits = {wire.STDOUT: wire.WINDOW_BYTES, wire.STDERR: wire.WINDOW_BYTES}
+        self._changed = ParkingLot()
+        self._last_progress = ("", -math.inf)
+
+    def deliver(self, kind: int, body: Any) -> None:
+        """Takes a DATA or CREDIT frame from the client."""
+        match kind, body:
+            case wire.DATA, [wire.INPUT, bytes() | memoryview() as data]:
+                self._input_credit -= len(data)
+                if self._input_credit < 0 or (self._input and not self._input[-1]):
+                    raise wire.ProtocolError("input was sent without credit, or after its end")
+                self._input.append(data)
+            case wire.CREDIT, [wire.STDOUT | wire.STDERR as stream, int(amount)] if amount >= 0:
+                self._credits[stream] += amount
+            case _:
+                raise wire.ProtocolError("a DATA or CREDIT frame is malformed")
+        self._changed.unpark_all()
+
+    async def read(self) -> list[wire.Buffer]:
+        if self._taken:  # only now, since the client keeps what has not been credited
+            self._input_credit += self._taken
+            self._credit(self._taken)
+            self._taken = 0
+        while not self._input:
+            await self._changed.park()
+        pieces: list[wire.Buffer] = []
+        size = 0
+        while self._input and self._input[0] and size < wire.CHUNK_BYTES:
+            piece = memoryview(self._input.popleft())
+            if len(piece) > wire.CHUNK_BYTES:
+                self._input.appendleft(piece[wire.CHUNK_BYTES :])
+            pieces.append(piece[: wire.CHUNK_BYTES])
+            if self.tap:
+                self.tap(wire.INPUT, self._input_offset + size, pieces[-1])
+            size += len(pieces[-1])
+        self._taken = size
+        self._input_offset += size
+        return pieces
+
+    async def write(self, stream: int, data: wire.Buffer) -> None:
+        if self.tap:
+            self.tap(stream, self.sent[stream], data)
+        known = min(len(data), max(0, self.resumed[stream] - self.sent[stream]))
+        self.sent[stream] += known
+        for start in range(known, len(data), wire.CHUNK_BYTES):
+            piece = memoryview(data)[start : start + wire.CHUNK_BYTES]
+            while self._credits[stream] < len(piece):
+                await self._changed.park()
+            self._credits[stream] -= len(piece)
+            self.sent[stream] += len(piece)
+            await self._stream.drain()
+            self._send(stream, piece)
+
+    def _credit(self, count: int) -> None:
+        self._stream.send(wire.encode(wire.CREDIT, self.number, (wire.INPUT, count)))
+
+    def _send(self, stream: int, piece: wire.Buffer) -> None:
+        self._stream.send(wire.data_head(self.number, stream, len(piece)), piece)
+
+    async def flush(self) -> None:
+        await self._stream.flush()
+
+    def report(self, progress: Progress) -> None:
+        stage, sent_at = self._last_progress
+        now = trio.current_time()
+        if progress.stage != stage or now - sent_at >= _PROGRESS_INTERVAL_S:
+            self._last_progress = (progress.stage, now)
+            self._stream.send(wire.encode(wire.EVENT, self.number, vars(progress)))

@@ -1,0 +1,1 @@
+"""What belongs to the whole host and is shared out among sandboxes: capacity, GPUs and files."""

@@ -1,0 +1,188 @@
+"""The record of each sandbox. It is written before the sandbox is made, and outlives it."""
+
+import contextlib
+import json
+import logging
+import os
+import sqlite3
+from pathlib import Path
+
+from dsec.dsecd.sandboxes.sandbox import Setup
+from libdsec.errors import AlreadyExists, Unavailable, Unsupported
+from libdsec.results import SandboxInfo, from_wire
+
+FORMAT = 1
+ENDED_KEPT = 200_000
+"""A record is dropped once this many sandboxes have started or ended after its own did."""
+
+_SPARE_BYTES = 4 << 20
+
+log = logging.getLogger("dsec.records")
+
+_SCHEMA = f"""
+    BEGIN;
+    CREATE TABLE sandboxes (
+        id TEXT PRIMARY KEY, info TEXT NOT NULL, setup TEXT,
+        ended_at REAL, reason TEXT, fault TEXT, detail TEXT
+    );
+    PRAGMA user_version = {FORMAT};
+    COMMIT;
+"""
+_SELECT = "SELECT info, ended_at, reason, fault, detail FROM sandboxes WHERE ended_at IS NOT NULL"
+
+
+def _running(database: sqlite3.Connection) -> list[tuple[SandboxInfo, Setup]]:
+    rows = database.execute("SELECT info, setup FROM sandboxes WHERE ended_at IS NULL")
+    return [
+        (from_wire(SandboxInfo, json.loads(info)), from_wire(Setup, json.loads(setup)))
+        for info, setup in rows
+    ]
+
+
+def _open(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, isolation_level=None)
+    try:
+        # Unsynced, so that a busy disk cannot stall the daemon. A write survives the daemon's
+        # death; if the host dies, so have the sandboxes.
+        database.executescript(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"
+            "PRAGMA secure_delete = ON;"
+        )
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version == 0:
+            database.executescript(_SCHEMA)
+        elif version != FORMAT:
+            raise Unsupported(f"{path} was written by a newer release; upgrade DSec")
+        if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise sqlite3.DatabaseError(verdict)
+        _running(database)  # to find out now whether they can be read
+        return database
+    except BaseException:
+        database.close()
+        raise
+
+
+def _encoded(info: SandboxInfo) -> str:
+    """Whether it is paused is aether's to say, and its ending has columns of its own."""
+    return json.dumps(vars(info) | {"state": "running"}, default=vars)
+
+
+def _info(row: tuple[str, float, str, str, str | None]) -> SandboxInfo:
+    ending = dict(zip(("ended_at", "reason", "fault", "detail"), row[1:], strict=True))
+    return from_wire(SandboxInfo, json.loads(row[0]) | ending | {"state": "ended"})
+
+
+class Records:
+    def __init__(self, path: Path) -> None:
+        self._next_pruning = 0
+        self._failing = False
+        self._spare = path.with_suffix(".spare")
+        self._unwritten: dict[str, SandboxInfo] = {}
+        self._unwritten_updates: dict[str, tuple[SandboxInfo, Setup]] = {}
+        try:
+            self._database = _open(path)
+        except sqlite3.OperationalError:
+            raise
+        except (sqlite3.DatabaseError, ValueError) as error:
+            damaged = path.rename(path.with_suffix(".damaged"))
+            log.error("records set aside", extra={"file": damaged, "cause": str(error)})
+            path.with_name(f"{path.name}-wal").unlink(missing_ok=True)
+            self._database = _open(path)
+
+    def running(self) -> list[tuple[SandboxInfo, Setup]]:
+        return _running(self._database)
+
+    def _claim_spare(self) -> None:
+        """Space that is given up when the disk is full, so that endings can still be written."""
+        with contextlib.suppress(OSError), self._spare.open("ab") as spare:
+            os.posix_fallocate(spare.fileno(), 0, _SPARE_BYTES)
+
+    def close(self) -> None:
+        self.catch_up()
+        self._database.close()
+        self._spare.unlink(missing_ok=True)
+
+    def add(self, info: SandboxInfo, setup: Setup) -> None:
+        values = (info.id, _encoded(info), json.dumps(vars(setup)))
+        try:
+            row = self._database.execute(
+                "INSERT INTO sandboxes (id, info, setup) VALUES (?, ?, ?)", values
+            ).lastrowid
+        except sqlite3.IntegrityError:
+            raise AlreadyExists(f"there has been a sandbox {info.id}") from None
+        except sqlite3.Error as error:
+            raise Unavailable(f"the node cannot write its records: {error}") from None
+        if row and row >= self._next_pruning:
+            self._claim_spare()
+            self._next_pruning = row + 256
+            self._change(
+                "DELETE FROM sandboxes WHERE rowid < ? AND ended_at IS NOT NULL", row - ENDED_KEPT
+            )
+
+    def update(self, info: SandboxInfo, setup: Setup) -> None:
+        if not self._write(info, setup):
+            raise Unavailable("the node cannot write its records")
+
+    def update_soon(self, info: SandboxInfo, setup: Setup) -> None:
+        """As `update`, but on a full disk it is held in memory, until `catch_up` can write it."""
+        if not self._write(info, setup):
+            self._unwritten_updates[info.id] = (info, setup)
+
+    def _write(self, info: SandboxInfo, setup: Setup) -> bool:
+        self._unwritten_updates.pop(info.id, None)
+        stored_setup = None if info.state == "ended" else json.dumps(vars(setup))
+        fields = (_encoded(info), stored_setup, info.id)
+        return self._change("UPDATE sandboxes SET info = ?, setup = ? WHERE id = ?", *fields)
+
+    def forget(self, sandbox_id: str) -> None:
+        self._unwritten.pop(sandbox_id, None)
+        self._unwritten_updates.pop(sandbox_id, None)
+        self._change("DELETE FROM sandboxes WHERE id = ?", sandbox_id)
+
+    def end(self, info: SandboxInfo) -> None:
+        """On a full disk it is held in memory, until `catch_up` can write it."""
+        self._unwritten[info.id] = info
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        for info, setup in [*self._unwritten_updates.values()]:
+            self.update_soon(info, setup)
+        for info in [*self._unwritten.values()]:
+            # A new rowid makes it the newest, so that a long-lived one is not the next forgotten.
+            if not self._change(
+                "UPDATE sandboxes SET ended_at = ?, reason = ?, fault = ?, detail = ?, "
+                "info = coalesce(?, info), setup = NULL, "
+                "rowid = (SELECT max(rowid) + 1 FROM sandboxes) WHERE id = ?",
+                *(info.ended_at, info.reason, info.fault, info.detail),
+                _encoded(info) if info.platform_faults else None,
+                info.id,
+            ):
+                return
+            del self._unwritten[info.id]
+
+    def erase_old_versions(self) -> None:
+        """Empty the write-ahead log, which still has the secrets of sandboxes that have ended."""
+        self._change("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def ended(self, least: str, below: str, most: int) -> list[SandboxInfo]:
+        """Those whose ids are in this range, in the order of their ids."""
+        query = f"{_SELECT} AND id >= ? AND id < ? ORDER BY id LIMIT ?"
+        infos = [*map(_info, self._database.execute(query, (least, below, most)))]
+        infos += (info for info in self._unwritten.values() if least <= info.id < below)
+        return sorted(infos, key=lambda info: info.id)[:most]
+
+    def _change(self, statement: str, *values: object) -> bool:
+        """For changes whose failure must not keep a sandbox from ending."""
+        try:
+            self._database.execute(statement, values)
+        except sqlite3.Error as error:
+            if self._spare.exists():
+                self._spare.unlink()
+                self._next_pruning = 0
+                return self._change(statement, *values)
+            if not self._failing:
+                log.error("cannot write the records", extra={"cause": str(error)})
+            self._failing = True
+        else:
+            self._failing = False
+        return not self._failing

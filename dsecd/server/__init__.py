@@ -1,0 +1,1 @@
+"""The node's socket, its clients' connections, and passing each request to its handler."""

@@ -1,0 +1,168 @@
+"""Sees a rollout to its end. It is the same work for a new one and for an earlier daemon's."""
+
+import contextlib
+import errno
+import logging
+import os
+from typing import Any
+
+import trio
+
+from dsec.dsecd.api import files, lifecycle, processes
+from dsec.dsecd.core.call import OwnCall
+from dsec.dsecd.node import Node
+from dsec.dsecd.rollouts import sdk_layer
+from dsec.dsecd.rollouts.journal import Journal
+from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
+from dsec.dsecd.workers import model_gateway, worker_api
+from libdsec import wire
+from libdsec.errors import DSecError, FileError, SandboxEnded
+from libdsec.results import SandboxInfo, from_wire
+
+log = logging.getLogger("dsec.rollouts")
+
+_PROCESS = b"rollout".ljust(16)
+_RESULT_FILE = "/dev/shm/dsec-result"
+_MAX_RESULT_BYTES = 16 << 20
+
+
+def _variables(journal: Journal, worker: Sandbox) -> dict[str, str]:
+    url = f"http://127.0.0.1:{model_gateway.PORT}/v1"
+    own = worker.setup.environment
+    return {
+        "DSEC_ADDRESS": wire.WORKER_ADDRESS,
+        "DSEC_ROLLOUT_ID": journal.plan.id,
+        "DSEC_SANDBOX_ID": journal.plan.sandbox_id or "",
+        "DSEC_RESULT_FILE": _RESULT_FILE,
+        "OPENAI_BASE_URL": url,
+        "OPENAI_API_BASE": url,
+        "OPENAI_API_KEY": own.get("OPENAI_API_KEY", "unused"),
+        "PYTHONPATH": ":".join(filter(None, (own.get("PYTHONPATH"), sdk_layer.FOLDER))),
+    }
+
+
+async def _keep_time(node: Node, journal: Journal, worker: Sandbox) -> None:
+    """A worker is idle, and its time stands still, while it waits for the trainer."""
+    timeout = journal.plan.timeout
+    tick_s = max(
+        min(worker.info.ttl_running_stop / 4, min(timeout / 100, 1) if timeout else 60), 0.01
+    )
+    while not journal.has_timed_out:
+        began = trio.current_time()
+        await trio.sleep(tick_s)
+        if worker.info.state == "running" and not journal.waiting():
+            worker.touch()
+            journal.spend(trio.current_time() - began)
+        if timeout and journal.spent_s > timeout:
+            journal.note_timeout()
+    with OwnCall(os.urandom(16)) as call:
+        target = {"id": worker.info.id, "target": _PROCESS.hex()}
+        await processes.send_signal(node, call, target | {"signal": "KILL", "group": True})
+
+
+async def _run_command(
+    node: Node, journal: Journal, worker: Sandbox, ending: dict[str, Any]
+) -> None:
+    where = {"id": worker.info.id}
+    command = worker.secrets.restored(journal.plan.command)
+    options = {"env": _variables(journal, worker), "merge_stderr": True, "input": b""}
+    with OwnCall(_PROCESS) as call:
+        await processes.spawn(node, call, where | command | options)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(_keep_time, node, journal, worker)
+        with OwnCall(os.urandom(16)) as call:
+            result: Any = await processes.wait(node, call, where | {"target": _PROCESS.hex()})
+        nursery.cancel_scope.cancel()
+    ending |= {
+        "exit_code": result["exit_code"],
+        "log_bytes": worker.secrets.shown(bytes(call.output) + result["stdout_bytes"]),
+    }
+    if result["outcome"] == "out_of_memory":
+        ending["detail"] = "the worker reached its memory limit"
+    with OwnCall(os.urandom(16)) as call:
+        try:
+            file = {"path": _RESULT_FILE.encode(), "max_bytes": _MAX_RESULT_BYTES, "user": 0}
+            await files.read_file(node, call, where | file)
+            ending["value_bytes"] = bytes(call.output)
+        except FileError as error:
+            if error.number != errno.ENOENT:
+                raise
+
+
+async def _run(node: Node, journal: Journal, ending: dict[str, Any]) -> None:
+    worker = node.running(journal.plan.worker_id)
+    worker.unattended += 1
+    try:
+        async with trio.open_nursery() as nursery:
+            await nursery.start(model_gateway.ModelGateway(journal, worker).serve)
+            await nursery.start(worker_api.WorkerApi(node, journal, worker).serve)
+            await _run_command(node, journal, worker, ending)
+            nursery.cancel_scope.cancel()
+    except BaseExceptionGroup as errors:
+        worker.aether.check()
+        while isinstance(error := errors.exceptions[0], BaseExceptionGroup):
+            errors = error
+        raise error from None
+
+
+async def _fault_in_any_sandbox(node: Node, journal: Journal) -> str | None:
+    """Describe a platform fault that has touched one of the rollout's sandboxes, live or ended.
+
+    The worker need not have heard of it: it may have come after the last call on that sandbox.
+    """
+    plan = journal.plan
+    live = [each.info.id for each in node.sandboxes.values() if each.info.rollout == plan.id]
+    for sandbox_id in filter(None, {plan.worker_id, plan.sandbox_id, *journal.made, *live}):
+        try:
+            with OwnCall(os.urandom(16)) as call:
+                fields: Any = await lifecycle.info(node, call, {"id": sandbox_id})
+        except DSecError:  # it ended so long ago that its record has been dropped
+            continue
+        info = from_wire(SandboxInfo, fields)
+        if info.fault == "platform":
+            return str(ended_error(info))
+        if info.platform_faults:
+            return f"a fault touched sandbox {info.id[:12]}: {info.platform_faults[0].cause}"
+    return None
+
+
+def _verdict(
+    node: Node, journal: Journal, error: Exception | None, has_failed: bool, fault: str | None
+) -> dict[str, Any]:
+    """A worker may well have swallowed an error, so one that it was told of always counts."""
+    is_ours = error and not isinstance(error, FileError) and getattr(error, "retryable", True)
+    if is_ours or journal.trouble:
+        return {"outcome": "lost", "fault": "platform", "detail": journal.trouble or str(error)}
+    if fault:
+        return {"outcome": "lost", "fault": "platform", "detail": fault}
+    if isinstance(error, SandboxEnded) and error.fault == "caller":
+        return {"outcome": "stopped", "fault": "caller", "detail": str(error)}
+    if journal.has_timed_out and has_failed:
+        return {"outcome": "timed_out", "fault": "environment"}
+    if not (error or has_failed):
+        return {"outcome": "completed", "fault": None}
+    with contextlib.suppress(DSecError):
+        found = node.find(journal.plan.sandbox_id)
+        if (info := found.info if isinstance(found, Sandbox) else found).fault == "agent":
+            return {"outcome": "crashed", "fault": "agent", "detail": str(ended_error(info))}
+        if info.reason in ("ttl", "paused_ttl"):
+            return {"outcome": "stopped", "fault": "caller", "detail": str(ended_error(info))}
+    place = f"{error.path.decode()}: " if isinstance(error, FileError) and error.path else ""
+    detail = {"detail": f"{place}{error}"} if error else {}
+    return {"outcome": "crashed", "fault": "environment", **detail}
+
+
+async def drive(node: Node, journal: Journal) -> None:
+    ending: dict[str, Any] = {}
+    failure = None
+    try:
+        await _run(node, journal, ending)
+    except Exception as error:
+        failure = error
+        if not isinstance(error, DSecError | FileError):
+            log.exception("rollout crashed", extra={"rollout": journal.plan.id})
+    fault = await _fault_in_any_sandbox(node, journal)
+    if journal.end(ending | _verdict(node, journal, failure, ending.get("exit_code") != 0, fault)):
+        node.stop(journal.plan.worker_id)
+    elif worker := node.sandboxes.get(journal.plan.worker_id):
+        worker.end("node_disk_full", "platform")  # which is all that the next daemon will know

@@ -1,0 +1,1 @@
+"""The other programs and methods that DSec is timed against."""

@@ -1,0 +1,1 @@
+"""The benchmark cases, one module for each part of the product."""

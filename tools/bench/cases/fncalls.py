@@ -1,0 +1,98 @@
+"""The cases on function calls. Their peer is the image's own Python, with no sandbox."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from dsec.tools.bench.results.summary import summarise
+from dsec.tools.bench.rounds import Bench, Contender, check, take_turns
+from libdsec import DSecFnCallArgs, Unavailable
+
+_PEER = "python3"
+_CALLS_IN_A_BURST = 10  # for each sandbox of --burst-size
+# It enters the image's root once, so that no start pays for that. Each line asks for some starts.
+_STARTER = """import os, sys, time
+from concurrent.futures import ThreadPoolExecutor
+os.chroot(sys.argv[1])
+os.chdir("/")
+os.environ["PATH"] = "/usr/local/bin:/usr/bin:/bin"
+def start(code):
+    assert not os.waitpid(os.posix_spawnp("python3", ["python3", "-c", code], {}), 0)[1]
+for line in sys.stdin:
+    count, workers, code = line.split(" ", 2)
+    began = time.perf_counter()
+    if count == "1":
+        start(code)
+    else:
+        with ThreadPoolExecutor(int(workers)) as pool:
+            list(pool.map(start, [code] * int(count)))
+    print(time.perf_counter() - began, flush=True)"""
+
+
+@asynccontextmanager
+async def _bare(bench: Bench, code: str, count: int = 1) -> AsyncIterator[Contender]:
+    command = [sys.executable, "-c", _STARTER, str(bench.root)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+
+        async def contender() -> float:
+            assert peer.stdin and peer.stdout
+            print(count, len(os.sched_getaffinity(0)), code, file=peer.stdin, flush=True)
+            if not (said := peer.stdout.readline()):
+                raise Unavailable(f"the image's python3 cannot run `{code}`")
+            return float(said)
+
+        yield contender
+
+
+async def _latency(bench: Bench, name: str, code: str, preload: list[str]) -> dict[str, Any]:
+    args = DSecFnCallArgs(bench.args.container_image, code, preload=preload)
+
+    def calling(count: int) -> Contender:
+        async def contender() -> float:
+            began = time.perf_counter()
+            for _ in range(count):
+                check(await bench.client.run_fncall(args))
+            elapsed = time.perf_counter() - began
+            await asyncio.sleep(0.01)  # or the peer would pay for the next call's fork
+            return elapsed / count
+
+        return contender
+
+    async with _bare(bench, code) as bare:
+        contenders = {"dsec": calling(1), "dsec, ten on end": calling(10), _PEER: bare}
+        return summarise(name, f"`{code}`", _PEER, await take_turns(contenders, bench.samples))
+
+
+async def fncall(bench: Bench) -> list[dict[str, Any]]:
+    cases = [await _latency(bench, "fncall", "pass", [])]
+    probe = DSecFnCallArgs(bench.args.container_image, "import numpy")
+    if (await bench.client.run_fncall(probe)).exit_code == 0:
+        cases.append(await _latency(bench, "fncall, numpy", "import numpy", ["numpy"]))
+    return cases
+
+
+async def burst(bench: Bench) -> list[dict[str, Any]]:
+    count = bench.burst_size * _CALLS_IN_A_BURST
+    calls = [DSecFnCallArgs(bench.args.container_image, f"print({n} * 2)") for n in range(count)]
+
+    async def dsec() -> float:
+        began = time.perf_counter()
+        results = await asyncio.gather(*map(bench.client.run_fncall, calls))
+        elapsed = time.perf_counter() - began
+        if [(each.exit_code, each.stdout) for each in results] != [
+            (0, f"{n * 2}\n") for n in range(count)
+        ]:
+            raise Unavailable("a call gave a wrong result")
+        return elapsed
+
+    async with _bare(bench, "pass", count) as bare:
+        samples = await take_turns({"dsec": dsec, _PEER: bare}, bench.bursts, warm_up=0)
+    about = f"{count} calls are sent at once, and checked; the peer runs `pass` on each core"
+    return [summarise("fncall burst", about, _PEER, samples, count)]

@@ -1,0 +1,134 @@
+"""The cases on sessions, files and streams."""
+
+import asyncio
+import contextlib
+import dataclasses
+import filecmp
+import functools
+import os
+import re
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from dsec.tools.bench import disk
+from dsec.tools.bench.baselines import peers
+from dsec.tools.bench.baselines.peers import COMMAND
+from dsec.tools.bench.results.summary import summarise
+from dsec.tools.bench.rounds import SLEEP, Bench, Contender, check, take_turns, timed
+from libdsec import Unavailable
+
+_UNREAD_S = 2
+
+
+async def session(bench: Bench) -> list[dict[str, Any]]:
+    async with await bench.client.run_container(bench.args) as sandbox:
+        shell = await sandbox.session()
+        same = bench.blocking_client.attach(sandbox.id).attach_session(shell.id)
+
+        async def dsec() -> float:
+            started = time.perf_counter()
+            check(await shell.run_shell("true"))
+            return time.perf_counter() - started
+
+        contenders: dict[str, Contender] = {
+            "dsec": dsec,
+            "dsec, blocking client": timed(lambda: check(same.run_shell("true"))),
+            "posix_spawn": timed(lambda: peers.spawn(COMMAND)),
+        }
+        samples = await take_turns(contenders, bench.samples * 5)
+    description = "the builtin `true` in a session; the peer spawns `sh -c true`"
+    return [summarise("session", description, "posix_spawn", samples)]
+
+
+def _memory_mib(pid: int, field: str) -> float:
+    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    assert found is not None
+    return int(found[1]) / 1024
+
+
+def _on_a_clean_disk(
+    scratch: Path, work: Callable[[], Awaitable[object]], clear: Callable[[], object]
+) -> Contender:
+    async def contender() -> float:
+        clear()
+        disk.sync(scratch)
+        started = time.perf_counter()
+        await work()
+        return time.perf_counter() - started
+
+    return contender
+
+
+async def files(bench: Bench) -> list[dict[str, Any]]:
+    original, copy = bench.scratch / "original", bench.scratch / "copy"
+    disk.require_space(bench.scratch, 4 * bench.file_mb << 20)  # these, and one in each container
+    on_a_clean_disk = functools.partial(_on_a_clean_disk, bench.scratch)
+    with original.open("wb") as file:
+        for _ in range(bench.file_mb):
+            file.write(os.urandom(1 << 20))
+    pid = (await bench.client.node_info()).pid
+    Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak so far
+    before = _memory_mib(pid, "VmRSS")
+
+    async with contextlib.AsyncExitStack() as stack:
+        # Room for the file in the page cache, which is charged to the container that writes it.
+        memory_mb = bench.file_mb + peers.MEMORY_MB
+        args = dataclasses.replace(bench.args, memory_limit_mb=memory_mb)
+        sandbox = await stack.enter_async_context(await bench.client.run_container(args))
+        same = bench.blocking_client.attach(sandbox.id)
+        crun = bench.runtimes("files", SLEEP, memory_mb)["crun"]
+        crun.start()
+        stack.callback(crun.delete)
+
+        def remove_ours() -> None:
+            same.remove("/big", missing_ok=True)
+
+        def remove_copy() -> None:
+            if copy.exists() and not filecmp.cmp(original, copy, shallow=False):
+                raise Unavailable("a copy differs from the original")
+            copy.unlink(missing_ok=True)
+
+        def piped(script: str, path: Path, inside: str) -> Awaitable[None]:
+            argv = ["/bin/sh", "-c", script, str(path), *crun.exec_argv(["/bin/sh", "-c", inside])]
+            return asyncio.to_thread(peers.spawn, argv)
+
+        peer = "cat through crun exec"
+        inward = {
+            "dsec": on_a_clean_disk(lambda: sandbox.upload(original, "/big"), remove_ours),
+            "dsec, blocking client": on_a_clean_disk(
+                lambda: asyncio.to_thread(same.upload, original, "/big"), remove_ours
+            ),
+            peer: on_a_clean_disk(
+                lambda: piped('cat "$0" | "$@"', original, "cat > /big"),
+                lambda: (bench.root / "big").unlink(missing_ok=True),
+            ),
+        }
+        outward = {
+            "dsec": on_a_clean_disk(lambda: sandbox.download("/big", copy), remove_copy),
+            "dsec, blocking client": on_a_clean_disk(
+                lambda: asyncio.to_thread(same.download, "/big", copy), remove_copy
+            ),
+            peer: on_a_clean_disk(
+                lambda: piped('"$@" | cat > "$0"', copy, "cat /big"), remove_copy
+            ),
+        }
+        up = await take_turns(inward, bench.bursts, warm_up=1)
+        down = await take_turns(outward, bench.bursts, warm_up=1)
+        moved = _memory_mib(pid, "VmHWM") - before
+        async with await sandbox.spawn(["yes"]):
+            await asyncio.sleep(_UNREAD_S)
+            await outward["dsec"]()
+        remove_copy()
+        unread = _memory_mib(pid, "VmHWM") - before
+
+    size = f"a file of {bench.file_mb} MiB"
+    figures = {
+        "rise of the daemon's peak memory in these transfers, MiB": moved,
+        "the same, with one more beside a `yes` that nobody reads, MiB": unread,
+    }
+    return [
+        summarise("upload", f"{size} into a sandbox", peer, up),
+        summarise("download", f"{size} out of one", peer, down) | {"figures": figures},
+    ]

@@ -1,0 +1,1 @@
+"""Turns samples into figures, stores them, compares runs, and draws them."""

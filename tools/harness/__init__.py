@@ -1,0 +1,1 @@
+"""Private daemons, clusters, servers and networks, which tests and benchmarks both use."""

@@ -1,0 +1,124 @@
+"""The process that makes a bounded run's cgroup, logs its vitals, and cleans up after it.
+
+`bounded_run` starts it, and reads one line from it: `ready`, or what went wrong. The run ends when
+its owner exits, or sends SIGTERM.
+"""
+
+import contextlib
+import itertools
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsec.dsecd.host import leftovers
+from dsec.isolation import cgroup_host
+from dsec.isolation.cgroup_host import UNIFIED, Cgroup, Delegation, OwnCgroups
+from dsec.isolation.host_records import HostRecord
+from dsec.memory.cgroup import MemoryCgroup
+from dsec.tools.harness import vitals
+from dsec.tools.harness.bounded_run import CASE_BYTES
+from libdsec import Unsupported
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the owner passes on the command line. The descriptors are inherited."""
+
+    record: str
+    record_fd: int
+    case_fd: int
+    owner_pid: int
+    owner_pidfd: int
+    memory_bytes: int
+    pids: int
+    vitals_log: str
+
+
+def _leave_undelegated_unit() -> None:
+    """systemd allows no cgroup below a unit that is not delegated, so ask for a scope beside it."""
+    own = cgroup_host.find_own_cgroups().folder(UNIFIED)
+    if "trusted.delegate" in os.listxattr(own):  # systemd's mark on a unit with Delegate=yes
+        return
+    in_the_tree = itertools.dropwhile(lambda part: not part.endswith(".slice"), own.parts)
+    slices = list(itertools.takewhile(lambda part: part.endswith(".slice"), in_the_tree))
+    own_slice = slices[-1] if slices else "system.slice"
+    cgroup_host.move_to_own_scope(f"--slice={own_slice}", "--property=TasksMax=infinity")
+
+
+def _move_owner(orders: Orders, cgroups: OwnCgroups) -> None:
+    if select.select([orders.owner_pidfd], [], [], 0)[0]:
+        return  # it has exited, and its pid may be another's by now
+    for folder in cgroups.folders.values():
+        with contextlib.suppress(ProcessLookupError):
+            Cgroup(folder).set_property(b"cgroup.procs", orders.owner_pid)
+
+
+def _clean_up(orders: Orders, record: HostRecord) -> None:
+    _move_owner(orders, cgroup_host.find_own_cgroups())
+    leftovers.remove_cgroups_of_run(record)
+    leftovers.undo_abandoned()
+    leftovers.remove_folders_of_run(record)
+
+
+def _make_cgroups(orders: Orders, record: HostRecord, stack: contextlib.ExitStack) -> OwnCgroups:
+    """Make the run's cgroups below our own. `stack` gets the steps that end the run."""
+    own = cgroup_host.find_own_cgroups()
+    parents = own.folders
+    if own.version == 2:
+        delegation = Delegation(own.folder(UNIFIED))
+        stack.callback(delegation.undo)
+        delegation.add("cpuset")  # which the run's daemons use on a host with several NUMA nodes
+        parents = {UNIFIED: delegation.folder}
+    stack.callback(_clean_up, orders, record)
+    run = OwnCgroups(own.version, {key: each / record.path.name for key, each in parents.items()})
+    for folder in run.folders.values():
+        record.add_cgroup(folder)
+        folder.mkdir(mode=0o755, exist_ok=True)  # two v1 controllers may share a tree
+    memory = MemoryCgroup(run.folder("memory"), run.version)
+    memory.write("limit_in_bytes" if memory.is_v1 else "max", orders.memory_bytes)
+    Cgroup(run.folder("pids")).pids_max = orders.pids
+    return run
+
+
+def _log_vitals(orders: Orders, run: OwnCgroups) -> None:
+    memory = MemoryCgroup(run.folder("memory"), run.version)
+    pids = Cgroup(run.folder("pids"))
+    while True:
+        case = os.pread(orders.case_fd, CASE_BYTES, 0).rstrip(b"\0").decode(errors="replace")
+        with contextlib.suppress(OSError):  # the disk may be full for a while, or the run over
+            vitals.append(Path(orders.vitals_log), vitals.measure(case, memory, pids))
+        time.sleep(1 - time.monotonic() % 1)
+
+
+def _answer(text: str) -> None:
+    with contextlib.suppress(BrokenPipeError):  # the owner has been killed already
+        os.write(sys.stdout.fileno(), f"{text}\n".encode())
+
+
+def main(orders: Orders) -> None:
+    record = HostRecord(Path(orders.record), orders.record_fd)
+    signalled, wakeup_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wakeup_fd)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    with contextlib.ExitStack() as stack:
+        try:
+            _leave_undelegated_unit()
+            run = _make_cgroups(orders, record, stack)
+            _move_owner(orders, run)
+        except (Unsupported, OSError) as error:
+            _answer(str(error))
+            return
+        # In a thread, so that a disk that has stalled does not delay the end of the run.
+        threading.Thread(target=_log_vitals, args=(orders, run), daemon=True).start()
+        _answer("ready")
+        select.select([orders.owner_pidfd, signalled], [], [])
+
+
+if __name__ == "__main__":
+    main(Orders(**json.loads(sys.argv[1])))
