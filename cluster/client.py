@@ -30,7 +30,7 @@ log = logging.getLogger("dsec.coordinator")
 R = TypeVar("R", bound=Route)
 
 MAX_CALLS, MAX_REQUEST_BYTES, MAX_BACKLOG_BYTES = 1 << 16, 1 << 30, 128 << 20
-GREETING_PATIENCE_S = 10
+GREETING_TIMEOUT_S = 10
 _MOST_UNDOS = 1 << 15
 _MOST_HELLO_BYTES = 4096
 _NEWS_WITHIN_S = 0.5  # a token that another worker has just made

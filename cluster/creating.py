@@ -18,7 +18,7 @@ from dsec.cluster.placement import Needs
 from dsec.cluster.quotas import Amounts, lineage
 from dsec.cluster.route import Request, Route
 from dsec.cluster.view import FORGOTTEN
-from dsec.cluster.watcher import PATIENCE_S, SETTLING_S, Charge, Member
+from dsec.cluster.watcher import SETTLING_S, TIMEOUT_S, Charge, Member
 from libdsec import checks, memory_limits, wire
 from libdsec.errors import NODE_IS_FULL, DSecError, InvalidArgument, NoCapacity, Unsupported, again
 
@@ -260,7 +260,7 @@ class Creating(Charged):
             self.view.placer.check_memory(self._needs)
             if self.view.placer.is_hopeless(self._needs):
                 raise Unsupported(f"no node that the project can use has {self._wanted()}")
-            if trio.current_time() > self._began + min(timeout, PATIENCE_S):
+            if trio.current_time() > self._began + min(timeout, TIMEOUT_S):
                 raise NoCapacity(f"no node is up and takes sandboxes with {self._wanted()}")
             await trio.sleep(0.1 + (trio.current_time() - self._began) / 8)
         self._choose()

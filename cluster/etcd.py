@@ -20,7 +20,7 @@ log = logging.getLogger("dsec.etcd")
 
 FORMAT = 1
 _PREFIX = "/dsec/"
-_PATIENCE_S, _PAGE, _AT_ONCE = 3, 2000, 12
+_TIMEOUT_S, _PAGE, _AT_ONCE = 3, 2000, 12
 _NEEDS_A_LEADER = {"grpc-metadata-hasleader": "true"}  # or a member that is cut off would seem fine
 
 Record = dict[str, Any]
@@ -66,7 +66,7 @@ class Etcd:
         self.has_records = trio.Event()
         self._urls = itertools.cycle(f"https://{each}/v3/" for each in addresses)
         self._url, self._count = next(self._urls), len(addresses)
-        self._http = httpx.AsyncClient(verify=settings, trust_env=False, timeout=_PATIENCE_S)
+        self._http = httpx.AsyncClient(verify=settings, trust_env=False, timeout=_TIMEOUT_S)
         self._turns = trio.Semaphore(_AT_ONCE)  # httpx's own queue costs the square of its length
         self._revision, self._saved = 0, saved
         self._changed, self._is_saved = trio.lowlevel.ParkingLot(), True
@@ -76,7 +76,7 @@ class Etcd:
         for _ in range(self._count):
             url = self._url
             try:
-                with trio.fail_after(2 * _PATIENCE_S):
+                with trio.fail_after(2 * _TIMEOUT_S):
                     async with self._turns:
                         response = await self._http.post(url + route, json=body)
                 if response.is_success:
@@ -109,7 +109,7 @@ class Etcd:
             conditions.append(_has_revision(receipt[0], 0))
             changes.append(_change(receipt[0], {}, receipt[1]))
         answer = await self._post("kv/txn", {"compare": conditions, "success": changes})
-        with trio.move_on_after(2 * _PATIENCE_S):  # time for the watch to leave a silent member
+        with trio.move_on_after(2 * _TIMEOUT_S):  # time for the watch to leave a silent member
             while answer.get("succeeded") and self._revision < int(answer["header"]["revision"]):
                 if record is None and key not in self.records:
                     break

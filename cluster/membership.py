@@ -25,7 +25,7 @@ from libdsec.errors import (
 )
 from libdsec.results import ClusterNode
 
-_LEASE_S, _RENEW_AFTER_S, _RENEWAL_PATIENCE_S = 30, 8, 5
+_LEASE_S, _RENEW_AFTER_S, _RENEWAL_TIMEOUT_S = 30, 8, 5
 _MOVES_AT_ONCE = 4
 _SWEEP_EVERY_S = 3600
 
@@ -56,7 +56,7 @@ async def announce(view: View, name: str, arguments: Record) -> None:
     if is_fresh and LEASES + node_id in view.etcd.records:
         return
     with (
-        trio.move_on_after(_RENEWAL_PATIENCE_S),
+        trio.move_on_after(_RENEWAL_TIMEOUT_S),
         contextlib.suppress(Unavailable),
     ):  # it comes again
         if not await view.etcd.keep_alive(lease):

@@ -10,7 +10,7 @@ from dsec.cluster.placement import Needs, Placer
 from dsec.cluster.watcher import Member
 from libdsec.errors import DSecError
 
-_FRESH_S, _PATIENCE_S = 0.5, 5
+_FRESH_S, _TIMEOUT_S = 0.5, 5
 _MOST_REMEMBERED = 4096
 
 Names = tuple[str, ...]
@@ -24,7 +24,7 @@ class _Finding:
 
 
 async def _digests(members: list[Member], project: str, names: Names) -> object:
-    with trio.move_on_after(_PATIENCE_S), contextlib.suppress(DSecError):
+    with trio.move_on_after(_TIMEOUT_S), contextlib.suppress(DSecError):
         if upstream := members and random.choice(members).upstream:
             request = ("digests", bytes(16), {"names": names, "project": project})
             return (await upstream.call(request))[0]

@@ -23,7 +23,7 @@ log = logging.getLogger("dsec.watcher")
 
 NODES, LEASES = "nodes/", "leases/"
 POLL_S, SILENCE_S = 1, 3
-PATIENCE_S = 10
+TIMEOUT_S = 10
 """How long calls wait for a node that has gone, as while its daemon restarts."""
 SETTLING_S = 0.1
 """By then a node counts a create that it has been sent."""
@@ -74,7 +74,7 @@ class Member:
 
     @property
     def may_return_soon(self) -> bool:
-        return trio.current_time() < self.down_since + PATIENCE_S
+        return trio.current_time() < self.down_since + TIMEOUT_S
 
 
 class Watcher:

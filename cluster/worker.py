@@ -13,7 +13,7 @@ import prometheus_client
 import trio
 
 from dsec.cluster import certificates, membership, recopying, recovery
-from dsec.cluster.client import GREETING_PATIENCE_S, Client
+from dsec.cluster.client import GREETING_TIMEOUT_S, Client
 from dsec.cluster.etcd import Etcd
 from dsec.cluster.identity import PROJECTS
 from dsec.cluster.peer import Peer
@@ -66,7 +66,7 @@ class _Ingress:
         if len(self._greetings) >= _MOST_STRANGERS:
             self._make_room()
         client = None
-        with connected, trio.move_on_after(GREETING_PATIENCE_S) as greeting:
+        with connected, trio.move_on_after(GREETING_TIMEOUT_S) as greeting:
             self._greetings[greeting] = None
             try:
                 tls.tune(connected)

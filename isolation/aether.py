@@ -16,7 +16,7 @@ from dsec.isolation.aether_frames import BadFrame, Data, Done, Listed
 from libdsec.errors import AlreadyExists, DSecError, NotFound, Unavailable
 from libdsec.wire import Buffer
 
-_KILL_PATIENCE_S = 4.0
+_KILL_TIMEOUT_S = 4.0
 _SMALL_RESULT = 4096
 _UNSUPPORTED = {
     lib.NOTED_DEVICE_FILE: "mknod",
@@ -231,8 +231,8 @@ class Op:
     async def __aexit__(self, *exception: object) -> None:
         try:
             if self._done is None and self.ends_with_block:
-                patience_s = 0 if self._aether.is_paused else _KILL_PATIENCE_S
-                with trio.move_on_after(patience_s, shield=True):
+                timeout_s = 0 if self._aether.is_paused else _KILL_TIMEOUT_S
+                with trio.move_on_after(timeout_s, shield=True):
                     await self.kill()
         except DSecError:
             pass  # it is gone either way

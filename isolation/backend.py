@@ -42,7 +42,7 @@ class Accelerator(NamedTuple):
     variables: tuple[tuple[str, str], ...]
 
 
-class QemuRoom(NamedTuple):
+class VmmOptions(NamedTuple):
     """For a container that runs QEMU. In place of layers it has the host's /usr, read-only."""
 
     shim: str
@@ -66,7 +66,7 @@ class Spec:
     """With `ksm`: its programs' addresses are not random."""
     guards: Guards = Guards()  # noqa: RUF009
     accelerator: Accelerator | None = None
-    qemu: QemuRoom | None = None
+    qemu: VmmOptions | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,29 +11,29 @@ from pathlib import Path
 
 import trio
 
-from dsec.dsecd._native import AETHER, FORKS, LANE, lib
+from dsec.dsecd._native import AETHER, EXECUTOR, FORKS, lib
 from dsec.dsecd.common.stream import Stream
 from dsec.isolation import aether_frames as frames
-from dsec.isolation import lane_plan, seccomp
+from dsec.isolation import executor_plan, seccomp
 from dsec.isolation.aether import Aether
 from dsec.isolation.backend import Instance, Spec, Survivor
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_instance import Container
 from dsec.isolation.container_plan import AETHER_SOCKET, MAX_LAYERS, ContainerPlanner, stage_plan
 from dsec.isolation.disks import Disks
+from dsec.isolation.executor import Executor
 from dsec.isolation.id_ranges import IdRanges
-from dsec.isolation.lane import Lane
 from dsec.isolation.launcher import Launcher
 from dsec.isolation.plan import Step
-from dsec.isolation.process_tree import Enclosure
+from dsec.isolation.process_tree import ProcessTree
 from dsec.isolation.start_errors import launch_error, setup_error
 from libdsec import sockets
 from libdsec.errors import Unavailable, Unsupported
 from libdsec.wire import Buffer
 
 _MAX_LAUNCHERS = 8
-_LAUNCH_PATIENCE_S = 120.0
-_GREETING_PATIENCE_S = 30.0
+_LAUNCH_TIMEOUT_S = 120.0
+_GREETING_TIMEOUT_S = 30.0
 _STRAYS_TIMEOUT_S = 10.0
 _MFD_EXEC = 0x10
 
@@ -63,7 +63,7 @@ def _await_old_launchers(path: Path) -> int:
     Those of a daemon that was killed finish their plans first, so nothing appears after the sweep.
     """
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    give_up = time.monotonic() + _LAUNCH_PATIENCE_S
+    give_up = time.monotonic() + _LAUNCH_TIMEOUT_S
     while time.monotonic() < give_up:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -147,7 +147,7 @@ class ContainerBackend:
             self.cgroups.kill_sandbox(name)
         deadline = time.monotonic() + _STRAYS_TIMEOUT_S
         for name in names:
-            stray = Enclosure(f"{self._sandboxes}/{Path(name).name}", self.cgroups, name)
+            stray = ProcessTree(f"{self._sandboxes}/{Path(name).name}", self.cgroups, name)
             await stray.wait(max(0, deadline - time.monotonic()))
             if not self.cgroups.is_running(name):
                 self.cgroups.remove_sandbox(name)
@@ -165,7 +165,7 @@ class ContainerBackend:
                 f"{self._sandboxes}/{sandbox_id}/{AETHER_SOCKET}"
             ) as path:
                 channel.connect(path)
-            with trio.move_on_after(_GREETING_PATIENCE_S):
+            with trio.move_on_after(_GREETING_TIMEOUT_S):
                 received: list[tuple[int, bytes, Buffer]] | None = []
                 while received == []:
                     received = await container.aether.receive()
@@ -195,7 +195,7 @@ class ContainerBackend:
         # Shielded, since until the launcher has reported we would not know what to undo.
         with trio.CancelScope(shield=True):
             try:
-                with trio.move_on_after(_LAUNCH_PATIENCE_S):
+                with trio.move_on_after(_LAUNCH_TIMEOUT_S):
                     try:
                         with theirs:
                             steps = await self._launch(spec, container.aether, theirs)
@@ -205,7 +205,7 @@ class ContainerBackend:
                             self._disks.hand_over(self._sandboxes / spec.id)
                     settle(container)
                     return container
-                raise Unavailable(f"the sandbox did not start in {_LAUNCH_PATIENCE_S:.0f} s")
+                raise Unavailable(f"the sandbox did not start in {_LAUNCH_TIMEOUT_S:.0f} s")
             except BaseException:
                 await container.destroy()
                 raise
@@ -227,12 +227,12 @@ class ContainerBackend:
             os.close(ids.lock_fd)
         return steps
 
-    async def create_lane(self, spec: Spec) -> Lane:
+    async def create_executor(self, spec: Spec) -> Executor:
         """Returns once its PID 1 runs. If it raises, nothing is left."""
         (ours, theirs), (reports, their_reports) = socket.socketpair(), socket.socketpair()
         sockets.widen(theirs)
         place = (f"{self._sandboxes}/{spec.id}", self.cgroups, f"{spec.qos}/{spec.id}")
-        lane = Lane(Stream(ours, self._nursery), *place, spec.limits)
+        executor = Executor(Stream(ours, self._nursery), *place, spec.limits)
         with (
             trio.CancelScope(shield=True),
             contextlib.closing(Stream(reports, self._nursery)) as heard,
@@ -240,9 +240,9 @@ class ContainerBackend:
             try:
                 with theirs, their_reports, contextlib.ExitStack() as stack:
                     stack.callback(os.close, (ids := self._ids.claim()).lock_fd)
-                    stack.callback(os.close, program := _sealed(LANE))
+                    stack.callback(os.close, program := _sealed(EXECUTOR))
                     stack.callback(os.close, library := _sealed(FORKS, 0o555))
-                    steps = lane_plan.plan_lane(self._planner, self.cgroups, spec, ids)
+                    steps = executor_plan.plan_executor(self._planner, self.cgroups, spec, ids)
                     fds = [
                         their_reports.fileno(),
                         ids.lock_fd,
@@ -254,21 +254,21 @@ class ContainerBackend:
                     launcher = self._launcher(seccomp.Variant(True, spec.accelerator is not None))
                     await launcher.submit(steps, fds)
                 reader, failure = frames.FrameReader(), None
-                with trio.move_on_after(_LAUNCH_PATIENCE_S):
+                with trio.move_on_after(_LAUNCH_TIMEOUT_S):
                     while data := await heard.receive():
                         for kind, _, payload in reader.feed(data):
                             if kind == lib.FRAME_LAUNCHED:
-                                lane.pid = frames.parse_pair(payload)[0]
+                                executor.pid = frames.parse_pair(payload)[0]
                             else:
                                 failure = launch_error(steps, payload)
-                if failure or not lane.pid:
+                if failure or not executor.pid:
                     raise failure or Unavailable("the launcher died, or is stuck")
             except BaseException:
-                lane.kill()
-                await lane.wait()
-                await trio.to_thread.run_sync(lane.remove)
+                executor.kill()
+                await executor.wait()
+                await trio.to_thread.run_sync(executor.remove)
                 raise
-        return lane
+        return executor
 
     async def _await_ready(self, container: Container, spec: Spec, steps: list[Step]) -> None:
         """The launcher reports the pid, and its child the outcome, in either order."""

@@ -17,13 +17,13 @@ from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_plan import FIRST_HELD
 from dsec.isolation.disks import IMAGE, Disks
-from dsec.isolation.process_tree import Enclosure, is_stopped
+from dsec.isolation.process_tree import ProcessTree, is_stopped
 from libdsec.errors import Unavailable
 
 _NEARLY_FULL_BYTES = 256 << 10
 
 
-class Container(Enclosure):
+class Container(ProcessTree):
     __slots__ = ("_disks", "_freezes", "aether")
     has_tap = False
 
@@ -38,7 +38,7 @@ class Container(Enclosure):
         return Path(self._folder)
 
     def held_files(self, count: int) -> list[str]:
-        """Paths to those of `QemuRoom.held`."""
+        """Paths to those of `VmmOptions.held`."""
         pid = self._aether_pid()
         return [f"/proc/{pid}/fd/{FIRST_HELD + index}" for index in range(count)]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dsec.dsecd._native import lib
 from dsec.isolation import core_dumps, disk_settings, disks, machine_view, pid_1_view
-from dsec.isolation.backend import Guards, QemuRoom, Spec
+from dsec.isolation.backend import Guards, Spec, VmmOptions
 from dsec.isolation.cgroup_host import CONTROLLERS
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.id_ranges import IdRange
@@ -258,7 +258,7 @@ class ContainerPlanner:
             *mount_points(),
         ]
 
-    def _root_for_qemu(self, room: QemuRoom) -> list[Step]:
+    def _root_for_qemu(self, room: VmmOptions) -> list[Step]:
         present = (name for name in _HOSTS_FOLDERS if os.path.exists(f"/{name}"))
         sources = {name: f"/{name}" for name in present} | {SHIM_PATH[1:]: room.shim}
         steps: list[Step] = [

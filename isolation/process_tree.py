@@ -1,4 +1,4 @@
-"""What a container and a lane have in common: a PID 1, cgroups and a folder."""
+"""What a container and an executor have in common: a PID 1, cgroups and a folder."""
 
 import logging
 import os
@@ -21,7 +21,7 @@ def is_stopped(pid: int) -> bool:
     return state in (b"T", b"t")
 
 
-class Enclosure:
+class ProcessTree:
     __slots__ = ("_cgroup", "_cgroups", "_folder", "_is_stuck", "pid")
 
     def __init__(self, folder: str, cgroups: CgroupTree, cgroup: str) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from dsec.dsecd._native import ffi, lib
-from dsec.isolation import i386_filter, lane_filter, main_filter, syscalls, watch_filter
+from dsec.isolation import executor_filter, i386_filter, main_filter, syscalls, watch_filter
 from dsec.isolation.filter_rules import (
     ALLOW,
     ERRNO,
@@ -40,7 +40,7 @@ _FUNCTIONS = {
 class Variant(NamedTuple):
     """Which kind of sandbox a filter is for."""
 
-    is_lane: bool = False
+    is_executor: bool = False
     has_gpu: bool = False
     runs_qemu: bool = False
 
@@ -77,7 +77,7 @@ def compile_filter(key: bytes, variant: Variant) -> int:
     """
     secret = int.from_bytes(key, "little")
     usual = main_filter.rules(secret, has_gpu=variant.has_gpu, runs_qemu=variant.runs_qemu)
-    native = [*(lane_filter.adapt(usual) if variant.is_lane else usual)]
+    native = [*(executor_filter.adapt(usual) if variant.is_executor else usual)]
     unknown = ERRNO | errno.ENOSYS
     filters = [_for_both(main_filter.chown_rules(), main_filter.chown_rules())]
     if _runs_i386():

@@ -12,7 +12,7 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import remove_tree
-from dsec.dsecd.common.single_flight import JointWork, Report
+from dsec.dsecd.common.single_flight import Report, SingleFlight
 from dsec.lazyfs import build
 from dsec.lazyfs.build import Placement
 from dsec.lazyfs.names import is_digest, registry_of
@@ -57,7 +57,7 @@ class Importer:
         # By registry, so that one that is busy holds up no other source.
         self._downloads = defaultdict[str, trio.Semaphore](lambda: trio.Semaphore(concurrency))
         self.max_bytes, self.max_files = max_bytes, max_files
-        self._pulls = JointWork[tuple[str, str, str], Image](nursery)
+        self._pulls = SingleFlight[tuple[str, str, str], Image](nursery)
 
     async def pull(self, reference: str, name: str, project: str, report: Report) -> Image:
         """Joins the pull that is under way, if there is one. It goes on if the caller leaves."""

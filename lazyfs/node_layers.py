@@ -29,7 +29,7 @@ from libdsec.results import Collected, LayerInfo, Progress
 
 log = logging.getLogger("dsec.layers")
 
-_FIRST_PATIENCE_S = 5
+_FIRST_TIMEOUT_S = 5
 _PRUNE_INTERVAL_S = 3600
 
 
@@ -53,7 +53,7 @@ class NodeLayers:
         server_folder: Path,
         mounts_folder: Path,
         local_folder: Path,
-        shelter: Callable[[int], None],
+        move_to_helpers: Callable[[int], None],
         nursery: trio.Nursery,
     ) -> None:
         if settings.lazy:
@@ -78,7 +78,7 @@ class NodeLayers:
             "cache_limits": [*astuple(settings.cache_limits)],
         }
         self.link = link = ServerLink(
-            server_folder, mounts_folder, for_server, shelter, nursery, lazy=settings.lazy
+            server_folder, mounts_folder, for_server, move_to_helpers, nursery, lazy=settings.lazy
         )
         self.mounts = LayerMounts(self.cache, link, mounts_folder)
         self.local = LocalLayers(local_folder, self.mounts, nursery)
@@ -92,7 +92,7 @@ class NodeLayers:
         """With no store, a node starts only if it has sandboxes, or a whole image in its cache."""
         await self.link.adopt()
         try:
-            await self.store.check(min(_FIRST_PATIENCE_S, self.store.patience_s))
+            await self.store.check(min(_FIRST_TIMEOUT_S, self.store.timeout_s))
         except Unavailable as error:
             if not (has_sandboxes or self._known_names.has_any_cached()):
                 raise

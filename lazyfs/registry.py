@@ -43,7 +43,7 @@ class Registries:
     """Hosts, with or without a port. None allows all."""
     insecure: list[str]
     auth_file: Path | None
-    patience_s: float
+    timeout_s: float
     """How long to keep trying a registry that is busy."""
 
     async def pull(self, name: str, folder: Path, max_bytes: int, report: Report) -> ImageFiles:
@@ -56,7 +56,7 @@ class Registries:
             options.append("--src-tls-verify=false")
         command = skopeo_copy(f"docker://{name}", folder, *options)
 
-        give_up = trio.current_time() + self.patience_s
+        give_up = trio.current_time() + self.timeout_s
         delay = _FIRST_DELAY_S
         corrupt_downloads = 0
         while complaint := await _copy(command, folder, max_bytes, report):

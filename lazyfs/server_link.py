@@ -20,7 +20,7 @@ from libdsec.errors import DSecError, Unavailable, Unsupported
 
 log = logging.getLogger("dsec.layers")
 
-_START_PATIENCE_S = 120
+_START_TIMEOUT_S = 120
 _RESTART_PAUSE_S = 1
 
 
@@ -58,14 +58,14 @@ class RunningServer(HelperProcess):
 
 
 class ServerLink:
-    """`shelter` moves a new server to where the end of the daemon's service does not reach it."""
+    """`move_to_helpers` moves a new server out of the daemon's service, so that it outlives it."""
 
     def __init__(
         self,
         folder: Path,
         mounts: Path,
         settings: dict[str, Any],
-        shelter: Callable[[int], None],
+        move_to_helpers: Callable[[int], None],
         nursery: trio.Nursery,
         *,
         lazy: bool,
@@ -75,7 +75,7 @@ class ServerLink:
         self.on_lost: Callable[[], None] = lambda: None
         self._socket, self._fuse, self._mounts = folder / "socket", folder / "files", mounts
         self._settings = settings
-        self._shelter = shelter
+        self._move_to_helpers = move_to_helpers
         self._nursery = nursery
         self._starting = trio.Lock()
         self._is_closing = False
@@ -89,7 +89,7 @@ class ServerLink:
     async def _attach(self) -> RunningServer:
         channel = await ask(self._socket, "attach", {"settings": self._settings})
         try:
-            with trio.move_on_after(_START_PATIENCE_S):
+            with trio.move_on_after(_START_TIMEOUT_S):
                 about = await answer(channel)
                 if about["version"] > VERSION:
                     raise Unsupported("a newer release's layer server is running; go back to it")
@@ -116,7 +116,7 @@ class ServerLink:
             try:
                 with trio.CancelScope(shield=True):
                     pid = self._spawn()
-                    await trio.to_thread.run_sync(self._shelter, pid)
+                    await trio.to_thread.run_sync(self._move_to_helpers, pid)
                     return await self._attach()
             except (OSError, trio.BrokenResourceError, DSecError) as error:
                 if pid:

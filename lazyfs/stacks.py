@@ -8,7 +8,7 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd.common.single_flight import JointWork, Report
+from dsec.dsecd.common.single_flight import Report, SingleFlight
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs import composition, page_cache
 from dsec.lazyfs.mounts import LayerMounts, Mount
@@ -70,7 +70,7 @@ class Stacks:
         self._nursery = nursery
         self._unmount_after_s = unmount_after_s
         self._ready: dict[tuple[str, ...], Stack] = {}
-        self._building = JointWork[tuple[str, ...], Stack](nursery)
+        self._building = SingleFlight[tuple[str, ...], Stack](nursery)
         self._unused: dict[Stack, float] = {}
         self._has_unused = trio.Event()
         self._dropping = trio.Lock()
@@ -110,7 +110,7 @@ class Stacks:
             if not await self._store.exists(layer_key(digest)):
                 raise NotFound(f"the layer {digest} is no longer in the store")
 
-        with trio.move_on_after(3 * self._store.patience_s):
+        with trio.move_on_after(3 * self._store.timeout_s):
             await self._lease.announce()
             await self._lease.await_sweeps({*map(layer_key, digests)})
             await for_each(digests, check, 16)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import anyio
 import anyio.to_thread
 
-from libdsec._connection import CANCEL_PATIENCE_S, Call, Connection
+from libdsec._connection import CANCEL_TIMEOUT_S, Call, Connection
 from libdsec._endpoints import ConnectionLost, Line
 from libdsec._link import Link
 from libdsec.errors import DSecError
@@ -75,7 +75,7 @@ class AsyncConnection(Connection):
             turn.set()
 
     async def abandon(self, calls: list[Call]) -> None:
-        with anyio.move_on_after(CANCEL_PATIENCE_S, shield=True), contextlib.suppress(DSecError):
+        with anyio.move_on_after(CANCEL_TIMEOUT_S, shield=True), contextlib.suppress(DSecError):
             await self._cancel(calls)
 
     def close(self, failure: Exception | None = None) -> None:

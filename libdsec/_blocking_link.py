@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from libdsec._connection import CANCEL_PATIENCE_S, Call, Connection
+from libdsec._connection import CANCEL_TIMEOUT_S, Call, Connection
 from libdsec._endpoints import Line
 from libdsec._link import Link, is_readable
 from libdsec.errors import DSecError
@@ -41,7 +41,7 @@ class BlockingConnection(Connection):
 
     async def abandon(self, calls: list[Call]) -> None:
         with contextlib.suppress(DSecError, OSError):
-            self._socket.settimeout(CANCEL_PATIENCE_S)
+            self._socket.settimeout(CANCEL_TIMEOUT_S)
             await self._cancel(calls)
         self.close()  # an interrupt can land in the middle of a frame
 

@@ -11,7 +11,7 @@ from libdsec import wire
 from libdsec._endpoints import ConnectionLost, Line
 from libdsec.errors import DSecError, InvalidArgument, Unavailable, error_from_wire
 
-CANCEL_PATIENCE_S = 5.0
+CANCEL_TIMEOUT_S = 5.0
 """How long a cancelled call waits to hear that the node has ended its work."""
 
 
@@ -81,7 +81,7 @@ class Connection(abc.ABC):
         for call in calls:
             self.post(wire.CANCEL, call, None)
         await self.flush()
-        give_up = time.monotonic() + CANCEL_PATIENCE_S
+        give_up = time.monotonic() + CANCEL_TIMEOUT_S
         for call in calls:
             while call.number in self._calls and (left := give_up - time.monotonic()) > 0:
                 await self.receive(call, left)

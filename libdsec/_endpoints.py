@@ -10,7 +10,7 @@ from libdsec import sockets, wire
 from libdsec._inputs import local_path
 from libdsec.errors import InvalidArgument, Unauthorized, Unavailable
 
-GREETING_PATIENCE_S = 60.0
+GREETING_TIMEOUT_S = 60.0
 COORDINATOR_PORT = 7440
 
 
@@ -41,7 +41,7 @@ class _UnixSocket(Endpoint):
         connection = socket.socket(socket.AF_UNIX)
         try:
             sockets.widen(connection)
-            connection.settimeout(GREETING_PATIENCE_S)
+            connection.settimeout(GREETING_TIMEOUT_S)
             with sockets.short_socket_path(self._path) as short:
                 connection.connect(short)
         except OSError as error:

@@ -12,7 +12,7 @@ from libdsec import _fncalls, wire
 from libdsec._async_link import AsyncLink
 from libdsec._cluster import ClusterCalls
 from libdsec._embedded import EmbeddedDaemon, StrPath
-from libdsec._endpoints import GREETING_PATIENCE_S, endpoint_of, to_address
+from libdsec._endpoints import GREETING_TIMEOUT_S, endpoint_of, to_address
 from libdsec._exchange import Exchange, ProgressHandler
 from libdsec._image_upload import upload_image, upload_layer
 from libdsec._inputs import Content, local_path, plain, to_list
@@ -102,7 +102,7 @@ class DSecClient(ClusterCalls):
             self._link.endpoint = endpoint_of(self.address, self._token, self._ca_file)
             self._link.is_open = True
             self._link.is_in_worker = self.address == wire.WORKER_ADDRESS
-            await self._link.call("node_info", {}, patience=GREETING_PATIENCE_S)
+            await self._link.call("node_info", {}, patience=GREETING_TIMEOUT_S)
             self._link.reconnect_timeout = 0 if self._daemon else self._reconnect_timeout
         except BaseException:
             await self.close()

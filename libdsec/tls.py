@@ -15,7 +15,7 @@ from libdsec.wire import Buffer
 
 COORDINATOR, NODE, OPERATOR = "coordinator", "node", "operator"
 """A certificate's role, which is its organisational unit."""
-PATIENCE_S = 5
+TIMEOUT_S = 5
 _RECORD = 16 << 10
 
 
@@ -78,7 +78,7 @@ class Cipher:
         """Afterwards, `open(b"")` gives what came with it."""
         connected.setblocking(False)
         is_done = self._shake(connected, reads=False)
-        with anyio.fail_after(PATIENCE_S):
+        with anyio.fail_after(TIMEOUT_S):
             while not is_done:
                 await anyio.wait_readable(connected)
                 with contextlib.suppress(BlockingIOError):
@@ -142,8 +142,8 @@ class OpeningReceiver(sockets.Receiver):
 
 
 def dial(place: tuple[str, int], settings: ssl.SSLContext) -> tuple[socket.socket, Cipher]:
-    """It blocks, for a few times PATIENCE_S at most."""
-    connected = socket.create_connection(place, PATIENCE_S)
+    """It blocks, for a few times TIMEOUT_S at most."""
+    connected = socket.create_connection(place, TIMEOUT_S)
     try:
         tune(connected)
         (cipher := Cipher(settings, place[0])).shake_hands(connected)

@@ -1,4 +1,4 @@
-"""The users of the node's memory: containers, VMs, and the lanes that run function calls."""
+"""The users of the node's memory: containers, VMs, and the executors that run function calls."""
 
 import contextlib
 import itertools
@@ -22,7 +22,7 @@ _MOST_READINGS = 8
 
 
 class Occupant(Protocol):
-    """What the node's memory needs of a container, a VM or a lane."""
+    """What the node's memory needs of a container, a VM or an executor."""
 
     def cgroup(self, controller: str) -> Path: ...
 

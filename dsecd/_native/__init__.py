@@ -16,7 +16,7 @@ lib: Any = _bindings.lib
 
 LAUNCHER = Path(__file__).with_name("dsec-launcher")
 AETHER = Path(__file__).with_name("dsec-aether")
-LANE = Path(__file__).with_name("dsec-lane")
+EXECUTOR = Path(__file__).with_name("dsec-executor")
 FORKS = Path(__file__).with_name("dsec-forks.so")
 GUEST = Path(__file__).with_name("dsec-guest")
 SHIM = Path(__file__).with_name("dsec-shim.so")

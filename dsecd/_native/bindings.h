@@ -26,7 +26,7 @@
 #include "common/tree_size.h"
 #include "guest/changes.h"
 #include "guest/packets.h"
-#include "lane/messages.h"
+#include "executor/messages.h"
 #include "launcher/plan.h"
 #include "shim/handover.h"
 

@@ -52,10 +52,10 @@ executable(
 )
 
 executable(
-  'dsec-lane',
+  'dsec-executor',
   files(
-    'lane/input.c', 'lane/main.c', 'lane/parent.c', 'lane/room.c', 'lane/run.c',
-    'lane/forks.c', 'lane/machine.c', 'lane/outputs.c', 'aether/identity.c',
+    'executor/input.c', 'executor/main.c', 'executor/parent.c', 'executor/jail.c', 'executor/run.c',
+    'executor/forks.c', 'executor/machine.c', 'executor/outputs.c', 'aether/identity.c',
   ),
   include_directories: here,
   c_args: strict,
@@ -68,7 +68,7 @@ executable(
 # An image's Python loads it, with whatever C library that has.
 shared_module(
   'dsec-forks',
-  'lane/forks.c',
+  'executor/forks.c',
   name_prefix: '',
   include_directories: here,
   c_args: strict + ['-fno-stack-protector', '-U_FORTIFY_SOURCE'],

@@ -23,7 +23,7 @@ from libdsec.results import Progress
 
 log = logging.getLogger("dsec.trajectories")
 
-_FOLLOWER_PATIENCE_S = 5
+_FOLLOWER_TIMEOUT_S = 5
 
 
 class Piece(NamedTuple):
@@ -106,7 +106,7 @@ class KeptCall(Call):
     async def _send(self, follower: trio.MemorySendChannel[Piece], piece: Piece) -> None:
         """A trainer that hangs with its socket open must not hold up the one that replaces it."""
         while True:
-            with trio.move_on_after(_FOLLOWER_PATIENCE_S):
+            with trio.move_on_after(_FOLLOWER_TIMEOUT_S):
                 return await follower.send(piece)
             if follower not in [*self._followers.values()][-1:]:
                 return follower.close()

@@ -24,7 +24,7 @@ _MOST_APT_HOSTS = 64
 
 async def _apt_sources(node: Node, sandbox: Sandbox) -> list[tuple[str, str]]:
     """Their hosts and paths."""
-    if sandbox.machine and not sandbox.machine.shape.has_aether:
+    if sandbox.machine and not sandbox.machine.hardware.has_aether:
         return []
     await node.awake(sandbox.info.id)
     with OwnCall(os.urandom(16)) as call:

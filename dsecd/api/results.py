@@ -31,7 +31,7 @@ def ending(done: frames.Done) -> tuple[int, Outcome]:
     return code, "signaled" if signaled else "exited"
 
 
-async def last_words(op: Op, done: frames.Done) -> str:
+async def output_tail(op: Op, done: frames.Done) -> str:
     """The end of its output, for an error's message."""
     said = b""
     for index, output in enumerate(done.outputs):

@@ -18,7 +18,7 @@ from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup
 from dsec.isolation.vm import qemu
-from dsec.isolation.vm.qemu import Shape
+from dsec.isolation.vm.qemu import Hardware
 from dsec.isolation.vm.seed import Seed
 from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.stacks import layers_of
@@ -39,8 +39,8 @@ async def save_as(
     machine, images = machine_of(sandbox), snapshots.images_of(sandbox)
     kernel = (sandbox.setup.machine or {}).get("kernel")
     images += [from_wire(Image, kernel)] if kernel else []
-    parts = {"info": sandbox.info, "setup": sandbox.setup, "shape": machine.shape}
-    flags = [*qemu.cpu_flags()] if machine.shape.uses_kvm else []
+    parts = {"info": sandbox.info, "setup": sandbox.setup, "shape": machine.hardware}
+    flags = [*qemu.cpu_flags()] if machine.hardware.uses_kvm else []
     image = Image(
         name=name,
         digest="",
@@ -73,7 +73,7 @@ class _Restoring(snapshots.Inheritance):
     def __init__(
         self, record: dict[str, Any], layer: Image, folder: Path, call: Call, *, has_moved: bool
     ) -> None:
-        seed = Seed(folder, Shape(**record["shape"]), has_processes=True, is_paged=True)
+        seed = Seed(folder, Hardware(**record["shape"]), has_processes=True, is_paged=True)
         self.info = from_wire(SandboxInfo, record["info"])
         super().__init__(self.info, from_wire(Setup, record["setup"]), [], call, seed)
         self.vm = self.vm and self.vm._replace(saved=layer)

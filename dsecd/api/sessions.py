@@ -15,7 +15,7 @@ from dsec.isolation.aether import Op
 from libdsec import checks
 from libdsec.errors import NotFound, SessionEnded
 
-DEFAULT_PATIENCE_S = 120
+DEFAULT_TIMEOUT_S = 120
 _QUIET = frames.Settings(lib.OP_MERGE_STDERR, timeout_ms=0, head=0, tail=results.SHOWN_BYTES)
 
 
@@ -24,21 +24,21 @@ async def _prepare(
 ) -> None:
     """The first command shows aether which shell it has, and the last that it has survived."""
     init = sandbox.setup.shell_init.encode()
-    patience = checks.seconds("timeout", arguments.get("timeout", DEFAULT_PATIENCE_S))
+    patience = checks.seconds("timeout", arguments.get("timeout", DEFAULT_TIMEOUT_S))
     settings = _QUIET._replace(timeout_ms=math.ceil(patience * 1000))
     said = ""
     for number, text in enumerate([b"", init, b":"] if init else [b""]):
         request = frames.turn(call.derived_id(b"%d" % number), settings, call.request_id, text, b"")
         async with await ops.start(sandbox, call, request) as op:
             done = await op.result()
-            said = await results.last_words(op, done) or said
+            said = await results.output_tail(op, done) or said
         if done.ending == lib.ENDED_BY_TIMEOUT:
             await node.judge.check(sandbox, call, results.evidence_of(done))
             raise SessionEnded(f"the shell did not start in {patience} s: {said or 'no message'}")
         if done.failure or (results.ending(done)[0] and number != 1):
             ended = await shell.kill()
             ops.check(ended, arguments)
-            said = said or await results.last_words(shell, ended)
+            said = said or await results.output_tail(shell, ended)
             code, outcome = results.ending(ended)
             if outcome == "out_of_memory" or done.oom_kills:
                 said = "the sandbox is at its memory limit"

@@ -19,7 +19,7 @@ from dsec.dsecd.host import gpus
 from dsec.dsecd.node import MAX_FORKS, Node, fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup
 from dsec.dsecd.vms.settings import VmSettings
-from dsec.dsecd.vms.vms import Wish
+from dsec.dsecd.vms.vms import VmRequest
 from dsec.isolation.network.rules import Rules
 from dsec.isolation.vm.machine import Machine
 from dsec.isolation.vm.seed import Seed
@@ -114,7 +114,9 @@ class Inheritance:
         self._rollout, self.rules = call.rollout, Rules(info.network_rules)
         limits = (info.memory_limit_mb, info.cpu_cores_limit, info.disk_limit_mb)
         self.vm = (
-            Wish(from_wire(VmSettings, setup.machine), *limits, seed) if setup.machine else None
+            VmRequest(from_wire(VmSettings, setup.machine), *limits, seed)
+            if setup.machine
+            else None
         )
         self.gpus = gpus.Request(info.gpus, info.gpu_mode)
         self.image, self.layers = info.container_image, info.layers

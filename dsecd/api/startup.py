@@ -11,7 +11,7 @@ from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from libdsec.errors import SandboxEnded
 
-DEFAULT_PATIENCE_S = 120
+DEFAULT_TIMEOUT_S = 120
 _CHECK_TIMEOUT_MS = 30_000
 
 
@@ -29,7 +29,7 @@ def _request(
 async def _describe(op: Op, done: frames.Done) -> str:
     ops.check(done, {})
     code, outcome = results.ending(done)
-    said = await results.last_words(op, done)
+    said = await results.output_tail(op, done)
     how = f"exit code {code}" if outcome == "exited" else outcome.replace("_", " ")
     return f"{how}: {said}" if said else how
 
@@ -91,7 +91,7 @@ async def start(sandbox: Sandbox, deadline: float | None) -> None:
                     how = await _describe(op, await op.result())
                     raise _unhealthy(sandbox, f"the main process did not start: {how}")
         if setup.healthcheck:
-            deadline = deadline or trio.current_time() + DEFAULT_PATIENCE_S
+            deadline = deadline or trio.current_time() + DEFAULT_TIMEOUT_S
             async with ops.beside(_watch_main, sandbox):
                 await _await_health(sandbox, setup.healthcheck, deadline)
     sandbox.is_starting = False

@@ -13,7 +13,7 @@ from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.vm.channel import BadPacket
 from dsec.isolation.vm.machine import Machine
-from dsec.lazyfs.snapshots.inodes import Refused, Room
+from dsec.lazyfs.snapshots.inodes import DiskQuota, Refused
 from dsec.lazyfs.stacks import Stack
 from libdsec.errors import NoCapacity, Unavailable
 from libdsec.wire import Buffer
@@ -24,7 +24,7 @@ _BATCH_BYTES, _SPARE_BYTES = 1 << 20, 256 << 20
 class _Receiver:
     """After an error it drops the rest, since the guest cannot be interrupted."""
 
-    def __init__(self, file: BinaryIO, room: Room, machine: Machine) -> None:
+    def __init__(self, file: BinaryIO, room: DiskQuota, machine: Machine) -> None:
         self.error: Exception | None = None
         self._file, self._room, self._machine = file, room, machine
         self._batch = bytearray()
@@ -32,7 +32,7 @@ class _Receiver:
 
     async def take(self, data: Buffer) -> None:
         # Renamed folders bring the layers' files too. By now the guest has written its disk out.
-        held = self._most or self._machine.disk_usage()[0] + sum(self._machine.shape.layer_sizes)
+        held = self._most or self._machine.disk_usage()[0] + sum(self._machine.hardware.layer_sizes)
         self._most, self._size = held, self._size + len(data)
         if self._size > 8 * held + _SPARE_BYTES:
             raise BadPacket("it sends changes without end")
@@ -57,7 +57,7 @@ async def overlay_of(node: Node, sandbox: Sandbox, below: Stack) -> AsyncIterato
     assert machine
     async with node.importer.scratch_folder() as scratch:
         with (scratch / "told").open("xb") as file:
-            receiver = _Receiver(file, Room(str(scratch), node.disk.kept_free), machine)
+            receiver = _Receiver(file, DiskQuota(str(scratch), node.disk.kept_free), machine)
             if number := await machine.send_changes(receiver.take):
                 failed = evidence.of_work_since(began, has_failed=True)
                 if cause := await node.judge.cause_of_fault(sandbox, failed):

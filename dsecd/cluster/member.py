@@ -126,7 +126,7 @@ class Member:
                     wire.encode(wire.REQUEST, number, ("announce", os.urandom(16), arguments))
                 )
                 frames: list[wire.Frame] = []
-                with trio.fail_after(2 * tls.PATIENCE_S):
+                with trio.fail_after(2 * tls.TIMEOUT_S):
                     while not frames or frames[-1][0] == wire.HELLO:
                         if not (data := await stream.receive()):
                             return "it hung up"

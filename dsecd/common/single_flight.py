@@ -28,7 +28,7 @@ class _Job(Generic[T]):
             listener(progress)
 
 
-class JointWork(Generic[K, T]):
+class SingleFlight(Generic[K, T]):
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._jobs: dict[K, _Job[T]] = {}

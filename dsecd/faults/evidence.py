@@ -1,6 +1,6 @@
 """What the judge is told of some work.
 
-This module turns the account that aether or a lane gives of a command into the decision's terms.
+This module turns what aether or an executor reports of a command into the decision's terms.
 They measure a command's waits, and so they are also the source of aether's own outages.
 """
 
@@ -15,7 +15,7 @@ from dsec.dsecd.faults import cpu
 from dsec.dsecd.faults.decision import LEAST_STALL_S, Wait, Work
 from dsec.dsecd.faults.outages import Effect, Outage, Part
 from dsec.isolation.aether_frames import Done
-from dsec.isolation.lane import Report
+from dsec.isolation.executor import Report
 
 
 class Evidence(NamedTuple):

@@ -30,7 +30,7 @@ from dsec.dsecd.sandboxes.fault_record import to_epoch
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.cgroups import CgroupTree
-from dsec.isolation.vm.guest_aether import PATIENCE_S
+from dsec.isolation.vm.guest_aether import TIMEOUT_S
 from dsec.lazyfs.server_link import ServerLink
 from dsec.lazyfs.stacks import Stack
 from libdsec.errors import DSecError, SandboxEnded, Unavailable
@@ -152,7 +152,7 @@ class Judge:
         """For a guest that has crashed or hung: say what fault may have caused that, if any."""
         assert sandbox.machine
         now = time.monotonic()
-        start = max(now - PATIENCE_S, sandbox.faults.created_at)
+        start = max(now - TIMEOUT_S, sandbox.faults.created_at)
         has_hung = sandbox.machine.aether.has_hung
         # A wait can make a guest seem to hang, but cannot crash it.
         wait = Wait(now - start if has_hung else 0)
@@ -162,10 +162,13 @@ class Judge:
         return None
 
     async def check_function_call(
-        self, lane: Subject, evidence: Evidence, result: Callable[[], Result | None] = lambda: None
+        self,
+        executor: Subject,
+        evidence: Evidence,
+        result: Callable[[], Result | None] = lambda: None,
     ) -> None:
-        """Raise Unavailable if a fault has touched a call, or the start of a lane."""
-        outages = await self._outages_of_subject(lane, None, evidence.work.start, evidence)
+        """Raise Unavailable if a fault has touched a call, or the start of an executor."""
+        outages = await self._outages_of_subject(executor, None, evidence.work.start, evidence)
         if harmful := self._harmful_during(outages, evidence.work):
             raise Unavailable(harmful[0].cause, result())
 

@@ -1,4 +1,4 @@
-"""What the sources of outages need to know of a sandbox, or of a lane that runs function calls."""
+"""What the sources of outages need to know of a sandbox, or of a function call's executor."""
 
 from pathlib import Path
 from typing import Protocol
@@ -14,7 +14,7 @@ class Confined(Protocol):
 
 
 class Subject(Protocol):
-    """A sandbox or a lane."""
+    """A sandbox or an executor."""
 
     @property
     def stack(self) -> Stack: ...

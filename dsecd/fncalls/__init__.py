@@ -1,1 +1,1 @@
-"""Function calls: pools of lanes, languages, and the HTTP gateway. See `docs/fncall.md`."""
+"""Function calls: pools of executors, languages, and the HTTP gateway. See `docs/fncall.md`."""

@@ -11,7 +11,7 @@ from dsec.dsecd.config.languages import FOLDER, Languages, is_warm
 from dsec.dsecd.host import gpus
 from dsec.dsecd.sandboxes import common_checks
 from dsec.isolation.cgroups import CLASSES
-from dsec.isolation.lane import File
+from dsec.isolation.executor import File
 from dsec.lazyfs.layer_view import ways_to
 from dsec.lazyfs.names import canonical_name
 from dsec.memory.budget import Budget
@@ -68,7 +68,7 @@ class Function:
         self.output_bytes = checks.integer(
             "max_output_bytes", args["max_output_bytes"], 0, 256 << 20
         )
-        fetched = checks.items("fetch_files", args["fetch_files"] or [], lib.LANE_MAX_FETCHED)
+        fetched = checks.items("fetch_files", args["fetch_files"] or [], lib.EXECUTOR_MAX_FETCHED)
         self.fetched = [os.fsencode(checks.text("a path in fetch_files", x, 1024)) for x in fetched]
         self.env = (*common_checks.environment("env", args["env"] or {}).items(),)
         if sum(len(os.fsencode(name + value)) for name, value in self.env) > _MAX_VARIABLE_BYTES:

@@ -23,8 +23,8 @@ from dsec.dsecd.host.resources import Resources
 from dsec.dsecd.host.roots import find_root
 from dsec.isolation.backend import Accelerator
 from dsec.isolation.container import ContainerBackend
-from dsec.isolation.lane import File, Job, LaneEnded, Report
-from dsec.isolation.lane_machine import Machine
+from dsec.isolation.executor import ExecutorEnded, File, Job, Report
+from dsec.isolation.executor_machine import Machine
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
@@ -50,9 +50,9 @@ def _fields(report: Report) -> Fields:
     is_signaled = os.WIFSIGNALED(status & 0xFFFF)
     code = 128 + (status & 0x7F) if is_signaled else status >> 8 & 0xFF
     outcome = "signaled" if is_signaled else "exited"
-    if report.ending == lib.LANE_PARENT_DIED or (code == _KILLED and report.oom_kills):
+    if report.ending == lib.EXECUTOR_PARENT_DIED or (code == _KILLED and report.oom_kills):
         code, outcome = _KILLED, "out_of_memory"
-    if report.ending in (lib.LANE_BY_WALL_TIME, lib.LANE_BY_CPU_TIME):
+    if report.ending in (lib.EXECUTOR_BY_WALL_TIME, lib.EXECUTOR_BY_CPU_TIME):
         code, outcome = _KILLED, "timed_out"
     return {
         "exit_code": code,
@@ -70,7 +70,7 @@ def _fields(report: Report) -> Fields:
 
 
 def _key(function: Function, stack: Stack, accelerator: Accelerator | None) -> Key:
-    """Return what a lane must have been started with, to serve the function."""
+    """Return what an executor must have been started with, to serve the function."""
     has_large_parent = function.is_warm and function.recipe.large_stack
     return Key(
         stack=stack,
@@ -241,49 +241,51 @@ class Functions:
             self._resources.gpus.give_back(taken, wanted.mode)
 
     async def _run(self, key: Key, images: list[Image], job: Job) -> Fields:
-        """A call has no effects, so after a platform fault it can run again, in a new lane."""
+        """A call has no effects, so after a platform fault it can run again, in a new executor."""
         for number in range(_TRIES - 1):
             try:
-                return await self._try(key, images, job, in_new_lane=number > 0)
+                return await self._try(key, images, job, in_new_executor=number > 0)
             except Unavailable as error:
                 log.info("a function call is tried again", extra={"cause": str(error)})
             await trio.sleep(number * _RETRY_DELAY_S)
-        return await self._try(key, images, job, in_new_lane=True)
+        return await self._try(key, images, job, in_new_executor=True)
 
-    async def _try(self, key: Key, images: list[Image], job: Job, *, in_new_lane: bool) -> Fields:
+    async def _try(
+        self, key: Key, images: list[Image], job: Job, *, in_new_executor: bool
+    ) -> Fields:
         await self._stay_if_closing()
-        member = None if in_new_lane else self.pools.take(key)
+        member = None if in_new_executor else self.pools.take(key)
         member = member or await self.pools.start(key, images)
         is_sound = False
         try:
             given = job._replace(argv=()) if member.is_warm else job
             limit = job.memory_bytes + member.parents_bytes
-            self._resources.memory.change_limit(member.lane, limit)
-            report = await member.lane.run(given, member.parents_bytes)
-            if report.ending != lib.LANE_PARENT_DIED or report.oom_kills:
+            self._resources.memory.change_limit(member.executor, limit)
+            report = await member.executor.run(given, member.parents_bytes)
+            if report.ending != lib.EXECUTOR_PARENT_DIED or report.oom_kills:
                 fields = await self._judged(member, report)
-                is_sound = report.ending != lib.LANE_PARENT_DIED
+                is_sound = report.ending != lib.EXECUTOR_PARENT_DIED
                 if report.exec_error and not job.argv[0].startswith(b"./"):
                     raise Unsupported(
                         f"cannot run the image's {os.fsdecode(job.argv[0])}: "
                         + os.strerror(report.exec_error)
                     )
                 return fields
-        except (LaneEnded, OSError):
+        except (ExecutorEnded, OSError):
             pass
         finally:
             if is_sound:
                 self.pools.put_back(member)
             else:
                 how = await self.pools.end(member)
-        raise Unavailable(f"the lanes that run function calls keep dying; the last: {how}")
+        raise Unavailable(f"the executors that run function calls keep dying; the last: {how}")
 
     async def _judged(self, member: Member, report: Report) -> Fields:
         fields = _fields(report)
         account = evidence.of_function_call(
             report,
             has_failed=fields["exit_code"] != 0,
-            timed_out=report.ending == lib.LANE_BY_WALL_TIME,
+            timed_out=report.ending == lib.EXECUTOR_BY_WALL_TIME,
         )
         await self._judge.check_function_call(member, account, lambda: from_wire(Result, fields))
         return fields

@@ -1,4 +1,4 @@
-"""The warm lanes. One is started when a call finds none, and ends when it has been idle."""
+"""The warm executors. One is started when a call finds none, and ends when it has been idle."""
 
 import contextlib
 import logging
@@ -20,9 +20,9 @@ from dsec.dsecd.sandboxes import common_checks
 from dsec.dsecd.sandboxes.fault_record import Readings
 from dsec.isolation.backend import Accelerator, Limits, Spec
 from dsec.isolation.container import ContainerBackend
+from dsec.isolation.executor import Executor, ExecutorEnded, Job, Report
+from dsec.isolation.executor_plan import masks_for_calls
 from dsec.isolation.gpus import with_driver
-from dsec.isolation.lane import Job, Lane, LaneEnded, Report
-from dsec.isolation.lane_plan import masks_for_calls
 from dsec.isolation.machine_view import BYTES_PER_CPU
 from dsec.lazyfs.stacks import Stack, Stacks
 from dsec.lazyfs.store.catalog import Image
@@ -40,7 +40,7 @@ _LIMITS = Limits(memory_bytes=16 << 30, cpu_cores=None, pids=1024, shm_bytes=0, 
 
 
 class Key(NamedTuple):
-    """Calls share lanes if all this is equal."""
+    """Calls share executors if all this is equal."""
 
     stack: Stack
     interpreter: str | None
@@ -57,7 +57,7 @@ class Key(NamedTuple):
 @dataclass(eq=False)
 class Member:
     key: Key
-    lane: Lane
+    executor: Executor
     parents_bytes: int = 0
     is_warm: bool = False
     idle_since: float = 0
@@ -72,8 +72,8 @@ class Member:
         return self.key.qos
 
     @property
-    def instance(self) -> Lane:
-        return self.lane
+    def instance(self) -> Executor:
+        return self.executor
 
 
 @dataclass(eq=False)
@@ -143,13 +143,13 @@ class Pools:
         how = "it could not be ended"
         with trio.CancelScope(shield=True):
             try:
-                member.lane.kill()
-                how = await member.lane.wait()
-                await trio.to_thread.run_sync(member.lane.remove)
+                member.executor.kill()
+                how = await member.executor.wait()
+                await trio.to_thread.run_sync(member.executor.remove)
             except (OSError, RuntimeError) as error:
-                log.error("cannot remove a lane", extra={"cause": str(error)})
+                log.error("cannot remove an executor", extra={"cause": str(error)})
         self._stacks.release(member.key.stack, has_run=False)
-        self._memory.remove_tenant(member.lane)
+        self._memory.remove_tenant(member.executor)
         self.members.remove(member)
         return how
 
@@ -159,7 +159,7 @@ class Pools:
             while self._by_age:
                 self._end_the_oldest()
             for each in self.members:
-                each.lane.kill()
+                each.executor.kill()
             await trio.sleep(0.01)
 
     async def start(self, key: Key, images: Sequence[Image]) -> Member:
@@ -214,32 +214,34 @@ class Pools:
         )
         self._starting += 1
         try:
-            member = Member(key, await self._backend.create_lane(spec), is_warm=bool(interpreter))
+            member = Member(
+                key, await self._backend.create_executor(spec), is_warm=bool(interpreter)
+            )
         finally:
             self._starting -= 1
         key.stack.users += 1
         self.members.add(member)
         self._memory.add_tenant(
-            member.lane,
+            member.executor,
             0,  # each call brings its own limit
-            set_held=member.lane.set_held,
+            set_held=member.executor.set_held,
             is_busy=lambda: member not in self._by_age,
         )
         try:
             await self._warm(member, spec, images[0], interpreter)
         except BaseException as error:
             how = await self.end(member)
-            if isinstance(error, LaneEnded | OSError):
-                raise Unavailable(f"a lane for function calls did not start: {how}") from None
+            if isinstance(error, ExecutorEnded | OSError):
+                raise Unavailable(f"an executor for function calls did not start: {how}") from None
             raise
         return member
 
     async def _warm(
         self, member: Member, spec: Spec, image: Image, interpreter: str | None
     ) -> None:
-        key, lane, began = member.key, member.lane, time.monotonic()
+        key, executor, began = member.key, member.executor, time.monotonic()
         if key.qos == "latency_sensitive":
-            classes.keep_cores_apart(lane.pid)
+            classes.keep_cores_apart(executor.pid)
         script = Path(warm_parent.__file__).read_text()
         argv = [interpreter, "-c", script, *key.preload] if interpreter else []
         variables = _VARIABLES | common_checks.variables_of(image, _HOSTNAME) | dict(key.env)
@@ -253,13 +255,15 @@ class Pools:
             stack_bytes=key.parents_stack_bytes,
             paths=masks,
         )
-        report = await lane.start_parent(job, spec.user, with_driver(variables, key.accelerator))
+        report = await executor.start_parent(
+            job, spec.user, with_driver(variables, key.accelerator)
+        )
         warming = evidence.of_work_since(began, has_failed=bool(report.ending))
         await self._judge.check_function_call(
             member, warming._replace(saw_a_kill=bool(report.oom_kills))
         )
         _check_start(report, spec.user, interpreter)
-        cgroup = MemoryCgroup(lane.cgroup("memory"), self._backend.cgroups.version)
+        cgroup = MemoryCgroup(executor.cgroup("memory"), self._backend.cgroups.version)
         member.parents_bytes = cgroup.used() - cgroup.cached()
 
 
@@ -269,15 +273,15 @@ class _CannotFork(Exception):
 
 def _check_start(report: Report, user: str, interpreter: str | None) -> None:
     said = report.stderr.decode(errors="replace").strip()
-    if report.ending == lib.LANE_NO_SUCH_USER:
+    if report.ending == lib.EXECUTOR_NO_SUCH_USER:
         raise InvalidArgument(f"the image has no user {user!r}")
     if report.exec_error:
         raise Unsupported(f"cannot run the image's {interpreter}: {os.strerror(report.exec_error)}")
     if said == warm_parent.CANNOT_FORK:
         raise _CannotFork
-    if report.ending == lib.LANE_BY_WALL_TIME:
+    if report.ending == lib.EXECUTOR_BY_WALL_TIME:
         raise InvalidArgument(f"Python did not start and import its preload in {_WARM_UP_S} s")
     if report.ending and not interpreter:
-        raise LaneEnded
+        raise ExecutorEnded
     if report.ending:
         raise InvalidArgument(f"Python could not start, or import its preload: {said}")

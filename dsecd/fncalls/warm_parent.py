@@ -1,6 +1,6 @@
 """Runs in the image's own Python, as `python3 -c THIS MODULE...`.
 
-It imports the modules, and then forks once for each call, as `_native/lane/forks.h` describes.
+It imports the modules, and then forks once for each call, as `_native/executor/forks.h` describes.
 It never reads a call's code, input or output. Each page that it writes after a fork is copied, so
 that loop is in C.
 """

@@ -17,7 +17,7 @@ from dsec.dsecd.gateway.tenants import Denied, Flow, Tenant, Tenants
 from dsec.isolation.network.addresses import NAMES, Address, with_port
 from dsec.isolation.network.rules import NAME
 
-_OPENING_PATIENCE_S, _OTHER_PORTS_PATIENCE_S, _CONNECT_PATIENCE_S = 60, 5, 10
+_OPENING_TIMEOUT_S, _OTHER_PORTS_TIMEOUT_S, _CONNECT_TIMEOUT_S = 60, 5, 10
 _WEB_PORTS = (80, 443)
 _BROKEN = (
     *(OSError, trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError),
@@ -92,7 +92,7 @@ class _Connection:
 
     async def _await_opening(self) -> Opening:
         is_web = self._port in _WEB_PORTS
-        with trio.move_on_after(_OPENING_PATIENCE_S if is_web else _OTHER_PORTS_PATIENCE_S):
+        with trio.move_on_after(_OPENING_TIMEOUT_S if is_web else _OTHER_PORTS_TIMEOUT_S):
             return await self._read_opening(is_strict=True)
         # A browser opens spare connections. Elsewhere, it waits for the server to speak first.
         raise ConnectionAbortedError() if is_web else self.denial()
@@ -123,7 +123,7 @@ class _Connection:
                 socket.AF_INET if address.version == 4 else socket.AF_INET6
             )
             try:
-                with trio.fail_after(_CONNECT_PATIENCE_S):
+                with trio.fail_after(_CONNECT_TIMEOUT_S):
                     await outer.connect((str(address), self._port))
                 _tune(outer)
                 return outer

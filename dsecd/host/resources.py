@@ -60,7 +60,7 @@ class Resources:
         machine = sandbox.machine
         self.memory.add_tenant(
             sandbox.instance,
-            machine.shape.most_host_bytes if machine else sandbox.info.memory_limit_mb << 20,
+            machine.hardware.most_host_bytes if machine else sandbox.info.memory_limit_mb << 20,
             set_held=(
                 machine.set_held if machine else functools.partial(self.pauser.set_held, sandbox)
             ),

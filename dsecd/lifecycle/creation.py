@@ -21,7 +21,7 @@ from dsec.dsecd.host.roots import find_root
 from dsec.dsecd.lifecycle import guards
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup, ended_error
-from dsec.dsecd.vms.vms import Start, Vms, Wish
+from dsec.dsecd.vms.vms import Start, VmRequest, Vms
 from dsec.isolation.backend import Accelerator, Backend, Guards, Instance, Limits, Spec
 from dsec.isolation.gpus import with_driver
 from dsec.isolation.network.rules import Rules
@@ -55,7 +55,7 @@ class Recipe(Protocol):
     moved_id: str | None
     """The id that it had on the node that it comes from."""
     ksm: bool
-    vm: Wish | None
+    vm: VmRequest | None
     origin: dict[str, Any]
     """The arguments of its trajectory's first step."""
 
@@ -261,7 +261,7 @@ class Creator:
                 faults=setup.faults | {"checked_until": time.time(), "readings": {}},
                 machine=vars(args.vm.settings) if args.vm else None,
             )
-            is_emulated = bool(start and not start.parts.shape.uses_kvm)
+            is_emulated = bool(start and not start.parts.hardware.uses_kvm)
             info = dataclasses.replace(info, node=self.node_id, is_emulated=is_emulated)
             self._record(info, setup)
             spec = _spec(info, folders, guarded, accelerator)

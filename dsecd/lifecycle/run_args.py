@@ -20,7 +20,7 @@ from dsec.dsecd.sandboxes.common_checks import (
 from dsec.dsecd.sandboxes.sandbox import Setup
 from dsec.dsecd.trajectories import secrets
 from dsec.dsecd.vms import settings as vm_settings
-from dsec.dsecd.vms.vms import MAX_MEMORY_MB, Wish
+from dsec.dsecd.vms.vms import MAX_MEMORY_MB, VmRequest
 from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.network.rules import NAME, Rules
 from dsec.lazyfs.names import canonical_name
@@ -155,7 +155,7 @@ class RunArgs:
         self.node_labels = checks.text_map("node_labels", args["node_labels"] or {}, 64, 1024)
         self.ksm: bool = self._settings["ksm"]
         disk = self._settings["disk_limit_mb"]
-        self.vm = Wish(machine, memory, self.cores, disk) if machine else None
+        self.vm = VmRequest(machine, memory, self.cores, disk) if machine else None
         if self._settings["ksm_fixed_layout"] and not self.ksm:
             raise InvalidArgument("ksm_fixed_layout needs ksm")
         self._user = (

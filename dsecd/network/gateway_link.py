@@ -17,7 +17,7 @@ from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.gateway import shared, vitals
 from libdsec.errors import Unavailable, Unsupported
 
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 _TAKEOVER_TIMEOUT_S = 10
 _FLOCK = struct.Struct("hhqqi4x")
 _RESOLVER_OPTIONS = "timeout:1 attempts:5"
@@ -40,7 +40,7 @@ class Gateway(HelperProcess):
 
     async def call(self, operation: str, **arguments: Any) -> Any:
         try:
-            with trio.fail_after(_PATIENCE_S):
+            with trio.fail_after(_TIMEOUT_S):
                 channel = await ask(self._socket, operation, arguments)
                 with channel.stream.socket:
                     return await answer(channel)
@@ -69,22 +69,22 @@ class Gateway(HelperProcess):
 
 
 class GatewayStarter:
-    """`shelter` moves a new gateway to where the end of the daemon's service does not reach it."""
+    """`move_to_helpers` moves a new gateway out of the daemon's service, so that it outlives it."""
 
     def __init__(
         self,
         folder: Path,
         mounts: Path,
         user: int,
-        shelter: Callable[[int], None],
+        move_to_helpers: Callable[[int], None],
         *,
         is_tied: bool,
     ) -> None:
-        self.folder, self._socket, self._user, self._shelter = (
+        self.folder, self._socket, self._user, self._move_to_helpers = (
             folder,
             folder / "socket",
             user,
-            shelter,
+            move_to_helpers,
         )
         self._job = {"folder": str(folder), "mounts": str(mounts), "user": user, "is_tied": is_tied}
 
@@ -126,8 +126,8 @@ class GatewayStarter:
         environment.setdefault("RES_OPTIONS", _RESOLVER_OPTIONS)
         pid = spawn("dsec.dsecd.gateway", self._job, self._socket, environment, [router_fd])
         with contextlib.suppress(OSError):
-            await trio.to_thread.run_sync(self._shelter, pid)
-            if gateway := await self._attach(_PATIENCE_S):
+            await trio.to_thread.run_sync(self._move_to_helpers, pid)
+            if gateway := await self._attach(_TIMEOUT_S):
                 return gateway
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)

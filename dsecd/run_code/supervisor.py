@@ -179,15 +179,15 @@ class Supervisor:
 
     async def start(
         self,
-        shelter: Callable[[int], None],
+        move_to_helpers: Callable[[int], None],
         *,
         task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
     ) -> None:
         """Start this daemon's process, retire the earlier ones, and replace it whenever it dies.
 
-        `shelter` moves a process to where the end of the daemon's service does not reach it.
+        `move_to_helpers` moves a process out of the daemon's service, so that it outlives it.
         """
-        process = await self._spawn(shelter) if self._listener else None
+        process = await self._spawn(move_to_helpers) if self._listener else None
         async with trio.open_nursery() as nursery:
             for earlier in self._earlier:
                 await earlier.retire()
@@ -195,10 +195,12 @@ class Supervisor:
                 nursery.start_soon(earlier.wait)
             task_status.started()
             if process:
-                await self._keep_running(process, shelter)
+                await self._keep_running(process, move_to_helpers)
         self._is_finished.set()
 
-    async def _keep_running(self, first: _ServerProcess, shelter: Callable[[int], None]) -> None:
+    async def _keep_running(
+        self, first: _ServerProcess, move_to_helpers: Callable[[int], None]
+    ) -> None:
         """Callers wait in the socket's backlog while there is no process."""
         process: _ServerProcess | None = first
         while True:
@@ -209,12 +211,12 @@ class Supervisor:
                 return
             log.error("the /run_code process has died, and is started again")
             try:
-                process = await self._spawn(shelter)
+                process = await self._spawn(move_to_helpers)
             except (Unavailable, OSError, RuntimeError):  # the last, if no thread is to be had
                 process = None
                 await trio.sleep(_RESTART_DELAY_S)
 
-    async def _spawn(self, shelter: Callable[[int], None]) -> _ServerProcess:
+    async def _spawn(self, move_to_helpers: Callable[[int], None]) -> _ServerProcess:
         assert self._config.run_code and self._listener
         job = {
             "settings": dataclasses.asdict(self._config.run_code),
@@ -232,7 +234,7 @@ class Supervisor:
         attached = None
         try:
             path = path.rename(self._folder / str(pid))
-            await trio.to_thread.run_sync(shelter, pid)
+            await trio.to_thread.run_sync(move_to_helpers, pid)
             attached = await _attach(path, _START_TIMEOUT_S)
         finally:
             if attached is None:

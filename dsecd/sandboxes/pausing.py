@@ -19,8 +19,8 @@ from libdsec.errors import DSecError, Unavailable
 from libdsec.results import Paused
 
 _PUSHES_AT_ONCE = 4
-_FREEZE_PATIENCE_S = 5  # a process that waits for a disk freezes only when it has its answer
-_HOLD_PATIENCE_S = 120
+_FREEZE_TIMEOUT_S = 5  # a process that waits for a disk freezes only when it has its answer
+_HOLD_TIMEOUT_S = 120
 _NO_SWAP = "the node has no free swap, so only cached files were freed; see swap_mb"
 
 
@@ -53,7 +53,7 @@ class Pauser:
 
     def _push_out(self, sandbox: Sandbox) -> tuple[int, int, int]:
         """It blocks. Gives what was freed, what is left, and what is in swap."""
-        give_up = time.monotonic() + _FREEZE_PATIENCE_S
+        give_up = time.monotonic() + _FREEZE_TIMEOUT_S
         with contextlib.suppress(OSError):  # it may be gone by now
             while self._is_asleep(sandbox) and time.monotonic() < give_up:
                 if sandbox.instance.is_still():
@@ -148,7 +148,7 @@ class Pauser:
                 began = trio.current_time()
                 while not instance.is_frozen():
                     aether.check()
-                    if (waited := trio.current_time() - began) > _HOLD_PATIENCE_S:
+                    if (waited := trio.current_time() - began) > _HOLD_TIMEOUT_S:
                         raise Unavailable("one of its processes is stuck, and cannot be frozen")
                     await trio.sleep(min(waited / 2, 0.05))
                 yield await trio.to_thread.run_sync(instance.open_overlay, stack)

@@ -27,7 +27,7 @@ from libdsec.errors import (
 MAX_CALLS = 1 << 16
 MAX_REQUEST_BYTES = 1 << 30
 MAX_BACKLOG_BYTES = 64 << 20
-GREETING_PATIENCE_S = 10
+GREETING_TIMEOUT_S = 10
 
 log = logging.getLogger("dsec.connection")
 
@@ -64,7 +64,7 @@ class Connection:
         self._allowance = allowance or Allowance(MAX_CALLS, MAX_REQUEST_BYTES, MAX_BACKLOG_BYTES)
         self._unread = Unread()
         self._greeted = False
-        self._greeting = trio.move_on_after(GREETING_PATIENCE_S)
+        self._greeting = trio.move_on_after(GREETING_TIMEOUT_S)
 
     async def serve(self) -> None:
         """Returns when the client has gone, which cancels its calls."""
@@ -88,7 +88,7 @@ class Connection:
                 if self._stream.backlog > self._allowance.backlog_bytes:
                     raise wire.ProtocolError("it goes on asking, and reads no answers")
         if self._greeting.cancelled_caught:
-            raise wire.ProtocolError(f"no HELLO came in {GREETING_PATIENCE_S} s")
+            raise wire.ProtocolError(f"no HELLO came in {GREETING_TIMEOUT_S} s")
 
     def _dispatch(self, nursery: trio.Nursery, kind: int, number: int, body: Any) -> None:
         if not self._greeted:

@@ -8,8 +8,8 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import remove_tree
-from dsec.dsecd.common.single_flight import JointWork, Report
-from dsec.isolation.vm.backend import BOOT_PATIENCE_S, Parts, VmBackend
+from dsec.dsecd.common.single_flight import Report, SingleFlight
+from dsec.isolation.vm.backend import BOOT_TIMEOUT_S, BootFiles, VmBackend
 from dsec.isolation.vm.machine import Machine
 from dsec.isolation.vm.seed import Seed
 from libdsec.errors import Unavailable
@@ -22,10 +22,10 @@ class Seeds:
         self._backend, self._nursery = backend, nursery
         self._folder = backend.folder / "seeds"
         self._templates: dict[Hashable, Seed] = {}
-        self._booting = JointWork[Hashable, Seed](nursery)
+        self._booting = SingleFlight[Hashable, Seed](nursery)
         # A fork that an earlier daemon began may be asked for again, and goes on from its copy.
         for left in self._folder.glob("*"):
-            nursery.start_soon(self._remove, left, 0 if "-" in left.name else BOOT_PATIENCE_S)
+            nursery.start_soon(self._remove, left, 0 if "-" in left.name else BOOT_TIMEOUT_S)
 
     async def _remove(self, folder: Path, after_s: float = 0) -> None:
         await trio.sleep(after_s)
@@ -43,13 +43,13 @@ class Seeds:
                 raise Unavailable(f"cannot keep a VM's copy: {error}") from None
             raise
 
-    async def template(self, key: Hashable, parts: Parts, report: Report) -> Seed:
+    async def template(self, key: Hashable, parts: BootFiles, report: Report) -> Seed:
         async def boot(report: Report) -> Seed:
             async with self._new_folder() as folder:
                 self._templates[key] = made = await self._backend.make_template(parts, folder)
             if len(self._templates) > _MOST_TEMPLATES:
                 oldest = self._templates.pop(next(iter(self._templates)))
-                self._nursery.start_soon(self._remove, oldest.folder, BOOT_PATIENCE_S)
+                self._nursery.start_soon(self._remove, oldest.folder, BOOT_TIMEOUT_S)
             return made
 
         found = self._templates.pop(key, None) or await self._booting.join(key, boot, report)
@@ -66,6 +66,6 @@ class Seeds:
                 async with self._new_folder() as draft:
                     await machine.copy_to(draft, with_memory=with_memory)
                     draft.rename(folder)
-            yield Seed(folder, machine.shape, with_memory)
+            yield Seed(folder, machine.hardware, with_memory)
         finally:
             self._nursery.start_soon(self._remove, folder)

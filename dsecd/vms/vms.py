@@ -1,4 +1,4 @@
-"""From a create's arguments to a VM's shape, its parts and what it starts from."""
+"""From a create's arguments to a VM's hardware, its parts and what it starts from."""
 
 import contextlib
 import dataclasses
@@ -16,9 +16,9 @@ from dsec.dsecd.vms.seeds import Seeds
 from dsec.dsecd.vms.settings import DEFAULT_DISK_MB, VmSettings
 from dsec.isolation.backend import Instance, Spec
 from dsec.isolation.vm import files, qemu
-from dsec.isolation.vm.backend import Parts, VmBackend
+from dsec.isolation.vm.backend import BootFiles, VmBackend
 from dsec.isolation.vm.machine import Machine
-from dsec.isolation.vm.qemu import Shape
+from dsec.isolation.vm.qemu import Hardware
 from dsec.isolation.vm.seed import Seed
 from dsec.lazyfs.stacks import Stack, layers_of
 from dsec.lazyfs.store.catalog import Catalog, Image
@@ -35,7 +35,7 @@ _MB_FOR_EACH_CPU = 1024
 _MOST_CPUS = 128
 
 
-class Wish(NamedTuple):
+class VmRequest(NamedTuple):
     settings: VmSettings
     memory_mb: int
     cores: float | None
@@ -47,7 +47,7 @@ class Wish(NamedTuple):
 
 
 class Start(NamedTuple):
-    parts: Parts
+    parts: BootFiles
     memory: Seed | None
     disks: Seed | None
 
@@ -74,7 +74,7 @@ class Vms:
         self._config, self._catalog = config, catalog
         self._has_warned = False
 
-    async def with_kernel(self, wish: Wish) -> tuple[Wish, list[Image]]:
+    async def with_kernel(self, wish: VmRequest) -> tuple[VmRequest, list[Image]]:
         """Also gives what its stack needs over its image and layers."""
         qemu.find_program()
         if not qemu.has_kvm() and not self._has_warned:
@@ -89,7 +89,7 @@ class Vms:
         kernels = [from_wire(Image, settings.kernel)] if settings.kernel else []
         return wish._replace(settings=settings), [*kernels, *filter(None, [wish.saved])]
 
-    def _shape(self, wish: Wish, sizes: list[int]) -> Shape:
+    def _hardware(self, wish: VmRequest, sizes: list[int]) -> Hardware:
         settings = wish.settings
         if wish.memory_mb > MAX_MEMORY_MB or sum(sizes) > qemu.MAX_LAYER_BYTES // 2:
             raise InvalidArgument(f"a VM can have {MAX_MEMORY_MB} MiB, and 64 GiB of layers")
@@ -101,7 +101,7 @@ class Vms:
             "firmware": settings.firmware,
             "layer_device": settings.layer_device,
         }
-        return Shape(
+        return Hardware(
             ram_bytes=ram + -ram % (_RAM_STEP if settings.aether else 2 << 20),
             cpus=count_cpus(wish.cores, wish.memory_mb, host_cpus, uses_kvm=has_kvm),
             uses_kvm=has_kvm,
@@ -115,13 +115,13 @@ class Vms:
 
     def _parts(
         self,
-        wish: Wish,
+        wish: VmRequest,
         stack: Stack,
         own: int,
         local: Sequence[str],
         at: int | None,
         held: contextlib.ExitStack,
-    ) -> Parts:
+    ) -> BootFiles:
         """It blocks. The stack has `own` layers of the sandbox's, and then `with_kernel`'s."""
         settings, parts = wish.settings, dict[str, Any]()
         if settings.backend == "vm":
@@ -134,17 +134,17 @@ class Vms:
             sizes = (wish.disk_mb or DEFAULT_DISK_MB, settings.data_disk_mb)
             parts["disk_sizes"] = [size << 20 for size in sizes if size]
             parts |= {"kernel_layer": stack.folders[own], "data_path": settings.data_disk_path}
-        shape = self._shape(wish, [*map(os.path.getsize, layers)])
+        hardware = self._hardware(wish, [*map(os.path.getsize, layers)])
         if wish.seed and wish.seed.has_processes:
-            if wish.seed.shape.uses_kvm != shape.uses_kvm:
+            if wish.seed.hardware.uses_kvm != hardware.uses_kvm:
                 raise Unsupported("of the two nodes, only one has hardware virtualisation")
-            shape = wish.seed.shape
-        after_s = self._config.vm_reclaim_after_s if shape.has_balloon else None
-        return Parts(shape, layers, reclaim_after_s=after_s, **parts)
+            hardware = wish.seed.hardware
+        after_s = self._config.vm_reclaim_after_s if hardware.has_balloon else None
+        return BootFiles(hardware, layers, reclaim_after_s=after_s, **parts)
 
     async def prepare(
         self,
-        wish: Wish,
+        wish: VmRequest,
         images: Sequence[Image],
         stack: Stack,
         local: Sequence[str],
@@ -158,15 +158,17 @@ class Vms:
             parts = await trio.to_thread.run_sync(self._parts, wish, *where, held)
         except OSError as error:
             raise Unavailable(f"cannot open the VM's layers: {error}") from None
-        shape, seed = parts.shape, wish.seed
+        hardware, seed = parts.hardware, wish.seed
         if seed and seed.has_processes:
             return Start(parts, seed, seed)
-        if not (self._config.vm_templates and shape.has_aether) or (seed and not shape.is_micro):
+        if not (self._config.vm_templates and hardware.has_aether) or (
+            seed and not hardware.is_micro
+        ):
             return Start(parts, None, seed)
-        bare = dataclasses.replace(shape, layer_sizes=(), layer_device="pmem", disks=0)
-        key = (bare, stack.digests[own if shape.is_micro else 0])
+        bare = dataclasses.replace(hardware, layer_sizes=(), layer_device="pmem", disks=0)
+        key = (bare, stack.digests[own if hardware.is_micro else 0])
         template = await self.seeds.template(key, parts, report)
-        return Start(parts, template, seed if shape.is_micro else template)
+        return Start(parts, template, seed if hardware.is_micro else template)
 
     async def create(
         self, spec: Spec, start: Start, settle: Callable[[Instance], None], deadline: float

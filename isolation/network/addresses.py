@@ -16,7 +16,7 @@ GATEWAY_PORT = 1
 LOG_GROUP = 1
 ROUTER_MAC, SANDBOX_MAC = "02:00:00:00:00:01", "02:00:00:00:00:02"
 TAP = "tap0"
-"""In a microVM's enclosure, which routes between that and its link."""
+"""In a microVM's jail, which routes between that and its link."""
 
 
 def of_slot(slot: int) -> tuple[ipaddress.IPv4Address, ipaddress.IPv6Address]:

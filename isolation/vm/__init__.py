@@ -1,1 +1,1 @@
-"""The microVM and full-VM backends. Each QEMU runs in a container of its own: its enclosure."""
+"""The microVM and full-VM backends. Each QEMU runs in a container of its own: its jail."""

@@ -15,7 +15,7 @@ import trio
 from dsec.dsecd._native import SHIM, lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import seccomp
-from dsec.isolation.backend import Instance, Limits, QemuRoom, Spec, Survivor
+from dsec.isolation.backend import Instance, Limits, Spec, Survivor, VmmOptions
 from dsec.isolation.container import ContainerBackend
 from dsec.isolation.container_instance import Container
 from dsec.isolation.plan import Step
@@ -25,7 +25,7 @@ from dsec.isolation.vm.channel import PortClosed, StepFailed
 from dsec.isolation.vm.guest_plan import GuestPlanner
 from dsec.isolation.vm.machine import RECORD, Machine
 from dsec.isolation.vm.monitor import QemuError
-from dsec.isolation.vm.qemu import Shape
+from dsec.isolation.vm.qemu import Hardware
 from dsec.isolation.vm.runner import Held, Runner
 from dsec.isolation.vm.seed import Seed
 from libdsec.errors import (
@@ -37,15 +37,15 @@ from libdsec.errors import (
     Unsupported,
 )
 
-BOOT_PATIENCE_S = 600
+BOOT_TIMEOUT_S = 600
 _QEMU_THREADS, _QEMU_CORES = 512, 0.25
 
 
 @dataclass(frozen=True)
-class Parts:
+class BootFiles:
     """What a VM is made of. The paths must last until it has started."""
 
-    shape: Shape
+    hardware: Hardware
     layers: Sequence[str] = ()
     """Their files, lowest first, and then the kernel's."""
     kernel_layer: str | None = None
@@ -65,28 +65,28 @@ class VmBackend:
         self._shim: Path | None = None
 
     async def adopt(self, survivors: dict[str, Survivor], ids: Sequence[str]) -> None:
-        """Those of the surviving containers are VMs' enclosures."""
+        """Those of the surviving containers are VMs' jails."""
         for each in {*ids}.intersection(survivors):
-            enclosure, _, was_frozen = survivors.pop(each)
-            assert isinstance(enclosure, Container)
-            if (record := enclosure.folder / RECORD).exists():
+            jail, _, was_frozen = survivors.pop(each)
+            assert isinstance(jail, Container)
+            if (record := jail.folder / RECORD).exists():
                 idle_s = max(0, time.time() - record.stat().st_mtime)
-                machine = Machine.adopt(enclosure, self._kept_free, self._nursery)
+                machine = Machine.adopt(jail, self._kept_free, self._nursery)
                 survivors[each] = Survivor(machine, idle_s, was_frozen)
             else:
-                await enclosure.destroy()
+                await jail.destroy()
 
-    def _room(self, shape: Shape, held: Sequence[str]) -> QemuRoom:
+    def _room(self, hardware: Hardware, held: Sequence[str]) -> VmmOptions:
         if self._shim is None:  # a copy, which QEMU's user may read however DSec was installed
             self.folder.mkdir(mode=0o700, exist_ok=True)
             (shim := self.folder / SHIM.name).unlink(missing_ok=True)
             shim.write_bytes(SHIM.read_bytes())
             shim.chmod(0o555)
             self._shim = shim
-        return QemuRoom(str(self._shim), held, shape.uses_kvm)
+        return VmmOptions(str(self._shim), held, hardware.uses_kvm)
 
-    async def _enclose(
-        self, spec: Spec, parts: Parts, base: Seed | None, settle: Callable[[Instance], None]
+    async def _start_jail(
+        self, spec: Spec, parts: BootFiles, base: Seed | None, settle: Callable[[Instance], None]
     ) -> tuple[Container, Held]:
         is_paged = bool(base and base.is_paged)
         if is_paged and not os.path.exists("/dev/userfaultfd"):
@@ -96,15 +96,15 @@ class VmBackend:
         outer = dataclasses.replace(
             spec,
             layers=[],
-            limits=Limits(parts.shape.most_host_bytes, cores, _QEMU_THREADS, 1 << 20, None),
+            limits=Limits(parts.hardware.most_host_bytes, cores, _QEMU_THREADS, 1 << 20, None),
             user="0",
             workdir="/",
-            qemu=self._room(parts.shape, [*map(str, paths)]),
+            qemu=self._room(parts.hardware, [*map(str, paths)]),
         )
         held = Held(len(parts.layers), bool(parts.backing), bool(base), is_paged)
         return await self._containers.create(outer, settle), held
 
-    def _write_disks(self, parts: Parts, folder: Path) -> None:
+    def _write_disks(self, parts: BootFiles, folder: Path) -> None:
         sizes = [files.size_of_disk(parts.backing)] if parts.backing else parts.disk_sizes
         for number, size in enumerate(sizes):
             data = files.empty_disk(size, self.folder, has_ext4=not parts.backing)
@@ -121,7 +121,7 @@ class VmBackend:
                 return SandboxEnded(message, "guest_broken", "agent")
             return Unavailable(message)
 
-        give_up = trio.current_time() + BOOT_PATIENCE_S
+        give_up = trio.current_time() + BOOT_TIMEOUT_S
         try:
             try:
                 with trio.move_on_at(min(deadline, give_up)):
@@ -140,37 +140,39 @@ class VmBackend:
                     raise NoCapacity(message) from None
                 is_the_guests = ending.fault == "agent" or isinstance(error, frames.BadFrame)
                 raise failure(message, is_the_guests=is_the_guests) from None
-            said = runner.process and await runner.process.last_words(0)
-            hint = "" if runner.shape.is_micro else ". If its disk has no aether, say aether=False"
+            said = runner.process and await runner.process.output_tail(0)
+            hint = (
+                "" if runner.hardware.is_micro else ". If its disk has no aether, say aether=False"
+            )
             message = f"the VM was not ready in time; its console says {said!r}{hint}"
             raise failure(message, is_the_guests=give_up < deadline)
         except BaseException:
             await runner.destroy()
             raise
 
-    async def make_template(self, parts: Parts, folder: Path) -> Seed:
+    async def make_template(self, parts: BootFiles, folder: Path) -> Seed:
         """A microVM's has neither layers nor disks."""
-        if parts.shape.is_micro:
-            bare = dataclasses.replace(parts.shape, layer_sizes=(), disks=0)
-            parts = Parts(bare, kernel_layer=parts.kernel_layer)
+        if parts.hardware.is_micro:
+            bare = dataclasses.replace(parts.hardware, layer_sizes=(), disks=0)
+            parts = BootFiles(bare, kernel_layer=parts.kernel_layer)
         name, limits = f"template-{secrets.token_hex(8)}", Limits(0, None, 0, 0, None)
         spec = Spec(name, [], limits, "latency_sensitive", "template", "", "", False, False)
-        enclosure, held = await self._enclose(spec, parts, None, lambda new: None)
-        runner = Runner(enclosure, parts.shape, held, self._kept_free, self._nursery)
+        jail, held = await self._start_jail(spec, parts, None, lambda new: None)
+        runner = Runner(jail, parts.hardware, held, self._kept_free, self._nursery)
         async with self._starting(runner, float("inf"), is_used=False):
             await trio.to_thread.run_sync(self._write_disks, parts, runner.folder)
             await runner.boot(parts.kernel_layer)
-            await runner.channel.start(GuestPlanner(parts.shape).hush()).wait()
+            await runner.channel.start(GuestPlanner(parts.hardware).hush()).wait()
             await runner.call("stop")
             await runner.save(folder, is_whole=True)
             await runner.copy_disks(runner.folder, folder)
         await runner.destroy()
-        return Seed(folder, parts.shape, is_template=True)
+        return Seed(folder, parts.hardware, is_template=True)
 
     async def create(
         self,
         spec: Spec,
-        parts: Parts,
+        parts: BootFiles,
         base: Seed | None,
         disks: Seed | None,
         settle: Callable[[Instance], None],
@@ -180,8 +182,8 @@ class VmBackend:
 
         A copy of running processes stays still until `aether.set_paused(False)`.
         """
-        enclosure, held = await self._enclose(spec, parts, base, settle)
-        machine = Machine(enclosure, parts.shape, held, self._kept_free, self._nursery)
+        jail, held = await self._start_jail(spec, parts, base, settle)
+        machine = Machine(jail, parts.hardware, held, self._kept_free, self._nursery)
         runner, planner = machine.runner, machine.planner
         async with self._starting(runner, deadline, is_used=bool(disks and not disks.is_template)):
             if disks:
@@ -195,9 +197,11 @@ class VmBackend:
                 await runner.boot(parts.kernel_layer)
             if base and base.has_processes:
                 await machine.go_on(nonce, *planner.rename(spec.hostname))
-                if base.is_paged and parts.shape.has_aether:  # its clock has waited for the store
+                if (
+                    base.is_paged and parts.hardware.has_aether
+                ):  # its clock has waited for the store
                     await machine.run(planner.refresh())
-            elif parts.shape.has_aether:
+            elif parts.hardware.has_aether:
                 steps = planner.reclaim(parts.reclaim_after_s) + planner.launch(
                     spec, parts.data_path
                 )

@@ -18,17 +18,17 @@ def refuse() -> NoReturn:
 
 
 class BarePorts(GuestAether):
-    """QEMU forwards a port of the enclosure's loopback, and the enclosure's aether connects."""
+    """QEMU forwards a port of the jail's loopback, and the jail's aether connects."""
 
     def __init__(
         self,
         channel: GuestChannel,
         host: Host,
-        enclosure: Aether,
+        jail: Aether,
         forward: Callable[[int], Awaitable[None]],
     ) -> None:
         super().__init__(channel, host, is_adopted=True)
-        self._enclosure, self._forward = enclosure, forward
+        self._jail, self._forward = jail, forward
 
     def send(self, frame: bytes, *rest: object) -> None:
         self._host.note_use()
@@ -40,11 +40,11 @@ class BarePorts(GuestAether):
             await self._forward(frames.parse_number(payload))
         elif kind != lib.FRAME_JOIN:
             refuse()
-        return await self._enclosure.start(op_id, frame, defer)
+        return await self._jail.start(op_id, frame, defer)
 
     def close(self, error: Callable[[], DSecError]) -> None:
         super().close(error)
-        self._enclosure.close(error)
+        self._jail.close(error)
 
     async def watch(self) -> None:
         await trio.sleep_forever()

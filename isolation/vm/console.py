@@ -55,7 +55,7 @@ def pointing(x: float, y: float, button: str, states: Iterable[bool]) -> Iterato
 
 
 def _check_screen(machine: Machine) -> None:
-    if machine.shape.is_micro:
+    if machine.hardware.is_micro:
         raise Unsupported("a microVM has no screen, keyboard or pointer")
 
 

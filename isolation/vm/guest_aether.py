@@ -19,7 +19,7 @@ from dsec.isolation.vm.guest_clock import CreditMeter, HostCounters
 from libdsec.errors import DSecError, SandboxEnded
 from libdsec.wire import Buffer
 
-PATIENCE_S = 60
+TIMEOUT_S = 60
 """For a sign of life, and beyond a command's timeout. Only time in which it could run counts."""
 _BEAT_S = 5
 _MOST_REMEMBERED = 2 * lib.AETHER_MAX_KEPT
@@ -254,12 +254,12 @@ class GuestAether(Aether):
             if self.is_stopped or self.freezes or (self.is_paused and not self.waits):
                 continue
             silent_s = 0 if self._channel.heard != heard else silent_s + ran_s
-            self.has_hung = silent_s > PATIENCE_S
+            self.has_hung = silent_s > TIMEOUT_S
             if self._ops:
                 self._host.note_use()
             for start in () if self.waits else map(self._starts.get, self._ops):
                 if start and start.left_s is not None:
                     start.left_s -= ran_s
-                    self.has_hung |= start.left_s < -PATIENCE_S
-        silence = f"it has not answered for {PATIENCE_S} s"
-        self._host.break_off(silence if silent_s > PATIENCE_S else "its aether let a timeout pass")
+                    self.has_hung |= start.left_s < -TIMEOUT_S
+        silence = f"it has not answered for {TIMEOUT_S} s"
+        self._host.break_off(silence if silent_s > TIMEOUT_S else "its aether let a timeout pass")

@@ -9,7 +9,7 @@ from dsec.dsecd._native import lib
 from dsec.isolation import cgroups, container_plan
 from dsec.isolation.backend import Spec
 from dsec.isolation.plan import CWD, Slot, Step
-from dsec.isolation.vm.qemu import Shape
+from dsec.isolation.vm.qemu import Hardware
 
 AGENT_FOLDER = "/usr/local/lib/dsec"
 """Where a full VM has `dsec-guest` and `dsec-aether`."""
@@ -34,14 +34,14 @@ def _put(path: str, text: object, flags: int = 0) -> Step:
 
 
 class GuestPlanner:
-    def __init__(self, shape: Shape) -> None:
-        self._shape = shape
-        self._parent = "/sys/fs/cgroup" if shape.is_micro else _SERVICE
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self._parent = "/sys/fs/cgroup" if hardware.is_micro else _SERVICE
         self._top = f"{self._parent}/sandbox"
 
     def refresh(self) -> list[Step]:
         """For a guest that has stood still, or is one of several with the same memory."""
-        random = "/dev-random" if self._shape.is_micro else "/dev/urandom"
+        random = "/dev-random" if self._hardware.is_micro else "/dev/urandom"
         return [
             ("clock", time.time_ns()),
             ("open", Slot.SCRATCH, CWD, random, os.O_RDONLY | os.O_NONBLOCK),
@@ -59,7 +59,7 @@ class GuestPlanner:
     def hold_disks(self, held: bool) -> list[Step]:
         freeze: list[Step] = [_put(f"{self._top}/cgroup.freeze", int(held))]
         freeze += [("await", f"{self._top}/cgroup.events", "frozen 1")] * held
-        mounts = ("/disk", "/data")[: self._shape.disks] if self._shape.is_micro else ("/",)
+        mounts = ("/disk", "/data")[: self._hardware.disks] if self._hardware.is_micro else ("/",)
         disks: list[Step] = [("still-disk", path, int(held)) for path in mounts]
         return freeze + disks if held else disks + freeze
 
@@ -77,7 +77,7 @@ class GuestPlanner:
         return [*knobs, ("tell", "/proc/meminfo")]
 
     def rename(self, hostname: str) -> list[Step]:
-        folder = "/run/dsec" if self._shape.is_micro else "/etc"
+        folder = "/run/dsec" if self._hardware.is_micro else "/etc"
         hosts = container_plan.etc_files(hostname)["hosts"].splitlines(keepends=True)[-1]
         return [
             ("hostname", hostname),
@@ -102,17 +102,17 @@ class GuestPlanner:
             "wmarks_low": 0,
             "skip_anon": "Y",
             "monitor_region_start": 1 << 20,
-            "monitor_region_end": self._shape.ram_bytes + (2 << 30),  # past the hole below 4 GiB
+            "monitor_region_end": self._hardware.ram_bytes + (2 << 30),  # past the hole below 4 GiB
             "enabled": "Y",
         }
         return [_put(f"{_DAMON}/{name}", value) for name, value in settings.items()]
 
     def launch(self, spec: Spec, data_path: str) -> list[Step]:
         """Starts aether. In a microVM the last layer is the kernel's."""
-        is_micro = self._shape.is_micro
+        is_micro = self._hardware.is_micro
         program = "/aether" if is_micro else f"{AGENT_FOLDER}/dsec-aether"
         named = [("listen", Slot.LISTENER), ("commands", Slot.COMMANDS_CGROUP)]
-        settings = [("guest", 1), ("slowness", 1 if self._shape.uses_kvm else 5), *named]
+        settings = [("guest", 1), ("slowness", 1 if self._hardware.uses_kvm else 5), *named]
         work = f"{self._top}/work"
         return [
             *(self._mount_all() if is_micro else self._step_aside(spec)),
@@ -142,26 +142,29 @@ class GuestPlanner:
         ]
 
     def _mount_all(self) -> list[Step]:
-        shape, count = self._shape, len(self._shape.layer_sizes)
+        hardware, count = self._hardware, len(self._hardware.layer_sizes)
         steps: list[Step] = [("write", CWD, "/sys/bus/pci/rescan", 1)]
-        if shape.pmem_bytes:
+        if hardware.pmem_bytes:
             devices, options = [f"/dev/pmem0p{n + 1}" for n in range(count)], "dax=always"
             steps += [
                 ("await", "/dev/pmem0", ""),
                 # The probe ends with a scan that would drop these partitions.
                 ("await", "/sys/bus/nd/devices/ndbus0/wait_probe", "1"),
                 ("open", Slot.SCRATCH, CWD, "/dev/pmem0", os.O_RDONLY),
-                *(("partition", Slot.SCRATCH, n + 1, *p) for n, p in enumerate(shape.pmem_places)),
+                *(
+                    ("partition", Slot.SCRATCH, n + 1, *p)
+                    for n, p in enumerate(hardware.pmem_places)
+                ),
             ]
         else:
-            devices, options = [_block_device(shape.disks + n) for n in range(count)], ""
+            devices, options = [_block_device(hardware.disks + n) for n in range(count)], ""
         places = [*(f"/l{n}" for n in range(count - 1)), KERNEL_MOUNT]
         for device, place in zip(devices, places, strict=True):
             steps += [
                 ("mkdir", CWD, place, 0o755),
                 ("mount-device", device, "erofs", place, lib.MS_RDONLY, options),
             ]
-        for number, place in enumerate(("/disk", "/data")[: shape.disks]):
+        for number, place in enumerate(("/disk", "/data")[: hardware.disks]):
             steps.append(("mount-device", _block_device(number), "ext4", place, 0, _DISK_OPTIONS))
         # With xino, a file is on the same device as its folder, and keeps its inode number.
         overlay = (
@@ -226,7 +229,7 @@ class GuestPlanner:
                 ("attach", Slot.SCRATCH, Slot.FOLDER, name),
             ]
         steps.append(("switch-root", "/root"))
-        if self._shape.disks > 1:
+        if self._hardware.disks > 1:
             path = PurePosixPath(data_path)
             for way in (*reversed(path.parents[:-1]), path):
                 steps += [

@@ -1,4 +1,4 @@
-"""One VM, as the daemon sees it. A pause saves it and ends its QEMU; its enclosure stays."""
+"""One VM, as the daemon sees it. A pause saves it and ends its QEMU; its jail stays."""
 
 import contextlib
 import dataclasses
@@ -28,7 +28,7 @@ from dsec.isolation.vm.guest_clock import HostCounters
 from dsec.isolation.vm.guest_plan import GuestPlanner
 from dsec.isolation.vm.monitor import QemuError
 from dsec.isolation.vm.process import QemuProcess
-from dsec.isolation.vm.qemu import Shape
+from dsec.isolation.vm.qemu import Hardware
 from dsec.isolation.vm.runner import Held, Runner
 from libdsec.errors import DSecError, NoCapacity, Unavailable, Unsupported
 from libdsec.wire import Buffer
@@ -51,8 +51,8 @@ class Counts(NamedTuple):
 class Machine:
     def __init__(
         self,
-        enclosure: Container,
-        shape: Shape,
+        jail: Container,
+        hardware: Hardware,
         held: Held,
         kept_free: float,
         nursery: trio.Nursery,
@@ -61,18 +61,18 @@ class Machine:
     ) -> None:
         self._life = trio.CancelScope()
         self.runner = Runner(
-            enclosure, shape, held, kept_free, nursery, lambda ending: self._life.cancel()
+            jail, hardware, held, kept_free, nursery, lambda ending: self._life.cancel()
         )
-        self.shape, self.planner = shape, GuestPlanner(shape)
+        self.hardware, self.planner = hardware, GuestPlanner(hardware)
         self.break_off = self.runner.break_off
-        self.has_tap = shape.is_micro
+        self.has_tap = hardware.is_micro
         channel = self.runner.channel
         self.aether = (
             GuestAether(channel, self, is_adopted=is_adopted)
-            if shape.has_aether
-            else BarePorts(channel, self, enclosure.aether, self._forward)
+            if hardware.has_aether
+            else BarePorts(channel, self, jail.aether, self._forward)
         )
-        self._enclosure, self._folder, self._nursery = enclosure, enclosure.folder, nursery
+        self._jail, self._folder, self._nursery = jail, jail.folder, nursery
         self._turn = trio.Lock()
         self._needs_sync = is_adopted
         self._slot: int | None = None
@@ -90,35 +90,35 @@ class Machine:
 
     def write_record(self) -> None:
         """Only a VM that has one is adopted."""
-        record = {"shape": vars(self.shape), "held": vars(self.runner.held)}
+        record = {"shape": vars(self.hardware), "held": vars(self.runner.held)}
         draft = self._folder / f"{RECORD}.draft"
         draft.write_text(json.dumps(record | {"format": FORMAT, "slot": self._slot}))
         draft.rename(self._folder / RECORD)
 
     @classmethod
-    def adopt(cls, enclosure: Container, kept_free: float, nursery: trio.Nursery) -> Self:
-        record = json.loads((enclosure.folder / RECORD).read_text())
+    def adopt(cls, jail: Container, kept_free: float, nursery: trio.Nursery) -> Self:
+        record = json.loads((jail.folder / RECORD).read_text())
         if record["format"] > FORMAT:
             raise Unsupported("a newer release's VMs are running here; go back to it")
-        shape, held = Shape(**record["shape"]), Held(**record["held"])
-        machine = cls(enclosure, shape, held, kept_free, nursery, is_adopted=True)
+        hardware, held = Hardware(**record["shape"]), Held(**record["held"])
+        machine = cls(jail, hardware, held, kept_free, nursery, is_adopted=True)
         machine._slot = record["slot"]
-        machine.aether.is_paused = (enclosure.folder / _PAUSED).exists()
+        machine.aether.is_paused = (jail.folder / _PAUSED).exists()
         nursery.start_soon(machine._take_over)
         return machine
 
     async def _take_over(self) -> None:
         with contextlib.suppress(DSecError):
             async with self._in_turn():
-                found = await QemuProcess.find(self._enclosure.aether, self._folder)
+                found = await QemuProcess.find(self._jail.aether, self._folder)
                 if not (self._folder / _ASLEEP).exists():
                     if not found:
                         raise OSError(errno.ESRCH, "its QEMU has gone")
                     self.runner.take(found.pop())
                     self.runner.attach(nonce := os.urandom(lib.PACKET_NONCE_SIZE))
                     await self.runner.call("migrate_cancel")
-                    if self.shape.has_balloon:
-                        await self.runner.call("balloon", {"value": self.shape.ram_bytes})
+                    if self.hardware.has_balloon:
+                        await self.runner.call("balloon", {"value": self.hardware.ram_bytes})
                     await self.go_on(nonce)
                 for each in found:
                     await each.end()
@@ -184,7 +184,7 @@ class Machine:
         """Lets a guest run that has been stopped. With a nonce, it gets a new connection."""
         await self.runner.call("cont")
         self.aether.is_stopped = self._needs_sync = False
-        if not self.shape.has_aether:
+        if not self.hardware.has_aether:
             return
         if nonce:
             self.runner.channel.sync(nonce)
@@ -197,13 +197,13 @@ class Machine:
 
     async def still_commands(self) -> None:
         """Until `aether.set_paused`. A copy of the guest keeps this, as it does a pause."""
-        if self.shape.has_aether:
+        if self.hardware.has_aether:
             self.aether.send(frames.pause(True))
             await self._await(lambda: self.aether.listing(os.urandom(16)))
 
     async def _stop(self, *before: Step) -> None:
         """Nothing is left on the port."""
-        if self.shape.has_aether:
+        if self.hardware.has_aether:
             await self.still_commands()
             pending = self.runner.channel.start([*before, *self.planner.hush()])
             self.runner.channel.hold()
@@ -238,7 +238,7 @@ class Machine:
             async with self._in_turn():
                 if not (self.runner.process and self.aether.is_paused and is_wanted()):
                     return
-                if self.shape.has_aether:
+                if self.hardware.has_aether:
                     await self._count()
                 await self._stop()
                 try:
@@ -255,7 +255,7 @@ class Machine:
     async def copy_to(self, folder: Path, *, with_memory: bool) -> None:
         """Its disks, as they are at one moment, and perhaps its memory at that moment."""
         async with self.awake() as runner:
-            holds_disks = self.shape.has_aether and not with_memory
+            holds_disks = self.hardware.has_aether and not with_memory
             await self._stop(*(self.planner.hold_disks(True) if holds_disks else ()))
             try:
                 if with_memory:
@@ -291,13 +291,13 @@ class Machine:
 
     async def counts(self) -> Counts:
         """They are the last known ones if it is paused, or busy with other work of the node's."""
-        if self.shape.has_aether and not (self.aether.is_paused or self._turn.locked()):
+        if self.hardware.has_aether and not (self.aether.is_paused or self._turn.locked()):
             async with self.awake():
                 await self._count()
         return self._counts
 
     async def set_link(self, slot: int) -> None:
-        """Gives a microVM the addresses of its enclosure's link."""
+        """Gives a microVM the addresses of its jail's link."""
         from dsec.isolation.network import links  # late: pyroute2 is slow to import
 
         if self.has_tap and slot != self._slot:
@@ -337,7 +337,7 @@ class Machine:
     def set_held(self, held: bool) -> None:
         """Freeze its QEMU until this is undone, or the daemon ends. The guest's clock goes on."""
         self.aether.freezes += 1 if held else -1
-        self._enclosure.aether.set_held(held)
+        self._jail.aether.set_held(held)
 
     def note_paused(self, paused: bool) -> None:
         with contextlib.suppress(OSError):  # then the next daemon resumes it
@@ -347,13 +347,13 @@ class Machine:
 
     @property
     def pid(self) -> int:
-        return self._enclosure.pid
+        return self._jail.pid
 
     def cgroup(self, controller: str) -> Path:
-        return self._enclosure.cgroup(controller)
+        return self._jail.cgroup(controller)
 
     def processes(self) -> list[int]:
-        return self._enclosure.processes()
+        return self._jail.processes()
 
     def is_still(self) -> bool:
         return self.runner.process is None
@@ -365,34 +365,34 @@ class Machine:
         return False
 
     def counters(self) -> HostCounters:
-        enclosure = self._enclosure
+        jail = self._jail
         with contextlib.suppress(OSError):  # it may be gone by now
             return HostCounters(
                 wall_ns=time.monotonic_ns(),
-                cpu_ns=enclosure.cpu_ns(),
-                stalled_ns=enclosure.stalled_ns(),
-                memory_stalled_ns=enclosure.memory_stalled_ns(),
-                io_ns=1000 * pressure.some_us(enclosure.cgroup(UNIFIED), "io"),
+                cpu_ns=jail.cpu_ns(),
+                stalled_ns=jail.stalled_ns(),
+                memory_stalled_ns=jail.memory_stalled_ns(),
+                io_ns=1000 * pressure.some_us(jail.cgroup(UNIFIED), "io"),
             )
         return HostCounters.unknown()
 
     def usage(self) -> Usage:
         counts = {"processes": self._counts.processes, "threads": self._counts.threads}
-        return dataclasses.replace(self._enclosure.usage(), **counts)
+        return dataclasses.replace(self._jail.usage(), **counts)
 
     def disk_usage(self, enough: Sequence[float] = (math.inf, math.inf)) -> tuple[int, int]:
         """Its sleeping memory is the node's doing, and does not count."""
-        names = map(seed.disk_name, range(self.shape.disks))
+        names = map(seed.disk_name, range(self.hardware.disks))
         with contextlib.suppress(OSError):  # it may be gone by now
             return sum((self._folder / name).stat().st_blocks * 512 for name in names), 1
         return measure_tree(str(self._folder), enough)
 
     def freeze(self, frozen: bool) -> None:
         self.aether.freezes += 1 if frozen else -1
-        self._enclosure.freeze(frozen)
+        self._jail.freeze(frozen)
 
     def is_frozen(self) -> bool:
-        return self._enclosure.is_frozen()
+        return self._jail.is_frozen()
 
     def open_overlay(self, stack: contextlib.ExitStack) -> Overlay:
         raise OSError(errno.EOPNOTSUPP, "the host never mounts a guest's disk")
@@ -401,17 +401,17 @@ class Machine:
         return self.open_overlay(stack).upper
 
     def open_network(self) -> int:
-        return self._enclosure.open_network()
+        return self._jail.open_network()
 
     def kill(self) -> None:
         self.runner.end("stopped", "caller", "")
-        self._enclosure.kill()
+        self._jail.kill()
 
     async def wait(self) -> str:
-        how = await self._enclosure.wait()
-        self._enclosure.aether.close(lambda: Unavailable("the VM has ended"))
+        how = await self._jail.wait()
+        self._jail.aether.close(lambda: Unavailable("the VM has ended"))
         async with self._turn:
             return how
 
     def remove(self) -> None:
-        self._enclosure.remove()
+        self._jail.remove()

@@ -9,7 +9,7 @@ from typing import Any
 import trio
 
 _MAX_LINE, _MAX_STATE = 1 << 20, 128 << 20
-_PATIENCE_S = 600
+_TIMEOUT_S = 600
 
 
 class QemuError(Exception):
@@ -44,7 +44,7 @@ class Monitor:
     async def call(self, command: str, arguments: object = None, fd: int | None = None) -> Any:
         request = {"execute": command, "arguments": arguments or {}, "id": next(self._ids)}
         try:
-            with trio.fail_after(_PATIENCE_S):
+            with trio.fail_after(_TIMEOUT_S):
                 async with self._turn:
                     data = json.dumps(request).encode()
                     socket.send_fds(self._socket, [data], [] if fd is None else [fd])
@@ -70,7 +70,7 @@ class Monitor:
     async def save_state(self) -> bytes:
         state = bytearray()
         async with await self._begin("migrate") as stream:
-            with trio.move_on_after(_PATIENCE_S), contextlib.suppress(trio.BrokenResourceError):
+            with trio.move_on_after(_TIMEOUT_S), contextlib.suppress(trio.BrokenResourceError):
                 while len(state) < _MAX_STATE and (data := await stream.receive_some(1 << 20)):
                     state += data
         if len(state) >= _MAX_STATE:
@@ -80,12 +80,12 @@ class Monitor:
 
     async def load_state(self, state: bytes) -> None:
         async with await self._begin("migrate-incoming") as stream:
-            with trio.move_on_after(_PATIENCE_S), contextlib.suppress(trio.BrokenResourceError):
+            with trio.move_on_after(_TIMEOUT_S), contextlib.suppress(trio.BrokenResourceError):
                 await stream.send_all(state)
         await self._await_end("migrate-incoming")
 
     async def _await_end(self, command: str) -> None:
-        with trio.move_on_after(_PATIENCE_S):
+        with trio.move_on_after(_TIMEOUT_S):
             while True:
                 match await self.call("query-migrate"):
                     case {"status": "completed"}:

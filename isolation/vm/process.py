@@ -1,4 +1,4 @@
-"""One QEMU process. The enclosure's aether starts it, and keeps its output and its exit code."""
+"""One QEMU process. The jail's aether starts it, and keeps its output and its exit code."""
 
 import contextlib
 import os
@@ -24,7 +24,7 @@ from libdsec.errors import DSecError
 HANDED_SAVER, HANDED_BASE, HANDED_CHANGES, HANDED_USERFAULTFD = range(2, 6)
 CONSOLE_BYTES = 1 << 20
 _SOCKETS = {qemu.MONITOR: "monitor.sock", qemu.PORT: "port.sock", HANDED_SAVER: "saver.sock"}
-_START_PATIENCE_S = 120
+_START_TIMEOUT_S = 120
 _SHOWN_BYTES = 400
 
 
@@ -42,7 +42,9 @@ def connect(folder: Path, which: int) -> socket.socket:
     return connection
 
 
-def _own_files(folder: Path, shape: qemu.Shape, stack: contextlib.ExitStack) -> dict[int, int]:
+def _own_files(
+    folder: Path, hardware: qemu.Hardware, stack: contextlib.ExitStack
+) -> dict[int, int]:
     fds = {}
     for which, name in _SOCKETS.items():
         (folder / name).unlink(missing_ok=True)
@@ -51,15 +53,18 @@ def _own_files(folder: Path, shape: qemu.Shape, stack: contextlib.ExitStack) -> 
         listener.listen()
         listener.setblocking(True)
         fds[which] = listener.fileno()
-    for which, size in ((lib.HANDED_RAM, shape.ram_bytes), (lib.HANDED_PMEM, shape.pmem_bytes)):
+    for which, size in (
+        (lib.HANDED_RAM, hardware.ram_bytes),
+        (lib.HANDED_PMEM, hardware.pmem_bytes),
+    ):
         fds[which] = os.memfd_create("placeholder")
         stack.callback(os.close, fds[which])
         os.ftruncate(fds[which], size)
     return fds
 
 
-def _hand_over(connection: socket.socket, shape: qemu.Shape, fds: Mapping[int, int]) -> None:
-    sizes = shape.layer_sizes if shape.pmem_bytes else ()
+def _hand_over(connection: socket.socket, hardware: qemu.Hardware, fds: Mapping[int, int]) -> None:
+    sizes = hardware.layer_sizes if hardware.pmem_bytes else ()
     flags = (which in fds for which in (HANDED_BASE, HANDED_CHANGES, HANDED_USERFAULTFD))
     message = struct.pack(f"=4I{len(sizes)}Q", *flags, len(sizes), *sizes)
     with open(os.devnull, "rb") as nothing:
@@ -74,39 +79,39 @@ class QemuProcess:
 
     @classmethod
     async def start(
-        cls, enclosure: Container, folder: Path, shape: qemu.Shape, fds: Mapping[int, int]
+        cls, jail: Container, folder: Path, hardware: qemu.Hardware, fds: Mapping[int, int]
     ) -> Self:
         """The guest does not run yet. With memory among `fds`, it waits for a snapshot's state."""
         is_restored = HANDED_BASE in fds or HANDED_CHANGES in fds
-        argv = map(str.encode, qemu.arguments(shape, is_restored=is_restored))
+        argv = map(str.encode, qemu.arguments(hardware, is_restored=is_restored))
         variables = [f"LD_PRELOAD={SHIM_PATH}".encode(), b"MALLOC_ARENA_MAX=1"]
         program = frames.Program(b"65534:65534", b"/", [*argv], variables)
         flags = lib.OP_KEEP | lib.OP_INPUT | lib.OP_MORE_INPUT
-        process = cls(enclosure.aether, folder, op_id := os.urandom(16))
+        process = cls(jail.aether, folder, op_id := os.urandom(16))
         request = frames.run(op_id, frames.Settings(flags, 0, 0, CONSOLE_BYTES), program, b"")
         with contextlib.ExitStack() as stack:
-            all_fds = {**fds, **_own_files(folder, shape, stack)}
-            stack.callback(os.close, network := enclosure.open_network())
+            all_fds = {**fds, **_own_files(folder, hardware, stack)}
+            stack.callback(os.close, network := jail.open_network())
             with namespaces.inside(network):
                 listener = stack.enter_context(_socket(HANDED_SAVER))
             listener.bind("\0dsec-qemu")
             listener.listen()
-            async with await enclosure.aether.start(op_id, request) as op:
+            async with await jail.aether.start(op_id, request) as op:
                 op.ends_with_block = False
                 await op.accepted()
-            with trio.move_on_after(_START_PATIENCE_S) as patience:
+            with trio.move_on_after(_START_TIMEOUT_S) as patience:
                 async with trio.open_nursery() as nursery:
                     nursery.start_soon(process._cancel_at_end, patience)
                     await trio.lowlevel.wait_readable(listener)
                     nursery.cancel_scope.cancel()
             if patience.cancelled_caught:
-                raise QemuError(f"QEMU did not start: {await process.last_words(1)}")
+                raise QemuError(f"QEMU did not start: {await process.output_tail(1)}")
             with listener.accept()[0] as connection:
-                _hand_over(connection, shape, all_fds)
+                _hand_over(connection, hardware, all_fds)
         return process
 
     async def _cancel_at_end(self, scope: trio.CancelScope) -> None:
-        with contextlib.suppress(DSecError):  # its enclosure has gone
+        with contextlib.suppress(DSecError):  # its jail has gone
             await self.wait()
         scope.cancel()
 
@@ -134,7 +139,7 @@ class QemuProcess:
         assert done
         return done
 
-    async def last_words(self, stream: int) -> str:
+    async def output_tail(self, stream: int) -> str:
         """Of the console, or of QEMU itself."""
         async with await self.join() as op:
             if not (total := (await op.read(stream, 1 << 62, 1)).offset):

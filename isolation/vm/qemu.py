@@ -35,8 +35,8 @@ _FLAGS_OF_THE_HOST = {
 
 
 @dataclass(frozen=True)
-class Shape:
-    """A snapshot runs only on its own shape, but for layers and disks that a template lacks."""
+class Hardware:
+    """A snapshot runs only on its own hardware, but for layers and disks that a template lacks."""
 
     ram_bytes: int
     cpus: int
@@ -89,7 +89,7 @@ def has_kvm() -> bool:
 
 
 def find_program(name: str = "qemu-system-x86_64") -> str:
-    """An enclosure has only the host's /usr."""
+    """A jail has only the host's /usr."""
     if platform.machine() != "x86_64":
         raise Unsupported("VMs need an x86-64 host")
     if not (path := shutil.which(name, path="/usr/local/bin:/usr/bin")):
@@ -130,75 +130,75 @@ def _disk(number: int, backing: object) -> str:
     return json.dumps(node | {"node-name": f"d{number}", "cache": {"no-flush": True}})
 
 
-def _micro_devices(shape: Shape) -> Iterator[tuple[str, str]]:
+def _micro_devices(hardware: Hardware) -> Iterator[tuple[str, str]]:
     yield "-netdev", f"tap,id=net,fd={_fd(TAP)}"
     options = f",netdev=net,mac={SANDBOX_MAC},romfile=,guest_announce=off"
     yield "-device", _virtio("net", 4 * 8, options)
-    if shape.pmem_bytes:
+    if hardware.pmem_bytes:
         # A guest's writes are dropped. Otherwise it could make QEMU hold a copy of every layer.
-        yield "-object", _memory("layers", lib.HANDED_PMEM, shape.pmem_bytes) + ",readonly=on"
+        yield "-object", _memory("layers", lib.HANDED_PMEM, hardware.pmem_bytes) + ",readonly=on"
         yield "-device", _virtio("pmem", 5 * 8, ",memdev=layers")
-    layers = 0 if shape.pmem_bytes else len(shape.layer_sizes)
-    for number in range(shape.disks + layers):  # the guest names them in this order
-        if number < shape.disks:
+    layers = 0 if hardware.pmem_bytes else len(hardware.layer_sizes)
+    for number in range(hardware.disks + layers):  # the guest names them in this order
+        if number < hardware.disks:
             yield "-blockdev", _disk(number, None)
         else:
-            yield "-add-fd", f"fd={_fd(lib.HANDED_LAYERS + number - shape.disks)},set={number}"
+            yield "-add-fd", f"fd={_fd(lib.HANDED_LAYERS + number - hardware.disks)},set={number}"
             names = {"node-name": f"d{number}", "read-only": True}
             yield "-blockdev", json.dumps(_block(f"/dev/fdset/{number}", "raw") | names)
         options = f",drive=d{number},werror=report,num-queues=1,multifunction=on"
         yield "-device", _virtio("blk", 6 * 8 + number, options)
 
 
-def _full_devices(shape: Shape) -> Iterator[tuple[str, str]]:
-    if shape.firmware == "uefi":
+def _full_devices(hardware: Hardware) -> Iterator[tuple[str, str]]:
+    if hardware.firmware == "uefi":
         yield "-bios", _uefi()
     yield "-blockdev", _disk(0, _block(_path(BACKING), "qcow2", backing=None))
-    disk, card = ("ide-hd", "e1000") if shape.has_plain_devices else ("virtio-blk", "virtio-net")
+    disk, card = ("ide-hd", "e1000") if hardware.has_plain_devices else ("virtio-blk", "virtio-net")
     yield "-device", f"{disk},drive=d0,werror=report,bootindex=0"
     yield "-netdev", "user,id=net"
     yield "-device", f"{card},netdev=net,romfile="
     for device in ("VGA", "qemu-xhci", "usb-tablet", "vmgenid"):
         yield "-device", device
-    if not shape.has_plain_devices:
+    if not hardware.has_plain_devices:
         yield "-device", "virtio-tablet"  # kernels for clouds have no USB
 
 
-def arguments(shape: Shape, *, is_restored: bool) -> list[str]:
+def arguments(hardware: Hardware, *, is_restored: bool) -> list[str]:
     machine = "pc-q35-7.2,memory-backend=ram,mem-merge=off,dump-guest-core=off"
-    most = shape.ram_bytes + MAX_LAYER_BYTES
+    most = hardware.ram_bytes + MAX_LAYER_BYTES
     options = [
-        ("-machine", machine + ",sata=off,smbus=off" * shape.is_micro),
+        ("-machine", machine + ",sata=off,smbus=off" * hardware.is_micro),
         # With a thread for each CPU, QEMU 7.2 can miss a kernel's patches to its own code.
-        ("-accel", "kvm" if shape.uses_kvm else "tcg,thread=single,tb-size=128"),
-        ("-cpu", "host,vmx=off,svm=off,pmu=off" if shape.uses_kvm else "Nehalem"),
-        ("-smp", str(shape.cpus)),
-        ("-m", f"{shape.ram_bytes}B" + f",slots=1,maxmem={most}" * shape.is_micro),
-        ("-object", _memory("ram", lib.HANDED_RAM, shape.ram_bytes)),
+        ("-accel", "kvm" if hardware.uses_kvm else "tcg,thread=single,tb-size=128"),
+        ("-cpu", "host,vmx=off,svm=off,pmu=off" if hardware.uses_kvm else "Nehalem"),
+        ("-smp", str(hardware.cpus)),
+        ("-m", f"{hardware.ram_bytes}B" + f",slots=1,maxmem={most}" * hardware.is_micro),
+        ("-object", _memory("ram", lib.HANDED_RAM, hardware.ram_bytes)),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
         ("-display", "none"),
         ("-serial", "stdio"),
         ("-chardev", f"socket,id=monitor,fd={_fd(MONITOR)},server=on,wait=off"),
         ("-mon", "monitor,mode=control"),
     ]
-    if shape.has_aether:
+    if hardware.has_aether:
         options += [
             ("-action", "reboot=shutdown"),
             ("-chardev", f"socket,id=port,fd={_fd(PORT)},server=on,wait=off"),
             ("-device", _virtio("serial", 2 * 8, ",max_ports=2")),
             ("-device", "virtserialport,chardev=port,name=dsec"),
         ]
-    if shape.has_balloon:
+    if hardware.has_balloon:
         # A page that was given back may read as the template's, so no guest may count on zeros.
         reporting = ",free-page-reporting=on,deflate-on-oom=on,page-poison=off"
         options.append(("-device", _virtio("balloon", 3 * 8, reporting)))
-    options += (_micro_devices if shape.is_micro else _full_devices)(shape)
+    options += (_micro_devices if hardware.is_micro else _full_devices)(hardware)
     if is_restored:
         options.append(("-incoming", "defer"))
-    if shape.is_micro and is_restored:
+    if hardware.is_micro and is_restored:
         options.append(("-option-rom", "linuxboot_dma.bin"))  # -kernel had added it
-    elif shape.is_micro:
-        line = " ".join(_KERNEL_ARGUMENTS + ["mitigations=off"] * (not shape.uses_kvm))
+    elif hardware.is_micro:
+        line = " ".join(_KERNEL_ARGUMENTS + ["mitigations=off"] * (not hardware.uses_kvm))
         options += [("-kernel", _path(KERNEL)), ("-initrd", _path(INITRAMFS)), ("-append", line)]
     words = (word for option in options for word in option)
     return [find_program(), "-nodefaults", "-no-user-config", "-S", *words]

@@ -22,7 +22,7 @@ from dsec.isolation.vm import files, process, qemu, seed
 from dsec.isolation.vm.channel import GuestChannel, PortClosed
 from dsec.isolation.vm.monitor import QemuError
 from dsec.isolation.vm.process import QemuProcess
-from dsec.isolation.vm.qemu import Shape
+from dsec.isolation.vm.qemu import Hardware
 from libdsec.errors import DSecError, Unsupported
 from libdsec.results import Fault
 
@@ -38,7 +38,7 @@ class Ending(NamedTuple):
 
 @dataclass(frozen=True)
 class Held:
-    """What the enclosure holds open, in this order, so that they last while no daemon runs."""
+    """What the jail holds open, in this order, so that they last while no daemon runs."""
 
     layers: int
     has_backing: bool
@@ -50,9 +50,9 @@ class Held:
         return [*layers] + [qemu.BACKING] * self.has_backing + [process.HANDED_BASE] * self.has_base
 
 
-def _open_tap(enclosure: Container) -> int:
+def _open_tap(jail: Container) -> int:
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, network := enclosure.open_network())
+        stack.callback(os.close, network := jail.open_network())
         try:
             with namespaces.inside(network):
                 tap = stack.enter_context(open("/dev/net/tun", "r+b", buffering=0))
@@ -68,15 +68,15 @@ class Runner:
 
     def __init__(
         self,
-        enclosure: Container,
-        shape: Shape,
+        jail: Container,
+        hardware: Hardware,
         held: Held,
         kept_free: float,
         nursery: trio.Nursery,
         on_end: Callable[[Ending], None] = lambda ending: None,
     ) -> None:
-        self.enclosure, self.shape, self.held = enclosure, shape, held
-        self.folder = enclosure.folder
+        self.jail, self.hardware, self.held = jail, hardware, held
+        self.folder = jail.folder
         self.channel = GuestChannel(nursery, self.break_off)
         self.process: QemuProcess | None = None
         self.ending: Ending | None = None
@@ -108,21 +108,21 @@ class Runner:
 
     async def _pump(self) -> None:
         with contextlib.suppress(BadFrame):
-            await self.enclosure.aether.pump()
-        self.end("aether_died", "platform", "that of its enclosure")
+            await self.jail.aether.pump()
+        self.end("aether_died", "platform", "that of its jail")
 
     async def _watch(self, running: QemuProcess) -> None:
-        with contextlib.suppress(DSecError):  # the enclosure has gone
+        with contextlib.suppress(DSecError):  # the jail has gone
             done = await running.wait()
             if running is not self.process:
                 return
             code = os.waitstatus_to_exitcode(done.wait_status)
-            said = await running.last_words(1)
+            said = await running.output_tail(1)
             if code in (lib.PAGER_FAILED, -signal.SIGBUS) or not self._has_run:
                 self.end("vm_lost", "platform", said or "its memory or layers could not be read")
             elif (code == -signal.SIGKILL and not done.oom_kills) or "on signal" in said:
                 self.end("vm_lost", "platform", "QEMU was killed")
-            elif code == -signal.SIGKILL and self.shape.is_micro:
+            elif code == -signal.SIGKILL and self.hardware.is_micro:
                 # QEMU's limit covers all that this guest can touch, so the memory was the host's,
                 # the node's or QEMU's own. A full VM's guest can fill the network stack in QEMU, so
                 # for that one the node's record of its kills has to decide.
@@ -130,7 +130,7 @@ class Runner:
             elif code:  # a guest can bring that about
                 self.end("guest_crashed", "agent", f"QEMU ended with {code}: {said}")
             else:
-                said = await running.last_words(0)
+                said = await running.output_tail(0)
                 self.end("guest_crashed", "agent", f"it shut down or restarted: {said}")
 
     async def _watch_kvm(self, running: QemuProcess) -> None:
@@ -146,25 +146,25 @@ class Runner:
     def take(self, running: QemuProcess) -> None:
         self.process = running
         self._nursery.start_soon(self._watch, running)
-        if self.shape.uses_kvm:
+        if self.hardware.uses_kvm:
             self._nursery.start_soon(self._watch_kvm, running)
 
     def _open_files(self, more: dict[int, str], stack: contextlib.ExitStack) -> dict[int, int]:
         """It blocks."""
         places = self.held.places()
-        paths = dict(zip(places, self.enclosure.held_files(len(places)), strict=True)) | more
+        paths = dict(zip(places, self.jail.held_files(len(places)), strict=True)) | more
         if self.held.is_paged:
             paths[process.HANDED_USERFAULTFD] = "/dev/userfaultfd"
         fds = {}
         for which, path in paths.items():
             fds[which] = os.open(path, os.O_RDONLY)
             stack.callback(os.close, fds[which])
-        for number in range(self.shape.disks):
+        for number in range(self.hardware.disks):
             fds[qemu.FIRST_DISK + number] = fd = os.open(self.folder / seed.disk_name(number), 0)
             stack.callback(os.close, fd)
             os.fchmod(fd, 0o666)  # QEMU opens it anew; its folder is shut to all others
-        if self.shape.is_micro:
-            fds[qemu.TAP] = _open_tap(self.enclosure)
+        if self.hardware.is_micro:
+            fds[qemu.TAP] = _open_tap(self.jail)
             stack.callback(os.close, fds[qemu.TAP])
         return fds
 
@@ -173,13 +173,13 @@ class Runner:
             fds = await trio.to_thread.run_sync(self._open_files, paths, stack)
             self._has_run = False
             self.take(
-                running := await QemuProcess.start(self.enclosure, self.folder, self.shape, fds)
+                running := await QemuProcess.start(self.jail, self.folder, self.hardware, fds)
             )
         self.attach(nonce)
         return running
 
     def attach(self, nonce: bytes | None) -> None:
-        if self.shape.has_aether:
+        if self.hardware.has_aether:
             self.channel.attach(process.connect(self.folder, qemu.PORT), nonce)
 
     async def boot(self, kernel_layer: str | None) -> None:
@@ -198,7 +198,7 @@ class Runner:
                 await trio.to_thread.run_sync(open_kernel, kernel_layer)
             await self._start(paths, bytes(lib.PACKET_NONCE_SIZE))
         await self.call("cont")
-        if self.shape.has_aether:
+        if self.hardware.has_aether:
             await self.channel.is_synced.wait()
 
     async def load(self, state: Path, changes: Path | None, nonce: bytes | None) -> None:
@@ -223,16 +223,16 @@ class Runner:
         """It has been stopped, and stays so."""
         assert self.process
         is_copied = is_whole and self.held.has_base
-        base = self.enclosure.held_files(len(self.held.places()))[-1] if is_copied else os.devnull
-        most = self.enclosure.usage().memory_bytes + os.path.getsize(base)
-        self._check_room(min(most, self.shape.ram_bytes))
+        base = self.jail.held_files(len(self.held.places()))[-1] if is_copied else os.devnull
+        most = self.jail.usage().memory_bytes + os.path.getsize(base)
+        self._check_room(min(most, self.hardware.ram_bytes))
         state = await (await self.process.monitor()).save_state()
         await trio.to_thread.run_sync((folder / seed.STATE).write_bytes, state)
         with (folder / seed.MEMORY).open("xb") as memory:
             await self.process.save_memory(memory.fileno(), is_whole=is_whole)
 
     async def copy_disks(self, source: Path, target: Path) -> None:
-        for name in map(seed.disk_name, range(self.shape.disks)):
+        for name in map(seed.disk_name, range(self.hardware.disks)):
             self._check_room(
                 (await trio.to_thread.run_sync(os.stat, source / name)).st_blocks * 512
             )
@@ -248,4 +248,4 @@ class Runner:
         """For one that never became a sandbox."""
         self.end("stopped", "caller", "")
         with trio.CancelScope(shield=True):
-            await self.enclosure.destroy()
+            await self.jail.destroy()

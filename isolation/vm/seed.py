@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsec.isolation.vm.qemu import Shape
+from dsec.isolation.vm.qemu import Hardware
 
 MEMORY, STATE = "memory", "state"
 
@@ -17,7 +17,7 @@ class Seed:
     """A folder with disks, or with memory and the devices' state, or with both."""
 
     folder: Path
-    shape: Shape
+    hardware: Hardware
     has_processes: bool = False
     """Its memory is that of a sandbox, and not of a template."""
     is_paged: bool = False

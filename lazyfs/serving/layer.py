@@ -32,7 +32,7 @@ _ASK_AGAIN_AFTER_S = 5.0
 # The kernel asks again for what has failed, and a program goes on to its next file. So for a
 # moment after a failure, and until a fetch succeeds, a read is given little time.
 _GIVEN_UP_FOR_S = 0.25
-_SHORT_PATIENCE_S = 0.1
+_SHORT_TIMEOUT_S = 0.1
 
 
 @dataclass
@@ -182,9 +182,9 @@ class Layer:
         return data
 
     async def _wait_for(self, number: int, wait: Wait) -> bytes:
-        patience_s = self._shared.store.patience_s
+        timeout_s = self._shared.store.timeout_s
         is_hasty = wait.start < self._given_up_until
-        deadline = wait.start + (_SHORT_PATIENCE_S if is_hasty else patience_s)
+        deadline = wait.start + (_SHORT_TIMEOUT_S if is_hasty else timeout_s)
         pending = self._use(number)
         try:
             while pending.data is None:
@@ -192,7 +192,7 @@ class Layer:
                 wait.has_failed = bool(pending.failures)
                 if now >= deadline or (is_hasty and pending.failures):
                     self._given_up_until = now + _GIVEN_UP_FOR_S
-                    raise Unavailable(f"{pending.cause}, for {patience_s:g} s")
+                    raise Unavailable(f"{pending.cause}, for {timeout_s:g} s")
                 if now >= pending.retry_at:
                     self._shared.nursery.start_soon(self._fetch, self._claim([number]))
                 with trio.move_on_after(min(pending.retry_at, deadline) - now):
@@ -248,9 +248,9 @@ class Layer:
         shared = self._shared
         chunks: dict[int, bytes] = {}
         cause = "the store gave a corrupt chunk"
-        patience_s = min(_ASK_AGAIN_AFTER_S, shared.store.patience_s / 2)
+        timeout_s = min(_ASK_AGAIN_AFTER_S, shared.store.timeout_s / 2)
         for pending in wanted.values():
-            pending.retry_at = time.monotonic() + patience_s
+            pending.retry_at = time.monotonic() + timeout_s
             pending.wake()
         try:
             doubt_index = any(pending.failures % 16 == 2 for pending in wanted.values())

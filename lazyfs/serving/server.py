@@ -25,7 +25,7 @@ from libdsec.errors import DSecError, Unavailable, error_to_wire
 
 SMALL_LAYER_BYTES = 4 << 20
 """One that is no larger is fetched whole, which is quicker than setting up a device for it."""
-_FIRST_PATIENCE_S = 1
+_FIRST_TIMEOUT_S = 1
 
 
 def _store(settings: dict[str, Any]) -> Store:
@@ -87,7 +87,7 @@ class Server:
         try:
             # A client's first request is slow, which no create should have to wait for.
             with contextlib.suppress(DSecError):
-                await shared.store.check(_FIRST_PATIENCE_S)
+                await shared.store.check(_FIRST_TIMEOUT_S)
             about = {"version": VERSION, "id": self._id, "counters": shared.counters.fd}
             await channel.send(wire.REPLY, about | {"pid": os.getpid()})
             async for event in self._unsent_events:

@@ -85,7 +85,7 @@ def folder_inode(folder: Folder) -> Inode:
     return inode
 
 
-class Room:
+class DiskQuota:
     """Looks at the disk as it goes, since other jobs and the sandboxes write there too."""
 
     def __init__(self, folder: str, kept_free: float) -> None:
@@ -104,7 +104,7 @@ class Room:
 class Spool:
     """Holds each file's content on whole blocks, after a first one that is left free."""
 
-    def __init__(self, file: BinaryIO, max_bytes: int, room: Room) -> None:
+    def __init__(self, file: BinaryIO, max_bytes: int, room: DiskQuota) -> None:
         self.end = BLOCK
         self._file = file
         self._max_bytes, self._room = max_bytes, room

@@ -20,7 +20,7 @@ from dsec.lazyfs.layer_view import LayerView, resolve
 from dsec.lazyfs.snapshots import guest_changes
 from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, read_link
 from dsec.lazyfs.snapshots.credential_files import Homes
-from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Room, Spool
+from dsec.lazyfs.snapshots.inodes import FOLDER, DiskQuota, Folder, Refused, Spool
 from dsec.lazyfs.snapshots.links import LinkTargets
 from dsec.lazyfs.snapshots.residue import Rules
 from dsec.lazyfs.snapshots.selection import BadSelection, GraderFiles, Selection
@@ -73,7 +73,7 @@ def _read_layers(job: dict[str, Any], spool: Spool, folders: list[str]) -> Inode
         return Changes(spool, None, below, None, job["files"]).read(layers)
 
 
-def _cut(roots: list[Inode], spool: BinaryIO, folder: str, room: Room) -> None:
+def _cut(roots: list[Inode], spool: BinaryIO, folder: str, room: DiskQuota) -> None:
     """As an import does, it leaves `chunks`, and for each layer, `N.index`."""
     next_report, written = 0.0, 0
 
@@ -120,7 +120,7 @@ def _build_from_told(job: dict[str, Any], spool: Spool, file: BinaryIO) -> dict[
 
 def _do(job: dict[str, Any]) -> dict[str, Any]:
     with open(f"{job['folder']}/spool", "x+b", buffering=1 << 20) as file:
-        room = Room(job["folder"], job["kept_free"])
+        room = DiskQuota(job["folder"], job["kept_free"])
         spool = Spool(file, job["bytes"], room)
         if job.get("is_told"):
             return _build_from_told(job, spool, file)

@@ -47,11 +47,11 @@ class Store:
     An empty place is made a store, unless `if_missing` gives the error for that.
     """
 
-    def __init__(self, url: str, patience_s: float, if_missing: str | None = None) -> None:
+    def __init__(self, url: str, timeout_s: float, if_missing: str | None = None) -> None:
         self.url = url
         self._if_missing = if_missing
         self.objects = urls.open_objects(url)
-        self.patience_s = patience_s
+        self.timeout_s = timeout_s
         self._is_checked = False
         self._threads = trio.CapacityLimiter(64)  # its own, since a dead mount keeps them
 
@@ -72,17 +72,17 @@ class Store:
             raise Unsupported(f"the store {self.url} has format {found[:20]!r}; upgrade DSec")
         self._is_checked = True
 
-    async def check(self, patience_s: float) -> None:
-        await self.call(self._check_format, patience_s)
+    async def check(self, timeout_s: float) -> None:
+        await self.call(self._check_format, timeout_s)
 
-    async def call(self, work: Callable[[], T], patience_s: float | None = None) -> T:
+    async def call(self, work: Callable[[], T], timeout_s: float | None = None) -> T:
         def attempt() -> T:
             self._check_format()
             return work()
 
-        patience_s = patience_s or self.patience_s
-        cause, failures = f"no answer in {patience_s:g} s", 0
-        with trio.move_on_after(patience_s):
+        timeout_s = timeout_s or self.timeout_s
+        cause, failures = f"no answer in {timeout_s:g} s", 0
+        with trio.move_on_after(timeout_s):
             while True:
                 try:
                     return await trio.to_thread.run_sync(
@@ -102,10 +102,10 @@ class Store:
         raise Unavailable(f"the store {self.url} failed: {cause}")
 
     async def write(self, key: str, data: bytes, *, durable: bool = True) -> None:
-        patience_s = self.patience_s + len(data) / 1e6
+        timeout_s = self.timeout_s + len(data) / 1e6
         try:
             write = functools.partial(self.objects.write, key, data, durable=durable)
-            await self.call(write, patience_s)
+            await self.call(write, timeout_s)
         except FileNotFoundError as error:
             raise Unavailable(f"the store {self.url} has gone: {error}") from None
 
@@ -115,9 +115,9 @@ class Store:
     async def exists(self, key: str) -> bool:
         return await self.call(lambda: self.objects.exists(key))
 
-    async def listing(self, folder: str, patience_s: float | None = None) -> list[Listed]:
+    async def listing(self, folder: str, timeout_s: float | None = None) -> list[Listed]:
         try:
-            return await self.call(lambda: [*self.objects.list(folder)], patience_s)
+            return await self.call(lambda: [*self.objects.list(folder)], timeout_s)
         except FileNotFoundError as error:
             raise Unavailable(f"the store {self.url} has gone: {error}") from None
 

@@ -25,7 +25,7 @@ _KINDS = {
     "packs": r"packs/[0-9a-f]{2}/[0-9a-f]{32}-[0-9]+",
 }
 _DRAFT_LIFE_S = 86400
-_LISTING_PATIENCE_S = 3600
+_LISTING_TIMEOUT_S = 3600
 _AT_ONCE = 16
 
 
@@ -35,7 +35,7 @@ def _of_kind(keys: Iterable[str], kind: str) -> list[str]:
 
 async def _list(store: Store, kind: str) -> dict[str, Listed]:
     """Whatever else lies there is not ours to remove."""
-    listed = await store.listing(kind, max(store.patience_s, _LISTING_PATIENCE_S))
+    listed = await store.listing(kind, max(store.timeout_s, _LISTING_TIMEOUT_S))
     return {each.key: each for each in listed if re.fullmatch(_KINDS.get(kind, ".*"), each.key)}
 
 

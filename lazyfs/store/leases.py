@@ -51,7 +51,7 @@ async def read_all(store: Store, folder: str) -> tuple[dict[str, set[str]], list
 
     async def read_or_follow(key: str) -> None:
         keys = [key]
-        with trio.move_on_after(store.patience_s):
+        with trio.move_on_after(store.timeout_s):
             while not all([await read(each) for each in keys]):  # one has been replaced
                 await trio.sleep(0.01)
                 keys = [each.key for each in await store.listing(f"{folder}/{holder_of(key)}")]
@@ -138,12 +138,12 @@ class Lease:
             with trio.move_on_after(wait_s):
                 await self._changed.wait()
 
-    async def give_up(self, patience_s: float) -> None:
+    async def give_up(self, timeout_s: float) -> None:
         """If the store does not answer, it is left to expire."""
         if self.must_expire:
             return
         self._keys.clear()
-        with trio.move_on_after(patience_s, shield=True), contextlib.suppress(DSecError):
+        with trio.move_on_after(timeout_s, shield=True), contextlib.suppress(DSecError):
             await self.settle()
 
 
@@ -160,4 +160,4 @@ async def leased(store: Store, folder: str, holder: str, life_s: float) -> Async
     except BaseExceptionGroup as errors:
         raise errors.exceptions[0] from None
     finally:
-        await lease.give_up(min(store.patience_s, 5))
+        await lease.give_up(min(store.timeout_s, 5))

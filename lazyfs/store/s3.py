@@ -15,7 +15,7 @@ from libdsec.errors import InvalidArgument, Unsupported
 
 _OPTIONS = ("endpoint", "region", "credentials")
 _CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE")
-_PATIENCE = timedelta(seconds=30)
+_TIMEOUT = timedelta(seconds=30)
 
 
 def parse_url(name: str, rest: str) -> tuple[str, str, dict[str, str]]:
@@ -69,14 +69,14 @@ class Bucket:
         def client(**timeouts: timedelta) -> store.S3Store:
             settings: dict[str, Any] = {
                 "config": config,
-                "client_options": {"allow_http": True, "connect_timeout": _PATIENCE, **timeouts},
+                "client_options": {"allow_http": True, "connect_timeout": _TIMEOUT, **timeouts},
                 "retry_config": {"max_retries": 0},  # callers retry, each to its own deadline
             }
             return store.S3Store(bucket, prefix=prefix or None, **settings)
 
         try:
-            self._store = client(read_timeout=_PATIENCE, timeout=20 * _PATIENCE)
-            self._for_packs = client(timeout=20 * _PATIENCE)  # a read timeout spans the upload
+            self._store = client(read_timeout=_TIMEOUT, timeout=20 * _TIMEOUT)
+            self._for_packs = client(timeout=20 * _TIMEOUT)  # a read timeout spans the upload
         except exceptions.BaseError as error:
             raise InvalidArgument(f"the store's settings: {_brief(error)}") from None
 

@@ -1,4 +1,4 @@
-"""The daemon, aether and a lane, crossed with how they fail and with where the work is."""
+"""The daemon, aether and an executor, crossed with how they fail and with where the work is."""
 
 import contextlib
 import hashlib
@@ -65,18 +65,20 @@ def daemon_is_away(node):
 
 
 def first_processes(node):
-    """Every aether and every lane of the node."""
+    """Every aether and every executor of the node."""
     folders = node_cgroups(node.id)
     pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
     names = {int(pid): text_or_nothing(f"/proc/{pid}/comm") for pid in pids}
     is_first = lambda pid: "\t1\nNSpgid" in text_or_nothing(f"/proc/{pid}/status")  # noqa: E731
-    return [pid for pid, name in names.items() if name in ("aether\n", "lane\n") and is_first(pid)]
+    return [
+        pid for pid, name in names.items() if name in ("aether\n", "executor\n") and is_first(pid)
+    ]
 
 
 @contextlib.contextmanager
 def first_processes_are_killed(node):
     for pid in first_processes(node):
-        with contextlib.suppress(ProcessLookupError):  # a lane takes its room's first with it
+        with contextlib.suppress(ProcessLookupError):  # an executor takes its room's first with it
             os.kill(pid, signal.SIGKILL)
     yield
 
@@ -166,14 +168,14 @@ def test_a_call_does_not_wait_for_ever_for_an_aether_that_stays_stopped(node, sa
 
 
 @pytest.mark.parametrize("when", ["before", "during"])
-@pytest.mark.parametrize("who", ["lane", "parent"])
-def test_a_call_whose_lane_or_parent_is_stopped_runs_again(node, client, who, when):
+@pytest.mark.parametrize("who", ["executor", "parent"])
+def test_a_call_whose_executor_or_parent_is_stopped_runs_again(node, client, who, when):
     call = DSecFnCallArgs("debian", "import time; time.sleep(1); print('x' * 99999)", timeout=3)
     client.run_fncall(DSecFnCallArgs("debian", "pass"))
-    [lane] = [pid for pid in first_processes(node) if pid in children(node.pid)]
-    [parent] = [x for x in children(lane) if "python" in text_or_nothing(f"/proc/{x}/comm")]
+    [executor] = [pid for pid in first_processes(node) if pid in children(node.pid)]
+    [parent] = [x for x in children(executor) if "python" in text_or_nothing(f"/proc/{x}/comm")]
     with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
-        stop = stopped(lane if who == "lane" else parent)
+        stop = stopped(executor if who == "executor" else parent)
         if when == "before":
             stack.enter_context(stop)
         calls = pool.submit(client.run_fncall, call)
@@ -190,7 +192,7 @@ def test_a_call_cannot_stop_its_parent(client):
 
 
 def test_a_batch_keeps_its_other_results_when_one_input_cannot_be_run(node, client):
-    """The input that names itself has its lane killed at every try."""
+    """The input that names itself has its executor killed at every try."""
     code = """import ctypes, time
 if (word := input()) == "doomed":
     ctypes.CDLL(None).prctl(15, b"doomed")
@@ -202,7 +204,7 @@ print(word)"""
         with ThreadPoolExecutor() as pool:
             batch = pool.submit(client.run_fncall_batch, call, ["a", "doomed", "b"], **options)
             for _ in range(kills):
-                folder = wait_until(lambda: lane_with_process(node, "doomed"))
+                folder = wait_until(lambda: executor_with_process(node, "doomed"))
                 (folder / "cgroup.kill").write_text("1")
                 wait_until(lambda folder=folder: not folder.exists())
         return batch.result()
@@ -214,7 +216,7 @@ print(word)"""
         run_batch(3)
 
 
-def lane_with_process(node, name):
+def executor_with_process(node, name):
     for path in map(Path, node_cgroups(node.id)):
         pids = text_or_nothing(path / "cgroup.procs").split() if path.name == "calls" else ()
         if any(text_or_nothing(f"/proc/{pid}/comm") == f"{name}\n" for pid in pids):

@@ -180,7 +180,7 @@ def test_a_32_bit_program_runs_under_the_same_rules(client, tmp_path):
     assert [*memoryview(result.stdout_bytes).cast("i")] == [1, 512, -errno.EPERM, -errno.EPERM]
 
 
-def test_the_lane_cannot_be_made_to_fill_the_host_with_page_tables(call):
+def test_the_executor_cannot_be_made_to_fill_the_host_with_page_tables(call):
     """Each address needs a table of its own. Past a bound the kernel answers, and the call pays."""
     code = """if True:
         import ctypes, mmap
@@ -189,11 +189,11 @@ def test_the_lane_cannot_be_made_to_fill_the_host_with_page_tables(call):
         flags, rights = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000, 3  # MAP_NORESERVE
         base = libc.mmap(None, ctypes.c_long(stride * count), rights, flags, -1, 0)
         libc.madvise(ctypes.c_long(base), ctypes.c_long(stride * count), mmap.MADV_NOHUGEPAGE)
-        by_the_lane = 0
+        by_the_executor = 0
         for address in range(base, base + stride * count, stride):
             libc.sysinfo(ctypes.c_long(address))
-            by_the_lane += ctypes.c_long.from_address(address + 32).value == 256 << 20
-        print(by_the_lane)
+            by_the_executor += ctypes.c_long.from_address(address + 32).value == 256 << 20
+        print(by_the_executor)
     """
     for _ in range(2):
         assert 900 < int(call(code, memory_limit_mb=256).stdout) <= 1024

@@ -23,8 +23,10 @@ def python(code, **args):
     return DSecFnCallArgs("debian", code, **args)
 
 
-def lanes(node):
-    return [pid for pid in children(node.pid) if text_or_nothing(f"/proc/{pid}/comm") == "lane\n"]
+def executors(node):
+    return [
+        pid for pid in children(node.pid) if text_or_nothing(f"/proc/{pid}/comm") == "executor\n"
+    ]
 
 
 def named(node, name):
@@ -76,22 +78,22 @@ def test_pools_follow_the_demand_and_leave_nothing(new_node):
     before = node.footprint()
     for _ in range(5):
         node.client.run_fncall(python(""))
-    assert len(lanes(node)) == 1
+    assert len(executors(node)) == 1
     node.client.run_fncall_batch(python("import time; time.sleep(0.1)"), [None] * 9)
-    assert len(lanes(node)) == 3
+    assert len(executors(node)) == 3
     wait_until(lambda: node.footprint() == before)
 
 
-def test_a_lanes_death_does_not_reach_the_caller(new_node):
+def test_an_executors_death_does_not_reach_the_caller(new_node):
     node = new_node()
     args = DSecFnCallArgs("debian", "sleep $(cat); echo whole", "bash", stdin="0")
     node.client.run_fncall(args)
-    os.kill(*lanes(node), signal.SIGKILL)
+    os.kill(*executors(node), signal.SIGKILL)
     args.stdin = "1"
     with ThreadPoolExecutor() as pool:
         running = pool.submit(node.client.run_fncall, args)
         wait_until(lambda: named(node, "sleep"))
-        os.kill(*lanes(node), signal.SIGKILL)
+        os.kill(*executors(node), signal.SIGKILL)
     assert running.result().stdout == "whole\n"
 
 
@@ -123,13 +125,13 @@ def test_a_splice_that_waits_with_an_output_locked_times_out(client):
     assert (second.outcome, second.stdout, {*second.stderr}) == ("timed_out", "held", {"x"})
 
 
-def test_a_lane_can_die_while_its_call_has_an_output_locked(new_node):
+def test_an_executor_can_die_while_its_call_has_an_output_locked(new_node):
     node = new_node()
     with ThreadPoolExecutor() as pool:
         args = python(HOLD_THE_LOCK, stdin="1", timeout=2 * SLOWNESS**0.5)
         running = pool.submit(node.client.run_fncall, args)
         wait_until(lambda: named(node, "holding"))
-        os.kill(*lanes(node), signal.SIGKILL)
+        os.kill(*executors(node), signal.SIGKILL)
     assert (running.result().outcome, running.result().stderr) == ("timed_out", "held")
 
 

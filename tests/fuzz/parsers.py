@@ -17,7 +17,7 @@ with atheris.instrument_imports(include=["libdsec", "dsec", "tomllib"]):
     from dsec.lazyfs.building.erofs import Layout
     from dsec.lazyfs.building.tree import Tree
     from dsec.lazyfs.snapshots import guest_changes
-    from dsec.lazyfs.snapshots.inodes import Refused, Room, Spool
+    from dsec.lazyfs.snapshots.inodes import DiskQuota, Refused, Spool
     from dsec.lazyfs.store.catalog import Image
     from dsec.lazyfs.store.index import Corrupt, Index, NewerFormat
     from libdsec import DSecError, _entries, wire
@@ -99,7 +99,7 @@ def layer_archive(data):
 
 def guests_changes(data):
     with contextlib.suppress(Refused):
-        spool = Spool(io.BytesIO(), 1 << 20, Room(".", 0))
+        spool = Spool(io.BytesIO(), 1 << 20, DiskQuota(".", 0))
         Layout(guest_changes.read(io.BytesIO(data), spool, 100)).metadata()
 
 

@@ -96,7 +96,7 @@ def test_too_much_in_flight(new_node, limit, value):
 
 
 def test_a_client_that_says_nothing_is_dropped(new_node):
-    with Raw(new_node(command=patched("GREETING_PATIENCE_S", 0.2)), b"") as raw:
+    with Raw(new_node(command=patched("GREETING_TIMEOUT_S", 0.2)), b"") as raw:
         assert "no HELLO came" in raw.answer()[1]["message"]
 
 

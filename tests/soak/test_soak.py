@@ -39,7 +39,7 @@ OWN_TIMEOUT_S = 6
 AFTERMATH_S = 20
 """For so long after a fault, work may still fail of it."""
 MORE_AT_REST = {"descriptors": 16, "children": 2}
-"""Lanes and VMs have launchers of their own, which start when they are first needed."""
+"""Executors and VMs have launchers of their own, which start when they are first needed."""
 DOOMED_CLIENT = """
 import sys
 from libdsec import DSecContainerRunArgs

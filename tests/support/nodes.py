@@ -25,7 +25,7 @@ BIN = Path(sys.executable).parent
 SLOWNESS = int(os.environ.get("DSEC_TEST_SLOWNESS", 1))
 """Above 1 under emulation."""
 NODE_MEMORY_MB = min(6144, node_memory_mb())
-"""Enough for a sandbox's default limit, and little enough for three lanes of tests at once."""
+"""Enough for a sandbox's default limit, and little enough for three groups of tests at once."""
 
 
 def wait_until(condition, timeout=30):

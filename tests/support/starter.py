@@ -29,4 +29,4 @@ def tarball(name="debian"):
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        [*pool.map(tarball, ("debian", "languages"))]  # those that several lanes of tests need
+        [*pool.map(tarball, ("debian", "languages"))]  # those that several groups of tests need

@@ -166,7 +166,7 @@ def test_a_run_that_has_lost_its_supervisor_too_is_cleared(start_run, new_node, 
     run.owner.kill()
     run.owner.wait()
     sweep()
-    wait_until(lambda: not run.remains())  # another lane's daemon may have begun on it first
+    wait_until(lambda: not run.remains())  # another executor's daemon may have begun on it first
 
 
 def test_a_killed_daemons_swap_file_stays_only_while_it_has_sandboxes(new_node, scratch):

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from dsec.lazyfs.snapshots import guest_changes
-from dsec.lazyfs.snapshots.inodes import Refused, Room, Spool
+from dsec.lazyfs.snapshots.inodes import DiskQuota, Refused, Spool
 from dsec.tools.images.guests import import_disk
 from libdsec import InvalidArgument
 
@@ -36,7 +36,7 @@ def change(name=b"f", mode=stat.S_IFREG, depth=0, size=1, xattr=(), data=b"x"):
 
 def read(told, folder):
     with (folder / "spool").open("w+b") as file:
-        return guest_changes.read(io.BytesIO(told), Spool(file, 1 << 20, Room(folder, 0)), 9)
+        return guest_changes.read(io.BytesIO(told), Spool(file, 1 << 20, DiskQuota(folder, 0)), 9)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from dsec.tools.harness.nodes import write_config
 from libdsec import DSecError, InvalidArgument, Unauthorized, Unavailable, Unsupported
 from libdsec.sync import DSecClient
 
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 DSECCTL = (sys.executable, "-Pm", "dsec.tools.dsecctl")
 
 
@@ -90,7 +90,7 @@ class Local:
             raise
 
     def await_nodes(self, count: int) -> None:
-        give_up = time.monotonic() + _PATIENCE_S
+        give_up = time.monotonic() + _TIMEOUT_S
         while time.monotonic() < give_up:
             self.check()
             with contextlib.suppress(DSecError):
@@ -98,7 +98,7 @@ class Local:
                     return
             time.sleep(0.1)
         raise Unavailable(
-            f"the cluster was not ready in {_PATIENCE_S} s; its logs are in {self.top}"
+            f"the cluster was not ready in {_TIMEOUT_S} s; its logs are in {self.top}"
         )
 
 

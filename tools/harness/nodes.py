@@ -16,7 +16,7 @@ from dsec.tools.harness import bounded_run
 from libdsec import Unavailable
 from libdsec.sync import DSecClient
 
-_START_PATIENCE_S = 120
+_START_TIMEOUT_S = 120
 
 
 def _toml(value: object) -> str:
@@ -62,7 +62,7 @@ class Daemon:
     def start(self) -> None:
         command = [sys.executable, "-Pm", "dsec.dsecd", "--config", str(self._config)]
         self.process = subprocess.Popen([*self._prefix, *command])
-        give_up = time.monotonic() + _START_PATIENCE_S
+        give_up = time.monotonic() + _START_TIMEOUT_S
         while self.process.poll() is None and time.monotonic() < give_up:
             with contextlib.suppress(Unavailable):
                 self.client.open()

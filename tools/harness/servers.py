@@ -15,7 +15,7 @@ from libdsec import Unavailable, Unsupported
 
 BUCKET = "dsec"
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "local", "AWS_SECRET_ACCESS_KEY": "only-on-loopback"}
-_START_PATIENCE_S = 120
+_START_TIMEOUT_S = 120
 
 
 def find_weed() -> str | None:
@@ -41,7 +41,7 @@ def _running(command: list[str], folder: Path, probe: Callable[[], object]) -> I
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
     ):
         try:
-            give_up = time.monotonic() + _START_PATIENCE_S
+            give_up = time.monotonic() + _START_TIMEOUT_S
             while True:
                 with contextlib.suppress(OSError):
                     probe()

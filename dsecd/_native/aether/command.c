@@ -39,8 +39,8 @@ static bool has_time_for_output(struct command *command)
     const struct process *process = &command->process;
     uint64_t waited = now_ns() - process->exited, cpu_ns = cgroup_command_cpu_ns(process->cgroup);
     command->cpu_after_exit_ns = command->cpu_after_exit_ns ?: cpu_ns;
-    return waited < OUTPUT_PATIENCE ||
-           (waited < 20 * OUTPUT_PATIENCE && cpu_ns - command->cpu_after_exit_ns < OUTPUT_PATIENCE / 2 &&
+    return waited < OUTPUT_TIMEOUT ||
+           (waited < 20 * OUTPUT_TIMEOUT && cpu_ns - command->cpu_after_exit_ns < OUTPUT_TIMEOUT / 2 &&
             cgroup_has_runnable_thread(process->cgroup));
 }
 

@@ -14,7 +14,7 @@
 #define MAX_DRAINS 4096
 
 /* A reader that asked this recently is waited for. One that is slower gets a gap. */
-#define READER_PATIENCE (100 * MILLISECOND)
+#define READER_TIMEOUT (100 * MILLISECOND)
 
 /* The most that a pipe holds, and that a terminal does. */
 #define MAX_IN_PIPE (1U << 20)
@@ -168,7 +168,7 @@ size_t output_fill(struct output *output)
 void output_advance(struct output *output, uint64_t offset)
 {
     output->taken = MAX(output->taken, MIN(offset, output->total));
-    output->patience.deadline = now_ns() + READER_PATIENCE;
+    output->patience.deadline = now_ns() + READER_TIMEOUT;
     timer_cancel(&output->patience);
     watch_set(&output->pipe, EPOLLIN);
 }

@@ -40,7 +40,7 @@ static void on_timer(struct timer *timer)
 {
     struct process *process = OWNER(timer, struct process, timer);
     bool dying = process->killed && (process->pid || !cgroup_is_empty(process->cgroup));
-    if (dying && now_ns() - process->killed < KILL_PATIENCE) {
+    if (dying && now_ns() - process->killed < KILL_TIMEOUT) {
         timer_poll(timer, process->killed);
         return;
     }

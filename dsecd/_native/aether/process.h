@@ -8,10 +8,10 @@
  * When a command ends while others hold its output open, they get this long to close it. A filter
  * such as `exec > >(tee log)` is still passing on the last lines; a daemon never closes it.
  */
-#define OUTPUT_PATIENCE (100 * THEIR_MILLISECOND)
+#define OUTPUT_TIMEOUT (100 * THEIR_MILLISECOND)
 
 /* A killed tree is waited for this long. Only a process stuck in the kernel takes longer. */
-#define KILL_PATIENCE (30000 * MILLISECOND)
+#define KILL_TIMEOUT (30000 * MILLISECOND)
 
 struct process {
     struct process *next; /* among those not yet reaped */

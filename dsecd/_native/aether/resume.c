@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#define ORPHAN_PATIENCE (120000 * MILLISECOND)
+#define ORPHAN_TIMEOUT (120000 * MILLISECOND)
 #ifndef MAX_REMEMBERED
 #define MAX_REMEMBERED 65536
 #endif
@@ -74,7 +74,7 @@ void resume_connected(void)
         memset(handle->reads, 0, sizeof handle->reads);
         handle->wants_wrote = handle->wants_result = false;
         handle->orphaned = true;
-        timer_set(&patience, now_ns() + ORPHAN_PATIENCE);
+        timer_set(&patience, now_ns() + ORPHAN_TIMEOUT);
     }
     give_up_orphans(false);
 }

@@ -15,7 +15,7 @@
 #include "shell_trace.h"
 
 /* After SIGINT, an interrupted command has this long to end by itself. */
-#define INTERRUPT_PATIENCE (1000 * THEIR_MILLISECOND)
+#define INTERRUPT_TIMEOUT (1000 * THEIR_MILLISECOND)
 /*
  * A child that the shell waits for gets this long to exit by itself. Most programs close their
  * output just before they exit, and ending a substitution at that moment would cost the session.
@@ -24,7 +24,7 @@
 /* A busy shell is called off again each time that it has used this much CPU time. */
 #define SIGNAL_AGAIN_AFTER (10 * THEIR_MILLISECOND)
 /* A shell that has not answered this long after its command's last process is killed. */
-#define SHELL_PATIENCE (3000 * THEIR_MILLISECOND)
+#define SHELL_TIMEOUT (3000 * THEIR_MILLISECOND)
 
 struct session {
     struct op op;
@@ -95,10 +95,10 @@ static bool settle(struct turn *turn)
     if (!signal_others(session, 0))
         return true;
     uint64_t waited = now_ns() - turn->phase_began;
-    if (waited < OUTPUT_PATIENCE)
+    if (waited < OUTPUT_TIMEOUT)
         return false;
     op_end_output(&turn->op);
-    if (!shell_renew_outputs(&session->shell, session->process.pid) && waited < SHELL_PATIENCE)
+    if (!shell_renew_outputs(&session->shell, session->process.pid) && waited < SHELL_TIMEOUT)
         return false;
     session->has_background = true;
     for (int round = 0; round < 8; round++) /* they may fork meanwhile */
@@ -137,10 +137,10 @@ static void await_report(struct turn *turn)
     bool is_runnable = process_is_runnable(shell);
 
     /* Time in which it waits for a CPU is not held against the shell. */
-    if (is_runnable && now - turn->phase_began < KILL_PATIENCE &&
-        cpu_ns - turn->shell_cpu_ns < SHELL_PATIENCE)
+    if (is_runnable && now - turn->phase_began < KILL_TIMEOUT &&
+        cpu_ns - turn->shell_cpu_ns < SHELL_TIMEOUT)
         turn->last_seen_others = now;
-    if (!session->shell.parts && now - turn->last_seen_others > SHELL_PATIENCE) {
+    if (!session->shell.parts && now - turn->last_seen_others > SHELL_TIMEOUT) {
         kill(shell->pid, SIGKILL);
         return;
     }
@@ -194,7 +194,7 @@ static bool kill_command(struct turn *turn)
 
     /* They stay frozen until all are gone, so that none forks, or acts on another's death. */
     uint64_t now = now_ns();
-    bool others = signal_others(session, 0) && now - turn->phase_began < KILL_PATIENCE;
+    bool others = signal_others(session, 0) && now - turn->phase_began < KILL_TIMEOUT;
     if (others != turn->has_frozen)
         cgroup_freeze(session->process.cgroup, turn->has_frozen = others);
     if (others) {
@@ -204,7 +204,7 @@ static bool kill_command(struct turn *turn)
     }
     await_report(turn);
     /* bash reports a job's death once it has seen it, which must not be in the next command. */
-    bool unseen = session->shell.state.is_bash && now - turn->last_seen_others < SHELL_PATIENCE &&
+    bool unseen = session->shell.state.is_bash && now - turn->last_seen_others < SHELL_TIMEOUT &&
                   process_has_dying_child(&session->process);
     return !unseen && session->shell.parts;
 }
@@ -214,7 +214,7 @@ static bool await_interrupted(struct turn *turn)
     struct session *session = turn->session;
     bool is_signalled = may_end_others(turn);
     bool quiet = is_signalled && session->shell.parts && !signal_others(session, 0);
-    if (!quiet && (!is_signalled || now_ns() - turn->phase_began < INTERRUPT_PATIENCE)) {
+    if (!quiet && (!is_signalled || now_ns() - turn->phase_began < INTERRUPT_TIMEOUT)) {
         await_report(turn);
         return false;
     }
@@ -353,7 +353,7 @@ static void on_shell_ended(struct process *process)
     struct session *session = OWNER(process, struct session, process);
     const struct op_result *result = &session->op.result;
     bool closed = process->killed;
-    if (!closed && session->turns && now_ns() - process->exited < OUTPUT_PATIENCE &&
+    if (!closed && session->turns && now_ns() - process->exited < OUTPUT_TIMEOUT &&
         !cgroup_is_empty(process->cgroup)) {
         timer_poll(&process->timer, process->exited); /* which calls this again */
         return;

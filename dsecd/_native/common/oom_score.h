@@ -1,5 +1,5 @@
 /*
- * Makes the kernel kill a sandbox's work first when memory runs out: before aether or a lane, and
+ * Makes the kernel kill a sandbox's work first when memory runs out: before aether or an executor, and
  * before the host's own programs.
  *
  * A new process cannot set its own `oom_score_adj` before it executes a program, because until then

@@ -1,7 +1,7 @@
 /*
  * A timeout's clock stops while the program waits for a CPU that others have. So an honest program
  * gets its time on a busy node, and an endless loop still times out, only later. aether and the
- * lane both follow these two rules, and isolation/vm/guest_clock.py follows them for a VM.
+ * executor both follow these two rules, and isolation/vm/guest_clock.py follows them for a VM.
  */
 #pragma once
 

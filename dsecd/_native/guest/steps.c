@@ -21,7 +21,7 @@
 #include "launcher/plan.h"
 #include "port.h"
 
-#define PATIENCE_MS 60000
+#define TIMEOUT_MS 60000
 
 static size_t unhex(const char *text, uint8_t *bytes, size_t capacity)
 {
@@ -36,7 +36,7 @@ static size_t unhex(const char *text, uint8_t *bytes, size_t capacity)
 /* await PATH TEXT: until the file exists, and unless TEXT is empty, holds it. */
 static int step_await(const union argument *a)
 {
-    for (int waited = 0; waited < PATIENCE_MS; waited++) {
+    for (int waited = 0; waited < TIMEOUT_MS; waited++) {
         char text[256] = {0};
         scoped_fd fd = open(a[0].text, O_RDONLY | O_CLOEXEC);
         if (fd >= 0 && (!*a[1].text || (read(fd, text, sizeof text - 1) > 0 && strstr(text, a[1].text))))

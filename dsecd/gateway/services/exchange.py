@@ -12,7 +12,7 @@ from dsec.dsecd.gateway.tenants import Tenant
 from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.isolation.network.rules import ServiceRule, package_name
 
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 _TCP_ESTABLISHED = 1
 
 
@@ -82,7 +82,7 @@ class Exchange:
     async def respond(self, status: int, content_type: str, body: bytes) -> None:
         """A client's cache would go on offering what a later rule withholds."""
         headers = {"Content-Type": content_type, "Content-Length": str(len(body))}
-        with trio.fail_after(_PATIENCE_S):  # the body is held until it has been read
+        with trio.fail_after(_TIMEOUT_S):  # the body is held until it has been read
             await self.begin(status, [*headers.items(), ("Cache-Control", "no-store")])
             await self.write(body)
             await self.end()

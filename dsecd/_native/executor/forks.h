@@ -1,9 +1,9 @@
 /*
  * The parent forks each call, and says how it ended. It is the image's own Python, which loads
- * this as a library, or for other programs a copy of the lane.
+ * this as a library, or for other programs a copy of the executor.
  *
  *   1. It says that it is ready, with an empty `struct parent_news`.
- *   2. It gets a byte, with `CALL_DESCRIPTORS`, and forks into the room.
+ *   2. It gets a byte, with `CALL_DESCRIPTORS`, and forks into the jail.
  *   3. The child gives up all privilege, sends a byte on its line, and waits for a message there:
  *      a uint64_t size for its stack, and its arguments. It answers only if exec fails, with errno.
  *   4. The parent sends `struct parent_news`, and goes back to 2.
@@ -13,7 +13,7 @@
 #include <stdint.h>
 #include <sys/socket.h>
 
-#include "room.h"
+#include "jail.h"
 
 #define PARENT_CHANNEL 3
 #define FORKS_LIBRARY 4 /* a descriptor, for Python */

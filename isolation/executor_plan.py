@@ -1,4 +1,4 @@
-"""The confinement of a lane, which runs function calls, as one ordered list of steps."""
+"""The confinement of an executor, which runs function calls, as one ordered list of steps."""
 
 import os
 import stat
@@ -19,8 +19,8 @@ from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.plan import CWD, Slot, Step
 
 _PARENT_CAPABILITIES = capabilities("SYS_ADMIN", "SYS_CHROOT")
-# With SYS_PTRACE, the lane writes its answers to `sysinfo` and `sched_getaffinity` into a call.
-_LANE_CAPABILITIES = _PARENT_CAPABILITIES | capabilities(
+# With SYS_PTRACE, the executor writes its answers to `sysinfo` and `sched_getaffinity` into a call.
+_EXECUTOR_CAPABILITIES = _PARENT_CAPABILITIES | capabilities(
     "NET_ADMIN", "SETUID", "SETGID", "KILL", "DAC_OVERRIDE", "SYS_PTRACE"
 )
 
@@ -32,12 +32,12 @@ def masks_for_calls(spec: Spec) -> list[str]:
     return [path + "/" * os.path.isdir(path) for path in paths if os.stat(path).st_mode & 0o4]
 
 
-def plan_lane(
+def plan_executor(
     planner: ContainerPlanner, cgroups: CgroupTree, spec: Spec, ids: IdRange
 ) -> list[Step]:
     """After the lock come its channel, a file with the key, its program and its library.
 
-    Each call copies these mounts, so they are few. The lane makes the rest, for each call.
+    Each call copies these mounts, so they are few. The executor makes the rest, for each call.
     """
     named = [("channel", Slot.THIRD), ("key", Slot.FOURTH), ("library", Slot.SIXTH)]
     named += [("score", Slot.OOM_SCORE), *cgroups.inherited()]
@@ -67,8 +67,8 @@ def plan_lane(
         ("file-owner", ids.creator),
         ("setns", Slot.USER_NAMESPACE),
         ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
-        ("capabilities", _LANE_CAPABILITIES, _PARENT_CAPABILITIES),
+        ("capabilities", _EXECUTOR_CAPABILITIES, _PARENT_CAPABILITIES),
         ("inherit", Slot.SECOND),
         *(("inherit", slot) for _, slot in named),
-        ("exec", Slot.FIFTH, " ".join(["lane", *(f"{n}={v}" for n, v in named)])),
+        ("exec", Slot.FIFTH, " ".join(["executor", *(f"{n}={v}" for n, v in named)])),
     ]

@@ -8,7 +8,7 @@
 
 #include "common/kernel.h"
 
-static bool enter_room(const int descriptors[CALL_DESCRIPTORS])
+static bool enter_jail(const int descriptors[CALL_DESCRIPTORS])
 {
     /* With a second thread, which would keep its capabilities, the first of these fails. */
     for (int kind = MOUNT_NAMESPACE; kind < NAMESPACE_COUNT; kind++)
@@ -29,7 +29,7 @@ int fork_calls(void)
             _exit(1);
         const int *descriptors = (const void *)CMSG_DATA(&rights.header);
         pid_t pid = setns(descriptors[CALL_NAMESPACES + PID_NAMESPACE], 0) ?: fork();
-        if (pid < 0 || (pid == 0 && !enter_room(descriptors)))
+        if (pid < 0 || (pid == 0 && !enter_jail(descriptors)))
             _exit(1);
         for (int i = 0; i < CALL_DESCRIPTORS; i++)
             if (pid || i != CALL_LINE)

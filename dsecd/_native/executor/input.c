@@ -68,7 +68,7 @@ int words_split(struct words *words)
 
 int input_take_words(struct words *words, size_t size)
 {
-    if (size > LANE_MAX_WORDS_SIZE || !(words->text = malloc(size + 1)))
+    if (size > EXECUTOR_MAX_WORDS_SIZE || !(words->text = malloc(size + 1)))
         return -E2BIG;
     PASS(input_take(words->text, words->size = size));
     return words_split(words);
@@ -82,7 +82,7 @@ void words_free(struct words *words)
 
 int input_take_file(int folder)
 {
-    struct lane_file file;
+    struct executor_file file;
     char name[PATH_MAX + 1] = {0};
     PASS(input_take(&file, sizeof file));
     if (file.name_size > PATH_MAX)

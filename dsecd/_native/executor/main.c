@@ -1,9 +1,9 @@
 /*
- * A lane runs function calls, one at a time, each in a new room. It is PID 1 of a container whose
+ * An executor runs function calls, one at a time, each in a new jail. It is PID 1 of a container whose
  * root is read-only, and like aether stands outside its limits, under an id that is not there.
  * Each argument names a descriptor:
  *
- *   channel=N   to the daemon; the lane ends with it
+ *   channel=N   to the daemon; the executor ends with it
  *   key=N       a file that starts with the system call filter's key
  *   library=N   `forks.c`, for Python to load
  *   score=N     its own oom_score_adj
@@ -77,7 +77,7 @@ static int take_arguments(char **arguments)
     return run_init(setup.cgroup, memory);
 }
 
-/* From here on, what the lane makes is the user's. */
+/* From here on, what the executor makes is the user's. */
 static void own_files_as(const struct identity *identity)
 {
     setfsgid(identity->gid);
@@ -94,14 +94,14 @@ static int start_parent(void)
     PASS(input_take_words(&masks, run.request.paths_size));
     PASS(input_take_words(&variables, run.request.variables_size));
     if (!variables.list[0] || identity_find(&setup.identity, variables.list[0]) < 0) {
-        run.reply.ending = LANE_NO_SUCH_USER;
+        run.reply.ending = EXECUTOR_NO_SUCH_USER;
         return write_all(channel, &run.reply, sizeof run.reply) ?: -ENOENT;
     }
     setup.argv = argv.list;
     setup.environment = variables.list + 1;
     own_files_as(&setup.identity);
     setup.stack_size = run.request.stack_size;
-    PASS(room_init(masks.list));
+    PASS(jail_init(masks.list));
     PASS(machine_resize(&run.request));
     PASS(open_streams(&run, setup.descriptors, &parent));
     run.parent = parent;
@@ -124,10 +124,10 @@ static int serve_call(void)
     scoped_fd line = -1;
 
     /* This much is done ahead, so the child is waiting when the request comes. */
-    PASS(room_open());
+    PASS(jail_open());
     PASS(open_streams(&run, theirs, &line));
     scoped_fd input = theirs[0];
-    memcpy(theirs + CALL_NAMESPACES, room_namespaces, sizeof room_namespaces);
+    memcpy(theirs + CALL_NAMESPACES, jail_namespaces, sizeof jail_namespaces);
     PASS(parent_send_call(parent, theirs));
     for (int i = 1; i <= CALL_LINE; i++)
         close(theirs[i]);
@@ -153,13 +153,13 @@ static int serve_call(void)
     PASS(run_answer(&run, paths.list));
     words_free(&argv);
     words_free(&paths);
-    room_await_empty();
+    jail_await_empty();
     return 0;
 }
 
 static int start(char **arguments)
 {
-    TRY(prctl(PR_SET_NAME, "lane"));
+    TRY(prctl(PR_SET_NAME, "executor"));
     own_files_as(&(struct identity){0});
     TRY(prctl(PR_SET_DUMPABLE, 0));
     umask(022);

@@ -3,7 +3,7 @@
  *
  * When `splice` or `sendfile` waits for a socket or a terminal, it holds the lock of the pipe at
  * its other end. Whoever reads or closes that pipe then waits for the lock, with O_NONBLOCK too,
- * and no signal ends that wait. So the lane's main thread, which enforces the limits, only ever
+ * and no signal ends that wait. So the executor's main thread, which enforces the limits, only ever
  * polls these pipes. The end of the call frees the lock.
  */
 #pragma once
@@ -20,7 +20,7 @@ struct output {
     uint64_t total; /* with what has been dropped */
 };
 
-/* Starts the threads. The lane must not fork afterwards. */
+/* Starts the threads. The executor must not fork afterwards. */
 int outputs_init(void);
 
 /* Takes over the reading ends of the pipes, and keeps the first `head` and last `tail` bytes. */

@@ -1,5 +1,5 @@
 /*
- * Between the daemon and a lane. Both come from one release, and a lane ends with its daemon.
+ * Between the daemon and an executor. Both come from one release, and an executor ends with its daemon.
  *
  * A request is followed by its three lists of words, each word ending in a NUL; by the files that
  * describe its machine, if that has changed; by its own files; and by the input. The first request
@@ -9,10 +9,10 @@
 
 #include <stdint.h>
 
-#define LANE_MAX_WORDS_SIZE (1 << 20)
-#define LANE_MAX_FETCHED 256
+#define EXECUTOR_MAX_WORDS_SIZE (1 << 20)
+#define EXECUTOR_MAX_FETCHED 256
 
-struct lane_request {
+struct executor_request {
     uint64_t wall_ns, cpu_ns, head, tail, stack_size, input_size, most_fetched_size;
     uint64_t awaits_empty;   /* the reply waits until all its processes have gone */
     uint64_t memory_size;    /* this and `cpu_count` are only shown: see machine.h */
@@ -22,21 +22,21 @@ struct lane_request {
     uint32_t cpu_count, machine_file_count, file_count;
 };
 
-struct lane_file { /* followed by its name, with a NUL, and its content */
+struct executor_file { /* followed by its name, with a NUL, and its content */
     uint64_t size;
     uint32_t name_size, mode;
 };
 
-enum lane_ending {
-    LANE_BY_ITSELF,
-    LANE_BY_WALL_TIME,
-    LANE_BY_CPU_TIME,
-    LANE_PARENT_DIED, /* the lane then ends */
-    LANE_NO_SUCH_USER,
+enum executor_ending {
+    EXECUTOR_BY_ITSELF,
+    EXECUTOR_BY_WALL_TIME,
+    EXECUTOR_BY_CPU_TIME,
+    EXECUTOR_PARENT_DIED, /* the executor then ends */
+    EXECUTOR_NO_SUCH_USER,
 };
 
 /* Followed by the outputs; then, for each path, an int64_t size or -1, and the content. */
-struct lane_reply {
+struct executor_reply {
     uint64_t rest_size, started_ns, duration_ns, cpu_ns;
     uint64_t stalled_ns, memory_stalled_ns, io_stalled_ns, peak_kib, oom_kills;
     uint64_t total[2], kept[2];

@@ -1,7 +1,7 @@
 """The machine that a function call sees, which has the size of its memory limit.
 
-`_native/lane/machine.h` says how it is shown. The cgroup files are plain ones that hold only
-limits. The lane's real cgroup would also show what earlier calls have used.
+`_native/executor/machine.h` says how it is shown. The cgroup files are plain ones that hold only
+limits. The executor's real cgroup would also show what earlier calls have used.
 """
 
 import functools

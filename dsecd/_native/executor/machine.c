@@ -31,7 +31,7 @@
 #define MAX_CPUS 8192 /* the most that a kernel can be built for */
 #define STACK_SIZE (256 << 10)
 /*
- * The page tables for a page that the lane is the first to touch are charged to the lane. After this
+ * The page tables for a page that the executor is the first to touch are charged to the executor. After this
  * many such pages, the kernel answers a call's questions itself, with the host's figures.
  */
 #define MOST_PAGE_FAULTS 1024
@@ -68,7 +68,7 @@ int machine_mount(void)
     return 0;
 }
 
-int machine_resize(const struct lane_request *request)
+int machine_resize(const struct executor_request *request)
 {
     faults_in_this_call = 0;
     memory_size = request->memory_size;
@@ -109,7 +109,7 @@ int machine_confine(int socket)
         RULES(I386_SYSINFO, I386_SCHED_GETAFFINITY, I386_SCHED_SETAFFINITY),
         RULES(SYS_sysinfo, SYS_sched_getaffinity, SYS_sched_setaffinity),
     };
-    /* The second flag keeps a signal from ending a call while the lane writes to its buffer. */
+    /* The second flag keeps a signal from ending a call while the executor writes to its buffer. */
     unsigned long flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
     struct sock_fprog program = {COUNT(rules), rules};
     scoped_fd made = (int)keyed_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program);

@@ -19,7 +19,7 @@
 #include "parent.h"
 
 #define SECOND 1000000000ULL
-#define KILL_PATIENCE_NS (60 * SECOND)
+#define KILL_TIMEOUT_NS (60 * SECOND)
 /* Most calls have ended by then, and so are spared the readings. */
 #define FIRST_LOOK_NS (SECOND / 50)
 
@@ -31,7 +31,7 @@ int run_init(int cgroup, int memory)
 {
     cpu_count = (uint64_t)sysconf(_SC_NPROCESSORS_ONLN);
     calls_cgroup = cgroup;
-    TRY(own_proc = open("/proc", O_PATH | O_DIRECTORY | O_CLOEXEC)); /* each room covers it */
+    TRY(own_proc = open("/proc", O_PATH | O_DIRECTORY | O_CLOEXEC)); /* each jail covers it */
     /* The host may lack these three, and they then read as 0. */
     cpu_pressure = openat(cgroup, "cpu.pressure", O_RDONLY | O_CLOEXEC);
     memory_pressure = openat(cgroup, "memory.pressure", O_RDONLY | O_CLOEXEC);
@@ -84,17 +84,17 @@ void run_begin(struct run *run)
 {
     run->cpu_before = cpu_ns();
     run->kills_before = read_number(kills_file, "oom_kill ");
-    run->reply = (struct lane_reply){.started_ns = now_ns()};
+    run->reply = (struct executor_reply){.started_ns = now_ns()};
 }
 
 /* Ends the run if it is past a limit, and otherwise says when to look again. */
 static uint64_t enforce_limits(struct run *run)
 {
-    const struct lane_request *limits = &run->request;
-    struct lane_reply *reply = &run->reply;
+    const struct executor_request *limits = &run->request;
+    struct executor_reply *reply = &run->reply;
     struct cpu_sample sample = {now_ns(), 1000 * read_number(cpu_pressure, "total="), cpu_ns(), 0};
     uint64_t cpu = sample.used_ns - run->cpu_before;
-    /* A call that waits for a CPU while the lane works for it has not been kept waiting by others. */
+    /* A call that waits for a CPU while the executor works for it has not been kept waiting by others. */
     sample.used_ns += clock_ns(CLOCK_PROCESS_CPUTIME_ID);
     if (run->counts_stalls) {
         cpu_wait_add(&run->cpu_wait, sample, own_proc, calls_cgroup);
@@ -112,9 +112,9 @@ static uint64_t enforce_limits(struct run *run)
         uint64_t left = MIN(limits->wall_ns - counted, (limits->cpu_ns - cpu) / cpu_count);
         return MIN(left + SECOND / 1000, cpu_wait_next_interval(now_ns()));
     }
-    reply->ending = cpu < limits->cpu_ns ? LANE_BY_WALL_TIME : LANE_BY_CPU_TIME;
-    room_kill();
-    return KILL_PATIENCE_NS;
+    reply->ending = cpu < limits->cpu_ns ? EXECUTOR_BY_WALL_TIME : EXECUTOR_BY_CPU_TIME;
+    jail_kill();
+    return KILL_TIMEOUT_NS;
 }
 
 /* A call cannot signal the parent, so this is the host's doing. */
@@ -126,11 +126,11 @@ static bool is_parent_stopped(void)
 
 static void account(struct run *run)
 {
-    struct lane_reply *reply = &run->reply;
+    struct executor_reply *reply = &run->reply;
     reply->duration_ns = now_ns() - reply->started_ns;
     reply->cpu_ns = cpu_ns() - run->cpu_before;
-    if (reply->ending == LANE_BY_ITSELF && reply->cpu_ns > run->request.cpu_ns)
-        reply->ending = LANE_BY_CPU_TIME;
+    if (reply->ending == EXECUTOR_BY_ITSELF && reply->cpu_ns > run->request.cpu_ns)
+        reply->ending = EXECUTOR_BY_CPU_TIME;
     if (run->counts_stalls) {
         struct stalls now = read_stalls();
         reply->stalled_ns = cpu_wait_ns(&run->cpu_wait, now.cpu_ns - run->stalls_before.cpu_ns);
@@ -166,7 +166,7 @@ int run_watch(struct run *run)
             if (run->reply.ending)
                 return -ETIME; /* the call has been killed, and the parent says nothing */
             if (is_parent_stopped())
-                return -EHOSTDOWN; /* the daemon runs the call again, in another lane */
+                return -EHOSTDOWN; /* the daemon runs the call again, in another executor */
             look_at = enforce_limits(run);
             look_at += now_ns();
             if (run->reply.ending && !run->is_call)
@@ -175,7 +175,7 @@ int run_watch(struct run *run)
     }
     struct parent_news news = {0};
     if (read(run->parent, &news, sizeof news) != sizeof news)
-        run->reply.ending = LANE_PARENT_DIED;
+        run->reply.ending = EXECUTOR_PARENT_DIED;
     run->reply.wait_status = news.wait_status;
     run->reply.exec_error = news.exec_error;
     run->reply.peak_kib = news.peak_kib;
@@ -184,7 +184,7 @@ int run_watch(struct run *run)
 }
 
 /* The call has shaped the tree, so only a plain file in its scratch space counts. */
-static int64_t open_fetched(int *fd, const char *path, uint64_t *room)
+static int64_t open_fetched(int *fd, const char *path, uint64_t *jail)
 {
     struct stat file;
     bool is_whole = !strncmp(path, "/tmp/", strlen("/tmp/"));
@@ -192,9 +192,9 @@ static int64_t open_fetched(int *fd, const char *path, uint64_t *room)
     path += is_whole * strlen("/tmp/");
     *fd = *path == '/' ? -1 : open_resolving(folder, path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, 0,
                                              RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS);
-    if (*fd < 0 || fstat(*fd, &file) < 0 || !S_ISREG(file.st_mode) || (uint64_t)file.st_size > *room)
+    if (*fd < 0 || fstat(*fd, &file) < 0 || !S_ISREG(file.st_mode) || (uint64_t)file.st_size > *jail)
         return -1;
-    *room -= (uint64_t)file.st_size;
+    *jail -= (uint64_t)file.st_size;
     return file.st_size;
 }
 
@@ -209,21 +209,21 @@ static int send_file(int fd, int64_t size)
 
 int run_answer(struct run *run, char **paths)
 {
-    struct lane_reply *reply = &run->reply;
-    bool has_parent = reply->ending != LANE_PARENT_DIED;
-    room_kill();
+    struct executor_reply *reply = &run->reply;
+    bool has_parent = reply->ending != EXECUTOR_PARENT_DIED;
+    jail_kill();
     if (has_parent && (*paths || run->request.awaits_empty || outputs_have_writer()))
-        room_await_empty();
+        jail_await_empty();
     struct output outputs[OUTPUT_COUNT];
     PASS(outputs_finish(outputs));
 
-    int fetched[LANE_MAX_FETCHED];
-    int64_t sizes[LANE_MAX_FETCHED];
+    int fetched[EXECUTOR_MAX_FETCHED];
+    int64_t sizes[EXECUTOR_MAX_FETCHED];
     size_t count = 0;
-    for (uint64_t room = has_parent ? run->request.most_fetched_size : 0; paths[count]; count++) {
-        if (count == LANE_MAX_FETCHED)
+    for (uint64_t jail = has_parent ? run->request.most_fetched_size : 0; paths[count]; count++) {
+        if (count == EXECUTOR_MAX_FETCHED)
             return -E2BIG;
-        sizes[count] = open_fetched(&fetched[count], paths[count], &room);
+        sizes[count] = open_fetched(&fetched[count], paths[count], &jail);
         reply->rest_size += sizeof *sizes + (uint64_t)MAX(sizes[count], 0);
     }
     struct iovec parts[1 + OUTPUT_COUNT] = {{reply, sizeof *reply}};

@@ -54,7 +54,7 @@ static int run_program(int line)
     return write_all(line, &errno, sizeof errno);
 }
 
-/* It keeps what `setns` needs. That holds only over the lane's rooms, and mounting stays barred. */
+/* It keeps what `setns` needs. That holds only over the executor's rooms, and mounting stays barred. */
 static int give_up_privilege(const struct identity *identity)
 {
     const unsigned long kept[] = {CAP_SYS_ADMIN, CAP_SYS_CHROOT};
@@ -92,7 +92,7 @@ static int become_the_parent(const struct parent_setup *setup)
 
 int parent_start(const struct parent_setup *setup)
 {
-    /* Each call is process 2 of its room, and libraries notice a fork by a change of pid. */
+    /* Each call is process 2 of its jail, and libraries notice a fork by a change of pid. */
     pid_t second = fork();
     if (second == 0)
         _exit(0);

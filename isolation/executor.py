@@ -1,4 +1,4 @@
-"""A lane: a container that runs function calls, one at a time. `_native/lane/` is its PID 1."""
+"""An executor is a container that runs function calls in turn. `_native/executor/` is its PID 1."""
 
 import contextlib
 import os
@@ -12,8 +12,8 @@ from dsec.dsecd.common.stream import Stream
 from dsec.isolation.backend import Limits
 from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
-from dsec.isolation.lane_machine import Machine, files_of
-from dsec.isolation.process_tree import Enclosure, is_stopped
+from dsec.isolation.executor_machine import Machine, files_of
+from dsec.isolation.process_tree import ProcessTree, is_stopped
 from libdsec.wire import Buffer
 
 _REQUEST, _FILE = struct.Struct("=9Q6I"), struct.Struct("=QII")
@@ -22,7 +22,7 @@ MAX_FETCHED_BYTES = 256 << 20
 _WATCH_INTERVAL_S = 0.5
 
 
-class LaneEnded(Exception):
+class ExecutorEnded(Exception):
     pass
 
 
@@ -106,7 +106,7 @@ def _decode(data: Buffer, paths: Sequence[bytes]) -> Report:
     return Report._make((*times, is_truncated, *numbers[-4:], *outputs, files))
 
 
-class Lane(Enclosure):
+class Executor(ProcessTree):
     __slots__ = ("_machine", "_memory_bytes", "_most_pids", "_stream")
 
     def __init__(
@@ -126,19 +126,19 @@ class Lane(Enclosure):
         return _encode(job, variables, machine, files)
 
     async def _receive(self) -> Buffer:
-        """A lane that has been stopped counts as ended, since it no longer watches its call."""
+        """A stopped executor counts as ended, since it no longer watches its call."""
         while True:
             with trio.move_on_after(_WATCH_INTERVAL_S):
                 return await self._stream.receive()
             if is_stopped(self.pid):
-                raise LaneEnded
+                raise ExecutorEnded
 
     async def _exchange(self, pieces: list[Buffer], paths: Sequence[bytes]) -> Report:
         self._stream.send(*pieces)
         data = bytearray()
         while len(data) < _REPLY.size or len(data) < _REPLY.size + _SIZE.unpack_from(data)[0]:
             if not (more := await self._receive()):
-                raise LaneEnded
+                raise ExecutorEnded
             data += more
         return _decode(memoryview(data), paths)
 

@@ -1,4 +1,4 @@
-#include "room.h"
+#include "jail.h"
 
 #include <fcntl.h>
 #include <linux/mount.h>
@@ -25,7 +25,7 @@
 #define TERMINAL_OPTIONS "newinstance,ptmxmode=666,mode=620,gid=5,max=64"
 #define EMPTY_FOLDER "/dev/mqueue"
 
-int room_namespaces[NAMESPACE_COUNT] = {-1, -1, -1, -1};
+int jail_namespaces[NAMESPACE_COUNT] = {-1, -1, -1, -1};
 
 static char **masked;
 static int own_proc, home, news;
@@ -72,8 +72,8 @@ static int mask_proc(void)
 
 static int open_namespace(int kind, const char *path)
 {
-    close_fd(&room_namespaces[kind]);
-    TRY(room_namespaces[kind] = openat(own_proc, path, O_RDONLY | O_CLOEXEC));
+    close_fd(&jail_namespaces[kind]);
+    TRY(jail_namespaces[kind] = openat(own_proc, path, O_RDONLY | O_CLOEXEC));
     return 0;
 }
 
@@ -105,7 +105,7 @@ static int renew_network(void)
     return open_namespace(NETWORK_NAMESPACE, "ns/net");
 }
 
-int room_init(char **masks)
+int jail_init(char **masks)
 {
     masked = masks;
     /* The image's links may lead anywhere, so only a real folder gets a mount. */
@@ -115,7 +115,7 @@ int room_init(char **masks)
     TRY(own_proc = open("/proc/self", O_PATH | O_DIRECTORY | O_CLOEXEC));
     /*
      * The kernel lets us mount a /proc only where one is whole already. So ours has no masks, and
-     * each room covers it. No program is ever in this first namespace.
+     * each jail covers it. No program is ever in this first namespace.
      */
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS));
     PASS(machine_mount());
@@ -127,7 +127,7 @@ int room_init(char **masks)
 }
 
 /*
- * PID 1 of a room, so that the call is an ordinary process, which signals can end. It shares our
+ * PID 1 of a jail, so that the call is an ordinary process, which signals can end. It shares our
  * memory and descriptors, and runs on a borrowed stack, which the sanitiser does not know.
  */
 __attribute__((no_sanitize_address)) static int keep(void *unused)
@@ -136,7 +136,7 @@ __attribute__((no_sanitize_address)) static int keep(void *unused)
     static const uintptr_t reap_at_once[4] = {(uintptr_t)SIG_IGN};
     static uint64_t outcome;
     syscall(SYS_rt_sigaction, SIGCHLD, reap_at_once, NULL, sizeof(uint64_t));
-    /* The lane cannot finish dying while one of its threads waits for a lock that the call holds. */
+    /* The executor cannot finish dying while one of its threads waits for a lock that the call holds. */
     syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL);
     long fd = keyed_call(SYS_mount, "proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
     if (fd == 0)
@@ -164,11 +164,11 @@ static void empty_ipc(void)
         semctl(semctl(i, 0, SEM_STAT_ANY, &found), 0, IPC_RMID);
 }
 
-int room_open(void)
+int jail_open(void)
 {
     static _Alignas(16) char stack[16 << 10];
     for (int kind = 0; kind < NETWORK_NAMESPACE; kind++)
-        close_fd(&room_namespaces[kind]);
+        close_fd(&jail_namespaces[kind]);
     PASS(renew_network());
     TRY(keyed_call(SYS_setns, home, CLONE_NEWNS));
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS | CLONE_NEWIPC));
@@ -176,20 +176,20 @@ int room_open(void)
     uint64_t outcome;
     TRY(read(news, &outcome, sizeof outcome));
     PASS(-(int)(outcome >> 32));
-    room_namespaces[PID_NAMESPACE] = (int)outcome;
+    jail_namespaces[PID_NAMESPACE] = (int)outcome;
     PASS(mask_proc());
     PASS(mount_scratch());
     PASS(open_namespace(MOUNT_NAMESPACE, "ns/mnt"));
     return open_namespace(IPC_NAMESPACE, "ns/ipc");
 }
 
-void room_kill(void)
+void jail_kill(void)
 {
     if (keeper)
         kill(keeper, SIGKILL);
 }
 
-void room_await_empty(void)
+void jail_await_empty(void)
 {
     if (keeper && waitpid(keeper, NULL, 0) > 0)
         empty_ipc();

@@ -9,8 +9,8 @@
 #include "outputs.h"
 
 struct run {
-    struct lane_request request;
-    struct lane_reply reply;
+    struct executor_request request;
+    struct executor_reply reply;
     int parent;
     bool is_call; /* or else the start of the parent */
     int pipes[OUTPUT_COUNT];
