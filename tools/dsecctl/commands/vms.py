@@ -6,7 +6,8 @@ from typing import BinaryIO
 
 import click
 
-from dsec.tools.dsecctl import images, output
+from dsec.tools.dsecctl import output
+from dsec.tools.dsecctl.commands import images
 from dsec.tools.dsecctl.completion import sandbox_ids
 from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.output import json_option

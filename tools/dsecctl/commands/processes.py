@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import click
 
 from dsec.tools.dsecctl import output
+from dsec.tools.dsecctl.commands.sandboxes import create_sandbox
 from dsec.tools.dsecctl.completion import image_names, sandbox_ids
 from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.options import (
@@ -16,7 +17,6 @@ from dsec.tools.dsecctl.options import (
     process_options,
     sandbox_options,
 )
-from dsec.tools.dsecctl.sandboxes import create_sandbox
 from dsec.tools.dsecctl.terminal import run_in_terminal
 from libdsec.sync import Sandbox
 
