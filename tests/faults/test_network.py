@@ -1,6 +1,6 @@
 """Faults of the gateway, upstreams and the resolver, and agents that try to pass for them.
 
-Every daemon here runs in a `World`, so no packet can leave the tests' own namespaces.
+Every daemon here runs in a `PrivateNetwork`, so no packet can leave the tests' own namespaces.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dsec.tools.harness.private_network import OTHER, WEB, World
+from dsec.tools.harness.private_network import OTHER, WEB, PrivateNetwork
 from libdsec import DSecContainerRunArgs, Unavailable
 from support.faulty_servers import CONTENT, LARGE_BYTES, SERVICES, FaultyServer
 from support.nodes import BIN, wait_until
@@ -44,7 +44,7 @@ def fetch_by_name(options="-m 2"):
 @pytest.fixture(scope="module")
 def world(scratch):
     with contextlib.ExitStack() as stack:
-        world = World(folder := scratch(), stack)
+        world = PrivateNetwork(folder := scratch(), stack)
         world.resolv_conf = folder / "resolv.conf"
         world.resolv_conf.write_text(f"nameserver {OTHER}\n")
         world.put("open.web.test/index", CONTENT)

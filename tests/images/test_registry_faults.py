@@ -1,4 +1,4 @@
-"""Pulls that fail. The node, buildah, the resolver and "Docker Hub" are all inside a `World`."""
+"""Pulls that fail. The node, buildah, the resolver and "Docker Hub" are on a private network."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from dsec.tools.harness.private_network import World
+from dsec.tools.harness.private_network import PrivateNetwork
 from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, Unauthorized, Unavailable
 from support import images
 from support.nodes import BIN
@@ -23,7 +23,7 @@ SETTINGS = '[[registry]]\nlocation = "docker.io"\ninsecure = true\n'
 @pytest.fixture(scope="module")
 def world(scratch):
     with contextlib.ExitStack() as stack:
-        yield World(scratch(), stack)
+        yield PrivateNetwork(scratch(), stack)
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Every daemon here runs in a `World`, so no packet can leave the tests' own namespaces."""
+"""Every daemon here runs in a `PrivateNetwork`, so no packet leaves the tests' namespaces."""
 
 import contextlib
 import socket
@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from dsec.tools.harness.private_network import WEB, WEB_6, World
+from dsec.tools.harness.private_network import WEB, WEB_6, PrivateNetwork
 from support import packages
 from support.nodes import BIN
 from support.probes import ECHO, GREETER
@@ -25,7 +25,7 @@ def echo_datagrams(server):
 @pytest.fixture(scope="package")
 def world(scratch):
     with contextlib.ExitStack() as stack:
-        world = World(scratch(), stack)
+        world = PrivateNetwork(scratch(), stack)
         for side in (world.remote, world.host):
             world.serve(side, ECHO, echo)
             world.serve(side, ECHO + 1, echo)

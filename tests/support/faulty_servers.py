@@ -1,6 +1,6 @@
 """A package upstream and a DNS server, each a process that a test can kill, stop or spoil.
 
-Both listen on `OTHER`, in a `World`'s remote namespace. Whatever the mode, some names always fail,
+Both listen on `OTHER`, on a private network. Whatever the mode, some names always fail,
 as they would if an agent had picked them for that: those that start with `broken` or `slow`.
 """
 

@@ -1,4 +1,4 @@
-"""A package index, a registry, an apt archive and a git repository, as a `World`'s pages."""
+"""A package index, a registry, an apt archive and a git repository, on a private network."""
 
 import base64
 import gzip

@@ -1,4 +1,4 @@
-"""A registry of one image that fails as a test tells it to, inside a `World`."""
+"""A registry of one image that fails as a test tells it to, inside a `PrivateNetwork`."""
 
 import http.server
 import json

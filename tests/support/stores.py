@@ -6,7 +6,7 @@ import random
 import threading
 from types import SimpleNamespace
 
-from dsec.tools.harness.slow_link import Link
+from dsec.tools.harness.slow_link import SlowLink
 from libdsec import DSecContainerRunArgs
 
 MIB = 1 << 20
@@ -41,7 +41,7 @@ def stored_bytes(store, kind="packs"):
     return sum(path.stat().st_size for path in store.glob(f"{kind}/**/*") if path.is_file())
 
 
-class FaultyLink(Link):
+class FaultyLink(SlowLink):
     """`fault` is None, "cut", "stalled" or "corrupt"."""
 
     def __init__(self):

@@ -15,7 +15,7 @@ from dsec.tools.bench.baselines import peers
 from dsec.tools.harness import servers
 from dsec.tools.harness.bounded_run import BoundedRun
 from dsec.tools.harness.nodes import memory_mb, write_config
-from dsec.tools.harness.slow_link import Link
+from dsec.tools.harness.slow_link import SlowLink
 from libdsec import DSecContainerRunArgs, Unavailable, Unsupported
 from libdsec.sync import DSecClient
 
@@ -66,7 +66,7 @@ class Remote:
         stack.callback(remove_tree, memory)
         s3 = stack.enter_context(servers.seaweedfs(memory / "s3"))
         registry = stack.enter_context(servers.registry(memory / "registry"))
-        self.link = stack.enter_context(Link(BYTES_PER_S, DELAY_S))
+        self.link = stack.enter_context(SlowLink(BYTES_PER_S, DELAY_S))
         self._store = servers.s3_url(self.link.to(s3), "store")
         self.reference = f"docker://127.0.0.1:{self.link.to(registry)}/{IMAGE}"
 

@@ -69,7 +69,7 @@ class _Page(http.server.BaseHTTPRequestHandler):
         pass
 
 
-class World:
+class PrivateNetwork:
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         for program in ("ip", "nsenter", "openssl"):
             if shutil.which(program) is None:

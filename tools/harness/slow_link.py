@@ -11,7 +11,7 @@ _PIECE_BYTES = 128 << 10
 _SLACK_S = 0.002  # makes up for sleeps that end late
 
 
-class Link:
+class SlowLink:
     """All its connections share the rate, in each direction. Each request waits `delay_s`."""
 
     def __init__(self, bytes_per_s: float, delay_s: float) -> None:

@@ -1,4 +1,4 @@
-"""The cases on sandboxes with network rules. All their traffic stays in a `World`."""
+"""The cases on sandboxes with network rules. All their traffic stays in a `PrivateNetwork`."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from dsec.tools.bench.cases import density
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import Bench, Contender, check, take_turns, timed
 from dsec.tools.harness.nodes import Daemon, daemon
-from dsec.tools.harness.private_network import WEB, World
+from dsec.tools.harness.private_network import WEB, PrivateNetwork
 from libdsec import Unavailable
 
 _NAME = "open.web.test"
@@ -31,9 +31,9 @@ print(time.perf_counter() - began)"""
 
 
 @contextlib.contextmanager
-def _node_in_a_world(bench: Bench) -> Iterator[tuple[World, Daemon]]:
+def _node_in_a_world(bench: Bench) -> Iterator[tuple[PrivateNetwork, Daemon]]:
     with contextlib.ExitStack() as stack:
-        world = World(Path(tempfile.mkdtemp(dir=bench.scratch)), stack)
+        world = PrivateNetwork(Path(tempfile.mkdtemp(dir=bench.scratch)), stack)
         world.put(f"{_NAME}/index", b"open")
         yield world, stack.enter_context(daemon(bench.scratch, world.on_the_host))
 
