@@ -166,7 +166,7 @@ def test_a_run_that_has_lost_its_supervisor_too_is_cleared(start_run, new_node, 
     run.owner.kill()
     run.owner.wait()
     sweep()
-    wait_until(lambda: not run.remains())  # another executor's daemon may have begun on it first
+    wait_until(lambda: not run.remains())  # another test's daemon may have begun on it first
 
 
 def test_a_killed_daemons_swap_file_stays_only_while_it_has_sandboxes(new_node, scratch):
@@ -188,7 +188,7 @@ def test_a_killed_daemons_swap_file_stays_only_while_it_has_sandboxes(new_node, 
 
 def test_a_command_that_takes_all_that_it_can_is_stopped_at_its_runs_limits(tmp_path):
     lower_limits = """import sys
-from dsec.tools import bounded_run
+from dsec.tools.harness import bounded_run
 bounded_run.memory_limit, bounded_run.pids_limit = lambda: 200 << 20, lambda: 30
 bounded_run.main()"""
 
