@@ -19,10 +19,10 @@ from libdsec.wire import Buffer
 _KILL_TIMEOUT_S = 4.0
 _SMALL_RESULT = 4096
 _UNSUPPORTED = {
-    lib.NOTED_DEVICE_FILE: "mknod",
-    lib.NOTED_RAW_SOCKET: "raw socket",
-    lib.NOTED_TRANSPARENT_SOCKET: "IP_TRANSPARENT",
-    lib.NOTED_FILE_FLAG: "chattr",
+    lib.EVENT_DEVICE_FILE: "mknod",
+    lib.EVENT_RAW_SOCKET: "raw socket",
+    lib.EVENT_TRANSPARENT_SOCKET: "IP_TRANSPARENT",
+    lib.EVENT_FILE_FLAG: "chattr",
 }
 
 Defer = Callable[[Callable[[bool], None]], None]
@@ -75,23 +75,23 @@ class Aether:
             return None
         received = self._reader.feed(data)
         for kind, _, payload in received:
-            if kind == lib.FRAME_NOTED:
+            if kind == lib.FRAME_EVENT:
                 self._take_note(*frames.parse_pair(payload))
         if self._refusals and self._tell:
-            self.tell_refusals(self._tell)
+            self.report_refusals(self._tell)
         return received
 
     def _take_note(self, what: int, times: int) -> None:
-        if what == lib.NOTED_DISK_HOLD:
+        if what == lib.EVENT_DISK_HOLD:
             self.disk_held_at, self._may_hold_for_disk = time.monotonic(), True
-        elif what == lib.NOTED_NO_SPACE:
+        elif what == lib.EVENT_NO_SPACE:
             self.space_refused_at = time.monotonic()
         elif what in _UNSUPPORTED:
             self._refusals.append(("unsupported", _UNSUPPORTED[what], times))
         else:
             self._refusals.append(("refused_call", seccomp.name_of(what), times))
 
-    def tell_refusals(self, tell: Callable[[str, str, int], None]) -> None:
+    def report_refusals(self, tell: Callable[[str, str, int], None]) -> None:
         """Pass on the refused calls, now and later: an event's kind, its subject and a count."""
         self._tell = tell
         while self._refusals:

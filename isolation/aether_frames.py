@@ -134,7 +134,7 @@ def timeout_of(whole_frame: bytes) -> float | None:
 def any_timeout_of(whole_frame: bytes) -> float | None:
     """In seconds, for any command, also one that first waits for its turn in a session."""
     kind, payload = split(whole_frame)
-    if kind not in (lib.FRAME_RUN, lib.FRAME_TURN):
+    if kind not in (lib.FRAME_RUN, lib.FRAME_SESSION_EXEC):
         return None
     return Settings._make(_RUN.unpack_from(payload)).timeout_ms / 1000 or None
 
@@ -170,9 +170,11 @@ def session(op_id: bytes, program: Program) -> bytes:
     return frame(lib.FRAME_SESSION, op_id, _program(program))
 
 
-def turn(op_id: bytes, settings: Settings, session_id: bytes, text: bytes, input: bytes) -> bytes:
+def session_exec(
+    op_id: bytes, settings: Settings, session_id: bytes, text: bytes, input: bytes
+) -> bytes:
     fields = (_RUN.pack(*settings), session_id, _text(text), _sized(input))
-    return frame(lib.FRAME_TURN, op_id, *fields)
+    return frame(lib.FRAME_SESSION_EXEC, op_id, *fields)
 
 
 def connect(op_id: bytes, port: int) -> bytes:
@@ -206,12 +208,12 @@ def file(
     flags: int,
     action: int,
     argument: int,
-    most_entries: int,
+    max_entries: int,
     user: bytes,
     path: bytes,
     input: bytes,
 ) -> bytes:
-    numbers = struct.pack("<IIQQ", flags, action, argument, most_entries)
+    numbers = struct.pack("<IIQQ", flags, action, argument, max_entries)
     return frame(lib.FRAME_FILE, op_id, numbers, _text(user), _text(path), _sized(input))
 
 

@@ -25,7 +25,7 @@ from dsec.isolation.cgroup_host import (
     memory_v1,
     remove_cgroups,
 )
-from dsec.isolation.plan import CWD, Slot, Step
+from dsec.isolation.plan import CWD, Action, Fd
 from libdsec.errors import AlreadyExists, Unsupported
 
 CLASSES = ("best_effort", "latency_sensitive")
@@ -55,14 +55,14 @@ def _most_quota_v1(folder: Path) -> float:
     return most
 
 
-def unified_steps(top: str, limits: Limits, owner: int) -> list[Step]:
+def unified_actions(top: str, limits: Limits, owner: int) -> list[Action]:
     """Fills a sandbox's cgroup on v2, on the host or in a guest."""
-    work = Slot.COMMANDS_CGROUP
+    work = Fd.COMMANDS_CGROUP
     return [
         ("write", CWD, f"{top}/cgroup.subtree_control", "+memory +pids +cpu"),
         ("mkdir", CWD, f"{top}/init", 0o755),
         ("mkdir", CWD, f"{top}/work", 0o755),
-        ("open", Slot.BIRTH_CGROUP, CWD, f"{top}/init", _FOLDER),
+        ("open", Fd.BIRTH_CGROUP, CWD, f"{top}/init", _FOLDER),
         ("open", work, CWD, f"{top}/work", _FOLDER),
         ("write", work, "memory.max", limits.memory_bytes),
         ("write", work, "pids.max", limits.pids),
@@ -283,41 +283,41 @@ class CgroupTree:
         return {controller: f"{controller}/{name}" for controller in CONTROLLERS}
 
     def inherited(self) -> list[tuple[str, int]]:
-        """The slots that `steps` fills for aether, with the names of its arguments."""
-        memory = [("memory", Slot.MEMORY_CGROUP), ("tasks", Slot.MEMORY_TASKS)]
-        joins = [("join", Slot.PIDS_TASKS), ("join", Slot.CPU_TASKS)]
+        """The slots that `actions` fills for aether, with the names of its arguments."""
+        memory = [("memory", Fd.MEMORY_CGROUP), ("tasks", Fd.MEMORY_TASKS)]
+        joins = [("join", Fd.PIDS_TASKS), ("join", Fd.CPU_TASKS)]
         on_v1 = memory + joins if self.version == 1 else []
-        return [("commands", Slot.COMMANDS_CGROUP), *on_v1]
+        return [("commands", Fd.COMMANDS_CGROUP), *on_v1]
 
-    def steps(self, name: str, limits: Limits, owner: int) -> list[Step]:
+    def actions(self, name: str, limits: Limits, owner: int) -> list[Action]:
         """Makes a sandbox's cgroups. `owner` may make and enter children, but change no limit."""
         top = f"{self.roots[UNIFIED]}/{name}"
-        steps: list[Step] = [
+        actions: list[Action] = [
             ("mkdir", CWD, top, 0o755),
             ("chown", CWD, f"{top}/cgroup.procs", owner),
         ]
         if self.version == 2:
-            steps += unified_steps(top, limits, owner)
+            actions += unified_actions(top, limits, owner)
             if self._swap_file:
-                steps.append(("write", Slot.COMMANDS_CGROUP, self._swap_file, 0))
-            return steps
+                actions.append(("write", Fd.COMMANDS_CGROUP, self._swap_file, 0))
+            return actions
 
         memory, pids, cpu = (f"{self.roots[controller]}/{name}" for controller in CONTROLLERS)
-        steps += [
+        actions += [
             ("chown", CWD, top, owner),
-            ("open", Slot.BIRTH_CGROUP, CWD, top, _FOLDER),
-            ("open", Slot.COMMANDS_CGROUP, CWD, top, _FOLDER),
+            ("open", Fd.BIRTH_CGROUP, CWD, top, _FOLDER),
+            ("open", Fd.COMMANDS_CGROUP, CWD, top, _FOLDER),
             *(("mkdir", CWD, folder, 0o755) for folder in dict.fromkeys((memory, pids, cpu))),
-            ("open", Slot.MEMORY_CGROUP, CWD, memory, _FOLDER),
-            ("chown", Slot.MEMORY_CGROUP, ".", owner),
-            ("write", Slot.MEMORY_CGROUP, "memory.limit_in_bytes", limits.memory_bytes),
+            ("open", Fd.MEMORY_CGROUP, CWD, memory, _FOLDER),
+            ("chown", Fd.MEMORY_CGROUP, ".", owner),
+            ("write", Fd.MEMORY_CGROUP, "memory.limit_in_bytes", limits.memory_bytes),
             ("write", CWD, f"{pids}/pids.max", limits.pids),
-            ("open", Slot.MEMORY_TASKS, Slot.MEMORY_CGROUP, "tasks", os.O_WRONLY),
-            ("open", Slot.PIDS_TASKS, CWD, f"{pids}/tasks", os.O_WRONLY),
-            ("open", Slot.CPU_TASKS, CWD, f"{cpu}/tasks", os.O_WRONLY),
+            ("open", Fd.MEMORY_TASKS, Fd.MEMORY_CGROUP, "tasks", os.O_WRONLY),
+            ("open", Fd.PIDS_TASKS, CWD, f"{pids}/tasks", os.O_WRONLY),
+            ("open", Fd.CPU_TASKS, CWD, f"{cpu}/tasks", os.O_WRONLY),
         ]
         if self._swap_file:
-            steps.append(("write", Slot.MEMORY_CGROUP, self._swap_file, limits.memory_bytes))
+            actions.append(("write", Fd.MEMORY_CGROUP, self._swap_file, limits.memory_bytes))
         if quota := int(min(_quota(limits), self._most_quota)):
-            steps.append(("write", CWD, f"{cpu}/cpu.cfs_quota_us", quota))
-        return steps
+            actions.append(("write", CWD, f"{cpu}/cpu.cfs_quota_us", quota))
+        return actions

@@ -19,12 +19,17 @@ from dsec.isolation.aether import Aether
 from dsec.isolation.backend import Instance, Spec, Survivor
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_instance import Container
-from dsec.isolation.container_plan import AETHER_SOCKET, MAX_LAYERS, ContainerPlanner, stage_plan
+from dsec.isolation.container_plan import (
+    AETHER_SOCKET,
+    MAX_LAYERS,
+    ContainerPlanner,
+    mount_template_plan,
+)
 from dsec.isolation.disks import Disks
 from dsec.isolation.executor import Executor
 from dsec.isolation.id_ranges import IdRanges
 from dsec.isolation.launcher import Launcher
-from dsec.isolation.plan import Step
+from dsec.isolation.plan import Action
 from dsec.isolation.process_tree import ProcessTree
 from dsec.isolation.start_errors import launch_error, setup_error
 from libdsec import sockets
@@ -107,7 +112,7 @@ class ContainerBackend:
                 stack.callback(os.close, fd)
             self.cgroups = cgroups = stack.enter_context(contextlib.closing(make_cgroups()))
             self._planner = ContainerPlanner(cgroups, has_quotas=self._disks.has_quotas, tied=tied)
-            self._first_plan = stage_plan(stage, self._sandboxes, cgroups)
+            self._first_plan = mount_template_plan(stage, self._sandboxes, cgroups)
             self._launchers: dict[seccomp.Variant, Iterator[Launcher]] = {}
             self._held = stack.enter_context(contextlib.ExitStack())
             self._launcher(seccomp.Variant())
@@ -211,7 +216,7 @@ class ContainerBackend:
                 raise
         raise AssertionError("a shielded scope was cancelled")
 
-    async def _launch(self, spec: Spec, aether: Aether, channel: socket.socket) -> list[Step]:
+    async def _launch(self, spec: Spec, aether: Aether, channel: socket.socket) -> list[Action]:
         ids = self._ids.claim()
         try:
             if size := spec.limits.disk_bytes:
@@ -270,7 +275,7 @@ class ContainerBackend:
                 raise
         return executor
 
-    async def _await_ready(self, container: Container, spec: Spec, steps: list[Step]) -> None:
+    async def _await_ready(self, container: Container, spec: Spec, steps: list[Action]) -> None:
         """The launcher reports the pid, and its child the outcome, in either order."""
         ready = False
         failure: Exception | None = None
@@ -281,7 +286,7 @@ class ContainerBackend:
             for kind, _, payload in received:
                 if kind == lib.FRAME_LAUNCHED:
                     container.pid = frames.parse_pair(payload)[0]
-                elif kind == lib.FRAME_STEP_FAILED:
+                elif kind == lib.FRAME_ACTION_FAILED:
                     failure = launch_error(steps, payload)
                 elif kind == lib.FRAME_REFUSED:
                     failure = setup_error(spec, *frames.parse_pair(payload))

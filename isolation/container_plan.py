@@ -1,4 +1,4 @@
-"""A container's confinement, as one ordered list of the launcher's steps.
+"""A container's confinement, as one ordered list of the launcher's actions.
 
 Each container is put together in a copy of the stage, a tiny mount namespace that the launcher
 builds once. Copying the daemon's own would cost more with each layer that it has mounted.
@@ -16,14 +16,14 @@ from dsec.isolation.cgroup_host import CONTROLLERS
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.network.addresses import GATEWAY
-from dsec.isolation.plan import CWD, Slot, Step
+from dsec.isolation.plan import CWD, Action, Fd
 
 MAX_LAYERS = 128
 AETHER_SOCKET = "aether.sock"
 DRIVER_FOLDER = "/dev/.gpu"
 SHIM_PATH = "/shim.so"
 _HOSTS_FOLDERS = ("usr", "lib", "lib64")
-FIRST_HELD = Slot.FIRST_LAYER + len(_HOSTS_FOLDERS) + 1
+FIRST_HELD = Fd.FIRST_LAYER + len(_HOSTS_FOLDERS) + 1
 OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 # Docker's default set, less MKNOD and AUDIT_WRITE. They hold only over the sandbox's own ids.
@@ -51,7 +51,7 @@ _DEVICE_LINKS = {
 }
 HOSTS = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t{hostname}\n"
 _RESOLVER = f"nameserver {GATEWAY}\n"
-_DISK_SETTINGS = Slot.THIRD  # only two descriptors come with a container's plan
+_DISK_SETTINGS = Fd.THIRD  # only two descriptors come with a container's plan
 _MAX_TERMINALS = 256
 _MAX_OPEN_FILES = 65536
 GUEST_RLIMITS = ((resource.RLIMIT_NOFILE, _MAX_OPEN_FILES, _MAX_OPEN_FILES),)
@@ -61,7 +61,7 @@ INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
 _NAMESPACES = lib.CLONE_NEWNS | lib.CLONE_NEWIPC | lib.CLONE_NEWUTS
 READ_ONLY, _NO_SETUID = 1, 2  # MOUNT_ATTR_RDONLY and MOUNT_ATTR_NOSUID
 # `_native/common/oom_score.h` says why PID 1 needs this file, and cannot open it itself.
-OPEN_OOM_SCORE = ("open", Slot.OOM_SCORE, Slot.HOST_PROC, "self/oom_score_adj", os.O_RDWR)
+OPEN_OOM_SCORE = ("open", Fd.OOM_SCORE, Fd.HOST_PROC, "self/oom_score_adj", os.O_RDWR)
 
 
 def capabilities(*names: str) -> int:
@@ -77,7 +77,7 @@ def _hard_limit(kind: int) -> int:
     return resource.getrlimit(kind)[1] % 2**64  # Python gives -1 for none
 
 
-def _masks(folder: str, names: tuple[str, ...], *, stage: str, root: str) -> list[Step]:
+def _masks(folder: str, names: tuple[str, ...], *, stage: str, root: str) -> list[Action]:
     paths = filter(os.path.exists, (f"{folder}/{name}" for name in names))
     return [
         ("bind", f"{stage}/empty" if os.path.isdir(path) else f"{stage}/null", root + path)
@@ -90,25 +90,25 @@ def etc_files(hostname: str) -> dict[str, str]:
     return {"hosts": hosts, "hostname": f"{hostname}\n", "resolv.conf": _RESOLVER}
 
 
-def mount_points() -> list[Step]:
+def mount_points() -> list[Action]:
     """For a root at /root."""
     return [
-        ("open", Slot.ROOT, CWD, "/root", FOLDER),
-        # Later steps mount on these by path, so none may be a link.
-        *(("ensure", Slot.ROOT, name, stat.S_IFDIR | 0o755) for name in ("dev", "proc", "sys")),
-        ("default", Slot.ROOT, "tmp", stat.S_IFDIR | 0o1777),
-        ("default", Slot.ROOT, "etc", stat.S_IFDIR | 0o755),
+        ("open", Fd.ROOT, CWD, "/root", FOLDER),
+        # Later actions mount on these by path, so none may be a link.
+        *(("ensure", Fd.ROOT, name, stat.S_IFDIR | 0o755) for name in ("dev", "proc", "sys")),
+        ("default", Fd.ROOT, "tmp", stat.S_IFDIR | 0o1777),
+        ("default", Fd.ROOT, "etc", stat.S_IFDIR | 0o755),
     ]
 
 
-def dev_entries(skip: str = "") -> list[Step]:
+def dev_entries(skip: str = "") -> list[Action]:
     return [
         *(("symlink", CWD, name, to) for name, to in _DEVICE_LINKS.items() if name != skip),
         *(("mkdir", CWD, name, 0o755) for name in ("pts", "shm", "mqueue")),
     ]
 
 
-def dev_mounts(spec: Spec, root_id: int) -> list[Step]:
+def dev_mounts(spec: Spec, root_id: int) -> list[Action]:
     terminals = f"newinstance,ptmxmode=666,mode=620,gid={root_id + 5},max={_MAX_TERMINALS}"
     shm = f"mode=1777,size={spec.limits.shm_bytes}"
     return [
@@ -118,7 +118,7 @@ def dev_mounts(spec: Spec, root_id: int) -> list[Step]:
     ]
 
 
-def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
+def mount_template_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Action]:
     """Prepares a launcher. After the channel come aether, the filters, a lock and the watch."""
     folders = ["root", "empty", "sandboxes", "disk", "layers", "cgroups"]
     folders += ["sys", "sys-fs", "sys-fs/cgroup"]
@@ -129,9 +129,9 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
     most_stack = _hard_limit(resource.RLIMIT_STACK)
     core_limit = core_dumps.limit_for_sandboxes()
     return [
-        ("keep", Slot.AETHER, Slot.SECOND),
-        ("keep", Slot.LAUNCH_LOCK, Slot.FOURTH),
-        ("keep", Slot.WATCH_FILTER, Slot.FIFTH),
+        ("keep", Fd.AETHER, Fd.SECOND),
+        ("keep", Fd.LAUNCH_LOCK, Fd.FOURTH),
+        ("keep", Fd.WATCH_FILTER, Fd.FIFTH),
         ("rlimit", resource.RLIMIT_NOFILE, open_files, open_files),
         ("rlimit", resource.RLIMIT_STACK, min(8 << 20, most_stack), most_stack),
         ("rlimit", resource.RLIMIT_CORE, core_limit, core_limit),
@@ -139,8 +139,8 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
         ("rlimit", resource.RLIMIT_RTPRIO, 0, 0),
         ("rlimit", resource.RLIMIT_NICE, 0, 0),
         *[("write", CWD, str(OOM_SCORE), 0)] * (int(OOM_SCORE.read_text()) < 0),
-        ("open", Slot.HOST_PROC, CWD, "/proc", FOLDER),
-        ("open", Slot.SCRATCH, Slot.HOST_PROC, "self/ns/mnt", os.O_RDONLY),
+        ("open", Fd.HOST_PROC, CWD, "/proc", FOLDER),
+        ("open", Fd.SCRATCH, Fd.HOST_PROC, "self/ns/mnt", os.O_RDONLY),
         ("unshare", lib.CLONE_NEWNS | lib.CLONE_NEWNET),
         ("loopback",),
         ("private", "/"),
@@ -149,10 +149,10 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
         *(("mkdir", CWD, folder, 0o755) for folder in folders),
         ("device", CWD, "null", 1, 3),
         # They are the host's, so no capability in a sandbox opens them.
-        ("open", Slot.FOLDER, CWD, ".", FOLDER),
-        ("default", Slot.FOLDER, "shut", stat.S_IFDIR),
-        ("default", Slot.FOLDER, "shut-file", stat.S_IFREG),
-        *pid_1_view.stage_steps(),
+        ("open", Fd.FOLDER, CWD, ".", FOLDER),
+        ("default", Fd.FOLDER, "shut", stat.S_IFDIR),
+        ("default", Fd.FOLDER, "shut-file", stat.S_IFREG),
+        *pid_1_view.template_actions(),
         ("bind", str(sandboxes), "sandboxes"),
         *(("bind", str(root), f"cgroups/{name}") for name, root in cgroups.roots.items()),
         # Whatever is later bound from these is read-only from the start.
@@ -164,11 +164,11 @@ def stage_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Step]:
         *_masks("/sys", _MASKED_IN_SYS, stage=".", root="."),
         ("bind", "sys-fs", "sys/fs"),
         ("pivot", "."),
-        ("open", Slot.STAGE, Slot.HOST_PROC, "self/ns/mnt", os.O_RDONLY),
-        ("setns", Slot.SCRATCH),
+        ("open", Fd.MOUNT_TEMPLATE, Fd.HOST_PROC, "self/ns/mnt", os.O_RDONLY),
+        ("setns", Fd.SCRATCH),
         ("chdir", CWD, str(sandboxes)),
         # Every sandbox inherits these. no_new_privs stays off, so that su and sudo work.
-        ("seccomp", Slot.THIRD),
+        ("seccomp", Fd.THIRD),
     ]
 
 
@@ -179,26 +179,26 @@ class ContainerPlanner:
         self._masks = _masks("/proc", MASKED_IN_PROC, stage="", root="/root")
         self._masks_beside_a_gpu = [each for each in self._masks if each[2] != "/root/proc/driver"]
         self._tied = tied
-        self._pid_1_view = pid_1_view.steps()
+        self._pid_1_view = pid_1_view.actions()
 
-    def plan(self, spec: Spec, ids: IdRange) -> list[Step]:
+    def plan(self, spec: Spec, ids: IdRange) -> list[Action]:
         """It comes with the id range's lock, after the channel."""
         cgroup = f"{spec.qos}/{spec.id}"
         held = [*enumerate(spec.qemu.held, FIRST_HELD)] if spec.qemu else ()
         return [
             # In the launcher: what the sandbox has on the host.
             *([] if spec.limits.disk_bytes else [("mkdir", CWD, spec.id, 0o700)]),
-            ("listen", Slot.LISTENER, f"{spec.id}/{AETHER_SOCKET}"),
+            ("listen", Fd.LISTENER, f"{spec.id}/{AETHER_SOCKET}"),
             ("open", _DISK_SETTINGS, CWD, f"../{disk_settings.NAME}", os.O_RDONLY),
-            *self._cgroups.steps(cgroup, spec.limits, ids.root),
-            *(("open", slot, CWD, path, os.O_RDONLY) for slot, path in held),
-            ("clone", Slot.BIRTH_CGROUP),
+            *self._cgroups.actions(cgroup, spec.limits, ids.root),
+            *(("open", fd, CWD, path, os.O_RDONLY) for fd, path in held),
+            ("clone", Fd.BIRTH_CGROUP),
             # In the new PID 1. The kernel charges inotify watches, pipes and signals to the user
             # who made the user namespace, so each sandbox has a creator of its own.
-            ("begin-network", Slot.NETWORK, Slot.HOST_PROC),
+            ("begin-network", Fd.NETWORK, Fd.HOST_PROC),
             ("setsid",),
             ("become", ids.creator),
-            ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.id_map),
+            ("userns", Fd.USER_NAMESPACE, Fd.HOST_PROC, ids.id_map),
             ("file-owner", ids.root),
             *(self._root_for_qemu(spec.qemu) if spec.qemu else self.root(spec)),
             *self.devices(spec),
@@ -206,35 +206,35 @@ class ContainerPlanner:
             *self._etc(spec),
             *self._guards(spec.guards),
             *self._proc_and_sys(spec, cgroup),
-            *(() if spec.qemu else (*machine_view.steps(spec.limits), *self._pid_1_view)),
+            *(() if spec.qemu else (*machine_view.actions(spec.limits), *self._pid_1_view)),
             ("hostname", spec.hostname),
-            ("enter-network", Slot.NETWORK),
+            ("enter-network", Fd.NETWORK),
             ("loopback",),
             # The network namespace belongs to the host's root, so capabilities do not open it.
-            ("write", Slot.FOLDER, "net/ipv4/ip_unprivileged_port_start", 0),
-            ("write", Slot.FOLDER, "net/ipv4/ping_group_range", f"{ids.root} {ids.root + 65535}"),
+            ("write", Fd.FOLDER, "net/ipv4/ip_unprivileged_port_start", 0),
+            ("write", Fd.FOLDER, "net/ipv4/ping_group_range", f"{ids.root} {ids.root + 65535}"),
             ("pivot", "/root"),
             OPEN_OOM_SCORE,
             # Only now is the host's privilege given up. The other namespaces were made before
-            # this step, so no capability in the sandbox has any power over them.
+            # this action, so no capability in the sandbox has any power over them.
             ("file-owner", ids.creator),
-            ("setns", Slot.USER_NAMESPACE),
-            ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
+            ("setns", Fd.USER_NAMESPACE),
+            ("write", Fd.FOLDER, "user/max_user_namespaces", 0),
             ("capabilities", _AETHER_CAPABILITIES, _COMMAND_CAPABILITIES),
-            *(("inherit", slot) for slot, _ in held),
-            *self._exec_steps(spec),
+            *(("inherit", fd) for fd, _ in held),
+            *self._exec_actions(spec),
         ]
 
-    def root(self, spec: Spec) -> list[Step]:
-        layers = [(Slot.FIRST_LAYER + index, path) for index, path in enumerate(spec.layers)]
+    def root(self, spec: Spec) -> list[Action]:
+        layers = [(Fd.FIRST_LAYER + index, path) for index, path in enumerate(spec.layers)]
         lower = ":".join(f"/layers/{index}" for index in reversed(range(len(layers))))
         changes, inside = spec.id, f"/sandboxes/{spec.id}"
-        take_disk: list[Step] = []
-        attach_disk: list[Step] = []
+        take_disk: list[Action] = []
+        attach_disk: list[Action] = []
         if spec.limits.disk_bytes and not self._has_quotas:
             changes, inside = f"{spec.id}/{disks.MOUNT}", "/disk"
-            take_disk = [("tree", Slot.SCRATCH, changes)]
-            attach_disk = [("attach", Slot.SCRATCH, CWD, inside)]
+            take_disk = [("tree", Fd.SCRATCH, changes)]
+            attach_disk = [("attach", Fd.SCRATCH, CWD, inside)]
         # With redirect_dir and index, the image's folders can be renamed and its hard links stay
         # linked. With xino, all files have one device, and inode numbers that outlast the kernel's
         # cache. Without volatile, unmounting would sync the host's whole file system.
@@ -246,40 +246,40 @@ class ContainerPlanner:
             ("mkdir", CWD, f"{changes}/upper", 0o755),
             ("mkdir", CWD, f"{changes}/work", 0o700),
             # The layers are in the daemon's mount namespace, so take them before leaving it.
-            *(("tree", slot, path) for slot, path in layers),
-            *(("idmap", slot, Slot.USER_NAMESPACE) for slot, _ in layers),
+            *(("tree", fd, path) for fd, path in layers),
+            *(("idmap", fd, Fd.USER_NAMESPACE) for fd, _ in layers),
             *take_disk,
-            *([("tree", Slot.DRIVER, spec.accelerator.driver)] if spec.accelerator else []),
-            ("setns", Slot.STAGE),
+            *([("tree", Fd.DRIVER, spec.accelerator.driver)] if spec.accelerator else []),
+            ("setns", Fd.MOUNT_TEMPLATE),
             ("unshare", _NAMESPACES),
             *attach_disk,
-            *(("attach", slot, CWD, f"/layers/{slot - Slot.FIRST_LAYER}") for slot, _ in layers),
+            *(("attach", fd, CWD, f"/layers/{fd - Fd.FIRST_LAYER}") for fd, _ in layers),
             ("mount", "overlay", "/root", lib.MS_NODEV, options),
             *mount_points(),
         ]
 
-    def _root_for_qemu(self, room: VmmOptions) -> list[Step]:
+    def _root_for_qemu(self, room: VmmOptions) -> list[Action]:
         present = (name for name in _HOSTS_FOLDERS if os.path.exists(f"/{name}"))
         sources = {name: f"/{name}" for name in present} | {SHIM_PATH[1:]: room.shim}
-        steps: list[Step] = [
-            *(("tree", slot, path) for slot, path in enumerate(sources.values(), Slot.FIRST_LAYER)),
-            ("setns", Slot.STAGE),
+        actions: list[Action] = [
+            *(("tree", fd, path) for fd, path in enumerate(sources.values(), Fd.FIRST_LAYER)),
+            ("setns", Fd.MOUNT_TEMPLATE),
             ("unshare", _NAMESPACES),
             ("mount", "tmpfs", "/root", lib.MS_NOSUID | lib.MS_NODEV, "mode=755,size=1m"),
             *mount_points(),
         ]
-        for slot, name in enumerate(sources, Slot.FIRST_LAYER):
+        for fd, name in enumerate(sources, Fd.FIRST_LAYER):
             kind = stat.S_IFDIR if name in _HOSTS_FOLDERS else stat.S_IFREG
-            steps += [
-                ("default", Slot.ROOT, name, kind),
-                ("attach", slot, Slot.ROOT, name),
+            actions += [
+                ("default", Fd.ROOT, name, kind),
+                ("attach", fd, Fd.ROOT, name),
                 ("restrict", f"/root/{name}", READ_ONLY | _NO_SETUID),
             ]
-        return steps
+        return actions
 
-    def devices(self, spec: Spec) -> list[Step]:
+    def devices(self, spec: Spec) -> list[Action]:
         size = (1 << 20) + machine_view.cpuinfo_bytes(spec.limits)
-        steps: list[Step] = [
+        actions: list[Action] = [
             ("mount", "tmpfs", "/root/dev", lib.MS_NOSUID, f"mode=755,size={size},nr_inodes=1k"),
             ("chdir", CWD, "/root/dev"),
             *(("device", CWD, name, 1, minor) for name, minor in _DEVICES.items()),
@@ -287,54 +287,54 @@ class ContainerPlanner:
             *dev_entries(),
         ]
         if spec.qemu and spec.qemu.has_kvm:
-            steps.append(("device", CWD, "kvm", 10, 232))
+            actions.append(("device", CWD, "kvm", 10, 232))
         if spec.accelerator:
             driver = os.path.basename(DRIVER_FOLDER)
             folders = {os.path.dirname(each.path) for each in spec.accelerator.devices} - {""}
-            steps += [
+            actions += [
                 *(("mkdir", CWD, name, 0o755) for name in (*folders, driver)),
                 *(("device", CWD, *each) for each in spec.accelerator.devices),
-                ("attach", Slot.DRIVER, CWD, driver),
+                ("attach", Fd.DRIVER, CWD, driver),
                 ("restrict", driver, READ_ONLY),
             ]
-        return steps
+        return actions
 
-    def _etc(self, spec: Spec) -> list[Step]:
+    def _etc(self, spec: Spec) -> list[Action]:
         """As under Docker, these files are mounts, so they are no part of the sandbox's changes."""
-        steps: list[Step] = [("open-inside", Slot.FOLDER, Slot.ROOT, "etc")]
+        actions: list[Action] = [("open-inside", Fd.FOLDER, Fd.ROOT, "etc")]
         for name, text in etc_files(spec.hostname).items():
-            steps += [
-                ("ensure", Slot.FOLDER, name, stat.S_IFREG | 0o644),
+            actions += [
+                ("ensure", Fd.FOLDER, name, stat.S_IFREG | 0o644),
                 ("create", CWD, name, text),
-                ("tree", Slot.SCRATCH, name),
-                ("attach", Slot.SCRATCH, Slot.FOLDER, name),
+                ("tree", Fd.SCRATCH, name),
+                ("attach", Fd.SCRATCH, Fd.FOLDER, name),
                 ("unlink", name),
             ]
-        return steps
+        return actions
 
-    def _guards(self, guards: Guards) -> list[Step]:
+    def _guards(self, guards: Guards) -> list[Action]:
         """What has a mount on it cannot be renamed, wherever in the namespace that mount is.
 
         So the folders above a guarded path get theirs in a second view, which /sys then covers.
         In the root itself, they would make each rename into such a folder cross devices.
         """
-        second_view: list[Step] = [
-            ("tree", Slot.SCRATCH, "/root"),
-            ("attach", Slot.SCRATCH, Slot.ROOT, "sys"),
+        second_view: list[Action] = [
+            ("tree", Fd.SCRATCH, "/root"),
+            ("attach", Fd.SCRATCH, Fd.ROOT, "sys"),
         ]
         return [
             *(second_view if guards.pinned else ()),
-            *(("cover", Slot.SCRATCH, path, "/empty", "/null") for path in guards.pinned),
-            *(("protect", Slot.ROOT, path) for path in guards.protected),
-            *(("cover", Slot.ROOT, path, "/shut", "/shut-file") for path in guards.hidden),
+            *(("cover", Fd.SCRATCH, path, "/empty", "/null") for path in guards.pinned),
+            *(("protect", Fd.ROOT, path) for path in guards.protected),
+            *(("cover", Fd.ROOT, path, "/shut", "/shut-file") for path in guards.hidden),
         ]
 
-    def _proc_and_sys(self, spec: Spec, cgroup: str) -> list[Step]:
+    def _proc_and_sys(self, spec: Spec, cgroup: str) -> list[Action]:
         views = self._cgroups.views(cgroup).items()
         return [
             ("mount", "proc", "/root/proc", INERT, ""),
             # Opened before it is made read-only, for the settings below.
-            ("open", Slot.FOLDER, CWD, "/root/proc/sys", FOLDER),
+            ("open", Fd.FOLDER, CWD, "/root/proc/sys", FOLDER),
             ("bind", "/root/proc/sys", "/root/proc/sys"),
             ("restrict", "/root/proc/sys", READ_ONLY),
             *(self._masks_beside_a_gpu if spec.accelerator else self._masks),
@@ -346,20 +346,20 @@ class ContainerPlanner:
             ),
         ]
 
-    def _exec_steps(self, spec: Spec) -> list[Step]:
-        named = [("listen", Slot.LISTENER), ("refusals", Slot.SCRATCH), ("score", Slot.OOM_SCORE)]
+    def _exec_actions(self, spec: Spec) -> list[Action]:
+        named = [("listen", Fd.LISTENER), ("refusals", Fd.SCRATCH), ("score", Fd.OOM_SCORE)]
         named += self._cgroups.inherited()
         sharing = spec.ksm + (spec.ksm and spec.fixed_layout)
         settings = [("tied", int(self._tied)), ("sharing", sharing)]
         if not spec.qemu:
             named.append(("disk", _DISK_SETTINGS))  # a daemon could not take over a held QEMU
-            named.append(("meminfo", Slot.MEMINFO))
+            named.append(("meminfo", Fd.MEMINFO))
             settings.append(("cpus", machine_view.visible_cpus(spec.limits)))
             settings.append(("memory-mb", spec.limits.memory_bytes >> 20))
         arguments = [*settings, *named]
         return [
-            ("watch-calls", Slot.SCRATCH, Slot.WATCH_FILTER),
-            ("inherit", Slot.SECOND),  # the id range's lock
-            *(("inherit", slot) for _, slot in named),
-            ("exec", Slot.AETHER, " ".join(["aether", *(f"{n}={v:d}" for n, v in arguments)])),
+            ("watch-calls", Fd.SCRATCH, Fd.WATCH_FILTER),
+            ("inherit", Fd.SECOND),  # the id range's lock
+            *(("inherit", fd) for _, fd in named),
+            ("exec", Fd.AETHER, " ".join(["aether", *(f"{n}={v:d}" for n, v in arguments)])),
         ]

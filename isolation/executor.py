@@ -142,7 +142,7 @@ class Executor(ProcessTree):
             data += more
         return _decode(memoryview(data), paths)
 
-    async def start_parent(self, job: Job, user: str, variables: Mapping[str, str]) -> Report:
+    async def start_fork_server(self, job: Job, user: str, variables: Mapping[str, str]) -> Report:
         """The job's `paths` are those to mask, and its `memory_bytes` are only shown."""
         texts = [user, *map("=".join, variables.items())]
         return await self._exchange(self._request(job, [*map(os.fsencode, texts)]), ())

@@ -1,4 +1,4 @@
-"""The confinement of an executor, which runs function calls, as one ordered list of steps."""
+"""The confinement of an executor, which runs function calls, as one ordered list of actions."""
 
 import os
 import stat
@@ -16,7 +16,7 @@ from dsec.isolation.container_plan import (
     capabilities,
 )
 from dsec.isolation.id_ranges import IdRange
-from dsec.isolation.plan import CWD, Slot, Step
+from dsec.isolation.plan import CWD, Action, Fd
 
 _PARENT_CAPABILITIES = capabilities("SYS_ADMIN", "SYS_CHROOT")
 # With SYS_PTRACE, the executor writes its answers to `sysinfo` and `sched_getaffinity` into a call.
@@ -34,41 +34,41 @@ def masks_for_calls(spec: Spec) -> list[str]:
 
 def plan_executor(
     planner: ContainerPlanner, cgroups: CgroupTree, spec: Spec, ids: IdRange
-) -> list[Step]:
+) -> list[Action]:
     """After the lock come its channel, a file with the key, its program and its library.
 
     Each call copies these mounts, so they are few. The executor makes the rest, for each call.
     """
-    named = [("channel", Slot.THIRD), ("key", Slot.FOURTH), ("library", Slot.SIXTH)]
-    named += [("score", Slot.OOM_SCORE), *cgroups.inherited()]
+    named = [("channel", Fd.THIRD), ("key", Fd.FOURTH), ("library", Fd.SIXTH)]
+    named += [("score", Fd.OOM_SCORE), *cgroups.inherited()]
     return [
         ("mkdir", CWD, spec.id, 0o700),
-        *cgroups.steps(f"{spec.qos}/{spec.id}", spec.limits, ids.root),
-        ("clone", Slot.BIRTH_CGROUP),
+        *cgroups.actions(f"{spec.qos}/{spec.id}", spec.limits, ids.root),
+        ("clone", Fd.BIRTH_CGROUP),
         ("setsid",),
         ("become", ids.creator),
-        ("userns", Slot.USER_NAMESPACE, Slot.HOST_PROC, ids.id_map),
+        ("userns", Fd.USER_NAMESPACE, Fd.HOST_PROC, ids.id_map),
         ("file-owner", ids.root),
         *planner.root(spec),
-        ("ensure", Slot.ROOT, "tmp", stat.S_IFDIR | 0o1777),
+        ("ensure", Fd.ROOT, "tmp", stat.S_IFDIR | 0o1777),
         *planner.devices(spec),
-        ("open-inside", Slot.FOLDER, Slot.ROOT, "etc"),
-        ("chdir", Slot.FOLDER, "."),
-        ("ensure", Slot.FOLDER, "hosts", stat.S_IFREG | 0o644),
+        ("open-inside", Fd.FOLDER, Fd.ROOT, "etc"),
+        ("chdir", Fd.FOLDER, "."),
+        ("ensure", Fd.FOLDER, "hosts", stat.S_IFREG | 0o644),
         ("unlink", "hosts"),
         ("create", CWD, "hosts", HOSTS.format(hostname=spec.hostname)),
         ("mount", "proc", "/root/proc", INERT, ""),
-        ("open", Slot.FOLDER, CWD, "/root/proc/sys", FOLDER),
+        ("open", Fd.FOLDER, CWD, "/root/proc/sys", FOLDER),
         ("bind", "/sys", "/root/sys"),
         ("hostname", spec.hostname),
         ("pivot", "/root"),
         *(("restrict", path, READ_ONLY) for path in ("/", "/dev")),
         OPEN_OOM_SCORE,
         ("file-owner", ids.creator),
-        ("setns", Slot.USER_NAMESPACE),
-        ("write", Slot.FOLDER, "user/max_user_namespaces", 0),
+        ("setns", Fd.USER_NAMESPACE),
+        ("write", Fd.FOLDER, "user/max_user_namespaces", 0),
         ("capabilities", _EXECUTOR_CAPABILITIES, _PARENT_CAPABILITIES),
-        ("inherit", Slot.SECOND),
-        *(("inherit", slot) for _, slot in named),
-        ("exec", Slot.FIFTH, " ".join(["executor", *(f"{n}={v}" for n, v in named)])),
+        ("inherit", Fd.SECOND),
+        *(("inherit", fd) for _, fd in named),
+        ("exec", Fd.FIFTH, " ".join(["executor", *(f"{n}={v}" for n, v in named)])),
     ]

@@ -12,31 +12,31 @@ import trio
 from dsec.dsecd._native import LAUNCHER, lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import plan
-from dsec.isolation.plan import Step
+from dsec.isolation.plan import Action
 from libdsec.errors import Unsupported
 from libdsec.wire import Buffer
 
 log = logging.getLogger("dsec.launcher")
 
 
-def step_failure(steps: list[Step], payload: Buffer) -> str:
+def action_failure(actions: list[Action], payload: Buffer) -> str:
     index, number = frames.parse_pair(payload)
-    step = plan.describe(steps[index]) if index < len(steps) else "?"
-    return f"the set-up step `{step}` failed: {os.strerror(number)}"
+    action = plan.describe(actions[index]) if index < len(actions) else "?"
+    return f"the set-up step `{action}` failed: {os.strerror(number)}"
 
 
 class Launcher:
     """`first_plan`, with `first_fds` after its channel, prepares each new launcher process."""
 
-    def __init__(self, first_plan: list[Step], first_fds: Sequence[int]) -> None:
+    def __init__(self, first_plan: list[Action], first_fds: Sequence[int]) -> None:
         self._first_plan = first_plan
         self._first_fds = first_fds
         self._turn = trio.Lock()
         self._start()
 
-    async def submit(self, steps: list[Step], fds: Sequence[int]) -> None:
+    async def submit(self, actions: list[Action], fds: Sequence[int]) -> None:
         """The outcome is reported on the first descriptor."""
-        message = plan.encode(steps)
+        message = plan.encode(actions)
         try:
             self._send(message, fds)
         except (BlockingIOError, ConnectionError):
@@ -91,5 +91,5 @@ class Launcher:
         ours.setblocking(False)
         if not answer or answer[0][0] != lib.FRAME_LAUNCHED:
             self.close()
-            cause = step_failure(self._first_plan, answer[0][2]) if answer else "it exited"
+            cause = action_failure(self._first_plan, answer[0][2]) if answer else "it exited"
             raise Unsupported(f"the launcher cannot start: {cause}. Try `dsecctl doctor`")

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 from dsec.isolation.backend import Limits
-from dsec.isolation.plan import CWD, Slot, Step
+from dsec.isolation.plan import CWD, Action, Fd
 
 BYTES_PER_CPU = 1 << 30
 _READ_ONLY = 1  # MOUNT_ATTR_RDONLY
@@ -51,7 +51,7 @@ def cpuinfo_bytes(limits: Limits) -> int:
     return count * (len(_cpuinfo_of_one(count)) + 32)
 
 
-def _mount(name: str, path: str) -> list[Step]:
+def _mount(name: str, path: str) -> list[Action]:
     """Move a file that has just been made onto a path in the root, read-only."""
     return [
         ("bind", name, f"/root{path}"),
@@ -60,11 +60,11 @@ def _mount(name: str, path: str) -> list[Step]:
     ]
 
 
-def steps(limits: Limits) -> list[Step]:
-    """The current folder must be the sandbox's /dev. aether writes /proc/meminfo by its slot."""
-    memory: list[Step] = [
+def actions(limits: Limits) -> list[Action]:
+    """The current folder must be the sandbox's /dev. aether writes /proc/meminfo by its fd."""
+    memory: list[Action] = [
         ("create", CWD, "meminfo", ""),
-        ("open", Slot.MEMINFO, CWD, "meminfo", os.O_WRONLY),
+        ("open", Fd.MEMINFO, CWD, "meminfo", os.O_WRONLY),
         *_mount("meminfo", "/proc/meminfo"),
     ]
     count = visible_cpus(limits)

@@ -2,7 +2,7 @@
 
 import os
 
-from dsec.isolation.plan import CWD, Slot, Step
+from dsec.isolation.plan import CWD, Action, Fd
 
 _STAGE_FOLDER = "pid-1"
 _MAIN_LINK = "/dev/.main"
@@ -24,7 +24,7 @@ def _target(name: str) -> str:
     return f"{_MAIN_LINK}/{name}" if name in _OF_THE_MAIN_PROCESS else f".real/{name}"
 
 
-def stage_steps() -> list[Step]:
+def template_actions() -> list[Action]:
     """Build the folder in the launcher's stage, which is the current folder."""
     top, stand_in = _STAGE_FOLDER, f"{_STAGE_FOLDER}/.stand-in"
     folders = (top, f"{top}/.real", stand_in, f"{stand_in}/fd", f"{stand_in}/fdinfo")
@@ -36,11 +36,11 @@ def stage_steps() -> list[Step]:
     ]
 
 
-def steps() -> list[Step]:
+def actions() -> list[Action]:
     """Mount it in a root at /root, which has its /proc and its /dev."""
     return [
         ("symlink", CWD, f"/root{_MAIN_LINK}", _STAND_IN),
-        ("tree", Slot.SCRATCH, "/root/proc/1"),
+        ("tree", Fd.SCRATCH, "/root/proc/1"),
         ("bind", f"/{_STAGE_FOLDER}", "/root/proc/1"),
-        ("attach", Slot.SCRATCH, CWD, "/root/proc/1/.real"),
+        ("attach", Fd.SCRATCH, CWD, "/root/proc/1/.real"),
     ]

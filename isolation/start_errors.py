@@ -6,8 +6,8 @@ import os
 from dsec.dsecd._native import lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.backend import Spec
-from dsec.isolation.launcher import step_failure
-from dsec.isolation.plan import Step
+from dsec.isolation.launcher import action_failure
+from dsec.isolation.plan import Action
 from libdsec.errors import DSecError, InvalidArgument, Unavailable, Unsupported
 from libdsec.wire import Buffer
 
@@ -18,22 +18,22 @@ _IMAGE_FAULTS = (
 )
 
 
-def image_error(step: Step, number: int, message: str) -> DSecError | None:
-    if step[0] in ("ensure", "open-inside") and number in _IMAGE_FAULTS:
+def image_error(action: Action, number: int, message: str) -> DSecError | None:
+    if action[0] in ("ensure", "open-inside") and number in _IMAGE_FAULTS:
         return InvalidArgument(f"the image's /etc or /etc/hosts is not usable: {message}")
     return None
 
 
-def launch_error(steps: list[Step], payload: Buffer) -> DSecError:
+def launch_error(actions: list[Action], payload: Buffer) -> DSecError:
     index, number = frames.parse_pair(payload)
-    message = step_failure(steps, payload)
-    step = steps[index] if index < len(steps) else ("?",)
-    if step[0] == "watch-calls" and number == errno.EBUSY:
+    message = action_failure(actions, payload)
+    action = actions[index] if index < len(actions) else ("?",)
+    if action[0] == "watch-calls" and number == errno.EBUSY:
         return Unsupported(
             "dsecd runs under another program's seccomp listener, and the kernel allows only one; "
             "on WSL2, set networkingMode=nat"
         )
-    return image_error(step, number, message) or Unavailable(message)
+    return image_error(action, number, message) or Unavailable(message)
 
 
 def setup_error(spec: Spec, failure: int, number: int) -> DSecError:

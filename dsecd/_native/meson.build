@@ -12,14 +12,14 @@ strict = compiler.get_supported_arguments(
 sanitized = get_option('b_sanitize').contains('address')
 linking = sanitized ? ['-static-libasan', '-static-libubsan', '-static-libgcc'] : ['-static']
 
-steps = files(
+actions = files(
   'launcher/files.c', 'launcher/mounts.c', 'launcher/namespaces.c', 'launcher/plan.c',
   'launcher/process.c',
 )
 
 executable(
   'dsec-launcher',
-  steps + files('launcher/main.c'),
+  actions + files('launcher/main.c'),
   include_directories: here,
   c_args: strict,
   link_args: linking,
@@ -30,14 +30,14 @@ executable(
 executable(
   'dsec-aether',
   files(
-    'aether/accept.c', 'aether/refusals.c', 'aether/notifications.c', 'aether/file_flags.c',
-    'aether/call.c', 'aether/deputy.c',
+    'aether/accept.c', 'aether/events.c', 'aether/notifications.c', 'aether/file_flags.c',
+    'aether/call.c', 'aether/syscall_proxy.c',
     'aether/machine.c', 'aether/main_process.c', 'aether/pipe_guard.c', 'aether/socketcall.c',
     'aether/alarm.c', 'aether/allocations.c', 'aether/disk.c', 'aether/disk_hold.c',
     'aether/cgroup.c', 'aether/channel.c', 'aether/child.c', 'aether/clock.c', 'aether/command.c',
     'aether/entries.c',
     'aether/fields.c', 'aether/fifo.c', 'aether/files.c', 'aether/identity.c', 'aether/input.c',
-    'aether/kept.c', 'aether/loop.c', 'aether/main.c', 'aether/op.c', 'aether/output.c',
+    'aether/retained.c', 'aether/loop.c', 'aether/main.c', 'aether/op.c', 'aether/output.c',
     'aether/paths.c', 'aether/port.c', 'aether/process.c', 'aether/requests.c', 'aether/resume.c',
     'aether/session.c', 'aether/shell_trace.c',
     'aether/shell.c', 'aether/shell_text.c', 'aether/terminal.c', 'aether/trees.c',
@@ -54,7 +54,7 @@ executable(
 executable(
   'dsec-executor',
   files(
-    'executor/input.c', 'executor/main.c', 'executor/parent.c', 'executor/jail.c', 'executor/run.c',
+    'executor/input.c', 'executor/main.c', 'executor/fork_server.c', 'executor/jail.c', 'executor/run.c',
     'executor/forks.c', 'executor/machine.c', 'executor/outputs.c', 'aether/identity.c',
   ),
   include_directories: here,
@@ -80,7 +80,7 @@ shared_module(
 
 executable(
   'dsec-guest',
-  steps + files('guest/changes.c', 'guest/main.c', 'guest/port.c', 'guest/steps.c'),
+  actions + files('guest/changes.c', 'guest/main.c', 'guest/port.c', 'guest/actions.c'),
   include_directories: here,
   c_args: strict,
   link_args: '-static',

@@ -42,7 +42,7 @@ async def _act(
             flags=flags,
             action=action,
             argument=argument,
-            most_entries=_limit(arguments, "max_entries"),
+            max_entries=_limit(arguments, "max_entries"),
             user=ops.user(arguments),
             path=path.rstrip(b"/") or b"/" if action == lib.FILE_REMOVE else path,
             input=data,

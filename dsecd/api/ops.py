@@ -195,7 +195,7 @@ def check(done: Done, arguments: Arguments, path: bytes | None = None) -> None:
             raise SessionEnded("the session's shell has exited, or the session was closed")
         case lib.FAILURE_TOO_MANY:
             raise InvalidArgument(
-                f"the sandbox has {lib.AETHER_MAX_KEPT} processes, sessions and connections, "
+                f"the sandbox has {lib.AETHER_MAX_RETAINED} processes, sessions and connections, "
                 "which is the limit; close some, or wait for those that have ended"
             )
         case lib.FAILURE_SPECIAL_FILE:

@@ -39,7 +39,7 @@ async def spawn(node: Node, call: Call, arguments: Arguments) -> object:
     with await ops.awake(node, call, arguments) as sandbox:
         flags, argv = programs.words(sandbox, arguments)
         size = _terminal_size(arguments["pty"]) if "pty" in arguments else 0
-        flags |= lib.OP_KEEP | (lib.OP_TERMINAL if size else 0)
+        flags |= lib.OP_RETAIN | (lib.OP_TERMINAL if size else 0)
         if "input" not in arguments:
             flags |= lib.OP_INPUT | lib.OP_MORE_INPUT
         settings, data = programs.settings(arguments, flags)

@@ -28,7 +28,9 @@ async def _prepare(
     settings = _QUIET._replace(timeout_ms=math.ceil(patience * 1000))
     said = ""
     for number, text in enumerate([b"", init, b":"] if init else [b""]):
-        request = frames.turn(call.derived_id(b"%d" % number), settings, call.request_id, text, b"")
+        request = frames.session_exec(
+            call.derived_id(b"%d" % number), settings, call.request_id, text, b""
+        )
         async with await ops.start(sandbox, call, request) as op:
             done = await op.result()
             said = await results.output_tail(op, done) or said
@@ -67,7 +69,7 @@ async def run_in_session(node: Node, call: Call, arguments: Arguments) -> object
     with await ops.awake(node, call, arguments) as sandbox:
         settings, data = programs.settings(arguments)
         session, text = ops.target(arguments, "session"), programs.script(arguments)
-        request = frames.turn(call.request_id, settings, session, text, data)
+        request = frames.session_exec(call.request_id, settings, session, text, data)
         return await commands.run_to_end(node, sandbox, call, arguments, request)
 
 

@@ -84,7 +84,7 @@ async def start(sandbox: Sandbox, deadline: float | None) -> None:
     sandbox.is_starting = True
     with sandbox:
         if setup.main:
-            settings = programs.settings({}, lib.OP_KEEP)[0]
+            settings = programs.settings({}, lib.OP_RETAIN)[0]
             request = _request(sandbox, ops.MAIN_PROCESS, setup.main, settings)
             async with await sandbox.aether.start(ops.MAIN_PROCESS, request) as op:
                 if not await ops.start_kept(op, {}):

@@ -50,7 +50,7 @@ def _fields(report: Report) -> Fields:
     is_signaled = os.WIFSIGNALED(status & 0xFFFF)
     code = 128 + (status & 0x7F) if is_signaled else status >> 8 & 0xFF
     outcome = "signaled" if is_signaled else "exited"
-    if report.ending == lib.EXECUTOR_PARENT_DIED or (code == _KILLED and report.oom_kills):
+    if report.ending == lib.EXECUTOR_SERVER_DIED or (code == _KILLED and report.oom_kills):
         code, outcome = _KILLED, "out_of_memory"
     if report.ending in (lib.EXECUTOR_BY_WALL_TIME, lib.EXECUTOR_BY_CPU_TIME):
         code, outcome = _KILLED, "timed_out"
@@ -262,9 +262,9 @@ class Functions:
             limit = job.memory_bytes + member.parents_bytes
             self._resources.memory.change_limit(member.executor, limit)
             report = await member.executor.run(given, member.parents_bytes)
-            if report.ending != lib.EXECUTOR_PARENT_DIED or report.oom_kills:
+            if report.ending != lib.EXECUTOR_SERVER_DIED or report.oom_kills:
                 fields = await self._judged(member, report)
-                is_sound = report.ending != lib.EXECUTOR_PARENT_DIED
+                is_sound = report.ending != lib.EXECUTOR_SERVER_DIED
                 if report.exec_error and not job.argv[0].startswith(b"./"):
                     raise Unsupported(
                         f"cannot run the image's {os.fsdecode(job.argv[0])}: "

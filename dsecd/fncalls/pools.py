@@ -255,7 +255,7 @@ class Pools:
             stack_bytes=key.parents_stack_bytes,
             paths=masks,
         )
-        report = await executor.start_parent(
+        report = await executor.start_fork_server(
             job, spec.user, with_driver(variables, key.accelerator)
         )
         warming = evidence.of_work_since(began, has_failed=bool(report.ending))

@@ -276,7 +276,7 @@ class Sandbox:
     def break_cycles(self) -> None:
         """Once it has been cleared away, so that a container is freed without a full collection."""
         self._tally = None
-        self.aether.tell_refusals(lambda kind, subject, times: None)
+        self.aether.report_refusals(lambda kind, subject, times: None)
 
     def _note_refusal(self, kind: str, subject: str, times: int) -> None:
         self.tally.note(kind, subject, times)
@@ -290,7 +290,7 @@ class Sandbox:
 
         `excuse_guest` gives the platform fault, if any, that may have brought its guest down.
         """
-        self.aether.tell_refusals(self._note_refusal)
+        self.aether.report_refusals(self._note_refusal)
         try:
             await self._serve(pause)
         except BadFrame as error:

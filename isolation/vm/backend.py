@@ -18,10 +18,10 @@ from dsec.isolation import seccomp
 from dsec.isolation.backend import Instance, Limits, Spec, Survivor, VmmOptions
 from dsec.isolation.container import ContainerBackend
 from dsec.isolation.container_instance import Container
-from dsec.isolation.plan import Step
+from dsec.isolation.plan import Action
 from dsec.isolation.start_errors import image_error, setup_error
 from dsec.isolation.vm import files, seed
-from dsec.isolation.vm.channel import PortClosed, StepFailed
+from dsec.isolation.vm.channel import ActionFailed, PortClosed
 from dsec.isolation.vm.guest_plan import GuestPlanner
 from dsec.isolation.vm.machine import RECORD, Machine
 from dsec.isolation.vm.monitor import QemuError
@@ -127,7 +127,7 @@ class VmBackend:
                 with trio.move_on_at(min(deadline, give_up)):
                     yield
                     return
-            except StepFailed as error:
+            except ActionFailed as error:
                 message = f"in the guest, {error}"
                 if error.step[0] in ("mount-device", "open") and error.errno == errno.ENOTDIR:
                     raise InvalidArgument(message) from None
@@ -215,14 +215,14 @@ class VmBackend:
         return machine
 
 
-async def _await_ready(machine: Machine, spec: Spec, steps: list[Step]) -> None:
+async def _await_ready(machine: Machine, spec: Spec, steps: list[Action]) -> None:
     while (received := await machine.aether.receive()) is not None:
         for kind, _, payload in received:
             if kind == lib.FRAME_READY:
                 return
-            if kind == lib.FRAME_STEP_FAILED:
+            if kind == lib.FRAME_ACTION_FAILED:
                 index, number = frames.parse_pair(payload)
-                raise StepFailed(steps[min(index, len(steps) - 1)], number & 0xFFF)
+                raise ActionFailed(steps[min(index, len(steps) - 1)], number & 0xFFF)
             if kind == lib.FRAME_REFUSED:
                 raise setup_error(spec, *frames.parse_pair(payload))
             if kind == lib.FRAME_HELLO and frames.parse_hello(payload).version > lib.AETHER_VERSION:

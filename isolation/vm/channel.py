@@ -13,7 +13,7 @@ import trio
 from dsec.dsecd._native import lib
 from dsec.dsecd.common.stream import Stream
 from dsec.isolation import plan
-from dsec.isolation.plan import Step
+from dsec.isolation.plan import Action
 from libdsec import sockets
 from libdsec.wire import Buffer
 
@@ -34,15 +34,15 @@ class BadPacket(Exception):
     pass
 
 
-class StepFailed(Exception):
-    def __init__(self, step: Step, errno: int) -> None:
+class ActionFailed(Exception):
+    def __init__(self, step: Action, errno: int) -> None:
         super().__init__(f"`{plan.describe(step)[:200]}` failed: {os.strerror(errno)}")
         self.step, self.errno = step, errno
 
 
 @dataclass
 class Pending:
-    steps: list[Step]
+    steps: list[Action]
     sink: Sink | None
     done: trio.Event = field(default_factory=trio.Event)
     error: Exception | None = None
@@ -120,7 +120,7 @@ class GuestChannel:
             return await self._arrived.receive()
         return b""
 
-    def start(self, steps: list[Step], sink: Sink | None = None) -> Pending:
+    def start(self, steps: list[Action], sink: Sink | None = None) -> Pending:
         """`sink` takes the plan's output, and may raise BadPacket."""
         if not self._stream:
             raise PortClosed("the guest's port has closed")
@@ -142,7 +142,7 @@ class GuestChannel:
         elif kind == lib.PACKET_ANSWER and pending and len(payload) == _ANSWER.size:
             done, errno = _ANSWER.unpack(payload)
             step = pending.steps[min(done, len(pending.steps) - 1)]
-            self._finish(StepFailed(step, errno & 0xFFF) if errno else None)
+            self._finish(ActionFailed(step, errno & 0xFFF) if errno else None)
         elif kind == lib.PACKET_GONE:
             status = int.from_bytes(payload[:4], "little", signed=True)
             raise BadPacket(f"its aether ended, with the wait status {status}")

@@ -22,7 +22,7 @@ from libdsec.wire import Buffer
 TIMEOUT_S = 60
 """For a sign of life, and beyond a command's timeout. Only time in which it could run counts."""
 _BEAT_S = 5
-_MOST_REMEMBERED = 2 * lib.AETHER_MAX_KEPT
+_MOST_REMEMBERED = 2 * lib.AETHER_MAX_RETAINED
 _ANSWERS_TO_A_FRAME, _FREE_FRAMES = 4, 4096
 _REPEATS_WITHIN_NS = 600 * 10**9  # of an adoption
 _LONGEST_NS = 86400 * 10**9
@@ -195,7 +195,7 @@ class GuestAether(Aether):
         if self._credit < 0:
             raise BadFrame("it sends what was not asked for")
         for kind, _, payload in received:
-            if kind == lib.FRAME_NOTED and frames.parse_pair(payload)[0] == lib.NOTED_TIME_IS_UP:
+            if kind == lib.FRAME_EVENT and frames.parse_pair(payload)[0] == lib.EVENT_TIME_IS_UP:
                 self._is_asked_for_credit = True
                 self._credit_is_due.set()
         return received

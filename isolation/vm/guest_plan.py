@@ -1,4 +1,4 @@
-"""What a guest does at the daemon's word, as the launcher's steps and those of `guest/steps.c`."""
+"""The plans that a guest runs, made of the launcher's actions and those of `guest/actions.c`."""
 
 import os
 import stat
@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from dsec.dsecd._native import lib
 from dsec.isolation import cgroups, container_plan
 from dsec.isolation.backend import Spec
-from dsec.isolation.plan import CWD, Slot, Step
+from dsec.isolation.plan import CWD, Action, Fd
 from dsec.isolation.vm.qemu import Hardware
 
 AGENT_FOLDER = "/usr/local/lib/dsec"
@@ -29,7 +29,7 @@ def _block_device(number: int) -> str:
     return "/dev/vd" + chr(96 + number // 26) * (number >= 26) + chr(97 + number % 26)
 
 
-def _put(path: str, text: object, flags: int = 0) -> Step:
+def _put(path: str, text: object, flags: int = 0) -> Action:
     return "put", path, flags, str(text)
 
 
@@ -39,44 +39,44 @@ class GuestPlanner:
         self._parent = "/sys/fs/cgroup" if hardware.is_micro else _SERVICE
         self._top = f"{self._parent}/sandbox"
 
-    def refresh(self) -> list[Step]:
+    def refresh(self) -> list[Action]:
         """For a guest that has stood still, or is one of several with the same memory."""
         random = "/dev-random" if self._hardware.is_micro else "/dev/urandom"
         return [
             ("clock", time.time_ns()),
-            ("open", Slot.SCRATCH, CWD, random, os.O_RDONLY | os.O_NONBLOCK),
-            ("reseed", Slot.SCRATCH, os.urandom(32).hex()),
+            ("open", Fd.SCRATCH, CWD, random, os.O_RDONLY | os.O_NONBLOCK),
+            ("reseed", Fd.SCRATCH, os.urandom(32).hex()),
             ("hush", 0),
         ]
 
-    def hush(self) -> list[Step]:
+    def hush(self) -> list[Action]:
         return [("hush", 1)]
 
-    def reconnect(self) -> list[Step]:
+    def reconnect(self) -> list[Action]:
         """It undoes what an earlier daemon may have left half done."""
         return [*self.hold_disks(False), ("connect", _SOCKET)]
 
-    def hold_disks(self, held: bool) -> list[Step]:
-        freeze: list[Step] = [_put(f"{self._top}/cgroup.freeze", int(held))]
+    def hold_disks(self, held: bool) -> list[Action]:
+        freeze: list[Action] = [_put(f"{self._top}/cgroup.freeze", int(held))]
         freeze += [("await", f"{self._top}/cgroup.events", "frozen 1")] * held
         mounts = ("/disk", "/data")[: self._hardware.disks] if self._hardware.is_micro else ("/",)
-        disks: list[Step] = [("still-disk", path, int(held)) for path in mounts]
+        disks: list[Action] = [("still-disk", path, int(held)) for path in mounts]
         return freeze + disks if held else disks + freeze
 
-    def changes(self) -> list[Step]:
+    def changes(self) -> list[Action]:
         return [("changes", "/root", "/disk/upper", "/disk/work/index")]
 
-    def count(self) -> list[Step]:
+    def count(self) -> list[Action]:
         """Its output is the processes, the disk's bytes, and the threads."""
         work = f"{self._top}/work"
         return [("count", work, "/disk"), ("tell", f"{work}/pids.current")]
 
-    def drop_caches(self) -> list[Step]:
+    def drop_caches(self) -> list[Action]:
         """Its output starts as /proc/meminfo does."""
         knobs = (_put(f"/proc/sys/vm/{name}", 1) for name in ("drop_caches", "compact_memory"))
         return [*knobs, ("tell", "/proc/meminfo")]
 
-    def rename(self, hostname: str) -> list[Step]:
+    def rename(self, hostname: str) -> list[Action]:
         folder = "/run/dsec" if self._hardware.is_micro else "/etc"
         hosts = container_plan.etc_files(hostname)["hosts"].splitlines(keepends=True)[-1]
         return [
@@ -85,7 +85,7 @@ class GuestPlanner:
             _put(f"{folder}/hosts", hosts, os.O_CREAT | os.O_APPEND),
         ]
 
-    def reclaim(self, after_s: float | None) -> list[Step]:
+    def reclaim(self, after_s: float | None) -> list[Action]:
         """DAMON gives up the cached files that go unused for that long, where the kernel has it."""
         if after_s is None:
             return []
@@ -107,32 +107,32 @@ class GuestPlanner:
         }
         return [_put(f"{_DAMON}/{name}", value) for name, value in settings.items()]
 
-    def launch(self, spec: Spec, data_path: str) -> list[Step]:
+    def launch(self, spec: Spec, data_path: str) -> list[Action]:
         """Starts aether. In a microVM the last layer is the kernel's."""
         is_micro = self._hardware.is_micro
         program = "/aether" if is_micro else f"{AGENT_FOLDER}/dsec-aether"
-        named = [("listen", Slot.LISTENER), ("commands", Slot.COMMANDS_CGROUP)]
+        named = [("listen", Fd.LISTENER), ("commands", Fd.COMMANDS_CGROUP)]
         settings = [("guest", 1), ("slowness", 1 if self._hardware.uses_kvm else 5), *named]
         work = f"{self._top}/work"
         return [
             *(self._mount_all() if is_micro else self._step_aside(spec)),
             ("write", CWD, f"{self._parent}/cgroup.subtree_control", _CONTROLLERS),
             ("mkdir", CWD, self._top, 0o755),
-            *cgroups.unified_steps(self._top, spec.limits, 0),
+            *cgroups.unified_actions(self._top, spec.limits, 0),
             _put(f"{work}/memory.swap.max", 0),
             _put("/proc/sys/vm/overcommit_memory", 1),  # so a hog is killed, as in a container
             ("mkdir", CWD, "/run/dsec", 0o700),
-            ("listen", Slot.LISTENER, _SOCKET),
-            ("open", Slot.SECOND, CWD, program, os.O_PATH),
+            ("listen", Fd.LISTENER, _SOCKET),
+            ("open", Fd.SECOND, CWD, program, os.O_PATH),
             *(self._furnish(spec) if is_micro else self.rename(spec.hostname)),
-            *(self._fork_into_namespaces() if is_micro else [("fork", Slot.BIRTH_CGROUP, 0)]),
+            *(self._fork_into_namespaces() if is_micro else [("fork", Fd.BIRTH_CGROUP, 0)]),
             ("setsid",),
             *(self._enter_root(spec, data_path) if is_micro else ()),
             *(("inherit", slot) for _, slot in named),
-            ("exec", Slot.SECOND, " ".join(["aether", *(f"{n}={v}" for n, v in settings)])),
+            ("exec", Fd.SECOND, " ".join(["aether", *(f"{n}={v}" for n, v in settings)])),
         ]
 
-    def _step_aside(self, spec: Spec) -> list[Step]:
+    def _step_aside(self, spec: Spec) -> list[Action]:
         """A cgroup that has processes cannot hand its controllers on."""
         return [
             ("mkdir", CWD, f"{_SERVICE}/relay", 0o755),
@@ -141,20 +141,17 @@ class GuestPlanner:
             _put("/proc/sys/net/ipv4/ip_unprivileged_port_start", 0),
         ]
 
-    def _mount_all(self) -> list[Step]:
+    def _mount_all(self) -> list[Action]:
         hardware, count = self._hardware, len(self._hardware.layer_sizes)
-        steps: list[Step] = [("write", CWD, "/sys/bus/pci/rescan", 1)]
+        steps: list[Action] = [("write", CWD, "/sys/bus/pci/rescan", 1)]
         if hardware.pmem_bytes:
             devices, options = [f"/dev/pmem0p{n + 1}" for n in range(count)], "dax=always"
             steps += [
                 ("await", "/dev/pmem0", ""),
                 # The probe ends with a scan that would drop these partitions.
                 ("await", "/sys/bus/nd/devices/ndbus0/wait_probe", "1"),
-                ("open", Slot.SCRATCH, CWD, "/dev/pmem0", os.O_RDONLY),
-                *(
-                    ("partition", Slot.SCRATCH, n + 1, *p)
-                    for n, p in enumerate(hardware.pmem_places)
-                ),
+                ("open", Fd.SCRATCH, CWD, "/dev/pmem0", os.O_RDONLY),
+                *(("partition", Fd.SCRATCH, n + 1, *p) for n, p in enumerate(hardware.pmem_places)),
             ]
         else:
             devices, options = [_block_device(hardware.disks + n) for n in range(count)], ""
@@ -173,14 +170,14 @@ class GuestPlanner:
         )
         return [
             *steps,
-            ("open", Slot.FOLDER, CWD, "/disk", _FOLDER),
-            *(("default", Slot.FOLDER, name, stat.S_IFDIR | 0o755) for name in ("upper", "work")),
+            ("open", Fd.FOLDER, CWD, "/disk", _FOLDER),
+            *(("default", Fd.FOLDER, name, stat.S_IFDIR | 0o755) for name in ("upper", "work")),
             ("mount", "overlay", "/root", 0, overlay),
             ("mount", "cgroup2", "/sys/fs/cgroup", _INERT, ""),
             ("mount", "tmpfs", "/run", 0, "mode=755"),
         ]
 
-    def _furnish(self, spec: Spec) -> list[Step]:
+    def _furnish(self, spec: Spec) -> list[Action]:
         files = container_plan.etc_files(spec.hostname)
         return [
             *container_plan.mount_points(),
@@ -191,26 +188,26 @@ class GuestPlanner:
             _put("/proc/sys/net/ipv4/ping_group_range", _ALL_GROUPS),
         ]
 
-    def _fork_into_namespaces(self) -> list[Step]:
+    def _fork_into_namespaces(self) -> list[Action]:
         """Start aether's process, in a cgroup namespace whose root has the sandbox's limits.
 
         All commands share that namespace, and the same root is mounted at /sys/fs/cgroup. A
         container engine needs both, since it joins a path from /proc/PID/cgroup to that mount.
         What it makes there lies beside the commands' cgroups, within the limits.
         """
-        work = Slot.COMMANDS_CGROUP
+        work = Fd.COMMANDS_CGROUP
         return [
             # A namespace is rooted where its maker is, and a cgroup can hold a process only while
             # it hands on no controllers.
             ("write", work, "cgroup.subtree_control", "-memory"),
             ("fork", work, lib.CLONE_NEWPID | lib.CLONE_NEWNS),
             ("unshare", lib.CLONE_NEWCGROUP),
-            ("write", Slot.BIRTH_CGROUP, "cgroup.procs", 0),
+            ("write", Fd.BIRTH_CGROUP, "cgroup.procs", 0),
             ("write", work, "cgroup.subtree_control", _CONTROLLERS),
         ]
 
-    def _enter_root(self, spec: Spec, data_path: str) -> list[Step]:
-        steps: list[Step] = [
+    def _enter_root(self, spec: Spec, data_path: str) -> list[Action]:
+        steps: list[Action] = [
             *(("rlimit", *each) for each in container_plan.GUEST_RLIMITS),
             ("mount", "devtmpfs", "/root/dev", lib.MS_NOSUID, ""),
             ("chdir", CWD, "/root/dev"),
@@ -219,22 +216,22 @@ class GuestPlanner:
             ("mount", "proc", "/root/proc", _INERT, ""),
             ("mount", "sysfs", "/root/sys", _INERT, ""),
             ("bind", f"{self._top}/work", "/root/sys/fs/cgroup"),
-            ("open", Slot.ROOT, CWD, "/root", _FOLDER),  # in its own mount namespace
-            ("open-inside", Slot.FOLDER, Slot.ROOT, "etc"),
+            ("open", Fd.ROOT, CWD, "/root", _FOLDER),  # in its own mount namespace
+            ("open-inside", Fd.FOLDER, Fd.ROOT, "etc"),
         ]
         for name in container_plan.etc_files(spec.hostname):
             steps += [
-                ("ensure", Slot.FOLDER, name, stat.S_IFREG | 0o644),
-                ("tree", Slot.SCRATCH, f"/run/dsec/{name}"),
-                ("attach", Slot.SCRATCH, Slot.FOLDER, name),
+                ("ensure", Fd.FOLDER, name, stat.S_IFREG | 0o644),
+                ("tree", Fd.SCRATCH, f"/run/dsec/{name}"),
+                ("attach", Fd.SCRATCH, Fd.FOLDER, name),
             ]
         steps.append(("switch-root", "/root"))
         if self._hardware.disks > 1:
             path = PurePosixPath(data_path)
             for way in (*reversed(path.parents[:-1]), path):
                 steps += [
-                    ("open", Slot.FOLDER, CWD, str(way.parent), _FOLDER),
-                    ("default", Slot.FOLDER, way.name, stat.S_IFDIR | 0o755),
+                    ("open", Fd.FOLDER, CWD, str(way.parent), _FOLDER),
+                    ("default", Fd.FOLDER, way.name, stat.S_IFDIR | 0o755),
                 ]
             steps.append(("mount-device", _block_device(1), "ext4", data_path, 0, _DISK_OPTIONS))
         return steps

@@ -19,10 +19,10 @@ from dsec.isolation import pressure
 from dsec.isolation.backend import Overlay, Usage
 from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.container_instance import Container
-from dsec.isolation.plan import Step
+from dsec.isolation.plan import Action
 from dsec.isolation.vm import seed
 from dsec.isolation.vm.bare_ports import BarePorts
-from dsec.isolation.vm.channel import BadPacket, PortClosed, Sink, StepFailed
+from dsec.isolation.vm.channel import ActionFailed, BadPacket, PortClosed, Sink
 from dsec.isolation.vm.guest_aether import GuestAether
 from dsec.isolation.vm.guest_clock import HostCounters
 from dsec.isolation.vm.guest_plan import GuestPlanner
@@ -136,7 +136,7 @@ class Machine:
                 with trio.CancelScope(shield=True):
                     yield
             return
-        except StepFailed as error:
+        except ActionFailed as error:
             self.break_off(str(error))
         except (QemuError, PortClosed, OSError, RuntimeError) as error:  # or no thread to be had
             await self.runner.explain(error)
@@ -157,7 +157,7 @@ class Machine:
             if self.aether.is_paused:
                 self._nursery.start_soon(self.sleep, lambda: True)
 
-    async def run(self, steps: list[Step], sink: Sink | None = None) -> None:
+    async def run(self, steps: list[Action], sink: Sink | None = None) -> None:
         await self._await(self.runner.channel.start(steps, sink).wait)
 
     async def _await(self, answer: Callable[[], Awaitable[object]]) -> None:
@@ -168,7 +168,7 @@ class Machine:
         finally:
             self.aether.waits -= 1
 
-    async def ask(self, steps: list[Step]) -> list[int]:
+    async def ask(self, steps: list[Action]) -> list[int]:
         """The numbers in a plan's output."""
         told = bytearray()
 
@@ -180,7 +180,7 @@ class Machine:
         await self.run(steps, sink)
         return [int(word) for word in told.split() if word.isdigit() and len(word) < 19]
 
-    async def go_on(self, nonce: bytes | None, *more: Step) -> None:
+    async def go_on(self, nonce: bytes | None, *more: Action) -> None:
         """Lets a guest run that has been stopped. With a nonce, it gets a new connection."""
         await self.runner.call("cont")
         self.aether.is_stopped = self._needs_sync = False
@@ -201,7 +201,7 @@ class Machine:
             self.aether.send(frames.pause(True))
             await self._await(lambda: self.aether.listing(os.urandom(16)))
 
-    async def _stop(self, *before: Step) -> None:
+    async def _stop(self, *before: Action) -> None:
         """Nothing is left on the port."""
         if self.hardware.has_aether:
             await self.still_commands()
@@ -277,7 +277,7 @@ class Machine:
             channel.hold()  # its relay would wait for a frozen aether to take that
             try:
                 await self._await(telling.wait)
-            except StepFailed as error:
+            except ActionFailed as error:
                 return error.errno
             finally:
                 thawing = channel.start(self.planner.hold_disks(False))

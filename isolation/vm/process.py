@@ -86,7 +86,7 @@ class QemuProcess:
         argv = map(str.encode, qemu.arguments(hardware, is_restored=is_restored))
         variables = [f"LD_PRELOAD={SHIM_PATH}".encode(), b"MALLOC_ARENA_MAX=1"]
         program = frames.Program(b"65534:65534", b"/", [*argv], variables)
-        flags = lib.OP_KEEP | lib.OP_INPUT | lib.OP_MORE_INPUT
+        flags = lib.OP_RETAIN | lib.OP_INPUT | lib.OP_MORE_INPUT
         process = cls(jail.aether, folder, op_id := os.urandom(16))
         request = frames.run(op_id, frames.Settings(flags, 0, 0, CONSOLE_BYTES), program, b"")
         with contextlib.ExitStack() as stack:

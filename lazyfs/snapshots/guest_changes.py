@@ -85,7 +85,7 @@ def _inode(change: _Change, file: BinaryIO, spool: Spool) -> Inode:
     uid, gid = (each if each <= MAX_ID else NOBODY for each in (change.uid, change.gid))
     time_ns = max(-LATEST_S, min(change.seconds, LATEST_S)) * 10**9 + change.nanoseconds % 10**9
     inode = Inode(kind | stat.S_IMODE(change.mode), uid, gid, time_ns, _xattrs(file, kind))
-    if kind == stat.S_IFREG and not change.flags & lib.CHANGE_TOLD:
+    if kind == stat.S_IFREG and not change.flags & lib.CHANGE_ALREADY_SENT:
         inode.size, inode.source = change.size, spool.reserve(change.size)
     for offset, data in _pieces(file):
         if kind == stat.S_IFREG:
@@ -128,13 +128,13 @@ def read(file: BinaryIO, spool: Spool, max_files: int) -> Inode:
         parent, inode = way[-1][1], _inode(change, file, spool)
         assert parent.entries is not None
         if inode.entries is not None:
-            way.append((name, inode, bool(change.flags & lib.CHANGE_ONLY_WAY)))
+            way.append((name, inode, bool(change.flags & lib.CHANGE_ANCESTOR)))
         elif inode.mode == stat.S_IFCHR and not inode.device:
             parent.xattrs = {**(parent.xattrs or {}), HAS_WHITEOUTS: b""}
         elif change.inode:
             inode = linked.setdefault((change.device, change.inode), inode)
         parent.entries[name] = inode
-        if (max_files := max_files - (not change.flags & lib.CHANGE_ONLY_WAY)) < 0:
+        if (max_files := max_files - (not change.flags & lib.CHANGE_ANCESTOR)) < 0:
             raise Refused("there are too many changes (max_image_files)")
     leave_to(0)
     spool.seek_to_end()

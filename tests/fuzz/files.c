@@ -25,7 +25,7 @@ static void read_as_accounts(const uint8_t *data, size_t size)
 
 static void read_as_tree(const uint8_t *data, size_t size)
 {
-    struct job job = {.path = "/tree", .input = memfd_create("input", 0), .remarks = -1};
+    struct job job = {.path = "/tree", .input = memfd_create("input", 0), .error_path = -1};
     assert(pwrite(job.input, data, size, 0) == (ssize_t)size);
     tree_unpack(&job);
 }

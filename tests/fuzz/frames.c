@@ -12,12 +12,12 @@
 
 #include "aether/channel.h"
 #include "aether/fifo.h"
-#include "aether/kept.h"
+#include "aether/retained.h"
 #include "aether/process.h"
 #include "common/scope.h"
 
 /* The clock of a command that never ends wakes aether for ever, so only this much time is skipped. */
-#define MOST_SKIPPED (1000 * 1000 * MILLISECOND)
+#define MAX_SKIPPED (1000 * 1000 * MILLISECOND)
 
 static bool is_idle;
 static uint64_t skipped_ns, skip_until_ns;
@@ -53,7 +53,7 @@ int fifo_open(const struct fifo *fifo, int flags) { return -ENOENT; }
 void fifo_unlink(struct fifo *fifo) {}
 
 size_t cgroup_signal_others(const struct cgroup *cgroup, pid_t shell, int number) { return 0; }
-size_t cgroup_set_others_aside(struct cgroup *cgroup, pid_t shell) { return 0; }
+size_t cgroup_move_to_background(struct cgroup *cgroup, pid_t shell) { return 0; }
 int cgroup_freeze(struct cgroup *cgroup, bool frozen) { return 0; }
 void cgroup_follow_pause(void) {}
 uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, uint64_t cpu_ns) { return 0; }
@@ -85,7 +85,7 @@ int process_start(struct process *process, struct child *child)
     process->started = now_ns();
     process->timer.expired = on_exit_time;
     timer_set(&process->timer, now_ns() + strlen(child->cwd) * MILLISECOND);
-    if (process->op->kept)
+    if (process->op->retained)
         op_accept(process->op);
     return 0;
 }
@@ -126,10 +126,10 @@ int LLVMFuzzerInitialize(int *count, char ***arguments)
 static void run_until_idle(int fd)
 {
     static char answers[1 << 16];
-    int turns = 0;
-    skip_until_ns = skipped_ns + MOST_SKIPPED;
-    for (is_idle = false; !is_idle; loop_turn()) {
-        assert(++turns < 100000); /* it would spin */
+    int iterations = 0;
+    skip_until_ns = skipped_ns + MAX_SKIPPED;
+    for (is_idle = false; !is_idle; loop_run_once()) {
+        assert(++iterations < 100000); /* it would spin */
         channel_flush();
         while (recv(fd, answers, sizeof answers, MSG_DONTWAIT) > 0)
             continue;
@@ -157,7 +157,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     for (size_t at = 0; at + sizeof header <= size; at += sizeof header + header.size) {
         memcpy(&header, data + at, sizeof header);
         if (op_find(header.id))
-            kept_forget(op_find(header.id));
+            retained_forget(op_find(header.id));
     }
     close(fd);
     run_until_idle(-1);

@@ -10,13 +10,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (plan_parse(&plan, (const char *)data, size) < 0)
         return 0;
     for (size_t i = 0; i < plan.count; i++) {
-        const struct step *step = &plan.steps[i];
-        for (size_t j = 0; step->type->signature[j]; j++) {
-            const union argument *argument = &step->arguments[j];
-            if (step->type->signature[j] == 't')
+        const struct action *action = &plan.actions[i];
+        for (size_t j = 0; action->type->signature[j]; j++) {
+            const union argument *argument = &action->arguments[j];
+            if (action->type->signature[j] == 't')
                 assert(argument->text + strlen(argument->text) < (const char *)data + size);
-            if (step->type->signature[j] == 's')
-                assert(argument->fd >= FIRST_SLOT && argument->fd <= LAST_SLOT);
+            if (action->type->signature[j] == 's')
+                assert(argument->fd >= FIRST_FIXED_FD && argument->fd <= LAST_FIXED_FD);
         }
     }
     return 0;

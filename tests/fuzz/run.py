@@ -53,12 +53,12 @@ def frame_seeds():
         frames.frame(lib.FRAME_JOIN, b, a),
         frames.write_head(b, 0, 2, True) + b"in",
         frames.read(b, 0, 0, 9),
-        frames.turn(c, frames.Settings(0, 5, 4, 4), a, b"echo 'a'", b""),
+        frames.session_exec(c, frames.Settings(0, 5, 4, 4), a, b"echo 'a'", b""),
         frames.control(b, lib.CONTROL_INTERRUPT, 0),
         *(frames.frame(kind, b) for kind in (lib.FRAME_WAIT, lib.FRAME_LIST, lib.FRAME_KILL)),
         frames.release(a, False),
     ]
-    file = {"flags": 1, "action": 2, "argument": 0, "most_entries": 0, "user": b"", "input": b""}
+    file = {"flags": 1, "action": 2, "argument": 0, "max_entries": 0, "user": b"", "input": b""}
     starts = [
         frames.setup(bytes(8), b"root", b"/"),
         frames.session(a, program),

@@ -118,7 +118,7 @@ VALID = st.one_of(
     st.builds(run, IDS, st.just(b"echo x"), st.integers(0, 255), st.binary(max_size=9)),
     st.builds(frames.session, IDS, st.just(frames.Program(b"", b"/", [], []))),
     st.builds(
-        frames.turn,
+        frames.session_exec,
         IDS,
         st.builds(frames.Settings, st.integers(0, 31), st.integers(0, 3), st.just(0), st.just(9)),
         IDS,
@@ -137,7 +137,7 @@ VALID = st.one_of(
         IDS,
         flags=st.integers(0, 3),
         action=st.integers(0, 8),
-        most_entries=st.integers(0, 3),
+        max_entries=st.integers(0, 3),
         argument=st.integers(0, 2**64 - 1),
         user=st.sampled_from([b"", b"nobody", b":", b"x" * 600]),
         path=st.sampled_from([b"/tmp/fuzzed", b"", b"/sys", b"a/" * 3000]),

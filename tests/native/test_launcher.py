@@ -37,9 +37,9 @@ def submit(request):
     assert launcher.returncode == 0
 
 
-def test_a_plan_stops_at_the_step_that_fails(submit, tmp_path):
-    steps = [("mkdir", plan.CWD, str(tmp_path / name), 0o700) for name in ("a", "no/b", "c")]
-    assert submit(plan.encode(steps)) == (lib.FRAME_STEP_FAILED, 1, errno.ENOENT)
+def test_a_plan_stops_at_the_action_that_fails(submit, tmp_path):
+    actions = [("mkdir", plan.CWD, str(tmp_path / name), 0o700) for name in ("a", "no/b", "c")]
+    assert submit(plan.encode(actions)) == (lib.FRAME_ACTION_FAILED, 1, errno.ENOENT)
     assert os.listdir(tmp_path) == ["a"]
 
 
@@ -47,19 +47,19 @@ WORDS = st.sampled_from([b"open", b"chdir", b"loopback", b"-", b"16", b"255", b"
 
 
 @given(st.lists(WORDS | st.binary(max_size=30), max_size=12), st.booleans())
-def test_a_malformed_plan_runs_no_step(submit, words, is_ended):
-    # Whatever the words mean, the last step is malformed, so none of them is ever run.
-    message = b"\0".join([*words, *[b"no-such-step"] * 7]) + b"\0" * is_ended
+def test_a_malformed_plan_runs_no_action(submit, words, is_ended):
+    # Whatever the words mean, the last action is malformed, so none of them is ever run.
+    message = b"\0".join([*words, *[b"no-such-action"] * 7]) + b"\0" * is_ended
     kind, _, number = submit(message)
-    assert (kind, number) == (lib.FRAME_STEP_FAILED, errno.EBADMSG)
+    assert (kind, number) == (lib.FRAME_ACTION_FAILED, errno.EBADMSG)
 
 
 def test_plans_have_limits(submit):
-    assert submit(b"no-such-step\0" * 12000)[2] == errno.EMSGSIZE
+    assert submit(b"no-such-action\0" * 12000)[2] == errno.EMSGSIZE
     assert submit(b"chdir\0-\0.\0" * 1025)[1:] == (1024, errno.E2BIG)
 
 
-def test_a_create_that_fails_at_any_step_leaves_nothing(new_node):
+def test_a_create_that_fails_at_any_action_leaves_nothing(new_node):
     node = new_node(
         command=[sys.executable, "-P", Path(support.__file__).with_name("faulty_daemon.py")]
     )

@@ -1,4 +1,4 @@
-"""dsecd, except that a sandbox with the hostname `fail-N` has step N of its plan fail."""
+"""dsecd, except that a sandbox with the hostname `fail-N` has action N of its plan fail."""
 
 from dsec.dsecd.main import main
 from dsec.isolation.container_plan import ContainerPlanner
@@ -9,13 +9,13 @@ real_plan = ContainerPlanner.plan
 
 
 def plan(self, spec, ids):
-    steps = real_plan(self, spec, ids)
+    actions = real_plan(self, spec, ids)
     if spec.hostname.startswith("fail-"):
         index = int(spec.hostname.removeprefix("fail-"))
-        if index >= len(steps):
-            raise NotFound("the plan has no more steps")
-        steps[index] = ("chdir", CWD, f"/planted/fault/{index}")
-    return steps
+        if index >= len(actions):
+            raise NotFound("the plan has no more actions")
+        actions[index] = ("chdir", CWD, f"/planted/fault/{index}")
+    return actions
 
 
 ContainerPlanner.plan = plan

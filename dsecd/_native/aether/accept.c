@@ -11,7 +11,7 @@
 
 #define ABSTRACT_NAME "\0dsec"
 
-struct arrival {
+struct acceptor {
     struct op op;
     struct watch listener;
 };
@@ -44,7 +44,7 @@ static int listener_on(uint16_t port)
 
 static void on_listener(struct watch *watch)
 {
-    struct op *op = &OWNER(watch, struct arrival, listener)->op;
+    struct op *op = &OWNER(watch, struct acceptor, listener)->op;
     int fd = accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC), error = errno;
     if (fd < 0 && (error == EAGAIN || error == ECONNABORTED || error == EINTR))
         return;
@@ -52,39 +52,39 @@ static void on_listener(struct watch *watch)
     if (fd < 0)
         op_fail(op, FAILURE_PLATFORM, error);
     else
-        port_carry(op, fd);
+        port_relay(op, fd);
 }
 
-static int await_connection(struct arrival *arrival, uint16_t port)
+static int await_connection(struct acceptor *acceptor, uint16_t port)
 {
     int fd = listener_on(port);
     PASS(fd);
-    TRY(arrival->listener.fd = fcntl(fd, F_DUPFD_CLOEXEC, 0));
-    return watch_set(&arrival->listener, EPOLLIN);
+    TRY(acceptor->listener.fd = fcntl(fd, F_DUPFD_CLOEXEC, 0));
+    return watch_set(&acceptor->listener, EPOLLIN);
 }
 
-static void kill_arrival(struct op *op)
+static void kill_acceptor(struct op *op)
 {
-    watch_close(&OWNER(op, struct arrival, op)->listener);
+    watch_close(&OWNER(op, struct acceptor, op)->listener);
     port_kill(op);
 }
 
 bool accept_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
 {
     static const struct op_kind kinds[] = {
-        {.kill = kill_arrival},
-        {.kill = kill_arrival, .ends_with_daemon = true},
+        {.kill = kill_acceptor},
+        {.kill = kill_acceptor, .ends_with_daemon = true},
     };
 
     uint32_t port = take_u32(fields), ends_with_daemon = take_u32(fields);
     if (fields->bad || port > UINT16_MAX || ends_with_daemon > 1)
         return false;
-    struct arrival *arrival = op_new(id, &kinds[ends_with_daemon], sizeof *arrival);
-    arrival->listener = (struct watch){.fd = -1, .ready = on_listener};
-    int status = await_connection(arrival, (uint16_t)port);
+    struct acceptor *acceptor = op_new(id, &kinds[ends_with_daemon], sizeof *acceptor);
+    acceptor->listener = (struct watch){.fd = -1, .ready = on_listener};
+    int status = await_connection(acceptor, (uint16_t)port);
     if (status < 0) {
-        watch_close(&arrival->listener);
-        op_fail(&arrival->op, status == -EADDRINUSE ? FAILURE_FILE : FAILURE_PLATFORM, -status);
+        watch_close(&acceptor->listener);
+        op_fail(&acceptor->op, status == -EADDRINUSE ? FAILURE_FILE : FAILURE_PLATFORM, -status);
     }
     return true;
 }

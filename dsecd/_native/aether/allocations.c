@@ -12,15 +12,15 @@
 #include "common/protocol.h"
 #include "common/scope.h"
 #include "disk.h"
-#include "refusals.h"
+#include "events.h"
 
 #define CHECK_INTERVAL (5 * MILLISECOND)
 /* Space that is taken from the reserve counts twice for this long, so the daemon sees each step. */
 #define RESERVE_STEP (250 * MILLISECOND)
 /* A call for more than this part of the reserve waits for those of other sandboxes. */
-#define LARGE_PART 32
+#define LARGE_DIVISOR 32
 /* It waits no longer than this, so that a neighbour cannot keep it out. */
-#define LONGEST_WAIT_FOR_TURN (1000 * MILLISECOND)
+#define LOCK_TIMEOUT (1000 * MILLISECOND)
 
 /* A call that waits for its answer, or one that has been let through and may still be running. */
 struct allocation {
@@ -73,14 +73,14 @@ static bool is_modest(uint64_t size, const struct disk_state *disk)
 static void refuse(const struct allocation *allocation, const struct disk_state *disk)
 {
     char path[64];
-    struct statfs place;
+    struct statfs target;
     snprintf(path, sizeof path, "/proc/%u/fd/%d", allocation->thread, allocation->descriptor);
-    if (statfs(path, &place) == 0 && place.f_type == TMPFS_MAGIC) {
+    if (statfs(path, &target) == 0 && target.f_type == TMPFS_MAGIC) {
         answer(allocation, EOPNOTSUPP); /* the C library then writes to each page instead */
         return;
     }
     if (is_modest(allocation->size, disk))
-        refusals_note(NOTED_NO_SPACE);
+        events_add(EVENT_NO_SPACE);
     answer(allocation, ENOSPC);
 }
 
@@ -89,26 +89,26 @@ static void consider(struct allocation *allocation, uint64_t taken)
 {
     struct disk_state disk;
     uint64_t now = monotonic_ns(), size = allocation->size;
-    if (size > INT64_MAX || !disk_look(&disk)) { /* the kernel refuses a negative length */
+    if (size > INT64_MAX || !disk_read_state(&disk)) { /* the kernel refuses a negative length */
         answer(allocation, 0);
         allocation->is_finished = true;
         return;
     }
-    allocation->is_large = size > disk.reserve.bytes / LARGE_PART;
+    allocation->is_large = size > disk.reserve.bytes / LARGE_DIVISOR;
     if (allocation->is_large) {
-        if (!disk_try_to_take_turn() && now < allocation->asked_at + LONGEST_WAIT_FOR_TURN)
+        if (!disk_try_lock() && now < allocation->asked_at + LOCK_TIMEOUT)
             return;
-        disk_look(&disk); /* whoever had the turn may have finished only just now */
+        disk_read_state(&disk); /* whoever had the turn may have finished only just now */
     }
 
     uint64_t above_reserve = disk.free.bytes - MIN(disk.free.bytes, disk.reserve.bytes);
-    uint64_t most = MAX(above_reserve, disk.free.bytes / 2);
+    uint64_t max_size = MAX(above_reserve, disk.free.bytes / 2);
     if (now >= from_reserve_until)
         from_reserve = 0;
-    if (size > most) {
+    if (size > max_size) {
         refuse(allocation, &disk);
         allocation->is_finished = true;
-    } else if (taken + from_reserve + size <= most) {
+    } else if (taken + from_reserve + size <= max_size) {
         allocation->is_running = answer(allocation, 0);
         allocation->is_finished = !allocation->is_running;
         if (allocation->is_running && taken + size > above_reserve) {
@@ -139,16 +139,16 @@ static void serve(void)
     for (const struct allocation *each = allocations; each; each = each->next)
         taken += each->is_running && !each->is_finished ? each->size : 0;
 
-    bool needs_turn = false;
+    bool needs_lock = false;
     for (struct allocation *each = allocations; each; each = each->next) {
         if (!each->is_running && !each->is_finished) {
             consider(each, taken);
             taken += each->is_running ? each->size : 0;
         }
-        needs_turn |= each->is_large && each->is_running && !each->is_finished;
+        needs_lock |= each->is_large && each->is_running && !each->is_finished;
     }
-    if (!needs_turn)
-        disk_give_up_turn();
+    if (!needs_lock)
+        disk_unlock();
     forget_finished();
 }
 

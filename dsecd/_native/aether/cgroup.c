@@ -16,7 +16,7 @@
 #include "common/scope.h"
 #include "loop.h"
 
-#define ASIDE "background"
+#define BACKGROUND "background"
 
 struct stalls {
     uint64_t command_cpu, command_memory, sandbox_cpu, throttled, at_memory_limit;
@@ -32,7 +32,7 @@ struct cgroup {
     enum { READY, BUSY, LINGERING } state;
     bool killed;  /* some kernels kill whatever is later cloned into a killed cgroup */
     bool must_move; /* the child could not be born in it */
-    bool has_aside, is_frozen, counts_stalls;
+    bool has_background, is_frozen, counts_stalls;
     struct cgroup_usage before;
     struct stalls stalls_before;
     uint64_t stalled_ns; /* by the last sample */
@@ -41,7 +41,7 @@ struct cgroup {
 static struct cgroup_setup setup;
 static struct cgroup *cgroups;
 static uint64_t cpu_of_removed_ns;
-static int namespace_post[2]; /* children send the namespaces that they made back through this */
+static int namespace_sockets[2]; /* children send the namespaces that they made back through this */
 static bool shares_namespace; /* commands stay in aether's cgroup namespace, and make none */
 
 /*
@@ -59,7 +59,7 @@ int cgroup_init(const struct cgroup_setup *given)
 {
     setup = *given;
     shares_namespace = clock_is_in_guest && is_outside_own_namespace();
-    TRY(socketpair(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, namespace_post));
+    TRY(socketpair(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, namespace_sockets));
     return 0;
 }
 
@@ -92,9 +92,9 @@ static uint64_t used_cpu_ns(const struct cgroup *cgroup)
 
 uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup)
 {
-    uint64_t aside =
-        cgroup->has_aside ? read_number(cgroup->folder, ASIDE "/cpu.stat", "usage_usec ", 0) : 0;
-    return used_cpu_ns(cgroup) - 1000 * aside;
+    uint64_t background =
+        cgroup->has_background ? read_number(cgroup->folder, BACKGROUND "/cpu.stat", "usage_usec ", 0) : 0;
+    return used_cpu_ns(cgroup) - 1000 * background;
 }
 
 static struct cgroup_usage totals(const struct cgroup *cgroup)
@@ -226,10 +226,10 @@ static void move(pid_t pid, int procs)
     dprintf(procs, "%d", pid);
 }
 
-size_t cgroup_set_others_aside(struct cgroup *cgroup, pid_t shell)
+size_t cgroup_move_to_background(struct cgroup *cgroup, pid_t shell)
 {
-    cgroup->has_aside |= mkdirat(cgroup->folder, ASIDE, 0755) == 0;
-    scoped_fd procs = openat(cgroup->folder, ASIDE "/cgroup.procs", O_WRONLY | O_CLOEXEC);
+    cgroup->has_background |= mkdirat(cgroup->folder, BACKGROUND, 0755) == 0;
+    scoped_fd procs = openat(cgroup->folder, BACKGROUND "/cgroup.procs", O_WRONLY | O_CLOEXEC);
     return each_other(cgroup, shell, move, procs);
 }
 
@@ -264,8 +264,8 @@ int cgroup_kill(struct cgroup *cgroup)
 
 static void destroy(struct cgroup *cgroup)
 {
-    if (cgroup->has_aside)
-        unlinkat(cgroup->folder, ASIDE, AT_REMOVEDIR);
+    if (cgroup->has_background)
+        unlinkat(cgroup->folder, BACKGROUND, AT_REMOVEDIR);
     if (cgroup->memory >= 0)
         unlinkat(setup.memory, cgroup->name, AT_REMOVEDIR);
     unlinkat(setup.commands, cgroup->name, AT_REMOVEDIR);
@@ -344,11 +344,11 @@ static void retire(struct cgroup *cgroup)
 }
 
 /* Of the released cgroups that have emptied (only `only`, if given), keeps one and removes the rest. */
-static void tidy(const struct cgroup *only)
+static void recycle_emptied(const struct cgroup *only)
 {
     for (struct cgroup **link = &cgroups, *cgroup; (cgroup = *link);) {
         if (cgroup->state == LINGERING && (!only || cgroup == only) && cgroup_is_empty(cgroup)) {
-            if (cgroup->killed || cgroup->has_aside || find_ready()) {
+            if (cgroup->killed || cgroup->has_background || find_ready()) {
                 retire(cgroup);
                 continue;
             }
@@ -373,7 +373,7 @@ static bool can_take_a_process(const struct cgroup *cgroup)
 int cgroup_acquire(struct cgroup **cgroup)
 {
     if (!find_ready())
-        tidy(NULL);
+        recycle_emptied(NULL);
     *cgroup = find_ready();
     if (*cgroup && shares_namespace && !can_take_a_process(*cgroup)) {
         retire(*cgroup);
@@ -392,7 +392,7 @@ union one_descriptor {
     char space[CMSG_SPACE(sizeof(int))];
 };
 
-static void post_namespace(unsigned number)
+static void send_namespace(unsigned number)
 {
     scoped_fd fd = open("/proc/self/ns/cgroup", O_RDONLY | O_CLOEXEC);
     union one_descriptor control = {.space = {0}};
@@ -402,7 +402,7 @@ static void post_namespace(unsigned number)
     memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
     struct msghdr message = {.msg_iov = &(struct iovec){&number, sizeof number}, .msg_iovlen = 1,
                              .msg_control = &control, .msg_controllen = sizeof control};
-    sendmsg(namespace_post[1], &message, 0); /* if this fails, the next command makes another */
+    sendmsg(namespace_sockets[1], &message, 0); /* if this fails, the next command makes another */
 }
 
 static void collect_namespaces(void)
@@ -412,7 +412,7 @@ static void collect_namespaces(void)
         union one_descriptor control;
         struct msghdr message = {.msg_iov = &(struct iovec){&number, sizeof number}, .msg_iovlen = 1,
                                  .msg_control = &control, .msg_controllen = sizeof control};
-        if (recvmsg(namespace_post[0], &message, MSG_CMSG_CLOEXEC) < 0)
+        if (recvmsg(namespace_sockets[0], &message, MSG_CMSG_CLOEXEC) < 0)
             return;
         scoped_fd fd = -1;
         if (CMSG_FIRSTHDR(&message))
@@ -429,7 +429,7 @@ void cgroup_release(struct cgroup *cgroup)
         collect_namespaces();
     cgroup->counts_stalls = false;
     cgroup->state = LINGERING;
-    tidy(cgroup);
+    recycle_emptied(cgroup);
 }
 
 pid_t cgroup_fork(struct cgroup *cgroup)
@@ -469,6 +469,6 @@ int cgroup_enter(const struct cgroup *cgroup)
         return 0;
     }
     TRY(keyed_call(SYS_unshare, CLONE_NEWCGROUP));
-    post_namespace(cgroup->number);
+    send_namespace(cgroup->number);
     return 0;
 }

@@ -51,7 +51,7 @@ bool cgroup_has_runnable_thread(const struct cgroup *cgroup);
  */
 size_t cgroup_signal_others(const struct cgroup *cgroup, pid_t shell, int number);
 /* Moves them to a child cgroup, where only cgroup_kill reaches them and their CPU time is apart. */
-size_t cgroup_set_others_aside(struct cgroup *cgroup, pid_t shell);
+size_t cgroup_move_to_background(struct cgroup *cgroup, pid_t shell);
 
 int cgroup_freeze(struct cgroup *cgroup, bool frozen);
 

@@ -10,7 +10,7 @@
 #include "loop.h"
 #include "requests.h"
 
-#define RESTING_CAPACITY 4096
+#define IDLE_CAPACITY 4096
 
 struct buffer {
     uint8_t *data;
@@ -26,31 +26,31 @@ static void on_listener(struct watch *watch);
 static struct watch connection = {.fd = -1, .ready = on_connection};
 static struct watch listener = {.fd = -1, .ready = on_listener};
 
-static void reserve(struct buffer *buffer, size_t room)
+static void reserve(struct buffer *buffer, size_t needed)
 {
-    if (buffer->capacity - buffer->end >= room)
+    if (buffer->capacity - buffer->end >= needed)
         return;
     if (buffer->start) {
         memmove(buffer->data, buffer->data + buffer->start, buffer->end - buffer->start);
         buffer->end -= buffer->start;
         buffer->start = 0;
     }
-    if (buffer->capacity - buffer->end < room) {
-        buffer->capacity = buffer->end + room + RESTING_CAPACITY;
+    if (buffer->capacity - buffer->end < needed) {
+        buffer->capacity = buffer->end + needed + IDLE_CAPACITY;
         buffer->data = reallocate(buffer->data, buffer->capacity);
     }
 }
 
 static void shrink_if_empty(struct buffer *buffer)
 {
-    if (buffer->start == buffer->end && buffer->capacity > 4 * RESTING_CAPACITY) {
+    if (buffer->start == buffer->end && buffer->capacity > 4 * IDLE_CAPACITY) {
         free(buffer->data);
         *buffer = (struct buffer){0};
     }
 }
 
 /* Large buffers are kept through a transfer, and given back soon after it. */
-static void on_rest(struct timer *timer)
+static void on_idle(struct timer *timer)
 {
     (void)timer;
     shrink_if_empty(&incoming);
@@ -59,13 +59,13 @@ static void on_rest(struct timer *timer)
 
 static void consume(struct buffer *buffer, size_t size)
 {
-    static struct timer rest = {.expired = on_rest};
+    static struct timer idle = {.expired = on_idle};
     buffer->start += size;
     if (buffer->start < buffer->end)
         return;
     buffer->start = buffer->end = 0;
-    if (buffer->capacity > 4 * RESTING_CAPACITY)
-        timer_set(&rest, now_ns() + 200 * MILLISECOND);
+    if (buffer->capacity > 4 * IDLE_CAPACITY)
+        timer_set(&idle, now_ns() + 200 * MILLISECOND);
 }
 
 static void append(const void *data, size_t size)
@@ -122,7 +122,7 @@ bool channel_is_connected(void)
     return connection.fd >= 0;
 }
 
-bool channel_has_room(void)
+bool channel_can_send(void)
 {
     return connection.fd >= 0 && outgoing.end - outgoing.start < AETHER_MAX_PAYLOAD;
 }

@@ -14,7 +14,7 @@ void put_u64(uint64_t value);
 void put_raw(const void *data, size_t size);
 
 /* Whether a daemon is connected, and not far behind. */
-bool channel_has_room(void);
+bool channel_can_send(void);
 
 void channel_flush(void);
 

@@ -47,7 +47,7 @@ static _Noreturn void fail(int report, enum failure failure, int error)
 }
 
 /* For what the sandbox can bring about by itself: the command fails, as it would in a shell. */
-static _Noreturn void complain(const char *what, const char *name, int error, int code)
+static _Noreturn void fail_like_shell(const char *what, const char *name, int error, int code)
 {
     const char *words[] = {"dsec: ", what, name, ": ", strerror(error), "\n"};
     struct iovec parts[COUNT(words)];
@@ -107,7 +107,7 @@ static _Noreturn void run_shell(const char **argv, const char *path, const char 
         if (error == ENOENT)
             error = search(argv[0], path, argv, environment);
     }
-    complain("cannot run ", error == ENOENT ? "bash or sh" : argv[0], error,
+    fail_like_shell("cannot run ", error == ENOENT ? "bash or sh" : argv[0], error,
              error == ENOENT ? NOT_FOUND : CANNOT_RUN);
 }
 
@@ -155,7 +155,7 @@ static _Noreturn void run(const struct child *child)
         fail(REPORT_FD, FAILURE_USER, ENOENT);
     setsid();
     if (child->terminal && (fchown(0, identity.uid, (gid_t)-1) < 0 || ioctl(0, TIOCSCTTY, 0) < 0))
-        complain("cannot use ", "the terminal", errno, CANNOT_RUN);
+        fail_like_shell("cannot use ", "the terminal", errno, CANNOT_RUN);
     if ((status = identity_assume(&identity)) < 0)
         fail(REPORT_FD, FAILURE_PLATFORM, -status);
 
@@ -165,7 +165,7 @@ static _Noreturn void run(const struct child *child)
     sigprocmask(SIG_SETMASK, &none, NULL);
 
     if (enter_folder(child->cwd, identity.home) < 0)
-        complain("cannot enter ", child->cwd, errno, CANNOT_RUN);
+        fail_like_shell("cannot enter ", child->cwd, errno, CANNOT_RUN);
 
     char home[sizeof "HOME=" + sizeof identity.home];
     const char **environment = child->environment + 1;
@@ -183,7 +183,7 @@ static _Noreturn void run(const struct child *child)
     int error = !*argv[0]               ? ENOENT
                 : strchr(argv[0], '/') ? execute(argv[0], argv, environment)
                                        : search(argv[0], path, argv, environment);
-    complain("cannot run ", argv[0], error, error == ENOENT ? NOT_FOUND : CANNOT_RUN);
+    fail_like_shell("cannot run ", argv[0], error, error == ENOENT ? NOT_FOUND : CANNOT_RUN);
 }
 
 pid_t child_start(const struct child *child, struct cgroup *cgroup)

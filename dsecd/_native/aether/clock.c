@@ -9,17 +9,17 @@
 #include "channel.h"
 #include "common/scope.h"
 #include "common/starvation.h"
+#include "events.h"
 #include "machine.h"
-#include "refusals.h"
 
 #define SHORTEST_INTERVAL (20 * MILLISECOND)
 #define LONGEST_INTERVAL (500 * MILLISECOND)
 /* A wait that is shorter is ordinary latency. dsecd/faults/decision.py has the same figure. */
-#define LEAST_STALL (1000 * MILLISECOND)
-#define LEAST_RUN (MILLISECOND / 10)
+#define MIN_STALL (1000 * MILLISECOND)
+#define MIN_RUN (MILLISECOND / 10)
 
 #define ANSWER_INTERVAL (10 * MILLISECOND)
-#define MOST_LOOKS_FOR_ANSWER 100 /* the daemon may be away */
+#define MAX_ANSWER_POLLS 100 /* the daemon may be away */
 
 int clock_is_in_guest;
 static uint64_t credit_ns, host_answers;
@@ -65,9 +65,9 @@ static void note_own_stall(struct clock *clock, uint64_t now)
     static uint64_t judged_at, verdict_ns; /* the clocks of all commands see the same stall */
     uint64_t overslept = loop_overslept_ns() - clock->seen.overslept_ns;
     clock->seen.overslept_ns += overslept;
-    if (now < clock->timer.deadline + LEAST_STALL)
+    if (now < clock->timer.deadline + MIN_STALL)
         return;
-    if (judged_at < clock->timer.deadline + LEAST_STALL) {
+    if (judged_at < clock->timer.deadline + MIN_STALL) {
         uint64_t for_cpu = own_wait_for_cpu_ns();
         verdict_ns = was_continued_from_outside() ? now - clock->timer.deadline
                                                   : overslept - MIN(overslept, for_cpu);
@@ -88,7 +88,7 @@ static void follow_wait(const struct clock *clock, bool is_waiting, bool has_run
         *since = 0;
     else if (!*since)
         *since = clock->last_sampled;
-    if (is_waiting && has_run && !*moved_on_at && now_ns() - *since >= LEAST_STALL)
+    if (is_waiting && has_run && !*moved_on_at && now_ns() - *since >= MIN_STALL)
         *moved_on_at = monotonic_ns();
 }
 
@@ -101,7 +101,7 @@ static void sample_daemon(struct clock *clock, uint64_t interval)
     clock->seen.bytes_moved = bytes_moved;
     /* Only the command itself waits for the daemon. The figure is a difference, and not exact. */
     uint64_t cpu_ns = needs_daemon ? cgroup_command_cpu_ns(clock->cgroup) : 0;
-    bool has_run = clock->seen.command_cpu_ns && cpu_ns > clock->seen.command_cpu_ns + LEAST_RUN;
+    bool has_run = clock->seen.command_cpu_ns && cpu_ns > clock->seen.command_cpu_ns + MIN_RUN;
     clock->seen.command_cpu_ns = cpu_ns;
     if (needs_daemon && op_has_lost_daemon(op))
         clock->without_daemon_ns += interval;
@@ -141,11 +141,11 @@ static void sample(struct clock *clock)
  */
 static bool is_waiting_for_host(struct clock *clock)
 {
-    if (!clock->looks_for_answer++) {
+    if (!clock->answer_polls++) {
         clock->seen.host_answers = host_answers;
-        refusals_note(NOTED_TIME_IS_UP);
+        events_add(EVENT_TIME_IS_UP);
     }
-    return host_answers == clock->seen.host_answers && clock->looks_for_answer <= MOST_LOOKS_FOR_ANSWER;
+    return host_answers == clock->seen.host_answers && clock->answer_polls <= MAX_ANSWER_POLLS;
 }
 
 /* Gives the time that the command has left, or 0 once it is to be ended. */
@@ -158,7 +158,7 @@ static uint64_t time_left(struct clock *clock, uint64_t now)
     uint64_t counted = wall - MIN(wall, uncounted + credit);
     if (counted < clock->timeout_ns) {
         clock->op->result.waits.was_starved = is_starved(wall, counted, clock->timeout_ns);
-        clock->looks_for_answer = 0;
+        clock->answer_polls = 0;
         return clock->op->result.waits.was_starved ? 0 : clock->timeout_ns - counted;
     }
     return clock_is_in_guest && is_waiting_for_host(clock) ? ANSWER_INTERVAL : 0;
@@ -180,7 +180,7 @@ static uint64_t next_interval(const struct clock *clock, uint64_t now)
 static void on_timer(struct timer *timer)
 {
     struct clock *clock = OWNER(timer, struct clock, timer);
-    if (!clock->looks_for_answer)
+    if (!clock->answer_polls)
         sample(clock);
     if (!clock->op->result.waits.are_measured)
         return; /* that one sample is the start for its `stalled_ns` */
@@ -209,7 +209,7 @@ void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint
         .seen = {.credit_ns = credit_ns, .overslept_ns = loop_overslept_ns()},
     };
     machine_refresh();
-    op->result.waits.are_measured = !op->kept || timeout_ms;
+    op->result.waits.are_measured = !op->retained || timeout_ms;
     timer_set(&clock->timer, clock->started + MIN(SHORTEST_INTERVAL, clock->timeout_ns ?: SHORTEST_INTERVAL));
 }
 

@@ -17,7 +17,7 @@ struct clock {
     struct cgroup *cgroup;
     void (*timed_out)(struct clock *clock);
     bool is_running, has_sampled;
-    unsigned looks_for_answer;
+    unsigned answer_polls;
     uint64_t started, timeout_ns; /* the second is 0 for none */
     uint64_t first_sampled, last_sampled;
     uint64_t without_daemon_ns, stalled_ns;
@@ -38,7 +38,7 @@ void clock_stop(struct clock *clock);
 
 /*
  * In a VM, only the host can tell how long the guest waited for a CPU. It says so from time to time,
- * and in answer to NOTED_TIME_IS_UP.
+ * and in answer to EVENT_TIME_IS_UP.
  */
 extern int clock_is_in_guest;
 void clock_give_credit(uint64_t nanoseconds, bool is_answer);

@@ -4,12 +4,12 @@
 
 #include "clock.h"
 #include "common/scope.h"
-#include "kept.h"
 #include "main_process.h"
 #include "process.h"
+#include "retained.h"
 #include "terminal.h"
 
-#define MAX_KEPT_OUTPUT (1ULL << 30)
+#define MAX_RETAINED_OUTPUT (1ULL << 30)
 #define MAX_TIMEOUT_MS (1ULL << 40)
 
 struct command {
@@ -93,7 +93,7 @@ static void control(struct op *op, enum control action, uint32_t argument)
         terminal_resize(op, argument);
     else if (action == CONTROL_HANG_UP && op->input.medium == INPUT_TERMINAL) {
         terminal_hang_up(op);
-        kept_mark_collected(op);
+        retained_mark_collected(op);
     } else if (action == CONTROL_SIGNAL && pid > 1)
         kill(pid, (int)argument);
     else if (action == CONTROL_SIGNAL_GROUP && pid > 1)
@@ -150,8 +150,8 @@ struct command_settings command_take_settings(struct fields *fields)
     limits->head = take_u64(fields);
     limits->tail = take_u64(fields);
     limits->lossless = settings.flags & OP_LOSSLESS;
-    fields->bad |= settings.timeout_ms > MAX_TIMEOUT_MS || limits->head > MAX_KEPT_OUTPUT ||
-                   limits->tail > MAX_KEPT_OUTPUT ||
+    fields->bad |= settings.timeout_ms > MAX_TIMEOUT_MS || limits->head > MAX_RETAINED_OUTPUT ||
+                   limits->tail > MAX_RETAINED_OUTPUT ||
                    (limits->lossless && (limits->head || !limits->tail));
     return settings;
 }
@@ -166,7 +166,7 @@ bool command_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     struct bytes input = take_bytes(fields);
     if (!fields->bad) {
         struct command *command = op_new(id, &kind, sizeof *command);
-        if (!(settings.flags & OP_KEEP) || kept_add(&command->op, child.argv + 1, settings.flags))
+        if (!(settings.flags & OP_RETAIN) || retained_add(&command->op, child.argv + 1, settings.flags))
             start(command, &settings, &child, size, input);
     }
     child_free(&child);

@@ -11,7 +11,7 @@ void disk_init(int settings_file)
     file = settings_file;
 }
 
-bool disk_look(struct disk_state *state)
+bool disk_read_state(struct disk_state *state)
 {
     struct statfs disk;
     struct {
@@ -29,12 +29,12 @@ bool disk_look(struct disk_state *state)
     return true;
 }
 
-bool disk_try_to_take_turn(void)
+bool disk_try_lock(void)
 {
     return flock(file, LOCK_EX | LOCK_NB) == 0;
 }
 
-void disk_give_up_turn(void)
+void disk_unlock(void)
 {
     flock(file, LOCK_UN);
 }

@@ -20,8 +20,8 @@ struct disk_state {
 void disk_init(int settings_file);
 
 /* Returns false if this aether does not look after the disk. */
-bool disk_look(struct disk_state *state);
+bool disk_read_state(struct disk_state *state);
 
 /* One sandbox of the node at a time has the turn. It passes on by itself if aether dies. */
-bool disk_try_to_take_turn(void);
-void disk_give_up_turn(void);
+bool disk_try_lock(void);
+void disk_unlock(void);

@@ -7,13 +7,13 @@
 #include "channel.h"
 #include "common/protocol.h"
 #include "disk.h"
-#include "refusals.h"
+#include "events.h"
 
 /* The next look comes before the disk could fill at this speed, within the bounds below. */
 #define FASTEST_BYTES_PER_NS 20
 #define SHORTEST_INTERVAL (10 * MILLISECOND)
 #define LONGEST_INTERVAL (250 * MILLISECOND)
-#define FULL_PART 16 /* of the reserve, as for the daemon */
+#define FULL_DIVISOR 16 /* of the reserve, as for the daemon */
 #define HARMLESS_HOLD (1000 * MILLISECOND)
 
 static struct disk_amounts lowest_allowed;
@@ -34,24 +34,24 @@ static bool is_below(struct disk_amounts free, struct disk_amounts bound)
 /* If the last daemon has already judged a shortage, only a further fall is news. */
 static uint64_t bound_for(uint64_t free, uint64_t reserve)
 {
-    return MAX(MIN(reserve, free - free / 4), reserve / FULL_PART);
+    return MAX(MIN(reserve, free - free / 4), reserve / FULL_DIVISOR);
 }
 
 static void note_once(void)
 {
     if (!has_noted)
-        refusals_note(NOTED_DISK_HOLD);
+        events_add(EVENT_DISK_HOLD);
     has_noted = true;
 }
 
 static void on_alarm(struct watch *alarm)
 {
     struct disk_state disk;
-    if (channel_is_connected() || !has_processes() || !disk_look(&disk)) {
+    if (channel_is_connected() || !has_processes() || !disk_read_state(&disk)) {
         watch_close(alarm);
         return;
     }
-    struct disk_amounts full = {disk.reserve.bytes / FULL_PART, disk.reserve.entries / FULL_PART};
+    struct disk_amounts full = {disk.reserve.bytes / FULL_DIVISOR, disk.reserve.entries / FULL_DIVISOR};
     if (is_below(disk.free, full) || (held_at && monotonic_ns() - held_at > HARMLESS_HOLD))
         note_once();
     if (is_below(disk.free, lowest_allowed) != disk_hold_is_on())
@@ -70,7 +70,7 @@ void disk_hold_follow_daemon(void)
     if (was_connected && held_at)
         note_once();
     has_noted = false;
-    if (was_connected || !disk_look(&disk))
+    if (was_connected || !disk_read_state(&disk))
         return;
     if (!held_at) {
         lowest_allowed.bytes = bound_for(disk.free.bytes, disk.reserve.bytes);

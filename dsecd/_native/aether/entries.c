@@ -66,7 +66,7 @@ int entry_list(struct job *job)
         struct stat file;
         if (is_dot(entry->d_name))
             continue;
-        if (++count > job->most_entries)
+        if (++count > job->max_entries)
             return -E2BIG;
         if (fstatat(fd, entry->d_name, &file, AT_SYMLINK_NOFOLLOW) == 0)
             PASS(entry_put(to, entry->d_name, &file, fd, entry->d_name));

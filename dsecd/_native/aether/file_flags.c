@@ -10,9 +10,9 @@
 #include "common/keyed.h"
 #include "common/protocol.h"
 #include "common/scope.h"
-#include "deputy.h"
+#include "events.h"
 #include "identity.h"
-#include "refusals.h"
+#include "syscall_proxy.h"
 
 /* The last two need a capability on the host, so the kernel refuses them, as it does under Docker. */
 #define SETTABLE                                                                                   \
@@ -79,13 +79,13 @@ void file_flags_request(const struct call *call)
 {
     int wanted;
     if ((uint16_t)call->arguments[1] == (uint16_t)FS_IOC_GETFLAGS) {
-        deputy_start(call, get_flags, 0);
+        syscall_proxy_start(call, get_flags, 0);
     } else if (call_read(call, call->arguments[2], &wanted, sizeof wanted) < 0) {
         call_return(call, -EFAULT);
     } else if (wanted & UNSUPPORTED) {
-        refusals_note(NOTED_FILE_FLAG);
+        events_add(EVENT_FILE_FLAG);
         call_return(call, -EOPNOTSUPP);
     } else {
-        deputy_start(call, set_flags, wanted);
+        syscall_proxy_start(call, set_flags, wanted);
     }
 }

@@ -12,12 +12,12 @@
 #include "paths.h"
 
 /* Copies until the source ends or `most` bytes have passed. */
-static int copy(struct job *job, int from, int to, uint64_t most, uint64_t *copied)
+static int copy(struct job *job, int from, int to, uint64_t max_size, uint64_t *copied)
 {
     char buffer[128 << 10];
     *copied = 0;
-    while (*copied < most && !job->cancelled) {
-        ssize_t size = read(from, buffer, MIN(sizeof buffer, most - *copied));
+    while (*copied < max_size && !job->cancelled) {
+        ssize_t size = read(from, buffer, MIN(sizeof buffer, max_size - *copied));
         if (size < 0 && errno == EINTR)
             continue;
         TRY(size);
@@ -73,15 +73,15 @@ static int set_metadata(int fd, const struct content *content)
 }
 
 /* For a file that cannot be replaced. Its space is claimed first, so that little can still fail. */
-static int overwrite(int draft, int to, const struct content *content)
+static int overwrite(int temp, int to, const struct content *content)
 {
     if ((fcntl(to, F_GETFL) & O_ACCMODE) == O_RDONLY)
         return -ETXTBSY;
-    off_t size = lseek(draft, 0, SEEK_END);
-    TRY(lseek(draft, 0, SEEK_SET));
+    off_t size = lseek(temp, 0, SEEK_END);
+    TRY(lseek(temp, 0, SEEK_SET));
     if (fallocate(to, FALLOC_FL_KEEP_SIZE, 0, size) < 0 && (errno == ENOSPC || errno == EDQUOT))
         return -errno;
-    PASS(copy_all(&(struct job){0}, draft, to)); /* too late to cancel */
+    PASS(copy_all(&(struct job){0}, temp, to)); /* too late to cancel */
     TRY(ftruncate(to, size));
     int status = set_metadata(to, content);
     return status == -EPERM && content->times ? 0 : status; /* in a tree, another's file */
@@ -100,41 +100,41 @@ static void copy_attributes(int from, int to)
 }
 
 /* Gives the draft the file's name. Returns 1 if a new file cannot stand in for the old. */
-static int replace(int folder, const char *name, int draft, const char *draft_name, int old,
+static int replace(int folder, const char *name, int temp, const char *temp_name, int old,
                    const struct stat *old_file, const struct content *content)
 {
     if (old >= 0) {
         bool is_running = (fcntl(old, F_GETFL) & O_ACCMODE) == O_RDONLY;
         if ((old_file->st_nlink != 1 && !is_running) ||
-            fchown(draft, old_file->st_uid, old_file->st_gid) < 0)
+            fchown(temp, old_file->st_uid, old_file->st_gid) < 0)
             return 1;
-        copy_attributes(old, draft);
-        TRY(fchmod(draft, old_file->st_mode & 07777));
+        copy_attributes(old, temp);
+        TRY(fchmod(temp, old_file->st_mode & 07777));
     }
-    PASS(set_metadata(draft, content));
-    if (renameat(folder, draft_name, folder, name) == 0)
+    PASS(set_metadata(temp, content));
+    if (renameat(folder, temp_name, folder, name) == 0)
         return 0;
     return old < 0 ? -errno : 1; /* such as a mount point */
 }
 
-int file_name_draft(char name[DRAFT_NAME_SIZE])
+int file_temp_name(char name[TEMP_NAME_SIZE])
 {
     unsigned long long random;
     TRY(getrandom(&random, sizeof random, 0));
-    snprintf(name, DRAFT_NAME_SIZE, ".dsec-%016llx", random);
+    snprintf(name, TEMP_NAME_SIZE, ".dsec-%016llx", random);
     return 0;
 }
 
 /* The file is writable, and its folder is not. */
-static int store_through_tmp(struct job *job, const char *draft_name, int old, struct content *content)
+static int store_through_tmp(struct job *job, const char *temp_name, int old, struct content *content)
 {
     scoped_fd folder = path_open(AT_FDCWD, "/tmp", O_PATH | O_DIRECTORY, 0);
     PASS(folder);
-    scoped_fd draft = path_open(folder, draft_name, O_RDWR | O_CREAT | O_EXCL, 0600);
-    PASS(draft);
-    unlinkat(folder, draft_name, 0);
-    PASS(content->write(job, content, draft));
-    return overwrite(draft, old, content);
+    scoped_fd temp = path_open(folder, temp_name, O_RDWR | O_CREAT | O_EXCL, 0600);
+    PASS(temp);
+    unlinkat(folder, temp_name, 0);
+    PASS(content->write(job, content, temp));
+    return overwrite(temp, old, content);
 }
 
 int file_store(struct job *job, int folder, const char *name, struct content *content)
@@ -149,20 +149,20 @@ int file_store(struct job *job, int folder, const char *name, struct content *co
     else if (old != -ENOENT)
         PASS(old);
 
-    char draft_name[DRAFT_NAME_SIZE];
-    PASS(file_name_draft(draft_name));
+    char temp_name[TEMP_NAME_SIZE];
+    PASS(file_temp_name(temp_name));
     mode_t mode = old < 0 && content->mode == MODE_DEFAULT ? 0666 : 0600;
-    scoped_fd draft = path_open(folder, draft_name, O_RDWR | O_CREAT | O_EXCL, mode);
-    if (old >= 0 && (draft == -EACCES || draft == -EROFS || draft == -ENOENT))
-        return store_through_tmp(job, draft_name, old, content);
-    PASS(draft);
+    scoped_fd temp = path_open(folder, temp_name, O_RDWR | O_CREAT | O_EXCL, mode);
+    if (old >= 0 && (temp == -EACCES || temp == -EROFS || temp == -ENOENT))
+        return store_through_tmp(job, temp_name, old, content);
+    PASS(temp);
 
-    int status = content->write(job, content, draft);
+    int status = content->write(job, content, temp);
     if (status == 0)
-        status = replace(folder, name, draft, draft_name, old, &old_file, content);
+        status = replace(folder, name, temp, temp_name, old, &old_file, content);
     if (status != 0)
-        unlinkat(folder, draft_name, 0);
-    return status == 1 ? overwrite(draft, old, content) : status;
+        unlinkat(folder, temp_name, 0);
+    return status == 1 ? overwrite(temp, old, content) : status;
 }
 
 static int write_input(struct job *job, struct content *content, int to)

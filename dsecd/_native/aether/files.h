@@ -28,5 +28,5 @@ struct content {
 int file_store(struct job *job, int folder, const char *name, struct content *content);
 
 /* A name for a file that is not ready yet. */
-#define DRAFT_NAME_SIZE 24
-int file_name_draft(char name[DRAFT_NAME_SIZE]);
+#define TEMP_NAME_SIZE 24
+int file_temp_name(char name[TEMP_NAME_SIZE]);

@@ -10,7 +10,7 @@
 #include "common/scope.h"
 
 int slowness = 1;
-void (*loop_follower)(bool is_awake);
+void (*loop_sleep_hook)(bool is_awake);
 
 static int epoll_fd;
 static struct timer *timers; /* soonest first */
@@ -92,7 +92,7 @@ void timer_poll(struct timer *timer, uint64_t since)
     timer_set(timer, now + MIN(MAX((now - since) / 4, MILLISECOND), 100 * MILLISECOND));
 }
 
-void loop_turn(void)
+void loop_run_once(void)
 {
     int timeout = -1;
     if (timers) {
@@ -108,11 +108,11 @@ void loop_turn(void)
     }
     /* One at a time, so that a handler may free any watch. The kernel takes them in turn. */
     struct epoll_event event;
-    if (loop_follower)
-        loop_follower(false);
+    if (loop_sleep_hook)
+        loop_sleep_hook(false);
     int count = epoll_wait(epoll_fd, &event, 1, timeout);
-    if (loop_follower)
-        loop_follower(true);
+    if (loop_sleep_hook)
+        loop_sleep_hook(true);
     if (timeout >= 0 && now_ns() > timers->deadline)
         overslept += now_ns() - timers->deadline;
     if (count == 1) {

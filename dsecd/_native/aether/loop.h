@@ -19,7 +19,7 @@
 
 /* Programs get this many times as long to react. It is above 1 under emulation. */
 extern int slowness;
-#define THEIR_MILLISECOND ((unsigned long long)slowness * MILLISECOND)
+#define SCALED_MILLISECOND ((unsigned long long)slowness * MILLISECOND)
 
 struct watch {
     int fd;
@@ -36,10 +36,10 @@ struct timer {
 int loop_init(void);
 
 /* Handles one event or timer. */
-void loop_turn(void);
+void loop_run_once(void);
 
 /* If it is set, the loop calls it just before it sleeps, and again when it has woken. */
-extern void (*loop_follower)(bool is_awake);
+extern void (*loop_sleep_hook)(bool is_awake);
 
 /* The timers' clock, which stands still while the sandbox is paused. */
 uint64_t now_ns(void);

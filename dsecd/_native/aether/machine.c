@@ -13,11 +13,11 @@
 #include "loop.h"
 
 #define REFRESH_INTERVAL (100 * MILLISECOND)
-#define MOST_CPUS 8192 /* the most that a kernel can be built for */
+#define MAX_CPUS 8192 /* the most that a kernel can be built for */
 
 /* On a little-endian machine, which both of ours are, the kernel's masks have this layout. */
 struct mask {
-    uint8_t bytes[MOST_CPUS / 8];
+    uint8_t bytes[MAX_CPUS / 8];
 };
 
 static struct machine_setup machine;
@@ -220,6 +220,6 @@ int machine_init(const struct machine_setup *setup, const struct cgroup_setup *c
     memory_cgroup = is_v1 ? cgroups->memory : cgroups->commands;
     memory.total = (unsigned long long)machine.memory_mb << 10;
     refreshed_at = monotonic_ns();
-    rotation = (unsigned)(refreshed_at / 1000 % MOST_CPUS);
+    rotation = (unsigned)(refreshed_at / 1000 % MAX_CPUS);
     return machine.memory_mb ? write_meminfo() : 0;
 }

@@ -75,14 +75,14 @@ static int silence_stdio(void)
 
 static int start(char **arguments)
 {
-    int listener = -1, refusals = -1, disk = -1, tied = 0, sharing = 0, join;
+    int listener = -1, seccomp = -1, disk = -1, tied = 0, sharing = 0, join;
     struct cgroup_setup cgroups = {.commands = -1, .memory = -1, .memory_tasks = -1};
     struct machine_setup machine = {.meminfo = -1};
     for (; *arguments; arguments++) {
         if (named(*arguments, "join=", &join) && cgroups.join_count < MAX_JOINS)
             cgroups.joins[cgroups.join_count++] = join;
         else if (!named(*arguments, "listen=", &listener) && !named(*arguments, "tied=", &tied) &&
-                 !named(*arguments, "refusals=", &refusals) &&
+                 !named(*arguments, "refusals=", &seccomp) &&
                  !named(*arguments, "disk=", &disk) &&
                  !named(*arguments, "commands=", &cgroups.commands) &&
                  !named(*arguments, "tasks=", &cgroups.memory_tasks) &&
@@ -134,7 +134,7 @@ static int start(char **arguments)
     disk_init(disk);
     pipe_guard_init(cgroups.commands);
     PASS(machine_init(&machine, &cgroups));
-    PASS(notifications_init(refusals));
+    PASS(notifications_init(seccomp));
     return channel_init(connection, listener, tied);
 }
 
@@ -148,6 +148,6 @@ int main(int count, char **arguments)
         if (!channel_is_connected())
             request_go_on_without_daemon();
         channel_flush();
-        loop_turn();
+        loop_run_once();
     }
 }

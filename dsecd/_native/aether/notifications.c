@@ -14,18 +14,18 @@
 #include "call.h"
 #include "common/protocol.h"
 #include "common/scope.h"
+#include "events.h"
 #include "file_flags.h"
 #include "loop.h"
 #include "machine.h"
 #include "pipe_guard.h"
-#include "refusals.h"
 #include "socketcall.h"
 
 /*
  * aether is outside the sandbox's limits, so a flood of calls is answered slowly. Each call has a
  * cost, and aether rests whenever the costs since its last rest have come to the budget.
  */
-#define REST (10 * MILLISECOND)
+#define THROTTLE_TIME (10 * MILLISECOND)
 #define BUDGET 256
 enum cost { CHEAP = 1, COSTLY = BUDGET / 32, WHOLE_BUDGET = BUDGET };
 #define FREE_REFUSALS 256
@@ -82,7 +82,7 @@ static void allow_landlock(const struct call *call)
 static enum cost refuse(const struct call *call, uint32_t what, int error)
 {
     static unsigned refused;
-    refusals_note(what);
+    events_add(what);
     call_return(call, -error);
     if (refused == FREE_REFUSALS)
         return WHOLE_BUDGET;
@@ -91,10 +91,10 @@ static enum cost refuse(const struct call *call, uint32_t what, int error)
 }
 
 /* For what Docker allows root. It refuses other users too, so their tries are not recorded. */
-static enum cost refuse_unsupported(const struct call *call, enum noted what)
+static enum cost refuse_unsupported(const struct call *call, enum event what)
 {
     if (call_user(call) == 0)
-        refusals_note(what);
+        events_add(what);
     call_return(call, -EPERM);
     return COSTLY;
 }
@@ -142,17 +142,17 @@ static enum cost handle(const struct call *call)
     case SYS_mknod:
 #endif
     case SYS_mknodat:
-        return refuse_unsupported(call, NOTED_DEVICE_FILE);
+        return refuse_unsupported(call, EVENT_DEVICE_FILE);
     case SYS_socket:
-        return refuse_unsupported(call, NOTED_RAW_SOCKET);
+        return refuse_unsupported(call, EVENT_RAW_SOCKET);
     case SYS_setsockopt:
-        return refuse_unsupported(call, NOTED_TRANSPARENT_SOCKET);
+        return refuse_unsupported(call, EVENT_TRANSPARENT_SOCKET);
     default:
         return refuse(call, (uint32_t)call->number, EPERM);
     }
 }
 
-static void on_rested(struct timer *timer)
+static void on_throttle_over(struct timer *timer)
 {
     (void)timer;
     watch_set(&listener, EPOLLIN);
@@ -160,13 +160,13 @@ static void on_rested(struct timer *timer)
 
 static void on_call(struct watch *watch)
 {
-    static struct timer rest = {.expired = on_rested};
+    static struct timer throttle = {.expired = on_throttle_over};
     static uint64_t counted_since;
     static unsigned spent;
     struct seccomp_notif notification = {0};
     if (ioctl(watch->fd, SECCOMP_IOCTL_NOTIF_RECV, &notification) < 0)
         return; /* its caller has been interrupted */
-    if (monotonic_ns() - counted_since >= REST) {
+    if (monotonic_ns() - counted_since >= THROTTLE_TIME) {
         counted_since = monotonic_ns();
         spent = 0;
     }
@@ -174,7 +174,7 @@ static void on_call(struct watch *watch)
     spent += handle(&call);
     if (spent >= BUDGET) {
         watch_set(watch, 0);
-        timer_set(&rest, now_ns() + REST);
+        timer_set(&throttle, now_ns() + THROTTLE_TIME);
     }
 }
 

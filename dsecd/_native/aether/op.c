@@ -8,8 +8,8 @@
 
 #include "channel.h"
 #include "common/scope.h"
-#include "kept.h"
 #include "resume.h"
+#include "retained.h"
 
 /* Output up to this size travels with the result, which saves a round trip. */
 #define INLINE_OUTPUT (64 << 10)
@@ -23,15 +23,15 @@ static void answer_read(struct handle *handle, size_t stream)
     const struct op *op = handle->op;
     const struct output *output = &op->streams[stream].output;
     bool is_open = output->pipe.fd >= 0 || (!op->done && !output->end); /* or not open yet */
-    uint64_t offset = handle->reads[stream].offset, most = handle->reads[stream].most;
-    bool too_little = offset <= output->total && output->total - offset < (output->batched ? most : 1);
-    if (!most || (too_little && is_open))
+    uint64_t offset = handle->reads[stream].offset, max_size = handle->reads[stream].max_size;
+    bool too_little = offset <= output->total && output->total - offset < (output->batched ? max_size : 1);
+    if (!max_size || (too_little && is_open))
         return;
     frame_begin(FRAME_DATA, handle->id);
     put_u32((uint32_t)stream);
     put_u32((uint32_t)(output->error ?: op->input.error));
-    output_put(output, offset, most);
-    handle->reads[stream].most = 0;
+    output_put(output, offset, max_size);
+    handle->reads[stream].max_size = 0;
 }
 
 static void on_output(struct watch *watch)
@@ -42,9 +42,9 @@ static void on_output(struct watch *watch)
         answer_read(handle, (size_t)(stream - stream->op->streams));
 }
 
-void handle_read(struct handle *handle, size_t stream, uint64_t offset, uint32_t most)
+void handle_read(struct handle *handle, size_t stream, uint64_t offset, uint32_t max_size)
 {
-    handle->reads[stream].most = MIN(most, AETHER_MAX_CHUNK);
+    handle->reads[stream].max_size = MIN(max_size, AETHER_MAX_CHUNK);
     handle->reads[stream].offset = offset;
     output_advance(&handle->op->streams[stream].output, offset);
     answer_read(handle, stream);
@@ -139,7 +139,7 @@ static bool is_held(const struct op *op)
     EACH_HANDLE(op)
         if (!memcmp(handle->id, op->id, sizeof op->id))
             return true;
-    return op->kept;
+    return op->retained;
 }
 
 struct op *op_find(const uint8_t id[AETHER_ID_SIZE])
@@ -185,7 +185,7 @@ int op_open_both(struct op *op, int fd, struct output_limits limits)
 bool op_needs_daemon(const struct op *op)
 {
     /* The input of a kept one comes when its caller likes, so none is owed. */
-    return (!op->kept && input_is_used_up(&op->input)) || output_is_backed_up(&op->streams[0].output) ||
+    return (!op->retained && input_is_used_up(&op->input)) || output_is_backed_up(&op->streams[0].output) ||
            output_is_backed_up(&op->streams[1].output);
 }
 
@@ -221,7 +221,7 @@ static void send_result(const struct handle *handle)
     const struct op *op = handle->op;
     const struct op_result *result = &op->result;
     if (handle->collects)
-        kept_mark_collected(handle->op);
+        retained_mark_collected(handle->op);
     frame_begin(FRAME_DONE, handle->id);
     put_u32(result->failure);
     put_u32((uint32_t)result->error);

@@ -48,7 +48,7 @@ struct handle {
     uint8_t id[AETHER_ID_SIZE];
     struct op *op;
     struct {
-        uint32_t most; /* a READ of this many bytes waits for data */
+        uint32_t max_size; /* a READ of this many bytes waits for data */
         uint64_t offset;
     } reads[2];
     uint64_t written, input_end; /* the second counts in the whole input */
@@ -67,7 +67,7 @@ struct op {
     struct input input;
     struct op_stream streams[2];
     struct op_result result;
-    struct kept *kept;
+    struct retained *retained;
     uint32_t pid;
     bool accepted, done;
 };
@@ -115,7 +115,7 @@ struct handle *handle_find(const uint8_t id[AETHER_ID_SIZE]);
 /* Goes through them all, from NULL to NULL. */
 struct handle *handle_next(const struct handle *handle);
 void handle_write(struct handle *handle, uint64_t offset, struct bytes data, bool last);
-void handle_read(struct handle *handle, size_t stream, uint64_t offset, uint32_t most);
+void handle_read(struct handle *handle, size_t stream, uint64_t offset, uint32_t max_size);
 void handle_wait(struct handle *handle);
 void handle_send_accepted(const struct handle *handle);
 void handle_release(struct handle *handle);

@@ -39,9 +39,9 @@ static void drain_close(struct drain *drain)
 
 static uint8_t sink[64 << 10];
 
-static ssize_t discard(int fd, uint64_t most)
+static ssize_t discard(int fd, uint64_t max_size)
 {
-    return read(fd, sink, MIN(sizeof sink, most));
+    return read(fd, sink, MIN(sizeof sink, max_size));
 }
 
 static bool at_end(ssize_t size)
@@ -73,9 +73,9 @@ void output_skip(int fd)
         continue;
 }
 
-static void on_impatient(struct timer *timer)
+static void on_reader_timeout(struct timer *timer)
 {
-    watch_set(&OWNER(timer, struct output, patience)->pipe, EPOLLIN);
+    watch_set(&OWNER(timer, struct output, reader_timer)->pipe, EPOLLIN);
 }
 
 int output_open(struct output *output, int fd, struct output_limits limits)
@@ -83,7 +83,7 @@ int output_open(struct output *output, int fd, struct output_limits limits)
     output->pipe.fd = fd;
     output->limits = limits;
     output->end = UINT64_MAX;
-    output->patience.expired = on_impatient;
+    output->reader_timer.expired = on_reader_timeout;
     return watch_set(&output->pipe, EPOLLIN);
 }
 
@@ -94,13 +94,13 @@ static uint64_t position(const struct output *output, uint64_t offset)
     return output->limits.head + (offset - output->limits.head) % output->limits.tail;
 }
 
-static size_t fill(struct output *output, uint64_t most)
+static size_t fill(struct output *output, uint64_t max_size)
 {
     ssize_t size;
     if (!output->limits.tail && output->total >= output->limits.head) {
-        size = discard(output->pipe.fd, most);
+        size = discard(output->pipe.fd, max_size);
     } else if (output->limits.tail < SMALL_TAIL && output->total >= output->limits.head + output->limits.tail) {
-        size = discard(output->pipe.fd, most);
+        size = discard(output->pipe.fd, max_size);
         for (ssize_t at = MAX(0, size - (ssize_t)output->limits.tail); at < size; at++)
             output->data[position(output, output->total + (uint64_t)at)] = sink[at];
     } else {
@@ -109,7 +109,7 @@ static size_t fill(struct output *output, uint64_t most)
             output->capacity = MIN(MAX(output->capacity * 4, 1024), limit);
             output->data = reallocate(output->data, output->capacity);
         }
-        size = read(output->pipe.fd, output->data + at, MIN(most, output->capacity - at));
+        size = read(output->pipe.fd, output->data + at, MIN(max_size, output->capacity - at));
     }
     if (at_end(size)) {
         output->error = size < 0 && errno != EIO ? errno : 0; /* a terminal ends with EIO */
@@ -121,11 +121,11 @@ static size_t fill(struct output *output, uint64_t most)
     return (size_t)size;
 }
 
-static uint64_t room(const struct output *output)
+static uint64_t space_left(const struct output *output)
 {
     const struct output_limits *limits = &output->limits;
     bool running = output->end == UINT64_MAX;
-    uint64_t left = output->end - output->total, deadline = output->patience.deadline;
+    uint64_t left = output->end - output->total, deadline = output->reader_timer.deadline;
     if (!limits->lossless && !(running && deadline && now_ns() < deadline))
         return left;
     /* Space is held back for what is in the pipe when the operation ends. */
@@ -134,7 +134,7 @@ static uint64_t room(const struct output *output)
     return MIN(left, stop - MIN(stop, output->total));
 }
 
-static void let_go(struct output *output)
+static void release_pipe(struct output *output)
 {
     watch_set(&output->pipe, 0);
     if (output->pipe.fd >= 0 && !output->undrained)
@@ -151,16 +151,16 @@ static short poll_now(const struct output *output)
 
 size_t output_fill(struct output *output)
 {
-    uint64_t most = output->pipe.fd >= 0 ? room(output) : 0;
-    size_t gained = most ? fill(output, most) : 0;
+    uint64_t max_size = output->pipe.fd >= 0 ? space_left(output) : 0;
+    size_t gained = max_size ? fill(output, max_size) : 0;
     if (output->end != UINT64_MAX && !(poll_now(output) & POLLIN))
         output->end = output->total; /* also if another reader took the rest */
     if (output->total == output->end) {
-        let_go(output);
-    } else if (!room(output)) {
+        release_pipe(output);
+    } else if (!space_left(output)) {
         watch_set(&output->pipe, 0);
         if (!output->limits.lossless)
-            timer_set(&output->patience, output->patience.deadline);
+            timer_set(&output->reader_timer, output->reader_timer.deadline);
     }
     return gained;
 }
@@ -168,8 +168,8 @@ size_t output_fill(struct output *output)
 void output_advance(struct output *output, uint64_t offset)
 {
     output->taken = MAX(output->taken, MIN(offset, output->total));
-    output->patience.deadline = now_ns() + READER_TIMEOUT;
-    timer_cancel(&output->patience);
+    output->reader_timer.deadline = now_ns() + READER_TIMEOUT;
+    timer_cancel(&output->reader_timer);
     watch_set(&output->pipe, EPOLLIN);
 }
 
@@ -182,7 +182,7 @@ bool output_is_backed_up(const struct output *output)
 {
     /* A pipe is full when all its pages are in use, though some may be only half filled. */
     int unread, fd = output->pipe.fd;
-    return output->limits.lossless && fd >= 0 && !room(output) && ioctl(fd, FIONREAD, &unread) == 0 &&
+    return output->limits.lossless && fd >= 0 && !space_left(output) && ioctl(fd, FIONREAD, &unread) == 0 &&
            unread > fcntl(fd, F_GETPIPE_SZ) / 2;
 }
 
@@ -201,7 +201,7 @@ void output_finish(struct output *output)
         continue;
 }
 
-void output_put(const struct output *output, uint64_t offset, uint64_t most)
+void output_put(const struct output *output, uint64_t offset, uint64_t max_size)
 {
     uint64_t end = output->total;
     offset = MIN(offset, end);
@@ -211,7 +211,7 @@ void output_put(const struct output *output, uint64_t offset, uint64_t most)
         else
             offset = MAX(offset, end - output->limits.tail);
     }
-    end = MIN(end, offset + most);
+    end = MIN(end, offset + max_size);
     put_u64(offset);
     put_u32((uint32_t)(end - offset));
     while (offset < end) {
@@ -223,7 +223,7 @@ void output_put(const struct output *output, uint64_t offset, uint64_t most)
 
 void output_free(struct output *output)
 {
-    timer_cancel(&output->patience);
-    let_go(output);
+    timer_cancel(&output->reader_timer);
+    release_pipe(output);
     free(output->data);
 }

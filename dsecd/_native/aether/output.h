@@ -20,7 +20,7 @@ struct output {
     uint64_t capacity, total;
     uint64_t taken;        /* the daemon has read past this offset */
     uint64_t end;          /* where the stream stops; UINT64_MAX while its operation runs */
-    struct timer patience; /* until its deadline, the writer waits for a reader that has fallen behind */
+    struct timer reader_timer; /* until its deadline, the writer waits for a reader that has fallen behind */
     bool undrained;        /* at the end, the descriptor is just closed */
     bool batched;          /* a READ waits until it can be answered in full */
     int error;             /* what ended it, if not the writer's closing */
@@ -44,7 +44,7 @@ void output_finish(struct output *output);
 void output_advance(struct output *output, uint64_t offset);
 
 /* Puts the first kept offset from `offset` on, and then up to `most` bytes, in the open frame. */
-void output_put(const struct output *output, uint64_t offset, uint64_t most);
+void output_put(const struct output *output, uint64_t offset, uint64_t max_size);
 
 void output_free(struct output *output);
 

@@ -85,7 +85,7 @@ void pipe_guard_init(int commands)
 
 int pipe_guard_start(void)
 {
-    if (loop_follower)
+    if (loop_sleep_hook)
         return 0;
     if (alarm_fd < 0)
         TRY(alarm_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC));
@@ -93,7 +93,7 @@ int pipe_guard_start(void)
         TRY(frozen.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     PASS(watch_set(&frozen, EPOLLIN));
     PASS(worker_start_detached(guard, NULL));
-    loop_follower = follow_loop;
+    loop_sleep_hook = follow_loop;
     follow_loop(true);
     return 0;
 }

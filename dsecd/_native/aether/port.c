@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 
 #include "common/scope.h"
-#include "kept.h"
+#include "retained.h"
 
 struct connection {
     struct op op;
@@ -33,7 +33,7 @@ static int outcome(const struct connection *connection)
     return !error && own.v4.sin_port == connection->port ? -ECONNREFUSED : -error;
 }
 
-void port_carry(struct op *op, int fd)
+void port_relay(struct op *op, int fd)
 {
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     op->input.medium = INPUT_SOCKET;
@@ -62,7 +62,7 @@ static void on_attempt(struct watch *watch)
         return;
     }
     watch_set(watch, 0);
-    port_carry(&connection->op, take_fd(&watch->fd));
+    port_relay(&connection->op, take_fd(&watch->fd));
 }
 
 static int attempt(struct connection *connection)
@@ -108,7 +108,7 @@ bool port_connect(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     struct connection *connection = op_new(id, &kind, sizeof *connection);
     connection->attempt = (struct watch){.fd = -1, .ready = on_attempt};
     connection->port = htons((uint16_t)port);
-    if (kept_add(&connection->op, NULL, 0))
+    if (retained_add(&connection->op, NULL, 0))
         try_next(connection, ECONNREFUSED);
     return true;
 }

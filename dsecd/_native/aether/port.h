@@ -6,7 +6,7 @@
 #include "op.h"
 
 /* Makes the operation carry a connected socket, which it takes. */
-void port_carry(struct op *op, int fd);
+void port_relay(struct op *op, int fd);
 
 /* Ends such an operation. */
 void port_kill(struct op *op);

@@ -13,7 +13,7 @@
 
 #include "channel.h"
 #include "common/scope.h"
-#include "deputy.h"
+#include "syscall_proxy.h"
 
 #define PF_EXITING 4
 
@@ -30,7 +30,7 @@ static void read_report(struct process *process)
     if (read(process->report.fd, &failure, sizeof failure) == sizeof failure) {
         op->result.failure = failure.failure;
         op->result.error = failure.error;
-    } else if (op->kept) {
+    } else if (op->retained) {
         op_accept(op);
     }
     watch_close(&process->report);
@@ -61,7 +61,7 @@ void process_reap(void)
         while (process && process->pid != pid)
             process = process->next;
         if (!process) {
-            deputy_note_exit(pid);
+            syscall_proxy_note_exit(pid);
             continue;
         }
         if (WIFSTOPPED(status) && process->stopped) {
@@ -201,7 +201,7 @@ int process_start(struct process *process, struct child *child)
     process->op->pid = (uint32_t)process->pid;
     process->timer.expired = on_timer;
     process->report = (struct watch){.fd = take_fd(&report_out), .ready = on_report};
-    if (process->op->kept)
+    if (process->op->retained)
         watch_set(&process->report, EPOLLIN);
     process->next = running;
     running = process;

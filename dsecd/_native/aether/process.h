@@ -8,7 +8,7 @@
  * When a command ends while others hold its output open, they get this long to close it. A filter
  * such as `exec > >(tee log)` is still passing on the last lines; a daemon never closes it.
  */
-#define OUTPUT_TIMEOUT (100 * THEIR_MILLISECOND)
+#define OUTPUT_TIMEOUT (100 * SCALED_MILLISECOND)
 
 /* A killed tree is waited for this long. Only a process stuck in the kernel takes longer. */
 #define KILL_TIMEOUT (30000 * MILLISECOND)

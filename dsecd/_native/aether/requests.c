@@ -8,12 +8,12 @@
 #include "common/keyed.h"
 #include "common/scope.h"
 #include "disk_hold.h"
+#include "events.h"
 #include "identity.h"
-#include "kept.h"
 #include "port.h"
 #include "process.h"
-#include "refusals.h"
 #include "resume.h"
+#include "retained.h"
 #include "session.h"
 #include "worker.h"
 
@@ -41,17 +41,17 @@ static bool set_up(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     return true;
 }
 
-static void set_still(bool still)
+static void set_frozen(bool frozen)
 {
-    if (still != loop_is_paused()) {
-        loop_set_paused(still);
+    if (frozen != loop_is_paused()) {
+        loop_set_paused(frozen);
         cgroup_follow_pause();
     }
 }
 
 void request_go_on_without_daemon(void)
 {
-    set_still(is_paused || disk_hold_is_on());
+    set_frozen(is_paused || disk_hold_is_on());
 }
 
 void request_greet(void)
@@ -63,7 +63,7 @@ void request_greet(void)
     put_u32(is_paused);
     request_go_on_without_daemon(); /* this connection may have replaced one that was still open */
     resume_connected();
-    refusals_report();
+    events_flush();
 }
 
 static bool set_paused(struct fields *fields)
@@ -72,7 +72,7 @@ static bool set_paused(struct fields *fields)
     if (fields->bad)
         return false;
     disk_hold_end();
-    set_still((is_paused = paused) || held);
+    set_frozen((is_paused = paused) || held);
     return true;
 }
 
@@ -99,10 +99,10 @@ static bool read_output(struct handle *handle, struct fields *fields)
 {
     uint32_t stream = take_u32(fields);
     uint64_t offset = take_u64(fields);
-    uint32_t most = take_u32(fields);
-    if (fields->bad || stream >= COUNT(handle->reads) || !most)
+    uint32_t max_size = take_u32(fields);
+    if (fields->bad || stream >= COUNT(handle->reads) || !max_size)
         return false;
-    handle_read(handle, stream, offset, most);
+    handle_read(handle, stream, offset, max_size);
     return true;
 }
 
@@ -114,7 +114,7 @@ static bool control(struct handle *handle, struct fields *fields)
     if (fields->bad)
         return false;
     if (action == CONTROL_FORGET) {
-        kept_forget(op);
+        retained_forget(op);
         return true;
     }
     bool again = handle->has_controlled;
@@ -150,7 +150,7 @@ static bool join(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     struct handle *handle = handle_find(id);
     if (handle)
         handle->orphaned = false;
-    else if (resume_was_given_up(id))
+    else if (resume_was_abandoned(id))
         channel_refuse(id, FAILURE_FORGOTTEN, 0);
     else if (op)
         handle_new(id, op);
@@ -164,7 +164,7 @@ static bool release(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     struct handle *handle = handle_find(id);
     bool undelivered = fields->left && take_u32(fields);
     if (handle)
-        (undelivered ? resume_give_up : handle_release)(handle);
+        (undelivered ? resume_abandon : handle_release)(handle);
     return true;
 }
 
@@ -176,7 +176,7 @@ static bool start_once(start_function *start, const uint8_t *id, struct fields *
 {
     struct handle *handle = handle_find(id);
     struct op *op = handle ? handle->op : op_find(id);
-    if (!op && resume_was_given_up(id)) {
+    if (!op && resume_was_abandoned(id)) {
         channel_refuse(id, FAILURE_FORGOTTEN, 0);
         return true;
     }
@@ -213,8 +213,8 @@ static bool act(const struct frame_header *header, struct fields *fields)
         return start_once(worker_start, id, fields);
     case FRAME_SESSION:
         return start_once(session_start, id, fields);
-    case FRAME_TURN:
-        return start_once(session_start_turn, id, fields);
+    case FRAME_SESSION_EXEC:
+        return start_once(session_start_exec, id, fields);
     case FRAME_CONNECT:
         return start_once(port_connect, id, fields);
     case FRAME_ACCEPT:
@@ -232,7 +232,7 @@ static bool act(const struct frame_header *header, struct fields *fields)
     case FRAME_KILL:
         return act_on_handle(kill_op, id, fields);
     case FRAME_LIST:
-        kept_list(id);
+        retained_list(id);
         return true;
     case FRAME_ASK_PROCESSES:
         frame_begin(FRAME_PROCESSES_UNTIL, id);

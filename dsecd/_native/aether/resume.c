@@ -26,7 +26,7 @@ static struct remembered *entry(uint64_t number)
     return &ring[(number - 1) % MAX_REMEMBERED];
 }
 
-void resume_give_up(struct handle *handle)
+void resume_abandon(struct handle *handle)
 {
     bool is_power_of_two = !(newest & (newest - 1));
     if (newest < MAX_REMEMBERED && is_power_of_two)
@@ -38,7 +38,7 @@ void resume_give_up(struct handle *handle)
     handle_release(handle);
 }
 
-bool resume_was_given_up(const uint8_t id[AETHER_ID_SIZE])
+bool resume_was_abandoned(const uint8_t id[AETHER_ID_SIZE])
 {
     uint64_t number = newest_in_chain[id[0]];
     while (number && newest - number < MAX_REMEMBERED) {
@@ -49,34 +49,34 @@ bool resume_was_given_up(const uint8_t id[AETHER_ID_SIZE])
     return false;
 }
 
-static void give_up_orphans(bool all)
+static void abandon_orphans(bool all)
 {
     /* From the start each time, since a release can free any operation. */
     for (struct handle *handle = handle_next(NULL); handle;)
         if (handle->orphaned && (all || handle->op->kind->ends_with_daemon)) {
-            resume_give_up(handle);
+            resume_abandon(handle);
             handle = handle_next(NULL);
         } else {
             handle = handle_next(handle);
         }
 }
 
-static void on_impatient(struct timer *timer)
+static void on_orphan_timeout(struct timer *timer)
 {
     (void)timer;
-    give_up_orphans(true);
+    abandon_orphans(true);
 }
 
 void resume_connected(void)
 {
-    static struct timer patience = {.expired = on_impatient};
+    static struct timer orphan_timer = {.expired = on_orphan_timeout};
     for (struct handle *handle = NULL; (handle = handle_next(handle));) {
         memset(handle->reads, 0, sizeof handle->reads);
         handle->wants_wrote = handle->wants_result = false;
         handle->orphaned = true;
-        timer_set(&patience, now_ns() + ORPHAN_TIMEOUT);
+        timer_set(&orphan_timer, now_ns() + ORPHAN_TIMEOUT);
     }
-    give_up_orphans(false);
+    abandon_orphans(false);
 }
 
 void resume_note_activity(void)

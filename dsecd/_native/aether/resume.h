@@ -7,8 +7,8 @@
 void resume_connected(void);
 
 /* Releases a handle whose result may not have reached the client, and remembers its id. */
-void resume_give_up(struct handle *handle);
-bool resume_was_given_up(const uint8_t id[AETHER_ID_SIZE]);
+void resume_abandon(struct handle *handle);
+bool resume_was_abandoned(const uint8_t id[AETHER_ID_SIZE]);
 
 /* For the sandbox's idle limit. */
 void resume_note_activity(void);

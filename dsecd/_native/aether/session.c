@@ -9,40 +9,40 @@
 #include "clock.h"
 #include "command.h"
 #include "common/scope.h"
-#include "kept.h"
 #include "process.h"
+#include "retained.h"
 #include "shell.h"
 #include "shell_trace.h"
 
 /* After SIGINT, an interrupted command has this long to end by itself. */
-#define INTERRUPT_TIMEOUT (1000 * THEIR_MILLISECOND)
+#define INTERRUPT_TIMEOUT (1000 * SCALED_MILLISECOND)
 /*
  * A child that the shell waits for gets this long to exit by itself. Most programs close their
  * output just before they exit, and ending a substitution at that moment would cost the session.
  */
-#define CHILD_EXIT_GRACE (20 * THEIR_MILLISECOND)
+#define CHILD_EXIT_GRACE (20 * SCALED_MILLISECOND)
 /* A busy shell is called off again each time that it has used this much CPU time. */
-#define SIGNAL_AGAIN_AFTER (10 * THEIR_MILLISECOND)
+#define SIGNAL_AGAIN_AFTER (10 * SCALED_MILLISECOND)
 /* A shell that has not answered this long after its command's last process is killed. */
-#define SHELL_TIMEOUT (3000 * THEIR_MILLISECOND)
+#define SHELL_TIMEOUT (3000 * SCALED_MILLISECOND)
 
 struct session {
     struct op op;
     struct process process;
     struct shell shell;
     struct shell_trace trace;
-    struct turn *turns; /* the first is the one that runs */
+    struct exec *queue; /* the first is the one that runs */
     bool has_background, is_over;
 };
 
-struct turn {
+struct exec {
     struct op op;
-    struct turn *next;
+    struct exec *next;
     struct session *session;
     struct command_settings settings;
     char *text;
     struct fifo input;
-    enum { QUEUED, RUNNING, SETTLING, INTERRUPTING, KILLING } phase;
+    enum { QUEUED, RUNNING, FINISHING, INTERRUPTING, KILLING } phase;
     uint64_t started, ended, phase_began, last_seen_others;
     uint64_t shell_cpu_ns;     /* when the command was called off */
     uint64_t signalled_cpu_ns; /* when that was last repeated */
@@ -53,34 +53,34 @@ struct turn {
 
 static void begin_next(struct session *session);
 
-static void enter_phase(struct turn *turn, int phase)
+static void enter_phase(struct exec *exec, int phase)
 {
-    turn->phase = phase;
-    turn->phase_began = turn->last_seen_others = now_ns();
-    turn->ended = turn->ended ?: turn->phase_began;
-    clock_stop(&turn->clock);
+    exec->phase = phase;
+    exec->phase_began = exec->last_seen_others = now_ns();
+    exec->ended = exec->ended ?: exec->phase_began;
+    clock_stop(&exec->clock);
 }
 
-static void finish(struct turn *turn)
+static void finish(struct exec *exec)
 {
-    struct session *session = turn->session;
-    if (turn->phase != QUEUED) {
-        turn->op.result.duration_ns = (turn->ended ?: now_ns()) - turn->started;
-        process_account(&session->process, &turn->op.result);
+    struct session *session = exec->session;
+    if (exec->phase != QUEUED) {
+        exec->op.result.duration_ns = (exec->ended ?: now_ns()) - exec->started;
+        process_account(&session->process, &exec->op.result);
     }
-    UNLINK(session->turns, turn);
-    clock_stop(&turn->clock);
-    timer_cancel(&turn->poll);
-    fifo_unlink(&turn->input);
-    free(turn->text);
-    op_finish(&turn->op);
+    UNLINK(session->queue, exec);
+    clock_stop(&exec->clock);
+    timer_cancel(&exec->poll);
+    fifo_unlink(&exec->input);
+    free(exec->text);
+    op_finish(&exec->op);
 }
 
-static void fail(struct turn *turn, enum failure failure, int error)
+static void fail(struct exec *exec, enum failure failure, int error)
 {
-    turn->op.result.failure = failure;
-    turn->op.result.error = error;
-    finish(turn);
+    exec->op.result.failure = failure;
+    exec->op.result.error = error;
+    finish(exec);
 }
 
 static size_t signal_others(const struct session *session, int number)
@@ -89,25 +89,25 @@ static size_t signal_others(const struct session *session, int number)
 }
 
 /* The command has ended. What it left running goes on, apart from later commands. */
-static bool settle(struct turn *turn)
+static bool release_background(struct exec *exec)
 {
-    struct session *session = turn->session;
+    struct session *session = exec->session;
     if (!signal_others(session, 0))
         return true;
-    uint64_t waited = now_ns() - turn->phase_began;
+    uint64_t waited = now_ns() - exec->phase_began;
     if (waited < OUTPUT_TIMEOUT)
         return false;
-    op_end_output(&turn->op);
+    op_end_output(&exec->op);
     if (!shell_renew_outputs(&session->shell, session->process.pid) && waited < SHELL_TIMEOUT)
         return false;
     session->has_background = true;
     for (int round = 0; round < 8; round++) /* they may fork meanwhile */
-        if (!cgroup_set_others_aside(session->process.cgroup, session->process.pid))
+        if (!cgroup_move_to_background(session->process.cgroup, session->process.pid))
             break;
     return true;
 }
 
-static void call_off(const struct session *session)
+static void ask_to_abandon(const struct session *session)
 {
     if (!session->shell.parts)
         kill(session->process.pid, ABANDON_SIGNAL);
@@ -129,30 +129,30 @@ static void signal_others_at_once(const struct session *session, int number)
  * Keeps calling the shell off until it reports, and kills it if it does not. The signal is repeated
  * since the shell can miss one that comes as it goes to sleep, or before its command has begun.
  */
-static void await_report(struct turn *turn)
+static void await_report(struct exec *exec)
 {
-    struct session *session = turn->session;
+    struct session *session = exec->session;
     const struct process *shell = &session->process;
     uint64_t now = now_ns(), cpu_ns = process_cpu_ns(shell);
     bool is_runnable = process_is_runnable(shell);
 
     /* Time in which it waits for a CPU is not held against the shell. */
-    if (is_runnable && now - turn->phase_began < KILL_TIMEOUT &&
-        cpu_ns - turn->shell_cpu_ns < SHELL_TIMEOUT)
-        turn->last_seen_others = now;
-    if (!session->shell.parts && now - turn->last_seen_others > SHELL_TIMEOUT) {
+    if (is_runnable && now - exec->phase_began < KILL_TIMEOUT &&
+        cpu_ns - exec->shell_cpu_ns < SHELL_TIMEOUT)
+        exec->last_seen_others = now;
+    if (!session->shell.parts && now - exec->last_seen_others > SHELL_TIMEOUT) {
         kill(shell->pid, SIGKILL);
         return;
     }
     /* Tracing is slow, and a shell that is busy, or still reading its command, needs none. */
-    if (!session->shell.parts && !is_runnable && !turn->may_end_others &&
+    if (!session->shell.parts && !is_runnable && !exec->may_end_others &&
         !session->trace.is_wanted && !shell_is_between_commands(shell->pid))
         shell_trace_start(&session->trace, &session->process);
-    bool may_have_missed_it = is_runnable ? cpu_ns - turn->signalled_cpu_ns > SIGNAL_AGAIN_AFTER
+    bool may_have_missed_it = is_runnable ? cpu_ns - exec->signalled_cpu_ns > SIGNAL_AGAIN_AFTER
                                           : !session->trace.waiting_since;
     if (may_have_missed_it) {
-        turn->signalled_cpu_ns = cpu_ns;
-        call_off(session);
+        exec->signalled_cpu_ns = cpu_ns;
+        ask_to_abandon(session);
     }
 }
 
@@ -162,189 +162,189 @@ static void await_report(struct turn *turn)
  * given its command up, or be waiting for a child to exit. That child can still be a substitution
  * that has closed its output, and so the shell may do nothing more until it has reported.
  */
-static bool may_end_others(struct turn *turn)
+static bool may_end_others(struct exec *exec)
 {
-    struct session *session = turn->session;
-    if (turn->may_end_others)
+    struct session *session = exec->session;
+    if (exec->may_end_others)
         return true;
     uint64_t waiting_since = session->trace.waiting_since;
     bool is_waiting = waiting_since && now_ns() - waiting_since > CHILD_EXIT_GRACE &&
                       !process_is_runnable(&session->process);
     if (!session->shell.parts && !is_waiting)
         return false;
-    turn->may_end_others = true;
-    turn->phase_began = turn->last_seen_others = now_ns();
+    exec->may_end_others = true;
+    exec->phase_began = exec->last_seen_others = now_ns();
     session->trace.forbids_effects = true;
-    call_off(session);
-    if (turn->phase == INTERRUPTING)
+    ask_to_abandon(session);
+    if (exec->phase == INTERRUPTING)
         signal_others_at_once(session, SIGINT);
     return true;
 }
 
-static bool kill_command(struct turn *turn)
+static bool kill_command(struct exec *exec)
 {
-    struct session *session = turn->session;
-    op_end_output(&turn->op); /* without what the shell will say about the deaths */
+    struct session *session = exec->session;
+    op_end_output(&exec->op); /* without what the shell will say about the deaths */
     for (size_t i = 0; i < COUNT(session->shell.outputs); i++)
         output_skip(session->shell.outputs[i]);
-    if (!may_end_others(turn)) {
-        await_report(turn);
+    if (!may_end_others(exec)) {
+        await_report(exec);
         return false;
     }
 
     /* They stay frozen until all are gone, so that none forks, or acts on another's death. */
     uint64_t now = now_ns();
-    bool others = signal_others(session, 0) && now - turn->phase_began < KILL_TIMEOUT;
-    if (others != turn->has_frozen)
-        cgroup_freeze(session->process.cgroup, turn->has_frozen = others);
+    bool others = signal_others(session, 0) && now - exec->phase_began < KILL_TIMEOUT;
+    if (others != exec->has_frozen)
+        cgroup_freeze(session->process.cgroup, exec->has_frozen = others);
     if (others) {
         signal_others(session, SIGKILL);
-        turn->last_seen_others = now;
+        exec->last_seen_others = now;
         return false;
     }
-    await_report(turn);
+    await_report(exec);
     /* bash reports a job's death once it has seen it, which must not be in the next command. */
-    bool unseen = session->shell.state.is_bash && now - turn->last_seen_others < SHELL_TIMEOUT &&
+    bool unseen = session->shell.state.is_bash && now - exec->last_seen_others < SHELL_TIMEOUT &&
                   process_has_dying_child(&session->process);
     return !unseen && session->shell.parts;
 }
 
-static bool await_interrupted(struct turn *turn)
+static bool await_interrupted(struct exec *exec)
 {
-    struct session *session = turn->session;
-    bool is_signalled = may_end_others(turn);
+    struct session *session = exec->session;
+    bool is_signalled = may_end_others(exec);
     bool quiet = is_signalled && session->shell.parts && !signal_others(session, 0);
-    if (!quiet && (!is_signalled || now_ns() - turn->phase_began < INTERRUPT_TIMEOUT)) {
-        await_report(turn);
+    if (!quiet && (!is_signalled || now_ns() - exec->phase_began < INTERRUPT_TIMEOUT)) {
+        await_report(exec);
         return false;
     }
-    enter_phase(turn, KILLING);
-    return kill_command(turn);
+    enter_phase(exec, KILLING);
+    return kill_command(exec);
 }
 
 /*
  * Until the shell has opened the FIFO, it cannot be opened for writing. Later, an opening lets in
  * whoever waits to open it after its end, as /dev/stdin.
  */
-static void open_input(struct turn *turn)
+static void open_input(struct exec *exec)
 {
-    struct input *input = &turn->op.input;
-    scoped_fd fd = fifo_open(&turn->input, O_WRONLY);
-    if (fd != -ENXIO && input->expected && turn->phase == RUNNING) {
+    struct input *input = &exec->op.input;
+    scoped_fd fd = fifo_open(&exec->input, O_WRONLY);
+    if (fd != -ENXIO && input->expected && exec->phase == RUNNING) {
         input->pipe.fd = fd < 0 ? -1 : take_fd(&fd);
         input->expected = false;
-        op_push_input(&turn->op);
+        op_push_input(&exec->op);
     }
 }
 
 static void advance(struct timer *poll)
 {
-    struct turn *turn = OWNER(poll, struct turn, poll);
-    struct session *session = turn->session;
+    struct exec *exec = OWNER(poll, struct exec, poll);
+    struct session *session = exec->session;
     if (!session->process.pid || session->process.killed)
         return; /* on_shell_ended follows */
-    if (*turn->input.path)
-        open_input(turn);
-    if (turn->phase == RUNNING) {
+    if (*exec->input.path)
+        open_input(exec);
+    if (exec->phase == RUNNING) {
         shell_ask_again(&session->shell);
-        if (*turn->input.path)
-            timer_poll(poll, turn->started);
+        if (*exec->input.path)
+            timer_poll(poll, exec->started);
         return;
     }
-    bool over = turn->phase == SETTLING       ? settle(turn)
-                : turn->phase == INTERRUPTING ? await_interrupted(turn)
-                                              : kill_command(turn);
+    bool over = exec->phase == FINISHING       ? release_background(exec)
+                : exec->phase == INTERRUPTING ? await_interrupted(exec)
+                                              : kill_command(exec);
     if (!over) {
         shell_ask_again(&session->shell);
-        timer_poll(poll, turn->phase_began);
+        timer_poll(poll, exec->phase_began);
         return;
     }
-    if (turn->phase == KILLING) {
+    if (exec->phase == KILLING) {
         process_reap();
         shell_recover(&session->shell);
-        session->shell.state.status = 128 + WTERMSIG(turn->op.result.wait_status);
+        session->shell.state.status = 128 + WTERMSIG(exec->op.result.wait_status);
     }
-    finish(turn);
+    finish(exec);
     begin_next(session);
 }
 
 static void on_reported(struct shell *shell)
 {
     struct session *session = OWNER(shell, struct session, shell);
-    struct turn *turn = session->turns;
+    struct exec *exec = session->queue;
     shell_trace_end(&session->trace);
-    if (!turn)
+    if (!exec)
         return;
-    if (turn->phase == RUNNING) {
-        turn->op.result.wait_status = W_EXITCODE(shell->state.status & 0xFF, 0);
-        enter_phase(turn, SETTLING);
+    if (exec->phase == RUNNING) {
+        exec->op.result.wait_status = W_EXITCODE(shell->state.status & 0xFF, 0);
+        enter_phase(exec, FINISHING);
     }
-    advance(&turn->poll);
+    advance(&exec->poll);
 }
 
-static void end(struct turn *turn, enum ending ending, int number)
+static void end(struct exec *exec, enum ending ending, int number)
 {
-    if (turn->phase > RUNNING)
+    if (exec->phase > RUNNING)
         return;
-    turn->op.result.ending = ending;
-    turn->op.result.wait_status = number;
-    if (turn->phase == QUEUED) {
-        finish(turn);
+    exec->op.result.ending = ending;
+    exec->op.result.wait_status = number;
+    if (exec->phase == QUEUED) {
+        finish(exec);
         return;
     }
-    enter_phase(turn, number == SIGINT ? INTERRUPTING : KILLING);
-    turn->shell_cpu_ns = turn->signalled_cpu_ns = process_cpu_ns(&turn->session->process);
+    enter_phase(exec, number == SIGINT ? INTERRUPTING : KILLING);
+    exec->shell_cpu_ns = exec->signalled_cpu_ns = process_cpu_ns(&exec->session->process);
     if (number == SIGKILL)
-        op_end_output(&turn->op);
-    if (turn->session->process.pid)
-        call_off(turn->session);
-    timer_set(&turn->poll, 0);
+        op_end_output(&exec->op);
+    if (exec->session->process.pid)
+        ask_to_abandon(exec->session);
+    timer_set(&exec->poll, 0);
 }
 
 static void on_timeout(struct clock *clock)
 {
-    end(OWNER(clock, struct turn, clock), ENDED_BY_TIMEOUT, SIGKILL);
+    end(OWNER(clock, struct exec, clock), ENDED_BY_TIMEOUT, SIGKILL);
 }
 
-static void kill_turn(struct op *op)
+static void kill_exec(struct op *op)
 {
-    end(OWNER(op, struct turn, op), ENDED_BY_KILL, SIGKILL);
+    end(OWNER(op, struct exec, op), ENDED_BY_KILL, SIGKILL);
 }
 
-static void begin(struct turn *turn)
+static void begin(struct exec *exec)
 {
-    struct session *session = turn->session;
-    uint32_t flags = turn->settings.flags;
-    int status = flags & OP_INPUT ? fifo_make(&turn->input) : 0;
+    struct session *session = exec->session;
+    uint32_t flags = exec->settings.flags;
+    int status = flags & OP_INPUT ? fifo_make(&exec->input) : 0;
     if (status < 0) {
-        fail(turn, FAILURE_FILE, -status);
+        fail(exec, FAILURE_FILE, -status);
         return;
     }
-    for (size_t i = 0; i < COUNT(turn->op.streams); i++) {
-        struct output *output = &turn->op.streams[i].output;
+    for (size_t i = 0; i < COUNT(exec->op.streams); i++) {
+        struct output *output = &exec->op.streams[i].output;
         int fd = fcntl(session->shell.outputs[i], F_DUPFD_CLOEXEC, 0);
         output->undrained = true;
         if (session->has_background) /* what a filter has passed on since the last command */
             output_skip(fd);
-        if ((status = fd < 0 ? -errno : output_open(output, fd, turn->settings.limits)) < 0) {
-            fail(turn, FAILURE_PLATFORM, -status);
+        if ((status = fd < 0 ? -errno : output_open(output, fd, exec->settings.limits)) < 0) {
+            fail(exec, FAILURE_PLATFORM, -status);
             return;
         }
     }
     if (session->has_background)
         cgroup_usage(session->process.cgroup);
-    turn->phase = RUNNING;
-    turn->started = now_ns();
-    const char *input = flags & OP_INPUT ? turn->input.path : NULL;
-    shell_run(&session->shell, turn->text, input, flags & OP_MERGE_STDERR);
-    timer_set(&turn->poll, turn->started + (input ? 1 : 10) * MILLISECOND);
-    clock_start(&turn->clock, &turn->op, session->process.cgroup, turn->settings.timeout_ms, on_timeout);
+    exec->phase = RUNNING;
+    exec->started = now_ns();
+    const char *input = flags & OP_INPUT ? exec->input.path : NULL;
+    shell_run(&session->shell, exec->text, input, flags & OP_MERGE_STDERR);
+    timer_set(&exec->poll, exec->started + (input ? 1 : 10) * MILLISECOND);
+    clock_start(&exec->clock, &exec->op, session->process.cgroup, exec->settings.timeout_ms, on_timeout);
 }
 
 static void begin_next(struct session *session)
 {
-    while (session->turns && session->turns->phase == QUEUED && session->process.pid)
-        begin(session->turns);
+    while (session->queue && session->queue->phase == QUEUED && session->process.pid)
+        begin(session->queue);
 }
 
 /* What its commands left running goes on, until the session is closed. */
@@ -353,19 +353,19 @@ static void on_shell_ended(struct process *process)
     struct session *session = OWNER(process, struct session, process);
     const struct op_result *result = &session->op.result;
     bool closed = process->killed;
-    if (!closed && session->turns && now_ns() - process->exited < OUTPUT_TIMEOUT &&
+    if (!closed && session->queue && now_ns() - process->exited < OUTPUT_TIMEOUT &&
         !cgroup_is_empty(process->cgroup)) {
         timer_poll(&process->timer, process->exited); /* which calls this again */
         return;
     }
     session->is_over = true;
-    for (struct turn *turn; (turn = session->turns);) {
-        if (turn->phase == RUNNING)
-            turn->op.result.wait_status = result->wait_status;
-        if (turn->phase == INTERRUPTING || turn->phase == KILLING)
+    for (struct exec *exec; (exec = session->queue);) {
+        if (exec->phase == RUNNING)
+            exec->op.result.wait_status = result->wait_status;
+        if (exec->phase == INTERRUPTING || exec->phase == KILLING)
             signal_others_at_once(session, SIGKILL);
-        bool cut_short = turn->phase == QUEUED || (turn->phase == RUNNING && closed);
-        fail(turn, cut_short ? FAILURE_SESSION_ENDED : FAILURE_NONE, 0);
+        bool cut_short = exec->phase == QUEUED || (exec->phase == RUNNING && closed);
+        fail(exec, cut_short ? FAILURE_SESSION_ENDED : FAILURE_NONE, 0);
     }
     if (!session->shell.has_reported && !closed) { /* it may have said why it could not start */
         struct output_limits limits = {.head = PATH_MAX};
@@ -373,7 +373,7 @@ static void on_shell_ended(struct process *process)
     }
     shell_close(&session->shell);
     if (closed || cgroup_is_empty(process->cgroup)) {
-        kept_mark_collected(&session->op);
+        retained_mark_collected(&session->op);
         process_finish(process);
     }
 }
@@ -395,9 +395,9 @@ static void kill_session(struct op *op)
 static void control(struct op *op, enum control action, uint32_t argument)
 {
     (void)argument;
-    struct turn *turn = OWNER(op, struct session, op)->turns;
-    if (action == CONTROL_INTERRUPT && turn)
-        end(turn, ENDED_BY_KILL, SIGINT);
+    struct exec *exec = OWNER(op, struct session, op)->queue;
+    if (action == CONTROL_INTERRUPT && exec)
+        end(exec, ENDED_BY_KILL, SIGINT);
 }
 
 static const struct op_kind session_kind = {.kill = kill_session, .control = control};
@@ -423,16 +423,16 @@ bool session_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     struct child child = child_take(fields, OP_SHELL);
     if (!fields->bad) {
         struct session *session = op_new(id, &session_kind, sizeof *session);
-        if (kept_add(&session->op, NULL, 0))
+        if (retained_add(&session->op, NULL, 0))
             start_shell(session, &child);
     }
     child_free(&child);
     return !fields->bad;
 }
 
-bool session_start_turn(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
+bool session_start_exec(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
 {
-    static const struct op_kind kind = {.kill = kill_turn};
+    static const struct op_kind kind = {.kill = kill_exec};
 
     struct command_settings settings = command_take_settings(fields);
     struct op *op = op_find(take_id(fields));
@@ -441,23 +441,23 @@ bool session_start_turn(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     if (fields->bad)
         return false;
 
-    struct turn *turn = op_new(id, &kind, sizeof *turn);
+    struct exec *exec = op_new(id, &kind, sizeof *exec);
     struct session *session = op && op->kind == &session_kind ? OWNER(op, struct session, op) : NULL;
     if (!session || op->done || session->is_over) {
-        op_fail(&turn->op, FAILURE_SESSION_ENDED, 0);
+        op_fail(&exec->op, FAILURE_SESSION_ENDED, 0);
         return true;
     }
-    turn->session = session;
-    turn->settings = settings;
-    turn->text = copy_text(text);
-    turn->poll.expired = advance;
-    turn->op.input.expected = settings.flags & OP_INPUT;
-    op_begin_input(&turn->op, input, settings.flags);
+    exec->session = session;
+    exec->settings = settings;
+    exec->text = copy_text(text);
+    exec->poll.expired = advance;
+    exec->op.input.expected = settings.flags & OP_INPUT;
+    op_begin_input(&exec->op, input, settings.flags);
 
-    struct turn **last = &session->turns;
+    struct exec **last = &session->queue;
     while (*last)
         last = &(*last)->next;
-    *last = turn;
+    *last = exec;
     begin_next(session);
     return true;
 }

@@ -76,14 +76,14 @@ static void take_report(struct shell *shell, const char *line)
 static void on_report(struct watch *watch)
 {
     struct shell *shell = OWNER(watch, struct shell, reports);
-    char *next = shell->heard;
-    ssize_t size = read(watch->fd, next + shell->heard_size, sizeof shell->heard - shell->heard_size);
+    char *next = shell->received;
+    ssize_t size = read(watch->fd, next + shell->received_size, sizeof shell->received - shell->received_size);
     if (size <= 0) {
         if (size == 0 || errno != EAGAIN)
             watch_set(watch, 0);
         return;
     }
-    char *end = next + shell->heard_size + size;
+    char *end = next + shell->received_size + size;
     int parts = shell->parts;
     for (char *newline; (newline = memchr(next, '\n', (size_t)(end - next))); next = newline + 1) {
         const char *nonce = memmem(next, (size_t)(newline - next), shell->nonce, NONCE_LENGTH);
@@ -91,8 +91,8 @@ static void on_report(struct watch *watch)
         if (nonce && *shell->nonce)
             take_report(shell, nonce + NONCE_LENGTH);
     }
-    shell->heard_size = end - next > LONGEST_REPORT ? LONGEST_REPORT : (size_t)(end - next);
-    memmove(shell->heard, end - shell->heard_size, shell->heard_size);
+    shell->received_size = end - next > LONGEST_REPORT ? LONGEST_REPORT : (size_t)(end - next);
+    memmove(shell->received, end - shell->received_size, shell->received_size);
     if (shell->parts != parts)
         shell->reported(shell);
 }

@@ -16,8 +16,8 @@ struct shell {
     struct input commands;
     struct watch reports;
     char nonce[NONCE_LENGTH + 1];
-    char heard[256];
-    size_t heard_size;
+    char received[256];
+    size_t received_size;
     int parts; /* of the last command's report: 0 until the first has come, and at last 2 */
     int outputs[2];
     struct fifo renewed[2];

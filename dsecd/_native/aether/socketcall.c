@@ -4,7 +4,7 @@
 #include <sys/syscall.h>
 
 #include "common/scope.h"
-#include "deputy.h"
+#include "syscall_proxy.h"
 
 #define CALL_SOCKET 1
 
@@ -51,5 +51,5 @@ static int make(const struct call *call, int is_pair)
 
 void socketcall_request(const struct call *call)
 {
-    deputy_start(call, make, call->arguments[0] != CALL_SOCKET);
+    syscall_proxy_start(call, make, call->arguments[0] != CALL_SOCKET);
 }

@@ -20,15 +20,15 @@ struct transfer {
     struct job *job;
     FILE *stream;
     uint64_t bytes_left, entries_left;
-    char place[PATH_MAX]; /* from the top to the entry at hand, as far as it fits */
+    char location[PATH_MAX]; /* from the top to the entry at hand, as far as it fits */
     char piece[PIECE_SIZE];
 };
 
 /* Returns the length to cut the place back to. After an error it stays, to be reported. */
 static size_t enter(struct transfer *transfer, const char *name)
 {
-    size_t length = strlen(transfer->place);
-    snprintf(transfer->place + length, sizeof transfer->place - length, "/%s", name);
+    size_t length = strlen(transfer->location);
+    snprintf(transfer->location + length, sizeof transfer->location - length, "/%s", name);
     return length;
 }
 
@@ -39,11 +39,11 @@ static int run(struct job *job, int *fd, const char *mode, int (*work)(struct tr
     transfer->job = job;
     transfer->stream = stream;
     transfer->bytes_left = job->argument;
-    transfer->entries_left = job->most_entries;
-    *transfer->place = '\0';
+    transfer->entries_left = job->max_entries;
+    *transfer->location = '\0';
     int status = work(transfer);
     if (status < 0)
-        write_all(job->remarks, transfer->place, strlen(transfer->place));
+        write_all(job->error_path, transfer->location, strlen(transfer->location));
     free(transfer);
     return status;
 }
@@ -108,7 +108,7 @@ static int pack_folder(struct transfer *transfer, const char *name, int fd, cons
             return -E2BIG;
         size_t length = enter(transfer, entry->d_name);
         PASS(pack_entry(transfer, fd, entry->d_name, depth));
-        transfer->place[length] = '\0';
+        transfer->location[length] = '\0';
     }
     PASS(-errno);
     return entry_put(transfer->stream, "", &(struct stat){0}, -1, NULL);
@@ -178,12 +178,12 @@ static void get_times(const struct entry *entry, struct timespec times[2])
 
 static int unpack_link(struct transfer *transfer, int folder, const char *name)
 {
-    char draft[DRAFT_NAME_SIZE];
-    PASS(file_name_draft(draft));
-    TRY(symlinkat(transfer->piece, folder, draft));
-    int status = renameat(folder, draft, folder, name) < 0 ? -errno : 0;
+    char temp[TEMP_NAME_SIZE];
+    PASS(file_temp_name(temp));
+    TRY(symlinkat(transfer->piece, folder, temp));
+    int status = renameat(folder, temp, folder, name) < 0 ? -errno : 0;
     if (status < 0)
-        unlinkat(folder, draft, 0);
+        unlinkat(folder, temp, 0);
     return status;
 }
 
@@ -213,7 +213,7 @@ static int unpack_folder(struct transfer *transfer, int parent, const char *name
             break;
         size_t length = enter(transfer, inner_name);
         PASS(unpack_entry(transfer, folder, inner_name, &inner, depth + 1));
-        transfer->place[length] = '\0';
+        transfer->location[length] = '\0';
     }
     struct timespec times[2];
     get_times(entry, times);

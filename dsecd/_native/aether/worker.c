@@ -86,7 +86,7 @@ static void finish(struct worker *worker)
 {
     close_fd(&worker->job.input);
     close_fd(&worker->job.output);
-    close_fd(&worker->job.remarks);
+    close_fd(&worker->job.error_path);
     free(worker->user);
     free(worker->path);
     op_fail(&worker->op, worker->failure, worker->error);
@@ -140,7 +140,7 @@ static int begin(struct worker *worker)
     struct output_limits all = {.tail = 3 * AETHER_MAX_CHUNK, .lossless = true};
     op->streams[0].output.batched = true;
     PASS(output_open(&op->streams[0].output, near, all));
-    PASS(job->remarks = op_open_output(op, 1, (struct output_limits){.head = PATH_MAX}));
+    PASS(job->error_path = op_open_output(op, 1, (struct output_limits){.head = PATH_MAX}));
     return start_thread(&worker->thread, work, worker);
 }
 
@@ -156,7 +156,7 @@ bool worker_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     uint32_t flags = take_u32(fields);
     uint32_t action = take_u32(fields);
     uint64_t argument = take_u64(fields);
-    uint64_t most_entries = take_u64(fields);
+    uint64_t max_entries = take_u64(fields);
     const char *user = take_text(fields);
     const char *path = take_text(fields);
     struct bytes input = take_bytes(fields);
@@ -168,9 +168,9 @@ bool worker_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     worker->user = copy_text(user);
     worker->job.path = worker->path = copy_text(path);
     worker->job.argument = argument;
-    worker->job.most_entries = most_entries;
+    worker->job.max_entries = max_entries;
     worker->job.follow = flags & OP_FOLLOW;
-    worker->job.input = worker->job.output = worker->job.remarks = -1;
+    worker->job.input = worker->job.output = worker->job.error_path = -1;
     int status = begin(worker);
     if (status < 0) {
         worker->failure = FAILURE_PLATFORM;

@@ -13,10 +13,10 @@
 struct job {
     const char *path;
     uint64_t argument; /* by action: a mode, a size limit, or whether to remove a whole tree */
-    uint64_t most_entries;
+    uint64_t max_entries;
     bool follow;
     int input, output; /* blocking pipes from and to the daemon */
-    int remarks;       /* the second output: where in a tree an error arose */
+    int error_path;       /* the second output: where in a tree an error arose */
     atomic_bool cancelled;
     bool special_file; /* the cause of the error is the kind of file at the path */
 };

@@ -19,7 +19,7 @@
 #include "common/scope.h"
 
 #define CPU_WAIT_INTERVAL_NS 40000000ULL /* between samples, while the program is kept waiting */
-#define CPU_WAIT_MOST_DEBT_NS 250000000LL /* throttling is accounted in lumps of up to 0.1 s */
+#define CPU_WAIT_MAX_DEBT_NS 250000000LL /* throttling is accounted in lumps of up to 0.1 s */
 
 /* Totals since any fixed moment. */
 struct cpu_sample {
@@ -61,8 +61,8 @@ static inline void cpu_wait_add(struct cpu_wait *wait, struct cpu_sample now, in
         wait->balance_ns += (int64_t)wanted - (int64_t)(used < interval ? used : interval);
         wait->balance_ns -= (int64_t)(now.throttled_ns - wait->last.throttled_ns);
         /* Throttling is summed over CPUs, and a parallel phase must not cancel later waits. */
-        if (wait->balance_ns < -CPU_WAIT_MOST_DEBT_NS)
-            wait->balance_ns = -CPU_WAIT_MOST_DEBT_NS;
+        if (wait->balance_ns < -CPU_WAIT_MAX_DEBT_NS)
+            wait->balance_ns = -CPU_WAIT_MAX_DEBT_NS;
     }
     wait->last = now;
 }

@@ -13,7 +13,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are copied as 
 #define AETHER_MAX_PAYLOAD (4 << 20)
 #define AETHER_MAX_CHUNK (1 << 20)
 #define AETHER_ID_SIZE 16
-#define AETHER_MAX_KEPT 1024
+#define AETHER_MAX_RETAINED 1024
 
 struct frame_header {
     uint32_t size; /* of the payload that follows */
@@ -35,7 +35,7 @@ enum frame_type {
     FRAME_CONTROL = 10,
     FRAME_LIST = 11,
     FRAME_SESSION = 12,
-    FRAME_TURN = 13,
+    FRAME_SESSION_EXEC = 13,
     FRAME_CONNECT = 14,
     FRAME_PAUSE = 15,
     FRAME_ACCEPT = 16,
@@ -50,23 +50,23 @@ enum frame_type {
     FRAME_REFUSED = 69,
     FRAME_ACCEPTED = 70,
     FRAME_LISTING = 71,
-    FRAME_NOTED = 72,
+    FRAME_EVENT = 72,
     FRAME_PROCESSES_UNTIL = 73,
     /* From the launcher, before anything runs in the sandbox. */
     FRAME_LAUNCHED = 128,
-    FRAME_STEP_FAILED = 129,
+    FRAME_ACTION_FAILED = 129,
 };
 
 /* What a NOTED frame may carry in place of a system call. No call has such a number. */
-enum noted {
-    NOTED_NO_SPACE = 0xFF01,  /* a modest fallocate was refused, since the node's disk is short */
-    NOTED_DISK_HOLD = 0xFF02, /* the node's disk ran low while no daemon was connected */
-    NOTED_TIME_IS_UP = 0xFF03, /* a guest asks for a CREDIT before it enforces a timeout */
+enum event {
+    EVENT_NO_SPACE = 0xFF01,  /* a modest fallocate was refused, since the node's disk is short */
+    EVENT_DISK_HOLD = 0xFF02, /* the node's disk ran low while no daemon was connected */
+    EVENT_TIME_IS_UP = 0xFF03, /* a guest asks for a CREDIT before it enforces a timeout */
     /* Each of these was refused, and Docker allows it. */
-    NOTED_DEVICE_FILE = 0xFF10,
-    NOTED_RAW_SOCKET = 0xFF11,
-    NOTED_TRANSPARENT_SOCKET = 0xFF12,
-    NOTED_FILE_FLAG = 0xFF13,
+    EVENT_DEVICE_FILE = 0xFF10,
+    EVENT_RAW_SOCKET = 0xFF11,
+    EVENT_TRANSPARENT_SOCKET = 0xFF12,
+    EVENT_FILE_FLAG = 0xFF13,
 };
 
 enum op_flag {
@@ -75,7 +75,7 @@ enum op_flag {
     OP_MERGE_STDERR = 4, /* both outputs share one pipe */
     OP_SHELL = 8,        /* the program is bash, or else sh; argv holds only its arguments */
     OP_LOSSLESS = 16,    /* no output is dropped: the command waits for it to be read */
-    OP_KEEP = 32,        /* it outlives its handles, until CONTROL_FORGET */
+    OP_RETAIN = 32,        /* it outlives its handles, until CONTROL_FORGET */
     OP_TERMINAL = 64,    /* its input and output are a new terminal */
     OP_FOLLOW = 128,     /* a link at the path itself is followed */
 };
@@ -110,7 +110,7 @@ enum failure {
     FAILURE_UNKNOWN_OP = 5,
     FAILURE_BAD_FRAME = 6,
     FAILURE_SESSION_ENDED = 7,
-    FAILURE_TOO_MANY = 8, /* AETHER_MAX_KEPT operations are kept */
+    FAILURE_TOO_MANY = 8, /* AETHER_MAX_RETAINED operations are kept */
     FAILURE_FORGOTTEN = 9, /* it was started before, and its result never reached the client */
 };
 

@@ -14,15 +14,15 @@ struct removal {
     bool cgroup;
     bool crosses_mounts;
     int top;
-    unsigned long lifted;
+    unsigned long moved;
     const atomic_bool *cancelled;
 };
 
-static int lift(struct removal *removal, int parent, const char *name)
+static int move_to_top(struct removal *removal, int parent, const char *name)
 {
     for (;;) {
         char new_name[32];
-        snprintf(new_name, sizeof new_name, "deep-%lu", removal->lifted++);
+        snprintf(new_name, sizeof new_name, "deep-%lu", removal->moved++);
         if (renameat(parent, name, removal->top, new_name) == 0)
             return 0;
         if (errno != EEXIST && errno != ENOTEMPTY && errno != ENOTDIR)
@@ -60,7 +60,7 @@ static int remove_folder(struct removal *removal, int parent, const char *name, 
     if (is_mount_point && !removal->crosses_mounts)
         return -EXDEV;
     if (depth > MAX_DEPTH)
-        return lift(removal, parent, name);
+        return move_to_top(removal, parent, name);
 
     /* The check above is not enough, since a mount may have appeared after it. */
     uint64_t resolve = depth == 0 || removal->crosses_mounts ? 0 : RESOLVE_NO_XDEV;
@@ -74,12 +74,12 @@ static int remove_folder(struct removal *removal, int parent, const char *name, 
         removal->top = dirfd(folder);
 
     int status;
-    unsigned long lifted;
+    unsigned long moved;
     do {
-        lifted = removal->lifted;
+        moved = removal->moved;
         status = remove_entries(removal, folder, depth);
         rewinddir(folder);
-    } while (status == 0 && depth == 0 && removal->lifted != lifted);
+    } while (status == 0 && depth == 0 && removal->moved != moved);
     PASS(status);
     TRY(unlinkat(parent, name, AT_REMOVEDIR));
     return 0;

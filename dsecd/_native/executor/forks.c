@@ -14,32 +14,32 @@ static bool enter_jail(const int descriptors[CALL_DESCRIPTORS])
     for (int kind = MOUNT_NAMESPACE; kind < NAMESPACE_COUNT; kind++)
         if (setns(descriptors[CALL_NAMESPACES + kind], 0) < 0)
             return false;
-    for (int fd = 0; fd < CALL_LINE; fd++)
+    for (int fd = 0; fd < CALL_SOCKET; fd++)
         if (dup2(descriptors[fd], fd) < 0)
             return false;
-    return !set_capabilities(0, 0, 0) && setsid() > 0 && !chdir(WORK_FOLDER) && !close(PARENT_CHANNEL);
+    return !set_capabilities(0, 0, 0) && setsid() > 0 && !chdir(WORK_FOLDER) && !close(SERVER_CHANNEL);
 }
 
 int fork_calls(void)
 {
-    for (struct parent_news news = {0};;) {
+    for (struct fork_report report = {0};;) {
         union rights rights;
-        if (write(PARENT_CHANNEL, &news, sizeof news) < 0 ||
-            recvmsg(PARENT_CHANNEL, &CARRYING(rights), MSG_CMSG_CLOEXEC) <= 0)
+        if (write(SERVER_CHANNEL, &report, sizeof report) < 0 ||
+            recvmsg(SERVER_CHANNEL, &MESSAGE_WITH(rights), MSG_CMSG_CLOEXEC) <= 0)
             _exit(1);
         const int *descriptors = (const void *)CMSG_DATA(&rights.header);
         pid_t pid = setns(descriptors[CALL_NAMESPACES + PID_NAMESPACE], 0) ?: fork();
         if (pid < 0 || (pid == 0 && !enter_jail(descriptors)))
             _exit(1);
         for (int i = 0; i < CALL_DESCRIPTORS; i++)
-            if (pid || i != CALL_LINE)
+            if (pid || i != CALL_SOCKET)
                 close(descriptors[i]);
         if (pid == 0)
-            return descriptors[CALL_LINE];
+            return descriptors[CALL_SOCKET];
         int status;
         struct rusage usage;
         if (wait4(pid, &status, 0, &usage) < 0)
             _exit(1);
-        news = (struct parent_news){(uint32_t)status, 0, (uint64_t)usage.ru_maxrss};
+        report = (struct fork_report){(uint32_t)status, 0, (uint64_t)usage.ru_maxrss};
     }
 }

@@ -28,17 +28,17 @@
 int jail_namespaces[NAMESPACE_COUNT] = {-1, -1, -1, -1};
 
 static char **masked;
-static int own_proc, home, news;
-static pid_t keeper;
+static int own_proc, base_mounts, init_result;
+static pid_t init_pid;
 static bool has_var_tmp;
 
 /* What a call can leave in a network namespace shows in these. The host may lack IPv6. */
-static struct trace {
+static struct net_file {
     const char *path;
     int fd;
     ssize_t size;
-    char at_first[8 << 10];
-} traces[] = {
+    char initial[8 << 10];
+} net_files[] = {
     {.path = "net/dev", .fd = -1}, {.path = "net/snmp", .fd = -1},
     {.path = "net/snmp6", .fd = -1}, {.path = "net/ip6_flowlabel", .fd = -1},
 };
@@ -79,12 +79,12 @@ static int open_namespace(int kind, const char *path)
 
 static bool is_network_as_new(void)
 {
-    char now[sizeof traces->at_first];
-    for (const struct trace *each = traces; each < traces + COUNT(traces); each++)
+    char now[sizeof net_files->initial];
+    for (const struct net_file *each = net_files; each < net_files + COUNT(net_files); each++)
         if (each->fd >= 0 && (pread(each->fd, now, sizeof now, 0) != each->size ||
-                              memcmp(now, each->at_first, (size_t)each->size)))
+                              memcmp(now, each->initial, (size_t)each->size)))
             return false;
-    return traces->fd >= 0;
+    return net_files->fd >= 0;
 }
 
 /* This namespace costs more than the others together, so only one that has been used is replaced. */
@@ -97,10 +97,10 @@ static int renew_network(void)
     TRY(fd);
     struct ifreq up = {.ifr_name = "lo", .ifr_flags = IFF_UP | IFF_LOOPBACK | IFF_RUNNING};
     TRY(ioctl(fd, SIOCSIFFLAGS, &up));
-    for (struct trace *each = traces; each < traces + COUNT(traces); each++) {
+    for (struct net_file *each = net_files; each < net_files + COUNT(net_files); each++) {
         close_fd(&each->fd);
         if ((each->fd = openat(own_proc, each->path, O_RDONLY | O_CLOEXEC)) >= 0)
-            TRY(each->size = read(each->fd, each->at_first, sizeof each->at_first));
+            TRY(each->size = read(each->fd, each->initial, sizeof each->initial));
     }
     return open_namespace(NETWORK_NAMESPACE, "ns/net");
 }
@@ -111,7 +111,7 @@ int jail_init(char **masks)
     /* The image's links may lead anywhere, so only a real folder gets a mount. */
     scoped_fd var_tmp = open_resolving(AT_FDCWD, "/var/tmp", O_PATH | O_DIRECTORY | O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS);
     has_var_tmp = var_tmp >= 0;
-    TRY(news = eventfd(0, EFD_CLOEXEC));
+    TRY(init_result = eventfd(0, EFD_CLOEXEC));
     TRY(own_proc = open("/proc/self", O_PATH | O_DIRECTORY | O_CLOEXEC));
     /*
      * The kernel lets us mount a /proc only where one is whole already. So ours has no masks, and
@@ -119,7 +119,7 @@ int jail_init(char **masks)
      */
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS));
     PASS(machine_mount());
-    TRY(home = openat(own_proc, "ns/mnt", O_RDONLY | O_CLOEXEC));
+    TRY(base_mounts = openat(own_proc, "ns/mnt", O_RDONLY | O_CLOEXEC));
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS | CLONE_NEWIPC));
     PASS(renew_network());
     PASS(mount_scratch());
@@ -130,7 +130,7 @@ int jail_init(char **masks)
  * PID 1 of a jail, so that the call is an ordinary process, which signals can end. It shares our
  * memory and descriptors, and runs on a borrowed stack, which the sanitiser does not know.
  */
-__attribute__((no_sanitize_address)) static int keep(void *unused)
+__attribute__((no_sanitize_address)) static int be_init(void *unused)
 {
     (void)unused;
     static const uintptr_t reap_at_once[4] = {(uintptr_t)SIG_IGN};
@@ -142,7 +142,7 @@ __attribute__((no_sanitize_address)) static int keep(void *unused)
     if (fd == 0)
         fd = syscall(SYS_openat, AT_FDCWD, "/proc/self/ns/pid", O_RDONLY | O_CLOEXEC);
     outcome = fd < 0 ? (uint64_t)errno << 32 : (uint64_t)fd;
-    syscall(SYS_write, news, &outcome, sizeof outcome);
+    syscall(SYS_write, init_result, &outcome, sizeof outcome);
     for (;;)
         syscall(SYS_ppoll, NULL, 0, NULL, NULL, 0);
     return 0;
@@ -170,11 +170,11 @@ int jail_open(void)
     for (int kind = 0; kind < NETWORK_NAMESPACE; kind++)
         close_fd(&jail_namespaces[kind]);
     PASS(renew_network());
-    TRY(keyed_call(SYS_setns, home, CLONE_NEWNS));
+    TRY(keyed_call(SYS_setns, base_mounts, CLONE_NEWNS));
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS | CLONE_NEWIPC));
-    TRY(keeper = clone(keep, stack + sizeof stack, CLONE_VM | CLONE_FILES | CLONE_NEWPID | SIGCHLD, NULL));
+    TRY(init_pid = clone(be_init, stack + sizeof stack, CLONE_VM | CLONE_FILES | CLONE_NEWPID | SIGCHLD, NULL));
     uint64_t outcome;
-    TRY(read(news, &outcome, sizeof outcome));
+    TRY(read(init_result, &outcome, sizeof outcome));
     PASS(-(int)(outcome >> 32));
     jail_namespaces[PID_NAMESPACE] = (int)outcome;
     PASS(mask_proc());
@@ -185,13 +185,13 @@ int jail_open(void)
 
 void jail_kill(void)
 {
-    if (keeper)
-        kill(keeper, SIGKILL);
+    if (init_pid)
+        kill(init_pid, SIGKILL);
 }
 
 void jail_await_empty(void)
 {
-    if (keeper && waitpid(keeper, NULL, 0) > 0)
+    if (init_pid && waitpid(init_pid, NULL, 0) > 0)
         empty_ipc();
-    keeper = 0;
+    init_pid = 0;
 }

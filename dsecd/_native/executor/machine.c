@@ -34,7 +34,7 @@
  * The page tables for a page that the executor is the first to touch are charged to the executor. After this
  * many such pages, the kernel answers a call's questions itself, with the host's figures.
  */
-#define MOST_PAGE_FAULTS 1024
+#define MAX_PAGE_FAULTS 1024
 
 enum { I386_SYSINFO = 116, I386_SCHED_SETAFFINITY = 241, I386_SCHED_GETAFFINITY = 242 };
 
@@ -120,7 +120,7 @@ int machine_confine(int socket)
     rights.header.cmsg_level = SOL_SOCKET;
     rights.header.cmsg_type = SCM_RIGHTS;
     memcpy(CMSG_DATA(&rights.header), &made, sizeof made);
-    TRY(sendmsg(socket, with_one_descriptor(&CARRYING(rights)), MSG_NOSIGNAL));
+    TRY(sendmsg(socket, with_one_descriptor(&MESSAGE_WITH(rights)), MSG_NOSIGNAL));
     return 0;
 }
 
@@ -178,7 +178,7 @@ static void answer_one(void)
     if (ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, &call) < 0)
         return; /* a signal has taken it back */
     struct seccomp_notif_resp answer = {.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
-    if (faults_in_this_call < MOST_PAGE_FAULTS) {
+    if (faults_in_this_call < MAX_PAGE_FAULTS) {
         long before = page_faults();
         bool is_sysinfo = call.data.nr == (call.data.arch == AUDIT_ARCH_I386 ? I386_SYSINFO : SYS_sysinfo);
         int result = is_sysinfo ? answer_sysinfo(&call) : answer_affinity(&call);
@@ -199,7 +199,7 @@ static void *serve(void *unused)
 int machine_listen(int socket)
 {
     union rights rights = {.space = {0}};
-    TRY(recvmsg(socket, with_one_descriptor(&CARRYING(rights)), MSG_CMSG_CLOEXEC));
+    TRY(recvmsg(socket, with_one_descriptor(&MESSAGE_WITH(rights)), MSG_CMSG_CLOEXEC));
     if (rights.header.cmsg_len != CMSG_LEN(sizeof listener))
         return -ECHILD;
     memcpy(&listener, CMSG_DATA(&rights.header), sizeof listener);

@@ -23,15 +23,15 @@
 
 #include "common/kernel.h"
 #include "common/scope.h"
+#include "fork_server.h"
 #include "input.h"
 #include "machine.h"
-#include "parent.h"
 #include "run.h"
 
 uint64_t filter_key;
 
-static struct parent_setup setup;
-static int parent;
+static struct fork_server_setup setup;
+static int server;
 
 #ifdef __SANITIZE_ADDRESS__
 const char *__asan_default_options(void);
@@ -42,7 +42,7 @@ const char *__asan_default_options(void)
 #endif
 
 /* The input is a file, so that a program can also map it, or ask for its size. */
-static int open_streams(struct run *run, int theirs[CALL_LINE + 1], int *line)
+static int open_streams(struct run *run, int theirs[CALL_SOCKET + 1], int *call_socket)
 {
     int ends[2];
     TRY(theirs[0] = memfd_create("stdin", MFD_CLOEXEC));
@@ -52,8 +52,8 @@ static int open_streams(struct run *run, int theirs[CALL_LINE + 1], int *line)
         theirs[index + 1] = ends[1];
     }
     TRY(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends));
-    *line = ends[0];
-    theirs[CALL_LINE] = ends[1];
+    *call_socket = ends[0];
+    theirs[CALL_SOCKET] = ends[1];
     return 0;
 }
 
@@ -85,7 +85,7 @@ static void own_files_as(const struct identity *identity)
     set_capabilities(permitted_capabilities(), permitted_capabilities(), 0);
 }
 
-static int start_parent(void)
+static int start_fork_server(void)
 {
     static struct words argv, masks, variables;
     struct run run = {0};
@@ -103,15 +103,15 @@ static int start_parent(void)
     setup.stack_size = run.request.stack_size;
     PASS(jail_init(masks.list));
     PASS(machine_resize(&run.request));
-    PASS(open_streams(&run, setup.descriptors, &parent));
-    run.parent = parent;
+    PASS(open_streams(&run, setup.descriptors, &server));
+    run.server = server;
     run_begin(&run);
     own_files_as(&(struct identity){0}); /* the cgroups are root's */
-    PASS(parent_start(&setup));
+    PASS(fork_server_start(&setup));
     own_files_as(&setup.identity);
     for (size_t i = 0; i < COUNT(setup.descriptors); i++)
         close(setup.descriptors[i]);
-    PASS(machine_listen(parent));
+    PASS(machine_listen(server));
     PASS(outputs_init());
     PASS(run_watch(&run));
     return run_answer(&run, (char *[]){NULL});
@@ -119,19 +119,19 @@ static int start_parent(void)
 
 static int serve_call(void)
 {
-    struct run run = {.parent = parent, .is_call = true};
+    struct run run = {.server = server, .is_call = true};
     int theirs[CALL_DESCRIPTORS];
-    scoped_fd line = -1;
+    scoped_fd call_socket = -1;
 
     /* This much is done ahead, so the child is waiting when the request comes. */
     PASS(jail_open());
-    PASS(open_streams(&run, theirs, &line));
+    PASS(open_streams(&run, theirs, &call_socket));
     scoped_fd input = theirs[0];
     memcpy(theirs + CALL_NAMESPACES, jail_namespaces, sizeof jail_namespaces);
-    PASS(parent_send_call(parent, theirs));
-    for (int i = 1; i <= CALL_LINE; i++)
+    PASS(fork_server_send_call(server, theirs));
+    for (int i = 1; i <= CALL_SOCKET; i++)
         close(theirs[i]);
-    PASS(run_await_child(line));
+    PASS(run_await_child(call_socket));
 
     struct words argv, paths;
     PASS(input_take(&run.request, sizeof run.request));
@@ -146,10 +146,10 @@ static int serve_call(void)
 
     struct iovec start[] = {{&run.request.stack_size, sizeof(uint64_t)}, {argv.text, argv.size}};
     run_begin(&run);
-    TRY(sendmsg(line, &(struct msghdr){.msg_iov = start, .msg_iovlen = COUNT(start)}, MSG_NOSIGNAL));
+    TRY(sendmsg(call_socket, &(struct msghdr){.msg_iov = start, .msg_iovlen = COUNT(start)}, MSG_NOSIGNAL));
     PASS(run_watch(&run));
     if (argv.size)
-        recv(line, &run.reply.exec_error, sizeof run.reply.exec_error, MSG_DONTWAIT);
+        recv(call_socket, &run.reply.exec_error, sizeof run.reply.exec_error, MSG_DONTWAIT);
     PASS(run_answer(&run, paths.list));
     words_free(&argv);
     words_free(&paths);
@@ -170,7 +170,7 @@ static int start(char **arguments)
     TRY(null);
     TRY(dup2(null, STDIN_FILENO));
     PASS(take_arguments(arguments));
-    return start_parent();
+    return start_fork_server();
 }
 
 int main(int count, char **arguments)

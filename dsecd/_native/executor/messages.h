@@ -13,7 +13,7 @@
 #define EXECUTOR_MAX_FETCHED 256
 
 struct executor_request {
-    uint64_t wall_ns, cpu_ns, head, tail, stack_size, input_size, most_fetched_size;
+    uint64_t wall_ns, cpu_ns, head, tail, stack_size, input_size, max_fetched_size;
     uint64_t awaits_empty;   /* the reply waits until all its processes have gone */
     uint64_t memory_size;    /* this and `cpu_count` are only shown: see machine.h */
     uint32_t argv_size;      /* at first the interpreter's, if any */
@@ -31,7 +31,7 @@ enum executor_ending {
     EXECUTOR_BY_ITSELF,
     EXECUTOR_BY_WALL_TIME,
     EXECUTOR_BY_CPU_TIME,
-    EXECUTOR_PARENT_DIED, /* the executor then ends */
+    EXECUTOR_SERVER_DIED, /* the executor then ends */
     EXECUTOR_NO_SUCH_USER,
 };
 
@@ -39,7 +39,7 @@ enum executor_ending {
 struct executor_reply {
     uint64_t rest_size, started_ns, duration_ns, cpu_ns;
     uint64_t stalled_ns, memory_stalled_ns, io_stalled_ns, peak_kib, oom_kills;
-    uint64_t total[2], kept[2];
+    uint64_t total[2], retained[2];
     uint32_t ending, wait_status, exec_error;
     uint32_t was_starved; /* it was ended before it had had its time: see common/starvation.h */
 };

@@ -40,11 +40,11 @@ static void trim(struct output *output)
 
 static int read_piece(int pipe, struct output *output)
 {
-    size_t most = head_size + 2 * tail_size + 2 * PIECE_SIZE;
-    if (output->size + PIECE_SIZE > most)
+    size_t max_size = head_size + 2 * tail_size + 2 * PIECE_SIZE;
+    if (output->size + PIECE_SIZE > max_size)
         trim(output);
     if (output->size + PIECE_SIZE > output->capacity) {
-        output->capacity = MIN(most, 2 * output->size + PIECE_SIZE);
+        output->capacity = MIN(max_size, 2 * output->size + PIECE_SIZE);
         if (!(output->data = realloc(output->data, output->capacity)))
             return -ENOMEM;
     }

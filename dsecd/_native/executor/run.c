@@ -15,13 +15,13 @@
 #include "common/kernel.h"
 #include "common/scope.h"
 #include "common/starvation.h"
+#include "fork_server.h"
 #include "input.h"
-#include "parent.h"
 
 #define SECOND 1000000000ULL
 #define KILL_TIMEOUT_NS (60 * SECOND)
 /* Most calls have ended by then, and so are spared the readings. */
-#define FIRST_LOOK_NS (SECOND / 50)
+#define FIRST_CHECK_NS (SECOND / 50)
 
 static int cpu_file, cpu_pressure, memory_pressure, io_pressure, kills_file;
 static int calls_cgroup, own_proc;
@@ -118,7 +118,7 @@ static uint64_t enforce_limits(struct run *run)
 }
 
 /* A call cannot signal the parent, so this is the host's doing. */
-static bool is_parent_stopped(void)
+static bool is_server_stopped(void)
 {
     siginfo_t child = {0};
     return waitid(P_ALL, 0, &child, WSTOPPED | WNOHANG) == 0 && child.si_pid;
@@ -140,51 +140,51 @@ static void account(struct run *run)
     reply->oom_kills = read_number(kills_file, "oom_kill ") - run->kills_before;
 }
 
-int run_await_child(int line)
+int run_await_child(int call_socket)
 {
     for (;;) {
-        struct pollfd watched[] = {{line, POLLIN, 0}};
+        struct pollfd watched[] = {{call_socket, POLLIN, 0}};
         TRY(poll(watched, COUNT(watched), CPU_WAIT_INTERVAL_NS / 1000000));
         if (watched[0].revents)
-            return read(line, &(char){0}, 1) == 1 ? 0 : -ECHILD;
-        if (is_parent_stopped())
+            return read(call_socket, &(char){0}, 1) == 1 ? 0 : -ECHILD;
+        if (is_server_stopped())
             return -EHOSTDOWN;
     }
 }
 
 int run_watch(struct run *run)
 {
-    uint64_t look_at = run->reply.started_ns + MIN(FIRST_LOOK_NS, run->request.wall_ns);
+    uint64_t check_at = run->reply.started_ns + MIN(FIRST_CHECK_NS, run->request.wall_ns);
     outputs_begin(run->pipes, run->request.head, run->request.tail);
-    for (bool has_news = false; !has_news;) {
-        struct pollfd watched[] = {{run->parent, POLLIN, 0}, {channel, POLLRDHUP, 0}};
-        uint64_t now = now_ns(), wait = look_at > now ? look_at - now : 0;
+    for (bool has_report = false; !has_report;) {
+        struct pollfd watched[] = {{run->server, POLLIN, 0}, {channel, POLLRDHUP, 0}};
+        uint64_t now = now_ns(), wait = check_at > now ? check_at - now : 0;
         TRY(ppoll(watched, COUNT(watched), &(struct timespec){(time_t)(wait / SECOND), (long)(wait % SECOND)}, NULL));
         if (watched[1].revents)
             return -EPIPE;
-        if (!(has_news = watched[0].revents) && now_ns() >= look_at) {
+        if (!(has_report = watched[0].revents) && now_ns() >= check_at) {
             if (run->reply.ending)
                 return -ETIME; /* the call has been killed, and the parent says nothing */
-            if (is_parent_stopped())
+            if (is_server_stopped())
                 return -EHOSTDOWN; /* the daemon runs the call again, in another executor */
-            look_at = enforce_limits(run);
-            look_at += now_ns();
+            check_at = enforce_limits(run);
+            check_at += now_ns();
             if (run->reply.ending && !run->is_call)
                 return 0;
         }
     }
-    struct parent_news news = {0};
-    if (read(run->parent, &news, sizeof news) != sizeof news)
-        run->reply.ending = EXECUTOR_PARENT_DIED;
-    run->reply.wait_status = news.wait_status;
-    run->reply.exec_error = news.exec_error;
-    run->reply.peak_kib = news.peak_kib;
+    struct fork_report report = {0};
+    if (read(run->server, &report, sizeof report) != sizeof report)
+        run->reply.ending = EXECUTOR_SERVER_DIED;
+    run->reply.wait_status = report.wait_status;
+    run->reply.exec_error = report.exec_error;
+    run->reply.peak_kib = report.peak_kib;
     account(run);
     return 0;
 }
 
 /* The call has shaped the tree, so only a plain file in its scratch space counts. */
-static int64_t open_fetched(int *fd, const char *path, uint64_t *jail)
+static int64_t open_fetched(int *fd, const char *path, uint64_t *bytes_left)
 {
     struct stat file;
     bool is_whole = !strncmp(path, "/tmp/", strlen("/tmp/"));
@@ -192,9 +192,9 @@ static int64_t open_fetched(int *fd, const char *path, uint64_t *jail)
     path += is_whole * strlen("/tmp/");
     *fd = *path == '/' ? -1 : open_resolving(folder, path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, 0,
                                              RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS);
-    if (*fd < 0 || fstat(*fd, &file) < 0 || !S_ISREG(file.st_mode) || (uint64_t)file.st_size > *jail)
+    if (*fd < 0 || fstat(*fd, &file) < 0 || !S_ISREG(file.st_mode) || (uint64_t)file.st_size > *bytes_left)
         return -1;
-    *jail -= (uint64_t)file.st_size;
+    *bytes_left -= (uint64_t)file.st_size;
     return file.st_size;
 }
 
@@ -210,9 +210,9 @@ static int send_file(int fd, int64_t size)
 int run_answer(struct run *run, char **paths)
 {
     struct executor_reply *reply = &run->reply;
-    bool has_parent = reply->ending != EXECUTOR_PARENT_DIED;
+    bool has_server = reply->ending != EXECUTOR_SERVER_DIED;
     jail_kill();
-    if (has_parent && (*paths || run->request.awaits_empty || outputs_have_writer()))
+    if (has_server && (*paths || run->request.awaits_empty || outputs_have_writer()))
         jail_await_empty();
     struct output outputs[OUTPUT_COUNT];
     PASS(outputs_finish(outputs));
@@ -220,16 +220,16 @@ int run_answer(struct run *run, char **paths)
     int fetched[EXECUTOR_MAX_FETCHED];
     int64_t sizes[EXECUTOR_MAX_FETCHED];
     size_t count = 0;
-    for (uint64_t jail = has_parent ? run->request.most_fetched_size : 0; paths[count]; count++) {
+    for (uint64_t bytes_left = has_server ? run->request.max_fetched_size : 0; paths[count]; count++) {
         if (count == EXECUTOR_MAX_FETCHED)
             return -E2BIG;
-        sizes[count] = open_fetched(&fetched[count], paths[count], &jail);
+        sizes[count] = open_fetched(&fetched[count], paths[count], &bytes_left);
         reply->rest_size += sizeof *sizes + (uint64_t)MAX(sizes[count], 0);
     }
     struct iovec parts[1 + OUTPUT_COUNT] = {{reply, sizeof *reply}};
     for (size_t index = 0; index < OUTPUT_COUNT; index++) {
         reply->total[index] = outputs[index].total;
-        reply->rest_size += reply->kept[index] = outputs[index].size;
+        reply->rest_size += reply->retained[index] = outputs[index].size;
         parts[index + 1] = (struct iovec){outputs[index].data, outputs[index].size};
     }
     /* With no signal handler, a blocking socket takes it all. */
@@ -240,5 +240,5 @@ int run_answer(struct run *run, char **paths)
     }
     for (size_t index = 0; index < OUTPUT_COUNT; index++)
         free(outputs[index].data);
-    return has_parent ? 0 : -ECHILD;
+    return has_server ? 0 : -ECHILD;
 }

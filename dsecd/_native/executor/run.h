@@ -11,7 +11,7 @@
 struct run {
     struct executor_request request;
     struct executor_reply reply;
-    int parent;
+    int server;
     bool is_call; /* or else the start of the parent */
     int pipes[OUTPUT_COUNT];
     uint64_t cpu_before, kills_before;
@@ -26,7 +26,7 @@ struct run {
 int run_init(int cgroup, int memory);
 
 /* Waits until the child that the parent has forked says on `line` that it is ready. */
-int run_await_child(int line);
+int run_await_child(int call_socket);
 
 void run_begin(struct run *run);
 

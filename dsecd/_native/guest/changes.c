@@ -23,7 +23,7 @@ enum source { UPPER, WHOLE_VIEW, ONLY_LINKS };
 static struct timespec *change_times;
 static size_t time_count;
 /* Trees of linked files: those in renamed folders, whose other names must follow; those told. */
-static void *moved, *told;
+static void *moved, *sent;
 static bool is_first_pass; /* it only fills `moved` */
 static char buffer[XATTR_SIZE_MAX];
 
@@ -88,9 +88,9 @@ static int record(int folder, const char *name, const struct stat *info, uint32_
     bool is_linked = info->st_nlink > 1 && !S_ISDIR(info->st_mode);
     if (is_first_pass)
         return 0;
-    flags |= is_linked && has(&told, info) ? CHANGE_TOLD : 0;
+    flags |= is_linked && has(&sent, info) ? CHANGE_ALREADY_SENT : 0;
     if (is_linked)
-        PASS(add(&told, info));
+        PASS(add(&sent, info));
     struct change change = {
         (uint64_t)info->st_size, is_linked * info->st_dev, is_linked * info->st_ino,
         info->st_mtim.tv_sec, (uint32_t)info->st_mtim.tv_nsec, info->st_mode, info->st_uid,
@@ -103,7 +103,7 @@ static int record(int folder, const char *name, const struct stat *info, uint32_
     PASS(output(&change, sizeof change));
     PASS(output(name, change.name_size));
     PASS(attributes(fd));
-    if (S_ISREG(info->st_mode) && !(flags & CHANGE_TOLD))
+    if (S_ISREG(info->st_mode) && !(flags & CHANGE_ALREADY_SENT))
         PASS(content(fd));
     if (S_ISLNK(info->st_mode)) {
         ssize_t size = readlinkat(folder, name, buffer, sizeof buffer);
@@ -148,7 +148,7 @@ static int visit(int view, int upper, const char *name, enum source source, int 
         bool is_wanted = source != ONLY_LINKS || is_changed_link(&info);
         return is_wanted ? record(view, name, &info, 0, depth) : 0;
     }
-    uint32_t flags = source == ONLY_LINKS ? CHANGE_ONLY_WAY : 0;
+    uint32_t flags = source == ONLY_LINKS ? CHANGE_ANCESTOR : 0;
     scoped_fd inner_upper = source == UPPER ? openat(upper, name, FOLDER) : -1;
     char mark = 0;
     fgetxattr(inner_upper, "trusted.overlay.opaque", &mark, 1);
@@ -206,8 +206,8 @@ int output_changes(const char *view_path, const char *upper_path, const char *in
     scoped_fd upper = open(upper_path, FOLDER);
     TRY(upper);
     PASS(read_index(index));
-    tdestroy(moved, free), tdestroy(told, free);
-    moved = told = NULL;
+    tdestroy(moved, free), tdestroy(sent, free);
+    moved = sent = NULL;
     for (int pass = 0; pass < 2; pass++) {
         is_first_pass = pass == 0;
         PASS(walk(view, upper, UPPER, 0));

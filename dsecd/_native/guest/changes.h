@@ -12,8 +12,8 @@
 
 enum change_flag {
     CHANGE_OPAQUE = 1,   /* the folder hides what the layers have there */
-    CHANGE_ONLY_WAY = 2, /* the folder is unchanged, and matters only if something in it does */
-    CHANGE_TOLD = 4,     /* the file has come under another name, and its content is left out */
+    CHANGE_ANCESTOR = 2, /* the folder is unchanged, and matters only if something in it does */
+    CHANGE_ALREADY_SENT = 4,     /* the file has come under another name, and its content is left out */
 };
 
 struct change {

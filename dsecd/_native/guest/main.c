@@ -49,22 +49,22 @@ static void run_plan(const char *text, size_t size)
     int status = plan_parse(&plan, text, size);
     uint32_t done = status < 0 ? (uint32_t)plan.count : 0;
     while (status == 0 && done < plan.count) {
-        status = plan.steps[done].type->run(plan.steps[done].arguments);
+        status = plan.actions[done].type->run(plan.actions[done].arguments);
         done += status >= 0;
     }
     uint32_t answer[] = {done, status < 0 ? (uint32_t)-status : 0};
     if (is_child) {
-        struct frame_header header = {.size = sizeof answer, .type = FRAME_STEP_FAILED};
-        write_all(REPORT_SLOT, &header, sizeof header);
-        write_all(REPORT_SLOT, answer, sizeof answer);
+        struct frame_header header = {.size = sizeof answer, .type = FRAME_ACTION_FAILED};
+        write_all(REPORT_FD, &header, sizeof header);
+        write_all(REPORT_FD, answer, sizeof answer);
         _exit(1);
     }
-    close_from_to(FIRST_SLOT, ~0U);
+    close_from_to(FIRST_FIXED_FD, ~0U);
     output_flush();
     port_send(PACKET_ANSWER, answer, sizeof answer);
 }
 
-static void take(enum packet_kind kind, const char *payload, size_t size)
+static void handle_packet(enum packet_kind kind, const char *payload, size_t size)
 {
     if (kind == PACKET_DATA) {
         write_all(aether, payload, size); /* if it has gone, reading finds that out */
@@ -76,7 +76,7 @@ static void take(enum packet_kind kind, const char *payload, size_t size)
     }
 }
 
-static int pass_on(void)
+static int relay_from_aether(void)
 {
     static char data[PACKET_MAX_PAYLOAD];
     ssize_t size = read(aether, data, sizeof data);
@@ -96,13 +96,13 @@ static int serve(void)
     PASS(port_open());
     PASS(port_send(PACKET_SYNC, (const char[PACKET_NONCE_SIZE]){0}, PACKET_NONCE_SIZE));
     for (;;) {
-        struct pollfd ends[] = {{port, POLLIN, 0}, {is_hushed ? -1 : aether, POLLIN, 0}};
+        struct pollfd ends[] = {{port, POLLIN, 0}, {is_quiesced ? -1 : aether, POLLIN, 0}};
         if (poll(ends, COUNT(ends), -1) <= 0)
             continue;
         if (ends[1].revents)
-            PASS(pass_on());
+            PASS(relay_from_aether());
         if (ends[0].revents)
-            PASS(port_receive(take));
+            PASS(port_receive(handle_packet));
     }
 }
 

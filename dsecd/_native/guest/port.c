@@ -11,7 +11,7 @@
 #define LARGEST (sizeof(struct packet_header) + UINT16_MAX + 1)
 
 int port = -1, aether = -1;
-bool is_child, is_hushed;
+bool is_child, is_quiesced;
 
 static void try_port(char *name_file)
 {

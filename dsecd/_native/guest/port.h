@@ -8,7 +8,7 @@
 
 extern int port, aether;
 extern bool is_child;  /* after a `fork` step */
-extern bool is_hushed; /* what aether sends is left waiting */
+extern bool is_quiesced; /* what aether sends is left waiting */
 
 int port_open(void);
 

@@ -14,20 +14,20 @@
 #include "plan.h"
 
 /* open SLOT AT PATH FLAGS */
-static int step_open(const union argument *a)
+static int do_open(const union argument *a)
 {
-    return fill_slot(a[0].fd, openat(a[1].fd, a[2].text, (int)a[3].number | O_CLOEXEC, 0));
+    return move_fd(a[0].fd, openat(a[1].fd, a[2].text, (int)a[3].number | O_CLOEXEC, 0));
 }
 
 /* mkdir AT PATH MODE */
-static int step_mkdir(const union argument *a)
+static int do_mkdir(const union argument *a)
 {
     TRY(mkdirat(a[0].fd, a[1].text, (mode_t)a[2].number));
     return 0;
 }
 
 /* chown AT PATH ID: the id is both owner and group. */
-static int step_chown(const union argument *a)
+static int do_chown(const union argument *a)
 {
     TRY(fchownat(a[0].fd, a[1].text, (uid_t)a[2].number, (gid_t)a[2].number, AT_SYMLINK_NOFOLLOW));
     return 0;
@@ -41,19 +41,19 @@ static int write_text(const union argument *a, int flags)
 }
 
 /* write AT PATH TEXT: to a control file. */
-static int step_write(const union argument *a)
+static int do_write(const union argument *a)
 {
     return write_text(a, 0);
 }
 
 /* create AT PATH TEXT */
-static int step_create(const union argument *a)
+static int do_create(const union argument *a)
 {
     return write_text(a, O_CREAT | O_EXCL);
 }
 
 /* create-numbered AT PATH TEXT COUNT: that many copies of TEXT, each with its index for every "#". */
-static int step_create_numbered(const union argument *a)
+static int do_create_numbered(const union argument *a)
 {
     scoped_fd fd = openat(a[0].fd, a[1].text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
     TRY(fd);
@@ -71,14 +71,14 @@ static int step_create_numbered(const union argument *a)
 }
 
 /* symlink AT PATH TARGET */
-static int step_symlink(const union argument *a)
+static int do_symlink(const union argument *a)
 {
     TRY(symlinkat(a[2].text, a[0].fd, a[1].text));
     return 0;
 }
 
 /* device AT PATH MAJOR MINOR */
-static int step_device(const union argument *a)
+static int do_device(const union argument *a)
 {
     dev_t device = makedev((unsigned)a[2].number, (unsigned)a[3].number);
     TRY(mknodat(a[0].fd, a[1].text, S_IFCHR | 0666, device));
@@ -86,27 +86,27 @@ static int step_device(const union argument *a)
 }
 
 /* unlink PATH */
-static int step_unlink(const union argument *a)
+static int do_unlink(const union argument *a)
 {
     TRY(unlink(a[0].text));
     return 0;
 }
 
 /* listen SLOT PATH */
-static int step_listen(const union argument *a)
+static int do_listen(const union argument *a)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     if (strlen(a[1].text) >= sizeof address.sun_path)
         return -ENAMETOOLONG;
     strcpy(address.sun_path, a[1].text);
-    PASS(fill_slot(a[0].fd, socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)));
+    PASS(move_fd(a[0].fd, socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)));
     TRY(bind(a[0].fd, (struct sockaddr *)&address, sizeof address));
     TRY(listen(a[0].fd, 4));
     return 0;
 }
 
 /* chdir AT PATH */
-static int step_chdir(const union argument *a)
+static int do_chdir(const union argument *a)
 {
     scoped_fd fd = openat(a[0].fd, a[1].text, O_PATH | O_DIRECTORY | O_CLOEXEC);
     TRY(fd);
@@ -125,7 +125,7 @@ static int make(int folder, const char *name, mode_t mode)
  *
  * ensure AT NAME MODE: makes NAME a folder or a file, as MODE says, in place of anything else.
  */
-static int step_ensure(const union argument *a)
+static int do_ensure(const union argument *a)
 {
     mode_t mode = (mode_t)a[2].number;
     struct stat found;
@@ -138,7 +138,7 @@ static int step_ensure(const union argument *a)
 }
 
 /* default AT NAME MODE: makes NAME only if nothing has that name. */
-static int step_default(const union argument *a)
+static int do_default(const union argument *a)
 {
     if (faccessat(a[0].fd, a[1].text, F_OK, AT_SYMLINK_NOFOLLOW | AT_EACCESS) == 0)
         return 0;
@@ -146,30 +146,30 @@ static int step_default(const union argument *a)
 }
 
 /* open-inside SLOT ROOT PATH: opens a folder; links resolve within ROOT and cross no mount. */
-static int step_open_inside(const union argument *a)
+static int do_open_inside(const union argument *a)
 {
     int fd, tries = 100; /* any rename or mount on the host can disturb a walk through ".." */
     do
         fd = open_resolving(a[1].fd, a[2].text, O_PATH | O_DIRECTORY | O_CLOEXEC, 0,
                             RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS | RESOLVE_NO_XDEV);
     while (fd < 0 && errno == EAGAIN && --tries);
-    return fill_slot(a[0].fd, fd);
+    return move_fd(a[0].fd, fd);
 }
 
-const struct step_type file_steps[] = {
-    {"open", "sftn", step_open},
-    {"mkdir", "ftn", step_mkdir},
-    {"chown", "ftn", step_chown},
-    {"write", "ftt", step_write},
-    {"create", "ftt", step_create},
-    {"create-numbered", "fttn", step_create_numbered},
-    {"symlink", "ftt", step_symlink},
-    {"device", "ftnn", step_device},
-    {"unlink", "t", step_unlink},
-    {"listen", "st", step_listen},
-    {"chdir", "ft", step_chdir},
-    {"ensure", "stn", step_ensure},
-    {"default", "stn", step_default},
-    {"open-inside", "sst", step_open_inside},
+const struct action_type file_actions[] = {
+    {"open", "sftn", do_open},
+    {"mkdir", "ftn", do_mkdir},
+    {"chown", "ftn", do_chown},
+    {"write", "ftt", do_write},
+    {"create", "ftt", do_create},
+    {"create-numbered", "fttn", do_create_numbered},
+    {"symlink", "ftt", do_symlink},
+    {"device", "ftnn", do_device},
+    {"unlink", "t", do_unlink},
+    {"listen", "st", do_listen},
+    {"chdir", "ft", do_chdir},
+    {"ensure", "stn", do_ensure},
+    {"default", "stn", do_default},
+    {"open-inside", "sst", do_open_inside},
     {0},
 };

@@ -20,15 +20,15 @@ static void report(enum frame_type type, uint32_t first, uint32_t second)
         struct frame_header header;
         uint32_t values[2];
     } frame = {{.size = sizeof frame.values, .type = type}, {first, second}};
-    send(REPORT_SLOT, &frame, sizeof frame, MSG_NOSIGNAL);
+    send(REPORT_FD, &frame, sizeof frame, MSG_NOSIGNAL);
 }
 
 static void run(const struct plan *plan)
 {
     for (size_t i = 0; i < plan->count; i++) {
-        int status = plan->steps[i].type->run(plan->steps[i].arguments);
+        int status = plan->actions[i].type->run(plan->actions[i].arguments);
         if (status < 0) {
-            report(FRAME_STEP_FAILED, (uint32_t)i, (uint32_t)-status);
+            report(FRAME_ACTION_FAILED, (uint32_t)i, (uint32_t)-status);
             return;
         }
         if (status > 0) {
@@ -60,7 +60,7 @@ static ssize_t receive(void *buffer, size_t capacity)
     for (size_t i = 0; i < count; i++) {
         int fd;
         memcpy(&fd, CMSG_DATA(header) + i * sizeof fd, sizeof fd);
-        PASS(fill_slot(REPORT_SLOT + (int)i, fd));
+        PASS(move_fd(REPORT_FD + (int)i, fd));
     }
     return message.msg_flags & (MSG_TRUNC | MSG_CTRUNC) ? -EMSGSIZE : size;
 }
@@ -77,12 +77,12 @@ int main(void)
         plan.count = 0;
         int status = size < 0 ? (int)size : plan_parse(&plan, buffer, (size_t)size);
         if (status < 0)
-            report(FRAME_STEP_FAILED, (uint32_t)plan.count, (uint32_t)-status);
+            report(FRAME_ACTION_FAILED, (uint32_t)plan.count, (uint32_t)-status);
         else
             run(&plan);
         if (getpid() != launcher)
             _exit(1);
-        close_from_to(FIRST_PLAN_SLOT, ~0U);
+        close_from_to(FIRST_PLAN_FD, ~0U);
     }
     _exit(0); /* a sanitiser's last check would fail under the filter */
 }

@@ -11,21 +11,21 @@
 #define DETACH 2 /* MNT_DETACH: <sys/mount.h> clashes with <linux/mount.h> in some C libraries */
 
 /* mount TYPE TARGET FLAGS OPTIONS */
-static int step_mount(const union argument *a)
+static int do_mount(const union argument *a)
 {
     TRY(keyed_call(SYS_mount, a[0].text, a[1].text, a[0].text, a[2].number, a[3].text));
     return 0;
 }
 
 /* bind SOURCE TARGET: with the mounts below it. Each keeps its attributes, such as read-only. */
-static int step_bind(const union argument *a)
+static int do_bind(const union argument *a)
 {
     TRY(keyed_call(SYS_mount, a[0].text, a[1].text, NULL, MS_BIND | MS_REC, NULL));
     return 0;
 }
 
 /* restrict PATH ATTRIBUTES */
-static int step_restrict(const union argument *a)
+static int do_restrict(const union argument *a)
 {
     struct mount_attr attributes = {.attr_set = a[1].number};
     TRY(keyed_call(SYS_mount_setattr, AT_FDCWD, a[0].text, 0, &attributes, sizeof attributes));
@@ -33,21 +33,21 @@ static int step_restrict(const union argument *a)
 }
 
 /* private PATH: stops mount events from passing in or out. */
-static int step_private(const union argument *a)
+static int do_private(const union argument *a)
 {
     TRY(keyed_call(SYS_mount, NULL, a[0].text, NULL, MS_REC | MS_PRIVATE, NULL));
     return 0;
 }
 
 /* tree SLOT PATH: a detached bind mount, which can be carried to another mount namespace. */
-static int step_tree(const union argument *a)
+static int do_tree(const union argument *a)
 {
     long fd = keyed_call(SYS_open_tree, AT_FDCWD, a[1].text, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
-    return fill_slot(a[0].fd, (int)fd);
+    return move_fd(a[0].fd, (int)fd);
 }
 
 /* idmap TREE USER_NAMESPACE */
-static int step_idmap(const union argument *a)
+static int do_idmap(const union argument *a)
 {
     struct mount_attr attributes = {.attr_set = MOUNT_ATTR_IDMAP, .userns_fd = (unsigned)a[1].fd};
     TRY(keyed_call(SYS_mount_setattr, a[0].fd, "", AT_EMPTY_PATH, &attributes, sizeof attributes));
@@ -55,7 +55,7 @@ static int step_idmap(const union argument *a)
 }
 
 /* attach TREE AT PATH: does not follow a link at PATH. */
-static int step_attach(const union argument *a)
+static int do_attach(const union argument *a)
 {
     TRY(keyed_call(SYS_move_mount, a[0].fd, "", a[1].fd, a[2].text, MOVE_MOUNT_F_EMPTY_PATH));
     return 0;
@@ -75,7 +75,7 @@ static int put_on(int tree, int target)
 }
 
 /* protect ROOT PATH: makes it read-only, with the mounts below it. No link is followed. */
-static int step_protect(const union argument *a)
+static int do_protect(const union argument *a)
 {
     scoped_fd target = open_exactly(a[0].fd, a[1].text);
     TRY(target);
@@ -88,7 +88,7 @@ static int step_protect(const union argument *a)
 }
 
 /* cover ROOT PATH FOLDER FILE: mounts whichever of the two fits on it. No link is followed. */
-static int step_cover(const union argument *a)
+static int do_cover(const union argument *a)
 {
     scoped_fd target = open_exactly(a[0].fd, a[1].text);
     TRY(target);
@@ -101,7 +101,7 @@ static int step_cover(const union argument *a)
 }
 
 /* pivot PATH: makes PATH the root, and drops every mount outside it. */
-static int step_pivot(const union argument *a)
+static int do_pivot(const union argument *a)
 {
     TRY(chdir(a[0].text));
     TRY(keyed_call(SYS_pivot_root, ".", "."));
@@ -110,16 +110,16 @@ static int step_pivot(const union argument *a)
     return 0;
 }
 
-const struct step_type mount_steps[] = {
-    {"mount", "ttnt", step_mount},
-    {"bind", "tt", step_bind},
-    {"restrict", "tn", step_restrict},
-    {"private", "t", step_private},
-    {"tree", "st", step_tree},
-    {"idmap", "ss", step_idmap},
-    {"attach", "sft", step_attach},
-    {"protect", "st", step_protect},
-    {"cover", "sttt", step_cover},
-    {"pivot", "t", step_pivot},
+const struct action_type mount_actions[] = {
+    {"mount", "ttnt", do_mount},
+    {"bind", "tt", do_bind},
+    {"restrict", "tn", do_restrict},
+    {"private", "t", do_private},
+    {"tree", "st", do_tree},
+    {"idmap", "ss", do_idmap},
+    {"attach", "sft", do_attach},
+    {"protect", "st", do_protect},
+    {"cover", "sttt", do_cover},
+    {"pivot", "t", do_pivot},
     {0},
 };

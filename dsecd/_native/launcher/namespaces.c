@@ -17,7 +17,7 @@
  * clone CGROUP: the plan goes on in PID 1 of a new pid namespace. It is born in its cgroup, since
  * moving there would wait for an RCU grace period, and as the daemon's child, which reaps it.
  */
-static int step_clone(const union argument *a)
+static int do_clone(const union argument *a)
 {
     struct clone_arguments arguments = {
         .flags = CLONE_NEWPID | CLONE_PARENT | CLONE_INTO_CGROUP,
@@ -29,36 +29,36 @@ static int step_clone(const union argument *a)
 }
 
 /* unshare FLAGS */
-static int step_unshare(const union argument *a)
+static int do_unshare(const union argument *a)
 {
     TRY(keyed_call(SYS_unshare, a[0].number));
     return 0;
 }
 
 /* setns SLOT */
-static int step_setns(const union argument *a)
+static int do_setns(const union argument *a)
 {
     TRY(keyed_call(SYS_setns, a[0].fd, 0));
     return 0;
 }
 
-struct founder {
+struct userns_creator {
     int proc;
     int self; /* its folder in /proc, or a negative errno */
 };
 
 /* Runs on a borrowed stack, which the sanitiser does not know. */
-__attribute__((no_sanitize_address)) static int found(void *argument)
+__attribute__((no_sanitize_address)) static int create_userns(void *argument)
 {
-    struct founder *founder = argument;
+    struct userns_creator *userns_creator = argument;
     long fd = keyed_call(SYS_unshare, CLONE_NEWUSER);
     if (fd == 0)
-        fd = syscall(SYS_openat, founder->proc, "self", O_PATH | O_DIRECTORY | O_CLOEXEC);
-    founder->self = fd < 0 ? -errno : (int)fd;
+        fd = syscall(SYS_openat, userns_creator->proc, "self", O_PATH | O_DIRECTORY | O_CLOEXEC);
+    userns_creator->self = fd < 0 ? -errno : (int)fd;
     return 0;
 }
 
-static int map_ids(int process, int slot, const char *text)
+static int map_ids(int process, int fixed_fd, const char *text)
 {
     PASS(process);
     scoped_fd folder = process;
@@ -68,21 +68,21 @@ static int map_ids(int process, int slot, const char *text)
         TRY(map);
         PASS(write_all(map, text, strlen(text)));
     }
-    return fill_slot(slot, openat(folder, "ns/user", O_RDONLY | O_CLOEXEC));
+    return move_fd(fixed_fd, openat(folder, "ns/user", O_RDONLY | O_CLOEXEC));
 }
 
 /*
  * userns SLOT PROC ID_MAP: makes a user namespace without entering it. A child founds it and
  * exits at once; until it is reaped, its entry in /proc leads to the namespace.
  */
-static int step_userns(const union argument *a)
+static int do_userns(const union argument *a)
 {
     _Alignas(16) char stack[16 << 10];
-    struct founder founder = {.proc = a[1].fd, .self = -ECHILD};
+    struct userns_creator userns_creator = {.proc = a[1].fd, .self = -ECHILD};
     int flags = CLONE_VM | CLONE_VFORK | CLONE_FILES | SIGCHLD;
-    pid_t pid = clone(found, stack + sizeof stack, flags, &founder);
+    pid_t pid = clone(create_userns, stack + sizeof stack, flags, &userns_creator);
     TRY(pid);
-    int status = map_ids(founder.self, a[0].fd, a[2].text);
+    int status = map_ids(userns_creator.self, a[0].fd, a[2].text);
     TRY(waitpid(pid, NULL, 0));
     return status;
 }
@@ -103,7 +103,7 @@ __attribute__((no_sanitize_address)) static int make_network(void *argument)
 }
 
 /* begin-network SLOT PROC: a child makes a network namespace, the slowest, beside the next steps. */
-static int step_begin_network(const union argument *a)
+static int do_begin_network(const union argument *a)
 {
     static _Alignas(16) char stack[16 << 10];
     void *argument = (void *)(uintptr_t)a;
@@ -113,7 +113,7 @@ static int step_begin_network(const union argument *a)
 }
 
 /* enter-network SLOT */
-static int step_enter_network(const union argument *a)
+static int do_enter_network(const union argument *a)
 {
     int status;
     TRY(waitpid(network_maker, &status, 0));
@@ -123,14 +123,14 @@ static int step_enter_network(const union argument *a)
 }
 
 /* hostname NAME */
-static int step_hostname(const union argument *a)
+static int do_hostname(const union argument *a)
 {
     TRY(keyed_call(SYS_sethostname, a[0].text, strlen(a[0].text)));
     return 0;
 }
 
 /* loopback: brings it up. */
-static int step_loopback(const union argument *a)
+static int do_loopback(const union argument *a)
 {
     (void)a;
     scoped_fd fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
@@ -140,14 +140,14 @@ static int step_loopback(const union argument *a)
     return 0;
 }
 
-const struct step_type namespace_steps[] = {
-    {"clone", "s", step_clone},
-    {"unshare", "n", step_unshare},
-    {"setns", "s", step_setns},
-    {"userns", "sst", step_userns},
-    {"begin-network", "ss", step_begin_network},
-    {"enter-network", "s", step_enter_network},
-    {"hostname", "t", step_hostname},
-    {"loopback", "", step_loopback},
+const struct action_type namespace_actions[] = {
+    {"clone", "s", do_clone},
+    {"unshare", "n", do_unshare},
+    {"setns", "s", do_setns},
+    {"userns", "sst", do_userns},
+    {"begin-network", "ss", do_begin_network},
+    {"enter-network", "s", do_enter_network},
+    {"hostname", "t", do_hostname},
+    {"loopback", "", do_loopback},
     {0},
 };

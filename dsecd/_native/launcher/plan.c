@@ -6,11 +6,11 @@
 
 #include "common/scope.h"
 
-static const struct step_type *find_type(const char *name)
+static const struct action_type *find_type(const char *name)
 {
-    const struct step_type *lists[] = {file_steps, mount_steps, namespace_steps, process_steps, guest_steps};
+    const struct action_type *lists[] = {file_actions, mount_actions, namespace_actions, process_actions, guest_actions};
     for (size_t i = 0; i < COUNT(lists); i++)
-        for (const struct step_type *type = lists[i]; type && type->name; type++)
+        for (const struct action_type *type = lists[i]; type && type->name; type++)
             if (!strcmp(type->name, name))
                 return type;
     return NULL;
@@ -33,7 +33,7 @@ static int parse_argument(union argument *argument, char kind, const char *text)
         return -EBADMSG;
     if (kind == 'n')
         argument->number = number;
-    else if (number >= FIRST_SLOT && number <= LAST_SLOT)
+    else if (number >= FIRST_FIXED_FD && number <= LAST_FIXED_FD)
         argument->fd = (int)number;
     else
         return -EBADMSG;
@@ -47,26 +47,26 @@ int plan_parse(struct plan *plan, const char *data, size_t size)
         return -EBADMSG;
     const char *end = data + size;
     for (; data < end; plan->count++) {
-        if (plan->count == PLAN_MAX_STEPS)
+        if (plan->count == PLAN_MAX_ACTIONS)
             return -E2BIG;
-        struct step *step = &plan->steps[plan->count];
-        if (!(step->type = find_type(data)))
+        struct action *action = &plan->actions[plan->count];
+        if (!(action->type = find_type(data)))
             return -EBADMSG;
         data += strlen(data) + 1;
-        for (size_t i = 0; step->type->signature[i]; i++) {
+        for (size_t i = 0; action->type->signature[i]; i++) {
             if (data == end)
                 return -EBADMSG;
-            PASS(parse_argument(&step->arguments[i], step->type->signature[i], data));
+            PASS(parse_argument(&action->arguments[i], action->type->signature[i], data));
             data += strlen(data) + 1;
         }
     }
     return 0;
 }
 
-int fill_slot(int slot, int fd)
+int move_fd(int fixed_fd, int fd)
 {
     TRY(fd);
     scoped_fd source = fd;
-    TRY(dup3(source, slot, O_CLOEXEC));
+    TRY(dup3(source, fixed_fd, O_CLOEXEC));
     return 0;
 }

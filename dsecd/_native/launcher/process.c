@@ -17,13 +17,13 @@
 uint64_t filter_key;
 
 /* keep SLOT FROM: moves a descriptor that came with this plan to a lasting slot. */
-static int step_keep(const union argument *a)
+static int do_keep(const union argument *a)
 {
-    return fill_slot(a[0].fd, dup(a[1].fd));
+    return move_fd(a[0].fd, dup(a[1].fd));
 }
 
 /* become ID: takes the id as user and only group, and keeps all capabilities. */
-static int step_become(const union argument *a)
+static int do_become(const union argument *a)
 {
     uid_t id = (uid_t)a[0].number;
     TRY(prctl(PR_SET_SECUREBITS, SECBIT_NO_SETUID_FIXUP));
@@ -34,7 +34,7 @@ static int step_become(const union argument *a)
 }
 
 /* file-owner ID: who owns the files that are made from here on. */
-static int step_file_owner(const union argument *a)
+static int do_file_owner(const union argument *a)
 {
     uid_t id = (uid_t)a[0].number;
     setfsgid(id);
@@ -43,14 +43,14 @@ static int step_file_owner(const union argument *a)
 }
 
 /* rlimit RESOURCE SOFT HARD */
-static int step_rlimit(const union argument *a)
+static int do_rlimit(const union argument *a)
 {
     TRY(setrlimit((int)a[0].number, &(struct rlimit){a[1].number, a[2].number}));
     return 0;
 }
 
 /* setsid */
-static int step_setsid(const union argument *a)
+static int do_setsid(const union argument *a)
 {
     (void)a;
     TRY(setsid());
@@ -58,7 +58,7 @@ static int step_setsid(const union argument *a)
 }
 
 /* capabilities KEPT BOUND: the next program holds KEPT; those that it starts, at most BOUND. */
-static int step_capabilities(const union argument *a)
+static int do_capabilities(const union argument *a)
 {
     uint64_t kept = a[0].number, bound = a[1].number, held = permitted_capabilities();
     TRY(set_capabilities(held, held, kept));
@@ -89,28 +89,28 @@ static int install_filters(int fd, unsigned flags)
 }
 
 /* seccomp FILTERS */
-static int step_seccomp(const union argument *a)
+static int do_seccomp(const union argument *a)
 {
     return install_filters(a[0].fd, 0);
 }
 
 /* watch-calls SLOT FILTER: the calls that this filter marks wait for whoever holds SLOT. */
-static int step_watch_calls(const union argument *a)
+static int do_watch_calls(const union argument *a)
 {
     int fd = install_filters(a[1].fd, SECCOMP_FILTER_FLAG_NEW_LISTENER);
     PASS(fd);
-    return fill_slot(a[0].fd, fd);
+    return move_fd(a[0].fd, fd);
 }
 
 /* inherit SLOT: leaves it open for the program. */
-static int step_inherit(const union argument *a)
+static int do_inherit(const union argument *a)
 {
     TRY(fcntl(a[0].fd, F_SETFD, 0));
     return 0;
 }
 
 /* exec SLOT WORDS: runs that file with no environment. Spaces part the arguments. */
-static int step_exec(const union argument *a)
+static int do_exec(const union argument *a)
 {
     char line[256], *words[32] = {0}, *environment[] = {NULL}, *rest = line;
     if (strlen(a[1].text) >= sizeof line)
@@ -121,21 +121,21 @@ static int step_exec(const union argument *a)
             return -E2BIG;
         words[i] = strsep(&rest, " ");
     }
-    TRY(dup2(REPORT_SLOT, STDIN_FILENO)); /* in place of the socket that takes plans */
+    TRY(dup2(REPORT_FD, STDIN_FILENO)); /* in place of the socket that takes plans */
     TRY(syscall(SYS_execveat, a[0].fd, "", words, environment, AT_EMPTY_PATH));
     return 0;
 }
 
-const struct step_type process_steps[] = {
-    {"keep", "ss", step_keep},
-    {"become", "n", step_become},
-    {"file-owner", "n", step_file_owner},
-    {"rlimit", "nnn", step_rlimit},
-    {"setsid", "", step_setsid},
-    {"capabilities", "nn", step_capabilities},
-    {"seccomp", "s", step_seccomp},
-    {"watch-calls", "ss", step_watch_calls},
-    {"inherit", "s", step_inherit},
-    {"exec", "st", step_exec},
+const struct action_type process_actions[] = {
+    {"keep", "ss", do_keep},
+    {"become", "n", do_become},
+    {"file-owner", "n", do_file_owner},
+    {"rlimit", "nnn", do_rlimit},
+    {"setsid", "", do_setsid},
+    {"capabilities", "nn", do_capabilities},
+    {"seccomp", "s", do_seccomp},
+    {"watch-calls", "ss", do_watch_calls},
+    {"inherit", "s", do_inherit},
+    {"exec", "st", do_exec},
     {0},
 };

@@ -60,16 +60,16 @@ __attribute__((constructor)) static void begin(void)
     check(take_descriptors(), "take the daemon's descriptors");
 }
 
-static int map_with(int protection, struct span place, int fd, size_t offset)
+static int map_with(int protection, struct span span, int fd, size_t offset)
 {
     int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE | (fd < 0 ? MAP_ANONYMOUS : 0);
-    long result = syscall(SYS_mmap, place.start, place.size, protection, flags, fd, offset);
+    long result = syscall(SYS_mmap, span.start, span.size, protection, flags, fd, offset);
     return result == -1 ? -errno : 0;
 }
 
-static int map_privately(struct span place, int fd, size_t offset)
+static int map_privately(struct span span, int fd, size_t offset)
 {
-    return map_with(PROT_READ | PROT_WRITE, place, fd, offset);
+    return map_with(PROT_READ | PROT_WRITE, span, fd, offset);
 }
 
 static int lay_out_ram(struct span ram)

@@ -6,26 +6,26 @@
 
 #include "common/scope.h"
 
-static int move(struct span place, int fd, size_t offset, bool is_write)
+static int move(struct span span, int fd, size_t offset, bool is_write)
 {
-    while (place.size) {
-        ssize_t done = is_write ? pwrite(fd, place.start, place.size, (off_t)offset)
-                                : pread(fd, place.start, place.size, (off_t)offset);
+    while (span.size) {
+        ssize_t done = is_write ? pwrite(fd, span.start, span.size, (off_t)offset)
+                                : pread(fd, span.start, span.size, (off_t)offset);
         if (done <= 0)
             return done ? -errno : -EIO;
-        place.start += done, place.size -= (size_t)done, offset += (size_t)done;
+        span.start += done, span.size -= (size_t)done, offset += (size_t)done;
     }
     return 0;
 }
 
-int read_span(struct span place, int fd, size_t offset)
+int read_span(struct span span, int fd, size_t offset)
 {
-    return move(place, fd, offset, false);
+    return move(span, fd, offset, false);
 }
 
-int write_span(struct span place, int fd, size_t offset)
+int write_span(struct span span, int fd, size_t offset)
 {
-    return move(place, fd, offset, true);
+    return move(span, fd, offset, true);
 }
 
 static struct span bits_of(const struct memory_file *file)
@@ -62,16 +62,16 @@ int memory_file_finish(const struct memory_file *file)
 }
 
 int each_run(const struct memory_file *file, struct span ram,
-             int (*act)(struct span place, int fd, size_t offset))
+             int (*act)(struct span span, int fd, size_t offset))
 {
     size_t offset = file->start;
     for (size_t first = 0, end; first < file->count; first = end + 1) {
         for (end = first; has_granule(file, end);)
             end++;
-        struct span place = {ram.start + first * file->granule, (end - first) * file->granule};
-        if (place.size)
-            PASS(act(place, file->fd, offset));
-        offset += place.size;
+        struct span span = {ram.start + first * file->granule, (end - first) * file->granule};
+        if (span.size)
+            PASS(act(span, file->fd, offset));
+        offset += span.size;
     }
     return 0;
 }

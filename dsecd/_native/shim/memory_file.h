@@ -44,7 +44,7 @@ static inline bool has_granule(const struct memory_file *file, size_t number)
 
 /* For each run of granules that the file has: where it belongs in `ram`, and where it lies. */
 int each_run(const struct memory_file *file, struct span ram,
-             int (*act)(struct span place, int fd, size_t offset));
+             int (*act)(struct span span, int fd, size_t offset));
 
-int read_span(struct span place, int fd, size_t offset);
-int write_span(struct span place, int fd, size_t offset);
+int read_span(struct span span, int fd, size_t offset);
+int write_span(struct span span, int fd, size_t offset);

@@ -20,12 +20,12 @@ static struct span ram, buffer;
 static size_t *offsets; /* of each granule in the file */
 static int file;
 
-static int watch(struct span place, int fd, size_t offset)
+static int watch(struct span span, int fd, size_t offset)
 {
     (void)fd;
-    for (size_t at = 0; at < place.size; at += buffer.size)
-        offsets[((size_t)(place.start - ram.start) + at) / buffer.size] = offset + at;
-    struct uffdio_register request = {{(uintptr_t)place.start, place.size}, UFFDIO_REGISTER_MODE_MISSING, 0};
+    for (size_t at = 0; at < span.size; at += buffer.size)
+        offsets[((size_t)(span.start - ram.start) + at) / buffer.size] = offset + at;
+    struct uffdio_register request = {{(uintptr_t)span.start, span.size}, UFFDIO_REGISTER_MODE_MISSING, 0};
     TRY(ioctl(faults, UFFDIO_REGISTER, &request));
     return 0;
 }

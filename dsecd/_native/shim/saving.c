@@ -9,7 +9,7 @@
 #include "thread.h"
 
 #define CHUNK (256 << 10) /* as in the store, where equal granules are then kept once */
-#define MOST_GRANULES 32768 /* each run of them may become a mapping */
+#define MAX_GRANULES 32768 /* each run of them may become a mapping */
 #define PRESENT (1ULL << 63)
 #define SWAPPED (1ULL << 62)
 #define OF_A_FILE (1ULL << 61)
@@ -69,7 +69,7 @@ static int save(int connection)
     scoped_fd fd = -1;
     memcpy(&fd, CMSG_DATA(&control.header), sizeof fd);
     size_t granule = is_whole ? CHUNK : PAGE;
-    while (is_whole && ram.size / granule > MOST_GRANULES && ram.size % (2 * granule) == 0)
+    while (is_whole && ram.size / granule > MAX_GRANULES && ram.size % (2 * granule) == 0)
         granule *= 2;
     struct memory_file file;
     PASS(memory_file_new(&file, fd, ram.size, granule));

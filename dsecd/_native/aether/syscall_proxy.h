@@ -7,10 +7,10 @@
 #include "call.h"
 
 /* It runs in a copy of aether, so it neither allocates nor takes a lock. Returns the call's result. */
-typedef int deputy_function(const struct call *call, int argument);
+typedef int proxied_function(const struct call *call, int argument);
 
 /* Answers the call with what `work` returns. */
-void deputy_start(const struct call *call, deputy_function *work, int argument);
+void syscall_proxy_start(const struct call *call, proxied_function *work, int argument);
 
 /* Call this for each child that has ended and is no command's process. */
-void deputy_note_exit(pid_t pid);
+void syscall_proxy_note_exit(pid_t pid);

@@ -7,15 +7,15 @@
 
 #define MAX_JOINS 3
 
-struct parent_setup {
+struct fork_server_setup {
     int library, cgroup, joins[MAX_JOINS];
     size_t join_count;
     struct oom_score oom_score;
     struct identity identity;
     uint64_t stack_size; /* or 0 for the usual */
     char **argv, **environment;
-    int descriptors[PARENT_CHANNEL + 1];
+    int descriptors[SERVER_CHANNEL + 1];
 };
 
-int parent_start(const struct parent_setup *setup);
-int parent_send_call(int parent, const int descriptors[CALL_DESCRIPTORS]);
+int fork_server_start(const struct fork_server_setup *setup);
+int fork_server_send_call(int server, const int descriptors[CALL_DESCRIPTORS]);

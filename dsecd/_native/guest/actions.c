@@ -34,7 +34,7 @@ static size_t unhex(const char *text, uint8_t *bytes, size_t capacity)
 }
 
 /* await PATH TEXT: until the file exists, and unless TEXT is empty, holds it. */
-static int step_await(const union argument *a)
+static int do_await(const union argument *a)
 {
     for (int waited = 0; waited < TIMEOUT_MS; waited++) {
         char text[256] = {0};
@@ -47,7 +47,7 @@ static int step_await(const union argument *a)
 }
 
 /* put PATH FLAGS TEXT: if there is no such file to be had, it does nothing. */
-static int step_put(const union argument *a)
+static int do_put(const union argument *a)
 {
     scoped_fd fd = open(a[0].text, O_WRONLY | O_NONBLOCK | O_CLOEXEC | (int)a[1].number, 0644);
     if (fd >= 0)
@@ -56,7 +56,7 @@ static int step_put(const union argument *a)
 }
 
 /* tell PATH: its start becomes output. */
-static int step_tell(const union argument *a)
+static int do_tell(const union argument *a)
 {
     char text[4096];
     scoped_fd fd = open(a[0].text, O_RDONLY | O_CLOEXEC);
@@ -66,10 +66,10 @@ static int step_tell(const union argument *a)
 
 static unsigned processes;
 
-static int count_lines(const char *path, const struct stat *info, int kind, struct FTW *place)
+static int count_lines(const char *path, const struct stat *info, int kind, struct FTW *position)
 {
     (void)info, (void)kind;
-    FILE *file = strcmp(path + place->base, "cgroup.procs") ? NULL : fopen(path, "re");
+    FILE *file = strcmp(path + position->base, "cgroup.procs") ? NULL : fopen(path, "re");
     for (int letter; file && (letter = getc_unlocked(file)) != EOF;)
         processes += letter == '\n';
     if (file)
@@ -78,7 +78,7 @@ static int count_lines(const char *path, const struct stat *info, int kind, stru
 }
 
 /* count CGROUP DISK: its processes, and the bytes in use there, become a line of output. */
-static int step_count(const union argument *a)
+static int do_count(const union argument *a)
 {
     char line[48];
     struct statvfs disk = {0};
@@ -90,14 +90,14 @@ static int step_count(const union argument *a)
 }
 
 /* mount-device DEVICE TYPE TARGET FLAGS OPTIONS */
-static int step_mount_device(const union argument *a)
+static int do_mount_device(const union argument *a)
 {
     TRY(syscall(SYS_mount, a[0].text, a[2].text, a[1].text, a[3].number, a[4].text));
     return 0;
 }
 
 /* partition DEVICE NUMBER START SIZE */
-static int step_partition(const union argument *a)
+static int do_partition(const union argument *a)
 {
     struct blkpg_partition part = {
         .pno = (int)a[1].number, .start = (long long)a[2].number, .length = (long long)a[3].number};
@@ -107,12 +107,12 @@ static int step_partition(const union argument *a)
 }
 
 /* fork CGROUP FLAGS: the plan goes on in a child, whose standard input will be the relay. */
-static int step_fork(const union argument *a)
+static int do_fork(const union argument *a)
 {
     int ends[2];
     TRY(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends));
     aether = ends[0];
-    PASS(fill_slot(REPORT_SLOT, ends[1]));
+    PASS(move_fd(REPORT_FD, ends[1]));
     struct clone_arguments arguments = {
         .flags = a[1].number | CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = (uint64_t)a[0].fd};
     long pid = syscall(SYS_clone3, &arguments, sizeof arguments);
@@ -122,7 +122,7 @@ static int step_fork(const union argument *a)
 }
 
 /* switch-root PATH: the first root cannot be pivoted away from. */
-static int step_switch_root(const union argument *a)
+static int do_switch_root(const union argument *a)
 {
     TRY(chdir(a[0].text));
     TRY(syscall(SYS_mount, ".", "/", NULL, MS_MOVE, NULL));
@@ -131,7 +131,7 @@ static int step_switch_root(const union argument *a)
 }
 
 /* connect PATH: to aether, after a sync. */
-static int step_connect(const union argument *a)
+static int do_connect(const union argument *a)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     strncpy(address.sun_path, a[0].text, sizeof address.sun_path - 1);
@@ -141,14 +141,14 @@ static int step_connect(const union argument *a)
 }
 
 /* hush FLAG */
-static int step_hush(const union argument *a)
+static int do_hush(const union argument *a)
 {
-    is_hushed = a[0].number;
+    is_quiesced = a[0].number;
     return 0;
 }
 
 /* clock NANOSECONDS */
-static int step_clock(const union argument *a)
+static int do_clock(const union argument *a)
 {
     struct timespec now = {(time_t)(a[0].number / 1000000000), (long)(a[0].number % 1000000000)};
     TRY(clock_settime(CLOCK_REALTIME, &now));
@@ -156,7 +156,7 @@ static int step_clock(const union argument *a)
 }
 
 /* reseed DEVICE BYTES */
-static int step_reseed(const union argument *a)
+static int do_reseed(const union argument *a)
 {
     struct {
         int bits, size;
@@ -170,7 +170,7 @@ static int step_reseed(const union argument *a)
 }
 
 /* still-disk PATH FLAG: writes a file system out and holds it so, or lets it go on. */
-static int step_still_disk(const union argument *a)
+static int do_still_disk(const union argument *a)
 {
     scoped_fd fd = open(a[0].text, O_RDONLY | O_CLOEXEC);
     if (a[1].number)
@@ -180,7 +180,7 @@ static int step_still_disk(const union argument *a)
 }
 
 /* netlink BYTES: the link is the guest's to spoil, so refusals are passed over. */
-static int step_netlink(const union argument *a)
+static int do_netlink(const union argument *a)
 {
     static uint8_t requests[4096];
     scoped_fd fd = socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE);
@@ -188,26 +188,26 @@ static int step_netlink(const union argument *a)
 }
 
 /* changes VIEW UPPER INDEX */
-static int step_changes(const union argument *a)
+static int do_changes(const union argument *a)
 {
     return output_changes(a[0].text, a[1].text, a[2].text);
 }
 
-const struct step_type guest_steps[] = {
-    {"await", "tt", step_await},
-    {"put", "tnt", step_put},
-    {"tell", "t", step_tell},
-    {"count", "tt", step_count},
-    {"mount-device", "tttnt", step_mount_device},
-    {"partition", "snnn", step_partition},
-    {"fork", "sn", step_fork},
-    {"switch-root", "t", step_switch_root},
-    {"connect", "t", step_connect},
-    {"hush", "n", step_hush},
-    {"clock", "n", step_clock},
-    {"reseed", "st", step_reseed},
-    {"still-disk", "tn", step_still_disk},
-    {"netlink", "t", step_netlink},
-    {"changes", "ttt", step_changes},
+const struct action_type guest_actions[] = {
+    {"await", "tt", do_await},
+    {"put", "tnt", do_put},
+    {"tell", "t", do_tell},
+    {"count", "tt", do_count},
+    {"mount-device", "tttnt", do_mount_device},
+    {"partition", "snnn", do_partition},
+    {"fork", "sn", do_fork},
+    {"switch-root", "t", do_switch_root},
+    {"connect", "t", do_connect},
+    {"hush", "n", do_hush},
+    {"clock", "n", do_clock},
+    {"reseed", "st", do_reseed},
+    {"still-disk", "tn", do_still_disk},
+    {"netlink", "t", do_netlink},
+    {"changes", "ttt", do_changes},
     {0},
 };

@@ -1,4 +1,4 @@
-#include "deputy.h"
+#include "syscall_proxy.h"
 
 #include <signal.h>
 #include <sys/wait.h>
@@ -8,45 +8,45 @@
 #include "common/scope.h"
 #include "loop.h"
 
-#define LOOK_INTERVAL (500 * MILLISECOND)
+#define CHECK_INTERVAL (500 * MILLISECOND)
 
 /* Few, since one can be born past the sandbox's limit on processes. */
-static struct deputy {
+static struct proxy {
     pid_t pid; /* 0 for a free place */
     uint64_t call_id;
-} deputies[32];
+} proxies[32];
 
-static struct deputy *find(pid_t pid)
+static struct proxy *find(pid_t pid)
 {
-    for (size_t i = 0; i < COUNT(deputies); i++)
-        if (deputies[i].pid == pid)
-            return &deputies[i];
+    for (size_t i = 0; i < COUNT(proxies); i++)
+        if (proxies[i].pid == pid)
+            return &proxies[i];
     return NULL;
 }
 
 /* One that the sandbox has stopped would keep its copy of aether's memory, and its caller waiting. */
-static void kill_stopped_ones(struct timer *timer)
+static void kill_stopped_proxies(struct timer *timer)
 {
-    for (size_t i = 0; i < COUNT(deputies); i++) {
-        if (!deputies[i].pid)
+    for (size_t i = 0; i < COUNT(proxies); i++) {
+        if (!proxies[i].pid)
             continue;
         siginfo_t stop = {0};
-        if (waitid(P_PID, (id_t)deputies[i].pid, &stop, WSTOPPED | WNOHANG) == 0 && stop.si_pid)
+        if (waitid(P_PID, (id_t)proxies[i].pid, &stop, WSTOPPED | WNOHANG) == 0 && stop.si_pid)
             kill(stop.si_pid, SIGKILL);
-        timer_set(timer, now_ns() + LOOK_INTERVAL);
+        timer_set(timer, now_ns() + CHECK_INTERVAL);
     }
 }
 
-void deputy_note_exit(pid_t pid)
+void syscall_proxy_note_exit(pid_t pid)
 {
-    struct deputy *deputy = find(pid);
-    if (deputy) {
-        call_return(&(struct call){.id = deputy->call_id}, -ENOMEM); /* unless it has answered */
-        deputy->pid = 0;
+    struct proxy *proxy = find(pid);
+    if (proxy) {
+        call_return(&(struct call){.id = proxy->call_id}, -ENOMEM); /* unless it has answered */
+        proxy->pid = 0;
     }
 }
 
-static _Noreturn void act(const struct call *call, struct cgroup *cgroup, deputy_function *work, int argument)
+static _Noreturn void act(const struct call *call, struct cgroup *cgroup, proxied_function *work, int argument)
 {
     int status = cgroup_enter(cgroup);
     /* A copy of a command's pipe would keep that open. */
@@ -57,12 +57,12 @@ static _Noreturn void act(const struct call *call, struct cgroup *cgroup, deputy
     _exit(0);
 }
 
-void deputy_start(const struct call *call, deputy_function *work, int argument)
+void syscall_proxy_start(const struct call *call, proxied_function *work, int argument)
 {
-    static struct timer next_look = {.expired = kill_stopped_ones};
+    static struct timer next_check = {.expired = kill_stopped_proxies};
     struct cgroup *cgroup;
-    struct deputy *place = find(0);
-    if (!place || cgroup_acquire(&cgroup) < 0) {
+    struct proxy *unused = find(0);
+    if (!unused || cgroup_acquire(&cgroup) < 0) {
         call_return(call, -ENOBUFS);
         return;
     }
@@ -76,6 +76,6 @@ void deputy_start(const struct call *call, deputy_function *work, int argument)
         call_return(call, -ENOBUFS);
         return;
     }
-    *place = (struct deputy){pid, call->id};
-    kill_stopped_ones(&next_look);
+    *unused = (struct proxy){pid, call->id};
+    kill_stopped_proxies(&next_check);
 }

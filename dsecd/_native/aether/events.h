@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 /* Sends what has not been told yet. */
-void refusals_report(void);
+void events_flush(void);
 
 /* Tells the daemon, now or when one is connected, of a refused call or an `enum noted`. */
-void refusals_note(uint32_t what);
+void events_add(uint32_t what);

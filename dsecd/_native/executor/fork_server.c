@@ -1,4 +1,4 @@
-#include "parent.h"
+#include "fork_server.h"
 
 #include <sched.h>
 #include <signal.h>
@@ -17,14 +17,14 @@
 
 #define MAX_START_SIZE (128 << 10)
 
-int parent_send_call(int parent, const int descriptors[CALL_DESCRIPTORS])
+int fork_server_send_call(int server, const int descriptors[CALL_DESCRIPTORS])
 {
     union rights rights = {.space = {0}};
     rights.header.cmsg_len = CMSG_LEN(sizeof(int) * CALL_DESCRIPTORS);
     rights.header.cmsg_level = SOL_SOCKET;
     rights.header.cmsg_type = SCM_RIGHTS;
     memcpy(CMSG_DATA(&rights.header), descriptors, sizeof(int) * CALL_DESCRIPTORS);
-    TRY(sendmsg(parent, &CARRYING(rights), MSG_NOSIGNAL));
+    TRY(sendmsg(server, &MESSAGE_WITH(rights), MSG_NOSIGNAL));
     return 0;
 }
 
@@ -38,12 +38,12 @@ static void allow_stack(uint64_t size)
     }
 }
 
-static int run_program(int line)
+static int run_program(int call_socket)
 {
     static char start[MAX_START_SIZE];
     uint64_t stack_size;
-    PASS(write_all(line, "", 1));
-    ssize_t size = read(line, start, sizeof start);
+    PASS(write_all(call_socket, "", 1));
+    ssize_t size = read(call_socket, start, sizeof start);
     if (size <= (ssize_t)sizeof stack_size)
         return -EBADMSG;
     memcpy(&stack_size, start, sizeof stack_size);
@@ -51,7 +51,7 @@ static int run_program(int line)
     PASS(words_split(&argv));
     allow_stack(stack_size);
     execvp(argv.list[0], argv.list);
-    return write_all(line, &errno, sizeof errno);
+    return write_all(call_socket, &errno, sizeof errno);
 }
 
 /* It keeps what `setns` needs. That holds only over the executor's rooms, and mounting stays barred. */
@@ -70,13 +70,13 @@ static int give_up_privilege(const struct identity *identity)
     return 0;
 }
 
-static int become_the_parent(const struct parent_setup *setup)
+static int become_fork_server(const struct fork_server_setup *setup)
 {
     for (size_t i = 0; i < setup->join_count; i++)
         PASS(write_all(setup->joins[i], "0", 1));
     TRY(keyed_call(SYS_unshare, CLONE_NEWCGROUP));
-    PASS(machine_confine(setup->descriptors[PARENT_CHANNEL]));
-    for (int fd = 0; fd <= PARENT_CHANNEL; fd++)
+    PASS(machine_confine(setup->descriptors[SERVER_CHANNEL]));
+    for (int fd = 0; fd <= SERVER_CHANNEL; fd++)
         TRY(dup2(setup->descriptors[fd], fd));
     TRY(dup2(setup->library, FORKS_LIBRARY));
     TRY(close_from_to(setup->argv[0] ? FORKS_LIBRARY + 1 : FORKS_LIBRARY, ~0U));
@@ -86,11 +86,11 @@ static int become_the_parent(const struct parent_setup *setup)
         return run_program(fork_calls());
     allow_stack(setup->stack_size);
     execvp(setup->argv[0], setup->argv);
-    struct parent_news news = {.exec_error = (uint32_t)errno};
-    return write_all(PARENT_CHANNEL, &news, sizeof news);
+    struct fork_report report = {.exec_error = (uint32_t)errno};
+    return write_all(SERVER_CHANNEL, &report, sizeof report);
 }
 
-int parent_start(const struct parent_setup *setup)
+int fork_server_start(const struct fork_server_setup *setup)
 {
     /* Each call is process 2 of its jail, and libraries notice a fork by a change of pid. */
     pid_t second = fork();
@@ -106,7 +106,7 @@ int parent_start(const struct parent_setup *setup)
     oom_score_raise(&setup->oom_score); /* each call inherits it from the parent */
     long pid = keyed_call(SYS_clone3, &arguments, sizeof arguments);
     if (pid == 0)
-        _exit(-become_the_parent(setup));
+        _exit(-become_fork_server(setup));
     oom_score_restore(&setup->oom_score);
     TRY(pid);
     return 0;
