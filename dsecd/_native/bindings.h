@@ -1,4 +1,4 @@
-/* What the cffi module is compiled against; bindings.cdef lists the part that Python sees. */
+/* What the cffi module is compiled against. bindings.cdef lists the part that Python sees. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/capability.h>
@@ -41,7 +41,7 @@ static int control_process(int option, unsigned long a, unsigned long b, unsigne
     return prctl(option, a, b, c, 0UL);
 }
 
-/* False also if the kernel cannot tell. */
+/* Return whether two threads share one table of descriptors, or false if the kernel cannot tell. */
 static bool share_descriptors(int thread, int other_thread)
 {
     return syscall(SYS_kcmp, thread, other_thread, KCMP_FILES, 0, 0) == 0;

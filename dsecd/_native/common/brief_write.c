@@ -1,3 +1,4 @@
+/* Interrupts a write with a timer's signal. Without SA_RESTART, the write then fails with EINTR. */
 #include "brief_write.h"
 
 #include <fcntl.h>
@@ -21,7 +22,7 @@ int brief_write(const char *path, const char *text, unsigned milliseconds)
     event._sigev_un._tid = gettid();
     timer_t timer;
     TRY(timer_create(CLOCK_MONOTONIC, &event, &timer));
-    /* It repeats, since the first may come before the write has begun. */
+    /* The timer repeats, since its first signal may come before the write has begun. */
     struct timespec time = {milliseconds / 1000, milliseconds % 1000 * 1000000L};
     timer_settime(timer, 0, &(struct itimerspec){time, time}, NULL);
     int status = write(fd, text, strlen(text)) < 0 ? -errno : 0;

@@ -1,7 +1,8 @@
+/* Writing to a control file with a time limit on the kernel's work. */
 #pragma once
 
 /*
- * Writes to a control file, and interrupts the kernel's work after that long, which gives -EINTR.
- * It takes over the last real-time signal.
+ * Write `text` to a control file, and interrupt the write after `milliseconds`, which gives -EINTR.
+ * The interruption is a signal, so this function takes over SIGRTMAX.
  */
 int brief_write(const char *path, const char *text, unsigned milliseconds);

@@ -1,3 +1,4 @@
+/* Copies another mount namespace's root with open_tree(2). */
 #include "clone_root.h"
 
 #include <fcntl.h>
@@ -8,6 +9,10 @@
 
 #include "scope.h"
 
+/*
+ * Enter the namespace and copy its root. setns(2) refuses a thread that shares its root and working
+ * directory with others, so those are unshared first.
+ */
 static int enter_and_clone(int mount_namespace)
 {
     TRY(unshare(CLONE_FS));
@@ -24,7 +29,9 @@ static void *visit(void *argument)
     return NULL;
 }
 
-/* A mount can be copied only from within its namespace, so a thread goes there, and ends there. */
+/*
+ * A mount can be copied only from within its namespace, so a new thread enters it and ends there.
+ */
 int clone_root(int mount_namespace)
 {
     pthread_t thread;

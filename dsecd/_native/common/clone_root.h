@@ -1,4 +1,8 @@
+/* Reaching the root file system of another mount namespace. */
 #pragma once
 
-/* A detached copy of a mount namespace's root, without the mounts below it; or a negative errno. */
+/*
+ * Return a descriptor of a detached copy of the namespace's root mount, without the mounts below
+ * it, or a negative errno.
+ */
 int clone_root(int mount_namespace);

@@ -1,11 +1,12 @@
 /*
  * Estimates how long a cgroup's program has waited for a CPU, from samples.
  *
- * The kernel's pressure figure will not do by itself. It is an average over the CPUs that the
- * program has been on since the last reading, so one that is moved between two CPUs seems to wait
- * half as long as it did. So whenever that figure rises, we also look whether a thread is runnable.
- * The share of samples in which one is, is the share of the time in which the program wanted a CPU,
- * and what it did not get of that, it waited.
+ * The kernel's pressure stall information (PSI) is not enough by itself. It is an average over the
+ * CPUs that the program has been on since the last reading, so a program that moves between two
+ * CPUs seems to wait half as long as it did. Whenever that figure rises, we therefore also check
+ * whether a thread is runnable. The share of samples with a runnable thread estimates the share of
+ * the time in which the program wanted a CPU. That time, less the CPU time that it got, is its
+ * wait.
  */
 #pragma once
 
@@ -18,23 +19,28 @@
 
 #include "common/scope.h"
 
-#define CPU_WAIT_INTERVAL_NS 40000000ULL /* between samples, while the program is kept waiting */
+#define CPU_WAIT_INTERVAL_NS 40000000ULL /* the sampling interval under CPU pressure */
 #define CPU_WAIT_MAX_DEBT_NS 250000000LL /* throttling is accounted in lumps of up to 0.1 s */
 
-/* Totals since any fixed moment. */
+/* One reading of a cgroup's counters. Each is a total since any fixed moment. */
 struct cpu_sample {
     uint64_t wall_ns, pressure_ns;
-    uint64_t used_ns;      /* by the whole sandbox, whose own processes are no cause to wait for */
-    uint64_t throttled_ns; /* by the sandbox's own limit */
+    /* CPU time of the whole sandbox: waiting for its own processes does not count. */
+    uint64_t used_ns;
+    uint64_t throttled_ns; /* time in which the sandbox's own CPU limit held it back */
 };
 
+/* The running estimate. It starts zeroed. */
 struct cpu_wait {
     struct cpu_sample last;
-    int64_t balance_ns; /* what it wanted and did not get; single samples err either way */
+    int64_t balance_ns; /* CPU time wanted and not got; single samples err either way */
     bool is_under_pressure;
 };
 
-/* Looks at the first few hundred threads. `proc` is the /proc of the caller's pid namespace. */
+/*
+ * Return whether one of the cgroup's first few hundred threads is runnable. `proc` is a descriptor
+ * of the /proc of the caller's pid namespace.
+ */
 static inline bool has_runnable_thread(int proc, int cgroup)
 {
     char ids[2048] = {0}, *next = ids;
@@ -51,7 +57,7 @@ static inline bool has_runnable_thread(int proc, int cgroup)
     return false;
 }
 
-/* `wait->last` must hold an earlier sample. */
+/* Update the estimate with a new sample. `wait->last` must hold an earlier one. */
 static inline void cpu_wait_add(struct cpu_wait *wait, struct cpu_sample now, int proc, int cgroup)
 {
     uint64_t interval = now.wall_ns - wait->last.wall_ns, used = now.used_ns - wait->last.used_ns;
@@ -67,13 +73,16 @@ static inline void cpu_wait_add(struct cpu_wait *wait, struct cpu_sample now, in
     wait->last = now;
 }
 
-/* The estimate, or the kernel's figure for the same time if that is the higher. */
+/* Return the estimate, or the kernel's figure for the same period if that is higher. */
 static inline uint64_t cpu_wait_ns(const struct cpu_wait *wait, uint64_t by_pressure_ns)
 {
     return wait->balance_ns > (int64_t)by_pressure_ns ? (uint64_t)wait->balance_ns : by_pressure_ns;
 }
 
-/* Uneven, so that no program can be runnable only when it is looked at. */
+/*
+ * Return the delay until the next sample. It is jittered, so that no program can arrange to be
+ * runnable only when it is sampled.
+ */
 static inline uint64_t cpu_wait_next_interval(uint64_t now_ns)
 {
     return CPU_WAIT_INTERVAL_NS / 2 + now_ns * 2654435761U % CPU_WAIT_INTERVAL_NS;

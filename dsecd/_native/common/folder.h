@@ -1,4 +1,4 @@
-/* Reading a folder's entries. */
+/* Reading a folder's entries through a DIR that is closed when it goes out of scope. */
 #pragma once
 
 #include <dirent.h>
@@ -19,7 +19,7 @@ static inline void close_listing(DIR **folder)
 
 #define scoped_folder __attribute__((cleanup(close_listing))) DIR *
 
-/* Does not follow a link at `name`. Gives NULL and sets errno if it fails. */
+/* Open the folder `name` without following a link there. Return NULL and set errno on failure. */
 static inline DIR *open_listing(int parent, const char *name)
 {
     scoped_fd fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);

@@ -1,4 +1,4 @@
-/* System calls that older C libraries do not wrap. */
+/* Wrappers for the system calls that older C libraries lack. */
 #pragma once
 
 #include <linux/capability.h>
@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* struct clone_args and struct open_how: their headers clash with the C library's. */
+/* These copy struct clone_args and struct open_how, whose headers clash with the C library's. */
 struct clone_arguments {
     uint64_t flags, pidfd, child_tid, parent_tid, exit_signal, stack, stack_size, tls;
     uint64_t set_tid, set_tid_size, cgroup;
@@ -27,6 +27,7 @@ struct open_arguments {
 #define RESOLVE_IN_ROOT 0x10
 #endif
 
+/* Call openat2(2). `resolve` holds the RESOLVE_* flags that restrict how the path is walked. */
 static inline int open_resolving(int folder, const char *path, int flags, unsigned mode,
                                  uint64_t resolve)
 {
@@ -39,14 +40,17 @@ static inline int close_from_to(unsigned first, unsigned last)
     return (int)syscall(SYS_close_range, first, last, 0);
 }
 
-/* SIG_DFL or SIG_IGN. Unlike signal(), it also reaches the two that the C library reserves. */
+/*
+ * Set a signal's disposition to SIG_DFL or SIG_IGN. Unlike signal(), this also works for the two
+ * signals that the C library reserves for itself.
+ */
 static inline void set_disposition(int number, void (*disposition)(int))
 {
     uintptr_t action[4] = {(uintptr_t)disposition};
     syscall(SYS_rt_sigaction, number, action, NULL, sizeof(uint64_t));
 }
 
-/* Acts on the calling thread alone. */
+/* Set the capability sets of the calling thread alone. */
 static inline int set_capabilities(uint64_t effective, uint64_t permitted, uint64_t inheritable)
 {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};

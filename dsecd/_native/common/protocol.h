@@ -7,7 +7,8 @@
 
 #include <stdint.h>
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are copied as they lie in memory");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "frames are copied as they lie in memory");
 
 #define AETHER_VERSION 1
 #define AETHER_MAX_PAYLOAD (4 << 20)
@@ -16,13 +17,13 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "frames are copied as 
 #define AETHER_MAX_RETAINED 1024
 
 struct frame_header {
-    uint32_t size; /* of the payload that follows */
+    uint32_t size; /* the size of the payload that follows */
     uint32_t type;
     uint8_t id[AETHER_ID_SIZE];
 };
 
 enum frame_type {
-    /* To aether. */
+    /* The daemon sends these to aether. */
     FRAME_SETUP = 1,
     FRAME_RUN = 2,
     FRAME_FILE = 3,
@@ -41,7 +42,7 @@ enum frame_type {
     FRAME_ACCEPT = 16,
     FRAME_ASK_PROCESSES = 17,
     FRAME_CREDIT = 18,
-    /* From aether. */
+    /* aether sends these to the daemon. */
     FRAME_HELLO = 64,
     FRAME_READY = 65,
     FRAME_DONE = 66,
@@ -52,17 +53,20 @@ enum frame_type {
     FRAME_LISTING = 71,
     FRAME_EVENT = 72,
     FRAME_PROCESSES_UNTIL = 73,
-    /* From the launcher, before anything runs in the sandbox. */
+    /* The launcher sends these, before anything runs in the sandbox. */
     FRAME_LAUNCHED = 128,
     FRAME_ACTION_FAILED = 129,
 };
 
-/* What a NOTED frame may carry in place of a system call. No call has such a number. */
+/*
+ * An EVENT frame carries the number of a refused system call, or one of these. No system call has
+ * such a number.
+ */
 enum event {
-    EVENT_NO_SPACE = 0xFF01,  /* a modest fallocate was refused, since the node's disk is short */
+    EVENT_NO_SPACE = 0xFF01,  /* the node's disk was too short for a modest fallocate */
     EVENT_DISK_HOLD = 0xFF02, /* the node's disk ran low while no daemon was connected */
     EVENT_TIME_IS_UP = 0xFF03, /* a guest asks for a CREDIT before it enforces a timeout */
-    /* Each of these was refused, and Docker allows it. */
+    /* Each of these was refused, although Docker allows it. */
     EVENT_DEVICE_FILE = 0xFF10,
     EVENT_RAW_SOCKET = 0xFF11,
     EVENT_TRANSPARENT_SOCKET = 0xFF12,
@@ -75,15 +79,15 @@ enum op_flag {
     OP_MERGE_STDERR = 4, /* both outputs share one pipe */
     OP_SHELL = 8,        /* the program is bash, or else sh; argv holds only its arguments */
     OP_LOSSLESS = 16,    /* no output is dropped: the command waits for it to be read */
-    OP_RETAIN = 32,        /* it outlives its handles, until CONTROL_FORGET */
-    OP_TERMINAL = 64,    /* its input and output are a new terminal */
+    OP_RETAIN = 32,        /* the operation outlives its handles, until CONTROL_FORGET */
+    OP_TERMINAL = 64,    /* the input and the output are a new terminal */
     OP_FOLLOW = 128,     /* a link at the path itself is followed */
 };
 
 enum control {
-    CONTROL_NONE = 0,         /* its answer shows that earlier frames have been handled */
+    CONTROL_NONE = 0,         /* does nothing; the answer shows that earlier frames were handled */
     CONTROL_FORGET = 1,
-    CONTROL_SIGNAL = 2,       /* the argument is its number */
+    CONTROL_SIGNAL = 2,       /* the argument is the signal's number */
     CONTROL_SIGNAL_GROUP = 3,
     CONTROL_RESIZE = 4,       /* the argument is rows << 16 | columns */
     CONTROL_INTERRUPT = 5,
@@ -110,8 +114,8 @@ enum failure {
     FAILURE_UNKNOWN_OP = 5,
     FAILURE_BAD_FRAME = 6,
     FAILURE_SESSION_ENDED = 7,
-    FAILURE_TOO_MANY = 8, /* AETHER_MAX_RETAINED operations are kept */
-    FAILURE_FORGOTTEN = 9, /* it was started before, and its result never reached the client */
+    FAILURE_TOO_MANY = 8, /* AETHER_MAX_RETAINED operations are retained already */
+    FAILURE_FORGOTTEN = 9, /* it ran before, and its result never reached the client */
 };
 
 enum ending {

@@ -1,3 +1,4 @@
+/* Sets project quotas with quotactl_fd(2), which needs no path to the block device. */
 #include "quota.h"
 
 #include <fcntl.h>

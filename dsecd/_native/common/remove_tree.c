@@ -1,3 +1,4 @@
+/* Removes a tree by recursion of bounded depth, through descriptors and never by long paths. */
 #include "remove_tree.h"
 
 #include <stdio.h>
@@ -7,7 +8,10 @@
 #include "kernel.h"
 #include "scope.h"
 
-/* A sandbox can nest folders without end. Deeper ones are moved to the top and removed from there. */
+/*
+ * A sandbox can nest folders without end. Any that lie deeper than this are moved to the top of the
+ * tree, and removed from there.
+ */
 #define MAX_DEPTH 32
 
 struct removal {
@@ -18,6 +22,7 @@ struct removal {
     const atomic_bool *cancelled;
 };
 
+/* Move a folder that lies too deep to the top of the tree, under a name that is free. */
 static int move_to_top(struct removal *removal, int parent, const char *name)
 {
     for (;;) {

@@ -1,19 +1,23 @@
+/* Removing trees of folders that a hostile program may have shaped. */
 #pragma once
 
 #include <stdatomic.h>
 
 /*
- * Removes a folder and all below it, at any depth, following no link. Nothing else may be writing
- * there. A missing folder is no error. Returns 0 or a negative errno. It stops with -EXDEV at a
- * mount point, and touches nothing that is mounted there.
+ * Remove a folder and all below it, at any depth, following no link. Nothing else may be writing
+ * there. Return 0 or a negative errno. A missing folder is no error. At a mount point the removal
+ * stops with -EXDEV, and touches nothing that is mounted there.
  */
 int remove_tree(const char *path);
 
 /*
- * The same inside a sandbox, where it enters mounts as `rm -r` would. Others may be writing there,
- * so it may fail, or go on until it is cancelled.
+ * Remove a tree inside a sandbox, entering mounts as `rm -r` would. Others may be writing there, so
+ * the removal may fail, or go on until `cancelled` is set.
  */
 int remove_tree_at(int folder, const char *name, const atomic_bool *cancelled);
 
-/* The same for a cgroup, whose files go with their folder. Gives -EBUSY while a process remains. */
+/*
+ * Remove a tree of cgroups, whose files go with their folders. Return -EBUSY while a process
+ * remains in one.
+ */
 int remove_cgroup_tree(const char *path);

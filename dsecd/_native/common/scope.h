@@ -1,4 +1,7 @@
-/* Descriptors tied to a scope, and the error convention: 0 or a negative errno. */
+/*
+ * Descriptors that close when they go out of scope, and the error convention of all our C: a
+ * function returns a negative errno when it fails.
+ */
 #pragma once
 
 #include <errno.h>
@@ -6,14 +9,14 @@
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-/* Returns -errno from the calling function if a system call failed. */
+/* Return -errno from the calling function if a system call has failed. */
 #define TRY(call)          \
     do {                   \
         if ((call) < 0)    \
             return -errno; \
     } while (0)
 
-/* Passes on the negative errno of one of our own functions. */
+/* Return from the calling function if one of our own has returned a negative errno. */
 #define PASS(call)             \
     do {                       \
         int passed_ = (call);  \
@@ -21,6 +24,7 @@
             return passed_;    \
     } while (0)
 
+/* Close a descriptor if it is open, and set it to -1. This leaves errno as it is. */
 static inline void close_fd(int *fd)
 {
     if (*fd >= 0) {
@@ -33,7 +37,7 @@ static inline void close_fd(int *fd)
 
 #define scoped_fd __attribute__((cleanup(close_fd))) int
 
-/* Moves a descriptor out of its scope. */
+/* Move a descriptor out of its scope, so that it stays open. */
 static inline int take_fd(int *fd)
 {
     int taken = *fd;
@@ -41,7 +45,7 @@ static inline int take_fd(int *fd)
     return taken;
 }
 
-/* For blocking descriptors. */
+/* Write all the data to a blocking descriptor. */
 static inline int write_all(int fd, const void *data, size_t size)
 {
     for (const char *next = data; size > 0;) {

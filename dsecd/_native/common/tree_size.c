@@ -1,3 +1,4 @@
+/* Walks a tree without recursion and with one folder open, so that no depth is too great. */
 #include "tree_size.h"
 
 #include <stdlib.h>
@@ -5,10 +6,13 @@
 
 #include "folder.h"
 
-/* Only the innermost folder is open. The way back is by "..", checked against these. */
+/*
+ * One folder on the path from the top. Only the innermost is open. The walk goes back up by "..",
+ * and checks against `inode` that it has arrived where it came from.
+ */
 struct level {
     ino_t inode;
-    char *waiting; /* the names of the folders in it that are still to be entered */
+    char *waiting; /* the names of its subfolders that are still to be entered */
     size_t size;
 };
 
@@ -42,6 +46,10 @@ static const char *take_last(struct level *level)
     return level->waiting + level->size;
 }
 
+/*
+ * Count a folder's entries, and note its subfolders. A file with N hard links counts 1/N of its
+ * size under each name.
+ */
 static int enter(struct walk *walk, DIR *folder)
 {
     if (walk->depth == walk->capacity) {
@@ -57,7 +65,8 @@ static int enter(struct walk *walk, DIR *folder)
     *level = (struct level){.inode = file.st_ino};
     walk->size->bytes += (uint64_t)file.st_blocks * 512;
     for (struct dirent *entry; !has_enough(walk) && (entry = readdir(folder));) {
-        if (is_dot(entry->d_name) || fstatat(dirfd(folder), entry->d_name, &file, AT_SYMLINK_NOFOLLOW))
+        if (is_dot(entry->d_name) ||
+            fstatat(dirfd(folder), entry->d_name, &file, AT_SYMLINK_NOFOLLOW))
             continue;
         walk->size->entries++;
         if (S_ISDIR(file.st_mode))
@@ -81,7 +90,7 @@ static int visit_all(struct walk *walk, const char *path)
             return 0;
         DIR *next = open_listing(dirfd(folder), down ? take_last(level) : "..");
         if (!next && down)
-            continue; /* it has gone meanwhile */
+            continue; /* the folder has gone meanwhile */
         if (!next)
             return -EAGAIN;
         close_listing(&folder);

@@ -1,3 +1,4 @@
+/* Measuring the disk space that a tree of folders takes. */
 #pragma once
 
 #include <stdint.h>
@@ -7,8 +8,9 @@ struct tree_size {
 };
 
 /*
- * Adds up the disk space that a folder and all below it take. It follows no link, and works at any
- * depth. Returns 0 or a negative errno: -EAGAIN if a folder was moved while it was inside.
- * It stops early once either amount is `enough`, since a tree can grow as fast as it is walked.
+ * Add to `size` what a folder and all below it take on the disk, at any depth, following no link.
+ * Return 0 or a negative errno, which is -EAGAIN if a folder was moved while the walk was inside
+ * it. The walk stops early once either amount reaches `enough`, since a tree can grow as fast as it
+ * is walked.
  */
 int measure_tree(const char *path, struct tree_size enough, struct tree_size *size);
