@@ -1,4 +1,4 @@
-/* aether's parsers of /etc/passwd, /etc/group and uploaded trees, confined with chroot. */
+/* Fuzzes aether's parsers of /etc/passwd, /etc/group and uploaded trees, inside a chroot. */
 #include <assert.h>
 #include <fcntl.h>
 #include <string.h>
@@ -20,7 +20,8 @@ static void read_as_accounts(const uint8_t *data, size_t size)
     user[strcspn(user, "\n")] = '\0';
     struct identity identity;
     if (*user && identity_find(&identity, user) == 0)
-        assert(identity.uid < 1U << 31 && identity.gid < 1U << 31 && identity.group_count <= MAX_GROUPS);
+        assert(identity.uid < 1U << 31 && identity.gid < 1U << 31 &&
+               identity.group_count <= MAX_GROUPS);
 }
 
 static void read_as_tree(const uint8_t *data, size_t size)

@@ -1,6 +1,8 @@
 /*
- * aether's channel, requests, operations and sessions, fed through a real socket. Nothing is run: a
- * simulated process writes its arguments to each of its descriptors, so also a shell's reports.
+ * Fuzzes aether's channel, requests, operations and sessions, through a real socket.
+ *
+ * Nothing is run. A simulated process writes its arguments to each of its descriptors, which also
+ * lets an input forge a shell's reports.
  */
 #include <assert.h>
 #include <fcntl.h>
@@ -16,7 +18,9 @@
 #include "aether/process.h"
 #include "common/scope.h"
 
-/* The clock of a command that never ends wakes aether for ever, so only this much time is skipped. */
+/*
+ * The clock of a command that never ends wakes aether for ever, so only this much time is skipped.
+ */
 #define MAX_SKIPPED (1000 * 1000 * MILLISECOND)
 
 static bool is_idle;
@@ -40,13 +44,25 @@ int __wrap_clock_gettime(clockid_t clock, struct timespec *now)
 }
 
 int __real_connect(int, const struct sockaddr *, socklen_t);
-int __wrap_connect(int fd, const struct sockaddr *to, socklen_t size) { return errno = ECONNREFUSED, -1; }
+int __wrap_connect(int fd, const struct sockaddr *to, socklen_t size)
+{
+    return errno = ECONNREFUSED, -1;
+}
 int __real_bind(int, const struct sockaddr *, socklen_t);
-int __wrap_bind(int fd, const struct sockaddr *to, socklen_t size) { return errno = EADDRINUSE, -1; }
-int __wrap_pthread_create(void *thread, void *settings, void *run, void *argument) { return EAGAIN; }
+int __wrap_bind(int fd, const struct sockaddr *to, socklen_t size)
+{
+    return errno = EADDRINUSE, -1;
+}
+int __wrap_pthread_create(void *thread, void *settings, void *run, void *argument)
+{
+    return EAGAIN;
+}
 int __wrap_kill(pid_t pid, int number) { return assert(pid > 1 || pid < -1), 0; }
 long __wrap_ptrace(int request, ...) { return errno = EPERM, -1; }
-ssize_t __wrap_getrandom(void *data, size_t size, unsigned flags) { return memset(data, 0, size), size; }
+ssize_t __wrap_getrandom(void *data, size_t size, unsigned flags)
+{
+    return memset(data, 0, size), size;
+}
 
 int fifo_make(struct fifo *fifo) { return -ENOSPC; }
 int fifo_open(const struct fifo *fifo, int flags) { return -ENOENT; }
@@ -56,7 +72,10 @@ size_t cgroup_signal_others(const struct cgroup *cgroup, pid_t shell, int number
 size_t cgroup_move_to_background(struct cgroup *cgroup, pid_t shell) { return 0; }
 int cgroup_freeze(struct cgroup *cgroup, bool frozen) { return 0; }
 void cgroup_follow_pause(void) {}
-uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, uint64_t cpu_ns) { return 0; }
+uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, uint64_t cpu_ns)
+{
+    return 0;
+}
 uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup) { return 0; }
 uint64_t cgroup_sandbox_cpu_ns(void) { return 0; }
 uint64_t cgroup_sandbox_io_wait_ns(void) { return 0; }
@@ -129,7 +148,7 @@ static void run_until_idle(int fd)
     int iterations = 0;
     skip_until_ns = skipped_ns + MAX_SKIPPED;
     for (is_idle = false; !is_idle; loop_run_once()) {
-        assert(++iterations < 100000); /* it would spin */
+        assert(++iterations < 100000); /* aether would spin for ever */
         channel_flush();
         while (recv(fd, answers, sizeof answers, MSG_DONTWAIT) > 0)
             continue;

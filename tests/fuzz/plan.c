@@ -1,4 +1,4 @@
-/* The launcher's parser. No step is run. */
+/* Fuzzes the launcher's parser of plans. No action is run. */
 #include <assert.h>
 #include <string.h>
 

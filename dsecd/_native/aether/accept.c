@@ -1,3 +1,4 @@
+/* Listens on a loopback port or an abstract Unix socket. Each operation accepts one connection. */
 #include "accept.h"
 
 #include <fcntl.h>
@@ -16,13 +17,17 @@ struct acceptor {
     struct watch listener;
 };
 
-/* They stay open, so that a connection that is made while no daemon runs waits for the next. */
+/*
+ * Listeners stay open, so that a connection that is made while no daemon runs waits for the next
+ * daemon.
+ */
 static struct {
     uint16_t port;
     int fd;
 } listeners[4];
 static size_t listener_count;
 
+/* Return the listener for a port, and make it on first use. Port 0 is the abstract socket. */
 static int listener_on(uint16_t port)
 {
     for (size_t i = 0; i < listener_count; i++)

@@ -1,3 +1,4 @@
+/* An alarm is a timerfd that the event loop watches. */
 #include "alarm.h"
 
 #include <sys/epoll.h>

@@ -1,3 +1,4 @@
+/* Queues a sandbox's fallocate calls, and admits each against the disk's free space. */
 #include "allocations.h"
 
 #include <fcntl.h>
@@ -17,9 +18,12 @@
 #define CHECK_INTERVAL (5 * MILLISECOND)
 /* Space that is taken from the reserve counts twice for this long, so the daemon sees each step. */
 #define RESERVE_STEP (250 * MILLISECOND)
-/* A call for more than this part of the reserve waits for those of other sandboxes. */
+/*
+ * A call is large if it asks for more than the reserve divided by this. A large call takes the
+ * node-wide lock of disk.h, and so waits for those of other sandboxes.
+ */
 #define LARGE_DIVISOR 32
-/* It waits no longer than this, so that a neighbour cannot keep it out. */
+/* A large call waits no longer than this for the lock, so that a neighbour cannot shut it out. */
 #define LOCK_TIMEOUT (1000 * MILLISECOND)
 
 /* A call that waits for its answer, or one that has been let through and may still be running. */
@@ -29,13 +33,16 @@ struct allocation {
     uint32_t thread;
     int descriptor;
     bool is_running, is_large, is_finished;
-    long user_ticks; /* of its thread, when that was first looked at; -1 until then */
+    long user_ticks; /* its thread's user time when first read, and -1 until then */
 };
 
 static struct allocation *allocations; /* oldest first */
 static uint64_t from_reserve, from_reserve_until;
 
-/* The kernel does not say when a call ends, but its thread then sleeps, or runs its own code. */
+/*
+ * Guess whether a call that was let through has returned. The kernel does not say when a call ends,
+ * but its thread then sleeps or runs its own code.
+ */
 static bool has_finished(struct allocation *allocation)
 {
     char path[64], text[512] = "", state;
@@ -51,7 +58,10 @@ static bool has_finished(struct allocation *allocation)
     return (state != 'R' && state != 'D') || ticks > allocation->user_ticks + 1;
 }
 
-/* An error of 0 lets the call go ahead. Returns false if a signal has interrupted it meanwhile. */
+/*
+ * Fail the call with `error`, or let it go ahead if that is 0. Return false if a signal has
+ * interrupted it meanwhile.
+ */
 static bool answer(const struct allocation *allocation, int error)
 {
     struct call call = {.id = allocation->id};
@@ -61,7 +71,10 @@ static bool answer(const struct allocation *allocation, int error)
     return true;
 }
 
-/* Whether the sandbox could expect that much: what its limit has left, or else one reserve. */
+/*
+ * Return whether the sandbox could expect to get `size` bytes: what its disk limit has left or, if
+ * it has no limit, as much as the reserve.
+ */
 static bool is_modest(uint64_t size, const struct disk_state *disk)
 {
     struct statfs own;
@@ -70,6 +83,7 @@ static bool is_modest(uint64_t size, const struct disk_state *disk)
     return size <= disk->reserve.bytes;
 }
 
+/* Fail a call that the node's disk has no space for. The file may turn out to be on a tmpfs. */
 static void refuse(const struct allocation *allocation, const struct disk_state *disk)
 {
     char path[64];
@@ -84,7 +98,10 @@ static void refuse(const struct allocation *allocation, const struct disk_state 
     answer(allocation, ENOSPC);
 }
 
-/* `taken` is what running calls may yet take. Leaves the call waiting if it must. */
+/*
+ * Admit a call, refuse it, or leave it waiting. `taken` is what the calls that are running may yet
+ * take.
+ */
 static void consider(struct allocation *allocation, uint64_t taken)
 {
     struct disk_state disk;
@@ -98,7 +115,7 @@ static void consider(struct allocation *allocation, uint64_t taken)
     if (allocation->is_large) {
         if (!disk_try_lock() && now < allocation->asked_at + LOCK_TIMEOUT)
             return;
-        disk_read_state(&disk); /* whoever had the turn may have finished only just now */
+        disk_read_state(&disk); /* the lock's last holder may have only just finished */
     }
 
     uint64_t above_reserve = disk.free.bytes - MIN(disk.free.bytes, disk.reserve.bytes);
@@ -133,6 +150,7 @@ static void forget_finished(void)
 static void on_alarm(struct watch *watch);
 static struct watch next_check = {.fd = -1, .ready = on_alarm};
 
+/* Consider each waiting call, and release the lock unless a large one is running. */
 static void serve(void)
 {
     uint64_t taken = 0;
@@ -166,7 +184,8 @@ void allocations_request(const struct call *call)
     const uint64_t *arguments = call->arguments;
     struct allocation **link = &allocations;
     for (; *link; link = &(*link)->next)
-        (*link)->is_finished = (*link)->thread == (uint32_t)call->thread; /* a thread makes one call at a time */
+        /* A thread makes one call at a time. */
+        (*link)->is_finished = (*link)->thread == (uint32_t)call->thread;
     *link = reallocate(NULL, sizeof **link);
     **link = (struct allocation){
         .id = call->id,

@@ -1,3 +1,4 @@
+/* Answers seccomp notifications, and reaches the caller through its files in /proc. */
 #include "call.h"
 
 #include <fcntl.h>
@@ -30,10 +31,14 @@ void call_return(const struct call *call, long result)
 
 bool call_continue(const struct call *call)
 {
-    return respond((struct seccomp_notif_resp){.id = call->id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE});
+    return respond(
+        (struct seccomp_notif_resp){.id = call->id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE});
 }
 
-/* The caller's id may have passed to another process, unless its call is still waiting afterwards. */
+/*
+ * Open one of the caller's files in /proc. Its thread id could have passed to another process, so
+ * the file is trusted only if the call is still waiting after the open.
+ */
 static int open_callers(const struct call *call, const char *name, int flags)
 {
     char path[64];
@@ -44,7 +49,7 @@ static int open_callers(const struct call *call, const char *name, int flags)
     return take_fd(&fd);
 }
 
-/* Gives the last number in a line of the caller's status, or `otherwise`. */
+/* Return the last number in the line of /proc/PID/status with that label, or `otherwise`. */
 static uint64_t status_number(const char *status, const char *label, uint64_t otherwise)
 {
     const char *line = strstr(status, label);
@@ -85,9 +90,11 @@ static long page_faults(void)
 }
 
 /*
- * The page tables for a page that aether is the first to touch are charged to aether, so a sandbox
- * could have it fill the host with them. After many such faults, it stays out of a process whose
- * tables are far larger than its pages and threads explain.
+ * Return whether the caller's page tables are no larger than its pages and threads explain.
+ *
+ * When aether is the first to touch one of the caller's pages, the kernel charges the page tables
+ * to aether, so a sandbox could have it fill the host with them. After FREE_PAGE_FAULTS such
+ * faults, aether therefore stays out of any process that fails this test.
  */
 static bool has_modest_page_tables(const struct call *call)
 {
@@ -98,7 +105,7 @@ static bool has_modest_page_tables(const struct call *call)
     return status_number(status, "\nVmPTE:", UINT64_MAX) <= modest_kib;
 }
 
-/* It reads into `to`, or else writes from `from`. */
+/* Read the caller's memory into `to` or, if that is NULL, write to it from `from`. */
 static int copy(const struct call *call, uint64_t address, void *to, const void *from, size_t size)
 {
     static long faults;
@@ -107,7 +114,8 @@ static int copy(const struct call *call, uint64_t address, void *to, const void 
     scoped_fd memory = open_callers(call, "mem", O_RDWR);
     PASS(memory);
     long before = page_faults();
-    ssize_t copied = to ? pread(memory, to, size, (off_t)address) : pwrite(memory, from, size, (off_t)address);
+    ssize_t copied =
+        to ? pread(memory, to, size, (off_t)address) : pwrite(memory, from, size, (off_t)address);
     faults += page_faults() - before;
     return copied == (ssize_t)size ? 0 : -EFAULT;
 }

@@ -1,3 +1,9 @@
+/*
+ * Makes, reuses and reads the commands' cgroups.
+ *
+ * Each command always has a v2 cgroup. On a host whose controllers are on v1, the command also
+ * joins the sandbox's v1 cgroups, and memory and throttling are read from those.
+ */
 #include "cgroup.h"
 
 #include <fcntl.h>
@@ -27,26 +33,27 @@ struct cgroup {
     unsigned number;
     char name[16];
     int folder;
-    int memory;    /* its own v1 memory folder, or -1 if it has the sandbox's to itself */
-    int namespace; /* made by its first command, and -1 until then */
+    int memory;    /* its own v1 memory cgroup, or -1 if it has the sandbox's to itself */
+    int namespace; /* the cgroup namespace that its first command made, or -1 */
     enum { READY, BUSY, LINGERING } state;
     bool killed;  /* some kernels kill whatever is later cloned into a killed cgroup */
-    bool must_move; /* the child could not be born in it */
+    bool must_move; /* the child could not be cloned into it, and has to move there */
     bool has_background, is_frozen, counts_stalls;
     struct cgroup_usage before;
     struct stalls stalls_before;
-    uint64_t stalled_ns; /* by the last sample */
+    uint64_t stalled_ns; /* the wait for a CPU, as of the last sample */
 };
 
 static struct cgroup_setup setup;
 static struct cgroup *cgroups;
 static uint64_t cpu_of_removed_ns;
-static int namespace_sockets[2]; /* children send the namespaces that they made back through this */
-static bool shares_namespace; /* commands stay in aether's cgroup namespace, and make none */
+static int namespace_sockets[2]; /* children send back the namespaces that they make */
+static bool shares_namespace; /* commands stay in aether's cgroup namespace */
 
 /*
- * A microVM's aether is started in a cgroup namespace that is rooted at the commands' folder, and
- * so lies outside that root itself. guest_plan.py says why all commands share it.
+ * Return whether aether's cgroup lies outside the root of its cgroup namespace. That is so in a
+ * microVM, where the namespace is rooted at the commands' folder. guest_plan.py says why all
+ * commands share it there.
  */
 static bool is_outside_own_namespace(void)
 {
@@ -63,7 +70,10 @@ int cgroup_init(const struct cgroup_setup *given)
     return 0;
 }
 
-/* The number after `label`, or with no label the first; or `otherwise`. */
+/*
+ * Return the number after the last `label` in a file or, with no label, the file's first number.
+ * Return `otherwise` if there is none.
+ */
 static uint64_t read_number(int folder, const char *file, const char *label, uint64_t otherwise)
 {
     char text[512];
@@ -93,7 +103,9 @@ static uint64_t used_cpu_ns(const struct cgroup *cgroup)
 uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup)
 {
     uint64_t background =
-        cgroup->has_background ? read_number(cgroup->folder, BACKGROUND "/cpu.stat", "usage_usec ", 0) : 0;
+        cgroup->has_background
+            ? read_number(cgroup->folder, BACKGROUND "/cpu.stat", "usage_usec ", 0)
+            : 0;
     return used_cpu_ns(cgroup) - 1000 * background;
 }
 
@@ -111,14 +123,18 @@ static struct stalls read_stalls(const struct cgroup *cgroup)
 {
     /* A command that has a copy of the sandbox's limit may meet that copy first. */
     const char *events = shares_namespace ? "memory.events" : "memory.events.local";
-    /* The last total is that of "full": work waited, and nothing else in that cgroup ran. */
+    /*
+     * A pressure file's last total is that of "full": work waited, and nothing else in the cgroup
+     * ran.
+     */
     return (struct stalls){
         .command_cpu = 1000 * read_number(cgroup->folder, "cpu.pressure", "total=", 0),
         .command_memory = 1000 * read_number(cgroup->folder, "memory.pressure", "total=", 0),
         .sandbox_cpu = 1000 * read_number(setup.commands, "cpu.pressure", "total=", 0),
-        .throttled = setup.memory >= 0
-                         ? read_number(AT_FDCWD, "/sys/fs/cgroup/cpu/cpu.stat", "throttled_time ", 0)
-                         : 1000 * read_number(setup.commands, "cpu.stat", "throttled_usec ", 0),
+        .throttled =
+            setup.memory >= 0
+                ? read_number(AT_FDCWD, "/sys/fs/cgroup/cpu/cpu.stat", "throttled_time ", 0)
+                : 1000 * read_number(setup.commands, "cpu.stat", "throttled_usec ", 0),
         .at_memory_limit = setup.memory >= 0
                                ? read_number(setup.memory, "memory.failcnt", NULL, 0) +
                                      read_number(setup.memory, "memory.memsw.failcnt", NULL, 0)
@@ -126,11 +142,16 @@ static struct stalls read_stalls(const struct cgroup *cgroup)
     };
 }
 
+/* Subtract, but stop at 0. */
 static uint64_t excess(uint64_t amount, uint64_t over)
 {
     return amount - MIN(amount, over);
 }
 
+/*
+ * Return how long the command waited for CPUs between two readings, leaving out the waits that the
+ * sandbox's own processes or its own limit caused.
+ */
 static uint64_t stalled_by_others(struct stalls first, struct stalls last)
 {
     uint64_t by_others = excess(excess(last.sandbox_cpu, first.sandbox_cpu),
@@ -156,7 +177,7 @@ uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, ui
 
 uint64_t cgroup_sandbox_cpu_ns(void)
 {
-    /* On v1 their parent holds aether too, so they are added up. */
+    /* On v1 the parent cgroup holds aether too, so the commands' cgroups are added up. */
     uint64_t total = cpu_of_removed_ns;
     for (const struct cgroup *cgroup = cgroups; cgroup; cgroup = cgroup->next)
         total += used_cpu_ns(cgroup);
@@ -176,7 +197,7 @@ struct cgroup_usage cgroup_usage(struct cgroup *cgroup)
 {
     struct cgroup_usage before = cgroup->before, now = cgroup->before = totals(cgroup);
     struct cgroup_usage usage = {
-        .cpu_ns = excess(now.cpu_ns, before.cpu_ns), /* it comes from two readings */
+        .cpu_ns = excess(now.cpu_ns, before.cpu_ns), /* each is a difference itself */
         .oom_kills = now.oom_kills - before.oom_kills,
     };
     if (cgroup->counts_stalls) {
@@ -189,13 +210,15 @@ struct cgroup_usage cgroup_usage(struct cgroup *cgroup)
     return usage;
 }
 
-static size_t each_other(const struct cgroup *cgroup, pid_t shell, void (*act)(pid_t, int), int with)
+/* Call `act(pid, with)` for each process in the cgroup but `shell`, and count them. */
+static size_t each_other(const struct cgroup *cgroup, pid_t shell, void (*act)(pid_t, int),
+                         int with)
 {
     scoped_fd fd = openat(cgroup->folder, "cgroup.procs", O_RDONLY | O_CLOEXEC);
     char text[4096];
     size_t count = 0;
     pid_t pid = 0;
-    /* Bounded, since processes can be born as fast as they are listed. */
+    /* The count is bounded, since processes can be born as fast as they are listed. */
     for (ssize_t size; count < 1 << 16 && (size = read(fd, text, sizeof text)) > 0;)
         for (ssize_t i = 0; i < size; i++) {
             if (text[i] != '\n') {
@@ -283,8 +306,9 @@ static int make_folder(int parent, const char *name, int *folder)
 }
 
 /*
- * Runtimes such as Java's and Node's read the limit of the cgroup that /proc/self/cgroup names, and
- * none above it. The sandbox's limit holds without this copy, so a failure is passed over.
+ * Copy the sandbox's memory limit to a command's cgroup. Runtimes such as Java's and Node's read
+ * the limit of the cgroup that /proc/self/cgroup names, and of none above it. The sandbox's limit
+ * holds without the copy, so a failure is ignored.
  */
 static void copy_memory_limit(const struct cgroup *cgroup)
 {
@@ -304,7 +328,10 @@ static int create(struct cgroup **created)
         snprintf(cgroup->name, sizeof cgroup->name, "c%u", cgroup->number);
     } while (shares_namespace && faccessat(setup.commands, cgroup->name, F_OK, 0) == 0);
 
-    /* On v1, out-of-memory kills are counted by memory cgroup, so only one may use the sandbox's. */
+    /*
+     * On v1, out-of-memory kills are counted for each memory cgroup, so only one command at a time
+     * may use the sandbox's own.
+     */
     bool memory_taken = false;
     for (const struct cgroup *other = cgroups; other; other = other->next)
         memory_taken |= setup.memory >= 0 && other->memory < 0;
@@ -343,7 +370,10 @@ static void retire(struct cgroup *cgroup)
     destroy(cgroup);
 }
 
-/* Of the released cgroups that have emptied (only `only`, if given), keeps one and removes the rest. */
+/*
+ * Go through the released cgroups that have emptied, or just `only` if it is given. Keep one of
+ * them for the next command, and remove the rest.
+ */
 static void recycle_emptied(const struct cgroup *only)
 {
     for (struct cgroup **link = &cgroups, *cgroup; (cgroup = *link);) {
@@ -360,8 +390,9 @@ static void recycle_emptied(const struct cgroup *only)
 }
 
 /*
- * In a shared namespace, programs can reach the commands' cgroups. One that has been removed, or
- * that hands controllers on, as a container engine makes its own do, can take no process.
+ * Return whether a process can still be put in the cgroup. In a shared namespace, programs can
+ * reach the commands' cgroups. They may have removed this one, or enabled controllers for its
+ * children as a container engine does, after which the kernel allows no process in it.
  */
 static bool can_take_a_process(const struct cgroup *cgroup)
 {
@@ -392,6 +423,10 @@ union one_descriptor {
     char space[CMSG_SPACE(sizeof(int))];
 };
 
+/*
+ * Send the calling child's new cgroup namespace to aether, so that later commands in the same
+ * cgroup can enter it and need not make another.
+ */
 static void send_namespace(unsigned number)
 {
     scoped_fd fd = open("/proc/self/ns/cgroup", O_RDONLY | O_CLOEXEC);
@@ -405,13 +440,16 @@ static void send_namespace(unsigned number)
     sendmsg(namespace_sockets[1], &message, 0); /* if this fails, the next command makes another */
 }
 
+/* Receive the namespaces that children have sent, and store each with its cgroup. */
 static void collect_namespaces(void)
 {
     for (;;) {
         unsigned number;
         union one_descriptor control;
-        struct msghdr message = {.msg_iov = &(struct iovec){&number, sizeof number}, .msg_iovlen = 1,
-                                 .msg_control = &control, .msg_controllen = sizeof control};
+        struct msghdr message = {.msg_iov = &(struct iovec){&number, sizeof number},
+                                 .msg_iovlen = 1,
+                                 .msg_control = &control,
+                                 .msg_controllen = sizeof control};
         if (recvmsg(namespace_sockets[0], &message, MSG_CMSG_CLOEXEC) < 0)
             return;
         scoped_fd fd = -1;
@@ -442,7 +480,7 @@ pid_t cgroup_fork(struct cgroup *cgroup)
     cgroup->must_move = false;
     long pid = keyed_call(SYS_clone3, &arguments, sizeof arguments);
     if (pid < 0 && (errno == EAGAIN || errno == ENOMEM)) {
-        /* The sandbox is at its own limit. That stops a birth there, but not a move. */
+        /* The sandbox is at its own limit. That stops a clone into the cgroup, but not a move. */
         cgroup->must_move = true;
         arguments = (struct clone_arguments){.exit_signal = SIGCHLD};
         pid = keyed_call(SYS_clone3, &arguments, sizeof arguments);
@@ -452,7 +490,7 @@ pid_t cgroup_fork(struct cgroup *cgroup)
 
 int cgroup_enter(const struct cgroup *cgroup)
 {
-    /* A thread that moves itself, by "0" to `tasks`, waits for no RCU grace period. */
+    /* A thread that moves itself, by writing "0" to `tasks`, waits for no RCU grace period. */
     for (size_t i = 0; i < setup.join_count; i++)
         PASS(write_all(setup.joins[i], "0", 1));
     if (cgroup->memory >= 0)

@@ -1,3 +1,4 @@
+/* Buffers the channel in both directions, and cuts the incoming bytes into frames. */
 #include "channel.h"
 
 #include <fcntl.h>
@@ -19,7 +20,7 @@ struct buffer {
 
 static bool is_tied;
 static struct buffer incoming, outgoing;
-static size_t open_frame; /* where the frame being built begins, from `outgoing.start` */
+static size_t open_frame; /* the offset of the unfinished frame from `outgoing.start` */
 
 static void on_connection(struct watch *watch);
 static void on_listener(struct watch *watch);
@@ -49,7 +50,7 @@ static void shrink_if_empty(struct buffer *buffer)
     }
 }
 
-/* Large buffers are kept through a transfer, and given back soon after it. */
+/* Free the large buffers. They are kept through a transfer, and given back soon after it. */
 static void on_idle(struct timer *timer)
 {
     (void)timer;
@@ -136,7 +137,7 @@ void channel_flush(void)
     if (sent >= 0)
         consume(&outgoing, (size_t)sent);
     else if (errno != EAGAIN && errno != EINTR)
-        consume(&outgoing, size); /* nobody is listening; reading will find that out */
+        consume(&outgoing, size); /* the daemon has gone; the next read finds that out */
     watch_set(&connection, outgoing.end ? EPOLLIN | EPOLLOUT : EPOLLIN);
 }
 
@@ -170,6 +171,7 @@ static void on_connection(struct watch *watch)
     }
 }
 
+/* Replace the current connection with a new one, and greet the daemon on it. */
 static int adopt(int fd)
 {
     disconnect();

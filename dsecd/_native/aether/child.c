@@ -1,4 +1,8 @@
-/* aether may have other threads when it forks, so the child neither allocates nor takes a lock. */
+/*
+ * Sets up a command's process and executes its program.
+ *
+ * aether may have other threads when it forks, so the child neither allocates nor takes a lock.
+ */
 #include "child.h"
 
 #include <fcntl.h>
@@ -46,7 +50,10 @@ static _Noreturn void fail(int report, enum failure failure, int error)
     _exit(CANNOT_RUN);
 }
 
-/* For what the sandbox can bring about by itself: the command fails, as it would in a shell. */
+/*
+ * Fail as a shell would, with a message and an exit code. This is for failures that the sandbox can
+ * bring about by itself.
+ */
 static _Noreturn void fail_like_shell(const char *what, const char *name, int error, int code)
 {
     const char *words[] = {"dsec: ", what, name, ": ", strerror(error), "\n"};
@@ -55,7 +62,8 @@ static _Noreturn void fail_like_shell(const char *what, const char *name, int er
         parts[i] = (struct iovec){(char *)(uintptr_t)words[i], strlen(words[i])};
     ssize_t ignored = writev(STDERR_FILENO, parts, COUNT(parts));
     (void)ignored;
-    write_all(REPORT_FD, &(struct child_failure){FAILURE_NONE, error}, sizeof(struct child_failure));
+    write_all(REPORT_FD, &(struct child_failure){FAILURE_NONE, error},
+              sizeof(struct child_failure));
     _exit(code);
 }
 
@@ -73,8 +81,12 @@ static int execute(const char *path, const char **argv, const char **environment
     return errno;
 }
 
-/* Returns the errno that says best why no program of that name could be run. */
-static int search(const char *name, const char *folders, const char **argv, const char **environment)
+/*
+ * Execute the program `name` from the first of the colon-separated `folders` that has it. If none
+ * can be run, return the errno that best says why.
+ */
+static int search(const char *name, const char *folders, const char **argv,
+                  const char **environment)
 {
     int best = ENOENT;
     size_t name_size = strlen(name) + 1;
@@ -129,7 +141,10 @@ static int share_memory(void)
     return 0;
 }
 
-/* The daemon makes every path absolute, but for one that starts at the user's home, with "~". */
+/*
+ * Change to the working folder. The daemon makes every path absolute, except one that starts at the
+ * user's home, with "~".
+ */
 static int enter_folder(const char *path, const char *home)
 {
     if (path[0] != '~')
@@ -144,7 +159,9 @@ static _Noreturn void run(const struct child *child)
     int status = cgroup_enter(child->cgroup);
     if (status == 0)
         status = share_memory();
-    /* No descriptor of aether's may be open when a path is resolved: /proc/self/fd leads to them. */
+    /*
+     * No descriptor of aether's may be open when a path is resolved: /proc/self/fd leads to them.
+     */
     if (status == 0)
         status = arrange_descriptors(child);
     if (status < 0)

@@ -6,21 +6,22 @@
 #include "common/protocol.h"
 #include "fields.h"
 
-/* The C library keeps this one for cancelling threads, and never leaves it blocked. */
+/* The C library keeps this signal for cancelling threads, and never leaves it blocked. */
 #define UNBLOCKABLE_SIGNAL 32
 
 struct child {
     const char *user, *cwd;
-    const char **argv, **environment; /* as take_texts gives them */
+    const char **argv, **environment; /* arrays as take_texts returns them */
     bool shell, terminal;
     int stdio[3];
     const struct cgroup *cgroup;
-    int report; /* takes a child_failure if the command could not be started; closed by exec */
+    int report; /* a pipe for a child_failure if the command cannot start; exec closes it */
 };
 
+/* Whether commands offer their memory to kernel samepage merging (KSM). */
 enum sharing { SHARING_NONE, SHARING_KSM, SHARING_KSM_AT_FIXED_ADDRESSES };
 
-/* For every command of the sandbox. */
+/* These apply to every command of the sandbox. */
 extern enum sharing child_sharing;
 extern struct oom_score child_oom_score;
 
@@ -29,9 +30,9 @@ struct child_failure {
     int error;
 };
 
-/* Reads the user, folder, arguments and variables. Free them with child_free. */
+/* Read the user, folder, arguments and variables from a frame. Free them with child_free. */
 struct child child_take(struct fields *fields, uint32_t flags);
 void child_free(struct child *child);
 
-/* Forks a process that runs the command in `cgroup`. Returns its pid, or -1 with errno set. */
+/* Fork a process that runs the command in `cgroup`. Return its pid, or -1 with errno set. */
 pid_t child_start(const struct child *child, struct cgroup *cgroup);

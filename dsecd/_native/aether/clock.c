@@ -1,3 +1,4 @@
+/* Samples a running command's waits, and decides when its time is up. */
 #include "clock.h"
 
 #include <fcntl.h>
@@ -14,7 +15,7 @@
 
 #define SHORTEST_INTERVAL (20 * MILLISECOND)
 #define LONGEST_INTERVAL (500 * MILLISECOND)
-/* A wait that is shorter is ordinary latency. dsecd/faults/decision.py has the same figure. */
+/* A shorter wait is ordinary latency. dsecd/faults/decision.py has the same figure. */
 #define MIN_STALL (1000 * MILLISECOND)
 #define MIN_RUN (MILLISECOND / 10)
 
@@ -30,7 +31,7 @@ void clock_give_credit(uint64_t nanoseconds, bool is_answer)
     host_answers += is_answer;
 }
 
-/* How long aether itself has waited for a CPU since the last call. */
+/* Return how long aether itself has waited for a CPU since the last call. */
 static uint64_t own_wait_for_cpu_ns(void)
 {
     static unsigned long long before;
@@ -44,7 +45,10 @@ static uint64_t own_wait_for_cpu_ns(void)
     return waited;
 }
 
-/* The kernel gives 0 as the sender of a signal that comes from outside the pid namespace. */
+/*
+ * Return whether a SIGCONT from the host is pending. The kernel gives 0 as the sender of a signal
+ * that comes from outside the pid namespace.
+ */
 static bool was_continued_from_outside(void)
 {
     sigset_t set;
@@ -56,9 +60,9 @@ static bool was_continued_from_outside(void)
 }
 
 /*
- * A sample that comes late shows that aether itself has stalled. A sandbox may be able to delay it,
- * by holding a pipe's lock or by keeping its CPU busy, so only two kinds of delay count: one in its
- * sleep that was no wait for a CPU, and one that ended with a SIGCONT from the host.
+ * Record a stall of aether itself, which shows as a late sample. A sandbox may be able to delay
+ * aether, by holding a pipe's lock or by keeping its CPU busy. So only two kinds of delay count:
+ * oversleeping that was no wait for a CPU, and a stop that ended with a SIGCONT from the host.
  */
 static void note_own_stall(struct clock *clock, uint64_t now)
 {
@@ -78,8 +82,8 @@ static void note_own_stall(struct clock *clock, uint64_t now)
 }
 
 /*
- * Follows one kind of wait. If a process runs although the wait has lasted long and goes on, the
- * program may have given up on what it waited for.
+ * Track one kind of wait. If a process runs while a long wait still goes on, the program may have
+ * given up on what it waited for, so that moment is stored in `moved_on_at`.
  */
 static void follow_wait(const struct clock *clock, bool is_waiting, bool has_run, uint64_t *since,
                         uint64_t *moved_on_at)
@@ -92,6 +96,10 @@ static void follow_wait(const struct clock *clock, bool is_waiting, bool has_run
         *moved_on_at = monotonic_ns();
 }
 
+/*
+ * Account for an interval in which the command may have waited for the daemon to send its input or
+ * take its output.
+ */
 static void sample_daemon(struct clock *clock, uint64_t interval)
 {
     struct op *op = clock->op;
@@ -120,7 +128,7 @@ static void sample(struct clock *clock)
     if (clock->has_sampled) {
         bool has_run = cpu_ns != clock->seen.cpu_ns;
         waits->io_ns += io_ns - clock->seen.io_ns;
-        /* With no pressure accounting, it may have been waiting all the time. */
+        /* With no pressure accounting, the command may have been waiting all the time. */
         bool waits_for_io = io_ns != clock->seen.io_ns || io_ns == CGROUP_UNKNOWN;
         follow_wait(clock, waits_for_io, has_run, &clock->io_waiting_since, &waits->io_moved_on_at);
         sample_daemon(clock, now - clock->last_sampled);
@@ -136,8 +144,9 @@ static void sample(struct clock *clock)
 }
 
 /*
- * A guest that has just been kept off its CPU sees its time run out before it hears of that wait.
- * So it asks the host for all the credit that is due, before it ends a command.
+ * Ask the host for all the credit that is due, and return whether its answer is still awaited. A
+ * guest that has just been kept off its CPU sees its time run out before it hears of that wait, so
+ * it asks before it ends a command.
  */
 static bool is_waiting_for_host(struct clock *clock)
 {
@@ -148,12 +157,13 @@ static bool is_waiting_for_host(struct clock *clock)
     return host_answers == clock->seen.host_answers && clock->answer_polls <= MAX_ANSWER_POLLS;
 }
 
-/* Gives the time that the command has left, or 0 once it is to be ended. */
+/* Return the time that the command has left, or 0 once it is to be ended. */
 static uint64_t time_left(struct clock *clock, uint64_t now)
 {
     uint64_t wall = now - clock->started - clock->without_daemon_ns;
-    uint64_t uncounted = uncounted_ns(now - clock->first_sampled,
-                                      clock->seen.cpu_ns - clock->seen.first_cpu_ns, clock->stalled_ns);
+    uint64_t uncounted =
+        uncounted_ns(now - clock->first_sampled, clock->seen.cpu_ns - clock->seen.first_cpu_ns,
+                     clock->stalled_ns);
     uint64_t credit = credit_ns - clock->seen.credit_ns;
     uint64_t counted = wall - MIN(wall, uncounted + credit);
     if (counted < clock->timeout_ns) {
@@ -166,7 +176,10 @@ static uint64_t time_left(struct clock *clock, uint64_t now)
 
 static uint64_t next_interval(const struct clock *clock, uint64_t now)
 {
-    /* The host measures a guest's waits. Samples by the wall could take all of a starved one's CPU. */
+    /*
+     * The host measures a guest's waits. Frequent samples by the wall clock could use up all the
+     * CPU time that a starved guest gets.
+     */
     if (clock_is_in_guest)
         return 2 * LONGEST_INTERVAL;
     if (clock->cpu_wait.is_under_pressure)
@@ -183,14 +196,14 @@ static void on_timer(struct timer *timer)
     if (!clock->answer_polls)
         sample(clock);
     if (!clock->op->result.waits.are_measured)
-        return; /* that one sample is the start for its `stalled_ns` */
+        return; /* that one sample is the baseline for `stalled_ns` */
     uint64_t now = now_ns(), left = clock->timeout_ns ? time_left(clock, now) : UINT64_MAX;
     if (!left) {
         clock->is_running = false;
         clock->timed_out(clock);
         return;
     }
-    if (clock->cpu_wait.is_under_pressure) /* or it would use that up in ever smaller steps */
+    if (clock->cpu_wait.is_under_pressure) /* or the rest would pass in ever smaller steps */
         left = MAX(left, SHORTEST_INTERVAL);
     timer_set(timer, now + MIN(next_interval(clock, now), left));
 }
@@ -210,7 +223,8 @@ void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint
     };
     machine_refresh();
     op->result.waits.are_measured = !op->retained || timeout_ms;
-    timer_set(&clock->timer, clock->started + MIN(SHORTEST_INTERVAL, clock->timeout_ns ?: SHORTEST_INTERVAL));
+    timer_set(&clock->timer,
+              clock->started + MIN(SHORTEST_INTERVAL, clock->timeout_ns ?: SHORTEST_INTERVAL));
 }
 
 void clock_stop(struct clock *clock)

@@ -1,10 +1,12 @@
 /*
- * The clock of a running command. It enforces the timeout, leaving out the time in which the
- * command waited for a CPU or for an absent daemon. It also measures the command's other waits, from
- * which the daemon decides whether an outage has spoilt the result.
+ * The clock of a running command.
  *
- * It samples the sandbox's cgroups: not at all in a command's first 20 ms, and ever less often
- * after that.
+ * It enforces the timeout, leaving out the time in which the command waited for a CPU or for an
+ * absent daemon. It also measures the command's other waits, from which the daemon decides whether
+ * an outage has spoilt the result.
+ *
+ * The clock samples the sandbox's cgroups: not at all in a command's first 20 ms, and ever less
+ * often after that.
  */
 #pragma once
 
@@ -18,27 +20,30 @@ struct clock {
     void (*timed_out)(struct clock *clock);
     bool is_running, has_sampled;
     unsigned answer_polls;
-    uint64_t started, timeout_ns; /* the second is 0 for none */
+    uint64_t started, timeout_ns; /* a timeout of 0 stands for none */
     uint64_t first_sampled, last_sampled;
     uint64_t without_daemon_ns, stalled_ns;
     struct cpu_wait cpu_wait;
-    uint64_t io_waiting_since, daemon_waiting_since; /* 0 while it does not wait */
+    uint64_t io_waiting_since, daemon_waiting_since; /* 0 while the command does not wait */
     struct {
         uint64_t first_cpu_ns, cpu_ns, command_cpu_ns, io_ns, bytes_moved, overslept_ns;
         uint64_t credit_ns, host_answers;
     } seen;
 };
 
-/* A kept operation with no timeout is sampled only once, so that an idle sandbox has no timer. */
+/*
+ * Start the clock. A retained operation with no timeout is sampled only once, so that an idle
+ * sandbox has no timer.
+ */
 void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint64_t timeout_ms,
                  void (*timed_out)(struct clock *clock));
 
-/* Completes the operation's `result.waits`. It does nothing to a clock that is not running. */
+/* Stop the clock, if it is running, and complete the operation's `result.waits`. */
 void clock_stop(struct clock *clock);
 
 /*
- * In a VM, only the host can tell how long the guest waited for a CPU. It says so from time to time,
- * and in answer to EVENT_TIME_IS_UP.
+ * In a VM, only the host can tell how long the guest waited for a CPU. The daemon sends that time
+ * as credit, now and then and in answer to EVENT_TIME_IS_UP, and all timeouts leave it out.
  */
 extern int clock_is_in_guest;
 void clock_give_credit(uint64_t nanoseconds, bool is_answer);

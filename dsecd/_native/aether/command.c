@@ -1,3 +1,4 @@
+/* The life of a command: opening its streams, starting it, ending it and sending its result. */
 #include "command.h"
 
 #include <signal.h>
@@ -16,8 +17,8 @@ struct command {
     struct op op;
     struct process process;
     struct clock clock;
-    struct timer timer; /* after its exit, the next look at its outputs */
-    uint64_t cpu_after_exit_ns; /* what it had used when that wait began, or 0 */
+    struct timer timer; /* schedules the checks of its outputs after it has exited */
+    uint64_t cpu_after_exit_ns; /* its CPU time at the first of those checks, or 0 */
 };
 
 static void finish(struct command *command)
@@ -31,17 +32,18 @@ static void finish(struct command *command)
 }
 
 /*
- * A filter such as `tee` may still have the command's output when the command exits. It gets a short
- * time to pass that on, and longer if it is kept waiting for a CPU.
+ * Return whether to wait longer for output after the command has exited. A filter such as `tee` may
+ * still hold some. It gets a short time to pass that on, and longer if it is kept waiting for a
+ * CPU.
  */
 static bool has_time_for_output(struct command *command)
 {
     const struct process *process = &command->process;
     uint64_t waited = now_ns() - process->exited, cpu_ns = cgroup_command_cpu_ns(process->cgroup);
     command->cpu_after_exit_ns = command->cpu_after_exit_ns ?: cpu_ns;
-    return waited < OUTPUT_TIMEOUT ||
-           (waited < 20 * OUTPUT_TIMEOUT && cpu_ns - command->cpu_after_exit_ns < OUTPUT_TIMEOUT / 2 &&
-            cgroup_has_runnable_thread(process->cgroup));
+    return waited < OUTPUT_TIMEOUT || (waited < 20 * OUTPUT_TIMEOUT &&
+                                       cpu_ns - command->cpu_after_exit_ns < OUTPUT_TIMEOUT / 2 &&
+                                       cgroup_has_runnable_thread(process->cgroup));
 }
 
 static void on_exited(struct timer *timer)
@@ -100,13 +102,16 @@ static void control(struct op *op, enum control action, uint32_t argument)
         kill(-(terminal_foreground(op) ?: pid), (int)argument);
 }
 
-/* Fills `ends` with the far ends. The first may stay -1, and the third then follows the second. */
+/*
+ * Open the command's streams, and fill `ends` with the child's ends of them. The input stays -1 if
+ * there is none, and the error output stays -1 if it shares the standard output.
+ */
 static int open_streams(struct op *op, const struct command_settings *settings, uint32_t size,
                         int ends[3])
 {
     if (settings->flags & OP_TERMINAL) {
         if ((ends[1] = terminal_open(op, size, settings->limits)) < 0)
-            op->result.failure = FAILURE_FILE; /* the sandbox can use them all up */
+            op->result.failure = FAILURE_FILE; /* the sandbox can use up its terminals */
         return ends[1];
     }
     if (settings->flags & OP_INPUT)
@@ -166,7 +171,8 @@ bool command_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     struct bytes input = take_bytes(fields);
     if (!fields->bad) {
         struct command *command = op_new(id, &kind, sizeof *command);
-        if (!(settings.flags & OP_RETAIN) || retained_add(&command->op, child.argv + 1, settings.flags))
+        if (!(settings.flags & OP_RETAIN) ||
+            retained_add(&command->op, child.argv + 1, settings.flags))
             start(command, &settings, &child, size, input);
     }
     child_free(&child);

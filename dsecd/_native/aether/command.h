@@ -1,9 +1,9 @@
-/* Commands: a process with its own input and outputs, and a time limit. */
+/* Commands. Each is a process with its own input and outputs, and a timeout. */
 #pragma once
 
 #include "op.h"
 
-/* The fields that a RUN frame and a TURN frame begin with. */
+/* The fields that a RUN frame and a SESSION_EXEC frame begin with. */
 struct command_settings {
     uint32_t flags;
     uint64_t timeout_ms;
@@ -12,5 +12,5 @@ struct command_settings {
 
 struct command_settings command_take_settings(struct fields *fields);
 
-/* Handles a RUN frame. Returns false if it is malformed. */
+/* Handle a RUN frame. Return false if it is malformed. */
 bool command_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields);

@@ -1,3 +1,4 @@
+/* Reads the state of the node's disk through the descriptor of the settings file. */
 #include "disk.h"
 
 #include <sys/file.h>

@@ -1,6 +1,7 @@
 /*
  * The node's disk, which the sandbox shares with its neighbours. aether holds one read-only file on
- * it, in which the daemon has written the reserve. `isolation/disk_settings.py` has the other side.
+ * it, in which the daemon has written the reserve: how much should stay free.
+ * `isolation/disk_settings.py` writes that file.
  */
 #pragma once
 
@@ -16,12 +17,18 @@ struct disk_state {
     uint64_t size;
 };
 
-/* The descriptor is -1 in a guest, and in the container of a QEMU. */
+/* Take the settings file. The descriptor is -1 in a guest, and in QEMU's jail. */
 void disk_init(int settings_file);
 
-/* Returns false if this aether does not look after the disk. */
+/*
+ * Read the disk's size, free space and reserve. Return false if this aether does not watch the
+ * disk.
+ */
 bool disk_read_state(struct disk_state *state);
 
-/* One sandbox of the node at a time has the turn. It passes on by itself if aether dies. */
+/*
+ * These take and release a lock that one sandbox of the node holds at a time. It is a flock(2), so
+ * the kernel releases it if aether dies.
+ */
 bool disk_try_lock(void);
 void disk_unlock(void);

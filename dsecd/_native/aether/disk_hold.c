@@ -1,3 +1,4 @@
+/* Polls the node's disk while no daemon is connected, and decides when the hold is on. */
 #include "disk_hold.h"
 
 #include <sys/param.h>
@@ -9,11 +10,11 @@
 #include "disk.h"
 #include "events.h"
 
-/* The next look comes before the disk could fill at this speed, within the bounds below. */
+/* The next check comes before the disk could fill at this speed, within the bounds below. */
 #define FASTEST_BYTES_PER_NS 20
 #define SHORTEST_INTERVAL (10 * MILLISECOND)
 #define LONGEST_INTERVAL (250 * MILLISECOND)
-#define FULL_DIVISOR 16 /* of the reserve, as for the daemon */
+#define FULL_DIVISOR 16 /* "full" is below this part of the reserve, as for the daemon */
 #define HARMLESS_HOLD (1000 * MILLISECOND)
 
 static struct disk_amounts lowest_allowed;
@@ -31,7 +32,10 @@ static bool is_below(struct disk_amounts free, struct disk_amounts bound)
     return free.bytes < bound.bytes || free.entries < bound.entries;
 }
 
-/* If the last daemon has already judged a shortage, only a further fall is news. */
+/*
+ * Return the free amount below which the hold begins. If the last daemon has already dealt with a
+ * shortage, only a further fall counts.
+ */
 static uint64_t bound_for(uint64_t free, uint64_t reserve)
 {
     return MAX(MIN(reserve, free - free / 4), reserve / FULL_DIVISOR);
@@ -51,7 +55,8 @@ static void on_alarm(struct watch *alarm)
         watch_close(alarm);
         return;
     }
-    struct disk_amounts full = {disk.reserve.bytes / FULL_DIVISOR, disk.reserve.entries / FULL_DIVISOR};
+    struct disk_amounts full = {disk.reserve.bytes / FULL_DIVISOR,
+                                disk.reserve.entries / FULL_DIVISOR};
     if (is_below(disk.free, full) || (held_at && monotonic_ns() - held_at > HARMLESS_HOLD))
         note_once();
     if (is_below(disk.free, lowest_allowed) != disk_hold_is_on())

@@ -1,3 +1,4 @@
+/* Implements the stat, list and remove file calls. They run in a worker's thread. */
 #include "entries.h"
 
 #include <sys/param.h>

@@ -1,4 +1,7 @@
-/* Describing and removing the entries of folders. docs/protocol.md gives the records' format. */
+/*
+ * The file calls that describe, list and remove entries. docs/protocol.md gives the records'
+ * format.
+ */
 #pragma once
 
 #include <stdio.h>
@@ -6,7 +9,9 @@
 
 #include "worker.h"
 
-/* The name follows, and then a link's target. A mode of 0 ends a folder. */
+/*
+ * The record of one entry. Its name follows, and then a link's target. A mode of 0 ends a folder.
+ */
 struct entry {
     uint32_t mode, uid, gid;
     uint16_t name_size, target_size;
@@ -22,16 +27,16 @@ static inline void close_file(FILE **file)
 
 #define scoped_file __attribute__((cleanup(close_file))) FILE *
 
-/* Buffers one of the job's pipes, and takes it. */
+/* Wrap one of the job's pipes in a buffered stream, which takes over the descriptor. */
 FILE *entry_stream(int *fd, const char *mode);
 
-/* `link` is the link's name in `folder`, if `file` is one. */
+/* Write an entry's record. If `file` is a symbolic link, `link` is its name in `folder`. */
 int entry_put(FILE *to, const char *name, const struct stat *file, int folder, const char *link);
 
-/* Opens the job's path with O_PATH, and follows a link there only if the job says so. */
+/* Open the job's path with O_PATH, and stat it. Follow a link there only if the job says so. */
 int entry_open(const struct job *job, struct stat *file);
 
 job_function entry_stat, entry_list;
 
-/* The job's argument says whether a folder goes with all that it holds. */
+/* Remove an entry. The job's argument says whether a folder goes with all that it holds. */
 job_function entry_remove;

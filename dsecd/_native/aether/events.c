@@ -1,3 +1,4 @@
+/* Counts events until they can be sent. The table is bounded, and drops kinds that do not fit. */
 #include "events.h"
 
 #include "channel.h"

@@ -1,10 +1,10 @@
-/* Tells the daemon of the system calls that aether has refused, and of what else it has noted. */
+/* Reports events to the daemon: the system calls that aether has refused, and `enum event`. */
 #pragma once
 
 #include <stdint.h>
 
-/* Sends what has not been told yet. */
+/* Send the events that are pending, if the channel can take them. */
 void events_flush(void);
 
-/* Tells the daemon, now or when one is connected, of a refused call or an `enum noted`. */
+/* Report a refused call or an `enum event`, now or when a daemon is connected. */
 void events_add(uint32_t what);

@@ -1,3 +1,4 @@
+/* Reads fields with bounds checks. Strings and bytes point into the payload, and are not copied. */
 #include "fields.h"
 
 #include <string.h>

@@ -1,4 +1,7 @@
-/* Reads a payload's fields. A short or malformed one sets `bad`, and later reads give empty values. */
+/*
+ * Reads the fields of a frame's payload. A short or malformed field sets `bad`, and later reads
+ * give empty values, so a caller needs to check only once, at the end.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -19,17 +22,17 @@ struct bytes {
 uint32_t take_u32(struct fields *fields);
 uint64_t take_u64(struct fields *fields);
 
-/* An operation's id. */
+/* Take an operation's id. */
 const uint8_t *take_id(struct fields *fields);
 
-/* A u32 size and that many bytes. */
+/* Take a u32 size and that many bytes. */
 struct bytes take_bytes(struct fields *fields);
 
-/* Bytes whose only NUL is their last. */
+/* Take sized bytes whose only NUL is their last. */
 const char *take_text(struct fields *fields);
 
 /*
- * Bytes that hold any number of texts. Returns a NULL-ended array to be freed, with room for one
- * more entry at each end: the texts start at index 1.
+ * Take sized bytes that hold any number of NUL-terminated strings. Return a NULL-terminated array,
+ * which the caller frees. It has a spare entry at each end, so the strings start at index 1.
  */
 const char **take_texts(struct fields *fields);

@@ -1,3 +1,4 @@
+/* Makes and removes FIFOs with random names in the sandbox's /dev. */
 #include "fifo.h"
 
 #include <fcntl.h>
@@ -11,7 +12,7 @@
 
 #define FOLDER "/dev/.dsec"
 
-/* The sandbox's root can put anything here, so no link is followed. */
+/* Open a path without following any link, since the sandbox's root can put anything there. */
 static int open_at(const char *path, int flags)
 {
     int fd = open_resolving(AT_FDCWD, path, flags | O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS);

@@ -1,3 +1,4 @@
+/* Reads and sets a file's inode flags in a proxy process. See ioctl_iflags(2). */
 #include "file_flags.h"
 
 #include <fcntl.h>
@@ -14,13 +15,19 @@
 #include "identity.h"
 #include "syscall_proxy.h"
 
-/* The last two need a capability on the host, so the kernel refuses them, as it does under Docker. */
+/*
+ * The flags that a sandbox may change. The last two need a capability on the host, so the kernel
+ * refuses them, as it does under Docker.
+ */
 #define SETTABLE                                                                                   \
     (FS_SECRM_FL | FS_UNRM_FL | FS_COMPR_FL | FS_NODUMP_FL | FS_NOATIME_FL | FS_NOCOMP_FL |        \
      FS_NOTAIL_FL | FS_TOPDIR_FL | FS_NOCOW_FL | FS_IMMUTABLE_FL | FS_APPEND_FL)
 #define UNSUPPORTED (FS_SYNC_FL | FS_DIRSYNC_FL | FS_JOURNAL_DATA_FL | FS_CASEFOLD_FL | FS_DAX_FL)
 
-/* Opening a FIFO or a device could block or have effects, so its kind is looked at first. */
+/*
+ * Reopen the file that the caller's ioctl names. Opening a FIFO or a device could block or have
+ * effects, so the file's type is checked first.
+ */
 static int open_callers_file(const struct call *call)
 {
     char path[64];
@@ -39,11 +46,15 @@ static int open_callers_file(const struct call *call)
     return fd;
 }
 
-/* A file that is still the image's has none, and its file system does not know the call. */
+/*
+ * Read a file's flags. A file that is still in the image's layer has none, and that file system
+ * does not know the ioctl.
+ */
 static int read_flags(int file, int *flags)
 {
     *flags = 0;
-    if (keyed_call(SYS_ioctl, file, FS_IOC_GETFLAGS, flags) < 0 && errno != ENOTTY && errno != EOPNOTSUPP)
+    if (keyed_call(SYS_ioctl, file, FS_IOC_GETFLAGS, flags) < 0 && errno != ENOTTY &&
+        errno != EOPNOTSUPP)
         return -errno;
     return 0;
 }
@@ -64,7 +75,10 @@ static int set_flags(const struct call *call, int wanted)
     if (user == NO_ID)
         return -ESRCH;
     PASS(identity_assume_for_files(&(struct identity){.uid = user}));
-    /* This copies the file up, which may give it flags of the host's file system that must stay. */
+    /*
+     * Touching the file copies it up, which may give it flags of the host's file system that must
+     * stay.
+     */
     struct stat found;
     TRY(fstat(file, &found));
     TRY(futimens(file, (struct timespec[]){found.st_atim, {.tv_nsec = UTIME_OMIT}}));

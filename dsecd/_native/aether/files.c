@@ -1,3 +1,10 @@
+/*
+ * Reads and writes single files, in a worker's thread.
+ *
+ * New content goes to a temporary file, which is then renamed over the old one. Where a new file
+ * cannot stand in for the old, as with a mount point or a file with several hard links, the
+ * finished content is copied into the old file instead.
+ */
 #include "files.h"
 
 #include <fcntl.h>
@@ -11,7 +18,7 @@
 #include "common/scope.h"
 #include "paths.h"
 
-/* Copies until the source ends or `most` bytes have passed. */
+/* Copy until the source ends or `max_size` bytes have passed. */
 static int copy(struct job *job, int from, int to, uint64_t max_size, uint64_t *copied)
 {
     char buffer[128 << 10];
@@ -72,7 +79,10 @@ static int set_metadata(int fd, const struct content *content)
     return 0;
 }
 
-/* For a file that cannot be replaced. Its space is claimed first, so that little can still fail. */
+/*
+ * Copy the temporary file into a file that cannot be replaced. The space is allocated first, so
+ * that little can still fail.
+ */
 static int overwrite(int temp, int to, const struct content *content)
 {
     if ((fcntl(to, F_GETFL) & O_ACCMODE) == O_RDONLY)
@@ -81,13 +91,16 @@ static int overwrite(int temp, int to, const struct content *content)
     TRY(lseek(temp, 0, SEEK_SET));
     if (fallocate(to, FALLOC_FL_KEEP_SIZE, 0, size) < 0 && (errno == ENOSPC || errno == EDQUOT))
         return -errno;
-    PASS(copy_all(&(struct job){0}, temp, to)); /* too late to cancel */
+    PASS(copy_all(&(struct job){0}, temp, to)); /* it is too late to cancel */
     TRY(ftruncate(to, size));
     int status = set_metadata(to, content);
-    return status == -EPERM && content->times ? 0 : status; /* in a tree, another's file */
+    return status == -EPERM && content->times ? 0 : status; /* in a tree, another user's file */
 }
 
-/* As far as the user may. Any write drops a file's capabilities, so those are left behind. */
+/*
+ * Copy the extended attributes, as far as the user may. Any write drops a file's capabilities, so
+ * those are left behind.
+ */
 static void copy_attributes(int from, int to)
 {
     char names[4096], value[64 << 10];
@@ -99,7 +112,10 @@ static void copy_attributes(int from, int to)
     }
 }
 
-/* Gives the draft the file's name. Returns 1 if a new file cannot stand in for the old. */
+/*
+ * Rename the temporary file to `name`, with the old file's owner, mode and attributes. Return 1 if
+ * a new file cannot stand in for the old.
+ */
 static int replace(int folder, const char *name, int temp, const char *temp_name, int old,
                    const struct stat *old_file, const struct content *content)
 {
@@ -114,7 +130,7 @@ static int replace(int folder, const char *name, int temp, const char *temp_name
     PASS(set_metadata(temp, content));
     if (renameat(folder, temp_name, folder, name) == 0)
         return 0;
-    return old < 0 ? -errno : 1; /* such as a mount point */
+    return old < 0 ? -errno : 1; /* the old one may be a mount point */
 }
 
 int file_temp_name(char name[TEMP_NAME_SIZE])
@@ -125,8 +141,9 @@ int file_temp_name(char name[TEMP_NAME_SIZE])
     return 0;
 }
 
-/* The file is writable, and its folder is not. */
-static int store_through_tmp(struct job *job, const char *temp_name, int old, struct content *content)
+/* Store a file that is writable in a folder that is not, by way of a temporary file in /tmp. */
+static int store_through_tmp(struct job *job, const char *temp_name, int old,
+                             struct content *content)
 {
     scoped_fd folder = path_open(AT_FDCWD, "/tmp", O_PATH | O_DIRECTORY, 0);
     PASS(folder);

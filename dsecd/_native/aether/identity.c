@@ -1,3 +1,4 @@
+/* Parses /etc/passwd and /etc/group, which the sandbox controls, and switches to a user's ids. */
 #include "identity.h"
 
 #include <fcntl.h>
@@ -19,7 +20,7 @@ static struct identity default_identity;
 struct search {
     struct identity *identity;
     char user[2 * MAX_NAME];
-    const char *group; /* NULL: the user's own groups */
+    const char *group; /* NULL for the user's own groups */
     bool user_found, group_found;
 };
 
@@ -29,7 +30,8 @@ static bool parse_id(const char *text, unsigned *id)
 {
     uint64_t value = 0;
     for (const char *digit = text; *digit; digit++)
-        if (*digit < '0' || *digit > '9' || (value = value * 10 + (unsigned)(*digit - '0')) > MAX_ID)
+        if (*digit < '0' || *digit > '9' ||
+            (value = value * 10 + (unsigned)(*digit - '0')) > MAX_ID)
             return false;
     if (*text)
         *id = (unsigned)value;
@@ -45,7 +47,10 @@ static void split_row(char *line, struct search *search, row_function *visit)
     visit(search, columns);
 }
 
-/* The sandbox can put anything at these paths. What is not a plain file counts as empty. */
+/*
+ * Call `visit` with the columns of each line of a file. The sandbox can put anything at these
+ * paths, and what is not a regular file counts as empty.
+ */
 static void each_row(const char *path, struct search *search, row_function *visit)
 {
     int flags = O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
@@ -63,7 +68,8 @@ static void each_row(const char *path, struct search *search, row_function *visi
             break;
         left -= size;
         char *line = buffer, *end = buffer + held + size;
-        for (char *newline; (newline = memchr(line, '\n', (size_t)(end - line))); line = newline + 1) {
+        for (char *newline; (newline = memchr(line, '\n', (size_t)(end - line)));
+             line = newline + 1) {
             *newline = '\0';
             if (!overlong)
                 split_row(line, search, visit);
@@ -166,7 +172,10 @@ int identity_find(struct identity *identity, const char *user)
     return 0;
 }
 
-/* These use the system calls themselves: the C library's wrappers would change every thread. */
+/*
+ * The next two make raw system calls, since the C library's wrappers would change the ids of every
+ * thread.
+ */
 
 int identity_assume(const struct identity *identity)
 {

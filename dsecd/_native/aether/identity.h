@@ -1,4 +1,7 @@
-/* Who an operation runs as, by the sandbox's own /etc/passwd and /etc/group. Allocates nothing. */
+/*
+ * The user that an operation runs as, by the sandbox's own /etc/passwd and /etc/group. Nothing here
+ * allocates, so it is safe between fork and exec.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -15,17 +18,17 @@ struct identity {
     char home[1024];
 };
 
-/* Sets the user that an empty name stands for. Returns -ENOENT if there is no such user. */
+/* Set the user that an empty name stands for. Return -ENOENT if there is no such user. */
 int identity_set_default(const char *user);
 
 /*
- * `user` is NAME or UID, with an optional :GROUP or :GID. If the default user has been removed
- * from the files, it keeps the ids that it had at first.
+ * Look up `user`, which is NAME or UID with an optional :GROUP or :GID. If the default user has
+ * been removed from the files, it keeps the ids that it had at first.
  */
 int identity_find(struct identity *identity, const char *user);
 
-/* The calling process becomes this user, and is ready to start a program. */
+/* Make the calling process this user, ready to execute a program. */
 int identity_assume(const struct identity *identity);
 
-/* The calling thread's file access becomes this user's. */
+/* Make the calling thread access files as this user. */
 int identity_assume_for_files(const struct identity *identity);

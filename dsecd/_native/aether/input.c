@@ -1,3 +1,4 @@
+/* Writes an operation's input without blocking, and passes on its end. */
 #include "input.h"
 
 #include <poll.h>
@@ -23,11 +24,14 @@ static ssize_t put(struct input *input, const uint8_t *data, size_t size)
     if (done > 0)
         input->delivered += (uint64_t)done;
     if (done < 0 && errno == ECONNRESET)
-        input->error = errno; /* a socket tells only once, and its reader must know too */
+        input->error = errno; /* a socket reports this once, and its reader must know too */
     return done;
 }
 
-/* A terminal that nobody has open is full for ever, and epoll never stops reporting it. */
+/*
+ * Return whether the other end has been closed. A terminal that nobody has open stays full for
+ * ever, and epoll never stops reporting it.
+ */
 static bool has_hung_up(const struct input *input)
 {
     int saved = errno;
@@ -47,7 +51,7 @@ void input_add(struct input *input, struct bytes data, bool last)
             append(input, data.data + skipped, data.size - skipped);
     }
     if (last && input->medium == INPUT_TERMINAL) {
-        /* A terminal has no end. Ctrl-D stands for it, and within a line it takes two. */
+        /* A terminal has no end of file. Ctrl-D stands for it, and within a line it takes two. */
         append(input, "\4\4", input->mid_line ? 2 : 1);
         input->added += input->mid_line ? 2 : 1;
         input->mid_line = false;
@@ -73,7 +77,7 @@ bool input_push(struct input *input)
     watch_set(&input->pipe, 0);
     if (input->last)
         input_close(input);
-    if (input->pipe.fd < 0) { /* kept until then, since fresh memory is slow */
+    if (input->pipe.fd < 0) { /* the buffer is reused until then, since fresh memory is slow */
         free(input->pending);
         input->pending = NULL;
         input->capacity = 0;

@@ -1,3 +1,4 @@
+/* Runs the event loop over one epoll descriptor and a sorted list of timers. */
 #include "loop.h"
 
 #include <limits.h>
@@ -66,7 +67,7 @@ int watch_set(struct watch *watch, uint32_t events)
 
 void watch_close(struct watch *watch)
 {
-    watch_set(watch, 0); /* closing is not enough while a new child still has a copy */
+    watch_set(watch, 0); /* epoll would go on reporting it while a new child has a copy */
     close_fd(&watch->fd);
 }
 
@@ -106,7 +107,10 @@ void loop_run_once(void)
         uint64_t wait = (timers->deadline - now + MILLISECOND - 1) / MILLISECOND;
         timeout = paused_at ? -1 : (int)MIN(wait, INT_MAX);
     }
-    /* One at a time, so that a handler may free any watch. The kernel takes them in turn. */
+    /*
+     * Events are taken one at a time, so that a handler may free any watch. The kernel rotates
+     * among those that are ready.
+     */
     struct epoll_event event;
     if (loop_sleep_hook)
         loop_sleep_hook(false);

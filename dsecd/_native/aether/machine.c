@@ -1,3 +1,4 @@
+/* Answers sched_getaffinity, sched_setaffinity and sysinfo, and writes /proc/meminfo. */
 #include "machine.h"
 
 #include <fcntl.h>
@@ -15,7 +16,10 @@
 #define REFRESH_INTERVAL (100 * MILLISECOND)
 #define MAX_CPUS 8192 /* the most that a kernel can be built for */
 
-/* On a little-endian machine, which both of ours are, the kernel's masks have this layout. */
+/*
+ * A set of CPUs. The kernel's masks have this layout on a little-endian machine, which x86-64 and
+ * arm64 both are.
+ */
 struct mask {
     uint8_t bytes[MAX_CPUS / 8];
 };
@@ -23,7 +27,7 @@ struct mask {
 static struct machine_setup machine;
 static int memory_cgroup;
 static bool is_v1;
-static unsigned rotation; /* so that sandboxes which pin to their CPU 0 do not all meet */
+static unsigned rotation; /* spreads out the sandboxes that pin to their CPU 0 */
 static uint64_t refreshed_at;
 static struct {
     unsigned long long total, used, cached, shared; /* in KiB; `used` includes the other two */
@@ -39,7 +43,7 @@ static void add(struct mask *mask, size_t cpu)
     mask->bytes[cpu / 8] |= (uint8_t)(1 << cpu % 8);
 }
 
-/* Returns how many bytes the kernel has filled, or a negative errno. */
+/* Read a thread's real affinity. Return how many bytes the kernel filled, or a negative errno. */
 static long read_affinity(pid_t thread, struct mask *mask)
 {
     long size = keyed_call(SYS_sched_getaffinity, thread, sizeof *mask, mask);
@@ -47,7 +51,7 @@ static long read_affinity(pid_t thread, struct mask *mask)
     return size;
 }
 
-/* Converts a mask of real CPUs to one of virtual ones, or the other way. */
+/* Convert a mask of real CPUs to one of virtual CPUs or, with `to_real`, the other way. */
 static struct mask translate(const struct mask *given, bool to_real)
 {
     struct mask allowed = {0}, result = {0};
@@ -77,7 +81,7 @@ void machine_get_affinity(const struct call *call)
     size_t capacity = (unsigned)call->arguments[1], word = call->is_32_bit ? 4 : 8;
     long size = machine.cpus ? read_affinity(target_of(call), &real) : -1;
     if (size < 0 || capacity % word || 8 * capacity < (size_t)machine.cpus) {
-        call_continue(call); /* the kernel has the right error */
+        call_continue(call); /* the kernel then gives the right error */
         return;
     }
     struct mask virtual = translate(&real, false);
@@ -93,7 +97,10 @@ static bool is_aethers_thread(pid_t thread)
     return syscall(SYS_tgkill, getpid(), thread, 0) == 0;
 }
 
-/* As for the kernel, the caller needs to be the thread's user. Docker gives root no exemption. */
+/*
+ * Return whether the caller may set a thread's affinity. As in the kernel, it must be the thread's
+ * user. Docker gives root no exemption, so neither does this.
+ */
 static bool may_move(const struct call *call, pid_t thread)
 {
     struct call target = *call;
@@ -109,12 +116,14 @@ void machine_set_affinity(const struct call *call)
     struct mask virtual = {0};
     size_t size = MIN((unsigned)call->arguments[1], sizeof virtual);
     pid_t thread = target_of(call);
-    if (!machine.cpus || call_read(call, call->arguments[2], &virtual, size) < 0 || !may_move(call, thread)) {
+    if (!machine.cpus || call_read(call, call->arguments[2], &virtual, size) < 0 ||
+        !may_move(call, thread)) {
         call_continue(call);
         return;
     }
     struct mask real = translate(&virtual, true);
-    call_return(call, keyed_call(SYS_sched_setaffinity, thread, sizeof real, &real) < 0 ? -errno : 0);
+    call_return(call,
+                keyed_call(SYS_sched_setaffinity, thread, sizeof real, &real) < 0 ? -errno : 0);
 }
 
 static void read_text(const char *file, char *text, size_t capacity)
@@ -174,7 +183,7 @@ void machine_refresh(void)
     refreshed_at = monotonic_ns();
 }
 
-/* struct sysinfo, as a 32-bit program has it. */
+/* The layout of struct sysinfo in a 32-bit program. */
 struct sysinfo_32 {
     uint32_t uptime, loads[3], totalram, freeram, sharedram, bufferram, totalswap, freeswap;
     uint16_t procs, padding;

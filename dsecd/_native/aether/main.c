@@ -1,20 +1,22 @@
 /*
- * aether: PID 1 of a sandbox. It starts commands, keeps their output and results, and does all
- * file access. Standard input is its first connection, and each argument names a descriptor:
+ * aether is PID 1 of a sandbox. It starts commands, keeps their output and results, and does all
+ * file access. Standard input is its first connection to the daemon. These arguments name
+ * descriptors:
  *
- *   listen=N    where later connections arrive
- *   refusals=N  the listener of the system call filter
+ *   listen=N    the socket where later connections arrive
+ *   refusals=N  the listener of the seccomp filter
  *   disk=N      a file on the node's disk; see disk.h
  *   commands=N  the v2 cgroup that holds the commands' cgroups
  *   memory=N    the sandbox's v1 memory cgroup
- *   tasks=N     its `tasks` file
+ *   tasks=N     that cgroup's `tasks` file
  *   join=N      another v1 `tasks` file, which each command joins
- *   score=N     its own oom_score_adj
+ *   score=N     aether's own oom_score_adj
  *   meminfo=N   the file that is mounted on /proc/meminfo
  *
- * With tied=1, the sandbox ends with that connection. sharing=N is an `enum sharing`.
- * loop.h explains slowness=N, clock.h guest=1, and machine.h cpus=N and memory-mb=N.
- * Its exit code is the errno that stopped it.
+ * With tied=1, the sandbox ends with the first connection. sharing=N is an `enum sharing`. loop.h
+ * explains slowness=N, clock.h guest=1, and machine.h cpus=N and memory-mb=N.
+ *
+ * aether's exit code is the errno that stopped it.
  */
 #include <fcntl.h>
 #include <malloc.h>
@@ -44,9 +46,12 @@
 #include "worker.h"
 
 #ifdef __SANITIZE_ADDRESS__
-#define LAST_SILENCED_FD STDOUT_FILENO /* reports go to the daemon's log */
+#define LAST_SILENCED_FD STDOUT_FILENO /* the sanitiser's reports go to the daemon's log */
 
-/* With no handlers, the kernel drops the signals that a sandbox sends to its PID 1. */
+/*
+ * Keep the sanitiser from installing signal handlers. The kernel drops a signal that a sandbox
+ * sends to its PID 1 only if there is no handler for it.
+ */
 const char *__asan_default_options(void);
 const char *__asan_default_options(void)
 {
@@ -56,6 +61,7 @@ const char *__asan_default_options(void)
 #define LAST_SILENCED_FD STDERR_FILENO
 #endif
 
+/* If `argument` starts with `prefix`, store the number that follows and return true. */
 static bool named(const char *argument, const char *prefix, int *fd)
 {
     if (strncmp(argument, prefix, strlen(prefix)))
@@ -99,29 +105,36 @@ static int start(char **arguments)
     child_sharing = (enum sharing)sharing;
 
     TRY(prctl(PR_SET_NAME, "aether"));
-    TRY(prctl(PR_SET_CHILD_SUBREAPER, 1)); /* in a full VM it is not PID 1 */
+    TRY(prctl(PR_SET_CHILD_SUBREAPER, 1)); /* in a full VM, aether is not PID 1 */
     /* Emptying the inheritable set empties the ambient one, so commands inherit nothing. */
     TRY(set_capabilities(permitted_capabilities(), permitted_capabilities(), 0));
     /* Commands would inherit any signal that is ignored. */
     for (int number = 1; number < NSIG; number++)
         set_disposition(number, SIG_DFL);
     /*
-     * PID 1 is deaf to signals from inside only while none of its threads blocks them, and starting
-     * a thread does, for a moment. So all stay blocked; the one that cannot be is ignored.
+     * The kernel drops signals that PID 1 gets from inside only while none of its threads blocks
+     * them, and starting a thread blocks them for a moment. So all signals stay blocked, and the
+     * one that cannot be blocked is ignored.
      */
     sigset_t all;
     sigfillset(&all);
     TRY(sigprocmask(SIG_SETMASK, &all, NULL));
     set_disposition(UNBLOCKABLE_SIGNAL, SIG_IGN);
-    /* Its pipes and cgroups belong to the sandbox's root, who may then chown /dev/stdout. */
+    /*
+     * aether's pipes and cgroups are to belong to the sandbox's root, who may then chown
+     * /dev/stdout.
+     */
     setfsgid(0);
     setfsuid(0);
     TRY(prctl(PR_SET_DUMPABLE, 0));
     umask(022);
-    mallopt(M_MMAP_THRESHOLD, 128 << 10); /* a fixed one, so that large buffers are given back */
+    mallopt(M_MMAP_THRESHOLD, 128 << 10); /* a fixed threshold gives large buffers back */
     mallopt(M_ARENA_MAX, 1);
 
-    /* This takes descriptor 3, which children reuse, out of the way of those that they need. */
+    /*
+     * This copy occupies descriptor 3. Children overwrite that number, so none of the descriptors
+     * that they need may have it.
+     */
     int connection = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
     TRY(connection);
     PASS(silence_stdio());

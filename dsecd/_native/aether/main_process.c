@@ -1,3 +1,4 @@
+/* Keeps the link /dev/.main pointing at the main process, and replaces it atomically. */
 #include "main_process.h"
 
 #include <stdio.h>

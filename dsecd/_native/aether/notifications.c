@@ -1,3 +1,4 @@
+/* Receives each notification, dispatches it by system call, and limits their rate. */
 #include "notifications.h"
 
 #include <linux/audit.h>
@@ -22,8 +23,8 @@
 #include "socketcall.h"
 
 /*
- * aether is outside the sandbox's limits, so a flood of calls is answered slowly. Each call has a
- * cost, and aether rests whenever the costs since its last rest have come to the budget.
+ * aether is outside the sandbox's limits, so it answers a flood of calls slowly. Each call has a
+ * cost. When the costs within THROTTLE_TIME reach BUDGET, aether takes no call for that long.
  */
 #define THROTTLE_TIME (10 * MILLISECOND)
 #define BUDGET 256
@@ -35,7 +36,10 @@ enum cost { CHEAP = 1, COSTLY = BUDGET / 32, WHOLE_BUDGET = BUDGET };
 static void on_call(struct watch *watch);
 static struct watch listener = {.fd = -1, .ready = on_call};
 
-/* The filter hands over only these calls of a 32-bit program. */
+/*
+ * Translate an i386 system call's number. The filter hands over only these calls of a 32-bit
+ * program.
+ */
 static long number_of_i386_call(int number)
 {
     switch (number) {
@@ -57,7 +61,8 @@ static long number_of_i386_call(int number)
 static struct call describe(const struct seccomp_notif *notification)
 {
     const struct seccomp_data *data = &notification->data;
-    struct call call = {.id = notification->id, .thread = (pid_t)notification->pid, .number = data->nr};
+    struct call call = {
+        .id = notification->id, .thread = (pid_t)notification->pid, .number = data->nr};
     memcpy(call.arguments, data->args, sizeof call.arguments);
     if ((call.is_32_bit = data->arch == AUDIT_ARCH_I386)) {
         call.number = number_of_i386_call(data->nr);
@@ -68,8 +73,9 @@ static struct call describe(const struct seccomp_notif *notification)
 }
 
 /*
- * A Landlock rule keeps a deleted file alive, and nothing in /proc shows that. So aether leaves a
- * mark among its own descriptors, which `isolation/deleted_files.py` looks for.
+ * Let a call make a Landlock ruleset. A Landlock rule keeps a deleted file alive, and nothing in
+ * /proc shows that. So aether leaves a mark among its own descriptors, which
+ * `isolation/deleted_files.py` looks for.
  */
 static void allow_landlock(const struct call *call)
 {
@@ -79,6 +85,7 @@ static void allow_landlock(const struct call *call)
     call_continue(call);
 }
 
+/* Fail a forbidden call, and record it. After FREE_REFUSALS, each costs the whole budget. */
 static enum cost refuse(const struct call *call, uint32_t what, int error)
 {
     static unsigned refused;
@@ -90,7 +97,10 @@ static enum cost refuse(const struct call *call, uint32_t what, int error)
     return CHEAP;
 }
 
-/* For what Docker allows root. It refuses other users too, so their tries are not recorded. */
+/*
+ * Fail a call that Docker allows to root. Docker refuses other users too, so their attempts are not
+ * recorded.
+ */
 static enum cost refuse_unsupported(const struct call *call, enum event what)
 {
     if (call_user(call) == 0)
@@ -125,7 +135,7 @@ static enum cost handle(const struct call *call)
         if (pipe_guard_start() == 0)
             call_continue(call);
         else
-            call_return(call, -EINVAL); /* programs take that as the sign to copy instead */
+            call_return(call, -EINVAL); /* programs then fall back to copying */
         return CHEAP;
     case SOCKETCALL:
         socketcall_request(call);
@@ -165,7 +175,7 @@ static void on_call(struct watch *watch)
     static unsigned spent;
     struct seccomp_notif notification = {0};
     if (ioctl(watch->fd, SECCOMP_IOCTL_NOTIF_RECV, &notification) < 0)
-        return; /* its caller has been interrupted */
+        return; /* the caller has been interrupted */
     if (monotonic_ns() - counted_since >= THROTTLE_TIME) {
         counted_since = monotonic_ns();
         spent = 0;

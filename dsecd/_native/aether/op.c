@@ -1,3 +1,4 @@
+/* Keeps the list of operations, and answers the reads, writes and waits on their handles. */
 #include "op.h"
 
 #include <fcntl.h>
@@ -18,13 +19,15 @@
 
 static struct op *ops;
 
+/* Answer the handle's waiting READ, if there is data for it or the stream has ended. */
 static void answer_read(struct handle *handle, size_t stream)
 {
     const struct op *op = handle->op;
     const struct output *output = &op->streams[stream].output;
-    bool is_open = output->pipe.fd >= 0 || (!op->done && !output->end); /* or not open yet */
+    bool is_open = output->pipe.fd >= 0 || (!op->done && !output->end); /* or yet to open */
     uint64_t offset = handle->reads[stream].offset, max_size = handle->reads[stream].max_size;
-    bool too_little = offset <= output->total && output->total - offset < (output->batched ? max_size : 1);
+    bool too_little =
+        offset <= output->total && output->total - offset < (output->batched ? max_size : 1);
     if (!max_size || (too_little && is_open))
         return;
     frame_begin(FRAME_DATA, handle->id);
@@ -184,8 +187,9 @@ int op_open_both(struct op *op, int fd, struct output_limits limits)
 
 bool op_needs_daemon(const struct op *op)
 {
-    /* The input of a kept one comes when its caller likes, so none is owed. */
-    return (!op->retained && input_is_used_up(&op->input)) || output_is_backed_up(&op->streams[0].output) ||
+    /* A retained operation gets input whenever its caller likes, so none is owed to it. */
+    return (!op->retained && input_is_used_up(&op->input)) ||
+           output_is_backed_up(&op->streams[0].output) ||
            output_is_backed_up(&op->streams[1].output);
 }
 
@@ -310,7 +314,7 @@ void handle_release(struct handle *handle)
     free(handle);
     for (const struct handle *other = op->handles; other; other = other->next)
         unwanted &= !other->wants_wrote;
-    if (unwanted) { /* the rest of a write that was cancelled */
+    if (unwanted) { /* drop the rest of a write that was cancelled */
         op->input.size = op->input.written;
         op->input.added = op->input.delivered;
         op_push_input(op);

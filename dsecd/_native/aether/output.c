@@ -1,3 +1,4 @@
+/* Buffers a stream's head, and its tail in a ring that follows the head in memory. */
 #include "output.h"
 
 #include <fcntl.h>
@@ -10,17 +11,20 @@
 #include "channel.h"
 #include "common/scope.h"
 
-/* Pipes that only background processes still hold. Past this many, the oldest is closed. */
+/*
+ * A drain is a pipe that only background processes still hold. Past this many, the oldest is
+ * closed.
+ */
 #define MAX_DRAINS 4096
 
-/* A reader that asked this recently is waited for. One that is slower gets a gap. */
+/* The writer waits for a reader that has asked this recently. A slower reader gets a gap. */
 #define READER_TIMEOUT (100 * MILLISECOND)
 
-/* The most that a pipe holds, and that a terminal does. */
+/* These are the most that a pipe and a terminal can hold. */
 #define MAX_IN_PIPE (1U << 20)
 #define MAX_IN_TERMINAL (128U << 10)
 
-/* Reading straight into a smaller one would take a call for every few bytes. */
+/* Reading straight into a smaller tail would take a system call for every few bytes. */
 #define SMALL_TAIL 4096
 
 struct drain {
@@ -87,6 +91,7 @@ int output_open(struct output *output, int fd, struct output_limits limits)
     return watch_set(&output->pipe, EPOLLIN);
 }
 
+/* Return where in the buffer the byte at a stream offset is stored. */
 static uint64_t position(const struct output *output, uint64_t offset)
 {
     if (offset < output->limits.head)
@@ -99,12 +104,14 @@ static size_t fill(struct output *output, uint64_t max_size)
     ssize_t size;
     if (!output->limits.tail && output->total >= output->limits.head) {
         size = discard(output->pipe.fd, max_size);
-    } else if (output->limits.tail < SMALL_TAIL && output->total >= output->limits.head + output->limits.tail) {
+    } else if (output->limits.tail < SMALL_TAIL &&
+               output->total >= output->limits.head + output->limits.tail) {
         size = discard(output->pipe.fd, max_size);
         for (ssize_t at = MAX(0, size - (ssize_t)output->limits.tail); at < size; at++)
             output->data[position(output, output->total + (uint64_t)at)] = sink[at];
     } else {
-        uint64_t at = position(output, output->total), limit = output->limits.head + output->limits.tail;
+        uint64_t at = position(output, output->total);
+        uint64_t limit = output->limits.head + output->limits.tail;
         if (at == output->capacity) {
             output->capacity = MIN(MAX(output->capacity * 4, 1024), limit);
             output->data = reallocate(output->data, output->capacity);
@@ -121,6 +128,7 @@ static size_t fill(struct output *output, uint64_t max_size)
     return (size_t)size;
 }
 
+/* Return how many bytes may be read now without overwriting what a reader still needs. */
 static uint64_t space_left(const struct output *output)
 {
     const struct output_limits *limits = &output->limits;
@@ -182,18 +190,18 @@ bool output_is_backed_up(const struct output *output)
 {
     /* A pipe is full when all its pages are in use, though some may be only half filled. */
     int unread, fd = output->pipe.fd;
-    return output->limits.lossless && fd >= 0 && !space_left(output) && ioctl(fd, FIONREAD, &unread) == 0 &&
-           unread > fcntl(fd, F_GETPIPE_SZ) / 2;
+    return output->limits.lossless && fd >= 0 && !space_left(output) &&
+           ioctl(fd, FIONREAD, &unread) == 0 && unread > fcntl(fd, F_GETPIPE_SZ) / 2;
 }
 
 void output_finish(struct output *output)
 {
-    /* Count first: a background process may write faster than we read. */
+    /* Count the bytes first, since a background process may write faster than we read. */
     int waiting = 0;
     if (output->pipe.fd < 0 || output->end != UINT64_MAX)
         return;
     if (isatty(output->pipe.fd))
-        waiting = MAX_IN_TERMINAL; /* it tells only of its last buffer */
+        waiting = MAX_IN_TERMINAL; /* FIONREAD covers only its last buffer */
     else
         ioctl(output->pipe.fd, FIONREAD, &waiting);
     output->end = output->total + MIN((uint64_t)waiting, MAX_IN_PIPE);

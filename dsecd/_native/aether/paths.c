@@ -1,3 +1,4 @@
+/* Resolves the sandbox's paths with openat2(2), and refuses those that lead into aether. */
 #include "paths.h"
 
 #include <fcntl.h>
@@ -13,6 +14,7 @@
 
 #define MAX_LINKS 40
 
+/* Return whether an open file is an entry in /proc of one of aether's own threads. */
 static bool belongs_to_aether(int fd)
 {
     struct statfs system;
@@ -23,7 +25,8 @@ static bool belongs_to_aether(int fd)
     if (readlink(link, target, sizeof target - 1) < 0)
         return true;
     int task, length = 0;
-    if (sscanf(target, "/proc/%9d%n", &task, &length) != 1 || syscall(SYS_tgkill, getpid(), task, 0))
+    if (sscanf(target, "/proc/%9d%n", &task, &length) != 1 ||
+        syscall(SYS_tgkill, getpid(), task, 0))
         return false;
     /* /proc/net and /proc/mounts lead here, and describe the whole sandbox. */
     const char *rest = target + length;
@@ -71,7 +74,7 @@ int path_make_folders(const char *path)
     return take_fd(&folder);
 }
 
-/* Moves the last name out of `path`, and returns the folder that remains. */
+/* Move the last component of `path` to `name`, and point `folder` at what remains. */
 static int split(char *path, const char **folder, char name[NAME_MAX + 1])
 {
     char *slash = strrchr(path, '/');

@@ -1,7 +1,9 @@
 /*
- * Opening the sandbox's paths. The sandbox chooses where its links lead, and /proc/self is aether
- * here, so nothing below follows /proc's links to descriptors or opens aether's own entries.
- * Functions return a descriptor, or a negative errno.
+ * Opening paths in the sandbox.
+ *
+ * The sandbox chooses where its links lead, and /proc/self is aether here. So these functions
+ * follow none of /proc's magic links, and open none of aether's own entries there. Each returns a
+ * descriptor or a negative errno.
  */
 #pragma once
 
@@ -11,14 +13,17 @@
 
 int path_open(int folder, const char *path, int flags, mode_t mode);
 
-/* Opens a folder with O_PATH, making it and its parents as needed. */
+/* Open a folder with O_PATH, making it and its parents as needed. */
 int path_make_folders(const char *path);
 
-/* Stores the last name of `path`, and opens its folder with O_PATH. It makes that if asked to. */
+/*
+ * Store the last component of `path` in `name`, and open its folder with O_PATH. With `make`, make
+ * that folder if it is missing.
+ */
 int path_parent(const char *path, char name[NAME_MAX + 1], bool make);
 
 /*
- * Finds where a file written to `path` would lie, through any links. Makes the missing parents of
- * `path`, stores the last name in `name`, and opens its folder with O_PATH.
+ * Find where a file written to `path` would lie, through any links. Make the missing parents of
+ * `path`, store the file's name in `name`, and open its folder with O_PATH.
  */
 int path_locate(const char *path, char name[NAME_MAX + 1]);

@@ -1,3 +1,6 @@
+/*
+ * The watchdog thread, which a timerfd wakes whenever the event loop stays in a handler too long.
+ */
 #include "pipe_guard.h"
 
 #include <dirent.h>
@@ -16,11 +19,12 @@
 #define STUCK_AFTER_NS (20 * MILLISECOND)
 
 static void on_frozen(struct watch *watch);
-static struct watch frozen = {.fd = -1, .ready = on_frozen}; /* the thread tells the loop by this */
+static struct watch frozen = {.fd = -1, .ready = on_frozen}; /* asks the loop to thaw */
 static int commands_folder, alarm_fd = -1;
 
 static _Atomic uint64_t awake_since;
 
+/* Return whether a file in /proc of the event loop's thread contains `word`. */
 static bool is_in_loops_file(const char *name, const char *word)
 {
     char path[64], text[256] = "";
@@ -29,14 +33,20 @@ static bool is_in_loops_file(const char *name, const char *word)
     return read(fd, text, sizeof text - 1) > 0 && strstr(text, word);
 }
 
-/* Programs can notice a freeze. But not every kernel says what a thread is waiting for. */
+/*
+ * Return whether the loop seems to wait for a pipe's lock. Programs can notice a freeze, so this
+ * asks the kernel first. Not every kernel says what a thread waits for, so a long wait counts too.
+ */
 static bool is_loop_waiting_for_a_lock(void)
 {
-    return is_in_loops_file("stat", ") D ") &&
-           (is_in_loops_file("wchan", "pipe") || monotonic_ns() - awake_since > 10 * STUCK_AFTER_NS);
+    return is_in_loops_file("stat", ") D ") && (is_in_loops_file("wchan", "pipe") ||
+                                                monotonic_ns() - awake_since > 10 * STUCK_AFTER_NS);
 }
 
-/* It goes by the folder, since the list of cgroups is the loop's own. */
+/*
+ * Freeze every command. This lists the folder, since only the loop's thread may use the list of
+ * cgroups.
+ */
 static void freeze_commands(void)
 {
     DIR *folder = fdopendir(openat(commands_folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
@@ -55,7 +65,8 @@ static void freeze_commands(void)
 
 static void *guard(void *unused)
 {
-    for (uint64_t expirations; read(alarm_fd, &expirations, sizeof expirations) > 0 || errno == EINTR;) {
+    for (uint64_t expirations;
+         read(alarm_fd, &expirations, sizeof expirations) > 0 || errno == EINTR;) {
         if (is_loop_waiting_for_a_lock()) {
             freeze_commands();
             eventfd_write(frozen.fd, 1);

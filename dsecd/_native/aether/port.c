@@ -1,3 +1,4 @@
+/* Connects to a loopback port without blocking, over IPv4 and then IPv6. */
 #include "port.h"
 
 #include <netinet/in.h>
@@ -11,7 +12,7 @@
 struct connection {
     struct op op;
     struct watch attempt;
-    uint16_t port; /* in network order */
+    uint16_t port; /* in network byte order */
     int family;
 };
 
@@ -23,6 +24,7 @@ union address {
 
 static void try_next(struct connection *connection, int error);
 
+/* Return 0 if the attempt has connected, or a negative errno. */
 static int outcome(const struct connection *connection)
 {
     int fd = connection->attempt.fd, error;
@@ -77,7 +79,7 @@ static int attempt(struct connection *connection)
     return watch_set(&connection->attempt, EPOLLOUT);
 }
 
-/* Tries 127.0.0.1, and if that is refused, ::1. */
+/* Try 127.0.0.1 and, if that is refused, ::1. `error` is that of the last attempt. */
 static void try_next(struct connection *connection, int error)
 {
     watch_close(&connection->attempt);

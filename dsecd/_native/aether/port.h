@@ -1,15 +1,15 @@
-/* Connections to the sandbox's own loopback. */
+/* Connections to ports on the sandbox's own loopback, which aether relays for the daemon. */
 #pragma once
 
 #include "common/protocol.h"
 #include "fields.h"
 #include "op.h"
 
-/* Makes the operation carry a connected socket, which it takes. */
+/* Make a connected socket the operation's input and output, and take it over. */
 void port_relay(struct op *op, int fd);
 
-/* Ends such an operation. */
+/* End an operation that relays a socket. */
 void port_kill(struct op *op);
 
-/* Handles a CONNECT frame. Returns false if it is malformed. */
+/* Handle a CONNECT frame. Return false if it is malformed. */
 bool port_connect(const uint8_t id[AETHER_ID_SIZE], struct fields *fields);

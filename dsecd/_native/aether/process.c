@@ -1,3 +1,4 @@
+/* Tracks aether's children through a signalfd for SIGCHLD. As PID 1, it also reaps orphans. */
 #include "process.h"
 
 #include <fcntl.h>
@@ -19,8 +20,9 @@
 
 static struct process *running;
 static uint64_t last_reaped_ns;
-static int null_device; /* opened early: the sandbox may delete it */
+static int null_device; /* opened early, since the sandbox may delete it */
 
+/* Learn from the child's report pipe whether it failed to start, or has executed its program. */
 static void read_report(struct process *process)
 {
     struct op *op = process->op;
@@ -112,7 +114,7 @@ static void read_proc(pid_t pid, const char *file, char *text, size_t capacity)
     text[size < 0 ? 0 : size] = '\0';
 }
 
-/* Gives its state's letter, or 0 if it has gone. */
+/* Return the letter of a process's state, or 0 if it has gone, and store its kernel flags. */
 static char read_state(pid_t pid, unsigned *flags)
 {
     char text[256], state = 0;
@@ -128,7 +130,7 @@ bool process_is_runnable(const struct process *process)
 {
     unsigned flags;
     int state = read_state(process->pid, &flags);
-    return state == 'R' || state == 'D'; /* no signal wakes it from that */
+    return state == 'R' || state == 'D'; /* no signal wakes it from D */
 }
 
 bool process_has_dying_child(const struct process *process)
@@ -175,7 +177,7 @@ void process_finish(struct process *process)
     UNLINK(running, process);
     timer_cancel(&process->timer);
     op_finish(process->op);
-    channel_flush(); /* the caller need not wait for the tidying */
+    channel_flush(); /* the caller need not wait for the cgroup's release */
     cgroup_release(cgroup);
 }
 

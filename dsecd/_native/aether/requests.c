@@ -1,3 +1,4 @@
+/* Dispatches each frame by its type. A handler returns false if the frame is malformed. */
 #include "requests.h"
 
 #include "accept.h"
@@ -61,7 +62,7 @@ void request_greet(void)
     put_u32(is_ready);
     put_u64(resume_idle_ms());
     put_u32(is_paused);
-    request_go_on_without_daemon(); /* this connection may have replaced one that was still open */
+    request_go_on_without_daemon(); /* the connection before may still have been open */
     resume_connected();
     events_flush();
 }
@@ -171,7 +172,10 @@ static bool release(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
 typedef bool start_function(const uint8_t id[AETHER_ID_SIZE], struct fields *fields);
 typedef bool handle_function(struct handle *handle, struct fields *fields);
 
-/* An id is started at most once; asking again takes up the same operation. */
+/*
+ * Start an operation at most once for each id. A request that is sent again resumes the same
+ * operation.
+ */
 static bool start_once(start_function *start, const uint8_t *id, struct fields *fields)
 {
     struct handle *handle = handle_find(id);
@@ -249,7 +253,7 @@ static bool act(const struct frame_header *header, struct fields *fields)
 
 void request_handle(const struct frame_header *header, struct fields *fields)
 {
-    if (header->type != FRAME_ASK_PROCESSES) /* looking at a sandbox is no use of it */
+    if (header->type != FRAME_ASK_PROCESSES) /* this question does not count as activity */
         resume_note_activity();
     if (!act(header, fields))
         channel_refuse(header->id, FAILURE_BAD_FRAME, EBADMSG);

@@ -1,3 +1,4 @@
+/* Times out orphaned handles, and remembers the ids of the abandoned ones. */
 #include "resume.h"
 
 #include <string.h>
@@ -8,9 +9,9 @@
 #endif
 
 /*
- * The last MAX_REMEMBERED ids that are refused, in a ring. Every new operation looks for its id
- * here, so the entries whose ids have the same first byte form a chain, from the newest back.
- * Entries are numbered from 1, and a chain ends at the first one that has been overwritten.
+ * A ring holds the last MAX_REMEMBERED abandoned ids. Every new operation looks for its id here, so
+ * the entries whose ids have the same first byte form a chain, from the newest back. Entries are
+ * numbered from 1, and a chain ends at the first one that has been overwritten.
  */
 struct remembered {
     uint8_t id[AETHER_ID_SIZE];
@@ -51,7 +52,7 @@ bool resume_was_abandoned(const uint8_t id[AETHER_ID_SIZE])
 
 static void abandon_orphans(bool all)
 {
-    /* From the start each time, since a release can free any operation. */
+    /* Each release starts the search again, since it can free any operation. */
     for (struct handle *handle = handle_next(NULL); handle;)
         if (handle->orphaned && (all || handle->op->kind->ends_with_daemon)) {
             resume_abandon(handle);

@@ -1,15 +1,21 @@
-/* What lets a new daemon take over, and keeps a request that is sent again from running twice. */
+/* Lets a new daemon take over, and keeps a request that is sent again from running twice. */
 #pragma once
 
 #include "op.h"
 
-/* A new connection has come. Handles that it does not take up in time are given up. */
+/*
+ * Mark all handles as orphans, since a new connection has come. Those that it does not resume in
+ * time are abandoned.
+ */
 void resume_connected(void);
 
-/* Releases a handle whose result may not have reached the client, and remembers its id. */
+/*
+ * Release a handle whose result may not have reached the client, and remember its id so that the
+ * request is not run again.
+ */
 void resume_abandon(struct handle *handle);
 bool resume_was_abandoned(const uint8_t id[AETHER_ID_SIZE]);
 
-/* For the sandbox's idle limit. */
+/* These measure the idle time, for the sandbox's idle limit. */
 void resume_note_activity(void);
 uint64_t resume_idle_ms(void);

@@ -1,3 +1,4 @@
+/* Keeps the list of retained operations, and bounds it by dropping old results. */
 #include "retained.h"
 
 #include <errno.h>
@@ -8,7 +9,9 @@
 
 #include "channel.h"
 
-/* Of the results that have been collected, the newest stay, up to this many and this much output. */
+/*
+ * Of the results that have been collected, the newest stay, up to this many and this much output.
+ */
 #define MAX_COLLECTED 256
 #define MAX_COLLECTED_OUTPUT (64 << 20)
 
@@ -23,7 +26,7 @@ struct retained {
     char argv[];
 };
 
-static struct retained *all; /* the last to be started or collected is first */
+static struct retained *all; /* most recently started or collected first */
 
 void retained_forget(struct op *op)
 {
@@ -45,7 +48,7 @@ void retained_mark_collected(struct op *op)
     all = retained;
 }
 
-/* Returns how many are left. */
+/* Drop the collected results that pass the limits, and return how many operations are left. */
 static size_t forget_old_results(void)
 {
     size_t count = 0, collected = 0;

@@ -1,16 +1,25 @@
-/* Operations that outlive the request that started them: processes, sessions and connections. */
+/*
+ * Retained operations, which outlive the request that started them: background processes, sessions
+ * and connections.
+ */
 #pragma once
 
 #include "op.h"
 
-/* `argv` is for listings, and NULL leaves it out of them. Fails the operation if too many are kept. */
+/*
+ * Retain an operation. If too many are retained already, fail it and return false. `argv` is shown
+ * in listings, and NULL leaves the operation out of them.
+ */
 bool retained_add(struct op *op, const char **argv, uint32_t flags);
 
-/* Its result has been handed out, or nobody wants it. Once it is done, it may go to make room for others. */
+/*
+ * Record that the result has been handed out, or that nobody wants it. Once such an operation is
+ * done, it may be dropped in favour of newer ones.
+ */
 void retained_mark_collected(struct op *op);
 
-/* Ends the operation, unless its first handle still holds it. */
+/* Stop retaining the operation. That ends it, unless its first handle still holds it. */
 void retained_forget(struct op *op);
 
-/* Answers a LIST frame. */
+/* Answer a LIST frame. */
 void retained_list(const uint8_t id[AETHER_ID_SIZE]);

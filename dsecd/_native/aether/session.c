@@ -1,3 +1,16 @@
+/*
+ * Queues a session's commands, and ends one without ending the shell.
+ *
+ * An exec goes through these phases, and `advance` polls it in each but the first:
+ *
+ *   QUEUED        it waits for the commands before it
+ *   RUNNING       the shell has it, and has not reported its end
+ *   FINISHING     the shell has reported; what it left running is being moved aside
+ *   INTERRUPTING  its processes get SIGINT, and a moment to end by themselves
+ *   KILLING       its processes are killed, and the shell is asked to abandon it
+ *
+ * docs/architecture.md explains why ending a command takes such care.
+ */
 #include "session.h"
 
 #include <fcntl.h>
@@ -21,7 +34,9 @@
  * output just before they exit, and ending a substitution at that moment would cost the session.
  */
 #define CHILD_EXIT_GRACE (20 * SCALED_MILLISECOND)
-/* A busy shell is called off again each time that it has used this much CPU time. */
+/*
+ * A busy shell is asked again to abandon its command each time that it has used this much CPU time.
+ */
 #define SIGNAL_AGAIN_AFTER (10 * SCALED_MILLISECOND)
 /* A shell that has not answered this long after its command's last process is killed. */
 #define SHELL_TIMEOUT (3000 * SCALED_MILLISECOND)
@@ -31,7 +46,7 @@ struct session {
     struct process process;
     struct shell shell;
     struct shell_trace trace;
-    struct exec *queue; /* the first is the one that runs */
+    struct exec *queue; /* the first exec is the one that runs */
     bool has_background, is_over;
 };
 
@@ -44,8 +59,8 @@ struct exec {
     struct fifo input;
     enum { QUEUED, RUNNING, FINISHING, INTERRUPTING, KILLING } phase;
     uint64_t started, ended, phase_began, last_seen_others;
-    uint64_t shell_cpu_ns;     /* when the command was called off */
-    uint64_t signalled_cpu_ns; /* when that was last repeated */
+    uint64_t shell_cpu_ns;     /* the shell's CPU time when it was asked to abandon the command */
+    uint64_t signalled_cpu_ns; /* the same, when it was last asked again */
     bool may_end_others, has_frozen;
     struct clock clock;
     struct timer poll;
@@ -88,7 +103,10 @@ static size_t signal_others(const struct session *session, int number)
     return cgroup_signal_others(session->process.cgroup, session->process.pid, number);
 }
 
-/* The command has ended. What it left running goes on, apart from later commands. */
+/*
+ * Let whatever a finished command left running go on in the background, apart from later commands.
+ * Return false if this has to be tried again later.
+ */
 static bool release_background(struct exec *exec)
 {
     struct session *session = exec->session;
@@ -107,6 +125,7 @@ static bool release_background(struct exec *exec)
     return true;
 }
 
+/* Signal the shell to abandon its command, unless it has reported, and wake it if it is stopped. */
 static void ask_to_abandon(const struct session *session)
 {
     if (!session->shell.parts)
@@ -115,7 +134,7 @@ static void ask_to_abandon(const struct session *session)
 }
 
 /*
- * Gives the command's processes a signal at one instant, so that none of them sees another end and
+ * Signal the command's processes while they are frozen, so that none of them sees another end and
  * acts on that.
  */
 static void signal_others_at_once(const struct session *session, int number)
@@ -126,8 +145,9 @@ static void signal_others_at_once(const struct session *session, int number)
 }
 
 /*
- * Keeps calling the shell off until it reports, and kills it if it does not. The signal is repeated
- * since the shell can miss one that comes as it goes to sleep, or before its command has begun.
+ * Keep asking the shell to abandon its command until it reports, and kill it if it does not. The
+ * signal is repeated since the shell can miss one that comes as it goes to sleep, or before its
+ * command has begun.
  */
 static void await_report(struct exec *exec)
 {
@@ -136,7 +156,7 @@ static void await_report(struct exec *exec)
     uint64_t now = now_ns(), cpu_ns = process_cpu_ns(shell);
     bool is_runnable = process_is_runnable(shell);
 
-    /* Time in which it waits for a CPU is not held against the shell. */
+    /* Time in which the shell waits for a CPU is not held against it. */
     if (is_runnable && now - exec->phase_began < KILL_TIMEOUT &&
         cpu_ns - exec->shell_cpu_ns < SHELL_TIMEOUT)
         exec->last_seen_others = now;
@@ -157,10 +177,12 @@ static void await_report(struct exec *exec)
 }
 
 /*
- * Tells whether the command's processes may be ended. If they were ended while the shell reads a
- * `$(...)`, it would run the command around that with a part missing. So the shell must either have
- * given its command up, or be waiting for a child to exit. That child can still be a substitution
- * that has closed its output, and so the shell may do nothing more until it has reported.
+ * Return whether the command's processes may be ended now.
+ *
+ * If they were ended while the shell reads a `$(...)`, it would run the surrounding command with a
+ * part missing. So the shell must either have abandoned its command, or be waiting for a child to
+ * exit. That child can still be a substitution that has closed its output, so from here on the
+ * shell may do nothing more until it has reported.
  */
 static bool may_end_others(struct exec *exec)
 {
@@ -181,10 +203,11 @@ static bool may_end_others(struct exec *exec)
     return true;
 }
 
+/* Take the KILLING phase one step further, and return whether it is over. */
 static bool kill_command(struct exec *exec)
 {
     struct session *session = exec->session;
-    op_end_output(&exec->op); /* without what the shell will say about the deaths */
+    op_end_output(&exec->op); /* leave out what the shell will say about the deaths */
     for (size_t i = 0; i < COUNT(session->shell.outputs); i++)
         output_skip(session->shell.outputs[i]);
     if (!may_end_others(exec)) {
@@ -192,7 +215,9 @@ static bool kill_command(struct exec *exec)
         return false;
     }
 
-    /* They stay frozen until all are gone, so that none forks, or acts on another's death. */
+    /*
+     * The processes stay frozen until all are gone, so that none forks, or acts on another's death.
+     */
     uint64_t now = now_ns();
     bool others = signal_others(session, 0) && now - exec->phase_began < KILL_TIMEOUT;
     if (others != exec->has_frozen)
@@ -209,6 +234,7 @@ static bool kill_command(struct exec *exec)
     return !unseen && session->shell.parts;
 }
 
+/* Take the INTERRUPTING phase one step further, and return whether the command is over. */
 static bool await_interrupted(struct exec *exec)
 {
     struct session *session = exec->session;
@@ -223,8 +249,9 @@ static bool await_interrupted(struct exec *exec)
 }
 
 /*
- * Until the shell has opened the FIFO, it cannot be opened for writing. Later, an opening lets in
- * whoever waits to open it after its end, as /dev/stdin.
+ * Try to open the FIFO of the command's input. The kernel refuses a non-blocking writer until the
+ * shell has opened it for reading. Later, each open also releases any program that is waiting to
+ * open the FIFO, as /dev/stdin, after the input's end.
  */
 static void open_input(struct exec *exec)
 {
@@ -237,6 +264,7 @@ static void open_input(struct exec *exec)
     }
 }
 
+/* Move the running exec on through its phases, and begin the next when it is over. */
 static void advance(struct timer *poll)
 {
     struct exec *exec = OWNER(poll, struct exec, poll);
@@ -282,6 +310,7 @@ static void on_reported(struct shell *shell)
     advance(&exec->poll);
 }
 
+/* Start to end an exec with the signal `number`, unless it is ending already. */
 static void end(struct exec *exec, enum ending ending, int number)
 {
     if (exec->phase > RUNNING)
@@ -324,7 +353,7 @@ static void begin(struct exec *exec)
         struct output *output = &exec->op.streams[i].output;
         int fd = fcntl(session->shell.outputs[i], F_DUPFD_CLOEXEC, 0);
         output->undrained = true;
-        if (session->has_background) /* what a filter has passed on since the last command */
+        if (session->has_background) /* drop what a filter has passed on since the last command */
             output_skip(fd);
         if ((status = fd < 0 ? -errno : output_open(output, fd, exec->settings.limits)) < 0) {
             fail(exec, FAILURE_PLATFORM, -status);
@@ -338,7 +367,8 @@ static void begin(struct exec *exec)
     const char *input = flags & OP_INPUT ? exec->input.path : NULL;
     shell_run(&session->shell, exec->text, input, flags & OP_MERGE_STDERR);
     timer_set(&exec->poll, exec->started + (input ? 1 : 10) * MILLISECOND);
-    clock_start(&exec->clock, &exec->op, session->process.cgroup, exec->settings.timeout_ms, on_timeout);
+    clock_start(&exec->clock, &exec->op, session->process.cgroup, exec->settings.timeout_ms,
+                on_timeout);
 }
 
 static void begin_next(struct session *session)
@@ -347,7 +377,10 @@ static void begin_next(struct session *session)
         begin(session->queue);
 }
 
-/* What its commands left running goes on, until the session is closed. */
+/*
+ * Fail the execs that are left. What the session's commands left running goes on until the session
+ * is closed.
+ */
 static void on_shell_ended(struct process *process)
 {
     struct session *session = OWNER(process, struct session, process);
@@ -355,7 +388,7 @@ static void on_shell_ended(struct process *process)
     bool closed = process->killed;
     if (!closed && session->queue && now_ns() - process->exited < OUTPUT_TIMEOUT &&
         !cgroup_is_empty(process->cgroup)) {
-        timer_poll(&process->timer, process->exited); /* which calls this again */
+        timer_poll(&process->timer, process->exited); /* the timer calls this again */
         return;
     }
     session->is_over = true;
@@ -367,7 +400,8 @@ static void on_shell_ended(struct process *process)
         bool cut_short = exec->phase == QUEUED || (exec->phase == RUNNING && closed);
         fail(exec, cut_short ? FAILURE_SESSION_ENDED : FAILURE_NONE, 0);
     }
-    if (!session->shell.has_reported && !closed) { /* it may have said why it could not start */
+    /* The shell may have said why it could not start. */
+    if (!session->shell.has_reported && !closed) {
         struct output_limits limits = {.head = PATH_MAX};
         output_open(&session->op.streams[1].output, take_fd(&session->shell.outputs[1]), limits);
     }
@@ -442,7 +476,8 @@ bool session_start_exec(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
         return false;
 
     struct exec *exec = op_new(id, &kind, sizeof *exec);
-    struct session *session = op && op->kind == &session_kind ? OWNER(op, struct session, op) : NULL;
+    struct session *session =
+        op && op->kind == &session_kind ? OWNER(op, struct session, op) : NULL;
     if (!session || op->done || session->is_over) {
         op_fail(&exec->op, FAILURE_SESSION_ENDED, 0);
         return true;

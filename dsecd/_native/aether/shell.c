@@ -1,3 +1,4 @@
+/* Sends a session's shell the text of shell_text.h, and parses its reports. */
 #include "shell.h"
 
 #include <fcntl.h>
@@ -11,7 +12,7 @@
 #include "common/scope.h"
 #include "op.h"
 
-/* Those that a script can name in any shell. Higher ones may be the shell's own. */
+/* A script can name descriptors up to this one in any shell. Higher ones may be the shell's own. */
 #define LAST_SCRIPT_FD 9
 #define LONGEST_REPORT 64
 
@@ -72,12 +73,16 @@ static void take_report(struct shell *shell, const char *line)
     shell->parts = part == 2 || shell->parts == 2 ? 2 : 1;
 }
 
-/* Commands can write here too, with some effort, so all is passed over but what has the nonce. */
+/*
+ * Read the shell's reports. With some effort, commands can write to the socket too, so any line
+ * without the nonce is ignored.
+ */
 static void on_report(struct watch *watch)
 {
     struct shell *shell = OWNER(watch, struct shell, reports);
     char *next = shell->received;
-    ssize_t size = read(watch->fd, next + shell->received_size, sizeof shell->received - shell->received_size);
+    ssize_t size =
+        read(watch->fd, next + shell->received_size, sizeof shell->received - shell->received_size);
     if (size <= 0) {
         if (size == 0 || errno != EAGAIN)
             watch_set(watch, 0);
@@ -160,7 +165,7 @@ void shell_recover(struct shell *shell)
     send_message(shell, &message);
 }
 
-/* All zeros if it is closed. */
+/* Stat one of a process's descriptors. The result is all zeros if that is closed. */
 static struct stat stat_descriptor(pid_t pid, int fd)
 {
     char path[48];
@@ -181,8 +186,9 @@ static bool is_same(const struct stat *one, const struct stat *other)
 }
 
 /*
- * Each descriptor that leads to the old pipe gets the new one, so `exec 2>&1` and `exec >log` last.
- * If none does, as after `exec > >(tee log)`, the old pipe is how its output comes, and stays.
+ * Replace one output pipe. Each of the shell's descriptors that leads to the old pipe gets the new
+ * one, so that `exec 2>&1` and `exec >log` last. If none does, as after `exec > >(tee log)`, the
+ * output still comes through the old pipe, which therefore stays.
  */
 static void renew(struct shell *shell, size_t index, const struct stat *descriptors, FILE *to)
 {
@@ -211,8 +217,9 @@ bool shell_renew_outputs(struct shell *shell, pid_t pid)
     struct stat descriptors[LAST_SCRIPT_FD + 1];
     for (int fd = 0; fd <= LAST_SCRIPT_FD; fd++)
         descriptors[fd] = stat_descriptor(pid, fd);
-    /* While it reports, both outputs are its input. */
-    if (shell->parts < 2 || is_same(&descriptors[1], descriptors) || is_same(&descriptors[2], descriptors))
+    /* While the shell reports, both its outputs are redirected to its socket. */
+    if (shell->parts < 2 || is_same(&descriptors[1], descriptors) ||
+        is_same(&descriptors[2], descriptors))
         return false;
     struct message message;
     begin(&message);

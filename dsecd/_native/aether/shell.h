@@ -1,7 +1,9 @@
 /*
- * The connection to a session's shell. Its standard input is a socket, on which it gets commands and
- * reports their ends; each command has another input. Its outputs are pipes that serve one command
- * after another, until one leaves behind a process that may still write to them.
+ * The connection to a session's shell.
+ *
+ * The shell's standard input is a socket, on which it gets commands and reports their ends. Each
+ * command has another input. The shell's outputs are pipes that serve one command after another,
+ * until a command leaves behind a process that may still write to them.
  */
 #pragma once
 
@@ -18,24 +20,29 @@ struct shell {
     char nonce[NONCE_LENGTH + 1];
     char received[256];
     size_t received_size;
-    int parts; /* of the last command's report: 0 until the first has come, and at last 2 */
+    int parts; /* how much of the last command's report has come: 0, 1 or both parts */
     int outputs[2];
     struct fifo renewed[2];
-    int placeholders[2]; /* writers, or those would seem to end before the shell has opened them */
+    int placeholders[2]; /* writers that keep those open until the shell has opened them */
     void (*reported)(struct shell *shell);
 };
 
-/* Fills in the child's three descriptors, which the caller closes, also after a failure. */
+/*
+ * Make the shell's socket and pipes, and fill in the child's three descriptors. The caller closes
+ * those, also after a failure.
+ */
 int shell_open(struct shell *shell, struct child *child);
 void shell_close(struct shell *shell);
 
-/* `input` is a path, or NULL for an empty one. */
+/* Send the shell a command. `input` is the path of its standard input, or NULL for an empty one. */
 void shell_run(struct shell *shell, const char *text, const char *input, bool merge_stderr);
-/* For a command that is not over at once: asks for the second part of its report. */
+/* Ask, once, for the second part of the report. This is for a command that is not over at once. */
 void shell_ask_again(struct shell *shell);
+
+/* Restore the shell's state after it has abandoned a command. */
 void shell_recover(struct shell *shell);
-/* Then its trap does nothing. */
+/* Return whether the shell is between commands, where its trap does nothing. */
 bool shell_is_between_commands(pid_t pid);
 
-/* Gives it new outputs, and drains the old ones. Returns false if it is not idle yet. */
+/* Give the shell new output pipes, and drain the old ones. Return false if it is not idle yet. */
 bool shell_renew_outputs(struct shell *shell, pid_t pid);

@@ -1,10 +1,11 @@
+/* Generates the shell code, for bash and for POSIX shells such as dash and BusyBox's. */
 #include "shell_text.h"
 
 #include <string.h>
 
 /*
- * Runs a builtin whatever aliases and functions there are. It also keeps `set -e` in force within a
- * tested `eval` in bash.
+ * Return the prefix that runs a builtin whatever aliases and functions there are. In bash, it also
+ * keeps `set -e` in force within an `eval` whose status is tested.
  */
 static const char *builtin(const struct shell_state *state)
 {
@@ -20,6 +21,7 @@ static void put_quoted(FILE *to, const char *text)
     fputs(text, to);
 }
 
+/* Write code that sets `$?` to the last command's status, without triggering `set -e`. */
 static void put_status(FILE *to, const struct shell_state *state)
 {
     const char *run = builtin(state);
@@ -31,20 +33,27 @@ static void put_status(FILE *to, const struct shell_state *state)
 void shell_text_prepare(FILE *to, const struct shell_state *state)
 {
     /*
-     * The trap makes a mistake after which the shell drops all that it is doing: bash goes on with
-     * its next line of input, and sh after `command eval`. It must not do so between commands. Only
-     * then is the shell's socket its input; during one, it is put away as descriptor 10.
+     * The trap makes a deliberate mistake, after which the shell drops all that it is doing: bash
+     * goes on with its next line of input, and sh after `command eval`. That must not happen
+     * between commands. Only then is the socket the shell's input. During a command, the shell has
+     * saved it as descriptor 10.
      */
     const char *run = builtin(state);
     fprintf(to, "%s trap '{ if %s [ -S " TRAP_TESTED_PATH " -o ! -S /proc/self/fd/0 ]; "
             "then %s; fi; } 2>&-' URG\n", run, run,
             state->is_bash ? "\\builtin shift 1 1" : "\\command set +e; \\shift x");
-    /* As in a terminal. bash sends itself SIGINT when that has ended a command substitution. */
+    /*
+     * These make bash act as in a terminal. It sends itself SIGINT when that signal has ended a
+     * command substitution.
+     */
     if (state->is_bash)
         fputs("\\builtin shopt -s expand_aliases; \\builtin trap : INT\n", to);
 }
 
-/* Tracing is off between commands, so that these lines stay out of their output. */
+/*
+ * Write the code that reports a command's end. It turns tracing off between commands, so that our
+ * lines stay out of their output.
+ */
 static void put_report(FILE *to, const struct shell_state *state, const char *nonce, int part)
 {
     const char *run = builtin(state);
@@ -57,7 +66,7 @@ void shell_text_second_report(FILE *to, const struct shell_state *state, const c
     put_report(to, state, nonce, 2);
 }
 
-/* bash reads this a byte at a time, so each one counts. */
+/* bash reads this text a byte at a time, so each byte counts. */
 void shell_text_command(FILE *to, const struct shell_state *state, const char *nonce,
                         const char *text, const char *input, bool merge_stderr)
 {
@@ -72,10 +81,13 @@ void shell_text_command(FILE *to, const struct shell_state *state, const char *n
         fputs("} 2>&-; ", to);
     }
     put_quoted(to, text);
-    /* Messages count lines from the command's first, and not from the session's. */
+    /* This makes messages count lines from the command's first, and not from the session's. */
     const char *count_anew = state->is_bash && input ? "${$:LINENO=1:0}" : "";
     fprintf(to, "' <%s%s%s", input ?: "&-", count_anew, merge_stderr ? " 2>&1" : "");
-    /* Tested, so that `set -e` and the ERR trap act on the command's own failures alone. */
+    /*
+     * The status is tested, so that `set -e` and the ERR trap act on the command's own failures
+     * alone.
+     */
     fputs(state->is_bash ? "&&{ \\builtin :;} 2>&-;" : ";", to);
     put_report(to, state, nonce, 1);
 }
@@ -84,12 +96,16 @@ void shell_text_recover(FILE *to, const struct shell_state *state)
 {
     /*
      * bash believes that it is still in the trap until it has run one for SIGCHLD, which before
-     * version 5 takes job control. `jobs` has it say now, unheard, which ones were killed.
+     * version 5 takes job control. `jobs` has it report the killed jobs now, where no command's
+     * output gets the text.
      */
     if (state->is_bash)
-        fprintf(to, "{ \\builtin eval \"\\builtin set -m; \\builtin trap : CHLD; (\\builtin :);"
-                "\\builtin jobs; \\builtin set %cm; \\builtin trap - CHLD;$(\\builtin trap -p CHLD)\""
-                " || \\builtin :; } >&0 2>&0\n", strchr(state->options, 'm') ? '-' : '+');
+        fprintf(
+            to,
+            "{ \\builtin eval \"\\builtin set -m; \\builtin trap : CHLD; (\\builtin :);"
+            "\\builtin jobs; \\builtin set %cm; \\builtin trap - CHLD;$(\\builtin trap -p CHLD)\""
+            " || \\builtin :; } >&0 2>&0\n",
+            strchr(state->options, 'm') ? '-' : '+');
     else if (strchr(state->options, 'e'))
         fputs("\\command set -e\n", to);
 }

@@ -1,14 +1,14 @@
-/* The text that drives a session's shell. docs/architecture.md says how it works. */
+/* The shell code that drives a session's shell. docs/architecture.md says how it works. */
 #pragma once
 
 #include <signal.h>
 #include <stdbool.h>
 #include <stdio.h>
 
-/* It makes the shell give up its command. */
+/* This signal makes the shell abandon its command. */
 #define ABANDON_SIGNAL SIGURG
 
-/* The first path that the trap on that signal tests. */
+/* The trap on that signal begins by testing this path. */
 #define TRAP_TESTED_PATH "/proc/self/fd/10"
 
 #define NONCE_LENGTH 16
@@ -20,21 +20,22 @@ struct shell_state {
     char options[32]; /* its $- */
 };
 
-/* Once it is known which shell it is. */
+/* Write the set-up of the traps. It is sent once it is known which shell this is. */
 void shell_text_prepare(FILE *to, const struct shell_state *state);
 
 /*
- * Runs `text`, with `input` as the path of its standard input, or closed if that is NULL. The shell
- * then reports "NONCE PART STATUS OPTIONS" on its own input, as part 1, unless it has given
- * the line up.
+ * Write the line that runs `text`. `input` is the path of its standard input, which is closed if
+ * that is NULL. Unless the shell abandons the line, it then reports "NONCE PART STATUS OPTIONS" on
+ * its socket, as part 1.
  */
 void shell_text_command(FILE *to, const struct shell_state *state, const char *nonce,
                         const char *text, const char *input, bool merge_stderr);
 
-/* Part 2, which comes in any case. */
+/* Write the line that reports part 2, which comes even if the command was abandoned. */
 void shell_text_second_report(FILE *to, const struct shell_state *state, const char *nonce);
 
-/* Follows a command that was given up. */
+/* Write what has to follow a command that was abandoned. */
 void shell_text_recover(FILE *to, const struct shell_state *state);
 
+/* Write a line that redirects one of the shell's descriptors to `path` for good. */
 void shell_text_redirect(FILE *to, int fd, const char *path);

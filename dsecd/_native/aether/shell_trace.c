@@ -1,3 +1,4 @@
+/* Inspects the traced shell's system calls, at the stops on their entry and exit. */
 #include "shell_trace.h"
 
 #include <fcntl.h>
@@ -18,9 +19,9 @@
 #define OPEN_CHANGES_FILE (O_WRONLY | O_RDWR | O_CREAT | O_TRUNC)
 
 /*
- * Tells whether a call is one by which a shell runs a command, as opposed to one that it makes on
- * the way to its trap. It reports a killed job on descriptor 2, and bash passes a child's SIGINT on
- * to itself.
+ * Return whether a system call is one by which a shell runs a command, as opposed to one that it
+ * makes on the way to its trap. On that way it reports a killed job on descriptor 2, and bash
+ * passes a child's SIGINT on to itself.
  */
 static bool has_effect(pid_t shell, uint64_t call, const uint64_t *arguments)
 {
@@ -53,7 +54,7 @@ static bool has_effect(pid_t shell, uint64_t call, const uint64_t *arguments)
     }
 }
 
-/* Tells whether a call is the test of a path with which the shell's trap begins. */
+/* Return whether a system call is the test of a path with which the shell's trap begins. */
 static bool begins_trap(pid_t shell, uint64_t call, const uint64_t *arguments)
 {
     uint64_t address = call == SYS_newfstatat || call == SYS_statx ? arguments[1] : 0;

@@ -14,15 +14,15 @@
 struct shell_trace {
     struct process *shell;
     bool is_attached;
-    bool is_wanted;         /* false once it is to be detached, at the shell's next stop */
+    bool is_wanted;         /* if false, the shell is detached at its next stop */
     bool forbids_effects;   /* the shell is killed if it tries to go on with its command */
     uint64_t call;          /* the number of the system call that the shell entered last */
-    uint64_t waiting_since; /* when it entered a wait for a child, or 0 if it is in none */
+    uint64_t waiting_since; /* when it began to wait for a child, or 0 */
     enum { READ_NONE, READ_INTERRUPTED, READ_SIGNALLED } read_state;
 };
 
 /*
- * Starts to follow the shell. It is killed if it goes back to a read that ABANDON_SIGNAL has
+ * Start to trace the shell. It is killed if it goes back to a read that ABANDON_SIGNAL has
  * interrupted without running its trap, as dash and BusyBox do within a substitution.
  *
  * The kernel refuses if something else traces the shell. `waiting_since` then stays 0, as it does
@@ -30,7 +30,8 @@ struct shell_trace {
  */
 void shell_trace_start(struct shell_trace *trace, struct process *shell);
 
-/* Handles one ptrace stop of the shell, as waitpid reported it. */
+/* Handle one ptrace stop of the shell, as waitpid reported it. */
 void shell_trace_handle_stop(struct shell_trace *trace, int wait_status);
 
+/* Stop tracing. ptrace can detach only from a stopped process, so this interrupts the shell. */
 void shell_trace_end(struct shell_trace *trace);

@@ -1,3 +1,4 @@
+/* The part of a 32-bit `socket` or `socketpair` that runs in the proxy process. */
 #include "socketcall.h"
 
 #include <sys/socket.h>
@@ -13,7 +14,10 @@ struct arguments {
     uint32_t pair_address;
 };
 
-/* A socket keeps its maker's ids, for ping and for SO_PEERCRED. The capabilities stay. */
+/*
+ * Switch to the caller's ids, and keep the capabilities. A socket remembers its maker's ids, for
+ * ping and for SO_PEERCRED.
+ */
 static int take_callers_ids(const struct call *call)
 {
     TRY(syscall(SYS_setresgid, -1, call_group(call), -1));

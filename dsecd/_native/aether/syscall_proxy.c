@@ -1,3 +1,4 @@
+/* Starts the proxy processes, and makes sure that each call gets an answer. */
 #include "syscall_proxy.h"
 
 #include <signal.h>
@@ -10,9 +11,9 @@
 
 #define CHECK_INTERVAL (500 * MILLISECOND)
 
-/* Few, since one can be born past the sandbox's limit on processes. */
+/* There are few proxies, since each can be forked beyond the sandbox's limit on processes. */
 static struct proxy {
-    pid_t pid; /* 0 for a free place */
+    pid_t pid; /* 0 in an unused entry */
     uint64_t call_id;
 } proxies[32];
 
@@ -24,7 +25,10 @@ static struct proxy *find(pid_t pid)
     return NULL;
 }
 
-/* One that the sandbox has stopped would keep its copy of aether's memory, and its caller waiting. */
+/*
+ * Kill any proxy that the sandbox has stopped. It would keep its copy of aether's memory, and keep
+ * its caller waiting.
+ */
 static void kill_stopped_proxies(struct timer *timer)
 {
     for (size_t i = 0; i < COUNT(proxies); i++) {
@@ -41,15 +45,16 @@ void syscall_proxy_note_exit(pid_t pid)
 {
     struct proxy *proxy = find(pid);
     if (proxy) {
-        call_return(&(struct call){.id = proxy->call_id}, -ENOMEM); /* unless it has answered */
+        call_return(&(struct call){.id = proxy->call_id}, -ENOMEM); /* no effect if it answered */
         proxy->pid = 0;
     }
 }
 
-static _Noreturn void act(const struct call *call, struct cgroup *cgroup, proxied_function *work, int argument)
+static _Noreturn void act(const struct call *call, struct cgroup *cgroup, proxied_function *work,
+                          int argument)
 {
     int status = cgroup_enter(cgroup);
-    /* A copy of a command's pipe would keep that open. */
+    /* A copy of a command's pipe would keep the pipe open, so only the listener stays. */
     unsigned listener = (unsigned)call_listener;
     close_from_to(STDERR_FILENO + 1, listener - 1);
     close_from_to(listener + 1, ~0U);

@@ -1,3 +1,4 @@
+/* Opens pseudoterminals in the sandbox's own devpts. See pty(7). */
 #include "terminal.h"
 
 #include <fcntl.h>
@@ -6,7 +7,7 @@
 
 #include "common/scope.h"
 
-static int terminals; /* opened early: the sandbox may replace /dev/ptmx */
+static int terminals; /* opened early, since the sandbox may replace /dev/ptmx */
 
 int terminal_init(void)
 {

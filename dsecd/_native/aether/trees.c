@@ -1,3 +1,4 @@
+/* Packs and unpacks trees, in a worker's thread. docs/protocol.md gives the stream's format. */
 #include "trees.h"
 
 #include <stdlib.h>
@@ -20,11 +21,14 @@ struct transfer {
     struct job *job;
     FILE *stream;
     uint64_t bytes_left, entries_left;
-    char location[PATH_MAX]; /* from the top to the entry at hand, as far as it fits */
+    char location[PATH_MAX]; /* the current entry's path from the top, as far as it fits */
     char piece[PIECE_SIZE];
 };
 
-/* Returns the length to cut the place back to. After an error it stays, to be reported. */
+/*
+ * Append a name to the location, and return the length to cut it back to. After an error the
+ * location stays, to be reported.
+ */
 static size_t enter(struct transfer *transfer, const char *name)
 {
     size_t length = strlen(transfer->location);
@@ -48,7 +52,9 @@ static int run(struct job *job, int *fd, const char *mode, int (*work)(struct tr
     return status;
 }
 
-/* A growing file is read as far as it reached when it was opened. */
+/*
+ * Send a file's record and content. A growing file is read as far as it reached when it was opened.
+ */
 static int pack_file(struct transfer *transfer, const char *name, int fd, const struct stat *file)
 {
     uint64_t size = (uint64_t)file->st_size, left = size ?: MAX_UNSIZED_FILE + 1;
@@ -75,7 +81,7 @@ static int pack_file(struct transfer *transfer, const char *name, int fd, const 
 static int pack_folder(struct transfer *transfer, const char *name, int fd, const struct stat *file,
                        int depth);
 
-/* Other kinds of file are described, and never opened. */
+/* Send one entry. Anything but a regular file or a folder is described, and never opened. */
 static int pack_entry(struct transfer *transfer, int folder, const char *name, int depth)
 {
     struct stat file;
@@ -140,7 +146,7 @@ static int take(struct transfer *transfer, void *data, size_t size)
     return transfer->job->cancelled ? -ECANCELED : whole ? 0 : -EBADMSG;
 }
 
-/* A link's target is left in the transfer's piece. */
+/* Read the next entry's record and name. A link's target is left in `transfer->piece`. */
 static int take_entry(struct transfer *transfer, struct entry *entry, char name[NAME_MAX + 1])
 {
     PASS(take(transfer, entry, sizeof *entry));
@@ -190,7 +196,10 @@ static int unpack_link(struct transfer *transfer, int folder, const char *name)
 static int unpack_entry(struct transfer *transfer, int parent, const char *name,
                         const struct entry *entry, int depth);
 
-/* A folder that exists, or a link to one, is added to, and keeps its own mode. */
+/*
+ * Unpack a folder and all in it. A folder that exists, or a link to one, is added to, and keeps its
+ * own mode.
+ */
 static int unpack_folder(struct transfer *transfer, int parent, const char *name,
                          const struct entry *entry, int depth)
 {
@@ -203,7 +212,7 @@ static int unpack_folder(struct transfer *transfer, int parent, const char *name
         folder = path_open(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW, 0);
     }
     PASS(folder);
-    if (is_new) /* now, since after a failure the next try finds it there */
+    if (is_new) /* set it now, since a retry after a failure finds the folder there */
         TRY(fchmod(folder, (entry->mode & 07777) | 0700));
     for (;;) {
         struct entry inner;
@@ -244,7 +253,7 @@ static int unpack(struct transfer *transfer)
     char name[NAME_MAX + 1];
     PASS(take_entry(transfer, &top, name));
     scoped_fd parent = S_ISREG(top.mode) ? path_locate(path, name) : path_parent(path, name, true);
-    if (parent == -EISDIR && S_ISDIR(top.mode)) { /* it ends in "/" or "." */
+    if (parent == -EISDIR && S_ISDIR(top.mode)) { /* the path ends in "/" or "." */
         parent = path_make_folders(path);
         strcpy(name, ".");
     }

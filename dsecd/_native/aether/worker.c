@@ -1,3 +1,4 @@
+/* Starts a thread for each file call, with the user's file system ids, and collects its result. */
 #include "worker.h"
 
 #include <fcntl.h>
@@ -30,7 +31,7 @@ struct worker {
     int error;
 };
 
-static int finished[2]; /* a pipe of pointers to the workers whose threads have ended */
+static int finished[2]; /* a pipe of pointers to the workers that have finished */
 
 static int start_thread(pthread_t *thread, void *(*run)(void *), void *argument)
 {
@@ -49,7 +50,10 @@ int worker_start_detached(void *(*run)(void *), void *argument)
     return -pthread_detach(thread);
 }
 
-/* The daemon makes every path absolute, but for one that starts at the user's home, with "~". */
+/*
+ * Run the job on its full path. The daemon makes every path absolute, except one that starts at the
+ * user's home, with "~".
+ */
 static int run_job(struct worker *worker, const char *home)
 {
     if (worker->path[0] != '~')
@@ -109,7 +113,10 @@ int worker_init(void)
     return watch_set(&watch, EPOLLIN);
 }
 
-/* The thread finds its pipes closed, and the flag tells it that this is not the input's true end. */
+/*
+ * Cancel the job. Its thread finds its pipes closed, and the flag tells it that this is not the
+ * input's true end.
+ */
 static void kill_worker(struct op *op)
 {
     OWNER(op, struct worker, op)->job.cancelled = true;
@@ -118,7 +125,7 @@ static void kill_worker(struct op *op)
     watch_close(&op->streams[0].output.pipe);
 }
 
-/* A pair of sockets, which moves bytes faster than a pipe. Returns the far end. */
+/* Make a pair of sockets, which moves bytes faster than a pipe, and return the far end. */
 static int open_pair(int *near)
 {
     int ends[2];
