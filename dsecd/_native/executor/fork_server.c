@@ -1,3 +1,4 @@
+/* Confines the fork server's process, and runs the calls that are plain programs. */
 #include "fork_server.h"
 
 #include <sched.h>
@@ -28,7 +29,9 @@ int fork_server_send_call(int server, const int descriptors[CALL_DESCRIPTORS])
     return 0;
 }
 
-/* With 0, the limit stays. The next exec leaves that much space below the stack. */
+/*
+ * Set the stack's limit, unless `size` is 0. The next exec leaves that much space below the stack.
+ */
 static void allow_stack(uint64_t size)
 {
     struct rlimit stack;
@@ -38,6 +41,7 @@ static void allow_stack(uint64_t size)
     }
 }
 
+/* In a forked call, wait for the program's arguments and execute it. */
 static int run_program(int call_socket)
 {
     static char start[MAX_START_SIZE];
@@ -47,14 +51,18 @@ static int run_program(int call_socket)
     if (size <= (ssize_t)sizeof stack_size)
         return -EBADMSG;
     memcpy(&stack_size, start, sizeof stack_size);
-    struct words argv = {.text = start + sizeof stack_size, .size = (size_t)size - sizeof stack_size};
+    struct words argv = {.text = start + sizeof stack_size,
+                         .size = (size_t)size - sizeof stack_size};
     PASS(words_split(&argv));
     allow_stack(stack_size);
     execvp(argv.list[0], argv.list);
     return write_all(call_socket, &errno, sizeof errno);
 }
 
-/* It keeps what `setns` needs. That holds only over the executor's rooms, and mounting stays barred. */
+/*
+ * Become the user, and keep only the capabilities that `setns` needs. They hold only over the
+ * executor's jails, and the seccomp filter still bars mounting.
+ */
 static int give_up_privilege(const struct identity *identity)
 {
     const unsigned long kept[] = {CAP_SYS_ADMIN, CAP_SYS_CHROOT};
@@ -66,7 +74,7 @@ static int give_up_privilege(const struct identity *identity)
     TRY(set_capabilities(mask, mask, mask));
     for (size_t i = 0; i < COUNT(kept); i++)
         TRY(prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, kept[i], 0, 0));
-    TRY(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)); /* so no exec gives one back, even to root */
+    TRY(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)); /* no exec gives one back, even to root */
     return 0;
 }
 
@@ -92,7 +100,10 @@ static int become_fork_server(const struct fork_server_setup *setup)
 
 int fork_server_start(const struct fork_server_setup *setup)
 {
-    /* Each call is process 2 of its jail, and libraries notice a fork by a change of pid. */
+    /*
+     * Use up pid 2. Each call is process 2 of its jail, and libraries notice a fork by a change of
+     * pid, so the server must have another.
+     */
     pid_t second = fork();
     if (second == 0)
         _exit(0);
@@ -103,7 +114,7 @@ int fork_server_start(const struct fork_server_setup *setup)
         .exit_signal = SIGCHLD,
         .cgroup = (uint64_t)setup->cgroup,
     };
-    oom_score_raise(&setup->oom_score); /* each call inherits it from the parent */
+    oom_score_raise(&setup->oom_score); /* each call inherits it from the server */
     long pid = keyed_call(SYS_clone3, &arguments, sizeof arguments);
     if (pid == 0)
         _exit(-become_fork_server(setup));

@@ -1,4 +1,7 @@
-/* As a library it is linked to nothing, and takes these few functions from the image's libc. */
+/*
+ * The fork server's loop. As a library it is linked to nothing, and takes the few functions that it
+ * calls from the image's libc.
+ */
 #include "forks.h"
 
 #include <sched.h>
@@ -8,16 +11,21 @@
 
 #include "common/kernel.h"
 
+/*
+ * Move the new child into the jail's other namespaces, and drop its capabilities. Only its parent
+ * could put it in the pid namespace, since setns(2) on one affects just later children.
+ */
 static bool enter_jail(const int descriptors[CALL_DESCRIPTORS])
 {
-    /* With a second thread, which would keep its capabilities, the first of these fails. */
+    /* If there is a second thread, which would keep its capabilities, the first setns fails. */
     for (int kind = MOUNT_NAMESPACE; kind < NAMESPACE_COUNT; kind++)
         if (setns(descriptors[CALL_NAMESPACES + kind], 0) < 0)
             return false;
     for (int fd = 0; fd < CALL_SOCKET; fd++)
         if (dup2(descriptors[fd], fd) < 0)
             return false;
-    return !set_capabilities(0, 0, 0) && setsid() > 0 && !chdir(WORK_FOLDER) && !close(SERVER_CHANNEL);
+    return !set_capabilities(0, 0, 0) && setsid() > 0 && !chdir(WORK_FOLDER) &&
+           !close(SERVER_CHANNEL);
 }
 
 int fork_calls(void)

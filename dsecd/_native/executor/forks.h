@@ -1,12 +1,15 @@
 /*
- * The parent forks each call, and says how it ended. It is the image's own Python, which loads
- * this as a library, or for other programs a copy of the executor.
+ * The loop of the fork server, which forks each function call and reports how it ended.
  *
- *   1. It says that it is ready, with an empty `struct fork_report`.
- *   2. It gets a byte, with `CALL_DESCRIPTORS`, and forks into the jail.
- *   3. The child gives up all privilege, sends a byte on its line, and waits for a message there:
- *      a uint64_t size for its stack, and its arguments. It answers only if exec fails, with errno.
- *   4. The parent sends `struct fork_report`, and goes back to 2.
+ * The fork server is the image's own Python, which loads this code as a library, or for other
+ * programs a copy of the executor. Its protocol with the executor is:
+ *
+ *   1. The server says that it is ready, with an empty `struct fork_report`.
+ *   2. It gets a byte with CALL_DESCRIPTORS descriptors, and forks into the jail.
+ *   3. The child gives up all privilege, sends a byte on the call's socket, and waits for a
+ *      message there: a uint64_t size for its stack, and its arguments. It answers only if exec
+ *      fails, with the errno.
+ *   4. The server sends a `struct fork_report`, and goes back to 2.
  */
 #pragma once
 
@@ -16,9 +19,9 @@
 #include "jail.h"
 
 #define SERVER_CHANNEL 3
-#define FORKS_LIBRARY 4 /* a descriptor, for Python */
+#define FORKS_LIBRARY 4 /* the descriptor from which Python loads the library */
 
-/* The three standard ones and the line come before the namespaces. */
+/* The descriptors of a call are the three standard ones, its socket, and then the namespaces. */
 enum { CALL_SOCKET = 3, CALL_NAMESPACES, CALL_DESCRIPTORS = CALL_NAMESPACES + NAMESPACE_COUNT };
 
 struct fork_report {
@@ -31,9 +34,13 @@ union rights {
     char space[CMSG_SPACE(sizeof(int) * CALL_DESCRIPTORS)];
 };
 
-#define MESSAGE_WITH(rights)                                                          \
+/* A message of one byte that carries the descriptors in a `union rights`. */
+#define MESSAGE_WITH(rights)                                                      \
     (struct msghdr){.msg_iov = &(struct iovec){(char[1]){0}, 1}, .msg_iovlen = 1, \
                     .msg_control = &(rights), .msg_controllen = sizeof(rights)}
 
-/* Returns only in each child, before it has sent its byte, with its line. */
+/*
+ * Serve calls for ever. This returns only in each child, before it has sent its byte, and gives the
+ * call's socket.
+ */
 int fork_calls(void);

@@ -1,3 +1,4 @@
+/* Reads the channel through one buffer, with blocking calls. */
 #include "input.h"
 
 #include <fcntl.h>
@@ -15,7 +16,7 @@ int channel = -1;
 static char buffer[128 << 10];
 static size_t start, end;
 
-/* How much of `wanted` lies at `start`. */
+/* Refill the buffer if it is empty, and return how much of `wanted` is ready at `start`. */
 static ssize_t fill(uint64_t wanted)
 {
     if (start == end) {

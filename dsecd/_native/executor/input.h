@@ -1,9 +1,10 @@
-/* Reads the daemon's requests. */
+/* Reads the daemon's requests from the channel. */
 #pragma once
 
 #include <stddef.h>
 #include <stdint.h>
 
+/* A list of NUL-terminated strings. */
 struct words {
     char *text;
     size_t size;
@@ -12,12 +13,14 @@ struct words {
 
 extern int channel;
 
-/* Gives -EPIPE once the daemon has gone. */
+/* Read exactly `size` bytes. Return -EPIPE once the daemon has gone. */
 int input_take(void *data, size_t size);
 int input_take_words(struct words *words, size_t size);
+
+/* Copy the next `size` bytes of the request to a descriptor. */
 int input_copy(int fd, uint64_t size);
 
-/* Makes the file that comes next, below a folder that no program has touched. */
+/* Create the file that comes next in the request, below a folder that no program has touched. */
 int input_take_file(int folder);
 
 int words_split(struct words *words);

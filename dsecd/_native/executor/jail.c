@@ -1,3 +1,4 @@
+/* Makes the namespaces and mounts of each call's jail, and runs its PID 1. */
 #include "jail.h"
 
 #include <fcntl.h>
@@ -32,7 +33,10 @@ static int own_proc, base_mounts, init_result;
 static pid_t init_pid;
 static bool has_var_tmp;
 
-/* What a call can leave in a network namespace shows in these. The host may lack IPv6. */
+/*
+ * Whatever a call can leave behind in a network namespace shows in these files of /proc. The host
+ * may lack those of IPv6.
+ */
 static struct net_file {
     const char *path;
     int fd;
@@ -55,13 +59,14 @@ static int mount_scratch(void)
     PASS(bind_on("/tmp", "/dev/shm"));
     if (has_var_tmp)
         TRY(keyed_call(SYS_mount, "tmpfs", "/var/tmp", "tmpfs", MS_NOSUID | MS_NODEV, NULL));
-    TRY(keyed_call(SYS_mount, "devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC, TERMINAL_OPTIONS));
+    TRY(keyed_call(SYS_mount, "devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC,
+                   TERMINAL_OPTIONS));
     TRY(mkdir(WORK_FOLDER, 0755));
     TRY(chdir(WORK_FOLDER));
     return 0;
 }
 
-/* A path that ends in a slash is a folder. */
+/* Cover the masked paths, and show the call's machine. A path that ends in a slash is a folder. */
 static int mask_proc(void)
 {
     for (char **path = masked; *path; path++)
@@ -87,7 +92,10 @@ static bool is_network_as_new(void)
     return net_files->fd >= 0;
 }
 
-/* This namespace costs more than the others together, so only one that has been used is replaced. */
+/*
+ * Enter a new network namespace if the current one has been used. It costs more than the other
+ * namespaces together, so an unused one serves the next call too.
+ */
 static int renew_network(void)
 {
     if (is_network_as_new())
@@ -109,13 +117,14 @@ int jail_init(char **masks)
 {
     masked = masks;
     /* The image's links may lead anywhere, so only a real folder gets a mount. */
-    scoped_fd var_tmp = open_resolving(AT_FDCWD, "/var/tmp", O_PATH | O_DIRECTORY | O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS);
+    scoped_fd var_tmp = open_resolving(AT_FDCWD, "/var/tmp", O_PATH | O_DIRECTORY | O_CLOEXEC, 0,
+                                       RESOLVE_NO_SYMLINKS);
     has_var_tmp = var_tmp >= 0;
     TRY(init_result = eventfd(0, EFD_CLOEXEC));
     TRY(own_proc = open("/proc/self", O_PATH | O_DIRECTORY | O_CLOEXEC));
     /*
-     * The kernel lets us mount a /proc only where one is whole already. So ours has no masks, and
-     * each jail covers it. No program is ever in this first namespace.
+     * The kernel lets a user namespace mount a /proc only where one is fully visible already. So
+     * ours has no masks, and each jail covers it. No program is ever in this first namespace.
      */
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS));
     PASS(machine_mount());
@@ -127,8 +136,9 @@ int jail_init(char **masks)
 }
 
 /*
- * PID 1 of a jail, so that the call is an ordinary process, which signals can end. It shares our
- * memory and descriptors, and runs on a borrowed stack, which the sanitiser does not know.
+ * Act as PID 1 of a jail, so that the call is an ordinary process, which signals can end. This
+ * shares our memory and descriptors, and runs on a borrowed stack, which the sanitiser does not
+ * know. It sends back a descriptor of its pid namespace, or an errno in the upper half.
  */
 __attribute__((no_sanitize_address)) static int be_init(void *unused)
 {
@@ -136,9 +146,13 @@ __attribute__((no_sanitize_address)) static int be_init(void *unused)
     static const uintptr_t reap_at_once[4] = {(uintptr_t)SIG_IGN};
     static uint64_t outcome;
     syscall(SYS_rt_sigaction, SIGCHLD, reap_at_once, NULL, sizeof(uint64_t));
-    /* The executor cannot finish dying while one of its threads waits for a lock that the call holds. */
+    /*
+     * The executor cannot finish dying while one of its threads waits for a lock that the call
+     * holds.
+     */
     syscall(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL);
-    long fd = keyed_call(SYS_mount, "proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
+    long fd =
+        keyed_call(SYS_mount, "proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
     if (fd == 0)
         fd = syscall(SYS_openat, AT_FDCWD, "/proc/self/ns/pid", O_RDONLY | O_CLOEXEC);
     outcome = fd < 0 ? (uint64_t)errno << 32 : (uint64_t)fd;
@@ -148,7 +162,10 @@ __attribute__((no_sanitize_address)) static int be_init(void *unused)
     return 0;
 }
 
-/* The kernel would free these only later, and until then they would count against the next call. */
+/*
+ * Remove the System V IPC objects that a call has left. The kernel would free them only later, and
+ * until then they would count against the next call.
+ */
 static void empty_ipc(void)
 {
     union {
@@ -172,7 +189,8 @@ int jail_open(void)
     PASS(renew_network());
     TRY(keyed_call(SYS_setns, base_mounts, CLONE_NEWNS));
     TRY(keyed_call(SYS_unshare, CLONE_NEWNS | CLONE_NEWIPC));
-    TRY(init_pid = clone(be_init, stack + sizeof stack, CLONE_VM | CLONE_FILES | CLONE_NEWPID | SIGCHLD, NULL));
+    TRY(init_pid = clone(be_init, stack + sizeof stack,
+                         CLONE_VM | CLONE_FILES | CLONE_NEWPID | SIGCHLD, NULL));
     uint64_t outcome;
     TRY(read(init_result, &outcome, sizeof outcome));
     PASS(-(int)(outcome >> 32));

@@ -1,6 +1,7 @@
 /*
- * A jail is what one call has to itself: pid, mount and IPC namespaces, scratch space and terminals.
- * The executor moves into each new jail to furnish it, so plain paths lead to the call's files.
+ * A jail is what one call has to itself: pid, mount and IPC namespaces, scratch space and
+ * terminals. The executor moves into each new jail to set it up, so plain paths lead to the call's
+ * files.
  */
 #pragma once
 
@@ -12,14 +13,17 @@ enum { PID_NAMESPACE, MOUNT_NAMESPACE, IPC_NAMESPACE, NETWORK_NAMESPACE, NAMESPA
 
 extern int jail_namespaces[NAMESPACE_COUNT];
 
-/* `masks` are paths in /proc. The executor is then in a jail for the parent, with its own pids. */
+/*
+ * Prepare for making jails. `masks` are the paths to cover in each jail's /proc. The executor is
+ * afterwards in a jail for the fork server, which shares the executor's pid namespace.
+ */
 int jail_init(char **masks);
 
-/* Leaves the last jail, which ends it, for a new one. */
+/* Leave the last jail, which destroys it, and enter a new one. */
 int jail_open(void);
 
-/* Starts the end of all its processes. */
+/* Kill the jail's PID 1, upon which the kernel kills all its other processes. */
 void jail_kill(void);
 
-/* Returns once they have gone. The parent must have reaped the call. */
+/* Wait until the jail's processes have gone. The fork server must have reaped the call. */
 void jail_await_empty(void);

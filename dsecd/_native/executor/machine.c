@@ -1,3 +1,4 @@
+/* Keeps the files that describe a call's machine, and answers its sysinfo and sched_getaffinity. */
 #include "machine.h"
 
 #include <fcntl.h>
@@ -31,14 +32,15 @@
 #define MAX_CPUS 8192 /* the most that a kernel can be built for */
 #define STACK_SIZE (256 << 10)
 /*
- * The page tables for a page that the executor is the first to touch are charged to the executor. After this
- * many such pages, the kernel answers a call's questions itself, with the host's figures.
+ * When the executor is the first to touch one of a call's pages, the kernel charges the page tables
+ * to the executor. After this many such pages, the kernel is left to answer the call itself, with
+ * the host's figures.
  */
 #define MAX_PAGE_FAULTS 1024
 
 enum { I386_SYSINFO = 116, I386_SCHED_SETAFFINITY = 241, I386_SCHED_GETAFFINITY = 242 };
 
-/* struct sysinfo, in a 32-bit program. */
+/* The layout of struct sysinfo in a 32-bit program. */
 struct narrow_sysinfo {
     uint32_t uptime, loads[3], totalram, freeram, sharedram, bufferram, totalswap, freeswap;
     uint16_t procs, padding;
@@ -56,15 +58,18 @@ int machine_mount(void)
     static const char *const mounted[] = {
         MACHINE_FOLDER "/meminfo", MACHINE_FOLDER "/cpuinfo", MACHINE_FOLDER "/online",
     };
-    TRY(keyed_call(SYS_mount, "tmpfs", TOP_FOLDER, "tmpfs", MS_NOSUID | MS_NODEV | MS_NOEXEC, "mode=755"));
+    TRY(keyed_call(SYS_mount, "tmpfs", TOP_FOLDER, "tmpfs", MS_NOSUID | MS_NODEV | MS_NOEXEC,
+                   "mode=755"));
     TRY(mkdir(MACHINE_FOLDER, 0755));
     for (size_t i = 0; i < COUNT(mounted); i++)
         TRY(mknod(mounted[i], S_IFREG | 0644, 0));
-    TRY(writable_top = (int)keyed_call(SYS_open_tree, AT_FDCWD, TOP_FOLDER, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC));
+    TRY(writable_top = (int)keyed_call(SYS_open_tree, AT_FDCWD, TOP_FOLDER,
+                                       OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC));
     /* Whatever is bound from here on is read-only too. */
     struct mount_attr attributes = {.attr_set = MOUNT_ATTR_RDONLY};
     TRY(keyed_call(SYS_mount_setattr, AT_FDCWD, TOP_FOLDER, 0, &attributes, sizeof attributes));
-    TRY(keyed_call(SYS_mount, MACHINE_FOLDER "/online", "/sys/devices/system/cpu/online", NULL, MS_BIND, NULL));
+    TRY(keyed_call(SYS_mount, MACHINE_FOLDER "/online", "/sys/devices/system/cpu/online", NULL,
+                   MS_BIND, NULL));
     return 0;
 }
 
@@ -83,8 +88,9 @@ int machine_resize(const struct executor_request *request)
 #define SKIP_UNLESS(value, count) BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, 0, count)
 
 /*
- * A change of affinity succeeds and does nothing. The numbers of the CPUs are not the real ones,
- * and calls that took them at their word would all crowd onto the host's first.
+ * The BPF rules for one architecture. A change of affinity succeeds and does nothing: the CPUs'
+ * numbers are not the real ones, and calls that pinned themselves by them would all share the
+ * host's first CPU.
  */
 #define RULES(sysinfo, get_affinity, set_affinity)                  \
     LOAD(nr),                                                       \
@@ -131,12 +137,14 @@ static long page_faults(void)
     return usage.ru_minflt + usage.ru_majflt;
 }
 
-static int write_to_caller(const struct seccomp_notif *call, uint64_t address, void *data, size_t size)
+static int write_to_caller(const struct seccomp_notif *call, uint64_t address, void *data,
+                           size_t size)
 {
     if (call->data.arch == AUDIT_ARCH_I386)
         address = (uint32_t)address;
     struct iovec ours = {data, size}, theirs = {(void *)(uintptr_t)address, size};
-    return process_vm_writev((pid_t)call->pid, &ours, 1, &theirs, 1, 0) == (ssize_t)size ? 0 : -EFAULT;
+    ssize_t written = process_vm_writev((pid_t)call->pid, &ours, 1, &theirs, 1, 0);
+    return written == (ssize_t)size ? 0 : -EFAULT;
 }
 
 /* The next two return the system call's result, or a negative errno. */
@@ -150,7 +158,7 @@ static int answer_sysinfo(const struct seccomp_notif *call)
         return write_to_caller(call, call->data.args[0], &own, sizeof own);
     }
     struct sysinfo own;
-    memset(&own, 0, sizeof own); /* its padding too, which the caller gets to see */
+    memset(&own, 0, sizeof own); /* the caller sees its padding too */
     own.uptime = host.uptime;
     own.totalram = own.freeram = memory_size;
     own.procs = 1;
@@ -161,7 +169,8 @@ static int answer_sysinfo(const struct seccomp_notif *call)
 
 static int answer_affinity(const struct seccomp_notif *call)
 {
-    size_t capacity = (uint32_t)call->data.args[1], word = call->data.arch == AUDIT_ARCH_I386 ? 4 : 8;
+    size_t capacity = (uint32_t)call->data.args[1];
+    size_t word = call->data.arch == AUDIT_ARCH_I386 ? 4 : 8;
     size_t size = howmany(cpu_count, 8 * word) * word;
     if (capacity % word || capacity < size)
         return -EINVAL;
@@ -176,13 +185,15 @@ static void answer_one(void)
 {
     struct seccomp_notif call = {0};
     if (ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, &call) < 0)
-        return; /* a signal has taken it back */
+        return; /* a signal has interrupted the caller */
     struct seccomp_notif_resp answer = {.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
     if (faults_in_this_call < MAX_PAGE_FAULTS) {
         long before = page_faults();
-        bool is_sysinfo = call.data.nr == (call.data.arch == AUDIT_ARCH_I386 ? I386_SYSINFO : SYS_sysinfo);
+        bool is_sysinfo =
+            call.data.nr == (call.data.arch == AUDIT_ARCH_I386 ? I386_SYSINFO : SYS_sysinfo);
         int result = is_sysinfo ? answer_sysinfo(&call) : answer_affinity(&call);
-        answer = (struct seccomp_notif_resp){.id = call.id, .val = MAX(result, 0), .error = MIN(result, 0)};
+        answer = (struct seccomp_notif_resp){
+            .id = call.id, .val = MAX(result, 0), .error = MIN(result, 0)};
         faults_in_this_call += page_faults() - before;
     }
     ioctl(listener, SECCOMP_IOCTL_NOTIF_SEND, &answer);
@@ -191,7 +202,7 @@ static void answer_one(void)
 static void *serve(void *unused)
 {
     struct pollfd watched = {listener, POLLIN, 0};
-    while (poll(&watched, 1, -1) < 0 || !(watched.revents & POLLHUP)) /* then the parent has gone */
+    while (poll(&watched, 1, -1) < 0 || !(watched.revents & POLLHUP)) /* the fork server has gone */
         answer_one();
     return unused;
 }

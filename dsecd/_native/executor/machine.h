@@ -1,6 +1,6 @@
 /*
- * Shows a call a machine of its own size, so that it starts as many workers, and takes as large a
- * heap, as its memory limit can hold.
+ * Shows a call a machine of its own size, so that it starts only as many workers, and takes only as
+ * large a heap, as its memory limit can hold.
  *
  * Programs learn the size from files, whose texts the daemon sends, and from two system calls,
  * which a seccomp filter hands to the executor. The CPUs are only a number: the call is not pinned,
@@ -10,20 +10,21 @@
 
 #include "messages.h"
 
-/* The folder with the files that each jail mounts on those of the same names in /proc. */
+/* This folder has the files that each jail mounts on those of the same names in /proc. */
 #define MACHINE_FOLDER "/sys/fs/.machine"
 
-/* Mounts the files, which are still empty, in the namespace that all rooms are copies of. */
+/* Mount the files, which are still empty, in the namespace that all jails are copies of. */
 int machine_mount(void);
 
-/* Takes the size from a request, and the files that follow it from the daemon. */
+/* Take the size from a request, and read the files that follow it from the daemon. */
 int machine_resize(const struct executor_request *request);
 
-/* In the parent: adds the filter, and sends its listener over the socket. */
+/* In the fork server, add the seccomp filter, and send its listener over the socket. */
 int machine_confine(int socket);
 
 /*
- * In the executor: receives that listener, and starts a thread that answers it. A call can keep a write
- * to its memory waiting, and its timeout must not wait with it. Call this before `outputs_init`.
+ * In the executor, receive that listener, and start a thread that answers it. It takes a thread
+ * because a call can keep a write to its memory waiting, and its timeout must not wait too. Call
+ * this before `outputs_init`.
  */
 int machine_listen(int socket);

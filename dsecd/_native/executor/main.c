@@ -1,15 +1,16 @@
 /*
- * An executor runs function calls, one at a time, each in a new jail. It is PID 1 of a container whose
- * root is read-only, and like aether stands outside its limits, under an id that is not there.
- * Each argument names a descriptor:
+ * An executor runs function calls, one at a time, each in a new jail.
  *
- *   channel=N   to the daemon; the executor ends with it
- *   key=N       a file that starts with the system call filter's key
- *   library=N   `forks.c`, for Python to load
- *   score=N     its own oom_score_adj
+ * It is PID 1 of a container whose root is read-only. Like aether, it stands outside the
+ * container's limits, under an id that is not mapped there. Each argument names a descriptor:
+ *
+ *   channel=N   the connection to the daemon, with which the executor ends
+ *   key=N       a file that starts with the seccomp filter's key
+ *   library=N   the library built from forks.c, for Python to load
+ *   score=N     the executor's own oom_score_adj
  *   commands=N, memory=N, tasks=N, join=N   its cgroups, as for aether
  *
- * Its exit code is the errno that stopped it.
+ * The executor's exit code is the errno that stopped it.
  */
 #include <fcntl.h>
 #include <malloc.h>
@@ -41,7 +42,10 @@ const char *__asan_default_options(void)
 }
 #endif
 
-/* The input is a file, so that a program can also map it, or ask for its size. */
+/*
+ * Make a run's standard streams and its socket. The input is a file, so that a program can also map
+ * it, or ask for its size.
+ */
 static int open_streams(struct run *run, int theirs[CALL_SOCKET + 1], int *call_socket)
 {
     int ends[2];
@@ -62,11 +66,13 @@ static int take_arguments(char **arguments)
     int key = -1, commands = -1, memory = -1;
     for (int fd; *arguments; arguments++) {
         const char *word = *arguments;
-        if (setup.join_count < MAX_JOINS && (sscanf(word, "join=%d", &fd) || sscanf(word, "tasks=%d", &fd)))
+        if (setup.join_count < MAX_JOINS &&
+            (sscanf(word, "join=%d", &fd) || sscanf(word, "tasks=%d", &fd)))
             setup.joins[setup.join_count++] = fd;
         else if (!sscanf(word, "channel=%d", &channel) && !sscanf(word, "key=%d", &key) &&
                  !sscanf(word, "commands=%d", &commands) && !sscanf(word, "memory=%d", &memory) &&
-                 !sscanf(word, "library=%d", &setup.library) && !sscanf(word, "score=%d", &setup.oom_score.file))
+                 !sscanf(word, "library=%d", &setup.library) &&
+                 !sscanf(word, "score=%d", &setup.oom_score.file))
             return -EINVAL;
     }
     TRY(pread(key, &filter_key, sizeof filter_key, 0));
@@ -77,7 +83,10 @@ static int take_arguments(char **arguments)
     return run_init(setup.cgroup, memory);
 }
 
-/* From here on, what the executor makes is the user's. */
+/*
+ * Make the files that the executor creates from here on belong to that user. Changing the file
+ * system uid clears some effective capabilities, so they are raised again.
+ */
 static void own_files_as(const struct identity *identity)
 {
     setfsgid(identity->gid);
@@ -85,6 +94,7 @@ static void own_files_as(const struct identity *identity)
     set_capabilities(permitted_capabilities(), permitted_capabilities(), 0);
 }
 
+/* Handle the daemon's first request, which starts the fork server. */
 static int start_fork_server(void)
 {
     static struct words argv, masks, variables;
@@ -117,13 +127,14 @@ static int start_fork_server(void)
     return run_answer(&run, (char *[]){NULL});
 }
 
+/* Prepare a jail, wait for the next request, run its call and answer it. */
 static int serve_call(void)
 {
     struct run run = {.server = server, .is_call = true};
     int theirs[CALL_DESCRIPTORS];
     scoped_fd call_socket = -1;
 
-    /* This much is done ahead, so the child is waiting when the request comes. */
+    /* This much is done ahead, so that the child is waiting when the request comes. */
     PASS(jail_open());
     PASS(open_streams(&run, theirs, &call_socket));
     scoped_fd input = theirs[0];
@@ -146,7 +157,8 @@ static int serve_call(void)
 
     struct iovec start[] = {{&run.request.stack_size, sizeof(uint64_t)}, {argv.text, argv.size}};
     run_begin(&run);
-    TRY(sendmsg(call_socket, &(struct msghdr){.msg_iov = start, .msg_iovlen = COUNT(start)}, MSG_NOSIGNAL));
+    TRY(sendmsg(call_socket, &(struct msghdr){.msg_iov = start, .msg_iovlen = COUNT(start)},
+                MSG_NOSIGNAL));
     PASS(run_watch(&run));
     if (argv.size)
         recv(call_socket, &run.reply.exec_error, sizeof run.reply.exec_error, MSG_DONTWAIT);
@@ -163,9 +175,12 @@ static int start(char **arguments)
     own_files_as(&(struct identity){0});
     TRY(prctl(PR_SET_DUMPABLE, 0));
     umask(022);
-    mallopt(M_MMAP_THRESHOLD, 256 << 10); /* a fixed one, so that large buffers are given back */
+    mallopt(M_MMAP_THRESHOLD, 256 << 10); /* a fixed threshold gives large buffers back */
     mallopt(M_ARENA_MAX, 1);
-    /* Closing the launcher's channel says that we run. The parent's four numbers stay taken. */
+    /*
+     * Closing the launcher's channel tells the daemon that we run. Descriptors 0 to 3 stay taken,
+     * since the fork server overwrites those numbers.
+     */
     int null = open("/dev/null", O_RDWR | O_CLOEXEC);
     TRY(null);
     TRY(dup2(null, STDIN_FILENO));

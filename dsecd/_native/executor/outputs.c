@@ -1,3 +1,4 @@
+/* The two reader threads, which last as long as the executor and are woken for each run. */
 #include "outputs.h"
 
 #include <poll.h>
@@ -15,11 +16,16 @@
 
 #define PIECE_SIZE (64 << 10)
 #define STACK_SIZE (256 << 10)
-/* The parent's own outputs stay open, and it may go on writing. */
+/*
+ * Reading stops this many pieces after it was asked to, since the fork server's own outputs stay
+ * open and it may go on writing.
+ */
 #define MAX_LAST_PIECES 1024
 #define FINISH_TIMEOUT_S 60
 
-/* A reader's fields are its thread's from `begun` to `ended`, and otherwise the main thread's. */
+/*
+ * A reader's fields belong to its thread from `begun` to `ended`, and otherwise to the main thread.
+ */
 static struct reader {
     sem_t begun, ended;
     int pipe, status;
@@ -27,9 +33,9 @@ static struct reader {
 } readers[OUTPUT_COUNT];
 
 static uint64_t head_size, tail_size;
-static int stop; /* readable while the readers are to finish without waiting for their pipes' ends */
+static int stop; /* an eventfd that asks the readers to finish before their pipes end */
 
-/* Drops what lies between the head and the tail. */
+/* Drop what lies between the head and the tail. */
 static void trim(struct output *output)
 {
     if (output->size > head_size + tail_size) {
@@ -48,7 +54,7 @@ static int read_piece(int pipe, struct output *output)
         if (!(output->data = realloc(output->data, output->capacity)))
             return -ENOMEM;
     }
-    /* It finds nothing if the program has opened the pipe for reading, and has been quicker. */
+    /* This finds nothing if the program has opened the pipe for reading, and has been quicker. */
     ssize_t size = read(pipe, output->data + output->size, PIECE_SIZE);
     if (size > 0) {
         output->size += (size_t)size;
@@ -60,7 +66,7 @@ static int read_piece(int pipe, struct output *output)
 static int read_to_end(int pipe, struct output *output)
 {
     for (int last_pieces = 0; last_pieces < MAX_LAST_PIECES;) {
-        /* In this order, so that whatever was written before the stop is seen with it. */
+        /* poll checks these in order, so whatever was written before the stop is seen with it. */
         struct pollfd watched[] = {{stop, POLLIN, 0}, {pipe, POLLIN, 0}};
         TRY(poll(watched, COUNT(watched), -1));
         /* The kernel can report a pipe's end without its last bytes, so it is read in any case. */

@@ -1,3 +1,4 @@
+/* Polls a run's cgroup to enforce its limits on wall and CPU time, and builds the reply. */
 #include "run.h"
 
 #include <fcntl.h>
@@ -20,7 +21,7 @@
 
 #define SECOND 1000000000ULL
 #define KILL_TIMEOUT_NS (60 * SECOND)
-/* Most calls have ended by then, and so are spared the readings. */
+/* The first check comes this late. Most calls have ended by then, and are spared the readings. */
 #define FIRST_CHECK_NS (SECOND / 50)
 
 static int cpu_file, cpu_pressure, memory_pressure, io_pressure, kills_file;
@@ -42,7 +43,7 @@ int run_init(int cgroup, int memory)
     return 0;
 }
 
-/* The number after the last such label, or 0. */
+/* Return the number after the last `label` in a file, or 0. */
 static uint64_t read_number(int fd, const char *label)
 {
     char text[512];
@@ -87,14 +88,17 @@ void run_begin(struct run *run)
     run->reply = (struct executor_reply){.started_ns = now_ns()};
 }
 
-/* Ends the run if it is past a limit, and otherwise says when to look again. */
+/* Kill the run if it is past a limit. Return how long to wait before the next check. */
 static uint64_t enforce_limits(struct run *run)
 {
     const struct executor_request *limits = &run->request;
     struct executor_reply *reply = &run->reply;
     struct cpu_sample sample = {now_ns(), 1000 * read_number(cpu_pressure, "total="), cpu_ns(), 0};
     uint64_t cpu = sample.used_ns - run->cpu_before;
-    /* A call that waits for a CPU while the executor works for it has not been kept waiting by others. */
+    /*
+     * A call that waits for a CPU while the executor works for it has not been kept waiting by
+     * others.
+     */
     sample.used_ns += clock_ns(CLOCK_PROCESS_CPUTIME_ID);
     if (run->counts_stalls) {
         cpu_wait_add(&run->cpu_wait, sample, own_proc, calls_cgroup);
@@ -117,7 +121,9 @@ static uint64_t enforce_limits(struct run *run)
     return KILL_TIMEOUT_NS;
 }
 
-/* A call cannot signal the parent, so this is the host's doing. */
+/*
+ * Return whether the fork server is stopped. A call cannot signal it, so that is the host's doing.
+ */
 static bool is_server_stopped(void)
 {
     siginfo_t child = {0};
@@ -159,14 +165,15 @@ int run_watch(struct run *run)
     for (bool has_report = false; !has_report;) {
         struct pollfd watched[] = {{run->server, POLLIN, 0}, {channel, POLLRDHUP, 0}};
         uint64_t now = now_ns(), wait = check_at > now ? check_at - now : 0;
-        TRY(ppoll(watched, COUNT(watched), &(struct timespec){(time_t)(wait / SECOND), (long)(wait % SECOND)}, NULL));
+        TRY(ppoll(watched, COUNT(watched),
+                  &(struct timespec){(time_t)(wait / SECOND), (long)(wait % SECOND)}, NULL));
         if (watched[1].revents)
             return -EPIPE;
         if (!(has_report = watched[0].revents) && now_ns() >= check_at) {
             if (run->reply.ending)
-                return -ETIME; /* the call has been killed, and the parent says nothing */
+                return -ETIME; /* the call has been killed, and the server says nothing */
             if (is_server_stopped())
-                return -EHOSTDOWN; /* the daemon runs the call again, in another executor */
+                return -EHOSTDOWN; /* the daemon retries in another executor */
             check_at = enforce_limits(run);
             check_at += now_ns();
             if (run->reply.ending && !run->is_call)
@@ -183,16 +190,21 @@ int run_watch(struct run *run)
     return 0;
 }
 
-/* The call has shaped the tree, so only a plain file in its scratch space counts. */
+/*
+ * Open a file to send back, take its size from `bytes_left`, and return that size or -1. The call
+ * has shaped the tree, so only a regular file in its scratch space counts.
+ */
 static int64_t open_fetched(int *fd, const char *path, uint64_t *bytes_left)
 {
     struct stat file;
     bool is_whole = !strncmp(path, "/tmp/", strlen("/tmp/"));
     scoped_fd folder = open(is_whole ? "/tmp" : ".", O_PATH | O_CLOEXEC);
     path += is_whole * strlen("/tmp/");
-    *fd = *path == '/' ? -1 : open_resolving(folder, path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC, 0,
-                                             RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS);
-    if (*fd < 0 || fstat(*fd, &file) < 0 || !S_ISREG(file.st_mode) || (uint64_t)file.st_size > *bytes_left)
+    *fd = *path == '/' ? -1
+                       : open_resolving(folder, path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
+                                        0, RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS);
+    if (*fd < 0 || fstat(*fd, &file) < 0 || !S_ISREG(file.st_mode) ||
+        (uint64_t)file.st_size > *bytes_left)
         return -1;
     *bytes_left -= (uint64_t)file.st_size;
     return file.st_size;
@@ -220,7 +232,8 @@ int run_answer(struct run *run, char **paths)
     int fetched[EXECUTOR_MAX_FETCHED];
     int64_t sizes[EXECUTOR_MAX_FETCHED];
     size_t count = 0;
-    for (uint64_t bytes_left = has_server ? run->request.max_fetched_size : 0; paths[count]; count++) {
+    for (uint64_t bytes_left = has_server ? run->request.max_fetched_size : 0; paths[count];
+         count++) {
         if (count == EXECUTOR_MAX_FETCHED)
             return -E2BIG;
         sizes[count] = open_fetched(&fetched[count], paths[count], &bytes_left);
@@ -232,8 +245,9 @@ int run_answer(struct run *run, char **paths)
         reply->rest_size += reply->retained[index] = outputs[index].size;
         parts[index + 1] = (struct iovec){outputs[index].data, outputs[index].size};
     }
-    /* With no signal handler, a blocking socket takes it all. */
-    TRY(sendmsg(channel, &(struct msghdr){.msg_iov = parts, .msg_iovlen = COUNT(parts)}, MSG_NOSIGNAL));
+    /* The executor has no signal handler, so a blocking socket takes the whole message. */
+    TRY(sendmsg(channel, &(struct msghdr){.msg_iov = parts, .msg_iovlen = COUNT(parts)},
+                MSG_NOSIGNAL));
     for (size_t i = 0; i < count; i++) {
         PASS(send_file(fetched[i], sizes[i]));
         close_fd(&fetched[i]);

@@ -1,4 +1,7 @@
-/* Watches one run, keeps its output, and answers the daemon. */
+/*
+ * Watches one run, which is a call or the start of the fork server. It enforces the limits,
+ * measures the run, and answers the daemon.
+ */
 #pragma once
 
 #include <stdbool.h>
@@ -12,7 +15,7 @@ struct run {
     struct executor_request request;
     struct executor_reply reply;
     int server;
-    bool is_call; /* or else the start of the parent */
+    bool is_call; /* false for the start of the fork server */
     int pipes[OUTPUT_COUNT];
     uint64_t cpu_before, kills_before;
     bool counts_stalls;
@@ -22,16 +25,17 @@ struct run {
     struct cpu_wait cpu_wait;
 };
 
-/* `memory` is the v1 memory cgroup, or -1. */
+/* Open the files of the calls' cgroup. `memory` is the v1 memory cgroup, or -1. */
 int run_init(int cgroup, int memory);
 
-/* Waits until the child that the parent has forked says on `line` that it is ready. */
+/* Wait until the child that the server has forked says on its socket that it is ready. */
 int run_await_child(int call_socket);
 
+/* Start the run's clock and counters. */
 void run_begin(struct run *run);
 
-/* Returns when the parent has news, or has died. By then the limits have been enforced. */
+/* Enforce the limits until the fork server reports the run's end, or dies. */
 int run_watch(struct run *run);
 
-/* `paths` are the files to send back. */
+/* Send the daemon the reply, the outputs, and the files at `paths`. */
 int run_answer(struct run *run, char **paths);
