@@ -1,4 +1,9 @@
-/* The steps that a guest has beside the launcher's. Binary arguments are in hexadecimal. */
+/*
+ * The actions that a guest has besides the launcher's. Binary arguments are in hexadecimal.
+ *
+ * A saved VM keeps the guest program that it was started with, so the actions' names and arguments
+ * must not change.
+ */
 #include <fcntl.h>
 #include <ftw.h>
 #include <linux/blkpg.h>
@@ -33,20 +38,21 @@ static size_t unhex(const char *text, uint8_t *bytes, size_t capacity)
     return size;
 }
 
-/* await PATH TEXT: until the file exists, and unless TEXT is empty, holds it. */
+/* await PATH TEXT: Wait until the file exists and, unless TEXT is empty, contains TEXT. */
 static int do_await(const union argument *a)
 {
     for (int waited = 0; waited < TIMEOUT_MS; waited++) {
         char text[256] = {0};
         scoped_fd fd = open(a[0].text, O_RDONLY | O_CLOEXEC);
-        if (fd >= 0 && (!*a[1].text || (read(fd, text, sizeof text - 1) > 0 && strstr(text, a[1].text))))
+        if (fd >= 0 &&
+            (!*a[1].text || (read(fd, text, sizeof text - 1) > 0 && strstr(text, a[1].text))))
             return 0;
         usleep(1000);
     }
     return -ETIMEDOUT;
 }
 
-/* put PATH FLAGS TEXT: if there is no such file to be had, it does nothing. */
+/* put PATH FLAGS TEXT: Write TEXT to the file. Do nothing if it cannot be opened. */
 static int do_put(const union argument *a)
 {
     scoped_fd fd = open(a[0].text, O_WRONLY | O_NONBLOCK | O_CLOEXEC | (int)a[1].number, 0644);
@@ -55,7 +61,7 @@ static int do_put(const union argument *a)
     return 0;
 }
 
-/* tell PATH: its start becomes output. */
+/* tell PATH: Output the start of the file. */
 static int do_tell(const union argument *a)
 {
     char text[4096];
@@ -77,7 +83,7 @@ static int count_lines(const char *path, const struct stat *info, int kind, stru
     return 0;
 }
 
-/* count CGROUP DISK: its processes, and the bytes in use there, become a line of output. */
+/* count CGROUP DISK: Output a line with the cgroup's processes and the disk's bytes in use. */
 static int do_count(const union argument *a)
 {
     char line[48];
@@ -89,14 +95,14 @@ static int do_count(const union argument *a)
     return output(line, (size_t)sprintf(line, "%u %llu\n", processes, used));
 }
 
-/* mount-device DEVICE TYPE TARGET FLAGS OPTIONS */
+/* mount-device DEVICE TYPE TARGET FLAGS OPTIONS: Mount a block device. */
 static int do_mount_device(const union argument *a)
 {
     TRY(syscall(SYS_mount, a[0].text, a[2].text, a[1].text, a[3].number, a[4].text));
     return 0;
 }
 
-/* partition DEVICE NUMBER START SIZE */
+/* partition DEVICE NUMBER START SIZE: Add a partition to a disk that has no partition table. */
 static int do_partition(const union argument *a)
 {
     struct blkpg_partition part = {
@@ -106,22 +112,26 @@ static int do_partition(const union argument *a)
     return 0;
 }
 
-/* fork CGROUP FLAGS: the plan goes on in a child, whose standard input will be the relay. */
+/*
+ * fork CGROUP FLAGS: Run the rest of the plan in a child, whose standard input will be relayed to
+ * the daemon.
+ */
 static int do_fork(const union argument *a)
 {
     int ends[2];
     TRY(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends));
     aether = ends[0];
     PASS(move_fd(REPORT_FD, ends[1]));
-    struct clone_arguments arguments = {
-        .flags = a[1].number | CLONE_INTO_CGROUP, .exit_signal = SIGCHLD, .cgroup = (uint64_t)a[0].fd};
+    struct clone_arguments arguments = {.flags = a[1].number | CLONE_INTO_CGROUP,
+                                        .exit_signal = SIGCHLD,
+                                        .cgroup = (uint64_t)a[0].fd};
     long pid = syscall(SYS_clone3, &arguments, sizeof arguments);
     TRY(pid);
     is_child = pid == 0;
     return (int)pid;
 }
 
-/* switch-root PATH: the first root cannot be pivoted away from. */
+/* switch-root PATH: Make PATH the root. pivot_root(2) cannot leave the initial root. */
 static int do_switch_root(const union argument *a)
 {
     TRY(chdir(a[0].text));
@@ -130,7 +140,7 @@ static int do_switch_root(const union argument *a)
     return 0;
 }
 
-/* connect PATH: to aether, after a sync. */
+/* connect PATH: Connect to aether again, after a sync. */
 static int do_connect(const union argument *a)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -140,14 +150,14 @@ static int do_connect(const union argument *a)
     return 0;
 }
 
-/* hush FLAG */
+/* hush FLAG: Stop relaying what aether sends, or start again. */
 static int do_hush(const union argument *a)
 {
     is_quiesced = a[0].number;
     return 0;
 }
 
-/* clock NANOSECONDS */
+/* clock NANOSECONDS: Set the time of day. */
 static int do_clock(const union argument *a)
 {
     struct timespec now = {(time_t)(a[0].number / 1000000000), (long)(a[0].number % 1000000000)};
@@ -155,7 +165,7 @@ static int do_clock(const union argument *a)
     return 0;
 }
 
-/* reseed DEVICE BYTES */
+/* reseed DEVICE BYTES: Add entropy, and reseed the kernel's random number generator at once. */
 static int do_reseed(const union argument *a)
 {
     struct {
@@ -169,7 +179,7 @@ static int do_reseed(const union argument *a)
     return 0;
 }
 
-/* still-disk PATH FLAG: writes a file system out and holds it so, or lets it go on. */
+/* still-disk PATH FLAG: Write a file system out and freeze it, or thaw it. */
 static int do_still_disk(const union argument *a)
 {
     scoped_fd fd = open(a[0].text, O_RDONLY | O_CLOEXEC);
@@ -179,7 +189,10 @@ static int do_still_disk(const union argument *a)
     return 0;
 }
 
-/* netlink BYTES: the link is the guest's to spoil, so refusals are passed over. */
+/*
+ * netlink BYTES: Send rtnetlink requests. Programs in the guest may have changed its link, so
+ * refusals are ignored.
+ */
 static int do_netlink(const union argument *a)
 {
     static uint8_t requests[4096];
@@ -187,7 +200,7 @@ static int do_netlink(const union argument *a)
     return write_all(fd, requests, unhex(a[0].text, requests, sizeof requests));
 }
 
-/* changes VIEW UPPER INDEX */
+/* changes VIEW UPPER INDEX: Output what an overlay has changed. See changes.h. */
 static int do_changes(const union argument *a)
 {
     return output_changes(a[0].text, a[1].text, a[2].text);

@@ -1,3 +1,10 @@
+/*
+ * Walks an overlay's upper folder, and its merged view where the upper folder is not enough.
+ *
+ * That is so in two cases. A renamed folder has only a redirect in the upper folder, and its
+ * content stays in the layers. And when a file with several hard links is changed, only the name
+ * that was used appears in the upper folder, although all names show the change.
+ */
 #include "changes.h"
 
 #include <dirent.h>
@@ -17,14 +24,24 @@
 #define MAX_DEPTH 256
 #define FOLDER (O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_NOATIME | O_CLOEXEC)
 
+/*
+ * What a walk covers: the upper folder's entries, all that the view shows, or only the hard links
+ * to changed files.
+ */
 enum source { UPPER, WHOLE_VIEW, ONLY_LINKS };
 
-/* Of the layers' linked files that have changed. The view shows each name with that time. */
+/*
+ * The ctimes of the layers' hard-linked files that have changed, from the overlay's index. The view
+ * shows each name of such a file with that time.
+ */
 static struct timespec *change_times;
 static size_t time_count;
-/* Trees of linked files: those in renamed folders, whose other names must follow; those told. */
+/*
+ * Two tsearch(3) trees of hard-linked files: those in renamed folders, whose other names must
+ * follow, and those whose content has been sent.
+ */
 static void *moved, *sent;
-static bool is_first_pass; /* it only fills `moved` */
+static bool is_first_pass; /* that pass only fills `moved` */
 static char buffer[XATTR_SIZE_MAX];
 
 struct identity {
@@ -83,6 +100,7 @@ static int content(int fd)
     return errno == ENXIO ? 0 : -errno;
 }
 
+/* Output one entry: its record, name, extended attributes and content. */
 static int record(int folder, const char *name, const struct stat *info, uint32_t flags, int depth)
 {
     bool is_linked = info->st_nlink > 1 && !S_ISDIR(info->st_mode);
@@ -126,6 +144,7 @@ static bool needs_links(void)
     return !is_first_pass && (time_count || moved);
 }
 
+/* An overlay marks a deleted entry with a character device whose number is 0. */
 static bool is_whiteout(const struct stat *info)
 {
     return S_ISCHR(info->st_mode) && !info->st_rdev;
@@ -153,14 +172,17 @@ static int visit(int view, int upper, const char *name, enum source source, int 
     char mark = 0;
     fgetxattr(inner_upper, "trusted.overlay.opaque", &mark, 1);
     if (mark == 'y' || fgetxattr(inner_upper, "trusted.overlay.redirect", NULL, 0) > 0) {
-        flags = CHANGE_OPAQUE, source = WHOLE_VIEW;
+        flags = CHANGE_OPAQUE;
+        source = WHOLE_VIEW;
         close_fd(&inner_upper);
     }
     PASS(record(view, name, &info, flags, depth));
     scoped_fd inner_view = openat(view, name, FOLDER);
     TRY(inner_view);
     PASS(walk(inner_view, inner_upper, source, depth + 1));
-    return source == UPPER && needs_links() ? walk(inner_view, inner_upper, ONLY_LINKS, depth + 1) : 0;
+    if (source == UPPER && needs_links())
+        return walk(inner_view, inner_upper, ONLY_LINKS, depth + 1);
+    return 0;
 }
 
 static int is_entry(const struct dirent *entry)
@@ -173,7 +195,8 @@ static int walk(int view, int upper, enum source source, int depth)
     if (depth > MAX_DEPTH)
         return -ENAMETOOLONG;
     struct dirent **entries;
-    int status = 0, count = scandirat(source == UPPER ? upper : view, ".", &entries, is_entry, NULL);
+    int status = 0;
+    int count = scandirat(source == UPPER ? upper : view, ".", &entries, is_entry, NULL);
     TRY(count);
     for (int i = 0; i < count; free(entries[i++]))
         status = status ?: visit(view, upper, entries[i]->d_name, source, depth);
@@ -206,7 +229,8 @@ int output_changes(const char *view_path, const char *upper_path, const char *in
     scoped_fd upper = open(upper_path, FOLDER);
     TRY(upper);
     PASS(read_index(index));
-    tdestroy(moved, free), tdestroy(sent, free);
+    tdestroy(moved, free);
+    tdestroy(sent, free);
     moved = sent = NULL;
     for (int pass = 0; pass < 2; pass++) {
         is_first_pass = pass == 0;

@@ -1,10 +1,12 @@
 /*
- * What an overlay has changed, as a plan's output: a record for each entry, folders before what
- * they hold. Renamed folders come whole, and a changed file comes under all its names.
+ * Lists what an overlay has changed, as a plan's output.
  *
- * After a record come its name, and then pieces, each a `struct change_piece` and its bytes: the
- * name and the value of each extended attribute, an empty piece, a link's target or the parts of
- * a file that are no holes, and another empty piece.
+ * There is a record for each entry, and a folder comes before what it holds. Renamed folders come
+ * whole, and a changed file comes under all its names.
+ *
+ * After a record come its name and then pieces, each a `struct change_piece` and its bytes: the
+ * name and the value of each extended attribute, an empty piece, a link's target or the parts of a
+ * file that are not holes, and another empty piece.
  */
 #pragma once
 
@@ -12,8 +14,8 @@
 
 enum change_flag {
     CHANGE_OPAQUE = 1,   /* the folder hides what the layers have there */
-    CHANGE_ANCESTOR = 2, /* the folder is unchanged, and matters only if something in it does */
-    CHANGE_ALREADY_SENT = 4,     /* the file has come under another name, and its content is left out */
+    CHANGE_ANCESTOR = 2, /* the folder is unchanged, and only leads to possible changes */
+    CHANGE_ALREADY_SENT = 4,     /* the content came under another name, and is left out */
 };
 
 struct change {
@@ -27,4 +29,8 @@ struct change_piece {
     uint64_t offset, size;
 };
 
+/*
+ * Output the changes. `view` is the mounted overlay, and `upper` and `index` are its upper and
+ * index folders.
+ */
 int output_changes(const char *view, const char *upper, const char *index);

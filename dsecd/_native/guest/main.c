@@ -1,6 +1,6 @@
 /*
  * The guest's side of a VM: a microVM's first process, or a service in a full VM. It runs the
- * daemon's plans, one of which starts aether, and relays between the two.
+ * daemon's plans, one of which starts aether, and relays between the daemon and aether.
  */
 #include <fcntl.h>
 #include <glob.h>
@@ -27,6 +27,7 @@ static int load_module(const char *path)
     return unlink(path);
 }
 
+/* As PID 1 of a microVM, mount the kernel's file systems and load the modules. */
 static int boot(void)
 {
     const char *mounts[][2] = {{"devtmpfs", "/dev"}, {"proc", "/proc"}, {"sysfs", "/sys"}};
@@ -43,6 +44,10 @@ static int boot(void)
     return 0;
 }
 
+/*
+ * Run a plan, and answer it. The child of a `fork` action comes back here only if a later action
+ * has failed, and reports that on its channel.
+ */
 static void run_plan(const char *text, size_t size)
 {
     static struct plan plan;
@@ -67,7 +72,7 @@ static void run_plan(const char *text, size_t size)
 static void handle_packet(enum packet_kind kind, const char *payload, size_t size)
 {
     if (kind == PACKET_DATA) {
-        write_all(aether, payload, size); /* if it has gone, reading finds that out */
+        write_all(aether, payload, size); /* if aether has gone, the next read finds that out */
     } else if (kind == PACKET_PLAN) {
         run_plan(payload, size);
     } else if (kind == PACKET_SYNC) {
@@ -76,6 +81,7 @@ static void handle_packet(enum packet_kind kind, const char *payload, size_t siz
     }
 }
 
+/* Pass on what aether has sent, or report that it has hung up. */
 static int relay_from_aether(void)
 {
     static char data[PACKET_MAX_PAYLOAD];

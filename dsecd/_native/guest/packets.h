@@ -1,9 +1,9 @@
 /*
  * What the daemon and a guest send each other on the virtio-serial port named "dsec".
  *
- * A packet is this header, its payload, and PACKET_END. A port has no connections, so a daemon
- * that takes one over first sends enough zeros to fill any packet that was cut short. That packet
- * then lacks its end and is dropped, and zeros between packets are passed over.
+ * A packet is a header, its payload, and PACKET_END. A port has no connections, so a daemon that
+ * takes one over first sends enough zeros to fill any packet that was cut short. That packet then
+ * lacks its end and is dropped, and zeros between packets are skipped.
  */
 #pragma once
 
@@ -20,10 +20,10 @@ struct packet_header {
 };
 
 enum packet_kind {
-    PACKET_DATA = 1,   /* to or from aether */
-    PACKET_SYNC = 2,   /* hangs up on aether, and is echoed; the guest's first has a nonce of zeros */
-    PACKET_PLAN = 3,   /* the launcher's steps, and those of steps.c */
-    PACKET_OUTPUT = 4, /* of a plan */
-    PACKET_ANSWER = 5, /* ends a plan: how many steps went well, and an errno, as two uint32 */
+    PACKET_DATA = 1,   /* bytes to or from aether */
+    PACKET_SYNC = 2,   /* hangs up on aether, and is echoed; the guest's first is all zeros */
+    PACKET_PLAN = 3,   /* the launcher's actions, and those of actions.c */
+    PACKET_OUTPUT = 4, /* a plan's output */
+    PACKET_ANSWER = 5, /* ends a plan: how many actions succeeded, and an errno, as uint32 */
     PACKET_GONE = 6,   /* aether has hung up: its wait status as an int32, or -1 */
 };

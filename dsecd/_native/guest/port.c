@@ -1,3 +1,4 @@
+/* Finds the port's device, and frames the packets of packets.h on it. */
 #include "port.h"
 
 #include <fcntl.h>
@@ -13,6 +14,7 @@
 int port = -1, aether = -1;
 bool is_child, is_quiesced;
 
+/* Open the port that a `name` file in sysfs belongs to, if it is ours. */
 static void try_port(char *name_file)
 {
     char text[64] = {0};
@@ -26,7 +28,7 @@ static void try_port(char *name_file)
 
 int port_open(void)
 {
-    for (int tries = 0; port < 0 && tries < 6000; tries++) { /* ports are named after the probe */
+    for (int tries = 0; port < 0 && tries < 6000; tries++) { /* a port gets its name late */
         glob_t found = {0};
         glob("/sys/class/virtio-ports/*/name", 0, NULL, &found);
         for (size_t i = 0; i < found.gl_pathc; i++)
@@ -45,7 +47,7 @@ int port_receive(void (*take)(enum packet_kind kind, const char *payload, size_t
     ssize_t size = read(port, buffer + end, sizeof buffer - end);
     TRY(size);
     if (size == 0)
-        usleep(100000); /* no daemon is there, and no event says when one comes */
+        usleep(100000); /* no daemon is connected, and no event says when one comes */
     end += (size_t)size;
 
     size_t at = 0;
@@ -92,7 +94,9 @@ int output(const void *data, size_t size)
     for (const char *next = data; size;) {
         size_t part = MIN(size, sizeof unsent - unsent_size);
         memcpy(unsent + unsent_size, next, part);
-        next += part, size -= part, unsent_size += part;
+        next += part;
+        size -= part;
+        unsent_size += part;
         if (unsent_size == sizeof unsent)
             PASS(output_flush());
     }

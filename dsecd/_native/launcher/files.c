@@ -1,4 +1,4 @@
-/* Steps on files. A path is relative to the slot before it. */
+/* The actions on files. A PATH or NAME is relative to the descriptor AT before it. */
 #include <fcntl.h>
 #include <limits.h>
 #include <stdbool.h>
@@ -13,20 +13,20 @@
 #include "common/scope.h"
 #include "plan.h"
 
-/* open SLOT AT PATH FLAGS */
+/* open FD AT PATH FLAGS: Open a file as the descriptor FD. */
 static int do_open(const union argument *a)
 {
     return move_fd(a[0].fd, openat(a[1].fd, a[2].text, (int)a[3].number | O_CLOEXEC, 0));
 }
 
-/* mkdir AT PATH MODE */
+/* mkdir AT PATH MODE: Make a folder. */
 static int do_mkdir(const union argument *a)
 {
     TRY(mkdirat(a[0].fd, a[1].text, (mode_t)a[2].number));
     return 0;
 }
 
-/* chown AT PATH ID: the id is both owner and group. */
+/* chown AT PATH ID: Make ID both the owner and the group. */
 static int do_chown(const union argument *a)
 {
     TRY(fchownat(a[0].fd, a[1].text, (uid_t)a[2].number, (gid_t)a[2].number, AT_SYMLINK_NOFOLLOW));
@@ -40,19 +40,22 @@ static int write_text(const union argument *a, int flags)
     return write_all(fd, a[2].text, strlen(a[2].text));
 }
 
-/* write AT PATH TEXT: to a control file. */
+/* write AT PATH TEXT: Write to a file that exists, such as a control file. */
 static int do_write(const union argument *a)
 {
     return write_text(a, 0);
 }
 
-/* create AT PATH TEXT */
+/* create AT PATH TEXT: Make a new file that holds TEXT. */
 static int do_create(const union argument *a)
 {
     return write_text(a, O_CREAT | O_EXCL);
 }
 
-/* create-numbered AT PATH TEXT COUNT: that many copies of TEXT, each with its index for every "#". */
+/*
+ * create-numbered AT PATH TEXT COUNT: Make a file of COUNT copies of TEXT, each with its index in
+ * place of every "#".
+ */
 static int do_create_numbered(const union argument *a)
 {
     scoped_fd fd = openat(a[0].fd, a[1].text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
@@ -70,14 +73,14 @@ static int do_create_numbered(const union argument *a)
     return 0;
 }
 
-/* symlink AT PATH TARGET */
+/* symlink AT PATH TARGET: Make a symbolic link. */
 static int do_symlink(const union argument *a)
 {
     TRY(symlinkat(a[2].text, a[0].fd, a[1].text));
     return 0;
 }
 
-/* device AT PATH MAJOR MINOR */
+/* device AT PATH MAJOR MINOR: Make a character device that anyone may use. */
 static int do_device(const union argument *a)
 {
     dev_t device = makedev((unsigned)a[2].number, (unsigned)a[3].number);
@@ -85,14 +88,14 @@ static int do_device(const union argument *a)
     return 0;
 }
 
-/* unlink PATH */
+/* unlink PATH: Remove a file. */
 static int do_unlink(const union argument *a)
 {
     TRY(unlink(a[0].text));
     return 0;
 }
 
-/* listen SLOT PATH */
+/* listen FD PATH: Make a listening Unix socket. */
 static int do_listen(const union argument *a)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -105,7 +108,7 @@ static int do_listen(const union argument *a)
     return 0;
 }
 
-/* chdir AT PATH */
+/* chdir AT PATH: Change the working folder. */
 static int do_chdir(const union argument *a)
 {
     scoped_fd fd = openat(a[0].fd, a[1].text, O_PATH | O_DIRECTORY | O_CLOEXEC);
@@ -121,9 +124,9 @@ static int make(int folder, const char *name, mode_t mode)
 }
 
 /*
- * The steps below work in an image, whose links may point anywhere.
+ * The actions below work in an image, whose links may point anywhere.
  *
- * ensure AT NAME MODE: makes NAME a folder or a file, as MODE says, in place of anything else.
+ * ensure AT NAME MODE: Make NAME a folder or a file, as MODE says, in place of anything else.
  */
 static int do_ensure(const union argument *a)
 {
@@ -137,7 +140,7 @@ static int do_ensure(const union argument *a)
     return make(a[0].fd, a[1].text, mode);
 }
 
-/* default AT NAME MODE: makes NAME only if nothing has that name. */
+/* default AT NAME MODE: Make NAME only if nothing has that name. */
 static int do_default(const union argument *a)
 {
     if (faccessat(a[0].fd, a[1].text, F_OK, AT_SYMLINK_NOFOLLOW | AT_EACCESS) == 0)
@@ -145,10 +148,10 @@ static int do_default(const union argument *a)
     return make(a[0].fd, a[1].text, (mode_t)a[2].number);
 }
 
-/* open-inside SLOT ROOT PATH: opens a folder; links resolve within ROOT and cross no mount. */
+/* open-inside FD ROOT PATH: Open a folder. Links resolve within ROOT, and cross no mount. */
 static int do_open_inside(const union argument *a)
 {
-    int fd, tries = 100; /* any rename or mount on the host can disturb a walk through ".." */
+    int fd, tries = 100; /* any rename or mount on the host can disturb a ".." walk */
     do
         fd = open_resolving(a[1].fd, a[2].text, O_PATH | O_DIRECTORY | O_CLOEXEC, 0,
                             RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS | RESOLVE_NO_XDEV);

@@ -1,7 +1,8 @@
 /*
- * The launcher reads plans from the packet socket on its standard input, and runs their steps in
- * order. It stops a plan at the first step that fails, and reports that step's index and errno.
- * After a `clone` step the child runs the rest, and the launcher turns to the next plan.
+ * The launcher builds sandboxes. It reads plans from the packet socket on its standard input, and
+ * runs their actions in order. It stops a plan at the first action that fails, and reports that
+ * action's index and errno. After a `clone` action the child runs the rest, and the launcher goes
+ * on to the next plan.
  */
 #include <signal.h>
 #include <stdbool.h>
@@ -39,7 +40,10 @@ static void run(const struct plan *plan)
     report(FRAME_LAUNCHED, 0, 0);
 }
 
-/* Returns the plan's size, or 0 when the daemon has gone. */
+/*
+ * Receive a plan, and move its descriptors to their fixed numbers. Return the plan's size, a
+ * negative errno, or 0 when the daemon has gone.
+ */
 static ssize_t receive(void *buffer, size_t capacity)
 {
     union {

@@ -1,4 +1,4 @@
-/* Steps on mounts. */
+/* The actions on mounts. A TREE is the descriptor of a detached mount. */
 #include <fcntl.h>
 #include <linux/mount.h>
 #include <sys/stat.h>
@@ -8,23 +8,26 @@
 #include "common/scope.h"
 #include "plan.h"
 
-#define DETACH 2 /* MNT_DETACH: <sys/mount.h> clashes with <linux/mount.h> in some C libraries */
+#define DETACH 2 /* MNT_DETACH; in some C libraries its header clashes with <linux/mount.h> */
 
-/* mount TYPE TARGET FLAGS OPTIONS */
+/* mount TYPE TARGET FLAGS OPTIONS: Mount a file system that needs no device. */
 static int do_mount(const union argument *a)
 {
     TRY(keyed_call(SYS_mount, a[0].text, a[1].text, a[0].text, a[2].number, a[3].text));
     return 0;
 }
 
-/* bind SOURCE TARGET: with the mounts below it. Each keeps its attributes, such as read-only. */
+/*
+ * bind SOURCE TARGET: Bind SOURCE with the mounts below it. Each keeps its attributes, such as
+ * read-only.
+ */
 static int do_bind(const union argument *a)
 {
     TRY(keyed_call(SYS_mount, a[0].text, a[1].text, NULL, MS_BIND | MS_REC, NULL));
     return 0;
 }
 
-/* restrict PATH ATTRIBUTES */
+/* restrict PATH ATTRIBUTES: Add MOUNT_ATTR_* flags to one mount. */
 static int do_restrict(const union argument *a)
 {
     struct mount_attr attributes = {.attr_set = a[1].number};
@@ -32,21 +35,21 @@ static int do_restrict(const union argument *a)
     return 0;
 }
 
-/* private PATH: stops mount events from passing in or out. */
+/* private PATH: Stop mount events from propagating in or out. */
 static int do_private(const union argument *a)
 {
     TRY(keyed_call(SYS_mount, NULL, a[0].text, NULL, MS_REC | MS_PRIVATE, NULL));
     return 0;
 }
 
-/* tree SLOT PATH: a detached bind mount, which can be carried to another mount namespace. */
+/* tree FD PATH: Make a detached bind mount, which can be carried to another mount namespace. */
 static int do_tree(const union argument *a)
 {
     long fd = keyed_call(SYS_open_tree, AT_FDCWD, a[1].text, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
     return move_fd(a[0].fd, (int)fd);
 }
 
-/* idmap TREE USER_NAMESPACE */
+/* idmap TREE USER_NAMESPACE: Show the mount's owners through that namespace's id map. */
 static int do_idmap(const union argument *a)
 {
     struct mount_attr attributes = {.attr_set = MOUNT_ATTR_IDMAP, .userns_fd = (unsigned)a[1].fd};
@@ -54,7 +57,7 @@ static int do_idmap(const union argument *a)
     return 0;
 }
 
-/* attach TREE AT PATH: does not follow a link at PATH. */
+/* attach TREE AT PATH: Mount TREE on PATH, without following a link there. */
 static int do_attach(const union argument *a)
 {
     TRY(keyed_call(SYS_move_mount, a[0].fd, "", a[1].fd, a[2].text, MOVE_MOUNT_F_EMPTY_PATH));
@@ -74,20 +77,21 @@ static int put_on(int tree, int target)
     return 0;
 }
 
-/* protect ROOT PATH: makes it read-only, with the mounts below it. No link is followed. */
+/* protect ROOT PATH: Make PATH read-only, with the mounts below it. No link is followed. */
 static int do_protect(const union argument *a)
 {
     scoped_fd target = open_exactly(a[0].fd, a[1].text);
     TRY(target);
     unsigned whole = AT_EMPTY_PATH | AT_RECURSIVE;
-    scoped_fd tree = (int)keyed_call(SYS_open_tree, target, "", whole | OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
+    scoped_fd tree =
+        (int)keyed_call(SYS_open_tree, target, "", whole | OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
     TRY(tree);
     struct mount_attr attributes = {.attr_set = MOUNT_ATTR_RDONLY};
     TRY(keyed_call(SYS_mount_setattr, tree, "", whole, &attributes, sizeof attributes));
     return put_on(tree, target);
 }
 
-/* cover ROOT PATH FOLDER FILE: mounts whichever of the two fits on it. No link is followed. */
+/* cover ROOT PATH FOLDER FILE: Mount on PATH whichever of the two fits it. No link is followed. */
 static int do_cover(const union argument *a)
 {
     scoped_fd target = open_exactly(a[0].fd, a[1].text);
@@ -95,12 +99,16 @@ static int do_cover(const union argument *a)
     struct stat found;
     TRY(fstat(target, &found));
     const char *source = a[S_ISDIR(found.st_mode) ? 2 : 3].text;
-    scoped_fd tree = (int)keyed_call(SYS_open_tree, AT_FDCWD, source, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
+    scoped_fd tree =
+        (int)keyed_call(SYS_open_tree, AT_FDCWD, source, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC);
     TRY(tree);
     return put_on(tree, target);
 }
 
-/* pivot PATH: makes PATH the root, and drops every mount outside it. */
+/*
+ * pivot PATH: Make PATH the root, and drop every mount outside it. pivot_root(".", ".") stacks the
+ * old root on the new one, from where it is unmounted.
+ */
 static int do_pivot(const union argument *a)
 {
     TRY(chdir(a[0].text));

@@ -1,4 +1,4 @@
-/* Steps that make, enter and furnish namespaces. */
+/* The actions that make, enter and set up namespaces. */
 #include <fcntl.h>
 #include <net/if.h>
 #include <sched.h>
@@ -14,8 +14,9 @@
 #include "plan.h"
 
 /*
- * clone CGROUP: the plan goes on in PID 1 of a new pid namespace. It is born in its cgroup, since
- * moving there would wait for an RCU grace period, and as the daemon's child, which reaps it.
+ * clone CGROUP: Run the rest of the plan in PID 1 of a new pid namespace. The process is born in
+ * its cgroup, since moving there would wait for an RCU grace period. CLONE_PARENT makes it a child
+ * of the daemon, which reaps it.
  */
 static int do_clone(const union argument *a)
 {
@@ -28,14 +29,14 @@ static int do_clone(const union argument *a)
     return (int)pid;
 }
 
-/* unshare FLAGS */
+/* unshare FLAGS: Enter new namespaces. */
 static int do_unshare(const union argument *a)
 {
     TRY(keyed_call(SYS_unshare, a[0].number));
     return 0;
 }
 
-/* setns SLOT */
+/* setns FD: Enter the namespace of that descriptor. */
 static int do_setns(const union argument *a)
 {
     TRY(keyed_call(SYS_setns, a[0].fd, 0));
@@ -44,10 +45,13 @@ static int do_setns(const union argument *a)
 
 struct userns_creator {
     int proc;
-    int self; /* its folder in /proc, or a negative errno */
+    int self; /* the child's folder in /proc, or a negative errno */
 };
 
-/* Runs on a borrowed stack, which the sanitiser does not know. */
+/*
+ * Make a user namespace, in the child of `userns`. This runs on a borrowed stack, which the
+ * sanitiser does not know.
+ */
 __attribute__((no_sanitize_address)) static int create_userns(void *argument)
 {
     struct userns_creator *userns_creator = argument;
@@ -58,6 +62,7 @@ __attribute__((no_sanitize_address)) static int create_userns(void *argument)
     return 0;
 }
 
+/* Write the id maps of the child's user namespace, and open that namespace as `fixed_fd`. */
 static int map_ids(int process, int fixed_fd, const char *text)
 {
     PASS(process);
@@ -72,8 +77,8 @@ static int map_ids(int process, int fixed_fd, const char *text)
 }
 
 /*
- * userns SLOT PROC ID_MAP: makes a user namespace without entering it. A child founds it and
- * exits at once; until it is reaped, its entry in /proc leads to the namespace.
+ * userns FD PROC ID_MAP: Make a user namespace without entering it. A child creates it and exits at
+ * once. Until that child is reaped, its entry in /proc leads to the namespace.
  */
 static int do_userns(const union argument *a)
 {
@@ -89,7 +94,10 @@ static int do_userns(const union argument *a)
 
 static pid_t network_maker;
 
-/* It shares our memory, and so errno, which at worst misnames a failure. */
+/*
+ * Make a network namespace, in the child of `begin-network`. The child shares our memory, and so
+ * our errno, which at worst misnames a failure.
+ */
 __attribute__((no_sanitize_address)) static int make_network(void *argument)
 {
     const union argument *a = argument;
@@ -102,17 +110,21 @@ __attribute__((no_sanitize_address)) static int make_network(void *argument)
     return 0;
 }
 
-/* begin-network SLOT PROC: a child makes a network namespace, the slowest, beside the next steps. */
+/*
+ * begin-network FD PROC: Have a child make a network namespace, which is the slowest kind, while
+ * the next actions run.
+ */
 static int do_begin_network(const union argument *a)
 {
     static _Alignas(16) char stack[16 << 10];
     void *argument = (void *)(uintptr_t)a;
-    network_maker = clone(make_network, stack + sizeof stack, CLONE_VM | CLONE_FILES | SIGCHLD, argument);
+    network_maker =
+        clone(make_network, stack + sizeof stack, CLONE_VM | CLONE_FILES | SIGCHLD, argument);
     TRY(network_maker);
     return 0;
 }
 
-/* enter-network SLOT */
+/* enter-network FD: Wait for that child, and enter its namespace. */
 static int do_enter_network(const union argument *a)
 {
     int status;
@@ -122,14 +134,14 @@ static int do_enter_network(const union argument *a)
     return 0;
 }
 
-/* hostname NAME */
+/* hostname NAME: Set the host name. */
 static int do_hostname(const union argument *a)
 {
     TRY(keyed_call(SYS_sethostname, a[0].text, strlen(a[0].text)));
     return 0;
 }
 
-/* loopback: brings it up. */
+/* loopback: Bring the loopback interface up. */
 static int do_loopback(const union argument *a)
 {
     (void)a;

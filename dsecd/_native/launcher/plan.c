@@ -1,3 +1,4 @@
+/* Parses a whole plan before any of it runs, and checks each argument against its signature. */
 #include "plan.h"
 
 #include <fcntl.h>
@@ -8,7 +9,8 @@
 
 static const struct action_type *find_type(const char *name)
 {
-    const struct action_type *lists[] = {file_actions, mount_actions, namespace_actions, process_actions, guest_actions};
+    const struct action_type *lists[] = {file_actions, mount_actions, namespace_actions,
+                                         process_actions, guest_actions};
     for (size_t i = 0; i < COUNT(lists); i++)
         for (const struct action_type *type = lists[i]; type && type->name; type++)
             if (!strcmp(type->name, name))

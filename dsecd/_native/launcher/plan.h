@@ -1,6 +1,9 @@
 /*
- * A plan is a list of steps. On the wire, a step is its name and then its arguments, each ending
- * in a NUL. Steps hand descriptors to each other in slots, which are plain descriptor numbers.
+ * Plans, which the launcher and a VM's guest program run.
+ *
+ * A plan is a list of actions. On the wire, an action is its name and then its arguments, each
+ * ending in a NUL. Actions hand descriptors to each other at fixed numbers, which the plan chooses.
+ * The comment on each action's function begins with its name and arguments.
  */
 #pragma once
 
@@ -11,12 +14,18 @@
 #define PLAN_MAX_ACTIONS 1024
 #define ACTION_MAX_ARGUMENTS 5
 
-/* Slots from FIRST_FIXED_FD last for the launcher's life; those from FIRST_PLAN_FD, for one plan. */
+/*
+ * Descriptors from FIRST_FIXED_FD on last for the launcher's life. Those from FIRST_PLAN_FD on are
+ * closed after each plan.
+ */
 #define FIRST_FIXED_FD 16
 #define FIRST_PLAN_FD 24
 #define LAST_FIXED_FD 255
 
-/* Descriptors that come with a plan fill the slots from here. The first takes the reports. */
+/*
+ * The descriptors that come with a plan are numbered from here. The outcome is reported on the
+ * first.
+ */
 #define REPORT_FD FIRST_PLAN_FD
 #define PLAN_MAX_DESCRIPTORS 8
 
@@ -26,12 +35,19 @@ union argument {
     int fd;
 };
 
-/* Returns 0, a negative errno, or in the launcher the pid of a child that goes on with the plan. */
+/*
+ * Run one action. Return 0, a negative errno, or the pid of a child that has taken over the rest of
+ * the plan.
+ */
 typedef int action_function(const union argument *arguments);
 
 struct action_type {
     const char *name;
-    const char *signature; /* a letter for each argument: t text, n number, s slot, f slot or "-" */
+    /*
+     * A letter for each argument: t is text, n a number, s a fixed descriptor, and f such a
+     * descriptor or "-" for the working folder.
+     */
+    const char *signature;
     action_function *run;
 };
 
@@ -45,12 +61,19 @@ struct plan {
     struct action actions[PLAN_MAX_ACTIONS];
 };
 
-/* Each list ends with an empty entry. */
-extern const struct action_type file_actions[], mount_actions[], namespace_actions[], process_actions[];
+/* Each of these lists ends with an empty entry. Only the guest program has the last. */
+extern const struct action_type file_actions[], mount_actions[], namespace_actions[],
+    process_actions[];
 extern const struct action_type guest_actions[] __attribute__((weak));
 
-/* The plan points into `data`. After an error, `plan->count` is the index of the bad step. */
+/*
+ * Parse a plan, which then points into `data`. After an error, `plan->count` is the index of the
+ * bad action.
+ */
 int plan_parse(struct plan *plan, const char *data, size_t size);
 
-/* Takes a system call's result, and moves the descriptor to a slot. */
+/*
+ * Move the descriptor that a system call has returned to a fixed number. If the call failed, return
+ * its -errno.
+ */
 int move_fd(int fixed_fd, int fd);

@@ -1,4 +1,4 @@
-/* Steps that set a process's ids, limits and privileges, and the one that ends a plan. */
+/* The actions that set a process's ids, limits and privileges, and `exec`, which ends a plan. */
 #include <fcntl.h>
 #include <grp.h>
 #include <linux/filter.h>
@@ -16,13 +16,13 @@
 
 uint64_t filter_key;
 
-/* keep SLOT FROM: moves a descriptor that came with this plan to a lasting slot. */
+/* keep FD FROM: Copy a descriptor that came with this plan to a number that outlasts the plan. */
 static int do_keep(const union argument *a)
 {
     return move_fd(a[0].fd, dup(a[1].fd));
 }
 
-/* become ID: takes the id as user and only group, and keeps all capabilities. */
+/* become ID: Take ID as the user and the only group, and keep all capabilities. */
 static int do_become(const union argument *a)
 {
     uid_t id = (uid_t)a[0].number;
@@ -33,7 +33,7 @@ static int do_become(const union argument *a)
     return 0;
 }
 
-/* file-owner ID: who owns the files that are made from here on. */
+/* file-owner ID: Make ID the owner of the files that are created from here on. */
 static int do_file_owner(const union argument *a)
 {
     uid_t id = (uid_t)a[0].number;
@@ -42,14 +42,14 @@ static int do_file_owner(const union argument *a)
     return (uid_t)setfsuid((uid_t)-1) == id && (gid_t)setfsgid((gid_t)-1) == id ? 0 : -EPERM;
 }
 
-/* rlimit RESOURCE SOFT HARD */
+/* rlimit RESOURCE SOFT HARD: Set a resource limit. */
 static int do_rlimit(const union argument *a)
 {
     TRY(setrlimit((int)a[0].number, &(struct rlimit){a[1].number, a[2].number}));
     return 0;
 }
 
-/* setsid */
+/* setsid: Start a new session and process group. */
 static int do_setsid(const union argument *a)
 {
     (void)a;
@@ -57,7 +57,10 @@ static int do_setsid(const union argument *a)
     return 0;
 }
 
-/* capabilities KEPT BOUND: the next program holds KEPT; those that it starts, at most BOUND. */
+/*
+ * capabilities KEPT BOUND: Let the next program hold KEPT, through the ambient set. The programs
+ * that it starts hold at most BOUND.
+ */
 static int do_capabilities(const union argument *a)
 {
     uint64_t kept = a[0].number, bound = a[1].number, held = permitted_capabilities();
@@ -66,12 +69,15 @@ static int do_capabilities(const union argument *a)
         if (kept >> capability & 1)
             TRY(prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, capability, 0, 0));
         if (!(bound >> capability & 1) && prctl(PR_CAPBSET_DROP, capability) < 0)
-            return errno == EINVAL ? 0 : -errno; /* EINVAL: past the kernel's last one */
+            return errno == EINVAL ? 0 : -errno; /* past the kernel's last capability */
     }
     return 0;
 }
 
-/* The file holds the key, and then each program after its size. Returns what the last call gave. */
+/*
+ * Install the seccomp filters in a file, which holds the key and then each BPF program after its
+ * size. Return what the last seccomp(2) returned, which is the listener if `flags` ask for one.
+ */
 static int install_filters(int fd, unsigned flags)
 {
     static struct sock_filter instructions[BPF_MAXINSNS];
@@ -88,13 +94,13 @@ static int install_filters(int fd, unsigned flags)
     return (int)result;
 }
 
-/* seccomp FILTERS */
+/* seccomp FILTERS: Install the filters in that file. */
 static int do_seccomp(const union argument *a)
 {
     return install_filters(a[0].fd, 0);
 }
 
-/* watch-calls SLOT FILTER: the calls that this filter marks wait for whoever holds SLOT. */
+/* watch-calls FD FILTER: Install a filter whose user notifications go to whoever holds FD. */
 static int do_watch_calls(const union argument *a)
 {
     int fd = install_filters(a[1].fd, SECCOMP_FILTER_FLAG_NEW_LISTENER);
@@ -102,14 +108,14 @@ static int do_watch_calls(const union argument *a)
     return move_fd(a[0].fd, fd);
 }
 
-/* inherit SLOT: leaves it open for the program. */
+/* inherit FD: Leave the descriptor open across exec. */
 static int do_inherit(const union argument *a)
 {
     TRY(fcntl(a[0].fd, F_SETFD, 0));
     return 0;
 }
 
-/* exec SLOT WORDS: runs that file with no environment. Spaces part the arguments. */
+/* exec FD WORDS: Execute that file with no environment. Spaces separate the arguments. */
 static int do_exec(const union argument *a)
 {
     char line[256], *words[32] = {0}, *environment[] = {NULL}, *rest = line;
