@@ -1,8 +1,9 @@
 /*
- * The library in QEMU. It takes the daemon's descriptors, and puts the guest's memory together.
+ * The shim, a library that is preloaded into QEMU. It takes the daemon's descriptors, and puts the
+ * guest's memory together.
  *
- * QEMU takes the guest's memory and its layers for shared files, and so leaves them out of a
- * snapshot. They are private mappings, though, and the files that QEMU knows of are empty. So
+ * QEMU believes that the guest's memory and its layers are shared files, and so leaves them out of
+ * a snapshot. In fact they are private mappings, and the files that QEMU knows of are empty. So
  * neither a guest's write nor a balloon's hole can reach a template or the cache.
  */
 #include <fcntl.h>
@@ -42,8 +43,10 @@ static int take_descriptors(void)
         struct cmsghdr header;
         char space[CMSG_SPACE(sizeof(int) * (HANDED_LAYERS + HANDOVER_MAX_LAYERS))];
     } control;
-    struct msghdr message = {.msg_iov = &(struct iovec){&handover, sizeof handover}, .msg_iovlen = 1,
-                             .msg_control = &control, .msg_controllen = sizeof control};
+    struct msghdr message = {.msg_iov = &(struct iovec){&handover, sizeof handover},
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
     if (recvmsg(daemon, &message, 0) <= 0 || !CMSG_FIRSTHDR(&message) || message.msg_flags)
         return -EBADMSG;
     for (size_t i = 0; CMSG_LEN(i * sizeof(int)) < control.header.cmsg_len; i++) {
@@ -56,7 +59,7 @@ static int take_descriptors(void)
 
 __attribute__((constructor)) static void begin(void)
 {
-    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); /* a huge page would undo sharing and the balloon */
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0); /* huge pages undo sharing and the balloon */
     check(take_descriptors(), "take the daemon's descriptors");
 }
 
@@ -72,6 +75,7 @@ static int map_privately(struct span span, int fd, size_t offset)
     return map_with(PROT_READ | PROT_WRITE, span, fd, offset);
 }
 
+/* Build the guest's memory: zeros, then the base file mapped or paged in, then the changes. */
 static int lay_out_ram(struct span ram)
 {
     static struct memory_file base, changes;
@@ -91,13 +95,17 @@ static int lay_out_ram(struct span ram)
     return saving_start(HANDED(HANDED_SAVER), &base, ram);
 }
 
-/* They are read-only. KVM would make a private copy of each writable page that a guest waits for. */
+/*
+ * Map the layers end to end. They are read-only, since KVM would make a private copy of each
+ * writable page that a guest waits for.
+ */
 static int lay_out_layers(struct span pmem)
 {
     PASS(map_with(PROT_READ, pmem, -1, 0));
     for (uint32_t i = 0; i < handover.layer_count; i++) {
         size_t size = handover.layer_sizes[i];
-        PASS(map_with(PROT_READ, (struct span){pmem.start, size}, HANDED(HANDED_LAYERS + (int)i), 0));
+        PASS(map_with(PROT_READ, (struct span){pmem.start, size}, HANDED(HANDED_LAYERS + (int)i),
+                      0));
         pmem.start += roundup(size, (size_t)LAYER_ALIGNMENT);
     }
     return 0;
@@ -110,6 +118,7 @@ static bool is_handed(int fd, enum handed which)
            given.st_dev == handed.st_dev && given.st_ino == handed.st_ino;
 }
 
+/* Stand in for the C library's mmap64, to catch QEMU's mappings of the two empty files. */
 __attribute__((visibility("default"))) void *mmap64(void *address, size_t size, int protection,
                                                     int flags, int fd, off64_t offset)
 {

@@ -1,3 +1,4 @@
+/* Reads and writes memory files. */
 #include "memory_file.h"
 
 #include <stdlib.h>
@@ -13,7 +14,9 @@ static int move(struct span span, int fd, size_t offset, bool is_write)
                                 : pread(fd, span.start, span.size, (off_t)offset);
         if (done <= 0)
             return done ? -errno : -EIO;
-        span.start += done, span.size -= (size_t)done, offset += (size_t)done;
+        span.start += done;
+        span.size -= (size_t)done;
+        offset += (size_t)done;
     }
     return 0;
 }

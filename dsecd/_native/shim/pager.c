@@ -1,3 +1,4 @@
+/* Serves page faults a whole granule at a time. */
 #include "pager.h"
 
 #include <fcntl.h>
@@ -17,25 +18,29 @@
 
 static int faults;
 static struct span ram, buffer;
-static size_t *offsets; /* of each granule in the file */
+static size_t *offsets; /* where each granule lies in the file */
 static int file;
 
+/* Note where a run's granules lie in the file, and register the run for faults. */
 static int watch(struct span span, int fd, size_t offset)
 {
     (void)fd;
     for (size_t at = 0; at < span.size; at += buffer.size)
         offsets[((size_t)(span.start - ram.start) + at) / buffer.size] = offset + at;
-    struct uffdio_register request = {{(uintptr_t)span.start, span.size}, UFFDIO_REGISTER_MODE_MISSING, 0};
+    struct uffdio_register request = {
+        {(uintptr_t)span.start, span.size}, UFFDIO_REGISTER_MODE_MISSING, 0};
     TRY(ioctl(faults, UFFDIO_REGISTER, &request));
     return 0;
 }
 
+/* Copy one granule into place, skipping the pages that are present, and wake whoever waits. */
 static int fill(size_t number)
 {
     PASS(read_span(buffer, file, offsets[number]));
     uintptr_t start = (uintptr_t)ram.start + number * buffer.size;
     for (size_t at = 0; at < buffer.size;) {
-        struct uffdio_copy copy = {start + at, (uintptr_t)buffer.start + at, buffer.size - at, 0, 0};
+        struct uffdio_copy copy = {
+            .dst = start + at, .src = (uintptr_t)buffer.start + at, .len = buffer.size - at};
         if (ioctl(faults, UFFDIO_COPY, &copy) < 0 && errno != EEXIST && errno != EAGAIN)
             return -errno;
         at += copy.copy > 0 ? (size_t)copy.copy : errno == EEXIST ? PAGE : 0;
@@ -59,7 +64,8 @@ static void *serve(void *unused)
 
 int pager_start(int device, const struct memory_file *base, struct span memory)
 {
-    ram = memory, file = base->fd;
+    ram = memory;
+    file = base->fd;
     buffer = (struct span){malloc(base->granule), base->granule};
     if (!buffer.start || !(offsets = calloc(base->count, sizeof *offsets)))
         return -ENOMEM;

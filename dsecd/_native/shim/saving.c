@@ -1,3 +1,4 @@
+/* The thread that writes a guest's memory to a memory file. */
 #include "saving.h"
 
 #include <fcntl.h>
@@ -8,7 +9,7 @@
 #include "common/scope.h"
 #include "thread.h"
 
-#define CHUNK (256 << 10) /* as in the store, where equal granules are then kept once */
+#define CHUNK (256 << 10) /* the store's chunk size, so equal granules are stored once */
 #define MAX_GRANULES 32768 /* each run of them may become a mapping */
 #define PRESENT (1ULL << 63)
 #define SWAPPED (1ULL << 62)
@@ -23,7 +24,10 @@ static bool is_zero(const char *data, size_t size)
     return !data[0] && !memcmp(data, data + 1, size - 1);
 }
 
-/* Sets the bit of each granule that holds a page of the guest's own. */
+/*
+ * Set the bit of each granule that the guest has written to. In a private mapping,
+ * /proc/self/pagemap shows such a page as present or swapped, and not of a file.
+ */
 static int mark_written(struct memory_file *file)
 {
     static uint64_t entries[256];
@@ -39,6 +43,7 @@ static int mark_written(struct memory_file *file)
     return 0;
 }
 
+/* Choose the granules that the file needs, leaving out zeros where it can, and write them. */
 static int fill(struct memory_file *file, bool is_whole)
 {
     PASS(mark_written(file));
@@ -91,6 +96,8 @@ static void *serve(void *unused)
 
 int saving_start(int listener_fd, const struct memory_file *base_file, struct span memory)
 {
-    listener = listener_fd, base = base_file, ram = memory;
+    listener = listener_fd;
+    base = base_file;
+    ram = memory;
     return start_thread(serve);
 }

@@ -1,6 +1,8 @@
 /*
- * Writes the memory of a guest that has been stopped. Each connection brings one byte, which is 1
- * for a whole file and 0 for the changes to the base, and an empty file. It gets an int32 errno.
+ * Saves the memory of a guest that has been stopped.
+ *
+ * Each connection to the listener brings an empty file and one byte, which is 1 for a whole file
+ * and 0 for the changes to the base. The answer is an int32 errno.
  */
 #pragma once
 

@@ -1,9 +1,10 @@
+/* Starting the shim's threads inside QEMU. */
 #pragma once
 
 #include <pthread.h>
 #include <signal.h>
 
-/* It takes none of QEMU's signals. */
+/* Start a thread with all signals blocked, so that it takes none of QEMU's. */
 static inline int start_thread(void *(*run)(void *))
 {
     sigset_t all, before;
