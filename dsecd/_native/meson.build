@@ -30,17 +30,15 @@ executable(
 executable(
   'dsec-aether',
   files(
-    'aether/accept.c', 'aether/events.c', 'aether/notifications.c', 'aether/file_flags.c',
-    'aether/call.c', 'aether/syscall_proxy.c',
-    'aether/machine.c', 'aether/main_process.c', 'aether/pipe_guard.c', 'aether/socketcall.c',
-    'aether/alarm.c', 'aether/allocations.c', 'aether/disk.c', 'aether/disk_hold.c',
-    'aether/cgroup.c', 'aether/channel.c', 'aether/child.c', 'aether/clock.c', 'aether/command.c',
-    'aether/entries.c',
-    'aether/fields.c', 'aether/fifo.c', 'aether/files.c', 'aether/identity.c', 'aether/input.c',
-    'aether/retained.c', 'aether/loop.c', 'aether/main.c', 'aether/op.c', 'aether/output.c',
-    'aether/paths.c', 'aether/port.c', 'aether/process.c', 'aether/requests.c', 'aether/resume.c',
-    'aether/session.c', 'aether/shell_trace.c',
-    'aether/shell.c', 'aether/shell_text.c', 'aether/terminal.c', 'aether/trees.c',
+    'aether/accept.c', 'aether/alarm.c', 'aether/allocations.c', 'aether/call.c', 'aether/cgroup.c',
+    'aether/channel.c', 'aether/child.c', 'aether/clock.c', 'aether/command.c', 'aether/disk.c',
+    'aether/disk_hold.c', 'aether/entries.c', 'aether/events.c', 'aether/fields.c', 'aether/fifo.c',
+    'aether/file_flags.c', 'aether/files.c', 'aether/identity.c', 'aether/input.c', 'aether/loop.c',
+    'aether/machine.c', 'aether/main.c', 'aether/main_process.c', 'aether/notifications.c',
+    'aether/op.c', 'aether/output.c', 'aether/paths.c', 'aether/pipe_guard.c', 'aether/port.c',
+    'aether/process.c', 'aether/requests.c', 'aether/resume.c', 'aether/retained.c',
+    'aether/session.c', 'aether/shell.c', 'aether/shell_text.c', 'aether/shell_trace.c',
+    'aether/socketcall.c', 'aether/syscall_proxy.c', 'aether/terminal.c', 'aether/trees.c',
     'aether/worker.c', 'common/remove_tree.c',
   ),
   include_directories: here,
@@ -54,8 +52,9 @@ executable(
 executable(
   'dsec-executor',
   files(
-    'executor/input.c', 'executor/main.c', 'executor/fork_server.c', 'executor/jail.c', 'executor/run.c',
-    'executor/forks.c', 'executor/machine.c', 'executor/outputs.c', 'aether/identity.c',
+    'aether/identity.c', 'executor/fork_server.c', 'executor/forks.c', 'executor/input.c',
+    'executor/jail.c', 'executor/machine.c', 'executor/main.c', 'executor/outputs.c',
+    'executor/run.c',
   ),
   include_directories: here,
   c_args: strict,
@@ -65,7 +64,7 @@ executable(
   install_dir: native_dir,
 )
 
-# An image's Python loads it, with whatever C library that has.
+# An image's Python loads this library, so it is linked to no C library of its own.
 shared_module(
   'dsec-forks',
   'executor/forks.c',
@@ -89,7 +88,7 @@ executable(
   install_dir: native_dir,
 )
 
-# QEMU loads it.
+# This library is preloaded into QEMU.
 shared_module(
   'dsec-shim',
   files('shim/main.c', 'shim/memory_file.c', 'shim/pager.c', 'shim/saving.c'),

@@ -164,8 +164,10 @@ static bool release(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
 {
     struct handle *handle = handle_find(id);
     bool undelivered = fields->left && take_u32(fields);
-    if (handle)
-        (undelivered ? resume_abandon : handle_release)(handle);
+    if (handle && undelivered)
+        resume_abandon(handle);
+    else if (handle)
+        handle_release(handle);
     return true;
 }
 

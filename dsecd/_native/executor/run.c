@@ -197,9 +197,10 @@ int run_watch(struct run *run)
 static int64_t open_fetched(int *fd, const char *path, uint64_t *bytes_left)
 {
     struct stat file;
-    bool is_whole = !strncmp(path, "/tmp/", strlen("/tmp/"));
-    scoped_fd folder = open(is_whole ? "/tmp" : ".", O_PATH | O_CLOEXEC);
-    path += is_whole * strlen("/tmp/");
+    bool is_absolute = !strncmp(path, "/tmp/", strlen("/tmp/"));
+    scoped_fd folder = open(is_absolute ? "/tmp" : ".", O_PATH | O_CLOEXEC);
+    if (is_absolute)
+        path += strlen("/tmp/");
     *fd = *path == '/' ? -1
                        : open_resolving(folder, path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
                                         0, RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS);

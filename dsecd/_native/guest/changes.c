@@ -110,10 +110,19 @@ static int record(int folder, const char *name, const struct stat *info, uint32_
     if (is_linked)
         PASS(add(&sent, info));
     struct change change = {
-        (uint64_t)info->st_size, is_linked * info->st_dev, is_linked * info->st_ino,
-        info->st_mtim.tv_sec, (uint32_t)info->st_mtim.tv_nsec, info->st_mode, info->st_uid,
-        info->st_gid, major(info->st_rdev), minor(info->st_rdev), flags, (uint16_t)depth,
-        (uint16_t)strlen(name),
+        .size = (uint64_t)info->st_size,
+        .device = is_linked ? info->st_dev : 0,
+        .inode = is_linked ? info->st_ino : 0,
+        .seconds = info->st_mtim.tv_sec,
+        .nanoseconds = (uint32_t)info->st_mtim.tv_nsec,
+        .mode = info->st_mode,
+        .uid = info->st_uid,
+        .gid = info->st_gid,
+        .major = major(info->st_rdev),
+        .minor = minor(info->st_rdev),
+        .flags = flags,
+        .depth = (uint16_t)depth,
+        .name_size = (uint16_t)strlen(name),
     };
     scoped_fd fd = -1;
     if (S_ISREG(info->st_mode) || S_ISDIR(info->st_mode))
