@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from dsec.dsecd._native import replace_file
+from dsec.dsecd.common.files import replace_file
 from dsec.isolation import host_records
 from dsec.isolation.backend import Limits, Usage
 from dsec.isolation.cgroup_host import (

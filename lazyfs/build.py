@@ -12,6 +12,7 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.oom_score import without_oom_protection
 from dsec.dsecd.common.single_flight import Report
 from dsec.lazyfs.store.index import Index
@@ -121,4 +122,4 @@ async def build_layers(
     def read(number: int) -> Index:
         return Index.decode((folder / f"{number}.index").read_bytes(), None)
 
-    return [await trio.to_thread.run_sync(read, number) for number in range(message["layers"])]
+    return [await run_blocking(read, number) for number in range(message["layers"])]

@@ -15,7 +15,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from libdsec.errors import InvalidArgument, Unsupported
+from dsec.dsecd.common.versions import check_version
+from libdsec.errors import InvalidArgument
 
 FORMAT = 1
 _NAME = re.compile(r"[0-9a-f]{64}\.(erofs|[0-9]+\.partial)")
@@ -66,8 +67,10 @@ class CacheFolder:
         names = os.listdir(self.path)
         marker = f"format-{FORMAT}"
         if marker not in names:
-            if any(name.startswith("format-") for name in names):
-                raise Unsupported(f"{self.path} was written by a newer release; empty it")
+            for name in names:
+                if found := re.fullmatch(r"format-(\d+)", name):
+                    version = int(found[1])
+                    check_version(self.path, found=version, supported=FORMAT, remedy="empty it")
             if {*names} - {"lost+found"}:
                 raise InvalidArgument(f"{self.path} is not a DSec cache, and not empty")
             (self.path / marker).touch()

@@ -4,10 +4,12 @@ import contextlib
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.lazyfs.known_names import KnownNames
 from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Catalog, Image, Name
 from dsec.lazyfs.store.outage import OutageWatch
+from libdsec.errors import Unavailable
 
 
 class CachedCatalog(Catalog):
@@ -24,8 +26,8 @@ class CachedCatalog(Catalog):
     async def _learn(self, name: Name, image: Image | None) -> None:
         """The lock is fair, so notes are written in the order in which they were learnt."""
         async with self._noting:
-            with contextlib.suppress(RuntimeError):  # there is no thread to be had
-                await trio.to_thread.run_sync(self._known.note, *name, image)
+            with contextlib.suppress(Unavailable):  # no thread can be started
+                await run_blocking(self._known.note, *name, image)
 
     async def _find(self, name: Name, now: float) -> Image | None:
         find_in_store = super()._find
@@ -40,7 +42,7 @@ class CachedCatalog(Catalog):
 
         if await self._outage.unless_away(find):
             return found
-        image = await trio.to_thread.run_sync(self._known.find_cached, *name)
+        image = await run_blocking(self._known.find_cached, *name)
         # A saved VM's name is reused for later states of one machine, so an old one will not do.
         if image and not image.saved_vm:
             return image

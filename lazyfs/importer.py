@@ -12,6 +12,7 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import remove_tree
+from dsec.dsecd.common.blocking import run_cleanup
 from dsec.dsecd.common.single_flight import Report, SingleFlight
 from dsec.lazyfs import build
 from dsec.lazyfs.build import Placement
@@ -168,4 +169,4 @@ class Importer:
             yield folder
         finally:
             with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(remove_tree, folder)
+                await run_cleanup(remove_tree, folder)

@@ -8,10 +8,10 @@ cache, it is not synced, and the daemons of a host may share it.
 import contextlib
 import hashlib
 import json
-import secrets
 import time
 from pathlib import Path
 
+from dsec.dsecd.common.files import replace_file
 from dsec.lazyfs.cache import CacheFolder
 from dsec.lazyfs.store.access import FORMAT
 from dsec.lazyfs.store.catalog import Image, parse_image
@@ -43,14 +43,10 @@ class KnownNames:
                 file.unlink()
 
     def _write(self, file: Path, record: bytes) -> bool:
-        draft = file.with_name(f"draft-{secrets.token_hex(8)}")
         try:
             file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            draft.write_bytes(record)
-            draft.rename(file)
+            replace_file(file, record, durable=False, is_shared=True)
         except OSError:
-            with contextlib.suppress(OSError):
-                draft.unlink()
             return False
         return True
 

@@ -12,6 +12,7 @@ import trio
 
 from dsec.dsecd import _native
 from dsec.dsecd._native import lib
+from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.dsecd.common.single_flight import Report
 from dsec.lazyfs import page_cache
 from dsec.lazyfs.building.erofs import Inode, Layout
@@ -131,7 +132,7 @@ class LayerMounts:
         return mount
 
     async def _mount_sealed(self, mount: Mount, digest: str) -> bool:
-        if (fd := await trio.to_thread.run_sync(self._cache.open_sealed, digest)) is None:
+        if (fd := await run_blocking(self._cache.open_sealed, digest)) is None:
             return False
         with open(fd, "rb"):
             _native.mark_read(fd)
@@ -169,7 +170,7 @@ class LayerMounts:
                 raise
 
         try:
-            await trio.to_thread.run_sync(make)
+            await run_blocking(make)
         except OSError as error:
             if error.errno == errno.ENODEV:
                 raise Unsupported("this kernel lacks EROFS; try `modprobe erofs`") from None
@@ -190,10 +191,7 @@ class LayerMounts:
         if mount.digest and self.by_digest.get(mount.digest) is mount:
             del self.by_digest[mount.digest]
         with trio.CancelScope(shield=True), contextlib.suppress(OSError):
-            try:
-                await trio.to_thread.run_sync(unmount)
-            except RuntimeError:  # there is no thread to be had
-                unmount()
+            await run_cleanup(unmount)
         mount.let_go()
 
     def unmount_all(self) -> None:

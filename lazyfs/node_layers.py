@@ -9,7 +9,8 @@ from pathlib import Path
 
 import trio
 
-from dsec.dsecd._native import replace_file
+from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.files import replace_file
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.cache import CacheFolder, CacheLimits
@@ -115,14 +116,14 @@ class NodeLayers:
         """Its limit may have been lowered, and its disk may be filled by others."""
         while True:
             await trio.sleep(30)
-            with contextlib.suppress(RuntimeError):  # there is no thread to be had
-                await trio.to_thread.run_sync(self.cache.trim)
+            with contextlib.suppress(Unavailable):  # no thread can be started
+                await run_blocking(self.cache.trim)
 
     async def _prune_names(self) -> None:
         while True:
             await trio.sleep(_PRUNE_INTERVAL_S)
-            with contextlib.suppress(RuntimeError):  # there is no thread to be had
-                await trio.to_thread.run_sync(self._known_names.prune)
+            with contextlib.suppress(Unavailable):  # no thread can be started
+                await run_blocking(self._known_names.prune)
 
     async def close(self) -> None:
         """For when no sandbox is left."""
@@ -141,7 +142,7 @@ class NodeLayers:
         def on_event(sizes: list[int]) -> None:
             report(Progress("fetching", *sizes))
 
-        absent = await trio.to_thread.run_sync(self.mounts.not_sealed, digests)
+        absent = await run_blocking(self.mounts.not_sealed, digests)
         async with contextlib.AsyncExitStack() as kept:
             for digest in absent:
                 request = self.link.request("open", on_event, digest=digest, whole=True)
@@ -155,7 +156,7 @@ class NodeLayers:
         zeros = sum(
             each for each, length in zip(index.sizes, index.lengths, strict=True) if not length
         )
-        cached = await trio.to_thread.run_sync(self.cache.cached_bytes, digest)
+        cached = await run_blocking(self.cache.cached_bytes, digest)
         is_whole = self.cache.has_sealed(digest)
         mount = self.mounts.by_digest.get(digest)
         return LayerInfo(
@@ -183,5 +184,5 @@ class NodeLayers:
         await self._lease.settle()
         collected, digests = await gc.collect(self.store, dry_run=dry_run)
         if not dry_run:
-            await trio.to_thread.run_sync(self.cache.forget, digests)
+            await run_blocking(self.cache.forget, digests)
         return collected

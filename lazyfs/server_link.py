@@ -12,6 +12,7 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.helper_process import HelperProcess, answer, ask, spawn
 from dsec.dsecd.common.messages import VERSION, Channel
 from dsec.lazyfs.serving.counters import Counter, Counters
@@ -116,7 +117,7 @@ class ServerLink:
             try:
                 with trio.CancelScope(shield=True):
                     pid = self._spawn()
-                    await trio.to_thread.run_sync(self._move_to_helpers, pid)
+                    await run_blocking(self._move_to_helpers, pid)
                     return await self._attach()
             except (OSError, trio.BrokenResourceError, DSecError) as error:
                 if pid:

@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.single_flight import Report, SingleFlight
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs import composition, page_cache
@@ -124,7 +125,7 @@ class Stacks:
         """
         if await self._outage.unless_away(lambda: self._hold(digests)):
             return
-        if await trio.to_thread.run_sync(self._mounts.not_sealed, digests):
+        if await run_blocking(self._mounts.not_sealed, digests):
             await self._hold(digests)
 
     async def _build(self, key: tuple[str, ...], images: Sequence[Image], report: Report) -> Stack:
@@ -163,7 +164,7 @@ class Stacks:
 
     async def _mend(self, stack: Stack, parts: list[composition.Part]) -> None:
         try:
-            tree = await trio.to_thread.run_sync(composition.mending_layer, parts)
+            tree = await run_blocking(composition.mending_layer, parts)
         except OSError as error:
             raise Unavailable(f"cannot read the layers' folders: {error}") from None
         if tree:
@@ -181,8 +182,8 @@ class Stacks:
             if "files" in event:
                 arrivals.send_nowait(event)
 
-        with stack.prefetching, contextlib.suppress(DSecError, RuntimeError):
-            absent = await trio.to_thread.run_sync(self._mounts.not_sealed, stack.digests)
+        with stack.prefetching, contextlib.suppress(DSecError):
+            absent = await run_blocking(self._mounts.not_sealed, stack.digests)
             if not absent:
                 return
             where: dict[str, Any] = {"stack": stack.digests, "digests": absent}
@@ -208,8 +209,8 @@ class Stacks:
             await stack.is_built.wait()
             if event["layer"] in stack.served:
                 folder = stack.folders[stack.digests.index(event["layer"])]
-                with contextlib.suppress(RuntimeError):  # there is no thread to be had
-                    await trio.to_thread.run_sync(
+                with contextlib.suppress(Unavailable):  # no thread can be started
+                    await run_blocking(
                         page_cache.warm_files, folder, event["files"], abandon_on_cancel=True
                     )
 

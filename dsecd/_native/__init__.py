@@ -98,15 +98,6 @@ def clone_root(pid: int) -> int:
     return fd
 
 
-def replace_file(file: Path, text: str) -> None:
-    """After a crash it has the old text or the new."""
-    with file.with_suffix(".draft").open("w") as draft:
-        draft.write(text)
-        draft.flush()
-        os.fsync(draft.fileno())
-    os.rename(draft.name, file)
-
-
 def punch_hole(fd: int, offset: int, size: int) -> None:
     _check(lib.fallocate(fd, lib.FALLOC_FL_PUNCH_HOLE | lib.FALLOC_FL_KEEP_SIZE, offset, size))
 

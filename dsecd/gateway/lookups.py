@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.gateway import probes
 from dsec.dsecd.gateway.waits import SLOW_S, Outage, WatchedWait
 from dsec.isolation.network.addresses import Address
@@ -74,7 +75,7 @@ def _addresses_of(name: str) -> list[Address]:
 
 async def _probe_name(name: str, *, must_exist: bool) -> str | None:
     try:
-        found = await trio.to_thread.run_sync(
+        found = await run_blocking(
             _addresses_of, name, abandon_on_cancel=True, limiter=_probe_threads
         )
     except OSError as error:
@@ -119,7 +120,7 @@ class Lookups:
 
     async def _ask(self, tenant: "Tenant", name: str) -> list[Address]:
         asked_at = time.monotonic()
-        found = await trio.to_thread.run_sync(
+        found = await run_blocking(
             self._ask_and_remember,
             name,
             abandon_on_cancel=True,

@@ -14,6 +14,7 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.core.tally import Tally
 from dsec.dsecd.gateway import connections, probes, shared, sockets, vitals
@@ -160,4 +161,4 @@ class Server:
 
     async def _write_out(self, events: Tally) -> None:
         events.flush()
-        await trio.to_thread.run_sync(self._event_writer.submit(lambda: None).result)
+        await run_blocking(self._event_writer.submit(lambda: None).result)

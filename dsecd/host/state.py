@@ -9,7 +9,8 @@ import secrets
 import time
 from pathlib import Path
 
-from dsec.dsecd._native import remove_tree, replace_file
+from dsec.dsecd._native import remove_tree
+from dsec.dsecd.common.files import replace_file
 from libdsec.errors import AlreadyExists, InvalidArgument, Unsupported
 
 FORMAT = 1

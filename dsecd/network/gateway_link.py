@@ -12,6 +12,7 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.helper_process import HelperProcess, answer, ask, spawn
 from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.gateway import shared, vitals
@@ -126,7 +127,7 @@ class GatewayStarter:
         environment.setdefault("RES_OPTIONS", _RESOLVER_OPTIONS)
         pid = spawn("dsec.dsecd.gateway", self._job, self._socket, environment, [router_fd])
         with contextlib.suppress(OSError):
-            await trio.to_thread.run_sync(self._move_to_helpers, pid)
+            await run_blocking(self._move_to_helpers, pid)
             if gateway := await self._attach(_TIMEOUT_S):
                 return gateway
         os.kill(pid, signal.SIGKILL)

@@ -12,6 +12,7 @@ import random
 import h11
 import trio
 
+from dsec.dsecd.common.tasks import task_group
 from dsec.dsecd.config.languages import Languages
 from dsec.dsecd.config.run_code import RunCodeSettings
 from dsec.dsecd.core.budget import Budget
@@ -159,12 +160,10 @@ class Server:
         self._held.add(held := trio.move_on_after(0 if self._is_stopping else limit_s))
         try:
             with held:
-                async with trio.open_nursery() as nursery:
+                async with task_group() as nursery:
                     nursery.start_soon(watch_caller)
                     result = await self._call(args)
                     nursery.cancel_scope.cancel()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
         finally:
             self._held.remove(held)
         if result is None and held.cancelled_caught:

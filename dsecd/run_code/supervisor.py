@@ -16,6 +16,7 @@ from pathlib import Path
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.helper_process import HelperProcess, spawn
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.core import certificates
@@ -212,7 +213,7 @@ class Supervisor:
             log.error("the /run_code process has died, and is started again")
             try:
                 process = await self._spawn(move_to_helpers)
-            except (Unavailable, OSError, RuntimeError):  # the last, if no thread is to be had
+            except (Unavailable, OSError):
                 process = None
                 await trio.sleep(_RESTART_DELAY_S)
 
@@ -234,7 +235,7 @@ class Supervisor:
         attached = None
         try:
             path = path.rename(self._folder / str(pid))
-            await trio.to_thread.run_sync(move_to_helpers, pid)
+            await run_blocking(move_to_helpers, pid)
             attached = await _attach(path, _START_TIMEOUT_S)
         finally:
             if attached is None:

@@ -12,7 +12,6 @@ import pyfuse3
 from dsec.dsecd import _native
 from dsec.lazyfs.serving.layer import Layer
 from dsec.lazyfs.serving.open_layers import OpenLayers
-from libdsec.errors import Unavailable
 
 MOST_READS = 4096
 _CONTROLS = Path("/sys/fs/fuse/connections")
@@ -56,7 +55,7 @@ class LayerFiles(pyfuse3.Operations):
         layer = self._layer(fh)
         try:
             return await layer.read(off, size)
-        except (Unavailable, OSError, RuntimeError, MemoryError) as error:
+        except Exception as error:  # any other would end the server, and its sandboxes
             self._on_failure(layer.digest, str(error) or repr(error))
             raise pyfuse3.FUSEError(errno.EIO) from None
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import trio
 import zstandard
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.serving import fetch_plan
 from dsec.lazyfs.serving.chunk_files import ChunkFile, Space
@@ -173,7 +174,7 @@ class Layer:
             try:
                 data = self.file.read(number, os.RWF_NOWAIT)
             except BlockingIOError:
-                data = await trio.to_thread.run_sync(self.file.read, number)
+                data = await run_blocking(self.file.read, number)
         shared.counters.add(Counter.MISSES if data is None else Counter.HITS, is_demand)
         if data is None:
             with shared.trouble.waiting(self.digest) as wait:
@@ -254,7 +255,7 @@ class Layer:
             pending.wake()
         try:
             doubt_index = any(pending.failures % 16 == 2 for pending in wanted.values())
-            chunks, size, seconds = await trio.to_thread.run_sync(
+            chunks, size, seconds = await run_blocking(
                 self._download,
                 [*wanted],
                 doubt_index,
@@ -283,8 +284,8 @@ class Layer:
             async with self._shared.fetchers:
                 wanted = {n: pending for n, pending in claimed.items() if pending.data is None}
                 chunks = await self._try(wanted) if wanted else {}
-            with contextlib.suppress(RuntimeError):  # there is no thread to be had
-                await trio.to_thread.run_sync(self.file.write, chunks)
+            with contextlib.suppress(Unavailable):  # no thread can be started
+                await run_blocking(self.file.write, chunks)
         finally:
             for number in claimed:
                 self._leave(number)
@@ -292,8 +293,8 @@ class Layer:
 
     def seal_if_complete(self) -> None:
         async def seal() -> None:
-            with contextlib.suppress(OSError, RuntimeError), self._pinned():
-                await trio.to_thread.run_sync(self.file.seal)
+            with contextlib.suppress(OSError, Unavailable), self._pinned():
+                await run_blocking(self.file.seal)
             self._is_sealing = False
 
         if (
@@ -339,7 +340,7 @@ class Layer:
             await self.prefetch(part, on_step)
             while missing := [number for number in part if not self.file.has(number)]:
                 data = await self._chunk(missing[0], is_demand=False)
-                await trio.to_thread.run_sync(self.file.write, {missing[0]: bytes(data)})
+                await run_blocking(self.file.write, {missing[0]: bytes(data)})
                 if not self.file.has(missing[0]):
                     raise OSError(f"the cache cannot be written: {self.file.write_error}")
                 await self.prefetch(missing[1:], on_step)
@@ -349,6 +350,6 @@ class Layer:
         with self._pinned():
             for _ in range(3):  # the check finds out what was damaged on the disk
                 await self._require(range(len(self._index)), on_step)
-                if await trio.to_thread.run_sync(self.file.seal):
+                if await run_blocking(self.file.seal):
                     return
         raise OSError("the cache's disk does not keep what is written to it")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.lazyfs.serving.chunk_files import ChunkFile
 from dsec.lazyfs.serving.layer import Layer, Shared
 from libdsec.errors import NotFound
@@ -47,7 +48,7 @@ class OpenLayers:
     async def _open(self, digest: str) -> Layer:
         if (index := await self.shared.store.index(digest)) is None:
             raise NotFound(f"the layer {digest} is not in the store")
-        file = await trio.to_thread.run_sync(ChunkFile, self.shared.space, index, digest)
+        file = await run_blocking(ChunkFile, self.shared.space, index, digest)
         return Layer(self.shared, digest, file)
 
     def release(self, opening: Opening) -> None:
@@ -63,9 +64,6 @@ class OpenLayers:
                 return
             if layer := opening.layer:
                 opening.layer = None
-                try:
-                    await trio.to_thread.run_sync(layer.file.close)
-                except RuntimeError:  # there is no thread to be had
-                    layer.file.close()
+                await run_cleanup(layer.file.close)
             if not opening.users:
                 del self.by_digest[opening.digest], self.by_inode[opening.inode]

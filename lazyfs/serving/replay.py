@@ -4,8 +4,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Awaitable, Callable
 
-import trio
-
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.building import erofs
 from dsec.lazyfs.serving.layer import Layer
@@ -35,7 +34,7 @@ def _file_reads(metadata: bytes, reads: list[tuple[int, int]]) -> list[FileRead]
 async def record(layer: Layer) -> Recording:
     chunks, reads = [*layer.demanded], layer.first_reads()
     metadata = bytes(await layer.read(0, layer.metadata_bytes))
-    return Recording(chunks, await trio.to_thread.run_sync(_file_reads, metadata, reads))
+    return Recording(chunks, await run_blocking(_file_reads, metadata, reads))
 
 
 async def fetch(

@@ -11,6 +11,7 @@ from typing import Any
 import trio
 
 from dsec.dsecd.common.messages import VERSION, Channel
+from dsec.dsecd.common.tasks import in_background
 from dsec.lazyfs.cache import CacheFolder, CacheLimits
 from dsec.lazyfs.serving import replay
 from dsec.lazyfs.serving.chunk_files import Space
@@ -131,13 +132,8 @@ class Server:
                     await channel.send(wire.EVENT, [done, layer.file.starts[-1]])
                 await trio.sleep(0.2)
 
-        try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(report)
-                await layer.make_whole(on_step)
-                nursery.cancel_scope.cancel()
-        except BaseExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        async with in_background(report):
+            await layer.make_whole(on_step)
 
     async def _do_prefetch(self, channel: Channel, stack: list[str], digests: list[str]) -> None:
         """Its events name the layers that have no list, and then the files that have arrived."""

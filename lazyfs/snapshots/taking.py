@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.single_flight import Report
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.node_layers import NodeLayers
@@ -121,7 +122,7 @@ class Snapshots:
                 await worker.start(job | {"folder": str(scratch), "kept_free": kept_free})
                 await worker.hear("read")
                 summary = await worker.hear("finished", report)
-            index = await trio.to_thread.run_sync(_read_index, scratch, 0)
+            index = await run_blocking(_read_index, scratch, 0)
             layers, size = [*image.layers, index.digest], sum(index.sizes)
             digest = image_digest(layers, image.config)
             image = replace(image, layers=layers, digest=digest, size_bytes=image.size_bytes + size)
@@ -187,7 +188,7 @@ class Snapshots:
         async with self._importer.turn(report), self._importer.scratch_folder() as scratch:
             summary = await self._take(subject, scratch, below, report, **options)
             numbers = range(1 + bool(folded))
-            built = [await trio.to_thread.run_sync(_read_index, scratch, n) for n in numbers]
+            built = [await run_blocking(_read_index, scratch, n) for n in numbers]
             new = [index.digest for index in built]
             layers = [*dict.fromkeys(reversed(digests[:kept] + new))][::-1]
             size = sum(built[-1].sizes)

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.versions import check_version
 from dsec.lazyfs.store import index, urls
-from dsec.lazyfs.store.index import Corrupt, Index, NewerFormat, layer_key
+from dsec.lazyfs.store.index import Corrupt, Index, layer_key
 from dsec.lazyfs.store.objects import MARKER, Listed
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 
@@ -34,11 +36,10 @@ def encode_record(**fields: object) -> bytes:
 def _decode_record(key: str, parse: Callable[[dict[str, Any]], T], data: bytes) -> T:
     try:
         record = json.loads(data)
-        if record.pop("format") <= FORMAT:
-            return parse(record)
+        check_version(key, found=record.pop("format"), supported=FORMAT)
+        return parse(record)
     except (ValueError, KeyError, AttributeError, TypeError, RecursionError):
         raise Corrupt(f"{key} is corrupt") from None
-    raise NewerFormat(f"{key} was written by a newer release; upgrade DSec")
 
 
 class Store:
@@ -85,18 +86,16 @@ class Store:
         with trio.move_on_after(timeout_s):
             while True:
                 try:
-                    return await trio.to_thread.run_sync(
+                    return await run_blocking(
                         attempt, abandon_on_cancel=True, limiter=self._threads
                     )
                 except FileNotFoundError:
                     raise
-                except NewerFormat as error:
-                    raise Unsupported(str(error)) from None
                 except OSError as error:
                     cause = str(error)
                     if error.errno in _LASTING_ERRORS:
                         break
-                except RuntimeError as error:  # there is no thread to be had
+                except Unavailable as error:  # no thread can be started
                     cause = str(error)
                 await trio.sleep(pause_after(failures := failures + 1))
         raise Unavailable(f"the store {self.url} failed: {cause}")

@@ -6,6 +6,8 @@ import struct
 from array import array
 from typing import Self
 
+from dsec.dsecd.common.versions import check_version
+
 FORMAT = 1
 MAX_CHUNK_BYTES = 256 << 10
 ALIGNMENT = 2 << 20
@@ -20,10 +22,6 @@ _COLUMN_TYPES = "IIQI"
 
 class Corrupt(OSError):
     """What the store gave is not what was put there. Reading it again may help."""
-
-
-class NewerFormat(ValueError):
-    """A later release wrote it."""
 
 
 def layer_key(digest: str) -> str:
@@ -59,8 +57,7 @@ def head_size(data: bytes) -> int:
 def decode_packs(data: bytes) -> list[str]:
     end = head_size(data) - _HASH_BYTES
     _checked(data, end)
-    if _HEADER.unpack_from(data)[1] != FORMAT:
-        raise NewerFormat("a layer was written by a newer release; upgrade DSec")
+    check_version("a layer", found=_HEADER.unpack_from(data)[1], supported=FORMAT)
     names = _PACK.iter_unpack(data[_HEADER.size : end])
     return [pack_key(writer.hex(), number) for writer, number in names]
 

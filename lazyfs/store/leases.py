@@ -13,7 +13,7 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd.common.tasks import for_each
+from dsec.dsecd.common.tasks import for_each, in_background
 from dsec.lazyfs.store.access import Store, encode_record
 from dsec.lazyfs.store.objects import SWEEPS
 from libdsec.errors import DSecError, Unavailable
@@ -153,11 +153,7 @@ async def leased(store: Store, folder: str, holder: str, life_s: float) -> Async
     lease.add([holder])  # so that it is written
     try:
         await lease.announce()
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(lease.keep)
+        async with in_background(lease.keep):
             yield lease
-            nursery.cancel_scope.cancel()
-    except BaseExceptionGroup as errors:
-        raise errors.exceptions[0] from None
     finally:
         await lease.give_up(min(store.timeout_s, 5))

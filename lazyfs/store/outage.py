@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.tasks import task_group
 from dsec.lazyfs.store.objects import MARKER, Objects
 from libdsec.errors import Unavailable
 
@@ -33,8 +35,8 @@ class OutageWatch:
         self._verdict: trio.Event | None = None
 
     async def _answers(self) -> bool:
-        with trio.move_on_after(_PROBE_TIMEOUT_S), contextlib.suppress(OSError, RuntimeError):
-            return await trio.to_thread.run_sync(
+        with trio.move_on_after(_PROBE_TIMEOUT_S), contextlib.suppress(OSError, Unavailable):
+            return await run_blocking(
                 self._objects.exists, MARKER, abandon_on_cancel=True, limiter=self._threads
             )
         return False
@@ -71,13 +73,12 @@ class OutageWatch:
             return False
         is_done = False
         try:
-            async with trio.open_nursery() as nursery:
+            async with task_group() as nursery:
                 nursery.start_soon(cancel_in_an_outage)
                 await work()
                 is_done = True
                 nursery.cancel_scope.cancel()
-        except ExceptionGroup as errors:
-            error = errors.exceptions[0]
-            if not (isinstance(error, Unavailable) and await self.check()):
-                raise error from None
+        except Unavailable:
+            if not await self.check():
+                raise
         return is_done

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
-import trio
-
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.store import leases
 from dsec.lazyfs.store.access import Store
@@ -88,7 +87,7 @@ class _Publisher:
 
         for digest in dict.fromkeys([*dict(votes.most_common(_MOST_SOURCES)), *sources]):
             if other := await self._store.index(digest, if_sound=True):
-                await trio.to_thread.run_sync(search, other)
+                await run_blocking(search, other)
         present = await self._present({place[0] for place in found.values()})
         self._known |= {key: place for key, place in found.items() if place[0] in present}
 
@@ -122,7 +121,7 @@ class _Publisher:
         if await self._is_stored(digest):
             return
         await self._find_stored_chunks(built, sources)
-        index, new = await trio.to_thread.run_sync(self._plan, built)
+        index, new = await run_blocking(self._plan, built)
 
         async def upload(key: str) -> None:
             await self._store.write(key, data := await self._read(built, new[key]))
@@ -158,7 +157,7 @@ async def publish(
         return b"".join(os.pread(file.fileno(), length, at) for _, at, length in places)
 
     async def read(index: Index, numbers: list[int]) -> bytes:
-        return await trio.to_thread.run_sync(gather, index, numbers)
+        return await run_blocking(gather, index, numbers)
 
     with chunks.open("rb") as file:
         return await publish_from(store, catalog, image, layers, read, report, similar)

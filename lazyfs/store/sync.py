@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-import trio
-
+from dsec.dsecd.common.tasks import task_group
 from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Catalog, Image
 from dsec.lazyfs.store.index import Index
 from dsec.lazyfs.store.publish import publish_from
-from libdsec.errors import DSecError, Unavailable
+from libdsec.errors import Unavailable
 from libdsec.results import Progress
 
 
@@ -44,11 +43,9 @@ async def sync(
     source: Store, target: Store, names: list[str], project: str, report: Callable[[Progress], None]
 ) -> int:
     """Gives the bytes sent. Each image stays in the project that has it."""
-    try:
-        async with trio.open_nursery() as nursery:
-            images = await Catalog(source, nursery).get_all(names, project)
-            catalog = Catalog(target, nursery)
-            return sum([await _copy(source, target, catalog, each, report) for each in images])
-    except* DSecError as errors:
-        raise errors.exceptions[0] from None
-    raise AssertionError("the nursery was cancelled")
+    sent = 0
+    async with task_group() as nursery:
+        catalog = Catalog(target, nursery)
+        for image in await Catalog(source, nursery).get_all(names, project):
+            sent += await _copy(source, target, catalog, image, report)
+    return sent

@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["libdsec", "dsec", "tomllib"]):
     from dsec.lazyfs.snapshots import guest_changes
     from dsec.lazyfs.snapshots.inodes import DiskQuota, Refused, Spool
     from dsec.lazyfs.store.catalog import Image
-    from dsec.lazyfs.store.index import Corrupt, Index, NewerFormat
+    from dsec.lazyfs.store.index import Corrupt, Index
     from libdsec import DSecError, _entries, wire
     from libdsec._unpack import Unpacker
     from libdsec.errors import error_to_wire
@@ -84,7 +84,7 @@ def tree(data):
 
 
 def layer_index(data):
-    with contextlib.suppress(Corrupt, NewerFormat):
+    with contextlib.suppress(Corrupt, DSecError):
         Index.decode(data, None)
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import httpx
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.gateway import probes
 from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.services.client import Client, Document, Failure, Invalid
@@ -107,7 +108,7 @@ class Health:
         if isinstance(page, int):
             is_failure = page in (401, 403) or self._canary_file is not None
             return f"{url.host} answered {page}" if is_failure else None
-        if file := await trio.to_thread.run_sync(self._canary.file_in, page):
+        if file := await run_blocking(self._canary.file_in, page):
             self._canary_file = page.url.join(file)
         elif self._canary_file:
             raise Invalid(f"{url.host} gave a page that lists no file")

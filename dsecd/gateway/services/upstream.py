@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import httpx
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.gateway.services.client import Client, Document, Failure
 from dsec.dsecd.gateway.services.exchange import Exchange, Refused
 from dsec.dsecd.gateway.services.health import Canary, Health
@@ -106,7 +107,7 @@ class Upstream:
             try:
                 found = await self._fetch(path, accept, wait, await retries.begin_attempt())
                 with wait.paused():
-                    parsed = await trio.to_thread.run_sync(parse, found, limiter=threads)
+                    parsed = await run_blocking(parse, found, limiter=threads)
             except Failure as failure:
                 if known:
                     break
@@ -115,7 +116,7 @@ class Upstream:
                 self._remember(key, found)
                 return parsed
         with wait.paused():
-            return await trio.to_thread.run_sync(parse, known, limiter=threads)
+            return await run_blocking(parse, known, limiter=threads)
 
     async def _fetch(self, path: str, accept: str, wait: Wait, timeout_s: float) -> Document:
         url = self.urls[0].join(f"./{path}")
