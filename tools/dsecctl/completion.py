@@ -1,4 +1,4 @@
-"""Shell completion, with the ids and images that the node has."""
+"""Shell completion, which asks the node for its sandboxes' ids and its images' names."""
 
 from collections.abc import Callable, Iterable
 
@@ -12,6 +12,8 @@ Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 def _from_node(names: Callable[[DSecClient], Iterable[str]]) -> Completer:
+    """Make a completer that offers the node's `names`, or nothing if the node cannot be asked."""
+
     def complete(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
         try:
             with DSecClient(context.find_root().params.get("address")) as client:

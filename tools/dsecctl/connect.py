@@ -1,4 +1,4 @@
-"""Finding the node."""
+"""Connects a subcommand to the node or cluster that the user has chosen."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,7 +11,10 @@ from libdsec.sync import DSecClient
 
 @contextlib.contextmanager
 def connect(*, or_embedded: bool = False) -> Iterator[DSecClient]:
-    """With `or_embedded`, a private daemon stands in if no address is set and none is running."""
+    """Yield an open client for `--address`, `$DSEC_ADDRESS` or the default socket.
+
+    With `or_embedded`, start a private daemon if no address is set and no daemon is running.
+    """
     address = click.get_current_context().find_root().obj
     try:
         client = DSecClient(address).open()

@@ -1,4 +1,8 @@
-"""Tries what a node needs from its host, one feature at a time, and then all together."""
+"""The checks of `dsecctl doctor`.
+
+They try each feature that a node needs from its host, and then start one sandbox, which uses all of
+them together. Each probe returns a line that says what works, or raises an error.
+"""
 
 import os
 import shutil
@@ -32,6 +36,8 @@ _PROGRAMS = {
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, and what to do about it if it is not "ok"."""
+
     name: str
     status: Literal["ok", "warning", "failed", "skipped"]
     detail: str
@@ -39,21 +45,26 @@ class Finding:
 
 
 def _in_child(probe: Callable[[], str]) -> tuple[bool, str]:
-    """Runs a probe in a process of its own, so that its namespaces and mounts end with it."""
+    """Run a probe in a process of its own, so that its namespaces and mounts end with it.
+
+    Return whether it succeeded, and its text or its error.
+    """
     reader, writer = os.pipe()
     if (pid := os.fork()) == 0:
-        code, said = 1, "the probe crashed"
+        code = 1
+        detail = "the probe crashed"
         try:
-            code, said = 0, probe()
+            detail = probe()
+            code = 0
         except Exception as error:
-            said = str(error)
+            detail = str(error)
         finally:
-            os.write(writer, said.encode(errors="replace"))
+            os.write(writer, detail.encode(errors="replace"))
             os._exit(code)
     os.close(writer)
     with open(reader) as answer:
-        said = answer.read()
-    return os.waitpid(pid, 0)[1] == 0, said
+        detail = answer.read()
+    return os.waitpid(pid, 0)[1] == 0, detail
 
 
 def _namespaces() -> str:
@@ -128,6 +139,7 @@ def _vms() -> Finding:
 
 
 def _leftovers() -> Iterator[Finding]:
+    """Undo what killed daemons, tests and benchmarks have left on the host, and report it."""
     found = leftovers.undo_abandoned()
     if not found:
         yield Finding("leftovers", "ok", "no killed daemon, test or benchmark has left any")
@@ -142,11 +154,12 @@ def _leftovers() -> Iterator[Finding]:
 def _core_dumps() -> Finding:
     if not core_dumps.go_to_a_socket():
         return Finding("core dumps", "ok", "a crash in a sandbox starts no handler on the host")
-    said = "kernel.core_pattern is a socket, which gets the memory of sandboxes that crash"
-    return Finding("core dumps", "warning", said, "set kernel.core_pattern to a pipe or a file")
+    detail = "kernel.core_pattern is a socket, which gets the memory of sandboxes that crash"
+    return Finding("core dumps", "warning", detail, "set kernel.core_pattern to a pipe or a file")
 
 
 def check_host(state_dir: Path | None) -> Iterator[Finding]:
+    """Yield the result of each check as it is made. `state_dir` defaults to the configured one."""
     try:
         state_dir = state_dir or node_config.load(None).state_dir
         yield Finding("configuration", "ok", f"the state folder is {state_dir}")
@@ -174,7 +187,11 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
         yield Finding("root", "failed", "a node and these checks need root", "run it with sudo")
         return
     yield from _leftovers()
+    yield from _probe_kernel(state_dir)
 
+
+def _probe_kernel(state_dir: Path) -> Iterator[Finding]:
+    """Run the probes that need root, in a scratch folder on the file system of `state_dir`."""
     parent = next(path for path in (state_dir, *state_dir.absolute().parents) if path.is_dir())
     scratch = Path(tempfile.mkdtemp(prefix="dsec-doctor-", dir=parent))
     probes: dict[str, tuple[Callable[[], str], str]] = {
@@ -196,13 +213,16 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
         "sandbox": (lambda: _sandbox(scratch), "id-mapped layers need Linux 5.19 or later"),
     }
     try:
-        all_well = True
+        any_failed = False
         for name, (probe, remedy) in probes.items():
-            if name == "sandbox" and not all_well:
+            if name == "sandbox" and any_failed:
                 yield Finding(name, "skipped", "mend the above first")
                 continue
-            works, said = _in_child(probe)
-            all_well &= works
-            yield Finding(name, "ok", said) if works else Finding(name, "failed", said, remedy)
+            works, detail = _in_child(probe)
+            if works:
+                yield Finding(name, "ok", detail)
+            else:
+                any_failed = True
+                yield Finding(name, "failed", detail, remedy)
     finally:
         _native.remove_tree(scratch)

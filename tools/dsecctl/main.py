@@ -1,4 +1,4 @@
-"""The command group, and how errors become exit codes."""
+"""The entry point of `dsecctl`, which gathers the subcommands and turns errors into exit codes."""
 
 import os
 import signal
@@ -36,12 +36,20 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> None:
     sys.exit(128 + number)  # unwinds, so that `run` removes its sandbox
 
 
+def _fill_closed_standard_streams() -> None:
+    """Open /dev/null on any of descriptors 0 to 2 that is closed, so that no socket takes it."""
+    fd = os.open(os.devnull, os.O_RDWR)
+    while fd <= 2:
+        fd = os.open(os.devnull, os.O_RDWR)
+    os.close(fd)
+
+
 class Dsecctl(click.Group):
+    """The top-level group. It exits with 125 for its own errors, and with 128 + N for signal N."""
+
     def main(self, *args: Any, **kwargs: Any) -> Any:
-        while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:  # or a socket would take its place
-            pass
-        os.close(fd)
-        click.UsageError.exit_code = FAILURE  # 2 could be the command's own
+        _fill_closed_standard_streams()
+        click.UsageError.exit_code = FAILURE  # click's usual 2 could be the command's own code
         return super().main(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -16,38 +16,50 @@ F = TypeVar("F", bound=Callable[..., Any])
 # As with Docker, options come first, and all after the image or id belongs to the command.
 TAKES_A_COMMAND = {"allow_interspersed_args": False}
 
+_MIB_IN_A_UNIT = {"m": 1, "g": 1 << 10, "t": 1 << 20}
+
 
 def _megabytes(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    """Convert a size such as 512m or 4g to MiB. A bare number is in MiB already."""
     if text is None:
         return None
-    if not (found := re.fullmatch(r"(\d{1,12}(?:\.\d+)?)(?:([mgt])i?b?)?", text.lower())):
+    found = re.fullmatch(r"(\d{1,12}(?:\.\d+)?)(?:([mgt])i?b?)?", text.lower())
+    if not found:
         raise click.BadParameter(f"{text!r} is not a size such as 512m or 4g")
-    return round(float(found[1]) * (1 << 10 * "mgt".index(found[2] or "m")))
+    return round(float(found[1]) * _MIB_IN_A_UNIT[found[2] or "m"])
 
 
 def seconds(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    """Refuse NaN as a number of seconds, since click's ranges let it through."""
     if value is not None and math.isnan(value):
         raise click.BadParameter("it is not a number")
     return value
 
 
 def _pairs(context: click.Context, option: click.Parameter, texts: list[str]) -> dict[str, str]:
+    """Parse NAME=VALUE pairs. For `--env`, a bare NAME takes the caller's value, if it has one."""
     pairs = {}
     for text in texts:
         name, equals, value = text.partition("=")
-        if not equals and option.name != "env":
+        if equals:
+            pairs[name] = value
+        elif option.name != "env":
             raise click.BadParameter(f"{text!r} is not NAME=VALUE")
-        if equals or name in os.environ:
-            pairs[name] = value if equals else os.environ[name]
+        elif name in os.environ:
+            pairs[name] = os.environ[name]
     return pairs
 
 
 def named_variables(
     context: click.Context, option: click.Parameter, names: list[str]
 ) -> list[tuple[str, str]]:
-    """Give the name and the value of each of the caller's variables that an option names."""
-    for name in {*names}.difference(os.environ):
-        raise click.BadParameter(f"there is no variable {name[:3]}...; give a name, not a value")
+    """Return the name and the value of each of the caller's variables that an option names."""
+    for name in names:
+        if name not in os.environ:
+            # Only its start is shown, in case the user has passed the secret itself.
+            raise click.BadParameter(
+                f"there is no variable {name[:3]}...; give a name, not a value"
+            )
     return [(name, os.environ[name]) for name in names]
 
 
@@ -68,6 +80,8 @@ secret_option = click.option(
 
 
 def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
+    """Combine several options into one decorator. `--help` shows them in this order."""
+
     def apply(function: F) -> F:
         for option in reversed(options):
             function = option(function)
@@ -77,10 +91,12 @@ def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def pairs_option(*names: str, help: str) -> Callable[[F], F]:
+    """Make an option that takes NAME=VALUE, may be repeated, and gives a dictionary."""
     return click.option(*names, multiple=True, callback=_pairs, metavar="NAME=VALUE", help=help)
 
 
 def size_option(*names: str, help: str) -> Callable[[F], F]:
+    """Make an option that takes a size such as 512m, and gives MiB."""
     return click.option(*names, callback=_megabytes, metavar="SIZE", help=help)
 
 
@@ -110,7 +126,10 @@ gpu_options = _options(
 
 
 def take_rules(fields: dict[str, Any]) -> dict[str, bool]:
-    return dict.fromkeys(fields.pop("allow"), True) | dict.fromkeys(fields.pop("deny"), False)
+    """Remove the values of `--allow` and `--deny` from `fields`, and return them as rules."""
+    allowed = dict.fromkeys(fields.pop("allow"), True)
+    denied = dict.fromkeys(fields.pop("deny"), False)
+    return allowed | denied
 
 
 sandbox_options = _options(
@@ -118,14 +137,14 @@ sandbox_options = _options(
     size_option("--data-disk", "data_disk_mb", help="A microVM's plain disk, for Docker."),
     click.option("--firmware", type=click.Choice(["bios", "uefi"]), help="A full VM's."),
     click.option(
-        "--no-aether", "aether", flag_value=False, default=None, help="Its disk has none."
+        "--no-aether", "aether", flag_value=False, default=None, help="The VM has no aether."
     ),
     layer_option,
     size_option("-m", "--memory", "memory_limit_mb", help="Such as 512m or 8g. Default: 4g."),
     click.option("--cpus", "cpu_cores_limit", type=float, help="CPU limit, in cores."),
     click.option("--pids-limit", type=int, help="Most processes and threads. Default: 4096."),
     size_option("--disk", "disk_limit_mb", help="Limit on what it writes. Default: none."),
-    size_option("--shm-size", "shm_size_mb", help="Of /dev/shm. Default: half the memory."),
+    size_option("--shm-size", "shm_size_mb", help="Size of /dev/shm. Default: half the memory."),
     click.option("--ttl", "ttl_running_stop", type=float, help="Idle seconds. Default: 1800."),
     click.option("--on-idle", type=click.Choice(["stop", "pause"]), help="Default: stop."),
     click.option("--paused-ttl", "ttl_paused_stop", type=float, help="Seconds. Default: a day."),
@@ -166,6 +185,7 @@ command_options = _options(
 
 
 def command_words(words: tuple[str, ...]) -> tuple[str, ...]:
+    """Return the command that follows the image or id, without any leading `--`."""
     if words[:1] == ("--",):
         return words[1:]
     if words and words[0].startswith("-"):

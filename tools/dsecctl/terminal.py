@@ -1,4 +1,4 @@
-"""Joining the caller's terminal to a command's."""
+"""Connects the user's terminal to a command that runs in a pseudo-terminal, for `-t`."""
 
 import contextlib
 import dataclasses
@@ -18,6 +18,7 @@ _STDIN = 0
 
 
 def _size() -> tuple[int, int]:
+    """Return the rows and columns of the user's terminal, or 24 by 80 if there is none."""
     for fd in range(3):
         with contextlib.suppress(OSError):
             columns, rows = os.get_terminal_size(fd)
@@ -28,7 +29,7 @@ def _size() -> tuple[int, int]:
 
 @contextlib.contextmanager
 def _raw_keys() -> Iterator[None]:
-    """Every key then goes to the command, Ctrl-C too."""
+    """Put the terminal in raw mode, so that every key goes to the command, Ctrl-C too."""
     settings = termios.tcgetattr(_STDIN)
     tty.setraw(_STDIN, termios.TCSADRAIN)
     try:
@@ -46,13 +47,14 @@ def _pass_keys(process: Process) -> None:
 
 
 def _pass_sizes(process: Process, resized: int) -> None:
+    """Resize the command's terminal whenever a byte arrives on the pipe `resized`."""
     with contextlib.suppress(OSError, DSecError):
         while os.read(resized, 4096):
             process.resize(*_size())
 
 
 def _hang_up(process: Process) -> None:
-    """As when a terminal's window is closed, the daemons that were started in it go on."""
+    """Hang the command up. As when a window is closed, daemons that it has started go on."""
     with contextlib.suppress(DSecError):
         process.hang_up()
 
@@ -60,6 +62,11 @@ def _hang_up(process: Process) -> None:
 def run_in_terminal(
     sandbox: Sandbox, argv: list[bytes], interactive: bool, **options: Any
 ) -> Result:
+    """Run a command in a pseudo-terminal, and show its output as it comes.
+
+    With `interactive`, keys are passed on too. The result holds no output, since that has been
+    shown.
+    """
     resized, on_resize = os.pipe()
     signal.signal(signal.SIGWINCH, lambda number, frame: os.write(on_resize, b"!"))
     with contextlib.ExitStack() as stack:
@@ -75,4 +82,4 @@ def run_in_terminal(
             sys.stdout.buffer.flush()
         result = process.wait()
         process.close()
-        return dataclasses.replace(result, stdout_bytes=b"", stderr_bytes=b"")  # it has been shown
+        return dataclasses.replace(result, stdout_bytes=b"", stderr_bytes=b"")

@@ -1,4 +1,4 @@
-"""The `bench` subcommands."""
+"""The `bench` subcommands, which run the benchmarks, compare two runs, and plot one."""
 
 import functools
 import json
@@ -14,11 +14,14 @@ from dsec.tools.bench.results.summary import table
 from dsec.tools.dsecctl import output
 from libdsec import InvalidArgument, Unsupported
 
-_RUN = click.Path(dir_okay=False, path_type=Path)
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-def _target(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
-    """A run takes long, so this is checked first. The file is not touched until the end."""
+def _check_writable(ctx: click.Context, param: click.Parameter, path: Path | None) -> Path | None:
+    """Refuse an output file that cannot be written, before a long run starts.
+
+    The file itself is not touched until the end.
+    """
     if path is None or str(path) == "-":
         return path
     if not os.access(path if path.exists() else f"{path.parent}/.", os.W_OK):
@@ -44,11 +47,13 @@ def _print(document: dict[str, Any]) -> None:
 
 
 class _RunsByDefault(click.Group):
+    """A group that takes `run` for its subcommand when the arguments name none."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         is_named = args and args[0] in (*self.commands, *ctx.help_option_names)
-        return super().parse_args(
-            ctx, args if is_named or ctx.resilient_parsing else ["run", *args]
-        )
+        if not is_named and not ctx.resilient_parsing:
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
 
 
 @click.group(cls=_RunsByDefault)
@@ -72,10 +77,12 @@ def bench() -> None:
 @click.option("--file-mb", type=click.IntRange(1, 16384), help="Default: up to 1024, by memory.")
 @click.option("--count", type=click.IntRange(2, 16000), help="Default: up to 3200, by memory.")
 @click.option("--task", metavar="TEXT", help="For cold-start and prefetch, in place of their own.")
-@click.option("-o", "--output", "file", type=_RUN, callback=_target, help="Also write JSON.")
+@click.option(
+    "-o", "--output", "file", type=_FILE, callback=_check_writable, help="Also write JSON."
+)
 @output.json_option
 def run(cases: tuple[str, ...], file: Path | None, as_json: bool, **settings: Any) -> None:
-    """Time DSec beside crun, runc, bubblewrap and a bare spawn, taking turns.
+    """Time DSec beside crun, runc, bubblewrap and a bare spawn, in interleaved rounds.
 
     It needs root and an idle machine, and starts a private daemon. With no case, it runs the
     quick ones. docs/performance.md describes them all.
@@ -89,25 +96,33 @@ def run(cases: tuple[str, ...], file: Path | None, as_json: bool, **settings: An
         raise Unsupported("the benchmarks run only on Linux")
     from dsec.tools.bench import runner
 
-    names = [*dict.fromkeys(catalog.CASES if "all" in cases else cases or catalog.USUAL)]
-    results = None
-    if file and str(file) != "-" and (file.is_file() or not file.exists()):  # and so no device
-        results = file.resolve().parent
+    chosen = catalog.CASES if "all" in cases else (cases or catalog.USUAL)
+    names = list(dict.fromkeys(chosen))  # without repeats
+    # The vitals log goes beside the output, unless that is a stream or a device.
+    log_folder = None
+    if file and str(file) != "-" and (file.is_file() or not file.exists()):
+        log_folder = file.resolve().parent
     say = functools.partial(click.echo, err=True)
-    document = runner.run(names, runner.Settings(**settings), results, say)
+    document = runner.run(names, runner.Settings(**settings), log_folder, say)
     try:
-        (output.print_json if as_json else _print)(document)
-    finally:  # a reader that has gone does not cost the run
+        if as_json:
+            output.print_json(document)
+        else:
+            _print(document)
+    finally:  # the results are saved even if standard output has been closed
         if file:
             _write(file, json.dumps(document, indent=2))
-    if lacking := document["failed"] | ({} if "all" in cases else document["skipped"]):
-        output.complain("\n".join(f"{name}: {why}" for name, why in lacking.items()))
+    problems = dict(document["failed"])
+    if "all" not in cases:  # a case that was asked for by name may not be skipped
+        problems |= document["skipped"]
+    if problems:
+        output.complain("\n".join(f"{name}: {why}" for name, why in problems.items()))
         sys.exit(output.FAILURE)
 
 
 @bench.command()
-@click.argument("before", type=_RUN)
-@click.argument("after", type=_RUN)
+@click.argument("before", type=_FILE)
+@click.argument("after", type=_FILE)
 @click.option("--significance", default=0.01, show_default=True, type=click.FloatRange(0, 1))
 @click.option("--least-effect", default=0.1, show_default=True, type=click.FloatRange(0, 100))
 @click.option("--lenient", is_flag=True, help="Pass over rows that cannot be judged.")
@@ -128,8 +143,9 @@ def compare(
     """
     from dsec.tools.bench.results import compare, runs
 
-    old, new = runs.read(before), runs.read(after)
-    changes = [*compare.compare(old, new, significance, least_effect)]
+    old = runs.read(before)
+    new = runs.read(after)
+    changes = list(compare.compare(old, new, significance, least_effect))
     for each in compare.differences(old, new):
         output.complain(f"the runs are not alike: {each}")
     for name, why in new.get("failed", {}).items():
@@ -149,13 +165,14 @@ def compare(
         sys.exit(1)
     if not verdicts & {"same", "faster"}:
         raise InvalidArgument("the runs have no case in common that has enough samples")
-    if not lenient and (others := verdicts - {"same", "faster"}):
+    others = verdicts - {"same", "faster"}
+    if others and not lenient:
         raise InvalidArgument(f"some rows cannot be judged ({', '.join(sorted(others))})")
 
 
 @bench.command()
-@click.argument("file", metavar="RUN", type=_RUN)
-@click.option("-o", "--output", "target", type=_RUN, callback=_target, default="-")
+@click.argument("file", metavar="RUN", type=_FILE)
+@click.option("-o", "--output", "target", type=_FILE, callback=_check_writable, default="-")
 @click.option("--svg", is_flag=True, help="Write only the plot of all cases.")
 def report(file: Path, target: Path, svg: bool) -> None:
     """Write a run as one HTML page, with plots.
@@ -166,6 +183,8 @@ def report(file: Path, target: Path, svg: bool) -> None:
     """
     from dsec.tools.bench.results import page, plots, runs
 
-    if not (text := (plots.overview if svg else page.page)(runs.read(file))):
+    document = runs.read(file)
+    text = plots.overview(document) if svg else page.page(document)
+    if not text:
         raise InvalidArgument(f"{file} has no case that was timed beside a peer")
     _write(target, text)

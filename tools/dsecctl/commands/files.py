@@ -1,4 +1,4 @@
-"""The `cp` subcommand."""
+"""The `cp` subcommand, which copies files into and out of a sandbox."""
 
 import os
 import posixpath
@@ -14,13 +14,22 @@ from libdsec.sync import Sandbox
 
 
 def _split(word: str) -> tuple[str | None, str]:
-    """A local name that looks like ID:PATH can be written as ./ID:PATH."""
+    """Split ID:PATH into its two parts. For a local path, the id is None.
+
+    A local name that looks like ID:PATH can be written as ./ID:PATH.
+    """
     found = re.fullmatch(r"([^/:.][^/:]*):(.*)", word, re.DOTALL)
-    return (found[1], found[2] or ".") if found else (None, word)
+    if not found:
+        return None, word
+    return found[1], found[2] or "."
 
 
-def _place(source: str, destination: str, is_folder: Callable[[str], bool]) -> str:
-    """As with cp, a source goes into a folder that exists; with "/." only what it holds does."""
+def _target_path(source: str, destination: str, is_folder: Callable[[str], bool]) -> str:
+    """Return the path that the copy will have.
+
+    As with cp, a source goes into a destination folder that exists. If the source ends in "/.",
+    only its contents do.
+    """
     if not destination.endswith("/") and not is_folder(destination):
         return destination
     name = posixpath.basename(source.rstrip("/"))
@@ -28,7 +37,10 @@ def _place(source: str, destination: str, is_folder: Callable[[str], bool]) -> s
 
 
 def _is_real_folder(path: str) -> bool:
-    """A link may be one that an earlier copy brought out of a sandbox."""
+    """Return whether a local path is a folder, and not a link to one.
+
+    A link is not trusted, since an earlier copy may have brought it out of a sandbox.
+    """
     return os.path.isdir(path) and not os.path.islink(path)
 
 
@@ -62,7 +74,8 @@ def copy(
       dsecctl cp ./project/. 3fa9:/task
       dsecctl cp 3fa9:/task/report.xml .
     """
-    (source_id, source), (target_id, destination) = _split(source), _split(destination)
+    source_id, source = _split(source)
+    target_id, destination = _split(destination)
     if (source_id is None) == (target_id is None):
         raise click.UsageError("exactly one of SOURCE and DESTINATION must be ID:PATH")
     if "-" in (source, destination):
@@ -70,16 +83,18 @@ def copy(
     with connect() as client:
         sandbox = client.attach(source_id or target_id or "")
         if source_id:
-            local = _place(source, destination, _is_real_folder)
+            local = _target_path(source, destination, _is_real_folder)
             done = sandbox.download(
                 source,
                 local,
                 user=user,
                 follow_symlinks=follow_link,
-                max_bytes=max_mb and max_mb << 20,
+                max_bytes=None if max_mb is None else max_mb << 20,
             )
         else:
-            remote = _place(source, destination, lambda path: _is_folder_in(sandbox, path, user))
+            remote = _target_path(
+                source, destination, lambda path: _is_folder_in(sandbox, path, user)
+            )
             done = sandbox.upload(source, remote, user=user, follow_symlinks=follow_link)
     if as_json:
         output.print_json(done)

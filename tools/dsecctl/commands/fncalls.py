@@ -1,4 +1,4 @@
-"""The `fn` subcommand."""
+"""The `fn` subcommand, which runs one source file as a function call."""
 
 import sys
 from pathlib import Path
@@ -12,9 +12,18 @@ from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.options import gpu_options, layer_option, pairs_option, size_option
 from libdsec import DSecFnCallArgs
 
-_LANGUAGES = {".py": "python", ".sh": "bash", ".c": "c", ".js": "javascript"}
-_LANGUAGES |= {".java": "java", ".go": "go", ".rs": "rust"}
-_LANGUAGES |= dict.fromkeys((".cpp", ".cc", ".cxx"), "cpp")
+_LANGUAGES = {
+    ".c": "c",
+    ".cc": "cpp",
+    ".cpp": "cpp",
+    ".cxx": "cpp",
+    ".go": "go",
+    ".java": "java",
+    ".js": "javascript",
+    ".py": "python",
+    ".rs": "rust",
+    ".sh": "bash",
+}
 
 
 @click.command("fn")
@@ -24,7 +33,7 @@ _LANGUAGES |= dict.fromkeys((".cpp", ".cc", ".cxx"), "cpp")
 @click.option(
     "--file", "files", multiple=True, type=click.File("rb"), help="Put it beside the code."
 )
-@click.option("--preload", multiple=True, metavar="MODULE", help="Import it in the warm parent.")
+@click.option("--preload", multiple=True, metavar="MODULE", help="Import it before the call.")
 @click.option("--timeout", type=float, help="Seconds. Default: 30.")
 @size_option("-m", "--memory", "memory_limit_mb", help="Such as 512m. Default: 1g.")
 @pairs_option("-e", "--env", help="Set a variable. NAME alone passes on your own.")
@@ -48,9 +57,11 @@ def fncall(
       dsecctl fn solve.py
       dsecctl fn -i --image gcc --timeout 2 solve.cpp < input.txt
     """
-    if not (language := language or _LANGUAGES.get(Path(source.name).suffix.lower())):
+    language = language or _LANGUAGES.get(Path(source.name).suffix.lower())
+    if not language:
         raise click.UsageError(f"give --language, since the name {source.name!r} does not tell it")
-    code, stdin = source.read(), sys.stdin.buffer.read() if interactive else None
+    code = source.read()
+    stdin = sys.stdin.buffer.read() if interactive else None
     beside = {Path(each.name).name: each.read() for each in files}
     with connect(or_embedded=True) as client:
         result = client.run_fncall(DSecFnCallArgs(image, code, language, stdin, beside, **fields))

@@ -1,4 +1,7 @@
-"""The `image` subcommands. With no daemon running, they work on the host's store directly."""
+"""The `image` subcommands, which build, import, inspect and remove images.
+
+If no daemon is running, they start a private one, which works on the host's store.
+"""
 
 import os
 import sys
@@ -22,6 +25,8 @@ def _short(digest: str) -> str:
 
 
 def print_listing(images: list[ImageInfo], quiet: bool, as_json: bool) -> None:
+    """Print images or layers as a table, as names alone, or as JSON."""
+
     def row(each: ImageInfo) -> list[str]:
         age = output.age(each.created_at)
         return [each.name, _short(each.digest), age, output.size(each.size_bytes)]
@@ -35,7 +40,8 @@ def print_listing(images: list[ImageInfo], quiet: bool, as_json: bool) -> None:
         output.print_table(["NAME", "DIGEST", "STORED", "SIZE"], map(row, images))
 
 
-def announce(stored: ImageInfo, as_json: bool) -> None:
+def print_stored(stored: ImageInfo, as_json: bool) -> None:
+    """Print the name, digest and size of one image or layer."""
     if as_json:
         output.print_json(stored)
     else:
@@ -70,7 +76,7 @@ def import_(source: str, name: str, as_json: bool) -> None:
     """
     with connect(or_embedded=True) as client, output.show_progress(name) as on_progress:
         stored = client.import_image(source, name, on_progress=on_progress)
-    announce(stored, as_json)
+    print_stored(stored, as_json)
 
 
 @image.command()
@@ -101,6 +107,7 @@ def build(
       dsecctl image build -t mine .
       dsecctl image build -f task/Dockerfile --build-arg VERSION=2 task
     """
+    # A bare NAME takes its value from our own environment.
     variables = {each: os.environ[each] for each in build_args if each in os.environ}
     variables |= dict(each.split("=", 1) for each in build_args if "=" in each)
 
@@ -123,7 +130,7 @@ def build(
     if quiet and not as_json:
         click.echo(stored.name)
     else:
-        announce(stored, as_json)
+        print_stored(stored, as_json)
 
 
 @image.command()
@@ -146,7 +153,7 @@ def bootstrap(
         stored = bootstrap_image(
             client, name, on_progress, suite=suite, mirror=mirror, include=include
         )
-    announce(stored, as_json)
+    print_stored(stored, as_json)
 
 
 @image.command()
@@ -208,7 +215,7 @@ def inspect(name: str, layers: tuple[str, ...], as_json: bool) -> None:
     if as_json:
         output.print_json(details)
     else:
-        announce(details.image, as_json)
+        print_stored(details.image, as_json)
         headings = ["LAYER", "SIZE", "COMPRESSED", "CACHED", "SHARE", "MOUNTED", "PREFETCH"]
         output.print_table(headings, map(row, details.layers))
 
@@ -272,21 +279,24 @@ def sync(names: list[str], source: str | None, target: str, project: str) -> Non
     Example:
       dsecctl image sync --from 3fs:///3fs/dsec --to s3://cloud-pool/dsec debian tools:v2
     """
-    import trio  # late: only Linux has these
+    import trio  # these are imported late, since only Linux has them
 
     from dsec.dsecd.config import node_config
     from dsec.lazyfs.names import canonical_name
     from dsec.lazyfs.store.access import Store
     from dsec.lazyfs.store.sync import sync
 
-    host, project = node_config.load(None), checked_name(project)
-    urls = [node_config.with_storage(host, each).store or "" for each in (source, target)]
+    host = node_config.load(None)
+    project = checked_name(project)
+    source_url = node_config.with_storage(host, source).store or ""
+    target_url = node_config.with_storage(host, target).store or ""
 
     async def copy() -> int:
-        origin = Store(urls[0], host.store_patience_s, f"there is no store at {urls[0]}")
-        stores = (origin, Store(urls[1], host.store_patience_s))
-        return await sync(*stores, [*map(canonical_name, names)], project, on_progress)
+        origin = Store(source_url, host.store_patience_s, f"there is no store at {source_url}")
+        destination = Store(target_url, host.store_patience_s)
+        canonical_names = [canonical_name(each) for each in names]
+        return await sync(origin, destination, canonical_names, project, on_progress)
 
-    with output.show_progress(urls[1]) as on_progress:
+    with output.show_progress(target_url) as on_progress:
         sent = trio.run(copy)
     click.echo(f"Sent {output.size(sent)}.")

@@ -1,4 +1,4 @@
-"""The `layer` subcommands."""
+"""The `layer` subcommands, which build, list and remove the layers that stack over an image."""
 
 import click
 
@@ -40,7 +40,7 @@ def build(
         stored = client.build_layer(
             source, name, at=at, owner=owner, mtime=mtime, on_progress=on_progress
         )
-    images.announce(stored, as_json)
+    images.print_stored(stored, as_json)
 
 
 @layer.command()

@@ -11,7 +11,7 @@ from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.options import seconds
 from libdsec import Unsupported
 
-_MARKS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red", "skipped": None}
 
 
 @click.command()
@@ -34,13 +34,14 @@ def doctor(state_dir: Path | None, as_json: bool) -> None:
     for finding in check_host(state_dir):
         findings.append(finding)
         if not as_json:
-            mark = click.style(finding.status.ljust(8), fg=_MARKS[finding.status])
+            mark = click.style(finding.status.ljust(8), fg=_COLOURS[finding.status])
             click.echo(f"{mark} {finding.name}: {output.printable(finding.detail)}")
             if finding.remedy:
                 click.echo(f"{'':8} -> {finding.remedy}")
     if as_json:
         output.print_json(findings)
-    sys.exit(any(finding.status == "failed" for finding in findings))
+    if any(finding.status == "failed" for finding in findings):
+        sys.exit(1)
 
 
 @click.command()
@@ -64,18 +65,26 @@ def drain(timeout: float | None, stop: bool, undo: bool) -> None:
     """
     if undo and (stop or timeout is not None):
         raise click.UsageError("--undo takes no other option")
-    give_up = time.monotonic() + (timeout if timeout is not None else 0 if stop else float("inf"))
+    if undo:
+        with connect() as client:
+            client.drain(False)
+        click.echo("The node accepts new sandboxes.")
+        return
+    if timeout is None:
+        timeout = 0 if stop else float("inf")
+    deadline = time.monotonic() + timeout
     with connect() as client:
-        client.drain(not undo)
+        client.drain(True)
         shown = None
-        while not undo and (left := client.node_info().sandboxes):
+        while left := client.node_info().sandboxes:
             if left != shown:
-                click.echo(f"{(shown := left)} left", err=True)
-            if time.monotonic() < give_up:
+                click.echo(f"{left} left", err=True)
+                shown = left
+            if time.monotonic() < deadline:
                 time.sleep(0.2)
             elif stop:
                 client.drain(stop=True)
             else:
                 output.complain(f"the node still has {left} sandboxes, and goes on draining")
                 sys.exit(output.FAILURE)
-    click.echo("The node accepts new sandboxes." if undo else "The node is empty.")
+    click.echo("The node is empty.")

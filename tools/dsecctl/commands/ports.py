@@ -1,4 +1,4 @@
-"""The `port-forward` subcommand."""
+"""The `port-forward` subcommand, which relays local TCP connections to a sandbox's ports."""
 
 import contextlib
 import functools
@@ -19,18 +19,24 @@ from dsec.tools.dsecctl.completion import sandbox_ids
 from libdsec import DSecClient, DSecError, PortConnection, Sandbox, SandboxEnded
 from libdsec.sockets import is_loopback
 
-_BROKEN = (OSError, DSecError, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_CONNECTION_ERRORS = (OSError, DSecError, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
 def _ports(
     context: click.Context, argument: click.Parameter, texts: list[str]
 ) -> list[tuple[int, int]]:
+    """Parse each [LOCAL:]PORT into a local and a remote port.
+
+    A local port of 0 means any free one.
+    """
     pairs = []
     for text in texts:
         found = re.fullmatch(r"(?:([0-9]{0,5}):)?([0-9]{1,5})", text)
         if not found or not 0 < int(found[2]) < 65536 or int(found[1] or 0) > 65535:
             raise click.BadParameter(f"{text!r} is not PORT, LOCAL:PORT or :PORT")
-        pairs.append((int(found[2] if found[1] is None else found[1] or 0), int(found[2])))
+        remote = int(found[2])
+        local = remote if found[1] is None else int(found[1] or 0)
+        pairs.append((local, remote))
     return pairs
 
 
@@ -43,40 +49,43 @@ def _loopback(context: click.Context, option: click.Parameter, host: str) -> str
     return host
 
 
-async def _inward(local: SocketStream, remote: PortConnection) -> None:
-    with contextlib.suppress(BrokenPipeError):  # its answer may still be on the way
+async def _copy_to_sandbox(local: SocketStream, remote: PortConnection) -> None:
+    with contextlib.suppress(BrokenPipeError):  # the sandbox's answer may still be on the way
         async for data in local:
             await remote.write(data)
         await remote.write_eof()
 
 
-async def _outward(local: SocketStream, remote: PortConnection) -> None:
+async def _copy_from_sandbox(local: SocketStream, remote: PortConnection) -> None:
     async for data in remote:
         await local.send(data)
     await local.send_eof()
 
 
 async def _relay(sandbox: Sandbox, port: int, local: SocketStream) -> None:
+    """Carry one local connection to a port of the sandbox, in both directions, until it ends."""
     raw = local.extra(SocketAttribute.raw_socket)
     async with local:
         try:
             remote = await sandbox.connect(port)
         except (OSError, DSecError) as error:
-            return output.complain(str(error))
+            output.complain(str(error))
+            return
         try:
             async with remote, anyio.create_task_group() as tasks:
-                tasks.start_soon(_inward, local, remote)
-                tasks.start_soon(_outward, local, remote)
-        except* _BROKEN:
-            # A reset, so that the other side does not take it for the true end.
+                tasks.start_soon(_copy_to_sandbox, local, remote)
+                tasks.start_soon(_copy_from_sandbox, local, remote)
+        except* _CONNECTION_ERRORS:
+            # Reset the local connection, so that its peer does not take this for a clean end.
             with contextlib.suppress(OSError):
-                at_once = struct.pack("ii", 1, 0)
-                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
+                no_linger = struct.pack("ii", 1, 0)
+                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
 
 
 async def _forward(
     address: str | None, prefix: str, host: str, ports: list[tuple[int, int]]
 ) -> None:
+    """Listen on the local ports, and relay connections until the sandbox ends."""
     async with contextlib.AsyncExitStack() as stack:
         client = await stack.enter_async_context(DSecClient(address))
         sandbox = await client.attach(prefix)
@@ -93,7 +102,7 @@ async def _forward(
         async with anyio.create_task_group() as tasks:
             for serve in servers:
                 tasks.start_soon(serve)
-            with contextlib.suppress(DSecError):  # asking again, below, raises it unwrapped
+            with contextlib.suppress(DSecError):  # raised again below, outside the task group
                 while (await sandbox.info()).state != "ended":
                     await anyio.sleep(1)
             tasks.cancel_scope.cancel()

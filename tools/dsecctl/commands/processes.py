@@ -1,4 +1,4 @@
-"""run and exec."""
+"""The subcommands that run a command: `run` in a new sandbox, and `exec` in one that exists."""
 
 import os
 import sys
@@ -22,12 +22,13 @@ from libdsec.sync import Sandbox
 
 
 def _argv(words: tuple[str, ...]) -> list[bytes]:
-    if not (argv := command_words(words)):
+    argv = command_words(words)
+    if not argv:
         raise click.UsageError("give a command to run, such as `-- echo hello`")
     return [os.fsencode(word) for word in argv]
 
 
-def _pass_on(stream: str, data: bytes) -> None:
+def _write_output(stream: str, data: bytes) -> None:
     target = (sys.stdout if stream == "stdout" else sys.stderr).buffer
     target.write(data)
     target.flush()
@@ -36,6 +37,7 @@ def _pass_on(stream: str, data: bytes) -> None:
 def _execute(
     sandbox: Sandbox, argv: list[bytes], interactive: bool, tty: bool, as_json: bool, **options: Any
 ) -> NoReturn:
+    """Run a command, show its output, and exit with its exit code."""
     if tty and as_json:
         raise click.UsageError("--tty and --json do not go together")
     if tty:
@@ -44,7 +46,7 @@ def _execute(
         result = sandbox.exec(
             argv,
             stdin=sys.stdin.buffer if interactive and sys.stdin else None,
-            on_output=None if as_json else _pass_on,
+            on_output=None if as_json else _write_output,
             **options,
         )
     output.exit_with(result, as_json)
@@ -53,7 +55,7 @@ def _execute(
 @click.command(context_settings=TAKES_A_COMMAND)
 @sandbox_options
 @command_options
-@click.option("--rm", is_flag=True, hidden=True, expose_value=False)  # Docker's; always on here
+@click.option("--rm", is_flag=True, hidden=True, expose_value=False)  # as in Docker; always on
 @click.argument("image", shell_complete=image_names)
 @click.argument("command", nargs=-1)
 def run(

@@ -1,4 +1,4 @@
-"""The `project` subcommands."""
+"""The `project` subcommands, which manage a cluster's projects, quotas and tokens."""
 
 import datetime
 import math
@@ -20,8 +20,13 @@ def _words(context: click.Context, option: click.Parameter, text: str | None) ->
 
 
 def _amount(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+    """Parse a quota. The word `none` gives infinity, and an option that is absent gives None."""
+    if text is None:
+        return None
+    if text == "none":
+        return math.inf
     try:
-        return None if text is None else math.inf if text == "none" else float(text)
+        return float(text)
     except ValueError:
         raise click.BadParameter("write a number, or none") from None
 
@@ -32,23 +37,30 @@ _permissions = click.option(
 
 
 def _settings(command: Command) -> Command:
+    """Add the arguments that `create` and `update` share: a name, permissions and each quota."""
     for name in reversed(QUOTAS):
         option = click.option(f"--{name.replace('_', '-')}", metavar="N", callback=_amount)
         command = option(command)
-    return click.argument("name")(_permissions(output.json_option(command)))
+    command = output.json_option(command)
+    command = _permissions(command)
+    return click.argument("name")(command)
 
 
 def _show(projects: list[Project], as_json: bool) -> None:
-    def cell(project: Project, kind: str) -> str:
+    def usage(project: Project, kind: str) -> str:
+        used = f"{project.used[kind]:.0f}"
         quota = project.quotas.get(kind)
-        return f"{project.used[kind]:.0f}" + ("" if quota is None else f"/{quota:.10g}")
+        return used if quota is None else f"{used}/{quota:.10g}"
+
+    def row(project: Project) -> list[str]:
+        usages = [usage(project, kind) for kind in QUOTAS]
+        return [project.name, *usages, ",".join(project.permissions)]
 
     if as_json:
-        return output.print_json(projects)
-    rows = (
-        [x.name, *(cell(x, kind) for kind in QUOTAS), ",".join(x.permissions)] for x in projects
-    )
-    return output.print_table([each.upper() for each in ("project", *QUOTAS, "permissions")], rows)
+        output.print_json(projects)
+    else:
+        headings = [each.upper() for each in ("project", *QUOTAS, "permissions")]
+        output.print_table(headings, map(row, projects))
 
 
 @click.group()
@@ -85,7 +97,11 @@ def update(name: str, permissions: list[str] | None, as_json: bool, **quotas: An
     Example:
       dsecctl project update --sandboxes 8000 --memory-mb none team
     """
-    given = {k: None if x == math.inf else x for k, x in quotas.items() if x is not None}
+    given = {
+        kind: None if amount == math.inf else amount
+        for kind, amount in quotas.items()
+        if amount is not None
+    }
     with connect() as client:
         _show([client.update_project(name, permissions=permissions, quotas=given)], as_json)
 
@@ -131,7 +147,10 @@ def token(name: str, as_json: bool, **options: Any) -> None:
     """
     with connect() as client:
         made = client.issue_token(name, **options)
-    output.print_json(made) if as_json else click.echo(made.secret)
+    if as_json:
+        output.print_json(made)
+    else:
+        click.echo(made.secret)
 
 
 @project.command()
@@ -146,13 +165,14 @@ def tokens(as_json: bool) -> None:
     with connect() as client:
         found = client.list_tokens()
     if as_json:
-        return output.print_json(found)
-    ends = (datetime.datetime.fromtimestamp(x.expires_at, datetime.UTC) for x in found)
-    rows = (
-        (x.id, x.project, f"{end:%Y-%m-%dT%H:%MZ}", ",".join(x.permissions), x.note)
-        for x, end in zip(found, ends, strict=True)
-    )
-    return output.print_table(("ID", "PROJECT", "EXPIRES", "PERMISSIONS", "NOTE"), rows)
+        output.print_json(found)
+        return
+    rows = []
+    for each in found:
+        expiry = datetime.datetime.fromtimestamp(each.expires_at, datetime.UTC)
+        permissions = ",".join(each.permissions)
+        rows.append([each.id, each.project, f"{expiry:%Y-%m-%dT%H:%MZ}", permissions, each.note])
+    output.print_table(["ID", "PROJECT", "EXPIRES", "PERMISSIONS", "NOTE"], rows)
 
 
 @project.command()

@@ -18,9 +18,9 @@ from dsec.tools.dsecctl.options import layer_option
     multiple=True,
     required=True,
     metavar="PATH",
-    help="Take the changes here.",
+    help="Take the changes under this path.",
 )
-@click.option("--exclude", multiple=True, metavar="PATTERN", help="But not these.")
+@click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave these changes out.")
 @click.option("--reveal", multiple=True, metavar="PATH", help="A hidden path that it may read.")
 @layer_option
 @click.option("--timeout", type=float, help="Kill the command after this many seconds.")
@@ -52,6 +52,7 @@ def events(id: str, as_json: bool) -> None:
     with connect() as client:
         found = client.attach(id).events()
     if as_json:
-        return output.print_json(found)
+        output.print_json(found)
+        return
     rows = [[output.age(each.first_at), each.kind, str(each.count), each.subject] for each in found]
-    return output.print_table(["FIRST", "KIND", "COUNT", "SUBJECT"], rows)
+    output.print_table(["FIRST", "KIND", "COUNT", "SUBJECT"], rows)

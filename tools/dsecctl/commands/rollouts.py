@@ -1,4 +1,4 @@
-"""The `rollout` subcommands."""
+"""The `rollout` subcommands, which list and remove the rollouts that a node still holds."""
 
 import click
 
@@ -22,7 +22,7 @@ def rollout() -> None:
 @click.option("--job", help="Only this job's.")
 @output.json_option
 def ls(quiet: bool, job: str | None, as_json: bool) -> None:
-    """List them.
+    """List rollouts.
 
     \b
     Example:
@@ -30,7 +30,12 @@ def ls(quiet: bool, job: str | None, as_json: bool) -> None:
     """
 
     def row(info: RolloutInfo) -> list[str]:
-        state = "ended" if info.has_ended else "waiting" if info.waiting else "running"
+        if info.has_ended:
+            state = "ended"
+        elif info.waiting:
+            state = "waiting"
+        else:
+            state = "running"
         age = output.age(info.created_at)
         return [info.id[:12], age, state, str(info.model_calls), info.job or "", info.key or ""]
 
@@ -48,7 +53,7 @@ def ls(quiet: bool, job: str | None, as_json: bool) -> None:
 @rollout.command()
 @click.argument("ids", nargs=-1, required=True)
 def rm(ids: tuple[str, ...]) -> None:
-    """Stop them and their sandboxes, and delete their results and model calls.
+    """Stop rollouts and their sandboxes, and delete their results and model calls.
 
     \b
     Example:
@@ -56,5 +61,6 @@ def rm(ids: tuple[str, ...]) -> None:
     """
     with connect() as client:
         for each in ids:
-            (found := client.attach_rollout(each)).remove()
+            found = client.attach_rollout(each)
+            found.remove()
             click.echo(found.id)

@@ -1,4 +1,4 @@
-"""create, ps, inspect, pause, resume and stop."""
+"""The subcommands on a sandbox's life: `create`, `ps`, `inspect`, `pause`, `resume` and `stop`."""
 
 import sys
 from collections.abc import Callable
@@ -27,7 +27,8 @@ from libdsec import (
 from libdsec.args import BACKENDS
 from libdsec.sync import DSecClient, Sandbox
 
-_OF_ONE_BACKEND = {
+# The run arguments that only one backend has, each with its option and that backend.
+_BACKEND_OPTIONS = {
     "data_disk_mb": ("--data-disk", "microvm"),
     "firmware": ("--firmware", "vm"),
     "aether": ("--no-aether", "vm"),
@@ -35,9 +36,11 @@ _OF_ONE_BACKEND = {
 
 
 def create_sandbox(client: DSecClient, image: str, user: str | None, **fields: Any) -> Sandbox:
+    """Create a sandbox from the values of `sandbox_options`, and show any pull's progress."""
     with output.show_progress(image) as on_progress:
-        rules, backend = take_rules(fields), fields.pop("backend") or "container"
-        for name, (option, owner) in _OF_ONE_BACKEND.items():
+        rules = take_rules(fields)
+        backend = fields.pop("backend") or "container"
+        for name, (option, owner) in _BACKEND_OPTIONS.items():
             if fields[name] is None:
                 del fields[name]
             elif backend != owner:
@@ -109,7 +112,7 @@ def ps(quiet: bool, as_json: bool, **filters: Any) -> None:
 
 
 def _for_each(ids: tuple[str, ...], action: Callable[[DSecClient, str], object]) -> int:
-    """One bad id does not keep the others from being served. Returns the exit code."""
+    """Apply `action` to each id, and return the exit code. One bad id does not stop the rest."""
     code = 0
     with connect() as client:
         for each in ids:
@@ -138,6 +141,7 @@ def inspect(ids: tuple[str, ...]) -> None:
 
 
 def _ids_or_job(function: Callable[..., None]) -> click.Command:
+    """Make a subcommand that takes either the ids of sandboxes or `--job`."""
     function = click.argument("ids", nargs=-1, shell_complete=sandbox_ids)(function)
     function = click.option("--job", help="All of this job's, in place of ids.")(function)
     return click.command()(json_option(function))
@@ -150,7 +154,10 @@ def _act(
     job: str | None,
     as_json: bool,
 ) -> None:
-    """Prints the ids, or with `as_json`, their state afterwards."""
+    """Call `on_one` for each id, or `on_job` for the job, and exit.
+
+    Print the ids of the sandboxes that were affected, or with `as_json`, their state afterwards.
+    """
     if bool(ids) == (job is not None):
         raise click.UsageError("give ids, or else --job")
     infos: list[SandboxInfo] = []
@@ -161,14 +168,18 @@ def _act(
             notes.add(outcome.note)
             output.complain(outcome.note)
         for each in done:
-            infos.append(client.inspect(each)) if as_json else click.echo(each)
+            if as_json:
+                infos.append(client.inspect(each))
+            else:
+                click.echo(each)
 
     def act(client: DSecClient, name: str) -> None:
         if job is None:
             sandbox = client.attach(name)
             report(client, [sandbox.id], on_one(sandbox))
         else:
-            report(client, [each.id for each in client.list(job=job)], on_job(client, job))
+            members = [each.id for each in client.list(job=job)]
+            report(client, members, on_job(client, job))
 
     code = _for_each(ids or (job or "",), act)
     if as_json:

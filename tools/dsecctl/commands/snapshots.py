@@ -1,4 +1,4 @@
-"""fork and pack-diff."""
+"""The subcommands that copy a sandbox: `fork` to new sandboxes, and `pack-diff` to an image."""
 
 import click
 
@@ -29,7 +29,12 @@ def fork(id: str, count: int, processes: bool, as_json: bool) -> None:
 
 @click.command("pack-diff")
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave these changes out too.")
-@click.option("--keep", multiple=True, metavar="PATTERN", help="Do not take these for residue.")
+@click.option(
+    "--keep",
+    multiple=True,
+    metavar="PATTERN",
+    help="Keep these, though by default they are dropped.",
+)
 @output.json_option
 @click.argument("id", shell_complete=sandbox_ids)
 @click.argument("name")
@@ -46,9 +51,10 @@ def pack_diff(id: str, name: str, exclude: list[str], keep: list[str], as_json: 
         sandbox = client.attach(id)
         snapshot = sandbox.pack_diff(name, exclude=exclude, keep=keep, on_progress=on_progress)
     if as_json:
-        return output.print_json(snapshot)
+        output.print_json(snapshot)
+        return
     for path, why in snapshot.dropped.items():
         click.echo(f"dropped {output.printable(path)} ({why})", err=True)
     if more := snapshot.dropped_count - len(snapshot.dropped):
         click.echo(f"dropped {more} more", err=True)
-    return click.echo(snapshot.digest)
+    click.echo(snapshot.digest)

@@ -1,4 +1,4 @@
-"""The `top` subcommand."""
+"""The `top` subcommand, which shows the resources that each sandbox is using."""
 
 import contextlib
 import dataclasses
@@ -22,27 +22,35 @@ _HOME_AND_CLEAR = "\x1b[H\x1b[J"
 
 @dataclasses.dataclass
 class Sample:
+    """One reading of one sandbox. `cpu_percent` is its use of a core since the reading before."""
+
     info: SandboxInfo
     stats: Stats
     taken_at: float
     cpu_percent: float = 0
 
     def row(self) -> list[str]:
-        info, stats = self.info, self.stats
-        sizes = [stats.memory_bytes, stats.swapped_bytes, stats.memory_peak_bytes]
-        sizes += [info.memory_limit_mb << 20]
+        info = self.info
+        stats = self.stats
+        sizes = [
+            stats.memory_bytes,
+            stats.swapped_bytes,
+            stats.memory_peak_bytes,
+            info.memory_limit_mb << 20,
+            stats.disk_bytes or 0,
+        ]
         return [
             info.id[:12],
             info.container_image,
             "paused" if info.state == "paused" else f"{self.cpu_percent:.0f}%",
-            *(f"{size / 2**20:.0f}M" for size in (*sizes, stats.disk_bytes or 0)),
+            *(f"{size / 2**20:.0f}M" for size in sizes),
             str(stats.processes),
             info.job or "",
         ]
 
 
 def _sample(client: DSecClient, filters: dict[str, Any], before: list[Sample]) -> list[Sample]:
-    """The busiest first."""
+    """Take a reading of each sandbox, without its disk use, and return the busiest first."""
     earlier = {each.info.id: each for each in before}
     samples = []
     for info in client.list(**filters):
@@ -56,6 +64,7 @@ def _sample(client: DSecClient, filters: dict[str, Any], before: list[Sample]) -
 
 
 def _with_disk(client: DSecClient, sample: Sample) -> Sample:
+    """Add the sandbox's disk use to a sample. That is slow, so it is done only for rows shown."""
     with contextlib.suppress(SandboxEnded):
         disk_bytes = client.stats(sample.info.id).disk_bytes
         sample.stats = dataclasses.replace(sample.stats, disk_bytes=disk_bytes)
@@ -69,6 +78,7 @@ def _describe(load: NodeLoad) -> str:
 
 
 def _draw(client: DSecClient, samples: list[Sample]) -> None:
+    """Clear the terminal, and draw as many rows as fit on it."""
     columns, lines = shutil.get_terminal_size()
     cpu = sum(each.cpu_percent for each in samples)
     memory = f"{sum(each.stats.memory_bytes for each in samples) >> 20} MiB"

@@ -1,4 +1,4 @@
-"""log and replay."""
+"""The subcommands on a sandbox's log: `log` shows its steps, and `replay` runs them again."""
 
 import asyncio
 import base64
@@ -16,11 +16,12 @@ from dsec.tools.dsecctl.options import named_variables
 from libdsec import Step
 from libdsec.trajectory import describe
 
-_SHOWN_LINES, _SHOWN_COLUMNS = 20, 200
+_SHOWN_LINES = 20
+_SHOWN_COLUMNS = 200
 
 
 def _jsonable(value: object) -> object:
-    """Bytes are text if they are UTF-8, and otherwise {"base64": ...}."""
+    """Convert a value for JSON. Bytes become text if they are UTF-8, or else {"base64": ...}."""
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -30,11 +31,12 @@ def _jsonable(value: object) -> object:
         names = (k.decode(errors="backslashreplace") if isinstance(k, bytes) else k for k in value)
         return dict(zip(names, map(_jsonable, value.values()), strict=True))
     if isinstance(value, list | tuple):
-        return [*map(_jsonable, value)]
+        return [_jsonable(each) for each in value]
     return _jsonable(vars(value)) if hasattr(value, "__dataclass_fields__") else value
 
 
 def _ending(step: Step) -> str:
+    """Describe how a step ended, and how long it took."""
     if step.operation == "end":
         return f"{step.reply['reason']} ({step.reply['fault']})"
     if step.ended_at is None:
@@ -43,21 +45,24 @@ def _ending(step: Step) -> str:
     if step.error:
         how = f"{step.error['type']}: {step.error['message']}"
     elif step.result:
-        outcome = step.result.outcome
-        how = f"exit {step.result.exit_code}" + f" ({outcome})" * (outcome != "exited")
-    return f"{how}, {step.ended_at - step.started_at:.3f} s" + ", kept in part" * (
-        not step.is_whole
-    )
+        how = f"exit {step.result.exit_code}"
+        if step.result.outcome != "exited":
+            how += f" ({step.result.outcome})"
+    how += f", {step.ended_at - step.started_at:.3f} s"
+    if not step.is_whole:
+        how += ", kept in part"
+    return how
 
 
 def _lines(step: Step) -> Iterator[str]:
+    """Yield a step's heading, and the start of its standard output (`|`) and error (`!`)."""
     clock = time.strftime("%H:%M:%S", time.localtime(step.started_at))
     yield f"{step.number:>4} {clock} {describe(step.operation, step.arguments)} -> {_ending(step)}"
     texts = {"|": step.result.stdout, "!": step.result.stderr} if step.result else {}
     for mark, text in texts.items():
         lines = text.removesuffix("\n").split("\n") if text else []
         for line in lines[:_SHOWN_LINES]:
-            cut = "..." * (len(line) > _SHOWN_COLUMNS)
+            cut = "..." if len(line) > _SHOWN_COLUMNS else ""
             yield f"     {mark} {line[:_SHOWN_COLUMNS].expandtabs()}{cut}"
         if len(lines) > _SHOWN_LINES:
             yield f"     {mark} ... {len(lines) - _SHOWN_LINES} more lines"
@@ -65,7 +70,7 @@ def _lines(step: Step) -> Iterator[str]:
 
 @click.command()
 @click.option(
-    "-f", "--follow", is_flag=True, help="Print steps as they end, until the sandbox has."
+    "-f", "--follow", is_flag=True, help="Print steps as they end, until the sandbox ends."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each step.")
 @click.argument("id", shell_complete=sandbox_ids)
@@ -84,8 +89,9 @@ def log(id: str, follow: bool, as_json: bool) -> None:
 
     with connect() as client:
         steps = client.trajectory(id, follow=follow, on_step=show if follow else None)
-    for step in () if follow else steps:
-        show(step)
+    if not follow:
+        for step in steps:
+            show(step)
 
 
 @click.command()
@@ -125,5 +131,6 @@ def replay(id: str, secrets: list[tuple[str, str]], keep: bool, as_json: bool) -
                 lines += (f"  {line}" for line in each.differences)
                 click.echo("\n".join(map(output.printable, lines)))
         ran = sum(not each.skipped for each in verdicts)
-        click.echo(f"{len(differing)} of {ran} steps differ" + f" in {sandbox_id}" * keep)
-    sys.exit(bool(differing))
+        summary = f"{len(differing)} of {ran} steps differ"
+        click.echo(f"{summary} in {sandbox_id}" if keep else summary)
+    sys.exit(1 if differing else 0)

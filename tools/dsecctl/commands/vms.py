@@ -1,4 +1,4 @@
-"""The `vm` subcommands."""
+"""The `vm` subcommands, which prepare kernels and disks, and save or look at running VMs."""
 
 import sys
 from pathlib import Path
@@ -43,7 +43,7 @@ def prepare(
     Example:
       sudo dsecctl vm prepare --kernel arch/x86/boot/bzImage
     """
-    from dsec.tools.images import guests  # late: only Linux has it
+    from dsec.tools.images import guests  # imported late, since only Linux has it
 
     if (package and kernel) or (modules and not kernel):
         raise click.UsageError("give either --package, or --kernel with any --modules")
@@ -53,7 +53,7 @@ def prepare(
         output.show_progress(name) as on_progress,
     ):
         stored = guests.store_kernel(client, folder, name, on_progress)
-    images.announce(stored, as_json)
+    images.print_stored(stored, as_json)
 
 
 @vm.command("import")
@@ -71,7 +71,7 @@ def import_disk(disk: Path, name: str, as_json: bool) -> None:
 
     with connect(or_embedded=True) as client, output.show_progress(name) as on_progress:
         stored = guests.import_disk(client, disk, name, on_progress)
-    images.announce(stored, as_json)
+    images.print_stored(stored, as_json)
 
 
 @vm.command("install-agent")
@@ -101,7 +101,10 @@ def save(id: str, name: str, as_json: bool) -> None:
     """
     with connect() as client, output.show_progress(name) as on_progress:
         saved = client.attach(id).save(name, on_progress=on_progress)
-    output.print_json(saved) if as_json else click.echo(saved.digest)
+    if as_json:
+        output.print_json(saved)
+    else:
+        click.echo(saved.digest)
 
 
 @vm.command()
@@ -143,7 +146,7 @@ def console(id: str) -> None:
     """
     with connect() as client:
         text = client.attach(id).read_console()
-    if sys.stdout.isatty():  # a guest must not drive the terminal
+    if sys.stdout.isatty():  # keep a guest's control characters from the terminal
         text = bytes(each if each >= 32 or each in b"\n\t" else 32 for each in text)
         text = text.decode("ascii", "replace").encode()
     sys.stdout.buffer.write(text)
