@@ -1,1 +1,1 @@
-"""dsecctl, the benchmarks and the demo."""
+"""The programs around the daemon: `dsecctl`, the benchmarks, their harness, and the demo."""

@@ -20,6 +20,8 @@ _SUITES = ("test.test_colorsys", "test.test_fnmatch", "test.test_shlex", "test.t
 
 @dataclass(frozen=True)
 class Bug:
+    """A bug to plant in a module of the standard library: `right` is replaced by `wrong`."""
+
     module: str
     right: str
     wrong: str
@@ -34,6 +36,7 @@ _BUGS = (
 
 
 async def _grade(sandbox: Sandbox, bug: Bug | None) -> Result:
+    """Plant the bug, if there is one, run the test suites, and stop the sandbox."""
     async with sandbox:
         if bug:
             where = f"import {bug.module} as m; print(m.__file__, end='')"
@@ -46,6 +49,7 @@ async def _grade(sandbox: Sandbox, bug: Bug | None) -> Result:
 
 
 async def _burst(address: str, count: int, bugs: dict[int, Bug]) -> list[Result]:
+    """Start `count` sandboxes at once, and grade each. `bugs` is indexed by their numbers."""
     async with DSecClient(address) as client:
         args = DSecContainerRunArgs(IMAGE, memory_limit_mb=512, cpu_cores_limit=1, job="demo")
         started = time.monotonic()
@@ -56,25 +60,26 @@ async def _burst(address: str, count: int, bugs: dict[int, Bug]) -> list[Result]
             sandboxes.append(created)
         click.echo(f"Started {count} sandboxes in {time.monotonic() - started:.2f} s.")
         click.echo(f"Running {', '.join(_SUITES)} in each ...")
-        return await asyncio.gather(*(_grade(s, bugs.get(n)) for n, s in enumerate(sandboxes)))
+        gradings = [_grade(sandbox, bugs.get(number)) for number, sandbox in enumerate(sandboxes)]
+        return await asyncio.gather(*gradings)
 
 
 @click.command()
 @click.option("--count", default=100, show_default=True, type=click.IntRange(1, 1000))
 @click.option("--seed", type=int, help="Chooses which sandboxes get a bug. Default: at random.")
 def main(count: int, seed: int | None) -> None:
-    chance = random.Random(seed)
-    broken = sorted(chance.sample(range(count), max(1, count // 12)))
+    rng = random.Random(seed)
+    broken = sorted(rng.sample(range(count), max(1, count // 12)))
     bugs = {number: _BUGS[index % len(_BUGS)] for index, number in enumerate(broken)}
     try:
-        with sync.DSecClient.embedded() as owner:
-            names = {image.name for image in owner.list_images()}
+        with sync.DSecClient.embedded() as client:
+            names = {image.name for image in client.list_images()}
             if IMAGE not in names:
                 click.echo("Building the starter image with CPython's tests. This is done once.")
                 with show_progress(IMAGE) as on_progress:
-                    bootstrap_image(owner, IMAGE, on_progress, include=[TEST_PACKAGE])
+                    bootstrap_image(client, IMAGE, on_progress, include=[TEST_PACKAGE])
             started = time.monotonic()
-            results = asyncio.run(_burst(owner.address, count, bugs))
+            results = asyncio.run(_burst(client.address, count, bugs))
     except DSecError as error:
         raise click.ClickException(str(error)) from None
 
@@ -87,7 +92,7 @@ def main(count: int, seed: int | None) -> None:
     )
     click.echo(f"Given a bug: {broken}\nFailed:      {failed}")
     click.echo("Exactly the broken ones failed." if failed == broken else "THE RESULTS ARE WRONG.")
-    sys.exit(failed != broken)
+    sys.exit(0 if failed == broken else 1)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ Messages = list[dict[str, str]]
 
 
 async def check_for_faults(sandbox: Sandbox) -> None:
-    """Call this before a reward counts. A fault can fall between calls, or after the last one."""
+    """Raise a retryable error if a fault of the platform has touched the sandbox.
+
+    Call this before a reward counts. A fault can fall between calls, or after the last one.
+    """
     if faults := (await sandbox.info()).platform_faults:
         raise Unavailable(f"a fault of the platform has touched the sandbox: {faults[0].cause}")
 
@@ -23,6 +26,11 @@ async def check_for_faults(sandbox: Sandbox) -> None:
 async def attempt(
     sandbox: Sandbox, name: str, check: str, ask: Callable[[Messages], Awaitable[str]]
 ) -> dict[str, Any]:
+    """Run the model's commands until it says DONE, and return the reward and the task's files.
+
+    `name` is the prompt, `check` is the Python expression that must hold, and `ask` calls the
+    model.
+    """
     messages = [{"role": "user", "content": name}]
     async with await sandbox.session(cwd="/task") as shell:
         while (command := await ask(messages)) != "DONE":
@@ -38,7 +46,7 @@ async def attempt(
 
 
 async def ask_over_http(messages: Messages) -> str:
-    """Any client of OpenAI's API would do. It must have no time limit."""
+    """Call the model from a worker. Any client of OpenAI's API would do, if it has no timeout."""
     url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
     body = json.dumps({"model": "policy", "messages": messages}).encode()
     with urllib.request.urlopen(url, body) as response:
@@ -46,6 +54,7 @@ async def ask_over_http(messages: Messages) -> str:
 
 
 async def work(name: str, check: str) -> None:
+    """Make one attempt as a rollout's worker, and write its outcome where the node collects it."""
     async with DSecClient() as client:
         sandbox = await client.attach(os.environ["DSEC_SANDBOX_ID"])
         outcome = await attempt(sandbox, name, check, ask_over_http)

@@ -12,27 +12,32 @@ Messages = list[dict[str, str]]
 
 
 class ScriptedPolicy:
-    """It saves each reply before giving it, as a trainer that replays has to.
+    """Gives scripted replies, and saves each before giving it, as a trainer that replays must.
 
-    A model would say something else the second time, and the replay would diverge.
+    Without that, a real model would say something else after a restart, and the replay would
+    diverge.
     """
 
     def __init__(self, file: Path, think_s: float) -> None:
         lines = file.read_text().split("\n")[:-1] if file.exists() else []
         self._saved: dict[str, str] = dict(map(json.loads, lines))
         self._file = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
-        os.ftruncate(self._file, sum(len(line) + 1 for line in lines))  # drops half a line
+        os.ftruncate(self._file, sum(len(line) + 1 for line in lines))  # drops a partial last line
         self._think_s = think_s
 
     async def reply(self, messages: Messages) -> str:
-        name, turn = messages[0]["content"], len(messages) // 2
-        if (key := f"{name}, turn {turn}") not in self._saved:
+        """Return the next command of a conversation, or DONE."""
+        name = messages[0]["content"]
+        turn = len(messages) // 2
+        key = f"{name}, turn {turn}"
+        if key not in self._saved:
             await asyncio.sleep(self._think_s * random.uniform(0.5, 1.5))
             self._saved[key] = self._script(name)[turn]
             os.write(self._file, json.dumps([key, self._saved[key]]).encode() + b"\n")
         return self._saved[key]
 
     def _script(self, name: str) -> list[str]:
+        """Return all the replies of the attempt `name`. About half of the attempts are right."""
         [task] = [each for each in TASKS if name.startswith(f"{each.name}/")]
         guess = random.Random(name).choice([task.right, task.right, "x", "None"])
         commands = [

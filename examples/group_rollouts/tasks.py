@@ -1,10 +1,12 @@
-"""Small bugs to mend, with the checks that give the reward."""
+"""The tasks: small bugs to fix, with the checks that give the reward."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Task:
+    """A function that returns `buggy` and should return `right`. `check` tells them apart."""
+
     name: str
     buggy: str
     right: str

@@ -32,12 +32,17 @@ Outcome = dict[str, Any]
 
 @dataclasses.dataclass
 class Trainer:
+    """Runs a group of attempts at each task, in either of the two styles that survive a restart."""
+
     client: DSecClient
     policy: ScriptedPolicy
     args: DSecContainerRunArgs
 
     async def group(self, task: Task, style: str, tries: int) -> list[Outcome]:
-        """A fault of the platform's is never scored. The group runs again, under new keys."""
+        """Return the outcomes of `tries` attempts at a task.
+
+        A fault of the platform is never scored. The group runs again instead, under new keys.
+        """
         for retry in range(3):
             try:
                 return await self.group_once(task, style, tries, retry)
@@ -48,6 +53,7 @@ class Trainer:
         raise RuntimeError(f"the platform failed {task.name} three times")
 
     async def group_once(self, task: Task, style: str, tries: int, retry: int) -> list[Outcome]:
+        """Set the task up in one sandbox, and start every attempt from a copy of it."""
         args = dataclasses.replace(self.args, key=f"{task.name}#{retry}", replay=True)
         names = [f"{task.name}/{number}" for number in range(tries)]
         async with await self.client.run_container(args) as start:
@@ -55,21 +61,26 @@ class Trainer:
             await check_for_faults(start)  # every try begins from its files
             if style == "replay":
                 forks = await start.fork(tries)
-                work = [self.here(*each, task) for each in zip(forks, names, strict=True)]
+                pairs = zip(forks, names, strict=True)
+                work = [self.in_trainer(fork, name, task) for fork, name in pairs]
             else:
                 snapshot = await start.pack_diff(f"example/{task.name}")
                 work = [self.in_worker(snapshot.digest, name, retry, task) for name in names]
-        running = [*map(asyncio.ensure_future, work)]
+        # Every attempt is allowed to end before the first error is raised.
+        running = [asyncio.ensure_future(each) for each in work]
         await asyncio.gather(*running, return_exceptions=True)
         return [each.result() for each in running]
 
-    async def here(self, sandbox: Sandbox, name: str, task: Task) -> Outcome:
-        """After a restart this runs again from its start, and the node answers from its log."""
+    async def in_trainer(self, sandbox: Sandbox, name: str, task: Task) -> Outcome:
+        """Run the agent's loop in this process.
+
+        After a restart it runs again from its start, and the node answers from its log.
+        """
         async with sandbox:
             return await attempt(sandbox, name, task.check, self.policy.reply)
 
     async def in_worker(self, image: str, name: str, retry: int, task: Task) -> Outcome:
-        """The loop runs on the node, and waits there while we are away."""
+        """Run the agent's loop on the node, where it waits while the trainer is away."""
 
         async def answer(call: ModelCall) -> Answer:
             text = await self.policy.reply(call.json()["messages"])
@@ -84,7 +95,8 @@ class Trainer:
             key=f"{name}#{retry}",
             replay=True,
         )
-        result = await (await self.client.start_rollout(args)).serve(answer)
+        rollout = await self.client.start_rollout(args)
+        result = await rollout.serve(answer)
         if result.outcome != "completed":
             raise RuntimeError(f"{name} {result.outcome}: {result.log}")
         tokens = sum(len(call.attachment["token_ids"]) for call in result.calls)
@@ -92,11 +104,12 @@ class Trainer:
 
 
 async def main(options: argparse.Namespace) -> None:
-    # Cancelling only detaches from sandboxes that have a key.
+    # SIGTERM cancels this task. Sandboxes that have a key are then left running for the next start.
     if this := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this.cancel)
     options.folder.mkdir(parents=True, exist_ok=True)
-    job, saved = options.folder.resolve().name, options.folder / "outcomes.json"
+    job = options.folder.resolve().name
+    saved = options.folder / "outcomes.json"
     async with DSecClient() as client:
         if not saved.exists():
             policy = ScriptedPolicy(options.folder / "replies.jsonl", options.think)
@@ -105,11 +118,13 @@ async def main(options: argparse.Namespace) -> None:
             groups = (trainer.group(task, options.style, options.tries) for task in TASKS)
             names = (task.name for task in TASKS)
             outcomes = dict(zip(names, await asyncio.gather(*groups), strict=True))
-            (draft := saved.with_suffix(".draft")).write_text(json.dumps(outcomes))
+            draft = saved.with_suffix(".draft")
+            draft.write_text(json.dumps(outcomes))
             draft.rename(saved)
         # Only now that the outcomes are saved may the node forget them.
         for info in await client.list_rollouts(job=job):
-            await (await client.attach_rollout(info.id)).remove()
+            rollout = await client.attach_rollout(info.id)
+            await rollout.remove()
     for name, group in json.loads(saved.read_text()).items():
         rewards = [outcome["reward"] for outcome in group]
         advantages = (f"{reward - statistics.mean(rewards):+.2f}" for reward in rewards)

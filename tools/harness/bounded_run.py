@@ -1,8 +1,9 @@
 """Keeps a whole test or benchmark run from harming its host, and from outliving its owner.
 
-The owner, and so every daemon and sandbox that it starts, moves into one cgroup with limits on
-memory and processes. A supervisor process stays outside that cgroup. It writes the vitals log, and
-when the owner finishes or is killed, it removes all that the run has left.
+The owner is the process that calls `bounded_run`. It moves into one cgroup with limits on memory
+and processes, and so does every daemon and sandbox that it starts. A supervisor process stays
+outside that cgroup, and writes the log that `vitals` describes. When the owner finishes or is
+killed, the supervisor removes all that the run has left.
 
 `python -m dsec.tools.harness.bounded_run --vitals FILE COMMAND...` runs any command in this way.
 """
@@ -25,11 +26,11 @@ from dsec.isolation.host_records import HostRecord
 from libdsec import Unsupported
 
 CASE_BYTES = 256
-"""A longer name of a case is cut to this size."""
+"""The most bytes that are kept of the name of the current test or benchmark case."""
 
 
 def memory_limit() -> int:
-    """A run's bytes: three quarters of the host's, or less if this process is limited to less."""
+    """Return a run's limit in bytes: 3/4 of the host's memory, or our own limit if lower."""
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     own = cgroup_host.find_own_cgroups()
     file = "memory.max" if own.version == 2 else "memory.limit_in_bytes"
@@ -37,13 +38,16 @@ def memory_limit() -> int:
 
 
 def pids_limit() -> int:
-    """A run's processes and threads: half of the host's, or less if this process has less."""
+    """Return a run's limit on tasks: half of the host's, or our own limit if lower."""
     folder = cgroup_host.find_own_cgroups().folder("pids")
     return cgroup_host.lowest_limit(folder, "pids.max", cgroup_host.host_pids() // 2)
 
 
 def node_memory_mb() -> int:
-    """The largest `memory_mb` for a daemon of a run. The rest is for the daemons and clients."""
+    """Return the largest `memory_mb` that a daemon of a run may give its sandboxes.
+
+    The rest of the run's memory is for the daemons and clients themselves.
+    """
     return memory_limit() * 7 // 8 >> 20
 
 
@@ -52,7 +56,7 @@ class BoundedRun:
 
     def __init__(self, record: HostRecord, case_fd: int) -> None:
         self.name = record.path.name
-        """Also the name of its cgroup."""
+        """The name of the run, which is also that of its cgroup."""
         self._record = record
         self._case_fd = case_fd
 
@@ -69,7 +73,10 @@ class BoundedRun:
         return folder
 
     def remove_cgroup_at_end(self, cgroup: Path) -> None:
-        """For a cgroup that the run will make in a v1 tree that DSec itself does not use."""
+        """Have a cgroup removed when the run ends.
+
+        This is for one that the run will make in a v1 hierarchy that DSec itself does not use.
+        """
         self._record.add_cgroup(cgroup)
 
 
@@ -86,11 +93,13 @@ def bounded_run(vitals_log: Path, case: str) -> Iterator[BoundedRun]:
             raise Unsupported(f"cannot write the vitals log {vitals_log}: {error}") from None
         record = HostRecord.create(RUNS, cgroup_host.RUN_PREFIX + secrets.token_hex(4))
         stack.callback(record.close)
-        stack.callback(os.close, case_fd := os.memfd_create("case"))
-        stack.callback(os.close, owner_pidfd := os.pidfd_open(os.getpid()))
+        case_fd = os.memfd_create("case")
+        stack.callback(os.close, case_fd)
+        owner_pidfd = os.pidfd_open(os.getpid())
+        stack.callback(os.close, owner_pidfd)
         run = BoundedRun(record, case_fd)
         run.set_case(case)
-        orders = {
+        settings = {
             "record": str(record.path),
             "record_fd": record.fd,
             "case_fd": case_fd,
@@ -102,7 +111,7 @@ def bounded_run(vitals_log: Path, case: str) -> Iterator[BoundedRun]:
         }
         # In a session of its own, so that a signal to the owner's process group misses it.
         supervisor = subprocess.Popen(
-            [sys.executable, "-Pm", "dsec.tools.harness.run_supervisor", json.dumps(orders)],
+            [sys.executable, "-Pm", "dsec.tools.harness.run_supervisor", json.dumps(settings)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             pass_fds=(record.fd, case_fd, owner_pidfd),
@@ -111,7 +120,8 @@ def bounded_run(vitals_log: Path, case: str) -> Iterator[BoundedRun]:
         stack.enter_context(supervisor)
         stack.callback(supervisor.terminate)
         assert supervisor.stdout is not None
-        if (answer := supervisor.stdout.readline().decode().strip()) != "ready":
+        answer = supervisor.stdout.readline().decode().strip()
+        if answer != "ready":
             raise Unsupported(f"cannot make a cgroup for the run: {answer or 'see above'}")
         yield run
     if supervisor.returncode:

@@ -1,9 +1,9 @@
 """Keeps the containers of crun and runc inside the benchmark's own cgroups.
 
-They take one cgroup path for all trees, and crun counts even a relative one from the root. On v2
-there is one tree, so the path can simply be that of the run. On v1 the run's path differs from tree
-to tree. So this process gets a mount namespace in which each tree's root is the cgroup above the
-run's, as in a Docker container.
+Those programs take one cgroup path for all hierarchies, and crun resolves even a relative one from
+the root. On cgroup v2 there is one hierarchy, so the path can simply be that of the run. On v1 the
+run's path differs from one hierarchy to the next. So this process gets a mount namespace in which
+each hierarchy's root is the cgroup above the run's, as in a Docker container.
 """
 
 import functools
@@ -21,14 +21,14 @@ def _mount_point(folder: Path) -> Path:
 
 @functools.cache
 def path_of_run() -> Path:
-    """The path of this process's run, as crun and runc need it. Call it after `arrange`."""
+    """Return the cgroup path of this run, as crun and runc need it. Call `arrange` first."""
     own = cgroup_host.find_own_cgroups().folder("memory")
     run = next(path for path in (own, *own.parents) if path.name.startswith(RUN_PREFIX))
     return "/" / run.relative_to(_mount_point(run))
 
 
 def arrange(run: BoundedRun) -> None:
-    """Arrange this process's view of the trees. Call it before starting any thread."""
+    """Give this process its own view of the cgroup mounts. Call it before starting any thread."""
     _native.enter_private_mount_namespace()
     if cgroup_host.find_own_cgroups().version == 2:
         return
@@ -47,7 +47,10 @@ def arrange(run: BoundedRun) -> None:
 
 
 def _replace_mount(tree: Path, new_root: Path, run: BoundedRun) -> None:
-    """The old mount must go, since programs find a tree by the first line of the mount table."""
+    """Mount `new_root` in place of the hierarchy at `tree`.
+
+    The old mount must go, since programs find a hierarchy by its first line in the mount table.
+    """
     aside = run.make_folder(Path("/tmp"), "dsec-bench-")
     _native.mount(new_root, aside, "", _native.lib.MS_BIND)
     _native.unmount(tree)

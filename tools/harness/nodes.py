@@ -1,4 +1,4 @@
-"""Daemons with settings of their own, on the images of the benchmark's."""
+"""Starts private daemons that have settings of their own, and share the host's images."""
 
 import contextlib
 import json
@@ -28,13 +28,15 @@ def _toml(value: object) -> str:
 
 
 def write_config(folder: Path, settings: dict[str, object]) -> Path:
+    """Write `settings` as `dsecd.toml` in a folder, and return the file's path."""
     lines = (f"{key} = {_toml(value)}\n" for key, value in settings.items())
-    (path := folder / "dsecd.toml").write_text("".join(lines))
+    path = folder / "dsecd.toml"
+    path.write_text("".join(lines))
     return path
 
 
 def memory_mb() -> int:
-    """For each daemon of a benchmark: what the run can spare, or the host's setting if lower."""
+    """Return a benchmark daemon's `memory_mb`: what the run can spare, or the host's if lower."""
     spare = bounded_run.node_memory_mb()
     return min(spare, node_config.load(None).memory_mb or spare)
 
@@ -48,22 +50,30 @@ def write_hosts_config(folder: Path) -> Path:
 
 
 class Daemon:
-    """Unlike an embedded one, it can be restarted."""
+    """A private `dsecd` and a client of it. Unlike an embedded daemon, it can be restarted."""
 
     def __init__(self, folder: Path, settings: dict[str, object], prefix: Sequence[str]) -> None:
         self._prefix = prefix
         host = node_config.with_storage(node_config.load(None), None)
-        own = {"state_dir": folder, "socket": folder / "socket", "stop_sandboxes_on_exit": True}
-        own["memory_mb"] = memory_mb()
-        storage = {"store": host.store, "cache_dir": host.cache_dir, "lazy_load": host.lazy_load}
-        self._config = write_config(folder, {**own, **storage, "log_level": "error", **settings})
+        defaults = {
+            "state_dir": folder,
+            "socket": folder / "socket",
+            "stop_sandboxes_on_exit": True,
+            "memory_mb": memory_mb(),
+            "store": host.store,
+            "cache_dir": host.cache_dir,
+            "lazy_load": host.lazy_load,
+            "log_level": "error",
+        }
+        self._config = write_config(folder, {**defaults, **settings})
         self.client = DSecClient(f"unix://{folder}/socket")
 
     def start(self) -> None:
+        """Start the daemon, and wait until the client has connected to it."""
         command = [sys.executable, "-Pm", "dsec.dsecd", "--config", str(self._config)]
         self.process = subprocess.Popen([*self._prefix, *command])
-        give_up = time.monotonic() + _START_TIMEOUT_S
-        while self.process.poll() is None and time.monotonic() < give_up:
+        deadline = time.monotonic() + _START_TIMEOUT_S
+        while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(Unavailable):
                 self.client.open()
                 return
@@ -78,6 +88,7 @@ class Daemon:
 
 @contextlib.contextmanager
 def daemon(scratch: Path, prefix: Sequence[str] = (), /, **settings: object) -> Iterator[Daemon]:
+    """Run a daemon in a new folder under `scratch`. `prefix` goes before its command line."""
     started = Daemon(Path(tempfile.mkdtemp(dir=scratch)), settings, prefix)
     try:
         started.start()

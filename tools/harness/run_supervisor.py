@@ -27,7 +27,7 @@ from libdsec import Unsupported
 
 
 @dataclass(frozen=True)
-class Orders:
+class Settings:
     """What the owner passes on the command line. The descriptors are inherited."""
 
     record: str
@@ -51,22 +51,26 @@ def _leave_undelegated_unit() -> None:
     cgroup_host.move_to_own_scope(f"--slice={own_slice}", "--property=TasksMax=infinity")
 
 
-def _move_owner(orders: Orders, cgroups: OwnCgroups) -> None:
-    if select.select([orders.owner_pidfd], [], [], 0)[0]:
+def _move_owner(settings: Settings, cgroups: OwnCgroups) -> None:
+    """Move the run's owner into these cgroups, unless it has exited."""
+    if select.select([settings.owner_pidfd], [], [], 0)[0]:
         return  # it has exited, and its pid may be another's by now
     for folder in cgroups.folders.values():
         with contextlib.suppress(ProcessLookupError):
-            Cgroup(folder).set_property(b"cgroup.procs", orders.owner_pid)
+            Cgroup(folder).set_property(b"cgroup.procs", settings.owner_pid)
 
 
-def _clean_up(orders: Orders, record: HostRecord) -> None:
-    _move_owner(orders, cgroup_host.find_own_cgroups())
+def _clean_up(settings: Settings, record: HostRecord) -> None:
+    """Move the owner out of the run, kill all else in it, and remove what it has left."""
+    _move_owner(settings, cgroup_host.find_own_cgroups())
     leftovers.remove_cgroups_of_run(record)
     leftovers.undo_abandoned()
     leftovers.remove_folders_of_run(record)
 
 
-def _make_cgroups(orders: Orders, record: HostRecord, stack: contextlib.ExitStack) -> OwnCgroups:
+def _make_cgroups(
+    settings: Settings, record: HostRecord, stack: contextlib.ExitStack
+) -> OwnCgroups:
     """Make the run's cgroups below our own. `stack` gets the steps that end the run."""
     own = cgroup_host.find_own_cgroups()
     parents = own.folders
@@ -75,24 +79,24 @@ def _make_cgroups(orders: Orders, record: HostRecord, stack: contextlib.ExitStac
         stack.callback(delegation.undo)
         delegation.add("cpuset")  # which the run's daemons use on a host with several NUMA nodes
         parents = {UNIFIED: delegation.folder}
-    stack.callback(_clean_up, orders, record)
+    stack.callback(_clean_up, settings, record)
     run = OwnCgroups(own.version, {key: each / record.path.name for key, each in parents.items()})
     for folder in run.folders.values():
         record.add_cgroup(folder)
         folder.mkdir(mode=0o755, exist_ok=True)  # two v1 controllers may share a tree
     memory = MemoryCgroup(run.folder("memory"), run.version)
-    memory.write("limit_in_bytes" if memory.is_v1 else "max", orders.memory_bytes)
-    Cgroup(run.folder("pids")).pids_max = orders.pids
+    memory.write("limit_in_bytes" if memory.is_v1 else "max", settings.memory_bytes)
+    Cgroup(run.folder("pids")).pids_max = settings.pids
     return run
 
 
-def _log_vitals(orders: Orders, run: OwnCgroups) -> None:
+def _log_vitals(settings: Settings, run: OwnCgroups) -> None:
     memory = MemoryCgroup(run.folder("memory"), run.version)
     pids = Cgroup(run.folder("pids"))
     while True:
-        case = os.pread(orders.case_fd, CASE_BYTES, 0).rstrip(b"\0").decode(errors="replace")
+        case = os.pread(settings.case_fd, CASE_BYTES, 0).rstrip(b"\0").decode(errors="replace")
         with contextlib.suppress(OSError):  # the disk may be full for a while, or the run over
-            vitals.append(Path(orders.vitals_log), vitals.measure(case, memory, pids))
+            vitals.append(Path(settings.vitals_log), vitals.measure(case, memory, pids))
         time.sleep(1 - time.monotonic() % 1)
 
 
@@ -101,24 +105,25 @@ def _answer(text: str) -> None:
         os.write(sys.stdout.fileno(), f"{text}\n".encode())
 
 
-def main(orders: Orders) -> None:
-    record = HostRecord(Path(orders.record), orders.record_fd)
+def main(settings: Settings) -> None:
+    """Set the run up, tell the owner, and clean up once the owner exits or sends SIGTERM."""
+    record = HostRecord(Path(settings.record), settings.record_fd)
     signalled, wakeup_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup_fd)
     signal.signal(signal.SIGTERM, lambda *_: None)
     with contextlib.ExitStack() as stack:
         try:
             _leave_undelegated_unit()
-            run = _make_cgroups(orders, record, stack)
-            _move_owner(orders, run)
+            run = _make_cgroups(settings, record, stack)
+            _move_owner(settings, run)
         except (Unsupported, OSError) as error:
             _answer(str(error))
             return
         # In a thread, so that a disk that has stalled does not delay the end of the run.
-        threading.Thread(target=_log_vitals, args=(orders, run), daemon=True).start()
+        threading.Thread(target=_log_vitals, args=(settings, run), daemon=True).start()
         _answer("ready")
-        select.select([orders.owner_pidfd, signalled], [], [])
+        select.select([settings.owner_pidfd, signalled], [], [])
 
 
 if __name__ == "__main__":
-    main(Orders(**json.loads(sys.argv[1])))
+    main(Settings(**json.loads(sys.argv[1])))

@@ -1,4 +1,4 @@
-"""A real S3 server and a real registry, on loopback."""
+"""Runs a real S3 server (SeaweedFS) and a real image registry, on loopback."""
 
 import contextlib
 import json
@@ -19,11 +19,12 @@ _START_TIMEOUT_S = 120
 
 
 def find_weed() -> str | None:
-    """`tools/dev` puts it beside Python."""
+    """Return the path of SeaweedFS's program, if any. `tools/dev` installs it beside Python."""
     return shutil.which("weed") or shutil.which("weed", path=Path(sys.executable).parent)
 
 
 def s3_url(port: int, prefix: str) -> str:
+    """Return the URL of a store under `prefix`, in the S3 server at `port`."""
     return f"s3://{BUCKET}/{prefix}?endpoint=http://127.0.0.1:{port}"
 
 
@@ -35,20 +36,20 @@ def _free_ports(count: int) -> list[int]:
 
 @contextlib.contextmanager
 def _running(command: list[str], folder: Path, probe: Callable[[], object]) -> Iterator[None]:
-    """It is ready when `probe` no longer raises."""
+    """Run a server for the length of the block, which begins once `probe` no longer raises."""
     with (
         (folder / "log").open("wb") as log,
         subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
     ):
         try:
-            give_up = time.monotonic() + _START_TIMEOUT_S
+            deadline = time.monotonic() + _START_TIMEOUT_S
             while True:
                 with contextlib.suppress(OSError):
                     probe()
                     break
-                if server.poll() is not None or time.monotonic() > give_up:
-                    said = (folder / "log").read_text(errors="replace")[-1000:]
-                    raise Unavailable(f"the server in {folder} did not start: {said}")
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log_tail = (folder / "log").read_text(errors="replace")[-1000:]
+                    raise Unavailable(f"the server in {folder} did not start: {log_tail}")
                 time.sleep(0.05)
             yield
         finally:
@@ -57,7 +58,7 @@ def _running(command: list[str], folder: Path, probe: Callable[[], object]) -> I
 
 @contextlib.contextmanager
 def seaweedfs(folder: Path) -> Iterator[int]:
-    """Gives the port of its S3 service. `CREDENTIALS` must be in the environment."""
+    """Run an S3 server, and yield its port. `CREDENTIALS` must be in the environment."""
     if (program := find_weed()) is None:
         raise Unsupported("this needs SeaweedFS's `weed`; conda-forge has it, as `seaweedfs`")
     (folder / "data").mkdir(parents=True)
@@ -91,7 +92,7 @@ def seaweedfs(folder: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def registry(folder: Path) -> Iterator[int]:
-    """Gives its port."""
+    """Run an image registry, and yield its port."""
     if (program := shutil.which("docker-registry")) is None:
         raise Unsupported("this needs a registry: install `docker-registry`")
     folder.mkdir(exist_ok=True)

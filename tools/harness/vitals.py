@@ -16,12 +16,12 @@ from dsec.isolation.host_records import boot_id
 from dsec.memory.cgroup import MemoryCgroup, read_numbers
 
 MAX_BYTES = 8 << 20
-"""A log of this size is renamed to NAME.1, in place of the one before it."""
+"""A log of this size is renamed to NAME.1, which replaces any older one."""
 _UNRECLAIMABLE = ("SUnreclaim", "KernelStack", "PageTables", "Percpu", "Unevictable")
 
 
 def _pressure() -> dict[str, float]:
-    """The percentage of the last ten seconds in which some task waited for each resource."""
+    """Return, for each resource, the percentage of the last 10 s in which a task waited for it."""
     shares = {}
     for resource in ("cpu", "memory", "io"):
         with contextlib.suppress(OSError):  # the kernel may have pressure accounting turned off

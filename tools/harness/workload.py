@@ -1,6 +1,7 @@
-"""A workload shaped like the paper's, with its times and its tasks' layers both divided by 200.
+"""A synthetic workload of coding agents, shaped like the production data in the DSec paper.
 
-Every command has one right result, so that whatever runs the workload also checks it.
+The agents' lifetimes and the sizes of their tasks' layers are both divided by 200. Every command
+has one right result, so that whatever runs the workload also checks it.
 """
 
 import hashlib
@@ -14,10 +15,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 SCALE = 200
-MEDIAN_LIFE_S, P99_LIFE_S = 17 * 60 / SCALE, 3 * 3600 / SCALE
+MEDIAN_LIFE_S = 17 * 60 / SCALE
+P99_LIFE_S = 3 * 3600 / SCALE
 IMAGE_BYTES = (4e9 / SCALE, 12e9 / SCALE)
-BURSTS, BETWEEN_BURSTS_S, BETWEEN_CALLS_S = 3, 5.0, 1.0
-_PARTS = 12  # a sandbox reads one
+"""The least and the most that a task's layer holds."""
+BURSTS = 3
+BETWEEN_BURSTS_S = 5.0
+BETWEEN_CALLS_S = 1.0
+_PARTS = 12  # a layer's bulk is in this many files, of which a sandbox reads one
 _PACKAGES = ("email", "json", "logging")
 _TEST = """import json, unittest
 from answer import answer
@@ -28,8 +33,10 @@ class Test(unittest.TestCase):
 
 
 class Step(NamedTuple):
+    """One shell command of an agent, with the result that it must give."""
+
     after_s: float
-    """The model's time to think."""
+    """How long the model thinks before this command."""
     script: str
     exit_code: int
     output: str
@@ -37,6 +44,12 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Agent:
+    """One simulated agent: its task's image, when it starts, and how long it lives.
+
+    A busy agent keeps a core working, where the others mostly wait for their model. An agent that
+    `succeeds` makes its task's test pass.
+    """
+
     image: int
     start_s: float
     life_s: float
@@ -44,7 +57,7 @@ class Agent:
     succeeds: bool
 
     def steps(self, checksum: str) -> Iterator[Step]:
-        """`checksum` is what `write_image` gave."""
+        """Yield the agent's commands. `checksum` is what `write_image` returned for its image."""
         commit = "git -c user.name=a -c user.email=a@localhost commit -qm Start"
         yield Step(0, f"cd /testbed && git init -q && git add . && {commit}", 0, "")
         yield Step(0, "sha256sum </testbed-env/0", 0, f"{checksum}  -\n")
@@ -63,40 +76,53 @@ class Agent:
             thinking_s = self.life_s / count * (0.5 if self.is_busy else 1)
             yield Step(thinking_s, script, 0, f"{output}{number + 1}\n")
         yield Step(0, f"sed -i s/41/{42 if self.succeeds else 43}/ /testbed/answer.py", 0, "")
-        yield Step(0, "cd /testbed && python3 -B -m unittest -q 2>/tmp/log", not self.succeeds, "")
+        exit_code = 0 if self.succeeds else 1
+        yield Step(0, "cd /testbed && python3 -B -m unittest -q 2>/tmp/log", exit_code, "")
 
 
 def agents(count: int, seed: int = 0) -> list[Agent]:
-    """Their lives are the quantiles of a log-normal distribution, and a tenth of them are busy."""
-    chance, normal = random.Random(seed), statistics.NormalDist()
+    """Return `count` agents, which start in bursts, with one to three on each image.
+
+    Their lifetimes are the quantiles of a log-normal distribution, and a tenth of them are busy.
+    """
+    rng = random.Random(seed)
+    normal = statistics.NormalDist()
     spread = math.log(P99_LIFE_S / MEDIAN_LIFE_S) / normal.inv_cdf(0.99)
     quantiles = (normal.inv_cdf((number + 0.5) / count) for number in range(count))
-    lives = chance.sample([MEDIAN_LIFE_S * math.exp(spread * z) for z in quantiles], count)
-    images = [image for image in range(count) for _ in range(chance.randint(1, 3))]
+    lives = rng.sample([MEDIAN_LIFE_S * math.exp(spread * z) for z in quantiles], count)
+    images = [image for image in range(count) for _ in range(rng.randint(1, 3))]
     starts = [number * BURSTS // count * BETWEEN_BURSTS_S for number in range(count)]
     return [
-        Agent(images[n], starts[n], lives[n], n % 10 == 9, chance.random() < 0.5)
+        Agent(
+            image=images[n],
+            start_s=starts[n],
+            life_s=lives[n],
+            is_busy=n % 10 == 9,
+            succeeds=rng.random() < 0.5,
+        )
         for n in range(count)
     ]
 
 
 def write_image(folder: Path, root: Path, number: int) -> str:
-    """What one task's image has over its base, `root`. Gives the checksum of the part that is read.
+    """Write the files of task `number` into `folder`, as a layer over the base image at `root`.
 
-    Its bulk is the base's programs under a new alphabet: it packs as they do, and shares no chunk.
+    Return the checksum of the part that an agent reads. The layer's bulk is the base's programs,
+    with their byte values permuted. So it compresses as they do, and shares no chunk with them.
     """
-    chance = random.Random(number)
+    rng = random.Random(number)
     library = next(root.glob("usr/lib/python3.*"))
     for name in _PACKAGES:
         unwanted = shutil.ignore_patterns("__pycache__")
         shutil.copytree(library / name, folder / f"testbed/vendor/{name}", ignore=unwanted)
     (folder / "testbed/answer.py").write_text("def answer():\n    return 41\n")
     (folder / "testbed/test_answer.py").write_text(_TEST)
-    size, bulk = int(chance.uniform(*IMAGE_BYTES)) // _PARTS, bytearray()
+    size = int(rng.uniform(*IMAGE_BYTES)) // _PARTS
+    bulk = bytearray()
     for path in sorted(root.glob("usr/bin/*")) + sorted(root.glob("usr/lib/*/*.so*")):
         if len(bulk) < size * _PARTS and not path.is_symlink() and path.is_file():
             bulk += path.read_bytes()
-    bulk = bulk.translate(bytes(chance.sample(range(256), 256)))
+    bulk = bulk.translate(bytes(rng.sample(range(256), 256)))
     (folder / "testbed-env").mkdir()
     for part in range(_PARTS):
         (folder / f"testbed-env/{part}").write_bytes(bulk[part * size : (part + 1) * size])

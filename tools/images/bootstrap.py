@@ -18,12 +18,13 @@ _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
 
 def _host_suite() -> str:
+    """Return the host's release of Debian, or the stable one if the host is not Debian."""
     release = platform.freedesktop_os_release()
     return release.get("VERSION_CODENAME", _STABLE) if release["ID"] == "debian" else _STABLE
 
 
 def _host_mirror(suite: str) -> str | None:
-    """Where the host's apt gets this suite of Debian, if it does."""
+    """Return the mirror from which the host's apt gets this suite of Debian, if it has one."""
     if shutil.which("apt-get") is None:
         return None
     query = ["apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian"]
@@ -33,6 +34,7 @@ def _host_mirror(suite: str) -> str | None:
 
 
 def _host_proxy_options() -> list[str]:
+    """Return the options that give mmdebstrap the HTTP settings of the host's apt."""
     if shutil.which("apt-config") is None:
         return []
     settings = subprocess.run(["apt-config", "dump"], capture_output=True, text=True).stdout
@@ -47,6 +49,7 @@ def build_root(
     mirror: str | None = None,
     include: Sequence[str] = (),
 ) -> None:
+    """Write a Debian root file system to `tarball`, with `PACKAGES` and those in `include`."""
     if shutil.which("mmdebstrap") is None:
         raise Unsupported(
             "this needs mmdebstrap: install `mmdebstrap` and `debian-archive-keyring`"
@@ -66,10 +69,13 @@ def build_root(
         # Java's packages fail to install if they cannot put links into these folders.
         "--dpkgopt=path-include=/usr/share/man/man[1-9]",
         f"--customize-hook={forget_host}",
-        *([f"--keyring={_KEYRING}"] if _KEYRING.exists() else []),
-        *_host_proxy_options(),
-        *("--", suite, str(tarball), *([mirror] if mirror else [])),
     ]
+    if _KEYRING.exists():
+        command.append(f"--keyring={_KEYRING}")
+    command += _host_proxy_options()
+    command += ["--", suite, str(tarball)]
+    if mirror:
+        command.append(mirror)
     if os.geteuid() == 0:  # it mounts /proc and /dev in the tree that it builds
         command = ["unshare", "--mount", "--propagation=private", *command]
     lines: list[str] = []
@@ -98,6 +104,7 @@ def bootstrap_image(
     mirror: str | None = None,
     include: Sequence[str] = (),
 ) -> ImageInfo:
+    """Build a root as `build_root` does, and import it as the image `name`."""
     with tempfile.TemporaryDirectory(prefix="dsec-bootstrap-") as scratch:
         tarball = Path(scratch, "debian.tar")
         build_root(tarball, on_progress, suite=suite, mirror=mirror, include=include)

@@ -43,24 +43,29 @@ WantedBy=multi-user.target
 
 
 def run(*command: object, cwd: Path | None = None) -> str:
+    """Run a program, which may be in an sbin folder, and return its output. Raise if it fails."""
     path = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
-    if not (program := shutil.which(str(command[0]), path=path)):
+    program = shutil.which(str(command[0]), path=path)
+    if not program:
         raise Unsupported(f"this needs {command[0]}; docs/vms.md lists the packages")
     words = [program, *map(str, command[1:])]
-    if (done := subprocess.run(words, capture_output=True, text=True, cwd=cwd)).returncode:
+    done = subprocess.run(words, capture_output=True, text=True, cwd=cwd)
+    if done.returncode:
         raise Unavailable(f"{command[0]} failed: {done.stderr.strip()[-1000:]}")
     return done.stdout
 
 
 def newest_package(pattern: str) -> str:
+    """Return the newest kernel package that apt knows and whose name matches `pattern`."""
     names = run("apt-cache", "pkgnames", "linux-image-").split()
-    if not (fitting := [name for name in names if re.fullmatch(pattern, name)]):
+    fitting = [name for name in names if re.fullmatch(pattern, name)]
+    if not fitting:
         raise Unsupported("apt knows no such kernel; name a package or a file, or run `apt update`")
     return max(fitting, key=lambda name: [*map(int, re.findall(r"\d+", name))])
 
 
 def unpack_package(package: str, target: Path) -> None:
-    """A .deb, or the name of one. It is not installed."""
+    """Unpack a package into `target`, without installing it. It is a .deb, or a name for apt."""
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         if not package.endswith(".deb"):
             options = ("-qq", "-o", "APT::Sandbox::User=root")
@@ -70,7 +75,7 @@ def unpack_package(package: str, target: Path) -> None:
 
 
 def _copy_modules(source: Path, target: Path) -> None:
-    """Unpacked, since the guest's modprobe may not know their compression."""
+    """Copy kernel modules and decompress them, since the guest's modprobe may be unable to."""
     shutil.copytree(source, target, symlinks=True, ignore=shutil.ignore_patterns("build", "source"))
     for path in [*target.rglob("*.ko.*")]:
         unpack = (
@@ -81,19 +86,24 @@ def _copy_modules(source: Path, target: Path) -> None:
 
 
 def boot_modules(root: Path, release: str, names: list[str]) -> list[Path]:
-    """In the order to load them. `root` has lib/modules."""
+    """Return the files of these modules and their dependencies, in the order to load them.
+
+    `root` is the folder that holds lib/modules.
+    """
     run("depmod", "-b", root, release)
-    said = run(
+    listing = run(
         "modprobe", "-C", os.devnull, "-d", root, "-S", release, "--show-depends", "-a", *names
     )
-    return [*map(Path, dict.fromkeys(re.findall(r"insmod (\S+)", said)))]
+    return [*map(Path, dict.fromkeys(re.findall(r"insmod (\S+)", listing)))]
 
 
 def _lay_out_kernel(kernel: Path, modules: Path | None, scratch: Path) -> Path:
+    """Arrange the files of a kernel's layer under `scratch`, and return their folder."""
     with kernel.open("rb") as file:
         if file.read(0x206)[-4:] != b"HdrS":
             raise InvalidArgument(f"{kernel} is not a bzImage, as /boot/vmlinuz is")
-    (tree := scratch / "lib").joinpath("boot").mkdir(parents=True)
+    tree = scratch / "lib"
+    (tree / "boot").mkdir(parents=True)
     shutil.copyfile(kernel, tree / "kernel")
     if modules:
         _copy_modules(modules, tree / "modules" / modules.name)
@@ -115,20 +125,27 @@ def _scratch() -> Iterator[Path]:
 
 @contextlib.contextmanager
 def kernel_folder(package: str | None, kernel: Path | None, modules: Path | None) -> Iterator[Path]:
-    """What goes into a kernel's layer. By default it is Debian's newest for clouds."""
+    """Yield a temporary folder with the files of a kernel's layer.
+
+    They come from `kernel` and `modules`, or else from `package`. The default is Debian's newest
+    cloud kernel.
+    """
     with _scratch() as scratch:
         if not kernel:
             usual = r"linux-image-\d+\.\d+\.[-+.0-9deb]+-cloud-amd64"
-            unpack_package(package or newest_package(usual), root := scratch / "package")
-            if not (kernel := next(root.glob("boot/vmlinuz-*"), None)):
+            root = scratch / "package"
+            unpack_package(package or newest_package(usual), root)
+            kernel = next(root.glob("boot/vmlinuz-*"), None)
+            if not kernel:
                 raise InvalidArgument(f"{package} has no kernel; name the one that it depends on")
             modules = next(root.glob("**/lib/modules/*"), None)
-        yield _lay_out_kernel(kernel, modules and modules.resolve(), scratch)
+        yield _lay_out_kernel(kernel, modules.resolve() if modules else None, scratch)
 
 
 def store_kernel(
     client: DSecClient, folder: Path, name: str, on_progress: ProgressHandler | None = None
 ) -> ImageInfo:
+    """Store a folder from `kernel_folder` as the layer `name`."""
     return client.build_layer(
         folder, name, at=f"/{KERNEL_FOLDER}", mtime=0, on_progress=on_progress
     )
@@ -137,7 +154,11 @@ def store_kernel(
 def import_disk(
     client: DSecClient, disk: Path, name: str, on_progress: ProgressHandler | None = None
 ) -> ImageInfo:
-    """It is stored as qcow2 with no compression, backing file or snapshot, for the store to cut."""
+    """Store a qcow2 or raw disk as the layer `name`.
+
+    It is converted to qcow2 with no compression, backing file or snapshot, so that the store can
+    cut it into chunks.
+    """
     with disk.open("rb") as file, _scratch() as scratch:
         kind = "qcow2" if file.read(4) == QCOW2 and size_of_disk(disk) else "raw"
         run("qemu-img", "convert", "-f", kind, "-O", "qcow2", disk.absolute(), scratch / DISK_FILE)
@@ -147,8 +168,9 @@ def import_disk(
 
 
 def install_agent(root: Path) -> None:
-    """In the root folder of a system that has systemd."""
-    units, programs = root / "etc/systemd/system", root / AGENT_FOLDER[1:]
+    """Install aether as a service, in the root folder of a system that has systemd."""
+    units = root / "etc/systemd/system"
+    programs = root / AGENT_FOLDER[1:]
     wanted = units / "multi-user.target.wants"
     if not (root / "etc").is_dir():
         raise InvalidArgument(f"{root} has no etc, and so is not a system's root")
