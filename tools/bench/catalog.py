@@ -1,27 +1,32 @@
-"""The cases by name. It imports none of them, so that any system can list them."""
+"""The table of benchmark cases. It imports none of them, so that any system can list them."""
 
 from typing import NamedTuple
 
-STARTER, LARGE = "debian", "dsec-bench-large"
+# The two images that cases run on.
+STARTER = "debian"
+LARGE = "dsec-bench-large"
 LARGE_PACKAGES = (
     "build-essential,gfortran,clang,cmake,python3-dev,python3-pytest,python3-scipy,"
     "libpython3.11-testsuite,zlib1g-dev"
 )
 LARGE_SUITE = "bookworm"
-"""Its tasks name tests of that release's Python and SciPy."""
+"""The large image's release is fixed, since tasks name tests of its Python and SciPy."""
 
 
 class Case(NamedTuple):
+    """Where a case is implemented, and what the runner must prepare for it."""
+
     function: str
-    """A module of the package `cases`, and a name in it."""
+    """The coroutine function that runs it, as MODULE.NAME within the package `cases`."""
     image: str = STARTER
     is_remote: bool = False
-    """It needs its image in S3 and in a registry."""
+    """Whether it needs its image in S3 and in a registry. It then gets a `Remote` too."""
     needs_kernel: bool = False
     is_its_own_peer: bool = False
-    """It times DSec beside DSec, with another setting or load."""
+    """Whether its peer is DSec too, with another setting or load."""
 
 
+# The quick cases, which run when none is named.
 USUAL = {
     "lifecycle": Case("containers.lifecycle"),
     "exec": Case("containers.execute"),

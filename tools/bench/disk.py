@@ -16,6 +16,7 @@ def sync(folder: Path) -> None:
 
 def require_space(folder: Path, size: int) -> None:
     """Refuse to go on unless `size` bytes can be written there, and 1 GiB is then still free."""
-    needed, free = size + _LEFT_FREE_BYTES, shutil.disk_usage(folder).free
+    needed = size + _LEFT_FREE_BYTES
+    free = shutil.disk_usage(folder).free
     if free < needed:
         raise Unsupported(f"this needs {needed >> 20} MiB free in {folder}, which has {free >> 20}")

@@ -1,4 +1,4 @@
-"""What a run records of the machine and the build."""
+"""Describes the machine and the build, for the record of a run."""
 
 import contextlib
 import importlib.resources
@@ -30,6 +30,7 @@ def _first_line(*command: str | Path) -> str | None:
 
 
 def describe(state_dir: Path, cgroup_version: int) -> dict[str, Any]:
+    """Return the facts about this machine that can explain a run's figures."""
     cpus = Path("/proc/cpuinfo").read_text()
     model = re.search(r"model name\s*: (.*)", cpus)
     return {

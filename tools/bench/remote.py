@@ -1,4 +1,4 @@
-"""What the cases on layers have: one large image in S3 and in a registry, behind a slow link."""
+"""The setting of the cases on layers: one large image, in S3 and a registry, behind a slow link."""
 
 import contextlib
 import itertools
@@ -22,13 +22,16 @@ from libdsec.sync import DSecClient
 IMAGE = "large"
 MEMORY_MB = 4096
 ARGS = DSecContainerRunArgs(IMAGE, memory_limit_mb=MEMORY_MB, cpu_cores_limit=peers.CPU_CORES)
-BYTES_PER_S, DELAY_S = 100e6, 0.005
+BYTES_PER_S = 100e6
+DELAY_S = 0.005
+
 _IN_MEMORY = Path("/dev/shm")
 _COPIES_ON_DISK = 4
 """The most copies of the image that a case has at once, in caches, archives and folders."""
 
 
 def run(*command: str | Path) -> None:
+    """Run a program. Skip the case if the program is missing, and fail it if the program fails."""
     if shutil.which(command[0]) is None:
         raise Unsupported(f"this case needs `{command[0]}`")
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
@@ -37,7 +40,7 @@ def run(*command: str | Path) -> None:
 
 
 def written_bytes(folder: Path) -> int:
-    """To its disk so far, by all."""
+    """Return how many bytes all processes have written so far to the disk that holds a folder."""
     disk.sync(folder)
     device = folder.stat().st_dev
     counts = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
@@ -45,24 +48,29 @@ def written_bytes(folder: Path) -> int:
 
 
 class Remote:
+    """An S3 store and a registry that both hold the image, behind one `SlowLink`.
+
+    `root` is the image, unpacked. The servers run until `stack` is closed.
+    """
+
     def __init__(
-        self, root: Path, scratch: Path, owner: BoundedRun, stack: contextlib.ExitStack
+        self, root: Path, scratch: Path, bounded: BoundedRun, stack: contextlib.ExitStack
     ) -> None:
-        """`root` is the image, unpacked."""
         size, _ = measure_tree(str(root), (math.inf, math.inf))
         disk.require_space(scratch, _COPIES_ON_DISK * size)
         disk.require_space(_IN_MEMORY, size)  # both stores have it, compressed to under half
-        if size > memory_mb() << 19:
+        if size > (memory_mb() << 20) // 2:
             raise Unsupported(f"stores of {size >> 20} MiB would take over half of the memory")
-        self.root, self.scratch = root, scratch
+        self.root = root
+        self.scratch = scratch
         self._numbers = itertools.count()
-        self._saved = os.environ.copy()
+        self._saved_environment = os.environ.copy()
         stack.callback(self._restore_environment)
         for name in [name for name in os.environ if name.startswith("AWS_")]:
             del os.environ[name]
         os.environ.update(servers.CREDENTIALS)
         # In memory, so that only the link holds them back, and the disk is the node's alone.
-        memory = owner.make_folder(_IN_MEMORY, "dsec-bench-")
+        memory = bounded.make_folder(_IN_MEMORY, "dsec-bench-")
         stack.callback(remove_tree, memory)
         s3 = stack.enter_context(servers.seaweedfs(memory / "s3"))
         registry = stack.enter_context(servers.registry(memory / "registry"))
@@ -87,15 +95,17 @@ class Remote:
 
     def _restore_environment(self) -> None:
         os.environ.clear()
-        os.environ.update(self._saved)
+        os.environ.update(self._saved_environment)
 
     def folder(self) -> Path:
-        (folder := self.scratch / f"remote-{next(self._numbers)}").mkdir()
+        """Make a new, empty folder."""
+        folder = self.scratch / f"remote-{next(self._numbers)}"
+        folder.mkdir()
         return folder
 
     @contextlib.contextmanager
     def node(self, cache: Path | None = None) -> Iterator[DSecClient]:
-        """A new one, which by default has an empty cache."""
+        """Run a new daemon on this store, and yield its client. By default its cache is empty."""
         folder = self.folder()
         settings: dict[str, object] = {
             "state_dir": folder,
@@ -103,7 +113,8 @@ class Remote:
             "registries": ["127.0.0.1"],
             "memory_mb": memory_mb(),
         }
-        settings |= {"cache_dir": cache} if cache else {}
+        if cache:
+            settings["cache_dir"] = cache
         try:
             with DSecClient.embedded(config=write_config(folder, settings)) as client:
                 yield client

@@ -1,4 +1,4 @@
-"""Sets the benchmarks up, runs them, and records where."""
+"""Sets the benchmarks up, runs them, and records the results with the machine that gave them."""
 
 import asyncio
 import contextlib
@@ -24,11 +24,15 @@ from dsec.tools.images import bootstrap, guests
 from libdsec import DSecClient, DSecContainerRunArgs, DSecError, Unavailable, Unsupported, sync
 
 Say = Callable[[str], None]
+"""A function that shows the user one line of progress."""
 
 
 @dataclass
 class Settings:
-    """None asks for a size that suits the host, or for each case's own image."""
+    """The options of `dsecctl bench run`.
+
+    None asks for a size that suits the host, or for each case's own image.
+    """
 
     image: str | None
     samples: int
@@ -39,6 +43,7 @@ class Settings:
     count: int | None
 
     def sizes(self) -> dict[str, Any]:
+        """Return the sizes as fields of `Bench`, with this host's defaults filled in."""
         count = min(3200, nodes.memory_mb() // 4)
         return {
             "samples": self.samples,
@@ -50,12 +55,15 @@ class Settings:
         }
 
 
-def _provide(owner: sync.DSecClient, names: Sequence[str], image: str | None, say: Say) -> None:
-    """Stores what the cases need, if it is missing."""
+def _build_missing_images(
+    owner: sync.DSecClient, names: Sequence[str], image: str | None, say: Say
+) -> None:
+    """Store the images and the kernel that the cases need, if they are missing."""
     stored = {each.name for each in (*owner.list_images(), *owner.list_layers())}
-    for name in set() if image else {CASES[each].image for each in names} - stored:
+    needed = set() if image else {CASES[each].image for each in names}
+    for name in needed - stored:
         say(f"building the image {name} ...")
-        include = [catalog.LARGE_PACKAGES] * (name == catalog.LARGE)
+        include = [catalog.LARGE_PACKAGES] if name == catalog.LARGE else []
         suite = catalog.LARGE_SUITE if include else None
         bootstrap.bootstrap_image(owner, name, lambda progress: None, suite=suite, include=include)
     kernel = node_config.load(None).vm_kernel
@@ -66,6 +74,7 @@ def _provide(owner: sync.DSecClient, names: Sequence[str], image: str | None, sa
 
 
 def _copy_root(client: sync.DSecClient, image: str, root: Path) -> None:
+    """Unpack an image into the folder `root`, for the peers to run."""
     client.run_container(DSecContainerRunArgs(image)).stop()  # which pulls it, if it is missing
     layers = client.inspect_image(image).layers
     disk.require_space(root.parent, sum(layer.size_bytes for layer in layers))
@@ -88,13 +97,13 @@ def _copy_root(client: sync.DSecClient, image: str, root: Path) -> None:
 async def _run_case(name: str, bench: Bench, remote: Remote | None) -> list[dict[str, Any]]:
     module, function = CASES[name].function.split(".")
     case = getattr(importlib.import_module(f"{__package__}.cases.{module}"), function)
-    results = await (case(bench, remote) if remote else case(bench))
+    results = await case(bench, remote) if remote else await case(bench)
     marks = {"case": name, "is_its_own_peer": CASES[name].is_its_own_peer}
     return [each | marks for each in results]
 
 
-def _clear(owner: sync.DSecClient) -> None:
-    """What a failed case has left running would load the next."""
+def _stop_all_sandboxes(owner: sync.DSecClient) -> None:
+    """Stop what a failed case has left running, since it would slow the next case."""
     with contextlib.suppress(DSecError):  # the next case will tell of a dead daemon
         owner.drain(stop=True)
         owner.drain(False)
@@ -108,7 +117,7 @@ async def _run_cases(
     scratch: Path,
     say: Say,
 ) -> tuple[list[dict[str, Any]], dict[str, dict[str, str]]]:
-    """Gives the results, and why each other case is `skipped` or has `failed`."""
+    """Return the results, and the reason for each case that was `skipped` or has `failed`."""
     results: list[dict[str, Any]] = []
     missing: dict[str, dict[str, str]] = {"skipped": {}, "failed": {}}
     roots: dict[str, Path] = {}
@@ -120,9 +129,11 @@ async def _run_cases(
             bounded.set_case(f"bench {name}")
             try:
                 if not settings.image:
-                    owner.inspect_image(image)  # if it has gone, no registry's may stand in for it
+                    # This fails if the image has gone, where a create would pull one of that name.
+                    owner.inspect_image(image)
                 if image not in roots:
-                    _copy_root(owner, image, root := scratch / f"root-{name}")
+                    root = scratch / f"root-{name}"
+                    _copy_root(owner, image, root)
                     roots[image] = root
                 args = DSecContainerRunArgs(image, peers.MEMORY_MB, peers.CPU_CORES, peers.PIDS)
                 bench = Bench(client, owner, args, roots[image], scratch, **settings.sizes())
@@ -136,24 +147,36 @@ async def _run_cases(
                 kind = "skipped" if isinstance(cause, Unsupported) else "failed"
                 missing[kind][name] = f"{type(cause).__name__}: {cause}"
                 say(f"{name} {kind}: {missing[kind][name]}")
-                _clear(owner)
+                _stop_all_sandboxes(owner)
     return results, missing
 
 
-def run(names: Sequence[str], settings: Settings, results: Path | None, say: Say) -> dict[str, Any]:
-    """`results` is the folder for the vitals log; by default, the state folder."""
+def run(
+    names: Sequence[str], settings: Settings, log_folder: Path | None, say: Say
+) -> dict[str, Any]:
+    """Run these cases on a private daemon, and return the document that `results.runs` reads.
+
+    The vitals log goes in `log_folder`, or by default in the state folder.
+    """
     if shutil.which("crun") is None:
         raise Unsupported("the benchmarks need their peer: install `crun` (and runc, bubblewrap)")
     state_dir = node_config.load(None).state_dir
-    with bounded_run((results or state_dir) / "vitals.log", "bench, preparing") as bounded:
+    with bounded_run((log_folder or state_dir) / "vitals.log", "bench, preparing") as bounded:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         scratch = bounded.make_folder(state_dir, "bench-")
         with sync.DSecClient.embedded(config=nodes.write_hosts_config(scratch)) as owner:
             node = owner.node_info()
-            _provide(owner, names, settings.image, say)
+            _build_missing_images(owner, names, settings.image, say)
             cgroup_views.arrange(bounded)
             cases, missing = asyncio.run(_run_cases(names, settings, owner, bounded, scratch, say))
         used = {"image": settings.image} | settings.sizes()
-    about = {"format": FORMAT, "time": time.time(), "version": node.version}
-    about |= {"commit": host.commit(), "machine": host.describe(state_dir, node.cgroup_version)}
-    return about | {"settings": used, "cases": cases} | missing
+    return {
+        "format": FORMAT,
+        "time": time.time(),
+        "version": node.version,
+        "commit": host.commit(),
+        "machine": host.describe(state_dir, node.cgroup_version),
+        "settings": used,
+        "cases": cases,
+        **missing,
+    }

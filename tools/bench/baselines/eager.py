@@ -18,49 +18,59 @@ from dsec.tools.bench.rounds import SLEEP
 from libdsec import Unavailable
 
 Shell = Callable[[str], Awaitable[tuple[int, str]]]
-"""From a script to its exit code and output."""
+"""A function that runs shell text in a container, and returns its exit code and output."""
 
 _MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 _PULLS_AT_ONCE = 3  # as in Docker
 
 
 @contextlib.contextmanager
-def _ask(
+def _request(
     remote: Remote, method: str, path: str, body: bytes | None = None
 ) -> Iterator[http.client.HTTPResponse]:
+    """Send the registry one request about the image, and yield the response."""
     host = urlsplit(remote.reference).netloc
     with contextlib.closing(http.client.HTTPConnection(host)) as connection:
         connection.request(method, f"/v2/{IMAGE}/{path}", body, {"Accept": _MANIFEST})
-        if (response := connection.getresponse()).status >= 300:
+        response = connection.getresponse()
+        if response.status >= 300:
             raise Unavailable(f"the registry answered {response.status} to {method} {path}")
         yield response
 
 
 def base_layer(remote: Remote) -> str:
-    with _ask(remote, "GET", "manifests/latest") as response:
+    """Return the digest of the large image's layer in the registry."""
+    with _request(remote, "GET", "manifests/latest") as response:
         return str(json.load(response)["layers"][0]["digest"])
 
 
 def push_layer(remote: Remote, tarball: Path) -> str:
-    digest = f"sha256:{hashlib.sha256(data := tarball.read_bytes()).hexdigest()}"
-    with _ask(remote, "POST", "blobs/uploads/") as response:
-        place = response.headers["Location"].partition(f"/v2/{IMAGE}/")[2]
-    with _ask(remote, "PUT", f"{place}&digest={digest}", data):
+    """Upload a layer to the registry, and return its digest."""
+    data = tarball.read_bytes()
+    digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
+    with _request(remote, "POST", "blobs/uploads/") as response:
+        upload = response.headers["Location"].partition(f"/v2/{IMAGE}/")[2]
+    with _request(remote, "PUT", f"{upload}&digest={digest}", data):
         return digest
 
 
 class EagerNode:
-    """It begins empty. It verifies no digest, which spares it some of Docker's work."""
+    """A node that pulls and unpacks whole layers before it starts a container, as Docker does.
+
+    It begins with no layers. It verifies no digest, which spares it some of Docker's work.
+    """
 
     def __init__(self, remote: Remote, folder: Path) -> None:
-        self._remote, self._folder = remote, folder
+        self._remote = remote
+        self._folder = folder
         self._layers: dict[str, asyncio.Task[Path]] = {}
-        self._turns = asyncio.Semaphore(_PULLS_AT_ONCE)
+        self._pulls = asyncio.Semaphore(_PULLS_AT_ONCE)
 
     def _unpack(self, digest: str) -> Path:
-        (folder := self._folder / digest.partition(":")[2]).mkdir()
+        folder = self._folder / digest.partition(":")[2]
+        folder.mkdir()
         with (
-            _ask(self._remote, "GET", f"blobs/{digest}") as response,
+            _request(self._remote, "GET", f"blobs/{digest}") as response,
             subprocess.Popen(["tar", "-xzC", folder], stdin=subprocess.PIPE) as tar,
         ):
             assert tar.stdin
@@ -70,11 +80,12 @@ class EagerNode:
         return folder
 
     async def _pull(self, digest: str) -> Path:
-        async with self._turns:
+        async with self._pulls:
             return await asyncio.to_thread(self._unpack, digest)
 
     @contextlib.asynccontextmanager
     async def container(self, name: str, layers: list[str]) -> AsyncIterator[Shell]:
+        """Run a container on these layers, lowest first, and yield a way to run commands in it."""
         for digest in layers:
             if digest not in self._layers:
                 self._layers[digest] = asyncio.create_task(self._pull(digest))
@@ -85,7 +96,8 @@ class EagerNode:
         options = f"lowerdir={lower},upperdir={upper},workdir={work},volatile"
         _native.mount(Path("overlay"), root, "overlay", 0, options.encode())
         try:
-            program, bundle = shutil.which("crun") or "", self._folder / name / name
+            program = shutil.which("crun") or ""
+            bundle = self._folder / name / name
             crun = await asyncio.to_thread(peers.Runtime, program, root, bundle, SLEEP, MEMORY_MB)
             await asyncio.to_thread(crun.start)
 

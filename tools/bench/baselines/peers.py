@@ -15,28 +15,36 @@ from dsec.tools.harness import cgroup_views
 from libdsec import Unavailable
 
 COMMAND = ["/bin/sh", "-c", "true"]
-MEMORY_MB, CPU_CORES, PIDS = 512, 1, 256
+# The limits that both the peers' containers and DSec's get.
+MEMORY_MB = 512
+CPU_CORES = 1
+PIDS = 256
+_ENVIRONMENT = {"PATH": os.defpath}
 
 
 def spawn(argv: list[str]) -> None:
-    quiet = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)] if argv is not COMMAND else None
-    pid = os.posix_spawn(argv[0], argv, _ENVIRONMENT, file_actions=quiet)
+    """Run a program with `posix_spawn`, wait for it, and raise if it fails.
+
+    Its input is /dev/null. `COMMAND` itself is the bare baseline, and is spared even that `open`.
+    """
+    no_input = (
+        [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)] if argv is not COMMAND else None
+    )
+    pid = os.posix_spawn(argv[0], argv, _ENVIRONMENT, file_actions=no_input)
     if status := os.waitpid(pid, 0)[1]:
         raise Unavailable(f"{argv} ended with wait status {status}")
 
 
-_ENVIRONMENT = {"PATH": os.defpath}
-
-
 @functools.cache
 def _usual_spec(program: str) -> str:
+    """Return the default `config.json` that a runtime writes."""
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([program, "spec"], cwd=folder, check=True)
         return Path(folder, "config.json").read_text()
 
 
 class Runtime:
-    """crun or runc, with one bundle. It can run one container at a time."""
+    """An OCI runtime, crun or runc, with one bundle. It can run one container at a time."""
 
     def __init__(
         self, program: str, root: Path, bundle: Path, argv: list[str], memory_mb: int
@@ -57,9 +65,11 @@ class Runtime:
         (bundle / "config.json").write_text(json.dumps(spec))
 
     def run(self) -> None:
+        """Run the container to its end."""
         spawn([*self._prefix, "run", *self._bundle, self._name])
 
     def start(self) -> None:
+        """Start the container, and leave it running."""
         spawn([*self._prefix, "run", "--detach", *self._bundle, self._name])
 
     def exec_argv(self, argv: list[str]) -> list[str]:
@@ -73,6 +83,7 @@ class Runtime:
 
 
 def bubblewrap(root: Path) -> list[str] | None:
+    """Return the command line that runs `COMMAND` under bubblewrap, if that is installed."""
     program = shutil.which("bwrap")
     options = ["--unshare-all", "--bind", str(root), "/", "--proc", "/proc", "--dev", "/dev"]
     return [program, *options, *COMMAND] if program else None

@@ -1,4 +1,4 @@
-"""The cases on the coordinator: before a real node, and before many SIMULATED ones."""
+"""The cases on the coordinator, in front of one real node or of many SIMULATED ones."""
 
 import contextlib
 import dataclasses
@@ -14,34 +14,34 @@ from dsec.dsecd.config import node_config
 from dsec.tools.bench.baselines.peers import COMMAND
 from dsec.tools.bench.cases.density import MIB, cpu_seconds
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import Bench, check, take_turns, timed
+from dsec.tools.bench.rounds import Bench, check, run_rounds, timed
 from dsec.tools.harness import local_cluster
 from dsec.tools.harness.nodes import memory_mb
 from libdsec import DSecError, Unavailable
 from libdsec.sync import DSecClient
 
-_NODES, _BURSTS = 160, 12
+_NODES = 160
+_BURSTS = 12
 _IN_A_BURST = 32  # for each sandbox of --burst-size
 
 
 async def execute(bench: Bench) -> list[dict[str, Any]]:
-    host, top = (
-        node_config.with_storage(node_config.load(None), None),
-        Path(tempfile.mkdtemp(dir=bench.scratch)),
-    )
+    """Time a command through a coordinator, and the same command sent straight to its node."""
+    host = node_config.with_storage(node_config.load(None), None)
+    top = Path(tempfile.mkdtemp(dir=bench.scratch))
     storage = {"store": host.store, "cache_dir": host.cache_dir, "lazy_load": host.lazy_load}
     with (
         local_cluster.running(top, 1, 1, {**storage, "memory_mb": memory_mb()}) as cluster,
         local_cluster.client_of(cluster.variables) as through,
         DSecClient(f"unix://{top}/node-0/socket") as direct,
     ):
-        far = through.run_container(bench.args)
-        near = direct.attach(far.id)
-        contenders = {
-            "through a coordinator": timed(lambda: check(far.exec(COMMAND))),
-            "direct": timed(lambda: check(near.exec(COMMAND))),
+        relayed = through.run_container(bench.args)
+        local = direct.attach(relayed.id)
+        samplers = {
+            "through a coordinator": timed(lambda: check(relayed.exec(COMMAND))),
+            "direct": timed(lambda: check(local.exec(COMMAND))),
         }
-        samples = await take_turns(contenders, 5 * bench.samples)
+        samples = await run_rounds(samplers, 5 * bench.samples)
     return [summarise("cluster-exec", "`sh -c true` in one live sandbox", "direct", samples)]
 
 
@@ -50,6 +50,7 @@ def _resident_mib(pid: int) -> float:
 
 
 def _start_simulation(top: Path, stack: contextlib.ExitStack) -> local_cluster.Local:
+    """Start etcd, a coordinator with one worker, and the simulated nodes."""
     etcd, coordinator, *nodes = local_cluster.free_addresses(2 + _NODES)
     folders, variables = bootstrap.found(top / "authority", [coordinator], nodes, [etcd])
     local = stack.enter_context(contextlib.closing(local_cluster.Local(variables, {}, top)))
@@ -62,21 +63,26 @@ def _start_simulation(top: Path, stack: contextlib.ExitStack) -> local_cluster.L
 
 
 async def placement(bench: Bench) -> list[dict[str, Any]]:
+    """Measure how fast and how evenly one coordinator worker places bursts of sandboxes."""
     count = _IN_A_BURST * bench.burst_size
     args = dataclasses.replace(bench.args, container_image="debian")
-    rates, walls, memory, figures = [], [], [], {}
+    rates = []  # creates for each second of the worker's CPU time
+    wall_rates = []  # creates for each second that passes
+    memory = []
+    figures = {}
     with contextlib.ExitStack() as stack:
         local = _start_simulation(Path(tempfile.mkdtemp(dir=bench.scratch)), stack)
         parent = local.processes["coordinator"].pid
         worker = int(Path(f"/proc/{parent}/task/{parent}/children").read_text())
         client = stack.enter_context(local_cluster.client_of(local.variables))
         for number in range(1, _BURSTS + 1):
-            used_s, began = cpu_seconds(worker), time.perf_counter()
+            used_s = cpu_seconds(worker)
+            began = time.perf_counter()
             for each in client.create_many([args] * count):
                 if isinstance(each, DSecError):
                     raise each
             rates.append(count / (cpu_seconds(worker) - used_s))
-            walls.append(count / (time.perf_counter() - began))
+            wall_rates.append(count / (time.perf_counter() - began))
             loads = [each.sandboxes for each in client.list_nodes()]
             if sum(loads) != number * count:
                 raise Unavailable(f"the nodes have {sum(loads)} sandboxes, of {number * count}")
@@ -86,7 +92,11 @@ async def placement(bench: Bench) -> list[dict[str, Any]]:
                 figures[f"% that the fullest is over the mean, at {sum(loads)}"] = over
     figures["creates for each second of its CPU time, in the first burst"] = rates[0]
     figures["the same, in the median burst"] = statistics.median(rates)
-    figures["creates a second, with the client and the nodes beside it"] = statistics.median(walls)
+    figures["creates a second, with the client and the nodes beside it"] = statistics.median(
+        wall_rates
+    )
     figures |= {f"its MiB at {n * count}": memory[n - 1] for n in (1, 2, _BURSTS // 2, _BURSTS)}
-    about = f"one real worker places bursts of {count} on {_NODES} SIMULATED nodes"
-    return [{"name": "cluster-placement", "description": about, "rows": [], "figures": figures}]
+    description = f"one real worker places bursts of {count} on {_NODES} SIMULATED nodes"
+    return [
+        {"name": "cluster-placement", "description": description, "rows": [], "figures": figures}
+    ]

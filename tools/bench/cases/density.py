@@ -23,7 +23,7 @@ from libdsec.sync import DSecClient, Process, Sandbox
 MIB = 1 << 20
 _FEW = 100
 _IDLE_S = 10
-# For each line of input, it goes over its heap, and says whether that is as it was.
+# For each line of input, it reads its whole heap, and prints the time taken, or "changed".
 _HEAP = """import sys, time
 heap = [{"id": n, "name": f"row {n}", "tags": [n / 3, n * 7]} for n in range(int(sys.argv[1]))]
 total = lambda: sum(row["tags"][1] + len(row["name"]) + row["tags"][0] for row in heap)
@@ -33,9 +33,12 @@ for _ in sys.stdin:
     began = time.perf_counter()
     print(time.perf_counter() - began if total() == first else "changed", flush=True)"""
 _ROWS_IN_A_MIB = 2400
+# A web server with many modules loaded, whose memory is the same in every sandbox.
 _SERVICE = """import asyncio, decimal, email.message, http.server, json, logging, sqlite3, unittest
 table = {f"key {n}": json.dumps({"n": n, "words": ["alpha", "beta"]}) for n in range(50_000)}
 http.server.HTTPServer(("", 80), http.server.SimpleHTTPRequestHandler).serve_forever()"""
+# It sleeps and then works for 10 ms, 100 times, and prints how long after each sleep the work was
+# done. Its argument is the size of the work, or 0 to calibrate that.
 _STEPS = """import json, sys, time
 def step(count):
     began = time.perf_counter()
@@ -52,6 +55,7 @@ print(json.dumps([count, times]))"""
 
 
 def create(bench: Bench, client: DSecClient, count: int, **changes: Any) -> list[Sandbox]:
+    """Create `count` sandboxes at once. `changes` replace fields of the case's run arguments."""
     made = client.create_many([dataclasses.replace(bench.args, **changes)] * count, timeout=600)
     for each in made:
         if isinstance(each, DSecError):
@@ -60,22 +64,27 @@ def create(bench: Bench, client: DSecClient, count: int, **changes: Any) -> list
 
 
 def cpu_seconds(pid: int) -> float:
+    """Return the CPU time that a process has used, in all its threads."""
     ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 def host_bytes() -> int:
-    """All that is in use, the kernel's own caches included, less cached files."""
+    """Return the host's memory in use, with the kernel's own caches and without cached files."""
     host = read_numbers(Path("/proc/meminfo"))
-    return host["MemTotal"] - host["MemFree"] - host["Active(file)"] - host["Inactive(file)"] << 10
+    used_kib = host["MemTotal"] - host["MemFree"] - host["Active(file)"] - host["Inactive(file)"]
+    return used_kib << 10
 
 
 async def density(bench: Bench) -> list[dict[str, Any]]:
-    samples, figures = {}, {}
+    """Time a create beside few and beside many live sandboxes, and then operations on all."""
+    samples = {}
+    figures = {}
     few = min(_FEW, bench.count // 2)
     empty = host_bytes()
     with daemon(bench.scratch, max_sandboxes=16000) as node:
-        client, sandboxes = node.client, list[Sandbox]()
+        client = node.client
+        sandboxes = list[Sandbox]()
         for count in (few, bench.count):
             sandboxes += create(bench, client, count - len(sandboxes), job="many")
             for each in sandboxes:
@@ -92,7 +101,8 @@ async def density(bench: Bench) -> list[dict[str, Any]]:
                 client.stop_job("extra")
                 time.sleep(1)  # for the kernel's own teardown
         before = cpu_seconds(node.process.pid)
-        time.sleep(idle_s := min(_IDLE_S, bench.samples))
+        idle_s = min(_IDLE_S, bench.samples)
+        time.sleep(idle_s)
         figures["idle daemon, % of a core"] = (
             100 * (cpu_seconds(node.process.pid) - before) / idle_s
         )
@@ -121,22 +131,27 @@ async def density(bench: Bench) -> list[dict[str, Any]]:
     return [summarise("density", description, f"at {few}", samples) | {"figures": figures}]
 
 
-def _hold(sandbox: Sandbox, megabytes: int) -> Process:
+def _start_heap(sandbox: Sandbox, megabytes: int) -> Process:
+    """Start a program with a heap of about this size, and wait until it has built it."""
     process = sandbox.spawn(["python3", "-c", _HEAP, str(megabytes * _ROWS_IN_A_MIB)])
     if not process.stdout.readline():
         check(process.wait())
     return process
 
 
-def _pass_over(process: Process) -> float:
+def _read_heap(process: Process) -> float:
+    """Have a program from `_start_heap` read all of its heap, and return the seconds it took."""
     process.write("\n")
-    if (said := process.stdout.readline()) in (b"", b"changed\n"):
-        raise Unavailable(f"a heap was lost or changed: {said!r}")
-    return float(said)
+    answer = process.stdout.readline()
+    if answer in (b"", b"changed\n"):
+        raise Unavailable(f"a heap was lost or changed: {answer!r}")
+    return float(answer)
 
 
 async def pause(bench: Bench) -> list[dict[str, Any]]:
-    samples, shares = defaultdict[str, list[float]](list), []
+    """Time a pause, and the first pass over the heap after a resume, with and without prefetch."""
+    samples = defaultdict[str, list[float]](list)
+    shares = []
     with (
         daemon(bench.scratch, swap_mb=2048) as usual,
         daemon(bench.scratch, prefetch_on_resume=False) as plain,
@@ -145,14 +160,15 @@ async def pause(bench: Bench) -> list[dict[str, Any]]:
             for name, node in (("prefetch", usual), ("none", plain)):
                 [sandbox] = create(bench, node.client, 1)
                 with sandbox:
-                    process = _hold(sandbox, min(200, bench.file_mb))
-                    samples["pass, never paused"].append(_pass_over(process))
+                    process = _start_heap(sandbox, min(200, bench.file_mb))
+                    samples["pass, never paused"].append(_read_heap(process))
                     began = time.perf_counter()
                     paused = sandbox.pause()
-                    samples["pause"].append((resumed := time.perf_counter()) - began)
+                    resumed = time.perf_counter()
+                    samples["pause"].append(resumed - began)
                     shares.append(paused.freed_bytes / (paused.freed_bytes + paused.resident_bytes))
                     sandbox.resume()
-                    samples[f"pass, {name}"].append(_pass_over(process))
+                    samples[f"pass, {name}"].append(_read_heap(process))
                     samples[f"resume and pass, {name}"].append(time.perf_counter() - resumed)
     description = f"a Python heap of {paused.freed_bytes / MIB:.0f} MiB, and a pass over all of it"
     case = summarise("pause", description, "pass, none", dict(sorted(samples.items())))
@@ -160,15 +176,19 @@ async def pause(bench: Bench) -> list[dict[str, Any]]:
 
 
 def _anonymous_bytes(sandboxes: Iterable[Sandbox]) -> int:
-    """A merged page is divided among those that share it."""
+    """Return the anonymous memory of the sandboxes' Python processes.
+
+    A merged page is divided among the processes that share it.
+    """
     script = "cat /proc/$(pgrep -o python3)/smaps_rollup"
     texts = (each.run_shell(script).stdout for each in sandboxes)
     return sum(int(text.split("Pss_Anon:")[1].split()[0]) << 10 for text in texts)
 
 
 async def ksm(bench: Bench) -> list[dict[str, Any]]:
+    """Measure the memory that KSM saves among equal services, and the CPU time that it costs."""
     count = min(50, bench.count)
-    [ksmd] = (int(f.parent.name) for f in Path("/proc").glob("*/comm") if _says(f, "ksmd\n"))
+    [ksmd] = (int(f.parent.name) for f in Path("/proc").glob("*/comm") if _has_text(f, "ksmd\n"))
     service = {"command": ["python3", "-c", _SERVICE], "healthcheck": ": </dev/tcp/localhost/80"}
     figures = {}
     for name, options in {
@@ -180,9 +200,11 @@ async def ksm(bench: Bench) -> list[dict[str, Any]]:
             before = cpu_seconds(ksmd)
             sandboxes = create(bench, node.client, count, **service, **options)
             if not options:
-                figures["MiB of anonymous memory"] = (whole := _anonymous_bytes(sandboxes)) / MIB
+                whole = _anonymous_bytes(sandboxes)
+                figures["MiB of anonymous memory"] = whole / MIB
                 continue
-            time.sleep(settling_s := min(30, bench.samples))
+            settling_s = min(30, bench.samples)
+            time.sleep(settling_s)
             for each in sandboxes:
                 each.http("GET", 80, "/etc/hostname")
             settled = cpu_seconds(ksmd)
@@ -197,7 +219,7 @@ async def ksm(bench: Bench) -> list[dict[str, Any]]:
     return [{"name": "ksm", "description": description, "rows": [], "figures": figures}]
 
 
-def _says(file: Path, text: str) -> bool:
+def _has_text(file: Path, text: str) -> bool:
     try:
         return file.read_text() == text
     except OSError:
@@ -205,12 +227,15 @@ def _says(file: Path, text: str) -> bool:
 
 
 async def classes(bench: Bench) -> list[dict[str, Any]]:
-    client, load = bench.blocking_client, 4 * len(os.sched_getaffinity(0))
+    """Time short bursts of work in each CPU class, while best-effort sandboxes load every core."""
+    client = bench.blocking_client
+    load = 4 * len(os.sched_getaffinity(0))
     spin = ["sh", "-c", "while :; do :; done"]
     [favoured] = create(bench, client, 1, qos="latency_sensitive", cpu_cores_limit=None)
     [ordinary] = create(bench, client, 1, cpu_cores_limit=None)
     create(bench, client, load, job="load", command=spin)
-    samples, count = defaultdict[str, list[float]](list), 0
+    samples = defaultdict[str, list[float]](list)
+    count = 0
     for _ in range(3 * bench.bursts):
         for name, sandbox, prepare in (
             ("alone", favoured, client.pause_job),
@@ -218,7 +243,8 @@ async def classes(bench: Bench) -> list[dict[str, Any]]:
             ("best effort, under load", ordinary, client.resume_job),
         ):
             prepare("load")
-            check(result := sandbox.exec(["python3", "-c", _STEPS, str(count)]))
+            result = sandbox.exec(["python3", "-c", _STEPS, str(count)])
+            check(result)
             count, times = json.loads(result.stdout)
             samples[name] += times
     client.stop_job("load")
@@ -230,22 +256,25 @@ async def classes(bench: Bench) -> list[dict[str, Any]]:
 
 
 async def overcommit(bench: Bench) -> list[dict[str, Any]]:
-    given, count = max(256, bench.file_mb), 16
-    samples, figures = {}, {}
+    """Time passes over heaps that add up to twice the node's memory, beside a node with enough."""
+    given = max(256, bench.file_mb)
+    count = 16
+    samples = {}
+    figures = {}
     for name, settings in {
         "enough memory": {},
         f"{given} MiB, and swap": {"memory_mb": given, "swap_mb": 4 * given},
     }.items():
         with daemon(bench.scratch, **settings) as node, ThreadPoolExecutor(4) as pool:
             sandboxes = create(bench, node.client, count)
-            processes = [*pool.map(lambda each: _hold(each, 2 * given // count), sandboxes)]
+            processes = [*pool.map(lambda each: _start_heap(each, 2 * given // count), sandboxes)]
             if not settings:
                 figures["MiB of heaps"] = _anonymous_bytes(sandboxes) / MIB
-            chance = random.Random(0)
+            rng = random.Random(0)
             samples[name] = times = list[float]()
             for _ in range(8 * bench.bursts):
                 began = time.perf_counter()
-                [*pool.map(_pass_over, chance.sample(processes, 4))]
+                list(pool.map(_read_heap, rng.sample(processes, 4)))
                 times.append(time.perf_counter() - began)
             for each in processes:
                 each.close_stdin()

@@ -10,12 +10,13 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import Bench, Contender, check, take_turns
+from dsec.tools.bench.rounds import Bench, Sampler, check, run_rounds
 from libdsec import DSecFnCallArgs, Unavailable
 
 _PEER = "python3"
 _CALLS_IN_A_BURST = 10  # for each sandbox of --burst-size
-# It enters the image's root once, so that no start pays for that. Each line asks for some starts.
+# This program times the peer. It enters the image's root once, so that no start pays for that. Each
+# line of its input gives a number of starts, a number of threads, and the code to run.
 _STARTER = """import os, sys, time
 from concurrent.futures import ThreadPoolExecutor
 os.chroot(sys.argv[1])
@@ -35,27 +36,30 @@ for line in sys.stdin:
 
 
 @asynccontextmanager
-async def _bare(bench: Bench, code: str, count: int = 1) -> AsyncIterator[Contender]:
+async def _bare(bench: Bench, code: str, count: int = 1) -> AsyncIterator[Sampler]:
+    """Yield a sampler that starts the image's Python `count` times on `code`, with no sandbox."""
     command = [sys.executable, "-c", _STARTER, str(bench.root)]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as peer:
 
-        async def contender() -> float:
+        async def sample() -> float:
             assert peer.stdin and peer.stdout
             print(count, len(os.sched_getaffinity(0)), code, file=peer.stdin, flush=True)
-            if not (said := peer.stdout.readline()):
+            answer = peer.stdout.readline()
+            if not answer:
                 raise Unavailable(f"the image's python3 cannot run `{code}`")
-            return float(said)
+            return float(answer)
 
-        yield contender
+        yield sample
 
 
 async def _latency(bench: Bench, name: str, code: str, preload: list[str]) -> dict[str, Any]:
+    """Time function calls that run `code`, singly and ten in a row."""
     args = DSecFnCallArgs(bench.args.container_image, code, preload=preload)
 
-    def calling(count: int) -> Contender:
-        async def contender() -> float:
+    def calling(count: int) -> Sampler:
+        async def sample() -> float:
             began = time.perf_counter()
             for _ in range(count):
                 check(await bench.client.run_fncall(args))
@@ -63,14 +67,15 @@ async def _latency(bench: Bench, name: str, code: str, preload: list[str]) -> di
             await asyncio.sleep(0.01)  # or the peer would pay for the next call's fork
             return elapsed / count
 
-        return contender
+        return sample
 
     async with _bare(bench, code) as bare:
-        contenders = {"dsec": calling(1), "dsec, ten on end": calling(10), _PEER: bare}
-        return summarise(name, f"`{code}`", _PEER, await take_turns(contenders, bench.samples))
+        samplers = {"dsec": calling(1), "dsec, ten on end": calling(10), _PEER: bare}
+        return summarise(name, f"`{code}`", _PEER, await run_rounds(samplers, bench.samples))
 
 
 async def fncall(bench: Bench) -> list[dict[str, Any]]:
+    """Time an empty function call, and one that uses a preloaded NumPy if the image has it."""
     cases = [await _latency(bench, "fncall", "pass", [])]
     probe = DSecFnCallArgs(bench.args.container_image, "import numpy")
     if (await bench.client.run_fncall(probe)).exit_code == 0:
@@ -79,6 +84,7 @@ async def fncall(bench: Bench) -> list[dict[str, Any]]:
 
 
 async def burst(bench: Bench) -> list[dict[str, Any]]:
+    """Time many function calls that are sent at once, and check each one's output."""
     count = bench.burst_size * _CALLS_IN_A_BURST
     calls = [DSecFnCallArgs(bench.args.container_image, f"print({n} * 2)") for n in range(count)]
 
@@ -86,13 +92,12 @@ async def burst(bench: Bench) -> list[dict[str, Any]]:
         began = time.perf_counter()
         results = await asyncio.gather(*map(bench.client.run_fncall, calls))
         elapsed = time.perf_counter() - began
-        if [(each.exit_code, each.stdout) for each in results] != [
-            (0, f"{n * 2}\n") for n in range(count)
-        ]:
+        expected = [(0, f"{n * 2}\n") for n in range(count)]
+        if [(each.exit_code, each.stdout) for each in results] != expected:
             raise Unavailable("a call gave a wrong result")
         return elapsed
 
     async with _bare(bench, "pass", count) as bare:
-        samples = await take_turns({"dsec": dsec, _PEER: bare}, bench.bursts, warm_up=0)
-    about = f"{count} calls are sent at once, and checked; the peer runs `pass` on each core"
-    return [summarise("fncall burst", about, _PEER, samples, count)]
+        samples = await run_rounds({"dsec": dsec, _PEER: bare}, bench.bursts, warm_up=0)
+    description = f"{count} calls are sent at once, and checked; the peer runs `pass` on each core"
+    return [summarise("fncall burst", description, _PEER, samples, count)]

@@ -16,13 +16,14 @@ from dsec.tools.bench import disk
 from dsec.tools.bench.baselines import peers
 from dsec.tools.bench.baselines.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import SLEEP, Bench, Contender, check, take_turns, timed
+from dsec.tools.bench.rounds import SLEEP, Bench, Sampler, check, run_rounds, timed
 from libdsec import Unavailable
 
 _UNREAD_S = 2
 
 
 async def session(bench: Bench) -> list[dict[str, Any]]:
+    """Time a shell builtin in a session, beside a bare spawn of a shell."""
     async with await bench.client.run_container(bench.args) as sandbox:
         shell = await sandbox.session()
         same = bench.blocking_client.attach(sandbox.id).attach_session(shell.id)
@@ -32,17 +33,18 @@ async def session(bench: Bench) -> list[dict[str, Any]]:
             check(await shell.run_shell("true"))
             return time.perf_counter() - started
 
-        contenders: dict[str, Contender] = {
+        samplers: dict[str, Sampler] = {
             "dsec": dsec,
             "dsec, blocking client": timed(lambda: check(same.run_shell("true"))),
             "posix_spawn": timed(lambda: peers.spawn(COMMAND)),
         }
-        samples = await take_turns(contenders, bench.samples * 5)
+        samples = await run_rounds(samplers, bench.samples * 5)
     description = "the builtin `true` in a session; the peer spawns `sh -c true`"
     return [summarise("session", description, "posix_spawn", samples)]
 
 
 def _memory_mib(pid: int, field: str) -> float:
+    """Return one of the memory fields of a process's status, such as VmRSS."""
     found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     assert found is not None
     return int(found[1]) / 1024
@@ -50,19 +52,23 @@ def _memory_mib(pid: int, field: str) -> float:
 
 def _on_a_clean_disk(
     scratch: Path, work: Callable[[], Awaitable[object]], clear: Callable[[], object]
-) -> Contender:
-    async def contender() -> float:
+) -> Sampler:
+    """Make a sampler that calls `clear` and flushes the disk before it times `work`."""
+
+    async def sample() -> float:
         clear()
         disk.sync(scratch)
         started = time.perf_counter()
         await work()
         return time.perf_counter() - started
 
-    return contender
+    return sample
 
 
 async def files(bench: Bench) -> list[dict[str, Any]]:
-    original, copy = bench.scratch / "original", bench.scratch / "copy"
+    """Time the upload and download of a large file, and see how much the daemon's memory grows."""
+    original = bench.scratch / "original"
+    copy = bench.scratch / "copy"
     disk.require_space(bench.scratch, 4 * bench.file_mb << 20)  # these, and one in each container
     on_a_clean_disk = functools.partial(_on_a_clean_disk, bench.scratch)
     with original.open("wb") as file:
@@ -114,19 +120,19 @@ async def files(bench: Bench) -> list[dict[str, Any]]:
                 lambda: piped('"$@" | cat > "$0"', copy, "cat /big"), remove_copy
             ),
         }
-        up = await take_turns(inward, bench.bursts, warm_up=1)
-        down = await take_turns(outward, bench.bursts, warm_up=1)
-        moved = _memory_mib(pid, "VmHWM") - before
+        up = await run_rounds(inward, bench.bursts, warm_up=1)
+        down = await run_rounds(outward, bench.bursts, warm_up=1)
+        rise_mib = _memory_mib(pid, "VmHWM") - before
         async with await sandbox.spawn(["yes"]):
             await asyncio.sleep(_UNREAD_S)
             await outward["dsec"]()
         remove_copy()
-        unread = _memory_mib(pid, "VmHWM") - before
+        rise_with_flood_mib = _memory_mib(pid, "VmHWM") - before
 
     size = f"a file of {bench.file_mb} MiB"
     figures = {
-        "rise of the daemon's peak memory in these transfers, MiB": moved,
-        "the same, with one more beside a `yes` that nobody reads, MiB": unread,
+        "rise of the daemon's peak memory in these transfers, MiB": rise_mib,
+        "the same, with one more beside a `yes` that nobody reads, MiB": rise_with_flood_mib,
     }
     return [
         summarise("upload", f"{size} into a sandbox", peer, up),

@@ -20,7 +20,7 @@ from dsec.tools.bench.baselines import peers
 from dsec.tools.bench.cases import containers
 from dsec.tools.bench.remote import ARGS, IMAGE, MEMORY_MB, Remote, run, written_bytes
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import SLEEP, Bench, Contender, check, take_turns, timed
+from dsec.tools.bench.rounds import SLEEP, Bench, Sampler, check, run_rounds, timed
 from libdsec import DSecClient, DSecError, Sandbox, sync
 
 _ZPIPE = "/usr/share/doc/zlib1g-dev/examples/zpipe.c"
@@ -40,6 +40,7 @@ _PEER = "skopeo, umoci, crun"
 
 
 def _run_task(client: sync.DSecClient, task: str) -> float:
+    """Return the seconds from asking for a sandbox until the shell text `task` has run in it."""
     started = time.perf_counter()
     with client.run_container(ARGS) as sandbox:
         check(sandbox.exec(["/bin/sh", "-c", task]))
@@ -52,23 +53,28 @@ def _crun(root: Path, remote: Remote, argv: list[str]) -> peers.Runtime:
     return peers.Runtime(shutil.which("crun") or "", root, bundle, argv, MEMORY_MB)
 
 
-def _as_contender(work: Callable[[], float]) -> Contender:
-    async def contender() -> float:
+def _as_sampler(work: Callable[[], float]) -> Sampler:
+    """Make a sampler of a blocking function that returns its own time."""
+
+    async def sample() -> float:
         return work()
 
-    return contender
+    return sample
 
 
 async def cold_start(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
+    """Time a task on a node with an empty cache, beside pulling and unpacking the whole image."""
     task = bench.task or SHORT_TASK
-    fetched, written = defaultdict[str, list[int]](list), defaultdict[str, list[int]](list)
+    fetched = defaultdict[str, list[int]](list)
+    written = defaultdict[str, list[int]](list)
 
     @contextmanager
     def counted(name: str) -> Iterator[None]:
-        before = (remote.link.received, written_bytes(remote.scratch))
+        received_before = remote.link.received
+        written_before = written_bytes(remote.scratch)
         yield
-        written[name].append(written_bytes(remote.scratch) - before[1])
-        fetched[name].append(remote.link.received - before[0])
+        written[name].append(written_bytes(remote.scratch) - written_before)
+        fetched[name].append(remote.link.received - received_before)
 
     def dsec() -> float:
         with remote.node() as client:
@@ -88,8 +94,8 @@ async def cold_start(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
         _native.remove_tree(folder)
         return elapsed
 
-    contenders = {"dsec": _as_contender(dsec), _PEER: _as_contender(eager)}
-    samples = await take_turns(contenders, bench.bursts, warm_up=0)
+    samplers = {"dsec": _as_sampler(dsec), _PEER: _as_sampler(eager)}
+    samples = await run_rounds(samplers, bench.bursts, warm_up=0)
     description = (
         f"from nothing to a task's first result, on an image of {remote.size_bytes / 1e9:.2f} GB "
         f"({remote.stored_bytes / 1e6:.0f} MB compressed), with no prefetch list"
@@ -98,12 +104,13 @@ async def cold_start(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
     case["figures"] = {
         f"{name}: MB {what}": statistics.median(counts[name]) / 1e6
         for what, counts in (("fetched", fetched), ("written to disk", written))
-        for name in contenders
+        for name in samplers
     }
     return [case]
 
 
 async def prefetch(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
+    """Time a task on an empty cache, with and without a prefetch list, beside a full cache."""
     task = bench.task or LONG_TASK
 
     def cold(*, with_list: bool) -> float:
@@ -118,12 +125,12 @@ async def prefetch(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
     with remote.node() as cached:
         cached.fetch_image(IMAGE)
         _run_task(cached, task)
-        contenders = {
-            "cold, with a list": _as_contender(lambda: cold(with_list=True)),
-            "cold, with none": _as_contender(lambda: cold(with_list=False)),
-            "fully cached": _as_contender(lambda: _run_task(cached, task)),
+        samplers = {
+            "cold, with a list": _as_sampler(lambda: cold(with_list=True)),
+            "cold, with none": _as_sampler(lambda: cold(with_list=False)),
+            "fully cached": _as_sampler(lambda: _run_task(cached, task)),
         }
-        samples = await take_turns(contenders, 2 * bench.bursts + 1, warm_up=0)
+        samples = await run_rounds(samplers, 2 * bench.bursts + 1, warm_up=0)
     description = "create and a longer task; the fully cached node has it in its page cache too"
     return [summarise("prefetch", description, "fully cached", samples)]
 
@@ -136,6 +143,7 @@ def _drop_from_page_cache(folder: Path) -> None:
 
 
 async def cached(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
+    """Time reads of a layer that is cached wholly or partly, beside a local EROFS image."""
     argv = ["/bin/sh", "-c", f"cd /; {_READ}"]
     whole, partial, local = (remote.folder() for _ in range(3))
     with remote.node(whole) as client:
@@ -151,15 +159,15 @@ async def cached(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
         again[name].append(await timed(read)())
         return first
 
-    def through(name: str, cache: Path) -> Contender:
-        async def contender() -> float:
+    def through(name: str, cache: Path) -> Sampler:
+        async def sample() -> float:
             _drop_from_page_cache(cache)
             with remote.node(cache) as client:
                 client.forget_prefetch(IMAGE)
                 with client.run_container(ARGS) as sandbox:
                     return await read_twice(name, lambda: check(sandbox.exec(argv)))
 
-        return contender
+        return sample
 
     async def erofs() -> float:
         _drop_from_page_cache(local)
@@ -171,10 +179,10 @@ async def cached(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
             stack.callback(crun.delete)
             return await read_twice("local EROFS", lambda: peers.spawn(crun.exec_argv(argv)))
 
-    contenders: dict[str, Contender] = {"local EROFS": erofs}
+    samplers: dict[str, Sampler] = {"local EROFS": erofs}
     for name, cache in (("dsec, wholly cached", whole), ("dsec, partly cached", partial)):
-        contenders[name] = through(name, cache)
-    first = await take_turns(contenders, 2 * bench.bursts + 1, warm_up=0)
+        samplers[name] = through(name, cache)
+    first = await run_rounds(samplers, 2 * bench.bursts + 1, warm_up=0)
     cases = [
         summarise(
             "cached reads",
@@ -196,33 +204,36 @@ async def cached(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
 
 
 def _make_workspace(root: Path, tarball: Path) -> tuple[int, str]:
-    """Of real files. Gives their size, and the name of the last."""
-    size, name = 0, ""
+    """Pack some of the image's Python files. Return their total size and the last one's name."""
+    size = 0
+    name = ""
     with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:
-        for path in (
-            path for top in sorted(root.glob("usr/lib/python3*")) for path in sorted(top.rglob("*"))
-        ):
-            if size < _WORKSPACE_BYTES and path.is_file() and not path.is_symlink():
-                archive.add(path, name := str(path.relative_to(root / "usr/lib")))
-                size += path.stat().st_size
+        for top in sorted(root.glob("usr/lib/python3*")):
+            for path in sorted(top.rglob("*")):
+                if size < _WORKSPACE_BYTES and path.is_file() and not path.is_symlink():
+                    name = str(path.relative_to(root / "usr/lib"))
+                    archive.add(path, name)
+                    size += path.stat().st_size
     return size, name
 
 
 async def workspace(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
-    folder, count = remote.folder(), min(100, bench.burst_size)
+    """Time giving many sandboxes a workspace as a layer, beside unpacking it in each."""
+    folder = remote.folder()
+    count = min(100, bench.burst_size)
     size, last = _make_workspace(remote.root, folder / "work.tar.gz")
     disk.require_space(folder, count * size * 5 // 4)  # small files take whole blocks
     read = f"cat /work/{last} >/dev/null"
     writers = asyncio.Semaphore(_WRITERS_A_CORE * host.cores())
 
-    def provide(layer: str, script: str) -> Contender:
+    def provide(layer: str, script: str) -> Sampler:
         async def use(sandbox: Sandbox | DSecError) -> None:
             if isinstance(sandbox, DSecError):
                 raise sandbox
             async with writers:
                 check(await sandbox.run_shell(script))
 
-        async def contender() -> float:
+        async def sample() -> float:
             with remote.node() as owner:
                 owner.fetch_image("tarball")
                 _run_task(owner, "bash -c 'cat /dev/null; tar --version; gzip --version'")
@@ -233,7 +244,7 @@ async def workspace(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
                     await asyncio.gather(*map(use, await client.create_many([args] * count)))
                     return time.perf_counter() - started
 
-        return contender
+        return sample
 
     toolkit = remote.folder()
     (toolkit / "tool").write_bytes(os.urandom(20_000_000))
@@ -245,13 +256,13 @@ async def workspace(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
         before = remote.link.sent
         client.build_layer(toolkit, "toolkit", at="/opt/toolkit")
         uploaded = remote.link.sent - before
-    contenders = {
+    samplers = {
         "dsec, as a layer": provide("work", read),
         "tar -xz in each": provide(
             "tarball", f"mkdir /work; tar -xzf /packed/work.tar.gz -C /work; {read}"
         ),
     }
-    samples = await take_turns(contenders, bench.bursts, warm_up=0)
+    samples = await run_rounds(samplers, bench.bursts, warm_up=0)
     description = (
         f"{count} sandboxes are made, get a workspace of {size / 1e6:.0f} MB and read from it; "
         "the layer is not cached, and the tarball is"

@@ -16,7 +16,7 @@ from dsec.tools.bench.baselines import eager
 from dsec.tools.bench.baselines.eager import Shell
 from dsec.tools.bench.remote import ARGS, IMAGE, Remote, run
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import Bench, take_turns
+from dsec.tools.bench.rounds import Bench, run_rounds
 from dsec.tools.harness import workload
 from dsec.tools.harness.workload import Agent
 from libdsec import DSecClient, Unavailable
@@ -28,12 +28,15 @@ _Starter = Callable[[int, Agent], contextlib.AbstractAsyncContextManager[Shell]]
 
 
 class _Image(NamedTuple):
+    """One task's layer: its workload checksum, its name in DSec, and its digest in the registry."""
+
     checksum: str
     name: str
     digest: str
 
 
 def _publish(remote: Remote, count: int) -> list[_Image]:
+    """Put `count` tasks' layers both in DSec's store and in the registry."""
     images = []
     with remote.node() as client:
         for number in range(count):
@@ -47,31 +50,37 @@ def _publish(remote: Remote, count: int) -> list[_Image]:
 
 
 async def _play(agents: list[Agent], images: list[_Image], start: _Starter) -> list[float]:
-    """Gives the seconds that each one has waited for its start and its commands."""
+    """Run all the agents, and return how long each waited for its start and its commands."""
 
     async def live(number: int, agent: Agent) -> float:
         await asyncio.sleep(agent.start_s)
-        began, steps = time.perf_counter(), [*agent.steps(images[agent.image].checksum)]
+        began = time.perf_counter()
+        steps = [*agent.steps(images[agent.image].checksum)]
         async with start(number, agent) as shell:
             for step in steps:
                 await asyncio.sleep(step.after_s)
-                if (result := await shell(step.script)) != (step.exit_code, step.output):
+                result = await shell(step.script)
+                if result != (step.exit_code, step.output):
                     raise Unavailable(f"`{step.script}` gave the wrong result: {result}")
             return time.perf_counter() - began - sum(step.after_s for step in steps)
 
     async with asyncio.TaskGroup() as tasks:
-        lives = [tasks.create_task(live(*each)) for each in enumerate(agents)]
+        lives = [tasks.create_task(live(number, agent)) for number, agent in enumerate(agents)]
     return [each.result() for each in lives]
 
 
 async def mixed(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
+    """Time the whole workload on DSec, and on a node that pulls and unpacks every layer."""
     agents = workload.agents(min(bench.count, _SANDBOXES_A_CORE * len(os.sched_getaffinity(0))))
-    images, base = _publish(remote, agents[-1].image + 1), eager.base_layer(remote)
-    figures, waits = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
+    images = _publish(remote, agents[-1].image + 1)
+    base = eager.base_layer(remote)
+    figures = defaultdict[str, list[float]](list)
+    waits = defaultdict[str, list[float]](list)
 
     async def timed(name: str, start: _Starter) -> float:
         disk.sync(remote.scratch)
-        began, received = time.perf_counter(), remote.link.received
+        began = time.perf_counter()
+        received = remote.link.received
         waits[name].append(statistics.mean(await _play(agents, images, start)))
         figures[f"{name}: MB fetched"].append((remote.link.received - received) / 1e6)
         return time.perf_counter() - began
@@ -91,12 +100,14 @@ async def mixed(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
             for each in images:
                 owner.forget_prefetch(IMAGE, layers=[each.name])
             async with DSecClient(owner.address) as client:
-                seconds, ended = await timed("dsec", start), time.perf_counter()
+                seconds = await timed("dsec", start)
+                ended = time.perf_counter()
                 await dataclasses.replace(bench, client=client).wait_for_teardown()
                 return seconds + time.perf_counter() - ended
 
     async def peer() -> float:
-        node = eager.EagerNode(remote, folder := remote.folder())
+        folder = remote.folder()
+        node = eager.EagerNode(remote, folder)
         try:
             return await timed(
                 _PEER, lambda n, agent: node.container(f"c{n}", [base, images[agent.image].digest])
@@ -104,8 +115,8 @@ async def mixed(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
         finally:
             remove_tree(folder)
 
-    samples = await take_turns({"dsec": dsec, _PEER: peer}, bench.bursts, warm_up=0)
-    about = (
+    samples = await run_rounds({"dsec": dsec, _PEER: peer}, bench.bursts, warm_up=0)
+    description = (
         f"{len(agents)} agents on {len(images)} images over a base of "
         f"{remote.size_bytes / 1e9:.2f} GB, from an empty node to the last reward"
     )
@@ -114,6 +125,6 @@ async def mixed(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
     medians["seconds that it would take if starts and commands took none"] = max(thinking)
     waiting = "an agent's mean wait in that, for its start and its commands"
     return [
-        summarise("mixed", about, _PEER, samples) | {"figures": medians},
+        summarise("mixed", description, _PEER, samples) | {"figures": medians},
         summarise("mixed, waiting", waiting, _PEER, dict(sorted(waits.items()))),
     ]

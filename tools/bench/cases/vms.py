@@ -18,16 +18,22 @@ from dsec.memory.cgroup import read_numbers
 from dsec.tools.bench import disk
 from dsec.tools.bench.baselines.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import Bench, Contender, check, take_turns
+from dsec.tools.bench.rounds import Bench, Sampler, check, run_rounds
 from dsec.tools.harness.nodes import daemon
 from libdsec import DSecMicroVMRunArgs, Unavailable
 from libdsec.sync import DSecClient, Process, Sandbox
 
 MIB = 1 << 20
-_COUNT, _DATA_BYTES, _HEAP_MB, _IDLE_S = 8, 200_000_000, 512, 60
-_LAYER, _SAVED = "dsec-bench-data", "dsec-bench-saved"
+_COUNT = 8
+_DATA_BYTES = 200_000_000
+_HEAP_MB = 512
+_IDLE_S = 60
+_LAYER = "dsec-bench-data"
+_SAVED = "dsec-bench-saved"
 _READ = ["dd", "if=/data/noise", "of=/dev/null", "bs=1M"]
-# To each line it answers how many came before, and to "sum", its heap's checksum.
+# A program with a random heap, by which a copy of a VM can be checked. It answers each line with
+# the number of lines before it and a checksum, which covers the heap only if the line is "sum".
+# The line "free" makes it drop the heap.
 KEEPER = """import hashlib, random, sys
 heap = [random.randbytes(1 << 20) for _ in range(int(sys.argv[1]))]
 for count, line in enumerate(sys.stdin):
@@ -40,23 +46,25 @@ for count, line in enumerate(sys.stdin):
 
 
 def keeper(sandbox: Sandbox, megabytes: int) -> Process:
-    """It holds that many random bytes."""
+    """Start the program `KEEPER`, with a heap of this size."""
     return sandbox.spawn(["python3", "-c", KEEPER, str(megabytes)])
 
 
 def ask(process: Process, line: str = "") -> tuple[int, bytes]:
+    """Send `KEEPER` a line, and return its count of earlier lines and its checksum."""
     process.write(f"{line}\n")
     count, total = process.stdout.readline().split()
     return int(count), total
 
 
 def copy_of(process_id: str, sandbox: Sandbox) -> Process:
-    """Of a keeper that had been asked once when its VM was copied."""
-    (process := sandbox.attach_process(process_id)).stdout.readline()
+    """Attach to `KEEPER` in a copy of its VM, and skip the one answer that it gave before."""
+    process = sandbox.attach_process(process_id)
+    process.stdout.readline()
     return process
 
 
-def _need(condition: bool) -> None:
+def _require(condition: bool) -> None:
     if not condition:
         raise Unavailable("a copy of a VM did not go on as it should")
 
@@ -67,11 +75,13 @@ def _start(bench: Bench, client: DSecClient, **more: Any) -> Sandbox:
 
 
 def _figures(name: str, description: str, figures: dict[str, float]) -> list[dict[str, Any]]:
+    """Return a case's result that has only figures, and no samples."""
     return [{"name": name, "description": description, "rows": [], "figures": figures}]
 
 
 @contextlib.contextmanager
 def _noise(bench: Bench, size: int) -> Iterator[list[str]]:
+    """Store and cache a layer of `size` random bytes, and yield it as a list of layers."""
     with tempfile.TemporaryDirectory(dir=bench.scratch) as folder:
         Path(folder, "noise").write_bytes(os.urandom(size))
         digest = bench.blocking_client.build_layer(folder, _LAYER, at="/data").digest
@@ -83,6 +93,7 @@ def _noise(bench: Bench, size: int) -> Iterator[list[str]]:
 
 
 def _watch(work: Future[Any], measure: Callable[[], int]) -> list[float]:
+    """Call `measure` ten times a second until `work` is done, and return the readings in MiB."""
     readings = [measure() / MIB]
     while not work.done():
         time.sleep(0.1)
@@ -92,25 +103,28 @@ def _watch(work: Future[Any], measure: Callable[[], int]) -> list[float]:
 
 
 async def start(bench: Bench) -> list[dict[str, Any]]:
-    def starting(client: DSecClient) -> Contender:
-        async def contender() -> float:
+    """Time a microVM's start from a template, beside a cold boot."""
+
+    def starting(client: DSecClient) -> Sampler:
+        async def sample() -> float:
             with _noise(bench, MIB) as layers:
                 began = time.perf_counter()
                 with _start(bench, client, layers=layers) as sandbox:
                     check(sandbox.exec(COMMAND))
                     return time.perf_counter() - began
 
-        return contender
+        return sample
 
     with daemon(bench.scratch, vm_templates=False) as cold:
         clients = {"from a template": bench.blocking_client, "cold boot": cold.client}
-        contenders = {name: starting(client) for name, client in clients.items()}
-        samples = await take_turns(contenders, max(1, bench.samples // 20), warm_up=1)
-    about = "a microVM on a new stack of layers, until `sh -c true` has run"
-    return [summarise("vm-start", about, "cold boot", samples)]
+        samplers = {name: starting(client) for name, client in clients.items()}
+        samples = await run_rounds(samplers, max(1, bench.samples // 20), warm_up=1)
+    description = "a microVM on a new stack of layers, until `sh -c true` has run"
+    return [summarise("vm-start", description, "cold boot", samples)]
 
 
 def _forget_cached_layers() -> None:
+    """Drop the node's cached layers from the host's page cache."""
     cache = Path(node_config.with_storage(node_config.load(None), None).cache_dir or "")
     disk.sync(cache)
     for path in cache.glob("*.erofs"):
@@ -119,7 +133,10 @@ def _forget_cached_layers() -> None:
 
 
 async def dax(bench: Bench) -> list[dict[str, Any]]:
+    """Measure the host memory that DAX saves over virtio-blk, when microVMs read the same layer."""
+
     def in_use() -> int:
+        """Return the bytes in use, less a constant. Only differences are used."""
         return -read_numbers(Path("/proc/meminfo"))["MemFree"] << 10
 
     def read(device: str) -> Sandbox:
@@ -141,11 +158,12 @@ async def dax(bench: Bench) -> list[dict[str, Any]]:
                 each.stop()
     shared, copied = map(statistics.median, peaks.values())
     figures = {"MiB with DAX": shared, "MiB with virtio-blk": copied}
-    about = f"the host's peak memory, cached files included, as {_COUNT} read the same 200 MB"
-    return _figures("vm-dax", about, figures | {"% saved": 100 - 100 * shared / copied})
+    description = f"the host's peak memory, cached files included, as {_COUNT} read the same 200 MB"
+    return _figures("vm-dax", description, figures | {"% saved": 100 - 100 * shared / copied})
 
 
 async def balloon(bench: Bench) -> list[dict[str, Any]]:
+    """Measure a microVM's mean memory with no balloon, with one, and with DAMON too."""
     kinds: dict[str, dict[str, object]] = {
         "no balloon": {"vm_balloon": False},
         "the balloon alone": {"vm_reclaim_after_s": 86400},
@@ -169,11 +187,14 @@ async def balloon(bench: Bench) -> list[dict[str, Any]]:
             check(first.exec(_READ))
         figures = {f"mean MiB with {name}": mean(settings) for name, settings in kinds.items()}
     without, _, with_both = figures.values()
-    about = "a microVM reads 200 MB from virtio-blk, fills and frees 200 MB, and idles"
-    return _figures("vm-balloon", about, figures | {"% saved": 100 - 100 * with_both / without})
+    description = "a microVM reads 200 MB from virtio-blk, fills and frees 200 MB, and idles"
+    return _figures(
+        "vm-balloon", description, figures | {"% saved": 100 - 100 * with_both / without}
+    )
 
 
 def _qemu_of(sandbox: Sandbox) -> Path:
+    """Return the folder in /proc of a VM's QEMU."""
     for folder in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             is_qemu = (folder / "comm").read_text().startswith("qemu")
@@ -183,6 +204,8 @@ def _qemu_of(sandbox: Sandbox) -> Path:
 
 
 async def fork(bench: Bench) -> list[dict[str, Any]]:
+    """Measure forks of a running microVM, and check that none can change the memory they share."""
+
     def private_mib(sandbox: Sandbox) -> float:
         lines = (_qemu_of(sandbox) / "smaps_rollup").read_text().splitlines()
         return sum(int(line.split()[1]) for line in lines if line.startswith("Private_")) / 1024
@@ -193,30 +216,34 @@ async def fork(bench: Bench) -> list[dict[str, Any]]:
 
     with _start(bench, bench.blocking_client, job="forks") as parent, ThreadPoolExecutor() as pool:
         process = keeper(parent, 128)
-        total, began = ask(process, "sum")[1], time.perf_counter()
+        total = ask(process, "sum")[1]
+        began = time.perf_counter()
         forks = parent.fork(_COUNT, processes=True)
         copies = [copy_of(process.id, each) for each in forks]
-        _need([count for count, _ in pool.map(ask, copies)] == [1] * _COUNT)
+        _require([count for count, _ in pool.map(ask, copies)] == [1] * _COUNT)
         figures = {"ms until all have replied": 1000 * (time.perf_counter() - began)}
         figures["most private MiB at the first reply"] = max(map(private_mib, forks))
         before = shared_memory()
-        _need({*pool.map(ask, copies, ["sum"] * _COUNT)} == {(2, total)})
+        _require({*pool.map(ask, copies, ["sum"] * _COUNT)} == {(2, total)})
         for each in copies[1:]:
             ask(each, "free")
         time.sleep(min(20, bench.samples))  # for their balloons to report it
-        _need(shared_memory() == before and ask(copies[0], "sum") == (3, total))
+        _require(shared_memory() == before and ask(copies[0], "sum") == (3, total))
         bench.blocking_client.stop_job("forks")
     return _figures("vm-fork", f"{_COUNT} forks of a program that holds 128 MiB", figures)
 
 
 async def restore(bench: Bench) -> list[dict[str, Any]]:
+    """Measure the save of a microVM, and its restore on nodes whose caches are empty."""
     with _start(bench, bench.blocking_client) as sandbox:
         process = keeper(sandbox, _HEAP_MB)
-        total, began = ask(process, "sum")[1], time.perf_counter()
+        total = ask(process, "sum")[1]
+        began = time.perf_counter()
         sandbox.save(_SAVED)
         figures = {"seconds to save": time.perf_counter() - began}
     try:
-        # A sum would put all of the memory in the first one's list, so a third has none and sums.
+        # The first restore records the prefetch list. It skips the checksum, which would put all
+        # of the memory in that list. So a third restore, with no list, verifies the checksum.
         for name in ("the first", "the next, with its prefetch list", "one more, with none"):
             cache = tempfile.mkdtemp(dir=bench.scratch)
             with daemon(bench.scratch, cache_dir=cache, lazy_load=True) as node:
@@ -224,15 +251,17 @@ async def restore(bench: Bench) -> list[dict[str, Any]]:
                     node.client.forget_prefetch(_SAVED)
                 began = time.perf_counter()
                 with node.client.restore(_SAVED) as copy:
-                    _need(ask(again := copy_of(process.id, copy))[0] == 1)
+                    again = copy_of(process.id, copy)
+                    _require(ask(again)[0] == 1)
                     figures[f"{name}: ms until it replies"] = 1000 * (time.perf_counter() - began)
                     layers = node.client.inspect_image(_SAVED).layers
                     fetched = [each.cached_bytes / MIB for each in layers]
                     figures[f"{name}: MiB fetched by then"] = sum(fetched)
                     figures[f"{name}: of those, its memory and disks"] = fetched[-1]
-                    _need(name == "the first" or ask(again, "sum") == (2, total))
+                    if name != "the first":
+                        _require(ask(again, "sum") == (2, total))
                 time.sleep(2)  # for its list to be published
     finally:
         bench.blocking_client.remove_image(_SAVED)
-    about = f"daemons with empty caches restore a microVM whose program holds {_HEAP_MB} MiB"
-    return _figures("vm-restore", about, figures)
+    description = f"daemons with empty caches restore a microVM whose program holds {_HEAP_MB} MiB"
+    return _figures("vm-restore", description, figures)

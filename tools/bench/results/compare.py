@@ -1,7 +1,7 @@
-"""Whether two runs differ by more than chance, and by enough to matter.
+"""Decides whether two runs differ by more than chance, and by enough to matter.
 
-A machine's speed drifts, so each time is taken over the peer's in the same rounds. Neighbouring
-samples are alike, so the test is on the medians of blocks of them.
+A machine's speed drifts, so each time is divided by the peer's time in the same rounds.
+Neighbouring samples are not independent, so the test is on the medians of blocks of them.
 """
 
 import functools
@@ -18,21 +18,26 @@ Verdict = Literal["slower", "faster", "same", "too few samples", "not valid", "m
 
 
 class Change(NamedTuple):
+    """How one contender of one case has changed between two runs."""
+
     case: str
     contender: str
     verdict: Verdict
     change: float | None = None
-    """In its time over its peer's: 0.15 is 15% slower."""
+    """The change in the ratio of its time to its peer's: 0.15 is 15% slower."""
     raw_change: float | None = None
+    """The change in its own median time."""
     p: float | None = None
 
 
 def _medians(samples: Sequence[float], count: int) -> list[float]:
+    """Cut the samples into `count` consecutive blocks, and return the median of each."""
     edges = [number * len(samples) // count for number in range(count + 1)]
     return [statistics.median(samples[edges[n] : edges[n + 1]]) for n in range(count)]
 
 
 def _ratios(case: dict[str, Any], row: dict[str, Any]) -> list[float]:
+    """Return, for each block, the row's median time divided by the peer's."""
     [peer] = [each["samples_s"] for each in case["rows"] if each["contender"] == case["peer"]]
     count = min(BLOCKS, len(peer), len(row["samples_s"]))
     pairs = zip(_medians(row["samples_s"], count), _medians(peer, count), strict=True)
@@ -41,14 +46,20 @@ def _ratios(case: dict[str, Any], row: dict[str, Any]) -> list[float]:
 
 @functools.cache
 def _orders(ones: int, others: int, most: int) -> int:
-    """How many orders of the two groups have at most that many pairs with the first above."""
+    """Count the orderings of two groups of these sizes with at most `most` inverted pairs.
+
+    A pair is inverted if its member of the first group is above its member of the second.
+    """
     if most < 0 or not ones or not others:
         return int(most >= 0)
     return _orders(ones - 1, others, most - others) + _orders(ones, others - 1, most)
 
 
 def p_value(ones: Sequence[float], others: Sequence[float]) -> float:
-    """Of Mann and Whitney's exact test, on both sides. A tie counts against a difference."""
+    """Return the two-sided p-value of the exact Mann-Whitney U test.
+
+    A tie counts against a difference.
+    """
     above = sum(one >= other for one in ones for other in others)
     below = sum(one <= other for one in ones for other in others)
     orders = _orders(len(ones), len(others), min(above, below))
@@ -56,6 +67,11 @@ def p_value(ones: Sequence[float], others: Sequence[float]) -> float:
 
 
 def compare(before: Run, after: Run, significance: float, least: float) -> Iterator[Change]:
+    """Yield the change in each of DSec's rows of the earlier run.
+
+    A row is slower or faster only if its p-value is at most `significance`, and it has changed by
+    at least the share `least`.
+    """
     later = {
         (case["name"], row["contender"]): (case, row)
         for case in after["cases"]
@@ -63,28 +79,35 @@ def compare(before: Run, after: Run, significance: float, least: float) -> Itera
     }
     for case in before["cases"]:
         for row in filter(functools.partial(is_subject, case), case["rows"]):
-            if (names := (case["name"], row["contender"])) not in later:
-                yield Change(*names, "missing")
+            name = case["name"]
+            contender = row["contender"]
+            if (name, contender) not in later:
+                yield Change(name, contender, "missing")
                 continue
-            new_case, new_row = later[names]
-            ones, others = _ratios(case, row), _ratios(new_case, new_row)
-            change = statistics.median(other / one for one in ones for other in others) - 1
-            p, verdict = p_value(ones, others), "same"
+            new_case, new_row = later[name, contender]
+            old_ratios = _ratios(case, row)
+            new_ratios = _ratios(new_case, new_row)
+            change = statistics.median(new / old for old in old_ratios for new in new_ratios) - 1
+            p = p_value(old_ratios, new_ratios)
+            least_possible_p = 2 / math.comb(len(old_ratios) + len(new_ratios), len(old_ratios))
             raw = statistics.median(new_row["samples_s"]) / statistics.median(row["samples_s"]) - 1
             effect = math.log1p(change)
-            if case.get("is_its_own_peer"):  # it is no slower for its peer's having got faster
+            if case.get("is_its_own_peer"):
+                # The peer is DSec too, and may be what has changed. So take the smaller of the two
+                # effects if they agree in sign, and none if they do not.
                 effect = statistics.median([0, effect, math.log1p(raw)])
+            verdict: Verdict = "same"
             if not (case.get("is_valid", True) and new_case.get("is_valid", True)):
                 verdict = "not valid"
-            elif 2 / math.comb(len(ones) + len(others), len(ones)) > significance:
+            elif least_possible_p > significance:
                 verdict = "too few samples"
             elif p <= significance and abs(effect) >= math.log1p(least):
                 verdict = "slower" if change > 0 else "faster"
-            yield Change(*names, verdict, change, raw, p)  # type: ignore[arg-type]
+            yield Change(name, contender, verdict, change=change, raw_change=raw, p=p)
 
 
 def differences(before: Run, after: Run) -> list[str]:
-    """In the machine or the settings, which can explain a change as well as the code can."""
+    """List how the two runs' machines and settings differ, since that too can explain a change."""
     return [
         f"{name} was {value}, and is {after[part][name]}"
         for part in ("machine", "settings")

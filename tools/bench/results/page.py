@@ -1,4 +1,4 @@
-"""A run as one HTML page, which needs no other file and no script."""
+"""Renders a run as one HTML page, which needs no other file and no script."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,8 +27,13 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _facts(facts: dict[str, Any]) -> str:
-    shown = ((k, "; ".join(map(str, v)) if isinstance(v, list) else v) for k, v in facts.items())
-    return _table((), ((k.replace("_", " "), v) for k, v in shown if v is not None))
+    """Render a map as a table of two columns, without the values that are None."""
+    rows = []
+    for name, value in facts.items():
+        if value is not None:
+            shown = "; ".join(map(str, value)) if isinstance(value, list) else value
+            rows.append((name.replace("_", " "), shown))
+    return _table((), rows)
 
 
 def _parts(run: Run) -> Iterator[str]:
@@ -37,9 +42,9 @@ def _parts(run: Run) -> Iterator[str]:
     yield f"<title>{escape(title(run))}</title><style>{_STYLE}</style><h1>{escape(title(run))}</h1>"
     yield f"<p>{time.strftime('Measured on %Y-%m-%d at %H:%M UTC.', time.gmtime(run['time']))}</p>"
     yield plots.overview(run)
-    for kind in ("failed", "skipped"):
+    for kind, heading in (("failed", "Cases that failed"), ("skipped", "Cases that were skipped")):
         if run.get(kind):
-            yield f"<h2>Cases that {'were ' * (kind == 'skipped')}{kind}</h2>{_facts(run[kind])}"
+            yield f"<h2>{heading}</h2>{_facts(run[kind])}"
     for case in run["cases"]:
         yield f"<h2>{escape(case['name'])}</h2><p>{escape(case['description'])}</p>"
         if case["rows"]:

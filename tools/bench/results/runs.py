@@ -1,4 +1,4 @@
-"""The file that a run leaves."""
+"""Reads and checks the JSON file that `dsecctl bench -o` writes."""
 
 import json
 import math
@@ -14,15 +14,17 @@ Run = dict[str, Any]
 
 
 def _check(run: Run) -> None:
+    """Raise an error unless the run has all that the reports and comparisons use."""
     maps = (run["machine"], run["settings"], run.get("failed", {}), run.get("skipped", {}))
     if not all(isinstance(each, dict) for each in maps) or not 0 <= run["time"] < 1e11:
         raise ValueError("a part that should be a map is not, or its time is out of range")
     texts = [run["version"], run.get("commit", ""), *run["machine"], *run["settings"]]
     numbers: list[float] = []
     for case in run["cases"]:
-        texts += [case["name"], case["description"], *(row["contender"] for row in case["rows"])]
+        contenders = [row["contender"] for row in case["rows"]]
+        texts += [case["name"], case["description"], *contenders]
         numbers += case.get("figures", {}).values()
-        if case["rows"] and case["peer"] not in texts[-len(case["rows"]) :]:
+        if contenders and case["peer"] not in contenders:
             raise ValueError(f"{case['name']} lacks its peer")
         for row in case["rows"]:
             times = [*row["samples_s"], *(row[x] for x in ("median_s", "p99_s", "ratio"))]
@@ -34,10 +36,12 @@ def _check(run: Run) -> None:
 
 
 def read(path: Path) -> Run:
+    """Return the run in a file. Refuse one that is malformed, too large, or of a newer format."""
     try:
         with path.open("rb") as file:
-            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
         run: Run = json.loads(data)
         if run["format"] > FORMAT:
             raise Unsupported(f"{path} is from a newer release, with format {run['format']}")
@@ -62,6 +66,6 @@ def title(run: Run) -> str:
 
 
 def is_subject(case: dict[str, Any], row: dict[str, Any]) -> bool:
-    """Whether the row times DSec, and is not the yardstick."""
+    """Return whether a row times DSec, and is neither the peer nor another program."""
     others = ("crun", "runc", "bubblewrap")
     return row["contender"] != case["peer"] and not row["contender"].startswith(others)

@@ -1,4 +1,4 @@
-"""Samples in, figures out."""
+"""Turns a case's samples into its result, and a result into a table."""
 
 import math
 import statistics
@@ -8,7 +8,11 @@ from typing import Any
 def summarise(
     name: str, description: str, peer: str, samples: dict[str, list[float]], count: int = 1
 ) -> dict[str, Any]:
-    """Each sample is the seconds that `count` operations took. A ratio is of times, to `peer`."""
+    """Return a case's result, with one row of statistics for each contender.
+
+    Each sample is the seconds that `count` operations took. A row's ratio is its median time over
+    that of `peer`.
+    """
     base = statistics.median(samples[peer])
     rows = [
         {
@@ -25,6 +29,7 @@ def summarise(
 
 
 def table(case: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """Return the headings and the rows that show a case's result."""
     headings = ["", "median ms", "p99 ms", "per second", f"time / {case['peer']}", "samples"]
     return headings, [
         [
