@@ -1,4 +1,7 @@
-"""From a compose document to the services that it asks for. What cannot be honoured is refused."""
+"""Turns a Docker Compose document into the services that it asks for.
+
+A key that DSec cannot honour is refused, so that no task runs in a different setting unnoticed.
+"""
 
 import graphlib
 import itertools
@@ -14,50 +17,59 @@ from libdsec.adapters._compose_files import as_map, read_variables
 from libdsec.errors import DSecError, InvalidArgument, Unsupported
 
 MAX_SERVICES = 64
-HEALTHY, COMPLETED = "service_healthy", "service_completed_successfully"
+# The conditions in `depends_on` under which a service waits for more than another's start.
+HEALTHY = "service_healthy"
+COMPLETED = "service_completed_successfully"
 
+# The keys of a service that DSec acts on.
 _HONOURED = {
-    *("image", "build", "command", "entrypoint", "environment", "env_file", "user", "working_dir"),
-    *("hostname", "container_name", "depends_on", "links", "healthcheck", "networks", "volumes"),
-    *("network_mode", "mem_limit", "cpus", "deploy", "shm_size", "pids_limit", "profiles"),
-    "restart",
-}
+    "build", "command", "container_name", "cpus", "depends_on", "deploy", "entrypoint", "env_file",
+    "environment", "healthcheck", "hostname", "image", "links", "mem_limit", "network_mode",
+    "networks", "pids_limit", "profiles", "restart", "shm_size", "user", "volumes", "working_dir",
+}  # fmt: skip
+# The keys of a service that are accepted and ignored.
 _WITHOUT_EFFECT = {
-    *("init", "tty", "stdin_open", "stop_grace_period", "stop_signal", "pull_policy"),
-    *("labels", "logging", "platform", "expose", "ports", "mem_reservation", "memswap_limit"),
-}
-_OF_BUILD = {"context", "dockerfile", "args", "target", "network", "no_cache", "pull", "tags"}
+    "expose", "init", "labels", "logging", "mem_reservation", "memswap_limit", "platform", "ports",
+    "pull_policy", "stdin_open", "stop_grace_period", "stop_signal", "tty",
+}  # fmt: skip
+_BUILD_KEYS = {"context", "dockerfile", "args", "target", "network", "no_cache", "pull", "tags"}
+_BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 
 
 @dataclass
 class Service:
+    """One service of a compose file, in the terms in which DSec will run it."""
+
     name: str
     image: str | None
     build: dict[str, Any] | None
     """The arguments of `build_image`."""
     run_args: dict[str, Any]
     aliases: list[str]
-    has_link: bool
+    has_network: bool
+    """False under `network_mode: none`, where it cannot reach even the other services."""
     reaches_out: bool
+    """Whether it may reach anything besides the other services."""
     healthcheck: dict[str, Any]
-    """Under the names and in the units of an image's. What it lacks is the image's."""
+    """Overrides of the image's health check, with the names and units of an image's config."""
     needs: dict[str, str | None]
-    """Each service that starts before it, with the condition."""
+    """The services that must start before it, each with its condition from `depends_on`."""
     networks: set[str] = field(default_factory=set)
     is_default: bool = False
     restarts: bool = False
     entrypoint: list[str] | None = None
     command: list[str] | None = None
     folders: list[str] = field(default_factory=list)
-    """Where it has volumes."""
+    """The paths of its volumes."""
 
 
 def _is_on(value: object) -> bool:
     return str(value).lower() in ("true", "yes", "on", "y")
 
 
-def _only(where: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+def _refuse_unknown_keys(where: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+    """Raise `Unsupported` for a key that is not `known`, unless it is an extension or is off."""
     for key, value in given.items():
         is_off = value in (None, []) or str(value).lower() == "false"
         if key not in known and not key.startswith("x-") and not is_off:
@@ -65,9 +77,11 @@ def _only(where: str, given: Mapping[str, Any], known: Collection[str]) -> None:
 
 
 def _megabytes(size: object) -> int:
-    if not (found := re.fullmatch(r"([\d.]+) ?([kmgt]?)i?b?", str(size).lower())):
+    """Convert a size such as 512m to MiB, rounded up. A bare number is in bytes."""
+    found = re.fullmatch(r"([\d.]+) ?([kmgt]?)i?b?", str(size).lower())
+    if not found:
         raise ValueError(f"{size!r} is not a size, such as 512m")
-    return math.ceil(float(found[1]) * 1024 ** " kmgt".index(found[2] or " ") / (1 << 20))
+    return math.ceil(float(found[1]) * _BYTES[found[2]] / (1 << 20))
 
 
 def _seconds(time: object) -> float:
@@ -78,6 +92,7 @@ def _seconds(time: object) -> float:
 
 
 def _words(command: Any) -> list[str] | None:
+    """Return a command as a list of words. Text is split as a shell would split it."""
     if command is None:
         return None
     words = shlex.split(command) if isinstance(command, str) else [*map(str, command)]
@@ -85,18 +100,22 @@ def _words(command: Any) -> list[str] | None:
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value] if value else []
+    """Return a list for a value that may be a list, a single item or absent."""
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
 
 
 def _variables(given: Any, variables: Mapping[str, str]) -> dict[str, str]:
-    """One with no value has the caller's."""
+    """Read a map or list of variables. A name with no value takes the one in `variables`."""
     pairs = ((k, variables.get(k) if v is None else v) for k, v in as_map(given).items())
     return {name: str(value) for name, value in pairs if value is not None}
 
 
 def _build(given: Any, folder: Path, variables: Mapping[str, str]) -> dict[str, Any]:
+    """Translate a service's `build` into the arguments of `build_image`."""
     given = {"context": given} if isinstance(given, str) else given
-    _only("`build`", given, _OF_BUILD)
+    _refuse_unknown_keys("`build`", given, _BUILD_KEYS)
     context = folder / (given.get("context") or ".")
     return {
         "context": context,
@@ -109,6 +128,7 @@ def _build(given: Any, folder: Path, variables: Mapping[str, str]) -> dict[str, 
 
 
 def _healthcheck(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Translate a service's `healthcheck` into the form that an image's config has."""
     test = ["NONE"] if _is_on(given.get("disable")) else given.get("test")
     check = {"Test": ["CMD-SHELL", test] if isinstance(test, str) else test}
     check["Retries"] = given.get("retries") and int(given["retries"])
@@ -120,10 +140,11 @@ def _healthcheck(given: Mapping[str, Any]) -> dict[str, Any]:
 def _run_args(
     given: Mapping[str, Any], folder: Path, variables: Mapping[str, str]
 ) -> dict[str, Any]:
+    """Translate a service's limits, variables and user into run arguments."""
     deploy = given.get("deploy") or {}
-    _only("`deploy`", deploy, ("resources", "restart_policy", "labels"))
+    _refuse_unknown_keys("`deploy`", deploy, ("resources", "restart_policy", "labels"))
     resources = deploy.get("resources") or {}
-    _only("`reservations`", resources.get("reservations") or {}, ("cpus", "memory"))
+    _refuse_unknown_keys("`reservations`", resources.get("reservations") or {}, ("cpus", "memory"))
     limits = resources.get("limits") or {}
     memory = limits.get("memory") or given.get("mem_limit")
     cores = limits.get("cpus") or given.get("cpus")
@@ -148,27 +169,29 @@ def _run_args(
 def _service(
     name: str, given: Any, networks: Any, folder: Path, variables: Mapping[str, str]
 ) -> Service:
-    _only("a service", given, _HONOURED | _WITHOUT_EFFECT)
+    _refuse_unknown_keys("a service", given, _HONOURED | _WITHOUT_EFFECT)
     if (mode := given.get("network_mode")) not in (None, "none", "bridge", "default"):
         raise Unsupported(f"DSec cannot honour `network_mode: {mode}`")
     if given.get("build") is None and not given.get("image"):
         raise InvalidArgument("it needs `image` or `build`")
     joined = as_map(given.get("networks") or ["default"])
-    aliases = [name, *filter(None, [given.get("container_name")])]
+    aliases = [name]
+    if given.get("container_name"):
+        aliases.append(given["container_name"])
     aliases += [alias for each in joined.values() for alias in (each or {}).get("aliases") or ()]
     for each in joined.values():
-        _only("a service's `networks`", each or {}, ("aliases",))
+        _refuse_unknown_keys("a service's `networks`", each or {}, ("aliases",))
     needs = {link.partition(":")[0]: None for link in given.get("links") or ()}
     needs |= {k: (v or {}).get("condition") for k, v in as_map(given.get("depends_on")).items()}
-    is_closed = all(_is_on((networks.get(each) or {}).get("internal")) for each in joined)
+    is_internal = all(_is_on((networks.get(each) or {}).get("internal")) for each in joined)
     return Service(
-        name,
-        given.get("image"),
-        None if given.get("build") is None else _build(given["build"], folder, variables),
-        _run_args(given, folder, variables),
-        aliases,
-        has_link=mode != "none",
-        reaches_out=mode != "none" and not is_closed,
+        name=name,
+        image=given.get("image"),
+        build=None if given.get("build") is None else _build(given["build"], folder, variables),
+        run_args=_run_args(given, folder, variables),
+        aliases=aliases,
+        has_network=mode != "none",
+        reaches_out=mode != "none" and not is_internal,
         healthcheck=_healthcheck(given.get("healthcheck") or {}),
         needs={**needs},
         networks={*joined},
@@ -180,7 +203,11 @@ def _service(
 
 
 def _volumes(given: Any, taken: set[str], spared: Collection[str]) -> Iterator[str]:
-    """A volume of one service's own is just a folder on its disk."""
+    """Yield the paths of a service's volumes, each of which becomes a folder on its own disk.
+
+    `taken` holds the names of volumes that are already in use, and this adds to it. Mounts at the
+    paths in `spared` are skipped.
+    """
     for each in given.get("volumes") or ():
         if isinstance(each, str):
             parts = each.split(":") if ":" in each else ["", each]
@@ -192,17 +219,19 @@ def _volumes(given: Any, taken: set[str], spared: Collection[str]) -> Iterator[s
             raise Unsupported(f"DSec cannot mount the host's {source!r}; COPY it into the image")
         if source in taken or _is_on(each.get("read_only")):
             raise Unsupported(f"DSec cannot share the volume {source!r}, or make it read-only")
-        taken.update(filter(None, [source]))
+        if source:
+            taken.add(source)
         yield each["target"]
 
 
 def _check_together(services: dict[str, Service]) -> None:
+    """Check what involves several services: their number, dependencies and networks."""
     if not 0 < len(services) <= MAX_SERVICES:
         raise InvalidArgument(f"a compose file needs 1 to {MAX_SERVICES} services")
     for each in services.values():
         if unknown := each.needs.keys() - services.keys():
             raise InvalidArgument(f"{each.name} depends on {min(unknown)!r}, which is no service")
-    for one, other in itertools.combinations((x for x in services.values() if x.has_link), 2):
+    for one, other in itertools.combinations((x for x in services.values() if x.has_network), 2):
         if not one.networks & other.networks:
             raise Unsupported(f"DSec cannot keep {one.name} and {other.name} on separate networks")
     try:
@@ -217,9 +246,15 @@ def services_of(
     variables: Mapping[str, str],
     spared_mounts: Collection[str] = (),
 ) -> dict[str, Service]:
-    """Paths start from `folder`. Mounts at `spared_mounts` are left to the caller."""
-    _only("a compose file", document, ("services", "networks", "volumes", "version", "name"))
-    if not isinstance(all_given := document.get("services"), dict):
+    """Return a compose document's services by name, except for those that have a profile.
+
+    Relative paths start from `folder`. Mounts at `spared_mounts` are left to the caller.
+    """
+    _refuse_unknown_keys(
+        "a compose file", document, ("services", "networks", "volumes", "version", "name")
+    )
+    all_given = document.get("services")
+    if not isinstance(all_given, dict):
         raise InvalidArgument("a compose file needs a map of `services`")
     services: dict[str, Service] = {}
     volumes: set[str] = set()
@@ -235,14 +270,17 @@ def services_of(
             raise InvalidArgument(f"the service {name!r} is malformed: {error}") from None
     _check_together(services)
     for name in services:
-        for target, _, alias in (x.partition(":") for x in all_given[name].get("links") or ()):
-            services[target].aliases += [alias] * bool(alias)
+        for link in all_given[name].get("links") or ():
+            target, _, alias = link.partition(":")
+            if alias:
+                services[target].aliases.append(alias)
     return services
 
 
 def use_built(services: Mapping[str, Service], builder: Service, image: str) -> None:
-    """Other services may name the image that this one builds."""
+    """Record that `builder` has been built as `image`, also for services that name its image."""
     for each in services.values():
         if each is not builder and not each.build and each.image == builder.image:
             each.image = image
-    builder.image, builder.build = image, None
+    builder.image = image
+    builder.build = None

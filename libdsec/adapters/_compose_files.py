@@ -1,4 +1,4 @@
-"""Compose files as documents: reading them, filling in variables, and laying one over another."""
+"""Reads Docker Compose files, fills in their variables, and merges one over another."""
 
 import re
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from libdsec.errors import InvalidArgument, NotFound
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
+# Its groups are: `$$`, a bare name, a name in braces, that name's operator, and a malformed `${`.
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(:?[-?+]|(?=\}))|(\{))", re.ASCII)
 _MAPS_OR_LISTS = ("environment", "args", "networks", "depends_on")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "$": "$$", '"': '"', "\\": "\\"}
@@ -20,7 +21,8 @@ _REPLACED_WHOLE = ("command", "entrypoint", "test")
 def _read(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            data = file.read(MAX_BYTES + 1)
+            if len(data) > MAX_BYTES:
                 raise InvalidArgument(f"{path} is over {MAX_BYTES} bytes")
         return data.decode("utf-8-sig")
     except FileNotFoundError:
@@ -30,15 +32,22 @@ def _read(path: Path) -> str:
 
 
 def _closing_brace(text: str, start: int) -> int:
+    """Return the index of the brace that closes the one opened just before `start`."""
     depth = 1
     for at in range(start, len(text)):
-        if not (depth := depth + (text[at] == "{") - (text[at] == "}")):
+        if text[at] == "{":
+            depth += 1
+        elif text[at] == "}":
+            depth -= 1
+        if depth == 0:
             return at
     raise InvalidArgument(f"{text[:200]!r} has a ${{ with no }}")
 
 
 def interpolate(text: str, variables: Mapping[str, str]) -> str:
-    pieces, at = [], 0
+    """Fill in `$NAME`, `${NAME}` and forms such as `${NAME:-default}`, as Compose does."""
+    pieces = []
+    at = 0
     while found := _VARIABLE.search(text, at):
         dollar, bare, name, operator, malformed = found.groups()
         if malformed:
@@ -47,7 +56,8 @@ def interpolate(text: str, variables: Mapping[str, str]) -> str:
         at = found.end()
         value = dollar or variables.get(bare or name, "")
         if name:
-            word = text[at : (end := _closing_brace(text, at))]
+            end = _closing_brace(text, at)
+            word = text[at:end]
             at = end + 1
             is_set = bool(value) if operator.startswith(":") else name in variables
             if operator.endswith("?") and not is_set:
@@ -59,7 +69,7 @@ def interpolate(text: str, variables: Mapping[str, str]) -> str:
 
 
 def read_variables(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
-    """An env file, with each value on one line."""
+    """Return the variables of an env file. Each value must be on one line."""
     found: dict[str, str] = {}
     for number, line in enumerate(map(str.strip, _read(path).split("\n")), 1):
         name, equals, value = map(str.strip, line.removeprefix("export ").partition("="))
@@ -80,7 +90,7 @@ def read_variables(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def as_map(value: Any) -> dict[str, Any]:
-    """A list of NAME or NAME=VALUE is another spelling of a map."""
+    """Return a map for either of Compose's spellings: a map, or a list of NAME or NAME=VALUE."""
     if isinstance(value, list):
         pairs = (str(each).partition("=") for each in value)
         return {name: item if equals else None for name, equals, item in pairs}
@@ -88,7 +98,8 @@ def as_map(value: Any) -> dict[str, Any]:
 
 
 def filled(document: Any, variables: Mapping[str, str]) -> Any:
-    budget = iter(range(MAX_VALUES))  # aliases can make a short file huge
+    """Return a copy of a document, with the variables in all its values filled in."""
+    budget = iter(range(MAX_VALUES))  # YAML's aliases can make a short file huge
 
     def fill(value: Any) -> Any:
         if next(budget, None) is None:
@@ -103,7 +114,10 @@ def filled(document: Any, variables: Mapping[str, str]) -> Any:
 
 
 class _Loader(yaml.BaseLoader):
-    """Scalars stay text, since YAML 1.1 would change `no`, `022` and `22:22`."""
+    """A YAML loader that keeps scalars as text, and supports merge keys (`<<`).
+
+    YAML 1.1's usual typing would change values such as `no`, `022` and `22:22`.
+    """
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[str, Any]:
         own = super().construct_mapping(node, deep)
@@ -120,6 +134,7 @@ class _Loader(yaml.BaseLoader):
 
 
 def read_document(path: Path, variables: Mapping[str, str]) -> dict[str, Any]:
+    """Read a compose file, and fill in its variables."""
     try:
         document = filled(yaml.load(_read(path), _Loader), variables)
     except (yaml.YAMLError, RecursionError, ValueError, AttributeError) as error:
@@ -130,6 +145,7 @@ def read_document(path: Path, variables: Mapping[str, str]) -> dict[str, Any]:
 
 
 def merged(lower: Any, upper: Any, key: str = "") -> Any:
+    """Merge `upper` over `lower` as Compose merges two files. `key` is where both values lie."""
     if lower is None or upper is None:
         return lower if upper is None else upper
     if key == "build":

@@ -7,7 +7,7 @@ from libdsec.errors import DSecError, SandboxLost, Unavailable
 from libdsec.results import PlatformFault, SandboxInfo
 
 LEAST_OUTAGE_S = 1.0
-"""Waiting this long for a node that was away voids a time limit that ran on the client."""
+"""An episode that times out on the client is void if it has waited this long for its node."""
 
 
 def check_sandbox(info: SandboxInfo, what: str, excused: Collection[PlatformFault] = ()) -> None:
@@ -25,7 +25,7 @@ def check_sandbox(info: SandboxInfo, what: str, excused: Collection[PlatformFaul
 class FirstFault:
     """Keeps the first retryable error of an episode, since frameworks and agents catch errors.
 
-    A sandbox's `platform_faults` would not do alone: it lacks what the node never saw, such as a
+    A sandbox's `platform_faults` is not enough, because it lacks what the node never saw, such as a
     call that could not reach it.
     """
 

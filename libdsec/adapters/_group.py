@@ -18,12 +18,15 @@ from libdsec.sandbox import Sandbox
 
 
 async def _for_each(
-    function: Callable[[Service], Coroutine[Any, Any, None]], all: Iterable[Service]
+    function: Callable[[Service], Coroutine[Any, Any, None]], services: Iterable[Service]
 ) -> None:
-    """The first error is raised as it is, since frameworks go by its type."""
+    """Run `function` for all the services at once.
+
+    The first error is raised bare, outside any exception group, since frameworks go by its type.
+    """
     try:
         async with anyio.create_task_group() as tasks:
-            for each in all:
+            for each in services:
                 tasks.start_soon(function, each)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
@@ -33,9 +36,10 @@ class Group:
     """The sandboxes of one sample or trial, one for each service."""
 
     def __init__(self, services: Mapping[str, Service], backend: str = "container") -> None:
-        self.services, self._backend = services, backend
+        self.services = services
+        self._backend = backend
         self.sandboxes: dict[str, Sandbox] = {}
-        """Those that have not been stopped."""
+        """The sandboxes that have not been stopped, by the names of their services."""
         self.startups: dict[str, Startup] = {}
         self._all_sandboxes: dict[str, Sandbox] = {}
         self._away_at_start_s = 0.0
@@ -43,7 +47,7 @@ class Group:
         self._name = os.urandom(8).hex()
 
     async def build(self) -> None:
-        """Each service then has only an image."""
+        """Build the image of each service that has a `build`."""
 
         async def build(service: Service) -> None:
             if service.build:
@@ -54,15 +58,22 @@ class Group:
             await _for_each(build, self.services.values())
 
     async def start(self, rules: NetworkRules, settings: Mapping[str, Any]) -> None:
-        """`settings` are run arguments, laid over each service's own. It starts all, or none."""
-        begun, ready = ({name: anyio.Event() for name in self.services} for _ in range(2))
+        """Start all the services, and wait until they are ready. If one fails, stop them all.
+
+        `rules` apply to each service that may reach out. `settings` are run arguments, which
+        override each service's own.
+        """
+        begun = {name: anyio.Event() for name in self.services}
+        ready = {name: anyio.Event() for name in self.services}
         needs = (pair for each in self.services.values() for pair in each.needs.items())
         to_complete = {name for name, condition in needs if condition == COMPLETED}
 
         async def start(service: Service) -> None:
             for name, condition in service.needs.items():
-                await (ready if condition in (HEALTHY, COMPLETED) else begun)[name].wait()
-                if condition not in (HEALTHY, COMPLETED):
+                if condition in (HEALTHY, COMPLETED):
+                    await ready[name].wait()
+                else:
+                    await begun[name].wait()
                     with anyio.move_on_after(SETTLING_S):
                         await ready[name].wait()
             sandbox = self.sandboxes[service.name] = await self._create(service, rules, settings)
@@ -71,7 +82,10 @@ class Group:
             self.startups[service.name] = startup
             await startup.begin()
             begun[service.name].set()
-            await (startup.watch(None) if service.name in to_complete else startup.await_ready())
+            if service.name in to_complete:
+                await startup.watch(None)
+            else:
+                await startup.await_ready()
             ready[service.name].set()
 
         await self._client.open()
@@ -98,10 +112,10 @@ class Group:
     async def _create(
         self, service: Service, rules: NetworkRules, settings: Mapping[str, Any]
     ) -> Sandbox:
-        own: dict[str, Any] = {"labels": {"service": service.name}, "network_rules": rules}
-        if not service.reaches_out:
-            del own["network_rules"]
-        if service.has_link and len(self.services) > 1:
+        own: dict[str, Any] = {"labels": {"service": service.name}}
+        if service.reaches_out:
+            own["network_rules"] = rules
+        if service.has_network and len(self.services) > 1:
             own |= {"group": self._name, "aliases": service.aliases}
         args = run_args(self._backend, service.image or "", service.run_args, own, settings)
         [created] = await self._client.create_many([args])
@@ -110,6 +124,7 @@ class Group:
         return created
 
     async def _config_of(self, sandbox: Sandbox) -> dict[str, Any]:
+        """Return the config of a sandbox's image."""
         info = await sandbox.info()
         try:
             return (await self._client.inspect_image(info.container_image)).image.config
@@ -126,6 +141,8 @@ class Group:
             check_sandbox(await sandbox.info(), f"the service {name!r}", excused)
 
     async def set_network_rules(self, rules: NetworkRules) -> None:
+        """Replace the rules of each running service that may reach out."""
+
         async def change(service: Service) -> None:
             if service.reaches_out and service.name in self.sandboxes:
                 await self.sandboxes[service.name].set_network_rules(rules)
@@ -138,11 +155,14 @@ class Group:
             self.sandboxes.pop(name, None)
 
     async def leave(self) -> None:
-        """The sandboxes go on."""
+        """Disconnect from the node, and leave the sandboxes running."""
         await self._client.close()
 
     async def stop(self, *, check: bool = False) -> None:
-        """With `check`, the last thing that it does is `check`, so that no fault can come later."""
+        """Stop all the sandboxes, and disconnect.
+
+        With `check`, look for faults once they have stopped, when no more can come.
+        """
         with anyio.CancelScope(shield=True):
             try:
                 await _for_each(lambda each: self.stop_service(each.name), self.services.values())

@@ -11,13 +11,16 @@ from libdsec.process import Process
 from libdsec.sandbox import Sandbox
 
 MAX_OUTPUT_BYTES = 64 << 20
-_ENDING_S = 5
+_KILL_TIMEOUT_S = 5
 
 
 async def _wait(
     process: Process, timeout_s: float | None, on_output: OutputCallback | None
 ) -> ExecResult:
-    """The node times the wait, so that time in which it was away does not count."""
+    """Wait for a process, pass its lines to any `on_output`, and return Harbor's result.
+
+    The node times the wait, so that time in which the node was away does not count.
+    """
     lines: list[str] = []
 
     async def pass_on_lines() -> None:
@@ -48,7 +51,7 @@ async def _kill(sandbox: Sandbox, process: Process) -> None:
         await sandbox.info()
         await process.send_signal("KILL")
         with contextlib.suppress(TimeoutError):
-            await process.wait(_ENDING_S)
+            await process.wait(_KILL_TIMEOUT_S)
 
 
 async def result_of(
@@ -58,7 +61,10 @@ async def result_of(
     on_output: OutputCallback | None,
     faults: Faults,
 ) -> ExecResult:
-    """If it times out or is cancelled, what the command has started goes on, as under Docker."""
+    """Return the result of a command, and kill it on a timeout or a cancellation.
+
+    Processes that the command has started go on, as under Docker.
+    """
     try:
         return await _wait(process, timeout_s, on_output)
     except TimeoutError:

@@ -18,13 +18,13 @@ _TIMEOUTS = ("AgentTimeoutError", "VerifierTimeoutError")
 
 
 class RuntimeRequestError(DSecError):
-    """The platform's fault: not graded, and tried again."""
+    """A fault of the platform. Under this name, Harbor retries the trial and does not grade it."""
 
     retryable = True
 
 
 class NonZeroAgentExitCodeError(DSecError):
-    """The agent has ended its sandbox: not tried again."""
+    """The agent has ended its own sandbox. Under this name, Harbor does not retry the trial."""
 
 
 class Faults:
@@ -37,11 +37,13 @@ class Faults:
         """How long calls have waited for a node that was away."""
 
     def note(self, error: DSecError) -> None:
+        """Keep an error if it is the trial's first fault of the platform."""
         if error.retryable and self.first is None:
             self.first = f"{type(error).__name__}: {error}"
 
     @contextlib.contextmanager
     def renamed(self) -> Iterator[None]:
+        """Raise the block's DSec errors under the names by which Harbor sorts them."""
         try:
             yield
         except DSecError as error:
@@ -53,8 +55,12 @@ class Faults:
             raise
 
     @contextlib.contextmanager
-    def only_the_platforms(self) -> Iterator[None]:
-        """Any error in a copy earns a retry. The next command, or the missing reward, does not."""
+    def hiding_the_agents_errors(self) -> Iterator[None]:
+        """Do as `renamed` does, but swallow a full disk and a sandbox that the agent has ended.
+
+        This is for uploads, since Harbor retries a trial after any error in one. The agent's
+        failure still shows in the next command or in the missing reward, and neither earns a retry.
+        """
         try:
             with contextlib.suppress(NonZeroAgentExitCodeError), self.renamed():
                 yield
@@ -75,9 +81,11 @@ def _void_after_a_fault(trial: Trial) -> None:
     """Make a fault of the platform the trial's only error, and take its reward away."""
     if (faults := _faults_by_trial.get(trial.id)) is None:
         return
-    result, cause = trial.result, faults.first
+    result = trial.result
+    cause = faults.first
     recorded = [each.exception_type for each in result.recorded_exceptions()]
-    if cause is None and faults.node_away_s >= LEAST_OUTAGE_S and {*recorded} & {*_TIMEOUTS}:
+    has_timed_out = any(name in _TIMEOUTS for name in recorded)
+    if cause is None and faults.node_away_s >= LEAST_OUTAGE_S and has_timed_out:
         cause = "the trial ran out of time after it had waited for a node that was away"
     if cause is None or "CancelledError" in recorded:
         return
@@ -85,7 +93,8 @@ def _void_after_a_fault(trial: Trial) -> None:
     for step in result.step_results or ():
         step.exception_info = None  # Harbor retries only if every error allows it
     if recorded[:1] != [RuntimeRequestError.__name__]:
-        cause += f" (in place of {', '.join(recorded)})" if recorded else ""
+        if recorded:
+            cause += f" (in place of {', '.join(recorded)})"
     elif result.exception_info:
         return
     result.exception_info = None

@@ -1,4 +1,4 @@
-"""Starting one service in its sandbox, and waiting until it is ready."""
+"""Starts one service of a compose file in its sandbox, and waits until it is ready."""
 
 import contextlib
 import itertools
@@ -15,47 +15,64 @@ from libdsec.results import PlatformFault, Result
 from libdsec.sandbox import Sandbox
 
 SETTLING_S = 1.0
-"""Docker takes about this long to start, and entry points that set things up count on it."""
+"""How long a service with no health check has to set itself up.
+
+Docker takes about this long to start a container, and some entry points count on that.
+"""
+
 MAX_RESTARTS = 8
-_KEEPING_ALIVE = ("tail -f /dev/null", "sh -c sleep infinity", "sleep infinity")
+_IDLE_COMMANDS = ("tail -f /dev/null", "sh -c sleep infinity", "sleep infinity")
 _CHECK_DEFAULTS = {"Interval": 30e9, "Timeout": 30e9, "StartPeriod": 0, "Retries": 3}
 _SHOWN_CHARACTERS = 2000
 _PARTS_THAT_STALL = ("cpu", "store", "layer_server", "gateway", "aether", "daemon")
 
 
 class Startup:
-    """Starts one service's main process, and waits until it is ready. `config` is its image's."""
+    """Starts one service's main process, and waits until it is ready.
+
+    `config` is the config of the service's image.
+    """
 
     def __init__(self, service: Service, sandbox: Sandbox, config: Mapping[str, Any]) -> None:
-        self._service, self._sandbox, self._config = service, sandbox, config
+        self._service = service
+        self._sandbox = sandbox
+        self._config = config
         self._restarts = 0
         self.excused: list[PlatformFault] = []
         """The faults that have cost only tries of a health check, and do not spoil a reward."""
-        if (entrypoint := service.entrypoint) is not None:
-            self._argv = entrypoint + (service.command or [])
+        if service.entrypoint is not None:
+            self._argv = service.entrypoint + (service.command or [])
         else:
             command = config.get("Cmd") if service.command is None else service.command
             entrypoint = config.get("Entrypoint") or []
             self._argv = ([] if entrypoint == [""] else entrypoint) + (command or [])
 
     async def begin(self) -> None:
+        """Make the folders of the service's volumes, and start its main process."""
         if not self._argv:
             raise InvalidArgument(f"the service {self._service.name!r} has no command to run")
         for folder in (*self._service.folders, *(self._config.get("Volumes") or ())):
             try:
                 await self._sandbox.stat(folder, user=0)
-            except FileNotFoundError:  # this needs no mkdir in the image
-                await self._sandbox.write_file(file := posixpath.join(folder, "new"), "", user=0)
+            except FileNotFoundError:
+                # Writing a file makes its folders, so the image needs no mkdir.
+                file = posixpath.join(folder, "new")
+                await self._sandbox.write_file(file, "", user=0)
                 await self._sandbox.remove(file, user=0)
         self._main = await self._sandbox.spawn(self._argv, stdin="")
 
     def _failure(self, what: str, result: Result) -> SandboxEnded:
-        said = (result.stdout + result.stderr)[-_SHOWN_CHARACTERS:].strip()
-        message = f"the service {self._service.name!r}: {what} exit code {result.exit_code}: {said}"
+        output = (result.stdout + result.stderr)[-_SHOWN_CHARACTERS:].strip()
+        message = (
+            f"the service {self._service.name!r}: {what} exit code {result.exit_code}: {output}"
+        )
         return SandboxEnded(message.removesuffix(": "), "unhealthy", "caller")
 
     async def watch(self, seconds: float | None) -> None:
-        """Returns once its main process has run that long, or has ended well."""
+        """Wait until the main process has run for `seconds`, or has exited with 0.
+
+        If it fails, restart it if the service allows that, and otherwise raise `SandboxEnded`.
+        """
         with contextlib.suppress(TimeoutError):
             while (result := await self._main.wait(seconds)).exit_code:
                 if not self._service.restarts or self._restarts == MAX_RESTARTS:
@@ -66,6 +83,7 @@ class Startup:
             await anyio.sleep(seconds or 0)  # it may have left its work in the background
 
     async def await_ready(self) -> None:
+        """Wait until the health check passes, or for `SETTLING_S` if there is none."""
         of_image = {k: v for k, v in (self._config.get("Healthcheck") or {}).items() if v}
         check = _CHECK_DEFAULTS | of_image | self._service.healthcheck
         match check.get("Test"):
@@ -78,13 +96,15 @@ class Startup:
                 await self.watch(SETTLING_S)
 
     def _only_keeps_alive(self) -> bool:
-        return " ".join(self._argv) in _KEEPING_ALIVE
+        """Return whether the main process does nothing but keep a container alive."""
+        return " ".join(self._argv) in _IDLE_COMMANDS
 
     async def excuse_failed_try(self) -> None:
-        """Call this when a try of a health check has raised `Unavailable`.
+        """Excuse the faults so far that can have done no more than fail a try of a health check.
 
-        A later try that passes shows that a stall has done no harm. It cannot show that of a failed
-        download, a full disk or a killed process, if the service has been setting itself up.
+        Call this when a try has raised `Unavailable`. A later try that passes shows that a stall
+        has done no harm. It cannot show that of a failed download, a full disk or a killed process,
+        if the service has been setting itself up.
         """
         faults = (await self._sandbox.info()).platform_faults
         self.excused = [
@@ -101,7 +121,7 @@ class Startup:
             await anyio.sleep(seconds)
 
     async def _await_health(self, argv: list[str], check: Mapping[str, Any]) -> None:
-        """It is tried more often than under Docker, and for as long."""
+        """Run the health check until it passes, more often than Docker would, and for as long."""
         began = time.monotonic()
         limit_s = (check["StartPeriod"] + check["Retries"] * check["Interval"]) / 1e9
         fault = None
@@ -114,6 +134,7 @@ class Startup:
             else:
                 if result.exit_code == 0:
                     return
-            if (waited := time.monotonic() - began) > limit_s and tries >= check["Retries"]:
+            waited = time.monotonic() - began
+            if waited > limit_s and tries >= check["Retries"]:
                 raise fault or self._failure("its health check's last try gave", result)
             await self._pause_between_tries(min(0.02 + waited / 10, 1))

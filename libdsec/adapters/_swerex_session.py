@@ -1,4 +1,4 @@
-"""One of SWE-ReX's bash sessions: a DSec session, and a terminal while a program is interactive."""
+"""Implements SWE-ReX's bash sessions on DSec's sessions and terminals."""
 
 import contextlib
 import re
@@ -18,6 +18,7 @@ PROMPT = "SHELLPS1PREFIX"
 """What SWE-ReX reports as matched when the shell is ready again."""
 _MAX_UNREAD_CHARACTERS = 16 << 20
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[@-_])")
+# This prints a script that recreates the shell's folder, variables, functions and aliases.
 _STATE = "printf 'cd %q\\n' \"$PWD\"; export -p; declare -f; echo shopt -s expand_aliases; alias"
 
 
@@ -26,13 +27,15 @@ def text_of(output: bytes) -> str:
 
 
 def _plain(output: str) -> str:
+    """Remove a terminal's escape sequences and carriage returns from output."""
     return _ESCAPE.sub("", output).replace("\r\n", "\n")
 
 
 def check_exit(command: object, result: Result, error_msg: str) -> None:
+    """Raise SWE-ReX's `NonZeroExitCodeError` if the command has failed."""
     if result.exit_code != 0:
-        said = text_of(result.stdout_bytes + result.stderr_bytes)
-        message = f"Command {command!r} failed with exit code {result.exit_code}:\n{said!r}"
+        output = text_of(result.stdout_bytes + result.stderr_bytes)
+        message = f"Command {command!r} failed with exit code {result.exit_code}:\n{output!r}"
         raise NonZeroExitCodeError(f"{error_msg}: {message}" if error_msg else message)
 
 
@@ -41,8 +44,15 @@ def timeout_error(command: object, seconds: float | None) -> CommandTimeoutError
 
 
 class BashSession:
+    """One of SWE-ReX's bash sessions.
+
+    Ordinary commands run in a DSec session. An interactive command starts a program in a terminal,
+    with a copy of that session's state, and later commands are typed into it until it ends.
+    """
+
     def __init__(self, sandbox: Sandbox, shell: Session) -> None:
-        self._sandbox, self._shell = sandbox, shell
+        self._sandbox = sandbox
+        self._shell = shell
         self._program: Process | None = None
         self._unread = ""
 
@@ -68,6 +78,7 @@ class BashSession:
         return BashObservation(output=output, exit_code=code, expect_string=PROMPT)
 
     async def _type(self, action: BashAction) -> BashObservation:
+        """Type a command into the interactive program, or start the command as that program."""
         if self._program:
             with contextlib.suppress(BrokenPipeError):
                 await self._program.write(f"{action.command}\n")
@@ -84,13 +95,20 @@ class BashSession:
         return BashObservation(output=output, exit_code=0, expect_string=matched)
 
     async def _expect(self, patterns: Sequence[str], seconds: float | None) -> tuple[str, str]:
-        """The output up to the earliest match or the program's end, and what was matched."""
+        """Read until a pattern matches or the program ends.
+
+        Return the output before the earliest match, and the pattern that matched.
+        """
         assert self._program
-        program, deadline = self._program, time.monotonic() + (seconds or 0)
+        program = self._program
+        deadline = time.monotonic() + (seconds or 0)
         while True:
-            if matches := [*filter(None, (re.search(x, self._unread, re.S) for x in patterns))]:
+            searches = (re.search(pattern, self._unread, re.S) for pattern in patterns)
+            matches = [match for match in searches if match]
+            if matches:
                 first = min(matches, key=lambda match: match.start())
-                output, self._unread = self._unread[: first.start()], self._unread[first.end() :]
+                output = self._unread[: first.start()]
+                self._unread = self._unread[first.end() :]
                 return _plain(output), first.re.pattern
             with anyio.fail_after(None if seconds is None else deadline - time.monotonic()):
                 piece = await program.stdout.text().read()
@@ -99,12 +117,17 @@ class BashSession:
             self._unread = (self._unread + piece)[-_MAX_UNREAD_CHARACTERS:]
 
     async def _end_program(self) -> str:
-        program, output, self._program, self._unread = self._program, self._unread, None, ""
+        """End any interactive program, and return its output that has not been read."""
+        program = self._program
+        output = self._unread
+        self._program = None
+        self._unread = ""
         if program:
             await program.close()
         return _plain(output)
 
     async def interrupt(self, action: BashInterruptAction) -> BashObservation:
+        """Interrupt the running command. End an interactive program that ignores Ctrl-C."""
         await self._shell.interrupt()
         for _ in range(action.n_retry):
             if self._program is None:

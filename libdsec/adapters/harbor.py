@@ -1,4 +1,7 @@
-"""For `harbor run --env libdsec.adapters.harbor:DSecEnvironment`. Tested with harbor 0.26.0."""
+"""A Harbor environment that runs each trial in DSec sandboxes. Tested with harbor 0.26.0.
+
+Use it with `harbor run --env libdsec.adapters.harbor:DSecEnvironment`.
+"""
 
 import contextlib
 import functools
@@ -33,10 +36,12 @@ from libdsec.errors import InvalidArgument, NotFound, Unavailable, Unsupported
 from libdsec.sandbox import Sandbox
 
 MAIN = "main"
-_BUILT = "harbor-main"
+_BUILT_IMAGE = "harbor-main"
 
 
 class DSecOptions(EnvironmentOptions):
+    """The settings that `harbor run --ek NAME=VALUE` can give."""
+
     backend: Backend = "container"
     public_rules: dict[str, Any] = dict(OPEN_NETWORK)
     """The network rules that a task's `public` stands for."""
@@ -45,6 +50,8 @@ class DSecOptions(EnvironmentOptions):
 
 
 class DSecEnvironment(BaseEnvironment):
+    """One environment of a Harbor trial: a group of sandboxes, of which `main` is the agent's."""
+
     options_model = DSecOptions
     options: DSecOptions
     _group: Group | None = None
@@ -82,7 +89,8 @@ class DSecEnvironment(BaseEnvironment):
     @property
     def _compose_files(self) -> list[Path]:
         own = self.environment_dir / "docker-compose.yaml"
-        return [*filter(Path.exists, [own]), *self.extra_docker_compose_paths]
+        extra = list(self.extra_docker_compose_paths)
+        return [own, *extra] if own.exists() else extra
 
     @property
     def _uses_compose(self) -> bool:
@@ -100,19 +108,21 @@ class DSecEnvironment(BaseEnvironment):
             raise InvalidArgument("a task decides its network; set public_rules, not network_rules")
 
     def _services(self, force_build: bool) -> dict[str, Service]:
-        folder, image = self.environment_dir.absolute(), self.task_env_config.docker_image
+        """Return the task's services: `main` as Harbor defines it, under any compose files."""
+        folder = self.environment_dir.absolute()
+        image = self.task_env_config.docker_image
         cpus = self._resource_limit_value("cpu", auto_mode=ResourceMode.LIMIT)
         memory = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
         main = {"command": ["sh", "-c", "sleep infinity"], "cpus": cpus}
         main["mem_limit"] = memory and f"{memory}m"
-        harbors = {"CONTEXT_DIR": folder, "MAIN_IMAGE_NAME": _BUILT, "CPUS": cpus}
-        harbors["MEMORY"] = memory and f"{memory}M"
+        provided = {"CONTEXT_DIR": folder, "MAIN_IMAGE_NAME": _BUILT_IMAGE, "CPUS": cpus}
+        provided["MEMORY"] = memory and f"{memory}M"
         if should_use_prebuilt_docker_image(folder, docker_image=image, force_build=force_build):
-            main["image"] = harbors["PREBUILT_IMAGE_NAME"] = image
+            main["image"] = provided["PREBUILT_IMAGE_NAME"] = image
         else:
-            main |= {"build": {"context": str(folder)}, "image": _BUILT}
+            main |= {"build": {"context": str(folder)}, "image": _BUILT_IMAGE}
         variables = {**os.environ, **self._startup_env()}
-        variables |= {name: str(value) for name, value in harbors.items() if value is not None}
+        variables |= {name: str(value) for name, value in provided.items() if value is not None}
         variables |= legacy_log_mount_env_vars(self._mounts, host_value="source")
         if self._compose_files and (folder / ".env").is_file():
             variables = read_variables(folder / ".env", variables) | variables
@@ -124,16 +134,17 @@ class DSecEnvironment(BaseEnvironment):
         if self.options.limit_storage:
             services[MAIN].run_args["disk_limit_mb"] = self._effective_storage_mb
         build = services[MAIN].build
-        if build and services[MAIN].image != _BUILT and not build["dockerfile"].exists():
+        if build and services[MAIN].image != _BUILT_IMAGE and not build["dockerfile"].exists():
             services[MAIN].build = None  # the compose file names the image
         return services
 
     def _rules(self, policy: NetworkPolicy) -> NetworkRules:
+        """Translate one of Harbor's network policies into network rules."""
         if policy.network_mode == NetworkMode.PUBLIC:
             return self.options.public_rules
         hosts = policy.allowed_hosts if policy.network_mode == NetworkMode.ALLOWLIST else ()
-        # A single word would name a service.
-        return {host + "." * (not {*host} & {*".:"}): True for host in hosts}
+        # A single word would name a package service, so it gets a final dot.
+        return {(host if "." in host or ":" in host else f"{host}."): True for host in hosts}
 
     async def start(self, force_build: bool) -> None:
         group = Group(self._services(force_build), self.options.backend)
@@ -148,8 +159,12 @@ class DSecEnvironment(BaseEnvironment):
         await self.ensure_dirs(self._mount_targets(writable_only=True))
 
     async def stop(self, delete: bool) -> None:
-        """Images stay in the store either way, since other trials may be using them."""
-        group, self._group = self._group, None
+        """Stop the sandboxes, and raise any fault that has touched them.
+
+        Images stay in the store even with `delete`, since other trials may be using them.
+        """
+        group = self._group
+        self._group = None
         if group:
             try:
                 with self._faults.renamed():
@@ -159,6 +174,7 @@ class DSecEnvironment(BaseEnvironment):
             await self._check()
 
     async def _check(self) -> None:
+        """Raise `RuntimeRequestError` if a fault of the platform has touched the trial."""
         with self._faults.renamed():
             if self._group:
                 await self._group.check()
@@ -166,7 +182,11 @@ class DSecEnvironment(BaseEnvironment):
             raise RuntimeRequestError(self._faults.first)
 
     async def run_healthcheck(self, healthcheck: HealthcheckConfig | None = None) -> None:
-        """Until the task's own check has passed, a fault costs one try, as in a compose file's."""
+        """Run a health check.
+
+        Until the task's own check has passed, a fault costs only one try, as in a compose file's
+        check.
+        """
         self._is_awaiting_health = healthcheck is None
         try:
             await super().run_healthcheck(healthcheck)
@@ -210,13 +230,23 @@ class DSecEnvironment(BaseEnvironment):
         timeout_sec: int | None = None,
         user: str | int | None = None,
     ) -> ExecResult:
-        sandbox, shell = self._sandbox(service), "sh"
+        sandbox = self._sandbox(service)
+        shell = "sh"
         if self.is_main_service(service):
-            cwd, shell = cwd or self.task_env_config.workdir, "bash"
-            env, user = self._merge_env(env), self._resolve_user(user)
+            cwd = cwd or self.task_env_config.workdir
+            shell = "bash"
+            env = self._merge_env(env)
+            user = self._resolve_user(user)
         on_output = self._output_callback()
-        options: dict[str, Any] = {"cwd": cwd, "env": env, "user": user, "merge_stderr": True}
-        options |= {"stdin": "", "lossless": bool(on_output), "max_output_bytes": MAX_OUTPUT_BYTES}
+        options: dict[str, Any] = {
+            "cwd": cwd,
+            "env": env,
+            "user": user,
+            "merge_stderr": True,
+            "stdin": "",
+            "lossless": bool(on_output),
+            "max_output_bytes": MAX_OUTPUT_BYTES,
+        }
         with self._faults.renamed():
             try:
                 async with await sandbox.spawn([shell, "-c", command], **options) as process:
@@ -230,13 +260,13 @@ class DSecEnvironment(BaseEnvironment):
 
     async def upload_file(self, source_path: Path | str, target_path: str) -> None:
         target = posixpath.join("/", target_path)
-        with self._faults.only_the_platforms(), contextlib.suppress(FileNotFoundError):
+        with self._faults.hiding_the_agents_errors(), contextlib.suppress(FileNotFoundError):
             if target.endswith("/") or (await self._sandbox().stat(target, user=0)).is_dir:
                 target = posixpath.join(target, Path(source_path).name)
         await self.upload_dir(source_path, target)
 
     async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
-        with self._faults.only_the_platforms():
+        with self._faults.hiding_the_agents_errors():
             await self._sandbox().upload(source_dir, posixpath.join("/", target_dir), user=0)
 
     async def download_file(self, source_path: str, target_path: Path | str) -> None:
@@ -258,9 +288,10 @@ class DSecEnvironment(BaseEnvironment):
         with self._faults.renamed():
             source = posixpath.join("/", source_dir)
             await self._sandbox(service).download(source, target_dir, user=0)
-        await self._check()  # so that no reward is read
+        await self._check()  # so that no reward is read after a fault
 
     async def attach(self) -> None:
+        """Replace this process with a shell in `main`, and stop the sandboxes when it ends."""
         ids = [each.id for each in self._group.sandboxes.values()] if self._group else []
         enter = shlex.join(["dsecctl", "exec", "-it", self._sandbox().id, "--", "bash"])
         os.execvp("sh", ["sh", "-c", f"{enter}; {shlex.join(['dsecctl', 'stop', *ids])}"])

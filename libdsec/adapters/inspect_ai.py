@@ -45,6 +45,8 @@ _METADATA = "SAMPLE_METADATA_"
 
 
 class DSecConfig(BaseModel):
+    """A sandbox's configuration, for a task that needs to choose a backend or run arguments."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     source: str = DEFAULT_IMAGE
@@ -57,6 +59,7 @@ class DSecConfig(BaseModel):
 
 
 def _services(config: object, metadata: Mapping[str, object]) -> dict[str, Service]:
+    """Return the services for any kind of configuration that Inspect can pass."""
     variables = {_METADATA + k.replace(" ", "_").upper(): str(v) for k, v in metadata.items()}
     variables = {**os.environ, **variables}
     if isinstance(config, ComposeConfig):
@@ -65,7 +68,8 @@ def _services(config: object, metadata: Mapping[str, object]) -> dict[str, Servi
     source = config.source if isinstance(config, DSecConfig) else config or DEFAULT_IMAGE
     if not isinstance(source, str):
         raise InvalidArgument(f"the dsec sandbox cannot be made from a {type(config).__name__}")
-    folder = (path := Path(source).absolute()).parent
+    path = Path(source).absolute()
+    folder = path.parent
     if path.suffix in (".yaml", ".yml"):
         if (folder / ".env").is_file():
             variables = read_variables(folder / ".env", variables) | variables
@@ -77,8 +81,11 @@ def _services(config: object, metadata: Mapping[str, object]) -> dict[str, Servi
 
 
 @contextlib.contextmanager
-def _inspects_errors(user: str | None) -> Iterator[None]:
-    """A fault of the platform stays as it is, so that the sample fails and is not scored."""
+def _translate_errors(user: str | None) -> Iterator[None]:
+    """Raise the block's errors as the types that Inspect expects.
+
+    A fault of the platform stays as it is, so that the sample fails and is not scored.
+    """
     try:
         yield
     except SandboxEnded as error:
@@ -105,22 +112,38 @@ def _has_run_out_of_time() -> bool:
 
 
 def _unscore(cause: DSecError) -> None:
-    """Inspect's metrics count the scores of a sample that fails later, unless they are NaN."""
+    """Set the current sample's scores to NaN.
+
+    Inspect's metrics would otherwise count them, even though the sample then fails.
+    """
     state = sample_state()
-    for score in (state.scores or {}).values() if state else ():
+    if not state or not state.scores:
+        return
+    for score in state.scores.values():
         score.value = math.nan
         score.explanation = f"Not scored, since the platform failed: {cause}"
 
 
 @sandboxenv(name="dsec")
 class DSecSandboxEnvironment(SandboxEnvironment):
+    """One sandbox of one of Inspect's samples.
+
+    The class methods start and stop a sample's group.
+    """
+
     _images: ClassVar[dict[str, str]] = {}
-    """By how they were built. A run keeps to them, though its logs may change their folders."""
+    """The images that have been built, by their build arguments.
+
+    A run reuses them, even if its own logs have since changed a build's folder.
+    """
     _running: ClassVar[dict[Group, tuple[str, object]]] = {}
+    """The groups that have not been cleaned up, each with its task's name and configuration."""
 
     def __init__(self, sandbox: Sandbox, group: Group, fault: FirstFault) -> None:
         super().__init__()
-        self.sandbox, self._group, self._fault = sandbox, group, fault
+        self.sandbox = sandbox
+        self._group = group
+        self._fault = fault
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -132,6 +155,7 @@ class DSecSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def _built(cls, config: object, metadata: Mapping[str, object]) -> Group:
+        """Return a group whose images have been built, and which has not been started."""
         services = _services(config, metadata)
         recipes = {name: repr(each.build) for name, each in services.items() if each.build}
         for name, recipe in recipes.items():
@@ -144,7 +168,10 @@ class DSecSandboxEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: object) -> None:
-        """What depends on a sample's metadata is built when that sample starts."""
+        """Build the task's images, unless they may depend on a sample's metadata.
+
+        Those are built when the sample starts.
+        """
         source = config.source if isinstance(config, DSecConfig) else config
         text = repr(config)
         if isinstance(source, str) and await anyio.Path(source).is_file():
@@ -157,6 +184,7 @@ class DSecSandboxEnvironment(SandboxEnvironment):
         cls, task_name: str, config: object, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
         group = await cls._built(config, metadata)
+        # Inspect takes the first sandbox for the default one.
         names = sorted(
             group.services, key=lambda x: (not group.services[x].is_default, x != "default")
         )
@@ -177,7 +205,10 @@ class DSecSandboxEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
-        """It comes after the scorers, and is the last chance to fail a sample for a fault."""
+        """Stop a sample's sandboxes, and fail the sample if a fault has touched them.
+
+        Inspect calls this after the scorers, so it is the last chance to do that.
+        """
         ours = (each.as_type(cls) for each in environments.values())
         for group, fault in {each._group: each._fault for each in ours}.items():
             cls._running.pop(group, None)
@@ -226,7 +257,7 @@ class DSecSandboxEnvironment(SandboxEnvironment):
     ) -> ExecResult[str]:
         limit = min(SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE, 1 << 30)
         try:
-            with _inspects_errors(user), self._fault.guard():
+            with _translate_errors(user), self._fault.guard():
                 result = await self.sandbox.exec(
                     cmd,
                     stdin=input,
@@ -242,9 +273,9 @@ class DSecSandboxEnvironment(SandboxEnvironment):
             with self._fault.guard():
                 await self._group.check()
         if result.outcome == "timed_out":
-            said = result.stdout + result.stderr or None
+            output = result.stdout + result.stderr or None
             raise SandboxTimeoutError(
-                f"Command timed out after {timeout} s", said, reason="command"
+                f"Command timed out after {timeout} s", output, reason="command"
             )
         if result.truncated:
             size = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
@@ -258,13 +289,13 @@ class DSecSandboxEnvironment(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        with _inspects_errors(user), self._fault.guard():
+        with _translate_errors(user), self._fault.guard():
             await self.sandbox.write_file(file, contents, user=user)
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
-            with _inspects_errors(user), self._fault.guard():
+            with _translate_errors(user), self._fault.guard():
                 content = await self.sandbox.read_file(file, user=user, max_bytes=limit)
         except OSError as error:
             if error.errno != errno.EFBIG:
@@ -274,8 +305,10 @@ class DSecSandboxEnvironment(SandboxEnvironment):
         return content.decode() if text else content
 
     async def connection(self, *, user: str | None = None) -> SandboxConnection:
-        words = ["dsecctl", "exec", "-it", *(["--user", user] if user else []), self.sandbox.id]
-        command = shlex.join([*words, "--", "bash", "-l"])
+        words = ["dsecctl", "exec", "-it"]
+        if user:
+            words += ["--user", user]
+        command = shlex.join([*words, self.sandbox.id, "--", "bash", "-l"])
         return SandboxConnection(type="dsec", command=command, container=self.sandbox.id)
 
     def default_polling_interval(self) -> float:

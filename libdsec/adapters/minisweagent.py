@@ -19,7 +19,7 @@ _SUBMITTING = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 
 
 class DSecEnvironmentConfig(BaseModel):
-    """The fields of its Docker environment, and three more."""
+    """The settings of mini-swe-agent's Docker environment, and three more."""
 
     image: str | None = None
     cwd: str = "/"
@@ -28,7 +28,7 @@ class DSecEnvironmentConfig(BaseModel):
     timeout: int = 30
     interpreter: list[str] = ["bash", "-lc"]
     run_args: dict[str, Any] | list[str] = {}
-    """DSec's. Docker's flags are refused, but for `--rm`."""
+    """A map of DSec's run arguments. A list of Docker's flags is refused, except for `--rm`."""
     backend: Backend = "container"
     sandbox_id: str | None = None
     """A sandbox to use and leave running. In a rollout's worker, by default the agent's."""
@@ -36,7 +36,8 @@ class DSecEnvironmentConfig(BaseModel):
 
 
 def _release(client: DSecClient, owned: Sandbox | None, pid: int) -> None:
-    with contextlib.suppress(DSecError):  # its idle limits will end it
+    """Close the client, and stop the sandbox if we own it and are not a forked child."""
+    with contextlib.suppress(DSecError):  # if this fails, its idle limits will end it
         if owned and pid == os.getpid():
             owned.stop()
     client.close()
@@ -59,7 +60,8 @@ class DSecEnvironment:
         self._release = weakref.finalize(self, _release, client, owned, os.getpid())
 
     def _create(self, client: DSecClient) -> Sandbox:
-        config, given = self.config, self.config.run_args
+        config = self.config
+        given = self.config.run_args
         if not config.image:
             raise InvalidArgument(
                 "the environment needs an `image`. For SWE-bench's, run "
@@ -84,14 +86,18 @@ class DSecEnvironment:
     def execute(
         self, action: dict[str, Any], cwd: str = "", *, timeout: int | None = None
     ) -> dict[str, Any]:
-        """A fault of the platform is raised, so that the model never takes it for its own."""
+        """Run the action's command, and return its output and exit code.
+
+        A fault of the platform is raised, so that the model never takes it for its own failure.
+        """
 
         def failure(output: str, kind: str, why: str) -> dict[str, Any]:
             info = f"An error occurred while executing the command: {why}"
             extra = {"exception_type": kind, "exception": why}
             return {"output": output, "returncode": -1, "exception_info": info, "extra": extra}
 
-        config, timeout = self.config, timeout or self.config.timeout
+        config = self.config
+        timeout = timeout or self.config.timeout
         forwarded = {name: os.environ[name] for name in config.forward_env if name in os.environ}
         try:
             with self._fault.guard():
@@ -122,6 +128,7 @@ class DSecEnvironment:
         return {"info": {"config": config, "sandbox_id": self.sandbox.id}}
 
     def _shown_config(self) -> dict[str, Any]:
+        """Return the settings for templates and trajectories, without the secrets."""
         return self.config.model_dump(mode="json", exclude={"run_args": {"secrets"}})
 
     def check(self) -> None:
@@ -130,7 +137,10 @@ class DSecEnvironment:
             check_sandbox(self.sandbox.info(), "the sandbox")
 
     def cleanup(self) -> None:
-        """Stop the sandbox, if this made it. It raises as `check` does: call it before scoring."""
+        """Stop the sandbox, if this environment made it.
+
+        It raises as `check` does, so call it before scoring.
+        """
         if self._release.alive:
             try:
                 self.check()

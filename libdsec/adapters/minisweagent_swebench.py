@@ -11,16 +11,19 @@ from libdsec.errors import DSecError
 
 _process_instance = swebench.process_instance
 _update_preds_file = swebench.update_preds_file
-_this = threading.local()
-"""Each instance runs in one thread."""
+_current = threading.local()
+"""Holds the `environment` of the instance that this thread is running."""
 
 
 class BatchEnvironment(DSecEnvironment):
-    """It makes itself known, since the runner neither stops an environment nor asks it anything."""
+    """An environment that records itself in `_current`, so that we can stop and check it.
+
+    mini-swe-agent's runner does neither.
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        _this.environment = self
+        _current.environment = self
 
 
 def update_preds_file(output_path: Path, instance_id: str, *prediction: Any) -> None:
@@ -28,11 +31,11 @@ def update_preds_file(output_path: Path, instance_id: str, *prediction: Any) -> 
 
     An empty prediction would count as the agent's failure. With none, the next run tries again.
     """
-    if _this.environment is None:
+    if _current.environment is None:
         swebench.logger.warning(f"{instance_id} gets no prediction: its sandbox did not start")
         return
     try:
-        _this.environment.cleanup()
+        _current.environment.cleanup()
     except DSecError as error:
         swebench.logger.warning(f"{instance_id} gets no prediction: {error}")
     else:
@@ -46,12 +49,12 @@ def process_instance(instance: Any, output_dir: Path, config: Any, progress_mana
         "image": swebench.get_swebench_docker_image_name(instance),
     }
     config = config | {"environment": config.get("environment", {}) | ours}
-    _this.environment = None
+    _current.environment = None
     try:
         _process_instance(instance, output_dir, config, progress_manager)
     finally:
-        if _this.environment:  # in case the runner has failed before it got to the prediction
-            _this.environment.cleanup()
+        if _current.environment:  # in case the runner has failed before it got to the prediction
+            _current.environment.cleanup()
 
 
 if __name__ == "__main__":

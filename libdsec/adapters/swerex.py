@@ -27,7 +27,7 @@ from libdsec.client import DSecClient
 from libdsec.errors import DSecError
 from libdsec.sandbox import Sandbox
 
-_LEAST_STARTUP_S = 60  # its default of 1 s is too short for conda on a busy node
+_LEAST_STARTUP_S = 60  # SWE-ReX's default of 1 s is too short for conda on a busy node
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -76,8 +76,8 @@ class DSecRuntime(rex.AbstractRuntime):
             raise SessionExistsError(f"session {request.session} already exists")
         lines = [f"PS1={PROMPT}", "[ ! -r ~/.bashrc ] || . ~/.bashrc"]
         for path in request.startup_source:
-            is_home = path.startswith("~/")
-            lines.append(f". {'~/' * is_home}{shlex.quote(path.removeprefix('~/'))}")
+            home = "~/" if path.startswith("~/") else ""  # left unquoted, for bash to expand
+            lines.append(f". {home}{shlex.quote(path.removeprefix('~/'))}")
         seconds = max(request.startup_timeout, _LEAST_STARTUP_S)
         self._starting.add(request.session)
         try:
@@ -114,8 +114,10 @@ class DSecRuntime(rex.AbstractRuntime):
     @_guarded
     async def execute(self, command: rex.Command) -> rex.CommandResponse:
         words = [command.command] if isinstance(command.command, str) else command.command
+        if command.shell:
+            words = ["/bin/sh", "-c", *words]
         result = await self.sandbox.exec(
-            ["/bin/sh", "-c"] * command.shell + words,
+            words,
             cwd=command.cwd,
             env=command.env,
             timeout=command.timeout,
@@ -125,7 +127,8 @@ class DSecRuntime(rex.AbstractRuntime):
             raise timeout_error(command.command, command.timeout)
         if command.check:
             check_exit(command.command, result, command.error_msg)
-        stdout, stderr = text_of(result.stdout_bytes), text_of(result.stderr_bytes)
+        stdout = text_of(result.stdout_bytes)
+        stderr = text_of(result.stderr_bytes)
         return rex.CommandResponse(stdout=stdout, stderr=stderr, exit_code=result.exit_code)
 
     @_guarded
@@ -141,7 +144,8 @@ class DSecRuntime(rex.AbstractRuntime):
 
     @_guarded
     async def upload(self, request: rex.UploadRequest) -> rex.UploadResponse:
-        source, target = Path(request.source_path), request.target_path
+        source = Path(request.source_path)
+        target = request.target_path
         try:
             await self.sandbox.upload(source, target)
         except IsADirectoryError:
@@ -158,6 +162,8 @@ class DSecRuntime(rex.AbstractRuntime):
 
 
 class DSecDeploymentConfig(BaseModel):
+    """The settings of a `DSecDeployment`."""
+
     model_config = ConfigDict(extra="forbid")
 
     image: str = "python:3.11"
@@ -171,6 +177,8 @@ class DSecDeploymentConfig(BaseModel):
 
 
 class DSecDeployment(AbstractDeployment):
+    """A SWE-ReX deployment, which starts one sandbox and gives a `DSecRuntime` on it."""
+
     _runtime: DSecRuntime | None = None
 
     def __init__(self, *, logger: logging.Logger | None = None, **kwargs: Any) -> None:

@@ -33,10 +33,9 @@ _LONGEST_DELAY_S = 5.0
 # A solution to a task with `fn_name` may use these modules without importing them. The order
 # matters, since several of them export the same name.
 _MODULES_WITH_NAMES_IMPORTED = (
-    *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random"),
-    *("statistics", "itertools", "functools", "operator", "io", "sys", "json", "builtins"),
-    "typing",
-)
+    "string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random",
+    "statistics", "itertools", "functools", "operator", "io", "sys", "json", "builtins", "typing",
+)  # fmt: skip
 _MODULES_IMPORTED = ("traceback", *_MODULES_WITH_NAMES_IMPORTED[:-2])
 _IMPORTS = "".join(
     [f"from {name} import *\n" for name in _MODULES_WITH_NAMES_IMPORTED]
@@ -126,6 +125,7 @@ def _parse_tests(ground_truth: object) -> dict[str, Any]:
 
 
 def _cases(code: str, tests: Mapping[str, Any], limit: int | None) -> list[_Case]:
+    """Make a program, an input and an expected output of each of the first `limit` tests."""
     cases = []
     columns = (tests[name][:limit] for name in ("inputs", "outputs", "assert_case"))
     for stdin, expected, assertion in zip(*columns, strict=True):
@@ -143,7 +143,7 @@ def _cases(code: str, tests: Mapping[str, Any], limit: int | None) -> list[_Case
 
 
 def _encode(text: str) -> bytes:
-    """Half of a surrogate pair is the program's problem, and no reason to raise."""
+    """Encode text as UTF-8. A lone surrogate passes, since it is the program's problem."""
     return text.encode(errors="surrogatepass")
 
 
@@ -151,7 +151,7 @@ def _run_until_answered(
     address: str | None, args: DSecFnCallArgs, inputs: Sequence[bytes], max_wait_s: float
 ) -> list[FnCallResult]:
     """Run a batch, and try again after each retryable error until `max_wait_s` after the first."""
-    give_up_at = None
+    deadline = None
     delay_s = _FIRST_DELAY_S
     while True:
         try:
@@ -162,10 +162,10 @@ def _run_until_answered(
         except DSecError as error:
             if not error.retryable:
                 raise
-            if give_up_at is None:
-                give_up_at = time.monotonic() + max_wait_s
+            if deadline is None:
+                deadline = time.monotonic() + max_wait_s
                 log.warning("DSec cannot run a sample now, and it will be tried again: %s", error)
-            left_s = give_up_at - time.monotonic()
+            left_s = deadline - time.monotonic()
             if left_s <= 0:
                 raise
         time.sleep(min(delay_s * random.SystemRandom().uniform(0.5, 1), left_s))

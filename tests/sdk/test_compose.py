@@ -74,7 +74,7 @@ def test_a_service(read, tmp_path):
     assert a.build["dockerfile"] == tmp_path / "sub/Dockerfile"
     assert a.build["build_args"] == {"A": "a", "B": "1"}
     assert a.healthcheck == {"Test": ["CMD-SHELL", "check"], "Interval": 90e9}
-    assert (a.has_link, a.reaches_out, b.has_link, b.aliases) == (
+    assert (a.has_network, a.reaches_out, b.has_network, b.aliases) == (
         True,
         False,
         False,
