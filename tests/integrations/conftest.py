@@ -15,7 +15,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 @pytest.fixture(scope="package")
 def builder(scratch, starter_tarball):
-    """`FROM debian` is the starter image, which buildah has pulled already."""
+    """Give an image builder for which `FROM debian` is the starter image, already pulled."""
     with contextlib.closing(Builder(scratch())) as builder:
         builder.offer("library/debian", starter_tarball.read_bytes())
         pull = ["buildah", "pull", "--quiet", "docker.io/library/debian"]
@@ -25,25 +25,33 @@ def builder(scratch, starter_tarball):
 
 @pytest.fixture
 def environment(request):
+    """Give the virtual environment of the test's framework."""
     return CHECKOUT / "build/frameworks" / request.node.get_closest_marker("framework").args[0]
 
 
 @pytest.fixture
 def run(request, environment, node, tmp_path):
-    """In `tmp_path`, where it finds the files of `programs`. No sandbox may be left afterwards."""
+    """Give a function that runs a command in the framework's environment, and returns its output.
+
+    The command runs in `tmp_path`, which has the files of `programs`. No sandbox may be left when
+    the test ends.
+    """
 
     def run(*command, check=True, alone=True):
         env = os.environ | {"HOME": str(tmp_path / "home"), "DSEC_ADDRESS": node.address}
-        env |= request.getfixturevalue("builder").env if "builder" in request.fixturenames else {}
+        if "builder" in request.fixturenames:
+            env |= request.getfixturevalue("builder").env
         env |= {"PATH": f"{environment}/bin:{env['PATH']}", "COLUMNS": "200"}
         env |= {"HARBOR_TELEMETRY": "0", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
         env["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"
-        # With only loopback, so that no framework can call home.
-        apart = ["unshare", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "-"]
-        words = [*apart * alone, *command]
-        done = subprocess.run(words, env=env, cwd=tmp_path, capture_output=True, text=True)
-        assert not check or done.returncode == 0, done.stdout + done.stderr
-        return done.stdout + done.stderr * (not check)
+        if alone:  # with only loopback, so that no framework can reach the internet
+            script = 'ip link set lo up; exec "$@"'
+            command = ["unshare", "--net", "sh", "-c", script, "-", *command]
+        done = subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
+        if not check:
+            return done.stdout + done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     for each in Path(__file__).with_name("programs").glob("*.py"):
         (tmp_path / each.name).write_bytes(each.read_bytes())
@@ -55,7 +63,7 @@ def run(request, environment, node, tmp_path):
 
 @pytest.fixture
 def recipe():
-    """The manual's code of one language under one heading."""
+    """Give a function that returns the code blocks of one language in a section of the docs."""
 
     def find(heading, language):
         manual = (CHECKOUT / "docs/integrations.md").read_text()

@@ -43,13 +43,16 @@ def harbor_task(folder, scenario, settings="", timeout=300, check=CHECK, **envir
 
 @pytest.fixture
 def harbor(run, tmp_path):
-    """Gives, for each task, its valid reward or None, its error, and how often the agent ran."""
+    """Give a function that runs Harbor on the tasks.
+
+    For each task, it returns the valid reward or None, the error, and how often the agent ran.
+    """
 
     def harbor(*options):
         command = ["env", "PYTHONPATH=.", "harbor", "run", "--path=tasks", "--job-name=job"]
         command += ["--env=libdsec.adapters.harbor:DSecEnvironment", "--agent=harbor_faults:Agent"]
-        said = run(*command, f"--ek=public_rules={json.dumps(RULES)}", *options, check=False)
-        assert (tmp_path / "attempts").exists(), said
+        output = run(*command, f"--ek=public_rules={json.dumps(RULES)}", *options, check=False)
+        assert (tmp_path / "attempts").exists(), output
         attempts = collections.Counter((tmp_path / "attempts").read_text().split())
         outcomes = {}
         for path in tmp_path.glob("jobs/job/*/result.json"):
@@ -123,17 +126,16 @@ def test_time_in_which_the_daemon_is_away_is_not_the_agents(harbor, node, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.framework("inspect")
 def test_inspect_retries_a_touched_sample_and_never_scores_it(run, tmp_path):
     write_files(
         tmp_path, {"compose.yaml": json.dumps({"services": {"default": IDLE, "other": IDLE}})}
     )
     options = ["--retry-on-error=1", "--no-fail-on-error", "--log-format=json", "--display=plain"]
-    said = run("inspect", "eval", "inspect_faults.py", *options)
+    output = run("inspect", "eval", "inspect_faults.py", *options)
     log = json.loads(next(tmp_path.glob("logs/*.json")).read_text())
     samples = {each["id"]: each for each in log["samples"]}
-    assert not samples.pop("untouched").get("error"), said
+    assert not samples.pop("untouched").get("error"), output
     assert len(samples) == 3
     for sample in samples.values():
         assert "Unavailable" in sample["error"]["message"] and len(sample["error_retries"]) == 1

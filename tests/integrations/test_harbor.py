@@ -1,3 +1,5 @@
+"""Harbor's own command line, on tasks that are written for these tests."""
+
 import json
 
 import pytest
@@ -56,9 +58,9 @@ def trials(run, recipe, tmp_path):
     def trials(agent):
         line, job = recipe("Harbor", "sh")[0].splitlines()[-1], agent.replace(":", "-")
         line = f"{line.replace('oracle', agent)} --job-name {job} --ek limit_storage=true"
-        said = run("sh", "-c", f"PYTHONPATH=. {line}")
+        output = run("sh", "-c", f"PYTHONPATH=. {line}")
         found = [json.loads(x.read_text()) for x in tmp_path.glob(f"jobs/{job}/*/result.json")]
-        assert found, said
+        assert found, output
         return found
 
     return trials
@@ -67,7 +69,8 @@ def trials(run, recipe, tmp_path):
 @pytest.fixture
 def rewards(trials):
     def rewards(agent):
-        for each in (found := trials(agent)):
+        found = trials(agent)
+        for each in found:
             assert not each["exception_info"], each["exception_info"]["exception_traceback"]
         return {x["task_name"]: x["verifier_result"]["rewards"]["reward"] for x in found}
 

@@ -1,3 +1,5 @@
+"""Inspect's own checks of a sandbox provider, and evals with a mock model."""
+
 import json
 
 import pytest
@@ -53,9 +55,9 @@ def test_an_eval_with_each_kind_of_config(run, builder, tmp_path):
     refused = {"refused": samples.pop("refused")}
     write_files(tmp_path, files | {"samples.json": json.dumps(samples)})
     command = ["inspect", "eval", "inspect_tasks.py", "--log-format=json", "--display=plain"]
-    said = run(*command)
+    output = run(*command)
     log = json.loads(next(tmp_path.glob("logs/*.json")).read_text())
-    assert log["status"] == "success", said
+    assert log["status"] == "success", output
     wrong = [x for x in log["samples"] if x["scores"]["includes"]["value"] != "C"]
     assert {x["id"]: x["output"]["completion"] for x in wrong} == {"wrong": "this\n"}
     assert len(log["samples"]) == len(samples)

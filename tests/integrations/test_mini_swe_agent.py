@@ -1,4 +1,7 @@
-"""The model is a script. In the worker it is behind the endpoint, so mini's own client runs too."""
+"""mini-swe-agent with a scripted model, in its SWE-bench batch and in a rollout's worker.
+
+In the worker, the script is behind the model endpoint, so mini-swe-agent's own client runs too.
+"""
 
 import json
 
@@ -53,14 +56,14 @@ def test_the_batch(run, recipe, image, create, tmp_path):
     files["own.yaml"] = json.dumps({"model": model, "environment": {"timeout": 2}})
     write_files(tmp_path, files)
     line = recipe("mini-swe-agent", "sh")[0].splitlines()[-1].partition(" --")[0]
-    said = run(
+    output = run(
         *line.split(), "--subset=data", "--split=test", "-oout", "-cswebench.yaml", "-cown.yaml"
     )
     predictions = json.loads((tmp_path / "out/preds.json").read_text())
-    assert [*predictions] == ["own__sums-1"], said
+    assert [*predictions] == ["own__sums-1"], output
     messages = json.loads(next(tmp_path.glob("out/own*/*.json")).read_text())["messages"]
     seen = [each["content"] for each in messages[2:] if each["role"] == "user"]
-    assert [each.split()[0] for each in seen] == ["-1", "-1", "1", "0", "0"], said
+    assert [each.split()[0] for each in seen] == ["-1", "-1", "1", "0", "0"], output
     assert "timed out" in seen[0]
     sandbox = create(image)
     assert not passes(sandbox)

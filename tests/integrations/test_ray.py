@@ -1,3 +1,5 @@
+"""Ray's actors can pass clients, sandboxes and sessions to each other."""
+
 import re
 
 import pytest

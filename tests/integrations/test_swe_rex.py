@@ -1,3 +1,5 @@
+"""The SWE-ReX deployment, driven with SWE-ReX's own request classes."""
+
 import re
 
 import pytest

@@ -75,7 +75,10 @@ SCORED_SAMPLES = [
 
 @pytest.fixture
 def node_of_recipe(request, recipe, new_node, scratch):
-    """The recipe's image is large, so only thorough tests build it. Others use the starter."""
+    """Give a node that is set up as the recipes say.
+
+    Their image is large, so only thorough tests build it. The others use the starter image.
+    """
     table = tomllib.loads(recipe("verl", "toml")[0])["run_code"] | {"address": free_address()}
     image, packages = re.findall(r"--name (.*) --include (.*)", recipe("verl", "sh")[0])[0]
     assert (image, packages) == (table["container_image"], starter.MORE[image])
@@ -93,7 +96,7 @@ def node_of_recipe(request, recipe, new_node, scratch):
 
 @pytest.fixture
 def start_scoring(recipe, environment, node_of_recipe, tmp_path):
-    """Starts to score by one of the recipes. It gives the process and the file that it writes."""
+    """Give a function that starts scoring by one recipe, and returns the process and its file."""
     site = tmp_path / "site"  # the SDK alone, as a trainer's environment has it
     site.mkdir()
     for name in ("libdsec", "msgpack", "anyio", "typing_extensions.py"):
@@ -109,10 +112,10 @@ def start_scoring(recipe, environment, node_of_recipe, tmp_path):
             overrides = dict(word.split("=") for word in words.split() if "=" in word)
             overrides = {k: node_of_recipe.images.get(v, v) for k, v in overrides.items()}
             job = {"overrides": overrides, "samples": samples, "callers": callers}
-            (job_file := tmp_path / f"{name}.json").write_text(
-                json.dumps(job | {"timeout": timeout})
-            )
-            with (output := tmp_path / f"{name}.scores").open("w") as file:
+            job_file = tmp_path / f"{name}.json"
+            job_file.write_text(json.dumps(job | {"timeout": timeout}))
+            output = tmp_path / f"{name}.scores"
+            with output.open("w") as file:
                 command = [environment / "bin/python", PROGRAM, job_file]
                 process = cleanup.enter_context(subprocess.Popen(command, env=env, stdout=file))
             cleanup.callback(process.kill)
@@ -122,7 +125,7 @@ def start_scoring(recipe, environment, node_of_recipe, tmp_path):
 
 
 def scores_in(output):
-    """In the order of the samples."""
+    """Return the scores in a file, in the order of the samples."""
     rows = (line.split() for line in output.read_text().splitlines())
     return [float(score) for _, score in sorted(rows, key=lambda row: int(row[0]))]
 

@@ -1,6 +1,7 @@
 """The benchmarks' form and their verdicts. No test here judges a speed."""
 
 import collections
+import importlib
 import itertools
 import json
 import os
@@ -39,14 +40,14 @@ def bench(dsecctl, embedded_config, tmp_path):
 
 @pytest.fixture
 def simulated(tmp_path):
-    """Writes a run from a machine whose speed wanders."""
+    """Give a function that writes a made-up run, from a machine whose speed wanders."""
     seeds = itertools.count()
 
     def write(name, slowdown=1.0, machine=1.0, count=200, marks=(), extra=0, **more):
-        chance = random.Random(next(seeds))
+        rng = random.Random(next(seeds))
         speeds = [machine * (1 + 0.3 * (number // 37 % 2)) for number in range(count)]
         samples = {
-            contender: [base * each * chance.lognormvariate(0, 0.1) for each in speeds]
+            contender: [base * each * rng.lognormvariate(0, 0.1) for each in speeds]
             for contender, base in (("dsec", 0.01 * slowdown), ("crun run", 0.02), ("runc run", 1))
         }
         run = {"format": 1, "time": 0, "version": "0.1.0", "machine": {"cores": 2}, "settings": {}}
@@ -122,7 +123,9 @@ def test_a_case_that_would_fill_the_disk_is_refused(dsecctl, scratch, storage):
 @pytest.mark.thorough
 def test_the_slower_cases_run(bench, tmp_path):
     names = ["burst", "stop", "fork", "density", "pause", "ksm", "linked", "classes", "overcommit"]
-    names += ["fncall", "fncall-burst", "rules", "domain", *["mixed"] * bool(servers.find_weed())]
+    names += ["fncall", "fncall-burst", "rules", "domain"]
+    if servers.find_weed():
+        names.append("mixed")
     done = bench(*names, *SMALL, "--samples=1", "--burst-size=1", "-o", "out")
     assert done.returncode == 0, done.stderr
     found = json.loads((tmp_path / "out").read_text())["cases"]
@@ -132,9 +135,8 @@ def test_the_slower_cases_run(bench, tmp_path):
 def test_every_case_exists():
     for case in catalog.CASES.values():
         module, function = case.function.split(".")
-        assert callable(
-            getattr(__import__(f"dsec.tools.bench.cases.{module}", fromlist="a"), function)
-        )
+        cases = importlib.import_module(f"dsec.tools.bench.cases.{module}")
+        assert callable(getattr(cases, function))
 
 
 @pytest.mark.parametrize(
@@ -157,7 +159,8 @@ def test_a_verdict(bench, simulated, after, verdict, code):
 
 def test_a_row_that_cannot_be_judged_does_not_pass_unasked(bench, simulated):
     runs = simulated("a", extra=1), simulated("b")
-    assert (done := bench("compare", *runs)).returncode == 125 and "missing" in done.stderr
+    done = bench("compare", *runs)
+    assert done.returncode == 125 and "missing" in done.stderr
     assert bench("compare", "--lenient", *runs).returncode == 0
 
 

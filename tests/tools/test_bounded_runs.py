@@ -18,7 +18,7 @@ from dsec.memory.cgroup import read_numbers
 from dsec.tools.harness import vitals
 from support.nodes import BIN, NODE_MEMORY_MB, children, text_or_nothing, wait_until
 
-# It starts a daemon that changes all that a daemon can on the host, and says what there now is.
+# A run's owner. Its daemon changes all that it can on the host, and it prints what they have made.
 OWNER = """
 import json, sys
 from pathlib import Path
@@ -57,7 +57,7 @@ def doctor(scratch):
 
 
 class Run:
-    """A run of its own within the tests' run, with a daemon, a swap file and two sandboxes."""
+    """A second run within the tests' own, with a daemon, a swap file and two sandboxes."""
 
     def __init__(self, owner, folder):
         self.owner = owner
@@ -70,6 +70,7 @@ class Run:
         [self.supervisor] = {*children(owner.pid)} - self.pids
 
     def remains(self):
+        """Return whatever is left of the run: folders, cgroups, processes and its swap file."""
         left = [path for path in (self.scratch, *self.cgroups) if path.exists()]
         left += [pid for pid in (*self.pids, self.supervisor) if is_alive(pid)]
         return left + (["the swap file"] if swap_is_on(self.scratch) else [])
@@ -175,7 +176,7 @@ def test_a_killed_daemons_swap_file_stays_only_while_it_has_sandboxes(new_node, 
     busy.run()
     for node in (idle, busy):
         node.stop(signal.SIGKILL)
-    # One that cannot see the cgroups cannot tell whether they hold sandboxes.
+    # A doctor that cannot see the cgroups cannot tell whether they hold sandboxes.
     script = 'umount -R /sys/fs/cgroup; exec "$0" doctor --state-dir "$1"'
     command = ["unshare", "--mount", "sh", "-c", script, BIN / "dsecctl", scratch()]
     blind = subprocess.run(command, capture_output=True, text=True, timeout=100)

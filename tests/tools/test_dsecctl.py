@@ -1,7 +1,10 @@
+"""dsecctl's main subcommands, as scripts use them: their output and their exit codes."""
+
 import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -114,6 +117,17 @@ def test_images_and_run_need_no_daemon(dsecctl, embedded_config, hello_layer, tm
 def test_every_command_has_an_example():
     for command in [main, *main.commands.values(), *main.commands["image"].commands.values()]:
         assert "Example" in command.help and "dsecctl " in command.help, command.name
+
+
+def test_help_needs_none_of_the_nodes_code():
+    """A client may lack the node's dependencies, and importing them would slow every command."""
+    script = """import sys
+for name in ("dsec.dsecd", "dsec.isolation", "dsec.lazyfs", "trio", "rich"):
+    sys.modules[name] = None  # so that importing it fails
+from dsec.tools.dsecctl.main import main
+main(["--help"])"""
+    done = subprocess.run([sys.executable, "-Pc", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "port-forward" in done.stdout, done.stderr
 
 
 def test_doctor(dsecctl, scratch):

@@ -18,6 +18,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 
 def examples(language, *pages):
+    """Return the pages' code blocks in one language, as a test's parameters."""
     return [
         pytest.param(code, id=f"{page}-{number}")
         for page in pages
@@ -87,12 +88,10 @@ def test_every_subcommand_and_option_is_in_the_manual():
             if shown and not any(re.search(rf"[`\[ ]{name}\b", manual) for name in option.opts):
                 yield option.opts
         for name, inner in getattr(command, "commands", {}).items():
-            yield from (
-                missing(inner)
-                if re.search(
-                    rf"`(bench |image |layer |rollout |vm |cluster |project )?{name}\b", manual
-                )
-                else [name]
-            )
+            pattern = rf"`(bench |image |layer |rollout |vm |cluster |project )?{name}\b"
+            if re.search(pattern, manual):
+                yield from missing(inner)
+            else:
+                yield name
 
     assert [*missing(main)] == []

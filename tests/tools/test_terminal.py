@@ -9,6 +9,8 @@ from support.nodes import BIN, wait_until
 
 
 class Terminal:
+    """A private tmux server with one window, whose keys and screen a test controls."""
+
     def __init__(self, socket):
         self._tmux = ["tmux", "-u", "-f", "/dev/null", "-S", socket]
 

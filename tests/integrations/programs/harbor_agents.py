@@ -11,6 +11,8 @@ from libdsec import DSecClient
 
 
 class Typist(NopAgent):
+    """An agent that types into tmux, as Terminus does."""
+
     async def run(self, instruction, environment, context):
         session = TmuxSession("agent", environment, PurePosixPath("/logs/agent/pane"), None, None)
         await session.start()
@@ -24,6 +26,8 @@ class Typist(NopAgent):
 
 
 class Prober(NopAgent):
+    """An agent that checks the environment's commands, files, limits and network rules."""
+
     async def run(self, instruction, environment, context):
         result = await environment.exec("echo a; echo b >&2; sleep 99 & exit 3", user="nobody")
         assert (result.stdout, result.stderr, result.return_code) == ("a\nb\n", None, 3)
@@ -64,13 +68,15 @@ class Prober(NopAgent):
 
 
 class Filler(NopAgent):
+    """An agent that fills its own disk."""
+
     async def run(self, instruction, environment, context):
         fill = "cat /dev/zero >>/big; sync /big; while echo >/$((++n)); do :; done"
         await environment.exec(f"for round in 1 2 3; do {fill}; done")
 
 
 class Unlucky(NopAgent):
-    """The node loses its sandbox, and it takes no notice."""
+    """An agent whose sandbox the node loses, and which ignores the error."""
 
     async def run(self, instruction, environment, context):
         async with DSecClient() as client:

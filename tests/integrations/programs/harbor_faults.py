@@ -43,7 +43,8 @@ async def fault_in_another_service(environment):
 
 
 async def layers_stall(environment):
-    os.kill(layer_server := int(os.environ["LAYER_SERVER"]), signal.SIGSTOP)
+    layer_server = int(os.environ["LAYER_SERVER"])
+    os.kill(layer_server, signal.SIGSTOP)
     try:
         await environment.exec("cat /data/* >/dev/null")
     finally:

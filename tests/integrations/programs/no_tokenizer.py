@@ -1,4 +1,4 @@
-"""Inspect's mock model would download a tokenizer, to count its tokens."""
+"""Replaces the tokenizer that Inspect's mock model would download to count its tokens."""
 
 from types import SimpleNamespace
 

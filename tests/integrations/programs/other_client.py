@@ -1,4 +1,4 @@
-"""Brings a real fault upon a sandbox, of which the adapter's own calls are never told."""
+"""Causes a real platform fault in a sandbox, without the adapter's own calls being told."""
 
 import os
 
@@ -7,7 +7,10 @@ from libdsec.sync import DSecClient
 
 
 def cause_a_fault(**labels):
-    """The node reports a fault only once, and here it goes to another client."""
+    """Use a broken upstream from the sandbox that has these labels.
+
+    The node raises a fault only once, and here it does so to this other client.
+    """
     with DSecClient() as client:
         [info] = client.list(labels=labels)
         try:

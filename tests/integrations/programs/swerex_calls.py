@@ -1,4 +1,4 @@
-"""SWE-ReX's own requests and errors."""
+"""Makes each of SWE-ReX's requests, checks its results and errors, and prints what passed."""
 
 import asyncio
 import time
