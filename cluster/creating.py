@@ -7,7 +7,7 @@ import itertools
 import math
 import random
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgpack
 import trio
@@ -16,14 +16,11 @@ from dsec.cluster import fan_out
 from dsec.cluster.claims import Claim, Standing, digest_of
 from dsec.cluster.placement import Needs
 from dsec.cluster.quotas import Amounts, lineage
-from dsec.cluster.route import Request, Route
+from dsec.cluster.route import Request, Route, RouteClient
 from dsec.cluster.view import FORGOTTEN
 from dsec.cluster.watcher import SETTLING_S, TIMEOUT_S, Charge, Member
 from libdsec import checks, memory_limits, wire
 from libdsec.errors import NODE_IS_FULL, DSecError, InvalidArgument, NoCapacity, Unsupported, again
-
-if TYPE_CHECKING:
-    from dsec.cluster.client import Client
 
 _MOST_REFUSALS = 4
 
@@ -120,7 +117,7 @@ class Charged(Route):
 
 
 class Forking(Charged):
-    def __init__(self, client: "Client", number: int, request: Request) -> None:
+    def __init__(self, client: RouteClient, number: int, request: Request) -> None:
         super().__init__(client, number, request)
         count = _size(request.arguments.get("count"), 0)
         self.amounts = (count, 0, 0, count)
@@ -130,7 +127,7 @@ class Forking(Charged):
 
 
 class Creating(Charged):
-    def __init__(self, client: "Client", number: int, request: Request) -> None:
+    def __init__(self, client: RouteClient, number: int, request: Request) -> None:
         super().__init__(client, number, request)
         project, parts = request.holder.project, parts_of(request)
         args = request.arguments["args"] if parts else {}

@@ -1,15 +1,11 @@
 """A call that changes an image's name. Any node can do it, and only that node knows that it has."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from dsec.cluster.claims import Standing, digest_of
-from dsec.cluster.route import Request, Route
+from dsec.cluster.route import Request, Route, RouteClient
 from dsec.cluster.watcher import Member
 from libdsec.errors import DSecError, Unavailable
-
-if TYPE_CHECKING:
-    from dsec.cluster.client import Client
 
 OPERATIONS = frozenset(("pull_image", "upload_image", "upload_layer", "remove_image"))
 
@@ -18,7 +14,7 @@ class ImageChange(Route):
     """It makes a claim, as a create does, so that a repeat goes to the same node or to none."""
 
     def __init__(
-        self, client: "Client", number: int, request: Request, choose: Callable[[Route], Member]
+        self, client: RouteClient, number: int, request: Request, choose: Callable[[Route], Member]
     ) -> None:
         super().__init__(client, number, request)
         self._choose = choose

@@ -2,22 +2,21 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import trio
 
 from dsec.cluster.identity import Holder
-from dsec.cluster.peer import unpack
+from dsec.cluster.peer import Peer, unpack
 from dsec.cluster.upstream import NodeLost, Upstream
 from dsec.cluster.view import View
 from dsec.cluster.watcher import Member
 from libdsec import wire
 from libdsec.errors import CANCELLED, DSecError, Unavailable, again, error_to_wire
 
-if TYPE_CHECKING:
-    from dsec.cluster.client import Client
-
 log = logging.getLogger("dsec.coordinator")
+
+R = TypeVar("R", bound="Route")
 
 _MOST_EARLY_BYTES = wire.WINDOW_BYTES + wire.CHUNK_BYTES
 _UNDOABLE = frozenset(
@@ -34,6 +33,29 @@ class Request(NamedTuple):
     holder: Holder
 
 
+class RouteClient(Protocol):
+    """What a route needs of the connection that its call came on. `client.Client` implements it."""
+
+    peer: Peer
+    view: View
+    secret: str
+    """The token that the client has shown."""
+    written_to: Peer
+    """Where its frames were last sent. The client is read no faster than that peer takes them."""
+
+    def add(self, route: R) -> R:
+        """Count the route among the calls in flight, and return it."""
+
+    def forget(self, route: "Route") -> None:
+        """Remove the route from the calls in flight."""
+
+    def pass_on(self, kind: int, number: int, body: memoryview) -> None:
+        """Send the client a frame from a node, without decoding its body."""
+
+    def keep_undo(self, number: int, upstream: Upstream, upstream_number: int) -> None:
+        """Remember where an answered call went, so that a late CANCEL can still undo it."""
+
+
 def absence(member: Member) -> dict[str, Any]:
     """The error for a call that needs a node which is down."""
     message = f"the node {member.record['name']} ({member.id}) cannot be reached"
@@ -43,7 +65,7 @@ def absence(member: Member) -> dict[str, Any]:
 class Route:
     outlasts_token = False
 
-    def __init__(self, client: "Client", number: int, request: Request) -> None:
+    def __init__(self, client: RouteClient, number: int, request: Request) -> None:
         self.client, self.number, self.request = client, number, request
         self.view: View = client.view
         self.size = len(request.packed)
@@ -137,7 +159,7 @@ class Route:
 class OwnRoute(Route):
     """A call that the coordinator answers itself."""
 
-    def __init__(self, client: "Client", number: int, request: Request) -> None:
+    def __init__(self, client: RouteClient, number: int, request: Request) -> None:
         super().__init__(client, number, request)
         self._credit, self._credited = wire.WINDOW_BYTES, trio.lowlevel.ParkingLot()
 

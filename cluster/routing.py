@@ -2,22 +2,19 @@
 
 import random
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgpack
 
 from dsec.cluster import delegation, fan_out, image_changes, membership
 from dsec.cluster.creating import Creating, Forking, needs_of, parts_of
 from dsec.cluster.placement import Needs
-from dsec.cluster.route import OwnRoute, Request, Route
+from dsec.cluster.route import OwnRoute, Request, Route, RouteClient
 from dsec.cluster.upstream import NodeLost
 from dsec.cluster.view import FORGOTTEN, MOVED
 from dsec.cluster.watcher import Member
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, NotFound, SandboxLost, Unsupported, again
-
-if TYPE_CHECKING:
-    from dsec.cluster.client import Client
 
 _MOST_OWN_BYTES = 128 << 10
 _ID_DIGITS, _NODE_DIGITS = 32, 12
@@ -162,7 +159,7 @@ def _answer(route: OwnRoute, handler: Callable[[OwnRoute], Awaitable[object]]) -
     route.go_on_with(answer)
 
 
-def begin(client: "Client", number: int, request: Request) -> None:
+def begin(client: RouteClient, number: int, request: Request) -> None:
     """It raises DSecErrors."""
     _check(request)
     operation = request.operation
