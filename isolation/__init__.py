@@ -1,1 +1,1 @@
-"""Backends, which isolate a sandbox and run aether in it, and the channel to aether."""
+"""The backends, which isolate a sandbox and run aether in it, and the channel to aether."""

@@ -1,4 +1,8 @@
-"""The daemon's end of a sandbox's channel, and its handles on the operations there."""
+"""The daemon's end of a sandbox's channel, and its handles on the operations there.
+
+aether is the sandbox's PID 1. It holds the state of each operation: a command, a session, a file
+call or a connection. `_native/aether/op.h` describes that side.
+"""
 
 import math
 import os
@@ -26,11 +30,11 @@ _UNSUPPORTED = {
 }
 
 Defer = Callable[[Callable[[bool], None]], None]
-"""Takes the release of a handle, to call with whether the result has reached the client."""
+"""A function that takes a handle's release, and later calls it with whether the result arrived."""
 
 
 class Transport(Protocol):
-    """`Stream` describes these."""
+    """The byte stream that carries the channel. Its methods are those of `Stream`."""
 
     def send(self, *pieces: Buffer) -> None: ...
     async def drain(self) -> None: ...
@@ -39,6 +43,12 @@ class Transport(Protocol):
 
 
 class Aether:
+    """The connection to one sandbox's aether.
+
+    Request handlers start operations through it. The sandbox's own task runs `pump`, which delivers
+    aether's answers to those operations.
+    """
+
     __slots__ = (
         "_ended",
         "_is_held",
@@ -47,8 +57,8 @@ class Aether:
         "_reader",
         "_refusals",
         "_releases",
+        "_report",
         "_stream",
-        "_tell",
         "disk_held_at",
         "is_paused",
         "space_refused_at",
@@ -57,33 +67,34 @@ class Aether:
     def __init__(self, stream: Transport) -> None:
         self.is_paused = self._is_held = self._may_hold_for_disk = False
         self.disk_held_at = -math.inf
-        """When it told that the node's disk ran low while no daemon was connected."""
+        """When aether reported that the node's disk ran low while no daemon was connected."""
         self.space_refused_at = -math.inf
-        """When it last told of a modest fallocate that the node's disk had no room for."""
+        """When aether last refused a modest fallocate because the node's disk was short."""
         self._stream = stream
         self._reader = frames.FrameReader()
         self._ops: dict[bytes, Op] = {}
         self._releases = b""
         self._refusals: list[tuple[str, str, int]] = []
-        self._tell: Callable[[str, str, int], None] | None = None
+        self._report: Callable[[str, str, int], None] | None = None
         self._ended: Callable[[], DSecError] | None = None
 
     async def receive(self) -> list[tuple[int, bytes, Buffer]] | None:
-        """The next frames, or None at the channel's end."""
+        """Return the next frames, or None at the channel's end."""
         data = await self._stream.receive()
         if not data:
             return None
         received = self._reader.feed(data)
         for kind, _, payload in received:
             if kind == lib.FRAME_EVENT:
-                self._take_note(*frames.parse_pair(payload))
-        if self._refusals and self._tell:
-            self.report_refusals(self._tell)
+                self._handle_event(*frames.parse_pair(payload))
+        if self._refusals and self._report:
+            self.report_refusals(self._report)
         return received
 
-    def _take_note(self, what: int, times: int) -> None:
+    def _handle_event(self, what: int, times: int) -> None:
         if what == lib.EVENT_DISK_HOLD:
-            self.disk_held_at, self._may_hold_for_disk = time.monotonic(), True
+            self.disk_held_at = time.monotonic()
+            self._may_hold_for_disk = True
         elif what == lib.EVENT_NO_SPACE:
             self.space_refused_at = time.monotonic()
         elif what in _UNSUPPORTED:
@@ -91,14 +102,18 @@ class Aether:
         else:
             self._refusals.append(("refused_call", seccomp.name_of(what), times))
 
-    def report_refusals(self, tell: Callable[[str, str, int], None]) -> None:
-        """Pass on the refused calls, now and later: an event's kind, its subject and a count."""
-        self._tell = tell
+    def report_refusals(self, report: Callable[[str, str, int], None]) -> None:
+        """Call `report` for each refused system call, both those so far and later ones.
+
+        It gets the kind of event, its subject and a count.
+        """
+        self._report = report
         while self._refusals:
-            tell(*self._refusals.pop(0))
+            kind, subject, times = self._refusals.pop(0)
+            report(kind, subject, times)
 
     async def pump(self) -> None:
-        """Delivers frames until the channel ends. It may be cancelled and called again."""
+        """Deliver frames until the channel ends. This may be cancelled and called again."""
         while (received := await self.receive()) is not None:
             for kind, op_id, payload in received:
                 if op := self._ops.get(op_id):
@@ -109,7 +124,10 @@ class Aether:
         self._releases = b""
 
     async def start(self, op_id: bytes, frame: bytes, defer: Defer | None = None) -> "Op":
-        """Sends a frame that starts an operation. Use the result in `async with`."""
+        """Send a frame that starts an operation, and return its handle for use in `async with`.
+
+        With `defer`, the handle's release is handed to that function when the block ends.
+        """
         await self._stream.drain()
         self.check()
         if op_id in self._ops:
@@ -119,18 +137,22 @@ class Aether:
         return op
 
     async def join(self, op_id: bytes, target: bytes, defer: Defer | None = None) -> "Op":
-        """A further handle on a kept operation. Its methods raise NotFound if there is none."""
+        """Return a further handle on the retained operation `target`.
+
+        If there is no such operation, the handle's methods raise NotFound.
+        """
         op = await self.start(op_id, frames.frame(lib.FRAME_JOIN, op_id, target), defer)
         op.ends_with_block = False
         return op
 
     async def listing(self, op_id: bytes) -> list[Listed]:
+        """Return the retained processes."""
         async with await self.start(op_id, frames.frame(lib.FRAME_LIST, op_id)) as op:
             op.ends_with_block = False
             return await op.listing()
 
     async def processes_until(self) -> float:
-        """The last moment at which the sandbox had a process, on the monotonic clock."""
+        """Return the last moment at which the sandbox had a process, on the monotonic clock."""
         op_id = os.urandom(16)
         op = await self.start(op_id, frames.frame(lib.FRAME_ASK_PROCESSES, op_id))
         try:
@@ -140,11 +162,11 @@ class Aether:
 
     @property
     def has_operations(self) -> bool:
-        """Whether anything waits for an answer from it."""
+        """Whether any operation is waiting for an answer from aether."""
         return bool(self._ops)
 
     def fail_operations(self, error: Callable[[], DSecError]) -> None:
-        """Those in flight raise what `error` makes. Later ones are not affected."""
+        """Make the operations in flight raise what `error` returns. Later ones are not affected."""
         for op in self._ops.values():
             op.failure = error
             op.changed.unpark_all()
@@ -153,54 +175,59 @@ class Aether:
         return frames.parse_done(payload)
 
     def forget(self, target: bytes) -> None:
-        """Ends a kept operation, and does not wait for that."""
+        """End a retained operation, without waiting for its end."""
         op_id = os.urandom(len(target))
         self.send(frames.frame(lib.FRAME_JOIN, op_id, target))
         self.send(frames.control(op_id, lib.CONTROL_FORGET, 0))
         self.release(op_id, True, now=True)
 
     def set_paused(self, paused: bool) -> None:
-        """aether freezes the commands, and stops the clock of their timeouts."""
+        """Have aether freeze the commands and stop the clocks of their timeouts, or undo that."""
         self.is_paused = paused
         self.send(frames.pause(paused, self._is_held))
 
     def set_held(self, held: bool) -> None:
-        """As a pause, but it ends with this daemon."""
+        """Begin or end a hold, which is like a pause but does not outlast this daemon."""
         self._is_held = held
         self.set_paused(self.is_paused)
 
     def end_disk_hold(self) -> None:
-        """Let its processes go on, if it has held them still because the node's disk ran low."""
+        """Thaw the processes, if aether has frozen them because the node's disk ran low."""
         if self._may_hold_for_disk:
             self._may_hold_for_disk = False
             self.set_paused(self.is_paused)
 
     def touch(self) -> None:
-        """aether keeps the idle time, for the next daemon."""
+        """Reset the sandbox's idle time, which aether keeps for the next daemon."""
         self.release(frames.NO_ID, True, now=True)
 
     def detach(self, op_id: bytes) -> None:
+        """Stop delivering frames to an operation."""
         del self._ops[op_id]
 
     def release(self, op_id: bytes, delivered: bool, *, now: bool) -> None:
-        """Unless it frees much, this waits to travel with the next frame, to save a wake-up."""
+        """Release a handle, and say whether its result was `delivered` to the client.
+
+        Unless `now` is set, the release waits to travel with the next frame, which saves a wake-up.
+        """
         self._releases += frames.release(op_id, delivered)
         if now:
             self.send(b"")
 
     def lost(self, op_id: bytes, message: str) -> DSecError:
-        """The error for when aether says that it lacks something which it should have."""
+        """Return the error for when aether says that it lacks something which it should have."""
         return Unavailable(message)
 
     def refused(self, failure: int, errno: int) -> DSecError:
         return Unavailable(f"aether refused a request: failure and errno {failure, errno}")
 
     def check(self) -> None:
+        """Raise the error that the channel was closed with, if it has been closed."""
         if self._ended is not None:
             raise self._ended()
 
     def close(self, error: Callable[[], DSecError]) -> None:
-        """Operations in flight, and later ones, raise what `error` makes."""
+        """Close the channel. Operations in flight, and later ones, raise what `error` returns."""
         self._ended = error
         self._stream.close()
         for op in self._ops.values():
@@ -208,7 +235,11 @@ class Aether:
 
 
 class Op:
-    """Leaving `async with` releases the handle. With `ends_with_block`, the operation goes too."""
+    """A handle on one operation in aether.
+
+    Leaving `async with` releases the handle. If `ends_with_block` is set, that also kills the
+    operation, unless it is done.
+    """
 
     def __init__(self, aether: Aether, op_id: bytes, defer: Defer | None) -> None:
         self.ends_with_block = True
@@ -249,6 +280,7 @@ class Op:
         self._aether.release(self._id, delivered, now=not small)
 
     def deliver(self, kind: int, payload: Buffer) -> None:
+        """Store a frame that aether sent for this handle, and wake whoever waits for it."""
         if kind == lib.FRAME_DONE:
             self._done = self._aether.parse_done(self._id, payload)
         elif kind == lib.FRAME_DATA:
@@ -269,6 +301,7 @@ class Op:
         self.changed.unpark_all()
 
     async def _wait(self) -> None:
+        """Wait for the next frame, or raise the reason why none will come."""
         self._aether.check()
         if self.failure:
             raise self.failure()
@@ -285,7 +318,7 @@ class Op:
         return self._aether.lost(self._id, message)
 
     async def accepted(self) -> int | Done:
-        """For a kept operation: its pid once it has started, or else its result."""
+        """Return a retained operation's pid once it has started, or its result if it never does."""
         while self._pid is None:
             if self._done is not None:
                 return self._done
@@ -297,12 +330,15 @@ class Op:
             await self._wait()
         return self._done
 
-    async def collect(self, patience: trio.CancelScope) -> Done | None:
-        """The result of a kept operation, which may afterwards go to make room."""
+    async def collect(self, deadline: trio.CancelScope) -> Done | None:
+        """Return a retained operation's result, or None if `deadline` is cancelled first.
+
+        Once the result has been collected, aether may drop it in favour of newer ones.
+        """
         self._aether.send(frames.frame(lib.FRAME_WAIT, self._id))
-        with patience:
+        with deadline:
             return await self.result()
-        await self.control(lib.CONTROL_NONE)  # aether may have had it all along
+        await self.control(lib.CONTROL_NONE)  # the result may have been on its way
         return self._done
 
     async def kill(self) -> Done:
@@ -310,10 +346,11 @@ class Op:
         return await self.result()
 
     def forget(self) -> None:
-        """The operation is no longer kept, and so ends when its first handle has been released."""
+        """Stop retaining the operation, so that it ends once its first handle has been released."""
         self._aether.send(frames.control(self._id, lib.CONTROL_FORGET, 0))
 
     async def control(self, action: int, argument: int = 0) -> None:
+        """Send a CONTROL frame, and wait until aether has handled it."""
         self._pid = None
         self._aether.send(frames.control(self._id, action, argument))
         while self._pid is None:
@@ -330,24 +367,28 @@ class Op:
         return self._listing
 
     async def write(self, offset: int, data: Sequence[Buffer], *, last: bool) -> bool:
-        """Returns once the input has been taken, or has been closed, and says which."""
+        """Write input, and return True once it has been taken, or False if it has been closed."""
         self._wrote = None
         self._aether.send(frames.write_head(self._id, offset, sum(map(len, data)), last), *data)
         while self._wrote is None:
             await self._wait()
         return self._wrote
 
-    async def read(self, stream: int, offset: int, most: int) -> Data:
-        """Waits for output at `offset`, or the first kept past it. Empty at the stream's end."""
-        self._aether.send(frames.read(self._id, stream, offset, most))
+    async def read(self, stream: int, offset: int, max_size: int) -> Data:
+        """Wait for output at `offset`, or for the first that is retained beyond it.
+
+        The content is empty at the stream's end.
+        """
+        self._aether.send(frames.read(self._id, stream, offset, max_size))
         while stream not in self._data:
             await self._wait()
         return self._data.pop(stream)
 
     async def read_within(
-        self, patience: trio.CancelScope, stream: int, offset: int, most: int
+        self, deadline: trio.CancelScope, stream: int, offset: int, max_size: int
     ) -> Data | None:
-        with patience:
-            return await self.read(stream, offset, most)
-        await self.control(lib.CONTROL_NONE)  # aether may have had some all along
+        """Read as `read` does, but return None if `deadline` is cancelled first."""
+        with deadline:
+            return await self.read(stream, offset, max_size)
+        await self.control(lib.CONTROL_NONE)  # the data may have been on its way
         return self._data.pop(stream, None)

@@ -1,6 +1,7 @@
-"""The frames on a sandbox's channel, as `common/protocol.h` defines them.
+"""Encodes and parses the frames on a sandbox's channel.
 
-What arrives is untrusted: a frame either parses into plain values or raises BadFrame.
+`_native/common/protocol.h` has their numbers, and `docs/protocol.md` their payloads. What arrives
+is untrusted: a frame either parses into plain values or raises BadFrame.
 """
 
 import struct
@@ -29,10 +30,12 @@ _POSITION = struct.Struct("<QI")
 
 
 class BadFrame(Exception):
-    pass
+    """A sandbox has sent bytes that are not a valid frame."""
 
 
 class Hello(NamedTuple):
+    """The first frame that aether sends on each connection."""
+
     version: int
     is_ready: bool
     idle_s: float
@@ -40,21 +43,27 @@ class Hello(NamedTuple):
 
 
 class Output(NamedTuple):
+    """The summary of one output stream that comes with a result, and its first bytes."""
+
     total: int
-    """How many bytes the stream has had, kept or not."""
+    """How many bytes the stream has had, whether they were retained or not."""
     kept: int
     start: bytes
 
 
 class Data(NamedTuple):
+    """A piece of an output stream, in answer to a READ."""
+
     stream: int
     errno: int
-    """What ended the stream, if its writer did not."""
+    """The errno that ended the stream, or 0."""
     offset: int
     content: Buffer
 
 
 class Listed(NamedTuple):
+    """One retained process, in answer to a LIST."""
+
     id: bytes
     pid: int
     flags: int
@@ -64,7 +73,10 @@ class Listed(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """What a command has, be it a process of its own or a session's."""
+    """The settings of a command, whether it is a process of its own or runs in a session.
+
+    Of each output, the first `head` and the last `tail` bytes are retained.
+    """
 
     flags: int
     timeout_ms: int
@@ -73,6 +85,8 @@ class Settings(NamedTuple):
 
 
 class Program(NamedTuple):
+    """What a new process runs, as which user and where."""
+
     user: bytes
     cwd: bytes
     argv: list[bytes]
@@ -80,7 +94,7 @@ class Program(NamedTuple):
 
 
 class Waits(NamedTuple):
-    """What a command's clock has measured, as `aether/op.h` describes it."""
+    """What a command's clock has measured, as `_native/aether/op.h` describes it."""
 
     io_ns: int
     io_moved_on_at_ns: int
@@ -91,6 +105,8 @@ class Waits(NamedTuple):
 
 
 class Done(NamedTuple):
+    """The result of an operation."""
+
     failure: int
     errno: int
     ending: int
@@ -101,11 +117,11 @@ class Done(NamedTuple):
     stalled_ns: int
     memory_stalled_ns: int
     asked_ns: int
-    """On the sandbox's monotonic clock, as the next is."""
+    """This and `finished_ns` are on the sandbox's monotonic clock."""
     finished_ns: int
     outputs: tuple[Output, Output]
     waits: Waits | None = None
-    """None if it had no clock, or if its aether is of the first release."""
+    """This is None if the operation had no clock, or if its aether is of the first release."""
 
 
 def frame(kind: int, op_id: bytes, *fields: bytes) -> bytes:
@@ -118,21 +134,26 @@ def id_of(whole_frame: bytes) -> bytes:
 
 
 def split(whole_frame: bytes) -> tuple[int, Buffer]:
-    """Its type and its payload."""
+    """Return a frame's type and its payload."""
     return _HEADER.unpack_from(whole_frame)[1], memoryview(whole_frame)[_HEADER.size :]
 
 
 def timeout_of(whole_frame: bytes) -> float | None:
-    """In seconds, for a command that starts at once and never waits for its caller."""
+    """Return a command's timeout in seconds, or None.
+
+    Only a command that starts at once, and never waits for its caller, counts as having one.
+    """
     kind, payload = split(whole_frame)
     if kind != lib.FRAME_RUN:
         return None
     settings = Settings._make(_RUN.unpack_from(payload))
-    return None if settings.flags & lib.OP_LOSSLESS else settings.timeout_ms / 1000 or None
+    if settings.flags & lib.OP_LOSSLESS:
+        return None
+    return settings.timeout_ms / 1000 or None
 
 
 def any_timeout_of(whole_frame: bytes) -> float | None:
-    """In seconds, for any command, also one that first waits for its turn in a session."""
+    """Return the timeout in seconds of any command, even one that is queued in a session."""
     kind, payload = split(whole_frame)
     if kind not in (lib.FRAME_RUN, lib.FRAME_SESSION_EXEC):
         return None
@@ -161,9 +182,15 @@ def _program(program: Program) -> bytes:
 
 
 def run(op_id: bytes, settings: Settings, program: Program, input: bytes, size: int = 0) -> bytes:
-    """`size` is a terminal's: rows << 16 | columns."""
-    fields = (_RUN.pack(*settings), _U32.pack(size), _program(program), _sized(input))
-    return frame(lib.FRAME_RUN, op_id, *fields)
+    """Encode a RUN frame. `size` is that of a terminal, as rows << 16 | columns."""
+    return frame(
+        lib.FRAME_RUN,
+        op_id,
+        _RUN.pack(*settings),
+        _U32.pack(size),
+        _program(program),
+        _sized(input),
+    )
 
 
 def session(op_id: bytes, program: Program) -> bytes:
@@ -173,8 +200,9 @@ def session(op_id: bytes, program: Program) -> bytes:
 def session_exec(
     op_id: bytes, settings: Settings, session_id: bytes, text: bytes, input: bytes
 ) -> bytes:
-    fields = (_RUN.pack(*settings), session_id, _text(text), _sized(input))
-    return frame(lib.FRAME_SESSION_EXEC, op_id, *fields)
+    return frame(
+        lib.FRAME_SESSION_EXEC, op_id, _RUN.pack(*settings), session_id, _text(text), _sized(input)
+    )
 
 
 def connect(op_id: bytes, port: int) -> bytes:
@@ -182,7 +210,7 @@ def connect(op_id: bytes, port: int) -> bytes:
 
 
 def accept(op_id: bytes, port: int, *, ends_with_daemon: bool) -> bytes:
-    """Port 0 stands for the abstract Unix socket `dsec`."""
+    """Encode an ACCEPT frame. Port 0 stands for the abstract Unix socket `dsec`."""
     return frame(lib.FRAME_ACCEPT, op_id, _PAIR.pack(port, ends_with_daemon))
 
 
@@ -218,13 +246,13 @@ def file(
 
 
 def write_head(op_id: bytes, offset: int, size: int, last: bool) -> bytes:
-    """What goes before the data."""
+    """Encode the part of a WRITE frame that goes before its `size` bytes of data."""
     head = _POSITION.pack(offset, last) + _U32.pack(size)
     return _HEADER.pack(len(head) + size, lib.FRAME_WRITE, op_id) + head
 
 
-def read(op_id: bytes, stream: int, offset: int, most: int) -> bytes:
-    return frame(lib.FRAME_READ, op_id, _READ.pack(stream, offset, most))
+def read(op_id: bytes, stream: int, offset: int, max_size: int) -> bytes:
+    return frame(lib.FRAME_READ, op_id, _READ.pack(stream, offset, max_size))
 
 
 def _unpack(layout: struct.Struct, payload: Buffer, at: int = 0) -> tuple[Any, ...]:
@@ -240,12 +268,12 @@ def _slice(payload: Buffer, at: int, size: int) -> Buffer:
 
 
 def parse_number(payload: Buffer) -> int:
-    """ACCEPTED."""
+    """Parse the payload of an ACCEPTED frame, which is a pid."""
     return int(_unpack(_U32, payload)[0])
 
 
 def parse_moment(payload: Buffer) -> float:
-    """PROCESSES_UNTIL, in seconds on the monotonic clock."""
+    """Parse the payload of a PROCESSES_UNTIL frame into seconds on the monotonic clock."""
     return float(_unpack(_U64, payload)[0] / 1e9)
 
 
@@ -255,13 +283,13 @@ def parse_hello(payload: Buffer) -> Hello:
 
 
 def parse_pair(payload: Buffer) -> tuple[int, int]:
-    """REFUSED, NOTED, LAUNCHED and STEP_FAILED."""
+    """Parse the two numbers of a REFUSED, EVENT, LAUNCHED or ACTION_FAILED frame."""
     first, second = _unpack(_PAIR, payload)
     return first, second
 
 
 def parse_wrote(payload: Buffer) -> tuple[int, bool]:
-    """How much input has come, and whether all of it was taken."""
+    """Parse a WROTE frame into how much input has come, and whether all of it was taken."""
     offset, is_open = _unpack(_POSITION, payload)
     return offset, bool(is_open)
 
@@ -309,12 +337,14 @@ class FrameReader:
         self._missing = 0
 
     def feed(self, data: Buffer) -> list[tuple[int, bytes, Buffer]]:
+        """Take more bytes, and return the frames that they complete."""
         if self._held:
             self._held.append(data)
             self._missing -= len(data)
             if self._missing > 0:
                 return []
-            data, self._held = b"".join(self._held), []
+            data = b"".join(self._held)
+            self._held = []
         rest = memoryview(data)
         frames: list[tuple[int, bytes, Buffer]] = []
         end = _HEADER.size
@@ -322,10 +352,13 @@ class FrameReader:
             size, kind, op_id = _HEADER.unpack_from(rest)
             if size > MAX_PAYLOAD:
                 raise BadFrame(f"a frame of {size} bytes passes the limit")
-            if (end := _HEADER.size + size) > len(rest):
+            end = _HEADER.size + size
+            if end > len(rest):
                 break
             frames.append((kind, op_id, rest[_HEADER.size : end]))
-            rest, end = rest[end:], _HEADER.size
+            rest = rest[end:]
+            end = _HEADER.size
         if rest:
-            self._held, self._missing = [rest], end - len(rest)
+            self._held = [rest]
+            self._missing = end - len(rest)
         return frames

@@ -1,4 +1,4 @@
-"""Finds the daemon's own cgroups, and on v2 makes room for children below them."""
+"""Finds the daemon's own cgroups on the host, and on v2 enables controllers for children below."""
 
 import contextlib
 import errno
@@ -23,7 +23,7 @@ from libdsec.errors import Unsupported
 CONTROLLERS = ("memory", "pids", "cpu")
 UNIFIED = "unified"
 RUN_PREFIX = "dsec-run-"
-"""Starts the name of the cgroup that bounds a whole test or benchmark run."""
+"""The name of the cgroup that bounds a whole test or benchmark run starts with this."""
 _LEAF = "dsec-host"
 _ENABLED_BY_US = "trusted.dsec.enabled."
 _IN_SCOPE = "DSEC_IN_SYSTEMD_SCOPE"
@@ -52,18 +52,21 @@ class Cgroup(Controller):  # type: ignore[misc]
 
 
 def memory_v1(path: Path) -> Any:
+    """Return the files of a v1 memory cgroup."""
     return MemoryController(Node(bytes(path)))
 
 
 @dataclass(frozen=True)
 class OwnCgroups:
+    """The cgroups below which a daemon builds its tree."""
+
     version: int
     """The version that holds the controllers. The v2 tree is used either way, to kill and count."""
     folders: dict[str, Path]
-    """By controller on v1, and under UNIFIED."""
+    """The v2 cgroup is under UNIFIED, and on v1 the others are under their controllers' names."""
 
     def folder(self, controller: str) -> Path:
-        """The cgroup that has this controller's files, on either version."""
+        """Return the cgroup that has this controller's files, on either version."""
         return self.folders.get(controller, self.folders[UNIFIED])
 
 
@@ -71,13 +74,14 @@ class Mount(NamedTuple):
     """One mount of a cgroup tree, as this process sees it."""
 
     trees: set[str]
-    """UNIFIED, or the names of its controllers, among its other mount options."""
+    """This holds UNIFIED or, on v1, the mount's options, which include its controllers' names."""
     root: Path
-    """The cgroup that it shows at its top."""
+    """The cgroup that the mount shows at its top."""
     point: Path
 
 
 def cgroup_mounts() -> list[Mount]:
+    """Return the mounts of cgroup trees, of both versions."""
     mounts = []
     for line in Path("/proc/self/mountinfo").read_text(errors="surrogateescape").splitlines():
         fields = [re.sub(r"\\([0-7]{3})", lambda m: chr(int(m[1], 8)), f) for f in line.split(" ")]
@@ -107,21 +111,24 @@ def folders_of(paths: Mapping[str, str]) -> dict[str, Path]:
 
 
 def paths_of(folder: Path) -> dict[str, str]:
-    """The reverse of `folders_of`. The result holds in other mount namespaces too."""
+    """Return a cgroup's path in each tree of its mount, which is the reverse of `folders_of`.
+
+    The result holds in other mount namespaces too.
+    """
     mount = [each for each in cgroup_mounts() if folder.is_relative_to(each.point)][-1]
     path = mount.root / folder.relative_to(mount.point)
     return dict.fromkeys(mount.trees & _own_paths().keys(), str(path))
 
 
 def cgroups_in_each_tree(instead: Path | None = None) -> dict[str, Path]:
-    """This process's cgroup in every tree that is mounted, by controller and under UNIFIED."""
+    """Return this process's cgroup in every mounted tree, by controller and under UNIFIED."""
     return folders_of({tree: str(instead or path) for tree, path in _own_paths().items()})
 
 
 def find_own_cgroups(instead: Path | None = None) -> OwnCgroups:
-    """`instead` is another cgroup's path, the same in each tree."""
-    everywhere = cgroups_in_each_tree(instead)
-    folders = {name: each for name, each in everywhere.items() if name in (*CONTROLLERS, UNIFIED)}
+    """Return this process's cgroups, or those at the path `instead` in each tree."""
+    in_all_trees = cgroups_in_each_tree(instead)
+    folders = {name: each for name, each in in_all_trees.items() if name in (*CONTROLLERS, UNIFIED)}
     if UNIFIED not in folders:
         raise Unsupported(
             "no cgroup v2 tree is mounted. Beside v1 controllers, mount an empty one: "
@@ -135,13 +142,13 @@ def find_own_cgroups(instead: Path | None = None) -> OwnCgroups:
 
 
 def host_pids() -> int:
-    """How many processes and threads the whole host can have."""
+    """Return how many processes and threads the whole host can have."""
     kernel = Path("/proc/sys/kernel")
     return min(int((kernel / name).read_text()) for name in ("pid_max", "threads-max"))
 
 
 def lowest_limit(cgroup: Path, file: str, ceiling: int) -> int:
-    """The lowest number in `file` among a cgroup and its ancestors, or `ceiling` if it is lower."""
+    """Return the lowest number in `file` among a cgroup and its ancestors, at most `ceiling`."""
     limits = [ceiling]
     for folder in (cgroup, *cgroup.parents):
         with contextlib.suppress(FileNotFoundError):
@@ -151,7 +158,7 @@ def lowest_limit(cgroup: Path, file: str, ceiling: int) -> int:
 
 
 def is_populated(cgroup: Path) -> bool:
-    """Whether any process is in this v2 cgroup, or below it."""
+    """Return whether any process is in this v2 cgroup, or below it."""
     try:
         return bool(Cgroup(cgroup).events["populated"])
     except FileNotFoundError:
@@ -159,15 +166,18 @@ def is_populated(cgroup: Path) -> bool:
 
 
 def remove_cgroups(folders: Iterable[Path | str], timeout_s: float = 30) -> None:
-    """A cgroup can stay busy for a moment after its last process has been reaped."""
-    give_up = time.monotonic() + timeout_s
+    """Remove trees of cgroups, retrying for up to `timeout_s`.
+
+    A cgroup can stay busy for a moment after its last process has been reaped.
+    """
+    deadline = time.monotonic() + timeout_s
     for folder in folders:
         while True:
             try:
                 remove_tree(folder, cgroup=True)
                 break
             except OSError as error:
-                if error.errno != errno.EBUSY or time.monotonic() > give_up:
+                if error.errno != errno.EBUSY or time.monotonic() > deadline:
                     raise
                 time.sleep(0.002)
 
@@ -185,10 +195,10 @@ def _is_root(cgroup: Path) -> bool:
 
 
 def move_to_own_scope(*options: str) -> None:
-    """Under systemd on v2, starts this program again in a delegated scope, if it shares a cgroup.
+    """Start this program again in a delegated systemd scope, if it shares its cgroup.
 
-    systemd may reset the controllers of any cgroup that it has not delegated. `options` are for
-    `systemd-run`.
+    This applies only under systemd on v2, where systemd may reset the controllers of any cgroup
+    that it has not delegated. `options` are for `systemd-run`.
     """
     own = find_own_cgroups()
     folder = own.folders[UNIFIED]
@@ -210,11 +220,13 @@ def _move_all(source: Path, target: Path) -> None:
 
 
 class Delegation:
-    """Turns the controllers on for a v2 cgroup's children, and puts it back as it was.
+    """Enables the controllers for a v2 cgroup's children, and later puts the cgroup back.
 
-    Only a cgroup with no processes of its own may do so, the root aside. They move to a child.
+    The kernel lets a cgroup other than the root do so only if it has no processes of its own, so
+    those are moved to a child.
+
     Several daemons may share the cgroup, and the last to leave puts it back. So the controllers
-    that they turned on are noted in an extended attribute of the cgroup itself.
+    that they enabled are recorded in extended attributes of the cgroup itself.
     """
 
     def __init__(self, own: Path) -> None:
@@ -227,8 +239,8 @@ class Delegation:
             )
         self._lock = os.open(self.folder / "cgroup.subtree_control", os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_SH)
-        with (self.folder / "cgroup.procs").open() as turn:
-            fcntl.flock(turn, fcntl.LOCK_EX)  # so that only one of us is moving processes
+        with (self.folder / "cgroup.procs").open() as mutex:
+            fcntl.flock(mutex, fcntl.LOCK_EX)  # so that only one of us is moving processes
             self._enable_controllers()
 
     def _enable_controllers(self) -> None:
@@ -237,7 +249,9 @@ class Delegation:
         self._note_as_ours(needed)
         if (self.folder / _LEAF).exists() and not self._ours():
             self._note_as_ours(CONTROLLERS)  # release 0.1.0 turned them on, and kept no notes
-        for tries_left in reversed(range(20 if needed else 0)):
+        if not needed:
+            return
+        for tries_left in reversed(range(20)):
             if not _is_root(self.folder):
                 (self.folder / _LEAF).mkdir(exist_ok=True)
                 _move_all(self.folder, self.folder / _LEAF)
@@ -245,7 +259,7 @@ class Delegation:
                 cgroup.enable(needed)
                 break
             except OSError as error:
-                if error.errno != errno.EBUSY or not tries_left:  # EBUSY: one forked meanwhile
+                if error.errno != errno.EBUSY or not tries_left:  # EBUSY: a process has forked
                     raise
 
     def _note_as_ours(self, names: Iterable[str]) -> None:

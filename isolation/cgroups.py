@@ -1,4 +1,7 @@
-"""The node's cgroup tree: class, sandbox, command. `docs/architecture.md` draws it."""
+"""The node's tree of cgroups, whose levels are CPU class, sandbox and command.
+
+`docs/architecture.md` draws it.
+"""
 
 import contextlib
 import fcntl
@@ -35,7 +38,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
 def node_pids_limit() -> int:
-    """However many sandboxes fill their own limits, the host keeps a quarter of its process ids."""
+    """Return the limit on all sandboxes' processes, which leaves the host a quarter of its pids."""
     return host_pids() * 3 // 4
 
 
@@ -43,20 +46,22 @@ def _quota(limits: Limits) -> int:
     return round((limits.cpu_cores or 0) * _PERIOD_US)
 
 
-def _most_quota_v1(folder: Path) -> float:
-    """V1 refuses a quota above an ancestor's, where v2 takes the lower."""
-    most = math.inf
+def _max_quota_v1(folder: Path) -> float:
+    """Return the highest CPU quota that a cgroup's ancestors allow.
+
+    Version 1 refuses a quota above an ancestor's, whereas version 2 applies the lower one.
+    """
+    highest = math.inf
     for each in folder.parents:
         with contextlib.suppress(FileNotFoundError):
             if (quota := int((each / "cpu.cfs_quota_us").read_text())) > 0:
-                most = min(
-                    most, quota * _PERIOD_US // int((each / "cpu.cfs_period_us").read_text())
-                )
-    return most
+                period = int((each / "cpu.cfs_period_us").read_text())
+                highest = min(highest, quota * _PERIOD_US // period)
+    return highest
 
 
 def unified_actions(top: str, limits: Limits, owner: int) -> list[Action]:
-    """Fills a sandbox's cgroup on v2, on the host or in a guest."""
+    """Return the actions that set up a sandbox's v2 cgroup, on the host or in a guest."""
     work = Fd.COMMANDS_CGROUP
     return [
         ("write", CWD, f"{top}/cgroup.subtree_control", "+memory +pids +cpu"),
@@ -67,7 +72,7 @@ def unified_actions(top: str, limits: Limits, owner: int) -> list[Action]:
         ("write", work, "memory.max", limits.memory_bytes),
         ("write", work, "pids.max", limits.pids),
         ("write", work, "cpu.max", f"{_quota(limits) or 'max'} {_PERIOD_US}"),
-        # So that each command's out-of-memory kills are counted apart.
+        # This has the kernel count each command's out-of-memory kills apart.
         ("write", work, "cgroup.subtree_control", "+memory"),
         ("chown", work, ".", owner),
     ]
@@ -86,7 +91,8 @@ def _claim(root: Path, state: Path) -> int:
         f"{root}. Stop that node and its sandboxes, or give this daemon an empty state folder"
     )
     with contextlib.ExitStack() as on_failure:
-        on_failure.callback(os.close, fd := os.open(root, _FOLDER))
+        fd = os.open(root, _FOLDER)
+        on_failure.callback(os.close, fd)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -100,16 +106,22 @@ def _claim(root: Path, state: Path) -> int:
 
 
 class CgroupTree:
-    """`record` is a file that names the tree. While it is in use, later daemons take it over."""
+    """Owns the node's cgroups, and reads and controls those of each sandbox, on v1 and v2 alike.
+
+    A sandbox's cgroup is named CLASS/ID. The launcher makes it, by the plan from `actions`.
+
+    `record` is a file that names the tree, so that a later daemon takes it over while sandboxes run
+    in it. `free_space` is called if that file cannot be written.
+    """
 
     def __init__(
-        self, node_id: str, record: Path, parent: Path | None, make_room: Callable[[], None]
+        self, node_id: str, record: Path, parent: Path | None, free_space: Callable[[], None]
     ) -> None:
         self._record = record
         boot_id = host_records.boot_id()
-        left = json.loads(record.read_text()) if record.exists() else {}
-        roots = {name: Path(path) for name, path in left.get("roots", {}).items()}
-        self.host_restarted = bool(left) and left["boot_id"] != boot_id
+        recorded = json.loads(record.read_text()) if record.exists() else {}
+        roots = {name: Path(path) for name, path in recorded.get("roots", {}).items()}
+        self.host_restarted = bool(recorded) and recorded["boot_id"] != boot_id
         if roots and not self.host_restarted and is_populated(roots[UNIFIED]):
             self._lock = _claim(roots[UNIFIED], record.parent)
             self.roots = roots
@@ -136,7 +148,7 @@ class CgroupTree:
             try:
                 replace_file(record, text)
             except OSError:
-                make_room()
+                free_space()
                 replace_file(record, text)
             self._build()
         except BaseException:
@@ -155,15 +167,16 @@ class CgroupTree:
         # An ancestor's limit must not be met first, or the daemon would run out with the sandboxes.
         above = lowest_limit(self.root("pids").parent, "pids.max", host_pids())
         pids.pids_max = min(node_pids_limit(), above * 3 // 4)
-        self._most_quota = _most_quota_v1(self.root("cpu"))
+        self._max_quota = _max_quota_v1(self.root("cpu"))
         swap = "memory.swap.max" if self.version == 2 else "memory.memsw.limit_in_bytes"
         self._swap_file = swap if (self.root("memory") / swap).exists() else None
 
     def root(self, controller: str) -> Path:
+        """Return the top of the node's tree that has this controller's files."""
         return self.roots.get(controller, self.roots[UNIFIED])
 
     def close(self) -> None:
-        """While sandboxes run, it leaves all as it is."""
+        """Remove the tree, unless sandboxes still run in it."""
         if is_populated(self.roots[UNIFIED]):
             return
         remove_cgroups(self.roots.values())
@@ -173,13 +186,13 @@ class CgroupTree:
             self._delegation.undo()
 
     def take_helper(self, pid: int) -> None:
-        """Moves a process beside the sandboxes, so that it lasts as they do."""
+        """Move a helper process beside the sandboxes, so that it lasts as long as they do."""
         folder = self.roots[UNIFIED] / "helpers"
         folder.mkdir(mode=0o755, exist_ok=True)
         Cgroup(folder).set_property(b"cgroup.procs", pid)
 
     def remove_sandbox(self, name: str) -> None:
-        """`name` is CLASS/ID."""
+        """Remove a sandbox's cgroups, which must be empty, from every tree."""
         remove_cgroups(f"{root}/{name}" for root in self.roots.values())
 
     def kill_sandbox(self, name: str) -> None:
@@ -194,6 +207,7 @@ class CgroupTree:
         return bool(Cgroup(self.roots[UNIFIED] / name).events["frozen"])
 
     def sandboxes(self) -> set[str]:
+        """Return the names of all sandboxes that have a cgroup."""
         folders = (path for root in self.roots.values() for path in root.glob("*/*/cgroup.procs"))
         return {"/".join(path.parts[-3:-1]) for path in folders}
 
@@ -201,7 +215,10 @@ class CgroupTree:
         return is_populated(self.roots[UNIFIED] / name)
 
     def aether_pid(self, name: str) -> int:
-        """Or 0, if it has gone. On v2, a command may be there too for a moment, as its child."""
+        """Return the host's pid of a sandbox's aether, or 0 if it has gone.
+
+        On v2, a new command may be in aether's cgroup for a moment, so this looks for a PID 1.
+        """
         folder = self.roots[UNIFIED] / name / ("init" if self.version == 2 else "")
         with contextlib.suppress(OSError):
             for pid in Cgroup(folder).procs:
@@ -210,13 +227,14 @@ class CgroupTree:
         return 0
 
     def limits_folder(self, controller: str, name: str) -> Path:
+        """Return the cgroup that holds a sandbox's limit for this controller."""
         return self.root(controller) / name / ("work" if self.version == 2 else "")
 
     def _commands(self, name: str) -> list[Path]:
         return [path for path in self.limits_folder(UNIFIED, name).iterdir() if path.is_dir()]
 
     def processes(self, name: str) -> list[int]:
-        """The host's ids of the sandbox's processes, aether aside."""
+        """Return the host's pids of the sandbox's processes, other than aether."""
         pids: list[int] = []
         for command in self._commands(name):
             for folder, _, _ in os.walk(command):
@@ -225,9 +243,10 @@ class CgroupTree:
         return pids
 
     def is_still(self, name: str) -> bool:
+        """Return whether all the sandbox's commands are frozen."""
         try:
             return all(Cgroup(folder).events["frozen"] for folder in self._commands(name))
-        except OSError:  # one has just gone
+        except OSError:  # a command's cgroup has just gone
             return not self.is_running(name)
 
     def usage(self, name: str) -> Usage:
@@ -241,10 +260,10 @@ class CgroupTree:
         return Usage(cpu_us / 1e6, now, peak, len(self.processes(name)), threads)
 
     def stalled_ns(self, name: str) -> int:
-        """How long its threads have waited for a CPU, less what its own limit made them wait.
+        """Return how long the sandbox's threads have waited for a CPU, less its own throttling.
 
-        It is their sum, and loses the share of a thread that ends. The cgroup's pressure figure
-        would be too low: see `_native/common/cpu_wait.h`.
+        This is a sum over the threads, and loses the share of one that ends. The cgroup's pressure
+        figure would be too low: see `_native/common/cpu_wait.h`.
         """
         waited_ns = 0
         for pid in self.processes(name):
@@ -258,18 +277,24 @@ class CgroupTree:
         return waited_ns - throttled_ns
 
     def memory_stalled_ns(self, name: str) -> int:
+        """Return the total time in which all the sandbox's work has waited for memory."""
         text = (self.roots[UNIFIED] / name / "memory.pressure").read_text()
         return 1000 * int(text.rpartition("=")[2])
 
     def set_memory_limit(self, name: str, size: int, *, is_more: bool) -> None:
+        """Change a sandbox's memory limit. `is_more` says whether the limit rises."""
         files = ["memory.max"] if self.version == 2 else ["memory.limit_in_bytes"]
-        if self.version == 1 and self._swap_file:  # which may never be the lower one
+        if self.version == 1 and self._swap_file:
+            # The kernel never lets the limit on memory plus swap be the lower of the two.
             files.insert(0 if is_more else 1, self._swap_file)
         for file in files:
             (self.limits_folder("memory", name) / file).write_text(str(size))
 
     def offer(self, controller: str) -> bool:
-        """Gives sandboxes one more controller, on v2 and if the node has it."""
+        """Enable one more controller for sandboxes, and return whether that was possible.
+
+        It takes v2, and a node that has the controller.
+        """
         if not self._delegation or not self._delegation.add(controller):
             return False
         for folder in ("", *CLASSES):
@@ -277,20 +302,27 @@ class CgroupTree:
         return True
 
     def views(self, name: str) -> dict[str, str]:
-        """What the sandbox sees, read-only: for each place under /sys/fs/cgroup, TREE/PATH."""
+        """Return the cgroups that a sandbox sees, read-only.
+
+        Each key is a folder below its /sys/fs/cgroup, and each value is TREE/PATH.
+        """
         if self.version == 2:
             return {"": f"{UNIFIED}/{name}/work"}
         return {controller: f"{controller}/{name}" for controller in CONTROLLERS}
 
     def inherited(self) -> list[tuple[str, int]]:
-        """The slots that `actions` fills for aether, with the names of its arguments."""
-        memory = [("memory", Fd.MEMORY_CGROUP), ("tasks", Fd.MEMORY_TASKS)]
-        joins = [("join", Fd.PIDS_TASKS), ("join", Fd.CPU_TASKS)]
-        on_v1 = memory + joins if self.version == 1 else []
-        return [("commands", Fd.COMMANDS_CGROUP), *on_v1]
+        """Return the descriptors that `actions` opens for aether, each with its argument's name."""
+        named = [("commands", Fd.COMMANDS_CGROUP)]
+        if self.version == 1:
+            named += [("memory", Fd.MEMORY_CGROUP), ("tasks", Fd.MEMORY_TASKS)]
+            named += [("join", Fd.PIDS_TASKS), ("join", Fd.CPU_TASKS)]
+        return named
 
     def actions(self, name: str, limits: Limits, owner: int) -> list[Action]:
-        """Makes a sandbox's cgroups. `owner` may make and enter children, but change no limit."""
+        """Return the actions that make a sandbox's cgroups.
+
+        The user `owner` may make and enter their children, but can change no limit.
+        """
         top = f"{self.roots[UNIFIED]}/{name}"
         actions: list[Action] = [
             ("mkdir", CWD, top, 0o755),
@@ -318,6 +350,6 @@ class CgroupTree:
         ]
         if self._swap_file:
             actions.append(("write", Fd.MEMORY_CGROUP, self._swap_file, limits.memory_bytes))
-        if quota := int(min(_quota(limits), self._most_quota)):
+        if quota := int(min(_quota(limits), self._max_quota)):
             actions.append(("write", CWD, f"{cpu}/cpu.cfs_quota_us", quota))
         return actions

@@ -1,7 +1,7 @@
 """A container's confinement, as one ordered list of the launcher's actions.
 
-Each container is put together in a copy of the stage, a tiny mount namespace that the launcher
-builds once. Copying the daemon's own would cost more with each layer that it has mounted.
+Each container is put together in a copy of the mount template, a tiny mount namespace that the
+launcher builds once. Copying the daemon's own would cost more with each layer that it has mounted.
 """
 
 import os
@@ -65,6 +65,7 @@ OPEN_OOM_SCORE = ("open", Fd.OOM_SCORE, Fd.HOST_PROC, "self/oom_score_adj", os.O
 
 
 def capabilities(*names: str) -> int:
+    """Return the bit mask of the named capabilities."""
     return sum(1 << getattr(lib, f"CAP_{name}") for name in names)
 
 
@@ -77,21 +78,23 @@ def _hard_limit(kind: int) -> int:
     return resource.getrlimit(kind)[1] % 2**64  # Python gives -1 for none
 
 
-def _masks(folder: str, names: tuple[str, ...], *, stage: str, root: str) -> list[Action]:
+def _masks(folder: str, names: tuple[str, ...], *, template: str, root: str) -> list[Action]:
+    """Return actions that cover each of the named paths with an empty folder or with /dev/null."""
     paths = filter(os.path.exists, (f"{folder}/{name}" for name in names))
     return [
-        ("bind", f"{stage}/empty" if os.path.isdir(path) else f"{stage}/null", root + path)
+        ("bind", f"{template}/empty" if os.path.isdir(path) else f"{template}/null", root + path)
         for path in paths
     ]
 
 
 def etc_files(hostname: str) -> dict[str, str]:
+    """Return the texts of the files that a sandbox is given in /etc, by name."""
     hosts = HOSTS.format(hostname=hostname)
     return {"hosts": hosts, "hostname": f"{hostname}\n", "resolv.conf": _RESOLVER}
 
 
 def mount_points() -> list[Action]:
-    """For a root at /root."""
+    """Return the actions that make the usual top-level folders in a root at /root."""
     return [
         ("open", Fd.ROOT, CWD, "/root", FOLDER),
         # Later actions mount on these by path, so none may be a link.
@@ -102,6 +105,7 @@ def mount_points() -> list[Action]:
 
 
 def dev_entries(skip: str = "") -> list[Action]:
+    """Return the actions that make /dev's links and folders, in the working folder."""
     return [
         *(("symlink", CWD, name, to) for name, to in _DEVICE_LINKS.items() if name != skip),
         *(("mkdir", CWD, name, 0o755) for name in ("pts", "shm", "mqueue")),
@@ -109,6 +113,7 @@ def dev_entries(skip: str = "") -> list[Action]:
 
 
 def dev_mounts(spec: Spec, root_id: int) -> list[Action]:
+    """Return the actions that mount /dev's own file systems, in the working folder."""
     terminals = f"newinstance,ptmxmode=666,mode=620,gid={root_id + 5},max={_MAX_TERMINALS}"
     shm = f"mode=1777,size={spec.limits.shm_bytes}"
     return [
@@ -118,37 +123,44 @@ def dev_mounts(spec: Spec, root_id: int) -> list[Action]:
     ]
 
 
-def mount_template_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Action]:
-    """Prepares a launcher. After the channel come aether, the filters, a lock and the watch."""
+def mount_template_plan(template: Path, sandboxes: Path, cgroups: CgroupTree) -> list[Action]:
+    """Return a launcher's first plan, which builds the mount template and loads the filters.
+
+    After the channel, it comes with descriptors of aether's program, the seccomp filters, the
+    launchers' lock and the watch filter.
+    """
     folders = ["root", "empty", "sandboxes", "disk", "layers", "cgroups"]
     folders += ["sys", "sys-fs", "sys-fs/cgroup"]
     folders += [f"layers/{index}" for index in range(MAX_LAYERS)]
     folders += [f"cgroups/{name}" for name in cgroups.roots]
     folders += [f"sys-fs/cgroup/{name}" for name in CONTROLLERS]
     open_files = min(_hard_limit(resource.RLIMIT_NOFILE), _MAX_OPEN_FILES)
-    most_stack = _hard_limit(resource.RLIMIT_STACK)
+    max_stack = _hard_limit(resource.RLIMIT_STACK)
     core_limit = core_dumps.limit_for_sandboxes()
+    reset_oom_score: list[Action] = []
+    if int(OOM_SCORE.read_text()) < 0:
+        reset_oom_score.append(("write", CWD, str(OOM_SCORE), 0))
     return [
         ("keep", Fd.AETHER, Fd.SECOND),
         ("keep", Fd.LAUNCH_LOCK, Fd.FOURTH),
         ("keep", Fd.WATCH_FILTER, Fd.FIFTH),
         ("rlimit", resource.RLIMIT_NOFILE, open_files, open_files),
-        ("rlimit", resource.RLIMIT_STACK, min(8 << 20, most_stack), most_stack),
+        ("rlimit", resource.RLIMIT_STACK, min(8 << 20, max_stack), max_stack),
         ("rlimit", resource.RLIMIT_CORE, core_limit, core_limit),
-        # So that no sandbox can raise its priority, or has the daemon's shelter from the kernel.
+        # No sandbox may raise its priority, or inherit the daemon's protection from the OOM killer.
         ("rlimit", resource.RLIMIT_RTPRIO, 0, 0),
         ("rlimit", resource.RLIMIT_NICE, 0, 0),
-        *[("write", CWD, str(OOM_SCORE), 0)] * (int(OOM_SCORE.read_text()) < 0),
+        *reset_oom_score,
         ("open", Fd.HOST_PROC, CWD, "/proc", FOLDER),
         ("open", Fd.SCRATCH, Fd.HOST_PROC, "self/ns/mnt", os.O_RDONLY),
         ("unshare", lib.CLONE_NEWNS | lib.CLONE_NEWNET),
         ("loopback",),
         ("private", "/"),
-        ("mount", "tmpfs", str(stage), lib.MS_NOSUID | lib.MS_NOEXEC, "mode=755"),
-        ("chdir", CWD, str(stage)),
+        ("mount", "tmpfs", str(template), lib.MS_NOSUID | lib.MS_NOEXEC, "mode=755"),
+        ("chdir", CWD, str(template)),
         *(("mkdir", CWD, folder, 0o755) for folder in folders),
         ("device", CWD, "null", 1, 3),
-        # They are the host's, so no capability in a sandbox opens them.
+        # These cover hidden paths. They are the host's, so no capability in a sandbox opens them.
         ("open", Fd.FOLDER, CWD, ".", FOLDER),
         ("default", Fd.FOLDER, "shut", stat.S_IFDIR),
         ("default", Fd.FOLDER, "shut-file", stat.S_IFREG),
@@ -161,7 +173,7 @@ def mount_template_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> li
         # One /sys serves all, since each further sysfs mount slows every network namespace's end.
         # It shows the launcher's network namespace, which like theirs has only loopback.
         ("mount", "sysfs", "sys", INERT | lib.MS_RDONLY, ""),
-        *_masks("/sys", _MASKED_IN_SYS, stage=".", root="."),
+        *_masks("/sys", _MASKED_IN_SYS, template=".", root="."),
         ("bind", "sys-fs", "sys/fs"),
         ("pivot", "."),
         ("open", Fd.MOUNT_TEMPLATE, Fd.HOST_PROC, "self/ns/mnt", os.O_RDONLY),
@@ -173,16 +185,18 @@ def mount_template_plan(stage: Path, sandboxes: Path, cgroups: CgroupTree) -> li
 
 
 class ContainerPlanner:
+    """Builds the plan of each container. An executor's plan reuses its root and its devices."""
+
     def __init__(self, cgroups: CgroupTree, *, has_quotas: bool, tied: bool) -> None:
         self._cgroups = cgroups
         self._has_quotas = has_quotas
-        self._masks = _masks("/proc", MASKED_IN_PROC, stage="", root="/root")
+        self._masks = _masks("/proc", MASKED_IN_PROC, template="", root="/root")
         self._masks_beside_a_gpu = [each for each in self._masks if each[2] != "/root/proc/driver"]
         self._tied = tied
         self._pid_1_view = pid_1_view.actions()
 
     def plan(self, spec: Spec, ids: IdRange) -> list[Action]:
-        """It comes with the id range's lock, after the channel."""
+        """Return a container's plan. After the channel, it comes with the id range's lock."""
         cgroup = f"{spec.qos}/{spec.id}"
         held = [*enumerate(spec.qemu.held, FIRST_HELD)] if spec.qemu else ()
         return [
@@ -226,13 +240,16 @@ class ContainerPlanner:
         ]
 
     def root(self, spec: Spec) -> list[Action]:
+        """Return the actions that enter new namespaces and mount the image's overlay at /root."""
         layers = [(Fd.FIRST_LAYER + index, path) for index, path in enumerate(spec.layers)]
         lower = ":".join(f"/layers/{index}" for index in reversed(range(len(layers))))
-        changes, inside = spec.id, f"/sandboxes/{spec.id}"
+        changes = spec.id
+        inside = f"/sandboxes/{spec.id}"
         take_disk: list[Action] = []
         attach_disk: list[Action] = []
         if spec.limits.disk_bytes and not self._has_quotas:
-            changes, inside = f"{spec.id}/{disks.MOUNT}", "/disk"
+            changes = f"{spec.id}/{disks.MOUNT}"
+            inside = "/disk"
             take_disk = [("tree", Fd.SCRATCH, changes)]
             attach_disk = [("attach", Fd.SCRATCH, CWD, inside)]
         # With redirect_dir and index, the image's folders can be renamed and its hard links stay
@@ -258,9 +275,10 @@ class ContainerPlanner:
             *mount_points(),
         ]
 
-    def _root_for_qemu(self, room: VmmOptions) -> list[Action]:
+    def _root_for_qemu(self, options: VmmOptions) -> list[Action]:
+        """Return the actions that build the root of QEMU's jail from the host's own libraries."""
         present = (name for name in _HOSTS_FOLDERS if os.path.exists(f"/{name}"))
-        sources = {name: f"/{name}" for name in present} | {SHIM_PATH[1:]: room.shim}
+        sources = {name: f"/{name}" for name in present} | {SHIM_PATH[1:]: options.shim}
         actions: list[Action] = [
             *(("tree", fd, path) for fd, path in enumerate(sources.values(), Fd.FIRST_LAYER)),
             ("setns", Fd.MOUNT_TEMPLATE),
@@ -278,6 +296,7 @@ class ContainerPlanner:
         return actions
 
     def devices(self, spec: Spec) -> list[Action]:
+        """Return the actions that mount and fill /dev, and leave it as the working folder."""
         size = (1 << 20) + machine_view.cpuinfo_bytes(spec.limits)
         actions: list[Action] = [
             ("mount", "tmpfs", "/root/dev", lib.MS_NOSUID, f"mode=755,size={size},nr_inodes=1k"),
@@ -300,7 +319,10 @@ class ContainerPlanner:
         return actions
 
     def _etc(self, spec: Spec) -> list[Action]:
-        """As under Docker, these files are mounts, so they are no part of the sandbox's changes."""
+        """Return the actions that mount hosts, hostname and resolv.conf in /etc.
+
+        As under Docker, these files are mounts, so they are no part of the sandbox's changes.
+        """
         actions: list[Action] = [("open-inside", Fd.FOLDER, Fd.ROOT, "etc")]
         for name, text in etc_files(spec.hostname).items():
             actions += [
@@ -313,10 +335,12 @@ class ContainerPlanner:
         return actions
 
     def _guards(self, guards: Guards) -> list[Action]:
-        """What has a mount on it cannot be renamed, wherever in the namespace that mount is.
+        """Return the actions that protect and hide paths, and pin the folders above them.
 
-        So the folders above a guarded path get theirs in a second view, which /sys then covers.
-        In the root itself, they would make each rename into such a folder cross devices.
+        The kernel refuses to rename what has a mount on it, wherever in the namespace that mount
+        is. So the folders above a guarded path get their mounts in a second view, which /sys then
+        covers. In the root itself, those mounts would make each rename into such a folder cross
+        devices.
         """
         second_view: list[Action] = [
             ("tree", Fd.SCRATCH, "/root"),
@@ -333,26 +357,26 @@ class ContainerPlanner:
         views = self._cgroups.views(cgroup).items()
         return [
             ("mount", "proc", "/root/proc", INERT, ""),
-            # Opened before it is made read-only, for the settings below.
+            # This is opened before it is made read-only, so that the plan can still write settings.
             ("open", Fd.FOLDER, CWD, "/root/proc/sys", FOLDER),
             ("bind", "/root/proc/sys", "/root/proc/sys"),
             ("restrict", "/root/proc/sys", READ_ONLY),
             *(self._masks_beside_a_gpu if spec.accelerator else self._masks),
             ("bind", "/sys", "/root/sys"),
             # Runtimes such as Java's size themselves by the limits that they find here.
-            *(
-                ("bind", f"/cgroups/{path}", f"/root/sys/fs/cgroup/{place}")
-                for place, path in views
-            ),
+            *(("bind", f"/cgroups/{path}", f"/root/sys/fs/cgroup/{name}") for name, path in views),
         ]
 
     def _exec_actions(self, spec: Spec) -> list[Action]:
         named = [("listen", Fd.LISTENER), ("refusals", Fd.SCRATCH), ("score", Fd.OOM_SCORE)]
         named += self._cgroups.inherited()
-        sharing = spec.ksm + (spec.ksm and spec.fixed_layout)
+        sharing = 0  # an `enum sharing`, as in `_native/aether/child.h`
+        if spec.ksm:
+            sharing = 2 if spec.fixed_layout else 1
         settings = [("tied", int(self._tied)), ("sharing", sharing)]
         if not spec.qemu:
-            named.append(("disk", _DISK_SETTINGS))  # a daemon could not take over a held QEMU
+            # QEMU's jail gets no disk hold, since a daemon could not take over a frozen QEMU.
+            named.append(("disk", _DISK_SETTINGS))
             named.append(("meminfo", Fd.MEMINFO))
             settings.append(("cpus", machine_view.visible_cpus(spec.limits)))
             settings.append(("memory-mb", spec.limits.memory_bytes >> 20))

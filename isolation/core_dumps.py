@@ -21,7 +21,7 @@ def _pattern() -> bytes:
 
 
 def limit_for_sandboxes() -> int:
-    """Return their core limit, both soft and hard.
+    """Return the sandboxes' core limit, both soft and hard.
 
     Raising a hard limit of 0 takes a capability that a daemon in a container may lack, so that is
     tried only on a host that has a handler.

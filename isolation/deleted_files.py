@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from dsec.dsecd._native import lib
 
-_MOST_LINKS = 200_000
+_MAX_LINKS = 200_000
 """A sandbox can make more descriptors than could ever be looked at."""
 _LANDLOCK_MARK = "/memfd:used-landlock"
 """aether opens this once a process of its sandbox has made a Landlock ruleset."""
@@ -45,8 +45,12 @@ def _read(path: str) -> bytes:
 
 
 def _links_of(pid: int) -> Iterator[str]:
-    """Go by the threads, since /proc shows nothing for a process whose first thread has ended."""
-    has_listed_mappings, last_listed = False, 0
+    """Yield the links in /proc to all the files that a process holds.
+
+    This goes by the threads, since /proc shows nothing for a process whose first thread has ended.
+    """
+    has_listed_mappings = False
+    last_listed = 0
     for thread in map(int, _names_in(f"/proc/{pid}/task")):
         yield from (f"/proc/{thread}/cwd", f"/proc/{thread}/root")
         if not (last_listed and lib.share_descriptors(last_listed, thread)):
@@ -59,12 +63,12 @@ def _links_of(pid: int) -> Iterator[str]:
 
 
 def find(pids: Iterable[int], folder: str) -> DeletedFiles:
-    """Look at what those processes hold on the disk that has `folder`. It blocks."""
+    """Measure the deleted files that these processes hold on the disk of `folder`. This blocks."""
     disk_size = os.statvfs(folder).f_blocks  # a file in memory reports another size
     sizes: dict[int, int] = {}
     may_be_more = False
     for number, link in enumerate(link for pid in pids for link in _links_of(pid)):
-        if number == _MOST_LINKS:
+        if number == _MAX_LINKS:
             may_be_more = True
             break
         with contextlib.suppress(OSError):  # it has been closed meanwhile
@@ -83,6 +87,6 @@ def find(pids: Iterable[int], folder: str) -> DeletedFiles:
 
 
 def bytes_written(pids: Iterable[int]) -> int:
-    """How much those processes, and the children that they have waited for, have ever written."""
+    """Return how much these processes, and their reaped children, have ever written."""
     found = (_WRITTEN.search(_read(f"/proc/{pid}/io")) for pid in pids)
     return sum(int(each[1]) for each in found if each)

@@ -14,15 +14,17 @@ from dsec.dsecd._native import lib
 from dsec.isolation import disk_settings
 from libdsec.errors import Unavailable, Unsupported
 
-IMAGE, MOUNT, _DEVICE = "disk.img", "disk", "disk.device"
+IMAGE = "disk.img"
+MOUNT = "disk"
+_DEVICE = "disk.device"
 _BYTES_PER_ENTRY = 8192
 
 
 @functools.lru_cache(maxsize=16)
 def _empty_ext4(size: int, scratch: Path) -> list[tuple[int, bytes]]:
-    """The parts of an empty file system that are not zeros, with their offsets.
+    """Return the parts of an empty file system that are not zeros, with their offsets.
 
-    It has no journal, since it does not outlive the host.
+    The file system has no journal, since it need not survive a crash of the host.
     """
     program = shutil.which("mkfs.ext4", path=f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin")
     if program is None:
@@ -30,7 +32,7 @@ def _empty_ext4(size: int, scratch: Path) -> list[tuple[int, bytes]]:
     with tempfile.TemporaryFile(dir=scratch) as file:
         file.truncate(size)
         fd = file.fileno()
-        # Forced twice, since a layer may have been mounted by the same name in /proc.
+        # -F is given twice, since a layer may have been mounted by the same name in /proc.
         command = [program, "-qFF", "-b4096", "-m0", f"-i{_BYTES_PER_ENTRY}", "-I256"]
         command += ["-O", "^has_journal,^resize_inode,sparse_super2"]
         command += ["-E", "lazy_itable_init=1,nodiscard,num_backup_sb=0", f"/proc/self/fd/{fd}"]
@@ -48,6 +50,7 @@ def _empty_ext4(size: int, scratch: Path) -> list[tuple[int, bytes]]:
 
 
 def write_ext4(path: Path, size: int, scratch: Path) -> None:
+    """Make a sparse file that holds an empty ext4 file system."""
     with path.open("xb", buffering=0) as image:
         image.truncate(size)
         for offset, data in _empty_ext4(size, scratch):
@@ -55,7 +58,12 @@ def write_ext4(path: Path, size: int, scratch: Path) -> None:
 
 
 class Disks:
-    """All but `has_quotas` block. A project's id is the host's id for the sandbox's root."""
+    """Makes the folders of containers that have a disk limit.
+
+    Where the host's file system has project quotas, each folder is a project, whose id is the
+    host's id for the sandbox's root. Elsewhere each gets an ext4 image on a loop device. All the
+    methods block.
+    """
 
     def __init__(self, parent: Path, first_id: int) -> None:
         self.has_quotas = lib.quota_probe(bytes(parent)) == 0
@@ -64,7 +72,7 @@ class Disks:
         self._first_id = first_id
 
     def make(self, folder: Path, size: int, project: int) -> None:
-        """Makes a sandbox's folder. Without quotas, its `MOUNT` is mounted until `hand_over`."""
+        """Make a sandbox's folder. Without quotas, its `MOUNT` stays mounted until `hand_over`."""
         try:
             folder.mkdir(mode=0o700)
             if not self.has_quotas:
@@ -88,7 +96,7 @@ class Disks:
         (folder / _DEVICE).symlink_to(device)
 
     def open_changes(self, folder: Path) -> int:
-        """The folder that has a running sandbox's `upper` and `work`."""
+        """Open the folder that holds a running sandbox's `upper` and `work`."""
         if not (folder / IMAGE).exists():
             return os.open(folder, os.O_PATH)
         _native.mount((folder / _DEVICE).readlink(), folder / MOUNT, "ext4", 0)
@@ -98,7 +106,7 @@ class Disks:
             _native.unmount(folder / MOUNT)
 
     def hand_over(self, folder: Path) -> None:
-        """The sandbox has its own copy of the mount, which goes with it."""
+        """Unmount the daemon's copy of the disk. The sandbox has its own, which goes with it."""
         if (folder / MOUNT).is_mount():
             _native.unmount(folder / MOUNT)
 

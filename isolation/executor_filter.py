@@ -10,7 +10,11 @@ _CLONE_PARENT = 0x8000
 
 
 def adapt(usual: Iterable[Rule]) -> Iterator[Rule]:
-    """It has no aether to fail calls, and its parent, which has no key, enters each room."""
+    """Turn a container's rules into an executor's.
+
+    An executor has no aether to fail calls, so the filter fails them itself. Its fork server has no
+    key, and must still enter each jail.
+    """
     refused = ERRNO | errno.EPERM
     for name, action, conditions in usual:
         if action == NOTIFY:
@@ -20,8 +24,8 @@ def adapt(usual: Iterable[Rule]) -> Iterator[Rule]:
     # These two need a capability, which no call has.
     yield "setns", ALLOW, []
     barred = [each for each in NAMESPACES if each != lib.CLONE_NEWPID]
-    barred.append(_CLONE_PARENT)  # it would leave the parent a process to reap
+    barred.append(_CLONE_PARENT)  # it would leave the fork server a process to reap
     yield "clone", ALLOW, [(0, MASKED_EQ, sum(barred), 0)]
     for flag in barred:
         yield "clone", refused, [(0, MASKED_EQ, flag, flag)]
-    yield "ptrace", refused, []  # a traced process can hold up its room's end
+    yield "ptrace", refused, []  # a traced process can hold up its jail's end

@@ -26,7 +26,10 @@ class Machine(NamedTuple):
 
     @classmethod
     def for_limit(cls, memory_bytes: int) -> "Machine":
-        """It has as many CPUs as a container with that limit on memory, and none on CPUs."""
+        """Return the machine for a memory limit.
+
+        It has as many CPUs as a container with that limit on memory, and none on CPUs.
+        """
         limits = Limits(memory_bytes, cpu_cores=None, pids=0, shm_bytes=0, disk_bytes=None)
         return cls(memory_bytes, machine_view.visible_cpus(limits))
 
@@ -45,7 +48,7 @@ def _meminfo(machine: Machine) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def files_of(machine: Machine, cgroup_version: int, most_pids: int) -> dict[str, str]:
+def files_of(machine: Machine, cgroup_version: int, max_pids: int) -> dict[str, str]:
     """Return the texts that describe the machine, by their paths below /sys/fs."""
     cpus = f"0-{machine.cpus - 1}" if machine.cpus > 1 else "0"
     quota_us = machine.cpus * _PERIOD_US
@@ -58,7 +61,7 @@ def files_of(machine: Machine, cgroup_version: int, most_pids: int) -> dict[str,
             "memory.swap.max": 0,
             "cpu.max": f"{quota_us} {_PERIOD_US}",
             "cpuset.cpus.effective": cpus,
-            "pids.max": most_pids,
+            "pids.max": max_pids,
         }
     else:
         limits = {
@@ -68,7 +71,7 @@ def files_of(machine: Machine, cgroup_version: int, most_pids: int) -> dict[str,
             "cpu/cpu.cfs_quota_us": quota_us,
             "cpu/cpu.cfs_period_us": _PERIOD_US,
             "cpuset/cpuset.cpus": cpus,
-            "pids/pids.max": most_pids,
+            "pids/pids.max": max_pids,
         }
     return {
         f"{_FOLDER}/meminfo": _meminfo(machine),

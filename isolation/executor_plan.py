@@ -18,26 +18,32 @@ from dsec.isolation.container_plan import (
 from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.plan import CWD, Action, Fd
 
-_PARENT_CAPABILITIES = capabilities("SYS_ADMIN", "SYS_CHROOT")
+_FORK_SERVER_CAPABILITIES = capabilities("SYS_ADMIN", "SYS_CHROOT")
 # With SYS_PTRACE, the executor writes its answers to `sysinfo` and `sched_getaffinity` into a call.
-_EXECUTOR_CAPABILITIES = _PARENT_CAPABILITIES | capabilities(
+_EXECUTOR_CAPABILITIES = _FORK_SERVER_CAPABILITIES | capabilities(
     "NET_ADMIN", "SETUID", "SETGID", "KILL", "DAC_OVERRIDE", "SYS_PTRACE"
 )
 
 
 def masks_for_calls(spec: Spec) -> list[str]:
-    """Each is a mount for every call, so those that only the host's root can read are left out."""
+    """Return the paths to cover in each call's /proc. A folder's path ends with a slash.
+
+    Each costs a mount for every call, so those that only the host's root can read are left out.
+    """
     shown = ["driver"] if spec.accelerator else []
     paths = filter(os.path.exists, (f"/proc/{n}" for n in MASKED_IN_PROC if n not in shown))
-    return [path + "/" * os.path.isdir(path) for path in paths if os.stat(path).st_mode & 0o4]
+    readable = [path for path in paths if os.stat(path).st_mode & stat.S_IROTH]
+    return [f"{path}/" if os.path.isdir(path) else path for path in readable]
 
 
 def plan_executor(
     planner: ContainerPlanner, cgroups: CgroupTree, spec: Spec, ids: IdRange
 ) -> list[Action]:
-    """After the lock come its channel, a file with the key, its program and its library.
+    """Return an executor's plan.
 
-    Each call copies these mounts, so they are few. The executor makes the rest, for each call.
+    After the id range's lock, it comes with descriptors of the executor's channel, a file with the
+    key, its program and its library. Each call copies the mounts that are made here, so they are
+    few. The executor makes the rest for each call.
     """
     named = [("channel", Fd.THIRD), ("key", Fd.FOURTH), ("library", Fd.SIXTH)]
     named += [("score", Fd.OOM_SCORE), *cgroups.inherited()]
@@ -67,7 +73,7 @@ def plan_executor(
         ("file-owner", ids.creator),
         ("setns", Fd.USER_NAMESPACE),
         ("write", Fd.FOLDER, "user/max_user_namespaces", 0),
-        ("capabilities", _EXECUTOR_CAPABILITIES, _PARENT_CAPABILITIES),
+        ("capabilities", _EXECUTOR_CAPABILITIES, _FORK_SERVER_CAPABILITIES),
         ("inherit", Fd.SECOND),
         *(("inherit", fd) for _, fd in named),
         ("exec", Fd.FIFTH, " ".join(["executor", *(f"{n}={v}" for n, v in named)])),

@@ -1,10 +1,16 @@
-"""The terms in which the rules of a system call filter are written. They are libseccomp's."""
+"""The terms in which the rules of a seccomp filter are written, which are libseccomp's."""
 
 from collections.abc import Iterator
 
 from dsec.dsecd._native import lib
 
-ALLOW, ERRNO, NOTIFY, KILL_PROCESS = 0x7FFF0000, 0x00050000, 0x7FC00000, 0x80000000
+# The actions of a rule. ERRNO is combined with the errno to return.
+ALLOW = 0x7FFF0000
+ERRNO = 0x00050000
+NOTIFY = 0x7FC00000
+KILL_PROCESS = 0x80000000
+
+# The comparisons of a condition.
 NE, EQ, GT, MASKED_EQ = 1, 4, 6, 7
 
 NAMESPACES = [
@@ -19,9 +25,10 @@ Rule = tuple[str, int, list[Condition]]
 
 
 def outside(prefixes: list[tuple[int, int]], bit: int, value: int = 0) -> Iterator[tuple[int, int]]:
-    """Masks and values that match each 16-bit number that none of `prefixes` matches.
+    """Yield masks and values that match each number of `bit` bits that none of `prefixes` matches.
 
     A rule cannot say "all but", so this walks the binary tree of numbers from the top bit down.
+    `value` gives the higher bits, of 16 in all.
     """
     mask = 0xFFFF >> bit << bit
     below = [(m, v) for m, v in prefixes if v & mask == value]
@@ -35,7 +42,11 @@ def outside(prefixes: list[tuple[int, int]], bit: int, value: int = 0) -> Iterat
 def only(
     name: str, when: list[Condition], argument: int, passed: list[tuple[int, int]], error: int
 ) -> Iterator[Rule]:
-    """Allows the call if the argument's low 16 bits match a mask and value, and else fails it."""
+    """Yield rules that allow a call only if an argument's low 16 bits match one of `passed`.
+
+    Each of those is a mask and a value. Otherwise the call fails with `error`. The rules apply only
+    where the conditions `when` hold.
+    """
     for mask, value in passed:
         yield name, ALLOW, [*when, (argument, MASKED_EQ, mask, value)]
     for mask, value in outside(passed, 16):

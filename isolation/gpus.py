@@ -1,4 +1,7 @@
-"""Finds the host's NVIDIA GPUs and MIG instances, and gathers their driver's files. It blocks."""
+"""Finds the host's NVIDIA GPUs and MIG instances, and gathers their driver's files.
+
+The functions that read the host block.
+"""
 
 import contextlib
 import json
@@ -23,27 +26,33 @@ _LDCONFIG = shutil.which("ldconfig") or "/sbin/ldconfig"
 
 
 class Inventory(NamedTuple):
+    """The host's GPUs, and the files, links and variables of the driver that they need."""
+
     gpus: dict[str, tuple[Device, ...]]
-    """By name, with all the devices that each needs."""
+    """All the devices that each GPU needs, by its name."""
     files: Sequence[str] = ()
     links: Sequence[tuple[str, str]] = ()
-    """A name, and its target."""
+    """Each link is a name and its target."""
     variables: Mapping[str, str] = {}
 
 
-def _device(path: str, host_path: str | Path, numbers: Sequence[int | None] = (None,)) -> Device:
+def _device(
+    path: str, host_path: str | Path, major: int | None = None, minor: int | None = None
+) -> Device:
+    """Describe a device. Its numbers are read from `host_path` unless both are given."""
     if not re.fullmatch(r"/dev/([\w-]+/)?\w[\w.-]*", path):
         raise ValueError(f"{path!r} is not a device's path")
-    if None in numbers:
-        numbers = (os.major(found := os.stat(host_path).st_rdev), os.minor(found))
-    return Device._make((path.removeprefix("/dev/"), *numbers))
+    if major is None or minor is None:
+        number = os.stat(host_path).st_rdev
+        major, minor = os.major(number), os.minor(number)
+    return Device(path.removeprefix("/dev/"), major, minor)
 
 
 def _devices_of(edits: dict[str, Any]) -> list[Device]:
-    """Graphics are left out, since the system call filter would refuse them."""
+    """Return the devices in CDI edits, less those for graphics, whose ioctls the filter refuses."""
     return [
         _device(
-            each["path"], each.get("hostPath", each["path"]), (each.get("major"), each.get("minor"))
+            each["path"], each.get("hostPath", each["path"]), each.get("major"), each.get("minor")
         )
         for each in edits.get("deviceNodes") or ()
         if not each["path"].startswith(("/dev/dri/", "/dev/nvidia-modeset"))
@@ -51,8 +60,13 @@ def _devices_of(edits: dict[str, Any]) -> list[Device]:
 
 
 def _of_description(spec: dict[str, Any]) -> Inventory:
-    """Its hooks are programs for a runtime. Only the links that they would make are taken."""
-    common, gpus = spec.get("containerEdits") or {}, dict[frozenset[Device], str]()
+    """Read a CDI description.
+
+    Its hooks are programs for a container runtime, so only the links that they would make are
+    taken.
+    """
+    common = spec.get("containerEdits") or {}
+    gpus: dict[frozenset[Device], str] = {}
     for each in spec["devices"]:
         if each["name"] != "all":  # the rest are listed twice, by number and by UUID
             nodes = frozenset(_devices_of(common) + _devices_of(each["containerEdits"]))
@@ -64,7 +78,7 @@ def _of_description(spec: dict[str, Any]) -> Inventory:
     words = [word for hook in common.get("hooks") or () for word in hook.get("args") or ()]
     links = (word.partition("::") for word in words if "::" in word)
     return Inventory(
-        {name: (*sorted(nodes),) for nodes, name in gpus.items() if not is_split(nodes)},
+        {name: tuple(sorted(nodes)) for nodes, name in gpus.items() if not is_split(nodes)},
         [each["hostPath"] for each in common.get("mounts") or ()],
         [(os.path.basename(name), os.path.basename(target)) for target, _, name in links],
         dict(each.split("=", 1) for each in common.get("env") or ()),
@@ -72,8 +86,11 @@ def _of_description(spec: dict[str, Any]) -> Inventory:
 
 
 def from_cdi(folders: Sequence[Path]) -> Inventory | None:
-    """A later folder wins."""
-    import yaml  # late: most nodes have no GPU
+    """Read the GPUs from a Container Device Interface (CDI) file, or return None if none has them.
+
+    A later folder takes precedence.
+    """
+    import yaml  # imported late, since most nodes have no GPU
 
     for file in (each for folder in reversed(folders) for each in sorted(folder.glob("*"))):
         try:
@@ -99,20 +116,26 @@ def _field(file: Path, name: str) -> str:
 
 
 def from_driver(root: Path = Path("/")) -> Inventory:
-    """A GPU that has MIG instances is given out only by those. It is named by its bus."""
+    """Find the GPUs through the driver's files in /proc.
+
+    A GPU is named by its bus address. One that has MIG instances is given out only as those.
+    """
 
     def devices(*names: str) -> tuple[Device, ...]:
         return tuple(_device(f"/dev/{name}", root / "dev" / name) for name in names)
 
-    gpus, driver = dict[str, tuple[Device, ...]](), root / "proc/driver/nvidia"
+    gpus: dict[str, tuple[Device, ...]] = {}
+    driver = root / "proc/driver/nvidia"
     for about in sorted(driver.glob("gpus/*/information")):
-        name, minor = about.parent.name, _field(about, "Device Minor")
+        name = about.parent.name
+        minor = _field(about, "Device Minor")
         instances = sorted(driver.glob(f"capabilities/gpu{minor}/mig/gi*/ci*"))
         if not (root / f"dev/nvidia{minor}").exists():  # as when the daemon's pod has only some
             continue
         try:
             whole = devices(*_COMMON, f"nvidia{minor}")
-            gpus |= {} if instances else {name: whole}
+            if not instances:
+                gpus[name] = whole
             for each in instances:
                 numbers = (_field(x / "access", "DeviceFileMinor") for x in (each.parent, each))
                 keys = devices(*(f"nvidia-caps/nvidia-cap{number}" for number in numbers))
@@ -126,18 +149,30 @@ def from_driver(root: Path = Path("/")) -> Inventory:
     listed = subprocess.run([_LDCONFIG, "-p"], capture_output=True, text=True).stdout
     paths = re.findall(r"(?m)^\s*(\S+) \(.*64.*\) => (\S+)$", listed)
     files = [path for name, path in paths if _LIBRARY.match(name)]
-    return Inventory(gpus, [*files, *filter(None, [shutil.which("nvidia-smi")])])
+    if program := shutil.which("nvidia-smi"):
+        files.append(program)
+    return Inventory(gpus, files)
+
+
+def _subfolder_for(file: Path) -> str | None:
+    """Return where a driver's file is gathered, or None if it is no library or program."""
+    if ".so" in file.name:
+        return "lib"
+    return "bin" if "bin" in file.parent.name else None
 
 
 def gather(inventory: Inventory, folder: Path) -> None:
-    """Into one folder, so that a sandbox needs one mount for them, and its image no change."""
+    """Collect the driver's files in one folder.
+
+    A sandbox then needs one mount for them, and its image needs no change.
+    """
     for name in ("lib", "bin"):
         (folder / name).mkdir(parents=True)
     links = [*inventory.links]
     for given in map(Path, inventory.files):
-        place = "lib" if ".so" in given.name else "bin" if "bin" in given.parent.name else None
+        subfolder = _subfolder_for(given)
         real = given.resolve()
-        if place and real.is_file() and not (target := folder / place / real.name).exists():
+        if subfolder and real.is_file() and not (target := folder / subfolder / real.name).exists():
             try:
                 os.link(real, target)
             except OSError:
@@ -153,14 +188,22 @@ def gather(inventory: Inventory, folder: Path) -> None:
 
 
 def accelerator(inventory: Inventory, names: Iterable[str], folder: Path) -> Accelerator:
+    """Return what a sandbox needs in order to use the named GPUs."""
     devices = {each for name in names for each in inventory.gpus[name]}
-    return Accelerator((*sorted(devices),), str(folder), (*inventory.variables.items(),))
+    return Accelerator(tuple(sorted(devices)), str(folder), tuple(inventory.variables.items()))
 
 
 def with_driver(variables: Mapping[str, str], given: Accelerator | None) -> dict[str, str]:
-    """The host's driver comes before any that the image has, which would not fit its kernel."""
-    result = {**variables, **dict(given.variables if given else ())}
-    for name, place in (("LD_LIBRARY_PATH", "lib"), ("PATH", "bin")) if given else ():
-        folders = [f"{DRIVER_FOLDER}/{place}", *filter(None, result.get(name, "").split(":"))]
+    """Return the variables with the driver's own added, and its folders first in the search paths.
+
+    The host's driver must come before any that the image has, which would not fit the host's
+    kernel.
+    """
+    result = dict(variables)
+    if not given:
+        return result
+    result.update(given.variables)
+    for name, subfolder in (("LD_LIBRARY_PATH", "lib"), ("PATH", "bin")):
+        folders = [f"{DRIVER_FOLDER}/{subfolder}", *filter(None, result.get(name, "").split(":"))]
         result[name] = ":".join(dict.fromkeys(folders))
     return result

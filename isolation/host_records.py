@@ -66,7 +66,10 @@ class HostRecord:
         self.add("cgroup_paths", cgroup_host.paths_of(folder))
 
     def cgroups(self) -> list[Path]:
-        """Find the noted cgroups. One that is out of sight must not be taken for an empty one."""
+        """Return the recorded cgroups.
+
+        Raise OSError if no mount shows one, since it must not be taken for an empty one.
+        """
         folders = []
         for paths in self.values("cgroup_paths"):
             if not (found := cgroup_host.folders_of(paths)):

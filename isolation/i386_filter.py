@@ -14,13 +14,16 @@ _SOCKET, _SOCKETPAIR = 1, 8  # as the first argument of socketcall
 
 
 def _new_socket_rules() -> Iterator[Rule]:
-    """`_native/aether/socketcall.h` explains these. The direct calls fail with ENOSYS."""
+    """Yield the rules that hand new sockets to aether, as `_native/aether/socketcall.h` explains.
+
+    The direct `socket` and `socketpair` calls fail with ENOSYS.
+    """
     for call in (_SOCKET, _SOCKETPAIR):
         yield "socketcall", NOTIFY, [(0, EQ, call, 0)]
 
 
 def main_rules(native: Iterable[Rule]) -> Iterator[Rule]:
-    """Derive the rules from those for the host's own architecture."""
+    """Derive the main filter's rules from those for the host's own architecture."""
     sets_flags = (1, MASKED_EQ, 0xFFFF, syscalls.SET_FILE_FLAGS)
     for name, action, conditions in native:
         needs_key = any(each[:2] == (_KEY_ARGUMENT, EQ) for each in conditions)
@@ -37,7 +40,10 @@ def main_rules(native: Iterable[Rule]) -> Iterator[Rule]:
 
 
 def watch_rules() -> Iterator[Rule]:
-    """These are only the calls that aether serves. The dangerous ones fail with no event."""
+    """Yield the watch filter's rules, which cover only the calls that aether serves.
+
+    The dangerous calls fail with no event.
+    """
     yield from watch_filter.on_every_architecture()
     yield from _new_socket_rules()
     yield "sendfile64", NOTIFY, [(2, EQ, 0, 0)]

@@ -28,11 +28,13 @@ _RANGES_IN_A_FILE = 64  # each lock or close goes through all of a file's locks
 
 
 class IdRange(NamedTuple):
+    """The host's ids that one sandbox has, and the descriptor whose lock holds them."""
+
     lock_fd: int
     root: int
     """The host's id for the sandbox's id 0."""
     creator: int
-    """Owns the user namespace, and runs aether. It has no id inside, so nothing can become it."""
+    """The id that owns the user namespace and runs aether. It is unmapped, so none can take it."""
 
     @property
     def id_map(self) -> str:
@@ -46,28 +48,33 @@ def _open(byte: int) -> int:
 
 
 def _lock(fd: int, command: int, kind: int, byte: int) -> int:
+    """Make an fcntl lock request for one byte, and return the type of lock in the answer."""
     request = ffi.new("struct flock *", {"l_type": kind, "l_start": byte, "l_len": 1})
     answer = fcntl.fcntl(fd, command, bytes(ffi.buffer(request)))
     return int(struct.unpack_from("h", answer)[0])
 
 
 class IdRanges:
+    """Hands out the ranges of user and group ids from `first_id` on."""
+
     def __init__(self, first_id: int) -> None:
         self.first_id = first_id
         self._next = random.randrange(RANGES)
         _LOCKS.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Now, since the disk may be full later.
+        # The lock files are made now, since the disk may be full later.
         for byte in range(first_id // IDS_PER_SANDBOX, (first_id + SPAN) // IDS_PER_SANDBOX):
             if byte % _RANGES_IN_A_FILE == 0:
                 os.close(_open(byte))
 
     def claim(self) -> IdRange:
+        """Lock a range that is free, and return it. The caller closes its descriptor."""
         for _ in range(RANGES):
             index = self._next = (self._next + 1) % RANGES
             root = self.first_id + (index + 1) * IDS_PER_SANDBOX
             byte = root // IDS_PER_SANDBOX
-            # Read-only, so it takes a shared lock and then looks for another holder.
-            _lock(fd := _open(byte), fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte)
+            # The file is read-only, so take a shared lock and then look for another holder.
+            fd = _open(byte)
+            _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte)
             if _lock(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) == fcntl.F_UNLCK:
                 return IdRange(fd, root, self.first_id + index)
             os.close(fd)

@@ -1,4 +1,4 @@
-"""Keeps launcher processes running, and hands them plans."""
+"""Keeps a launcher process running, and hands it plans. `_native/launcher/` is that program."""
 
 import array
 import logging
@@ -20,27 +20,31 @@ log = logging.getLogger("dsec.launcher")
 
 
 def action_failure(actions: list[Action], payload: Buffer) -> str:
+    """Return the message for an ACTION_FAILED frame about this plan."""
     index, number = frames.parse_pair(payload)
     action = plan.describe(actions[index]) if index < len(actions) else "?"
     return f"the set-up step `{action}` failed: {os.strerror(number)}"
 
 
 class Launcher:
-    """`first_plan`, with `first_fds` after its channel, prepares each new launcher process."""
+    """One launcher process, which is started again if it dies.
+
+    Each new process first runs `first_plan`, which comes with its channel and then `first_fds`.
+    """
 
     def __init__(self, first_plan: list[Action], first_fds: Sequence[int]) -> None:
         self._first_plan = first_plan
         self._first_fds = first_fds
-        self._turn = trio.Lock()
+        self._send_lock = trio.Lock()
         self._start()
 
     async def submit(self, actions: list[Action], fds: Sequence[int]) -> None:
-        """The outcome is reported on the first descriptor."""
+        """Send a plan with its descriptors. The launcher reports the outcome on the first."""
         message = plan.encode(actions)
         try:
             self._send(message, fds)
         except (BlockingIOError, ConnectionError):
-            async with self._turn:
+            async with self._send_lock:
                 await self._send_when_able(message, fds)
 
     def close(self) -> None:

@@ -23,7 +23,10 @@ def _usable_cpus() -> int:
 
 
 def visible_cpus(limits: Limits) -> int:
-    """As many as its CPU limit, or with none as its memory can feed; and at most the node's."""
+    """Return how many CPUs a sandbox is shown, which is never more than the node has.
+
+    That is its CPU limit, rounded up. With no such limit, it is one for each GiB of memory.
+    """
     if limits.cpu_cores:
         return min(math.ceil(limits.cpu_cores), _usable_cpus())
     return min(max(1, round(limits.memory_bytes / BYTES_PER_CPU)), _usable_cpus())
@@ -31,7 +34,7 @@ def visible_cpus(limits: Limits) -> int:
 
 @functools.cache
 def _cpuinfo_of_one(count: int) -> str:
-    """The host's first CPU as one of that many cores in a socket, with "#" for its number."""
+    """Describe the host's first CPU as one of `count` cores in a socket, with "#" as its number."""
     text = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].replace("#", "") + "\n\n"
     values = dict.fromkeys(_NUMBERED_FIELDS, "#")
     values |= {"physical id": "0", "siblings": str(count), "cpu cores": str(count)}
@@ -41,18 +44,18 @@ def _cpuinfo_of_one(count: int) -> str:
 
 
 def cpuinfo(count: int) -> str:
-    """The text of /proc/cpuinfo on a machine with that many CPUs."""
+    """Return the text of /proc/cpuinfo on a machine with that many CPUs."""
     return "".join(_cpuinfo_of_one(count).replace("#", str(cpu)) for cpu in range(count))
 
 
 def cpuinfo_bytes(limits: Limits) -> int:
-    """The most that its /proc/cpuinfo can take."""
+    """Return the most space that a sandbox's /proc/cpuinfo can take."""
     count = visible_cpus(limits)
     return count * (len(_cpuinfo_of_one(count)) + 32)
 
 
 def _mount(name: str, path: str) -> list[Action]:
-    """Move a file that has just been made onto a path in the root, read-only."""
+    """Return actions that move a new file onto a path in the root, read-only."""
     return [
         ("bind", name, f"/root{path}"),
         ("restrict", f"/root{path}", _READ_ONLY),
@@ -61,7 +64,10 @@ def _mount(name: str, path: str) -> list[Action]:
 
 
 def actions(limits: Limits) -> list[Action]:
-    """The current folder must be the sandbox's /dev. aether writes /proc/meminfo by its fd."""
+    """Return the actions that mount the files. They run with the sandbox's /dev as working folder.
+
+    aether later writes /proc/meminfo through `Fd.MEMINFO`.
+    """
     memory: list[Action] = [
         ("create", CWD, "meminfo", ""),
         ("open", Fd.MEMINFO, CWD, "meminfo", os.O_WRONLY),

@@ -47,7 +47,10 @@ _QEMU_IOCTLS = (0xAE00, 0xAA00)  # KVM's and userfaultfd's
 
 
 def rules(secret: int, *, has_gpu: bool, runs_qemu: bool) -> Iterator[Rule]:
-    """Any call that none of these matches fails with ENOSYS."""
+    """Yield the main filter's rules. Any call that none of them matches fails with ENOSYS.
+
+    `secret` is the key that `_native/common/keyed.h` explains.
+    """
     for name in syscalls.ALLOWED:
         yield name, ALLOW, []
     for name in syscalls.FORBIDDEN:
@@ -59,11 +62,11 @@ def rules(secret: int, *, has_gpu: bool, runs_qemu: bool) -> Iterator[Rule]:
     yield from _namespace_rules(secret)
     yield from watch_filter.refused(secret)
     yield from _file_flag_rules(secret)
-    # Either would flush the host's disks, and no signal could end it. A sandbox's own files last
-    # only as long as the host runs, so there is nothing to flush.
+    # `sync` and `syncfs` would flush the host's disks, and no signal could end that. A sandbox's
+    # own files last only as long as the host runs, so there is nothing to flush.
     yield from ((name, ERRNO | 0, []) for name in ("sync", "syncfs"))
 
-    # A listener of the sandbox's own could let those calls go ahead.
+    # A listener of the sandbox's own could approve the calls that aether is to refuse.
     with_listener = (1, MASKED_EQ, _NEW_LISTENER, _NEW_LISTENER)
     yield "seccomp", ALLOW, [(1, MASKED_EQ, _NEW_LISTENER, 0)]
     yield "seccomp", ALLOW, [with_listener, (5, EQ, secret, 0)]
@@ -76,13 +79,20 @@ def rules(secret: int, *, has_gpu: bool, runs_qemu: bool) -> Iterator[Rule]:
     yield from _core_limit_rules()
     yield from _socket_rules()
 
+    yield from _ioctl_rules(has_gpu=has_gpu, runs_qemu=runs_qemu)
+
+
+def _ioctl_rules(*, has_gpu: bool, runs_qemu: bool) -> Iterator[Rule]:
+    """Allow the harmless ioctls, and fail all others that aether does not handle with ENOTTY."""
     passed = [
         (0xFF00, _SOCKET_IOCTLS),
         *outside([(0xFFFF, termios.TIOCSETD)], 8, _TERMINAL_IOCTLS),
     ]
     passed += [(0xFFFF, number) for number in (*_FILE_IOCTLS, *_LISTENER_IOCTLS)]
-    passed += [(0xFF00, family) for family in _NVIDIA_IOCTLS if has_gpu]
-    passed += [(0xFF00, family) for family in _QEMU_IOCTLS if runs_qemu]
+    if has_gpu:
+        passed += [(0xFF00, family) for family in _NVIDIA_IOCTLS]
+    if runs_qemu:
+        passed += [(0xFF00, family) for family in _QEMU_IOCTLS]
     for mask, value in passed:
         yield "ioctl", ALLOW, [(1, MASKED_EQ, mask, value)]
     watched = [(0xFFFF, n) for n in (*syscalls.DANGEROUS_IOCTLS, syscalls.SET_FILE_FLAGS)]
@@ -91,7 +101,7 @@ def rules(secret: int, *, has_gpu: bool, runs_qemu: bool) -> Iterator[Rule]:
 
 
 def _namespace_rules(secret: int) -> Iterator[Rule]:
-    """Chromium, Bazel and bubblewrap try these as they start, so they fail with no event."""
+    """Refuse new namespaces with no event, since Chromium, Bazel and bubblewrap all try them."""
     refused = ERRNO | errno.EPERM
     yield "unshare", refused, [(5, NE, secret, 0)]
     for flag in NAMESPACES:
@@ -99,14 +109,14 @@ def _namespace_rules(secret: int) -> Iterator[Rule]:
 
 
 def _file_flag_rules(secret: int) -> Iterator[Rule]:
-    """Only aether sets a file's flags. `_native/aether/file_flags.h` says why."""
+    """Let only aether set a file's flags. `_native/aether/file_flags.h` says why."""
     is_change = (1, MASKED_EQ, 0xFFFF, syscalls.SET_FILE_FLAGS)
     yield "ioctl", ALLOW, [is_change, (5, EQ, secret, 0)]
     yield "ioctl", NOTIFY, [is_change, (5, NE, secret, 0)]
 
 
 def _sharing_rules(secret: int) -> Iterator[Rule]:
-    """A sandbox cannot join KSM, or claim a core's sibling threads, by itself."""
+    """Keep a sandbox from joining KSM, or claiming a core's sibling threads, by itself."""
     refused = ERRNO | errno.EINVAL  # as from a kernel that lacks these
     for name, argument, numbers in (
         ("prctl", 0, (_PR_SCHED_CORE, _PR_SET_MEMORY_MERGE)),
@@ -132,14 +142,15 @@ def _core_limit_rules() -> Iterator[Rule]:
         for mask, value in outside([(0xFFFF, resource.RLIMIT_CORE)], 8):
             yield name, ALLOW, [(argument, MASKED_EQ, mask & 0xFF, value)]
     yield "setrlimit", ignored, [(0, MASKED_EQ, 0xFF, resource.RLIMIT_CORE)]
-    of_core, with_new_value = (1, MASKED_EQ, 0xFF, resource.RLIMIT_CORE), (2, NE, 0, 0)
+    of_core = (1, MASKED_EQ, 0xFF, resource.RLIMIT_CORE)
+    with_new_value = (2, NE, 0, 0)
     yield "prlimit64", ALLOW, [of_core, (2, EQ, 0, 0)]
     yield "prlimit64", ignored, [of_core, with_new_value, (3, EQ, 0, 0)]
     yield "prlimit64", ERRNO | errno.EPERM, [of_core, with_new_value, (3, NE, 0, 0)]
 
 
 def _socket_rules() -> Iterator[Rule]:
-    """Asking for any rarer kind of socket would have the host load a module for it."""
+    """Allow only the common kinds of socket. A rarer one would have the host load a module."""
 
     def protocols(when: list[Condition], numbers: tuple[int, ...]) -> Iterator[Rule]:
         return only("socket", when, 2, [(0xFFFF, n) for n in numbers], errno.EPROTONOSUPPORT)
@@ -164,7 +175,7 @@ def _socket_rules() -> Iterator[Rule]:
 
 
 def chown_rules() -> Iterator[Rule]:
-    """A chown to an id that no sandbox has, from 2**31 on, seems to succeed and does nothing.
+    """Make a chown to an id that no sandbox has, from 2**31 on, seem to succeed and do nothing.
 
     Otherwise root could not unpack an archive with such an owner. These rules are a filter of their
     own, which lets all else pass. An id of all ones stands for no change.

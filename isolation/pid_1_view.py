@@ -4,7 +4,7 @@ import os
 
 from dsec.isolation.plan import CWD, Action, Fd
 
-_STAGE_FOLDER = "pid-1"
+_TEMPLATE_FOLDER = "pid-1"
 _MAIN_LINK = "/dev/.main"
 _STAND_IN = "/proc/1/.stand-in"
 _IO_COUNTERS = ("rchar", "wchar", "syscr", "syscw", "read_bytes", "write_bytes")
@@ -25,8 +25,9 @@ def _target(name: str) -> str:
 
 
 def template_actions() -> list[Action]:
-    """Build the folder in the launcher's stage, which is the current folder."""
-    top, stand_in = _STAGE_FOLDER, f"{_STAGE_FOLDER}/.stand-in"
+    """Return the actions that build the folder in the mount template, the working folder."""
+    top = _TEMPLATE_FOLDER
+    stand_in = f"{top}/.stand-in"
     folders = (top, f"{top}/.real", stand_in, f"{stand_in}/fd", f"{stand_in}/fdinfo")
     return [
         *(("mkdir", CWD, folder, 0o755) for folder in folders),
@@ -37,10 +38,10 @@ def template_actions() -> list[Action]:
 
 
 def actions() -> list[Action]:
-    """Mount it in a root at /root, which has its /proc and its /dev."""
+    """Return the actions that mount the folder in a root at /root, once that has /proc and /dev."""
     return [
         ("symlink", CWD, f"/root{_MAIN_LINK}", _STAND_IN),
         ("tree", Fd.SCRATCH, "/root/proc/1"),
-        ("bind", f"/{_STAGE_FOLDER}", "/root/proc/1"),
+        ("bind", f"/{_TEMPLATE_FOLDER}", "/root/proc/1"),
         ("attach", Fd.SCRATCH, CWD, "/root/proc/1/.real"),
     ]

@@ -1,4 +1,8 @@
-"""A plan is the list of actions that the launcher runs. Its sources describe each action."""
+"""Plans: the lists of actions by which the launcher builds a sandbox.
+
+An action is a tuple of its name and its arguments. The sources in `_native/launcher/` describe each
+one.
+"""
 
 import functools
 import shlex
@@ -7,10 +11,14 @@ from dsec.dsecd._native import lib
 
 Action = tuple[str | int, ...]
 CWD = "-"
+"""In place of a folder's descriptor, this stands for the working folder."""
 
 
 class Fd:
-    """The descriptors that actions pass to each other. Plain numbers: this is the create path."""
+    """The fixed numbers of the descriptors that actions pass to each other.
+
+    They are plain integers and not an enum, since this is the path of every create.
+    """
 
     # These last as long as the launcher.
     HOST_PROC, MOUNT_TEMPLATE, AETHER, LAUNCH_LOCK, WATCH_FILTER = range(
@@ -32,7 +40,7 @@ class Fd:
         MEMORY_TASKS,
         PIDS_TASKS,
         CPU_TASKS,
-        # For the set-up alone.
+        # These serve the set-up alone.
         USER_NAMESPACE,
         NETWORK,
         ROOT,
@@ -41,9 +49,8 @@ class Fd:
         DRIVER,
         FIRST_LAYER,
     ) = range(lib.FIRST_PLAN_FD, lib.FIRST_PLAN_FD + 20)
-    # PID 1 inherits this too. It is filled once the set-up has finished with the root.
+    # PID 1 inherits these too. Each reuses a number that the set-up has finished with.
     OOM_SCORE = ROOT
-    # And this, which is filled once a GPU's driver has been mounted.
     MEMINFO = DRIVER
 
 
@@ -56,8 +63,10 @@ def _encode_action(action: Action) -> bytes:
 
 
 def encode(actions: list[Action]) -> bytes:
+    """Return a plan as the launcher reads it, with a NUL after each name and argument."""
     return b"".join(map(_encode_action, actions))
 
 
 def describe(action: Action) -> str:
+    """Return an action as text for a message."""
     return shlex.join(map(str, action))

@@ -7,9 +7,9 @@ Resource = Literal["cpu", "io", "memory"]
 
 
 def some_us(cgroup: Path, resource: Resource) -> int:
-    """The total time in which at least one of its processes waited, in microseconds.
+    """Return the total microseconds in which at least one of a cgroup's processes waited.
 
-    Raises OSError if the cgroup has gone, or the kernel has no pressure accounting.
+    Raise OSError if the cgroup has gone, or the kernel has no pressure accounting.
     """
     some, _full = (cgroup / f"{resource}.pressure").read_text().splitlines()
     return int(some.rpartition("=")[2])

@@ -1,4 +1,4 @@
-"""A connection that aether carries, used as a `Stream` is."""
+"""A connection that aether relays, with the interface of a `Stream`."""
 
 import contextlib
 
@@ -11,7 +11,10 @@ from libdsec.wire import Buffer
 
 
 class RelayedStream:
-    """`keep_writing` has to run for as long as it is used."""
+    """Sends and receives bytes through an operation's input and first output.
+
+    A task has to run `keep_writing` for as long as the stream is used.
+    """
 
     def __init__(self, op: Op) -> None:
         self._op = op
@@ -36,6 +39,7 @@ class RelayedStream:
             await self._changed.park()
 
     async def flush(self) -> bool:
+        """Wait until all that was sent so far has been taken, and return whether it was."""
         goal = self._queued
         while self._is_open and self._flushed < goal:
             await self._changed.park()
@@ -54,6 +58,7 @@ class RelayedStream:
         self._changed.unpark_all()
 
     async def keep_writing(self) -> None:
+        """Pass what is sent on to aether, until either side closes."""
         with contextlib.closing(self), contextlib.suppress(DSecError):
             while self._is_open:
                 if not (piece := bytes(self._unsent[:MAX_CHUNK])):

@@ -63,7 +63,7 @@ def _names() -> dict[int, str]:
 
 
 def name_of(call: int) -> str:
-    """Of one that aether has refused."""
+    """Return the name of a system call that aether has refused."""
     request = syscalls.DANGEROUS_IOCTLS.get(call >> 16)
     return f"ioctl {request}" if request else _names().get(call, f"system call {call}")
 
@@ -76,8 +76,10 @@ def compile_filter(key: bytes, variant: Variant) -> int:
     pass, since libseccomp takes ten times as long to make one filter for both.
     """
     secret = int.from_bytes(key, "little")
-    usual = main_filter.rules(secret, has_gpu=variant.has_gpu, runs_qemu=variant.runs_qemu)
-    native = [*(executor_filter.adapt(usual) if variant.is_executor else usual)]
+    rules = main_filter.rules(secret, has_gpu=variant.has_gpu, runs_qemu=variant.runs_qemu)
+    if variant.is_executor:
+        rules = executor_filter.adapt(rules)
+    native = list(rules)
     unknown = ERRNO | errno.ENOSYS
     filters = [_for_both(main_filter.chown_rules(), main_filter.chown_rules())]
     if _runs_i386():
@@ -88,7 +90,7 @@ def compile_filter(key: bytes, variant: Variant) -> int:
 
 
 def compile_watch(key: bytes) -> int:
-    """The small filter that each sandbox adds, so that its aether hears of some calls."""
+    """Return a descriptor of the watch filter, which hands some of a sandbox's calls to aether."""
     native = watch_filter.rules(int.from_bytes(key, "little"))
     return _export(key, [_for_both(native, i386_filter.watch_rules())])
 
@@ -103,7 +105,11 @@ def _check(status: int, what: str) -> None:
 
 
 def _new_filter(architecture: int, rules: Iterable[Rule], *, default: int, for_others: int) -> Any:
-    """`default` is for a call that no rule matches, and `for_others` for other architectures."""
+    """Build a filter for one architecture.
+
+    `default` is the action for a call that no rule matches, and `for_others` that for a call of
+    another architecture.
+    """
     seccomp = _load()
     context = ffi.gc(seccomp["init"](default), seccomp["release"])
     _check(seccomp["attr_set"](context, _ATTRIBUTE_BAD_ARCH, for_others), "the ABI rule")
@@ -122,7 +128,7 @@ def _new_filter(architecture: int, rules: Iterable[Rule], *, default: int, for_o
 
 
 def _for_both(native: Iterable[Rule], i386: Iterable[Rule]) -> Any:
-    """A filter that allows what its rules do not match, and kills a call of any other ABI."""
+    """Build a filter that allows what its rules do not match, and kills a call of any other ABI."""
     context = _new_filter(_NATIVE, native, default=ALLOW, for_others=KILL_PROCESS)
     if _runs_i386():
         second = _new_filter(_I386, i386, default=ALLOW, for_others=KILL_PROCESS)
@@ -132,7 +138,7 @@ def _for_both(native: Iterable[Rule], i386: Iterable[Rule]) -> Any:
 
 
 def _export(key: bytes, filters: list[Any]) -> int:
-    """The file holds the key, and then each BPF program after its size in bytes."""
+    """Return a file in memory that holds the key, and then each BPF program after its size."""
     fd = os.memfd_create("seccomp")
     os.write(fd, key)
     for context in filters:

@@ -1,4 +1,4 @@
-"""Whose fault it is that a sandbox did not start."""
+"""Decides whose fault it is that a sandbox did not start, and makes the error for it."""
 
 import errno
 import os
@@ -19,12 +19,14 @@ _IMAGE_FAULTS = (
 
 
 def image_error(action: Action, number: int, message: str) -> DSecError | None:
+    """Return the error for a failed action if the image's own files caused it, or else None."""
     if action[0] in ("ensure", "open-inside") and number in _IMAGE_FAULTS:
         return InvalidArgument(f"the image's /etc or /etc/hosts is not usable: {message}")
     return None
 
 
 def launch_error(actions: list[Action], payload: Buffer) -> DSecError:
+    """Return the error for an ACTION_FAILED frame about this plan."""
     index, number = frames.parse_pair(payload)
     message = action_failure(actions, payload)
     action = actions[index] if index < len(actions) else ("?",)
@@ -37,8 +39,9 @@ def launch_error(actions: list[Action], payload: Buffer) -> DSecError:
 
 
 def setup_error(spec: Spec, failure: int, number: int) -> DSecError:
+    """Return the error for aether's refusal of the sandbox's user or working folder."""
     if failure == lib.FAILURE_USER:
         return InvalidArgument(f"the image has no user {spec.user!r} (ids go up to 2147483647)")
-    is_theirs = number in (*_IMAGE_FAULTS, errno.EPERM)
+    is_callers_fault = number in (*_IMAGE_FAULTS, errno.EPERM)
     message = f"cannot use the workdir {spec.workdir!r}: {os.strerror(number & 0xFFF)}"
-    return InvalidArgument(message) if is_theirs else Unavailable(message)
+    return InvalidArgument(message) if is_callers_fault else Unavailable(message)

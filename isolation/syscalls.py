@@ -1,4 +1,4 @@
-"""Which system calls a sandbox may make. Names that an architecture lacks are passed over."""
+"""Which system calls a sandbox may make. Names that an architecture lacks are skipped."""
 
 ALLOWED = """
     read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek
@@ -70,7 +70,7 @@ FORBIDDEN = """
     move_pages
 """.split()  # noqa: SIM905
 
-# Forbidden too. Ordinary programs do not try these, so each try is an event.
+# These are forbidden too. Ordinary programs do not try these, so each try is an event.
 DANGEROUS = """
     fsopen fsconfig fsmount fspick reboot swapon swapoff init_module finit_module delete_module
     kexec_load kexec_file_load iopl ioperm open_by_handle_at bpf
@@ -89,7 +89,7 @@ DANGEROUS_IOCTLS = {
     0xF509: "F2FS_IOC_MOVE_RANGE",
 }
 
-# As dangerous, and forbidden except to the launcher and aether: see `common/keyed.h`.
+# These are as dangerous, but the launcher and aether may make them: see `_native/common/keyed.h`.
 KEYED = """
     mount umount2 pivot_root open_tree move_mount mount_setattr sethostname unshare setns clone3
 """.split()  # noqa: SIM905

@@ -1,4 +1,4 @@
-"""The rules of the filter that hands a container's calls to its aether.
+"""The rules of the watch filter, the seccomp filter that hands a container's calls to its aether.
 
 `_native/aether/notifications.c` has what becomes of each. The kernel compiles this filter anew for
 every container, so it is kept small.
@@ -13,7 +13,7 @@ from dsec.isolation.filter_rules import EQ, GT, MASKED_EQ, NE, NOTIFY, Rule
 SMALL_ALLOCATION = 64 << 10
 """Allocations up to this size take space little faster than writes do."""
 TAKES_SPACE = (1, MASKED_EQ, 0x02 | 0x08 | 0x20, 0)
-"""Of fallocate: it is not to punch a hole, to collapse or to insert."""
+"""This matches a fallocate that neither punches a hole, nor collapses or inserts a range."""
 NOT_OF_PID_1 = (0, NE, 1, 0)
 
 _DEVICE_MASK, _DEVICE = 0o130000, 0o020000  # they match a character device and a block device
@@ -21,7 +21,10 @@ _IPV6_TRANSPARENT = 75
 
 
 def refused(secret: int) -> Iterator[Rule]:
-    """The main filter has these too. aether fails them, and with no aether, the kernel does."""
+    """Yield the rules for the calls that aether refuses and records.
+
+    The main filter has these rules too, so that the kernel fails the calls if there is no aether.
+    """
     for name in syscalls.DANGEROUS:
         yield name, NOTIFY, []
     # A filter cannot see clone3's flags. On ENOSYS the C library falls back to clone.
@@ -35,7 +38,7 @@ def refused(secret: int) -> Iterator[Rule]:
 
 
 def on_every_architecture() -> Iterator[Rule]:
-    """The rules that read the same for a 32-bit program, and that aether's own calls never meet."""
+    """Yield the rules that read the same for a 32-bit program, and never match aether's calls."""
     yield "mknod", NOTIFY, [(1, MASKED_EQ, _DEVICE_MASK, _DEVICE)]
     yield "mknodat", NOTIFY, [(2, MASKED_EQ, _DEVICE_MASK, _DEVICE)]
     # With no attributes, the call only asks for the version.
@@ -46,7 +49,7 @@ def on_every_architecture() -> Iterator[Rule]:
 
 
 def rules(secret: int) -> Iterator[Rule]:
-    """Any call that none of these matches is left to the main filter."""
+    """Yield the watch filter's rules. A call that none matches is left to the main filter."""
     yield from refused(secret)
     yield from on_every_architecture()
     yield "ptrace", NOTIFY, [(0, NE, 0, 0), (1, EQ, 1, 0)]

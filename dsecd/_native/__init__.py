@@ -1,4 +1,4 @@
-"""The C part: its programs and libraries, and the bindings to libc and our own headers."""
+"""The paths of the C programs and libraries, and the bindings to libc and to our own C."""
 
 import contextlib
 import errno
@@ -28,22 +28,25 @@ def _check(status: int, path: Path | None = None) -> None:
 
 
 def enter_private_mount_namespace() -> None:
-    """From here on, our mounts stay out of the host's table and end with us.
+    """Enter a new mount namespace, so that our mounts stay out of the host's and end with us.
 
-    It acts on the calling thread, so call it before starting any other.
+    This acts on the calling thread, so call it before starting any other.
     """
     _check(lib.unshare(lib.CLONE_NEWNS))
     _check(lib.mount(ffi.NULL, b"/", ffi.NULL, lib.MS_REC | lib.MS_SLAVE, ffi.NULL))
 
 
 def reuse_large_buffers() -> None:
-    """Otherwise each is mapped anew, and its page faults cost more than copying it."""
+    """Have malloc keep large buffers for reuse.
+
+    Otherwise each is mapped anew, and its page faults cost more than copying it.
+    """
     lib.mallopt(lib.M_MMAP_THRESHOLD, 4 << 20)
     lib.mallopt(lib.M_TRIM_THRESHOLD, 16 << 20)
 
 
 def use_one_heap() -> None:
-    """Otherwise threads get heaps of their own, and each keeps what it has freed."""
+    """Have all threads share one heap. Otherwise each has its own, and keeps what it has freed."""
     lib.mallopt(lib.M_ARENA_MAX, 1)
 
 
@@ -67,8 +70,13 @@ def _free_loop_device(control: int) -> Path:
 def mount_through_loop_device(
     file: Path, target: Path, kind: str, flags: int, options: bytes = b""
 ) -> Path:
-    """Gives the device, which goes when its last mount does. It passes by the file's page cache."""
-    mode, loop_flag = ("rb", lib.LO_FLAGS_READ_ONLY) if flags & lib.MS_RDONLY else ("r+b", 0)
+    """Mount a file system image, and return its loop device.
+
+    The device goes when its last mount does. It bypasses the file's page cache.
+    """
+    is_read_only = flags & lib.MS_RDONLY
+    mode = "rb" if is_read_only else "r+b"
+    loop_flag = lib.LO_FLAGS_READ_ONLY if is_read_only else 0
     with file.open(mode) as backing, open("/dev/loop-control", "rb", buffering=0) as control:
         config = ffi.new("struct loop_config *", {"fd": backing.fileno()})
         config.info.lo_flags = lib.LO_FLAGS_AUTOCLEAR | lib.LO_FLAGS_DIRECT_IO | loop_flag
@@ -91,7 +99,7 @@ def unmount(target: Path) -> None:
 
 
 def clone_root(pid: int) -> int:
-    """A descriptor of the file system at a process's root, with nothing mounted on it."""
+    """Return a descriptor of the file system at a process's root, with nothing mounted on it."""
     with open(f"/proc/{pid}/ns/mnt", "rb", buffering=0) as namespace:
         if (fd := int(lib.clone_root(namespace.fileno()))) < 0:
             raise OSError(-fd, os.strerror(-fd))
@@ -103,31 +111,40 @@ def punch_hole(fd: int, offset: int, size: int) -> None:
 
 
 def mark_read(fd: int) -> None:
-    """Sets the time of access, and unlike `os.utime`, leaves that of change alone."""
+    """Set a file's access time to now. Unlike `os.utime`, this leaves the other time alone."""
     lib.futimens(fd, [{"tv_nsec": lib.UTIME_NOW}, {"tv_nsec": lib.UTIME_OMIT}])
 
 
 def keep_open(fd: int) -> Callable[[], object]:
-    """Keeps a file open, with its lock, at no cost in descriptors. Call the result to close it."""
+    """Keep a file open, with its lock, by mapping it. Return a function that closes it.
+
+    A mapping holds the open file as a descriptor does, and does not count against their limit.
+    """
     address = lib.mmap(ffi.NULL, 1, 0, lib.MAP_PRIVATE, fd, 0)
-    _check(-1 if int(ffi.cast("intptr_t", address)) == -1 else 0)
+    if int(ffi.cast("intptr_t", address)) == -1:  # MAP_FAILED
+        raise OSError(ffi.errno, os.strerror(ffi.errno))
     return lambda: lib.munmap(address, 1)
 
 
 def remove_tree(path: Path | str, *, cgroup: bool = False) -> None:
-    """Removes a folder of any depth, following no link. A missing one is no error."""
-    status = (lib.remove_cgroup_tree if cgroup else lib.remove_tree)(os.fsencode(path))
+    """Remove a folder of any depth, following no link. A missing folder is no error."""
+    remove = lib.remove_cgroup_tree if cgroup else lib.remove_tree
+    status = remove(os.fsencode(path))
     if status < 0:
         raise OSError(-status, os.strerror(-status), str(path))
 
 
 def measure_tree(path: str, enough: Sequence[float]) -> tuple[int, int]:
-    """The bytes of disk that a folder takes, and its entries. Others may be changing it."""
-    most = (0, 0)
+    """Return the bytes of disk that a folder takes, and the number of its entries.
+
+    The count stops once either reaches its number in `enough`. Others may be changing the folder
+    meanwhile.
+    """
+    largest = (0, 0)
     for _ in range(3):
         size = ffi.new("struct tree_size *")
         status = lib.measure_tree(os.fsencode(path), [int(min(n, 2**63)) for n in enough], size)
-        most = max(most, (size.bytes, size.entries))
+        largest = max(largest, (size.bytes, size.entries))
         if status != -errno.EAGAIN:
             break
-    return most
+    return largest

@@ -20,7 +20,8 @@ sys.path.insert(0, str(HERE.parent))
 
 from support import images  # noqa: E402
 
-NATIVE, OUT = HERE.parents[1] / "dsecd/_native", HERE.parents[1] / "build/fuzz"
+NATIVE = HERE.parents[1] / "dsecd/_native"
+OUT = HERE.parents[1] / "build/fuzz"
 WRAPPED = (
     *("epoll_wait", "clock_gettime", "connect", "bind", "pthread_create"),
     *("kill", "ptrace", "getrandom"),
@@ -28,6 +29,7 @@ WRAPPED = (
 
 
 def sources(folder, *without):
+    """Return the C files of a folder, less those that the fuzzer replaces or cannot use."""
     return [file for file in (NATIVE / folder).glob("*.c") if file.stem not in without]
 
 
@@ -47,6 +49,7 @@ BUILDS = {
 
 
 def frame_seeds():
+    """Return inputs that each start one kind of operation, and then act on it in every way."""
     a, b, c = (bytes([n]) * 16 for n in (1, 2, 3))
     program = frames.Program(b"", b"/" * 50, [b"0" * 16 + b"1 0 hB\n"], [b"A=b"])
     following = [
@@ -87,6 +90,7 @@ def archive_seed():
 
 
 def parser_seeds():
+    """Return one valid input for each parser of `parsers.py`, after the byte that chooses it."""
     args = {"container_image": "a:1", "env": {"a": "b"}, "command": ["a"], "entrypoint": "b"}
     args |= {"labels": {"a": "b"}, "memory_limit_mb": 9, "network_rules": {"a": False}, "job": "a"}
     args |= {"cpu_cores_limit": 0.5, "init_user": "a", "healthcheck": "a", "workdir": "a"}
@@ -114,6 +118,7 @@ SEEDS = {
 
 
 def fuzz(name, seconds):
+    """Build one fuzzer, run it, and return its exit code."""
     folder = OUT / name
     (folder / "corpus").mkdir(parents=True, exist_ok=True)
     (folder / "memory").mkdir(exist_ok=True)
@@ -137,4 +142,5 @@ def fuzz(name, seconds):
 if __name__ == "__main__":
     seconds, *chosen = sys.argv[1:]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        sys.exit(any([*pool.map(lambda name: fuzz(name, int(seconds)), chosen or SEEDS)]))
+        exit_codes = list(pool.map(lambda name: fuzz(name, int(seconds)), chosen or SEEDS))
+    sys.exit(any(exit_codes))

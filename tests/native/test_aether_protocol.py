@@ -15,6 +15,8 @@ from libdsec import DSecContainerRunArgs, sockets
 
 
 class Channel(contextlib.AbstractContextManager):
+    """A connection to aether, with blocking calls."""
+
     def __init__(self, path):
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(60)

@@ -1,3 +1,5 @@
+"""Sends plans to a real launcher, and makes a create fail at each of its actions."""
+
 import errno
 import itertools
 import os
