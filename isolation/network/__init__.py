@@ -1,1 +1,4 @@
-"""Sandboxes' links, and the kernel's part in their rules. `docs/network.md` has the whole."""
+"""The sandboxes' network links, and the kernel's part in enforcing their rules.
+
+`docs/network.md` describes the whole.
+"""

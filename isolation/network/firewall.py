@@ -1,7 +1,8 @@
-"""The router's nftables. Sandboxes with equal rules share a chain, which their links' group names.
+"""The router's firewall, in nftables.
 
-So a create changes no table unless its rules are new. There is no connection tracking: each packet
-is judged, and a change holds for open connections too.
+Sandboxes with equal rules form a class. They share one chain, which the device group of their links
+selects, so a create changes no table unless its rules are new. There is no connection tracking:
+each packet is judged, and a change holds for open connections too.
 """
 
 import functools
@@ -28,7 +29,8 @@ _FUNCTIONS = {
     "ctx_get_output_buffer": "const char *(*)(void *)",
     "run_cmd_from_buffer": "int (*)(void *, const char *)",
 }
-_FD_SETSIZE, _SPARES = 1024, 32
+_FD_SETSIZE = 1024
+_SPARES = 32
 _low_descriptors: list[int] = []
 _PROXIED = "meta l4proto { tcp, udp }"
 _RATES = "{ type iface_index; flags dynamic, timeout; timeout 1m; size 65535; }"
@@ -114,11 +116,11 @@ class Sender(NamedTuple):
 
     packets: int
     last_sent_at: float
-    """On the monotonic clock. It may be some milliseconds late."""
+    """This is on the monotonic clock, and may be some milliseconds late."""
 
 
 def chain_of(rules: Rules) -> str:
-    """Empty if they allow no address."""
+    """Return the text of the chain for these rules, which is empty if they allow no address."""
     if not any(rule.allows for rule in rules.on_addresses):
         return ""
     lines = []
@@ -126,13 +128,16 @@ def chain_of(rules: Rules) -> str:
         family = "ip6" if ":" in str(rule.target) else "ip"
         protocol = f"meta l4proto {rule.protocol}" if rule.protocol else ""
         first, last = rule.ports
-        ports = f"th dport {first}" + f"-{last}" * (last > first) if rule.has_port else ""
+        ports = ""
+        if rule.has_port:
+            ports = f"th dport {first}-{last}" if last > first else f"th dport {first}"
         verdict = "accept" if rule.allows else "goto deny"
         lines.append(f"{family} daddr {rule.target} {protocol} {ports} {verdict}\n")
     return "".join(lines) + "goto deny\n"
 
 
 def add_class(number: int, chain: str) -> str:
+    """Return the commands that add a class with this chain."""
     return (
         f"table {_TABLE} {{ chain c{number} {{\n{chain}}}\n}}\n"
         f"add element {_TABLE} classes {{ {number} : jump c{number} }}\n"
@@ -140,25 +145,32 @@ def add_class(number: int, chain: str) -> str:
 
 
 def remove_class(number: int) -> str:
+    """Return the commands that remove a class and its chain."""
     return f"delete element {_TABLE} classes {{ {number} }}\ndelete chain {_TABLE} c{number}\n"
 
 
 def change_peers(verb: str, pairs: Iterable[tuple[int, int]]) -> str:
-    """`verb` is add or delete. Each pair of slots stands for both directions."""
+    """Return the command that lets pairs of slots reach each other, or stops them.
+
+    `verb` is "add" or "delete". Each pair stands for both directions.
+    """
     name = addresses.link_name
     ways = (way for first, second in pairs for way in ((first, second), (second, first)))
     elements = ", ".join(f'"{name(source)}" . "{name(target)}"' for source, target in ways)
-    return elements and f"{verb} element {_TABLE} peers {{ {elements} }}\n"
+    if not elements:
+        return ""
+    return f"{verb} element {_TABLE} peers {{ {elements} }}\n"
 
 
 def whole(classes: Mapping[int, str], peers: Iterable[tuple[int, int]]) -> str:
-    """It takes the place of an earlier table in one step."""
+    """Return the commands that build the whole table, and replace an earlier one atomically."""
     chains = "".join(map(add_class, classes, classes.values()))
     return _BASE + _SENDERS + chains + change_peers("add", peers)
 
 
 @functools.cache
 def load_library() -> dict[str, Any]:
+    """Load libnftables, and return the functions that we use, by name."""
     if not (library := lib.dlopen(b"libnftables.so.1", os.RTLD_NOW)):
         raise Unsupported(
             "network rules need libnftables.so.1: install `libnftables1` or `nftables`"
@@ -170,8 +182,11 @@ def load_library() -> dict[str, Any]:
 
 
 def keep_low_descriptors() -> None:
-    """Call it before the process has many files. The library's socket goes through `select`,
-    which aborts on a high number. There are spares, as other threads open files meanwhile."""
+    """Reserve some low descriptor numbers. Call this before the process has many files open.
+
+    libnftables passes its socket to `select`, which aborts on a high number. There are spares,
+    since other threads may open files while the numbers are free.
+    """
     while len(_low_descriptors) < _SPARES:
         if (fd := os.open(os.devnull, os.O_RDONLY)) >= _FD_SETSIZE:
             os.close(fd)
@@ -180,7 +195,7 @@ def keep_low_descriptors() -> None:
 
 
 class Firewall:
-    """It belongs to the network namespace that it is made in."""
+    """Runs nftables commands in the network namespace that it was made in."""
 
     def __init__(self) -> None:
         self._nft = load_library()
@@ -193,19 +208,20 @@ class Firewall:
         self._lock = threading.Lock()
 
     def run(self, commands: str) -> str:
-        """All of them take effect, or none. It blocks, and returns what they print."""
+        """Run commands as one transaction, and return what they print. This blocks."""
         if not commands:
             return ""
         with self._lock:
             if self._nft["run_cmd_from_buffer"](self._context, commands.encode()):
-                said = ffi.string(self._nft["ctx_get_error_buffer"](self._context)).decode()
-                raise OSError("nftables: " + " ".join(said.replace("^", "").split())[:300])
+                message = ffi.string(self._nft["ctx_get_error_buffer"](self._context)).decode()
+                raise OSError("nftables: " + " ".join(message.replace("^", "").split())[:300])
             printed = self._nft["ctx_get_output_buffer"](self._context)
             return str(ffi.string(printed).decode()) if printed else ""
 
     def senders(self) -> dict[int, Sender]:
-        """Return the slots that have sent something to the gateway in the last week. It blocks."""
-        listed, now = self.run(f"list set {_SENDERS_TABLE} senders"), time.monotonic()
+        """Return the slots that have sent to the gateway in the last week. This blocks."""
+        listed = self.run(f"list set {_SENDERS_TABLE} senders")
+        now = time.monotonic()
         found = {}
         for slot, element in re.findall(r'"s([0-9]+)"([^,}]*)', listed):
             packets = re.search(r"packets ([0-9]+)", element)

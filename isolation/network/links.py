@@ -1,6 +1,8 @@
 """The netlink requests that build the router and a sandbox's link. pyroute2 encodes them.
 
-They are sent in batches, with indexes of our own choosing, so that none waits for another's answer.
+A link is a veth pair, with its outer end in the router and its inner end in the sandbox. The
+requests are sent in batches, with interface indexes of our own choosing, so that none waits for
+another's answer.
 """
 
 import fcntl
@@ -17,12 +19,16 @@ from pyroute2.netlink.rtnl import ifaddrmsg, ifinfmsg, ndmsg, rtmsg
 from dsec.isolation.network import addresses
 from dsec.isolation.network.addresses import GATEWAY, GATEWAY_6, ROUTER_MAC, SANDBOX_MAC, Address
 
+# Interface indexes. An outer end has _FIRST_INDEX plus its slot.
 _LOOPBACK, _INSIDE, _FIRST_INDEX = 1, 100, 1000
-_MTU, _SIOCGIFFLAGS = 1500, 0x8913
+_MTU = 1500
+_SIOCGIFFLAGS = 0x8913
 _NEW = netlink.NLM_F_CREATE | netlink.NLM_F_EXCL
-_MAIN_TABLE, _STATIC, _ON_LINK = 254, 4, 4
-_UNICAST, _LOCAL = 1, 2
-_ANYWHERE, _LINK, _HOST = 0, 253, 254
+_MAIN_TABLE = 254  # RT_TABLE_MAIN
+_STATIC = 4  # RTPROT_STATIC
+_ON_LINK = 4  # RTNH_F_ONLINK
+_UNICAST, _LOCAL = 1, 2  # the types of a route
+_ANYWHERE, _LINK, _HOST = 0, 253, 254  # the scopes of a route
 HAS_IPV6 = os.path.exists("/proc/sys/net/ipv6")
 
 
@@ -41,6 +47,7 @@ def _family(address: Address) -> int:
 
 
 def _usable(pair: Iterable[Address]) -> list[Address]:
+    """Return the addresses, without those of IPv6 if the host lacks it."""
     return [each for each in pair if each.version == 4 or HAS_IPV6]
 
 
@@ -59,7 +66,11 @@ def _address(index: int, address: Address) -> bytes:
 
 
 def _neighbour(index: int, address: Address, mac: str) -> bytes:
-    """The host has one small table for all namespaces, and permanent entries do not count in it."""
+    """Add a permanent neighbour entry.
+
+    The host has one small table of neighbours for all namespaces, and permanent entries do not
+    count towards its limit.
+    """
     fields = {"family": _family(address), "ifindex": index, "state": ndmsg.NUD_PERMANENT}
     attributes = {"NDA_DST": str(address), "NDA_LLADDR": mac}
     flags = netlink.NLM_F_CREATE | netlink.NLM_F_REPLACE
@@ -77,20 +88,25 @@ _GATEWAYS = _usable((GATEWAY, GATEWAY_6))
 _QUIET = {"IFLA_AF_SPEC": {"attrs": [["AF_INET6", {"attrs": [["IFLA_INET6_ADDR_GEN_MODE", 1]]}]]}}
 
 
-def _raise(index: int) -> list[bytes]:
+def _bring_up(index: int) -> list[bytes]:
+    if not HAS_IPV6:
+        return [_up(index)]
     quiet = _encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, 0, _QUIET, index=index)
-    return [quiet] * HAS_IPV6 + [_up(index)]
+    return [quiet, _up(index)]
 
 
 def for_router() -> list[bytes]:
-    """Every address but a sandbox's is the router's own, so that the gateway can take it."""
+    """Return the requests that set up the router.
+
+    Every address but a sandbox's becomes the router's own, so that the gateway can answer for it.
+    """
     own = (_address(_LOOPBACK, each) for each in _GATEWAYS)
     routes = (_route(_LOOPBACK, each, {}, type=_LOCAL, scope=_HOST) for each in _GATEWAYS)
     return [_up(_LOOPBACK), *own, *routes]
 
 
 def outer_end(slot: int, rule_class: int, namespace_fd: int) -> list[bytes]:
-    """In the router. It makes the inner end too."""
+    """Return the router's requests that make a link, with both its ends, and route to it."""
     index = _FIRST_INDEX + slot
     both = {"IFLA_NUM_TX_QUEUES": 1, "IFLA_NUM_RX_QUEUES": 1, "IFLA_MTU": _MTU}
     inner = {"IFLA_IFNAME": "eth0", "IFLA_ADDRESS": SANDBOX_MAC, "IFLA_NET_NS_FD": namespace_fd}
@@ -98,8 +114,10 @@ def outer_end(slot: int, rule_class: int, namespace_fd: int) -> list[bytes]:
     veth = [["IFLA_INFO_KIND", "veth"], ["IFLA_INFO_DATA", {"attrs": [["VETH_INFO_PEER", peer]]}]]
     outer = {"IFLA_IFNAME": addresses.link_name(slot), "IFLA_ADDRESS": ROUTER_MAC, **both}
     outer |= {"IFLA_GROUP": rule_class, "IFLA_LINKINFO": {"attrs": veth}}
-    up = {"flags": ifinfmsg.IFF_UP, "change": ifinfmsg.IFF_UP}
-    link = _encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, _NEW, outer, index=index, **up)
+    up = ifinfmsg.IFF_UP
+    link = _encode(
+        ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, _NEW, outer, index=index, flags=up, change=up
+    )
     return [link, *_to_sandbox(index, slot)]
 
 
@@ -116,7 +134,8 @@ def _to_router(index: int) -> Iterator[bytes]:
     yield from (_route(index, each, {"RTA_GATEWAY": str(each)}, **fields) for each in _GATEWAYS)
 
 
-_RAISE_INNER, _INNER_ROUTES = _raise(_INSIDE), [*_to_router(_INSIDE)]
+_BRING_UP_INNER = _bring_up(_INSIDE)
+_INNER_ROUTES = list(_to_router(_INSIDE))
 
 
 def _own_addresses(index: int, slot: int) -> Iterator[bytes]:
@@ -124,19 +143,17 @@ def _own_addresses(index: int, slot: int) -> Iterator[bytes]:
 
 
 def inner_end(slot: int) -> list[bytes]:
-    return [*_RAISE_INNER, *_own_addresses(_INSIDE, slot), *_INNER_ROUTES]
+    """Return the requests that set up a container's end of its link."""
+    return [*_BRING_UP_INNER, *_own_addresses(_INSIDE, slot), *_INNER_ROUTES]
 
 
 def inner_end_before_a_tap(slot: int, tap: int) -> list[bytes]:
-    named = _encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, 0, {"IFLA_ADDRESS": ROUTER_MAC}, index=tap)
-    is_down = not _is_up(addresses.TAP)  # a new address would drop its neighbours
-    return [
-        *_RAISE_INNER,
-        *_INNER_ROUTES,
-        *[named] * is_down,
-        *_raise(tap),
-        *_to_sandbox(tap, slot),
-    ]
+    """Return the requests that make a VM's jail route between its link and the guest's tap."""
+    requests = [*_BRING_UP_INNER, *_INNER_ROUTES]
+    if not _is_up(addresses.TAP):  # setting the MAC address again would drop its neighbours
+        mac = {"IFLA_ADDRESS": ROUTER_MAC}
+        requests.append(_encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, 0, mac, index=tap))
+    return [*requests, *_bring_up(tap), *_to_sandbox(tap, slot)]
 
 
 def _is_up(name: str) -> bool:
@@ -146,13 +163,17 @@ def _is_up(name: str) -> bool:
 
 
 def guest_end(slot: int, index: int) -> list[bytes]:
-    """A copy of another guest has that one's addresses, which go first."""
+    """Return the requests that set up a guest's interface.
+
+    A copy of another guest still has that one's addresses, so those are removed first.
+    """
     down = _encode(ifinfmsg.ifinfmsg, rtnl.RTM_NEWLINK, 0, {}, index=index, change=ifinfmsg.IFF_UP)
     old = _encode(ifaddrmsg.ifaddrmsg, rtnl.RTM_DELADDR, 0, {}, family=socket.AF_INET, index=index)
-    return [down, old, *_raise(index), *_own_addresses(index, slot), *_to_router(index)]
+    return [down, old, *_bring_up(index), *_own_addresses(index, slot), *_to_router(index)]
 
 
 def class_change(slot: int, rule_class: int) -> list[bytes]:
+    """Return the request that moves a link to another class of rules."""
     return [_up(_FIRST_INDEX + slot, IFLA_GROUP=rule_class)]
 
 
@@ -161,11 +182,16 @@ def removal_of_inner_end() -> list[bytes]:
 
 
 def no_change(slot: int) -> list[bytes]:
+    """Return a request that changes nothing, and fails only if the link is missing."""
     return [_up(_FIRST_INDEX + slot)]
 
 
 def send(channel: socket.socket, requests: list[bytes], harmless: tuple[int, ...] = ()) -> None:
-    """The kernel has done them all when `send` returns, and answers only those that failed."""
+    """Send requests, and raise the first failure whose errno is not `harmless`.
+
+    The kernel has handled them all when the socket's `send` returns, and answers only those that
+    failed.
+    """
     channel.send(b"".join(requests))
     failure = 0
     while True:
@@ -173,6 +199,7 @@ def send(channel: socket.socket, requests: list[bytes], harmless: tuple[int, ...
             (number,) = struct.unpack_from("i", channel.recv(4096, socket.MSG_DONTWAIT), 16)
         except BlockingIOError:
             break
-        failure = failure or (0 if -number in harmless else -number)
+        if not failure and -number not in harmless:
+            failure = -number
     if failure:
         raise OSError(failure, os.strerror(failure))

@@ -1,4 +1,4 @@
-"""Working in another network namespace. These act on the calling thread alone."""
+"""Working in another network namespace. These functions act on the calling thread alone."""
 
 import contextlib
 import os
@@ -11,18 +11,23 @@ _OWN = "/proc/thread-self/ns/net"
 
 @contextlib.contextmanager
 def inside(namespace_fd: int | None) -> Iterator[None]:
-    """None stands for a new one. What is opened there stays there."""
+    """Run the block in a network namespace, or with None in a new one.
+
+    A socket that is opened there stays in that namespace afterwards.
+    """
     with open(_OWN, "rb", buffering=0) as home:
         kind = lib.CLONE_NEWNET
-        if lib.unshare(kind) if namespace_fd is None else lib.setns(namespace_fd, kind):
+        status = lib.unshare(kind) if namespace_fd is None else lib.setns(namespace_fd, kind)
+        if status:
             raise OSError(ffi.errno, os.strerror(ffi.errno))
         try:
             yield
         finally:
             if lib.setns(home.fileno(), kind):
-                os.abort()  # the thread would go on to other work in the wrong place
+                os.abort()  # the thread would go on to other work in the wrong namespace
 
 
 def new() -> int:
+    """Make a network namespace, and return a descriptor of it."""
     with inside(None):
         return os.open(_OWN, os.O_RDONLY)

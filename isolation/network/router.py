@@ -1,4 +1,4 @@
-"""The node's own network namespace, where all its sandboxes' links end. Its calls block.
+"""The router: the node's own network namespace, where all its sandboxes' links end.
 
 It has no link to the host, so the host's routes, firewall and settings stay as they are.
 """
@@ -25,7 +25,7 @@ _SETTINGS_6 = {
     "ipv6/conf/default/addr_gen_mode": 1,
     "ipv6/icmp/ratelimit": 0,
 }
-# Each of a guest's router solicitations would take a place in the host's table of neighbours.
+# Each of a guest's router solicitations would take an entry in the host's table of neighbours.
 _ONLY_FORWARDING = f"""
 table inet dsec
 delete table inet dsec
@@ -41,11 +41,17 @@ def _netlink() -> socket.socket:
 
 
 def _route_here() -> None:
+    """Turn on forwarding in the current network namespace."""
     for name, value in (_SETTINGS | (_SETTINGS_6 if links.HAS_IPV6 else {})).items():
         Path("/proc/sys/net", name).write_text(str(value))
 
 
 class Router:
+    """Owns the router's namespace and firewall, and links sandboxes to it. Its methods block.
+
+    `earlier_fd` is the namespace of an earlier daemon's router, to take over.
+    """
+
     def __init__(self, earlier_fd: int | None) -> None:
         self.fd = namespaces.new() if earlier_fd is None else earlier_fd
         try:
@@ -59,7 +65,10 @@ class Router:
             raise
 
     def link(self, slot: int, rule_class: int, namespace_fd: int, *, has_tap: bool) -> None:
-        """It also finishes a link that is half made, or changes the class of one that is whole."""
+        """Link a sandbox's namespace to the router.
+
+        This also finishes a link that is half made, or changes the class of one that is whole.
+        """
         with namespaces.inside(namespace_fd), _netlink() as inner:
             if not self.has_link(slot):  # a router that was lost may linger, with its link
                 links.send(inner, _REMOVAL, (errno.ENODEV,))
@@ -78,7 +87,7 @@ class Router:
             links.send(inner, requests, (errno.EEXIST,))
 
     def has_link(self, slot: int) -> bool:
-        """That of a sandbox which has ended goes only with its namespace."""
+        """Return whether a slot has a link. A link goes only with its sandbox's namespace."""
         try:
             links.send(self._channel, links.no_change(slot))
         except OSError as error:

@@ -1,4 +1,4 @@
-"""What `network_rules` mean. The kernel's chains and the gateway's decisions come from here."""
+"""Parses `network_rules`. The kernel's chains and the gateway's decisions come from the result."""
 
 import contextlib
 import datetime
@@ -36,12 +36,15 @@ _CLOSED = [
 
 
 class Rule(NamedTuple):
+    """One rule, which allows or denies a target on some ports."""
+
     target: Range | str
-    """Or a name, or a dot and then the end of the names that it stands for."""
+    """A range of addresses, a name, or for a wildcard the names' ending, with its leading dot."""
     allows: bool
     ports: tuple[int, int] = _ALL_PORTS
     protocol: str | None = None
     is_given: bool = True
+    """This is False for the built-in rules that close private ranges."""
 
     @property
     def has_port(self) -> bool:
@@ -54,9 +57,9 @@ class Rule(NamedTuple):
         return self.target.num_addresses == 1
 
     def rank(self) -> tuple[int, ...]:
-        """The highest that matches wins."""
+        """Return the rule's precedence. Of the rules that match, the highest wins."""
         if isinstance(self.target, str):
-            length = len(self.target) + 256 * self.is_exact
+            length = len(self.target) + (256 if self.is_exact else 0)
         else:
             length = self.target.prefixlen
         narrowness = self.ports[0] - self.ports[1]
@@ -67,16 +70,19 @@ class Rule(NamedTuple):
 
 
 class ServiceRule(NamedTuple):
+    """The limits on a package service that a sandbox is allowed to use."""
+
     withhold: frozenset[str] = frozenset()
     released_before: float | None = None
 
 
 def package_name(name: str) -> str:
-    """Spellings that PyPI takes for one package. For npm, this withholds a few more."""
+    """Normalize a package's name as PyPI does. For npm, this withholds a few more names."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def parse_time(text: object) -> float | None:
+    """Return an ISO 8601 time, by default in UTC, as a timestamp, or None if it is not one."""
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         moment = datetime.datetime.fromisoformat(text)  # type: ignore[arg-type]
         return (moment if moment.tzinfo else moment.replace(tzinfo=datetime.UTC)).timestamp()
@@ -92,13 +98,15 @@ def _service_rule(key: str, value: object) -> ServiceRule | None:
         return ServiceRule() if value else None
     if not isinstance(value, dict) or not value.keys() <= {*ServiceRule._fields}:
         raise _refuse(key, "give True, False, or a map with withhold and released_before")
-    names, date = value.get("withhold") or [], value.get("released_before")
+    names = value.get("withhold") or []
+    date = value.get("released_before")
     if not isinstance(names, list) or len(names) > MAX_WITHHELD:
         raise _refuse(key, f"withhold must be a list of at most {MAX_WITHHELD} names")
     for name in names:
         if not (isinstance(name, str) and re.fullmatch(r"(@[\w.-]{1,214}/)?[\w.-]{1,214}", name)):
             raise _refuse(key, f"{reprlib.repr(name)} is not a package's name alone")
-    if (moment := parse_time(date)) is None and date is not None:
+    moment = parse_time(date)
+    if moment is None and date is not None:
         raise _refuse(
             key, f"released_before must be such as '2024-06-01', not {reprlib.repr(date)}"
         )
@@ -113,7 +121,7 @@ def _targets(key: str, text: str, protocol: str | None) -> Iterable[Range | str]
         if NAME.fullmatch(name) and ("." in text or text.startswith("*")):
             if protocol == "udp":
                 raise _refuse(key, "a name opens only TCP; give its addresses for UDP")
-            return ["." * text.startswith("*.") + name]
+            return [f".{name}" if text.startswith("*.") else name]
     if SERVICE.fullmatch(text):
         raise _refuse(key, "a service takes no port; for a host of that name, end it with a dot")
     try:
@@ -141,6 +149,8 @@ def _parse(key: str, allows: object) -> list[Rule]:
 
 
 class Rules:
+    """A sandbox's parsed `network_rules`. The constructor raises InvalidArgument for bad ones."""
+
     def __init__(self, given: object) -> None:
         if not isinstance(given, dict) or len(given) > MAX_RULES:
             raise InvalidArgument(
@@ -158,13 +168,14 @@ class Rules:
                 rules += _parse(key, value)
         self.opens_hosts = any(each.allows for each in rules)
         self.allows_anything = self.opens_hosts or any(self.services.values())
-        rules += (Rule(each, False, is_given=False) for each in (_CLOSED if rules else ()))
+        if rules:
+            rules += (Rule(each, allows=False, is_given=False) for each in _CLOSED)
         rules.sort(key=Rule.rank, reverse=True)
         self.on_names = [each for each in rules if isinstance(each.target, str)]
         self.on_addresses = [each for each in rules if not isinstance(each.target, str)]
 
     def for_name(self, name: str) -> list[Rule]:
-        """Highest first."""
+        """Return the rules that match a name, highest rank first."""
         return [
             each
             for each in self.on_names
@@ -172,6 +183,7 @@ class Rules:
         ]
 
     def for_address(self, address: Address, port: int, protocol: str) -> list[Rule]:
+        """Return the rules that match an address, port and protocol, highest rank first."""
         return [
             each
             for each in self.on_addresses
@@ -182,13 +194,17 @@ class Rules:
 
     @property
     def opens_everywhere(self) -> bool:
-        """On some port."""
+        """Whether a rule allows every address, on at least one port."""
         return any(each.allows and each.target in _EVERYWHERE for each in self.on_addresses)
 
     def lets_name_lead_to(self, rule: Rule, address: Address, port: int) -> bool:
-        """`rule` allows the name. A wildcard may cover names that anyone can point anywhere."""
-        matching = self.for_address(address, port, "tcp")
-        for each in (each for each in matching if each.target not in _EVERYWHERE):
+        """Return whether a name that `rule` allows may resolve to this address.
+
+        A wildcard may cover names that anyone can point anywhere, so it opens no private address.
+        """
+        for each in self.for_address(address, port, "tcp"):
+            if each.target in _EVERYWHERE:
+                continue
             if each.is_given:
                 return each.allows
             is_special = address.is_link_local or address.is_multicast or str(address) in _METADATA
