@@ -16,7 +16,7 @@ from dsec.dsecd.common.stream import Stream
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import executor_plan, seccomp
 from dsec.isolation.aether import Aether
-from dsec.isolation.backend import Instance, Spec, Survivor
+from dsec.isolation.backend import PrepareHost, Spec, Survivor
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_instance import Container
 from dsec.isolation.container_plan import (
@@ -82,7 +82,7 @@ class _LauncherDied(Exception):
     pass
 
 
-class ContainerBackend:
+class ContainerRuntime:
     """With `tied`, its containers end with the daemon. `discard` removes a folder, soon."""
 
     def __init__(
@@ -185,15 +185,15 @@ class ContainerBackend:
         else:
             container.aether.close(lambda: Unavailable("the sandbox was not adopted"))
 
-    async def create(self, spec: Spec, settle: Callable[[Instance], None]) -> Container:
+    async def create(self, spec: Spec, prepare_host: PrepareHost) -> Container:
         if len(spec.layers) > MAX_LAYERS:
             raise Unsupported(f"a container can have at most {MAX_LAYERS} layers")
         for _ in range(_MAX_LAUNCHERS):
             with contextlib.suppress(_LauncherDied):
-                return await self._try_create(spec, settle)
+                return await self._try_create(spec, prepare_host)
         raise Unavailable("the launchers keep dying")
 
-    async def _try_create(self, spec: Spec, settle: Callable[[Instance], None]) -> Container:
+    async def _try_create(self, spec: Spec, prepare_host: PrepareHost) -> Container:
         ours, theirs = socket.socketpair()
         sockets.widen(theirs)
         container = self._container(ours, spec.id, spec.qos)
@@ -208,7 +208,7 @@ class ContainerBackend:
                     finally:
                         if spec.limits.disk_bytes:
                             self._disks.hand_over(self._sandboxes / spec.id)
-                    settle(container)
+                    prepare_host(container)
                     return container
                 raise Unavailable(f"the sandbox did not start in {_LAUNCH_TIMEOUT_S:.0f} s")
             except BaseException:

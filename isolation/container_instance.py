@@ -4,46 +4,66 @@ import contextlib
 import math
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
+from typing import Self
 
 import trio
 
 from dsec.dsecd._native import clone_root, measure_tree
+from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.isolation import deleted_files
 from dsec.isolation.aether import Aether
-from dsec.isolation.backend import Overlay, Usage
+from dsec.isolation.backend import Ending, Overlay, Usage
 from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_plan import FIRST_HELD
 from dsec.isolation.disks import IMAGE, Disks
 from dsec.isolation.process_tree import ProcessTree, is_stopped
-from libdsec.errors import Unavailable
+from libdsec.errors import DSecError, Unavailable
 
 _NEARLY_FULL_BYTES = 256 << 10
+_FREEZE_TIMEOUT_S = 120
 
 
 class Container(ProcessTree):
-    __slots__ = ("_disks", "_freezes", "aether")
+    """A running container. It implements `Instance` and `HostProcesses`, which describe it.
+
+    A VM's QEMU runs in one too, as its jail.
+    """
+
+    __slots__ = ("_disks", "_freezes", "_holds", "_stillness", "aether")
+
+    runs_commands = True
+    is_aether_trusted = True
+    hold_stops_timeouts = True
+    has_balloon = False
     has_tap = False
 
     def __init__(
         self, aether: Aether, folder: str, cgroups: CgroupTree, cgroup: str, disks: Disks
     ) -> None:
         super().__init__(folder, cgroups, cgroup)
-        self.aether, self._disks, self._freezes = aether, disks, 0
+        self.aether = aether
+        self._disks = disks
+        self._freezes = 0
+        self._holds = 0
+        self._stillness: trio.Lock | None = None  # Few containers ever need it.
+
+    @property
+    def host_processes(self) -> Self:
+        return self
 
     @property
     def folder(self) -> Path:
         return Path(self._folder)
 
     def held_files(self, count: int) -> list[str]:
-        """Paths to those of `VmmOptions.held`."""
+        """Return paths to the first `count` files of `VmmOptions.held`."""
         pid = self._aether_pid()
         return [f"/proc/{pid}/fd/{FIRST_HELD + index}" for index in range(count)]
 
     def terminals(self) -> int:
-        """How many it has open."""
         return len(os.listdir(f"/proc/{self._aether_pid()}/root/dev/pts")) - 1  # less ptmx
 
     def is_aether_stopped(self) -> bool:
@@ -63,11 +83,11 @@ class Container(ProcessTree):
         return 0
 
     async def destroy(self) -> None:
-        """For one that never became a sandbox."""
+        """Kill and remove a container that never became a sandbox."""
         self.aether.close(lambda: Unavailable("the sandbox did not start"))
         self.kill()
         await self.wait()
-        await trio.to_thread.run_sync(self.remove)
+        await run_cleanup(self.remove)
 
     def processes(self) -> list[int]:
         return self._cgroups.processes(self._cgroup)
@@ -95,8 +115,18 @@ class Container(ProcessTree):
     def _aether_pid(self) -> int:
         return self.pid or self._cgroups.aether_pid(self._cgroup)
 
-    def usage(self) -> Usage:
+    def host_memory_bytes(self, limit_bytes: int) -> int:
+        return limit_bytes
+
+    def read_usage(self) -> Usage:
         return self._cgroups.usage(self._cgroup)
+
+    async def usage(self) -> Usage:
+        return self.read_usage()
+
+    async def disk_bytes_inside(self) -> int:
+        size, _ = await run_blocking(self.disk_usage)
+        return size
 
     def disk_usage(self, enough: Sequence[float] = (math.inf, math.inf)) -> tuple[int, int]:
         if os.path.exists(f"{self._folder}/{IMAGE}"):
@@ -110,17 +140,14 @@ class Container(ProcessTree):
         return size, entries
 
     def find_deleted_files(self) -> deleted_files.DeletedFiles:
-        """What it holds on the node's disk outside any folder. It blocks."""
         return deleted_files.find([self._aether_pid(), *self.processes()], self._folder)
 
     def bytes_written(self) -> int:
-        """How much its processes have ever written to files, at least. It blocks."""
         with contextlib.suppress(OSError):  # it may be gone by now
             return deleted_files.bytes_written([self._aether_pid(), *self.processes()])
         return 0
 
     def kill_processes(self) -> bool:
-        """Kill all but aether, and say whether there were any. It must be frozen."""
         try:
             pids = self.processes()
         except OSError:  # it has gone
@@ -130,6 +157,10 @@ class Container(ProcessTree):
                 os.kill(pid, signal.SIGKILL)
         return bool(pids)
 
+    def set_held(self, held: bool) -> None:
+        self._holds += 1 if held else -1
+        self.aether.set_held(self._holds > 0)
+
     def freeze(self, frozen: bool) -> None:
         self._freezes = max(0, self._freezes + (1 if frozen else -1))
         self._cgroups.freeze_sandbox(self._cgroup, self._freezes > 0)
@@ -137,7 +168,51 @@ class Container(ProcessTree):
     def is_frozen(self) -> bool:
         return self._cgroups.is_frozen(self._cgroup)
 
-    def open_overlay(self, stack: contextlib.ExitStack) -> Overlay:
+    async def suspend(self, is_wanted: Callable[[], bool]) -> None:
+        """Do nothing: a container's memory can go only to swap, which the node sees to."""
+
+    def is_suspended(self) -> bool:
+        return False
+
+    async def wake(self) -> None:
+        """Do nothing, since a container is never suspended."""
+
+    async def squeeze(self, goes_on: Callable[[], bool]) -> None:
+        """Do nothing: the host's kernel knows which of a container's pages are free."""
+
+    @contextlib.asynccontextmanager
+    async def held_still(self) -> AsyncIterator[Overlay]:
+        aether = self.aether
+        self._stillness = self._stillness or trio.Lock()
+        async with self._stillness:
+            with contextlib.ExitStack() as stack:
+                try:
+                    aether.check()
+                    stack.callback(self.set_held, False)
+                    self.set_held(True)
+                    await aether.listing(os.urandom(16))  # Its answer shows that it has heard.
+                    stack.callback(self.freeze, False)
+                    self.freeze(True)
+                    await self._wait_until_frozen()
+                    yield await run_blocking(self._open_overlay, stack)
+                except OSError as error:
+                    aether.check()
+                    raise Unavailable(f"cannot open the sandbox's changes: {error}") from None
+                except DSecError:
+                    aether.check()
+                    raise
+                aether.check()  # The files of one that has ended are being removed.
+
+    async def _wait_until_frozen(self) -> None:
+        began = trio.current_time()
+        while not self.is_frozen():
+            self.aether.check()
+            waited = trio.current_time() - began
+            if waited > _FREEZE_TIMEOUT_S:
+                raise Unavailable("one of its processes is stuck, and cannot be frozen")
+            await trio.sleep(min(waited / 2, 0.05))
+
+    def _open_overlay(self, stack: contextlib.ExitStack) -> Overlay:
         def path_of(fd: int) -> str:
             stack.callback(os.close, fd)
             return f"/proc/{os.getpid()}/fd/{fd}"
@@ -150,10 +225,19 @@ class Container(ProcessTree):
 
     def open_upper(self, stack: contextlib.ExitStack) -> str:
         has_own_disk = os.path.exists(f"{self._folder}/{IMAGE}")
-        return self.open_overlay(stack).upper if has_own_disk else f"{self._folder}/upper"
+        return self._open_overlay(stack).upper if has_own_disk else f"{self._folder}/upper"
 
     def open_network(self) -> int:
         return os.open(f"/proc/{self._aether_pid()}/ns/net", os.O_RDONLY)
+
+    async def attach_network(self, slot: int) -> None:
+        """Do nothing: the host has given the container's end of the link its addresses."""
+
+    def expect_repeat(self, op_id: bytes) -> None:
+        """Do nothing: a container's aether is believed whenever it refuses a repeat."""
+
+    def own_ending(self) -> Ending | None:
+        return None
 
     def remove(self) -> None:
         try:

@@ -172,6 +172,9 @@ class Executor(ProcessTree):
 
     __slots__ = ("_machine", "_max_pids", "_memory_bytes", "_stream")
 
+    is_aether_trusted = True
+    hold_stops_timeouts = False
+
     def __init__(
         self, stream: Stream, folder: str, cgroups: CgroupTree, cgroup: str, limits: Limits
     ) -> None:

@@ -16,8 +16,6 @@ import trio
 from dsec.isolation.backend import Instance
 from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.cgroups import CLASSES, CgroupTree
-from dsec.isolation.vm.machine import Machine
-from dsec.memory import balloon
 from dsec.memory.budget import Budget, Reading
 from dsec.memory.cgroup import SWAPPINESS, MemoryCgroup, read_numbers
 from dsec.memory.events import Events
@@ -80,7 +78,7 @@ class NodeMemory:
         """What the host could still give at the last reading."""
         self._waiting_limits = Counter[int]()
         self._has_a_tenant = trio.Event()
-        self._squeezed_at = weakref.WeakKeyDictionary[Machine, float]()
+        self._squeezed_at = weakref.WeakKeyDictionary[Instance, float]()
         self._squeezers = trio.Semaphore(_SQUEEZES_AT_ONCE)
         self._kernel_limit: int | None = None
         self._high: int | str | None = None
@@ -295,19 +293,19 @@ class NodeMemory:
         """Balloons need no swap. They are not waited for, since a guest can take its time."""
         now = time.monotonic()
         for instance, is_busy in candidates:
-            if not isinstance(instance, Machine) or is_busy():
+            if not instance.has_balloon or is_busy():
                 continue
             if now > self._squeezed_at.get(instance, -math.inf) + _SQUEEZE_EVERY_S:
                 self._squeezed_at[instance] = now
                 nursery.start_soon(self._squeeze, instance, is_busy)
 
-    async def _squeeze(self, machine: Machine, is_busy: Callable[[], bool]) -> None:
+    async def _squeeze(self, instance: Instance, is_busy: Callable[[], bool]) -> None:
         async with self._squeezers:
             with contextlib.suppress(OSError):  # it may be gone by now
                 if self._is_short() and not is_busy():
-                    before = self.of(machine).used()
-                    await balloon.squeeze(machine, lambda: not is_busy())
-                    self.reclaimed += max(0, before - self.of(machine).used())
+                    before = self.of(instance).used()
+                    await instance.squeeze(lambda: not is_busy())
+                    self.reclaimed += max(0, before - self.of(instance).used())
 
     async def reclaim(
         self, longest_idle_first: Callable[[], Iterable[Candidate]], nursery: trio.Nursery

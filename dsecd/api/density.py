@@ -12,33 +12,33 @@ _UPDATES_AT_ONCE = 64
 
 def _of_job(node: Node, call: Call, arguments: Arguments) -> list[Sandbox]:
     job = (call.caller.project, checks.text("job", arguments.get("job"), 256))
-    alive = (each for each in node.sandboxes.values() if each.info.state != "ended")
+    alive = (each for each in node.sandboxes.by_id.values() if each.info.state != "ended")
     return [each for each in alive if (each.info.project, each.info.job) == job]
 
 
 @operation("pause", "id")
 async def pause(node: Node, call: Call, arguments: Arguments) -> object:
-    sandbox = node.running(arguments.get("id"))
-    paused = await node.resources.pauser.pause([sandbox])
+    sandbox = node.sandboxes.running(arguments.get("id"))
+    paused = await node.manager.pauser.pause([sandbox])
     sandbox.aether.check()
     return vars(paused)
 
 
 @operation("resume", "id")
 async def resume(node: Node, call: Call, arguments: Arguments) -> None:
-    with await node.awake(arguments.get("id")) as sandbox:
+    with await node.manager.awake(arguments.get("id")) as sandbox:
         sandbox.aether.check()
         sandbox.aether.touch()
 
 
 @operation("pause_job", "job")
 async def pause_job(node: Node, call: Call, arguments: Arguments) -> object:
-    return vars(await node.resources.pauser.pause(_of_job(node, call, arguments)))
+    return vars(await node.manager.pauser.pause(_of_job(node, call, arguments)))
 
 
 @operation("resume_job", "job")
 async def resume_job(node: Node, call: Call, arguments: Arguments) -> object:
-    return await node.resources.pauser.resume(_of_job(node, call, arguments))
+    return await node.manager.pauser.resume(_of_job(node, call, arguments))
 
 
 @operation("stop_job", "job")

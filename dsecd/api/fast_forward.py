@@ -75,12 +75,12 @@ class _Request:
 
     def _restore(self, kind: int, data: bytes) -> bytes | str:
         """A live sandbox also knows the credentials that this run has not given yet."""
-        sandbox = self._node.sandboxes.get(self.id)
+        sandbox = self._node.sandboxes.by_id.get(self.id)
         known = [each.value for each in sandbox.secrets.found] if sandbox else []
         return secrets.restore(self._listed, [*self._found, *known], kind, data)
 
     def _live(self) -> Sandbox:
-        sandbox = self._node.running(self.id)
+        sandbox = self._node.sandboxes.running(self.id)
         sandbox.aether.check()
         if not sandbox.info.key:
             raise InvalidArgument("run is only for a sandbox that has a key")
@@ -142,7 +142,7 @@ class _Request:
 
     def _diverged(self, expected: Entry) -> TrajectoryDiverged:
         begin = records.Begin(*self._trajectory.file.read(expected.begin_at, secrets.show))
-        sandbox = self._node.sandboxes.get(self.id)
+        sandbox = self._node.sandboxes.by_id.get(self.id)
         hidden = Secrets(self._listed, sandbox.secrets.found if sandbox else ())
         hidden.learn(credentials.find(self._arguments))
         asked = hidden.shown(self._arguments)
@@ -216,7 +216,7 @@ class _Request:
         with kept.followed_by(self._call) as pieces:
             if kept.needs_sandbox_awake:
                 with contextlib.suppress(DSecError):  # the step's own error says that it has ended
-                    await self._node.awake(self.id)
+                    await self._node.manager.awake(self.id)
             await self._pass_on_logged(logged)
             for piece in held:
                 await self._pass_on(piece)
@@ -231,5 +231,5 @@ async def serve(
     node: Node, call: Call, operation: str, arguments: Arguments, run: object
 ) -> object:
     request = _Request(node, call, operation, arguments, run)
-    with node.sandboxes.get(request.id) or contextlib.nullcontext():
+    with node.sandboxes.by_id.get(request.id) or contextlib.nullcontext():
         return await request.serve()

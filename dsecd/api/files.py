@@ -11,6 +11,7 @@ from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
+from dsec.dsecd.sandboxes import commands
 from dsec.isolation import aether_frames as frames
 from libdsec import checks
 from libdsec.errors import FileError
@@ -31,7 +32,7 @@ async def _act(
 ) -> None:
     with await ops.awake(node, call, arguments) as sandbox:
         home = sandbox.setup.environment.get("HOME")
-        path = ops.absolute(sandbox, "path", arguments.get("path"), home)
+        path = commands.absolute(sandbox, checks.word("path", arguments.get("path")), home)
         if not arguments["path"]:
             raise FileError(errno.ENOENT, b"")
         flags, data = ops.first_input(arguments)
@@ -54,7 +55,7 @@ async def _act(
     await node.judge.check(sandbox, call, evidence.of_file_call(done))
     below = done.outputs[1].start
     place = arguments["path"].rstrip(b"/") + below if below else arguments["path"]
-    ops.check(done, arguments, place)
+    commands.check(done, user=arguments.get("user"), path=place)
     if done.failure:
         raise FileError(done.errno, place)
 

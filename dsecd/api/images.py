@@ -21,13 +21,13 @@ def _name(arguments: Arguments, field: str = "name") -> str:
 
 async def _images(node: Node, call: Call, arguments: Arguments) -> list[Image]:
     names = [_name(arguments), *common_checks.layer_names(arguments.get("layers"))]
-    return await node.layers.catalog.get_all(names, call.caller.project)
+    return await node.host.images.layers.catalog.get_all(names, call.caller.project)
 
 
 @operation("pull_image", "reference", "name")
 async def pull_image(node: Node, call: Call, arguments: Arguments) -> object:
     names = (_name(arguments, "reference"), _name(arguments), call.caller.project)
-    image = await node.importer.pull(*names, call.report)
+    image = await node.host.images.importer.pull(*names, call.report)
     return vars(image.info())
 
 
@@ -45,7 +45,7 @@ async def _receive(
     async def read() -> bytes:
         return b"".join(await call.read())
 
-    image = await node.importer.receive(
+    image = await node.host.images.importer.receive(
         _name(arguments),
         call.caller.project,
         checks.text("source", arguments.get("source")),
@@ -94,35 +94,35 @@ async def upload_layer(node: Node, call: Call, arguments: Arguments) -> object:
 @operation("list_images", "kind")
 async def list_images(node: Node, call: Call, arguments: Arguments) -> None:
     kind = checks.choice("kind", arguments.get("kind", "image"), ("image", "layer"))
-    images = await node.layers.catalog.images(call.caller.project)
+    images = await node.host.images.layers.catalog.images(call.caller.project)
     await call.write_rows(image.info() for image in images if image.kind == kind)
 
 
 @operation("remove_image", "name")
 async def remove_image(node: Node, call: Call, arguments: Arguments) -> None:
     with contextlib.suppress(*[NotFound] * call.is_repeated):  # the first try may have done it
-        await node.layers.catalog.remove(_name(arguments), call.caller.project)
+        await node.host.images.layers.catalog.remove(_name(arguments), call.caller.project)
 
 
 @operation("inspect_image", "name", "layers")
 async def inspect_image(node: Node, call: Call, arguments: Arguments) -> object:
     images = await _images(node, call, arguments)
-    layers = await node.layers.inspect(images)
+    layers = await node.host.images.layers.inspect(images)
     return {"image": vars(images[0].info()), "layers": [*map(vars, layers)]}
 
 
 @operation("fetch_image", "name", "layers")
 async def fetch_image(node: Node, call: Call, arguments: Arguments) -> None:
-    await node.layers.fetch(images := await _images(node, call, arguments), call.report)
-    node.note_warm(call.caller.project, [each.name for each in images])
+    await node.host.images.layers.fetch(images := await _images(node, call, arguments), call.report)
+    node.host.images.note_warm(call.caller.project, [each.name for each in images])
 
 
 @operation("forget_prefetch", "name", "layers")
 async def forget_prefetch(node: Node, call: Call, arguments: Arguments) -> None:
-    await node.layers.forget_prefetch(await _images(node, call, arguments))
+    await node.host.images.layers.forget_prefetch(await _images(node, call, arguments))
 
 
 @operation("gc_images", "dry_run")
 async def gc_images(node: Node, call: Call, arguments: Arguments) -> object:
     dry_run = checks.flag("dry_run", arguments.get("dry_run", False))
-    return vars(await node.layers.collect(dry_run=dry_run))
+    return vars(await node.host.images.layers.collect(dry_run=dry_run))

@@ -60,12 +60,11 @@ class KeptCall(Call):
     async def _run(
         self, node: Node, sandbox: Sandbox, trajectory: Trajectory, name: str, arguments: Arguments
     ) -> None:
-        sandbox.unattended += 1
         try:
-            self.outcome = await OPERATIONS[name].handler(node, self, arguments), None
+            with sandbox.unattended():
+                self.outcome = await OPERATIONS[name].handler(node, self, arguments), None
         except Exception as error:
             self.outcome = None, secrets.failure(error, name, sandbox, arguments).body
-        sandbox.unattended -= 1
         is_on_record = self.step.end(*self.outcome)
         self.settle(delivered=is_on_record)
         del trajectory.running[self.request_id]
@@ -140,7 +139,7 @@ async def take_up_all_of(node: Node, sandbox: Sandbox) -> None:
 
 async def take_up(node: Node) -> None:
     """The steps that an earlier daemon had begun. aether waits only so long for that."""
-    for sandbox in [*node.sandboxes.values()]:
+    for sandbox in [*node.sandboxes.by_id.values()]:
         try:
             await take_up_all_of(node, sandbox)
         except (DSecError, OSError, RuntimeError) as error:

@@ -9,6 +9,7 @@ import trio
 
 from dsec.dsecd.api import ops
 from dsec.dsecd.api.registry import Arguments, operation
+from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
 from dsec.isolation import aether_frames as frames
@@ -128,12 +129,12 @@ async def http(node: Node, call: Call, arguments: Arguments) -> object:
     seconds = math.inf if timeout is None else checks.seconds("timeout", timeout)
     with (
         await ops.awake(node, call, arguments) as sandbox,
-        ops.patience(sandbox, call, seconds) as patience,
+        ops.timeout_scope(sandbox, call, seconds) as patience,
         patience,
     ):
         async with await ops.start(sandbox, call, frames.connect(call.request_id, port)) as op:
             op.forget()
             await ops.connected(op, place)
-            async with ops.beside(_send, op, call, arguments, first):
+            async with in_background(_send, op, call, arguments, first):
                 return await _receive(op, call, parser, most, place)
     raise FileError(errno.ETIMEDOUT, place, f"No whole answer in {timeout} s")

@@ -15,6 +15,7 @@ from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
+from dsec.dsecd.sandboxes import commands
 from dsec.isolation import aether_frames as frames
 from libdsec import checks, wire
 from libdsec.errors import FileError, InvalidArgument, NotFound
@@ -46,8 +47,8 @@ async def spawn(node: Node, call: Call, arguments: Arguments) -> object:
         program = programs.program(sandbox, arguments, argv)
         request = frames.run(call.request_id, settings, program, data, size)
         async with await ops.start(sandbox, call, request) as op:
-            pid = await ops.start_kept(op, arguments)
-    call.undo = node.undo_start(sandbox.info.id, call.request_id)
+            pid = await commands.start_retained(op, user=arguments.get("user"))
+    call.undo = node.manager.undo_start(sandbox.info.id, call.request_id)
     return {"id": call.request_id.hex(), "pid": pid}
 
 
@@ -57,7 +58,7 @@ async def processes(node: Node, call: Call, arguments: Arguments) -> None:
         listing = await sandbox.aether.listing(call.request_id)
     await call.write_rows(
         ProcessInfo(
-            id="main" if each.id == ops.MAIN_PROCESS else each.id.hex(),
+            id="main" if each.id == commands.MAIN_PROCESS else each.id.hex(),
             pid=each.pid,
             argv=["sh"] * bool(each.flags & lib.OP_SHELL)
             + [word.decode(errors="replace") for word in each.argv],
@@ -79,7 +80,7 @@ async def read(node: Node, call: Call, arguments: Arguments) -> object:
     timeout = _timeout(arguments)
     with (
         await ops.awake(node, call, arguments) as sandbox,
-        ops.patience(sandbox, call, timeout) as patience,
+        ops.timeout_scope(sandbox, call, timeout) as patience,
     ):
         async with await ops.join(sandbox, call, target := ops.target(arguments, "target")) as op:
             if (data := await op.read_within(patience, index, offset, most)) is None:
@@ -115,14 +116,14 @@ async def wait(node: Node, call: Call, arguments: Arguments) -> object:
     timeout = _timeout(arguments)
     with (
         await ops.awake(node, call, arguments) as sandbox,
-        ops.patience(sandbox, call, timeout) as patience,
+        ops.timeout_scope(sandbox, call, timeout) as patience,
     ):
         async with await ops.join(sandbox, call, ops.target(arguments, "target")) as op:
             if (done := await op.collect(patience)) is None:
                 return None
             if done.failure:  # that may have been long ago
                 await node.judge.check(sandbox, call, results.evidence_of(done))
-            ops.check(done, arguments)
+            commands.check(done, user=arguments.get("user"))
             return await results.deliver(node, sandbox, op, call, done, with_output=True)
 
 

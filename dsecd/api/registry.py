@@ -29,7 +29,7 @@ def _judged(handler: Handler) -> Handler:
     """Wrap a handler so that it raises Unavailable in place of what a platform fault has spoilt."""
 
     async def judged_handler(node: Node, call: Call, arguments: Arguments) -> object:
-        sandbox = node.find(arguments.get("id"))
+        sandbox = node.sandboxes.find(arguments.get("id"))
         if not isinstance(sandbox, Sandbox) or sandbox.info.state == "ended":
             return await handler(node, call, arguments)
         if not call.may_have_begun:  # work that is under way must be taken up, and is judged then

@@ -52,8 +52,11 @@ def name_of(project: str, operation: str, request_id: bytes) -> bytes:
 
 async def _refuse_if_done_before_a_move(node: Node, call: Call, arguments: "Arguments") -> None:
     """A VM's saved replies stay on its old node, but its log comes with it."""
-    sandbox = node.find(arguments["id"]) if "id" in arguments else None
-    if not (isinstance(sandbox, Sandbox) and sandbox.machine and (log := sandbox.trajectory)):
+    sandbox = node.sandboxes.find(arguments["id"]) if "id" in arguments else None
+    if not isinstance(sandbox, Sandbox) or not node.manager.backend_of(sandbox).can_be_saved:
+        return
+    log = sandbox.trajectory
+    if log is None:
         return
     entry = (await log.script()).by_request.get(call.request_id)
     if not sandbox.info.key:

@@ -1,43 +1,17 @@
 """From aether's account of a command to the client's Result."""
 
-import os
-import signal
 from typing import Any
 
-from dsec.dsecd._native import lib
 from dsec.dsecd.api import ops
+from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.node import Node
+from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
-from libdsec.results import Outcome, Result
-
-SHOWN_BYTES = 1000
-_KILLED = 128 + signal.SIGKILL
-
-
-def ending(done: frames.Done) -> tuple[int, Outcome]:
-    if done.failure:  # ops.check has let only this one pass
-        return _KILLED, "out_of_memory"  # the sandbox is too full for a command even to start
-    if done.ending == lib.ENDED_BY_TIMEOUT:
-        return _KILLED, "timed_out"
-    signaled = os.WIFSIGNALED(done.wait_status & 0xFFFF)
-    code = 128 + (done.wait_status & 0x7F) if signaled else done.wait_status >> 8 & 0xFF
-    # A shell whose last child was killed passes that on as its own exit code.
-    if code == _KILLED and done.oom_kills:
-        return code, "out_of_memory"
-    return code, "signaled" if signaled else "exited"
-
-
-async def output_tail(op: Op, done: frames.Done) -> str:
-    """The end of its output, for an error's message."""
-    said = b""
-    for index, output in enumerate(done.outputs):
-        if output.total:
-            said += (await op.read(index, max(0, output.total - SHOWN_BYTES), SHOWN_BYTES)).content
-    return said.decode(errors="replace").strip()
+from libdsec.results import Result
 
 
 async def _relay(op: Op, call: Call, index: int, output: frames.Output) -> bytes:
@@ -59,12 +33,12 @@ async def _relay(op: Op, call: Call, index: int, output: frames.Output) -> bytes
 
 def _stalled_s(node: Node, done: frames.Done) -> float:
     """An agent can make itself wait for memory, so that counts only while the node is short."""
-    for_memory = node.resources.memory.short_at >= done.asked_ns / 1e9
+    for_memory = node.host.memory.short_at >= done.asked_ns / 1e9
     return min(done.stalled_ns + done.memory_stalled_ns * for_memory, done.duration_ns) / 1e9
 
 
 def evidence_of(done: frames.Done) -> evidence.Evidence:
-    exit_code, outcome = ending(done)
+    exit_code, outcome = commands.ending(done)
     return evidence.of_command(done, has_failed=exit_code != 0, timed_out=outcome == "timed_out")
 
 
@@ -72,7 +46,7 @@ async def deliver(
     node: Node, sandbox: Sandbox, op: Op, call: Call, done: frames.Done, *, with_output: bool
 ) -> dict[str, Any]:
     stdout, stderr = done.outputs
-    exit_code, outcome = ending(done)
+    exit_code, outcome = commands.ending(done)
     result: dict[str, Any] = {
         "exit_code": exit_code,
         "outcome": outcome,
@@ -92,3 +66,15 @@ async def deliver(
             if times:
                 sandbox.tally.note("limit", limit, int(times))
     return result
+
+
+async def run_to_end(
+    node: Node, sandbox: Sandbox, call: Call, arguments: Arguments, request: bytes
+) -> object:
+    live = bool(arguments.get("live"))
+    async with await ops.start(sandbox, call, request) as op:
+        done = await ops.finish(op, call, arguments, live_streams=2 if live else 0)
+        if done.failure:
+            await node.judge.check(sandbox, call, evidence_of(done))
+        commands.check(done, user=arguments.get("user"))
+        return await deliver(node, sandbox, op, call, done, with_output=not live)

@@ -49,22 +49,22 @@ class _RolloutArgs:
             raise InvalidArgument(f"files must map at most {_MAX_FILES} paths to their content")
         self.worker = self._part("worker", given.get("worker")) | {"on_idle": "pause"}
         self.sandbox = given.get("sandbox") and self._part("sandbox", given["sandbox"])
-        named = run_args.RunArgs(self.sandbox) if self.sandbox else None
-        self.network = (named.rules.given, named.group) if named else ({}, None)
+        named = run_args.to_spec(self.sandbox) if self.sandbox else None
+        self.network = (named.rules.given, named.info.group) if named else ({}, None)
         self.images = common_checks.layer_names(given.get("images"))
-        self.images += [named.image, *named.layers] if named else []
+        self.images += [named.info.container_image, *named.info.layers] if named else []
         parts = {name: run_args.set_fields(given.get(name)) for name in ("worker", "sandbox")}
         self.origin = {name: given[name] for name in given if name != "replay"} | parts
 
     def _part(self, name: str, given: Any) -> dict[str, Any]:
-        args = run_args.RunArgs(given)
-        if args.key or args.job not in (None, self.job):
+        args = run_args.to_spec(given)
+        if args.info.key or args.info.job not in (None, self.job):
             raise InvalidArgument(f"give key and job to the rollout, and not to its {name}")
         return {**given, "job": self.job}
 
 
 def _sandboxes(node: Node, rollout_id: str) -> list[Sandbox]:
-    return [each for each in node.sandboxes.values() if each.info.rollout == rollout_id]
+    return [each for each in node.sandboxes.by_id.values() if each.info.rollout == rollout_id]
 
 
 def _stop_sandboxes(node: Node, rollout_id: str) -> None:
@@ -76,22 +76,31 @@ async def _start(
     node: Node, call: Call, args: _RolloutArgs, holder: Holder, deadline: float | None
 ) -> Journal:
     async def make(purpose: bytes, given: dict[str, Any]) -> Sandbox:
-        recipe = run_args.RunArgs(given, holder.id, call.caller)
-        return await lifecycle.make(node, call.derived_id(purpose), recipe, deadline, call.report)
+        request_id = call.derived_id(purpose)
+        spec = run_args.to_spec(
+            given,
+            request_id=request_id,
+            sandbox_id=node.sandboxes.id_for(request_id),
+            caller=call.caller,
+            rollout=holder.id,
+        )
+        return await node.manager.create(spec, deadline, call.report)
 
     try:
-        sdk = await node.rollouts.sdk_layer.name(node.layers.catalog, node.importer)
+        sdk = await node.rollouts.sdk_layer.name(
+            node.host.images.layers.catalog, node.host.images.importer
+        )
         layers = [*(args.worker.get("layers") or ()), sdk]
         with await make(b"worker", args.worker | {"layers": layers}) as worker:
             programs.words(worker, args.command)  # so that a bad command is refused now
-            node.add_secrets(worker, credentials.find(args.origin), at_create=True)
+            node.sandboxes.add_secrets(worker, credentials.find(args.origin), at_create=True)
             for number, (path, content) in enumerate(args.files.items()):
                 where = {"id": worker.info.id, "path": path, "input": b"", "more_input": True}
                 request_id = call.derived_id(b"file %d" % number)
                 with OwnCall(request_id, checks.data("a file's content", content)) as own:
                     await files.write_file(node, own, where)
             sandbox_id = (await make(b"sandbox", args.sandbox)).info.id if args.sandbox else None
-        node.usage.headroom[call.caller.project] = call.caller.headroom
+        node.host.usage.headroom[call.caller.project] = call.caller.headroom
         names = (holder.id, args.job, args.key, [*holder], worker.info.id, sandbox_id)
         command = worker.secrets.hide(args.command)
         limits = (args.timeout, args.images, args.max_sandboxes)
@@ -106,7 +115,7 @@ async def _start(
 async def _wake(node: Node, journal: Journal) -> object:
     """A worker that waits for a command can go on only if that command's sandbox runs too."""
     if not journal.has_ended and not journal.waiting():
-        await node.resources.pauser.resume(_sandboxes(node, journal.plan.id))
+        await node.manager.pauser.resume(_sandboxes(node, journal.plan.id))
     return vars(journal.info())
 
 
@@ -123,7 +132,7 @@ def _undo_start(node: Node, rollout_id: str) -> Undo:
 @operation("start_rollout", "args", "timeout")
 async def start_rollout(node: Node, call: Call, arguments: Arguments) -> object:
     args, deadline = _RolloutArgs(arguments.get("args")), lifecycle.deadline_of(arguments)
-    asker = Holder.of(node.id_for(call.request_id), call.request_id, args.origin)
+    asker = Holder.of(node.sandboxes.id_for(call.request_id), call.request_id, args.origin)
     if args.key is None:
         journal = node.rollouts.by_id.get(asker.id) or await _start(
             node, call, args, asker, deadline
@@ -229,10 +238,10 @@ async def answer_model_call(node: Node, call: Call, arguments: Arguments) -> Non
         _journal(node, arguments).answered(
             number, call.request_id, answer | {"attachment": data[size:]}
         )
-    if worker := node.sandboxes.get(journal.plan.worker_id):
+    if worker := node.sandboxes.by_id.get(journal.plan.worker_id):
         worker.touch()
         if worker.info.state == "paused":
-            await node.resources.pauser.resume(_sandboxes(node, journal.plan.id))
+            await node.manager.pauser.resume(_sandboxes(node, journal.plan.id))
 
 
 @operation("model_calls", "rollout")
@@ -251,7 +260,7 @@ async def wait_rollout(node: Node, call: Call, arguments: Arguments) -> None:
 
 
 async def _stop(node: Node, journal: Journal) -> None:
-    node.stop(journal.plan.worker_id)
+    node.manager.stop(journal.plan.worker_id)
     await _wait_for(journal, {}, lambda: journal.has_ended)
 
 

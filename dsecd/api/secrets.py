@@ -16,10 +16,10 @@ def note_request(node: Node, call: Call, sandbox: Sandbox | None, arguments: obj
         return
     found = [*credentials.find(arguments)]
     if sandbox:
-        node.add_secrets(sandbox, found)
+        node.sandboxes.add_secrets(sandbox, found)
     journal = node.rollouts.by_id.get(call.rollout or "")
-    if journal and (worker := node.sandboxes.get(journal.plan.worker_id)):
-        node.add_secrets(worker, found)
+    if journal and (worker := node.sandboxes.by_id.get(journal.plan.worker_id)):
+        node.sandboxes.add_secrets(worker, found)
 
 
 def failure(error: Exception, operation: str, sandbox: Sandbox | None, arguments: object) -> Failed:

@@ -4,11 +4,12 @@ import contextlib
 import math
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.api import commands, ops, programs, results
+from dsec.dsecd.api import ops, programs, results
 from dsec.dsecd.api.programs import PROGRAM_FIELDS, SETTINGS_FIELDS
 from dsec.dsecd.api.registry import Arguments, operation
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
+from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
@@ -16,7 +17,7 @@ from libdsec import checks
 from libdsec.errors import NotFound, SessionEnded
 
 DEFAULT_TIMEOUT_S = 120
-_QUIET = frames.Settings(lib.OP_MERGE_STDERR, timeout_ms=0, head=0, tail=results.SHOWN_BYTES)
+_QUIET = frames.Settings(lib.OP_MERGE_STDERR, timeout_ms=0, head=0, tail=commands.SHOWN_BYTES)
 
 
 async def _prepare(
@@ -33,15 +34,15 @@ async def _prepare(
         )
         async with await ops.start(sandbox, call, request) as op:
             done = await op.result()
-            said = await results.output_tail(op, done) or said
+            said = await commands.output_tail(op, done) or said
         if done.ending == lib.ENDED_BY_TIMEOUT:
             await node.judge.check(sandbox, call, results.evidence_of(done))
             raise SessionEnded(f"the shell did not start in {patience} s: {said or 'no message'}")
-        if done.failure or (results.ending(done)[0] and number != 1):
+        if done.failure or (commands.ending(done)[0] and number != 1):
             ended = await shell.kill()
-            ops.check(ended, arguments)
-            said = said or await results.output_tail(shell, ended)
-            code, outcome = results.ending(ended)
+            commands.check(ended, user=arguments.get("user"))
+            said = said or await commands.output_tail(shell, ended)
+            code, outcome = commands.ending(ended)
             if outcome == "out_of_memory" or done.oom_kills:
                 said = "the sandbox is at its memory limit"
             raise SessionEnded(
@@ -60,7 +61,7 @@ async def open_session(node: Node, call: Call, arguments: Arguments) -> object:
                 shell.forget()
                 raise
             shell.ends_with_block = False
-    call.undo = node.undo_start(sandbox.info.id, call.request_id)
+    call.undo = node.manager.undo_start(sandbox.info.id, call.request_id)
     return call.request_id.hex()
 
 
@@ -70,7 +71,7 @@ async def run_in_session(node: Node, call: Call, arguments: Arguments) -> object
         settings, data = programs.settings(arguments)
         session, text = ops.target(arguments, "session"), programs.script(arguments)
         request = frames.session_exec(call.request_id, settings, session, text, data)
-        return await commands.run_to_end(node, sandbox, call, arguments, request)
+        return await results.run_to_end(node, sandbox, call, arguments, request)
 
 
 @operation("interrupt", "id", "session")

@@ -60,7 +60,7 @@ async def _serve(node: Node, call: ClientCall, operation: str, arguments: Argume
     checks.only(arguments, fields)
     if is_step and run is not None:
         return await fast_forward.serve(node, call, operation, arguments, run)
-    found = node.find(arguments.get("id")) if is_step else None
+    found = node.sandboxes.find(arguments.get("id")) if is_step else None
     sandbox = found if isinstance(found, Sandbox) else None
     secrets.note_request(node, call, sandbox, arguments)
     step = sandbox and await _begin(sandbox, call, operation, arguments)

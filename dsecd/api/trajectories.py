@@ -38,7 +38,7 @@ def _page(trajectory: Trajectory, offset: int) -> tuple[bytes, int]:
 def _find(node: Node, prefix: str) -> tuple[str, Trajectory]:
     if trajectory := node.trajectories.find(prefix):
         return prefix, trajectory
-    found = node.find(prefix)
+    found = node.sandboxes.find(prefix)
     sandbox_id = found.info.id if isinstance(found, Sandbox) else found.id
     if trajectory := node.trajectories.find(sandbox_id):
         return sandbox_id, trajectory
@@ -53,7 +53,7 @@ async def read_trajectory(node: Node, call: Call, arguments: Arguments) -> objec
     follow = checks.flag("follow", arguments.get("follow", False))
 
     def may_grow() -> bool:
-        is_live = sandbox_id in node.sandboxes and not trajectory.is_closed
+        is_live = sandbox_id in node.sandboxes.by_id and not trajectory.is_closed
         return follow and (is_live or trajectory.open_steps > 0)
 
     while offset == trajectory.file.size and may_grow():

@@ -5,23 +5,17 @@ from typing import TypeVar
 
 from dsec.dsecd.api import ops
 from dsec.dsecd.api.registry import Arguments, operation
+from dsec.dsecd.backends.vm.backend import machine_of
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.vm import console
 from dsec.isolation.vm.machine import Machine
 from libdsec import checks, wire
-from libdsec.errors import InvalidArgument, Unsupported
+from libdsec.errors import InvalidArgument
 
 T = TypeVar("T")
 
 _MAX_TYPED, _MAX_KEYS = 4096, 8
-
-
-def machine_of(sandbox: Sandbox) -> Machine:
-    if not sandbox.machine:
-        raise Unsupported("only a VM has that, and this is a container")
-    return sandbox.machine
 
 
 @operation("screenshot", "id")

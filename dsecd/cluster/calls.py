@@ -181,7 +181,7 @@ class Calls:
             call.ended.set()
         outcome = "ok" if kind == wire.REPLY else "cancelled" if body is CANCELLED else body["type"]
         known = call.operation if call.operation in OPERATIONS else "unknown"
-        self._node.metrics.request(known, outcome, time.monotonic() - started)
+        self._node.host.metrics.request(known, outcome, time.monotonic() - started)
         is_refusal = outcome in _REFUSALS and call.operation in (
             "create",
             "restore",

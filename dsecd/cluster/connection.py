@@ -64,7 +64,7 @@ class CoordinatorConnection:
                     self._calls.close(call, delivered=True)
                 self._seated.pop(each, None)
         elif kind == wire.HELLO:
-            hello = {"version": wire.VERSION, "node": self._node.id}
+            hello = {"version": wire.VERSION, "node": self._node.host.node_id}
             self._stream.send(wire.encode(wire.HELLO, 0, hello))
         elif kind == wire.CANCEL:
             call = self._find(number)

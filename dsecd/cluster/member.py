@@ -117,8 +117,12 @@ class Member:
         )
         with contextlib.closing(_stream(connected, cipher, node.nursery)) as stream:
             stream.send(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
-            reader, is_overflow = wire.FrameReader(), "overflow" in node.labels
-            arguments = {"node": node.id, "address": self._address, "is_overflow": is_overflow}
+            reader, is_overflow = wire.FrameReader(), "overflow" in node.host.labels
+            arguments = {
+                "node": node.host.node_id,
+                "address": self._address,
+                "is_overflow": is_overflow,
+            }
             for number in itertools.count(1):
                 if not self._trusts(cipher):
                     return "its certificate is not a coordinator's, or has been revoked"

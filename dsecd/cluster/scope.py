@@ -15,7 +15,7 @@ from libdsec.results import SandboxInfo
 
 def info_of(node: Node, sandbox_id: str) -> SandboxInfo | None:
     with contextlib.suppress(DSecError):
-        found = node.find(sandbox_id)
+        found = node.sandboxes.find(sandbox_id)
         return found.info if isinstance(found, Sandbox) else found
     return None
 
@@ -27,7 +27,11 @@ def _owner(node: Node, sandbox_id: str) -> str | None:
     if journal := node.rollouts.by_id.get(sandbox_id):
         return journal.plan.project
     log = node.trajectories.find(sandbox_id)
-    return str(log.file.read(0).get("project", ROOT)) if log else node.usage.project_of(sandbox_id)
+    return (
+        str(log.file.read(0).get("project", ROOT))
+        if log
+        else node.host.usage.project_of(sandbox_id)
+    )
 
 
 def _check(node: Node, call: ClientCall, operation: str, arguments: Arguments) -> None:
@@ -35,11 +39,11 @@ def _check(node: Node, call: ClientCall, operation: str, arguments: Arguments) -
     is_of_a_create = operation == "give_up" and arguments.get("id") is None
     if "id" in fields or operation in ("create", "restore", "start_rollout"):
         if is_of_a_create:
-            sandbox_id = node.id_for(checks.data("request", arguments.get("request")))
+            sandbox_id = node.sandboxes.id_for(checks.data("request", arguments.get("request")))
         elif "id" in fields:
             sandbox_id = checks.text("id", arguments.get("id"))
         else:
-            sandbox_id = node.id_for(call.request_id)
+            sandbox_id = node.sandboxes.id_for(call.request_id)
         if len(sandbox_id) != 32 or _owner(node, sandbox_id) not in (None, project):
             raise NotFound(f"there is no sandbox {sandbox_id[:64]!r}")
         if "id" in fields and (info := info_of(node, sandbox_id)) and info.reason == "moved":

@@ -12,7 +12,6 @@ from dsec.dsecd.cluster.claims import Claims
 from dsec.dsecd.cluster.revoked import HeardRevocations
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.node import Node
-from dsec.isolation.vm import qemu
 from dsec.lazyfs.names import canonical_name
 from libdsec.errors import DSecError, Unsupported
 
@@ -28,37 +27,40 @@ class Services:
     async def start(
         cls, node: Node, config: Config, claims: Claims, revocations: HeardRevocations
     ) -> Self:
-        backends, gpus = ["container"], 0
-        with contextlib.suppress(Unsupported):
-            qemu.find_program()
-            backends += ["microvm", "vm"]
+        backends = [name for name, each in node.manager.backends.items() if each.is_available()]
+        gpus = 0
         with contextlib.suppress(DSecError):
-            gpus = await node.resources.gpus.count()
+            gpus = await node.host.gpus.count()
         abilities = {"backends": backends, "gpus": gpus, "labels": config.labels}
         abilities |= {"version": importlib.metadata.version("dsec"), "run": os.urandom(8)}
-        abilities |= {"memory_mb": node.resources.memory.budget.largest_limit_mb}
-        return cls(node, claims, revocations, abilities | {"capacity": node.admission.capacity})
+        abilities |= {"memory_mb": node.host.memory.budget.largest_limit_mb}
+        return cls(
+            node, claims, revocations, abilities | {"capacity": node.host.admission.capacity}
+        )
 
     def _status(self, arguments: Arguments) -> object:
-        node, memory = self._node, self._node.resources.memory
-        node.usage.headroom |= arguments["headroom"]
-        warm_hash = hash(frozenset(node.warm))
+        node, memory = self._node, self._node.host.memory
+        node.host.usage.headroom |= arguments["headroom"]
+        warm_hash = hash(frozenset(node.host.images.warm))
         return {
             "abilities": self._abilities,
-            "is_draining": node.admission.draining or node.admission.closing,
+            "is_draining": node.host.admission.draining or node.host.admission.closing,
             "memory_used": 1 - memory.read().available / memory.capacity,
-            "cleaning": node.cleaning,
+            "cleaning": node.manager.cleaner.pending,
             "calls_waiting": node.functions.slots.waiting,
-            "usage": node.usage.report(),
+            "usage": node.host.usage.report(),
             "warm_hash": warm_hash,
-            "warm": None if warm_hash == arguments["warm_hash"] else [*node.warm],
+            "warm": None if warm_hash == arguments["warm_hash"] else [*node.host.images.warm],
         }
 
     def _resolve(self, prefix: str, project: str, is_rollout: bool) -> list[tuple[str, bool]]:
         """Ids, each with whether it is still there."""
         node = self._node
         if not is_rollout:
-            return [(each, each in node.sandboxes) for each in node.ids(prefix, project)[:2]]
+            return [
+                (each, each in node.sandboxes.by_id)
+                for each in node.sandboxes.ids(prefix, project)[:2]
+            ]
         plans = (each.plan for each in node.rollouts.by_id.values())
         return [(x.id, True) for x in plans if x.project == project and x.id.startswith(prefix)][:2]
 
@@ -80,11 +82,11 @@ class Services:
                 return self._resolve(**arguments)
             case "digests":
                 names = [*map(canonical_name, arguments["names"])]
-                images = await node.layers.catalog.get_all(names, arguments["project"])
+                images = await node.host.images.layers.catalog.get_all(names, arguments["project"])
                 return [each.digest for each in images]
             case "drain":
                 if not node.replies.get(request := repeats.name_of("", name, request_id)):
-                    node.admission.drain(arguments["enabled"])
+                    node.host.admission.drain(arguments["enabled"])
                     node.replies.add(request)
                 return await moves.movable(node) if arguments["enabled"] else []
             case "move_out":
@@ -96,10 +98,10 @@ class Services:
                 await moves.forget(node, arguments["id"])
                 return None
             case "has_group":
-                infos = (each.info for each in node.sandboxes.values())
+                infos = (each.info for each in node.sandboxes.by_id.values())
                 return arguments["group"] in ([x.project, x.job, x.group] for x in infos)
             case "has":
-                return arguments["id"] in node.sandboxes or bool(
+                return arguments["id"] in node.sandboxes.by_id or bool(
                     node.trajectories.find(arguments["id"])
                 )
         raise Unsupported(f"this node has no service {name!r}; upgrade it")

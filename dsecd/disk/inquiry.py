@@ -10,7 +10,6 @@ from dsec.dsecd.disk.gauge import BYTES, STEP, DiskGauge
 from dsec.dsecd.disk.history import FROZEN_CAUSE, DiskHistory
 from dsec.dsecd.disk.survey import DiskSurvey
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.isolation.container_instance import Container
 from libdsec.results import Fault
 
 log = logging.getLogger("dsec.disk")
@@ -115,8 +114,8 @@ class Inquiry:
             return  # nobody was harmed
         returned = max(self._gauge.free[BYTES] - self._lowest_free, self._gauge.reserve[BYTES])
         for sandbox in self._sandboxes:
-            if isinstance(container := sandbox.instance, Container):
-                written = await trio.to_thread.run_sync(container.bytes_written)
+            if processes := sandbox.instance.host_processes:
+                written = await trio.to_thread.run_sync(processes.bytes_written)
                 if written >= 0.75 * returned:
                     self._responsible |= _with_relatives(sandbox)
 

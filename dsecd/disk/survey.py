@@ -13,7 +13,6 @@ from dsec.dsecd.disk.blame import Holder
 from dsec.dsecd.disk.gauge import BYTES, ENTRIES, FULL, DiskGauge
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.backend import Instance
-from dsec.isolation.container_instance import Container
 from libdsec.results import Fault
 
 _LONGEST_FREEZING_S = 0.2
@@ -122,19 +121,20 @@ class DiskSurvey:
 
     async def may_hide_files(self, sandbox: Sandbox, *, is_frozen: bool) -> bool:
         """Say whether it may hold space that no measurement can see."""
-        container = sandbox.instance
-        if not isinstance(container, Container) or sandbox.info.disk_limit_mb is not None:
+        instance = sandbox.instance
+        processes = instance.host_processes
+        if processes is None or sandbox.info.disk_limit_mb is not None:
             return False
         with contextlib.suppress(OSError):  # it has gone
             # Too many things can hold an empty file or folder for there to be signs of them all.
             if self.kind == ENTRIES and self._gauge.level < FULL:
-                return bool(container.processes())
-            if (await trio.to_thread.run_sync(container.find_deleted_files)).may_be_more:
+                return bool(instance.processes())
+            if (await trio.to_thread.run_sync(processes.find_deleted_files)).may_be_more:
                 return True
             # A write that is under way holds its file, even a closed one, and no freeze stops it.
-            if is_frozen and not container.is_frozen():
-                written = await trio.to_thread.run_sync(container.bytes_written)
-                return written >= self._gauge.reserve[BYTES] and not await _freezes(container)
+            if is_frozen and not instance.is_frozen():
+                written = await trio.to_thread.run_sync(processes.bytes_written)
+                return written >= self._gauge.reserve[BYTES] and not await _freezes(instance)
         return False
 
     async def wait_until_steady(self) -> None:
@@ -152,20 +152,21 @@ class DiskSurvey:
         All sandboxes must be frozen. This one is thawed, so that its aether closes the sockets on
         which descriptors may have been sent to it.
         """
-        gauge, kind, container = self._gauge, self.kind, sandbox.instance
-        assert isinstance(container, Container)
+        gauge, kind, instance = self._gauge, self.kind, sandbox.instance
+        processes = instance.host_processes
+        assert processes
         gauge.look()
         available, free_before = gauge.available(kind), gauge.free[kind]
         # A neighbour can be stopped meanwhile, and its space is not this one's.
         others = [each for each in self.holders if each is not sandbox and not each.gone.is_set()]
         with trio.move_on_after(_LONGEST_RETURN_S):
-            while container.kill_processes():
+            while processes.kill_processes():
                 await trio.sleep(0.01)
-        container.freeze(False)
+        instance.freeze(False)
         await self.wait_until_steady()
         of_others = sum(self.holders[each].held for each in others if each.info.state == "ended")
         returned = max(0, gauge.free[kind] - free_before - of_others)
-        in_folders = (await trio.to_thread.run_sync(container.disk_usage))[kind]
+        in_folders = (await trio.to_thread.run_sync(instance.disk_usage))[kind]
         holder = self._holder(sandbox, in_folders + returned)._replace(growth=returned)
         self.holders[sandbox] = holder
         chosen = blame.choose({sandbox: holder}, available, gauge.reserve[kind])

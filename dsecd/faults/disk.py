@@ -43,7 +43,7 @@ class DiskSource:
         """aether says that something has happened, and not when, so the interval is all of it."""
         aether = sandbox.aether
         noted_at = max(aether.disk_held_at, aether.space_refused_at)
-        if noted_at < since or sandbox.machine:  # a guest's word is not trusted
+        if noted_at < since or not sandbox.instance.is_aether_trusted:
             return []
         aether.end_disk_hold()
         was_held = aether.disk_held_at >= since

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from dsec.dsecd.faults.outages import Effect, Outage
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.isolation.container_instance import Container
 
 _MANY_TERMINALS = 128
 """Half of a sandbox's own limit. One that holds as many has a part in the shortage."""
@@ -47,11 +46,12 @@ class HostTableSource:
 
     def outages(self, sandbox: Sandbox, origin: Sandbox | None, since: float) -> list[Outage]:
         """`origin` is the sandbox that this one grades, or was forked from."""
-        if not isinstance(container := sandbox.instance, Container):
+        processes = sandbox.instance.host_processes
+        if processes is None:
             return []  # a VM has tables of its own
         found, now = [], time.monotonic()
         with contextlib.suppress(OSError):  # the sandbox has gone
-            if _terminals_have_run_out() and container.terminals() < _MANY_TERMINALS:
+            if _terminals_have_run_out() and processes.terminals() < _MANY_TERMINALS:
                 cause = "the host ran out of terminals (kernel.pty.max)"
                 found.append(Outage("terminals", cause, since, now, Effect.EXHAUSTED))
             suspects = [sandbox, origin] if origin else [sandbox]

@@ -5,12 +5,11 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import trio
 
 from dsec.dsecd.core.call import Call
-from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.faults import record, stopped_aether
 from dsec.dsecd.faults.cpu import CpuSource
 from dsec.dsecd.faults.daemon import DaemonSource
@@ -24,14 +23,12 @@ from dsec.dsecd.faults.network import NetworkSource
 from dsec.dsecd.faults.outages import Effect, Outage
 from dsec.dsecd.faults.pids import PidsSource
 from dsec.dsecd.faults.subject import Subject
-from dsec.dsecd.host.resources import Resources
+from dsec.dsecd.host.host import Host
 from dsec.dsecd.network.network import Network
 from dsec.dsecd.sandboxes.fault_record import to_epoch
-from dsec.dsecd.sandboxes.records import Records
+from dsec.dsecd.sandboxes.registry import Registry
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.isolation.cgroups import CgroupTree
-from dsec.isolation.vm.guest_aether import TIMEOUT_S
-from dsec.lazyfs.server_link import ServerLink
+from dsec.isolation.backend import Ending
 from dsec.lazyfs.stacks import Stack
 from libdsec.errors import DSecError, SandboxEnded, Unavailable
 from libdsec.results import Result
@@ -54,30 +51,27 @@ class Judge:
     def __init__(
         self,
         *,
-        records: Records,
-        layer_server: ServerLink,
+        host: Host,
+        sandboxes: Registry,
         network: Network,
-        disk: DiskWatch,
-        resources: Resources,
-        cgroups: CgroupTree,
+        most_stalled_share: float,
     ) -> None:
-        self._records = records
-        self._sandboxes: Mapping[str, Sandbox] = {}
-        self._most_stalled_share = resources.most_stalled_share
-        self._layers = LayerSource(layer_server)
+        self._records = sandboxes.records
+        self._sandboxes = sandboxes.by_id
+        self._most_stalled_share = most_stalled_share
+        self._layers = LayerSource(host.images.layers.link)
         self._network = NetworkSource(network)
-        self._disk = DiskSource(disk)
-        self._memory = MemorySource(resources.memory)
-        self._pids = PidsSource(cgroups.root("pids"))
-        self._cpu = CpuSource(cgroups)
+        self._disk = DiskSource(host.disk)
+        self._memory = MemorySource(host.memory)
+        self._pids = PidsSource(host.cgroups.root("pids"))
+        self._cpu = CpuSource(host.cgroups)
         self._host_tables = HostTableSource()
         self._daemon = DaemonSource()
 
-    async def run(self, sandboxes: Mapping[str, Sandbox]) -> None:
+    async def run(self) -> None:
         """Watch the parts that tell nobody when they fail."""
-        self._sandboxes = sandboxes
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(stopped_aether.watch, sandboxes, self._record)
+            nursery.start_soon(stopped_aether.watch, self._sandboxes, self._record)
             while True:
                 self._daemon.look()
                 with contextlib.suppress(OSError):  # as when the daemon is out of descriptors
@@ -148,12 +142,11 @@ class Judge:
         with contextlib.suppress(DSecError):
             await self.cause_of_fault(sandbox)
 
-    async def excuse_guest(self, sandbox: Sandbox) -> str | None:
+    async def excuse_crash(self, sandbox: Sandbox, ending: Ending) -> str | None:
         """For a guest that has crashed or hung: say what fault may have caused that, if any."""
-        assert sandbox.machine
         now = time.monotonic()
-        start = max(now - TIMEOUT_S, sandbox.faults.created_at)
-        has_hung = sandbox.machine.aether.has_hung
+        start = max(now - ending.noticed_within_s, sandbox.faults.created_at)
+        has_hung = ending.has_hung
         # A wait can make a guest seem to hang, but cannot crash it.
         wait = Wait(now - start if has_hung else 0)
         work = Work(start, now, True, has_hung, waits={"store": wait, "layer_server": wait})
@@ -262,7 +255,7 @@ def _recorded_during(sandbox: Sandbox, work: Work | None) -> str | None:
 
 async def _processes_until(sandbox: Sandbox) -> float:
     """The last moment at which it had a process. Where that is not known, it may have any."""
-    if sandbox.machine is None:  # a guest's word is not trusted, and its kernel always runs
+    if sandbox.instance.is_aether_trusted:
         with contextlib.suppress(DSecError), trio.move_on_after(_QUESTION_TIMEOUT_S):
             return await sandbox.aether.processes_until()
     return math.inf

@@ -7,8 +7,6 @@ from dsec.dsecd.faults.decision import Work
 from dsec.dsecd.faults.evidence import Evidence
 from dsec.dsecd.faults.outages import Effect, Outage
 from dsec.dsecd.faults.subject import Subject
-from dsec.isolation.container_instance import Container
-from dsec.isolation.vm.machine import Machine
 from dsec.memory.node_memory import NodeMemory
 from dsec.memory.tenants import Hold, Tenant
 
@@ -36,7 +34,7 @@ class MemorySource:
         may_be_slowed = work is not None and work.has_failed and self._memory.short_at >= since
         # What a guest's aether says of kills is about the guest's own memory.
         saw_a_kill = bool(evidence and evidence.saw_a_kill)
-        saw_a_kill &= not isinstance(subject.instance, Machine)
+        saw_a_kill &= subject.instance.is_aether_trusted
         tenant.update_kills(self._memory.kill_counter.read(), force=saw_a_kill or may_be_slowed)
 
         outages = [
@@ -45,7 +43,7 @@ class MemorySource:
         if evidence and saw_a_kill and not outages:
             outages += _losses_that_were_not_counted(tenant, evidence)
         if tenant.holds:
-            outages += _holds(tenant, since, work)
+            outages += _holds(subject, tenant, since, work)
         if may_be_slowed and tenant.ledger.reached_limit_at < since:
             outages += self._shortages_by_others(tenant, since)
         return outages
@@ -77,7 +75,7 @@ def _seconds_of(holds: list[Hold], now: float) -> float:
     return sum((each.end or now) - each.start for each in holds)
 
 
-def _holds(tenant: Tenant, since: float, work: Work | None) -> list[Outage]:
+def _holds(subject: Subject, tenant: Tenant, since: float, work: Work | None) -> list[Outage]:
     """A hold does not stop a program's own timers, so a long one may be why the program failed.
 
     It explains nothing if the tenant went on to be killed at its own limit. Otherwise a memory
@@ -94,8 +92,8 @@ def _holds(tenant: Tenant, since: float, work: Work | None) -> list[Outage]:
     if work is None or not work.has_failed:
         return outages
     during = [each for each in holds if each.start <= work.end and (each.end or now) >= work.start]
-    if work.timed_out:  # only a container's aether stops the clock
-        did_harm = not isinstance(tenant.occupant, Container)
+    if work.timed_out:
+        did_harm = not subject.instance.hold_stops_timeouts
     else:
         did_harm = _seconds_of(during, now) >= _LEAST_HOLD_S
     if did_harm:

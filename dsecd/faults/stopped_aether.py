@@ -12,7 +12,6 @@ import trio
 
 from dsec.dsecd.faults.outages import Outage
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.isolation.container_instance import Container
 from libdsec.errors import Unavailable
 
 _INTERVAL_S = 5
@@ -24,7 +23,8 @@ async def _stopped_ones(sandboxes: Mapping[str, Sandbox]) -> set[Sandbox]:
     stopped = set()
     for sandbox in [each for each in sandboxes.values() if each.aether.has_operations]:
         with contextlib.suppress(OSError):  # it has gone
-            if isinstance(sandbox.instance, Container) and sandbox.instance.is_aether_stopped():
+            processes = sandbox.instance.host_processes
+            if processes and processes.is_aether_stopped():
                 stopped.add(sandbox)
         await trio.lowlevel.checkpoint()
     return stopped

@@ -8,7 +8,13 @@ from dsec.lazyfs.stacks import Stack
 
 
 class Confined(Protocol):
-    """A set of processes with cgroups of its own."""
+    """A set of processes with cgroups of its own. `Instance` describes these members."""
+
+    @property
+    def is_aether_trusted(self) -> bool: ...
+
+    @property
+    def hold_stops_timeouts(self) -> bool: ...
 
     def cgroup(self, controller: str) -> Path: ...
 

@@ -18,15 +18,11 @@ from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, Function
 from dsec.dsecd.fncalls.pools import Key, Member, Pools
 from dsec.dsecd.host import gpus
-from dsec.dsecd.host.admission import Admission
-from dsec.dsecd.host.resources import Resources
-from dsec.dsecd.host.roots import find_root
+from dsec.dsecd.host.host import Host
 from dsec.isolation.backend import Accelerator
-from dsec.isolation.container import ContainerBackend
+from dsec.isolation.container import ContainerRuntime
 from dsec.isolation.executor import ExecutorEnded, File, Job, Report
 from dsec.isolation.executor_machine import Machine
-from dsec.lazyfs.importer import Importer
-from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import DSecError, NoCapacity, Unavailable, Unsupported, error_to_wire
@@ -97,11 +93,8 @@ class Functions:
     def __init__(
         self,
         config: Config,
-        backend: ContainerBackend,
-        layers: NodeLayers,
-        importer: Importer,
-        admission: Admission,
-        resources: Resources,
+        containers: ContainerRuntime,
+        host: Host,
         judge: Judge,
         nursery: trio.Nursery,
     ) -> None:
@@ -112,19 +105,19 @@ class Functions:
         self.slots = Budget(self._slot_count)
         most_idle = max(8, 2 * self._slot_count)
         self.pools = Pools(
-            backend,
-            layers.stacks,
-            resources.memory,
+            containers,
+            host.images.layers.stacks,
+            host.memory,
             judge,
             nursery,
             most_idle,
             config.fncall_idle_s,
         )
-        self._layers, self._importer = layers, importer
-        self._admission, self._resources, self._judge = admission, resources, judge
+        self._host = host
+        self._judge = judge
 
     async def _stay_if_closing(self) -> None:
-        if self._admission.closing:
+        if self._host.admission.closing:
             await trio.sleep_forever()  # the client will ask the next daemon
 
     async def run(
@@ -143,13 +136,12 @@ class Functions:
         place of a result, and the others go on.
         """
         await self._stay_if_closing()
-        self._admission.check_open()
-        function.fit_memory_limit(self._resources.memory.budget)
-        await self._resources.gpus.check(function.gpus)
+        self._host.admission.check_open()
+        function.fit_memory_limit(self._host.memory.budget)
+        await self._host.gpus.check(function.gpus)
         deadline = trio.current_time() + function.queue_timeout
-        names = (function.image, function.layers, function.project)
-        images, stack = await find_root(
-            self._layers, self._importer, *names, deadline, lambda progress: None
+        images, stack = await self._host.images.mount_by_name(
+            function.image, function.layers, function.project, deadline, lambda progress: None
         )
         try:
             work, compiled = _Work(function, images, stack, unread, return_errors), None
@@ -164,10 +156,10 @@ class Functions:
                 files = {**files, **{os.fsencode(k): File(v, 0o755) for k, v in built.items()}}
             await self._run_each(work, files, inputs, compiled, deliver)
         finally:
-            self._layers.stacks.release(stack, has_run=True)
+            self._host.images.layers.stacks.release(stack, has_run=True)
 
     async def _compile(self, work: _Work, files: Mapping[bytes, File]) -> Fields:
-        function, budget = work.function, self._resources.memory.budget
+        function, budget = work.function, self._host.memory.budget
         job = Job(
             [*map(os.fsencode, function.recipe.compile)],
             function.compile_timeout,
@@ -226,11 +218,11 @@ class Functions:
     ) -> Fields:
         function, images, stack, unread, _ = work
         deadline = trio.current_time() + function.queue_timeout
-        taken = await self._resources.gpus.take(wanted, deadline)
+        taken = await self._host.gpus.take(wanted, deadline)
         try:
             await self._take_slot(unread, deadline, is_next)
             try:
-                key = _key(function, stack, self._resources.gpus.accelerator(taken))
+                key = _key(function, stack, self._host.gpus.accelerator(taken))
                 return await self._run(key, images, job)
             except Unavailable:
                 await self._stay_if_closing()
@@ -238,7 +230,7 @@ class Functions:
             finally:
                 self.slots.give_back(1)
         finally:
-            self._resources.gpus.give_back(taken, wanted.mode)
+            self._host.gpus.give_back(taken, wanted.mode)
 
     async def _run(self, key: Key, images: list[Image], job: Job) -> Fields:
         """A call has no effects, so after a platform fault it can run again, in a new executor."""
@@ -260,7 +252,7 @@ class Functions:
         try:
             given = job._replace(argv=()) if member.is_warm else job
             limit = job.memory_bytes + member.parents_bytes
-            self._resources.memory.change_limit(member.executor, limit)
+            self._host.memory.change_limit(member.executor, limit)
             report = await member.executor.run(given, member.parents_bytes)
             if report.ending != lib.EXECUTOR_SERVER_DIED or report.oom_kills:
                 fields = await self._judged(member, report)

@@ -19,7 +19,7 @@ from dsec.dsecd.fncalls import warm_parent
 from dsec.dsecd.sandboxes import common_checks
 from dsec.dsecd.sandboxes.fault_record import Readings
 from dsec.isolation.backend import Accelerator, Limits, Spec
-from dsec.isolation.container import ContainerBackend
+from dsec.isolation.container import ContainerRuntime
 from dsec.isolation.executor import Executor, ExecutorEnded, Job, Report
 from dsec.isolation.executor_plan import masks_for_calls
 from dsec.isolation.gpus import with_driver
@@ -86,7 +86,7 @@ class _Warming:
 class Pools:
     def __init__(
         self,
-        backend: ContainerBackend,
+        backend: ContainerRuntime,
         stacks: Stacks,
         memory: NodeMemory,
         judge: Judge,
@@ -199,17 +199,13 @@ class Pools:
     async def _start(self, key: Key, images: Sequence[Image], interpreter: str | None) -> Member:
         user = images[0].config.get("User") or "root"
         spec = Spec(
-            *(
-                f"fn-{os.urandom(8).hex()}",
-                key.stack.folders,
-                _LIMITS,
-                key.qos,
-                _HOSTNAME,
-                user,
-                "/",
-            ),
-            ksm=False,
-            fixed_layout=False,
+            id=f"fn-{os.urandom(8).hex()}",
+            layers=key.stack.folders,
+            limits=_LIMITS,
+            qos=key.qos,
+            hostname=_HOSTNAME,
+            user=user,
+            workdir="/",
             accelerator=key.accelerator,
         )
         self._starting += 1

@@ -55,7 +55,7 @@ class Admission:
         if self.draining and not for_a_grader:  # an agent can be graded only where it is
             raise NoCapacity("the node is draining; `dsecctl drain --undo` ends that")
 
-    def check_room(self) -> None:
+    def check_capacity(self) -> None:
         """Waiting only for other creates to start is no reason to go elsewhere."""
         if self._taken + self.waiting >= self.capacity or self._memory.room() < _ALLOWANCE_BYTES:
             raise NoCapacity(NODE_IS_FULL)
@@ -127,8 +127,8 @@ class Admission:
             return "other creates were ahead"
         return f"it is short of memory, with {self._memory.read().available >> 20} MiB available"
 
-    async def take_place(self, job: object, deadline: float) -> None:
-        """Follow it with `note_started`, and in the end with `free_place`."""
+    async def take_slot(self, job: object, deadline: float) -> None:
+        """Follow it with `note_started`, and in the end with `free_slot`."""
         self._queues.setdefault(job, OrderedDict())[admitted := trio.Event()] = None
         self.waiting += 1
         self._admit_those_that_fit()
@@ -142,7 +142,7 @@ class Admission:
         except BaseException:
             if admitted.is_set():
                 self.note_started()
-                self.free_place()
+                self.free_slot()
             else:
                 self._leave_queue(job, admitted)
             raise
@@ -153,10 +153,10 @@ class Admission:
         self._settle_at.append(trio.current_time() + _SETTLING_S)
         self._admit_those_that_fit()
 
-    def take_place_now(self) -> None:
+    def take_slot_now(self) -> None:
         self._taken += 1
 
-    def free_place(self) -> None:
+    def free_slot(self) -> None:
         self._taken -= 1
         self._admit_those_that_fit()
 

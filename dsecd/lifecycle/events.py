@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.core import tally
 from dsec.dsecd.core.tally import Row
 from dsec.dsecd.network.network import Network
@@ -12,82 +14,91 @@ from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.lazyfs.layer_view import LayerView
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.snapshots import programs
-from dsec.lazyfs.store.catalog import Image
 from dsec.memory.kills import KillLedger
 from dsec.memory.node_memory import NodeMemory
 from libdsec.errors import DSecError
-from libdsec.results import Event, from_wire
+from libdsec.results import Event
 
-Traces = tuple[Sequence[str], Sequence[str]]
-"""The limits that it has hit, and what it has changed among the system's programs."""
+
+class Traces(NamedTuple):
+    """What a sandbox's cgroups and disk show that it has done."""
+
+    limits_hit: Sequence[str] = ()
+    changed_paths: Sequence[str] = ()
+    """What it has changed in the folders that hold the system's programs."""
 
 
 class Events:
-    def __init__(self, layers: NodeLayers, memory: NodeMemory, network: Network) -> None:
-        self._layers, self._memory, self._network = layers, memory, network
-        self.unfinished: dict[str, trio.Event] = {}
-        """For each sandbox that has ended, and whose last events are not in its log yet."""
+    """Collects a sandbox's events from the places where they are noticed, and writes them down."""
 
-    def traces(self, sandbox: Sandbox) -> Traces:
-        """It blocks."""
-        instance, changed = sandbox.instance, []
-        limits = ["pids"] * instance.has_met_pids_limit()
+    def __init__(self, layers: NodeLayers, memory: NodeMemory, network: Network) -> None:
+        self._layers = layers
+        self._memory = memory
+        self._network = network
+        self.unfinished: dict[str, trio.Event] = {}
+        """An event for each ended sandbox, which is set when its last events are in its log."""
+
+    def read_traces(self, sandbox: Sandbox) -> Traces:
+        """Look at a sandbox's cgroups and its changes. This blocks."""
+        instance = sandbox.instance
+        limits = []
+        if instance.has_met_pids_limit():
+            limits.append("pids")
         if KillLedger(self._memory.of(instance)).has_own_kills():
             limits.append("memory")
         if sandbox.info.reason == "disk_full" or (
             sandbox.info.disk_limit_mb and instance.is_disk_full()
         ):
             limits.append("disk")
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            changed = [] if sandbox.info.graded else programs.touched(instance.open_upper(stack))
-        return limits, changed
-
-    async def _of_the_image(self, sandbox: Sandbox, paths: Sequence[str]) -> list[str]:
-        images = [from_wire(Image, fields) for fields in sandbox.setup.images]
-        stack = await self._layers.stacks.acquire(images, lambda progress: None)
-        try:
-            return await trio.to_thread.run_sync(
-                programs.of_the_image, LayerView(stack.folders), paths
-            )
-        finally:
-            self._layers.stacks.release(stack, has_run=False)
-
-    async def _rows(self, sandbox: Sandbox) -> list[Row]:
-        sandbox.tally.flush()
-        logged = (
-            await trio.to_thread.run_sync(sandbox.trajectory.events) if sandbox.trajectory else []
-        )
-        return [*logged, *sandbox.unlogged_events]
-
-    async def note(self, sandbox: Sandbox, traces: Traces) -> None:
-        """Traces last, so each counts only once."""
-        limits, changed = traces
-        found = [("limit", each) for each in limits]
-        if changed and sandbox.setup.images:
-            found += (
-                ("changed_program", each) for each in await self._of_the_image(sandbox, changed)
-            )
-        if found:
-            known = {(row.kind, row.subject) for row in await self._rows(sandbox)}
-            for kind, subject in found:
-                if not {(kind, subject), (kind, tally.OTHERS)} & known:
-                    sandbox.tally.note(kind, subject)
+        changed: Sequence[str] = ()
+        if instance.host_processes and not sandbox.info.graded:
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                changed = programs.touched(instance.host_processes.open_upper(stack))
+        return Traces(limits, changed)
 
     async def look(self, sandbox: Sandbox) -> None:
-        await self.note(sandbox, await trio.to_thread.run_sync(self.traces, sandbox))
+        """Add the events that a sandbox's traces show by now."""
+        await self._note(sandbox, await run_blocking(self.read_traces, sandbox))
 
     async def of_live(self, sandbox: Sandbox) -> list[Event]:
+        """Return all the events of a sandbox that is running."""
         await self.look(sandbox)
         of_network = await self._network.events(sandbox) if sandbox.setup.slot else []
         return tally.merge(of_network + await self._rows(sandbox))
 
     async def finish(self, sandbox: Sandbox, traces: Traces) -> None:
+        """Take an ended sandbox off the network, and write its last events to its log."""
         try:
             if sandbox.setup.slot:
                 for row in await self._network.leave(sandbox):
                     sandbox.write_event(row)
-            with contextlib.suppress(DSecError, OSError, RuntimeError):
-                await self.note(sandbox, traces)
+            with contextlib.suppress(DSecError, OSError):
+                await self._note(sandbox, traces)
             sandbox.tally.flush()
         finally:
             self.unfinished.pop(sandbox.info.id).set()
+
+    async def _note(self, sandbox: Sandbox, traces: Traces) -> None:
+        """Add an event for each trace that has none yet, since a trace is seen at every look."""
+        found = [("limit", each) for each in traces.limits_hit]
+        if traces.changed_paths:
+            changed = await self._programs_of_the_image(sandbox, traces.changed_paths)
+            found += [("changed_program", each) for each in changed]
+        if found:
+            known = {(row.kind, row.subject) for row in await self._rows(sandbox)}
+            for kind, subject in found:
+                if (kind, subject) not in known and (kind, tally.OTHERS) not in known:
+                    sandbox.tally.note(kind, subject)
+
+    async def _programs_of_the_image(self, sandbox: Sandbox, paths: Sequence[str]) -> list[str]:
+        stacks = self._layers.stacks
+        stack = await stacks.acquire(sandbox.setup.found_images(), lambda progress: None)
+        try:
+            return await run_blocking(programs.of_the_image, LayerView(stack.folders), paths)
+        finally:
+            stacks.release(stack, has_run=False)
+
+    async def _rows(self, sandbox: Sandbox) -> list[Row]:
+        sandbox.tally.flush()
+        logged = await run_blocking(sandbox.trajectory.events) if sandbox.trajectory else []
+        return [*logged, *sandbox.unlogged_events]

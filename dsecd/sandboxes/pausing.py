@@ -1,111 +1,77 @@
-"""Pausing sandboxes, which pushes their memory out, resuming them, and holding them still."""
+"""Pausing sandboxes, which pushes their memory out, and resuming them."""
 
 import contextlib
 import math
-import os
 import time
-from collections import Counter
-from collections.abc import AsyncIterator
+from typing import NamedTuple
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.isolation.backend import Overlay
-from dsec.isolation.vm.machine import Machine
 from dsec.memory.node_memory import NodeMemory
 from dsec.memory.prefetch import prefetch
 from libdsec.errors import DSecError, Unavailable
 from libdsec.results import Paused
 
 _PUSHES_AT_ONCE = 4
-_FREEZE_TIMEOUT_S = 5  # a process that waits for a disk freezes only when it has its answer
-_HOLD_TIMEOUT_S = 120
+_FETCHES_AT_ONCE = 8
+_FREEZE_TIMEOUT_S = 5  # A process that waits for a disk freezes only when it has its answer.
 _NO_SWAP = "the node has no free swap, so only cached files were freed; see swap_mb"
 
 
+class _Amounts(NamedTuple):
+    """The bytes that a pause has freed, and those that are left in memory and in swap."""
+
+    freed: int = 0
+    resident: int = 0
+    swapped: int = 0
+
+
 def _with_groups(sandboxes: list[Sandbox]) -> list[Sandbox]:
-    return [*{member: None for each in sandboxes for member in each.members}]
+    return [*dict.fromkeys(member for each in sandboxes for member in each.members)]
 
 
 class Pauser:
+    """Pauses and resumes sandboxes. The members of a group always do so together."""
+
     def __init__(self, memory: NodeMemory, nursery: trio.Nursery, *, prefetches: bool) -> None:
         self._memory = memory
         self._nursery = nursery
         self._prefetches = prefetches
-        self._pushers, self._fetchers = (
-            trio.CapacityLimiter(_PUSHES_AT_ONCE),
-            trio.CapacityLimiter(8),
-        )
+        self._pushers = trio.CapacityLimiter(_PUSHES_AT_ONCE)
+        self._fetchers = trio.CapacityLimiter(_FETCHES_AT_ONCE)
         self._waking: dict[Sandbox, trio.Event] = {}
-        self._held: dict[Sandbox, trio.Event] = {}
-        self._holds = Counter[Sandbox]()
-
-    def set_held(self, sandbox: Sandbox, held: bool) -> None:
-        """Freeze its commands and stop their clocks, until each such hold has been undone."""
-        self._holds[sandbox] += 1 if held else -1
-        sandbox.aether.set_held(self._holds[sandbox] > 0)
-        if not self._holds[sandbox]:
-            del self._holds[sandbox]
-
-    def _is_asleep(self, sandbox: Sandbox) -> bool:
-        return sandbox.info.state == "paused" and sandbox not in self._waking
-
-    def _push_out(self, sandbox: Sandbox) -> tuple[int, int, int]:
-        """It blocks. Gives what was freed, what is left, and what is in swap."""
-        give_up = time.monotonic() + _FREEZE_TIMEOUT_S
-        with contextlib.suppress(OSError):  # it may be gone by now
-            while self._is_asleep(sandbox) and time.monotonic() < give_up:
-                if sandbox.instance.is_still():
-                    break
-                time.sleep(0.001)
-            cgroup = self._memory.of(sandbox.instance)
-            freed = cgroup.push_out(math.inf, lambda: self._is_asleep(sandbox))
-            return freed, cgroup.used(), cgroup.swapped()
-        return 0, 0, 0
-
-    async def _end_qemu(self, sandbox: Sandbox, machine: Machine) -> int:
-        """Gives what that has freed."""
-        with contextlib.suppress(OSError):  # it may be gone by now
-            cgroup = self._memory.of(machine)
-            async with self._pushers:
-                before = cgroup.used()
-                await machine.sleep(lambda: self._is_asleep(sandbox))
-                return max(0, before - cgroup.used())
-        return 0
-
-    async def _push_out_in_turn(self, sandbox: Sandbox) -> tuple[int, int, int]:
-        with contextlib.suppress(RuntimeError):  # there is no thread to be had
-            ended = await self._end_qemu(sandbox, sandbox.machine) if sandbox.machine else 0
-            amounts = await trio.to_thread.run_sync(self._push_out, sandbox, limiter=self._pushers)
-            amounts = (amounts[0] + ended, *amounts[1:])
-            self._memory.reclaimed += amounts[0]
-            return amounts
-        return 0, 0, 0
 
     async def pause(self, sandboxes: list[Sandbox]) -> Paused:
-        """All are frozen first. If it is cancelled, some stay in memory."""
-        left = []
+        """Freeze them all, and then free their memory. If this is cancelled, some keep it."""
+        paused = []
         for each in sorted(_with_groups(sandboxes), key=self._waking.__contains__):
             while each in self._waking:
                 await self._waking[each].wait()
             if each.info.state != "ended" and not each.is_starting:
                 each.set_paused(True)
-                left.append(each)
-        amounts = await for_each(left, self._push_out_in_turn, _PUSHES_AT_ONCE)
-        freed, resident, swapped = map(sum, zip((0, 0, 0), *amounts, strict=True))
+                paused.append(each)
+        amounts = await for_each(paused, self._free_memory, _PUSHES_AT_ONCE)
         has_swap = self._memory.read(fresh=True).swap_free > 1 << 20
-        needs_swap = any(not (each.machine and each.machine.is_still()) for each in left)
-        note = _NO_SWAP if not has_swap and (needs_swap or not left) else None
-        return Paused(len(left), freed, resident, swapped, note)
+        all_are_suspended = paused and all(each.instance.is_suspended() for each in paused)
+        return Paused(
+            len(paused),
+            sum(each.freed for each in amounts),
+            sum(each.resident for each in amounts),
+            sum(each.swapped for each in amounts),
+            None if has_swap or all_are_suspended else _NO_SWAP,
+        )
 
     def pause_soon(self, sandbox: Sandbox) -> None:
+        """Freeze a sandbox now, and free its memory in the background."""
         for each in sandbox.members:
             each.set_paused(True)
-            self._nursery.start_soon(self._push_out_in_turn, each)
+            self._nursery.start_soon(self._free_memory, each)
 
     async def resume(self, sandboxes: list[Sandbox]) -> int:
-        """It goes on if it is cancelled. Gives how many were paused."""
+        """Resume them, and return how many were paused. The work goes on if this is cancelled."""
         paused = [each for each in _with_groups(sandboxes) if each.info.state == "paused"]
         for each in paused:
             if each not in self._waking:
@@ -115,47 +81,50 @@ class Pauser:
             await done.wait()
         return len(paused)
 
+    def _stays_paused(self, sandbox: Sandbox) -> bool:
+        return sandbox.info.state == "paused" and sandbox not in self._waking
+
+    async def _free_memory(self, sandbox: Sandbox) -> _Amounts:
+        freed = await self._suspend(sandbox)
+        amounts = _Amounts()
+        with contextlib.suppress(Unavailable):  # No thread could be started.
+            amounts = await run_blocking(self._push_out, sandbox, limiter=self._pushers)
+        self._memory.reclaimed += freed + amounts.freed
+        return amounts._replace(freed=freed + amounts.freed)
+
+    async def _suspend(self, sandbox: Sandbox) -> int:
+        """Let the sandbox save its own memory, if it can. Returns the bytes that this has freed."""
+        with contextlib.suppress(OSError):  # It may be gone by now.
+            cgroup = self._memory.of(sandbox.instance)
+            async with self._pushers:
+                before = cgroup.used()
+                await sandbox.instance.suspend(lambda: self._stays_paused(sandbox))
+                return max(0, before - cgroup.used())
+        return 0
+
+    def _push_out(self, sandbox: Sandbox) -> _Amounts:
+        """Drop the sandbox's cached files, and move the rest to swap. This blocks."""
+        deadline = time.monotonic() + _FREEZE_TIMEOUT_S
+        with contextlib.suppress(OSError):  # It may be gone by now.
+            while self._stays_paused(sandbox) and time.monotonic() < deadline:
+                if sandbox.instance.is_still():
+                    break
+                time.sleep(0.001)
+            cgroup = self._memory.of(sandbox.instance)
+            freed = cgroup.push_out(math.inf, lambda: self._stays_paused(sandbox))
+            return _Amounts(freed, cgroup.used(), cgroup.swapped())
+        return _Amounts()
+
     async def _wake(self, sandbox: Sandbox) -> None:
         def fetch() -> None:
             if self._memory.of(sandbox.instance).swapped() < self._memory.room():
                 prefetch(sandbox.instance.processes())
 
-        with sandbox, contextlib.suppress(OSError, RuntimeError):
-            if self._prefetches and self._memory.of(sandbox.instance).swapped():
-                await trio.to_thread.run_sync(fetch, limiter=self._fetchers)
-        if sandbox.machine:
-            with sandbox, contextlib.suppress(DSecError):  # it has ended, and its calls will say so
-                await sandbox.machine.wake()
+        with sandbox:
+            with contextlib.suppress(OSError, Unavailable):  # Its pages then come back one by one.
+                if self._prefetches and self._memory.of(sandbox.instance).swapped():
+                    await run_blocking(fetch, limiter=self._fetchers)
+            with contextlib.suppress(DSecError):  # It has ended, and its calls will say so.
+                await sandbox.instance.wake()
         sandbox.set_paused(False)
         self._waking.pop(sandbox).set()
-
-    @contextlib.asynccontextmanager
-    async def held_still(self, sandbox: Sandbox) -> AsyncIterator[Overlay]:
-        """Nothing in it runs, aether's file calls included, and no timeout's clock does."""
-        while sandbox in self._held:
-            await self._held[sandbox].wait()
-        aether, instance = sandbox.aether, sandbox.instance
-        with contextlib.ExitStack() as stack:
-            self._held[sandbox] = trio.Event()
-            stack.callback(lambda: self._held.pop(sandbox).set())
-            try:
-                aether.check()
-                stack.callback(self.set_held, sandbox, False)
-                self.set_held(sandbox, True)
-                await aether.listing(os.urandom(16))  # its answer shows that it has heard
-                stack.callback(instance.freeze, False)
-                instance.freeze(True)
-                began = trio.current_time()
-                while not instance.is_frozen():
-                    aether.check()
-                    if (waited := trio.current_time() - began) > _HOLD_TIMEOUT_S:
-                        raise Unavailable("one of its processes is stuck, and cannot be frozen")
-                    await trio.sleep(min(waited / 2, 0.05))
-                yield await trio.to_thread.run_sync(instance.open_overlay, stack)
-            except (OSError, RuntimeError) as error:
-                aether.check()
-                raise Unavailable(f"cannot open the sandbox's changes: {error}") from None
-            except DSecError:
-                aether.check()
-                raise
-            aether.check()  # the files of one that has ended are being removed

@@ -1,9 +1,10 @@
-"""One sandbox's life on the node, from ready to removed."""
+"""One running sandbox: its state, its idle limit, and how it ends."""
 
+import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import trio
@@ -14,11 +15,11 @@ from dsec.dsecd.trajectories.secrets import Secrets
 from dsec.dsecd.trajectories.trajectory import Trajectory
 from dsec.isolation.aether import Aether
 from dsec.isolation.aether_frames import BadFrame
-from dsec.isolation.backend import Instance
-from dsec.isolation.vm.machine import Machine
+from dsec.isolation.backend import Ending, Instance
 from dsec.lazyfs.stacks import Stack
+from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import SandboxEnded, SandboxLost
-from libdsec.results import Fault, PlatformFault, SandboxInfo, State
+from libdsec.results import Fault, PlatformFault, SandboxInfo, State, from_wire
 
 _NONE: Mapping[str, str] = {}
 _REASONS = {
@@ -41,6 +42,7 @@ _REASONS = {
 
 
 def ending_error(sandbox_id: str, reason: str, fault: Fault, detail: str | None) -> SandboxEnded:
+    """Return the error that calls on an ended sandbox raise. It is retryable if we lost it."""
     message = f"sandbox {sandbox_id[:12]} has ended: {_REASONS.get(reason, reason)}"
     message += f" ({detail})" if detail else ""
     return (SandboxLost if fault == "platform" else SandboxEnded)(message, reason, fault)
@@ -52,40 +54,51 @@ def ended_error(info: SandboxInfo) -> SandboxEnded:
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """What the node keeps beside a sandbox's info. A command is shell text, or a list of words."""
+    """What the node stores of a sandbox beside its info, and does not show to clients.
+
+    The fields' names are those of the stored record. A command is shell text, or a list of words.
+    """
 
     environment: dict[str, str]
     shell_init: str
     main: str | list[str] | None
     healthcheck: str | list[str] | None
     free_at_start: Sequence[float] = (0, 0)
-    """The bytes and entries that the node's disk had."""
+    """The bytes and the entries that were free on the node's disk when it was made."""
     layers: Sequence[str] = ()
     """The digests of the file systems in its root."""
     served_layers: Sequence[str] = ()
-    """Those of them that are read through the layer server with the id `layer_server`."""
+    """The digests among those that are read through the layer server `layer_server`."""
     layer_server: str | None = None
     cpus: Sequence[int] = ()
-    """Those that it was given, if not all."""
+    """The CPUs that it may run on, if not all."""
     images: Sequence[dict[str, Any]] = ()
-    """The fields of its image, and of each of its `layers`."""
+    """The fields of its image, and of each of its info's `layers`."""
     local_layers: Sequence[str] = ()
-    """What a fork has over those, lowest first."""
+    """The layers with the changes that a fork or a grader started from, lowest first."""
     secrets: Sequence[str] = ()
     found_secrets: Sequence[Sequence[str]] = ()
     """The credentials that it has been given and that `secrets` does not list, as `Found`s."""
     slot: int | None = None
-    """Its place in the router, once it has a link."""
+    """Its number in the node's router, once it has a link."""
     rule_class: int = 0
+    """The firewall chain that it shares with the sandboxes that have equal rules."""
     service_hosts: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The host names that lead to one of the node's package services, each with that service."""
     machine: dict[str, Any] | None = None
-    """The fields of its VmSettings."""
+    """Its backend's own settings."""
     faults: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The stored form of its FaultRecord."""
 
+    def found_images(self) -> list[Image]:
+        """Return its image and its layers, as they were when it was made."""
+        return [from_wire(Image, fields) for fields in self.images]
+
 
 def as_ended(info: SandboxInfo, reason: str, fault: Fault, detail: str | None) -> SandboxInfo:
-    now, faults = time.time(), info.platform_faults
+    """Return the info of a sandbox that ends now."""
+    now = time.time()
+    faults = info.platform_faults
     if fault == "platform":
         cause = _REASONS.get(reason, reason) + (f" ({detail})" if detail else "")
         faults = [*faults, PlatformFault(cause, now, now, "node")]
@@ -104,18 +117,26 @@ def ttl_of(info: SandboxInfo, is_paused: bool) -> float:
     return info.ttl_paused_stop if is_paused else info.ttl_running_stop
 
 
+def _ignore_end(info: SandboxInfo) -> None:
+    pass
+
+
 class Sandbox:
-    """A `with` block marks it as in use, which holds off its idle limit."""
+    """A sandbox that is on the node. The manager makes one, and the registry finds it.
+
+    It joins what clients see (`info`), what the node stores (`setup`) and what runs (`instance`).
+    A `with` block marks it as in use, which holds off its idle limit.
+    """
 
     __slots__ = (
         "_alarm",
-        "_calls",
         "_group",
         "_idle_since",
-        "_on_end",
         "_tally",
+        "_timeouts",
+        "_unattended_uses",
+        "_uses",
         "changes_of_state",
-        "clocks",
         "connected_at",
         "faults",
         "gone",
@@ -123,77 +144,50 @@ class Sandbox:
         "instance",
         "is_starting",
         "last_snapshot",
+        "on_end",
         "secrets",
         "service_variables",
         "setup",
         "stack",
         "trajectory",
-        "unattended",
         "unlogged_events",
     )
 
     def __init__(
-        self,
-        info: SandboxInfo,
-        setup: Setup,
-        instance: Instance,
-        stack: Stack,
-        on_end: Callable[[SandboxInfo], None],
-        idle_s: float = 0,
+        self, info: SandboxInfo, setup: Setup, instance: Instance, stack: Stack, idle_s: float = 0
     ) -> None:
         is_paused = instance.aether.is_paused
         self.info = dataclasses.replace(info, state="paused") if is_paused else info
         self.setup = setup
         self.instance = instance
         self.stack = stack
-        self.clocks: dict[trio.CancelScope, float] = {}
-        """Timeouts that a pause stops, and what was left of each at the last one."""
-        self.connected_at: dict[bytes, float] = {}
-        """When each open connection to a port began, on the monotonic clock."""
         self.secrets = Secrets(setup.secrets, setup.found_secrets)
-        self.trajectory: Trajectory | None = None
-        self.unattended = 0
-        """How many of its uses are the node's own, which do not hold off its idle limit."""
-        self.last_snapshot: Sequence[str] = ()
-        """The layers that it added."""
-        self.is_starting, self.changes_of_state = False, 0
         self.faults = FaultRecord.from_stored(setup.faults, info.created_at)
+        self.trajectory: Trajectory | None = None
+        self.unlogged_events: Sequence[Row] = ()
+        """The events that could not be written to its trajectory."""
+        self.on_end: Callable[[SandboxInfo], None] = _ignore_end
+        """Called when it ends, before anything is killed."""
         self.gone = trio.Event()
         """Set once no process of it is left."""
-        self._on_end = on_end
-        self._alarm = trio.CancelScope()
-        self._calls = 0
-        self._idle_since = trio.current_time() - idle_s
+        self.is_starting = False
+        """True until its main process runs and is healthy. It cannot be paused before then."""
+        self.changes_of_state = 0
+        """How often it has been paused or resumed."""
+        self.connected_at: dict[bytes, float] = {}
+        """When each open connection to a port began, on the monotonic clock."""
+        self.last_snapshot: Sequence[str] = ()
+        """The layers that its last snapshot added, whose chunks the next one can share."""
         self.service_variables: Mapping[str, str] = _NONE
-        self.unlogged_events: Sequence[Row] = ()
+        """The variables that point its package managers at the node's services."""
+        self._uses = 0
+        self._unattended_uses = 0
+        self._idle_since = trio.current_time() - idle_s
+        self._alarm = trio.CancelScope()
+        self._timeouts: dict[trio.CancelScope, float] = {}
+        """The timeouts that a pause stops, each with what was left of it at the last pause."""
         self._tally: Tally | None = None
         self._group: list[Sandbox] | None = None
-
-    @property
-    def tally(self) -> Tally:
-        self._tally = self._tally or Tally(self.write_event)
-        return self._tally
-
-    def write_event(self, row: Row) -> None:
-        if not (self.trajectory and self.trajectory.add_event(row, self.secrets)):
-            self.unlogged_events = [*self.unlogged_events, row]
-
-    @property
-    def members(self) -> Sequence["Sandbox"]:
-        """Those that idle and pause as one with it, itself included."""
-        return self._group or (self,)
-
-    def join(self, group: list["Sandbox"]) -> None:
-        group.append(self)
-        self._group = group
-
-    def leave(self) -> list["Sandbox"]:
-        """Gives the rest of its group."""
-        others, self._group = self._group or [self], None
-        others.remove(self)
-        for each in others:
-            each._idle_since = max(each._idle_since, self._idle_since)
-        return [*others]
 
     @property
     def aether(self) -> Aether:
@@ -207,60 +201,140 @@ class Sandbox:
     def readings(self) -> Readings:
         return self.faults.readings
 
+    # Its events.
+
     @property
-    def machine(self) -> Machine | None:
-        return self.instance if isinstance(self.instance, Machine) else None
+    def tally(self) -> Tally:
+        """Counts its events. It is made on first use, since most sandboxes have none."""
+        self._tally = self._tally or Tally(self.write_event)
+        return self._tally
+
+    def write_event(self, row: Row) -> None:
+        if not (self.trajectory and self.trajectory.add_event(row, self.secrets)):
+            self.unlogged_events = [*self.unlogged_events, row]
+
+    def _note_refusal(self, kind: str, subject: str, times: int) -> None:
+        self.tally.note(kind, subject, times)
+
+    # Its group.
+
+    @property
+    def members(self) -> Sequence["Sandbox"]:
+        """The sandboxes of its group, itself included. They idle and pause as one."""
+        return self._group or (self,)
+
+    def join(self, group: list["Sandbox"]) -> None:
+        group.append(self)
+        self._group = group
+
+    def leave(self) -> list["Sandbox"]:
+        """Take it out of its group, and return the others."""
+        others = self._group or [self]
+        self._group = None
+        others.remove(self)
+        for each in others:
+            each._idle_since = max(each._idle_since, self._idle_since)
+        return [*others]
+
+    # Use, idleness and pauses.
 
     def __enter__(self) -> Self:
-        self._calls += 1
+        self._uses += 1
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._calls -= 1
+        self._uses -= 1
         self.touch()
 
+    @contextlib.contextmanager
+    def unattended(self) -> Iterator[None]:
+        """Count one use as the node's own work, which does not hold off the idle limit."""
+        self._unattended_uses += 1
+        try:
+            yield
+        finally:
+            self._unattended_uses -= 1
+
     def touch(self) -> None:
+        """Start its idle time again."""
         self._idle_since = trio.current_time()
 
     def last_used(self) -> float:
         return math.inf if self.is_busy() else self._idle_since
 
     def is_busy(self) -> bool:
-        return self._calls > 0 and self.info.state == "running"
+        return self._uses > 0 and self.info.state == "running"
+
+    @contextlib.contextmanager
+    def timeout_while_running(self, seconds: float) -> Iterator[trio.CancelScope]:
+        """Give a scope, still to be entered, whose clock stands still while this is paused."""
+        scope = trio.CancelScope()
+        if self.info.state != "paused":
+            scope.deadline = trio.current_time() + seconds
+        self._timeouts[scope] = seconds
+        try:
+            yield scope
+        finally:
+            del self._timeouts[scope]
 
     def set_paused(self, paused: bool) -> None:
+        """Freeze or thaw its commands. The `Pauser` calls this, and sees to its memory."""
         state: State = "paused" if paused else "running"
-        if self.info.state not in (state, "ended"):
-            self.info = dataclasses.replace(self.info, state=state)
-            self.changes_of_state += 1
-            self.aether.set_paused(paused)
-            self._idle_since = now = trio.current_time()
-            self._alarm.deadline = now + self._ttl()
-            for scope, left in self.clocks.items():
-                self.clocks[scope] = scope.deadline - now
-                scope.deadline = math.inf if paused else now + left
+        if self.info.state in (state, "ended"):
+            return
+        self.info = dataclasses.replace(self.info, state=state)
+        self.changes_of_state += 1
+        self.aether.set_paused(paused)
+        now = trio.current_time()
+        self._idle_since = now
+        self._alarm.deadline = now + self._ttl()
+        for scope, left in self._timeouts.items():
+            self._timeouts[scope] = scope.deadline - now
+            scope.deadline = math.inf if paused else now + left
 
     def _ttl(self) -> float:
         return max(ttl_of(each.info, self.info.state == "paused") for each in self.members)
 
     def _idle_until(self) -> float:
-        """When its idle limit passes, unless it is used again."""
-        is_in_use = any(each._calls > each.unattended for each in self.members)
-        since = trio.current_time() if is_in_use else max(each._idle_since for each in self.members)
-        return since + self._ttl()
+        """Return the time at which its idle limit passes, unless it is used again."""
+        if any(each._uses > each._unattended_uses for each in self.members):
+            return trio.current_time() + self._ttl()
+        return max(each._idle_since for each in self.members) + self._ttl()
 
-    def end(self, reason: str, fault: Fault, detail: str | None = None) -> None:
-        """The first cause stands. It is on record before the kill, in case the daemon dies."""
+    # Its life and its end.
+
+    async def live(
+        self,
+        pause: Callable[[Self], None],
+        excuse_crash: Callable[[Self, Ending], Awaitable[str | None]],
+    ) -> None:
+        """Pass on what its aether sends. Returns once it has ended, and its processes are gone.
+
+        `excuse_crash` names the platform fault, if any, behind an end that looks like the agent's.
+        """
+        self.aether.report_refusals(self._note_refusal)
+        try:
+            await self._serve(pause)
+        except BadFrame as error:
+            self.end("aether_died", "platform", f"it sent a bad frame: {error}")
+        ending = self.instance.own_ending() if self.info.state != "ended" else None
+        if ending:
+            cause = await excuse_crash(self, ending) if ending.fault == "agent" else None
+            if cause:
+                self.end("vm_lost", "platform", cause)
+            else:
+                self.end(ending.reason, ending.fault, ending.detail)
         if self.info.state != "ended":
-            detail = detail and self.secrets.shown_text(detail)
-            self.info = info = as_ended(self.info, reason, fault, detail)
-            self._on_end(info)
             self.instance.kill()
-            self.aether.close(lambda: ended_error(info))
+        with trio.CancelScope(shield=True):
+            self.end("aether_died", "platform", await self.instance.wait())
 
     async def _serve(self, pause: Callable[[Self], None]) -> None:
-        """Returns when its channel ends."""
-        while self.info.state != "ended":  # one wake-up for each TTL, however busy it is
+        """Enforce the idle limit until the connection to aether ends.
+
+        This wakes once for each TTL, however busy the sandbox is.
+        """
+        while self.info.state != "ended":
             with trio.move_on_at(self._idle_until()) as self._alarm:
                 await self.aether.pump()
                 return
@@ -273,32 +347,21 @@ class Sandbox:
             else:
                 self.end("ttl", "caller")
 
+    def end(self, reason: str, fault: Fault, detail: str | None = None) -> None:
+        """End it, unless it has ended already.
+
+        The cause is put on record before the kill, in case the daemon dies in between.
+        """
+        if self.info.state == "ended":
+            return
+        detail = detail and self.secrets.shown_text(detail)
+        info = as_ended(self.info, reason, fault, detail)
+        self.info = info
+        self.on_end(info)
+        self.instance.kill()
+        self.aether.close(lambda: ended_error(info))
+
     def break_cycles(self) -> None:
-        """Once it has been cleared away, so that a container is freed without a full collection."""
+        """Drop its references to itself, so that it is freed without a full garbage collection."""
         self._tally = None
         self.aether.report_refusals(lambda kind, subject, times: None)
-
-    def _note_refusal(self, kind: str, subject: str, times: int) -> None:
-        self.tally.note(kind, subject, times)
-
-    async def live(
-        self,
-        pause: Callable[[Self], None],
-        excuse_guest: Callable[[Self], Awaitable[str | None]],
-    ) -> None:
-        """Returns once it has ended, for any cause, and its processes are gone.
-
-        `excuse_guest` gives the platform fault, if any, that may have brought its guest down.
-        """
-        self.aether.report_refusals(self._note_refusal)
-        try:
-            await self._serve(pause)
-        except BadFrame as error:
-            self.end("aether_died", "platform", f"it sent a bad frame: {error}")
-        if self.info.state != "ended" and self.machine and (ending := self.machine.runner.ending):
-            cause = await excuse_guest(self) if ending.fault == "agent" else None
-            self.end("vm_lost", "platform", cause) if cause else self.end(*ending)
-        if self.info.state != "ended":
-            self.instance.kill()
-        with trio.CancelScope(shield=True):
-            self.end("aether_died", "platform", await self.instance.wait())

@@ -158,7 +158,7 @@ class Connection:
         finally:
             repeats.release_handles(call, operation, was_sent=delivered)
             known = operation if operation in OPERATIONS else "unknown"
-            self._node.metrics.request(known, outcome, time.monotonic() - started)
+            self._node.host.metrics.request(known, outcome, time.monotonic() - started)
 
     async def _work(
         self, call: ClientCall, operation: str, arguments: dict[str, Any]

@@ -90,14 +90,14 @@ async def _run_command(
 
 
 async def _run(node: Node, journal: Journal, ending: dict[str, Any]) -> None:
-    worker = node.running(journal.plan.worker_id)
-    worker.unattended += 1
+    worker = node.sandboxes.running(journal.plan.worker_id)
     try:
-        async with trio.open_nursery() as nursery:
-            await nursery.start(model_gateway.ModelGateway(journal, worker).serve)
-            await nursery.start(worker_api.WorkerApi(node, journal, worker).serve)
-            await _run_command(node, journal, worker, ending)
-            nursery.cancel_scope.cancel()
+        with worker.unattended():
+            async with trio.open_nursery() as nursery:
+                await nursery.start(model_gateway.ModelGateway(journal, worker).serve)
+                await nursery.start(worker_api.WorkerApi(node, journal, worker).serve)
+                await _run_command(node, journal, worker, ending)
+                nursery.cancel_scope.cancel()
     except BaseExceptionGroup as errors:
         worker.aether.check()
         while isinstance(error := errors.exceptions[0], BaseExceptionGroup):
@@ -111,7 +111,7 @@ async def _fault_in_any_sandbox(node: Node, journal: Journal) -> str | None:
     The worker need not have heard of it: it may have come after the last call on that sandbox.
     """
     plan = journal.plan
-    live = [each.info.id for each in node.sandboxes.values() if each.info.rollout == plan.id]
+    live = [each.info.id for each in node.sandboxes.by_id.values() if each.info.rollout == plan.id]
     for sandbox_id in filter(None, {plan.worker_id, plan.sandbox_id, *journal.made, *live}):
         try:
             with OwnCall(os.urandom(16)) as call:
@@ -142,7 +142,7 @@ def _verdict(
     if not (error or has_failed):
         return {"outcome": "completed", "fault": None}
     with contextlib.suppress(DSecError):
-        found = node.find(journal.plan.sandbox_id)
+        found = node.sandboxes.find(journal.plan.sandbox_id)
         if (info := found.info if isinstance(found, Sandbox) else found).fault == "agent":
             return {"outcome": "crashed", "fault": "agent", "detail": str(ended_error(info))}
         if info.reason in ("ttl", "paused_ttl"):
@@ -163,6 +163,6 @@ async def drive(node: Node, journal: Journal) -> None:
             log.exception("rollout crashed", extra={"rollout": journal.plan.id})
     fault = await _fault_in_any_sandbox(node, journal)
     if journal.end(ending | _verdict(node, journal, failure, ending.get("exit_code") != 0, fault)):
-        node.stop(journal.plan.worker_id)
-    elif worker := node.sandboxes.get(journal.plan.worker_id):
+        node.manager.stop(journal.plan.worker_id)
+    elif worker := node.sandboxes.by_id.get(journal.plan.worker_id):
         worker.end("node_disk_full", "platform")  # which is all that the next daemon will know

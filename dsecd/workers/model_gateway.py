@@ -14,6 +14,7 @@ import h11
 import trio
 
 from dsec.dsecd.api import ops
+from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.core.call import derived_id
 from dsec.dsecd.rollouts.journal import MAX_BODY_BYTES, Journal
 from dsec.dsecd.sandboxes.sandbox import Sandbox
@@ -110,7 +111,7 @@ class ModelGateway:
             error = {"error": {"message": refusal.message, "type": "invalid_request_error"}}
             response = _response(refusal.status, "application/json", json.dumps(error).encode())
         else:
-            async with ops.beside(self._notice_end, op):
+            async with in_background(self._notice_end, op):
                 while (answer_at := journal.calls[call].answer_at) is None:
                     await journal.changed.park()
             answer = journal.file.read(answer_at)

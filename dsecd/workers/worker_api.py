@@ -8,12 +8,14 @@ import trio
 
 from dsec.dsecd.api import OPERATIONS, ops, steps
 from dsec.dsecd.api.registry import Arguments
+from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.core.call import ClientCall, Failed
 from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.lifecycle import run_args
-from dsec.dsecd.node import Node, fork_requests
+from dsec.dsecd.node import Node
 from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandboxes import common_checks
+from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.server.connection import Allowance, Connection
 from dsec.isolation import aether_frames as frames
@@ -53,28 +55,28 @@ class WorkerApi:
                 listening.started()
             await ops.connected(op, wire.WORKER_ADDRESS.encode())
             task_status.started()
-            async with ops.beside((stream := RelayedStream(op)).keep_writing):
+            async with in_background((stream := RelayedStream(op)).keep_writing):
                 await Connection(stream, self._node, self._answer, self._allowance).serve()
         self._places.release()
 
     def _check_own(self, prefix: object) -> None:
         with contextlib.suppress(DSecError):
-            found = self._node.find(prefix)
+            found = self._node.sandboxes.find(prefix)
             info = found.info if isinstance(found, Sandbox) else found
             if info.rollout == self._plan.id and info.id != self._plan.worker_id:
                 return
         raise Unauthorized("a worker can use only the sandboxes of its own rollout")
 
     def _check_create(self, arguments: Arguments) -> None:
-        args = run_args.RunArgs(arguments.get("args"))
+        args = run_args.to_spec(arguments.get("args"))
         if args.gpus.number:
             raise Unauthorized("only the trainer can ask for GPUs")
-        if args.key or args.job not in (None, self._plan.job):
+        if args.info.key or args.info.job not in (None, self._plan.job):
             raise Unauthorized("a worker's sandboxes have no key, and are in the rollout's job")
-        self._check_reach([args.image, *args.layers], args.rules)
+        self._check_reach([args.info.container_image, *args.info.layers], args.rules)
         arguments["args"]["job"] = self._plan.job
-        if args.group not in (None, self._plan.group):  # so that it joins no other's
-            arguments["args"]["group"] = f"{self._plan.id}/{args.group}"
+        if args.info.group not in (None, self._plan.group):  # so that it joins no other's
+            arguments["args"]["group"] = f"{self._plan.id}/{args.info.group}"
 
     def _check_reach(self, images: list[str], rules: Rules) -> None:
         for name in {*images}.difference(self._plan.images):
@@ -87,8 +89,8 @@ class WorkerApi:
 
     @contextlib.contextmanager
     def _room_for(self, request_ids: list[bytes]) -> Iterator[None]:
-        plan, ids = self._plan, [*map(self._node.id_for, request_ids)]
-        infos = (each.info for each in self._node.sandboxes.values())
+        plan, ids = self._plan, [*map(self._node.sandboxes.id_for, request_ids)]
+        infos = (each.info for each in self._node.sandboxes.by_id.values())
         live = (info.id for info in infos if info.rollout == plan.id and info.state != "ended")
         if len({*live, *self._promised, *ids} - {plan.worker_id}) > plan.max_sandboxes:
             raise InvalidArgument(f"the rollout may have {plan.max_sandboxes} (max_sandboxes)")
@@ -103,7 +105,7 @@ class WorkerApi:
         self, node: Node, call: ClientCall, operation: str, arguments: Arguments
     ) -> object:
         call.rollout, project = self._plan.id, self._plan.project
-        call.caller = Caller(project, node.usage.headroom.get(project))
+        call.caller = Caller(project, node.host.usage.headroom.get(project))
         is_on_a_sandbox = operation in OPERATIONS and "id" in OPERATIONS[operation].fields
         if not (is_on_a_sandbox or operation in _ON_THE_NODE) or operation in _PUBLISHING:
             raise Unauthorized(f"a worker may not call {operation[:64]!r}")
@@ -128,7 +130,9 @@ class WorkerApi:
             with self._room_for(new) if new else contextlib.nullcontext():
                 reply = await steps.serve(node, call, operation, arguments)
             # A `verify` that finds nothing to grade makes no grader.
-            self._journal.note_made([x for x in map(node.id_for, new) if x in node.sandboxes])
+            self._journal.note_made(
+                [x for x in map(node.sandboxes.id_for, new) if x in node.sandboxes.by_id]
+            )
             return reply
         except Exception as error:
             if (failed := Failed.of(error, operation)).body.get("retryable"):

@@ -6,7 +6,7 @@ import errno
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,8 +15,8 @@ import trio
 from dsec.dsecd._native import SHIM, lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import seccomp
-from dsec.isolation.backend import Instance, Limits, Spec, Survivor, VmmOptions
-from dsec.isolation.container import ContainerBackend
+from dsec.isolation.backend import Limits, PrepareHost, Spec, Survivor, VmmOptions
+from dsec.isolation.container import ContainerRuntime
 from dsec.isolation.container_instance import Container
 from dsec.isolation.plan import Action
 from dsec.isolation.start_errors import image_error, setup_error
@@ -56,25 +56,25 @@ class BootFiles:
     reclaim_after_s: float | None = None
 
 
-class VmBackend:
+class VmRuntime:
     def __init__(
-        self, containers: ContainerBackend, folder: Path, kept_free: float, nursery: trio.Nursery
+        self, containers: ContainerRuntime, folder: Path, kept_free: float, nursery: trio.Nursery
     ) -> None:
         self._containers, self.folder, self._nursery = containers, folder, nursery
         self._kept_free = kept_free
         self._shim: Path | None = None
 
-    async def adopt(self, survivors: dict[str, Survivor], ids: Sequence[str]) -> None:
-        """Those of the surviving containers are VMs' jails."""
-        for each in {*ids}.intersection(survivors):
-            jail, _, was_frozen = survivors.pop(each)
-            assert isinstance(jail, Container)
-            if (record := jail.folder / RECORD).exists():
-                idle_s = max(0, time.time() - record.stat().st_mtime)
-                machine = Machine.adopt(jail, self._kept_free, self._nursery)
-                survivors[each] = Survivor(machine, idle_s, was_frozen)
-            else:
-                await jail.destroy()
+    async def adopt(self, survivor: Survivor) -> Survivor | None:
+        """Take over the VM in a surviving jail. One that had not yet started is destroyed."""
+        jail = survivor.instance
+        assert isinstance(jail, Container)
+        record = jail.folder / RECORD
+        if not record.exists():
+            await jail.destroy()
+            return None
+        idle_s = max(0, time.time() - record.stat().st_mtime)
+        machine = Machine.adopt(jail, self._kept_free, self._nursery)
+        return Survivor(machine, idle_s, survivor.was_frozen)
 
     def _room(self, hardware: Hardware, held: Sequence[str]) -> VmmOptions:
         if self._shim is None:  # a copy, which QEMU's user may read however DSec was installed
@@ -86,7 +86,7 @@ class VmBackend:
         return VmmOptions(str(self._shim), held, hardware.uses_kvm)
 
     async def _start_jail(
-        self, spec: Spec, parts: BootFiles, base: Seed | None, settle: Callable[[Instance], None]
+        self, spec: Spec, parts: BootFiles, base: Seed | None, prepare_host: PrepareHost
     ) -> tuple[Container, Held]:
         is_paged = bool(base and base.is_paged)
         if is_paged and not os.path.exists("/dev/userfaultfd"):
@@ -102,7 +102,7 @@ class VmBackend:
             qemu=self._room(parts.hardware, [*map(str, paths)]),
         )
         held = Held(len(parts.layers), bool(parts.backing), bool(base), is_paged)
-        return await self._containers.create(outer, settle), held
+        return await self._containers.create(outer, prepare_host), held
 
     def _write_disks(self, parts: BootFiles, folder: Path) -> None:
         sizes = [files.size_of_disk(parts.backing)] if parts.backing else parts.disk_sizes
@@ -156,7 +156,15 @@ class VmBackend:
             bare = dataclasses.replace(parts.hardware, layer_sizes=(), disks=0)
             parts = BootFiles(bare, kernel_layer=parts.kernel_layer)
         name, limits = f"template-{secrets.token_hex(8)}", Limits(0, None, 0, 0, None)
-        spec = Spec(name, [], limits, "latency_sensitive", "template", "", "", False, False)
+        spec = Spec(
+            id=name,
+            layers=[],
+            limits=limits,
+            qos="latency_sensitive",
+            hostname="template",
+            user="",
+            workdir="",
+        )
         jail, held = await self._start_jail(spec, parts, None, lambda new: None)
         runner = Runner(jail, parts.hardware, held, self._kept_free, self._nursery)
         async with self._starting(runner, float("inf"), is_used=False):
@@ -175,14 +183,14 @@ class VmBackend:
         parts: BootFiles,
         base: Seed | None,
         disks: Seed | None,
-        settle: Callable[[Instance], None],
+        prepare_host: PrepareHost,
         deadline: float,
     ) -> Machine:
         """It has the memory of `base`, or else it boots; and the disks of `disks`, or new ones.
 
         A copy of running processes stays still until `aether.set_paused(False)`.
         """
-        jail, held = await self._start_jail(spec, parts, base, settle)
+        jail, held = await self._start_jail(spec, parts, base, prepare_host)
         machine = Machine(jail, parts.hardware, held, self._kept_free, self._nursery)
         runner, planner = machine.runner, machine.planner
         async with self._starting(runner, deadline, is_used=bool(disks and not disks.is_template)):

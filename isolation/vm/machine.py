@@ -14,16 +14,17 @@ from typing import NamedTuple, Self
 import trio
 
 from dsec.dsecd._native import lib, measure_tree, remove_tree
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import pressure
-from dsec.isolation.backend import Overlay, Usage
+from dsec.isolation.backend import Ending, Usage
 from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.container_instance import Container
 from dsec.isolation.plan import Action
-from dsec.isolation.vm import seed
+from dsec.isolation.vm import balloon, seed
 from dsec.isolation.vm.bare_ports import BarePorts
 from dsec.isolation.vm.channel import ActionFailed, BadPacket, PortClosed, Sink
-from dsec.isolation.vm.guest_aether import GuestAether
+from dsec.isolation.vm.guest_aether import TIMEOUT_S, GuestAether
 from dsec.isolation.vm.guest_clock import HostCounters
 from dsec.isolation.vm.guest_plan import GuestPlanner
 from dsec.isolation.vm.monitor import QemuError
@@ -49,6 +50,15 @@ class Counts(NamedTuple):
 
 
 class Machine:
+    """A running VM: a guest, its QEMU, and the container that is that QEMU's jail.
+
+    It implements `Instance`, which describes most of its methods.
+    """
+
+    is_aether_trusted = False
+    hold_stops_timeouts = False
+    host_processes = None
+
     def __init__(
         self,
         jail: Container,
@@ -66,6 +76,8 @@ class Machine:
         self.hardware, self.planner = hardware, GuestPlanner(hardware)
         self.break_off = self.runner.break_off
         self.has_tap = hardware.is_micro
+        self.runs_commands = hardware.has_aether
+        self.has_balloon = hardware.has_balloon and hardware.has_aether
         channel = self.runner.channel
         self.aether = (
             GuestAether(channel, self, is_adopted=is_adopted)
@@ -124,7 +136,7 @@ class Machine:
                     await each.end()
                 if not self.aether.is_paused:
                     await self._wake()
-        await self.sleep(lambda: True)
+        await self.suspend(lambda: True)
 
     @contextlib.asynccontextmanager
     async def _in_turn(self) -> AsyncIterator[None]:
@@ -155,7 +167,7 @@ class Machine:
                 yield self.runner
         finally:
             if self.aether.is_paused:
-                self._nursery.start_soon(self.sleep, lambda: True)
+                self._nursery.start_soon(self.suspend, lambda: True)
 
     async def run(self, steps: list[Action], sink: Sink | None = None) -> None:
         await self._await(self.runner.channel.start(steps, sink).wait)
@@ -231,7 +243,7 @@ class Machine:
             await self._wake()
         self.aether.stir()
 
-    async def sleep(self, is_wanted: Callable[[], bool]) -> None:
+    async def suspend(self, is_wanted: Callable[[], bool]) -> None:
         """If the node's disk has no room for its memory, it stays as a paused container would."""
         draft = self._folder / _DRAFT
         with contextlib.suppress(DSecError):
@@ -289,14 +301,14 @@ class Machine:
     async def _count(self) -> None:
         self._counts = Counts(*(await self.ask(self.planner.count()))[:3])
 
-    async def counts(self) -> Counts:
+    async def _latest_counts(self) -> Counts:
         """They are the last known ones if it is paused, or busy with other work of the node's."""
         if self.hardware.has_aether and not (self.aether.is_paused or self._turn.locked()):
             async with self.awake():
                 await self._count()
         return self._counts
 
-    async def set_link(self, slot: int) -> None:
+    async def attach_network(self, slot: int) -> None:
         """Gives a microVM the addresses of its jail's link."""
         from dsec.isolation.network import links  # late: pyroute2 is slow to import
 
@@ -356,7 +368,7 @@ class Machine:
         return self._jail.processes()
 
     def is_still(self) -> bool:
-        return self.runner.process is None
+        return self.is_suspended()
 
     def has_met_pids_limit(self) -> bool:
         return False
@@ -376,9 +388,17 @@ class Machine:
             )
         return HostCounters.unknown()
 
-    def usage(self) -> Usage:
-        counts = {"processes": self._counts.processes, "threads": self._counts.threads}
-        return dataclasses.replace(self._jail.usage(), **counts)
+    def host_memory_bytes(self, limit_bytes: int) -> int:
+        return self.hardware.most_host_bytes
+
+    async def usage(self) -> Usage:
+        counts = await self._latest_counts()
+        of_jail = self._jail.read_usage()
+        return dataclasses.replace(of_jail, processes=counts.processes, threads=counts.threads)
+
+    async def disk_bytes_inside(self) -> int:
+        # The guest's own count includes what it has not yet written out.
+        return self._counts.disk_bytes or (await run_blocking(self.disk_usage))[0]
 
     def disk_usage(self, enough: Sequence[float] = (math.inf, math.inf)) -> tuple[int, int]:
         """Its sleeping memory is the node's doing, and does not count."""
@@ -394,11 +414,29 @@ class Machine:
     def is_frozen(self) -> bool:
         return self._jail.is_frozen()
 
-    def open_overlay(self, stack: contextlib.ExitStack) -> Overlay:
-        raise OSError(errno.EOPNOTSUPP, "the host never mounts a guest's disk")
+    def is_suspended(self) -> bool:
+        return self.runner.process is None
 
-    def open_upper(self, stack: contextlib.ExitStack) -> str:
-        return self.open_overlay(stack).upper
+    async def squeeze(self, goes_on: Callable[[], bool]) -> None:
+        """Inflate the guest's balloon, and let it go again.
+
+        What the host has dropped stays dropped until the guest next uses it, so the guest loses
+        nothing but its cached files.
+        """
+        if not self.has_balloon or self.aether.is_paused:
+            return
+        with contextlib.suppress(DSecError):  # it has ended
+            async with self.awake() as runner:
+                free_kib = sum((await self.ask(self.planner.drop_caches()))[1:2])
+                await balloon.inflate_briefly(runner, free_kib << 10, goes_on)
+
+    def expect_repeat(self, op_id: bytes) -> None:
+        if isinstance(self.aether, GuestAether):
+            self.aether.expect_refusal(op_id)
+
+    def own_ending(self) -> Ending | None:
+        ending = self.runner.ending
+        return ending and ending._replace(has_hung=self.aether.has_hung, noticed_within_s=TIMEOUT_S)
 
     def open_network(self) -> int:
         return self._jail.open_network()

@@ -10,12 +10,12 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import trio
 
 from dsec.dsecd._native import lib
 from dsec.isolation.aether_frames import BadFrame
+from dsec.isolation.backend import Ending
 from dsec.isolation.container_instance import Container
 from dsec.isolation.network import addresses, namespaces
 from dsec.isolation.vm import files, process, qemu, seed
@@ -28,12 +28,6 @@ from libdsec.results import Fault
 
 _TUNSETIFF, _TUNSETPERSIST, _TAP_FLAGS = 0x400454CA, 0x400454CB, 0x5002  # with a virtio header
 _KVM_WATCH_S = 5
-
-
-class Ending(NamedTuple):
-    reason: str
-    fault: Fault
-    detail: str
 
 
 @dataclass(frozen=True)
@@ -224,7 +218,7 @@ class Runner:
         assert self.process
         is_copied = is_whole and self.held.has_base
         base = self.jail.held_files(len(self.held.places()))[-1] if is_copied else os.devnull
-        most = self.jail.usage().memory_bytes + os.path.getsize(base)
+        most = self.jail.read_usage().memory_bytes + os.path.getsize(base)
         self._check_room(min(most, self.hardware.ram_bytes))
         state = await (await self.process.monitor()).save_state()
         await trio.to_thread.run_sync((folder / seed.STATE).write_bytes, state)

@@ -9,7 +9,7 @@ import atheris
 
 with atheris.instrument_imports(include=["libdsec", "dsec", "tomllib"]):
     from dsec.dsecd.config import node_config
-    from dsec.dsecd.lifecycle.run_args import RunArgs
+    from dsec.dsecd.lifecycle.run_args import to_spec
     from dsec.isolation import aether_frames
     from dsec.lazyfs import build, names
     from dsec.lazyfs.building.archives import BadArchive, read_archive
@@ -36,7 +36,7 @@ def refusal():
 
 def settle(args, image_config):
     image = Image("image", "sha256:0", [], image_config, 0, 0, "")
-    wire.encode(wire.REPLY, 1, vars(RunArgs(args).settle("0" * 32, [image])[0]))
+    wire.encode(wire.REPLY, 1, vars(to_spec(args).settle("0" * 32, [image])[0]))
 
 
 def client_frames(data):

@@ -47,7 +47,7 @@ def framed(payload):
 
 
 def patched(name, value):
-    script = f"from dsec.dsecd import connection; connection.{name} = {value}\n"
+    script = f"from dsec.dsecd.server import connection; connection.{name} = {value}\n"
     return [sys.executable, "-Pc", script + "import dsec.dsecd.__main__"]
 
 

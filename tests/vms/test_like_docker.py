@@ -2,7 +2,7 @@
 
 import pytest
 
-from dsec.dsecd.vms.vms import count_cpus
+from dsec.dsecd.backends.vm.sizing import count_cpus
 from support.trees import shell
 
 

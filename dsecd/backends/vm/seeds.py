@@ -9,7 +9,7 @@ import trio
 
 from dsec.dsecd._native import remove_tree
 from dsec.dsecd.common.single_flight import Report, SingleFlight
-from dsec.isolation.vm.backend import BOOT_TIMEOUT_S, BootFiles, VmBackend
+from dsec.isolation.vm.backend import BOOT_TIMEOUT_S, BootFiles, VmRuntime
 from dsec.isolation.vm.machine import Machine
 from dsec.isolation.vm.seed import Seed
 from libdsec.errors import Unavailable
@@ -18,7 +18,7 @@ _MOST_TEMPLATES = 16
 
 
 class Seeds:
-    def __init__(self, backend: VmBackend, nursery: trio.Nursery) -> None:
+    def __init__(self, backend: VmRuntime, nursery: trio.Nursery) -> None:
         self._backend, self._nursery = backend, nursery
         self._folder = backend.folder / "seeds"
         self._templates: dict[Hashable, Seed] = {}

@@ -3,14 +3,15 @@
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import BinaryIO
 
 import trio
 
+from dsec.dsecd.backends.base import Facilities
 from dsec.dsecd.faults import evidence
-from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox
+from dsec.isolation.backend import Overlay
 from dsec.isolation.vm.channel import BadPacket
 from dsec.isolation.vm.machine import Machine
 from dsec.lazyfs.snapshots.inodes import DiskQuota, Refused
@@ -52,12 +53,15 @@ class _Receiver:
 
 
 @contextlib.asynccontextmanager
-async def overlay_of(node: Node, sandbox: Sandbox, below: Stack) -> AsyncIterator[Sequence[object]]:
-    machine, began = sandbox.machine, time.monotonic()
-    assert machine
-    async with node.importer.scratch_folder() as scratch:
+async def overlay_of(
+    node: Facilities, sandbox: Sandbox, machine: Machine, below: Stack
+) -> AsyncIterator[Overlay]:
+    """Have the guest send its changes, and show them as those of a container would be."""
+    began = time.monotonic()
+    images, kept_free = node.host.images, node.host.disk.kept_free
+    async with images.importer.scratch_folder() as scratch:
         with (scratch / "told").open("xb") as file:
-            receiver = _Receiver(file, DiskQuota(str(scratch), node.disk.kept_free), machine)
+            receiver = _Receiver(file, DiskQuota(str(scratch), kept_free), machine)
             if number := await machine.send_changes(receiver.take):
                 failed = evidence.of_work_since(began, has_failed=True)
                 if cause := await node.judge.cause_of_fault(sandbox, failed):
@@ -66,5 +70,5 @@ async def overlay_of(node: Node, sandbox: Sandbox, below: Stack) -> AsyncIterato
             await receiver.flush()
         if receiver.error:
             raise receiver.error
-        async with node.snapshots.as_overlay(scratch, below, node.disk.kept_free) as overlay:
-            yield overlay
+        async with images.snapshots.as_overlay(scratch, below, kept_free) as overlay:
+            yield Overlay(*overlay)  # type: ignore[arg-type]

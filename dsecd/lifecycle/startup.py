@@ -5,7 +5,8 @@ import os
 import trio
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.api import ops, programs, results
+from dsec.dsecd.common.tasks import in_background
+from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
@@ -20,16 +21,16 @@ def _request(
 ) -> bytes:
     if isinstance(command, str):
         settings = settings._replace(flags=settings.flags | lib.OP_SHELL)
-        argv = programs.shell_arguments(command.encode())
+        argv = commands.shell_arguments(command.encode())
     else:
         argv = [word.encode() for word in command]
-    return frames.run(op_id, settings, programs.program(sandbox, {}, argv), b"")
+    return frames.run(op_id, settings, commands.program(sandbox, argv), b"")
 
 
 async def _describe(op: Op, done: frames.Done) -> str:
-    ops.check(done, {})
-    code, outcome = results.ending(done)
-    said = await results.output_tail(op, done)
+    commands.check(done)
+    code, outcome = commands.ending(done)
+    said = await commands.output_tail(op, done)
     how = f"exit code {code}" if outcome == "exited" else outcome.replace("_", " ")
     return f"{how}: {said}" if said else how
 
@@ -40,28 +41,28 @@ def _unhealthy(sandbox: Sandbox, why: str) -> SandboxEnded:
 
 
 async def _watch_main(sandbox: Sandbox) -> None:
-    """One that exits with 0 may have left its service running in the background."""
+    """Raise if the main process fails. One that exits with 0 may have left a service running."""
     if sandbox.setup.main:
-        async with await sandbox.aether.join(os.urandom(16), ops.MAIN_PROCESS) as op:
+        async with await sandbox.aether.join(os.urandom(16), commands.MAIN_PROCESS) as op:
             done = await op.collect(trio.CancelScope())
-            if done and results.ending(done)[0]:
+            if done and commands.ending(done)[0]:
                 how = await _describe(op, done)
                 raise _unhealthy(sandbox, f"the main process ended first, with {how}")
 
 
-async def _main_has_said(sandbox: Sandbox) -> str:
+async def _output_of_main(sandbox: Sandbox) -> str:
     said = b""
     if sandbox.setup.main:
-        async with await sandbox.aether.join(os.urandom(16), ops.MAIN_PROCESS) as op:
+        async with await sandbox.aether.join(os.urandom(16), commands.MAIN_PROCESS) as op:
             for index in range(2):
                 if total := (await op.read(index, 1 << 62, 1)).offset:
-                    start = max(0, total - results.SHOWN_BYTES)
-                    said += (await op.read(index, start, results.SHOWN_BYTES)).content
+                    start = max(0, total - commands.SHOWN_BYTES)
+                    said += (await op.read(index, start, commands.SHOWN_BYTES)).content
     return said.decode(errors="replace").strip()
 
 
-async def _await_health(sandbox: Sandbox, check: str | list[str], deadline: float) -> None:
-    settings = frames.Settings(lib.OP_MERGE_STDERR, _CHECK_TIMEOUT_MS, 0, results.SHOWN_BYTES)
+async def _wait_until_healthy(sandbox: Sandbox, check: str | list[str], deadline: float) -> None:
+    settings = frames.Settings(lib.OP_MERGE_STDERR, _CHECK_TIMEOUT_MS, 0, commands.SHOWN_BYTES)
     last = "its first try had not ended"
     started = trio.current_time()
     with trio.move_on_at(deadline):
@@ -70,28 +71,30 @@ async def _await_health(sandbox: Sandbox, check: str | list[str], deadline: floa
             request = _request(sandbox, op_id, check, settings)
             async with await sandbox.aether.start(op_id, request) as op:
                 done = await op.result()
-                if results.ending(done)[0] == 0:
+                if commands.ending(done)[0] == 0:
                     return
                 last = f"its last try gave {await _describe(op, done)}"
             await trio.sleep(min(0.01 + (trio.current_time() - started) / 10, 1))
-    if said := await _main_has_said(sandbox):
+    if said := await _output_of_main(sandbox):
         last += f"; the main process said: {said}"
     raise _unhealthy(sandbox, f"the health check did not pass in time; {last}")
 
 
 async def start(sandbox: Sandbox, deadline: float | None) -> None:
+    """Start the main process, and wait for the health check. If either fails, end the sandbox."""
     setup = sandbox.setup
     sandbox.is_starting = True
     with sandbox:
         if setup.main:
-            settings = programs.settings({}, lib.OP_RETAIN)[0]
-            request = _request(sandbox, ops.MAIN_PROCESS, setup.main, settings)
-            async with await sandbox.aether.start(ops.MAIN_PROCESS, request) as op:
-                if not await ops.start_kept(op, {}):
+            half = commands.DEFAULT_OUTPUT_BYTES // 2
+            settings = frames.Settings(lib.OP_RETAIN, 0, half, half)
+            request = _request(sandbox, commands.MAIN_PROCESS, setup.main, settings)
+            async with await sandbox.aether.start(commands.MAIN_PROCESS, request) as op:
+                if not await commands.start_retained(op):
                     how = await _describe(op, await op.result())
                     raise _unhealthy(sandbox, f"the main process did not start: {how}")
         if setup.healthcheck:
             deadline = deadline or trio.current_time() + DEFAULT_TIMEOUT_S
-            async with ops.beside(_watch_main, sandbox):
-                await _await_health(sandbox, setup.healthcheck, deadline)
+            async with in_background(_watch_main, sandbox):
+                await _wait_until_healthy(sandbox, setup.healthcheck, deadline)
     sandbox.is_starting = False

@@ -1,0 +1,1 @@
+"""The backends for microVMs and full VMs. `isolation/vm` runs QEMU for them."""

@@ -1,0 +1,156 @@
+"""One sandbox's share of the host: taking it, adopting it after a restart, and giving it back."""
+
+from collections.abc import Sequence
+from typing import Self
+
+from dsec.cpusched import classes
+from dsec.cpusched.placement import Place
+from dsec.dsecd.core.usage import Caller, spend
+from dsec.dsecd.host import gpus
+from dsec.dsecd.host.host import Host
+from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup
+from dsec.isolation.backend import Instance
+from dsec.lazyfs.stacks import Stack
+from libdsec.errors import Unavailable
+from libdsec.results import SandboxInfo
+
+
+class Reservation:
+    """Records what one sandbox holds of the host, so that exactly that is given back.
+
+    A create fills it step by step, and `adopt` fills it at once. It is emptied in three stages,
+    since each resource is free at a different moment of a sandbox's end:
+
+    1. `release_quota`, as soon as the sandbox has ended;
+    2. `release_resources`, once its processes have gone;
+    3. `release_slot`, once its cgroups and files have been removed.
+
+    A create that fails calls `roll_back`, which is all three.
+    """
+
+    __slots__ = (
+        "_gpu_mode",
+        "_has_slot",
+        "_host",
+        "_local_layers",
+        "_sandbox_id",
+        "_tenant",
+        "cpus",
+        "gpu_names",
+        "stack",
+    )
+
+    def __init__(self, host: Host, sandbox_id: str) -> None:
+        self._host = host
+        self._sandbox_id = sandbox_id
+        self.stack: Stack | None = None
+        self._local_layers: Sequence[str] = ()
+        self.gpu_names: Sequence[str] = ()
+        self._gpu_mode = ""
+        self._has_slot = False
+        self.cpus: Place | None = None
+        self._tenant: Instance | None = None
+
+    @classmethod
+    def adopt(cls, host: Host, info: SandboxInfo, setup: Setup, instance: Instance) -> Self:
+        """Count what a sandbox of an earlier daemon already uses. Nothing is waited for."""
+        held = cls(host, info.id)
+        if not info.graded:
+            host.usage.add(info.id, info.project, info.cpu_cores_limit, info.memory_limit_mb)
+        stack = host.images.layers.stacks.adopt([*setup.layers], [*setup.served_layers])
+        held.hold_layers(stack, setup.local_layers)
+        host.gpus.hold(info.gpu_names, info.gpu_mode)
+        held.gpu_names = info.gpu_names
+        held._gpu_mode = info.gpu_mode
+        host.admission.take_slot_now()
+        held._has_slot = True
+        held.cpus = Place(info.numa_node, setup.cpus)
+        host.placer.count(held.cpus, 1)
+        host.memory.of(instance).bar_swap()
+        return held
+
+    def take_quota(self, caller: Caller, cores: float | None, memory_mb: int) -> None:
+        """Charge the sandbox to its project. Raises if the project, or the node, is full."""
+        spend(caller, cores, memory_mb)
+        if caller.may_refuse:
+            self._host.admission.check_capacity()
+        self._host.usage.add(self._sandbox_id, caller.project, cores, memory_mb)
+
+    def hold_layers(self, stack: Stack, local_layers: Sequence[str]) -> None:
+        """Become the owner of a stack that has been acquired, and keep the local layers too."""
+        self.stack = stack
+        self._host.images.layers.local.hold(local_layers)
+        self._local_layers = local_layers
+
+    async def take_gpus(self, request: gpus.Request, deadline: float) -> None:
+        self.gpu_names = await self._host.gpus.take(request, deadline)
+        self._gpu_mode = request.mode
+
+    async def take_slot(self, queue: object, deadline: float) -> None:
+        """Wait until the node has room for one more sandbox. `Admission.take_slot` says how."""
+        await self._host.admission.take_slot(queue, deadline)
+        self._has_slot = True
+
+    def take_cpus(self, cores: float | None) -> Place:
+        self.cpus = self._host.placer.choose(cores)
+        return self.cpus
+
+    def apply(self, info: SandboxInfo, instance: Instance) -> None:
+        """Give a new sandbox its CPUs and its scheduling. Call this before its first command."""
+        assert self.cpus is not None
+        try:
+            self._host.placer.apply(self.cpus, instance)
+        except OSError as error:
+            raise Unavailable(f"cannot give the sandbox its CPUs: {error}") from None
+        if info.qos == "latency_sensitive":
+            classes.keep_cores_apart(instance.pid)
+        if info.ksm and self._host.ksm_scanner:
+            self._host.ksm_scanner.note_new_sandbox()
+        if info.graded:
+            classes.give_graders_share(instance.cgroup("cpu"))
+
+    def take_memory(self, sandbox: Sandbox) -> None:
+        """Count a running sandbox's limit among those that the node has to be able to deliver."""
+        instance = sandbox.instance
+        self._host.memory.add_tenant(
+            instance,
+            instance.host_memory_bytes(sandbox.info.memory_limit_mb << 20),
+            set_held=instance.set_held,
+            is_busy=sandbox.is_busy,
+            is_paused=lambda: sandbox.info.state == "paused",
+        )
+        self._tenant = instance
+
+    def release_quota(self) -> None:
+        self._host.usage.remove(self._sandbox_id)
+
+    def release_resources(self, *, has_run: bool) -> None:
+        """Give back its memory, layers, CPUs and GPUs.
+
+        `has_run` says that it has read its layers in the ordinary way, so that those reads may be
+        used to make their prefetch list.
+        """
+        host = self._host
+        if self._tenant:
+            host.memory.remove_tenant(self._tenant)
+            self._tenant = None
+        host.images.layers.local.release(self._local_layers)
+        self._local_layers = ()
+        if self.stack:
+            host.images.layers.stacks.release(self.stack, has_run=has_run)
+            self.stack = None
+        if self.cpus is not None:
+            host.placer.count(self.cpus, -1)
+            self.cpus = None
+        host.gpus.give_back(self.gpu_names, self._gpu_mode)
+        self.gpu_names = ()
+
+    def release_slot(self) -> None:
+        if self._has_slot:
+            self._has_slot = False
+            self._host.admission.free_slot()
+
+    def roll_back(self) -> None:
+        self.release_quota()
+        self.release_resources(has_run=False)
+        self.release_slot()
