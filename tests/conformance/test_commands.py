@@ -55,7 +55,27 @@ def test_a_relay_that_waits_on_a_socket_cannot_defeat_a_timeout(sandbox, call, s
             except OSError: os.write(1, os.read(fd, 99))
     """
     result = sandbox.exec(["python3", "-c", code], timeout=2 + slowness)
-    assert (result.outcome, result.stdout) == ("timed_out", "hello")
+    assert (result.outcome, result.stdout) == ("timed_out", "hello"), result
+
+
+def test_a_relay_of_many_small_pieces_loses_none(sandbox):
+    """Each piece is a chance for the relay to lock the pipe again before aether has read it."""
+    code = """if True:
+        import os, socket, time
+        server = socket.create_server(("localhost", 0))
+        sender = socket.create_connection(server.getsockname())
+        fd = server.accept()[0].detach()
+        if not os.fork():
+            for _ in range(75):
+                sender.send(b"x")
+                time.sleep(0.01)
+            os._exit(0)
+        sender.close()
+        while os.splice(fd, 1, 1):
+            pass
+    """
+    result = sandbox.exec(["python3", "-c", code], timeout=60)
+    assert (result.exit_code, result.stdout) == (0, "x" * 75), result
 
 
 def test_daemons_outlive_their_command_and_may_write_to_its_old_output(sandbox):

@@ -65,14 +65,19 @@ static void freeze_commands(void)
 
 static void *guard(void *unused)
 {
-    for (uint64_t expirations;
-         read(alarm_fd, &expirations, sizeof expirations) > 0 || errno == EINTR;) {
+    for (;;) {
+        /*
+         * A timerfd's read may return 0, if this CPU's clock is behind that of the CPU on which the
+         * timer expired. Only an error that would come again ends the thread.
+         */
+        uint64_t expirations;
+        if (read(alarm_fd, &expirations, sizeof expirations) < 0 && errno != EINTR)
+            return unused;
         if (is_loop_waiting_for_a_lock()) {
             freeze_commands();
             eventfd_write(frozen.fd, 1);
         }
     }
-    return unused;
 }
 
 static void on_frozen(struct watch *watch)
