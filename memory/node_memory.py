@@ -219,8 +219,9 @@ class NodeMemory:
 
     def deliverable_limit_mb(self) -> int:
         """The largest limit that any one sandbox can reach, beside the host's other programs."""
-        used = self.read().used
-        return self.budget.deliverable_limit_mb(used + self._free_outside)
+        self.read()
+        # The sandboxes' cached files are part of what is free outside, and must not count twice.
+        return self.budget.deliverable_limit_mb(self.cgroup.footprint() + self._free_outside)
 
     def headroom_wanted_by(self, limit: int) -> int:
         """How much less would be left for creates if a new sandbox had that limit."""

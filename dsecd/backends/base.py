@@ -103,7 +103,7 @@ class Backend(Protocol):
     def check_arguments(args: Mapping[str, Any]) -> Settings:
         """Check its own run arguments, and raise Unsupported for any that it cannot enforce."""
 
-    def memory_limit_within(self, host_mb: int) -> int:
+    def memory_limit_within(self, stored: Settings, host_mb: int) -> int:
         """Return the largest memory limit with which a sandbox takes no more than that."""
 
     async def extra_layers(self, request: Request) -> tuple[Settings, list[Image]]:

@@ -49,7 +49,7 @@ class ContainerBackend:
     def check_arguments(args: Mapping[str, Any]) -> Settings:
         return None
 
-    def memory_limit_within(self, host_mb: int) -> int:
+    def memory_limit_within(self, stored: Settings, host_mb: int) -> int:
         return host_mb
 
     async def extra_layers(self, request: Request) -> tuple[Settings, list[Image]]:

@@ -51,8 +51,8 @@ def _memory_limit_mb(host: Host, backend: Backend, spec: SandboxSpec) -> int:
                 return chosen_mb
             # A quota counts limits, and a few large ones would use it up.
             if not spec.caller.has_memory_quota:
-                deliverable_mb = backend.memory_limit_within(host.memory.deliverable_limit_mb())
-                chosen_mb = max(chosen_mb, deliverable_mb)
+                host_mb = host.memory.deliverable_limit_mb()
+                chosen_mb = max(chosen_mb, backend.memory_limit_within(spec.setup.machine, host_mb))
             return min(chosen_mb, spec.memory_up_to_mb)
 
 

@@ -72,6 +72,13 @@ def _hostname(given: object) -> str:
     return hostname
 
 
+def _workdir(given: object) -> str:
+    workdir = checks.text("workdir", given or "")
+    if workdir == "~" or workdir.startswith("~/"):
+        raise InvalidArgument(f"workdir is {workdir!r}; write the home folder out")
+    return workdir
+
+
 def _command_or_true(name: str, value: object) -> Command | bool | None:
     return True if value is True else checked_command(name, value)
 
@@ -84,7 +91,7 @@ def _overrides(args: dict[str, Any]) -> Overrides:
         command=checked_command("command", args["command"]),
         entrypoint=_command_or_true("entrypoint", args["entrypoint"]),
         healthcheck=_command_or_true("healthcheck", args["healthcheck"]),
-        workdir=checks.text("workdir", args["workdir"] or ""),
+        workdir=_workdir(args["workdir"]),
     )
 
 

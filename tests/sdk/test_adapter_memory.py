@@ -1,10 +1,15 @@
 """Where a harness sets no memory limit, its sandbox gets as much as the node can deliver."""
 
 import contextlib
+import types
 
 import pytest
 
-from dsec.memory.budget import Budget
+from dsec.dsecd.backends.base import Request
+from dsec.dsecd.backends.vm import sizing
+from dsec.dsecd.backends.vm.settings import VmSettings
+from dsec.memory.budget import Budget, Reading
+from dsec.memory.node_memory import NodeMemory
 from libdsec import DSecContainerRunArgs, InvalidArgument
 from libdsec.adapters._compose import services_of
 from libdsec.adapters._defaults import run_args
@@ -40,6 +45,35 @@ def test_the_deliverable_limit_is_covered_by_the_headroom(
     sizes = {"free_outside": obtainable_gib * GIB, "largest_limit": limit, "largest_need": limit}
     reading = budget.reading(now=0, used=0, swap_free=0, **sizes)
     assert reading.free - reading.unclaimed >= limit
+
+
+@pytest.mark.parametrize("host_gib", [2, 7, 30, 750])
+def test_a_chosen_limit_leaves_room_for_the_guests_kernel_and_qemu(host_gib):
+    settings = VmSettings("microvm")
+
+    def host_bytes(memory_mb):
+        sizes = {"cores": None, "disk_mb": None, "local_layers": (), "local_at": None}
+        request = Request(settings=vars(settings), memory_mb=memory_mb, state=None, **sizes)
+        return sizing.hardware_for(request, settings, [4 * GIB], has_balloon=True).most_host_bytes
+
+    limit_mb = sizing.limit_within(settings, host_gib << 10)
+    assert 0 < limit_mb <= sizing.MAX_MEMORY_MB
+    assert host_bytes(limit_mb) <= host_gib * GIB
+    assert limit_mb == sizing.MAX_MEMORY_MB or host_bytes(limit_mb + 1024) > host_gib * GIB
+
+
+def test_cached_files_do_not_raise_the_deliverable_limit():
+    memory = object.__new__(NodeMemory)
+    memory.budget = Budget.of(64 * GIB, None)
+    memory.read = lambda: Reading(used=15 * GIB)
+    memory.cgroup = types.SimpleNamespace(footprint=lambda: 1 * GIB)
+    memory._free_outside = 30 * GIB  # with the sandboxes' 14 GiB of cached files
+    assert memory.deliverable_limit_mb() == 15 << 10
+
+
+def test_a_workdir_cannot_start_at_home(client):
+    with pytest.raises(InvalidArgument, match="write the home"):
+        client.run_container(DSecContainerRunArgs("debian", workdir="~/work"))
 
 
 def test_a_limit_that_is_given_holds(client, tmp_path):

@@ -119,8 +119,8 @@ class VmBackend(abc.ABC):
             return True
         return False
 
-    def memory_limit_within(self, host_mb: int) -> int:
-        return min(host_mb, sizing.MAX_MEMORY_MB)
+    def memory_limit_within(self, stored: Settings, host_mb: int) -> int:
+        return sizing.limit_within(VmSettings.from_stored(stored), host_mb)
 
     async def extra_layers(self, request: Request) -> tuple[Settings, list[Image]]:
         qemu.find_program()

@@ -1,5 +1,6 @@
 """Chooses a VM's hardware from its limits."""
 
+import bisect
 import math
 import os
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ _PAGE_RECORDS = 1 / 60
 """The share that the guest's kernel takes to describe its RAM, and the layers that it maps."""
 _MB_FOR_EACH_CPU = 1024
 _MOST_CPUS = 128
+_ASSUMED_LAYER_BYTES = 16 << 30
+"""A default limit is chosen before the layers are known, so it leaves room for large ones."""
 
 
 def count_cpus(cores_limit: float | None, memory_mb: int, host_cpus: int, *, uses_kvm: bool) -> int:
@@ -42,6 +45,23 @@ def _ram_bytes(settings: VmSettings, memory_mb: int, layer_bytes: int) -> int:
         ram += _FOR_THE_GUEST[settings.backend] + int((ram + layer_bytes) * _PAGE_RECORDS)
         step = _RAM_STEP
     return ram + -ram % step
+
+
+def limit_within(settings: VmSettings, host_mb: int) -> int:
+    """Return the largest memory limit with which the guest and its QEMU take at most `host_mb`."""
+
+    def host_bytes(memory_mb: int) -> int:
+        return Hardware(
+            ram_bytes=_ram_bytes(settings, memory_mb, _ASSUMED_LAYER_BYTES),
+            cpus=1,
+            uses_kvm=True,
+            firmware=settings.firmware,
+            layer_sizes=(_ASSUMED_LAYER_BYTES,),
+        ).most_host_bytes
+
+    limits_mb = range(0, MAX_MEMORY_MB + 1, _RAM_STEP >> 20)
+    fitting = bisect.bisect_right(limits_mb, host_mb << 20, key=host_bytes)
+    return limits_mb[max(0, fitting - 1)]
 
 
 def hardware_for(
