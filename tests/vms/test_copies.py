@@ -1,6 +1,7 @@
 """Pauses, forks with and without processes, snapshots and graders."""
 
 import hashlib
+import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +41,36 @@ def test_a_pause_ends_qemu_and_any_call_brings_all_back(node, sandbox):
         assert qemu_of(node, sandbox) is None
         assert paused.freed_bytes > 32 << 20 > paused.resident_bytes
         assert ask(process, "sum") == (count, total)
+
+
+def test_a_pause_freezes_the_cgroups_that_the_guests_programs_have_made(node, sandbox):
+    """Docker makes such cgroups, beside those that aether makes for commands."""
+
+    def ticks(vm):
+        return [float(word) for word in vm.read_file("/ticks").split()]
+
+    def await_tick(vm):
+        count = len(ticks(vm))
+        wait_until(lambda: len(ticks(vm)) > count)
+
+    script = """
+        set -e; mkdir /sys/fs/cgroup/own; echo 0 >/sys/fs/cgroup/own/cgroup.procs; touch /ticks
+        while read -r uptime _ </proc/uptime; do echo $uptime >>/ticks; sleep .1; done &>/dev/null &
+    """
+    shell(sandbox, script)
+    await_tick(sandbox)
+
+    # With a file in the way, the VM cannot be suspended, as when the node's disk is full.
+    (node.state / "containers/sandboxes" / sandbox.id / "asleep").touch()
+    sandbox.pause()
+    assert qemu_of(node, sandbox)
+    time.sleep(3)
+    await_tick(sandbox)
+    assert max(later - earlier for earlier, later in itertools.pairwise(ticks(sandbox))) > 2.5
+
+    with sandbox.fork(1, processes=True)[0] as fork:
+        await_tick(fork)
+        await_tick(sandbox)
 
 
 @pytest.mark.slow

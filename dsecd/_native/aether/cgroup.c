@@ -264,6 +264,13 @@ int cgroup_freeze(struct cgroup *cgroup, bool frozen)
 
 void cgroup_follow_pause(void)
 {
+    /*
+     * In a shared namespace, programs make cgroups beside the commands' own, as a container engine
+     * does. Freezing the parent reaches those too, and thawing it leaves frozen the ones that a
+     * program froze itself. aether and its threads are outside the parent.
+     */
+    if (shares_namespace)
+        write_control(setup.commands, "cgroup.freeze", loop_is_paused() ? "1" : "0");
     for (struct cgroup *cgroup = cgroups; cgroup; cgroup = cgroup->next)
         cgroup_freeze(cgroup, cgroup->is_frozen);
 }
