@@ -1,5 +1,6 @@
 import contextlib
 import os
+import secrets
 import subprocess
 import tempfile
 from pathlib import Path
@@ -29,10 +30,21 @@ def pytest_addoption(parser):
     parser.addoption("--vitals", type=Path, default=vitals, help="the log of the host's vitals")
 
 
+@pytest.hookimpl(tryfirst=True)  # before Hypothesis's plugin reads its option
 def pytest_configure(config):
-    fixed = not config.getoption("thorough")
-    hypothesis.settings.register_profile("dsec", deadline=None, database=None, derandomize=fixed)
+    """Give Hypothesis a new seed in CI and with --thorough. Other runs repeat their examples."""
+    option = config.option
+    if option.hypothesis_seed is None and (option.thorough or os.environ.get("CI")):
+        option.hypothesis_seed = secrets.randbits(32)
+    is_fixed = option.hypothesis_seed is None
+    hypothesis.settings.register_profile("dsec", deadline=None, database=None, derandomize=is_fixed)
     hypothesis.settings.load_profile("dsec")
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus, config):
+    seed = config.option.hypothesis_seed
+    if exitstatus == pytest.ExitCode.TESTS_FAILED and seed is not None:
+        terminalreporter.line(f"To repeat Hypothesis's examples, add --hypothesis-seed={seed}")
 
 
 def pytest_collection_modifyitems(config, items):

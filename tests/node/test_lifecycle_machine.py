@@ -146,7 +146,6 @@ def test_the_lifecycle_leaks_nothing(request, new_node):
         settings=settings(
             max_examples=40 if thorough else 4,
             stateful_step_count=20,
-            derandomize=not thorough,
             phases=[Phase.generate],
             suppress_health_check=[*HealthCheck],
         ),
