@@ -82,7 +82,7 @@ def test_a_daemons_restart_is_waited_out(cluster, client, create):
     cluster.await_nodes()
 
 
-@pytest.mark.parametrize("fault", ["cut", pytest.param("killed", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("fault", ["cut", pytest.param("killed", marks=pytest.mark.slow)])
 def test_a_node_that_has_gone_gets_nothing_and_its_sandboxes_come_back(
     cluster, client, create, fault
 ):

@@ -17,7 +17,7 @@ REPLIES = 64 * 6
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("style", ["replay", pytest.param("worker", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("style", ["replay", "worker"])
 def test_preemptions_change_nothing(new_node, tmp_path, style):
     node = new_node()
 
