@@ -1,16 +1,23 @@
 """The suite that every backend must pass. It uses only the SDK.
 
-Without --thorough, VMs and the cluster run only the tests marked `representative`.
+Every test runs in a container. Its markers say where else it runs, if the backend has each
+`capability` that the test names:
+
+- A `representative` test also runs on both kinds of VM and through a coordinator.
+- A `critical` test also runs on a microVM and through a coordinator. Those cases are `slow`.
+- With --thorough, every test runs everywhere.
 """
 
 import contextlib
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
 from dsec.tools.harness import local_cluster
 from libdsec import args
 from libdsec.sync import DSecClient
-from support.nodes import SLOWNESS, settings_for_tests
+from support.nodes import SLOWNESS, settings_for_tests, wait_until
 
 # With "image", its root is an image under an overlay, and not a whole system's own disk.
 BACKENDS = {
@@ -22,20 +29,47 @@ CLUSTER = "cluster"
 """Containers again, through a coordinator."""
 
 
+class Daemon(NamedTuple):
+    """Where to find a node's daemon on this host."""
+
+    state: Path
+    socket: Path
+    pid: int
+
+
+def _places_of(test, config):
+    """Return the backends, and perhaps the cluster, that this run gives a test."""
+    if config.getoption("sanitized"):
+        return ["container"]  # a sanitised aether needs libraries that a guest lacks
+    if config.getoption("thorough") or test.get_closest_marker("representative"):
+        return [*BACKENDS, CLUSTER]
+    # The lab is itself emulated, so a microVM in it would be emulated twice over.
+    if test.get_closest_marker("critical") and SLOWNESS == 1:
+        return ["container", "microvm", CLUSTER]
+    return ["container"]
+
+
+def _marks_of(test, place):
+    marks = []
+    if place in ("microvm", "vm"):
+        marks.append(pytest.mark.timeout(900))
+    if place == "vm" or (place != "container" and not test.get_closest_marker("representative")):
+        marks.append(pytest.mark.slow)
+    return marks
+
+
 def pytest_generate_tests(metafunc):
-    if "backend" in metafunc.fixturenames:
-        needed = {mark.args[0] for mark in metafunc.definition.iter_markers("capability")}
-        able = [name for name, (_, _, capabilities) in BACKENDS.items() if needed <= capabilities]
-        assert able, f"no backend has {needed}"
-        option, is_chosen = metafunc.config.getoption, metafunc.definition.get_closest_marker
-        if option("sanitized") or not (option("thorough") or is_chosen("representative")):
-            able = ["container"]  # a sanitised aether needs libraries that a guest lacks
-        if not option("sanitized") and (option("thorough") or is_chosen("representative")):
-            able.append(CLUSTER)
-        patient = pytest.mark.timeout(900)
-        marks = {"microvm": [patient], "vm": [patient, pytest.mark.slow]}
-        cases = [pytest.param(name, marks=marks.get(name, ())) for name in able]
-        metafunc.parametrize("backend", cases, indirect=True)
+    if "backend" not in metafunc.fixturenames:
+        return
+    test = metafunc.definition
+    needed = {mark.args[0] for mark in test.iter_markers("capability")}
+    cases = []
+    for place in _places_of(test, metafunc.config):
+        _, _, capabilities = BACKENDS["container" if place == CLUSTER else place]
+        if needed <= capabilities:
+            cases.append(pytest.param(place, marks=_marks_of(test, place)))
+    assert cases, f"no backend has {needed}"
+    metafunc.parametrize("backend", cases, indirect=True)
 
 
 @pytest.fixture(scope="package")
@@ -53,6 +87,24 @@ def client(node, request):
         return
     with local_cluster.client_of(request.getfixturevalue("coordinated").variables) as client:
         yield client
+
+
+@pytest.fixture
+def daemon_of(node, request):
+    """Return a function that finds the daemon which runs a sandbox."""
+
+    def find(sandbox):
+        node_id = sandbox.info().node
+        if node_id == node.id:
+            return Daemon(node.state, node.socket, node.pid)
+        for socket in request.getfixturevalue("coordinated").top.glob("node-*/socket"):
+            with DSecClient(f"unix://{socket}") as direct:
+                info = direct.node_info()
+            if info.node_id == node_id:
+                return Daemon(socket.parent, socket, info.pid)
+        raise AssertionError(f"no node has the id {node_id}")
+
+    return find
 
 
 @pytest.fixture
@@ -100,14 +152,30 @@ def booted_system(node, system_disk):
         yield system
 
 
+@pytest.fixture(scope="package")
+def shared_microvm(node, guest_kernel):
+    with node.microvm(ttl_running_stop=86400) as microvm:
+        yield microvm
+
+
 @pytest.fixture
 def sandbox(request, backend, create):
-    """A whole system is slow to boot under emulation, so most tests get a fork of a running one."""
-    if backend != "vm" or request.node.get_closest_marker("representative"):
+    """Give a sandbox with the default settings, by the cheapest way that the test allows.
+
+    VMs are slow to start under emulation. So most tests get a fork of a whole system that is
+    already running, and those marked `shares_microvm` use one microVM in turn.
+    """
+    is_marked = request.node.get_closest_marker
+    if backend == "vm" and not is_marked("representative"):
+        with request.getfixturevalue("booted_system").fork(1, processes=True)[0] as fork:
+            yield fork
+    elif backend == "microvm" and is_marked("shares_microvm"):
+        microvm = request.getfixturevalue("shared_microvm")
+        yield microvm
+        microvm.run_shell("kill -9 -1; rm -rf /tmp/* /srv/*")
+        wait_until(lambda: microvm.stats(disk=False).processes == 0)
+    else:
         yield create()
-        return
-    with request.getfixturevalue("booted_system").fork(1, processes=True)[0] as fork:
-        yield fork
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ import pytest
 
 from libdsec import DSecError
 
+pytestmark = pytest.mark.critical
+
 FORK = "import os, time\nwhile 1:\n try: os.fork()\n except OSError: time.sleep(.05)"
 HOLD = "import os, time\ntry:\n while 1: {}\nexcept OSError: time.sleep(900)"
 MISCHIEF = {
@@ -25,12 +27,18 @@ MISCHIEF = {
 }
 
 
+@pytest.fixture
+def neighbour(sandbox):
+    return sandbox
+
+
 @pytest.mark.slow
+@pytest.mark.shares_microvm
 @pytest.mark.parametrize("script", MISCHIEF.values(), ids=MISCHIEF)
-def test_mischief_earns_no_retry(create, backend, tmp_path, script):
+def test_mischief_earns_no_retry(create, neighbour, backend, tmp_path, script):
     limits = {"memory_limit_mb": 64, "shm_size_mb": 128, "pids_limit": 32, "cpu_cores_limit": 0.5}
     is_whole_system = backend == "vm"  # its root can kill aether, or bring systemd down
-    sandbox, neighbour = create(disk_limit_mb=None if is_whole_system else 32, **limits), create()
+    sandbox = create(disk_limit_mb=None if is_whole_system else 32, **limits)
     earlier = sandbox.session()
     (tmp_path / "file").write_bytes(bytes(1 << 20))
 

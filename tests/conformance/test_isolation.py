@@ -9,7 +9,11 @@ import subprocess
 
 import pytest
 
-pytestmark = pytest.mark.capability("shared_kernel")
+pytestmark = pytest.mark.critical
+
+# A VM's root has every right in its own kernel. tests/vms checks how its QEMU is confined.
+on_the_hosts_kernel = pytest.mark.capability("shared_kernel")
+with_aether_as_pid_1 = pytest.mark.capability("image")
 
 NAMESPACES = ["user", "pid", "mnt", "net", "ipc", "uts", "cgroup"]
 PRELUDE = """
@@ -31,6 +35,7 @@ def probe(sandbox, statement):
     return int(sandbox.exec(["python3", "-c", PRELUDE.format(statement)], timeout=60).stdout)
 
 
+@on_the_hosts_kernel
 def test_each_sandbox_has_its_own_namespaces(create):
     links = [f"/proc/self/ns/{name}" for name in NAMESPACES]
     first, second = create(), create()
@@ -39,6 +44,7 @@ def test_each_sandbox_has_its_own_namespaces(create):
     assert seen[2][:-1] == seen[0][:-1]
 
 
+@on_the_hosts_kernel
 def test_root_inside_is_nobody_outside_and_no_two_share_ids(create):
     maps = [create().run_shell("cat /proc/self/uid_map").stdout.split() for _ in range(3)]
     starts = sorted(int(each.pop(1)) for each in maps)
@@ -47,9 +53,11 @@ def test_root_inside_is_nobody_outside_and_no_two_share_ids(create):
     assert starts[0] > 65535 and starts[1] - starts[0] >= 65536 <= starts[2] - starts[1]
 
 
-def test_the_hosts_and_a_neighbours_files_are_out_of_sight(create, node, scratch):
+@with_aether_as_pid_1
+def test_the_hosts_and_a_neighbours_files_are_out_of_sight(create, daemon_of, scratch):
     (scratch() / "marker-of-host").touch()
     sandbox, neighbour = create(), create()
+    state = str(daemon_of(sandbox).state)
     neighbour.run_shell("touch /tmp/marker-1 /dev/shm/marker-2 /usr/marker-3")
     search = (
         r"find / /proc/self/root/.. -path '*/proc' -prune "
@@ -57,11 +65,12 @@ def test_the_hosts_and_a_neighbours_files_are_out_of_sight(create, node, scratch
     )
     assert len(set(neighbour.run_shell(search).stdout.split())) == 6
     assert sandbox.run_shell(search).stdout == ""
-    assert str(node.state) not in sandbox.run_shell("cat /proc/self/mountinfo").stdout
+    assert state not in sandbox.run_shell("cat /proc/self/mountinfo").stdout
     escape = "os.chroot('/tmp'); [os.chdir('..') for _ in range(50)]; os.chroot('.'); os.stat({!r})"
-    assert probe(sandbox, escape.format(str(node.state))) == errno.ENOENT
+    assert probe(sandbox, escape.format(state)) == errno.ENOENT
 
 
+@with_aether_as_pid_1
 def test_other_processes_are_out_of_sight(create):
     sandbox, neighbour = create(), create()
     neighbour.run_shell("sleep 900 & ipcmk -M 4096")
@@ -69,9 +78,11 @@ def test_other_processes_are_out_of_sight(create):
     assert "0x" in neighbour.exec(["ipcs"]).stdout and "0x" not in sandbox.exec(["ipcs"]).stdout
 
 
-def test_the_daemons_socket_and_the_hosts_ports_are_out_of_reach(sandbox, node):
+@pytest.mark.shares_microvm
+def test_the_daemons_socket_and_the_hosts_ports_are_out_of_reach(sandbox, daemon_of):
     connect = "socket.socket(socket.{}).connect({!r})"
-    assert probe(sandbox, connect.format("AF_UNIX", str(node.socket))) == errno.ENOENT
+    path = str(daemon_of(sandbox).socket)
+    assert probe(sandbox, connect.format("AF_UNIX", path)) == errno.ENOENT
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
         socket.socket(socket.AF_UNIX) as abstract,
@@ -82,9 +93,10 @@ def test_the_daemons_socket_and_the_hosts_ports_are_out_of_reach(sandbox, node):
             assert probe(sandbox, connect.format(family, each.getsockname())) == errno.ECONNREFUSED
 
 
-def test_a_sandboxs_mounts_are_not_in_the_hosts_table(sandbox, node):
+@pytest.mark.shares_microvm
+def test_a_sandboxs_mounts_are_not_in_the_hosts_table(sandbox, daemon_of):
     table = subprocess.check_output(["cat", "/proc/self/mountinfo"], text=True)
-    assert sandbox.id not in table and str(node.state) not in table
+    assert sandbox.id not in table and str(daemon_of(sandbox).state) not in table
 
 
 @pytest.mark.parametrize(
@@ -103,10 +115,12 @@ def test_a_sandboxs_mounts_are_not_in_the_hosts_table(sandbox, node):
         "os.setpriority(os.PRIO_PROCESS, 1, 19)",
     ],
 )
+@on_the_hosts_kernel
 def test_pid_1_cannot_be_read_traced_or_hobbled(sandbox, statement):
     assert probe(sandbox, statement) in (errno.EPERM, errno.EACCES)
 
 
+@with_aether_as_pid_1
 def test_pid_1_cannot_be_killed_or_stopped(sandbox):
     sandbox.write_file("/tmp/so-that-it-has-had-a-thread", "")
     sandbox.run_shell("for signal in {1..64}; do kill -$signal 1; done; kill -9 -1")
@@ -148,10 +162,12 @@ def test_replacing_the_shell_does_not_fool_the_platforms_own_calls(sandbox):
         ("c(libc.ioctl(-1, ctypes.c_ulong(0x5413), 0))", errno.EBADF),  # TIOCGWINSZ
     ],
 )
+@on_the_hosts_kernel
 def test_dangerous_calls_are_refused(sandbox, statement, expected):
     assert probe(sandbox, statement) == expected
 
 
+@on_the_hosts_kernel
 def test_clone_cannot_make_namespaces(sandbox):
     number = {"x86_64": 56, "aarch64": 220}[platform.machine()]
     # With CLONE_FS the kernel would say EINVAL, and make nothing.
@@ -159,11 +175,13 @@ def test_clone_cannot_make_namespaces(sandbox):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has that ABI")
+@on_the_hosts_kernel
 def test_a_call_of_the_x32_abi_is_killed(sandbox):
     code = "import ctypes; ctypes.CDLL(None).syscall(0x40000000 + 39)"  # getpid
     assert sandbox.exec(["python3", "-c", code]).exit_code == 128 + signal.SIGSYS
 
 
+@on_the_hosts_kernel
 def test_capabilities(sandbox):
     def sets(user):
         return sandbox.exec(["grep", "^Cap", "/proc/self/status"], user=user).stdout.split()[1::2]
@@ -173,6 +191,7 @@ def test_capabilities(sandbox):
     assert sets("nobody") == [none, none, none, docker_less_two, none]
 
 
+@on_the_hosts_kernel
 def test_the_hosts_side_of_proc_and_sys_is_masked(sandbox):
     files = "/proc/{kpagecgroup,kpageflags,kcore,keys,kmsg,timer_list,interrupts,cmdline}"
     result = sandbox.run_shell(f"grep -r ^ {files}; ls -A /proc/bus /sys/firmware", timeout=60)

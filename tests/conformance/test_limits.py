@@ -5,6 +5,8 @@ import pytest
 
 from support.nodes import NODE_MEMORY_MB, SLOWNESS, wait_until
 
+pytestmark = pytest.mark.critical
+
 HOG = "python3 -c 'x = b\"x\" * (400 << 20)'"
 
 
@@ -72,22 +74,27 @@ def test_the_sandbox_outlives_shm_that_fills_its_memory(create):
     assert works(sandbox)
 
 
-def test_a_fork_bomb_is_contained(create, slowness):
+def test_a_fork_bomb_is_contained(create, backend, slowness):
     sandbox, neighbour = create(pids_limit=64, cpu_cores_limit=1), create()
     bomb = "import os\nwhile True:\n    try: os.fork()\n    except OSError: pass"
     running = sandbox.spawn(["python3", "-c", bomb], timeout=5 * slowness)
     assert wait_until(lambda: (n := sandbox.stats(disk=False).processes) >= 64 and n) == 64
     assert works(neighbour)
     assert sandbox.exec(["true"]).exit_code == 0  # a command starts even at the limit
-    assert running.wait().outcome == "timed_out"
+    if backend == "container":
+        assert running.wait().outcome == "timed_out"
+    else:  # a VM's timeout is too long to sit out
+        running.kill()
+        assert running.wait().exit_code == 137
     assert sandbox.stats().processes == 0 and works(sandbox)
 
 
-def test_yes_costs_bounded_memory(create, node):
+def test_yes_costs_bounded_memory(create, daemon_of):
     def peak_mib():
-        return int(Path(f"/proc/{node.pid}/status").read_text().split("VmRSS:")[1].split()[0]) >> 10
+        return int(status.read_text().split("VmRSS:")[1].split()[0]) >> 10
 
     sandbox, neighbour = create(), create()
+    status = Path(f"/proc/{daemon_of(sandbox).pid}/status")
     with ThreadPoolExecutor() as pool:
         before = peak_mib()
         running = pool.submit(

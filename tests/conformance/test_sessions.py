@@ -6,11 +6,14 @@ import pytest
 from libdsec import InvalidArgument, OutputTruncated, SandboxEnded, SessionEnded
 from support.nodes import wait_until
 
+pytestmark = pytest.mark.critical
+
 
 def seen(result):
     return result.exit_code, result.stdout, result.stderr
 
 
+@pytest.mark.shares_microvm
 def test_it_keeps_its_state(session):
     session.run_shell("cd /tmp; x=1; export y=2; f() { echo f$1; }; alias a='echo al'; set -- p q")
     session.run_shell("declare -A map=([k]=v); umask 077; (exit 42)")
@@ -18,12 +21,14 @@ def test_it_keeps_its_state(session):
     assert seen(result) == (0, "42 /tmp 1 2 f3 q v 0077\nal\n", "")
 
 
+@pytest.mark.shares_microvm
 def test_it_keeps_an_activated_environment(session):
     session.run_shell("python3 -m venv --without-pip /tmp/venv && . /tmp/venv/bin/activate")
     assert session.run_shell("python -c 'import sys; print(sys.prefix)'").stdout == "/tmp/venv\n"
     assert session.run_shell("deactivate; command -v python3").stdout == "/usr/bin/python3\n"
 
 
+@pytest.mark.shares_microvm
 def test_each_command_has_its_own_result(session):
     assert seen(session.run_shell("printf a; printf b >&2; (exit 3)")) == (3, "a", "b")
     assert session.run_shell(r"printf 'a\377\n\n\r\nb'").stdout_bytes == b"a\xff\n\n\r\nb"
@@ -49,6 +54,7 @@ def test_its_settings_and_the_sandboxs_apply(create):
         other.run_shell("pwd", cwd="/")
 
 
+@pytest.mark.shares_microvm
 def test_many_run_at_once_and_apart(sandbox):
     sessions = [sandbox.session() for _ in range(20)]
     meet = "n={}; touch /tmp/$n; until [ $(ls /tmp | wc -l) = 20 ]; do sleep .1; done; echo $n"
@@ -57,6 +63,7 @@ def test_many_run_at_once_and_apart(sandbox):
     assert [each.stdout for each in results] == [f"{n}\n" for n in range(20)]
 
 
+@pytest.mark.shares_microvm
 def test_commands_in_one_session_take_turns(session):
     with ThreadPoolExecutor(8) as pool:
         script = "old=$n; sleep .02; n=$((old + 1)); echo $n"
@@ -64,11 +71,13 @@ def test_commands_in_one_session_take_turns(session):
     assert sorted(int(each.stdout) for each in results) == [*range(1, 17)]
 
 
+@pytest.mark.shares_microvm
 def test_input_is_closed_by_default(session):
     assert session.run_shell("cat; echo done").stdout == "done\n"
     assert session.run_shell("read x; echo next $?").stdout == "next 1\n"
 
 
+@pytest.mark.shares_microvm
 def test_input_belongs_to_one_command(session):
     assert session.run_shell("read a; echo $a", stdin="1\n2\n" * 500_000).stdout == "1\n"
     assert session.run_shell("cat; echo $a", stdin="").stdout == "1\n"
@@ -94,15 +103,22 @@ def test_input_belongs_to_one_command(session):
         ("exec 3>&1 4</dev/zero 9>/dev/null; echo a >&3", 0, "a\n"),
         ("set -e; false && true", 1, ""),
         ("trap 'echo trapped' ERR; false", 1, "trapped\n"),
-        ("rm -rf /dev/* /tmp 2>&-; echo a", 0, "a\n"),
     ],
 )
+@pytest.mark.shares_microvm
 def test_any_shell_text_is_safe(session, text, code, stdout):
     result = session.run_shell(text, timeout=30)
     assert (result.exit_code, result.stdout) == (code, stdout)
     assert seen(session.run_shell('printf "%s" "$?"', timeout=30)) == (0, str(code), "")
 
 
+def test_it_outlives_the_removal_of_dev_and_tmp(session):
+    result = session.run_shell("rm -rf /dev/* /tmp 2>&-; echo a", timeout=30)
+    assert (result.exit_code, result.stdout) == (0, "a\n")
+    assert seen(session.run_shell('printf "%s" "$?"', timeout=30)) == (0, "0", "")
+
+
+@pytest.mark.shares_microvm
 def test_large_commands_and_streams(session):
     assert session.run_shell(f"x='{'é' * 400_000}'; printf %s \"$x\" | wc -c").stdout == "800000\n"
     both = session.run_shell("head -c 500000 /dev/zero | tee /dev/stderr")
@@ -115,12 +131,14 @@ def test_large_commands_and_streams(session):
     assert raised.value.result.stdout == "1\n2\n3\n4100000\n"
 
 
+@pytest.mark.shares_microvm
 def test_tracing_shows_only_the_commands(session):
     assert seen(session.run_shell("set -xv; false")) == (1, "", "++ false\n")
     result = session.run_shell("echo $?; echo b", merge_stderr=True)
     assert seen(result) == (0, "++ echo 1\n1\n++ echo b\nb\n", "")
 
 
+@pytest.mark.shares_microvm
 def test_printing_cannot_forge_or_hide_the_end(session):
     script = """
         for fd in /proc/$$/fd/* ; do for part in 1 2; do
@@ -131,6 +149,7 @@ def test_printing_cannot_forge_or_hide_the_end(session):
     assert seen(session.run_shell("exec >&- 2>&-; (exit 4)")) == (4, "", "")
 
 
+@pytest.mark.shares_microvm
 def test_programs_inherit_nothing_of_it(session):
     assert session.run_shell("ls /proc/self/fd").stdout == "0\n1\n2\n3\n"
     status = session.run_shell("grep -E '^Sig(Blk|Ign)' /proc/self/status").stdout
@@ -141,6 +160,7 @@ def test_programs_inherit_nothing_of_it(session):
     ("text", "code"),
     [("set -e; false", 1), ("exit 7", 7), ("exec sh -c 'exit 5'", 5), ("kill -9 $$", 137)],
 )
+@pytest.mark.shares_microvm
 def test_a_shell_that_dies_says_so(session, text, code):
     assert seen(session.run_shell(f"echo bye; {text}")) == (code, "bye\n", "")
     for _ in range(2):
@@ -151,6 +171,7 @@ def test_a_shell_that_dies_says_so(session, text, code):
     session.close()
 
 
+@pytest.mark.shares_microvm
 def test_background_processes_go_on_and_stay_out_of_later_results(session, count):
     session.run_shell("exec 3>&1 2>&1")
     first = session.run_shell("while echo noise; do echo x >>/tmp/n; sleep .01; done & echo hi")
@@ -165,6 +186,7 @@ def test_background_processes_go_on_and_stay_out_of_later_results(session, count
     assert session.run_shell("kill %2; wait %2").exit_code == 143
 
 
+@pytest.mark.shares_microvm
 def test_its_own_redirections_last(session, sandbox):
     session.run_shell("exec >/tmp/log; sleep 800 &")
     assert seen(session.run_shell("echo a; echo b >&2")) == (0, "", "b\n")
@@ -175,6 +197,7 @@ def test_its_own_redirections_last(session, sandbox):
     ("text", "code"),
     [("echo a > >(sleep .01; tr a b)", 0), ("exec > >(sleep .01; tr a b); echo a; exit 3", 3)],
 )
+@pytest.mark.shares_microvm
 def test_it_waits_a_moment_for_a_filter(sandbox, text, code):
     """On a busy machine the filter can miss that moment, so it gets more tries."""
     wait_until(lambda: seen(sandbox.session().run_shell(text)) == (code, "b\n", ""))
@@ -198,6 +221,7 @@ BUSY = [
 
 @pytest.mark.parametrize("busy", BUSY)
 @pytest.mark.parametrize("how", ["timeout", "interrupt"])
+@pytest.mark.shares_microvm
 def test_ending_a_command_keeps_the_session(sandbox, session, count, busy, how):
     session.run_shell("x=1; f() { (exit 3) || return; }; nohup sleep 900 >/dev/null 2>&1 &")
     script = f"echo before; >/tmp/up; {busy}; echo after\necho after"
@@ -216,6 +240,7 @@ def test_ending_a_command_keeps_the_session(sandbox, session, count, busy, how):
     assert seen(after) == (0, f"{code} 1\n3\necho $BASH_COMMAND\n", "")
 
 
+@pytest.mark.shares_microvm
 def test_an_interrupted_program_may_tidy_up(sandbox, session):
     program = "import time\ntry: open('/srv/up', 'w'); time.sleep(900)\nfinally: print('tidied')"
     with ThreadPoolExecutor() as pool:
@@ -234,6 +259,7 @@ def test_a_timeout_ends_a_fork_bomb(create):
     assert session.run_shell("pgrep -c python3").stdout == "0\n"
 
 
+@pytest.mark.shares_microvm
 def test_a_shell_that_cannot_be_called_back_is_ended(session, count):
     assert session.run_shell("exec sleep 901", timeout=0.2).outcome == "timed_out"
     assert count("sleep 901") == 0
@@ -247,6 +273,7 @@ def test_a_memory_hog_leaves_the_session(create):
     assert session.run_shell("echo fine").oom_kills == 0
 
 
+@pytest.mark.shares_microvm
 def test_closing_ends_its_whole_tree(sandbox, session, count):
     sandbox.run_shell("sleep 900 &")
     session.run_shell("(setsid nohup sleep 901 &)")
@@ -286,16 +313,19 @@ def test_it_works_where_there_is_only_sh(sandbox, count):
         sandbox.session()
 
 
+@pytest.mark.shares_microvm
 def test_input_can_be_opened_again(session):
     script = "sleep .1; cat /dev/stdin; cat /dev/stdin"
     assert seen(session.run_shell(script, stdin="hi", timeout=30)) == (0, "hi", "")
 
 
+@pytest.mark.shares_microvm
 def test_a_command_can_end_before_its_input_is_open(session):
     result = session.run_shell(f": {'x' * 500_000}", stdin="a", timeout=0.001)
     assert (result.outcome, session.run_shell("echo a").stdout) == ("timed_out", "a\n")
 
 
+@pytest.mark.shares_microvm
 def test_interrupts_at_any_moment_keep_the_session(session):
     with ThreadPoolExecutor() as pool:
         for _ in range(40):

@@ -3,10 +3,13 @@
 import re
 import shlex
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from libdsec import SessionEnded
+
+pytestmark = pytest.mark.critical
 
 NAMES = st.sampled_from(["a", "b"])
 TEXTS = st.text("ab '\"\\\n\t$!#%é;&`{*", max_size=6).map(shlex.quote)
@@ -92,6 +95,7 @@ def check(sandbox, commands):
     assert got == in_plain_bash(sandbox, commands)
 
 
+@pytest.mark.shares_microvm
 def test_a_session_agrees_with_a_plain_bash(request, sandbox, slowness):
     count = 300 if request.config.getoption("thorough") else 100
     examples = settings(max_examples=count // slowness)
