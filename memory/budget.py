@@ -64,12 +64,12 @@ class Budget:
         return min(self.capacity, self.ceiling - self.reserve) // MIB
 
     def default_limit_mb(self, usual_mb: int) -> int:
-        """The usual default, or on a node that is smaller, the most that it can always deliver."""
+        """Return the usual default limit, or the most that a smaller node can always deliver."""
         deliverable_mb = min(self.largest_limit_mb, self.ceiling // 2 // MIB)
         return min(usual_mb, max(memory_limits.LEAST_MB, deliverable_mb))
 
     def deliverable_limit_mb(self, obtainable: int) -> int:
-        """The largest limit that the headroom covers in full, if the node can get so many bytes.
+        """Return the largest limit that the headroom covers, if the node can get so many bytes.
 
         Half of them is rounded down to a whole GiB, so that the answer seldom changes as other
         programs on the host come and go.
@@ -83,7 +83,7 @@ class Budget:
             raise memory_limits.too_large(limit_mb, self.largest_limit_mb)
 
     def kernel_limit(self, largest_limit: int) -> int:
-        """The limit on the node's cgroup: the capacity, and as much headroom as fits above it."""
+        """Return the limit for the node's cgroup: the capacity, and the headroom that fits."""
         return min(self.ceiling, self.capacity + largest_limit + _OVERSHOOT)
 
     def reading(

@@ -1,4 +1,4 @@
-"""A memory cgroup, the same way on v1 and v2."""
+"""Reads and controls a memory cgroup, in the same way on cgroup v1 and v2."""
 
 import contextlib
 import errno
@@ -16,20 +16,20 @@ _LEAST_PROGRESS = 256 << 10
 _LEAST_WORTH_PUSHING = 1 << 20  # a try takes milliseconds, however little there is
 _LARGEST_CHARGE = 4 << 20  # a huge page, and the batch that the kernel charges ahead
 SWAPPINESS = 60
-"""In place of the host's, if that is 0, at which no heap would be pushed out."""
+"""This replaces a host's swappiness of 0, at which no heap would ever be pushed out."""
 
 _lock = threading.Lock()
 _pushes: Counter[Path] = Counter()
 
 
 def read_numbers(path: Path) -> dict[str, int]:
-    """Of a file whose lines start with a name and a number."""
+    """Parse a file whose lines start with a name and a number."""
     rows = map(str.split, path.read_text().splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows}
 
 
 class MemoryCgroup:
-    """Its calls raise OSError once it has gone."""
+    """One cgroup of the memory controller. Its methods raise OSError once it has been removed."""
 
     def __init__(self, folder: Path, version: int) -> None:
         self.folder = folder
@@ -53,21 +53,22 @@ class MemoryCgroup:
         return 0
 
     def cached(self) -> int:
-        """What holds files, and so can be dropped."""
-        numbers, prefix = read_numbers(self.folder / "memory.stat"), "total_" * self.is_v1
+        """Return the bytes that hold cached files, which the kernel can drop."""
+        numbers = read_numbers(self.folder / "memory.stat")
+        prefix = "total_" if self.is_v1 else ""
         return numbers[f"{prefix}active_file"] + numbers[f"{prefix}inactive_file"]
 
     def footprint(self) -> int:
-        """What it holds other than cached files, and so cannot give up without swap."""
+        """Return the bytes other than cached files, which it cannot give up without swap."""
         return max(0, self.used() - self.cached())
 
     def limit(self) -> int:
-        """Its own limit. With none, a number that is larger than any host's memory."""
+        """Return its own limit. With none, this is more than any host's memory."""
         text = (self.folder / self._limit_file).read_text()
         return sys.maxsize if text == "max\n" else int(text)
 
     def swap_left(self) -> int:
-        """How much more its own limits let it swap out."""
+        """Return how much more its own limits let it swap out."""
         with contextlib.suppress(FileNotFoundError):  # the kernel may not count swap
             if self.is_v1:
                 most = self._number("memsw.limit_in_bytes") - self.limit()
@@ -85,7 +86,7 @@ class MemoryCgroup:
         return [each for each in ancestors if each.limit() < size]
 
     def kills(self) -> dict[str, int]:
-        """How many of its processes were killed for memory, at any limit.
+        """Count its processes that were killed for memory, at any limit.
 
         V1 does not add up a cgroup's children, and forgets those that are removed, so the counts
         are by the name of the child. Its own are under the empty name, and zeros are left out.
@@ -96,21 +97,20 @@ class MemoryCgroup:
             counts = {}
             for name in ("", *(each.name for each in os.scandir(self.folder) if each.is_dir())):
                 with contextlib.suppress(OSError):  # it has just been removed
-                    counts[name] = read_numbers(self.folder / name / "memory.oom_control")[
-                        "oom_kill"
-                    ]
+                    control = read_numbers(self.folder / name / "memory.oom_control")
+                    counts[name] = control["oom_kill"]
         return {name: count for name, count in counts.items() if count}
 
     def times_out_of_memory(self) -> int:
-        """On v2, how often it has been at its own limit with nothing left to reclaim."""
+        """On v2, count the times that it has been at its own limit with nothing left to reclaim."""
         return read_numbers(self.folder / "memory.events.local")["oom"]
 
     def times_at_limit(self) -> int:
-        """On v2, how often it has had to reclaim to stay under its own limit."""
+        """On v2, count the times that it has had to reclaim to stay under its own limit."""
         return read_numbers(self.folder / "memory.events.local")["max"]
 
     def has_peaked_at_limit(self) -> bool:
-        """On v1, whether its use has reached its own limit since `reset_peak`."""
+        """On v1, say whether its use has reached its own limit since `reset_peak`."""
         try:
             peak = self._number("memsw.max_usage_in_bytes")
         except FileNotFoundError:  # the kernel does not count swap
@@ -118,12 +118,18 @@ class MemoryCgroup:
         return peak >= self.limit() - _LARGEST_CHARGE
 
     def reset_peak(self) -> None:
-        """On v1. The peak without swap is left as it is, since `stats` shows it."""
+        """On v1, forget the peak of memory and swap. That of memory alone stays, for `stats`."""
         if (self.folder / "memory.memsw.max_usage_in_bytes").exists():
             self.write("memsw.max_usage_in_bytes", 0)
 
-    def bar_swap(self, value: str = "0") -> None:
-        """v2 has no limit on memory and swap together, so it gets swap only while we push."""
+    def bar_swap(self) -> None:
+        """Keep it from using swap, other than during `push_out`.
+
+        Cgroup v2 has no limit on memory and swap together, so swap would lift its memory limit.
+        """
+        self._set_swap_limit("0")
+
+    def _set_swap_limit(self, value: str) -> None:
         if not self.is_v1:
             with contextlib.suppress(OSError):  # the kernel may not count swap
                 self.write("swap.max", value)
@@ -132,7 +138,7 @@ class MemoryCgroup:
     def _swap_allowed(self) -> Iterator[None]:
         with _lock:
             _pushes[self.folder] += 1
-            self.bar_swap("max")
+            self._set_swap_limit("max")
         try:
             yield
         finally:
@@ -143,7 +149,7 @@ class MemoryCgroup:
                     self.bar_swap()
 
     def push_out(self, most: float, goes_on: Callable[[], bool]) -> int:
-        """Frees about that much, the coldest first, and says how much. It blocks."""
+        """Free about `most` bytes, the coldest first, and return how many were. This blocks."""
         before = used = self.used()
         if used < _LEAST_WORTH_PUSHING:
             return 0

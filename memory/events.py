@@ -1,4 +1,4 @@
-"""The kernel's word that memory is getting short."""
+"""Waits for the kernel to say that memory is getting short."""
 
 import contextlib
 import os
@@ -7,15 +7,23 @@ from pathlib import Path
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.memory.cgroup import MemoryCgroup
+from libdsec.errors import Unavailable
 
 # Stalled microseconds, in a window. Without CAP_SYS_RESOURCE only the second is allowed.
 _TRIGGERS = (b"some 25000 500000\0", b"some 100000 2000000\0")
+_WITHOUT_THREAD_S = 0.25
 
 
-class Events:
+class PressureEvents:
+    """Wakes a task when the host stalls for memory, or when a cgroup's use becomes high.
+
+    On v1, the use is high each time that it passes one of the thresholds. On v2, it is high at
+    `memory.high`.
+    """
+
     def __init__(self, cgroup: MemoryCgroup, thresholds: range) -> None:
-        """On v1 it wakes as its use passes each threshold; on v2, at `memory.high`."""
         self._cgroup = cgroup
         self._stack = contextlib.ExitStack()
         self._poll = self._stack.enter_context(select.epoll())
@@ -33,16 +41,18 @@ class Events:
         self._stack.close()
 
     def _open(self, path: Path, flags: int) -> int:
-        self._stack.callback(os.close, fd := os.open(path, flags))
+        fd = os.open(path, flags)
+        self._stack.callback(os.close, fd)
         return fd
 
     def _eventfd(self) -> int:
-        self._stack.callback(os.close, fd := os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC))
+        fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._stack.callback(os.close, fd)
         self._poll.register(fd, select.EPOLLIN)
         return fd
 
     def _watch_stalls(self) -> None:
-        """On the whole host, whose memory others may be using up."""
+        """Watch the whole host's stalls, since other programs may be using up its memory."""
         for trigger in _TRIGGERS:
             with contextlib.suppress(OSError):
                 fd = self._open(Path("/proc/pressure/memory"), os.O_RDWR | os.O_NONBLOCK)
@@ -56,12 +66,19 @@ class Events:
             (self._cgroup.folder / "cgroup.event_control").write_text(request)
 
     def nudge(self) -> None:
+        """Wake the waiting task now."""
         os.eventfd_write(self._nudge, 1)
 
     async def wait(self, most_s: float | None) -> None:
-        """A stall is reported to only one poll, so a thread polls."""
+        """Wait for an event, or for that long.
+
+        The kernel reports a stall to only one poll, which trio's own would use up. So a thread
+        polls.
+        """
         try:
-            await trio.to_thread.run_sync(self._poll.poll, most_s, abandon_on_cancel=True)
+            await run_blocking(self._poll.poll, most_s, abandon_on_cancel=True)
+        except Unavailable:  # No thread could be started, so look again soon.
+            await trio.sleep(_WITHOUT_THREAD_S)
         except trio.Cancelled:
             self.nudge()
             raise

@@ -45,7 +45,7 @@ class _Totals:
     """What has been accounted for so far. Times are on the monotonic clock."""
 
     kills: dict[str, int] = field(default_factory=dict)
-    """As `MemoryCgroup.kills` last gave them."""
+    """The counts that `MemoryCgroup.kills` last returned."""
     times_out_of_memory: int = 0
     """On v2, how often it had run out at its own limit."""
     times_at_limit: int = 0
@@ -91,7 +91,7 @@ class KillLedger:
         return self._totals.own_kill_at
 
     def has_own_kills(self) -> bool:
-        """Whether a process was ever killed at its own limit. It changes nothing."""
+        """Say whether a process was ever killed at its own limit, without updating the ledger."""
         if self.own_kill_at > -math.inf:
             return True
         with contextlib.suppress(OSError):  # it may be gone by now
@@ -144,7 +144,7 @@ class KillLedger:
         return sum(count - self._totals.kills.get(name, 0) for name, count in kills.items())
 
     def _explained_kills(self) -> float:
-        """How many kills its own limit can have caused since the last update."""
+        """Return how many kills its own limit can have caused since the last update."""
         if self._cgroup.is_v1:
             return math.inf if self._cgroup.has_peaked_at_limit() else 0
         return self._cgroup.times_out_of_memory() - self._totals.times_out_of_memory

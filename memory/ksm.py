@@ -1,4 +1,7 @@
-"""The kernel's scanner for equal pages. It is the host's, so its settings are put back."""
+"""Drives KSM, the kernel's scanner that merges equal pages.
+
+The scanner belongs to the whole host, so its settings are put back afterwards.
+"""
 
 import contextlib
 import fcntl
@@ -35,7 +38,7 @@ def _write(name: str, value: int) -> None:
 
 
 def saved_bytes() -> int:
-    """On the whole host."""
+    """Return the memory that merging saves, on the whole host."""
     return _read("pages_sharing") * mmap.PAGESIZE
 
 
@@ -59,7 +62,10 @@ def restore_if_unused() -> bool:
 
 
 class Scanner:
-    """Daemons share it. The first saves the host's settings, and the last puts them back."""
+    """One daemon's use of the scanner.
+
+    The first daemon on a host saves the scanner's settings, and the last puts them back.
+    """
 
     def __init__(self) -> None:
         probe = subprocess.run([sys.executable, "-ISc", _PROBE], capture_output=True)
@@ -88,7 +94,7 @@ class Scanner:
             _write("pages_to_scan", max(_FEWEST_PAGES, min(pages, _MOST_PAGES)))
 
     async def tune(self, is_in_use: Callable[[], bool]) -> None:
-        """It speeds up while scanning pays, and slows down after each pass that does not."""
+        """Speed the scanner up while it merges pages, and slow it after each pass that does not."""
         # A page is merged only in the second pass that finds it unchanged.
         trial_ends = 0
         while True:

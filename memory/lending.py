@@ -28,7 +28,7 @@ _IDLE_WAIT_S, _BUSY_WAIT_S = 20, 120
 """How long all growers wait before one is killed, if the others are idle and if some are busy."""
 _ACTIVE_INTERVAL_S, _QUIET_INTERVAL_S, _LONGEST_INTERVAL_S = 0.01, 0.05, 1
 _FASTEST_GROWTH_PER_CPU = 2048 * MIB
-"""In a second. The lender looks again before sandboxes can have filled what is left."""
+"""Bytes in a second. The lender looks again before sandboxes can have filled what is left."""
 
 
 @dataclass(slots=True)
@@ -68,7 +68,10 @@ class Lender:
         self._changed_at = -math.inf
 
     async def run(self) -> None:
-        """No kernel event leaves out cached files, so it polls: more often as less is left."""
+        """Poll the node's memory, more often as less is left.
+
+        The kernel has no event for a use that leaves out cached files.
+        """
         while True:
             if not self._growth:
                 await self._memory.wait_for_a_tenant()
@@ -132,13 +135,13 @@ class Lender:
             growth.note(footprint, now)
 
         if tenant.held_since is not None:
-            growth.grew_at = now  # it would have
+            growth.grew_at = now  # It would have grown, had it not been held.
         loan_s = _BUSY_LOAN_S if tenant.is_busy() else _IDLE_LOAN_S
         if now > growth.grew_at + loan_s or tenant.is_paused():
             growth.baseline = growth.last_step  # it keeps what it has
 
     def _find_growers(self) -> list[Tenant]:
-        """Those that have grown, except for the least, which share half of the reserve."""
+        """Return the tenants that have grown, less the smallest, which share half the reserve."""
         grown = [each for each, growth in self._growth.items() if growth.amount > _NOTICEABLE]
         grown.sort(key=lambda each: self._growth[each].amount)
         allowance = max(self._memory.reserve // 2, 16 * MIB)
@@ -200,7 +203,7 @@ class Lender:
             self._kill(max(held, key=lambda each: self._growth[each].amount))
 
     def _longest_wait_s(self) -> float:
-        """A tenant with a call in flight may soon give memory back. An idle one seldom does."""
+        """Return how long to wait for memory. A busy tenant may soon free some; an idle one not."""
         is_any_busy = any(each.held_since is None and each.is_busy() for each in self._growth)
         return _BUSY_WAIT_S if is_any_busy else _IDLE_WAIT_S
 

@@ -1,4 +1,4 @@
-"""How much memory the node has left, and reclaim when that is too little."""
+"""Tracks how much memory the node has left, and takes some back when that is too little."""
 
 import contextlib
 import math
@@ -13,14 +13,16 @@ from typing import NamedTuple
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.isolation.backend import Instance
 from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.cgroups import CLASSES, CgroupTree
 from dsec.memory.budget import Budget, Reading
 from dsec.memory.cgroup import SWAPPINESS, MemoryCgroup, read_numbers
-from dsec.memory.events import Events
+from dsec.memory.events import PressureEvents
 from dsec.memory.kills import KillCounter
 from dsec.memory.tenants import Occupant, Tenant, Tenants
+from libdsec.errors import Unavailable
 
 _FRESH_S = 0.05
 _LONGEST_SHORTAGE_S, _MOST_SHORTAGES_KEPT = 10, 1024
@@ -40,6 +42,8 @@ class Shortage:
 
 
 class Candidate(NamedTuple):
+    """A sandbox that memory may be taken from."""
+
     instance: Instance
     is_busy: Callable[[], bool]
 
@@ -89,7 +93,7 @@ class NodeMemory:
                 MemoryCgroup(folder, 1).write("swappiness", SWAPPINESS)
         # Several, since what is in use at the first may be only cached files.
         thresholds = range(self.capacity - 2 * self.reserve, self.capacity, self.reserve // 2)
-        self._events = Events(self.cgroup, thresholds)
+        self._events = PressureEvents(self.cgroup, thresholds)
         self.nudge = self._events.nudge
         self.kill_counter = KillCounter(self.cgroup)
 
@@ -119,7 +123,7 @@ class NodeMemory:
         is_busy: Callable[[], bool],
         is_paused: Callable[[], bool] = lambda: False,
     ) -> None:
-        """Call it before the occupant runs a program, and `remove_tenant` once it has ended."""
+        """Count an occupant's limit, from before it runs a program until `remove_tenant`."""
         tenant = Tenant(
             occupant, self._version, limit, is_busy=is_busy, is_paused=is_paused, set_held=set_held
         )
@@ -164,7 +168,7 @@ class NodeMemory:
                 self._set_throttle(self._kernel_limit or wanted)
 
     def _set_throttle(self, kernel_limit: int) -> None:
-        """Only we can swap a sandbox out on v2, so near the limit they are slowed until we have."""
+        """On v2, slow sandboxes down near the limit, since only the daemon can swap them out."""
         swap_free = self._reading.swap_free
         throttles = self._can_reclaim and swap_free > self.reserve
         high = kernel_limit - self.reserve if throttles else "max"
@@ -174,7 +178,7 @@ class NodeMemory:
         self._is_throttle_off = not throttles and bool(swap_free or self.cgroup.swapped())
 
     def _can_set_limit(self, limit: int) -> bool:
-        """Below what sandboxes hold, the write would kill some, or block to drop files."""
+        """Say whether it is safe. A limit below what sandboxes hold would kill some, or block."""
         if self._kernel_limit is None:
             return self.cgroup.footprint() < limit
         return limit > self._kernel_limit or self.cgroup.used() + self.reserve < limit
@@ -188,7 +192,7 @@ class NodeMemory:
         return free
 
     def _swap_free(self, of_host: int) -> int:
-        """An enclosing cgroup, such as a pod's, may forbid the use of the host's swap."""
+        """Return the swap that sandboxes can use. An enclosing cgroup may allow less, or none."""
         return of_host and min([of_host, *(each.swap_left() for each in self._enclosing)])
 
     def read(self, *, fresh: bool = False) -> Reading:
@@ -218,13 +222,13 @@ class NodeMemory:
             self._note_shortage(last_reading_at, now, missing + self.cgroup.swapped())
 
     def deliverable_limit_mb(self) -> int:
-        """The largest limit that any one sandbox can reach, beside the host's other programs."""
+        """Return the largest limit that a sandbox can reach, beside the host's other programs."""
         self.read()
         # The sandboxes' cached files are part of what is free outside, and must not count twice.
         return self.budget.deliverable_limit_mb(self.cgroup.footprint() + self._free_outside)
 
     def headroom_wanted_by(self, limit: int) -> int:
-        """How much less would be left for creates if a new sandbox had that limit."""
+        """Return how much less would be left for creates if a new sandbox had that limit."""
         reading = self.read()
         if limit <= reading.largest_need:
             return 0
@@ -251,13 +255,13 @@ class NodeMemory:
         return self.shortages[-1].end if self.shortages else -math.inf
 
     def pressure(self) -> float:
-        """The share of the last ten seconds in which some sandbox waited for memory."""
+        """Return the share of the last ten seconds in which some sandbox waited for memory."""
         with contextlib.suppress(OSError):
             return float(self._stalls.read_text().split()[1].removeprefix("avg10=")) / 100
         return 0
 
     def room(self) -> int:
-        """For new sandboxes."""
+        """Return the bytes that new sandboxes may take."""
         reading = self.read()
         # Stalls alone would not do: one sandbox can cause them at its own limit.
         if reading.taken_at < self.short_at + 2 and self.pressure() > _THRASHING:
@@ -274,7 +278,10 @@ class NodeMemory:
         return min(wanted, reading.swap_free)
 
     def _take_from(self, candidates: list[Candidate]) -> int:
-        """It blocks. Busy sandboxes are left alone until little more than the reserve is left."""
+        """Push memory out, and return how much. This blocks.
+
+        Busy sandboxes are left alone until little more than the reserve is left.
+        """
         freed, wanted = 0, self._shortfall(2.5)
         for instance, is_busy in candidates:
             if wanted < _LEAST_WORTH_TAKING:
@@ -291,7 +298,7 @@ class NodeMemory:
         return available < 2 * self.reserve + self._wanted_by_waiting_creates()
 
     def _squeeze_soon(self, candidates: list[Candidate], nursery: trio.Nursery) -> None:
-        """Balloons need no swap. They are not waited for, since a guest can take its time."""
+        """Start the idle guests' balloons, which need no swap. A guest can take its time."""
         now = time.monotonic()
         for instance, is_busy in candidates:
             if not instance.has_balloon or is_busy():
@@ -311,13 +318,17 @@ class NodeMemory:
     async def reclaim(
         self, longest_idle_first: Callable[[], Iterable[Candidate]], nursery: trio.Nursery
     ) -> None:
+        """Take memory from idle sandboxes whenever the node is short. This never returns."""
         while True:
             await self._events.wait(1 if self._is_throttle_off else None)
             if self._is_short():
                 self._squeeze_soon([*longest_idle_first()], nursery)
             freed = math.inf
             while freed > _LEAST_WORTH_TAKING and self._shortfall(2) > _LEAST_WORTH_TAKING:
-                freed = await trio.to_thread.run_sync(self._take_from, [*longest_idle_first()])
+                try:
+                    freed = await run_blocking(self._take_from, [*longest_idle_first()])
+                except Unavailable:  # No thread could be started.
+                    freed = 0
                 self.reclaimed += int(freed)
             is_stuck = freed <= _LEAST_WORTH_TAKING
             self._can_reclaim = not is_stuck or self._reading.available > self.reserve

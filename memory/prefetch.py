@@ -25,10 +25,11 @@ def _swapped_ranges(pid: int) -> Iterator[range]:
 
 
 def prefetch(pids: Iterable[int]) -> None:
-    """It blocks until the reads have been started."""
+    """Start reading those processes' pages from swap. This blocks until all reads are queued."""
     for pid in pids:
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            stack.callback(os.close, pidfd := os.pidfd_open(pid))
+            pidfd = os.pidfd_open(pid)
+            stack.callback(os.close, pidfd)
             for steps in _swapped_ranges(pid):
                 for start in steps[:_MOST_STEPS]:
                     size = min(_STEP_BYTES, steps.stop - start)

@@ -21,7 +21,7 @@ RECORDS = "swap"
 
 
 def _turn_on(path: Path, size: int) -> None:
-    """One that an earlier daemon has left on stays as it is."""
+    """Make a swap file, and turn it on. One that an earlier daemon has left on stays as it is."""
     if path.exists() and lib.swapon(bytes(path), 0) < 0 and ffi.errno == errno.EBUSY:
         return
     _turn_off(path)

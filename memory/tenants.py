@@ -74,7 +74,7 @@ class Tenant:
         self.occupant, self.limit, self._version = occupant, limit, cgroup_version
         self.is_busy, self.is_paused, self._set_held = is_busy, is_paused, set_held
         self.holds: tuple[Hold, ...] = ()
-        """The latest ones."""
+        """Its latest holds, oldest first."""
         self.largest_footprint = 0
         """The most that it has been seen to hold while the node was short."""
         self.kills_seen = -1
@@ -92,7 +92,7 @@ class Tenant:
         return self._ledger
 
     def losses(self) -> list[list[float]]:
-        """As `KillLedger.losses`, but it reads nothing for a tenant that has never needed one."""
+        """Return `KillLedger.losses`. This reads nothing if it has never needed a ledger."""
         return self._ledger.losses if self._ledger else []
 
     def update_kills(self, kill_count: int, *, force: bool = False) -> None:
@@ -177,7 +177,7 @@ class Tenants:
         return max([0, *self._by_limit, *self.expected])
 
     def largest_need(self, negligible: int) -> int:
-        """The most that any one may still take under its limit. Any thread may call it.
+        """Return the most that any one may still take under its limit. Any thread may call this.
 
         A use of under `negligible` counts as none, so one reading is usually enough.
         """
