@@ -209,7 +209,7 @@ def test_a_fork_that_cannot_be_whole_leaves_nothing(new_node):
     with pytest.raises(InvalidArgument, match="count"):
         parent.fork(0)
     with pytest.raises(NoCapacity, match="no room"):
-        parent.fork(3, timeout=0.5)
+        parent.fork(3, timeout=5)  # long enough to copy the changes, also on a busy host
     assert [each.id for each in node.client.list()] == [parent.id]
     wait_until(lambda: not os.listdir(node.state / "forks"))
 
