@@ -73,10 +73,10 @@ def test_a_vm_gets_its_time_on_a_busy_node_too(node, guest_kernel):
     with node.microvm() as guest:
         work = "for i in $(seq 30000); do :; done"
         alone_s = min(guest.run_shell(work).duration_s for _ in range(2))
-        with busy(node.client, 9):
+        with busy(node.client, 16):  # so that the work ends over 5 s after its timeout
             honest = guest.run_shell(work, timeout=2.5 * alone_s)
-            endless = guest.run_shell(LOOP, timeout=1)
-    assert (honest.outcome, endless.outcome) == ("exited", "timed_out")
+            endless = guest.run_shell(LOOP, timeout=0.5)
+    assert (honest.outcome, endless.outcome) == ("exited", "timed_out"), (honest, endless)
 
 
 def test_a_wait_that_the_kernel_counts_late_is_credited_in_full():

@@ -164,8 +164,12 @@ static uint64_t time_left(struct clock *clock, uint64_t now)
     uint64_t uncounted =
         uncounted_ns(now - clock->first_sampled, clock->seen.cpu_ns - clock->seen.first_cpu_ns,
                      clock->stalled_ns);
-    uint64_t credit = credit_ns - clock->seen.credit_ns;
-    uint64_t counted = wall - MIN(wall, uncounted + credit);
+    /*
+     * For a guest, the time in which the host kept it waiting did not pass at all. Only the host
+     * can say whether that was starvation, and it then gives no more credit.
+     */
+    wall -= MIN(wall, credit_ns - clock->seen.credit_ns);
+    uint64_t counted = wall - MIN(wall, uncounted);
     if (counted < clock->timeout_ns) {
         clock->op->result.waits.was_starved = is_starved(wall, counted, clock->timeout_ns);
         clock->answer_polls = 0;
