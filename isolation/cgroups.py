@@ -1,6 +1,6 @@
 """The node's tree of cgroups, whose levels are CPU class, sandbox and command.
 
-`docs/architecture.md` draws it.
+`docs/internals.md` draws it.
 """
 
 import contextlib

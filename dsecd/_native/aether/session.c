@@ -9,7 +9,7 @@
  *   INTERRUPTING  its processes get SIGINT, and a moment to end by themselves
  *   KILLING       its processes are killed, and the shell is asked to abandon it
  *
- * docs/architecture.md explains why ending a command takes such care.
+ * docs/internals.md explains why ending a command takes such care.
  */
 #include "session.h"
 

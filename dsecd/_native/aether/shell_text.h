@@ -1,4 +1,4 @@
-/* The shell code that drives a session's shell. docs/architecture.md says how it works. */
+/* The shell code that drives a session's shell. docs/internals.md says how it works. */
 #pragma once
 
 #include <signal.h>
