@@ -139,14 +139,6 @@ def split_request(body: object) -> tuple[str, bytes, dict[str, Any], list[int] |
     raise ProtocolError("a repeated request's offsets are malformed")
 
 
-def weigh(arguments: dict[str, Any]) -> int:
-    """About the bytes that they took in their frame."""
-    try:
-        return len(encode_row(arguments))
-    except ValueError:
-        return MAX_FRAME_BYTES  # nested too deep to be packed again
-
-
 def encode_row(row: object) -> bytes:
     packed: bytes = msgpack.packb(row, default=_plain, buf_size=1024)
     return packed
@@ -169,19 +161,24 @@ class FrameReader:
         self._data_left = 0
 
     def feed(self, data: Buffer) -> list[Frame]:
+        """Return the frames that this data completes."""
+        return [frame for frame, _ in self.feed_with_sizes(data)]
+
+    def feed_with_sizes(self, data: Buffer) -> list[tuple[Frame, int]]:
+        """Return the frames that this data completes, each with its length in bytes."""
         if self._held:
             self._held += data
             if len(self._held) < self._needed:
                 return []
             data, self._held = bytes(self._held), bytearray()
         rest = memoryview(data)
-        frames: list[Frame] = []
+        frames: list[tuple[Frame, int]] = []
         self._needed = 0
         while rest:
             if self._data_left:
                 piece, rest = rest[: self._data_left], rest[self._data_left :]
                 self._data_left -= len(piece)
-                frames.append((DATA, self._data[0], [self._data[1], piece]))
+                frames.append(((DATA, self._data[0], [self._data[1], piece]), len(piece)))
                 continue
             if len(rest) < _LENGTH.size:
                 break
@@ -194,7 +191,7 @@ class FrameReader:
                 self._data, self._data_left = (msgpack.unpackb(head[1]), head[2][0]), count
                 rest = rest[head.end() :]
             elif end <= len(rest):
-                frames.append(decode(rest[_LENGTH.size : end]))
+                frames.append((decode(rest[_LENGTH.size : end]), size))
                 rest = rest[end:]
             else:
                 self._needed = end if len(rest) > 32 else 0

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import trio
 
-from dsec.dsecd.cluster.calls import Calls
+from dsec.dsecd.cluster.calls import RelayedCalls
 from dsec.dsecd.cluster.claims import Claims
-from dsec.dsecd.cluster.connection import CoordinatorConnection
+from dsec.dsecd.cluster.policy import CoordinatorPolicy
 from dsec.dsecd.cluster.revoked import HeardRevocations
 from dsec.dsecd.cluster.services import Services
 from dsec.dsecd.common.stream import Stream
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.node import Node
+from dsec.dsecd.server.connection import Connection
 from libdsec import revocations, sockets, tls, wire
 from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.revocations import Revocations
@@ -56,10 +57,10 @@ class Member:
         heard = HeardRevocations(self._revocations, claims_file.with_name(revocations.FILE_NAME))
         with contextlib.closing(Claims(claims_file)) as claims:
             services = await Services.start(node, config, claims, heard)
-            calls = Calls(node, claims)
+            calls = RelayedCalls(node, claims)
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._keep_announcing, node)
-                nursery.start_soon(calls.keep_tidy)
+                nursery.start_soon(calls.keep_sweeping)
                 task_status.started()
                 while True:
                     await trio.lowlevel.wait_readable(self._listener)
@@ -68,7 +69,8 @@ class Member:
                     except OSError:
                         await trio.sleep(0.01)
                     else:
-                        nursery.start_soon(self._serve_one, connected, node, services, calls)
+                        policy = CoordinatorPolicy(node, services, calls, claims)
+                        nursery.start_soon(self._serve_one, connected, node, policy)
 
     def _trusts(self, cipher: tls.Cipher) -> bool:
         is_revoked = self._revocations.covers(*cipher.peer_name_and_serial())
@@ -95,14 +97,14 @@ class Member:
         return None
 
     async def _serve_one(
-        self, connected: socket.socket, node: Node, services: Services, calls: Calls
+        self, connected: socket.socket, node: Node, policy: CoordinatorPolicy
     ) -> None:
         with connected:
             if not (cipher := await self._admit(connected)):
                 return
             with contextlib.closing(_stream(connected, cipher, node.nursery)) as stream:
                 try:
-                    connection = CoordinatorConnection(stream, node, services, calls)
+                    connection = Connection(stream, policy)
                     async with trio.open_nursery() as nursery:
                         nursery.start_soon(self._cancel_when_revoked, cipher, nursery.cancel_scope)
                         await connection.serve(cipher.open(b""))

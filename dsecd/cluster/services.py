@@ -8,9 +8,10 @@ from typing import Any, Self
 from dsec.dsecd.api import repeats
 from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.cluster import moves
-from dsec.dsecd.cluster.claims import Claims
+from dsec.dsecd.cluster.claims import Claim, Claims
 from dsec.dsecd.cluster.revoked import HeardRevocations
 from dsec.dsecd.config.node_config import Config
+from dsec.dsecd.core.usage import Headroom
 from dsec.dsecd.node import Node
 from dsec.lazyfs.names import canonical_name
 from libdsec.errors import DSecError, Unsupported
@@ -40,7 +41,8 @@ class Services:
 
     def _status(self, arguments: Arguments) -> object:
         node, memory = self._node, self._node.host.memory
-        node.host.usage.headroom |= arguments["headroom"]
+        for project, amounts in arguments["headroom"].items():
+            node.host.usage.headroom[project] = Headroom.from_wire(amounts)
         warm_hash = hash(frozenset(node.host.images.warm))
         return {
             "abilities": self._abilities,
@@ -70,9 +72,9 @@ class Services:
             case "status":
                 return self._status(arguments)
             case "claim":
-                return self._claims.put(arguments["claims"])
+                return self._claims.put([Claim.from_wire(each) for each in arguments["claims"]])
             case "look":
-                return self._claims.look(arguments["digests"])
+                return self._claims.look_up(arguments["digests"])
             case "list_claims":
                 return self._claims.list_recent(arguments["after"], arguments["within_s"])
             case "revoke":

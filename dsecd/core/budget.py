@@ -44,7 +44,7 @@ class Budget:
             granted.set()
 
 
-class Unread:
+class UnreadResults:
     """The results that wait for one client."""
 
     _MOST_BYTES = 256 << 20

@@ -8,13 +8,13 @@ import math
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import trio
 from trio.lowlevel import ParkingLot
 
 from dsec.dsecd.common.stream import ByteStream
-from dsec.dsecd.core.budget import Unread
+from dsec.dsecd.core.budget import UnreadResults
 from dsec.dsecd.core.undos import Undo
 from dsec.dsecd.core.usage import LOCAL
 from libdsec import wire
@@ -67,11 +67,13 @@ class Call(abc.ABC):
     """Whether its outcome has been checked for platform faults."""
     rollout: str | None = None
     """The one whose worker has made it."""
-    unread: Unread
-    """Of a client's call, its connection's."""
 
-    def __init__(self, request_id: bytes, resumed: list[int] | None) -> None:
+    def __init__(
+        self, request_id: bytes, resumed: list[int] | None, unread: UnreadResults | None = None
+    ) -> None:
         self.request_id = request_id
+        self.unread = unread or UnreadResults()
+        """Counts the results that wait for its client. That client's other calls share it."""
         self.is_repeated = resumed is not None
         self.may_have_begun = self.is_repeated
         """Whether an earlier daemon may have started its work."""
@@ -150,19 +152,44 @@ class OwnCall(Call):
         self.settle(delivered=True)
 
 
+class ReplyRoute(NamedTuple):
+    """Where a call's frames go: a connection's stream, and the call's number on it."""
+
+    stream: ByteStream
+    number: int
+
+    def send(self, kind: int, body: object) -> None:
+        self.stream.send(wire.encode(kind, self.number, body))
+
+    def send_data(self, stream: int, piece: wire.Buffer) -> None:
+        """Send a DATA frame for one of the call's outputs, without copying the piece."""
+        self.stream.send(wire.data_head(self.number, stream, len(piece)), piece)
+
+
+class Outcome(NamedTuple):
+    """How a client's call has ended, with the REPLY or ERROR frame that says so."""
+
+    name: str
+    """What the metrics call it: "ok", "cancelled", or the error's type."""
+    kind: int
+    body: Any
+    frame: bytes
+
+
 class ClientCall(Call):
-    """Its streams are under flow control."""
+    """A call that has come over a connection. Its streams are under flow control."""
 
     tap: Callable[[int, int, wire.Buffer], None] | None = None
     """Sees each stream's data, with its offset, before it is passed on."""
 
     def __init__(
-        self, stream: ByteStream, number: int, request_id: bytes, resumed: list[int] | None
+        self, route: ReplyRoute, request_id: bytes, resumed: list[int] | None, unread: UnreadResults
     ) -> None:
-        super().__init__(request_id, resumed)
-        self.number = number
+        super().__init__(request_id, resumed, unread)
+        self.route = route
         self.scope = trio.CancelScope()
-        self._stream = stream
+        self.undo_of_reply: Undo | None = None
+        """Is `undo` once the handler has succeeded. A CANCEL that comes after that runs it."""
         self._input: deque[wire.Buffer] = deque()
         self._input_credit = wire.WINDOW_BYTES
         self._input_offset = self.resumed[wire.INPUT]
@@ -171,8 +198,25 @@ class ClientCall(Call):
         self._changed = ParkingLot()
         self._last_progress = ("", -math.inf)
 
+    def is_attached_to(self, stream: ByteStream, number: int) -> bool:
+        """Return whether frames with that number, on that connection, are meant for this call."""
+        return self.route == (stream, number)
+
+    async def wait_to_start(self) -> None:
+        """Wait while the client is behind in reading, so that its replies do not pile up."""
+        await self.route.stream.drain()
+
+    def translate_error(self, body: dict[str, Any]) -> dict[str, Any]:
+        """Return the error that the client is to get for this one."""
+        return body
+
+    async def send_outcome(self, outcome: Outcome) -> None:
+        """Send the frame that ends the call."""
+        await self.route.stream.drain()
+        self.route.stream.send(outcome.frame)
+
     def deliver(self, kind: int, body: Any) -> None:
-        """Takes a DATA or CREDIT frame from the client."""
+        """Take a DATA or CREDIT frame from the client."""
         match kind, body:
             case wire.DATA, [wire.INPUT, bytes() | memoryview() as data]:
                 self._input_credit -= len(data)
@@ -188,7 +232,7 @@ class ClientCall(Call):
     async def read(self) -> list[wire.Buffer]:
         if self._taken:  # only now, since the client keeps what has not been credited
             self._input_credit += self._taken
-            self._credit(self._taken)
+            self._send_credit(self._taken)
             self._taken = 0
         while not self._input:
             await self._changed.park()
@@ -217,21 +261,21 @@ class ClientCall(Call):
                 await self._changed.park()
             self._credits[stream] -= len(piece)
             self.sent[stream] += len(piece)
-            await self._stream.drain()
-            self._send(stream, piece)
+            await self.route.stream.drain()
+            self._send_output(stream, piece)
 
-    def _credit(self, count: int) -> None:
-        self._stream.send(wire.encode(wire.CREDIT, self.number, (wire.INPUT, count)))
+    def _send_credit(self, count: int) -> None:
+        self.route.send(wire.CREDIT, (wire.INPUT, count))
 
-    def _send(self, stream: int, piece: wire.Buffer) -> None:
-        self._stream.send(wire.data_head(self.number, stream, len(piece)), piece)
+    def _send_output(self, stream: int, piece: wire.Buffer) -> None:
+        self.route.send_data(stream, piece)
 
     async def flush(self) -> None:
-        await self._stream.flush()
+        await self.route.stream.flush()
 
     def report(self, progress: Progress) -> None:
         stage, sent_at = self._last_progress
         now = trio.current_time()
         if progress.stage != stage or now - sent_at >= _PROGRESS_INTERVAL_S:
             self._last_progress = (progress.stage, now)
-            self._stream.send(wire.encode(wire.EVENT, self.number, vars(progress)))
+            self.route.send(wire.EVENT, vars(progress))

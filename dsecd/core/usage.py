@@ -1,76 +1,128 @@
 """Whose work a request is, how much more its project may have, and what each project has here."""
 
 import math
-from collections import Counter
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from libdsec.errors import InvalidArgument, QuotaExceeded
 from libdsec.projects import QUOTAS, ROOT
 
+_ROUNDING_MARGIN = 1e-6
+
+
+@dataclass(slots=True)
+class Headroom:
+    """What is left of each of a project's quotas. It is infinite where there is no quota.
+
+    It goes down as requests make sandboxes. The fields are the `QUOTAS`, in their order.
+    """
+
+    sandboxes: float
+    cpu_cores: float
+    memory_mb: float
+    creates_per_minute: float
+
+    @classmethod
+    def from_wire(cls, amounts: list[float] | None) -> "Headroom | None":
+        """Decode a coordinator's list. It sends none for a project that has no quota at all."""
+        return None if amounts is None else cls(*amounts)
+
 
 class Caller(NamedTuple):
-    """A coordinator says this with each request. The defaults are for the node's own socket."""
+    """On whose behalf a request is made.
+
+    A coordinator says this with each request. The defaults are for the node's own socket.
+    """
 
     project: str = ROOT
-    headroom: list[float] | None = None
-    """What is left of each of the QUOTAS, which goes down as the request makes sandboxes."""
+    headroom: Headroom | None = None
     may_refuse: bool = False
-    """Another node may have room, so a create is not to wait for it here."""
+    """Whether another node may have capacity, so that a create is not to wait for it here."""
 
     @property
     def has_memory_quota(self) -> bool:
-        return self.headroom is not None and self.headroom[2] < math.inf
+        return self.headroom is not None and self.headroom.memory_mb < math.inf
 
 
 LOCAL = Caller()
 
 
 def spend(caller: Caller, cores: float | None, memory_mb: int) -> None:
-    if (left := caller.headroom) is None:
+    """Take one sandbox out of the caller's headroom, or raise QuotaExceeded and take nothing."""
+    headroom = caller.headroom
+    if headroom is None:
         return
-    if cores is None and left[1] < math.inf:
+    if cores is None and headroom.cpu_cores < math.inf:
         raise InvalidArgument(f"the project {caller.project} has a CPU quota; give cpu_cores_limit")
-    needed = (1, cores or 0, memory_mb, 1)
-    for name, has, needs in zip(QUOTAS, left, needed, strict=True):
-        if needs > has + 1e-6:
+    cost = Headroom(sandboxes=1, cpu_cores=cores or 0, memory_mb=memory_mb, creates_per_minute=1)
+    for quota in QUOTAS:
+        left = getattr(headroom, quota)
+        needed = getattr(cost, quota)
+        if needed > left + _ROUNDING_MARGIN:
             raise QuotaExceeded(
-                f"the project {caller.project} or one above it is at its quota of {name}: "
-                f"{max(0, has):g} left, and {needs:g} needed"
+                f"the project {caller.project} or one above it is at its quota of {quota}: "
+                f"{max(0, left):g} left, and {needed:g} needed"
             )
-    left[:] = (has - needs for has, needs in zip(left, needed, strict=True))
+    for quota in QUOTAS:
+        setattr(headroom, quota, getattr(headroom, quota) - getattr(cost, quota))
 
 
-class Usage:
-    """Creates that are under way count. Graders do not."""
+class _Share(NamedTuple):
+    """What one sandbox counts for."""
+
+    project: str
+    millicores: int
+    memory_mb: int
+
+
+@dataclass(slots=True)
+class _Totals:
+    sandboxes: int = 0
+    millicores: int = 0
+    memory_mb: int = 0
+    creates: int = 0
+
+
+class ProjectUsage:
+    """Sums what each project has on this node, which coordinators need to enforce its quotas.
+
+    Creates that are under way count. Graders do not.
+    """
 
     def __init__(self) -> None:
-        self.headroom: dict[str, list[float] | None] = {}
-        """As a coordinator last said, for rollouts' workers, whose creates pass none."""
-        self._held: dict[str, tuple[str, int, int]] = {}
-        self._sums: dict[str, list[int]] = {}
-        self._created = Counter[str]()
+        self.headroom: dict[str, Headroom | None] = {}
+        """Each project's, as a coordinator last said. A worker's creates bring none, and use it."""
+        self._shares: dict[str, _Share] = {}
+        self._totals: dict[str, _Totals] = {}
 
     def add(self, sandbox_id: str, project: str, cores: float | None, memory_mb: int) -> None:
+        """Count a sandbox, in place of whatever was counted under its id before."""
         self.remove(sandbox_id)
-        self._held[sandbox_id] = held = (project, round((cores or 0) * 1000), memory_mb)
-        self._count(*held, 1)
-        self._created[project] += 1
+        share = _Share(project, round((cores or 0) * 1000), memory_mb)
+        self._shares[sandbox_id] = share
+        totals = self._totals.setdefault(project, _Totals())
+        totals.sandboxes += 1
+        totals.millicores += share.millicores
+        totals.memory_mb += share.memory_mb
+        totals.creates += 1
 
     def remove(self, sandbox_id: str) -> None:
-        if held := self._held.pop(sandbox_id, None):
-            self._count(*held, -1)
-
-    def _count(self, project: str, millicores: int, memory_mb: int, sign: int) -> None:
-        sums = self._sums.setdefault(project, [0, 0, 0])
-        for index, amount in enumerate((1, millicores, memory_mb)):
-            sums[index] += sign * amount
+        if share := self._shares.pop(sandbox_id, None):
+            totals = self._totals[share.project]
+            totals.sandboxes -= 1
+            totals.millicores -= share.millicores
+            totals.memory_mb -= share.memory_mb
 
     def project_of(self, sandbox_id: str) -> str | None:
-        return self._held.get(sandbox_id, [None])[0]
+        share = self._shares.get(sandbox_id)
+        return share.project if share else None
 
     def report(self) -> dict[str, list[float]]:
-        """In the order of the QUOTAS. The last number counts all creates since the daemon began."""
+        """Return each project's use, in the order of the `QUOTAS`.
+
+        The last number counts all creates since the daemon started.
+        """
         return {
-            project: [count, millicores / 1000, memory_mb, self._created[project]]
-            for project, (count, millicores, memory_mb) in self._sums.items()
+            project: [totals.sandboxes, totals.millicores / 1000, totals.memory_mb, totals.creates]
+            for project, totals in self._totals.items()
         }

@@ -12,7 +12,7 @@ from dsec.dsecd._native import lib
 from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.config.languages import Languages
 from dsec.dsecd.config.node_config import Config
-from dsec.dsecd.core.budget import Budget, Unread
+from dsec.dsecd.core.budget import Budget, UnreadResults
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, Function
@@ -85,7 +85,7 @@ class _Work(NamedTuple):
     function: Function
     images: list[Image]
     stack: Stack
-    unread: Unread
+    unread: UnreadResults
     returns_errors: bool
 
 
@@ -126,7 +126,7 @@ class Functions:
         files: Mapping[bytes, File],
         inputs: Sequence[bytes],
         deliver: Callable[[int, Fields], Awaitable[None]],
-        unread: Unread,
+        unread: UnreadResults,
         *,
         return_errors: bool = False,
     ) -> None:
@@ -205,7 +205,7 @@ class Functions:
         await for_each(range(len(inputs)), run_one, self._slot_count + 1)
         return None
 
-    async def _take_slot(self, unread: Unread, deadline: float, is_next: bool) -> None:
+    async def _take_slot(self, unread: UnreadResults, deadline: float, is_next: bool) -> None:
         while await self.slots.take(1, deadline, is_next=is_next):
             if not unread.is_full:
                 return

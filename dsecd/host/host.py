@@ -9,7 +9,7 @@ import trio
 
 from dsec.cpusched import classes, placement
 from dsec.dsecd.config.node_config import Config
-from dsec.dsecd.core.usage import Usage
+from dsec.dsecd.core.usage import ProjectUsage
 from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.host.admission import Admission
 from dsec.dsecd.host.gpus import Gpus
@@ -46,7 +46,7 @@ class Host:
         self.cgroups = cgroups
         self.images = images
         self.metrics = metrics
-        self.usage = Usage()
+        self.usage = ProjectUsage()
         self.gpus = Gpus(config.cdi_dirs, config.gpu_shares, state.gpu)
         self.disk = DiskWatch(state.containers, config.disk_reserve_mb, images.layers.cache)
 

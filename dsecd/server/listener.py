@@ -12,9 +12,12 @@ from pathlib import Path
 
 import trio
 
+from dsec.dsecd.api import steps
 from dsec.dsecd.common.stream import Stream
 from dsec.dsecd.node import Node
 from dsec.dsecd.server.connection import Connection, refuse
+from dsec.dsecd.server.direct import DirectPolicy
+from dsec.dsecd.server.limits import Allowance
 from libdsec import sockets
 from libdsec.errors import AlreadyExists, InvalidArgument, NoCapacity, Unauthorized
 
@@ -89,7 +92,8 @@ class Clients:
                         NoCapacity(f"the node has {self._most} connections (max_connections)"),
                     )
                 else:
-                    await Connection(stream, self._node).serve()
+                    policy = DirectPolicy(self._node, steps.serve, Allowance.for_local_client())
+                    await Connection(stream, policy).serve()
             except Exception:
                 log.exception("connection crashed")
             finally:

@@ -17,7 +17,9 @@ from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandboxes import common_checks
 from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.dsecd.server.connection import Allowance, Connection
+from dsec.dsecd.server.connection import Connection
+from dsec.dsecd.server.direct import DirectPolicy
+from dsec.dsecd.server.limits import Allowance
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.network.rules import Rules
 from dsec.isolation.relayed_stream import RelayedStream
@@ -56,7 +58,8 @@ class WorkerApi:
             await ops.connected(op, wire.WORKER_ADDRESS.encode())
             task_status.started()
             async with in_background((stream := RelayedStream(op)).keep_writing):
-                await Connection(stream, self._node, self._answer, self._allowance).serve()
+                policy = DirectPolicy(self._node, self._answer, self._allowance)
+                await Connection(stream, policy).serve()
         self._places.release()
 
     def _check_own(self, prefix: object) -> None:

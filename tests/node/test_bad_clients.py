@@ -46,8 +46,9 @@ def framed(payload):
     return struct.pack(">I", len(payload)) + payload
 
 
-def patched(name, value):
-    script = f"from dsec.dsecd.server import connection; connection.{name} = {value}\n"
+def patched(module, **constants):
+    """Return the command for a daemon with other constants in a module of `dsecd.server`."""
+    script = f"from dsec.dsecd.server import {module}; vars({module}).update({constants})\n"
     return [sys.executable, "-Pc", script + "import dsec.dsecd.__main__"]
 
 
@@ -84,9 +85,9 @@ def test_too_many_connections(new_node):
     wait_until(lambda: node.footprint() and DSecClient(node.address).open().close() is None)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_CALLS", 2), ("MAX_REQUEST_BYTES", 1500)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_CALLS", 2), ("MAX_REQUEST_BYTES", 2500)])
 def test_too_much_in_flight(new_node, limit, value):
-    node = new_node(command=patched(limit, value))
+    node = new_node(command=patched("limits", **{limit: value}))
     box = node.client.run_container(DSecContainerRunArgs("debian")).id
     with Raw(node) as raw:
         for number in (1, 2, 3):
@@ -96,7 +97,7 @@ def test_too_much_in_flight(new_node, limit, value):
 
 
 def test_a_client_that_says_nothing_is_dropped(new_node):
-    with Raw(new_node(command=patched("GREETING_TIMEOUT_S", 0.2)), b"") as raw:
+    with Raw(new_node(command=patched("connection", HELLO_TIMEOUT_S=0.2)), b"") as raw:
         assert "no HELLO came" in raw.answer()[1]["message"]
 
 
@@ -117,9 +118,13 @@ def test_stalled_clients_hold_up_no_other(node, sandbox):
 
 
 def test_a_client_that_asks_and_never_reads_is_dropped(new_node):
-    node = new_node(command=patched("MAX_CALLS, connection.MAX_BACKLOG_BYTES", "1, 10_000"))
+    def ask_without_reading(raw):
+        for number in range(1, 1_000_000):
+            raw.ask(number, "node_info")
+
+    node = new_node(command=patched("limits", MAX_CALLS=1, MAX_BACKLOG_BYTES=10_000))
     with Raw(node) as raw, pytest.raises(ConnectionError):
-        [raw.ask(number, "node_info") for number in range(1, 1_000_000)]
+        ask_without_reading(raw)
 
 
 def test_a_call_that_ended_with_its_connection_is_not_run_again(node, sandbox):
