@@ -14,7 +14,7 @@ import trio
 
 from dsec.dsecd._native import give_back_free_memory
 from dsec.dsecd.assembly import Assembly
-from dsec.dsecd.cluster.member import Member
+from dsec.dsecd.cluster.member import ClusterMember
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.host.state import StateFolder
 from dsec.dsecd.node import Node
@@ -22,20 +22,20 @@ from dsec.dsecd.run_code.supervisor import Supervisor
 from dsec.dsecd.server.listener import Clients, listen
 
 _TRIM_INTERVAL_S = 20
+_SPARE_DESCRIPTORS = 512
 
 log = logging.getLogger("dsec")
 
-_SPARE_DESCRIPTORS = 512
-
 
 def _share_descriptors(config: Config) -> tuple[int, int]:
-    """The most sandboxes and connections. Each takes one."""
+    """Return how many sandboxes and connections the node may have. Each takes one descriptor."""
     available = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
     connections = max(1, min(config.max_connections, available // 4))
     return max(1, min(config.max_sandboxes, available - connections)), connections
 
 
 def _publish_gauges(node: Node, clients: Clients) -> None:
+    """Register the node's gauges, each with its help text and the function that reads it."""
     memory = node.host.memory
     node.host.metrics.gauges(
         {
@@ -81,16 +81,20 @@ def _publish_gauges(node: Node, clients: Clients) -> None:
 
 
 async def _stop_with_owner(pidfd: int) -> None:
+    """Stop an embedded daemon when the process that started it exits."""
     await trio.lowlevel.wait_readable(pidfd)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _leave(config: Config, node: Node) -> NoReturn:
-    """Unwinding would end the calls in flight. So it goes as in a crash, which loses nothing."""
+def _exit_leaving_sandboxes(config: Config, node: Node) -> NoReturn:
+    """Exit at once, and leave the sandboxes running for the next daemon.
+
+    Unwinding would end the calls in flight. So the daemon goes as in a crash, which loses nothing.
+    """
     config.socket.unlink(missing_ok=True)
     node.sandboxes.records.catch_up()
     for children in Path("/proc/self/task").glob("*/children"):
-        with contextlib.suppress(OSError):  # the thread may have ended
+        with contextlib.suppress(OSError):  # The thread may have ended.
             for pid in children.read_text().split():
                 # Imports' helpers share our session. Launchers and sandboxes have their own.
                 if os.getsid(int(pid)) == os.getsid(0):
@@ -99,8 +103,23 @@ def _leave(config: Config, node: Node) -> NoReturn:
     os._exit(0)
 
 
+async def _stop(config: Config, node: Node, run_code: Supervisor) -> None:
+    """End the node's sandboxes and helpers, or exit the process if sandboxes are to run on."""
+    log.info("stopping", extra={"sandboxes": len(node.sandboxes.by_id)})
+    has_sandboxes = node.sandboxes.by_id or node.manager.creating
+    if has_sandboxes and not config.stop_sandboxes_on_exit:
+        _exit_leaving_sandboxes(config, node)
+    if config.stop_sandboxes_on_exit or node.host.admission.draining:
+        await run_code.stop()  # Otherwise it holds its callers for the next daemon.
+    node.host.admission.closing = True
+    await node.manager.end_all()
+    await node.functions.pools.close()
+    await node.network.close()
+    await node.host.images.layers.close()
+
+
 async def _trim_heap() -> None:
-    """By itself, malloc gives back only the heap's end."""
+    """Return free memory to the kernel regularly, as malloc returns only the heap's end."""
     while True:
         await trio.sleep(_TRIM_INTERVAL_S)
         give_back_free_memory()
@@ -109,7 +128,10 @@ async def _trim_heap() -> None:
 async def serve(
     config: Config, state: StateFolder, owner_pidfd: int | None, on_ready: Callable[[], None]
 ) -> None:
-    """Runs until SIGTERM, SIGINT or SIGHUP, or until the owner has gone."""
+    """Run a node until SIGTERM, SIGINT or SIGHUP comes, or until its owner has gone.
+
+    Only an embedded node has an owner. `on_ready` is called once clients can connect.
+    """
     with contextlib.ExitStack() as stack:
         signals: AsyncIterator[int] = stack.enter_context(
             trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -118,7 +140,9 @@ async def serve(
         run_code = Supervisor(config, state.run_code, state.layers)
         stack.callback(run_code.close)
         await run_code.listen()
-        member = config.cluster and stack.enter_context(contextlib.closing(Member(config.cluster)))
+        member = None
+        if config.cluster:
+            member = stack.enter_context(contextlib.closing(ClusterMember(config.cluster)))
         async with trio.open_nursery() as nursery:
             most_sandboxes, most_clients = _share_descriptors(config)
             assembly = Assembly(
@@ -132,7 +156,7 @@ async def serve(
             node = await assembly.start(run_code)
             clients = Clients(node, config.group, most_clients, nursery)
             _publish_gauges(node, clients)
-            gc.freeze()  # what is loaded by now is never garbage; do not scan it during bursts
+            gc.freeze()  # What is loaded by now is never garbage, so do not scan it during bursts.
             nursery.start_soon(clients.accept, listener)
             nursery.start_soon(_trim_heap)
             if member:
@@ -144,17 +168,6 @@ async def serve(
             on_ready()
 
             await anext(signals)
-            log.info("stopping", extra={"sandboxes": len(node.sandboxes.by_id)})
-            if not config.stop_sandboxes_on_exit and (
-                node.sandboxes.by_id or node.manager.creating
-            ):
-                _leave(config, node)
-            if config.stop_sandboxes_on_exit or node.host.admission.draining:
-                await run_code.stop()  # otherwise it holds its callers for the next daemon
-            node.host.admission.closing = True
-            await node.manager.end_all()
-            await node.functions.pools.close()
-            await node.network.close()
-            await node.host.images.layers.close()
+            await _stop(config, node, run_code)
             nursery.cancel_scope.cancel()
     log.info("stopped")

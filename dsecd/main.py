@@ -1,4 +1,4 @@
-"""The `dsecd` command."""
+"""The `dsecd` command: it reads the settings, prepares the process, and runs the daemon."""
 
 import contextlib
 import dataclasses
@@ -17,6 +17,7 @@ from libdsec.errors import DSecError, Unsupported, error_to_wire
 
 
 def notify_systemd() -> None:
+    """Tell systemd that the service is ready, if systemd has started it."""
     if address := os.environ.pop("NOTIFY_SOCKET", ""):
         with sockets.socket(sockets.AF_UNIX, sockets.SOCK_DGRAM) as notice:
             notice.sendto(b"READY=1", re.sub("^@", "\0", address))
@@ -31,6 +32,11 @@ def _run(
     stop_sandboxes: bool,
     embedded: bool,
 ) -> None:
+    """Run the daemon with those options in place of the configuration file's.
+
+    An embedded node is one that the SDK starts for itself. It has a state folder of its own, says
+    its address on standard output, and stops when its parent process exits.
+    """
     if sys.platform != "linux":
         raise Unsupported("dsecd runs only on Linux")
     # Imported late, since other systems have none of the node's dependencies.
@@ -62,7 +68,7 @@ def _run(
     if not settings.parent_cgroup:
         move_to_own_scope()
     os.umask(0o022)
-    with contextlib.suppress(PermissionError):  # when the host runs out, sandboxes go first
+    with contextlib.suppress(PermissionError):  # If memory runs out, sandboxes are killed first.
         OOM_SCORE.write_text("-900")
     _native.reuse_large_buffers()
     _native.use_one_heap()
@@ -75,25 +81,29 @@ def _run(
             "dsecd needs CAP_SYS_ADMIN: in a container or a pod, run it privileged"
         ) from None
 
-    state = StateFolder.first_free(state_dir / "embedded") if embedded else StateFolder(state_dir)
-    socket = state.path / "dsecd.sock" if embedded else (socket or settings.socket).absolute()
     if embedded:
+        state = StateFolder.first_free(state_dir / "embedded")
         state.forget_records()
+        socket = state.path / "dsecd.sock"
+    else:
+        state = StateFolder(state_dir)
+        socket = (socket or settings.socket).absolute()
     settings = dataclasses.replace(settings, socket=socket)
 
-    def announce() -> None:
+    def on_ready() -> None:
         if embedded:
             print(json.dumps({"address": f"unix://{socket}"}), flush=True)
         else:
             notify_systemd()
 
-    trio.run(daemon.serve, settings, state, owner, announce)
+    trio.run(daemon.serve, settings, state, owner, on_ready)
 
 
-def _leaves(error: BaseException) -> list[BaseException]:
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
-    return [error]
+def _first_error(error: BaseException) -> BaseException:
+    """Return the first error in a group, however deeply the groups are nested."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 _PATH = click.Path(path_type=Path)
@@ -125,12 +135,12 @@ def main(embedded: bool, **options: Any) -> None:
     try:
         _run(embedded=embedded, **options)
     except* (DSecError, OSError) as errors:
-        error = _leaves(errors)[0]
+        error = _first_error(errors)
         if not isinstance(error, DSecError):
             error = Unsupported(f"the host refused: {error}. Try `dsecctl doctor`")
         if embedded:
             print(json.dumps(error_to_wire(error)), flush=True)
         else:
             click.echo(f"dsecd: {error}", err=True)
-        failed = True  # raised here, SystemExit would be wrapped in a group
+        failed = True  # If it were raised here, SystemExit would be wrapped in a group.
     sys.exit(failed)

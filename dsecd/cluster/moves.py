@@ -1,4 +1,8 @@
-"""Moving a paused VM to another node of the same store. Each step can be done again."""
+"""Moves a paused VM to another node that uses the same store.
+
+A coordinator asks for three steps: `move_out` on the old node, `move_in` on the new one, and
+`forget` on the old one. In between, the VM is an image in the store. Each step can be repeated.
+"""
 
 import contextlib
 import weakref
@@ -20,31 +24,31 @@ from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import NotFound, Unavailable
 from libdsec.results import SandboxInfo
 
-_PROJECT = "_moving"  # no token can be of such a project
-_TURNS = weakref.WeakValueDictionary[str, trio.Lock]()
+_PROJECT = "_moving"  # No token can be of a project with such a name.
+_LOCKS = weakref.WeakValueDictionary[str, trio.Lock]()
+"""A lock for each sandbox that is moving, by its id."""
 
 
-def _name(sandbox_id: str, node_id: str) -> str:
+def _image_name(sandbox_id: str, node_id: str) -> str:
     return f"{node_id}/{sandbox_id}"
 
 
 def _can_move(node: Node, sandbox: Sandbox) -> bool:
-    """Say whether it is a paused VM that shares nothing with sandboxes that stay."""
+    """Return whether it is a paused VM that shares nothing with sandboxes that stay."""
     info = sandbox.info
     is_alone = not (info.group or info.rollout or info.graded)
     return node.manager.backend_of(sandbox).can_be_saved and info.state == "paused" and is_alone
 
 
 async def movable(node: Node) -> list[str]:
-    """With those whose move was cut short."""
-    images = (
-        each
-        for each in await node.host.images.layers.catalog.images(_PROJECT)
-        if each.project == _PROJECT
-    )
-    begun = (each.name.partition("/") for each in images)
-    paused = (key for key, each in node.sandboxes.by_id.items() if _can_move(node, each))
-    return [*{*paused, *(name for owner, _, name in begun if owner == node.host.node_id)}]
+    """Return the ids of the VMs that can move, and of those whose move was cut short."""
+    images = await node.host.images.layers.catalog.images(_PROJECT)
+    ids = {key for key, sandbox in node.sandboxes.by_id.items() if _can_move(node, sandbox)}
+    for image in images:
+        node_id, _, sandbox_id = image.name.partition("/")
+        if image.project == _PROJECT and node_id == node.host.node_id:
+            ids.add(sandbox_id)
+    return [*ids]
 
 
 def _key_of(info: SandboxInfo) -> Key:
@@ -52,11 +56,15 @@ def _key_of(info: SandboxInfo) -> Key:
 
 
 async def move_out(node: Node, request_id: bytes, sandbox_id: str) -> dict[str, object] | None:
-    """Saves it, and ends it here for good. None if it has run meanwhile, and so stays."""
-    async with _TURNS.setdefault(sandbox_id, trio.Lock()):
+    """Save a VM and end it here for good. Return what the coordinator needs to place it.
+
+    Return None if the VM has run meanwhile, and so stays.
+    """
+    async with _LOCKS.setdefault(sandbox_id, trio.Lock()):
         sandbox = node.sandboxes.by_id.get(sandbox_id)
         if sandbox and _can_move(node, sandbox):
-            changes, name = sandbox.changes_of_state, _name(sandbox_id, node.host.node_id)
+            changes = sandbox.changes_of_state
+            name = _image_name(sandbox_id, node.host.node_id)
             call = OwnCall(request_id)
             await node.judge.update(sandbox)  # Only this node knows of its outages.
             backend = node.manager.backend_of(sandbox)
@@ -66,11 +74,17 @@ async def move_out(node: Node, request_id: bytes, sandbox_id: str) -> dict[str, 
             if sandbox.changes_of_state == changes:
                 sandbox.end("moved", "platform")
                 await sandbox.gone.wait()
-    if not (info := info_of(node, sandbox_id)) or info.reason != "moved":
+    info = info_of(node, sandbox_id)
+    if not info or info.reason != "moved":
         return None
     async with node.trajectories.keys.turn(_key_of(info)) as holder:
-        names = ("project", "backend", "job", "key")
-        return {name: getattr(info, name) for name in names} | {"holder": holder}
+        return {
+            "project": info.project,
+            "backend": info.backend,
+            "job": info.job,
+            "key": info.key,
+            "holder": holder,
+        }
 
 
 async def _restore(node: Node, call: OwnCall, image: Image) -> Sandbox:
@@ -85,9 +99,13 @@ async def _restore(node: Node, call: OwnCall, image: Image) -> Sandbox:
 
 
 async def move_in(node: Node, request_id: bytes, arguments: Arguments) -> None:
-    async with _TURNS.setdefault(sandbox_id := arguments["id"], trio.Lock()):
-        if not (info := info_of(node, sandbox_id)) or info.reason == "moved":
-            name, call = _name(sandbox_id, arguments["from"]), OwnCall(request_id)
+    """Restore a VM that another node has saved, leave it paused, and take over its key."""
+    sandbox_id = arguments["id"]
+    async with _LOCKS.setdefault(sandbox_id, trio.Lock()):
+        info = info_of(node, sandbox_id)
+        if not info or info.reason == "moved":
+            name = _image_name(sandbox_id, arguments["from"])
+            call = OwnCall(request_id)
             [image] = await node.host.images.layers.catalog.get_all([name], _PROJECT)
             call.caller = Caller(may_refuse=True)
             sandbox = await _restore(node, call, image)
@@ -99,6 +117,7 @@ async def move_in(node: Node, request_id: bytes, arguments: Arguments) -> None:
 
 
 async def forget(node: Node, sandbox_id: str) -> None:
-    """Its new node holds the layer for as long as it needs it."""
+    """Remove the image of a VM that has moved. Its new node holds the layer while it needs it."""
+    name = _image_name(sandbox_id, node.host.node_id)
     with contextlib.suppress(NotFound):
-        await node.host.images.layers.catalog.remove(_name(sandbox_id, node.host.node_id), _PROJECT)
+        await node.host.images.layers.catalog.remove(name, _PROJECT)

@@ -11,14 +11,19 @@ log = logging.getLogger("dsec.cluster")
 
 
 class HeardRevocations:
-    """Keeps them in a file, so that a revoked coordinator cannot be the first to a new daemon."""
+    """Adds revocations to the known ones, and saves them in a file.
+
+    Without the file, a restarted daemon would trust a revoked coordinator that reached it first.
+    """
 
     def __init__(self, known: Revocations, file: Path) -> None:
-        self._known, self._file = known, file
+        self._known = known
+        self._file = file
         self._is_saved = True
         known.load(file)
 
-    def take(self, heard: Sequence[object]) -> None:
+    def add(self, heard: Sequence[object]) -> None:
+        """Apply the revocations, and save the file if it lacks any."""
         for fields in heard:
             if self._known.add(fields):
                 self._is_saved = False

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import trio
 
 
-class Budget:
-    """An amount that is lent out in parts, in the order of asking."""
+class WeightedSemaphore:
+    """Lends out parts of a fixed amount, such as bytes or slots, in the order of asking."""
 
     def __init__(self, total: int) -> None:
         self._free = total
@@ -20,11 +20,15 @@ class Budget:
         return len(self._waiters)
 
     async def take(self, amount: int, deadline: float = math.inf, *, is_next: bool = False) -> bool:
-        """False if the deadline has passed first."""
+        """Wait for that amount and take it. Return False if the deadline has passed first.
+
+        A caller that `is_next` goes to the head of the queue.
+        """
         if amount <= self._free and not self._waiters:
             self._free -= amount
             return True
-        self._waiters[granted := trio.Event()] = amount
+        granted = trio.Event()
+        self._waiters[granted] = amount
         self._waiters.move_to_end(granted, last=not is_next)
         is_taken = False
         try:
@@ -33,7 +37,10 @@ class Budget:
                 is_taken = True
         finally:
             if not is_taken:
-                self.give_back(amount - self._waiters.pop(granted, 0))
+                # The amount may have been granted at the last moment. If it has not, the waiters
+                # behind this one may fit now.
+                not_granted = self._waiters.pop(granted, 0)
+                self.give_back(amount - not_granted)
         return is_taken
 
     def give_back(self, amount: int) -> None:
@@ -45,27 +52,29 @@ class Budget:
 
 
 class UnreadResults:
-    """The results that wait for one client."""
+    """Counts the bytes of results that wait for one client, so that new work can be held back."""
 
-    _MOST_BYTES = 256 << 20
+    _MAX_BYTES = 256 << 20
 
     def __init__(self) -> None:
-        self._bytes, self._less = 0, trio.lowlevel.ParkingLot()
+        self._bytes = 0
+        self._not_full = trio.lowlevel.ParkingLot()
 
     @property
     def is_full(self) -> bool:
-        return self._bytes > self._MOST_BYTES
+        return self._bytes > self._MAX_BYTES
 
     @contextlib.contextmanager
     def holding(self, size: int) -> Iterator[None]:
+        """Count a result of that size for as long as the block runs."""
         self._bytes += size
         try:
             yield
         finally:
             self._bytes -= size
             if not self.is_full:
-                self._less.unpark_all()
+                self._not_full.unpark_all()
 
-    async def wait_for_room(self) -> None:
+    async def wait_until_not_full(self) -> None:
         while self.is_full:
-            await self._less.park()
+            await self._not_full.park()

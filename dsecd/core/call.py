@@ -1,4 +1,8 @@
-"""One request in flight, with its streams."""
+"""A call is one request in flight, with its input and output streams.
+
+A handler sees only `Call`. A `ClientCall` has come over a connection, and an `OwnCall` is one that
+the node makes for itself.
+"""
 
 import abc
 import hashlib
@@ -26,10 +30,11 @@ log = logging.getLogger("dsec.connection")
 T = TypeVar("T")
 
 _PROGRESS_INTERVAL_S = 0.1
+_ROWS_PER_WRITE = 256
 
 
 class Failed(Exception):
-    """An error that is in its form for the wire already."""
+    """Carries an error that has already been turned into the body of an ERROR frame."""
 
     def __init__(self, body: dict[str, Any]) -> None:
         super().__init__(body["message"])
@@ -37,7 +42,10 @@ class Failed(Exception):
 
     @classmethod
     def of(cls, error: Exception, operation: str, conceal: Callable[[str], str] = str) -> "Failed":
-        """`conceal` takes the secrets out of what is said about the error."""
+        """Convert any error. One that is a bug in the node is logged, and becomes Unavailable.
+
+        `conceal` takes the secrets out of what is said about the error.
+        """
         if isinstance(error, Failed):
             return error
         if not isinstance(error, DSecError | FileError):
@@ -49,24 +57,26 @@ class Failed(Exception):
 
 
 def derived_id(base: bytes, purpose: bytes) -> bytes:
+    """Return a new id, which is always the same for that base and purpose."""
     return hashlib.blake2s(purpose, key=base, digest_size=16).digest()
 
 
 class Call(abc.ABC):
-    """What an operation's handler sees of it."""
+    """A request as its handler sees it: whose it is, its streams, and what to do at its end."""
 
     wakes = True
     """Whether it resumes a sandbox that is paused."""
     needs_sandbox_awake = False
+    """Whether its handler has asked for a running sandbox."""
     is_kept = False
-    """Whether it goes on without its client, as a script's step does."""
+    """Whether it goes on without its client, as a step that can be replayed does."""
     caller = LOCAL
     sees_all = True
     """Whether it lists every project's sandboxes, as the node's own clients do."""
     is_judged = False
     """Whether its outcome has been checked for platform faults."""
     rollout: str | None = None
-    """The one whose worker has made it."""
+    """The id of the rollout whose worker has made the call, if a worker has."""
 
     def __init__(
         self, request_id: bytes, resumed: list[int] | None, unread: UnreadResults | None = None
@@ -75,22 +85,25 @@ class Call(abc.ABC):
         self.unread = unread or UnreadResults()
         """Counts the results that wait for its client. That client's other calls share it."""
         self.is_repeated = resumed is not None
+        """Whether the client says that it has sent this request before."""
         self.may_have_begun = self.is_repeated
         """Whether an earlier daemon may have started its work."""
         self.resumed = resumed or [0, 0, 0]
         """How much of each stream got through before the client lost its last connection."""
         self.undo: Undo | None = None
-        """Ends what it has made, if the client turns out to have cancelled it."""
+        """How to end what the call has made, if the client turns out to have cancelled it."""
         self.afterwards: list[Callable[[bool], None]] = []
-        """Called at its end, with whether the answer is safe from the daemon's death."""
+        """These are called at its end, with whether the answer would survive the daemon's death."""
         self.after_reply: list[Callable[[bool], None]] = []
-        """Called at its end, with whether its answer was sent, or is in the log."""
+        """These are called at its end, with whether its answer was sent, or is in the log."""
         self.sent = {wire.STDOUT: 0, wire.STDERR: 0}
+        """How many bytes of each output have been written."""
 
     def settle(self, *, delivered: bool, may_run_again: bool = True) -> None:
-        """Emptying the lists frees its operations, which refer to it, and their output.
+        """Run the callbacks that wait for the call's end, and forget them.
 
-        Unless it `may_run_again`, aether is told to refuse its id from now on.
+        Forgetting them frees the call's operations in aether, which refer to it, and their output.
+        Unless the call `may_run_again`, aether is told to refuse its id from now on.
         """
         for action in self.afterwards:
             action(delivered and may_run_again)
@@ -100,35 +113,36 @@ class Call(abc.ABC):
         self.after_reply.clear()
 
     def derived_id(self, purpose: bytes) -> bytes:
-        """For a request's further operations. It is the same if the request comes again."""
+        """Return an id for a further operation of this request. A repeat gets the same one."""
         return derived_id(self.request_id, purpose)
 
     @abc.abstractmethod
     async def read(self) -> list[wire.Buffer]:
-        """What has come of the input, up to about a chunk. Empty at its end."""
+        """Wait for input, and return up to about a chunk of it. The list is empty at its end."""
 
     @abc.abstractmethod
-    async def write(self, stream: int, data: wire.Buffer) -> None: ...
+    async def write(self, stream: int, data: wire.Buffer) -> None:
+        """Add data to `wire.STDOUT` or `wire.STDERR`, waiting while the reader is behind."""
 
     async def flush(self) -> None:  # noqa: B027
-        """Returns once what has been written is safe from the daemon's death."""
+        """Wait until what has been written would survive the daemon's death."""
 
     def report(self, progress: Progress) -> None:  # noqa: B027
-        pass
+        """Tell the client, if there is one, how far the work has come."""
 
     async def write_rows(
         self, rows: Iterable[T], wanted: Callable[[T], bool] = lambda row: True
     ) -> None:
-        """Sends dataclasses as a stream of maps, and lets other work run in between."""
+        """Send dataclasses as a stream of maps, and let other work run in between."""
         rest = iter(rows)
-        while batch := [*itertools.islice(rest, 256)]:
+        while batch := [*itertools.islice(rest, _ROWS_PER_WRITE)]:
             encoded = (wire.encode_row(vars(row)) for row in batch if wanted(row))
             await self.write(wire.STDOUT, b"".join(encoded))
             await trio.lowlevel.checkpoint()
 
 
 class OwnCall(Call):
-    """One that the node makes itself. Its outputs gather in `output`."""
+    """A call that the node makes for itself. Both of its outputs are collected in `output`."""
 
     wakes = False
 
@@ -138,7 +152,8 @@ class OwnCall(Call):
         self._input = memoryview(more_input)
 
     async def read(self) -> list[wire.Buffer]:
-        piece, self._input = self._input[: wire.CHUNK_BYTES], self._input[wire.CHUNK_BYTES :]
+        piece = self._input[: wire.CHUNK_BYTES]
+        self._input = self._input[wire.CHUNK_BYTES :]
         return [piece] if piece else []
 
     async def write(self, stream: int, data: wire.Buffer) -> None:
@@ -180,7 +195,7 @@ class ClientCall(Call):
     """A call that has come over a connection. Its streams are under flow control."""
 
     tap: Callable[[int, int, wire.Buffer], None] | None = None
-    """Sees each stream's data, with its offset, before it is passed on."""
+    """If set, this is given each stream's data, with its offset, before the data is passed on."""
 
     def __init__(
         self, route: ReplyRoute, request_id: bytes, resumed: list[int] | None, unread: UnreadResults
@@ -189,11 +204,11 @@ class ClientCall(Call):
         self.route = route
         self.scope = trio.CancelScope()
         self.undo_of_reply: Undo | None = None
-        """Is `undo` once the handler has succeeded. A CANCEL that comes after that runs it."""
+        """This becomes `undo` once the handler has succeeded. A CANCEL after that runs it."""
         self._input: deque[wire.Buffer] = deque()
         self._input_credit = wire.WINDOW_BYTES
         self._input_offset = self.resumed[wire.INPUT]
-        self._taken = 0
+        self._uncredited = 0
         self._credits = {wire.STDOUT: wire.WINDOW_BYTES, wire.STDERR: wire.WINDOW_BYTES}
         self._changed = ParkingLot()
         self._last_progress = ("", -math.inf)
@@ -230,10 +245,10 @@ class ClientCall(Call):
         self._changed.unpark_all()
 
     async def read(self) -> list[wire.Buffer]:
-        if self._taken:  # only now, since the client keeps what has not been credited
-            self._input_credit += self._taken
-            self._send_credit(self._taken)
-            self._taken = 0
+        if self._uncredited:  # Credit comes only now, as the client keeps what has none.
+            self._input_credit += self._uncredited
+            self._send_credit(self._uncredited)
+            self._uncredited = 0
         while not self._input:
             await self._changed.park()
         pieces: list[wire.Buffer] = []
@@ -246,13 +261,14 @@ class ClientCall(Call):
             if self.tap:
                 self.tap(wire.INPUT, self._input_offset + size, pieces[-1])
             size += len(pieces[-1])
-        self._taken = size
+        self._uncredited = size
         self._input_offset += size
         return pieces
 
     async def write(self, stream: int, data: wire.Buffer) -> None:
         if self.tap:
             self.tap(stream, self.sent[stream], data)
+        # A client that repeats its request has the start of the output already.
         known = min(len(data), max(0, self.resumed[stream] - self.sent[stream]))
         self.sent[stream] += known
         for start in range(known, len(data), wire.CHUNK_BYTES):

@@ -1,9 +1,9 @@
-"""Opens a small SQLite file of the node's, whose content is worth less than the node's start."""
+"""Opens the node's small SQLite files. A damaged one is set aside, so that the node can start."""
 
 import sqlite3
 from pathlib import Path
 
-from libdsec.errors import Unsupported
+from dsec.dsecd.common.versions import check_version
 
 
 def _open(path: Path, version: int, schema: str) -> sqlite3.Connection:
@@ -12,8 +12,8 @@ def _open(path: Path, version: int, schema: str) -> sqlite3.Connection:
         database.executescript(
             "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"
         )
-        if (found := database.execute("PRAGMA user_version").fetchone()[0]) > version:
-            raise Unsupported(f"{path} was written by a newer release; upgrade DSec")
+        (found,) = database.execute("PRAGMA user_version").fetchone()
+        check_version(path, found=found, supported=version)
         if not found:
             database.executescript(f"BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT;")
     except BaseException:

@@ -1,4 +1,9 @@
-"""A file that checked records are added to. They are not synced, and survive the daemon's death."""
+"""An append-only file of records with checksums.
+
+A record has a header (the payload's length, its CRC-32, a kind and an id), a msgpack payload, and
+the length again, by which the last record is found from the file's end. Writes are not synced, but
+they survive the daemon's death.
+"""
 
 import contextlib
 import os
@@ -18,6 +23,8 @@ _OVERHEAD = _HEADER.size + _TRAILER.size
 
 
 class Record(NamedTuple):
+    """Where a record begins and ends in its file, and what its header says."""
+
     at: int
     end: int
     kind: int
@@ -25,31 +32,39 @@ class Record(NamedTuple):
 
 
 def encode(kind: int, id: bytes, fields: object) -> bytes:
+    """Return a whole record, ready for `RecordFile.append`. Its kind must not be 0."""
     payload = msgpack.packb(fields, default=list, buf_size=1024)
     header = _HEADER.pack(len(payload), zlib.crc32(payload), kind, id)
     return b"".join((header, payload, _TRAILER.pack(len(payload))))
 
 
 def _payload(fd: int, at: int) -> bytes | None:
-    if len(header := os.pread(fd, _HEADER.size, at)) == _HEADER.size:
-        size, checksum, kind, _ = _HEADER.unpack(header)
-        if kind and at + size < os.fstat(fd).st_size:
-            payload = os.pread(fd, size, at + _HEADER.size)
-            return payload if zlib.crc32(payload) == checksum else None
-    return None
+    """Return the payload of the record at that offset, or None if it is damaged or cut short."""
+    header = os.pread(fd, _HEADER.size, at)
+    if len(header) < _HEADER.size:
+        return None
+    size, checksum, kind, _ = _HEADER.unpack(header)
+    if not kind or at + size >= os.fstat(fd).st_size:
+        return None
+    payload = os.pread(fd, size, at + _HEADER.size)
+    return payload if zlib.crc32(payload) == checksum else None
 
 
 class RecordFile:
+    """Appends to and reads one such file. It holds no descriptor between calls."""
+
     __slots__ = ("path", "size")
 
     def __init__(self, path: str, size: int = 0) -> None:
-        self.path, self.size = path, size
+        self.path = path
+        self.size = size
 
     @classmethod
     def open(cls, path: str) -> "RecordFile":
-        """A record that was half written is cut off."""
+        """Open a file that exists, and cut off a last record that was only half written."""
         with open(path, "r+b", buffering=0) as file:
-            self = cls(path, size := file.seek(0, os.SEEK_END))
+            size = file.seek(0, os.SEEK_END)
+            self = cls(path, size)
             last = int.from_bytes(os.pread(file.fileno(), 4, max(0, size - 4)), "little")
             at = size - last - _OVERHEAD
             if at < 0 or not last or len(_payload(file.fileno(), at) or b"") != last:
@@ -57,7 +72,7 @@ class RecordFile:
         return self
 
     def append(self, records: bytes) -> int:
-        """Gives where they begin. If it raises OSError, nothing was added."""
+        """Add encoded records, and return their offset. After an OSError, none was added."""
         fd = os.open(self.path, os.O_WRONLY | (0 if self.size else os.O_CREAT | os.O_TRUNC), 0o600)
         try:
             done = os.pwrite(fd, records, self.size)
@@ -73,16 +88,16 @@ class RecordFile:
         return self.size - done
 
     def scan(self, at: int = 0) -> Iterator[Record]:
-        """Up to the file's end as it is now, or to any damage."""
+        """Yield the records from that offset to the present end, or to any damage."""
         size = self.size
         if at >= size:
             return
         with open(self.path, "rb") as file:
             while file.seek(at) + _OVERHEAD <= size:
-                length, _, kind, id = _HEADER.unpack(
-                    file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
-                )
-                if not kind or (end := at + length + _OVERHEAD) > size:
+                header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+                length, _, kind, id = _HEADER.unpack(header)
+                end = at + length + _OVERHEAD
+                if not kind or end > size:
                     return
                 yield Record(at, end, kind, id)
                 at = end
@@ -91,7 +106,7 @@ class RecordFile:
     def reader(
         self, on_extension: Callable[[int, bytes], object] = msgpack.ExtType
     ) -> Iterator[Callable[[int], Any]]:
-        """Gives a function from where a record begins to its fields."""
+        """Open the file, and yield a function that returns the fields of a record by its offset."""
 
         def read(at: int) -> Any:
             if (payload := _payload(file.fileno(), at)) is None:
@@ -106,5 +121,6 @@ class RecordFile:
             yield read
 
     def read(self, at: int, on_extension: Callable[[int, bytes], object] = msgpack.ExtType) -> Any:
+        """Return the fields of the one record that begins at that offset."""
         with self.reader(on_extension) as read:
             return read(at)

@@ -12,7 +12,7 @@ from dsec.dsecd._native import lib
 from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.config.languages import Languages
 from dsec.dsecd.config.node_config import Config
-from dsec.dsecd.core.budget import Budget, UnreadResults
+from dsec.dsecd.core.budget import UnreadResults, WeightedSemaphore
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, Function
@@ -99,10 +99,10 @@ class Functions:
         nursery: trio.Nursery,
     ) -> None:
         self.languages = Languages(config.languages)
-        self.content = Budget(4 * MAX_CONTENT_BYTES)
+        self.content = WeightedSemaphore(4 * MAX_CONTENT_BYTES)
         """For what large calls bring, while the daemon holds it."""
         self._slot_count = config.fncall_slots or len(os.sched_getaffinity(0))
-        self.slots = Budget(self._slot_count)
+        self.slots = WeightedSemaphore(self._slot_count)
         most_idle = max(8, 2 * self._slot_count)
         self.pools = Pools(
             containers,
@@ -210,7 +210,7 @@ class Functions:
             if not unread.is_full:
                 return
             self.slots.give_back(1)
-            await unread.wait_for_room()
+            await unread.wait_until_not_full()
         raise NoCapacity("the queue_timeout passed, with other calls ahead of this one")
 
     async def _run_in_turn(

@@ -15,7 +15,7 @@ import trio
 from dsec.dsecd.common.tasks import task_group
 from dsec.dsecd.config.languages import Languages
 from dsec.dsecd.config.run_code import RunCodeSettings
-from dsec.dsecd.core.budget import Budget
+from dsec.dsecd.core.budget import WeightedSemaphore
 from dsec.dsecd.run_code import translation
 from dsec.dsecd.run_code.exchange import CONNECTION_ERRORS, Exchange
 from libdsec.args import DSecFnCallArgs
@@ -58,7 +58,7 @@ class Server:
         self._client = DSecClient(node_address, reconnect_timeout=0)
         self._reaching = trio.Lock()
         self._reached_at = -math.inf
-        self._body_bytes = Budget(_MAX_BYTES_OF_ALL_BODIES)
+        self._body_bytes = WeightedSemaphore(_MAX_BYTES_OF_ALL_BODIES)
         self._requests = 0
         self._logged_at = -math.inf
         self._held: set[trio.CancelScope] = set()

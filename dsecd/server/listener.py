@@ -1,4 +1,4 @@
-"""The Unix socket, and who may use it."""
+"""Listens on the node's Unix socket, and serves the clients that may use it."""
 
 import array
 import contextlib
@@ -28,6 +28,7 @@ _MAX_PEER_GROUPS = 256  # Python reads at most 1024 bytes of a socket option
 
 
 def _clear_stale(path: Path, short: str) -> None:
+    """Remove a socket that a dead daemon has left. `short` is its name for `connect`."""
     if not os.path.lexists(path):
         return
     if not path.is_socket():
@@ -41,6 +42,7 @@ def _clear_stale(path: Path, short: str) -> None:
 
 @contextlib.contextmanager
 def listen(path: Path, group: int | None) -> Iterator[socket.socket]:
+    """Make the socket, open to root and that group, and remove it when the block ends."""
     path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         with sockets.short_socket_path(str(path)) as short:
@@ -57,7 +59,10 @@ def listen(path: Path, group: int | None) -> Iterator[socket.socket]:
 
 
 def _may_connect(client: socket.socket, group: int | None) -> bool:
-    """The socket's mode is not relied on: anyone who can may have changed it."""
+    """Return whether the client is root or in the group.
+
+    The socket's mode is not relied on, since someone may have changed it.
+    """
     credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
     _, uid, gid = struct.unpack("iII", credentials)
     if uid == 0 or gid == group:
@@ -70,11 +75,13 @@ def _may_connect(client: socket.socket, group: int | None) -> bool:
 
 
 class Clients:
-    def __init__(self, node: Node, group: int | None, most: int, nursery: trio.Nursery) -> None:
+    """Accepts local clients, up to a limit, and serves each in a task of its own."""
+
+    def __init__(self, node: Node, group: int | None, limit: int, nursery: trio.Nursery) -> None:
         self.count = 0
         self._node = node
         self._group = group
-        self._most = most
+        self._limit = limit
         self._nursery = nursery
 
     async def _serve(self, client: socket.socket) -> None:
@@ -83,14 +90,11 @@ class Clients:
             try:
                 if not _may_connect(client, self._group):
                     log.warning("client refused")
-                    refuse(
-                        stream, Unauthorized("only root and dsecd's configured group may connect")
-                    )
-                elif self.count > self._most:
-                    refuse(
-                        stream,
-                        NoCapacity(f"the node has {self._most} connections (max_connections)"),
-                    )
+                    message = "only root and dsecd's configured group may connect"
+                    refuse(stream, Unauthorized(message))
+                elif self.count > self._limit:
+                    message = f"the node has {self._limit} connections (max_connections)"
+                    refuse(stream, NoCapacity(message))
                 else:
                     policy = DirectPolicy(self._node, steps.serve, Allowance.for_local_client())
                     await Connection(stream, policy).serve()
@@ -100,6 +104,7 @@ class Clients:
                 self.count -= 1
 
     async def accept(self, listener: socket.socket) -> None:
+        """Accept clients until this is cancelled."""
         while True:
             await trio.lowlevel.wait_readable(listener)
             try:

@@ -18,12 +18,15 @@ HELLO = wire.encode(wire.HELLO, 0, {"versions": [1]})
 
 
 class Raw(contextlib.AbstractContextManager):
+    """A connection to a node, on which the test writes the frames itself."""
+
     def __init__(self, node, first=HELLO):
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(60)
         self.socket.connect(str(node.socket))
         self.socket.sendall(first)
-        self._reader, self._frames = wire.FrameReader(), []
+        self._reader = wire.FrameReader()
+        self._frames = []
 
     def __exit__(self, *exception):
         self.socket.close()
@@ -33,10 +36,12 @@ class Raw(contextlib.AbstractContextManager):
         self.socket.sendall(wire.encode(wire.REQUEST, number, body))
 
     def answer(self):
+        """Return the call number and the body of the next REPLY or ERROR."""
         while True:
             while self._frames:
-                if (frame := self._frames.pop(0))[0] in (wire.REPLY, wire.ERROR):
-                    return frame[1:]
+                kind, number, body = self._frames.pop(0)
+                if kind in (wire.REPLY, wire.ERROR):
+                    return number, body
             data = self.socket.recv(1 << 20)
             assert data, "the node closed the connection"
             self._frames = self._reader.feed(data)
@@ -158,7 +163,8 @@ def test_a_cancel_long_after_the_reply_ends_what_was_made(new_node):
         raw.ask(next(numbers), operation, **arguments)
         return raw.answer()[1]
 
-    node, numbers = new_node(), itertools.count(1)
+    node = new_node()
+    numbers = itertools.count(1)
     create = {"backend": "container", "args": {"container_image": "debian"}}
     with Raw(node) as raw:
         kept = node.client.attach(call("create", **create))
@@ -172,7 +178,8 @@ def test_a_cancel_long_after_the_reply_ends_what_was_made(new_node):
 
 
 def test_a_connection_forgets_how_to_undo_what_has_gone():
-    undos, undone = Undos(), []
+    undos = Undos()
+    undone = []
     for number in range(10_000):
         undos.keep(number, Undo(lambda n=number: undone.append(n), lambda n=number: n % 1000 == 0))
     for number in range(9_900):
