@@ -1,7 +1,8 @@
-"""What the holder of the folder that `cluster init` made can ask of a running cluster.
+"""The requests that an operator sends to a running cluster with the key of its authority.
 
-It needs no token. It proves itself with a certificate that it signs with the folder's key, so it
-still works when every admin token has expired, leaked or been revoked. `recovery` is the other end.
+That key is in the folder that `dsecctl cluster init` made. The operator needs no token, and proves
+itself with a certificate that it signs with the key. So these requests still work when every admin
+token has expired, leaked or been revoked. `recovery` is the coordinator's end of them.
 """
 
 import os
@@ -19,16 +20,17 @@ from libdsec.revocations import Revocation
 _ANSWER_TIMEOUT_S = 60
 
 
-def _tls_settings(top: Path) -> ssl.SSLContext:
-    pair = certificates.certify(top / "ca.pem", tls.OPERATOR, tls.OPERATOR, days=1)
-    with tempfile.NamedTemporaryFile(dir=top) as file:
+def _operator_context(cluster_dir: Path) -> ssl.SSLContext:
+    """Return a TLS context with a new certificate for an operator, which lasts a day."""
+    pair = certificates.certify(cluster_dir / "ca.pem", tls.OPERATOR, tls.OPERATOR, days=1)
+    with tempfile.NamedTemporaryFile(dir=cluster_dir) as file:
         file.write(b"".join(pair))
         file.flush()
-        return tls.context(top / "ca.pem", Path(file.name))
+        return tls.context(cluster_dir / "ca.pem", Path(file.name))
 
 
-def _ask_one(address: str, settings: ssl.SSLContext, request: object) -> Any:
-    connected, cipher = tls.dial(sockets.place_of(address), settings)
+def _ask_one(address: str, tls_context: ssl.SSLContext, request: object) -> Any:
+    connected, cipher = tls.dial(sockets.place_of(address), tls_context)
     with connected:
         if cipher.peer()[0] != tls.COORDINATOR:
             raise ConnectionError("its certificate is not a coordinator's")
@@ -45,12 +47,13 @@ def _ask_one(address: str, settings: ssl.SSLContext, request: object) -> Any:
     raise ConnectionError("it hung up")
 
 
-def _ask(top: Path, addresses: list[str], operation: str, arguments: dict[str, Any]) -> Any:
-    """Try each coordinator in turn. Both operations may safely be done more than once."""
-    settings, causes = _tls_settings(top), []
+def _ask(cluster_dir: Path, addresses: list[str], operation: str, arguments: dict[str, Any]) -> Any:
+    """Ask each coordinator in turn until one answers. Both operations are safe to repeat."""
+    tls_context = _operator_context(cluster_dir)
+    causes = []
     for address in addresses:
         try:
-            return _ask_one(address, settings, (operation, os.urandom(16), arguments))
+            return _ask_one(address, tls_context, (operation, os.urandom(16), arguments))
         except Unauthorized:  # Such a coordinator takes this for a client that has no token.
             raise Unsupported(f"the coordinator at {address} is too old; upgrade it") from None
         except (OSError, Unavailable) as error:
@@ -59,22 +62,21 @@ def _ask(top: Path, addresses: list[str], operation: str, arguments: dict[str, A
 
 
 def issue_admin_token(
-    top: Path, *, ttl: float | None = None, note: str = "", replaces: str | None = None
+    cluster_dir: Path, *, ttl: float | None = None, note: str = "", replaces: str | None = None
 ) -> Token:
     """Make a token that has every permission, and that does not end with any other token.
 
     The token with the id `replaces` is revoked, and the tokens that it made are kept.
     """
-    addresses = bootstrap.read_description(top)["coordinators"]
+    addresses = bootstrap.read_description(cluster_dir)["coordinators"]
     secret = identity.new_secret()
     arguments = {"hash": identity.hash_of(secret), "ttl": ttl, "note": note, "replaces": replaces}
-    return from_wire(
-        Token, _ask(top, addresses, "issue_admin_token", arguments) | {"secret": secret}
-    )
+    reply = _ask(cluster_dir, addresses, "issue_admin_token", arguments)
+    return from_wire(Token, reply | {"secret": secret})
 
 
-def publish(top: Path, revocation: Revocation) -> None:
-    """Tell the cluster. The revoked host is asked only if it is the only coordinator."""
-    addresses = bootstrap.read_description(top)["coordinators"]
+def publish(cluster_dir: Path, revocation: Revocation) -> None:
+    """Send a revocation to a coordinator. The revoked host is asked only if there is no other."""
+    addresses = bootstrap.read_description(cluster_dir)["coordinators"]
     others = [each for each in addresses if sockets.place_of(each)[0] != revocation.host]
-    _ask(top, others or addresses, "revoke_host", {"revocation": revocation})
+    _ask(cluster_dir, others or addresses, "revoke_host", {"revocation": revocation})

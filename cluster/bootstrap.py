@@ -1,6 +1,12 @@
-"""What `cluster init` makes: two authorities, a first token, and a folder for each host.
+"""Makes and changes the folder from which an operator sets a cluster up, for `dsecctl cluster`.
 
-etcd has an authority of its own, so that no node's certificate opens it.
+That folder, `cluster_dir` here, holds:
+
+- `ca.pem` and `ca.key`: the certificate authority of the coordinators and the nodes.
+- `etcd-ca.pem` and `etcd-ca.key`: etcd's own authority, so that no node's certificate opens etcd.
+- `cluster.json`: the addresses, the first records for etcd, and the last serial that was given out.
+- `client.env`: the variables for a client, with the first admin token.
+- `hosts/NAME/`: the keys and the settings to install on each host.
 """
 
 import json
@@ -20,12 +26,14 @@ from libdsec._endpoints import COORDINATOR_PORT
 from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unsupported
 from libdsec.revocations import Revocation, Revocations
 
-NODE_PORT, ETCD_PORT = 7441, 2379
+NODE_PORT = 7441
+ETCD_PORT = 2379
 
-Place = tuple[str, int]
+HostPort = tuple[str, int]
 
 
 def _write(path: Path, content: str | bytes) -> None:
+    """Replace a file atomically, with one that only its owner can read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     draft = path.with_suffix(".draft")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
@@ -33,84 +41,106 @@ def _write(path: Path, content: str | bytes) -> None:
     draft.rename(path)
 
 
-def _write_json(path: Path, **fields: object) -> None:
+def _write_json(path: Path, fields: dict[str, Any]) -> None:
     _write(path, json.dumps({"format": FORMAT, **fields}, indent=2))
 
 
-def read_description(top: Path) -> dict[str, Any]:
-    """The content of the folder's `cluster.json`."""
+def _write_certificate(path: Path, authority: Path, role: str, host: str, serial: int = 0) -> None:
+    """Write a new certificate and its key to one file."""
+    certificate, key = certify(authority, role, host, serial=serial)
+    _write(path, certificate + key)
+
+
+def read_description(cluster_dir: Path) -> dict[str, Any]:
+    """Return the content of the folder's `cluster.json`."""
     try:
-        cluster: dict[str, Any] = json.loads((top / "cluster.json").read_text())
+        cluster: dict[str, Any] = json.loads((cluster_dir / "cluster.json").read_text())
     except (OSError, ValueError) as error:
-        raise InvalidArgument(f"{top} is not what `dsecctl cluster init` makes: {error}") from None
+        raise InvalidArgument(
+            f"{cluster_dir} is not what `dsecctl cluster init` makes: {error}"
+        ) from None
     if cluster["format"] > FORMAT:
-        raise Unsupported(f"{top} was made by a newer release; upgrade DSec")
+        raise Unsupported(f"{cluster_dir} was made by a newer release; upgrade DSec")
     return cluster
 
 
-def _take_serial(top: Path) -> int:
-    """A number for certificates or a revocation, which is above all that came before.
+def _next_serial(cluster_dir: Path) -> int:
+    """Return a serial for certificates or a revocation, which is above all that came before.
 
     It follows the clock, so that this also holds in a folder that has come from an old backup.
     """
-    cluster = read_description(top)
+    cluster = read_description(cluster_dir)
     serial: int = max(cluster.get("serial", 0) + 1, time.time_ns() // 1_000_000)
-    _write_json(top / "cluster.json", **cluster | {"serial": serial})
+    _write_json(cluster_dir / "cluster.json", cluster | {"serial": serial})
     return serial
 
 
-def _make_authority(top: Path, name: str) -> None:
+def _make_authority(cluster_dir: Path, name: str) -> None:
     certificate, key = certify(None, "authority", f"DSec {name} {secrets.token_hex(4)}")
-    _write(top / f"{name}.pem", certificate)
-    _write(top / f"{name}.key", key)
+    _write(cluster_dir / f"{name}.pem", certificate)
+    _write(cluster_dir / f"{name}.key", key)
 
 
-def _places(addresses: Sequence[str], port: int) -> list[Place]:
-    places = [sockets.place_of(each, port) for each in addresses]
-    for host, _ in places:
+def _parse_addresses(addresses: Sequence[str], default_port: int) -> list[HostPort]:
+    parsed = [sockets.place_of(each, default_port) for each in addresses]
+    for host, _ in parsed:
         if len(host) > 64 or not host.strip("."):
             raise InvalidArgument(f"{host!r} is not a host's name of up to 64 characters")
-    return places
+    return parsed
 
 
-def _bound(place: Place) -> str:
-    """A name may lead elsewhere on its own host, so that is served on all addresses."""
-    host = place[0]
-    is_a_name = not (":" in host or host.replace(".", "").isdigit())
-    host = "127.0.0.1" if host == "localhost" else "0.0.0.0" if is_a_name else host
-    return sockets.address_of((host, place[1]))
+def _listen_address(host: str, port: int) -> str:
+    """Return the address to listen on, for a service that others reach at this host and port.
+
+    A name may lead elsewhere on its own host, so a named host listens on all its addresses.
+    """
+    is_an_ip_address = ":" in host or host.replace(".", "").isdigit()
+    if host == "localhost":
+        host = "127.0.0.1"
+    elif not is_an_ip_address:
+        host = "0.0.0.0"
+    return sockets.address_of((host, port))
 
 
-def _folder_of(top: Path, place: Place, usual_port: int) -> Path:
-    """Several of a kind on one host, which only loopback has, each get their own."""
-    is_one_of_several = is_loopback(place[0]) and place[1] != usual_port
-    return top / "hosts" / (f"{place[0]}-{place[1]}" if is_one_of_several else place[0])
+def _host_folder(cluster_dir: Path, host: str, port: int, default_port: int) -> Path:
+    """Return a host's folder. Loopback can have several services of a kind, one in each folder."""
+    is_one_of_several = is_loopback(host) and port != default_port
+    return cluster_dir / "hosts" / (f"{host}-{port}" if is_one_of_several else host)
 
 
-def _add_etcd(top: Path, place: Place, members: list[Place]) -> Path:
-    """Its peers use the next port. The paths are relative, for it to run in that folder."""
+def _etcd_url(host: str, port: int) -> str:
+    return "https://" + sockets.address_of((host, port))
 
-    def url(address: Place, step: int = 0, *, bound: bool = False) -> str:
-        return "https://" + (_bound if bound else sockets.address_of)(
-            (address[0], address[1] + step)
-        )
 
-    folder, names = (
-        _folder_of(top, place, ETCD_PORT),
-        {x: f"dsec-{n}" for n, x in enumerate(members)},
-    )
-    _write(folder / "etcd.pem", b"".join(certify(top / "etcd-ca.pem", "etcd", place[0])))
-    shutil.copy(top / "etcd-ca.pem", folder)
-    security = dict.fromkeys(("cert-file", "key-file"), "etcd.pem")
-    security |= {"trusted-ca-file": "etcd-ca.pem", "client-cert-auth": True}  # type: ignore[dict-item]
+def _add_etcd_member(cluster_dir: Path, member: HostPort, members: list[HostPort]) -> Path:
+    """Give a member of etcd new keys, and settings if it has none. Return its folder.
+
+    The members talk to each other on the port after their clients'. The paths in the settings are
+    relative, so etcd has to run in that folder.
+    """
+    host, port = member
+    folder = _host_folder(cluster_dir, host, port, ETCD_PORT)
+    _write_certificate(folder / "etcd.pem", cluster_dir / "etcd-ca.pem", "etcd", host)
+    shutil.copy(cluster_dir / "etcd-ca.pem", folder)
+    names = {each: f"dsec-{number}" for number, each in enumerate(members)}
+    peers = [
+        f"{name}={_etcd_url(peer_host, peer_port + 1)}"
+        for (peer_host, peer_port), name in names.items()
+    ]
+    security = {
+        "cert-file": "etcd.pem",
+        "key-file": "etcd.pem",
+        "trusted-ca-file": "etcd-ca.pem",
+        "client-cert-auth": True,
+    }
     settings = {
-        "name": names[place],
+        "name": names[member],
         "data-dir": "/var/lib/dsec-etcd",
-        "listen-client-urls": url(place, bound=True),
-        "advertise-client-urls": url(place),
-        "listen-peer-urls": url(place, 1, bound=True),
-        "initial-advertise-peer-urls": url(place, 1),
-        "initial-cluster": ",".join(f"{name}={url(each, 1)}" for each, name in names.items()),
+        "listen-client-urls": "https://" + _listen_address(host, port),
+        "advertise-client-urls": _etcd_url(host, port),
+        "listen-peer-urls": "https://" + _listen_address(host, port + 1),
+        "initial-advertise-peer-urls": _etcd_url(host, port + 1),
+        "initial-cluster": ",".join(peers),
         "client-transport-security": security,
         "peer-transport-security": security,
         "enable-grpc-gateway": True,
@@ -124,95 +154,130 @@ def _add_etcd(top: Path, place: Place, members: list[Place]) -> Path:
     return folder
 
 
-def add_hosts(top: Path, coordinators: Sequence[str], nodes: Sequence[str]) -> list[Path]:
-    """Gives their folders. A coordinator that is new is on the lists of later nodes."""
-    new, hosts, folders = _places(coordinators, COORDINATOR_PORT), _places(nodes, NODE_PORT), []
-    serial = _take_serial(top)
-    cluster = read_description(top)
-    known = cluster["coordinators"] = [
-        *dict.fromkeys([*cluster["coordinators"], *map(sockets.address_of, new)])
-    ]
-    for place in new:
-        folders.append(folder := _folder_of(top, place, COORDINATOR_PORT))
-        _write(
-            folder / "coordinator.pem",
-            b"".join(certify(top / "ca.pem", tls.COORDINATOR, place[0], serial=serial)),
-        )
-        _write(
-            folder / "etcd-client.pem",
-            b"".join(certify(top / "etcd-ca.pem", tls.COORDINATOR, place[0])),
-        )
-        shutil.copy(top / "etcd-ca.pem", folder)
-        fields = {"listen": _bound(place), "etcd": cluster["etcd"], "first": cluster["first"]}
-        _write_json(folder / "coordinator.json", **fields)
-    for place in hosts:
-        folders.append(folder := _folder_of(top, place, NODE_PORT))
-        _write(
-            folder / "node.pem",
-            b"".join(certify(top / "ca.pem", tls.NODE, place[0], serial=serial)),
-        )
-        address = sockets.address_of(place)
-        _write_json(folder / "node.json", address=address, listen=_bound(place), coordinators=known)
+def _add_coordinator(
+    cluster_dir: Path, address: HostPort, cluster: dict[str, Any], serial: int
+) -> Path:
+    host, port = address
+    folder = _host_folder(cluster_dir, host, port, COORDINATOR_PORT)
+    etcd_authority = cluster_dir / "etcd-ca.pem"
+    _write_certificate(
+        folder / "coordinator.pem", cluster_dir / "ca.pem", tls.COORDINATOR, host, serial
+    )
+    _write_certificate(folder / "etcd-client.pem", etcd_authority, tls.COORDINATOR, host)
+    shutil.copy(etcd_authority, folder)
+    settings = {
+        "listen": _listen_address(host, port),
+        "etcd": cluster["etcd"],
+        "first": cluster["first"],
+    }
+    _write_json(folder / "coordinator.json", settings)
+    return folder
+
+
+def _add_node(cluster_dir: Path, address: HostPort, cluster: dict[str, Any], serial: int) -> Path:
+    host, port = address
+    folder = _host_folder(cluster_dir, host, port, NODE_PORT)
+    _write_certificate(folder / "node.pem", cluster_dir / "ca.pem", tls.NODE, host, serial)
+    settings = {
+        "address": sockets.address_of(address),
+        "listen": _listen_address(host, port),
+        "coordinators": cluster["coordinators"],
+    }
+    _write_json(folder / "node.json", settings)
+    return folder
+
+
+def add_hosts(cluster_dir: Path, coordinators: Sequence[str], nodes: Sequence[str]) -> list[Path]:
+    """Make a folder with new keys for each coordinator and each node, and return the folders.
+
+    A new coordinator is listed only in the settings of nodes that are added with it or later.
+    """
+    new_coordinators = _parse_addresses(coordinators, COORDINATOR_PORT)
+    new_nodes = _parse_addresses(nodes, NODE_PORT)
+    serial = _next_serial(cluster_dir)
+    cluster = read_description(cluster_dir)
+    for address in map(sockets.address_of, new_coordinators):
+        if address not in cluster["coordinators"]:
+            cluster["coordinators"].append(address)
+    folders = [_add_coordinator(cluster_dir, each, cluster, serial) for each in new_coordinators]
+    folders += [_add_node(cluster_dir, each, cluster, serial) for each in new_nodes]
     for folder in folders:
-        shutil.copy(top / "ca.pem", folder)
-        if (top / revocations.FILE_NAME).exists():
-            shutil.copy(top / revocations.FILE_NAME, folder)
-    _write_json(top / "cluster.json", **cluster)
+        shutil.copy(cluster_dir / "ca.pem", folder)
+        if (cluster_dir / revocations.FILE_NAME).exists():
+            shutil.copy(cluster_dir / revocations.FILE_NAME, folder)
+    _write_json(cluster_dir / "cluster.json", cluster)
     return folders
 
 
-def revoke_host(top: Path, host: str) -> tuple[Revocation, list[Path]]:
+def _nodes_on(cluster_dir: Path, host: str) -> list[str]:
+    """Return the addresses of the nodes on a host, from their folders."""
+    files = sorted(cluster_dir.glob("hosts/*/node.json"))
+    addresses = [json.loads(file.read_text())["address"] for file in files]
+    return [address for address in addresses if sockets.place_of(address)[0] == host]
+
+
+def revoke_host(cluster_dir: Path, host: str) -> tuple[Revocation, list[Path]]:
     """Sign a revocation of all that the host has been given, and give its folder new keys.
 
-    etcd knows nothing of revocations. So if the host had a key to etcd, etcd gets a new authority,
-    and every host that uses etcd gets new keys too. It returns all the folders that have changed.
+    Return the revocation, and all the folders that have changed. etcd knows nothing of
+    revocations. So if the host had a key to etcd, etcd gets a new authority, and every host that
+    uses etcd gets new keys too.
     """
-    cluster = read_description(top)
-    described = (json.loads(file.read_text()) for file in sorted(top.glob("hosts/*/node.json")))
-    nodes = [x["address"] for x in described if sockets.place_of(x["address"])[0] == host]
-    members = _places(cluster["etcd"], ETCD_PORT)
-    coordinators = _places(cluster["coordinators"], COORDINATOR_PORT)
+    cluster = read_description(cluster_dir)
+    nodes = _nodes_on(cluster_dir, host)
+    members = _parse_addresses(cluster["etcd"], ETCD_PORT)
+    coordinators = _parse_addresses(cluster["coordinators"], COORDINATOR_PORT)
     has_key_to_etcd = any(name == host for name, _ in members + coordinators)
     if not nodes and not has_key_to_etcd:
         raise NotFound(
-            f"{top} has no host {host[:64]!r}. If a node's folder has been removed from hosts/, "
-            "make it again with `dsecctl cluster add` first"
+            f"{cluster_dir} has no host {host[:64]!r}. If a node's folder has been removed from "
+            "hosts/, make it again with `dsecctl cluster add` first"
         )
-    known = Revocations(top / "ca.pem")
-    known.load(top / revocations.FILE_NAME)
-    known.add(revocation := Revocation.signed(key_of(top / "ca.pem"), host, _take_serial(top)))
-    revocations.write(top / revocations.FILE_NAME, known.by_host.values())
+    known = Revocations(cluster_dir / "ca.pem")
+    known.load(cluster_dir / revocations.FILE_NAME)
+    revocation = Revocation.signed(key_of(cluster_dir / "ca.pem"), host, _next_serial(cluster_dir))
+    known.add(revocation)
+    revocations.write(cluster_dir / revocations.FILE_NAME, known.by_host.values())
     if not has_key_to_etcd:
-        return revocation, add_hosts(top, [], nodes)
-    _make_authority(top, "etcd-ca")
-    folders = [_add_etcd(top, each, members) for each in members]
-    return revocation, folders + add_hosts(top, cluster["coordinators"], nodes)
+        return revocation, add_hosts(cluster_dir, [], nodes)
+    _make_authority(cluster_dir, "etcd-ca")
+    folders = [_add_etcd_member(cluster_dir, member, members) for member in members]
+    return revocation, folders + add_hosts(cluster_dir, cluster["coordinators"], nodes)
 
 
-def found(
-    top: Path, coordinators: Sequence[str], nodes: Sequence[str], etcd: Sequence[str]
+def create_cluster(
+    cluster_dir: Path, coordinators: Sequence[str], nodes: Sequence[str], etcd: Sequence[str]
 ) -> tuple[list[Path], dict[str, str]]:
-    """Gives the folders of etcd, coordinators and nodes in turn, and a client's variables."""
-    members = _places(etcd, ETCD_PORT)
-    addresses = ",".join(map(sockets.address_of, _places(coordinators, COORDINATOR_PORT)))
-    _places(nodes, NODE_PORT)
-    if top.exists() and any(top.iterdir()):
-        raise AlreadyExists(f"{top} is not empty")
-    top.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for name in ("ca", "etcd-ca"):
-        _make_authority(top, name)
+    """Fill an empty folder for a new cluster. Return the hosts' folders and a client's variables.
+
+    The folders are those of etcd's members, the coordinators and the nodes, in that order.
+    """
+    members = _parse_addresses(etcd, ETCD_PORT)
+    addresses = map(sockets.address_of, _parse_addresses(coordinators, COORDINATOR_PORT))
+    _parse_addresses(nodes, NODE_PORT)  # A bad address is refused before anything is written.
+    if cluster_dir.exists() and any(cluster_dir.iterdir()):
+        raise AlreadyExists(f"{cluster_dir} is not empty")
+    cluster_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _make_authority(cluster_dir, "ca")
+    _make_authority(cluster_dir, "etcd-ca")
     secret = identity.new_secret()
-    fields = {"etcd": [*map(sockets.address_of, members)], "first": identity.first_records(secret)}
-    _write_json(top / "cluster.json", coordinators=[], **fields)
-    folders = [_add_etcd(top, each, members) for each in members] + add_hosts(
-        top, coordinators, nodes
-    )
-    variables = {"DSEC_ADDRESS": f"tls://{addresses}", "DSEC_TOKEN": secret}
-    write_variables(
-        top / "client.env", variables := variables | {"DSEC_CA_FILE": f"{top.absolute()}/ca.pem"}
-    )
+    description = {
+        "coordinators": [],
+        "etcd": [sockets.address_of(member) for member in members],
+        "first": identity.first_records(secret),
+    }
+    _write_json(cluster_dir / "cluster.json", description)
+    folders = [_add_etcd_member(cluster_dir, member, members) for member in members]
+    folders += add_hosts(cluster_dir, coordinators, nodes)
+    variables = {
+        "DSEC_ADDRESS": "tls://" + ",".join(addresses),
+        "DSEC_TOKEN": secret,
+        "DSEC_CA_FILE": f"{cluster_dir.absolute()}/ca.pem",
+    }
+    write_variables(cluster_dir / "client.env", variables)
     return folders, variables
 
 
 def write_variables(path: Path, variables: dict[str, str]) -> None:
+    """Write a file of NAME=VALUE lines that only its owner can read."""
     _write(path, "".join(f"{name}={value}\n" for name, value in variables.items()))

@@ -1,18 +1,21 @@
-"""One connection to the coordinator: a client with a token, or a node or an operator with a key."""
+"""Serves one connection that a coordinator has accepted.
 
-import contextlib
+The other end is a client with a token, a node that announces itself, or an operator. The last two
+prove who they are with a certificate.
+"""
+
 import logging
 import math
 import time
 from collections import OrderedDict
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import trio
 
 from dsec.cluster import membership, recovery, routing
-from dsec.cluster.identity import Holder
-from dsec.cluster.peer import Peer, check_input, unpack
-from dsec.cluster.route import Request, Route
+from dsec.cluster.identity import Principal
+from dsec.cluster.peer import Peer, check_data_frame, unpack
+from dsec.cluster.route import MAX_PACKED_REQUEST_BYTES, Request, Route
 from dsec.cluster.upstream import Upstream
 from dsec.cluster.view import View
 from libdsec import tls, wire
@@ -29,135 +32,177 @@ log = logging.getLogger("dsec.coordinator")
 
 R = TypeVar("R", bound=Route)
 
-MAX_CALLS, MAX_REQUEST_BYTES, MAX_BACKLOG_BYTES = 1 << 16, 1 << 30, 128 << 20
-GREETING_TIMEOUT_S = 10
-_MOST_UNDOS = 1 << 15
-_MOST_HELLO_BYTES = 4096
-_NEWS_WITHIN_S = 0.5  # a token that another worker has just made
+MAX_CALLS = 1 << 16
+MAX_REQUEST_BYTES = 1 << 30
+"""The limit on the total size of a connection's requests in flight."""
+MAX_BACKLOG_BYTES = 128 << 20
+"""How much may be waiting for a client to read it."""
+HELLO_TIMEOUT_S = 10
+_MAX_UNDOS = 1 << 15
+_MAX_HELLO_BYTES = 4096
+_MAX_DATA_BYTES = wire.CHUNK_BYTES + 16
+_MAX_CONTROL_BYTES = 64
+_NEW_TOKEN_TIMEOUT_S = 0.5
+"""How long an unknown token is waited for, since another worker may have only just made it."""
 
 
 class Client:
+    """One accepted connection, with its token and the routes of its calls in flight.
+
+    The worker calls `serve`. The routes use the part that `route.RouteClient` describes.
+    """
+
     def __init__(self, peer: Peer, view: View, role: str | None, name: str | None) -> None:
-        """`role` and `name` are those in its certificate, if it has one."""
-        self.peer, self.view, self.secret = peer, view, ""
+        """`role` and `name` are those in the other end's certificate, if it has one."""
+        self.peer = peer
+        self.view = view
+        self.secret = ""
         self.written_to = peer
-        """It is read no faster than that one takes what it sends."""
-        self.is_greeted = False
+        self.is_authenticated = False
         self._node_name = name if role == tls.NODE else None
         self._is_operator = role == tls.OPERATOR
-        self._token_error: Unauthorized | None = None
-        """Set once its token has ended. The connection is then cut, as soon as it has no calls."""
         self._routes: dict[int, Route] = {}
+        self._request_bytes = 0
         self._undos: OrderedDict[int, tuple[Upstream, int]] = OrderedDict()
-        self._bytes = 0
-        self._holder: Holder | None = None
-        self._checked_under = view.rights_changed
-        self._early: list[tuple[int, int, memoryview]] = []
+        self._principal: Principal | None = None
+        self._principal_is_stale = view.rights_changed
+        """An event that is set when any token or project changes after `_principal` was made."""
+        self._token_error: Unauthorized | None = None
+        """Set once the token has ended. The connection is then cut, as soon as it has no calls."""
+        self._queued_frames: list[tuple[int, int, memoryview]] = []
         self._may_return = False
+        """Whether the nodes are to keep the calls when the connection ends."""
 
     def add(self, route: R) -> R:
         self._routes[route.number] = route
-        self._bytes += route.size
+        self._request_bytes += route.size
         return route
 
     def forget(self, route: Route) -> None:
         if self._routes.pop(route.number, None):
-            self._bytes -= route.size
-            self._cut_if_unauthorized()
-
-    def _cut_if_unauthorized(self) -> None:
-        if self._token_error and not self._routes:
-            self.peer.send(wire.ERROR, 0, error_to_wire(self._token_error))
-            self.peer.close()
-
-    def hang_up(self) -> None:
-        """End the connection, and leave its calls for the client to take up again."""
-        self._may_return = True
-        self.peer.close()
+            self._request_bytes -= route.size
+            self._close_if_unauthorized()
 
     def keep_undo(self, number: int, upstream: Upstream, upstream_number: int) -> None:
         self._undos[number] = (upstream, upstream_number)
-        if len(self._undos) > _MOST_UNDOS:
+        if len(self._undos) > _MAX_UNDOS:
             self._undos.popitem(last=False)
 
     def pass_on(self, kind: int, number: int, body: memoryview) -> None:
-        """One that falls far behind is hung up on. Its calls go on, and it takes them up again."""
+        """Send the client a node's frame, and hang up on a client that has fallen far behind."""
         self.peer.pass_on(kind, number, body)
         if self.peer.backlog > MAX_BACKLOG_BYTES:
             self.hang_up()
 
-    def _holder_now(self) -> Holder:
-        holder = self._holder
-        if not holder or self._checked_under.is_set() or holder.expires_at <= time.time():
-            self._holder, self._checked_under = None, self.view.rights_changed
-            self._holder = holder = self.view.directory.holder(self.secret)
-        return holder
+    def hang_up(self) -> None:
+        """Close the connection. Its calls go on, and the client can resume them on another."""
+        self._may_return = True
+        self.peer.close()
 
-    async def _keep_checking(self) -> None:
-        """The connection and its calls in flight end with their token."""
+    def _close_if_unauthorized(self) -> None:
+        if self._token_error and not self._routes:
+            self.peer.send(wire.ERROR, 0, error_to_wire(self._token_error))
+            self.peer.close()
+
+    def _current_principal(self) -> Principal:
+        """Return what the token allows now, or raise Unauthorized. The result is cached."""
+        cached = self._principal
+        if cached and not self._principal_is_stale.is_set() and cached.expires_at > time.time():
+            return cached
+        self._principal = None  # It stays so if the token has ended.
+        self._principal_is_stale = self.view.rights_changed
+        self._principal = self.view.access.authenticate(self.secret)
+        return self._principal
+
+    def _has_a_valid_token(self) -> bool:
+        try:
+            self._current_principal()
+        except Unauthorized:
+            return False
+        return True
+
+    async def _watch_token(self) -> None:
+        """Wait until the token expires or is revoked, and then end the calls and the connection."""
         while True:
             try:
-                left_s = self._holder_now().expires_at - time.time()
+                left_s = self._current_principal().expires_at - time.time()
             except Unauthorized as error:
-                for route in [*self._routes.values()]:
+                for route in list(self._routes.values()):
                     if not route.outlasts_token:
                         self.peer.send(wire.ERROR, route.number, error_to_wire(error))
-                        route.lose_client(may_return=False)
+                        route.on_client_lost(may_return=False)
                 self._token_error = error
-                self._cut_if_unauthorized()
+                self._close_if_unauthorized()
                 self.view.writes.flush()
                 return
             with trio.move_on_after(left_s):
-                await self._checked_under.wait()
+                await self._principal_is_stale.wait()
 
-    def _begin(self, number: int, body: memoryview) -> None:
-        parts = wire.split_request(unpack(body))
+    def _begin_call(self, number: int, body: memoryview) -> None:
+        operation, request_id, arguments, resumed = wire.split_request(unpack(body))
         if number == 0 or number in self._routes:
             raise wire.ProtocolError(f"call number {number} is in use")
         try:
-            if len(self._routes) >= MAX_CALLS or self._bytes + len(body) > MAX_REQUEST_BYTES:
+            total_bytes = self._request_bytes + len(body)
+            if len(self._routes) >= MAX_CALLS or total_bytes > MAX_REQUEST_BYTES:
                 raise NoCapacity(f"a connection may have {MAX_CALLS} requests, or 1 GiB, in flight")
-            if len(body) > wire.MAX_FRAME_BYTES - 16:
+            if len(body) > MAX_PACKED_REQUEST_BYTES:
                 raise InvalidArgument("the request is too large")
-            routing.begin(self, number, Request(*parts, bytes(body), self._holder_now()))
+            principal = self._current_principal()
+            request = Request(operation, request_id, arguments, resumed, bytes(body), principal)
+            routing.begin(self, number, request)
         except DSecError as error:
             if route := self._routes.get(number):
                 route.fail(error)
             else:
                 self.peer.send(wire.ERROR, number, error_to_wire(error))
 
-    def _take(self, kind: int, number: int, body: memoryview) -> None:
-        """A node's connection is shared, so nothing is passed on that it would hang up for."""
+    def _on_frame(self, kind: int, number: int, body: memoryview) -> None:
+        """Begin a call, or hand a frame to its call's route.
+
+        All clients share a node's connection, so nothing is passed on that would make the node
+        hang up.
+        """
         if kind == wire.REQUEST:
-            return self._begin(number, body)
+            self._begin_call(number, body)
+            return
         if kind == wire.DATA:
-            check_input(body)
-        elif kind not in (wire.CREDIT, wire.CANCEL):
-            raise wire.ProtocolError(f"frame kind {kind} is out of place")
+            check_data_frame(body)
+            max_bytes = _MAX_DATA_BYTES
+        elif kind in (wire.CREDIT, wire.CANCEL):
+            unpack(body)  # This raises if the body is malformed.
+            max_bytes = _MAX_CONTROL_BYTES
         else:
-            unpack(body)
-        if len(body) > (wire.CHUNK_BYTES + 16 if kind == wire.DATA else 64):
+            raise wire.ProtocolError(f"frame kind {kind} is out of place")
+        if len(body) > max_bytes:
             raise wire.ProtocolError("a frame is too large for its kind")
         if route := self._routes.get(number):
             route.from_client(kind, body)
-        elif kind == wire.CANCEL and (undo := self._undos.pop(number, None)):
-            undo[0].peer.send(wire.CANCEL, undo[1], None)
-        return None
+        elif kind == wire.CANCEL and number in self._undos:
+            upstream, upstream_number = self._undos.pop(number)
+            upstream.peer.send(wire.CANCEL, upstream_number, None)
 
-    def _keep_early(self, kind: int, number: int, body: memoryview) -> None:
-        self._early.append((kind, number, body))
-        self.peer.most_frame_bytes = wire.MAX_FRAME_BYTES
+    def _queue_frame(self, kind: int, number: int, body: memoryview) -> None:
+        self._queued_frames.append((kind, number, body))
+        self.peer.max_frame_bytes = wire.MAX_FRAME_BYTES  # Only the first frame has to be small.
 
-    async def _next_early(self) -> tuple[int, int, memoryview]:
-        while not self._early:
-            if not await self.peer.read(self._keep_early):
+    async def _next_frame(self) -> tuple[int, int, memoryview]:
+        while not self._queued_frames:
+            if not await self.peer.read(self._queue_frame):
                 raise ConnectionResetError
-        return self._early.pop(0)
+        return self._queued_frames.pop(0)
 
-    async def _greet(self) -> None:
-        self.peer.most_frame_bytes = _MOST_HELLO_BYTES
-        self.peer.read_early(self._keep_early)
-        kind, _, body = await self._next_early()
+    async def _next_request(self) -> tuple[int, str, dict[str, Any]]:
+        """Return the call number, the operation and the arguments of the next request."""
+        _, number, body = await self._next_frame()
+        operation, _, arguments, _ = wire.split_request(unpack(body))
+        return number, operation, arguments
+
+    async def _exchange_hellos(self) -> None:
+        """Read the HELLO, check its token unless a certificate stands in for it, and answer."""
+        self.peer.max_frame_bytes = _MAX_HELLO_BYTES
+        self.peer.read_buffered(self._queue_frame)
+        kind, _, body = await self._next_frame()
         match kind, unpack(body):
             case wire.HELLO, {"versions": list(versions), **rest}:
                 if wire.VERSION not in versions:
@@ -168,22 +213,16 @@ class Client:
             case _:
                 raise wire.ProtocolError("the first frame must be HELLO")
         if not (self._node_name or self._is_operator):
-            with trio.move_on_after(_NEWS_WITHIN_S if self.secret else 0):
-                while not self._is_known():
+            with trio.move_on_after(_NEW_TOKEN_TIMEOUT_S if self.secret else 0):
+                while not self._has_a_valid_token():
                     await self.view.rights_changed.wait()
-            self._holder_now()
-        self.is_greeted = True
+            self._current_principal()  # This raises if the token is still not valid.
+        self.is_authenticated = True
         self.peer.send(wire.HELLO, 0, {"version": wire.VERSION})
 
-    def _is_known(self) -> bool:
-        with contextlib.suppress(Unauthorized):
-            return bool(self._holder_now())
-        return False
-
-    async def _hear_announcements(self, name: str) -> None:
+    async def _serve_node(self, name: str) -> None:
         while True:
-            _, number, body = await self._next_early()
-            operation, _, arguments, _ = wire.split_request(unpack(body))
+            number, operation, arguments = await self._next_request()
             if operation != "announce":
                 raise Unauthorized("a node's certificate is only for announcing it")
             await membership.announce(self.view, name, arguments)
@@ -192,8 +231,7 @@ class Client:
 
     async def _serve_operator(self) -> None:
         while True:
-            _, number, body = await self._next_early()
-            operation, _, arguments, _ = wire.split_request(unpack(body))
+            number, operation, arguments = await self._next_request()
             if operation not in recovery.OPERATIONS:
                 raise Unsupported(f"this coordinator has no operation {operation[:64]!r} for a key")
             log.info("operator's request", extra={"operation": operation})
@@ -201,44 +239,52 @@ class Client:
             self.peer.send(wire.REPLY, number, reply)
             self.view.writes.flush()
 
-    async def _pass_on_all(self) -> None:
-        while self._early:
-            self._take(*self._early.pop(0))
+    async def _serve_calls(self) -> None:
+        while self._queued_frames:
+            kind, number, body = self._queued_frames.pop(0)
+            self._on_frame(kind, number, body)
         self.view.writes.flush()
-        while await self.peer.read(self._take):
+        while await self.peer.read(self._on_frame):
             if self.written_to.backlog or self.peer.backlog > MAX_BACKLOG_BYTES // 2:
                 await self.written_to.drain()
             if self.peer.backlog > MAX_BACKLOG_BYTES:
                 raise wire.ProtocolError("it goes on asking, and reads no answers")
 
-    async def serve(self, greeting: trio.CancelScope) -> None:
-        """`greeting` is the caller's, and has a deadline until the client has shown its token."""
-        refusal: DSecError | None = None
-        checking = trio.CancelScope()
+    async def serve(self, hello_scope: trio.CancelScope) -> None:
+        """Serve the connection until it ends, and close it.
 
-        async def keep_checking() -> None:
-            with checking:
-                await self._keep_checking()
+        The caller runs this in `hello_scope`, whose deadline is lifted once the other end has
+        been authenticated.
+        """
+        refusal: DSecError | None = None
+        token_scope = trio.CancelScope()
+
+        async def watch_token() -> None:
+            with token_scope:
+                await self._watch_token()
 
         try:
-            await self._greet()
-            greeting.deadline = math.inf
+            await self._exchange_hellos()
+            hello_scope.deadline = math.inf
             if self._node_name:
-                await self._hear_announcements(self._node_name)
-            if self._is_operator:
+                await self._serve_node(self._node_name)
+            elif self._is_operator:
                 await self._serve_operator()
-            self.view.nursery.start_soon(keep_checking)
-            await self._pass_on_all()
+            else:
+                self.view.nursery.start_soon(watch_token)
+                await self._serve_calls()
         except wire.ProtocolError as error:
             refusal = InvalidArgument(f"protocol error: {error}")
         except DSecError as error:
             refusal = error
-        except OSError as error:
-            self._may_return |= isinstance(error, TimeoutError)  # its link, and not it, has gone
+        except TimeoutError:  # The network has failed, and the client may still be there.
+            self._may_return = True
+        except OSError:
+            pass
         finally:
-            checking.cancel()
-            for route in [*self._routes.values()]:
-                route.lose_client(may_return=self._may_return)
+            token_scope.cancel()
+            for route in list(self._routes.values()):
+                route.on_client_lost(may_return=self._may_return)
             if refusal:
                 self.peer.send(wire.ERROR, 0, error_to_wire(refusal))
             self.peer.close()

@@ -1,319 +1,314 @@
-"""A call that makes sandboxes, from its quota and its claim to a node that takes it.
+"""The route of a create, a restore or a rollout's start: from the request to a node that takes it.
 
-It is driven by callbacks, since a task for each create would cost more than all the rest.
+`CreateRoute` is a state machine that is driven by callbacks, because a task for each create would
+cost more than all the rest of placing it. Only the rare states that have to wait run in a task.
 """
 
-import itertools
 import math
 import random
-from collections.abc import Callable
 from typing import Any
 
 import msgpack
 import trio
 
-from dsec.cluster import fan_out
-from dsec.cluster.claims import Claim, Standing, digest_of
-from dsec.cluster.placement import Needs
-from dsec.cluster.quotas import Amounts, lineage
-from dsec.cluster.route import Request, Route, RouteClient
+from dsec.cluster import create_arguments, fan_out
+from dsec.cluster.charging import ChargedRoute
+from dsec.cluster.claims import Claim, digest_of
+from dsec.cluster.create_arguments import MAX_NAME_LENGTH, number_or
+from dsec.cluster.route import Request, RouteClient
+from dsec.cluster.upstream import NO_REQUEST_ID
 from dsec.cluster.view import FORGOTTEN
-from dsec.cluster.watcher import SETTLING_S, TIMEOUT_S, Charge, Member
-from libdsec import checks, memory_limits, wire
-from libdsec.errors import NODE_IS_FULL, DSecError, InvalidArgument, NoCapacity, Unsupported, again
+from dsec.cluster.watcher import RETURN_TIMEOUT_S, WatchedNode
+from libdsec import wire
+from libdsec.errors import NODE_IS_FULL, DSecError, NoCapacity, Unsupported, again
 
-_MOST_REFUSALS = 4
-
-
-def parts_of(request: Request) -> list[dict[str, Any]]:
-    """The arguments of each sandbox that it makes, as far as it has them."""
-    if request.operation == "restore":
-        return []
-    if not isinstance(args := request.arguments.get("args"), dict):
-        raise InvalidArgument("args must be a map")
-    if request.operation != "start_rollout":
-        return [args]
-    return [part for name in ("worker", "sandbox") if isinstance(part := args.get(name), dict)]
+_MAX_REFUSALS = 4
+_REFUSALS = ("NoCapacity", "Unsupported")
+"""A node that answers with one of these errors has made nothing, and has no such key."""
 
 
-def needs_of(project: str, parts: list[dict[str, Any]]) -> Needs:
-    backends, gpus, labels, memory_mb = [], 0, dict[str, str](), 0
-    for part in parts:
-        backends.append(checks.text("backend", part.get("backend", "container"), 64))
-        if part.get("gpus"):
-            gpus = max(gpus, checks.integer("gpus", part["gpus"], 0, 1 << 16))
-        if part.get("memory_limit_mb") is not None:
-            memory_mb = max(memory_mb, memory_limits.checked(part["memory_limit_mb"]))
-        if part.get("node_labels"):
-            labels |= checks.text_map("node_labels", part["node_labels"], 64, 1024)
-    return Needs(project, (*backends,) or ("microvm",), gpus, (*labels.items(),), memory_mb)
+class CreateRoute(ChargedRoute):
+    """A call that makes sandboxes on a node that the coordinator has yet to choose.
 
+    The call passes through the states below, and the methods are in the same order. A method that
+    is named `_on_...` is a callback of `Claims`. A plain create, which has no key and no group and
+    is not a repeat, skips all but the states 1, 4, 6 and 7.
 
-def _size(value: object, usual: float) -> float:
-    """The node refuses what is no size."""
-    return value if isinstance(value, int | float) and 0 <= value < 1e12 else usual
+    1. Check the quota (`start`). If the call seems not to fit, wait for fresh reports first.
+    2. Look for an earlier attempt (`_find_claim`), if the call has a key or is a repeat. If a
+       claim is found, put it again, and go to 7.
+    3. Look for the group's node (`_find_group_claim`), if the call has a group. If a claim is
+       found, go to 6.
+    4. Choose a node (`_choose_node`). This may first have to ask the overflow pools for the images
+       (`_ask_overflow_pools`), or wait until some node is eligible (`_wait_for_a_node`).
+    5. Claim that node for the group (`_claim_for_group`), if the call has a group.
+    6. Claim the node for the call (`_claim`).
+    7. Send the call to the node that the winning claim names (`_on_claim_won`). If another attempt
+       won a race in 5 or 6, that is not the node that was chosen in 4.
+    8. Relay the node's answer (`from_node`). If the node refuses, and another may do better, go
+       back to 4 as the next attempt. A group moves only if it has no sandbox on that node.
 
+    The call can end in any state, as when its client cancels it. Callbacks still arrive after
+    that, so the states that would start something check `is_over`.
+    """
 
-def _amounts_of(parts: list[dict[str, Any]]) -> Amounts:
-    cores = memory = 0.0
-    for part in parts:
-        cores += _size(part.get("cpu_cores_limit"), 0)
-        memory += _size(part.get("memory_limit_mb"), memory_limits.SANDBOX_DEFAULT_MB)
-    return (len(parts) or 1, cores, memory, len(parts) or 1)
-
-
-class Charged(Route):
-    """The node judges the quota, since only it knows whether the call has been done already."""
-
-    amounts: Amounts
-    _charge: Charge | None = None
-    _charged: Member | None = None
-    headroom: list[float] | None = None
-
-    def fits_quota(self) -> bool:
-        left = self.headroom = self.view.quotas.headroom(self.request.holder.project)
-        return not left or all(has + 1e-6 >= x for has, x in zip(left, self.amounts, strict=True))
-
-    def charge(self, member: Member) -> None:
-        self.discharge()
-        if self.fits_quota():
-            self._charge, self._charged = Charge(self.request.holder.project, self.amounts), member
-            self.view.watcher.charge(member, self._charge)
-
-    def discharge(self) -> None:
-        if self._charge and self._charged:
-            self.view.watcher.discharge(self._charged, self._charge)
-        self._charge = self._charged = None
-
-    def when_sized(self, start: Callable[[], None]) -> None:
-        """For a call whose size only its node knows. Under a quota, those take turns."""
-
-        async def in_turn() -> None:
-            async with self.view.unsized_turns[lineage(project)[-2:][0]]:
-                await self.view.watcher.refresh()
-                start()
-                self.view.writes.flush()
-                await trio.sleep_forever()
-
-        left = self.view.quotas.headroom(project := self.request.holder.project)
-        self.go_on_with(in_turn) if left else start()
-
-    def send_to(self, member: Member, may_refuse: bool, claim: Claim | None, packed: bytes) -> None:
-        if member is not self._charged:
-            self.charge(member)
-        preface = (self.request.holder.project, self.headroom, may_refuse, claim)
-        self.forward(member, preface, packed)
-        if self._charge:
-            self._charge.counted_from = trio.current_time() + SETTLING_S
-
-    def from_node(self, kind: int, body: memoryview) -> None:
-        if kind == wire.REPLY and self._charge:
-            self._charge.counted_from, self._charge = -math.inf, None  # any later report has it
-        super().from_node(kind, body)
-
-    def close(self) -> None:
-        self.discharge()
-        super().close()
-
-
-class Forking(Charged):
     def __init__(self, client: RouteClient, number: int, request: Request) -> None:
         super().__init__(client, number, request)
-        count = _size(request.arguments.get("count"), 0)
-        self.amounts = (count, 0, 0, count)
+        project = request.principal.project
+        self._sandboxes = sandboxes = create_arguments.run_args_of(request)
+        self._requirements = create_arguments.requirements_of(project, sandboxes)
+        self._image = create_arguments.container_image_of(sandboxes)
+        self.amounts = create_arguments.amounts_of(sandboxes)
 
-    def go_to(self, member: Member, packed: bytes) -> None:
-        self.when_sized(lambda: self.send_to(member, False, None, packed))
+        args = request.arguments["args"] if sandboxes else {}
+        job = args.get("job")
+        self._job = job if isinstance(job, str) else None
+        key = args.get("key")
+        self._has_key = isinstance(key, str)
+        if self._has_key:
+            self._digest = digest_of(project, request.operation, self._job, key)
+        else:
+            self._digest = digest_of(project, request.id)
+        self._attempt = 0
 
+        self._group = create_arguments.group_of(sandboxes)
+        self._group_digest: bytes | None = None
+        if self._group is not None:
+            self._group_digest = digest_of(project, "group", self._job, self._group)
+        self._group_attempt = 0
 
-class Creating(Charged):
-    def __init__(self, client: RouteClient, number: int, request: Request) -> None:
-        super().__init__(client, number, request)
-        project, parts = request.holder.project, parts_of(request)
-        args = request.arguments["args"] if parts else {}
-        self._needs, self.amounts = needs_of(project, parts), _amounts_of(parts)
-        image = parts and parts[-1].get("container_image")
-        self._parts, self._image = parts, image[:1024] if isinstance(image, str) else ""
-        job, key = args.get("job"), args.get("key")
-        self._is_keyed = isinstance(key, str)
-        job = job if isinstance(job, str) else None
-        self._digest = digest_of(
-            project, *((request.operation, job, key) if self._is_keyed else (request.id,))
-        )
-        group = next((x["group"] for x in parts if isinstance(x.get("group"), str)), None)
-        self._group = None if group is None else digest_of(project, "group", job, group)
-        self._group_name = (project, job and job[:1024], group and group[:1024])
-        self._attempt, self._group_attempt, self._refused = 0, 0, set[Member]()
-        self._unable: set[Member] = set()
-        """Those that have refused for more than being full."""
-        self._may_refuse = self._is_placing = self._is_cancelled = False
-        self._doubt: DSecError | None = None
+        self._refused_by: set[WatchedNode] = set()
+        self._unsuitable: set[WatchedNode] = set()
+        """The nodes that have refused for another reason than being full."""
+        self._may_refuse = False
+        """Whether a full node is to refuse the call. Otherwise the call waits in its queue."""
+        self._search_error: DSecError | None = None
         """Set if nodes that are down may have a later claim than the one that was found."""
-        self._pools: list[str] | None = None
-        self._began = trio.current_time()
+        self._overflow_pools: list[str] | None = None
+        """The pools whose stores have the call's images, or None until they have been asked."""
+        self._is_placing = False
+        self._is_cancelled = False
+        self._started_at = trio.current_time()
+
+    # 1. Check the quota.
 
     def start(self) -> None:
-        self._set_placing(True)
-        if not self._parts:
-            self.when_sized(self._look)
+        self._is_placing = True
+        self.view.creates_being_placed += 1
+        if not self._sandboxes:
+            self.start_unsized(self._find_claim)
         elif not self.fits_quota():
-            self.go_on_with(self._start_after_a_refresh)
+            self.start_task(self._refresh_usage)
         else:
-            self._look()
+            self._find_claim()
 
-    async def _start_after_a_refresh(self) -> None:
+    async def _refresh_usage(self) -> None:
+        """Get fresh reports, so that sandboxes which have just ended do not fail the call."""
         await self.view.watcher.refresh()
-        self._look()
+        self._find_claim()
 
-    def _set_placing(self, is_placing: bool) -> None:
-        self.view.placing += is_placing - self._is_placing
-        self._is_placing = is_placing
+    # 2. Look for an earlier attempt.
 
-    def _look(self) -> None:
-        if self._is_keyed or self.request.resumed:
-            self.view.claims.find(self._digest, self._found, is_lasting=self._is_keyed)
+    def _find_claim(self) -> None:
+        if self._has_key or self.request.resumed:
+            self.view.claims.find(self._digest, self._on_claim_search, is_lasting=self._has_key)
         else:
-            self._place()
+            self._find_group_claim()
 
-    def _holds(self, stands: Standing | None) -> bool:
-        return stands is not None and FORGOTTEN + stands[0] not in self.view.etcd.records
-
-    def _found(self, stands: Standing | None, doubt: DSecError | None) -> None:
-        if stands and self._holds(stands):
-            self._may_refuse, self._doubt = not self._group, doubt
-            # Its first try may have ended before the claim had all its copies.
-            self.view.claims.put((self._digest, *stands, self._is_keyed), self._go, self.fail)
-        elif doubt:
-            self.fail(doubt)
+    def _on_claim_search(self, claim: Claim | None, search_error: DSecError | None) -> None:
+        if claim and not self._names_a_forgotten_node(claim):
+            self._may_refuse = not self._group_digest
+            self._search_error = search_error
+            # The earlier attempt may have ended before its claim had all its copies.
+            self.view.claims.put(claim, self._on_claim_won, self.fail)
+        elif search_error:
+            self.fail(search_error)
         else:
-            self._attempt = stands[1] + 1 if stands else 0
-            self._place()
+            self._attempt = claim.attempt + 1 if claim else 0
+            self._find_group_claim()
 
-    def _place(self) -> None:
-        if self._group:
-            self.view.claims.find(self._group, self._found_group, is_lasting=True)
+    def _names_a_forgotten_node(self, claim: Claim) -> bool:
+        return FORGOTTEN + claim.node_id in self.view.etcd.records
+
+    # 3. Look for the group's node.
+
+    def _find_group_claim(self) -> None:
+        if self._group_digest:
+            self.view.claims.find(self._group_digest, self._on_group_search, is_lasting=True)
         else:
-            self._choose()
+            self._choose_node()
 
-    def _found_group(self, stands: Standing | None, doubt: DSecError | None) -> None:
-        """A group stays on its node, unless that has been forgotten."""
-        if stands and self._holds(stands):
-            self._grouped(stands)
-        elif doubt:
-            self.fail(doubt)
+    def _on_group_search(self, claim: Claim | None, search_error: DSecError | None) -> None:
+        if claim and not self._names_a_forgotten_node(claim):
+            self._on_group_claim_won(claim)
+        elif search_error:
+            self.fail(search_error)
         else:
-            self._group_attempt = stands[1] + 1 if stands else 0
-            self._choose()
+            self._group_attempt = claim.attempt + 1 if claim else 0
+            self._choose_node()
 
-    def _names(self) -> tuple[str, ...]:
-        roots = (x.get("container_image") or x.get("disk_image") for x in self._parts)
-        layers = (y for x in self._parts if isinstance(x.get("layers"), list) for y in x["layers"])
-        kernel = ["dsec-kernel"] * ("microvm" in self._needs.backends)
-        names = itertools.islice((*roots, *kernel, *layers), 512)
-        return tuple(each[:1024] if isinstance(each, str) else "" for each in names)
+    # 4. Choose a node.
 
-    async def _ask_the_pools(self) -> None:
-        self._pools = await self.view.overflow.pools_with(self._needs.project, self._names())
-        self._choose()
-
-    def _choose(self) -> None:
+    def _choose_node(self) -> None:
         if self.is_over:
             return
-        placer, needs, member = self.view.placer, self._needs, None
-        is_last = len(self._refused) >= _MOST_REFUSALS
-        if self._parts and not is_last and placer.is_overflowing(needs):
-            if self._pools is None:
-                self.go_on_with(self._ask_the_pools)
-                return
-            for pool in random.sample(self._pools, len(self._pools)):
-                member = member or placer.choose(needs, self._image, pool, self._refused)
-        if not member and not is_last:
-            member = placer.choose(needs, self._image, None, self._refused)
-        # Where all have refused, it waits in one's queue.
-        self._may_refuse = bool(member) and not self._group
-        if not (member := member or placer.choose(needs, self._image, None, self._unable)):
-            self.go_on_with(self._wait_for_a_node)
-        elif self._group:
-            self.charge(member)
-            claim = (self._group, member.id, self._group_attempt, True)
-            self.view.claims.put(claim, self._grouped, self.fail)
-        else:
-            self._claim(member)
+        placer = self.view.placer
+        node = None
+        if len(self._refused_by) < _MAX_REFUSALS:
+            if self._sandboxes and placer.is_overflowing(self._requirements):
+                if self._overflow_pools is None:
+                    self.start_task(self._ask_overflow_pools)
+                    return
+                node = self._choose_overflow_node(self._overflow_pools)
+            if not node:
+                node = placer.choose(self._requirements, self._image, exclude=self._refused_by)
+        self._may_refuse = node is not None and not self._group_digest
+        if not node:
+            # Every node has refused, or enough of them. The call will wait in a full one's queue.
+            node = placer.choose(self._requirements, self._image, exclude=self._unsuitable)
 
-    def _grouped(self, stands: Standing) -> None:
-        if member := self.view.watcher.members.get(stands[0]):
-            self._group_attempt = stands[1]
-            self._claim(member)
+        if not node:
+            self.start_task(self._wait_for_a_node)
+        elif self._group_digest:
+            self._claim_for_group(self._group_digest, node)
         else:
-            self._go(None)
+            self._claim(node)
 
-    def _has_a_node(self) -> bool:
-        return any(each not in self._unable for each in self.view.placer.able(self._needs))
+    def _choose_overflow_node(self, pools: list[str]) -> WatchedNode | None:
+        for pool in random.sample(pools, len(pools)):
+            node = self.view.placer.choose(
+                self._requirements, self._image, pool=pool, exclude=self._refused_by
+            )
+            if node:
+                return node
+        return None
+
+    async def _ask_overflow_pools(self) -> None:
+        names = create_arguments.image_names_of(self._sandboxes, self._requirements)
+        project = self._requirements.project
+        self._overflow_pools = await self.view.overflow.pools_with(project, names)
+        self._choose_node()
 
     async def _wait_for_a_node(self) -> None:
-        self._set_placing(False)
-        timeout = _size(self.request.arguments.get("timeout"), math.inf)
-        while not self._has_a_node():
-            self.view.placer.check_memory(self._needs)
-            if self.view.placer.is_hopeless(self._needs):
-                raise Unsupported(f"no node that the project can use has {self._wanted()}")
-            if trio.current_time() > self._began + min(timeout, TIMEOUT_S):
-                raise NoCapacity(f"no node is up and takes sandboxes with {self._wanted()}")
-            await trio.sleep(0.1 + (trio.current_time() - self._began) / 8)
-        self._choose()
+        """Wait for an eligible node, as while a daemon restarts. Raise if none can be expected."""
+        self._stop_placing()
+        placer = self.view.placer
+        deadline = self._started_at + min(self._timeout(), RETURN_TIMEOUT_S)
+        while not self._has_a_suitable_node():
+            placer.check_memory(self._requirements)
+            wanted = self._requirements.describe()
+            if placer.is_unsatisfiable(self._requirements):
+                raise Unsupported(f"no node that the project can use has {wanted}")
+            if trio.current_time() > deadline:
+                raise NoCapacity(f"no node is up and takes sandboxes with {wanted}")
+            await trio.sleep(0.1 + (trio.current_time() - self._started_at) / 8)
+        self._choose_node()
 
-    def _wanted(self) -> str:
-        backend, gpus, labels = self._needs.backends[-1], self._needs.gpus, dict(self._needs.labels)
-        return (
-            f"the backend {backend}" + f", {gpus} GPUs" * bool(gpus) + f", {labels}" * bool(labels)
-        )
+    def _has_a_suitable_node(self) -> bool:
+        eligible = self.view.placer.eligible(self._requirements)
+        return any(node not in self._unsuitable for node in eligible)
 
-    def _claim(self, member: Member) -> None:
+    def _timeout(self) -> float:
+        return number_or(self.request.arguments.get("timeout"), math.inf)
+
+    # 5. Claim the node for the group.
+
+    def _claim_for_group(self, group_digest: bytes, node: WatchedNode) -> None:
+        self.charge(node)
+        claim = Claim(group_digest, node.id, self._group_attempt, is_lasting=True)
+        self.view.claims.put(claim, self._on_group_claim_won, self.fail)
+
+    def _on_group_claim_won(self, winner: Claim) -> None:
+        if node := self.view.watcher.nodes.get(winner.node_id):
+            self._group_attempt = winner.attempt
+            self._claim(node)
+        else:
+            self._ask_client_to_repeat()
+
+    # 6. Claim the node for the call.
+
+    def _claim(self, node: WatchedNode) -> None:
         if not self.is_over:
-            self.charge(member)
-            claim = (self._digest, member.id, self._attempt, self._is_keyed)
-            self.view.claims.put(claim, self._go, self.fail)
+            self.charge(node)
+            claim = Claim(self._digest, node.id, self._attempt, self._has_key)
+            self.view.claims.put(claim, self._on_claim_won, self.fail)
 
-    def _go(self, stands: Standing | None) -> None:
-        self._set_placing(False)
-        if not stands or not (member := self.view.watcher.members.get(stands[0])):
-            self.end(wire.ERROR, again("a node was lost while the sandbox was being placed"))
+    # 7. Send the call.
+
+    def _on_claim_won(self, winner: Claim) -> None:
+        self._stop_placing()
+        node = self.view.watcher.nodes.get(winner.node_id)
+        if not node:
+            self._ask_client_to_repeat()
         elif not self.is_over:
-            self._attempt = stands[1]
-            self.send_to(member, self._may_refuse, (self._digest, *stands, self._is_keyed), b"")
+            self._attempt = winner.attempt
+            self.charge_and_forward(node, may_refuse=self._may_refuse, claim=winner)
 
-    async def _move_group(self, refusal: dict[str, Any]) -> None:
-        assert self.member
-        question = ("has_group", bytes(16), {"group": self._group_name})
-        if (await fan_out.call(self.member, question))[0]:
-            return self.end(wire.ERROR, refusal)
-        self._group_attempt += 1
-        return self._choose()
+    def _ask_client_to_repeat(self) -> None:
+        self.end(wire.ERROR, again("a node was lost while the sandbox was being placed"))
 
-    def from_client(self, kind: int, body: wire.Buffer) -> None:
-        self._is_cancelled |= kind == wire.CANCEL
-        super().from_client(kind, body)
+    # 8. Relay the answer, or try another node.
 
     def from_node(self, kind: int, body: memoryview) -> None:
-        """A node that refuses has made nothing, and has no such key."""
-        may_move = kind == wire.ERROR and not self._is_cancelled
-        if may_move and (error := msgpack.unpackb(body))["type"] in ("NoCapacity", "Unsupported"):
-            assert self.member
-            if self._doubt:  # An earlier try may have gone on from there, to a node that is down.
-                return self.fail(self._doubt)
-            self._refused.add(self.member)
-            if error["message"] != NODE_IS_FULL:
-                self._unable.add(self.member)
-            timeout = _size(self.request.arguments.get("timeout"), math.inf)
-            has_time = trio.current_time() < self._began + timeout or self._may_refuse
-            if has_time and len(self._unable) <= _MOST_REFUSALS and self._has_a_node():
-                self._attempt, self.upstream = self._attempt + 1, None
-                self.discharge()
-                if self._group:
-                    return self.go_on_with(lambda: self._move_group(error))
-                return self._choose()
-        return super().from_node(kind, body)
+        if kind == wire.ERROR and not self._is_cancelled:
+            error = msgpack.unpackb(body)
+            if error["type"] in _REFUSALS:
+                self._on_refusal(error, body)
+                return
+        super().from_node(kind, body)
+
+    def _on_refusal(self, error: dict[str, Any], packed_error: memoryview) -> None:
+        node = self.node
+        assert node
+        if self._search_error:
+            # An earlier attempt may have gone on from this node, to one that is now down.
+            self.fail(self._search_error)
+            return
+        self._refused_by.add(node)
+        # Nodes send NoCapacity for other causes too, and only its message tells them apart.
+        if error["message"] != NODE_IS_FULL:
+            self._unsuitable.add(node)
+        if not self._may_try_again():
+            super().from_node(wire.ERROR, packed_error)
+            return
+        self._attempt += 1
+        self.upstream = None
+        self.uncharge()
+        if self._group_digest:
+            self.start_task(lambda: self._move_group(node, error))
+        else:
+            self._choose_node()
+
+    def _may_try_again(self) -> bool:
+        # A call that its node was free to refuse has not yet waited in any queue.
+        has_time = self._may_refuse or trio.current_time() < self._started_at + self._timeout()
+        return has_time and len(self._unsuitable) <= _MAX_REFUSALS and self._has_a_suitable_node()
+
+    async def _move_group(self, node: WatchedNode, refusal: dict[str, Any]) -> None:
+        """Choose another node for the group, unless it has sandboxes on the one that refused."""
+        job = self._job and self._job[:MAX_NAME_LENGTH]
+        group = self._group and self._group[:MAX_NAME_LENGTH]
+        arguments = {"group": (self._requirements.project, job, group)}
+        has_group, _ = await fan_out.call(node, ("has_group", NO_REQUEST_ID, arguments))
+        if has_group:
+            self.end(wire.ERROR, refusal)
+        else:
+            self._group_attempt += 1
+            self._choose_node()
+
+    # In any state.
+
+    def from_client(self, kind: int, body: wire.Buffer) -> None:
+        if kind == wire.CANCEL:
+            self._is_cancelled = True
+        super().from_client(kind, body)
 
     def close(self) -> None:
-        self._set_placing(False)
+        self._stop_placing()
         super().close()
+
+    def _stop_placing(self) -> None:
+        """Stop counting the call among those by which the worker recognises a burst."""
+        if self._is_placing:
+            self._is_placing = False
+            self.view.creates_being_placed -= 1

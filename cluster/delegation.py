@@ -1,9 +1,9 @@
-"""The calls on projects and tokens. `identity` decides, and these write."""
+"""The handlers of the calls on projects and tokens. `identity` has the rules, and these write."""
 
 import math
 import time
 
-from dsec.cluster import identity, once
+from dsec.cluster import identity, receipts
 from dsec.cluster.identity import PROJECTS, TOKENS, Record
 from dsec.cluster.route import OwnRoute
 from dsec.cluster.view import View
@@ -12,104 +12,138 @@ from libdsec.errors import InvalidArgument, NotFound, Unauthorized, Unavailable
 from libdsec.projects import QUOTAS, ROOT, lineage
 from libdsec.results import Project, Token
 
-_LONGEST_LEASE_S = 9 * 10**9
+_MAX_LEASE_S = 9 * 10**9  # etcd grants no longer lease.
 
 
-def _project(view: View, name: str) -> Project:
-    used = {
-        kind: round(max(0, x), 3) for kind, x in zip(QUOTAS, view.quotas.used(name), strict=True)
-    }
-    permissions = sorted(view.directory.permissions(name))
-    return Project(name, permissions, view.directory.project(name)["quotas"], used)
+def _describe_project(view: View, name: str) -> Project:
+    usage = zip(QUOTAS, view.quotas.used(name), strict=True)
+    return Project(
+        name=name,
+        permissions=sorted(view.access.permissions(name)),
+        quotas=view.access.project(name)["quotas"],
+        used={kind: round(max(0, amount), 3) for kind, amount in usage},
+    )
+
+
+def _managed_project(route: OwnRoute) -> str:
+    """Return the name of the project that the call is about, if the caller may manage it."""
+    request = route.request
+    return route.view.access.check_manages(request.principal, request.arguments.get("name"))
 
 
 async def create_project(route: OwnRoute) -> object:
-    view, (_, request_id, asked, _, _, holder) = route.view, route.request
-    name = view.directory.below(holder, asked.get("name"))
-    record = view.directory.new_project(holder, name, request_id, asked)
+    view = route.view
+    request = route.request
+    name = _managed_project(route)
+    record = view.access.new_project(request.principal, name, request.id, request.arguments)
     if PROJECTS + name not in view.etcd.records:
-        if once.is_done(route):
+        if receipts.is_done(route):
             raise Unavailable(f"the project {name} was made, and has since been removed")
-        await once.put(route, PROJECTS + name, record, over=0)
-    return vars(_project(view, name))
+        await receipts.put_once(route, PROJECTS + name, record, if_revision=0)
+    return vars(_describe_project(view, name))
 
 
 async def update_project(route: OwnRoute) -> object:
-    view, asked, holder = route.view, route.request.arguments, route.request.holder
-    old = view.directory.project(name := view.directory.below(holder, asked.get("name")))
-    if not once.is_done(route):
-        new = view.directory.changed_project(holder, name, old, asked)
-        await once.put(route, PROJECTS + name, new, over=old["revision"])
-    return vars(_project(view, name))
+    view = route.view
+    request = route.request
+    name = _managed_project(route)
+    old = view.access.project(name)
+    if not receipts.is_done(route):
+        new = view.access.changed_project(request.principal, name, old, request.arguments)
+        await receipts.put_once(route, PROJECTS + name, new, if_revision=old["revision"])
+    return vars(_describe_project(view, name))
 
 
 async def remove_project(route: OwnRoute) -> None:
-    view, directory = route.view, route.view.directory
-    name = directory.below(route.request.holder, route.request.arguments.get("name"))
-    if not once.is_done(route):
-        revision = directory.project(name)["revision"]
+    """Remove a project that has no subprojects and no sandboxes, and then its tokens."""
+    view = route.view
+    name = _managed_project(route)
+    if not receipts.is_done(route):
+        revision = view.access.project(name)["revision"]
         await view.watcher.refresh()
-        if name == ROOT or any(each.startswith(f"{name}/") for each in directory.names(PROJECTS)):
+        has_subprojects = any(each.startswith(f"{name}/") for each in view.access.names(PROJECTS))
+        if name == ROOT or has_subprojects:
             raise InvalidArgument(f"{name} has projects below it, or is the root")
-        if count := round(view.quotas.used(name)[0]):
+        if count := view.quotas.count_sandboxes(name):
             raise InvalidArgument(f"{name} still has {count} sandboxes")
-        await once.put(route, PROJECTS + name, None, over=revision)
-    for each in directory.names(TOKENS):
-        token = view.etcd.records.get(TOKENS + each, {})
-        born = view.etcd.records.get(PROJECTS + name, {}).get("born")  # It may have been made anew.
+        await receipts.put_once(route, PROJECTS + name, None, if_revision=revision)
+    for token_id in view.access.names(TOKENS):
+        token = view.etcd.records.get(TOKENS + token_id, {})
+        # A new project may have taken the name by now, and its tokens must stay.
+        born = view.etcd.records.get(PROJECTS + name, {}).get("born")
         if token.get("project") == name and token["born"] != born:
-            await view.etcd.put(TOKENS + each, None)
+            await view.etcd.put(TOKENS + token_id, None)
 
 
 async def list_projects(route: OwnRoute) -> None:
-    view, own = route.view, route.request.holder.project
+    """List the caller's own project, and then those below it."""
+    view = route.view
+    own = route.request.principal.project
     await view.watcher.refresh()
-    names = sorted(view.directory.names(PROJECTS), key=lambda name: name != own)
-    await route.write_rows(_project(view, name) for name in names if own in lineage(name))
+    names = sorted(view.access.names(PROJECTS), key=lambda name: name != own)
+    await route.write_rows(_describe_project(view, name) for name in names if own in lineage(name))
 
 
 def describe_token(view: View, token_id: str, secret: str | None = None) -> Token:
-    holder, record = view.directory.holder_of(token_id), view.etcd.records[TOKENS + token_id]
-    rights = (holder.project, sorted(holder.permissions), holder.expires_at)
-    return Token(token_id, *rights, record["issuer"], record["note"], secret)
+    """Return a token as the SDK shows it. Raise Unauthorized if it has ended."""
+    principal = view.access.principal_of(token_id)
+    record = view.etcd.records[TOKENS + token_id]
+    return Token(
+        id=token_id,
+        project=principal.project,
+        permissions=sorted(principal.permissions),
+        expires_at=principal.expires_at,
+        issuer=record["issuer"],
+        note=record["note"],
+        secret=secret,
+    )
 
 
 async def lease_for(view: View, token: Record) -> int:
-    """With it, etcd removes the token's record once the token has expired."""
-    life_s = min(math.ceil(token["expires_at"] - time.time()) + 1, _LONGEST_LEASE_S)
-    return await view.etcd.grant(life_s)
+    """Return a new lease, with which etcd removes the token's record once the token has expired."""
+    life_s = min(math.ceil(token["expires_at"] - time.time()) + 1, _MAX_LEASE_S)
+    return await view.etcd.grant_lease(life_s)
 
 
 async def issue_token(route: OwnRoute) -> object:
-    view, request = route.view, route.request
-    secret = identity.next_secret(route.client.secret, request.id)
-    record = view.directory.new_token(request.holder, secret, request.arguments)
-    if (key := TOKENS + identity.id_of(secret)) not in view.etcd.records:
-        if once.is_done(route):
+    view = route.view
+    request = route.request
+    secret = identity.derive_secret(route.client.secret, request.id)
+    token_id = identity.id_of(secret)
+    record = view.access.new_token(request.principal, secret, request.arguments)
+    if TOKENS + token_id not in view.etcd.records:
+        if receipts.is_done(route):
             raise Unavailable("the token was made, and has since expired or been revoked")
-        await once.put(route, key, record, over=0, lease=await lease_for(view, record))
-    return vars(describe_token(view, identity.id_of(secret), secret))
+        lease = await lease_for(view, record)
+        await receipts.put_once(route, TOKENS + token_id, record, if_revision=0, lease=lease)
+    return vars(describe_token(view, token_id, secret))
 
 
 async def revoke_token(route: OwnRoute) -> None:
-    view, request = route.view, route.request
+    """Remove a token, and every token that came from it."""
+    view = route.view
+    request = route.request
     token_id = checks.text("token", request.arguments.get("token"), 64)
-    if not view.directory.may_revoke(request.holder, token_id):
+    if not view.access.may_revoke(request.principal, token_id):
         if request.resumed and TOKENS + token_id not in view.etcd.records:
-            return
+            return  # An earlier attempt has removed it.
         raise NotFound(f"there is no token {token_id!r} that this one may revoke")
-    made = [x for x in view.directory.names(TOKENS) if token_id in view.directory.chain(x)[1:]]
-    route.outlasts_token = True  # it may be revoking its own
-    for each in (token_id, *made):
+    descendants = [
+        each for each in view.access.names(TOKENS) if token_id in view.access.issuer_chain(each)[1:]
+    ]
+    route.outlasts_token = True  # The caller may be revoking its own token.
+    for each in (token_id, *descendants):
         await view.etcd.put(TOKENS + each, None)
 
 
 async def list_tokens(route: OwnRoute) -> None:
-    view, tokens = route.view, []
-    for each in view.directory.names(TOKENS):
-        if view.directory.may_revoke(route.request.holder, each):
+    """List the tokens that the caller may revoke."""
+    view = route.view
+    tokens = []
+    for token_id in view.access.names(TOKENS):
+        if view.access.may_revoke(route.request.principal, token_id):
             try:
-                tokens.append(describe_token(view, each))
-            except Unauthorized:  # it has ended, and is about to be removed
+                tokens.append(describe_token(view, token_id))
+            except Unauthorized:  # The token has ended, and is about to be removed.
                 continue
     await route.write_rows(tokens)

@@ -1,4 +1,7 @@
-"""etcd, through its JSON gateway, and a copy of the cluster's records that follows it."""
+"""A client of etcd's JSON gateway, which keeps a local copy of all the cluster's records.
+
+A record is a JSON object under a key below `/dsec/`. Keys are given here without that prefix.
+"""
 
 import base64
 import contextlib
@@ -9,7 +12,7 @@ import os
 import ssl
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import trio
@@ -20,20 +23,32 @@ log = logging.getLogger("dsec.etcd")
 
 FORMAT = 1
 _PREFIX = "/dsec/"
-_TIMEOUT_S, _PAGE, _AT_ONCE = 3, 2000, 12
-_NEEDS_A_LEADER = {"grpc-metadata-hasleader": "true"}  # or a member that is cut off would seem fine
+_TIMEOUT_S = 3
+_PAGE_SIZE = 2000
+_MAX_REQUESTS_AT_ONCE = 12
+_REQUIRE_LEADER = {"grpc-metadata-hasleader": "true"}
+"""Without this header, a watch on a member that is cut off from the others would seem fine."""
+_CONNECTION_ERRORS = (httpx.HTTPError, OSError, ValueError, trio.BrokenResourceError)
 
 Record = dict[str, Any]
 
 
-def _encoded(text: str) -> str:
+class Receipt(NamedTuple):
+    """An empty record that is written together with a change, and that must not exist before."""
+
+    key: str
+    lease: int
+
+
+def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
-_ALL = {"key": _encoded(_PREFIX), "range_end": _encoded(_PREFIX[:-1] + "0")}
+_ALL_KEYS = {"key": _base64(_PREFIX), "range_end": _base64(_PREFIX[:-1] + "0")}  # "0" follows "/".
 
 
 def _parse(pair: dict[str, str]) -> tuple[str, Record | None]:
+    """Return the key and the record in one of etcd's pairs. A deletion has no record."""
     key = base64.b64decode(pair["key"]).decode().removeprefix(_PREFIX)
     if "value" not in pair:
         return key, None
@@ -43,50 +58,63 @@ def _parse(pair: dict[str, str]) -> tuple[str, Record | None]:
     return key, record | {"revision": int(pair["mod_revision"])}
 
 
-def _has_revision(key: str, revision: int) -> Record:
-    name = _encoded(_PREFIX + key)
+def _revision_condition(key: str, revision: int) -> Record:
+    name = _base64(_PREFIX + key)
     return {"key": name, "target": "MOD", "result": "EQUAL", "mod_revision": revision}
 
 
 def _change(key: str, record: Record | None, lease: int) -> Record:
-    name = _encoded(_PREFIX + key)
+    name = _base64(_PREFIX + key)
     if record is None:
         return {"request_delete_range": {"key": name}}
-    fields = {k: v for k, v in record.items() if k != "revision"} | {"format": FORMAT}
-    return {"request_put": {"key": name, "value": _encoded(json.dumps(fields)), "lease": lease}}
+    fields = {field: value for field, value in record.items() if field != "revision"}
+    text = json.dumps(fields | {"format": FORMAT})
+    return {"request_put": {"key": name, "value": _base64(text), "lease": lease}}
 
 
 class Etcd:
-    """Keys are below its own prefix. `records` is the copy, where each has its `revision`."""
+    """Writes to etcd, through whichever member answers, and keeps `records` in step with it.
 
-    def __init__(self, addresses: Sequence[str], settings: ssl.SSLContext, saved: Path) -> None:
+    A worker reads only the copy, so that requests never wait for etcd, and go on while it is down.
+    """
+
+    def __init__(
+        self, addresses: Sequence[str], tls_context: ssl.SSLContext, saved_copy: Path
+    ) -> None:
         self.records: dict[str, Record] = {}
-        self.on_change: Callable[[str, Record | None], None] = lambda key, record: None
-        self.on_outage: Callable[[bool], None] = lambda is_out: None
+        """The copy. Each record has one more field, `revision`: that of its last change."""
         self.has_records = trio.Event()
-        self._urls = itertools.cycle(f"https://{each}/v3/" for each in addresses)
-        self._url, self._count = next(self._urls), len(addresses)
-        self._http = httpx.AsyncClient(verify=settings, trust_env=False, timeout=_TIMEOUT_S)
-        self._turns = trio.Semaphore(_AT_ONCE)  # httpx's own queue costs the square of its length
-        self._revision, self._saved = 0, saved
-        self._changed, self._is_saved = trio.lowlevel.ParkingLot(), True
+        self.on_change: Callable[[str, Record | None], None] = lambda key, record: None
+        self.on_outage: Callable[[bool], None] = lambda is_down: None
+        self._urls = itertools.cycle(f"https://{address}/v3/" for address in addresses)
+        self._url = next(self._urls)
+        self._member_count = len(addresses)
+        self._http = httpx.AsyncClient(verify=tls_context, trust_env=False, timeout=_TIMEOUT_S)
+        # httpx's own queue takes time in proportion to the square of its length.
+        self._request_limit = trio.Semaphore(_MAX_REQUESTS_AT_ONCE)
+        self._revision = 0
+        self._waiting_for_changes = trio.lowlevel.ParkingLot()
+        self._saved_copy = saved_copy
+        self._is_saved = True
 
-    async def _post(self, route: str, body: object) -> Any:
+    async def _post(self, path: str, body: object) -> Any:
+        """Ask each member in turn until one answers. Raise Unavailable if none does."""
         cause = ""
-        for _ in range(self._count):
+        for _ in range(self._member_count):
             url = self._url
             try:
                 with trio.fail_after(2 * _TIMEOUT_S):
-                    async with self._turns:
-                        response = await self._http.post(url + route, json=body)
+                    async with self._request_limit:
+                        response = await self._http.post(url + path, json=body)
                 if response.is_success:
                     return response.json()
                 cause = response.text[:200]
-            except (httpx.HTTPError, OSError, ValueError, trio.BrokenResourceError) as error:
+            except _CONNECTION_ERRORS as error:
                 cause = repr(error)
             except trio.TooSlowError:
                 cause = "too many requests are waiting for it"
-            self._url = next(self._urls) if url == self._url else self._url
+            if url == self._url:  # Otherwise another request has moved on already.
+                self._url = next(self._urls)
         raise Unavailable(f"etcd does not answer: {cause}")
 
     async def put(
@@ -94,89 +122,109 @@ class Etcd:
         key: str,
         record: Record | None,
         *,
-        over: int | None = None,
+        if_revision: int | None = None,
         lease: int = 0,
-        receipt: tuple[str, int] | None = None,
+        receipt: Receipt | None = None,
     ) -> bool:
-        """None removes it. With `over`, only if it has that revision, or 0 for none.
+        """Store a record, or remove it if `record` is None. Return once the copy has the change.
 
-        `receipt` is a key that must not exist, and a lease. It is written together with the change.
-        It returns once the copy has the change.
+        Return False, with nothing changed, if the receipt exists, or if the key does not have the
+        revision `if_revision`. A key that does not exist has the revision 0.
         """
-        conditions = [] if over is None else [_has_revision(key, over)]
+        conditions = []
         changes = [_change(key, record, lease)]
+        if if_revision is not None:
+            conditions.append(_revision_condition(key, if_revision))
         if receipt:
-            conditions.append(_has_revision(receipt[0], 0))
-            changes.append(_change(receipt[0], {}, receipt[1]))
+            conditions.append(_revision_condition(receipt.key, 0))
+            changes.append(_change(receipt.key, {}, receipt.lease))
         answer = await self._post("kv/txn", {"compare": conditions, "success": changes})
-        with trio.move_on_after(2 * _TIMEOUT_S):  # time for the watch to leave a silent member
-            while answer.get("succeeded") and self._revision < int(answer["header"]["revision"]):
+        if not answer.get("succeeded"):
+            return False
+        with trio.move_on_after(2 * _TIMEOUT_S):  # The watch may have to leave a silent member.
+            while self._revision < int(answer["header"]["revision"]):
                 if record is None and key not in self.records:
                     break
-                await self._changed.park()
-        return bool(answer.get("succeeded"))
+                await self._waiting_for_changes.park()
+        return True
 
-    async def grant(self, seconds: float, lease: int = 0) -> int:
-        return int((await self._post("lease/grant", {"TTL": int(seconds), "ID": lease}))["ID"])
+    async def grant_lease(self, seconds: float, lease: int = 0) -> int:
+        """Make a lease, and return its id. With a `lease` of 0, etcd chooses the id."""
+        answer = await self._post("lease/grant", {"TTL": int(seconds), "ID": lease})
+        return int(answer["ID"])
 
-    async def keep_alive(self, lease: int) -> bool:
-        """False if it has run out."""
-        return "TTL" in (await self._post("lease/keepalive", {"ID": lease})).get("result", {})
+    async def renew_lease(self, lease: int) -> bool:
+        """Renew a lease. Return False if it has run out."""
+        answer = await self._post("lease/keepalive", {"ID": lease})
+        return "TTL" in answer.get("result", {})
 
     def _apply(self, key: str, record: Record | None) -> None:
-        if self.records.get(key) != record:
-            self.records.update({key: record}) if record else self.records.pop(key)
-            self._is_saved = False
-            self.on_change(key, record)
+        if self.records.get(key) == record:
+            return
+        if record:
+            self.records[key] = record
+        else:
+            del self.records[key]
+        self._is_saved = False
+        self.on_change(key, record)
 
-    def _replace(self, records: dict[str, Record | None]) -> None:
-        for key in [*(self.records.keys() - records.keys()), *records]:
-            self._apply(key, records.get(key))
+    def _replace_all(self, records: dict[str, Record | None]) -> None:
+        for key in self.records.keys() - records.keys():
+            self._apply(key, None)
+        for key, record in records.items():
+            self._apply(key, record)
         self.has_records.set()
 
-    async def _list(self) -> None:
+    async def _load_all(self) -> None:
+        """Replace the copy with all of etcd's records, read in pages at one revision."""
         found: dict[str, Record | None] = {}
-        query: Record = _ALL | {"limit": _PAGE}
+        query: Record = _ALL_KEYS | {"limit": _PAGE_SIZE}
         while True:
             page = await self._post("kv/range", query)
             query.setdefault("revision", page["header"]["revision"])
             found.update(map(_parse, page.get("kvs", ())))
             if not page.get("more"):
                 break
-            query["key"] = _encoded(f"{_PREFIX}{next(reversed(found))}\0")
-        self._replace(found)
+            last_key = next(reversed(found))
+            query["key"] = _base64(f"{_PREFIX}{last_key}\0")
+        self._replace_all(found)
         self._revision = int(query["revision"])
-        self._changed.unpark_all()
+        self._waiting_for_changes.unpark_all()
 
     async def _watch(self) -> bool:
-        """True if it has only been quiet, which a dead link would be too."""
-        request = {"create_request": _ALL | {"start_revision": self._revision + 1}}
+        """Apply changes as they come. Return True if the watch went quiet, and False if it failed.
+
+        A dead connection is quiet too, so a quiet watch is ended, to be started again.
+        """
+        request = {"create_request": _ALL_KEYS | {"start_revision": self._revision + 1}}
+        url = self._url + "watch"
         try:
             async with contextlib.AsyncExitStack() as stack:
-                options: Record = {"json": request, "headers": _NEEDS_A_LEADER}
-                watching = self._http.stream("POST", self._url + "watch", **options)
-                lines: Any = (await stack.enter_async_context(watching)).aiter_lines()
+                watching = self._http.stream("POST", url, json=request, headers=_REQUIRE_LEADER)
+                response = await stack.enter_async_context(watching)
+                lines: Any = response.aiter_lines()
                 stack.push_async_callback(lines.aclose)
                 async for line in lines:
                     result = json.loads(line).get("result", {"canceled": True})
                     if result.get("canceled"):
                         break
                     for event in result.get("events", ()):
-                        self._apply(*_parse(event["kv"]))
+                        key, record = _parse(event["kv"])
+                        self._apply(key, record)
                         self._revision = int(event["kv"]["mod_revision"])
-                    self._changed.unpark_all()
+                    self._waiting_for_changes.unpark_all()
         except httpx.ReadTimeout:
             return True
-        except (httpx.HTTPError, OSError, ValueError, trio.BrokenResourceError):
+        except _CONNECTION_ERRORS:
             pass
         return False
 
     async def follow(self) -> None:
-        """If etcd is down at the start, the copy that was last saved stands in."""
+        """Keep the copy up to date, for ever. If etcd is down at the start, use the saved copy."""
         is_reachable = True
         while True:
             try:
-                await self._list()
+                await self._load_all()
                 is_reachable = True
                 self.on_outage(False)
                 while await self._watch():
@@ -186,19 +234,24 @@ class Etcd:
                     log.warning("going on without etcd", extra={"cause": str(error)})
                 is_reachable = False
                 self.on_outage(True)
-                with contextlib.suppress(OSError, ValueError, KeyError):
-                    if not self.has_records.is_set():
-                        saved = json.loads(self._saved.read_text())
-                        if saved["format"] == FORMAT:
-                            self._replace(saved["records"])
+                if not self.has_records.is_set():
+                    self._load_saved_copy()
             await trio.sleep(0.25)
 
+    def _load_saved_copy(self) -> None:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            saved = json.loads(self._saved_copy.read_text())
+            if saved["format"] == FORMAT:
+                self._replace_all(saved["records"])
+
     async def keep_saved(self) -> None:
+        """Save the copy to its file within a second of each change, for ever."""
+
         def write(text: str) -> None:
-            draft = self._saved.with_suffix(f".{os.getpid()}")
+            draft = self._saved_copy.with_suffix(f".{os.getpid()}")
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
                 file.write(text)
-            draft.rename(self._saved)
+            draft.rename(self._saved_copy)
 
         while True:
             await trio.sleep(1)

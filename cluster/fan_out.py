@@ -1,16 +1,16 @@
-"""The calls that go to every node, and whose answers are put together."""
+"""The calls that go to every node, and whose answers the coordinator combines."""
 
 import importlib.metadata
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 import trio
 
 from dsec.cluster.route import OwnRoute, Route
-from dsec.cluster.upstream import NodeLost
-from dsec.cluster.watcher import Member
+from dsec.cluster.upstream import NO_REQUEST_ID, NodeLost, make_preface
+from dsec.cluster.watcher import WatchedNode
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
 from libdsec.results import NodeInfo
 
@@ -19,109 +19,140 @@ T = TypeVar("T")
 VERSION = importlib.metadata.version("dsec")
 
 
-async def on_each(members: Iterable[Member], work: Callable[[Member], Awaitable[T]]) -> list[T]:
-    """The first error is raised once all have ended."""
+async def on_each(
+    nodes: Iterable[WatchedNode], work: Callable[[WatchedNode], Awaitable[T]]
+) -> list[T]:
+    """Run `work` for all the nodes at once, and return the results in the order they came.
+
+    An error cancels nothing. The first one is raised once all the work has ended.
+    """
     results: list[T] = []
     errors: list[DSecError] = []
 
-    async def one(member: Member) -> None:
+    async def run(node: WatchedNode) -> None:
         try:
-            results.append(await work(member))
+            results.append(await work(node))
         except DSecError as error:
             errors.append(error)
 
     async with trio.open_nursery() as nursery:
-        for member in [*members]:
-            nursery.start_soon(one, member)
+        for node in nodes:
+            nursery.start_soon(run, node)
     if errors:
         raise errors[0]
     return results
 
 
-async def call(member: Member, request: object, preface: object = None) -> tuple[Any, bytearray]:
-    if not member.upstream:
-        raise NodeLost(f"the node {member.record['name']} cannot be reached")
-    return await member.upstream.call(request, preface)
+async def call(node: WatchedNode, request: object, preface: object = None) -> tuple[Any, bytearray]:
+    """Call a node as `Upstream.call` does. Raise NodeLost if the node is down."""
+    if not node.upstream:
+        raise NodeLost(f"the node {node.record['name']} cannot be reached")
+    return await node.upstream.call(request, preface)
 
 
-async def _relay(route: Route, member: Member) -> tuple[Any, bytearray]:
-    operation, request_id, arguments, resumed, _, holder = route.request
-    request = (operation, request_id, arguments, *([[0, 0, 0]] if resumed else ()))
-    return await call(member, request, (holder.project, None, False, None))
+async def _relay(route: Route, node: WatchedNode) -> tuple[Any, bytearray]:
+    """Send a copy of the client's request to one node, and return the reply and the output."""
+    request = route.request
+    body: list[object] = [request.operation, request.id, request.arguments]
+    if request.resumed:
+        body.append([0, 0, 0])  # It is a repeat, but the coordinator needs all the output again.
+    return await call(node, body, make_preface(request.principal.project))
 
 
-def _reachable(route: Route) -> list[Member]:
-    """One that has only just gone is waited for."""
-    members = route.view.watcher.members.values()
-    return [x for x in members if x.upstream or (x.may_return_soon and x.abilities)]
+async def _replies(route: Route, nodes: Iterable[WatchedNode]) -> list[Any]:
+    return [reply for reply, _ in await on_each(nodes, lambda node: _relay(route, node))]
 
 
-async def _replies(route: Route, members: Iterable[Member]) -> list[Any]:
-    return [reply for reply, _ in await on_each(members, lambda each: _relay(route, each))]
+def _nodes_to_ask(route: Route) -> list[WatchedNode]:
+    """Return the nodes that are up, and those that have only just gone down.
+
+    Asking one of the latter raises NodeLost, so the client repeats its call until that node is
+    back or no longer expected.
+    """
+    nodes = route.view.watcher.nodes.values()
+    return [node for node in nodes if node.upstream or (node.may_return_soon and node.abilities)]
 
 
-def _total(replies: list[dict[str, Any]]) -> dict[str, Any]:
-    sums: Counter[str] = Counter()
+def _merge(replies: list[dict[str, Any]]) -> dict[str, Any]:
+    """Add up the replies' numbers. A text is taken from the last reply that has one."""
+    sums = defaultdict[str, float](int)
+    texts = {}
     for reply in replies:
-        sums.update(
-            {name: value for name, value in reply.items() if isinstance(value, int | float)}
-        )
-    texts = {
-        name: value for each in replies for name, value in each.items() if isinstance(value, str)
-    }
-    return {**(replies[0] if replies else {}), **sums, **texts}
+        for name, value in reply.items():
+            if isinstance(value, int | float):
+                sums[name] += value
+            elif isinstance(value, str):
+                texts[name] = value
+    return {**replies[0], **sums, **texts}
 
 
-async def rows(route: OwnRoute) -> None:
-    for member in _reachable(route):
-        await route.write((await _relay(route, member))[1])
+async def list_rows(route: OwnRoute) -> None:
+    """Answer a listing with the rows of one node after another."""
+    for node in _nodes_to_ask(route):
+        _, rows = await _relay(route, node)
+        await route.write(rows)
 
 
-async def job(route: OwnRoute) -> object:
-    replies = await _replies(route, reachable := _reachable(route))
-    project = route.request.holder.project
-    for member in {*route.view.watcher.members.values()}.difference(reachable):
-        if project in member.last_projects:
+async def change_job(route: OwnRoute) -> object:
+    """Pause, resume or stop a job on every node.
+
+    The call fails if a node that is down had sandboxes of the project when it last reported.
+    """
+    asked = _nodes_to_ask(route)
+    replies = await _replies(route, asked)
+    for node in set(route.view.watcher.nodes.values()).difference(asked):
+        if route.request.principal.project in node.projects:
             raise Unavailable(
-                f"it is done on all nodes but {member.record['name']}, which cannot be reached"
+                f"it is done on all nodes but {node.record['name']}, which cannot be reached"
             )
     if not replies:
         raise Unavailable("no node can be reached")
-    return _total(replies) if route.request.operation == "pause_job" else sum(replies)
+    return _merge(replies) if route.request.operation == "pause_job" else sum(replies)
 
 
-async def load(route: OwnRoute) -> object:
-    if not (replies := await _replies(route, route.view.watcher.up)):
+async def node_load(route: OwnRoute) -> object:
+    """Return the sum of the nodes' loads, with the highest of their memory pressures."""
+    replies = await _replies(route, route.view.watcher.up)
+    if not replies:
         raise Unavailable("no node can be reached")
-    return _total(replies) | {"memory_pressure": max(each["memory_pressure"] for each in replies)}
+    return _merge(replies) | {"memory_pressure": max(each["memory_pressure"] for each in replies)}
 
 
-async def info(route: OwnRoute) -> object:
-    """By the nodes' last reports."""
-    up, project = route.view.watcher.up, route.request.holder.project
-    sandboxes = round(route.view.quotas.used(project)[0])
-    cleaning = sum(each.status["cleaning"] for each in up)
-    is_draining = bool(up) and all(each.status["is_draining"] for each in up)
-    return vars(NodeInfo("cluster", VERSION, os.getpid(), 0, sandboxes, cleaning, is_draining))
+async def node_info(route: OwnRoute) -> object:
+    """Describe the cluster as if it were one node, from the nodes' last reports."""
+    up = route.view.watcher.up
+    info = NodeInfo(
+        node_id="cluster",
+        version=VERSION,
+        pid=os.getpid(),
+        cgroup_version=0,
+        sandboxes=route.view.quotas.count_sandboxes(route.request.principal.project),
+        cleaning=sum(node.status["cleaning"] for node in up),
+        draining=bool(up) and all(node.status["is_draining"] for node in up),
+    )
+    return vars(info)
 
 
-async def fetch(route: OwnRoute) -> None:
-    await _replies(route, (each for each in route.view.watcher.up if each.pool is None))
+async def fetch_image(route: OwnRoute) -> None:
+    """Have every node fetch an image, except the overflow nodes."""
+    await _replies(route, [node for node in route.view.watcher.up if node.pool is None])
 
 
 async def give_up(route: OwnRoute) -> None:
+    """Abandon a create. Its client has no sandbox id yet, so every node is told."""
     await _replies(route, route.view.watcher.up)
 
 
-async def whole_id(route: Route, prefix: str, *, is_rollout: bool) -> str:
-    arguments = {
-        "prefix": prefix,
-        "project": route.request.holder.project,
-        "is_rollout": is_rollout,
-    }
-    answers = await on_each(_reachable(route), lambda x: call(x, ("resolve", bytes(16), arguments)))
-    pairs = [pair for found, _ in answers for pair in found]
-    ids = {x for x, is_live in pairs if is_live} or {x for x, _ in pairs}
+async def resolve_prefix(route: Route, prefix: str, *, is_rollout: bool) -> str:
+    """Return the one id that starts with the prefix. A live sandbox goes before ended ones."""
+    project = route.request.principal.project
+    arguments = {"prefix": prefix, "project": project, "is_rollout": is_rollout}
+    request = ("resolve", NO_REQUEST_ID, arguments)
+    answers = await on_each(_nodes_to_ask(route), lambda node: call(node, request))
+    matches = [match for reply, _ in answers for match in reply]
+    ids = {full_id for full_id, is_live in matches if is_live}
+    if not ids:
+        ids = {full_id for full_id, _ in matches}
     kind = "rollout" if is_rollout else "sandbox"
     if not ids:
         raise NotFound(f"there is no {kind} {prefix[:64]!r}")

@@ -1,45 +1,62 @@
-"""A call that changes an image's name. Any node can do it, and only that node knows that it has."""
+"""The route of a call that stores or removes an image or a layer.
+
+Any node can make such a change, and only the node that made it knows that it has.
+"""
 
 from collections.abc import Callable
 
-from dsec.cluster.claims import Standing, digest_of
+from dsec.cluster.claims import Claim, digest_of
 from dsec.cluster.route import Request, Route, RouteClient
-from dsec.cluster.watcher import Member
+from dsec.cluster.upstream import make_preface
+from dsec.cluster.watcher import WatchedNode
 from libdsec.errors import DSecError, Unavailable
 
 OPERATIONS = frozenset(("pull_image", "upload_image", "upload_layer", "remove_image"))
 
 
-class ImageChange(Route):
-    """It makes a claim, as a create does, so that a repeat goes to the same node or to none."""
+class ImageChangeRoute(Route):
+    """A change that claims its node as a create does, so that a repeat goes there or nowhere."""
 
     def __init__(
-        self, client: RouteClient, number: int, request: Request, choose: Callable[[Route], Member]
+        self,
+        client: RouteClient,
+        number: int,
+        request: Request,
+        choose_node: Callable[[Route], WatchedNode],
     ) -> None:
         super().__init__(client, number, request)
-        self._choose = choose
-        self._digest = digest_of(request.holder.project, request.id)
+        self._choose_node = choose_node
+        self._digest = digest_of(request.principal.project, request.id)
 
     def start(self) -> None:
+        """Claim a node and send the call there. A repeat first looks for the earlier claim."""
         if self.request.resumed:
-            self.view.claims.find(self._digest, self._found, is_lasting=False)
+            self.view.claims.find(self._digest, self._on_claim_search, is_lasting=False)
         else:
-            self._found(None, None)
+            self._claim_a_new_node()
 
-    def _found(self, stands: Standing | None, doubt: DSecError | None) -> None:
-        if doubt and not stands:
-            self.fail(doubt)
-            return
+    def _on_claim_search(self, claim: Claim | None, search_error: DSecError | None) -> None:
+        if claim:
+            self._claim(claim.node_id)
+        elif search_error:
+            self.fail(search_error)
+        else:
+            self._claim_a_new_node()
+
+    def _claim_a_new_node(self) -> None:
         try:
-            node_id = stands[0] if stands else self._choose(self).id
+            node = self._choose_node(self)
         except DSecError as error:
             self.fail(error)
         else:
-            self.view.claims.put((self._digest, node_id, 0, False), self._go, self.fail)
+            self._claim(node.id)
 
-    def _go(self, stands: Standing) -> None:
-        if member := self.view.watcher.members.get(stands[0]):
-            claim = (self._digest, *stands, False)
-            self.forward(member, (self.request.holder.project, None, False, claim))
+    def _claim(self, node_id: str) -> None:
+        claim = Claim(self._digest, node_id, attempt=0, is_lasting=False)
+        self.view.claims.put(claim, self._on_claim_won, self.fail)
+
+    def _on_claim_won(self, winner: Claim) -> None:
+        if node := self.view.watcher.nodes.get(winner.node_id):
+            self.forward(node, make_preface(self.request.principal.project, claim=winner))
         else:
             self.fail(Unavailable("the node that had this request has left the cluster"))

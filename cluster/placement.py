@@ -1,21 +1,26 @@
-"""Which node gets a sandbox: of a few that can take it, the least loaded."""
+"""Chooses the node for a sandbox: of a few random nodes that can take it, the least loaded."""
 
 import math
+import operator
 import random
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dsec.cluster.quotas import lineage
-from dsec.cluster.watcher import Member, Watcher
+from dsec.cluster.watcher import WatchedNode, Watcher
 from libdsec import memory_limits
 
 CHOICES = 3
-_CLOSE = 1.03
-"""A node that has the image may have this many times the load, and two sandboxes more."""
-_MOST_REMEMBERED = 1024
+"""How many random nodes are compared."""
+_WARM_LOAD_FACTOR = 1.03
+"""A node that has the image wins with up to this many times the load, and two sandboxes more."""
+_MAX_CACHED = 1024
+_load_of = operator.attrgetter("load")
 
 
-class Needs(NamedTuple):
+class Requirements(NamedTuple):
+    """What a node must have to take a request. It is hashable, so that answers can be cached."""
+
     project: str
     backends: tuple[str, ...] = ("container",)
     gpus: int = 0
@@ -23,102 +28,147 @@ class Needs(NamedTuple):
     memory_mb: int = 0
     """The largest limit that was asked for. A default limit fits any node."""
 
+    def describe(self) -> str:
+        """Return the backend, the GPUs and the labels, in words for an error message."""
+        text = f"the backend {self.backends[-1]}"
+        if self.gpus:
+            text += f", {self.gpus} GPUs"
+        if self.labels:
+            text += f", {dict(self.labels)}"
+        return text
 
-def fits(member: Member, needs: Needs) -> bool:
-    """Whatever its health and its load."""
-    has, reserved_for = member.abilities, member.record.get("reserved_for")
+
+def fits(node: WatchedNode, requirements: Requirements) -> bool:
+    """Return whether the node meets the requirements, whatever its health and its load."""
+    abilities = node.abilities
+    reserved_for = node.record.get("reserved_for")
     return (
-        {*needs.backends} <= {*has.get("backends", ())}
-        and needs.gpus <= has.get("gpus", 0)
-        and needs.memory_mb <= has.get("memory_mb", math.inf)
-        and has.get("labels", {}).items() >= {*needs.labels}
-        and (reserved_for is None or reserved_for in lineage(needs.project))
+        set(requirements.backends) <= set(abilities.get("backends", ()))
+        and requirements.gpus <= abilities.get("gpus", 0)
+        and requirements.memory_mb <= abilities.get("memory_mb", math.inf)
+        and abilities.get("labels", {}).items() >= set(requirements.labels)
+        and (reserved_for is None or reserved_for in lineage(requirements.project))
     )
 
 
 class Placer:
-    def __init__(self, watcher: Watcher, overflow_at: float) -> None:
-        self._watcher, self._overflow_at = watcher, overflow_at
-        self._version = -1
-        self._able: dict[tuple[Needs, str | None], dict[Member, None]] = {}
-        self._lists: dict[tuple[Needs, str | None], list[Member]] = {}
-        self._pools: list[str] = []
-        self._hopeless: dict[Needs, bool] = {}
+    """Chooses among the watcher's nodes, and caches which are eligible until they change.
 
-    def _catch_up(self) -> None:
-        remembered = len(self._able) + len(self._hopeless)
-        if self._version != self._watcher.version or remembered > _MOST_REMEMBERED:
-            self._version, self._able, self._lists = self._watcher.version, {}, {}
-            self._hopeless = {}
-            self._pools = sorted({each.pool for each in self._watcher.up if each.pool is not None})
+    A `pool` is the name of an overflow pool. None stands for the regular nodes, which are in none.
+    """
+
+    def __init__(self, watcher: Watcher, overflow_at: float) -> None:
+        self._watcher = watcher
+        self._overflow_at = overflow_at
+        self._cached_version = -1
+        self._eligible_lists: dict[tuple[Requirements, str | None], list[WatchedNode]] = {}
+        self._eligible_sets: dict[tuple[Requirements, str | None], set[WatchedNode]] = {}
+        self._unsatisfiable: dict[Requirements, bool] = {}
+        self._pools: list[str] = []
+
+    def _drop_stale_caches(self) -> None:
+        cached = len(self._eligible_sets) + len(self._unsatisfiable)
+        if self._cached_version != self._watcher.version or cached > _MAX_CACHED:
+            self._cached_version = self._watcher.version
+            self._eligible_lists = {}
+            self._eligible_sets = {}
+            self._unsatisfiable = {}
+            self._pools = sorted({node.pool for node in self._watcher.up if node.pool is not None})
 
     @property
     def pools(self) -> list[str]:
-        self._catch_up()
+        """The overflow pools that have a node up."""
+        self._drop_stale_caches()
         return self._pools
 
-    def able(self, needs: Needs, pool: str | None = None) -> list[Member]:
-        """Those that take new sandboxes now."""
-        self._catch_up()
-        if (found := self._lists.get(key := (needs, pool))) is None:
-            ready = (x for x in self._watcher.up if x.is_admitted and not x.status["is_draining"])
-            found = self._lists[key] = [x for x in ready if x.pool == pool and fits(x, needs)]
-            self._able[key] = dict.fromkeys(found)
-        return found
+    def eligible(self, requirements: Requirements, pool: str | None = None) -> list[WatchedNode]:
+        """Return the pool's nodes that meet the requirements and take new sandboxes now."""
+        self._drop_stale_caches()
+        key = (requirements, pool)
+        nodes = self._eligible_lists.get(key)
+        if nodes is None:
+            nodes = [
+                node
+                for node in self._watcher.up
+                if node.is_admitted
+                and not node.status["is_draining"]
+                and node.pool == pool
+                and fits(node, requirements)
+            ]
+            self._eligible_lists[key] = nodes
+            self._eligible_sets[key] = set(nodes)
+        return nodes
 
-    def is_hopeless(self, needs: Needs) -> bool:
-        """No node could take it, even if all were up."""
-        self._catch_up()
-        if needs not in self._hopeless:
-            members = self._watcher.members.values()
-            could = any(not each.abilities or fits(each, needs) for each in members)
-            self._hopeless[needs] = bool(members) and not could
-        return self._hopeless[needs]
+    def is_unsatisfiable(self, requirements: Requirements) -> bool:
+        """Return whether no node would meet the requirements, even if all were up.
 
-    def check_memory(self, needs: Needs) -> None:
-        """Raise InvalidArgument if only its memory limit keeps it from every node, up or not."""
-        otherwise = needs._replace(memory_mb=0)
-        if self.is_hopeless(needs) and not self.is_hopeless(otherwise):
-            members = (each for each in self._watcher.members.values() if fits(each, otherwise))
-            most_mb = max(each.abilities["memory_mb"] for each in members)
-            raise memory_limits.too_large(needs.memory_mb, most_mb, "the largest node")
+        A node that has never reported to this worker might meet any.
+        """
+        self._drop_stale_caches()
+        if requirements not in self._unsatisfiable:
+            nodes = self._watcher.nodes.values()
+            might_fit = any(not node.abilities or fits(node, requirements) for node in nodes)
+            self._unsatisfiable[requirements] = bool(nodes) and not might_fit
+        return self._unsatisfiable[requirements]
 
-    def use(self, needs: Needs) -> float:
-        """Of the nodes that are not for overflow."""
-        able = self.able(needs)
-        return sum(each.load for each in able) / len(able) if able else 1
+    def check_memory(self, requirements: Requirements) -> None:
+        """Raise InvalidArgument if the memory limit alone rules out every node, up or not."""
+        without_memory = requirements._replace(memory_mb=0)
+        if self.is_unsatisfiable(requirements) and not self.is_unsatisfiable(without_memory):
+            nodes = (node for node in self._watcher.nodes.values() if fits(node, without_memory))
+            largest_mb = max(node.abilities["memory_mb"] for node in nodes)
+            raise memory_limits.too_large(requirements.memory_mb, largest_mb, "the largest node")
 
-    def use_of_all(self) -> float:
-        """It may be called from any thread, as `demand` may."""
-        loads = [each.load for each in self._watcher.up if each.pool is None]
-        return sum(loads) / len(loads) if loads else 1
+    def is_overflowing(self, requirements: Requirements) -> bool:
+        """Return whether there are pools, and the eligible regular nodes are busy enough for it."""
+        return bool(self.pools) and _mean_load(self.eligible(requirements)) >= self._overflow_at
 
-    def is_overflowing(self, needs: Needs) -> bool:
-        return bool(self.pools) and self.use(needs) >= self._overflow_at
+    def mean_load(self) -> float:
+        """Return the mean load of the regular nodes that are up. Any thread may call this."""
+        return _mean_load([node for node in self._watcher.up if node.pool is None])
 
-    def demand(self) -> float:
-        """In sandboxes: what the overflow pools have, and what the other nodes have too many."""
-        own = [each for each in self._watcher.up if each.pool is None]
-        excess = sum((each.load - self._overflow_at) / each.load_of_one for each in own)
-        return max(0, excess) + sum(x.sandboxes for x in self._watcher.up if x.pool is not None)
+    def overflow_demand(self) -> float:
+        """Return how many sandboxes the pools should have room for. Any thread may call this.
+
+        Those are the ones that the pools have, and the regular nodes' excess over the threshold.
+        """
+        up = self._watcher.up
+        excess = sum(
+            (node.load - self._overflow_at) / node.load_per_sandbox
+            for node in up
+            if node.pool is None
+        )
+        return max(0, excess) + sum(node.sandboxes for node in up if node.pool is not None)
 
     def choose(
-        self, needs: Needs, image: Any, pool: str | None = None, but: Collection[Member] = ()
-    ) -> Member | None:
-        able = self.able(needs, pool)
-        if but:
-            able = [each for each in able if each not in but]
-        if not able:
+        self,
+        requirements: Requirements,
+        image: str | None,
+        *,
+        pool: str | None = None,
+        exclude: Collection[WatchedNode] = (),
+    ) -> WatchedNode | None:
+        """Return a lightly loaded eligible node, or None. One that has the image is preferred."""
+        nodes = self.eligible(requirements, pool)
+        if exclude:
+            nodes = [node for node in nodes if node not in exclude]
+        if not nodes:
             return None
-        few = able if len(able) <= CHOICES else random.choices(able, k=CHOICES)
-        best = min(few, key=_load_of)
-        if holders := self._watcher.holders.get(f"{needs.project} {image}".removesuffix(":latest")):
-            warm = min(holders if len(holders) <= 2 else random.choices(holders, k=2), key=_load_of)
-            is_close = warm.load <= best.load * _CLOSE + 2 * warm.load_of_one
-            if is_close and warm in self._able[needs, pool] and warm not in but:
+        best = _least_loaded_of_a_few(nodes, CHOICES)
+        warm_name = f"{requirements.project} {image}".removesuffix(":latest")
+        if warm_nodes := self._watcher.warm_nodes.get(warm_name):
+            warm = _least_loaded_of_a_few(warm_nodes, 2)
+            is_close = warm.load <= best.load * _WARM_LOAD_FACTOR + 2 * warm.load_per_sandbox
+            if is_close and warm in self._eligible_sets[requirements, pool] and warm not in exclude:
                 return warm
         return best
 
 
-def _load_of(member: Member) -> float:
-    return member.load
+def _least_loaded_of_a_few(nodes: list[WatchedNode], count: int) -> WatchedNode:
+    few = nodes if len(nodes) <= count else random.choices(nodes, k=count)
+    return min(few, key=_load_of)
+
+
+def _mean_load(nodes: list[WatchedNode]) -> float:
+    """Return the nodes' mean load. Having no nodes counts as being full."""
+    return sum(node.load for node in nodes) / len(nodes) if nodes else 1

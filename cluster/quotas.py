@@ -1,4 +1,4 @@
-"""What each project uses, by the nodes' reports and by this worker's own creates since then."""
+"""Counts what each project uses, from the nodes' reports and this worker's creates since then."""
 
 import functools
 import math
@@ -11,15 +11,19 @@ from libdsec import projects
 from libdsec.projects import QUOTAS
 
 Amounts = Sequence[float]
-"""In the order of the QUOTAS."""
+"""A number for each of the QUOTAS, in their order: sandboxes, cores, MiB of memory, and creates."""
 
+SANDBOXES = QUOTAS.index("sandboxes")
+_CREATES = QUOTAS.index("creates_per_minute")
 _NOTHING = (0, 0, 0, 0)
-_CREATES = 3
 lineage = functools.lru_cache(maxsize=4096)(projects.lineage)
 
 
 class Quotas:
-    """A project's use counts for all above it. Its count of creates drains at its rate."""
+    """Each project's usage and its limits. A project's usage counts for all projects above it.
+
+    The count of creates is a leaky bucket, which drains at the project's `creates_per_minute`.
+    """
 
     def __init__(self, records: Mapping[str, Record]) -> None:
         self._records = records
@@ -27,42 +31,54 @@ class Quotas:
         self._drained_at: dict[str, float] = {}
 
     def add(self, project: str, amounts: Amounts, sign: int = 1) -> None:
-        for each in lineage(project):
-            used = self._used[each]
+        """Add to the usage of the project and those above it. A `sign` of -1 subtracts."""
+        for name in lineage(project):
+            used = self._used[name]
             for index, amount in enumerate(amounts):
                 used[index] += sign * amount
 
-    def replace(
-        self, old: Mapping[str, Amounts], new: Mapping[str, Amounts], is_first: bool
+    def replace_report(
+        self, old: Mapping[str, Amounts], new: Mapping[str, Amounts], *, count_creates: bool
     ) -> None:
-        """A node's report. Of its `is_first`, the creates may be old."""
+        """Replace one node's old report of its projects' usage with its new one.
+
+        A report has a running total of creates. Those in a daemon's first report may be old, so
+        the caller passes False for `count_creates` then.
+        """
         for project in old.keys() | new.keys():
-            before, now = old.get(project, _NOTHING), new.get(project, _NOTHING)
-            if before != now:
-                change = [b - a for a, b in zip(before, now, strict=True)]
-                change[_CREATES] = 0 if is_first else max(0, change[_CREATES])
+            before = old.get(project, _NOTHING)
+            after = new.get(project, _NOTHING)
+            if before != after:
+                change = [now - earlier for earlier, now in zip(before, after, strict=True)]
+                change[_CREATES] = max(0, change[_CREATES]) if count_creates else 0
                 self.add(project, change)
 
     def used(self, project: str) -> list[float]:
-        used, now = self._used[project], time.monotonic()
+        """Return what the project and those below it use now, in the order of the QUOTAS."""
+        used = self._used[project]
+        now = time.monotonic()
         rate = self._limits(project).get(QUOTAS[_CREATES])
-        drained = rate * (now - self._drained_at.get(project, -1e18)) / 60 if rate else math.inf
+        elapsed_s = now - self._drained_at.get(project, -math.inf)
+        drained = rate * elapsed_s / 60 if rate else math.inf
         self._drained_at[project] = now
         if used[_CREATES] > 0:
             used[_CREATES] = max(0, used[_CREATES] - drained)
         return used
 
+    def count_sandboxes(self, project: str) -> int:
+        """Return how many sandboxes the project and those below it have."""
+        return round(self.used(project)[SANDBOXES])
+
     def _limits(self, project: str) -> dict[str, float]:
-        return self._records.get(PROJECTS + project, {}).get("quotas", {})  # type: ignore[no-any-return]
+        limits: dict[str, float] = self._records.get(PROJECTS + project, {}).get("quotas", {})
+        return limits
 
     def headroom(self, project: str) -> list[float] | None:
-        """None if nothing limits it."""
-        left = None
-        for each in lineage(project):
-            if limits := self._limits(each):
-                own = (
-                    limits.get(k, math.inf) - x
-                    for k, x in zip(QUOTAS, self.used(each), strict=True)
-                )
-                left = [*map(min, left, own)] if left else [*own]
-        return left
+        """Return how much more the project may use, or None if no quota limits it."""
+        headroom = None
+        for name in lineage(project):
+            if limits := self._limits(name):
+                usage = zip(QUOTAS, self.used(name), strict=True)
+                left = [limits.get(kind, math.inf) - used for kind, used in usage]
+                headroom = list(map(min, headroom, left)) if headroom else left
+        return headroom

@@ -1,4 +1,7 @@
-"""The coordinator's end of `authority`: new admin tokens, and the revocation of hosts."""
+"""Serves an operator who holds the cluster's key: makes admin tokens, and revokes hosts.
+
+`authority` is the operator's end of these requests.
+"""
 
 import contextlib
 from collections.abc import Awaitable, Callable
@@ -11,37 +14,40 @@ from dsec.cluster.view import REVOKED, View
 from libdsec import checks
 from libdsec.errors import InvalidArgument, NotFound, Unauthorized, Unavailable
 
-_RETRY_AFTER_S, _CATCH_UP_S = 1, 0.05
+_RETRY_AFTER_S = 1
+_CATCH_UP_S = 0.05
 
 
 async def _store_token(view: View, token_id: str, record: Record) -> None:
-    lease, revision = await delegation.lease_for(view, record), record.get("revision", 0)
-    if not await view.etcd.put(TOKENS + token_id, record, over=revision, lease=lease):
+    lease = await delegation.lease_for(view, record)
+    revision = record.get("revision", 0)
+    if not await view.etcd.put(TOKENS + token_id, record, if_revision=revision, lease=lease):
         raise Unavailable(f"another call has just changed the token {token_id}")
 
 
 async def _retire(view: View, token_id: str) -> None:
-    """Revoke a token, and let those that it made stand alone, with the rights that they have."""
-    records = view.etcd.records
-    for each in view.directory.names(TOKENS):
-        if (record := records.get(TOKENS + each)) and record["issuer"] == token_id:
-            with contextlib.suppress(Unauthorized):  # It has ended already.
-                permissions = sorted(view.directory.holder_of(each).permissions)
-                alone = record | {"issuer": None, "permissions": permissions}
-                await _store_token(view, each, alone)
+    """Revoke a token, but keep the tokens that it made, with the rights that they have now."""
+    for child_id in view.access.names(TOKENS):
+        record = view.etcd.records.get(TOKENS + child_id)
+        if record and record["issuer"] == token_id:
+            with contextlib.suppress(Unauthorized):  # That token has ended already.
+                permissions = sorted(view.access.principal_of(child_id).permissions)
+                detached = record | {"issuer": None, "permissions": permissions}
+                await _store_token(view, child_id, detached)
     await view.etcd.put(TOKENS + token_id, None)
 
 
 async def issue_admin_token(view: View, arguments: Record) -> object:
-    """The caller keeps the secret, and sends only its hash."""
+    """Store a new admin token, and retire any that it replaces. Only its hash is sent here."""
     digest = checks.text("hash", arguments.get("hash"), 64)
-    if len(digest) != 64 or digest.strip("0123456789abcdef"):
+    if not identity.is_hex(digest, digits=64):
         raise InvalidArgument("hash must be a SHA-256 digest, in hex")
-    ttl = identity.USUAL_TTL_S if arguments.get("ttl") is None else arguments["ttl"]
+    ttl = identity.DEFAULT_TTL_S if arguments.get("ttl") is None else arguments["ttl"]
     if checks.seconds("ttl", ttl) > identity.MAX_TTL_S:
         raise InvalidArgument(f"ttl can be {identity.MAX_TTL_S} s at most")
     record = identity.admin_token(digest, ttl, checks.text("note", arguments.get("note"), 256))
-    token_id, replaced = digest[: identity.ID_DIGITS], arguments.get("replaces")
+    token_id = digest[: identity.ID_DIGITS]
+    replaced = arguments.get("replaces")
     if replaced is not None:
         checks.text("replaces", replaced, 64)
     if TOKENS + token_id not in view.etcd.records:
@@ -55,25 +61,25 @@ async def issue_admin_token(view: View, arguments: Record) -> object:
 
 async def _store_revocations(view: View) -> None:
     """Put in etcd each revocation that this worker knows, and that is not there."""
-    for host in [*view.revocations.by_host]:
+    for host in list(view.revocations.by_host):
         while True:
             stored = view.etcd.records.get(REVOKED + host, {})
-            fields = {"revocation": [*view.revocations.by_host[host]]}
-            if stored.get("revocation") == fields["revocation"]:
+            record = {"revocation": list(view.revocations.by_host[host])}
+            if stored.get("revocation") == record["revocation"]:
                 break
-            if await view.etcd.put(REVOKED + host, fields, over=stored.get("revision", 0)):
+            if await view.etcd.put(REVOKED + host, record, if_revision=stored.get("revision", 0)):
                 break
-            await trio.sleep(_CATCH_UP_S)  # Another has just written it.
+            await trio.sleep(_CATCH_UP_S)  # Another worker has just written it.
 
 
 async def revoke_host(view: View, arguments: Record) -> None:
-    """This worker and the nodes act on it at once, even if etcd then turns out to be down."""
+    """Store a revocation. This worker and the nodes act on it at once, even if etcd is down."""
     view.revocations.add(arguments.get("revocation"))
     await _store_revocations(view)
 
 
 async def keep_revocations_stored(view: View) -> None:
-    """For those that came in the coordinator's folder, or while etcd was down."""
+    """Store the revocations that came in the coordinator's folder, or while etcd was down."""
     while True:
         changed = view.revocations.changed
         try:

@@ -1,30 +1,35 @@
-"""Each operation's permission, and where it goes. One that is not here is refused."""
+"""Decides whether a request is allowed, and where it goes.
+
+An operation that is in none of the tables here is refused.
+"""
 
 import random
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import msgpack
 
 from dsec.cluster import delegation, fan_out, image_changes, membership
-from dsec.cluster.creating import Creating, Forking, needs_of, parts_of
-from dsec.cluster.placement import Needs
-from dsec.cluster.route import OwnRoute, Request, Route, RouteClient
+from dsec.cluster.charging import ForkRoute
+from dsec.cluster.create_arguments import requirements_of, run_args_of
+from dsec.cluster.creating import CreateRoute
+from dsec.cluster.placement import CHOICES, Requirements
+from dsec.cluster.route import MAX_PACKED_REQUEST_BYTES, OwnRoute, Request, Route, RouteClient
 from dsec.cluster.upstream import NodeLost
 from dsec.cluster.view import FORGOTTEN, MOVED
-from dsec.cluster.watcher import Member
+from dsec.cluster.watcher import NODE_ID_DIGITS, WatchedNode
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, NotFound, SandboxLost, Unsupported, again
 
-_MOST_OWN_BYTES = 128 << 10
-_ID_DIGITS, _NODE_DIGITS = 32, 12
+_MAX_OWN_REQUEST_BYTES = 128 << 10
+_ID_DIGITS = 32
 
 
 def _each(names: str, permission: str | None) -> dict[str, str | None]:
     return dict.fromkeys(names.split(), permission)
 
 
-# With None, any token will do. Whatever shows what ran in a sandbox, or its output, needs "run".
+# Each table maps an operation to the permission that it needs. With None, any token will do.
+# Whatever shows what ran in a sandbox, or its output, needs "run".
 ON_A_SANDBOX = _each("info stats", None) | _each("pack_diff save", "images")
 ON_A_SANDBOX |= _each(
     """attach stop pause resume run open_session run_in_session interrupt spawn processes connect
@@ -43,18 +48,18 @@ ON_ANY_NODE = _each("list_images inspect_image", None) | {"fncall": "fncall", "g
 ON_ANY_NODE |= _each("pull_image upload_image upload_layer remove_image forget_prefetch", "images")
 
 
-async def _drain(route: OwnRoute) -> None:
+async def _refuse_drain(route: OwnRoute) -> None:
     raise InvalidArgument("in a cluster, name the node: `dsecctl cluster drain NODE`")
 
 
 OWN: dict[str, tuple[Callable[[OwnRoute], Awaitable[object]], str | None]] = {
-    "node_info": (fan_out.info, None),
-    "node_load": (fan_out.load, None),
-    "list": (fan_out.rows, None),
-    "list_rollouts": (fan_out.rows, None),
-    **dict.fromkeys(("pause_job", "resume_job", "stop_job"), (fan_out.job, "run")),
-    "fetch_image": (fan_out.fetch, "images"),
-    "drain": (_drain, "admin"),
+    "node_info": (fan_out.node_info, None),
+    "node_load": (fan_out.node_load, None),
+    "list": (fan_out.list_rows, None),
+    "list_rollouts": (fan_out.list_rows, None),
+    **dict.fromkeys(("pause_job", "resume_job", "stop_job"), (fan_out.change_job, "run")),
+    "fetch_image": (fan_out.fetch_image, "images"),
+    "drain": (_refuse_drain, "admin"),
     "list_nodes": (membership.list_nodes, "admin"),
     "drain_node": (membership.drain_node, "admin"),
     "reserve_node": (membership.reserve_node, "admin"),
@@ -69,114 +74,148 @@ OWN: dict[str, tuple[Callable[[OwnRoute], Awaitable[object]], str | None]] = {
 }
 PERMISSIONS = ON_A_SANDBOX | ON_A_ROLLOUT | CREATES | ON_ANY_NODE
 PERMISSIONS |= {name: permission for name, (_, permission) in OWN.items()}
-_WITH_MORE = frozenset(("create", "start_rollout", "fncall", "verify", "set_network_rules"))
+_MAY_ASK_FOR_NETWORK_OR_GPUS = frozenset(
+    ("create", "start_rollout", "fncall", "verify", "set_network_rules")
+)
 
 
-def _check(request: Request) -> None:
-    operation, arguments, holder = request.operation, request.arguments, request.holder
+def _opens_the_network(rules: object) -> bool:
+    """Return whether there are network rules, other than ones that only deny."""
+    if isinstance(rules, dict):
+        return any(rule is not False for rule in rules.values())
+    return bool(rules)
+
+
+def _check_permissions(request: Request) -> None:
+    operation = request.operation
+    principal = request.principal
     if operation not in PERMISSIONS:
         raise Unsupported(f"this coordinator has no operation {operation[:64]!r}; upgrade it")
     if permission := PERMISSIONS[operation]:
-        holder.need(permission)
-    if operation in _WITH_MORE:
-        for part in [arguments] if operation in ON_A_SANDBOX else parts_of(request):
-            rules: Any = part.get("network_rules") or part.get("rules")
-            if rules and not (
-                isinstance(rules, dict) and {*map(repr, rules.values())} == {"False"}
-            ):
-                holder.need("network")
-            if part.get("gpus"):
-                holder.need("gpu")
+        principal.require(permission)
+    if operation in _MAY_ASK_FOR_NETWORK_OR_GPUS:
+        sandboxes = [request.arguments] if operation in ON_A_SANDBOX else run_args_of(request)
+        for args in sandboxes:
+            if _opens_the_network(args.get("network_rules") or args.get("rules")):
+                principal.require("network")
+            if args.get("gpus"):
+                principal.require("gpu")
 
 
-def _to_its_node(route: Route, whole: str, packed: bytes) -> None:
+def _forward_to_owner(route: Route, full_id: str, packed: bytes) -> None:
+    """Send a call to the node of a sandbox or a rollout. `packed` is as for `Route.forward`.
+
+    The id ends with its node's id. Only a VM that has been moved has a record that overrides it.
+    """
     view = route.view
-    moved = view.etcd.records.get(MOVED + whole)
+    moved = view.etcd.records.get(MOVED + full_id)
     if moved and not moved["has_arrived"]:
-        route.end(wire.ERROR, again(f"sandbox {whole[:12]} is moving to another node"))
-    elif member := view.watcher.members.get(moved["node"] if moved else whole[-_NODE_DIGITS:]):
-        route.go_to(member, packed) if isinstance(route, Forking) else route.forward(
-            member, None, packed
-        )
-    elif moved or FORGOTTEN + whole[-_NODE_DIGITS:] in view.etcd.records:
-        raise SandboxLost(f"the node of {whole[:12]} has left the cluster", "node_stopped")
+        route.end(wire.ERROR, again(f"sandbox {full_id[:12]} is moving to another node"))
+        return
+    node_id = moved["node"] if moved else full_id[-NODE_ID_DIGITS:]
+    node = view.watcher.nodes.get(node_id)
+    if not node:
+        if moved or FORGOTTEN + node_id in view.etcd.records:
+            raise SandboxLost(f"the node of {full_id[:12]} has left the cluster", "node_stopped")
+        raise NotFound(f"there is no sandbox or rollout {full_id!r}")
+    if isinstance(route, ForkRoute):
+        route.start(node, packed)
     else:
-        raise NotFound(f"there is no sandbox or rollout {whole!r}")
+        route.forward(node, packed=packed)
 
 
-def _by_id(route: Route, field: str) -> None:
+def _forward_by_id(route: Route, field: str) -> None:
+    """Route a call by the id in one of its arguments. The nodes are asked to complete a prefix."""
     request = route.request
     given = request.arguments.get(field)
     if isinstance(given, str) and len(given) == _ID_DIGITS:
-        return _to_its_node(route, given, b"")
-
-    async def by_prefix() -> None:
-        whole = await fan_out.whole_id(route, prefix, is_rollout=field == "rollout")
-        again_from = [request.resumed] if request.resumed else []
-        body = (request.operation, request.id, request.arguments | {field: whole}, *again_from)
-        if len(packed := msgpack.packb(body)) > wire.MAX_FRAME_BYTES - 16:
-            raise InvalidArgument("the request is too large")
-        _to_its_node(route, whole, packed)
-
+        _forward_to_owner(route, given, b"")
+        return
     prefix = checks.text(field, given, 64)
-    return route.go_on_with(by_prefix)
+
+    async def resolve_and_forward() -> None:
+        full_id = await fan_out.resolve_prefix(route, prefix, is_rollout=field == "rollout")
+        body: list[object] = [request.operation, request.id, request.arguments | {field: full_id}]
+        if request.resumed:
+            body.append(request.resumed)
+        packed = msgpack.packb(body)
+        if len(packed) > MAX_PACKED_REQUEST_BYTES:
+            raise InvalidArgument("the request is too large")
+        _forward_to_owner(route, full_id, packed)
+
+    route.start_task(resolve_and_forward)
 
 
-def _any_node(route: Route) -> Member:
-    """A function call goes anywhere. Any other repeat goes where its first try went, if it can."""
-    request, view = route.request, route.view
-    if request.operation == "fncall":
-        able = view.placer.able(needs := needs_of(request.holder.project, parts_of(request)))
-        if not able:
-            view.placer.check_memory(needs)
-        if not able and needs.gpus and view.placer.able(Needs(needs.project)):
-            raise Unsupported(f"gpus is {needs.gpus}, and no node that is up has that many")
-        chosen = min(random.choices(able, k=3), key=_calls_at) if able else None
+def _choose_any_node(route: Route) -> WatchedNode:
+    """Choose the node for a call that is about no sandbox."""
+    if route.request.operation == "fncall":
+        node = _choose_for_function_call(route)
     else:
-        able = view.placer.able(Needs(request.holder.project))
-        able = able or [each for each in view.watcher.up if each.pool is None]
-        chosen = max(
-            able, key=lambda x: int(x.id, 16) ^ int.from_bytes(request.id[:6]), default=None
-        )
-    if not chosen:
+        node = _choose_by_request_id(route)
+    if not node:
         raise NodeLost("no node takes such calls now")
-    return chosen
+    return node
 
 
-def _calls_at(member: Member) -> int:
-    return int(
-        member.status["calls_waiting"] + (member.upstream.in_flight if member.upstream else 0)
-    )
+def _choose_for_function_call(route: Route) -> WatchedNode | None:
+    """Return the least busy of a few eligible nodes. A repeat may go to another node."""
+    placer = route.view.placer
+    requirements = requirements_of(route.request.principal.project, run_args_of(route.request))
+    if eligible := placer.eligible(requirements):
+        return min(random.choices(eligible, k=CHOICES), key=_calls_pending_at)
+    placer.check_memory(requirements)
+    if requirements.gpus and placer.eligible(Requirements(requirements.project)):
+        raise Unsupported(f"gpus is {requirements.gpus}, and no node that is up has that many")
+    return None
+
+
+def _choose_by_request_id(route: Route) -> WatchedNode | None:
+    """Choose by rendezvous hashing, so that a repeat goes where the first attempt went."""
+    view = route.view
+    nodes = view.placer.eligible(Requirements(route.request.principal.project))
+    if not nodes:
+        nodes = [node for node in view.watcher.up if node.pool is None]
+    request_hash = int.from_bytes(route.request.id[:6])
+    return max(nodes, key=lambda node: int(node.id, 16) ^ request_hash, default=None)
+
+
+def _calls_pending_at(node: WatchedNode) -> int:
+    in_flight = node.upstream.in_flight if node.upstream else 0
+    return int(node.status["calls_waiting"] + in_flight)
 
 
 def _answer(route: OwnRoute, handler: Callable[[OwnRoute], Awaitable[object]]) -> None:
+    """Run one of the coordinator's own handlers in a task, and reply with what it returns."""
+
     async def answer() -> None:
-        async with route.view.own_calls[route.request.holder.project]:
+        async with route.view.own_call_limits[route.request.principal.project]:
             route.end(wire.REPLY, await handler(route))
 
-    if route.size > _MOST_OWN_BYTES:  # it may be copied for each node
-        raise InvalidArgument(f"such a request may take {_MOST_OWN_BYTES} bytes")
-    route.go_on_with(answer)
+    if route.size > _MAX_OWN_REQUEST_BYTES:  # The request may be copied for each node.
+        raise InvalidArgument(f"such a request may take {_MAX_OWN_REQUEST_BYTES} bytes")
+    route.start_task(answer)
 
 
 def begin(client: RouteClient, number: int, request: Request) -> None:
-    """It raises DSecErrors."""
-    _check(request)
+    """Check a new request, give it a route, and start that. A DSecError is the call's answer."""
+    _check_permissions(request)
     operation = request.operation
     if operation == "give_up" and request.arguments.get("id") is None:
         _answer(client.add(OwnRoute(client, number, request)), fan_out.give_up)
+    elif operation == "fork":
+        _forward_by_id(client.add(ForkRoute(client, number, request)), "id")
     elif operation in ON_A_SANDBOX:
-        _by_id(
-            client.add((Forking if operation == "fork" else Route)(client, number, request)), "id"
-        )
+        _forward_by_id(client.add(Route(client, number, request)), "id")
     elif operation in CREATES:
-        client.add(Creating(client, number, request)).start()
+        client.add(CreateRoute(client, number, request)).start()
     elif operation in ON_A_ROLLOUT:
-        _by_id(client.add(Route(client, number, request)), "rollout")
+        _forward_by_id(client.add(Route(client, number, request)), "rollout")
     elif operation in image_changes.OPERATIONS:
-        client.add(image_changes.ImageChange(client, number, request, _any_node)).start()
+        change = image_changes.ImageChangeRoute(client, number, request, _choose_any_node)
+        client.add(change).start()
     elif operation in ON_ANY_NODE:
         route = client.add(Route(client, number, request))
-        route.forward(_any_node(route))
+        route.forward(_choose_any_node(route))
     else:
-        _answer(client.add(OwnRoute(client, number, request)), OWN[operation][0])
+        handler, _ = OWN[operation]
+        _answer(client.add(OwnRoute(client, number, request)), handler)

@@ -1,4 +1,8 @@
-"""A coordinator's first process. It holds the port, and starts a worker for each that ends."""
+"""A coordinator's parent process. It opens the port, starts workers, and replaces any that ends.
+
+Each worker has a socket pair with the parent. The worker sends one byte on it once it is ready,
+and each of the two learns of the other's end when the socket closes.
+"""
 
 import json
 import logging
@@ -18,45 +22,60 @@ from libdsec.errors import Unavailable
 log = logging.getLogger("dsec.coordinator")
 
 
+def _start_worker(
+    number: int, listener: socket.socket, options: dict[str, Any]
+) -> tuple[subprocess.Popen[bytes], socket.socket]:
+    """Start a worker, and return its process and the parent's end of its socket pair."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        command = [sys.executable, "-Pm", "dsec.cluster.worker"]
+        command += [str(listener.fileno()), str(theirs.fileno()), str(number), json.dumps(options)]
+        fds = (listener.fileno(), theirs.fileno())
+        return subprocess.Popen(command, pass_fds=fds, process_group=0), ours
+
+
 def serve(options: dict[str, Any], count: int, on_ready: Callable[[], None]) -> None:
-    """Until an exception, as from a signal's handler. `options` are for `Settings.load`."""
+    """Run `count` workers until an exception comes, as from a signal's handler.
+
+    `options` are the arguments of `Settings.load`. `on_ready` is called once all are ready.
+    """
     settings = Settings.load(**options)
     logs.configure("info")
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     workers: dict[int, tuple[subprocess.Popen[bytes], socket.socket]] = {}
-    starting = {*range(count)}
+    starting = set(range(count))
     with tls.listen(settings.listen) as listener, selectors.DefaultSelector() as selector:
 
         def start(number: int) -> None:
-            """A worker ends when its line does."""
-            ours, theirs = socket.socketpair()
-            with theirs:
-                fds = (listener.fileno(), theirs.fileno())
-                words = (*map(str, (*fds, number)), json.dumps(options))
-                command = [sys.executable, "-Pm", "dsec.cluster.worker", *words]
-                workers[number] = subprocess.Popen(command, pass_fds=fds, process_group=0), ours
-            selector.register(ours, selectors.EVENT_READ, number)
+            process, channel = _start_worker(number, listener, options)
+            workers[number] = (process, channel)
+            selector.register(channel, selectors.EVENT_READ, number)
+
+        def on_readable(number: int) -> None:
+            process, channel = workers[number]
+            if not channel.recv(1):
+                if starting:
+                    raise Unavailable("a worker could not start; its log says why")
+                log.error("a worker has ended", extra={"code": process.wait()})
+                selector.unregister(channel)
+                channel.close()
+                time.sleep(0.1)
+                start(number)
+            elif starting:
+                starting.discard(number)
+                if not starting:
+                    log.info("ready", extra={"address": sockets.address_of(settings.listen)})
+                    on_ready()
 
         try:
             for number in range(count):
                 start(number)
             while True:
                 for key, _ in selector.select():
-                    process, line = workers[number := key.data]
-                    if not line.recv(1):
-                        if starting:
-                            raise Unavailable("a worker could not start; its log says why")
-                        log.error("a worker has ended", extra={"code": process.wait()})
-                        selector.unregister(line)
-                        line.close()
-                        time.sleep(0.1)
-                        start(number)
-                    elif starting and not (starting := starting - {number}):
-                        log.info("ready", extra={"address": sockets.address_of(settings.listen)})
-                        on_ready()
+                    on_readable(key.data)
         finally:
-            for process, line in workers.values():
-                line.close()
+            for process, channel in workers.values():
+                channel.close()
                 process.kill()
                 process.wait()

@@ -1,4 +1,4 @@
-"""A coordinator's settings: its folder, and its options."""
+"""Loads a coordinator's settings from its folder and its command line."""
 
 import ipaddress
 import json
@@ -10,37 +10,55 @@ from libdsec import sockets
 from libdsec.errors import InvalidArgument, Unsupported
 
 FORMAT = 1
+"""The format of the JSON files that `dsecctl cluster init` makes."""
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What a coordinator's parent and its workers run with."""
+
     folder: Path
+    """The host's folder, which has `coordinator.json` and the certificates."""
     listen: tuple[str, int]
     etcd: list[str]
+    """The addresses of etcd's members."""
     first_records: dict[str, Any]
+    """What to put in an empty etcd: the first admin token and the root project."""
     overflow_at: float
+    """The mean load of the regular nodes from which creates go to overflow pools."""
     metrics: tuple[str, int] | None
 
     @classmethod
     def load(cls, folder: str, listen: str | None, overflow_at: float, metrics: str | None) -> Self:
+        """Read the folder's `coordinator.json`. `listen` overrides the address in that file."""
         try:
             stored = json.loads(Path(folder, "coordinator.json").read_text())
             if stored["format"] > FORMAT:
                 raise Unsupported(f"{folder} was made by a newer release; upgrade DSec")
-            parts = (sockets.place_of(listen or stored["listen"]), stored["etcd"], stored["first"])
+            listen_at = sockets.place_of(listen or stored["listen"])
+            etcd = stored["etcd"]
+            first_records = stored["first"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InvalidArgument(
                 f"{folder} is not a coordinator's part of a cluster: {error}"
             ) from None
-        place = sockets.place_of(metrics) if metrics else None
-        if place and not is_loopback(place[0]):
+        metrics_at = sockets.place_of(metrics) if metrics else None
+        if metrics_at and not is_loopback(metrics_at[0]):
             raise InvalidArgument(
                 "metrics have no TLS and no password, so their address must be loopback"
             )
-        return cls(Path(folder), *parts, overflow_at, place)
+        return cls(
+            folder=Path(folder),
+            listen=listen_at,
+            etcd=etcd,
+            first_records=first_records,
+            overflow_at=overflow_at,
+            metrics=metrics_at,
+        )
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether the host is a loopback address or "localhost". No name is looked up."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""All that a worker knows. None of it is about any one sandbox, but for the VMs that have moved."""
+"""Everything that one worker knows about the cluster."""
 
 import logging
 import ssl
@@ -8,9 +8,9 @@ import trio
 
 from dsec.cluster.claims import Claims
 from dsec.cluster.etcd import Etcd
-from dsec.cluster.identity import PROJECTS, TOKENS, Directory, Record
+from dsec.cluster.identity import PROJECTS, TOKENS, AccessControl, Record
 from dsec.cluster.overflow import Overflow
-from dsec.cluster.peer import Writes
+from dsec.cluster.peer import WriteBatcher
 from dsec.cluster.placement import Placer
 from dsec.cluster.quotas import Quotas
 from dsec.cluster.sole_holders import SoleHolders
@@ -20,36 +20,55 @@ from libdsec.revocations import Revocations
 
 log = logging.getLogger("dsec.coordinator")
 
-MOVED, FORGOTTEN, REVOKED = "moved/", "forgotten/", "revoked/"
-_A_BURST, _OWN_CALLS = 16, 16
+MOVED = "moved/"
+"""The prefix in etcd of the records that give the new node of a VM that a drain has moved."""
+FORGOTTEN = "forgotten/"
+"""The prefix of the records of nodes that have been removed for good, by id."""
+REVOKED = "revoked/"
+"""The prefix of the signed revocations of certificates, by host."""
+_BURST_CREATES = 16
+_MAX_OWN_CALLS = 16
 
 
 class View:
+    """The parts that all of a worker's connections share. It tells them of changes in etcd.
+
+    Nothing here is about any one sandbox, except for the records of VMs that have moved.
+    """
+
     def __init__(
         self,
         etcd: Etcd,
-        settings: ssl.SSLContext,
+        tls_context: ssl.SSLContext,
         revocations: Revocations,
         overflow_at: float,
         nursery: trio.Nursery,
     ) -> None:
-        self.etcd, self.nursery, self.writes = etcd, nursery, Writes(nursery)
-        self.directory, self.quotas = Directory(etcd.records), Quotas(etcd.records)
+        self.etcd = etcd
+        self.nursery = nursery
         self.revocations = revocations
-        self.watcher = Watcher(settings, revocations, self.quotas, self.writes)
+        self.writes = WriteBatcher(nursery)
+        self.access = AccessControl(etcd.records)
+        self.quotas = Quotas(etcd.records)
+        self.watcher = Watcher(tls_context, revocations, self.quotas, self.writes)
         self.placer = Placer(self.watcher, overflow_at)
         self.sole_holders = SoleHolders(etcd, self.watcher, self.writes)
         self.claims = Claims(self.watcher, self.sole_holders, self.writes)
         self.overflow = Overflow(self.placer, nursery)
-        self.placing = 0
-        """How many creates are on their way to a node."""
+        self.creates_being_placed = 0
+        """How many creates have not yet been sent to a node. Many of them make a burst."""
         self.rights_changed = trio.Event()
-        self.unsized_turns = defaultdict[str, trio.Lock](trio.Lock)
-        self.own_calls = defaultdict[str, trio.Semaphore](lambda: trio.Semaphore(_OWN_CALLS))
-        """Both by project."""
+        """This is set, and replaced by a new event, whenever a token or a project changes."""
+        self.unsized_call_locks = defaultdict[str, trio.Lock](trio.Lock)
+        """A lock for each top-level project. See `ChargedRoute.start_unsized`."""
+        self.own_call_limits = defaultdict[str, trio.Semaphore](
+            lambda: trio.Semaphore(_MAX_OWN_CALLS)
+        )
+        """For each project, the limit on calls that the worker is answering itself."""
         self.writes.before_flush = self.claims.send
-        self.writes.is_in_a_burst = lambda: self.placing > _A_BURST
-        etcd.on_change, etcd.on_outage = self._on_change, self.watcher.on_outage
+        self.writes.is_in_a_burst = lambda: self.creates_being_placed > _BURST_CREATES
+        etcd.on_change = self._on_change
+        etcd.on_outage = self.watcher.on_outage
 
     def _on_change(self, key: str, record: Record | None) -> None:
         self.watcher.on_change(key, record)

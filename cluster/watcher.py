@@ -1,4 +1,8 @@
-"""The nodes: who is there by etcd, and by each node's own word its health, load and abilities."""
+"""Keeps a connection to every node, and follows its health, its load and its abilities.
+
+etcd says which nodes there are. All else comes from the status that each node is asked for once a
+second, which is called its report.
+"""
 
 import contextlib
 import logging
@@ -7,293 +11,364 @@ import os
 import socket
 import ssl
 from dataclasses import dataclass
-from typing import Any
 
 import trio
 
 from dsec.cluster.identity import Record
-from dsec.cluster.peer import Peer, Writes
-from dsec.cluster.quotas import Amounts, Quotas
-from dsec.cluster.upstream import Upstream
+from dsec.cluster.peer import Peer, WriteBatcher
+from dsec.cluster.quotas import SANDBOXES, Amounts, Quotas
+from dsec.cluster.upstream import NO_REQUEST_ID, Upstream
 from libdsec import sockets, tls, wire
 from libdsec.errors import DSecError
 from libdsec.revocations import Revocations
 
 log = logging.getLogger("dsec.watcher")
 
-NODES, LEASES = "nodes/", "leases/"
-POLL_S, SILENCE_S = 1, 3
-TIMEOUT_S = 10
-"""How long calls wait for a node that has gone, as while its daemon restarts."""
-SETTLING_S = 0.1
-"""By then a node counts a create that it has been sent."""
+NODES = "nodes/"
+"""The prefix in etcd of the nodes' records, by id."""
+LEASES = "leases/"
+"""The prefix of the records that exist only while a node keeps announcing itself."""
+NODE_ID_DIGITS = 12
+POLL_INTERVAL_S = 1
+SILENCE_TIMEOUT_S = 3
+"""How long a node may take to answer, before it counts as down."""
+RETURN_TIMEOUT_S = 10
+"""How long calls wait for a node that has gone down, as while its daemon restarts."""
+REPORT_DELAY_S = 0.1
+"""How long after a create is sent to a node that node's reports are sure to include it."""
+_EXPECTED_FAILURES = (OSError, DSecError, trio.TooSlowError, wire.ProtocolError)
 
 
 @dataclass(slots=True, eq=False)
 class Charge:
-    """For what no report shows yet."""
+    """The usage of sandboxes that this worker has placed, and that no report includes yet."""
 
     project: str
     amounts: Amounts
-    counted_from: float = math.inf
-    """A report that is asked for after this has it."""
+    reported_from: float = math.inf
+    """A report that is asked for after this time includes the sandboxes, and ends the charge."""
 
 
-class Member:
+class WatchedNode:
+    """What a worker knows about one node, whether that is up or down."""
+
     def __init__(self, node_id: str, record: Record) -> None:
-        self.id, self.record = node_id, record
+        self.id = node_id
+        self.record = record
+        """The node's record in etcd."""
         self.is_admitted = False
-        self.renewed_at = -math.inf
-        """When this worker last renewed it."""
+        """Whether the node has had a lease in etcd, without which it gets no new sandboxes."""
+        self.lease_renewed_at = -math.inf
+        """When this worker last renewed that lease."""
         self.upstream: Upstream | None = None
-        """While it is up."""
+        """The connection to the node, or None while it is down."""
         self.down_since = trio.current_time()
         self.has_been_tried = trio.Event()
+        """This is set once the first attempt to connect has succeeded or failed."""
         self.status: Record = {"abilities": {}, "usage": {}, "warm_hash": None}
-        self.warm: frozenset[str] = frozenset()
+        """The node's last report."""
+        self.warm_names: frozenset[str] = frozenset()
+        """The images and layers that the node has lately used, each as "PROJECT NAME"."""
+        self.sandboxes = 0
+        """How many sandboxes it had in its last report."""
+        self.projects: set[str] = set()
+        """The projects of those sandboxes."""
         self.charges: dict[Charge, None] = {}
-        self.sandboxes, self.last_projects = 0, set[str]()
-        """By its last report, with the projects that had any."""
-        self.load = self.load_of_one = 0.0
-        """With the charges; and what each sandbox adds."""
-        self.life = trio.CancelScope()
+        self.load = 0.0
+        """How full the node is, with the charges counted: 0 for empty, and 1 for full."""
+        self.load_per_sandbox = 0.0
+        self.watch_scope = trio.CancelScope()
+        """Cancelling this ends the task that keeps the node's connection."""
 
     @property
     def abilities(self) -> Record:
+        """The node's backends, GPUs, labels and size. This is empty until its first report."""
         return self.status["abilities"]  # type: ignore[no-any-return]
 
     @property
     def pool(self) -> str | None:
-        """The name of its overflow pool."""
+        """The name of the node's overflow pool, or None for a regular node."""
         return self.abilities.get("labels", {}).get("overflow")  # type: ignore[no-any-return]
 
     @property
     def is_overflow(self) -> bool:
-        """As its record says, so this is known while it is down too."""
+        """Whether the node is in a pool, by its record. Unlike `pool`, this needs no report."""
         return bool(self.record.get("is_overflow"))
 
     @property
     def may_return_soon(self) -> bool:
-        return trio.current_time() < self.down_since + TIMEOUT_S
+        """Whether the node went down so recently that calls still wait for it."""
+        return trio.current_time() < self.down_since + RETURN_TIMEOUT_S
 
 
 class Watcher:
+    """Runs a task for each node, and keeps the lists that placement and claims choose from."""
+
     def __init__(
-        self, settings: ssl.SSLContext, revocations: Revocations, quotas: Quotas, writes: Writes
+        self,
+        tls_context: ssl.SSLContext,
+        revocations: Revocations,
+        quotas: Quotas,
+        writes: WriteBatcher,
     ) -> None:
-        self.members: dict[str, Member] = {}
-        self.up: list[Member] = []
-        """In the order of their ids."""
-        self.claim_holders: list[Member] = []
-        """Those of them that get copies of lasting claims. Overflow nodes come and go too often."""
+        self.nodes: dict[str, WatchedNode] = {}
+        """All the nodes that etcd has a record of, by id."""
+        self.up: list[WatchedNode] = []
+        """The nodes that are connected, in the order of their ids."""
+        self.claim_holders: list[WatchedNode] = []
+        """Of those, the ones that get copies of lasting claims. Overflow nodes go too often."""
         self.count_of_claim_holders = 0
-        """How many of those there would be, if all nodes were up."""
+        """How many claim holders there would be, if all nodes were up."""
         self.version = 0
-        """It changes with all that decides which nodes can take a sandbox."""
-        self.holders: dict[str, list[Member]] = {}
-        """Those that have lately used each image or layer."""
-        self._settings, self._quotas, self._writes = settings, quotas, writes
+        """A counter that rises with every change to which nodes can take a sandbox."""
+        self.warm_nodes: dict[str, list[WatchedNode]] = {}
+        """For each of the nodes' `warm_names`, the nodes that have it."""
+        self._tls_context = tls_context
         self._revocations = revocations
-        self._leases, self._ignores_leases = set[str](), False
-        self._refreshing: trio.Event | None = None
+        self._quotas = quotas
+        self._writes = writes
+        self._leased_ids: set[str] = set()
+        self._is_etcd_down = False
+        self._next_refresh: trio.Event | None = None
 
     def on_change(self, key: str, record: Record | None) -> None:
-        member = self.members.get(node_id := key.partition("/")[2])
+        """Follow a change in etcd. `record` is None if the key has been removed."""
+        node_id = key.partition("/")[2]
         if key.startswith(LEASES):
-            self._leases.add(node_id) if record else self._leases.discard(node_id)
-        elif not key.startswith(NODES):
-            return
-        elif member and record and record["address"] == member.record["address"]:
-            member.record = record
-        else:
-            if member:
-                self.members.pop(node_id).life.cancel()
             if record:
-                member = self.members[node_id] = Member(node_id, record)
-                self._writes.nursery.start_soon(self._keep, member)
-        self._rearrange()
+                self._leased_ids.add(node_id)
+            else:
+                self._leased_ids.discard(node_id)
+            self._update_lists()
+        elif key.startswith(NODES):
+            self._set_record(node_id, record)
+            self._update_lists()
 
-    def on_outage(self, is_out: bool) -> None:
-        """With no etcd, no lease can be taken, and a node's answers alone count."""
-        if is_out != self._ignores_leases:
-            self._ignores_leases = is_out
-            self._rearrange()
+    def _set_record(self, node_id: str, record: Record | None) -> None:
+        """Add, update or remove a node. One whose address has changed is watched afresh."""
+        node = self.nodes.get(node_id)
+        if node and record and record["address"] == node.record["address"]:
+            node.record = record
+            return
+        if node:
+            del self.nodes[node_id]
+            node.watch_scope.cancel()
+        if record:
+            node = self.nodes[node_id] = WatchedNode(node_id, record)
+            self._writes.nursery.start_soon(self._watch, node)
 
-    def _rearrange(self) -> None:
-        for each in self.members.values():
-            # A lease admits a node. It also runs out if a busy coordinator is late to renew it.
-            is_kept = each.is_admitted and each.upstream is not None
-            each.is_admitted = is_kept or self._ignores_leases or each.id in self._leases
-        self.up = [each for _, each in sorted(self.members.items()) if each.upstream]
-        self.claim_holders = [each for each in self.up if not each.is_overflow] or self.up[:1]
-        self.count_of_claim_holders = sum(not each.is_overflow for each in self.members.values())
+    def on_outage(self, is_etcd_down: bool) -> None:
+        """Note whether etcd is down. While it is, a node that answers needs no lease."""
+        if is_etcd_down != self._is_etcd_down:
+            self._is_etcd_down = is_etcd_down
+            self._update_lists()
+
+    def _update_lists(self) -> None:
+        for node in self.nodes.values():
+            # A lease also runs out if a busy coordinator is late to renew it. So a node that has
+            # been admitted stays so for as long as it is connected.
+            stays_admitted = node.is_admitted and node.upstream is not None
+            node.is_admitted = stays_admitted or self._is_etcd_down or node.id in self._leased_ids
+        self.up = [node for _, node in sorted(self.nodes.items()) if node.upstream]
+        self.claim_holders = [node for node in self.up if not node.is_overflow] or self.up[:1]
+        self.count_of_claim_holders = sum(not node.is_overflow for node in self.nodes.values())
         self.version += 1
 
-    def charge(self, member: Member, charge: Charge) -> None:
-        member.charges[charge] = None
-        member.load += member.load_of_one * charge.amounts[0]
+    def charge(self, node: WatchedNode, charge: Charge) -> None:
+        """Count new sandboxes in the node's load and their project's usage."""
+        node.charges[charge] = None
+        node.load += node.load_per_sandbox * charge.amounts[SANDBOXES]
         self._quotas.add(charge.project, charge.amounts)
 
-    def discharge(self, member: Member, charge: Charge) -> None:
-        if member.charges.pop(charge, True) is None:
-            member.load -= member.load_of_one * charge.amounts[0]
-            self._quotas.add(charge.project, charge.amounts, -1)
+    def uncharge(self, node: WatchedNode, charge: Charge) -> None:
+        """Take a charge back, unless that has been done already."""
+        if charge in node.charges:
+            del node.charges[charge]
+            node.load -= node.load_per_sandbox * charge.amounts[SANDBOXES]
+            self._quotas.add(charge.project, charge.amounts, sign=-1)
 
-    def _set_warm(self, member: Member, warm: frozenset[str]) -> None:
-        for name in member.warm - warm:
-            self.holders[name].remove(member)
-            if not self.holders[name]:
-                del self.holders[name]
-        for name in warm - member.warm:
-            self.holders.setdefault(name, []).append(member)
-        member.warm = warm
+    def _set_warm_names(self, node: WatchedNode, names: frozenset[str]) -> None:
+        for name in node.warm_names - names:
+            self.warm_nodes[name].remove(node)
+            if not self.warm_nodes[name]:
+                del self.warm_nodes[name]
+        for name in names - node.warm_names:
+            self.warm_nodes.setdefault(name, []).append(node)
+        node.warm_names = names
 
-    def _take_status(self, member: Member, status: Record, asked_at: float) -> None:
-        old, member.status = member.status, status
+    def _apply_report(self, node: WatchedNode, status: Record, asked_at: float) -> None:
+        old = node.status
+        node.status = status
+        # "run" is a random value that a daemon picks when it starts.
         is_first = old["abilities"].get("run") != status["abilities"]["run"]
-        self._quotas.replace(old["usage"], status["usage"], is_first)
-        for charge in [each for each in member.charges if each.counted_from <= asked_at]:
-            self.discharge(member, charge)
-        if status["warm"] is not None:
-            self._set_warm(member, frozenset(status["warm"]))
-        member.sandboxes = sum(each[0] for each in status["usage"].values())
-        member.last_projects = {name for name, each in status["usage"].items() if each[0]}
-        member.load_of_one = 1 / status["abilities"]["capacity"]
-        share = member.sandboxes * member.load_of_one
-        charged = sum(each.amounts[0] for each in member.charges) * member.load_of_one
-        member.load = _load(share, status["memory_used"]) + charged
+        usage = status["usage"]
+        self._quotas.replace_report(old["usage"], usage, count_creates=not is_first)
+        for charge in list(node.charges):
+            if charge.reported_from <= asked_at:
+                self.uncharge(node, charge)
+        if status["warm"] is not None:  # A node leaves the names out if their hash is unchanged.
+            self._set_warm_names(node, frozenset(status["warm"]))
+        node.sandboxes = sum(amounts[SANDBOXES] for amounts in usage.values())
+        node.projects = {project for project, amounts in usage.items() if amounts[SANDBOXES]}
+        node.load_per_sandbox = 1 / status["abilities"]["capacity"]
+        reported_load = _load(node.sandboxes * node.load_per_sandbox, status["memory_used"])
+        charged = sum(charge.amounts[SANDBOXES] for charge in node.charges)
+        node.load = reported_load + charged * node.load_per_sandbox
         if is_first or old.get("is_draining") != status["is_draining"]:
             self.version += 1
 
-    async def _poll(self, member: Member, upstream: Upstream) -> None:
-        room = {each: self._quotas.headroom(each) for each in member.last_projects}
-        arguments = {"warm_hash": member.status["warm_hash"], "headroom": room}
+    async def _poll(self, node: WatchedNode, upstream: Upstream) -> None:
+        """Get one report. The question carries the headroom of the node's projects."""
+        headroom = {project: self._quotas.headroom(project) for project in node.projects}
+        arguments = {"warm_hash": node.status["warm_hash"], "headroom": headroom}
         asked_at = trio.current_time()
-        status = (await upstream.call(("status", bytes(16), arguments)))[0]
-        if upstream.node_id != member.id:
+        status, _ = await upstream.call(("status", NO_REQUEST_ID, arguments))
+        if upstream.node_id != node.id:
             raise DSecError(f"the node at that address is {upstream.node_id}")
         if upstream.peer.is_open:
-            self._take_status(member, status, asked_at)
+            self._apply_report(node, status, asked_at)
 
     async def refresh(self) -> None:
-        """Returns once all nodes have reported what has been done until now."""
-        if (waiting := self._refreshing) is not None:
-            return await waiting.wait()
-        self._refreshing = done = trio.Event()
+        """Wait until all nodes have reported what has been done until now, or have timed out.
 
-        async def poll(member: Member) -> None:
+        Callers that come within `REPORT_DELAY_S` of the first one share its round of questions.
+        """
+        if self._next_refresh is not None:
+            await self._next_refresh.wait()
+            return
+        self._next_refresh = done = trio.Event()
+
+        async def poll(node: WatchedNode) -> None:
             with contextlib.suppress(DSecError):
-                if member.upstream:
-                    await self._poll(member, member.upstream)
+                if node.upstream:
+                    await self._poll(node, node.upstream)
 
-        with trio.move_on_after(SILENCE_S, shield=True):
-            await trio.sleep(SETTLING_S)
-            self._refreshing = None
+        with trio.move_on_after(SILENCE_TIMEOUT_S, shield=True):
+            await trio.sleep(REPORT_DELAY_S)
+            self._next_refresh = None
             async with trio.open_nursery() as nursery:
-                for member in self.up:
-                    nursery.start_soon(poll, member)
-        return done.set()
+                for node in self.up:
+                    nursery.start_soon(poll, node)
+        done.set()
 
-    async def _dial(self, member: Member) -> tuple[Upstream, int]:
-        """Connect to a node, and give the serial of its certificate too."""
-        host, port = sockets.place_of(member.record["address"])
-        with trio.fail_after(SILENCE_S):
+    async def _connect(self, node: WatchedNode) -> tuple[Upstream, int]:
+        """Connect to a node. Return the connection, and the serial of the node's certificate."""
+        host, port = sockets.place_of(node.record["address"])
+        with trio.fail_after(SILENCE_TIMEOUT_S):
             stream = await trio.open_tcp_stream(host, port)
             with stream.socket:
                 connected = socket.socket(fileno=os.dup(stream.socket.fileno()))
             try:
                 tls.tune(connected)
-                await (cipher := tls.Cipher(self._settings, host)).await_handshake(connected)
-                if cipher.peer() != (tls.NODE, member.record["name"]):
+                cipher = tls.Cipher(self._tls_context, host)
+                await cipher.await_handshake(connected)
+                if cipher.peer() != (tls.NODE, node.record["name"]):
                     raise DSecError("its certificate is not that node's")
-                self._check_certificate(member, serial := cipher.peer_name_and_serial()[1])
+                _, serial = cipher.peer_name_and_serial()
+                self._check_not_revoked(node, serial)
             except BaseException:
                 connected.close()
                 raise
         return Upstream(Peer(connected, cipher, self._writes), self._writes), serial
 
-    def _check_certificate(self, member: Member, serial: int) -> None:
-        if self._revocations.covers(member.record["name"], serial):
+    def _check_not_revoked(self, node: WatchedNode, serial: int) -> None:
+        if self._revocations.covers(node.record["name"], serial):
             raise DSecError("its certificate has been revoked")
 
-    async def _follow_revocations(self, member: Member, upstream: Upstream, serial: int) -> None:
-        """Pass them on to the node, and raise once its own certificate is among them."""
+    async def _follow_revocations(self, node: WatchedNode, upstream: Upstream, serial: int) -> None:
+        """Send the node every revocation, and raise once its own certificate is among them."""
         while True:
-            self._check_certificate(member, serial)
-            if known := [*self._revocations.by_host.values()]:
+            self._check_not_revoked(node, serial)
+            if known := list(self._revocations.by_host.values()):
                 upstream.ask("revoke", {"revocations": known}, lambda reply: None)
                 self._writes.flush()
             await self._revocations.changed.wait()
 
-    async def _keep_polling(self, member: Member, upstream: Upstream) -> None:
-        await self._poll(member, upstream)
-        member.upstream = upstream
-        self._rearrange()
-        member.has_been_tried.set()
-        log.info("node is up", extra={"node": member.id})
+    async def _keep_polling(self, node: WatchedNode, upstream: Upstream) -> None:
+        """Mark the node as up after its first report, and go on asking for reports."""
+        await self._poll(node, upstream)
+        node.upstream = upstream
+        self._update_lists()
+        node.has_been_tried.set()
+        log.info("node is up", extra={"node": node.id})
         while True:
-            await trio.sleep(POLL_S)
-            await self._poll(member, upstream)
+            await trio.sleep(POLL_INTERVAL_S)
+            await self._poll(node, upstream)
 
-    async def _await_silence(self, upstream: Upstream) -> None:
-        """Time in which this worker could not run is not held against the node."""
-        silent_s, heard_at = 0.0, upstream.peer.heard_at
-        while silent_s < POLL_S + SILENCE_S:
-            await trio.sleep(POLL_S / 4)
-            silent_s = silent_s + POLL_S / 4 if heard_at == upstream.peer.heard_at else 0
-            heard_at = upstream.peer.heard_at
+    async def _raise_on_silence(self, upstream: Upstream) -> None:
+        """Raise once the node has sent nothing for too long.
+
+        This counts short sleeps and does not read the clock, so that time in which this worker
+        could not run is not held against the node.
+        """
+        step_s = POLL_INTERVAL_S / 4
+        silent_s = 0.0
+        while silent_s < POLL_INTERVAL_S + SILENCE_TIMEOUT_S:
+            last_read_at = upstream.peer.last_read_at
+            await trio.sleep(step_s)
+            if upstream.peer.last_read_at == last_read_at:
+                silent_s += step_s
+            else:
+                silent_s = 0
         raise DSecError("it has gone silent")
 
-    async def _use(self, member: Member) -> None:
-        upstream, serial = await self._dial(member)
+    async def _run_connection(self, node: WatchedNode) -> None:
+        """Connect to the node, and read from it until the connection fails. This always raises."""
+        upstream, serial = await self._connect(node)
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._follow_revocations, member, upstream, serial)
-                nursery.start_soon(self._keep_polling, member, upstream)
-                nursery.start_soon(self._await_silence, upstream)
-                while await upstream.peer.read(upstream.take):
+                nursery.start_soon(self._follow_revocations, node, upstream, serial)
+                nursery.start_soon(self._keep_polling, node, upstream)
+                nursery.start_soon(self._raise_on_silence, upstream)
+                while await upstream.peer.read(upstream.on_frame):
                     pass
                 raise DSecError("it hung up")
         finally:
-            if member.upstream:
-                member.upstream, member.down_since = None, trio.current_time()
-                self._rearrange()
+            if node.upstream:
+                node.upstream = None
+                node.down_since = trio.current_time()
+                self._update_lists()
             upstream.close()
 
-    def _write_off(self, member: Member) -> None:
-        """So that a project can replace what it has lost."""
-        self._quotas.replace(member.status["usage"], {}, True)
-        member.status = member.status | {"usage": {}, "abilities": member.abilities | {"run": None}}
-        for charge in [*member.charges]:
-            self.discharge(member, charge)
+    def _drop_usage(self, node: WatchedNode) -> None:
+        """Stop counting a lost node's sandboxes, so that their projects can replace them."""
+        self._quotas.replace_report(node.status["usage"], {}, count_creates=False)
+        # With no "run", the node's next report counts as a first one.
+        node.status = node.status | {"usage": {}, "abilities": node.abilities | {"run": None}}
+        for charge in list(node.charges):
+            self.uncharge(node, charge)
 
-    async def _keep(self, member: Member) -> None:
-        told = ""
-        with member.life:
+    async def _watch(self, node: WatchedNode) -> None:
+        """Connect to the node again and again, until its record is removed or replaced."""
+        logged_cause = ""
+        with node.watch_scope:
             while True:
                 try:
-                    await self._use(member)
-                except Exception as error:  # one node's nonsense must not end the worker
-                    cause: Any = error
-                    while isinstance(cause, ExceptionGroup):
-                        cause = cause.exceptions[0]
-                    is_usual = isinstance(
-                        cause, OSError | DSecError | trio.TooSlowError | wire.ProtocolError
-                    )
-                    if told != (told := repr(cause)):
-                        extra = {"node": member.id, "cause": told}
+                    await self._run_connection(node)
+                except Exception as error:  # One node's nonsense must not end the worker.
+                    cause = _first_leaf(error)
+                    if repr(cause) != logged_cause:
+                        logged_cause = repr(cause)
                         log.warning(
-                            "node is down", extra=extra, exc_info=None if is_usual else cause
+                            "node is down",
+                            extra={"node": node.id, "cause": logged_cause},
+                            exc_info=None if isinstance(cause, _EXPECTED_FAILURES) else cause,
                         )
-                member.has_been_tried.set()
-                if not member.may_return_soon:
-                    self._write_off(member)
-                await trio.sleep(0.1 if member.may_return_soon else 0.5)
-        member.has_been_tried.set()
-        self._write_off(member)
-        self._set_warm(member, frozenset())
+                node.has_been_tried.set()
+                if not node.may_return_soon:
+                    self._drop_usage(node)
+                await trio.sleep(0.1 if node.may_return_soon else 0.5)
+        node.has_been_tried.set()
+        self._drop_usage(node)
+        self._set_warm_names(node, frozenset())
 
 
-def _load(share_of_places: float, share_of_memory: float) -> float:
-    """Memory counts once over half of it is in use. Below that it says little."""
-    return max(share_of_places, 2 * share_of_memory - 1)
+def _first_leaf(error: Exception) -> Exception:
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def _load(share_of_capacity: float, share_of_memory: float) -> float:
+    """Return a node's load. Memory counts once over half is in use, since less says little."""
+    return max(share_of_capacity, 2 * share_of_memory - 1)

@@ -1,4 +1,7 @@
-"""One of a coordinator's processes. They share a port, and nothing else."""
+"""A coordinator's worker process, which accepts connections and serves them.
+
+`serve` starts several workers. They share the listening socket, and nothing else.
+"""
 
 import contextlib
 import gc
@@ -8,12 +11,13 @@ import os
 import socket
 import ssl
 import sys
+from collections.abc import Callable
 
 import prometheus_client
 import trio
 
-from dsec.cluster import certificates, membership, recopying, recovery
-from dsec.cluster.client import GREETING_TIMEOUT_S, Client
+from dsec.cluster import certificates, moves, recopying, recovery
+from dsec.cluster.client import HELLO_TIMEOUT_S, Client
 from dsec.cluster.etcd import Etcd
 from dsec.cluster.identity import PROJECTS
 from dsec.cluster.peer import Peer
@@ -26,65 +30,78 @@ from libdsec.revocations import Revocations
 
 log = logging.getLogger("dsec.coordinator")
 
-_MOST_STRANGERS = 1024
+_MAX_UNAUTHENTICATED = 1024
+
+_Certificate = tuple[str | None, int]
+"""The name and the serial by which a revocation knows a certificate."""
 
 
-class _Ingress:
-    """Accepts connections, and cuts them when either end's certificate is revoked."""
+class _Acceptor:
+    """Accepts connections, and closes them when either end's certificate is revoked."""
 
-    def __init__(self, view: View, settings: ssl.SSLContext, own: tuple[str, int]) -> None:
-        """`own` is the name and the serial of the coordinator's own certificate."""
-        self._view, self._settings, self._own = view, settings, own
-        self._greetings: dict[trio.CancelScope, Client | None] = {}
-        self._certificates: dict[Client, tuple[str | None, int]] = {}
-        """Of all but an operator, who has to get the answer to a revocation."""
+    def __init__(
+        self, view: View, tls_context: ssl.SSLContext, own_certificate: _Certificate
+    ) -> None:
+        self._view = view
+        self._tls_context = tls_context
+        self._own_certificate = own_certificate
+        self._hello_scopes: dict[trio.CancelScope, Client | None] = {}
+        """The connections that may not be authenticated yet, oldest first."""
+        self._certificates: dict[Client, _Certificate] = {}
+        """This leaves out operators, who have to get the answer to their own revocation."""
 
-    def _is_revoked(self, certificate: tuple[str | None, int]) -> bool:
-        return any(self._view.revocations.covers(*each) for each in (certificate, self._own))
+    def _is_revoked(self, certificate: _Certificate) -> bool:
+        name, serial = certificate
+        return self._view.revocations.covers(name, serial)
 
-    async def keep_cutting_revoked(self) -> None:
+    def _is_either_end_revoked(self, certificate: _Certificate) -> bool:
+        return self._is_revoked(certificate) or self._is_revoked(self._own_certificate)
+
+    async def keep_closing_revoked(self) -> None:
         while True:
-            if self._is_revoked(self._own):
+            if self._is_revoked(self._own_certificate):
                 log.error("serving nobody", extra={"cause": "its certificate has been revoked"})
-            for client, certificate in [*self._certificates.items()]:
-                if self._is_revoked(certificate):
+            for client, certificate in list(self._certificates.items()):
+                if self._is_either_end_revoked(certificate):
                     client.hang_up()
             await self._view.revocations.changed.wait()
 
-    def _make_room(self) -> None:
-        """Of those that have shown no token, the oldest gives way."""
-        for scope, client in [*self._greetings.items()]:
-            if client and client.is_greeted:
-                del self._greetings[scope]
-        if len(self._greetings) >= _MOST_STRANGERS:
-            next(iter(self._greetings)).cancel()
+    def _limit_unauthenticated(self) -> None:
+        """Close the oldest connection that has shown no token, if there are too many."""
+        for scope, client in list(self._hello_scopes.items()):
+            if client and client.is_authenticated:
+                del self._hello_scopes[scope]
+        if len(self._hello_scopes) >= _MAX_UNAUTHENTICATED:
+            next(iter(self._hello_scopes)).cancel()
 
     async def _serve(self, connected: socket.socket) -> None:
-        if self._is_revoked(self._own):  # Before the handshake, so that the client tries another.
-            connected.close()
+        if self._is_revoked(self._own_certificate):
+            connected.close()  # With no handshake, the client tries another coordinator.
             return
-        if len(self._greetings) >= _MOST_STRANGERS:
-            self._make_room()
+        if len(self._hello_scopes) >= _MAX_UNAUTHENTICATED:
+            self._limit_unauthenticated()
         client = None
-        with connected, trio.move_on_after(GREETING_TIMEOUT_S) as greeting:
-            self._greetings[greeting] = None
+        with connected, trio.move_on_after(HELLO_TIMEOUT_S) as hello_scope:
+            self._hello_scopes[hello_scope] = None
             try:
                 tls.tune(connected)
-                await (cipher := tls.Cipher(self._settings, None)).await_handshake(connected)
-                if self._is_revoked(certificate := cipher.peer_name_and_serial()):
+                cipher = tls.Cipher(self._tls_context, None)
+                await cipher.await_handshake(connected)
+                certificate = cipher.peer_name_and_serial()
+                if self._is_either_end_revoked(certificate):
                     return
                 role, name = cipher.peer()
                 client = Client(Peer(connected, cipher, self._view.writes), self._view, role, name)
                 if role != tls.OPERATOR:
                     self._certificates[client] = certificate
-                self._greetings[greeting] = client
-                await client.serve(greeting)
+                self._hello_scopes[hello_scope] = client
+                await client.serve(hello_scope)
             except OSError:
                 pass
             except Exception:
                 log.exception("connection crashed")
             finally:
-                self._greetings.pop(greeting, None)
+                self._hello_scopes.pop(hello_scope, None)
                 if client:
                     self._certificates.pop(client, None)
 
@@ -92,84 +109,116 @@ class _Ingress:
         while True:
             await trio.lowlevel.wait_readable(listener)
             try:
-                self._view.nursery.start_soon(self._serve, listener.accept()[0])
-            except BlockingIOError:  # another worker has taken it
+                connected, _ = listener.accept()
+            except BlockingIOError:  # Another worker has taken the connection.
                 continue
             except OSError as error:
                 log.error("cannot accept a client", extra={"cause": str(error)})
                 await trio.sleep(0.1)
+            else:
+                self._view.nursery.start_soon(self._serve, connected)
 
 
-async def _found_cluster(etcd: Etcd, settings: Settings) -> None:
-    """The root project comes last, since it marks the cluster as founded."""
+async def _bootstrap_etcd(etcd: Etcd, settings: Settings) -> None:
+    """Give an empty etcd the first records. The root project comes last, and marks this as done."""
     while PROJECTS + ROOT not in etcd.records:
         with contextlib.suppress(Unavailable):
             for key, record in settings.first_records.items():
-                await etcd.put(key, record, over=0)
+                await etcd.put(key, record, if_revision=0)
         await trio.sleep(0.05)
 
 
-def _serve_metrics(view: View, place: tuple[str, int]) -> None:
-    registry, watcher = prometheus_client.CollectorRegistry(), view.watcher
-    for name, (meaning, read) in {
-        "nodes": ("On record", lambda: len(watcher.members)),
-        "nodes_up": ("Those that answer", lambda: len(watcher.up)),
-        "sandboxes": ("On those, or queued there", lambda: sum(x.sandboxes for x in watcher.up)),
-        "use": ("The mean load of the nodes that are not for overflow", view.placer.use_of_all),
-        "overflow_demand": ("Sandboxes beyond the use at which they overflow", view.placer.demand),
-    }.items():
-        prometheus_client.Gauge(f"dsec_cluster_{name}", meaning, registry=registry).set_function(
-            read
-        )
-    prometheus_client.start_http_server(place[1], place[0], registry)
+def _serve_metrics(view: View, host: str, port: int) -> None:
+    """Start the thread that serves the Prometheus gauges."""
+    registry = prometheus_client.CollectorRegistry()
+    watcher = view.watcher
+
+    def add_gauge(name: str, meaning: str, read: Callable[[], float]) -> None:
+        gauge = prometheus_client.Gauge(f"dsec_cluster_{name}", meaning, registry=registry)
+        gauge.set_function(read)
+
+    add_gauge("nodes", "Nodes on record", lambda: len(watcher.nodes))
+    add_gauge("nodes_up", "Nodes that answer", lambda: len(watcher.up))
+    add_gauge(
+        "sandboxes",
+        "Sandboxes that run or are queued on the nodes that answer",
+        lambda: sum(node.sandboxes for node in watcher.up),
+    )
+    add_gauge("use", "The mean load of the nodes that are not for overflow", view.placer.mean_load)
+    add_gauge(
+        "overflow_demand",
+        "Sandboxes beyond the load at which they overflow",
+        view.placer.overflow_demand,
+    )
+    prometheus_client.start_http_server(port, host, registry)
 
 
-async def _work(
+async def _start(
+    nursery: trio.Nursery,
+    settings: Settings,
+    listener: socket.socket,
+    parent: socket.socket,
+    is_first: bool,
+) -> None:
+    """Learn the state of the cluster, start the worker's tasks, and tell the parent.
+
+    Only the first worker runs the tasks that a coordinator needs once.
+    """
+    folder = settings.folder
+    ca_file = folder / "ca.pem"
+    key_file = folder / "coordinator.pem"
+    etcd_context = tls.context(folder / "etcd-ca.pem", folder / "etcd-client.pem")
+    etcd = Etcd(settings.etcd, etcd_context, folder / "records.json")
+    revoked = Revocations(ca_file)
+    revoked.load(folder / revocations.FILE_NAME)
+    view = View(etcd, tls.context(ca_file, key_file), revoked, settings.overflow_at, nursery)
+
+    nursery.start_soon(etcd.follow)
+    await etcd.has_records.wait()
+    await _bootstrap_etcd(etcd, settings)
+    for node in list(view.watcher.nodes.values()):
+        await node.has_been_tried.wait()  # Otherwise a search for a claim would pass it over.
+
+    nursery.start_soon(recovery.keep_revocations_stored, view)
+    if is_first:
+        nursery.start_soon(etcd.keep_saved)
+        nursery.start_soon(moves.keep_sweeping_records, view)
+        nursery.start_soon(recopying.keep_recopying, view)
+        if settings.metrics:
+            host, port = settings.metrics
+            _serve_metrics(view, host, port)
+    gc.freeze()
+    server_context = tls.context(ca_file, key_file, is_server=True)
+    acceptor = _Acceptor(view, server_context, certificates.name_and_serial(key_file))
+    nursery.start_soon(acceptor.keep_closing_revoked)
+    nursery.start_soon(acceptor.accept, listener)
+    parent.send(b"!")
+
+
+async def _run(
     settings: Settings, listener: socket.socket, parent: socket.socket, is_first: bool
 ) -> None:
-    folder = settings.folder
-    files = (folder / "ca.pem", folder / "coordinator.pem")
-    to_etcd = tls.context(folder / "etcd-ca.pem", folder / "etcd-client.pem")
-    etcd = Etcd(settings.etcd, to_etcd, folder / "records.json")
-    revoked = Revocations(folder / "ca.pem")
-    revoked.load(folder / revocations.FILE_NAME)
+    """Work until the parent closes its socket."""
     async with trio.open_nursery() as nursery:
-
-        async def start() -> None:
-            view = View(etcd, tls.context(*files), revoked, settings.overflow_at, nursery)
-            nursery.start_soon(etcd.follow)
-            await etcd.has_records.wait()
-            await _found_cluster(etcd, settings)
-            for member in [*view.watcher.members.values()]:
-                await member.has_been_tried.wait()  # or a search for a claim would pass it over
-            nursery.start_soon(recovery.keep_revocations_stored, view)
-            if is_first:
-                nursery.start_soon(etcd.keep_saved)
-                nursery.start_soon(membership.keep_moves_tidy, view)
-                nursery.start_soon(recopying.keep_recopying, view)
-                if settings.metrics:
-                    _serve_metrics(view, settings.metrics)
-            gc.freeze()
-            own = certificates.name_and_serial(folder / "coordinator.pem")
-            ingress = _Ingress(view, tls.context(*files, is_server=True), own)
-            nursery.start_soon(ingress.keep_cutting_revoked)
-            nursery.start_soon(ingress.accept, listener)
-            parent.send(b"!")
-
-        nursery.start_soon(start)
+        nursery.start_soon(_start, nursery, settings, listener, parent, is_first)
         await trio.lowlevel.wait_readable(parent)
-        os._exit(0)  # as in a crash, so that no node takes it that the clients have gone
+        # Exit as in a crash. A clean exit would tell the nodes that the clients have gone, and
+        # the nodes would end their calls.
+        os._exit(0)
 
 
 def main() -> None:
+    """Run a worker, with the arguments that `serve` gives it."""
     listener_fd, parent_fd, number, options = sys.argv[1:]
     logs.configure("info")
     logging.getLogger("httpx").setLevel(logging.WARNING)
-    gc.set_threshold(20_000, 20, 100)  # a burst holds much, and little of it is garbage
-    listener, parent = socket.socket(fileno=int(listener_fd)), socket.socket(fileno=int(parent_fd))
+    gc.set_threshold(20_000, 20, 100)  # A burst holds many objects, and few of them are garbage.
+    listener = socket.socket(fileno=int(listener_fd))
     listener.setblocking(False)
+    parent = socket.socket(fileno=int(parent_fd))
+    is_first = number == "0"
     try:
-        trio.run(_work, Settings.load(**json.loads(options)), listener, parent, number == "0")
+        trio.run(_run, Settings.load(**json.loads(options)), listener, parent, is_first)
     except* (DSecError, OSError) as errors:
         log.error("worker failed", extra={"cause": str(errors.exceptions[0])})
     sys.exit(1)

@@ -1,9 +1,16 @@
+"""A cluster of two coordinators and three nodes, in the racks a, b and c, that tests share."""
+
 import contextlib
 
 import pytest
 
 from libdsec import DSecContainerRunArgs
 from support.clusters import Cluster
+
+
+def _stop_all(client):
+    for each in client.list():
+        client.attach(each.id).stop()
 
 
 @pytest.fixture(scope="package")
@@ -23,8 +30,7 @@ def cluster(shared_cluster):
 def client(cluster):
     with cluster.client() as client:
         yield client
-        for each in client.list():
-            client.attach(each.id).stop()
+        _stop_all(client)
 
 
 @pytest.fixture
@@ -33,14 +39,14 @@ def create(client):
 
 
 @pytest.fixture
-def member(cluster, client, request):
-    """Makes a project, and gives an open client of it."""
+def project_client(cluster, client):
+    """Return a function that makes a project, and returns an open client of it."""
     with contextlib.ExitStack() as stack:
 
         def make(name, permissions=None, **quotas):
             client.create_project(name, permissions=permissions, quotas=quotas)
             own = stack.enter_context(cluster.client(client.issue_token(name).secret))
-            stack.callback(lambda: [own.attach(each.id).stop() for each in own.list()])
+            stack.callback(_stop_all, own)
             return own
 
         yield make

@@ -34,16 +34,17 @@ def ask(client, operation, arguments):
     return _run(client._async._link.collect(operation, arguments))
 
 
-def frames_for(line, *frames):
-    """What comes back, until the first error or the end."""
-    heard, reader = [], wire.FrameReader()
-    with line.socket:
-        line.outbox.add(*frames)
-        while line.outbox.size:
-            line.outbox.send(line.socket)
+def exchange(connection, *frames):
+    """Send the frames, and return those that come back, up to the first error or the end."""
+    heard = []
+    reader = wire.FrameReader()
+    with connection.socket:
+        connection.outbox.add(*frames)
+        while connection.outbox.size:
+            connection.outbox.send(connection.socket)
         while not any(kind == wire.ERROR for kind, _, _ in heard):
             try:
-                if not (data := line.receiver.receive(line.socket)):
+                if not (data := connection.receiver.receive(connection.socket)):
                     break
             except BlockingIOError:
                 continue
@@ -53,7 +54,7 @@ def frames_for(line, *frames):
     return heard
 
 
-def line_to(cluster, token):
+def connect_raw(cluster, token):
     return endpoint_of(
         f"tls://{cluster.addresses[0]}", token, f"{cluster.authority}/ca.pem"
     ).connect()
@@ -68,7 +69,7 @@ def test_no_request_is_served_with_no_token_or_a_revoked_one(cluster, client):
     with cluster.client(token.secret, through=0) as revoked:
         below = revoked.issue_token("default")
         client.revoke_token(token.id)
-        wait_until(lambda: frames_for(line_to(cluster, token.secret))[0][0] == wire.ERROR)
+        wait_until(lambda: exchange(connect_raw(cluster, token.secret))[0][0] == wire.ERROR)
         with pytest.raises(Unauthorized, match="revoked"):
             revoked.node_info()
     requests = [
@@ -76,21 +77,21 @@ def test_no_request_is_served_with_no_token_or_a_revoked_one(cluster, client):
         for number, operation in enumerate([*routing.PERMISSIONS, "announce", "status"], 1)
     ]
     for secret in (None, "wrong", token.secret, below.secret):
-        [(kind, number, body)] = frames_for(line_to(cluster, secret), *requests)
+        [(kind, number, body)] = exchange(connect_raw(cluster, secret), *requests)
         assert (kind, number, body["type"]) == (wire.ERROR, 0, "Unauthorized")
 
 
 def test_an_idle_connection_is_cut_when_its_token_is_revoked(cluster, client):
     token = client.issue_token("default")
-    line = line_to(cluster, token.secret)
-    line.outbox.send(line.socket)
-    with cluster.client(token.secret, through=0) as same_worker, line.socket:
+    connection = connect_raw(cluster, token.secret)
+    connection.outbox.send(connection.socket)
+    with cluster.client(token.secret, through=0) as same_worker, connection.socket:
         same_worker.node_info()
         client.revoke_token(token.id)
-        line.socket.settimeout(60)
+        connection.socket.settimeout(60)
         heard = b""
-        while data := line.socket.recv(4096):
-            heard += line.receiver._cipher.open(data)
+        while data := connection.socket.recv(4096):
+            heard += connection.receiver._cipher.open(data)
     [(hello, _, _), (kind, number, error)] = wire.FrameReader().feed(heard)
     assert (hello, kind, number, error["type"]) == (wire.HELLO, wire.ERROR, 0, "Unauthorized")
 
@@ -107,8 +108,9 @@ def test_a_token_expires_and_its_calls_end_and_only_its_hash_is_stored(cluster, 
     wait_until(lambda: not client.stats(sandbox.id).processes)
 
 
-def test_no_request_reaches_another_projects_things(cluster, client, member, tmp_path):
-    ours, theirs = member("ours"), member("theirs")
+def test_no_request_reaches_another_projects_things(cluster, client, project_client, tmp_path):
+    ours = project_client("ours")
+    theirs = project_client("theirs")
     (tmp_path / "secret").write_text("theirs")
     layer = theirs.build_layer(tmp_path, "private")
     args = DSecContainerRunArgs("debian", layers=["private"], job="j", key="k", group="g")
@@ -164,12 +166,13 @@ def test_no_request_reaches_another_projects_things(cluster, client, member, tmp
     rollout.remove()
 
 
-def test_projects_share_no_warm_parent(cluster, client, member):
-    """Forks of one parent have one hash seed."""
+def test_projects_share_no_warm_parent(cluster, client, project_client):
+    """Calls that are forked from one warm process would show the same hash seed."""
     for node in cluster.nodes[1:]:
         client.reserve_node(node.id, client.create_project(f"own-{node.id}").name)
     try:
-        call, pair = DSecFnCallArgs("debian", "print(hash('a'))"), (member("p"), member("q"))
+        call = DSecFnCallArgs("debian", "print(hash('a'))")
+        pair = (project_client("p"), project_client("q"))
         seeds = [[each.run_fncall(call).stdout for _ in range(2)] for each in pair]
         assert seeds[0][0] == seeds[0][1] != seeds[1][0]
         made = pair[0].create_many([ARGS] * 6)
@@ -179,8 +182,8 @@ def test_projects_share_no_warm_parent(cluster, client, member):
             client.reserve_node(node.id, None)
 
 
-def test_permissions_are_checked(member):
-    limited = member("limited", ["run"])
+def test_permissions_are_checked(project_client):
+    limited = project_client("limited", ["run"])
     sandbox = limited.run_container(ARGS)
     for call in (
         lambda: limited.run_container(DSecContainerRunArgs("debian", network_rules={"*": True})),
@@ -195,8 +198,10 @@ def test_permissions_are_checked(member):
             call()
 
 
-def test_logs_and_journals_are_read_only_with_the_permission_to_run(cluster, client, member):
-    owner = member("watched")
+def test_logs_and_journals_are_read_only_with_the_permission_to_run(
+    cluster, client, project_client
+):
+    owner = project_client("watched")
     rollout = owner.start_rollout(DSecRolloutArgs(ARGS, "echo private-$((6 * 7))"))
     assert b"private-42" in ask(owner, "wait_rollout", {"rollout": rollout.id})[1]
     sandbox = owner.run_container(ARGS)
@@ -215,8 +220,8 @@ def test_logs_and_journals_are_read_only_with_the_permission_to_run(cluster, cli
     rollout.remove()
 
 
-def test_quotas_hold_for_creates_forks_and_subprojects(cluster, member):
-    team = member("team", sandboxes=5, memory_mb=1000)
+def test_quotas_hold_for_creates_forks_and_subprojects(cluster, project_client):
+    team = project_client("team", sandboxes=5, memory_mb=1000)
     small = DSecContainerRunArgs("debian", memory_limit_mb=100)
     with pytest.raises(QuotaExceeded, match="memory_mb"):
         team.run_container(ARGS)
@@ -226,7 +231,7 @@ def test_quotas_hold_for_creates_forks_and_subprojects(cluster, member):
     made = team.create_many([small] * 8)
     assert [isinstance(each, QuotaExceeded) for each in made] == [False] * 5 + [True] * 3
     with cluster.client(team.issue_token("team/agent").secret) as agent:
-        agent.list_projects()  # its worker may be another, which then hears from the nodes
+        agent.list_projects()  # This refreshes its worker, which may be another than the team's.
         with pytest.raises(QuotaExceeded, match="sandboxes"):
             agent.run_container(small)
         made[0].stop()
@@ -234,12 +239,12 @@ def test_quotas_hold_for_creates_forks_and_subprojects(cluster, member):
     with pytest.raises(QuotaExceeded):
         made[1].fork(2)
     assert len(made[1].fork(1)) == 1
-    assert made[1].verify("true", paths=["/srv"]).exit_code == 0  # a grader is never refused
+    assert made[1].verify("true", paths=["/srv"]).exit_code == 0  # A grader is never refused.
     assert team.list_projects()[0].used["memory_mb"] == 500
 
 
-def test_quotas_of_cpus_and_of_creates(member):
-    slow = member("slow", cpu_cores=1, creates_per_minute=3)
+def test_quotas_of_cpus_and_of_creates(project_client):
+    slow = project_client("slow", cpu_cores=1, creates_per_minute=3)
     with pytest.raises(InvalidArgument, match="cpu_cores_limit"):
         slow.run_container(ARGS)
     with pytest.raises(QuotaExceeded, match="cpu_cores"):
@@ -302,6 +307,6 @@ def test_whatever_listens_beyond_loopback_speaks_only_tls(cluster):
     ],
 )
 def test_a_bad_frame_ends_only_its_own_connection(cluster, sandbox, frame):
-    heard = frames_for(line_to(cluster, cluster.variables["DSEC_TOKEN"]), frame)
+    heard = exchange(connect_raw(cluster, cluster.variables["DSEC_TOKEN"]), frame)
     assert "protocol error" in heard[-1][2]["message"]
     assert sandbox.run_shell("echo fine").stdout == "fine\n"

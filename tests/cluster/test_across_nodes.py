@@ -50,20 +50,21 @@ def test_a_node_that_has_the_layer_is_preferred(cluster, client, create, tmp_pat
     args = DSecContainerRunArgs(layer, node_labels={"rack": "c"})
     client.run_container(args).stop()
     for _ in range(5):
-        client.list_nodes()  # which has them report
+        client.list_nodes()  # This makes the nodes report.
         with client.run_container(DSecContainerRunArgs(layer)) as sandbox:
             assert cluster.node_of(sandbox) is cluster.nodes[2]
 
 
 def _tarball(folder):
-    (path := folder / "root.tar").write_bytes(images.tar(images.file("note", b"x")))
+    path = folder / "root.tar"
+    path.write_bytes(images.tar(images.file("note", b"x")))
     return path
 
 
 def test_a_refusal_goes_to_another_node_and_a_full_cluster_queues(cluster, client, create):
     client.list_nodes()
     for node in cluster.nodes[:2]:
-        node.client.drain()  # which no coordinator has heard yet
+        node.client.drain()  # No coordinator knows of this yet.
     try:
         made = client.create_many([DSecContainerRunArgs("debian")] * 40)
         assert {cluster.node_of(each).id for each in made} == {cluster.nodes[2].id}

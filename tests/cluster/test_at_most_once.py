@@ -36,7 +36,7 @@ def relay_to_coordinator(cluster, node, folder):
 
 
 def relay_to_node(cluster, node, folder):
-    """As when a node's socket is forwarded by ssh."""
+    """Relay to the node's own socket, as ssh does when it forwards that."""
 
     def connect():
         connection = socket.socket(socket.AF_UNIX)
@@ -77,20 +77,21 @@ def test_a_command_whose_reply_is_lost_does_not_run_again_after_a_restart(
 @pytest.mark.parametrize("is_direct", [False, True])
 def test_no_repeat_undoes_a_later_change_after_a_restart(cluster, client, create, is_direct):
     sandbox = create(job="first")
-    node, whose = cluster.node_of(sandbox), {"id": sandbox.id}
-    reader, session = sandbox.spawn(["cat"]), sandbox.session()
+    node = cluster.node_of(sandbox)
+    reader = sandbox.spawn(["cat"])
+    session = sandbox.session()
     sandbox.write_file("/removed", "")
     refused = [
-        Request("write_file", **whose, path=b"/file", input=b"old"),
-        Request("remove", **whose, path=b"/removed"),
-        Request("write", **whose, target=reader.id, input=b"once"),
-        Request("run_in_session", **whose, session=session.id, script=b"echo >>/turns"),
+        Request("write_file", id=sandbox.id, path=b"/file", input=b"old"),
+        Request("remove", id=sandbox.id, path=b"/removed"),
+        Request("write", id=sandbox.id, target=reader.id, input=b"once"),
+        Request("run_in_session", id=sandbox.id, session=session.id, script=b"echo >>/turns"),
     ]
     answered = [
-        Request("spawn", **whose, script=b"echo >>/spawns"),
-        Request("pack_diff", **whose, name=f"packed-once-{int(is_direct)}"),
-        Request("fork", **whose, count=1),
-        Request("pause", **whose),
+        Request("spawn", id=sandbox.id, script=b"echo >>/spawns"),
+        Request("pack_diff", id=sandbox.id, name=f"packed-once-{int(is_direct)}"),
+        Request("fork", id=sandbox.id, count=1),
+        Request("pause", id=sandbox.id),
         Request("stop_job", job="later"),
     ]
 
@@ -114,7 +115,7 @@ def test_no_repeat_undoes_a_later_change_after_a_restart(cluster, client, create
         with pytest.raises(Unavailable, match="not run again"):
             request.repeat(route())
     reader.close_stdin()
-    with pytest.raises(Unavailable) as caught:  # it ran while those calls lost their results
+    with pytest.raises(Unavailable) as caught:  # It ran while those calls lost their results.
         reader.wait()
     assert caught.value.result.stdout == "once"
     assert sandbox.run_shell("cat /file /removed /turns /spawns").stdout == "newback\n\n"
@@ -123,7 +124,7 @@ def test_no_repeat_undoes_a_later_change_after_a_restart(cluster, client, create
 
 @contextlib.contextmanager
 def killed(cluster, nodes):
-    """Those nodes' daemons are dead in the block, and both coordinators know it."""
+    """Kill the nodes' daemons for a block, which begins once both coordinators know it."""
     for node in nodes:
         node.stop(signal.SIGKILL)
     try:
@@ -136,8 +137,8 @@ def killed(cluster, nodes):
         cluster.await_nodes()
 
 
-def witness_of(cluster, request):
-    """The node that has the first copy of the request's claim."""
+def home_node_of(cluster, request):
+    """Return the node that has the first copy of the request's claim."""
     ring = sorted(cluster.nodes, key=lambda node: node.id)
     digest = digest_of("default", request.id).hex()
     return next((node for node in ring if node.id > digest), ring[0])
@@ -148,14 +149,15 @@ def test_no_second_sandbox_is_made_while_the_nodes_that_know_of_the_first_are_do
     wait_until(lambda: all(len(each) == 3 for each in cluster.sole_holders()))
     request = Request("create", backend="container", args={"container_image": "debian", "job": "1"})
     while True:
-        home = cluster.node_of(plain := client.attach(request.send(client)))
-        if home is not witness_of(cluster, request):
+        plain = client.attach(request.send(client))
+        chosen = cluster.node_of(plain)
+        if chosen is not home_node_of(cluster, request):
             break
         plain.stop()
         request.id = os.urandom(16)
-    lost = [home, witness_of(cluster, request)]
+    lost = [chosen, home_node_of(cluster, request)]
     [survivor] = {*cluster.nodes}.difference(lost)
-    rack = {"rack": "abc"[cluster.nodes.index(home)]}
+    rack = {"rack": "abc"[cluster.nodes.index(chosen)]}
     keys = [
         DSecContainerRunArgs("debian", job="1", key=str(n), replay=True, node_labels=rack)
         for n in range(6)
@@ -170,11 +172,12 @@ def test_no_second_sandbox_is_made_while_the_nodes_that_know_of_the_first_are_do
     with killed(cluster, lost):
         wait_until(is_refused_for_good)
         for args in keys:
-            with pytest.raises(Unavailable, match=f"{home.id}. cannot be reached"):
+            with pytest.raises(Unavailable, match=f"{chosen.id}. cannot be reached"):
                 client.run_container(args)
         assert survivor.client.list(job="1") == []
         late = DSecContainerRunArgs("debian", job="1", key="late", replay=True)
-        ids.add(late_id := client.run_container(late).id)
+        late_id = client.run_container(late).id
+        ids.add(late_id)
         assert {survivor.id} in cluster.sole_holders()
     assert request.repeat(client) == plain.id
 
@@ -235,29 +238,35 @@ def test_a_repeated_change_of_a_project_a_token_or_a_node_is_not_made_again(clus
         return {each.name: each.quotas for each in client.list_projects()}.get("again")
 
     with cluster.client(through=1) as other:
-        (create := Request("create_project", name="again")).send(client)
-        (update := Request("update_project", name="again", quotas={"sandboxes": 1})).send(client)
+        create = Request("create_project", name="again")
+        create.send(client)
+        update = Request("update_project", name="again", quotas={"sandboxes": 1})
+        update.send(client)
         client.update_project("again", quotas={"sandboxes": 2})
         update.repeat(other)
         assert quota() == {"sandboxes": 2}
 
-        (issue := Request("issue_token", project="again")).send(client)
+        issue = Request("issue_token", project="again")
+        issue.send(client)
         other.revoke_token(issue.repeat(other)["id"])
         with pytest.raises(Unavailable, match="has since"):
             issue.repeat(other)
 
         node = cluster.nodes[0].id
-        (reserve := Request("reserve_node", node=node, project="again")).send(client)
+        reserve = Request("reserve_node", node=node, project="again")
+        reserve.send(client)
         client.reserve_node(node, None)
         reserve.repeat(other)
         assert not any(each.reserved_for for each in client.list_nodes())
 
-        (drain := Request("drain_node", node=node, enabled=True)).send(client)
+        drain = Request("drain_node", node=node, enabled=True)
+        drain.send(client)
         client.drain_node(node, False)
         drain.repeat(other)
         assert cluster.states(1)[node] == "up"
 
-        (remove := Request("remove_project", name="again")).send(other)
+        remove = Request("remove_project", name="again")
+        remove.send(other)
         with pytest.raises(Unavailable, match="has since"):
             create.repeat(other)
         token = client.issue_token(client.create_project("again").name)
@@ -267,9 +276,11 @@ def test_a_repeated_change_of_a_project_a_token_or_a_node_is_not_made_again(clus
 
 
 def test_a_repeated_removal_of_an_image_is_not_done_by_another_node(cluster, client, tmp_path):
-    (path := tmp_path / "root.tar").write_bytes(images.tar(images.file("note", b"x")))
+    path = tmp_path / "root.tar"
+    path.write_bytes(images.tar(images.file("note", b"x")))
     client.import_image(path, "replaced")
-    (remove := Request("remove_image", name="replaced")).send(client)
+    remove = Request("remove_image", name="replaced")
+    remove.send(client)
     client.import_image(path, "replaced")
     first = max(cluster.nodes, key=lambda x: int(x.id, 16) ^ int.from_bytes(remove.id[:6]))
     with killed(cluster, [first]), pytest.raises(Unavailable, match="cannot be reached"):

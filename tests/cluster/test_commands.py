@@ -1,4 +1,4 @@
-"""An operator's way, by the command line."""
+"""The `dsecctl cluster` and `dsecctl project` commands, as an operator runs them."""
 
 import json
 import os
@@ -12,7 +12,8 @@ from support.nodes import BIN, wait_until
 
 
 def dsecctl(*words, code=0, **variables):
-    command, env = [BIN / "dsecctl", *words], os.environ | variables
+    command = [BIN / "dsecctl", *words]
+    env = os.environ | variables
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
     assert done.returncode == code, done.stderr
     return done.stderr if code else done.stdout.strip()
@@ -20,7 +21,8 @@ def dsecctl(*words, code=0, **variables):
 
 @pytest.mark.timeout(240)
 def test_a_local_cluster_and_a_first_job(scratch, store, importer):
-    file = (folder := scratch()) / "client.env"
+    folder = scratch()
+    file = folder / "client.env"
     command = ["cluster", "local", "--nodes=2", "--state-dir", folder, "--store", store]
     with subprocess.Popen([BIN / "dsecctl", *command]) as process:
         try:
@@ -56,7 +58,8 @@ def test_a_local_cluster_starts_again_after_its_token_has_been_revoked(scratch, 
 
 
 def test_init_add_and_join(tmp_path):
-    top, config = tmp_path / "cluster", tmp_path / "dsecd.toml"
+    top = tmp_path / "cluster"
+    config = tmp_path / "dsecd.toml"
     made = dsecctl("cluster", "init", "--coordinator=a", "--node=a", "--node=b", top).split()
     assert made == [f"{top}/hosts/a", f"{top}/hosts/b"]
     assert "not empty" in dsecctl("cluster", "init", "--coordinator=a", top, code=125)

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsec.cluster import identity
-from dsec.cluster.identity import PROJECTS, TOKENS, Directory
+from dsec.cluster.identity import PROJECTS, TOKENS, AccessControl
 from dsec.cluster.quotas import Quotas
 from libdsec import DSecError
-from libdsec.projects import PERMISSIONS, QUOTAS, lineage
+from libdsec.projects import PERMISSIONS, QUOTAS, ROOT, lineage
 
 NAMES = st.sampled_from(["default", "a", "b", "a/a", "a/b", "a/a/a"])
 ASKED = st.fixed_dictionaries(
@@ -30,50 +30,53 @@ STEPS = st.tuples(
 )
 
 
-def take(records, secrets, action, who, name, asked):
-    directory = Directory(records)
-    holder = directory.holder(secrets[-1 - who % len(secrets)])
+def take_step(records, secrets, action, who, name, asked):
+    """Change the records as a coordinator would, on behalf of the token that `who` picks."""
+    access = AccessControl(records)
+    principal = access.authenticate(secrets[-1 - who % len(secrets)])
     if action == "issue":
-        record = directory.new_token(
-            holder, secret := os.urandom(8).hex(), asked | {"project": name}
-        )
+        secret = os.urandom(8).hex()
+        record = access.new_token(principal, secret, asked | {"project": name})
         records[TOKENS + identity.id_of(secret)] = record
         secrets.append(secret)
     elif action == "revoke":
         target = identity.id_of(secrets[-1])
-        if len(secrets) > 1 and directory.may_revoke(holder, target):
+        if len(secrets) > 1 and access.may_revoke(principal, target):
             records.pop(TOKENS + target)
     else:
-        name = directory.below(holder, name)
-        assert holder.project in lineage(name)[1:] or "admin" in holder.permissions
+        name = access.check_manages(principal, name)
+        assert principal.project in lineage(name)[1:] or "admin" in principal.permissions
         records[PROJECTS + name] = (
-            directory.new_project(holder, name, os.urandom(16), asked)
+            access.new_project(principal, name, os.urandom(16), asked)
             if action == "create"
-            else directory.changed_project(holder, name, directory.project(name), asked)
+            else access.changed_project(principal, name, access.project(name), asked)
         )
 
 
 @settings(max_examples=150)
 @given(st.lists(STEPS, min_size=8, max_size=30))
 def test_no_chain_of_delegation_exceeds_its_parent(steps):
-    records, secrets = identity.first_records("first"), ["first"]
-    directory, quotas = Directory(records), Quotas(records)
-    for step in steps:
+    records = identity.first_records("first")
+    secrets = ["first"]
+    access = AccessControl(records)
+    quotas = Quotas(records)
+    for action, who, project, asked in steps:
         with contextlib.suppress(DSecError):
-            take(records, secrets, *step)
-        for name in directory.names(PROJECTS):
-            for parent in lineage(name)[1:2]:
-                assert directory.permissions(name) <= directory.permissions(parent) - {"admin"}
-                room = (quotas.headroom(each) or [math.inf] * 4 for each in (name, parent))
-                assert all(own <= above for own, above in zip(*room, strict=True))
-        for token in directory.names(TOKENS):
+            take_step(records, secrets, action, who, project, asked)
+        for name in access.names(PROJECTS):
+            if name != ROOT:
+                parent = lineage(name)[1]
+                assert access.permissions(name) <= access.permissions(parent) - {"admin"}
+                headroom = (quotas.headroom(each) or [math.inf] * 4 for each in (name, parent))
+                assert all(own <= above for own, above in zip(*headroom, strict=True))
+        for token in access.names(TOKENS):
             try:
-                holder = directory.holder_of(token)
+                principal = access.principal_of(token)
             except DSecError:
                 continue
-            assert holder.permissions <= directory.permissions(holder.project)
+            assert principal.permissions <= access.permissions(principal.project)
             if issuer_id := records[TOKENS + token]["issuer"]:
-                issuer = directory.holder_of(issuer_id)
-                assert holder.permissions <= issuer.permissions
-                assert holder.expires_at <= issuer.expires_at
-                assert issuer.project in lineage(holder.project)
+                issuer = access.principal_of(issuer_id)
+                assert principal.permissions <= issuer.permissions
+                assert principal.expires_at <= issuer.expires_at
+                assert issuer.project in lineage(principal.project)

@@ -1,4 +1,4 @@
-"""The copy of the records, with three real members."""
+"""A worker's copy of the records follows an etcd of three real members."""
 
 import contextlib
 import signal
@@ -14,12 +14,13 @@ from libdsec import Unavailable, tls
 
 def test_the_copy_leaves_a_member_that_has_gone_silent(tmp_path):
     coordinator, *addresses = free_addresses(4)
-    *folders, own = bootstrap.found(tmp_path / "authority", [coordinator], [], addresses)[0]
+    folders, _ = bootstrap.create_cluster(tmp_path / "authority", [coordinator], [], addresses)
+    own = folders.pop()
     settings = tls.context(own / "etcd-ca.pem", own / "etcd-client.pem")
 
     async def put(etcd, key):
         while True:
-            with contextlib.suppress(Unavailable):  # during an election
+            with contextlib.suppress(Unavailable):  # An election may be under way.
                 return await etcd.put(key, {})
 
     async def main(members):
@@ -28,9 +29,8 @@ def test_the_copy_leaves_a_member_that_has_gone_silent(tmp_path):
             nursery.start_soon(etcd.follow)
             await etcd.has_records.wait()
             await put(etcd, "before")
-            members[[each in etcd._url for each in addresses].index(True)].send_signal(
-                signal.SIGSTOP
-            )
+            watched = next(n for n, address in enumerate(addresses) if address in etcd._url)
+            members[watched].send_signal(signal.SIGSTOP)
             await put(etcd, "after")
             assert etcd.records.keys() == {"before", "after"}
             nursery.cancel_scope.cancel()

@@ -18,8 +18,9 @@ ARGS = DSecContainerRunArgs("debian")
 
 @contextlib.contextmanager
 def load(cluster, client):
-    """Every call must give its right result, once."""
-    stop, data = threading.Event(), os.urandom(6 << 20)
+    """Run commands, transfers and creates during a block. Each must succeed, and happen once."""
+    stop = threading.Event()
+    data = os.urandom(6 << 20)
 
     def commands(sandbox):
         count = 0
@@ -43,7 +44,8 @@ def load(cluster, client):
                 ids.add(sandbox.id)
         assert {each.id for each in client.list(job=job, include_ended=True)} == ids
 
-    job, work = f"load-{time.time()}", [commands] * 3 + [transfers, creates]
+    job = f"load-{time.time()}"
+    work = [commands] * 3 + [transfers, creates]
     with ThreadPoolExecutor(len(work)) as pool:
         running = [*map(pool.submit, work, client.create_many([ARGS] * len(work)))]
         try:
@@ -62,7 +64,8 @@ def test_killing_coordinators_loses_no_call_and_repeats_none(cluster, client, cr
         )
         for turn in range(20 if request.config.getoption("thorough") else 3):
             time.sleep(0.5)
-            (coordinator := cluster.coordinators[turn % 2]).kill()
+            coordinator = cluster.coordinators[turn % 2]
+            coordinator.kill()
             coordinator.start()
             cluster.await_nodes()
         slow.write_file("/go", "")
@@ -89,7 +92,10 @@ def test_a_node_that_has_gone_gets_nothing_and_its_sandboxes_come_back(
     lost = cluster.nodes[0]
     sandbox = create(node_labels={"rack": "a"}, key=f"on-a-{fault}", replay=True)
     sandbox.write_file("/note", "kept")
-    cluster.set_link(lost, is_up=False) if fault == "cut" else lost.stop(signal.SIGKILL)
+    if fault == "cut":
+        cluster.set_link(lost, is_up=False)
+    else:
+        lost.stop(signal.SIGKILL)
     try:
         time.sleep(5)
         made = client.create_many([ARGS] * 12, timeout=30)
@@ -103,7 +109,10 @@ def test_a_node_that_has_gone_gets_nothing_and_its_sandboxes_come_back(
                 call()
             assert caught.value.retryable
     finally:
-        cluster.set_link(lost, is_up=True) if fault == "cut" else lost.start()
+        if fault == "cut":
+            cluster.set_link(lost, is_up=True)
+        else:
+            lost.start()
         cluster.await_nodes()
     assert sandbox.read_file("/note") == b"kept"
 

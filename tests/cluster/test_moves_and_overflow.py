@@ -1,3 +1,5 @@
+"""A drain moves paused VMs to other nodes, and creates overflow to a pool of extra nodes."""
+
 import contextlib
 import subprocess
 import urllib.request
@@ -16,18 +18,19 @@ from support.nodes import BIN, wait_until
 def test_a_drain_moves_a_paused_vm_with_its_id_its_key_and_its_log(cluster, client, guest_kernel):
     args = DSecMicroVMRunArgs("debian", memory_limit_mb=256, key="moves", replay=True)
     sandbox = client.run_microvm(args)
-    plain, old = client.attach(sandbox.id), cluster.node_of(sandbox)
+    plain = client.attach(sandbox.id)
+    old = cluster.node_of(sandbox)
     process = keeper(plain, 4)
     total = ask(process, "sum")[1]
     script = "echo >>/n; until [ -e /go ]; do sleep .1; done; wc -l </n"
     with ThreadPoolExecutor() as pool, contextlib.ExitStack() as on_failure:
-        on_failure.callback(plain.stop)  # or the pool would wait for ever
+        on_failure.callback(plain.stop)  # Otherwise the pool would wait for ever.
         waiting = pool.submit(sandbox.run_shell, script)
         wait_until(lambda: plain.exec(["test", "-e", "/n"]).exit_code == 0)
         plain.pause()
         try:
             assert client.drain_node(old.id) == 1
-            assert cluster.node_of(plain) is not old  # where the call in flight resumes it
+            assert cluster.node_of(plain) is not old  # The call in flight resumes it there.
             assert old.client.inspect(sandbox.id).reason == "moved"
         finally:
             client.drain_node(old.id, False)

@@ -11,15 +11,16 @@ from support.repeats import Request
 
 pytestmark = pytest.mark.timeout(400)
 RULES = {"192.0.2.1": True}
-"""They give a sandbox a link, and so make it depend on the gateway. Nothing is sent there."""
+"""These rules make a sandbox depend on the gateway. Nothing is sent to that address."""
 LOOKUPS = "for n in $(seq 600); do getent hosts denied.test; sleep .2; done"
-"""The gateway refuses these by itself."""
+"""The gateway refuses these look-ups by itself."""
 
 
 def fail_the_gateway(node, sandbox):
-    """It stalls while a background process needs it, and dies. This waits for the next one."""
+    """Stall the gateway while a process needs it, kill it, and wait for its replacement."""
     sandbox.spawn(["sh", "-c", LOOKUPS])
-    os.kill(gateway := node.gateway(), signal.SIGSTOP)
+    gateway = node.gateway()
+    os.kill(gateway, signal.SIGSTOP)
     try:
         wait_until(lambda: sandbox.info().platform_faults)
     finally:
@@ -30,7 +31,8 @@ def fail_the_gateway(node, sandbox):
 
 def test_a_fault_between_calls_is_raised_once_and_stays_on_record(cluster, client, create):
     sandbox = create(network_rules=RULES, job="touched")
-    fail_the_gateway(node := cluster.node_of(sandbox), sandbox)
+    node = cluster.node_of(sandbox)
+    fail_the_gateway(node, sandbox)
     unlucky = Request("run", id=sandbox.id, script=b"echo >>/n")
     with pytest.raises(Unavailable, match="since the last call.*gateway"):
         unlucky.send(client)
@@ -80,7 +82,7 @@ def test_a_vm_takes_its_faults_and_its_finished_requests_with_it(cluster, client
             request.repeat(client)
 
     faults = sandbox.info().platform_faults
-    assert {each.part for each in faults} == {"gateway", "daemon"}  # a lost result is one too
+    assert {each.part for each in faults} == {"gateway", "daemon"}  # A lost result is a fault.
 
     move()  # The faults have been raised by now, and are not raised again.
     assert sandbox.run_shell("wc -l </n").stdout == "1\n"

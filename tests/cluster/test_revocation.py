@@ -1,4 +1,4 @@
-"""Revoking tokens and hosts, in a cluster that the first release founded."""
+"""Revoking tokens and hosts, in a cluster that the first release set up."""
 
 import contextlib
 import json
@@ -49,10 +49,12 @@ def await_refusal(cluster, token):
     wait_until(lambda: not is_valid(cluster, token, 0) and not is_valid(cluster, token, 1))
 
 
-def greet(cluster, place, key_file):
-    """A connection that has been greeted with that certificate, or None if it is refused."""
+def say_hello(cluster, host_and_port, key_file):
+    """Exchange HELLOs with that certificate. Return the connection, or None if it is refused."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
-        connected, cipher = tls.dial(place, tls.context(cluster.authority / "ca.pem", key_file))
+        connected, cipher = tls.dial(
+            host_and_port, tls.context(cluster.authority / "ca.pem", key_file)
+        )
         on_failure.enter_context(connected).settimeout(60)
         connected.sendall(cipher.seal([HELLO]))
         if cipher.open(connected.recv(4096)):
@@ -62,14 +64,15 @@ def greet(cluster, place, key_file):
 
 
 def install(cluster, folder):
-    """As the guide has it."""
+    """Install a host's new folder, as docs/cluster.md says to."""
     to = cluster.installed / Path(folder).name
     dsecctl("cluster", "join", "--to", to, "--config", to / "unused.toml", folder)
 
 
 @pytest.mark.slow
 def test_the_first_token_is_replaced_and_the_last_admin_token_is_recovered(cluster):
-    first, team = cluster.variables["DSEC_TOKEN"], SAVED["team_token"]
+    first = cluster.variables["DSEC_TOKEN"]
+    team = SAVED["team_token"]
     replace = ("cluster", "token", "--replace")
     assert "no token" in dsecctl(*replace, "0" * 16, cluster.authority, code=125)
     assert "at most" in dsecctl("cluster", "token", "--ttl=1e9", cluster.authority, code=125)
@@ -108,22 +111,23 @@ def test_the_first_token_is_revoked_with_all_that_it_made(cluster):
 
 
 def test_a_revoked_node_is_cut_off_until_it_has_its_new_keys(cluster, client, create, tmp_path):
-    node, host = cluster.nodes[1], "10.77.0.11"
+    node = cluster.nodes[1]
+    host = "10.77.0.11"
     sandbox = create(node_labels={"rack": "b"})
     stolen = shutil.copy(cluster.installed / host / "node.pem", tmp_path)
-    with greet(cluster, ("10.77.0.2", 7440), stolen) as open_connection:
+    with say_hello(cluster, ("10.77.0.2", 7440), stolen) as open_connection:
         [folder] = dsecctl("cluster", "revoke", host, cluster.authority).split()
         assert open_connection.recv(1) == b""
     for number, address in enumerate((HUB, "10.77.0.2")):
         wait_until(lambda number=number: cluster.states(number)[node.id] == "down")
-        assert not greet(cluster, (address, 7440), stolen)
+        assert not say_hello(cluster, (address, 7440), stolen)
     assert {cluster.node_of(create()) for _ in range(4)} == {cluster.nodes[0]}
 
     install(cluster, folder)
     node.restart()
     cluster.await_nodes()
     assert sandbox.run_shell("echo on").stdout == "on\n"
-    assert not greet(cluster, (HUB, 7440), stolen)
+    assert not say_hello(cluster, (HUB, 7440), stolen)
 
     other_key = certificates.key_of(cluster.authority / "etcd-ca.pem")
     with pytest.raises(InvalidArgument, match="not signed"):
@@ -133,7 +137,8 @@ def test_a_revoked_node_is_cut_off_until_it_has_its_new_keys(cluster, client, cr
 
 @pytest.mark.slow
 def test_a_revoked_coordinator_loses_the_nodes_and_etcd(cluster, client, create, tmp_path):
-    host, node_place = "10.77.0.2", ("10.77.0.10", 7441)
+    host = "10.77.0.2"
+    node_address = ("10.77.0.10", 7441)
     stolen = shutil.copytree(cluster.installed / host, tmp_path / "stolen")
 
     def opens_etcd(key_file):
@@ -144,7 +149,7 @@ def test_a_revoked_coordinator_loses_the_nodes_and_etcd(cluster, client, create,
     with (
         ThreadPoolExecutor() as pool,
         cluster.client() as user,
-        greet(cluster, node_place, stolen / "coordinator.pem") as open_connection,
+        say_hello(cluster, node_address, stolen / "coordinator.pem") as open_connection,
     ):
         user._async._link.close()
         user._async._link.endpoint._places.sort(reverse=True)  # It starts with the revoked one.
@@ -162,7 +167,7 @@ def test_a_revoked_coordinator_loses_the_nodes_and_etcd(cluster, client, create,
     for service in (cluster.etcd, *cluster.coordinators):
         service.kill()
     cluster.nodes[0].restart()  # It has to remember, since no coordinator can tell it.
-    assert not greet(cluster, node_place, stolen / "coordinator.pem")
+    assert not say_hello(cluster, node_address, stolen / "coordinator.pem")
     assert [Path(each).name for each in folders] == [HUB, host]
     for folder in folders:
         install(cluster, folder)

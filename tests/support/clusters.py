@@ -1,4 +1,8 @@
-"""A real etcd, coordinators and nodes. Each node has a network namespace, and a link to cut."""
+"""A cluster for tests, of a real etcd, real coordinators and real nodes.
+
+Each node has a network namespace of its own, and a veth pair to the hub that a test can cut. The
+hub is one more namespace, in which etcd and the coordinators run.
+"""
 
 import base64
 import contextlib
@@ -19,6 +23,7 @@ HUB = "10.77.0.1"
 
 
 def _inside(fd):
+    """Return the prefix that runs a command in the network namespace of a descriptor."""
     return ["nsenter", f"--net=/proc/{os.getpid()}/fd/{fd}"]
 
 
@@ -28,8 +33,12 @@ def _ip(fd, *lines):
 
 
 class Service:
+    """The process of etcd or of a coordinator, which a test can kill and start again."""
+
     def __init__(self, command, folder, log):
-        self._command, self._folder, self.log = command, folder, log
+        self._command = command
+        self._folder = folder
+        self.log = log
         self.start()
 
     def start(self):
@@ -39,7 +48,7 @@ class Service:
             )
 
     def kill(self):
-        """A coordinator's workers go with it."""
+        """Kill the process. A coordinator's workers end with it."""
         self.process.kill()
         self.process.wait()
 
@@ -54,7 +63,7 @@ def _base64(text):
 
 
 class Cluster:
-    """etcd and the coordinators are in one more namespace, which clients have to enter.
+    """A running cluster, with one node for each of the `settings`. Clients need `entered`.
 
     Each host runs from a copy of its folder, in `installed`. With `saved`, the cluster starts from
     the files and the records that an earlier release wrote.
@@ -65,37 +74,60 @@ class Cluster:
         stack.callback(os.close, self.hub)
         _ip(self.hub, "link set lo up", f"address add {HUB}/32 dev lo")
         hosts = [f"10.77.0.{10 + number}" for number in range(len(settings))]
-        self.addresses = [f"10.77.0.{1 + number}:7440" for number in range(coordinators)]
-        _ip(self.hub, *(f"address add {x.split(':')[0]}/32 dev lo" for x in self.addresses[1:]))
+        coordinator_hosts = [f"10.77.0.{1 + number}" for number in range(coordinators)]
+        self.addresses = [f"{host}:7440" for host in coordinator_hosts]
+        _ip(self.hub, *(f"address add {host}/32 dev lo" for host in coordinator_hosts[1:]))
         self.authority = folder / "authority"
         if saved:
             self.variables = self._restore_files(folder, saved)
         else:
-            self.variables = bootstrap.found(self.authority, self.addresses, hosts, [HUB])[1]
+            _, self.variables = bootstrap.create_cluster(
+                self.authority, self.addresses, hosts, [HUB]
+            )
         self.installed = shutil.copytree(self.authority / "hosts", folder / "installed")
-        names = [HUB, *(address.split(":")[0] for address in self.addresses), *hosts]
-        etcd, *rest = (self.installed / name for name in names)
-        command = [*_inside(self.hub), *local_cluster.etcd_command(etcd, folder / "etcd")]
-        self.etcd, self.coordinators = Service(command, etcd, folder / "etcd.log"), []
-        stack.callback(self.etcd.kill)
-        for key, value in saved["etcd"].items() if saved else ():
-            self.ask_etcd("put", {"key": _base64(key), "value": _base64(value)})
-        for number, own in enumerate(rest[:coordinators]):
-            options = ["--workers=1", f"--metrics=127.0.0.1:{9000 + number}"]
-            command = [*_inside(self.hub), BIN / "dsecctl", "cluster", "serve", *options, own]
-            self.coordinators.append(each := Service(command, own, folder / f"{number}.log"))
-            stack.callback(self._finish, each)
-        self.nodes = []
-        for number, (host, own) in enumerate(zip(hosts, rest[coordinators:], strict=True)):
-            stack.callback(os.close, fd := namespaces.new())
-            peer = f"peer name out netns /proc/{os.getpid()}/fd/{fd}"
-            _ip(self.hub, f"link add n{number} type veth {peer}", f"link set n{number} up")
-            _ip(fd, "link set lo up", f"address add {host}/24 dev out", "link set out up")
-            _ip(self.hub, f"route add {host} dev n{number}")
-            options = {"command": [*_inside(fd), BIN / "dsecd"], "cluster": own}
-            node = Node(folder / f"node-{number}", **options, **settings[number])
-            self.nodes.append(stack.enter_context(contextlib.closing(node)))
+        self.etcd = self._start_etcd(folder, stack)
+        if saved:
+            for key, value in saved["etcd"].items():
+                self.ask_etcd("put", {"key": _base64(key), "value": _base64(value)})
+        self.coordinators = [
+            self._start_coordinator(folder, stack, number, host)
+            for number, host in enumerate(coordinator_hosts)
+        ]
+        self.nodes = [
+            self._start_node(folder, stack, number, host, settings[number])
+            for number, host in enumerate(hosts)
+        ]
         self.await_nodes()
+
+    def _start_etcd(self, folder, stack):
+        own = self.installed / HUB
+        command = [*_inside(self.hub), *local_cluster.etcd_command(own, folder / "etcd")]
+        etcd = Service(command, own, folder / "etcd.log")
+        stack.callback(etcd.kill)
+        return etcd
+
+    def _start_coordinator(self, folder, stack, number, host):
+        own = self.installed / host
+        options = ["--workers=1", f"--metrics=127.0.0.1:{9000 + number}"]
+        command = [*_inside(self.hub), BIN / "dsecctl", "cluster", "serve", *options, own]
+        coordinator = Service(command, own, folder / f"{number}.log")
+        stack.callback(self._stop_coordinator, coordinator)
+        return coordinator
+
+    def _start_node(self, folder, stack, number, host, settings):
+        fd = namespaces.new()
+        stack.callback(os.close, fd)
+        peer = f"peer name out netns /proc/{os.getpid()}/fd/{fd}"
+        _ip(self.hub, f"link add n{number} type veth {peer}", f"link set n{number} up")
+        _ip(fd, "link set lo up", f"address add {host}/24 dev out", "link set out up")
+        _ip(self.hub, f"route add {host} dev n{number}")
+        node = Node(
+            folder / f"node-{number}",
+            command=[*_inside(fd), BIN / "dsecd"],
+            cluster=self.installed / host,
+            **settings,
+        )
+        return stack.enter_context(contextlib.closing(node))
 
     def _restore_files(self, folder, saved):
         for name, text in saved["files"].items():
@@ -105,33 +137,40 @@ class Cluster:
         variables = dict(line.split("=", 1) for line in saved["files"]["client.env"].splitlines())
         return variables | {"DSEC_CA_FILE": f"{self.authority}/ca.pem"}
 
-    def _finish(self, coordinator):
+    def _stop_coordinator(self, coordinator):
         coordinator.process.send_signal(signal.SIGTERM)
         coordinator.process.wait()
-        assert "Traceback" not in (log := coordinator.log.read_text()), log
+        log = coordinator.log.read_text()
+        assert "Traceback" not in log, log
 
     def entered(self):
-        """Threads and processes that start in the block are in the hub too."""
+        """Enter the hub for a block. Threads and processes that start in it are there too."""
         return namespaces.inside(self.hub)
 
     def client(self, token=None, through=None, kind=DSecClient, **options):
-        address, first, ca_file = self.variables.values()
-        address = address if through is None else f"tls://{self.addresses[through]}"
-        return kind(address, token=first if token is None else token, ca_file=ca_file, **options)
+        """Return a client, by default an admin. `through` is the number of its only coordinator."""
+        address = self.variables["DSEC_ADDRESS"]
+        if through is not None:
+            address = f"tls://{self.addresses[through]}"
+        if token is None:
+            token = self.variables["DSEC_TOKEN"]
+        return kind(address, token=token, ca_file=self.variables["DSEC_CA_FILE"], **options)
 
     def states(self, through=0):
+        """Return each node's state as one coordinator sees it, or {} if that does not answer."""
         with contextlib.suppress(DSecError), self.client(through=through) as client:
             return {each.id: each.state for each in client.list_nodes()}
         return {}
 
     def await_nodes(self):
+        """Wait until every coordinator sees every node as up."""
         wanted = {node.id: "up" for node in self.nodes}
         with self.entered():
             for number in range(len(self.coordinators)):
                 wait_until(lambda number=number: self.states(number).items() >= wanted.items(), 60)
 
     def set_link(self, node, *, is_up):
-        """A cut drops packets, and tells no one."""
+        """Cut or mend a node's link. A cut link drops packets, and tells neither end."""
         number = self.nodes.index(node)
         rules = f"""table inet cut{number} {{
             chain a {{ type filter hook input priority 0; iifname n{number} drop; }}
@@ -143,7 +182,7 @@ class Cluster:
         return next(node for node in self.nodes if node.id == sandbox.info().node)
 
     def ask_etcd(self, route, body):
-        """It waits for an etcd that is starting."""
+        """Post to etcd's key-value API, and return the answer. Retry while etcd is starting."""
         folder = self.installed / HUB
         command = ["curl", "-fsS", "--noproxy", "*", "--retry", "6", "--retry-connrefused"]
         command += ["--cacert", folder / "etcd-ca.pem", "--cert", folder / "etcd-client.pem"]
@@ -151,7 +190,7 @@ class Cluster:
         return json.loads(subprocess.check_output([*_inside(self.hub), *command]))
 
     def sole_holders(self):
-        """The sets of nodes that, by etcd's records, have the only copies of some claims."""
+        """Return the sets of nodes that, by etcd's records, have the only copies of some claims."""
         keys = (base64.b64decode(each["key"]).decode() for each in self.etcd_records()["kvs"])
         return [{*key.split("/")[-1].split(",")} for key in keys if "/sole_holders/" in key]
 

@@ -1,4 +1,7 @@
-"""The `cluster` subcommands. What only Linux has is imported late."""
+"""The `dsecctl cluster` subcommands, which set up and operate a cluster.
+
+Modules that only Linux has are imported inside the commands, so that the others work anywhere.
+"""
 
 import functools
 import json
@@ -21,7 +24,8 @@ _UNITS = {"etcd.yaml": "dsec-etcd", "coordinator.json": "dsec-coordinator", "nod
 _hosts = functools.partial(click.option, multiple=True, metavar="HOST[:PORT]")
 
 
-def _show(folders: list[Path]) -> None:
+def _print_folders(folders: list[Path]) -> None:
+    """Print each folder once, though a host with several services is listed for each."""
     for folder in dict.fromkeys(folders):
         click.echo(folder)
 
@@ -54,7 +58,8 @@ def init(folder: Path, coordinators: list[str], nodes: list[str], etcd: list[str
 
     hosts = dict.fromkeys(place_of(each, 1)[0] for each in coordinators)
     etcd = etcd or [address_of((host, bootstrap.ETCD_PORT)) for host in hosts]
-    _show(bootstrap.found(folder, coordinators, nodes, etcd)[0])
+    host_folders, _ = bootstrap.create_cluster(folder, coordinators, nodes, etcd)
+    _print_folders(host_folders)
     click.echo(f"The first token is in {folder / 'client.env'}, and lasts 30 days.", err=True)
 
 
@@ -73,7 +78,7 @@ def add(folder: Path, coordinators: list[str], nodes: list[str]) -> None:
 
     if not (coordinators or nodes):
         raise click.UsageError("give --coordinator or --node")
-    _show(bootstrap.add_hosts(folder, coordinators, nodes))
+    _print_folders(bootstrap.add_hosts(folder, coordinators, nodes))
 
 
 @cluster.command()
@@ -115,7 +120,7 @@ def revoke(host: str, folder: Path) -> None:
     from dsec.cluster import authority, bootstrap
 
     revocation, folders = bootstrap.revoke_host(folder, host)
-    _show(folders)
+    _print_folders(folders)
     try:
         authority.publish(folder, revocation)
     except Unavailable as error:
@@ -129,10 +134,12 @@ def revoke(host: str, folder: Path) -> None:
 
 
 def _point_config_at(file: Path, folder: Path) -> None:
+    """Set `cluster` in a node's configuration file, unless it names that folder already."""
     from dsec.dsecd.config import node_config
 
     found = node_config.load(file).cluster if file.exists() else None
-    if found is None:  # first, since what follows a table's heading belongs to that table
+    if found is None:
+        # The line goes first, since whatever follows a table's heading belongs to that table.
         earlier = file.read_bytes().decode("utf-8-sig") if file.exists() else ""
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(f"cluster = {json.dumps(str(folder), ensure_ascii=False)}\n{earlier}")
@@ -151,14 +158,16 @@ def join(folder: Path, to: Path, config: str) -> None:
     Example:
       sudo dsecctl cluster join ./b
     """
-    if not (units := [unit for name, unit in _UNITS.items() if (folder / name).exists()]):
+    units = [unit for name, unit in _UNITS.items() if (folder / name).exists()]
+    if not units:
         raise InvalidArgument(f"{folder} is not one of the folders in hosts/ that `init` makes")
     if "dsecd" in units:
         _point_config_at(Path(config), to.absolute())
     to.mkdir(mode=0o700, parents=True, exist_ok=True)
     to.chmod(0o700)
-    for file in () if to.samefile(folder) else filter(Path.is_file, folder.iterdir()):
-        shutil.copy(file, to)
+    if not to.samefile(folder):
+        for file in filter(Path.is_file, folder.iterdir()):
+            shutil.copy(file, to)
     click.echo(f"Now run: systemctl enable {' '.join(units)}; systemctl restart {' '.join(units)}")
 
 
@@ -181,7 +190,7 @@ def serve(folder: Path, workers: int | None, **options: object) -> None:
     count = workers or min(4, len(os.sched_getaffinity(0)))
     try:
         serve(options | {"folder": str(folder.absolute())}, count, notify_systemd)
-    except SystemExit:  # a signal is the way to stop it
+    except SystemExit:  # A signal is the usual way to stop this command.
         return
 
 
@@ -204,19 +213,24 @@ def local(count: int, state_dir: Path, store: str | None) -> None:
     from dsec.dsecd.config import node_config
     from dsec.tools.harness import local_cluster
 
-    host, file = node_config.load(None), state_dir / "client.env"
-    settings = {"store": store and (store if "://" in store else os.path.abspath(store))}
-    given = settings | {name: getattr(host, name) for name in ("registries", "insecure_registries")}
-    chosen: dict[str, object] = {name: value for name, value in given.items() if value is not None}
+    settings: dict[str, object] = {}
+    if store is not None:
+        is_a_path = store and "://" not in store
+        settings["store"] = os.path.abspath(store) if is_a_path else store
+    host_config = node_config.load(None)
+    for name in ("registries", "insecure_registries"):
+        if getattr(host_config, name) is not None:
+            settings[name] = getattr(host_config, name)
+    file = state_dir / "client.env"
     file.unlink(missing_ok=True)
     try:
-        with local_cluster.running(state_dir, count, 2, chosen) as running:
+        with local_cluster.running(state_dir, count, workers=2, settings=settings) as running:
             bootstrap.write_variables(file, running.variables)
             click.echo(f"Ready. For a client: set -a; . {file.absolute()}; set +a", err=True)
             while True:
                 running.check()
                 time.sleep(0.5)
-    except SystemExit:  # a signal is the way to stop it
+    except SystemExit:  # A signal is the usual way to stop this command.
         return
     finally:
         file.unlink(missing_ok=True)
@@ -234,20 +248,27 @@ def nodes(as_json: bool) -> None:
     with connect() as client:
         found = client.list_nodes()
     if as_json:
-        return output.print_json(found)
+        output.print_json(found)
+        return
     headings = ("ID", "ADDRESS", "STATE", "SANDBOXES", "LOAD", "GPUS", "RESERVED FOR", "LABELS")
     rows = (
         (
-            *(x.id, x.address, x.state, str(x.sandboxes), f"{x.load:.0%}", str(x.gpus)),
-            *(x.reserved_for or "-", ",".join(map("=".join, x.labels.items()))),
+            node.id,
+            node.address,
+            node.state,
+            str(node.sandboxes),
+            f"{node.load:.0%}",
+            str(node.gpus),
+            node.reserved_for or "-",
+            ",".join(f"{name}={value}" for name, value in node.labels.items()),
         )
-        for x in found
+        for node in found
     )
-    return output.print_table(headings, rows)
+    output.print_table(headings, rows)
 
 
 @cluster.command()
-@click.option("--undo", is_flag=True, help="It takes new sandboxes again.")
+@click.option("--undo", is_flag=True, help="Let the node take new sandboxes again.")
 @click.argument("node")
 def drain(node: str, undo: bool) -> None:
     """Place nothing more on NODE, and move its paused VMs to others. Run it again for later ones.

@@ -1,4 +1,7 @@
-"""A whole cluster on this machine's loopback: etcd, a coordinator and real nodes."""
+"""Runs a whole cluster on this machine's loopback: etcd, a coordinator and real nodes.
+
+`dsecctl cluster local`, the tests and the benchmarks use it.
+"""
 
 import contextlib
 import json
@@ -9,7 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dsec.cluster import authority, bootstrap
@@ -18,11 +21,13 @@ from libdsec import DSecError, InvalidArgument, Unauthorized, Unavailable, Unsup
 from libdsec.sync import DSecClient
 
 _TIMEOUT_S = 120
+_CONTROL_PLANE = ("etcd", "coordinator")
+_VARIABLES = ("DSEC_ADDRESS", "DSEC_TOKEN", "DSEC_CA_FILE")
 DSECCTL = (sys.executable, "-Pm", "dsec.tools.dsecctl")
 
 
 def free_addresses(count: int) -> list[str]:
-    """The port after each is free too."""
+    """Return free loopback addresses. The port after each is free too, since etcd needs two."""
     with contextlib.ExitStack() as stack:
         found: list[str] = []
         while len(found) < count:
@@ -34,107 +39,135 @@ def free_addresses(count: int) -> list[str]:
 
 
 def etcd_command(folder: Path, data: Path) -> list[str]:
-    """It has to run in the folder."""
+    """Point a member's settings at `data`, and return the command to run in its folder."""
     if not (program := shutil.which("etcd")):
         raise Unsupported("a cluster needs etcd: install `etcd-server`")
-    settings = json.loads((file := folder / "etcd.yaml").read_text())
+    file = folder / "etcd.yaml"
+    settings = json.loads(file.read_text())
     file.write_text(json.dumps(settings | {"data-dir": str(data)}, indent=2))
     return [program, "--config-file", file.name]
 
 
 def client_of(variables: dict[str, str]) -> DSecClient:
-    address, token, ca_file = variables.values()
-    return DSecClient(address, token=token, ca_file=ca_file)
+    """Return a client of the cluster that these environment variables describe."""
+    return DSecClient(
+        variables["DSEC_ADDRESS"], token=variables["DSEC_TOKEN"], ca_file=variables["DSEC_CA_FILE"]
+    )
 
 
 @dataclass
-class Local:
+class LocalCluster:
+    """The processes of a cluster on this machine, by name, and the variables for its clients."""
+
     variables: dict[str, str]
-    processes: dict[str, subprocess.Popen[bytes]]
-    top: Path
+    state_dir: Path
+    processes: dict[str, subprocess.Popen[bytes]] = field(default_factory=dict)
 
     def start(self, name: str, command: Sequence[str], cwd: Path | None = None) -> None:
-        tied = ["setpriv", "--pdeathsig", "TERM", *command]
-        with (self.top / f"{name}.log").open("ab") as log:
+        """Start a process that logs to NAME.log, and that ends if this process dies."""
+        with (self.state_dir / f"{name}.log").open("ab") as log:
             self.processes[name] = subprocess.Popen(
-                tied, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+                ["setpriv", "--pdeathsig", "TERM", *command],
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                process_group=0,
             )
 
     def start_control(self, etcd: Path, coordinator: Path, workers: int) -> None:
-        self.start("etcd", etcd_command(etcd, self.top / "etcd"), etcd)
-        options = (f"--workers={workers}", str(coordinator))
-        self.start("coordinator", [*DSECCTL, "cluster", "serve", *options])
+        """Start etcd and the coordinator from their folders."""
+        self.start("etcd", etcd_command(etcd, self.state_dir / "etcd"), etcd)
+        command = [*DSECCTL, "cluster", "serve", f"--workers={workers}", str(coordinator)]
+        self.start("coordinator", command)
 
     def close(self) -> None:
-        """The nodes go first."""
-        for group in ([*self.processes.values()][2:], [*self.processes.values()][:2]):
+        """Stop the nodes, and then etcd and the coordinator."""
+        nodes = [each for name, each in self.processes.items() if name not in _CONTROL_PLANE]
+        control = [each for name, each in self.processes.items() if name in _CONTROL_PLANE]
+        for group in (nodes, control):
             for process in group:
                 process.terminate()
             for process in group:
                 process.wait()
 
     def check(self) -> None:
+        """Raise Unavailable, with the tail of its log, if any of the processes has ended."""
         for name, process in self.processes.items():
             if process.poll() is not None:
-                said = (self.top / f"{name}.log").read_text(errors="replace")[-600:]
-                raise Unavailable(f"{name} has ended with {process.returncode}: {said.strip()}")
+                tail = (self.state_dir / f"{name}.log").read_text(errors="replace")[-600:]
+                raise Unavailable(f"{name} has ended with {process.returncode}: {tail.strip()}")
 
     def _count_nodes(self) -> int:
         try:
             with client_of(self.variables) as client:
                 return sum(each.state != "down" for each in client.list_nodes())
         except Unauthorized:  # The token of an earlier run has expired, or has been revoked.
-            token = authority.issue_admin_token(self.top / "authority")
+            token = authority.issue_admin_token(self.state_dir / "authority")
             assert token.secret
             self.variables["DSEC_TOKEN"] = token.secret
             raise
 
     def await_nodes(self, count: int) -> None:
-        give_up = time.monotonic() + _TIMEOUT_S
-        while time.monotonic() < give_up:
+        """Wait until the coordinator answers, and at least that many nodes are up."""
+        deadline = time.monotonic() + _TIMEOUT_S
+        while time.monotonic() < deadline:
             self.check()
             with contextlib.suppress(DSecError):
                 if self._count_nodes() >= count:
                     return
             time.sleep(0.1)
         raise Unavailable(
-            f"the cluster was not ready in {_TIMEOUT_S} s; its logs are in {self.top}"
+            f"the cluster was not ready in {_TIMEOUT_S} s; its logs are in {self.state_dir}"
         )
 
 
-def _founded(top: Path, count: int) -> tuple[list[Path], dict[str, str]]:
-    """Or as it was the last time, with its projects and tokens."""
-    if not (note := top / "local.json").exists():
+def _load_or_create(state_dir: Path, count: int) -> tuple[list[Path], dict[str, str]]:
+    """Return the hosts' folders and a client's variables, making the cluster if it is new.
+
+    A cluster that has run here before keeps its addresses, its projects and its tokens.
+    """
+    file = state_dir / "local.json"
+    if not file.exists():
         etcd, coordinator, *nodes = free_addresses(2 + count)
-        folders, variables = bootstrap.found(top / "authority", [coordinator], nodes, [etcd])
-        note.touch(0o600)
-        note.write_text(json.dumps({"format": 1, "folders": [*map(str, folders)], **variables}))
-    _, names, *values = (stored := json.loads(note.read_text())).values()
-    if len(names) != 2 + count:
-        raise InvalidArgument(
-            f"{top} has a cluster of {len(names) - 2} nodes; choose another folder"
+        folders, variables = bootstrap.create_cluster(
+            state_dir / "authority", [coordinator], nodes, [etcd]
         )
-    return [*map(Path, names)], dict(zip([*stored][2:], values, strict=True))
+        file.touch(0o600)
+        file.write_text(json.dumps({"format": 1, "folders": list(map(str, folders)), **variables}))
+    stored = json.loads(file.read_text())
+    folders = [Path(name) for name in stored["folders"]]
+    if len(folders) != 2 + count:
+        raise InvalidArgument(
+            f"{state_dir} has a cluster of {len(folders) - 2} nodes; choose another folder"
+        )
+    return folders, {name: stored[name] for name in _VARIABLES}
 
 
 @contextlib.contextmanager
-def running(top: Path, count: int, workers: int, settings: dict[str, object]) -> Iterator[Local]:
-    """`settings` are each node's. Sandboxes end with it."""
-    (top := top.absolute()).mkdir(mode=0o700, parents=True, exist_ok=True)
-    (etcd, coordinator, *nodes), variables = _founded(top, count)
-    with contextlib.closing(Local(variables, {}, top)) as local:
-        local.start_control(etcd, coordinator, workers)
+def running(
+    state_dir: Path, count: int, workers: int, settings: dict[str, object]
+) -> Iterator[LocalCluster]:
+    """Run a cluster of `count` nodes for the block. Its sandboxes end with it.
+
+    The coordinator gets that many `workers`, and `settings` go in each node's configuration.
+    """
+    state_dir = state_dir.absolute()
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    (etcd, coordinator, *nodes), variables = _load_or_create(state_dir, count)
+    defaults = {
+        "store": state_dir / "store",
+        "cache_dir": state_dir / "cache",
+        "stop_sandboxes_on_exit": True,
+    }
+    with contextlib.closing(LocalCluster(variables, state_dir)) as cluster:
+        cluster.start_control(etcd, coordinator, workers)
         for number, folder in enumerate(nodes):
-            (state := top / f"node-{number}").mkdir(mode=0o700, exist_ok=True)
-            own = {"state_dir": state, "socket": state / "socket", "cluster": folder}
-            shared = {
-                "store": top / "store",
-                "cache_dir": top / "cache",
-                "stop_sandboxes_on_exit": True,
-            }
-            file = write_config(state, {**shared, **settings, **own})
-            local.start(
-                state.name, [sys.executable, "-Pm", "dsec.dsecd", "--config", os.fspath(file)]
-            )
-        local.await_nodes(count)
-        yield local
+            node_dir = state_dir / f"node-{number}"
+            node_dir.mkdir(mode=0o700, exist_ok=True)
+            own = {"state_dir": node_dir, "socket": node_dir / "socket", "cluster": folder}
+            config = write_config(node_dir, {**defaults, **settings, **own})
+            command = [sys.executable, "-Pm", "dsec.dsecd", "--config", os.fspath(config)]
+            cluster.start(node_dir.name, command)
+        cluster.await_nodes(count)
+        yield cluster

@@ -49,11 +49,11 @@ def _resident_mib(pid: int) -> float:
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * 4096 / MIB
 
 
-def _start_simulation(top: Path, stack: contextlib.ExitStack) -> local_cluster.Local:
+def _start_simulation(top: Path, stack: contextlib.ExitStack) -> local_cluster.LocalCluster:
     """Start etcd, a coordinator with one worker, and the simulated nodes."""
     etcd, coordinator, *nodes = local_cluster.free_addresses(2 + _NODES)
-    folders, variables = bootstrap.found(top / "authority", [coordinator], nodes, [etcd])
-    local = stack.enter_context(contextlib.closing(local_cluster.Local(variables, {}, top)))
+    folders, variables = bootstrap.create_cluster(top / "authority", [coordinator], nodes, [etcd])
+    local = stack.enter_context(contextlib.closing(local_cluster.LocalCluster(variables, top)))
     local.start_control(folders[0], folders[1], workers=1)
     local.await_nodes(0)
     module = "dsec.tools.harness.simulated_nodes"
