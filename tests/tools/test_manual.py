@@ -46,6 +46,7 @@ def output_of(node, embedded_config, tmp_path):
     examples(
         "python",
         "README.md",
+        "docs/tutorial.md",
         "docs/sdk.md",
         "docs/faults.md",
         "docs/layers.md",
