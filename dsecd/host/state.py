@@ -116,6 +116,8 @@ class StateFolder:
             remove_tree(self.path / name)
 
     def forget_records(self) -> None:
+        """Remove what an earlier daemon recorded, since each embedded daemon starts afresh."""
+        self.draining.unlink(missing_ok=True)
         for database in (self.records, self.replies):
             for file in self.path.glob(f"{database.name}*"):
                 file.unlink()

@@ -128,6 +128,13 @@ time.sleep(900)
     assert node_cgroups(node_id) == []
 
 
+def test_an_embedded_daemon_does_not_inherit_the_last_ones_drain(embedded_config):
+    with sync.DSecClient.embedded(config=embedded_config) as client:
+        client.drain()
+    with sync.DSecClient.embedded(config=embedded_config) as client:
+        client.run_container(DSecContainerRunArgs("debian")).stop()
+
+
 def test_embedded_says_why_it_cannot_start(tmp_path, monkeypatch):
     (tmp_path / "bad.toml").write_text("colour = 1")
     with pytest.raises(InvalidArgument, match="colour"):
