@@ -10,13 +10,13 @@ _LEFT_FREE_BYTES = 64 << 20
 _TIMEOUT_S = 5
 
 
-async def inflate_briefly(runner: Runner, free_bytes: int, goes_on: Callable[[], bool]) -> None:
+async def inflate_briefly(runner: Runner, free_bytes: int, is_wanted: Callable[[], bool]) -> None:
     """Inflate the balloon over most of the guest's free memory, and then deflate it."""
     whole = runner.hardware.ram_bytes
     target = min(whole, max(_LEFT_FREE_BYTES, whole - free_bytes + _LEFT_FREE_BYTES))
     await runner.call("balloon", {"value": target})
     deadline = trio.current_time() + _TIMEOUT_S
-    while goes_on() and trio.current_time() < deadline:
+    while is_wanted() and trio.current_time() < deadline:
         if await runner.call("query-balloon") == {"actual": target}:
             break
         await trio.sleep(0.05)

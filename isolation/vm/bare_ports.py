@@ -1,7 +1,6 @@
-"""What stands in for the aether of a full VM that has none. It serves only ports."""
+"""Connects to the ports of a full VM that has no aether."""
 
 from collections.abc import Awaitable, Callable
-from typing import NoReturn
 
 import trio
 
@@ -9,26 +8,26 @@ from dsec.dsecd._native import lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Aether, Defer, Op
 from dsec.isolation.vm.channel import GuestChannel
-from dsec.isolation.vm.guest_aether import GuestAether, Host
+from dsec.isolation.vm.guest_aether import AetherHost, GuestAether
 from libdsec.errors import DSecError, Unsupported
 
 
-def refuse() -> NoReturn:
-    raise Unsupported("this VM has no aether; it has only its screen, keys, console and ports")
-
-
 class BarePorts(GuestAether):
-    """QEMU forwards a port of the jail's loopback, and the jail's aether connects."""
+    """Stands in for the aether of a full VM that has none, and refuses all but connections.
+
+    QEMU forwards a port of the jail's loopback to the guest, and the jail's aether connects to it.
+    """
 
     def __init__(
         self,
         channel: GuestChannel,
-        host: Host,
+        host: AetherHost,
         jail: Aether,
         forward: Callable[[int], Awaitable[None]],
     ) -> None:
         super().__init__(channel, host, is_adopted=True)
-        self._jail, self._forward = jail, forward
+        self._jail = jail
+        self._forward = forward
 
     def send(self, frame: bytes, *rest: object) -> None:
         self._host.note_use()
@@ -39,7 +38,9 @@ class BarePorts(GuestAether):
         if kind == lib.FRAME_CONNECT:
             await self._forward(frames.parse_number(payload))
         elif kind != lib.FRAME_JOIN:
-            refuse()
+            raise Unsupported(
+                "this VM has no aether; it has only its screen, keys, console and ports"
+            )
         return await self._jail.start(op_id, frame, defer)
 
     def close(self, error: Callable[[], DSecError]) -> None:

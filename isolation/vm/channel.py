@@ -1,4 +1,4 @@
-"""The daemon's end of a guest's port, as `guest/packets.h` defines it. It outlasts its QEMU."""
+"""The daemon's end of a guest's virtio-serial port, whose packets `guest/packets.h` defines."""
 
 import contextlib
 import os
@@ -17,32 +17,41 @@ from dsec.isolation.plan import Action
 from libdsec import sockets
 from libdsec.wire import Buffer
 
-_HEADER, _ANSWER = struct.Struct("<BBH"), struct.Struct("<II")
+_HEADER = struct.Struct("<BBH")
+_ANSWER = struct.Struct("<II")
 _END = bytes([lib.PACKET_END])
-_MOST_FREE_PACKETS, _PACKET_S = 64, 1e-4
-"""A guest that sends many small packets at once waits for them, and other sandboxes do not."""
-_LONGEST_BACKLOG_S = 600
+# A guest that sends more packets than this at once is delayed for each, so that it cannot keep the
+# daemon from other sandboxes.
+_MAX_UNDELAYED_PACKETS = 64
+_PACKET_DELAY_S = 1e-4
+_MAX_BACKLOG_S = 600
+"""For how long the bytes that come before an awaited sync count as a sign of life."""
 
 Sink = Callable[[Buffer], Awaitable[None]]
 
 
 class PortClosed(Exception):
-    pass
+    """The connection to the guest's port has gone, as it does when QEMU exits."""
 
 
 class BadPacket(Exception):
-    pass
+    """The guest has sent something that ends its VM, by its own fault."""
 
 
 class ActionFailed(Exception):
-    def __init__(self, step: Action, errno: int) -> None:
-        super().__init__(f"`{plan.describe(step)[:200]}` failed: {os.strerror(errno)}")
-        self.step, self.errno = step, errno
+    """An action of a plan has failed in the guest."""
+
+    def __init__(self, action: Action, errno: int) -> None:
+        super().__init__(f"`{plan.describe(action)[:200]}` failed: {os.strerror(errno)}")
+        self.action = action
+        self.errno = errno
 
 
 @dataclass
-class Pending:
-    steps: list[Action]
+class PendingPlan:
+    """A plan that has been sent to the guest, and whose answer can be awaited."""
+
+    actions: list[Action]
     sink: Sink | None
     done: trio.Event = field(default_factory=trio.Event)
     error: Exception | None = None
@@ -58,28 +67,36 @@ def _packet(kind: int, payload: Buffer) -> tuple[Buffer, ...]:
 
 
 class GuestChannel:
-    """To an `Aether` it is a stream. What that sends is held back from `hold` until `let_go`."""
+    """Carries plans to a guest, and the stream between the daemon and the guest's aether.
+
+    It outlasts each QEMU, and is attached to the next. To an `Aether` it looks like a `Stream`.
+    It starts corked.
+    """
 
     def __init__(self, nursery: trio.Nursery, on_broken: Callable[[str], None]) -> None:
-        self.heard = 0
-        """How many packets have come."""
+        self.received_count = 0
+        """Counts what has come from the guest. The watchdog takes a rise for a sign of life."""
         self.is_synced = trio.Event()
-        self._nursery, self._on_broken = nursery, on_broken
+        self._nursery = nursery
+        self._on_broken = on_broken
         self._stream: Stream | None = None
-        self._held: list[Buffer] | None = []
-        self._pending = deque[Pending]()
+        self._corked: list[Buffer] | None = []
+        self._pending = deque[PendingPlan]()
         self._arrivals, self._arrived = trio.open_memory_channel[Buffer](16)
 
     def attach(self, connected: socket.socket, nonce: bytes | None) -> None:
-        """Given a nonce, what comes before the guest's `sync` with it is passed over."""
+        """Use a connection to a QEMU's port. With a nonce, skip all until the guest echoes that."""
         sockets.widen(connected)
-        self._stream, self.is_synced = Stream(connected, self._nursery), trio.Event()
+        self._stream = Stream(connected, self._nursery)
+        self.is_synced = trio.Event()
         self._nursery.start_soon(self._keep_reading, self._stream, nonce)
 
     def sync(self, nonce: bytes) -> None:
+        """Ask the guest to echo a nonce, after enough zeros to fill a packet that was cut short."""
         self._send(bytes(1 << 16), bytes(_HEADER.size + 1), *_packet(lib.PACKET_SYNC, nonce))
 
     def detach(self) -> None:
+        """Close the connection to the current QEMU, and fail the plans that have no answer yet."""
         stream, self._stream = self._stream, None
         if stream:
             stream.close()
@@ -89,43 +106,50 @@ class GuestChannel:
 
     def close(self) -> None:
         self.detach()
-        self._held = None
+        self._corked = None
         self._arrivals.close()
 
-    def hold(self) -> None:
-        self._held = self._held or []
+    def cork(self) -> None:
+        """Keep back what is sent to the guest's aether, until `uncork`. Plans still go out."""
+        self._corked = self._corked or []
 
-    def let_go(self) -> None:
-        held, self._held = self._held or (), None
-        self._send(*held)
+    def uncork(self) -> None:
+        """Send what has been kept back, and keep back no more."""
+        self._send(*self._corked or ())
+        self._corked = None
 
     def _send(self, *pieces: Buffer) -> None:
         if self._stream and pieces:
             self._stream.send(b"".join(pieces))
 
     def send(self, *pieces: Buffer) -> None:
-        data, most = memoryview(b"".join(pieces)), lib.PACKET_MAX_PAYLOAD
-        packets = (
-            _packet(lib.PACKET_DATA, data[at : at + most]) for at in range(0, len(data), most)
-        )
-        parts = [part for packet in packets for part in packet]
-        self._send(*parts) if self._held is None else self._held.extend(parts)
+        """Send bytes to the guest's aether."""
+        data = memoryview(b"".join(pieces))
+        packets: list[Buffer] = []
+        for at in range(0, len(data), lib.PACKET_MAX_PAYLOAD):
+            packets += _packet(lib.PACKET_DATA, data[at : at + lib.PACKET_MAX_PAYLOAD])
+        if self._corked is None:
+            self._send(*packets)
+        else:
+            self._corked += packets
 
     async def drain(self) -> None:
         if self._stream:
             await self._stream.drain()
 
     async def receive(self) -> Buffer:
+        """Return the next bytes from the guest's aether, or none once the channel is closed."""
         with contextlib.suppress(trio.EndOfChannel):
             return await self._arrived.receive()
         return b""
 
-    def start(self, steps: list[Action], sink: Sink | None = None) -> Pending:
-        """`sink` takes the plan's output, and may raise BadPacket."""
+    def start(self, actions: list[Action], sink: Sink | None = None) -> PendingPlan:
+        """Send the guest a plan. `sink` takes the plan's output, and may raise BadPacket."""
         if not self._stream:
             raise PortClosed("the guest's port has closed")
-        self._send(*_packet(lib.PACKET_PLAN, plan.encode(steps)))
-        self._pending.append(pending := Pending(steps, sink))
+        self._send(*_packet(lib.PACKET_PLAN, plan.encode(actions)))
+        pending = PendingPlan(actions, sink)
+        self._pending.append(pending)
         return pending
 
     def _finish(self, error: Exception | None) -> None:
@@ -133,7 +157,7 @@ class GuestChannel:
         pending.error = error
         pending.done.set()
 
-    async def _take(self, kind: int, payload: Buffer) -> None:
+    async def _handle_packet(self, kind: int, payload: Buffer) -> None:
         pending = self._pending[0] if self._pending else None
         if kind == lib.PACKET_DATA and payload:
             await self._arrivals.send(payload)
@@ -141,8 +165,8 @@ class GuestChannel:
             await pending.sink(payload)
         elif kind == lib.PACKET_ANSWER and pending and len(payload) == _ANSWER.size:
             done, errno = _ANSWER.unpack(payload)
-            step = pending.steps[min(done, len(pending.steps) - 1)]
-            self._finish(ActionFailed(step, errno & 0xFFF) if errno else None)
+            action = pending.actions[min(done, len(pending.actions) - 1)]
+            self._finish(ActionFailed(action, errno & 0xFFF) if errno else None)
         elif kind == lib.PACKET_GONE:
             status = int.from_bytes(payload[:4], "little", signed=True)
             raise BadPacket(f"its aether ended, with the wait status {status}")
@@ -153,25 +177,28 @@ class GuestChannel:
         data = b""
         if nonce is not None:
             echo = bytes(_HEADER.pack(lib.PACKET_SYNC, 0, len(nonce))[2:] + nonce + _END)
-            give_up = trio.current_time() + _LONGEST_BACKLOG_S
+            deadline = trio.current_time() + _MAX_BACKLOG_S
             while echo not in data:
                 if not (more := await stream.receive()):
                     return
-                self.heard += trio.current_time() < give_up
+                if trio.current_time() < deadline:
+                    self.received_count += 1
                 data = data[-len(echo) :] + more
             data = data.partition(echo)[2]
         self.is_synced.set()
         while True:
-            at, before = 0, self.heard
+            at = 0
+            before = self.received_count
             while len(data) - at >= _HEADER.size:
                 kind, _, size = _HEADER.unpack_from(data, at)
-                if (end := at + _HEADER.size + size + 1) > len(data):
+                end = at + _HEADER.size + size + len(_END)
+                if end > len(data):
                     break
-                self.heard += 1
-                await self._take(kind, memoryview(data)[at + _HEADER.size : end - 1])
+                self.received_count += 1
+                await self._handle_packet(kind, memoryview(data)[at + _HEADER.size : end - 1])
                 at = end
-            if self.heard - before > _MOST_FREE_PACKETS:
-                await trio.sleep((self.heard - before) * _PACKET_S)
+            if self.received_count - before > _MAX_UNDELAYED_PACKETS:
+                await trio.sleep((self.received_count - before) * _PACKET_DELAY_S)
             if not (more := await stream.receive()):
                 return
             data = data[at:] + more

@@ -1,4 +1,7 @@
-"""The files that a VM starts from: its disks, its initramfs, and those in layers. All block."""
+"""Makes, checks and opens the files that a VM starts from: disks, a kernel and an initramfs.
+
+The functions here block.
+"""
 
 import contextlib
 import errno
@@ -16,20 +19,35 @@ from dsec.isolation.vm import qemu
 from dsec.isolation.vm.guest_plan import KERNEL_MOUNT
 from libdsec.errors import InvalidArgument, Unavailable
 
-KERNEL_FOLDER, DISK_FOLDER, DISK_FILE = "dsec-kernel", "dsec-disk", "disk.qcow2"
-QCOW2, _HAS_DATA_FILE = b"QFI\xfb", 4
+# These are names in the layers that `dsecctl vm` makes.
+KERNEL_FOLDER = "dsec-kernel"
+DISK_FOLDER = "dsec-disk"
+DISK_FILE = "disk.qcow2"
+
+QCOW2 = b"QFI\xfb"
+"""The first bytes of a qcow2 file."""
+_HAS_DATA_FILE = 4  # a bit of the header's incompatible features
 _MAX_BOOT_BYTES = 256 << 20
 _MAX_DISK_BYTES = 16 << 40
+
+
+def close_with(stack: contextlib.ExitStack, fd: int) -> int:
+    """Have `stack` close a descriptor, and return that descriptor."""
+    stack.callback(os.close, fd)
+    return fd
 
 
 def open_in_layer(
     layer: str, path: str, stack: contextlib.ExitStack, kind: int = stat.S_IFREG
 ) -> str:
-    """Follows no link, since a layer is a user's. Gives a path that lasts as long as `stack`."""
-    stack.callback(os.close, fd := os.open(layer, os.O_PATH))
+    """Open a file in a mounted layer, and return a path to it that lasts as long as `stack`.
+
+    No symbolic link is followed, since the layer comes from a user.
+    """
+    fd = close_with(stack, os.open(layer, os.O_PATH))
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         for name in path.split("/"):
-            stack.callback(os.close, fd := os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=fd))
+            fd = close_with(stack, os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=fd))
         if stat.S_IFMT(os.fstat(fd).st_mode) == kind:
             return f"/proc/{os.getpid()}/fd/{fd}"
     raise InvalidArgument(f"the layer has no /{path}; `dsecctl vm` makes kernels and disks")
@@ -37,13 +55,14 @@ def open_in_layer(
 
 def _qemu_img(*arguments: object) -> None:
     command = [qemu.find_program("qemu-img"), *map(str, arguments)]
-    if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
         raise Unavailable(f"qemu-img failed: {done.stderr.strip()}")
 
 
 @functools.lru_cache(maxsize=16)
 def empty_disk(size: int, scratch: Path, *, has_ext4: bool) -> bytes:
-    """As qcow2."""
+    """Return a qcow2 file's bytes, for a disk that is blank or has an empty ext4."""
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         if has_ext4:
             disks.write_ext4(Path(folder, "raw"), size, scratch)
@@ -54,13 +73,18 @@ def empty_disk(size: int, scratch: Path, *, has_ext4: bool) -> bytes:
 
 
 def size_of_disk(path: str | Path) -> int:
-    """It must be qcow2, and name no other file, since QEMU would read that."""
+    """Return a disk image's virtual size.
+
+    Refuse an image that is not qcow2, or that names another file, since QEMU would read that file.
+    """
     with open(path, "rb") as file:
         header = file.read(80).ljust(80, b"\0")
     size = int.from_bytes(header[24:32], "big")
     if not header.startswith(QCOW2) or not 0 < size <= _MAX_DISK_BYTES:
         raise InvalidArgument("the disk is not qcow2 of up to 16 TiB; use `dsecctl vm import`")
-    if any(header[8:16]) or (header[7] > 2 and header[79] & _HAS_DATA_FILE):
+    version = header[7]
+    has_backing_file = any(header[8:16])
+    if has_backing_file or (version > 2 and header[79] & _HAS_DATA_FILE):
         raise InvalidArgument(
             "the disk names a backing or data file; if you trust it, run `qemu-img convert`"
         )
@@ -68,9 +92,10 @@ def size_of_disk(path: str | Path) -> int:
 
 
 def copy(source: str | Path, target: Path) -> None:
-    """It keeps holes, and shares blocks where the file system can."""
+    """Copy a file, keeping its holes, and sharing its blocks where the file system can."""
     with open(source, "rb", buffering=0) as old, target.open("xb", buffering=0) as new:
-        new.truncate(size := os.fstat(old.fileno()).st_size)
+        size = os.fstat(old.fileno()).st_size
+        new.truncate(size)
         at = 0
         while at < size:
             try:
@@ -79,17 +104,18 @@ def copy(source: str | Path, target: Path) -> None:
                 if error.errno != errno.ENXIO:
                     raise
                 break
-            most = min(old.seek(at, os.SEEK_HOLE) - at, 16 << 20)
+            count = min(old.seek(at, os.SEEK_HOLE) - at, 16 << 20)
             try:
-                done = os.copy_file_range(old.fileno(), new.fileno(), most, at, at)
+                done = os.copy_file_range(old.fileno(), new.fileno(), count, at, at)
             except OSError:
-                done = os.pwrite(new.fileno(), os.pread(old.fileno(), most, at), at)
+                done = os.pwrite(new.fileno(), os.pread(old.fileno(), count, at), at)
             if not done:
                 raise OSError(errno.EIO, "a disk shrank while it was copied")
             at += done
 
 
 def _boot_entries(kernel_layer: str) -> Iterator[tuple[str, int, bytes]]:
+    """Yield the path, the mode and the content of each entry of the initramfs."""
     for name in ("modules", "disk", "data", "root", "run", "lib", "sbin"):
         yield name, stat.S_IFDIR | 0o755, b""
     yield "init", stat.S_IFREG | 0o755, GUEST.read_bytes()
@@ -107,10 +133,11 @@ def _boot_entries(kernel_layer: str) -> Iterator[tuple[str, int, bytes]]:
 
 
 def initramfs(kernel_layer: str) -> int:
-    """A descriptor of a cpio archive in the kernel's "newc" form."""
+    """Build a microVM's initramfs, a cpio archive in the "newc" form, and return its descriptor."""
     with open(os.memfd_create("initramfs"), "w+b") as archive:
         for number, (path, mode, data) in enumerate(_boot_entries(kernel_layer), 1):
-            name, device = os.fsencode(path) + b"\0", (1, 9) if stat.S_ISCHR(mode) else (0, 0)
+            name = os.fsencode(path) + b"\0"
+            device = (1, 9) if stat.S_ISCHR(mode) else (0, 0)  # The only device is urandom.
             fields = (number, mode, 0, 0, 1, 0, len(data), 0, 0, *device, len(name), 0)
             for part in (b"070701" + b"%08x" * len(fields) % fields + name, data):
                 archive.write(part + bytes(-len(part) % 4))

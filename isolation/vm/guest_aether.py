@@ -1,4 +1,8 @@
-"""An aether that the guest's root can replace. Nothing that it says can earn a retry."""
+"""The daemon's connection to an aether that runs in a guest, where root can replace it.
+
+Nothing that such an aether says may earn the agent a retry. So the host measures times and waits
+itself, and ends a guest that breaks the protocol or stops answering.
+"""
 
 import dataclasses
 import os
@@ -20,36 +24,50 @@ from libdsec.errors import DSecError, SandboxEnded
 from libdsec.wire import Buffer
 
 TIMEOUT_S = 60
-"""For a sign of life, and beyond a command's timeout. Only time in which it could run counts."""
-_BEAT_S = 5
-_MOST_REMEMBERED = 2 * lib.AETHER_MAX_RETAINED
-_ANSWERS_TO_A_FRAME, _FREE_FRAMES = 4, 4096
-_REPEATS_WITHIN_NS = 600 * 10**9  # of an adoption
-_LONGEST_NS = 86400 * 10**9
-_CREDITS_IN_A_TIMEOUT, _SHORTEST_CREDIT_INTERVAL_S = 10, 0.5
-_LEAST_CREDIT_NS = 10**7
+"""How long a guest may be silent, or late in ending a command. Only time when it can run counts."""
+_WATCH_INTERVAL_S = 5
+_MAX_REMEMBERED = 2 * lib.AETHER_MAX_RETAINED
+# A guest may send this many frames unasked, and a few more for each frame that it is sent.
+_FREE_FRAMES = 4096
+_ANSWERS_TO_A_FRAME = 4
+_REPEATS_WITHIN_NS = 600 * 10**9
+"""For how long after an adoption a request may repeat one that the earlier daemon began."""
+_MAX_AGE_NS = 86400 * 10**9
+_CREDITS_IN_A_TIMEOUT = 10
+_MIN_CREDIT_INTERVAL_S = 0.5
+_MIN_CREDIT_NS = 10**7
 _ANSWER_DELAY_S = 0.005
-"""It bounds the work that a guest can cause by asking for credit again and again."""
-_LEAST_STALL_NS = 10**9
+"""This delay bounds the work that a guest can cause by asking for credit again and again."""
+_MIN_STALL_NS = 10**9
 
 
-class Host(Protocol):
-    def break_off(self, cause: str) -> None:
-        """Ends the VM, by its own fault."""
+class AetherHost(Protocol):
+    """What a `GuestAether` needs from the VM that it runs in."""
 
-    def counters(self) -> HostCounters: ...
-    def note_use(self) -> None: ...
-    def note_paused(self, paused: bool) -> None: ...
+    def end_as_broken(self, cause: str) -> None:
+        """End the VM because its guest has misbehaved, which is the agent's fault."""
+
+    def counters(self) -> HostCounters:
+        """Read what the VM has used and waited for so far."""
+
+    def note_use(self) -> None:
+        """Record, for the next daemon, that the VM is in use now."""
+
+    def note_paused(self, paused: bool) -> None:
+        """Record, for the next daemon, whether the VM is paused."""
 
 
 @dataclasses.dataclass(slots=True)
 class _Start:
+    """What the host knew when an operation started, against which it checks the guest's result."""
+
     counters: HostCounters
     any_timeout_s: float | None
     timeout_s: float | None
     left_s: float | None
+    """The time until the watchdog takes it for late. This starts at twice its timeout."""
     may_be_older: bool
-    """An earlier daemon may have begun it."""
+    """Whether an earlier daemon may have begun it."""
     first_result: list[Done] = dataclasses.field(default_factory=list)
     """Once it has ended, the numbers that all its handles share."""
 
@@ -59,27 +77,33 @@ class _Start:
 
 
 class GuestAether(Aether):
-    def __init__(self, channel: GuestChannel, host: Host, *, is_adopted: bool) -> None:
+    """An `Aether` that distrusts the other end.
+
+    Its owner runs two tasks for it: `watch`, which is the watchdog, and `give_credit`.
+    """
+
+    def __init__(self, channel: GuestChannel, host: AetherHost, *, is_adopted: bool) -> None:
         super().__init__(channel)
         self.closed = trio.Event()
-        self.waits = 0
+        self.unanswered_requests = 0
         """How many of the daemon's own requests the guest owes an answer."""
         self.is_stopped = False
         """Whether the daemon has told QEMU to stop the guest."""
         self.freezes = 0
         """For how many reasons the daemon keeps QEMU itself frozen."""
         self.has_hung = False
-        self._channel, self._host = channel, host
+        self._channel = channel
+        self._host = host
         self._repeats_until_ns = time.monotonic_ns() + _REPEATS_WITHIN_NS if is_adopted else 0
-        self._undelivered = deque[bytes](maxlen=_MOST_REMEMBERED)
+        self._undelivered = deque[bytes](maxlen=_MAX_REMEMBERED)
         self._starts: dict[bytes, _Start] = {}
-        self._credit = _FREE_FRAMES
+        self._frame_allowance = _FREE_FRAMES
         self._is_awaited = trio.Event()
         self._credit_is_due = trio.Event()
         self._is_asked_for_credit = False
 
     def send(self, frame: bytes, *rest: Buffer) -> None:
-        self._credit += _ANSWERS_TO_A_FRAME
+        self._frame_allowance += _ANSWERS_TO_A_FRAME
         self._host.note_use()
         super().send(frame, *rest)
 
@@ -93,7 +117,7 @@ class GuestAether(Aether):
         super().release(op_id, delivered, now=now)
 
     def expect_refusal(self, op_id: bytes) -> None:
-        """The request is a repeat, so the guest may be right if it says that it has had it."""
+        """Note that a request is a repeat, so that the guest may refuse it as one that it had."""
         self._undelivered.append(op_id)
 
     def close(self, error: Callable[[], DSecError]) -> None:
@@ -104,18 +128,21 @@ class GuestAether(Aether):
         start = self._starts.get(op_id)
         if op_id in self._undelivered or not start or start.at_ns < self._repeats_until_ns:
             return super().lost(op_id, message)
-        return self._break_off(message)
+        return self._end_as_broken(message)
 
     def refused(self, failure: int, errno: int) -> DSecError:
-        return self._break_off(str(super().refused(failure, errno)))
+        return self._end_as_broken(str(super().refused(failure, errno)))
 
-    def _break_off(self, message: str) -> DSecError:
-        self._host.break_off(cause := f"its aether is out of order: {message}")
+    def _end_as_broken(self, message: str) -> DSecError:
+        """End the VM, and return the error for the call that found its aether out of order."""
+        cause = f"its aether is out of order: {message}"
+        self._host.end_as_broken(cause)
         return SandboxEnded(f"the sandbox has ended: {cause}", "guest_broken", "agent")
 
     async def start(self, op_id: bytes, frame: bytes, defer: Defer | None = None) -> Op:
         op = await super().start(op_id, frame, defer)
-        timeout_s, counters = frames.timeout_of(frame), self._host.counters()
+        timeout_s = frames.timeout_of(frame)
+        counters = self._host.counters()
         start = _Start(
             counters=counters,
             any_timeout_s=frames.any_timeout_of(frame),
@@ -126,9 +153,9 @@ class GuestAether(Aether):
         if start.any_timeout_s:
             self._credit_is_due.set()
         self._starts.setdefault(op_id, start)
-        if len(self._starts) > _MOST_REMEMBERED + len(self._ops):
+        if len(self._starts) > _MAX_REMEMBERED + len(self._ops):
             del self._starts[next(each for each in self._starts if each not in self._ops)]
-        self.stir()
+        self.wake_watchdog()
         return op
 
     async def join(self, op_id: bytes, target: bytes, defer: Defer | None = None) -> Op:
@@ -142,26 +169,29 @@ class GuestAether(Aether):
         return op
 
     def parse_done(self, op_id: bytes, payload: Buffer) -> Done:
-        """The host's own times and waits take the place of the guest's."""
-        done, now = frames.parse_done(payload), time.monotonic_ns()
+        """Parse a result, and put the host's own times and waits in the place of the guest's."""
+        done = frames.parse_done(payload)
+        now = time.monotonic_ns()
         if done.failure > lib.FAILURE_TOO_MANY or (
             done.failure in (lib.FAILURE_UNKNOWN_OP, lib.FAILURE_BAD_FRAME)
             or (done.failure == lib.FAILURE_PLATFORM and done.errno != ENOMEM)
         ):
             raise BadFrame(f"it cannot start work: {os.strerror(done.errno & 0xFFF)}")
         start = self._starts[op_id]
-        asked, start.left_s, duration = start.at_ns, None, done.duration_ns
+        start.left_s = None
+        asked = start.at_ns
         if start.may_be_older:
-            asked = min(
-                asked, now - min(max(0, done.finished_ns - done.asked_ns), _LONGEST_NS, now)
-            )
-        if done.ending == lib.ENDED_BY_TIMEOUT:  # or any stall would be most of it
+            reported_age = min(max(0, done.finished_ns - done.asked_ns), _MAX_AGE_NS, now)
+            asked = min(asked, now - reported_age)
+        duration = done.duration_ns
+        if done.ending == lib.ENDED_BY_TIMEOUT:
+            # A guest that understated the duration could make any stall seem to be most of it.
             duration = max(duration, int(start.timeout_s * 1e9) if start.timeout_s else now - asked)
         used = self._host.counters().since(start.counters)
         waits = frames.Waits(
             io_ns=used.io_ns,
             # The host cannot see whether the guest's programs stood still while they waited.
-            io_moved_on_at_ns=asked if used.io_ns >= _LEAST_STALL_NS else 0,
+            io_moved_on_at_ns=asked if used.io_ns >= _MIN_STALL_NS else 0,
             daemon_ns=0,
             daemon_moved_on_at_ns=0,
             aether_stalled_ns=0,
@@ -185,14 +215,14 @@ class GuestAether(Aether):
         try:
             await super().pump()
         except BadFrame as error:
-            self._break_off(str(error))
+            self._end_as_broken(str(error))
 
     async def receive(self) -> list[tuple[int, bytes, Buffer]] | None:
         if not (data := await self._channel.receive()):
             return None
         received = self._reader.feed(data)
-        self._credit -= len(received)
-        if self._credit < 0:
+        self._frame_allowance -= len(received)
+        if self._frame_allowance < 0:
             raise BadFrame("it sends what was not asked for")
         for kind, _, payload in received:
             if kind == lib.FRAME_EVENT and frames.parse_pair(payload)[0] == lib.EVENT_TIME_IS_UP:
@@ -200,15 +230,19 @@ class GuestAether(Aether):
                 self._credit_is_due.set()
         return received
 
-    def stir(self) -> None:
+    def wake_watchdog(self) -> None:
         self._is_awaited.set()
 
     def _running_clocks(self) -> list[tuple[HostCounters, float]]:
-        """When each awaited command that has a timeout began, and that timeout."""
-        starts = filter(None, map(self._starts.get, self._ops))
+        """Return the first counters and the timeout of each awaited command that has a timeout."""
         return [
-            (x.counters, x.any_timeout_s) for x in starts if x.any_timeout_s and not x.first_result
+            (start.counters, start.any_timeout_s)
+            for start in self._awaited_starts()
+            if start.any_timeout_s and not start.first_result
         ]
+
+    def _awaited_starts(self) -> list[_Start]:
+        return [self._starts[op_id] for op_id in self._ops if op_id in self._starts]
 
     async def give_credit(self) -> None:
         """Tell the guest how long it has waited for a CPU, while its commands have timeouts."""
@@ -219,7 +253,7 @@ class GuestAether(Aether):
                 self._credit_is_due = trio.Event()
                 if not self._is_asked_for_credit:
                     interval_s = min(timeout_s for _, timeout_s in clocks) / _CREDITS_IN_A_TIMEOUT
-                    interval_s = min(max(interval_s, _SHORTEST_CREDIT_INTERVAL_S), _BEAT_S)
+                    interval_s = min(max(interval_s, _MIN_CREDIT_INTERVAL_S), _WATCH_INTERVAL_S)
                     with trio.move_on_after(interval_s):
                         await self._credit_is_due.wait()
                 await trio.sleep(_ANSWER_DELAY_S)
@@ -233,33 +267,41 @@ class GuestAether(Aether):
             credit_ns = 0
         is_answer, self._is_asked_for_credit = self._is_asked_for_credit, False
         is_running = not (self.is_stopped or self.freezes or self.is_paused)
-        if is_running and (is_answer or credit_ns >= _LEAST_CREDIT_NS):
+        if is_running and (is_answer or credit_ns >= _MIN_CREDIT_NS):
             self.send(frames.credit(credit_ns, is_answer=is_answer))
 
     async def watch(self) -> None:
-        """Ends a guest that is awaited, and does not answer."""
-        silent_s = 0.0
+        """End the guest if it does not answer while it is awaited, or lets a timeout pass.
 
+        While nothing is awaited, this has no timer, and waits for `wake_watchdog`.
+        """
+        silent_s = 0.0
         while not self.has_hung:
-            if not self.waits and (self.is_paused or not self._ops):
-                self._is_awaited, silent_s = trio.Event(), 0
+            if not self.unanswered_requests and (self.is_paused or not self._ops):
+                self._is_awaited = trio.Event()
+                silent_s = 0
                 await self._is_awaited.wait()
-            heard, before = self._channel.heard, self._host.counters()
-            if silent_s and not self.waits:
-                self._credit += 1
+            count_before = self._channel.received_count
+            before = self._host.counters()
+            if silent_s and not self.unanswered_requests:  # Ask for a sign of life.
+                self._frame_allowance += 1
                 self._channel.send(frames.frame(lib.FRAME_LIST, os.urandom(16)))
-            await trio.sleep(_BEAT_S)
+            await trio.sleep(_WATCH_INTERVAL_S)
             used = self._host.counters().since(before)
-            ran_s = max(0, _BEAT_S - (used.uncounted_ns + used.memory_stalled_ns) / 1e9)
-            if self.is_stopped or self.freezes or (self.is_paused and not self.waits):
+            ran_s = max(0, _WATCH_INTERVAL_S - (used.uncounted_ns + used.memory_stalled_ns) / 1e9)
+            if self.is_stopped or self.freezes or (self.is_paused and not self.unanswered_requests):
                 continue
-            silent_s = 0 if self._channel.heard != heard else silent_s + ran_s
+            silent_s = 0 if self._channel.received_count != count_before else silent_s + ran_s
             self.has_hung = silent_s > TIMEOUT_S
             if self._ops:
                 self._host.note_use()
-            for start in () if self.waits else map(self._starts.get, self._ops):
-                if start and start.left_s is not None:
+            if self.unanswered_requests:
+                continue
+            for start in self._awaited_starts():
+                if start.left_s is not None:
                     start.left_s -= ran_s
-                    self.has_hung |= start.left_s < -TIMEOUT_S
+                    if start.left_s < -TIMEOUT_S:
+                        self.has_hung = True
         silence = f"it has not answered for {TIMEOUT_S} s"
-        self._host.break_off(silence if silent_s > TIMEOUT_S else "its aether let a timeout pass")
+        cause = silence if silent_s > TIMEOUT_S else "its aether let a timeout pass"
+        self._host.end_as_broken(cause)

@@ -18,24 +18,26 @@ class HostCounters(NamedTuple):
     wall_ns: int
     cpu_ns: int = 0
     stalled_ns: int = 0
-    """Waits for a CPU, less those that its own limit caused."""
+    """The time that it has waited for a CPU, less the waits that its own limit caused."""
     memory_stalled_ns: int = 0
     io_ns: int = 0
 
     @classmethod
     def unknown(cls) -> Self:
+        """Return counters that have only the time, for a VM whose cgroups cannot be read."""
         return cls(time.monotonic_ns())
 
     def since(self, earlier: "HostCounters") -> "HostCounters":
+        """Return the counters of the interval between an earlier reading and this one."""
         return HostCounters(*(max(0, now - then) for now, then in zip(self, earlier, strict=True)))
 
     @property
     def uncounted_ns(self) -> int:
-        """Of a difference: how much of its wall time does not count towards a timeout."""
+        """The part of an interval's wall time that does not count towards a timeout."""
         return max(0, min(self.stalled_ns, self.wall_ns - self.cpu_ns))
 
     def is_starved(self, timeout_s: float) -> bool:
-        """Of a difference: whether so little has counted that the timeout may never come."""
+        """Say whether so little of an interval has counted that the timeout may never come."""
         is_overdue = self.wall_ns > timeout_s * 1e9 + lib.STARVED_AFTER_NS
         counted_ns = self.wall_ns - self.uncounted_ns
         return bool(is_overdue and counted_ns < self.wall_ns / lib.STARVED_BELOW_ONE_IN)

@@ -4,6 +4,7 @@ import os
 import stat
 import time
 from pathlib import PurePosixPath
+from string import ascii_lowercase
 
 from dsec.dsecd._native import lib
 from dsec.isolation import cgroups, container_plan
@@ -26,7 +27,10 @@ _DAMON = "/sys/module/damon_reclaim/parameters"
 
 
 def _block_device(number: int) -> str:
-    return "/dev/vd" + chr(96 + number // 26) * (number >= 26) + chr(97 + number % 26)
+    """Return the path of a virtio disk. Linux names them vda to vdz, and then from vdaa on."""
+    rounds, letter = divmod(number, 26)
+    prefix = ascii_lowercase[rounds - 1] if rounds else ""
+    return f"/dev/vd{prefix}{ascii_lowercase[letter]}"
 
 
 def _put(path: str, text: object, flags: int = 0) -> Action:
@@ -34,13 +38,18 @@ def _put(path: str, text: object, flags: int = 0) -> Action:
 
 
 class GuestPlanner:
+    """Builds the plans for a guest on some hardware. Each method returns a list of actions."""
+
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
         self._parent = "/sys/fs/cgroup" if hardware.is_micro else _SERVICE
         self._top = f"{self._parent}/sandbox"
 
     def refresh(self) -> list[Action]:
-        """For a guest that has stood still, or is one of several with the same memory."""
+        """Set the clock, reseed the kernel's generator, and undo `quiesce`.
+
+        A guest needs this after it has been stopped, or if it is one of several with one memory.
+        """
         random = "/dev-random" if self._hardware.is_micro else "/dev/urandom"
         return [
             ("clock", time.time_ns()),
@@ -49,34 +58,48 @@ class GuestPlanner:
             ("hush", 0),
         ]
 
-    def hush(self) -> list[Action]:
+    def quiesce(self) -> list[Action]:
+        """Stop relaying what aether sends, so that nothing is on the port when the guest stops."""
         return [("hush", 1)]
 
     def reconnect(self) -> list[Action]:
-        """It undoes what an earlier daemon may have left half done."""
-        return [*self.hold_disks(False), ("connect", _SOCKET)]
+        """Connect to aether anew, after thawing what an earlier daemon may have left frozen."""
+        return [*self.thaw_disks(), ("connect", _SOCKET)]
 
-    def hold_disks(self, held: bool) -> list[Action]:
-        freeze: list[Action] = [_put(f"{self._top}/cgroup.freeze", int(held))]
-        freeze += [("await", f"{self._top}/cgroup.events", "frozen 1")] * held
-        mounts = ("/disk", "/data")[: self._hardware.disks] if self._hardware.is_micro else ("/",)
-        disks: list[Action] = [("still-disk", path, int(held)) for path in mounts]
-        return freeze + disks if held else disks + freeze
+    def freeze_disks(self) -> list[Action]:
+        """Freeze aether and the commands, and then the file systems, so that these are whole."""
+        return [
+            _put(f"{self._top}/cgroup.freeze", 1),
+            ("await", f"{self._top}/cgroup.events", "frozen 1"),
+            *(("still-disk", path, 1) for path in self._disk_mounts()),
+        ]
+
+    def thaw_disks(self) -> list[Action]:
+        """Undo `freeze_disks`."""
+        return [
+            *(("still-disk", path, 0) for path in self._disk_mounts()),
+            _put(f"{self._top}/cgroup.freeze", 0),
+        ]
+
+    def _disk_mounts(self) -> tuple[str, ...]:
+        return ("/disk", "/data")[: self._hardware.disks] if self._hardware.is_micro else ("/",)
 
     def changes(self) -> list[Action]:
+        """Output what has changed in a microVM's root."""
         return [("changes", "/root", "/disk/upper", "/disk/work/index")]
 
     def count(self) -> list[Action]:
-        """Its output is the processes, the disk's bytes, and the threads."""
+        """Output the number of processes, the bytes used on the disk, and the number of threads."""
         work = f"{self._top}/work"
         return [("count", work, "/disk"), ("tell", f"{work}/pids.current")]
 
     def drop_caches(self) -> list[Action]:
-        """Its output starts as /proc/meminfo does."""
+        """Drop the cached files, compact the free memory, and output the start of /proc/meminfo."""
         knobs = (_put(f"/proc/sys/vm/{name}", 1) for name in ("drop_caches", "compact_memory"))
         return [*knobs, ("tell", "/proc/meminfo")]
 
     def rename(self, hostname: str) -> list[Action]:
+        """Give the guest a new hostname, in its kernel and in /etc."""
         folder = "/run/dsec" if self._hardware.is_micro else "/etc"
         hosts = container_plan.etc_files(hostname)["hosts"].splitlines(keepends=True)[-1]
         return [
@@ -86,7 +109,7 @@ class GuestPlanner:
         ]
 
     def reclaim(self, after_s: float | None) -> list[Action]:
-        """DAMON gives up the cached files that go unused for that long, where the kernel has it."""
+        """Have DAMON, if the kernel has it, drop the cached files that go unused for that long."""
         if after_s is None:
             return []
         age_us = int(after_s * 1e6)
@@ -108,14 +131,15 @@ class GuestPlanner:
         return [_put(f"{_DAMON}/{name}", value) for name, value in settings.items()]
 
     def launch(self, spec: Spec, data_path: str) -> list[Action]:
-        """Starts aether. In a microVM the last layer is the kernel's."""
+        """Set the sandbox up and start its aether. In a microVM the last layer is the kernel's."""
         is_micro = self._hardware.is_micro
         program = "/aether" if is_micro else f"{AGENT_FOLDER}/dsec-aether"
-        named = [("listen", Fd.LISTENER), ("commands", Fd.COMMANDS_CGROUP)]
-        settings = [("guest", 1), ("slowness", 1 if self._hardware.uses_kvm else 5), *named]
+        inherited = {"listen": Fd.LISTENER, "commands": Fd.COMMANDS_CGROUP}
+        settings = {"guest": 1, "slowness": 1 if self._hardware.uses_kvm else 5, **inherited}
+        arguments = " ".join(f"{name}={value}" for name, value in settings.items())
         work = f"{self._top}/work"
-        return [
-            *(self._mount_all() if is_micro else self._step_aside(spec)),
+        actions = self._mount_all() if is_micro else self._prepare_service(spec)
+        actions += [
             ("write", CWD, f"{self._parent}/cgroup.subtree_control", _CONTROLLERS),
             ("mkdir", CWD, self._top, 0o755),
             *cgroups.unified_actions(self._top, spec.limits, 0),
@@ -124,16 +148,25 @@ class GuestPlanner:
             ("mkdir", CWD, "/run/dsec", 0o700),
             ("listen", Fd.LISTENER, _SOCKET),
             ("open", Fd.SECOND, CWD, program, os.O_PATH),
-            *(self._furnish(spec) if is_micro else self.rename(spec.hostname)),
-            *(self._fork_into_namespaces() if is_micro else [("fork", Fd.BIRTH_CGROUP, 0)]),
-            ("setsid",),
-            *(self._enter_root(spec, data_path) if is_micro else ()),
-            *(("inherit", slot) for _, slot in named),
-            ("exec", Fd.SECOND, " ".join(["aether", *(f"{n}={v}" for n, v in settings)])),
         ]
+        if is_micro:
+            actions += [
+                *self._prepare_root(spec),
+                *self._fork_into_namespaces(),
+                ("setsid",),
+                *self._enter_root(spec, data_path),
+            ]
+        else:
+            actions += [*self.rename(spec.hostname), ("fork", Fd.BIRTH_CGROUP, 0), ("setsid",)]
+        actions += [("inherit", fd) for fd in inherited.values()]
+        actions.append(("exec", Fd.SECOND, f"aether {arguments}"))
+        return actions
 
-    def _step_aside(self, spec: Spec) -> list[Action]:
-        """A cgroup that has processes cannot hand its controllers on."""
+    def _prepare_service(self, spec: Spec) -> list[Action]:
+        """Move a full VM's relay into a cgroup of its own, and apply a container's settings.
+
+        The service's cgroup cannot hand its controllers on while it has a process.
+        """
         return [
             ("mkdir", CWD, f"{_SERVICE}/relay", 0o755),
             ("write", CWD, f"{_SERVICE}/relay/cgroup.procs", 0),
@@ -142,34 +175,41 @@ class GuestPlanner:
         ]
 
     def _mount_all(self) -> list[Action]:
-        hardware, count = self._hardware, len(self._hardware.layer_sizes)
-        steps: list[Action] = [("write", CWD, "/sys/bus/pci/rescan", 1)]
+        """Mount a microVM's layers and disks, and the overlay of them that becomes its root."""
+        hardware = self._hardware
+        count = len(hardware.layer_sizes)
+        actions: list[Action] = [("write", CWD, "/sys/bus/pci/rescan", 1)]
         if hardware.pmem_bytes:
-            devices, options = [f"/dev/pmem0p{n + 1}" for n in range(count)], "dax=always"
-            steps += [
+            devices = [f"/dev/pmem0p{n + 1}" for n in range(count)]
+            options = "dax=always"
+            actions += [
                 ("await", "/dev/pmem0", ""),
                 # The probe ends with a scan that would drop these partitions.
                 ("await", "/sys/bus/nd/devices/ndbus0/wait_probe", "1"),
                 ("open", Fd.SCRATCH, CWD, "/dev/pmem0", os.O_RDONLY),
-                *(("partition", Fd.SCRATCH, n + 1, *p) for n, p in enumerate(hardware.pmem_places)),
             ]
+            for number, (start, size) in enumerate(hardware.pmem_extents, 1):
+                actions.append(("partition", Fd.SCRATCH, number, start, size))
         else:
-            devices, options = [_block_device(hardware.disks + n) for n in range(count)], ""
-        places = [*(f"/l{n}" for n in range(count - 1)), KERNEL_MOUNT]
-        for device, place in zip(devices, places, strict=True):
-            steps += [
-                ("mkdir", CWD, place, 0o755),
-                ("mount-device", device, "erofs", place, lib.MS_RDONLY, options),
+            devices = [_block_device(hardware.disks + n) for n in range(count)]
+            options = ""
+        targets = [*(f"/l{n}" for n in range(count - 1)), KERNEL_MOUNT]
+        for device, target in zip(devices, targets, strict=True):
+            actions += [
+                ("mkdir", CWD, target, 0o755),
+                ("mount-device", device, "erofs", target, lib.MS_RDONLY, options),
             ]
-        for number, place in enumerate(("/disk", "/data")[: hardware.disks]):
-            steps.append(("mount-device", _block_device(number), "ext4", place, 0, _DISK_OPTIONS))
+        for number, target in enumerate(self._disk_mounts()):
+            actions.append(
+                ("mount-device", _block_device(number), "ext4", target, 0, _DISK_OPTIONS)
+            )
         # With xino, a file is on the same device as its folder, and keeps its inode number.
         overlay = (
-            f"lowerdir={':'.join(reversed(places[:-1]))},upperdir=/disk/upper,workdir=/disk/work,"
+            f"lowerdir={':'.join(reversed(targets[:-1]))},upperdir=/disk/upper,workdir=/disk/work,"
             "redirect_dir=on,index=on,metacopy=off,xino=on"
         )
         return [
-            *steps,
+            *actions,
             ("open", Fd.FOLDER, CWD, "/disk", _FOLDER),
             *(("default", Fd.FOLDER, name, stat.S_IFDIR | 0o755) for name in ("upper", "work")),
             ("mount", "overlay", "/root", 0, overlay),
@@ -177,7 +217,8 @@ class GuestPlanner:
             ("mount", "tmpfs", "/run", 0, "mode=755"),
         ]
 
-    def _furnish(self, spec: Spec) -> list[Action]:
+    def _prepare_root(self, spec: Spec) -> list[Action]:
+        """Give a microVM a container's mount points, /etc files, hostname and network settings."""
         files = container_plan.etc_files(spec.hostname)
         return [
             *container_plan.mount_points(),
@@ -207,7 +248,8 @@ class GuestPlanner:
         ]
 
     def _enter_root(self, spec: Spec, data_path: str) -> list[Action]:
-        steps: list[Action] = [
+        """Mount /dev, /proc and /sys in a microVM's root, switch to it, and mount the data disk."""
+        actions: list[Action] = [
             *(("rlimit", *each) for each in container_plan.GUEST_RLIMITS),
             ("mount", "devtmpfs", "/root/dev", lib.MS_NOSUID, ""),
             ("chdir", CWD, "/root/dev"),
@@ -220,18 +262,18 @@ class GuestPlanner:
             ("open-inside", Fd.FOLDER, Fd.ROOT, "etc"),
         ]
         for name in container_plan.etc_files(spec.hostname):
-            steps += [
+            actions += [
                 ("ensure", Fd.FOLDER, name, stat.S_IFREG | 0o644),
                 ("tree", Fd.SCRATCH, f"/run/dsec/{name}"),
                 ("attach", Fd.SCRATCH, Fd.FOLDER, name),
             ]
-        steps.append(("switch-root", "/root"))
+        actions.append(("switch-root", "/root"))
         if self._hardware.disks > 1:
             path = PurePosixPath(data_path)
-            for way in (*reversed(path.parents[:-1]), path):
-                steps += [
-                    ("open", Fd.FOLDER, CWD, str(way.parent), _FOLDER),
-                    ("default", Fd.FOLDER, way.name, stat.S_IFDIR | 0o755),
+            for ancestor in (*reversed(path.parents[:-1]), path):
+                actions += [
+                    ("open", Fd.FOLDER, CWD, str(ancestor.parent), _FOLDER),
+                    ("default", Fd.FOLDER, ancestor.name, stat.S_IFDIR | 0o755),
                 ]
-            steps.append(("mount-device", _block_device(1), "ext4", data_path, 0, _DISK_OPTIONS))
-        return steps
+            actions.append(("mount-device", _block_device(1), "ext4", data_path, 0, _DISK_OPTIONS))
+        return actions

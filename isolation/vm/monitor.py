@@ -1,4 +1,7 @@
-"""QMP, on which QEMU takes commands. A guest may have taken QEMU over, so answers are untrusted."""
+"""A client of QMP, the protocol by which QEMU takes commands.
+
+A guest may have taken its QEMU over, so the answers are not trusted.
+"""
 
 import contextlib
 import itertools
@@ -8,21 +11,24 @@ from typing import Any
 
 import trio
 
-_MAX_LINE, _MAX_STATE = 1 << 20, 128 << 20
+_MAX_LINE_BYTES = 1 << 20
+_MAX_STATE_BYTES = 128 << 20
 _TIMEOUT_S = 600
 
 
 class QemuError(Exception):
-    pass
+    """QEMU has refused a command, has not answered, or has gone."""
 
 
 class Monitor:
+    """A connection to one QEMU's monitor, which runs one command at a time."""
+
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(False)
         self._socket = connected
-        self._heard = b""
+        self._buffer = b""
         self._ids = itertools.count()
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
@@ -30,22 +36,24 @@ class Monitor:
             self._socket.close()
 
     async def _message(self) -> dict[str, Any]:
-        while b"\n" not in self._heard:
+        while b"\n" not in self._buffer:
             await trio.lowlevel.wait_readable(self._socket)
-            if not (data := self._socket.recv(65536)) or len(self._heard) > _MAX_LINE:
+            data = self._socket.recv(65536)
+            if not data or len(self._buffer) > _MAX_LINE_BYTES:
                 raise QemuError("QEMU's monitor has gone")
-            self._heard += data
-        line, _, self._heard = self._heard.partition(b"\n")
+            self._buffer += data
+        line, _, self._buffer = self._buffer.partition(b"\n")
         try:
             return dict(json.loads(line))
         except (ValueError, TypeError, RecursionError):  # the rest of a line to an earlier daemon
             return {}
 
     async def call(self, command: str, arguments: object = None, fd: int | None = None) -> Any:
+        """Run a command, and return its result. `fd` is sent along with the command."""
         request = {"execute": command, "arguments": arguments or {}, "id": next(self._ids)}
         try:
             with trio.fail_after(_TIMEOUT_S):
-                async with self._turn:
+                async with self._lock:
                     data = json.dumps(request).encode()
                     socket.send_fds(self._socket, [data], [] if fd is None else [fd])
                     while (message := await self._message()).get("id") != request["id"]:
@@ -56,8 +64,11 @@ class Monitor:
             raise QemuError(f"QEMU refused {command}: {str(message.get('error'))[:300]}")
         return message["return"]
 
-    async def _begin(self, command: str) -> trio.SocketStream:
-        """All but the guest's memory goes through that. Newer QEMUs take no plain file."""
+    async def _begin_migration(self, command: str) -> trio.SocketStream:
+        """Start a migration, and return the stream that carries all but the guest's memory.
+
+        It is a socket, since newer QEMUs take no plain file.
+        """
         shared = [{"capability": "x-ignore-shared", "state": True}]
         await self.call("migrate-set-capabilities", {"capabilities": shared})
         await self.call("migrate-set-parameters", {"max-bandwidth": 1 << 40})
@@ -68,29 +79,32 @@ class Monitor:
             return trio.SocketStream(trio.socket.socket(fileno=ours.detach()))
 
     async def save_state(self) -> bytes:
+        """Return the state of the guest's CPUs and devices."""
         state = bytearray()
-        async with await self._begin("migrate") as stream:
+        async with await self._begin_migration("migrate") as stream:
             with trio.move_on_after(_TIMEOUT_S), contextlib.suppress(trio.BrokenResourceError):
-                while len(state) < _MAX_STATE and (data := await stream.receive_some(1 << 20)):
+                while len(state) < _MAX_STATE_BYTES and (
+                    data := await stream.receive_some(1 << 20)
+                ):
                     state += data
-        if len(state) >= _MAX_STATE:
+        if len(state) >= _MAX_STATE_BYTES:
             raise QemuError("its devices' state is too large")
-        await self._await_end("migrate")
+        await self._await_migration("migrate")
         return bytes(state)
 
     async def load_state(self, state: bytes) -> None:
-        async with await self._begin("migrate-incoming") as stream:
+        async with await self._begin_migration("migrate-incoming") as stream:
             with trio.move_on_after(_TIMEOUT_S), contextlib.suppress(trio.BrokenResourceError):
                 await stream.send_all(state)
-        await self._await_end("migrate-incoming")
+        await self._await_migration("migrate-incoming")
 
-    async def _await_end(self, command: str) -> None:
+    async def _await_migration(self, command: str) -> None:
         with trio.move_on_after(_TIMEOUT_S):
             while True:
                 match await self.call("query-migrate"):
                     case {"status": "completed"}:
                         return
-                    case {"status": "failed" | "cancelled"} as said:
-                        raise QemuError(f"{command} failed: {str(said.get('error-desc'))[:300]}")
+                    case {"status": "failed" | "cancelled"} as answer:
+                        raise QemuError(f"{command} failed: {str(answer.get('error-desc'))[:300]}")
                 await trio.sleep(0.002)
         raise QemuError(f"{command} does not end")

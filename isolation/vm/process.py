@@ -11,21 +11,28 @@ from typing import Self
 import trio
 
 from dsec.dsecd._native import lib
+from dsec.dsecd.common.tasks import in_background
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Aether, Op
 from dsec.isolation.container_instance import Container
 from dsec.isolation.container_plan import SHIM_PATH
 from dsec.isolation.network import namespaces
 from dsec.isolation.vm import qemu
+from dsec.isolation.vm.files import close_with
 from dsec.isolation.vm.monitor import Monitor, QemuError
 from libdsec import sockets
 from libdsec.errors import DSecError
 
+# These are indexes among the descriptors that QEMU is handed, as in `enum handed` of handover.h.
 HANDED_SAVER, HANDED_BASE, HANDED_CHANGES, HANDED_USERFAULTFD = range(2, 6)
+CONSOLE_STREAM = 0
+"""QEMU's standard output, which is the guest's serial console."""
+ERROR_STREAM = 1
+"""QEMU's standard error, which has its own messages."""
 CONSOLE_BYTES = 1 << 20
 _SOCKETS = {qemu.MONITOR: "monitor.sock", qemu.PORT: "port.sock", HANDED_SAVER: "saver.sock"}
 _START_TIMEOUT_S = 120
-_SHOWN_BYTES = 400
+_TAIL_BYTES = 400
 
 
 def _socket(which: int) -> socket.socket:
@@ -34,6 +41,7 @@ def _socket(which: int) -> socket.socket:
 
 
 def connect(folder: Path, which: int) -> socket.socket:
+    """Connect to the socket of QEMU's that has the handover index `which`."""
     with sockets.short_socket_path(str(folder / _SOCKETS[which])) as path:
         connection = _socket(which)
         if number := connection.connect_ex(path):
@@ -42,14 +50,22 @@ def connect(folder: Path, which: int) -> socket.socket:
     return connection
 
 
-def _own_files(
+async def stream_size(op: Op, stream: int) -> int:
+    """Return how many bytes a process has written to an output stream so far."""
+    past_the_end = 1 << 62
+    return (await op.read(stream, past_the_end, 1)).offset
+
+
+def _make_own_files(
     folder: Path, hardware: qemu.Hardware, stack: contextlib.ExitStack
 ) -> dict[int, int]:
+    """Make QEMU's listening sockets, and the empty files in whose place the shim maps memory."""
     fds = {}
     for which, name in _SOCKETS.items():
         (folder / name).unlink(missing_ok=True)
+        listener = stack.enter_context(_socket(which))
         with sockets.short_socket_path(str(folder / name)) as path:
-            (listener := stack.enter_context(_socket(which))).bind(path)
+            listener.bind(path)
         listener.listen()
         listener.setblocking(True)
         fds[which] = listener.fileno()
@@ -57,13 +73,13 @@ def _own_files(
         (lib.HANDED_RAM, hardware.ram_bytes),
         (lib.HANDED_PMEM, hardware.pmem_bytes),
     ):
-        fds[which] = os.memfd_create("placeholder")
-        stack.callback(os.close, fds[which])
+        fds[which] = close_with(stack, os.memfd_create("placeholder"))
         os.ftruncate(fds[which], size)
     return fds
 
 
 def _hand_over(connection: socket.socket, hardware: qemu.Hardware, fds: Mapping[int, int]) -> None:
+    """Send the shim a `struct handover` and the descriptors, with /dev/null in each gap."""
     sizes = hardware.layer_sizes if hardware.pmem_bytes else ()
     flags = (which in fds for which in (HANDED_BASE, HANDED_CHANGES, HANDED_USERFAULTFD))
     message = struct.pack(f"=4I{len(sizes)}Q", *flags, len(sizes), *sizes)
@@ -73,25 +89,33 @@ def _hand_over(connection: socket.socket, hardware: qemu.Hardware, fds: Mapping[
 
 
 class QemuProcess:
+    """A handle on one QEMU, which runs as a retained process of its jail's aether."""
+
     def __init__(self, aether: Aether, folder: Path, op_id: bytes) -> None:
-        self._aether, self._folder, self._id = aether, folder, op_id
+        self._aether = aether
+        self._folder = folder
+        self._id = op_id
         self._monitor: Monitor | None = None
 
     @classmethod
     async def start(
         cls, jail: Container, folder: Path, hardware: qemu.Hardware, fds: Mapping[int, int]
     ) -> Self:
-        """The guest does not run yet. With memory among `fds`, it waits for a snapshot's state."""
+        """Start QEMU with the guest stopped, and hand it `fds`, which are keyed by handover index.
+
+        If a memory file is among them, QEMU then waits for a saved state.
+        """
         is_restored = HANDED_BASE in fds or HANDED_CHANGES in fds
         argv = map(str.encode, qemu.arguments(hardware, is_restored=is_restored))
         variables = [f"LD_PRELOAD={SHIM_PATH}".encode(), b"MALLOC_ARENA_MAX=1"]
         program = frames.Program(b"65534:65534", b"/", [*argv], variables)
         flags = lib.OP_RETAIN | lib.OP_INPUT | lib.OP_MORE_INPUT
-        process = cls(jail.aether, folder, op_id := os.urandom(16))
+        op_id = os.urandom(16)
+        process = cls(jail.aether, folder, op_id)
         request = frames.run(op_id, frames.Settings(flags, 0, 0, CONSOLE_BYTES), program, b"")
         with contextlib.ExitStack() as stack:
-            all_fds = {**fds, **_own_files(folder, hardware, stack)}
-            stack.callback(os.close, network := jail.open_network())
+            all_fds = {**fds, **_make_own_files(folder, hardware, stack)}
+            network = close_with(stack, jail.open_network())
             with namespaces.inside(network):
                 listener = stack.enter_context(_socket(HANDED_SAVER))
             listener.bind("\0dsec-qemu")
@@ -99,25 +123,23 @@ class QemuProcess:
             async with await jail.aether.start(op_id, request) as op:
                 op.ends_with_block = False
                 await op.accepted()
-            with trio.move_on_after(_START_TIMEOUT_S) as patience:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(process._cancel_at_end, patience)
+            with trio.move_on_after(_START_TIMEOUT_S) as timeout:
+                async with in_background(process._cancel_at_end, timeout):
                     await trio.lowlevel.wait_readable(listener)
-                    nursery.cancel_scope.cancel()
-            if patience.cancelled_caught:
-                raise QemuError(f"QEMU did not start: {await process.output_tail(1)}")
+            if timeout.cancelled_caught:
+                raise QemuError(f"QEMU did not start: {await process.output_tail(ERROR_STREAM)}")
             with listener.accept()[0] as connection:
                 _hand_over(connection, hardware, all_fds)
         return process
 
     async def _cancel_at_end(self, scope: trio.CancelScope) -> None:
-        with contextlib.suppress(DSecError):  # its jail has gone
+        with contextlib.suppress(DSecError):  # The jail has gone.
             await self.wait()
         scope.cancel()
 
     @classmethod
     async def find(cls, aether: Aether, folder: Path) -> list[Self]:
-        """Those that an earlier daemon started."""
+        """Return the QEMU processes that an earlier daemon started in a jail."""
         return [cls(aether, folder, each.id) for each in await aether.listing(os.urandom(16))]
 
     async def monitor(self) -> Monitor:
@@ -130,7 +152,7 @@ class QemuProcess:
         return await (await self.monitor()).call(command, arguments)
 
     async def join(self) -> Op:
-        """Its standard input and output are the serial console."""
+        """Open a handle on the process. Its standard input and output are the serial console."""
         return await self._aether.join(os.urandom(16), self._id)
 
     async def wait(self) -> frames.Done:
@@ -140,15 +162,17 @@ class QemuProcess:
         return done
 
     async def output_tail(self, stream: int) -> str:
-        """Of the console, or of QEMU itself."""
+        """Return the end of an output stream as one printable line, for an error message."""
         async with await self.join() as op:
-            if not (total := (await op.read(stream, 1 << 62, 1)).offset):
+            total = await stream_size(op, stream)
+            if not total:
                 return ""
-            data = await op.read(stream, max(0, total - _SHOWN_BYTES), _SHOWN_BYTES)
+            data = await op.read(stream, max(0, total - _TAIL_BYTES), _TAIL_BYTES)
         text = bytes(data.content).decode(errors="replace")
         return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 
     async def save_memory(self, fd: int, *, is_whole: bool) -> None:
+        """Have the shim write the guest's memory to `fd`: all of it, or only the changed pages."""
         with connect(self._folder, HANDED_SAVER) as saver:
             socket.send_fds(saver, [bytes([is_whole])], [fd])
             await trio.lowlevel.wait_readable(saver)
@@ -158,6 +182,7 @@ class QemuProcess:
             raise OSError(number, os.strerror(number))
 
     def close(self) -> None:
+        """Close the connection to the monitor, and leave QEMU running."""
         if self._monitor:
             self._monitor.close()
 

@@ -17,7 +17,7 @@ from libdsec.errors import Unsupported
 
 MAX_LAYER_BYTES = 128 << 30
 _QEMU_BYTES = 512 << 20
-# The descriptors that its arguments name, by their place in the handover.
+# The descriptors that its arguments name, by their index in the handover.
 MONITOR, PORT, TAP, KERNEL, INITRAMFS, BACKING, FIRST_DISK = range(
     lib.HANDED_FOR_QEMU, lib.HANDED_FOR_QEMU + 7
 )
@@ -31,12 +31,16 @@ _FLAGS_OF_THE_HOST = {
     *("hypervisor", "tsc_known_freq", "tsc_reliable", "cpuid_fault", "rep_good", "pti"),
     *("aperfmperf", "constant_tsc", "nonstop_tsc", "xtopology", "extd_apicid"),
 }
-"""Linux lists these of its own accord. They are no features that a guest relies on."""
+"""CPU flags that Linux lists of its own accord. They are not features that a guest relies on."""
 
 
 @dataclass(frozen=True)
 class Hardware:
-    """A snapshot runs only on its own hardware, but for layers and disks that a template lacks."""
+    """A VM's virtual hardware. The fields are stored in its record, and with a saved VM.
+
+    Saved memory runs only on the hardware that it came from, except that a copy of a template may
+    add the layers and disks that the template lacks.
+    """
 
     ram_bytes: int
     cpus: int
@@ -54,20 +58,24 @@ class Hardware:
         return self.firmware == "kernel"
 
     @property
-    def pmem_places(self) -> list[tuple[int, int]]:
-        """Each layer's start and size."""
-        places, start = [], 0
-        for size in self.layer_sizes if self.layer_device == "pmem" else ():
-            places.append((start, size := size + -size % lib.LAYER_ALIGNMENT))
-            start += size
-        return places
+    def pmem_extents(self) -> list[tuple[int, int]]:
+        """The start and the size of each layer on the pmem device."""
+        if self.layer_device != "pmem":
+            return []
+        extents = []
+        start = 0
+        for size in self.layer_sizes:
+            aligned = size + -size % lib.LAYER_ALIGNMENT
+            extents.append((start, aligned))
+            start += aligned
+        return extents
 
     @property
     def pmem_bytes(self) -> int:
-        return sum(size for _, size in self.pmem_places)
+        return sum(size for _, size in self.pmem_extents)
 
     @property
-    def most_host_bytes(self) -> int:
+    def max_host_bytes(self) -> int:
         """The limit on its QEMU: the guest's RAM, QEMU's own needs, and the tables that map it."""
         # The host's page tables, KVM's and its reverse maps each take 8 bytes for a page of 4 KiB.
         tables = (self.ram_bytes + self.pmem_bytes) // 128
@@ -81,6 +89,7 @@ def cpu_flags() -> frozenset[str]:
 
 
 def lacking_flags(needed: Sequence[str]) -> list[str]:
+    """Return the CPU features among `needed` that this host lacks."""
     return sorted({*needed} - cpu_flags() - _FLAGS_OF_THE_HOST)
 
 
@@ -89,7 +98,7 @@ def has_kvm() -> bool:
 
 
 def find_program(name: str = "qemu-system-x86_64") -> str:
-    """A jail has only the host's /usr."""
+    """Return the path of one of QEMU's programs. It must be in /usr, since a jail has only that."""
     if platform.machine() != "x86_64":
         raise Unsupported("VMs need an x86-64 host")
     if not (path := shutil.which(name, path="/usr/local/bin:/usr/bin")):
@@ -98,8 +107,9 @@ def find_program(name: str = "qemu-system-x86_64") -> str:
 
 
 def _uefi() -> str:
-    for path in filter(os.path.exists, _UEFI):
-        return path
+    for path in _UEFI:
+        if os.path.exists(path):
+            return path
     raise Unsupported("firmware='uefi' needs OVMF on the node: install `ovmf`")
 
 
@@ -125,7 +135,7 @@ def _block(path: str, driver: str, **options: object) -> dict[str, object]:
 
 
 def _disk(number: int, backing: object) -> str:
-    """A sandbox does not outlive the host, so nothing is synced."""
+    """Describe a writable disk. A sandbox does not outlive the host, so nothing is synced."""
     node = _block(_path(FIRST_DISK + number), "qcow2", backing=backing, discard="unmap")
     return json.dumps(node | {"node-name": f"d{number}", "cache": {"no-flush": True}})
 
@@ -165,15 +175,19 @@ def _full_devices(hardware: Hardware) -> Iterator[tuple[str, str]]:
 
 
 def arguments(hardware: Hardware, *, is_restored: bool) -> list[str]:
+    """Return QEMU's command line. With `is_restored`, QEMU waits for a saved state."""
     machine = "pc-q35-7.2,memory-backend=ram,mem-merge=off,dump-guest-core=off"
-    most = hardware.ram_bytes + MAX_LAYER_BYTES
+    memory = f"{hardware.ram_bytes}B"
+    if hardware.is_micro:
+        machine += ",sata=off,smbus=off"
+        memory += f",slots=1,maxmem={hardware.ram_bytes + MAX_LAYER_BYTES}"
     options = [
-        ("-machine", machine + ",sata=off,smbus=off" * hardware.is_micro),
+        ("-machine", machine),
         # With a thread for each CPU, QEMU 7.2 can miss a kernel's patches to its own code.
         ("-accel", "kvm" if hardware.uses_kvm else "tcg,thread=single,tb-size=128"),
         ("-cpu", "host,vmx=off,svm=off,pmu=off" if hardware.uses_kvm else "Nehalem"),
         ("-smp", str(hardware.cpus)),
-        ("-m", f"{hardware.ram_bytes}B" + f",slots=1,maxmem={most}" * hardware.is_micro),
+        ("-m", memory),
         ("-object", _memory("ram", lib.HANDED_RAM, hardware.ram_bytes)),
         ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"),
         ("-display", "none"),
@@ -192,13 +206,15 @@ def arguments(hardware: Hardware, *, is_restored: bool) -> list[str]:
         # A page that was given back may read as the template's, so no guest may count on zeros.
         reporting = ",free-page-reporting=on,deflate-on-oom=on,page-poison=off"
         options.append(("-device", _virtio("balloon", 3 * 8, reporting)))
-    options += (_micro_devices if hardware.is_micro else _full_devices)(hardware)
+    options += _micro_devices(hardware) if hardware.is_micro else _full_devices(hardware)
     if is_restored:
         options.append(("-incoming", "defer"))
     if hardware.is_micro and is_restored:
         options.append(("-option-rom", "linuxboot_dma.bin"))  # -kernel had added it
     elif hardware.is_micro:
-        line = " ".join(_KERNEL_ARGUMENTS + ["mitigations=off"] * (not hardware.uses_kvm))
+        line = " ".join(_KERNEL_ARGUMENTS)
+        if not hardware.uses_kvm:
+            line += " mitigations=off"
         options += [("-kernel", _path(KERNEL)), ("-initrd", _path(INITRAMFS)), ("-append", line)]
     words = (word for option in options for word in option)
     return [find_program(), "-nodefaults", "-no-user-config", "-S", *words]

@@ -1,4 +1,4 @@
-"""A VM's QEMU, from its start to its end: booting, restoring, stopping and saving."""
+"""Boots, loads and saves a VM's QEMU, and decides whose fault it is when that QEMU ends."""
 
 import contextlib
 import errno
@@ -14,39 +14,56 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import lib
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.isolation.aether_frames import BadFrame
 from dsec.isolation.backend import Ending
 from dsec.isolation.container_instance import Container
 from dsec.isolation.network import addresses, namespaces
-from dsec.isolation.vm import files, process, qemu, seed
+from dsec.isolation.vm import files, process, qemu
 from dsec.isolation.vm.channel import GuestChannel, PortClosed
 from dsec.isolation.vm.monitor import QemuError
-from dsec.isolation.vm.process import QemuProcess
+from dsec.isolation.vm.process import CONSOLE_STREAM, ERROR_STREAM, QemuProcess
 from dsec.isolation.vm.qemu import Hardware
+from dsec.isolation.vm.snapshot_source import MEMORY_FILE, STATE_FILE, disk_name
 from libdsec.errors import DSecError, Unsupported
 from libdsec.results import Fault
 
-_TUNSETIFF, _TUNSETPERSIST, _TAP_FLAGS = 0x400454CA, 0x400454CB, 0x5002  # with a virtio header
+_TUNSETIFF = 0x400454CA
+_TUNSETPERSIST = 0x400454CB
+_TAP_FLAGS = 0x5002  # IFF_TAP | IFF_NO_PI | IFF_VNET_HDR
+_EXIT_TIMEOUT_S = 5
 _KVM_WATCH_S = 5
 
 
 @dataclass(frozen=True)
-class Held:
-    """What the jail holds open, in this order, so that they last while no daemon runs."""
+class JailFiles:
+    """Says which files a jail keeps open, in this order, so that they last while no daemon runs.
+
+    The fields are stored in the VM's record.
+    """
 
     layers: int
     has_backing: bool
+    """Whether there is a full VM's disk image."""
     has_base: bool
+    """Whether there is a memory file that the VM started from."""
     is_paged: bool
+    """Whether that file is read through userfaultfd."""
 
-    def places(self) -> list[int]:
-        layers = range(lib.HANDED_LAYERS, lib.HANDED_LAYERS + self.layers)
-        return [*layers] + [qemu.BACKING] * self.has_backing + [process.HANDED_BASE] * self.has_base
+    def handover_indexes(self) -> list[int]:
+        """Return each file's index among the descriptors that are handed to QEMU."""
+        indexes = list(range(lib.HANDED_LAYERS, lib.HANDED_LAYERS + self.layers))
+        if self.has_backing:
+            indexes.append(qemu.BACKING)
+        if self.has_base:
+            indexes.append(process.HANDED_BASE)
+        return indexes
 
 
 def _open_tap(jail: Container) -> int:
+    """Open the tap device in a jail's network namespace. The device outlasts each QEMU."""
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, network := jail.open_network())
+        network = files.close_with(stack, jail.open_network())
         try:
             with namespaces.inside(network):
                 tap = stack.enter_context(open("/dev/net/tun", "r+b", buffering=0))
@@ -58,43 +75,57 @@ def _open_tap(jail: Container) -> int:
 
 
 class Runner:
-    """Its calls raise QemuError, PortClosed or OSError. `on_end` hears of the first cause."""
+    """Runs one VM's QEMU processes in its jail, one after another, and records why the VM ended.
+
+    Its methods raise QemuError, PortClosed or OSError, or Unavailable if no thread can be started.
+    It calls `on_end` once, when the VM ends.
+    """
 
     def __init__(
         self,
         jail: Container,
         hardware: Hardware,
-        held: Held,
+        jail_files: JailFiles,
         kept_free: float,
         nursery: trio.Nursery,
-        on_end: Callable[[Ending], None] = lambda ending: None,
+        on_end: Callable[[], None] = lambda: None,
     ) -> None:
-        self.jail, self.hardware, self.held = jail, hardware, held
+        self.jail = jail
+        self.hardware = hardware
+        self.jail_files = jail_files
         self.folder = jail.folder
-        self.channel = GuestChannel(nursery, self.break_off)
+        self.channel = GuestChannel(nursery, self.end_as_broken)
         self.process: QemuProcess | None = None
         self.ending: Ending | None = None
         self.ended = trio.Event()
         self._has_run = True
-        """Whether the guest has, in this process. Until then it cannot be at fault."""
-        self._kept_free, self._nursery, self._on_end = kept_free, nursery, on_end
+        """Whether the guest has run in this QEMU process. Until then it cannot be at fault."""
+        self._kept_free = kept_free
+        self._nursery = nursery
+        self._on_end = on_end
         nursery.start_soon(self._pump)
 
     def end(self, reason: str, fault: Fault, detail: str) -> None:
+        """Record that the VM has ended, and close its connections. The first cause counts."""
         if not self.ending:
             self.ending = Ending(reason, fault, detail)
             self.ended.set()
             self.channel.close()
             if self.process:
                 self.process.close()
-            self._on_end(self.ending)
+            self._on_end()
 
-    def break_off(self, cause: str) -> None:
+    def end_as_broken(self, cause: str) -> None:
+        """End the VM because its guest has misbehaved, which is the agent's fault."""
         self.end("guest_broken", "agent", cause)
 
-    async def explain(self, error: Exception) -> Ending:
-        """For a call that has failed. If QEMU has ended, that is the cause."""
-        with trio.move_on_after(5 if isinstance(error, QemuError | PortClosed) else 0):
+    async def end_after(self, error: Exception) -> Ending:
+        """End the VM after a call has failed, and return the cause.
+
+        A broken connection may only mean that QEMU is exiting, and then its exit is the cause.
+        """
+        may_be_exiting = isinstance(error, QemuError | PortClosed)
+        with trio.move_on_after(_EXIT_TIMEOUT_S if may_be_exiting else 0):
             await self.ended.wait()
         self.end("vm_lost", "platform", str(error))
         assert self.ending
@@ -106,29 +137,33 @@ class Runner:
         self.end("aether_died", "platform", "that of its jail")
 
     async def _watch(self, running: QemuProcess) -> None:
-        with contextlib.suppress(DSecError):  # the jail has gone
+        """Wait for a QEMU to exit. Unless that was intended, end the VM and attribute the fault."""
+        with contextlib.suppress(DSecError):  # The jail has gone.
             done = await running.wait()
             if running is not self.process:
                 return
             code = os.waitstatus_to_exitcode(done.wait_status)
-            said = await running.output_tail(1)
+            output = await running.output_tail(ERROR_STREAM)
             if code in (lib.PAGER_FAILED, -signal.SIGBUS) or not self._has_run:
-                self.end("vm_lost", "platform", said or "its memory or layers could not be read")
-            elif (code == -signal.SIGKILL and not done.oom_kills) or "on signal" in said:
+                self.end("vm_lost", "platform", output or "its memory or layers could not be read")
+            elif (code == -signal.SIGKILL and not done.oom_kills) or "on signal" in output:
                 self.end("vm_lost", "platform", "QEMU was killed")
             elif code == -signal.SIGKILL and self.hardware.is_micro:
                 # QEMU's limit covers all that this guest can touch, so the memory was the host's,
                 # the node's or QEMU's own. A full VM's guest can fill the network stack in QEMU, so
                 # for that one the node's record of its kills has to decide.
                 self.end("vm_lost", "platform", "QEMU was killed for lack of memory")
-            elif code:  # a guest can bring that about
-                self.end("guest_crashed", "agent", f"QEMU ended with {code}: {said}")
+            elif code:  # A guest can make QEMU crash.
+                self.end("guest_crashed", "agent", f"QEMU ended with {code}: {output}")
             else:
-                said = await running.output_tail(0)
-                self.end("guest_crashed", "agent", f"it shut down or restarted: {said}")
+                output = await running.output_tail(CONSOLE_STREAM)
+                self.end("guest_crashed", "agent", f"it shut down or restarted: {output}")
 
     async def _watch_kvm(self, running: QemuProcess) -> None:
-        """When KVM cannot go on, as for a page that cannot be read, QEMU only stops the guest."""
+        """End the VM if KVM cannot go on, as for a page that cannot be read.
+
+        QEMU only stops the guest in that case, and does not exit.
+        """
         with contextlib.suppress(QemuError):
             while True:
                 await trio.sleep(_KVM_WATCH_S)
@@ -138,46 +173,45 @@ class Runner:
                     self.end("guest_crashed", "agent", "KVM could not run it any further")
 
     def take(self, running: QemuProcess) -> None:
+        """Make a process the VM's current QEMU, and watch it."""
         self.process = running
         self._nursery.start_soon(self._watch, running)
         if self.hardware.uses_kvm:
             self._nursery.start_soon(self._watch_kvm, running)
 
     def _open_files(self, more: dict[int, str], stack: contextlib.ExitStack) -> dict[int, int]:
-        """It blocks."""
-        places = self.held.places()
-        paths = dict(zip(places, self.jail.held_files(len(places)), strict=True)) | more
-        if self.held.is_paged:
+        """Open the VM's files and `more`, and return them by handover index. This blocks."""
+        indexes = self.jail_files.handover_indexes()
+        paths = dict(zip(indexes, self.jail.held_files(len(indexes)), strict=True)) | more
+        if self.jail_files.is_paged:
             paths[process.HANDED_USERFAULTFD] = "/dev/userfaultfd"
         fds = {}
         for which, path in paths.items():
-            fds[which] = os.open(path, os.O_RDONLY)
-            stack.callback(os.close, fds[which])
+            fds[which] = files.close_with(stack, os.open(path, os.O_RDONLY))
         for number in range(self.hardware.disks):
-            fds[qemu.FIRST_DISK + number] = fd = os.open(self.folder / seed.disk_name(number), 0)
-            stack.callback(os.close, fd)
-            os.fchmod(fd, 0o666)  # QEMU opens it anew; its folder is shut to all others
+            fd = files.close_with(stack, os.open(self.folder / disk_name(number), os.O_RDONLY))
+            os.fchmod(fd, 0o666)  # QEMU opens it anew. Its folder is shut to all others.
+            fds[qemu.FIRST_DISK + number] = fd
         if self.hardware.is_micro:
-            fds[qemu.TAP] = _open_tap(self.jail)
-            stack.callback(os.close, fds[qemu.TAP])
+            fds[qemu.TAP] = files.close_with(stack, _open_tap(self.jail))
         return fds
 
     async def _start(self, paths: dict[int, str], nonce: bytes | None) -> QemuProcess:
         with contextlib.ExitStack() as stack:
-            fds = await trio.to_thread.run_sync(self._open_files, paths, stack)
+            fds = await run_blocking(self._open_files, paths, stack)
             self._has_run = False
-            self.take(
-                running := await QemuProcess.start(self.jail, self.folder, self.hardware, fds)
-            )
+            running = await QemuProcess.start(self.jail, self.folder, self.hardware, fds)
+            self.take(running)
         self.attach(nonce)
         return running
 
     def attach(self, nonce: bytes | None) -> None:
+        """Connect the channel to the current QEMU's port, if the guest has one."""
         if self.hardware.has_aether:
             self.channel.attach(process.connect(self.folder, qemu.PORT), nonce)
 
     async def boot(self, kernel_layer: str | None) -> None:
-        """Returns once the guest takes plans, if it ever will."""
+        """Boot the guest. If it is to have an aether, wait until it takes plans."""
         paths: dict[int, str] = {}
         with contextlib.ExitStack() as stack:
 
@@ -185,61 +219,69 @@ class Runner:
                 paths[qemu.KERNEL] = files.open_in_layer(
                     layer, f"{files.KERNEL_FOLDER}/kernel", stack
                 )
-                stack.callback(os.close, fd := files.initramfs(layer))
+                fd = files.close_with(stack, files.initramfs(layer))
                 paths[qemu.INITRAMFS] = f"/proc/self/fd/{fd}"
 
             if kernel_layer:
-                await trio.to_thread.run_sync(open_kernel, kernel_layer)
+                await run_blocking(open_kernel, kernel_layer)
             await self._start(paths, bytes(lib.PACKET_NONCE_SIZE))
         await self.call("cont")
         if self.hardware.has_aether:
             await self.channel.is_synced.wait()
 
     async def load(self, state: Path, changes: Path | None, nonce: bytes | None) -> None:
-        """It stays stopped."""
-        running = await self._start(
-            {process.HANDED_CHANGES: str(changes)} if changes else {}, nonce
-        )
-        content = await trio.to_thread.run_sync(state.read_bytes)
+        """Start a QEMU from a saved state, and leave the guest stopped.
+
+        `changes` is a file of the pages that differ from the memory that the VM started from.
+        """
+        paths = {process.HANDED_CHANGES: str(changes)} if changes else {}
+        running = await self._start(paths, nonce)
+        content = await run_blocking(state.read_bytes)
         await (await running.monitor()).load_state(content)
 
     async def call(self, command: str, arguments: object = None) -> object:
+        """Run a QMP command, and return its result."""
         if not self.process:
             raise QemuError("QEMU is not running")
-        self._has_run |= command == "cont"
+        if command == "cont":
+            self._has_run = True
         return await self.process.call(command, arguments)
 
-    def _check_room(self, size: int) -> None:
+    def _check_free_space(self, size: int) -> None:
         if shutil.disk_usage(self.folder).free - size < self._kept_free:
             raise OSError(errno.ENOSPC, "the node's disk has no room for it")
 
     async def save(self, folder: Path, *, is_whole: bool) -> None:
-        """It has been stopped, and stays so."""
+        """Write a stopped guest's state and memory into `folder`, and leave it stopped.
+
+        Without `is_whole`, only the pages that differ from its base memory file are written.
+        """
         assert self.process
-        is_copied = is_whole and self.held.has_base
-        base = self.jail.held_files(len(self.held.places()))[-1] if is_copied else os.devnull
-        most = self.jail.read_usage().memory_bytes + os.path.getsize(base)
-        self._check_room(min(most, self.hardware.ram_bytes))
+        max_bytes = self.jail.read_usage().memory_bytes
+        if is_whole and self.jail_files.has_base:
+            base = self.jail.held_files(len(self.jail_files.handover_indexes()))[-1]
+            max_bytes += os.path.getsize(base)
+        self._check_free_space(min(max_bytes, self.hardware.ram_bytes))
         state = await (await self.process.monitor()).save_state()
-        await trio.to_thread.run_sync((folder / seed.STATE).write_bytes, state)
-        with (folder / seed.MEMORY).open("xb") as memory:
+        await run_blocking((folder / STATE_FILE).write_bytes, state)
+        with (folder / MEMORY_FILE).open("xb") as memory:
             await self.process.save_memory(memory.fileno(), is_whole=is_whole)
 
     async def copy_disks(self, source: Path, target: Path) -> None:
-        for name in map(seed.disk_name, range(self.hardware.disks)):
-            self._check_room(
-                (await trio.to_thread.run_sync(os.stat, source / name)).st_blocks * 512
-            )
-            await trio.to_thread.run_sync(files.copy, source / name, target / name)
+        for name in map(disk_name, range(self.hardware.disks)):
+            status = await run_blocking(os.stat, source / name)
+            self._check_free_space(status.st_blocks * 512)
+            await run_blocking(files.copy, source / name, target / name)
 
     async def end_process(self) -> None:
+        """End the current QEMU without ending the VM."""
         running, self.process = self.process, None
         self.channel.detach()
         if running:
             await running.end()
 
     async def destroy(self) -> None:
-        """For one that never became a sandbox."""
+        """End a VM that never became a sandbox, and remove its jail."""
         self.end("stopped", "caller", "")
         with trio.CancelScope(shield=True):
             await self.jail.destroy()

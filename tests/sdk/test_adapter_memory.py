@@ -54,7 +54,7 @@ def test_a_chosen_limit_leaves_room_for_the_guests_kernel_and_qemu(host_gib):
     def host_bytes(memory_mb):
         sizes = {"cores": None, "disk_mb": None, "local_layers": (), "local_at": None}
         request = Request(settings=vars(settings), memory_mb=memory_mb, state=None, **sizes)
-        return sizing.hardware_for(request, settings, [4 * GIB], has_balloon=True).most_host_bytes
+        return sizing.hardware_for(request, settings, [4 * GIB], has_balloon=True).max_host_bytes
 
     limit_mb = sizing.limit_within(settings, host_gib << 10)
     assert 0 < limit_mb <= sizing.MAX_MEMORY_MB

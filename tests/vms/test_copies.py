@@ -29,7 +29,8 @@ def base(node, scratch):
         images.hard_link(f"w/far/{name[-1]}", f"w/{name}") for name in ("linked", "pair", "a/b")
     )
     tar = images.tar(*files, *links)
-    (path := scratch() / "base.tar").write_bytes(tar)
+    path = scratch() / "base.tar"
+    path.write_bytes(tar)
     return node.client.build_layer(path, "vm-base").name
 
 
@@ -82,13 +83,15 @@ def test_forks_go_on_with_the_processes_and_leave_what_they_share_unchanged(node
 
     parent = create(command="echo $$ >>/started; sleep 900")
     process = keeper(parent, 48)
-    total, before = ask(process, "sum")[1], templates()
+    total = ask(process, "sum")[1]
+    before = templates()
     forks = parent.fork(8, processes=True)
     copies = [copy_of(process.id, each) for each in forks]
     assert [ask(copy)[0] for copy in copies] == [1] * 8
 
     used = forks[0].stats().memory_bytes
-    ask(copies[1], "sum"), ask(copies[0], "free")
+    ask(copies[1], "sum")
+    ask(copies[0], "free")
     shell(forks[0], "head -c 200M /dev/zero >/dev/shm/a")
     wait_until(lambda: forks[0].stats().memory_bytes > used + (150 << 20))
     shell(forks[0], "rm /dev/shm/a")

@@ -1,4 +1,4 @@
-"""A whole Debian, from its own disk."""
+"""A full VM boots a whole Debian from its own disk."""
 
 import struct
 
@@ -26,7 +26,7 @@ def system(node, system_disk):
         yield sandbox
 
 
-def test_it_boots_with_systemd_and_writes_only_to_its_own_top(node, system):
+def test_it_boots_with_systemd_and_writes_only_to_its_own_disk(node, system):
     assert shell(system, "cat /proc/1/comm; systemctl is-active getty@tty1; touch /mine") == (
         "systemd\nactive\n"
     )
@@ -45,7 +45,8 @@ def test_keys_pointer_and_screen(system):
     assert wait_until(lambda: system.run_shell("cat /typed").stdout) == "Ab_1 $#|~\n"
     assert system.screenshot() != before
 
-    (events := system.spawn(["python3", "-c", POINTER]).stdout).readline()
+    events = system.spawn(["python3", "-c", POINTER]).stdout
+    events.readline()
     system.point(0.5, 1, "click", "right")
     wanted = {b"3 0 16384\n", b"3 1 32767\n", b"1 273 1\n", b"1 273 0\n"}
     while wanted:

@@ -1,4 +1,4 @@
-"""Disks, and what a guest says of its changes, come from outside."""
+"""Disk images, and a guest's report of its changes, come from outside and are checked."""
 
 import io
 import stat
@@ -16,7 +16,8 @@ from libdsec import InvalidArgument
 @pytest.mark.parametrize("option", ["backing_fmt=raw,backing_file", "data_file"])
 def test_a_disk_that_names_another_file_is_refused(node, tmp_path, option):
     (tmp_path / "other").write_bytes(bytes(1 << 20))
-    (folder := tmp_path / "layer").mkdir()
+    folder = tmp_path / "layer"
+    folder.mkdir()
     command = ["qemu-img", "create", "-qfqcow2", f"-o{option}={tmp_path}/other"]
     subprocess.run([*command, folder / "disk.qcow2", "1M"], check=True)
     with pytest.raises(InvalidArgument, match="backing or data file"):
@@ -34,13 +35,13 @@ def change(name=b"f", mode=stat.S_IFREG, depth=0, size=1, xattr=(), data=b"x"):
     return head + name + b"".join(map(piece, (*xattr, b"", data, b"")))
 
 
-def read(told, folder):
+def read(report, folder):
     with (folder / "spool").open("w+b") as file:
-        return guest_changes.read(io.BytesIO(told), Spool(file, 1 << 20, DiskQuota(folder, 0)), 9)
+        return guest_changes.read(io.BytesIO(report), Spool(file, 1 << 20, DiskQuota(folder, 0)), 9)
 
 
 @pytest.mark.parametrize(
-    "told",
+    "report",
     [
         change()[:-1],
         change(b".."),
@@ -53,9 +54,9 @@ def read(told, folder):
         change(xattr=(b"system.posix_acl_access", b"\2\0\0\0" + bytes(8))),
         change() * 10,
     ],
-    ids=lambda told: "",
+    ids=lambda report: "",
 )
-def test_a_bad_account_of_changes_is_refused(tmp_path, told):
+def test_a_bad_report_of_changes_is_refused(tmp_path, report):
     assert read(change(), tmp_path).entries[b"f"].size == 1
     with pytest.raises(Refused):
-        read(told, tmp_path)
+        read(report, tmp_path)

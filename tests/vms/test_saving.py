@@ -69,7 +69,8 @@ def test_another_daemon_goes_on_before_the_memory_has_arrived(new_node, saved):
 @pytest.mark.timeout(240)
 @pytest.mark.thorough
 def test_memory_that_cannot_be_read_loses_the_vm(new_node, saved, store, scratch):
-    shutil.copytree(store, own := scratch() / "store", copy_function=os.link)
+    own = scratch() / "store"
+    shutil.copytree(store, own, copy_function=os.link)
     node = new_node(store=own, cache_dir=None, lazy_load=True, store_patience_s=0.5)
     sandbox, process = restored(node, saved)
     shutil.rmtree(own / "packs")

@@ -16,16 +16,16 @@ import trio
 from dsec.dsecd.backends.base import Copy, Facilities, Launch, Request, Settings
 from dsec.dsecd.backends.changes import check_can_be_copied
 from dsec.dsecd.backends.vm import changes, settings, sizing
-from dsec.dsecd.backends.vm.seeds import Seeds
 from dsec.dsecd.backends.vm.settings import VmSettings
+from dsec.dsecd.backends.vm.snapshot_sources import SnapshotSources
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.backend import Instance, Overlay, PrepareHost, Spec, Survivor
 from dsec.isolation.vm import files, qemu
-from dsec.isolation.vm.backend import BootFiles, VmRuntime
 from dsec.isolation.vm.machine import Machine
-from dsec.isolation.vm.seed import Seed
+from dsec.isolation.vm.runtime import BootFiles, VmRuntime
+from dsec.isolation.vm.snapshot_source import SnapshotSource
 from dsec.lazyfs.stacks import Stack, layers_of
 from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import Unavailable, Unsupported
@@ -47,13 +47,13 @@ def machine_of(sandbox: Sandbox) -> Machine:
 class VmState:
     """A VM's disks, and perhaps its memory: a fork's parent's, or those of a saved VM."""
 
-    seed: Seed
+    source: SnapshotSource
     layer: Image | None = None
-    """For a saved VM, the layer that holds the seed. It stays mounted while the VM runs."""
+    """For a saved VM, the layer that holds the source. It stays mounted while the VM runs."""
 
     @property
     def has_processes(self) -> bool:
-        return self.seed.has_processes
+        return self.source.has_processes
 
 
 def _state_of(request: Request) -> VmState | None:
@@ -68,7 +68,7 @@ class VmFacilities:
         self.node = node
         kept_free = node.host.disk.kept_free
         self.runtime = VmRuntime(node.containers, node.state.vms, kept_free, node.nursery)
-        self.seeds = Seeds(self.runtime, node.nursery)
+        self.sources = SnapshotSources(self.runtime, node.nursery)
         self._has_warned = False
 
     def warn_once_if_emulated(self) -> None:
@@ -84,12 +84,12 @@ def _shared_by_both(node: Facilities) -> VmFacilities:
 
 @dataclass(frozen=True, kw_only=True)
 class _VmLaunch:
-    """A VM whose files are open. It takes `memory` and `disks` from seeds, or else starts anew."""
+    """A VM whose files are open. Without `memory` it boots; without `disks` it gets new ones."""
 
     runtime: VmRuntime
     boot_files: BootFiles
-    memory: Seed | None
-    disks: Seed | None
+    memory: SnapshotSource | None
+    disks: SnapshotSource | None
     extra_disk_mb: int
 
     @property
@@ -98,7 +98,12 @@ class _VmLaunch:
 
     async def start(self, spec: Spec, prepare_host: PrepareHost, deadline: float) -> Instance:
         return await self.runtime.create(
-            spec, self.boot_files, self.memory, self.disks, prepare_host, deadline
+            spec,
+            self.boot_files,
+            memory=self.memory,
+            disks=self.disks,
+            prepare_host=prepare_host,
+            deadline=deadline,
         )
 
 
@@ -111,7 +116,7 @@ class VmBackend(abc.ABC):
         self._facilities = _shared_by_both(facilities)
         self._config = facilities.config
         self._host = facilities.host
-        self.seeds = self._facilities.seeds
+        self.sources = self._facilities.sources
 
     def is_available(self) -> bool:
         with contextlib.suppress(Unsupported):
@@ -148,7 +153,7 @@ class VmBackend(abc.ABC):
         except OSError as error:
             raise Unavailable(f"cannot open the VM's layers: {error}") from None
         state = _state_of(request)
-        disks = state.seed if state else None
+        disks = state.source if state else None
         if state and state.has_processes:
             memory = disks
         elif self._config.vm_templates and boot_files.hardware.has_aether:
@@ -178,8 +183,8 @@ class VmBackend(abc.ABC):
         check_can_be_copied(parent)
         machine = machine_of(parent)
         with parent:
-            async with self.seeds.copy_of(machine, name, with_memory=with_processes) as seed:
-                yield Copy(state=VmState(seed))
+            async with self.sources.copy_of(machine, name, with_memory=with_processes) as source:
+                yield Copy(state=VmState(source))
 
     def _boot_files(self, request: Request, layers: list[str]) -> BootFiles:
         """Choose the hardware for a VM with those layers' files. This blocks."""
@@ -191,17 +196,17 @@ class VmBackend(abc.ABC):
         )
         state = _state_of(request)
         if state and state.has_processes:  # Running programs need the hardware that they had.
-            if state.seed.hardware.uses_kvm != hardware.uses_kvm:
+            if state.source.hardware.uses_kvm != hardware.uses_kvm:
                 raise Unsupported("of the two nodes, only one has hardware virtualisation")
-            hardware = state.seed.hardware
+            hardware = state.source.hardware
         reclaim_after_s = self._config.vm_reclaim_after_s if hardware.has_balloon else None
         return BootFiles(hardware, layers, reclaim_after_s=reclaim_after_s)
 
-    async def _template(self, boot_files: BootFiles, digest: str, report: Report) -> Seed:
+    async def _template(self, boot_files: BootFiles, digest: str, report: Report) -> SnapshotSource:
         """Return a guest that has booted from the layer `digest`, on this hardware."""
         hardware = boot_files.hardware
         bare = dataclasses.replace(hardware, layer_sizes=(), layer_device="pmem", disks=0)
-        return await self.seeds.template((bare, digest), boot_files, report)
+        return await self.sources.template((bare, digest), boot_files, report)
 
     @abc.abstractmethod
     async def _with_kernel(self, given: VmSettings) -> VmSettings:
@@ -222,10 +227,10 @@ class VmBackend(abc.ABC):
         boot_files: BootFiles,
         stack: Stack,
         own_layers: int,
-        disks: Seed | None,
+        disks: SnapshotSource | None,
         report: Report,
-    ) -> tuple[Seed | None, Seed | None]:
-        """Return the seeds of its memory and of its disks, given those of a parent's disks."""
+    ) -> tuple[SnapshotSource | None, SnapshotSource | None]:
+        """Return the sources of its memory and of its disks, given those of a parent's disks."""
 
 
 class MicroVmBackend(VmBackend):
@@ -279,9 +284,9 @@ class MicroVmBackend(VmBackend):
         boot_files: BootFiles,
         stack: Stack,
         own_layers: int,
-        disks: Seed | None,
+        disks: SnapshotSource | None,
         report: Report,
-    ) -> tuple[Seed | None, Seed | None]:
+    ) -> tuple[SnapshotSource | None, SnapshotSource | None]:
         """A microVM's template has only the kernel, so it suits any layers and any disks."""
         return await self._template(boot_files, stack.digests[own_layers], report), disks
 
@@ -317,9 +322,9 @@ class FullVmBackend(VmBackend):
         boot_files: BootFiles,
         stack: Stack,
         own_layers: int,
-        disks: Seed | None,
+        disks: SnapshotSource | None,
         report: Report,
-    ) -> tuple[Seed | None, Seed | None]:
+    ) -> tuple[SnapshotSource | None, SnapshotSource | None]:
         """A full VM's template has its disk mounted, so one with a parent's disk has to boot."""
         if disks:
             return None, disks

@@ -1,4 +1,4 @@
-"""A microVM's changes, as its guest tells them. The host never mounts the disk that has them."""
+"""Receives a microVM's changed files from its guest. The host never mounts the guest's disk."""
 
 import contextlib
 import os
@@ -6,12 +6,12 @@ import time
 from collections.abc import AsyncIterator
 from typing import BinaryIO
 
-import trio
-
 from dsec.dsecd.backends.base import Facilities
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.backend import Overlay
+from dsec.isolation.vm import copies
 from dsec.isolation.vm.channel import BadPacket
 from dsec.isolation.vm.machine import Machine
 from dsec.lazyfs.snapshots.inodes import DiskQuota, Refused
@@ -19,25 +19,34 @@ from dsec.lazyfs.stacks import Stack
 from libdsec.errors import NoCapacity, Unavailable
 from libdsec.wire import Buffer
 
-_BATCH_BYTES, _SPARE_BYTES = 1 << 20, 256 << 20
+_BATCH_BYTES = 1 << 20
+_SPARE_BYTES = 256 << 20
 
 
 class _Receiver:
-    """After an error it drops the rest, since the guest cannot be interrupted."""
+    """Writes what a guest sends to a file, up to a size that its disk and layers make plausible.
 
-    def __init__(self, file: BinaryIO, room: DiskQuota, machine: Machine) -> None:
+    After an error it drops the rest, since the guest cannot be interrupted.
+    """
+
+    def __init__(self, file: BinaryIO, quota: DiskQuota, machine: Machine) -> None:
         self.error: Exception | None = None
-        self._file, self._room, self._machine = file, room, machine
+        self._file = file
+        self._quota = quota
+        self._machine = machine
         self._batch = bytearray()
-        self._size = self._most = 0
+        self._size = 0
+        self._stored_bytes = 0
 
     async def take(self, data: Buffer) -> None:
-        # Renamed folders bring the layers' files too. By now the guest has written its disk out.
-        held = self._most or self._machine.disk_usage()[0] + sum(self._machine.hardware.layer_sizes)
-        self._most, self._size = held, self._size + len(data)
-        if self._size > 8 * held + _SPARE_BYTES:
+        if not self._stored_bytes:
+            # By now the guest has written its disk out. Renamed folders bring layers' files too.
+            layer_bytes = sum(self._machine.hardware.layer_sizes)
+            self._stored_bytes = self._machine.disk_usage()[0] + layer_bytes
+        self._size += len(data)
+        if self._size > 8 * self._stored_bytes + _SPARE_BYTES:
             raise BadPacket("it sends changes without end")
-        if self._size > 2 * held + _SPARE_BYTES:
+        if self._size > 2 * self._stored_bytes + _SPARE_BYTES:
             self.error = Refused("its files have too many names")
         if not self.error:
             self._batch += data
@@ -47,8 +56,8 @@ class _Receiver:
     async def flush(self) -> None:
         batch, self._batch = self._batch, bytearray()
         try:
-            await trio.to_thread.run_sync(lambda: self._room.use(self._file.write(batch)))
-        except (OSError, RuntimeError) as error:
+            await run_blocking(lambda: self._quota.use(self._file.write(batch)))
+        except (OSError, Unavailable) as error:
             self.error = NoCapacity(f"cannot take the changes: {error}")
 
 
@@ -58,11 +67,13 @@ async def overlay_of(
 ) -> AsyncIterator[Overlay]:
     """Have the guest send its changes, and show them as those of a container would be."""
     began = time.monotonic()
-    images, kept_free = node.host.images, node.host.disk.kept_free
+    images = node.host.images
+    kept_free = node.host.disk.kept_free
     async with images.importer.scratch_folder() as scratch:
         with (scratch / "told").open("xb") as file:
             receiver = _Receiver(file, DiskQuota(str(scratch), kept_free), machine)
-            if number := await machine.send_changes(receiver.take):
+            number = await copies.send_changes(machine.guest, receiver.take)
+            if number:
                 failed = evidence.of_work_since(began, has_failed=True)
                 if cause := await node.judge.cause_of_fault(sandbox, failed):
                     raise Unavailable(f"cannot take the changes: {cause}")

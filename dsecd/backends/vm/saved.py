@@ -19,7 +19,7 @@ from dsec.dsecd.host.host import Host
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup
 from dsec.isolation.vm import qemu
 from dsec.isolation.vm.qemu import Hardware
-from dsec.isolation.vm.seed import Seed
+from dsec.isolation.vm.snapshot_source import SnapshotSource
 from dsec.lazyfs.stacks import layers_of
 from dsec.lazyfs.store.catalog import Image, image_digest
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
@@ -72,22 +72,24 @@ async def save(
         saved_vm={"format": FORMAT, "cpu_flags": cpu_flags},
         project=project,
     )
-    async with backend.seeds.copy_of(machine, call.request_id.hex(), with_memory=True) as seed:
-        (seed.folder / _RECORD).write_text(json.dumps(record, default=vars))
+    async with backend.sources.copy_of(machine, call.request_id.hex(), with_memory=True) as source:
+        (source.folder / _RECORD).write_text(json.dumps(record, default=vars))
         if with_log and sandbox.trajectory:
-            await run_blocking(shutil.copyfile, sandbox.trajectory.file.path, seed.folder / _LOG)
+            await run_blocking(shutil.copyfile, sandbox.trajectory.file.path, source.folder / _LOG)
         snapshots = host.images.snapshots
-        return await snapshots.publish_folder(seed.folder, image, host.disk.kept_free, call.report)
+        return await snapshots.publish_folder(
+            source.folder, image, host.disk.kept_free, call.report
+        )
 
 
 def _read(layer: Image, folder: Path) -> SavedVm:
     record = json.loads((folder / _RECORD).read_bytes())
-    seed = Seed(folder, Hardware(**record["shape"]), has_processes=True, is_paged=True)
+    source = SnapshotSource(folder, Hardware(**record["shape"]), has_processes=True, is_paged=True)
     return SavedVm(
         name=layer.name,
         info=from_wire(SandboxInfo, record["info"]),
         setup=from_wire(Setup, record["setup"]),
-        state=VmState(seed, layer),
+        state=VmState(source, layer),
         log=folder / _LOG if (folder / _LOG).exists() else None,
     )
 

@@ -57,7 +57,7 @@ def limit_within(settings: VmSettings, host_mb: int) -> int:
             uses_kvm=True,
             firmware=settings.firmware,
             layer_sizes=(_ASSUMED_LAYER_BYTES,),
-        ).most_host_bytes
+        ).max_host_bytes
 
     limits_mb = range(0, MAX_MEMORY_MB + 1, _RAM_STEP >> 20)
     fitting = bisect.bisect_right(limits_mb, host_mb << 20, key=host_bytes)
