@@ -1,4 +1,4 @@
-"""The container backend."""
+"""Starts containers and executors through the launchers, and adopts an earlier daemon's."""
 
 import contextlib
 import fcntl
@@ -12,7 +12,10 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import AETHER, EXECUTOR, FORKS, lib
+from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.dsecd.common.stream import Stream
+from dsec.dsecd.common.tasks import task_group
+from dsec.dsecd.common.versions import check_version
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import executor_plan, seccomp
 from dsec.isolation.aether import Aether
@@ -37,6 +40,8 @@ from libdsec.errors import Unavailable, Unsupported
 from libdsec.wire import Buffer
 
 _MAX_LAUNCHERS = 8
+_MAX_LAUNCH_ATTEMPTS = 8
+"""How often a create is tried, each time with the next launcher, if the launcher dies."""
 _LAUNCH_TIMEOUT_S = 120.0
 _GREETING_TIMEOUT_S = 30.0
 _STRAYS_TIMEOUT_S = 10.0
@@ -44,15 +49,16 @@ _MFD_EXEC = 0x10
 
 
 def _sealed(program: Path, mode: int = 0o111) -> int:
-    """A copy that nothing can change, and that by default no sandbox may read.
+    """Return a descriptor of a copy of a program that nothing can change.
 
-    The kernel then counts its memory as the host's, which shuts its /proc entries too.
+    By default no sandbox may read the copy. The kernel then counts the memory of a process that
+    runs it as the host's, which shuts that process's /proc entries too.
     """
     flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
     try:
         fd = os.memfd_create(program.name, flags | _MFD_EXEC)
     except OSError:
-        fd = os.memfd_create(program.name, flags)  # before Linux 6.3, all are executable
+        fd = os.memfd_create(program.name, flags)  # Before Linux 6.3, all are executable.
     with open(fd, "wb") as copy:
         copy.write(program.read_bytes())
         copy.flush()
@@ -63,13 +69,15 @@ def _sealed(program: Path, mode: int = 0o111) -> int:
 
 
 def _await_old_launchers(path: Path) -> int:
-    """Launchers hold this lock, and so do their children until they are aether.
+    """Wait for the launchers' lock, take it, and return its descriptor. This blocks.
 
-    Those of a daemon that was killed finish their plans first, so nothing appears after the sweep.
+    Launchers hold the lock, and so do their children until they have become aether. The launchers
+    of a daemon that was killed thus finish their plans first, and no sandbox can appear after this
+    daemon has removed the strays.
     """
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    give_up = time.monotonic() + _LAUNCH_TIMEOUT_S
-    while time.monotonic() < give_up:
+    deadline = time.monotonic() + _LAUNCH_TIMEOUT_S
+    while time.monotonic() < deadline:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return fd
@@ -79,11 +87,15 @@ def _await_old_launchers(path: Path) -> int:
 
 
 class _LauncherDied(Exception):
-    pass
+    """A launcher has gone before it started the container, so the create can be tried again."""
 
 
 class ContainerRuntime:
-    """With `tied`, its containers end with the daemon. `discard` removes a folder, soon."""
+    """Owns a node's launchers and cgroup tree, and starts every container and executor on it.
+
+    With `tied`, its containers end with the daemon. `discard` is to remove a folder in the
+    background.
+    """
 
     def __init__(
         self,
@@ -101,31 +113,44 @@ class ContainerRuntime:
         self._nursery = nursery
         self._key = os.urandom(seccomp.KEY_SIZE)
 
-        stage = folder / "stage"
-        for each in (folder, stage, self._sandboxes):
+        mount_template = folder / "stage"
+        for each in (folder, mount_template, self._sandboxes):
             each.mkdir(mode=0o700, exist_ok=True)
         self._disks = Disks(self._sandboxes, ids.first_id)
         with contextlib.ExitStack() as stack:
-            self._aether, self._lock = _sealed(AETHER), _await_old_launchers(folder)
+            self._aether = _sealed(AETHER)
+            stack.callback(os.close, self._aether)
+            self._lock = _await_old_launchers(folder)
+            stack.callback(os.close, self._lock)
             self._watch = seccomp.compile_watch(self._key)
-            for fd in (self._aether, self._lock, self._watch):
-                stack.callback(os.close, fd)
-            self.cgroups = cgroups = stack.enter_context(contextlib.closing(make_cgroups()))
-            self._planner = ContainerPlanner(cgroups, has_quotas=self._disks.has_quotas, tied=tied)
-            self._first_plan = mount_template_plan(stage, self._sandboxes, cgroups)
+            stack.callback(os.close, self._watch)
+            self.cgroups = stack.enter_context(contextlib.closing(make_cgroups()))
+            has_quotas = self._disks.has_quotas
+            self._planner = ContainerPlanner(self.cgroups, has_quotas=has_quotas, tied=tied)
+            self._first_plan = mount_template_plan(mount_template, self._sandboxes, self.cgroups)
             self._launchers: dict[seccomp.Variant, Iterator[Launcher]] = {}
-            self._held = stack.enter_context(contextlib.ExitStack())
+            self._launcher_resources = stack.enter_context(contextlib.ExitStack())
             self._launcher(seccomp.Variant())
             self.close = stack.pop_all().close
 
     def _launcher(self, variant: seccomp.Variant) -> Launcher:
-        """A launcher passes its filter on, so each variant has its own. One does for a rare one."""
+        """Return the next launcher for a variant of the seccomp filter, starting them if need be.
+
+        A launcher passes its filter on, so each variant has launchers of its own. The plain variant
+        has several, and each of the rarer ones has one.
+        """
         if variant not in self._launchers:
-            self._held.callback(os.close, rules := seccomp.compile_filter(self._key, variant))
+            rules = seccomp.compile_filter(self._key, variant)
+            self._launcher_resources.callback(os.close, rules)
             fds = [self._aether, rules, self._lock, self._watch]
             count = 1 if any(variant) else min(len(os.sched_getaffinity(0)), _MAX_LAUNCHERS)
-            started = (contextlib.closing(Launcher(self._first_plan, fds)) for _ in range(count))
-            self._launchers[variant] = itertools.cycle([*map(self._held.enter_context, started)])
+            launchers = [
+                self._launcher_resources.enter_context(
+                    contextlib.closing(Launcher(self._first_plan, fds))
+                )
+                for _ in range(count)
+            ]
+            self._launchers[variant] = itertools.cycle(launchers)
         return next(self._launchers[variant])
 
     def _container(self, channel: socket.socket, sandbox_id: str, qos: str) -> Container:
@@ -134,8 +159,12 @@ class ContainerRuntime:
         return Container(aether, folder, self.cgroups, f"{qos}/{sandbox_id}", self._disks)
 
     async def adopt(self, classes: Mapping[str, str]) -> dict[str, Survivor]:
+        """Return the recorded containers that still run, and remove all others.
+
+        `classes` maps the id of each recorded sandbox to its QoS class.
+        """
         survivors: dict[str, Survivor] = {}
-        async with trio.open_nursery() as nursery:
+        async with task_group() as nursery:
             for sandbox_id, qos in classes.items():
                 nursery.start_soon(self._adopt, sandbox_id, qos, survivors)
         strays = self.cgroups.sandboxes() - {f"{classes[each]}/{each}" for each in survivors}
@@ -161,14 +190,14 @@ class ContainerRuntime:
         channel = socket.socket(socket.AF_UNIX)
         container = self._container(channel, sandbox_id, qos)
         was_frozen = False
-        with contextlib.suppress(OSError):  # it may be gone by now
+        with contextlib.suppress(OSError):  # It may be gone by now.
             was_frozen = container.is_frozen()
         container.freeze(False)
-        hello = frames.Hello(lib.AETHER_VERSION, True, 0)  # one that is slow is not given up
+        # An aether that is slow to greet is adopted all the same, as if it had sent this.
+        hello = frames.Hello(lib.AETHER_VERSION, is_ready=True, idle_s=0)
+        socket_path = f"{self._sandboxes}/{sandbox_id}/{AETHER_SOCKET}"
         try:
-            with sockets.short_socket_path(
-                f"{self._sandboxes}/{sandbox_id}/{AETHER_SOCKET}"
-            ) as path:
+            with sockets.short_socket_path(socket_path) as path:
                 channel.connect(path)
             with trio.move_on_after(_GREETING_TIMEOUT_S):
                 received: list[tuple[int, bytes, Buffer]] | None = []
@@ -177,8 +206,12 @@ class ContainerRuntime:
                 hello = frames.parse_hello(received[0][2] if received else b"")
         except (FileNotFoundError, ConnectionRefusedError, BlockingIOError, frames.BadFrame):
             hello = hello._replace(is_ready=False)
-        if hello.version > lib.AETHER_VERSION:
-            raise Unsupported("a newer release's sandboxes are running here; go back to it")
+        check_version(
+            "a sandbox that runs here",
+            found=hello.version,
+            supported=lib.AETHER_VERSION,
+            remedy="go back to it",
+        )
         if hello.is_ready:
             container.aether.is_paused = hello.is_paused
             survivors[sandbox_id] = Survivor(container, hello.idle_s, was_frozen)
@@ -186,9 +219,10 @@ class ContainerRuntime:
             container.aether.close(lambda: Unavailable("the sandbox was not adopted"))
 
     async def create(self, spec: Spec, prepare_host: PrepareHost) -> Container:
+        """Start a container, and return once its aether is ready. On failure, nothing is left."""
         if len(spec.layers) > MAX_LAYERS:
             raise Unsupported(f"a container can have at most {MAX_LAYERS} layers")
-        for _ in range(_MAX_LAUNCHERS):
+        for _ in range(_MAX_LAUNCH_ATTEMPTS):
             with contextlib.suppress(_LauncherDied):
                 return await self._try_create(spec, prepare_host)
         raise Unavailable("the launchers keep dying")
@@ -203,8 +237,8 @@ class ContainerRuntime:
                 with trio.move_on_after(_LAUNCH_TIMEOUT_S):
                     try:
                         with theirs:
-                            steps = await self._launch(spec, container.aether, theirs)
-                        await self._await_ready(container, spec, steps)
+                            actions = await self._launch(spec, container.aether, theirs)
+                        await self._await_ready(container, spec, actions)
                     finally:
                         if spec.limits.disk_bytes:
                             self._disks.hand_over(self._sandboxes / spec.id)
@@ -217,66 +251,71 @@ class ContainerRuntime:
         raise AssertionError("a shielded scope was cancelled")
 
     async def _launch(self, spec: Spec, aether: Aether, channel: socket.socket) -> list[Action]:
+        """Submit a container's plan to a launcher, and return the plan."""
         ids = self._ids.claim()
         try:
             if size := spec.limits.disk_bytes:
                 folder = self._sandboxes / spec.id
-                await trio.to_thread.run_sync(self._disks.make, folder, size, ids.root)
-            steps = self._planner.plan(spec, ids)
+                await run_blocking(self._disks.make, folder, size, ids.root)
+            actions = self._planner.plan(spec, ids)
             aether.send(frames.setup(self._key, spec.user.encode(), spec.workdir.encode()))
-            launcher = self._launcher(
-                seccomp.Variant(False, spec.accelerator is not None, spec.qemu is not None)
+            variant = seccomp.Variant(
+                has_gpu=spec.accelerator is not None, runs_qemu=spec.qemu is not None
             )
-            await launcher.submit(steps, [channel.fileno(), ids.lock_fd])
+            await self._launcher(variant).submit(actions, [channel.fileno(), ids.lock_fd])
         finally:
             os.close(ids.lock_fd)
-        return steps
+        return actions
 
     async def create_executor(self, spec: Spec) -> Executor:
-        """Returns once its PID 1 runs. If it raises, nothing is left."""
-        (ours, theirs), (reports, their_reports) = socket.socketpair(), socket.socketpair()
+        """Start an executor, and return once its PID 1 runs. On failure, nothing is left."""
+        ours, theirs = socket.socketpair()
+        our_reports, their_reports = socket.socketpair()
         sockets.widen(theirs)
-        place = (f"{self._sandboxes}/{spec.id}", self.cgroups, f"{spec.qos}/{spec.id}")
-        executor = Executor(Stream(ours, self._nursery), *place, spec.limits)
+        executor = Executor(
+            stream=Stream(ours, self._nursery),
+            folder=f"{self._sandboxes}/{spec.id}",
+            cgroups=self.cgroups,
+            cgroup=f"{spec.qos}/{spec.id}",
+            limits=spec.limits,
+        )
         with (
             trio.CancelScope(shield=True),
-            contextlib.closing(Stream(reports, self._nursery)) as heard,
+            contextlib.closing(Stream(our_reports, self._nursery)) as reports,
         ):
             try:
-                with theirs, their_reports, contextlib.ExitStack() as stack:
-                    stack.callback(os.close, (ids := self._ids.claim()).lock_fd)
-                    stack.callback(os.close, program := _sealed(EXECUTOR))
-                    stack.callback(os.close, library := _sealed(FORKS, 0o555))
-                    steps = executor_plan.plan_executor(self._planner, self.cgroups, spec, ids)
-                    fds = [
-                        their_reports.fileno(),
-                        ids.lock_fd,
-                        theirs.fileno(),
-                        self._watch,
-                        program,
-                        library,
-                    ]
-                    launcher = self._launcher(seccomp.Variant(True, spec.accelerator is not None))
-                    await launcher.submit(steps, fds)
-                reader, failure = frames.FrameReader(), None
-                with trio.move_on_after(_LAUNCH_TIMEOUT_S):
-                    while data := await heard.receive():
-                        for kind, _, payload in reader.feed(data):
-                            if kind == lib.FRAME_LAUNCHED:
-                                executor.pid = frames.parse_pair(payload)[0]
-                            else:
-                                failure = launch_error(steps, payload)
-                if failure or not executor.pid:
-                    raise failure or Unavailable("the launcher died, or is stuck")
+                with theirs, their_reports:
+                    actions = await self._launch_executor(spec, theirs, their_reports)
+                await _await_executor(executor, reports, actions)
             except BaseException:
                 executor.kill()
                 await executor.wait()
-                await trio.to_thread.run_sync(executor.remove)
+                await run_cleanup(executor.remove)
                 raise
         return executor
 
-    async def _await_ready(self, container: Container, spec: Spec, steps: list[Action]) -> None:
-        """The launcher reports the pid, and its child the outcome, in either order."""
+    async def _launch_executor(
+        self, spec: Spec, channel: socket.socket, reports: socket.socket
+    ) -> list[Action]:
+        """Submit an executor's plan to a launcher, and return the plan."""
+        with contextlib.ExitStack() as stack:
+            ids = self._ids.claim()
+            stack.callback(os.close, ids.lock_fd)
+            program = _sealed(EXECUTOR)
+            stack.callback(os.close, program)
+            library = _sealed(FORKS, 0o555)
+            stack.callback(os.close, library)
+            actions = executor_plan.plan_executor(self._planner, self.cgroups, spec, ids)
+            fds = [reports.fileno(), ids.lock_fd, channel.fileno(), self._watch, program, library]
+            variant = seccomp.Variant(is_executor=True, has_gpu=spec.accelerator is not None)
+            await self._launcher(variant).submit(actions, fds)
+        return actions
+
+    async def _await_ready(self, container: Container, spec: Spec, actions: list[Action]) -> None:
+        """Wait until a new container's aether is ready, or raise the reason why it is not.
+
+        The launcher reports the pid, and its child reports the outcome, in either order.
+        """
         ready = False
         failure: Exception | None = None
         while not (ready or (failure and container.pid)):
@@ -287,18 +326,35 @@ class ContainerRuntime:
                 if kind == lib.FRAME_LAUNCHED:
                     container.pid = frames.parse_pair(payload)[0]
                 elif kind == lib.FRAME_ACTION_FAILED:
-                    failure = launch_error(steps, payload)
+                    failure = launch_error(actions, payload)
                 elif kind == lib.FRAME_REFUSED:
                     failure = setup_error(spec, *frames.parse_pair(payload))
                 elif kind == lib.FRAME_HELLO:
-                    container.pid = container.pid or self.cgroups.aether_pid(
-                        f"{spec.qos}/{spec.id}"
-                    )
+                    if not container.pid:
+                        container.pid = self.cgroups.aether_pid(f"{spec.qos}/{spec.id}")
                     if frames.parse_hello(payload).version != lib.AETHER_VERSION:
                         failure = Unsupported("aether is from another release; reinstall DSec")
-                ready |= kind == lib.FRAME_READY
+                elif kind == lib.FRAME_READY:
+                    ready = True
         if not (failure or container.pid):
             raise _LauncherDied
         if failure or not ready:
             container.kill()
             raise failure or Unavailable(f"aether did not start: {await container.wait()}")
+
+
+async def _await_executor(executor: Executor, reports: Stream, actions: list[Action]) -> None:
+    """Read the launcher's reports to their end, and set the executor's pid or raise its failure."""
+    reader = frames.FrameReader()
+    failure = None
+    with trio.move_on_after(_LAUNCH_TIMEOUT_S):
+        while data := await reports.receive():
+            for kind, _, payload in reader.feed(data):
+                if kind == lib.FRAME_LAUNCHED:
+                    executor.pid = frames.parse_pair(payload)[0]
+                else:
+                    failure = launch_error(actions, payload)
+    if failure:
+        raise failure
+    if not executor.pid:
+        raise Unavailable("the launcher died, or is stuck")

@@ -8,26 +8,32 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd._native import remove_tree
+from dsec.dsecd.common.blocking import run_cleanup
 from dsec.isolation.cgroups import CgroupTree
 
 log = logging.getLogger("dsec.sandbox")
 
 _KILL_TIMEOUT_S = 30
+_KILL_ALL_AFTER_S = 2
 
 
 def is_stopped(pid: int) -> bool:
-    """Whether a signal or a debugger has stopped that process. Raises OSError if it has gone."""
+    """Say whether a signal or a debugger has stopped a process. Raise OSError if it has gone."""
     state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0]
     return state in (b"T", b"t")
 
 
 class ProcessTree:
+    """The processes below one PID 1, with the means to kill them and to remove what they leave."""
+
     __slots__ = ("_cgroup", "_cgroups", "_folder", "_is_stuck", "pid")
 
     def __init__(self, folder: str, cgroups: CgroupTree, cgroup: str) -> None:
         self.pid = 0
-        """Only if PID 1 is our child, so that it stays its pid until we reap it."""
-        self._folder, self._cgroups, self._cgroup = folder, cgroups, cgroup
+        """The host's id of PID 1 if that is our child, whose id lasts until we reap it. Else 0."""
+        self._folder = folder
+        self._cgroups = cgroups
+        self._cgroup = cgroup
         self._is_stuck = False
 
     def cgroup(self, controller: str) -> Path:
@@ -35,7 +41,7 @@ class ProcessTree:
 
     def kill(self) -> None:
         if self.pid:
-            os.kill(self.pid, signal.SIGKILL)  # the kernel then kills its whole pid namespace
+            os.kill(self.pid, signal.SIGKILL)  # The kernel then kills its whole pid namespace.
         else:
             self._cgroups.kill_sandbox(self._cgroup)
 
@@ -60,7 +66,7 @@ class ProcessTree:
             return "how is known only to its parent, an earlier daemon"
         pidfd = os.pidfd_open(self.pid)
         try:
-            with trio.move_on_after(2) as timeout:
+            with trio.move_on_after(_KILL_ALL_AFTER_S) as timeout:
                 await trio.lowlevel.wait_readable(pidfd)
             if timeout.cancelled_caught:
                 self._cgroups.kill_sandbox(self._cgroup)  # in case one of them is blocking PID 1
@@ -74,8 +80,8 @@ class ProcessTree:
     async def _remove_once_gone(self) -> None:
         try:
             await self._reap(poll_s=1)
-            await trio.to_thread.run_sync(self._remove_now)
-        except (OSError, RuntimeError) as error:  # RuntimeError: no thread could be started
+            await run_cleanup(self._remove_now)
+        except OSError as error:
             log.error("cannot remove a sandbox", extra={"cause": str(error)})
 
     def remove(self) -> None:
