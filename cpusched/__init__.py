@@ -1,1 +1,1 @@
-"""CPU classes, and which CPUs a sandbox gets. `docs/density.md` gives the rules."""
+"""Schedules sandboxes: their CPU class and their CPUs. `docs/density.md` has the rules."""

@@ -1,4 +1,4 @@
-"""Best-effort sandboxes give way to latency-sensitive ones, and graders get a larger share."""
+"""Sets up the CPU classes: best-effort sandboxes give way, and graders get a larger share."""
 
 import errno
 import os
@@ -9,11 +9,16 @@ from dsec.isolation.cgroups import CgroupTree
 from libdsec.errors import Unavailable
 
 GRADERS_WEIGHT = 4
-_PR_SCHED_CORE, _CREATE, _THREAD_GROUP = 62, 1, 1
+_PR_SCHED_CORE = 62
+_PR_SCHED_CORE_CREATE = 1
+_PR_SCHED_CORE_SCOPE_THREAD_GROUP = 1
 
 
 def set_up(cgroups: CgroupTree) -> None:
-    """The class is idle only beside its sibling, so the host's own work does not starve it."""
+    """Make best-effort sandboxes give way to latency-sensitive ones.
+
+    Their cgroup is idle only beside its sibling, so the host's own work does not starve it.
+    """
     (cgroups.root("cpu") / "best_effort/cpu.idle").write_text("1")
 
 
@@ -29,8 +34,13 @@ def give_graders_share(limits: Path) -> None:
 
 
 def keep_cores_apart(pid: int) -> None:
-    """From now on, its descendants share a core with no other task, if the host can do that."""
-    failed = lib.control_process(_PR_SCHED_CORE, _CREATE, pid, _THREAD_GROUP) < 0
-    # Those two mean that the kernel lacks it, or that each core has one thread.
-    if failed and ffi.errno not in (errno.EINVAL, errno.ENODEV):
+    """Keep a process and its later descendants from sharing a core with any other task.
+
+    This uses the kernel's core scheduling, and does nothing on a host without it.
+    """
+    result = lib.control_process(
+        _PR_SCHED_CORE, _PR_SCHED_CORE_CREATE, pid, _PR_SCHED_CORE_SCOPE_THREAD_GROUP
+    )
+    # EINVAL: the kernel lacks core scheduling. ENODEV: each core has only one thread.
+    if result < 0 and ffi.errno not in (errno.EINVAL, errno.ENODEV):
         raise Unavailable(f"cannot turn core scheduling on: {os.strerror(ffi.errno)}")

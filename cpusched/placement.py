@@ -12,24 +12,30 @@ from dsec.isolation.backend import Instance
 _NODES = Path("/sys/devices/system/node")
 
 
-class Place(NamedTuple):
+class CpuPlacement(NamedTuple):
+    """Where a sandbox runs. `numa_node` is None unless it is confined to one of several."""
+
     numa_node: int | None = None
     cpus: Sequence[int] = ()
-    """Empty for all the host's."""
+    """The CPUs that it may use. This is empty if it may use all of the host's."""
 
 
 def numa_nodes() -> dict[int, list[int]]:
-    """With the CPUs of each that the daemon may use."""
+    """Return the host's NUMA nodes by number, each with the CPUs that the daemon may use."""
     allowed = os.sched_getaffinity(0)
     nodes = {
         int(node.name[4:]): sorted(allowed & {int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")})
         for node in _NODES.glob("node[0-9]*")
     }
-    return {number: cpus for number, cpus in sorted(nodes.items()) if cpus} or {0: sorted(allowed)}
+    usable = {number: cpus for number, cpus in sorted(nodes.items()) if cpus}
+    return usable or {0: sorted(allowed)}
 
 
-class Placer:
-    """Memory follows: the kernel takes it from the node that asks, while that has any."""
+class CpuPlacer:
+    """Gives each sandbox the least used NUMA node and, with `narrow`, its least used CPUs.
+
+    Memory needs no placing: the kernel takes it from the node that asks, while that has any.
+    """
 
     def __init__(self, nodes: dict[int, list[int]], narrow: bool, has_cpuset: bool) -> None:
         self._nodes = nodes
@@ -39,28 +45,34 @@ class Placer:
         self._on_node: Counter[int | None] = Counter()
         self._on_cpu: Counter[int] = Counter()
 
-    def choose(self, cores: float | None) -> Place:
-        """It counts from now on. One whose limit fits in no NUMA node gets several."""
+    def choose(self, cores: float | None) -> CpuPlacement:
+        """Choose a placement for a sandbox with that limit, and count it as used from now on.
+
+        A sandbox whose limit fits in no NUMA node gets several.
+        """
         wanted = math.ceil(cores or 0)
         fitting = [number for number, cpus in self._nodes.items() if len(cpus) >= wanted]
-        number, cpus = None, self._all
+        number = None
+        cpus = self._all
         if len(self._nodes) > 1 and fitting:
             number = min(fitting, key=lambda n: self._on_node[n] / len(self._nodes[n]))
             cpus = self._nodes[number]
         if self._narrows and wanted:
             cpus = sorted(sorted(cpus, key=self._on_cpu.__getitem__)[:wanted])
-        self.count(place := Place(number, cpus if len(cpus) < len(self._all) else ()), 1)
-        return place
+        placement = CpuPlacement(number, cpus if len(cpus) < len(self._all) else ())
+        self.count(placement, 1)
+        return placement
 
-    def count(self, place: Place, change: int) -> None:
-        self._on_node[place.numa_node] += change
-        for cpu in place.cpus:
+    def count(self, placement: CpuPlacement, change: int) -> None:
+        """Count a placement as used, with a `change` of 1, or as free again, with -1."""
+        self._on_node[placement.numa_node] += change
+        for cpu in placement.cpus:
             self._on_cpu[cpu] += change
 
-    def apply(self, place: Place, instance: Instance) -> None:
-        """Before its first command."""
-        if place.numa_node is not None and self._has_cpuset:
-            cpus = ",".join(map(str, self._nodes[place.numa_node]))
+    def apply(self, placement: CpuPlacement, instance: Instance) -> None:
+        """Confine a sandbox to its placement. Call this before its first command."""
+        if placement.numa_node is not None and self._has_cpuset:
+            cpus = ",".join(map(str, self._nodes[placement.numa_node]))
             (instance.cgroup("cpuset").parent / "cpuset.cpus").write_text(cpus)
-        if place.cpus:
-            os.sched_setaffinity(instance.pid, place.cpus)
+        if placement.cpus:
+            os.sched_setaffinity(instance.pid, placement.cpus)

@@ -17,14 +17,18 @@ def _cpu_time_s(pid: int) -> float:
 
 
 async def share_of_a_cpu(cgroups: CgroupTree, qos: str) -> float:
-    """Spin for a second in a cgroup beside the sandboxes of that class. Raises OSError."""
+    """Return the share of one CPU that a new sandbox of that class would get, or raise OSError.
+
+    A shell spins for a second to measure it, in a cgroup beside the sandboxes of that class.
+    """
     folder = cgroups.root("cpu") / qos / f"probe-{os.urandom(8).hex()}"
     folder.mkdir(mode=0o755)
     try:
         spinner = await trio.lowlevel.open_process(["sh", "-c", _SPIN], stdin=subprocess.DEVNULL)
         try:
             await trio.Path(folder / "cgroup.procs").write_text(str(spinner.pid))
-            began, before_s = trio.current_time(), _cpu_time_s(spinner.pid)
+            began = trio.current_time()
+            before_s = _cpu_time_s(spinner.pid)
             await trio.sleep(_MEASURED_FOR_S)
             return (_cpu_time_s(spinner.pid) - before_s) / (trio.current_time() - began)
         finally:

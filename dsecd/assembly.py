@@ -80,7 +80,11 @@ class Assembly:
         containers = ContainerRuntime(
             state.containers,
             functools.partial(
-                CgroupTree, state.node_id, state.cgroups, config.parent_cgroup, state.make_room
+                CgroupTree,
+                state.node_id,
+                state.cgroups,
+                config.parent_cgroup,
+                state.free_disk_space,
             ),
             id_ranges.IdRanges(config.first_id),
             state.discard,
@@ -106,7 +110,7 @@ class Assembly:
             cleanups=self.cleanups,
         )
         sandboxes = Registry(state.node_id, records)
-        trajectories = Trajectories(state.trajectories, config, host.disk.room)
+        trajectories = Trajectories(state.trajectories, config, host.disk.spare_bytes)
         network = self._network(records, containers.cgroups)
         judge = Judge(
             host=host,
@@ -203,7 +207,7 @@ class Assembly:
 
         node.host.start_tasks(sandboxes, nursery)
         nursery.start_soon(node.judge.run)
-        nursery.start_soon(node.trajectories.keep_tidy, sandboxes)
+        nursery.start_soon(node.trajectories.keep_sweeping, sandboxes)
         nursery.start_soon(kept_steps.take_up, node)
         node.rollouts.run(lambda journal: nursery.start_soon(driver.drive, node, journal))
         nursery.start_soon(

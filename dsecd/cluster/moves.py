@@ -92,7 +92,7 @@ async def _restore(node: Node, call: OwnCall, image: Image) -> Sandbox:
     async with saved.opened(node.host, image, call) as vm:
         if vm.log:
             try:
-                await run_blocking(node.trajectories.take_in, vm.info, vm.log)
+                await run_blocking(node.trajectories.import_log, vm.info, vm.log)
             except OSError as error:
                 raise Unavailable(f"cannot read {image.name}: {error.strerror}") from None
         return await node.manager.create(copies.for_move(vm, call), None, call.report)

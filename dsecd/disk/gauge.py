@@ -21,6 +21,7 @@ _MOST_RESERVED = 2 << 30
 
 
 def reserve_of(disk_bytes: int, reserve_mb: int | None) -> float:
+    """Return the reserve in bytes: the configured one, or a default for a disk of that size."""
     return reserve_mb << 20 if reserve_mb else min(disk_bytes / 20, _MOST_RESERVED)
 
 
@@ -45,7 +46,7 @@ class _Peaks:
 
 
 class DiskGauge:
-    """What the disk had free at the last look. `DiskWatch` owns it."""
+    """Holds what the disk had free at the last look. `DiskWatch` owns it."""
 
     def __init__(self, folder: Path, reserve_mb: int | None, cache: CacheFolder) -> None:
         self._cache = cache if cache.path.stat().st_dev == folder.stat().st_dev else None
@@ -60,7 +61,8 @@ class DiskGauge:
     def look(self) -> float:
         """Read the disk anew, with one system call, and return `level`."""
         disk = os.statvfs(self._folder)
-        size, entries = disk.f_bavail * disk.f_frsize, disk.f_favail if disk.f_files else math.inf
+        size = disk.f_bavail * disk.f_frsize
+        entries = disk.f_favail if disk.f_files else math.inf
         self.free: Amounts = (size, entries)
         by_size = size / self.reserve[BYTES]
         by_entries = entries / self.reserve[ENTRIES] if self.reserve[ENTRIES] else math.inf
@@ -75,16 +77,16 @@ class DiskGauge:
             self._peaks[kind].add(time.time(), self.available(kind))
 
     def available(self, kind: int) -> float:
-        """What is free or in the cache, so that the cache's growth hides no sandbox's share."""
+        """Return what is free plus the layer cache, whose growth must hide no sandbox's share."""
         cached = self._cache.last_used_bytes if self._cache and kind == BYTES else 0
         return self.free[kind] + cached
 
     def most_free(self, sandbox: Sandbox, kind: int) -> float:
-        """The most that has been `available` during a sandbox's life."""
+        """Return the most that has been `available` during a sandbox's life."""
         seen = self._peaks[kind].since(sandbox.info.created_at)
         return max(sandbox.setup.free_at_start[kind], seen)
 
     def trim_cache(self) -> None:
-        """Have the cache give way, if it is on this disk. It blocks."""
+        """Shrink the layer cache, if it is on this disk. This blocks."""
         if self._cache:
             self._cache.trim()

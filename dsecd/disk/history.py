@@ -1,4 +1,7 @@
-"""Remembers when the node's disk let sandboxes down. A later daemon learns the latest times."""
+"""Remembers when the node's disk may have harmed sandboxes, so that faults can be attributed.
+
+The last time for which the disk was full is also stored, for a later daemon.
+"""
 
 import contextlib
 import math
@@ -11,7 +14,8 @@ from pathlib import Path
 
 FULL_CAUSE = "the node ran out of disk space"
 FROZEN_CAUSE = "the sandbox was frozen while the node looked for what was filling its disk"
-_FILE_NAME, _FORMAT = "disk-history", 1
+_FILE_NAME = "disk-history"
+_FORMAT = 1
 _LAYOUT = struct.Struct("<Qdd")
 """The format, when the disk last became full, and when that ended."""
 _MOST_REMEMBERED = 1000
@@ -31,18 +35,18 @@ class Episode:
 
 
 class DiskHistory:
-    """The episodes so far. Its file is written in place, which works on a full disk."""
+    """Lists the episodes so far. Its file is written in place, which works on a full disk."""
 
     def __init__(self, folder: Path) -> None:
         self._episodes = deque[Episode](maxlen=_MOST_REMEMBERED)
         self._path = folder / _FILE_NAME
         self._full: Episode | None = None
         with contextlib.suppress(OSError, struct.error):  # there is none yet
-            self._take_over(*_LAYOUT.unpack(self._path.read_bytes()))
+            self._load(*_LAYOUT.unpack(self._path.read_bytes()))
         self._save()
 
-    def _take_over(self, version: int, full_at: float, full_until: float) -> None:
-        """Times that are still to come are from before the host was restarted."""
+    def _load(self, version: int, full_at: float, full_until: float) -> None:
+        """Restore the stored episode, unless it lies in the future, as after a reboot."""
         if version == _FORMAT and full_until <= time.monotonic():
             self._full = self.add(FULL_CAUSE, full_at, full_until)
 
@@ -55,7 +59,8 @@ class DiskHistory:
             file.write(_LAYOUT.pack(_FORMAT, *full))
 
     def add(self, cause: str, start: float, end: float, only: set[str] | None = None) -> Episode:
-        self._episodes.append(episode := Episode(cause, start, end, only=only))
+        episode = Episode(cause, start, end, only=only)
+        self._episodes.append(episode)
         return episode
 
     def note_full(self, start: float, end: float) -> None:
@@ -67,4 +72,5 @@ class DiskHistory:
         self._save()
 
     def since(self, moment: float) -> list[Episode]:
+        """Return the episodes that ended at that moment or later."""
         return [each for each in self._episodes if each.end >= moment]

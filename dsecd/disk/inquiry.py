@@ -1,4 +1,4 @@
-"""One search for the cause of a shortage on the node's disk."""
+"""Searches for the cause of one shortage on the node's disk."""
 
 import logging
 import time
@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import trio
 
+from dsec.dsecd.common.blocking import run_cleanup
 from dsec.dsecd.disk.gauge import BYTES, STEP, DiskGauge
 from dsec.dsecd.disk.history import FROZEN_CAUSE, DiskHistory
 from dsec.dsecd.disk.survey import DiskSurvey
@@ -22,9 +23,11 @@ _WEIGHED_CAUSE = "its processes were killed while the node looked for what was f
 
 
 def _with_relatives(sandbox: Sandbox) -> set[str]:
-    """The ids of the sandboxes that one agent's work runs in."""
+    """Return the ids of the sandboxes that one agent's work runs in: its group, and any graded."""
     ids = {each.info.id for each in sandbox.members}
-    return ids | {sandbox.info.graded} if sandbox.info.graded else ids
+    if sandbox.info.graded:
+        ids.add(sandbox.info.graded)
+    return ids
 
 
 class Inquiry:
@@ -39,8 +42,11 @@ class Inquiry:
         self, sandboxes: Iterable[Sandbox], gauge: DiskGauge, history: DiskHistory
     ) -> None:
         self.finished = trio.Event()
-        self._sandboxes, self._gauge, self._history = list(sandboxes), gauge, history
-        self._began, self._first_level = time.monotonic(), gauge.level
+        self._sandboxes = list(sandboxes)
+        self._gauge = gauge
+        self._history = history
+        self._began = time.monotonic()
+        self._first_level = gauge.level
         self._lowest_free = gauge.free[BYTES]
         self._frozen_since: dict[Sandbox, float] = {}
         self._has_frozen_all = False
@@ -50,7 +56,7 @@ class Inquiry:
         """The ids of the sandboxes whose own doing the shortage was."""
 
     def follow_disk(self) -> None:
-        """Call this after each look at the disk."""
+        """Freeze all sandboxes if the disk goes on filling. Call this after each look at it."""
         self._lowest_free = min(self._lowest_free, self._gauge.free[BYTES])
         if self._gauge.level < max(URGENT, self._first_level - 2 * STEP):
             self._freeze_all()
@@ -82,7 +88,7 @@ class Inquiry:
         self.finished.set()
 
     async def find_sandbox_to_end(self, survey: DiskSurvey) -> tuple[Sandbox, Fault] | None:
-        """Return it with whose fault that is, or None if the space has gone to something else."""
+        """Return the sandbox to end and whose fault that is, or None if none has the space."""
         has_recovered = False
         for sandbox in await survey.begin_round(self._sandboxes):
             has_recovered = self._gauge.level >= 1
@@ -106,16 +112,17 @@ class Inquiry:
         return chosen
 
     async def _find_who_gave_back(self) -> None:
-        """The space came back before it could be measured, as when a deleted file is closed.
+        """Find who is responsible when the space came back before it could be measured.
 
-        That is too little to end a sandbox for, but one that has written as much gets no retry.
+        That happens when a deleted file is closed. It is too little evidence to end a sandbox on,
+        but one that has written as much gets no retry.
         """
         if not self._has_frozen_all:
             return  # nobody was harmed
         returned = max(self._gauge.free[BYTES] - self._lowest_free, self._gauge.reserve[BYTES])
         for sandbox in self._sandboxes:
             if processes := sandbox.instance.host_processes:
-                written = await trio.to_thread.run_sync(processes.bytes_written)
+                written = await run_cleanup(processes.bytes_written)
                 if written >= 0.75 * returned:
                     self._responsible |= _with_relatives(sandbox)
 
@@ -127,7 +134,7 @@ class Inquiry:
         """Return the sandbox that turns out to have filled the disk with files that are unseen."""
         suspects = [
             each
-            for each in sorted(survey.holders, key=Sandbox.last_used, reverse=True)
+            for each in sorted(survey.footprints, key=Sandbox.last_used, reverse=True)
             if await survey.may_hide_files(each, is_frozen=each in self._frozen_since)
         ]
         for sandbox in suspects[:_MOST_SANDBOXES_TO_WEIGH]:

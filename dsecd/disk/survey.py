@@ -8,8 +8,9 @@ from typing import Literal
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.dsecd.disk import blame
-from dsec.dsecd.disk.blame import Holder
+from dsec.dsecd.disk.blame import Footprint
 from dsec.dsecd.disk.gauge import BYTES, ENTRIES, FULL, DiskGauge
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.backend import Instance
@@ -29,8 +30,8 @@ def _collect_socket_cycles() -> None:
         socket.socket(socket.AF_UNIX).close()
 
 
-async def _freezes(instance: Instance) -> bool:
-    """Wait a little for a freeze to take hold, and say whether it has."""
+async def _wait_until_frozen(instance: Instance) -> bool:
+    """Wait a little for a freeze to take hold, and return whether it has."""
     with trio.move_on_after(_LONGEST_FREEZING_S) as scope, contextlib.suppress(OSError):
         while not instance.is_frozen():
             await trio.sleep(0.005)
@@ -38,22 +39,28 @@ async def _freezes(instance: Instance) -> bool:
 
 
 class DiskSurvey:
-    """The measurements of one shortage, from when the disk has less than twice its reserve."""
+    """Holds the measurements of one shortage, from when the disk has less than twice its reserve.
+
+    Measuring goes in rounds, each of which visits the sandboxes one at a time.
+    """
 
     def __init__(self, gauge: DiskGauge) -> None:
         self._gauge = gauge
         self.kind = gauge.scarcer_kind
-        self.holders: dict[Sandbox, Holder] = {}
+        self.footprints: dict[Sandbox, Footprint] = {}
         """What the latest measurement found."""
         self.measuring: Sandbox | None = None
-        self._most, self._conclusive = 0.0, math.inf
-        """The most that one sandbox holds in this round, and how much would end the round."""
+        """The sandbox that is being measured at this moment."""
+        self._most = 0.0
+        """The most that one sandbox has been found to hold in this round."""
+        self._conclusive = math.inf
+        """A sandbox that holds this much ends the round."""
         self._least: dict[Sandbox, float] = {}
         """The least that each sandbox has been seen to hold."""
 
-    def _holder(self, sandbox: Sandbox, held: float) -> Holder:
+    def _footprint(self, sandbox: Sandbox, held: float) -> Footprint:
         least = self._least.get(sandbox)
-        return Holder(
+        return Footprint(
             held=held,
             most_free=self._gauge.most_free(sandbox, self.kind),
             has_limit=sandbox.info.disk_limit_mb is not None,
@@ -62,65 +69,73 @@ class DiskSurvey:
 
     async def begin_round(self, sandboxes: Iterable[Sandbox]) -> list[Sandbox]:
         """Forget the last measurements, and return the sandboxes to measure, the likely first."""
-        gauge, reserve = self._gauge, self._gauge.reserve[self.kind]
-        large = {key: each.held for key, each in self.holders.items() if each.held >= reserve / 2}
+        gauge = self._gauge
+        reserve = gauge.reserve[self.kind]
+        large = {
+            who: each.held for who, each in self.footprints.items() if each.held >= reserve / 2
+        }
         living = [each for each in sandboxes if each.info.state != "ended"]
         most_free = max((gauge.most_free(each, self.kind) for each in living), default=0)
-        self.holders, self._conclusive, self._most = {}, max(reserve, most_free) / 2, 0
-        await trio.to_thread.run_sync(gauge.trim_cache)
+        self.footprints = {}
+        self._conclusive = max(reserve, most_free) / 2
+        self._most = 0
+        await run_cleanup(gauge.trim_cache)
         _collect_socket_cycles()
         return sorted(living, key=lambda each: (large.get(each, 0), each.last_used()), reverse=True)
 
     async def measure(self, sandbox: Sandbox) -> bool:
-        """Measure one sandbox, and say whether it holds enough that it could be ended."""
+        """Measure one sandbox, and return whether it holds enough that it could be ended."""
         enough = [math.inf, math.inf]
         enough[self.kind] = self._conclusive
         self.measuring = sandbox
-        held = (await trio.to_thread.run_sync(sandbox.instance.disk_usage, enough))[self.kind]
+        held = (await run_cleanup(sandbox.instance.disk_usage, enough))[self.kind]
         self.measuring = None
-        self.holders[sandbox] = self._holder(sandbox, held)
+        self.footprints[sandbox] = self._footprint(sandbox, held)
         self._least[sandbox] = min(held, self._least.get(sandbox, math.inf))
         self._most = max(self._most, held)
         return held >= self._gauge.reserve[self.kind] / 2
 
     def is_conclusive(self) -> bool:
-        """Say whether this round has found one that holds more than all the others can."""
+        """Return whether this round has found one that holds more than all the others can."""
         return self._most >= self._conclusive
 
     def choose(self) -> tuple[Sandbox, Fault] | None:
-        """The sandbox to end by the latest measurement, and whose fault that is."""
-        living = {key: each for key, each in self.holders.items() if key.info.state != "ended"}
+        """Return the sandbox to end by the latest measurement, and whose fault that is."""
+        living = {who: each for who, each in self.footprints.items() if who.info.state != "ended"}
         gauge = self._gauge
         return blame.choose(living, gauge.available(self.kind), gauge.reserve[self.kind])
 
     async def cause_of_shortage(self, sandbox: Sandbox) -> Literal["itself", "others"] | None:
-        """Say who keeps the disk under twice its reserve, as one container sees it, if anyone does.
+        """Return who keeps the disk under twice its reserve, from one container's point of view.
 
-        It is frozen meanwhile, so that it cannot give its space back only for the measurement.
+        Return None if the disk has recovered. The container is frozen meanwhile, so that it cannot
+        give its space back only for the measurement.
         """
-        gauge, kind, instance = self._gauge, self.kind, sandbox.instance
+        gauge = self._gauge
+        kind = self.kind
+        instance = sandbox.instance
         instance.freeze(True)
         try:
-            await _freezes(instance)
-            held = (await trio.to_thread.run_sync(instance.disk_usage))[kind]
+            await _wait_until_frozen(instance)
+            held = (await run_blocking(instance.disk_usage))[kind]
             may_hide_files = await self.may_hide_files(sandbox, is_frozen=True)
             if gauge.look() >= 2:
                 return None
         finally:
             instance.freeze(False)
-        holder = self._holder(sandbox, held)
-        has_used_it_up = blame.has_used_it_up(holder, gauge.available(kind), gauge.reserve[kind])
+        footprint = self._footprint(sandbox, held)
+        has_used_it_up = blame.has_used_it_up(footprint, gauge.available(kind), gauge.reserve[kind])
         return "itself" if has_used_it_up or may_hide_files else "others"
 
     def is_unexplained(self) -> bool:
-        """Say whether the sandboxes were seen to hold too little to account for the shortage."""
-        most_free = max((each.most_free for each in self.holders.values()), default=0)
+        """Return whether the sandboxes were seen to hold too little to account for the shortage."""
+        most_free = max((each.most_free for each in self.footprints.values()), default=0)
         unseen = most_free - self._gauge.available(self.kind)
-        unseen -= sum(each.held for each in self.holders.values())
+        unseen -= sum(each.held for each in self.footprints.values())
         return unseen >= self._gauge.reserve[self.kind] / 2
 
     async def may_hide_files(self, sandbox: Sandbox, *, is_frozen: bool) -> bool:
-        """Say whether it may hold space that no measurement can see."""
+        """Return whether a sandbox may hold space that no measurement can see."""
         instance = sandbox.instance
         processes = instance.host_processes
         if processes is None or sandbox.info.disk_limit_mb is not None:
@@ -129,12 +144,14 @@ class DiskSurvey:
             # Too many things can hold an empty file or folder for there to be signs of them all.
             if self.kind == ENTRIES and self._gauge.level < FULL:
                 return bool(instance.processes())
-            if (await trio.to_thread.run_sync(processes.find_deleted_files)).may_be_more:
+            if (await run_cleanup(processes.find_deleted_files)).may_be_more:
                 return True
             # A write that is under way holds its file, even a closed one, and no freeze stops it.
             if is_frozen and not instance.is_frozen():
-                written = await trio.to_thread.run_sync(processes.bytes_written)
-                return written >= self._gauge.reserve[BYTES] and not await _freezes(instance)
+                written = await run_cleanup(processes.bytes_written)
+                return written >= self._gauge.reserve[BYTES] and not await _wait_until_frozen(
+                    instance
+                )
         return False
 
     async def wait_until_steady(self) -> None:
@@ -152,22 +169,27 @@ class DiskSurvey:
         All sandboxes must be frozen. This one is thawed, so that its aether closes the sockets on
         which descriptors may have been sent to it.
         """
-        gauge, kind, instance = self._gauge, self.kind, sandbox.instance
+        gauge = self._gauge
+        kind = self.kind
+        instance = sandbox.instance
         processes = instance.host_processes
         assert processes
         gauge.look()
-        available, free_before = gauge.available(kind), gauge.free[kind]
+        available = gauge.available(kind)
+        free_before = gauge.free[kind]
         # A neighbour can be stopped meanwhile, and its space is not this one's.
-        others = [each for each in self.holders if each is not sandbox and not each.gone.is_set()]
+        others = [
+            each for each in self.footprints if each is not sandbox and not each.gone.is_set()
+        ]
         with trio.move_on_after(_LONGEST_RETURN_S):
             while processes.kill_processes():
                 await trio.sleep(0.01)
         instance.freeze(False)
         await self.wait_until_steady()
-        of_others = sum(self.holders[each].held for each in others if each.info.state == "ended")
+        of_others = sum(self.footprints[each].held for each in others if each.info.state == "ended")
         returned = max(0, gauge.free[kind] - free_before - of_others)
-        in_folders = (await trio.to_thread.run_sync(instance.disk_usage))[kind]
-        holder = self._holder(sandbox, in_folders + returned)._replace(growth=returned)
-        self.holders[sandbox] = holder
-        chosen = blame.choose({sandbox: holder}, available, gauge.reserve[kind])
+        in_folders = (await run_cleanup(instance.disk_usage))[kind]
+        footprint = self._footprint(sandbox, in_folders + returned)._replace(growth=returned)
+        self.footprints[sandbox] = footprint
+        chosen = blame.choose({sandbox: footprint}, available, gauge.reserve[kind])
         return chosen[1] if chosen else None

@@ -23,12 +23,14 @@ from libdsec.results import Fault
 
 log = logging.getLogger("dsec.disk")
 
-_SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 0.01, 0.1
+_SHORTEST_INTERVAL_S = 0.01
+_LONGEST_INTERVAL_S = 0.1
 _FASTEST_BYTES_PER_S = 20e9
 """Within those bounds, the next look comes before the disk could fill at this speed."""
 _SURVEY_INTERVAL_S = 5
 _LONGEST_WAIT_FOR_SPACE_S = 0.5
-_FREEING_DELAY_S, _LONGEST_REMOVAL_S = 3, 30
+_FREEING_DELAY_S = 3
+_LONGEST_REMOVAL_S = 30
 
 
 @dataclass
@@ -48,12 +50,12 @@ class DiskWatch:
     """
 
     def __init__(self, folder: Path, reserve_mb: int | None, cache: CacheFolder) -> None:
-        """`folder` is that of the container backend."""
+        """Watch the disk that holds `folder`, which is where containers keep their files."""
         self.gauge = DiskGauge(folder, reserve_mb, cache)
         self.history = DiskHistory(folder)
         self._folder = folder
-        self._has_told_reserve = False
-        self._tell_reserve()
+        self._has_published_reserve = False
+        self._publish_reserve()
         self._sandboxes: Mapping[str, Sandbox] | None = None
         self._is_cleaning: Callable[[], bool] = lambda: False
         self._survey: DiskSurvey | None = None
@@ -66,31 +68,33 @@ class DiskWatch:
         self._rounds_begun = self._rounds_ended = 0
         self._round_ended = ParkingLot()
 
-    def _tell_reserve(self) -> None:
-        if not self._has_told_reserve:
+    def _publish_reserve(self) -> None:
+        """Write the reserve where each aether reads it, unless that has been done."""
+        if not self._has_published_reserve:
             with contextlib.suppress(OSError):  # the disk is full
-                disk_settings.write(self._folder, *map(int, self.gauge.reserve))
-                self._has_told_reserve = True
+                reserve = self.gauge.reserve
+                disk_settings.write(self._folder, int(reserve[BYTES]), int(reserve[ENTRIES]))
+                self._has_published_reserve = True
 
     @property
     def free(self) -> tuple[float, float]:
-        """The bytes and the entries, by the last look."""
+        """The bytes and the entries that were free at the last look."""
         return self.gauge.free
 
     @property
     def kept_free(self) -> float:
-        """The bytes that the node leaves free when it writes for its own ends."""
+        """The bytes that the node leaves free when it writes files of its own, such as logs."""
         return 2 * self.gauge.reserve[BYTES]
 
-    def room(self) -> float:
-        """The bytes that the node may still write for its own ends, by the last look."""
+    def spare_bytes(self) -> float:
+        """Return the bytes that the node's own files may still take, by the last look."""
         return self.free[BYTES] - self.kept_free
 
     async def admit(self, limit: int) -> list[float]:
         """Raise NoCapacity unless a sandbox with that disk limit, in bytes, may be created.
 
         With twice the reserve free, no sandbox can fill the disk alone without holding enough to
-        be found. Returns what is available, which belongs in the sandbox's `Setup`.
+        be found. Return what is available, which belongs in the sandbox's `Setup`.
         """
         while self.gauge.level < 2:
             await self._next_round()
@@ -107,6 +111,7 @@ class DiskWatch:
         return [self.gauge.available(kind) for kind in KINDS]
 
     async def _next_round(self) -> None:
+        """Wait for a whole round of `_keep_measuring` that begins after this call."""
         wanted = self._rounds_begun + 1
         while self._rounds_ended < wanted:
             await self._round_ended.park()
@@ -119,6 +124,7 @@ class DiskWatch:
             self._look()
 
     def _look(self) -> None:
+        """Read the disk, record it if it is full, and begin an inquiry if it has fallen too low."""
         level = self.gauge.look()
         before, self._looked_at = self._looked_at, time.monotonic()
         if level < FULL:
@@ -151,12 +157,13 @@ class DiskWatch:
         survey = self._current_survey()
         if chosen := await inquiry.find_sandbox_to_end(survey):
             sandbox, fault = chosen
-            self._end(sandbox, fault, survey.holders[sandbox].held, survey.kind)
+            self._end(sandbox, fault, survey.footprints[sandbox].held, survey.kind)
             with trio.move_on_after(_LONGEST_WAIT_FOR_SPACE_S):  # or others could lose writes
                 while self.gauge.level < URGENT:
                     await trio.sleep(_SHORTEST_INTERVAL_S)
 
     async def _measure_ahead(self, sandboxes: Mapping[str, Sandbox]) -> None:
+        """Measure the sandboxes without freezing them, to be ready for an inquiry."""
         survey = self._current_survey()
         for sandbox in await survey.begin_round(sandboxes.values()):
             if self._inquiry or survey.is_conclusive():
@@ -178,7 +185,10 @@ class DiskWatch:
         self._removal = _Removal(sandbox, time.monotonic(), time.monotonic())
 
     def _is_space_returning(self) -> bool:
-        """The kernel goes on freeing a sandbox's files for a while after they have been removed."""
+        """Return whether the space of the sandbox that was last ended may still be coming back.
+
+        The kernel goes on freeing a sandbox's files for a while after they have been removed.
+        """
         if removal := self._removal:
             now = time.monotonic()
             if not removal.sandbox.gone.is_set() or self._is_cleaning():
@@ -194,37 +204,43 @@ class DiskWatch:
         while True:
             self._look()
             self.gauge.remember()
-            self._tell_reserve()
+            self._publish_reserve()
             on_tick()
             seconds_to_fill = self.free[BYTES] / _FASTEST_BYTES_PER_S
             await trio.sleep(min(max(seconds_to_fill, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S))
 
     async def _keep_measuring(self, sandboxes: Mapping[str, Sandbox]) -> None:
-        measured_level, next_due_at = math.inf, math.inf
+        """Carry out each inquiry, and between them measure ahead while the disk is short."""
+        measured_level = math.inf
+        next_due_at = math.inf
         while True:
             self._rounds_begun += 1
-            level, began = self.gauge.level, time.monotonic()
+            level = self.gauge.level
+            began = time.monotonic()
             is_returning = self._is_space_returning()
             has_changed = abs(level - measured_level) > STEP or (level < 1 and began > next_due_at)
             if inquiry := self._inquiry:
                 try:
                     await self._inquire(inquiry)
                 finally:
-                    self._inquiry, self._inquiry_began = None, trio.Event()
+                    self._inquiry = None
+                    self._inquiry_began = trio.Event()
                     inquiry.finish()
             elif level >= 2:
-                self._survey, measured_level = None, math.inf
+                self._survey = None
+                measured_level = math.inf
             elif has_changed and not is_returning:
                 await self._measure_ahead(sandboxes)
                 now = time.monotonic()
-                measured_level, next_due_at = level, now + _SURVEY_INTERVAL_S + 10 * (now - began)
+                measured_level = level
+                next_due_at = now + _SURVEY_INTERVAL_S + 10 * (now - began)
             self._rounds_ended += 1
             self._round_ended.unpark_all()
             with trio.move_on_after(_LONGEST_INTERVAL_S):
                 await self._inquiry_began.wait()
 
     async def _end_holds(self, sandboxes: Mapping[str, Sandbox]) -> None:
-        """Let go what each aether has held still while no daemon ran, once it has been judged."""
+        """Judge the disk, then release the sandboxes that aether held while no daemon ran."""
         await self.catch_up()
         for sandbox in sandboxes.values():
             sandbox.aether.end_disk_hold()
@@ -232,11 +248,15 @@ class DiskWatch:
     async def run(
         self,
         sandboxes: Mapping[str, Sandbox],
-        tidy: Callable[[], bool],
+        is_cleaned_up: Callable[[], bool],
         on_tick: Callable[[], None],
     ) -> None:
-        """Watch for ever. `tidy` says that no ended sandbox's files are still being removed."""
-        self._sandboxes, self._is_cleaning = sandboxes, lambda: not tidy()
+        """Watch the disk for ever, and call `on_tick` after each look.
+
+        `is_cleaned_up` returns whether the files of all ended sandboxes have been removed.
+        """
+        self._sandboxes = sandboxes
+        self._is_cleaning = lambda: not is_cleaned_up()
         self._look()
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._keep_looking, on_tick)

@@ -1,4 +1,4 @@
-"""Which creates may go ahead: the node's places and memory, its launches at once, and draining."""
+"""Decides which creates may go ahead, by the node's capacity, its memory, and whether it drains."""
 
 import logging
 import os
@@ -13,27 +13,37 @@ from libdsec.errors import NODE_IS_FULL, NoCapacity, Unavailable
 log = logging.getLogger("dsec.node")
 
 _ALLOWANCE_BYTES = 16 << 20
-"""What a create is taken to need, until `_SETTLING_S` after it, when a reading shows that."""
-_SETTLING_S = 1
-_RETRY_S, _HEADROOM_RETRY_S = 0.05, 0.25
+"""The memory that is set aside for each create, until a reading shows what it really takes."""
+_ALLOWANCE_S = 1
+"""How long after a create its allowance lasts."""
+_RETRY_S = 0.05
+_HEADROOM_RETRY_S = 0.25
 GRADERS = object()
-"""Their queue, in place of a job's."""
+"""The name of the graders' queue. The other queues are named by their jobs."""
 
 
 class Admission:
-    """Waiting creates are served in order within a job. Jobs take turns, after any graders."""
+    """Hands out the node's admission slots, of which each sandbox holds one for its whole life.
+
+    Waiting creates are served in order within a job. Jobs are served in rotation, after any
+    graders. A separate limit bounds how many admitted creates launch at once.
+    """
 
     def __init__(
-        self, capacity: int, grader_places: int, memory: NodeMemory, drain_marker: Path
+        self, capacity: int, grader_slots: int, memory: NodeMemory, drain_marker: Path
     ) -> None:
         self.draining = drain_marker.exists()
         self.closing = False
         self.waiting = 0
         self._drain_marker = drain_marker
-        self.capacity, self._memory = capacity, memory
-        self._grader_places = grader_places
-        self._taken = self._starting = 0
-        self._settle_at: deque[float] = deque()
+        self.capacity = capacity
+        self._memory = memory
+        self._grader_slots = grader_slots
+        """How many graders may run beyond `capacity`."""
+        self._taken = 0
+        self._starting = 0
+        """How many of the taken slots belong to creates that have not finished."""
+        self._allowances_end_at: deque[float] = deque()
         self._queues: OrderedDict[object, OrderedDict[trio.Event, None]] = OrderedDict()
         self._has_waiters = trio.Event()
         # A burst waits here, so that commands are not stuck behind it in the kernel.
@@ -41,27 +51,34 @@ class Admission:
         self._launches = trio.Semaphore(self._most_launches)
 
     def drain(self, enabled: bool) -> None:
-        """It lasts across restarts."""
+        """Turn draining on or off. The setting survives a restart."""
         try:
-            self._drain_marker.touch() if enabled else self._drain_marker.unlink(missing_ok=True)
+            if enabled:
+                self._drain_marker.touch()
+            else:
+                self._drain_marker.unlink(missing_ok=True)
         except OSError as error:
             log.error("a restart will undo this", extra={"cause": str(error)})
         self.draining = enabled
         log.info("draining" if enabled else "no longer draining")
 
     def check_open(self, *, for_a_grader: bool = False) -> None:
+        """Raise if the node takes no new work, because it is shutting down or draining."""
         if self.closing:
             raise Unavailable("the node is shutting down")
         if self.draining and not for_a_grader:  # an agent can be graded only where it is
             raise NoCapacity("the node is draining; `dsecctl drain --undo` ends that")
 
     def check_capacity(self) -> None:
-        """Waiting only for other creates to start is no reason to go elsewhere."""
+        """Raise NoCapacity if the node has no slot or memory left, so that a create goes elsewhere.
+
+        Having to wait only for other creates to start is no reason for that.
+        """
         if self._taken + self.waiting >= self.capacity or self._memory.room() < _ALLOWANCE_BYTES:
             raise NoCapacity(NODE_IS_FULL)
 
     def _would_close_the_node(self, limit: int) -> bool:
-        """Say whether keeping headroom for that limit would be what keeps other creates out."""
+        """Return whether keeping headroom for that limit would be what keeps other creates out."""
         wanted = self._memory.headroom_wanted_by(limit)
         return wanted > self._memory.reserve and self._memory.room() - wanted < _ALLOWANCE_BYTES
 
@@ -82,23 +99,28 @@ class Admission:
         )
 
     def _promised_bytes(self) -> int:
-        while self._settle_at and self._settle_at[0] < trio.current_time():
-            self._settle_at.popleft()
-        # Those that have ended already need nothing.
-        return min(self._starting + len(self._settle_at), self._taken) * _ALLOWANCE_BYTES
+        """Return the sum of the allowances of new sandboxes, which readings may not show yet."""
+        while self._allowances_end_at and self._allowances_end_at[0] < trio.current_time():
+            self._allowances_end_at.popleft()
+        # Sandboxes that have ended already need nothing.
+        return min(self._starting + len(self._allowances_end_at), self._taken) * _ALLOWANCE_BYTES
 
     def _can_admit(self) -> bool:
         return (
             self._taken < self.capacity
-            and self._starting < 2 * self._most_launches  # so that a burst waits its turn too
+            and self._starting < 2 * self._most_launches  # so that a burst is queued fairly too
             and self._memory.room() >= self._promised_bytes() + _ALLOWANCE_BYTES
         )
 
     def _can_admit_a_grader(self) -> bool:
-        """Agents wait for graders, so these have places of their own, and may use the headroom."""
+        """Return whether a grader fits.
+
+        Agents wait for graders, so graders have slots of their own, and may use the memory's
+        headroom.
+        """
         reading = self._memory.read()
         return (
-            self._taken < self.capacity + self._grader_places
+            self._taken < self.capacity + self._grader_slots
             and self._starting < 3 * self._most_launches
             and reading.free - reading.floor / 2 >= self._promised_bytes()
         )
@@ -109,7 +131,8 @@ class Admission:
             if not (self._can_admit_a_grader() if job is GRADERS else self._can_admit()):
                 break
             self._queues.move_to_end(job)
-            self._leave_queue(job, admitted := next(iter(self._queues[job])))
+            admitted = next(iter(self._queues[job]))
+            self._leave_queue(job, admitted)
             self._taken += 1
             self._starting += 1
             admitted.set()
@@ -128,16 +151,21 @@ class Admission:
         return f"it is short of memory, with {self._memory.read().available >> 20} MiB available"
 
     async def take_slot(self, job: object, deadline: float) -> None:
-        """Follow it with `note_started`, and in the end with `free_slot`."""
-        self._queues.setdefault(job, OrderedDict())[admitted := trio.Event()] = None
+        """Wait in a job's queue for a slot, and raise NoCapacity if the deadline passes.
+
+        Call `note_started` when the create has finished, and `free_slot` when the sandbox has gone.
+        """
+        admitted = trio.Event()
+        self._queues.setdefault(job, OrderedDict())[admitted] = None
         self.waiting += 1
         self._admit_those_that_fit()
         if admitted.is_set():
-            return None
+            return
         self._has_waiters.set()
         try:
             with trio.move_on_at(deadline):
-                return await admitted.wait()
+                await admitted.wait()
+                return
             raise NoCapacity(f"the node had no room before the timeout: {self._why_full()}")
         except BaseException:
             if admitted.is_set():
@@ -148,12 +176,13 @@ class Admission:
             raise
 
     def note_started(self) -> None:
-        """Or failed."""
+        """Record that a create has finished, whether it succeeded or failed."""
         self._starting -= 1
-        self._settle_at.append(trio.current_time() + _SETTLING_S)
+        self._allowances_end_at.append(trio.current_time() + _ALLOWANCE_S)
         self._admit_those_that_fit()
 
     def take_slot_now(self) -> None:
+        """Count the slot of an adopted sandbox, even beyond the capacity."""
         self._taken += 1
 
     def free_slot(self) -> None:
@@ -161,7 +190,7 @@ class Admission:
         self._admit_those_that_fit()
 
     async def run(self) -> None:
-        """No event says that memory has become free, so it looks again while creates wait."""
+        """Retry the waiting creates for ever, since no event says that memory has become free."""
         while True:
             await self._has_waiters.wait()
             while self._queues:
@@ -174,10 +203,13 @@ class Admission:
             self._has_waiters = trio.Event()
 
     async def begin_launch(self, deadline: float) -> None:
+        """Wait until few enough launches are in progress. Follow this with `end_launch`."""
         if self._launches.value:
-            return self._launches.acquire_nowait()
+            self._launches.acquire_nowait()
+            return
         with trio.move_on_at(deadline):
-            return await self._launches.acquire()
+            await self._launches.acquire()
+            return
         raise NoCapacity("the node had no room before the timeout: other creates were ahead")
 
     def end_launch(self) -> None:

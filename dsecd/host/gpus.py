@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import trio
 
 from dsec.dsecd._native import remove_tree
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.isolation import gpus
 from dsec.isolation.backend import Accelerator
 from libdsec import checks
@@ -20,13 +21,16 @@ MODES = ("exclusive", "shared")
 
 
 class Request(NamedTuple):
+    """The GPUs that a sandbox or a function call asks for."""
+
     number: int = 0
     mode: str = "exclusive"
     names: Sequence[str] = ()
-    """Those that it is to share with their holder, as a grader does with its agent."""
+    """Particular GPUs, to be shared with whoever holds them, as a grader does with its agent."""
 
     @classmethod
     def of(cls, args: Mapping[str, Any]) -> "Request":
+        """Check and read the run arguments `gpus` and `gpu_mode`."""
         number = checks.integer("gpus", args["gpus"], 0, 64)
         return cls(number, checks.choice("gpu_mode", args["gpu_mode"], MODES))
 
@@ -39,63 +43,84 @@ class _Waiter:
 
 
 class Gpus:
+    """Tracks the use of the node's GPUs, which are discovered when they are first asked for.
+
+    Each GPU has `shares` shares. A shared user takes one of them, and an exclusive user takes all.
+    """
+
     def __init__(self, cdi_folders: Sequence[Path], shares: int, folder: Path) -> None:
-        self._cdi_folders, self._shares, self._folder = cdi_folders, shares, folder
+        self._cdi_folders = cdi_folders
+        self._shares = shares
+        self._folder = folder
         self._inventory = gpus.Inventory({})
         self._driver = folder
         self._taken = Counter[str]()
-        """In shares."""
+        """How many shares of each GPU are taken, by its name."""
         self._waiters: dict[_Waiter, None] = {}
-        self._looking = trio.Lock()
+        self._discovery_lock = trio.Lock()
 
-    def _look(self) -> None:
-        """It blocks. Sandboxes from before a driver's upgrade keep the old folder."""
+    def _discover(self) -> None:
+        """Find the GPUs, and gather the driver's files in a folder. This blocks.
+
+        Each version of the driver gets its own folder, so sandboxes from before an upgrade keep
+        theirs.
+        """
         found = gpus.from_cdi(self._cdi_folders) or gpus.from_driver()
         if found.gpus:
             real = [*map(os.path.realpath, found.files)]
             self._driver = self._folder / hashlib.sha256(repr(real).encode()).hexdigest()[:16]
             if not self._driver.exists():
-                remove_tree(draft := self._folder / "draft")
+                draft = self._folder / "draft"
+                remove_tree(draft)
                 gpus.gather(found, draft)
                 draft.rename(self._driver)
         self._inventory = found
 
     async def count(self) -> int:
         if not self._inventory.gpus:
-            async with self._looking:
+            async with self._discovery_lock:
                 try:
                     if not self._inventory.gpus:
-                        await trio.to_thread.run_sync(self._look)
+                        await run_blocking(self._discover)
                 except OSError as error:
                     raise Unavailable(f"cannot gather the GPU driver's files: {error}") from None
         return len(self._inventory.gpus)
 
     async def check(self, request: Request) -> None:
-        if request.number and request.number > (there := await self.count()):
-            raise Unsupported(f"gpus is {request.number}, and this node has {there or 'no'} GPU")
+        """Raise Unsupported if the node has fewer GPUs than the request asks for."""
+        if not request.number:
+            return
+        count = await self.count()
+        if request.number > count:
+            raise Unsupported(f"gpus is {request.number}, and this node has {count or 'no'} GPU")
 
     def _weight(self, mode: str) -> int:
         return self._shares if mode == "exclusive" else 1
 
     def hold(self, names: Sequence[str], mode: str) -> None:
+        """Count these GPUs as taken, whether or not they are free."""
         self._taken.update(dict.fromkeys(names, self._weight(mode)))
 
     def give_back(self, names: Sequence[str], mode: str) -> None:
-        """Only once the processes that used them have gone."""
+        """Free these GPUs. Call this only once the processes that used them have gone."""
         if names:
             self._taken.subtract(dict.fromkeys(names, self._weight(mode)))
             self._grant()
 
     def _grant(self) -> None:
-        """One that has to wait keeps the least used from those behind it, so it cannot starve."""
-        unclaimed, granted = [*self._inventory.gpus], []
+        """Give the least used GPUs to the waiters that fit, in order.
+
+        A waiter that does not fit keeps its GPUs from those behind it, so that it cannot starve.
+        """
+        unclaimed = list(self._inventory.gpus)
+        granted = []
         for waiter in self._waiters:
             if not unclaimed:
                 break
             number, mode, _ = waiter.request
             best = sorted(unclaimed, key=self._taken.__getitem__)[:number]
-            room = self._shares - self._weight(mode)
-            if len(best) == number and self._taken[best[-1]] <= room:
+            most_taken = self._shares - self._weight(mode)
+            if len(best) == number and self._taken[best[-1]] <= most_taken:
                 self.hold(best, mode)
                 waiter.names = sorted(best)
                 granted.append(waiter)
@@ -106,13 +131,15 @@ class Gpus:
             waiter.granted.set()
 
     async def take(self, request: Request, deadline: float) -> Sequence[str]:
+        """Wait for GPUs, and return their names. Raise NoCapacity if the deadline passes."""
         if not request.number:
             return ()
         await self.check(request)
         if request.names:
             self.hold(request.names, request.mode)
             return request.names
-        self._waiters[waiter := _Waiter(request)] = None
+        waiter = _Waiter(request)
+        self._waiters[waiter] = None
         self._grant()
         try:
             with trio.move_on_at(deadline):
@@ -127,4 +154,5 @@ class Gpus:
             raise
 
     def accelerator(self, names: Sequence[str]) -> Accelerator | None:
+        """Return what a container needs to use these GPUs, or None if there are none."""
         return gpus.accelerator(self._inventory, names, self._driver) if names else None

@@ -59,7 +59,7 @@ class Host:
         classes.set_up(cgroups)
         numa_nodes = placement.numa_nodes()
         has_cpuset = len(numa_nodes) > 1 and cgroups.offer("cpuset")
-        self.placer = placement.Placer(numa_nodes, config.narrow_cpus, has_cpuset)
+        self.placer = placement.CpuPlacer(numa_nodes, config.narrow_cpus, has_cpuset)
 
         self.admission = Admission(
             most_sandboxes, config.grader_places, self.memory, state.draining

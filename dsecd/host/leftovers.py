@@ -18,7 +18,7 @@ RUNS = "runs"
 
 
 class Leftover(NamedTuple):
-    """Something that had no holder. `error` says why it is still there, if it is."""
+    """Something that no live process owned. `error` says why it is still there, if it is."""
 
     description: str
     error: str | None = None
@@ -30,13 +30,17 @@ def remove_cgroups_of_run(record: HostRecord) -> None:
 
 
 def remove_folders_of_run(record: HostRecord) -> None:
-    """Turn the run's swap files off first: the kernel refuses to delete one that is in use."""
+    """Remove a run's folders, and then its record.
+
+    Its swap files must have been turned off first: the kernel refuses to delete one that is in use.
+    """
     for folder in record.values("folder"):
         remove_tree(folder)
     record.delete()
 
 
 def _for_each_abandoned(kind: str, undo: Callable[[HostRecord], str | None]) -> Iterator[Leftover]:
+    """Call `undo` on each record of that kind whose owner has died, and yield what it undid."""
     for record in host_records.abandoned(kind):
         try:
             if description := undo(record):
@@ -52,7 +56,7 @@ def _finish_run(record: HostRecord) -> str:
 
 
 def undo_abandoned() -> list[Leftover]:
-    """Undo all that has no holder, and say what that was. This blocks."""
+    """Undo all that no live process owns, and return what that was. This blocks."""
     # The runs' processes go first, since they hold the rest. A failure recurs in the last step.
     list(_for_each_abandoned(RUNS, remove_cgroups_of_run))
     found = list(_for_each_abandoned(swap.RECORDS, swap.turn_off_if_unused))

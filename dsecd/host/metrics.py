@@ -1,4 +1,4 @@
-"""Prometheus metrics. `docs/operations.md` lists them."""
+"""Counts and serves the daemon's Prometheus metrics. `docs/operations.md` lists them."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -21,6 +21,8 @@ _LAYER_COUNTERS = {
 
 
 class _LayerCollector:
+    """Presents the layer server's counters to Prometheus, or zeros while no server runs."""
+
     def __init__(self, current: Callable[[], Counters | None]) -> None:
         self._current = current
 
@@ -29,7 +31,8 @@ class _LayerCollector:
 
         bounds = [*map(str, LATENCY_BUCKETS_S), "+Inf"]
         count = Counter.FIRST_BUCKET + len(bounds)
-        values = [*counters.values[:count]] if (counters := self._current()) else [0] * count
+        counters = self._current()
+        values = list(counters.values[:count]) if counters else [0] * count
         for counter, (name, description) in _LAYER_COUNTERS.items():
             yield CounterMetricFamily(name, description, values[counter])
         buckets = zip(bounds, itertools.accumulate(values[Counter.FIRST_BUCKET :]), strict=True)
@@ -42,19 +45,19 @@ class _LayerCollector:
 
 
 class Metrics:
-    """This one counts nothing."""
+    """The interface through which the daemon reports metrics. This base class discards them."""
 
     def request(self, operation: str, outcome: str, seconds: float) -> None:
-        pass
+        """Count a finished request. `outcome` is "ok" or its error's type."""
 
     def ended(self, info: SandboxInfo) -> None:
-        pass
+        """Count a sandbox that has ended."""
 
     def gauges(self, gauges: Mapping[str, tuple[str, Callable[[], float]]]) -> None:
-        """By name, each with its description. They are read from another thread."""
+        """Add gauges, by name, each with a description and a function that another thread calls."""
 
     def layer_counters(self, current: Callable[[], Counters | None]) -> None:
-        """Those of the layer server, while one runs."""
+        """Add the layer server's counters. `current` returns them while a server runs."""
 
 
 class ServedMetrics(Metrics):
@@ -72,7 +75,8 @@ class ServedMetrics(Metrics):
         self._ended = prometheus.Counter(
             "dsec_sandboxes_ended", "Sandboxes that have ended", ["reason", "fault"]
         )
-        self._gauge, self._registry = prometheus.Gauge, prometheus.REGISTRY
+        self._gauge = prometheus.Gauge
+        self._registry = prometheus.REGISTRY
         certificates.server_context("metrics_", cert_file, key_file)  # for a clear error
         try:
             server, _ = prometheus.start_http_server(

@@ -1,4 +1,4 @@
-"""The replies to requests that changed something, kept for the client that has to ask again."""
+"""Stores the replies to requests that changed something, for a client that has to ask again."""
 
 import logging
 import sqlite3
@@ -27,7 +27,7 @@ class Saved(NamedTuple):
 
 
 class Replies:
-    """Holds the last `KEPT` of them in a file, so that they outlast the daemon."""
+    """Holds the last `KEPT` replies in a file, so that they outlast the daemon."""
 
     def __init__(self, path: Path) -> None:
         self._database = open_database(path, FORMAT, _SCHEMA)
@@ -36,7 +36,10 @@ class Replies:
         self._database.close()
 
     def add(self, request: bytes, *, reply: object = None, error: str | None = None) -> None:
-        """The work has been done by now, so a full disk is no reason to hold back its reply."""
+        """Save how a request ended. A failure to do so is only logged.
+
+        The work has been done by now, so a full disk is no reason to hold back its reply.
+        """
         saved = msgpack.packb((reply, error))
         try:
             with self._database:
@@ -51,6 +54,7 @@ class Replies:
             log.error("cannot save a reply", extra={"cause": str(failure)})
 
     def get(self, request: bytes) -> Saved | None:
+        """Return how a request ended, or None if it is not on record."""
         try:
             query = "SELECT saved FROM replies WHERE request = ?"
             row = self._database.execute(query, (request,)).fetchone()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from dsec.cpusched import classes
-from dsec.cpusched.placement import Place
+from dsec.cpusched.placement import CpuPlacement
 from dsec.dsecd.core.usage import Caller, spend
 from dsec.dsecd.host import gpus
 from dsec.dsecd.host.host import Host
@@ -48,7 +48,7 @@ class Reservation:
         self.gpu_names: Sequence[str] = ()
         self._gpu_mode = ""
         self._has_slot = False
-        self.cpus: Place | None = None
+        self.cpus: CpuPlacement | None = None
         self._tenant: Instance | None = None
 
     @classmethod
@@ -64,7 +64,7 @@ class Reservation:
         held._gpu_mode = info.gpu_mode
         host.admission.take_slot_now()
         held._has_slot = True
-        held.cpus = Place(info.numa_node, setup.cpus)
+        held.cpus = CpuPlacement(info.numa_node, setup.cpus)
         host.placer.count(held.cpus, 1)
         host.memory.of(instance).bar_swap()
         return held
@@ -91,7 +91,7 @@ class Reservation:
         await self._host.admission.take_slot(queue, deadline)
         self._has_slot = True
 
-    def take_cpus(self, cores: float | None) -> Place:
+    def take_cpus(self, cores: float | None) -> CpuPlacement:
         self.cpus = self._host.placer.choose(cores)
         return self.cpus
 

@@ -1,4 +1,4 @@
-"""The node's state folder, which one daemon holds at a time."""
+"""Lays out and locks the node's state folder, which one daemon holds at a time."""
 
 import contextlib
 import fcntl
@@ -11,7 +11,8 @@ from pathlib import Path
 
 from dsec.dsecd._native import remove_tree
 from dsec.dsecd.common.files import replace_file
-from libdsec.errors import AlreadyExists, InvalidArgument, Unsupported
+from dsec.dsecd.common.versions import check_version
+from libdsec.errors import AlreadyExists, InvalidArgument
 
 FORMAT = 1
 NODE_ID_LENGTH = 12
@@ -27,10 +28,14 @@ _SCRATCH = (
     "run-code",
     "trash",
 )
+"""The folders whose content matters only while the daemon or a sandbox runs."""
 _OWNED = (*_SCRATCH, "trajectories", "rollouts")
+"""The folders that the daemon may delete, so that a new state folder must not have them."""
 
 
 class StateFolder:
+    """A locked state folder, with the path of each thing in it and the node's id."""
+
     def __init__(self, path: Path) -> None:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.path = path = path.resolve()
@@ -41,9 +46,16 @@ class StateFolder:
             os.close(self._lock)
             raise AlreadyExists(f"another dsecd is using the state folder {path}") from None
 
-        scratch = (path / each for each in _SCRATCH)
-        self.containers, self.layers, self.layer_server, self.imports, *rest = scratch
-        self.forks, self.network, self.gpu, self.vms, self.run_code, self._trash = rest
+        self.containers = path / "containers"
+        self.layers = path / "layers"
+        self.layer_server = path / "layer-server"
+        self.imports = path / "imports"
+        self.forks = path / "forks"
+        self.network = path / "network"
+        self.gpu = path / "gpu"
+        self.vms = path / "vms"
+        self.run_code = path / "run-code"
+        self._trash = path / "trash"
         self.trajectories = path / "trajectories"
         self.rollouts = path / "rollouts"
         self.draining = path / "draining"
@@ -57,7 +69,10 @@ class StateFolder:
 
     @classmethod
     def first_free(cls, parent: Path) -> "StateFolder":
-        """For an embedded daemon. Reusing a folder clears what a killed daemon left in it."""
+        """Lock the first numbered folder in `parent` that is free, for an embedded daemon.
+
+        Reusing a folder clears what a killed daemon left in it.
+        """
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         for number in itertools.count():
             with contextlib.suppress(AlreadyExists):
@@ -65,6 +80,7 @@ class StateFolder:
         raise AssertionError("unreachable")
 
     def _identify(self) -> str:
+        """Return the node's id, after choosing one if the folder is new."""
         file = self.path / "node.json"
         if not file.exists():
             if taken := [name for name in _OWNED if (self.path / name).exists()]:
@@ -75,19 +91,22 @@ class StateFolder:
             node = {"format": FORMAT, "node_id": secrets.token_hex(NODE_ID_LENGTH // 2)}
             replace_file(file, json.dumps(node))
         node = json.loads(file.read_text())
-        if node["format"] != FORMAT:
-            raise Unsupported(f"{self.path} was written by a newer release; upgrade DSec")
+        check_version(self.path, found=node["format"], supported=FORMAT)
         return str(node["node_id"])
 
     def discard(self, path: Path) -> None:
-        """Moves it out of the way at once. `empty_trash` removes it."""
+        """Move a file or folder to the trash at once. `empty_trash` removes it."""
         try:
             path.rename(self._trash / secrets.token_hex(8))
         except OSError:
             remove_tree(path)
 
     def empty_trash(self) -> None:
-        """It blocks. A helper of a daemon that was killed may go on writing there for a while."""
+        """Remove what has been discarded. This blocks.
+
+        It retries for a minute, since a helper of a killed daemon may go on writing there for a
+        while.
+        """
         for _ in range(60):
             if not (left := [*self._trash.iterdir()]):
                 break
@@ -98,21 +117,26 @@ class StateFolder:
                 time.sleep(1)
 
     def renew_scratch(self) -> None:
-        """After a kill it needs no space, since the disk may be full."""
+        """Discard what an earlier daemon left in `layers` and `imports`.
+
+        After a kill this needs no space, since the disk may be full.
+        """
         for folder in (self._trash, self.layers, self.imports):
             folder.mkdir(mode=0o700, exist_ok=True)
         for folder in (*self.layers.iterdir(), *self.imports.iterdir()):
             self.discard(folder)
 
-    def make_room(self) -> None:
-        """For a full disk, when no sandbox is running."""
+    def free_disk_space(self) -> None:
+        """Remove all sandboxes' files and the trash. This is for a full disk when none runs."""
         for folder in self.containers.glob("sandboxes/*"):
             remove_tree(folder)
         self.empty_trash()
 
     def clear_scratch(self) -> None:
-        """It does nothing while the cgroups are on record, as they are while anything runs."""
-        for name in () if self.cgroups.exists() else _SCRATCH:
+        """Remove the scratch folders, unless cgroups are on record, as when anything still runs."""
+        if self.cgroups.exists():
+            return
+        for name in _SCRATCH:
             remove_tree(self.path / name)
 
     def forget_records(self) -> None:

@@ -1,21 +1,23 @@
-"""From `protected_paths` and `hidden_paths` to the real paths in a root that have to be covered."""
+"""Turns `protected_paths` and `hidden_paths` into the real paths that mounts have to cover."""
 
 import functools
 import posixpath
 from collections.abc import Sequence
 
-import trio
-
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.isolation.backend import Guards
 from dsec.lazyfs.layer_view import LayerView, is_within, ways_to
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unavailable
 
-MAX_PATHS, _MAX_MOUNTS, _MAX_BYTES = 128, 512, 64 << 10
+MAX_PATHS = 128
+_MAX_MOUNTS = 512
+_MAX_BYTES = 64 << 10
 _NOT_ON_DISK = ("/dev", "/proc", "/sys")
 
 
 def checked(name: str, value: object) -> list[str]:
+    """Check the argument `name`, which is a list of absolute paths."""
     paths = [
         checks.text(f"a path in {name}", each) for each in checks.items(name, value, MAX_PATHS)
     ]
@@ -26,10 +28,15 @@ def checked(name: str, value: object) -> list[str]:
 
 
 def _outermost(paths: set[str]) -> list[str]:
+    """Return the paths that are not inside another of them."""
     return sorted(each for each in paths if not paths.intersection(ways_to(each)))
 
 
 def _covered(view: LayerView, name: str, paths: Sequence[str], pinned: set[str]) -> list[str]:
+    """Return the real paths behind `paths`, with every hard link to a file within them.
+
+    The symbolic links on the way are added to `pinned`, since they must not be replaced either.
+    """
     real = set()
     for path in paths:
         found = view.resolve(path, pinned.add)
@@ -38,7 +45,9 @@ def _covered(view: LayerView, name: str, paths: Sequence[str], pinned: set[str])
         if view.find(found) is None:
             raise InvalidArgument(f"{name} has {path!r}, which the image and its layers lack")
         real.add(found)
-    for names in view.linked_files() if real else ():  # any name of a file leads to its content
+    if not real:
+        return []
+    for names in view.linked_files():  # any name of a file leads to its content
         if any(is_within(each, real) for each in names):
             real.update(each for each in names if not is_within(each, _NOT_ON_DISK))
     return _outermost(real)
@@ -46,16 +55,16 @@ def _covered(view: LayerView, name: str, paths: Sequence[str], pinned: set[str])
 
 @functools.lru_cache(maxsize=256)
 def _find(folders: tuple[str, ...], protected: tuple[str, ...], hidden: tuple[str, ...]) -> Guards:
-    view, pinned = LayerView(folders), set[str]()
+    view = LayerView(folders)
+    pinned: set[str] = set()
     unreadable = _covered(view, "hidden_paths", hidden, pinned)
     unchangeable = _covered(view, "protected_paths", protected, pinned)
-    pinned.update(*map(ways_to, [*pinned, *unreadable, *unchangeable]))
+    for path in [*pinned, *unreadable, *unchangeable]:
+        pinned.update(ways_to(path))  # or a folder on the way could be renamed
     guards = Guards(sorted(pinned, reverse=True), unchangeable, unreadable)
     every = [path for paths in guards for path in paths]
-    if (
-        len(every) > _MAX_MOUNTS
-        or sum(len(each.encode(errors="replace")) for each in every) > _MAX_BYTES
-    ):
+    size = sum(len(each.encode(errors="replace")) for each in every)
+    if len(every) > _MAX_MOUNTS or size > _MAX_BYTES:
         raise InvalidArgument(
             f"with their folders and hard links, the guarded paths come to {len(every)}; "
             f"the limit is {_MAX_MOUNTS}, and {_MAX_BYTES} bytes"
@@ -64,9 +73,10 @@ def _find(folders: tuple[str, ...], protected: tuple[str, ...], hidden: tuple[st
 
 
 async def find(folders: list[str], protected: list[str], hidden: list[str]) -> Guards:
+    """Return the guards for a root that consists of these layers' folders."""
     if not (protected or hidden):
         return Guards()
     try:
-        return await trio.to_thread.run_sync(_find, (*folders,), (*protected,), (*hidden,))
-    except (OSError, RuntimeError) as error:
+        return await run_blocking(_find, tuple(folders), tuple(protected), tuple(hidden))
+    except (OSError, RecursionError) as error:  # the second, for a very deep path
         raise Unavailable(f"cannot read the layers' folders: {error}") from None

@@ -1,1 +1,1 @@
-"""The stored state of rollouts: agent loops that run on the node while their trainer is away."""
+"""Stores the state of rollouts: agent loops that run on the node while their trainer is away."""

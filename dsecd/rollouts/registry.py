@@ -1,4 +1,4 @@
-"""The rollouts that the node has, from their start until they are collected."""
+"""Lists the node's rollouts, from their start until the trainer collects them."""
 
 import contextlib
 import logging
@@ -14,38 +14,49 @@ log = logging.getLogger("dsec.rollouts")
 
 
 class Rollouts:
+    """The journals of all rollouts, by id and by (project, job, key).
+
+    It loads those that an earlier daemon left, and sets damaged ones aside.
+    """
+
     def __init__(self, folder: Path, quota: int) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
-        self._folder, self._quota = folder, quota
+        self._folder = folder
+        self._quota = quota
         self._drive: Callable[[Journal], None] = lambda journal: None
         self.by_id: dict[str, Journal] = {}
         self.by_key: dict[tuple[str, str | None, str | None], Journal] = {}
         self.sdk_layer = SdkLayer()
         for path in folder.glob("?" * 32):
             try:
-                self._list(Journal.open(str(path), quota))
+                self._register(Journal.open(str(path), quota))
             except (Unavailable, OSError) as error:
                 damaged = path.rename(path.with_suffix(".damaged"))
                 log.error("rollout set aside", extra={"file": damaged, "cause": str(error)})
 
-    def _list(self, journal: Journal) -> None:
+    def _register(self, journal: Journal) -> None:
         self.by_id[journal.plan.id] = journal
         if journal.plan.key:
             self.by_key[journal.plan.project, journal.plan.job, journal.plan.key] = journal
 
     def run(self, drive: Callable[[Journal], None]) -> None:
-        """`drive` starts the task that sees a rollout to its end."""
+        """Call `drive` for each unfinished rollout, and for each new one from now on.
+
+        `drive` starts the task that sees a rollout to its end.
+        """
         self._drive = drive
         for journal in self.by_id.values():
             if not journal.has_ended:
                 drive(journal)
 
     def start(self, plan: Plan) -> Journal:
-        self._list(journal := Journal.start(f"{self._folder}/{plan.id}", plan, self._quota))
+        journal = Journal.start(f"{self._folder}/{plan.id}", plan, self._quota)
+        self._register(journal)
         self._drive(journal)
         return journal
 
     def find(self, prefix: str) -> Journal:
+        """Return the one rollout whose id starts with `prefix`."""
         if journal := self.by_id.get(prefix):
             return journal
         found = [each for id, each in self.by_id.items() if prefix and id.startswith(prefix)]

@@ -1,4 +1,4 @@
-"""A layer with the node's own copy of the SDK, so that a worker's image needs only Python."""
+"""Builds a layer with the node's copy of the SDK, so that a worker's image needs only Python."""
 
 import hashlib
 import importlib.util
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.lazyfs.build import Placement
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.store.catalog import Catalog
@@ -15,47 +16,61 @@ from libdsec.projects import ROOT
 
 FOLDER = "/.dsec-sdk"
 _DEPENDENCIES = ("anyio", "msgpack", "idna", "sniffio", "typing_extensions")
-# Last on the path, so that they never take the place of the image's own.
+# The dependencies go last on the path, so that they never take the place of the image's own.
 _PREAMBLE = f'import sys; sys.path.append("{FOLDER}/dependencies")\n'.encode()
 
 
 def _archive() -> bytes:
+    """Return a tar archive of the SDK and its dependencies. This blocks."""
     output = io.BytesIO()
     with tarfile.open(fileobj=output, mode="w") as archive:
         for name in ("libdsec", *_DEPENDENCIES):
-            if not ((spec := importlib.util.find_spec(name)) and spec.origin):
+            spec = importlib.util.find_spec(name)
+            if not (spec and spec.origin):
                 continue
             top = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
             files = [top, *top.rglob("*"), *top.parent.glob(f"__pycache__/{name}.*")]
             for path in sorted(filter(Path.is_file, files)):
                 inner = str(path.relative_to(top.parent))
-                data = _PREAMBLE * (inner == "libdsec/__init__.py") + path.read_bytes()
+                data = path.read_bytes()
+                if inner == "libdsec/__init__.py":
+                    data = _PREAMBLE + data
                 entry = tarfile.TarInfo(inner if name == "libdsec" else f"dependencies/{inner}")
-                entry.size, entry.mtime = len(data), int(path.stat().st_mtime)
+                entry.size = len(data)
+                entry.mtime = int(path.stat().st_mtime)
                 archive.addfile(entry, io.BytesIO(data))
     return output.getvalue()
 
 
 class SdkLayer:
+    """The layer that is added to each rollout's worker. It is built when it is first needed."""
+
     def __init__(self) -> None:
         self._name: str | None = None
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
 
     async def name(self, catalog: Catalog, importer: Importer) -> str:
-        """It is put in the store if it is not there."""
-        async with self._turn:
+        """Return the layer's name, after importing it if the store lacks it."""
+        async with self._lock:
             if self._name and await catalog.find(self._name):
                 return self._name
-            pieces = [b"", await trio.to_thread.run_sync(_archive)]
-            name = f"dsec-worker-sdk:{hashlib.sha256(pieces[1]).hexdigest()[:12]}"
+            archive = await run_blocking(_archive)
+            name = f"dsec-worker-sdk:{hashlib.sha256(archive).hexdigest()[:12]}"
+            pieces = iter([archive])
 
             async def read() -> bytes:
-                return pieces.pop() if pieces else b""
+                return next(pieces, b"")
 
             if not await catalog.find(name):
-                placement = Placement(FOLDER, None, None)
                 await importer.receive(
-                    name, ROOT, "dsecd", None, None, placement, read, lambda _: None
+                    name,
+                    project=ROOT,
+                    source="dsecd",
+                    config=None,
+                    sizes=None,
+                    placement=Placement(at=FOLDER, owner=None, mtime=None),
+                    read=read,
+                    report=lambda _: None,
                 )
             self._name = name
             return name

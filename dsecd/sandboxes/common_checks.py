@@ -1,4 +1,4 @@
-"""Checks of the arguments that creates have in common with commands and function calls."""
+"""Checks the arguments that creates have in common with commands and function calls."""
 
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.stacks import MAX_LAYERS
@@ -12,6 +12,7 @@ _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def environment(name: str, value: object) -> dict[str, str]:
+    """Check a map of environment variables, which is the argument `name`."""
     variables = checks.text_map(name, value, 4096, MAX_WORD_BYTES)
     for key, item in variables.items():
         if not key or "=" in key:
@@ -21,11 +22,13 @@ def environment(name: str, value: object) -> dict[str, str]:
 
 
 def variables_of(image: Image, hostname: str) -> dict[str, str]:
+    """Return the variables that an image sets, on top of the defaults for PATH and HOSTNAME."""
     own = (entry.split("=", 1) for entry in image.config.get("Env") or () if "=" in entry)
     return {"PATH": _DEFAULT_PATH, "HOSTNAME": hostname} | dict(own)
 
 
 def layer_names(value: object) -> list[str]:
+    """Check a list of layers, and return their canonical names."""
     names = [] if value is None else checks.items("layers", value, MAX_LAYERS - 1)
     return [canonical_name(checks.text("a layer's name", name)) for name in names]
 

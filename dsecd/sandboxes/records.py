@@ -1,4 +1,4 @@
-"""The record of each sandbox. It is written before the sandbox is made, and outlives it."""
+"""Stores each sandbox's record, which is written before the sandbox is made and outlives it."""
 
 import contextlib
 import json
@@ -7,8 +7,9 @@ import os
 import sqlite3
 from pathlib import Path
 
+from dsec.dsecd.common.versions import check_version
 from dsec.dsecd.sandboxes.sandbox import Setup
-from libdsec.errors import AlreadyExists, Unavailable, Unsupported
+from libdsec.errors import AlreadyExists, Unavailable
 from libdsec.results import SandboxInfo, from_wire
 
 FORMAT = 1
@@ -49,11 +50,11 @@ def _open(path: Path) -> sqlite3.Connection:
             "PRAGMA secure_delete = ON;"
         )
         (version,) = database.execute("PRAGMA user_version").fetchone()
+        check_version(path, found=version, supported=FORMAT)
         if version == 0:
             database.executescript(_SCHEMA)
-        elif version != FORMAT:
-            raise Unsupported(f"{path} was written by a newer release; upgrade DSec")
-        if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
+        if verdict != "ok":
             raise sqlite3.DatabaseError(verdict)
         _running(database)  # to find out now whether they can be read
         return database
@@ -63,21 +64,29 @@ def _open(path: Path) -> sqlite3.Connection:
 
 
 def _encoded(info: SandboxInfo) -> str:
-    """Whether it is paused is aether's to say, and its ending has columns of its own."""
+    """Encode a sandbox's info for the database, always as running.
+
+    Only aether knows whether it is paused, and its ending has columns of its own.
+    """
     return json.dumps(vars(info) | {"state": "running"}, default=vars)
 
 
-def _info(row: tuple[str, float, str, str, str | None]) -> SandboxInfo:
+def _ended_info(row: tuple[str, float, str, str, str | None]) -> SandboxInfo:
     ending = dict(zip(("ended_at", "reason", "fault", "detail"), row[1:], strict=True))
     return from_wire(SandboxInfo, json.loads(row[0]) | ending | {"state": "ended"})
 
 
 class Records:
+    """The SQLite database of the node's sandboxes, running and ended.
+
+    A new daemon adopts the running ones from it. A damaged file is set aside.
+    """
+
     def __init__(self, path: Path) -> None:
         self._next_pruning = 0
         self._failing = False
         self._spare = path.with_suffix(".spare")
-        self._unwritten: dict[str, SandboxInfo] = {}
+        self._unwritten_endings: dict[str, SandboxInfo] = {}
         self._unwritten_updates: dict[str, tuple[SandboxInfo, Setup]] = {}
         try:
             self._database = _open(path)
@@ -93,7 +102,7 @@ class Records:
         return _running(self._database)
 
     def _claim_spare(self) -> None:
-        """Space that is given up when the disk is full, so that endings can still be written."""
+        """Set aside space to give up when the disk is full, so that endings can be written."""
         with contextlib.suppress(OSError), self._spare.open("ab") as spare:
             os.posix_fallocate(spare.fileno(), 0, _SPARE_BYTES)
 
@@ -103,6 +112,7 @@ class Records:
         self._spare.unlink(missing_ok=True)
 
     def add(self, info: SandboxInfo, setup: Setup) -> None:
+        """Record a new sandbox, and now and then drop the oldest records of ended ones."""
         values = (info.id, _encoded(info), json.dumps(vars(setup)))
         try:
             row = self._database.execute(
@@ -120,59 +130,68 @@ class Records:
             )
 
     def update(self, info: SandboxInfo, setup: Setup) -> None:
+        """Rewrite a sandbox's record, or raise Unavailable."""
         if not self._write(info, setup):
             raise Unavailable("the node cannot write its records")
 
     def update_soon(self, info: SandboxInfo, setup: Setup) -> None:
-        """As `update`, but on a full disk it is held in memory, until `catch_up` can write it."""
+        """Rewrite a record. On a full disk it is held in memory until `catch_up` can write it."""
         if not self._write(info, setup):
             self._unwritten_updates[info.id] = (info, setup)
 
     def _write(self, info: SandboxInfo, setup: Setup) -> bool:
         self._unwritten_updates.pop(info.id, None)
         stored_setup = None if info.state == "ended" else json.dumps(vars(setup))
-        fields = (_encoded(info), stored_setup, info.id)
-        return self._change("UPDATE sandboxes SET info = ?, setup = ? WHERE id = ?", *fields)
+        statement = "UPDATE sandboxes SET info = ?, setup = ? WHERE id = ?"
+        return self._change(statement, _encoded(info), stored_setup, info.id)
 
     def forget(self, sandbox_id: str) -> None:
-        self._unwritten.pop(sandbox_id, None)
+        self._unwritten_endings.pop(sandbox_id, None)
         self._unwritten_updates.pop(sandbox_id, None)
         self._change("DELETE FROM sandboxes WHERE id = ?", sandbox_id)
 
     def end(self, info: SandboxInfo) -> None:
-        """On a full disk it is held in memory, until `catch_up` can write it."""
-        self._unwritten[info.id] = info
+        """Record an ending. On a full disk it is held in memory until `catch_up` can write it."""
+        self._unwritten_endings[info.id] = info
         self.catch_up()
 
     def catch_up(self) -> None:
+        """Try to write the updates and the endings that are held in memory."""
         for info, setup in [*self._unwritten_updates.values()]:
             self.update_soon(info, setup)
-        for info in [*self._unwritten.values()]:
+        for info in [*self._unwritten_endings.values()]:
             # A new rowid makes it the newest, so that a long-lived one is not the next forgotten.
             if not self._change(
                 "UPDATE sandboxes SET ended_at = ?, reason = ?, fault = ?, detail = ?, "
                 "info = coalesce(?, info), setup = NULL, "
                 "rowid = (SELECT max(rowid) + 1 FROM sandboxes) WHERE id = ?",
-                *(info.ended_at, info.reason, info.fault, info.detail),
+                info.ended_at,
+                info.reason,
+                info.fault,
+                info.detail,
                 _encoded(info) if info.platform_faults else None,
                 info.id,
             ):
                 return
-            del self._unwritten[info.id]
+            del self._unwritten_endings[info.id]
 
     def erase_old_versions(self) -> None:
         """Empty the write-ahead log, which still has the secrets of sandboxes that have ended."""
         self._change("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def ended(self, least: str, below: str, most: int) -> list[SandboxInfo]:
-        """Those whose ids are in this range, in the order of their ids."""
+        """Return up to `most` ended sandboxes with `least <= id < below`, in order of id."""
         query = f"{_SELECT} AND id >= ? AND id < ? ORDER BY id LIMIT ?"
-        infos = [*map(_info, self._database.execute(query, (least, below, most)))]
-        infos += (info for info in self._unwritten.values() if least <= info.id < below)
+        infos = [*map(_ended_info, self._database.execute(query, (least, below, most)))]
+        infos += (info for info in self._unwritten_endings.values() if least <= info.id < below)
         return sorted(infos, key=lambda info: info.id)[:most]
 
     def _change(self, statement: str, *values: object) -> bool:
-        """For changes whose failure must not keep a sandbox from ending."""
+        """Run a statement, and return whether it succeeded.
+
+        This never raises for the database's errors, since those must not keep a sandbox from
+        ending.
+        """
         try:
             self._database.execute(statement, values)
         except sqlite3.Error as error:

@@ -1,6 +1,11 @@
-"""What makes two requests the same operation."""
+"""Computes fingerprints: digests that are equal when two requests ask for the same operation.
+
+Fingerprints are stored in logs and name the files of keys, so the way they are computed is fixed.
+"""
 
 import hashlib
+import stat
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import msgpack
@@ -8,11 +13,13 @@ import msgpack
 from libdsec import _entries
 from libdsec.errors import InvalidArgument
 
-_WAITS = ("read", "wait", "http", "fork")  # the SDK shortens their timeouts when it asks again
+_WAITS = ("read", "wait", "http", "fork")
+"""The SDK shortens the timeouts of these operations when it asks again, so those do not count."""
 _MAX_DEPTH = 8
 
 
 def _canonical(value: Any, depth: int = 0) -> Any:
+    """Return a value with its maps sorted, their None entries dropped, and whole floats as ints."""
     if depth > _MAX_DEPTH:
         raise InvalidArgument(f"an argument is nested over {_MAX_DEPTH} deep")
     if isinstance(value, dict):
@@ -29,32 +36,46 @@ def _by_name(item: tuple[object, object]) -> str:
 
 
 def of_value(value: object) -> bytes:
+    """Return the fingerprint of any value that msgpack can pack."""
     return hashlib.blake2b(msgpack.packb(_canonical(value)), digest_size=16).digest()
 
 
 def _of_tree(file: BinaryIO) -> bytes:
-    """Neither times nor order count, since a restarted trainer may have made its files anew."""
+    """Return the fingerprint of an uploaded tree, in the format of `libdsec._entries`.
+
+    Neither times nor order count, since a restarted trainer may have made its files anew.
+    """
     digests: list[bytes] = []
-    folders: list[bytes] = []
+    open_folders: list[bytes] = []  # the digests of their paths, outermost first
     while len(raw := file.read(_entries.HEADER.size)) == _entries.HEADER.size:
         header = _entries.Header._make(_entries.HEADER.unpack(raw))
-        if not header.mode:
-            del folders[-1:]
+        if not header.mode:  # the end of a folder
+            del open_folders[-1:]
             continue
-        place = of_value([folders[-1:], file.read(header.name_size)])
-        digest = hashlib.sha256(of_value([place, header.mode, file.read(header.target_size)]))
-        if header.mode >> 12 == 0o04:
-            folders.append(place)
-        while header.mode >> 12 == 0o10 and (left := int.from_bytes(file.read(4), "little")):
-            while left and (data := file.read(min(left, 1 << 20))):
+        name = file.read(header.name_size)
+        link_target = file.read(header.target_size)
+        path_digest = of_value([open_folders[-1:], name])
+        digest = hashlib.sha256(of_value([path_digest, header.mode, link_target]))
+        file_type = header.mode & ~0o7777
+        if file_type == stat.S_IFDIR:
+            open_folders.append(path_digest)
+        elif file_type == stat.S_IFREG:
+            for data in _content(file):
                 digest.update(data)
-                left -= len(data)
         digests.append(digest.digest())
     return hashlib.sha256(b"".join(sorted(digests))).digest()
 
 
+def _content(file: BinaryIO) -> Iterator[bytes]:
+    """Yield one file's content from a tree. It comes in counted pieces, up to an empty one."""
+    while left := int.from_bytes(file.read(_entries.PIECE.size), "little"):
+        while left and (data := file.read(min(left, 1 << 20))):
+            yield data
+            left -= len(data)
+
+
 def of_input(operation: str, path: str) -> bytes:
-    """It blocks."""
+    """Return the fingerprint of a request's streamed input, stored at `path`. This blocks."""
     with open(path, "rb") as file:
         if operation == "upload":
             return _of_tree(file)
@@ -62,5 +83,8 @@ def of_input(operation: str, path: str) -> bytes:
 
 
 def of_request(operation: str, arguments: dict[str, Any], of_more_input: bytes | None) -> bytes:
-    waits = {"timeout": None} if operation in _WAITS else {}
-    return of_value([operation, arguments | waits | {"progress": None}, of_more_input])
+    """Return a request's fingerprint. `of_more_input` is that of its streamed input, if any."""
+    ignored = {"progress": None}
+    if operation in _WAITS:
+        ignored["timeout"] = None
+    return of_value([operation, arguments | ignored, of_more_input])

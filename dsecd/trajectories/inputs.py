@@ -1,4 +1,4 @@
-"""A request's streamed input, taken whole before the work begins, so that the client may go."""
+"""Stores a request's streamed input on disk before the work begins, so that the client may go."""
 
 import contextlib
 import os
@@ -11,13 +11,15 @@ from libdsec.errors import InvalidArgument, NoCapacity, Unavailable
 
 
 class Inputs:
-    def __init__(self, folder: Path, disk_room: Callable[[], float]) -> None:
+    """A folder with one file for each request whose input is still needed."""
+
+    def __init__(self, folder: Path, spare_bytes: Callable[[], float]) -> None:
         self.folder = folder
         self.in_use: set[str] = set()
-        self._disk_room = disk_room
+        self._spare_bytes = spare_bytes
 
     def hold(self, request_id: bytes) -> str:
-        """Gives its path."""
+        """Keep a request's input from being swept away, and return its path."""
         self.in_use.add(request_id.hex())
         return f"{self.folder}/{request_id.hex()}"
 
@@ -27,19 +29,24 @@ class Inputs:
             os.unlink(f"{self.folder}/{request_id.hex()}")
 
     async def take(self, call: Call, first: bytes, most: int = 1 << 62) -> str:
-        """Follow it with `drop`, also if it raises."""
+        """Store `first` and the rest of a call's input, up to `most` bytes, and return the path.
+
+        Call `drop` afterwards, also if this raises.
+        """
         path = self.hold(call.request_id)
         try:
             with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
                 if os.fstat(file.fileno()).st_size < call.resumed[wire.INPUT]:
                     raise Unavailable("the node restarted, and has lost the start of the input")
                 file.write(first)
-                file.seek(file.truncate(len(first) + call.resumed[wire.INPUT]))
+                already_stored = len(first) + call.resumed[wire.INPUT]
+                file.truncate(already_stored)
+                file.seek(already_stored)
                 while pieces := await call.read():
-                    if self._disk_room() < 0:
+                    if self._spare_bytes() < 0:
                         raise NoCapacity("the node's disk has no room for the input")
                     file.writelines(pieces)
-                    file.flush()  # the next read has the client forget them
+                    file.flush()  # the next read lets the client forget these pieces
                     if file.tell() > most:
                         raise InvalidArgument(f"it is over {most >> 20} MiB")
         except OSError as error:

@@ -1,14 +1,14 @@
-"""Which sandbox or rollout each key of a job stands for."""
+"""Records which sandbox or rollout each key of a job stands for, in one small file for each key."""
 
 import contextlib
 import json
-import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import trio
 
+from dsec.dsecd.common.files import replace_file
 from dsec.dsecd.trajectories import fingerprints
 from libdsec.errors import AlreadyExists, SandboxLost, Unavailable
 from libdsec.projects import ROOT
@@ -17,26 +17,35 @@ FORMAT = 1
 
 
 class Holder(NamedTuple):
+    """The sandbox or rollout that has a key, with the request that created it."""
+
     id: str
     request: str
     fields: dict[str, str]
-    """A digest of each argument that it was made with."""
+    """The fingerprint of each argument of that request, by name."""
     is_made: bool = True
+    """This is False until the create has succeeded."""
 
     @classmethod
     def of(cls, id: str, request_id: bytes, arguments: dict[str, Any]) -> "Holder":
+        """Describe what a request would create."""
         fields = {name: fingerprints.of_value(value).hex() for name, value in arguments.items()}
         return cls(id, request_id.hex(), fields)
 
 
 class Key(NamedTuple):
+    """A name that a trainer gives to a sandbox or rollout, to find it again after a restart.
+
+    `text` is unique within its `kind` ("sandbox" or "rollout"), its job and its project.
+    """
+
     kind: str
     job: str | None
     text: str
     project: str = ROOT
 
     def check(self, holder: Holder, asker: Holder, replay: bool) -> None:
-        """Raises unless the request may have what holds the key."""
+        """Raise AlreadyExists unless the request `asker` may be given the key's present holder."""
         taken = f"the {self.kind} {holder.id[:12]} has the key {self.text!r}"
         if not replay and asker.request != holder.request:
             raise AlreadyExists(f"{taken}; pass replay=True to go on with it")
@@ -47,25 +56,32 @@ class Key(NamedTuple):
 
 
 class Keys:
+    """The folder of keys, with a lock for each key."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._busy: dict[Key, trio.Event] = {}
+        self._locked: dict[Key, trio.Event] = {}
 
     def _path(self, key: Key) -> Path:
-        return self.folder / fingerprints.of_value([*key][: 3 + (key.project != ROOT)]).hex()
+        parts = [key.kind, key.job, key.text]
+        if key.project != ROOT:  # the names of the root project's stored files leave it out
+            parts.append(key.project)
+        return self.folder / fingerprints.of_value(parts).hex()
 
     @contextlib.asynccontextmanager
     async def turn(self, key: Key) -> AsyncIterator[Holder | None]:
-        while key in self._busy:
-            await self._busy[key].wait()
-        self._busy[key] = trio.Event()
+        """Lock a key for the length of the block, and yield its holder, or None if it is free."""
+        while key in self._locked:
+            await self._locked[key].wait()
+        self._locked[key] = trio.Event()
         try:
             yield self.read(self._path(key))
         finally:
-            self._busy.pop(key).set()
+            self._locked.pop(key).set()
 
     @staticmethod
     def read(path: Path) -> Holder | None:
+        """Load a key's file, or return None if there is none."""
         try:
             record = json.loads(path.read_text())
         except FileNotFoundError:
@@ -74,16 +90,20 @@ class Keys:
             raise SandboxLost("the record of this key was lost with the node's host") from None
         except OSError as error:
             raise Unavailable(f"the node cannot read its record of a key: {error}") from None
-        return Holder(*(record[name] for name in Holder._fields if name in record))
+        return Holder(
+            id=record["id"],
+            request=record["request"],
+            fields=record["fields"],
+            is_made=record["is_made"],
+        )
 
     def drop(self, key: Key) -> None:
         with contextlib.suppress(OSError):
             self._path(key).unlink()
 
     def put(self, key: Key, holder: Holder) -> None:
-        draft = self._path(key).with_suffix(".draft")
+        record = json.dumps({"format": FORMAT, **holder._asdict()})
         try:
-            draft.write_text(json.dumps({"format": FORMAT, **holder._asdict()}))
-            os.rename(draft, self._path(key))
+            replace_file(self._path(key), record, durable=False)
         except OSError as error:
             raise Unavailable(f"the node cannot record the key: {error.strerror}") from None

@@ -1,4 +1,7 @@
-"""The records of a trajectory's file. A step's have the id of its request."""
+"""Defines the records of a trajectory's file.
+
+A step is one `Begin`, any number of `Data`, and one `End`. Each carries the id of its request.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,19 +12,31 @@ FORMAT = 2
 HEAD, BEGIN, DATA, END, CLAIM, ENDED, EVENT = range(1, 8)
 
 CLIPPED, QUOTA, NODE = "clipped", "quota", "node"
-"""Why content is missing: its sandbox has no key; its quota; the node's disk, or a restart."""
+"""The reasons why a step's content can be missing.
+
+CLIPPED: the sandbox has no key, so only the start is kept. QUOTA: the log has reached its quota.
+NODE: the node's disk was short, or the daemon restarted.
+"""
 
 
 class Begin(NamedTuple):
+    """The start of a step. `arguments` is None if they did not fit in the log."""
+
     time: float
     operation: str
     arguments: dict[str, Any] | None
     run: bytes | None
-    """Of the script that asked for it, if one did."""
+    """The id of the run that asked for the step, if the step can be replayed."""
     fingerprint: bytes | None
 
 
 class Data(NamedTuple):
+    """A piece of a step's input or output.
+
+    `offset` and `end` count the stream's own bytes. `content` may differ in length, since its
+    secrets are hidden.
+    """
+
     stream: int
     offset: int
     end: int
@@ -29,22 +44,28 @@ class Data(NamedTuple):
 
 
 class End(NamedTuple):
+    """The end of a step."""
+
     time: float
     outcome: tuple[Any, dict[str, Any] | None] | None
-    """The reply and the error."""
+    """The reply and the error, or None if they were not kept."""
     sizes: list[int]
+    """The full length of each stream, whatever the log holds of it."""
     lost: str | None
+    """Why some content is missing, if any is."""
     has_all_input: bool = True
 
 
 class Claim(NamedTuple):
-    """A later run has been given a step's result, for the request that the record names."""
+    """Says that a later run was given a step's result, for the request whose id the record has."""
 
     run: bytes
     step: bytes
 
 
 class Ended(NamedTuple):
+    """The end of the sandbox."""
+
     time: float
     reason: str
     fault: Fault

@@ -1,4 +1,4 @@
-"""The steps in a log, and how far each run of the trainer's script has come through them."""
+"""Indexes the steps in a log, and tracks how far each run of the trainer has replayed them."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -8,15 +8,18 @@ from typing import Any
 
 from dsec.dsecd.core.record_file import Record, RecordFile
 from dsec.dsecd.trajectories import records
+from libdsec import wire
 from libdsec.errors import Unavailable
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
+    """Where one step's records are. The fields that end in `_at` are offsets in the log's file."""
+
     number: int
     request_id: bytes
     fingerprint: bytes | None
-    """None unless a script asked for it."""
+    """This is None unless the step can be replayed."""
     begin_at: int
     end_at: int | None = None
     outputs_at: list[int] = field(default_factory=list)
@@ -26,34 +29,45 @@ class Entry:
 
 @dataclass
 class _Run:
+    """One run's progress. It has claimed the steps that it began, and those replayed to it."""
+
     claimed: set[Entry] = field(default_factory=set)
     occurrences: Counter[bytes] = field(default_factory=Counter)
+    """How many steps it has claimed with each fingerprint."""
     passed: int = 0
-    """It has claimed this many of the script's first steps."""
+    """It has claimed this many steps from the start of the log, without a gap."""
 
 
 class Script:
+    """Maps each recorded call to its step, so that a replay or a repeated request can find it.
+
+    It is built from the log's file, and can be dropped and built again at any time.
+    """
+
     def __init__(self, file: RecordFile) -> None:
         self.by_request: dict[bytes, Entry] = {}
         self.steps: list[Entry] = []
-        """Those that a script asked for."""
+        """The steps that can be replayed, in the order in which they began."""
         self.ended_at: int | None = None
+        """The offset of the record of the sandbox's end, once there is one."""
         self._file = file
         self._read_to = 0
         self._numbers = itertools.count()
-        self._by_content = defaultdict[bytes, list[Entry]](list)
+        self._by_fingerprint = defaultdict[bytes, list[Entry]](list)
         self._runs = defaultdict[bytes, _Run](_Run)
 
     def catch_up(self) -> None:
-        if self._read_to < (size := self._file.size):
+        """Index the records that have been appended since the last call."""
+        size = self._file.size
+        if self._read_to < size:
             with self._file.reader() as read:
                 for record in self._file.scan(self._read_to):
-                    self._take(record, read)
+                    self._add(record, read)
                     self._read_to = record.end
         if self._read_to < size:
             raise Unavailable(f"the sandbox's log is damaged at byte {self._read_to}")
 
-    def _take(self, record: Record, read: Callable[[int], Any]) -> None:
+    def _add(self, record: Record, read: Callable[[int], Any]) -> None:
         entry = self.by_request.get(record.id)
         if record.kind == records.BEGIN:
             begin = records.Begin(*read(record.at))
@@ -61,7 +75,7 @@ class Script:
             self.by_request[record.id] = entry
             if begin.run and begin.fingerprint:
                 self.steps.append(entry)
-                self._by_content[begin.fingerprint].append(entry)
+                self._by_fingerprint[begin.fingerprint].append(entry)
                 self._claim(begin.run, entry)
         elif record.kind == records.CLAIM:
             claim = records.Claim(*read(record.at))
@@ -70,7 +84,8 @@ class Script:
         elif record.kind == records.DATA and entry:
             data = records.Data(*read(record.at))
             entry.sizes[data.stream] = data.end
-            entry.outputs_at += [record.at] * bool(data.stream)
+            if data.stream != wire.INPUT:
+                entry.outputs_at.append(record.at)
         elif record.kind == records.END and entry:
             entry.end_at = record.at
         elif record.kind == records.ENDED:
@@ -85,17 +100,21 @@ class Script:
             run.passed += 1
 
     def match(self, run_id: bytes, fingerprint: bytes) -> tuple[Entry | None, Entry | None]:
-        """The step that the run asks for, unless it is new; and one that it has to ask for first.
+        """Return the step that a run asks for, and a step that it has to ask for first.
 
-        That is any step that had ended before this one began. A new one comes after them all.
+        The first is None if the request is new. The second is the earliest step that the run has
+        not claimed and that had ended before the wanted one began, or None if there is none. A new
+        request comes after all steps.
         """
         run = self._runs[run_id]
-        alike, seen = self._by_content.get(fingerprint, ()), run.occurrences[fingerprint]
+        alike = self._by_fingerprint.get(fingerprint, ())
+        seen = run.occurrences[fingerprint]
         wanted = alike[seen] if seen < len(alike) else None
         for number in range(run.passed, len(self.steps)):
-            if (entry := self.steps[number]) is wanted:
+            entry = self.steps[number]
+            if entry is wanted:
                 break
-            is_earlier = not wanted or (entry.end_at or wanted.begin_at) < wanted.begin_at
+            is_earlier = wanted is None or (entry.end_at and entry.end_at < wanted.begin_at)
             if is_earlier and entry not in run.claimed:
                 return wanted, entry
         return wanted, None

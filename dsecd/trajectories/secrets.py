@@ -1,8 +1,10 @@
-"""Keeps values out of a log. Their places are marked, so whoever has them can put them back.
+"""Keeps secrets out of a log. A mark stands in for each, so whoever has them can put them back.
 
 A value is a secret because the caller has listed it, or because it was found in a request by
 `libdsec.credentials`. The mark of a listed one is its number in the list. The mark of a found one
 is a label, which readers see, and a digest, by which the value is known again.
+
+A text with secrets in it is stored as a msgpack extension, which holds its plain pieces and marks.
 """
 
 import hashlib
@@ -18,19 +20,26 @@ from libdsec import checks
 from libdsec.credentials import Credential
 from libdsec.errors import InvalidArgument, TrajectoryIncomplete
 
-MIN_BYTES, MAX_BYTES, MAX_COUNT = 4, 16 << 10, 64
+MIN_BYTES = 4
+MAX_BYTES = 16 << 10
+MAX_COUNT = 64
+"""Those three limit the secrets that a caller lists."""
 MAX_AT_CREATE = 1024
+"""How many values found in a create's arguments are kept."""
 MAX_LATER = {"variable": 128, "text": 32}
 """How many values found after the create are kept. Each is one more search through all output."""
 MAX_LATER_BYTES = 256 << 10
 
 _BYTES, _TEXT = 1, 2
-_LEAST_DISTINCT_LENGTH, _LEAST_LENGTH_WITHOUT_DIGIT = 6, 24
+"""The msgpack extension types, which say whether the original was bytes or a string."""
+_LEAST_DISTINCT_LENGTH = 6
+_LEAST_LENGTH_WITHOUT_DIGIT = 24
 _COMMON_VALUES = frozenset(
     ("changeme", "default", "example", "mariadb", "mongodb", "password", "placeholder", "postgres")
 ) | {"postgresql", "rabbitmq", "secret", "testing", "unused", "123456"}
 
 Source = Literal["create", "variable", "text"]
+"""Where a credential was found: in the create, in a later variable, or in a command's text."""
 Piece = bytes | int | Sequence[Any]
 """Plain data, or the mark of a secret."""
 
@@ -45,7 +54,7 @@ class Found(NamedTuple):
 
 
 def checked(given: object) -> list[str]:
-    """No error shows a value."""
+    """Check the list of secrets that a caller gives. No error shows a value."""
     if not isinstance(given, list) or len(given) > MAX_COUNT:
         raise InvalidArgument(f"secrets must be a list of at most {MAX_COUNT} texts")
     for value in given:
@@ -56,7 +65,7 @@ def checked(given: object) -> list[str]:
 
 
 def checked_found(given: object) -> list[str]:
-    """Check the credentials that a run of a script has given so far. No error shows a value."""
+    """Check the credentials that a run of the trainer has given so far. No error shows a value."""
     if not isinstance(given, list) or not all(isinstance(each, str) for each in given):
         raise InvalidArgument("a run's credentials must be a list of texts")
     return given
@@ -73,7 +82,7 @@ def _shown(piece: Piece) -> bytes:
 
 
 def show(kind: int, data: bytes) -> bytes | str:
-    """As `Secrets.restore`, for a reader."""
+    """Decode a text with marks for a reader, with `[secret NAME]` in place of each."""
     return _join(kind, [*map(_shown, msgpack.unpackb(data))])
 
 
@@ -82,7 +91,7 @@ def _digest(value: bytes) -> bytes:
 
 
 def _is_distinct(found: Found) -> bool:
-    """Tell whether a value can be hidden wherever it occurs, without garbling other text.
+    """Return whether a value can be hidden wherever it occurs, without garbling other text.
 
     An agent can make a secret of any word by writing it in a command, so more is asked of those.
     """
@@ -95,7 +104,7 @@ def _is_distinct(found: Found) -> bool:
 
 
 def _surroundings(found: Found) -> list[tuple[str, str]]:
-    """Give the texts between which a value is hidden."""
+    """Return the pairs of texts between which a value is hidden. Empty texts mean everywhere."""
     if _is_distinct(found):
         return [("", "")]
     assignments = [(f"{found.name}={quote}", "") for quote in ("", "'", '"')]
@@ -110,10 +119,11 @@ class Secrets:
     def __init__(self, listed: Sequence[str] = (), found: Iterable[Sequence[Any]] = ()) -> None:
         self._listed = listed
         self.found = [Found(*each) for each in found]
-        """Oldest first."""
+        """The credentials that were found in requests, oldest first."""
         self._index()
 
     def _index(self) -> None:
+        """Build the table from each text that must be hidden to the pieces that replace it."""
         self._replacements: dict[bytes, list[Piece]] = {}
         for each in self.found:
             mark = (each.label, _digest(each.value.encode()))
@@ -124,17 +134,21 @@ class Secrets:
             self._replacements[value.encode()] = [number]
 
     def learn(self, given: Iterable[Credential], *, at_create: bool = False) -> bool:
-        """Add credentials, and tell whether any was new. Past the limits, the oldest ones go."""
-        if not (given := [*given]):
+        """Add credentials, and return whether any was new. Past the limits, the oldest go."""
+        credentials = list(given)
+        if not credentials:
             return False
         known = {(each.value, each.source == "text") for each in self.found}
         labels = {each.label for each in self.found}
-        count = len(self.found)
+        count_before = len(self.found)
         new_counts = Counter[str]()
-        for name, value, is_from_text in given:
-            if {(value, False), (value, is_from_text)} & known or value in self._listed:
+        for name, value, is_from_text in credentials:
+            # A value known only from a command's text is added again when a variable has it.
+            if (value, False) in known or (value, is_from_text) in known or value in self._listed:
                 continue
-            source: Source = "create" if at_create else "text" if is_from_text else "variable"
+            source: Source = "text" if is_from_text else "variable"
+            if at_create:
+                source = "create"
             new_counts[source] += 1
             if new_counts[source] > MAX_LATER.get(source, MAX_AT_CREATE):
                 continue
@@ -143,36 +157,45 @@ class Secrets:
             self.found.append(Found(label, name, value, source))
             known.add((value, source == "text"))
             labels.add(label)
-        if len(self.found) == count:
+        if len(self.found) == count_before:
             return False
-        for limited, most in MAX_LATER.items():
-            later = [each for each in self.found if each.source == limited]
-            size = sum(len(each.value) for each in later)
-            while len(later) > most or size > MAX_LATER_BYTES:
-                self.found.remove(oldest := later.pop(0))
-                size -= len(oldest.value)
+        self._drop_oldest()
         self._index()
         return True
 
+    def _drop_oldest(self) -> None:
+        """Bring the credentials that were found after the create within their limits."""
+        for source, most in MAX_LATER.items():
+            later = [each for each in self.found if each.source == source]
+            size = sum(len(each.value) for each in later)
+            while len(later) > most or size > MAX_LATER_BYTES:
+                oldest = later.pop(0)
+                self.found.remove(oldest)
+                size -= len(oldest.value)
+
     def given_by_caller(self) -> "Secrets":
-        """Give those that an agent cannot have chosen."""
+        """Return only the secrets that an agent cannot have chosen."""
         return Secrets(self._listed, (each for each in self.found if each.source != "text"))
 
     def _hide_variable(self, name: object, value: Any) -> Any:
-        """A variable's whole value is hidden even if it is too common to be hidden elsewhere."""
-        for each in self.found if isinstance(value, str | bytes) and len(value) < 64 else ():
-            data = each.value.encode()
-            if name in (each.name, each.name.encode()) and value in (each.value, data):
-                return _marked(value, [(each.label, _digest(data))])
+        """Hide a map's value. A variable's is hidden even if it is too common to hide elsewhere."""
+        if isinstance(value, str | bytes) and len(value) < 64:
+            for each in self.found:
+                data = each.value.encode()
+                if name in (each.name, each.name.encode()) and value in (each.value, data):
+                    return _marked(value, [(each.label, _digest(data))])
         return self.hide(value)
 
     def _hide_key(self, key: Any) -> Any:
-        """Most keys are a reply's own fields, which a value from a request must not displace."""
+        """Hide a map's key, but only if it is bytes or has a listed secret in it.
+
+        Most keys are a reply's own fields, which a value from a request must not displace.
+        """
         is_listed = isinstance(key, str) and any(each in key for each in self._listed)
         return self.hide(key) if is_listed or isinstance(key, bytes) else key
 
     def hide(self, value: Any) -> Any:
-        """Give a copy of a value with marks in the place of secrets, to be packed by msgpack."""
+        """Return a copy of a value with marks in place of secrets, to be packed by msgpack."""
         if not self._replacements:
             return value
         if isinstance(value, dict):
@@ -193,12 +216,17 @@ class Secrets:
         return _marked(value, pieces)
 
     def _pattern_for(self, data: bytes) -> re.Pattern[bytes] | None:
-        """Give a pattern for those that occur in the data, since plain searches are far quicker."""
+        """Return a pattern for the secrets that occur in the data, longest first, if any do.
+
+        Plain searches find them first, since those are far quicker than a pattern for all.
+        """
         present = sorted((each for each in self._replacements if each in data), key=len)
-        return re.compile(b"(%s)" % b"|".join(map(re.escape, present[::-1]))) if present else None
+        if not present:
+            return None
+        return re.compile(b"(%s)" % b"|".join(map(re.escape, reversed(present))))
 
     def shown(self, value: Any) -> Any:
-        """As a reader of the log would see it."""
+        """Return a value as a reader of the log would see it."""
         if not self._replacements:
             return value
         return msgpack.unpackb(msgpack.packb(self.hide(value)), ext_hook=show)
@@ -208,7 +236,7 @@ class Secrets:
         return hidden if isinstance(hidden, str) else str(show(*hidden))
 
     def restore(self, kind: int, data: bytes) -> bytes | str:
-        """Takes what `hide` has put in a value's place."""
+        """Decode a text with marks, and put the secrets back. This is an `ext_hook` for msgpack."""
         return restore(self._listed, [each.value for each in self.found], kind, data)
 
     def restored(self, value: Any) -> Any:
@@ -216,18 +244,19 @@ class Secrets:
         return msgpack.unpackb(msgpack.packb(value), ext_hook=self.restore)
 
     def safe_length(self, data: bytes | memoryview) -> int:
-        """How much of a stream's data can be hidden now. The rest may be the start of a secret."""
+        """Return how much of a stream's data can be hidden now. The rest may start a secret."""
         safe = len(data)
         for secret in self._replacements:
             tail = bytes(data[-(len(secret) - 1) :])
             at = tail.find(secret[:1])
             while at >= 0 and not secret.startswith(tail[at:]):
                 at = tail.find(secret[:1], at + 1)
-            safe = min(safe, len(data) - len(tail) + at) if at >= 0 else safe
-        pattern = self._pattern_for(bytes(data)) if safe < len(data) else None
-        for found in pattern.finditer(data) if pattern else ():
-            if found.start() < safe < found.end():
-                return found.start()
+            if at >= 0:
+                safe = min(safe, len(data) - len(tail) + at)
+        if safe < len(data) and (pattern := self._pattern_for(bytes(data))):
+            for found in pattern.finditer(data):
+                if found.start() < safe < found.end():  # never cut through a whole secret
+                    return found.start()
         return safe
 
 
@@ -236,7 +265,7 @@ def _marked(original: object, pieces: Sequence[Piece]) -> msgpack.ExtType:
 
 
 def restore(listed: Sequence[str], found: Iterable[str], kind: int, data: bytes) -> bytes | str:
-    """Put the values back in what `Secrets.hide` has put in a text's place."""
+    """Decode a text that `Secrets.hide` has marked, with these values put back."""
     by_digest = {_digest(value): value for value in map(str.encode, found)}
     pieces = []
     for piece in msgpack.unpackb(data):

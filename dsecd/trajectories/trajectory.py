@@ -1,4 +1,4 @@
-"""One sandbox's log, and writing a step to it."""
+"""Writes one sandbox's log, step by step, within the limits on its size."""
 
 import time
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any
 import trio
 from trio.lowlevel import ParkingLot
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.core.record_file import NO_ID, RecordFile, encode
 from dsec.dsecd.core.tally import Row
 from dsec.dsecd.trajectories import records
@@ -18,46 +19,63 @@ from libdsec.errors import QuotaExceeded, Unavailable
 from libdsec.results import SandboxInfo
 
 _KEPT_WITHOUT_KEY = (1 << 20, 64 << 10, 64 << 10)
-_BARE_BYTES = 512
-_FREE_DATA_BYTES = 32  # a connection's id
+"""How much of a step's input, stdout and stderr is logged if its sandbox has no key."""
+_SMALL_RECORD_BYTES = 512
+"""A step's first or last record is written whatever the quota, if it is no larger than this."""
+_FREE_DATA_BYTES = 32
+"""So is this much of the start of each stream, which is enough for a connection's id."""
 
 
 @dataclass
-class Budget:
-    """What the node's logs may take."""
+class LogBudget:
+    """How many bytes the node's logs may take, each and in all, and how many they have taken."""
 
-    each: int
+    per_log: int
     total: int
-    disk_room: Callable[[], float]
+    spare_bytes: Callable[[], float]
     used: int = 0
     next_sweep_at: int = 0
-    is_due: trio.Event = field(default_factory=trio.Event)
+    sweep_is_due: trio.Event = field(default_factory=trio.Event)
 
     def spend(self, size: int) -> None:
         self.used += size
         if self.used > self.next_sweep_at:
-            self.is_due.set()
+            self.sweep_is_due.set()
 
 
 class Trajectory:
+    """One sandbox's log. `Step` writes the steps, and `Trajectories` opens and removes the file."""
+
     __slots__ = (
-        *("__weakref__", "_loading", "_script", "budget", "changed", "file", "is_closed"),
-        *("leader", "open_steps", "running"),
+        "__weakref__",
+        "_index",
+        "_loading",
+        "budget",
+        "changed",
+        "file",
+        "is_closed",
+        "leader",
+        "open_steps",
+        "running",
     )
 
-    def __init__(self, file: RecordFile, budget: Budget) -> None:
-        self.file, self.budget = file, budget
+    def __init__(self, file: RecordFile, budget: LogBudget) -> None:
+        self.file = file
+        self.budget = budget
         self.changed = ParkingLot()
+        """Tasks park here until the next append."""
         self.is_closed = False
         self.open_steps = 0
+        """How many steps have begun and not ended."""
         self.running: dict[bytes, Any] = {}
-        """The steps of scripts that the node is carrying out, by request."""
+        """The replayable steps that the node is carrying out, by the id of their request."""
         self.leader: bytes | None = None
-        """The run that is known to be past all its steps."""
-        self._script: Script | None = None
+        """The run that is known to have caught up with the log, and so needs no replay index."""
+        self._index: Script | None = None
         self._loading: trio.Event | None = None
 
     def append(self, data: bytes) -> bool:
+        """Append encoded records, and return whether they could be written."""
         try:
             self.file.append(data)
         except OSError:
@@ -69,69 +87,86 @@ class Trajectory:
         return True
 
     def close(self, info: SandboxInfo, secrets: Secrets) -> None:
+        """Record that the sandbox has ended, and why."""
         self.is_closed = True
         ending = (info.ended_at, info.reason, info.fault, secrets.hide(info.detail))
         self.append(encode(records.ENDED, NO_ID, ending))
 
     def add_event(self, row: Row, secrets: Secrets) -> bool:
-        """Rewards depend on events, so no word that the agent has made a secret is hidden here."""
+        """Record an event, and return whether it could be written.
+
+        Rewards depend on events, so no word that the agent has made a secret is hidden here.
+        """
         subject = secrets.given_by_caller().hide(row.subject)
         return self.append(encode(records.EVENT, NO_ID, row._replace(subject=subject)))
 
     def events(self) -> list[Row]:
-        """It blocks."""
+        """Read all events from the log. This blocks."""
         with self.file.reader(show) as read:
             return [Row(*read(each.at)) for each in self.file.scan() if each.kind == records.EVENT]
 
     async def script(self) -> Script:
-        """Its steps so far. They are read only for a replay, or after a restart."""
+        """Return the index of the steps so far. Only a replay or a restart needs it built."""
         while self._loading is not None:
             await self._loading.wait()
-        if (script := self._script) is None:
+        index = self._index
+        if index is None:
+            index = Script(self.file)
             self._loading = loading = trio.Event()
             try:
-                await trio.to_thread.run_sync((script := Script(self.file)).catch_up)
-                self._script = script
+                await run_blocking(index.catch_up)
+                self._index = index
             finally:
                 self._loading = None
                 loading.set()
-        script.catch_up()
-        return script
+        index.catch_up()
+        return index
 
     def forget_script(self) -> None:
-        self._script = None
+        """Free the index's memory. It is built again if it is needed."""
+        self._index = None
 
 
 class Step:
-    """With `is_whole` its content is kept as far as the quota allows, and otherwise its start."""
+    """Writes one step to a log: `begin`, then `add` for each piece of data, then `end`.
+
+    With `is_whole`, its content is kept as far as the quota allows. Otherwise only the start of
+    each stream is kept.
+    """
 
     def __init__(
         self, trajectory: Trajectory, request_id: bytes, secrets: Secrets, *, is_whole: bool
     ) -> None:
         self.sizes = [0, 0, 0]
+        """How long each stream is so far, counting what was not written."""
         self.held = [b"", b"", b""]
-        """The end of each stream, while it may be the start of a secret."""
+        """The end of each stream, which is held back while it may be the start of a secret."""
         self.lost: str | None = None
-        self._trajectory, self._id, self._secrets = trajectory, request_id, secrets
+        """Why some content is missing, if any is."""
+        self._trajectory = trajectory
+        self._id = request_id
+        self._secrets = secrets
         self._is_whole = is_whole
         self._is_cut = [False] * 3
-        # So that one large step leaves room for those after it.
-        self._room = (trajectory.budget.each - trajectory.file.size) * 3 // 4
+        # A step gets only part of the remaining quota, so that a large one leaves some for others.
+        self._allowance = (trajectory.budget.per_log - trajectory.file.size) * 3 // 4
 
-    def _fits(self, record: bytes) -> bool:
+    def _charge(self, record: bytes) -> bool:
+        """Charge a record to the step's allowance, or else note why not and return False."""
         budget = self._trajectory.budget
-        if len(record) > min(self._room, budget.each - self._trajectory.file.size):
+        if len(record) > min(self._allowance, budget.per_log - self._trajectory.file.size):
             self.lost = records.QUOTA
-        elif len(record) > min(budget.total - budget.used, budget.disk_room()):
+        elif len(record) > min(budget.total - budget.used, budget.spare_bytes()):
             self.lost = records.NODE
         else:
-            self._room -= len(record)
+            self._allowance -= len(record)
             return True
         return False
 
     def _append(self, kind: int, whole: object, bare: Callable[[], object]) -> bool:
+        """Append a record with the fields `whole`, or with those from `bare` if it is too large."""
         record = encode(kind, self._id, whole)
-        if len(record) > _BARE_BYTES and not self._fits(record):
+        if len(record) > _SMALL_RECORD_BYTES and not self._charge(record):
             record = encode(kind, self._id, bare())
         return self._trajectory.append(record)
 
@@ -142,9 +177,9 @@ class Step:
         run: bytes | None = None,
         fingerprint: bytes | None = None,
     ) -> None:
-        """If it raises, the step is not in the log."""
+        """Record the start of the step. If this raises, the step is not in the log."""
         trajectory = self._trajectory
-        if trajectory.file.size > trajectory.budget.each * 5 // 4:
+        if trajectory.file.size > trajectory.budget.per_log * 5 // 4:
             raise QuotaExceeded("the sandbox's log is full (log_quota_mb)")
         now = time.time()
         whole = (now, operation, self._secrets.hide(arguments), run, fingerprint)
@@ -153,11 +188,13 @@ class Step:
         trajectory.open_steps += 1
 
     def take_up(self, entry: Entry | None) -> None:
-        """In place of `begin`, for one that has begun."""
-        self.sizes = [*entry.sizes] if entry else self.sizes
+        """Continue a step whose start is in the log already. Call this in place of `begin`."""
+        if entry:
+            self.sizes = list(entry.sizes)
         self._trajectory.open_steps += 1
 
     def add(self, stream: int, offset: int, data: wire.Buffer) -> None:
+        """Record data at an offset in a stream. Any part that was added before is skipped."""
         known = self.sizes[stream]
         if offset + len(data) <= known:
             return
@@ -166,7 +203,8 @@ class Step:
             self._cut(stream, self.lost or records.NODE)
         if self._is_cut[stream]:
             return
-        start, data = known - len(self.held[stream]), memoryview(data)[known - offset :]
+        start = known - len(self.held[stream])
+        data = memoryview(data)[known - offset :]
         left = len(data) if self._is_whole else _KEPT_WITHOUT_KEY[stream] - known
         kept = self.held[stream] + data[:left]
         safe = self._secrets.safe_length(kept)
@@ -176,19 +214,22 @@ class Step:
             self._cut(stream, records.CLIPPED)
 
     def _cut(self, stream: int, why: str) -> None:
-        self.lost, self._is_cut[stream], self.held[stream] = why, True, b""
+        """Stop recording a stream, so that the log holds its start without a gap."""
+        self.lost = why
+        self._is_cut[stream] = True
+        self.held[stream] = b""
 
     def _write(self, stream: int, start: int, data: bytes) -> None:
         if data:
             fields = (stream, start, start + len(data), self._secrets.hide(data))
             record = encode(records.DATA, self._id, fields)
-            if start + len(data) > _FREE_DATA_BYTES and not self._fits(record):
+            if start + len(data) > _FREE_DATA_BYTES and not self._charge(record):
                 self._cut(stream, self.lost or records.NODE)
             elif not self._trajectory.append(record):
                 self._cut(stream, records.NODE)
 
     def end(self, reply: Any, error: dict[str, Any] | None) -> bool:
-        """Says whether that is on record."""
+        """Record the step's reply or error, and return whether that could be written."""
         for stream, held in enumerate(self.held):
             self._write(stream, self.sizes[stream] - len(held), held)
         self._trajectory.open_steps -= 1
@@ -196,9 +237,11 @@ class Step:
         outcome = self._secrets.hide((reply, error))
         output = reply.get("data", b"") if isinstance(reply, dict) else b""  # of a `read`
         if not self._is_whole and len(output) > _KEPT_WITHOUT_KEY[wire.STDOUT]:
-            outcome, self.lost = None, records.CLIPPED
+            outcome = None
+            self.lost = records.CLIPPED
 
         def fields(kept: object = None) -> object:
+            """Return the fields of a `records.End`. `lost` may change between two calls."""
             return now, kept, self.sizes, self.lost, not self._is_cut[wire.INPUT]
 
         return self._append(records.END, fields(outcome), fields)

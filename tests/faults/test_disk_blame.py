@@ -3,13 +3,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsec.dsecd.disk.blame import Holder, choose
+from dsec.dsecd.disk.blame import Footprint, choose
 
 RESERVE = 100
 FREE = st.integers(0, RESERVE - 1)
 HOLDERS = st.lists(
     st.builds(
-        Holder,
+        Footprint,
         held=st.integers(0, 10_000),
         most_free=st.integers(2 * RESERVE, 100_000),
         has_limit=st.booleans(),
@@ -20,8 +20,10 @@ HOLDERS = st.lists(
 
 @given(FREE, st.integers(2 * RESERVE, 100_000), st.none() | st.integers(0, RESERVE), st.data())
 def test_one_that_fills_the_disk_alone_is_to_blame(free, most_free, growth, data):
-    hog = Holder(most_free - free, most_free, False, growth)
-    idle = st.builds(Holder, st.integers(0, RESERVE), st.just(most_free), st.booleans(), st.just(0))
+    hog = Footprint(most_free - free, most_free, False, growth)
+    idle = st.builds(
+        Footprint, st.integers(0, RESERVE), st.just(most_free), st.booleans(), st.just(0)
+    )
     holders = {"hog": hog, **dict(enumerate(data.draw(st.lists(idle))))}
     assert choose(holders, free, RESERVE) == ("hog", "agent")
 

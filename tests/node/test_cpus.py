@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dsec.cpusched.placement import Place, Placer, numa_nodes
+from dsec.cpusched.placement import CpuPlacement, CpuPlacer, numa_nodes
 from dsec.isolation.cgroup_host import find_own_cgroups
 from libdsec import DSecContainerRunArgs
 from support.nodes import BIN, SLOWNESS
@@ -50,15 +50,15 @@ def test_narrow_cpus_keeps_sandboxes_apart(new_node):
 
 def test_places_on_a_simulated_large_host():
     nodes = {0: [*range(16)], 1: [*range(16, 24)]}
-    placer = Placer(nodes, True, has_cpuset=False)
+    placer = CpuPlacer(nodes, True, has_cpuset=False)
     places = [placer.choose(1.5) for _ in range(12)]
     assert Counter(place.numa_node for place in places) == {0: 8, 1: 4}
     assert sorted(cpu for place in places for cpu in place.cpus) == [*range(24)]
     assert all({*place.cpus} <= {*nodes[place.numa_node]} for place in places)
     placer.count(places[1], -1)
     assert placer.choose(2) == places[1]
-    assert placer.choose(None) == Place(0, nodes[0]) and placer.choose(12).numa_node == 0
-    assert placer.choose(20).numa_node is None and placer.choose(99) == Place()
+    assert placer.choose(None) == CpuPlacement(0, nodes[0]) and placer.choose(12).numa_node == 0
+    assert placer.choose(20).numa_node is None and placer.choose(99) == CpuPlacement()
 
 
 @pytest.mark.skipif(len(numa_nodes()) < 2, reason="this host has one NUMA node")
