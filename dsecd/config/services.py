@@ -1,4 +1,7 @@
-"""Which named services there are, and their upstreams: by the configuration, or else the host's."""
+"""Knows the named services, such as `pypi`, that network rules can open to a sandbox.
+
+A service's upstream comes from the configuration, or else from the host's own pip, npm or apt.
+"""
 
 import ast
 import os
@@ -13,6 +16,7 @@ from typing import Any
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN, Service
 from dsec.isolation.network.rules import SERVICE, Rules
 from libdsec import checks
@@ -35,11 +39,13 @@ _VARIABLES = {
         "YARN_REGISTRY": "{url}/",
     },
 }
-# Refused a name, pip would go on trying for 8 s, and npm for 70.
+"""The variables that point a sandbox's tools at a service of each kind."""
+# When a name lookup is refused, pip would go on trying for 8 s, and npm for 70.
 _WHEN_OFF = {"pypi": {"PIP_RETRIES": "0"}, "npm": {"npm_config_fetch_retries": "0"}}
 
 
 def _filled_in(variables: dict[str, str], service: str) -> dict[str, str]:
+    """Return the variables with a service's `{url}` and `{host}` filled in."""
     host = service + SERVICE_DOMAIN
     return {
         key: text.replace("{url}", f"http://{host}").replace("{host}", host)
@@ -48,13 +54,14 @@ def _filled_in(variables: dict[str, str], service: str) -> dict[str, str]:
 
 
 def _url(name: str, value: object) -> str:
-    if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", url := checks.text(name, value).strip()):
+    url = checks.text(name, value).strip()
+    if not re.fullmatch(r"https?://[^/\s]+(/\S*)?", url):
         raise InvalidArgument(f"{name} must be a URL that starts with http:// or https://")
     return url
 
 
 def checked(key: str, value: object) -> dict[str, dict[str, Any]]:
-    """The configuration's table."""
+    """Check the configuration's table of services, whose name is `key`, and fill in each kind."""
     if not isinstance(value, dict):
         raise InvalidArgument(f"{key} must be tables, such as [{key}.pypi]")
     for name, given in value.items():
@@ -67,7 +74,8 @@ def checked(key: str, value: object) -> dict[str, dict[str, Any]]:
         checks.choice(f"{where}.kind", kind, (*BUILT_IN, "http"))
         if "upstream" in given or kind == "http":
             urls = given.get("upstream")
-            urls = urls if isinstance(urls, list) and urls and kind == "apt" else [urls]
+            if not (kind == "apt" and isinstance(urls, list) and urls):  # only apt takes several
+                urls = [urls]
             given["upstream"] = [_url(f"{where}.upstream", each) for each in urls]
         checks.text_map(f"{where}.env", given.get("env", {}), 64, 4096)
         for field in {"token", "ca_file"} & given.keys():
@@ -77,7 +85,8 @@ def checked(key: str, value: object) -> dict[str, dict[str, Any]]:
     return value
 
 
-def _ask(*command: str) -> str:
+def _output_of(*command: str) -> str:
+    """Run a command on the host, and return its output, or nothing if it fails."""
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, timeout=60, cwd="/", stdin=subprocess.DEVNULL
@@ -87,18 +96,18 @@ def _ask(*command: str) -> str:
     return "" if done.returncode else done.stdout
 
 
-def _of_pip() -> dict[str, Any]:
+def _settings_of_pip() -> dict[str, Any]:
     program = shutil.which("pip3") or shutil.which("pip")
     pip = [program] if program else [sys.executable, "-m", "pip"]
-    listed = dict(re.findall(r"(?m)^(\S+)=('.*'|\".*\")$", _ask(*pip, "config", "list")))
+    listed = dict(re.findall(r"(?m)^(\S+)=('.*'|\".*\")$", _output_of(*pip, "config", "list")))
     settings = {
         name: ast.literal_eval(listed[f"{section}.{name}"])
         for section in ("global", "install", ":env:")
         for name in ("index-url", "cert", "proxy")
         if f"{section}.{name}" in listed
     }
-    if "index-url" not in settings:  # only its help says what pip then takes
-        said = "".join(_ask(*pip, "download", "--help").split())
+    if "index-url" not in settings:  # only pip's help shows its default
+        said = "".join(_output_of(*pip, "download", "--help").split())
         found = re.search(r"--index-url<url>.*?\(default:?(http[^)]+)\)", said)
         settings["index-url"] = found and found[1]
     return {
@@ -108,8 +117,8 @@ def _of_pip() -> dict[str, Any]:
     }
 
 
-def _of_npm() -> dict[str, Any]:
-    said = _ask("npm", "config", "get", "registry", "cafile", "https-proxy")
+def _settings_of_npm() -> dict[str, Any]:
+    said = _output_of("npm", "config", "get", "registry", "cafile", "https-proxy")
     settings = dict(re.findall(r"(?m)^([\w-]+)=(?!null$|undefined$)(.+)$", said))
     registry = settings.get("registry") or os.environ.get("NPM_CONFIG_REGISTRY")
     return {
@@ -119,20 +128,28 @@ def _of_npm() -> dict[str, Any]:
     }
 
 
-def _of_apt() -> dict[str, Any]:
-    urls = _ask("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split()
-    proxy = re.search(r'(?mi)^Acquire::http::Proxy "(http.+)";', _ask("apt-config", "dump"))
+def _settings_of_apt() -> dict[str, Any]:
+    urls = _output_of(
+        "apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"
+    ).split()
+    proxy = re.search(r'(?mi)^Acquire::http::Proxy "(http.+)";', _output_of("apt-config", "dump"))
     return {"upstream": [*dict.fromkeys(urls)], "proxy": proxy and proxy[1]}
 
 
+_HOST_SETTINGS = {"pypi": _settings_of_pip, "npm": _settings_of_npm, "apt": _settings_of_apt}
+
+
 class ServiceSettings:
+    """The node's services. Each one's upstream is looked up when it is first needed."""
+
     def __init__(self, configured: Mapping[str, dict[str, Any]]) -> None:
         self._configured = {name: {"kind": name} for name in BUILT_IN} | {**configured}
-        self._settled: dict[str, Service | str] = {}
-        """Or why it has no upstream."""
-        self._turn = trio.Lock()
+        self._resolved: dict[str, Service | str] = {}
+        """Each service that has been looked up, or a message that says why it has no upstream."""
+        self._lock = trio.Lock()
 
     def kind_of(self, name: str) -> str:
+        """Return a service's kind, or raise InvalidArgument if the node has no such service."""
         if name not in self._configured:
             raise InvalidArgument(
                 f"network_rules names the service {name!r}, and this node has "
@@ -141,35 +158,42 @@ class ServiceSettings:
         return self._configured[name]["kind"]
 
     def variables(self, rules: Rules) -> dict[str, str]:
-        found, kinds = dict[str, str](), set()
-        for name in (name for name, rule in rules.services.items() if rule):
+        """Return the environment variables for the package tools of a sandbox with these rules."""
+        found: dict[str, str] = {}
+        open_kinds = set()
+        for name, rule in rules.services.items():
+            if not rule:
+                continue
             given: dict[str, Any] = self._configured.get(name, {})
-            kinds.add(kind := given.get("kind", ""))
+            kind = given.get("kind", "")
+            open_kinds.add(kind)
             found |= _filled_in(_VARIABLES.get(kind, {}) | given.get("env", {}), name)
-        for kind in _WHEN_OFF.keys() - kinds:
+        for kind in _WHEN_OFF.keys() - open_kinds:
             if kind in rules.services or not rules.opens_hosts:
                 found |= _WHEN_OFF[kind]
-            if kind in rules.services and rules.opens_everywhere:  # or it would go round us
+            if kind in rules.services and rules.opens_everywhere:
+                # Point the tool at the closed service, or it would go straight to its registry.
                 found |= _filled_in(_VARIABLES[kind], kind)
         return found
 
-    async def settled(self, name: str) -> Service:
-        if name not in self._settled:
-            async with self._turn:
-                if name not in self._settled:
+    async def resolve(self, name: str) -> Service:
+        """Return a service with its upstreams, or raise Unsupported if it has none."""
+        if name not in self._resolved:
+            async with self._lock:
+                if name not in self._resolved:
                     try:
-                        self._settled[name] = await trio.to_thread.run_sync(self._settle, name)
+                        self._resolved[name] = await run_blocking(self._resolve, name)
                     except Unsupported as error:
-                        self._settled[name] = f"{error}, and restart the daemon"
-        if isinstance(found := self._settled[name], str):
+                        self._resolved[name] = f"{error}, and restart the daemon"
+        if isinstance(found := self._resolved[name], str):
             raise Unsupported(found)
         return found
 
-    def _settle(self, name: str) -> Service:
-        """It blocks."""
+    def _resolve(self, name: str) -> Service:
+        """Complete a service's settings from the host's, and read its certificates. This blocks."""
         given: dict[str, Any] = self._configured[name]
         if "upstream" not in given:
-            given = {"pypi": _of_pip, "npm": _of_npm, "apt": _of_apt}[given["kind"]]() | given
+            given = _HOST_SETTINGS[given["kind"]]() | given
         urls = [
             each
             for each in given["upstream"]
@@ -179,12 +203,17 @@ class ServiceSettings:
             raise Unsupported(
                 f"the host's settings give no upstream for {name}; set services.{name}.upstream"
             )
+        ca_file = given.get("ca_file")
         try:
-            certificates = given.get("ca_file") and Path(given["ca_file"]).read_text(
-                "ascii", "ignore"
-            )
+            certificates = ca_file and Path(ca_file).read_text("ascii", "ignore")
         except OSError as error:
             raise Unsupported(
                 f"cannot read the certificates for {name} ({error}); mend that"
             ) from None
-        return Service(given["kind"], urls, given.get("token"), certificates, given.get("proxy"))
+        return Service(
+            kind=given["kind"],
+            upstreams=urls,
+            token=given.get("token"),
+            certificates=certificates,
+            proxy=given.get("proxy"),
+        )

@@ -65,7 +65,7 @@ class Linker:
         They lead only to the node's upstreams, so it is harmless that the agent can add some. When
         the service is off they lead to a refusal, as apt would ask for a missing name without end.
         """
-        upstreams = (await self._network.services.settled(service)).upstreams if is_on else []
+        upstreams = (await self._network.services.resolve(service)).upstreams if is_on else []
         hosts = [
             urllib.parse.urlsplit(each).hostname or ""
             for each in upstreams

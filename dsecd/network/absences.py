@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.gateway import vitals
 from dsec.dsecd.gateway.outage_log import OutageLog
 from dsec.dsecd.network.gateway_link import Gateway
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network.firewall import Sender
 from dsec.isolation.network.rules import Rules
-from libdsec.errors import DSecError
+from libdsec.errors import DSecError, Unavailable
 
 log = logging.getLogger("dsec.network")
 
@@ -33,13 +34,15 @@ _REPLACED_AFTER_S = 30
 
 
 class _Absence(NamedTuple):
+    """A time for which the gateway was dead or stalled. `start` is on the monotonic clock."""
+
     cause: str
     start: float
-    goes_on: bool
+    is_ongoing: bool
 
 
 def note_death_for_all(outages: OutageLog, linked: Mapping[int, Sandbox], start: float) -> None:
-    """For when nothing tells which sandboxes needed the gateway."""
+    """Record the gateway's death for each sandbox that can use it, when nothing shows which did."""
     for slot, sandbox in linked.items():
         info = sandbox.info
         if info.group or Rules(info.network_rules).allows_anything:
@@ -57,27 +60,33 @@ class GatewayMonitor:
         linked: Mapping[int, Sandbox],
         read_senders: Callable[[], dict[int, Sender]],
     ) -> None:
-        self._gateway, self._outages, self._linked = gateway, outages, linked
+        self._gateway = gateway
+        self._outages = outages
+        self._linked = linked
         self._vitals = gateway.vitals
         self._read_senders = read_senders
         self._senders: dict[int, Sender] = {}
         self._lock = trio.Lock()
         self._accounted_at = 0.0
         self._may_have_backlog = False
-        """Whether it has hardly run since a stall, so that what came at the end of that waits."""
+        """Whether the gateway has hardly run since a stall, so that packets may still wait."""
         self._alive_at = time.monotonic()
 
     async def run(self) -> None:
-        """Return once the gateway has died. One that stays stalled is killed, to be replaced."""
+        """Watch the gateway until it has died. One that stays stalled is killed, to be replaced."""
         stalled_looks = 0
         while self._gateway.is_alive():
             self._alive_at = time.monotonic()
             absence = self._absence()
-            if absence and not absence.goes_on:
+            if absence and not absence.is_ongoing:
                 await self.account()
-            if not absence and (seen := self._vitals):
-                self._may_have_backlog &= seen.beat_at - seen.stall_end < vitals.BEAT_INTERVAL_S
-            stalled_looks = stalled_looks + 1 if absence and absence.goes_on else 0
+            seen = self._vitals
+            if not absence and seen and seen.beat_at - seen.stall_end >= vitals.BEAT_INTERVAL_S:
+                self._may_have_backlog = False
+            if absence and absence.is_ongoing:
+                stalled_looks += 1
+            else:
+                stalled_looks = 0
             if stalled_looks * _LOOK_INTERVAL_S >= _REPLACED_AFTER_S:
                 log.error("the gateway has stalled", extra={"pid": self._gateway.pid})
                 self._gateway.kill()
@@ -98,21 +107,30 @@ class GatewayMonitor:
 
     def _is_absent(self) -> bool:
         absence = self._absence()
-        return absence is not None and absence.goes_on
+        return absence is not None and absence.is_ongoing
 
     def _absence(self) -> _Absence | None:
-        """Return the absence that goes on, or that has ended and is not accounted for yet."""
-        if (seen := self._vitals) is None:  # a gateway of release 0.1.0
-            return None if self._gateway.is_alive() else _Absence(DIED, self._alive_at, True)
-        now, start = time.monotonic(), seen.beat_at
+        """Return the absence that is ongoing, or that has ended and is not accounted for yet."""
+        seen = self._vitals
+        if seen is None:  # a gateway of release 0.1.0, which shows only whether it is alive
+            if self._gateway.is_alive():
+                return None
+            return _Absence(DIED, self._alive_at, is_ongoing=True)
+        now = time.monotonic()
+        start = seen.beat_at
         is_stalled = self._is_beat_late() and seen.shows_a_stall(now, self._gateway.cpu_s())
-        if has_stalled := seen.has_unaccounted_stall:
+        has_stalled = seen.has_unaccounted_stall
+        if has_stalled:
             start = seen.stall_start
         if not self._gateway.is_alive():
-            return _Absence(DIED, start, True)
-        return _Absence(vitals.STALLED, start, is_stalled) if is_stalled or has_stalled else None
+            return _Absence(DIED, start, is_ongoing=True)
+        if is_stalled or has_stalled:
+            return _Absence(vitals.STALLED, start, is_ongoing=is_stalled)
+        return None
 
     async def _ask_for_verdicts(self, slot: int) -> None:
+        """Have the gateway decide a slot's doubtful failures. Stop waiting if it dies or stalls."""
+
         async def ask() -> None:
             with contextlib.suppress(DSecError):  # it has died, which `account` will find
                 await self._gateway.call("judge", slot=slot)
@@ -139,27 +157,29 @@ class GatewayMonitor:
                     self._vitals.accounted_until = began
 
     async def _note(self, absence: _Absence) -> None:
+        """Write an absence to the outage log, for each slot that sent or had work in progress."""
         if self._vitals is None:
             note_death_for_all(self._outages, self._linked, absence.start)
             return
-        earlier, sent_since = self._senders, absence.start - _UNREAD_FOR_S
+        earlier = self._senders
+        sent_since = absence.start - _UNREAD_FOR_S
         if self._may_have_backlog:
             sent_since = min(sent_since, self._vitals.accounted_until - _UNREAD_FOR_S)
-        self._may_have_backlog = absence.goes_on
+        self._may_have_backlog = absence.is_ongoing
         try:
-            self._senders = await trio.to_thread.run_sync(self._read_senders)
+            self._senders = await run_blocking(self._read_senders)
             touched = {
                 slot
                 for slot, sender in self._senders.items()
                 if sender.last_sent_at >= sent_since
                 and (slot not in earlier or sender.packets != earlier[slot].packets)
             }
-        except (OSError, RuntimeError) as error:  # the second, if no thread is to be had
+        except (OSError, Unavailable) as error:
             log.error("cannot read the router's firewall", extra={"error": str(error)})
             touched = {*self._linked}
         for slot in self._linked:
             # A gateway that has come out of a stall has itself noted what was in progress.
-            if slot in touched or (absence.goes_on and self._vitals.in_progress[slot]):
+            if slot in touched or (absence.is_ongoing and self._vitals.in_progress[slot]):
                 self._outages.note(slot, "gateway", absence.cause, absence.start)
             if absence.cause == DIED:
                 self._vitals.in_progress[slot] = 0

@@ -1,6 +1,7 @@
-"""The sandboxes that have a link. The router and the gateway start with the first.
+"""Connects sandboxes to the router and the gateway, which start when the first one needs them.
 
-A change goes on record first, and whenever either is new it is brought in line with the records.
+Each change is written to the sandbox's record first. Whenever the router or the gateway is new, it
+is brought in line with the records.
 """
 
 import contextlib
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.dsecd.config.services import ServiceSettings
 from dsec.dsecd.core.tally import Row
 from dsec.dsecd.gateway import shared
@@ -25,14 +27,15 @@ from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network import addresses, firewall
 from dsec.isolation.network.rules import Rules
 from libdsec.errors import AlreadyExists, DSecError, InvalidArgument, Unavailable, Unsupported
-
-if TYPE_CHECKING:
-    from dsec.dsecd.network.wiring import Wiring
 from libdsec.results import SandboxInfo
+
+if TYPE_CHECKING:  # `_new_wiring` imports it when it is needed, since pyroute2 is slow to import
+    from dsec.dsecd.network.wiring import Wiring
 
 log = logging.getLogger("dsec.network")
 
 MAX_MEMBERS = 64
+"""The limit on the sandboxes in one group."""
 _RESTART_PAUSE_S = 1
 
 
@@ -45,10 +48,16 @@ def _slot(sandbox: Sandbox) -> int:
 
 
 def _peers(sandbox: Sandbox) -> list[int]:
+    """Return the slots of the other sandboxes in its group."""
     return [_slot(each) for each in sandbox.members if each is not sandbox]
 
 
 class Network:
+    """Owns the node's router and gateway, and knows which sandboxes are linked to them.
+
+    One lock covers every change to the router and to the gateway's rules.
+    """
+
     def __init__(
         self,
         starter: GatewayStarter,
@@ -58,21 +67,25 @@ class Network:
     ) -> None:
         self.services = services
         self.linked: dict[int, Sandbox] = {}
-        self._starter, self._records, self._nursery = starter, records, nursery
+        """The sandboxes that have a link, by slot."""
+        self._starter = starter
+        self._records = records
+        self._nursery = nursery
         self._groups: dict[tuple[str, str | None, str | None], list[Sandbox]] = {}
         self._wiring: Wiring | None = None
         self._gateway: Gateway | None = None
         self._monitor: GatewayMonitor | None = None
         self._outages: OutageLog | None = None
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._is_closing = False
         firewall.keep_low_descriptors()
 
     async def adopt(self, sandboxes: Iterable[Sandbox]) -> None:
+        """Take over the links of an earlier daemon's sandboxes, and its gateway if that runs."""
         for each in sandboxes:
             if each.setup.slot:
-                self._enter(each)
-        async with self._turn:  # some may end meanwhile
+                self._register(each)
+        async with self._lock:  # some may end meanwhile
             await self._take_over(await self._starter.take_over())
 
     async def _take_over(self, gateway: Gateway | None) -> None:
@@ -86,7 +99,7 @@ class Network:
                 for each in self.linked.values():
                     each.end("network_lost", "platform", str(error))
 
-    def _enter(self, sandbox: Sandbox) -> None:
+    def _register(self, sandbox: Sandbox) -> None:
         info = sandbox.info
         if info.group and _slot(sandbox) not in self.linked:
             sandbox.join(self._groups.setdefault(_group_of(info), []))
@@ -94,23 +107,28 @@ class Network:
         sandbox.service_variables = self.services.variables(Rules(info.network_rules))
 
     def _new_wiring(self, gateway: Gateway | None) -> "Wiring":
-        """It blocks."""
-        from dsec.dsecd.network.wiring import Wire, Wiring  # late: pyroute2 is slow to import
+        """Open the router of a running gateway, or a new one, and restore links. This blocks."""
+        from dsec.dsecd.network.wiring import Wire, Wiring
 
         wires = [
             Wire(
-                each.instance,
-                slot,
-                each.setup.rule_class,
-                firewall.chain_of(Rules(each.info.network_rules)),
+                instance=each.instance,
+                slot=slot,
+                rule_class=each.setup.rule_class,
+                chain=firewall.chain_of(Rules(each.info.network_rules)),
             )
             for slot, each in self.linked.items()
         ]
-        pairs = (itertools.combinations(map(_slot, each), 2) for each in self._groups.values())
-        return Wiring(gateway.open_router() if gateway else None, wires, itertools.chain(*pairs))
+        peers: list[tuple[int, int]] = []
+        for members in self._groups.values():
+            peers += itertools.combinations(map(_slot, members), 2)
+        return Wiring(gateway.open_router() if gateway else None, wires, peers)
 
     async def _start(self, earlier: Gateway | None = None) -> Gateway:
-        """Call it in turn, and shielded."""
+        """Return the gateway, after starting it or taking `earlier` over if none is running.
+
+        The caller must hold the lock, and be shielded from cancellation.
+        """
         if self._gateway and self._gateway.is_alive():
             return self._gateway
         if self._is_closing:
@@ -122,26 +140,28 @@ class Network:
             (self._starter.folder / "events").mkdir(mode=0o700, parents=True, exist_ok=True)
             self._outages = self._outages or OutageLog(self._starter.folder)
             if self._wiring is None:
-                self._wiring = await trio.to_thread.run_sync(self._new_wiring, earlier)
+                self._wiring = await run_blocking(self._new_wiring, earlier)
                 for slot in self._wiring.broken:
                     self.linked[slot].end("network_lost", "platform")
             gateway = earlier or await self._starter.start(self._wiring.router.fd)
-        except OSError as error:
+        except (OSError, Unavailable) as error:
             if earlier:
                 earlier.kill()
                 await earlier.wait()
-            if str(error).startswith("nftables"):
+            if isinstance(error, Unavailable):
+                raise
+            if isinstance(error, firewall.NftablesError):
                 raise Unsupported(f"the kernel lacks what network rules need: {error}") from None
             raise Unavailable(f"cannot set up the node's network: {error}") from None
         senders = self._wiring.router.firewall.senders
         monitor = GatewayMonitor(gateway, self._outages, self.linked, senders)
         self._nursery.start_soon(monitor.run)
-        self._nursery.start_soon(self._watch, gateway)
+        self._nursery.start_soon(self._restart_after_death, gateway)
         try:
             for slot in {*gateway.earlier_slots}.difference(self.linked):
                 await gateway.call("remove", slot=slot)
             for each in self.linked.values():
-                await self._tell(gateway, each)
+                await self._send_rules(gateway, each)
         except DSecError:
             gateway.kill()
             raise
@@ -149,35 +169,37 @@ class Network:
             await self._monitor.account()  # the rest of the previous gateway's absence
         elif not earlier:  # it died while no daemon ran, and the router with it
             note_death_for_all(self._outages, self.linked, 0)
-        self._gateway, self._monitor = gateway, monitor
+        self._gateway = gateway
+        self._monitor = monitor
         return gateway
 
-    async def _watch(self, gateway: Gateway) -> None:
+    async def _restart_after_death(self, gateway: Gateway) -> None:
         await gateway.wait()
         if not self._is_closing:
             log.error("the gateway has died", extra={"pid": gateway.pid})
         while self.linked and not self._is_closing:
             await trio.sleep(_RESTART_PAUSE_S)
             with contextlib.suppress(DSecError):
-                await self._running()
+                await self._running_gateway()
                 return
 
-    async def _running(self) -> Gateway:
-        async with self._turn:
+    async def _running_gateway(self) -> Gateway:
+        async with self._lock:
             with trio.CancelScope(shield=True):
                 return await self._start()
         raise AssertionError("a shielded scope was cancelled")
 
-    async def _define(self, gateway: Gateway, name: str) -> shared.Service:
-        self.services.kind_of(name)
-        service = await self.services.settled(name)
+    async def _define_service(self, gateway: Gateway, name: str) -> shared.Service:
+        """Return a service's settings, after sending them to the gateway if it lacks them."""
+        self.services.kind_of(name)  # this raises for an unknown name
+        service = await self.services.resolve(name)
         if name not in gateway.services:
             await gateway.call("service", name=name, fields=service)
             gateway.services.add(name)
         return service
 
     async def check(self, rules: Rules) -> None:
-        """Raises unless the node can enforce them."""
+        """Raise unless the node can enforce these rules. This starts the gateway if need be."""
         for name, rule in rules.services.items():
             if self.services.kind_of(name) not in ("pypi", "npm") and rule and any(rule):
                 raise Unsupported(f"{name} cannot withhold packages; give True or False")
@@ -185,22 +207,24 @@ class Network:
                 raise InvalidArgument(
                     f"{name} cannot withhold packages beside '*', which opens every mirror"
                 )
-        gateway = await self._running()
+        gateway = await self._running_gateway()
         for name, rule in rules.services.items():
             if rule:
-                await self._define(gateway, name)
-            elif rules.opens_everywhere:  # it is slow the first time, so it is done out of turn
+                await self._define_service(gateway, name)
+            elif rules.opens_everywhere:  # this is slow the first time, so do it without the lock
                 with contextlib.suppress(Unsupported):
-                    await self._define(gateway, name)
+                    await self._define_service(gateway, name)
             if rule and rule.released_before is not None:
                 await gateway.call("check_dates", name=name)
 
-    async def _tell(self, gateway: Gateway, sandbox: Sandbox) -> None:
-        rules, closed = Rules(sandbox.info.network_rules), list[str | None]()
+    async def _send_rules(self, gateway: Gateway, sandbox: Sandbox) -> None:
+        """Send the gateway a sandbox's rules, and the names by which it knows its group."""
+        rules = Rules(sandbox.info.network_rules)
+        closed: list[str | None] = []  # the upstream hosts of the services that are turned off
         for name, rule in rules.services.items():
             if rule or rules.opens_everywhere:
                 with contextlib.suppress(InvalidArgument, Unsupported):  # it may have no upstream
-                    urls = (await self._define(gateway, name)).upstreams
+                    urls = (await self._define_service(gateway, name)).upstreams
                     if not rule:
                         closed += (urllib.parse.urlsplit(each).hostname for each in urls)
         members = [
@@ -220,6 +244,7 @@ class Network:
         )
 
     def _check_group(self, sandbox: Sandbox) -> None:
+        """Raise if the sandbox's group is full, or if another member has one of its aliases."""
         info = sandbox.info
         members = self._groups.get(_group_of(info), ())
         others = [
@@ -230,72 +255,85 @@ class Network:
                 f"the group {info.group!r} has {MAX_MEMBERS} members, which is the limit"
             )
         for other in others:
-            for alias in {*other.aliases}.intersection(info.aliases):
+            if taken := set(other.aliases).intersection(info.aliases):
                 raise AlreadyExists(
-                    f"the sandbox {other.id[:12]} of the group has the alias {alias!r}"
+                    f"the sandbox {other.id[:12]} of the group has the alias {min(taken)!r}"
                 )
 
     async def apply(self, sandbox: Sandbox, rules: Rules, service_hosts: dict[str, str]) -> None:
-        """They are in force when it returns."""
-        async with self._turn:
+        """Give a sandbox these rules, and a link if it has none. They hold when this returns."""
+        async with self._lock:
             with trio.CancelScope(shield=True):
-                gateway, is_new = await self._start(), not sandbox.setup.slot
-                assert self._wiring and self._outages
+                gateway = await self._start()
                 self._check_group(sandbox)
-                try:
-                    place = (sandbox.instance, sandbox.setup.slot, firewall.chain_of(rules))
-                    wire = await trio.to_thread.run_sync(self._wiring.plan, *place)
-                    sandbox.aether.check()
-                    address = str(addresses.of_slot(wire.slot)[0])
-                    info = dataclasses.replace(
-                        sandbox.info, network_rules=rules.given, address=address
-                    )
-                    setup = dataclasses.replace(
-                        sandbox.setup,
-                        slot=wire.slot,
-                        rule_class=wire.rule_class,
-                        service_hosts=service_hosts,
-                    )
-                    self._records.update(info, setup)
-                    sandbox.info, sandbox.setup = info, setup
-                    self._enter(sandbox)
-                    if is_new:
-                        self._outages.clear(wire.slot)
-                    await trio.to_thread.run_sync(self._wiring.connect, wire, _peers(sandbox))
-                except (OSError, RuntimeError) as error:
-                    sandbox.end("network_lost", "platform", str(error))
+                await self._connect(sandbox, rules, service_hosts)
                 sandbox.aether.check()
                 try:
-                    for each in [*sandbox.members]:
-                        await self._tell(gateway, each)
+                    for each in list(sandbox.members):
+                        await self._send_rules(gateway, each)
                 except DSecError:
                     gateway.kill()  # so that it cannot go on by the old rules
                     raise
 
+    async def _connect(self, sandbox: Sandbox, rules: Rules, service_hosts: dict[str, str]) -> None:
+        """Record a sandbox's rules and slot, and change the router. If that fails, end it."""
+        assert self._wiring and self._outages
+        is_new = not sandbox.setup.slot
+        try:
+            wire = await run_blocking(
+                self._wiring.plan, sandbox.instance, sandbox.setup.slot, firewall.chain_of(rules)
+            )
+        except (OSError, Unavailable) as error:
+            sandbox.end("network_lost", "platform", str(error))
+            return
+
+        sandbox.aether.check()
+        address = str(addresses.of_slot(wire.slot)[0])
+        info = dataclasses.replace(sandbox.info, network_rules=rules.given, address=address)
+        setup = dataclasses.replace(
+            sandbox.setup, slot=wire.slot, rule_class=wire.rule_class, service_hosts=service_hosts
+        )
+        self._records.update(info, setup)
+        sandbox.info = info
+        sandbox.setup = setup
+        self._register(sandbox)
+
+        try:
+            if is_new:
+                self._outages.clear(wire.slot)
+            await run_blocking(self._wiring.connect, wire, _peers(sandbox))
+        except (OSError, Unavailable) as error:
+            sandbox.end("network_lost", "platform", str(error))
+
     async def leave(self, sandbox: Sandbox) -> list[Row]:
-        """For one that has ended. Gives its events."""
-        async with self._turn:
-            peers, info, others = _peers(sandbox), sandbox.info, sandbox.leave()
+        """Disconnect a sandbox that has ended, and return its network events."""
+        async with self._lock:
+            peers = _peers(sandbox)
+            info = sandbox.info
+            others = sandbox.leave()
             if not others:
                 self._groups.pop(_group_of(info), None)
             self.linked.pop(_slot(sandbox), None)
-            with contextlib.suppress(OSError, RuntimeError):
+            with contextlib.suppress(OSError):
                 if self._wiring:
-                    await trio.to_thread.run_sync(self._wiring.disconnect, _slot(sandbox), peers)
+                    await run_cleanup(self._wiring.disconnect, _slot(sandbox), peers)
             with contextlib.suppress(DSecError):
                 if gateway := self._gateway:
                     await gateway.call("remove", slot=_slot(sandbox))
                     for each in others:
-                        await self._tell(gateway, each)
+                        await self._send_rules(gateway, each)
         return self.take_events(info.id)
 
     def take_events(self, sandbox_id: str) -> list[Row]:
-        rows = shared.read_events(file := self._starter.folder / "events" / sandbox_id)
+        """Return the events that the gateway has written for a sandbox, and remove their file."""
+        file = self._starter.folder / "events" / sandbox_id
+        rows = shared.read_events(file)
         with contextlib.suppress(OSError):
             os.unlink(file)
         return rows
 
     async def events(self, sandbox: Sandbox) -> list[Row]:
+        """Return a live sandbox's network events so far."""
         with contextlib.suppress(DSecError):
             if self._gateway:
                 await self._gateway.call("flush", slot=_slot(sandbox))
@@ -309,9 +347,9 @@ class Network:
         return self._outages.since(_slot(sandbox), since)
 
     async def close(self) -> None:
-        """For when no sandbox is left."""
+        """Stop the gateway. Call this only when no sandbox is left."""
         self._is_closing = True
-        async with self._turn:
+        async with self._lock:
             if self._gateway and self._gateway.is_alive():
                 self._gateway.kill()
             if self._gateway:

@@ -194,6 +194,10 @@ def keep_low_descriptors() -> None:
         _low_descriptors.append(fd)
 
 
+class NftablesError(OSError):
+    """The kernel or libnftables has refused a command."""
+
+
 class Firewall:
     """Runs nftables commands in the network namespace that it was made in."""
 
@@ -214,7 +218,8 @@ class Firewall:
         with self._lock:
             if self._nft["run_cmd_from_buffer"](self._context, commands.encode()):
                 message = ffi.string(self._nft["ctx_get_error_buffer"](self._context)).decode()
-                raise OSError("nftables: " + " ".join(message.replace("^", "").split())[:300])
+                summary = " ".join(message.replace("^", "").split())[:300]
+                raise NftablesError(f"nftables: {summary}")
             printed = self._nft["ctx_get_output_buffer"](self._context)
             return str(ffi.string(printed).decode()) if printed else ""
 
