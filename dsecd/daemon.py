@@ -64,7 +64,7 @@ def _publish_gauges(node: Node, clients: Clients) -> None:
                 "In the queue for a slot",
                 lambda: node.functions.slots.waiting,
             ),
-            "dsec_fncall_lanes": ("Warm or in use", lambda: len(node.functions.pools.members)),
+            "dsec_fncall_lanes": ("Warm or in use", lambda: len(node.functions.pools.executors)),
             "dsec_rollouts": ("Running, or not yet collected", lambda: len(node.rollouts.by_id)),
             "dsec_layers_mounted": (
                 "Lazily or whole",

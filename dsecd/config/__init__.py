@@ -1,1 +1,1 @@
-"""The daemon's configuration: `node_config.py` reads the file, and the rest check its tables."""
+"""Reads the daemon's configuration. `node_config.py` loads the file; the rest check its tables."""

@@ -1,4 +1,4 @@
-"""The configuration's `run_code` table."""
+"""Checks the configuration's `run_code` table, which sets up the HTTP API for function calls."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ def _image_name(key: str, given: object) -> str:
 
 
 def _tokens(key: str, given: object) -> list[str]:
-    """The message never quotes the value, which is a secret."""
+    """Check one token or a list of them. No error quotes a value, since each is a secret."""
     if given is None:
         return []
     tokens: list[Any] = given if isinstance(given, list) else [given]

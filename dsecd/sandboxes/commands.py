@@ -136,10 +136,15 @@ def ending(done: Done) -> tuple[int, Outcome]:
         return _KILLED, "out_of_memory"
     if done.ending == lib.ENDED_BY_TIMEOUT:
         return _KILLED, "timed_out"
-    signaled = os.WIFSIGNALED(done.wait_status & 0xFFFF)
-    code = 128 + (done.wait_status & 0x7F) if signaled else done.wait_status >> 8 & 0xFF
+    return decode_wait_status(done.wait_status, done.oom_kills)
+
+
+def decode_wait_status(status: int, oom_kills: int) -> tuple[int, Outcome]:
+    """Return the exit code, as a shell gives it, and the outcome of a program that has ended."""
+    signaled = os.WIFSIGNALED(status & 0xFFFF)
+    code = 128 + (status & 0x7F) if signaled else status >> 8 & 0xFF
     # A shell whose last child was killed passes that on as its own exit code.
-    if code == _KILLED and done.oom_kills:
+    if code == _KILLED and oom_kills:
         return code, "out_of_memory"
     return code, "signaled" if signaled else "exited"
 

@@ -1,8 +1,10 @@
-"""Runs in the image's own Python, as `python3 -c THIS MODULE...`.
+"""The fork server for Python calls. It runs in the image's Python, as `-c THIS MODULE...`.
 
 It imports the modules, and then forks once for each call, as `_native/executor/forks.h` describes.
 It never reads a call's code, input or output. Each page that it writes after a fork is copied, so
-that loop is in C.
+that loop is in C. Each child then runs the call's `main.py` as `python3 main.py` would.
+
+This file can import nothing of DSec's, and old Pythons must be able to parse it.
 """
 
 import os
@@ -16,21 +18,27 @@ import gc  # noqa: E402
 from types import FunctionType  # noqa: E402
 
 CHANNEL, LIBRARY = 3, 4
+"""The inherited descriptors: the socket to the executor, and the library with the C loop."""
 FOLDER = "/tmp/work"
 SCRIPT = FOLDER + "/main.py"
 CANNOT_FORK = "dsec: it has no ctypes, or is older than 3.7"
-"""What it says to ask for a cold start of each call."""
+"""The server exits with this message to ask that each call start a Python of its own."""
 _SCRATCH = ("/tmp", "/var/tmp", "/dev")
 _THREAD_STACK_BYTES = 8 << 20
 _HARMLESS = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
 
 
 def _shared_files() -> "list[int]":
-    """Those that each child has to open anew. It exits if a call could leave a trace in one."""
+    """Return the open descriptors, which each child has to open anew.
+
+    Exit if a preloaded module has left a file or memory through which calls could reach each other.
+    """
     with open("/proc/self/maps") as maps:
         for fields in map(str.split, maps):
-            is_of_the_image = not [*fields[5:], "/dev"][0].startswith((*_SCRATCH, "/memfd"))
-            if fields[1].endswith("s") and not (fields[1][1] == "-" and is_of_the_image):
+            is_shared = fields[1].endswith("s")
+            is_read_only = fields[1][1] == "-"
+            is_of_the_image = len(fields) > 5 and not fields[5].startswith((*_SCRATCH, "/memfd"))
+            if is_shared and not (is_read_only and is_of_the_image):
                 sys.exit("it leaves shared memory, which all calls would share")
     files = []
     for name in os.listdir("/proc/self/fd"):
@@ -44,6 +52,7 @@ def _shared_files() -> "list[int]":
 
 
 def _reopen(fd: int) -> None:
+    """Give this process its own open file for a descriptor, so that it shares no offset."""
     own = os.open("/proc/self/fd/" + str(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE)
     os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
     os.dup2(own, fd, os.get_inheritable(fd))
@@ -51,6 +60,7 @@ def _reopen(fd: int) -> None:
 
 
 def _flush() -> bool:
+    """Flush Python's standard streams, and return whether that succeeded."""
     try:
         for stream in (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__):
             if stream:
@@ -61,7 +71,7 @@ def _flush() -> bool:
 
 
 def _reseed() -> None:
-    """`random` does so itself."""
+    """Give this child fresh seeds and keys. The module `random` reseeds itself after a fork."""
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:
@@ -71,7 +81,7 @@ def _reseed() -> None:
 
 
 def _keep_thread_stacks_usual() -> None:
-    """glibc would give each thread a stack of the main one's size, which is large here."""
+    """Keep glibc from giving each thread a stack of the main one's size, which is large here."""
     if hasattr(libc, "pthread_setattr_default_np"):
         attributes = (ctypes.c_long * 32)()  # more than any pthread_attr_t takes
         libc.pthread_attr_init(attributes)
@@ -99,7 +109,7 @@ def _discount_own_frame() -> None:
 
 
 def _fork_calls() -> None:
-    """Returns in each child, when its call is to start."""
+    """Run the fork loop. This returns only in each child, when its call is to start."""
     files = _shared_files()
     _flush()
     _fflush(None)
@@ -107,9 +117,10 @@ def _fork_calls() -> None:
     for number in (1, 2):  # or what it still writes would wait in the buffer, for each child
         os.dup2(nowhere, number)
     os.close(nowhere)
-    compile("print(1)", SCRIPT, "exec")  # its first use sets much up
+    compile("print(1)", SCRIPT, "exec")  # the first use sets much up, so do that only once
     gc.collect()
-    getattr(libc, "malloc_trim", int)(0)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
     fork_calls = forks.fork_calls
     gc.freeze()
     _before_fork()
@@ -118,27 +129,33 @@ def _fork_calls() -> None:
     for fd in files:
         _reopen(fd)
     _reseed()
-    os.write(line, b"!")
+    os.write(line, b"!")  # say that this child is ready, and wait for its call
     if not os.read(line, 64):
         os._exit(1)
     os.close(line)
 
 
 def _new_main() -> "dict[str, object]":
-    """It takes the place of this module, which its functions keep alive."""
+    """Put an empty `__main__` in this module's place, and return its namespace.
+
+    This module's functions keep its own namespace alive.
+    """
     module = type(sys)("__main__")
+    namespace = vars(module)
     loader = sys.modules["_frozen_importlib_external"].SourceFileLoader("__main__", SCRIPT)
-    vars(module).update(__loader__=loader, __builtins__=__builtins__, __file__=SCRIPT)
-    vars(module).update({name: None for name in ["__cached__"] if sys.version_info < (3, 15)})
-    vars(module).update({name: {} for name in ["__annotations__"] if name in globals()})
-    sys.modules.update(
-        {name: module for name in ("__main__", "__mp_main__") if name in sys.modules}
-    )
-    return vars(module)
+    namespace.update(__loader__=loader, __builtins__=__builtins__, __file__=SCRIPT)
+    if sys.version_info < (3, 15):
+        namespace["__cached__"] = None
+    if "__annotations__" in globals():
+        namespace["__annotations__"] = {}
+    for name in ("__main__", "__mp_main__"):
+        if name in sys.modules:
+            sys.modules[name] = module
+    return namespace
 
 
 def _report(error: BaseException) -> int:
-    """As Python does with what nothing has caught. Gives the exit code."""
+    """Report an uncaught exception as Python does, and return the exit code, or minus a signal."""
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             code = error.code or 0
@@ -155,7 +172,7 @@ def _report(error: BaseException) -> int:
 
 
 def _needs_teardown() -> bool:
-    """Whether it could do something: close a file, finish a generator, or call a `__del__`."""
+    """Return whether Python's slow teardown has work: a file, a generator or any `__del__`."""
     for kind in set(map(type, gc.get_objects())):
         if hasattr(kind, "__del__"):
             return True
@@ -163,6 +180,7 @@ def _needs_teardown() -> bool:
 
 
 def _end(code: int) -> None:
+    """Exit as Python does, but skip its teardown if that would change nothing."""
     if "threading" in sys.modules:
         sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
@@ -180,35 +198,42 @@ if __name__ == "__main__":
     try:
         import ctypes
 
-        libc, forks = ctypes.PyDLL(None), ctypes.PyDLL("/proc/self/fd/" + str(LIBRARY))
-        _fflush, _before_fork, _after_fork = (
-            libc.fflush,
-            libc.PyOS_BeforeFork,
-            libc.PyOS_AfterFork_Child,
-        )
+        libc = ctypes.PyDLL(None)
+        forks = ctypes.PyDLL("/proc/self/fd/" + str(LIBRARY))
+        _fflush = libc.fflush
+        _before_fork = libc.PyOS_BeforeFork
+        _after_fork = libc.PyOS_AfterFork_Child
     except (ImportError, OSError, AttributeError):
         sys.exit(CANNOT_FORK)
     os.close(LIBRARY)
     _keep_thread_stacks_usual()
     _discount_own_frame()
     os.set_inheritable(CHANNEL, False)
+
+    # Hide this program's own imports and arguments from the calls. The list keeps them alive.
     _ours = [sys.modules.pop(name) for name in set(sys.modules) - _PLAIN_MODULES - {"atexit"}]
     _ours.append(sys.modules["__main__"])
-    _preload, sys.argv[:] = sys.argv[1:], [SCRIPT]
+    _preload = sys.argv[1:]
+    sys.argv[:] = [SCRIPT]
     if hasattr(sys, "orig_argv"):
         sys.orig_argv[1:] = sys.argv
+
+    # `-c` puts the working folder on the path, where a script would have its own folder.
     _has_folder = sys.path[0] == ""
-    del sys.path[:_has_folder]
+    if _has_folder:
+        del sys.path[0]
     for _name in _preload:
         __import__(_name)
-    sys.path[:0] = [FOLDER] * _has_folder
-    for _name in [
-        each for each in sys.path_importer_cache if each.startswith(_SCRATCH) or each[:1] != "/"
-    ]:
-        del sys.path_importer_cache[_name]  # each call has other files there
-    _failure, _namespace = None, _new_main()
+    if _has_folder:
+        sys.path.insert(0, FOLDER)
+    for _name in list(sys.path_importer_cache):
+        if _name.startswith(_SCRATCH) or not _name.startswith("/"):
+            del sys.path_importer_cache[_name]  # each call has other files there
+    _failure = None
+    _namespace = _new_main()
     _fork_calls()
 
+    # From here on, this is one call's process.
     try:
         _fd = os.open(SCRIPT, os.O_RDONLY)
         _source = os.read(_fd, os.fstat(_fd).st_size)
