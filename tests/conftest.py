@@ -1,3 +1,9 @@
+"""The options and fixtures that all tests share.
+
+The tests start real daemons and sandboxes, so they need root. The whole session is one bounded run
+(see `tools/harness/bounded_run.py`), and its daemons share one store of images.
+"""
+
 import contextlib
 import os
 import secrets
@@ -48,6 +54,8 @@ def pytest_terminal_summary(terminalreporter, exitstatus, config):
 
 
 def pytest_collection_modifyitems(config, items):
+    """Deselect the tests that need --thorough, --soak or a framework that this run lacks."""
+
     def is_wanted(test):
         needed = {mark.args[0] for mark in test.iter_markers("framework")}
         is_due = all(
@@ -60,6 +68,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_sessionstart(session):
+    """Check for root, clean the environment, and enter the bounded run."""
     if os.geteuid() != 0:
         pytest.exit("the tests start real sandboxes, and need root: run `sudo tools/dev test`", 2)
     for name in ("DSEC_ADDRESS", "DSEC_CONFIG"):
@@ -78,6 +87,7 @@ def pytest_sessionstart(session):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
+    """Tell the bounded run which test is running."""
     item.config.stash[RUN].set_case(item.nodeid)
     return (yield)
 
@@ -89,7 +99,10 @@ def anyio_backend(request):
 
 @pytest.fixture(scope="session")
 def scratch(pytestconfig):
-    """Makes folders on a real disk, since /tmp may be a tmpfs. Other users can pass through."""
+    """Return a function that makes a new folder, which other users can pass through.
+
+    The folders are on a real disk, since /tmp may be a tmpfs.
+    """
     top = pytestconfig.stash[RUN].make_folder(Path("/var/tmp"), "dsec-tests-")
     top.chmod(0o755)
 
@@ -108,18 +121,25 @@ def starter_tarball():
 
 @pytest.fixture(scope="session")
 def store(request, scratch):
+    """Return the path of the store that all daemons share."""
     return (request.config.getoption("store") or scratch() / "store").absolute()
 
 
 @pytest.fixture(scope="session")
 def storage(scratch, store):
-    """Daemons start soonest with a cache in common, and no layer server."""
+    """Return the storage settings with which a daemon starts soonest.
+
+    They name the shared store and a shared cache, and turn the layer server off.
+    """
     return {"store": store, "cache_dir": scratch() / "cache", "lazy_load": False}
 
 
 @pytest.fixture(scope="session")
 def importer(request, scratch, storage, starter_tarball):
-    """Puts images in the store that all daemons share. It is never a sanitised build."""
+    """Return a client that puts images in the shared store, which already has "debian".
+
+    Its daemon is never a sanitised build.
+    """
     with contextlib.closing(Node(scratch(), **storage)) as node:
         if not node.client.list_images():
             node.client.import_image(starter_tarball, "debian")
@@ -133,12 +153,14 @@ def _is_stored(client, name):
 
 @pytest.fixture(scope="session")
 def guest_kernel(importer):
+    """Make sure that the shared store has the kernel that microVMs boot."""
     if not _is_stored(importer, "dsec-kernel"):
         store_kernel(importer, guests.kernel_folder(), "dsec-kernel")
 
 
 @pytest.fixture(scope="session")
 def system_disk(importer, scratch):
+    """Make sure that the shared store has "system", the disk that full VMs boot."""
     if not _is_stored(importer, "system"):
         guests.write_disk(disk := scratch() / "disk.raw")
         import_disk(importer, disk, "system")
@@ -147,6 +169,7 @@ def system_disk(importer, scratch):
 
 @pytest.fixture(scope="session")
 def start_node(request, scratch, storage, importer):
+    """Return a function that starts a daemon with the given settings, for a `with` block."""
     env = {}
     if site := request.config.getoption("sanitized"):
         runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
@@ -163,14 +186,17 @@ def start_node(request, scratch, storage, importer):
 
 @pytest.fixture(scope="session")
 def node(start_node):
-    """It loads its layers on demand."""
+    """Return the session's shared node, which loads its layers on demand."""
     with start_node(cache_dir=None, lazy_load=True) as node:
         yield node
 
 
 @pytest.fixture(scope="session")
 def two_cpu_node(start_node):
-    """For work that is to take as long, and to do as little harm, on any host."""
+    """Return a node that may use only two CPUs.
+
+    Work on it takes about as long, and does as little harm, on a host of any size.
+    """
     cpus = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     with start_node(command=("taskset", "-c", cpus, BIN / "dsecd")) as node:
         yield node
@@ -178,7 +204,7 @@ def two_cpu_node(start_node):
 
 @pytest.fixture
 def new_node(start_node):
-    """Starts daemons that are this test's alone."""
+    """Return a function that starts a daemon for this test alone, and stops it afterwards."""
     with contextlib.ExitStack() as stack:
         yield lambda **settings: stack.enter_context(start_node(**settings))
 
@@ -190,6 +216,7 @@ def client(node):
 
 @pytest.fixture
 def create(client):
+    """Return a function that creates a container, which is stopped when the test ends."""
     with contextlib.ExitStack() as stack:
         yield lambda image="debian", **args: stack.enter_context(
             client.run_container(DSecContainerRunArgs(image, **args))
@@ -203,19 +230,22 @@ def sandbox(create):
 
 @pytest.fixture(scope="session")
 def hello_layer(scratch):
-    """A layer that holds one static program, and nothing else."""
+    """Return a tar archive that holds one static program, and nothing else."""
     source = '#include <stdio.h>\nint main(int n, char **v) { printf("hello %s", v[1]); return 7; }'
     return images.tar(images.file("hello", images.static_program(scratch(), source), mode=0o755))
 
 
 @pytest.fixture
 def embedded_config(scratch, storage, importer):
+    """Return the path of a configuration file for an embedded daemon on the shared store."""
     folder = scratch()
     return write_config(folder, socket=folder / "unused.sock", **storage)
 
 
 @pytest.fixture
 def dsecctl(node):
+    """Return a function that runs `dsecctl` against the shared node, and captures its output."""
+
     def run(*words, address=node.address, **options):
         options = {"capture_output": True, "text": True, "timeout": 100} | options
         return subprocess.run([BIN / "dsecctl", f"--address={address}", *words], **options)

@@ -19,14 +19,15 @@ from libdsec import args
 from libdsec.sync import DSecClient
 from support.nodes import SLOWNESS, settings_for_tests, wait_until
 
-# With "image", its root is an image under an overlay, and not a whole system's own disk.
+# Each backend has an image, a fixture that it needs, and its capabilities. The capability "image"
+# means that the root is an image under an overlay, and not a whole system's own disk.
 BACKENDS = {
     "container": ("debian", None, {"shared_kernel", "image"}),
     "microvm": ("debian", "guest_kernel", {"image"}),
     "vm": ("system", "system_disk", set()),
 }
 CLUSTER = "cluster"
-"""Containers again, through a coordinator."""
+"""This target runs containers too, but through a coordinator."""
 
 
 class Daemon(NamedTuple):
@@ -37,7 +38,7 @@ class Daemon(NamedTuple):
     pid: int
 
 
-def _places_of(test, config):
+def _targets_of(test, config):
     """Return the backends, and perhaps the cluster, that this run gives a test."""
     if config.getoption("sanitized"):
         return ["container"]  # a sanitised aether needs libraries that a guest lacks
@@ -49,31 +50,33 @@ def _places_of(test, config):
     return ["container"]
 
 
-def _marks_of(test, place):
+def _marks_of(test, target):
     marks = []
-    if place in ("microvm", "vm"):
+    if target in ("microvm", "vm"):
         marks.append(pytest.mark.timeout(900))
-    if place == "vm" or (place != "container" and not test.get_closest_marker("representative")):
+    if target == "vm" or (target != "container" and not test.get_closest_marker("representative")):
         marks.append(pytest.mark.slow)
     return marks
 
 
 def pytest_generate_tests(metafunc):
+    """Run each test on those of its targets that have the capabilities that it needs."""
     if "backend" not in metafunc.fixturenames:
         return
     test = metafunc.definition
     needed = {mark.args[0] for mark in test.iter_markers("capability")}
     cases = []
-    for place in _places_of(test, metafunc.config):
-        _, _, capabilities = BACKENDS["container" if place == CLUSTER else place]
+    for target in _targets_of(test, metafunc.config):
+        _, _, capabilities = BACKENDS["container" if target == CLUSTER else target]
         if needed <= capabilities:
-            cases.append(pytest.param(place, marks=_marks_of(test, place)))
+            cases.append(pytest.param(target, marks=_marks_of(test, target)))
     assert cases, f"no backend has {needed}"
     metafunc.parametrize("backend", cases, indirect=True)
 
 
 @pytest.fixture(scope="package")
 def coordinated(scratch, store, importer):
+    """Return a running cluster on this host, and check its logs for crashes afterwards."""
     with local_cluster.running(scratch(), 2, 2, settings_for_tests(store=store)) as cluster:
         yield cluster
     for log in cluster.top.glob("*.log"):
@@ -82,6 +85,7 @@ def coordinated(scratch, store, importer):
 
 @pytest.fixture
 def client(node, request):
+    """Return a client of the shared node, or of the cluster if that is the test's target."""
     if request.node.callspec.params["backend"] != CLUSTER:
         yield node.client
         return
@@ -109,7 +113,7 @@ def daemon_of(node, request):
 
 @pytest.fixture
 def connect(client):
-    """Makes another client of the same."""
+    """Return a function that makes another client of the same node or cluster."""
     return lambda: DSecClient(
         client.address, token=client._async._token, ca_file=client._async._ca_file
     )
@@ -117,6 +121,7 @@ def connect(client):
 
 @pytest.fixture
 def backend(request):
+    """Return the name of the backend under test, once the store has what it needs."""
     if request.param == CLUSTER:
         return "container"
     if needed := BACKENDS[request.param][1]:
@@ -126,27 +131,32 @@ def backend(request):
 
 @pytest.fixture
 def slowness(backend):
+    """Return the factor by which a test should stretch its time limits on this backend."""
     return SLOWNESS * (1 if backend == "container" else 10)
 
 
 @pytest.fixture
 def start(client, backend):
+    """Return the client's method that creates a sandbox of this backend."""
     return getattr(client, f"run_{backend}")
 
 
 @pytest.fixture
 def backend_args(backend):
+    """Return a function that makes run arguments for this backend, with its usual image."""
     return lambda image=BACKENDS[backend][0], **given: args.BACKENDS[backend](image, **given)
 
 
 @pytest.fixture
 def create(start, backend_args):
+    """Return a function that creates a sandbox of this backend, which ends with the test."""
     with contextlib.ExitStack() as stack:
         yield lambda *image, **given: stack.enter_context(start(backend_args(*image, **given)))
 
 
 @pytest.fixture(scope="package")
 def booted_system(node, system_disk):
+    """Return a full VM that has finished booting, for tests to fork."""
     with node.vm(ttl_running_stop=86400) as system:
         system.run_shell("udevadm settle")
         yield system
@@ -154,13 +164,14 @@ def booted_system(node, system_disk):
 
 @pytest.fixture(scope="package")
 def shared_microvm(node, guest_kernel):
+    """Return the one microVM that the tests marked `shares_microvm` use."""
     with node.microvm(ttl_running_stop=86400) as microvm:
         yield microvm
 
 
 @pytest.fixture
 def sandbox(request, backend, create):
-    """Give a sandbox with the default settings, by the cheapest way that the test allows.
+    """Return a sandbox with the default settings, by the cheapest way that the test allows.
 
     VMs are slow to start under emulation. So most tests get a fork of a whole system that is
     already running, and those marked `shares_microvm` use one microVM in turn.
@@ -185,5 +196,5 @@ def session(sandbox):
 
 @pytest.fixture
 def count(sandbox):
-    """How many processes have exactly this command line."""
+    """Return a function that counts the sandbox's processes with exactly this command line."""
     return lambda line: int(sandbox.exec(["pgrep", "-cxf", line]).stdout)

@@ -1,4 +1,4 @@
-"""Nothing that is done inside a sandbox earns a retryable error."""
+"""Tests that nothing which is done inside a sandbox earns a retryable error."""
 
 import contextlib
 

@@ -1,3 +1,5 @@
+"""Tests single commands: exit codes, timeouts, input, output and options."""
+
 import hashlib
 import os
 import signal

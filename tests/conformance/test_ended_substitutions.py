@@ -1,4 +1,4 @@
-"""When a session's command is ended within `$(...)`, the command around that never runs."""
+"""Tests that when a session's command is ended within `$(...)`, the outer command never runs."""
 
 import shutil
 import threading
@@ -30,7 +30,7 @@ SUBSTITUTIONS = [
 
 @pytest.fixture(params=["bash", "dash", "busybox"])
 def shell(request, sandbox):
-    """Makes the named shell the one that the sandbox's sessions get."""
+    """Make the named shell the one that the sandbox's sessions get."""
     if request.param == "busybox":
         if not (program := shutil.which("busybox")):
             pytest.skip("needs busybox-static")
@@ -43,7 +43,7 @@ def shell(request, sandbox):
 
 
 def end(session, script, how):
-    """Runs a script, and ends it by a timeout, or by an interrupt once it has printed."""
+    """Run a script, and end it by a timeout, or by an interrupt once it has printed."""
     if how == "timeout":
         assert session.run_shell(script, timeout=0.1).outcome == "timed_out", script
         return

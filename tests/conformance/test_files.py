@@ -1,3 +1,5 @@
+"""Tests reading and writing single files in a sandbox."""
+
 import errno
 import os
 

@@ -1,4 +1,4 @@
-"""Harmless probes from inside, as the sandbox's root."""
+"""Tests a sandbox's isolation with harmless probes, which run inside it as root."""
 
 import errno
 import os

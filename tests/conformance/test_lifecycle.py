@@ -1,3 +1,5 @@
+"""Tests how sandboxes are created, listed, attached to and stopped."""
+
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor

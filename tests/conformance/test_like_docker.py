@@ -1,4 +1,4 @@
-"""Ordinary programs that pass under Docker pass here, or are refused with an event."""
+"""Tests that ordinary programs which work under Docker work here, or are refused with an event."""
 
 import errno
 import os
@@ -61,7 +61,7 @@ SIZES = """if True:
     ("memory_mb", "cores", "cpus"),
     [(256, None, 1), (1024, None, 1), (2048, None, 2), (2048, 0.5, 1), (256, 1.5, 2)],
 )
-def test_it_sees_a_machine_of_its_own_size(create, memory_mb, cores, cpus):
+def test_a_sandbox_sees_a_machine_of_its_own_size(create, memory_mb, cores, cpus):
     sandbox = create(memory_limit_mb=memory_mb, cpu_cores_limit=cores)
     expected = [str(min(cpus, HOST_CPUS))] * 4 + [str(memory_mb)] * 2
     assert python(sandbox, SIZES).split() == expected
@@ -69,7 +69,7 @@ def test_it_sees_a_machine_of_its_own_size(create, memory_mb, cores, cpus):
 
 
 @in_a_container
-def test_free_follows_what_it_uses(create):
+def test_free_follows_what_the_sandbox_uses(create):
     sandbox = create(memory_limit_mb=512)
 
     def available_mb():
@@ -81,7 +81,7 @@ def test_free_follows_what_it_uses(create):
 
 
 @in_a_container
-def test_its_cpus_can_be_chosen_and_are_inherited(create):
+def test_a_programs_cpus_can_be_chosen_and_are_inherited(create):
     code = """if True:
         import errno, os
         os.sched_setaffinity(0, [last := max(os.sched_getaffinity(0))])
@@ -99,7 +99,7 @@ def test_its_cpus_can_be_chosen_and_are_inherited(create):
 
 @in_a_container
 def test_a_small_machine_is_pinned_to_no_core(create):
-    """Then a core could stay idle while sandboxes wait for another."""
+    """If it were pinned, a core could stay idle while sandboxes wait for another."""
     allowed = "grep Cpus_allowed: /proc/self/status"
     ours = subprocess.check_output(allowed, shell=True, text=True)
     assert shell(create(memory_limit_mb=512), f"taskset -c 0 {allowed}") == ours
@@ -282,7 +282,7 @@ def test_the_link_to_the_main_process_opens_nothing_of_aethers(sandbox):
 
 @in_a_container
 def test_sync_does_not_reach_the_kernel(sandbox):
-    """The kernel would refuse that descriptor."""
+    """The descriptor is a bad one, which the kernel would refuse."""
     assert (
         python(sandbox, "import ctypes, os; os.sync(); print(ctypes.CDLL(None).syncfs(-1))")
         == "0\n"

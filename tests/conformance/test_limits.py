@@ -1,3 +1,5 @@
+"""Tests a sandbox's limits on memory, processes, output, CPU and disk."""
+
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Programs find an ordinary machine, and the image's own settings."""
+"""Tests that programs find an ordinary machine, with the image's own settings."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Pausing and resuming, one sandbox or a whole job."""
+"""Tests pausing and resuming, of one sandbox and of a whole job."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +18,7 @@ def is_frozen(sandbox):
 
 
 @pytest.mark.representative
-def test_all_its_processes_stand_still_and_then_go_on(client, sandbox, session):
+def test_a_pause_stops_every_process_and_a_resume_continues_them(client, sandbox, session):
     sandbox.run_shell(f"setsid sh -c '{SPIN}' &")
     session.run_shell(f"kept=yes; {SPIN} &")
     sandbox.spawn(["sh", "-c", SPIN])
@@ -34,7 +34,7 @@ def test_all_its_processes_stand_still_and_then_go_on(client, sandbox, session):
     assert session.run_shell("echo $kept").stdout == "yes\n"
 
 
-def test_any_call_that_needs_it_resumes_it(sandbox, session):
+def test_any_call_that_needs_a_paused_sandbox_resumes_it(sandbox, session):
     process = sandbox.spawn(["cat"])
     for call in (
         lambda: sandbox.exec(["true"]),
@@ -51,7 +51,7 @@ def test_any_call_that_needs_it_resumes_it(sandbox, session):
 
 @pytest.mark.parametrize("kind", ["command", "session"])
 def test_time_spent_paused_is_not_the_commands(sandbox, session, kind):
-    """The wall clock goes on, though."""
+    """The command's own clock stops during a pause, though the wall clock goes on."""
     script = "touch /begun; until [ -e /go ]; do sleep .02; done; date +%s.%N"
     runner, timeout = session if kind == "session" else sandbox, 2 * SLOWNESS
     with ThreadPoolExecutor() as pool:

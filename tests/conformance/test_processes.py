@@ -1,3 +1,5 @@
+"""Tests spawned processes: their streams, readers, signals and terminals."""
+
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,7 +46,7 @@ def test_input_and_output_are_streamed(sandbox):
         process.write("late")
 
 
-def test_its_options_apply(sandbox):
+def test_the_options_of_spawn_apply(sandbox):
     script = "echo $A $PWD $(id -un) $$; cat >&2; sleep 900"
     options = {"env": {"A": "1"}, "cwd": "/tmp", "user": "nobody", "stdin": "in", "timeout": 1}
     process = sh(sandbox, script, merge_stderr=True, **options)
@@ -104,7 +106,7 @@ def test_several_readers_each_get_everything(sandbox):
     assert {each.result() for each in readers} == {process.wait().stdout_bytes}
 
 
-def test_an_absent_reader_holds_nothing_up_and_is_told_of_the_gap(sandbox):
+def test_an_absent_reader_holds_nothing_up_and_learns_of_the_gap(sandbox):
     process = sh(
         sandbox, "echo first; head -c 100M /dev/zero; echo last; echo err >&2", max_output_bytes=12
     )

@@ -1,4 +1,4 @@
-"""Ports, the main process, health checks, shell_init and stats."""
+"""Tests ports, the main process, health checks, `shell_init` and stats."""
 
 import errno
 import functools

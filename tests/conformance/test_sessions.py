@@ -1,3 +1,5 @@
+"""Tests shell sessions, which keep their state from one command to the next."""
+
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +16,7 @@ def seen(result):
 
 
 @pytest.mark.shares_microvm
-def test_it_keeps_its_state(session):
+def test_a_session_keeps_its_state(session):
     session.run_shell("cd /tmp; x=1; export y=2; f() { echo f$1; }; alias a='echo al'; set -- p q")
     session.run_shell("declare -A map=([k]=v); umask 077; (exit 42)")
     result = session.run_shell("echo $? $PWD $x $(printenv y) $(f 3) $2 ${map[k]} $(umask); a")
@@ -22,7 +24,7 @@ def test_it_keeps_its_state(session):
 
 
 @pytest.mark.shares_microvm
-def test_it_keeps_an_activated_environment(session):
+def test_a_session_keeps_an_activated_environment(session):
     session.run_shell("python3 -m venv --without-pip /tmp/venv && . /tmp/venv/bin/activate")
     assert session.run_shell("python -c 'import sys; print(sys.prefix)'").stdout == "/tmp/venv\n"
     assert session.run_shell("deactivate; command -v python3").stdout == "/usr/bin/python3\n"
@@ -39,7 +41,7 @@ def test_each_command_has_its_own_result(session):
     assert session.run_shell(":").cpu_time_s < 0.05
 
 
-def test_its_settings_and_the_sandboxs_apply(create):
+def test_the_settings_of_the_session_and_of_the_sandbox_apply(create):
     sandbox = create(env={"A": "1"}, workdir="/srv")
     assert sandbox.session().run_shell("echo $A $PWD $(id -un)").stdout == "1 /srv root\n"
     other = sandbox.session(user="nobody", cwd="/tmp", env={"B": "2"})
@@ -55,7 +57,7 @@ def test_its_settings_and_the_sandboxs_apply(create):
 
 
 @pytest.mark.shares_microvm
-def test_many_run_at_once_and_apart(sandbox):
+def test_many_sessions_run_at_once_and_independently(sandbox):
     sessions = [sandbox.session() for _ in range(20)]
     meet = "n={}; touch /tmp/$n; until [ $(ls /tmp | wc -l) = 20 ]; do sleep .1; done; echo $n"
     with ThreadPoolExecutor(20) as pool:
@@ -64,7 +66,7 @@ def test_many_run_at_once_and_apart(sandbox):
 
 
 @pytest.mark.shares_microvm
-def test_commands_in_one_session_take_turns(session):
+def test_commands_in_one_session_run_one_at_a_time(session):
     with ThreadPoolExecutor(8) as pool:
         script = "old=$n; sleep .02; n=$((old + 1)); echo $n"
         results = pool.map(lambda _: session.run_shell(script), range(16))
@@ -112,7 +114,7 @@ def test_any_shell_text_is_safe(session, text, code, stdout):
     assert seen(session.run_shell('printf "%s" "$?"', timeout=30)) == (0, str(code), "")
 
 
-def test_it_outlives_the_removal_of_dev_and_tmp(session):
+def test_a_session_outlives_the_removal_of_dev_and_tmp(session):
     result = session.run_shell("rm -rf /dev/* /tmp 2>&-; echo a", timeout=30)
     assert (result.exit_code, result.stdout) == (0, "a\n")
     assert seen(session.run_shell('printf "%s" "$?"', timeout=30)) == (0, "0", "")
@@ -150,7 +152,7 @@ def test_printing_cannot_forge_or_hide_the_end(session):
 
 
 @pytest.mark.shares_microvm
-def test_programs_inherit_nothing_of_it(session):
+def test_programs_inherit_nothing_of_the_sessions_machinery(session):
     assert session.run_shell("ls /proc/self/fd").stdout == "0\n1\n2\n3\n"
     status = session.run_shell("grep -E '^Sig(Blk|Ign)' /proc/self/status").stdout
     assert status.split()[1::2] == ["0" * 16] * 2
@@ -187,7 +189,7 @@ def test_background_processes_go_on_and_stay_out_of_later_results(session, count
 
 
 @pytest.mark.shares_microvm
-def test_its_own_redirections_last(session, sandbox):
+def test_a_sessions_own_redirections_last(session, sandbox):
     session.run_shell("exec >/tmp/log; sleep 800 &")
     assert seen(session.run_shell("echo a; echo b >&2")) == (0, "", "b\n")
     assert sandbox.read_file("/tmp/log") == b"a\n"
@@ -198,7 +200,7 @@ def test_its_own_redirections_last(session, sandbox):
     [("echo a > >(sleep .01; tr a b)", 0), ("exec > >(sleep .01; tr a b); echo a; exit 3", 3)],
 )
 @pytest.mark.shares_microvm
-def test_it_waits_a_moment_for_a_filter(sandbox, text, code):
+def test_a_session_waits_a_moment_for_a_filter(sandbox, text, code):
     """On a busy machine the filter can miss that moment, so it gets more tries."""
     wait_until(lambda: seen(sandbox.session().run_shell(text)) == (code, "b\n", ""))
 
@@ -274,7 +276,7 @@ def test_a_memory_hog_leaves_the_session(create):
 
 
 @pytest.mark.shares_microvm
-def test_closing_ends_its_whole_tree(sandbox, session, count):
+def test_closing_a_session_ends_its_whole_process_tree(sandbox, session, count):
     sandbox.run_shell("sleep 900 &")
     session.run_shell("(setsid nohup sleep 901 &)")
     with ThreadPoolExecutor() as pool:
@@ -290,7 +292,7 @@ def test_closing_ends_its_whole_tree(sandbox, session, count):
     assert count("sleep 901") == 0
 
 
-def test_another_handle_reaches_it(client, sandbox, session):
+def test_another_handle_reaches_the_same_session(client, sandbox, session):
     session.run_shell("x=1")
     assert client.attach(sandbox.id).attach_session(session.id).run_shell("echo $x").stdout == "1\n"
     sandbox.stop()
@@ -299,7 +301,7 @@ def test_another_handle_reaches_it(client, sandbox, session):
     session.close()
 
 
-def test_it_works_where_there_is_only_sh(sandbox, count):
+def test_a_session_works_where_there_is_only_sh(sandbox, count):
     sandbox.remove("/usr/bin/bash")
     session = sandbox.session()
     assert seen(session.run_shell("x=1; echo $0; sleep 900 & (exit 3)")) == (3, "sh\n", "")

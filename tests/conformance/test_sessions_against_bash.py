@@ -1,4 +1,4 @@
-"""Generated commands give the same in a session as they do, one after another, in a plain bash."""
+"""Tests that generated commands give the same results in a session as in a plain bash."""
 
 import re
 import shlex
@@ -68,12 +68,15 @@ END = "\x1e"
 
 
 def plain(text):
-    """Messages name the line, which a session counts from each command's first."""
+    """Remove the line numbers from messages, since a session counts from each command's start."""
     return re.sub(r"(bash|main|environment): line \d+: ", "", text)
 
 
 def in_plain_bash(sandbox, commands):
-    """After each command, a mark and its status go to copies of the outputs, and $? is put back."""
+    """Run the commands one after another in a plain bash, and return the result of each.
+
+    After each command, a mark and its status go to copies of the outputs, and $? is put back.
+    """
     mark = f"(s=$?; printf '{END}%s{END}' $s >&8; printf '{END}' >&9; exit $s) && :"
     # As a session does, it outlives a substitution that SIGINT has ended.
     script = "exec 8>&1 9>&2; trap : INT\n" + "".join(f"{text}\n{mark}\n" for text in commands)

@@ -1,3 +1,5 @@
+"""Tests uploading, downloading, listing and removing trees of files."""
+
 import errno
 import os
 import stat
@@ -83,9 +85,9 @@ def test_a_folder_that_exists_is_added_to(sandbox, tree, tmp_path):
     assert sandbox.run_shell("/usr/bin/new").stdout == "ran\n"
 
 
-def test_errors_name_the_place(sandbox, tree, tmp_path):
+def test_errors_name_the_path(sandbox, tree, tmp_path):
     sandbox.run_shell("mkdir -p /t/script /t/in; install -m 600 /dev/null /t/in/secret")
-    for call, error, place in [
+    for call, error, filename in [
         (lambda: sandbox.upload(tree, "/t"), IsADirectoryError, "/t/script"),
         (lambda: sandbox.upload(tree, "/root/x", user="nobody"), PermissionError, "/root/x"),
         (lambda: sandbox.upload(tree / "script", "/t"), IsADirectoryError, "/t"),
@@ -100,7 +102,7 @@ def test_errors_name_the_place(sandbox, tree, tmp_path):
     ]:
         with pytest.raises(error) as raised:
             call()
-        assert raised.value.filename == place
+        assert raised.value.filename == filename
     assert not (tmp_path / "no").exists()
     with pytest.raises(InvalidArgument, match="no user"):
         sandbox.upload(tree, "/t", user="nosuch")

@@ -1,4 +1,7 @@
-"""Properties of the decision, which is a pure function of outages and of how some work went."""
+"""Tests the properties of the decision whether a platform fault has harmed some work.
+
+The decision is a pure function of the outages and of how the work went.
+"""
 
 import dataclasses
 import math
@@ -38,9 +41,9 @@ def works(draw, has_failed=None):
 
 @st.composite
 def agents_commands(draw):
-    """All that an agent can bring about in aether's account: any ending, use and waits.
+    """Draw all that an agent can bring about in aether's report: any ending, use and waits.
 
-    It cannot stall aether, as the tests of that source show.
+    An agent cannot stall aether, as the tests of that source of faults show.
     """
     asked, finished = (int(each * 1e9) for each in sorted(draw(st.tuples(moments, moments))))
     amounts = st.integers(0, 2**40)
@@ -78,7 +81,7 @@ def test_with_no_outage_nothing_that_an_agent_does_earns_a_retry(command, until,
 
 @given(st.lists(outages()), works(has_failed=True), st.data())
 def test_an_outage_at_another_time_earns_no_retry_whatever_the_work_does(found, work, data):
-    """Those that came while the sandbox had no process, and ended before the work began."""
+    """These outages came while the sandbox had no process, and ended before the work began."""
     earlier = [each for each in found if each.end < work.start]
     assume(earlier)
     until = min(each.start for each in earlier) - 1

@@ -1,4 +1,4 @@
-"""A full disk costs a neighbour nothing or a retry, and earns whoever filled it no retry."""
+"""Tests that a full disk costs a neighbour at most a retry, and earns whoever filled it none."""
 
 import contextlib
 import errno
@@ -116,7 +116,7 @@ def shared_node(scratch, start_node):
 
 @pytest.fixture
 def small(shared_node):
-    """The module's node, with no sandbox and an empty disk."""
+    """Return the module's node, with no sandbox and an empty disk."""
     yield shared_node
     for file in shared_node.disk.glob("other*"):
         file.unlink()
@@ -143,7 +143,7 @@ def assert_ended_by_its_own_fault(raised):
 
 
 def assert_earns_no_retry(node, sandbox, script):
-    """Either the script fails plainly, or its sandbox is ended as the agent's fault."""
+    """Assert that the script fails plainly, or that its sandbox is ended as the agent's fault."""
     with contextlib.suppress(SandboxEnded):
         assert sandbox.run_shell(f"{script}\nexit 1").exit_code == 1
         assert sandbox.run_shell("true").exit_code == 0
@@ -158,7 +158,7 @@ def wait_for_writers(node, count):
 
 
 @pytest.mark.parametrize("script", ["all that it is given", "by writing"])
-def test_work_in_every_place_outlasts_a_neighbour_that_fills_the_disk(small, script):
+def test_work_in_every_mode_outlasts_a_neighbour_that_fills_the_disk(small, script):
     hog = small.run()
     with Places(small.client, DEBIAN) as places:
         places.start(WRITER, timeout=60)
@@ -170,7 +170,7 @@ def test_work_in_every_place_outlasts_a_neighbour_that_fills_the_disk(small, scr
         assert {each.info().state for each in places.sandboxes.values()} == {"running"}
 
 
-def test_work_in_every_place_is_retried_if_something_else_fills_the_disk(small):
+def test_work_in_every_mode_is_retried_if_something_else_fills_the_disk(small):
     with Places(small.client, DEBIAN) as places:
         places.start(f"{WRITER} sleep 1", timeout=60)
         wait_for_writers(small, len(IN_A_SANDBOX))
@@ -181,7 +181,7 @@ def test_work_in_every_place_is_retried_if_something_else_fills_the_disk(small):
         assert {each.info().state for each in places.sandboxes.values()} == {"running"}
 
 
-def test_work_that_starts_on_a_full_disk_is_retried_in_every_place(small):
+def test_work_that_starts_on_a_full_disk_is_retried_in_every_mode(small):
     with Places(small.client, DEBIAN) as places:
         fill(small.disk / "other")
         places.start(WRITER, timeout=60)
@@ -263,7 +263,7 @@ for _ in range(999):
     small.run()
 
 
-def test_one_that_only_seems_to_hide_files_is_not_blamed(small):
+def test_a_sandbox_that_only_seems_to_hide_files_is_not_blamed(small):
     program = (
         "ours, theirs = socket.socketpair(); send(ours, 0); print(flush=True); time.sleep(999)"
     )
@@ -297,15 +297,15 @@ def test_space_of_a_neighbour_that_is_stopped_meanwhile_is_not_counted_as_hidden
 
 
 def test_sandboxes_that_fill_the_disk_together_are_not_blamed(small):
-    crowd = [small.run() for _ in range(5)]
-    crowd[0].run_shell("fallocate -l 190M /mine")
-    for each in crowd[1:]:
+    sandboxes = [small.run() for _ in range(5)]
+    sandboxes[0].run_shell("fallocate -l 190M /mine")
+    for each in sandboxes[1:]:
         with contextlib.suppress(Unavailable):  # on a busy machine, it may be frozen for long
             each.run_shell("for n in {1..10}; do fallocate -l 15M /mine$n; done")
-    wait_until(lambda: small.client.inspect(crowd[0].id).state == "ended")
-    ended = small.client.inspect(crowd[0].id)
+    wait_until(lambda: small.client.inspect(sandboxes[0].id).state == "ended")
+    ended = small.client.inspect(sandboxes[0].id)
     assert (ended.reason, ended.fault) == ("node_disk_full", "platform")
-    assert {each.info().state for each in crowd[1:]} == {"running"}
+    assert {each.info().state for each in sandboxes[1:]} == {"running"}
 
 
 def test_a_newcomer_is_not_blamed_for_the_last_of_what_another_took(small):
@@ -362,7 +362,7 @@ def test_a_full_disk_that_only_the_last_daemon_saw_is_reported(small):
         small.client.attach(sandbox.id).run_shell("true")
 
 
-def test_space_is_allocated_as_usual_on_a_disk_with_room(small):
+def test_space_is_allocated_as_usual_on_a_disk_with_free_space(small):
     program = """
 import os, threading
 def allocate(folder, count, size):
@@ -389,7 +389,7 @@ def test_an_allocation_that_does_not_fit_fails_for_its_caller_alone(small):
     assert free_mb(small) >= before - 1
 
 
-def test_large_allocations_of_several_sandboxes_take_turns(small):
+def test_large_allocations_of_several_sandboxes_run_one_at_a_time(small):
     group = [small.run() for _ in range(4)]
     with ThreadPoolExecutor(len(group)) as pool:
         results = pool.map(lambda each: each.run_shell("fallocate -l 550M /f"), group)
@@ -397,7 +397,7 @@ def test_large_allocations_of_several_sandboxes_take_turns(small):
     assert free_mb(small) > RESERVE_MB
 
 
-def test_a_modest_allocation_that_others_have_left_no_room_for_is_retried(small):
+def test_a_modest_allocation_that_others_have_left_no_space_for_is_retried(small):
     sandbox = small.run()
     fill(small.disk / "other", leaving_mb=250)
     assert sandbox.run_shell("fallocate -l 20M /small").exit_code == 0

@@ -1,4 +1,4 @@
-"""Properties of the rule that chooses which sandbox a short disk ends."""
+"""Tests the properties of the rule that chooses which sandbox to end when the disk is short."""
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,7 +19,7 @@ HOLDERS = st.lists(
 
 
 @given(FREE, st.integers(2 * RESERVE, 100_000), st.none() | st.integers(0, RESERVE), st.data())
-def test_one_that_fills_the_disk_alone_is_to_blame(free, most_free, growth, data):
+def test_a_sandbox_that_fills_the_disk_alone_is_to_blame(free, most_free, growth, data):
     hog = Footprint(most_free - free, most_free, False, growth)
     idle = st.builds(
         Footprint, st.integers(0, RESERVE), st.just(most_free), st.booleans(), st.just(0)
@@ -29,7 +29,7 @@ def test_one_that_fills_the_disk_alone_is_to_blame(free, most_free, growth, data
 
 
 @given(FREE, HOLDERS)
-def test_one_within_its_limit_or_with_a_small_share_is_never_to_blame(free, holders):
+def test_a_sandbox_within_its_limit_or_with_a_small_share_is_never_to_blame(free, holders):
     chosen = choose(dict(enumerate(holders)), free, RESERVE)
     if chosen and chosen[1] == "agent":
         blamed = holders[chosen[0]]

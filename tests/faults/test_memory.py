@@ -1,4 +1,4 @@
-"""Memory as a source of faults: a shortage is never the agent's failure, and earns it no retry."""
+"""Tests that a shortage of memory is never the agent's failure, and earns an agent no retry."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ def python(script):
 
 
 def needs(megabytes, then="pass"):
-    """An honest program. It takes its memory in pieces, as most do."""
+    """Return the command of an honest program, which takes its memory in pieces, as most do."""
     heap = f"heap = [b'x' * (1 << 20) for _ in range({megabytes})]"
     return python(f"import sys, time\n{heap}\n{then}\nprint('done')")
 
@@ -70,7 +70,10 @@ class Neighbour:
 
 @pytest.fixture(scope="module")
 def busy_node(start_node):
-    """Its host has memory to spare, and none of the swap that other tests may turn on."""
+    """Return a node on which four neighbours hold much of the memory.
+
+    Its host has memory to spare, and none of the swap that other tests may turn on.
+    """
     with (
         contextlib.closing(SmallHost(2600)) as host,
         start_node(command=host.dsecd, memory_mb=1000) as node,
@@ -81,7 +84,10 @@ def busy_node(start_node):
 
 @pytest.fixture
 def agents(busy_node):
-    """Makes sandboxes on a node that has less free than their limit, and checks the neighbours."""
+    """Return a function that makes sandboxes whose limit is above what the node has free.
+
+    After the test, check that the neighbours are unharmed.
+    """
     with contextlib.ExitStack() as stack:
 
         def create(count, **args):
@@ -110,7 +116,7 @@ def test_a_program_can_have_its_whole_limit(agents):
     assert agent.run_shell(needs(450)).stdout == "done\n"
 
 
-def test_growing_sandboxes_take_turns(agents):
+def test_growing_sandboxes_get_memory_one_after_another(agents):
     """Together they want more than the kernel's limit on the node."""
     sandboxes = agents(5)
     honest = needs(450, "time.sleep(0.3)")
@@ -213,7 +219,7 @@ def test_on_a_node_that_is_short_all_work_is_true_or_retryable(new_node):
 
 @pytest.fixture
 def small_host(start_node):
-    """Gives a host of that many MiB, and a node on it."""
+    """Return a function that makes a host of so many MiB, and starts a node on it."""
     with contextlib.ExitStack() as stack:
 
         def start(megabytes, memory_mb=None):
@@ -269,7 +275,7 @@ def test_an_earlier_kill_at_its_own_limit_hides_no_kill_by_the_host(small_host):
         process.wait()
 
 
-def test_kills_while_no_daemon_ran_are_told_apart_and_reported_once(small_host):
+def test_kills_while_no_daemon_ran_are_distinguished_and_reported_once(small_host):
     host, node = small_host(800)
     victim, agent = Neighbour(node, 200, limit_mb=300).sandbox, node.run(memory_limit_mb=64)
     bomb = agent.spawn(["sh", "-c", f"trap : USR1; sleep 900 & wait; exec {BOMB}"])

@@ -1,4 +1,4 @@
-"""Faults of the gateway, upstreams and the resolver, and agents that try to pass for them.
+"""Tests faults of the gateway, upstreams and the resolver, and agents that try to fake them.
 
 Every daemon here runs in a `PrivateNetwork`, so no packet can leave the tests' own namespaces.
 """
@@ -22,13 +22,13 @@ PACKAGES = dict.fromkeys(SERVICES, True)
 EVERYTHING = {"*": True}
 TRUE_OUTPUT = CONTENT.decode()
 BLACK_HOLE = "203.0.113.99"
-"""Nothing on the world's own link has this address."""
+"""Nothing on the private network's own link has this address."""
 FETCH_AGAIN = "curl -fs open.web.test && curl -fs pypi.dsec.internal/simple/again/"
 _numbers = itertools.count()
 
 
 def new_name(prefix="name"):
-    """A name that no cache has."""
+    """Return a name that no cache has."""
     return f"{prefix}{next(_numbers)}"
 
 
@@ -64,15 +64,15 @@ def resolver(world, scratch):
 
 
 @pytest.fixture(scope="module")
-def start_in_world(start_node, world, upstream, resolver):
+def start_networked_node(start_node, world, upstream, resolver):
     command = [*world.on_the_host, BIN / "dsecd"]
     return lambda **settings: start_node(command=command, services=SERVICES, **settings)
 
 
 @pytest.fixture(scope="module")
-def node(start_in_world, upstream, resolver):
-    """Its gateway has seen both servers work, and has `FETCH_AGAIN`'s answers in its caches."""
-    with start_in_world(stop_sandboxes_on_exit=False) as node:
+def node(start_networked_node, upstream, resolver):
+    """Return a node whose gateway has seen both servers work, and has cached `FETCH_AGAIN`."""
+    with start_networked_node(stop_sandboxes_on_exit=False) as node:
         with node.run(network_rules=PACKAGES | EVERYTHING) as sandbox:
             assert sandbox.run_shell(FETCH_AGAIN).exit_code == 0
         node.fetched_at = time.monotonic()
@@ -96,7 +96,7 @@ def causes(sandbox):
 
 
 def run_side_by_side(create, rules, scripts, timeout=60):
-    """Run each script in a sandbox of its own. Return its result or its error, and its faults."""
+    """Run each script in a sandbox of its own. Return the results or errors, and the sandboxes."""
     sandboxes = [create(network_rules=rules) for _ in scripts]
 
     def run(sandbox, script):
@@ -117,7 +117,7 @@ def assert_no_retry(create, rules, scripts, timeout=60):
     return results
 
 
-def in_every_place(node, rules):
+def in_every_mode(node, rules):
     return Places(node.client, DSecContainerRunArgs("debian", network_rules=rules), IN_A_SANDBOX)
 
 
@@ -130,8 +130,8 @@ def test_a_failing_upstream_or_resolver_spoils_no_result_anywhere(
 ):
     """The two fail side by side, and each sandbox needs only one of them."""
     with (
-        in_every_place(node, PACKAGES) as installing,
-        in_every_place(node, EVERYTHING) as browsing,
+        in_every_mode(node, PACKAGES) as installing,
+        in_every_mode(node, EVERYTHING) as browsing,
         upstream.failing(of_upstream),
         resolver.failing(of_resolver),
     ):
@@ -151,10 +151,10 @@ def test_a_resolver_that_denies_every_name_is_a_fault(create, resolver):
 @pytest.mark.parametrize("how", ["429", "truncated", "corrupt", "404", "hung under /files"])
 def test_wrong_answers_of_every_kind_of_upstream_are_faults(create, upstream, how):
     name = new_name()
-    places = [f"pypi.dsec.internal/files/{name}/{name}", f"npm.dsec.internal/{name}/-/{name}.tgz"]
+    urls = [f"pypi.dsec.internal/files/{name}/{name}", f"npm.dsec.internal/{name}/-/{name}.tgz"]
     if how in ("429", "truncated"):
-        places += [f"apt.dsec.internal/debian/pool/{name}", f"notes.dsec.internal/{name}"]
-    scripts = [f"curl -fs -m 1 {each} || true" for each in places]
+        urls += [f"apt.dsec.internal/debian/pool/{name}", f"notes.dsec.internal/{name}"]
+    scripts = [f"curl -fs -m 1 {each} || true" for each in urls]
     with upstream.failing(how):
         results, _ = run_side_by_side(create, PACKAGES, scripts)
     assert [type(each) for each in results] == [Unavailable] * len(scripts)
@@ -241,8 +241,8 @@ def test_no_name_or_address_earns_a_retry(create):
     assert all(each.exit_code for each in assert_no_retry(create, EVERYTHING, scripts))
 
 
-def test_a_closed_networks_resolver_earns_no_retry(start_in_world, resolver):
-    with resolver.failing("closed"), start_in_world() as node:
+def test_a_closed_networks_resolver_earns_no_retry(start_networked_node, resolver):
+    with resolver.failing("closed"), start_networked_node() as node:
         sandbox = node.run(network_rules=EVERYTHING)
         assert sandbox.run_shell(fetch_by_name("")).stdout == TRUE_OUTPUT
         assert sandbox.run_shell("getent hosts outside.invalid").exit_code == 2
@@ -251,9 +251,9 @@ def test_a_closed_networks_resolver_earns_no_retry(start_in_world, resolver):
 
 
 def test_no_request_to_an_upstream_earns_a_retry(create):
-    places = ["pypi.dsec.internal/simple/{}/", "npm.dsec.internal/{}", "notes.dsec.internal/{}"]
+    urls = ["pypi.dsec.internal/simple/{}/", "npm.dsec.internal/{}", "notes.dsec.internal/{}"]
     scripts = [
-        " & ".join(f"curl -fsm 4 {each.format(name)} >/dev/null && echo served" for each in places)
+        " & ".join(f"curl -fsm 4 {each.format(name)} >/dev/null && echo served" for each in urls)
         + " & wait"
         for name in ("broken", "busy", "cut", "slow", "missing")
     ]
@@ -263,7 +263,7 @@ def test_no_request_to_an_upstream_earns_a_retry(create):
 
 
 def test_reading_slowly_earns_no_retry(create, upstream):
-    """The upstream hangs up on it, and the gateway asks again."""
+    """The upstream hangs up on the slow reader, and the gateway asks again."""
     name = new_name("large")
     script = f"{fetch_package(name, '')} | {{ sleep 4; wc -c; }}"
     [result] = assert_no_retry(create, PACKAGES, [script])
@@ -287,7 +287,7 @@ for number in range(20000):
 
 @pytest.mark.slow
 def test_flooding_the_gateway_earns_no_retry(create, upstream):
-    """One of its requests hangs, so probes are made in the midst of the flood."""
+    """One of the agent's requests hangs, so the gateway probes in the midst of the flood."""
     sandbox, before = create(network_rules=PACKAGES | EVERYTHING), len(upstream.requests())
     sandbox.spawn(["python3", "-c", _FLOOD])
     wait_until(lambda: upstream.requests()[before:].count("/simple/pip/") >= 2, timeout=60)
@@ -308,7 +308,10 @@ def test_running_into_an_upstreams_rate_limit_earns_no_retry(create, upstream):
 
 @pytest.mark.slow
 def test_what_has_been_fetched_before_bridges_an_outage(node, create, upstream, resolver):
-    """It comes late, so that others fill its wait, but before those that kill the gateway."""
+    """The cached answers have to be stale first, which takes time.
+
+    So this test comes late in the file, but before those that kill the gateway.
+    """
     time.sleep(max(0, node.fetched_at + 61 - time.monotonic()))  # neither is fresh any longer
     with upstream.failing("503"), resolver.failing("SERVFAIL"):
         result = create(network_rules=PACKAGES | EVERYTHING).run_shell(FETCH_AGAIN)
@@ -321,14 +324,14 @@ def test_what_has_been_fetched_before_bridges_an_outage(node, create, upstream, 
 @pytest.mark.parametrize("how", ["killed", "stopped", "slow"])
 def test_a_failing_gateway_spoils_no_result_anywhere(node, how):
     """A grader cannot be created while the gateway is stopped, so it waits for the end of that."""
-    with in_every_place(node, PACKAGES) as places:
+    with in_every_mode(node, PACKAGES) as places:
         gateway, script = node.gateway(), f"{fetch_package(options='-m 2')} || true"
         if how == "killed":
             os.kill(gateway, signal.SIGKILL)
             places.start(script, timeout=30)
-        for turn in range({"killed": 0, "stopped": 1, "slow": 3}[how]):
+        for stall in range({"killed": 0, "stopped": 1, "slow": 3}[how]):
             with stopped(gateway):
-                if turn == 0:
+                if stall == 0:
                     places.start(script, timeout=30)
                 time.sleep(4 if how == "stopped" else 1.3)
             time.sleep(0.005)
@@ -386,8 +389,8 @@ def test_a_stall_of_the_gateway_while_no_daemon_runs_is_found(node):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("by_a_new_daemon", [False, True])
-def test_a_gateway_that_stays_stopped_is_replaced(start_in_world, by_a_new_daemon):
-    with start_in_world(stop_sandboxes_on_exit=False) as node:
+def test_a_gateway_that_stays_stopped_is_replaced(start_networked_node, by_a_new_daemon):
+    with start_networked_node(stop_sandboxes_on_exit=False) as node:
         sandbox, first = node.run(network_rules=EVERYTHING), node.gateway()
         with stopped(first):
             if by_a_new_daemon:

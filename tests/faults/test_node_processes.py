@@ -1,4 +1,4 @@
-"""The daemon, aether and an executor, crossed with how they fail and with where the work is."""
+"""Tests each way in which the daemon, aether or an executor fails, in each execution mode."""
 
 import contextlib
 import hashlib
@@ -41,7 +41,7 @@ def client(node):
 
 
 def await_command(node, sandbox):
-    """It asks neither the daemon nor aether."""
+    """Wait until the sandbox's command has begun, without asking the daemon or aether."""
     wait_until(lambda: [*node.state.glob(f"containers/sandboxes/{sandbox.id}/upper/began")])
 
 
@@ -65,7 +65,7 @@ def daemon_is_away(node):
 
 
 def first_processes(node):
-    """Every aether and every executor of the node."""
+    """Return the pid of every aether and every executor of the node."""
     folders = node_cgroups(node.id)
     pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
     names = {int(pid): text_or_nothing(f"/proc/{pid}/comm") for pid in pids}
@@ -78,7 +78,8 @@ def first_processes(node):
 @contextlib.contextmanager
 def first_processes_are_killed(node):
     for pid in first_processes(node):
-        with contextlib.suppress(ProcessLookupError):  # an executor takes its room's first with it
+        # An executor's death also ends the first process of its call's jail.
+        with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     yield
 
@@ -93,7 +94,7 @@ FAULTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-def test_each_place_gives_the_true_result_or_a_retryable_error(node, client, fault):
+def test_each_mode_gives_the_true_result_or_a_retryable_error(node, client, fault):
     script = f"touch /tmp/began; {CHATTY} >/dev/null; {CHATTY}"
     expected = "x" * 9_000_000
     with Places(client, DEBIAN) as places:
@@ -168,14 +169,16 @@ def test_a_call_does_not_wait_for_ever_for_an_aether_that_stays_stopped(node, sa
 
 
 @pytest.mark.parametrize("when", ["before", "during"])
-@pytest.mark.parametrize("who", ["executor", "parent"])
-def test_a_call_whose_executor_or_parent_is_stopped_runs_again(node, client, who, when):
+@pytest.mark.parametrize("who", ["executor", "fork server"])
+def test_a_call_whose_executor_or_fork_server_is_stopped_runs_again(node, client, who, when):
     call = DSecFnCallArgs("debian", "import time; time.sleep(1); print('x' * 99999)", timeout=3)
     client.run_fncall(DSecFnCallArgs("debian", "pass"))
     [executor] = [pid for pid in first_processes(node) if pid in children(node.pid)]
-    [parent] = [x for x in children(executor) if "python" in text_or_nothing(f"/proc/{x}/comm")]
+    [fork_server] = [
+        x for x in children(executor) if "python" in text_or_nothing(f"/proc/{x}/comm")
+    ]
     with ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
-        stop = stopped(executor if who == "executor" else parent)
+        stop = stopped(executor if who == "executor" else fork_server)
         if when == "before":
             stack.enter_context(stop)
         calls = pool.submit(client.run_fncall, call)
@@ -186,7 +189,7 @@ def test_a_call_whose_executor_or_parent_is_stopped_runs_again(node, client, who
     assert (result.exit_code, result.stdout) == (0, "x" * 99999 + "\n")
 
 
-def test_a_call_cannot_stop_its_parent(client):
+def test_a_call_cannot_stop_its_fork_server(client):
     code = "import os, signal; os.kill(0, signal.SIGSTOP)"
     assert client.run_fncall(DSecFnCallArgs("debian", code, timeout=0.5)).outcome == "timed_out"
 

@@ -1,4 +1,4 @@
-"""A limit on processes around the node, as systemd or a pod sets one, that a neighbour reaches."""
+"""Tests a neighbour that reaches a process limit around the node, as systemd or a pod sets one."""
 
 import contextlib
 import os
@@ -31,7 +31,10 @@ except OSError: print("could not fork")'"""
 
 @contextlib.contextmanager
 def limited(node, count):
-    """The kernel treats the node's own cgroup as it does any other above the sandboxes."""
+    """Limit the node's processes, and yield a function that says whether the limit is reached.
+
+    The kernel treats the node's own cgroup as it does any other above the sandboxes.
+    """
     [file] = [
         path / "pids.max"
         for path in map(Path, node_cgroups(node.id))
@@ -43,7 +46,7 @@ def limited(node, count):
     file.write_text(before)
 
 
-def test_each_place_gives_the_true_result_or_a_retryable_error(new_node):
+def test_each_mode_gives_the_true_result_or_a_retryable_error(new_node):
     node = new_node()
     node.client.run_fncall(DSecFnCallArgs("debian", ":", "bash"))
     with Places(node.client, DEBIAN) as places, node.run() as hog, limited(node, 200) as is_full:

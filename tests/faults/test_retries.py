@@ -1,4 +1,4 @@
-"""Agents try for a retry, side by side on a busy node with the shipped defaults. None gets one."""
+"""Tests that no agent can earn a retry, on a busy node with the shipped defaults."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -43,7 +43,10 @@ LIMITS = {"memory_limit_mb": 256, "pids_limit": 200, "disk_limit_mb": 64}
 @pytest.mark.timeout(400)
 def test_no_agent_earns_a_retry(client):
     def attempt(sandbox, script):
-        """Each also fails in the call after, when what it has left behind is still there."""
+        """Run the script and then a command that fails, and return their exit codes.
+
+        The second call meets whatever the script has left behind.
+        """
         try:
             return [sandbox.run_shell(x, timeout=1).exit_code for x in (script, "false")]
         except SandboxEnded as error:

@@ -1,4 +1,4 @@
-"""Limits, files, batches and bad arguments."""
+"""Tests the limits, files, batches and arguments of function calls."""
 
 import json
 import os
@@ -15,7 +15,7 @@ BOTH = pytest.mark.parametrize("language", ["python", "bash"])
 
 @pytest.fixture
 def shell(call, language):
-    """Runs shell text from a warm parent's fork, or from a cold one's."""
+    """Return a function that runs shell text by way of a warm fork server, or of a cold one."""
 
     def run(text, **args):
         code = f"import os; os.execlp('bash', 'bash', '-c', {text!r})"

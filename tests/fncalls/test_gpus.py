@@ -1,4 +1,7 @@
-"""With simulated GPUs: a CDI description that gives /dev/zero and /dev/full other names."""
+"""Tests how GPUs are handed out.
+
+The GPUs are simulated by a CDI description that gives /dev/zero and /dev/full other names.
+"""
 
 import errno
 import subprocess

@@ -1,4 +1,7 @@
-"""With one slot, each call is the next fork of the same parent."""
+"""Tests that function calls are isolated from each other and from the host.
+
+The node has one slot, so each call is the next fork of the same fork server.
+"""
 
 import errno
 
@@ -100,7 +103,7 @@ def test_a_call_leaves_nothing_for_the_next(call, mess):
     assert call(LOOK, preload=["json"]).stdout == before.stdout
 
 
-def test_the_parents_memory_has_nothing_of_earlier_calls(call):
+def test_the_fork_servers_memory_has_nothing_of_earlier_calls(call):
     secret = "secret-123456789"
     first = call(f"print(input(), {secret!r})\n{SEARCH}", stdin=secret, files={secret: secret})
     assert first.stdout.endswith(f"[b'{secret}']\n")
@@ -117,7 +120,7 @@ print(open("/proc/self/status").read(), repr(open("/proc/cmdline").read()))"""
     assert f"CapPrm:\t{0:016}" in status and status.endswith("''\n")
 
 
-def test_the_parent_has_no_privilege_over_the_host(call, with_module, node):
+def test_the_fork_server_has_no_privilege_over_the_host(call, with_module, node):
     tries = [*REFUSED, f"os.stat({str(node.state)!r})", "c(libc.mount(None, b'/', None, 32, None))"]
     args = with_module(f"{PROBE}seen = [*map(attempt, {tries})]")
     result = call(

@@ -1,3 +1,5 @@
+"""Tests function calls in the built-in languages, both compiled and interpreted."""
+
 import pytest
 
 from libdsec import DSecFnCallArgs

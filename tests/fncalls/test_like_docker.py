@@ -1,4 +1,4 @@
-"""What works in a Docker container with the same memory limit works in a call."""
+"""Tests that what works in a Docker container with the same memory limit works in a call."""
 
 import errno
 import json
@@ -16,7 +16,10 @@ HOST_CPUS = len(os.sched_getaffinity(0))
 
 @pytest.fixture
 def python(call, language):
-    """Runs Python code in a warm parent's fork, or in an interpreter that a cold one starts."""
+    """Return a function that runs Python code as a function call.
+
+    The code runs in a fork of a warm fork server, or in an interpreter that a cold one starts.
+    """
 
     def run(code, **args):
         if language == "python":

@@ -1,4 +1,4 @@
-"""A call gives what `python3 main.py` gives, in a container of the same image."""
+"""Tests that a call gives what `python3 main.py` gives in a container of the same image."""
 
 import pytest
 

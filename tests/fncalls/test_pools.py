@@ -1,4 +1,4 @@
-"""The queue, the pools' size, and the node's own faults."""
+"""Tests the queue of function calls, the size of the executor pools, and the node's own faults."""
 
 import asyncio
 import os

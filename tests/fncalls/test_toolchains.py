@@ -1,4 +1,4 @@
-"""Java, Go and Rust, from Debian's packages. Their image takes long to build."""
+"""Tests calls in Java, Go and Rust, from Debian's packages. Their image takes long to build."""
 
 import contextlib
 

@@ -1,4 +1,7 @@
-"""The reward function for verl, as far as it needs no verl. `tests/integrations` compares them."""
+"""Tests the reward function for verl, as far as that needs no verl.
+
+`tests/integrations` compares it with verl's own.
+"""
 
 import functools
 import multiprocessing
@@ -21,7 +24,7 @@ def scorer(node, **options):
     )
 
 
-def test_only_ten_cases_count_unless_told_otherwise(node):
+def test_only_ten_cases_count_by_default(node):
     cases = {"inputs": [""] * 20, "outputs": ["2"] * 5 + ["3"] * 15}
     assert scorer(node)(HALF_RIGHT, cases) == 0.5
     assert scorer(node, continuous=False)(HALF_RIGHT, cases) == 0.25

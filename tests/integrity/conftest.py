@@ -1,3 +1,5 @@
+"""The fixtures for the tests of what keeps an agent from cheating: a task, and its sandbox."""
+
 import pytest
 
 from support.images import file, folder, hard_link, symlink, tar
@@ -11,6 +13,8 @@ sys.exit(add(2, 2) != 4)
 
 @pytest.fixture(scope="package")
 def layer_of(node, scratch):
+    """Return a function that publishes tar entries as a layer, and returns the layer's name."""
+
     def build(name, *entries):
         (path := scratch() / "layer.tar").write_bytes(tar(*entries))
         return node.client.build_layer(path, name).name
@@ -20,7 +24,7 @@ def layer_of(node, scratch):
 
 @pytest.fixture(scope="package")
 def task(layer_of):
-    """A program with a bug, its tests, and its answer."""
+    """Return the name of a layer that holds a program with a bug, its tests, and its answer."""
     return layer_of(
         "task",
         file("task/src/calc.py", b"def add(a, b): return a - b"),
@@ -37,4 +41,5 @@ def task(layer_of):
 
 @pytest.fixture
 def agent(create, task):
+    """Return the sandbox in which an agent would work on the task."""
     return create(layers=[task], workdir="/task")

@@ -1,3 +1,5 @@
+"""Tests the events that record what a sandbox has tried, such as a dangerous system call."""
+
 import pytest
 
 from libdsec import DSecContainerRunArgs
@@ -7,7 +9,7 @@ from support.trees import shell
 CALL = "import ctypes; libc = ctypes.CDLL(None)\nfor _ in range({}): libc.{}"
 
 
-def test_ordinary_work_leaves_none(sandbox):
+def test_ordinary_work_leaves_no_event(sandbox):
     work = "git init -q /r; adduser -q --system ann; touch /usr/local/bin/new; ps; false"
     sandbox.run_shell(f"{work}; tmux new -d; python3 -c 'import os; os.system(\"ls -lR /etc\")'")
     assert sandbox.events() == []
@@ -67,7 +69,7 @@ def test_deleting_everything_harms_only_itself_and_is_recorded(create):
     assert "/usr" in events(sandbox, "changed_program") and shell(neighbour, "echo up") == "up\n"
 
 
-def test_they_are_kept_with_the_trajectory(new_node):
+def test_events_are_kept_with_the_trajectory(new_node):
     node = new_node(stop_sandboxes_on_exit=False)
     sandbox = node.client.run_container(DSecContainerRunArgs("debian"))
     sandbox.exec(["python3", "-c", CALL.format(1, "setns(-1, 0)")])

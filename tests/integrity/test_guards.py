@@ -1,4 +1,4 @@
-"""protected_paths and hidden_paths, against the sandbox's root."""
+"""Tests that `protected_paths` and `hidden_paths` hold against the sandbox's root user."""
 
 import pytest
 

@@ -1,3 +1,5 @@
+"""Tests `verify`, which grades an agent's changes in a fresh sandbox that it cannot tamper with."""
+
 import json
 
 import pytest
@@ -123,7 +125,7 @@ def test_a_grader_has_no_main_process_and_hides_what_is_not_revealed(create, tas
     assert agent.verify(command, paths=["/task"], reveal=["/task/private"]).stdout == "a + b"
 
 
-def test_a_full_or_draining_node_has_room_for_graders(new_node):
+def test_a_full_or_draining_node_still_admits_graders(new_node):
     node = new_node(max_sandboxes=1, grader_places=1)
     agent = node.run()
     with pytest.raises(NoCapacity):

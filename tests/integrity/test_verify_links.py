@@ -1,4 +1,4 @@
-"""A grader keeps links to the image's own files, and no link leads it to what it must not see."""
+"""Tests that a grader keeps links to the image's files, but none to what it must not see."""
 
 import pytest
 

@@ -17,6 +17,7 @@ HOLD = "\nimport time; time.sleep(900)"
 
 @contextlib.contextmanager
 def setting(name, value):
+    """Change a host-wide kernel setting for the length of a `with` block."""
     assert SLOWNESS > 1, "this changes a setting of the whole host: run it with `tools/dev lab`"
     before = (SETTINGS / name).read_text()
     (SETTINGS / name).write_text(str(value))
@@ -27,6 +28,7 @@ def setting(name, value):
 
 
 def count(name):
+    """Return the number in a file under /proc/sys."""
     return int((SETTINGS / name).read_text())
 
 
@@ -44,7 +46,7 @@ def test_the_hosts_terminals_run_out(create):
         assert hog.exec(["python3", "-c", OPEN_TERMINALS.format(1)]).exit_code == 1
 
 
-def test_the_hosts_room_for_asynchronous_io_runs_out(create):
+def test_the_hosts_asynchronous_io_contexts_run_out(create):
     hog, honest = create(), create()
     with setting("fs/aio-max-nr", 1000):
         hog.spawn(["python3", "-c", SET_UP_AIO.format(990) + HOLD])

@@ -19,6 +19,7 @@ STATX_ATTR_DAX = 0x200000
 
 
 def is_dax(path):
+    """Return whether the kernel maps a file directly from its device, with no page cache."""
     answer = ctypes.create_string_buffer(256)
     assert ctypes.CDLL(None).statx(0, bytes(path), 0, 0, answer) == 0
     return bool(struct.unpack_from("<Q", answer, 8)[0] & STATX_ATTR_DAX)
@@ -40,7 +41,7 @@ def test_a_layer_is_mapped_through_pmem(tmp_path):
 
 @pytest.fixture
 def shared_cgroup():
-    """A cgroup that has a process in it, as a login's has, and may use any controller."""
+    """Return a cgroup that has a process in it, as a login's has, and may use any controller."""
     (folder := Path("/sys/fs/cgroup/shared")).mkdir()
     with subprocess.Popen(["sleep", "900"]) as process:
         (folder / "cgroup.procs").write_text(str(process.pid))

@@ -1,4 +1,4 @@
-"""The lab's kernels: Debian's own, and one built from Debian's source with core scheduling."""
+"""Prepares the lab's kernels: Debian's own, and one that is built with core scheduling."""
 
 import lzma
 import os
@@ -26,7 +26,10 @@ def run(*command, **options):
 
 
 def build_kernel():
-    """The tree is kept, so that a change of options builds only what it touches."""
+    """Build a kernel with core scheduling from Debian's source, and return its folder.
+
+    The source tree is kept, so that a change of options builds only what it touches.
+    """
     folder, tree = KERNELS / f"core-{zlib.crc32(OPTIONS.read_bytes()):x}", KERNELS / SOURCE
     if (folder / "kernel").exists():
         return folder
@@ -49,7 +52,7 @@ def build_kernel():
 
 
 def prepare_kernel(series):
-    """A folder with the kernel, and with the modules numbered in the order to load them."""
+    """Return a folder with a kernel, and with its modules numbered in the order to load them."""
     if series == "core":
         return build_kernel()
     package = guests.newest_package(rf"linux-image-{re.escape(series)}\.[-+.0-9deb]+-amd64")

@@ -26,7 +26,7 @@ from support.nodes import Node, write_config  # noqa: E402
 
 USUAL = ["tests/conformance/test_isolation.py", "tests/conformance/test_limits.py"]
 USUAL += ["tests/lab/in_guest.py"]
-SHAPES = {
+TOPOLOGIES = {
     "plain": ["-smp", "2"],
     "threads": ["-smp", "2,threads=2", "-cpu", "qemu64,vendor=GenuineIntel"],
     "numa": [
@@ -39,6 +39,7 @@ VERDICT = "lab: pytest exited with "
 
 
 def make_initramfs(scratch, kernel, arguments):
+    """Write the guest's initramfs, which runs pytest with `arguments` and then powers off."""
     tree = scratch / "initramfs"
     shutil.copytree(kernel / "modules", tree / "modules")
     for name in ("bin", "dev", "host"):
@@ -59,7 +60,10 @@ def make_initramfs(scratch, kernel, arguments):
 
 
 def make_disk(scratch):
-    """The starter image is imported here, where that is quick."""
+    """Write the guest's disk, with project quotas and a store that has the starter image.
+
+    The image is imported here on the host, where that is quick.
+    """
     config = write_config(scratch, store=scratch / "disk/store")
     with DSecClient.embedded(config=config) as client:
         client.import_image(starter.tarball(), "debian")
@@ -70,7 +74,10 @@ def make_disk(scratch):
 
 @contextlib.contextmanager
 def served_layer(scratch):
-    """The layer server's file. A sandbox keeps it open."""
+    """Yield the path at which a layer server on the host serves the starter image's layer.
+
+    A sandbox keeps that file open.
+    """
     with contextlib.closing(Node(scratch / "node", store=scratch / "disk/store")) as node:
         node.client.run_container(DSecContainerRunArgs("debian"))
         [layer] = node.client.inspect_image("debian").layers
@@ -83,7 +90,8 @@ def served_layer(scratch):
         )
 
 
-def boot(scratch, kernel, layer, shape, minutes):
+def boot(scratch, kernel, layer, topology, minutes):
+    """Run the guest, copy its console to our output, and return the exit code of its pytest."""
     has_kvm = (
         re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()) and Path("/dev/kvm").exists()
     )
@@ -93,7 +101,7 @@ def boot(scratch, kernel, layer, shape, minutes):
     command += [
         "-m",
         "3G,slots=1,maxmem=8G",
-        *SHAPES[shape],
+        *TOPOLOGIES[topology],
         "-nodefaults",
         "-no-reboot",
         "-display",
@@ -127,13 +135,13 @@ def boot(scratch, kernel, layer, shape, minutes):
 def main(series, numa, minutes, arguments):
     """Run `pytest ARGUMENTS` in a guest; by default, the isolation, limit and pmem tests."""
     kernel = prepare_kernel(series)
-    shape = "numa" if numa else "threads" if series == "core" else "plain"
+    topology = "numa" if numa else "threads" if series == "core" else "plain"
     with bounded_run(CHECKOUT / "build/vitals.log", shlex.join(["lab", *arguments])) as lab:
         scratch = lab.make_folder(Path("/var/tmp"), "dsec-lab-")
         make_initramfs(scratch, kernel, arguments or USUAL)
         make_disk(scratch)
         with served_layer(scratch) as layer:
-            code = boot(scratch, kernel, layer, shape, minutes)
+            code = boot(scratch, kernel, layer, topology, minutes)
     sys.exit(code)
 
 

@@ -1,4 +1,4 @@
-"""A new daemon takes over from one that was killed or stopped, and calls span the gap."""
+"""Tests that a new daemon takes over from a killed or stopped one, and that calls span the gap."""
 
 import json
 import os
@@ -80,7 +80,7 @@ def test_streams_go_on_from_where_they_were(node, sandbox, tmp_path):
     assert sandbox.run_shell("cat", stdin=data, on_output=on_output).exit_code == 0
     assert len(pieces) > 20 and b"".join(pieces) == data
 
-    def copy_until_told():
+    def copy_until_stopped():
         while not stop:
             sandbox.upload(tmp_path / "file", "/file")
             sandbox.download("/file", tmp_path / "copy")
@@ -89,7 +89,7 @@ def test_streams_go_on_from_where_they_were(node, sandbox, tmp_path):
 
     with ThreadPoolExecutor() as pool:
         stop = False
-        copying = pool.submit(copy_until_told)
+        copying = pool.submit(copy_until_stopped)
         for step in range(6):
             time.sleep(0.3 + step * 0.04)
             node.restart()
@@ -164,7 +164,7 @@ def test_after_a_simulated_reboot_the_remains_are_cleared(node, sandbox):
     assert (node.footprint()["files"], node_cgroups(node.id)) == ([], empty)
 
 
-def test_the_death_of_aether_is_told_with_its_cause(node, create):
+def test_the_death_of_aether_is_reported_with_its_cause(node, create):
     adopted, unseen = create(), create()
     pid = aether_of(node, unseen)
     node.stop(signal.SIGKILL)

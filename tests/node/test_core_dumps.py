@@ -1,4 +1,7 @@
-"""The limit that keeps the host's handler of core dumps away. The lab tests it with a handler."""
+"""Tests the limit that keeps a sandbox's crashes away from the host's handler of core dumps.
+
+The lab tests it with a real handler.
+"""
 
 import signal
 

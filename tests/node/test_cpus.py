@@ -1,4 +1,4 @@
-"""CPU classes and placement."""
+"""Tests CPU classes, and the placement of sandboxes on CPUs and NUMA nodes."""
 
 import contextlib
 import ctypes
@@ -48,15 +48,15 @@ def test_narrow_cpus_keeps_sandboxes_apart(new_node):
     assert len(allowed) == len(sandboxes)
 
 
-def test_places_on_a_simulated_large_host():
+def test_placement_on_a_simulated_large_host():
     nodes = {0: [*range(16)], 1: [*range(16, 24)]}
     placer = CpuPlacer(nodes, True, has_cpuset=False)
-    places = [placer.choose(1.5) for _ in range(12)]
-    assert Counter(place.numa_node for place in places) == {0: 8, 1: 4}
-    assert sorted(cpu for place in places for cpu in place.cpus) == [*range(24)]
-    assert all({*place.cpus} <= {*nodes[place.numa_node]} for place in places)
-    placer.count(places[1], -1)
-    assert placer.choose(2) == places[1]
+    placements = [placer.choose(1.5) for _ in range(12)]
+    assert Counter(each.numa_node for each in placements) == {0: 8, 1: 4}
+    assert sorted(cpu for each in placements for cpu in each.cpus) == [*range(24)]
+    assert all({*each.cpus} <= {*nodes[each.numa_node]} for each in placements)
+    placer.count(placements[1], -1)
+    assert placer.choose(2) == placements[1]
     assert placer.choose(None) == CpuPlacement(0, nodes[0]) and placer.choose(12).numa_node == 0
     assert placer.choose(20).numa_node is None and placer.choose(99) == CpuPlacement()
 

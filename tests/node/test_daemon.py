@@ -1,3 +1,5 @@
+"""Tests the daemon as a process: who may connect, how it starts and stops, and its capacity."""
+
 import os
 import signal
 import subprocess
@@ -16,7 +18,10 @@ DEBIAN = DSecContainerRunArgs("debian")
 
 
 def connect_as(node, uid, gid, groups):
-    """From a forked child, which has the SDK loaded already. Its exit code is the answer."""
+    """Try to run a command as another user, and return "served", "refused" or "failed".
+
+    The attempt is made in a forked child, which has the SDK loaded already.
+    """
     if (pid := os.fork()) == 0:
         code = 2
         try:

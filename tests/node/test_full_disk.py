@@ -1,4 +1,4 @@
-"""A node whose state folder is a small file system of its own."""
+"""Tests a node whose disk fills up. Its state folder is on a small file system of its own."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""A daemon harms nothing that is not its own, and nothing on the host makes it wait for ever."""
+"""Tests that a daemon harms nothing that is not its own, and never waits for ever on the host."""
 
 import contextlib
 import errno
@@ -16,7 +16,7 @@ from support.nodes import BIN, aether_of, children, node_cgroups, wait_until
 
 
 def copy_state(node, scratch):
-    """As a backup would. It leaves the sockets out, which a copy could not serve anyway."""
+    """Copy a node's state folder as a backup would, less the sockets, which a copy cannot serve."""
     copy = scratch() / "copy"
     copy.mkdir()
     for file in node.state.iterdir():
@@ -55,17 +55,17 @@ def test_a_copy_of_a_state_folder_cannot_take_the_originals_sandboxes(
     assert node.client.attach(sandbox.id).run_shell("cat /kept").stdout == "kept"
 
 
-@pytest.mark.parametrize("place", [".", "a/b"])
-def test_removing_a_folder_spares_what_is_mounted_in_it(scratch, place):
+@pytest.mark.parametrize("mount_point", [".", "a/b"])
+def test_removing_a_folder_spares_what_is_mounted_in_it(scratch, mount_point):
     doomed, precious = scratch(), scratch()
     (precious / "file").write_text("kept")
-    (doomed / place).mkdir(parents=True, exist_ok=True)
-    subprocess.run(["mount", "--bind", precious, doomed / place], check=True)
+    (doomed / mount_point).mkdir(parents=True, exist_ok=True)
+    subprocess.run(["mount", "--bind", precious, doomed / mount_point], check=True)
     try:
         with pytest.raises(OSError) as raised:
             remove_tree(doomed)
     finally:
-        subprocess.run(["umount", doomed / place], check=True)
+        subprocess.run(["umount", doomed / mount_point], check=True)
     assert (precious / "file").read_text() == "kept"
     assert raised.value.errno == errno.EXDEV
     remove_tree(doomed)

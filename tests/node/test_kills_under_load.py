@@ -1,4 +1,4 @@
-"""The daemon is killed again and again, while 50 sandboxes run commands that must run once."""
+"""Tests that each command runs exactly once, in 50 sandboxes, while the daemon is often killed."""
 
 import asyncio
 import itertools
@@ -11,7 +11,7 @@ from libdsec import DSecClient, DSecContainerRunArgs
 
 
 async def count_up(sandbox, chance, done):
-    """Each step appends its number, in one of the ways that there are. Returns how many ran."""
+    """Run steps that each append their number, in varying ways, and return how many ran."""
     session = await sandbox.session()
     writer = await sandbox.spawn(["sh", "-c", "while read n; do echo $n >>/log; echo $n; done"])
     for number in itertools.count():

@@ -1,4 +1,4 @@
-"""Any mix of use and faults agrees with a model, and leaves nothing on the host."""
+"""Tests that any mix of use and faults agrees with a model, and leaves nothing on the host."""
 
 import contextlib
 import os
@@ -29,6 +29,8 @@ SIGNALS = st.sampled_from([signal.SIGKILL, signal.SIGTERM])
 
 
 class Lifecycle(RuleBasedStateMachine):
+    """A state machine that uses and breaks a real node, and keeps a model of its sandboxes."""
+
     sandboxes = Bundle("sandboxes")
 
     def __init__(self, node):
@@ -38,7 +40,10 @@ class Lifecycle(RuleBasedStateMachine):
         self.before = self.footprint()
 
     def footprint(self):
-        """After a create on each launcher, so that the layer is mounted and none is dead."""
+        """Return what the node holds on the host, after a create on each launcher.
+
+        The creates make sure that the layer is mounted and that no launcher is dead.
+        """
         for _ in range(8):
             self.node.client.run_container(DSecContainerRunArgs("debian")).stop()
         found = self.node.footprint()
@@ -74,7 +79,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(sandbox=sandboxes, number=st.none() | SIGNALS)
     def count(self, sandbox, number):
-        """With a signal, the daemon is restarted during the command."""
+        """Run a command that counts its own runs. With a signal, restart the daemon meanwhile."""
         with self.as_modelled(sandbox), ThreadPoolExecutor() as pool:
             running = pool.submit(sandbox.run_shell, "echo >>/log; sleep .05; wc -l </log")
             if number:

@@ -1,4 +1,7 @@
-"""Nothing listens beyond loopback without TLS. Such addresses are only ever parsed here."""
+"""Tests that nothing listens beyond loopback without TLS.
+
+Addresses beyond loopback are only ever parsed here, and never bound.
+"""
 
 import socket
 import subprocess

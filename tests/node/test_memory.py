@@ -1,4 +1,4 @@
-"""Swap, reclaim, admission and KSM, on nodes that are given little memory."""
+"""Tests swap, reclaim, admission and KSM, on nodes that are given little memory."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -103,7 +103,7 @@ def test_heaps_of_twice_the_node_all_finish(new_node):
 
 
 @needs_no_swap
-def test_a_full_node_queues_creates_and_jobs_take_turns(new_node):
+def test_a_full_node_queues_creates_and_admits_jobs_round_robin(new_node):
     node = new_node(memory_mb=200)
     holder = start(node)
     hold(holder, 165)

@@ -1,4 +1,4 @@
-"""A memory limit that a node could never enforce is refused, and the default fits every node."""
+"""Tests that a memory limit which a node could never enforce is refused, and the default fits."""
 
 import pytest
 import requests

@@ -1,4 +1,4 @@
-"""When the host runs out of memory, the kernel kills sandboxes' work before anything else."""
+"""Tests that when the host runs out of memory, the kernel kills sandboxes' work first."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Metrics, draining, and the systemd units."""
+"""Tests what an operator relies on: metrics, draining, and the systemd units."""
 
 import re
 import socket

@@ -22,7 +22,7 @@ class Compared(NamedTuple):
 
 
 def full_name(module: str, test: str) -> str:
-    """A module that is a single test, as a stressor is, gives that test its name."""
+    """Return the test's full name. A module that is a single test, as a stressor is, names it."""
     return module if module.endswith(f":{test}") else f"{module}:{test}"
 
 

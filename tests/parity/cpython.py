@@ -1,4 +1,4 @@
-"""CPython's own test suite, through regrtest and its JUnit report."""
+"""Runs CPython's own test suite, through regrtest and its JUnit report."""
 
 import re
 from collections import Counter

@@ -54,7 +54,7 @@ ETC_FILES = {
 
 
 def seccomp_profile() -> dict[str, Any]:
-    """Give Docker's default profile, in Docker's own format."""
+    """Return Docker's default profile, in Docker's own format."""
     kept = CACHE / "docker-seccomp.json"
     if not kept.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
@@ -73,7 +73,7 @@ def _version(text: str) -> list[int]:
 
 
 def _conditions(stated: dict[str, Any]) -> list[bool]:
-    """Whether each condition in a rule's `includes` or `excludes` holds for a default container."""
+    """Return whether each condition in `includes` or `excludes` holds for a default container."""
     found = [name in _CAPABILITIES for name in stated.get("caps", ())]
     if "arches" in stated:
         found.append(_ARCHITECTURES[platform.machine()] in stated["arches"])
@@ -97,7 +97,7 @@ def to_oci_seccomp(profile: dict[str, Any]) -> dict[str, Any]:
 
 
 def configuration(memory_mb: int, pids: int, cgroup_version: int) -> dict[str, Any]:
-    """Give a `config.json` that lacks only the command and the cgroup's path."""
+    """Return a `config.json` that lacks only the command and the cgroup's path."""
     namespaces = ["mount", "network", "uts", "pid", "ipc"]
     if cgroup_version == 2:
         namespaces.append("cgroup")

@@ -9,7 +9,10 @@ _STATUSES = {"pass": PASSED, "fail": FAILED, "skip": SKIPPED}
 
 
 def _script(package: str) -> str:
-    """`-short` leaves out the tests that need a network. The root has no C compiler for cgo."""
+    """Return the script that tests one package.
+
+    `-short` leaves out the tests that need a network. The root has no C compiler for cgo.
+    """
     return f"CGO_ENABLED=0 go test -short -json -vet=off {package}"
 
 

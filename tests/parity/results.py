@@ -49,7 +49,7 @@ class Baseline:
         return self._folder / f"{module.name.replace('/', '-')}-{digest[:16]}.json"
 
     def get(self, module: Module) -> Verdicts:
-        """Give the verdicts of the run that was kept, or run the module if there is none."""
+        """Return the verdicts of the run that was kept, or run the module if there is none."""
         try:
             kept = json.loads(self._path(module).read_text())
         except FileNotFoundError:

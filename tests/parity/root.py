@@ -23,7 +23,7 @@ class Root:
     digest: str
 
     def unpacked(self) -> Path:
-        """Give a folder that holds the archive's files, and make it if it is not there yet."""
+        """Return a folder that holds the archive's files, and make it if it is not there yet."""
         folder = self.tarball.with_name("files")
         if not folder.exists():
             draft = Path(tempfile.mkdtemp(prefix="draft-", dir=folder.parent))

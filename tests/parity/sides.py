@@ -1,4 +1,4 @@
-"""The two places where a script runs. Each run gets a new container on the same root."""
+"""Runs a script on either side, DSec or runc. Each run gets a new container on the same root."""
 
 import contextlib
 import copy
@@ -22,7 +22,10 @@ _MAX_OUTPUT_BYTES = 64 << 20
 
 
 def _argv(script: str) -> list[str]:
-    """The `exit` keeps the shell alive, so that under runc no test is process 1."""
+    """Return the command line that runs a script.
+
+    The `exit` keeps the shell alive, so that under runc no test is process 1.
+    """
     return ["/bin/bash", "-c", f"{script}\nexit"]
 
 
@@ -92,7 +95,10 @@ class Runc:
             (bundle / name).write_text(text)
 
     def _mount_root(self, bundle: Path) -> None:
-        """Docker has no `volatile`, but without it each unmount would sync the host's disk."""
+        """Mount a container's root as an overlay.
+
+        Docker does not use `volatile`, but without it each unmount would sync the host's disk.
+        """
         for name in ("root", "upper", "work"):
             (bundle / name).mkdir()
         (bundle / "upper").chmod(0o755)

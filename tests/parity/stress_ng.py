@@ -1,4 +1,4 @@
-"""stress-ng's stressors of files, memory, signals and sockets, each for a second."""
+"""Runs stress-ng's stressors of files, memory, signals and sockets, each for a second."""
 
 from parity.suites import FAILED, PASSED, SKIPPED, Output, Suite, Verdict
 
@@ -54,7 +54,10 @@ def _script(stressor: str) -> str:
 
 
 def _parse(stressor: str, output: Output) -> dict[str, Verdict]:
-    """stress-ng may exit with 0 after it has skipped a stressor, or has logged a failure."""
+    """Return a stressor's verdict.
+
+    stress-ng may exit with 0 after it has skipped a stressor, or has logged a failure.
+    """
     said = output.stdout
     if output.exit_code not in (0, _NO_RESOURCE, _NOT_IMPLEMENTED) or " fail: " in said:
         status = FAILED

@@ -1,4 +1,4 @@
-"""The comparison finds a difference, forgives only what is listed, and cannot pass on nothing."""
+"""Tests that the comparison finds differences, allows only listed ones, and needs real results."""
 
 import pytest
 

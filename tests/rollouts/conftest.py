@@ -1,3 +1,5 @@
+"""The fixtures for the tests of logs, replay, snapshots and rollout workers."""
+
 import secrets
 
 import pytest
@@ -7,19 +9,23 @@ from libdsec import DSecContainerRunArgs
 
 @pytest.fixture(scope="package")
 def node(start_node):
+    """Return a node that loads layers on demand, and whose replays wait only briefly."""
     with start_node(cache_dir=None, lazy_load=True, replay_patience_s=0.5) as node:
         yield node
 
 
 @pytest.fixture
 def name():
-    """For a job or an image."""
+    """Return a unique name for a job or an image."""
     return f"test-{secrets.token_hex(4)}"
 
 
 @pytest.fixture
 def keyed(client, name):
-    """Each call is a further run of one script."""
+    """Return a function that creates a sandbox with replay on, always with one job and key.
+
+    So each call after the first stands for a restarted trainer, which replays the same sandbox.
+    """
     yield lambda **args: client.run_container(
         DSecContainerRunArgs("debian", **{"job": name, "key": "k", "replay": True} | args)
     )

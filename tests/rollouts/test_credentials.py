@@ -1,4 +1,4 @@
-"""Credentials are secrets without being listed."""
+"""Tests that credentials are treated as secrets even when the caller has not listed them."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ def new_key():
 
 
 def files_with(folder, values):
-    """Names the files below a node's folder that have any of the values."""
+    """Return the files below a node's folder that hold any of the values."""
     found = []
     for parent, folders, names in os.walk(folder):
         folders[:] = [each for each in folders if each not in ("containers", "trash", "cache")]
@@ -57,7 +57,7 @@ def test_harmless_variables(variable):
 
 
 @pytest.mark.slow
-def test_none_is_stored_or_shown_wherever_it_was_given(new_node, dsecctl):
+def test_no_credential_is_stored_or_shown_wherever_it_was_given(new_node, dsecctl):
     node = new_node(log_level="debug")
     keys = at_create, in_url, in_exec, in_spawn, in_session, exported, cloned, in_verify = [
         new_key() for _ in range(8)
@@ -137,7 +137,7 @@ def test_a_replay_gives_true_results_also_after_the_end_and_a_restart(new_node):
     assert not files_with(node.state.parent, [first, second])
 
 
-def test_errors_do_not_show_them(client, create, name):
+def test_errors_do_not_show_credentials(client, create, name):
     key = new_key()
     with pytest.raises(SandboxEnded, match=r"exit code 1: \[secret API_KEY\]"):
         create(env={"API_KEY": key}, command="echo $API_KEY; exit 1", healthcheck="false", job=name)
@@ -162,7 +162,7 @@ print(key, sandbox.run_shell("printf $HF_TOKEN").stdout, sys.argv[1], len(sys.ar
 """
 
 
-def test_a_rollouts_journal_and_log_lack_them(new_node):
+def test_a_rollouts_journal_and_log_lack_credentials(new_node):
     node = new_node()
     keys = of_worker, of_agent, in_command = [new_key() for _ in range(3)]
     url = f"https://a:{in_command}@b.test"
@@ -184,7 +184,7 @@ def test_a_rollouts_journal_and_log_lack_them(new_node):
     )
 
 
-def test_dsecctl_replay_takes_them_by_name(create, dsecctl):
+def test_dsecctl_replay_takes_credentials_by_name(create, dsecctl):
     sandbox = create(env={"API_KEY": (key := new_key())})
     sandbox.run_shell("echo $API_KEY")
     assert dsecctl("replay", sandbox.id).stdout == "0 of 1 steps differ\n"

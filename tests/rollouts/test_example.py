@@ -1,4 +1,4 @@
-"""The example's 64 rollouts, undisturbed and preempted."""
+"""Tests that the example's 64 rollouts give the same results when the trainer is preempted."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""A rollout has no result after a fault, though its worker was never told of it."""
+"""Tests that a rollout has no result after a platform fault, even one that its worker never saw."""
 
 import json
 import os

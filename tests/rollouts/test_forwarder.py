@@ -1,4 +1,4 @@
-"""What `Forwarder` makes of an inference server that fails after it has sent HTTP 200."""
+"""Tests how `Forwarder` treats an inference server that fails after it has sent HTTP 200."""
 
 import http.server
 import json
@@ -47,7 +47,7 @@ CREATED = response_event("created", status="in_progress")
 
 @pytest.fixture
 def server(monkeypatch):
-    """It gives `replies` in turn: each is a body to send under 200, or a status."""
+    """Run a server that sends `replies` in order. Each is a body to send under 200, or a status."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_POST(self):

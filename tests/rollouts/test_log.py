@@ -1,3 +1,5 @@
+"""Tests the trajectory log: what it records, what it keeps out, and when it is deleted."""
+
 import json
 import os
 import subprocess
@@ -23,7 +25,7 @@ def log_file(node, sandbox):
     return path
 
 
-def test_it_has_each_operation_and_result_in_order(client, sandbox):
+def test_the_log_has_each_operation_and_result_in_order(client, sandbox):
     result = sandbox.run_shell("cat; printf '\\377' >&2; exit 3", stdin="in", env={"A": "b"})
     assert client.trajectory(sandbox.id)[-1].result == result  # before the reply
     sandbox.write_file("/tmp/a", data := os.urandom(300_000))
@@ -50,7 +52,7 @@ def test_only_a_key_keeps_results_whole(client, sandbox, keyed):
         assert step.result.stdout_bytes == result.stdout_bytes[: None if is_whole else 64 << 10]
 
 
-def test_it_outlives_the_daemon_with_no_step_twice_and_mends_a_torn_end(new_node):
+def test_the_log_outlives_the_daemon_with_no_step_twice_and_repairs_a_torn_end(new_node):
     node = new_node()
     with DSecClient(node.address) as client, ThreadPoolExecutor() as pool:
         sandbox = client.run_container(DSecContainerRunArgs("debian"))
@@ -96,7 +98,7 @@ def test_secrets_are_kept_out_and_a_replay_still_has_them(node, client, keyed):
         keyed(key="other", secrets=["abc"])
 
 
-def test_the_quota_bounds_the_log_and_a_replay_is_told(new_node):
+def test_the_quota_bounds_the_log_and_a_replay_reports_the_loss(new_node):
     node = new_node(log_quota_mb=1)
     args = DSecContainerRunArgs("debian", key="k", replay=True)
     large, small = "echo ran >> /tmp/count; head -c 3M /dev/urandom", "cat /tmp/count"
@@ -111,7 +113,7 @@ def test_the_quota_bounds_the_log_and_a_replay_is_told(new_node):
     assert again.run_shell(small).stdout == "ran\n"
 
 
-def test_logs_go_when_they_are_old_and_then_free_their_keys(new_node):
+def test_old_logs_are_deleted_and_free_their_keys(new_node):
     client = (node := new_node(log_retention_s=1)).client
     live = client.run_container(DSecContainerRunArgs("debian"))
     with client.run_container(args := DSecContainerRunArgs("debian", key="k")) as ended:
@@ -123,7 +125,7 @@ def test_logs_go_when_they_are_old_and_then_free_their_keys(new_node):
     assert client.trajectory(live.id)
 
 
-def test_logs_go_for_room_and_a_replay_is_told(new_node):
+def test_logs_are_evicted_for_space_and_a_replay_reports_the_loss(new_node):
     client = (node := new_node(log_total_mb=4)).client
     for key in "abcdef":
         with client.run_container(DSecContainerRunArgs("debian", key=key)) as sandbox:
@@ -143,7 +145,7 @@ def test_a_node_without_the_log_refuses_keys(new_node):
         client.run_container(DSecContainerRunArgs("debian", key="k"))
 
 
-def test_nothing_inside_can_read_it(node, sandbox):
+def test_nothing_inside_can_read_the_log(node, sandbox):
     sandbox.run_shell("echo needle-$((6 * 7))")
     assert b"needle-42" in log_file(node, sandbox).read_bytes()
     search = (

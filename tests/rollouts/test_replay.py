@@ -1,3 +1,5 @@
+"""Tests replay, by which a restarted trainer gets its recorded results and then goes on live."""
+
 import dataclasses
 import hashlib
 import os
@@ -27,11 +29,15 @@ BLOCKED = (
 
 
 def outside(client, sandbox, text):
+    """Run shell text through a separate handle, outside the replay, and return its output."""
     return client.attach(sandbox.id).run_shell(text).stdout
 
 
 def everything(sandbox, folder):
-    """Makes its local files anew, as a restarted trainer would."""
+    """Make calls of every kind, and return their results.
+
+    The local files are made anew each time, as a restarted trainer would make them.
+    """
     folder.mkdir()
     for name in random.sample("abcdef", 6):
         (folder / name).write_bytes(name.encode() * 100_000)
@@ -118,7 +124,7 @@ def test_streamed_input_counts(keyed):
 def test_concurrent_calls_are_matched_by_content_and_occurrence(keyed, client):
     def script(sandbox, order):
         def task(number):
-            return [sandbox.run_shell(f"{UNIQUE} # {number % 3} {turn}").stdout for turn in "ab"]
+            return [sandbox.run_shell(f"{UNIQUE} # {number % 3} {tag}").stdout for tag in "ab"]
 
         with ThreadPoolExecutor(6) as pool:
             found = dict(zip(order, pool.map(task, order), strict=True))
@@ -192,7 +198,7 @@ def test_a_command_that_nobody_awaits_is_paused_and_only_joining_resumes_it(keye
     assert b"".join(pieces) == b"before\nafter\n"
 
 
-def test_a_detached_command_is_taken_up_by_the_next_daemon(new_node):
+def test_a_detached_command_is_adopted_by_the_next_daemon(new_node):
     node = new_node()
     args = DSecContainerRunArgs("debian", key="k", replay=True, secrets=["secret"])
     text, data = f"{BLOCKED}; md5sum # secret", random.randbytes(6 << 20)

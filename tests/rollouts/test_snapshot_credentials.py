@@ -1,4 +1,4 @@
-"""`pack_diff` drops a home's own credentials, and nothing that only looks like them."""
+"""Tests that `pack_diff` drops a home's own credentials, and nothing that only looks like them."""
 
 import pytest
 

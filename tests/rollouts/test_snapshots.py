@@ -1,3 +1,5 @@
+"""Tests the two ways to copy a sandbox's files: `pack_diff` and `fork`."""
+
 import os
 import random
 import signal
@@ -64,7 +66,9 @@ def test_a_copy_has_the_same_tree(create, copy_of, disk_limit_mb):
     assert shell(copy, "ls /etc | grep -c -e debian_version -e '^apt$' || true") == "0\n"
 
 
-def test_a_copy_keeps_the_layers_and_their_mended_folders(client, create, copy_of, name, tmp_path):
+def test_a_copy_keeps_the_layers_and_the_metadata_of_their_folders(
+    client, create, copy_of, name, tmp_path
+):
     (tmp_path / "tool").write_text("tool")
     client.build_layer(tmp_path, f"{name}-tool", at="/tmp/tools")
     copy = copy_of(create(layers=[f"{name}-tool"]))

@@ -1,3 +1,5 @@
+"""Tests that a tree of files survives random changes, packs and forks."""
+
 import itertools
 
 import pytest
@@ -26,7 +28,7 @@ ROUNDS = st.lists(
 
 @pytest.fixture(scope="module")
 def base(node, scratch):
-    """It has folders to rename and hard links to change."""
+    """Return the digest of a layer that has folders to rename and hard links to change."""
     tar = images.tar(
         *(images.folder(path, uid=5) for path in ("w", "w/a", "w/a/a", "w/b", "w/b/c")),
         *(images.file(path, path.encode()) for path in ("w/c", "w/a/a/a", "w/a/c", "w/b/c/b")),
@@ -40,7 +42,7 @@ def base(node, scratch):
 
 @pytest.fixture(scope="module")
 def deep(node, base):
-    """Two more packs or forks of it have their layers merged."""
+    """Build a sandbox whose stack is so deep that two more packs or forks have layers merged."""
     client = node.client
     sandbox = client.run_container(DSecContainerRunArgs("debian", layers=[base], job="deep"))
     for number in range(19):

@@ -1,3 +1,5 @@
+"""Tests rollout workers, which run an agent's loop on the node and outlive their trainer."""
+
 import contextlib
 import dataclasses
 import http.server

@@ -1,4 +1,4 @@
-"""The mixed workload on every backend, through kills, stalls, outages and client crashes."""
+"""Tests a mixed workload on every backend, through kills, stalls, outages and client crashes."""
 
 import asyncio
 import collections
@@ -55,8 +55,11 @@ for _ in range(100):
 
 
 @pytest.fixture
-def world(scratch, new_node, starter_tarball, monkeypatch):
-    """A node whose store is S3, behind a link that can fail, and each image's checksum."""
+def soak_setup(scratch, new_node, starter_tarball, monkeypatch):
+    """Yield a node, its link to the store, the tasks' folders, and each image's checksum.
+
+    The store is S3, and the test can make the link fail.
+    """
     for name, value in servers.CREDENTIALS.items():
         monkeypatch.setenv(name, value)
     with servers.seaweedfs(scratch()) as port, FaultyLink() as link:
@@ -90,8 +93,10 @@ def resident_mib(pid):
 
 
 class Soak:
-    def __init__(self, world, minutes):
-        self.node, self.link, self.tasks, self.sums = world
+    """One run of the soak: the workload, the faults that are injected, and the counts of both."""
+
+    def __init__(self, soak_setup, minutes):
+        self.node, self.link, self.tasks, self.sums = soak_setup
         self.seconds, self.began = 60 * minutes, time.monotonic()
         self.chance, self.counts, self.memory = random.Random(), collections.Counter(), []
         self.newest_container, self.timeline = None, []
@@ -99,11 +104,15 @@ class Soak:
 
     @property
     def share(self):
+        """The fraction of the run's time that has passed."""
         return (time.monotonic() - self.began) / self.seconds
 
     @contextlib.contextmanager
     def fault(self, kind):
-        """One that has touched nothing excuses nothing afterwards."""
+        """Record a fault that lasts for a `with` block, so that it can excuse retryable errors.
+
+        A fault that has touched nothing excuses nothing afterwards.
+        """
         earlier, count = self.explains_until[kind], self.counts[kind]
         self.explains_until[kind], began = math.inf, time.time()
         self.timeline.append([kind, round(began, 1)])
@@ -115,7 +124,10 @@ class Soak:
 
     @contextlib.contextmanager
     def counted(self, name, excuses=(OUTAGES, STALLS)):
-        """Work may fail only as the platform's fault, and only of a fault that it has met."""
+        """Count how the work in a `with` block ends.
+
+        Work may fail only as the platform's fault, and only of a fault that it has met.
+        """
         began = time.monotonic()
         try:
             yield
@@ -132,13 +144,17 @@ class Soak:
                 self.unexplained.append((name, error))
 
     def cold_reads(self, backend, image):
-        """The cache cannot hold all the parts, so the store stays in use."""
+        """Yield a step that reads a random part of the image.
+
+        The cache cannot hold all the parts, so the store stays in use.
+        """
         if backend != "vm":
             part = self.chance.choice([*self.tasks[image].glob("testbed-env/*")])
             checksum = hashlib.sha256(part.read_bytes()).hexdigest()
             yield workload.Step(0, f"sha256sum </testbed-env/{part.name}", 0, f"{checksum}  -\n")
 
     async def live(self, client, backend, agent):
+        """Take one agent's sandbox through its whole life, and check every result."""
         image = agent.image % IMAGES
         given = {"layers": [f"task-{image}"]} if backend != "vm" else {}
         given = args.BACKENDS[backend]("debian" if given else "system", 512, **given)
@@ -161,7 +177,10 @@ class Soak:
                 await self.end_job(sandbox, background)
 
     async def begin_job(self, sandbox, image):
-        """It reads between calls, and hides its failure. Gives what it should write."""
+        """Start a background job, and return what it should write.
+
+        The job reads between calls, and hides its failure.
+        """
         self.newest_container = sandbox
         [step] = self.cold_reads("container", image)
         job = f"sleep {self.chance.uniform(0, 3):.1f}; timeout {OWN_TIMEOUT_S} {step.script}"
@@ -179,19 +198,22 @@ class Soak:
             self.counts["background jobs checked"] += 1
 
     def cpu_wait_s(self, sandbox):
-        """A program's own timeout goes by the wall, so a wait for a CPU is no platform fault."""
+        """Return how long a sandbox has waited for a CPU.
+
+        A program's own timeout goes by the wall clock, so such a wait is no platform fault.
+        """
         pressure = (sandbox_cgroup(self.node, sandbox) / "cpu.pressure").read_text()
         return int(pressure.rpartition("=")[2]) / 1e6
 
     async def describe_job(self, sandbox):
-        """How a background job ended, what its sandbox has waited for, and the latest faults."""
+        """Describe how a background job ended, what its sandbox waited for, and the last faults."""
         files = sorted(sandbox_cgroup(self.node, sandbox).glob("*.pressure"))
         lines = [f"{each.name}: {each.read_text()}" for each in files]
         lines.append((await sandbox.run_shell("cat /tmp/job.end")).stdout)
         return "\n".join([*lines, *map(str, self.timeline[-5:])])
 
     async def agents(self, client, backend):
-        """Each burst fills the places that have come free."""
+        """Start agents in bursts, each of which replaces those that have finished."""
         alive, waiting = set(), itertools.cycle(workload.agents(200))
         waiting = (each for each in waiting if backend == "container" or not each.is_busy)
         async with asyncio.TaskGroup() as tasks:
@@ -231,7 +253,7 @@ class Soak:
                 self.counts[OUTAGES] += self.link.spoiled > spoiled
 
     def process_to_stall(self):
-        """Its pid, or None if it has just gone."""
+        """Return the pid of a random process of the platform, or None if it has just gone."""
         finders = [
             self.node.layer_server,
             lambda: self.node.pid,
@@ -287,8 +309,8 @@ def left_behind(before, after):
     return {name: what for name, what in left.items() if what}
 
 
-def test_the_soak(request, world):
-    node, soak = world[0], Soak(world, request.config.getoption("soak"))
+def test_the_soak(request, soak_setup):
+    node, soak = soak_setup[0], Soak(soak_setup, request.config.getoption("soak"))
     before = node.footprint()
     try:
         asyncio.run(soak.run())

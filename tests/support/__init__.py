@@ -1,1 +1,1 @@
-"""What the tests share: real daemons, images and registries."""
+"""The helpers that the tests share: real daemons, images, registries and faulty servers."""

@@ -1,13 +1,16 @@
-"""The simplest real platform fault: a package service whose upstream, on loopback, answers 503."""
+"""A package service whose upstream, on loopback, answers every request with 503.
+
+It is the simplest way for a test to cause a real platform fault.
+"""
 
 import contextlib
 import http.server
 import threading
 
 RULES = {"broken": True}
-"""The network rules of a sandbox that may use the service."""
+"""These network rules let a sandbox use the service."""
 USE_IT = "curl -s $BROKEN/file"
-"""A command that meets the fault. Other sandboxes are not touched by it."""
+"""This command meets the fault. Sandboxes that do not run it are not affected."""
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -23,7 +26,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def services():
-    """Gives the `services` setting of a node."""
+    """Run the upstream, and yield the `services` setting that points a node at it."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         upstream = f"http://127.0.0.1:{server.server_port}/files"

@@ -1,4 +1,4 @@
-"""A buildah with storage of its own, whose only registry is on loopback."""
+"""Runs buildah with storage of its own, and with one registry, which is on loopback."""
 
 import os
 import shutil
@@ -17,7 +17,11 @@ exec unshare --mount sh -c 'umount /sys/fs/cgroup/unified 2>/dev/null; exec {bui
 
 
 class Builder:
-    """`env` makes programs use it. Every short name leads to its registry."""
+    """A private buildah and its registry, for the tests of image builds.
+
+    A program uses it if it runs with the variables in `env`. Every short image name then leads to
+    this registry.
+    """
 
     def __init__(self, top):
         if not (buildah := shutil.which("buildah")):
@@ -45,10 +49,12 @@ class Builder:
         }
 
     def offer(self, name, *layers):
+        """Push an image of these layers to the registry, so that a build can start from it."""
         source = images.oci_layout(self.top / "offers" / name, layers)
         self.registry.push(source, name)
 
     def count(self):
+        """Return how many times `buildah build` has run."""
         return (self.top / "calls").read_text().split().count("build")
 
     def close(self):

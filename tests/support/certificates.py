@@ -1,4 +1,4 @@
-"""Certificates for the tests' own servers."""
+"""Makes TLS certificates for the tests' own servers."""
 
 import subprocess
 

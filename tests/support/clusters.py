@@ -63,7 +63,7 @@ def _base64(text):
 
 
 class Cluster:
-    """A running cluster, with one node for each of the `settings`. Clients need `entered`.
+    """A running cluster, with one node for each of the `settings`. Use clients in `entered`.
 
     Each host runs from a copy of its folder, in `installed`. With `saved`, the cluster starts from
     the files and the records that an earlier release wrote.
@@ -170,7 +170,7 @@ class Cluster:
                 wait_until(lambda number=number: self.states(number).items() >= wanted.items(), 60)
 
     def set_link(self, node, *, is_up):
-        """Cut or mend a node's link. A cut link drops packets, and tells neither end."""
+        """Cut or restore a node's link. A cut link drops packets, and tells neither end."""
         number = self.nodes.index(node)
         rules = f"""table inet cut{number} {{
             chain a {{ type filter hook input priority 0; iifname n{number} drop; }}
@@ -179,6 +179,7 @@ class Cluster:
         subprocess.run([*_inside(self.hub), "nft", "-f-"], input=text.encode(), check=True)
 
     def node_of(self, sandbox):
+        """Return the node that runs a sandbox."""
         return next(node for node in self.nodes if node.id == sandbox.info().node)
 
     def ask_etcd(self, route, body):
@@ -195,4 +196,5 @@ class Cluster:
         return [{*key.split("/")[-1].split(",")} for key in keys if "/sole_holders/" in key]
 
     def etcd_records(self):
+        """Return etcd's answer to a request for all keys."""
         return self.ask_etcd("range", {"key": "AA==", "range_end": "AA=="})

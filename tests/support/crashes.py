@@ -1,4 +1,4 @@
-"""Python text for the tests of core dumps, on the host and in the lab."""
+"""Python source that the tests of core dumps run in sandboxes, on the host and in the lab."""
 
 CHANGE_THE_LIMIT = """
 import contextlib, ctypes, os, platform, resource

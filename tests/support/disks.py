@@ -1,4 +1,4 @@
-"""A node whose state folder is a small file system of its own, and ways to fill that."""
+"""Starts a node whose state folder is on a small file system, and fills that file system."""
 
 import contextlib
 import errno
@@ -13,9 +13,10 @@ RESERVE_MB = 200
 
 @contextlib.contextmanager
 def node_on_a_small_disk(folder, start_node):
-    """The disk has 1 GiB, and is at the node's `disk`.
+    """Yield a node whose state is on a disk of 1 GiB, which the test can reach at `node.disk`.
 
-    A holder keeps the mount, in a private namespace that each daemon is started in.
+    A separate process keeps the disk mounted, in a private mount namespace in which each of the
+    node's daemons is started.
     """
     subprocess.run(["mkfs.ext4", "-qm0", "-N40000", folder / "image", "1G"], check=True)
     (folder / "disk").mkdir()
@@ -37,7 +38,7 @@ def free_mb(node):
 
 
 def fill(path, leaving_mb=0):
-    """Take the space with one file, as a program outside DSec would."""
+    """Fill the disk with one file, as a program outside DSec would, but for `leaving_mb`."""
     disk = os.statvfs(path.parent)
     size = disk.f_bavail * disk.f_frsize - (leaving_mb + 1 << 20)
     with path.open("wb", buffering=0) as file:

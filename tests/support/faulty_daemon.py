@@ -1,4 +1,4 @@
-"""dsecd, except that a sandbox with the hostname `fail-N` has action N of its plan fail."""
+"""Runs dsecd with a planted fault: action N of the plan fails if the hostname is `fail-N`."""
 
 from dsec.dsecd.main import main
 from dsec.isolation.container_plan import ContainerPlanner
@@ -9,6 +9,7 @@ real_plan = ContainerPlanner.plan
 
 
 def plan(self, spec, ids):
+    """Return the real plan, with the chosen action replaced by one that must fail."""
     actions = real_plan(self, spec, ids)
     if spec.hostname.startswith("fail-"):
         index = int(spec.hostname.removeprefix("fail-"))

@@ -1,4 +1,4 @@
-"""A package upstream and a DNS server, each a process that a test can kill, stop or spoil.
+"""A package upstream and a DNS server, each a process that a test can kill, stop or make fail.
 
 Both listen on `OTHER`, on a private network. Whatever the mode, some names always fail,
 as they would if an agent had picked them for that: those that start with `broken` or `slow`.
@@ -42,7 +42,7 @@ _REQUESTS_A_SECOND = 10
 
 
 class FaultyServer:
-    """`role` is "upstream" or "resolver"."""
+    """The test's handle on one server's process. `role` is "upstream" or "resolver"."""
 
     def __init__(self, world, folder, role):
         self._mode, self._log = folder / "mode", folder / "requests"
@@ -65,12 +65,15 @@ class FaultyServer:
         self._process.wait()
 
     def requests(self):
-        """The paths or names that it has been asked for."""
+        """Return the paths or names that the server has been asked for."""
         return self._log.read_text().splitlines() if self._log.exists() else []
 
     @contextlib.contextmanager
     def failing(self, how):
-        """`how` is "killed", "stopped", or a mode that the server knows."""
+        """Make the server fail for the length of a `with` block.
+
+        `how` is "killed", "stopped", or one of the modes in `_Upstream.do_GET` and `_serve_dns`.
+        """
         if how == "killed":
             self.close()
         elif how == "stopped":
@@ -97,7 +100,10 @@ def _content_of(name):
 
 
 def _page(path):
-    """Every package exists, with one file, unless its name starts with `missing`."""
+    """Return the status and the body that a healthy upstream gives for a path.
+
+    Every package exists, with one file, unless its name starts with `missing`.
+    """
     _, kind, name, *_ = path.split("/")
     digest = hashlib.sha256(_content_of(name)) if kind in ("simple", "npm") else None
     if name.startswith("missing") or not name:
@@ -112,13 +118,15 @@ def _page(path):
 
 
 class _Upstream(http.server.BaseHTTPRequestHandler):
+    """Answers one connection to the upstream, as the current mode and the path dictate."""
+
     protocol_version = "HTTP/1.1"
     timeout = 2  # so it hangs up on a slow reader
 
     def do_GET(self):
         mode = _take(self.server.folder, self.path)
-        mode, _, place = mode.partition(" under ")
-        if not self.path.startswith(place):
+        mode, _, prefix = mode.partition(" under ")
+        if not self.path.startswith(prefix):
             mode = ""
         for fault in ("broken", "slow", "busy", "cut"):
             if f"/{fault}" in self.path:
@@ -154,6 +162,8 @@ class _Upstream(http.server.BaseHTTPRequestHandler):
 
 
 class _UpstreamServer(http.server.ThreadingHTTPServer):
+    """The upstream's HTTP server, which remembers requests for the modes that depend on them."""
+
     request_queue_size = 1024
 
     def __init__(self):
@@ -185,7 +195,10 @@ def _serve_http(folder):
 
 
 def _serve_dns(folder):
-    """Names under .test lead to the world's web server, and so does example.com."""
+    """Answer DNS queries as the current mode dictates.
+
+    Names under .test lead to the private network's web server, and so does example.com.
+    """
     server = socket.socket(type=socket.SOCK_DGRAM)
     server.bind((OTHER, 53))
     print("ready", flush=True)

@@ -1,4 +1,4 @@
-"""What the tests' VMs run: Debian's kernel for clouds, and a whole Debian on a disk."""
+"""Builds what the tests' VMs run: Debian's cloud kernel, and a whole Debian on a disk."""
 
 import shutil
 import struct
@@ -28,6 +28,7 @@ _SYSTEM_FILES = {
 
 
 def kernel_folder():
+    """Return the folder that holds the guest kernel. It is fetched once, and then cached."""
     if not (folder := starter.CACHE / "kernel").exists():
         with guests.kernel_folder(None, None, None) as made:
             shutil.rmtree(draft := starter.CACHE / "kernel-draft", ignore_errors=True)
@@ -37,12 +38,13 @@ def kernel_folder():
 
 
 def _partition(flag, kind, start_mib, size_mib):
+    """Return one entry of an MBR partition table."""
     sectors = (each * _MIB // _SECTOR for each in (start_mib, size_mib))
     return struct.pack("<B3xB3xII", flag, kind, *sectors)
 
 
 def write_disk(disk):
-    """A raw one, with systemd and aether. It boots by BIOS and by UEFI."""
+    """Write a raw disk image of Debian, with systemd and aether. It boots by BIOS and by UEFI."""
     with tempfile.TemporaryDirectory(dir=disk.parent) as name:
         root, boot = Path(name, "root"), Path(name, "boot")
         for folder in (root, boot / "EFI/BOOT"):
@@ -68,8 +70,8 @@ def write_disk(disk):
         guests.run("mkfs.fat", "-F16", f"-h{first}", f"--offset={first}", disk, _BOOT_MIB << 10)
         guests.run("mcopy", "-s", "-i", f"{disk}@@{_MIB}", *boot.iterdir(), "::")
         guests.run("syslinux", "--offset", _MIB, "--install", disk)
-        place = f"offset={(1 + _BOOT_MIB) * _MIB},nodiscard,assume_storage_prezeroed=1"
-        guests.run("mkfs.ext4", "-qF", "-Lroot", "-E", place, "-d", root, disk, f"{_ROOT_MIB}M")
+        layout = f"offset={(1 + _BOOT_MIB) * _MIB},nodiscard,assume_storage_prezeroed=1"
+        guests.run("mkfs.ext4", "-qF", "-Lroot", "-E", layout, "-d", root, disk, f"{_ROOT_MIB}M")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Archives and OCI images, made in the tests."""
+"""Makes tar archives and OCI images for the tests to import."""
 
 import gzip
 import hashlib
@@ -14,6 +14,7 @@ COMPRESS = {"": bytes, "+gzip": lambda data: gzip.compress(data, 1), "+zstd": zs
 
 
 def entry(name, kind=tarfile.REGTYPE, data=b"", *, xattrs=None, **fields):
+    """Return one member for `tar`. `fields` are set on its `TarInfo`."""
     info = tarfile.TarInfo(name)
     info.type, info.size, info.mtime = kind, len(data), 1_600_000_000
     info.mode = 0o755 if kind == tarfile.DIRTYPE else 0o644
@@ -40,6 +41,7 @@ def hard_link(name, target, **fields):
 
 
 def tar(*entries):
+    """Return the bytes of a tar archive of these entries."""
     output = io.BytesIO()
     with tarfile.open(fileobj=output, mode="w", format=tarfile.PAX_FORMAT) as archive:
         for info, data in entries:
@@ -52,7 +54,7 @@ def digest(data):
 
 
 def oci_layout(path, layers, config=None, compression="", diff_ids=None, architecture=None):
-    """Returns the source name of the image, whose tag is `v1`."""
+    """Write an image as an OCI layout, with the tag `v1`, and return its name as a source."""
     (path / "blobs/sha256").mkdir(parents=True)
 
     def blob(kind, data):
@@ -81,6 +83,7 @@ def oci_layout(path, layers, config=None, compression="", diff_ids=None, archite
 
 
 def static_program(scratch, source):
+    """Compile C source in the folder `scratch`, and return the bytes of the static program."""
     subprocess.run(
         ["cc", "-static", "-O1", "-x", "c", "-o", scratch / "program", "-"],
         input=source.encode(),

@@ -1,4 +1,4 @@
-"""Real daemons, and what they leave on the host."""
+"""Starts real daemons, and looks at their processes and at what they leave on the host."""
 
 import contextlib
 import json
@@ -23,12 +23,13 @@ from libdsec.sync import DSecClient
 
 BIN = Path(sys.executable).parent
 SLOWNESS = int(os.environ.get("DSEC_TEST_SLOWNESS", 1))
-"""Above 1 under emulation."""
+"""Time limits are multiplied by this factor, which is above 1 under emulation."""
 NODE_MEMORY_MB = min(6144, node_memory_mb())
-"""Enough for a sandbox's default limit, and little enough for three groups of tests at once."""
+"""This covers a sandbox's default limit, and still lets three groups of tests run at once."""
 
 
 def wait_until(condition, timeout=30):
+    """Poll `condition` until it returns a true value, and return that. Fail at the timeout."""
     deadline = time.monotonic() + timeout * SLOWNESS
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -37,23 +38,29 @@ def wait_until(condition, timeout=30):
 
 
 def settings_for_tests(**settings):
-    """Only loopback registries are allowed, so that no test can reach a public one."""
+    """Return the tests' usual settings for a daemon, overridden by those given.
+
+    Only loopback registries are allowed, so that no test can reach a public one.
+    """
     usual = {"registries": ["127.0.0.1"], "stop_sandboxes_on_exit": True, "unmount_after_s": 9999}
     usual["memory_mb"] = NODE_MEMORY_MB
     return usual | settings
 
 
 def write_config(folder, **settings):
+    """Write a daemon's configuration file, and return its path. A setting of None is left out."""
     settings = settings_for_tests(state_dir=folder / "state") | settings
     return bench_nodes.write_config(folder, {k: v for k, v in settings.items() if v is not None})
 
 
 def free_address():
+    """Return a loopback address, as HOST:PORT, on which nothing listens."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return "{}:{}".format(*probe.getsockname())
 
 
 def text_or_nothing(path):
+    """Return a file's text, or "" if it cannot be read, as when its process has just ended."""
     try:
         return Path(path).read_text()
     except OSError:
@@ -66,13 +73,13 @@ def _pids(node, sandbox):
 
 
 def qemu_of(node, sandbox):
-    """Its pid, or None."""
+    """Return the pid of a sandbox's QEMU, or None if it has none."""
     pids = map(int, _pids(node, sandbox))
     return next((pid for pid in pids if "qemu" in text_or_nothing(f"/proc/{pid}/comm")), None)
 
 
 def aether_of(node, sandbox):
-    """Its pid on the host."""
+    """Return the pid that a sandbox's aether has on the host."""
     pids = _pids(node, sandbox)
     [pid] = [pid for pid in pids if "\t1\nNSpgid" in text_or_nothing(f"/proc/{pid}/status")]
     return int(pid)
@@ -84,12 +91,19 @@ def children(pid):
 
 
 def node_cgroups(node_id):
+    """Return the paths of all of a node's cgroups, in every hierarchy."""
     parents = find_own_cgroups().folders.values()
     roots = [place / f"dsec-{node_id}" for parent in parents for place in (parent, parent.parent)]
     return sorted(folder for root in roots for folder, _, _ in os.walk(root))
 
 
 class Node:
+    """A real daemon, with its configuration, state and log in `folder`.
+
+    It is ready once it has been constructed, and `client` is connected to it. A test can stop it
+    and start it again, which replaces `pid` and `client`.
+    """
+
     def __init__(self, folder, *, command=(BIN / "dsecd",), env=None, **settings):
         folder.mkdir(parents=True, exist_ok=True)
         self.state = Path(settings.get("state_dir") or folder / "state")
@@ -104,10 +118,12 @@ class Node:
         self.start()
 
     def launch(self):
+        """Start the daemon's process, and do not wait until it is ready."""
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(self._command, stderr=log, env=self._env)
 
     def start(self):
+        """Start the daemon, wait until it is ready, and connect to it."""
         earlier = self.log.stat().st_size if self.log.exists() else 0
         self.launch()
         wait_until(
@@ -122,6 +138,7 @@ class Node:
         self.id = self.client.node_info().node_id
 
     def stop(self, number=signal.SIGTERM):
+        """Send the daemon a signal, wait until it exits, and return its exit code."""
         self.client.close()
         self.process.send_signal(number)
         return self.process.wait(60)
@@ -131,7 +148,10 @@ class Node:
         self.start()
 
     def close(self):
-        """Stops it and its sandboxes, and fails if it crashed or a sanitiser spoke."""
+        """Stop the daemon and its sandboxes, and remove its state.
+
+        Fail if it crashed, if a sanitiser reported an error, or if a cgroup is left.
+        """
         if self.process.poll() is not None and node_cgroups(self.id):
             self.start()
         code = 0
@@ -146,7 +166,7 @@ class Node:
         assert node_cgroups(self.id) == []
 
     def events(self):
-        """Its log, less the lines on what other tests' killed daemons have left."""
+        """Return the daemon's log, less the lines on what other tests' killed daemons have left."""
         lines = [json.loads(line) for line in self.log.read_text().splitlines()]
         return [line for line in lines if line["event"] != "cleared a leftover"]
 
@@ -156,6 +176,7 @@ class Node:
             return [*text_string_to_metric_families(page.read().decode())]
 
     def metric(self, name):
+        """Return the value of a metric that has exactly one sample."""
         [value] = [s.value for f in self.metric_families() for s in f.samples if s.name == name]
         return value
 
@@ -169,13 +190,15 @@ class Node:
         return self.client.run_vm(DSecVMRunArgs(disk, **args))
 
     def layer_server(self):
+        """Return the pid of the layer server, or None if it is not running."""
         return self._helper("dsec.lazyfs.serving")
 
     def gateway(self):
+        """Return the pid of the gateway, or None if it is not running."""
         return self._helper("dsec.dsecd.gateway")
 
     def _helper(self, module):
-        """Its pid, or None."""
+        """Return the pid of the helper process that runs a module, or None."""
         folders = [path for path in node_cgroups(self.id) if path.endswith("/helpers")]
         pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
         return next(
@@ -183,10 +206,11 @@ class Node:
         )
 
     def settle(self):
+        """Wait until the daemon has cleaned up after every sandbox that has ended."""
         wait_until(lambda: not self.client.node_info().cleaning)
 
     def descriptors(self):
-        """The descriptors that the daemon keeps, less those that it has open for a moment.
+        """Return the descriptors that the daemon keeps, less those that it has open for a moment.
 
         A thread renews an image's name in the store even after the create has been answered, so
         this waits until no file of the store is open. One that has leaked makes the wait fail.
@@ -208,6 +232,7 @@ class Node:
         return wait_until(lasting)
 
     def footprint(self):
+        """Return what the node holds on the host. Tests compare two of these to find leaks."""
         self.settle()
         return {
             "cgroups": node_cgroups(self.id),
@@ -232,7 +257,7 @@ class Node:
 
 
 def sandbox_cgroup(node, sandbox):
-    """Its folder in the cgroup v2 tree."""
+    """Return a sandbox's folder in the cgroup v2 tree."""
     mounts = text_or_nothing("/proc/self/mounts").splitlines()
     [root] = [line.split()[1] for line in mounts if line.split()[2] == "cgroup2"]
     [*_, own] = text_or_nothing(f"/proc/{aether_of(node, sandbox)}/cgroup").split(":")
@@ -240,6 +265,6 @@ def sandbox_cgroup(node, sandbox):
 
 
 def is_held(node, sandbox):
-    """Whether aether has frozen a command's cgroup."""
+    """Return whether aether has frozen the cgroup of one of the sandbox's commands."""
     folders = os.walk(sandbox_cgroup(node, sandbox))
     return any(text_or_nothing(f"{folder}/cgroup.freeze") == "1\n" for folder, _, _ in folders)

@@ -1,4 +1,4 @@
-"""A package index, a registry, an apt archive and a git repository, on a private network."""
+"""Publishes toy packages for pip, npm and apt, and a git repository, on a private network."""
 
 import base64
 import gzip
@@ -18,6 +18,7 @@ PYPI, UNDATED, NPM, APT = (f"{name}.web.test" for name in ("pypi", "undated", "n
 
 
 def services(world):
+    """Return the `services` setting that points a node at what `publish` has published."""
     trusted = {"ca_file": world.certificate}
     return {
         "pypi": {"upstream": f"https://{PYPI}/simple", **trusted},
@@ -63,13 +64,15 @@ def _publish_javascript(world, name, dates):
         about = {"name": name, "version": version}
         code = images.file("package/index.js", f"console.log({version!r})".encode())
         manifest = images.file("package/package.json", json.dumps(about).encode())
-        place, tarball = (
+        location, tarball = (
             f"{NPM}/tarballs/{name}-{version}.tgz",
             gzip.compress(images.tar(manifest, code)),
         )
-        world.put(place, tarball)
+        world.put(location, tarball)
         digest = "sha512-" + base64.b64encode(hashlib.sha512(tarball).digest()).decode()
-        versions[version] = about | {"dist": {"tarball": f"https://{place}", "integrity": digest}}
+        versions[version] = about | {
+            "dist": {"tarball": f"https://{location}", "integrity": digest}
+        }
     times = {version: f"{date}T00:00:00.000Z" for version, date in dates.items()}
     document = {"versions": versions, "time": times, "dist-tags": {"latest": max(dates)}}
     world.put(f"{NPM}/{name}", json.dumps(document | {"readme": "about 2.0.0"}).encode())
@@ -99,6 +102,7 @@ def _publish_repository(world, folder):
 
 
 def publish(world, folder):
+    """Put all the packages on the network's web server. The repository is made in `folder`."""
     for name, dates in RELEASES.items():
         _publish_python(world, name, dates)
         _publish_javascript(world, name, dates)

@@ -1,4 +1,7 @@
-"""The places where an agent's work can be when a fault strikes, behind one interface.
+"""Runs one script in each of the ways in which an agent's work can run when a fault strikes.
+
+These execution modes are a plain command, a command whose output is streamed, a session's command,
+a background job, a grader and a function call.
 
 Typical use:
 
@@ -23,6 +26,8 @@ ALL = (*IN_A_SANDBOX, "function call")
 
 
 class Outcome(NamedTuple):
+    """The part of a result that every mode can report."""
+
     exit_code: int
     stdout: str
 
@@ -32,7 +37,7 @@ def _of(result):
 
 
 class Places:
-    """Runs one script in each named place, side by side. Each has a sandbox of its own."""
+    """Runs one script in each named mode, side by side. Each has a sandbox of its own."""
 
     def __init__(self, client, args, names=ALL):
         self._client, self._args, self._names = client, args, names
@@ -57,14 +62,17 @@ class Places:
         self._stack.close()
 
     def start(self, script, timeout):
-        """In the background, the script runs under timeout(1), and no call is in flight."""
+        """Start the script in every mode, and return at once.
+
+        In the mode "background" it runs under timeout(1), and no call is in flight meanwhile.
+        """
         for name in self._names:
             run = getattr(self, "_" + name.replace(" ", "_"))
             self._futures[name] = self._pool.submit(run, script, timeout)
         self._timeout = timeout
 
     def outcomes(self):
-        """Each place's Outcome, or the DSecError that it raised."""
+        """Wait for every mode, and return the Outcome of each, or the DSecError that it raised."""
         found = {}
         for name, future in self._futures.items():
             try:
@@ -114,6 +122,7 @@ class Places:
 
 
 def assert_true_or_retryable(outcomes, *, stdout, exit_code=0):
+    """Assert that each mode gave either the expected result or a retryable error."""
     wrong = {
         name: outcome
         for name, outcome in outcomes.items()

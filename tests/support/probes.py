@@ -1,10 +1,10 @@
-"""Harmless tries from inside a sandbox."""
+"""Harmless probes that show what the network lets a sandbox do."""
 
 import json
 
 ECHO, GREETER = 7000, 7022
 AT_ONCE_S = 6.5
-"""Under the least that apt, pip or npm would spend on trying again."""
+"""A failure is immediate if it takes less than this. apt, pip and npm all retry for longer."""
 
 _REACH = """
 import json, socket, sys
@@ -23,15 +23,18 @@ print(json.dumps([reach(*each) for each in json.loads(sys.argv[1])]))
 """
 
 
-def reached(sandbox, *places):
-    """Those of (host, port) and (host, port, "udp") that echo. A refusal has to come at once."""
-    result = sandbox.exec(["python3", "-c", _REACH, json.dumps(places)])
+def reached(sandbox, *targets):
+    """Return those of the targets that echo what the sandbox sends them.
+
+    Each target is (host, port) or (host, port, "udp"). A refusal has to come at once.
+    """
+    result = sandbox.exec(["python3", "-c", _REACH, json.dumps(targets)])
     assert result.exit_code == 0, result.stderr
-    return [place for place, works in zip(places, json.loads(result.stdout), strict=True) if works]
+    return [each for each, works in zip(targets, json.loads(result.stdout), strict=True) if works]
 
 
 def output(sandbox, text):
-    """None if it fails, which it has to do at once."""
+    """Run shell text and return its output, or None if it fails. A failure has to come at once."""
     result = sandbox.run_shell(text, timeout=60)
     assert result.outcome != "timed_out"
     assert result.exit_code == 0 or result.duration_s - result.stalled_s < AT_ONCE_S, result.stderr
@@ -39,4 +42,5 @@ def output(sandbox, text):
 
 
 def events(sandbox, kind):
+    """Return the count of a sandbox's events of one kind, by subject."""
     return {each.subject: each.count for each in sandbox.events() if each.kind == kind}

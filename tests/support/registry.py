@@ -1,4 +1,4 @@
-"""Debian's docker-registry on loopback, behind a proxy that can count, hold and refuse."""
+"""Runs Debian's docker-registry on loopback, and a proxy that can count, delay and refuse."""
 
 import contextlib
 import http.client
@@ -12,11 +12,14 @@ from support.images import skopeo_copy
 
 
 class Registry:
+    """A real image registry on a loopback port, which keeps its data in `folder`."""
+
     def __init__(self, folder):
         stack = contextlib.ExitStack()
         self.port, self.close = stack.enter_context(servers.registry(folder)), stack.close
 
     def push(self, source, name):
+        """Copy an image into the registry, and return the reference by which it can be pulled."""
         skopeo_copy(source, f"docker://127.0.0.1:{self.port}/{name}")
         return f"127.0.0.1:{self.port}/{name}"
 
@@ -27,7 +30,11 @@ def free_port():
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`on_manifest(path)` is called for each manifest request, and may block or give a status."""
+    """An HTTP proxy in front of a `Registry`, through which a test controls manifest requests.
+
+    `on_manifest(path)` is called for each of them, and may block. It returns None to pass the
+    registry's answer on, a status to send in its stead, or "hang up".
+    """
 
     def __init__(self, registry, on_manifest):
         class Handler(http.server.BaseHTTPRequestHandler):

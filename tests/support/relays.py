@@ -42,6 +42,7 @@ class LossyRelay:
                         (server if source is client else client).sendall(data)
 
     def restore(self):
+        """Hang up on every client, and stop discarding what the server sends."""
         for client in [*self._clients]:
             with contextlib.suppress(OSError):
                 client.shutdown(socket.SHUT_RDWR)

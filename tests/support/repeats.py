@@ -1,4 +1,4 @@
-"""Requests that a test sends more than once."""
+"""Sends one request more than once, to test that it takes effect at most once."""
 
 import os
 
@@ -13,9 +13,10 @@ class Request:
     def __init__(self, operation, **arguments):
         self.operation, self.id, self._arguments = operation, os.urandom(16), arguments
         self.may_be_sent_again = False
-        """Whether its last error asked for that."""
+        """This is true if the last error asked the client to send the request again."""
 
     def send(self, client, *offsets):
+        """Send the request and return its reply's body, or raise its error."""
         link = client._async._link
         connection = link.acquire()
         try:
@@ -32,4 +33,5 @@ class Request:
         return body
 
     def repeat(self, client):
+        """Send the request as a repeat, by a client that has received none of its streams."""
         return self.send(client, [0, 0, 0])

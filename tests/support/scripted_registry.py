@@ -21,26 +21,28 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 
 def refusal(status, code, message):
-    """The answer of a registry that declines, as the distribution specification has it."""
+    """Return a fault in which the registry declines, as the distribution specification has it."""
     body = json.dumps({"errors": [{"code": code, "message": message}]}).encode()
     return lambda content: (status, {"Content-Type": "application/json"}, body)
 
 
 def page(status, text):
-    """The answer of something else on the way, such as a proxy."""
+    """Return a fault in which something on the way, such as a proxy, answers with a web page."""
     return lambda content: (status, {"Content-Type": "text/html"}, text.encode())
 
 
 def corrupted(content):
+    """Answer with the content, but with one bit flipped."""
     return 200, {}, content[:-9] + bytes([content[-9] ^ 1]) + content[-8:]
 
 
 def cut_short(content):
+    """Announce the content's full length, and send only half of it."""
     return 200, {"Content-Length": len(content)}, content[: len(content) // 2]
 
 
 class ScriptedRegistry:
-    """It gives the image under every name, by plain HTTP on port 80 of the host's loopback.
+    """Serves one image under every name, by plain HTTP on port 80 of the host's loopback.
 
     `faults` maps "ping", "manifest", "config" or "layer" to a function, which is given the right
     content and returns the status, the headers and the body to send in its place.

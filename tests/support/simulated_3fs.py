@@ -30,6 +30,8 @@ OPTIONS = {"subtype=hf3fs", "fsname=hf3fs.simulated", "allow_other", "default_pe
 
 
 def handler(method):
+    """Turn a plain method into an async FUSE handler that reports an OSError by its errno."""
+
     @functools.wraps(method)
     async def call(*args):
         try:
@@ -41,6 +43,8 @@ def handler(method):
 
 
 class Simulated3FS(pyfuse3.Operations):
+    """The FUSE operations. Each read, and each operation that 3FS would refuse, is logged."""
+
     # Locks, fallocate, O_TMPFILE and fsyncdir have no handler in 3FS either, so the kernel
     # gives the same answers for both.
 
@@ -62,11 +66,13 @@ class Simulated3FS(pyfuse3.Operations):
         return os.path.relpath(os.readlink(f"/proc/self/fd/{fd}"), self.backing)
 
     def refuse(self, what, code, inode, name=b""):
+        """Log an operation that 3FS does not support, and fail it with the errno `code`."""
         path = Path(self.relative(self.pins[inode]), os.fsdecode(name))
         self.record(refused=what, errno=errno.errorcode[code], path=str(path))
         raise pyfuse3.FUSEError(code)
 
     def attributes(self, inode):
+        """Return a file's attributes as 3FS would show them."""
         real, shown = os.fstat(self.pins[inode]), pyfuse3.EntryAttributes()
         folder = stat.S_ISDIR(real.st_mode)
         shown.st_ino, shown.st_mode, shown.st_blksize = inode, real.st_mode, CHUNK
@@ -82,6 +88,7 @@ class Simulated3FS(pyfuse3.Operations):
         return shown
 
     def entry(self, parent, name, creator=None):
+        """Look a name up, count the kernel's new reference to it, and return its attributes."""
         if creator:
             os.lchown(self.path(parent, name), creator.uid, creator.gid)
         pin = os.open(self.path(parent, name), os.O_PATH | os.O_NOFOLLOW)
@@ -251,6 +258,7 @@ class Simulated3FS(pyfuse3.Operations):
 
 
 async def serve(backing, mount_point, log):
+    """Mount the file system, print "ready", and serve it until SIGTERM comes."""
     os.umask(0)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     Path(backing, "3fs-virt").mkdir(0o555, exist_ok=True)
@@ -268,7 +276,10 @@ async def serve(backing, mount_point, log):
 
 @contextmanager
 def mounted(folder):
-    """Mount at `.path`, which programs run under `.enter` see; others reach it at `.outside`."""
+    """Mount a simulated 3FS in a private mount namespace, for the length of a `with` block.
+
+    Programs that run under the prefix `.enter` see it at `.path`. Others reach it at `.outside`.
+    """
     backing, path, log = (Path(folder).resolve() / name for name in ("backing", "3fs", "3fs.log"))
     for directory in (backing, path):
         directory.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A cgroup with a memory limit, which stands for a small host that other programs can fill."""
+"""Simulates a host with little memory, which other programs can fill."""
 
 import contextlib
 import mmap
@@ -19,7 +19,10 @@ sys.stdin.read()"""
 
 
 class SmallHost:
-    """Start a daemon on it with `new_node(command=host.dsecd)`, and close that before this."""
+    """A cgroup with a memory limit, which stands for a small host.
+
+    Start a daemon on it with `new_node(command=host.dsecd)`, and close that node before the host.
+    """
 
     def __init__(self, megabytes):
         own = find_own_cgroups()
@@ -48,18 +51,22 @@ class SmallHost:
         remove_cgroups([self.cgroup.folder])
 
     def processes(self, text):
-        """The ids of those with this text in their command line."""
+        """Return the pids of the host's processes that have this text in their command line."""
         files = self.cgroup.folder.rglob("cgroup.procs")
         pids = {int(pid) for file in files for pid in text_or_nothing(file).split()}
         return [pid for pid in pids if text in text_or_nothing(f"/proc/{pid}/cmdline")]
 
     def process_sizes_mb(self, text):
+        """Return the resident size of each process that has this text in its command line."""
         rows = (text_or_nothing(f"/proc/{pid}/statm").split() for pid in self.processes(text))
         return [int(row[1]) * mmap.PAGESIZE // MIB for row in rows if row]
 
     @contextlib.contextmanager
     def filled(self, *, overdrawn_mb):
-        """Another program takes all that is free and this much more, for which the kernel kills."""
+        """Have another program take all free memory and `overdrawn_mb` more, in a `with` block.
+
+        The kernel has to kill something to find the excess.
+        """
         size = self.cgroup.limit() - self.cgroup.footprint() + overdrawn_mb * MIB
         command = self._inside("others", sys.executable, "-ISc", _FILL, str(size))
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as filler:

@@ -1,4 +1,7 @@
-"""The starter image's root, with some programs more. Each is built once, and kept in build/."""
+"""Builds the roots of the tests' images: the starter image, with some more packages.
+
+Each root is built once, and kept in build/.
+"""
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +18,7 @@ MORE["docker"] = "docker.io,busybox-static"
 
 
 def tarball(name="debian"):
+    """Return the path of the archive of a root that `MORE` names, and build it if need be."""
     recipe = Path(bootstrap.__file__).read_bytes() + MORE[name].encode()
     path = CACHE / f"{name}-{hashlib.sha256(recipe).hexdigest()[:12]}.tar"
     if not path.exists():
@@ -29,4 +33,4 @@ def tarball(name="debian"):
 
 if __name__ == "__main__":
     with ThreadPoolExecutor() as pool:
-        [*pool.map(tarball, ("debian", "languages"))]  # those that several groups of tests need
+        [*pool.map(tarball, ("debian", "languages"))]  # several groups of tests need these

@@ -1,4 +1,4 @@
-"""Layers of known content, and a link to the store that a test can spoil."""
+"""Makes layers of known content, and a link to the store that a test can make fail."""
 
 import hashlib
 import itertools
@@ -18,7 +18,11 @@ def new_name():
 
 
 def noise_layer(client, folder, sizes=(MIB,) * 12):
-    """Publishes files of new random bytes as /data/000, /data/001 and so on."""
+    """Publish a layer with files of new random bytes, as /data/000, /data/001 and so on.
+
+    Return its name, digest and size, each file's line from sha256sum, and run arguments that use
+    it.
+    """
     folder.mkdir(exist_ok=True)
     sums = []
     for number, size in enumerate(sizes):
@@ -31,6 +35,7 @@ def noise_layer(client, folder, sizes=(MIB,) * 12):
 
 
 def checksums(sandbox, numbers=None, **options):
+    """Return sha256sum's lines for the numbered files of a noise layer, or for all of them."""
     paths = "/data/*" if numbers is None else " ".join(f"/data/{n:03}" for n in numbers)
     result = sandbox.run_shell(f"sha256sum {paths}", **options)
     assert (result.exit_code, result.stderr) == (0, ""), result
@@ -38,11 +43,16 @@ def checksums(sandbox, numbers=None, **options):
 
 
 def stored_bytes(store, kind="packs"):
+    """Return the total size of the files of one kind in a store's folder."""
     return sum(path.stat().st_size for path in store.glob(f"{kind}/**/*") if path.is_file())
 
 
 class FaultyLink(SlowLink):
-    """`fault` is None, "cut", "stalled" or "corrupt"."""
+    """A relay in front of the store, which a test can cut, stall or make corrupt data.
+
+    `fault` is None, "cut", "stalled" or "corrupt". `spoiled` counts the pieces of data that a fault
+    has affected.
+    """
 
     def __init__(self):
         super().__init__(1e9, 0)

@@ -1,4 +1,4 @@
-"""A sandbox's files, with all that a copy has to keep."""
+"""Describes and writes trees of files, so that tests can compare a copy with its original."""
 
 import json
 
@@ -26,18 +26,24 @@ print(json.dumps(found))
 
 
 def tree_of(sandbox, *tops):
+    """Return all that a copy has to keep of each path under `tops` in a sandbox.
+
+    That is its mode, owner, modification time, extended attributes, content and hard links.
+    """
     result = sandbox.exec(["python3", "-IBSc", _DESCRIBE, *tops], cwd="/", user="root")
     assert result.exit_code == 0, result.stderr
     return json.loads(result.stdout)
 
 
 def shell(sandbox, text):
+    """Run shell text under `set -e`, assert that it succeeds, and return its output."""
     result = sandbox.run_shell(f"set -e\n{text}")
     assert result.exit_code == 0, result.stderr
     return result.stdout
 
 
 def write_files(folder, files):
+    """Write each text in `files` to its relative path under `folder`, and return the folder."""
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
