@@ -10,8 +10,8 @@ import pytest
 
 from dsec.isolation.vm.guest_clock import CreditMeter, HostCounters
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, InvalidArgument, Unavailable
+from support.execution_modes import ALL, ExecutionModes, Outcome
 from support.nodes import wait_until
-from support.places import ALL, Outcome, Places
 
 DEBIAN = DSecContainerRunArgs("debian")
 CPUS = range(min(2, len(os.sched_getaffinity(0))))
@@ -43,9 +43,12 @@ def busy(client, sandboxes=5, **settings):
 @pytest.mark.slow
 def test_an_honest_program_gets_its_time_on_a_busy_node(client):
     """timeout(1) is the program's own, and goes by the wall, so the background is left out."""
-    with Places(client, DEBIAN, [x for x in ALL if x != "background"]) as places, busy(client):
-        places.start(burn(0.7), timeout=1.5)
-        outcomes = places.outcomes()
+    with (
+        ExecutionModes(client, DEBIAN, [x for x in ALL if x != "background"]) as modes,
+        busy(client),
+    ):
+        modes.start(burn(0.7), timeout=1.5)
+        outcomes = modes.outcomes()
     assert outcomes == dict.fromkeys(outcomes, Outcome(0, "done\n"))
 
 

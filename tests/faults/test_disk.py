@@ -10,8 +10,8 @@ import pytest
 
 from libdsec import DSecContainerRunArgs, NoCapacity, SandboxEnded, Unavailable
 from support.disks import RESERVE_MB, fill, free_mb, node_on_a_small_disk
+from support.execution_modes import IN_A_SANDBOX, ExecutionModes, Outcome, assert_true_or_retryable
 from support.nodes import aether_of, is_held, text_or_nothing, wait_until
-from support.places import IN_A_SANDBOX, Outcome, Places, assert_true_or_retryable
 
 DEBIAN = DSecContainerRunArgs("debian")
 
@@ -124,7 +124,7 @@ def small(shared_node):
         shared_node.start()
     for each in shared_node.client.list():
         shared_node.client.attach(each.id).stop()
-    shared_node.settle()
+    shared_node.wait_for_cleanup()
     wait_until(lambda: free_mb(shared_node) > 900)
     wait_until(lambda: can_create(shared_node))
 
@@ -160,32 +160,32 @@ def wait_for_writers(node, count):
 @pytest.mark.parametrize("script", ["all that it is given", "by writing"])
 def test_work_in_every_mode_outlasts_a_neighbour_that_fills_the_disk(small, script):
     hog = small.run()
-    with Places(small.client, DEBIAN) as places:
-        places.start(WRITER, timeout=60)
+    with ExecutionModes(small.client, DEBIAN) as modes:
+        modes.start(WRITER, timeout=60)
         wait_for_writers(small, len(IN_A_SANDBOX))
         with pytest.raises(SandboxEnded) as raised:
             hog.run_shell(FILLING_AND_FREEING[script])
         assert_ended_by_its_own_fault(raised)
-        assert_true_or_retryable(places.outcomes(), stdout="300\n")
-        assert {each.info().state for each in places.sandboxes.values()} == {"running"}
+        assert_true_or_retryable(modes.outcomes(), stdout="300\n")
+        assert {each.info().state for each in modes.sandboxes.values()} == {"running"}
 
 
 def test_work_in_every_mode_is_retried_if_something_else_fills_the_disk(small):
-    with Places(small.client, DEBIAN) as places:
-        places.start(f"{WRITER} sleep 1", timeout=60)
+    with ExecutionModes(small.client, DEBIAN) as modes:
+        modes.start(f"{WRITER} sleep 1", timeout=60)
         wait_for_writers(small, len(IN_A_SANDBOX))
         fill(small.disk / "other")
-        outcomes = places.outcomes()
+        outcomes = modes.outcomes()
         assert_true_or_retryable(outcomes, stdout="300\n")
         assert any(isinstance(each, Unavailable) for each in outcomes.values())
-        assert {each.info().state for each in places.sandboxes.values()} == {"running"}
+        assert {each.info().state for each in modes.sandboxes.values()} == {"running"}
 
 
 def test_work_that_starts_on_a_full_disk_is_retried_in_every_mode(small):
-    with Places(small.client, DEBIAN) as places:
+    with ExecutionModes(small.client, DEBIAN) as modes:
         fill(small.disk / "other")
-        places.start(WRITER, timeout=60)
-        outcomes = places.outcomes()
+        modes.start(WRITER, timeout=60)
+        outcomes = modes.outcomes()
         assert_true_or_retryable(outcomes, stdout="300\n")
         assert not any(isinstance(outcomes[name], Outcome) for name in IN_A_SANDBOX)
 

@@ -20,8 +20,8 @@ from libdsec import (
     NoCapacity,
     Unavailable,
 )
+from support.execution_modes import ExecutionModes, assert_true_or_retryable
 from support.nodes import SLOWNESS, aether_of, is_held, text_or_nothing, wait_until
-from support.places import Places, assert_true_or_retryable
 from support.small_hosts import MIB, SmallHost
 
 pytestmark = pytest.mark.timeout(300 * SLOWNESS)
@@ -210,9 +210,9 @@ def test_bombs_in_function_calls_and_sessions_meet_their_own_limit(busy_node, ag
 
 def test_on_a_node_that_is_short_all_work_is_true_or_retryable(new_node):
     node = new_node(memory_mb=500)
-    with Places(node.client, DSecContainerRunArgs("debian", memory_limit_mb=300)) as places:
-        places.start(needs(250, "time.sleep(0.3)"), timeout=120 * SLOWNESS)
-        outcomes = places.outcomes()
+    with ExecutionModes(node.client, DSecContainerRunArgs("debian", memory_limit_mb=300)) as modes:
+        modes.start(needs(250, "time.sleep(0.3)"), timeout=120 * SLOWNESS)
+        outcomes = modes.outcomes()
     assert_true_or_retryable(outcomes, stdout="done\n")
     assert not isinstance(outcomes["command"], DSecError)
 
@@ -231,9 +231,9 @@ def small_host(start_node):
 
 def test_on_a_host_that_is_short_all_work_is_true_or_retryable(small_host):
     host, node = small_host(1500)
-    with Places(node.client, DSecContainerRunArgs("debian", memory_limit_mb=200)) as places:
+    with ExecutionModes(node.client, DSecContainerRunArgs("debian", memory_limit_mb=200)) as modes:
         wait = "from signal import *; pthread_sigmask(SIG_BLOCK, [SIGWINCH]); sigwait([SIGWINCH])"
-        places.start(needs(80, wait), timeout=120 * SLOWNESS)
+        modes.start(needs(80, wait), timeout=120 * SLOWNESS)
         wait_until(lambda: sum(size > 80 for size in host.process_sizes_mb("heap")) == 6, 90)
         with host.filled(overdrawn_mb=420):
             pass
@@ -245,7 +245,7 @@ def test_on_a_host_that_is_short_all_work_is_true_or_retryable(small_host):
             return finishing.done()
 
         with ThreadPoolExecutor() as pool:
-            finishing = pool.submit(places.outcomes)
+            finishing = pool.submit(modes.outcomes)
             wait_until(let_all_finish, 150)
         outcomes = finishing.result()
     assert_true_or_retryable(outcomes, stdout="done\n")

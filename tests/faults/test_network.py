@@ -14,9 +14,9 @@ import pytest
 
 from dsec.tools.harness.private_network import OTHER, WEB, PrivateNetwork
 from libdsec import DSecContainerRunArgs, Unavailable
+from support.execution_modes import IN_A_SANDBOX, ExecutionModes, assert_true_or_retryable
 from support.faulty_servers import CONTENT, LARGE_BYTES, SERVICES, FaultyServer
 from support.nodes import BIN, wait_until
-from support.places import IN_A_SANDBOX, Places, assert_true_or_retryable
 
 PACKAGES = dict.fromkeys(SERVICES, True)
 EVERYTHING = {"*": True}
@@ -118,7 +118,9 @@ def assert_no_retry(create, rules, scripts, timeout=60):
 
 
 def in_every_mode(node, rules):
-    return Places(node.client, DSecContainerRunArgs("debian", network_rules=rules), IN_A_SANDBOX)
+    return ExecutionModes(
+        node.client, DSecContainerRunArgs("debian", network_rules=rules), IN_A_SANDBOX
+    )
 
 
 @pytest.mark.parametrize(
@@ -324,18 +326,18 @@ def test_what_has_been_fetched_before_bridges_an_outage(node, create, upstream, 
 @pytest.mark.parametrize("how", ["killed", "stopped", "slow"])
 def test_a_failing_gateway_spoils_no_result_anywhere(node, how):
     """A grader cannot be created while the gateway is stopped, so it waits for the end of that."""
-    with in_every_mode(node, PACKAGES) as places:
+    with in_every_mode(node, PACKAGES) as modes:
         gateway, script = node.gateway(), f"{fetch_package(options='-m 2')} || true"
         if how == "killed":
             os.kill(gateway, signal.SIGKILL)
-            places.start(script, timeout=30)
+            modes.start(script, timeout=30)
         for stall in range({"killed": 0, "stopped": 1, "slow": 3}[how]):
             with stopped(gateway):
                 if stall == 0:
-                    places.start(script, timeout=30)
+                    modes.start(script, timeout=30)
                 time.sleep(4 if how == "stopped" else 1.3)
             time.sleep(0.005)
-        outcomes = places.outcomes()
+        outcomes = modes.outcomes()
     assert_true_or_retryable(outcomes, stdout=TRUE_OUTPUT)
 
 

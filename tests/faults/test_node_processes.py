@@ -13,6 +13,7 @@ import pytest
 from dsec.isolation.cgroup_host import Cgroup
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, Unavailable
 from libdsec.sync import DSecClient
+from support.execution_modes import IN_A_SANDBOX, ExecutionModes, assert_true_or_retryable
 from support.nodes import (
     aether_of,
     children,
@@ -21,7 +22,6 @@ from support.nodes import (
     text_or_nothing,
     wait_until,
 )
-from support.places import IN_A_SANDBOX, Places, assert_true_or_retryable
 
 DEBIAN = DSecContainerRunArgs("debian")
 MIB = 1 << 20
@@ -97,13 +97,13 @@ FAULTS = {
 def test_each_mode_gives_the_true_result_or_a_retryable_error(node, client, fault):
     script = f"touch /tmp/began; {CHATTY} >/dev/null; {CHATTY}"
     expected = "x" * 9_000_000
-    with Places(client, DEBIAN) as places:
-        places.start(script, timeout=5)
+    with ExecutionModes(client, DEBIAN) as modes:
+        modes.start(script, timeout=5)
         began = "containers/sandboxes/*/upper/tmp/began"
         wait_until(lambda: len([*node.state.glob(began)]) == len(IN_A_SANDBOX))
         with FAULTS[fault](node):
             time.sleep(6)
-        assert_true_or_retryable(places.outcomes(), stdout=expected)
+        assert_true_or_retryable(modes.outcomes(), stdout=expected)
 
 
 def test_a_commands_clock_stops_while_it_waits_for_the_daemon(node, client, create):

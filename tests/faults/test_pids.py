@@ -9,8 +9,8 @@ import pytest
 from dsec.dsecd._native import remove_tree
 from dsec.isolation.cgroup_host import UNIFIED, find_own_cgroups
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, Unavailable
+from support.execution_modes import ExecutionModes, assert_true_or_retryable
 from support.nodes import BIN, node_cgroups, wait_until
-from support.places import Places, assert_true_or_retryable
 
 DEBIAN = DSecContainerRunArgs("debian")
 HOG = """python3 -c '
@@ -49,11 +49,15 @@ def limited(node, count):
 def test_each_mode_gives_the_true_result_or_a_retryable_error(new_node):
     node = new_node()
     node.client.run_fncall(DSecFnCallArgs("debian", ":", "bash"))
-    with Places(node.client, DEBIAN) as places, node.run() as hog, limited(node, 200) as is_full:
+    with (
+        ExecutionModes(node.client, DEBIAN) as modes,
+        node.run() as hog,
+        limited(node, 200) as is_full,
+    ):
         hog.run_shell(f"(sleep 1; {HOG}) &")
-        places.start(f"sleep 2; {FORKS}", timeout=6)
+        modes.start(f"sleep 2; {FORKS}", timeout=6)
         wait_until(is_full)
-        outcomes = places.outcomes()
+        outcomes = modes.outcomes()
         assert_true_or_retryable(outcomes, stdout="forked\n")
         assert "process ids" in str(outcomes["command"])
         hog.stats()

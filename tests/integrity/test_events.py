@@ -77,6 +77,6 @@ def test_events_are_kept_with_the_trajectory(new_node):
     sandbox = node.client.attach(sandbox.id)
     sandbox.exec(["python3", "-c", CALL.format(2, "setns(-1, 0)")])
     sandbox.stop()
-    node.settle()
+    node.wait_for_cleanup()
     node.restart()
     assert events(node.client.attach(sandbox.id), "refused_call") == {"setns": 3}

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from libdsec import DSecContainerRunArgs, Unavailable
+from support.execution_modes import ExecutionModes, assert_true_or_retryable
 from support.nodes import wait_until
-from support.places import Places, assert_true_or_retryable
 from support.stores import checksums, noise_layer
 
 OUTAGE_S = 5
@@ -98,7 +98,10 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_place_gives_the_true_result_or_a_retryable_error(s3_node, link, data, fault):
     node = s3_node()
-    with Places(node.client, data.args) as patient, Places(node.client, data.args) as impatient:
+    with (
+        ExecutionModes(node.client, data.args) as patient,
+        ExecutionModes(node.client, data.args) as impatient,
+    ):
         with FAULTS[fault](node, link):
             patient.start(PATIENT, timeout=60)
             impatient.start(IMPATIENT, timeout=60)

@@ -173,7 +173,7 @@ def test_stopped_sandboxes_leave_nothing(new_node):
     def use():
         with node.run(network_rules={"*": True}, group="g") as sandbox:
             talker(sandbox, WEB), talker(sandbox, WEB, 2), reached(sandbox, ("10.9.0.10", ECHO))
-        node.settle()
+        node.wait_for_cleanup()
 
     def held():
         links = ["nsenter", f"--net=/proc/{node.gateway()}/fd/4", "ip", "-o", "link"]

@@ -42,7 +42,7 @@ def test_a_sandbox_that_fills_the_disk_is_ended_before_it_harms_others(small, sc
         filling.result()
     assert (raised.value.reason, raised.value.fault) == ("disk_full", "agent")
     assert not raised.value.retryable and neighbour.info().state == "running"
-    small.settle()
+    small.wait_for_cleanup()
     small.client.run_container(DEBIAN)
 
 
@@ -78,7 +78,7 @@ def test_the_records_outlast_a_full_disk(small):
         assert small.client.inspect(sandbox_id).reason == "stopped"
         if number == 0:  # that one took the space that is kept for it
             assert "cannot write the records" not in [each["event"] for each in small.events()]
-            small.settle()
+            small.wait_for_cleanup()
             fill(small.disk / "rest")
     assert "cannot write the records" in [each["event"] for each in small.events()]
     (small.disk / "other").unlink()

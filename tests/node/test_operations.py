@@ -22,7 +22,7 @@ def test_metrics(new_node):
     first.stop()
     with pytest.raises(NotFound):
         node.client.attach("ffffffff")
-    node.settle()
+    node.wait_for_cleanup()
     families = node.metric_families()
     values = {(s.name, *sorted(s.labels.values())): s.value for f in families for s in f.samples}
     assert values["dsec_sandboxes",] == values["dsec_connections",] == 1

@@ -42,7 +42,7 @@ def base(node, scratch):
 
 @pytest.fixture(scope="module")
 def deep(node, base):
-    """Build a sandbox whose stack is so deep that two more packs or forks have layers merged."""
+    """Return a sandbox whose stack is so deep that two more packs or forks have layers merged."""
     client = node.client
     sandbox = client.run_container(DSecContainerRunArgs("debian", layers=[base], job="deep"))
     for number in range(19):

@@ -205,7 +205,7 @@ class Node:
             (int(pid) for pid in pids if module in text_or_nothing(f"/proc/{pid}/cmdline")), None
         )
 
-    def settle(self):
+    def wait_for_cleanup(self):
         """Wait until the daemon has cleaned up after every sandbox that has ended."""
         wait_until(lambda: not self.client.node_info().cleaning)
 
@@ -233,7 +233,7 @@ class Node:
 
     def footprint(self):
         """Return what the node holds on the host. Tests compare two of these to find leaks."""
-        self.settle()
+        self.wait_for_cleanup()
         return {
             "cgroups": node_cgroups(self.id),
             "mounts": Path(f"/proc/{self.pid}/mountinfo").read_text(),

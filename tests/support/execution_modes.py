@@ -5,12 +5,12 @@ a background job, a grader and a function call.
 
 Typical use:
 
-    with Places(client, args) as places:  # sandboxes and sessions are made while all is well
+    with ExecutionModes(client, args) as modes:  # sandboxes and sessions are made while all is well
         break_something()
-        places.start("some shell text", timeout=5)
+        modes.start("some shell text", timeout=5)
         ...
-        mend_it()
-        assert_true_or_retryable(places.outcomes(), exit_code=0, stdout="the right answer\\n")
+        repair_it()
+        assert_true_or_retryable(modes.outcomes(), exit_code=0, stdout="the right answer\\n")
 """
 
 import contextlib
@@ -36,7 +36,7 @@ def _of(result):
     return Outcome(result.exit_code, result.stdout)
 
 
-class Places:
+class ExecutionModes:
     """Runs one script in each named mode, side by side. Each has a sandbox of its own."""
 
     def __init__(self, client, args, names=ALL):
