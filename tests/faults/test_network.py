@@ -42,30 +42,30 @@ def fetch_by_name(options="-m 2"):
 
 
 @pytest.fixture(scope="module")
-def world(scratch):
+def private_network(scratch):
     with contextlib.ExitStack() as stack:
-        world = PrivateNetwork(folder := scratch(), stack)
-        world.resolv_conf = folder / "resolv.conf"
-        world.resolv_conf.write_text(f"nameserver {OTHER}\n")
-        world.put("open.web.test/index", CONTENT)
-        yield world
+        private_network = PrivateNetwork(folder := scratch(), stack)
+        private_network.resolv_conf = folder / "resolv.conf"
+        private_network.resolv_conf.write_text(f"nameserver {OTHER}\n")
+        private_network.put("open.web.test/index", CONTENT)
+        yield private_network
 
 
 @pytest.fixture(scope="module")
-def upstream(world, scratch):
-    with contextlib.closing(FaultyServer(world, scratch(), "upstream")) as server:
+def upstream(private_network, scratch):
+    with contextlib.closing(FaultyServer(private_network, scratch(), "upstream")) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def resolver(world, scratch):
-    with contextlib.closing(FaultyServer(world, scratch(), "resolver")) as server:
+def resolver(private_network, scratch):
+    with contextlib.closing(FaultyServer(private_network, scratch(), "resolver")) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def start_networked_node(start_node, world, upstream, resolver):
-    command = [*world.on_the_host, BIN / "dsecd"]
+def start_networked_node(start_node, private_network, upstream, resolver):
+    command = [*private_network.on_the_host, BIN / "dsecd"]
     return lambda **settings: start_node(command=command, services=SERVICES, **settings)
 
 
@@ -221,15 +221,15 @@ def test_a_timeout_that_a_stall_explains_is_a_fault_though_all_was_answered(crea
             result.result()
 
 
-def test_a_second_name_server_takes_over_in_time(world, resolver, create):
+def test_a_second_name_server_takes_over_in_time(private_network, resolver, create):
     sandbox = create(network_rules=EVERYTHING)
-    world.resolv_conf.write_text(f"nameserver {OTHER}\nnameserver {WEB}\n")
-    world.names["example.com"] = [WEB]
+    private_network.resolv_conf.write_text(f"nameserver {OTHER}\nnameserver {WEB}\n")
+    private_network.names["example.com"] = [WEB]
     try:
         with resolver.failing("stopped"):
             assert sandbox.run_shell(fetch_by_name("-m 4")).stdout == TRUE_OUTPUT
     finally:
-        world.resolv_conf.write_text(f"nameserver {OTHER}\n")
+        private_network.resolv_conf.write_text(f"nameserver {OTHER}\n")
 
 
 def test_no_name_or_address_earns_a_retry(create):

@@ -21,7 +21,7 @@ SETTINGS = '[[registry]]\nlocation = "docker.io"\ninsecure = true\n'
 
 
 @pytest.fixture(scope="module")
-def world(scratch):
+def private_network(scratch):
     with contextlib.ExitStack() as stack:
         yield PrivateNetwork(scratch(), stack)
 
@@ -33,23 +33,25 @@ def home(scratch):
 
 
 @pytest.fixture(scope="module")
-def registry(world, scratch):
-    return ScriptedRegistry(world, scratch(), images.tar(images.file("a", os.urandom(5000))))
+def registry(private_network, scratch):
+    return ScriptedRegistry(
+        private_network, scratch(), images.tar(images.file("a", os.urandom(5000)))
+    )
 
 
 @pytest.fixture(autouse=True)
-def hub(world, registry, home):
+def hub(private_network, registry, home):
     """Each test begins with a Docker Hub that works."""
-    world.names[HUB] = ["127.0.0.1"]
+    private_network.names[HUB] = ["127.0.0.1"]
     registry.faults = {}
     write_files(home, {".config/containers/registries.conf": SETTINGS, "auth.json": "{}"})
     return registry
 
 
 @pytest.fixture(scope="module")
-def node(start_node, world, home):
+def node(start_node, private_network, home):
     variables = [f"HOME={home}", f"REGISTRY_AUTH_FILE={home}/auth.json"]
-    command = [*world.on_the_host, "env", *variables, BIN / "dsecd"]
+    command = [*private_network.on_the_host, "env", *variables, BIN / "dsecd"]
     with start_node(command=command, store=None, cache_dir=None, registries=None) as node:
         yield node
 
@@ -69,11 +71,13 @@ def pull(client):
     ("addresses", "cause"),
     [([], "no such host"), (["198.51.100.1"], "network is unreachable")],
 )
-def test_a_hub_that_cannot_be_reached_is_the_platforms_fault(world, pull, addresses, cause):
-    world.names[HUB] = addresses
+def test_a_hub_that_cannot_be_reached_is_the_platforms_fault(
+    private_network, pull, addresses, cause
+):
+    private_network.names[HUB] = addresses
     with pytest.raises(Unavailable, match=f"{cause}.*image in the store, check its name"):
         pull("not-found")
-    assert HUB in world.queries
+    assert HUB in private_network.queries
 
 
 @pytest.mark.parametrize(
@@ -103,11 +107,11 @@ def test_a_login_that_is_refused_and_one_that_cannot_be_tried(hub, pull, realm, 
 
 @pytest.mark.parametrize(("mirror", "addresses"), [("127.0.0.1:80", []), ("gone:1", ["127.0.0.1"])])
 def test_an_image_is_not_missing_while_one_source_is_down(
-    world, hub, home, pull, mirror, addresses
+    private_network, hub, home, pull, mirror, addresses
 ):
     more = f'[[registry.mirror]]\nlocation = "{mirror}"\ninsecure = true\n'
     write_files(home, {".config/containers/registries.conf": SETTINGS + more})
-    world.names[HUB], hub.faults["manifest"] = addresses, UNKNOWN
+    private_network.names[HUB], hub.faults["manifest"] = addresses, UNKNOWN
     with pytest.raises(Unavailable, match="Mirrors also failed"):
         pull()
 
@@ -137,12 +141,12 @@ def test_a_missing_credential_helper_is_named(home, pull):
 
 
 @pytest.fixture
-def build(client, world, home, tmp_path, monkeypatch):
+def build(client, private_network, home, tmp_path, monkeypatch):
     if not (buildah := shutil.which("buildah")):
         assert not os.environ.get("CI"), "buildah is missing"
         pytest.skip("buildah is not installed")
     storage = [f"--root={tmp_path}/graph", f"--runroot={tmp_path}/run", "--storage-driver=vfs"]
-    inside = shlex.join([*world.on_the_host, buildah, *storage])
+    inside = shlex.join([*private_network.on_the_host, buildah, *storage])
     write_files(tmp_path, {"bin/buildah": f'#!/bin/bash\nexec {inside} "$1" --retry=0 "${{@:2}}"'})
     (tmp_path / "bin/buildah").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
@@ -150,14 +154,14 @@ def build(client, world, home, tmp_path, monkeypatch):
     return lambda text: client.build_image(write_files(tmp_path / "context", {"Dockerfile": text}))
 
 
-def test_a_build_whose_registry_fails_is_the_platforms_fault(world, hub, build):
+def test_a_build_whose_registry_fails_is_the_platforms_fault(private_network, hub, build):
     hub.faults = {"layer": corrupted}
     with pytest.raises(Unavailable, match="Digest did not match"):
         build("FROM someone/base")
     hub.faults = {"manifest": UNKNOWN}
     with pytest.raises(InvalidArgument, match="manifest unknown"):
         build("FROM someone/base")
-    world.names[HUB] = []
+    private_network.names[HUB] = []
     with pytest.raises(Unavailable, match="no such host"):
         build("FROM someone/base")
     with pytest.raises(Unavailable, match="registry has failed, or the name is wrong"):

@@ -23,52 +23,54 @@ def echo_datagrams(server):
 
 
 @pytest.fixture(scope="package")
-def world(scratch):
+def private_network(scratch):
     with contextlib.ExitStack() as stack:
-        world = PrivateNetwork(scratch(), stack)
-        for side in (world.remote, world.host):
-            world.serve(side, ECHO, echo)
-            world.serve(side, ECHO + 1, echo)
-        world.serve(world.remote, GREETER, lambda connection: connection.sendall(b"hello"))
+        private_network = PrivateNetwork(scratch(), stack)
+        for side in (private_network.remote, private_network.host):
+            private_network.serve(side, ECHO, echo)
+            private_network.serve(side, ECHO + 1, echo)
+        private_network.serve(
+            private_network.remote, GREETER, lambda connection: connection.sendall(b"hello")
+        )
         for address in (WEB, WEB_6):
-            server = world.bind(world.remote, ECHO, socket.SOCK_DGRAM, address)
+            server = private_network.bind(private_network.remote, ECHO, socket.SOCK_DGRAM, address)
             threading.Thread(target=echo_datagrams, args=(server,), daemon=True).start()
         for name in ("open", "shut"):
-            world.put(f"{name}.web.test/index", name.encode())
-        packages.publish(world, scratch())
-        yield world
+            private_network.put(f"{name}.web.test/index", name.encode())
+        packages.publish(private_network, scratch())
+        yield private_network
 
 
 @pytest.fixture(scope="package")
-def start_in_world(start_node, world):
+def start_networked_node(start_node, private_network):
     def start(*variables, **settings):
-        settings.setdefault("services", packages.services(world))
-        command = [*world.on_the_host, "env", *variables, BIN / "dsecd"]
+        settings.setdefault("services", packages.services(private_network))
+        command = [*private_network.on_the_host, "env", *variables, BIN / "dsecd"]
         return start_node(command=command, **settings)
 
     return start
 
 
 @pytest.fixture(scope="package")
-def node(start_in_world):
-    with start_in_world() as node:
+def node(start_networked_node):
+    with start_networked_node() as node:
         yield node
 
 
 @pytest.fixture
-def new_node(start_in_world):
+def new_node(start_networked_node):
     with contextlib.ExitStack() as stack:
-        yield lambda *args, **settings: stack.enter_context(start_in_world(*args, **settings))
+        yield lambda *args, **settings: stack.enter_context(start_networked_node(*args, **settings))
 
 
 @pytest.fixture
-def online(create, world):
-    """Makes a sandbox that has these rules, and trusts the world's certificate."""
+def online(create, private_network):
+    """Makes a sandbox that has these rules, and trusts the private network's certificate."""
 
     def make(rules, **args):
         trust = dict.fromkeys(("CURL_CA_BUNDLE", "GIT_SSL_CAINFO"), "/world.pem")
         sandbox = create(network_rules=rules, env=trust, **args)
-        sandbox.write_file("/world.pem", world.certificate.read_bytes())
+        sandbox.write_file("/world.pem", private_network.certificate.read_bytes())
         return sandbox
 
     return make

@@ -108,7 +108,7 @@ def test_a_group_pauses_and_idles_as_one(create):
     wait_until(lambda: service.info().reason == agent.info().reason == "ttl")
 
 
-def test_rules_work_and_hold_while_the_daemon_is_away(new_node, world):
+def test_rules_work_and_hold_while_the_daemon_is_away(new_node, private_network):
     node = new_node(stop_sandboxes_on_exit=False)
     node.run(group="g", aliases=["db"], **SERVING)
     sandbox = node.run(network_rules={WEB: True, "open.web.test": True}, group="g")
@@ -116,10 +116,10 @@ def test_rules_work_and_hold_while_the_daemon_is_away(new_node, world):
         until {FETCH}/go; do sleep 0.05; done
         echo kept >&3; head -1 <&3; curl -s {OTHER} || echo refused; {FETCH}/done"""
     sandbox.spawn(["bash", "-c", f"{{ {script}; }} >/seen"])
-    wait_until(lambda: "open.web.test/go" in world.requests)
+    wait_until(lambda: "open.web.test/go" in private_network.requests)
     node.stop(signal.SIGKILL)
-    world.put("open.web.test/go", b"")
-    wait_until(lambda: "open.web.test/done" in world.requests)
+    private_network.put("open.web.test/go", b"")
+    wait_until(lambda: "open.web.test/done" in private_network.requests)
     node.start()
     sandbox = node.client.attach(sandbox.id)
     assert sandbox.read_file("/seen") == b"open\nkept\nrefused\n"
@@ -150,9 +150,11 @@ def test_the_gateways_death_is_the_nodes_fault_and_is_mended(new_node, with_the_
     assert (output(sandbox, FETCH), reached(sandbox, TCP, ELSEWHERE)) == ("open", [TCP])
 
 
-def test_the_hosts_network_is_untouched_and_its_firewall_applies(new_node, world):
+def test_the_hosts_network_is_untouched_and_its_firewall_applies(new_node, private_network):
     def on_the_host(script):
-        return subprocess.check_output([*world.on_the_host, "sh", "-ec", script], text=True)
+        return subprocess.check_output(
+            [*private_network.on_the_host, "sh", "-ec", script], text=True
+        )
 
     state = "ip -o link; ip route; nft list ruleset; cat /proc/sys/net/ipv4/ip_forward"
     before, sandbox = on_the_host(state), new_node().run(network_rules={"*": True})

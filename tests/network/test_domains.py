@@ -23,12 +23,12 @@ def test_curl_and_git_work_when_allowed_and_fail_at_once_when_not(online, scheme
     assert allowed.events() == []
 
 
-def test_the_resolver_answers_only_allowed_names_and_asks_about_no_other(online, world):
+def test_the_resolver_answers_only_allowed_names_and_asks_about_no_other(online, private_network):
     sandbox = online({"*.a.test": True, "no.a.test": False, "B.test.": True})
     names = "x.a.test x.y.a.test X.A.TEST b.test a.test xa.test no.a.test x.b.test"
     found = shell(sandbox, f"for each in {names}; do ! getent hosts $each >&2 || echo $each; done")
     assert found.split() == names.split()[:4]
-    assert not {*names.split()[4:]} & {*world.queries}
+    assert not {*names.split()[4:]} & {*private_network.queries}
 
 
 def ask(sandbox, *questions):
@@ -42,9 +42,9 @@ with socket.socket(type=socket.SOCK_DGRAM) as resolver:
     assert sandbox.exec(["python3", "-c", script, *queries], timeout=30).exit_code == 0
 
 
-def test_what_clients_ask_beside_an_allowed_name_records_no_event(online, world):
+def test_what_clients_ask_beside_an_allowed_name_records_no_event(online, private_network):
     sandbox = online({"open.web.test": True}, hostname="box.corp.test")
-    world.queries.clear()
+    private_network.queries.clear()
     ask(
         sandbox,
         *[("open.web.test", kind) for kind in ("A", "AAAA", "HTTPS", "MX")],
@@ -57,7 +57,7 @@ def test_what_clients_ask_beside_an_allowed_name_records_no_event(online, world)
     shell(sandbox, "LOCALDOMAIN='one.test two.test' getent hosts open.web.test")
     shell(sandbox, "echo 'as HTTP/3 does' >/dev/udp/open.web.test/443")
     assert sandbox.events() == []
-    assert {each for each in world.queries if each.endswith(".test")} <= {"open.web.test"}
+    assert {each for each in private_network.queries if each.endswith(".test")} <= {"open.web.test"}
 
     others = [
         ("_http._tcp.shut.web.test", "SRV"),
@@ -72,7 +72,7 @@ def test_what_clients_ask_beside_an_allowed_name_records_no_event(online, world)
 
 
 @pytest.mark.parametrize("rules", [{"open.web.test": True}, {"*": True, "shut.web.test": False}])
-def test_an_allowed_name_opens_no_other_on_its_address(online, world, rules):
+def test_an_allowed_name_opens_no_other_on_its_address(online, private_network, rules):
     tries = [
         "curl -fsS -H 'Host: shut.web.test' http://open.web.test",
         "curl -fsS --connect-to ::open.web.test: https://shut.web.test",
@@ -80,9 +80,9 @@ def test_an_allowed_name_opens_no_other_on_its_address(online, world, rules):
         f"curl -fsS --connect-to ::{WEB}: http://shut.web.test",
     ]
     assert [output(online({"*": True}), each) for each in tries] == ["shut"] * 4
-    sandbox, world.requests[:] = online(rules), []
+    sandbox, private_network.requests[:] = online(rules), []
     assert [output(sandbox, each) for each in tries] == [None] * 4
-    assert world.requests == []
+    assert private_network.requests == []
     assert {"shut.web.test:80", "shut.web.test:443"} <= {*events(sandbox, "denied_connection")}
 
 
@@ -95,13 +95,13 @@ def test_an_allowed_name_opens_no_other_on_its_address(online, world, rules):
         "GET / HTTP/1.0||",
     ],
 )
-def test_no_second_host_gets_through(online, world, text):
-    sandbox, world.requests[:] = online({"open.web.test": True}), []
+def test_no_second_host_gets_through(online, private_network, text):
+    sandbox, private_network.requests[:] = online({"open.web.test": True}), []
     request = text.replace("|", "\r\n")
     script = "exec 3<>/dev/tcp/open.web.test/80; cat >&3; cat <&3"
     result = sandbox.run_shell(script, stdin=request, timeout=20)
     assert result.outcome != "timed_out" and "shut" not in result.stdout
-    assert world.requests == ["open.web.test/"] * ("||GET" in text)
+    assert private_network.requests == ["open.web.test/"] * ("||GET" in text)
 
 
 def test_other_protocols_need_a_rule_with_their_port(online):
@@ -118,9 +118,9 @@ def test_a_bare_domain_refuses_them_at_once_unless_a_star_opens_them(online):
     assert output(online({"db.test": True, "*": True}), talk) == "SSH-2.0-probe\n"
 
 
-def test_where_names_lead(online, world):
-    world.names |= {"six.test": [WEB_6], "inner.x.test": [PRIVATE], "own.x.test": [HOST]}
-    world.names["home.x.test"] = ["127.0.0.1"]
+def test_where_names_lead(online, private_network):
+    private_network.names |= {"six.test": [WEB_6], "inner.x.test": [PRIVATE], "own.x.test": [HOST]}
+    private_network.names["home.x.test"] = ["127.0.0.1"]
     places = [(name, ECHO) for name in ("six.test", "inner.x.test", "own.x.test", "home.x.test")]
     assert reached(online({f"*.test:{ECHO}": True}), *places) == places[:1]
     assert reached(online({"*": True}), *places) == places[:1]
@@ -128,8 +128,8 @@ def test_where_names_lead(online, world):
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
-def test_a_large_download_is_whole(online, world, scheme):
-    world.put("open.web.test/large", content := os.urandom(20 << 20))
+def test_a_large_download_is_whole(online, private_network, scheme):
+    private_network.put("open.web.test/large", content := os.urandom(20 << 20))
     sandbox = online({"open.web.test": True})
     shell(sandbox, f"curl -fsSo /large {scheme}://open.web.test/large")
     assert sandbox.read_file("/large") == content

@@ -114,8 +114,8 @@ def test_a_star_does_not_open_a_service_that_is_off(online, with_npm):
         online({"*": True, "npm": {"withhold": ["answer"]}})
 
 
-def test_a_sandbox_cannot_make_up_an_outage(online, world):
-    world.put(f"{NPM}/robots.txt", b"not a package")
+def test_a_sandbox_cannot_make_up_an_outage(online, private_network):
+    private_network.put(f"{NPM}/robots.txt", b"not a package")
     assert status(online({"npm": True}), "npm.dsec.internal/robots.txt") == "404"
 
 
@@ -135,28 +135,32 @@ def test_an_operators_service_gives_only_what_is_below_its_url(online):
     assert output(online({"pypi": True}), "curl -fsS notes.dsec.internal/note") is None
 
 
-def test_an_outage_is_the_platforms_fault_and_a_missing_package_is_not(online, world, with_pip):
+def test_an_outage_is_the_platforms_fault_and_a_missing_package_is_not(
+    online, private_network, with_pip
+):
     sandbox, bystander = online({"pypi": True}, layers=[with_pip]), online({"pypi": True})
     assert by_pip(sandbox, "missing") is None
-    world.down.add(PYPI)
+    private_network.down.add(PYPI)
     try:
         with pytest.raises(Unavailable, match=r"upstream of pypi failed.*503") as caught:
             sandbox.run_shell("pip install --retries 0 uncached")
     finally:
-        world.down.clear()
+        private_network.down.clear()
     assert caught.value.retryable
     assert bystander.run_shell("false").exit_code == sandbox.run_shell("false").exit_code == 1
 
 
-def test_upstreams_come_from_the_hosts_own_settings(new_node, scratch, world, with_pip, with_npm):
+def test_upstreams_come_from_the_hosts_own_settings(
+    new_node, scratch, private_network, with_pip, with_npm
+):
     (settings := scratch() / "pip.conf").write_text(
-        f"[install]\nindex-url = https://{PYPI}/simple\ncert = {world.certificate}"
+        f"[install]\nindex-url = https://{PYPI}/simple\ncert = {private_network.certificate}"
     )
     node = new_node(
         *("-u", "PIP_INDEX_URL", "-u", "PIP_CERT", "-u", "NPM_CONFIG_REGISTRY"),
         *("-u", "NPM_CONFIG_CAFILE", f"PIP_CONFIG_FILE={settings}"),
         f"npm_config_registry=https://{NPM}",
-        f"npm_config_cafile={world.certificate}",
+        f"npm_config_cafile={private_network.certificate}",
         services=None,
     )
     sandbox = node.run(network_rules={"pypi": True, "npm": True}, layers=[with_pip, with_npm])

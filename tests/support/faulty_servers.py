@@ -44,9 +44,9 @@ _REQUESTS_A_SECOND = 10
 class FaultyServer:
     """The test's handle on one server's process. `role` is "upstream" or "resolver"."""
 
-    def __init__(self, world, folder, role):
+    def __init__(self, private_network, folder, role):
         self._mode, self._log = folder / "mode", folder / "requests"
-        enter = ["nsenter", f"--net=/proc/{os.getpid()}/fd/{world.remote}"]
+        enter = ["nsenter", f"--net=/proc/{os.getpid()}/fd/{private_network.remote}"]
         self._command = [*enter, sys.executable, "-P", __file__, role, str(folder)]
         self._set_mode("")
         self._start()

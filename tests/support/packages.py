@@ -17,9 +17,9 @@ RELEASES = {
 PYPI, UNDATED, NPM, APT = (f"{name}.web.test" for name in ("pypi", "undated", "npm", "apt"))
 
 
-def services(world):
+def services(private_network):
     """Return the `services` setting that points a node at what `publish` has published."""
-    trusted = {"ca_file": world.certificate}
+    trusted = {"ca_file": private_network.certificate}
     return {
         "pypi": {"upstream": f"https://{PYPI}/simple", **trusted},
         "undated": {"kind": "pypi", "upstream": f"http://{UNDATED}/simple"},
@@ -45,20 +45,20 @@ def _wheel(name, version):
     return output.getvalue()
 
 
-def _publish_python(world, name, dates):
+def _publish_python(private_network, name, dates):
     files = []
     for version, date in dates.items():
         file, wheel = wheel_name(name, version), _wheel(name, version)
-        world.put(f"files.web.test/{file}", wheel)
+        private_network.put(f"files.web.test/{file}", wheel)
         hashes = {"sha256": hashlib.sha256(wheel).hexdigest()}
         url, at = f"https://files.web.test/{file}", f"{date}T00:00:00Z"
         files.append({"filename": file, "url": url, "hashes": hashes, "upload-time": at})
-    world.put(f"{PYPI}/simple/{name}/index", json.dumps({"files": files}).encode())
+    private_network.put(f"{PYPI}/simple/{name}/index", json.dumps({"files": files}).encode())
     anchors = (f'<a href="{each["url"].replace("https", "http")}">x</a>' for each in files)
-    world.put(f"{UNDATED}/simple/{name}/index", "".join(anchors).encode())
+    private_network.put(f"{UNDATED}/simple/{name}/index", "".join(anchors).encode())
 
 
-def _publish_javascript(world, name, dates):
+def _publish_javascript(private_network, name, dates):
     versions = {}
     for version in dates:
         about = {"name": name, "version": version}
@@ -68,17 +68,17 @@ def _publish_javascript(world, name, dates):
             f"{NPM}/tarballs/{name}-{version}.tgz",
             gzip.compress(images.tar(manifest, code)),
         )
-        world.put(location, tarball)
+        private_network.put(location, tarball)
         digest = "sha512-" + base64.b64encode(hashlib.sha512(tarball).digest()).decode()
         versions[version] = about | {
             "dist": {"tarball": f"https://{location}", "integrity": digest}
         }
     times = {version: f"{date}T00:00:00.000Z" for version, date in dates.items()}
     document = {"versions": versions, "time": times, "dist-tags": {"latest": max(dates)}}
-    world.put(f"{NPM}/{name}", json.dumps(document | {"readme": "about 2.0.0"}).encode())
+    private_network.put(f"{NPM}/{name}", json.dumps(document | {"readme": "about 2.0.0"}).encode())
 
 
-def _publish_debian(world):
+def _publish_debian(private_network):
     about = b"Package: toy\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: toy\n"
     members = {
         b"debian-binary": b"2.0\n",
@@ -89,26 +89,32 @@ def _publish_debian(world):
         b"%-16s%-12d%-6d%-6d%-8d%-10d`\n%s" % (name, 0, 0, 0, 644, len(data), data)
         for name, data in members.items()
     )
-    world.put(f"{APT}/mirror/toys/pool/toy.deb", deb)
+    private_network.put(f"{APT}/mirror/toys/pool/toy.deb", deb)
     more = f"Filename: pool/toy.deb\nSize: {len(deb)}\nSHA256: {hashlib.sha256(deb).hexdigest()}\n"
-    world.put(f"{APT}/mirror/toys/dists/one/main/binary-all/Packages", about + more.encode())
+    private_network.put(
+        f"{APT}/mirror/toys/dists/one/main/binary-all/Packages", about + more.encode()
+    )
 
 
-def _publish_repository(world, folder):
+def _publish_repository(private_network, folder):
     script = """git init -q . && echo cloned >file && git add file
         git -c user.name=test -c user.email= commit -qm one
         git clone -q --bare . "$0" && git -C "$0" update-server-info"""
-    subprocess.run(["sh", "-ec", script, world.pages / "git.web.test/repo"], cwd=folder, check=True)
+    subprocess.run(
+        ["sh", "-ec", script, private_network.pages / "git.web.test/repo"], cwd=folder, check=True
+    )
 
 
-def publish(world, folder):
+def publish(private_network, folder):
     """Put all the packages on the network's web server. The repository is made in `folder`."""
     for name, dates in RELEASES.items():
-        _publish_python(world, name, dates)
-        _publish_javascript(world, name, dates)
-    _publish_python(world, "pip", RELEASES["plain"])  # the gateway looks at these for dates
-    _publish_javascript(world, "semver", RELEASES["plain"])
-    _publish_debian(world)
-    _publish_repository(world, folder)
-    world.put("notes.web.test/public/note", b"a note")
-    world.put("notes.web.test/secret", b"a secret")
+        _publish_python(private_network, name, dates)
+        _publish_javascript(private_network, name, dates)
+    _publish_python(
+        private_network, "pip", RELEASES["plain"]
+    )  # the gateway looks at these for dates
+    _publish_javascript(private_network, "semver", RELEASES["plain"])
+    _publish_debian(private_network)
+    _publish_repository(private_network, folder)
+    private_network.put("notes.web.test/public/note", b"a note")
+    private_network.put("notes.web.test/secret", b"a secret")

@@ -48,7 +48,7 @@ class ScriptedRegistry:
     content and returns the status, the headers and the body to send in its place.
     """
 
-    def __init__(self, world, folder, layer):
+    def __init__(self, private_network, folder, layer):
         images.oci_layout(folder, [layer], compression="+gzip")
         self._blobs = folder / "blobs/sha256"
         [self._descriptor] = json.loads((folder / "index.json").read_text())["manifests"]
@@ -59,7 +59,7 @@ class ScriptedRegistry:
         def talk(connection):
             _Handler(connection, ("", 0), server)
 
-        world.serve(world.host, 80, talk)
+        private_network.serve(private_network.host, 80, talk)
 
     def _blob(self, reference):
         return (self._blobs / reference.rpartition(":")[2]).read_bytes()
