@@ -164,12 +164,17 @@ static uint64_t time_left(struct clock *clock, uint64_t now)
     uint64_t uncounted =
         uncounted_ns(now - clock->first_sampled, clock->seen.cpu_ns - clock->seen.first_cpu_ns,
                      clock->stalled_ns);
+    uint64_t counted = wall - MIN(wall, uncounted);
     /*
      * For a guest, the time in which the host kept it waiting did not pass at all. Only the host
-     * can say whether that was starvation, and it then gives no more credit.
+     * can say whether that was starvation, and it then gives no more credit. The host's waits have
+     * stretched the guest's own too, so all is scaled, and not subtracted a second time.
      */
-    wall -= MIN(wall, credit_ns - clock->seen.credit_ns);
-    uint64_t counted = wall - MIN(wall, uncounted);
+    uint64_t credit = MIN(wall, credit_ns - clock->seen.credit_ns);
+    if (credit) {
+        counted = (uint64_t)((double)counted * (double)(wall - credit) / (double)wall);
+        wall -= credit;
+    }
     if (counted < clock->timeout_ns) {
         clock->op->result.waits.was_starved = is_starved(wall, counted, clock->timeout_ns);
         clock->answer_polls = 0;
