@@ -58,12 +58,14 @@ def number_or(value: object, default: float) -> float:
     return value if isinstance(value, int | float) and 0 <= value < 1e12 else default
 
 
-def amounts_of(sandboxes: list[RunArgs]) -> Amounts:
+def amounts_of(sandboxes: list[RunArgs], default_mb: float) -> Amounts:
     """Return what these sandboxes count against a quota. A restore counts as one of size zero."""
     cores = memory_mb = 0.0
     for args in sandboxes:
         cores += number_or(args.get("cpu_cores_limit"), 0)
-        memory_mb += number_or(args.get("memory_limit_mb"), memory_limits.SANDBOX_DEFAULT_MB)
+        # Under a quota, a node never raises the default limit, but `memory_up_to_mb` can lower it.
+        default_mb_or_less = min(default_mb, number_or(args.get("memory_up_to_mb"), default_mb))
+        memory_mb += number_or(args.get("memory_limit_mb"), default_mb_or_less)
     count = len(sandboxes) or 1
     return (count, cores, memory_mb, count)
 

@@ -21,6 +21,7 @@ from dsec.cluster.view import FORGOTTEN
 from dsec.cluster.watcher import RETURN_TIMEOUT_S, WatchedNode
 from libdsec import wire
 from libdsec.errors import NODE_IS_FULL, DSecError, NoCapacity, Unsupported, again
+from libdsec.memory_limits import SANDBOX_DEFAULT_MB
 
 _MAX_REFUSALS = 4
 _REFUSALS = ("NoCapacity", "Unsupported")
@@ -58,7 +59,8 @@ class CreateRoute(ChargedRoute):
         self._sandboxes = sandboxes = create_arguments.run_args_of(request)
         self._requirements = create_arguments.requirements_of(project, sandboxes)
         self._image = create_arguments.container_image_of(sandboxes)
-        self.amounts = create_arguments.amounts_of(sandboxes)
+        self._default_memory_mb: int = SANDBOX_DEFAULT_MB
+        self.amounts = create_arguments.amounts_of(sandboxes, self._default_memory_mb)
 
         args = request.arguments["args"] if sandboxes else {}
         job = args.get("job")
@@ -89,6 +91,14 @@ class CreateRoute(ChargedRoute):
         self._is_placing = False
         self._is_cancelled = False
         self._started_at = trio.current_time()
+
+    def charge(self, node: WatchedNode) -> None:
+        """Charge what the sandboxes will take on this node. A small one has a lower default."""
+        default_mb = node.abilities.get("default_memory_mb", SANDBOX_DEFAULT_MB)
+        if default_mb != self._default_memory_mb:
+            self._default_memory_mb = default_mb
+            self.amounts = create_arguments.amounts_of(self._sandboxes, default_mb)
+        super().charge(node)
 
     # 1. Check the quota.
 

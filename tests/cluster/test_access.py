@@ -243,6 +243,12 @@ def test_quotas_hold_for_creates_forks_and_subprojects(cluster, project_client):
     assert team.list_projects()[0].used["memory_mb"] == 500
 
 
+def test_a_burst_whose_limits_the_node_chooses_keeps_to_the_quota(project_client):
+    team = project_client("chosen", memory_mb=300)
+    made = team.create_many([DSecContainerRunArgs("debian", memory_up_to_mb=100)] * 6)
+    assert sum(isinstance(each, QuotaExceeded) for each in made) == 3
+
+
 def test_quotas_of_cpus_and_of_creates(project_client):
     slow = project_client("slow", cpu_cores=1, creates_per_minute=3)
     with pytest.raises(InvalidArgument, match="cpu_cores_limit"):
