@@ -8,9 +8,10 @@ from typing import Any
 
 import click
 
-from dsec.tools.dsecctl import cluster, completion
+from dsec.tools.dsecctl import completion
 from dsec.tools.dsecctl.commands import (
     bench,
+    cluster,
     files,
     fncalls,
     images,
