@@ -15,6 +15,7 @@ from dsec.dsecd.core.usage import Headroom
 from dsec.dsecd.node import Node
 from dsec.lazyfs.names import canonical_name
 from libdsec.errors import DSecError, Unsupported
+from libdsec.memory_limits import SANDBOX_DEFAULT_MB
 
 
 class Services:
@@ -44,6 +45,7 @@ class Services:
             "version": importlib.metadata.version("dsec"),
             "run": os.urandom(8),  # By this, a coordinator notices that the daemon has restarted.
             "memory_mb": node.host.memory.budget.largest_limit_mb,
+            "default_memory_mb": node.host.memory.budget.default_limit_mb(SANDBOX_DEFAULT_MB),
             "capacity": node.host.admission.capacity,
         }
         return cls(node, claims, revocations, abilities)
