@@ -47,6 +47,11 @@ def for_fork(
             parent,
             id=sandbox_id,
             state="running",
+            # The parent may have ended since it was copied.
+            ended_at=None,
+            reason=None,
+            fault=None,
+            detail=None,
             hostname=hostname,
             key=parent.key and f"fork-{sandbox_id}",
             parent=parent.id,

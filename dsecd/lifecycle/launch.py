@@ -16,6 +16,7 @@ from dsec.dsecd.host.admission import GRADERS
 from dsec.dsecd.host.host import Host
 from dsec.dsecd.host.reservation import Reservation
 from dsec.dsecd.lifecycle import guards
+from dsec.dsecd.lifecycle.image_settings import Resolved
 from dsec.dsecd.lifecycle.spec import MemoryLimit, SandboxSpec
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup, ended_error
@@ -183,6 +184,11 @@ class Launching:
         host, spec, stack = self._host, self._spec, self._stack
         began = time.monotonic()
         host.admission.check_open(for_a_grader=spec.is_grader)
+        resolved = None
+        if spec.overrides:
+            resolved = spec.overrides.resolve(
+                self._images[0], spec.info.hostname, has_fixed_layout=spec.info.ksm_fixed_layout
+            )
         local = [await host.images.layers.local.mount(name) for name in spec.setup.local_layers]
         local_at = len(stack.folders) if spec.local_at is None else spec.local_at
         folders = [*stack.folders[:local_at], *local, *stack.folders[local_at:]]
@@ -194,7 +200,7 @@ class Launching:
         free_at_start = await host.disk.admit(promised_mb << 20)
         accelerator = host.gpus.accelerator(self._reservation.gpu_names)
 
-        info, setup = self._complete_drafts(launch, accelerator, free_at_start)
+        info, setup = self._complete_drafts(launch, resolved, accelerator, free_at_start)
         self._record(info, setup)
         try:
             instance = await launch.start(
@@ -210,7 +216,11 @@ class Launching:
         return Sandbox(info, setup, instance, stack)
 
     def _complete_drafts(
-        self, launch: Launch, accelerator: Accelerator | None, free_at_start: Sequence[float]
+        self,
+        launch: Launch,
+        resolved: Resolved | None,
+        accelerator: Accelerator | None,
+        free_at_start: Sequence[float],
     ) -> tuple[SandboxInfo, Setup]:
         """Add what the image says, and what the node has chosen, to the drafts in the spec."""
         spec, stack, cpus = self._spec, self._stack, self._reservation.cpus
@@ -236,11 +246,8 @@ class Launching:
             "faults": spec.setup.faults | {"checked_until": now, "readings": {}},
             "machine": self._settings,
         }
-        if spec.overrides:
+        if resolved:
             image, *layers = self._images
-            resolved = spec.overrides.resolve(
-                image, spec.info.hostname, has_fixed_layout=spec.info.ksm_fixed_layout
-            )
             info["image_digest"] = image.digest
             info["layer_digests"] = [layer.digest for layer in layers]
             info["init_user"] = resolved.user

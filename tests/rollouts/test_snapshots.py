@@ -9,6 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dsec.dsecd.backends.base import Copy
+from dsec.dsecd.core.call import OwnCall
+from dsec.dsecd.lifecycle import copies
+from dsec.dsecd.sandboxes.sandbox import Setup, as_ended
 from libdsec import (
     DSecContainerRunArgs,
     InvalidArgument,
@@ -216,6 +220,15 @@ def test_a_fork_that_cannot_be_whole_leaves_nothing(new_node):
         parent.fork(3, timeout=5)  # long enough to copy the changes, also on a busy host
     assert [each.id for each in node.client.list()] == [parent.id]
     wait_until(lambda: not os.listdir(node.state / "forks"))
+
+
+def test_a_fork_does_not_inherit_the_end_of_its_parent(sandbox):
+    """The parent is thawed, and so can end, while its copy is still being made into a layer."""
+    ended = as_ended(sandbox.info(), "disk_full", "agent", "it wrote too much")
+    call = OwnCall(bytes(16))
+    spec = copies.for_fork(ended, Setup({}, "", None, None), Copy(), call, bytes(16), "f" * 32)
+    assert (spec.info.state, spec.info.ended_at) == ("running", None)
+    assert (spec.info.reason, spec.info.fault, spec.info.detail) == (None, None, None)
 
 
 def test_forks_can_be_copied_after_a_restart(new_node, name):

@@ -147,6 +147,18 @@ class VmBackend(abc.ABC):
         report: Report,
     ) -> Launch:
         """Open the VM's files, and boot a template for it if it needs one and there is none."""
+        with trio.move_on_at(deadline):
+            return await self._prepare(request, images, stack, held, report)
+        raise Unavailable("the timeout passed while a template was booting; that goes on")
+
+    async def _prepare(
+        self,
+        request: Request,
+        images: Sequence[Image],
+        stack: Stack,
+        held: ExitStack,
+        report: Report,
+    ) -> Launch:
         own_layers = len(layers_of(images))
         try:
             boot_files = await run_blocking(self._open_files, request, stack, own_layers, held)
@@ -157,12 +169,7 @@ class VmBackend(abc.ABC):
         if state and state.has_processes:
             memory = disks
         elif self._config.vm_templates and boot_files.hardware.has_aether:
-            with trio.move_on_at(deadline) as timeout:
-                memory, disks = await self._from_template(
-                    boot_files, stack, own_layers, disks, report
-                )
-            if timeout.cancelled_caught:
-                raise Unavailable("the timeout passed while a template was booting; that goes on")
+            memory, disks = await self._from_template(boot_files, stack, own_layers, disks, report)
         else:
             memory = None
         return _VmLaunch(
