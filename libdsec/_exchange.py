@@ -10,14 +10,11 @@ from libdsec import wire
 from libdsec._connection import Call, Connection
 from libdsec._inputs import plain
 from libdsec.errors import DSecError, Unavailable, error_from_wire
+from libdsec.protocol.operations import OPERATIONS
 from libdsec.results import Progress, from_wire
 
 _INPUT_POLL_S = 0.02
 _ID_BYTES = 32
-_TIMED_BY_THE_NODE = (  # the rest, by aether
-    *("create", "restore", "fork", "read", "wait", "http"),
-    *("start_rollout", "next_model_call", "wait_rollout"),
-)
 _ANSWERS = (wire.REPLY, wire.ERROR)
 
 Source = Callable[[], Awaitable[bytes | memoryview | None]]
@@ -74,9 +71,8 @@ class Exchange:
                 self._restart()
                 self._through = [0, 0, 0]
             operation, request_id, arguments = self._request
-            if operation in _TIMED_BY_THE_NODE and isinstance(
-                whole := plain(arguments["timeout"]), int | float
-            ):
+            whole = plain(arguments.get("timeout"))
+            if OPERATIONS[operation].timed_by_node and isinstance(whole, int | float):
                 left = max(whole - (time.monotonic() - self._started), min(whole, 0.5))
                 arguments = arguments | {"timeout": left}
             self.call = connection.begin(operation, request_id, arguments, self._through)

@@ -72,7 +72,7 @@ async def run(
         async with _room_for(link, len(body)):
             while last is None:
                 source = attach_input(arguments := dict(request), body)
-                last, earlier = await link.collect("fncall", arguments, anew=True, source=source)
+                last, earlier = await link.collect("fncall", arguments, source=source)
     except DSecError as error:
         if return_errors and error.retryable:  # as when the image could not be loaded
             return [error for _ in given]

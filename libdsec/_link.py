@@ -17,6 +17,7 @@ from libdsec._connection import Call, Connection
 from libdsec._endpoints import ConnectionLost, Endpoint
 from libdsec._exchange import Exchange, Source
 from libdsec.errors import InvalidArgument, Unavailable
+from libdsec.protocol.operations import OPERATIONS
 
 T = TypeVar("T")
 
@@ -191,7 +192,7 @@ class Link(abc.ABC):
         return Hold(self, connection, exchange.call), exchange.reply
 
     async def collect(
-        self, operation: str, arguments: dict[str, Any], *, anew: bool = False, **options: Any
+        self, operation: str, arguments: dict[str, Any], **options: Any
     ) -> tuple[Any, bytes]:
         """The reply, and all that came on the streams before it."""
         pieces: list[bytes] = []
@@ -199,13 +200,13 @@ class Link(abc.ABC):
         async def sink(stream: int, data: wire.Buffer) -> None:
             pieces.append(bytes(data))
 
-        restart = pieces.clear if anew else None
+        restart = pieces.clear if OPERATIONS[operation].restartable else None
         reply = await self.call(operation, arguments, sink=sink, restart=restart, **options)
         return reply, b"".join(pieces)
 
     async def rows(self, operation: str, arguments: dict[str, Any]) -> list[Any]:
         """A listing can outgrow a frame, so it comes as a stream of msgpack values."""
-        return wire.decode_rows((await self.collect(operation, arguments, anew=True))[1])
+        return wire.decode_rows((await self.collect(operation, arguments))[1])
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class VmCalls:
 
     async def screenshot(self) -> bytes:
         """A full VM's screen, as PNG."""
-        return (await self._link.collect("screenshot", {"id": self.id}, anew=True))[1]
+        return (await self._link.collect("screenshot", {"id": self.id}))[1]
 
     async def type_text(self, text: str) -> None:
         """On a full VM's keyboard, which has the US layout."""
@@ -44,7 +44,7 @@ class VmCalls:
 
     async def read_console(self) -> bytes:
         """The last MiB that its serial console has shown since it started or was resumed."""
-        return (await self._link.collect("read_console", {"id": self.id}, anew=True))[1]
+        return (await self._link.collect("read_console", {"id": self.id}))[1]
 
     async def write_console(self, data: str | bytes) -> None:
         await self._link.call("write_console", {"id": self.id, "data": to_bytes("data", data)})

@@ -9,6 +9,8 @@ from libdsec.errors import InvalidArgument, Unsupported
 
 MAX_PATH_BYTES = 4095
 MAX_SECONDS = 10**9
+MAX_WORD_BYTES = (128 << 10) - 1
+"""The kernel's limit on one argument or variable."""
 
 
 def _refuse(name: str, wanted: str, value: object) -> NoReturn:
@@ -30,7 +32,7 @@ def number(name: str, value: object, least: float, most: float) -> float:
 
 
 def seconds(name: str, value: object) -> float:
-    """A time limit. Infinity stands for about 30 years."""
+    """Check a time limit. Infinity stands for about 30 years."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         _refuse(name, "a number of seconds above 0", value)
     return min(value, MAX_SECONDS)
@@ -62,7 +64,7 @@ def data(name: str, value: object) -> bytes:
 
 
 def word(name: str, value: object, most: int = MAX_PATH_BYTES) -> bytes:
-    """Bytes that can be a C string."""
+    """Check bytes that are to become a C string."""
     checked = data(name, value)
     if len(checked) > most:
         raise InvalidArgument(f"{name} is {len(checked)} bytes long, and the limit is {most}")
@@ -78,7 +80,7 @@ def items(name: str, value: object, most: int) -> list[Any]:
 
 
 def text_map(name: str, value: object, most: int, most_bytes: int) -> dict[str, str]:
-    """No error shows a value, since it may be a credential."""
+    """Check a map of texts. No error shows a value, since it may be a credential."""
     if not isinstance(value, dict) or len(value) > most:
         given = f"one of {len(value)}" if isinstance(value, dict) else type(value).__name__
         raise InvalidArgument(f"{name} must be a map of at most {most} texts, not {given}")
@@ -88,6 +90,19 @@ def text_map(name: str, value: object, most: int, most_bytes: int) -> dict[str, 
             raise InvalidArgument(f"{item_name} must be text, not {type(item).__name__}")
         text(item_name, item, most_bytes)
     return value
+
+
+def environment(name: str, value: object) -> dict[str, str]:
+    variables = text_map(name, value, 4096, MAX_WORD_BYTES)
+    for key, item in variables.items():
+        if not key or "=" in key:
+            raise InvalidArgument(f"{name} has the key {key!r}, which cannot name a variable")
+        text(f"{name}[{key!r}] with its name", f"{key}={item}", MAX_WORD_BYTES)
+    return variables
+
+
+def labels(name: str, value: object) -> dict[str, str]:
+    return text_map(name, value, 64, 1024)
 
 
 def user(name: str, value: object) -> str:
@@ -104,7 +119,7 @@ def host_and_port(name: str, value: object) -> tuple[str, int]:
 
 
 def only(fields: Mapping[str, Any], known: frozenset[str]) -> None:
-    """A field from a newer client may carry a rule, so it is refused and never ignored."""
+    """Refuse unknown fields. One from a newer client may carry a rule, and must not be ignored."""
     if not fields.keys() <= known:
         unknown = sorted(map(str, fields.keys() - known))
         raise Unsupported(f"this node does not know {reprlib.repr(unknown)}; upgrade it")

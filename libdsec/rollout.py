@@ -89,7 +89,7 @@ class Rollout:
         """An unanswered call that this handle has not given yet. None once the worker has ended."""
         while True:
             arguments = {"rollout": self.id, "first": self._next, "timeout": timeout}
-            reply, row = await self._link.collect("next_model_call", arguments, anew=True)
+            reply, row = await self._link.collect("next_model_call", arguments)
             if reply["has_ended"]:
                 return None
             if not row:

@@ -8,9 +8,9 @@ from typing import Any
 
 from libdsec import wire
 from libdsec._link import Link
+from libdsec.protocol.operations import OPERATIONS
 from libdsec.results import Result, from_wire
 
-_COMMANDS = ("run", "run_in_session", "wait")
 _SHOWN_CHARACTERS = 200
 
 
@@ -39,19 +39,19 @@ class Step:
 
 
 def _text(value: object) -> str:
+    if isinstance(value, list):
+        return shlex.join(map(_text, value))
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def describe(operation: str, arguments: dict[str, Any] | None) -> str:
-    """In a few words. They may hold control characters."""
+    """Describe a step in a few words, which may hold control characters."""
     given = arguments or {}
-    if isinstance(argv := given.get("argv"), list):
-        subject = shlex.join(map(_text, argv))
-    else:
-        names = ("script", "method", "port", "path", "name", "count", "container_image", "parent")
-        subject = " ".join(_text(given[name]) for name in names if name in given)
-    cut = "..." * (len(subject) > _SHOWN_CHARACTERS)
-    return f"{operation} `{subject[:_SHOWN_CHARACTERS]}{cut}`" if subject else operation
+    names = OPERATIONS[operation].described_by if operation in OPERATIONS else ()
+    subject = " ".join(_text(given[name]) for name in names if name in given)
+    if len(subject) > _SHOWN_CHARACTERS:
+        subject = subject[:_SHOWN_CHARACTERS] + "..."
+    return f"{operation} `{subject}`" if subject else operation
 
 
 @dataclass
@@ -75,7 +75,9 @@ class _Draft:
             "is_whole": step.is_whole and not lost,
         }
         changes["has_all_input"] = step.has_all_input and has_all_input
-        if step.operation in _COMMANDS and (fields := reply or (error or {}).get("result")):
+        operation = OPERATIONS.get(step.operation)
+        fields = reply or (error or {}).get("result")
+        if operation and operation.gives_result and fields:
             for name, early in zip(("stdout_bytes", "stderr_bytes"), self.streams[1:], strict=True):
                 fields[name] = bytes(early) + fields[name]
             changes |= {"result": from_wire(Result, fields), "reply": None, "output": b""}
@@ -128,7 +130,7 @@ async def read_trajectory(
     page = {"id": id, "offset": 0, "has_more": True}
     while page["has_more"]:
         arguments = {"id": page["id"], "offset": page["offset"], "follow": follow}
-        page, rows = await link.collect("trajectory", arguments, anew=True)
+        page, rows = await link.collect("trajectory", arguments)
         for row in wire.decode_rows(rows):
             reader.take(*row)
     reader.close()

@@ -1,4 +1,8 @@
-"""The operations that clients can ask for, one module for each capability."""
+"""The handlers of the operations that clients can ask for, one module for each capability.
+
+Importing this package registers them all. `libdsec.protocol.operations` is the table that they
+implement.
+"""
 
 from dsec.dsecd.api import (
     commands,
@@ -18,10 +22,8 @@ from dsec.dsecd.api import (
     trajectories,
     vms,
 )
-from dsec.dsecd.api.registry import OPERATIONS
 
 __all__ = [
-    "OPERATIONS",
     "commands",
     "density",
     "files",

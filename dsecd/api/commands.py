@@ -1,20 +1,18 @@
-"""Running a command to its end."""
+"""The handler that runs a command to its end."""
 
-from dsec.dsecd.api import ops, programs, results
-from dsec.dsecd.api.programs import PROGRAM_FIELDS, SETTINGS_FIELDS
-from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.core.call import Call
-from dsec.dsecd.node import Node
+from dsec.dsecd.api import programs, results
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
 from dsec.isolation import aether_frames as frames
+from libdsec.protocol import operations, requests
+from libdsec.results import Result
 
 
-@operation(
-    "run", "id", "argv", "script", "more_input", *PROGRAM_FIELDS, *SETTINGS_FIELDS, judged=True
-)
-async def run(node: Node, call: Call, arguments: Arguments) -> object:
-    with await ops.awake(node, call, arguments) as sandbox:
-        shell, argv = programs.words(sandbox, arguments)
-        settings, data = programs.settings(arguments, shell)
-        program = programs.program(sandbox, arguments, argv)
-        request = frames.run(call.request_id, settings, program, data)
-        return await results.run_to_end(node, sandbox, call, arguments, request)
+@handles(operations.RUN)
+async def run(context: Context, request: requests.Run) -> Result:
+    with await context.awake(request.id) as sandbox:
+        shell_flag, argv = programs.words(sandbox, request)
+        settings = programs.settings(request, shell_flag)
+        program = programs.program(sandbox, request, argv)
+        frame = frames.run(context.call.request_id, settings, program, request.input or b"")
+        return await results.run_to_end(context, sandbox, request, frame, user=request.user)

@@ -1,50 +1,52 @@
-"""Pausing and resuming, whole jobs at once, and the node's load."""
+"""The handlers that pause and resume sandboxes, act on whole jobs, and report the node's load."""
 
-from dsec.dsecd.api.registry import Arguments, operation
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
 from dsec.dsecd.common.tasks import for_each
-from dsec.dsecd.core.call import Call
-from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from libdsec import checks
+from libdsec.protocol import operations, requests
+from libdsec.results import NodeLoad, Paused
 
 _UPDATES_AT_ONCE = 64
 
 
-def _of_job(node: Node, call: Call, arguments: Arguments) -> list[Sandbox]:
-    job = (call.caller.project, checks.text("job", arguments.get("job"), 256))
-    alive = (each for each in node.sandboxes.by_id.values() if each.info.state != "ended")
+def _sandboxes_of_job(context: Context, request: requests.OnJob) -> list[Sandbox]:
+    job = (context.call.caller.project, request.job)
+    alive = (each for each in context.node.sandboxes.by_id.values() if each.info.state != "ended")
     return [each for each in alive if (each.info.project, each.info.job) == job]
 
 
-@operation("pause", "id")
-async def pause(node: Node, call: Call, arguments: Arguments) -> object:
-    sandbox = node.sandboxes.running(arguments.get("id"))
-    paused = await node.manager.pauser.pause([sandbox])
+@handles(operations.PAUSE)
+async def pause(context: Context, request: requests.OnSandbox) -> Paused:
+    sandbox = context.running(request.id)
+    paused = await context.node.manager.pauser.pause([sandbox])
     sandbox.aether.check()
-    return vars(paused)
+    return paused
 
 
-@operation("resume", "id")
-async def resume(node: Node, call: Call, arguments: Arguments) -> None:
-    with await node.manager.awake(arguments.get("id")) as sandbox:
+@handles(operations.RESUME)
+async def resume(context: Context, request: requests.OnSandbox) -> None:
+    sandbox = context.running(request.id)
+    await context.node.manager.wake(sandbox)
+    with sandbox:
         sandbox.aether.check()
         sandbox.aether.touch()
 
 
-@operation("pause_job", "job")
-async def pause_job(node: Node, call: Call, arguments: Arguments) -> object:
-    return vars(await node.manager.pauser.pause(_of_job(node, call, arguments)))
+@handles(operations.PAUSE_JOB)
+async def pause_job(context: Context, request: requests.OnJob) -> Paused:
+    return await context.node.manager.pauser.pause(_sandboxes_of_job(context, request))
 
 
-@operation("resume_job", "job")
-async def resume_job(node: Node, call: Call, arguments: Arguments) -> object:
-    return await node.manager.pauser.resume(_of_job(node, call, arguments))
+@handles(operations.RESUME_JOB)
+async def resume_job(context: Context, request: requests.OnJob) -> int:
+    return await context.node.manager.pauser.resume(_sandboxes_of_job(context, request))
 
 
-@operation("stop_job", "job")
-async def stop_job(node: Node, call: Call, arguments: Arguments) -> object:
-    sandboxes = _of_job(node, call, arguments)
-    await for_each(sandboxes, node.judge.update, _UPDATES_AT_ONCE)
+@handles(operations.STOP_JOB)
+async def stop_job(context: Context, request: requests.OnJob) -> int:
+    sandboxes = _sandboxes_of_job(context, request)
+    await for_each(sandboxes, context.node.judge.update, _UPDATES_AT_ONCE)
     for each in sandboxes:
         each.end("stopped", "caller")
     for each in sandboxes:
@@ -52,6 +54,6 @@ async def stop_job(node: Node, call: Call, arguments: Arguments) -> object:
     return len(sandboxes)
 
 
-@operation("node_load")
-async def node_load(node: Node, call: Call, arguments: Arguments) -> object:
-    return vars(node.load())
+@handles(operations.NODE_LOAD)
+async def node_load(context: Context, request: requests.NoArguments) -> NodeLoad:
+    return context.node.load()

@@ -8,8 +8,8 @@ from typing import Any
 import trio
 
 from dsec.dsecd.api import kept_steps
+from dsec.dsecd.api.context import Arguments
 from dsec.dsecd.api.kept_steps import KeptCall, Piece
-from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.api.secrets import note_request
 from dsec.dsecd.core.call import Call, Failed
 from dsec.dsecd.core.record_file import encode
@@ -216,7 +216,7 @@ class _Request:
         with kept.followed_by(self._call) as pieces:
             if kept.needs_sandbox_awake:
                 with contextlib.suppress(DSecError):  # the step's own error says that it has ended
-                    await self._node.manager.awake(self.id)
+                    await self._node.manager.wake(self._node.sandboxes.running(self.id))
             await self._pass_on_logged(logged)
             for piece in held:
                 await self._pass_on(piece)

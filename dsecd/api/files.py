@@ -1,4 +1,4 @@
-"""A sandbox's files. aether does the work, inside, as the asking user.
+"""The handlers for a sandbox's files. aether does the work, inside, as the asking user.
 
 Trees and listings pass through unread, as `docs/protocol.md` describes them.
 """
@@ -7,93 +7,98 @@ import errno
 
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import ops
-from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.core.call import Call
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
 from dsec.dsecd.faults import evidence
-from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes import commands
 from dsec.isolation import aether_frames as frames
-from libdsec import checks
 from libdsec.errors import FileError
+from libdsec.protocol import operations, requests
 
-DEFAULT_READ_BYTES = 1 << 30
 _DEFAULT_MODE = 2**64 - 1
-_WHERE = ("id", "path", "user")
-_INPUT = ("input", "more_input")
-
-
-def _limit(arguments: Arguments, name: str, default: int = 0) -> int:
-    given = arguments.get(name)
-    return default if given is None else checks.integer(name, given, 0, 1 << 62)
+_NO_INPUT = requests.StreamedInput()
 
 
 async def _act(
-    node: Node, call: Call, arguments: Arguments, action: int, argument: int = 0
+    context: Context,
+    request: requests.OnFile,
+    action: int,
+    argument: int = 0,
+    *,
+    content: requests.StreamedInput = _NO_INPUT,
+    follow_symlinks: bool = False,
+    max_entries: int = 0,
 ) -> None:
-    with await ops.awake(node, call, arguments) as sandbox:
-        home = sandbox.setup.environment.get("HOME")
-        path = commands.absolute(sandbox, checks.word("path", arguments.get("path")), home)
-        if not arguments["path"]:
+    """Have aether do one of its file actions. What `argument` means depends on the action."""
+    call = context.call
+    with await context.awake(request.id) as sandbox:
+        path = commands.absolute(sandbox, request.path, sandbox.setup.environment.get("HOME"))
+        if not request.path:
             raise FileError(errno.ENOENT, b"")
-        flags, data = ops.first_input(arguments)
-        if checks.flag("follow_symlinks", arguments.get("follow_symlinks", False)):
+        if action == lib.FILE_REMOVE:
+            path = path.rstrip(b"/") or b"/"
+        flags = ops.input_flags(content)
+        if follow_symlinks:
             flags |= lib.OP_FOLLOW
-        request = frames.file(
+        frame = frames.file(
             call.request_id,
             flags=flags,
             action=action,
             argument=argument,
-            max_entries=_limit(arguments, "max_entries"),
-            user=ops.user(arguments),
-            path=path.rstrip(b"/") or b"/" if action == lib.FILE_REMOVE else path,
-            input=data,
+            max_entries=max_entries,
+            user=ops.user(request.user),
+            path=path,
+            input=content.input or b"",
         )
-        async with await ops.start(sandbox, call, request) as op:
-            done = await ops.finish(
-                op, call, arguments, live_streams=0 if flags & lib.OP_INPUT else 1
-            )
-    await node.judge.check(sandbox, call, evidence.of_file_call(done))
-    below = done.outputs[1].start
-    place = arguments["path"].rstrip(b"/") + below if below else arguments["path"]
-    commands.check(done, user=arguments.get("user"), path=place)
+        live_streams = 1 if content.input is None else 0
+        async with await ops.start(sandbox, call, frame) as op:
+            done = await ops.finish(op, call, content, live_streams)
+    await context.node.judge.check(sandbox, call, evidence.of_file_call(done))
+    below = done.outputs[1].start  # This says where in a tree the action failed.
+    failed_path = request.path.rstrip(b"/") + below if below else request.path
+    commands.check(done, user=request.user, path=failed_path)
     if done.failure:
-        raise FileError(done.errno, place)
+        raise FileError(done.errno, failed_path)
 
 
-@operation("read_file", *_WHERE, "max_bytes", judged=True)
-async def read_file(node: Node, call: Call, arguments: Arguments) -> None:
-    most = _limit(arguments, "max_bytes", DEFAULT_READ_BYTES)
-    await _act(node, call, arguments, lib.FILE_READ, most)
+@handles(operations.READ_FILE)
+async def read_file(context: Context, request: requests.ReadFile) -> None:
+    await _act(context, request, lib.FILE_READ, request.max_bytes)
 
 
-@operation("write_file", *_WHERE, *_INPUT, "mode", judged=True)
-async def write_file(node: Node, call: Call, arguments: Arguments) -> None:
-    mode = arguments.get("mode")
-    mode = _DEFAULT_MODE if mode is None else checks.integer("mode", mode, 0, 0o7777)
-    await _act(node, call, arguments, lib.FILE_WRITE, mode)
+@handles(operations.WRITE_FILE)
+async def write_file(context: Context, request: requests.WriteFile) -> None:
+    mode = _DEFAULT_MODE if request.mode is None else request.mode
+    await _act(context, request, lib.FILE_WRITE, mode, content=request)
 
 
-@operation("stat", *_WHERE, "follow_symlinks", judged=True)
-async def stat(node: Node, call: Call, arguments: Arguments) -> None:
-    await _act(node, call, arguments, lib.FILE_STAT)
+@handles(operations.STAT)
+async def stat(context: Context, request: requests.Stat) -> None:
+    await _act(context, request, lib.FILE_STAT, follow_symlinks=request.follow_symlinks)
 
 
-@operation("list_dir", *_WHERE, "max_entries", judged=True)
-async def list_dir(node: Node, call: Call, arguments: Arguments) -> None:
-    await _act(node, call, arguments, lib.FILE_LIST)
+@handles(operations.LIST_DIR)
+async def list_dir(context: Context, request: requests.ListDir) -> None:
+    await _act(context, request, lib.FILE_LIST, max_entries=request.max_entries)
 
 
-@operation("remove", *_WHERE, "recursive", judged=True)
-async def remove(node: Node, call: Call, arguments: Arguments) -> None:
-    recursive = checks.flag("recursive", arguments.get("recursive", False))
-    await _act(node, call, arguments, lib.FILE_REMOVE, recursive)
+@handles(operations.REMOVE)
+async def remove(context: Context, request: requests.Remove) -> None:
+    await _act(context, request, lib.FILE_REMOVE, request.recursive)
 
 
-@operation("download", *_WHERE, "follow_symlinks", "max_bytes", "max_entries", judged=True)
-async def download(node: Node, call: Call, arguments: Arguments) -> None:
-    await _act(node, call, arguments, lib.FILE_PACK, _limit(arguments, "max_bytes"))
+@handles(operations.DOWNLOAD)
+async def download(context: Context, request: requests.Download) -> None:
+    await _act(
+        context,
+        request,
+        lib.FILE_PACK,
+        request.max_bytes,
+        follow_symlinks=request.follow_symlinks,
+        max_entries=request.max_entries,
+    )
 
 
-@operation("upload", *_WHERE, *_INPUT, judged=True)
-async def upload(node: Node, call: Call, arguments: Arguments) -> None:
-    await _act(node, call, arguments, lib.FILE_UNPACK)
+@handles(operations.UPLOAD)
+async def upload(context: Context, request: requests.Upload) -> None:
+    await _act(context, request, lib.FILE_UNPACK, content=request)

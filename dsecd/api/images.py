@@ -1,128 +1,110 @@
-"""Images and layers in the store, and in the node's cache."""
+"""The handlers for images and layers, in the store and in the node's cache."""
 
-import contextlib
-import posixpath
-
-from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.core.call import Call
-from dsec.dsecd.node import Node
-from dsec.dsecd.sandboxes import common_checks
-from dsec.lazyfs.build import MAX_LAYERS, Placement
-from dsec.lazyfs.building.entries import LATEST_S, MAX_ID
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
+from dsec.lazyfs.build import Placement
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.store.catalog import Image
-from libdsec import checks, wire
-from libdsec.errors import InvalidArgument, NotFound, Unavailable
+from libdsec import wire
+from libdsec.errors import NotFound, Unavailable
+from libdsec.protocol import operations, requests
+from libdsec.results import Collected, ImageDetails, ImageInfo
 
 
-def _name(arguments: Arguments, field: str = "name") -> str:
-    return canonical_name(checks.text(field, arguments.get(field)))
+async def _stack(context: Context, request: requests.OnStack) -> list[Image]:
+    """Return the image that a request names, and then its layers."""
+    names = [canonical_name(each) for each in (request.name, *request.layers)]
+    return await context.node.host.images.layers.catalog.get_all(names, context.call.caller.project)
 
 
-async def _images(node: Node, call: Call, arguments: Arguments) -> list[Image]:
-    names = [_name(arguments), *common_checks.layer_names(arguments.get("layers"))]
-    return await node.host.images.layers.catalog.get_all(names, call.caller.project)
-
-
-@operation("pull_image", "reference", "name")
-async def pull_image(node: Node, call: Call, arguments: Arguments) -> object:
-    names = (_name(arguments, "reference"), _name(arguments), call.caller.project)
-    image = await node.host.images.importer.pull(*names, call.report)
-    return vars(image.info())
+@handles(operations.PULL_IMAGE)
+async def pull_image(context: Context, request: requests.PullImage) -> ImageInfo:
+    image = await context.node.host.images.importer.pull(
+        canonical_name(request.reference),
+        canonical_name(request.name),
+        context.call.caller.project,
+        context.call.report,
+    )
+    return image.info()
 
 
 async def _receive(
-    node: Node,
-    call: Call,
-    arguments: Arguments,
-    sizes: list[int] | None,
-    placement: Placement | None,
-) -> object:
+    context: Context,
+    request: requests.UploadImage | requests.UploadLayer,
+    *,
+    config: bytes | None = None,
+    sizes: list[int] | None = None,
+    placement: Placement | None = None,
+) -> ImageInfo:
+    """Import the archives that come on the call's input."""
+    call = context.call
     if call.resumed[wire.INPUT]:
         raise Unavailable("the node restarted during the import")
-    config = arguments.get("config")
 
     async def read() -> bytes:
         return b"".join(await call.read())
 
-    image = await node.host.images.importer.receive(
-        _name(arguments),
+    image = await context.node.host.images.importer.receive(
+        canonical_name(request.name),
         call.caller.project,
-        checks.text("source", arguments.get("source")),
-        None if config is None else checks.data("config", config),
+        request.source,
+        config,
         sizes,
         placement,
         read,
         call.report,
     )
-    return vars(image.info())
+    return image.info()
 
 
-@operation("upload_image", "name", "source", "config", "sizes")
-async def upload_image(node: Node, call: Call, arguments: Arguments) -> object:
-    given = checks.items("the image's layers", arguments.get("sizes"), MAX_LAYERS)
-    sizes = [checks.integer("a layer's size", size, 0, 1 << 62) for size in given]
-    return await _receive(node, call, arguments, sizes, None)
+@handles(operations.UPLOAD_IMAGE)
+async def upload_image(context: Context, request: requests.UploadImage) -> ImageInfo:
+    return await _receive(context, request, config=request.config, sizes=request.sizes)
 
 
-def _owner(value: object) -> tuple[int, int] | None:
-    if value is None:
-        return None
-    uid, colon, gid = checks.user("owner", value).partition(":")
-    ids = (uid, gid if colon else uid)
-    if not all(each.isascii() and each.isdigit() and int(each) <= MAX_ID for each in ids):
-        raise InvalidArgument(
-            f"owner must be UID or UID:GID, numbers up to {MAX_ID}, not {value!r}"
-        )
-    return int(ids[0]), int(ids[1])
+@handles(operations.UPLOAD_LAYER)
+async def upload_layer(context: Context, request: requests.UploadLayer) -> ImageInfo:
+    placement = Placement(request.at, request.owner, request.mtime)
+    return await _receive(context, request, placement=placement)
 
 
-@operation("upload_layer", "name", "source", "at", "owner", "mtime")
-async def upload_layer(node: Node, call: Call, arguments: Arguments) -> object:
-    at = checks.text("at", arguments.get("at", "/"))
-    if not at.startswith("/"):
-        raise InvalidArgument(f"at must be an absolute path, not {at!r}")
-    at = posixpath.normpath("/" + at.lstrip("/"))
-    if at.split("/")[1] in ("dev", "proc", "sys"):
-        raise InvalidArgument(f"nothing at {at!r} could be seen, since a sandbox mounts over it")
-    mtime = arguments.get("mtime")
-    mtime = None if mtime is None else checks.integer("mtime", mtime, 0, LATEST_S)
-    placement = Placement(at, _owner(arguments.get("owner")), mtime)
-    return await _receive(node, call, arguments, None, placement)
+@handles(operations.LIST_IMAGES)
+async def list_images(context: Context, request: requests.ListImages) -> None:
+    call = context.call
+    images = await context.node.host.images.layers.catalog.images(call.caller.project)
+    await call.write_rows(image.info() for image in images if image.kind == request.kind)
 
 
-@operation("list_images", "kind")
-async def list_images(node: Node, call: Call, arguments: Arguments) -> None:
-    kind = checks.choice("kind", arguments.get("kind", "image"), ("image", "layer"))
-    images = await node.host.images.layers.catalog.images(call.caller.project)
-    await call.write_rows(image.info() for image in images if image.kind == kind)
+@handles(operations.REMOVE_IMAGE)
+async def remove_image(context: Context, request: requests.OnImage) -> None:
+    catalog = context.node.host.images.layers.catalog
+    try:
+        await catalog.remove(canonical_name(request.name), context.call.caller.project)
+    except NotFound:
+        if not context.call.is_repeated:  # Otherwise the first try may have removed it.
+            raise
 
 
-@operation("remove_image", "name")
-async def remove_image(node: Node, call: Call, arguments: Arguments) -> None:
-    with contextlib.suppress(*[NotFound] * call.is_repeated):  # the first try may have done it
-        await node.host.images.layers.catalog.remove(_name(arguments), call.caller.project)
+@handles(operations.INSPECT_IMAGE)
+async def inspect_image(context: Context, request: requests.OnStack) -> ImageDetails:
+    images = await _stack(context, request)
+    layers = await context.node.host.images.layers.inspect(images)
+    return ImageDetails(images[0].info(), layers)
 
 
-@operation("inspect_image", "name", "layers")
-async def inspect_image(node: Node, call: Call, arguments: Arguments) -> object:
-    images = await _images(node, call, arguments)
-    layers = await node.host.images.layers.inspect(images)
-    return {"image": vars(images[0].info()), "layers": [*map(vars, layers)]}
+@handles(operations.FETCH_IMAGE)
+async def fetch_image(context: Context, request: requests.OnStack) -> None:
+    host, call = context.node.host, context.call
+    images = await _stack(context, request)
+    await host.images.layers.fetch(images, call.report)
+    host.images.note_warm(call.caller.project, [each.name for each in images])
 
 
-@operation("fetch_image", "name", "layers")
-async def fetch_image(node: Node, call: Call, arguments: Arguments) -> None:
-    await node.host.images.layers.fetch(images := await _images(node, call, arguments), call.report)
-    node.host.images.note_warm(call.caller.project, [each.name for each in images])
+@handles(operations.FORGET_PREFETCH)
+async def forget_prefetch(context: Context, request: requests.OnStack) -> None:
+    await context.node.host.images.layers.forget_prefetch(await _stack(context, request))
 
 
-@operation("forget_prefetch", "name", "layers")
-async def forget_prefetch(node: Node, call: Call, arguments: Arguments) -> None:
-    await node.host.images.layers.forget_prefetch(await _images(node, call, arguments))
-
-
-@operation("gc_images", "dry_run")
-async def gc_images(node: Node, call: Call, arguments: Arguments) -> object:
-    dry_run = checks.flag("dry_run", arguments.get("dry_run", False))
-    return vars(await node.host.images.layers.collect(dry_run=dry_run))
+@handles(operations.GC_IMAGES)
+async def gc_images(context: Context, request: requests.CollectGarbage) -> Collected:
+    return await context.node.host.images.layers.collect(dry_run=request.dry_run)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import trio
 
 from dsec.dsecd.api import secrets
-from dsec.dsecd.api.registry import OPERATIONS, Arguments
+from dsec.dsecd.api.context import Arguments, Context
+from dsec.dsecd.api.registry import HANDLERS
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.node import Node
@@ -62,7 +63,7 @@ class KeptCall(Call):
     ) -> None:
         try:
             with sandbox.unattended():
-                self.outcome = await OPERATIONS[name].handler(node, self, arguments), None
+                self.outcome = await HANDLERS[name](Context(node, self), arguments), None
         except Exception as error:
             self.outcome = None, secrets.failure(error, name, sandbox, arguments).body
         is_on_record = self.step.end(*self.outcome)

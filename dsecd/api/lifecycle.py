@@ -1,4 +1,4 @@
-"""Making, finding and stopping sandboxes."""
+"""The handlers that make, find and stop sandboxes, and those about the node as a whole."""
 
 import contextlib
 import dataclasses
@@ -9,22 +9,16 @@ import os
 import trio
 
 from dsec.dsecd.api import fast_forward
-from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.core.call import Call
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
 from dsec.dsecd.lifecycle import run_args
 from dsec.dsecd.lifecycle.spec import SandboxSpec
-from dsec.dsecd.node import Node
-from dsec.dsecd.sandboxes import common_checks
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
-from libdsec import checks
 from libdsec.args import BACKENDS
-from libdsec.errors import (
-    DSecError,
-    InvalidArgument,
-    Unsupported,
-)
-from libdsec.results import NodeInfo, Stats
+from libdsec.errors import DSecError, InvalidArgument, Unsupported
+from libdsec.protocol import operations, requests
+from libdsec.results import NodeInfo, SandboxInfo, Stats
 
 
 @functools.cache
@@ -32,40 +26,42 @@ def _version() -> str:
     return importlib.metadata.version("dsec")
 
 
-@operation("node_info")
-async def node_info(node: Node, call: Call, arguments: Arguments) -> object:
-    admission = node.host.admission
-    counts = (
-        len(node.sandboxes.by_id) + admission.launching,
-        node.manager.cleaner.pending,
-        admission.draining,
+@handles(operations.NODE_INFO)
+async def node_info(context: Context, request: requests.NoArguments) -> NodeInfo:
+    node = context.node
+    return NodeInfo(
+        node_id=node.host.node_id,
+        version=_version(),
+        pid=os.getpid(),
+        cgroup_version=node.host.cgroups.version,
+        sandboxes=len(node.sandboxes.by_id) + node.host.admission.launching,
+        cleaning=node.manager.cleaner.pending,
+        draining=node.host.admission.draining,
     )
-    return vars(
-        NodeInfo(node.host.node_id, _version(), os.getpid(), node.host.cgroups.version, *counts)
-    )
 
 
-@operation("drain", "enabled", "stop")
-async def drain(node: Node, call: Call, arguments: Arguments) -> None:
-    stop = checks.flag("stop", arguments.get("stop", False))
-    node.host.admission.drain(checks.flag("enabled", arguments.get("enabled")))
-    if stop:
-        await node.manager.end_all()
+@handles(operations.DRAIN)
+async def drain(context: Context, request: requests.Drain) -> None:
+    context.node.host.admission.drain(request.enabled)
+    if request.stop:
+        await context.node.manager.end_all()
 
 
-def deadline_of(arguments: Arguments) -> float | None:
-    timeout = arguments.get("timeout")
-    return None if timeout is None else trio.current_time() + checks.seconds("timeout", timeout)
+def deadline_after(timeout: float | None) -> float | None:
+    """Return the time on trio's clock at which a timeout that starts now will pass."""
+    return None if timeout is None else trio.current_time() + timeout
 
 
-@operation("create", "backend", "args", "timeout", "progress")
-async def create(node: Node, call: Call, arguments: Arguments) -> object:
-    if checks.text("backend", arguments.get("backend")) not in BACKENDS:
+@handles(operations.CREATE)
+async def create(context: Context, request: requests.Create) -> str:
+    """Make a sandbox and return its id. A key that is in use gives the sandbox that has it."""
+    node, call = context.node, context.call
+    if request.backend not in BACKENDS:
         raise Unsupported(f"this release has only the backends {', '.join(BACKENDS)}")
 
     def spec_for(request_id: bytes) -> SandboxSpec:
         return run_args.to_spec(
-            arguments.get("args"),
+            request.args,
             request_id=request_id,
             sandbox_id=node.sandboxes.id_for(request_id),
             caller=call.caller,
@@ -73,10 +69,10 @@ async def create(node: Node, call: Call, arguments: Arguments) -> object:
         )
 
     spec = spec_for(call.request_id)
-    if spec.info.backend != arguments["backend"]:
+    if spec.info.backend != request.backend:
         raise InvalidArgument("args must name the same backend, unless it is a container")
-    deadline = deadline_of(arguments)
-    report = call.report if arguments.get("progress") else lambda progress: None
+    deadline = deadline_after(request.timeout)
+    report = call.report if request.progress else lambda progress: None
     if spec.info.key is None:
         await node.manager.create(spec, deadline, report)
         call.undo = node.manager.undo_creates(spec.id)
@@ -89,7 +85,7 @@ async def create(node: Node, call: Call, arguments: Arguments) -> object:
     asker = Holder.of(spec.id, call.request_id, spec.origin)
     async with keys.turn(key) as holder:
         if holder:
-            key.check(holder, asker, bool(arguments["args"].get("replay")))
+            key.check(holder, asker, bool(request.args.get("replay")))
         if holder and holder.is_made:
             fast_forward.trajectory_of(node, holder.id)
             if found := node.sandboxes.by_id.get(holder.id):
@@ -109,17 +105,15 @@ async def create(node: Node, call: Call, arguments: Arguments) -> object:
     return holder.id
 
 
-@operation("give_up", "id", "request", logged=False)
-async def give_up(node: Node, call: Call, arguments: Arguments) -> None:
-    if len(request_id := checks.data("request", arguments.get("request"))) != 16:
-        raise InvalidArgument("request must be 16 bytes")
-    given = arguments.get("id")
-    node.manager.abandon(request_id, None if given is None else checks.text("id", given))
+@handles(operations.GIVE_UP)
+async def abandon(context: Context, request: requests.Abandon) -> None:
+    context.node.manager.abandon(request.request, request.id)
 
 
-@operation("attach", "id", logged=False)
-async def attach(node: Node, call: Call, arguments: Arguments) -> object:
-    found = node.sandboxes.find(arguments.get("id"))
+@handles(operations.ATTACH)
+async def attach(context: Context, request: requests.OnSandbox) -> str:
+    """Return a sandbox's whole id. This counts as activity."""
+    found = context.find(request.id)
     if not isinstance(found, Sandbox):
         return found.id
     with found:
@@ -127,56 +121,50 @@ async def attach(node: Node, call: Call, arguments: Arguments) -> object:
     return found.info.id
 
 
-@operation("info", "id", logged=False)
-async def info(node: Node, call: Call, arguments: Arguments) -> object:
-    found = node.sandboxes.find(arguments.get("id"))
-    if isinstance(found, Sandbox):
-        await node.judge.update(found)
-        return vars(found.info)
-    return vars(found)
+@handles(operations.INFO)
+async def info(context: Context, request: requests.OnSandbox) -> SandboxInfo:
+    found = context.find(request.id)
+    if not isinstance(found, Sandbox):
+        return found
+    await context.node.judge.update(found)
+    return found.info
 
 
-@operation("stats", "id", "disk", logged=False)
-async def stats(node: Node, call: Call, arguments: Arguments) -> object:
-    with_disk = checks.flag("disk", arguments.get("disk", True))
-    sandbox = node.sandboxes.running(arguments.get("id"))
+@handles(operations.STATS)
+async def stats(context: Context, request: requests.Stats) -> Stats:
+    sandbox = context.running(request.id)
     sandbox.aether.check()
     usage = await sandbox.instance.usage()
-    swapped = node.host.memory.of(sandbox.instance).swapped()
-    disk = await sandbox.instance.disk_bytes_inside() if with_disk else None
+    swapped = context.node.host.memory.of(sandbox.instance).swapped()
+    disk = await sandbox.instance.disk_bytes_inside() if request.disk else None
     sandbox.aether.check()
-    return vars(Stats(**dataclasses.asdict(usage), disk_bytes=disk, swapped_bytes=swapped))
+    return Stats(**dataclasses.asdict(usage), disk_bytes=disk, swapped_bytes=swapped)
 
 
-@operation("list", "job", "labels", "include_ended")
-async def list_sandboxes(node: Node, call: Call, arguments: Arguments) -> object:
-    job = arguments.get("job")
-    if job is not None:
-        checks.text("job", job)
-    labels = common_checks.labels(arguments.get("labels") or {}).items()
-    infos = node.sandboxes.infos(
-        include_ended=checks.flag("include_ended", arguments.get("include_ended", False))
-    )
-    await call.write_rows(
-        infos,
-        lambda each: (
-            job in (None, each.job)
-            and call.rollout in (None, each.rollout)
-            and (call.sees_all or (each.project == call.caller.project and each.reason != "moved"))
-            and labels <= each.labels.items()
-        ),
-    )
-    return None
+@handles(operations.LIST)
+async def list_sandboxes(context: Context, request: requests.ListSandboxes) -> None:
+    call = context.call
+
+    def is_wanted(info: SandboxInfo) -> bool:
+        return (
+            request.job in (None, info.job)
+            and call.rollout in (None, info.rollout)
+            and (call.sees_all or (info.project == call.caller.project and info.reason != "moved"))
+            and request.labels.items() <= info.labels.items()
+        )
+
+    infos = context.node.sandboxes.infos(include_ended=request.include_ended)
+    await call.write_rows(infos, is_wanted)
 
 
-@operation("stop", "id", logged=False)
-async def stop(node: Node, call: Call, arguments: Arguments) -> object:
-    found = node.sandboxes.find(arguments.get("id"))
-    if isinstance(found, Sandbox):
-        if found.info.disk_limit_mb:  # its disk may go with it
-            with contextlib.suppress(DSecError, OSError):
-                await node.manager.events.look(found)
-        await node.judge.update(found)
-        found.end("stopped", "caller")
-        await found.gone.wait()
-    return None
+@handles(operations.STOP)
+async def stop(context: Context, request: requests.OnSandbox) -> None:
+    found = context.find(request.id)
+    if not isinstance(found, Sandbox):
+        return
+    if found.info.disk_limit_mb:  # Its disk may go with it, so this is the last chance to look.
+        with contextlib.suppress(DSecError, OSError):
+            await context.node.manager.events.look(found)
+    await context.node.judge.update(found)
+    found.end("stopped", "caller")
+    await found.gone.wait()

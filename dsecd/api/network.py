@@ -1,37 +1,41 @@
-"""Setting a sandbox's network rules, and reading what it has tried."""
+"""The handlers that set a sandbox's network rules, and report what it has tried."""
 
-import trio
-
-from dsec.dsecd.api.registry import Arguments, operation
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.core import tally
-from dsec.dsecd.core.call import Call
-from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network.rules import Rules
 from libdsec.errors import NotFound
+from libdsec.protocol import operations, requests
+from libdsec.results import Event
 
 
-@operation("set_network_rules", "id", "rules")
-async def set_network_rules(node: Node, call: Call, arguments: Arguments) -> None:
-    rules = Rules(arguments.get("rules"))
-    with node.sandboxes.running(arguments.get("id")) as sandbox:
+@handles(operations.SET_NETWORK_RULES)
+async def set_network_rules(context: Context, request: requests.SetNetworkRules) -> None:
+    rules = Rules(request.rules)
+    with context.running(request.id) as sandbox:
         sandbox.aether.check()
-        linker = node.manager.linker
+        linker = context.node.manager.linker
         if await linker.needs_link(rules, is_in_group=False) or sandbox.setup.slot:
-            await linker.connect(sandbox, rules, call)
+            await linker.connect(sandbox, rules, context.call)
 
 
-@operation("events", "id")
-async def events(node: Node, call: Call, arguments: Arguments) -> object:
-    found = node.sandboxes.find(arguments.get("id"))
+@handles(operations.EVENTS)
+async def events(context: Context, request: requests.OnSandbox) -> list[Event]:
+    """Gather a live sandbox's events, or read those of an ended one from its log."""
+    node = context.node
+    found = context.find(request.id)
     if isinstance(found, Sandbox):
         gathered = await node.manager.events.of_live(found) if found.info.state != "ended" else []
         if found.info.state != "ended":
-            return [*map(vars, gathered)]
+            return gathered
         await found.gone.wait()
         found = found.info
-    if (unfinished := node.manager.events.unfinished.get(found.id)) is not None:
+    unfinished = node.manager.events.unfinished.get(found.id)
+    if unfinished is not None:
         await unfinished.wait()
-    if (trajectory := node.trajectories.find(found.id)) is None:
+    trajectory = node.trajectories.find(found.id)
+    if trajectory is None:
         raise NotFound(f"the sandbox {found.id[:12]} has ended, and the node has no log of it")
-    return [*map(vars, tally.merge(await trio.to_thread.run_sync(trajectory.events)))]
+    return tally.merge(await run_blocking(trajectory.events))

@@ -1,4 +1,4 @@
-"""What all operations in a sandbox share: their user, their input and their result."""
+"""What the handlers share that start an operation in aether and pass on its input and output."""
 
 import contextlib
 import re
@@ -7,61 +7,51 @@ from collections.abc import Callable
 import trio
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.api.registry import Arguments
 from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.core.call import Call
-from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from dsec.isolation.aether_frames import Done
-from libdsec import checks, wire
-from libdsec.errors import FileError, InvalidArgument, NotFound
+from libdsec import wire
+from libdsec.errors import FileError, NotFound
+from libdsec.protocol import requests
 
 Release = Callable[[bool], None]
 
 STREAMS = (wire.STDOUT, wire.STDERR)
 
 
-async def awake(node: Node, call: Call, arguments: Arguments) -> Sandbox:
-    call.needs_sandbox_awake = True
-    return (
-        await node.manager.awake(arguments.get("id"))
-        if call.wakes
-        else node.sandboxes.running(arguments["id"])
-    )
-
-
 def timeout_scope(
     sandbox: Sandbox, call: Call, seconds: float
 ) -> contextlib.AbstractContextManager[trio.CancelScope]:
-    """Give a scope to enter. A pause stops its clock in a call whose trainer may be away."""
+    """Provide a cancel scope, which the caller still has to enter.
+
+    In a detached call, whose trainer may be away, its clock stops while the sandbox is paused.
+    """
     if call.is_kept:
         return sandbox.timeout_while_running(seconds)
     return contextlib.nullcontext(trio.CancelScope(deadline=trio.current_time() + seconds))
 
 
-def user(arguments: Arguments) -> bytes:
-    """Empty for the sandbox's default."""
-    given = arguments.get("user")
-    return b"" if given is None else checks.user("user", given).encode()
+def user(given: str | int | None) -> bytes:
+    """Return a user as aether takes it, which is empty for the sandbox's default."""
+    return b"" if given is None else str(given).encode()
 
 
-def first_input(arguments: Arguments) -> tuple[int, bytes]:
-    """The flags for an operation's input, and the part that came with the request."""
-    if "input" not in arguments:
-        return 0, b""
-    data = checks.data("input", arguments["input"])
-    if len(data) > wire.INLINE_BYTES:
-        raise InvalidArgument(f"at most {wire.INLINE_BYTES} bytes of input fit in a request")
-    more = checks.flag("more_input", arguments.get("more_input", False))
-    return lib.OP_INPUT | (lib.OP_MORE_INPUT if more else 0), data
+def input_flags(request: requests.InlineInput) -> int:
+    """Return the flags that tell aether whether there is input, and whether more will follow."""
+    if request.input is None:
+        return 0
+    flags: int = lib.OP_INPUT
+    if isinstance(request, requests.StreamedInput) and request.more_input:
+        flags |= lib.OP_MORE_INPUT
+    return flags
 
 
-def target(arguments: Arguments, name: str) -> bytes:
-    """The id of a process, a session or a connection."""
-    text = checks.text(name, arguments.get(name))
+def op_id_of(name: str, text: str) -> bytes:
+    """Return aether's id for a process, a session or a connection. `name` is for the error."""
     if text == "main":
         return commands.MAIN_PROCESS
     if not re.fullmatch("[0-9a-f]{32}", text):
@@ -74,24 +64,29 @@ def _expect_refusal(sandbox: Sandbox, call: Call, op_id: bytes) -> None:
         sandbox.instance.expect_repeat(op_id)
 
 
-async def start(sandbox: Sandbox, call: Call, request: bytes) -> Op:
-    _expect_refusal(sandbox, call, op_id := frames.id_of(request))
-    return await sandbox.aether.start(op_id, request, call.afterwards.append)
+async def start(sandbox: Sandbox, call: Call, frame: bytes) -> Op:
+    """Send aether a frame that starts an operation. The call holds the handle until it ends."""
+    op_id = frames.id_of(frame)
+    _expect_refusal(sandbox, call, op_id)
+    return await sandbox.aether.start(op_id, frame, call.afterwards.append)
 
 
 async def join(sandbox: Sandbox, call: Call, target: bytes) -> Op:
+    """Return a further handle on an operation that aether already has."""
     _expect_refusal(sandbox, call, call.request_id)
     return await sandbox.aether.join(call.request_id, target, call.afterwards.append)
 
 
-async def connected(op: Op, place: bytes) -> None:
-    if isinstance(failed := await op.accepted(), Done):
-        commands.check(failed, path=place)
-        raise FileError(failed.errno, place)
+async def connected(op: Op, address: bytes) -> None:
+    """Wait until aether has made a connection. Raise FileError, with `address`, if it cannot."""
+    answer = await op.accepted()
+    if isinstance(answer, Done):
+        commands.check(answer, path=address)
+        raise FileError(answer.errno, address)
 
 
 async def feed(op: Op, call: Call, offset: int) -> tuple[int, bool]:
-    """Passes on the client's input. Says how far it got, and whether the operation took it all."""
+    """Pass on the client's input. Return how far it got, and whether the operation took it all."""
     offset += call.resumed[wire.INPUT]
     while pieces := await call.read():
         if not await op.write(offset, pieces, last=False):
@@ -101,30 +96,37 @@ async def feed(op: Op, call: Call, offset: int) -> tuple[int, bool]:
 
 
 async def _feed_and_close(op: Op, call: Call, offset: int) -> None:
-    await op.write((await feed(op, call, offset))[0], [], last=True)
+    end, _ = await feed(op, call, offset)
+    await op.write(end, [], last=True)
 
 
 async def _follow(op: Op, call: Call, index: int, finished: trio.Event) -> None:
+    """Pass one of the operation's outputs on to the client as it comes."""
     stream = STREAMS[index]
     offset = call.sent[stream] = call.resumed[stream]
     while (data := await op.read(index, offset, wire.CHUNK_BYTES)).content:
-        if data.offset != offset and not call.is_kept:  # each follower of a kept one looks for gaps
+        # Each follower of a detached call looks for gaps itself.
+        if data.offset != offset and not call.is_kept:
             raise op.lost("output was lost with the connection to the client")
-        call.sent[stream], offset = data.offset, data.offset + len(data.content)
+        call.sent[stream] = data.offset
+        offset = data.offset + len(data.content)
         await call.write(stream, data.content)
-        await call.flush()  # the next read lets aether drop this
+        await call.flush()  # The next read lets aether drop this output.
     finished.set()
 
 
-async def finish(op: Op, call: Call, arguments: Arguments, live_streams: int = 0) -> Done:
-    """Gives the result. Meanwhile passes on the rest of the input, and that many outputs."""
-    feeding = arguments.get("more_input") and "input" in arguments
-    if not feeding and not live_streams:
+async def finish(op: Op, call: Call, content: requests.StreamedInput, live_streams: int) -> Done:
+    """Wait for an operation's result.
+
+    Meanwhile, pass on the rest of the input, and the first `live_streams` of the outputs.
+    """
+    is_feeding = content.more_input and content.input is not None
+    if not is_feeding and not live_streams:
         return await op.result()
     async with contextlib.AsyncExitStack() as stack:
-        if feeding:
+        if is_feeding:
             await stack.enter_async_context(
-                in_background(_feed_and_close, op, call, len(arguments["input"]))
+                in_background(_feed_and_close, op, call, len(content.input or b""))
             )
         finished = [trio.Event() for _ in range(live_streams)]
         for index, event in enumerate(finished):

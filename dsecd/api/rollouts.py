@@ -1,8 +1,6 @@
-"""The trainer's side of rollouts: starting, answering model calls, and collecting."""
+"""The handlers for a trainer's side of rollouts: starting, answering and collecting them."""
 
-import contextlib
 import math
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -10,57 +8,22 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd.api import files, lifecycle, programs
-from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.core.call import Call, OwnCall
+from dsec.dsecd.api import files, lifecycle, rollout_args
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
+from dsec.dsecd.api.rollout_args import RolloutSpec
+from dsec.dsecd.core.call import OwnCall
 from dsec.dsecd.core.undos import Undo
 from dsec.dsecd.lifecycle import run_args
 from dsec.dsecd.node import Node
-from dsec.dsecd.rollouts.journal import MAX_BODY_BYTES, Journal, Plan
-from dsec.dsecd.sandboxes import common_checks
+from dsec.dsecd.rollouts.journal import Journal, Plan
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import Holder, Key
-from libdsec import checks, credentials, wire
-from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable
-
-_FIELDS = frozenset(
-    ("worker", "command", "sandbox", "files", "timeout", "images", "max_sandboxes")
-) | {"job", "key", "replay"}
-_MAX_FILES, _MAX_SANDBOXES = 1024, 1024
-
-
-class _RolloutArgs:
-    def __init__(self, given: object) -> None:
-        if not isinstance(given, dict):
-            raise InvalidArgument("args must be a map")
-        checks.only(given, _FIELDS)
-        job, timeout, command = given.get("job"), given.get("timeout"), given.get("command")
-        self.job = None if job is None else checks.text("job", job, 256)
-        self.key = common_checks.key(given.get("key"))
-        self.replay = checks.flag("replay", given.get("replay", False))
-        if self.replay and self.key is None:
-            raise InvalidArgument("replay needs a key")
-        self.timeout = None if timeout is None else checks.seconds("timeout", timeout)
-        most = given.get("max_sandboxes", 8)
-        self.max_sandboxes = checks.integer("max_sandboxes", most, 1, _MAX_SANDBOXES)
-        self.command: dict[str, Any] = {"script" if isinstance(command, bytes) else "argv": command}
-        self.files = given.get("files") or {}
-        if not isinstance(self.files, dict) or len(self.files) > _MAX_FILES:
-            raise InvalidArgument(f"files must map at most {_MAX_FILES} paths to their content")
-        self.worker = self._part("worker", given.get("worker")) | {"on_idle": "pause"}
-        self.sandbox = given.get("sandbox") and self._part("sandbox", given["sandbox"])
-        named = run_args.to_spec(self.sandbox) if self.sandbox else None
-        self.network = (named.rules.given, named.info.group) if named else ({}, None)
-        self.images = common_checks.layer_names(given.get("images"))
-        self.images += [named.info.container_image, *named.info.layers] if named else []
-        parts = {name: run_args.set_fields(given.get(name)) for name in ("worker", "sandbox")}
-        self.origin = {name: given[name] for name in given if name != "replay"} | parts
-
-    def _part(self, name: str, given: Any) -> dict[str, Any]:
-        args = run_args.to_spec(given)
-        if args.info.key or args.info.job not in (None, self.job):
-            raise InvalidArgument(f"give key and job to the rollout, and not to its {name}")
-        return {**given, "job": self.job}
+from libdsec import credentials, wire
+from libdsec.errors import AlreadyExists, NotFound, Unavailable
+from libdsec.protocol import operations, replies, requests
+from libdsec.protocol.fields import MAX_MODEL_BODY_BYTES
+from libdsec.results import RolloutInfo
 
 
 def _sandboxes(node: Node, rollout_id: str) -> list[Sandbox]:
@@ -72,55 +35,74 @@ def _stop_sandboxes(node: Node, rollout_id: str) -> None:
         each.end("stopped", "caller")
 
 
+async def _write_files(context: Context, worker: Sandbox, spec: RolloutSpec) -> None:
+    for number, (path, content) in enumerate((spec.args.files or {}).items()):
+        request = requests.WriteFile(id=worker.info.id, path=path, input=b"", more_input=True)
+        with OwnCall(context.call.derived_id(b"file %d" % number), content) as call:
+            await files.write_file(Context(context.node, call), request)
+
+
 async def _start(
-    node: Node, call: Call, args: _RolloutArgs, holder: Holder, deadline: float | None
+    context: Context, spec: RolloutSpec, holder: Holder, deadline: float | None
 ) -> Journal:
-    async def make(purpose: bytes, given: dict[str, Any]) -> Sandbox:
+    """Make a rollout's worker and sandbox, and begin its journal. A driver takes it from there."""
+    node, call = context.node, context.call
+
+    async def create(purpose: bytes, given: dict[str, Any]) -> Sandbox:
         request_id = call.derived_id(purpose)
-        spec = run_args.to_spec(
+        sandbox_spec = run_args.to_spec(
             given,
             request_id=request_id,
             sandbox_id=node.sandboxes.id_for(request_id),
             caller=call.caller,
             rollout=holder.id,
         )
-        return await node.manager.create(spec, deadline, call.report)
+        return await node.manager.create(sandbox_spec, deadline, call.report)
 
     try:
         sdk = await node.rollouts.sdk_layer.name(
             node.host.images.layers.catalog, node.host.images.importer
         )
-        layers = [*(args.worker.get("layers") or ()), sdk]
-        with await make(b"worker", args.worker | {"layers": layers}) as worker:
-            programs.words(worker, args.command)  # so that a bad command is refused now
-            node.sandboxes.add_secrets(worker, credentials.find(args.origin), at_create=True)
-            for number, (path, content) in enumerate(args.files.items()):
-                where = {"id": worker.info.id, "path": path, "input": b"", "more_input": True}
-                request_id = call.derived_id(b"file %d" % number)
-                with OwnCall(request_id, checks.data("a file's content", content)) as own:
-                    await files.write_file(node, own, where)
-            sandbox_id = (await make(b"sandbox", args.sandbox)).info.id if args.sandbox else None
+        layers = [*(spec.worker.get("layers") or ()), sdk]
+        with await create(b"worker", spec.worker | {"layers": layers}) as worker:
+            node.sandboxes.add_secrets(worker, credentials.find(spec.origin), at_create=True)
+            await _write_files(context, worker, spec)
+            sandbox = await create(b"sandbox", spec.sandbox) if spec.sandbox else None
         node.host.usage.headroom[call.caller.project] = call.caller.headroom
-        names = (holder.id, args.job, args.key, [*holder], worker.info.id, sandbox_id)
-        command = worker.secrets.hide(args.command)
-        limits = (args.timeout, args.images, args.max_sandboxes)
-        return node.rollouts.start(
-            Plan(*names, command, *limits, time.time(), *args.network, call.caller.project)
+        plan = Plan(
+            id=holder.id,
+            job=spec.args.job,
+            key=spec.args.key,
+            holder=list(holder),
+            worker_id=worker.info.id,
+            sandbox_id=sandbox.info.id if sandbox else None,
+            command=worker.secrets.hide(spec.args.command),
+            timeout=spec.args.timeout,
+            images=spec.images,
+            max_sandboxes=spec.args.max_sandboxes,
+            created_at=time.time(),
+            network_rules=spec.network_rules,
+            group=spec.group,
+            project=call.caller.project,
         )
+        return node.rollouts.start(plan)
     except BaseException:
         _stop_sandboxes(node, holder.id)
         raise
 
 
-async def _wake(node: Node, journal: Journal) -> object:
-    """A worker that waits for a command can go on only if that command's sandbox runs too."""
+async def _wake(node: Node, journal: Journal) -> RolloutInfo:
+    """Resume a rollout's sandboxes, unless it has ended or is waiting for the trainer.
+
+    A worker that waits for a command can go on only if that command's sandbox runs too.
+    """
     if not journal.has_ended and not journal.waiting():
         await node.manager.pauser.resume(_sandboxes(node, journal.plan.id))
-    return vars(journal.info())
+    return journal.info()
 
 
 def _undo_start(node: Node, rollout_id: str) -> Undo:
-    """It holds the id alone, so a collected rollout's journal is freed."""
+    """Return an undo that holds only the id, so that a collected rollout's journal is freed."""
 
     def remove() -> None:
         if journal := node.rollouts.by_id.get(rollout_id):
@@ -129,16 +111,18 @@ def _undo_start(node: Node, rollout_id: str) -> Undo:
     return Undo(remove, lambda: rollout_id in node.rollouts.by_id)
 
 
-@operation("start_rollout", "args", "timeout")
-async def start_rollout(node: Node, call: Call, arguments: Arguments) -> object:
-    args, deadline = _RolloutArgs(arguments.get("args")), lifecycle.deadline_of(arguments)
-    asker = Holder.of(node.sandboxes.id_for(call.request_id), call.request_id, args.origin)
+@handles(operations.START_ROLLOUT)
+async def start_rollout(context: Context, request: requests.StartRollout) -> RolloutInfo:
+    """Start a rollout. A key that is in use gives the rollout that has it."""
+    node, call = context.node, context.call
+    spec = rollout_args.to_spec(request.args)
+    args = spec.args
+    deadline = lifecycle.deadline_after(request.timeout)
+    asker = Holder.of(node.sandboxes.id_for(call.request_id), call.request_id, spec.origin)
     if args.key is None:
-        journal = node.rollouts.by_id.get(asker.id) or await _start(
-            node, call, args, asker, deadline
-        )
+        journal = node.rollouts.by_id.get(asker.id) or await _start(context, spec, asker, deadline)
         call.undo = _undo_start(node, asker.id)
-        return vars(journal.info())
+        return journal.info()
     key = Key("rollout", args.job, args.key, call.caller.project)
     async with node.trajectories.keys.turn(key) as collected:
         if collected:
@@ -147,145 +131,145 @@ async def start_rollout(node: Node, call: Call, arguments: Arguments) -> object:
         if found := node.rollouts.by_key.get((key.project, args.job, args.key)):
             key.check(Holder(*found.plan.holder), asker, args.replay)
             return await _wake(node, found)
-        return vars((await _start(node, call, args, asker, deadline)).info())
+        return (await _start(context, spec, asker, deadline)).info()
 
 
-def _journal(node: Node, arguments: Arguments) -> Journal:
-    return node.rollouts.find(checks.text("rollout", arguments.get("rollout")))
+def _journal(context: Context, request: requests.OnRollout) -> Journal:
+    return context.node.rollouts.find(request.rollout)
 
 
-@operation("attach_rollout", "rollout")
-async def attach_rollout(node: Node, call: Call, arguments: Arguments) -> object:
-    return await _wake(node, _journal(node, arguments))
+@handles(operations.ATTACH_ROLLOUT)
+async def attach_rollout(context: Context, request: requests.OnRollout) -> RolloutInfo:
+    return await _wake(context.node, _journal(context, request))
 
 
-@operation("rollout_info", "rollout")
-async def rollout_info(node: Node, call: Call, arguments: Arguments) -> object:
-    return vars(_journal(node, arguments).info())
+@handles(operations.ROLLOUT_INFO)
+async def rollout_info(context: Context, request: requests.OnRollout) -> RolloutInfo:
+    return _journal(context, request).info()
 
 
-@operation("list_rollouts", "job")
-async def list_rollouts(node: Node, call: Call, arguments: Arguments) -> None:
-    job = arguments.get("job")
-    journals = [*node.rollouts.by_id.values()]
+@handles(operations.LIST_ROLLOUTS)
+async def list_rollouts(context: Context, request: requests.ListRollouts) -> None:
+    call = context.call
+    journals = list(context.node.rollouts.by_id.values())
     infos = (x.info() for x in journals if call.sees_all or x.plan.project == call.caller.project)
-    await call.write_rows(infos, lambda info: job in (None, info.job))
+    await call.write_rows(infos, lambda info: request.job in (None, info.job))
 
 
-async def _wait_for(
-    journal: Journal, arguments: Arguments, condition: Callable[[], object]
-) -> bool:
-    timeout = arguments.get("timeout")
-    patience = math.inf if timeout is None else checks.number("timeout", timeout, 0, math.inf)
-    with trio.move_on_after(patience):
+async def _wait_until(journal: Journal, condition: Callable[[], bool], timeout: float) -> None:
+    with trio.move_on_after(timeout):
         while not condition():
             await journal.changed.park()
-    return bool(condition())
 
 
-@operation("next_model_call", "rollout", "first", "timeout")
-async def next_model_call(node: Node, call: Call, arguments: Arguments) -> object:
-    journal = _journal(node, arguments)
-    first = checks.integer("first", arguments.get("first", 0), 0, 1 << 62)
+@handles(operations.NEXT_MODEL_CALL)
+async def next_model_call(
+    context: Context, request: requests.NextModelCall
+) -> replies.RolloutState:
+    """Send the first unanswered model call on stream 1, if there is one within the timeout."""
+    journal = _journal(context, request)
 
-    def unanswered() -> list[int]:
-        return [n for n in range(first, len(journal.calls)) if not journal.calls[n].answer_at]
+    def first_unanswered() -> int | None:
+        numbers = range(request.first, len(journal.calls))
+        return next((number for number in numbers if not journal.calls[number].answer_at), None)
 
-    await _wait_for(journal, arguments, lambda: journal.has_ended or unanswered())
-    has_ended = journal.has_ended
-    for number in () if has_ended else unanswered()[:1]:
-        await call.write(wire.STDOUT, wire.encode_row(journal.call(number)))
-    return {"has_ended": has_ended}
+    await _wait_until(
+        journal, lambda: journal.has_ended or first_unanswered() is not None, request.timeout
+    )
+    if journal.has_ended:
+        return {"has_ended": True}
+    number = first_unanswered()
+    if number is not None:
+        await context.call.write(wire.STDOUT, wire.encode_row(journal.call(number)))
+    return {"has_ended": False}
 
 
-async def _whole_input(node: Node, call: Call, arguments: Arguments, most: int) -> bytes:
-    first = checks.data("input", arguments.get("input"))
-    if not arguments.get("more_input"):
-        return first
-    inputs = node.trajectories.inputs
+async def _whole_input(context: Context, request: requests.AnswerModelCall) -> bytes:
+    if not request.more_input:
+        return request.input
+    inputs = context.node.trajectories.inputs
     try:
-        return Path(await inputs.take(call, first, most)).read_bytes()
+        path = await inputs.take(context.call, request.input, 2 * MAX_MODEL_BODY_BYTES)
+        return Path(path).read_bytes()
     finally:
-        inputs.drop(call.request_id)
+        inputs.drop(context.call.request_id)
 
 
-@operation(
-    "answer_model_call",
-    "rollout",
-    "number",
-    "status",
-    "content_type",
-    "size",
-    "input",
-    "more_input",
-)
-async def answer_model_call(node: Node, call: Call, arguments: Arguments) -> None:
-    """The input is the response's body, of `size` bytes, and then the attachment."""
-    journal = _journal(node, arguments)
-    number = checks.integer("number", arguments.get("number"), 0, 1 << 62)
+@handles(operations.ANSWER_MODEL_CALL)
+async def answer_model_call(context: Context, request: requests.AnswerModelCall) -> None:
+    node, request_id = context.node, context.call.request_id
+    journal = _journal(context, request)
+    number = request.number
     if number >= len(journal.calls):
         raise NotFound(f"the rollout has made no model call {number}")
-    status = checks.integer("status", arguments.get("status"), 200, 599)
-    content_type = checks.text("content_type", arguments.get("content_type"), 256)
-    if not re.fullmatch("[ -~]+", content_type):
-        raise InvalidArgument(f"content_type must be printable ASCII, not {content_type!r}")
-    size = checks.integer("the answer's size", arguments.get("size"), 0, MAX_BODY_BYTES)
-    if journal.calls[number].answered_by != call.request_id:
-        data = await _whole_input(node, call, arguments, 2 * MAX_BODY_BYTES)
+    if journal.calls[number].answered_by != request_id:
+        data = await _whole_input(context, request)
         if journal.calls[number].answer_at:
             raise AlreadyExists(f"model call {number} has been answered")
-        answer = {"status": status, "content_type": content_type, "response": data[:size]}
-        _journal(node, arguments).answered(
-            number, call.request_id, answer | {"attachment": data[size:]}
-        )
+        answer = {
+            "status": request.status,
+            "content_type": request.content_type,
+            "response": data[: request.size],
+            "attachment": data[request.size :],
+        }
+        # The rollout is looked up again, since it may have been removed while the input came.
+        _journal(context, request).answered(number, request_id, answer)
     if worker := node.sandboxes.by_id.get(journal.plan.worker_id):
         worker.touch()
         if worker.info.state == "paused":
             await node.manager.pauser.resume(_sandboxes(node, journal.plan.id))
 
 
-@operation("model_calls", "rollout")
-async def model_calls(node: Node, call: Call, arguments: Arguments) -> None:
-    journal = _journal(node, arguments)
+@handles(operations.MODEL_CALLS)
+async def model_calls(context: Context, request: requests.OnRollout) -> None:
+    journal = _journal(context, request)
     for number in range(len(journal.calls)):
-        await call.write(wire.STDOUT, wire.encode_row(journal.call(number)))
+        await context.call.write(wire.STDOUT, wire.encode_row(journal.call(number)))
         await trio.lowlevel.checkpoint()
 
 
-@operation("wait_rollout", "rollout", "timeout")
-async def wait_rollout(node: Node, call: Call, arguments: Arguments) -> None:
-    journal = _journal(node, arguments)
-    if await _wait_for(journal, arguments, lambda: journal.has_ended):
-        await call.write(wire.STDOUT, wire.encode_row(journal.ending()))
+@handles(operations.WAIT_ROLLOUT)
+async def wait_rollout(context: Context, request: requests.WaitRollout) -> None:
+    journal = _journal(context, request)
+    await _wait_until(journal, lambda: journal.has_ended, request.timeout)
+    if journal.has_ended:
+        await context.call.write(wire.STDOUT, wire.encode_row(journal.ending()))
 
 
 async def _stop(node: Node, journal: Journal) -> None:
     node.manager.stop(journal.plan.worker_id)
-    await _wait_for(journal, {}, lambda: journal.has_ended)
+    await _wait_until(journal, lambda: journal.has_ended, math.inf)
 
 
-@operation("stop_rollout", "rollout")
-async def stop_rollout(node: Node, call: Call, arguments: Arguments) -> None:
-    await _stop(node, _journal(node, arguments))
+@handles(operations.STOP_ROLLOUT)
+async def stop_rollout(context: Context, request: requests.OnRollout) -> None:
+    await _stop(context.node, _journal(context, request))
 
 
 async def _remove(node: Node, journal: Journal) -> None:
+    """Stop a rollout and delete its journal. Its key stays taken."""
     await _stop(node, journal)
     plan = journal.plan
     _stop_sandboxes(node, plan.id)
     if plan.key:
-        held = (Key("rollout", plan.job, plan.key, plan.project), Holder(*plan.holder))
+        key = Key("rollout", plan.job, plan.key, plan.project)
+        holder = Holder(*plan.holder)
         try:
-            node.trajectories.keys.put(*held)
-        except Unavailable:  # the disk is full, and this makes room
+            node.trajectories.keys.put(key, holder)
+        except Unavailable:  # The disk is full, and removing the journal frees some of it.
             node.rollouts.remove(journal)
-            node.trajectories.keys.put(*held)
+            node.trajectories.keys.put(key, holder)
     node.rollouts.remove(journal)
 
 
-@operation("remove_rollout", "rollout")
-async def remove_rollout(node: Node, call: Call, arguments: Arguments) -> None:
-    with contextlib.suppress(*[NotFound] * call.is_repeated):  # the first try may have done it
-        await _remove(node, journal := _journal(node, arguments))
-        for each in _sandboxes(node, journal.plan.id):
-            await each.gone.wait()
+@handles(operations.REMOVE_ROLLOUT)
+async def remove_rollout(context: Context, request: requests.OnRollout) -> None:
+    try:
+        journal = _journal(context, request)
+    except NotFound:
+        if context.call.is_repeated:  # The first try may have removed it.
+            return
+        raise
+    await _remove(context.node, journal)
+    for each in _sandboxes(context.node, journal.plan.id):
+        await each.gone.wait()

@@ -1,37 +1,37 @@
-"""Saving a VM to the store with its memory, and starting one from there."""
+"""The handlers that save a VM to the store with its memory, and start one from there."""
 
-from dsec.dsecd.api import lifecycle
-from dsec.dsecd.api.registry import Arguments, operation
+from dsec.dsecd.api import lifecycle, snapshots
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
 from dsec.dsecd.backends.vm import saved
-from dsec.dsecd.core.call import Call
 from dsec.dsecd.lifecycle import copies
-from dsec.dsecd.node import Node
-from dsec.lazyfs.names import canonical_name, is_digest
-from libdsec import checks
-from libdsec.errors import InvalidArgument, Unauthorized
+from dsec.lazyfs.names import canonical_name
+from libdsec.errors import Unauthorized
+from libdsec.protocol import operations, requests
+from libdsec.results import Snapshot
 
 
-@operation("save", "id", "name", judged=True)
-async def save(node: Node, call: Call, arguments: Arguments) -> object:
-    if is_digest(name := canonical_name(checks.text("name", arguments.get("name")))):
-        raise InvalidArgument(f"{name} is a digest, which cannot be given as a name")
-    with node.sandboxes.running(arguments.get("id")) as sandbox:
-        snapshot = await saved.save(
+@handles(operations.SAVE)
+async def save(context: Context, request: requests.Save) -> Snapshot:
+    node = context.node
+    name = snapshots.new_name(request.name)
+    with context.running(request.id) as sandbox:
+        return await saved.save(
             node.host,
             node.manager.backend_of(sandbox),
             sandbox,
-            call,
+            context.call,
             name=name,
             project=sandbox.info.project,
             with_log=False,
         )
-    return vars(snapshot)
 
 
-@operation("restore", "name", "timeout")
-async def restore(node: Node, call: Call, arguments: Arguments) -> object:
-    deadline = lifecycle.deadline_of(arguments)
-    name = canonical_name(checks.text("name", arguments.get("name")))
+@handles(operations.RESTORE)
+async def restore(context: Context, request: requests.Restore) -> str:
+    node, call = context.node, context.call
+    deadline = lifecycle.deadline_after(request.timeout)
+    name = canonical_name(request.name)
     [image] = await node.host.images.layers.catalog.get_all([name], call.caller.project)
     if image.saved_vm and image.project != call.caller.project:
         raise Unauthorized(f"{name} is a VM of the project {image.project}")

@@ -1,77 +1,70 @@
-"""Snapshots and forks of what a sandbox has on its disk."""
+"""The handlers that copy what a sandbox has on its disk, into an image or into forks."""
 
 import contextlib
 import math
 
 from dsec.dsecd.api import lifecycle
-from dsec.dsecd.api.registry import Arguments, operation
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
 from dsec.dsecd.backends.changes import snapshot_subject
 from dsec.dsecd.common.tasks import for_each
-from dsec.dsecd.core.call import Call
 from dsec.dsecd.lifecycle import copies
-from dsec.dsecd.node import Node
-from dsec.dsecd.sandboxes.registry import MAX_FORKS, fork_requests
+from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.lazyfs.names import canonical_name, is_digest
-from libdsec import checks
 from libdsec.errors import InvalidArgument
-
-_MAX_PATTERNS, _MAX_PATTERN_BYTES = 256, 1024
-
-
-def patterns(name: str, value: object) -> list[str]:
-    given = [] if value is None else checks.items(name, value, _MAX_PATTERNS)
-    for pattern in given:
-        parts = checks.text(f"a pattern in {name}", pattern, _MAX_PATTERN_BYTES).split("/")
-        if not pattern or ".." in parts or parts.count("**") > 2:
-            raise InvalidArgument(f"{name} has {pattern!r}: it is empty, has .., or has ** thrice")
-        if parts[0] == "~":
-            raise InvalidArgument(f"{name} has {pattern!r}; write the home folder out")
-    return given
+from libdsec.protocol import operations, requests
+from libdsec.results import Snapshot
 
 
-@operation("pack_diff", "id", "name", "exclude", "keep", judged=True)
-async def pack_diff(node: Node, call: Call, arguments: Arguments) -> object:
-    name = canonical_name(checks.text("name", arguments.get("name")))
+def new_name(given: str) -> str:
+    """Return the canonical form of a name that something is to be stored under."""
+    name = canonical_name(given)
     if is_digest(name):
         raise InvalidArgument(f"{name} is a digest, which cannot be given as a name")
-    exclude, keep = (patterns(each, arguments.get(each)) for each in ("exclude", "keep"))
-    sandbox = node.sandboxes.running(arguments.get("id"))
+    return name
+
+
+@handles(operations.PACK_DIFF)
+async def pack_diff(context: Context, request: requests.PackDiff) -> Snapshot:
+    node, report = context.node, context.call.report
+    name = new_name(request.name)
+    sandbox = context.running(request.id)
     backend = node.manager.backend_of(sandbox)
-    async with snapshot_subject(node.host, backend, sandbox, call.report) as subject:
+    async with snapshot_subject(node.host, backend, sandbox, report) as subject:
         snapshot, sandbox.last_snapshot = await node.host.images.snapshots.publish(
-            subject, name, exclude, keep, sandbox.last_snapshot, call.report
+            subject, name, list(request.exclude), list(request.keep), sandbox.last_snapshot, report
         )
-    return vars(snapshot)
+    return snapshot
 
 
-@operation("fork", "id", "count", "processes", "timeout", judged=True)
-async def fork(node: Node, call: Call, arguments: Arguments) -> object:
-    count = checks.integer("count", arguments.get("count"), 1, MAX_FORKS)
-    deadline = lifecycle.deadline_of(arguments)
-    with_processes = checks.flag("processes", arguments.get("processes", False))
-    requests = fork_requests(call.request_id, count)
-    ids = [*map(node.sandboxes.id_for, requests)]
+@handles(operations.FORK)
+async def fork(context: Context, request: requests.Fork) -> list[str]:
+    """Make all the forks or none, and return their ids."""
+    node, call = context.node, context.call
+    deadline = lifecycle.deadline_after(request.timeout)
+    request_ids = fork_requests(call.request_id, request.count)
+    ids = [node.sandboxes.id_for(each) for each in request_ids]
     undo = node.manager.undo_creates(*ids)
 
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(undo.run)  # An earlier daemon may have made some.
-        parent = node.sandboxes.running(arguments.get("id"))
+        parent = context.running(request.id)
         node.host.admission.check_open()
         async with node.manager.backend_of(parent).copy_for_forks(
             parent,
             call.request_id.hex(),
             deadline or math.inf,
             call.report,
-            with_processes=with_processes,
+            with_processes=request.processes,
         ) as copy:
             info, setup = parent.info, parent.setup
 
-            async def make(request_id: bytes) -> None:
+            async def create_one(request_id: bytes) -> None:
                 sandbox_id = node.sandboxes.id_for(request_id)
                 spec = copies.for_fork(info, setup, copy, call, request_id, sandbox_id)
                 await node.manager.create(spec, deadline, call.report)
 
-            await for_each(requests, make, count)
+            await for_each(request_ids, create_one, request.count)
         on_failure.pop_all()
     call.undo = undo
     return ids

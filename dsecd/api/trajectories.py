@@ -1,21 +1,22 @@
-"""Reading a sandbox's log."""
+"""The handler that reads a sandbox's log."""
 
-import trio
-
-from dsec.dsecd.api.registry import Arguments, operation
-from dsec.dsecd.core.call import Call
-from dsec.dsecd.node import Node
-from dsec.dsecd.sandboxes.sandbox import Sandbox
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.trajectories import records, secrets
 from dsec.dsecd.trajectories.trajectory import Trajectory
 from libdsec import checks, wire
 from libdsec.errors import NotFound
+from libdsec.protocol import operations, replies, requests
 
 _PAGE_BYTES = 4 << 20
 
 
 def _page(trajectory: Trajectory, offset: int) -> tuple[bytes, int]:
-    """It blocks. Gives rows, as `docs/protocol.md` has them, and where the next page begins."""
+    """Return a page of rows, as `docs/protocol.md` has them, and where the next page begins.
+
+    This function blocks.
+    """
     rows: list[object] = []
     end = offset
     with trajectory.file.reader(secrets.show) as read:
@@ -30,35 +31,38 @@ def _page(trajectory: Trajectory, offset: int) -> tuple[bytes, int]:
                 rows.append(["end", record.id, time, outcome, *completeness])
             elif record.kind == records.ENDED:
                 rows.append(["ended", record.id, *read(record.at)])
-            if (end := record.end) > offset + _PAGE_BYTES:
+            end = record.end
+            if end > offset + _PAGE_BYTES:
                 break
     return b"".join(map(wire.encode_row, rows)), end
 
 
-def _find(node: Node, prefix: str) -> tuple[str, Trajectory]:
-    if trajectory := node.trajectories.find(prefix):
+def _find(context: Context, prefix: str) -> tuple[str, Trajectory]:
+    """Return a sandbox's whole id and its log, which may outlast the node's record of it."""
+    trajectories = context.node.trajectories
+    if trajectory := trajectories.find(prefix):
         return prefix, trajectory
-    found = node.sandboxes.find(prefix)
-    sandbox_id = found.info.id if isinstance(found, Sandbox) else found.id
-    if trajectory := node.trajectories.find(sandbox_id):
+    sandbox_id = context.info(prefix).id
+    if trajectory := trajectories.find(sandbox_id):
         return sandbox_id, trajectory
-    why = "it has been removed" if node.trajectories.is_on else "log_trajectories is false"
+    why = "it has been removed" if trajectories.is_on else "log_trajectories is false"
     raise NotFound(f"the node has no log of sandbox {sandbox_id[:12]}: {why}")
 
 
-@operation("trajectory", "id", "offset", "follow", logged=False)
-async def read_trajectory(node: Node, call: Call, arguments: Arguments) -> object:
-    sandbox_id, trajectory = _find(node, checks.text("id", arguments.get("id")))
-    offset = checks.integer("offset", arguments.get("offset", 0), 0, trajectory.file.size)
-    follow = checks.flag("follow", arguments.get("follow", False))
+@handles(operations.TRAJECTORY)
+async def read_trajectory(
+    context: Context, request: requests.ReadTrajectory
+) -> replies.TrajectoryPage:
+    sandbox_id, trajectory = _find(context, request.id)
+    offset = checks.integer("offset", request.offset, 0, trajectory.file.size)
 
     def may_grow() -> bool:
-        is_live = sandbox_id in node.sandboxes.by_id and not trajectory.is_closed
-        return follow and (is_live or trajectory.open_steps > 0)
+        is_live = sandbox_id in context.node.sandboxes.by_id and not trajectory.is_closed
+        return request.follow and (is_live or trajectory.open_steps > 0)
 
     while offset == trajectory.file.size and may_grow():
         await trajectory.changed.park()
-    rows, end = await trio.to_thread.run_sync(_page, trajectory, offset)
+    rows, end = await run_blocking(_page, trajectory, offset)
     has_more = end > offset and (end < trajectory.file.size or may_grow())
-    await call.write(wire.STDOUT, rows)
+    await context.call.write(wire.STDOUT, rows)
     return {"id": sandbox_id, "offset": end, "has_more": has_more}

@@ -1,70 +1,60 @@
-"""What only VMs have: a console, and a screen with its keys."""
+"""The handlers for what only VMs have: a console, and a screen with its keyboard and pointer."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from dsec.dsecd.api import ops
-from dsec.dsecd.api.registry import Arguments, operation
+from dsec.dsecd.api.context import Context
+from dsec.dsecd.api.registry import handles
 from dsec.dsecd.backends.vm.backend import machine_of
-from dsec.dsecd.core.call import Call
-from dsec.dsecd.node import Node
 from dsec.isolation.vm import console
 from dsec.isolation.vm.machine import Machine
-from libdsec import checks, wire
-from libdsec.errors import InvalidArgument
+from libdsec import wire
+from libdsec.protocol import operations, requests
 
 T = TypeVar("T")
 
-_MAX_TYPED, _MAX_KEYS = 4096, 8
+
+@handles(operations.SCREENSHOT)
+async def screenshot(context: Context, request: requests.OnSandbox) -> None:
+    with await context.awake(request.id) as sandbox:
+        await context.call.write(wire.STDOUT, await console.screenshot(machine_of(sandbox)))
 
 
-@operation("screenshot", "id")
-async def screenshot(node: Node, call: Call, arguments: Arguments) -> None:
-    with await ops.awake(node, call, arguments) as sandbox:
-        await call.write(wire.STDOUT, await console.screenshot(machine_of(sandbox)))
+@handles(operations.READ_CONSOLE)
+async def read_console(context: Context, request: requests.OnSandbox) -> None:
+    with await context.awake(request.id) as sandbox:
+        await context.call.write(wire.STDOUT, await console.read_console(machine_of(sandbox)))
 
 
-@operation("read_console", "id")
-async def read_console(node: Node, call: Call, arguments: Arguments) -> None:
-    with await ops.awake(node, call, arguments) as sandbox:
-        await call.write(wire.STDOUT, await console.read_console(machine_of(sandbox)))
-
-
-async def _give(
-    node: Node,
-    call: Call,
-    arguments: Arguments,
+async def _send_once(
+    context: Context,
+    request: requests.OnSandbox,
     send: Callable[[Machine, T], Awaitable[None]],
     given: T,
 ) -> None:
-    with (
-        await ops.awake(node, call, arguments) as sandbox,
-        (machine := machine_of(sandbox)).at_most_once(call.request_id) as is_due,
-    ):
-        if is_due:
-            await send(machine, given)
+    """Send input to a VM, unless an earlier try of the same request may have sent it."""
+    with await context.awake(request.id) as sandbox:
+        machine = machine_of(sandbox)
+        with machine.at_most_once(context.call.request_id) as is_due:
+            if is_due:
+                await send(machine, given)
 
 
-@operation("write_console", "id", "data")
-async def write_console(node: Node, call: Call, arguments: Arguments) -> None:
-    if len(data := checks.data("data", arguments.get("data"))) > _MAX_TYPED:
-        raise InvalidArgument(f"the console takes {_MAX_TYPED} bytes at a time")
-    await _give(node, call, arguments, console.write_console, data)
+@handles(operations.WRITE_CONSOLE)
+async def write_console(context: Context, request: requests.WriteConsole) -> None:
+    await _send_once(context, request, console.write_console, request.data)
 
 
-@operation("keyboard", "id", "text", "keys")
-async def keyboard(node: Node, call: Call, arguments: Arguments) -> None:
-    text = checks.text("text", arguments.get("text", ""), _MAX_TYPED)
-    keys = checks.items("keys", arguments.get("keys", []), _MAX_KEYS)
-    chord = console.chord(checks.text("a key", each, 32) for each in keys) if keys else ()
-    await _give(node, call, arguments, console.send_input, [*console.typing(text), *chord])
+@handles(operations.KEYBOARD)
+async def keyboard(context: Context, request: requests.Keyboard) -> None:
+    events = list(console.typing(request.text))
+    if request.keys:
+        events += console.chord(request.keys)
+    await _send_once(context, request, console.send_input, events)
 
 
-@operation("pointer", "id", "x", "y", "button", "action")
-async def pointer(node: Node, call: Call, arguments: Arguments) -> None:
-    x, y = (checks.number(name, arguments.get(name), 0, 1) for name in "xy")
-    button = checks.choice("button", arguments.get("button"), console.BUTTONS)
-    states = console.ACTIONS[checks.choice("action", arguments.get("action"), console.ACTIONS)]
-    await _give(
-        node, call, arguments, console.send_input, [*console.pointing(x, y, button, states)]
-    )
+@handles(operations.POINTER)
+async def pointer(context: Context, request: requests.Pointer) -> None:
+    states = console.ACTIONS[request.action]
+    events = list(console.pointing(request.x, request.y, request.button, states))
+    await _send_once(context, request, console.send_input, events)

@@ -30,6 +30,8 @@ from libdsec.errors import (
     again,
     error_to_wire,
 )
+from libdsec.protocol.entry import Destination
+from libdsec.protocol.operations import NODE_OPERATIONS
 
 GRACE_S = 120
 """How long a call waits for its client, once its coordinator has gone."""
@@ -39,23 +41,21 @@ _MAX_ANSWERS = 32768
 _MAX_ANSWER_BYTES = 128 << 20
 _MAX_IDS = 1 << 18
 _ID_LIFE_S = 900
-# They change nothing, and their output may differ from one try to the next.
-_STARTED_ANEW = frozenset(
-    (
-        "fncall",
-        "list",
-        "list_images",
-        "list_rollouts",
-        "processes",
-        "trajectory",
-    )
-) | {"model_calls", "next_model_call", "wait_rollout", "screenshot", "read_console"}
 _REFUSALS = ("NoCapacity", "Unsupported")
 """The errors after which a coordinator tries a create on another node."""
 _FORGOTTEN = error_to_wire(Unavailable("the call has been done, and its answer is no longer kept"))
 
 _Key = tuple[str, bytes]
 """A project, and a request's id."""
+
+
+def _is_restartable(operation: str) -> bool:
+    return operation in NODE_OPERATIONS and NODE_OPERATIONS[operation].restartable
+
+
+def _is_placed(operation: str) -> bool:
+    entry = NODE_OPERATIONS.get(operation)
+    return entry is not None and entry.route is Destination.PLACEMENT
 
 
 class _Saved(NamedTuple):
@@ -153,7 +153,7 @@ class RelayedCalls:
         known = call or answer
         if known and known.operation != request.operation:
             return _refuse(route, error_to_wire(AlreadyExists("another request has had this id")))
-        if request.resumed and request.operation in _STARTED_ANEW:
+        if request.resumed and _is_restartable(request.operation):
             return None
         if call and request.resumed and call.can_resume_from(request.resumed):
             if not call.is_detached and not call.answer:
@@ -176,7 +176,7 @@ class RelayedCalls:
             outcome = await requests.run(self._node, call, request, scope.serve, allowance)
         finally:
             call.ended.set()
-        is_create = call.operation in ("create", "restore", "start_rollout")
+        is_create = _is_placed(call.operation)
         is_refusal = is_create and outcome.name in _REFUSALS
         if is_refusal and claim and call.caller.may_refuse:
             self._claims.note_refusal(claim)
@@ -192,7 +192,7 @@ class RelayedCalls:
         key = (call.caller.project, call.request_id)
         if self._open.get(key) is call:
             del self._open[key]
-            if is_done and call.answer and call.operation not in _STARTED_ANEW:
+            if is_done and call.answer and not _is_restartable(call.operation):
                 self._history.add(key, call.answer)
 
     def detach(self, call: RelayedCall) -> None:

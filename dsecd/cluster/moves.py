@@ -10,7 +10,7 @@ import weakref
 import trio
 
 from dsec.dsecd.api import kept_steps
-from dsec.dsecd.api.registry import Arguments
+from dsec.dsecd.api.context import Arguments
 from dsec.dsecd.backends.vm import saved
 from dsec.dsecd.cluster.scope import info_of
 from dsec.dsecd.common.blocking import run_blocking

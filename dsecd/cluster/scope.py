@@ -1,62 +1,76 @@
 """Serves a request that a coordinator has passed on, as if the node had only its project."""
 
-import contextlib
-
-from dsec.dsecd.api import OPERATIONS, steps
-from dsec.dsecd.api.registry import Arguments
+from dsec.dsecd.api import steps
+from dsec.dsecd.api.context import Arguments, Context
 from dsec.dsecd.core.call import ClientCall
 from dsec.dsecd.node import Node
-from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
+from dsec.dsecd.sandboxes.sandbox import ended_error
 from libdsec import checks
 from libdsec.errors import DSecError, NotFound
 from libdsec.projects import ROOT
+from libdsec.protocol import operations
+from libdsec.protocol.entry import AnyOperation, Destination
 from libdsec.results import SandboxInfo
+
+_ID_DIGITS = 32
 
 
 def info_of(node: Node, sandbox_id: str) -> SandboxInfo | None:
-    with contextlib.suppress(DSecError):
-        found = node.sandboxes.find(sandbox_id)
-        return found.info if isinstance(found, Sandbox) else found
-    return None
+    """Return what the node knows of a sandbox, or None if it has no record of it."""
+    try:
+        return node.sandboxes.info(sandbox_id)
+    except DSecError:
+        return None
 
 
-def _owner(node: Node, sandbox_id: str) -> str | None:
-    """By its record, or by its log, which lasts longer."""
-    if info := info_of(node, sandbox_id):
-        return info.project
+def _owner_without_record(node: Node, sandbox_id: str) -> str | None:
+    """Return the project of a rollout, or of a sandbox that is being made or has only its log."""
     if journal := node.rollouts.by_id.get(sandbox_id):
         return journal.plan.project
-    log = node.trajectories.find(sandbox_id)
-    return (
-        str(log.file.read(0).get("project", ROOT))
-        if log
-        else node.host.usage.project_of(sandbox_id)
-    )
+    if log := node.trajectories.find(sandbox_id):
+        return str(log.file.read(0).get("project", ROOT))
+    return node.host.usage.project_of(sandbox_id)
 
 
-def _check(node: Node, call: ClientCall, operation: str, arguments: Arguments) -> None:
-    fields, project = OPERATIONS[operation].fields, call.caller.project
-    is_of_a_create = operation == "give_up" and arguments.get("id") is None
-    if "id" in fields or operation in ("create", "restore", "start_rollout"):
-        if is_of_a_create:
-            sandbox_id = node.sandboxes.id_for(checks.data("request", arguments.get("request")))
-        elif "id" in fields:
-            sandbox_id = checks.text("id", arguments.get("id"))
+def _check_sandbox(context: Context, sandbox_id: str) -> SandboxInfo | None:
+    """Refuse an id that is another project's. Return the sandbox's record, if there is one."""
+    if len(sandbox_id) == _ID_DIGITS:
+        try:
+            info = context.info(sandbox_id)
+        except DSecError:
+            info = None
+        owner = info.project if info else _owner_without_record(context.node, sandbox_id)
+        if owner in (None, context.call.caller.project):
+            return info
+    raise NotFound(f"there is no sandbox {sandbox_id[:64]!r}")
+
+
+def _check_rollout(context: Context, rollout_id: str) -> None:
+    journal = context.node.rollouts.by_id.get(rollout_id)
+    is_anothers = journal is not None and journal.plan.project != context.call.caller.project
+    if len(rollout_id) != _ID_DIGITS or is_anothers:
+        raise NotFound(f"there is no rollout {rollout_id[:64]!r}, or it has been collected")
+
+
+def _check(context: Context, operation: AnyOperation, arguments: Arguments) -> None:
+    id_for = context.node.sandboxes.id_for
+    if "id" in operation.arguments:
+        if operation is operations.GIVE_UP and arguments.get("id") is None:  # It names a create.
+            sandbox_id = id_for(checks.data("request", arguments.get("request")))
         else:
-            sandbox_id = node.sandboxes.id_for(call.request_id)
-        if len(sandbox_id) != 32 or _owner(node, sandbox_id) not in (None, project):
-            raise NotFound(f"there is no sandbox {sandbox_id[:64]!r}")
-        if "id" in fields and (info := info_of(node, sandbox_id)) and info.reason == "moved":
-            raise ended_error(info)  # on which its client asks again
-    if "rollout" in fields:
-        rollout_id = checks.text("rollout", arguments.get("rollout"))
-        journal = node.rollouts.by_id.get(rollout_id)
-        if len(rollout_id) != 32 or (journal and journal.plan.project != project):
-            raise NotFound(f"there is no rollout {rollout_id[:64]!r}, or it has been collected")
+            sandbox_id = checks.text("id", arguments.get("id"))
+        info = _check_sandbox(context, sandbox_id)
+        if info and info.reason == "moved":
+            raise ended_error(info)  # The client then asks again, and reaches the new node.
+    elif operation.route is Destination.PLACEMENT:
+        _check_sandbox(context, id_for(context.call.request_id))
+    if "rollout" in operation.arguments:
+        _check_rollout(context, checks.text("rollout", arguments.get("rollout")))
 
 
 async def serve(node: Node, call: ClientCall, operation: str, arguments: Arguments) -> object:
-    """Ids are whole by now."""
-    if operation in OPERATIONS:
-        _check(node, call, operation, arguments)
-    return await steps.serve(node, call, operation, arguments)
+    """Serve a request within its project. The coordinator has already made each id whole."""
+    context = Context(node, call)
+    if entry := operations.NODE_OPERATIONS.get(operation):
+        _check(context, entry, arguments)
+    return await steps.serve(node, call, operation, arguments, context)

@@ -6,7 +6,7 @@ import os
 from typing import Any, Self
 
 from dsec.dsecd.api import repeats
-from dsec.dsecd.api.registry import Arguments
+from dsec.dsecd.api.context import Arguments
 from dsec.dsecd.cluster import moves
 from dsec.dsecd.cluster.claims import Claim, Claims
 from dsec.dsecd.cluster.revoked import HeardRevocations

@@ -1,89 +1,31 @@
-"""The daemon's configuration file."""
+"""Reads and checks the daemon's configuration file."""
 
 import codecs
 import difflib
 import grp
 import os
 import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from dsec.dsecd.config import languages, services
-from dsec.dsecd.config import run_code as run_code_settings
 from dsec.dsecd.config.languages import Recipe
+from dsec.dsecd.config.languages import checked as checked_languages
+from dsec.dsecd.config.run_code import RunCodeSettings
+from dsec.dsecd.config.run_code import checked as checked_run_code
+from dsec.dsecd.config.services import checked as checked_services
 from dsec.dsecd.core import certificates
 from dsec.isolation import id_ranges
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.store.urls import canonical_url, folder_of
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, Unsupported
+from libdsec.protocol.decoding import Check, decoder_of
 
 DEFAULT_FILE = Path("/etc/dsec/dsecd.toml")
 _MAX_FILE_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Config:
-    """`docs/configuration.md` describes each key."""
-
-    state_dir: Path = Path("/var/lib/dsec")
-    socket: Path = Path(wire.DEFAULT_SOCKET)
-    store: str | None = None
-    store_patience_s: float = 60
-    lazy_load: bool | None = None
-    cache_dir: Path | None = None
-    cache_mb: int | None = None
-    unmount_after_s: float = 60
-    group: int | None = None
-    log_level: str = "info"
-    max_sandboxes: int = 8000
-    grader_places: int = 32
-    max_connections: int = 4096
-    stop_sandboxes_on_exit: bool = False
-    disk_reserve_mb: int | None = None
-    memory_mb: int | None = None
-    swap_mb: int | None = None
-    prefetch_on_resume: bool = True
-    ksm: bool = False
-    narrow_cpus: bool = False
-    most_stalled_share: float = 0.5
-    log_trajectories: bool = True
-    log_quota_mb: int = 1024
-    log_total_mb: int | None = None
-    log_retention_s: float = 7 * 86400
-    replay_patience_s: float = 5
-    parent_cgroup: Path | None = None
-    metrics_address: tuple[str, int] | None = None
-    metrics_cert_file: str | None = None
-    metrics_key_file: str | None = None
-    first_id: int = 1 << 30
-    registries: list[str] | None = None
-    insecure_registries: list[str] = field(default_factory=list)
-    registry_auth_file: Path | None = None
-    registry_patience_s: float = 600
-    import_concurrency: int = 3
-    max_image_mb: int = 64 << 10
-    max_image_files: int = 5_000_000
-    fncall_slots: int | None = None
-    fncall_idle_s: float = 60
-    gpu_shares: int = 8
-    cdi_dirs: Sequence[Path] = (Path("/etc/cdi"), Path("/var/run/cdi"))
-    vm_kernel: str = canonical_name("dsec-kernel")
-    vm_templates: bool = True
-    vm_balloon: bool = True
-    vm_reclaim_after_s: float = 120
-    cluster: Path | None = None
-    labels: dict[str, str] = field(default_factory=dict)
-    languages: dict[str, Recipe] = field(default_factory=dict)
-    run_code: run_code_settings.RunCodeSettings | None = None
-    services: dict[str, dict[str, Any]] = field(default_factory=dict)
-
-    @property
-    def has_own_store(self) -> bool:
-        folder = folder_of(self.store or "")
-        return folder is not None and folder.resolve() == self.state_dir.resolve() / "store"
+_POSITIVE = Check(checks.integer, 1, 1 << 30)
 
 
 def _path(name: str, value: object) -> Path:
@@ -120,72 +62,89 @@ def _hosts(name: str, value: object) -> list[str]:
     return hosts
 
 
-_KEYS: dict[str, Callable[[str, Any], object]] = {
-    "state_dir": _path,
-    "socket": _path,
-    "store": lambda key, value: canonical_url(key, checks.text(key, value)),
-    "store_patience_s": lambda key, value: checks.number(key, value, 0.1, 3600),
-    "lazy_load": checks.flag,
-    "cache_dir": _path,
-    "cache_mb": lambda key, value: checks.integer(key, value, 1, 1 << 30),
-    "unmount_after_s": lambda key, value: checks.number(key, value, 0, checks.MAX_SECONDS),
-    "group": _group,
-    "log_level": lambda key, value: checks.choice(
-        key, value, ("debug", "info", "warning", "error")
-    ),
-    "max_sandboxes": lambda key, value: checks.integer(key, value, 1, id_ranges.RANGES),
-    "grader_places": lambda key, value: checks.integer(key, value, 0, 256),
-    "max_connections": lambda key, value: checks.integer(key, value, 1, 1 << 20),
-    "stop_sandboxes_on_exit": checks.flag,
-    "disk_reserve_mb": lambda key, value: checks.integer(key, value, 1, 1 << 30),
-    "memory_mb": lambda key, value: checks.integer(key, value, 64, 1 << 30),
-    "swap_mb": lambda key, value: checks.integer(key, value, 1, 1 << 30),
-    "prefetch_on_resume": checks.flag,
-    "ksm": checks.flag,
-    "narrow_cpus": checks.flag,
-    "most_stalled_share": lambda key, value: checks.number(key, value, 0.01, 1),
-    "log_trajectories": checks.flag,
-    "log_quota_mb": lambda key, value: checks.integer(key, value, 1, 1 << 30),
-    "log_total_mb": lambda key, value: checks.integer(key, value, 1, 1 << 30),
-    "log_retention_s": checks.seconds,
-    "replay_patience_s": checks.seconds,
-    "parent_cgroup": _path,
-    "metrics_address": checks.host_and_port,
-    "metrics_cert_file": checks.text,
-    "metrics_key_file": checks.text,
-    "first_id": _first_id,
-    "registries": _hosts,
-    "insecure_registries": _hosts,
-    "registry_auth_file": _path,
-    "registry_patience_s": lambda key, value: checks.number(key, value, 0, 86400),
-    "import_concurrency": lambda key, value: checks.integer(key, value, 1, 64),
-    "max_image_mb": lambda key, value: checks.integer(key, value, 1, 1 << 24),
-    "max_image_files": lambda key, value: checks.integer(key, value, 1, 1 << 30),
-    "fncall_slots": lambda key, value: checks.integer(key, value, 1, 1024),
-    "fncall_idle_s": checks.seconds,
-    "gpu_shares": lambda key, value: checks.integer(key, value, 1, 1024),
-    "cdi_dirs": lambda key, value: [_path(key, each) for each in checks.items(key, value, 16)],
-    "vm_kernel": lambda key, value: canonical_name(checks.text(key, value)),
-    "vm_templates": checks.flag,
-    "vm_balloon": checks.flag,
-    "vm_reclaim_after_s": lambda key, value: checks.number(key, value, 0.1, 86400),
-    "cluster": _path,
-    "labels": lambda key, value: checks.text_map(key, value, 64, 1024),
-    "languages": languages.checked,
-    "run_code": run_code_settings.checked,
-    "services": services.checked,
-}
+def _paths(name: str, value: object) -> list[Path]:
+    return [_path(name, each) for each in checks.items(name, value, 16)]
+
+
+def _store_url(name: str, value: object) -> str:
+    return canonical_url(name, checks.text(name, value))
+
+
+def _image_name(name: str, value: object) -> str:
+    return canonical_name(checks.text(name, value))
+
+
+@dataclass(frozen=True)
+class Config:
+    """The daemon's settings. Each field is a key of the file; see `docs/configuration.md`."""
+
+    state_dir: Annotated[Path, _path] = Path("/var/lib/dsec")
+    socket: Annotated[Path, _path] = Path(wire.DEFAULT_SOCKET)
+    store: Annotated[str | None, _store_url] = None
+    store_patience_s: Annotated[float, Check(checks.number, 0.1, 3600)] = 60
+    lazy_load: Annotated[bool | None, checks.flag] = None
+    cache_dir: Annotated[Path | None, _path] = None
+    cache_mb: Annotated[int | None, _POSITIVE] = None
+    unmount_after_s: Annotated[float, Check(checks.number, 0, checks.MAX_SECONDS)] = 60
+    group: Annotated[int | None, _group] = None
+    log_level: Annotated[str, Check(checks.choice, ("debug", "info", "warning", "error"))] = "info"
+    max_sandboxes: Annotated[int, Check(checks.integer, 1, id_ranges.RANGES)] = 8000
+    grader_places: Annotated[int, Check(checks.integer, 0, 256)] = 32
+    max_connections: Annotated[int, Check(checks.integer, 1, 1 << 20)] = 4096
+    stop_sandboxes_on_exit: Annotated[bool, checks.flag] = False
+    disk_reserve_mb: Annotated[int | None, _POSITIVE] = None
+    memory_mb: Annotated[int | None, Check(checks.integer, 64, 1 << 30)] = None
+    swap_mb: Annotated[int | None, _POSITIVE] = None
+    prefetch_on_resume: Annotated[bool, checks.flag] = True
+    ksm: Annotated[bool, checks.flag] = False
+    narrow_cpus: Annotated[bool, checks.flag] = False
+    most_stalled_share: Annotated[float, Check(checks.number, 0.01, 1)] = 0.5
+    log_trajectories: Annotated[bool, checks.flag] = True
+    log_quota_mb: Annotated[int, _POSITIVE] = 1024
+    log_total_mb: Annotated[int | None, _POSITIVE] = None
+    log_retention_s: Annotated[float, checks.seconds] = 7 * 86400
+    replay_patience_s: Annotated[float, checks.seconds] = 5
+    parent_cgroup: Annotated[Path | None, _path] = None
+    metrics_address: Annotated[tuple[str, int] | None, checks.host_and_port] = None
+    metrics_cert_file: Annotated[str | None, checks.text] = None
+    metrics_key_file: Annotated[str | None, checks.text] = None
+    first_id: Annotated[int, _first_id] = 1 << 30
+    registries: Annotated[list[str] | None, _hosts] = None
+    insecure_registries: Annotated[list[str], _hosts] = field(default_factory=list)
+    registry_auth_file: Annotated[Path | None, _path] = None
+    registry_patience_s: Annotated[float, Check(checks.number, 0, 86400)] = 600
+    import_concurrency: Annotated[int, Check(checks.integer, 1, 64)] = 3
+    max_image_mb: Annotated[int, Check(checks.integer, 1, 1 << 24)] = 64 << 10
+    max_image_files: Annotated[int, _POSITIVE] = 5_000_000
+    fncall_slots: Annotated[int | None, Check(checks.integer, 1, 1024)] = None
+    fncall_idle_s: Annotated[float, checks.seconds] = 60
+    gpu_shares: Annotated[int, Check(checks.integer, 1, 1024)] = 8
+    cdi_dirs: Annotated[Sequence[Path], _paths] = (Path("/etc/cdi"), Path("/var/run/cdi"))
+    vm_kernel: Annotated[str, _image_name] = canonical_name("dsec-kernel")
+    vm_templates: Annotated[bool, checks.flag] = True
+    vm_balloon: Annotated[bool, checks.flag] = True
+    vm_reclaim_after_s: Annotated[float, Check(checks.number, 0.1, 86400)] = 120
+    cluster: Annotated[Path | None, _path] = None
+    labels: Annotated[dict[str, str], checks.labels] = field(default_factory=dict)
+    languages: Annotated[dict[str, Recipe], checked_languages] = field(default_factory=dict)
+    run_code: Annotated[RunCodeSettings | None, checked_run_code] = None
+    services: Annotated[dict[str, dict[str, Any]], checked_services] = field(default_factory=dict)
+
+    @property
+    def has_own_store(self) -> bool:
+        folder = folder_of(self.store or "")
+        return folder is not None and folder.resolve() == self.state_dir.resolve() / "store"
 
 
 def with_storage(config: Config, store: str | None) -> Config:
-    """Settles where the store and the cache are. `store` is the option, if it was given."""
+    """Decide where the store and the cache are. `store` is the option `--store`, if given."""
     if store is not None:
         store = canonical_url("--store", store if "://" in store else os.path.abspath(store))
     state = config.state_dir.resolve()
     store = store or config.store or f"file://{state}/store"
     cache = (config.cache_dir or state / "cache").resolve()
-    folder = (folder := folder_of(store)) and folder.resolve()
-    for name, path in (("store", folder), ("cache", cache)):
+    folder = folder_of(store)
+    for name, path in (("store", folder.resolve() if folder else None), ("cache", cache)):
         if path and path != state / name and path.is_relative_to(state):
             raise InvalidArgument(f"within the state folder, the {name} can only be {state / name}")
     config = replace(config, store=store, cache_dir=cache)
@@ -199,13 +158,14 @@ def parse(data: bytes) -> Config:
         document = tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"it is not valid TOML in UTF-8: {error}") from None
+    decoder = decoder_of(Config)
     for key in document:
-        if key not in _KEYS:
-            close = difflib.get_close_matches(key.lower(), _KEYS, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(_KEYS)}"
+        if key not in decoder.known:
+            close = difflib.get_close_matches(key.lower(), decoder.names, 1)
+            keys = ", ".join(decoder.names)
+            hint = f"did you mean {close[0]!r}?" if close else f"the keys are {keys}"
             raise InvalidArgument(f"unknown key {key!r}; {hint}")
-    values: dict[str, Any] = {key: _KEYS[key](key, value) for key, value in document.items()}
-    config = Config(**values)
+    config = Config(**decoder.check(document))
     if config.metrics_address:
         host = config.metrics_address[0]
         certificates.check_settings(
@@ -215,7 +175,7 @@ def parse(data: bytes) -> Config:
 
 
 def load(path: Path | None) -> Config:
-    """Reads `path`, else $DSEC_CONFIG, else the default file if there is one."""
+    """Read `path`, else $DSEC_CONFIG, else the default file if there is one."""
     path = path or Path(os.environ.get("DSEC_CONFIG") or DEFAULT_FILE)
     if path == DEFAULT_FILE and not path.exists():
         return Config()

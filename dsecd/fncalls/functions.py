@@ -15,7 +15,7 @@ from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.core.budget import UnreadResults, WeightedSemaphore
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
-from dsec.dsecd.fncalls.arguments import MAX_CONTENT_BYTES, Function
+from dsec.dsecd.fncalls.arguments import Function
 from dsec.dsecd.fncalls.pools import NO_CPU_LIMIT_S, PooledExecutor, PoolKey, Pools
 from dsec.dsecd.host import gpus
 from dsec.dsecd.host.host import Host
@@ -26,6 +26,7 @@ from dsec.isolation.executor import ExecutorEnded, File, Job, Report
 from dsec.isolation.executor_machine import Machine
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
+from libdsec.protocol.fields import MAX_FUNCTION_CALL_BYTES
 from libdsec.errors import DSecError, NoCapacity, Unavailable, Unsupported, error_to_wire
 from libdsec.results import Result, from_wire
 
@@ -109,7 +110,7 @@ class Functions:
         nursery: trio.Nursery,
     ) -> None:
         self.languages = Languages(config.languages)
-        self.content = WeightedSemaphore(4 * MAX_CONTENT_BYTES)
+        self.content = WeightedSemaphore(4 * MAX_FUNCTION_CALL_BYTES)
         """This limits the bytes of code, files and inputs that the daemon holds for large calls."""
         self._slot_count = config.fncall_slots or len(os.sched_getaffinity(0))
         self.slots = WeightedSemaphore(self._slot_count)

@@ -4,7 +4,7 @@ import posixpath
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dsec.dsecd.sandboxes.common_checks import MAX_WORD_BYTES, variables_of
+from dsec.dsecd.sandboxes.common_checks import variables_of
 from dsec.lazyfs.store.catalog import Image
 from libdsec import checks
 from libdsec.errors import InvalidArgument
@@ -17,10 +17,10 @@ def checked_command(name: str, value: object) -> Command | None:
     if value is None or value is False:
         return None
     if isinstance(value, str):
-        return checks.text(name, value, MAX_WORD_BYTES)
+        return checks.text(name, value, checks.MAX_WORD_BYTES)
     if not isinstance(value, list):
         raise InvalidArgument(f"{name} must be shell text or a list of words")
-    return [checks.text(f"a word of {name}", word, MAX_WORD_BYTES) for word in value]
+    return [checks.text(f"a word of {name}", word, checks.MAX_WORD_BYTES) for word in value]
 
 
 def _words(command: Command | None) -> list[str]:

@@ -23,7 +23,7 @@ from dsec.dsecd.lifecycle.linking import Linker
 from dsec.dsecd.lifecycle.spec import SandboxSpec
 from dsec.dsecd.network.network import Network
 from dsec.dsecd.sandboxes.pausing import Pauser
-from dsec.dsecd.sandboxes.registry import MAX_FORKS, Registry, fork_requests
+from dsec.dsecd.sandboxes.registry import Registry, fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup, as_ended, ttl_of
 from dsec.dsecd.trajectories.folder import Trajectories
 from dsec.dsecd.trajectories.secrets import Secrets
@@ -32,6 +32,7 @@ from dsec.isolation.backend import Survivor
 from dsec.isolation.container import ContainerRuntime
 from libdsec import credentials
 from libdsec.errors import CANCELLED, AlreadyExists, DSecError, Unavailable, error_to_wire
+from libdsec.protocol.fields import MAX_FORKS
 from libdsec.results import SandboxInfo
 
 log = logging.getLogger("dsec.node")
@@ -227,12 +228,10 @@ class Manager:
 
     # Running, and removing.
 
-    async def awake(self, prefix: object) -> Sandbox:
-        """Return a running sandbox, and first resume it if it is paused."""
-        sandbox = self._sandboxes.running(prefix)
+    async def wake(self, sandbox: Sandbox) -> None:
+        """Resume a sandbox if it is paused."""
         if sandbox.info.state == "paused":
             await self.pauser.resume([sandbox])
-        return sandbox
 
     def _add(self, sandbox: Sandbox, reservation: Reservation) -> None:
         sandbox.on_end = functools.partial(self._on_end, reservation)

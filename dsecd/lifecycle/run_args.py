@@ -87,7 +87,7 @@ def _overrides(args: dict[str, Any]) -> Overrides:
     user = args["init_user"]
     return Overrides(
         user="" if user is None else checks.user("init_user", user),
-        env=common_checks.environment("env", args["env"] or {}),
+        env=checks.environment("env", args["env"] or {}),
         command=checked_command("command", args["command"]),
         entrypoint=_command_or_true("entrypoint", args["entrypoint"]),
         healthcheck=_command_or_true("healthcheck", args["healthcheck"]),
@@ -134,7 +134,7 @@ def _draft_info(
         ksm=checks.flag("ksm", args["ksm"]),
         ksm_fixed_layout=args["ksm_fixed_layout"],
         job=None if args["job"] is None else checks.text("job", args["job"], 256),
-        labels=common_checks.labels(args["labels"] or {}),
+        labels=checks.labels("labels", args["labels"] or {}),
         key=key,
         rollout=rollout,
         project=project,

@@ -11,6 +11,7 @@ from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from libdsec.errors import SandboxEnded
+from libdsec.protocol.fields import DEFAULT_OUTPUT_BYTES
 
 DEFAULT_TIMEOUT_S = 120
 _CHECK_TIMEOUT_MS = 30_000
@@ -86,7 +87,7 @@ async def start(sandbox: Sandbox, deadline: float | None) -> None:
     sandbox.is_starting = True
     with sandbox:
         if setup.main:
-            half = commands.DEFAULT_OUTPUT_BYTES // 2
+            half = DEFAULT_OUTPUT_BYTES // 2
             settings = frames.Settings(lib.OP_RETAIN, 0, half, half)
             request = _request(sandbox, commands.MAIN_PROCESS, setup.main, settings)
             async with await sandbox.aether.start(commands.MAIN_PROCESS, request) as op:

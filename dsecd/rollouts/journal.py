@@ -14,7 +14,6 @@ from libdsec.errors import Unavailable
 from libdsec.projects import ROOT
 from libdsec.results import RolloutInfo
 
-MAX_BODY_BYTES = 32 << 20
 """The limit on the body of a model call, and on that of its response."""
 FORMAT = 2
 """Format 2 has marks in the place of the secrets in a plan's command."""

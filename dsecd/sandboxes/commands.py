@@ -7,16 +7,15 @@ import signal
 from collections.abc import Mapping
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.sandboxes.common_checks import MAX_WORD_BYTES
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.aether import Op
 from dsec.isolation.aether_frames import Done, Program
+from libdsec.checks import MAX_WORD_BYTES
 from libdsec.errors import FileError, InvalidArgument, SessionEnded, Unavailable
 from libdsec.results import Outcome
 
 MAIN_PROCESS = b"main".ljust(16)
 """The id of the operation that runs a sandbox's main process."""
-DEFAULT_OUTPUT_BYTES = 16 << 20
 MAX_ARGUMENT_BYTES = (2 << 20) - (16 << 10)
 """The limit on arguments and variables together: the kernel's, less a margin."""
 SHOWN_BYTES = 1000

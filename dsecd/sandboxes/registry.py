@@ -12,7 +12,6 @@ from libdsec.credentials import Credential
 from libdsec.errors import InvalidArgument, NotFound, SandboxLost
 from libdsec.results import SandboxInfo
 
-MAX_FORKS = 4096
 _ID_PREFIX = re.compile("[0-9a-f]{1,32}")
 _AFTER_ALL_DIGITS = "g"
 _HASH_BYTES = 10

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd.api import OPERATIONS, steps
+from dsec.dsecd.api import steps
 from dsec.dsecd.core.call import ClientCall, Failed, Outcome
 from dsec.dsecd.node import Node
 from dsec.dsecd.server.limits import Allowance
 from libdsec import wire
 from libdsec.errors import CANCELLED, Unavailable, error_to_wire
+from libdsec.protocol.operations import NODE_OPERATIONS
 
 
 class Request(NamedTuple):
@@ -47,7 +48,7 @@ async def run(
         return outcome
     finally:
         allowance.give_back(request.size)
-        operation = request.operation if request.operation in OPERATIONS else "unknown"
+        operation = request.operation if request.operation in NODE_OPERATIONS else "unknown"
         node.host.metrics.request(operation, outcome_name, time.monotonic() - started)
 
 

@@ -12,9 +12,8 @@ import msgpack
 
 from libdsec import _entries
 from libdsec.errors import InvalidArgument
+from libdsec.protocol.operations import OPERATIONS
 
-_WAITS = ("read", "wait", "http", "fork")
-"""The SDK shortens the timeouts of these operations when it asks again, so those do not count."""
 _MAX_DEPTH = 8
 
 
@@ -85,6 +84,6 @@ def of_input(operation: str, path: str) -> bytes:
 def of_request(operation: str, arguments: dict[str, Any], of_more_input: bytes | None) -> bytes:
     """Return a request's fingerprint. `of_more_input` is that of its streamed input, if any."""
     ignored = {"progress": None}
-    if operation in _WAITS:
+    if OPERATIONS[operation].timed_by_node:  # The SDK shortens such a timeout when it asks again.
         ignored["timeout"] = None
     return of_value([operation, arguments | ignored, of_more_input])

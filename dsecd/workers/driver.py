@@ -1,4 +1,7 @@
-"""Sees a rollout to its end. It is the same work for a new one and for an earlier daemon's."""
+"""Runs a rollout's worker to its end, and decides the rollout's outcome.
+
+The work is the same for a new rollout and for one that an earlier daemon began.
+"""
 
 import contextlib
 import errno
@@ -9,6 +12,7 @@ from typing import Any
 import trio
 
 from dsec.dsecd.api import files, lifecycle, processes
+from dsec.dsecd.api.context import Context
 from dsec.dsecd.core.call import OwnCall
 from dsec.dsecd.node import Node
 from dsec.dsecd.rollouts import sdk_layer
@@ -17,7 +21,8 @@ from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
 from dsec.dsecd.workers import model_gateway, worker_api
 from libdsec import wire
 from libdsec.errors import DSecError, FileError, SandboxEnded
-from libdsec.results import SandboxInfo, from_wire
+from libdsec.protocol import requests
+from libdsec.protocol.decoding import decode
 
 log = logging.getLogger("dsec.rollouts")
 
@@ -42,11 +47,13 @@ def _variables(journal: Journal, worker: Sandbox) -> dict[str, str]:
 
 
 async def _keep_time(node: Node, journal: Journal, worker: Sandbox) -> None:
-    """A worker is idle, and its time stands still, while it waits for the trainer."""
+    """Count a worker's time, and kill its command once the rollout's timeout has passed.
+
+    While it waits for the trainer a worker is idle, and its time stands still.
+    """
     timeout = journal.plan.timeout
-    tick_s = max(
-        min(worker.info.ttl_running_stop / 4, min(timeout / 100, 1) if timeout else 60), 0.01
-    )
+    precision_s = min(timeout / 100, 1) if timeout else 60
+    tick_s = max(min(worker.info.ttl_running_stop / 4, precision_s), 0.01)
     while not journal.has_timed_out:
         began = trio.current_time()
         await trio.sleep(tick_s)
@@ -55,34 +62,44 @@ async def _keep_time(node: Node, journal: Journal, worker: Sandbox) -> None:
             journal.spend(trio.current_time() - began)
         if timeout and journal.spent_s > timeout:
             journal.note_timeout()
+    kill = requests.Signal(id=worker.info.id, target=_PROCESS.hex(), signal="KILL", group=True)
     with OwnCall(os.urandom(16)) as call:
-        target = {"id": worker.info.id, "target": _PROCESS.hex()}
-        await processes.send_signal(node, call, target | {"signal": "KILL", "group": True})
+        await processes.send_signal(Context(node, call), kill)
 
 
 async def _run_command(
     node: Node, journal: Journal, worker: Sandbox, ending: dict[str, Any]
 ) -> None:
-    where = {"id": worker.info.id}
+    """Run the worker's command, and add its exit code, its output and its value to `ending`."""
+    worker_id = worker.info.id
     command = worker.secrets.restored(journal.plan.command)
-    options = {"env": _variables(journal, worker), "merge_stderr": True, "input": b""}
+    options = {
+        "id": worker_id,
+        "env": _variables(journal, worker),
+        "merge_stderr": True,
+        "input": b"",
+    }
     with OwnCall(_PROCESS) as call:
-        await processes.spawn(node, call, where | command | options)
+        await processes.spawn(Context(node, call), decode(requests.Spawn, command | options))
     async with trio.open_nursery() as nursery:
         nursery.start_soon(_keep_time, node, journal, worker)
         with OwnCall(os.urandom(16)) as call:
-            result: Any = await processes.wait(node, call, where | {"target": _PROCESS.hex()})
+            wait = requests.Wait(id=worker_id, target=_PROCESS.hex())
+            result = await processes.wait(Context(node, call), wait)
         nursery.cancel_scope.cancel()
+    assert result is not None  # The wait has no timeout.
     ending |= {
-        "exit_code": result["exit_code"],
-        "log_bytes": worker.secrets.shown(bytes(call.output) + result["stdout_bytes"]),
+        "exit_code": result.exit_code,
+        "log_bytes": worker.secrets.shown(bytes(call.output) + result.stdout_bytes),
     }
-    if result["outcome"] == "out_of_memory":
+    if result.outcome == "out_of_memory":
         ending["detail"] = "the worker reached its memory limit"
     with OwnCall(os.urandom(16)) as call:
         try:
-            file = {"path": _RESULT_FILE.encode(), "max_bytes": _MAX_RESULT_BYTES, "user": 0}
-            await files.read_file(node, call, where | file)
+            read = requests.ReadFile(
+                id=worker_id, path=_RESULT_FILE.encode(), user=0, max_bytes=_MAX_RESULT_BYTES
+            )
+            await files.read_file(Context(node, call), read)
             ending["value_bytes"] = bytes(call.output)
         except FileError as error:
             if error.number != errno.ENOENT:
@@ -115,10 +132,9 @@ async def _fault_in_any_sandbox(node: Node, journal: Journal) -> str | None:
     for sandbox_id in filter(None, {plan.worker_id, plan.sandbox_id, *journal.made, *live}):
         try:
             with OwnCall(os.urandom(16)) as call:
-                fields: Any = await lifecycle.info(node, call, {"id": sandbox_id})
-        except DSecError:  # it ended so long ago that its record has been dropped
+                info = await lifecycle.info(Context(node, call), requests.OnSandbox(id=sandbox_id))
+        except DSecError:  # It ended so long ago that its record has been dropped.
             continue
-        info = from_wire(SandboxInfo, fields)
         if info.fault == "platform":
             return str(ended_error(info))
         if info.platform_faults:
@@ -129,7 +145,10 @@ async def _fault_in_any_sandbox(node: Node, journal: Journal) -> str | None:
 def _verdict(
     node: Node, journal: Journal, error: Exception | None, has_failed: bool, fault: str | None
 ) -> dict[str, Any]:
-    """A worker may well have swallowed an error, so one that it was told of always counts."""
+    """Return a rollout's outcome, and whose fault that is.
+
+    A worker may well have swallowed a platform error, so one that it was told of always counts.
+    """
     is_ours = error and not isinstance(error, FileError) and getattr(error, "retryable", True)
     if is_ours or journal.trouble:
         return {"outcome": "lost", "fault": "platform", "detail": journal.trouble or str(error)}
@@ -142,8 +161,8 @@ def _verdict(
     if not (error or has_failed):
         return {"outcome": "completed", "fault": None}
     with contextlib.suppress(DSecError):
-        found = node.sandboxes.find(journal.plan.sandbox_id)
-        if (info := found.info if isinstance(found, Sandbox) else found).fault == "agent":
+        info = node.sandboxes.info(journal.plan.sandbox_id)
+        if info.fault == "agent":
             return {"outcome": "crashed", "fault": "agent", "detail": str(ended_error(info))}
         if info.reason in ("ttl", "paused_ttl"):
             return {"outcome": "stopped", "fault": "caller", "detail": str(ended_error(info))}
@@ -153,6 +172,7 @@ def _verdict(
 
 
 async def drive(node: Node, journal: Journal) -> None:
+    """Run a rollout, record how it ended, and stop its worker."""
     ending: dict[str, Any] = {}
     failure = None
     try:
@@ -165,4 +185,4 @@ async def drive(node: Node, journal: Journal) -> None:
     if journal.end(ending | _verdict(node, journal, failure, ending.get("exit_code") != 0, fault)):
         node.manager.stop(journal.plan.worker_id)
     elif worker := node.sandboxes.by_id.get(journal.plan.worker_id):
-        worker.end("node_disk_full", "platform")  # which is all that the next daemon will know
+        worker.end("node_disk_full", "platform")  # That is all that the next daemon will know.

@@ -16,11 +16,12 @@ import trio
 from dsec.dsecd.api import ops
 from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.core.call import derived_id
-from dsec.dsecd.rollouts.journal import MAX_BODY_BYTES, Journal
+from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from libdsec.errors import FileError, NotFound
+from libdsec.protocol.fields import MAX_MODEL_BODY_BYTES
 
 PORT = 8411
 _MAX_CONNECTIONS = 256
@@ -140,15 +141,15 @@ class ModelGateway:
                 event = parser.next_event()
             except h11.RemoteProtocolError as error:
                 raise refusal or _Refused(400, f"not valid HTTP: {str(error)[:200]}") from None
-            if len(body) > MAX_BODY_BYTES:
-                refusal = _Refused(413, f"a model call may take {MAX_BODY_BYTES >> 20} MiB")
+            if len(body) > MAX_MODEL_BODY_BYTES:
+                refusal = _Refused(413, f"a model call may take {MAX_MODEL_BODY_BYTES >> 20} MiB")
             elif journal.file.size + len(body) > journal.quota:
                 refusal = _Refused(413, "the rollout's model calls have reached log_quota_mb")
             if event is h11.NEED_DATA:
                 if unsaved and not refusal:
                     journal.received(number, unsaved)
                 data = await op.read(0, offset, frames.MAX_CHUNK)
-                if data.offset != offset or not data.content or offset > 4 * MAX_BODY_BYTES:
+                if data.offset != offset or not data.content or offset > 4 * MAX_MODEL_BODY_BYTES:
                     raise _Gone
                 parser.receive_data(unsaved := bytes(data.content))
                 if request is None:

@@ -10,7 +10,6 @@ import time
 import pytest
 
 from dsec.cluster import routing
-from dsec.dsecd.api import OPERATIONS
 from libdsec import (
     DSecContainerRunArgs,
     DSecFnCallArgs,
@@ -24,6 +23,7 @@ from libdsec import (
     wire,
 )
 from libdsec._endpoints import endpoint_of
+from libdsec.protocol.operations import NODE_OPERATIONS
 from libdsec.sync import _run
 from support.nodes import wait_until
 
@@ -61,7 +61,7 @@ def connect_raw(cluster, token):
 
 
 def test_every_operation_of_a_node_has_a_route():
-    assert OPERATIONS.keys() <= routing.PERMISSIONS.keys()
+    assert NODE_OPERATIONS.keys() <= routing.PERMISSIONS.keys()
 
 
 def test_no_request_is_served_with_no_token_or_a_revoked_one(cluster, client):
@@ -121,7 +121,7 @@ def test_no_request_reaches_another_projects_things(cluster, client, project_cli
     own = {"node": cluster.nodes[0].id, "project": "theirs", "token": theirs.list_tokens()[0].id}
     steps = len(theirs.trajectory(sandbox.id))
     for operation in routing.PERMISSIONS:
-        fields = OPERATIONS[operation].fields if operation in OPERATIONS else None
+        fields = NODE_OPERATIONS[operation].arguments if operation in NODE_OPERATIONS else None
         if fields is None:
             given = own | {"name": "theirs", "enabled": True}
             if operation.startswith("list_") and operation != "list_nodes":
@@ -210,8 +210,8 @@ def test_logs_and_journals_are_read_only_with_the_permission_to_run(
     token = client.issue_token("watched", permissions=["fncall", "network", "gpu", "delegate"])
     served = set()
     with cluster.client(token.secret) as watcher:
-        for operation, entry in OPERATIONS.items():
-            if arguments := {field: named[field] for field in entry.fields & named.keys()}:
+        for operation, entry in NODE_OPERATIONS.items():
+            if arguments := {field: named[field] for field in entry.arguments & named.keys()}:
                 with contextlib.suppress(Unauthorized):
                     assert "private" not in repr(ask(watcher, operation, arguments))
                     served.add(operation)

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dsec.cluster.claims import digest_of
-from dsec.dsecd.api import OPERATIONS, repeats
 from libdsec import DSecContainerRunArgs, NotFound, Unavailable
 from libdsec.sync import DSecClient
 from support import images
@@ -19,14 +18,6 @@ from support.relays import LossyRelay
 from support.repeats import Request
 
 pytestmark = pytest.mark.timeout(240)
-
-
-def test_every_operation_that_changes_something_is_guarded():
-    only_read = """node_info node_load attach info stats list processes read wait stat list_dir
-        download read_file screenshot read_console events trajectory rollout_info list_rollouts
-        next_model_call model_calls wait_rollout list_images inspect_image fetch_image fncall"""
-    guarded = [*repeats.REFUSED_BY_AETHER, *repeats.ANSWERED_FROM_DISK, *repeats.SAFE_TO_REPEAT]
-    assert sorted(guarded + only_read.split()) == sorted(OPERATIONS)
 
 
 def relay_to_coordinator(cluster, node, folder):

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsec.dsecd.api import OPERATIONS
 from dsec.isolation import aether_frames
 from libdsec import DSecContainerRunArgs, wire
+from libdsec.protocol.operations import OPERATIONS
 
 SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.text() | st.binary()
 VALUES = st.recursive(
@@ -133,7 +133,7 @@ def test_no_arguments_look_like_a_fault_of_the_node(target, data):
     operation = data.draw(
         st.sampled_from(["create", "run", "read_file", "write_file", "list", "attach"])
     )
-    fields = st.sampled_from(sorted(OPERATIONS[operation][1] - {"more_input"}))
+    fields = st.sampled_from(sorted(OPERATIONS[operation].arguments - {"more_input"}))
     arguments = {
         "create": {"backend": "container", "args": {"container_image": "debian"}},
         "run": {"id": sandbox_id, "argv": [b"true"]},

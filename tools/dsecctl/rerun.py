@@ -21,10 +21,10 @@ from libdsec import (
 )
 from libdsec._link import attach_input
 from libdsec.args import BACKENDS
+from libdsec.protocol.entry import Rerun
+from libdsec.protocol.operations import OPERATIONS
 from libdsec.trajectory import describe
 
-_LEFT_ALONE = ("pack_diff", "save", "fork", "verify", "events")
-_NOT_COMPARED = ("processes", "connect", "download")  # they have ids, or times
 _CUT_SHORT = ("DSecError", "SandboxEnded", "SandboxLost")  # the first is a cancellation
 _SHOWN_LINES = 12
 
@@ -60,14 +60,14 @@ def _facts(operation: str, reply: Any, error: str | None, outputs: list[bytes]) 
     facts: dict[str, Any] = {"error": error}
     reply = reply if isinstance(reply, dict) else {}
     facts |= {name: reply.get(name) for name in ("exit_code", "outcome", "status")}
-    if operation in ("stat", "list_dir") and not error:
+    if OPERATIONS[operation].rerun is Rerun.COMPARE_ENTRIES and not error:
         with contextlib.suppress(OSError):  # the log may have only its start
             infos = _entries.decode_listing(outputs[0])
             rows = (
                 dataclasses.replace(e, mtime_ns=0, size=0 if e.is_dir else e.size) for e in infos
             )
             facts["entries"] = "\n".join(sorted(map(repr, rows))).encode()
-    elif operation not in _NOT_COMPARED:
+    elif OPERATIONS[operation].rerun is not Rerun.IGNORE_OUTPUT:
         facts["output"] = outputs[0] + reply.get("stdout_bytes", reply.get("data", b""))
         facts["stderr"] = outputs[1] + reply.get("stderr_bytes", b"")
     return facts
@@ -179,7 +179,9 @@ class _Rerun:
     async def _run_step(self, sandbox: Sandbox, step: Step) -> Verdict:
         verdict = Verdict(step.number, describe(step.operation, step.arguments))
         error = step.error["type"] if step.error else None
-        if step.operation in _LEFT_ALONE:
+        if step.operation not in OPERATIONS:
+            verdict.skipped = "only a newer release knows it"
+        elif OPERATIONS[step.operation].rerun is Rerun.SKIP:
             verdict.skipped = "it does not change the sandbox"
         elif not step.has_all_input:
             verdict.skipped = "the log lacks its input"
