@@ -11,8 +11,6 @@ from dsec.cluster.upstream import make_preface
 from dsec.cluster.watcher import WatchedNode
 from libdsec.errors import DSecError, Unavailable
 
-OPERATIONS = frozenset(("pull_image", "upload_image", "upload_layer", "remove_image"))
-
 
 class ImageChangeRoute(Route):
     """A change that claims its node as a create does, so that a repeat goes there or nowhere."""

@@ -13,6 +13,7 @@ from dsec.cluster.view import View
 from dsec.cluster.watcher import WatchedNode
 from libdsec import wire
 from libdsec.errors import CANCELLED, DSecError, Unavailable, again, error_to_wire
+from libdsec.protocol.operations import OPERATIONS
 
 log = logging.getLogger("dsec.coordinator")
 
@@ -22,9 +23,6 @@ MAX_PACKED_REQUEST_BYTES = wire.MAX_FRAME_BYTES - 16
 """The largest request that still fits in a frame once it has the header for a node."""
 _MAX_BUFFERED_BYTES = wire.WINDOW_BYTES + wire.CHUNK_BYTES
 _FRAME_OVERHEAD_BYTES = 64
-_UNDOABLE = frozenset(
-    ("create", "restore", "fork", "verify", "start_rollout", "spawn", "open_session")
-)
 
 
 class Request(NamedTuple):
@@ -130,7 +128,7 @@ class Route:
         """Relay a frame to the client. A REPLY or an ERROR ends the call."""
         if not self.is_over:
             self.client.pass_on(kind, self.number, body)
-            if kind == wire.REPLY and self.request.operation in _UNDOABLE:
+            if kind == wire.REPLY and OPERATIONS[self.request.operation].undoable:
                 assert self.upstream
                 self.client.keep_undo(self.number, self.upstream, self.upstream_number)
             if kind == wire.REPLY or kind == wire.ERROR:

@@ -1,6 +1,6 @@
 """Decides whether a request is allowed, and where it goes.
 
-An operation that is in none of the tables here is refused.
+Both follow from its entry in the table of operations. An operation that has none is refused.
 """
 
 import random
@@ -19,64 +19,40 @@ from dsec.cluster.view import FORGOTTEN, MOVED
 from dsec.cluster.watcher import NODE_ID_DIGITS, WatchedNode
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, NotFound, SandboxLost, Unsupported, again
+from libdsec.protocol import operations
+from libdsec.protocol.entry import AnyOperation, Destination
 
 _MAX_OWN_REQUEST_BYTES = 128 << 10
 _ID_DIGITS = 32
-
-
-def _each(names: str, permission: str | None) -> dict[str, str | None]:
-    return dict.fromkeys(names.split(), permission)
-
-
-# Each table maps an operation to the permission that it needs. With None, any token will do.
-# Whatever shows what ran in a sandbox, or its output, needs "run".
-ON_A_SANDBOX = _each("info stats", None) | _each("pack_diff save", "images")
-ON_A_SANDBOX |= _each(
-    """attach stop pause resume run open_session run_in_session interrupt spawn processes connect
-    read write wait signal resize hang_up close http stat list_dir remove download upload read_file
-    write_file fork verify set_network_rules screenshot read_console write_console keyboard pointer
-    give_up trajectory events""",
-    "run",
-)
-ON_A_ROLLOUT = _each("rollout_info", None) | _each(
-    """attach_rollout model_calls wait_rollout next_model_call answer_model_call stop_rollout
-    remove_rollout""",
-    "run",
-)
-CREATES = _each("create restore start_rollout", "run")
-ON_ANY_NODE = _each("list_images inspect_image", None) | {"fncall": "fncall", "gc_images": "admin"}
-ON_ANY_NODE |= _each("pull_image upload_image upload_layer remove_image forget_prefetch", "images")
 
 
 async def _refuse_drain(route: OwnRoute) -> None:
     raise InvalidArgument("in a cluster, name the node: `dsecctl cluster drain NODE`")
 
 
-OWN: dict[str, tuple[Callable[[OwnRoute], Awaitable[object]], str | None]] = {
-    "node_info": (fan_out.node_info, None),
-    "node_load": (fan_out.node_load, None),
-    "list": (fan_out.list_rows, None),
-    "list_rollouts": (fan_out.list_rows, None),
-    **dict.fromkeys(("pause_job", "resume_job", "stop_job"), (fan_out.change_job, "run")),
-    "fetch_image": (fan_out.fetch_image, "images"),
-    "drain": (_refuse_drain, "admin"),
-    "list_nodes": (membership.list_nodes, "admin"),
-    "drain_node": (membership.drain_node, "admin"),
-    "reserve_node": (membership.reserve_node, "admin"),
-    "forget_node": (membership.forget_node, "admin"),
-    "create_project": (delegation.create_project, "delegate"),
-    "update_project": (delegation.update_project, "delegate"),
-    "remove_project": (delegation.remove_project, "delegate"),
-    "list_projects": (delegation.list_projects, None),
-    "issue_token": (delegation.issue_token, "delegate"),
-    "revoke_token": (delegation.revoke_token, None),
-    "list_tokens": (delegation.list_tokens, None),
+HANDLERS: dict[AnyOperation, Callable[[OwnRoute], Awaitable[object]]] = {
+    operations.NODE_INFO: fan_out.node_info,
+    operations.NODE_LOAD: fan_out.node_load,
+    operations.LIST: fan_out.list_rows,
+    operations.LIST_ROLLOUTS: fan_out.list_rows,
+    operations.PAUSE_JOB: fan_out.change_job,
+    operations.RESUME_JOB: fan_out.change_job,
+    operations.STOP_JOB: fan_out.change_job,
+    operations.FETCH_IMAGE: fan_out.fetch_image,
+    operations.DRAIN: _refuse_drain,
+    operations.LIST_NODES: membership.list_nodes,
+    operations.DRAIN_NODE: membership.drain_node,
+    operations.RESERVE_NODE: membership.reserve_node,
+    operations.FORGET_NODE: membership.forget_node,
+    operations.CREATE_PROJECT: delegation.create_project,
+    operations.UPDATE_PROJECT: delegation.update_project,
+    operations.REMOVE_PROJECT: delegation.remove_project,
+    operations.LIST_PROJECTS: delegation.list_projects,
+    operations.ISSUE_TOKEN: delegation.issue_token,
+    operations.REVOKE_TOKEN: delegation.revoke_token,
+    operations.LIST_TOKENS: delegation.list_tokens,
 }
-PERMISSIONS = ON_A_SANDBOX | ON_A_ROLLOUT | CREATES | ON_ANY_NODE
-PERMISSIONS |= {name: permission for name, (_, permission) in OWN.items()}
-_MAY_ASK_FOR_NETWORK_OR_GPUS = frozenset(
-    ("create", "start_rollout", "fncall", "verify", "set_network_rules")
-)
+"""The handler of each operation that is not simply passed on to one node."""
 
 
 def _opens_the_network(rules: object) -> bool:
@@ -86,15 +62,13 @@ def _opens_the_network(rules: object) -> bool:
     return bool(rules)
 
 
-def _check_permissions(request: Request) -> None:
-    operation = request.operation
+def _check_permissions(operation: AnyOperation, request: Request) -> None:
     principal = request.principal
-    if operation not in PERMISSIONS:
-        raise Unsupported(f"this coordinator has no operation {operation[:64]!r}; upgrade it")
-    if permission := PERMISSIONS[operation]:
-        principal.require(permission)
-    if operation in _MAY_ASK_FOR_NETWORK_OR_GPUS:
-        sandboxes = [request.arguments] if operation in ON_A_SANDBOX else run_args_of(request)
+    if operation.permission:
+        principal.require(operation.permission)
+    if operation.asks_for_access:
+        is_on_a_sandbox = operation.route is Destination.SANDBOX
+        sandboxes = [request.arguments] if is_on_a_sandbox else run_args_of(request)
         for args in sandboxes:
             if _opens_the_network(args.get("network_rules") or args.get("rules")):
                 principal.require("network")
@@ -148,7 +122,7 @@ def _forward_by_id(route: Route, field: str) -> None:
 
 def _choose_any_node(route: Route) -> WatchedNode:
     """Choose the node for a call that is about no sandbox."""
-    if route.request.operation == "fncall":
+    if route.request.operation == operations.FNCALL.name:
         node = _choose_for_function_call(route)
     else:
         node = _choose_by_request_id(route)
@@ -198,24 +172,26 @@ def _answer(route: OwnRoute, handler: Callable[[OwnRoute], Awaitable[object]]) -
 
 def begin(client: RouteClient, number: int, request: Request) -> None:
     """Check a new request, give it a route, and start that. A DSecError is the call's answer."""
-    _check_permissions(request)
-    operation = request.operation
-    if operation == "give_up" and request.arguments.get("id") is None:
+    operation = operations.OPERATIONS.get(request.operation)
+    if operation is None:
+        name = request.operation[:64]
+        raise Unsupported(f"this coordinator has no operation {name!r}; upgrade it")
+    _check_permissions(operation, request)
+    if operation is operations.GIVE_UP and request.arguments.get("id") is None:
         _answer(client.add(OwnRoute(client, number, request)), fan_out.give_up)
-    elif operation == "fork":
+    elif operation is operations.FORK:
         _forward_by_id(client.add(ForkRoute(client, number, request)), "id")
-    elif operation in ON_A_SANDBOX:
+    elif operation.route is Destination.SANDBOX:
         _forward_by_id(client.add(Route(client, number, request)), "id")
-    elif operation in CREATES:
+    elif operation.route is Destination.PLACEMENT:
         client.add(CreateRoute(client, number, request)).start()
-    elif operation in ON_A_ROLLOUT:
+    elif operation.route is Destination.ROLLOUT:
         _forward_by_id(client.add(Route(client, number, request)), "rollout")
-    elif operation in image_changes.OPERATIONS:
+    elif operation.route is Destination.CLAIMED_NODE:
         change = image_changes.ImageChangeRoute(client, number, request, _choose_any_node)
         client.add(change).start()
-    elif operation in ON_ANY_NODE:
+    elif operation.route is Destination.ANY_NODE:
         route = client.add(Route(client, number, request))
         route.forward(_choose_any_node(route))
     else:
-        handler, _ = OWN[operation]
-        _answer(client.add(OwnRoute(client, number, request)), handler)
+        _answer(client.add(OwnRoute(client, number, request)), HANDLERS[operation])

@@ -1,6 +1,7 @@
 """The arguments of the operations that a coordinator answers itself.
 
-Names of projects, permissions and quotas are checked against the caller's own, by the coordinator.
+These classes only declare them. The coordinator's handlers check each value as they use it, since
+what is valid depends on the caller's own project and permissions.
 """
 
 from __future__ import annotations

@@ -23,7 +23,8 @@ from libdsec import (
     wire,
 )
 from libdsec._endpoints import endpoint_of
-from libdsec.protocol.operations import NODE_OPERATIONS
+from libdsec.protocol.entry import Destination
+from libdsec.protocol.operations import NODE_OPERATIONS, OPERATIONS
 from libdsec.sync import _run
 from support.nodes import wait_until
 
@@ -60,8 +61,9 @@ def connect_raw(cluster, token):
     ).connect()
 
 
-def test_every_operation_of_a_node_has_a_route():
-    assert NODE_OPERATIONS.keys() <= routing.PERMISSIONS.keys()
+def test_the_coordinator_has_a_handler_for_all_that_it_does_not_pass_on():
+    own = (Destination.EVERY_NODE, Destination.COORDINATOR, Destination.NODE_ONLY)
+    assert set(routing.HANDLERS) == {each for each in OPERATIONS.values() if each.route in own}
 
 
 def test_no_request_is_served_with_no_token_or_a_revoked_one(cluster, client):
@@ -74,7 +76,7 @@ def test_no_request_is_served_with_no_token_or_a_revoked_one(cluster, client):
             revoked.node_info()
     requests = [
         wire.encode(wire.REQUEST, number, (operation, os.urandom(16), {}))
-        for number, operation in enumerate([*routing.PERMISSIONS, "announce", "status"], 1)
+        for number, operation in enumerate([*OPERATIONS, "announce", "status"], 1)
     ]
     for secret in (None, "wrong", token.secret, below.secret):
         [(kind, number, body)] = exchange(connect_raw(cluster, secret), *requests)
@@ -120,7 +122,7 @@ def test_no_request_reaches_another_projects_things(cluster, client, project_cli
     named = {"id": sandbox.id, "rollout": rollout.id, "job": "j", "request": bytes(16)}
     own = {"node": cluster.nodes[0].id, "project": "theirs", "token": theirs.list_tokens()[0].id}
     steps = len(theirs.trajectory(sandbox.id))
-    for operation in routing.PERMISSIONS:
+    for operation in OPERATIONS:
         fields = NODE_OPERATIONS[operation].arguments if operation in NODE_OPERATIONS else None
         if fields is None:
             given = own | {"name": "theirs", "enabled": True}
