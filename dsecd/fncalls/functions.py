@@ -26,8 +26,8 @@ from dsec.isolation.executor import ExecutorEnded, File, Job, Report
 from dsec.isolation.executor_machine import Machine
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
-from libdsec.protocol.fields import MAX_FUNCTION_CALL_BYTES
 from libdsec.errors import DSecError, NoCapacity, Unavailable, Unsupported, error_to_wire
+from libdsec.protocol.fields import MAX_FUNCTION_CALL_BYTES
 from libdsec.results import Result, from_wire
 
 log = logging.getLogger("dsec.fncalls")
