@@ -1,6 +1,7 @@
 """The frame parsers, and the daemon's answer to clients that misbehave."""
 
 import contextlib
+import os
 import socket
 import struct
 
@@ -99,8 +100,8 @@ def exchange(node, stream):
     raise AssertionError("the daemon hung up without a word")
 
 
-def request(operation, arguments):
-    return HELLO + wire.encode(wire.REQUEST, 1, [operation, bytes(16), arguments])
+def request(operation, arguments, request_id=bytes(16)):
+    return HELLO + wire.encode(wire.REQUEST, 1, [operation, request_id, arguments])
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,8 @@ def test_no_arguments_look_like_a_fault_of_the_node(target, data):
         arguments["args"] |= data.draw(st.dictionaries(names, VALUES, min_size=1, max_size=2))
     else:
         arguments |= data.draw(st.dictionaries(fields, VALUES, min_size=1, max_size=2))
-    kind, _, body = exchange(node, request(operation, arguments))
+    # Each has an id of its own, since the node refuses to run a command twice under one id.
+    kind, _, body = exchange(node, request(operation, arguments, os.urandom(16)))
     assert kind == wire.REPLY or not body.get("retryable"), body
 
 
