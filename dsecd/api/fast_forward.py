@@ -16,9 +16,9 @@ from dsec.dsecd.core.record_file import encode
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox, ending_error
 from dsec.dsecd.trajectories import fingerprints, records, secrets
-from dsec.dsecd.trajectories.script import Entry, Script
+from dsec.dsecd.trajectories.replay_index import Entry, ReplayIndex
 from dsec.dsecd.trajectories.secrets import Secrets
-from dsec.dsecd.trajectories.trajectory import Step, Trajectory
+from dsec.dsecd.trajectories.trajectory import StepWriter, Trajectory
 from libdsec import checks, credentials, wire
 from libdsec.errors import (
     DSecError,
@@ -92,8 +92,8 @@ class _Request:
         if self._arguments.get("more_input") and "input" in self._arguments:
             first, self._arguments["input"] = checks.data("input", self._arguments["input"]), b""
         if call.is_repeated:
-            script = await trajectory.script()
-            if entry := script.by_request.get(call.request_id):
+            index = await trajectory.replay_index()
+            if entry := index.by_request.get(call.request_id):
                 return await self._deliver(entry)
         try:
             of_input = None
@@ -114,30 +114,30 @@ class _Request:
     async def _claim(self, fingerprint: bytes) -> Entry | None:
         """Another task of the script may be about to ask for what comes first, so it waits."""
         trajectory = self._trajectory
-        script = await trajectory.script()
+        index = await trajectory.replay_index()
         began = trio.current_time()
         while True:
-            script.catch_up()
-            entry, first = script.match(self._run, fingerprint)
+            index.catch_up()
+            entry, first = index.match(self._run, fingerprint)
             if first is None:
                 break
-            deadline = max(began, self._pace.moved_at()) + self._node.trajectories.replay_patience_s
+            deadline = max(began, self._pace.moved_at()) + self._node.trajectories.replay_timeout_s
             if trio.current_time() >= deadline:
                 raise self._diverged(first)
             with trio.move_on_at(deadline):
                 await trajectory.changed.park()
         if entry is None:
-            self._check_not_ended(script)
+            self._check_not_ended(index)
         elif not trajectory.append(
             encode(records.CLAIM, self._call.request_id, (self._run, entry.request_id))
         ):
             raise Unavailable("the node cannot write the sandbox's log")
         return entry
 
-    def _check_not_ended(self, script: Script) -> None:
+    def _check_not_ended(self, index: ReplayIndex) -> None:
         """The log may outlast the node's record of the sandbox."""
-        if script.ended_at:
-            ended = records.Ended(*self._trajectory.file.read(script.ended_at, secrets.show))
+        if index.ended_at:
+            ended = records.Ended(*self._trajectory.file.read(index.ended_at, secrets.show))
             raise ending_error(self.id, ended.reason, ended.fault, ended.detail)
 
     def _diverged(self, expected: Entry) -> TrajectoryDiverged:
@@ -154,11 +154,11 @@ class _Request:
     def _begin(self, fingerprint: bytes) -> KeptCall:
         sandbox, trajectory, request_id = self._live(), self._trajectory, self._call.request_id
         note_request(self._node, self._call, sandbox, self._arguments)
-        step = Step(trajectory, request_id, sandbox.secrets, is_whole=True)
+        step = StepWriter(trajectory, request_id, sandbox.secrets, is_whole=True)
         logged = {name: value for name, value in self._arguments.items() if name != "id"}
         step.begin(self._operation, logged, self._run, fingerprint)
         trajectory.leader = self._run
-        trajectory.forget_script()
+        trajectory.drop_replay_index()
         request = (request_id, self._operation, self._arguments, self._call.caller)
         kept = KeptCall(self._node, sandbox, step, *request)
         kept.may_have_begun = False

@@ -16,8 +16,8 @@ from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories import records
-from dsec.dsecd.trajectories.script import Entry
-from dsec.dsecd.trajectories.trajectory import Step, Trajectory
+from dsec.dsecd.trajectories.replay_index import Entry
+from dsec.dsecd.trajectories.trajectory import StepWriter, Trajectory
 from libdsec import wire
 from libdsec.errors import DSecError, Unavailable
 from libdsec.results import Progress
@@ -42,7 +42,7 @@ class KeptCall(Call):
         self,
         node: Node,
         sandbox: Sandbox,
-        step: Step,
+        step: StepWriter,
         request_id: bytes,
         operation: str,
         arguments: Arguments,
@@ -121,21 +121,21 @@ def take_up_one(
 ) -> KeptCall:
     """Under the same id, so aether goes on with what it has begun, and never begins it again."""
     assert sandbox.trajectory
-    step = Step(sandbox.trajectory, entry.request_id, sandbox.secrets, is_whole=True)
-    step.take_up(entry)
+    step = StepWriter(sandbox.trajectory, entry.request_id, sandbox.secrets, is_whole=True)
+    step.resume(entry)
     return KeptCall(node, sandbox, step, entry.request_id, operation, arguments)
 
 
 async def take_up_all_of(node: Node, sandbox: Sandbox) -> None:
     if not (sandbox.info.key and (trajectory := sandbox.trajectory)):
         return
-    for entry in (await trajectory.script()).steps:
+    for entry in (await trajectory.replay_index()).steps:
         if entry.end_at is None and entry.request_id not in trajectory.running:
             begin = records.Begin(*trajectory.file.read(entry.begin_at, sandbox.secrets.restore))
             if begin.arguments is not None:
                 arguments = begin.arguments | {"id": sandbox.info.id}
                 take_up_one(node, sandbox, entry, begin.operation, arguments).wakes = False
-    trajectory.forget_script()
+    trajectory.drop_replay_index()
 
 
 async def take_up(node: Node) -> None:

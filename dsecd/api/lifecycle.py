@@ -14,7 +14,7 @@ from dsec.dsecd.api.registry import handles
 from dsec.dsecd.lifecycle import run_args
 from dsec.dsecd.lifecycle.spec import SandboxSpec
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.dsecd.trajectories.keys import Holder, Key
+from dsec.dsecd.trajectories.keys import JobKey, KeyHolder
 from libdsec.args import BACKENDS
 from libdsec.errors import DSecError, InvalidArgument, Unsupported
 from libdsec.protocol import operations, requests
@@ -81,9 +81,9 @@ async def create(context: Context, request: requests.Create) -> str:
     if not node.trajectories.is_on:
         raise Unsupported("a key needs the log; set log_trajectories = true on the node")
     keys = node.trajectories.keys
-    key = Key("sandbox", spec.info.job, spec.info.key, call.caller.project)
-    asker = Holder.of(spec.id, call.request_id, spec.origin)
-    async with keys.turn(key) as holder:
+    key = JobKey("sandbox", spec.info.job, spec.info.key, call.caller.project)
+    asker = KeyHolder.of(spec.id, call.request_id, spec.origin)
+    async with keys.lock(key) as holder:
         if holder:
             key.check(holder, asker, bool(request.args.get("replay")))
         if holder and holder.is_made:

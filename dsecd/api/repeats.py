@@ -36,9 +36,9 @@ async def _refuse_if_done_before_a_move(context: Context, arguments: Arguments) 
     log = sandbox.trajectory
     if log is None or not context.node.manager.backend_of(sandbox).can_be_saved:
         return
-    entry = (await log.script()).by_request.get(context.call.request_id)
+    entry = (await log.replay_index()).by_request.get(context.call.request_id)
     if not sandbox.info.key:
-        log.forget_script()
+        log.drop_replay_index()
     if entry and entry.end_at:
         outcome = records.End(*log.file.read(entry.end_at, sandbox.secrets.restore)).outcome
         if not outcome or not outcome[1]:

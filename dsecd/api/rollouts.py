@@ -18,7 +18,7 @@ from dsec.dsecd.lifecycle import run_args
 from dsec.dsecd.node import Node
 from dsec.dsecd.rollouts.journal import Journal, Plan
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.dsecd.trajectories.keys import Holder, Key
+from dsec.dsecd.trajectories.keys import JobKey, KeyHolder
 from libdsec import credentials, wire
 from libdsec.errors import AlreadyExists, NotFound, Unavailable
 from libdsec.protocol import operations, replies, requests
@@ -43,7 +43,7 @@ async def _write_files(context: Context, worker: Sandbox, spec: RolloutSpec) -> 
 
 
 async def _start(
-    context: Context, spec: RolloutSpec, holder: Holder, deadline: float | None
+    context: Context, spec: RolloutSpec, holder: KeyHolder, deadline: float | None
 ) -> Journal:
     """Make a rollout's worker and sandbox, and begin its journal. A driver takes it from there."""
     node, call = context.node, context.call
@@ -118,18 +118,18 @@ async def start_rollout(context: Context, request: requests.StartRollout) -> Rol
     spec = rollout_args.to_spec(request.args)
     args = spec.args
     deadline = lifecycle.deadline_after(request.timeout)
-    asker = Holder.of(node.sandboxes.id_for(call.request_id), call.request_id, spec.origin)
+    asker = KeyHolder.of(node.sandboxes.id_for(call.request_id), call.request_id, spec.origin)
     if args.key is None:
         journal = node.rollouts.by_id.get(asker.id) or await _start(context, spec, asker, deadline)
         call.undo = _undo_start(node, asker.id)
         return journal.info()
-    key = Key("rollout", args.job, args.key, call.caller.project)
-    async with node.trajectories.keys.turn(key) as collected:
+    key = JobKey("rollout", args.job, args.key, call.caller.project)
+    async with node.trajectories.keys.lock(key) as collected:
         if collected:
             key.check(collected, asker, args.replay)
             raise NotFound(f"the rollout with the key {args.key!r} has been collected")
         if found := node.rollouts.by_key.get((key.project, args.job, args.key)):
-            key.check(Holder(*found.plan.holder), asker, args.replay)
+            key.check(KeyHolder(*found.plan.holder), asker, args.replay)
             return await _wake(node, found)
         return (await _start(context, spec, asker, deadline)).info()
 
@@ -252,8 +252,8 @@ async def _remove(node: Node, journal: Journal) -> None:
     plan = journal.plan
     _stop_sandboxes(node, plan.id)
     if plan.key:
-        key = Key("rollout", plan.job, plan.key, plan.project)
-        holder = Holder(*plan.holder)
+        key = JobKey("rollout", plan.job, plan.key, plan.project)
+        holder = KeyHolder(*plan.holder)
         try:
             node.trajectories.keys.put(key, holder)
         except Unavailable:  # The disk is full, and removing the journal frees some of it.

@@ -12,7 +12,7 @@ from dsec.dsecd.api.registry import HANDLERS
 from dsec.dsecd.core.call import ClientCall
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.dsecd.trajectories.trajectory import Step
+from dsec.dsecd.trajectories.trajectory import StepWriter
 from libdsec import checks, wire
 from libdsec.errors import CANCELLED, QuotaExceeded, Unavailable, Unsupported
 from libdsec.protocol.operations import NODE_OPERATIONS
@@ -67,7 +67,7 @@ async def _serve(context: Context, call: ClientCall, name: str, arguments: Argum
 
 async def _begin_step(
     sandbox: Sandbox, call: ClientCall, operation: str, arguments: Arguments
-) -> Step | None:
+) -> StepWriter | None:
     """Log a step's beginning, and have the call's streams copied to the log.
 
     Outside a replay session, a log that cannot be written holds up no call.
@@ -75,7 +75,7 @@ async def _begin_step(
     trajectory = sandbox.trajectory
     if trajectory is None:
         return None
-    step = Step(trajectory, call.request_id, sandbox.secrets, is_whole=bool(sandbox.info.key))
+    step = StepWriter(trajectory, call.request_id, sandbox.secrets, is_whole=bool(sandbox.info.key))
     logged = {name: value for name, value in arguments.items() if name != "id"}
     first_input = b""
     if logged.get("more_input") and "input" in logged:
@@ -84,18 +84,18 @@ async def _begin_step(
     try:
         entry = None
         if call.is_repeated:
-            entry = (await trajectory.script()).by_request.get(call.request_id)
+            entry = (await trajectory.replay_index()).by_request.get(call.request_id)
         if entry is None:
             step.begin(operation, logged)
         elif entry.end_at:
             return None
         else:
-            step.take_up(entry)
+            step.resume(entry)
     except (Unavailable, QuotaExceeded, RecursionError, ValueError):
         return None
     finally:
         if call.is_repeated and not sandbox.info.key:
-            trajectory.forget_script()
+            trajectory.drop_replay_index()
 
     def copy_to_log(stream: int, offset: int, data: wire.Buffer) -> None:
         step.add(stream, offset + len(first_input) if stream == wire.INPUT else offset, data)

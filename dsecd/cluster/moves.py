@@ -19,7 +19,7 @@ from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.lifecycle import copies
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.dsecd.trajectories.keys import Holder, Key
+from dsec.dsecd.trajectories.keys import JobKey, KeyHolder
 from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import NotFound, Unavailable
 from libdsec.results import SandboxInfo
@@ -51,8 +51,8 @@ async def movable(node: Node) -> list[str]:
     return [*ids]
 
 
-def _key_of(info: SandboxInfo) -> Key:
-    return Key("sandbox", info.job, info.key or "", info.project)
+def _key_of(info: SandboxInfo) -> JobKey:
+    return JobKey("sandbox", info.job, info.key or "", info.project)
 
 
 async def move_out(node: Node, request_id: bytes, sandbox_id: str) -> dict[str, object] | None:
@@ -77,7 +77,7 @@ async def move_out(node: Node, request_id: bytes, sandbox_id: str) -> dict[str, 
     info = info_of(node, sandbox_id)
     if not info or info.reason != "moved":
         return None
-    async with node.trajectories.keys.turn(_key_of(info)) as holder:
+    async with node.trajectories.keys.lock(_key_of(info)) as holder:
         return {
             "project": info.project,
             "backend": info.backend,
@@ -113,7 +113,7 @@ async def move_in(node: Node, request_id: bytes, arguments: Arguments) -> None:
             await kept_steps.take_up_all_of(node, sandbox)
             info = sandbox.info
         if arguments["holder"]:
-            node.trajectories.keys.put(_key_of(info), Holder(*arguments["holder"]))
+            node.trajectories.keys.put(_key_of(info), KeyHolder(*arguments["holder"]))
 
 
 async def forget(node: Node, sandbox_id: str) -> None:

@@ -9,7 +9,7 @@ from libdsec.errors import InvalidArgument, Unsupported
 FOLDER = "/tmp/work"
 
 
-class Recipe(NamedTuple):
+class Language(NamedTuple):
     """How to build and run one language: its source file's name, and its command lines."""
 
     source: str
@@ -21,7 +21,7 @@ class Recipe(NamedTuple):
     """Whether the stack may grow up to the memory limit, for deep recursion."""
 
 
-PYTHON = Recipe(source="main.py", run=["python3", f"{FOLDER}/main.py"], large_stack=True)
+PYTHON = Language(source="main.py", run=["python3", f"{FOLDER}/main.py"], large_stack=True)
 # A program has any number of class files, so they are packed. Jars among its files are libraries.
 _COMPILE_JAVA = (
     "javac -J-XX:TieredStopAtLevel=1 -encoding UTF-8 -proc:none -cp '.:*' -d /tmp/classes Main.java"
@@ -44,30 +44,30 @@ _RUN_JAVA = [
 ]
 _BUILT_IN = {
     "python": PYTHON,
-    "bash": Recipe(source="main.sh", run=["bash", "main.sh"]),
-    "javascript": Recipe(source="main.js", run=["node", "main.js"]),
-    "c": Recipe(
+    "bash": Language(source="main.sh", run=["bash", "main.sh"]),
+    "javascript": Language(source="main.js", run=["node", "main.js"]),
+    "c": Language(
         source="main.c",
         run=["./main"],
         compile=["gcc", "-O2", "-pthread", "-o", "main", "main.c", "-lm"],
         large_stack=True,
     ),
-    "cpp": Recipe(
+    "cpp": Language(
         source="main.cpp",
         run=["./main"],
         compile=["g++", "-O2", "-std=c++17", "-pthread", "-o", "main", "main.cpp"],
         large_stack=True,
     ),
-    "java": Recipe(
+    "java": Language(
         source="Main.java",
         run=_RUN_JAVA,
         compile=["sh", "-c", f"{_FIND_JAVA}; mkdir /tmp/classes && {_COMPILE_JAVA} || exit 1"],
         outputs=["main.jar"],
     ),
-    "go": Recipe(
+    "go": Language(
         source="main.go", run=["./main"], compile=["go", "build", "-o", "main", "main.go"]
     ),
-    "rust": Recipe(
+    "rust": Language(
         source="main.rs",
         run=["./main"],
         compile=["rustc", "-O", "--edition=2021", "-o", "main", "main.rs"],
@@ -83,15 +83,15 @@ _ALIASES = {
 }
 
 
-def is_warm(language: Recipe) -> bool:
+def is_warm(language: Language) -> bool:
     """Return whether a fork server can run it: it is a Python with no options, under any name."""
     is_python = language.run[0].rpartition("/")[2].startswith("python")
     is_plain = [*language.run[1:]] in ([PYTHON.source], PYTHON.run[1:])
     return is_python and is_plain and language.source == PYTHON.source and not language.compile
 
 
-def _checked_language(where: str, given: Any) -> Recipe:
-    if not isinstance(given, dict) or not {"source", "run"} <= given.keys() <= {*Recipe._fields}:
+def _checked_language(where: str, given: Any) -> Language:
+    if not isinstance(given, dict) or not {"source", "run"} <= given.keys() <= {*Language._fields}:
         raise InvalidArgument(
             f"{where} must have source and run, and may have compile, outputs and large_stack"
         )
@@ -101,14 +101,14 @@ def _checked_language(where: str, given: Any) -> Recipe:
         for word in given[name]:
             checks.text(f"a word of {where}.{name}", word, 1024)
     checks.flag(f"{where}.large_stack", given.get("large_stack", False))
-    language = Recipe(**given)
+    language = Language(**given)
     for name in (language.source, *language.outputs):
         if checks.text(f"a file of {where}", name, 255) in ("", ".", "..") or "/" in name:
             raise InvalidArgument(f"{where} has {name!r}, which is not a file's name alone")
     return language
 
 
-def checked(key: str, value: object) -> dict[str, Recipe]:
+def checked(key: str, value: object) -> dict[str, Language]:
     """Check the configuration's table of languages, whose name is `key`."""
     if not isinstance(value, dict):
         raise InvalidArgument(f"{key} must be tables, such as [{key}.ruby]")
@@ -120,10 +120,10 @@ def checked(key: str, value: object) -> dict[str, Recipe]:
 class Languages:
     """The languages that this node can run: the built-in ones, and those that are configured."""
 
-    def __init__(self, configured: Mapping[str, Recipe]) -> None:
+    def __init__(self, configured: Mapping[str, Language]) -> None:
         self._by_name = _BUILT_IN | {**configured}
 
-    def find(self, name: str) -> Recipe:
+    def find(self, name: str) -> Language:
         """Return the language with that name or alias, in any case, or raise Unsupported."""
         name = name.lower()
         if name in self._by_name:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from dsec.dsecd.config.languages import Recipe
+from dsec.dsecd.config.languages import Language
 from dsec.dsecd.config.languages import checked as checked_languages
 from dsec.dsecd.config.run_code import RunCodeSettings
 from dsec.dsecd.config.run_code import checked as checked_run_code
@@ -126,7 +126,7 @@ class Config:
     vm_reclaim_after_s: Annotated[float, Check(checks.number, 0.1, 86400)] = 120
     cluster: Annotated[Path | None, _path] = None
     labels: Annotated[dict[str, str], checks.labels] = field(default_factory=dict)
-    languages: Annotated[dict[str, Recipe], checked_languages] = field(default_factory=dict)
+    languages: Annotated[dict[str, Language], checked_languages] = field(default_factory=dict)
     run_code: Annotated[RunCodeSettings | None, checked_run_code] = None
     services: Annotated[dict[str, dict[str, Any]], checked_services] = field(default_factory=dict)
 

@@ -96,7 +96,7 @@ class DiskSurvey:
         return held >= self._gauge.reserve[self.kind] / 2
 
     def is_conclusive(self) -> bool:
-        """Return whether this round has found one that holds more than all the others can."""
+        """Return whether this round has found a sandbox that holds more than all others can."""
         return self._most >= self._conclusive
 
     def choose(self) -> tuple[Sandbox, Fault] | None:

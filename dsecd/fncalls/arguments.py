@@ -98,8 +98,8 @@ class Function:
         self.project = project
         self.image = canonical_name(args.container_image)
         self.layers = [canonical_name(each) for each in args.layers]
-        self.recipe = languages.find(args.language)
-        self.is_warm = is_warm(self.recipe)
+        self.language = languages.find(args.language)
+        self.is_warm = is_warm(self.language)
         self.preload = args.preload
         if self.preload and not self.is_warm:
             raise InvalidArgument("preload is only for Python")
@@ -130,10 +130,10 @@ class Function:
             if len(checks.items("a file", pair, 2)) != 2:
                 raise InvalidArgument("a file is a path and a content")
             files[_file_name(pair[0])] = File(checks.data("a file's content", pair[1]))
-        own = [self.recipe.source, *(self.recipe.outputs if self.recipe.compile else ())]
+        own = [self.language.source, *(self.language.outputs if self.language.compile else ())]
         if files:
             _check_apart([*map(os.fsdecode, files)], own)
-        return files | {os.fsencode(self.recipe.source): File(checks.data("code", code))}
+        return files | {os.fsencode(self.language.source): File(checks.data("code", code))}
 
 
 def _check_apart(names: list[str], own: Iterable[str]) -> None:

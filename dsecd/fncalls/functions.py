@@ -71,10 +71,10 @@ def _fields(report: Report) -> Fields:
 
 def _key(function: Function, stack: Stack, accelerator: Accelerator | None) -> PoolKey:
     """Return what an executor must have been started with, to serve the function."""
-    has_large_stack = function.is_warm and function.recipe.large_stack
+    has_large_stack = function.is_warm and function.language.large_stack
     return PoolKey(
         stack=stack,
-        interpreter=function.recipe.run[0] if function.is_warm else None,
+        interpreter=function.language.run[0] if function.is_warm else None,
         preload=function.preload,
         env=function.env,
         qos=function.qos,
@@ -159,10 +159,10 @@ class Functions:
         try:
             work = _Work(function, images, stack, unread, return_errors)
             compiled = None
-            if function.recipe.compile and inputs:
+            if function.language.compile and inputs:
                 compiled = await self._compile(work, files)
                 built = compiled.pop("files")
-                if compiled["exit_code"] or built.keys() != {*function.recipe.outputs}:
+                if compiled["exit_code"] or built.keys() != {*function.language.outputs}:
                     failure = {"exit_code": compiled["exit_code"] or 1, "outcome": "compile_error"}
                     for number in range(len(inputs)):
                         await deliver(number, compiled | failure | {"compile_result": compiled})
@@ -178,16 +178,16 @@ class Functions:
         function = work.function
         default_mb = self._host.memory.budget.default_limit_mb(_COMPILER_MB)
         job = Job(
-            argv=[*map(os.fsencode, function.recipe.compile)],
+            argv=[*map(os.fsencode, function.language.compile)],
             wall_s=function.compile_timeout,
             cpu_s=NO_CPU_LIMIT_S,
             max_output_bytes=_COMPILER_OUTPUT_BYTES,
             memory_bytes=max(default_mb << 20, function.memory_bytes),
             files=files,
-            paths=[*map(os.fsencode, function.recipe.outputs)],
+            paths=[*map(os.fsencode, function.language.outputs)],
         )
         fields = await self._run_when_admitted(work, job, gpus.Request())
-        if function.recipe.compile[0] in _SHELLS and fields["exit_code"] == _NOT_FOUND:
+        if function.language.compile[0] in _SHELLS and fields["exit_code"] == _NOT_FOUND:
             said = fields["stderr_bytes"].decode(errors="replace").strip()
             raise Unsupported(f"the image lacks a program that the compiler needs: {said[-200:]}")
         return fields
@@ -201,9 +201,9 @@ class Functions:
         deliver: Callable[[int, Fields], Awaitable[None]],
     ) -> None:
         function = work.function
-        argv = [*map(os.fsencode, function.recipe.run)]
+        argv = [*map(os.fsencode, function.language.run)]
         stack_bytes = 0
-        if function.recipe.large_stack:
+        if function.language.large_stack:
             stack_bytes = min(function.memory_bytes, _LARGEST_STACK)
 
         async def run_one(number: int) -> None:

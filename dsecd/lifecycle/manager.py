@@ -27,7 +27,7 @@ from dsec.dsecd.sandboxes.registry import Registry, fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup, as_ended, ttl_of
 from dsec.dsecd.trajectories.folder import Trajectories
 from dsec.dsecd.trajectories.secrets import Secrets
-from dsec.dsecd.trajectories.trajectory import Step
+from dsec.dsecd.trajectories.trajectory import StepWriter
 from dsec.isolation.backend import Survivor
 from dsec.isolation.container import ContainerRuntime
 from libdsec import credentials
@@ -92,8 +92,8 @@ class Manager:
         began = sandbox.faults.checked_until  # its launch, unless the request has come again
         step = None
         if sandbox.trajectory and not spec.has_moved:
-            step = Step(sandbox.trajectory, spec.request_id, sandbox.secrets, is_whole=False)
-            step.take_up(None)
+            step = StepWriter(sandbox.trajectory, spec.request_id, sandbox.secrets, is_whole=False)
+            step.resume(None)
         try:
             await self._make_ready(sandbox, spec, deadline, needs_link=needs_link)
             await self._raise_platform_fault(sandbox, began, has_failed=False)

@@ -32,7 +32,7 @@ class Plan:
     job: str | None
     key: str | None
     holder: list[Any]
-    """The fields of the `Holder` that describes the request which created the rollout."""
+    """The fields of the `KeyHolder` that describes the request which created the rollout."""
     worker_id: str
     sandbox_id: str | None
     command: dict[str, Any]
@@ -83,7 +83,7 @@ class Journal:
         self.next_connection = 0
         self.spent_s = 0.0
         """How long the worker has run, while it was not waiting for the model."""
-        self.trouble: str | None = None
+        self.platform_fault: str | None = None
         """The message of the first platform fault that was reported to the worker."""
         self.made: set[str] = set()
         """The ids of the sandboxes that the worker has made, forks and graders included."""
@@ -150,7 +150,7 @@ class Journal:
         elif kind == _SPENT:
             self.spent_s = fields
         elif kind == _FAULT:
-            self.trouble = fields
+            self.platform_fault = fields
         elif kind == _MADE:
             self.made.update(fields)
         elif kind == _TIMED_OUT:
@@ -199,9 +199,9 @@ class Journal:
         """Record that a connection has closed, and whether the worker got its answer."""
         self._add(_CLOSED, (connection, is_delivered))
 
-    def note_trouble(self, message: str) -> None:
-        if self.trouble is None:
-            self.trouble = message
+    def note_platform_fault(self, message: str) -> None:
+        if self.platform_fault is None:
+            self.platform_fault = message
             self._add(_FAULT, message)
 
     def note_made(self, sandbox_ids: list[str]) -> None:

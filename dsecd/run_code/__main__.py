@@ -12,7 +12,7 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd.common.helper_process import leave_the_daemons_mounts
-from dsec.dsecd.config.languages import Languages, Recipe
+from dsec.dsecd.config.languages import Language, Languages
 from dsec.dsecd.config.run_code import RunCodeSettings
 from dsec.dsecd.core import certificates
 from dsec.dsecd.run_code import control
@@ -111,7 +111,7 @@ def main() -> None:
         os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
     logs.configure(job["log_level"])
     settings = RunCodeSettings(**job["settings"])
-    languages = Languages({name: Recipe(*fields) for name, fields in job["languages"].items()})
+    languages = Languages({name: Language(*fields) for name, fields in job["languages"].items()})
     tls = certificates.server_context("run_code.", settings.cert_file, settings.key_file)
     trio.run(_Process(Server(settings, languages, job["node_address"]), tls).run)
 

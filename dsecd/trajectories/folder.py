@@ -69,7 +69,7 @@ class Trajectories:
             per_log=config.log_quota_mb << 20, total=total, spare_bytes=spare_bytes
         )
         self.is_on = config.log_trajectories
-        self.replay_patience_s = config.replay_patience_s
+        self.replay_timeout_s = config.replay_patience_s
         self._retention_s = config.log_retention_s
         self._most_logs = min(_MOST_LOGS, os.statvfs(folder).f_files // 20 or _MOST_LOGS)
         self._logs_until_sweep = 0

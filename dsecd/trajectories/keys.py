@@ -16,7 +16,7 @@ from libdsec.projects import ROOT
 FORMAT = 1
 
 
-class Holder(NamedTuple):
+class KeyHolder(NamedTuple):
     """The sandbox or rollout that has a key, with the request that created it."""
 
     id: str
@@ -27,13 +27,13 @@ class Holder(NamedTuple):
     """This is False until the create has succeeded."""
 
     @classmethod
-    def of(cls, id: str, request_id: bytes, arguments: dict[str, Any]) -> "Holder":
+    def of(cls, id: str, request_id: bytes, arguments: dict[str, Any]) -> "KeyHolder":
         """Describe what a request would create."""
         fields = {name: fingerprints.of_value(value).hex() for name, value in arguments.items()}
         return cls(id, request_id.hex(), fields)
 
 
-class Key(NamedTuple):
+class JobKey(NamedTuple):
     """A name that a trainer gives to a sandbox or rollout, to find it again after a restart.
 
     `text` is unique within its `kind` ("sandbox" or "rollout"), its job and its project.
@@ -44,7 +44,7 @@ class Key(NamedTuple):
     text: str
     project: str = ROOT
 
-    def check(self, holder: Holder, asker: Holder, replay: bool) -> None:
+    def check(self, holder: KeyHolder, asker: KeyHolder, replay: bool) -> None:
         """Raise AlreadyExists unless the request `asker` may be given the key's present holder."""
         taken = f"the {self.kind} {holder.id[:12]} has the key {self.text!r}"
         if not replay and asker.request != holder.request:
@@ -60,16 +60,16 @@ class Keys:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._locked: dict[Key, trio.Event] = {}
+        self._locked: dict[JobKey, trio.Event] = {}
 
-    def _path(self, key: Key) -> Path:
+    def _path(self, key: JobKey) -> Path:
         parts = [key.kind, key.job, key.text]
         if key.project != ROOT:  # the names of the root project's stored files leave it out
             parts.append(key.project)
         return self.folder / fingerprints.of_value(parts).hex()
 
     @contextlib.asynccontextmanager
-    async def turn(self, key: Key) -> AsyncIterator[Holder | None]:
+    async def lock(self, key: JobKey) -> AsyncIterator[KeyHolder | None]:
         """Lock a key for the length of the block, and yield its holder, or None if it is free."""
         while key in self._locked:
             await self._locked[key].wait()
@@ -80,7 +80,7 @@ class Keys:
             self._locked.pop(key).set()
 
     @staticmethod
-    def read(path: Path) -> Holder | None:
+    def read(path: Path) -> KeyHolder | None:
         """Load a key's file, or return None if there is none."""
         try:
             record = json.loads(path.read_text())
@@ -90,18 +90,18 @@ class Keys:
             raise SandboxLost("the record of this key was lost with the node's host") from None
         except OSError as error:
             raise Unavailable(f"the node cannot read its record of a key: {error}") from None
-        return Holder(
+        return KeyHolder(
             id=record["id"],
             request=record["request"],
             fields=record["fields"],
             is_made=record["is_made"],
         )
 
-    def drop(self, key: Key) -> None:
+    def drop(self, key: JobKey) -> None:
         with contextlib.suppress(OSError):
             self._path(key).unlink()
 
-    def put(self, key: Key, holder: Holder) -> None:
+    def put(self, key: JobKey, holder: KeyHolder) -> None:
         record = json.dumps({"format": FORMAT, **holder._asdict()})
         try:
             replace_file(self._path(key), record, durable=False)

@@ -12,7 +12,7 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.core.record_file import NO_ID, RecordFile, encode
 from dsec.dsecd.core.tally import Row
 from dsec.dsecd.trajectories import records
-from dsec.dsecd.trajectories.script import Entry, Script
+from dsec.dsecd.trajectories.replay_index import Entry, ReplayIndex
 from dsec.dsecd.trajectories.secrets import Secrets, show
 from libdsec import wire
 from libdsec.errors import QuotaExceeded, Unavailable
@@ -44,7 +44,7 @@ class LogBudget:
 
 
 class Trajectory:
-    """One sandbox's log. `Step` writes the steps, and `Trajectories` opens and removes the file."""
+    """One sandbox's log. `StepWriter` adds its steps, and `Trajectories` opens and removes it."""
 
     __slots__ = (
         "__weakref__",
@@ -71,7 +71,7 @@ class Trajectory:
         """The replayable steps that the node is carrying out, by the id of their request."""
         self.leader: bytes | None = None
         """The run that is known to have caught up with the log, and so needs no replay index."""
-        self._index: Script | None = None
+        self._index: ReplayIndex | None = None
         self._loading: trio.Event | None = None
 
     def append(self, data: bytes) -> bool:
@@ -105,13 +105,13 @@ class Trajectory:
         with self.file.reader(show) as read:
             return [Row(*read(each.at)) for each in self.file.scan() if each.kind == records.EVENT]
 
-    async def script(self) -> Script:
+    async def replay_index(self) -> ReplayIndex:
         """Return the index of the steps so far. Only a replay or a restart needs it built."""
         while self._loading is not None:
             await self._loading.wait()
         index = self._index
         if index is None:
-            index = Script(self.file)
+            index = ReplayIndex(self.file)
             self._loading = loading = trio.Event()
             try:
                 await run_blocking(index.catch_up)
@@ -122,12 +122,12 @@ class Trajectory:
         index.catch_up()
         return index
 
-    def forget_script(self) -> None:
+    def drop_replay_index(self) -> None:
         """Free the index's memory. It is built again if it is needed."""
         self._index = None
 
 
-class Step:
+class StepWriter:
     """Writes one step to a log: `begin`, then `add` for each piece of data, then `end`.
 
     With `is_whole`, its content is kept as far as the quota allows. Otherwise only the start of
@@ -187,7 +187,7 @@ class Step:
             raise Unavailable("the node cannot write the sandbox's log, so the call was not begun")
         trajectory.open_steps += 1
 
-    def take_up(self, entry: Entry | None) -> None:
+    def resume(self, entry: Entry | None) -> None:
         """Continue a step whose start is in the log already. Call this in place of `begin`."""
         if entry:
             self.sizes = list(entry.sizes)

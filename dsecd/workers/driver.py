@@ -150,8 +150,12 @@ def _verdict(
     A worker may well have swallowed a platform error, so one that it was told of always counts.
     """
     is_ours = error and not isinstance(error, FileError) and getattr(error, "retryable", True)
-    if is_ours or journal.trouble:
-        return {"outcome": "lost", "fault": "platform", "detail": journal.trouble or str(error)}
+    if is_ours or journal.platform_fault:
+        return {
+            "outcome": "lost",
+            "fault": "platform",
+            "detail": journal.platform_fault or str(error),
+        }
     if fault:
         return {"outcome": "lost", "fault": "platform", "detail": fault}
     if isinstance(error, SandboxEnded) and error.fault == "caller":

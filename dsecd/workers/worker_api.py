@@ -99,7 +99,7 @@ class WorkerApi:
         except Exception as error:
             failed = Failed.of(error, name)
             if failed.body.get("retryable"):
-                self._journal.note_trouble(failed.body["message"])
+                self._journal.note_platform_fault(failed.body["message"])
             raise failed from None
 
     def _check_own(self, context: Context, prefix: object) -> None:

@@ -38,7 +38,7 @@ class _Run:
     """It has claimed this many steps from the start of the log, without a gap."""
 
 
-class Script:
+class ReplayIndex:
     """Maps each recorded call to its step, so that a replay or a repeated request can find it.
 
     It is built from the log's file, and can be dropped and built again at any time.
