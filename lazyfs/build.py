@@ -1,23 +1,18 @@
 """Turns an image's archives into layers, in a process of its own."""
 
-import functools
 import json
-import os
 import platform
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import trio
-
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.common.oom_score import without_oom_protection
+from dsec.dsecd.common.job_pool import run_job
 from dsec.dsecd.common.single_flight import Report
+from dsec.lazyfs.building.job import BuildJob
 from dsec.lazyfs.store.index import Index
 from libdsec import wire
-from libdsec.errors import InvalidArgument, Unavailable, Unsupported
+from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.image_folder import ImageFiles
 from libdsec.results import Progress
 
@@ -27,7 +22,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 @dataclass(frozen=True)
 class Placement:
-    """For a layer, as against an image."""
+    """Where the files of an imported layer go, and their owner and time. An image has none."""
 
     at: str
     owner: tuple[int, int] | None
@@ -35,7 +30,7 @@ class Placement:
 
 
 def parse_config(image: ImageFiles) -> tuple[dict[str, Any], list[str | None]]:
-    """The settings that a sandbox starts from, and the digest of each uncompressed archive."""
+    """Return the settings that sandboxes start from, and each uncompressed archive's digest."""
     if len(image.layers) > MAX_LAYERS:
         raise InvalidArgument(f"the image has over {MAX_LAYERS} layers")
     if image.config is None:
@@ -76,50 +71,38 @@ async def build_layers(
     diff_ids: list[str | None],
     placement: Placement | None,
     folder: Path,
-    limits: dict[str, int],
     report: Report,
+    *,
+    max_bytes: int,
+    max_files: int,
 ) -> list[Index]:
-    """Their chunks are left in `folder`, in the file `chunks`."""
+    """Build the layers, and return their indexes. Their chunks are left in `folder/chunks`."""
     folder.mkdir()
     totals = {"unpacking": sum(archive.stat().st_size for archive in archives)}
-    job = {
-        "archives": [str(archive) for archive in archives],
-        "diff_ids": diff_ids,
-        "folder": str(folder),
-        "at": placement and placement.at,
-        "owner": placement and placement.owner,
-        "mtime": placement and placement.mtime,
-        **limits,
-    }
-    run = functools.partial(
-        trio.run_process,
-        without_oom_protection(
-            [sys.executable, "-P", "-X", "utf8", "-m", "dsec.lazyfs.building.worker"]
-        ),
-        stdin=json.dumps(job).encode(),
-        stdout=subprocess.PIPE,
-        env={name: value for name, value in os.environ.items() if not name.startswith("AWS_")},
-        check=False,
+    job = BuildJob(
+        archives=archives,
+        diff_ids=diff_ids,
+        folder=folder,
+        at=placement.at if placement else None,
+        owner=placement.owner if placement else None,
+        mtime=placement.mtime if placement else None,
+        max_bytes=max_bytes,
+        max_files=max_files,
     )
-    message: dict[str, Any] = {}
-    async with trio.open_nursery() as nursery:
-        worker = await nursery.start(run)
-        assert isinstance(worker, trio.Process)
-        assert worker.stdout is not None
-        rest = b""
-        async with worker.stdout:
-            async for data in worker.stdout:
-                *lines, rest = (rest + data).split(b"\n")
-                for message in map(json.loads, lines):
-                    if stage := message.get("stage"):
-                        report(Progress(stage, message["done"], totals.get(stage)))
-    if "invalid" in message:
-        raise InvalidArgument(message["invalid"])
-    if worker.returncode != 0:
-        cause = message.get("failed", f"its helper exited with {worker.returncode}")
-        raise Unavailable(f"the node could not unpack it: {cause}")
+
+    def report_with_total(progress: Progress) -> None:
+        report(Progress(progress.stage, progress.done, totals.get(progress.stage)))
+
+    count = await run_job(
+        "the import's helper", "dsec.lazyfs.building.worker", job, report_with_total
+    )
+    return await read_indexes(folder, count)
+
+
+async def read_indexes(folder: Path, count: int) -> list[Index]:
+    """Read the indexes that the import builder or a snapshot worker has left in `folder`."""
 
     def read(number: int) -> Index:
         return Index.decode((folder / f"{number}.index").read_bytes(), None)
 
-    return [await run_blocking(read, number) for number in range(message["layers"])]
+    return [await run_blocking(read, number) for number in range(count)]

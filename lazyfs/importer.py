@@ -128,14 +128,19 @@ class Importer:
     ) -> Image:
         if is_digest(name):
             raise InvalidArgument(f"{name} is a digest, which cannot be given as a name")
-        limits = {"max_bytes": self.max_bytes, "max_files": self.max_files}
         try:
             async with self.scratch_folder() as scratch:
                 files = await fetch(scratch / "image")
                 config, diff_ids = build.parse_config(files)
                 async with self.turn(report):
                     layers = await build.build_layers(
-                        files.layers, diff_ids, placement, scratch / "built", limits, report
+                        files.layers,
+                        diff_ids,
+                        placement,
+                        scratch / "built",
+                        report,
+                        max_bytes=self.max_bytes,
+                        max_files=self.max_files,
                     )
                     digests = [layer.digest for layer in layers]
                     image = Image(

@@ -1,6 +1,10 @@
-"""Between the daemon and the layer server. Each request has a connection of its own.
+"""The messages between the daemon and a service.
 
-Frames are the client protocol's. What a request opens stays open until its connection ends.
+Each request has a connection of its own, on the service's Unix socket, and the frames are those of
+the client protocol. The daemon sends one REQUEST, `(operation, arguments)`. The service sends any
+number of EVENTs, and one REPLY or ERROR. What a request opens stays open until its connection ends.
+
+Services outlive upgrades, so a daemon must understand those of earlier releases.
 """
 
 from collections import deque
@@ -10,10 +14,10 @@ import trio
 
 from libdsec import wire
 
-VERSION = 2
-
 
 class Channel:
+    """Either end of one request's connection."""
+
     def __init__(self, stream: trio.SocketStream) -> None:
         self.stream = stream
         self._reader = wire.FrameReader()
@@ -25,10 +29,13 @@ class Channel:
             await self.stream.send_all(wire.encode(kind, 0, body))
 
     async def receive(self) -> tuple[int, Any]:
-        """Raises BrokenResourceError at the connection's end."""
+        """Return the next frame's kind and body, or raise BrokenResourceError at the end."""
         while not self._received:
             if not (data := await self.stream.receive_some()):
                 raise trio.BrokenResourceError
             self._received += self._reader.feed(bytes(data))
         kind, _, body = self._received.popleft()
         return kind, body
+
+    def close(self) -> None:
+        self.stream.socket.close()

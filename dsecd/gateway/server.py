@@ -1,6 +1,5 @@
-"""Takes sandboxes' traffic, and the daemon's requests, each on a connection of its own."""
+"""The gateway's main loop, which takes the sandboxes' traffic and the daemon's requests."""
 
-import contextlib
 import fcntl
 import functools
 import ipaddress
@@ -16,6 +15,7 @@ import trio
 
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.messages import Channel
+from dsec.dsecd.common.service_main import Dispatcher, accept_forever
 from dsec.dsecd.core.tally import Tally
 from dsec.dsecd.gateway import connections, probes, shared, sockets, vitals
 from dsec.dsecd.gateway.containment import contained
@@ -29,7 +29,6 @@ from dsec.dsecd.gateway.services.serving import Services
 from dsec.dsecd.gateway.tenants import Facilities, Tenant, Tenants
 from dsec.isolation.network import namespaces
 from libdsec import wire
-from libdsec.errors import DSecError, error_to_wire
 
 _DESCRIPTORS_FOR_A_FLOW = 4
 
@@ -40,10 +39,16 @@ async def _contained(work: Callable[..., Awaitable[object]], *arguments: object)
 
 
 class Server:
+    """The whole of the gateway. Creating it needs root, and running it does not.
+
+    If `is_tied`, it exits with the daemon. Otherwise it runs on for as long as it has sandboxes.
+    """
+
     def __init__(self, folder: Path, *, is_tied: bool) -> None:
-        """It needs root. If `is_tied` it ends with the daemon, and otherwise with the sandboxes."""
-        self._is_tied, self._daemons = is_tied, 0
-        self._host, self._outages = Host(), OutageLog(folder)
+        self._is_tied = is_tied
+        self._daemons = 0
+        self._host = Host()
+        self._outages = OutageLog(folder)
         lock = os.open(folder / shared.LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._vitals_fd = vitals.create()
@@ -54,7 +59,9 @@ class Server:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._tenants = Tenants((most_files - 256) // _DESCRIPTORS_FOR_A_FLOW)
         self._services = Services()
-        families = [socket.AF_INET, socket.AF_INET6][: 1 + os.path.exists("/proc/sys/net/ipv6")]
+        families = [socket.AF_INET]
+        if os.path.exists("/proc/sys/net/ipv6"):
+            families.append(socket.AF_INET6)
         with namespaces.inside(shared.ROUTER_FD):
             self._families = [*map(sockets.open_family, families)]
             self._log = KernelLog()
@@ -74,11 +81,23 @@ class Server:
             nursery.start_soon(self._log.serve, self._tenants)
             for family in self._families:
                 nursery.start_soon(Datagrams(family, self._tenants, nursery).serve)
-                nursery.start_soon(self._accept, family.tcp, self._take_connection, nursery)
-            listener = socket.socket(fileno=shared.LISTENER_FD)
-            nursery.start_soon(self._accept, listener, self._take_request, nursery)
+                nursery.start_soon(accept_forever, family.tcp, self._take_connection)
+            nursery.start_soon(self._dispatcher().serve)
             await trio.sleep(60)
             self._exit_if_unused()
+
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(
+            calls={
+                "service": self._define_service,
+                "check_dates": self._services.check_dates,
+                "set": self._set_tenant,
+                "judge": self._judge,
+                "flush": self._flush,
+                "remove": self._remove_tenant,
+            },
+            streams={"attach": self._attach},
+        )
 
     def _note_stall(self, start: float) -> None:
         """The daemon adds the sandboxes that had nothing in progress, but sent something."""
@@ -86,71 +105,54 @@ class Server:
             if self._vitals.in_progress[slot]:
                 tenant.note_outage("gateway", vitals.STALLED, start)
 
-    async def _accept(
-        self, listener: socket.socket, take: Callable[..., Awaitable[None]], nursery: trio.Nursery
-    ) -> None:
-        listening = trio.socket.from_stdlib_socket(listener)
-        while True:
-            try:
-                nursery.start_soon(_contained, take, *await listening.accept())
-            except OSError:
-                await trio.sleep(0.01)
-
     async def _take_connection(self, inner: trio.socket.SocketType, peer: tuple[str, int]) -> None:
         await connections.serve(self._tenants, self._services, inner, ipaddress.ip_address(peer[0]))
-
-    async def _take_request(self, connection: trio.socket.SocketType, peer: object) -> None:
-        with connection, contextlib.suppress(trio.BrokenResourceError):
-            channel = Channel(trio.SocketStream(connection))
-            operation, arguments = (await channel.receive())[1]
-            try:
-                await channel.send(wire.REPLY, await getattr(self, f"_do_{operation}")(**arguments))
-            except DSecError as error:
-                await channel.send(wire.ERROR, error_to_wire(error))
-            if operation == "attach":
-                self._daemons += 1
-                with contextlib.suppress(trio.BrokenResourceError):
-                    await channel.receive()
-                self._daemons -= 1
-                self._exit_if_unused()
 
     def _exit_if_unused(self) -> None:
         if not self._daemons and (self._is_tied or not self._tenants.by_slot):
             os._exit(0)
 
-    async def _do_attach(self) -> object:
-        slots = [*self._tenants.by_slot]
-        about = {"version": shared.VERSION, "pid": os.getpid(), "slots": slots}
-        return about | {"vitals_fd": self._vitals_fd}
+    async def _attach(self, channel: Channel) -> None:
+        """Describe this gateway, and count the daemon as running until it closes the channel."""
+        about = {
+            "version": shared.VERSION,
+            "pid": os.getpid(),
+            "slots": [*self._tenants.by_slot],
+            "vitals_fd": self._vitals_fd,
+        }
+        self._daemons += 1
+        try:
+            await channel.send(wire.REPLY, about)
+            await trio.sleep_forever()
+        finally:
+            self._daemons -= 1
+            self._exit_if_unused()
 
-    async def _do_service(self, name: str, fields: list[Any]) -> None:
+    async def _define_service(self, name: str, fields: list[Any]) -> None:
         self._services.define(name, shared.Service(*fields))
 
-    async def _do_check_dates(self, name: str) -> None:
-        await self._services.check_dates(name)
-
-    async def _do_set(self, id: str, slot: int, **settings: Any) -> None:
+    async def _set_tenant(self, id: str, slot: int, **settings: Any) -> None:
         if (tenant := self._tenants.by_slot.get(slot)) is None or tenant.id != id:
-            await self._do_remove(slot)
+            await self._remove_tenant(slot)
             append = functools.partial(shared.append_event, self._events, id)
             events = Tally(lambda row: self._event_writer.submit(append, row))
             tenant = self._tenants.by_slot[slot] = Tenant(id, slot, events, self._facilities)
         tenant.update(settings)
         self._services.survey(tenant)
 
-    async def _do_judge(self, slot: int) -> None:
+    async def _judge(self, slot: int) -> None:
         """Return once the outage log has the verdict on each of the slot's doubtful requests."""
         if tenant := self._tenants.by_slot.get(slot):
             async with trio.open_nursery() as nursery:
                 for wait in tenant.doubts:
                     nursery.start_soon(wait.judge)
 
-    async def _do_flush(self, slot: int) -> None:
+    async def _flush(self, slot: int) -> None:
         self._log.catch_up(self._tenants)
         if tenant := self._tenants.by_slot.get(slot):
             await self._write_out(tenant.events)
 
-    async def _do_remove(self, slot: int) -> None:
+    async def _remove_tenant(self, slot: int) -> None:
         self._log.catch_up(self._tenants)
         if tenant := self._tenants.by_slot.pop(slot, None):
             events, tenant.events = tenant.events, Tally(lambda row: None)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from dsec.dsecd.core.tally import Row
 
 VERSION = 2
-LISTENER_FD, ROUTER_FD = 3, 4
+ROUTER_FD = 4
+"""The gateway's descriptor of the router's network namespace."""
 SERVICE_DOMAIN = ".dsec.internal"
 LOCK_FILE = "lock"
 """A gateway holds a POSIX lock on it, so that a daemon can find one that does not answer."""

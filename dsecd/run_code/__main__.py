@@ -1,17 +1,14 @@
-"""The `/run_code` process. Its settings are its input, and `control` names its descriptors."""
+"""The entry point of the `/run_code` process, which accepts callers and answers the daemon."""
 
 import contextlib
-import json
 import os
 import signal
 import socket
 import ssl
-import sys
-from pathlib import Path
 
 import trio
 
-from dsec.dsecd.common.helper_process import leave_the_daemons_mounts
+from dsec.dsecd.common.service_main import SOCKET_FD, begin_service
 from dsec.dsecd.config.languages import Language, Languages
 from dsec.dsecd.config.run_code import RunCodeSettings
 from dsec.dsecd.core import certificates
@@ -40,7 +37,7 @@ class _Process:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(self._watch_for_disuse)
             await nursery.start(self._stop_on_signal)
-            daemons = trio.SocketListener(trio.socket.socket(fileno=control.CONTROL_FD))
+            daemons = trio.SocketListener(trio.socket.socket(fileno=SOCKET_FD))
             nursery.start_soon(trio.serve_listeners, self._serve_daemon, [daemons])
 
             async with trio.open_nursery() as connections:
@@ -104,16 +101,16 @@ class _Process:
 
 
 def main() -> None:
-    job = json.load(sys.stdin)
-    os.chdir("/")
-    leave_the_daemons_mounts(Path(job["mounts"]))
+    startup = begin_service()
     with contextlib.suppress(PermissionError):  # a late heartbeat costs a sample its reward
         os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
-    logs.configure(job["log_level"])
-    settings = RunCodeSettings(**job["settings"])
-    languages = Languages({name: Language(*fields) for name, fields in job["languages"].items()})
+    logs.configure(startup["log_level"])
+    settings = RunCodeSettings(**startup["settings"])
+    languages = Languages(
+        {name: Language(*fields) for name, fields in startup["languages"].items()}
+    )
     tls = certificates.server_context("run_code.", settings.cert_file, settings.key_file)
-    trio.run(_Process(Server(settings, languages, job["node_address"]), tls).run)
+    trio.run(_Process(Server(settings, languages, startup["node_address"]), tls).run)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ The process speaks first, with one GREETING. While it accepts callers, its liste
 comes with that. The daemon may then send RETIRE, and the process sends it back once it has closed
 the TCP socket. A daemon stays connected for as long as it runs.
 
+This is not the protocol of the other services, since theirs cannot carry a descriptor.
 Processes outlive upgrades, so later releases must go on understanding version 1.
 """
 
@@ -15,5 +16,5 @@ GREETING = struct.Struct("<II")
 RETIRE = b"R"
 """Accept no more callers, and exit when those in hand have their answers."""
 
-CONTROL_FD = 3
 LISTENER_FD = 4
+"""The process's descriptor of the listening TCP socket."""

@@ -8,7 +8,6 @@ restart is all that a new release, token or certificate needs.
 import contextlib
 import dataclasses
 import logging
-import os
 import signal
 import socket
 from collections.abc import Callable
@@ -16,21 +15,19 @@ from pathlib import Path
 
 import trio
 
-from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.common.helper_process import HelperProcess, spawn
+from dsec.dsecd.common.helper_process import HelperProcess
+from dsec.dsecd.common.service import START_TIMEOUT_S, Service, restart
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.core import certificates
 from dsec.dsecd.run_code import control
 from dsec.lazyfs.store.catalog import Catalog
 from libdsec import sockets
-from libdsec.errors import DSecError, Unavailable, Unsupported
+from libdsec.errors import DSecError, Unavailable
 
 log = logging.getLogger("dsec.run_code")
 
-_START_TIMEOUT_S = 120
 _ANSWER_TIMEOUT_S = 20
 """An earlier process that hangs holds up the daemon's start, for which clients wait only 60 s."""
-_RESTART_DELAY_S = 1
 _STOP_TIMEOUT_S = 5
 _BACKLOG = 4096
 
@@ -61,7 +58,7 @@ class _ServerProcess(HelperProcess):
 
 
 async def _attach(
-    path: Path, timeout_s: float
+    service: Service, path: Path, timeout_s: float
 ) -> tuple[_ServerProcess, socket.socket | None] | None:
     """Connect to the process behind `path`, and get its listening socket if it still has one."""
     with contextlib.ExitStack() as cleanup:
@@ -77,8 +74,7 @@ async def _attach(
                 raise ConnectionResetError
             listener = cleanup.enter_context(socket.socket(fileno=fds[0])) if fds else None
             version, pid = control.GREETING.unpack(greeting)
-            if version > control.VERSION:
-                raise Unsupported("a newer release's /run_code is running; go back to it")
+            service.check_version(version)
             process = _ServerProcess(pid, path, connection)
         except trio.TooSlowError:
             log.error("the /run_code process does not answer", extra={"socket": path})
@@ -95,13 +91,6 @@ async def _attach(
     return None
 
 
-def _end_child(pid: int) -> None:
-    with contextlib.suppress(ChildProcessError):  # `_attach` may have reaped it
-        if os.waitpid(pid, os.WNOHANG)[0] == 0:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
-
-
 def _resolve(address: tuple[str, int]) -> tuple[socket.AddressFamily, tuple[object, ...]]:
     family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
     return family, socket.getaddrinfo(*address, family, socket.SOCK_STREAM)[0][4]
@@ -116,7 +105,13 @@ class Supervisor:
     def __init__(self, config: Config, folder: Path, mounts: Path) -> None:
         self._config = config
         self._folder = folder
-        self._mounts = mounts
+        self._service = Service(
+            name="the /run_code process",
+            module="dsec.dsecd.run_code",
+            version=control.VERSION,
+            socket_path=folder / "starting",  # it is renamed to the process's id
+            mounts=mounts,
+        )
         self._listener: socket.socket | None = None
         self._earlier: list[_ServerProcess] = []
         self._running: set[_ServerProcess] = set()
@@ -135,7 +130,7 @@ class Supervisor:
             if settings:
                 certificates.server_context("run_code.", settings.cert_file, settings.key_file)
             for path in list(self._folder.glob("*")):
-                if attached := await _attach(path, _ANSWER_TIMEOUT_S):
+                if attached := await _attach(self._service, path, _ANSWER_TIMEOUT_S):
                     await self._take_over(*attached, address)
             if address and not self._listener:
                 self._listener = socket.create_server(address, family=family, backlog=_BACKLOG)
@@ -202,52 +197,41 @@ class Supervisor:
     async def _keep_running(
         self, first: _ServerProcess, move_to_helpers: Callable[[int], None]
     ) -> None:
-        """Callers wait in the socket's backlog while there is no process."""
+        """Replace the process whenever it dies. Meanwhile callers wait in the socket's backlog."""
         process: _ServerProcess | None = first
-        while True:
-            if process:
-                await process.wait()
-                self._running.remove(process)
-            if self._is_stopping:
-                return
-            log.error("the /run_code process has died, and is started again")
-            try:
-                process = await self._spawn(move_to_helpers)
-            except (Unavailable, OSError):
-                process = None
-                await trio.sleep(_RESTART_DELAY_S)
+        while process:
+            await process.wait()
+            self._running.remove(process)
+            if not self._is_stopping:
+                log.error("the /run_code process has died, and is started again")
+            process = await restart(
+                lambda: self._spawn(move_to_helpers), lambda: not self._is_stopping, at_once=True
+            )
 
     async def _spawn(self, move_to_helpers: Callable[[int], None]) -> _ServerProcess:
         assert self._config.run_code and self._listener
-        job = {
+        startup = {
             "settings": dataclasses.asdict(self._config.run_code),
             "languages": self._config.languages,
             "node_address": f"unix://{self._config.socket}",
             "log_level": self._config.log_level,
-            "mounts": str(self._mounts),
         }
-        environment = {
-            name: text for name, text in os.environ.items() if not name.startswith("AWS_")
-        }
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        path = self._folder / "starting"
-        pid = spawn("dsec.dsecd.run_code", job, path, environment, [self._listener.fileno()])
-        attached = None
-        try:
-            path = path.rename(self._folder / str(pid))
-            await run_blocking(move_to_helpers, pid)
-            attached = await _attach(path, _START_TIMEOUT_S)
-        finally:
-            if attached is None:
-                _end_child(pid)
-        if attached is None:
-            raise Unavailable("the /run_code process did not start; the daemon's log says why")
-        process, listener = attached
-        if listener:
-            listener.close()
+        process = await self._service.start(
+            startup, self._attach_to_new, move_to_helpers, fds=[self._listener.fileno()]
+        )
         self._running.add(process)
         if self._is_stopping:
             process.kill()
+        return process
+
+    async def _attach_to_new(self, pid: int) -> _ServerProcess:
+        path = self._service.socket_path.rename(self._folder / str(pid))
+        attached = await _attach(self._service, path, START_TIMEOUT_S)
+        if attached is None:
+            raise Unavailable("the daemon's log says why")
+        process, listener = attached
+        if listener:
+            listener.close()
         return process
 
     async def stop(self) -> None:

@@ -1,53 +1,44 @@
-"""The process that builds layers from archives. It never makes a file that an archive names.
+"""The import builder: a job worker that turns archives into layers.
 
-It reads its job as JSON on standard input, and writes lines of JSON: progress, then how it ended.
-In its folder it leaves `chunks`, and for each layer, `N.index`.
+It never makes a file that an archive names. It confines itself for its job, so it runs only one.
 """
 
 import io
-import json
 import os
-import resource
 import sys
-import time
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import BinaryIO
 
+from dsec.dsecd.common.job_main import ProgressReporter, serve_jobs
+from dsec.dsecd.common.privileges import become_user
 from dsec.lazyfs.building.archives import BadArchive, read_archive
 from dsec.lazyfs.building.chunking import write_chunks
 from dsec.lazyfs.building.entries import NOBODY, Entry, to_entry
 from dsec.lazyfs.building.erofs import Inode
+from dsec.lazyfs.building.job import BuildJob
 from dsec.lazyfs.building.tree import Tree
+from libdsec.errors import InvalidArgument, Unavailable
 
-_MEMORY_LIMIT = 8 << 30
 _SMALL_LAYER_BYTES = 8 << 20
 _FREE_LAYERS = 8
 
 
-def _say(**message: object) -> None:
-    try:
-        print(json.dumps(message), flush=True)
-    except BrokenPipeError:  # the import has been given up, and the daemon clears the folder
-        os._exit(1)
-
-
 class Builder:
-    def __init__(self, job: dict[str, Any], spool: BinaryIO, chunks: BinaryIO) -> None:
+    """Applies an image's archives in turn, and writes the layers that they come to."""
+
+    def __init__(self, job: BuildJob, spool: BinaryIO, chunks: BinaryIO) -> None:
         self._job = job
-        self._spool, self._chunks = spool, chunks
-        at = job["at"]
+        self._spool = spool
+        self._chunks = chunks
+        at = job.at
         self._tree = Tree(None if at is None else at.encode(errors="surrogateescape"))
         self._files = self._read = self._pending_bytes = 0
         self._has_pending = False
-        self._next_report = 0.0
+        self._progress = ProgressReporter()
         self.layers = 0
 
-    def _report(self, stage: str, done: int) -> None:
-        if time.monotonic() > self._next_report:
-            self._next_report = time.monotonic() + 0.2
-            _say(stage=stage, done=done)
-
     def _entries(self, file: io.BufferedReader, diff_id: str | None) -> list[Entry]:
-        max_bytes, max_files = self._job["max_bytes"], self._job["max_files"]
+        max_bytes, max_files = self._job.max_bytes, self._job.max_files
         entries = []
         for info, content in read_archive(file, diff_id):
             self._files += 1
@@ -62,15 +53,19 @@ class Builder:
             if info.isreg():
                 self._spool.writelines(content)
             if isinstance(inode := entry.inode, Inode):
-                inode.uid, inode.gid = self._job["owner"] or (inode.uid, inode.gid)
-                if self._job["mtime"] is not None:
-                    inode.mtime_ns = self._job["mtime"] * 10**9
-            self._report("unpacking", self._read + file.tell())
+                inode.uid, inode.gid = self._job.owner or (inode.uid, inode.gid)
+                if self._job.mtime is not None:
+                    inode.mtime_ns = self._job.mtime * 10**9
+            self._progress.report("unpacking", self._read + file.tell())
         self._read += os.fstat(file.fileno()).st_size
         return entries
 
     def apply(self, file: io.BufferedReader, diff_id: str | None) -> None:
-        """Small neighbours are merged. No later layer moves a cut, so a base stays shared."""
+        """Apply the next archive.
+
+        Small neighbours are merged into one layer. No later archive moves a cut between layers, so
+        images with the same base share its layers.
+        """
         start = self._spool.tell()
         entries = self._entries(file, diff_id)
         size = self._spool.tell() - start
@@ -89,7 +84,7 @@ class Builder:
 
     def finish(self) -> None:
         has = self._tree.has
-        is_root_tarball = self._job["diff_ids"] == [None] and self._job["at"] is None
+        is_root_tarball = self._job.diff_ids == [None] and self._job.at is None
         if is_root_tarball and not has(b"etc") and (has(b"manifest.json") or has(b"oci-layout")):
             raise BadArchive(
                 "it is a saved image, not a root; put docker-archive: or oci-archive: before it"
@@ -99,12 +94,12 @@ class Builder:
 
     def _write_layer(self) -> None:
         self._spool.flush()
-        self._next_report = 0
+        self._progress = ProgressReporter()  # so that the new stage is reported at once
         index = write_chunks(
             self._tree.take_changes(),
             self._spool.fileno(),
             self._chunks,
-            lambda: self._report("packing", self._chunks.tell()),
+            lambda: self._progress.report("packing", self._chunks.tell()),
         )
         with open(f"{self.layers}.index", "xb") as file:
             file.write(index.encode())
@@ -112,43 +107,37 @@ class Builder:
         self._pending_bytes, self._has_pending = 0, False
 
 
-def _confine(folder: str) -> None:
-    """No module can be loaded after this."""
+def _confine(folder: Path) -> None:
+    """Become nobody, with `folder` as the root. No module can be loaded after this."""
     os.chown(folder, NOBODY, NOBODY)
     os.chroot(folder)
     os.chdir("/")
     sys.path.clear()
     sys.meta_path.clear()
-    resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-    os.setgroups([])
-    os.setgid(NOBODY)
-    os.setuid(NOBODY)
+    become_user(NOBODY)
 
 
-def main(job: dict[str, Any]) -> int:
-    files = [open(path, "rb") for path in job["archives"]]  # noqa: SIM115
-    _confine(job["folder"])
+def _build(job: BuildJob) -> int:
+    files = [open(path, "rb") for path in job.archives]  # noqa: SIM115
+    _confine(job.folder)
     where = ""
     try:
         with open("spool", "x+b") as spool, open("chunks", "xb") as chunks:
             os.unlink("spool")
             builder = Builder(job, spool, chunks)
-            for index, (file, diff_id) in enumerate(zip(files, job["diff_ids"], strict=True)):
+            for index, (file, diff_id) in enumerate(zip(files, job.diff_ids, strict=True)):
                 where = f"layer {index + 1} of {len(files)}: " if len(files) > 1 else ""
                 builder.apply(file, diff_id)
             where = ""
             builder.finish()
     except MemoryError:
-        _say(invalid=f"{where}its headers are too large")
+        raise InvalidArgument(f"{where}its headers are too large") from None
     except (BadArchive, ValueError) as error:
-        _say(invalid=f"{where}{error}")
+        raise InvalidArgument(f"{where}{error}") from None
     except OSError as error:
-        _say(failed=str(error))
-    else:
-        _say(layers=builder.layers)
-        return 0
-    return 1
+        raise Unavailable(f"the node could not unpack it: {error}") from None
+    return builder.layers
 
 
 if __name__ == "__main__":
-    sys.exit(main(json.load(sys.stdin)))
+    serve_jobs(_build, is_spent=lambda: True)

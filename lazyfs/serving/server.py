@@ -1,19 +1,19 @@
-"""Answers the daemon's requests. It ends once it has no daemon and no open layer."""
+"""The layer server's answers to the daemon's requests."""
 
 import contextlib
 import os
 import secrets
-import socket
 import threading
 from pathlib import Path
 from typing import Any
 
 import trio
 
-from dsec.dsecd.common.messages import VERSION, Channel
+from dsec.dsecd.common.messages import Channel
+from dsec.dsecd.common.service_main import Dispatcher
 from dsec.dsecd.common.tasks import in_background
 from dsec.lazyfs.cache import CacheFolder, CacheLimits
-from dsec.lazyfs.serving import replay
+from dsec.lazyfs.serving import VERSION, replay
 from dsec.lazyfs.serving.chunk_files import Space
 from dsec.lazyfs.serving.counters import Counters
 from dsec.lazyfs.serving.layer import Layer, Shared
@@ -22,10 +22,10 @@ from dsec.lazyfs.serving.trouble import Trouble
 from dsec.lazyfs.store import prefetch
 from dsec.lazyfs.store.access import Store
 from libdsec import wire
-from libdsec.errors import DSecError, Unavailable, error_to_wire
+from libdsec.errors import DSecError
 
 SMALL_LAYER_BYTES = 4 << 20
-"""One that is no larger is fetched whole, which is quicker than setting up a device for it."""
+"""A layer that is no larger is fetched whole, which is quicker than setting up a device for it."""
 _FIRST_TIMEOUT_S = 1
 
 
@@ -37,6 +37,8 @@ def _store(settings: dict[str, Any]) -> Store:
 
 
 class Server:
+    """Opens, prefetches and records layers. It exits once it has no daemon and no open layer."""
+
     def __init__(self, settings: dict[str, Any], nursery: trio.Nursery) -> None:
         cache = CacheFolder(Path(settings["cache"]), CacheLimits(*settings["cache_limits"]))
         counters = Counters()
@@ -52,34 +54,20 @@ class Server:
             with contextlib.suppress(trio.WouldBlock):
                 self._events.send_nowait({"layer": digest, "cause": cause})
 
-    async def accept(self, listener: socket.socket) -> None:
+    async def serve(self) -> None:
         threading.Thread(target=self._shared.trouble.keep_beating, daemon=True).start()
-        listening = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
-        await trio.serve_listeners(self._serve, [listening])
+        dispatcher = Dispatcher(
+            calls={"outages": self._outages},
+            streams={
+                "attach": self._attach,
+                "open": self._open,
+                "prefetch": self._prefetch,
+                "record": self._record,
+            },
+        )
+        await dispatcher.serve()
 
-    async def _serve(self, stream: trio.SocketStream) -> None:
-        channel = Channel(stream)
-
-        async def answer(operation: str, arguments: dict[str, Any]) -> None:
-            try:
-                await getattr(self, f"_do_{operation}")(channel, **arguments)
-            except DSecError as error:
-                await channel.send(wire.ERROR, error_to_wire(error))
-            except trio.BrokenResourceError:
-                raise
-            except Exception as error:  # its end would be that of its sandboxes
-                cause = str(error) if isinstance(error, OSError) else repr(error)
-                await channel.send(wire.ERROR, error_to_wire(Unavailable(cause)))
-
-        try:
-            request = (await channel.receive())[1]
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(answer, *request)
-                await channel.receive()  # which raises when the daemon has finished with it
-        except* trio.BrokenResourceError:
-            pass
-
-    async def _do_attach(self, channel: Channel, settings: dict[str, Any]) -> None:
+    async def _attach(self, channel: Channel, settings: dict[str, Any]) -> None:
         shared = self._shared
         if settings != self._settings:
             shared.store, self._settings = _store(settings), settings
@@ -103,8 +91,8 @@ class Server:
                 os._exit(0)  # threads may be stuck on the store
             await trio.sleep(0.2)
 
-    async def _do_open(self, channel: Channel, digest: str, whole: bool) -> None:
-        """Answers whether it is sealed, and with the size of its metadata."""
+    async def _open(self, channel: Channel, digest: str, whole: bool) -> None:
+        """Hold a layer open, and reply whether it is sealed, and with its metadata's size."""
         async with self.layers.use(digest) as layer:
             size, most = layer.file.starts[-1], self._shared.space.folder.limits.most_bytes
             if whole:
@@ -135,8 +123,8 @@ class Server:
         async with in_background(report):
             await layer.make_whole(on_step)
 
-    async def _do_prefetch(self, channel: Channel, stack: list[str], digests: list[str]) -> None:
-        """Its events name the layers that have no list, and then the files that have arrived."""
+    async def _prefetch(self, channel: Channel, stack: list[str], digests: list[str]) -> None:
+        """Fetch what earlier runs read. Events name the unlisted layers, then the files fetched."""
         lists = await prefetch.read_lists(self._shared.store, stack)
         await channel.send(wire.EVENT, {"unlisted": [d for d in digests if d not in lists]})
 
@@ -146,7 +134,7 @@ class Server:
         await replay.fetch(self.layers, {d: lists[d] for d in digests if d in lists}, on_files)
         await channel.send(wire.REPLY, None)
 
-    async def _do_record(self, channel: Channel, stack: list[str], digests: list[str]) -> None:
+    async def _record(self, channel: Channel, stack: list[str], digests: list[str]) -> None:
         lists = {}
         for digest in filter(self.layers.by_digest.__contains__, digests):
             async with self.layers.use(digest) as layer:
@@ -154,5 +142,5 @@ class Server:
         await prefetch.add_lists(self._shared.store, stack, lists)
         await channel.send(wire.REPLY, None)
 
-    async def _do_outages(self, channel: Channel, digests: list[str], since: float) -> None:
-        await channel.send(wire.REPLY, self._shared.trouble.outages(digests, since))
+    async def _outages(self, digests: list[str], since: float) -> object:
+        return self._shared.trouble.outages(digests, since)

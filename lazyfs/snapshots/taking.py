@@ -4,22 +4,36 @@ import contextlib
 import logging
 import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import trio
 
-from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.job_main import Kind
+from dsec.dsecd.common.job_pool import JobPool, ignore_progress
 from dsec.dsecd.common.single_flight import Report
+from dsec.lazyfs.build import read_indexes
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.snapshots.credential_files import HOME_VARIABLES
 from dsec.lazyfs.snapshots.inodes import Refused
+from dsec.lazyfs.snapshots.jobs import (
+    GraderFilter,
+    GuestDiffJob,
+    LocalLayerJob,
+    Outcome,
+    Overlay,
+    OverlayPaths,
+    ResidueFilter,
+    SnapshotJob,
+    Source,
+    StoreLayerJob,
+    Workspace,
+)
 from dsec.lazyfs.snapshots.selection import GraderFiles
-from dsec.lazyfs.snapshots.workers import Workers
 from dsec.lazyfs.stacks import MAX_LAYERS, Stack
 from dsec.lazyfs.store.catalog import Image, image_digest
 from dsec.lazyfs.store.index import Index
@@ -29,17 +43,20 @@ from libdsec.results import Snapshot
 
 log = logging.getLogger("dsec.images")
 
-_MOST_OVER_BASE = 16
-_MOST_LOCAL = 8
+_MAX_LAYERS_OVER_BASE = 16
+_MAX_LOCAL_LAYERS = 8
 _FORKS_AT_ONCE = 4
 
-HeldStill = Callable[[], AbstractAsyncContextManager[Sequence[object]]]
-"""Gives an overlay's view, upper folder, index and first id."""
+HeldStill = Callable[[], AbstractAsyncContextManager[Overlay]]
+"""Keeps a sandbox's files from changing for the length of a block, and yields its overlay."""
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A sandbox. Its `stack` is mounted, and its `local` layers, lowest first, are held."""
+    """The sandbox whose changes are taken.
+
+    Its `stack` is mounted, and its `local` layers, lowest first, are held.
+    """
 
     id: str
     project: str
@@ -54,105 +71,130 @@ class Subject:
 
 
 class Taken(NamedTuple):
+    """How the making of a grader's layer went."""
+
     dropped: Sequence[str] = ()
     refusal: str | None = None
     """What the sandbox holds that cannot go into a layer. Then none has been made."""
 
 
-def _read_index(folder: Path, number: int) -> Index:
-    return Index.decode((folder / f"{number}.index").read_bytes(), None)
-
-
 class Snapshots:
+    """Makes layers of sandboxes' changes: local ones for forks and graders, and stored ones."""
+
     def __init__(self, layers: NodeLayers, importer: Importer, nursery: trio.Nursery) -> None:
-        self._layers, self._importer = layers, importer
-        self._workers = Workers(nursery)
+        self._layers = layers
+        self._importer = importer
+        self._workers = JobPool[SnapshotJob](
+            "the snapshot's helper", "dsec.lazyfs.snapshots.worker", nursery
+        )
         self._forks = trio.Semaphore(_FORKS_AT_ONCE)
-        self._turns = weakref.WeakValueDictionary[str, trio.Lock]()
+        self._locks = weakref.WeakValueDictionary[str, trio.Lock]()
+
+    def _workspace(self, scratch: Path, kept_free: float) -> Workspace:
+        return Workspace(
+            folder=scratch,
+            max_bytes=self._importer.max_bytes,
+            max_files=self._importer.max_files,
+            kept_free=kept_free,
+        )
+
+    async def _run(self, job: SnapshotJob, report: Report) -> Outcome:
+        async with self._workers.borrow() as worker:
+            await worker.submit(job)
+            return Outcome(**await worker.result(report))
 
     async def _take(
-        self, subject: Subject, folder: Path, kept: int, report: Report, **more: object
-    ) -> dict[str, Any]:
-        """The new layer lies on the lowest `kept` of the subject's, and stands for the others."""
+        self, subject: Subject, kept: int, job_for: Callable[[Source], SnapshotJob], report: Report
+    ) -> Outcome:
+        """Run a job on the subject's changes, and hold it still until they have been read.
+
+        The new layer lies on the lowest `kept` of the subject's layers, and stands for the others.
+        This raises Refused if a guest reports changes that no layer can hold.
+        """
         local = [await self._layers.local.mount(name) for name in subject.local]
         folders = [*subject.stack.folders, *local]
-        job = {"folder": str(folder), "below": folders[:kept], "merged": folders[kept:], **more}
-        job |= {"bytes": self._importer.max_bytes, "files": self._importer.max_files}
         async with self._workers.borrow() as worker:
-            try:
-                async with subject.held_still() as overlay:
-                    await worker.start(job | {"overlay": overlay, "kept_free": subject.kept_free})
-                    await worker.hear("read")
-            except Refused as error:
-                if "select" in more:
-                    return {"refusal": str(error)}
-                raise InvalidArgument(f"cannot take the changes: {error}") from None
-            summary: dict[str, Any] = await worker.hear("finished", report)
-        return summary
+            async with subject.held_still() as held:
+                overlay = OverlayPaths(held.view, held.upper, held.link_index, held.first_id)
+                source = Source(overlay=overlay, below=folders[:kept], merged=folders[kept:])
+                await worker.submit(job_for(source))
+                await worker.wait_for(Kind.INPUT_READ)
+            return Outcome(**await worker.result(report))
 
     @contextlib.asynccontextmanager
     async def as_overlay(
         self, scratch: Path, below: Stack, kept_free: float
-    ) -> AsyncIterator[Sequence[object]]:
-        """Shows the changes that a guest has told, in `scratch/told`, as a container's are."""
-        job = {"folder": str(scratch), "is_told": True, "kept_free": kept_free}
-        job |= {"bytes": self._importer.max_bytes, "files": self._importer.max_files}
-        async with self._workers.borrow() as worker:
-            await worker.start(job)
-            if refusal := (await worker.hear("finished")).get("refusal"):
-                raise Refused(refusal)
+    ) -> AsyncIterator[OverlayPaths]:
+        """Mount the changes that a guest has reported, in `scratch/told`, as a container's are."""
+        job = GuestDiffJob(workspace=self._workspace(scratch, kept_free))
+        outcome = await self._run(job, ignore_progress)
+        if outcome.refusal:
+            raise Refused(outcome.refusal)
         mounts = self._layers.mounts
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(
-                mounts.release, top := await mounts.mount_file(scratch / "spool")
-            )
+            top = await mounts.mount_file(scratch / "spool")
+            stack.push_async_callback(mounts.release, top)
             view = await mounts.mount_overlay([*below.folders, top.folder])
             stack.push_async_callback(mounts.release, view)
-            yield view.folder, top.folder, str(scratch / "no-index"), 0
+            yield OverlayPaths(view.folder, top.folder, str(scratch / "no-index"), first_id=0)
 
     async def publish_folder(
         self, folder: Path, image: Image, kept_free: float, report: Report
     ) -> Snapshot:
-        """Stores `image`, with what the node's own folder holds as one more layer."""
-        job: dict[str, Any] = {"below": [], "merged": [], "folded": [], "mending": []}
-        job |= {"bytes": 1 << 50, "files": 100, "rules": None, "for_store": True}
-        job |= {"overlay": [str(folder), str(folder), f"{folder}/no-index", 0]}
+        """Store `image`, with what one of the node's own folders holds as one more layer."""
+        overlay = OverlayPaths(str(folder), str(folder), str(folder / "no-index"), first_id=0)
         async with self._importer.turn(report), self._importer.scratch_folder() as scratch:
-            async with self._workers.borrow() as worker:
-                await worker.start(job | {"folder": str(scratch), "kept_free": kept_free})
-                await worker.hear("read")
-                summary = await worker.hear("finished", report)
-            index = await run_blocking(_read_index, scratch, 0)
-            layers, size = [*image.layers, index.digest], sum(index.sizes)
+            workspace = Workspace(
+                folder=scratch, max_bytes=1 << 50, max_files=100, kept_free=kept_free
+            )
+            job = StoreLayerJob(workspace=workspace, source=Source(overlay=overlay))
+            outcome = await self._run(job, report)
+            [index] = await read_indexes(scratch, 1)
+            layers = [*image.layers, index.digest]
+            size = sum(index.sizes)
             digest = image_digest(layers, image.config)
             image = replace(image, layers=layers, digest=digest, size_bytes=image.size_bytes + size)
-            store, catalog = self._layers.store, self._layers.catalog
-            sent = await publish(store, catalog, image, [index], scratch / "chunks", report, [])
-        return Snapshot(image.name, digest, size, sent, **summary)
+            sent = await self._store(image, [index], scratch, report, similar=[])
+        return Snapshot(image.name, digest, size, sent, outcome.dropped, outcome.dropped_count)
+
+    async def _store(
+        self, image: Image, built: list[Index], scratch: Path, report: Report, similar: list[str]
+    ) -> int:
+        store = self._layers.store
+        catalog = self._layers.catalog
+        return await publish(store, catalog, image, built, scratch / "chunks", report, similar)
 
     def layers_for_forks(self, subject: Subject, name: str) -> list[str]:
-        """The local layers that its forks will have, `name` being the new one."""
-        room = min(_MOST_LOCAL, MAX_LAYERS + 1 - len(subject.stack.folders))
-        if room < 1:
+        """Return the local layers that the subject's forks will have, `name` being the new one."""
+        allowed = min(_MAX_LOCAL_LAYERS, MAX_LAYERS + 1 - len(subject.stack.folders))
+        if allowed < 1:
             raise InvalidArgument("it has as many layers as can be; fork a snapshot of it")
-        return [*subject.local, name] if len(subject.local) < room else [name]
+        return [*subject.local, name] if len(subject.local) < allowed else [name]
 
-    async def _make_local(self, subject: Subject, name: str, kept: int, **more: object) -> Taken:
+    async def _make_local(
+        self, subject: Subject, name: str, kept: int, grader: GraderFilter | None
+    ) -> Taken:
         if self._layers.local.has(name):
             return Taken()
-        turn = self._turns.setdefault(subject.id, trio.Lock())  # so that one takes only one place
-        async with turn, self._forks, self._importer.scratch_folder() as scratch:
-            summary = await self._take(
-                subject, scratch, kept, lambda progress: None, for_store=False, rules=None, **more
-            )
-            if "refusal" in summary:
-                return Taken(refusal=summary["refusal"])
+        # With this lock, one sandbox takes only one of the places that all forks share.
+        lock = self._locks.setdefault(subject.id, trio.Lock())
+        async with lock, self._forks, self._importer.scratch_folder() as scratch:
+            workspace = self._workspace(scratch, subject.kept_free)
+
+            def job_for(source: Source) -> LocalLayerJob:
+                return LocalLayerJob(workspace=workspace, source=source, grader=grader)
+
+            outcome = await self._take(subject, kept, job_for, ignore_progress)
+            if outcome.refusal:
+                return Taken(refusal=outcome.refusal)
             self._layers.local.add(name, scratch / "spool")
-        return Taken([*summary["dropped"]])
+        return Taken([*outcome.dropped])
 
     async def make_for_forks(self, subject: Subject, names: list[str]) -> None:
-        """`names` are from `layers_for_forks`, and held."""
-        await self._make_local(subject, names[-1], len(subject.stack.folders) + len(names) - 1)
+        """Make the last of the local layers `names`. They are from `layers_for_forks`, and held."""
+        kept = len(subject.stack.folders) + len(names) - 1
+        with _refusal_as_invalid():
+            await self._make_local(subject, names[-1], kept, grader=None)
 
     async def make_for_grader(
         self, subject: Subject, name: str, files: GraderFiles, tests: Sequence[Image]
@@ -161,11 +203,14 @@ class Snapshots:
         with contextlib.ExitStack() as stack:
             folders: list[str] = []
             if tests:
-                mounted = await self._layers.stacks.acquire(tests, lambda progress: None)
+                mounted = await self._layers.stacks.acquire(tests, ignore_progress)
                 stack.callback(self._layers.stacks.release, mounted, has_run=False)
                 folders = [*mounted.folders]
-            kept = len(subject.stack.folders)
-            return await self._make_local(subject, name, kept, select=vars(files), tests=folders)
+            grader = GraderFilter(files=files, tests=folders)
+            try:
+                return await self._make_local(subject, name, len(subject.stack.folders), grader)
+            except Refused as error:
+                return Taken(refusal=str(error))
 
     async def publish(
         self,
@@ -176,23 +221,36 @@ class Snapshots:
         earlier: Sequence[str],
         report: Report,
     ) -> tuple[Snapshot, list[str]]:
-        """Also gives the new layers. `earlier` are those of its last snapshot."""
-        image, digests = subject.images[0], subject.stack.digests
+        """Store the subject as the image `name`, and return it with the digests of its new layers.
+
+        `earlier` are the new layers of its last snapshot, whose chunks need not be sent again.
+        """
+        image = subject.images[0]
+        digests = subject.stack.digests
+        folders = subject.stack.folders
         base = min(image.base_layers or len(digests), len(digests), MAX_LAYERS - 4)
-        kept = len(digests) if len(digests) < min(base + _MOST_OVER_BASE, MAX_LAYERS - 1) else base
-        folded = subject.stack.folders[kept : len(digests)]
-        places = {key: subject.variables[key] for key in HOME_VARIABLES if key in subject.variables}
-        options = {"for_store": True, "rules": [exclude, keep, places], "folded": folded}
-        options["mending"] = subject.stack.folders[len(digests) :]
-        below = len(subject.stack.folders)
+        is_too_deep = len(digests) >= min(base + _MAX_LAYERS_OVER_BASE, MAX_LAYERS - 1)
+        kept = base if is_too_deep else len(digests)
+        folded = folders[kept : len(digests)]
+        homes = {key: subject.variables[key] for key in HOME_VARIABLES if key in subject.variables}
         async with self._importer.turn(report), self._importer.scratch_folder() as scratch:
-            summary = await self._take(subject, scratch, below, report, **options)
-            numbers = range(1 + bool(folded))
-            built = [await run_blocking(_read_index, scratch, n) for n in numbers]
+
+            def job_for(source: Source) -> StoreLayerJob:
+                return StoreLayerJob(
+                    workspace=self._workspace(scratch, subject.kept_free),
+                    source=source,
+                    residue=ResidueFilter(exclude=exclude, keep=keep, variables=homes),
+                    folded=folded,
+                    fixups=folders[len(digests) :],
+                )
+
+            with _refusal_as_invalid():
+                outcome = await self._take(subject, len(folders), job_for, report)
+            built = await read_indexes(scratch, 2 if folded else 1)
             new = [index.digest for index in built]
             layers = [*dict.fromkeys(reversed(digests[:kept] + new))][::-1]
             size = sum(built[-1].sizes)
-            snapshot = Image(
+            stored = Image(
                 name=name,
                 digest=image_digest(layers, image.config),
                 layers=layers,
@@ -203,10 +261,15 @@ class Snapshots:
                 base_layers=base,
                 project=subject.project,
             )
-            store, catalog = self._layers.store, self._layers.catalog
-            similar = [*earlier, *digests[base:]]
-            sent = await publish(
-                store, catalog, snapshot, built, scratch / "chunks", report, similar
-            )
-        log.info("snapshot published", extra={"image": name, "digest": snapshot.digest})
-        return Snapshot(name, snapshot.digest, size, sent, **summary), new
+            sent = await self._store(stored, built, scratch, report, [*earlier, *digests[base:]])
+        log.info("snapshot published", extra={"image": name, "digest": stored.digest})
+        snapshot = Snapshot(name, stored.digest, size, sent, outcome.dropped, outcome.dropped_count)
+        return snapshot, new
+
+
+@contextlib.contextmanager
+def _refusal_as_invalid() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise InvalidArgument(f"cannot take the changes: {error}") from None

@@ -1,19 +1,15 @@
-"""The process that reads sandboxes' changes, so that the daemon has no tree to walk or hold.
-
-Each line of its standard input is a job in JSON. It answers with lines of JSON: `ready` at its
-start, `read` once the sandbox may run again, progress, and how the job ended.
-"""
+"""The snapshot worker: a job worker that turns sandboxes' changes into layers."""
 
 import contextlib
 import errno
 import functools
-import json
 import os
 import resource
-import sys
-import time
-from typing import Any, BinaryIO
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
 
+from dsec.dsecd.common.job_main import Kind, ProgressReporter, send, serve_jobs
 from dsec.lazyfs.building.chunking import write_chunks
 from dsec.lazyfs.building.erofs import BLOCK, Inode, Layout
 from dsec.lazyfs.layer_view import LayerView, resolve
@@ -21,17 +17,24 @@ from dsec.lazyfs.snapshots import guest_changes
 from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, read_link
 from dsec.lazyfs.snapshots.credential_files import Homes
 from dsec.lazyfs.snapshots.inodes import FOLDER, DiskQuota, Folder, Refused, Spool
+from dsec.lazyfs.snapshots.jobs import (
+    GraderFilter,
+    GuestDiffJob,
+    LocalLayerJob,
+    Outcome,
+    ResidueFilter,
+    SnapshotJob,
+    Source,
+    StoreLayerJob,
+)
 from dsec.lazyfs.snapshots.links import LinkTargets
 from dsec.lazyfs.snapshots.residue import Rules
-from dsec.lazyfs.snapshots.selection import BadSelection, GraderFiles, Selection
+from dsec.lazyfs.snapshots.selection import BadSelection, Selection
+from libdsec.errors import InvalidArgument, NoCapacity, Unavailable
 
-_MEMORY_LIMIT = 8 << 30
-_MOST_KEPT_KIB = 256 << 10
-_MOST_REPORTED, _MOST_REPORTED_BYTES = 10_000, 1 << 20
-
-
-def _say(**message: object) -> None:
-    print(json.dumps(message), flush=True)
+_MAX_KEPT_KIB = 256 << 10
+_MAX_REPORTED_PATHS = 10_000
+_MAX_REPORTED_BYTES = 1 << 20
 
 
 def _open(path: str, first_id: int, stack: contextlib.ExitStack) -> Folder:
@@ -39,126 +42,149 @@ def _open(path: str, first_id: int, stack: contextlib.ExitStack) -> Folder:
     return Folder(fd, first_id)
 
 
-def _read_sandbox(job: dict[str, Any], spool: Spool) -> tuple[Inode, Changes]:
-    view, upper, index, first_id = job["overlay"]
+def _read_sandbox(
+    source: Source,
+    spool: Spool,
+    max_files: int,
+    *,
+    residue: ResidueFilter | None = None,
+    grader: GraderFilter | None = None,
+) -> tuple[Inode, Changes]:
+    """Copy the changes into the spool, and return their tree with the record of what was read."""
+    overlay = source.overlay
     with contextlib.ExitStack() as stack:
-        view = _open(view, first_id, stack)
+        view = _open(overlay.view, overlay.first_id, stack)
         links = functools.partial(read_link, view)
-        image = LayerView(job["below"])
+        image = LayerView(source.below)
         rules = selection = None
-        if job["rules"]:
-            exclude, keep, variables = job["rules"]
+        if residue:
             real = functools.partial(resolve, read_link=links)
-            rules = Rules(exclude, keep, real, Homes(view, image, variables, real))
-        if job.get("select"):
-            asked = GraderFiles(**job["select"])
-            tests = LayerView(job["tests"])
+            homes = Homes(view, image, residue.variables, real)
+            rules = Rules(residue.exclude, residue.keep, real, homes)
+        if grader:
+            asked = grader.files
+            tests = LayerView(grader.tests)
             targets = LinkTargets(image, tests, view, asked.hidden, asked.protected, asked.workdir)
             selection = Selection(image, links, targets, asked)
         is_wanted = selection.is_wanted if selection else lambda path: True
-        changes = Changes(spool, view, job["below"], rules, job["files"], is_wanted)
-        merged = [_open(layer, 0, stack) for layer in reversed(job["merged"])]
-        root = changes.read([_open(upper, first_id, stack), *merged])
-        changes.add_other_names(root, index)
+        changes = Changes(spool, view, source.below, rules, max_files, is_wanted)
+        merged = [_open(layer, 0, stack) for layer in reversed(source.merged)]
+        root = changes.read([_open(overlay.upper, overlay.first_id, stack), *merged])
+        changes.add_other_names(root, overlay.link_index)
         if selection:
             selection.narrow(root)
             changes.dropped = [(path, "link") for path in selection.dropped_links]
     return root, changes
 
 
-def _read_layers(job: dict[str, Any], spool: Spool, folders: list[str]) -> Inode:
-    below = [each for each in job["below"] if each not in folders]
+def _read_layers(job: StoreLayerJob, spool: Spool, folders: Sequence[str]) -> Inode:
+    below = [each for each in job.source.below if each not in folders]
     with contextlib.ExitStack() as stack:
         layers = [_open(layer, 0, stack) for layer in reversed(folders)]
-        return Changes(spool, None, below, None, job["files"]).read(layers)
+        return Changes(spool, None, below, None, job.workspace.max_files).read(layers)
 
 
-def _cut(roots: list[Inode], spool: BinaryIO, folder: str, room: DiskQuota) -> None:
-    """As an import does, it leaves `chunks`, and for each layer, `N.index`."""
-    next_report, written = 0.0, 0
+def _write_for_store(roots: list[Inode], spool: BinaryIO, folder: Path, quota: DiskQuota) -> None:
+    progress = ProgressReporter()
+    written = 0
 
-    def report() -> None:
-        nonlocal next_report, written
-        room.use(chunks.tell() - written)
+    def on_chunk() -> None:
+        nonlocal written
+        quota.use(chunks.tell() - written)
         written = chunks.tell()
-        if time.monotonic() > next_report:
-            next_report = time.monotonic() + 0.2
-            _say(stage="packing", done=written)
+        progress.report("packing", written)
 
-    with open(f"{folder}/chunks", "xb") as chunks:
+    with open(folder / "chunks", "xb") as chunks:
         for number, root in enumerate(roots):
-            with open(f"{folder}/{number}.index", "xb") as index:
-                index.write(write_chunks(root, spool.fileno(), chunks, report).encode())
+            with open(folder / f"{number}.index", "xb") as index:
+                index.write(write_chunks(root, spool.fileno(), chunks, on_chunk).encode())
 
 
-def _summary(changes: Changes) -> dict[str, Any]:
-    dropped, size = {}, 0
-    for path, why in changes.dropped[:_MOST_REPORTED]:
+def _outcome(changes: Changes) -> Outcome:
+    dropped = {}
+    size = 0
+    for path, why in changes.dropped[:_MAX_REPORTED_PATHS]:
         shown = os.fsencode(path).decode(errors="backslashreplace")
-        if (size := size + len(shown.encode())) < _MOST_REPORTED_BYTES:
+        size += len(shown.encode())
+        if size < _MAX_REPORTED_BYTES:
             dropped[shown] = why
-    return {"dropped": dropped, "dropped_count": len(changes.dropped)}
+    return Outcome(dropped=dropped, dropped_count=len(changes.dropped))
 
 
 def _finish_in_place(root: Inode, spool: Spool, file: BinaryIO) -> None:
-    """The spool becomes a file system that can be mounted."""
+    """Make the spool a file system that can be mounted."""
     metadata = Layout(root, spool.end).metadata(os.urandom(16))
     file.write(metadata)
     file.seek(0)
     file.write(metadata[:BLOCK])
 
 
-def _build_from_told(job: dict[str, Any], spool: Spool, file: BinaryIO) -> dict[str, Any]:
+def _make_from_guest_diff(job: GuestDiffJob, spool: Spool, file: BinaryIO) -> Outcome:
     try:
-        with open(f"{job['folder']}/told", "rb") as told:
-            os.unlink(told.name)
-            _finish_in_place(guest_changes.read(told, spool, job["files"]), spool, file)
-    except (Refused, MemoryError) as error:
-        return {"refusal": str(error) or "the changes are too many"}
-    return {}
-
-
-def _do(job: dict[str, Any]) -> dict[str, Any]:
-    with open(f"{job['folder']}/spool", "x+b", buffering=1 << 20) as file:
-        room = DiskQuota(job["folder"], job["kept_free"])
-        spool = Spool(file, job["bytes"], room)
-        if job.get("is_told"):
-            return _build_from_told(job, spool, file)
-        try:
-            root, changes = _read_sandbox(job, spool)
-        except (Refused, MemoryError) as error:
-            if not job.get("select"):
-                raise
-            _say(read=True)
-            return {"refusal": ascii(str(error))[1:-1][-500:] or "the changes are too many"}
-        _say(read=True)
-        if job["for_store"]:
-            add_missing_folders(root, _read_layers(job, spool, job["mending"]))
-            roots = [_read_layers(job, spool, job["folded"]), root] if job["folded"] else [root]
-            file.truncate(spool.end)
-            _cut(roots, file, job["folder"], room)
-        else:
+        with open(job.workspace.folder / "told", "rb") as diff:
+            os.unlink(diff.name)
+            root = guest_changes.read(diff, spool, job.workspace.max_files)
             _finish_in_place(root, spool, file)
-    return _summary(changes)
+    except (Refused, MemoryError) as error:
+        return Outcome(refusal=str(error) or "the changes are too many")
+    return Outcome()
 
 
-def main() -> None:
-    """After a large job it says that it is spent, since only its end gives the memory back."""
-    resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_LIMIT, _MEMORY_LIMIT))
-    _say(ready=True)
-    for line in sys.stdin:
-        try:
-            ending = {"finished": _do(json.loads(line))}
-        except (Refused, BadSelection) as error:
-            ending = {"invalid": {"cause": str(error)}}
-        except MemoryError:
-            ending = {"invalid": {"cause": "they are too many"}}
-        except OSError as error:
-            ending = {"full" if error.errno == errno.ENOSPC else "failed": {"cause": str(error)}}
-        _say(**ending, is_spent=resource.getrusage(0).ru_maxrss > _MOST_KEPT_KIB)
+def _make_local_layer(job: LocalLayerJob, spool: Spool, file: BinaryIO) -> Outcome:
+    try:
+        root, changes = _read_sandbox(job.source, spool, job.workspace.max_files, grader=job.grader)
+    except (Refused, MemoryError) as error:
+        if not job.grader:
+            raise
+        send(Kind.INPUT_READ)
+        return Outcome(refusal=ascii(str(error))[1:-1][-500:] or "the changes are too many")
+    send(Kind.INPUT_READ)
+    _finish_in_place(root, spool, file)
+    return _outcome(changes)
+
+
+def _make_store_layers(
+    job: StoreLayerJob, spool: Spool, file: BinaryIO, quota: DiskQuota
+) -> Outcome:
+    root, changes = _read_sandbox(job.source, spool, job.workspace.max_files, residue=job.residue)
+    send(Kind.INPUT_READ)
+    add_missing_folders(root, _read_layers(job, spool, job.fixups))
+    roots = [_read_layers(job, spool, job.folded), root] if job.folded else [root]
+    file.truncate(spool.end)
+    _write_for_store(roots, file, job.workspace.folder, quota)
+    return _outcome(changes)
+
+
+def _make(job: SnapshotJob) -> Outcome:
+    workspace = job.workspace
+    with open(workspace.folder / "spool", "x+b", buffering=1 << 20) as file:
+        quota = DiskQuota(str(workspace.folder), workspace.kept_free)
+        spool = Spool(file, workspace.max_bytes, quota)
+        match job:
+            case GuestDiffJob():
+                return _make_from_guest_diff(job, spool, file)
+            case LocalLayerJob():
+                return _make_local_layer(job, spool, file)
+            case StoreLayerJob():
+                return _make_store_layers(job, spool, file, quota)
+
+
+def _run(job: SnapshotJob) -> object:
+    try:
+        return vars(_make(job))
+    except (Refused, BadSelection) as error:
+        raise InvalidArgument(f"cannot take the changes: {error}") from None
+    except MemoryError:
+        raise InvalidArgument("cannot take the changes: they are too many") from None
+    except OSError as error:
+        kind = NoCapacity if error.errno == errno.ENOSPC else Unavailable
+        raise kind(f"cannot take the changes: {error}") from None
+
+
+def _has_grown() -> bool:
+    """Return whether a job was so large that the worker should exit, to give the memory back."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _MAX_KEPT_KIB
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(BrokenPipeError):  # the daemon has gone
-        main()
-    os._exit(0)
+    serve_jobs(_run, is_spent=_has_grown)
