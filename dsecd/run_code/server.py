@@ -12,6 +12,7 @@ import random
 import h11
 import trio
 
+from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.common.tasks import task_group
 from dsec.dsecd.config.languages import Languages
 from dsec.dsecd.config.run_code import RunCodeSettings
@@ -37,14 +38,6 @@ _FIRST_DELAY_S = 0.1
 _LONGEST_DELAY_S = 2.0
 _RECONNECT_DELAY_S = 0.2
 _LOG_INTERVAL_S = 10
-
-
-class _Refusal(Exception):
-    """The request is answered with this status, and its program has no result."""
-
-    def __init__(self, status: int, detail: str) -> None:
-        super().__init__(detail)
-        self.status = status
 
 
 class Server:
@@ -78,7 +71,7 @@ class Server:
                 exchange = Exchange(stream)
                 try:
                     await self._route(exchange, await exchange.read_head())
-                except _Refusal as refusal:
+                except HttpError as refusal:
                     if exchange.has_begun:
                         await exchange.respond(200, translation.error_response(str(refusal)))
                     else:
@@ -109,16 +102,16 @@ class Server:
             await exchange.respond(200, "pong")
             return
         if not self._is_authorized(headers.get(b"authorization", b"")):
-            raise _Refusal(401, "give the token, as a bearer token or as the password")
+            raise HttpError(401, "give the token, as a bearer token or as the password")
         if b"origin" in headers:  # or any page in a browser on this host could run code here
-            raise _Refusal(403, "browsers are not served")
+            raise HttpError(403, "browsers are not served")
         if route != (b"POST", b"/run_code"):
-            raise _Refusal(404, "only POST /run_code is served")
+            raise HttpError(404, "only POST /run_code is served")
         length = headers.get(b"content-length")
         if length is None or b"transfer-encoding" in headers or int(length) > _MAX_BODY_BYTES:
-            raise _Refusal(413, f"give a Content-Length, of at most {_MAX_BODY_BYTES}")
+            raise HttpError(413, f"give a Content-Length, of at most {_MAX_BODY_BYTES}")
         if self._requests >= _MAX_REQUESTS:
-            raise _Refusal(504, f"the node has {_MAX_REQUESTS} requests in hand")
+            raise HttpError(504, f"the node has {_MAX_REQUESTS} requests in hand")
 
         self._requests += 1
         try:
@@ -128,7 +121,7 @@ class Server:
 
     async def _run_code(self, exchange: Exchange, size: int) -> None:
         if not await self._body_bytes.take(size, trio.current_time() + _MEMORY_WAIT_S):
-            raise _Refusal(504, f"the requests in hand take {_MAX_BYTES_OF_ALL_BODIES >> 20} MiB")
+            raise HttpError(504, f"the requests in hand take {_MAX_BYTES_OF_ALL_BODIES >> 20} MiB")
         try:
             args = translation.parse_request(
                 await exchange.read_body(), self._settings, self._languages
@@ -136,12 +129,12 @@ class Server:
             if result := await self._call_while_caller_waits(exchange, args):
                 await exchange.respond(200, translation.result_response(result))
         except (InvalidArgument, UnicodeError) as error:
-            raise _Refusal(422, str(error)) from None
+            raise HttpError(422, str(error)) from None
         except Unsupported as error:
             await exchange.respond(200, translation.error_response(str(error)))
         except DSecError as error:
             self._log_fault("/run_code could not run a program", error)
-            raise _Refusal(504, str(error)) from None
+            raise HttpError(504, str(error)) from None
         finally:
             self._body_bytes.give_back(size)
 

@@ -6,7 +6,6 @@ goes on with each where the last one was.
 
 import contextlib
 import errno
-import http
 import json
 import re
 
@@ -14,6 +13,7 @@ import h11
 import trio
 
 from dsec.dsecd.api import ops
+from dsec.dsecd.common.http_server import HttpConnection, HttpError, reason_phrase
 from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.core.call import derived_id
 from dsec.dsecd.rollouts.journal import Journal
@@ -33,18 +33,17 @@ _ROUTE = re.compile(
 _LOGIN = re.compile(rb"(?im)^([\w-]*(?:authorization|key|token|cookie):)([^\r\n]*)")
 
 
-class _Refused(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        self.status, self.message = status, message
-
-
 class _Gone(Exception):
-    pass
+    """The worker has closed the connection, or nothing more is read from it."""
 
 
-def _response(status: int, content_type: str, body: bytes) -> bytes:
-    reason = next((each.phrase for each in http.HTTPStatus if each == status), "Unknown")
-    head = f"HTTP/1.1 {status} {reason}\r\nContent-Type: {content_type}\r\n"
+def _encode_response(status: int, content_type: str, body: bytes) -> bytes:
+    """Return a whole response.
+
+    A new daemon goes on with one that an earlier release began to send, so these bytes must not
+    depend on h11's version, nor on the request, which is not read again.
+    """
+    head = f"HTTP/1.1 {status} {reason_phrase(status)}\r\nContent-Type: {content_type}\r\n"
     return f"{head}Content-Length: {len(body)}\r\nConnection: close\r\n\r\n".encode() + body
 
 
@@ -54,9 +53,76 @@ def _without_logins(start: bytes) -> bytes:
     return _LOGIN.sub(lambda found: found[1] + b"x" * len(found[2]), head) + gap + body
 
 
+class _RequestReader:
+    """Reads the request of one connection, and keeps its bytes in the journal as they arrive."""
+
+    def __init__(self, journal: Journal, op: Op, number: int) -> None:
+        self._journal = journal
+        self._op = op
+        self._number = number
+        saved = b"".join(journal.pieces(number))
+        self._connection = HttpConnection(self._receive, saved)
+        self._offset = len(saved)
+        self._unsaved = b""
+        self._body = bytearray()
+        self._refusal: HttpError | None = None
+
+    async def read(self) -> tuple[str, str, bytes]:
+        """Return the method, the target and the body, or raise HttpError.
+
+        A request that is refused is still read to its end, since a client may not listen before.
+        """
+        try:
+            request = await self._connection.read_head()
+            if request is None:
+                raise _Gone
+            if not _ROUTE.fullmatch(b"%s %s" % (request.method, request.target)):
+                message = "only the routes of a model under /v1 are served here"
+                self._refusal = HttpError(404, message)
+            while (piece := await self._connection.read_piece()) is not None:
+                self._check_size()
+                if not self._refusal:
+                    self._body += piece
+                await trio.lowlevel.checkpoint()
+        except h11.RemoteProtocolError as error:
+            raise self._refusal or HttpError(400, f"not valid HTTP: {str(error)[:200]}") from None
+        self._check_size()
+        if self._refusal:
+            raise self._refusal
+        return request.method.decode(), request.target.decode(), bytes(self._body)
+
+    def _check_size(self) -> None:
+        if len(self._body) > MAX_MODEL_BODY_BYTES:
+            self._refusal = HttpError(
+                413, f"a model call may take {MAX_MODEL_BODY_BYTES >> 20} MiB"
+            )
+        elif self._journal.file.size + len(self._body) > self._journal.quota:
+            self._refusal = HttpError(413, "the rollout's model calls have reached log_quota_mb")
+
+    async def _receive(self) -> bytes:
+        """Read more. That lets aether forget what was read before, so that is saved first."""
+        self._check_size()
+        if self._unsaved and not self._refusal:
+            self._journal.received(self._number, self._unsaved)
+        data = await self._op.read(0, self._offset, frames.MAX_CHUNK)
+        if (
+            data.offset != self._offset
+            or not data.content
+            or self._offset > 4 * MAX_MODEL_BODY_BYTES
+        ):
+            raise _Gone
+        content = bytes(data.content)
+        self._unsaved = content if self._connection.request else _without_logins(content)
+        self._offset += len(content)
+        return content
+
+
 class ModelGateway:
+    """Puts a rollout worker's model calls in its journal, and delivers the trainer's answers."""
+
     def __init__(self, journal: Journal, worker: Sandbox) -> None:
-        self._journal, self._worker = journal, worker
+        self._journal = journal
+        self._worker = worker
         self._places = trio.Semaphore(_MAX_CONNECTIONS)
 
     async def _accept(self, number: int, afterwards: list[ops.Release]) -> Op:
@@ -65,7 +131,7 @@ class ModelGateway:
         return await self._worker.aether.start(op_id, frame, afterwards.append)
 
     async def serve(self, task_status: trio.TaskStatus[None]) -> None:
-        """It has started once aether has been told to listen."""
+        """Serve connections for ever. This counts as started once aether has been told to listen."""
         async with trio.open_nursery() as nursery:
             for number in [*self._journal.connections]:
                 await self._places.acquire()
@@ -103,20 +169,26 @@ class ModelGateway:
         self._places.release()
 
     async def _exchange(self, op: Op, number: int) -> bool:
+        """Answer the connection's request, and return whether the worker took the response."""
         journal = self._journal
         try:
             if (call := journal.connections[number].call) is None:
-                call = journal.asked(number, *await self._request(op, number))
+                method, target, body = await _RequestReader(journal, op, number).read()
+                call = journal.asked(number, method, target, body)
                 self._worker.touch()
-        except _Refused as refusal:
+        except HttpError as refusal:
             error = {"error": {"message": refusal.message, "type": "invalid_request_error"}}
-            response = _response(refusal.status, "application/json", json.dumps(error).encode())
+            response = _encode_response(
+                refusal.status, "application/json", json.dumps(error).encode()
+            )
         else:
             async with in_background(self._notice_end, op):
                 while (answer_at := journal.calls[call].answer_at) is None:
                     await journal.changed.park()
             answer = journal.file.read(answer_at)
-            response = _response(answer["status"], answer["content_type"], answer["response"])
+            response = _encode_response(
+                answer["status"], answer["content_type"], answer["response"]
+            )
         for at in range(0, len(response), frames.MAX_CHUNK):
             if not await op.write(at, [response[at : at + frames.MAX_CHUNK]], last=False):
                 return False
@@ -127,42 +199,3 @@ class ModelGateway:
         while (data := await op.read(0, offset, frames.MAX_CHUNK)).content:
             offset = data.offset + len(data.content)
         raise _Gone
-
-    async def _request(self, op: Op, number: int) -> tuple[str, str, bytes]:
-        """A request that is refused is still read, since a client may not listen before that."""
-        journal = self._journal
-        parser = h11.Connection(h11.SERVER)
-        for piece in (pieces := journal.pieces(number)):
-            parser.receive_data(piece)
-        offset, unsaved = sum(map(len, pieces)), b""
-        request, body, refusal = None, bytearray(), None
-        while True:
-            try:
-                event = parser.next_event()
-            except h11.RemoteProtocolError as error:
-                raise refusal or _Refused(400, f"not valid HTTP: {str(error)[:200]}") from None
-            if len(body) > MAX_MODEL_BODY_BYTES:
-                refusal = _Refused(413, f"a model call may take {MAX_MODEL_BODY_BYTES >> 20} MiB")
-            elif journal.file.size + len(body) > journal.quota:
-                refusal = _Refused(413, "the rollout's model calls have reached log_quota_mb")
-            if event is h11.NEED_DATA:
-                if unsaved and not refusal:
-                    journal.received(number, unsaved)
-                data = await op.read(0, offset, frames.MAX_CHUNK)
-                if data.offset != offset or not data.content or offset > 4 * MAX_MODEL_BODY_BYTES:
-                    raise _Gone
-                parser.receive_data(unsaved := bytes(data.content))
-                if request is None:
-                    unsaved = _without_logins(unsaved)
-                offset += len(unsaved)
-            elif isinstance(event, h11.Request):
-                request = event
-                if not _ROUTE.fullmatch(b"%s %s" % (event.method, event.target)):
-                    refusal = _Refused(404, "only the routes of a model under /v1 are served here")
-            elif isinstance(event, h11.Data):
-                body += b"" if refusal else event.data
-                await trio.lowlevel.checkpoint()
-            elif refusal or not request:
-                raise refusal or _Gone
-            else:
-                return request.method.decode(), request.target.decode(), bytes(body)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import httpx
 import trio
 
-from dsec.dsecd.gateway.services.exchange import Refused
+from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.shared import Service
 
 _MAX_DOCUMENT_BYTES = 128 << 20
@@ -100,6 +100,6 @@ class Client:
                 body += piece
                 on_progress(len(piece))
                 if len(body) > _MAX_DOCUMENT_BYTES:
-                    raise Refused(502, f"the index is over {_MAX_DOCUMENT_BYTES >> 20} MiB")
+                    raise HttpError(502, f"the index is over {_MAX_DOCUMENT_BYTES >> 20} MiB")
             content_type = response.headers.get("content-type", "")
             return Document(response.url, content_type, bytes(body), time.monotonic())

@@ -1,13 +1,10 @@
 """One request of a sandbox's to a service, and its response."""
 
-import http
 import socket
-from collections.abc import Iterable
-from dataclasses import dataclass
 
-import h11
 import trio
 
+from dsec.dsecd.common.http_server import HttpConnection, HttpError, HttpResponse
 from dsec.dsecd.gateway.tenants import Tenant
 from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.isolation.network.rules import ServiceRule, package_name
@@ -26,20 +23,30 @@ def has_hung_up(stream: trio.SocketStream) -> bool:
         return True
 
 
-class Refused(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        self.status, self.message = status, message
-
-
-@dataclass
 class Exchange:
-    tenant: Tenant
-    service: str
-    rule: ServiceRule
-    request: h11.Request
-    parser: h11.Connection
-    stream: trio.SocketStream
-    wait: WatchedWait
+    """A request whose head `connection` has read, the rule that it falls under, and its response.
+
+    `wait` accounts for the time in which the sandbox waits for the upstream.
+    """
+
+    def __init__(
+        self,
+        *,
+        tenant: Tenant,
+        service: str,
+        rule: ServiceRule,
+        connection: HttpConnection,
+        stream: trio.SocketStream,
+        wait: WatchedWait,
+    ) -> None:
+        assert connection.request
+        self.tenant = tenant
+        self.service = service
+        self.rule = rule
+        self.request = connection.request
+        self.response = HttpResponse(connection, self._send)
+        self.wait = wait
+        self._stream = stream
 
     @property
     def path(self) -> str:
@@ -49,9 +56,9 @@ class Exchange:
         value = dict(self.request.headers).get(name.encode())
         return None if value is None else value.decode("latin-1")
 
-    def withhold(self, subject: str) -> Refused:
+    def withhold(self, subject: str) -> HttpError:
         self.tenant.events.note("withheld_package", f"{self.service}:{subject}")
-        return Refused(404, "not found")
+        return HttpError(404, "not found")
 
     def check_name(self, name: str) -> None:
         if package_name(name) in self.rule.withhold:
@@ -61,28 +68,13 @@ class Exchange:
         limit = self.rule.released_before
         return limit is None or (released_at is not None and released_at < limit)
 
-    async def _send(self, event: h11.Event) -> None:
-        if data := self.parser.send(event):
-            self.wait.is_answered = not has_hung_up(self.stream)
-            with self.wait.paused():
-                await self.stream.send_all(data)
-
-    async def begin(self, status: int, headers: Iterable[tuple[str, str]]) -> None:
-        reason = next((each.phrase for each in http.HTTPStatus if each == status), "Unknown")
-        encoded = [(name.encode(), value.encode("latin-1", "replace")) for name, value in headers]
-        await self._send(h11.Response(status_code=status, headers=encoded, reason=reason))
-
-    async def write(self, data: bytes) -> None:
-        if self.request.method != b"HEAD":
-            await self._send(h11.Data(data))
-
-    async def end(self) -> None:
-        await self._send(h11.EndOfMessage())
+    async def _send(self, data: bytes) -> None:
+        self.wait.is_answered = not has_hung_up(self._stream)
+        with self.wait.paused():
+            await self._stream.send_all(data)
 
     async def respond(self, status: int, content_type: str, body: bytes) -> None:
-        """A client's cache would go on offering what a later rule withholds."""
-        headers = {"Content-Type": content_type, "Content-Length": str(len(body))}
+        """Send a whole response, and forbid caching it, since a later rule may withhold more."""
+        headers = [("Content-Type", content_type), ("Cache-Control", "no-store")]
         with trio.fail_after(_TIMEOUT_S):  # the body is held until it has been read
-            await self.begin(status, [*headers.items(), ("Cache-Control", "no-store")])
-            await self.write(body)
-            await self.end()
+            await self.response.send_whole(status, headers, body)

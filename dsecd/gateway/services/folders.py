@@ -3,7 +3,8 @@
 import re
 import urllib.parse
 
-from dsec.dsecd.gateway.services.exchange import Exchange, Refused
+from dsec.dsecd.common.http_server import HttpError
+from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.shared import upstream_of_archive
 
@@ -14,7 +15,7 @@ def _below(path: str) -> str:
     """Servers differ on what leads up and out, so all that might is refused."""
     plain = urllib.parse.unquote(urllib.parse.unquote(path))
     if len(path) > 2048 or re.search(r"(^|[/;])\.\.|\\|[\0-\x1f#]", plain):
-        raise Refused(400, "that path is not served")
+        raise HttpError(400, "that path is not served")
     return f"./{path.lstrip('/')}"
 
 
@@ -32,4 +33,4 @@ async def serve_apt(upstream: Upstream, exchange: Exchange) -> None:
         if number is not None:
             url = upstream.urls[number].join(_below(found[2]))
             return await upstream.relay(exchange, url, number=number)
-    raise Refused(404, "the node has no such archive")
+    raise HttpError(404, "the node has no such archive")

@@ -9,10 +9,10 @@ import httpx
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway import probes
 from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.services.client import Client, Document, Failure, Invalid
-from dsec.dsecd.gateway.services.exchange import Refused
 from dsec.dsecd.gateway.waits import PROGRESS_BYTES
 
 _IO_TIMEOUT_S = 60
@@ -90,7 +90,7 @@ class Health:
             except Failure as failure:
                 status = failure.status
                 return str(failure)
-            except Refused as refusal:
+            except HttpError as refusal:
                 return refusal.message
 
         late = f"it did not answer in {probes.TIMEOUT_S} s"

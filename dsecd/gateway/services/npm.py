@@ -7,8 +7,9 @@ import re
 import urllib.parse
 from typing import Any
 
+from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.client import Document, Invalid
-from dsec.dsecd.gateway.services.exchange import Exchange, Refused
+from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.health import Canary
 from dsec.dsecd.gateway.services.upstream import Digest, Upstream
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
@@ -44,7 +45,7 @@ async def has_dates(upstream: Upstream, wait: Wait) -> bool:
     """A registry has no list of its packages. Without this one, undated versions are withheld."""
     try:
         package = await upstream.document(CANARY.path, _FULL, _parse, wait)
-    except Refused as refusal:
+    except HttpError as refusal:
         if refusal.status == 404:
             return True
         raise
@@ -81,7 +82,7 @@ def _offer(name: str, package: dict[str, Any], numbers: list[str], base: str) ->
 
 async def serve(upstream: Upstream, exchange: Exchange) -> None:
     if not (found := _ROUTE.fullmatch(urllib.parse.unquote(exchange.path))):
-        raise Refused(404, "not found")
+        raise HttpError(404, "not found")
     name, file = found.groups()
     exchange.check_name(name)
     async with exchange.tenant.documents:
@@ -96,7 +97,7 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
         if not (
             offered := [each for each in asked if exchange.offers(parse_time(times.get(each)))]
         ):
-            raise exchange.withhold(file or name) if asked else Refused(404, "not found")
+            raise exchange.withhold(file or name) if asked else HttpError(404, "not found")
         if not file:
             body = _offer(name, package, offered, f"http://{exchange.service}{SERVICE_DOMAIN}")
             del package, versions, times

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import httpx
 
+from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.client import Document, Invalid
-from dsec.dsecd.gateway.services.exchange import Exchange, Refused
+from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.health import Canary
 from dsec.dsecd.gateway.services.upstream import Digest, Upstream
 from dsec.dsecd.gateway.waits import Wait
@@ -96,7 +97,7 @@ async def has_dates(upstream: Upstream, wait: Wait) -> bool:
     async def files_at(path: str) -> list[_File]:
         try:
             return (await upstream.document(path, _ACCEPT, _parse, wait))[1]
-        except Refused as refusal:
+        except HttpError as refusal:
             if refusal.status == 404:
                 return []
             raise
@@ -123,7 +124,7 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
         rf"/files/{_PROJECT}/([^/]+)", path
     )
     if not found:
-        raise Refused(404, "not found")
+        raise HttpError(404, "not found")
     exchange.check_name(project := package_name(found[1]))
     async with exchange.tenant.documents:
         base, files = await upstream.document(
@@ -137,7 +138,7 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
         file = next((each for each in files if name in (each.name, f"{each.name}.metadata")), None)
         del files
     if file is None:
-        raise Refused(404, "not found")
+        raise HttpError(404, "not found")
     if not exchange.offers(file.released_at):
         raise exchange.withhold(file.name)
     url = base.join(re.sub("(?=[?#]|$)", name.removeprefix(file.name), file.url, count=1))

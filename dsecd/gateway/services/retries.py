@@ -4,8 +4,8 @@ import time
 
 import trio
 
+from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.client import Failure, Invalid
-from dsec.dsecd.gateway.services.exchange import Refused
 from dsec.dsecd.gateway.services.health import Health
 from dsec.dsecd.gateway.waits import Outage, Wait
 
@@ -29,7 +29,7 @@ class Retries:
         return _TIMEOUTS_S[self._timeouts]
 
     async def after(self, failure: Failure, *, is_offered: bool = False) -> None:
-        """Return when it is time to try again, or else raise Outage or Refused.
+        """Return when it is time to try again, or else raise Outage or HttpError.
 
         `is_offered` says that the upstream itself has offered the URL, and that the sandbox has
         added nothing to the request. Such a request needs no probe to fail with it.
@@ -41,10 +41,10 @@ class Retries:
         self._failures += 1
         self._timeouts += failure.timed_out
         if isinstance(failure, Invalid) and self._failures > 1 and not is_down:
-            raise Refused(404, "not found")  # the name is that of some other page
+            raise HttpError(404, "not found")  # the name is that of some other page
         if self._failures <= len(_PAUSES_S) and self._timeouts < len(_TIMEOUTS_S):
             await trio.sleep(_PAUSES_S[self._failures - 1])
         elif is_down or (is_offered and not is_throttled):
             raise Outage(str(failure))
         else:
-            raise Refused(502, str(failure))
+            raise HttpError(502, str(failure))

@@ -5,13 +5,13 @@ import ssl
 import time
 from collections.abc import Awaitable, Callable
 
-import h11
 import httpx
 import trio
 
+from dsec.dsecd.common.http_server import HttpConnection, HttpError
 from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.services import folders, npm, pypi
-from dsec.dsecd.gateway.services.exchange import Exchange, Refused, has_hung_up
+from dsec.dsecd.gateway.services.exchange import Exchange, has_hung_up
 from dsec.dsecd.gateway.services.health import Canary
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.shared import Service
@@ -35,8 +35,8 @@ async def _refuse(exchange: Exchange) -> None:
 
 
 async def _end_with(exchange: Exchange, status: int, message: str) -> None:
-    """Once a response has begun, only a reset can tell the sandbox that it has failed."""
-    if exchange.parser.our_state is not h11.SEND_RESPONSE:
+    """Answer with an error. Once a response has begun, only a reset can tell of a failure."""
+    if exchange.response.has_begun:
         raise ConnectionAbortedError
     await exchange.respond(status, "text/plain", f"{message}\n".encode())
 
@@ -80,7 +80,7 @@ class Services:
                 raise Unsupported(
                     f"the upstream of {name} gives no dates, which released_before needs"
                 )
-        except (Outage, Refused) as error:
+        except (Outage, HttpError) as error:
             raise Unavailable(f"the upstream of {name} failed: {error}") from None
         self._dated.add(upstream)
 
@@ -100,7 +100,7 @@ class Services:
         service, upstream = self._defined[exchange.service]
         try:
             await _KINDS[service.kind][0](upstream, exchange)
-        except Refused as refusal:
+        except HttpError as refusal:
             await _end_with(exchange, refusal.status, refusal.message)
         except httpx.InvalidURL:
             await _end_with(exchange, 400, "that path is not served")
@@ -119,27 +119,33 @@ class Services:
     async def serve(
         self, tenant: Tenant, flow: Flow, name: str, inner: trio.socket.SocketType, first: bytes
     ) -> None:
+        """Answer the requests of one connection to `name`, of which `first` has been read."""
+        rule = tenant.rules.services.get(name)
+        stream = trio.SocketStream(inner)
+
         def check() -> None:
             if tenant.rules.services.get(name) != rule:
                 raise Denied(name)
 
-        rule, flow.check = tenant.rules.services.get(name), check
-        stream, parser = trio.SocketStream(inner), h11.Connection(h11.SERVER)
-        if first:
-            parser.receive_data(first)
-        request = None
-        while not isinstance(event := parser.next_event(), h11.ConnectionClosed):
-            if event is h11.NEED_DATA:
-                with trio.fail_after(_IDLE_S):
-                    parser.receive_data(await stream.receive_some())
-            elif isinstance(event, h11.Request):
-                request = event
-            elif isinstance(event, h11.EndOfMessage) and request:
-                wait = self._new_wait(tenant, name, stream)
-                exchange = Exchange(
-                    tenant, name, rule or ServiceRule(), request, parser, stream, wait
-                )
-                await (self._answer(exchange) if rule else _refuse(exchange))
-                if parser.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
-                    return
-                parser.start_next_cycle()
+        async def receive() -> bytes:
+            with trio.fail_after(_IDLE_S):
+                return await stream.receive_some()
+
+        flow.check = check
+        connection = HttpConnection(receive, first)
+        while await connection.read_head():
+            await connection.discard_body()
+            exchange = Exchange(
+                tenant=tenant,
+                service=name,
+                rule=rule or ServiceRule(),
+                connection=connection,
+                stream=stream,
+                wait=self._new_wait(tenant, name, stream),
+            )
+            if rule:
+                await self._answer(exchange)
+            else:
+                await _refuse(exchange)
+            if not connection.keep_alive():
+                return

@@ -10,8 +10,9 @@ import httpx
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.client import Client, Document, Failure
-from dsec.dsecd.gateway.services.exchange import Exchange, Refused
+from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.health import Canary, Health
 from dsec.dsecd.gateway.services.retries import Retries
 from dsec.dsecd.gateway.shared import Service
@@ -53,7 +54,7 @@ class _Transfer:
             self.head = head
             if response.status_code != 200 or "content-encoding" in headers:
                 self._digest = None
-            await self._exchange.begin(*head)
+            await self._exchange.response.begin(*head)
         elif self.head != head:
             raise Failure(f"{response.url.host} changed the file while it was read")
         received = 0
@@ -66,7 +67,7 @@ class _Transfer:
                     self._hash.update(new)
                 if str(received) == headers.get("content-length"):
                     self._verify(response.url)  # before the sandbox has all of it, and goes on
-                await self._exchange.write(new)
+                await self._exchange.response.write(new)
                 self.sent = received
         self._verify(response.url)
 
@@ -97,7 +98,7 @@ class Upstream:
         """Fetch a document and parse it, in one of `threads`. `parse` may raise Invalid.
 
         If the upstream fails, a copy from the last hour is used. If it has no such document, this
-        raises Refused.
+        raises HttpError.
         """
         key, retries = (path, accept), Retries(self.healths[0], wait)
         known = self._documents.get(key)
@@ -123,7 +124,7 @@ class Upstream:
         found = await self._client.fetch(url, accept, timeout_s, wait.count_progress)
         if isinstance(found, int):
             await self._check_refusal(url, found, wait)
-            raise Refused(404, "not found")
+            raise HttpError(404, "not found")
         return found
 
     async def _check_refusal(self, url: httpx.URL, status: int, wait: Wait) -> None:
@@ -158,7 +159,7 @@ class Upstream:
         """
         headers = {name: value for name in _PASSED_UP if (value := exchange.header(name))}
         if not all(each.isascii() and len(each) < 1024 for each in headers.values()):
-            raise Refused(400, "a header is too long, or not ASCII")
+            raise HttpError(400, "a header is too long, or not ASCII")
         headers["accept-encoding"] = "identity"
         method = exchange.request.method.decode()
         if is_static:
@@ -186,4 +187,4 @@ class Upstream:
                     await retries.after(failure, is_offered=is_offered)
         if is_whole_file and time.monotonic() - began < SLOW_S:
             health.served_file = health.served_file or url
-        await exchange.end()
+        await exchange.response.end()
