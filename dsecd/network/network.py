@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking, run_cleanup
+from dsec.dsecd.common.service import restart
 from dsec.dsecd.config.services import ServiceSettings
 from dsec.dsecd.core.tally import Row
 from dsec.dsecd.gateway import shared
@@ -36,7 +37,6 @@ log = logging.getLogger("dsec.network")
 
 MAX_MEMBERS = 64
 """The limit on the sandboxes in one group."""
-_RESTART_PAUSE_S = 1
 
 
 def _group_of(info: SandboxInfo) -> tuple[str, str | None, str | None]:
@@ -177,11 +177,7 @@ class Network:
         await gateway.wait()
         if not self._is_closing:
             log.error("the gateway has died", extra={"pid": gateway.pid})
-        while self.linked and not self._is_closing:
-            await trio.sleep(_RESTART_PAUSE_S)
-            with contextlib.suppress(DSecError):
-                await self._running_gateway()
-                return
+        await restart(self._running_gateway, lambda: bool(self.linked) and not self._is_closing)
 
     async def _running_gateway(self) -> Gateway:
         async with self._lock:

@@ -131,7 +131,7 @@ class ModelGateway:
         return await self._worker.aether.start(op_id, frame, afterwards.append)
 
     async def serve(self, task_status: trio.TaskStatus[None]) -> None:
-        """Serve connections for ever. This counts as started once aether has been told to listen."""
+        """Serve connections for ever. This has started once aether has been told to listen."""
         async with trio.open_nursery() as nursery:
             for number in [*self._journal.connections]:
                 await self._places.acquire()
