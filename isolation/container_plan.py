@@ -18,7 +18,7 @@ from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.network.addresses import GATEWAY
 from dsec.isolation.plan import CWD, Action, Fd
 
-MAX_LAYERS = 128
+MAX_LOWER_LAYERS = 128
 AETHER_SOCKET = "aether.sock"
 DRIVER_FOLDER = "/dev/.gpu"
 SHIM_PATH = "/shim.so"
@@ -131,7 +131,7 @@ def mount_template_plan(template: Path, sandboxes: Path, cgroups: CgroupTree) ->
     """
     folders = ["root", "empty", "sandboxes", "disk", "layers", "cgroups"]
     folders += ["sys", "sys-fs", "sys-fs/cgroup"]
-    folders += [f"layers/{index}" for index in range(MAX_LAYERS)]
+    folders += [f"layers/{index}" for index in range(MAX_LOWER_LAYERS)]
     folders += [f"cgroups/{name}" for name in cgroups.roots]
     folders += [f"sys-fs/cgroup/{name}" for name in CONTROLLERS]
     open_files = min(_hard_limit(resource.RLIMIT_NOFILE), _MAX_OPEN_FILES)

@@ -16,7 +16,8 @@ from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.image_folder import ImageFiles
 from libdsec.results import Progress
 
-MAX_LAYERS = 512
+MAX_IMPORTED_LAYERS = 512
+"""The most archives that an imported image may have. The import merges small ones."""
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
@@ -31,8 +32,8 @@ class Placement:
 
 def parse_config(image: ImageFiles) -> tuple[dict[str, Any], list[str | None]]:
     """Return the settings that sandboxes start from, and each uncompressed archive's digest."""
-    if len(image.layers) > MAX_LAYERS:
-        raise InvalidArgument(f"the image has over {MAX_LAYERS} layers")
+    if len(image.layers) > MAX_IMPORTED_LAYERS:
+        raise InvalidArgument(f"the image has over {MAX_IMPORTED_LAYERS} layers")
     if image.config is None:
         return {}, [None] * len(image.layers)
     try:

@@ -21,13 +21,16 @@ from dsec.lazyfs.store.leases import Lease
 from dsec.lazyfs.store.outage import OutageWatch
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
 
-MAX_LAYERS = 127
+MAX_STACK_LAYERS = 127
+"""The most stored layers under one sandbox. An overlay takes one more, for a fix-up layer."""
 _MOST_UNUSED = 256
 _LONGEST_RECORDING_S = 120
 
 
 @dataclass(eq=False)
 class Stack:
+    """The mounted layers of one combination of images, which all its sandboxes share."""
+
     digests: list[str]
     """Lowest first."""
     mounts: list[Mount] = field(default_factory=list)
@@ -37,10 +40,10 @@ class Stack:
     server: RunningServer | None = None
     users: int = 0
     key: tuple[str, ...] = ()
-    is_built: trio.Event = field(default_factory=trio.Event)
-    has_run: trio.Event = field(default_factory=trio.Event)
-    prefetching: trio.CancelScope = field(default_factory=trio.CancelScope)
-    is_recording: bool = False
+    is_built: trio.Event = field(default_factory=trio.Event, init=False)
+    has_run: trio.Event = field(default_factory=trio.Event, init=False)
+    prefetching: trio.CancelScope = field(default_factory=trio.CancelScope, init=False)
+    is_recording: bool = field(default=False, init=False)
     files: list[str] = field(default_factory=list)
     """What is mounted at each of `folders`."""
 
@@ -50,8 +53,10 @@ def layers_of(images: Sequence[Image]) -> dict[str, str]:
     pairs = [(digest, image.name) for image in images for digest in image.layers]
     layers = dict(pairs)
     order = dict.fromkeys(digest for digest, _ in reversed(pairs))
-    if len(order) > MAX_LAYERS:
-        raise InvalidArgument(f"these come to {len(order)} layers, and the limit is {MAX_LAYERS}")
+    if len(order) > MAX_STACK_LAYERS:
+        raise InvalidArgument(
+            f"these come to {len(order)} layers, and the limit is {MAX_STACK_LAYERS}"
+        )
     return {digest: layers[digest] for digest in reversed(order)}
 
 
@@ -92,7 +97,8 @@ class Stacks:
         """Keeps what a sandbox of an earlier daemon runs on."""
         mounts = [self._mounts.keep_cached(digest) for digest in digests if digest not in served]
         self._lease.add(map(layer_key, digests))
-        return Stack(digests, mounts, [], served, self._link.running if served else None, 1)
+        server = self._link.running if served else None
+        return Stack(digests, mounts=mounts, served=served, server=server, users=1)
 
     def release(self, stack: Stack, *, has_run: bool) -> None:
         if has_run:

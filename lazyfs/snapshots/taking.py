@@ -34,7 +34,7 @@ from dsec.lazyfs.snapshots.jobs import (
     Workspace,
 )
 from dsec.lazyfs.snapshots.selection import GraderFiles
-from dsec.lazyfs.stacks import MAX_LAYERS, Stack
+from dsec.lazyfs.stacks import MAX_STACK_LAYERS, Stack
 from dsec.lazyfs.store.catalog import Image, image_digest
 from dsec.lazyfs.store.index import Index
 from dsec.lazyfs.store.publish import publish
@@ -166,7 +166,7 @@ class Snapshots:
 
     def layers_for_forks(self, subject: Subject, name: str) -> list[str]:
         """Return the local layers that the subject's forks will have, `name` being the new one."""
-        allowed = min(_MAX_LOCAL_LAYERS, MAX_LAYERS + 1 - len(subject.stack.folders))
+        allowed = min(_MAX_LOCAL_LAYERS, MAX_STACK_LAYERS + 1 - len(subject.stack.folders))
         if allowed < 1:
             raise InvalidArgument("it has as many layers as can be; fork a snapshot of it")
         return [*subject.local, name] if len(subject.local) < allowed else [name]
@@ -228,8 +228,8 @@ class Snapshots:
         image = subject.images[0]
         digests = subject.stack.digests
         folders = subject.stack.folders
-        base = min(image.base_layers or len(digests), len(digests), MAX_LAYERS - 4)
-        is_too_deep = len(digests) >= min(base + _MAX_LAYERS_OVER_BASE, MAX_LAYERS - 1)
+        base = min(image.base_layers or len(digests), len(digests), MAX_STACK_LAYERS - 4)
+        is_too_deep = len(digests) >= min(base + _MAX_LAYERS_OVER_BASE, MAX_STACK_LAYERS - 1)
         kept = base if is_too_deep else len(digests)
         folded = folders[kept : len(digests)]
         homes = {key: subject.variables[key] for key in HOME_VARIABLES if key in subject.variables}
