@@ -11,7 +11,7 @@ from dsec.dsecd.host import gpus
 from dsec.dsecd.lifecycle.spec import MemoryLimit, SandboxSpec
 from dsec.dsecd.sandboxes.sandbox import Setup
 from dsec.isolation.network.rules import Rules
-from dsec.lazyfs.stacks import MAX_LAYERS, layers_of
+from dsec.lazyfs.stacks import MAX_STACK_LAYERS, layers_of
 from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import InvalidArgument
 from libdsec.results import SandboxInfo
@@ -76,8 +76,10 @@ def for_grader(fork: SandboxSpec, agent: SandboxInfo, options: GraderOptions) ->
     """Specify a grader. `fork` would make a plain fork with the same changes."""
     images = [*fork.images, *options.tests]
     layer_count = len(layers_of(images))
-    if layer_count >= MAX_LAYERS:
-        raise InvalidArgument(f"a grader can have {MAX_LAYERS - 1} layers, and these are more")
+    if layer_count >= MAX_STACK_LAYERS:
+        raise InvalidArgument(
+            f"a grader can have {MAX_STACK_LAYERS - 1} layers, and these are more"
+        )
     return dataclasses.replace(
         fork,
         origin={"graded": agent.id},

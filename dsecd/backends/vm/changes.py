@@ -82,4 +82,4 @@ async def overlay_of(
         if receiver.error:
             raise receiver.error
         async with images.snapshots.as_overlay(scratch, below, kept_free) as overlay:
-            yield Overlay(*overlay)  # type: ignore[arg-type]
+            yield Overlay(*overlay)
