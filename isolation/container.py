@@ -24,7 +24,7 @@ from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_instance import Container
 from dsec.isolation.container_plan import (
     AETHER_SOCKET,
-    MAX_LAYERS,
+    MAX_LOWER_LAYERS,
     ContainerPlanner,
     mount_template_plan,
 )
@@ -220,8 +220,8 @@ class ContainerRuntime:
 
     async def create(self, spec: Spec, prepare_host: PrepareHost) -> Container:
         """Start a container, and return once its aether is ready. On failure, nothing is left."""
-        if len(spec.layers) > MAX_LAYERS:
-            raise Unsupported(f"a container can have at most {MAX_LAYERS} layers")
+        if len(spec.layers) > MAX_LOWER_LAYERS:
+            raise Unsupported(f"a container can have at most {MAX_LOWER_LAYERS} layers")
         for _ in range(_MAX_LAUNCH_ATTEMPTS):
             with contextlib.suppress(_LauncherDied):
                 return await self._try_create(spec, prepare_host)
