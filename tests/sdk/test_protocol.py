@@ -50,8 +50,8 @@ def test_a_worker_stores_nothing_and_reaches_nothing_but_sandboxes():
 
 
 def test_the_protocols_limits_are_those_of_the_node():
-    assert fields.MAX_ADDED_LAYERS == stacks.MAX_LAYERS - 1
-    assert fields.MAX_IMAGE_LAYERS == build.MAX_LAYERS
+    assert fields.MAX_ADDED_LAYERS == stacks.MAX_STACK_LAYERS - 1
+    assert fields.MAX_IMAGE_LAYERS == build.MAX_IMPORTED_LAYERS
     assert (fields.MAX_OWNER_ID, fields.LATEST_MTIME_S) == (entries.MAX_ID, entries.LATEST_S)
     assert requests.QOS_CLASSES == CLASSES
     assert requests.POINTER_BUTTONS == console.BUTTONS
