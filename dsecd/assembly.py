@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import trio
 
-from dsec.dsecd.api import kept_steps
 from dsec.dsecd.backends.base import Facilities
 from dsec.dsecd.backends.table import BACKENDS
 from dsec.dsecd.config.node_config import Config
@@ -26,6 +25,7 @@ from dsec.dsecd.lifecycle.manager import Manager
 from dsec.dsecd.network.gateway_link import GatewayStarter
 from dsec.dsecd.network.network import Network
 from dsec.dsecd.node import Node
+from dsec.dsecd.replay import detached
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.run_code.supervisor import Supervisor
 from dsec.dsecd.sandboxes.pausing import Pauser
@@ -208,7 +208,7 @@ class Assembly:
         node.host.start_tasks(sandboxes, nursery)
         nursery.start_soon(node.judge.run)
         nursery.start_soon(node.trajectories.keep_sweeping, sandboxes)
-        nursery.start_soon(kept_steps.take_up, node)
+        nursery.start_soon(detached.resume_all_steps, node)
         node.rollouts.run(lambda journal: nursery.start_soon(driver.drive, node, journal))
         nursery.start_soon(
             node.host.disk.run,

@@ -1,8 +1,8 @@
 """The handler that runs a command to its end."""
 
 from dsec.dsecd.api import programs, results
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.isolation import aether_frames as frames
 from libdsec.protocol import operations, requests
 from libdsec.results import Result

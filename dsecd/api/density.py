@@ -1,8 +1,8 @@
 """The handlers that pause and resume sandboxes, act on whole jobs, and report the node's load."""
 
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.common.tasks import for_each
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from libdsec.protocol import operations, requests
 from libdsec.results import NodeLoad, Paused

@@ -7,9 +7,9 @@ import errno
 
 from dsec.dsecd._native import lib
 from dsec.dsecd.api import ops
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.faults import evidence
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.sandboxes import commands
 from dsec.isolation import aether_frames as frames
 from libdsec.errors import FileError

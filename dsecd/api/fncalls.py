@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import msgpack
 import trio
 
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.fncalls.arguments import MAX_INPUTS, Function
 from dsec.dsecd.fncalls.functions import Fields
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, NoCapacity
 from libdsec.protocol import operations, requests

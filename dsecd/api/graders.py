@@ -6,10 +6,10 @@ The SDK's `verify` then writes the grader's files, runs its command and stops it
 import posixpath
 from collections.abc import Sequence
 
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.backends.base import Copy
 from dsec.dsecd.backends.changes import snapshot_subject
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import copies, guards
 from dsec.dsecd.lifecycle.copies import GraderOptions
 from dsec.dsecd.sandboxes import commands

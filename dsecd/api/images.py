@@ -1,7 +1,7 @@
 """The handlers for images and layers, in the store and in the node's cache."""
 
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.lazyfs.build import Placement
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.store.catalog import Image

@@ -8,11 +8,11 @@ import os
 
 import trio
 
-from dsec.dsecd.api import fast_forward
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import run_args
 from dsec.dsecd.lifecycle.spec import SandboxSpec
+from dsec.dsecd.replay import serving
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import JobKey, KeyHolder
 from libdsec.args import BACKENDS
@@ -87,7 +87,7 @@ async def create(context: Context, request: requests.Create) -> str:
         if holder:
             key.check(holder, asker, bool(request.args.get("replay")))
         if holder and holder.is_made:
-            fast_forward.trajectory_of(node, holder.id)
+            serving.trajectory_of(node, holder.id)
             if found := node.sandboxes.by_id.get(holder.id):
                 found.touch()
             return holder.id

@@ -1,9 +1,9 @@
 """The handlers that set a sandbox's network rules, and report what it has tried."""
 
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.core import tally
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network.rules import Rules
 from libdsec.errors import NotFound

@@ -7,10 +7,10 @@ import h11
 import trio
 
 from dsec.dsecd.api import ops
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.core.call import Call
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from libdsec import wire

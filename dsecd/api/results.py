@@ -1,9 +1,9 @@
 """Turns aether's account of a command into the client's Result."""
 
 from dsec.dsecd.api import ops
-from dsec.dsecd.api.context import Context
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
+from dsec.dsecd.handling.context import Context
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.sandbox import Sandbox

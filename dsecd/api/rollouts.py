@@ -9,11 +9,11 @@ from typing import Any
 import trio
 
 from dsec.dsecd.api import files, lifecycle, rollout_args
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.api.rollout_args import RolloutSpec
 from dsec.dsecd.core.call import OwnCall
 from dsec.dsecd.core.undos import Undo
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import run_args
 from dsec.dsecd.node import Node
 from dsec.dsecd.rollouts.journal import Journal, Plan

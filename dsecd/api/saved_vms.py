@@ -1,9 +1,9 @@
 """The handlers that save a VM to the store with its memory, and start one from there."""
 
 from dsec.dsecd.api import lifecycle, snapshots
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.backends.vm import saved
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import copies
 from dsec.lazyfs.names import canonical_name
 from libdsec.errors import Unauthorized

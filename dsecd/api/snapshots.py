@@ -4,10 +4,10 @@ import contextlib
 import math
 
 from dsec.dsecd.api import lifecycle
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.backends.changes import snapshot_subject
 from dsec.dsecd.common.tasks import for_each
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import copies
 from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.lazyfs.names import canonical_name, is_digest

@@ -1,8 +1,8 @@
 """The handler that reads a sandbox's log."""
 
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.trajectories import records, secrets
 from dsec.dsecd.trajectories.trajectory import Trajectory
 from libdsec import checks, wire

@@ -3,9 +3,9 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from dsec.dsecd.api.context import Context
-from dsec.dsecd.api.registry import handles
 from dsec.dsecd.backends.vm.backend import machine_of
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
 from dsec.isolation.vm import console
 from dsec.isolation.vm.machine import Machine
 from libdsec import wire

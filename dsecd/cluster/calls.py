@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd.api import repeats
 from dsec.dsecd.cluster import scope
 from dsec.dsecd.cluster.claims import Claim, Claims
 from dsec.dsecd.cluster.relayed_call import Answer, RelayedCall
 from dsec.dsecd.core.call import ReplyRoute
 from dsec.dsecd.core.usage import Caller
+from dsec.dsecd.handling import repeats
 from dsec.dsecd.node import Node
 from dsec.dsecd.server import requests
 from dsec.dsecd.server.limits import Allowance

@@ -9,15 +9,15 @@ import weakref
 
 import trio
 
-from dsec.dsecd.api import kept_steps
-from dsec.dsecd.api.context import Arguments
 from dsec.dsecd.backends.vm import saved
 from dsec.dsecd.cluster.scope import info_of
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.core.call import OwnCall
 from dsec.dsecd.core.usage import Caller
+from dsec.dsecd.handling.context import Arguments
 from dsec.dsecd.lifecycle import copies
 from dsec.dsecd.node import Node
+from dsec.dsecd.replay import detached
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import JobKey, KeyHolder
 from dsec.lazyfs.store.catalog import Image
@@ -110,7 +110,7 @@ async def move_in(node: Node, request_id: bytes, arguments: Arguments) -> None:
             call.caller = Caller(may_refuse=True)
             sandbox = await _restore(node, call, image)
             await node.manager.pauser.pause([sandbox])
-            await kept_steps.take_up_all_of(node, sandbox)
+            await detached.resume_steps_of(node, sandbox)
             info = sandbox.info
         if arguments["holder"]:
             node.trajectories.keys.put(_key_of(info), KeyHolder(*arguments["holder"]))

@@ -1,10 +1,10 @@
 """Serves a request that a coordinator has passed on, as if the node had only its project."""
 
-from dsec.dsecd.api import steps
-from dsec.dsecd.api.context import Arguments, Context
 from dsec.dsecd.core.call import ClientCall
+from dsec.dsecd.handling.context import Arguments, Context
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import ended_error
+from dsec.dsecd.server import dispatch
 from libdsec import checks
 from libdsec.errors import DSecError, NotFound
 from libdsec.projects import ROOT
@@ -73,4 +73,4 @@ async def serve(node: Node, call: ClientCall, operation: str, arguments: Argumen
     context = Context(node, call)
     if entry := operations.NODE_OPERATIONS.get(operation):
         _check(context, entry, arguments)
-    return await steps.serve(node, call, operation, arguments, context)
+    return await dispatch.serve(node, call, operation, arguments, context)

@@ -5,13 +5,13 @@ import importlib.metadata
 import os
 from typing import Any, Self
 
-from dsec.dsecd.api import repeats
-from dsec.dsecd.api.context import Arguments
 from dsec.dsecd.cluster import moves
 from dsec.dsecd.cluster.claims import Claim, Claims
 from dsec.dsecd.cluster.revoked import HeardRevocations
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.core.usage import Headroom
+from dsec.dsecd.handling import repeats
+from dsec.dsecd.handling.context import Arguments
 from dsec.dsecd.node import Node
 from dsec.lazyfs.names import canonical_name
 from libdsec.errors import DSecError, Unsupported

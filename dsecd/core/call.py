@@ -68,7 +68,7 @@ class Call(abc.ABC):
     """Whether it resumes a sandbox that is paused."""
     needs_sandbox_awake = False
     """Whether its handler has asked for a running sandbox."""
-    is_kept = False
+    is_detached = False
     """Whether it goes on without its client, as a step that can be replayed does."""
     caller = LOCAL
     sees_all = True

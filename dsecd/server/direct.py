@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from dsec.dsecd.api import repeats, steps
 from dsec.dsecd.core.call import ClientCall
+from dsec.dsecd.handling import repeats
 from dsec.dsecd.node import Node
-from dsec.dsecd.server import requests
+from dsec.dsecd.server import dispatch, requests
 from dsec.dsecd.server.connection import Connection, refuse
 from dsec.dsecd.server.limits import Allowance
 from dsec.dsecd.server.requests import Request
@@ -22,7 +22,7 @@ class DirectPolicy:
 
     peer = "client"
 
-    def __init__(self, node: Node, serve: steps.Server, allowance: Allowance) -> None:
+    def __init__(self, node: Node, serve: dispatch.Server, allowance: Allowance) -> None:
         self.hello: dict[str, object] = {}
         self.max_backlog_bytes = allowance.backlog_bytes
         self._node = node

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import trio
 
-from dsec.dsecd.api import steps
 from dsec.dsecd.common.stream import Stream
 from dsec.dsecd.node import Node
+from dsec.dsecd.server import dispatch
 from dsec.dsecd.server.connection import Connection, refuse
 from dsec.dsecd.server.direct import DirectPolicy
 from dsec.dsecd.server.limits import Allowance
@@ -96,7 +96,7 @@ class Clients:
                     message = f"the node has {self._limit} connections (max_connections)"
                     refuse(stream, NoCapacity(message))
                 else:
-                    policy = DirectPolicy(self._node, steps.serve, Allowance.for_local_client())
+                    policy = DirectPolicy(self._node, dispatch.serve, Allowance.for_local_client())
                     await Connection(stream, policy).serve()
             except Exception:
                 log.exception("connection crashed")

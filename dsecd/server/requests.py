@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd.api import steps
 from dsec.dsecd.core.call import ClientCall, Failed, Outcome
 from dsec.dsecd.node import Node
+from dsec.dsecd.server import dispatch
 from dsec.dsecd.server.limits import Allowance
 from libdsec import wire
 from libdsec.errors import CANCELLED, Unavailable, error_to_wire
@@ -33,7 +33,7 @@ class Request(NamedTuple):
 
 
 async def run(
-    node: Node, call: ClientCall, request: Request, serve: steps.Server, allowance: Allowance
+    node: Node, call: ClientCall, request: Request, serve: dispatch.Server, allowance: Allowance
 ) -> Outcome:
     """Have `serve` answer the request, and send its outcome to the client.
 
@@ -52,7 +52,7 @@ async def run(
         node.host.metrics.request(operation, outcome_name, time.monotonic() - started)
 
 
-async def _work(node: Node, call: ClientCall, request: Request, serve: steps.Server) -> Outcome:
+async def _work(node: Node, call: ClientCall, request: Request, serve: dispatch.Server) -> Outcome:
     try:
         with call.scope:
             await call.wait_to_start()

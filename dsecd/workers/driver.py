@@ -12,8 +12,8 @@ from typing import Any
 import trio
 
 from dsec.dsecd.api import files, lifecycle, processes
-from dsec.dsecd.api.context import Context
 from dsec.dsecd.core.call import OwnCall
+from dsec.dsecd.handling.context import Context
 from dsec.dsecd.node import Node
 from dsec.dsecd.rollouts import sdk_layer
 from dsec.dsecd.rollouts.journal import Journal

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 
 import trio
 
-from dsec.dsecd.api import ops, steps
-from dsec.dsecd.api.context import Arguments, Context
+from dsec.dsecd.api import ops
 from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.core.call import ClientCall, Failed
 from dsec.dsecd.core.usage import Caller
+from dsec.dsecd.handling.context import Arguments, Context
 from dsec.dsecd.lifecycle import run_args
 from dsec.dsecd.node import Node
 from dsec.dsecd.rollouts.journal import Journal
 from dsec.dsecd.sandboxes import common_checks
 from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox
+from dsec.dsecd.server import dispatch
 from dsec.dsecd.server.connection import Connection
 from dsec.dsecd.server.direct import DirectPolicy
 from dsec.dsecd.server.limits import Allowance
@@ -92,7 +93,7 @@ class WorkerApi:
         new_ids = [node.sandboxes.id_for(each) for each in creates]
         try:
             with self._capacity_for(new_ids) if new_ids else contextlib.nullcontext():
-                reply = await steps.serve(node, call, name, arguments, context)
+                reply = await dispatch.serve(node, call, name, arguments, context)
             # A `verify` that finds nothing to grade makes no grader.
             self._journal.note_made([each for each in new_ids if each in node.sandboxes.by_id])
             return reply

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from dsec.dsecd.api.registry import HANDLERS
+import dsec.dsecd.api  # noqa: F401 (It registers the handlers.)
+from dsec.dsecd.handling.registry import HANDLERS
 from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.vm import console
 from dsec.lazyfs import build, stacks

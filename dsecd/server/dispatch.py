@@ -6,11 +6,13 @@ A call of a replay session goes to the log first, which may already have its ans
 
 from collections.abc import Awaitable, Callable
 
-from dsec.dsecd.api import fast_forward, secrets
-from dsec.dsecd.api.context import Arguments, Context
-from dsec.dsecd.api.registry import HANDLERS
+import dsec.dsecd.api  # noqa: F401 (It registers the handlers.)
 from dsec.dsecd.core.call import ClientCall
+from dsec.dsecd.handling import secrets
+from dsec.dsecd.handling.context import Arguments, Context
+from dsec.dsecd.handling.registry import HANDLERS
 from dsec.dsecd.node import Node
+from dsec.dsecd.replay import serving
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.trajectory import StepWriter
 from libdsec import checks, wire
@@ -44,7 +46,7 @@ async def _serve(context: Context, call: ClientCall, name: str, arguments: Argum
     replay_session = arguments.pop("run", None)
     checks.only(arguments, operation.arguments)
     if operation.logged and replay_session is not None:
-        return await fast_forward.serve(context.node, call, name, arguments, replay_session)
+        return await serving.serve(context.node, call, name, arguments, replay_session)
     found = context.find(arguments.get("id")) if operation.logged else None
     sandbox = found if isinstance(found, Sandbox) else None
     secrets.note_request(context.node, call, sandbox, arguments)

@@ -1,4 +1,8 @@
-"""A script's steps are the node's own work: they go on, into the log, when a client goes."""
+"""Runs the steps of a replay session as the node's own work.
+
+Such a step goes on when its client goes, and its output and its outcome go into the log. A client
+only follows it. After a restart, the next daemon resumes it.
+"""
 
 import contextlib
 import logging
@@ -8,11 +12,11 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd.api import secrets
-from dsec.dsecd.api.context import Arguments, Context
-from dsec.dsecd.api.registry import HANDLERS
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.core.usage import Caller
+from dsec.dsecd.handling import secrets
+from dsec.dsecd.handling.context import Arguments, Context
+from dsec.dsecd.handling.registry import HANDLERS
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories import records
@@ -28,15 +32,20 @@ _FOLLOWER_TIMEOUT_S = 5
 
 
 class Piece(NamedTuple):
+    """A part of a step's output, with its offset in its stream."""
+
     stream: int
     offset: int
     data: wire.Buffer
 
 
-class KeptCall(Call):
-    """With `more_input`, all of its input is in the node's `Inputs`."""
+class DetachedCall(Call):
+    """A call that needs no client. Making one starts its handler in a task of the node's.
 
-    is_kept = True
+    If it has `more_input`, all of that is already in the node's `Inputs`.
+    """
+
+    is_detached = True
 
     def __init__(
         self,
@@ -50,7 +59,8 @@ class KeptCall(Call):
     ) -> None:
         super().__init__(request_id, [0, *step.sizes[1:]])
         assert sandbox.trajectory
-        self.step, self.caller = step, caller or Caller(sandbox.info.project)
+        self.step = step
+        self.caller = caller or Caller(sandbox.info.project)
         self.outcome: tuple[Any, dict[str, Any] | None] | None = None
         self._followers: dict[Call, trio.MemorySendChannel[Piece]] = {}
         self._input = node.trajectories.inputs.hold(request_id)
@@ -77,7 +87,7 @@ class KeptCall(Call):
 
     @contextlib.contextmanager
     def followed_by(self, call: Call) -> Iterator[trio.MemoryReceiveChannel[Piece]]:
-        """Gives its further output, which waits for the follower."""
+        """Provide the further output. The call waits until the follower has taken each piece."""
         self._followers[call], pieces = trio.open_memory_channel[Piece](0)
         self.wakes = True
         try:
@@ -97,51 +107,63 @@ class KeptCall(Call):
         return [data] if data else []
 
     async def write(self, stream: int, data: wire.Buffer) -> None:
-        self.step.add(*(piece := Piece(stream, self.sent[stream], data)))
+        piece = Piece(stream, self.sent[stream], data)
+        self.step.add(stream, piece.offset, data)
         self.sent[stream] += len(data)
         for follower in [*self._followers.values()]:
             with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 await self._send(follower, piece)
 
     async def _send(self, follower: trio.MemorySendChannel[Piece], piece: Piece) -> None:
-        """A trainer that hangs with its socket open must not hold up the one that replaces it."""
+        """Give a piece to a follower, or drop the follower if it is stuck and has been replaced.
+
+        A trainer that hangs with its socket open must not hold up the one that replaces it.
+        """
         while True:
             with trio.move_on_after(_FOLLOWER_TIMEOUT_S):
-                return await follower.send(piece)
-            if follower not in [*self._followers.values()][-1:]:
-                return follower.close()
+                await follower.send(piece)
+                return
+            newest = next(reversed(self._followers.values()), None)
+            if follower is not newest:
+                follower.close()
+                return
 
     def report(self, progress: Progress) -> None:
         for follower in self._followers:
             follower.report(progress)
 
 
-def take_up_one(
+def resume_step(
     node: Node, sandbox: Sandbox, entry: Entry, operation: str, arguments: Arguments
-) -> KeptCall:
-    """Under the same id, so aether goes on with what it has begun, and never begins it again."""
+) -> DetachedCall:
+    """Go on with a step that an earlier daemon began.
+
+    It has the same request id, so aether goes on with what it has begun, and never begins it again.
+    """
     assert sandbox.trajectory
     step = StepWriter(sandbox.trajectory, entry.request_id, sandbox.secrets, is_whole=True)
     step.resume(entry)
-    return KeptCall(node, sandbox, step, entry.request_id, operation, arguments)
+    return DetachedCall(node, sandbox, step, entry.request_id, operation, arguments)
 
 
-async def take_up_all_of(node: Node, sandbox: Sandbox) -> None:
-    if not (sandbox.info.key and (trajectory := sandbox.trajectory)):
+async def resume_steps_of(node: Node, sandbox: Sandbox) -> None:
+    """Resume each step in a sandbox's log that has not ended."""
+    trajectory = sandbox.trajectory
+    if not sandbox.info.key or trajectory is None:
         return
     for entry in (await trajectory.replay_index()).steps:
         if entry.end_at is None and entry.request_id not in trajectory.running:
             begin = records.Begin(*trajectory.file.read(entry.begin_at, sandbox.secrets.restore))
             if begin.arguments is not None:
                 arguments = begin.arguments | {"id": sandbox.info.id}
-                take_up_one(node, sandbox, entry, begin.operation, arguments).wakes = False
+                resume_step(node, sandbox, entry, begin.operation, arguments).wakes = False
     trajectory.drop_replay_index()
 
 
-async def take_up(node: Node) -> None:
-    """The steps that an earlier daemon had begun. aether waits only so long for that."""
+async def resume_all_steps(node: Node) -> None:
+    """Resume the unfinished steps of all sandboxes. aether waits only so long for that."""
     for sandbox in [*node.sandboxes.by_id.values()]:
         try:
-            await take_up_all_of(node, sandbox)
+            await resume_steps_of(node, sandbox)
         except (DSecError, OSError, RuntimeError) as error:
             log.error("cannot read a log", extra={"sandbox": sandbox.info.id, "cause": str(error)})

@@ -23,7 +23,7 @@ def note_request(node: Node, call: Call, sandbox: Sandbox | None, arguments: obj
 
 
 def failure(error: Exception, operation: str, sandbox: Sandbox | None, arguments: object) -> Failed:
-    """Give an error's form for the wire. Its message will end up in the caller's own logs."""
+    """Return an error's wire form with its secrets hidden, as it will reach the caller's logs."""
     of_request = Secrets()
     of_request.learn(credentials.find(arguments))
 

@@ -3,8 +3,8 @@
 import errno
 import time
 
-from dsec.dsecd.api.context import Arguments, Context, WireHandler
 from dsec.dsecd.faults import evidence
+from dsec.dsecd.handling.context import Arguments, Context, WireHandler
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from libdsec.errors import FileError, InvalidArgument, SessionEnded, Unavailable
 

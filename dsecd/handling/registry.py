@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable
 
-from dsec.dsecd.api.context import Arguments, Context, WireHandler
-from dsec.dsecd.api.judging import judged
-from dsec.dsecd.api.repeats import at_most_once
+from dsec.dsecd.handling.context import Arguments, Context, WireHandler
+from dsec.dsecd.handling.judging import judged
+from dsec.dsecd.handling.repeats import at_most_once
 from libdsec.protocol import replies
 from libdsec.protocol.decoding import decode
 from libdsec.protocol.entry import Operation, ReplyT, RequestT

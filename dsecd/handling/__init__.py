@@ -1,0 +1,1 @@
+"""What surrounds every handler: its context, its registration, and the guards around it."""
