@@ -1,4 +1,4 @@
-"""The digest of all that a build reads from this machine, by which its image is found again."""
+"""Computes the digest of all that a build reads from this machine, to find its image again."""
 
 import hashlib
 import json
@@ -20,7 +20,10 @@ def ignore_file(context: Path, dockerfile: Path) -> Path | None:
 
 
 def _surely_ignored(text: str) -> list[re.Pattern[str]]:
-    """Only the plain patterns after the last exception. To count a file too many costs a build."""
+    """Return the plain patterns that follow an ignore file's last exception.
+
+    Leaving the others out is safe, since to count a file too many only costs a build.
+    """
     found: list[re.Pattern[str]] = []
     for line in text.splitlines():
         pattern = posixpath.normpath(line.strip()).lstrip("/")
@@ -45,7 +48,8 @@ def _entries(context: Path, ignored: list[re.Pattern[str]]) -> Iterator[object]:
             inner = posixpath.join(folder, name)
             if any(each.fullmatch(inner) for each in ignored):
                 continue
-            mode = (path := context / inner).lstat().st_mode
+            path = context / inner
+            mode = path.lstat().st_mode
             yield inner, mode
             if stat.S_ISDIR(mode):
                 folders.append(inner)
@@ -56,7 +60,7 @@ def _entries(context: Path, ignored: list[re.Pattern[str]]) -> Iterator[object]:
 
 
 def build_key(context: Path, dockerfile: Path, options: list[str]) -> str:
-    """Names, modes and contents count. Times, owners and where the folder is do not."""
+    """Return a digest of names, modes and contents. Times, owners and the location do not count."""
     ignores = ignore_file(context, dockerfile)
     text = ignores.read_text(errors="replace") if ignores else ""
     key = hashlib.sha256(json.dumps([_VERSION, _content(dockerfile), text, options]).encode())

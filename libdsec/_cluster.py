@@ -2,27 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 
-from libdsec._link import Link
+from libdsec._requester import Requester
+from libdsec.protocol import operations
 from libdsec.results import ClusterNode, Project, Token, from_wire
 
 
 class ClusterCalls:
-    _link: Link
+    """The methods of `DSecClient` that manage a cluster's nodes, projects and tokens."""
+
+    _requester: Requester
 
     async def list_nodes(self) -> list[ClusterNode]:
-        return [from_wire(ClusterNode, row) for row in await self._link.rows("list_nodes", {})]
+        return [
+            from_wire(ClusterNode, row)
+            for row in await self._requester.rows(operations.LIST_NODES, {})
+        ]
 
     async def drain_node(self, node: str, enabled: bool = True) -> int:
-        """It gets no new sandboxes, and its paused VMs move to other nodes. Gives how many did."""
-        return int(await self._link.call("drain_node", {"node": node, "enabled": enabled}))
+        """Stop placing sandboxes on a node, and move its paused VMs. Return how many moved."""
+        return await self._requester.call(operations.DRAIN_NODE, {"node": node, "enabled": enabled})
 
     async def reserve_node(self, node: str, project: str | None) -> None:
-        """Only that project and those below it get new sandboxes there. None undoes that."""
-        await self._link.call("reserve_node", {"node": node, "project": project})
+        """Let only a project and those below it get new sandboxes on a node. None undoes that."""
+        await self._requester.call(operations.RESERVE_NODE, {"node": node, "project": project})
 
     async def forget_node(self, node: str) -> None:
-        """For one that is down for good. Its sandboxes are lost, and their keys are free."""
-        await self._link.call("forget_node", {"node": node})
+        """Remove a node that is down for good. Its sandboxes are lost, and their keys are free."""
+        await self._requester.call(operations.FORGET_NODE, {"node": node})
 
     async def create_project(
         self,
@@ -31,9 +37,12 @@ class ClusterCalls:
         permissions: Sequence[str] | None = None,
         quotas: Mapping[str, float] | None = None,
     ) -> Project:
-        """By default it has its maker's permissions but "admin", and only its parents' quotas."""
+        """Make a project.
+
+        By default it has all its maker's permissions but "admin", and only its parents' quotas.
+        """
         arguments = {"name": name, "permissions": permissions, "quotas": quotas}
-        return from_wire(Project, await self._link.call("create_project", arguments))
+        return await self._requester.call(operations.CREATE_PROJECT, arguments)
 
     async def update_project(
         self,
@@ -42,17 +51,20 @@ class ClusterCalls:
         permissions: Sequence[str] | None = None,
         quotas: Mapping[str, float | None] | None = None,
     ) -> Project:
-        """It changes what is given. A quota of None is lifted."""
+        """Change the settings that are given. A quota of None is lifted."""
         arguments = {"name": name, "permissions": permissions, "quotas": quotas}
-        return from_wire(Project, await self._link.call("update_project", arguments))
+        return await self._requester.call(operations.UPDATE_PROJECT, arguments)
 
     async def remove_project(self, name: str) -> None:
-        """With its tokens. It must have no sandboxes and no subprojects."""
-        await self._link.call("remove_project", {"name": name})
+        """Remove a project with its tokens. It must have no sandboxes and no subprojects."""
+        await self._requester.call(operations.REMOVE_PROJECT, {"name": name})
 
     async def list_projects(self) -> list[Project]:
-        """The caller's own, and then those below it."""
-        return [from_wire(Project, row) for row in await self._link.rows("list_projects", {})]
+        """Return the caller's own project, and then those below it."""
+        return [
+            from_wire(Project, row)
+            for row in await self._requester.rows(operations.LIST_PROJECTS, {})
+        ]
 
     async def issue_token(
         self,
@@ -62,14 +74,16 @@ class ClusterCalls:
         ttl: float | None = None,
         note: str = "",
     ) -> Token:
-        """By default it lasts 30 days. It never outlasts the caller's own."""
+        """Make a token. By default it lasts 30 days, and it never outlasts the caller's own."""
         arguments = {"project": project, "permissions": permissions, "ttl": ttl, "note": note}
-        return from_wire(Token, await self._link.call("issue_token", arguments))
+        return await self._requester.call(operations.ISSUE_TOKEN, arguments)
 
     async def revoke_token(self, id: str) -> None:
-        """Also those that were made with it."""
-        await self._link.call("revoke_token", {"token": id})
+        """Revoke a token, and also those that were made with it."""
+        await self._requester.call(operations.REVOKE_TOKEN, {"token": id})
 
     async def list_tokens(self) -> list[Token]:
-        """Those that the caller may revoke."""
-        return [from_wire(Token, row) for row in await self._link.rows("list_tokens", {})]
+        """Return the tokens that the caller may revoke."""
+        return [
+            from_wire(Token, row) for row in await self._requester.rows(operations.LIST_TOKENS, {})
+        ]

@@ -1,4 +1,4 @@
-"""The options of commands, and the exchange that gives a Result."""
+"""The options of commands, and the call that gives a command's Result."""
 
 import dataclasses
 import inspect
@@ -9,9 +9,10 @@ from typing import Any, Literal, TypedDict
 from libdsec import wire
 from libdsec._exchange import Source
 from libdsec._inputs import Content, descriptor_of, to_bytes, to_content, to_list
-from libdsec._link import Link, attach_file, attach_input
+from libdsec._requester import Requester, attach_file, attach_input
 from libdsec.errors import InvalidArgument, OutputTruncated, Unavailable
-from libdsec.results import Result, from_wire
+from libdsec.protocol.entry import AnyOperation, Operation
+from libdsec.results import Result
 
 Text = str | bytes | os.PathLike[str]
 """Text is sent as UTF-8. Pass bytes, or use surrogate escapes, for anything else."""
@@ -19,37 +20,45 @@ OutputHandler = Callable[[Literal["stdout", "stderr"], bytes], object]
 
 
 class ProgramOptions(TypedDict, total=False):
+    """Where, with which variables and as whom a program starts."""
+
     cwd: Text | None
     env: Mapping[str, str] | None
-    """Added to the sandbox's own."""
+    """These are added to the sandbox's own variables."""
     user: str | int | None
     """A name or a uid, with an optional `:group`."""
 
 
 class LimitOptions(TypedDict, total=False):
+    """The limits on a command's time and output."""
+
     timeout: float | None
-    """Seconds. When they pass, the command's whole process tree is killed."""
+    """After this many seconds, the command's whole process tree is killed."""
     merge_stderr: bool
     """Both outputs share one pipe, and come back as stdout in their true order."""
     max_output_bytes: int | None
-    """For each stream; 16 MiB by default. Longer output keeps its head and its tail."""
+    """The limit for each stream, 16 MiB by default. Longer output keeps its head and its tail."""
 
 
 class SpawnOptions(ProgramOptions, LimitOptions, total=False):
+    """The keyword arguments of `Sandbox.spawn`."""
+
     stdin: Content | None
     """All of its input. By default the input stays open, for `write`."""
 
 
 class SessionCommandOptions(LimitOptions, total=False):
+    """The keyword arguments of `Session.run_shell`."""
+
     stdin: Content | None
     """By default the input is closed. A file or pipe that has a descriptor is read through it."""
     on_truncate: Literal["keep", "raise"]
     on_output: OutputHandler | None
-    """Gets all the output as it is written, in place of the result. The command waits for it."""
+    """It gets all output as it is written, in place of the result. The command waits for it."""
 
 
 class CommandOptions(ProgramOptions, SessionCommandOptions, total=False):
-    pass
+    """The keyword arguments of `Sandbox.run_shell` and `Sandbox.exec`."""
 
 
 def to_argv(argv: Sequence[Text]) -> list[bytes]:
@@ -61,7 +70,10 @@ def to_argv(argv: Sequence[Text]) -> list[bytes]:
 def add_options(
     arguments: dict[str, Any], options: Mapping[str, object], kind: Any
 ) -> Source | None:
-    """`kind` is the TypedDict that lists them. Returns the source of any further input."""
+    """Put options into a request's arguments, and return the source of any further input.
+
+    `kind` is the TypedDict that lists the options that are allowed.
+    """
     source = None
     for name, value in options.items():
         if name not in kind.__optional_keys__:
@@ -89,12 +101,13 @@ def add_options(
 
 
 async def ask_for_result(
-    link: Link,
-    operation: str,
+    requester: Requester,
+    operation: AnyOperation,
     arguments: dict[str, Any],
     source: Source | None = None,
     on_output: OutputHandler | None = None,
 ) -> Result | None:
+    """Make a call that replies with a Result, and add to that the output which came before it."""
     early: dict[int, list[bytes]] = {wire.STDOUT: [], wire.STDERR: []}
 
     async def sink(stream: int, data: wire.Buffer) -> None:
@@ -113,18 +126,22 @@ async def ask_for_result(
         )
 
     try:
-        reply = await link.call(operation, arguments, source=source, sink=sink)
+        reply: Result | None = await requester.call(operation, arguments, source=source, sink=sink)
     except Unavailable as error:
         error.result = error.result and whole(error.result)
         raise
-    return None if reply is None else whole(from_wire(Result, reply))
+    return None if reply is None else whole(reply)
 
 
 async def run(
-    link: Link, operation: str, arguments: dict[str, Any], options: SessionCommandOptions, kind: Any
+    requester: Requester,
+    operation: Operation[Any, Result],
+    arguments: dict[str, Any],
+    options: SessionCommandOptions,
+    kind: Any,
 ) -> Result:
     source = add_options(arguments, options, kind)
-    result = await ask_for_result(link, operation, arguments, source, options.get("on_output"))
+    result = await ask_for_result(requester, operation, arguments, source, options.get("on_output"))
     assert result is not None
     if result.truncated and options.get("on_truncate") == "raise":
         raise OutputTruncated("the command's output passed max_output_bytes", result)

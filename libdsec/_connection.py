@@ -1,4 +1,4 @@
-"""One connection to a node, with its calls. Subclasses supply the waiting: async or blocking."""
+"""Frames a client's calls on one socket. Subclasses supply the waiting, async or blocking."""
 
 import abc
 import itertools
@@ -16,6 +16,8 @@ CANCEL_TIMEOUT_S = 5.0
 
 
 class Call:
+    """A request's number on its connection, and the frames that have come for it."""
+
     __slots__ = ("inbox", "number")
 
     def __init__(self, number: int) -> None:
@@ -24,6 +26,8 @@ class Call:
 
 
 class Connection(abc.ABC):
+    """One connection to a node or a coordinator, with the calls that are in flight on it."""
+
     def __init__(self, line: Line) -> None:
         self._socket, self._unsent, self._receiver = line
         self._reader = wire.FrameReader()
@@ -34,20 +38,21 @@ class Connection(abc.ABC):
 
     @abc.abstractmethod
     async def flush(self) -> None:
-        """Sends what has been posted."""
+        """Send what has been posted."""
 
     @abc.abstractmethod
     async def receive(self, call: Call, timeout: float | None = None) -> tuple[int, Any] | None:
-        """The kind and body of the call's next frame, or None if none came in time."""
+        """Return the kind and the body of the call's next frame, or None if none came in time."""
 
     @abc.abstractmethod
     async def abandon(self, calls: list[Call]) -> None:
-        """Cancels the calls, even from a cancelled task, and waits a little for their ends."""
+        """Cancel the calls, even from a cancelled task, and wait a little for their ends."""
 
     def _arrived(self, call: Call) -> None:  # noqa: B027
-        """A frame has been put in the call's inbox."""
+        """Hear that a frame has been put in the call's inbox."""
 
     def begin(self, operation: str, *rest: object) -> Call:
+        """Post a request. `rest` are its id, its arguments and, for a repeat, its offsets."""
         call = Call(next(self._numbers))
         try:
             frame = wire.encode(wire.REQUEST, call.number, (operation, *rest))
@@ -71,7 +76,7 @@ class Connection(abc.ABC):
         self._socket.close()
 
     def is_usable(self) -> bool:
-        """Notices a node that went away while no call was in flight."""
+        """Return whether it still works. This notices a node that went while no call was made."""
         if self.failure is None and not self._calls:
             self._read(socket.MSG_DONTWAIT)
         return self.failure is None
@@ -81,9 +86,9 @@ class Connection(abc.ABC):
         for call in calls:
             self.post(wire.CANCEL, call, None)
         await self.flush()
-        give_up = time.monotonic() + CANCEL_TIMEOUT_S
+        deadline = time.monotonic() + CANCEL_TIMEOUT_S
         for call in calls:
-            while call.number in self._calls and (left := give_up - time.monotonic()) > 0:
+            while call.number in self._calls and (left := deadline - time.monotonic()) > 0:
                 await self.receive(call, left)
 
     def _lost(self, cause: object) -> None:

@@ -1,4 +1,4 @@
-"""A private daemon that lives as long as its client."""
+"""Starts and stops a private daemon, which lives as long as its client."""
 
 import json
 import os
@@ -12,6 +12,8 @@ StrPath = str | os.PathLike[str]
 
 
 class EmbeddedDaemon:
+    """A `dsecd` child process. The options are those of its command line."""
+
     def __init__(self, **options: StrPath | None) -> None:
         if sys.platform != "linux" or os.geteuid() != 0:
             raise Unsupported(
@@ -27,7 +29,7 @@ class EmbeddedDaemon:
         self._owner = os.getpid()
 
     def start(self) -> str:
-        """Returns the daemon's address once it is ready."""
+        """Start the daemon, and return its address once it is ready."""
         self._owner = os.getpid()
         # In a session of its own, so that Ctrl-C reaches only the owner, which then tidies up.
         self._process = process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""From an address to a connected socket: a node's, or that of one of a cluster's coordinators."""
+"""Turns an address into a connected socket, to a node or to one of a cluster's coordinators."""
 
 import abc
 import os
@@ -19,15 +19,19 @@ class ConnectionLost(Unavailable):
 
 
 class Line(NamedTuple):
+    """A socket that has just been connected, with the means to write to it and read from it."""
+
     socket: socket.socket
     outbox: sockets.Outbox
-    """It holds the HELLO."""
+    """It already holds the HELLO."""
     receiver: sockets.Receiver
 
 
 class Endpoint(abc.ABC):
+    """What an address stands for, and how to connect to it."""
+
     is_remote = False
-    """Then connecting can take seconds."""
+    """Whether connecting can take seconds."""
 
     @abc.abstractmethod
     def connect(self) -> Line: ...
@@ -56,17 +60,18 @@ class _UnixSocket(Endpoint):
                 f"cannot reach dsecd at {path}: {error.strerror or error}. Start `dsecd`, set "
                 "DSEC_ADDRESS, or use DSecClient.embedded()"
             ) from None
-        (outbox := sockets.Outbox()).add(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
+        outbox = sockets.Outbox()
+        outbox.add(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
         return Line(connection, outbox, sockets.Receiver())
 
 
 class _Coordinators(Endpoint):
-    """It stays with one for as long as that answers."""
+    """A cluster's coordinators. A client stays with one of them for as long as that answers."""
 
     is_remote = True
 
     def __init__(self, addresses: str, token: str | None, ca_file: str | None) -> None:
-        from libdsec import tls  # late: a worker's Python may lack ssl
+        from libdsec import tls  # It is imported here because a worker's Python may lack ssl.
 
         self._made_from = (addresses, token, ca_file and os.path.abspath(ca_file))
         self._places = [sockets.place_of(x.strip(), COORDINATOR_PORT) for x in addresses.split(",")]
@@ -82,7 +87,9 @@ class _Coordinators(Endpoint):
 
         from libdsec import tls
 
-        causes, distrusted, places = [], 0, self._places
+        causes = []
+        distrusted = 0
+        places = self._places
         for number, place in enumerate(places):
             try:
                 connection, cipher = tls.dial(place, self._context)
@@ -91,10 +98,12 @@ class _Coordinators(Endpoint):
                     raise ssl.SSLCertVerificationError("it is a node, and not a coordinator")
             except OSError as error:
                 causes.append(f"{sockets.address_of(place)}: {error}")
-                distrusted += isinstance(error, ssl.SSLCertVerificationError)
+                if isinstance(error, ssl.SSLCertVerificationError):
+                    distrusted += 1
                 continue
             self._places = places[number:] + places[:number]
-            (outbox := tls.SealingOutbox(cipher)).add(self._hello)
+            outbox = tls.SealingOutbox(cipher)
+            outbox.add(self._hello)
             return Line(connection, outbox, tls.OpeningReceiver(cipher))
         if distrusted == len(places):
             raise Unauthorized(f"cannot trust {'; '.join(causes)}. Check DSEC_CA_FILE")

@@ -23,6 +23,8 @@ _TYPES: dict[int, Any] = {
 
 
 class Header(NamedTuple):
+    """The fixed part of an entry, which the name and a link's target follow."""
+
     mode: int
     uid: int
     gid: int

@@ -1,4 +1,4 @@
-"""The frames of one request, from the first to its answer, over however many connections."""
+"""Follows one request from its first frame to its answer, over however many connections."""
 
 import os
 import time
@@ -10,7 +10,8 @@ from libdsec import wire
 from libdsec._connection import Call, Connection
 from libdsec._inputs import plain
 from libdsec.errors import DSecError, Unavailable, error_from_wire
-from libdsec.protocol.operations import OPERATIONS
+from libdsec.protocol import operations
+from libdsec.protocol.entry import AnyOperation
 from libdsec.results import Progress, from_wire
 
 _INPUT_POLL_S = 0.02
@@ -18,77 +19,99 @@ _ID_BYTES = 32
 _ANSWERS = (wire.REPLY, wire.ERROR)
 
 Source = Callable[[], Awaitable[bytes | memoryview | None]]
-"""Gives the next piece of an upload, at most `wire.CHUNK_BYTES` long, and an empty one at the end.
+"""A function that returns the next piece of an upload, of at most `wire.CHUNK_BYTES`.
 
-None means that there is nothing yet.
+An empty piece marks the end, and None means that there is nothing yet.
 """
 Sink = Callable[[int, wire.Buffer], Awaitable[None]]
 ProgressHandler = Callable[[Progress], object]
 
 
 class Exchange:
-    """After `patience` seconds with no answer, the node counts as unresponsive.
+    """One request, with its streams and its answer. A transport sends it, and may send it again.
 
-    With `restart`, its output need not be the same each time, and starts again after that call.
+    `source` gives its further input, and `sink` takes its output. After `timeout` seconds with no
+    answer, the node counts as unresponsive. If there is a `restart`, the output need not be the
+    same each time: a repeat calls that function, and then gets the output from its start.
     """
 
     def __init__(
         self,
-        operation: str,
+        operation: AnyOperation,
         arguments: dict[str, Any],
         *,
         source: Source | None = None,
         sink: Sink | None = None,
         restart: Callable[[], None] | None = None,
         on_progress: ProgressHandler | None = None,
-        patience: float | None = None,
+        timeout: float | None = None,
     ) -> None:
         self.call: Call | None = None
         self.reply: Any = None
         self.error: DSecError | OSError | None = None
         self.is_to_repeat = False
-        """Its `error` says that the request may be sent again, under the same id."""
-        self.deadline = None if patience is None else time.monotonic() + patience
-        self._request = (operation, os.urandom(16), arguments)
+        """Whether its `error` says that the request may be sent again, under the same id."""
+        self.deadline = None if timeout is None else time.monotonic() + timeout
+        self._operation = operation
+        self._request_id = os.urandom(16)
+        self._arguments = arguments
         self._started = time.monotonic()
-        self._source, self._sink, self._restart = source, sink, restart
+        self._source = source
+        self._sink = sink
+        self._restart = restart
         self._on_progress = on_progress
-        self._through = [0, 0, 0]  # for each stream
+        self._through = [0, 0, 0]  # How much of each stream has got through.
         self._uncredited: deque[wire.Buffer] = deque()
 
     def begin(self, connection: Connection) -> None:
-        """Sends the request, or sends it again, unless its answer had come."""
+        """Send the request, or send it again unless its answer had already come."""
         if self.call is None:
             try:
-                self.call = connection.begin(*self._request)
+                self.call = connection.begin(
+                    self._operation.name, self._request_id, self._arguments
+                )
             except DSecError as error:
                 self.error = error
         elif self.call.inbox and self.call.inbox[-1][0] in _ANSWERS:
-            self.call.number = 0  # it has none on this connection
+            self.call.number = 0  # It has no number on this connection.
         else:
-            self.error, self.is_to_repeat = None, False
-            if self._restart:
-                self._restart()
-                self._through = [0, 0, 0]
-            operation, request_id, arguments = self._request
-            whole = plain(arguments.get("timeout"))
-            if OPERATIONS[operation].timed_by_node and isinstance(whole, int | float):
-                left = max(whole - (time.monotonic() - self._started), min(whole, 0.5))
-                arguments = arguments | {"timeout": left}
-            self.call = connection.begin(operation, request_id, arguments, self._through)
-            for piece in self._uncredited:
-                connection.post_input(self.call, piece)
+            self._send_again(connection)
 
-    def farewell(self) -> dict[str, Any] | None:
-        """The arguments of `give_up`, if the request may have begun something."""
-        operation, request_id, arguments = self._request
-        if self.call is None or not (operation == "create" or "id" in arguments):
+    def _send_again(self, connection: Connection) -> None:
+        self.error = None
+        self.is_to_repeat = False
+        if self._restart:
+            self._restart()
+            self._through = [0, 0, 0]
+        arguments = self._arguments
+        whole = plain(arguments.get("timeout"))
+        if self._operation.timed_by_node and isinstance(whole, int | float):
+            left = max(whole - (time.monotonic() - self._started), min(whole, 0.5))
+            arguments = arguments | {"timeout": left}
+        self.call = connection.begin(
+            self._operation.name, self._request_id, arguments, self._through
+        )
+        for piece in self._uncredited:
+            connection.post_input(self.call, piece)
+
+    def outcome(self) -> Any:
+        """Return the reply of a finished exchange, or raise its error."""
+        if self.error:
+            raise self.error
+        return self.reply
+
+    def abandon_arguments(self) -> dict[str, Any] | None:
+        """Return the arguments of `give_up`, if the request may have begun something to end."""
+        arguments = self._arguments
+        is_create = self._operation is operations.CREATE
+        if self.call is None or not (is_create or "id" in arguments):
             return None
-        if "run" in arguments or (operation == "create" and "key" in arguments["args"]):
-            return None  # a script's work goes on without it
-        return {"id": arguments.get("id"), "request": request_id}
+        if "run" in arguments or (is_create and "key" in arguments["args"]):
+            return None  # The work of a replay session goes on without its client.
+        return {"id": arguments.get("id"), "request": self._request_id}
 
     def _credit(self, count: int) -> None:
+        """Drop the input that the node has credited, which will not have to be sent again."""
         self._through[wire.INPUT] += count
         while count:
             piece = self._uncredited.popleft()
@@ -97,8 +120,13 @@ class Exchange:
             count -= min(count, len(piece))
 
     async def finish(self, connection: Connection, *, until_data: bool = False) -> None:
-        """Feeds and reads its streams until it has a `reply` or an `error`."""
-        if (call := self.call) is None:
+        """Feed and read the streams until there is a `reply` or an `error`.
+
+        With `until_data`, the id that comes first on an output is the reply, and the call stays
+        open.
+        """
+        call = self.call
+        if call is None:
             return
         credit = wire.WINDOW_BYTES - sum(map(len, self._uncredited))
         owed = [0, 0, 0]
@@ -126,7 +154,8 @@ class Exchange:
                 self.reply = body
                 return
             if kind == wire.ERROR:
-                self.error, self.is_to_repeat = error_from_wire(body), "again" in body
+                self.error = error_from_wire(body)
+                self.is_to_repeat = "again" in body
                 return
             if kind == wire.CREDIT:
                 credit += body[1]

@@ -9,10 +9,11 @@ from typing import Any
 from libdsec import _entries, wire
 from libdsec._commands import Text
 from libdsec._inputs import Content, local_path, to_bytes, to_content
-from libdsec._link import Link, attach_input
 from libdsec._pack import pack
+from libdsec._requester import Requester, attach_input
 from libdsec._unpack import Unpacker
 from libdsec.errors import InvalidArgument
+from libdsec.protocol import operations
 from libdsec.results import FileInfo, Transfer
 
 User = str | int | None
@@ -32,13 +33,13 @@ def _local(path: Text) -> bytes:
 
 
 class FileCalls:
-    """Paths are relative to the workdir, and a leading `~` is the home of the call's user.
+    """The methods of `Sandbox` that work on its files. They raise the usual OSError subclasses.
 
-    The calls raise the usual OSError subclasses.
+    Paths are relative to the workdir, and a leading `~` is the home of the call's user.
     """
 
     id: str
-    _link: Link
+    _requester: Requester
 
     def _where(self, path: Text, user: User, **more: object) -> dict[str, Any]:
         return {"id": self.id, "path": to_bytes("path", path), "user": user, **more}
@@ -46,23 +47,23 @@ class FileCalls:
     async def read_file(
         self, path: Text, *, user: User = None, max_bytes: int | None = None
     ) -> bytes:
-        """A plain file's content. One over `max_bytes`, 1 GiB by default, raises OSError."""
+        """Return a plain file's content. One over `max_bytes`, 1 GiB by default, raises OSError."""
         arguments = self._where(path, user, max_bytes=max_bytes)
-        return (await self._link.collect("read_file", arguments))[1]
+        return await self._requester.output(operations.READ_FILE, arguments)
 
     async def write_file(
         self, path: Text, data: Content, *, user: User = None, mode: int | None = None
     ) -> None:
-        """Replaces the file's content, making its parent folders if they are missing."""
+        """Replace a file's content, and make its parent folders if they are missing."""
         arguments = self._where(path, user, mode=mode)
         source = attach_input(arguments, to_content("data", data))
-        await self._link.call("write_file", arguments, source=source)
+        await self._requester.call(operations.WRITE_FILE, arguments, source=source)
 
     async def stat(
         self, path: Text, *, user: User = None, follow_symlinks: bool = True
     ) -> FileInfo:
         arguments = self._where(path, user, follow_symlinks=follow_symlinks)
-        infos = _entries.decode_listing((await self._link.collect("stat", arguments))[1])
+        infos = _entries.decode_listing(await self._requester.output(operations.STAT, arguments))
         if len(infos) != 1:
             raise _entries.malformed(f"{len(infos)} entries for one file")
         name = posixpath.basename(arguments["path"].rstrip(b"/"))
@@ -71,22 +72,28 @@ class FileCalls:
     async def list_dir(
         self, path: Text = ".", *, user: User = None, max_entries: int | None = None
     ) -> list[FileInfo]:
-        """Sorted by name. Links in it are described, and not followed."""
+        """Return a folder's entries, sorted by name. Links are described, and not followed."""
         arguments = self._where(path, user, max_entries=_or(max_entries, DEFAULT_ENTRIES))
-        infos = _entries.decode_listing((await self._link.collect("list_dir", arguments))[1])
+        infos = _entries.decode_listing(
+            await self._requester.output(operations.LIST_DIR, arguments)
+        )
         return sorted(infos, key=lambda info: info.name)
 
     async def remove(
         self, path: Text, *, user: User = None, recursive: bool = False, missing_ok: bool = False
     ) -> None:
-        """A file, a link or an empty folder; with `recursive`, a whole tree."""
-        with contextlib.suppress(*[FileNotFoundError] * bool(missing_ok)):
-            await self._link.call("remove", self._where(path, user, recursive=recursive))
+        """Remove a file, a link or an empty folder, or with `recursive` a whole tree."""
+        arguments = self._where(path, user, recursive=recursive)
+        try:
+            await self._requester.call(operations.REMOVE, arguments)
+        except FileNotFoundError:
+            if not missing_ok:
+                raise
 
     async def upload(
         self, local: Text, remote: Text, *, user: User = None, follow_symlinks: bool = True
     ) -> Transfer:
-        """Copies a file or a tree, so that `remote` is the copy. A folder that exists is added to.
+        """Copy a file or a tree, so that `remote` is the copy. A folder that exists is added to.
 
         `follow_symlinks` is about `local` itself. Links within a tree stay links.
         """
@@ -94,12 +101,12 @@ class FileCalls:
         pieces = pack(_local(local), follow_symlinks, transfer)
 
         async def source() -> bytes:
-            return await self._link.blocking(lambda: next(pieces, b""))
+            return await self._requester.transport.blocking(lambda: next(pieces, b""))
 
         try:
             first = await source()  # so that a bad `local` is refused before anything is sent
             arguments = self._where(remote, user, input=first, more_input=True)
-            await self._link.call("upload", arguments, source=source)
+            await self._requester.call(operations.UPLOAD, arguments, source=source)
         finally:
             with contextlib.suppress(ValueError):  # a cancelled read may still be running
                 pieces.close()
@@ -115,7 +122,10 @@ class FileCalls:
         max_bytes: int | None = None,
         max_entries: int | None = None,
     ) -> Transfer:
-        """The reverse of `upload`. No sandbox can make it write outside `local`."""
+        """Copy a file or a tree out, as `upload` copies one in.
+
+        No sandbox can make this write outside `local`.
+        """
         limits = {
             "max_bytes": _or(max_bytes, DEFAULT_DOWNLOAD_BYTES),
             "max_entries": _or(max_entries, DEFAULT_ENTRIES),
@@ -125,7 +135,7 @@ class FileCalls:
 
             async def sink(stream: int, data: wire.Buffer) -> None:
                 if stream == wire.STDOUT:
-                    await self._link.blocking(lambda: unpacker.feed(data))
+                    await self._requester.transport.blocking(lambda: unpacker.feed(data))
 
-            await self._link.call("download", arguments, sink=sink)
+            await self._requester.call(operations.DOWNLOAD, arguments, sink=sink)
             return unpacker.finish()

@@ -1,4 +1,4 @@
-"""The exchange that runs a function on some inputs."""
+"""Sends a function call with its inputs, and gathers the results."""
 
 import contextlib
 import dataclasses
@@ -7,13 +7,15 @@ from typing import Any, cast
 
 from libdsec import wire
 from libdsec._inputs import to_bytes, to_content, to_files
-from libdsec._link import Link, attach_input
+from libdsec._requester import Requester, attach_input
 from libdsec.args import DSecFnCallArgs
 from libdsec.errors import DSecError, InvalidArgument, error_from_wire
+from libdsec.protocol import operations
 from libdsec.results import FnCallResult, Result, from_wire
 
 _DEFAULTS = {each.name: each.default for each in dataclasses.fields(DSecFnCallArgs)}
-_PIECE_BYTES, _MOST_PIECES = 8 << 10, 1 << 16
+_PIECE_BYTES = 8 << 10
+_MOST_PIECES = 1 << 16
 _CONTENT = ("code", "stdin", "files")
 
 
@@ -26,21 +28,25 @@ def _result(fields: dict[str, Any]) -> FnCallResult | DSecError:
 
 
 @contextlib.asynccontextmanager
-async def _room_for(link: Link, size: int) -> AsyncIterator[None]:
-    """A node holds only so much for one client, so the rest waits here."""
+async def _capacity_for(requester: Requester, size: int) -> AsyncIterator[None]:
+    """Wait until `size` more bytes may be in flight. A node holds only so much for one client."""
     pieces = range(size // _PIECE_BYTES)
-    while pieces and link.content_sent and len(link.content_sent) + len(pieces) > _MOST_PIECES:
-        await link.sleep(0.25)
-    link.content_sent.extend(pieces)
+    while (
+        pieces
+        and requester.transport.content_sent
+        and len(requester.transport.content_sent) + len(pieces) > _MOST_PIECES
+    ):
+        await requester.transport.sleep(0.25)
+    requester.transport.content_sent.extend(pieces)
     try:
         yield
     finally:
         for _ in pieces:
-            link.content_sent.pop()
+            requester.transport.content_sent.pop()
 
 
 async def run(
-    link: Link,
+    requester: Requester,
     args: DSecFnCallArgs,
     inputs: Sequence[object] | None,
     *,
@@ -67,14 +73,16 @@ async def run(
     request = {"args": settings, "size": len(body)}
     if return_errors:
         request["return_errors"] = True
-    last, earlier = None, b""
+    last = None
+    earlier = b""
     try:
-        async with _room_for(link, len(body)):
+        async with _capacity_for(requester, len(body)):
             while last is None:
-                source = attach_input(arguments := dict(request), body)
-                last, earlier = await link.collect("fncall", arguments, source=source)
+                arguments = dict(request)
+                source = attach_input(arguments, body)
+                last, earlier = await requester.collect(operations.FNCALL, arguments, source=source)
     except DSecError as error:
-        if return_errors and error.retryable:  # as when the image could not be loaded
+        if return_errors and error.retryable:  # For one, the image could not be loaded.
             return [error for _ in given]
         raise
     rows = wire.decode_rows(earlier) if earlier else []

@@ -19,7 +19,7 @@ _TYPES = {
 
 
 def _text(name: str) -> str:
-    """The same bytes in the archive, whatever the locale."""
+    """Return a name as text that gives the same bytes in the archive, whatever the locale."""
     return os.fsencode(name).decode(errors="surrogateescape")
 
 
@@ -31,8 +31,8 @@ def _xattrs(path: str) -> dict[str, str]:
             raise
         names = []
     # ACLs name this machine's users.
-    kept = (name for name in names if name.startswith(("user.", "security.capability")))
-    values = {name: os.getxattr(path, name, follow_symlinks=False) for name in kept}
+    wanted = (name for name in names if name.startswith(("user.", "security.capability")))
+    values = {name: os.getxattr(path, name, follow_symlinks=False) for name in wanted}
     return {
         f"SCHILY.xattr.{_text(k)}": v.decode(errors="surrogateescape") for k, v in values.items()
     }
@@ -53,7 +53,7 @@ def _content(path: str, info: os.stat_result) -> Iterator[bytes]:
 
 
 def _entries(top: str) -> Iterator[bytes]:
-    """Sockets and devices are left out."""
+    """Yield the archive's headers and contents. Sockets and devices are left out."""
     first_names: dict[tuple[int, int], str] = {}
     left = [(os.path.realpath(top), ".")]
     while left:
@@ -64,7 +64,8 @@ def _entries(top: str) -> Iterator[bytes]:
         if os.path.basename(name).startswith(".wh."):
             raise InvalidArgument(f"in a layer, a name such as {path!r} stands for a deletion")
         entry = tarfile.TarInfo(name)
-        entry.type, entry.mode = kind, stat.S_IMODE(info.st_mode)
+        entry.type = kind
+        entry.mode = stat.S_IMODE(info.st_mode)
         entry.pax_headers = {
             "mtime": f"{decimal.Decimal(info.st_mtime_ns).scaleb(-9):f}",
             **_xattrs(path),
@@ -76,7 +77,8 @@ def _entries(top: str) -> Iterator[bytes]:
             info.st_nlink > 1
             and (first := first_names.setdefault((info.st_dev, info.st_ino), name)) != name
         ):
-            entry.type, entry.linkname = tarfile.LNKTYPE, first
+            entry.type = tarfile.LNKTYPE
+            entry.linkname = first
         elif entry.issym():
             entry.linkname = _text(os.readlink(path))
         elif entry.isreg():
@@ -88,7 +90,7 @@ def _entries(top: str) -> Iterator[bytes]:
 
 
 def folder_tar(top: str) -> Generator[bytes, None, None]:
-    """In pieces that fit in a frame."""
+    """Yield a folder's tar archive, in pieces that fit in a frame."""
     gathered = bytearray()
     for part in _entries(top):
         gathered += part

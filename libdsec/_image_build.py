@@ -10,18 +10,18 @@ import tomllib
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from libdsec._build_key import build_key, ignore_file
 from libdsec._exchange import ProgressHandler
 from libdsec._image_upload import send_image
-from libdsec._link import Link
 from libdsec._programs import run_program
+from libdsec._requester import Requester
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable, Unsupported
 from libdsec.image_folder import DOCKER_HUB, folder_size, read_image_folder
+from libdsec.protocol import operations
 from libdsec.registry_errors import pull_error
-from libdsec.results import Progress
+from libdsec.results import ImageInfo, Progress
 
 NAME_PREFIX = "dsec-build:"
 DOCKER_SETTINGS = Path("/etc/docker/daemon.json")
@@ -38,6 +38,8 @@ _FAILED_PULL_TO_COPY_FROM = re.compile(r"COPY --from=\S*[/:]\S*: no stage or ima
 
 @dataclass(frozen=True)
 class Build:
+    """The arguments of `DSecClient.build_image`."""
+
     context: Path
     dockerfile: Path | None
     build_args: Mapping[str, str]
@@ -48,7 +50,7 @@ class Build:
     on_progress: ProgressHandler
 
     def options(self) -> list[str]:
-        """Those that decide what is built."""
+        """Return those of buildah's options that decide what is built."""
         words = [f"--target={self.target}"] if self.target else []
         for name, value in sorted(self.build_args.items()):
             is_text = isinstance(name, str) and isinstance(value, str) and "\0" not in name + value
@@ -74,13 +76,14 @@ class Build:
 
 
 def registry_settings() -> str:
-    """The host's registries.conf. Where that is silent, short names and mirrors are Docker's."""
+    """Return the host's registries.conf, with Docker's short names and mirrors as defaults."""
     places = [Path.home() / ".config/containers", Path("/etc/containers")]
     named = [os.environ.get(f"{prefix}REGISTRIES_CONF") for prefix in ("CONTAINERS_", "")]
     paths = [*map(Path, filter(None, named)), *(each / "registries.conf" for each in places)]
     path = next(filter(os.path.isfile, paths), None)
     try:
-        own = tomllib.loads(text := path.read_text() if path else "")
+        text = path.read_text() if path else ""
+        own = tomllib.loads(text)
     except (OSError, ValueError) as error:
         raise InvalidArgument(f"cannot read {path}: {error}") from None
     if "registries" in own:  # the old format, which takes no additions
@@ -91,17 +94,21 @@ def registry_settings() -> str:
     if DOCKER_HUB not in (x.get("prefix", x.get("location")) for x in own.get("registry", ())):
         with contextlib.suppress(OSError, ValueError):
             mirrors = json.loads(DOCKER_SETTINGS.read_text()).get("registry-mirrors") or []
-    text += f'\n[[registry]]\nlocation = "{DOCKER_HUB}"\n' * bool(mirrors)
+    if mirrors:
+        text += f'\n[[registry]]\nlocation = "{DOCKER_HUB}"\n'
     for url in map(urlsplit, mirrors):
         text += f"[[registry.mirror]]\nlocation = {json.dumps(url.netloc + url.path.rstrip('/'))}\n"
-        text += "insecure = true\n" * (url.scheme == "http")
+        if url.scheme == "http":
+            text += "insecure = true\n"
     return text
 
 
 @contextlib.asynccontextmanager
-async def _turn(link: Link, key: str, on_progress: ProgressHandler) -> AsyncIterator[None]:
-    """So that tasks and processes that want the same image build it once."""
-    import fcntl  # late: only Linux gets this far
+async def _build_lock(
+    requester: Requester, key: str, on_progress: ProgressHandler
+) -> AsyncIterator[None]:
+    """Hold a lock file, so that tasks and processes that want the same image build it once."""
+    import fcntl  # It is imported here because only Linux gets this far.
 
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsec/builds")
     with contextlib.ExitStack() as stack:
@@ -114,7 +121,7 @@ async def _turn(link: Link, key: str, on_progress: ProgressHandler) -> AsyncIter
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 on_progress(Progress("waiting for another build"))
-                await link.sleep(0.2)
+                await requester.transport.sleep(0.2)
         yield
 
 
@@ -130,67 +137,74 @@ def _build_error(build: Build, output: str) -> DSecError:
     return InvalidArgument(message)
 
 
-async def _run_buildah(link: Link, build: Build, program: str, scratch: Path) -> Path:
-    """Gives the folder that holds the image."""
+async def _run_buildah(requester: Requester, build: Build, program: str, scratch: Path) -> Path:
+    """Build the image, and return the folder that holds it."""
     log, image, id_file = scratch / "log", scratch / "image", scratch / "id"
-    (settings := scratch / "registries.conf").write_text(registry_settings())
+    settings = scratch / "registries.conf"
+    settings.write_text(registry_settings())
     env = os.environ | {"CONTAINERS_REGISTRIES_CONF": str(settings)}
     # Docker's format keeps HEALTHCHECK and SHELL.
     command = [program, "build", "--force-rm", "--format=docker", *build.options()]
     command.append(f"--layers={not _MISLEADS_THE_CACHE.search(build.file().read_bytes())}".lower())
     command += [f"--file={build.file()}", f"--iidfile={id_file}"]
-    command += ["--no-cache", "--pull-always"] * build.force
-    command += [f"--network={build.network}"] * bool(build.network)
+    if build.force:
+        command += ["--no-cache", "--pull-always"]
+    if build.network:
+        command.append(f"--network={build.network}")
     if ignores := ignore_file(build.context, build.file()):
         command.append(f"--ignorefile={ignores.absolute()}")
     log.touch()
-    with log.open("rb") as said:
+    with log.open("rb") as output:
 
         def pass_on() -> None:
-            while piece := said.read(1 << 20):
+            while piece := output.read(1 << 20):
                 build.on_output(piece)
 
-        code = await run_program(link, [*command, str(build.context.absolute())], log, pass_on, env)
+        code = await run_program(
+            requester, [*command, str(build.context.absolute())], log, pass_on, env
+        )
         pass_on()
 
-        def tell_size() -> None:
+        def report_size() -> None:
             build.on_progress(Progress("reading", folder_size(image)))
 
         if code == 0:
             built = id_file.read_text().strip().removeprefix("sha256:")
             command = [program, "push", "--quiet", "--disable-compression", built, f"dir:{image}"]
-            code = await run_program(link, command, log, tell_size, env)
+            code = await run_program(requester, command, log, report_size, env)
         if code != 0:
-            said.seek(max(0, log.stat().st_size - _SHOWN_BYTES))
-            last = said.read().decode(errors="replace").strip()
+            output.seek(max(0, log.stat().st_size - _SHOWN_BYTES))
+            last = output.read().decode(errors="replace").strip()
             raise _build_error(build, last)
     return image
 
 
-async def build_image(link: Link, build: Build, name: str | None) -> Any:
-    key = await link.blocking(build.key)
+async def build_image(requester: Requester, build: Build, name: str | None) -> ImageInfo:
+    key = await requester.transport.blocking(build.key)
 
-    async def stored() -> Any:
-        """It also has the node check the name, before the work is done."""
+    async def stored() -> ImageInfo | None:
+        """Return the image if the store has it. The node also checks the name, before any work."""
         with contextlib.suppress(NotFound):
-            found = await link.call("inspect_image", {"name": name or NAME_PREFIX + key})
-            if not build.force and found["image"]["source"] == NAME_PREFIX + key:
-                return found["image"]
+            found = await requester.call(
+                operations.INSPECT_IMAGE, {"name": name or NAME_PREFIX + key}
+            )
+            if not build.force and found.image.source == NAME_PREFIX + key:
+                return found.image
         return None
 
     if image := await stored():
         return image
     if (program := shutil.which("buildah")) is None:
         raise Unsupported("building a Dockerfile needs buildah: install the `buildah` package")
-    async with _turn(link, key, build.on_progress):
+    async with _build_lock(requester, key, build.on_progress):
         if image := await stored():
             return image
         # Images are large, and /tmp may be in memory.
         top = os.environ.get("TMPDIR") or next(filter(os.path.isdir, ["/var/tmp"]), None)
         with tempfile.TemporaryDirectory(prefix="dsec-build-", dir=top) as scratch:
-            folder = await _run_buildah(link, build, program, Path(scratch))
-            if await link.blocking(build.key) != key:
+            folder = await _run_buildah(requester, build, program, Path(scratch))
+            if await requester.transport.blocking(build.key) != key:
                 key = os.urandom(16).hex()  # it is not known which of the files went in
             source = NAME_PREFIX + key
             files = read_image_folder(folder)
-            return await send_image(link, files, source, name or source, build.on_progress)
+            return await send_image(requester, files, source, name or source, build.on_progress)

@@ -116,7 +116,8 @@ def _every_choice_has_finished(chunks: list[dict[str, Any]]) -> bool:
     for chunk in chunks:
         for choice in _choices(chunk):
             if "finish_reason" in choice:
-                begun.add(index := str(choice.get("index")))
+                index = str(choice.get("index"))
+                begun.add(index)
                 if choice["finish_reason"]:
                     finished.add(index)
     return begun == finished

@@ -13,7 +13,7 @@ _MAX_UNSIZED_BYTES = 64 << 20
 
 
 def _file(path: bytes, name: bytes, transfer: Transfer) -> Iterator[bytes]:
-    """A growing file is read as far as it reached when it was opened."""
+    """Yield a file's entry and content. A growing file is read as far as it reached when opened."""
     with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as file:
         info = os.fstat(file.fileno())
         if not stat.S_ISREG(info.st_mode):
@@ -62,7 +62,10 @@ def _entry(
 
 
 def pack(path: bytes, follow_symlinks: bool, transfer: Transfer) -> Generator[bytes, None, None]:
-    """Gives pieces that fit in a frame, the first in a request, and counts in `transfer`."""
+    """Yield a tree in pieces that fit in a frame, and count what is sent in `transfer`.
+
+    The first piece fits in a request.
+    """
     top = os.stat(os.fsdecode(path), follow_symlinks=follow_symlinks)
     gathered: list[bytes] = []
     size = 0

@@ -1,23 +1,26 @@
-"""Running a program on the caller's machine, so that a cancelled call ends it."""
+"""Runs a program on the caller's machine, in such a way that a cancelled call ends it."""
 
 import contextlib
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from libdsec._link import Link
+from libdsec._requester import Requester
 
 _TIDYING_S = 5
 
 
 async def run_program(
-    link: Link,
+    requester: Requester,
     command: Sequence[str],
     log: Path,
     meanwhile: Callable[[], object],
     env: Mapping[str, str] | None = None,
 ) -> int:
-    """Gives its exit code. Both its outputs go to `log`."""
+    """Run a program with both its outputs in `log`, and return its exit code.
+
+    `meanwhile` is called a few times a second while it runs.
+    """
     with log.open("ab") as output:
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
@@ -29,12 +32,14 @@ async def run_program(
         return process.returncode
 
     try:
-        while (code := await link.blocking(wait)) is None:
+        while (code := await requester.transport.blocking(wait)) is None:
             meanwhile()
         return code
     finally:
         process.terminate()
         if process.returncode is None:
-            await link.shielded(link.blocking(lambda: wait(_TIDYING_S)))
+            await requester.transport.shielded(
+                requester.transport.blocking(lambda: wait(_TIDYING_S))
+            )
         process.kill()
         process.wait()

@@ -18,7 +18,7 @@ from libdsec._entries import Header, malformed
 from libdsec.results import Transfer
 
 Parser = Generator[int, memoryview, None]
-"""Yields the most bytes that it can use, and is sent at least one."""
+"""A generator that yields the most bytes that it can use, and is sent at least one."""
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _WRITE_BYTES = 128 << 10  # larger writes measured slower
@@ -53,7 +53,7 @@ def _opened(fd: int) -> Iterator[int]:
 
 @contextlib.contextmanager
 def _draft(folder: int, name: bytes) -> Iterator[str]:
-    """What is made under the given name takes the place of `name` if the block succeeds."""
+    """Provide a temporary name. What is made under it replaces `name` if the block succeeds."""
     draft = f".dsec-{secrets.token_hex(8)}"
     try:
         yield draft
@@ -77,12 +77,13 @@ def _set_metadata(fd: int, header: Header) -> None:
 
 
 class Unpacker:
-    """Its methods may be called from any thread."""
+    """Writes the tree that it is fed to a path. Its methods may be called from any thread."""
 
     def __init__(self, path: bytes, max_bytes: int, max_entries: int) -> None:
         self.transfer = Transfer()
         self._path = path
-        self._max_bytes, self._max_entries = max_bytes, max_entries
+        self._max_bytes = max_bytes
+        self._max_entries = max_entries
         self._place: list[bytes] = []
         self._seen = 0
         self._lock = threading.Lock()
@@ -110,7 +111,7 @@ class Unpacker:
         return self.transfer
 
     def close(self) -> None:
-        """Removes the file that is not finished."""
+        """Remove the file that is being written, if it is not finished."""
         with self._lock:
             self._parser.close()
 
@@ -169,7 +170,7 @@ class Unpacker:
             _set_metadata(fd, header)
 
     def _folder(self, parent: int, name: bytes, header: Header) -> Parser:
-        """A folder that exists is added to, and keeps its own mode."""
+        """Unpack a folder. One that exists is added to, and keeps its own mode."""
         if len(self._place) > _entries.MAX_DEPTH:
             raise OSError(errno.ENAMETOOLONG, "Folders are nested too deep")
         if (found := _kind(parent, name)) == stat.S_IFLNK:

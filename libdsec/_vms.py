@@ -4,32 +4,33 @@ from typing import Literal
 
 from libdsec._exchange import ProgressHandler
 from libdsec._inputs import to_bytes
-from libdsec._link import Link
-from libdsec.results import Snapshot, from_wire
+from libdsec._requester import Requester
+from libdsec.protocol import operations
+from libdsec.results import Snapshot
 
 
 class VmCalls:
+    """The methods of `Sandbox` that save a VM and use its console, screen, keyboard and pointer."""
+
     id: str
-    _link: Link
+    _requester: Requester
 
     async def save(self, name: str, *, on_progress: ProgressHandler | None = None) -> Snapshot:
-        """Stores its memory and disks, for `client.restore`. It goes on, or stays paused."""
-        reply = await self._link.call(
-            "save", {"id": self.id, "name": name}, on_progress=on_progress
-        )
-        return from_wire(Snapshot, reply)
+        """Store the VM's memory and disks, for `client.restore`. It goes on, or stays paused."""
+        arguments = {"id": self.id, "name": name}
+        return await self._requester.call(operations.SAVE, arguments, on_progress=on_progress)
 
     async def screenshot(self) -> bytes:
-        """A full VM's screen, as PNG."""
-        return (await self._link.collect("screenshot", {"id": self.id}))[1]
+        """Return a full VM's screen, as PNG."""
+        return await self._requester.output(operations.SCREENSHOT, {"id": self.id})
 
     async def type_text(self, text: str) -> None:
-        """On a full VM's keyboard, which has the US layout."""
-        await self._link.call("keyboard", {"id": self.id, "text": text})
+        """Type text on a full VM's keyboard, which has the US layout."""
+        await self._requester.call(operations.KEYBOARD, {"id": self.id, "text": text})
 
     async def press_keys(self, *keys: str) -> None:
-        """Together, such as "ctrl", "alt", "f2"."""
-        await self._link.call("keyboard", {"id": self.id, "keys": keys})
+        """Press keys together, such as "ctrl", "alt", "f2"."""
+        await self._requester.call(operations.KEYBOARD, {"id": self.id, "keys": keys})
 
     async def point(
         self,
@@ -38,13 +39,15 @@ class VmCalls:
         action: Literal["move", "click", "press", "release"] = "move",
         button: Literal["left", "middle", "right", "wheel-up", "wheel-down"] = "left",
     ) -> None:
-        """Moves a full VM's pointer, and then acts. `x` and `y` are from 0 to 1, from top left."""
+        """Move a full VM's pointer, and then act. `x` and `y` run from 0 to 1, from top left."""
         arguments = {"id": self.id, "x": x, "y": y, "action": action, "button": button}
-        await self._link.call("pointer", arguments)
+        await self._requester.call(operations.POINTER, arguments)
 
     async def read_console(self) -> bytes:
-        """The last MiB that its serial console has shown since it started or was resumed."""
-        return (await self._link.collect("read_console", {"id": self.id}))[1]
+        """Return the last MiB that the serial console has shown since the VM started or resumed."""
+        return await self._requester.output(operations.READ_CONSOLE, {"id": self.id})
 
     async def write_console(self, data: str | bytes) -> None:
-        await self._link.call("write_console", {"id": self.id, "data": to_bytes("data", data)})
+        await self._requester.call(
+            operations.WRITE_CONSOLE, {"id": self.id, "data": to_bytes("data", data)}
+        )

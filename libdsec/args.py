@@ -1,4 +1,4 @@
-"""What a sandbox is made from. The node checks the values."""
+"""The arguments that sandboxes, function calls and rollouts are made from. The node checks them."""
 
 import datetime
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,11 @@ from libdsec.errors import InvalidArgument
 
 
 class PackageRule(TypedDict, total=False):
-    """For PyPI or npm, in place of True."""
+    """A network rule for PyPI or npm, in place of True, that lets only some packages through."""
 
     withhold: Sequence[str]
     released_before: str | datetime.date
-    """In UTC, unless it says otherwise. A date stands for its first moment."""
+    """This is in UTC, unless it says otherwise. A date stands for its first moment."""
 
 
 NetworkRules = Mapping[str, bool | PackageRule]
@@ -75,12 +75,15 @@ class _Settings:
 
 @dataclass
 class DSecContainerRunArgs(_Settings, _FromImage):
-    """A container."""
+    """The arguments of a container. `docs/sdk.md` describes each field."""
 
 
 @dataclass
 class DSecMicroVMRunArgs(_Settings, _FromImage):
-    """The same image, under a kernel of its own. `docs/vms.md` describes the further fields."""
+    """The arguments of a microVM, which runs a container's image under a kernel of its own.
+
+    `docs/vms.md` describes the fields that a container lacks.
+    """
 
     layer_device: Literal["pmem", "blk"] = "pmem"
     data_disk_mb: int | None = None
@@ -89,7 +92,10 @@ class DSecMicroVMRunArgs(_Settings, _FromImage):
 
 @dataclass
 class DSecVMRunArgs(_Settings, _FromDisk):
-    """A whole system, from its own disk. `docs/vms.md` describes the further fields."""
+    """The arguments of a full VM, which boots a whole system from its own disk.
+
+    `docs/vms.md` describes the fields that a container lacks.
+    """
 
     firmware: Literal["bios", "uefi"] = "bios"
     aether: bool = True
@@ -106,7 +112,7 @@ BACKENDS: dict[str, type[RunArgs]] = {
 
 @dataclass
 class DSecFnCallArgs:
-    """`docs/fncall.md` describes each field."""
+    """A program to run once, with its limits. `docs/fncall.md` describes each field."""
 
     container_image: str
     code: str | bytes
@@ -157,7 +163,7 @@ def rules_to_wire(rules: object) -> Any:
 
 
 def to_wire(args: object, wanted: str | None = None) -> dict[str, Any]:
-    """A VM's have its `backend` among them."""
+    """Return run arguments as the map that a create sends. A VM's includes its `backend`."""
     kinds = {wanted: BACKENDS[wanted]} if wanted else BACKENDS
     for backend, kind in kinds.items():
         if isinstance(args, kind):

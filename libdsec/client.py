@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from libdsec import _fncalls, wire
-from libdsec._async_link import AsyncLink
+from libdsec._async_transport import AsyncTransport
 from libdsec._cluster import ClusterCalls
 from libdsec._embedded import EmbeddedDaemon, StrPath
 from libdsec._endpoints import GREETING_TIMEOUT_S, endpoint_of, to_address
 from libdsec._exchange import Exchange, ProgressHandler
 from libdsec._image_upload import upload_image, upload_layer
 from libdsec._inputs import Content, local_path, plain, to_list
-from libdsec._link import Link
-from libdsec._scripted_link import ScriptedLink
+from libdsec._replay_session import ReplaySession
+from libdsec._requester import Requester
+from libdsec._transport import Transport
 from libdsec.args import (
     DSecContainerRunArgs,
     DSecFnCallArgs,
@@ -28,12 +29,12 @@ from libdsec.args import (
     to_wire,
 )
 from libdsec.errors import DSecError, InvalidArgument
+from libdsec.protocol import operations
 from libdsec.results import (
     Collected,
     FnCallResult,
     ImageDetails,
     ImageInfo,
-    LayerInfo,
     NodeInfo,
     NodeLoad,
     Paused,
@@ -46,7 +47,7 @@ from libdsec.rollout import Rollout, rollout_to_wire
 from libdsec.sandbox import Sandbox
 from libdsec.trajectory import Step, read_trajectory
 
-_TIMEOUT_SLACK_S = 2.0  # the node enforces a timeout itself, and says why it passed
+_TIMEOUT_SLACK_S = 2.0  # The node enforces a timeout itself, and says why it passed.
 
 
 class DSecClient(ClusterCalls):
@@ -59,8 +60,13 @@ class DSecClient(ClusterCalls):
         reconnect_timeout: float = 60,
         token: str | None = None,
         ca_file: StrPath | None = None,
+        transport: Transport | None = None,
     ) -> None:
-        """If the node goes away, calls wait `reconnect_timeout` seconds for it to come back."""
+        """Prepare a client, which connects on `open`.
+
+        If the node goes away, calls wait `reconnect_timeout` seconds for it to come back.
+        `transport` is for `libdsec.sync`, which gives a blocking one.
+        """
         reconnect_timeout = plain(reconnect_timeout)
         if not isinstance(reconnect_timeout, int | float) or not reconnect_timeout >= 0:
             raise InvalidArgument(f"reconnect_timeout must be seconds, not {reconnect_timeout!r}")
@@ -70,7 +76,8 @@ class DSecClient(ClusterCalls):
             raise InvalidArgument(f"token must be text, not {type(token).__name__}")
         self._token = os.environ.get("DSEC_TOKEN") if token is None else token
         self._ca_file = local_path("ca_file", ca_file or os.environ.get("DSEC_CA_FILE", ""))
-        self._link: Link = AsyncLink()
+        self._transport = transport or AsyncTransport()
+        self._requester = Requester(self._transport)
         self._daemon: EmbeddedDaemon | None = None
 
     @classmethod
@@ -80,42 +87,44 @@ class DSecClient(ClusterCalls):
         config: StrPath | None = None,
         state_dir: StrPath | None = None,
         store: StrPath | None = None,
+        transport: Transport | None = None,
     ) -> Self:
-        """A client with a private daemon, which starts on `open` and ends on `close`.
+        """Return a client with a private daemon, which starts on `open` and ends on `close`.
 
-        It takes its sandboxes with it, and shares the host's images. The arguments are `dsecd`'s.
+        The daemon takes its sandboxes with it, and shares the host's images. `config`, `state_dir`
+        and `store` are the options of `dsecd`.
         """
-        client = cls()
+        client = cls(transport=transport)
         client._daemon = EmbeddedDaemon(config=config, state_dir=state_dir, store=store)
         return client
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of an open embedded client uses its daemon, and does not own it."""
-        return vars(self) | {"_daemon": None if self._link.is_open else self._daemon}
+        """Pickle the client. A copy of an open embedded one uses its daemon without owning it."""
+        return vars(self) | {"_daemon": None if self._transport.is_open else self._daemon}
 
     async def open(self) -> Self:
-        if self._link.is_open:
+        if self._transport.is_open:
             return self
         try:
             if self._daemon is not None:
-                self.address = await self._link.blocking(self._daemon.start)
-            self._link.endpoint = endpoint_of(self.address, self._token, self._ca_file)
-            self._link.is_open = True
-            self._link.is_in_worker = self.address == wire.WORKER_ADDRESS
-            await self._link.call("node_info", {}, patience=GREETING_TIMEOUT_S)
-            self._link.reconnect_timeout = 0 if self._daemon else self._reconnect_timeout
+                self.address = await self._transport.blocking(self._daemon.start)
+            self._transport.endpoint = endpoint_of(self.address, self._token, self._ca_file)
+            self._transport.is_open = True
+            self._transport.is_in_worker = self.address == wire.WORKER_ADDRESS
+            await self._requester.call(operations.NODE_INFO, {}, timeout=GREETING_TIMEOUT_S)
+            self._transport.reconnect_timeout = 0 if self._daemon else self._reconnect_timeout
         except BaseException:
             await self.close()
             raise
         return self
 
     async def close(self) -> None:
-        """Ends the calls in flight. Sandboxes live on, unless the daemon is embedded."""
-        self._link.is_open = False
-        self._link.reconnect_timeout = 0
-        self._link.close()
+        """End the calls in flight. Sandboxes live on, unless the daemon is embedded."""
+        self._transport.is_open = False
+        self._transport.reconnect_timeout = 0
+        self._transport.close()
         if self._daemon is not None:
-            await self._link.shielded(self._link.blocking(self._daemon.stop))
+            await self._transport.shielded(self._transport.blocking(self._daemon.stop))
 
     async def __aenter__(self) -> Self:
         return await self.open()
@@ -124,17 +133,17 @@ class DSecClient(ClusterCalls):
         await self.close()
 
     async def node_info(self) -> NodeInfo:
-        return from_wire(NodeInfo, await self._link.call("node_info", {}))
+        return await self._requester.call(operations.NODE_INFO, {})
 
     async def node_load(self) -> NodeLoad:
-        return from_wire(NodeLoad, await self._link.call("node_load", {}))
+        return await self._requester.call(operations.NODE_LOAD, {})
 
     async def drain(self, enabled: bool = True, *, stop: bool = False) -> None:
-        """While a node drains it refuses creates, also after a restart.
+        """Turn draining on or off. While a node drains it refuses creates, also after a restart.
 
         `stop` ends its sandboxes too. Their callers get SandboxLost, and so can try elsewhere.
         """
-        await self._link.call("drain", {"enabled": enabled, "stop": stop})
+        await self._requester.call(operations.DRAIN, {"enabled": enabled, "stop": stop})
 
     async def run_container(
         self,
@@ -143,7 +152,7 @@ class DSecClient(ClusterCalls):
         *,
         on_progress: ProgressHandler | None = None,
     ) -> Sandbox:
-        """Starts a container, importing its image first if the node lacks it.
+        """Start a container, and first import its image if the node lacks it.
 
         `timeout` bounds the wait for it to be ready. `on_progress` hears of the import.
         """
@@ -156,7 +165,7 @@ class DSecClient(ClusterCalls):
         *,
         on_progress: ProgressHandler | None = None,
     ) -> Sandbox:
-        """As `run_container`, under a kernel of its own."""
+        """Start a sandbox as `run_container` does, but under a kernel of its own."""
         return await self._create_one("microvm", args, timeout, on_progress)
 
     async def run_vm(
@@ -166,14 +175,13 @@ class DSecClient(ClusterCalls):
         *,
         on_progress: ProgressHandler | None = None,
     ) -> Sandbox:
-        """Starts a whole system from a disk that `dsecctl vm import` has stored."""
+        """Start a whole system from a disk that `dsecctl vm import` has stored."""
         return await self._create_one("vm", args, timeout, on_progress)
 
     async def restore(self, name: str, timeout: float | None = None) -> Sandbox:
-        """A new sandbox that goes on where a VM was when it was saved, on any node of the store."""
-        return Sandbox(
-            self._link, await self._link.call("restore", {"name": name, "timeout": timeout})
-        )
+        """Start a sandbox that goes on where a saved VM was. Any node of the store can do so."""
+        arguments = {"name": name, "timeout": timeout}
+        return Sandbox(self._requester, await self._requester.call(operations.RESTORE, arguments))
 
     async def _create_one(
         self,
@@ -190,7 +198,7 @@ class DSecClient(ClusterCalls):
     async def create_many(
         self, list_of_args: Iterable[RunArgs], timeout: float | None = None
     ) -> builtins.list[Sandbox | DSecError]:
-        """Starts them all at once, and gives a sandbox or an error for each, in order."""
+        """Start them all at once, and return a sandbox or an error for each, in order."""
         all_args = to_list("list_of_args", list_of_args, "run arguments")
         return await self._create(all_args, timeout, None)
 
@@ -202,7 +210,7 @@ class DSecClient(ClusterCalls):
         backend: str | None = None,
     ) -> builtins.list[Sandbox | DSecError]:
         timeout = plain(timeout)
-        patience = (
+        answer_timeout = (
             timeout + _TIMEOUT_SLACK_S if isinstance(timeout, int | float) and timeout > 0 else None
         )
 
@@ -215,34 +223,39 @@ class DSecClient(ClusterCalls):
                 "backend": given.get("backend", "container"),
                 "args": given,
                 "timeout": timeout,
+                "progress": on_progress is not None,
             }
-            request["progress"] = on_progress is not None
-            return Exchange("create", request, on_progress=on_progress, patience=patience)
+            return Exchange(
+                operations.CREATE, request, on_progress=on_progress, timeout=answer_timeout
+            )
 
         def outcome(each: Exchange | DSecError, args: RunArgs) -> Sandbox | DSecError:
             if isinstance(each, DSecError):
                 return each
             if each.reply is not None:
-                link = self._link
+                requester = self._requester
                 if args.key:
-                    link = ScriptedLink(link, args.secrets or (), to_wire(args, backend))
-                return Sandbox(link, each.reply)
+                    given = to_wire(args, backend)
+                    requester = ReplaySession(self._transport, args.secrets or (), given)
+                return Sandbox(requester, each.reply)
             error = each.error or failure
             return error if isinstance(error, DSecError) else DSecError(str(error))
 
         exchanges = [*map(exchange, all_args)]
         failure = None
         try:
-            await self._link.perform([each for each in exchanges if isinstance(each, Exchange)])
+            await self._transport.perform(
+                [each for each in exchanges if isinstance(each, Exchange)]
+            )
         except DSecError as error:
-            if not self._link.is_open:
+            if not self._transport.is_open:
                 raise
             failure = error
         return [*map(outcome, exchanges, all_args)]
 
     async def run_fncall(self, args: DSecFnCallArgs) -> FnCallResult:
-        """Runs one program, in a place that nothing has used before."""
-        result: FnCallResult = (await _fncalls.run(self._link, args, None))[0]
+        """Run one program, in an environment that nothing has used before."""
+        result: FnCallResult = (await _fncalls.run(self._requester, args, None))[0]
         return result
 
     async def run_fncall_batch(
@@ -252,25 +265,25 @@ class DSecClient(ClusterCalls):
         *,
         return_errors: bool = False,
     ) -> builtins.list[Any]:
-        """Compiles it once, and runs it clean on each input. Gives a FnCallResult for each.
+        """Compile a program once, run it afresh on each input, and return a FnCallResult for each.
 
         If the platform cannot run an input, even at the third try, the whole call raises. With
         `return_errors`, that input gets the DSecError in place of its result.
         """
         inputs = to_list("inputs", inputs, "each run's input")
-        return await _fncalls.run(self._link, args, inputs, return_errors=return_errors)
+        return await _fncalls.run(self._requester, args, inputs, return_errors=return_errors)
 
     async def attach(self, id: str) -> Sandbox:
-        """A handle on a sandbox, running or ended, by its id or a unique prefix of it."""
-        return Sandbox(self._link, await self._link.call("attach", {"id": id}))
+        """Return a handle on a sandbox, running or ended, by its id or a unique prefix of that."""
+        return Sandbox(self._requester, await self._requester.call(operations.ATTACH, {"id": id}))
 
     async def inspect(self, id: str) -> SandboxInfo:
-        """A sandbox's `info()`, by its id or a prefix. Unlike `attach`, it is not activity."""
-        return await Sandbox(self._link, id).info()
+        """Return `info()` of a sandbox, by id or prefix. Unlike `attach`, this is not activity."""
+        return await Sandbox(self._requester, id).info()
 
     async def stats(self, id: str, *, disk: bool = True) -> Stats:
-        """A sandbox's `stats()`, in the same way."""
-        return await Sandbox(self._link, id).stats(disk=disk)
+        """Return a sandbox's `stats()`, by its id or a prefix. This is not activity either."""
+        return await Sandbox(self._requester, id).stats(disk=disk)
 
     async def list(
         self,
@@ -279,66 +292,71 @@ class DSecClient(ClusterCalls):
         labels: Mapping[str, str] | None = None,
         include_ended: bool = False,
     ) -> builtins.list[SandboxInfo]:
-        """The sandboxes that are in this job and have all these labels, oldest first."""
+        """Return the sandboxes that are in this job and have all these labels, oldest first."""
         arguments = {"job": job, "labels": labels, "include_ended": include_ended}
-        infos = (from_wire(SandboxInfo, row) for row in await self._link.rows("list", arguments))
+        infos = (
+            from_wire(SandboxInfo, row)
+            for row in await self._requester.rows(operations.LIST, arguments)
+        )
         return sorted(infos, key=lambda info: info.created_at)
 
     async def trajectory(
         self, id: str, *, follow: bool = False, on_step: Callable[[Step], object] | None = None
     ) -> builtins.list[Step]:
-        """A sandbox's operations and results, in the order in which they began.
+        """Return a sandbox's operations and results, in the order in which they began.
 
         `on_step` gets each as it ends. With `follow`, the call lasts until the sandbox has ended.
         """
-        return await read_trajectory(self._link, id, follow, on_step)
+        return await read_trajectory(self._requester, id, follow, on_step)
 
     async def start_rollout(self, args: DSecRolloutArgs, timeout: float | None = None) -> Rollout:
-        """Starts an agent loop in a worker. `timeout` bounds the wait for its sandboxes."""
+        """Start an agent loop in a worker. `timeout` bounds the wait for its sandboxes."""
         arguments = {"args": rollout_to_wire(args), "timeout": timeout}
-        info = await self._link.call("start_rollout", arguments)
-        return Rollout(self._link, from_wire(RolloutInfo, info))
+        info = await self._requester.call(operations.START_ROLLOUT, arguments)
+        return Rollout(self._requester, info)
 
     async def attach_rollout(self, id: str) -> Rollout:
-        """A handle on a rollout that has not been collected, by its id or a unique prefix."""
-        info = await self._link.call("attach_rollout", {"rollout": id})
-        return Rollout(self._link, from_wire(RolloutInfo, info))
+        """Return a handle on an uncollected rollout, by its id or a unique prefix of that."""
+        info = await self._requester.call(operations.ATTACH_ROLLOUT, {"rollout": id})
+        return Rollout(self._requester, info)
 
     async def list_rollouts(self, *, job: str | None = None) -> builtins.list[RolloutInfo]:
-        """Those that have not been collected, oldest first."""
-        rows = await self._link.rows("list_rollouts", {"job": job})
+        """Return the rollouts that have not been collected, oldest first."""
+        rows = await self._requester.rows(operations.LIST_ROLLOUTS, {"job": job})
         infos = (from_wire(RolloutInfo, row) for row in rows)
         return sorted(infos, key=lambda info: info.created_at)
 
     async def pause_job(self, job: str) -> Paused:
-        """Pauses the sandboxes that the job has now. Creates that are under way go on."""
-        return from_wire(Paused, await self._link.call("pause_job", {"job": job}))
+        """Pause the sandboxes that the job has now. Creates that are under way go on."""
+        return await self._requester.call(operations.PAUSE_JOB, {"job": job})
 
     async def resume_job(self, job: str) -> int:
-        """Gives how many were paused."""
-        return int(await self._link.call("resume_job", {"job": job}))
+        """Resume the job's sandboxes, and return how many of them were paused."""
+        return await self._requester.call(operations.RESUME_JOB, {"job": job})
 
     async def stop_job(self, job: str) -> int:
-        """Gives how many it has stopped."""
-        return int(await self._link.call("stop_job", {"job": job}))
+        """Stop the job's sandboxes, and return how many there were."""
+        return await self._requester.call(operations.STOP_JOB, {"job": job})
 
     async def import_image(
         self, source: StrPath, name: str, *, on_progress: ProgressHandler | None = None
     ) -> ImageInfo:
-        """Stores an image under `name`, in place of any that had that name.
+        """Store an image under `name`, in place of any that had that name.
 
         `source` is a root tarball, `docker://REFERENCE`, `docker-archive:FILE`,
-        `docker-daemon:NAME:TAG` or `oci:FOLDER:TAG`. The node pulls from registries; local
-        sources are read here.
+        `docker-daemon:NAME:TAG` or `oci:FOLDER:TAG`. The node pulls from registries; local sources
+        are read here.
         """
         source = local_path("source", source)
         on_progress = on_progress or (lambda progress: None)
         if source.startswith("docker://"):
             arguments = {"reference": source.removeprefix("docker://"), "name": name}
-            image = await self._link.call("pull_image", arguments, on_progress=on_progress)
+            image = await self._requester.call(
+                operations.PULL_IMAGE, arguments, on_progress=on_progress
+            )
         else:
-            image = await upload_image(self._link, source, name, on_progress)
-        return from_wire(ImageInfo, image)
+            image = await upload_image(self._requester, source, name, on_progress)
+        return image
 
     async def build_image(
         self,
@@ -353,28 +371,30 @@ class DSecClient(ClusterCalls):
         on_output: Callable[[bytes], object] | None = None,
         on_progress: ProgressHandler | None = None,
     ) -> ImageInfo:
-        """Builds a Dockerfile here, with buildah, unless the store has an image of the same files.
+        """Build a Dockerfile here, with buildah, unless the store has an image of the same files.
 
         Without `name`, it is named after its content. `on_output` gets what buildah prints.
         """
-        from libdsec._image_build import Build, build_image  # late: few programs need it
+        from libdsec._image_build import Build, build_image  # Few programs need this.
 
         context = local_path("context", context)
         if not isinstance(build_args or {}, Mapping):
             raise InvalidArgument("build_args must map names to text")
-        if not context or name == "":
-            raise InvalidArgument("name is empty" if name == "" else "context is empty; write .")
+        if name == "":
+            raise InvalidArgument("name is empty")
+        if not context:
+            raise InvalidArgument("context is empty; write .")
         build = Build(
-            Path(context),
-            None if dockerfile is None else Path(local_path("dockerfile", dockerfile)),
-            build_args or {},
-            target,
-            network,
-            force,
-            on_output or (lambda output: None),
-            on_progress or (lambda progress: None),
+            context=Path(context),
+            dockerfile=None if dockerfile is None else Path(local_path("dockerfile", dockerfile)),
+            build_args=build_args or {},
+            target=target,
+            network=network,
+            force=force,
+            on_output=on_output or (lambda output: None),
+            on_progress=on_progress or (lambda progress: None),
         )
-        return from_wire(ImageInfo, await build_image(self._link, build, name))
+        return await build_image(self._requester, build, name)
 
     async def build_layer(
         self,
@@ -386,43 +406,47 @@ class DSecClient(ClusterCalls):
         mtime: int | None = None,
         on_progress: ProgressHandler | None = None,
     ) -> ImageInfo:
-        """Stores a local folder or tarball as a layer that has its files at `at`.
+        """Store a local folder or tarball as a layer that has its files at `at`.
 
         `owner`, as UID or "UID:GID", and `mtime`, in seconds, are given to every entry.
         """
         source = local_path("source", source)
         arguments = {"source": source, "name": name, "owner": owner, "mtime": mtime, "at": at}
-        layer = await upload_layer(self._link, arguments, on_progress or (lambda progress: None))
-        return from_wire(ImageInfo, layer)
+        return await upload_layer(
+            self._requester, arguments, on_progress or (lambda progress: None)
+        )
 
     async def list_images(self) -> builtins.list[ImageInfo]:
-        return [from_wire(ImageInfo, row) for row in await self._link.rows("list_images", {})]
+        return [
+            from_wire(ImageInfo, row)
+            for row in await self._requester.rows(operations.LIST_IMAGES, {})
+        ]
 
     async def list_layers(self) -> builtins.list[ImageInfo]:
-        rows = await self._link.rows("list_images", {"kind": "layer"})
+        rows = await self._requester.rows(operations.LIST_IMAGES, {"kind": "layer"})
         return [from_wire(ImageInfo, row) for row in rows]
 
     async def remove_image(self, name: str) -> None:
-        """Removes the name of an image or a layer. `gc_images` then frees the space."""
-        await self._link.call("remove_image", {"name": name})
+        """Remove the name of an image or a layer. `gc_images` then frees the space."""
+        await self._requester.call(operations.REMOVE_IMAGE, {"name": name})
 
     async def inspect_image(self, name: str, *, layers: Sequence[str] = ()) -> ImageDetails:
-        """What an image or a layer, with `layers` over it, is made of, and what is cached."""
-        found = await self._link.call("inspect_image", {"name": name, "layers": layers})
-        parts = [from_wire(LayerInfo, each) for each in found["layers"]]
-        return ImageDetails(from_wire(ImageInfo, found["image"]), parts)
+        """Return what an image or a layer, with `layers` on top, is made of, and what is cached."""
+        return await self._requester.call(
+            operations.INSPECT_IMAGE, {"name": name, "layers": layers}
+        )
 
     async def fetch_image(
         self, name: str, *, layers: Sequence[str] = (), on_progress: ProgressHandler | None = None
     ) -> None:
-        """Brings all of it into the node's cache."""
+        """Bring all of an image, and of `layers`, into the node's cache."""
         arguments = {"name": name, "layers": layers}
-        await self._link.call("fetch_image", arguments, on_progress=on_progress)
+        await self._requester.call(operations.FETCH_IMAGE, arguments, on_progress=on_progress)
 
     async def forget_prefetch(self, name: str, *, layers: Sequence[str] = ()) -> None:
-        """Drops its prefetch list, so that the next cold run records a new one."""
-        await self._link.call("forget_prefetch", {"name": name, "layers": layers})
+        """Drop an image's prefetch list, so that the next cold run records a new one."""
+        await self._requester.call(operations.FORGET_PREFETCH, {"name": name, "layers": layers})
 
     async def gc_images(self, *, dry_run: bool = False) -> Collected:
-        """Removes from the store what no name, no sandbox on any node, and no import needs."""
-        return from_wire(Collected, await self._link.call("gc_images", {"dry_run": dry_run}))
+        """Remove from the store what no name, no sandbox on any node, and no import needs."""
+        return await self._requester.call(operations.GC_IMAGES, {"dry_run": dry_run})

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 MAX_BYTES = 128 << 10
-"""No variable can be longer."""
+"""The most that is searched of a variable. The kernel allows no longer one."""
 
 _HINTS = "KEY|TOKEN|SECRET|PASS|PW|CRED|AUTH|BEARER|COOKIE|HEADERS|JWT|PAT|WEBHOOK"
 _HINT = re.compile(_HINTS, re.IGNORECASE)
@@ -45,16 +45,18 @@ _ASSIGNMENT = re.compile(
     r"['\"]?([\w./+=:@~-]{1,2048})([^\s'\";&|)]?)"
 )
 _MOST_MATCHES = 1024
-"""Of each pattern in one text, so that no command can keep the node busy."""
+"""The limit for each pattern in one text, so that no command can keep the node busy."""
 _LEAST_TOKEN_LENGTH = 20
 
 
 class Credential(NamedTuple):
+    """A value that is to be treated as a secret."""
+
     name: str
     """What a log shows in its place: the variable's name, or one made like it."""
     value: str
     is_from_text: bool = False
-    """It was found in a command or a path, which an agent may have written, and not in `env`."""
+    """Whether it was found in a command or a path, which an agent may have written."""
 
 
 def _words(name: str) -> list[str]:

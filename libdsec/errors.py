@@ -39,7 +39,7 @@ class QuotaExceeded(DSecError):
 
 
 class NoCapacity(DSecError):
-    """The node had no room in the time allowed."""
+    """The node had no capacity for the request in the time allowed."""
 
     retryable = True
 
@@ -134,11 +134,11 @@ def error_to_wire(error: DSecError | FileError) -> dict[str, Any]:
 
 CANCELLED = error_to_wire(DSecError("the call was cancelled"))
 NODE_IS_FULL = "the node is full"
-"""Of the refusals that a coordinator gets, the one that waiting can mend."""
+"""The message of the one refusal by a node that a coordinator can mend by waiting."""
 
 
 def again(message: str) -> dict[str, Any]:
-    """An error on which the SDK sends the request again, under the same id."""
+    """Return the body of an error on which the SDK sends the request again, under the same id."""
     return error_to_wire(Unavailable(message)) | {"again": True}
 
 

@@ -39,11 +39,14 @@ class Forwarder:
             raise InvalidArgument(f"base_url must be such as http://HOST:8000/v1, not {base_url!r}")
         self._base_url = base_url.rstrip("/")
         self._headers = {"Content-Type": "application/json"}
-        self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        self._extra, self._attach, self._timeout = extra, attach, plain(timeout)
+        if api_key:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._extra = extra
+        self._attach = attach
+        self._timeout = plain(timeout)
 
     def _fetch(self, call: ModelCall) -> tuple[int, str, bytes]:
-        import http.client  # late: they take longer to import than the rest of the SDK
+        import http.client  # These take longer to import than the rest of the SDK.
         import urllib.error
         import urllib.request
 

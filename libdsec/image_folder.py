@@ -16,6 +16,8 @@ _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 
 @dataclass(frozen=True)
 class ImageFiles:
+    """The local files that an image is imported from."""
+
     config: bytes | None
     """The OCI image configuration. A root tarball has none."""
     layers: list[Path]
@@ -31,14 +33,14 @@ def skopeo_copy(source: str, folder: Path, *options: str) -> list[str]:
 
 
 def skopeo_complaint(stderr: bytes) -> str:
-    """The message in skopeo's last log line."""
+    """Return the message in skopeo's last log line."""
     lines = stderr.decode(errors="replace").strip().splitlines() or ["skopeo gave no reason"]
     found = re.search(r'msg="(.*)"', lines[-1])
     return (found[1].replace('\\"', '"') if found else lines[-1])[:2000]
 
 
 def folder_size(folder: Path) -> int:
-    """Of a folder that skopeo is still filling."""
+    """Return the size of a folder that skopeo is still filling."""
     try:
         return sum(entry.stat().st_size for entry in folder.iterdir())
     except FileNotFoundError:

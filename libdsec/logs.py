@@ -10,6 +10,8 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a record and its extra fields as JSON, with the passwords in URLs hidden."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": round(record.created, 6),

@@ -12,11 +12,14 @@ from libdsec._inputs import to_json
 from libdsec.errors import InvalidArgument
 from libdsec.results import from_wire
 
-_JSON, _EVENTS = "application/json", "text/event-stream"
+_JSON = "application/json"
+_EVENTS = "text/event-stream"
 
 
 @dataclass(frozen=True)
 class ModelCall:
+    """An HTTP request that a worker has made to the model, with its answer if it has one."""
+
     rollout: str
     number: int
     method: str
@@ -29,7 +32,7 @@ class ModelCall:
     """The body of the answer, as the worker gets it."""
     attachment: Any = None
     is_delivered: bool = False
-    """The answer has reached the worker."""
+    """Whether the answer has reached the worker."""
 
     def json(self) -> Any:
         return json.loads(self.body or b"{}")
@@ -37,10 +40,12 @@ class ModelCall:
 
 @dataclass(frozen=True)
 class Answer:
+    """A trainer's answer to a model call."""
+
     body: str | dict[str, Any] | list[dict[str, Any]] | bytes
     """The model's text; a whole response; the chunks of a stream; or the very bytes to send."""
     attachment: Any = None
-    """Kept with the call, and not shown to the worker. Anything that msgpack can hold."""
+    """This is stored with the call, and not shown to the worker. Any msgpack value will do."""
     status: int = 200
     content_type: str | None = None
 
@@ -55,7 +60,7 @@ def call_from_wire(rollout: str, row: dict[str, Any]) -> ModelCall:
 
 
 def request_of(call: ModelCall) -> dict[str, Any]:
-    """Empty unless its body is a JSON object."""
+    """Return the call's body if that is a JSON object, and else an empty dict."""
     try:
         request = call.json()
     except (ValueError, RecursionError):
@@ -84,7 +89,8 @@ def _chunks(response: dict[str, Any], with_usage: bool) -> Iterator[dict[str, An
         raise InvalidArgument("the worker asked for a stream; give its chunks, or a completion")
     shared = {name: value for name, value in response.items() if name not in ("choices", "usage")}
     for choice in response["choices"]:
-        if "message" in (choice := dict(choice)):
+        choice = dict(choice)
+        if "message" in choice:
             shared["object"] = "chat.completion.chunk"
             choice["delta"] = delta = dict(choice.pop("message"))
             if calls := delta.get("tool_calls"):
@@ -107,13 +113,15 @@ def _plain(value: Any) -> Any:
 
 
 def encode_answer(call: ModelCall, reply: Reply) -> tuple[dict[str, Any], bytes]:
-    """The arguments of `answer_model_call`, and its input."""
+    """Return the arguments of `answer_model_call`, and its input."""
     answer = reply if isinstance(reply, Answer) else Answer(reply)
-    body, request = answer.body, request_of(call)
+    body = answer.body
+    request = request_of(call)
     if not isinstance(body, str | dict | list | bytes):
         raise InvalidArgument(f"an answer must be text, a dict, a list or bytes, not {body!r:.50}")
     is_stream = isinstance(body, list) or (bool(request.get("stream")) and answer.status == 200)
-    body = _completion(call, body) if isinstance(body, str) else body
+    if isinstance(body, str):
+        body = _completion(call, body)
     if is_stream and isinstance(body, dict):
         options = request.get("stream_options")
         body = [*_chunks(body, isinstance(options, dict) and bool(options.get("include_usage")))]

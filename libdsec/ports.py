@@ -1,4 +1,4 @@
-"""Reaching a service on a sandbox's loopback."""
+"""Reaches a service on a sandbox's loopback, by TCP or by HTTP."""
 
 import urllib.parse
 from collections.abc import Iterable, Mapping
@@ -6,9 +6,10 @@ from typing import Any, Self, TypedDict
 
 from libdsec import wire
 from libdsec._inputs import Content, to_bytes, to_content, to_json, to_list
-from libdsec._link import Hold, Link, attach_input
+from libdsec._requester import Hold, Requester, attach_input
 from libdsec._target import Target
 from libdsec.errors import InvalidArgument, NotFound
+from libdsec.protocol import operations
 from libdsec.results import HttpResponse
 from libdsec.streams import OutputStream, Pieces
 
@@ -36,7 +37,7 @@ class PortConnection:
         return Pieces(self.read)
 
     async def read(self, max_bytes: int = 1 << 20, *, timeout: float | None = None) -> bytes:
-        """Waits for at least one byte. Empty at the end. Raises TimeoutError if none comes."""
+        """Wait for at least one byte, or return b"" at the end. A timeout raises TimeoutError."""
         try:
             return await self._received.read(max_bytes, timeout=timeout)
         except NotFound:
@@ -48,37 +49,39 @@ class PortConnection:
         await self._target.write(data)
 
     async def write_eof(self) -> None:
-        """Ends the sending half."""
-        await self._target.call("write", close=True)
+        """End the sending half of the connection."""
+        await self._target.call(operations.WRITE, close=True)
 
     async def close(self) -> None:
         hold, self._hold = self._hold, None
         if hold is not None:
             try:
-                if self._target.link.is_open:
+                if self._target.requester.transport.is_open:
                     await self._target.close()
             finally:
                 await hold.end()
 
 
-async def connect(link: Link, sandbox_id: str, port: int) -> PortConnection:
-    hold, connection_id = await link.hold("connect", {"id": sandbox_id, "port": port})
-    return PortConnection(Target(link, sandbox_id, connection_id.decode()), hold)
+async def connect(requester: Requester, sandbox_id: str, port: int) -> PortConnection:
+    hold, connection_id = await requester.hold(operations.CONNECT, {"id": sandbox_id, "port": port})
+    return PortConnection(Target(requester, sandbox_id, connection_id.decode()), hold)
 
 
 class HttpOptions(TypedDict, total=False):
+    """The keyword arguments of `Sandbox.http`."""
+
     headers: Mapping[str, str] | Iterable[tuple[str, str]] | None
     body: Content | None
     json: Any
-    """Sent as the body, with its Content-Type."""
+    """This is sent as the body, with its Content-Type."""
     timeout: float | None
     """Seconds for the whole exchange: 60 by default, and no limit if None."""
     max_bytes: int | None
-    """Of the response's body; 256 MiB by default."""
+    """The limit on the response's body, 256 MiB by default."""
 
 
 async def http(
-    link: Link, sandbox_id: str, method: str, port: int, path: str, options: HttpOptions
+    requester: Requester, sandbox_id: str, method: str, port: int, path: str, options: HttpOptions
 ) -> HttpResponse:
     if unknown := options.keys() - HttpOptions.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -98,6 +101,7 @@ async def http(
         if all(name.lower() != b"content-type" for name, _ in headers):
             headers.append((b"Content-Type", b"application/json"))
     target = urllib.parse.quote(to_bytes("path", path), safe="!$%&'()*+,/:;=?@[]~")
+    max_bytes = options.get("max_bytes")
     arguments = {
         "id": sandbox_id,
         "port": port,
@@ -106,10 +110,10 @@ async def http(
         "headers": headers,
         "size": len(body),
         "timeout": options.get("timeout", 60),
-        "max_bytes": DEFAULT_RESPONSE_BYTES if (most := options.get("max_bytes")) is None else most,
+        "max_bytes": DEFAULT_RESPONSE_BYTES if max_bytes is None else max_bytes,
     }
     source = attach_input(arguments, body)
-    reply, content = await link.collect("http", arguments, source=source)
+    reply, content = await requester.collect(operations.HTTP, arguments, source=source)
     raw = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in reply["headers"]]
     merged: dict[str, list[str]] = {}
     for name, value in raw:

@@ -5,7 +5,7 @@ import re
 from libdsec.errors import InvalidArgument
 
 ROOT = "default"
-"""A lone node has no other. Those below it are named as paths: "team", "team/agent"."""
+"""The root project, which is a lone node's only one. Others are named as "team/agent" is."""
 MAX_DEPTH = 8
 PERMISSIONS = ("run", "fncall", "network", "gpu", "images", "delegate", "admin")
 QUOTAS = ("sandboxes", "cpu_cores", "memory_mb", "creates_per_minute")
@@ -25,7 +25,7 @@ def checked_name(name: object) -> str:
 
 
 def lineage(name: str) -> list[str]:
-    """The project, its parent, and so on up to the root."""
+    """Return the project, its parent, and so on up to the root."""
     names = []
     while name and name != ROOT:
         names.append(name)

@@ -1,4 +1,4 @@
-"""What calls return."""
+"""The values that calls return."""
 
 import json
 from dataclasses import dataclass, field
@@ -15,12 +15,12 @@ class Result:
     """How a command ended. However badly the program did, it gives one of these."""
 
     exit_code: int
-    """128 + N after signal N; never 0 after a timeout."""
+    """This is 128 + N after signal N, and never 0 after a timeout."""
     outcome: Outcome
     stdout_bytes: bytes
     stderr_bytes: bytes
     truncated: bool
-    """A stream passed `max_output_bytes`, so only its head and tail are here."""
+    """Whether a stream passed `max_output_bytes`, so that only its head and tail are here."""
     duration_s: float
     cpu_time_s: float
     stalled_s: float
@@ -42,7 +42,7 @@ class Verdict(Result):
     """How a grader's command ended. If the work could not be copied, it is `ungradable`."""
 
     files: dict[str, bytes] = field(default_factory=dict)
-    """Those of `fetch_files` that it left."""
+    """The content of each of `fetch_files` that the command left."""
     grader_id: str = ""
 
 
@@ -53,7 +53,7 @@ class FnCallResult(Result):
     memory_peak_bytes: int = 0
     """The most that any one of its processes had resident."""
     files: dict[str, bytes] = field(default_factory=dict)
-    """Those of `fetch_files` that it left."""
+    """The content of each of `fetch_files` that the program left."""
     compile_result: Result | None = None
 
 
@@ -105,15 +105,15 @@ class SandboxInfo:
     ksm: bool = False
     ksm_fixed_layout: bool = False
     numa_node: int | None = None
-    """On a host that has several, the one that it is kept on."""
+    """The NUMA node that it is confined to, on a host that has several."""
     key: str | None = None
     parent: str | None = None
     """The sandbox that it was forked from."""
     rollout: str | None = None
-    """The one that it belongs to."""
+    """The rollout that it belongs to."""
     network_rules: dict[str, Any] = field(default_factory=dict)
     address: str | None = None
-    """Its IPv4 address, once it has a link. Only its group can reach that."""
+    """Its IPv4 address, once it has a network interface. Only its group can reach that."""
     group: str | None = None
     aliases: list[str] = field(default_factory=list)
     protected_paths: list[str] = field(default_factory=list)
@@ -124,7 +124,7 @@ class SandboxInfo:
     gpu_mode: str = "exclusive"
     gpu_names: list[str] = field(default_factory=list)
     is_emulated: bool = False
-    """It is a VM on a host with no hardware virtualisation, and so many times slower."""
+    """Whether it is a VM on a host with no hardware virtualisation, and so many times slower."""
     project: str = "default"
     node: str = ""
     """The id of the node that has it."""
@@ -155,13 +155,13 @@ class Stats:
 
     cpu_time_s: float
     memory_bytes: int
-    """As its limit counts it, so with the files that it has cached."""
+    """Its memory as its limit counts it, which includes the files that it has cached."""
     memory_peak_bytes: int
     disk_bytes: int | None
     """What its changes take, without its image."""
     processes: int
     threads: int
-    """As `pids_limit` counts them."""
+    """Its threads, which is what `pids_limit` counts."""
     swapped_bytes: int = 0
 
 
@@ -185,7 +185,7 @@ class ProcessInfo:
     id: str
     pid: int
     argv: list[str]
-    """Its first 2 KiB."""
+    """The first 2 KiB of its arguments."""
     pty: bool
     started_at: float
     running: bool
@@ -193,6 +193,8 @@ class ProcessInfo:
 
 @dataclass(frozen=True)
 class FileInfo:
+    """What `stat` and `list_dir` say about a file."""
+
     name: str
     """Bytes that are not UTF-8 come as surrogate escapes, so it can be passed back."""
     type: Literal["file", "directory", "symlink", "fifo", "socket", "device"]
@@ -225,6 +227,8 @@ class Transfer:
 
 @dataclass(frozen=True)
 class HttpResponse:
+    """The response to `Sandbox.http`."""
+
     status: int
     headers: dict[str, str]
     """Names are in lower case, and the values of a repeated one are joined with commas."""
@@ -260,18 +264,20 @@ class LayerInfo:
     digest: str
     size_bytes: int
     stored_bytes: int
-    """Compressed, with the chunks that it shares with others."""
+    """Its compressed size, with the chunks that it shares with other layers."""
     cached_bytes: int
     mounted: Literal["lazy", "whole"] | None
     prefetch_chunks: int | None
-    """None until a run has been recorded."""
+    """The length of its prefetch list, or None until a run has been recorded."""
 
 
 @dataclass(frozen=True)
 class ImageDetails:
+    """An image, with the layers that it is made of."""
+
     image: ImageInfo
     layers: list[LayerInfo]
-    """Lowest first."""
+    """The lowest layer comes first."""
 
 
 @dataclass(frozen=True)
@@ -290,7 +296,7 @@ class Snapshot:
     name: str
     digest: str
     size_bytes: int
-    """Of the layer with the changes."""
+    """The size of the layer with the changes."""
     stored_bytes: int
     """What the store did not have yet, compressed."""
     dropped: dict[str, str]
@@ -300,6 +306,8 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class RolloutInfo:
+    """The state of a rollout that has not been collected."""
+
     id: str
     job: str | None
     key: str | None
@@ -309,11 +317,13 @@ class RolloutInfo:
     has_ended: bool
     model_calls: int
     waiting: int
-    """How many of those wait for an answer."""
+    """How many of its model calls wait for an answer."""
 
 
 @dataclass(frozen=True)
 class NodeInfo:
+    """Which daemon a client has reached, and how many sandboxes that has."""
+
     node_id: str
     version: str
     pid: int
@@ -326,11 +336,13 @@ class NodeInfo:
 
 @dataclass(frozen=True)
 class NodeLoad:
+    """How busy a node is, and how its memory is used."""
+
     paused: int
     waiting: int
-    """Creates in the queue for room."""
+    """How many creates are queued for capacity."""
     memory_bytes: int
-    """For all its sandboxes together."""
+    """The memory for all its sandboxes together."""
     available_bytes: int
     swapped_bytes: int
     merged_bytes: int
@@ -341,13 +353,15 @@ class NodeLoad:
 
 @dataclass(frozen=True)
 class ClusterNode:
+    """A node, as its cluster's coordinator sees it."""
+
     id: str
     name: str
     address: str
     state: Literal["up", "draining", "down"]
     sandboxes: int
     load: float
-    """From 0, with 1 for full."""
+    """This runs from 0, and 1 means full."""
     backends: list[str]
     gpus: int
     labels: dict[str, str]
@@ -356,16 +370,20 @@ class ClusterNode:
 
 @dataclass(frozen=True)
 class Project:
+    """A part of a cluster that has its own sandboxes, permissions and quotas."""
+
     name: str
     permissions: list[str]
-    """Those in force, which its parents may have narrowed."""
+    """The permissions in force, which its parents may have narrowed."""
     quotas: dict[str, float]
     used: dict[str, float]
-    """With its subprojects."""
+    """What it uses of each quota, together with its subprojects."""
 
 
 @dataclass(frozen=True)
 class Token:
+    """A credential that lets its holder act as a project."""
+
     id: str
     project: str
     permissions: list[str]
@@ -374,7 +392,7 @@ class Token:
     """The id of the token that made it. It ends with that one."""
     note: str
     secret: str | None = field(default=None, repr=False)
-    """For DSEC_TOKEN. It is given once, when the token is made."""
+    """The value for DSEC_TOKEN. It is given once, when the token is made."""
 
 
 @dataclass(frozen=True)
@@ -387,6 +405,6 @@ class Progress:
 
 
 def from_wire(kind: type[T], fields: dict[str, Any]) -> T:
-    """Builds one of the above, less any field that only a newer node knows."""
+    """Build a dataclass from a map, less any field that only a newer node knows."""
     known = vars(kind)["__dataclass_fields__"]
     return kind(**{name: value for name, value in fields.items() if name in known})

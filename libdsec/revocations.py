@@ -93,7 +93,8 @@ class Revocations:
 
 def write(file: Path, revocations: Iterable[Revocation]) -> None:
     """Replace the file, so that even a crash of the host leaves either the old one or the new."""
-    with (draft := file.with_suffix(".draft")).open("w") as output:
+    draft = file.with_suffix(".draft")
+    with draft.open("w") as output:
         json.dump({"format": FORMAT, "revocations": [*revocations]}, output)
         output.flush()
         os.fsync(output.fileno())

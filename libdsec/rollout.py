@@ -14,10 +14,11 @@ import anyio.to_thread
 from libdsec import wire
 from libdsec._commands import to_argv
 from libdsec._inputs import to_bytes, to_content, to_files
-from libdsec._link import Link, attach_input
+from libdsec._requester import Requester, attach_input
 from libdsec.args import DSecRolloutArgs, to_wire
 from libdsec.errors import AlreadyExists, DSecError, InvalidArgument
 from libdsec.model_calls import ModelCall, Reply, call_from_wire, encode_answer
+from libdsec.protocol import operations
 from libdsec.results import RolloutInfo, from_wire
 
 Policy = Callable[[ModelCall], Reply | Awaitable[Reply]]
@@ -25,6 +26,8 @@ Policy = Callable[[ModelCall], Reply | Awaitable[Reply]]
 
 @dataclass(frozen=True)
 class RolloutResult:
+    """How a rollout ended, with its model calls and what its worker left."""
+
     outcome: Literal["completed", "crashed", "timed_out", "stopped", "lost"]
     fault: Literal["environment", "agent", "caller", "platform"] | None
     calls: list[ModelCall]
@@ -38,7 +41,7 @@ class RolloutResult:
 
     @property
     def value(self) -> Any:
-        """The same as JSON, or None if it wrote nothing."""
+        """Return `value_bytes` parsed as JSON, or None if the worker wrote nothing."""
         return json.loads(self.value_bytes) if self.value_bytes else None
 
     @property
@@ -72,44 +75,48 @@ def rollout_to_wire(args: DSecRolloutArgs) -> dict[str, Any]:
 
 
 class Rollout:
-    """It runs whether or not any handle is there, and stays on the node until it is collected."""
+    """A handle on an agent loop that runs on the node.
 
-    def __init__(self, link: Link, info: RolloutInfo) -> None:
-        self._link = link
-        self.id, self.sandbox_id = info.id, info.sandbox_id
+    The loop runs whether or not any handle is there, and stays on the node until it is collected.
+    """
+
+    def __init__(self, requester: Requester, info: RolloutInfo) -> None:
+        self._requester = requester
+        self.id = info.id
+        self.sandbox_id = info.sandbox_id
         self._next = 0
 
     def __repr__(self) -> str:
         return f"<Rollout {self.id}>"
 
     async def info(self) -> RolloutInfo:
-        return from_wire(RolloutInfo, await self._link.call("rollout_info", {"rollout": self.id}))
+        return await self._requester.call(operations.ROLLOUT_INFO, {"rollout": self.id})
 
     async def next_call(self, timeout: float | None = None) -> ModelCall | None:
-        """An unanswered call that this handle has not given yet. None once the worker has ended."""
+        """Return an unanswered call that is new to this handle, or None if the worker has ended."""
         while True:
             arguments = {"rollout": self.id, "first": self._next, "timeout": timeout}
-            reply, row = await self._link.collect("next_model_call", arguments)
+            reply, row = await self._requester.collect(operations.NEXT_MODEL_CALL, arguments)
             if reply["has_ended"]:
                 return None
             if not row:
                 raise TimeoutError(f"the worker made no model call in {timeout} s")
             call = call_from_wire(self.id, wire.decode_rows(row)[0])
-            if call.number >= self._next:  # or another task has got it first
+            if call.number >= self._next:  # Otherwise another task has got it first.
                 self._next = call.number + 1
                 return call
 
     async def answer(self, call: ModelCall, reply: Reply) -> None:
-        """Once this returns, the node has the answer. A second one raises AlreadyExists."""
+        """Answer a model call. The node has it on return; a second answer raises AlreadyExists."""
         if call.rollout != self.id:
             raise InvalidArgument(f"the call belongs to the rollout {call.rollout[:12]}")
         arguments, data = encode_answer(call, reply)
         arguments["rollout"] = self.id
         source = attach_input(arguments, data)
-        await self._link.call("answer_model_call", arguments, source=source)
+        await self._requester.call(operations.ANSWER_MODEL_CALL, arguments, source=source)
 
     async def serve(self, policy: Policy) -> RolloutResult:
-        """Answers its calls side by side until it ends. A plain function is run in a thread."""
+        """Answer the calls side by side until the end. A plain function is run in a thread."""
         threads = anyio.CapacityLimiter(math.inf)
 
         async def answer(call: ModelCall) -> None:
@@ -120,10 +127,10 @@ class Rollout:
                     policy, call, abandon_on_cancel=True, limiter=threads
                 )
             )
-            reply = await reply if inspect.isawaitable(reply) else reply
-            with contextlib.suppress(
-                AlreadyExists
-            ):  # the trainer before this one did, just in time
+            if inspect.isawaitable(reply):
+                reply = await reply
+            # The trainer before this one may have answered it, just in time.
+            with contextlib.suppress(AlreadyExists):
                 await self.answer(call, reply)
 
         self._next = 0
@@ -137,12 +144,17 @@ class Rollout:
         return await self.wait()
 
     async def model_calls(self) -> list[ModelCall]:
-        rows = await self._link.rows("model_calls", {"rollout": self.id})
+        rows = await self._requester.rows(operations.MODEL_CALLS, {"rollout": self.id})
         return [call_from_wire(self.id, row) for row in rows]
 
     async def wait(self, timeout: float | None = None) -> RolloutResult:
-        """Raises RolloutLost after a fault of the platform's. A TimeoutError leaves it running."""
-        rows = await self._link.rows("wait_rollout", {"rollout": self.id, "timeout": timeout})
+        """Return the result once the rollout has ended. A TimeoutError leaves it running.
+
+        After a fault of the platform's, this raises RolloutLost.
+        """
+        rows = await self._requester.rows(
+            operations.WAIT_ROLLOUT, {"rollout": self.id, "timeout": timeout}
+        )
         if not rows:
             raise TimeoutError(f"the rollout was still running after {timeout} s")
         result = from_wire(RolloutResult, rows[0] | {"calls": await self.model_calls()})
@@ -151,15 +163,15 @@ class Rollout:
         return result
 
     async def stop(self) -> None:
-        """Ends the worker. Its sandboxes and its model calls stay."""
-        await self._link.call("stop_rollout", {"rollout": self.id})
+        """End the worker. The rollout's sandboxes and its model calls stay."""
+        await self._requester.call(operations.STOP_ROLLOUT, {"rollout": self.id})
 
     async def remove(self) -> None:
-        """Stops all its sandboxes, and has the node forget it."""
-        await self._link.call("remove_rollout", {"rollout": self.id})
+        """Stop all the rollout's sandboxes, and have the node forget it."""
+        await self._requester.call(operations.REMOVE_ROLLOUT, {"rollout": self.id})
 
     async def collect(self, timeout: float | None = None) -> RolloutResult:
-        """`wait`, and then `remove`, also if it was lost."""
+        """Wait for the result and then remove the rollout, also if it was lost."""
         try:
             result = await self.wait(timeout)
         except RolloutLost:
@@ -167,3 +179,15 @@ class Rollout:
             raise
         await self.remove()
         return result
+
+
+async def serve_one_at_a_time(
+    rollout: Rollout, policy: Callable[[ModelCall], Reply]
+) -> RolloutResult:
+    """Do as `Rollout.serve` does, with no tasks and no threads, for the blocking client."""
+    rollout._next = 0
+    while call := await rollout.next_call():
+        reply = policy(call)
+        with contextlib.suppress(AlreadyExists):
+            await rollout.answer(call, reply)
+    return await rollout.wait()

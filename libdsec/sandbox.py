@@ -9,14 +9,15 @@ from libdsec._commands import CommandOptions, ProgramOptions, SpawnOptions, Text
 from libdsec._exchange import ProgressHandler
 from libdsec._files import FileCalls
 from libdsec._inputs import Content, plain, to_bytes, to_content, to_files, to_list
-from libdsec._link import Link
-from libdsec._scripted_link import is_preemption
+from libdsec._replay_session import is_preemption
+from libdsec._requester import Requester
 from libdsec._target import Target
 from libdsec._vms import VmCalls
 from libdsec.args import NetworkRules, rules_to_wire
 from libdsec.errors import InvalidArgument, NotFound, SandboxEnded
 from libdsec.ports import HttpOptions, PortConnection
 from libdsec.process import Process
+from libdsec.protocol import operations
 from libdsec.results import (
     Event,
     HttpResponse,
@@ -36,11 +37,28 @@ _TERMINAL_SIZE = (24, 80)
 _MAX_FETCHED_BYTES = 256 << 20
 
 
-class Sandbox(FileCalls, VmCalls):
-    """Leaving `async with sandbox:` stops it, unless it has a key and its caller is preempted."""
+def _ungradable(reason: str) -> Verdict:
+    return Verdict(
+        exit_code=125,
+        outcome="ungradable",
+        stdout_bytes=b"",
+        stderr_bytes=reason.encode(),
+        truncated=False,
+        duration_s=0,
+        cpu_time_s=0,
+        stalled_s=0,
+        oom_kills=0,
+    )
 
-    def __init__(self, link: Link, id: str) -> None:
-        self._link = link
+
+class Sandbox(FileCalls, VmCalls):
+    """A handle on one sandbox, through which its commands, files and ports are reached.
+
+    Leaving `async with sandbox:` stops it, unless it has a key and its caller is preempted.
+    """
+
+    def __init__(self, requester: Requester, id: str) -> None:
+        self._requester = requester
         self.id = id
         self._is_detached = False
 
@@ -52,38 +70,46 @@ class Sandbox(FileCalls, VmCalls):
 
     async def __aexit__(self, *exception: object) -> None:
         if not self._is_detached:
-            await self._link.shielded(self._leave(any(map(is_preemption, exception))))
+            await self._requester.transport.shielded(
+                self._leave(any(map(is_preemption, exception)))
+            )
 
     async def _leave(self, is_preempted: bool) -> None:
-        if not (is_preempted and (self._link.is_scripted or (await self.info()).key)):
+        if not (is_preempted and (self._requester.is_replay_session or (await self.info()).key)):
             await self.stop()
 
     async def run_shell(self, command: str | bytes, **options: Unpack[CommandOptions]) -> Result:
-        """Runs shell text in a fresh `bash -c`, or `sh -c` where the image has no bash.
+        """Run shell text in a fresh `bash -c`, or `sh -c` where the image has no bash.
 
         Cancelling the call ends the command.
         """
         arguments = {"id": self.id, "script": to_bytes("command", command)}
-        return await _commands.run(self._link, "run", arguments, options, CommandOptions)
+        return await _commands.run(
+            self._requester, operations.RUN, arguments, options, CommandOptions
+        )
 
     async def exec(self, argv: Sequence[Text], **options: Unpack[CommandOptions]) -> Result:
-        """Runs a program with no shell. Cancelling the call ends it."""
+        """Run a program with no shell. Cancelling the call ends it."""
         arguments = {"id": self.id, "argv": to_argv(argv)}
-        return await _commands.run(self._link, "run", arguments, options, CommandOptions)
+        return await _commands.run(
+            self._requester, operations.RUN, arguments, options, CommandOptions
+        )
 
     async def session(
         self, *, timeout: float | None = None, **options: Unpack[ProgramOptions]
     ) -> Session:
-        """Starts a lasting shell. It and `shell_init` have `timeout` seconds, by default 120."""
+        """Start a lasting shell. It and `shell_init` have `timeout` seconds, by default 120."""
         arguments: dict[str, Any] = {"id": self.id}
         if timeout is not None:
             arguments["timeout"] = timeout
         _commands.add_options(arguments, options, ProgramOptions)
-        return await self.attach_session(await self._link.call("open_session", arguments))
+        return await self.attach_session(
+            await self._requester.call(operations.OPEN_SESSION, arguments)
+        )
 
     async def attach_session(self, id: str) -> Session:
-        """A handle on a session by its id. If it is gone, its commands raise SessionEnded."""
-        return Session(Target(self._link, self.id, id))
+        """Return a handle on a session. If that is gone, its commands raise SessionEnded."""
+        return Session(Target(self._requester, self.id, id))
 
     async def spawn(
         self,
@@ -94,7 +120,7 @@ class Sandbox(FileCalls, VmCalls):
         on_gap: OnGap = "raise",
         **options: Unpack[SpawnOptions],
     ) -> Process:
-        """Starts a program, and returns once it runs.
+        """Start a program, and return once it runs.
 
         `pty` gives it a terminal, of 24 rows and 80 columns or the given ones. With `lossless` it
         waits for its output to be read, however long that takes.
@@ -108,50 +134,53 @@ class Sandbox(FileCalls, VmCalls):
                 f"spawn takes up to {wire.INLINE_BYTES} bytes as stdin, and no open file or pipe; "
                 "use write()"
             )
-        reply = await self._link.call("spawn", arguments)
-        return Process(Target(self._link, self.id, reply["id"]), reply["pid"], on_gap=on_gap)
+        reply = await self._requester.call(operations.SPAWN, arguments)
+        return Process(Target(self._requester, self.id, reply["id"]), reply["pid"], on_gap=on_gap)
 
     async def processes(self, *, include_ended: bool = False) -> list[ProcessInfo]:
-        """Those that `spawn` started, and the main one, oldest first."""
-        rows = await self._link.rows("processes", {"id": self.id})
+        """Return the processes that `spawn` started, and the main one, oldest first."""
+        rows = await self._requester.rows(operations.PROCESSES, {"id": self.id})
         return [from_wire(ProcessInfo, row) for row in rows if include_ended or row["running"]]
 
     async def attach_process(
         self, id: str, *, stdout_offset: int = 0, stderr_offset: int = 0, on_gap: OnGap = "raise"
     ) -> Process:
-        """A handle on a process, running or ended. The main process has the id "main"."""
+        """Return a handle on a process, running or ended. The main process has the id "main"."""
         check_on_gap(on_gap)
         for info in await self.processes(include_ended=True):
             if info.id == id:
-                target = Target(self._link, self.id, id)
+                target = Target(self._requester, self.id, id)
                 return Process(target, info.pid, (stdout_offset, stderr_offset), on_gap)
         raise NotFound(f"the sandbox has no process {id!r}, or no longer")
 
     async def connect(self, port: int) -> PortConnection:
-        """A TCP connection to the sandbox's own 127.0.0.1, or else its ::1."""
-        return await ports.connect(self._link, self.id, port)
+        """Open a TCP connection to the sandbox's own 127.0.0.1, or else to its ::1."""
+        return await ports.connect(self._requester, self.id, port)
 
     async def http(
         self, method: str, port: int, path: str = "/", **options: Unpack[HttpOptions]
     ) -> HttpResponse:
-        """One request to that port. Any status is a response, and no redirect is followed."""
-        return await ports.http(self._link, self.id, method, port, path, options)
+        """Make an HTTP request to a port. Any status is a response. No redirect is followed."""
+        return await ports.http(self._requester, self.id, method, port, path, options)
 
     async def info(self) -> SandboxInfo:
-        """Also answers after the sandbox has ended. It does not count as activity."""
-        return from_wire(SandboxInfo, await self._link.call("info", {"id": self.id}))
+        """Return the sandbox's state and settings, also after its end. This is not activity."""
+        return await self._requester.call(operations.INFO, {"id": self.id})
 
     async def stats(self, *, disk: bool = True) -> Stats:
-        """It does not count as activity. The disk takes time to measure, so it can be left out."""
-        return from_wire(Stats, await self._link.call("stats", {"id": self.id, "disk": disk}))
+        """Return what the sandbox has used. This does not count as activity.
+
+        The disk takes time to measure, so it can be left out.
+        """
+        return await self._requester.call(operations.STATS, {"id": self.id, "disk": disk})
 
     async def pause(self) -> Paused:
-        """Freezes it and pushes its memory out. Any call that needs it resumes it."""
-        return from_wire(Paused, await self._link.call("pause", {"id": self.id}))
+        """Freeze the sandbox and push its memory out. Any call that needs it resumes it."""
+        return await self._requester.call(operations.PAUSE, {"id": self.id})
 
     async def resume(self) -> None:
-        """Brings its memory back, and lets it run on. It does nothing to one that is running."""
-        await self._link.call("resume", {"id": self.id})
+        """Bring the sandbox's memory back, and let it run on. A running one is left as it is."""
+        await self._requester.call(operations.RESUME, {"id": self.id})
 
     async def pack_diff(
         self,
@@ -161,24 +190,28 @@ class Sandbox(FileCalls, VmCalls):
         keep: Sequence[str] = (),
         on_progress: ProgressHandler | None = None,
     ) -> Snapshot:
-        """Stores its disk as an image, less build residue and what `exclude` matches.
+        """Store the sandbox's disk as an image, less build residue and what `exclude` matches.
 
         `keep` matches what is not to be taken for residue.
         """
         arguments = {"id": self.id, "name": name, "exclude": exclude, "keep": keep}
-        reply = await self._link.call("pack_diff", arguments, on_progress=on_progress)
-        return from_wire(Snapshot, reply)
+        return await self._requester.call(operations.PACK_DIFF, arguments, on_progress=on_progress)
 
     async def fork(
         self, count: int, processes: bool = False, *, timeout: float | None = None
     ) -> list["Sandbox"]:
-        """New sandboxes with its settings, and what its disk holds now. It makes all, or none."""
+        """Make sandboxes with this one's settings and what its disk holds now: all, or none."""
         arguments = {"id": self.id, "count": count, "processes": processes, "timeout": timeout}
-        return [Sandbox(self._link, id) for id in await self._link.call("fork", arguments)]
+        return [
+            Sandbox(self._requester, id)
+            for id in await self._requester.call(operations.FORK, arguments)
+        ]
 
     async def set_network_rules(self, rules: NetworkRules) -> None:
-        """Replaces its rules. They hold when it returns, for open connections too."""
-        await self._link.call("set_network_rules", {"id": self.id, "rules": rules_to_wire(rules)})
+        """Replace the network rules. They hold when this returns, for open connections too."""
+        await self._requester.call(
+            operations.SET_NETWORK_RULES, {"id": self.id, "rules": rules_to_wire(rules)}
+        )
 
     async def verify(
         self,
@@ -194,7 +227,7 @@ class Sandbox(FileCalls, VmCalls):
         qos: Literal["best_effort", "latency_sensitive"] | None = None,
         **options: Unpack[CommandOptions],
     ) -> Verdict:
-        """Runs shell text in a fresh sandbox that has only this one's changes under `paths`.
+        """Run shell text in a fresh sandbox that has only this one's changes under `paths`.
 
         `layers` and then `files` go on top, and this sandbox never holds them. Its `hidden_paths`
         stay hidden there, but for those in `reveal`. `qos` is the grader's CPU class, by default
@@ -215,31 +248,33 @@ class Sandbox(FileCalls, VmCalls):
         }
         if qos is not None:
             arguments["qos"] = qos
-        if "refusal" in (made := await self._link.call("verify", arguments)):
-            return Verdict(125, "ungradable", b"", made["refusal"].encode(), False, 0, 0, 0, 0)
-        async with Sandbox(self._link, made["id"]) as grader:
+        made = await self._requester.call(operations.VERIFY, arguments)
+        if "refusal" in made:
+            return _ungradable(made["refusal"])
+        async with Sandbox(self._requester, made["id"]) as grader:
             for path, content in contents.items():
                 await grader.write_file(path, content, user=0)
-            result, fetched = await grader.run_shell(command, **options), {}
+            result = await grader.run_shell(command, **options)
+            fetched = {}
             for path in fetch_files:
-                with contextlib.suppress(OSError):  # submitted code can make it anything
+                with contextlib.suppress(OSError):  # Submitted code can make the path anything.
                     fetched[path] = await grader.read_file(
                         path, user=0, max_bytes=_MAX_FETCHED_BYTES
                     )
         return Verdict(**vars(result), files=fetched, grader_id=grader.id)
 
     async def events(self) -> list[Event]:
-        """What it has tried and been refused, oldest first. It also answers after its end."""
+        """Return what the sandbox has tried and been refused, oldest first, also after its end."""
         try:
-            rows = await self._link.call("events", {"id": self.id})
-        except SandboxEnded:  # which a script is told of any call that is new
-            rows = await self._link.unscripted.call("events", {"id": self.id})
-        return [from_wire(Event, row) for row in rows]
+            return await self._requester.call(operations.EVENTS, {"id": self.id})
+        except SandboxEnded:  # A replay session is told this of any call that is not in the log.
+            outside_session = Requester(self._requester.transport)
+            return await outside_session.call(operations.EVENTS, {"id": self.id})
 
     async def detach(self) -> None:
-        """Leaving its `with` block will not stop it."""
+        """Let the sandbox live on when its `with` block is left."""
         self._is_detached = True
 
     async def stop(self) -> None:
-        """Returns once every process in it is gone. Stopping an ended sandbox does nothing."""
-        await self._link.call("stop", {"id": self.id})
+        """Stop the sandbox, unless it has ended, and wait until all its processes are gone."""
+        await self._requester.call(operations.STOP, {"id": self.id})

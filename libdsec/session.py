@@ -1,4 +1,4 @@
-"""A lasting shell."""
+"""The handle on a session, which is a lasting shell."""
 
 from typing import Self, Unpack
 
@@ -7,11 +7,12 @@ from libdsec._commands import ProgramOptions, SessionCommandOptions
 from libdsec._inputs import to_bytes
 from libdsec._target import Target
 from libdsec.errors import InvalidArgument
+from libdsec.protocol import operations
 from libdsec.results import Result
 
 
 class Session:
-    """It keeps its folder, variables and functions. Leaving `async with` closes it."""
+    """A shell that keeps its folder, variables and functions. Leaving `async with` closes it."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -30,7 +31,10 @@ class Session:
     async def run_shell(
         self, command: str | bytes, **options: Unpack[SessionCommandOptions]
     ) -> Result:
-        """Commands run one at a time, in order. A timeout or a cancellation keeps the session."""
+        """Run shell text in the session. Commands run one at a time, in order.
+
+        A timeout or a cancellation ends the command, and keeps the session.
+        """
         if misplaced := ProgramOptions.__optional_keys__ & options.keys():
             raise InvalidArgument(
                 f"{min(misplaced)} belongs to the whole session: pass it to session(), "
@@ -41,16 +45,16 @@ class Session:
             "session": self.id,
             "script": to_bytes("command", command),
         }
-        link = self._target.link
+        requester = self._target.requester
         return await _commands.run(
-            link, "run_in_session", arguments, options, SessionCommandOptions
+            requester, operations.RUN_IN_SESSION, arguments, options, SessionCommandOptions
         )
 
     async def interrupt(self) -> None:
-        """Ends the running command, if any, as Ctrl-C would. What ignores that is killed."""
+        """End the running command, if any, as Ctrl-C would. What ignores that is killed."""
         arguments = {"id": self._target.sandbox_id, "session": self.id}
-        await self._target.link.call("interrupt", arguments)
+        await self._target.requester.call(operations.INTERRUPT, arguments)
 
     async def close(self) -> None:
-        """Returns once the shell and all that it started are gone."""
+        """End the session, and wait until the shell and all that it started are gone."""
         await self._target.close()

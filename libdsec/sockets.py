@@ -16,7 +16,7 @@ _FORCED_SNDBUF = 32 if sys.platform == "linux" else socket.SO_SNDBUF
 
 
 def widen(connected: socket.socket) -> None:
-    """Lets a whole frame be sent at once, as far as the host allows."""
+    """Enlarge a socket's send buffer to take a whole frame at once, as far as the host allows."""
     try:
         connected.setsockopt(socket.SOL_SOCKET, _FORCED_SNDBUF, CHUNK_BYTES)
     except OSError:
@@ -28,7 +28,7 @@ _spares: deque[bytearray] = deque(maxlen=8)
 
 
 def _spare_buffer() -> memoryview:
-    """Fresh memory costs more in page faults than filling it does, so buffers are used again."""
+    """Return a used buffer if possible. Fresh memory costs more in page faults than a fill."""
     try:
         buffer = _spares.popleft()
         buffer.append(0)  # refused while anything still has a view of it
@@ -41,7 +41,7 @@ def _spare_buffer() -> memoryview:
 
 
 class Receiver:
-    """Reads in small pieces, and in large ones during a transfer."""
+    """Reads from a socket in small pieces, and in large ones during a transfer."""
 
     __slots__ = ("_busy",)
 
@@ -79,7 +79,7 @@ class Outbox:
         self.size = 0
 
     def send(self, connected: socket.socket) -> int:
-        """As much as the socket takes at once."""
+        """Send as much as the socket takes at once, and return how much that was."""
         pieces = self._pieces
         left = sent = connected.sendmsg(pieces[:512])
         self.size -= sent
@@ -95,7 +95,7 @@ class Outbox:
 
 @contextlib.contextmanager
 def short_socket_path(path: str) -> Iterator[str]:
-    """A name for `path` that fits in a socket address, which holds only about 100 bytes."""
+    """Provide a name for `path` that fits in a socket address, which holds only about 100 bytes."""
     if len(os.fsencode(path)) < 100 or not hasattr(os, "O_PATH"):
         yield path
         return
@@ -107,7 +107,7 @@ def short_socket_path(path: str) -> Iterator[str]:
 
 
 def place_of(address: str, default_port: int | None = None) -> tuple[str, int]:
-    """From HOST:PORT, with an IPv6 address in brackets."""
+    """Return the host and the port of HOST:PORT, in which an IPv6 address is in brackets."""
     found = re.fullmatch(
         r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]{1,253}))(?::(\d{1,5}))?", address, re.ASCII
     )

@@ -1,4 +1,4 @@
-"""Reading an output as it is written."""
+"""Reads the output of a process or a connection as it is written."""
 
 import codecs
 from collections.abc import Awaitable, Callable
@@ -7,6 +7,7 @@ from typing import Generic, Literal, Self, TypeVar
 from libdsec._inputs import plain
 from libdsec._target import Target
 from libdsec.errors import InvalidArgument, OutputGap
+from libdsec.protocol import operations
 
 T = TypeVar("T", str, bytes)
 OnGap = Literal["raise", "skip"]
@@ -20,7 +21,7 @@ def check_on_gap(on_gap: object) -> None:
 
 
 class Pieces(Generic[T]):
-    """Iterates until `read` gives an empty piece. It can go on after an error."""
+    """An async iterator that ends when `read` gives an empty piece. It can go on after an error."""
 
     def __init__(self, read: Callable[[], Awaitable[T]]) -> None:
         self.read: Callable[[], Awaitable[T]] = read
@@ -46,7 +47,7 @@ class OutputStream:
         self._ahead = bytearray()
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self.offset = offset
-        """Of the next byte to be read. `attach_process` can go on from it."""
+        """The offset of the next byte to be read. `attach_process` can go on from it."""
         self.missed = 0
         """How many bytes have been lost in gaps."""
 
@@ -54,11 +55,11 @@ class OutputStream:
         return Pieces(self.read)
 
     def text(self) -> Pieces[str]:
-        """Iterates over it as UTF-8, and never splits a character."""
+        """Iterate over the output as UTF-8, without ever splitting a character."""
         return Pieces(self._read_text)
 
     def lines(self) -> Pieces[str]:
-        """Iterates over its lines as UTF-8, each with its newline."""
+        """Iterate over the output's lines as UTF-8, each with its newline."""
 
         async def read() -> str:
             return (await self.readline()).decode(errors="replace")
@@ -66,7 +67,7 @@ class OutputStream:
         return Pieces(read)
 
     async def read(self, max_bytes: int = _READ_BYTES, *, timeout: float | None = None) -> bytes:
-        """Waits for at least one byte. Empty at the end. Raises TimeoutError if none comes."""
+        """Wait for at least one byte, or return b"" at the end. A timeout raises TimeoutError."""
         max_bytes = plain(max_bytes)
         if not isinstance(max_bytes, int) or max_bytes < 1:
             raise InvalidArgument(f"max_bytes must be a whole number above 0, not {max_bytes!r}")
@@ -75,7 +76,7 @@ class OutputStream:
         return self._take(max_bytes)
 
     async def readline(self, *, timeout: float | None = None) -> bytes:
-        """Up to a newline, the end, a gap, or 1 MiB. `timeout` bounds each wait for more."""
+        """Read up to a newline, the end, a gap, or 1 MiB. `timeout` bounds each wait for more."""
         while (end := self._ahead.find(b"\n") + 1) == 0:
             if len(self._ahead) >= _READ_BYTES or not await self._fetch(timeout):
                 break
@@ -94,10 +95,14 @@ class OutputStream:
         return data
 
     async def _fetch(self, timeout: float | None) -> bool:
-        """Says whether it got more. What lies before a gap is handed out first."""
+        """Ask for more output, and return whether any came. What precedes a gap is read first."""
         offset = self.offset + len(self._ahead)
         reply = await self._target.call(
-            "read", stream=self._stream, offset=offset, max_bytes=_READ_BYTES, timeout=timeout
+            operations.READ,
+            stream=self._stream,
+            offset=offset,
+            max_bytes=_READ_BYTES,
+            timeout=timeout,
         )
         if reply is None:
             raise TimeoutError(f"no output came in {timeout} s")

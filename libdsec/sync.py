@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import functools
 import itertools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, AnyStr, Concatenate, ParamSpec, Self, TypeVar
 
 import libdsec
-from libdsec._blocking_link import BlockingLink
-from libdsec._embedded import EmbeddedDaemon, StrPath
+from libdsec._blocking_transport import BlockingTransport
+from libdsec._embedded import StrPath
 from libdsec.args import RunArgs
-from libdsec.errors import AlreadyExists, DSecError
+from libdsec.errors import DSecError
 from libdsec.model_calls import ModelCall, Reply
-from libdsec.rollout import RolloutResult
+from libdsec.rollout import RolloutResult, serve_one_at_a_time
 from libdsec.streams import Pieces
 
 __all__ = [
@@ -34,7 +33,7 @@ W = TypeVar("W")
 
 
 def _run(work: Awaitable[T]) -> T:
-    """Over a BlockingLink, the async client's coroutines finish without ever suspending."""
+    """Run a coroutine of the async client. Over a BlockingTransport it never suspends."""
     try:
         work.__await__().send(None)
     except StopIteration as finished:
@@ -46,6 +45,8 @@ def _run(work: Awaitable[T]) -> T:
 def _blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], T]:
+    """Return the blocking form of an async method."""
+
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return _run(method(self._async, *args, **kwargs))
@@ -56,7 +57,7 @@ def _blocking(
 def _wrapping(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], wrapper: Callable[[T], W]
 ) -> Callable[Concatenate[Any, P], W]:
-    """For a method that gives a handle."""
+    """Return the blocking form of an async method whose result is a handle, for `wrapper`."""
 
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> W:
@@ -66,12 +67,12 @@ def _wrapping(
 
 
 def _iterate(pieces: Pieces[AnyStr]) -> Iterator[AnyStr]:
-    """Unlike a generator, it can go on after an error."""
+    """Return a blocking iterator. Unlike a generator, it can go on after an error."""
     return itertools.takewhile(bool, iter(lambda: _run(pieces.read()), None))
 
 
 class _Handle:
-    """Leaving `with` does what leaving the async handle's block does."""
+    """A blocking handle. Leaving `with` does what leaving the async handle's block does."""
 
     def __init__(self, handle: Any) -> None:
         self._async = handle
@@ -87,6 +88,8 @@ class _Handle:
 
 
 class OutputStream:
+    """The blocking form of `libdsec.OutputStream`."""
+
     def __init__(self, stream: libdsec.OutputStream) -> None:
         self._async = stream
 
@@ -112,10 +115,14 @@ class OutputStream:
 
 
 class Process(_Handle):
+    """The blocking form of `libdsec.Process`."""
+
     def __init__(self, process: libdsec.Process) -> None:
         super().__init__(process)
-        self.id, self.pid = process.id, process.pid
-        self.stdout, self.stderr = OutputStream(process.stdout), OutputStream(process.stderr)
+        self.id = process.id
+        self.pid = process.pid
+        self.stdout = OutputStream(process.stdout)
+        self.stderr = OutputStream(process.stderr)
 
     write = _blocking(libdsec.Process.write)
     close_stdin = _blocking(libdsec.Process.close_stdin)
@@ -128,6 +135,8 @@ class Process(_Handle):
 
 
 class Session(_Handle):
+    """The blocking form of `libdsec.Session`."""
+
     def __init__(self, session: libdsec.Session) -> None:
         super().__init__(session)
         self.id = session.id
@@ -138,6 +147,8 @@ class Session(_Handle):
 
 
 class PortConnection(_Handle):
+    """The blocking form of `libdsec.PortConnection`."""
+
     def __iter__(self) -> Iterator[bytes]:
         return _iterate(aiter(self._async))
 
@@ -148,6 +159,8 @@ class PortConnection(_Handle):
 
 
 class Sandbox(_Handle):
+    """The blocking form of `libdsec.Sandbox`."""
+
     def __init__(self, sandbox: libdsec.Sandbox) -> None:
         super().__init__(sandbox)
         self.id = sandbox.id
@@ -193,21 +206,19 @@ class Sandbox(_Handle):
 
 
 class Rollout:
+    """The blocking form of `libdsec.Rollout`."""
+
     def __init__(self, rollout: libdsec.Rollout) -> None:
         self._async = rollout
-        self.id, self.sandbox_id = rollout.id, rollout.sandbox_id
+        self.id = rollout.id
+        self.sandbox_id = rollout.sandbox_id
 
     def __repr__(self) -> str:
         return repr(self._async)
 
     def serve(self, policy: Callable[[ModelCall], Reply]) -> RolloutResult:
-        """Answers its calls one at a time until it ends."""
-        self._async._next = 0
-        while call := self.next_call():
-            reply = policy(call)
-            with contextlib.suppress(AlreadyExists):
-                self.answer(call, reply)
-        return self.wait()
+        """Answer the calls one at a time until the rollout ends."""
+        return _run(serve_one_at_a_time(self._async, policy))
 
     info = _blocking(libdsec.Rollout.info)
     next_call = _blocking(libdsec.Rollout.next_call)
@@ -220,7 +231,7 @@ class Rollout:
 
 
 class DSecClient:
-    """`libdsec.DSecClient`, blocking."""
+    """The blocking form of `libdsec.DSecClient`."""
 
     def __init__(
         self,
@@ -231,9 +242,12 @@ class DSecClient:
         ca_file: StrPath | None = None,
     ) -> None:
         self._async = libdsec.DSecClient(
-            address, reconnect_timeout=reconnect_timeout, token=token, ca_file=ca_file
+            address,
+            reconnect_timeout=reconnect_timeout,
+            token=token,
+            ca_file=ca_file,
+            transport=BlockingTransport(),
         )
-        self._async._link = BlockingLink()
 
     @classmethod
     def embedded(
@@ -244,7 +258,9 @@ class DSecClient:
         store: StrPath | None = None,
     ) -> Self:
         client = cls()
-        client._async._daemon = EmbeddedDaemon(config=config, state_dir=state_dir, store=store)
+        client._async = libdsec.DSecClient.embedded(
+            config=config, state_dir=state_dir, store=store, transport=BlockingTransport()
+        )
         return client
 
     @property

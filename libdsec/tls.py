@@ -22,13 +22,20 @@ _RECORD = 16 << 10
 def context(
     ca_file: str | Path | None, identity: Path | None = None, *, is_server: bool = False
 ) -> ssl.SSLContext:
-    """`identity` holds a certificate and its key. With no `ca_file`, it trusts as the host does."""
+    """Return the TLS settings for a client or a server.
+
+    `identity` holds a certificate and its key. With no `ca_file`, it trusts as the host does.
+    """
     made = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
     made.minimum_version = ssl.TLSVersion.TLSv1_3
     if is_server:
-        made.verify_mode, made.num_tickets = ssl.CERT_OPTIONAL, 0
+        made.verify_mode = ssl.CERT_OPTIONAL
+        made.num_tickets = 0
     try:
-        made.load_verify_locations(ca_file) if ca_file else made.load_default_certs()
+        if ca_file:
+            made.load_verify_locations(ca_file)
+        else:
+            made.load_default_certs()
         if identity:
             made.load_cert_chain(identity)
     except OSError as error:
@@ -38,7 +45,7 @@ def context(
 
 
 def tune(connected: socket.socket) -> None:
-    """A peer whose machine has gone is noticed in about ten seconds."""
+    """Set a TCP socket's options. A peer whose machine has gone is noticed in about 10 s."""
     connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name, value in (("TCP_KEEPIDLE", 4), ("TCP_KEEPINTVL", 2), ("TCP_KEEPCNT", 3)):
@@ -49,7 +56,7 @@ def tune(connected: socket.socket) -> None:
 
 
 class Cipher:
-    """A server's has no `host`. Its calls raise OSError."""
+    """One end of a TLS session. A server's has no `host`. Its methods raise OSError."""
 
     def __init__(self, settings: ssl.SSLContext, host: str | None) -> None:
         self._in, self._out = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -69,13 +76,13 @@ class Cipher:
         return True
 
     def shake_hands(self, connected: socket.socket) -> None:
-        """On a blocking socket."""
+        """Do the handshake on a blocking socket."""
         is_done = self._shake(connected, reads=False)
         while not is_done:
             is_done = self._shake(connected, reads=True)
 
     async def await_handshake(self, connected: socket.socket) -> None:
-        """Afterwards, `open(b"")` gives what came with it."""
+        """Do the handshake in an event loop. Afterwards, `open(b"")` gives what came with it."""
         connected.setblocking(False)
         is_done = self._shake(connected, reads=False)
         with anyio.fail_after(TIMEOUT_S):
@@ -89,12 +96,15 @@ class Cipher:
         return dict(pair for part in certificate.get("subject", ()) for pair in part)
 
     def peer(self) -> tuple[str | None, str | None]:
-        """The role and the name in its certificate, which has been verified."""
+        """Return the role and the name in the peer's certificate, which has been verified."""
         subject = self._peer_subject()
         return subject.get("organizationalUnitName"), subject.get("commonName")
 
     def peer_name_and_serial(self) -> tuple[str | None, int]:
-        """What a revocation knows its certificate by. The first release's have the serial 0."""
+        """Return what a revocation knows the peer's certificate by.
+
+        The certificates of the first release have the serial 0.
+        """
         subject = self._peer_subject()
         return subject.get("commonName"), int(subject.get("serialNumber", 0))
 
@@ -104,7 +114,7 @@ class Cipher:
         return self._out.read()
 
     def open(self, data: Buffer) -> bytes:
-        """What is whole by now, which may be nothing."""
+        """Take in encrypted data, and return the plain text that is whole by now, if any."""
         self._in.write(data)
         pieces = []
         try:
@@ -116,6 +126,8 @@ class Cipher:
 
 
 class SealingOutbox(sockets.Outbox):
+    """An outbox that encrypts what is added to it."""
+
     __slots__ = ("_cipher",)
 
     def __init__(self, cipher: Cipher) -> None:
@@ -127,6 +139,8 @@ class SealingOutbox(sockets.Outbox):
 
 
 class OpeningReceiver(sockets.Receiver):
+    """A receiver that decrypts what it reads."""
+
     __slots__ = ("_cipher",)
 
     def __init__(self, cipher: Cipher) -> None:
@@ -142,11 +156,12 @@ class OpeningReceiver(sockets.Receiver):
 
 
 def dial(place: tuple[str, int], settings: ssl.SSLContext) -> tuple[socket.socket, Cipher]:
-    """It blocks, for a few times TIMEOUT_S at most."""
+    """Connect and do the handshake. This blocks, for a few times TIMEOUT_S at most."""
     connected = socket.create_connection(place, TIMEOUT_S)
     try:
         tune(connected)
-        (cipher := Cipher(settings, place[0])).shake_hands(connected)
+        cipher = Cipher(settings, place[0])
+        cipher.shake_hands(connected)
     except BaseException:
         connected.close()
         raise

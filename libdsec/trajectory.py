@@ -1,4 +1,4 @@
-"""A sandbox's log, as steps."""
+"""Reads a sandbox's log, and turns its rows into steps."""
 
 import dataclasses
 import shlex
@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from libdsec import wire
-from libdsec._link import Link
+from libdsec._requester import Requester
+from libdsec.protocol import operations
 from libdsec.protocol.operations import OPERATIONS
+from libdsec.protocol.replies import TrajectoryPage
 from libdsec.results import Result, from_wire
 
 _SHOWN_CHARACTERS = 200
@@ -27,14 +29,14 @@ class Step:
     started_at: float
     ended_at: float | None = None
     result: Result | None = None
-    """Of a command."""
+    """The Result, if the step is a command."""
     output: bytes = b""
-    """Of anything else, such as the content of a file."""
+    """The output of any other step, such as the content of a file."""
     reply: Any = None
     error: dict[str, Any] | None = None
-    """Its `type` and `message`."""
+    """The `type` and the `message` of its error, if it failed."""
     is_whole: bool = True
-    """Otherwise the log lacks some of its arguments, input or output."""
+    """Whether the log has all of its arguments, input and output."""
     has_all_input: bool = True
 
 
@@ -56,6 +58,8 @@ def describe(operation: str, arguments: dict[str, Any] | None) -> str:
 
 @dataclass
 class _Draft:
+    """A step whose end has not been read yet, with what its streams have had so far."""
+
     step: Step
     streams: list[bytearray] = field(default_factory=lambda: [bytearray() for _ in range(3)])
 
@@ -73,8 +77,8 @@ class _Draft:
             "reply": reply,
             "error": error,
             "is_whole": step.is_whole and not lost,
+            "has_all_input": step.has_all_input and has_all_input,
         }
-        changes["has_all_input"] = step.has_all_input and has_all_input
         operation = OPERATIONS.get(step.operation)
         fields = reply or (error or {}).get("result")
         if operation and operation.gives_result and fields:
@@ -95,12 +99,14 @@ class _Reader:
     def take(self, kind: str, id: bytes, *fields: Any) -> None:
         if kind == "begin":
             started_at, operation, arguments = fields[:3]
-            given, is_kept = arguments or {}, arguments is not None
+            given = arguments or {}
+            is_logged = arguments is not None
             first = given.get("input") if isinstance(given.get("input"), bytes) else b""
-            given |= {"input": b""} if first else {}
+            if first:
+                given["input"] = b""
             step = Step(len(self.steps), id.hex(), operation, given, first or b"", started_at)
             self._drafts[id] = _Draft(
-                dataclasses.replace(step, is_whole=is_kept, has_all_input=is_kept)
+                dataclasses.replace(step, is_whole=is_logged, has_all_input=is_logged)
             )
             self.steps.append(step)
         elif kind == "data" and id in self._drafts:
@@ -124,13 +130,13 @@ class _Reader:
 
 
 async def read_trajectory(
-    link: Link, id: str, follow: bool, on_step: Callable[[Step], object] | None
+    requester: Requester, id: str, follow: bool, on_step: Callable[[Step], object] | None
 ) -> list[Step]:
     reader = _Reader(on_step or (lambda step: None))
-    page = {"id": id, "offset": 0, "has_more": True}
+    page: TrajectoryPage = {"id": id, "offset": 0, "has_more": True}
     while page["has_more"]:
         arguments = {"id": page["id"], "offset": page["offset"], "follow": follow}
-        page, rows = await link.collect("trajectory", arguments)
+        page, rows = await requester.collect(operations.TRAJECTORY, arguments)
         for row in wire.decode_rows(rows):
             reader.take(*row)
     reader.close()

@@ -18,7 +18,7 @@ WORKER_ADDRESS = "unix:@dsec"
 
 MAX_FRAME_BYTES: Final = 4 << 20
 MAX_ITEMS: Final = 1 << 16
-"""In any one list or map of a frame."""
+"""The most items that any one list or map of a frame may have."""
 INLINE_BYTES: Final = 256 << 10
 """The most input that travels inside a request."""
 CHUNK_BYTES: Final = 1 << 20
@@ -44,7 +44,7 @@ STDOUT: Final = 1
 STDERR: Final = 2
 
 Frame = tuple[int, int, Any]
-"""Kind, call number and body."""
+"""A frame's kind, its call's number and its body."""
 
 Buffer = bytes | memoryview
 
@@ -85,7 +85,9 @@ def encode(kind: int, call: int, body: object) -> bytes:
 
 def name_unsendable(arguments: object) -> str | None:
     """Name the argument, or the field of one, that `encode` cannot take."""
-    for name, value in arguments.items() if isinstance(arguments, Mapping) else ():
+    if not isinstance(arguments, Mapping):
+        return None
+    for name, value in arguments.items():
         try:
             encode_row(value)
         except (TypeError, ValueError, OverflowError):
@@ -95,7 +97,7 @@ def name_unsendable(arguments: object) -> str | None:
 
 
 def data_head(call: int, stream: int, size: int) -> bytes:
-    """What goes before a DATA frame's bytes, which need not be copied then."""
+    """Return what goes before a DATA frame's bytes, so that those need not be copied."""
     head: bytes = msgpack.packb((DATA, call, (stream, b"")), buf_size=32)[:-2]
     head += b"\xc6" + _LENGTH.pack(size)
     return _LENGTH.pack(len(head) + size) + head
@@ -120,12 +122,12 @@ def decode(payload: Buffer) -> Frame:
 
 
 def check(frame: bytes) -> None:
-    """Raises if the other end would refuse this frame, and with it the whole connection."""
+    """Raise if the other end would refuse this frame, and with it the whole connection."""
     decode(frame[_LENGTH.size :])
 
 
 def split_request(body: object) -> tuple[str, bytes, dict[str, Any], list[int] | None]:
-    """Its operation, its id, its arguments, and if it is a repeat, its streams' offsets."""
+    """Return a request's operation, id and arguments, and for a repeat its streams' offsets."""
     match body:
         case [str(operation), bytes(request_id), dict(arguments), *rest] if len(request_id) == 16:
             pass
@@ -170,7 +172,8 @@ class FrameReader:
             self._held += data
             if len(self._held) < self._needed:
                 return []
-            data, self._held = bytes(self._held), bytearray()
+            data = bytes(self._held)
+            self._held = bytearray()
         rest = memoryview(data)
         frames: list[tuple[Frame, int]] = []
         self._needed = 0
@@ -188,7 +191,8 @@ class FrameReader:
             end = _LENGTH.size + size
             head = size > _LARGE and _DATA_HEAD.match(rest, _LENGTH.size)
             if head and (count := _LENGTH.unpack(head[3])[0]) == end - head.end():
-                self._data, self._data_left = (msgpack.unpackb(head[1]), head[2][0]), count
+                self._data = (msgpack.unpackb(head[1]), head[2][0])  # The call and the stream.
+                self._data_left = count
                 rest = rest[head.end() :]
             elif end <= len(rest):
                 frames.append((decode(rest[_LENGTH.size : end]), size))

@@ -102,12 +102,12 @@ class Group:
             with contextlib.suppress(DSecError):
                 await self.stop()
             raise
-        self._away_at_start_s = self._client._link.away_s
+        self._away_at_start_s = self._client._transport.away_s
 
     @property
     def node_away_s(self) -> float:
         """How long calls have waited, since the start, for a node that was away."""
-        return self._client._link.away_s - self._away_at_start_s
+        return self._client._transport.away_s - self._away_at_start_s
 
     async def _create(
         self, service: Service, rules: NetworkRules, settings: Mapping[str, Any]

@@ -23,6 +23,7 @@ from libdsec import (
     wire,
 )
 from libdsec._endpoints import endpoint_of
+from libdsec.protocol import replies
 from libdsec.protocol.entry import Destination
 from libdsec.protocol.operations import NODE_OPERATIONS, OPERATIONS
 from libdsec.sync import _run
@@ -32,7 +33,8 @@ ARGS = DSecContainerRunArgs("debian")
 
 
 def ask(client, operation, arguments):
-    return _run(client._async._link.collect(operation, arguments))
+    reply, output = _run(client._async._requester.collect(OPERATIONS[operation], arguments))
+    return replies.to_wire(reply), output
 
 
 def exchange(connection, *frames):

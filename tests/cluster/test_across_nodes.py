@@ -87,11 +87,11 @@ def test_a_create_that_is_sent_through_both_coordinators_makes_one_sandbox(clust
     def send(through, request_id, resumed):
         with cluster.client(through=through) as own:
             args = {"backend": "container", "args": {"container_image": "debian", "job": "once"}}
-            connection = own._async._link.acquire()
+            connection = own._async._transport.acquire()
             call = connection.begin("create", request_id, args, *resumed)
             _run(connection.flush())
             reply = _run(connection.receive(call))[1]
-            own._async._link.release(connection)
+            own._async._transport.release(connection)
             return reply
 
     for _ in range(12):

@@ -151,8 +151,9 @@ def test_a_revoked_coordinator_loses_the_nodes_and_etcd(cluster, client, create,
         cluster.client() as user,
         say_hello(cluster, node_address, stolen / "coordinator.pem") as open_connection,
     ):
-        user._async._link.close()
-        user._async._link.endpoint._places.sort(reverse=True)  # It starts with the revoked one.
+        user._async._transport.close()
+        # It starts with the revoked one.
+        user._async._transport.endpoint._places.sort(reverse=True)
         script = "echo >>/n; until [ -e /go ]; do sleep .1; done; wc -l </n"
         running = pool.submit(user.attach(sandbox.id).run_shell, script)
         wait_until(lambda: sandbox.exec(["test", "-e", "/n"]).exit_code == 0)

@@ -111,7 +111,7 @@ give({
         lambda: client.attach(worker), lambda: client.trajectory(other),
         lambda: client.stop_job("any"), client.drain, client.list_images, client.list_rollouts,
         lambda: own.pack_diff("debian"), create("other"), create("debian", job="j"),
-        libdsec.sync.Sandbox(libdsec.Sandbox(own._async._link, other)).stop,
+        libdsec.sync.Sandbox(libdsec.Sandbox(own._async._requester, other)).stop,
     ))],
     "4": [str(len(client.list()))],
     "404": [str(post("/../admin")), str(post("/load_lora_adapter"))],

@@ -17,8 +17,8 @@ class Request:
 
     def send(self, client, *offsets):
         """Send the request and return its reply's body, or raise its error."""
-        link = client._async._link
-        connection = link.acquire()
+        transport = client._async._transport
+        connection = transport.acquire()
         try:
             call = connection.begin(self.operation, self.id, self._arguments, *offsets)
             _run(connection.flush())
@@ -26,7 +26,7 @@ class Request:
             while kind not in (wire.REPLY, wire.ERROR):
                 kind, body = _run(connection.receive(call))
         finally:
-            link.release(connection)
+            transport.release(connection)
         if kind == wire.ERROR:
             self.may_be_sent_again = "again" in body
             raise error_from_wire(body)

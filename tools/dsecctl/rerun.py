@@ -19,18 +19,21 @@ from libdsec import (
     _entries,
     wire,
 )
-from libdsec._link import attach_input
+from libdsec._requester import attach_input
 from libdsec.args import BACKENDS
+from libdsec.protocol import operations, replies
 from libdsec.protocol.entry import Rerun
 from libdsec.protocol.operations import OPERATIONS
 from libdsec.trajectory import describe
 
-_CUT_SHORT = ("DSecError", "SandboxEnded", "SandboxLost")  # the first is a cancellation
+_CUT_SHORT = ("DSecError", "SandboxEnded", "SandboxLost")  # The first is a cancellation.
 _SHOWN_LINES = 12
 
 
 @dataclass
 class Verdict:
+    """Whether one step was run again, and how its result then differed."""
+
     number: int
     description: str
     skipped: str | None = None
@@ -56,7 +59,7 @@ def _difference(name: str, was: object, now: object) -> Iterator[str]:
 
 
 def _facts(operation: str, reply: Any, error: str | None, outputs: list[bytes]) -> dict[str, Any]:
-    """What should be the same each time."""
+    """Return the parts of a step's result that should be the same each time."""
     facts: dict[str, Any] = {"error": error}
     reply = reply if isinstance(reply, dict) else {}
     facts |= {name: reply.get(name) for name in ("exit_code", "outcome", "status")}
@@ -74,19 +77,20 @@ def _facts(operation: str, reply: Any, error: str | None, outputs: list[bytes]) 
 
 
 class _Rerun:
-    """`given` are the caller's variables that hold secrets, as names and values."""
+    """Runs trajectories again. `given` are the caller's secret variables, as names and values."""
 
     def __init__(self, client: DSecClient, given: list[tuple[str, str]]) -> None:
-        self._client, self._given = client, given
+        self._client = client
+        self._given = given
         self._values = {f"[secret {name}]": value for name, value in given}
-        """By the mark that the log has in its place."""
+        """Each secret, by the mark that the log has in its place."""
         self._targets: dict[str, str] = {}
         self.sandboxes: list[Sandbox] = []
         self.inherited: list[Verdict] = []
         """The steps of a fork's ancestors that differ."""
 
     def _take_listed(self, count: int) -> None:
-        """The first that were given stand for the sandbox's `secrets`, and the rest go by name."""
+        """Let the first secrets given stand for the sandbox's `secrets`. The rest go by name."""
         if len(self._given) < count:
             raise InvalidArgument(f"the sandbox had {count} secrets; give --secret for each")
         listed = {f"[secret {n}]": value for n, (_, value) in enumerate(self._given[:count])}
@@ -109,7 +113,10 @@ class _Rerun:
         return value
 
     async def start(self, id: str) -> tuple[Sandbox, list[Step]]:
-        """A fork starts as its parent did, with the steps that the parent had finished by then."""
+        """Make a sandbox as the logged one began, and return it with the steps to run in it.
+
+        A fork starts as its parent did, with the steps that the parent had finished by then.
+        """
         create, *steps = await self._client.trajectory(id)
         args = {name: value for name, value in create.arguments.items() if name != "key"}
         if "graded" in args:
@@ -124,16 +131,17 @@ class _Rerun:
             before = [each for each in earlier if (each.ended_at or until) < until]
             for verdict in await self.run(parent, before):
                 verdict.description += f" (in {args['parent'][:12]})"
-                self.inherited += [verdict] * bool(verdict.differences)
+                if verdict.differences:
+                    self.inherited.append(verdict)
             [sandbox] = await parent.fork(1, _has_processes(earlier, args["parent_step"]))
             await parent.stop()
         else:
             self._take_listed(len(args.get("secrets", ())))
-            settled = args.pop("settled")
+            resolved = args.pop("settled")
             backend = args.pop("backend", "container")
-            args["disk_image" if backend == "vm" else "container_image"] = settled["image_digest"]
-            args |= {"layers": settled["layer_digests"], "job": None, "on_idle": "stop"}
-            args["hostname"] = settled["hostname"] if args.get("aether", True) else None
+            args["disk_image" if backend == "vm" else "container_image"] = resolved["image_digest"]
+            args |= {"layers": resolved["layer_digests"], "job": None, "on_idle": "stop"}
+            args["hostname"] = resolved["hostname"] if args.get("aether", True) else None
             run = getattr(self._client, f"run_{backend}")
             sandbox = await run(BACKENDS[backend](**self._reveal(args)))
         self.sandboxes.append(sandbox)
@@ -145,32 +153,33 @@ class _Rerun:
             arguments[name] = self._targets.get(arguments[name], arguments[name])
         arguments.pop("more_input", None)
         source = attach_input(arguments, self._reveal(step.input)) if "input" in arguments else None
-        link = self._client._link
+        requester = self._client._requester
 
         async def sink(stream: int, data: wire.Buffer) -> None:
             outputs[stream - 1] += bytes(data)
 
-        if step.operation == "connect":  # the call stays open until the client closes
-            self._targets[step.output.decode()] = (await link.hold("connect", arguments))[
-                1
-            ].decode()
+        operation = OPERATIONS[step.operation]
+        if operation is operations.CONNECT:  # The call stays open until the client closes.
+            _, connection_id = await requester.hold(operation, arguments)
+            self._targets[step.output.decode()] = connection_id.decode()
             return None
-        if step.operation == "read" and (wanted := (step.reply or {}).get("data")):
+        if operation is operations.READ and (wanted := (step.reply or {}).get("data")):
             return await self._read(arguments, len(self._reveal(wanted)))
-        reply = await link.call(step.operation, arguments, source=source, sink=sink)
-        if step.operation == "open_session" and step.reply:
+        reply = await requester.call(operation, arguments, source=source, sink=sink)
+        if operation is operations.OPEN_SESSION and step.reply:
             self._targets[step.reply] = reply
-        elif step.operation == "spawn" and step.reply:
+        elif operation is operations.SPAWN and step.reply:
             self._targets[step.reply["id"]] = reply["id"]
-        return reply
+        return replies.to_wire(reply)
 
     async def _read(self, arguments: dict[str, Any], size: int) -> dict[str, bytes]:
-        """Output may come in other pieces this time."""
+        """Read as much as the logged step did, since output may come in other pieces this time."""
         data = b""
         while len(data) < size:
             rest = {"offset": arguments["offset"] + len(data), "max_bytes": size - len(data)}
-            rest |= {"timeout": 5} if data else {}
-            reply = await self._client._link.call("read", arguments | rest)
+            if data:
+                rest["timeout"] = 5
+            reply = await self._client._requester.call(operations.READ, arguments | rest)
             if not (reply and reply["data"]):
                 break
             data += reply["data"]
@@ -179,19 +188,21 @@ class _Rerun:
     async def _run_step(self, sandbox: Sandbox, step: Step) -> Verdict:
         verdict = Verdict(step.number, describe(step.operation, step.arguments))
         error = step.error["type"] if step.error else None
+        is_connect = step.operation == operations.CONNECT.name
         if step.operation not in OPERATIONS:
             verdict.skipped = "only a newer release knows it"
         elif OPERATIONS[step.operation].rerun is Rerun.SKIP:
             verdict.skipped = "it does not change the sandbox"
         elif not step.has_all_input:
             verdict.skipped = "the log lacks its input"
-        elif step.operation != "connect" and (step.ended_at is None or error in _CUT_SHORT):
+        elif not is_connect and (step.ended_at is None or error in _CUT_SHORT):
             verdict.skipped = "it did not run to its end"
         if verdict.skipped:
             return verdict
         reply = vars(step.result) if step.result else step.reply
         was = _facts(step.operation, reply, error, [step.output, b""])
-        outputs, reply, error = [b"", b""], None, None
+        outputs = [b"", b""]
+        reply = error = None
         try:
             reply = await self._call(sandbox, step, outputs)
         except (DSecError, OSError) as raised:
@@ -202,13 +213,14 @@ class _Rerun:
             if now == self._reveal(was.get(name)):
                 continue
             now = self._conceal(now)
-            now = now[: len(was[name])] if isinstance(now, bytes) and not step.is_whole else now
-            if step.operation != "connect":
+            if isinstance(now, bytes) and not step.is_whole:
+                now = now[: len(was[name])]
+            if not is_connect:
                 verdict.differences += _difference(name, was.get(name), now)
         return verdict
 
     async def run(self, sandbox: Sandbox, steps: list[Step]) -> list[Verdict]:
-        """Each begins once those have ended that had ended before it the first time."""
+        """Run the steps. Each waits for those that had ended before it began the first time."""
         tasks: list[asyncio.Task[Verdict]] = []
         running: dict[asyncio.Task[Verdict], float] = {}
         for step in steps:
@@ -216,14 +228,15 @@ class _Rerun:
                 await task
                 del running[task]
             tasks.append(asyncio.create_task(self._run_step(sandbox, step)))
-            running[tasks[-1]] = 0 if step.operation == "connect" else step.ended_at or 0
+            is_connect = step.operation == operations.CONNECT.name
+            running[tasks[-1]] = 0 if is_connect else step.ended_at or 0
         return await asyncio.gather(*tasks)
 
 
 async def rerun(
     address: str | None, id: str, secrets: list[tuple[str, str]], *, keep: bool
 ) -> tuple[str, list[Verdict]]:
-    """Gives the new sandbox's id, and a verdict on each step."""
+    """Run a sandbox's trajectory again. Return the new sandbox's id, and a verdict on each step."""
     async with DSecClient(address) as client, contextlib.AsyncExitStack() as stack:
         again = _Rerun(client, secrets)
 

@@ -1,4 +1,4 @@
-"""Many calls on one connection, under asyncio or trio.
+"""Carries many calls on one connection, under asyncio or trio.
 
 There is no background task, so a client needs no nursery and outlives any one event loop. One of
 the waiting calls reads the socket for all of them, and hands that job on when it is done.
@@ -14,13 +14,15 @@ import anyio.to_thread
 
 from libdsec._connection import CANCEL_TIMEOUT_S, Call, Connection
 from libdsec._endpoints import ConnectionLost, Line
-from libdsec._link import Link
+from libdsec._transport import Transport
 from libdsec.errors import DSecError
 
 T = TypeVar("T")
 
 
 class AsyncConnection(Connection):
+    """A connection that the tasks of one event loop share."""
+
     def __init__(self, line: Line) -> None:
         super().__init__(line)
         line.socket.setblocking(False)
@@ -53,8 +55,8 @@ class AsyncConnection(Connection):
             while not call.inbox:
                 self._check()
                 if self._reading:
-                    self._followers[call] = turn = anyio.Event()
-                    await turn.wait()
+                    self._followers[call] = wake_up = anyio.Event()
+                    await wake_up.wait()
                     continue
                 self._reading = True
                 try:
@@ -71,8 +73,8 @@ class AsyncConnection(Connection):
                 self._followers.popitem()[1].set()
 
     def _arrived(self, call: Call) -> None:
-        if turn := self._followers.pop(call, None):
-            turn.set()
+        if wake_up := self._followers.pop(call, None):
+            wake_up.set()
 
     async def abandon(self, calls: list[Call]) -> None:
         with anyio.move_on_after(CANCEL_TIMEOUT_S, shield=True), contextlib.suppress(DSecError):
@@ -84,7 +86,9 @@ class AsyncConnection(Connection):
         super().close(failure)
 
 
-class AsyncLink(Link):
+class AsyncTransport(Transport):
+    """The async client's transport, which has at most one connection."""
+
     _connection: AsyncConnection | None = None
     _dialling: anyio.Event | None = None
 
@@ -94,7 +98,7 @@ class AsyncLink(Link):
         return self._connection is not None and self._connection.is_usable()
 
     async def reach(self) -> None:
-        """One task dials, in a thread, and the others wait for it."""
+        """Connect if there is no connection. One task dials, in a thread, and the others wait."""
         if self._dialling is not None:
             await self._dialling.wait()
         elif self.is_open and not self._is_connected():

@@ -1,4 +1,4 @@
-"""Blocking connections, one for each call in progress, so that threads share nothing.
+"""Gives each call in progress a blocking connection of its own, so that threads share nothing.
 
 The methods are coroutines only to share the async client's code. They never suspend.
 """
@@ -13,16 +13,18 @@ from typing import Any, TypeVar
 
 from libdsec._connection import CANCEL_TIMEOUT_S, Call, Connection
 from libdsec._endpoints import Line
-from libdsec._link import Link, is_readable
+from libdsec._transport import Transport, is_readable
 from libdsec.errors import DSecError
 
 T = TypeVar("T")
 
 _MAX_IDLE = 16
-_all_links: "weakref.WeakSet[BlockingLink]" = weakref.WeakSet()
+_all_transports: "weakref.WeakSet[BlockingTransport]" = weakref.WeakSet()
 
 
 class BlockingConnection(Connection):
+    """A connection that one thread uses at a time."""
+
     def __init__(self, line: Line) -> None:
         super().__init__(line)
         line.socket.setblocking(True)
@@ -46,19 +48,21 @@ class BlockingConnection(Connection):
         self.close()  # an interrupt can land in the middle of a frame
 
     def interrupt(self) -> None:
-        """Wakes the thread that is using this connection, which then closes it."""
+        """Wake the thread that is using this connection, which then closes it."""
         self.failure = self.failure or DSecError("the client was closed during the call")
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
 
-class BlockingLink(Link):
+class BlockingTransport(Transport):
+    """The blocking client's transport, which has a pool of connections."""
+
     def __init__(self) -> None:
         super().__init__()
         # Each operation on these is atomic, so there is no lock for a fork to find held.
         self._idle: list[Connection] = []
         self._busy: set[Connection] = set()
-        _all_links.add(self)
+        _all_transports.add(self)
 
     def _connection_for_call(self) -> Connection:
         while True:
@@ -88,7 +92,7 @@ class BlockingLink(Link):
                 self._idle.pop().close()
 
     def forget_parent(self) -> None:
-        """After a fork: closes this process's copies, which leaves the parent's working."""
+        """Close a forked child's copies of the connections. The parent's go on working."""
         self._idle.extend(self._busy)
         self._busy.clear()
         self.close()
@@ -104,8 +108,8 @@ class BlockingLink(Link):
 
 
 def _after_fork() -> None:
-    for link in _all_links:
-        link.forget_parent()
+    for transport in _all_transports:
+        transport.forget_parent()
 
 
 if hasattr(os, "register_at_fork"):
