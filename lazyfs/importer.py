@@ -51,13 +51,15 @@ class Importer:
         max_bytes: int,
         max_files: int,
     ) -> None:
-        self._store, self._catalog = store, catalog
+        self._store = store
+        self._catalog = catalog
         self._registries = registries
         self._scratch = scratch
         self._builds = trio.Semaphore(concurrency)
         # By registry, so that one that is busy holds up no other source.
         self._downloads = defaultdict[str, trio.Semaphore](lambda: trio.Semaphore(concurrency))
-        self.max_bytes, self.max_files = max_bytes, max_files
+        self.max_bytes = max_bytes
+        self.max_files = max_files
         self._pulls = SingleFlight[tuple[str, str, str], Image](nursery)
 
     async def pull(self, reference: str, name: str, project: str, report: Report) -> Image:
@@ -83,7 +85,9 @@ class Importer:
         too_large = InvalidArgument(f"it is over {self.max_bytes >> 20} MiB (max_image_mb)")
 
         async def fetch(folder: Path) -> ImageFiles:
-            total, received, piece = None if sizes is None else sum(sizes), 0, b""
+            total = None if sizes is None else sum(sizes)
+            received = 0
+            piece = b""
             if (total or 0) > self.max_bytes:
                 raise too_large
             folder.mkdir()
@@ -93,7 +97,9 @@ class Importer:
                 async with await trio.open_file(path, "wb") as file:
                     while left and (piece := piece or await read()):
                         written = await file.write(piece[:left])
-                        piece, left, received = piece[written:], left - written, received + written
+                        piece = piece[written:]
+                        left = left - written
+                        received = received + written
                         report(Progress("sending", received, total))
                 if left and sizes is not None:
                     raise InvalidArgument("it shrank while it was being read")

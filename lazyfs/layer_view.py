@@ -31,7 +31,9 @@ def is_within(path: str, tops: Collection[str]) -> bool:
 
 def resolve(path: str, read_link: Callable[[str], str | None]) -> str:
     """Follows links as a program with that root would. What is missing is taken as it stands."""
-    done, left, links = "", path.split("/")[::-1], 0
+    done = ""
+    left = path.split("/")[::-1]
+    links = 0
     while left:
         if (name := left.pop()) == "..":
             done = done.rpartition("/")[0]
@@ -40,7 +42,9 @@ def resolve(path: str, read_link: Callable[[str], str | None]) -> str:
         elif links == _MAX_LINKS or (target := read_link(f"{done}/{name}")) is None:
             done = f"{done}/{name}"
         else:
-            done, links = "" if target.startswith("/") else done, links + 1
+            links += 1
+            if target.startswith("/"):
+                done = ""
             left += target.split("/")[::-1]
     return done
 
@@ -48,12 +52,17 @@ def resolve(path: str, read_link: Callable[[str], str | None]) -> str:
 @functools.lru_cache(maxsize=256)
 def linked_files(layer: str) -> list[list[str]]:
     """The names of each of a mounted layer's files that has several."""
-    names, left = defaultdict[int, list[str]](list), [""]
+    names = defaultdict[int, list[str]](list)
+    left = [""]
     while left:
-        with os.scandir(layer + (folder := left.pop())) as entries:
+        folder = left.pop()
+        with os.scandir(layer + folder) as entries:
             for entry in entries:
-                is_folder = entry.is_dir(follow_symlinks=False)
-                (left if is_folder else names[entry.inode()]).append(f"{folder}/{entry.name}")
+                path = f"{folder}/{entry.name}"
+                if entry.is_dir(follow_symlinks=False):
+                    left.append(path)
+                else:
+                    names[entry.inode()].append(path)
     return [each for each in names.values() if len(each) > 1]
 
 
@@ -76,22 +85,28 @@ class LayerView:
         return found.layers if found and stat.S_ISDIR(found.info.st_mode) else []
 
     def _look_up(self, path: str) -> Found | None:
-        found, (parent, _, name) = None, path.rpartition("/")
-        for layer in self._folders(parent) if len(os.fsencode(name)) < 256 else ():
+        found = None
+        parent, _, name = path.rpartition("/")
+        if len(os.fsencode(name)) > 255:
+            return None
+        for layer in self._folders(parent):
             try:
                 info = os.lstat(layer + path)
             except FileNotFoundError:
                 continue
             if not stat.S_ISDIR(info.st_mode):
                 return found or (None if is_whiteout(info) else Found(info, [layer]))
-            (found := found or Found(info, [])).layers.append(layer)
+            found = found or Found(info, [])
+            found.layers.append(layer)
             if OPAQUE.decode() in os.listxattr(layer + path):
                 break
         return found
 
     def find(self, path: str) -> Found | None:
         """No link is followed."""
-        for each in () if path in self._found else (*ways_to(path), path):
+        if path in self._found:
+            return self._found[path]
+        for each in (*ways_to(path), path):
             if each not in self._found:
                 self._found[each] = self._look_up(each)
         return self._found[path]
@@ -101,8 +116,10 @@ class LayerView:
         return sorted(name for name in names if self.find(f"{path}/{name}"))
 
     def read_link(self, path: str) -> str | None:
-        is_link = (found := self.find(path)) and stat.S_ISLNK(found.info.st_mode)
-        return os.readlink(found.layers[0] + path) if found and is_link else None
+        found = self.find(path)
+        if found and stat.S_ISLNK(found.info.st_mode):
+            return os.readlink(found.layers[0] + path)
+        return None
 
     def resolve(self, path: str, on_link: Callable[[str], object] = lambda link: None) -> str:
         def read_link(link: str) -> str | None:

@@ -42,7 +42,8 @@ def _mount_served(file: Path, metadata_bytes: int, target: Path) -> None:
 
 def mount_tree(tree: Inode, target: Path) -> None:
     """Its file is left beside `target`."""
-    (file := target.with_suffix(".erofs")).write_bytes(Layout(tree).metadata())
+    file = target.with_suffix(".erofs")
+    file.write_bytes(Layout(tree).metadata())
     mount_erofs(file, target)
 
 
@@ -51,7 +52,8 @@ def _mount_overlay(folders: Sequence[str], target: Path) -> None:
     with contextlib.ExitStack() as stack:
         paths = []
         for folder in reversed(folders):
-            stack.callback(os.close, fd := os.open(folder, os.O_PATH))
+            fd = os.open(folder, os.O_PATH)
+            stack.callback(os.close, fd)
             paths.append(f"/proc/self/fd/{fd}")
         options = f"lowerdir={':'.join(paths)}".encode()
         _native.mount(Path("overlay"), target, "overlay", _FLAGS | lib.MS_NOSUID, options)
@@ -73,7 +75,9 @@ class Mount:
 
 class LayerMounts:
     def __init__(self, cache: CacheFolder, link: ServerLink, folder: Path) -> None:
-        self._cache, self._link, self._folder = cache, link, folder
+        self._cache = cache
+        self._link = link
+        self._folder = folder
         self.by_digest: dict[str, Mount] = {}
         self._numbers = itertools.count()
 
@@ -110,7 +114,8 @@ class LayerMounts:
 
         def write_and_mount(target: Path) -> None:
             file = target.with_suffix(".erofs")
-            mount.file, mount.let_go = str(file), lambda: file.unlink(missing_ok=True)
+            mount.file = str(file)
+            mount.let_go = lambda: file.unlink(missing_ok=True)
             mount_tree(tree, target)
 
         try:
@@ -136,7 +141,8 @@ class LayerMounts:
             return False
         with open(fd, "rb"):
             _native.mark_read(fd)
-            mount.let_go, mount.file = _native.keep_open(fd), str(self._cache.sealed_path(digest))
+            mount.let_go = _native.keep_open(fd)
+            mount.file = str(self._cache.sealed_path(digest))
             await self._mount(
                 mount, lambda target: mount_erofs(Path(f"/proc/self/fd/{fd}"), target)
             )
@@ -156,7 +162,8 @@ class LayerMounts:
                 raise Unavailable(f"the layer {digest} has been changed in the cache")
             file = server.files / digest.removeprefix("sha256:")
             await self._mount(mount, lambda target: _mount_served(file, metadata_bytes, target))
-            mount.server, mount.file = server, str(file)
+            mount.server = server
+            mount.file = str(file)
 
     async def _mount(self, mount: Mount, do: Callable[[Path], None]) -> None:
         target = self._folder / f"layer-{next(self._numbers)}"

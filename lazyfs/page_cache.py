@@ -28,7 +28,8 @@ def warm_files(mount: str, parts: Iterable[tuple[bytes, int, int]]) -> None:
     """The paths come from the store, so none may lead out of the mount."""
     for path, offset, size in parts:
         with contextlib.suppress(OSError, ValueError):
-            if b".." in (names := path.split(b"/")):
+            names = path.split(b"/")
+            if b".." in names:
                 continue
             fd = os.open(mount, os.O_PATH | os.O_DIRECTORY)
             try:

@@ -32,7 +32,8 @@ from libdsec.registry_errors import is_busy, is_corrupt, pull_error
 from libdsec.results import Progress
 
 STALL_LIMIT_S = 300.0
-_FIRST_DELAY_S, _LONGEST_DELAY_S = 1.0, 60.0
+_FIRST_DELAY_S = 1.0
+_LONGEST_DELAY_S = 60.0
 _MAX_CORRUPT_DOWNLOADS = 3
 _INVALID_NAME = re.compile(r"invalid (reference|image name|source name)", re.IGNORECASE)
 
@@ -108,7 +109,9 @@ async def _copy(command: list[str], folder: Path, max_bytes: int, report: Report
         while size <= max_bytes:
             report(Progress("downloading", size))
             await trio.sleep(0.2)
-            if size != (size := folder_size(folder)):
+            previous = size
+            size = folder_size(folder)
+            if size != previous:
                 nursery.cancel_scope.deadline = trio.current_time() + STALL_LIMIT_S
         nursery.cancel_scope.cancel()
 

@@ -71,7 +71,10 @@ class Stacks:
         nursery: trio.Nursery,
         unmount_after_s: float,
     ) -> None:
-        self._store, self._lease, self._mounts, self._link = store, lease, mounts, link
+        self._store = store
+        self._lease = lease
+        self._mounts = mounts
+        self._link = link
         self._outage = outage
         self._nursery = nursery
         self._unmount_after_s = unmount_after_s

@@ -60,7 +60,9 @@ def read_archive(
         @classmethod
         def _fromtarfile(cls, source: Any, **options: bool) -> Self:
             """Newer releases of tarfile call this after a long name, and pass `frombuf` by."""
-            buf, encoding, errors = source.fileobj.read(tarfile.BLOCKSIZE), "utf-8", source.errors
+            buf = source.fileobj.read(tarfile.BLOCKSIZE)
+            encoding = "utf-8"
+            errors = source.errors
             # Some image builders leave out the end marker. The digest vouches for those.
             if len(buf) < tarfile.BLOCKSIZE and not diff_id:
                 raise BadArchive("it is truncated, or is not a tar archive")

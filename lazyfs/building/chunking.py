@@ -48,7 +48,8 @@ def write_chunks(root: Inode, spool: int, output: BinaryIO, on_step: Callable[[]
         output.write(stored)
         on_step()
 
-    content, whole = Index(), Index()
+    content = Index()
+    whole = Index()
     for data in _file_chunks(layout.files, spool):
         put(content, data)
     metadata = layout.metadata(content.digest.encode())

@@ -70,9 +70,11 @@ def to_entry(info: tarfile.TarInfo, source: int) -> Entry:
     if kind == stat.S_IFREG:
         if info.size < 0:
             raise ValueError("its size is negative")
-        inode.size, inode.source = info.size, source
+        inode.size = info.size
+        inode.source = source
     elif kind == stat.S_IFLNK:
-        inode.mode, inode.target = kind | 0o777, _encode(info.linkname)
+        inode.mode = kind | 0o777
+        inode.target = _encode(info.linkname)
         if not 0 < len(inode.target) < BLOCK:
             raise ValueError("the link's target is empty or too long")
     elif kind in (stat.S_IFCHR, stat.S_IFBLK):

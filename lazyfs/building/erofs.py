@@ -18,7 +18,8 @@ _DIRENT = struct.Struct("<QHBx")
 _XATTR = struct.Struct("<BBH")
 _XATTR_HEADER = 12
 _SLOT = 32  # an inode's number is its offset in these
-_EXTENDED, _INLINE = 1, 2 << 1
+_EXTENDED = 1
+_INLINE = 2 << 1
 _FILE_TYPES = {
     stat.S_IFREG: 1,
     stat.S_IFDIR: 2,
@@ -111,7 +112,8 @@ class Layout:
         end = self._place_inodes()
         for inode, place in self._places.items():
             if place.size and not place.is_inline and not inode.size:
-                place.block, end = end // BLOCK, end + whole_blocks(place.size)
+                place.block = end // BLOCK
+                end = end + whole_blocks(place.size)
         self._metadata_size = end
         for inode in self.files:
             self._places[inode].block = (inode.source if metadata_at else end) // BLOCK
@@ -143,7 +145,8 @@ class Layout:
                 place.xattrs = _encode_xattrs(inode.xattrs)
             size = _INODE.size + len(place.xattrs)
             place.is_inline = not inode.size and 0 < place.size <= BLOCK - size
-            size += place.size * place.is_inline
+            if place.is_inline:
+                size += place.size
             if offset % BLOCK + size > BLOCK:
                 offset = whole_blocks(offset)
             place.offset = offset
@@ -153,7 +156,8 @@ class Layout:
     def _folder_blocks(self, folder: Inode, place: _Place) -> Iterator[bytes]:
         entries = {b".": folder, b"..": place.parent} | (folder.entries or {})
         for names in place.rows:
-            fields, at = [], _DIRENT.size * len(names)
+            fields = []
+            at = _DIRENT.size * len(names)
             for name in names:
                 inode = entries[name]
                 number = self._places[inode].offset // _SLOT
@@ -165,14 +169,18 @@ class Layout:
         """`content_hash` goes into the UUID. An overlay needs its layers' UUIDs to differ."""
         image = bytearray(self._metadata_size)
         for serial, (inode, place) in enumerate(self._places.items()):
+            block = place.block
+            if block and not inode.size:  # this body is a part of the metadata
+                block += self._first_block
+            xattr_count = (len(place.xattrs) - _XATTR_HEADER) // 4 + 1 if place.xattrs else 0
             _INODE.pack_into(
                 image,
                 place.offset,
-                _EXTENDED | _INLINE * place.is_inline,
-                len(place.xattrs) and (len(place.xattrs) - _XATTR_HEADER) // 4 + 1,
+                (_EXTENDED | _INLINE) if place.is_inline else _EXTENDED,
+                xattr_count,
                 inode.mode,
                 place.size,
-                inode.device or place.block + self._first_block * (place.block and not inode.size),
+                inode.device or block,
                 serial,
                 inode.uid,
                 inode.gid,
@@ -180,7 +188,8 @@ class Layout:
                 place.links,
             )
             at = place.offset + _INODE.size
-            image[at : (at := at + len(place.xattrs))] = place.xattrs
+            image[at : at + len(place.xattrs)] = place.xattrs
+            at += len(place.xattrs)
             if place.size and not inode.size:
                 body = inode.target or b"".join(self._folder_blocks(inode, place))[: place.size]
                 at = at if place.is_inline else place.block * BLOCK

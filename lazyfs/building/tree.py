@@ -23,7 +23,8 @@ _OPAQUE_WHITEOUT = b".wh..wh..opq"
 class _Folder:
     def __init__(self, parent: "_Folder | None", name: bytes) -> None:
         self.inode = Inode(stat.S_IFDIR | 0o755)
-        self.parent, self.name = parent, name
+        self.parent = parent
+        self.name = name
         self.depth: int = parent.depth + 1 if parent else 0
         self.path_bytes: int = parent.path_bytes + 1 + len(name) if parent else 0
         self.children: dict[bytes, _Folder | Inode] = {}
@@ -79,7 +80,8 @@ class Tree:
         elif stat.S_ISDIR(entry.inode.mode):
             child = folder.children.get(name)
             child = child if isinstance(child, _Folder) else self._new_folder(folder, name)
-            child.inode, child.is_implied = entry.inode, False
+            child.inode = entry.inode
+            child.is_implied = False
         elif stat.S_ISCHR(entry.inode.mode) and not entry.inode.device:
             self._remove(folder, name)  # an overlay would take this device for a whiteout
             return
@@ -93,7 +95,9 @@ class Tree:
 
     def _walk(self, parts: list[bytes], *, make: bool) -> _Folder | None:
         """Follows links, which cannot lead out of the tree."""
-        folder, left, links = self._root, parts[::-1], 0
+        folder = self._root
+        left = parts[::-1]
+        links = 0
         while left:
             name = left.pop()
             child = folder.children.get(name)
@@ -227,6 +231,8 @@ class Tree:
             marks[OPAQUE] = b"y"
         if self._is_lone and folder.is_implied:
             marks[IMPLIED] = b""
-        folder.changed, folder.hidden, folder.is_new = set(), set(), False
+        folder.changed = set()
+        folder.hidden = set()
+        folder.is_new = False
         xattrs = {**(folder.inode.xattrs or {}), **marks}
         return dataclasses.replace(folder.inode, xattrs=xattrs, entries=entries)

@@ -38,7 +38,8 @@ class Builder:
         self.layers = 0
 
     def _entries(self, file: io.BufferedReader, diff_id: str | None) -> list[Entry]:
-        max_bytes, max_files = self._job.max_bytes, self._job.max_files
+        max_bytes = self._job.max_bytes
+        max_files = self._job.max_files
         entries = []
         for info, content in read_archive(file, diff_id):
             self._files += 1
@@ -47,7 +48,8 @@ class Builder:
             if self._files > max_files:
                 raise BadArchive(f"it holds over {max_files} files (max_image_files)")
             try:
-                entries.append(entry := to_entry(info, self._spool.tell()))
+                entry = to_entry(info, self._spool.tell())
+                entries.append(entry)
             except (ValueError, ArithmeticError) as error:
                 raise BadArchive(f"cannot unpack {info.name[:300]!r}: {error}") from None
             if info.isreg():
@@ -104,7 +106,8 @@ class Builder:
         with open(f"{self.layers}.index", "xb") as file:
             file.write(index.encode())
         self.layers += 1
-        self._pending_bytes, self._has_pending = 0, False
+        self._pending_bytes = 0
+        self._has_pending = False
 
 
 def _confine(folder: Path) -> None:

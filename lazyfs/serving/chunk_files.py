@@ -63,10 +63,12 @@ class ChunkFile:
         self.pins = 0
         """While it has any, nothing is evicted from it, and it may pass the cache's limit."""
         self.write_error: OSError | None = None
-        self._space, self._digest = space, digest
+        self._space = space
+        self._digest = digest
         self._hand = 0
-        self._states = bytearray(_USED * (not length) for length in index.lengths)
-        self._fd, self.is_sealed = -1, False
+        self._states = bytearray(_MISSING if length else _USED for length in index.lengths)
+        self._fd = -1
+        self.is_sealed = False
         try:
             self._open()
         except OSError as error:  # a layer can be served with no cache at all
@@ -76,7 +78,8 @@ class ChunkFile:
 
     def _open(self) -> None:
         if (fd := self._space.folder.open_sealed(self._digest)) is not None:
-            self._fd, self.is_sealed = fd, True
+            self._fd = fd
+            self.is_sealed = True
         else:
             self._fd, self._path = self._space.folder.open_partial(self._digest)
             os.ftruncate(self._fd, self.size)
@@ -151,7 +154,9 @@ class ChunkFile:
                 self._states[number] = _MISSING
                 _native.punch_hole(self._fd, self.starts[number], self.index.sizes[number])
                 freed += self.index.sizes[number]
-        self._hand = (self._hand + _SWEEP_STEP) * (self._hand + _SWEEP_STEP < len(self.index))
+        self._hand += _SWEEP_STEP
+        if self._hand >= len(self.index):
+            self._hand = 0
         return freed
 
     def seal(self) -> bool:

@@ -16,14 +16,18 @@ _CROWD = 4
 def reads(index: Index, numbers: Iterable[int], least_read_bytes: int = 0) -> list[list[int]]:
     """Groups them so that each group is one read of one pack. The first's group comes first."""
     rank = {number: position for position, number in enumerate(numbers)}
-    largest, gap = max(_LARGEST_READ, 8 * least_read_bytes), max(_LARGEST_GAP, least_read_bytes)
+    largest = max(_LARGEST_READ, 8 * least_read_bytes)
+    gap = max(_LARGEST_GAP, least_read_bytes)
     groups: list[list[int]] = []
-    current, start, end = -1, 0, 0
+    current = -1
+    start = 0
+    end = 0
     for number in sorted(rank, key=index.place):
         pack, offset, length = index.place(number)
         if pack != current or offset > end + gap or offset + length - start > largest:
             groups.append([])
-            current, start = pack, offset
+            current = pack
+            start = offset
         groups[-1].append(number)
         end = offset + length
     return sorted(groups, key=lambda group: min(map(rank.__getitem__, group)))
@@ -32,7 +36,8 @@ def reads(index: Index, numbers: Iterable[int], least_read_bytes: int = 0) -> li
 def neighbours(index: Index, number: int, least_read_bytes: int) -> list[int]:
     """Those that come at little cost with the same read."""
     pack, start, length = index.place(number)
-    low, high = start - _NEIGHBOUR_BYTES // 4, start + length + _NEIGHBOUR_BYTES
+    low = start - _NEIGHBOUR_BYTES // 4
+    high = start + length + _NEIGHBOUR_BYTES
     if least_read_bytes:  # all that the aligned read will bring anyway
         low = start - start % least_read_bytes
         high = start + length + -(start + length) % least_read_bytes

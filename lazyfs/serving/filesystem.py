@@ -31,7 +31,9 @@ class LayerFiles(pyfuse3.Operations):
 
     async def getattr(self, inode: Any, ctx: Any = None) -> pyfuse3.EntryAttributes:
         entry = pyfuse3.EntryAttributes()
-        entry.st_ino, entry.entry_timeout, entry.attr_timeout = inode, 0, 10**9
+        entry.st_ino = inode
+        entry.entry_timeout = 0
+        entry.attr_timeout = 10**9
         if inode == pyfuse3.ROOT_INODE:
             entry.st_mode = pyfuse3.ModeT(stat.S_IFDIR | 0o500)
         else:

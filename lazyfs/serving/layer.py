@@ -88,7 +88,8 @@ def _unpack(stored: memoryview, size: int, chunk_hash: bytes) -> bytes | None:
 
 class Layer:
     def __init__(self, shared: Shared, digest: str, file: ChunkFile) -> None:
-        self.digest, self.file = digest, file
+        self.digest = digest
+        self.file = file
         self.demanded: dict[int, None] = {}
         """The chunks that have been read, in that order."""
         self.metadata_bytes = file.starts[file.index.metadata_chunks]
@@ -168,14 +169,16 @@ class Layer:
             self._shared.background.release()
 
     async def _chunk(self, number: int, *, is_demand: bool) -> Chunk:
-        shared, chunk_hash = self._shared, self._index.hash(number)
+        shared = self._shared
+        chunk_hash = self._index.hash(number)
         data = shared.recent.get(chunk_hash)
         if data is None and self.file.has(number):
             try:
                 data = self.file.read(number, os.RWF_NOWAIT)
             except BlockingIOError:
                 data = await run_blocking(self.file.read, number)
-        shared.counters.add(Counter.MISSES if data is None else Counter.HITS, is_demand)
+        if is_demand:
+            shared.counters.add(Counter.MISSES if data is None else Counter.HITS)
         if data is None:
             with shared.trouble.waiting(self.digest) as wait:
                 data = await self._wait_for(number, wait)
@@ -223,20 +226,24 @@ class Layer:
         self, numbers: list[int], doubt_index: bool
     ) -> tuple[dict[int, bytes], int, float]:
         """Gives the sound chunks, and the bytes and the time that the store took. It blocks."""
-        objects, index = self._shared.store.objects, self._index
+        objects = self._shared.store.objects
+        index = self._index
         if doubt_index:  # another publisher may have put the same chunks in other packs
             with contextlib.suppress(OSError):
                 self._index = index = Index.decode(
                     objects.read(layer_key(self.digest)), self.digest
                 )
-        chunks, size, seconds = {}, 0, 0.0
+        chunks = {}
+        size = 0
+        seconds = 0.0
         for group in fetch_plan.reads(index, numbers, objects.least_read_bytes):
             pack, start, _ = index.place(group[0])
             began = time.monotonic()
             with self._shared.trouble.asking_the_store():
                 end = sum(index.place(group[-1])[1:])
                 stored = objects.read(index.packs[pack], start, end - start)
-            size, seconds = size + len(stored), seconds + time.monotonic() - began
+            size = size + len(stored)
+            seconds = seconds + time.monotonic() - began
             for number in group:
                 _, offset, length = index.place(number)
                 piece = memoryview(stored)[offset - start : offset - start + length]
@@ -270,10 +277,12 @@ class Layer:
             shared.counters.add(Counter.CORRUPT_CHUNKS, len(wanted) - len(chunks))
         for number, pending in wanted.items():
             if number in chunks:
-                pending.data, self._given_up_until = chunks[number], 0
+                pending.data = chunks[number]
+                self._given_up_until = 0
                 shared.remember(self._index.hash(number), chunks[number])
             else:
-                pending.failures, pending.cause = pending.failures + 1, cause
+                pending.failures = pending.failures + 1
+                pending.cause = cause
                 pending.retry_at = time.monotonic() + pause_after(pending.failures)
             pending.wake()
         return chunks

@@ -25,14 +25,16 @@ def _file_reads(metadata: bytes, reads: list[tuple[int, int]]) -> list[FileRead]
     for at, size in dict.fromkeys(reads):
         first, last = (bisect_right(starts, each) for each in (at, at + size - 1))
         for start, length, path in files[max(0, first - 1) : last]:
-            begin, end = max(at, start), min(at + size, start + length)
+            begin = max(at, start)
+            end = min(at + size, start + length)
             if begin < end:
                 found.append(FileRead(os.fsdecode(path), begin - start, end - begin, begin))
     return found
 
 
 async def record(layer: Layer) -> Recording:
-    chunks, reads = [*layer.demanded], layer.first_reads()
+    chunks = [*layer.demanded]
+    reads = layer.first_reads()
     metadata = bytes(await layer.read(0, layer.metadata_bytes))
     return Recording(chunks, await run_blocking(_file_reads, metadata, reads))
 
@@ -48,7 +50,8 @@ async def fetch(
     async def fetch_layer(digest: str) -> None:
         nonlocal budget
         async with layers.use(digest) as layer:
-            sizes, wanted = layer.file.index.sizes, []
+            sizes = layer.file.index.sizes
+            wanted = []
             for number in lists[digest].chunks:
                 if 0 <= number < len(sizes) and (budget := budget - sizes[number]) >= 0:
                     wanted.append(number)

@@ -70,7 +70,8 @@ class Server:
     async def _attach(self, channel: Channel, settings: dict[str, Any]) -> None:
         shared = self._shared
         if settings != self._settings:
-            shared.store, self._settings = _store(settings), settings
+            shared.store = _store(settings)
+            self._settings = settings
             shared.space.folder.limits = CacheLimits(*settings["cache_limits"])
         self._daemons += 1
         try:
@@ -94,7 +95,8 @@ class Server:
     async def _open(self, channel: Channel, digest: str, whole: bool) -> None:
         """Hold a layer open, and reply whether it is sealed, and with its metadata's size."""
         async with self.layers.use(digest) as layer:
-            size, most = layer.file.starts[-1], self._shared.space.folder.limits.most_bytes
+            size = layer.file.starts[-1]
+            most = self._shared.space.folder.limits.most_bytes
             if whole:
                 await self._make_whole(channel, layer)
             else:

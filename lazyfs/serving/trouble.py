@@ -65,7 +65,8 @@ class Trouble:
         values = self._counters.values
         while True:
             time.sleep(_HEARTBEAT_INTERVAL_S)
-            before, now = values[Counter.HEARTBEAT], time.monotonic()
+            before = values[Counter.HEARTBEAT]
+            now = time.monotonic()
             if now - before >= _LEAST_STALL_S:
                 self._own_stalls.append(_Span(before, now))
                 values[Counter.LAST_STALL] = now
@@ -76,7 +77,8 @@ class Trouble:
         now = self._counters.values[Counter.LAST_FAILURE] = time.monotonic()
         self._counters.add(Counter.FAILED_READS)
         spans = self._failures[digest]
-        _append(spans, span := _Span(now, now, cause), _MERGE_WITHIN_S)
+        span = _Span(now, now, cause)
+        _append(spans, span, _MERGE_WITHIN_S)
         if len(spans) > _MOST_SPANS:  # the oldest are merged, so that none is missed
             start = spans.popleft().start
             spans[0].start = start
@@ -85,7 +87,8 @@ class Trouble:
     @contextlib.contextmanager
     def asking_the_store(self) -> Iterator[None]:
         """In the thread that asks."""
-        self._requests[token := object()] = began = time.monotonic()
+        token = object()
+        self._requests[token] = began = time.monotonic()
         try:
             yield
         finally:
@@ -109,7 +112,8 @@ class Trouble:
         try:
             yield wait
         finally:
-            if self._is_the_stores_doing(wait, now := time.monotonic()):
+            now = time.monotonic()
+            if self._is_the_stores_doing(wait, now):
                 _append(self._slow[digest], _Span(wait.start, now), 0)
                 if now - wait.start >= _LEAST_STALL_S:
                     self._recovered_at = self._end_of_stall(wait.start, now)

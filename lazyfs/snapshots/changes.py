@@ -68,8 +68,12 @@ class Changes:
     ) -> None:
         self.entries = 0
         self.dropped: list[tuple[str, str]] = []
-        self._spool, self._view, self._below, self._rules = spool, view, below, rules
-        self._max_files, self._is_wanted = max_files, is_wanted
+        self._spool = spool
+        self._view = view
+        self._below = below
+        self._rules = rules
+        self._max_files = max_files
+        self._is_wanted = is_wanted
         self._linked: dict[tuple[int, int], Inode] = {}
         self._unseen_names: dict[tuple[int, int], int] = {}
         self._seen_outside_view: set[tuple[int, int]] = set()
@@ -89,7 +93,8 @@ class Changes:
             for name in os.listdir(folder.fd):
                 holders[name].append(folder)
         for name in sorted(holders):
-            if not self._is_wanted(inner := f"{path}/{name}"):
+            inner = f"{path}/{name}"
+            if not self._is_wanted(inner):
                 continue
             self.entries += 1
             if self.entries > self._max_files:
@@ -98,12 +103,14 @@ class Changes:
             why = self._rules.verdict(inner, verdict) if self._rules else None
             if is_whiteout(info):
                 is_spent = len(holders[name]) > 1 and not self._mode_below(inner)
-                child, hides = None, is_merged and not is_spent
+                child = None
+                hides = is_merged and not is_spent
             elif stat.S_ISDIR(info.st_mode):
                 child, hides = self._folder(holders[name], inner, why, is_merged)
             elif stat.S_ISSOCK(info.st_mode):
                 self.dropped.append((inner, why or "socket"))
-                child, hides = None, is_merged and bool(self._mode_below(inner))
+                child = None
+                hides = is_merged and bool(self._mode_below(inner))
             else:
                 child = self._file(holders[name][0], inner, info, why)
                 hides = bool(why) and is_merged and self._stays_hidden(holders[name], inner, why)
@@ -122,7 +129,8 @@ class Changes:
         for parent in parents:
             if not stat.S_ISDIR(_stat(parent, name).st_mode):
                 return found, True
-            found.append(folder := descend(parent, f"/{name}", stack))
+            folder = descend(parent, f"/{name}", stack)
+            found.append(folder)
             marks = os.listxattr(folder.fd)
             if self._view and _REDIRECT in marks:
                 with contextlib.ExitStack() as way:
@@ -163,7 +171,8 @@ class Changes:
         with contextlib.ExitStack() as stack:
             if self._view:
                 self._seen_outside_view.add((info.st_dev, info.st_ino))
-                info = _stat(folder := descend(self._view, parent, stack), name)
+                folder = descend(self._view, parent, stack)
+                info = _stat(folder, name)
             key = (info.st_dev, info.st_ino)
             self._unseen_names[key] = self._unseen_names.get(key, info.st_nlink) - 1
             return None if why else self._take_once(folder, path, info)
@@ -182,7 +191,8 @@ class Changes:
 
     def _stays_hidden(self, holders: list[Folder], path: str, why: str | None) -> bool:
         """Whether dropping this file would bring back something deleted, or a secret scrubbed."""
-        mode, name = self._mode_below(path), path.rpartition("/")[2]
+        mode = self._mode_below(path)
+        name = path.rpartition("/")[2]
         return bool(mode) and (
             (self._rules is not None and self._rules.hides_original(path, why))
             or stat.S_ISDIR(mode)
@@ -194,7 +204,8 @@ class Changes:
         parent, _, name = path.rpartition("/")
         for layer in self._below:
             with contextlib.ExitStack() as stack:
-                stack.callback(os.close, fd := os.open(layer, FOLDER))
+                fd = os.open(layer, FOLDER)
+                stack.callback(os.close, fd)
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                     return _stat(descend(Folder(fd, 0), parent, stack), name).st_mode
         return 0
@@ -214,7 +225,9 @@ class Changes:
             if not is_whiteout(info) and (info.st_dev, info.st_ino) not in self._seen_outside_view
         }
         keys = {key for key, count in self._unseen_names.items() if count > 0}
-        for layer in self._below if times or keys else ():
+        if not times and not keys:
+            return
+        for layer in self._below:
             for parent, names in _linked_names(layer).items():
                 for folder, name, info in self._in_view(parent, names):
                     if info.st_ctime_ns in times or (info.st_dev, info.st_ino) in keys:
@@ -228,7 +241,8 @@ class Changes:
             except (FileNotFoundError, NotADirectoryError):
                 return
             for name in {*names}.intersection(os.listdir(folder.fd)):
-                kind = stat.S_IFMT((info := _stat(folder, name)).st_mode)
+                info = _stat(folder, name)
+                kind = stat.S_IFMT(info.st_mode)
                 if kind not in (stat.S_IFDIR, stat.S_IFSOCK):
                     yield folder, name, info
 
@@ -238,8 +252,10 @@ class Changes:
         verdict = None
         for way in ways:
             verdict = self._rules.verdict(way, verdict) if self._rules else None
+        if verdict or not all(map(self._is_wanted, ways)):
+            return
         inode = root
-        for way in () if verdict or not all(map(self._is_wanted, ways)) else ways:
+        for way in ways:
             assert inode.entries is not None
             if (name := os.fsencode(way.rpartition("/")[2])) not in inode.entries:
                 self.entries += 1

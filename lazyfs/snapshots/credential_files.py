@@ -154,7 +154,9 @@ class Homes:
         variables: Mapping[str, str],
         resolve: Callable[[str], str],
     ) -> None:
-        self._root, self._image, self._resolve = root, image, resolve
+        self._root = root
+        self._image = image
+        self._resolve = resolve
         self._variables = {name: path for name, path in variables.items() if _PATH.fullmatch(path)}
         self._last_index = ("", b"")
         passwd = os.fsdecode(_read(root, resolve("/etc/passwd")) or b"")

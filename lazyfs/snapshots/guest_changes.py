@@ -3,7 +3,8 @@
 import stat
 import struct
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from dataclasses import dataclass, fields
+from typing import BinaryIO
 
 from dsec.dsecd._native import lib
 from dsec.lazyfs.building.entries import ACLS, LATEST_S, MAX_ID, MAX_XATTR_BYTES, NOBODY, is_kept
@@ -11,13 +12,15 @@ from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
 from dsec.lazyfs.snapshots.inodes import Refused, Spool
 
-_CHANGE, _PIECE = struct.Struct("<QQQq7IHH"), struct.Struct("<QQ")
+_CHANGE = struct.Struct("<QQQq7IHH")
+_PIECE = struct.Struct("<QQ")
 _MAX_PIECE = 1 << 16
 _ACL_TAGS, _ACL_TAGS_WITH_ID = (1, 4, 16, 32), (2, 8)
 _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFCHR, stat.S_IFBLK)
 
 
-class _Change(NamedTuple):
+@dataclass(kw_only=True, slots=True)
+class _Change:
     size: int
     device: int
     inode: int
@@ -31,6 +34,9 @@ class _Change(NamedTuple):
     flags: int
     depth: int
     name_size: int
+
+
+_FIELD_NAMES = [each.name for each in fields(_Change)]
 
 
 def _need(condition: object) -> None:
@@ -68,13 +74,15 @@ def _is_well_formed(name: bytes, value: bytes) -> bool:
 
 
 def _xattrs(file: BinaryIO, kind: int) -> dict[bytes, bytes]:
-    kept, size = {}, 0
+    kept = {}
+    size = 0
     for _, name in _pieces(file):
         value = _piece(file)[1]
         _need(len(name) < 256 and b"\0" not in name)
         if is_kept(name, kind):
             _need(_is_well_formed(name, value))
-            kept[name], size = value, size + len(name) + len(value) + 8
+            kept[name] = value
+            size = size + len(name) + len(value) + 8
         if size > MAX_XATTR_BYTES:
             raise Refused(f"a file's extended attributes take over {MAX_XATTR_BYTES} bytes")
     return kept
@@ -86,7 +94,8 @@ def _inode(change: _Change, file: BinaryIO, spool: Spool) -> Inode:
     time_ns = max(-LATEST_S, min(change.seconds, LATEST_S)) * 10**9 + change.nanoseconds % 10**9
     inode = Inode(kind | stat.S_IMODE(change.mode), uid, gid, time_ns, _xattrs(file, kind))
     if kind == stat.S_IFREG and not change.flags & lib.CHANGE_ALREADY_SENT:
-        inode.size, inode.source = change.size, spool.reserve(change.size)
+        inode.size = change.size
+        inode.source = spool.reserve(change.size)
     for offset, data in _pieces(file):
         if kind == stat.S_IFREG:
             _need(offset + len(data) <= inode.size)
@@ -120,12 +129,13 @@ def read(file: BinaryIO, spool: Spool, max_files: int) -> Inode:
 
     while head := file.read(_CHANGE.size):
         _need(len(head) == _CHANGE.size)
-        change = _Change._make(_CHANGE.unpack(head))
+        change = _Change(**dict(zip(_FIELD_NAMES, _CHANGE.unpack(head), strict=True)))
         name = _exactly(file, change.name_size)
         _need(name not in (b"", b".", b"..") and len(name) < 256 and not {*name} & {*b"/\0"})
         _need(change.depth < min(len(way), MAX_DEPTH + 1))
         leave_to(change.depth)
-        parent, inode = way[-1][1], _inode(change, file, spool)
+        parent = way[-1][1]
+        inode = _inode(change, file, spool)
         assert parent.entries is not None
         if inode.entries is not None:
             way.append((name, inode, bool(change.flags & lib.CHANGE_ANCESTOR)))
@@ -134,7 +144,9 @@ def read(file: BinaryIO, spool: Spool, max_files: int) -> Inode:
         elif change.inode:
             inode = linked.setdefault((change.device, change.inode), inode)
         parent.entries[name] = inode
-        if (max_files := max_files - (not change.flags & lib.CHANGE_ANCESTOR)) < 0:
+        if not change.flags & lib.CHANGE_ANCESTOR:
+            max_files -= 1
+        if max_files < 0:
             raise Refused("there are too many changes (max_image_files)")
     leave_to(0)
     spool.seek_to_end()

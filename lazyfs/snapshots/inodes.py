@@ -16,7 +16,8 @@ _PIECE_BYTES = 1 << 20
 _ZEROS = bytes(_PIECE_BYTES)
 _ACL_ENTRY = struct.Struct("<HHI")
 _ACL_TAGS_WITH_IDS = (0x02, 0x08)
-_OWN_IDS, _FIRST_SHARED_ID = 2**16, 2**31
+_OWN_IDS = 2**16
+_FIRST_SHARED_ID = 2**31
 
 
 class Refused(Exception):
@@ -32,7 +33,8 @@ class Folder(NamedTuple):
 def descend(top: Folder, path: str, stack: contextlib.ExitStack) -> Folder:
     fd = top.fd
     for name in path.split("/")[1:]:
-        stack.callback(os.close, fd := os.open(name, FOLDER, dir_fd=fd))
+        fd = os.open(name, FOLDER, dir_fd=fd)
+        stack.callback(os.close, fd)
     return Folder(fd, top.first_id)
 
 
@@ -75,13 +77,15 @@ def _xattrs(fd: int, mode: int, first_id: int) -> dict[bytes, bytes]:
 
 
 def _bare_inode(info: os.stat_result, first_id: int) -> Inode:
-    uid, gid = _unshift(info.st_uid, first_id), _unshift(info.st_gid, first_id)
+    uid = _unshift(info.st_uid, first_id)
+    gid = _unshift(info.st_gid, first_id)
     return Inode(info.st_mode, uid, gid, info.st_mtime_ns)
 
 
 def folder_inode(folder: Folder) -> Inode:
     inode = _bare_inode(os.fstat(folder.fd), folder.first_id)
-    inode.xattrs, inode.entries = _xattrs(folder.fd, inode.mode, folder.first_id), {}
+    inode.xattrs = _xattrs(folder.fd, inode.mode, folder.first_id)
+    inode.entries = {}
     return inode
 
 
@@ -89,7 +93,8 @@ class DiskQuota:
     """Looks at the disk as it goes, since other jobs and the sandboxes write there too."""
 
     def __init__(self, folder: str, kept_free: float) -> None:
-        self._folder, self._kept_free = folder, kept_free
+        self._folder = folder
+        self._kept_free = kept_free
         self._until_look = 0
 
     def use(self, size: int) -> None:
@@ -107,7 +112,8 @@ class Spool:
     def __init__(self, file: BinaryIO, max_bytes: int, room: DiskQuota) -> None:
         self.end = BLOCK
         self._file = file
-        self._max_bytes, self._room = max_bytes, room
+        self._max_bytes = max_bytes
+        self._room = room
         file.seek(BLOCK)
 
     def take(self, folder: Folder, name: str, info: os.stat_result) -> Inode:
@@ -124,14 +130,16 @@ class Spool:
                 raise Refused("a process holds a lease on it") from None
             try:
                 inode.xattrs = _xattrs(fd, info.st_mode, folder.first_id)
-                inode.size, inode.source = info.st_size, self.end
+                inode.size = info.st_size
+                inode.source = self.end
                 self._copy(fd, info.st_size, info.st_blocks * 512 < info.st_size)
             finally:
                 os.close(fd)
         return inode
 
     def reserve(self, size: int) -> int:
-        start, self.end = self.end, self.end + whole_blocks(size)
+        start = self.end
+        self.end = self.end + whole_blocks(size)
         if self.end > self._max_bytes:
             raise Refused(f"the changes come to over {self._max_bytes >> 20} MiB (max_image_mb)")
         return start
@@ -144,7 +152,8 @@ class Spool:
         self._file.seek(self.end)
 
     def _copy(self, fd: int, size: int, is_sparse: bool) -> None:
-        start, at = self.reserve(size), 0
+        start = self.reserve(size)
+        at = 0
         while at < size:
             most = min(size - at, _PIECE_BYTES)
             if is_sparse:

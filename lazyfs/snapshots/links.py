@@ -31,7 +31,9 @@ class LinkTargets:
         protected: Sequence[str],
         workdir: str,
     ) -> None:
-        self._image, self._tests, self._agent = image, tests, agent
+        self._image = image
+        self._tests = tests
+        self._agent = agent
         self._hidden = {image.resolve(each) for each in hidden}
         self._of_the_task = {image.resolve(each) for each in (*protected, workdir)}
 

@@ -13,7 +13,9 @@ from dsec.lazyfs.mounts import LayerMounts, Mount
 class LocalLayers:
     def __init__(self, folder: Path, mounts: LayerMounts, nursery: trio.Nursery) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
-        self._folder, self._mounts, self._nursery = folder, mounts, nursery
+        self._folder = folder
+        self._mounts = mounts
+        self._nursery = nursery
         self._users = Counter[str]()
         self._mounted: dict[str, Mount] = {}
         self._turns = defaultdict[str, trio.Lock](trio.Lock)

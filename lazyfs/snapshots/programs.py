@@ -34,7 +34,8 @@ def touched(upper: str) -> list[str]:
     """All that is changed in the programs' folders, and those that are replaced as a whole."""
     found: list[str] = []
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, fd := os.open(upper, FOLDER))
+        fd = os.open(upper, FOLDER)
+        stack.callback(os.close, fd)
         _walk(Folder(fd, 0), "", found)
         with contextlib.suppress(OSError):
             folder, name = os.path.split(_PRELOAD)

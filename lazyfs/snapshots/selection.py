@@ -65,7 +65,8 @@ class Selection:
         targets: LinkTargets,
         asked: GraderFiles,
     ) -> None:
-        self._image, self._read_agents_link = image, read_agents_link
+        self._image = image
+        self._read_agents_link = read_agents_link
         self._targets = targets
         self._paths = {*map(self._real, asked.paths)}
         if "" in self._paths:
@@ -82,7 +83,8 @@ class Selection:
 
     def _real(self, path: str) -> str:
         """By the image's links, and never the agent's. One that leads to a file is itself meant."""
-        found = self._image.find(whole) if (whole := self._image.resolve(path)) else None
+        whole = self._image.resolve(path)
+        found = self._image.find(whole) if whole else None
         if not whole or (found and stat.S_ISDIR(found.info.st_mode)):
             return whole
         parent, name = posixpath.split(posixpath.normpath(path))
@@ -141,13 +143,15 @@ class Selection:
         if not ((found := self._image.find(path)) and stat.S_ISDIR(found.info.st_mode)):
             return Inode(stat.S_IFDIR | 0o755, xattrs={}, entries={})
         with contextlib.ExitStack() as stack:
-            stack.callback(os.close, fd := os.open(found.layers[0] + path, FOLDER))
+            fd = os.open(found.layers[0] + path, FOLDER)
+            stack.callback(os.close, fd)
             return folder_inode(Folder(fd, 0))
 
     def _narrow(self, entry: Inode | None, path: str, is_gone: bool) -> Inode | None:
         """`is_gone` says that the agent has replaced a folder above, which we have kept."""
         if entry and entry.target and not self._keeps_link(path, entry):
-            entry, is_gone = None, True
+            entry = None
+            is_gone = True
         entries = entry and entry.entries
         hides = is_gone or bool(entry and (entries is None or OPAQUE in (entry.xattrs or {})))
         is_inside = is_within(path, self._paths)
@@ -157,7 +161,8 @@ class Selection:
         folder = entry if entry and entries is not None and is_inside else self._image_folder(path)
         folder.xattrs = {**(folder.xattrs or {})}
         folder.xattrs.pop(OPAQUE, None)
-        folder.xattrs |= {OPAQUE: b"y"} if hides and not is_kept else {}
+        if hides and not is_kept:
+            folder.xattrs |= {OPAQUE: b"y"}
         self._fill(folder, entries or {}, path, hides and is_kept)
         return folder if folder.entries or folder is entry else None
 

@@ -38,7 +38,8 @@ _MAX_REPORTED_BYTES = 1 << 20
 
 
 def _open(path: str, first_id: int, stack: contextlib.ExitStack) -> Folder:
-    stack.callback(os.close, fd := os.open(f"{path}/.", FOLDER))
+    fd = os.open(f"{path}/.", FOLDER)
+    stack.callback(os.close, fd)
     return Folder(fd, first_id)
 
 

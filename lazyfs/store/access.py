@@ -1,6 +1,5 @@
 """The store for trio: each call runs in a thread, and is tried again until a deadline."""
 
-import contextlib
 import errno
 import functools
 import json
@@ -82,7 +81,8 @@ class Store:
             return work()
 
         timeout_s = timeout_s or self.timeout_s
-        cause, failures = f"no answer in {timeout_s:g} s", 0
+        cause = f"no answer in {timeout_s:g} s"
+        failures = 0
         with trio.move_on_after(timeout_s):
             while True:
                 try:
@@ -97,7 +97,8 @@ class Store:
                         break
                 except Unavailable as error:  # no thread can be started
                     cause = str(error)
-                await trio.sleep(pause_after(failures := failures + 1))
+                failures += 1
+                await trio.sleep(pause_after(failures))
         raise Unavailable(f"the store {self.url} failed: {cause}")
 
     async def write(self, key: str, data: bytes, *, durable: bool = True) -> None:
@@ -122,9 +123,14 @@ class Store:
 
     async def _read(self, key: str, decode: Callable[[bytes], T], if_sound: bool) -> T | None:
         def read() -> T | None:
-            with contextlib.suppress(FileNotFoundError, *[Corrupt] * if_sound):
+            try:
                 return decode(self.objects.read(key))
-            return None
+            except FileNotFoundError:
+                return None
+            except Corrupt:
+                if if_sound:
+                    return None
+                raise
 
         return await self.call(read)
 

@@ -40,7 +40,7 @@ def manifest_key(digest: str, project: str = ROOT) -> str:
     return f"manifests/{_folder(project)}/{digest.removeprefix('sha256:')}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Image:
     """Also what `layer build` makes."""
 
@@ -136,7 +136,8 @@ class Catalog:
 
     async def _renew(self, name: Name, old: _Lookup) -> None:
         """Ahead of time, so that no create waits for a name that is in steady use."""
-        await self._look_up(name, new := _Lookup(trio.current_time()))
+        new = _Lookup(trio.current_time())
+        await self._look_up(name, new)
         if self._lookups.get(name) is old and isinstance(new.outcome, Image):
             self._lookups[name] = new
 
@@ -199,7 +200,8 @@ class Catalog:
     async def remove(self, name: str, project: str) -> None:
         if is_digest(name):
             raise InvalidArgument("a digest cannot be removed; remove its names, and run gc")
-        if not await self._store.exists(key := name_key(name, project)):
+        key = name_key(name, project)
+        if not await self._store.exists(key):
             where = "the store" if project == ROOT else f"the project {project} itself"
             raise NotFound(f"there is no image or layer {name!r} in {where}")
         await self._store.remove(key)

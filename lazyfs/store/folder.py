@@ -70,7 +70,8 @@ class Folder:
                 (self._root / name).mkdir(exist_ok=True)
         else:
             self._check_mounted()
-        path, draft = self._root / key, self._root / DRAFTS / secrets.token_hex(16)
+        path = self._root / key
+        draft = self._root / DRAFTS / secrets.token_hex(16)
         draft.parent.mkdir(exist_ok=True)
         try:
             with draft.open("xb") as file:  # closed before it has a name, so its length is exact
@@ -82,9 +83,10 @@ class Folder:
         except BaseException:
             draft.unlink(missing_ok=True)
             raise
-        for folder in changed if durable else ():
-            with contextlib.suppress(FileNotFoundError):
-                _sync_folder(folder)
+        if durable:
+            for folder in changed:
+                with contextlib.suppress(FileNotFoundError):
+                    _sync_folder(folder)
 
     def _rename(self, draft: Path, path: Path) -> list[Path]:
         """Gives the folders that have changed."""

@@ -117,9 +117,11 @@ class Index:
         at = head_size(data)
         row_bytes = _HASH_BYTES + sum(column.itemsize for column in index._columns)
         _checked(data, at + count * row_bytes)
-        index.hashes[:] = data[at : (at := at + count * _HASH_BYTES)]
+        index.hashes[:] = data[at : at + count * _HASH_BYTES]
+        at += count * _HASH_BYTES
         for column in index._columns:
-            column.frombytes(data[at : (at := at + count * column.itemsize)])
+            column.frombytes(data[at : at + count * column.itemsize])
+            at += count * column.itemsize
         if digest not in (None, index.digest):
             raise Corrupt("a layer's index does not match its digest")
         return index

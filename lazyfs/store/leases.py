@@ -97,11 +97,13 @@ class Lease:
             if self._keys.keys() == self._written and is_fresh:
                 return
             self._serial = max(self._serial + 1, time.time_ns())
-            keys, now = {*self._keys}, time.time()
+            keys = {*self._keys}
+            now = time.time()
             if keys:
                 record = encode_record(expires_at=now + self._life_s, keys=sorted(keys))
                 await self._store.write(f"{self._folder}/{self._serial:020}", record)
-            self._written, self._written_at = keys, now
+            self._written = keys
+            self._written_at = now
             self._current = self._serial
             self._changed.set()
 

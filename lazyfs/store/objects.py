@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 
 MARKER = "format"
 """Writing it makes the store."""
-LEASES, SWEEPS = "leases", "sweeps"
+LEASES = "leases"
+SWEEPS = "sweeps"
 
 
 class Listed(NamedTuple):

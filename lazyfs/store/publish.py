@@ -43,7 +43,9 @@ class _Publisher:
         read: Reader,
         report: Callable[[Progress], None],
     ) -> None:
-        self._store, self._lease, self._writer = store, lease, writer
+        self._store = store
+        self._lease = lease
+        self._writer = writer
         self._read = read
         self._report = report
         self._known: dict[bytes, _Place] = {}
@@ -97,15 +99,18 @@ class _Publisher:
         index.metadata_chunks = built.metadata_chunks
         numbers: dict[str, int] = {}
         new: dict[str, list[int]] = {}
-        key, used = "", PACK_BYTES
+        key = ""
+        used = PACK_BYTES
         for number in range(len(built)):
-            chunk_hash, length = built.hash(number), built.lengths[number]
+            chunk_hash = built.hash(number)
+            length = built.lengths[number]
             if not length:
                 index.append(chunk_hash, built.sizes[number], 0, 0, 0)
                 continue
             if chunk_hash not in self._known:
                 if used + length > PACK_BYTES:
-                    key, used = pack_key(self._writer, self._packs), 0
+                    key = pack_key(self._writer, self._packs)
+                    used = 0
                     self._packs += 1
                 new.setdefault(key, []).append(number)
                 self._known[chunk_hash] = (key, used, length)
@@ -124,18 +129,19 @@ class _Publisher:
         index, new = await run_blocking(self._plan, built)
 
         async def upload(key: str) -> None:
-            await self._store.write(key, data := await self._read(built, new[key]))
+            data = await self._read(built, new[key])
+            await self._store.write(key, data)
             self.sent += len(data)
             self._report(Progress("publishing", self.sent))
 
-        async def hang(chunk_hash: bytes) -> None:
+        async def write_hook(chunk_hash: bytes) -> None:
             raw = bytes.fromhex(digest.removeprefix("sha256:"))
             await self._store.write(hook_key(chunk_hash), raw, durable=False)
 
         await for_each(new, upload, 4)
         self._lease.check()
         await self._store.write(layer_key(digest), index.encode())
-        await for_each(index.hooks(), hang, _AT_ONCE)
+        await for_each(index.hooks(), write_hook, _AT_ONCE)
 
 
 async def publish(

@@ -108,9 +108,8 @@ class Bucket:
 
     def write(self, key: str, data: bytes, *, durable: bool = True) -> None:
         with self._as_os_errors(key):
-            (self._for_packs if len(data) > 1 << 20 else self._store).put(
-                key, data, use_multipart=False
-            )
+            client = self._for_packs if len(data) > 1 << 20 else self._store
+            client.put(key, data, use_multipart=False)
 
     def remove(self, key: str) -> None:
         with contextlib.suppress(FileNotFoundError), self._as_os_errors(key):
@@ -123,13 +122,15 @@ class Bucket:
         return False
 
     def list(self, folder: str) -> Iterator[Listed]:
-        last, failures = None, 0
+        last = None
+        failures = 0
         while True:
             try:
                 with self._as_os_errors(folder):
                     for page in self._store.list(folder, offset=last, chunk_size=1000):
                         for each in page:
-                            last, failures = each["path"], 0
+                            last = each["path"]
+                            failures = 0
                             yield Listed(last, each["size"], each["last_modified"].timestamp())
                 return
             except OSError:
