@@ -76,7 +76,7 @@ def _publish_gauges(node: Node, clients: Clients) -> None:
             ),
         }
     )
-    link = node.host.images.layers.link
+    link = node.host.images.layers.server_client
     node.host.metrics.layer_counters(lambda: server.counters if (server := link.running) else None)
 
 

@@ -57,7 +57,7 @@ class CacheFolder:
         self.path = path
         self.limits = limits
         self.last_used_bytes = 0
-        """As `make_room` left it."""
+        """As `free_space` left it."""
         # A seal is a time of change that names this boot, and that any write undoes.
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
         self._seal_ns = int(boot_id[:7], 16) * 10**9
@@ -144,7 +144,7 @@ class CacheFolder:
             if path.name[:64] in names:
                 self._evict(path)
 
-    def make_room(self, wanted: int = 0) -> int:
+    def free_space(self, wanted: int = 0) -> int:
         """Evicts unused files, least recently used first. Gives the room, which can be negative."""
         files = sorted(self._files(), key=lambda file: file[1].st_atime_ns)
         disk = os.statvfs(self.path)
@@ -159,4 +159,4 @@ class CacheFolder:
 
     def trim(self) -> None:
         with contextlib.suppress(OSError):
-            self.make_room()
+            self.free_space()

@@ -40,7 +40,7 @@ class CachedCatalog(Catalog):
             nonlocal found
             found = await find_in_store(name, now)
 
-        if await self._outage.unless_away(find):
+        if await self._outage.run_unless_down(find):
             return found
         image = await run_blocking(self._known.find_cached, *name)
         # A saved VM's name is reused for later states of one machine, so an old one will not do.
@@ -49,5 +49,5 @@ class CachedCatalog(Catalog):
         return await find_in_store(name, now)
 
     def expect(self, names: list[str], project: str) -> None:
-        if not self._outage.is_away:  # or each create would leave a lookup that goes on trying
+        if not self._outage.is_down:  # or each create would leave a lookup that goes on trying
             super().expect(names, project)

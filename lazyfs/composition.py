@@ -65,8 +65,8 @@ def _merged(parents: Sequence[_Open], name: str, path: str) -> Iterator[list[_Op
             os.close(each.fd)
 
 
-def _mend(folders: Sequence[_Open], path: str) -> dict[bytes, Inode]:
-    """The entries that the mending layer needs in this folder."""
+def _fix_up(folders: Sequence[_Open], path: str) -> dict[bytes, Inode]:
+    """The entries that the fix-up layer needs in this folder."""
     lowest = folders[-1].name
     upper = (each.fd for each in folders if each.name != lowest)
     names = {
@@ -84,7 +84,7 @@ def _mend(folders: Sequence[_Open], path: str) -> dict[bytes, Inode]:
             wanted = _folder_inode(
                 next((e for e in merged if not _has(e.fd, IMPLIED)), merged[-1]).fd
             )
-            wanted.entries = _mend(merged, f"{path}/{name}")
+            wanted.entries = _fix_up(merged, f"{path}/{name}")
             if wanted.entries or any(
                 getattr(shown, field) != getattr(wanted, field)
                 for field in ("mode", "uid", "gid", "xattrs")
@@ -93,7 +93,7 @@ def _mend(folders: Sequence[_Open], path: str) -> dict[bytes, Inode]:
     return entries
 
 
-def mending_layer(parts: Sequence[Part]) -> Inode | None:
+def fixup_layer(parts: Sequence[Part]) -> Inode | None:
     """An overlay shows a folder's topmost owner and mode, so a layer that is built at /tmp/x would
     take /tmp's away. This gives the tree of one more layer that puts them back, if any needs it.
 
@@ -104,5 +104,5 @@ def mending_layer(parts: Sequence[Part]) -> Inode | None:
         for part in reversed(parts):
             roots.append(_Open(os.open(part.folder, os.O_RDONLY | os.O_DIRECTORY), part.name))
             stack.callback(os.close, roots[-1].fd)
-        entries = _mend(roots, "")
+        entries = _fix_up(roots, "")
     return Inode(stat.S_IFDIR | 0o755, entries=entries) if entries else None

@@ -30,7 +30,7 @@ log = logging.getLogger("dsec.images")
 Fetch = Callable[[Path], Awaitable[ImageFiles]]
 
 
-def _turn(semaphore: trio.Semaphore, report: Report) -> trio.Semaphore:
+def _report_if_busy(semaphore: trio.Semaphore, report: Report) -> trio.Semaphore:
     if semaphore.value == 0:
         report(Progress("waiting for other imports"))
     return semaphore
@@ -114,7 +114,7 @@ class Importer:
             return await self._registries.pull(reference, folder, self.max_bytes, report)
 
         try:
-            async with _turn(self._downloads[registry_of(reference)], report):
+            async with _report_if_busy(self._downloads[registry_of(reference)], report):
                 return await self._import(
                     name, project, f"docker://{reference}", fetch, None, report
                 )
@@ -138,7 +138,7 @@ class Importer:
             async with self.scratch_folder() as scratch:
                 files = await fetch(scratch / "image")
                 config, diff_ids = build.parse_config(files)
-                async with self.turn(report):
+                async with self.build_slot(report):
                     layers = await build.build_layers(
                         files.layers,
                         diff_ids,
@@ -169,9 +169,9 @@ class Importer:
         log.info("image imported", extra={"image": name, "digest": image.digest})
         return image
 
-    def turn(self, report: Report) -> trio.Semaphore:
+    def build_slot(self, report: Report) -> trio.Semaphore:
         """For building and publishing."""
-        return _turn(self._builds, report)
+        return _report_if_busy(self._builds, report)
 
     @contextlib.asynccontextmanager
     async def scratch_folder(self) -> AsyncIterator[Path]:

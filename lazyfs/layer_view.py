@@ -19,14 +19,14 @@ def is_whiteout(info: os.stat_result) -> bool:
     return stat.S_ISCHR(info.st_mode) and not info.st_rdev
 
 
-def ways_to(path: str) -> list[str]:
+def ancestors_of(path: str) -> list[str]:
     """The folders above it, but the root, from the top down."""
     names = path.split("/")
     return ["/".join(names[:end]) for end in range(2, len(names))]
 
 
 def is_within(path: str, tops: Collection[str]) -> bool:
-    return any(each in tops for each in (path, *ways_to(path)))
+    return any(each in tops for each in (path, *ancestors_of(path)))
 
 
 def resolve(path: str, read_link: Callable[[str], str | None]) -> str:
@@ -106,7 +106,7 @@ class LayerView:
         """No link is followed."""
         if path in self._found:
             return self._found[path]
-        for each in (*ways_to(path), path):
+        for each in (*ancestors_of(path), path):
             if each not in self._found:
                 self._found[each] = self._look_up(each)
         return self._found[path]

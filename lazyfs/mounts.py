@@ -17,7 +17,7 @@ from dsec.dsecd.common.single_flight import Report
 from dsec.lazyfs import page_cache
 from dsec.lazyfs.building.erofs import Inode, Layout
 from dsec.lazyfs.cache import CacheFolder
-from dsec.lazyfs.server_link import RunningServer, ServerLink
+from dsec.lazyfs.server_client import LayerServerClient, RunningServer
 from libdsec.errors import Unavailable, Unsupported
 from libdsec.results import Progress
 
@@ -68,27 +68,27 @@ class Mount:
     server: RunningServer | None = None
     """The one that its reads go to, if any do."""
     users: int = 1
-    let_go: Callable[[], object] = lambda: None
+    release_file: Callable[[], object] = lambda: None
     """Of its file in the cache."""
-    turn: trio.Lock = field(default_factory=trio.Lock)
+    lock: trio.Lock = field(default_factory=trio.Lock)
 
 
 class LayerMounts:
-    def __init__(self, cache: CacheFolder, link: ServerLink, folder: Path) -> None:
+    def __init__(self, cache: CacheFolder, server_client: LayerServerClient, folder: Path) -> None:
         self._cache = cache
-        self._link = link
+        self._server_client = server_client
         self._folder = folder
         self.by_digest: dict[str, Mount] = {}
         self._numbers = itertools.count()
 
     async def acquire(self, digest: str, report: Report) -> Mount:
         mount = self.by_digest.get(digest)
-        if mount is None or (mount.server and mount.server is not self._link.running):
+        if mount is None or (mount.server and mount.server is not self._server_client.running):
             mount = self.by_digest[digest] = Mount(digest)
         else:
             mount.users += 1
         try:
-            async with mount.turn:
+            async with mount.lock:
                 if not mount.folder and not await self._mount_sealed(mount, digest):
                     await self._fetch_and_mount(mount, digest, report)
         except BaseException:
@@ -105,7 +105,7 @@ class LayerMounts:
         with contextlib.suppress(OSError):
             if (fd := self._cache.open_sealed(digest)) is not None:
                 with open(fd, "rb"):
-                    mount.let_go = _native.keep_open(fd)
+                    mount.release_file = _native.keep_open(fd)
         return mount
 
     async def mount_tree(self, tree: Inode) -> Mount:
@@ -115,13 +115,13 @@ class LayerMounts:
         def write_and_mount(target: Path) -> None:
             file = target.with_suffix(".erofs")
             mount.file = str(file)
-            mount.let_go = lambda: file.unlink(missing_ok=True)
+            mount.release_file = lambda: file.unlink(missing_ok=True)
             mount_tree(tree, target)
 
         try:
             await self._mount(mount, write_and_mount)
         except BaseException:
-            mount.let_go()
+            mount.release_file()
             raise
         return mount
 
@@ -141,7 +141,7 @@ class LayerMounts:
             return False
         with open(fd, "rb"):
             _native.mark_read(fd)
-            mount.let_go = _native.keep_open(fd)
+            mount.release_file = _native.keep_open(fd)
             mount.file = str(self._cache.sealed_path(digest))
             await self._mount(
                 mount, lambda target: mount_erofs(Path(f"/proc/self/fd/{fd}"), target)
@@ -149,16 +149,16 @@ class LayerMounts:
         return True
 
     async def _fetch_and_mount(self, mount: Mount, digest: str, report: Report) -> None:
-        server = await self._link.start()
-        async with self._link.request(
+        server = await self._server_client.start()
+        async with self._server_client.request(
             "open",
             lambda sizes: report(Progress("fetching", *sizes)),
             digest=digest,
-            whole=not self._link.is_lazy,
+            whole=not self._server_client.is_lazy,
         ) as (is_sealed, metadata_bytes):
             if is_sealed and await self._mount_sealed(mount, digest):
                 return
-            if not self._link.is_lazy:
+            if not self._server_client.is_lazy:
                 raise Unavailable(f"the layer {digest} has been changed in the cache")
             file = server.files / digest.removeprefix("sha256:")
             await self._mount(mount, lambda target: _mount_served(file, metadata_bytes, target))
@@ -199,7 +199,7 @@ class LayerMounts:
             del self.by_digest[mount.digest]
         with trio.CancelScope(shield=True), contextlib.suppress(OSError):
             await run_cleanup(unmount)
-        mount.let_go()
+        mount.release_file()
 
     def unmount_all(self) -> None:
         """Unmount what is still in use, as by function calls that wait for the next daemon."""

@@ -17,7 +17,7 @@ from dsec.lazyfs.cache import CacheFolder, CacheLimits
 from dsec.lazyfs.cached_catalog import CachedCatalog
 from dsec.lazyfs.known_names import KnownNames
 from dsec.lazyfs.mounts import LayerMounts
-from dsec.lazyfs.server_link import ServerLink, check_lazy_loading
+from dsec.lazyfs.server_client import LayerServerClient, check_lazy_loading
 from dsec.lazyfs.snapshots.local_layers import LocalLayers
 from dsec.lazyfs.stacks import Stacks, layers_of
 from dsec.lazyfs.store import gc, leases, prefetch
@@ -78,20 +78,20 @@ class NodeLayers:
             "cache": str(settings.cache),
             "cache_limits": [*astuple(settings.cache_limits)],
         }
-        self.link = link = ServerLink(
+        self.server_client = server_client = LayerServerClient(
             server_folder, mounts_folder, for_server, move_to_helpers, nursery, lazy=settings.lazy
         )
-        self.mounts = LayerMounts(self.cache, link, mounts_folder)
+        self.mounts = LayerMounts(self.cache, server_client, mounts_folder)
         self.local = LocalLayers(local_folder, self.mounts, nursery)
         self._lease = lease = leases.Lease(store, LEASES, node_id, leases.NODE_LIFE_S)
         self.stacks = Stacks(
-            store, outage, lease, self.mounts, link, nursery, settings.unmount_after_s
+            store, outage, lease, self.mounts, server_client, nursery, settings.unmount_after_s
         )
         self._nursery = nursery
 
     async def open(self, *, has_sandboxes: bool) -> None:
         """With no store, a node starts only if it has sandboxes, or a whole image in its cache."""
-        await self.link.adopt()
+        await self.server_client.adopt()
         try:
             await self.store.check(min(_FIRST_TIMEOUT_S, self.store.timeout_s))
         except Unavailable as error:
@@ -103,8 +103,8 @@ class NodeLayers:
             if self._known_store:
                 with contextlib.suppress(OSError):  # the disk may be full
                     replace_file(self._known_store, self.store.url)
-        if self.link.is_lazy:
-            await self.link.start()
+        if self.server_client.is_lazy:
+            await self.server_client.start()
 
     def run(self) -> None:
         """Call it once the adopted sandboxes have their layers."""
@@ -129,8 +129,8 @@ class NodeLayers:
         """For when no sandbox is left."""
         await self.stacks.drop_unused()
         self.mounts.unmount_all()
-        await self.link.close()
-        await self._lease.give_up(2)
+        await self.server_client.close()
+        await self._lease.release(2)
 
     async def fetch(self, images: Sequence[Image], report: Report) -> None:
         """Brings all of them into the cache."""
@@ -145,7 +145,7 @@ class NodeLayers:
         absent = await run_blocking(self.mounts.not_sealed, digests)
         async with contextlib.AsyncExitStack() as kept:
             for digest in absent:
-                request = self.link.request("open", on_event, digest=digest, whole=True)
+                request = self.server_client.request("open", on_event, digest=digest, whole=True)
                 await kept.enter_async_context(request)
         await self.stacks.drop_unused()  # so that the next mounts go past the server
 
@@ -181,7 +181,7 @@ class NodeLayers:
 
     async def collect(self, *, dry_run: bool) -> Collected:
         await self.stacks.drop_unused()
-        await self._lease.settle()
+        await self._lease.sync()
         collected, digests = await gc.collect(self.store, dry_run=dry_run)
         if not dry_run:
             await run_blocking(self.cache.forget, digests)

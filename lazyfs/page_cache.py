@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _STEP_BYTES = 1 << 20  # the kernel reads no more than a device's largest request for each call
-_MOST_METADATA_BYTES = 16 << 20
+_MAX_METADATA_BYTES = 16 << 20
 
 
 def _read_ahead(fd: int, offset: int, size: int) -> None:
@@ -21,7 +21,7 @@ def _read_ahead(fd: int, offset: int, size: int) -> None:
 
 def warm_metadata(device: Path, size: int) -> None:
     with contextlib.suppress(OSError), device.open("rb", buffering=0) as file:
-        _read_ahead(file.fileno(), 0, min(size, _MOST_METADATA_BYTES))
+        _read_ahead(file.fileno(), 0, min(size, _MAX_METADATA_BYTES))
 
 
 def warm_files(mount: str, parts: Iterable[tuple[bytes, int, int]]) -> None:

@@ -57,7 +57,7 @@ class Registries:
             options.append("--src-tls-verify=false")
         command = skopeo_copy(f"docker://{name}", folder, *options)
 
-        give_up = trio.current_time() + self.timeout_s
+        deadline = trio.current_time() + self.timeout_s
         delay = _FIRST_DELAY_S
         corrupt_downloads = 0
         while complaint := await _copy(command, folder, max_bytes, report):
@@ -68,7 +68,7 @@ class Registries:
             else:
                 is_worth_retrying = is_busy(complaint)
                 stage = f"waiting for {registry}, which is busy"
-            if not is_worth_retrying or trio.current_time() + delay > give_up:
+            if not is_worth_retrying or trio.current_time() + delay > deadline:
                 raise _error(complaint, registry)
             report(Progress(stage))
             await trio.sleep(delay * random.uniform(0.5, 1))

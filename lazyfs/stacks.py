@@ -13,7 +13,7 @@ from dsec.dsecd.common.single_flight import Report, SingleFlight
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs import composition, page_cache
 from dsec.lazyfs.mounts import LayerMounts, Mount
-from dsec.lazyfs.server_link import RunningServer, ServerLink
+from dsec.lazyfs.server_client import LayerServerClient, RunningServer
 from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Image
 from dsec.lazyfs.store.index import layer_key
@@ -23,7 +23,7 @@ from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
 
 MAX_STACK_LAYERS = 127
 """The most stored layers under one sandbox. An overlay takes one more, for a fix-up layer."""
-_MOST_UNUSED = 256
+_MAX_UNUSED = 256
 _LONGEST_RECORDING_S = 120
 
 
@@ -67,14 +67,14 @@ class Stacks:
         outage: OutageWatch,
         lease: Lease,
         mounts: LayerMounts,
-        link: ServerLink,
+        server_client: LayerServerClient,
         nursery: trio.Nursery,
         unmount_after_s: float,
     ) -> None:
         self._store = store
         self._lease = lease
         self._mounts = mounts
-        self._link = link
+        self._server_client = server_client
         self._outage = outage
         self._nursery = nursery
         self._unmount_after_s = unmount_after_s
@@ -94,13 +94,13 @@ class Stacks:
         return stack
 
     def is_lost(self, stack: Stack) -> bool:
-        return stack.server is not None and stack.server is not self._link.running
+        return stack.server is not None and stack.server is not self._server_client.running
 
     def adopt(self, digests: list[str], served: list[str]) -> Stack:
         """Keeps what a sandbox of an earlier daemon runs on."""
         mounts = [self._mounts.keep_cached(digest) for digest in digests if digest not in served]
         self._lease.add(map(layer_key, digests))
-        server = self._link.running if served else None
+        server = self._server_client.running if served else None
         return Stack(digests, mounts=mounts, served=served, server=server, users=1)
 
     def release(self, stack: Stack, *, has_run: bool) -> None:
@@ -108,11 +108,11 @@ class Stacks:
             stack.has_run.set()
         stack.users -= 1
         if not stack.users:
-            self._set_aside(stack)
+            self._mark_unused(stack)
 
-    def _set_aside(self, stack: Stack) -> None:
+    def _mark_unused(self, stack: Stack) -> None:
         self._unused[stack] = trio.current_time()
-        if len(self._unused) in (1, _MOST_UNUSED + 1):
+        if len(self._unused) in (1, _MAX_UNUSED + 1):
             self._has_unused.set()
 
     async def _hold(self, digests: list[str]) -> None:
@@ -132,7 +132,7 @@ class Stacks:
 
         The lease has them all the same, and reaches the store when that is back.
         """
-        if await self._outage.unless_away(lambda: self._hold(digests)):
+        if await self._outage.run_unless_down(lambda: self._hold(digests)):
             return
         if await run_blocking(self._mounts.not_sealed, digests):
             await self._hold(digests)
@@ -151,7 +151,7 @@ class Stacks:
 
         self._lease.add(map(layer_key, names))
         try:
-            if self._link.is_lazy:
+            if self._server_client.is_lazy:
                 self._nursery.start_soon(self._prefetch, stack)
             await for_each([None, *names], step, 16)
             stack.folders = [mounts[digest].folder for digest in names]
@@ -162,18 +162,18 @@ class Stacks:
                 if self.is_lost(stack):
                     raise Unavailable("the layer server has died")
             if len(images) > 1:
-                await self._mend(stack, [*map(composition.Part, stack.folders, names.values())])
+                await self._fix_up(stack, [*map(composition.Part, stack.folders, names.values())])
         except BaseException:
             await self._drop(stack)
             raise
         self._ready[key] = stack
         stack.is_built.set()
-        self._set_aside(stack)
+        self._mark_unused(stack)
         return stack
 
-    async def _mend(self, stack: Stack, parts: list[composition.Part]) -> None:
+    async def _fix_up(self, stack: Stack, parts: list[composition.Part]) -> None:
         try:
-            tree = await run_blocking(composition.mending_layer, parts)
+            tree = await run_blocking(composition.fixup_layer, parts)
         except OSError as error:
             raise Unavailable(f"cannot read the layers' folders: {error}") from None
         if tree:
@@ -199,7 +199,7 @@ class Stacks:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._warm, stack, arrived)
                 with arrivals, contextlib.suppress(DSecError):
-                    async with self._link.request("prefetch", on_event, **where):
+                    async with self._server_client.request("prefetch", on_event, **where):
                         stack.is_recording = bool(unlisted)
             if not unlisted:
                 return
@@ -208,7 +208,7 @@ class Stacks:
                     await stack.has_run.wait()
                 where["digests"] = [digest for digest in unlisted if digest in stack.served]
                 if where["digests"]:
-                    async with self._link.request("record", **where):
+                    async with self._server_client.request("record", **where):
                         pass
             finally:
                 stack.is_recording = False
@@ -239,7 +239,7 @@ class Stacks:
         async with self._dropping:
             while self._unused:
                 stack, since = next(iter(self._unused.items()))
-                if len(self._unused) <= _MOST_UNUSED and trio.current_time() < since + unused_for_s:
+                if len(self._unused) <= _MAX_UNUSED and trio.current_time() < since + unused_for_s:
                     break
                 del self._unused[stack]
                 await self._drop(stack)

@@ -8,7 +8,7 @@ from dsec.dsecd.backends.base import Backend
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.host.host import Host
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.lazyfs.snapshots.taking import Subject
+from dsec.lazyfs.snapshots.taking import SourceSandbox
 from libdsec.errors import InvalidArgument, Unavailable
 
 
@@ -22,7 +22,7 @@ def check_can_be_copied(sandbox: Sandbox) -> None:
 @contextlib.asynccontextmanager
 async def snapshot_subject(
     host: Host, backend: Backend, sandbox: Sandbox, report: Report
-) -> AsyncIterator[Subject]:
+) -> AsyncIterator[SourceSandbox]:
     """Keep a sandbox in use, and its layers mounted, while its changes are taken."""
     check_can_be_copied(sandbox)
     backend.check_has_layers()
@@ -31,13 +31,13 @@ async def snapshot_subject(
     with sandbox, layers.local.held(sandbox.setup.local_layers):
         stack = await layers.stacks.acquire(images, report)
         try:
-            yield Subject(
+            yield SourceSandbox(
                 id=sandbox.info.id,
                 project=sandbox.info.project,
                 images=images,
                 stack=stack,
                 local=sandbox.setup.local_layers,
-                held_still=functools.partial(backend.changes, sandbox, stack),
+                freeze=functools.partial(backend.changes, sandbox, stack),
                 kept_free=host.disk.kept_free,
                 variables=sandbox.setup.environment,
             )

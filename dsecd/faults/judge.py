@@ -59,7 +59,7 @@ class Judge:
         self._records = sandboxes.records
         self._sandboxes = sandboxes.by_id
         self._most_stalled_share = most_stalled_share
-        self._layers = LayerSource(host.images.layers.link)
+        self._layers = LayerSource(host.images.layers.server_client)
         self._network = NetworkSource(network)
         self._disk = DiskSource(host.disk)
         self._memory = MemorySource(host.memory)

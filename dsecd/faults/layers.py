@@ -10,7 +10,7 @@ from dsec.dsecd.faults.outages import Effect, Outage
 from dsec.dsecd.faults.subject import Subject
 from dsec.isolation import pressure
 from dsec.isolation.cgroup_host import UNIFIED
-from dsec.lazyfs.server_link import RunningServer, ServerLink
+from dsec.lazyfs.server_client import LayerServerClient, RunningServer
 from dsec.lazyfs.stacks import Stack
 from libdsec.errors import Unavailable
 
@@ -40,8 +40,8 @@ class LayerSource:
     for every sandbox on the layer, and a stall for those that waited for I/O.
     """
 
-    def __init__(self, link: ServerLink) -> None:
-        self._link = link
+    def __init__(self, server_client: LayerServerClient) -> None:
+        self._server_client = server_client
 
     async def outages(self, subject: Subject, since: float) -> list[Outage]:
         outages = await self.outages_of_stack(subject.stack, since)
@@ -56,11 +56,11 @@ class LayerSource:
             return []
         now = time.monotonic()
         if not server.is_alive():
-            self._link.notice_death(server)
+            self._server_client.notice_death(server)
             return [Outage("layer_server", "the layer server has died", since, now)]
         if (heard_at := server.last_heartbeat()) and now - heard_at >= LEAST_STALL_S:
             return [Outage("layer_server", _SERVER_STALLED, heard_at, now, Effect.STALLED)]
-        if not server.has_had_trouble_since(since):
+        if not server.may_have_outages_since(since):
             return []
         return await self._ask(server, stack, since)
 
@@ -69,21 +69,23 @@ class LayerSource:
             with trio.move_on_after(_ANSWER_TIMEOUT_S):
                 if not server.last_heartbeat():
                     return await self._ask_server_of_first_release(stack, since)
-                async with self._link.request("outages", digests=stack.served, since=since) as rows:
+                async with self._server_client.request(
+                    "outages", digests=stack.served, since=since
+                ) as rows:
                     return [
                         Outage(part, cause, start, end, _EFFECTS[effect])
                         for part, effect, cause, start, end in rows
                     ]
         except Unavailable:
             if not server.is_alive():
-                self._link.notice_death(server)
+                self._server_client.notice_death(server)
         return [Outage("layer_server", _SERVER_STALLED, since, time.monotonic())]
 
     async def _ask_server_of_first_release(self, stack: Stack, since: float) -> list[Outage]:
         """It serves its sandboxes across an upgrade, and gives only a cause and a total."""
         now = time.monotonic()
         asked: dict[str, Any] = {"digests": stack.served, "start": since, "end": now}
-        async with self._link.request("trouble", **asked) as (failure, waited_s):
+        async with self._server_client.request("trouble", **asked) as (failure, waited_s):
             outages = [Outage("store", failure, since, now)] if failure else []
             if waited_s >= LEAST_STALL_S:
                 cause = "its layers waited for a store that had stalled"

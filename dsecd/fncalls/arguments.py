@@ -10,7 +10,7 @@ from dsec.dsecd._native import lib
 from dsec.dsecd.config.languages import FOLDER, Languages, is_warm
 from dsec.dsecd.host import gpus
 from dsec.isolation.executor import File
-from dsec.lazyfs.layer_view import ways_to
+from dsec.lazyfs.layer_view import ancestors_of
 from dsec.lazyfs.names import canonical_name
 from dsec.memory.budget import Budget
 from libdsec import checks, memory_limits
@@ -138,7 +138,7 @@ class Function:
 
 def _check_apart(names: list[str], own: Iterable[str]) -> None:
     """Refuse files that collide with the program's own, or with each other's folders."""
-    folders = {way[1:] for name in names for way in ways_to(f"/{name}")}
+    folders = {way[1:] for name in names for way in ancestors_of(f"/{name}")}
     if len(folders) > _MAX_FILES:
         raise InvalidArgument(f"files has over {_MAX_FILES} folders")
     if taken := {*names, *folders}.intersection(own):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.isolation.backend import Guards
-from dsec.lazyfs.layer_view import LayerView, is_within, ways_to
+from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unavailable
 
@@ -29,7 +29,7 @@ def checked(name: str, value: object) -> list[str]:
 
 def _outermost(paths: set[str]) -> list[str]:
     """Return the paths that are not inside another of them."""
-    return sorted(each for each in paths if not paths.intersection(ways_to(each)))
+    return sorted(each for each in paths if not paths.intersection(ancestors_of(each)))
 
 
 def _covered(view: LayerView, name: str, paths: Sequence[str], pinned: set[str]) -> list[str]:
@@ -60,7 +60,7 @@ def _find(folders: tuple[str, ...], protected: tuple[str, ...], hidden: tuple[st
     unreadable = _covered(view, "hidden_paths", hidden, pinned)
     unchangeable = _covered(view, "protected_paths", protected, pinned)
     for path in [*pinned, *unreadable, *unchangeable]:
-        pinned.update(ways_to(path))  # or a folder on the way could be renamed
+        pinned.update(ancestors_of(path))  # or a folder on the way could be renamed
     guards = Guards(sorted(pinned, reverse=True), unchangeable, unreadable)
     every = [path for paths in guards for path in paths]
     size = sum(len(each.encode(errors="replace")) for each in every)

@@ -75,7 +75,7 @@ class Manager:
         self.cleaner = Cleaner()
         self.creating: set[str] = set()
         """The ids of the sandboxes that are being launched, or are waiting for room."""
-        host.images.layers.link.on_lost = self._end_those_without_layers
+        host.images.layers.server_client.on_lost = self._end_those_without_layers
 
     def backend_of(self, sandbox: Sandbox) -> Backend:
         return self.backends[sandbox.info.backend]

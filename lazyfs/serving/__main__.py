@@ -26,7 +26,7 @@ async def _serve(startup: dict[str, Any]) -> None:
             keep_only_capabilities("dac_override", "dac_read_search")
         nursery.start_soon(server.serve)
         if startup["fuse"]:
-            await pyfuse3.main(4, filesystem.MOST_READS)
+            await pyfuse3.main(4, filesystem.MAX_READS)
             os._exit(1)  # the connection has been aborted
 
 

@@ -25,20 +25,20 @@ class Space:
         self.folder = folder
         self.lock = threading.Lock()
         self.files: deque[ChunkFile] = deque()
-        self._room = 0
+        self._reserved_bytes = 0
         self._full_until = 0.0
 
     def take(self, size: int) -> bool:
         """Others may write there too, so it looks again after each twentieth of the limit."""
-        if self._room < size and time.monotonic() > self._full_until:
+        if self._reserved_bytes < size and time.monotonic() > self._full_until:
             step = max(size, min(self.folder.limits.most_bytes // 20, 256 << 20))
-            room = self.folder.make_room(step)
-            self._room = min(step, room + self._evict_chunks(step - room))
-            if self._room < size:
+            available = self.folder.free_space(step)
+            self._reserved_bytes = min(step, available + self._evict_chunks(step - available))
+            if self._reserved_bytes < size:
                 self._full_until = time.monotonic() + _FULL_PAUSE_S
-        if self._room < size:
+        if self._reserved_bytes < size:
             return False
-        self._room -= size
+        self._reserved_bytes -= size
         return True
 
     def _evict_chunks(self, wanted: int) -> int:
@@ -65,7 +65,7 @@ class ChunkFile:
         self.write_error: OSError | None = None
         self._space = space
         self._digest = digest
-        self._hand = 0
+        self._clock_hand = 0
         self._states = bytearray(_MISSING if length else _USED for length in index.lengths)
         self._fd = -1
         self.is_sealed = False
@@ -145,7 +145,7 @@ class ChunkFile:
     def sweep(self) -> int:
         """Looks at the next few chunks, and says how many bytes it has freed."""
         freed = 0
-        for number in range(self._hand, min(self._hand + _SWEEP_STEP, len(self.index))):
+        for number in range(self._clock_hand, min(self._clock_hand + _SWEEP_STEP, len(self.index))):
             if self.is_sealed or self._is_pinned(number) or not self.index.lengths[number]:
                 continue
             if self._states[number] == _USED:
@@ -154,9 +154,9 @@ class ChunkFile:
                 self._states[number] = _MISSING
                 _native.punch_hole(self._fd, self.starts[number], self.index.sizes[number])
                 freed += self.index.sizes[number]
-        self._hand += _SWEEP_STEP
-        if self._hand >= len(self.index):
-            self._hand = 0
+        self._clock_hand += _SWEEP_STEP
+        if self._clock_hand >= len(self.index):
+            self._clock_hand = 0
         return freed
 
     def seal(self) -> bool:

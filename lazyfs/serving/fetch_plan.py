@@ -10,7 +10,7 @@ _NEIGHBOUR_BYTES = 192 << 10
 """As stored. This much more takes less time than another request would."""
 _LONGEST_LEAD = 64
 _NEAR = 12
-_CROWD = 4
+_MIN_NEARBY_READS = 4
 
 
 def reads(index: Index, numbers: Iterable[int], least_read_bytes: int = 0) -> list[list[int]]:
@@ -61,4 +61,4 @@ def ahead(index: Index, number: int, demanded: Container[int]) -> range:
     if run >= _NEAR:  # in steps, so that these reads are large
         return range(number, min(len(index), (number + run) // 8 * 8 + 8))
     near = range(max(0, number - _NEAR), min(len(index), number + _NEAR))
-    return near if sum(other in demanded for other in near) >= _CROWD else range(0)
+    return near if sum(other in demanded for other in near) >= _MIN_NEARBY_READS else range(0)

@@ -13,7 +13,7 @@ from dsec.dsecd import _native
 from dsec.lazyfs.serving.layer import Layer
 from dsec.lazyfs.serving.open_layers import OpenLayers
 
-MOST_READS = 4096
+MAX_READS = 4096
 _CONTROLS = Path("/sys/fs/fuse/connections")
 
 
@@ -76,4 +76,4 @@ def mount(files: LayerFiles, folder: Path) -> None:
     if not (_CONTROLS / connection).exists():
         _native.mount(Path("fusectl"), _CONTROLS, "fusectl", 0)
     for name in ("max_background", "congestion_threshold"):
-        (_CONTROLS / connection / name).write_text(str(MOST_READS))
+        (_CONTROLS / connection / name).write_text(str(MAX_READS))

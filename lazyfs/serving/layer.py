@@ -19,7 +19,7 @@ from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.serving import fetch_plan
 from dsec.lazyfs.serving.chunk_files import ChunkFile, Space
 from dsec.lazyfs.serving.counters import Counter, Counters
-from dsec.lazyfs.serving.trouble import Trouble, Wait
+from dsec.lazyfs.serving.outage_log import OutageLog, Wait
 from dsec.lazyfs.store.access import Store, pause_after
 from dsec.lazyfs.store.index import MAX_CHUNK_BYTES, Index, layer_key
 from libdsec.errors import Unavailable
@@ -28,11 +28,11 @@ Chunk = bytes | bytearray
 OnGroup = Callable[[list[int]], Awaitable[None]]
 
 _RECENT_CHUNKS = 256
-_MOST_RECORDED_READS = 32768
+_MAX_RECORDED_READS = 32768
 _ASK_AGAIN_AFTER_S = 5.0
 # The kernel asks again for what has failed, and a program goes on to its next file. So for a
 # moment after a failure, and until a fetch succeeds, a read is given little time.
-_GIVEN_UP_FOR_S = 0.25
+_FAIL_FAST_FOR_S = 0.25
 _SHORT_TIMEOUT_S = 0.1
 
 
@@ -43,7 +43,7 @@ class Shared:
     store: Store
     space: Space
     counters: Counters
-    trouble: Trouble
+    outage_log: OutageLog
     nursery: trio.Nursery
     recent: OrderedDict[bytes, Chunk] = field(default_factory=OrderedDict)
     background: trio.Semaphore = field(default_factory=lambda: trio.Semaphore(16))
@@ -99,7 +99,7 @@ class Layer:
         self._shared = shared
         self._index = file.index
         self._pending: dict[int, _Pending] = {}
-        self._given_up_until = 0.0
+        self._fail_fast_until = 0.0
         self._is_sealing = False
 
     async def read(self, offset: int, size: int) -> Chunk | memoryview:
@@ -107,7 +107,7 @@ class Layer:
         starts = self.file.starts
         end = min(offset + size, self.file.size)
         numbers = self.chunks_at(offset, size)
-        if offset >= self.metadata_bytes and len(self._reads_seen) < 2 * _MOST_RECORDED_READS:
+        if offset >= self.metadata_bytes and len(self._reads_seen) < 2 * _MAX_RECORDED_READS:
             self._reads_seen.extend((offset, size))
         self._anticipate(numbers)
         pieces: list[Chunk | memoryview] = []
@@ -180,22 +180,22 @@ class Layer:
         if is_demand:
             shared.counters.add(Counter.MISSES if data is None else Counter.HITS)
         if data is None:
-            with shared.trouble.waiting(self.digest) as wait:
+            with shared.outage_log.waiting(self.digest) as wait:
                 data = await self._wait_for(number, wait)
         shared.remember(chunk_hash, data)
         return data
 
     async def _wait_for(self, number: int, wait: Wait) -> bytes:
         timeout_s = self._shared.store.timeout_s
-        is_hasty = wait.start < self._given_up_until
-        deadline = wait.start + (_SHORT_TIMEOUT_S if is_hasty else timeout_s)
+        fails_fast = wait.start < self._fail_fast_until
+        deadline = wait.start + (_SHORT_TIMEOUT_S if fails_fast else timeout_s)
         pending = self._use(number)
         try:
             while pending.data is None:
                 now = time.monotonic()
                 wait.has_failed = bool(pending.failures)
-                if now >= deadline or (is_hasty and pending.failures):
-                    self._given_up_until = now + _GIVEN_UP_FOR_S
+                if now >= deadline or (fails_fast and pending.failures):
+                    self._fail_fast_until = now + _FAIL_FAST_FOR_S
                     raise Unavailable(f"{pending.cause}, for {timeout_s:g} s")
                 if now >= pending.retry_at:
                     self._shared.nursery.start_soon(self._fetch, self._claim([number]))
@@ -223,12 +223,12 @@ class Layer:
         return claimed
 
     def _download(
-        self, numbers: list[int], doubt_index: bool
+        self, numbers: list[int], reload_index: bool
     ) -> tuple[dict[int, bytes], int, float]:
         """Gives the sound chunks, and the bytes and the time that the store took. It blocks."""
         objects = self._shared.store.objects
         index = self._index
-        if doubt_index:  # another publisher may have put the same chunks in other packs
+        if reload_index:  # another publisher may have put the same chunks in other packs
             with contextlib.suppress(OSError):
                 self._index = index = Index.decode(
                     objects.read(layer_key(self.digest)), self.digest
@@ -239,7 +239,7 @@ class Layer:
         for group in fetch_plan.reads(index, numbers, objects.least_read_bytes):
             pack, start, _ = index.place(group[0])
             began = time.monotonic()
-            with self._shared.trouble.asking_the_store():
+            with self._shared.outage_log.store_request():
                 end = sum(index.place(group[-1])[1:])
                 stored = objects.read(index.packs[pack], start, end - start)
             size = size + len(stored)
@@ -261,11 +261,11 @@ class Layer:
             pending.retry_at = time.monotonic() + timeout_s
             pending.wake()
         try:
-            doubt_index = any(pending.failures % 16 == 2 for pending in wanted.values())
+            reload_index = any(pending.failures % 16 == 2 for pending in wanted.values())
             chunks, size, seconds = await run_blocking(
                 self._download,
                 [*wanted],
-                doubt_index,
+                reload_index,
                 abandon_on_cancel=True,
                 limiter=shared.threads,
             )
@@ -278,7 +278,7 @@ class Layer:
         for number, pending in wanted.items():
             if number in chunks:
                 pending.data = chunks[number]
-                self._given_up_until = 0
+                self._fail_fast_until = 0
                 shared.remember(self._index.hash(number), chunks[number])
             else:
                 pending.failures = pending.failures + 1

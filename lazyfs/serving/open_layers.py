@@ -21,7 +21,7 @@ class Opening:
     inode: int
     users: int = 0
     layer: Layer | None = None
-    turn: trio.Lock = field(default_factory=trio.Lock)
+    lock: trio.Lock = field(default_factory=trio.Lock)
 
 
 class OpenLayers:
@@ -39,7 +39,7 @@ class OpenLayers:
             self.by_digest[digest] = self.by_inode[opening.inode] = opening
         opening.users += 1
         try:
-            async with opening.turn:
+            async with opening.lock:
                 opening.layer = opening.layer or await self._open(digest)
             yield opening.layer
         finally:
@@ -57,7 +57,7 @@ class OpenLayers:
             self.shared.nursery.start_soon(self._close, opening)
 
     async def _close(self, opening: Opening) -> None:
-        async with opening.turn:
+        async with opening.lock:
             while opening.layer and opening.layer.file.pins and not opening.users:
                 await trio.sleep(0.02)  # it is being sealed
             if opening.users or opening.inode not in self.by_inode:

@@ -14,7 +14,7 @@ from dsec.lazyfs.store.prefetch import FileRead, Recording
 FilePart = tuple[bytes, int, int]
 """A path, an offset and a size."""
 
-_MOST_BYTES = 2 << 30
+_MAX_BYTES = 2 << 30
 _FILES_AT_ONCE = 256
 
 
@@ -45,7 +45,7 @@ async def fetch(
     on_files: Callable[[str, list[FilePart]], Awaitable[None]],
 ) -> None:
     """`on_files` is told of each part of a file once that can be read with no wait."""
-    budget = min(_MOST_BYTES, layers.shared.space.folder.limits.most_bytes // 2)
+    budget = min(_MAX_BYTES, layers.shared.space.folder.limits.most_bytes // 2)
 
     async def fetch_layer(digest: str) -> None:
         nonlocal budget

@@ -18,7 +18,7 @@ from dsec.lazyfs.serving.chunk_files import Space
 from dsec.lazyfs.serving.counters import Counters
 from dsec.lazyfs.serving.layer import Layer, Shared
 from dsec.lazyfs.serving.open_layers import OpenLayers
-from dsec.lazyfs.serving.trouble import Trouble
+from dsec.lazyfs.serving.outage_log import OutageLog
 from dsec.lazyfs.store import prefetch
 from dsec.lazyfs.store.access import Store
 from libdsec import wire
@@ -42,7 +42,9 @@ class Server:
     def __init__(self, settings: dict[str, Any], nursery: trio.Nursery) -> None:
         cache = CacheFolder(Path(settings["cache"]), CacheLimits(*settings["cache_limits"]))
         counters = Counters()
-        self._shared = Shared(_store(settings), Space(cache), counters, Trouble(counters), nursery)
+        self._shared = Shared(
+            _store(settings), Space(cache), counters, OutageLog(counters), nursery
+        )
         self.layers = OpenLayers(self._shared)
         self._settings = settings
         self._id = secrets.token_hex(8)
@@ -50,12 +52,12 @@ class Server:
         self._events, self._unsent_events = trio.open_memory_channel[dict[str, str]](100)
 
     def note_failure(self, digest: str, cause: str) -> None:
-        if self._shared.trouble.note_failure(digest, cause):
+        if self._shared.outage_log.note_failure(digest, cause):
             with contextlib.suppress(trio.WouldBlock):
                 self._events.send_nowait({"layer": digest, "cause": cause})
 
     async def serve(self) -> None:
-        threading.Thread(target=self._shared.trouble.keep_beating, daemon=True).start()
+        threading.Thread(target=self._shared.outage_log.run_heartbeat, daemon=True).start()
         dispatcher = Dispatcher(
             calls={"outages": self._outages},
             streams={
@@ -100,7 +102,7 @@ class Server:
             if whole:
                 await self._make_whole(channel, layer)
             else:
-                # With no room, even metadata is fetched on demand.
+                # With no space in the cache, even metadata is fetched on demand.
                 with contextlib.suppress(OSError):
                     if size <= min(SMALL_LAYER_BYTES, most // 16):
                         await layer.make_whole()
@@ -145,4 +147,4 @@ class Server:
         await channel.send(wire.REPLY, None)
 
     async def _outages(self, digests: list[str], since: float) -> object:
-        return self._shared.trouble.outages(digests, since)
+        return self._shared.outage_log.outages(digests, since)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
-from dsec.lazyfs.layer_view import is_whiteout, linked_files, ways_to
+from dsec.lazyfs.layer_view import ancestors_of, is_whiteout, linked_files
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Spool, descend, folder_inode
 from dsec.lazyfs.snapshots.residue import Rules
 
@@ -248,7 +248,7 @@ class Changes:
 
     def _add_name(self, root: Inode, folder: Folder, path: str, info: os.stat_result) -> None:
         assert self._view
-        ways = [*ways_to(path), path]
+        ways = [*ancestors_of(path), path]
         verdict = None
         for way in ways:
             verdict = self._rules.verdict(way, verdict) if self._rules else None

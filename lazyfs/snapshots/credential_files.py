@@ -11,7 +11,7 @@ import re
 import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from dsec.lazyfs.layer_view import LayerView, ways_to
+from dsec.lazyfs.layer_view import LayerView, ancestors_of
 from dsec.lazyfs.snapshots.inodes import Folder, descend
 from libdsec import credentials
 
@@ -88,10 +88,10 @@ _MOVED_BY = {
 HOME_VARIABLES = ("HOME", *_MOVED_BY)
 """The variables that say where a home is, or a part of one."""
 
-_MOST_READ_BYTES = 4 << 20
-_MOST_INDEX_BYTES = 64 << 20
+_MAX_READ_BYTES = 4 << 20
+_MAX_INDEX_BYTES = 64 << 20
 _PATH = re.compile("(?=/)(/[^/\0*?]{0,60}){1,32}")
-_MOST_HOMES = 256
+_MAX_HOMES = 256
 # Homes that system accounts are given for want of one. A project may well lie in some of them.
 _NO_HOMES = ("", "/bin", "/sbin", "/dev", "/usr/bin", "/usr/sbin", "/srv", "/var/www")
 # NAME = VALUE in INI, TOML, YAML, JSON or a shell's syntax, and the two ways of XML.
@@ -111,7 +111,7 @@ _OTHER_LOGINS = re.compile(
 )
 
 
-def _read(root: Folder, path: str, most: int = _MOST_READ_BYTES) -> bytes | None:
+def _read(root: Folder, path: str, most: int = _MAX_READ_BYTES) -> bytes | None:
     """Give the start of a plain file, or None if there is none. No link is followed."""
     parent, _, name = path.rpartition("/")
     with contextlib.ExitStack() as stack:
@@ -162,7 +162,7 @@ class Homes:
         passwd = os.fsdecode(_read(root, resolve("/etc/passwd")) or b"")
         accounts = (line.split(":") for line in passwd.splitlines())
         listed = [each[5] for each in accounts if len(each) == 7 and each[5] not in _NO_HOMES]
-        homes = {"/root", self._variables.get("HOME", "/root"), *listed[:_MOST_HOMES]}
+        homes = {"/root", self._variables.get("HOME", "/root"), *listed[:_MAX_HOMES]}
         self._homes = sorted({resolve(each) for each in homes if _PATH.fullmatch(each)})
         self.pattern = "|".join([*map(re.escape, self._homes), "/home/[^/]+"])
         """A regular expression for the real path of any home."""
@@ -193,18 +193,20 @@ class Homes:
         if not found or not stat.S_ISREG(found.info.st_mode):
             return False
         with open(found.layers[0] + path, "rb") as file:
-            return holds_credential(file.read(_MOST_READ_BYTES))
+            return holds_credential(file.read(_MAX_READ_BYTES))
 
     def is_tracked(self, path: str) -> bool:
         """Tell whether a file is in a home that is a git repository, just as git has it.
 
         Git's index has the hash of each tracked file, in whatever version of its format.
         """
-        home = next((way for way in ways_to(path)[::-1] if re.fullmatch(self.pattern, way)), None)
+        home = next(
+            (way for way in ancestors_of(path)[::-1] if re.fullmatch(self.pattern, way)), None
+        )
         if home is None:
             return False
         if self._last_index[0] != home:
-            index = _read(self._root, f"{home}/.git/index", _MOST_INDEX_BYTES)
+            index = _read(self._root, f"{home}/.git/index", _MAX_INDEX_BYTES)
             self._last_index = (home, index or b"")
         index = self._last_index[1]
         if not index or (content := _read(self._root, path)) is None:

@@ -109,11 +109,11 @@ class DiskQuota:
 class Spool:
     """Holds each file's content on whole blocks, after a first one that is left free."""
 
-    def __init__(self, file: BinaryIO, max_bytes: int, room: DiskQuota) -> None:
+    def __init__(self, file: BinaryIO, max_bytes: int, quota: DiskQuota) -> None:
         self.end = BLOCK
         self._file = file
         self._max_bytes = max_bytes
-        self._room = room
+        self._quota = quota
         file.seek(BLOCK)
 
     def take(self, folder: Folder, name: str, info: os.stat_result) -> Inode:
@@ -146,7 +146,7 @@ class Spool:
 
     def write_at(self, offset: int, data: bytes) -> None:
         self._file.seek(offset)
-        self._room.use(self._file.write(data))
+        self._quota.use(self._file.write(data))
 
     def seek_to_end(self) -> None:
         self._file.seek(self.end)
@@ -171,7 +171,7 @@ class Spool:
             if _ZEROS.startswith(data):  # a layer does not say where its holes are
                 self._file.seek(start + at)
             else:
-                self._room.use(self._file.write(data))
+                self._quota.use(self._file.write(data))
         if is_sparse:
             self.seek_to_end()
         else:

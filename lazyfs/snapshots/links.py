@@ -6,7 +6,7 @@ import re
 import stat
 from collections.abc import Sequence
 
-from dsec.lazyfs.layer_view import LayerView, is_within, ways_to
+from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within
 from dsec.lazyfs.snapshots.inodes import Folder, descend
 
 # A sandbox has mounts of its own there, so what the image has says nothing about the grader.
@@ -70,7 +70,7 @@ class LinkTargets:
             return False
         if not found.info.st_mode & stat.S_IROTH:
             return False
-        if not all(self._may_enter(folder, uid, gid) for folder in ways_to(path)):
+        if not all(self._may_enter(folder, uid, gid) for folder in ancestors_of(path)):
             return False
         with open(found.layers[0] + path, "rb") as file:
             if found.info.st_mode & 0o111 and file.read(len(_ELF)) == _ELF:

@@ -18,7 +18,7 @@ class LocalLayers:
         self._nursery = nursery
         self._users = Counter[str]()
         self._mounted: dict[str, Mount] = {}
-        self._turns = defaultdict[str, trio.Lock](trio.Lock)
+        self._locks = defaultdict[str, trio.Lock](trio.Lock)
 
     def file(self, name: str) -> str:
         return str(self._folder / name)
@@ -44,7 +44,7 @@ class LocalLayers:
     async def mount(self, name: str) -> str:
         """Gives the folder of one that is held."""
         if name not in self._mounted:
-            async with self._turns[name]:
+            async with self._locks[name]:
                 if name not in self._mounted:
                     self._mounted[name] = await self._mounts.mount_file(self._folder / name)
         return self._mounted[name].folder
@@ -54,7 +54,7 @@ class LocalLayers:
             self._users[name] -= 1
             if not self._users[name]:
                 del self._users[name]
-                self._turns.pop(name, None)
+                self._locks.pop(name, None)
                 # The mount keeps the file's blocks, so freeing them is not our wait.
                 with contextlib.suppress(OSError):
                     (self._folder / name).unlink()

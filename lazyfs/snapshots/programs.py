@@ -5,14 +5,14 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from dsec.lazyfs.layer_view import LayerView, ways_to
+from dsec.lazyfs.layer_view import LayerView, ancestors_of
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, descend
 
 _FOLDERS = ("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin")
 _PRELOAD = "/etc/ld.so.preload"
-_WAYS = {way for each in _FOLDERS for way in (*ways_to(each), each)}
+_WAYS = {way for each in _FOLDERS for way in (*ancestors_of(each), each)}
 _REPLACED = {"trusted.overlay.opaque", "trusted.overlay.redirect"}
-_MOST_ENTRIES = 100_000
+_MAX_ENTRIES = 100_000
 
 
 def _walk(folder: Folder, path: str, found: list[str]) -> None:
@@ -20,7 +20,7 @@ def _walk(folder: Folder, path: str, found: list[str]) -> None:
         found.append(path)
     if path in _FOLDERS:
         with os.scandir(folder.fd) as entries:
-            found += (f"{path}/{each.name}" for each in itertools.islice(entries, _MOST_ENTRIES))
+            found += (f"{path}/{each.name}" for each in itertools.islice(entries, _MAX_ENTRIES))
         return
     for way in sorted(each for each in _WAYS if each.rpartition("/")[0] == path):
         with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError):

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, OPAQUE
-from dsec.lazyfs.layer_view import LayerView, is_within, resolve, ways_to
+from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within, resolve
 from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, folder_inode
 from dsec.lazyfs.snapshots.links import LinkTargets
 from dsec.lazyfs.snapshots.residue import compile_patterns, with_real_paths
 
-_MOST_STEPS = 256
+_MAX_STEPS = 256
 _PYTHON = re.compile(r".*/bin/(python|pypy)[\d.]*t?")
 
 
@@ -43,7 +43,7 @@ class GraderFiles:
 
 
 @dataclass
-class _Way:
+class _LinkWalk:
     """What was met while following a link."""
 
     end: str = ""
@@ -74,10 +74,10 @@ class Selection:
         exclude = with_real_paths(asked.exclude, image.resolve)
         self._exclude = compile_patterns(exclude)
         self._reserved = {*map(image.resolve, asked.reserved)}
-        self._above = {way for each in self._paths for way in ways_to(each)}
+        self._above = {way for each in self._paths for way in ancestors_of(each)}
         fixed = (re.split("[*?]", each.rstrip("/"))[0] for each in exclude if each.startswith("/"))
         needed = (*self._reserved, *fixed, f"{image.resolve(asked.workdir)}/.")
-        self._folders = {way for each in needed for way in ways_to(each)}
+        self._folders = {way for each in needed for way in ancestors_of(each)}
         self._holds_excluded = functools.cache(self._look_for_excluded)
         self.dropped_links: list[str] = []
 
@@ -100,13 +100,13 @@ class Selection:
         inner = (f"{path}/{name}" for name in self._image.names_in(path))
         return any(self._is_excluded(each) or self._holds_excluded(each) for each in inner)
 
-    def _follow(self, path: str, target: str) -> _Way:
+    def _follow(self, path: str, target: str) -> _LinkWalk:
         """Follow a link as the grader would."""
-        way = _Way()
+        way = _LinkWalk()
 
         def read_link(step: str) -> str | None:
             way.steps += 1
-            if way.steps > _MOST_STEPS:
+            if way.steps > _MAX_STEPS:
                 raise _TooLong
             way.is_forbidden |= self._is_excluded(step) or self._targets.is_forbidden(step)
             if way.has_left or not self.is_wanted(step):

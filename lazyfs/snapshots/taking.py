@@ -47,12 +47,12 @@ _MAX_LAYERS_OVER_BASE = 16
 _MAX_LOCAL_LAYERS = 8
 _FORKS_AT_ONCE = 4
 
-HeldStill = Callable[[], AbstractAsyncContextManager[Overlay]]
+Freeze = Callable[[], AbstractAsyncContextManager[Overlay]]
 """Keeps a sandbox's files from changing for the length of a block, and yields its overlay."""
 
 
 @dataclass(frozen=True)
-class Subject:
+class SourceSandbox:
     """The sandbox whose changes are taken.
 
     Its `stack` is mounted, and its `local` layers, lowest first, are held.
@@ -63,14 +63,14 @@ class Subject:
     images: Sequence[Image]
     stack: Stack
     local: Sequence[str]
-    held_still: HeldStill
+    freeze: Freeze
     kept_free: float
     """The bytes of the node's disk that a copy must leave."""
     variables: Mapping[str, str]
     """Its environment, which says where its programs keep their logins."""
 
 
-class Taken(NamedTuple):
+class LocalLayerResult(NamedTuple):
     """How the making of a grader's layer went."""
 
     dropped: Sequence[str] = ()
@@ -104,17 +104,21 @@ class Snapshots:
             return Outcome(**await worker.result(report))
 
     async def _take(
-        self, subject: Subject, kept: int, job_for: Callable[[Source], SnapshotJob], report: Report
+        self,
+        sandbox: SourceSandbox,
+        kept: int,
+        job_for: Callable[[Source], SnapshotJob],
+        report: Report,
     ) -> Outcome:
-        """Run a job on the subject's changes, and hold it still until they have been read.
+        """Run a job on the sandbox's changes, and hold it still until they have been read.
 
-        The new layer lies on the lowest `kept` of the subject's layers, and stands for the others.
+        The new layer lies on the lowest `kept` of the sandbox's layers, and stands for the others.
         This raises Refused if a guest reports changes that no layer can hold.
         """
-        local = [await self._layers.local.mount(name) for name in subject.local]
-        folders = [*subject.stack.folders, *local]
+        local = [await self._layers.local.mount(name) for name in sandbox.local]
+        folders = [*sandbox.stack.folders, *local]
         async with self._workers.borrow() as worker:
-            async with subject.held_still() as held:
+            async with sandbox.freeze() as held:
                 overlay = OverlayPaths(held.view, held.upper, held.link_index, held.first_id)
                 source = Source(overlay=overlay, below=folders[:kept], merged=folders[kept:])
                 await worker.submit(job_for(source))
@@ -143,7 +147,7 @@ class Snapshots:
     ) -> Snapshot:
         """Store `image`, with what one of the node's own folders holds as one more layer."""
         overlay = OverlayPaths(str(folder), str(folder), str(folder / "no-index"), first_id=0)
-        async with self._importer.turn(report), self._importer.scratch_folder() as scratch:
+        async with self._importer.build_slot(report), self._importer.scratch_folder() as scratch:
             workspace = Workspace(
                 folder=scratch, max_bytes=1 << 50, max_files=100, kept_free=kept_free
             )
@@ -164,41 +168,41 @@ class Snapshots:
         catalog = self._layers.catalog
         return await publish(store, catalog, image, built, scratch / "chunks", report, similar)
 
-    def layers_for_forks(self, subject: Subject, name: str) -> list[str]:
-        """Return the local layers that the subject's forks will have, `name` being the new one."""
-        allowed = min(_MAX_LOCAL_LAYERS, MAX_STACK_LAYERS + 1 - len(subject.stack.folders))
+    def layers_for_forks(self, sandbox: SourceSandbox, name: str) -> list[str]:
+        """Return the local layers that the sandbox's forks will have, `name` being the new one."""
+        allowed = min(_MAX_LOCAL_LAYERS, MAX_STACK_LAYERS + 1 - len(sandbox.stack.folders))
         if allowed < 1:
             raise InvalidArgument("it has as many layers as can be; fork a snapshot of it")
-        return [*subject.local, name] if len(subject.local) < allowed else [name]
+        return [*sandbox.local, name] if len(sandbox.local) < allowed else [name]
 
     async def _make_local(
-        self, subject: Subject, name: str, kept: int, grader: GraderFilter | None
-    ) -> Taken:
+        self, sandbox: SourceSandbox, name: str, kept: int, grader: GraderFilter | None
+    ) -> LocalLayerResult:
         if self._layers.local.has(name):
-            return Taken()
+            return LocalLayerResult()
         # With this lock, one sandbox takes only one of the places that all forks share.
-        lock = self._locks.setdefault(subject.id, trio.Lock())
+        lock = self._locks.setdefault(sandbox.id, trio.Lock())
         async with lock, self._forks, self._importer.scratch_folder() as scratch:
-            workspace = self._workspace(scratch, subject.kept_free)
+            workspace = self._workspace(scratch, sandbox.kept_free)
 
             def job_for(source: Source) -> LocalLayerJob:
                 return LocalLayerJob(workspace=workspace, source=source, grader=grader)
 
-            outcome = await self._take(subject, kept, job_for, ignore_progress)
+            outcome = await self._take(sandbox, kept, job_for, ignore_progress)
             if outcome.refusal:
-                return Taken(refusal=outcome.refusal)
+                return LocalLayerResult(refusal=outcome.refusal)
             self._layers.local.add(name, scratch / "spool")
-        return Taken([*outcome.dropped])
+        return LocalLayerResult([*outcome.dropped])
 
-    async def make_for_forks(self, subject: Subject, names: list[str]) -> None:
+    async def make_for_forks(self, sandbox: SourceSandbox, names: list[str]) -> None:
         """Make the last of the local layers `names`. They are from `layers_for_forks`, and held."""
-        kept = len(subject.stack.folders) + len(names) - 1
+        kept = len(sandbox.stack.folders) + len(names) - 1
         with _refusal_as_invalid():
-            await self._make_local(subject, names[-1], kept, grader=None)
+            await self._make_local(sandbox, names[-1], kept, grader=None)
 
     async def make_for_grader(
-        self, subject: Subject, name: str, files: GraderFiles, tests: Sequence[Image]
-    ) -> Taken:
+        self, sandbox: SourceSandbox, name: str, files: GraderFiles, tests: Sequence[Image]
+    ) -> LocalLayerResult:
         """Make the local layer `name`, which is held. `tests` are the layers to go above it."""
         with contextlib.ExitStack() as stack:
             folders: list[str] = []
@@ -208,36 +212,36 @@ class Snapshots:
                 folders = [*mounted.folders]
             grader = GraderFilter(files=files, tests=folders)
             try:
-                return await self._make_local(subject, name, len(subject.stack.folders), grader)
+                return await self._make_local(sandbox, name, len(sandbox.stack.folders), grader)
             except Refused as error:
-                return Taken(refusal=str(error))
+                return LocalLayerResult(refusal=str(error))
 
     async def publish(
         self,
-        subject: Subject,
+        sandbox: SourceSandbox,
         name: str,
         exclude: list[str],
         keep: list[str],
         earlier: Sequence[str],
         report: Report,
     ) -> tuple[Snapshot, list[str]]:
-        """Store the subject as the image `name`, and return it with the digests of its new layers.
+        """Store the sandbox as the image `name`, and return it with the digests of its new layers.
 
         `earlier` are the new layers of its last snapshot, whose chunks need not be sent again.
         """
-        image = subject.images[0]
-        digests = subject.stack.digests
-        folders = subject.stack.folders
+        image = sandbox.images[0]
+        digests = sandbox.stack.digests
+        folders = sandbox.stack.folders
         base = min(image.base_layers or len(digests), len(digests), MAX_STACK_LAYERS - 4)
         is_too_deep = len(digests) >= min(base + _MAX_LAYERS_OVER_BASE, MAX_STACK_LAYERS - 1)
         kept = base if is_too_deep else len(digests)
         folded = folders[kept : len(digests)]
-        homes = {key: subject.variables[key] for key in HOME_VARIABLES if key in subject.variables}
-        async with self._importer.turn(report), self._importer.scratch_folder() as scratch:
+        homes = {key: sandbox.variables[key] for key in HOME_VARIABLES if key in sandbox.variables}
+        async with self._importer.build_slot(report), self._importer.scratch_folder() as scratch:
 
             def job_for(source: Source) -> StoreLayerJob:
                 return StoreLayerJob(
-                    workspace=self._workspace(scratch, subject.kept_free),
+                    workspace=self._workspace(scratch, sandbox.kept_free),
                     source=source,
                     residue=ResidueFilter(exclude=exclude, keep=keep, variables=homes),
                     folded=folded,
@@ -245,7 +249,7 @@ class Snapshots:
                 )
 
             with _refusal_as_invalid():
-                outcome = await self._take(subject, len(folders), job_for, report)
+                outcome = await self._take(sandbox, len(folders), job_for, report)
             built = await read_indexes(scratch, 2 if folded else 1)
             new = [index.digest for index in built]
             layers = [*dict.fromkeys(reversed(digests[:kept] + new))][::-1]
@@ -255,11 +259,11 @@ class Snapshots:
                 digest=image_digest(layers, image.config),
                 layers=layers,
                 config=image.config,
-                size_bytes=sum(each.size_bytes for each in subject.images) + size,
+                size_bytes=sum(each.size_bytes for each in sandbox.images) + size,
                 created_at=time.time(),
-                source=f"sandbox:{subject.id}",
+                source=f"sandbox:{sandbox.id}",
                 base_layers=base,
-                project=subject.project,
+                project=sandbox.project,
             )
             sent = await self._store(stored, built, scratch, report, [*earlier, *digests[base:]])
         log.info("snapshot published", extra={"image": name, "digest": stored.digest})

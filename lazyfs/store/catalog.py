@@ -20,7 +20,7 @@ from libdsec.results import ImageInfo, from_wire
 
 FRESH_S = 0.5
 """A node trusts a name for this long. Whoever changes one waits as long, so all see the change."""
-_MOST_REMEMBERED = 4096
+_MAX_REMEMBERED = 4096
 
 
 def image_digest(layers: Sequence[str], config: dict[str, Any]) -> str:
@@ -128,7 +128,7 @@ class Catalog:
         lookup = self._lookups.get(name)
         if lookup is None or lookup.began < moment:
             self._lookups.pop(name, None)
-            if len(self._lookups) >= _MOST_REMEMBERED:
+            if len(self._lookups) >= _MAX_REMEMBERED:
                 del self._lookups[next(iter(self._lookups))]
             lookup = self._lookups[name] = _Lookup(trio.current_time())
             self._nursery.start_soon(self._look_up, name, lookup)

@@ -78,7 +78,7 @@ class Lease:
         self._written: set[str] | None = None
         self._written_at = 0.0
         self._serial = self._current = 0
-        self._turn = trio.Lock()
+        self._lock = trio.Lock()
         self._changed = trio.Event()
 
     def add(self, keys: Iterable[str]) -> None:
@@ -92,7 +92,7 @@ class Lease:
 
     async def announce(self) -> None:
         """Returns once the store has all that has been added and dropped."""
-        async with self._turn:
+        async with self._lock:
             is_fresh = time.time() < self._written_at + min(self._life_s / 4, _LONGEST_QUIET_S)
             if self._keys.keys() == self._written and is_fresh:
                 return
@@ -119,7 +119,7 @@ class Lease:
         if time.time() > self._written_at + self._life_s / 2:
             raise Unavailable("the node could not renew its lease in the store")
 
-    async def settle(self) -> None:
+    async def sync(self) -> None:
         """Announces, and removes the earlier versions."""
         await self.announce()
         current = f"{self._folder}/{self._current:020}"
@@ -132,7 +132,7 @@ class Lease:
             self._changed = trio.Event()
             wait_s = min(self._life_s / 4, _LONGEST_QUIET_S)
             try:
-                await self.settle()
+                await self.sync()
             except DSecError as error:
                 log.warning("cannot renew a lease", extra={"cause": str(error)})
                 await trio.sleep(_RETRY_S)
@@ -140,13 +140,13 @@ class Lease:
             with trio.move_on_after(wait_s):
                 await self._changed.wait()
 
-    async def give_up(self, timeout_s: float) -> None:
+    async def release(self, timeout_s: float) -> None:
         """If the store does not answer, it is left to expire."""
         if self.must_expire:
             return
         self._keys.clear()
         with trio.move_on_after(timeout_s, shield=True), contextlib.suppress(DSecError):
-            await self.settle()
+            await self.sync()
 
 
 @contextlib.asynccontextmanager
@@ -158,4 +158,4 @@ async def leased(store: Store, folder: str, holder: str, life_s: float) -> Async
         async with in_background(lease.keep):
             yield lease
     finally:
-        await lease.give_up(min(store.timeout_s, 5))
+        await lease.release(min(store.timeout_s, 5))

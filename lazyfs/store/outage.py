@@ -27,7 +27,7 @@ class OutageWatch:
     """
 
     def __init__(self, objects: Objects, nursery: trio.Nursery) -> None:
-        self.is_away = False
+        self.is_down = False
         self._objects = objects
         self._nursery = nursery
         # Its own threads, so that a probe does not queue behind a busy store's other calls.
@@ -42,13 +42,13 @@ class OutageWatch:
         return False
 
     async def _probe(self, verdict: trio.Event) -> None:
-        self.is_away = not await self._answers()
+        self.is_down = not await self._answers()
         verdict.set()
-        if self.is_away:
+        if self.is_down:
             log.warning("the store is away; images that are wholly cached can still be used")
             while not await self._answers():
                 await trio.sleep(_PROBE_INTERVAL_S)
-            self.is_away = False
+            self.is_down = False
             log.info("the store is back")
         self._verdict = None
 
@@ -58,9 +58,9 @@ class OutageWatch:
             self._verdict = trio.Event()
             self._nursery.start_soon(self._probe, self._verdict)
         await self._verdict.wait()
-        return self.is_away
+        return self.is_down
 
-    async def unless_away(self, work: Callable[[], Awaitable[object]]) -> bool:
+    async def run_unless_down(self, work: Callable[[], Awaitable[object]]) -> bool:
         """Run `work`, which uses the store, and return True; or give it up in an outage."""
 
         async def cancel_in_an_outage() -> None:
@@ -69,7 +69,7 @@ class OutageWatch:
                 await trio.sleep(_SUSPICIOUS_AFTER_S)
             nursery.cancel_scope.cancel()
 
-        if self.is_away:
+        if self.is_down:
             return False
         is_done = False
         try:

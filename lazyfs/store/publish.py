@@ -17,7 +17,7 @@ from dsec.lazyfs.store.objects import LEASES
 from libdsec.results import Progress
 
 PACK_BYTES = 32 << 20
-_MOST_SOURCES = 16
+_MAX_SOURCES = 16
 _ASK_FOR_ALL_BELOW = 128
 _AT_ONCE = 16
 
@@ -87,7 +87,7 @@ class _Publisher:
                     pack, offset, length = other.place(number)
                     found.setdefault(other.hash(number), (other.packs[pack], offset, length))
 
-        for digest in dict.fromkeys([*dict(votes.most_common(_MOST_SOURCES)), *sources]):
+        for digest in dict.fromkeys([*dict(votes.most_common(_MAX_SOURCES)), *sources]):
             if other := await self._store.index(digest, if_sound=True):
                 await run_blocking(search, other)
         present = await self._present({place[0] for place in found.values()})

@@ -35,7 +35,15 @@ def refusal():
 
 
 def settle(args, image_config):
-    image = Image("image", "sha256:0", [], image_config, 0, 0, "")
+    image = Image(
+        name="image",
+        digest="sha256:0",
+        layers=[],
+        config=image_config,
+        size_bytes=0,
+        created_at=0,
+        source="",
+    )
     wire.encode(wire.REPLY, 1, vars(to_spec(args).settle("0" * 32, [image])[0]))
 
 

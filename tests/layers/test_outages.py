@@ -16,10 +16,10 @@ from support.nodes import wait_until
 from support.stores import checksums, noise_layer
 
 OUTAGE_S = 5
-PATIENT = "sha256sum /data/003"
+WAITS_FOR_READ = "sha256sum /data/003"
 # It gives up, and hides that, after some 2 s of waiting for the read. A plain timeout would also
 # pass on a machine that is merely busy.
-IMPATIENT = """sha256sum /data/009 & waits=0
+ABANDONS_READ = """sha256sum /data/009 & waits=0
 while kill -0 $! 2>/dev/null; do
     grep -qs '^State:.D' /proc/$!/status && waits=$((waits + 1))
     [ $waits -lt 18 ] || { kill -9 $!; echo gave up; exit 0; }
@@ -84,10 +84,10 @@ def server_is_slow(node, link):
 
 
 FAULTS = {
-    "store-killed": lambda *world: link_is("cut", *world),
-    "store-stopped": lambda *world: link_is("stalled", *world),
+    "store-killed": lambda *fixtures: link_is("cut", *fixtures),
+    "store-stopped": lambda *fixtures: link_is("stalled", *fixtures),
     "store-slow": link_is_slow,
-    "store-wrong": lambda *world: link_is("corrupt", *world),
+    "store-wrong": lambda *fixtures: link_is("corrupt", *fixtures),
     "server-killed": server_is_killed,
     "server-stopped": server_is_stopped,
     "server-slow": server_is_slow,
@@ -96,34 +96,34 @@ FAULTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
-def test_each_place_gives_the_true_result_or_a_retryable_error(s3_node, link, data, fault):
+def test_each_execution_mode_gives_the_true_result_or_a_retryable_error(s3_node, link, data, fault):
     node = s3_node()
     with (
-        ExecutionModes(node.client, data.args) as patient,
-        ExecutionModes(node.client, data.args) as impatient,
+        ExecutionModes(node.client, data.args) as reader,
+        ExecutionModes(node.client, data.args) as abandoning,
     ):
         with FAULTS[fault](node, link):
-            patient.start(PATIENT, timeout=60)
-            impatient.start(IMPATIENT, timeout=60)
+            reader.start(WAITS_FOR_READ, timeout=60)
+            abandoning.start(ABANDONS_READ, timeout=60)
             time.sleep(OUTAGE_S)
-        assert_true_or_retryable(patient.outcomes(), stdout=data.sums[3])
-        assert_true_or_retryable(outcomes := impatient.outcomes(), stdout=data.sums[9])
+        assert_true_or_retryable(reader.outcomes(), stdout=data.sums[3])
+        assert_true_or_retryable(outcomes := abandoning.outcomes(), stdout=data.sums[9])
     assert any(isinstance(each, Exception) for each in outcomes.values()), "the fault had no effect"
 
 
 def test_a_scripts_own_timeout_is_no_result_but_waiting_a_stall_out_is(s3_node, link, data):
-    hasty, patient, idle, sleeper = s3_node().client.create_many([data.args] * 4)
+    timed_out, reader, idle, sleeper = s3_node().client.create_many([data.args] * 4)
     sleeper.run_shell("sleep 900 &")
     with ThreadPoolExecutor() as pool:
         link.set("stalled")
-        waiting = pool.submit(checksums, patient, [1])
+        waiting = pool.submit(checksums, reader, [1])
         with pytest.raises(Unavailable, match="waited for a store that had stalled") as caught:
-            hasty.run_shell("timeout 3 md5sum /data/005")
+            timed_out.run_shell("timeout 3 md5sum /data/005")
         link.set(None)
     assert caught.value.result.exit_code == 124
     assert waiting.result() == data.sums[1:2]
-    assert [fault.part for fault in hasty.info().platform_faults] == ["store"]
-    assert [each.info().platform_faults for each in (patient, idle, sleeper)] == [[]] * 3
+    assert [fault.part for fault in timed_out.info().platform_faults] == ["store"]
+    assert [each.info().platform_faults for each in (reader, idle, sleeper)] == [[]] * 3
 
 
 def test_a_fault_between_calls_is_raised_once_and_kept(s3_node, link, data):

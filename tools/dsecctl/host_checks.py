@@ -23,7 +23,7 @@ from dsec.isolation.network import firewall
 from dsec.isolation.vm import qemu
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.mounts import mount_tree
-from dsec.lazyfs.server_link import check_lazy_loading
+from dsec.lazyfs.server_client import check_lazy_loading
 from libdsec import DSecContainerRunArgs, DSecError, Unsupported
 from libdsec.sync import DSecClient
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dsec.lazyfs.serving.counters import Counter, Counters
 
-_MOST_SPANS = 1000
+_MAX_SPANS = 1000
 _MERGE_WITHIN_S = 0.25
 # A wait is the store's doing if a request to it takes this long, and all of them bring this little.
 # Otherwise the store or the server is only busy, as an agent could make it.
@@ -42,21 +42,21 @@ def _append(spans: deque[_Span], new: _Span, merge_within_s: float) -> None:
     spans.append(new)
 
 
-class Trouble:
+class OutageLog:
     """Times are on the monotonic clock."""
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
         self._failures = defaultdict[str, deque[_Span]](deque)
-        self._slow = defaultdict[str, deque[_Span]](lambda: deque(maxlen=_MOST_SPANS))
-        self._own_stalls = deque[_Span](maxlen=_MOST_SPANS)
-        self._stalls = defaultdict[str, deque[_Span]](lambda: deque(maxlen=_MOST_SPANS))
+        self._slow = defaultdict[str, deque[_Span]](lambda: deque(maxlen=_MAX_SPANS))
+        self._own_stalls = deque[_Span](maxlen=_MAX_SPANS)
+        self._stalls = defaultdict[str, deque[_Span]](lambda: deque(maxlen=_MAX_SPANS))
         self._waits: dict[Wait, str] = {}
         self._requests: dict[object, float] = {}
         self._last_slow_answer = self._recovered_at = 0.0
         counters.values[Counter.HEARTBEAT] = time.monotonic()
 
-    def keep_beating(self) -> None:
+    def run_heartbeat(self) -> None:
         """Show the daemon that the server runs, and note when it did not.
 
         Run this in a thread of its own. A flood of reads can hold up the event loop, and an agent
@@ -79,13 +79,13 @@ class Trouble:
         spans = self._failures[digest]
         span = _Span(now, now, cause)
         _append(spans, span, _MERGE_WITHIN_S)
-        if len(spans) > _MOST_SPANS:  # the oldest are merged, so that none is missed
+        if len(spans) > _MAX_SPANS:  # the oldest are merged, so that none is missed
             start = spans.popleft().start
             spans[0].start = start
         return span.start == now
 
     @contextlib.contextmanager
-    def asking_the_store(self) -> Iterator[None]:
+    def store_request(self) -> Iterator[None]:
         """In the thread that asks."""
         token = object()
         self._requests[token] = began = time.monotonic()
@@ -96,7 +96,7 @@ class Trouble:
                 self._last_slow_answer = now
             del self._requests[token]
 
-    def _is_the_stores_doing(self, wait: Wait, now: float) -> bool:
+    def _is_caused_by_store(self, wait: Wait, now: float) -> bool:
         fetched = self._counters.values[Counter.FETCHED_BYTES] - wait.fetched_before
         seconds = now - wait.start
         if wait.has_failed or seconds < LEAST_SLOW_S or fetched > seconds * _BUSY_BYTES_PER_S:
@@ -113,7 +113,7 @@ class Trouble:
             yield wait
         finally:
             now = time.monotonic()
-            if self._is_the_stores_doing(wait, now):
+            if self._is_caused_by_store(wait, now):
                 _append(self._slow[digest], _Span(wait.start, now), 0)
                 if now - wait.start >= _LEAST_STALL_S:
                     self._recovered_at = self._end_of_stall(wait.start, now)
@@ -137,7 +137,7 @@ class Trouble:
         waiting = [
             _Span(wait.start, now)
             for wait, digest in self._waits.items()
-            if digest in digests and self._is_the_stores_doing(wait, now)
+            if digest in digests and self._is_caused_by_store(wait, now)
         ]
         slow = [span for digest in digests for span in self._slow.get(digest, ())] + waiting[:1]
         stalled = [span for digest in digests for span in self._stalls.get(digest, ())]

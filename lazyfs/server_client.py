@@ -24,7 +24,7 @@ from dsec.dsecd.common.service import (
 )
 from dsec.lazyfs.serving import VERSION
 from dsec.lazyfs.serving.counters import Counter, Counters
-from dsec.lazyfs.serving.trouble import LEAST_SLOW_S
+from dsec.lazyfs.serving.outage_log import LEAST_SLOW_S
 from libdsec.errors import Unavailable, Unsupported
 
 log = logging.getLogger("dsec.layers")
@@ -56,7 +56,7 @@ class RunningServer(AttachedProcess):
     def last_heartbeat(self) -> float:
         return self.counters.values[Counter.HEARTBEAT]
 
-    def has_had_trouble_since(self, moment: float) -> bool:
+    def may_have_outages_since(self, moment: float) -> bool:
         """Return whether it is worth asking which layers' reads have failed or stalled."""
         values = self.counters.values
         if max(values[Counter.LAST_FAILURE], values[Counter.LAST_STALL]) >= moment:
@@ -65,7 +65,7 @@ class RunningServer(AttachedProcess):
         return is_waiting or not self.last_heartbeat()  # an old server does not tell of stalls
 
 
-class ServerLink:
+class LayerServerClient:
     """Keeps a layer server running, and sends it requests.
 
     With lazy loading there always is one. Otherwise the first request starts it.
