@@ -229,7 +229,8 @@ class NodeMemory:
 
     def headroom_wanted_by(self, limit: int) -> int:
         """Return how much less would be left for creates if a new sandbox had that limit."""
-        reading = self.read()
+        # A limit that would take much more headroom is not judged by a reading that may be stale.
+        reading = self.read(fresh=limit > self._reading.largest_need + self.reserve)
         if limit <= reading.largest_need:
             return 0
         with_it = self.budget.reading(
