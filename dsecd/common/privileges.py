@@ -4,19 +4,11 @@ import os
 
 from dsec.dsecd import _native
 
-try:
-    import prctl
-except ImportError:  # it comes with the `node` extra, which a node without lazy loading may lack
-    prctl = None
-
 _PR_SET_NO_NEW_PRIVS = 38
 
 
 def _forbid_new_privileges() -> None:
-    if prctl:
-        prctl.set_no_new_privs(1)
-    else:
-        _native.lib.control_process(_PR_SET_NO_NEW_PRIVS, 1, 0, 0)
+    _native.lib.control_process(_PR_SET_NO_NEW_PRIVS, 1, 0, 0)
 
 
 def become_user(user: int) -> None:
@@ -29,6 +21,8 @@ def become_user(user: int) -> None:
 
 def keep_only_capabilities(*names: str) -> None:
     """Stay root, but drop every other capability for good. This needs the `node` extra."""
+    import prctl  # late: a node without lazy loading need not have it
+
     _forbid_new_privileges()
     for capabilities in (prctl.capbset, prctl.cap_effective, prctl.cap_permitted):
         capabilities.limit(*names)
