@@ -12,27 +12,27 @@ from collections import deque
 from dsec.dsecd.faults.decision import LEAST_STALL_S, Work
 from dsec.dsecd.faults.outages import Effect, Outage
 
-_MOST_REMEMBERED = 1000
+_MAX_REMEMBERED = 1000
 
 
 class DaemonSource:
     """Remembers when no daemon ran, and when this one's event loop stood still."""
 
     def __init__(self) -> None:
-        self._looked_at = math.inf
-        self._outages = deque[Outage](maxlen=_MOST_REMEMBERED)
+        self._polled_at = math.inf
+        self._outages = deque[Outage](maxlen=_MAX_REMEMBERED)
         self._left_frozen: dict[str, Outage] = {}
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Call this several times a second, from the moment that the daemon serves."""
-        now, before = time.monotonic(), self._looked_at
+        now, before = time.monotonic(), self._polled_at
         if before == math.inf:  # how long the daemon was away is not known
             cause = "the command stopped waiting while the daemon was restarting"
             self._outages.append(Outage("daemon", cause, 0, now, Effect.STALLED))
         elif now - before >= LEAST_STALL_S:
             cause = "the daemon stalled while the command waited for it"
             self._outages.append(Outage("daemon", cause, before, now, Effect.STALLED))
-        self._looked_at = now
+        self._polled_at = now
 
     def note_left_frozen(self, sandbox_id: str) -> None:
         cause = "it was left frozen while the daemon was restarting"
@@ -49,5 +49,5 @@ class DaemonSource:
         wait = work.waits.get("daemon")
         if wait is None or (not wait.seconds and wait.moved_on_at is None):
             return []
-        self.look()  # after a stall, this may run before the regular look does
+        self.poll()  # after a stall, this may run before the regular poll does
         return [*filter(work.overlaps, self._outages)]

@@ -39,7 +39,7 @@ class HostTableSource:
     def __init__(self) -> None:
         self._aio_full_since = math.inf  # in seconds since the epoch
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Call this regularly."""
         is_full = _aio_has_run_out()
         self._aio_full_since = min(self._aio_full_since, time.time()) if is_full else math.inf

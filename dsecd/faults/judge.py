@@ -35,9 +35,9 @@ from libdsec.results import Result
 
 log = logging.getLogger("dsec.faults")
 
-_LOOK_INTERVAL_S = 0.25
-_QUESTION_TIMEOUT_S = 5
-_A_MOMENT_S = 1e-6
+_POLL_INTERVAL_S = 0.25
+_QUERY_TIMEOUT_S = 5
+_EPSILON_S = 1e-6
 _RECENT_CHECK_S = 0.01
 
 
@@ -73,11 +73,11 @@ class Judge:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stopped_aether.watch, self._sandboxes, self._record)
             while True:
-                self._daemon.look()
+                self._daemon.poll()
                 with contextlib.suppress(OSError):  # as when the daemon is out of descriptors
-                    self._pids.look()
-                    self._host_tables.look()
-                await trio.sleep(_LOOK_INTERVAL_S)
+                    self._pids.poll()
+                    self._host_tables.poll()
+                await trio.sleep(_POLL_INTERVAL_S)
 
     async def report_earlier_fault(self, sandbox: Sandbox, call: Call) -> None:
         """Before a call's work: raise Unavailable for a fault that no call has raised yet."""
@@ -130,7 +130,7 @@ class Judge:
         harmful = self._decide(outages, work, processes_until=math.inf) if outages else []
         if harmful:
             harmful = self._decide(harmful, work, await _processes_until(sandbox))
-        newest = max([began, *(each.end + _A_MOMENT_S for each in outages)])
+        newest = max([began, *(each.end + _EPSILON_S for each in outages)])
         faults.checked_until = max(faults.checked_until, newest)
         if harmful or any(each.effect in (Effect.FAILED, Effect.STALLED) for each in outages):
             self._record(sandbox, harmful)
@@ -256,6 +256,6 @@ def _recorded_during(sandbox: Sandbox, work: Work | None) -> str | None:
 async def _processes_until(sandbox: Sandbox) -> float:
     """The last moment at which it had a process. Where that is not known, it may have any."""
     if sandbox.instance.is_aether_trusted:
-        with contextlib.suppress(DSecError), trio.move_on_after(_QUESTION_TIMEOUT_S):
+        with contextlib.suppress(DSecError), trio.move_on_after(_QUERY_TIMEOUT_S):
             return await sandbox.aether.processes_until()
     return math.inf

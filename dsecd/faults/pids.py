@@ -56,7 +56,7 @@ class _SharedLimit:
             return None
         return limit
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Note whether it has refused a fork, on kernels that do not say whose."""
         if (refusals := self._count_refusals()) > self._refusals:
             self._refusals, self.last_refusal_at = refusals, time.monotonic()
@@ -69,10 +69,10 @@ class PidsSource:
         folders = (node_cgroup, *node_cgroup.parents)
         self._limits = [_SharedLimit(each) for each in folders if (each / "pids.max").exists()]
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Call this regularly, so that a refusal is not taken for a later one."""
         for limit in self._limits:
-            limit.look()
+            limit.poll()
 
     def outages(self, subject: Subject, origin: Subject | None, since: float) -> list[Outage]:
         """`origin` is the sandbox that this one grades, or was forked from."""
@@ -93,7 +93,7 @@ class PidsSource:
     ) -> bool:
         folder, readings = subject.instance.cgroup("pids"), subject.readings
         before, readings.refused_forks = readings.refused_forks, int(_read(folder / "pids.events"))
-        self.look()
+        self.poll()
         someone_was_refused = any(each.last_refusal_at >= since for each in reached)
         if readings.refused_forks == before and not someone_was_refused:
             return False

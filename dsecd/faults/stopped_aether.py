@@ -36,10 +36,10 @@ async def watch(
     """Fail the calls of each sandbox whose aether is found stopped twice in a row."""
     before = set[Sandbox]()
     while True:
-        looked_at = time.monotonic()
+        polled_at = time.monotonic()
         await trio.sleep(_INTERVAL_S)
         stopped = await _stopped_ones(sandboxes)
         for sandbox in stopped & before:
-            record(sandbox, [Outage("aether", _CAUSE, looked_at, time.monotonic())])
+            record(sandbox, [Outage("aether", _CAUSE, polled_at, time.monotonic())])
             sandbox.aether.fail_operations(lambda: Unavailable(_CAUSE))
         before = stopped

@@ -10,14 +10,14 @@ import h11
 import trio
 from trio.socket import SocketType
 
-from dsec.dsecd.gateway import openings, relay
-from dsec.dsecd.gateway.openings import Malformed, Opening
+from dsec.dsecd.gateway import preambles, relay
+from dsec.dsecd.gateway.preambles import Malformed, Preamble
+from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState, SandboxTable
 from dsec.dsecd.gateway.services.serving import Services
-from dsec.dsecd.gateway.tenants import Denied, Flow, Tenant, Tenants
 from dsec.isolation.network.addresses import NAMES, Address, with_port
 from dsec.isolation.network.rules import NAME
 
-_OPENING_TIMEOUT_S, _OTHER_PORTS_TIMEOUT_S, _CONNECT_TIMEOUT_S = 60, 5, 10
+_PREAMBLE_TIMEOUT_S, _OTHER_PORTS_TIMEOUT_S, _CONNECT_TIMEOUT_S = 60, 5, 10
 _WEB_PORTS = (80, 443)
 _BROKEN = (
     *(OSError, trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError),
@@ -31,7 +31,7 @@ def _reset(connection: SocketType) -> None:
     connection.close()
 
 
-def _tune(connection: SocketType) -> None:
+def _set_tcp_options(connection: SocketType) -> None:
     """A peer that has vanished, as a sandbox does, is found out by the probes."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -39,14 +39,14 @@ def _tune(connection: SocketType) -> None:
 
 
 class _Connection:
-    def __init__(self, tenant: Tenant, inner: SocketType, services: Services) -> None:
-        self._tenant, self._inner, self._services = tenant, inner, services
+    def __init__(self, sandbox: SandboxState, inner: SocketType, services: Services) -> None:
+        self._sandbox, self._inner, self._services = sandbox, inner, services
         host, self._port = inner.getsockname()[:2]
         self._dialled = ipaddress.ip_address(host)
-        self._name = tenant.names.get(self._dialled)
+        self._name = sandbox.names.get(self._dialled)
         self._address = None if self._dialled in NAMES else self._dialled
-        self._opening: Opening | None = None
-        self._is_watched = True
+        self._preamble: Preamble | None = None
+        self._checks_preamble = True
         self._outer: SocketType | None = None
         self.scope = trio.CancelScope()
         self.flow = Flow(self.cut, self._check)
@@ -60,49 +60,49 @@ class _Connection:
         return Denied(with_port(name or self._name or self._dialled, self._port))
 
     def _may_reach(self, address: Address) -> bool:
-        by = self._tenant.rule_on(self._name, self._port) if self._name else None
-        return self._tenant.may_reach(address, self._port, "tcp", by)
+        by = self._sandbox.rule_on(self._name, self._port) if self._name else None
+        return self._sandbox.may_reach(address, self._port, "tcp", by)
 
     def _is_strict(self) -> bool:
         """Only a rule that names another port lets through what cannot be checked."""
-        by = self._tenant.rule_on(self._name, self._port) if self._name else None
+        by = self._sandbox.rule_on(self._name, self._port) if self._name else None
         return by is not None and (not by.has_port or self._port in _WEB_PORTS)
 
     def _check(self) -> None:
-        tenant, opening = self._tenant, self._opening
-        by = tenant.rule_on(self._name, self._port) if self._name else None
+        sandbox, preamble = self._sandbox, self._preamble
+        by = sandbox.rule_on(self._name, self._port) if self._name else None
         if (by and not by.allows) or (self._address and not self._may_reach(self._address)):
             raise self.denial()
-        if not self._is_watched and (by or tenant.denies_names):
+        if not self._checks_preamble and (by or sandbox.denies_names):
             raise self.denial()
-        if opening and opening.name is not None:
-            asked = tenant.rule_on(opening.name, self._port)
+        if preamble and preamble.name is not None:
+            asked = sandbox.rule_on(preamble.name, self._port)
             if (not asked.allows) if asked else by:
-                raise self.denial(opening.name)
-            if by and not NAME.fullmatch(opening.name):
-                raise self.denial(opening.name)
-        elif opening and self._is_strict():
+                raise self.denial(preamble.name)
+            if by and not NAME.fullmatch(preamble.name):
+                raise self.denial(preamble.name)
+        elif preamble and self._is_strict():
             raise self.denial()
 
-    async def _read_opening(self, *, is_strict: bool) -> Opening:
-        self._opening = opening = await openings.read(self._inner, is_strict=is_strict)
-        if is_strict and not opening.data:
+    async def _read_preamble(self, *, is_strict: bool) -> Preamble:
+        self._preamble = preamble = await preambles.read(self._inner, is_strict=is_strict)
+        if is_strict and not preamble.data:
             raise ConnectionAbortedError  # it has closed with nothing said
-        return opening
+        return preamble
 
-    async def _await_opening(self) -> Opening:
+    async def _await_preamble(self) -> Preamble:
         is_web = self._port in _WEB_PORTS
-        with trio.move_on_after(_OPENING_TIMEOUT_S if is_web else _OTHER_PORTS_TIMEOUT_S):
-            return await self._read_opening(is_strict=True)
+        with trio.move_on_after(_PREAMBLE_TIMEOUT_S if is_web else _OTHER_PORTS_TIMEOUT_S):
+            return await self._read_preamble(is_strict=True)
         # A browser opens spare connections. Elsewhere, it waits for the server to speak first.
         raise ConnectionAbortedError() if is_web else self.denial()
 
     async def _go_by_address_if_open(self) -> None:
         """Naming a host must not narrow what `*` gives."""
-        tenant = self._tenant
-        found = await tenant.resolve(self._name or "")
-        for address in filter(tenant.host.has_route, found):
-            if tenant.may_reach(address, self._port, "tcp"):
+        sandbox = self._sandbox
+        found = await sandbox.resolve(self._name or "")
+        for address in filter(sandbox.host.has_route, found):
+            if sandbox.may_reach(address, self._port, "tcp"):
                 self._name, self._address = None, address
                 return
 
@@ -112,10 +112,11 @@ class _Connection:
         else:
             assert self._name
             if not (
-                self._tenant.rule_on(self._name, self._port) or self._tenant.rules.opens_everywhere
+                self._sandbox.rule_on(self._name, self._port)
+                or self._sandbox.rules.opens_everywhere
             ):
                 raise self.denial()
-            candidates = await self._tenant.resolve(self._name)
+            candidates = await self._sandbox.resolve(self._name)
         failure: Exception = self.denial() if candidates else ConnectionAbortedError()
         for address in filter(self._may_reach, candidates):
             self._address = address
@@ -125,7 +126,7 @@ class _Connection:
             try:
                 with trio.fail_after(_CONNECT_TIMEOUT_S):
                     await outer.connect((str(address), self._port))
-                _tune(outer)
+                _set_tcp_options(outer)
                 return outer
             except (OSError, trio.TooSlowError) as error:
                 failure = error
@@ -146,59 +147,61 @@ class _Connection:
             await spoken.wait()
             nursery.cancel_scope.cancel()
         if inner.is_readable():
-            await self._read_opening(is_strict=False)
+            await self._read_preamble(is_strict=False)
             self._check()
         await self._relay(outer)
 
     async def _relay(self, outer: SocketType) -> None:
-        inner, opening = self._inner, self._opening
-        if opening and opening.request:
-            await relay.one_request(inner, outer, opening)
+        inner, preamble = self._inner, self._preamble
+        if preamble and preamble.request:
+            await relay.one_request(inner, outer, preamble)
         else:
-            first = opening.data if opening else b""
+            first = preamble.data if preamble else b""
             await relay.both(
                 lambda: relay.pump(inner, outer, first), lambda: relay.pump(outer, inner)
             )
 
     async def serve(self) -> None:
-        _tune(self._inner)
+        _set_tcp_options(self._inner)
         if not (self._address or self._name):  # an earlier gateway gave the address
-            name = (await self._await_opening()).name
+            name = (await self._await_preamble()).name
             if not (name and NAME.fullmatch(name)):
                 raise self.denial(name)
             self._name = name
-        if self._name and self._port == 80 and (service := self._tenant.service_of(self._name)):
-            first = self._opening.data if self._opening else b""
-            return await self._services.serve(self._tenant, self.flow, service, self._inner, first)
+        if self._name and self._port == 80 and (service := self._sandbox.service_of(self._name)):
+            first = self._preamble.data if self._preamble else b""
+            return await self._services.serve(self._sandbox, self.flow, service, self._inner, first)
         self._check()
-        if self._is_strict() and self._tenant.rules.opens_everywhere:
+        if self._is_strict() and self._sandbox.rules.opens_everywhere:
             await self._go_by_address_if_open()
-        if self._is_strict() and not self._opening:
-            await self._await_opening()
+        if self._is_strict() and not self._preamble:
+            await self._await_preamble()
             self._check()
         outer = await self._connect()
-        self._is_watched = bool(self._name) or self._tenant.denies_names
-        is_unread = self._is_watched and not self._opening
+        self._checks_preamble = bool(self._name) or self._sandbox.denies_names
+        is_unread = self._checks_preamble and not self._preamble
         await (self._relay_unchecked if is_unread else self._relay)(outer)
         return outer.close()
 
 
-async def serve(tenants: Tenants, services: Services, inner: SocketType, source: Address) -> None:
-    tenant = tenants.of(source)
-    if not (tenant and tenants.has_room_for(tenant)):
+async def serve(
+    sandboxes: SandboxTable, services: Services, inner: SocketType, source: Address
+) -> None:
+    sandbox = sandboxes.of(source)
+    if not (sandbox and sandboxes.admits_flow(sandbox)):
         return _reset(inner)
-    connection = _Connection(tenant, inner, services)
+    connection = _Connection(sandbox, inner, services)
     try:
-        with tenants.holding(tenant, connection.flow), connection.scope:
+        with sandboxes.holding(sandbox, connection.flow), connection.scope:
             await connection.serve()
             inner.close()
     except* Denied as denials:
-        tenant.events.note("denied_connection", str(denials.exceptions[0]))
+        sandbox.events.note("denied_connection", str(denials.exceptions[0]))
     except* Malformed:
-        tenant.events.note("denied_connection", str(connection.denial()))
+        sandbox.events.note("denied_connection", str(connection.denial()))
     except* _BROKEN as errors:
         if errors.subgroup(lambda each: getattr(each, "errno", 0) in (errno.EMFILE, errno.ENFILE)):
-            tenant.note_outage("gateway", "the gateway is out of descriptors")
+            sandbox.note_outage("gateway", "the gateway is out of descriptors")
     finally:
         connection.cut()
     return None

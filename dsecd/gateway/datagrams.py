@@ -10,11 +10,11 @@ import trio
 
 from dsec.dsecd.gateway import resolver
 from dsec.dsecd.gateway.containment import contained
+from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState, SandboxTable
 from dsec.dsecd.gateway.sockets import ORIGINAL_DESTINATION, Family
-from dsec.dsecd.gateway.tenants import Denied, Flow, Tenant, Tenants
 from dsec.isolation.network.addresses import GATEWAY, Address, with_port
 
-_IDLE_S, _MOST_QUERIES, _MOST_FLOWS = 60, 256, 128
+_IDLE_S, _MAX_QUERIES, _MAX_FLOWS = 60, 256, 128
 _IP_PKTINFO = 8
 
 
@@ -26,8 +26,8 @@ class _Path(NamedTuple):
 
 
 class Datagrams:
-    def __init__(self, family: Family, tenants: Tenants, nursery: trio.Nursery) -> None:
-        self._family, self._tenants, self._nursery = family, tenants, nursery
+    def __init__(self, family: Family, sandboxes: SandboxTable, nursery: trio.Nursery) -> None:
+        self._family, self._sandboxes, self._nursery = family, sandboxes, nursery
         self._flows: dict[_Path, tuple[socket.socket, trio.CancelScope]] = {}
 
     def _reply(self, path: _Path, data: bytes) -> None:
@@ -40,15 +40,15 @@ class Datagrams:
         with contextlib.suppress(OSError):
             self._family.replies.sendmsg([header, data], [sender], 0, (str(path.source), 0))
 
-    async def _resolve(self, tenant: Tenant, path: _Path, query: bytes) -> None:
+    async def _resolve(self, sandbox: SandboxState, path: _Path, query: bytes) -> None:
         try:
-            with contained(), tenant.in_progress():
-                if response := await resolver.answer(tenant, query):
+            with contained(), sandbox.in_progress():
+                if response := await resolver.answer(sandbox, query):
                     self._reply(path, response)
         finally:
-            tenant.queries -= 1
+            sandbox.queries -= 1
 
-    async def _bring_back(self, path: _Path, held: contextlib.ExitStack) -> None:
+    async def _relay_replies(self, path: _Path, held: contextlib.ExitStack) -> None:
         outer, scope = self._flows[path]
         with contained(), held, scope:
             while True:
@@ -57,16 +57,16 @@ class Datagrams:
                     self._reply(path, outer.recv(65000))
                     scope.deadline = trio.current_time() + _IDLE_S
 
-    def _open(self, tenant: Tenant, path: _Path) -> None:
+    def _open(self, sandbox: SandboxState, path: _Path) -> None:
         def check() -> None:
-            if not tenant.may_reach(path.target, path.port, "udp"):
+            if not sandbox.may_reach(path.target, path.port, "udp"):
                 raise Denied(f"{with_port(path.target, path.port)}/udp")
 
         check()
-        if len(recent := tenant.datagram_flows) >= _MOST_FLOWS:  # nothing says when one is over
+        if len(recent := sandbox.datagram_flows) >= _MAX_FLOWS:  # nothing says when one is over
             (oldest := next(iter(recent))).cancel()
             del recent[oldest]
-        if self._tenants.has_room_for(tenant):
+        if self._sandboxes.admits_flow(sandbox):
             with contextlib.ExitStack() as held:
                 outer = held.enter_context(
                     socket.socket(self._family.udp.family, socket.SOCK_DGRAM)
@@ -76,24 +76,24 @@ class Datagrams:
                 self._flows[path] = (outer, scope := trio.CancelScope())
                 held.callback(self._flows.pop, path)
                 held.callback(recent.pop, scope, None)
-                held.enter_context(self._tenants.holding(tenant, Flow(scope.cancel, check)))
-                self._nursery.start_soon(self._bring_back, path, held.pop_all())
+                held.enter_context(self._sandboxes.holding(sandbox, Flow(scope.cancel, check)))
+                self._nursery.start_soon(self._relay_replies, path, held.pop_all())
 
-    def _take(self, tenant: Tenant, path: _Path, data: bytes) -> None:
+    def _take(self, sandbox: SandboxState, path: _Path, data: bytes) -> None:
         if (path.target, path.port) == (GATEWAY, 53):
-            if tenant.queries < _MOST_QUERIES:
-                tenant.queries += 1
-                self._nursery.start_soon(self._resolve, tenant, path, data)
+            if sandbox.queries < _MAX_QUERIES:
+                sandbox.queries += 1
+                self._nursery.start_soon(self._resolve, sandbox, path, data)
             return
         try:
             if path not in self._flows:
-                self._open(tenant, path)
+                self._open(sandbox, path)
         except Denied as denial:
-            tenant.events.note("denied_connection", str(denial))
+            sandbox.events.note("denied_connection", str(denial))
         outer, scope = self._flows.get(path, (None, None))
         if outer and scope and not scope.cancel_called:
             scope.deadline = trio.current_time() + _IDLE_S
-            tenant.datagram_flows[scope] = tenant.datagram_flows.pop(scope, None)
+            sandbox.datagram_flows[scope] = sandbox.datagram_flows.pop(scope, None)
             outer.send(data)
 
     async def serve(self) -> None:
@@ -111,10 +111,10 @@ class Datagrams:
                 target = ipaddress.ip_address(
                     original[4:8] if source.version == 4 else original[8:24]
                 )
-                if tenant := self._tenants.of(source):
+                if sandbox := self._sandboxes.of(source):
                     with contained(), contextlib.suppress(OSError):
                         self._take(
-                            tenant,
+                            sandbox,
                             _Path(source, source_port, target, int.from_bytes(original[2:4])),
                             data,
                         )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import trio
 
-from dsec.dsecd.gateway.vitals import BEAT_INTERVAL_S, Vitals
+from dsec.dsecd.gateway.liveness import BEAT_INTERVAL_S, Liveness
 
 
 class Heartbeat(trio.abc.Instrument):
@@ -14,21 +14,21 @@ class Heartbeat(trio.abc.Instrument):
     After a stall it calls `on_stall` with its start, before any connection has been served again.
     """
 
-    def __init__(self, vitals: Vitals, on_stall: Callable[[float], None]) -> None:
-        self._vitals, self._on_stall = vitals, on_stall
+    def __init__(self, liveness: Liveness, on_stall: Callable[[float], None]) -> None:
+        self._liveness, self._on_stall = liveness, on_stall
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
-        vitals, now = self._vitals, time.monotonic()
-        if now - vitals.beat_at < BEAT_INTERVAL_S / 2:
+        liveness, now = self._liveness, time.monotonic()
+        if now - liveness.beat_at < BEAT_INTERVAL_S / 2:
             return
         cpu_s = time.process_time()
-        if vitals.beat_at and vitals.shows_a_stall(now, cpu_s):
-            if not vitals.has_unaccounted_stall:
-                vitals.stall_start = vitals.beat_at
-            vitals.stall_end = now
-            self._on_stall(vitals.beat_at)
+        if liveness.beat_at and liveness.shows_a_stall(now, cpu_s):
+            if not liveness.has_unaccounted_stall:
+                liveness.stall_start = liveness.beat_at
+            liveness.stall_end = now
+            self._on_stall(liveness.beat_at)
             now = time.monotonic()
-        vitals.beat_at, vitals.cpu_s_at_beat = now, cpu_s
+        liveness.beat_at, liveness.cpu_s_at_beat = now, cpu_s
 
     async def run(self) -> None:
         trio.lowlevel.add_instrument(self)

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import trio
 
-from dsec.dsecd.gateway.sockets import deepen
-from dsec.dsecd.gateway.tenants import Tenant, Tenants
+from dsec.dsecd.gateway.sandboxes import SandboxState, SandboxTable
+from dsec.dsecd.gateway.sockets import enlarge_receive_buffer
 from dsec.isolation.network.addresses import LOG_GROUP, Address, with_port
 
 _NETLINK_NETFILTER, _CONFIGURE, _REQUEST_WITH_ANSWER = 12, 0x401, 5
@@ -30,24 +30,24 @@ def _packets(data: bytes) -> Iterator[bytes]:
         data = data[size + -size % 4 :]
 
 
-def _note(tenant: Tenant, target: Address, port: int, protocol: int) -> None:
-    name = tenant.names.get(target)
+def _note(sandbox: SandboxState, target: Address, port: int, protocol: int) -> None:
+    name = sandbox.names.get(target)
     if name and (protocol, port) == (socket.IPPROTO_UDP, _HTTPS_PORT):
-        rule = tenant.rule_on(name, port)
+        rule = sandbox.rule_on(name, port)
         if rule and rule.allows:
             return  # a client tries HTTP/3 on an allowed name, and then falls back to TCP
     if protocol in _SUFFIXES:
         subject = with_port(name or target, port) + _SUFFIXES[protocol]
     else:
         subject = str(target)
-    tenant.events.note("denied_connection", subject)
+    sandbox.events.note("denied_connection", subject)
 
 
 class KernelLog:
     def __init__(self) -> None:
         """It needs root, and the router's namespace."""
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
-        deepen(self._socket)
+        enlarge_receive_buffer(self._socket)
         body = struct.pack(">2xH", LOG_GROUP) + struct.pack("HHB3x", 5, _COMMAND, _BIND)
         self._socket.send(
             struct.pack("IHH8x", 16 + len(body), _CONFIGURE, _REQUEST_WITH_ANSWER) + body
@@ -56,7 +56,7 @@ class KernelLog:
             raise OSError(number, "cannot read nfnetlink_log")
         self._socket.setblocking(False)
 
-    def catch_up(self, tenants: Tenants, most: int = 100_000) -> None:
+    def catch_up(self, sandboxes: SandboxTable, most: int = 100_000) -> None:
         for _ in range(most):
             try:
                 data = self._socket.recv(1 << 16)
@@ -75,10 +75,10 @@ class KernelLog:
                     ends, protocol, start = (packet[8:24], packet[24:40]), packet[6], 40
                 source, target = map(ipaddress.ip_address, ends)
                 port = int.from_bytes(packet[start + 2 : start + 4])
-                if tenant := tenants.of(source):
-                    _note(tenant, target, port, protocol)
+                if sandbox := sandboxes.of(source):
+                    _note(sandbox, target, port, protocol)
 
-    async def serve(self, tenants: Tenants) -> None:
+    async def serve(self, sandboxes: SandboxTable) -> None:
         while True:
             await trio.lowlevel.wait_readable(self._socket)
-            self.catch_up(tenants, 256)
+            self.catch_up(sandboxes, 256)

@@ -17,9 +17,9 @@ from dsec.dsecd.gateway.waits import SLOW_S, Outage, WatchedWait
 from dsec.isolation.network.addresses import Address
 
 if TYPE_CHECKING:
-    from dsec.dsecd.gateway.tenants import Tenant
+    from dsec.dsecd.gateway.sandboxes import SandboxState
 
-_FRESH_S, _STALE_S, _MOST_REMEMBERED = 30, 3600, 4096
+_FRESH_S, _STALE_S, _MAX_REMEMBERED = 30, 3600, 4096
 _RETRY_PAUSE_S = 0.25
 _SHORTEST_CLIENT_TIMEOUT_S = 1
 _THREADS_FOR_EACH, _LOOKUPS_A_SECOND = 8, 100
@@ -113,28 +113,28 @@ class Lookups:
     def _ask_and_remember(self, name: str) -> list[Address]:
         """It blocks. An answer that comes too late for its caller is kept for the next."""
         if found := _addresses_of(name):
-            if len(self._answers) >= _MOST_REMEMBERED:
+            if len(self._answers) >= _MAX_REMEMBERED:
                 self._answers.clear()
             self._answers[name] = _Answer(found, time.monotonic())
         return found
 
-    async def _ask(self, tenant: "Tenant", name: str) -> list[Address]:
+    async def _ask(self, sandbox: "SandboxState", name: str) -> list[Address]:
         asked_at = time.monotonic()
         found = await run_blocking(
             self._ask_and_remember,
             name,
             abandon_on_cancel=True,
-            limiter=tenant.lookup_limiter,  # type: ignore[arg-type]  # trio takes any with these methods
+            limiter=sandbox.lookup_limiter,  # type: ignore[arg-type]  # trio takes any with these methods
         )
         if found and self._first_found is None:
             self._first_found = name
-            tenant.start_task(self._probe.failure_since, asked_at)  # to learn what is normal here
+            sandbox.start_task(self._probe.failure_since, asked_at)  # to learn what is normal here
         # Some hosts turn a failure into "no such name".
         if not found and self._finds_probed_domain and await self._probe.failure_since(asked_at):
             raise OSError(f"the resolver does not find {name}")
         return found
 
-    async def resolve(self, tenant: "Tenant", name: str) -> list[Address]:
+    async def resolve(self, sandbox: "SandboxState", name: str) -> list[Address]:
         """Return no address if there is no such name, and raise OSError if nobody could say."""
         known = self._answers.get(name, _Answer([], -math.inf))
         age_s = time.monotonic() - known.given_at
@@ -142,38 +142,40 @@ class Lookups:
             return known.addresses
         if age_s < _STALE_S:
             with contextlib.suppress(OSError), trio.move_on_after(SLOW_S):
-                return await self._ask(tenant, name)
+                return await self._ask(sandbox, name)
             return known.addresses
         try:
-            return await self._resolve_unknown(tenant, name)
+            return await self._resolve_unknown(sandbox, name)
         except Outage as outage:
             raise OSError(str(outage)) from None
 
-    async def _resolve_unknown(self, tenant: "Tenant", name: str) -> list[Address]:
+    async def _resolve_unknown(self, sandbox: "SandboxState", name: str) -> list[Address]:
         def may_have_given_up() -> bool:
             """Nothing tells a DNS server that its client has gone."""
             return time.monotonic() - wait.started_at >= _SHORTEST_CLIENT_TIMEOUT_S
 
         wait = WatchedWait(
             self._probe,
-            tenant=tenant,
+            sandbox=sandbox,
             part="resolver",
             server="the host's resolver",
             has_given_up=may_have_given_up,
         )
         with wait.watching():
             try:
-                found = await self._ask(tenant, name)
+                found = await self._ask(sandbox, name)
             except OSError:
                 if await wait.check(time.monotonic()):
                     await trio.sleep(_RETRY_PAUSE_S)
-                found = await self._ask_again(tenant, name, wait)
+                found = await self._ask_again(sandbox, name, wait)
             wait.is_answered = not may_have_given_up()
         return found
 
-    async def _ask_again(self, tenant: "Tenant", name: str, wait: WatchedWait) -> list[Address]:
+    async def _ask_again(
+        self, sandbox: "SandboxState", name: str, wait: WatchedWait
+    ) -> list[Address]:
         try:
-            return await self._ask(tenant, name)
+            return await self._ask(sandbox, name)
         except OSError:
             if cause := await wait.check(time.monotonic()):
                 raise Outage(cause) from None

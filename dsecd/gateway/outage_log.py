@@ -60,10 +60,10 @@ class OutageLog:
             self._write(slot, Entry(part, cause, start, time.monotonic(), is_delay))
 
     def _write(self, slot: int, entry: Entry) -> None:
-        place = slot * _SLOT_BYTES + _KINDS.index((entry.part, entry.is_delay)) * _DETAIL.size
+        offset = slot * _SLOT_BYTES + _KINDS.index((entry.part, entry.is_delay)) * _DETAIL.size
         try:
             os.pwrite(
-                self._details, _DETAIL.pack(entry.start, entry.end, entry.cause.encode()), place
+                self._details, _DETAIL.pack(entry.start, entry.end, entry.cause.encode()), offset
             )
         except OSError:
             if entry.is_delay:  # without its details, it would be taken for a failure

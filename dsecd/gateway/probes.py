@@ -10,8 +10,8 @@ from collections.abc import Awaitable, Callable
 import trio
 
 TIMEOUT_S = 2
-_LEAST_INTERVAL_S = 0.1
-_LONGEST_COUNTED_TURN_S = 0.002
+_MIN_INTERVAL_S = 0.1
+_LONGEST_COUNTED_ITERATION_S = 0.002
 
 Check = Callable[[], Awaitable[str | None]]
 """Makes a request, and returns the cause if it has failed."""
@@ -31,7 +31,7 @@ class LoopClock(trio.abc.Instrument):
 
     def before_io_wait(self, timeout: float) -> None:
         now = time.monotonic()
-        self.seconds += min(now - self._changed_at, _LONGEST_COUNTED_TURN_S)
+        self.seconds += min(now - self._changed_at, _LONGEST_COUNTED_ITERATION_S)
         self._changed_at = now
         self._cpu_s = time.process_time() if timeout else None
 
@@ -72,12 +72,12 @@ class Probe:
         """How much the server has sent for the requests that this probe stands for."""
         self._check = check
         self._check_ended: trio.Event | None = None
-        self._started_at = self._speaks_for = -math.inf
+        self._started_at = self._valid_until = -math.inf
         self._cause: str | None = None
 
     async def failure_since(self, moment: float) -> str | None:
         """Return the cause if the server fails, by a check that is no older than that moment."""
-        while self._speaks_for < moment:
+        while self._valid_until < moment:
             if self._check_ended is not None:
                 await self._check_ended.wait()  # a lock would wake only one waiter a turn
                 continue
@@ -90,8 +90,8 @@ class Probe:
         return self._cause
 
     async def _run(self) -> None:
-        await trio.sleep(max(0.0, self._started_at + _LEAST_INTERVAL_S - time.monotonic()))
+        await trio.sleep(max(0.0, self._started_at + _MIN_INTERVAL_S - time.monotonic()))
         self._started_at = time.monotonic()
         self._cause = await self._check()
         # A success says nothing of a request that began later. A failure holds until its end.
-        self._speaks_for = time.monotonic() if self._cause else self._started_at
+        self._valid_until = time.monotonic() if self._cause else self._started_at

@@ -10,9 +10,9 @@ import h11
 import trio
 from trio.socket import SocketType
 
-from dsec.dsecd.gateway.openings import Opening
+from dsec.dsecd.gateway.preambles import Preamble
 
-_PIPE_BYTES, _MOST_SPARE_PIPES = 1 << 20, 16
+_PIPE_BYTES, _MAX_SPARE_PIPES = 1 << 20, 16
 _SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 _spare_pipes: list[tuple[int, int]] = []
 
@@ -47,7 +47,7 @@ async def _move_some(source: SocketType, target: SocketType) -> bool:
         return await _step_over_urgent_mark(source, target)
     finally:
         is_small = fcntl.fcntl(pipe[1], fcntl.F_GETPIPE_SZ) < _PIPE_BYTES
-        if left or is_small or len(_spare_pipes) >= _MOST_SPARE_PIPES:
+        if left or is_small or len(_spare_pipes) >= _MAX_SPARE_PIPES:
             os.close(pipe[0])
             os.close(pipe[1])
         else:
@@ -85,9 +85,9 @@ def _head(request: h11.Request, is_upgrade: bool) -> bytes:
     return b"\r\n".join([*lines, b"", b""])
 
 
-async def one_request(inner: SocketType, outer: SocketType, opening: Opening) -> None:
+async def one_request(inner: SocketType, outer: SocketType, preamble: Preamble) -> None:
     """It is written anew, and nothing may follow it, so the server sees no Host that we did not."""
-    request, parser, stream = opening.request, opening.parser, trio.SocketStream(outer)
+    request, parser, stream = preamble.request, preamble.parser, trio.SocketStream(outer)
     assert request and parser
     headers = dict(request.headers)
     is_chunked = b"transfer-encoding" in headers and request.http_version == b"1.1"

@@ -13,28 +13,28 @@ import dns.rdtypes.IN.A
 import dns.rdtypes.IN.AAAA
 import dns.rrset
 
-from dsec.dsecd.gateway.tenants import Tenant
+from dsec.dsecd.gateway.sandboxes import SandboxState
 from dsec.isolation.network import addresses
 from dsec.isolation.network.addresses import Address
 from dsec.isolation.network.rules import NAME
 
-_MOST_ADDRESSES, _MOST_QUERY_BYTES = 6, 600
+_MAX_ADDRESSES, _MAX_QUERY_BYTES = 6, 600
 _NOT_A_QUERY = 0xF8  # the response bit, and the opcode
 _VERSIONS = {dns.rdatatype.A: 4, dns.rdatatype.AAAA: 6}
 _SERVICE_LABELS = re.compile(r"\A(_[^.]*\.)+")
-_SEARCH_WITHIN_S, _MOST_EMPTY_ANSWERS = 2, 64
+_SEARCH_WITHIN_S, _MAX_EMPTY_ANSWERS = 2, 64
 
 
-def _is_allowed(tenant: Tenant, name: str) -> bool:
-    if name in tenant.peers or tenant.service_of(name):
+def _is_allowed(sandbox: SandboxState, name: str) -> bool:
+    if name in sandbox.peers or sandbox.service_of(name):
         return True
-    rules = tenant.rules_on(name)
+    rules = sandbox.rules_on(name)
     decisive = next((each.allows for each in rules if each.allows or not each.has_port), None)
-    is_open = tenant.rules.opens_everywhere if decisive is None else decisive
+    is_open = sandbox.rules.opens_everywhere if decisive is None else decisive
     return is_open and NAME.fullmatch(name) is not None
 
 
-def _is_ordinary(tenant: Tenant, name: str, kind: int) -> bool:
+def _is_ordinary(sandbox: SandboxState, name: str, kind: int) -> bool:
     """Say whether a query for a name that is not allowed comes of using one that is.
 
     It is refused all the same, but it is no sign of what the agent wanted.
@@ -42,44 +42,44 @@ def _is_ordinary(tenant: Tenant, name: str, kind: int) -> bool:
     meant = {name}
     if kind not in _VERSIONS:  # such as apt's SRV query for _http._tcp.NAME
         meant.add(_SERVICE_LABELS.sub("", name))
-    if domain := tenant.hostname.partition(".")[2]:  # the C library's default search domain
+    if domain := sandbox.hostname.partition(".")[2]:  # the C library's default search domain
         meant |= {each.removesuffix(f".{domain}") for each in meant}
-    own_names = ("localhost", tenant.hostname, tenant.hostname.partition(".")[0])
-    if any(each in own_names or _is_allowed(tenant, each) for each in meant):
+    own_names = ("localhost", sandbox.hostname, sandbox.hostname.partition(".")[0])
+    if any(each in own_names or _is_allowed(sandbox, each) for each in meant):
         return True
     # After an empty answer, a client asks again with each of its search domains.
     recently = time.monotonic() - _SEARCH_WITHIN_S
     return any(
         name.startswith(f"{earlier}.") and kind == earlier_kind and at >= recently
-        for (earlier, earlier_kind), at in tenant.empty_answers.items()
+        for (earlier, earlier_kind), at in sandbox.empty_answers.items()
     )
 
 
-def _remember_empty_answer(tenant: Tenant, name: str, kind: int) -> None:
-    answers = tenant.empty_answers
+def _remember_empty_answer(sandbox: SandboxState, name: str, kind: int) -> None:
+    answers = sandbox.empty_answers
     answers.pop((name, kind), None)
     answers[name, kind] = time.monotonic()
-    if len(answers) > _MOST_EMPTY_ANSWERS:
+    if len(answers) > _MAX_EMPTY_ANSWERS:
         del answers[next(iter(answers))]
 
 
-async def _look_up(tenant: Tenant, name: str) -> Sequence[Address]:
-    if slot := tenant.peers.get(name):
+async def _look_up(sandbox: SandboxState, name: str) -> Sequence[Address]:
+    if slot := sandbox.peers.get(name):
         return addresses.of_slot(slot)[:1]  # many servers listen on IPv4 alone
-    if tenant.service_of(name):
-        return [tenant.address_for(name)]
-    found = await tenant.resolve(name)
-    if tenant.rules_on(name) and found:
-        return [tenant.address_for(name)]
+    if sandbox.service_of(name):
+        return [sandbox.address_for(name)]
+    found = await sandbox.resolve(name)
+    if sandbox.rules_on(name) and found:
+        return [sandbox.address_for(name)]
     # The gateway accepts any connection, so a program would not find out which ones lead nowhere.
-    return [each for each in found if tenant.host.has_route(each)]
+    return [each for each in found if sandbox.host.has_route(each)]
 
 
-async def answer(tenant: Tenant, packet: bytes) -> bytes | None:
+async def answer(sandbox: SandboxState, packet: bytes) -> bytes | None:
     if int.from_bytes(packet[2:3]) & _NOT_A_QUERY:
         return None
     try:
-        query = dns.message.from_wire(packet[:_MOST_QUERY_BYTES], question_only=True)
+        query = dns.message.from_wire(packet[:_MAX_QUERY_BYTES], question_only=True)
         [question], response = query.question, dns.message.make_response(query, True)
     except (dns.exception.DNSException, ValueError):
         return None
@@ -88,18 +88,18 @@ async def answer(tenant: Tenant, packet: bytes) -> bytes | None:
     response.set_rcode(dns.rcode.NXDOMAIN)
     if kind == dns.rdatatype.PTR:
         return response.to_wire()
-    if _is_allowed(tenant, name):
+    if _is_allowed(sandbox, name):
         try:
-            if found := await _look_up(tenant, name):
+            if found := await _look_up(sandbox, name):
                 response.set_rcode(dns.rcode.NOERROR)
         except OSError:
             response.set_rcode(dns.rcode.SERVFAIL)
-    elif not _is_ordinary(tenant, name, kind):
-        tenant.events.note("denied_name", name)
+    elif not _is_ordinary(sandbox, name, kind):
+        sandbox.events.note("denied_name", name)
         return response.to_wire()
     if texts := [str(each) for each in found if each.version == _VERSIONS.get(kind)]:
-        records = dns.rrset.from_text_list(question.name, 0, "IN", kind, texts[:_MOST_ADDRESSES])
+        records = dns.rrset.from_text_list(question.name, 0, "IN", kind, texts[:_MAX_ADDRESSES])
         response.answer.append(records)
     else:
-        _remember_empty_answer(tenant, name, kind)
+        _remember_empty_answer(sandbox, name, kind)
     return response.to_wire(want_shuffle=False)

@@ -17,7 +17,7 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.common.service_main import Dispatcher, accept_forever
 from dsec.dsecd.core.tally import Tally
-from dsec.dsecd.gateway import connections, probes, shared, sockets, vitals
+from dsec.dsecd.gateway import connections, liveness, probes, shared, sockets
 from dsec.dsecd.gateway.containment import contained
 from dsec.dsecd.gateway.datagrams import Datagrams
 from dsec.dsecd.gateway.heartbeat import Heartbeat
@@ -25,8 +25,8 @@ from dsec.dsecd.gateway.host import Host
 from dsec.dsecd.gateway.kernel_log import KernelLog
 from dsec.dsecd.gateway.lookups import Lookups
 from dsec.dsecd.gateway.outage_log import OutageLog
+from dsec.dsecd.gateway.sandboxes import Facilities, SandboxState, SandboxTable
 from dsec.dsecd.gateway.services.serving import Services
-from dsec.dsecd.gateway.tenants import Facilities, Tenant, Tenants
 from dsec.isolation.network import namespaces
 from libdsec import wire
 
@@ -51,13 +51,13 @@ class Server:
         self._outages = OutageLog(folder)
         lock = os.open(folder / shared.LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        self._vitals_fd = vitals.create()
-        self._vitals = vitals.attach(self._vitals_fd)
+        self._liveness_fd = liveness.create()
+        self._liveness = liveness.attach(self._liveness_fd)
         self._events = os.open(folder / "events", os.O_PATH | os.O_DIRECTORY)
         # A write can wait for as long as a sandbox keeps the disk busy, so the loop makes none.
         self._event_writer = ThreadPoolExecutor(1)
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._tenants = Tenants((most_files - 256) // _DESCRIPTORS_FOR_A_FLOW)
+        max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._sandboxes = SandboxTable((max_files - 256) // _DESCRIPTORS_FOR_A_FLOW)
         self._services = Services()
         families = [socket.AF_INET]
         if os.path.exists("/proc/sys/net/ipv6"):
@@ -74,13 +74,13 @@ class Server:
                 host=self._host,
                 lookups=Lookups(),
                 outages=self._outages,
-                vitals=self._vitals,
+                liveness=self._liveness,
                 start_task=lambda *work: nursery.start_soon(_contained, *work),
             )
-            nursery.start_soon(Heartbeat(self._vitals, self._note_stall).run)
-            nursery.start_soon(self._log.serve, self._tenants)
+            nursery.start_soon(Heartbeat(self._liveness, self._note_stall).run)
+            nursery.start_soon(self._log.serve, self._sandboxes)
             for family in self._families:
-                nursery.start_soon(Datagrams(family, self._tenants, nursery).serve)
+                nursery.start_soon(Datagrams(family, self._sandboxes, nursery).serve)
                 nursery.start_soon(accept_forever, family.tcp, self._take_connection)
             nursery.start_soon(self._dispatcher().serve)
             await trio.sleep(60)
@@ -91,25 +91,27 @@ class Server:
             calls={
                 "service": self._define_service,
                 "check_dates": self._services.check_dates,
-                "set": self._set_tenant,
+                "set": self._set_sandbox,
                 "judge": self._judge,
                 "flush": self._flush,
-                "remove": self._remove_tenant,
+                "remove": self._remove_sandbox,
             },
             streams={"attach": self._attach},
         )
 
     def _note_stall(self, start: float) -> None:
         """The daemon adds the sandboxes that had nothing in progress, but sent something."""
-        for slot, tenant in self._tenants.by_slot.items():
-            if self._vitals.in_progress[slot]:
-                tenant.note_outage("gateway", vitals.STALLED, start)
+        for slot, sandbox in self._sandboxes.by_slot.items():
+            if self._liveness.in_progress[slot]:
+                sandbox.note_outage("gateway", liveness.STALLED, start)
 
     async def _take_connection(self, inner: trio.socket.SocketType, peer: tuple[str, int]) -> None:
-        await connections.serve(self._tenants, self._services, inner, ipaddress.ip_address(peer[0]))
+        await connections.serve(
+            self._sandboxes, self._services, inner, ipaddress.ip_address(peer[0])
+        )
 
     def _exit_if_unused(self) -> None:
-        if not self._daemons and (self._is_tied or not self._tenants.by_slot):
+        if not self._daemons and (self._is_tied or not self._sandboxes.by_slot):
             os._exit(0)
 
     async def _attach(self, channel: Channel) -> None:
@@ -117,8 +119,8 @@ class Server:
         about = {
             "version": shared.VERSION,
             "pid": os.getpid(),
-            "slots": [*self._tenants.by_slot],
-            "vitals_fd": self._vitals_fd,
+            "slots": [*self._sandboxes.by_slot],
+            "vitals_fd": self._liveness_fd,
         }
         self._daemons += 1
         try:
@@ -131,33 +133,35 @@ class Server:
     async def _define_service(self, name: str, fields: list[Any]) -> None:
         self._services.define(name, shared.Service(*fields))
 
-    async def _set_tenant(self, id: str, slot: int, **settings: Any) -> None:
-        if (tenant := self._tenants.by_slot.get(slot)) is None or tenant.id != id:
-            await self._remove_tenant(slot)
+    async def _set_sandbox(self, id: str, slot: int, **settings: Any) -> None:
+        if (sandbox := self._sandboxes.by_slot.get(slot)) is None or sandbox.id != id:
+            await self._remove_sandbox(slot)
             append = functools.partial(shared.append_event, self._events, id)
             events = Tally(lambda row: self._event_writer.submit(append, row))
-            tenant = self._tenants.by_slot[slot] = Tenant(id, slot, events, self._facilities)
-        tenant.update(settings)
-        self._services.survey(tenant)
+            sandbox = self._sandboxes.by_slot[slot] = SandboxState(
+                id, slot, events, self._facilities
+            )
+        sandbox.update(settings)
+        self._services.probe_new_indexes(sandbox)
 
     async def _judge(self, slot: int) -> None:
         """Return once the outage log has the verdict on each of the slot's doubtful requests."""
-        if tenant := self._tenants.by_slot.get(slot):
+        if sandbox := self._sandboxes.by_slot.get(slot):
             async with trio.open_nursery() as nursery:
-                for wait in tenant.doubts:
+                for wait in sandbox.doubts:
                     nursery.start_soon(wait.judge)
 
     async def _flush(self, slot: int) -> None:
-        self._log.catch_up(self._tenants)
-        if tenant := self._tenants.by_slot.get(slot):
-            await self._write_out(tenant.events)
+        self._log.catch_up(self._sandboxes)
+        if sandbox := self._sandboxes.by_slot.get(slot):
+            await self._write_out(sandbox.events)
 
-    async def _remove_tenant(self, slot: int) -> None:
-        self._log.catch_up(self._tenants)
-        if tenant := self._tenants.by_slot.pop(slot, None):
-            events, tenant.events = tenant.events, Tally(lambda row: None)
-            tenant.is_removed = True
-            for flow in [*tenant.flows]:
+    async def _remove_sandbox(self, slot: int) -> None:
+        self._log.catch_up(self._sandboxes)
+        if sandbox := self._sandboxes.by_slot.pop(slot, None):
+            events, sandbox.events = sandbox.events, Tally(lambda row: None)
+            sandbox.is_removed = True
+            for flow in [*sandbox.flows]:
                 flow.cut()
             await self._write_out(events)
 

@@ -19,7 +19,7 @@ class Family(NamedTuple):
     replies: socket.socket
 
 
-def deepen(receiver: socket.socket) -> None:
+def enlarge_receive_buffer(receiver: socket.socket) -> None:
     try:
         receiver.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 8 << 20)
     except PermissionError:
@@ -39,7 +39,7 @@ def open_family(family: socket.AddressFamily) -> Family:
         each.bind(("", GATEWAY_PORT))
     tcp.listen(4096)
     udp.setsockopt(*ORIGINAL_DESTINATION[family], 1)
-    deepen(udp)
+    enlarge_receive_buffer(udp)
     replies.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 0)  # it is never read
     if family == socket.AF_INET6:
         replies.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_CHECKSUM, 6)

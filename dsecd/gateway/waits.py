@@ -16,12 +16,12 @@ from dsec.dsecd.gateway.outage_log import NetworkPart
 from dsec.dsecd.gateway.probes import Probe
 
 if TYPE_CHECKING:
-    from dsec.dsecd.gateway.tenants import Tenant
+    from dsec.dsecd.gateway.sandboxes import SandboxState
 
 SLOW_S = 0.5
 PROGRESS_BYTES = 64 << 10
 """A request is slow once it has waited `SLOW_S` for this much of its answer."""
-_LOOK_INTERVAL_S = 0.25
+_POLL_INTERVAL_S = 0.25
 _VERDICT_LIFE_S = 1
 _LONGEST_STALL_S = 15
 
@@ -78,7 +78,7 @@ class WatchedWait(Wait):
         self,
         probe: Probe,
         *,
-        tenant: "Tenant",
+        sandbox: "SandboxState",
         part: NetworkPart,
         server: str,
         has_given_up: Callable[[], bool],
@@ -86,7 +86,7 @@ class WatchedWait(Wait):
         super().__init__(probe)
         self.is_answered = False
         """Whether the sandbox was still there for the last thing that was sent to it."""
-        self._tenant, self._part, self._server = tenant, part, server
+        self._sandbox, self._part, self._server = sandbox, part, server
         self._has_given_up = has_given_up
         self._scope, self._finished = trio.CancelScope(), trio.Event()
         self._is_recorded = False
@@ -94,7 +94,7 @@ class WatchedWait(Wait):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Put the request inside. It is broken off with Outage if there is no use in going on."""
-        self._tenant.start_task(self._watch)
+        self._sandbox.start_task(self._watch)
         try:
             with self._scope:
                 yield
@@ -112,18 +112,18 @@ class WatchedWait(Wait):
 
     async def check(self, since: float | None = None) -> str | None:
         if not self._finished.is_set():
-            self._tenant.add_doubt(self)
+            self._sandbox.add_doubt(self)
         return await super().check(since)
 
     def _note_progress(self) -> None:
         """Whatever held the request up is over, so what follows is judged by itself."""
         super()._note_progress()
-        if self._is_recorded or (self in self._tenant.doubts and self._has_given_up()):
+        if self._is_recorded or (self in self._sandbox.doubts and self._has_given_up()):
             return
         if self.cause:
             self._record(is_delay=True)
         self.cause, self.started_at = None, time.monotonic()
-        self._tenant.remove_doubt(self)
+        self._sandbox.remove_doubt(self)
 
     async def judge(self) -> None:
         """Record what is known by the end of a probe. The daemon asks for this around a call."""
@@ -139,10 +139,10 @@ class WatchedWait(Wait):
                 if self.waited_s >= SLOW_S:
                     await self.check()
                 self._record_if_over()
-                with trio.move_on_after(_LOOK_INTERVAL_S):
+                with trio.move_on_after(_POLL_INTERVAL_S):
                     await self._finished.wait()
         finally:
-            self._tenant.remove_doubt(self)
+            self._sandbox.remove_doubt(self)
 
     def _record_if_over(self) -> None:
         if self.cause is None or self._is_recorded:
@@ -157,4 +157,4 @@ class WatchedWait(Wait):
 
     def _record(self, *, is_delay: bool) -> None:
         cause = f"{self._server} {'was slow' if is_delay else 'failed'}: {self.cause}"
-        self._tenant.note_outage(self._part, cause, self.started_at, is_delay=is_delay)
+        self._sandbox.note_outage(self._part, cause, self.started_at, is_delay=is_delay)

@@ -1,7 +1,7 @@
 """Finds out when the gateway was dead or stalled, and which sandboxes needed it meanwhile.
 
 A sandbox needed it if it had a connection or a lookup in progress, or if it began one. The
-gateway's vitals tell the first, and the router's firewall the second. Others are left untouched.
+gateway's liveness shows the first, and the router's firewall the second. Others are left untouched.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.gateway import vitals
+from dsec.dsecd.gateway import liveness
 from dsec.dsecd.gateway.outage_log import OutageLog
 from dsec.dsecd.network.gateway_link import Gateway
 from dsec.dsecd.sandboxes.sandbox import Sandbox
@@ -26,7 +26,7 @@ log = logging.getLogger("dsec.network")
 DIED = "the network's gateway died"
 _LOOK_INTERVAL_S = 0.25
 _POLL_INTERVAL_S = 0.02
-_LATE_BEAT_S = 3 * vitals.BEAT_INTERVAL_S
+_LATE_BEAT_S = 3 * liveness.BEAT_INTERVAL_S
 _UNREAD_FOR_S = 0.05
 """A packet that came this long before the last beat may not have been read yet."""
 _VERDICT_TIMEOUT_S = 10
@@ -63,7 +63,7 @@ class GatewayMonitor:
         self._gateway = gateway
         self._outages = outages
         self._linked = linked
-        self._vitals = gateway.vitals
+        self._liveness = gateway.liveness
         self._read_senders = read_senders
         self._senders: dict[int, Sender] = {}
         self._lock = trio.Lock()
@@ -80,8 +80,8 @@ class GatewayMonitor:
             absence = self._absence()
             if absence and not absence.is_ongoing:
                 await self.account()
-            seen = self._vitals
-            if not absence and seen and seen.beat_at - seen.stall_end >= vitals.BEAT_INTERVAL_S:
+            seen = self._liveness
+            if not absence and seen and seen.beat_at - seen.stall_end >= liveness.BEAT_INTERVAL_S:
                 self._may_have_backlog = False
             if absence and absence.is_ongoing:
                 stalled_looks += 1
@@ -98,12 +98,14 @@ class GatewayMonitor:
         """Bring the log up to date for a slot. If nothing is amiss, this only reads memory."""
         while self._is_beat_late() and not self._is_absent():
             await trio.sleep(_POLL_INTERVAL_S)
-        if self._vitals and self._vitals.in_doubt[slot] and not self._is_absent():
+        if self._liveness and self._liveness.in_doubt[slot] and not self._is_absent():
             await self._ask_for_verdicts(slot)
         await self.account()
 
     def _is_beat_late(self) -> bool:
-        return self._vitals is not None and time.monotonic() - self._vitals.beat_at > _LATE_BEAT_S
+        return (
+            self._liveness is not None and time.monotonic() - self._liveness.beat_at > _LATE_BEAT_S
+        )
 
     def _is_absent(self) -> bool:
         absence = self._absence()
@@ -111,7 +113,7 @@ class GatewayMonitor:
 
     def _absence(self) -> _Absence | None:
         """Return the absence that is ongoing, or that has ended and is not accounted for yet."""
-        seen = self._vitals
+        seen = self._liveness
         if seen is None:  # a gateway of release 0.1.0, which shows only whether it is alive
             if self._gateway.is_alive():
                 return None
@@ -125,7 +127,7 @@ class GatewayMonitor:
         if not self._gateway.is_alive():
             return _Absence(DIED, start, is_ongoing=True)
         if is_stalled or has_stalled:
-            return _Absence(vitals.STALLED, start, is_ongoing=is_stalled)
+            return _Absence(liveness.STALLED, start, is_ongoing=is_stalled)
         return None
 
     async def _ask_for_verdicts(self, slot: int) -> None:
@@ -140,7 +142,7 @@ class GatewayMonitor:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(ask)
                 while not self._is_absent():
-                    await trio.sleep(vitals.BEAT_INTERVAL_S)
+                    await trio.sleep(liveness.BEAT_INTERVAL_S)
                 nursery.cancel_scope.cancel()
 
     async def account(self) -> None:
@@ -153,18 +155,18 @@ class GatewayMonitor:
                 began = time.monotonic()
                 await self._note(absence)
                 self._accounted_at = began
-                if self._vitals:
-                    self._vitals.accounted_until = began
+                if self._liveness:
+                    self._liveness.accounted_until = began
 
     async def _note(self, absence: _Absence) -> None:
         """Write an absence to the outage log, for each slot that sent or had work in progress."""
-        if self._vitals is None:
+        if self._liveness is None:
             note_death_for_all(self._outages, self._linked, absence.start)
             return
         earlier = self._senders
         sent_since = absence.start - _UNREAD_FOR_S
         if self._may_have_backlog:
-            sent_since = min(sent_since, self._vitals.accounted_until - _UNREAD_FOR_S)
+            sent_since = min(sent_since, self._liveness.accounted_until - _UNREAD_FOR_S)
         self._may_have_backlog = absence.is_ongoing
         try:
             self._senders = await run_blocking(self._read_senders)
@@ -179,7 +181,7 @@ class GatewayMonitor:
             touched = {*self._linked}
         for slot in self._linked:
             # A gateway that has come out of a stall has itself noted what was in progress.
-            if slot in touched or (absence.is_ongoing and self._vitals.in_progress[slot]):
+            if slot in touched or (absence.is_ongoing and self._liveness.in_progress[slot]):
                 self._outages.note(slot, "gateway", absence.cause, absence.start)
             if absence.cause == DIED:
-                self._vitals.in_progress[slot] = 0
+                self._liveness.in_progress[slot] = 0

@@ -15,7 +15,7 @@ import trio
 from dsec.dsecd.common.helper_process import HelperProcess
 from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.common.service import GONE, START_TIMEOUT_S, AttachedProcess, Service
-from dsec.dsecd.gateway import shared, vitals
+from dsec.dsecd.gateway import liveness, shared
 from libdsec.errors import Unavailable
 
 _CALL_TIMEOUT_S = 120
@@ -29,11 +29,11 @@ class Gateway(AttachedProcess):
     """One process of the gateway."""
 
     def __init__(self, about: dict[str, Any], channel: Channel, service: Service) -> None:
-        self.vitals: vitals.Vitals | None = None
+        self.liveness: liveness.Liveness | None = None
         """A gateway of release 0.1.0 has none."""
         if "vitals_fd" in about:
             with open(f"/proc/{about['pid']}/fd/{about['vitals_fd']}", "r+b") as file:
-                self.vitals = vitals.attach(file.fileno())
+                self.liveness = liveness.attach(file.fileno())
         super().__init__(about["pid"], channel)
         self.earlier_slots: list[int] = about["slots"]
         self.services: set[str] = set()

@@ -35,7 +35,7 @@ class _Process:
 
     async def run(self) -> None:
         async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._watch_for_disuse)
+            nursery.start_soon(self._stop_when_unused)
             await nursery.start(self._stop_on_signal)
             daemons = trio.SocketListener(trio.socket.socket(fileno=SOCKET_FD))
             nursery.start_soon(trio.serve_listeners, self._serve_daemon, [daemons])
@@ -87,10 +87,10 @@ class _Process:
         with trio.open_signal_receiver(signal.SIGTERM) as signals:
             task_status.started()
             async for _ in signals:
-                self._server.turn_away()
+                self._server.refuse_requests()
                 self._accepting.cancel()
 
-    async def _watch_for_disuse(self) -> None:
+    async def _stop_when_unused(self) -> None:
         """A daemon that was stopped for good must not leave its port taken for ever."""
         self._last_needed_at = trio.current_time()
         while trio.current_time() < self._last_needed_at + _LINGER_S:

@@ -49,7 +49,7 @@ class Server:
         self._languages = languages
         # `_call` waits for a node that is away, as it does after any other fault.
         self._client = DSecClient(node_address, reconnect_timeout=0)
-        self._reaching = trio.Lock()
+        self._connect_lock = trio.Lock()
         self._reached_at = -math.inf
         self._body_bytes = WeightedSemaphore(_MAX_BYTES_OF_ALL_BODIES)
         self._requests = 0
@@ -57,7 +57,7 @@ class Server:
         self._held: set[trio.CancelScope] = set()
         self._is_stopping = False
 
-    def turn_away(self) -> None:
+    def refuse_requests(self) -> None:
         """Refuse the requests in hand, and later ones, so that their callers can go elsewhere."""
         self._is_stopping = True
         for scope in self._held:
@@ -196,7 +196,7 @@ class Server:
         One request asks at a time, and the others share its success. If hundreds of them each
         tried to connect, a busy host would leave this process no time for their heartbeats.
         """
-        async with self._reaching:
+        async with self._connect_lock:
             while self._reached_at <= since:
                 try:
                     await self._client.open()

@@ -135,8 +135,10 @@ class Supervisor:
             if address and not self._listener:
                 self._listener = socket.create_server(address, family=family, backlog=_BACKLOG)
         except OSError as error:
-            place = sockets.address_of(settings.address) if settings else ""
-            raise Unavailable(f"run_code.address: cannot listen on {place}: {error}") from None
+            shown_address = sockets.address_of(settings.address) if settings else ""
+            raise Unavailable(
+                f"run_code.address: cannot listen on {shown_address}: {error}"
+            ) from None
 
     async def report_missing_images(self, catalog: Catalog) -> None:
         """Log an error for each image or layer that the settings name and the store lacks.

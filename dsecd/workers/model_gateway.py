@@ -30,7 +30,7 @@ _ROUTE = re.compile(
     rb"(POST /v1/(chat/completions|completions|responses|embeddings|messages)|GET /v1/models)"
     rb"(\?[\w=&.-]{0,256})?"
 )
-_LOGIN = re.compile(rb"(?im)^([\w-]*(?:authorization|key|token|cookie):)([^\r\n]*)")
+_CREDENTIAL_HEADER = re.compile(rb"(?im)^([\w-]*(?:authorization|key|token|cookie):)([^\r\n]*)")
 
 
 class _Gone(Exception):
@@ -47,10 +47,10 @@ def _encode_response(status: int, content_type: str, body: bytes) -> bytes:
     return f"{head}Content-Length: {len(body)}\r\nConnection: close\r\n\r\n".encode() + body
 
 
-def _without_logins(start: bytes) -> bytes:
+def _without_credentials(start: bytes) -> bytes:
     """Overwrite the API key in the start of a request. Nobody reads it, and its size must stay."""
     head, gap, body = start.partition(b"\r\n\r\n")
-    return _LOGIN.sub(lambda found: found[1] + b"x" * len(found[2]), head) + gap + body
+    return _CREDENTIAL_HEADER.sub(lambda found: found[1] + b"x" * len(found[2]), head) + gap + body
 
 
 class _RequestReader:
@@ -112,7 +112,7 @@ class _RequestReader:
         ):
             raise _Gone
         content = bytes(data.content)
-        self._unsaved = content if self._connection.request else _without_logins(content)
+        self._unsaved = content if self._connection.request else _without_credentials(content)
         self._offset += len(content)
         return content
 
@@ -123,22 +123,22 @@ class ModelGateway:
     def __init__(self, journal: Journal, worker: Sandbox) -> None:
         self._journal = journal
         self._worker = worker
-        self._places = trio.Semaphore(_MAX_CONNECTIONS)
+        self._connection_limit = trio.Semaphore(_MAX_CONNECTIONS)
 
-    async def _accept(self, number: int, afterwards: list[ops.Release]) -> Op:
+    async def _accept(self, number: int, releases: list[ops.Release]) -> Op:
         op_id = derived_id(bytes.fromhex(self._journal.plan.id), b"model %d" % number)
         frame = frames.accept(op_id, PORT, ends_with_daemon=False)
-        return await self._worker.aether.start(op_id, frame, afterwards.append)
+        return await self._worker.aether.start(op_id, frame, releases.append)
 
     async def serve(self, task_status: trio.TaskStatus[None]) -> None:
         """Serve connections for ever. This has started once aether has been told to listen."""
         async with trio.open_nursery() as nursery:
             for number in [*self._journal.connections]:
-                await self._places.acquire()
+                await self._connection_limit.acquire()
                 await nursery.start(self._serve_one, number, None)
             listening: trio.TaskStatus[None] | None = task_status
             while True:
-                await self._places.acquire()
+                await self._connection_limit.acquire()
                 await nursery.start(self._serve_one, self._journal.next_connection, listening)
                 listening = None
 
@@ -149,8 +149,8 @@ class ModelGateway:
         task_status: trio.TaskStatus[None],
     ) -> None:
         journal = self._journal
-        afterwards: list[ops.Release] = []
-        async with await self._accept(number, afterwards) as op:
+        releases: list[ops.Release] = []
+        async with await self._accept(number, releases) as op:
             if number in journal.connections:
                 task_status.started()
             else:
@@ -165,8 +165,8 @@ class ModelGateway:
             with contextlib.suppress(_Gone, NotFound):
                 is_delivered = await self._exchange(op, number)
             journal.closed(number, is_delivered)
-        afterwards[0](True)  # only now, or a new daemon could take another connection for this one
-        self._places.release()
+        releases[0](True)  # only now, or a new daemon could take another connection for this one
+        self._connection_limit.release()
 
     async def _exchange(self, op: Op, number: int) -> bool:
         """Answer the connection's request, and return whether the worker took the response."""
@@ -182,7 +182,7 @@ class ModelGateway:
                 refusal.status, "application/json", json.dumps(error).encode()
             )
         else:
-            async with in_background(self._notice_end, op):
+            async with in_background(self._raise_when_closed, op):
                 while (answer_at := journal.calls[call].answer_at) is None:
                     await journal.changed.park()
             answer = journal.file.read(answer_at)
@@ -194,7 +194,7 @@ class ModelGateway:
                 return False
         return True
 
-    async def _notice_end(self, op: Op) -> None:
+    async def _raise_when_closed(self, op: Op) -> None:
         offset = 0
         while (data := await op.read(0, offset, frames.MAX_CHUNK)).content:
             offset = data.offset + len(data.content)

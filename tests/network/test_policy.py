@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 from hypothesis import strategies as st
 
-from dsec.dsecd.gateway import openings
+from dsec.dsecd.gateway import preambles
 from dsec.isolation.network import firewall
 from dsec.isolation.network.rules import Rules
 from libdsec import InvalidArgument
@@ -77,7 +77,7 @@ def hello_for(*names):
 
 def test_a_hello_has_one_name_and_is_whole():
     hello = hello_for(b"A.test.")
-    assert openings.server_name(hello) == "a.test"
+    assert preambles.server_name(hello) == "a.test"
     for bad in (hello_for(b"a.test", b"b.test"), *(hello[:end] for end in range(len(hello)))):
-        with pytest.raises(openings.Malformed):
-            openings.server_name(bad)
+        with pytest.raises(preambles.Malformed):
+            preambles.server_name(bad)

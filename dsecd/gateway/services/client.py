@@ -50,7 +50,7 @@ class Client:
     def __init__(self, service: Service) -> None:
         given = [httpx.URL(each.rstrip("/") + "/") for each in service.upstreams]
         self.urls = [each.copy_with(userinfo=b"") for each in given]
-        self._logins = {
+        self._credentials = {
             (each.scheme, each.netloc): _authorization(service, each)
             for each in given
             if service.token or each.username
@@ -70,8 +70,8 @@ class Client:
         The request is our own, so that no cookie passes from one sandbox to another.
         """
         headers = {"user-agent": "dsec"} | headers
-        if login := self._logins.get((url.scheme, url.netloc)):
-            headers["authorization"] = login
+        if authorization := self._credentials.get((url.scheme, url.netloc)):
+            headers["authorization"] = authorization
         timeout = {"timeout": httpx.Timeout(timeout_s).as_dict()}
         request = httpx.Request(method, url, headers=headers, extensions=timeout)
         try:

@@ -5,7 +5,7 @@ import socket
 import trio
 
 from dsec.dsecd.common.http_server import HttpConnection, HttpError, HttpResponse
-from dsec.dsecd.gateway.tenants import Tenant
+from dsec.dsecd.gateway.sandboxes import SandboxState
 from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.isolation.network.rules import ServiceRule, package_name
 
@@ -32,7 +32,7 @@ class Exchange:
     def __init__(
         self,
         *,
-        tenant: Tenant,
+        sandbox: SandboxState,
         service: str,
         rule: ServiceRule,
         connection: HttpConnection,
@@ -40,7 +40,7 @@ class Exchange:
         wait: WatchedWait,
     ) -> None:
         assert connection.request
-        self.tenant = tenant
+        self.sandbox = sandbox
         self.service = service
         self.rule = rule
         self.request = connection.request
@@ -57,7 +57,7 @@ class Exchange:
         return None if value is None else value.decode("latin-1")
 
     def withhold(self, subject: str) -> HttpError:
-        self.tenant.events.note("withheld_package", f"{self.service}:{subject}")
+        self.sandbox.events.note("withheld_package", f"{self.service}:{subject}")
         return HttpError(404, "not found")
 
     def check_name(self, name: str) -> None:

@@ -85,12 +85,12 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
         raise HttpError(404, "not found")
     name, file = found.groups()
     exchange.check_name(name)
-    async with exchange.tenant.documents:
+    async with exchange.sandbox.documents:
         wants_all = not file and "install-v1" not in (exchange.header("accept") or "")
         with_dates = wants_all or exchange.rule.released_before is not None
         path, accept = name.replace("/", "%2f"), _FULL if with_dates else _SHORT
         package = await upstream.document(
-            path, accept, _parse, exchange.wait, exchange.tenant.parsing
+            path, accept, _parse, exchange.wait, exchange.sandbox.parsing
         )
         versions, times = package["versions"], package.get("time") or {}
         asked = [each for each in versions if file in (None, _file_name(versions[each]))]

@@ -19,7 +19,7 @@ from dsec.isolation.network.rules import package_name, parse_time
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 _PROJECT = r"([A-Za-z0-9][A-Za-z0-9._-]{0,127})"
-_KEPT = ("requires-python", "yanked", "core-metadata", "dist-info-metadata", "upload-time")
+_ATTRIBUTES = ("requires-python", "yanked", "core-metadata", "dist-info-metadata", "upload-time")
 
 
 class _File(NamedTuple):
@@ -63,7 +63,9 @@ def _links(document: Document) -> list[dict[str, str]]:
         links = [{"href": f"{each['name']}/"} for each in page.get("projects", ())[:1]]
         for file in page.get("files", ()):
             digest = f"#{_as_attribute(file['hashes'])}" if file.get("hashes") else ""
-            links.append({name: _as_attribute(file[name]) for name in _KEPT if file.get(name)})
+            links.append(
+                {name: _as_attribute(file[name]) for name in _ATTRIBUTES if file.get(name)}
+            )
             links[-1]["href"] = file["url"].partition("#")[0] + digest
     except (ValueError, LookupError, TypeError, AttributeError):
         raise Invalid(f"{document.url.host} gave an index that is not valid") from None
@@ -80,7 +82,9 @@ def _parse(document: Document) -> tuple[httpx.URL, list[_File]]:
     if not (links := _links(document)):
         raise Invalid(f"{document.url.host} gave a page that lists no file")
     return document.url, [
-        _File(name_of(link), link["href"], {name: link[name] for name in _KEPT if name in link})
+        _File(
+            name_of(link), link["href"], {name: link[name] for name in _ATTRIBUTES if name in link}
+        )
         for link in links
     ]
 
@@ -126,9 +130,9 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
     if not found:
         raise HttpError(404, "not found")
     exchange.check_name(project := package_name(found[1]))
-    async with exchange.tenant.documents:
+    async with exchange.sandbox.documents:
         base, files = await upstream.document(
-            f"{project}/", _ACCEPT, _parse, exchange.wait, exchange.tenant.parsing
+            f"{project}/", _ACCEPT, _parse, exchange.wait, exchange.sandbox.parsing
         )
         if found.lastindex == 1:
             page = _page(project, [each for each in files if exchange.offers(each.released_at)])

@@ -10,12 +10,12 @@ import trio
 
 from dsec.dsecd.common.http_server import HttpConnection, HttpError
 from dsec.dsecd.gateway.probes import Probe
+from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState
 from dsec.dsecd.gateway.services import folders, npm, pypi
 from dsec.dsecd.gateway.services.exchange import Exchange, has_hung_up
 from dsec.dsecd.gateway.services.health import Canary
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.shared import Service
-from dsec.dsecd.gateway.tenants import Denied, Flow, Tenant
 from dsec.dsecd.gateway.waits import Outage, Wait, WatchedWait
 from dsec.isolation.network.rules import ServiceRule
 from libdsec.errors import Unavailable, Unsupported
@@ -30,7 +30,7 @@ _KINDS: dict[str, tuple[Callable[[Upstream, Exchange], Awaitable[None]], Canary 
 
 
 async def _refuse(exchange: Exchange) -> None:
-    exchange.tenant.events.note("denied_name", exchange.header("host") or exchange.service)
+    exchange.sandbox.events.note("denied_name", exchange.header("host") or exchange.service)
     await exchange.respond(403, "text/plain", b"this service is off\n")
 
 
@@ -51,7 +51,7 @@ class Services:
     def __init__(self) -> None:
         self._defined: dict[str, tuple[Service, Upstream]] = {}
         self._dated: set[Upstream] = set()
-        self._surveyed: set[Upstream] = set()
+        self._probed: set[Upstream] = set()
         self._undefined = Probe(_is_undefined)
 
     def define(self, name: str, service: Service) -> None:
@@ -63,13 +63,13 @@ class Services:
                     f"the settings of the service {name} cannot be used: {error}"
                 ) from None
 
-    def survey(self, tenant: Tenant) -> None:
+    def probe_new_indexes(self, sandbox: SandboxState) -> None:
         """Probe each index when it is first turned on, to learn what it normally serves."""
         for name, (service, upstream) in self._defined.items():
-            is_on, has_canary = tenant.rules.services.get(name), _KINDS[service.kind][1]
-            if is_on and has_canary and upstream not in self._surveyed:
-                self._surveyed.add(upstream)
-                tenant.start_task(upstream.healths[0].files.failure_since, time.monotonic())
+            is_on, has_canary = sandbox.rules.services.get(name), _KINDS[service.kind][1]
+            if is_on and has_canary and upstream not in self._probed:
+                self._probed.add(upstream)
+                sandbox.start_task(upstream.healths[0].files.failure_since, time.monotonic())
 
     async def check_dates(self, name: str) -> None:
         service, upstream = self._defined[name]
@@ -84,11 +84,11 @@ class Services:
             raise Unavailable(f"the upstream of {name} failed: {error}") from None
         self._dated.add(upstream)
 
-    def _new_wait(self, tenant: Tenant, name: str, stream: trio.SocketStream) -> WatchedWait:
+    def _new_wait(self, sandbox: SandboxState, name: str, stream: trio.SocketStream) -> WatchedWait:
         defined = self._defined.get(name)
         return WatchedWait(
             defined[1].healths[0].pages if defined else self._undefined,
-            tenant=tenant,
+            sandbox=sandbox,
             part="upstream",
             server=f"the upstream of {name}",
             has_given_up=functools.partial(has_hung_up, stream),
@@ -117,14 +117,19 @@ class Services:
             await _end_with(exchange, 502, "the upstream has failed")
 
     async def serve(
-        self, tenant: Tenant, flow: Flow, name: str, inner: trio.socket.SocketType, first: bytes
+        self,
+        sandbox: SandboxState,
+        flow: Flow,
+        name: str,
+        inner: trio.socket.SocketType,
+        first: bytes,
     ) -> None:
         """Answer the requests of one connection to `name`, of which `first` has been read."""
-        rule = tenant.rules.services.get(name)
+        rule = sandbox.rules.services.get(name)
         stream = trio.SocketStream(inner)
 
         def check() -> None:
-            if tenant.rules.services.get(name) != rule:
+            if sandbox.rules.services.get(name) != rule:
                 raise Denied(name)
 
         async def receive() -> bytes:
@@ -136,12 +141,12 @@ class Services:
         while await connection.read_head():
             await connection.discard_body()
             exchange = Exchange(
-                tenant=tenant,
+                sandbox=sandbox,
                 service=name,
                 rule=rule or ServiceRule(),
                 connection=connection,
                 stream=stream,
-                wait=self._new_wait(tenant, name, stream),
+                wait=self._new_wait(sandbox, name, stream),
             )
             if rule:
                 await self._answer(exchange)

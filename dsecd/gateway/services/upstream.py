@@ -19,8 +19,8 @@ from dsec.dsecd.gateway.shared import Service
 from dsec.dsecd.gateway.waits import SLOW_S, Outage, Wait
 
 _CACHE_BYTES, _FRESH_S, _STALE_S = 256 << 20, 60, 3600
-_PASSED_UP = ("range", "if-range", "if-modified-since", "if-none-match", "accept")
-_PASSED_DOWN = (
+_REQUEST_HEADERS = ("range", "if-range", "if-modified-since", "if-none-match", "accept")
+_RESPONSE_HEADERS = (
     *("content-type", "content-length", "content-range", "content-encoding", "accept-ranges"),
     *("last-modified", "etag"),
 )
@@ -49,7 +49,7 @@ class _Transfer:
 
     async def pass_on(self, response: httpx.Response) -> None:
         headers = response.headers
-        head = response.status_code, [(x, headers[x]) for x in _PASSED_DOWN if x in headers]
+        head = response.status_code, [(x, headers[x]) for x in _RESPONSE_HEADERS if x in headers]
         if self.head is None:
             self.head = head
             if response.status_code != 200 or "content-encoding" in headers:
@@ -157,7 +157,7 @@ class Upstream:
         `is_offered` says that an index of the upstream's lists the file. `is_static` says that the
         upstream serves only files, so that one which it has begun to send is as good as offered.
         """
-        headers = {name: value for name in _PASSED_UP if (value := exchange.header(name))}
+        headers = {name: value for name in _REQUEST_HEADERS if (value := exchange.header(name))}
         if not all(each.isascii() and len(each) < 1024 for each in headers.values()):
             raise HttpError(400, "a header is too long, or not ASCII")
         headers["accept-encoding"] = "identity"
@@ -170,7 +170,7 @@ class Upstream:
         health, wait, began = self.healths[number], exchange.wait, time.monotonic()
         wait.probe = health.files
         transfer, retries = _Transfer(exchange, digest if is_plain else None), Retries(health, wait)
-        async with exchange.tenant.downloads:
+        async with exchange.sandbox.downloads:
             while True:
                 sent_before, timeout_s = transfer.sent, await retries.begin_attempt()
                 try:

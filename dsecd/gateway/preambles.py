@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import h11
 import trio
 
-_MOST_BYTES = 64 << 10
+_MAX_BYTES = 64 << 10
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
 _LIKE_HTTP = re.compile(rb"(GET|HEAD|POST|PUT|DELETE|OPTIONS|PATCH) [/*]")
 _START_OF_HTTP = re.compile(rb"[A-Z-]{1,32}(\Z| [^\n]*(\Z|HTTP/1\.[01]\r?\n))")
@@ -17,7 +17,7 @@ class Malformed(Exception):
 
 
 @dataclass
-class Opening:
+class Preamble:
     data: bytes
     """All that has been read."""
     name: str | None = None
@@ -65,34 +65,36 @@ def server_name(hello: bytes) -> str | None:
     return names[0] if names else None
 
 
-async def _more(connection: trio.socket.SocketType, opening: Opening) -> bytes:
-    if len(opening.data) > _MOST_BYTES or not (data := await connection.recv(_MOST_BYTES)):
+async def _more(connection: trio.socket.SocketType, preamble: Preamble) -> bytes:
+    if len(preamble.data) > _MAX_BYTES or not (data := await connection.recv(_MAX_BYTES)):
         raise Malformed
-    opening.data += data
+    preamble.data += data
     return data
 
 
-async def _read_hello(connection: trio.socket.SocketType, opening: Opening) -> None:
+async def _read_hello(connection: trio.socket.SocketType, preamble: Preamble) -> None:
     hello, at = b"", 0
     while len(hello) < 4 + int.from_bytes(hello[1:4]):
-        end = at + 5 + int.from_bytes(opening.data[at + 3 : at + 5])
-        if len(opening.data) < end:
-            await _more(connection, opening)
-        elif opening.data[at] != _HANDSHAKE:
+        end = at + 5 + int.from_bytes(preamble.data[at + 3 : at + 5])
+        if len(preamble.data) < end:
+            await _more(connection, preamble)
+        elif preamble.data[at] != _HANDSHAKE:
             raise Malformed
         else:
-            hello, at = hello + opening.data[at + 5 : end], end
-    opening.name = server_name(hello)
+            hello, at = hello + preamble.data[at + 5 : end], end
+    preamble.name = server_name(hello)
 
 
-async def _read_request(connection: trio.socket.SocketType, opening: Opening) -> None:
-    parser = opening.parser = h11.Connection(h11.SERVER, _MOST_BYTES)
-    parser.receive_data(opening.data)
+async def _read_request(connection: trio.socket.SocketType, preamble: Preamble) -> None:
+    parser = preamble.parser = h11.Connection(h11.SERVER, _MAX_BYTES)
+    parser.receive_data(preamble.data)
     try:
         while not isinstance(request := parser.next_event(), h11.Request):
-            if not _START_OF_HTTP.match(opening.data):  # such as SSH, which now waits for an answer
+            if not _START_OF_HTTP.match(
+                preamble.data
+            ):  # such as SSH, which now waits for an answer
                 raise Malformed
-            parser.receive_data(await _more(connection, opening))
+            parser.receive_data(await _more(connection, preamble))
     except h11.RemoteProtocolError:
         raise Malformed from None
     # A whole URL as the target would override Host, and CONNECT would go on elsewhere.
@@ -100,17 +102,19 @@ async def _read_request(connection: trio.socket.SocketType, opening: Opening) ->
     if not is_own or request.method == b"CONNECT" or request.http_version not in (b"1.0", b"1.1"):
         raise Malformed
     host = dict(request.headers).get(b"host")
-    opening.request, opening.name = (
+    preamble.request, preamble.name = (
         request,
         (host and _plain(re.sub(rb":[0-9]*\Z", b"", host))) or None,
     )
 
 
-async def read(connection: trio.socket.SocketType, *, is_strict: bool) -> Opening:
+async def read(connection: trio.socket.SocketType, *, is_strict: bool) -> Preamble:
     """If `is_strict`, what is not TLS has to be HTTP."""
-    opening = Opening(await connection.recv(_MOST_BYTES))
-    if opening.data[:1] == bytes([_HANDSHAKE]) and (is_strict or opening.data[1:2] in (b"", b"\3")):
-        await _read_hello(connection, opening)
-    elif opening.data and (is_strict or _LIKE_HTTP.match(opening.data)):
-        await _read_request(connection, opening)
-    return opening
+    preamble = Preamble(await connection.recv(_MAX_BYTES))
+    if preamble.data[:1] == bytes([_HANDSHAKE]) and (
+        is_strict or preamble.data[1:2] in (b"", b"\3")
+    ):
+        await _read_hello(connection, preamble)
+    elif preamble.data and (is_strict or _LIKE_HTTP.match(preamble.data)):
+        await _read_request(connection, preamble)
+    return preamble

@@ -15,12 +15,12 @@ from dsec.isolation.network.addresses import SLOTS
 BEAT_INTERVAL_S = 0.1
 STALL_S = 1.0
 """A shorter pause in the heartbeat is ordinary latency."""
-_LEAST_BUSY_SHARE = 0.1
+_MIN_BUSY_SHARE = 0.1
 _LONGEST_BUSY_S = 10
 STALLED = "the network's gateway stalled"
 
 
-class Vitals(ctypes.Structure):
+class Liveness(ctypes.Structure):
     """The layout lasts across upgrades, as a gateway does. Times are on the monotonic clock."""
 
     beat_at: float
@@ -58,16 +58,16 @@ class Vitals(ctypes.Structure):
         silent_s, busy_s = now - self.beat_at, cpu_s - self.cpu_s_at_beat
         if silent_s >= _LONGEST_BUSY_S:
             return True
-        return silent_s >= STALL_S and busy_s < silent_s * _LEAST_BUSY_SHARE
+        return silent_s >= STALL_S and busy_s < silent_s * _MIN_BUSY_SHARE
 
 
 def create() -> int:
-    """Return a descriptor of new vitals. They cannot shrink, which would crash their reader."""
+    """Return a descriptor of new liveness. They cannot shrink, which would crash their reader."""
     fd = os.memfd_create("vitals", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    os.ftruncate(fd, ctypes.sizeof(Vitals))
+    os.ftruncate(fd, ctypes.sizeof(Liveness))
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
     return fd
 
 
-def attach(fd: int) -> Vitals:
-    return Vitals.from_buffer(mmap.mmap(fd, ctypes.sizeof(Vitals)))
+def attach(fd: int) -> Liveness:
+    return Liveness.from_buffer(mmap.mmap(fd, ctypes.sizeof(Liveness)))

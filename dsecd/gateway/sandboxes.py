@@ -11,10 +11,10 @@ import trio
 
 from dsec.dsecd.core.tally import Tally
 from dsec.dsecd.gateway.host import Host
+from dsec.dsecd.gateway.liveness import Liveness
 from dsec.dsecd.gateway.lookups import LookupLimiter, Lookups
 from dsec.dsecd.gateway.outage_log import NetworkPart, OutageLog
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
-from dsec.dsecd.gateway.vitals import Vitals
 from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.isolation.network import addresses
 from dsec.isolation.network.addresses import NAMES, Address
@@ -22,8 +22,8 @@ from dsec.isolation.network.rules import Rule, Rules
 
 MAX_FLOWS = 512
 _FAIR_FLOWS = 32
-_MOST_NAMES = 4096
-_MOST_DOCUMENTS, _MOST_DOWNLOADS = 8, 32
+_MAX_NAMES = 4096
+_MAX_DOCUMENTS, _MAX_DOWNLOADS = 8, 32
 """A sandbox's requests to upstreams at once, which are too few to overload one."""
 
 
@@ -39,16 +39,16 @@ class Flow:
 
 
 class Facilities(NamedTuple):
-    """What all the tenants of a gateway share."""
+    """What all the sandboxes of a gateway share."""
 
     host: Host
     lookups: Lookups
     outages: OutageLog
-    vitals: Vitals
+    liveness: Liveness
     start_task: Callable[..., None]
 
 
-class Tenant:
+class SandboxState:
     """One sandbox, as the gateway knows it."""
 
     def __init__(self, id: str, slot: int, events: Tally, facilities: Facilities) -> None:
@@ -65,8 +65,8 @@ class Tenant:
         self.datagram_flows: dict[trio.CancelScope, None] = {}
         """The one that has been idle longest comes first."""
         self.lookup_limiter = LookupLimiter()
-        self.documents = trio.Semaphore(_MOST_DOCUMENTS)
-        self.downloads = trio.Semaphore(_MOST_DOWNLOADS)
+        self.documents = trio.Semaphore(_MAX_DOCUMENTS)
+        self.downloads = trio.Semaphore(_MAX_DOWNLOADS)
         self.parsing = trio.CapacityLimiter(1)
         """A thread that parses holds the interpreter's lock, so several would stall the gateway."""
         self.queries = 0
@@ -105,24 +105,24 @@ class Tenant:
     @contextlib.contextmanager
     def in_progress(self) -> Iterator[None]:
         """Show the daemon that a stall or the death of the gateway would touch this sandbox."""
-        self._facilities.vitals.in_progress[self.slot] += 1
+        self._facilities.liveness.in_progress[self.slot] += 1
         try:
             yield
         finally:
-            self._facilities.vitals.in_progress[self.slot] -= 1
+            self._facilities.liveness.in_progress[self.slot] -= 1
 
     def add_doubt(self, wait: WatchedWait) -> None:
         if wait not in self.doubts:
             self.doubts.add(wait)
-            self._facilities.vitals.in_doubt[self.slot] += 1
+            self._facilities.liveness.in_doubt[self.slot] += 1
 
     def remove_doubt(self, wait: WatchedWait) -> None:
         if wait in self.doubts:
             self.doubts.remove(wait)
-            self._facilities.vitals.in_doubt[self.slot] -= 1
+            self._facilities.liveness.in_doubt[self.slot] -= 1
 
     def address_for(self, name: str) -> Address:
-        if len(self.names) >= _MOST_NAMES:
+        if len(self.names) >= _MAX_NAMES:
             del self.names[next(iter(self.names))]
         number = zlib.crc32(name.encode())
         while self.names.setdefault(address := NAMES[2 + number % 65000], name) != name:
@@ -158,32 +158,32 @@ class Tenant:
         return bool(first and first.allows)
 
 
-class Tenants:
-    def __init__(self, most_flows: int) -> None:
-        self.by_slot: dict[int, Tenant] = {}
-        self._most_flows, self._flows = most_flows, 0
+class SandboxTable:
+    def __init__(self, max_flows: int) -> None:
+        self.by_slot: dict[int, SandboxState] = {}
+        self._max_flows, self._flows = max_flows, 0
 
-    def of(self, source: Address) -> Tenant | None:
+    def of(self, source: Address) -> SandboxState | None:
         return self.by_slot.get(addresses.slot_of(source) or 0)
 
-    def has_room_for(self, tenant: Tenant) -> bool:
+    def admits_flow(self, sandbox: SandboxState) -> bool:
         """Half of the node's flows are kept for sandboxes that have few."""
-        has_few = len(tenant.flows) < _FAIR_FLOWS
-        if len(tenant.flows) < MAX_FLOWS and self._flows < self._most_flows // (2 - has_few):
+        has_few = len(sandbox.flows) < _FAIR_FLOWS
+        if len(sandbox.flows) < MAX_FLOWS and self._flows < self._max_flows // (2 - has_few):
             return True
         if has_few:
-            tenant.note_outage("gateway", "the gateway has no room for more connections")
+            sandbox.note_outage("gateway", "the gateway has no room for more connections")
         else:
-            tenant.events.note("limit", "connections")
+            sandbox.events.note("limit", "connections")
         return False
 
     @contextlib.contextmanager
-    def holding(self, tenant: Tenant, flow: Flow) -> Iterator[None]:
-        tenant.flows.add(flow)
+    def holding(self, sandbox: SandboxState, flow: Flow) -> Iterator[None]:
+        sandbox.flows.add(flow)
         self._flows += 1
         try:
-            with tenant.in_progress():
+            with sandbox.in_progress():
                 yield
         finally:
-            tenant.flows.remove(flow)
+            sandbox.flows.remove(flow)
             self._flows -= 1
