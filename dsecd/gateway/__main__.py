@@ -10,7 +10,8 @@ from dsec.dsecd.common.privileges import become_user
 from dsec.dsecd.common.service_main import begin_service
 from dsec.dsecd.gateway.server import Server
 
-# Its user may not be able to read Python's files, so what others import late is imported now.
+# The gateway's user may be unable to read Python's files, so the modules that libraries import
+# lazily are imported while it is still root.
 _LATE_IMPORTS = ("httpcore._backends.trio", "httpx._transports.default", "trio._ssl", "_strptime")
 
 

@@ -1,4 +1,8 @@
-"""Decides on a sandbox's TCP connection, and makes it anew from the host."""
+"""Proxies a sandbox's TCP connection, if its rules allow it.
+
+The gateway accepts the sandbox's connection, which is called `inner`, and opens another from the
+host to the server, which is called `outer`.
+"""
 
 import contextlib
 import errno
@@ -15,32 +19,42 @@ from dsec.dsecd.gateway.preambles import Malformed, Preamble
 from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState, SandboxTable
 from dsec.dsecd.gateway.services.serving import Services
 from dsec.isolation.network.addresses import NAMES, Address, with_port
-from dsec.isolation.network.rules import NAME
+from dsec.isolation.network.rules import NAME, Rule
 
-_PREAMBLE_TIMEOUT_S, _OTHER_PORTS_TIMEOUT_S, _CONNECT_TIMEOUT_S = 60, 5, 10
+_WEB_PREAMBLE_TIMEOUT_S = 60
+_OTHER_PREAMBLE_TIMEOUT_S = 5
+_CONNECT_TIMEOUT_S = 10
 _WEB_PORTS = (80, 443)
 _BROKEN = (
-    *(OSError, trio.BrokenResourceError, trio.ClosedResourceError, trio.TooSlowError),
+    OSError,
+    trio.BrokenResourceError,
+    trio.ClosedResourceError,
+    trio.TooSlowError,
     h11.ProtocolError,
 )
 
 
 def _reset(connection: SocketType) -> None:
+    """Close a connection with a TCP reset."""
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
 
 
 def _set_tcp_options(connection: SocketType) -> None:
-    """A peer that has vanished, as a sandbox does, is found out by the probes."""
+    """Turn off Nagle's algorithm, and turn on keepalives, which find a peer that has vanished."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 120)
 
 
 class _Connection:
+    """One TCP connection of a sandbox's, from its accept to its end."""
+
     def __init__(self, sandbox: SandboxState, inner: SocketType, services: Services) -> None:
-        self._sandbox, self._inner, self._services = sandbox, inner, services
+        self._sandbox = sandbox
+        self._inner = inner
+        self._services = services
         host, self._port = inner.getsockname()[:2]
         self._dialled = ipaddress.ip_address(host)
         self._name = sandbox.names.get(self._dialled)
@@ -59,62 +73,84 @@ class _Connection:
     def denial(self, name: str | None = None) -> Denied:
         return Denied(with_port(name or self._name or self._dialled, self._port))
 
+    def _name_rule(self) -> Rule | None:
+        """Return the rule on the name that the sandbox has dialled, if there is one."""
+        return self._sandbox.rule_on(self._name, self._port) if self._name else None
+
     def _may_reach(self, address: Address) -> bool:
-        by = self._sandbox.rule_on(self._name, self._port) if self._name else None
-        return self._sandbox.may_reach(address, self._port, "tcp", by)
+        return self._sandbox.may_reach(address, self._port, "tcp", self._name_rule())
 
     def _is_strict(self) -> bool:
-        """Only a rule that names another port lets through what cannot be checked."""
-        by = self._sandbox.rule_on(self._name, self._port) if self._name else None
-        return by is not None and (not by.has_port or self._port in _WEB_PORTS)
+        """Say whether the preamble must name a host, which only TLS and HTTP do.
+
+        A rule on a name lets other protocols through only if it gives a port that is not the web's.
+        """
+        rule = self._name_rule()
+        return rule is not None and (not rule.has_port or self._port in _WEB_PORTS)
 
     def _check(self) -> None:
-        sandbox, preamble = self._sandbox, self._preamble
-        by = sandbox.rule_on(self._name, self._port) if self._name else None
-        if (by and not by.allows) or (self._address and not self._may_reach(self._address)):
+        """Raise Denied unless the present rules allow all that is known of the connection."""
+        rule = self._name_rule()
+        if rule and not rule.allows:
             raise self.denial()
-        if not self._checks_preamble and (by or sandbox.denies_names):
+        if self._address and not self._may_reach(self._address):
             raise self.denial()
-        if preamble and preamble.name is not None:
-            asked = sandbox.rule_on(preamble.name, self._port)
-            if (not asked.allows) if asked else by:
-                raise self.denial(preamble.name)
-            if by and not NAME.fullmatch(preamble.name):
-                raise self.denial(preamble.name)
-        elif preamble and self._is_strict():
+        if not self._checks_preamble and (rule or self._sandbox.denies_names):
+            raise self.denial()  # new rules depend on a preamble that has passed unread
+        if self._preamble is None:
+            return
+        if self._preamble.name is not None:
+            self._check_requested_name(self._preamble.name, is_by_name=rule is not None)
+        elif self._is_strict():
             raise self.denial()
+
+    def _check_requested_name(self, name: str, *, is_by_name: bool) -> None:
+        """Raise Denied unless the preamble may ask for `name`.
+
+        `is_by_name` says that a rule on a name has let the connection through. The requested name
+        then needs a rule too, since one server may host many names.
+        """
+        rule = self._sandbox.rule_on(name, self._port)
+        if rule and not rule.allows:
+            raise self.denial(name)
+        if is_by_name and not (rule and NAME.fullmatch(name)):
+            raise self.denial(name)
 
     async def _read_preamble(self, *, is_strict: bool) -> Preamble:
         self._preamble = preamble = await preambles.read(self._inner, is_strict=is_strict)
         if is_strict and not preamble.data:
-            raise ConnectionAbortedError  # it has closed with nothing said
+            raise ConnectionAbortedError  # the client has closed without sending anything
         return preamble
 
     async def _await_preamble(self) -> Preamble:
         is_web = self._port in _WEB_PORTS
-        with trio.move_on_after(_PREAMBLE_TIMEOUT_S if is_web else _OTHER_PORTS_TIMEOUT_S):
+        timeout_s = _WEB_PREAMBLE_TIMEOUT_S if is_web else _OTHER_PREAMBLE_TIMEOUT_S
+        with trio.move_on_after(timeout_s):
             return await self._read_preamble(is_strict=True)
-        # A browser opens spare connections. Elsewhere, it waits for the server to speak first.
-        raise ConnectionAbortedError() if is_web else self.denial()
+        if is_web:
+            raise ConnectionAbortedError  # a browser opens spare connections, so record no event
+        raise self.denial()  # its protocol has the server speak first, and cannot be checked
 
     async def _go_by_address_if_open(self) -> None:
-        """Naming a host must not narrow what `*` gives."""
+        """Treat the connection as one to an address, if the rules allow that address by itself.
+
+        Otherwise a rule that names a host would narrow what `*` allows.
+        """
         sandbox = self._sandbox
         found = await sandbox.resolve(self._name or "")
         for address in filter(sandbox.host.has_route, found):
             if sandbox.may_reach(address, self._port, "tcp"):
-                self._name, self._address = None, address
+                self._name = None
+                self._address = address
                 return
 
     async def _connect(self) -> SocketType:
+        """Connect from the host to the first allowed address that answers."""
         if self._address:
             candidates = [self._address]
         else:
             assert self._name
-            if not (
-                self._sandbox.rule_on(self._name, self._port)
-                or self._sandbox.rules.opens_everywhere
-            ):
+            if not (self._name_rule() or self._sandbox.rules.opens_everywhere):
                 raise self.denial()
             candidates = await self._sandbox.resolve(self._name)
         failure: Exception = self.denial() if candidates else ConnectionAbortedError()
@@ -134,8 +170,13 @@ class _Connection:
         raise failure
 
     async def _relay_unchecked(self, outer: SocketType) -> None:
-        """The server may be the first to speak. If the client is, and gives a name, that counts."""
-        inner, spoken = self._inner, trio.Event()
+        """Relay a connection whose preamble has not been read.
+
+        The server may be the first to speak. If the client is, any name that it asks for is
+        checked.
+        """
+        inner = self._inner
+        spoken = trio.Event()
 
         async def note(connection: SocketType) -> None:
             await trio.lowlevel.wait_readable(connection)
@@ -152,7 +193,8 @@ class _Connection:
         await self._relay(outer)
 
     async def _relay(self, outer: SocketType) -> None:
-        inner, preamble = self._inner, self._preamble
+        inner = self._inner
+        preamble = self._preamble
         if preamble and preamble.request:
             await relay.one_request(inner, outer, preamble)
         else:
@@ -170,7 +212,8 @@ class _Connection:
             self._name = name
         if self._name and self._port == 80 and (service := self._sandbox.service_of(self._name)):
             first = self._preamble.data if self._preamble else b""
-            return await self._services.serve(self._sandbox, self.flow, service, self._inner, first)
+            await self._services.serve(self._sandbox, self.flow, service, self._inner, first)
+            return
         self._check()
         if self._is_strict() and self._sandbox.rules.opens_everywhere:
             await self._go_by_address_if_open()
@@ -179,17 +222,21 @@ class _Connection:
             self._check()
         outer = await self._connect()
         self._checks_preamble = bool(self._name) or self._sandbox.denies_names
-        is_unread = self._checks_preamble and not self._preamble
-        await (self._relay_unchecked if is_unread else self._relay)(outer)
-        return outer.close()
+        if self._checks_preamble and not self._preamble:
+            await self._relay_unchecked(outer)
+        else:
+            await self._relay(outer)
+        outer.close()
 
 
 async def serve(
     sandboxes: SandboxTable, services: Services, inner: SocketType, source: Address
 ) -> None:
+    """Serve an accepted connection to its end, and record an event if it is denied."""
     sandbox = sandboxes.of(source)
     if not (sandbox and sandboxes.admits_flow(sandbox)):
-        return _reset(inner)
+        _reset(inner)
+        return
     connection = _Connection(sandbox, inner, services)
     try:
         with sandboxes.holding(sandbox, connection.flow), connection.scope:
@@ -204,4 +251,3 @@ async def serve(
             sandbox.note_outage("gateway", "the gateway is out of descriptors")
     finally:
         connection.cut()
-    return None

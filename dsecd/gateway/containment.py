@@ -1,4 +1,4 @@
-"""A bug met on one sandbox's traffic must not end the gateway, and every other's connections."""
+"""Keeps a bug that one sandbox's traffic meets from ending the gateway for all the others."""
 
 import contextlib
 import traceback
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def contained() -> Iterator[None]:
+    """Print any exception that the block raises, and go on."""
     try:
         yield
     except Exception:

@@ -1,4 +1,4 @@
-"""A sandbox's UDP: queries for the resolver, and flows that are sent anew from the host."""
+"""Handles a sandbox's UDP: DNS queries go to the resolver, and the rest is proxied."""
 
 import contextlib
 import ipaddress
@@ -14,24 +14,46 @@ from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState, SandboxTabl
 from dsec.dsecd.gateway.sockets import ORIGINAL_DESTINATION, Family
 from dsec.isolation.network.addresses import GATEWAY, Address, with_port
 
-_IDLE_S, _MAX_QUERIES, _MAX_FLOWS = 60, 256, 128
+_IDLE_S = 60
+_MAX_QUERIES = 256
+_MAX_FLOWS = 128
 _IP_PKTINFO = 8
 
 
 class _Path(NamedTuple):
+    """The two ends of a UDP flow, as the sandbox sees them."""
+
     source: Address
     source_port: int
     target: Address
     port: int
 
 
+def _path_of(host: str, source_port: int, ancillary: list[tuple[int, int, bytes]]) -> _Path:
+    """Return a datagram's path. Its ancillary data has the original destination, as a sockaddr."""
+    [sockaddr] = (
+        data for level, kind, data in ancillary if (level, kind) in ORIGINAL_DESTINATION.values()
+    )
+    source = ipaddress.ip_address(host)
+    target = ipaddress.ip_address(sockaddr[4:8] if source.version == 4 else sockaddr[8:24])
+    return _Path(source, source_port, target, int.from_bytes(sockaddr[2:4]))
+
+
 class Datagrams:
+    """Serves the gateway's UDP socket of one address family, with a host socket for each flow."""
+
     def __init__(self, family: Family, sandboxes: SandboxTable, nursery: trio.Nursery) -> None:
-        self._family, self._sandboxes, self._nursery = family, sandboxes, nursery
+        self._family = family
+        self._sandboxes = sandboxes
+        self._nursery = nursery
         self._flows: dict[_Path, tuple[socket.socket, trio.CancelScope]] = {}
 
     def _reply(self, path: _Path, data: bytes) -> None:
-        """It has to come from where the sandbox sent to, so we write the header."""
+        """Send a datagram to the sandbox.
+
+        It has to come from the address and port that the sandbox sent to, so the UDP header is
+        written here, for a raw socket.
+        """
         header = struct.pack(">HHHH", path.port, path.source_port, 8 + len(data), 0)
         if path.target.version == 4:
             sender = (socket.IPPROTO_IP, _IP_PKTINFO, bytes(4) + path.target.packed + bytes(4))
@@ -49,6 +71,7 @@ class Datagrams:
             sandbox.queries -= 1
 
     async def _relay_replies(self, path: _Path, held: contextlib.ExitStack) -> None:
+        """Pass the server's datagrams to the sandbox until the flow ends, and release `held`."""
         outer, scope = self._flows[path]
         with contained(), held, scope:
             while True:
@@ -58,28 +81,32 @@ class Datagrams:
                     scope.deadline = trio.current_time() + _IDLE_S
 
     def _open(self, sandbox: SandboxState, path: _Path) -> None:
+        """Open a flow if there is capacity for one. Raise Denied if the rules forbid it."""
+
         def check() -> None:
             if not sandbox.may_reach(path.target, path.port, "udp"):
                 raise Denied(f"{with_port(path.target, path.port)}/udp")
 
         check()
-        if len(recent := sandbox.datagram_flows) >= _MAX_FLOWS:  # nothing says when one is over
-            (oldest := next(iter(recent))).cancel()
+        recent = sandbox.datagram_flows
+        if len(recent) >= _MAX_FLOWS:  # nothing says when a flow is over, so the idlest makes way
+            oldest = next(iter(recent))
+            oldest.cancel()
             del recent[oldest]
-        if self._sandboxes.admits_flow(sandbox):
-            with contextlib.ExitStack() as held:
-                outer = held.enter_context(
-                    socket.socket(self._family.udp.family, socket.SOCK_DGRAM)
-                )
-                outer.setblocking(False)
-                outer.connect((str(path.target), path.port))
-                self._flows[path] = (outer, scope := trio.CancelScope())
-                held.callback(self._flows.pop, path)
-                held.callback(recent.pop, scope, None)
-                held.enter_context(self._sandboxes.holding(sandbox, Flow(scope.cancel, check)))
-                self._nursery.start_soon(self._relay_replies, path, held.pop_all())
+        if not self._sandboxes.admits_flow(sandbox):
+            return
+        with contextlib.ExitStack() as held:
+            outer = held.enter_context(socket.socket(self._family.udp.family, socket.SOCK_DGRAM))
+            outer.setblocking(False)
+            outer.connect((str(path.target), path.port))
+            scope = trio.CancelScope()
+            self._flows[path] = (outer, scope)
+            held.callback(self._flows.pop, path)
+            held.callback(recent.pop, scope, None)
+            held.enter_context(self._sandboxes.holding(sandbox, Flow(scope.cancel, check)))
+            self._nursery.start_soon(self._relay_replies, path, held.pop_all())
 
-    def _take(self, sandbox: SandboxState, path: _Path, data: bytes) -> None:
+    def _dispatch(self, sandbox: SandboxState, path: _Path, data: bytes) -> None:
         if (path.target, path.port) == (GATEWAY, 53):
             if sandbox.queries < _MAX_QUERIES:
                 sandbox.queries += 1
@@ -101,20 +128,10 @@ class Datagrams:
             await trio.lowlevel.wait_readable(self._family.udp)
             for _ in range(64):
                 try:
-                    data, notes, _, (host, source_port, *_) = self._family.udp.recvmsg(65535, 64)
+                    data, ancillary, _, sender = self._family.udp.recvmsg(65535, 64)
                 except OSError:
                     break
-                [original] = (
-                    note for *kind, note in notes if (*kind,) in ORIGINAL_DESTINATION.values()
-                )
-                source = ipaddress.ip_address(host)
-                target = ipaddress.ip_address(
-                    original[4:8] if source.version == 4 else original[8:24]
-                )
-                if sandbox := self._sandboxes.of(source):
+                path = _path_of(sender[0], sender[1], ancillary)
+                if sandbox := self._sandboxes.of(path.source):
                     with contained(), contextlib.suppress(OSError):
-                        self._take(
-                            sandbox,
-                            _Path(source, source_port, target, int.from_bytes(original[2:4])),
-                            data,
-                        )
+                        self._dispatch(sandbox, path, data)

@@ -15,10 +15,12 @@ class Heartbeat(trio.abc.Instrument):
     """
 
     def __init__(self, liveness: Liveness, on_stall: Callable[[float], None]) -> None:
-        self._liveness, self._on_stall = liveness, on_stall
+        self._liveness = liveness
+        self._on_stall = on_stall
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
-        liveness, now = self._liveness, time.monotonic()
+        liveness = self._liveness
+        now = time.monotonic()
         if now - liveness.beat_at < BEAT_INTERVAL_S / 2:
             return
         cpu_s = time.process_time()
@@ -28,9 +30,11 @@ class Heartbeat(trio.abc.Instrument):
             liveness.stall_end = now
             self._on_stall(liveness.beat_at)
             now = time.monotonic()
-        liveness.beat_at, liveness.cpu_s_at_beat = now, cpu_s
+        liveness.beat_at = now
+        liveness.cpu_s_at_beat = cpu_s
 
     async def run(self) -> None:
+        """Start beating, and wake the loop regularly so that an idle gateway beats too."""
         trio.lowlevel.add_instrument(self)
         while True:
             await trio.sleep(BEAT_INTERVAL_S)

@@ -1,4 +1,4 @@
-"""The packets that the router's firewall has refused, from nfnetlink_log."""
+"""Reads the packets that the router's firewall has refused, and records them as events."""
 
 import errno
 import ipaddress
@@ -12,13 +12,18 @@ from dsec.dsecd.gateway.sandboxes import SandboxState, SandboxTable
 from dsec.dsecd.gateway.sockets import enlarge_receive_buffer
 from dsec.isolation.network.addresses import LOG_GROUP, Address, with_port
 
-_NETLINK_NETFILTER, _CONFIGURE, _REQUEST_WITH_ANSWER = 12, 0x401, 5
-_COMMAND, _BIND, _PAYLOAD = 1, 1, 9
+_NETLINK_NETFILTER = 12
+_CONFIGURE = 0x401  # NFNL_SUBSYS_ULOG << 8 | NFULNL_MSG_CONFIG
+_REQUEST_WITH_ANSWER = 5  # NLM_F_REQUEST | NLM_F_ACK
+_COMMAND = 1  # NFULA_CFG_CMD
+_BIND = 1  # NFULNL_CFG_CMD_BIND
+_PAYLOAD = 9  # NFULA_PAYLOAD
 _HTTPS_PORT = 443
 _SUFFIXES = {socket.IPPROTO_TCP: "", socket.IPPROTO_UDP: "/udp"}
 
 
 def _packets(data: bytes) -> Iterator[bytes]:
+    """Yield the IP packets in a batch of netlink messages."""
     while len(data) >= 20:
         (size,) = struct.unpack_from("I", data)
         at = 20
@@ -28,6 +33,20 @@ def _packets(data: bytes) -> Iterator[bytes]:
                 yield data[at + 4 : at + length]
             at += max(4, length + -length % 4)
         data = data[size + -size % 4 :]
+
+
+def _parse_packet(packet: bytes) -> tuple[Address, Address, int, int]:
+    """Return an IP packet's source, its target, the target's port and the protocol."""
+    if packet[0] >> 4 == 4:
+        source, target = packet[12:16], packet[16:20]
+        protocol = packet[9]
+        header_size = packet[0] % 16 * 4
+    else:
+        source, target = packet[8:24], packet[24:40]
+        protocol = packet[6]
+        header_size = 40
+    port = int.from_bytes(packet[header_size + 2 : header_size + 4])
+    return ipaddress.ip_address(source), ipaddress.ip_address(target), port, protocol
 
 
 def _note(sandbox: SandboxState, target: Address, port: int, protocol: int) -> None:
@@ -44,8 +63,9 @@ def _note(sandbox: SandboxState, target: Address, port: int, protocol: int) -> N
 
 
 class KernelLog:
+    """A subscription to nfnetlink_log. Creating one needs root, and the router's namespace."""
+
     def __init__(self) -> None:
-        """It needs root, and the router's namespace."""
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_NETFILTER)
         enlarge_receive_buffer(self._socket)
         body = struct.pack(">2xH", LOG_GROUP) + struct.pack("HHB3x", 5, _COMMAND, _BIND)
@@ -56,8 +76,9 @@ class KernelLog:
             raise OSError(number, "cannot read nfnetlink_log")
         self._socket.setblocking(False)
 
-    def catch_up(self, sandboxes: SandboxTable, most: int = 100_000) -> None:
-        for _ in range(most):
+    def catch_up(self, sandboxes: SandboxTable, max_reads: int = 100_000) -> None:
+        """Record an event for each packet that has been logged so far, without waiting for more."""
+        for _ in range(max_reads):
             try:
                 data = self._socket.recv(1 << 16)
             except OSError as error:
@@ -65,16 +86,7 @@ class KernelLog:
                     continue
                 return
             for packet in _packets(data):
-                if packet[0] >> 4 == 4:
-                    ends, protocol, start = (
-                        (packet[12:16], packet[16:20]),
-                        packet[9],
-                        packet[0] % 16 * 4,
-                    )
-                else:
-                    ends, protocol, start = (packet[8:24], packet[24:40]), packet[6], 40
-                source, target = map(ipaddress.ip_address, ends)
-                port = int.from_bytes(packet[start + 2 : start + 4])
+                source, target, port, protocol = _parse_packet(packet)
                 if sandbox := sandboxes.of(source):
                     _note(sandbox, target, port, protocol)
 

@@ -21,7 +21,10 @@ STALLED = "the network's gateway stalled"
 
 
 class Liveness(ctypes.Structure):
-    """The layout lasts across upgrades, as a gateway does. Times are on the monotonic clock."""
+    """The gateway's heartbeat, its stalls, and its counts of each sandbox's work in progress.
+
+    The layout must last across upgrades, as a gateway does. Times are on the monotonic clock.
+    """
 
     beat_at: float
     cpu_s_at_beat: float
@@ -47,7 +50,10 @@ class Liveness(ctypes.Structure):
 
     @property
     def has_unaccounted_stall(self) -> bool:
-        """What was sent in a stall's last moments waited too briefly to count."""
+        """Whether the daemon has yet to record which sandboxes a stall has touched.
+
+        What was sent in a stall's last moments waited too briefly to count.
+        """
         return self.stall_end > self.accounted_until + STALL_S / 2
 
     def shows_a_stall(self, now: float, cpu_s: float) -> bool:
@@ -55,14 +61,18 @@ class Liveness(ctypes.Structure):
 
         A gateway that is merely busy has not stalled, since a sandbox can keep it busy.
         """
-        silent_s, busy_s = now - self.beat_at, cpu_s - self.cpu_s_at_beat
+        silent_s = now - self.beat_at
+        busy_s = cpu_s - self.cpu_s_at_beat
         if silent_s >= _LONGEST_BUSY_S:
             return True
         return silent_s >= STALL_S and busy_s < silent_s * _MIN_BUSY_SHARE
 
 
 def create() -> int:
-    """Return a descriptor of new liveness. They cannot shrink, which would crash their reader."""
+    """Create the shared memory, and return its descriptor.
+
+    It is sealed against shrinking, which would crash its reader.
+    """
     fd = os.memfd_create("vitals", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(fd, ctypes.sizeof(Liveness))
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
@@ -70,4 +80,5 @@ def create() -> int:
 
 
 def attach(fd: int) -> Liveness:
+    """Map the shared memory behind a descriptor that `create` has made."""
     return Liveness.from_buffer(mmap.mmap(fd, ctypes.sizeof(Liveness)))

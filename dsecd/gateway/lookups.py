@@ -1,4 +1,7 @@
-"""Looks names up with the host's resolver, and tells its outage from a name whose server fails."""
+"""Looks names up with the host's resolver.
+
+It also distinguishes an outage of that resolver from a name whose own server fails.
+"""
 
 import contextlib
 import functools
@@ -19,10 +22,13 @@ from dsec.isolation.network.addresses import Address
 if TYPE_CHECKING:
     from dsec.dsecd.gateway.sandboxes import SandboxState
 
-_FRESH_S, _STALE_S, _MAX_REMEMBERED = 30, 3600, 4096
+_FRESH_S = 30
+_STALE_S = 3600
+_MAX_REMEMBERED = 4096
 _RETRY_PAUSE_S = 0.25
 _SHORTEST_CLIENT_TIMEOUT_S = 1
-_THREADS_FOR_EACH, _LOOKUPS_A_SECOND = 8, 100
+_THREADS_FOR_EACH = 8
+_LOOKUPS_A_SECOND = 100
 _PROBED_DOMAIN = "example.com"
 """RFC 2606 sets it aside, so it always exists, and no agent can control it."""
 
@@ -33,7 +39,7 @@ _probe_threads = trio.CapacityLimiter(16)
 class LookupLimiter:
     """One sandbox's share of the threads and of the resolver, too small to overload either.
 
-    A thread keeps its place until it ends, even if nobody waits for its answer any longer.
+    A thread holds its token until it ends, even if nobody waits for its answer any longer.
     """
 
     def __init__(self) -> None:
@@ -61,7 +67,10 @@ class _Answer(NamedTuple):
 
 
 def _addresses_of(name: str) -> list[Address]:
-    """Return none if there is no such name, and raise OSError if nobody could say. It blocks."""
+    """Return a name's addresses, or none if there is no such name.
+
+    This blocks, and raises OSError if the resolver has no answer.
+    """
     try:
         # Without the last dot, the host's search domains would make other names of it.
         found = socket.getaddrinfo(f"{name}.".encode(), None, type=socket.SOCK_STREAM)
@@ -74,6 +83,7 @@ def _addresses_of(name: str) -> list[Address]:
 
 
 async def _probe_name(name: str, *, must_exist: bool) -> str | None:
+    """Look a name up, and return the cause if that fails."""
     try:
         found = await run_blocking(
             _addresses_of, name, abandon_on_cancel=True, limiter=_probe_threads
@@ -98,7 +108,11 @@ class Lookups:
         self._answers_outside_names = self._finds_probed_domain = False
 
     async def _check(self) -> str | None:
-        """Ask for a new name, which no cache has. To hear that it does not exist is a success."""
+        """Probe the resolver, and return the cause if it is failing.
+
+        The probe asks for a new name, which no cache has. To hear that it does not exist is a
+        success.
+        """
         cause = await _failure_of(f"{secrets.token_hex(8)}.{_PROBED_DOMAIN}", must_exist=False)
         if cause is None:
             self._answers_outside_names = True
@@ -111,7 +125,10 @@ class Lookups:
         return cause
 
     def _ask_and_remember(self, name: str) -> list[Address]:
-        """It blocks. An answer that comes too late for its caller is kept for the next."""
+        """Look a name up and cache the answer. This blocks.
+
+        An answer that comes too late for its caller is thus kept for the next.
+        """
         if found := _addresses_of(name):
             if len(self._answers) >= _MAX_REMEMBERED:
                 self._answers.clear()
@@ -135,7 +152,10 @@ class Lookups:
         return found
 
     async def resolve(self, sandbox: "SandboxState", name: str) -> list[Address]:
-        """Return no address if there is no such name, and raise OSError if nobody could say."""
+        """Return a name's addresses, or none if there is no such name.
+
+        Raise OSError if neither the resolver nor the cache has an answer.
+        """
         known = self._answers.get(name, _Answer([], -math.inf))
         age_s = time.monotonic() - known.given_at
         if age_s < _FRESH_S:
@@ -150,8 +170,10 @@ class Lookups:
             raise OSError(str(outage)) from None
 
     async def _resolve_unknown(self, sandbox: "SandboxState", name: str) -> list[Address]:
+        """Look up a name that is not cached, with one retry, and record any outage."""
+
         def may_have_given_up() -> bool:
-            """Nothing tells a DNS server that its client has gone."""
+            """Guess from the time, since a DNS server cannot see that its client has gone."""
             return time.monotonic() - wait.started_at >= _SHORTEST_CLIENT_TIMEOUT_S
 
         wait = WatchedWait(

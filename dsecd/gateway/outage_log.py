@@ -37,12 +37,13 @@ class Entry(NamedTuple):
 
 
 class OutageLog:
-    """Each slot's latest outages."""
+    """Reads and writes each slot's latest outages. A slot is the index of a sandbox's link."""
 
     def __init__(self, folder: Path) -> None:
         flags = os.O_RDWR | os.O_CREAT
         with open(os.open(folder / "outages", flags, 0o600), "r+b") as file:
-            os.posix_fallocate(file.fileno(), 0, size := SLOTS.stop * 16)
+            size = SLOTS.stop * 16  # two doubles for each slot
+            os.posix_fallocate(file.fileno(), 0, size)
             self._times = memoryview(mmap.mmap(file.fileno(), size)).cast("d")
         self._details = os.open(folder / "outage-details", flags, 0o600)
 
@@ -54,7 +55,7 @@ class OutageLog:
             is_same_kind = (earlier.part, earlier.is_delay) == (part, is_delay)
             if is_same_kind and start <= earlier.end + _MERGED_WITHIN_S:
                 start = min(start, earlier.start)
-        # A reader skips what ended before its last look. So the end is taken a second time, once
+        # A reader skips what ended before its last read. So the end is taken a second time, once
         # the entry can be seen.
         for _ in range(2):
             self._write(slot, Entry(part, cause, start, time.monotonic(), is_delay))

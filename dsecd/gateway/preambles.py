@@ -1,4 +1,7 @@
-"""Reads the start of a connection, for the name that it asks for: TLS's server name, or Host."""
+"""Reads a connection's preamble, its first bytes, to find the host name that it asks for.
+
+That is the server name in a TLS ClientHello, or the Host header of an HTTP request.
+"""
 
 import re
 from dataclasses import dataclass
@@ -7,26 +10,32 @@ import h11
 import trio
 
 _MAX_BYTES = 64 << 10
-_HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
+_HANDSHAKE = 22  # the type of a TLS record
+_CLIENT_HELLO = 1  # the type of a handshake message
+_SERVER_NAME = 0  # the type of an extension
 _LIKE_HTTP = re.compile(rb"(GET|HEAD|POST|PUT|DELETE|OPTIONS|PATCH) [/*]")
 _START_OF_HTTP = re.compile(rb"[A-Z-]{1,32}(\Z| [^\n]*(\Z|HTTP/1\.[01]\r?\n))")
 
 
 class Malformed(Exception):
-    pass
+    """The preamble is not valid TLS or HTTP, or it is ambiguous about the host."""
 
 
 @dataclass
 class Preamble:
+    """The first bytes that a client has sent, and what has been parsed from them."""
+
     data: bytes
     """All that has been read."""
     name: str | None = None
     request: h11.Request | None = None
     parser: h11.Connection | None = None
-    """It has what came after the request's head."""
+    """The parser that read `request`. It holds what came after the request's head."""
 
 
 class _Fields:
+    """A cursor over a TLS message."""
+
     def __init__(self, data: bytes) -> None:
         self.rest = memoryview(data)
 
@@ -37,6 +46,7 @@ class _Fields:
         return bytes(taken)
 
     def vector(self, length_bytes: int) -> "_Fields":
+        """Take a field that begins with its own length, which is `length_bytes` long."""
         return _Fields(self.take(int.from_bytes(self.take(length_bytes))))
 
 
@@ -45,7 +55,10 @@ def _plain(name: bytes) -> str:
 
 
 def server_name(hello: bytes) -> str | None:
-    """Servers differ on which of several counts, so that is refused."""
+    """Return the server name in a ClientHello, or None if it has none.
+
+    Raise Malformed if it has several, since servers differ on which of them counts.
+    """
     fields = _Fields(hello)
     if fields.take(1)[0] != _CLIENT_HELLO:
         raise Malformed
@@ -53,10 +66,14 @@ def server_name(hello: bytes) -> str | None:
     fields.take(34)  # the version, and the random bytes
     for length_bytes in (1, 2, 1):  # the session, the ciphers and the compressions
         fields.vector(length_bytes)
-    extensions, names = fields.vector(2) if fields.rest else fields, []
+    extensions = fields.vector(2) if fields.rest else fields
+    names = []
     while extensions.rest:
-        kind, body = int.from_bytes(extensions.take(2)), extensions.vector(2)
-        listed = body.vector(2) if kind == _SERVER_NAME else _Fields(b"")
+        kind = int.from_bytes(extensions.take(2))
+        body = extensions.vector(2)
+        if kind != _SERVER_NAME:
+            continue
+        listed = body.vector(2)
         while listed.rest:
             listed.take(1)
             names.append(_plain(bytes(listed.vector(2).rest)))
@@ -66,6 +83,7 @@ def server_name(hello: bytes) -> str | None:
 
 
 async def _more(connection: trio.socket.SocketType, preamble: Preamble) -> bytes:
+    """Receive more of the preamble, and return the new bytes."""
     if len(preamble.data) > _MAX_BYTES or not (data := await connection.recv(_MAX_BYTES)):
         raise Malformed
     preamble.data += data
@@ -73,7 +91,9 @@ async def _more(connection: trio.socket.SocketType, preamble: Preamble) -> bytes
 
 
 async def _read_hello(connection: trio.socket.SocketType, preamble: Preamble) -> None:
-    hello, at = b"", 0
+    """Read a ClientHello, which may be spread over several TLS records."""
+    hello = b""
+    at = 0
     while len(hello) < 4 + int.from_bytes(hello[1:4]):
         end = at + 5 + int.from_bytes(preamble.data[at + 3 : at + 5])
         if len(preamble.data) < end:
@@ -81,7 +101,8 @@ async def _read_hello(connection: trio.socket.SocketType, preamble: Preamble) ->
         elif preamble.data[at] != _HANDSHAKE:
             raise Malformed
         else:
-            hello, at = hello + preamble.data[at + 5 : end], end
+            hello += preamble.data[at + 5 : end]
+            at = end
     preamble.name = server_name(hello)
 
 
@@ -101,15 +122,13 @@ async def _read_request(connection: trio.socket.SocketType, preamble: Preamble) 
     is_own = request.target.startswith(b"/") or request.target == b"*"
     if not is_own or request.method == b"CONNECT" or request.http_version not in (b"1.0", b"1.1"):
         raise Malformed
-    host = dict(request.headers).get(b"host")
-    preamble.request, preamble.name = (
-        request,
-        (host and _plain(re.sub(rb":[0-9]*\Z", b"", host))) or None,
-    )
+    preamble.request = request
+    if host := dict(request.headers).get(b"host"):
+        preamble.name = _plain(re.sub(rb":[0-9]*\Z", b"", host)) or None
 
 
 async def read(connection: trio.socket.SocketType, *, is_strict: bool) -> Preamble:
-    """If `is_strict`, what is not TLS has to be HTTP."""
+    """Read a connection's preamble. With `is_strict`, raise Malformed unless it is TLS or HTTP."""
     preamble = Preamble(await connection.recv(_MAX_BYTES))
     if preamble.data[:1] == bytes([_HANDSHAKE]) and (
         is_strict or preamble.data[1:2] in (b"", b"\3")

@@ -1,4 +1,4 @@
-"""Probes: requests that the node picks, to tell an outage from a request that a server dislikes.
+"""Probes are requests that the node picks, to see whether a server is down.
 
 An outage earns a sandbox's command a retry, so nothing that a sandbox does may make a probe fail.
 """
@@ -14,7 +14,7 @@ _MIN_INTERVAL_S = 0.1
 _LONGEST_COUNTED_ITERATION_S = 0.002
 
 Check = Callable[[], Awaitable[str | None]]
-"""Makes a request, and returns the cause if it has failed."""
+"""A function that makes a request, and returns the cause if it has failed."""
 
 
 class LoopClock(trio.abc.Instrument):
@@ -79,7 +79,7 @@ class Probe:
         """Return the cause if the server fails, by a check that is no older than that moment."""
         while self._valid_until < moment:
             if self._check_ended is not None:
-                await self._check_ended.wait()  # a lock would wake only one waiter a turn
+                await self._check_ended.wait()  # a lock would wake the waiters one by one
                 continue
             self._check_ended = ended = trio.Event()
             try:

@@ -12,7 +12,8 @@ from trio.socket import SocketType
 
 from dsec.dsecd.gateway.preambles import Preamble
 
-_PIPE_BYTES, _MAX_SPARE_PIPES = 1 << 20, 16
+_PIPE_BYTES = 1 << 20
+_MAX_SPARE_PIPES = 16
 _SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 _spare_pipes: list[tuple[int, int]] = []
 
@@ -25,16 +26,25 @@ def _new_pipe() -> tuple[int, int]:
 
 
 async def _step_over_urgent_mark(source: SocketType, target: SocketType) -> bool:
-    """splice stops at one for good."""
+    """Copy some bytes by a plain read, and return False at the end of the stream.
+
+    splice stops for good at TCP's urgent mark, and only a read gets past it.
+    """
     with contextlib.suppress(BlockingIOError):
-        await trio.SocketStream(target).send_all(data := os.read(source.fileno(), 1 << 16))
+        stream = trio.SocketStream(target)
+        data = os.read(source.fileno(), 1 << 16)
+        await stream.send_all(data)
         return bool(data)
     return True
 
 
 async def _move_some(source: SocketType, target: SocketType) -> bool:
-    """A connection holds a pipe only while its data waits in it."""
-    pipe, left = _spare_pipes.pop() if _spare_pipes else _new_pipe(), 0
+    """Splice the bytes that are ready, and return False at the end of the stream.
+
+    A connection holds a pipe only while its data waits in it.
+    """
+    pipe = _spare_pipes.pop() if _spare_pipes else _new_pipe()
+    left = 0
     try:
         left = moved = os.splice(source.fileno(), pipe[1], _PIPE_BYTES, flags=_SPLICE)
         while left:
@@ -55,6 +65,7 @@ async def _move_some(source: SocketType, target: SocketType) -> bool:
 
 
 async def pump(source: SocketType, target: SocketType, first: bytes = b"") -> None:
+    """Send `first` and then all of `source` to `target`, and shut down `target`'s sending half."""
     if first:
         await trio.SocketStream(target).send_all(first)
     while True:
@@ -66,12 +77,14 @@ async def pump(source: SocketType, target: SocketType, first: bytes = b"") -> No
 
 
 async def both(*halves: Callable[[], Awaitable[None]]) -> None:
+    """Run the two directions of a connection until both have ended."""
     async with trio.open_nursery() as nursery:
         for half in halves:
             nursery.start_soon(half)
 
 
 def _head(request: h11.Request, is_upgrade: bool) -> bytes:
+    """Return the request's head, rewritten so that no other request can follow it."""
     dropped = {b"connection", b"upgrade", b"keep-alive"}
     if b"transfer-encoding" in dict(request.headers):
         dropped.add(b"content-length")
@@ -79,15 +92,22 @@ def _head(request: h11.Request, is_upgrade: bool) -> bytes:
     lines += (
         b"%s: %s" % each for each in request.headers.raw_items() if each[0].lower() not in dropped
     )
-    lines += (
-        [b"Connection: Upgrade", b"Upgrade: websocket"] if is_upgrade else [b"Connection: close"]
-    )
+    if is_upgrade:
+        lines += [b"Connection: Upgrade", b"Upgrade: websocket"]
+    else:
+        lines.append(b"Connection: close")
     return b"\r\n".join([*lines, b"", b""])
 
 
 async def one_request(inner: SocketType, outer: SocketType, preamble: Preamble) -> None:
-    """It is written anew, and nothing may follow it, so the server sees no Host that we did not."""
-    request, parser, stream = preamble.request, preamble.parser, trio.SocketStream(outer)
+    """Relay one HTTP request and its response, or the WebSocket that it opens.
+
+    The request is encoded anew, and nothing may follow it, so the server sees no Host header that
+    the gateway has not checked.
+    """
+    request = preamble.request
+    parser = preamble.parser
+    stream = trio.SocketStream(outer)
     assert request and parser
     headers = dict(request.headers)
     is_chunked = b"transfer-encoding" in headers and request.http_version == b"1.1"
@@ -102,7 +122,7 @@ async def one_request(inner: SocketType, outer: SocketType, preamble: Preamble) 
                 )
             else:
                 parser.receive_data(await inner.recv(_PIPE_BYTES // 4))
-        await stream.send_all(b"0\r\n\r\n" * is_chunked)
+        await stream.send_all(b"0\r\n\r\n" if is_chunked else b"")
 
     async def send_and_drop_the_rest() -> None:
         with contextlib.suppress(trio.BrokenResourceError):  # a server may answer early, and close
@@ -115,14 +135,15 @@ async def one_request(inner: SocketType, outer: SocketType, preamble: Preamble) 
         raise h11.RemoteProtocolError("HTTP/1.0 has no chunks")
     with trio.CancelScope() as scope:
         if not is_upgrade:
-            return await both(send_and_drop_the_rest, lambda: pump(outer, inner))
+            await both(send_and_drop_the_rest, lambda: pump(outer, inner))
+            return
         await send()
         start = b""
         while len(start) < 13 and (data := await outer.recv(1 << 16)):
             start += data
         if not start.startswith(b"HTTP/1.1 101 "):
-            return await pump(outer, inner, start)
+            await pump(outer, inner, start)
+            return
         await both(
             lambda: pump(inner, outer, parser.trailing_data[0]), lambda: pump(outer, inner, start)
         )
-    return None

@@ -18,11 +18,13 @@ from dsec.isolation.network import addresses
 from dsec.isolation.network.addresses import Address
 from dsec.isolation.network.rules import NAME
 
-_MAX_ADDRESSES, _MAX_QUERY_BYTES = 6, 600
+_MAX_ADDRESSES = 6
+_MAX_QUERY_BYTES = 600
 _NOT_A_QUERY = 0xF8  # the response bit, and the opcode
 _VERSIONS = {dns.rdatatype.A: 4, dns.rdatatype.AAAA: 6}
 _SERVICE_LABELS = re.compile(r"\A(_[^.]*\.)+")
-_SEARCH_WITHIN_S, _MAX_EMPTY_ANSWERS = 2, 64
+_SEARCH_WITHIN_S = 2
+_MAX_EMPTY_ANSWERS = 64
 
 
 def _is_allowed(sandbox: SandboxState, name: str) -> bool:
@@ -35,7 +37,7 @@ def _is_allowed(sandbox: SandboxState, name: str) -> bool:
 
 
 def _is_ordinary(sandbox: SandboxState, name: str, kind: int) -> bool:
-    """Say whether a query for a name that is not allowed comes of using one that is.
+    """Say whether a query for a denied name is a side effect of using an allowed one.
 
     It is refused all the same, but it is no sign of what the agent wanted.
     """
@@ -64,6 +66,7 @@ def _remember_empty_answer(sandbox: SandboxState, name: str, kind: int) -> None:
 
 
 async def _look_up(sandbox: SandboxState, name: str) -> Sequence[Address]:
+    """Return the addresses to give the sandbox for an allowed name."""
     if slot := sandbox.peers.get(name):
         return addresses.of_slot(slot)[:1]  # many servers listen on IPv4 alone
     if sandbox.service_of(name):
@@ -76,14 +79,17 @@ async def _look_up(sandbox: SandboxState, name: str) -> Sequence[Address]:
 
 
 async def answer(sandbox: SandboxState, packet: bytes) -> bytes | None:
+    """Return the response to a DNS packet, or None if the packet is not a valid query."""
     if int.from_bytes(packet[2:3]) & _NOT_A_QUERY:
         return None
     try:
         query = dns.message.from_wire(packet[:_MAX_QUERY_BYTES], question_only=True)
-        [question], response = query.question, dns.message.make_response(query, True)
+        response = dns.message.make_response(query, recursion_available=True)
+        [question] = query.question
     except (dns.exception.DNSException, ValueError):
         return None
-    name, kind = question.name.to_text(omit_final_dot=True).lower(), question.rdtype
+    name = question.name.to_text(omit_final_dot=True).lower()
+    kind = question.rdtype
     found: Sequence[Address] = []
     response.set_rcode(dns.rcode.NXDOMAIN)
     if kind == dns.rdatatype.PTR:

@@ -23,23 +23,26 @@ from dsec.isolation.network.rules import Rule, Rules
 MAX_FLOWS = 512
 _FAIR_FLOWS = 32
 _MAX_NAMES = 4096
-_MAX_DOCUMENTS, _MAX_DOWNLOADS = 8, 32
-"""A sandbox's requests to upstreams at once, which are too few to overload one."""
+# These bound one sandbox's concurrent requests to upstreams, so that it cannot overload one.
+_MAX_DOCUMENTS = 8
+_MAX_DOWNLOADS = 32
 
 
 class Denied(Exception):
-    """Its argument is the event's subject."""
+    """The sandbox's rules forbid a flow. The argument is the subject of the event to record."""
 
 
 @dataclass(eq=False)
 class Flow:
+    """An open TCP connection or UDP flow, which a change of rules may cut."""
+
     cut: Callable[[], None]
     check: Callable[[], object] = lambda: None
-    """Raises Denied once the rules no longer allow it."""
+    """A function that raises Denied once the rules no longer allow the flow."""
 
 
 class Facilities(NamedTuple):
-    """What all the sandboxes of a gateway share."""
+    """The parts of the gateway that all its sandboxes share."""
 
     host: Host
     lookups: Lookups
@@ -52,7 +55,10 @@ class SandboxState:
     """One sandbox, as the gateway knows it."""
 
     def __init__(self, id: str, slot: int, events: Tally, facilities: Facilities) -> None:
-        self.id, self.slot, self.events, self.host = id, slot, events, facilities.host
+        self.id = id
+        self.slot = slot
+        self.events = events
+        self.host = facilities.host
         self.hostname = ""
         self.rules = Rules({})
         self.peers: dict[str, int] = {}
@@ -60,10 +66,12 @@ class SandboxState:
         self.service_hosts: dict[str, str] = {}
         """Names that lead to a service in place of their own host."""
         self.closed_hosts: list[str] = []
+        """The upstreams' hosts of the services that are off."""
         self.names: dict[Address, str] = {}
+        """The name behind each stand-in address that `address_for` has given out."""
         self.flows: set[Flow] = set()
         self.datagram_flows: dict[trio.CancelScope, None] = {}
-        """The one that has been idle longest comes first."""
+        """Its UDP flows, as an ordered set. The one that has been idle longest comes first."""
         self.lookup_limiter = LookupLimiter()
         self.documents = trio.Semaphore(_MAX_DOCUMENTS)
         self.downloads = trio.Semaphore(_MAX_DOWNLOADS)
@@ -71,15 +79,18 @@ class SandboxState:
         """A thread that parses holds the interpreter's lock, so several would stall the gateway."""
         self.queries = 0
         self.empty_answers: dict[tuple[str, int], float] = {}
-        """When it was last told that an allowed name has no record of some type."""
+        """When it last got an empty answer, for each allowed name and type of record."""
         self.doubts: set[WatchedWait] = set()
-        """Its requests that have failed or are slow."""
+        """Its requests that have failed or are slow, and so await a probe's verdict."""
         self.is_removed = False
         self._facilities = facilities
 
     def update(self, settings: dict[str, Any]) -> None:
-        self.rules, self.peers = Rules(settings["rules"]), settings["peers"]
-        self.service_hosts, self.closed_hosts = settings["service_hosts"], settings["closed_hosts"]
+        """Take new settings from the daemon, and cut the flows that they no longer allow."""
+        self.rules = Rules(settings["rules"])
+        self.peers = settings["peers"]
+        self.service_hosts = settings["service_hosts"]
+        self.closed_hosts = settings["closed_hosts"]
         self.hostname = settings["hostname"]
         for flow in [*self.flows]:
             try:
@@ -92,12 +103,13 @@ class SandboxState:
         self._facilities.start_task(work, *arguments)
 
     async def resolve(self, name: str) -> list[Address]:
-        """Return no address if there is no such name, and raise OSError if nobody could say."""
+        """Return a name's addresses, as `Lookups.resolve` does."""
         return await self._facilities.lookups.resolve(self, name)
 
     def note_outage(
         self, part: NetworkPart, cause: str, start: float | None = None, *, is_delay: bool = False
     ) -> None:
+        """Record that a part of the network has failed this sandbox, from `start` until now."""
         if not self.is_removed:  # its slot may be another's by now
             start = start or time.monotonic()
             self._facilities.outages.note(self.slot, part, cause, start, is_delay=is_delay)
@@ -122,26 +134,35 @@ class SandboxState:
             self._facilities.liveness.in_doubt[self.slot] -= 1
 
     def address_for(self, name: str) -> Address:
+        """Return a stand-in address for a name, by which a later connection reveals the name."""
         if len(self.names) >= _MAX_NAMES:
             del self.names[next(iter(self.names))]
         number = zlib.crc32(name.encode())
-        while self.names.setdefault(address := NAMES[2 + number % 65000], name) != name:
+        while True:
+            address = NAMES[2 + number % 65000]
+            if self.names.setdefault(address, name) == name:
+                return address
             number += 1
-        return address
 
     def service_of(self, name: str) -> str | None:
-        """It may be off."""
+        """Return the service that a host name leads to, if any. That service may be off."""
         if name.endswith(SERVICE_DOMAIN):
             service = name.removesuffix(SERVICE_DOMAIN)
             return service if self.rules.services.get(service) else None
         return None if self.rules.for_name(name) else self.service_hosts.get(name)
 
     def rules_on(self, name: str) -> list[Rule]:
-        """The upstream of a service that is off is closed unless a rule names it."""
-        is_closed = name in self.closed_hosts or name.endswith(SERVICE_DOMAIN)
-        return self.rules.for_name(name) + [Rule(name, False)] * is_closed
+        """Return the rules that match a name, with the one that takes precedence first.
+
+        The upstream of a service that is off is closed unless a rule names it.
+        """
+        rules = self.rules.for_name(name)
+        if name in self.closed_hosts or name.endswith(SERVICE_DOMAIN):
+            return [*rules, Rule(name, False)]
+        return rules
 
     def rule_on(self, name: str, port: int) -> Rule | None:
+        """Return the rule that decides on a TCP connection to this name and port, if any."""
         return next((each for each in self.rules_on(name) if each.covers(port, "tcp")), None)
 
     @property
@@ -149,7 +170,7 @@ class SandboxState:
         return bool(self.closed_hosts) or not all(each.allows for each in self.rules.on_names)
 
     def may_reach(self, address: Address, port: int, protocol: str, by: Rule | None = None) -> bool:
-        """`by` is the rule on the name that has led to it."""
+        """Say whether the rules allow an address. `by` is the rule on the name that led to it."""
         first = next(iter(self.rules.for_address(address, port, protocol)), None)
         if self.host.is_own(address):
             return bool(first and first.allows and first.is_exact)
@@ -159,17 +180,25 @@ class SandboxState:
 
 
 class SandboxTable:
+    """The gateway's sandboxes by slot, and the count of the flows that they have open."""
+
     def __init__(self, max_flows: int) -> None:
         self.by_slot: dict[int, SandboxState] = {}
-        self._max_flows, self._flows = max_flows, 0
+        self._max_flows = max_flows
+        self._flows = 0
 
     def of(self, source: Address) -> SandboxState | None:
+        """Return the sandbox that has this address, if any."""
         return self.by_slot.get(addresses.slot_of(source) or 0)
 
     def admits_flow(self, sandbox: SandboxState) -> bool:
-        """Half of the node's flows are kept for sandboxes that have few."""
+        """Say whether the sandbox may open another flow, and record the reason if it may not.
+
+        Half of the node's flows are kept for sandboxes that have few.
+        """
         has_few = len(sandbox.flows) < _FAIR_FLOWS
-        if len(sandbox.flows) < MAX_FLOWS and self._flows < self._max_flows // (2 - has_few):
+        node_limit = self._max_flows if has_few else self._max_flows // 2
+        if len(sandbox.flows) < MAX_FLOWS and self._flows < node_limit:
             return True
         if has_few:
             sandbox.note_outage("gateway", "the gateway has no room for more connections")
@@ -179,6 +208,7 @@ class SandboxTable:
 
     @contextlib.contextmanager
     def holding(self, sandbox: SandboxState, flow: Flow) -> Iterator[None]:
+        """Count a flow as open for as long as the block runs."""
         sandbox.flows.add(flow)
         self._flows += 1
         try:

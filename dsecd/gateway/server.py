@@ -100,7 +100,10 @@ class Server:
         )
 
     def _note_stall(self, start: float) -> None:
-        """The daemon adds the sandboxes that had nothing in progress, but sent something."""
+        """Record a stall of the gateway for each sandbox that had something in progress.
+
+        The daemon adds the sandboxes that had nothing in progress, but sent something.
+        """
         for slot, sandbox in self._sandboxes.by_slot.items():
             if self._liveness.in_progress[slot]:
                 sandbox.note_outage("gateway", liveness.STALLED, start)
@@ -119,7 +122,7 @@ class Server:
         about = {
             "version": shared.VERSION,
             "pid": os.getpid(),
-            "slots": [*self._sandboxes.by_slot],
+            "slots": list(self._sandboxes.by_slot),
             "vitals_fd": self._liveness_fd,
         }
         self._daemons += 1
@@ -134,6 +137,7 @@ class Server:
         self._services.define(name, shared.Service(*fields))
 
     async def _set_sandbox(self, id: str, slot: int, **settings: Any) -> None:
+        """Add a sandbox in place of its slot's earlier one, or update its settings."""
         if (sandbox := self._sandboxes.by_slot.get(slot)) is None or sandbox.id != id:
             await self._remove_sandbox(slot)
             append = functools.partial(shared.append_event, self._events, id)
@@ -152,19 +156,23 @@ class Server:
                     nursery.start_soon(wait.judge)
 
     async def _flush(self, slot: int) -> None:
+        """Return once all of the slot's events so far are in its file."""
         self._log.catch_up(self._sandboxes)
         if sandbox := self._sandboxes.by_slot.get(slot):
             await self._write_out(sandbox.events)
 
     async def _remove_sandbox(self, slot: int) -> None:
+        """Forget a slot's sandbox, cut its flows, and write out its last events."""
         self._log.catch_up(self._sandboxes)
         if sandbox := self._sandboxes.by_slot.pop(slot, None):
-            events, sandbox.events = sandbox.events, Tally(lambda row: None)
+            events = sandbox.events
+            sandbox.events = Tally(lambda row: None)
             sandbox.is_removed = True
             for flow in [*sandbox.flows]:
                 flow.cut()
             await self._write_out(events)
 
     async def _write_out(self, events: Tally) -> None:
+        """Flush the events, and wait until the writer's thread has written them."""
         events.flush()
         await run_blocking(self._event_writer.submit(lambda: None).result)

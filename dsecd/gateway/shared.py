@@ -1,4 +1,7 @@
-"""What the daemon and the gateway both use. These formats last across upgrades, as it does."""
+"""The constants and formats that the daemon and the gateway both use.
+
+A gateway keeps running across an upgrade of the daemon, so these must stay compatible.
+"""
 
 import contextlib
 import json
@@ -18,6 +21,8 @@ LOCK_FILE = "lock"
 
 
 class Service(NamedTuple):
+    """The definition of a named service. The daemon sends its fields in this order."""
+
     kind: str
     upstreams: list[str]
     token: str | None = None
@@ -26,7 +31,10 @@ class Service(NamedTuple):
 
 
 def upstream_of_archive(upstreams: list[str], host: str, path: str) -> int | None:
-    """The same apt archive, or else a mirror: one whose last folder has the same name."""
+    """Return the index of the upstream that serves an apt archive, or None.
+
+    That is the same archive, or else a mirror: one whose last folder has the same name.
+    """
     urls = [*map(urllib.parse.urlsplit, upstreams)]
     for number, url in enumerate(urls):
         if (url.hostname, url.path.strip("/")) == (host, path.strip("/")):
@@ -37,6 +45,7 @@ def upstream_of_archive(upstreams: list[str], host: str, path: str) -> int | Non
 
 
 def append_event(folder_fd: int, sandbox_id: str, row: Row) -> None:
+    """Append a row to a sandbox's file of events. It is dropped if the disk is full."""
     with contextlib.suppress(OSError):  # the disk is full
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         with open(os.open(sandbox_id, flags, 0o600, dir_fd=folder_fd), "w") as file:
@@ -44,6 +53,7 @@ def append_event(folder_fd: int, sandbox_id: str, row: Row) -> None:
 
 
 def read_events(file: Path) -> list[Row]:
+    """Return the rows in a sandbox's file of events, less any that were half written."""
     rows = []
     with (
         contextlib.suppress(OSError),

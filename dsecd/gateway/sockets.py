@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dsec.isolation.network.addresses import GATEWAY_PORT
 
+# Python has no names for IP_RECVORIGDSTADDR, IP_TRANSPARENT and their IPv6 counterparts.
 ORIGINAL_DESTINATION = {
     socket.AF_INET: (socket.IPPROTO_IP, 20),
     socket.AF_INET6: (socket.IPPROTO_IPV6, 74),
@@ -14,12 +15,15 @@ _SO_RCVBUFFORCE = 33
 
 
 class Family(NamedTuple):
+    """The gateway's sockets for IPv4 or for IPv6. `replies` is a raw socket for sending UDP."""
+
     tcp: socket.socket
     udp: socket.socket
     replies: socket.socket
 
 
 def enlarge_receive_buffer(receiver: socket.socket) -> None:
+    """Give a socket a buffer of 8 MiB, or as much of that as the host allows."""
     try:
         receiver.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 8 << 20)
     except PermissionError:
@@ -27,7 +31,9 @@ def enlarge_receive_buffer(receiver: socket.socket) -> None:
 
 
 def open_family(family: socket.AddressFamily) -> Family:
-    tcp, udp = socket.socket(family), socket.socket(family, socket.SOCK_DGRAM)
+    """Open transparent sockets, which receive traffic that is addressed to other hosts."""
+    tcp = socket.socket(family)
+    udp = socket.socket(family, socket.SOCK_DGRAM)
     replies = socket.socket(family, socket.SOCK_RAW, socket.IPPROTO_UDP)
     for each in (tcp, udp, replies):
         each.setblocking(False)

@@ -38,7 +38,8 @@ class Wait:
         self.started_at = time.monotonic()
         self.cause: str | None = None
         """Why a probe failed while the request lasted, if one did."""
-        self._waiting_since, self._bytes = self.started_at, 0
+        self._waiting_since = self.started_at
+        self._bytes = 0
 
     @property
     def waited_s(self) -> float:
@@ -52,12 +53,14 @@ class Wait:
             self._note_progress()
 
     def _note_progress(self) -> None:
-        self._waiting_since, self._bytes = time.monotonic(), 0
+        self._waiting_since = time.monotonic()
+        self._bytes = 0
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Leave out time that is spent waiting for the sandbox."""
-        waited_s, self._waiting_since = self.waited_s, math.inf
+        waited_s = self.waited_s
+        self._waiting_since = math.inf
         try:
             yield
         finally:
@@ -86,14 +89,17 @@ class WatchedWait(Wait):
         super().__init__(probe)
         self.is_answered = False
         """Whether the sandbox was still there for the last thing that was sent to it."""
-        self._sandbox, self._part, self._server = sandbox, part, server
+        self._sandbox = sandbox
+        self._part = part
+        self._server = server
         self._has_given_up = has_given_up
-        self._scope, self._finished = trio.CancelScope(), trio.Event()
+        self._scope = trio.CancelScope()
+        self._finished = trio.Event()
         self._is_recorded = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Put the request inside. It is broken off with Outage if there is no use in going on."""
+        """Watch the request in the block, and break it off with Outage if it is of no more use."""
         self._sandbox.start_task(self._watch)
         try:
             with self._scope:
@@ -101,7 +107,8 @@ class WatchedWait(Wait):
             if self._scope.cancelled_caught:
                 raise Outage(self.cause)
         except Outage as outage:
-            self.cause, self.is_answered = str(outage), False
+            self.cause = str(outage)
+            self.is_answered = False
             raise
         except trio.BrokenResourceError:
             self.is_answered = False
@@ -116,13 +123,14 @@ class WatchedWait(Wait):
         return await super().check(since)
 
     def _note_progress(self) -> None:
-        """Whatever held the request up is over, so what follows is judged by itself."""
+        """Record any delay so far, and start afresh, so that what follows is judged by itself."""
         super()._note_progress()
         if self._is_recorded or (self in self._sandbox.doubts and self._has_given_up()):
             return
         if self.cause:
             self._record(is_delay=True)
-        self.cause, self.started_at = None, time.monotonic()
+        self.cause = None
+        self.started_at = time.monotonic()
         self._sandbox.remove_doubt(self)
 
     async def judge(self) -> None:
@@ -133,7 +141,10 @@ class WatchedWait(Wait):
             self._record(is_delay=False)
 
     async def _watch(self) -> None:
-        """This task outlasts the request if a probe does."""
+        """Probe the server whenever the request is slow.
+
+        This task outlasts the request if a probe does.
+        """
         try:
             while not self._finished.is_set():
                 if self.waited_s >= SLOW_S:
@@ -145,6 +156,7 @@ class WatchedWait(Wait):
             self._sandbox.remove_doubt(self)
 
     def _record_if_over(self) -> None:
+        """Record the outage, if there is one, once the request has ended or should be ended."""
         if self.cause is None or self._is_recorded:
             return
         if self._finished.is_set():

@@ -1,4 +1,4 @@
-"""Single requests to a service's upstream, with the node's credentials."""
+"""Makes single requests to a service's upstream, with the node's credentials."""
 
 import base64
 import contextlib
@@ -22,7 +22,8 @@ class Failure(Exception):
 
     def __init__(self, cause: str, *, status: int = 0, timed_out: bool = False) -> None:
         super().__init__(cause)
-        self.status, self.timed_out = status, timed_out
+        self.status = status
+        self.timed_out = timed_out
 
 
 class Invalid(Failure):
@@ -65,9 +66,10 @@ class Client:
     async def open(
         self, method: str, url: httpx.URL, headers: dict[str, str], timeout_s: float
     ) -> AsyncIterator[httpx.Response]:
-        """Raise Failure if the upstream fails, also while the body is read.
+        """Send a request, and yield its response with the body unread.
 
-        The request is our own, so that no cookie passes from one sandbox to another.
+        Raise Failure if the upstream fails, also while the body is read. The request is built
+        without httpx's cookie jar, so that no cookie passes from one sandbox to another.
         """
         headers = {"user-agent": "dsec"} | headers
         if authorization := self._credentials.get((url.scheme, url.netloc)):

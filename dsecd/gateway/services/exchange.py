@@ -57,14 +57,17 @@ class Exchange:
         return None if value is None else value.decode("latin-1")
 
     def withhold(self, subject: str) -> HttpError:
+        """Record that a package or a file was withheld, and return the error to answer with."""
         self.sandbox.events.note("withheld_package", f"{self.service}:{subject}")
         return HttpError(404, "not found")
 
     def check_name(self, name: str) -> None:
+        """Raise HttpError if the rule withholds the package of this name."""
         if package_name(name) in self.rule.withhold:
             raise self.withhold(name)
 
     def offers(self, released_at: float | None) -> bool:
+        """Say whether the rule lets the sandbox see a release of that date."""
         limit = self.rule.released_before
         return limit is None or (released_at is not None and released_at < limit)
 

@@ -1,4 +1,4 @@
-"""The probes of an upstream: a page and a file that the node picks."""
+"""Probes an upstream, by fetching a page and a file that the node picks."""
 
 import math
 import time
@@ -28,7 +28,7 @@ class Canary(NamedTuple):
     path: str
     accept: str
     file_in: Callable[[Document], str | None]
-    """Returns the URL of one of its files, if it has any. Raises Invalid."""
+    """A function that returns the URL of one of its files, if any. It may raise Invalid."""
 
 
 class Health:
@@ -44,13 +44,15 @@ class Health:
         """A file that has been served well. It is probed if there is no canary's file."""
         self.throttled_at = -math.inf
         """When the upstream last recovered as soon as the node's requests had stopped."""
-        self._client, self._base, self._canary = client, base, canary
+        self._client = client
+        self._base = base
+        self._canary = canary
         self._canary_file: httpx.URL | None = None
         self._has_served_canary_file = False
         self._quiet_periods: list[trio.Event] = []
 
     async def wait_while_quiet(self) -> None:
-        """Call this before each request that is made for a sandbox."""
+        """Wait while a probe holds requests back. Call this before each request for a sandbox."""
         while self._quiet_periods:
             await self._quiet_periods[0].wait()
 
@@ -65,10 +67,12 @@ class Health:
         return cause or await self.pages.failure_since(asked_at)
 
     async def _judge(self, probe: Probe, fetch: probes.Check) -> str | None:
+        """Run a probe's request, and return the cause if the upstream is failing."""
         cause, status = await self._attempt(probe, fetch)
         if status in _OVERLOADED:
             # A sandbox's flood may be the reason, so hold all requests back, and ask again.
-            self._quiet_periods.append(ended := trio.Event())
+            ended = trio.Event()
+            self._quiet_periods.append(ended)
             try:
                 await trio.sleep(_QUIET_S)
                 cause, _ = await self._attempt(probe, fetch)
@@ -81,7 +85,8 @@ class Health:
 
     async def _attempt(self, probe: Probe, fetch: probes.Check) -> tuple[str | None, int]:
         """Return the cause of a failure, and the HTTP status behind it if there is one."""
-        status, served_before = 0, probe.bytes_served
+        status = 0
+        served_before = probe.bytes_served
 
         async def check() -> str | None:
             nonlocal status
@@ -125,7 +130,7 @@ class Health:
         return None
 
     async def _read_start_of(self, url: httpx.URL) -> int:
-        """Return the status."""
+        """Read the first bytes at a URL, and return the HTTP status."""
         async with self._client.open("GET", url, {}, _IO_TIMEOUT_S) as response:
             async for _ in response.aiter_raw():
                 if response.num_bytes_downloaded >= PROGRESS_BYTES:

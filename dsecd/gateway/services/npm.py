@@ -1,4 +1,7 @@
-"""npm's registry, for installing. A tarball is served only by its package's document."""
+"""Serves the part of npm's registry that installing needs.
+
+A tarball is served only if its package's document lists it, and the rule allows its version.
+"""
 
 import base64
 import contextlib
@@ -16,7 +19,8 @@ from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
 from dsec.dsecd.gateway.waits import Wait
 from dsec.isolation.network.rules import parse_time
 
-_FULL, _SHORT = "application/json", "application/vnd.npm.install-v1+json, application/json;q=0.8"
+_FULL = "application/json"
+_SHORT = "application/vnd.npm.install-v1+json, application/json;q=0.8"
 _PART = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,213}"
 _ROUTE = re.compile(rf"/((?:@{_PART}/)?{_PART})(?:/-/(?:@{_PART}/)?([^/]+\.tgz))?")
 
@@ -42,7 +46,11 @@ CANARY = Canary("semver", _SHORT, _last_tarball)
 
 
 async def has_dates(upstream: Upstream, wait: Wait) -> bool:
-    """A registry has no list of its packages. Without this one, undated versions are withheld."""
+    """Say whether the registry gives release dates, judging by the canary package.
+
+    A registry has no list of its packages, so one that lacks the canary is taken to give them. Any
+    undated version is then withheld.
+    """
     try:
         package = await upstream.document(CANARY.path, _FULL, _parse, wait)
     except HttpError as refusal:
@@ -64,11 +72,15 @@ def _file_name(version: dict[str, Any]) -> str:
 
 
 def _order(version: str) -> tuple[bool, list[int]]:
+    """Return a sort key that puts prereleases before releases, and each by its numbers."""
     return "-" not in version, [*map(int, re.findall("[0-9]{1,18}", version))]
 
 
 def _offer(name: str, package: dict[str, Any], numbers: list[str], base: str) -> bytes:
-    """The rest of the document, such as its readme, is of the latest version."""
+    """Return the package's document with only these versions, and with tarballs under `base`.
+
+    The rest of the document, such as its readme, is left out, as it describes the latest version.
+    """
     versions = {each: package["versions"][each] for each in numbers}
     for each in versions.values():
         each["dist"]["tarball"] = f"{base}/{name}/-/{urllib.parse.quote(_file_name(each))}"
@@ -81,6 +93,7 @@ def _offer(name: str, package: dict[str, Any], numbers: list[str], base: str) ->
 
 
 async def serve(upstream: Upstream, exchange: Exchange) -> None:
+    """Answer a request for a package's document or for one of its tarballs."""
     if not (found := _ROUTE.fullmatch(urllib.parse.unquote(exchange.path))):
         raise HttpError(404, "not found")
     name, file = found.groups()
@@ -88,19 +101,22 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
     async with exchange.sandbox.documents:
         wants_all = not file and "install-v1" not in (exchange.header("accept") or "")
         with_dates = wants_all or exchange.rule.released_before is not None
-        path, accept = name.replace("/", "%2f"), _FULL if with_dates else _SHORT
+        path = name.replace("/", "%2f")
+        accept = _FULL if with_dates else _SHORT
         package = await upstream.document(
             path, accept, _parse, exchange.wait, exchange.sandbox.parsing
         )
-        versions, times = package["versions"], package.get("time") or {}
+        versions = package["versions"]
+        times = package.get("time") or {}
         asked = [each for each in versions if file in (None, _file_name(versions[each]))]
-        if not (
-            offered := [each for each in asked if exchange.offers(parse_time(times.get(each)))]
-        ):
-            raise exchange.withhold(file or name) if asked else HttpError(404, "not found")
+        if not asked:
+            raise HttpError(404, "not found")
+        offered = [each for each in asked if exchange.offers(parse_time(times.get(each)))]
+        if not offered:
+            raise exchange.withhold(file or name)
         if not file:
             body = _offer(name, package, offered, f"http://{exchange.service}{SERVICE_DOMAIN}")
-            del package, versions, times
+            del package, versions, times  # they can be large, and the sandbox may read slowly
             return await exchange.respond(200, "application/json", body)
         url = upstream.urls[0].join(versions[offered[0]]["dist"]["tarball"])
         digest = _digest(versions[offered[0]])

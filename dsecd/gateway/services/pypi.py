@@ -1,4 +1,7 @@
-"""PyPI's simple index. A file is served only by its project's page, as the rule leaves that."""
+"""Serves PyPI's simple index.
+
+A file is served only if its project's page lists it, and the sandbox's rule allows it.
+"""
 
 import html
 import html.parser
@@ -48,6 +51,7 @@ class _Anchors(html.parser.HTMLParser):
 
 
 def _as_attribute(value: object) -> str:
+    """Return a value of the JSON index in the form that the HTML index gives it."""
     if isinstance(value, dict):  # of hashes
         name = "sha256" if "sha256" in value else next(iter(value), None)
         return f"{name}={value[name]}" if name else "true"
@@ -55,8 +59,10 @@ def _as_attribute(value: object) -> str:
 
 
 def _links(document: Document) -> list[dict[str, str]]:
+    """Return the attributes of each link on a page, whether that is in HTML or in JSON."""
     if "json" not in document.content_type:
-        (anchors := _Anchors()).feed(document.body.decode(errors="replace"))
+        anchors = _Anchors()
+        anchors.feed(document.body.decode(errors="replace"))
         return anchors.found
     try:
         page = json.loads(document.body)
@@ -98,6 +104,8 @@ CANARY = Canary("pip/", _ACCEPT, _last_file)
 
 
 async def has_dates(upstream: Upstream, wait: Wait) -> bool:
+    """Say whether the index gives upload times, judging by the canary or by its first project."""
+
     async def files_at(path: str) -> list[_File]:
         try:
             return (await upstream.document(path, _ACCEPT, _parse, wait))[1]
@@ -113,6 +121,7 @@ async def has_dates(upstream: Upstream, wait: Wait) -> bool:
 
 
 def _page(project: str, files: list[_File]) -> bytes:
+    """Return a project's page in HTML, with links that lead back to this service."""
     version = '<meta name="pypi:repository-version" content="1.0">'
     lines = [f"<!DOCTYPE html><html><head>{version}</head><body>"]
     for name, url, attributes in files:
@@ -123,20 +132,21 @@ def _page(project: str, files: list[_File]) -> bytes:
 
 
 async def serve(upstream: Upstream, exchange: Exchange) -> None:
+    """Answer a request for a project's page, for one of its files, or for a file's metadata."""
     path = urllib.parse.unquote(exchange.path)
-    found = re.fullmatch(rf"/simple/{_PROJECT}/?", path) or re.fullmatch(
-        rf"/files/{_PROJECT}/([^/]+)", path
-    )
+    page_match = re.fullmatch(rf"/simple/{_PROJECT}/?", path)
+    found = page_match or re.fullmatch(rf"/files/{_PROJECT}/([^/]+)", path)
     if not found:
         raise HttpError(404, "not found")
-    exchange.check_name(project := package_name(found[1]))
+    project = package_name(found[1])
+    exchange.check_name(project)
     async with exchange.sandbox.documents:
         base, files = await upstream.document(
             f"{project}/", _ACCEPT, _parse, exchange.wait, exchange.sandbox.parsing
         )
-        if found.lastindex == 1:
+        if page_match:
             page = _page(project, [each for each in files if exchange.offers(each.released_at)])
-            del files
+            del files  # the list can be large, and the sandbox may read slowly
             return await exchange.respond(200, "text/html; charset=utf-8", page)
         name = path.rpartition("/")[2]
         file = next((each for each in files if name in (each.name, f"{each.name}.metadata")), None)
@@ -145,7 +155,8 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
         raise HttpError(404, "not found")
     if not exchange.offers(file.released_at):
         raise exchange.withhold(file.name)
-    url = base.join(re.sub("(?=[?#]|$)", name.removeprefix(file.name), file.url, count=1))
+    suffix = name.removeprefix(file.name)  # ".metadata" or nothing, to go before any query
+    url = base.join(re.sub("(?=[?#]|$)", suffix, file.url, count=1))
     if name != file.name:  # the index may not offer the metadata
         return await upstream.relay(exchange, url)
     return await upstream.relay(exchange, url, is_offered=True, digest=file.digest)

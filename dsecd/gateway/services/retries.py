@@ -18,12 +18,13 @@ class Retries:
     """The attempts that have been made for one request since it last made progress."""
 
     def __init__(self, health: Health, wait: Wait) -> None:
-        self._health, self._wait = health, wait
+        self._health = health
+        self._wait = wait
         self._failures = self._timeouts = 0
         self._began_at = self._attempted_at = time.monotonic()
 
     async def begin_attempt(self) -> float:
-        """Return the attempt's timeout, in seconds."""
+        """Wait until an attempt may begin, and return its timeout in seconds."""
         await self._health.wait_while_quiet()
         self._attempted_at = time.monotonic()
         return _TIMEOUTS_S[self._timeouts]
@@ -39,7 +40,8 @@ class Retries:
         if is_throttled and time.monotonic() < self._began_at + _LONGEST_THROTTLING_S:
             return
         self._failures += 1
-        self._timeouts += failure.timed_out
+        if failure.timed_out:
+            self._timeouts += 1
         if isinstance(failure, Invalid) and self._failures > 1 and not is_down:
             raise HttpError(404, "not found")  # the name is that of some other page
         if self._failures <= len(_PAUSES_S) and self._timeouts < len(_TIMEOUTS_S):

@@ -4,6 +4,7 @@ import functools
 import ssl
 import time
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import httpx
 import trio
@@ -21,11 +22,20 @@ from dsec.isolation.network.rules import ServiceRule
 from libdsec.errors import Unavailable, Unsupported
 
 _IDLE_S = 120
-_KINDS: dict[str, tuple[Callable[[Upstream, Exchange], Awaitable[None]], Canary | None]] = {
-    "pypi": (pypi.serve, pypi.CANARY),
-    "npm": (npm.serve, npm.CANARY),
-    "apt": (folders.serve_apt, None),
-    "http": (folders.serve_http, None),
+
+
+class _Kind(NamedTuple):
+    """How one kind of service answers requests, and which package probes its upstream."""
+
+    serve: Callable[[Upstream, Exchange], Awaitable[None]]
+    canary: Canary | None = None
+
+
+_KINDS = {
+    "pypi": _Kind(pypi.serve, pypi.CANARY),
+    "npm": _Kind(npm.serve, npm.CANARY),
+    "apt": _Kind(folders.serve_apt),
+    "http": _Kind(folders.serve_http),
 }
 
 
@@ -35,13 +45,14 @@ async def _refuse(exchange: Exchange) -> None:
 
 
 async def _end_with(exchange: Exchange, status: int, message: str) -> None:
-    """Answer with an error. Once a response has begun, only a reset can tell of a failure."""
+    """Answer with an error. Once a response has begun, only a reset can signal a failure."""
     if exchange.response.has_begun:
         raise ConnectionAbortedError
     await exchange.respond(status, "text/plain", f"{message}\n".encode())
 
 
 async def _is_undefined() -> str:
+    """Return the cause of failure for a service that is not defined. This is its probe."""
     return "the node no longer has it"
 
 
@@ -55,9 +66,10 @@ class Services:
         self._undefined = Probe(_is_undefined)
 
     def define(self, name: str, service: Service) -> None:
+        """Add or replace a service. Raise Unsupported if its settings cannot be used."""
         if name not in self._defined or self._defined[name][0] != service:
             try:
-                self._defined[name] = (service, Upstream(service, _KINDS[service.kind][1]))
+                self._defined[name] = (service, Upstream(service, _KINDS[service.kind].canary))
             except (ssl.SSLError, ValueError, httpx.InvalidURL, ImportError) as error:
                 raise Unsupported(
                     f"the settings of the service {name} cannot be used: {error}"
@@ -66,12 +78,13 @@ class Services:
     def probe_new_indexes(self, sandbox: SandboxState) -> None:
         """Probe each index when it is first turned on, to learn what it normally serves."""
         for name, (service, upstream) in self._defined.items():
-            is_on, has_canary = sandbox.rules.services.get(name), _KINDS[service.kind][1]
-            if is_on and has_canary and upstream not in self._probed:
+            is_on = sandbox.rules.services.get(name)
+            if is_on and _KINDS[service.kind].canary and upstream not in self._probed:
                 self._probed.add(upstream)
                 sandbox.start_task(upstream.healths[0].files.failure_since, time.monotonic())
 
     async def check_dates(self, name: str) -> None:
+        """Raise Unsupported if a service's upstream gives no release dates."""
         service, upstream = self._defined[name]
         has_dates = pypi.has_dates if service.kind == "pypi" else npm.has_dates
         wait = Wait(upstream.healths[0].pages)
@@ -99,7 +112,7 @@ class Services:
             raise Outage(await _is_undefined())
         service, upstream = self._defined[exchange.service]
         try:
-            await _KINDS[service.kind][0](upstream, exchange)
+            await _KINDS[service.kind].serve(upstream, exchange)
         except HttpError as refusal:
             await _end_with(exchange, refusal.status, refusal.message)
         except httpx.InvalidURL:

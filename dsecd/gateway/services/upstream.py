@@ -18,11 +18,19 @@ from dsec.dsecd.gateway.services.retries import Retries
 from dsec.dsecd.gateway.shared import Service
 from dsec.dsecd.gateway.waits import SLOW_S, Outage, Wait
 
-_CACHE_BYTES, _FRESH_S, _STALE_S = 256 << 20, 60, 3600
+_CACHE_BYTES = 256 << 20
+_ENTRY_OVERHEAD_BYTES = 1024
+_FRESH_S = 60
+_STALE_S = 3600
 _REQUEST_HEADERS = ("range", "if-range", "if-modified-since", "if-none-match", "accept")
 _RESPONSE_HEADERS = (
-    *("content-type", "content-length", "content-range", "content-encoding", "accept-ranges"),
-    *("last-modified", "etag"),
+    "content-type",
+    "content-length",
+    "content-range",
+    "content-encoding",
+    "accept-ranges",
+    "last-modified",
+    "etag",
 )
 _REFUSALS = (401, 403, 404)
 _ALGORITHMS = ("md5", "sha1", "sha256", "sha384", "sha512")
@@ -100,7 +108,8 @@ class Upstream:
         If the upstream fails, a copy from the last hour is used. If it has no such document, this
         raises HttpError.
         """
-        key, retries = (path, accept), Retries(self.healths[0], wait)
+        key = (path, accept)
+        retries = Retries(self.healths[0], wait)
         known = self._documents.get(key)
         if known and time.monotonic() - known.fetched_at > _STALE_S:
             known = None
@@ -128,7 +137,10 @@ class Upstream:
         return found
 
     async def _check_refusal(self, url: httpx.URL, status: int, wait: Wait) -> None:
-        """An upstream that has lost its data, or the node's credentials, refuses everything."""
+        """Raise Failure if the upstream has refused a request, and fails its probe as well.
+
+        An upstream that has lost its data, or the node's credentials, refuses everything.
+        """
         if self._has_canary and status in _REFUSALS:
             refused_at = time.monotonic()
             if await wait.check(refused_at) and await wait.probe.failure_since(refused_at):
@@ -136,11 +148,12 @@ class Upstream:
 
     def _remember(self, key: tuple[str, str], document: Document) -> None:
         if earlier := self._documents.pop(key, None):
-            self._cached_bytes -= len(earlier.body) + 1024
+            self._cached_bytes -= len(earlier.body) + _ENTRY_OVERHEAD_BYTES
         self._documents[key] = document
-        self._cached_bytes += len(document.body) + 1024
+        self._cached_bytes += len(document.body) + _ENTRY_OVERHEAD_BYTES
         while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= len(self._documents.popitem(last=False)[1].body) + 1024
+            _, oldest = self._documents.popitem(last=False)
+            self._cached_bytes -= len(oldest.body) + _ENTRY_OVERHEAD_BYTES
 
     async def relay(
         self,
@@ -167,12 +180,16 @@ class Upstream:
         is_plain = is_static and method == "GET" and headers.keys() == {"accept", "accept-encoding"}
         is_offered &= is_plain
 
-        health, wait, began = self.healths[number], exchange.wait, time.monotonic()
+        health = self.healths[number]
+        wait = exchange.wait
+        began = time.monotonic()
         wait.probe = health.files
-        transfer, retries = _Transfer(exchange, digest if is_plain else None), Retries(health, wait)
+        transfer = _Transfer(exchange, digest if is_plain else None)
+        retries = Retries(health, wait)
         async with exchange.sandbox.downloads:
             while True:
-                sent_before, timeout_s = transfer.sent, await retries.begin_attempt()
+                sent_before = transfer.sent
+                timeout_s = await retries.begin_attempt()
                 try:
                     async with self._client.open(method, url, headers, timeout_s) as response:
                         await self._check_refusal(url, response.status_code, wait)
