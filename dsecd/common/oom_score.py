@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def without_oom_protection(command: Sequence[str]) -> list[str]:
-    """Make a command run with an `oom_score_adj` of 0, if it would inherit a negative one.
+    """Return the command, made to run with an `oom_score_adj` of 0 in place of a negative one.
 
     A helper's size depends on a user's image or files. With the daemon's score, the kernel would
     kill the host's own programs in its place when memory runs out. `choom` is part of util-linux,

@@ -29,15 +29,23 @@ class _Job(Generic[T]):
 
 
 class SingleFlight(Generic[K, T]):
+    """Runs at most one job for each key, in `nursery`, and gives its outcome to all who wait."""
+
     def __init__(self, nursery: trio.Nursery) -> None:
         self._nursery = nursery
         self._jobs: dict[K, _Job[T]] = {}
 
     async def join(self, key: K, work: Callable[[Report], Awaitable[T]], report: Report) -> T:
+        """Return the result of the job for `key`, and start `work` as that job if there is none.
+
+        `report` gets the job's progress meanwhile. If the job fails, each caller gets a copy of its
+        error. Cancelling a caller does not cancel the job.
+        """
         if (job := self._jobs.get(key)) is None:
             job = self._jobs[key] = _Job()
             self._nursery.start_soon(self._run, key, job, work)
-        job.listeners[token := object()] = report
+        token = object()
+        job.listeners[token] = report
         try:
             await job.done.wait()
         finally:

@@ -13,7 +13,7 @@ _HIGH_WATER = 1 << 20
 
 
 class ByteStream(Protocol):
-    """`Stream` describes these."""
+    """The interface of a connection that carries frames. `Stream` documents its methods."""
 
     def send(self, *pieces: Buffer) -> None: ...
     async def drain(self) -> None: ...
@@ -25,6 +25,8 @@ class ByteStream(Protocol):
 
 
 class Stream:
+    """A connected socket with a queue of unsent bytes, which a task in `nursery` writes out."""
+
     __slots__ = ("_drained", "_flushed", "_nursery", "_queued", "_receiver", "_unsent", "socket")
 
     def __init__(
@@ -43,7 +45,10 @@ class Stream:
         self._drained = ParkingLot()
 
     def send(self, *pieces: Buffer) -> None:
-        """What is sent to a peer that has gone is dropped; `receive` reports its going."""
+        """Queue bytes for the peer, and write at once as many as the kernel takes.
+
+        If the peer has gone, they are dropped, and `receive` reports the end.
+        """
         before = self._unsent.size
         self._unsent.add(*pieces)
         self._queued += self._unsent.size - before
@@ -55,23 +60,24 @@ class Stream:
                 self._nursery.start_soon(self._keep_writing)
 
     async def drain(self) -> None:
-        """Waits while much is unsent. Call it before sending anything large."""
+        """Wait while much is unsent. Call this before sending anything large."""
         while self._unsent.size > _HIGH_WATER:
             await self._drained.park()
 
     @property
     def backlog(self) -> int:
+        """The number of bytes that are queued and not yet written."""
         return self._unsent.size
 
     async def flush(self) -> bool:
-        """Waits until the kernel has all that has been sent so far. False if the peer has gone."""
+        """Wait until the kernel has all that was sent so far. Return False if the peer has gone."""
         goal = self._queued
         while self._unsent.size and self._flushed < goal:
             await self._drained.park()
         return self._flushed >= goal
 
     async def receive(self) -> Buffer:
-        """Empty at the end."""
+        """Return the next bytes from the peer, or no bytes once the connection has ended."""
         while self.socket.fileno() >= 0:
             try:
                 await wait_readable(self.socket)

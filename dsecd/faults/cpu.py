@@ -31,6 +31,7 @@ class CpuSource:
         """For each class: when it was last probed, and the share of a CPU that the probe got."""
 
     async def outages(self, qos: str, starved: Work) -> list[Outage]:
+        """Return an outage if a probe in the same QoS class gets almost no CPU time either."""
         async with self._probing:
             probed_at, share = self._last_probes.get(qos, (-math.inf, 0))
             if probed_at < starved.end - _PROBE_HOLDS_FOR_S:

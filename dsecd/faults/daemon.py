@@ -24,8 +24,12 @@ class DaemonSource:
         self._left_frozen: dict[str, Outage] = {}
 
     def poll(self) -> None:
-        """Call this several times a second, from the moment that the daemon serves."""
-        now, before = time.monotonic(), self._polled_at
+        """Record a stall if the previous poll was long ago.
+
+        Call this several times a second, from the moment that the daemon serves.
+        """
+        now = time.monotonic()
+        before = self._polled_at
         if before == math.inf:  # how long the daemon was away is not known
             cause = "the command stopped waiting while the daemon was restarting"
             self._outages.append(Outage("daemon", cause, 0, now, Effect.STALLED))
@@ -39,6 +43,7 @@ class DaemonSource:
         self._left_frozen[sandbox_id] = Outage("daemon", cause, 0, time.monotonic())
 
     def outages(self, sandbox_id: str, since: float, work: Work | None) -> list[Outage]:
+        """Return the outages that the work waited through, and any that left the sandbox frozen."""
         found = self._waited_for_by(work) if work else []
         frozen = self._left_frozen.get(sandbox_id)
         if frozen and frozen.end >= since:

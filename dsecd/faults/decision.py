@@ -1,4 +1,4 @@
-"""The decision whether outages may have spoilt an outcome. It reads no clock and no file."""
+"""Decides whether outages may have spoilt an outcome. This module reads no clock and no file."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -34,15 +34,16 @@ class Work:
     has_failed: bool = False
     timed_out: bool = False
     waits: Mapping[Part, Wait] = field(default_factory=dict)
-    """For each part that the work's waits were measured for."""
+    """The work's wait for each part of the platform, where that was measured."""
 
     def overlaps(self, outage: Outage) -> bool:
         return outage.start <= self.end and outage.end >= self.start
 
 
 def _seconds_within(outages: Sequence[Outage], work: Work) -> float:
-    """How much of the work's time the outages cover, counting no moment twice."""
-    total, counted_until = 0.0, work.start
+    """Return how much of the work's time the outages cover, counting no moment twice."""
+    total = 0.0
+    counted_until = work.start
     for outage in sorted(outages, key=lambda each: each.start):
         total += max(0.0, min(outage.end, work.end) - max(outage.start, counted_until))
         counted_until = max(counted_until, outage.end)
@@ -50,6 +51,7 @@ def _seconds_within(outages: Sequence[Outage], work: Work) -> float:
 
 
 def _stall_did_harm(outage: Outage, work: Work) -> bool:
+    """Say whether a stall may have changed the outcome. It may have, if no wait was measured."""
     wait = work.waits.get(outage.part)
     if wait is None:
         return True
@@ -63,7 +65,7 @@ def _stall_did_harm(outage: Outage, work: Work) -> bool:
 
 
 def _slowness_did_harm(outages: Sequence[Outage], work: Work, most_stalled_share: float) -> bool:
-    """The outages are all of one part."""
+    """Say whether these outages, which are all of one part, took most of a failed work's time."""
     wait = work.waits.get(outages[0].part)
     if wait is None or not work.has_failed:
         return False

@@ -11,7 +11,10 @@ _HELD_CAUSE = "the node ran out of disk space while its daemon was away"
 
 
 def _is_harmful_to(sandbox: Sandbox, episode: Episode) -> bool:
-    """A grader runs its agent's work, so what either of them does counts for both."""
+    """Say whether a shortage of disk space touched the sandbox, and was not its own doing.
+
+    A grader runs its agent's work, so what either of them does counts for both.
+    """
     if episode.only is not None and sandbox.info.id not in episode.only:
         return False
     return episode.responsible.isdisjoint({sandbox.info.id, sandbox.info.graded})
@@ -24,9 +27,9 @@ class DiskSource:
         self._disk = disk
 
     async def outages(self, sandbox: Sandbox, since: float) -> list[Outage]:
-        """Return those that ended at or after `since`. On a sound disk this is one statvfs.
+        """Return the outages that ended at or after `since`. On a sound disk this is one statvfs.
 
-        Raises the sandbox's ending error if it has filled the disk itself.
+        Raise the sandbox's ending error if it has filled the disk itself.
         """
         if sandbox.info.reason not in _ENDINGS:  # an inquiry may wait for that one to be removed
             await self._disk.catch_up()
@@ -40,7 +43,10 @@ class DiskSource:
         return found + await self._noted_by_aether(sandbox, since)
 
     async def _noted_by_aether(self, sandbox: Sandbox, since: float) -> list[Outage]:
-        """aether says that something has happened, and not when, so the interval is all of it."""
+        """Return an outage if aether has met a shortage of space that others caused.
+
+        aether reports that it happened, and not when, so the outage reaches back to `since`.
+        """
         aether = sandbox.aether
         noted_at = max(aether.disk_held_at, aether.space_refused_at)
         if noted_at < since or not sandbox.instance.is_aether_trusted:

@@ -1,7 +1,7 @@
-"""What the judge is told of some work.
+"""The evidence on a piece of work, which callers hand to the judge.
 
-This module turns what aether or an executor reports of a command into the decision's terms.
-They measure a command's waits, and so they are also the source of aether's own outages.
+This module turns what aether or an executor reports of a command into the decision's terms. They
+measure a command's waits, and so they are also the source of aether's own outages.
 """
 
 import errno
@@ -40,16 +40,18 @@ def _moment(nanoseconds: int) -> float | None:
 
 
 def of_work_since(start: float, *, has_failed: bool = False, timed_out: bool = False) -> Evidence:
-    """For work that ends now, and whose waits nobody has measured."""
+    """Return the evidence on work that ends now, and whose waits nobody has measured."""
     return Evidence(Work(start, time.monotonic(), has_failed, timed_out))
 
 
 def of_file_call(done: Done) -> Evidence:
+    """Return the evidence on a file call, from aether's report of its end."""
     start, end = _seconds(done.asked_ns), _seconds(done.finished_ns)
     return Evidence(Work(start, end, has_failed=bool(done.failure)))
 
 
 def of_command(done: Done, *, has_failed: bool, timed_out: bool) -> Evidence:
+    """Return the evidence on a command, from aether's report of its end."""
     start, end = _seconds(done.asked_ns), _seconds(done.finished_ns)
     waits: dict[Part, Wait] = {
         "cpu": Wait(_seconds(done.stalled_ns)),
@@ -83,8 +85,12 @@ def of_command(done: Done, *, has_failed: bool, timed_out: bool) -> Evidence:
 
 
 def of_function_call(report: Report, *, has_failed: bool, timed_out: bool) -> Evidence:
-    """A call can simply run again, so nothing is measured of whether it stood still."""
-    start, seconds = _seconds(report.started_ns), _seconds(report.duration_ns)
+    """Return the evidence on a function call, from its executor's report.
+
+    A call can simply run again, so nothing is measured of whether it stood still.
+    """
+    start = _seconds(report.started_ns)
+    seconds = _seconds(report.duration_ns)
     off_cpu_s = max(0.0, seconds - _seconds(report.cpu_ns))
     waits: dict[Part, Wait] = {
         "cpu": Wait(_seconds(report.stalled_ns)),

@@ -11,7 +11,7 @@ from dsec.dsecd.sandboxes.sandbox import Sandbox
 _MANY_TERMINALS = 128
 """Half of a sandbox's own limit. One that holds as many has a part in the shortage."""
 _LEAST_FREE_AIO_SHARE = 1 / 16
-"""A program asks for room for many requests at once: a database for some thousands."""
+"""A program reserves many requests at once, and a database some thousands."""
 
 
 def _setting(name: str) -> int:
@@ -19,7 +19,10 @@ def _setting(name: str) -> int:
 
 
 def _terminals_have_run_out() -> bool:
-    """The reserve is for the host's own /dev/pts, and the kernel never gives out the last one."""
+    """Say whether the host has no terminal left for a sandbox.
+
+    The reserve is for the host's own /dev/pts, and the kernel never gives out the last one.
+    """
     usable = _setting("kernel/pty/max") - _setting("kernel/pty/reserve") - 1
     return _setting("kernel/pty/nr") >= usable
 
@@ -31,25 +34,29 @@ def _aio_has_run_out() -> bool:
 
 
 class HostTableSource:
-    """Says when others hold all the host's terminals, or its room for asynchronous I/O.
+    """Says when others hold all the host's terminals, or its capacity for asynchronous I/O.
 
-    The kernel counts no refusals for these, so they are looked at only after work has failed.
+    The kernel counts no refusals for these, so they are checked only after work has failed.
     """
 
     def __init__(self) -> None:
         self._aio_full_since = math.inf  # in seconds since the epoch
 
     def poll(self) -> None:
-        """Call this regularly."""
+        """Note since when the table for asynchronous I/O has been full. Call this regularly."""
         is_full = _aio_has_run_out()
         self._aio_full_since = min(self._aio_full_since, time.time()) if is_full else math.inf
 
     def outages(self, sandbox: Sandbox, origin: Sandbox | None, since: float) -> list[Outage]:
-        """`origin` is the sandbox that this one grades, or was forked from."""
+        """Return an outage for each table that others have exhausted.
+
+        `origin` is the sandbox that this one grades, or was forked from.
+        """
         processes = sandbox.instance.host_processes
         if processes is None:
             return []  # a VM has tables of its own
-        found, now = [], time.monotonic()
+        found = []
+        now = time.monotonic()
         with contextlib.suppress(OSError):  # the sandbox has gone
             if _terminals_have_run_out() and processes.terminals() < _MANY_TERMINALS:
                 cause = "the host ran out of terminals (kernel.pty.max)"
@@ -61,5 +68,8 @@ class HostTableSource:
         return found
 
     def _cannot_have_filled_aio(self, sandbox: Sandbox) -> bool:
-        """A process can hide what it holds of that table, so only these two facts clear it."""
+        """Say whether the table was full before the sandbox existed, or the sandbox has no process.
+
+        A process can hide what it holds of that table, so only these two facts clear a sandbox.
+        """
         return self._aio_full_since < sandbox.info.created_at or not sandbox.instance.processes()

@@ -69,7 +69,7 @@ class Judge:
         self._daemon = DaemonSource()
 
     async def run(self) -> None:
-        """Watch the parts that tell nobody when they fail."""
+        """Poll the parts of the platform that do not report their own failures."""
         async with trio.open_nursery() as nursery:
             nursery.start_soon(stopped_aether.watch, self._sandboxes, self._record)
             while True:
@@ -80,7 +80,7 @@ class Judge:
                 await trio.sleep(_POLL_INTERVAL_S)
 
     async def report_earlier_fault(self, sandbox: Sandbox, call: Call) -> None:
-        """Before a call's work: raise Unavailable for a fault that no call has raised yet."""
+        """Raise Unavailable for a fault that no call has raised yet. Call this before the work."""
         # A fault since so recent a check is left to the one that follows the work.
         if time.monotonic() - sandbox.faults.checked_until > _RECENT_CHECK_S:
             await self.cause_of_fault(sandbox)
@@ -94,7 +94,7 @@ class Judge:
         evidence: Evidence,
         result: Callable[[], Result | None] = lambda: None,
     ) -> None:
-        """After a call's work: raise Unavailable if a fault has touched it, or is unreported."""
+        """Raise Unavailable if a fault has touched the finished work, or is still unreported."""
         cause = await self.cause_of_fault(sandbox, evidence)
         if call:
             call.is_judged = True
@@ -102,8 +102,9 @@ class Judge:
             raise self._reported(sandbox, call, cause, result())
 
     def note_failed_call(self, sandbox: Sandbox, call: Call, error: Unavailable) -> Unavailable:
-        """Record that the node itself could not do a call's work. Gives the error to raise."""
-        if sandbox.faults.unreported != (cause := str(error)):
+        """Record that the node itself could not do a call's work, and return the error to raise."""
+        cause = str(error)
+        if sandbox.faults.unreported != cause:
             now = time.monotonic()
             self._record(sandbox, [Outage("daemon", cause, now, now)])
         return self._reported(sandbox, call, cause, error.result)
@@ -119,8 +120,10 @@ class Judge:
 
         Raises the sandbox's ending error if it turns out to have ended by its own doing.
         """
-        faults, began = sandbox.faults, time.monotonic()
-        work, judged_until = evidence.work if evidence else None, faults.checked_until
+        faults = sandbox.faults
+        began = time.monotonic()
+        work = evidence.work if evidence else None
+        judged_until = faults.checked_until
         since = min(judged_until, max(work.start, faults.created_at)) if work else judged_until
         outages = [
             dataclasses.replace(each, start=max(each.start, since))
@@ -143,13 +146,19 @@ class Judge:
             await self.cause_of_fault(sandbox)
 
     async def excuse_crash(self, sandbox: Sandbox, ending: Ending) -> str | None:
-        """For a guest that has crashed or hung: say what fault may have caused that, if any."""
+        """Return the cause of a fault that may explain why a guest has crashed or hung, if any."""
         now = time.monotonic()
         start = max(now - ending.noticed_within_s, sandbox.faults.created_at)
         has_hung = ending.has_hung
         # A wait can make a guest seem to hang, but cannot crash it.
         wait = Wait(now - start if has_hung else 0)
-        work = Work(start, now, True, has_hung, waits={"store": wait, "layer_server": wait})
+        work = Work(
+            start,
+            now,
+            has_failed=True,
+            timed_out=has_hung,
+            waits={"store": wait, "layer_server": wait},
+        )
         with contextlib.suppress(SandboxEnded):  # it has filled the disk itself
             return await self.cause_of_fault(sandbox, Evidence(work))
         return None
@@ -172,7 +181,7 @@ class Judge:
             raise Unavailable(harmful[0].cause)
 
     def _harmful_during(self, outages: list[Outage], work: Work) -> list[Outage]:
-        """For work that has no sandbox, and so no record."""
+        """Return the outages that may have harmed work which has no sandbox, and so no record."""
         return self._decide([*filter(work.overlaps, outages)], work, processes_until=math.inf)
 
     def _decide(
@@ -212,7 +221,11 @@ class Judge:
         return outages
 
     def _record(self, sandbox: Sandbox, harmful: Sequence[Outage]) -> None:
-        """Outages that did no harm are put on record too, as judged, for a later daemon."""
+        """Add harmful outages to the sandbox's record, and save it.
+
+        It is saved even if there are none, so that a later daemon does not judge harmless outages
+        again.
+        """
         if harmful:
             faults = record.with_outages(sandbox.info.platform_faults, harmful)
             sandbox.info = dataclasses.replace(sandbox.info, platform_faults=faults)
@@ -228,11 +241,12 @@ class Judge:
     def _reported(
         self, sandbox: Sandbox, call: Call | None, cause: str, result: Result | None
     ) -> Unavailable:
-        """Make the error. The fault counts as reported only if the error reaches the caller."""
+        """Return the error to raise. The fault counts as reported only if the caller gets it."""
         if sandbox.info.fault == "platform":
-            sandbox.aether.check()  # that it is lost is the greater news
+            sandbox.aether.check()  # if the sandbox is lost, that error takes precedence
         faults = sandbox.faults
-        unreported, faults.unreported = faults.unreported, None
+        unreported = faults.unreported
+        faults.unreported = None
 
         def finish(delivered: bool) -> None:
             if not delivered:
@@ -245,7 +259,7 @@ class Judge:
 
 
 def _recorded_during(sandbox: Sandbox, work: Work | None) -> str | None:
-    """The cause of a fault that touched the work, and that another call has found already."""
+    """Return the cause of a fault that touched the work, and that another call has found."""
     if work is None or not sandbox.info.platform_faults:
         return None
     start, end = to_epoch(work.start), to_epoch(work.end)
@@ -254,7 +268,7 @@ def _recorded_during(sandbox: Sandbox, work: Work | None) -> str | None:
 
 
 async def _processes_until(sandbox: Sandbox) -> float:
-    """The last moment at which it had a process. Where that is not known, it may have any."""
+    """Return the last moment at which the sandbox had a process, or infinity if that is unknown."""
     if sandbox.instance.is_aether_trusted:
         with contextlib.suppress(DSecError), trio.move_on_after(_QUERY_TIMEOUT_S):
             return await sandbox.aether.processes_until()

@@ -1,7 +1,6 @@
 """The store and the layer server as sources of outages."""
 
 import time
-from typing import Any
 
 import trio
 
@@ -44,6 +43,7 @@ class LayerSource:
         self._server_client = server_client
 
     async def outages(self, subject: Subject, since: float) -> list[Outage]:
+        """Return the outages of the subject's layers, less the stalls if it waited for no I/O."""
         outages = await self.outages_of_stack(subject.stack, since)
         has_stalled = any(each.effect is Effect.STALLED for each in outages)
         if has_stalled and not _has_waited_for_io(subject):
@@ -51,7 +51,10 @@ class LayerSource:
         return outages
 
     async def outages_of_stack(self, stack: Stack, since: float) -> list[Outage]:
-        """If the server has died, its sandboxes have been ended by the time that this returns."""
+        """Return the outages of a stack's layers since that moment.
+
+        If the server has died, its sandboxes have been ended by the time that this returns.
+        """
         if (server := stack.server) is None:
             return []
         now = time.monotonic()
@@ -82,10 +85,13 @@ class LayerSource:
         return [Outage("layer_server", _SERVER_STALLED, since, time.monotonic())]
 
     async def _ask_server_of_first_release(self, stack: Stack, since: float) -> list[Outage]:
-        """It serves its sandboxes across an upgrade, and gives only a cause and a total."""
+        """Ask a layer server of release 0.1.0, which gives only a cause and a total wait.
+
+        Such a server goes on serving its sandboxes after an upgrade.
+        """
         now = time.monotonic()
-        asked: dict[str, Any] = {"digests": stack.served, "start": since, "end": now}
-        async with self._server_client.request("trouble", **asked) as (failure, waited_s):
+        request = self._server_client.request("trouble", digests=stack.served, start=since, end=now)
+        async with request as (failure, waited_s):
             outages = [Outage("store", failure, since, now)] if failure else []
             if waited_s >= LEAST_STALL_S:
                 cause = "its layers waited for a store that had stalled"

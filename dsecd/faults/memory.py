@@ -20,7 +20,7 @@ _LEAST_HOLD_S = 2
 class MemorySource:
     """Says when a shortage of memory outside a subject killed its process, or kept it waiting.
 
-    While nothing has happened, a question costs one read of a counter.
+    While nothing has happened, a check costs one read of a counter.
     """
 
     def __init__(self, memory: NodeMemory) -> None:
@@ -49,7 +49,7 @@ class MemorySource:
         return outages
 
     def _shortages_by_others(self, tenant: Tenant, since: float) -> list[Outage]:
-        """Those that the node would have had even without this tenant's memory."""
+        """Return the shortages that the node would have had even without this tenant's memory."""
         return [
             Outage("memory", _WAITED, each.start, each.end, Effect.SLOW)
             for each in [*self._memory.shortages]
@@ -58,9 +58,11 @@ class MemorySource:
 
 
 def _losses_that_were_not_counted(tenant: Tenant, evidence: Evidence) -> list[Outage]:
-    """A command that could not start, or on v1 a kill in a command's cgroup that has since gone.
+    """Return an outage for a refusal of memory or a kill that no counter shows.
 
-    Nothing tells at which limit those happened, so they count only if it has never met its own.
+    That is a command that could not start, or on cgroup v1 a kill in a command's cgroup that has
+    since gone. Nothing shows at which limit those happened, so they count only if the tenant has
+    never met its own.
     """
     work = evidence.work
     if tenant.ledger.reached_limit_at > -math.inf:
@@ -76,12 +78,14 @@ def _seconds_of(holds: list[Hold], now: float) -> float:
 
 
 def _holds(subject: Subject, tenant: Tenant, since: float, work: Work | None) -> list[Outage]:
-    """A hold does not stop a program's own timers, so a long one may be why the program failed.
+    """Return the outages from holds, in which the node made the tenant wait for memory.
 
-    It explains nothing if the tenant went on to be killed at its own limit. Otherwise a memory
-    bomb would earn a retry whenever it had to wait its turn.
+    A hold does not stop a program's own timers, so a long one may be why the program failed. It
+    explains nothing if the tenant went on to be killed at its own limit. Otherwise a memory bomb
+    would earn a retry whenever it had to wait.
     """
-    now, outages = time.monotonic(), []
+    now = time.monotonic()
+    outages = []
     holds = [each for each in tenant.holds if each.start > tenant.ledger.own_kill_at]
 
     # Nobody sees background work fail, so its holds count once it is clear that it was no bomb.

@@ -16,7 +16,10 @@ class NetworkSource:
         self._network = network
 
     async def outages(self, sandbox: Sandbox, since: float) -> list[Outage]:
-        """This waits for a probe if one of the sandbox's requests has failed or is slow."""
+        """Return the sandbox's network outages since that moment.
+
+        This waits for a probe if one of the sandbox's requests has failed or is slow.
+        """
         if not sandbox.setup.slot:
             return []
         outages = []

@@ -22,7 +22,7 @@ Part = Literal[
 
 
 class Effect(enum.Enum):
-    """What an outage did to a sandbox, which settles the outcomes that it can have spoilt."""
+    """What an outage did to a sandbox, which determines the outcomes that it can have spoilt."""
 
     FAILED = enum.auto()
     """Something that the sandbox asked for failed, or one of its processes was killed. A program
@@ -34,7 +34,7 @@ class Effect(enum.Enum):
     """The part went on working, but slowly. That explains a failure if it took up most of the
     work's time."""
     EXHAUSTED = enum.auto()
-    """Others held all of something, and nothing tells whether the sandbox asked for any. That
+    """Others held all of something, and nothing shows whether the sandbox asked for any. That
     explains a failure, but work that succeeded is trusted."""
 
 

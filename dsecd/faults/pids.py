@@ -26,7 +26,10 @@ def _read(file: Path) -> float:
 
 
 def _peak_file(folder: Path) -> Path:
-    """Before Linux 6.1 the kernel keeps no peak, and the present count has to do."""
+    """Return the file with a cgroup's peak number of processes.
+
+    Before Linux 6.1 the kernel keeps no peak, and the present count has to do.
+    """
     return folder / "pids.peak" if (folder / "pids.peak").exists() else folder / "pids.current"
 
 
@@ -37,7 +40,8 @@ class _SharedLimit:
         def keep_open(file: Path) -> int:
             return os.open(file, os.O_RDONLY)
 
-        self._max, self._peak = keep_open(folder / "pids.max"), keep_open(_peak_file(folder))
+        self._max = keep_open(folder / "pids.max")
+        self._peak = keep_open(_peak_file(folder))
         # From Linux 6.11, cgroup v2 counts a refusal where the limit is, and not where the fork
         # was, unless it is mounted with `pids_localevents`.
         local = folder / "pids.events.local"
@@ -50,7 +54,7 @@ class _SharedLimit:
         return 0 if self._events is None else _number(os.pread(self._events, 64, 0))
 
     def size_if_reached(self) -> float | None:
-        """Its limit, if its processes have ever come to that."""
+        """Return the cgroup's limit if its processes have ever reached it, and otherwise None."""
         limit = _number(os.pread(self._max, 64, 0))
         if limit == math.inf or _number(os.pread(self._peak, 64, 0)) < limit:
             return None
@@ -59,7 +63,8 @@ class _SharedLimit:
     def poll(self) -> None:
         """Note whether it has refused a fork, on kernels that do not say whose."""
         if (refusals := self._count_refusals()) > self._refusals:
-            self._refusals, self.last_refusal_at = refusals, time.monotonic()
+            self._refusals = refusals
+            self.last_refusal_at = time.monotonic()
 
 
 class PidsSource:
@@ -70,12 +75,15 @@ class PidsSource:
         self._limits = [_SharedLimit(each) for each in folders if (each / "pids.max").exists()]
 
     def poll(self) -> None:
-        """Call this regularly, so that a refusal is not taken for a later one."""
+        """Note new refusals. Call this regularly, so that one is not taken for a later one."""
         for limit in self._limits:
             limit.poll()
 
     def outages(self, subject: Subject, origin: Subject | None, since: float) -> list[Outage]:
-        """`origin` is the sandbox that this one grades, or was forked from."""
+        """Return an outage if the subject was refused a fork through no fault of its own.
+
+        `origin` is the sandbox that this one grades, or was forked from.
+        """
         reached = {each: size for each in self._limits if (size := each.size_if_reached())}
         if not reached:
             return []
@@ -91,8 +99,10 @@ class PidsSource:
     def _was_refused(
         self, subject: Subject, since: float, reached: dict[_SharedLimit, float]
     ) -> bool:
-        folder, readings = subject.instance.cgroup("pids"), subject.readings
-        before, readings.refused_forks = readings.refused_forks, int(_read(folder / "pids.events"))
+        folder = subject.instance.cgroup("pids")
+        readings = subject.readings
+        before = readings.refused_forks
+        readings.refused_forks = int(_read(folder / "pids.events"))
         self.poll()
         someone_was_refused = any(each.last_refusal_at >= since for each in reached)
         if readings.refused_forks == before and not someone_was_refused:

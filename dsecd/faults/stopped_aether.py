@@ -1,6 +1,6 @@
 """Finds a sandbox's aether that has been stopped, so that its calls do not wait for ever.
 
-An aether that runs again tells of its stall by itself, with each command's result.
+An aether that runs again reports its stall by itself, with each command's result.
 """
 
 import contextlib
@@ -19,7 +19,10 @@ _CAUSE = "its aether has been stopped"
 
 
 async def _stopped_ones(sandboxes: Mapping[str, Sandbox]) -> set[Sandbox]:
-    """Silence alone would not do as evidence, since an agent may find a way to slow aether."""
+    """Return the sandboxes with calls in progress whose aether process is stopped.
+
+    Silence alone would not do as evidence, since an agent may find a way to slow aether.
+    """
     stopped = set()
     for sandbox in [each for each in sandboxes.values() if each.aether.has_operations]:
         with contextlib.suppress(OSError):  # it has gone

@@ -20,7 +20,7 @@ class Confined(Protocol):
 
 
 class Subject(Protocol):
-    """A sandbox or an executor."""
+    """A sandbox or an executor, as the sources of outages see it."""
 
     @property
     def stack(self) -> Stack: ...

@@ -47,9 +47,10 @@ class _Process:
             nursery.cancel_scope.cancel()
 
     async def _accept_callers(self, listener: socket.socket, connections: trio.Nursery) -> None:
-        """Take all who are waiting at once, since a caller in the backlog hears no heartbeat.
+        """Accept all waiting callers at once, since one in the backlog gets no heartbeat.
 
-        trio's own listener takes one in each turn of the loop, and under load those are long.
+        trio's own listener accepts one for each iteration of the event loop, and under load those
+        are long.
         """
         listener.setblocking(False)
         while True:
@@ -70,6 +71,7 @@ class _Process:
         self._last_needed_at = trio.current_time()
 
     async def _serve_daemon(self, stream: trio.SocketStream) -> None:
+        """Greet a daemon, and retire if it asks for that. `control.py` describes the messages."""
         self._daemons += 1
         with contextlib.suppress(OSError, trio.BrokenResourceError):
             greeting = control.GREETING.pack(control.VERSION, os.getpid())
@@ -91,7 +93,10 @@ class _Process:
                 self._accepting.cancel()
 
     async def _stop_when_unused(self) -> None:
-        """A daemon that was stopped for good must not leave its port taken for ever."""
+        """Stop accepting once there has been no daemon and no caller for `_LINGER_S`.
+
+        Otherwise a daemon that was stopped for good would leave its port taken for ever.
+        """
         self._last_needed_at = trio.current_time()
         while trio.current_time() < self._last_needed_at + _LINGER_S:
             await trio.sleep_until(self._last_needed_at + _LINGER_S)

@@ -14,7 +14,7 @@ VERSION = 1
 GREETING = struct.Struct("<II")
 """The version, and the process's id."""
 RETIRE = b"R"
-"""Accept no more callers, and exit when those in hand have their answers."""
+"""Accept no more callers, and exit once the accepted ones have their answers."""
 
 LISTENER_FD = 4
 """The process's descriptor of the listening TCP socket."""

@@ -14,7 +14,7 @@ _HEARTBEAT_S = 4
 _HEADERS = [("Content-Type", "application/json"), ("Connection", "close")]
 
 CONNECTION_ERRORS = (trio.BrokenResourceError, trio.TooSlowError, h11.RemoteProtocolError)
-"""What an Exchange raises if its caller has gone, is too slow, or does not speak HTTP."""
+"""The errors of an Exchange whose caller has gone, is too slow, or does not speak HTTP."""
 
 
 class Exchange:
@@ -30,6 +30,7 @@ class Exchange:
             await self._stream.send_all(data)
 
     async def read_head(self) -> h11.Request:
+        """Return the request's head. If it is not valid HTTP, answer with an error and raise."""
         try:
             with trio.fail_after(_TRANSFER_TIMEOUT_S):
                 request = await self._connection.read_head()

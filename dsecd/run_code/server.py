@@ -58,7 +58,7 @@ class Server:
         self._is_stopping = False
 
     def refuse_requests(self) -> None:
-        """Refuse the requests in hand, and later ones, so that their callers can go elsewhere."""
+        """Refuse the pending requests, and later ones, so that their callers can go elsewhere."""
         self._is_stopping = True
         for scope in self._held:
             scope.cancel()
@@ -77,14 +77,14 @@ class Server:
                     else:
                         await exchange.respond(refusal.status, {"detail": str(refusal)})
                 await exchange.finish()
-        except Exception:  # which must not end the other requests
+        except Exception:  # a bug in one request must not end the others
             log.exception("request crashed", extra={"operation": "run_code"})
         finally:
             self.connections -= 1
             await trio.aclose_forcefully(stream)
 
     def _is_authorized(self, header: bytes) -> bool:
-        """The token may be a bearer token, or the password of basic authentication."""
+        """Check the token, which may be a bearer token or the password of basic authentication."""
         if not self._settings.token:
             return True
         scheme, _, given = header.partition(b" ")
@@ -103,7 +103,7 @@ class Server:
             return
         if not self._is_authorized(headers.get(b"authorization", b"")):
             raise HttpError(401, "give the token, as a bearer token or as the password")
-        if b"origin" in headers:  # or any page in a browser on this host could run code here
+        if b"origin" in headers:  # otherwise any page in a browser on this host could run code
             raise HttpError(403, "browsers are not served")
         if route != (b"POST", b"/run_code"):
             raise HttpError(404, "only POST /run_code is served")
@@ -141,7 +141,7 @@ class Server:
     async def _call_while_caller_waits(
         self, exchange: Exchange, args: DSecFnCallArgs
     ) -> FnCallResult | None:
-        """If the caller leaves, cancel the call and return None."""
+        """Make the call and return its result. If the caller leaves, cancel it and return None."""
         holds_requests = self._settings.max_wait_s > 0
         limit_s = math.inf if holds_requests else args.compile_timeout + args.timeout + _GRACE_S
 
@@ -150,7 +150,8 @@ class Server:
             nursery.cancel_scope.cancel()
 
         result = None
-        self._held.add(held := trio.move_on_after(0 if self._is_stopping else limit_s))
+        held = trio.move_on_after(0 if self._is_stopping else limit_s)
+        self._held.add(held)
         try:
             with held:
                 async with task_group() as nursery:
@@ -164,7 +165,10 @@ class Server:
         return result
 
     async def _call(self, args: DSecFnCallArgs) -> FnCallResult:
-        """Wait in the node's queue for as long as it takes, and outlast faults for `max_wait_s`."""
+        """Make the call, and retry it after faults for up to `max_wait_s`.
+
+        Time in the node's queue has no limit.
+        """
         give_up_at = math.inf
         delay_s = _FIRST_DELAY_S
         if self._reached_at == -math.inf:
@@ -184,7 +188,7 @@ class Server:
             delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
 
     async def _with_memory_limit(self, args: DSecFnCallArgs) -> DSecFnCallArgs:
-        """A request that asks for no limit gets a generous one, as far as the node has it."""
+        """Return the arguments with a memory limit: if they have none, a generous one that fits."""
         if args.memory_limit_mb is not None:
             return args
         node_mb = (await self._client.node_load()).memory_bytes >> 20
@@ -209,6 +213,7 @@ class Server:
                     self._reached_at = trio.current_time()
 
     def _log_fault(self, event: str, error: DSecError) -> None:
+        """Log a warning, unless one was logged in the last `_LOG_INTERVAL_S`."""
         if trio.current_time() >= self._logged_at + _LOG_INTERVAL_S:
             self._logged_at = trio.current_time()
             log.warning(event, extra={"cause": str(error), "requests": self._requests})

@@ -41,7 +41,10 @@ class _ServerProcess(HelperProcess):
         self._connection = connection
 
     async def retire(self) -> None:
-        """Return once it has closed its copy of the listening socket."""
+        """Ask the process to stop accepting, and wait until it has closed the listening socket.
+
+        It is killed if it does not answer in time.
+        """
         with trio.move_on_after(_ANSWER_TIMEOUT_S) as waiting, contextlib.suppress(OSError):
             self._connection.send(control.RETIRE)
             await trio.lowlevel.wait_readable(self._connection)
@@ -50,7 +53,7 @@ class _ServerProcess(HelperProcess):
             self.kill()
 
     async def wait(self) -> None:
-        """Wait for its end, and clear up after it. Do not call `retire` from then on."""
+        """Wait for the process to end, and clean up after it. Do not call `retire` from then on."""
         with self._connection:
             await trio.lowlevel.wait_readable(self._connection)
         await self.reap()
@@ -126,12 +129,15 @@ class Supervisor:
         """Take the listening socket over, or open one. Bad settings are found here."""
         settings = self._config.run_code
         try:
-            family, address = _resolve(settings.address) if settings else (socket.AF_INET, None)
+            family = socket.AF_INET
+            address = None
             if settings:
+                family, address = _resolve(settings.address)
                 certificates.server_context("run_code.", settings.cert_file, settings.key_file)
             for path in list(self._folder.glob("*")):
                 if attached := await _attach(self._service, path, _ANSWER_TIMEOUT_S):
-                    await self._take_over(*attached, address)
+                    process, listener = attached
+                    await self._take_over(process, listener, address)
             if address and not self._listener:
                 self._listener = socket.create_server(address, family=family, backlog=_BACKLOG)
         except OSError as error:
@@ -165,6 +171,7 @@ class Supervisor:
     async def _take_over(
         self, process: _ServerProcess, listener: socket.socket | None, address: object
     ) -> None:
+        """Note an earlier daemon's process, and keep its listening socket if that has `address`."""
         self._earlier.append(process)
         if listener is None:
             return

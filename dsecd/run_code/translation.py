@@ -14,7 +14,7 @@ from libdsec.results import FnCallResult, Result
 
 _DEFAULT_TIMEOUT_S = 10
 _MAX_ANSWER_BYTES = 16 << 20
-"""For the standard output of a run that succeeded, which the caller compares with its answer."""
+"""The limit on a successful run's standard output, which the caller compares with its answer."""
 _MAX_OTHER_OUTPUT_BYTES = 1 << 20
 _KILLED_FOR_MEMORY = "killed for exceeding the memory limit"
 
@@ -86,7 +86,7 @@ def _shortened(output: bytes) -> str:
 
 
 def _memory_kill(result: Result) -> str:
-    """Return a sentence if the step failed with a process killed for memory, and else nothing."""
+    """Return a sentence that says so if the step failed from an OOM kill, or else nothing."""
     if result.outcome == "out_of_memory":
         return f"The process was {_KILLED_FOR_MEMORY}."
     if result.exit_code and result.oom_kills:
@@ -126,12 +126,12 @@ def _response(status: str, message: str) -> dict[str, Any]:
 
 
 def error_response(message: str) -> dict[str, Any]:
-    """The response for a program that could not be run."""
+    """Return the response for a program that could not be run."""
     return _response("SandboxError", message)
 
 
 def result_response(result: FnCallResult) -> dict[str, Any]:
-    """The response for a program that ran, or that failed to compile."""
+    """Return the response for a program that ran, or that failed to compile."""
     has_run = result.outcome != "compile_error"
     last_step = result if has_run else result.compile_result or result
     response = _response("Failed" if result.exit_code else "Success", _memory_kill(last_step))

@@ -1,7 +1,8 @@
-"""The worker's side of model calls: HTTP on its loopback, which aether accepts and carries.
+"""Serves a rollout worker's model calls, which are HTTP requests to a port on its loopback.
 
-A connection's id, its request's bytes and its response all follow from the journal, so a new daemon
-goes on with each where the last one was.
+aether accepts each connection, and carries its bytes to the daemon. A connection's id, its
+request's bytes and its response all follow from the journal, so a new daemon resumes each
+connection where the last one left it.
 """
 
 import contextlib
@@ -48,7 +49,10 @@ def _encode_response(status: int, content_type: str, body: bytes) -> bytes:
 
 
 def _without_credentials(start: bytes) -> bytes:
-    """Overwrite the API key in the start of a request. Nobody reads it, and its size must stay."""
+    """Overwrite the API key in the start of a request, so that the journal does not hold it.
+
+    Nobody reads the key, but the request's size must stay the same.
+    """
     head, gap, body = start.partition(b"\r\n\r\n")
     return _CREDENTIAL_HEADER.sub(lambda found: found[1] + b"x" * len(found[2]), head) + gap + body
 
@@ -70,7 +74,7 @@ class _RequestReader:
     async def read(self) -> tuple[str, str, bytes]:
         """Return the method, the target and the body, or raise HttpError.
 
-        A request that is refused is still read to its end, since a client may not listen before.
+        A request that is refused is still read to its end, since a client may not read until then.
         """
         try:
             request = await self._connection.read_head()
@@ -92,6 +96,7 @@ class _RequestReader:
         return request.method.decode(), request.target.decode(), bytes(self._body)
 
     def _check_size(self) -> None:
+        """Mark the request as refused if it is too large, by itself or for the journal's quota."""
         if len(self._body) > MAX_MODEL_BODY_BYTES:
             self._refusal = HttpError(
                 413, f"a model call may take {MAX_MODEL_BODY_BYTES >> 20} MiB"
@@ -100,7 +105,10 @@ class _RequestReader:
             self._refusal = HttpError(413, "the rollout's model calls have reached log_quota_mb")
 
     async def _receive(self) -> bytes:
-        """Read more. That lets aether forget what was read before, so that is saved first."""
+        """Return the request's next bytes.
+
+        A read lets aether forget the earlier bytes, so those are saved in the journal first.
+        """
         self._check_size()
         if self._unsaved and not self._refusal:
             self._journal.received(self._number, self._unsaved)
@@ -126,12 +134,16 @@ class ModelGateway:
         self._connection_limit = trio.Semaphore(_MAX_CONNECTIONS)
 
     async def _accept(self, number: int, releases: list[ops.Release]) -> Op:
+        """Have aether accept the connection with this number, or attach to it if it has already."""
         op_id = derived_id(bytes.fromhex(self._journal.plan.id), b"model %d" % number)
         frame = frames.accept(op_id, PORT, ends_with_daemon=False)
         return await self._worker.aether.start(op_id, frame, releases.append)
 
     async def serve(self, task_status: trio.TaskStatus[None]) -> None:
-        """Serve connections for ever. This has started once aether has been told to listen."""
+        """Resume the journal's open connections, and then serve new ones for ever.
+
+        The task counts as started once aether has been asked to listen.
+        """
         async with trio.open_nursery() as nursery:
             for number in [*self._journal.connections]:
                 await self._connection_limit.acquire()
@@ -148,6 +160,11 @@ class ModelGateway:
         listening: trio.TaskStatus[None] | None,
         task_status: trio.TaskStatus[None],
     ) -> None:
+        """Serve one connection to its end.
+
+        `listening` is signalled once aether has been asked to accept the connection, and
+        `task_status` once the connection is open.
+        """
         journal = self._journal
         releases: list[ops.Release] = []
         async with await self._accept(number, releases) as op:
@@ -165,7 +182,9 @@ class ModelGateway:
             with contextlib.suppress(_Gone, NotFound):
                 is_delivered = await self._exchange(op, number)
             journal.closed(number, is_delivered)
-        releases[0](True)  # only now, or a new daemon could take another connection for this one
+        # aether may forget the operation only now that the journal has its end. Otherwise a new
+        # daemon could mistake another connection for this one.
+        releases[0](True)
         self._connection_limit.release()
 
     async def _exchange(self, op: Op, number: int) -> bool:
@@ -195,6 +214,7 @@ class ModelGateway:
         return True
 
     async def _raise_when_closed(self, op: Op) -> None:
+        """Discard further input, and raise _Gone when the worker closes the connection."""
         offset = 0
         while (data := await op.read(0, offset, frames.MAX_CHUNK)).content:
             offset = data.offset + len(data.content)
