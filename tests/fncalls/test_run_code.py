@@ -1,4 +1,4 @@
-"""The HTTP gateway, with SandboxFusion's own client, and with requests as verl sends them."""
+"""`POST /run_code`, with SandboxFusion's own client, and with requests as verl sends them."""
 
 import asyncio
 import base64
@@ -87,7 +87,7 @@ def as_verl(node, code, timeout=10, **more):
     return requests.post(f"{node.url}/run_code", json=body, timeout=2 * timeout + 10)
 
 
-def test_the_sandbox_fusion_client(node):
+def test_sandbox_fusions_own_client_works(node):
     def run(code, language="python", **more):
         request = sandbox_fusion.RunCodeRequest(code=code, language=language, **more)
         return sandbox_fusion.run_code(request, node.url, max_attempts=1)
@@ -120,7 +120,7 @@ def test_the_sandbox_fusion_client(node):
     )
 
 
-def test_verls_request(node):
+def test_a_request_as_verl_sends_it_is_answered(node):
     assert as_verl(node, "print(input())", stdin="hi").json()["run_result"]["stdout"] == "hi\n"
 
 
@@ -145,7 +145,7 @@ def test_a_mistyped_image_or_layer_is_named_at_the_start(web_node):
     assert errors() == ["run_code.container_image names debain", "run_code.layers names nunpy"]
 
 
-def test_a_long_answer_comes_whole_and_a_failure_s_flood_does_not(node):
+def test_a_successful_runs_output_is_whole_and_a_failed_runs_is_shortened(node):
     assert printed(as_verl(node, "print('x' * (5 << 20))")) == "x" * (5 << 20) + "\n"
     flood = as_verl(node, "print('a' * (5 << 20) + 'z'); exit(1)").json()["run_result"]["stdout"]
     assert (len(flood), flood[0], flood[-2:]) == (1 << 20, "a", "z\n")
@@ -193,7 +193,7 @@ def test_a_fault_that_outlasts_max_wait_is_never_a_result(web_node, max_wait_s, 
     assert status == 504 or response.json()["status"] == "SandboxError"
 
 
-def test_behind_a_balancer_a_request_in_hand_gets_504_when_the_node_shuts_down(web_node):
+def test_behind_a_balancer_a_pending_request_gets_504_when_the_node_shuts_down(web_node):
     node = web_node(max_wait_s=0)
     body = {"code": "import time; time.sleep(60)", "language": "python", "run_timeout": 90}
     with ThreadPoolExecutor() as pool:
@@ -292,7 +292,7 @@ def test_tls_and_a_token_that_is_in_no_url_and_can_be_replaced(web_node, tmp_pat
     assert TOKEN not in node.log.read_text()
 
 
-def test_bad_requests(node):
+def test_bad_requests_are_refused(node):
     def post(url=node.url, **options):
         return requests.post(f"{url}/run_code", timeout=30, **options).status_code
 

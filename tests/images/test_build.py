@@ -92,7 +92,7 @@ def test_a_step_that_mounts_a_changed_file_runs_again(client, context):
         assert b"RUN" in b"".join(said) and b"Using cache" not in b"".join(said)
 
 
-def test_what_the_key_counts(tmp_path):
+def test_the_cache_key_changes_only_with_what_affects_the_build(tmp_path):
     ignores = "early\n!late\nlogs\n**/*.pyc\n/top\n[xy]"
     write_files(tmp_path, {"Dockerfile": "", ".dockerignore": ignores, "sub/file": ""})
     keys = [build_key(tmp_path, tmp_path / "Dockerfile", [])]
@@ -154,7 +154,7 @@ def test_the_hosts_mirrors_are_used(client, context, builder, tmp_path, monkeypa
     assert added["mirror"] == [{"location": "m.test:5", "insecure": True}]
 
 
-def test_the_command(dsecctl, context, create, tmp_path):
+def test_the_command_line_builds_an_image(dsecctl, context, create, tmp_path):
     folder = context("not this one", data="x")
     (file := tmp_path / "other").write_text("FROM scratch\nARG A\nARG B\nENV C=$A$B\nCOPY data /")
     words = [

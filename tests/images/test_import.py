@@ -1,4 +1,4 @@
-"""Local sources and bad archives."""
+"""Imports from local sources, and the errors for bad archives."""
 
 import bz2
 import contextlib
@@ -74,7 +74,7 @@ def test_an_image_with_no_shell_or_folders_still_gets_a_machine(create, import_b
 
 
 @pytest.mark.parametrize("transport", ["docker-archive", "oci-archive"])
-def test_archives(client, hello_layer, tmp_path, transport):
+def test_image_archives_are_imported(client, hello_layer, tmp_path, transport):
     source = images.oci_layout(tmp_path, [hello_layer], {"Env": ["A=b"]}, "+gzip")
     images.skopeo_copy(source, f"{transport}:{tmp_path}/saved.tar")
     assert client.import_image(f"{transport}:{tmp_path}/saved.tar", "saved").config["Env"] == [
@@ -83,8 +83,8 @@ def test_archives(client, hello_layer, tmp_path, transport):
     assert says_hello(client, "saved")
 
 
-def test_docker_daemon_source(client, hello_layer, tmp_path, monkeypatch):
-    """Against a simulated engine, which serves one saved image."""
+def test_an_image_is_imported_from_a_docker_daemon(client, hello_layer, tmp_path, monkeypatch):
+    """The engine is simulated, and serves one saved image."""
     images.skopeo_copy(
         images.oci_layout(tmp_path, [hello_layer]), f"docker-archive:{tmp_path}/saved"
     )
@@ -226,7 +226,7 @@ def test_spellings_of_a_name(spelling, name):
     assert canonical_name(spelling) == name
 
 
-def test_bad_sources_and_names(client, import_bytes, tmp_path, leaves_nothing):
+def test_bad_sources_and_names_are_refused(client, import_bytes, tmp_path, leaves_nothing):
     for source in ("/no/such.tar", "oci:/no/such:v1", "ftp://host/x", tmp_path):
         with pytest.raises(NotFound):
             client.import_image(source, "x")

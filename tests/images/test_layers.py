@@ -67,7 +67,7 @@ def names(lines):
 
 
 @pytest.mark.parametrize("compression", ["", "+gzip", "+zstd"])
-def test_deletions(listing, compression):
+def test_whiteouts_delete_from_lower_layers(listing, compression):
     lower = tar(file("t/a"), file("t/d/x"))
     upper = tar(file("t/.wh.a"), file("t/d/.wh..wh..opq"), file("t/d/y"))
     assert names(listing(lower, upper, compression=compression)) == ["t/d", "t/d/y"]
@@ -93,7 +93,7 @@ def test_a_whiteout_spares_its_own_layer_whatever_the_order(listing):
     assert names(listing(lower, upper)) == ["t/d", "t/d/sub", "t/d/sub/new", "t/f"]
 
 
-def test_metadata(listing):
+def test_file_metadata_survives_an_import(listing):
     capability = struct.pack("<5I", 0x02000001, 1 << 10, 0, 0, 0)
     layer = tar(
         file("t/a", b"shared", mode=0o4755),
@@ -133,7 +133,7 @@ def test_an_image_cannot_steer_the_overlay(listing):
     assert names(listing(layer, tar(steered))) == ["t/d", "t/d/own", "t/f"]
 
 
-def test_hundreds_of_layers(listing):
+def test_an_image_may_have_hundreds_of_layers(listing):
     assert len(listing(*(tar(file(f"t/{number}")) for number in range(200)))) == 200
 
 

@@ -58,7 +58,7 @@ def node(start_node, private_network, home):
 
 @pytest.fixture
 def pull(client):
-    """It asks for a name that the store has never had."""
+    """Ask for a name that the store has never had."""
 
     def pull(name="someone/image", **options):
         args = DSecContainerRunArgs(f"{name}:{os.urandom(4).hex()}")

@@ -65,7 +65,7 @@ def new_node(start_networked_node):
 
 @pytest.fixture
 def online(create, private_network):
-    """Makes a sandbox that has these rules, and trusts the private network's certificate."""
+    """Make a sandbox that has these rules, and that trusts the private network's certificate."""
 
     def make(rules, **args):
         trust = dict.fromkeys(("CURL_CA_BUNDLE", "GIT_SSL_CAINFO"), "/world.pem")

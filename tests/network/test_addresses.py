@@ -39,7 +39,7 @@ def test_with_no_rules_there_is_only_loopback_and_no_gateway(new_node):
     ],
     ids=str,
 )
-def test_it_reaches_only_what_the_rules_allow(online, rules, expected):
+def test_a_sandbox_reaches_only_what_the_rules_allow(online, rules, expected):
     assert reached(online(rules), *ALL) == expected
 
 

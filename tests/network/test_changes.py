@@ -130,7 +130,7 @@ def test_rules_work_and_hold_while_the_daemon_is_away(new_node, private_network)
 
 
 @pytest.mark.parametrize("with_the_daemon", [False, True])
-def test_the_gateways_death_is_the_nodes_fault_and_is_mended(new_node, with_the_daemon):
+def test_a_gateway_that_dies_is_the_nodes_fault_and_is_restarted(new_node, with_the_daemon):
     node = new_node(stop_sandboxes_on_exit=False)
     sandbox = node.run(network_rules={WEB: True, "open.web.test": True})
     gateway = node.gateway()

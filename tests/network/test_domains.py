@@ -111,14 +111,14 @@ def test_other_protocols_need_a_rule_with_their_port(online):
     assert output(sandbox, f"cat </dev/tcp/db.test/{GREETER}") == "hello"
 
 
-def test_a_bare_domain_refuses_them_at_once_unless_a_star_opens_them(online):
+def test_a_bare_domain_refuses_other_protocols_at_once_unless_a_star_opens_them(online):
     talk = f"exec 3<>/dev/tcp/db.test/{ECHO}; echo SSH-2.0-probe >&3; head -1 <&3"
     assert output(sandbox := online({"db.test": True}), talk) is None
     assert events(sandbox, "denied_connection") == {f"db.test:{ECHO}": 1}
     assert output(online({"db.test": True, "*": True}), talk) == "SSH-2.0-probe\n"
 
 
-def test_where_names_lead(online, private_network):
+def test_the_addresses_that_a_name_resolves_to_are_checked(online, private_network):
     private_network.names |= {"six.test": [WEB_6], "inner.x.test": [PRIVATE], "own.x.test": [HOST]}
     private_network.names["home.x.test"] = ["127.0.0.1"]
     places = [(name, ECHO) for name in ("six.test", "inner.x.test", "own.x.test", "home.x.test")]

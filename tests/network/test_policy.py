@@ -75,7 +75,7 @@ def hello_for(*names):
     return b"\1" + vector(3, bytes(34) + b"\0" + vector(2, b"ab") + b"\1\0" + extensions)
 
 
-def test_a_hello_has_one_name_and_is_whole():
+def test_a_client_hello_must_be_whole_and_have_one_server_name():
     hello = hello_for(b"A.test.")
     assert preambles.server_name(hello) == "a.test"
     for bad in (hello_for(b"a.test", b"b.test"), *(hello[:end] for end in range(len(hello)))):

@@ -26,7 +26,7 @@ def system(node, system_disk):
         yield sandbox
 
 
-def test_it_boots_with_systemd_and_writes_only_to_its_own_disk(node, system):
+def test_a_full_vm_boots_with_systemd_and_writes_only_to_its_own_disk(node, system):
     assert shell(system, "cat /proc/1/comm; systemctl is-active getty@tty1; touch /mine") == (
         "systemd\nactive\n"
     )
@@ -83,7 +83,7 @@ def test_without_aether_and_by_uefi_it_has_its_console_and_ports(node, system_di
             sandbox.run_shell("true")
 
 
-def test_what_it_cannot_do(node, system):
+def test_what_a_full_vm_cannot_do_is_refused(node, system):
     for call in (
         lambda: system.pack_diff("x"),
         lambda: system.verify("true", paths=["/srv"]),

@@ -12,7 +12,9 @@ from support.trees import shell
 
 
 @pytest.mark.parametrize("device", ["pmem", "blk"])
-def test_it_has_a_kernel_of_its_own_and_a_containers_layers(create, client, tmp_path, device):
+def test_a_microvm_has_a_kernel_of_its_own_and_a_containers_layers(
+    create, client, tmp_path, device
+):
     data = noise_layer(client, tmp_path, [MIB, 1, 70_000])
     sandbox = create(layers=[data.name], layer_device=device)
     assert checksums(sandbox) == data.sums
@@ -90,7 +92,7 @@ def test_a_bad_argument_is_named(create, args):
         create(**args)
 
 
-def test_calls_for_another_backend(client, sandbox):
+def test_calls_for_another_backend_are_refused(client, sandbox):
     with client.run_container(DSecContainerRunArgs("debian")) as container:
         for call in (sandbox.screenshot, container.read_console, lambda: container.save("x")):
             with pytest.raises(Unsupported):
