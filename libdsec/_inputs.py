@@ -35,7 +35,7 @@ def plain(value: Any) -> Any:
 
 
 def to_json(value: object) -> str:
-    """Like `json.dumps`, for a value that may hold foreign numbers and arrays."""
+    """Return JSON for a value that may hold foreign numbers and arrays."""
 
     def convert(inner: object) -> object:
         if (converted := plain(inner)) is inner:
@@ -66,7 +66,7 @@ def _check_readable(name: str, file: object) -> None:
 
 
 def to_content(name: str, value: object) -> bytes:
-    """Like `to_bytes`, but an open file stands for all that is left to read in it."""
+    """Return bytes as `to_bytes` does. An open file stands for all that is left to read in it."""
     if hasattr(value, "read"):
         _check_readable(name, value)
         value = value.read()

@@ -111,7 +111,10 @@ def _checked(document: dict[str, Any], *, is_first: bool) -> dict[str, Any]:
 
 
 def _every_choice_has_finished(chunks: list[dict[str, Any]]) -> bool:
-    """A proxy may add `[DONE]` to a stream that has broken off, but no finish reason."""
+    """Return whether each choice has had a finish reason.
+
+    A proxy may add `[DONE]` to a stream that has broken off, but it adds no finish reason.
+    """
     begun, finished = set(), set()
     for chunk in chunks:
         for choice in _choices(chunk):

@@ -8,6 +8,8 @@ from libdsec.results import Fault, Result, from_wire
 
 
 class DSecError(Exception):
+    """The base of all errors that DSec raises, apart from the OSErrors of files and ports."""
+
     retryable = False
     """True if the platform failed, so that the work should be tried again and not scored."""
 
