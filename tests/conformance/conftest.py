@@ -79,7 +79,7 @@ def coordinated(scratch, store, importer):
     """Return a running cluster on this host, and check its logs for crashes afterwards."""
     with local_cluster.running(scratch(), 2, 2, settings_for_tests(store=store)) as cluster:
         yield cluster
-    for log in cluster.top.glob("*.log"):
+    for log in cluster.state_dir.glob("*.log"):
         assert "Traceback" not in log.read_text(), log.read_text()
 
 
