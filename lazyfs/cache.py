@@ -1,8 +1,9 @@
-"""The folder of cached layers, which daemons may share. Each file is a layer, or has holes.
+"""The node's cache of layers, a folder that the daemons of a host may share.
 
-`HEX.erofs` is sealed: all of it has been verified since the host started, and it can be mounted.
-Nothing is synced, so after a crash or a reboot it is verified anew. `HEX.N.partial` is one
-server's own. A file that is in use is locked, and so is not evicted.
+Each file holds one layer, with holes where chunks have not been fetched. `HEX.erofs` is sealed: all
+of it has been verified since the host started, and it can be mounted. Nothing is synced, so after a
+crash or a reboot it is verified anew. `HEX.N.partial` belongs to one layer server, which is filling
+it. A file that is in use is locked, and so is not evicted.
 """
 
 import contextlib
@@ -30,6 +31,7 @@ def _try_lock(fd: int, kind: int) -> bool:
 
 
 def _open_locked(path: Path, flags: int, kind: int) -> int | None:
+    """Open and `flock` a file. Return None if it is missing, locked or has been replaced."""
     try:
         fd = os.open(path, flags, 0o600)
     except FileNotFoundError:
@@ -45,24 +47,27 @@ def _open_locked(path: Path, flags: int, kind: int) -> int | None:
 
 @dataclass(frozen=True)
 class CacheLimits:
+    """The limits on how much of its disk the cache may take."""
+
     most_bytes: int
     keep_free_bytes: int
-    """It shrinks so that its disk has this much left."""
+    """The cache shrinks so that its disk has this much left."""
 
 
 class CacheFolder:
-    """All may block."""
+    """Opens, seals and evicts the cache's files. Any method may block."""
 
     def __init__(self, path: Path, limits: CacheLimits) -> None:
         self.path = path
         self.limits = limits
         self.last_used_bytes = 0
-        """As `free_space` left it."""
+        """The size of the cache after the last call of `free_space`."""
         # A seal is a time of change that names this boot, and that any write undoes.
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
         self._seal_ns = int(boot_id[:7], 16) * 10**9
 
     def prepare(self) -> None:
+        """Create the folder if need be, and check that it is a cache in a format that we know."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         names = os.listdir(self.path)
         marker = f"format-{FORMAT}"
@@ -91,6 +96,7 @@ class CacheFolder:
             return False
 
     def open_sealed(self, digest: str) -> int | None:
+        """Open a layer's sealed file under a shared lock, or return None if there is none."""
         fd = _open_locked(self.sealed_path(digest), os.O_RDONLY, fcntl.LOCK_SH)
         if fd is None or self._is_sealed(fd):
             return fd
@@ -98,11 +104,12 @@ class CacheFolder:
         return None
 
     def open_partial(self, digest: str) -> tuple[int, Path]:
+        """Open and lock a file to fetch a layer into, and return its descriptor and its path."""
         for path in self._partial_paths(digest):
             if (fd := _open_locked(path, os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX)) is not None:
                 break
         assert fd is not None
-        # One whose seal has lapsed is likely to be good still.
+        # A file whose seal has lapsed is probably still intact, so reuse its content.
         sealed = self.sealed_path(digest)
         if (lapsed := _open_locked(sealed, os.O_RDWR, fcntl.LOCK_EX)) is not None:
             if not self._is_sealed(lapsed):
@@ -112,6 +119,7 @@ class CacheFolder:
         return fd, path
 
     def seal(self, fd: int, path: Path, digest: str) -> None:
+        """Mark a partial file as verified, and give it the name under which it is mounted."""
         os.utime(fd, ns=(time.time_ns(), self._seal_ns))
         fcntl.flock(fd, fcntl.LOCK_SH)
         path.rename(self.sealed_path(digest))
@@ -139,13 +147,17 @@ class CacheFolder:
         return True
 
     def forget(self, digests: list[str]) -> None:
+        """Evict the files of these layers, except those that are in use."""
         names = {digest.removeprefix("sha256:") for digest in digests}
         for path, _ in self._files():
             if path.name[:64] in names:
                 self._evict(path)
 
     def free_space(self, wanted: int = 0) -> int:
-        """Evicts unused files, least recently used first. Gives the room, which can be negative."""
+        """Evict unused files, least recently used first, until `wanted` bytes are available.
+
+        Return the number of bytes available, which is negative if the cache is over its limit.
+        """
         files = sorted(self._files(), key=lambda file: file[1].st_atime_ns)
         disk = os.statvfs(self.path)
         used = sum(info.st_blocks * 512 for _, info in files)
@@ -158,5 +170,6 @@ class CacheFolder:
         return most - used
 
     def trim(self) -> None:
+        """Evict unused files until the cache is within its limits."""
         with contextlib.suppress(OSError):
             self.free_space()

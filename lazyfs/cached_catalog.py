@@ -1,4 +1,4 @@
-"""A node's catalog, which goes on giving wholly cached images while the store is away."""
+"""A node's catalog, which still resolves fully cached images during an outage of the store."""
 
 import contextlib
 
@@ -13,7 +13,7 @@ from libdsec.errors import Unavailable
 
 
 class CachedCatalog(Catalog):
-    """It notes what the store says of each name, and answers from those notes in an outage."""
+    """A catalog that records the store's answer for each name, and reuses it in an outage."""
 
     def __init__(
         self, store: Store, known: KnownNames, outage: OutageWatch, nursery: trio.Nursery
@@ -24,7 +24,7 @@ class CachedCatalog(Catalog):
         self._noting = trio.Lock()
 
     async def _learn(self, name: Name, image: Image | None) -> None:
-        """The lock is fair, so notes are written in the order in which they were learnt."""
+        """Record the store's answer. The lock is fair, so answers are written in order."""
         async with self._noting:
             with contextlib.suppress(Unavailable):  # no thread can be started
                 await run_blocking(self._known.note, *name, image)

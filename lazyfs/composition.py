@@ -1,4 +1,8 @@
-"""Checks that a stack of layers merges as their folders would if they were unpacked in turn."""
+"""Makes a stack of layers look as it would if the layers were unpacked one over another.
+
+Where an overlay would show the wrong metadata for a folder, a fix-up layer corrects it. Where a
+folder would hide a lower layer's symbolic link, the stack is refused.
+"""
 
 import contextlib
 import os
@@ -14,10 +18,12 @@ _OVERLAY = "trusted.overlay."
 
 
 class Part(NamedTuple):
+    """One mounted layer of a stack."""
+
     folder: str
-    """Where the layer is mounted."""
+    """The path at which the layer is mounted."""
     name: str
-    """Of the image, or of the entry in `layers`, that it came with."""
+    """The name of the image, or of the entry in `layers`, that the layer came with."""
 
 
 class _Open(NamedTuple):
@@ -38,7 +44,7 @@ def _has(fd: int, mark: bytes) -> bool:
 
 @contextlib.contextmanager
 def _merged(parents: Sequence[_Open], name: str, path: str) -> Iterator[list[_Open]]:
-    """The folders of that name that the overlay merges, topmost first."""
+    """Open and yield the folders of this name that the overlay merges, topmost first."""
     found: list[_Open] = []
     try:
         for parent in parents:
@@ -66,7 +72,7 @@ def _merged(parents: Sequence[_Open], name: str, path: str) -> Iterator[list[_Op
 
 
 def _fix_up(folders: Sequence[_Open], path: str) -> dict[bytes, Inode]:
-    """The entries that the fix-up layer needs in this folder."""
+    """Return the entries that the fix-up layer needs in this folder."""
     lowest = folders[-1].name
     upper = (each.fd for each in folders if each.name != lowest)
     names = {
@@ -94,10 +100,12 @@ def _fix_up(folders: Sequence[_Open], path: str) -> dict[bytes, Inode]:
 
 
 def fixup_layer(parts: Sequence[Part]) -> Inode | None:
-    """An overlay shows a folder's topmost owner and mode, so a layer that is built at /tmp/x would
-    take /tmp's away. This gives the tree of one more layer that puts them back, if any needs it.
+    """Return the tree of a layer that corrects folders' metadata, or None if none is needed.
 
-    `parts` are lowest first. It blocks.
+    An overlay shows a folder's topmost owner and mode, so a layer that is built at /tmp/x would
+    replace those of /tmp. The fix-up layer goes on top and puts them back.
+
+    `parts` are lowest first. This function blocks.
     """
     with contextlib.ExitStack() as stack:
         roots = []

@@ -31,13 +31,17 @@ Fetch = Callable[[Path], Awaitable[ImageFiles]]
 
 
 def _report_if_busy(semaphore: trio.Semaphore, report: Report) -> trio.Semaphore:
+    """Return the semaphore, after telling the caller if it will have to wait for it."""
     if semaphore.value == 0:
         report(Progress("waiting for other imports"))
     return semaphore
 
 
 class Importer:
-    """Names are canonical."""
+    """Fetches images, builds their layers, and publishes them in the store.
+
+    The names that its methods take must be canonical.
+    """
 
     def __init__(
         self,
@@ -63,7 +67,10 @@ class Importer:
         self._pulls = SingleFlight[tuple[str, str, str], Image](nursery)
 
     async def pull(self, reference: str, name: str, project: str, report: Report) -> Image:
-        """Joins the pull that is under way, if there is one. It goes on if the caller leaves."""
+        """Import an image from a registry, or join the same pull if it is under way.
+
+        The pull continues if the caller is cancelled.
+        """
         work = functools.partial(self._pull, reference, name, project)
         return await self._pulls.join((reference, name, project), work, report)
 
@@ -78,9 +85,10 @@ class Importer:
         read: Callable[[], Awaitable[bytes]],
         report: Report,
     ) -> Image:
-        """Imports archives of these sizes, which `read` gives one after the other.
+        """Import archives that a client sends.
 
-        Without `sizes` there is one, of all that it gives.
+        `read` returns their bytes, one archive after the other, and `sizes` says where each ends.
+        Without `sizes`, all the bytes are one archive.
         """
         too_large = InvalidArgument(f"it is over {self.max_bytes >> 20} MiB (max_image_mb)")
 
@@ -170,7 +178,7 @@ class Importer:
         return image
 
     def build_slot(self, report: Report) -> trio.Semaphore:
-        """For building and publishing."""
+        """Return the semaphore to hold while building and publishing layers."""
         return _report_if_busy(self._builds, report)
 
     @contextlib.asynccontextmanager

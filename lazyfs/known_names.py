@@ -1,4 +1,4 @@
-"""What names last stood for, kept beside the cached layers for when the store is away.
+"""A record of what each image name last resolved to, for use in an outage of the store.
 
 Each name is a file, `names/STORE/NAME` in the cache, where STORE and NAME are digests of the
 store's URL, and of the project and the name. It holds the store's own record. Like the rest of the

@@ -1,6 +1,6 @@
-"""What an overlay of some mounted layers would show, without mounting one. It blocks.
+"""Works out what an overlay of some mounted layers would show, without mounting one.
 
-Paths start with a slash, and the root is the empty one.
+Lookups block. Paths start with a slash, and the root is the empty string.
 """
 
 import functools
@@ -20,17 +20,22 @@ def is_whiteout(info: os.stat_result) -> bool:
 
 
 def ancestors_of(path: str) -> list[str]:
-    """The folders above it, but the root, from the top down."""
+    """Return the folders above a path, from the top down, leaving out the root."""
     names = path.split("/")
     return ["/".join(names[:end]) for end in range(2, len(names))]
 
 
 def is_within(path: str, tops: Collection[str]) -> bool:
+    """Return whether a path is one of `tops`, or lies below one."""
     return any(each in tops for each in (path, *ancestors_of(path)))
 
 
 def resolve(path: str, read_link: Callable[[str], str | None]) -> str:
-    """Follows links as a program with that root would. What is missing is taken as it stands."""
+    """Return a path with its symbolic links followed, as a program with that root would.
+
+    `read_link` returns a link's target, or None for anything else. Names that do not exist are kept
+    as they are.
+    """
     done = ""
     left = path.split("/")[::-1]
     links = 0
@@ -51,7 +56,7 @@ def resolve(path: str, read_link: Callable[[str], str | None]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def linked_files(layer: str) -> list[list[str]]:
-    """The names of each of a mounted layer's files that has several."""
+    """Return the paths of each file in a mounted layer that has several hard links."""
     names = defaultdict[int, list[str]](list)
     left = [""]
     while left:
@@ -67,14 +72,18 @@ def linked_files(layer: str) -> list[list[str]]:
 
 
 class Found(NamedTuple):
+    """An entry of the merged tree: its metadata, and the layers that provide it."""
+
     info: os.stat_result
     layers: list[str]
-    """Topmost first. Only a folder can be in several."""
+    """The layers are topmost first. Only a folder can be in several."""
 
 
 class LayerView:
+    """The merged tree of some mounted layers. It caches every lookup."""
+
     def __init__(self, folders: Sequence[str]) -> None:
-        """They are lowest first."""
+        """Take the folders at which the layers are mounted, lowest first."""
         self._layers = [*reversed(folders)]
         self._found: dict[str, Found | None] = {}
 
@@ -103,7 +112,7 @@ class LayerView:
         return found
 
     def find(self, path: str) -> Found | None:
-        """No link is followed."""
+        """Return the entry at a path, or None if there is none. No link is followed."""
         if path in self._found:
             return self._found[path]
         for each in (*ancestors_of(path), path):
@@ -122,6 +131,8 @@ class LayerView:
         return None
 
     def resolve(self, path: str, on_link: Callable[[str], object] = lambda link: None) -> str:
+        """Return a path with its links followed, and call `on_link` with each link on the way."""
+
         def read_link(link: str) -> str | None:
             if (target := self.read_link(link)) is not None:
                 on_link(link)
@@ -130,6 +141,7 @@ class LayerView:
         return resolve(path, read_link)
 
     def linked_files(self) -> Iterator[list[str]]:
+        """Yield, for each file with several hard links, those of its paths that are visible."""
         for layer in self._layers:
             for names in linked_files(layer):
                 yield [

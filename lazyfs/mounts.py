@@ -35,20 +35,23 @@ def mount_erofs(file: Path, target: Path) -> None:
 
 
 def _mount_served(file: Path, metadata_bytes: int, target: Path) -> None:
-    """Never as a file: kernels that mount files take a read that is cut short for one of zeros."""
+    """Mount a file of the layer server, always through a loop device.
+
+    Kernels that can mount a file directly treat a read that is cut short as a read of zeros.
+    """
     device = _native.mount_through_loop_device(file, target, "erofs", _FLAGS)
     page_cache.warm_metadata(device, metadata_bytes)
 
 
 def mount_tree(tree: Inode, target: Path) -> None:
-    """Its file is left beside `target`."""
+    """Write a tree as an EROFS file beside `target`, and mount it. The file stays."""
     file = target.with_suffix(".erofs")
     file.write_bytes(Layout(tree).metadata())
     mount_erofs(file, target)
 
 
 def _mount_overlay(folders: Sequence[str], target: Path) -> None:
-    """By descriptors, since so many paths would not fit among a mount's options."""
+    """Mount an overlay by descriptors, since the paths would not fit in its options."""
     with contextlib.ExitStack() as stack:
         paths = []
         for folder in reversed(folders):
@@ -61,19 +64,23 @@ def _mount_overlay(folders: Sequence[str], target: Path) -> None:
 
 @dataclass(eq=False)
 class Mount:
+    """One mounted layer or overlay, with a count of its users."""
+
     digest: str | None
     folder: str = ""
     file: str = ""
-    """What is mounted, for a VM to map."""
+    """The file that is mounted, which a VM can map."""
     server: RunningServer | None = None
-    """The one that its reads go to, if any do."""
+    """The layer server that answers its reads, or None if it is mounted from a local file."""
     users: int = 1
     release_file: Callable[[], object] = lambda: None
-    """Of its file in the cache."""
+    """Unlocks the mounted file in the cache, or removes the file if it is temporary."""
     lock: trio.Lock = field(default_factory=trio.Lock)
 
 
 class LayerMounts:
+    """Mounts layers, shares each mount among its users, and unmounts it after the last."""
+
     def __init__(self, cache: CacheFolder, server_client: LayerServerClient, folder: Path) -> None:
         self._cache = cache
         self._server_client = server_client
@@ -82,6 +89,7 @@ class LayerMounts:
         self._numbers = itertools.count()
 
     async def acquire(self, digest: str, report: Report) -> Mount:
+        """Return a stored layer's mount, fetching and mounting it if need be. Release it later."""
         mount = self.by_digest.get(digest)
         if mount is None or (mount.server and mount.server is not self._server_client.running):
             mount = self.by_digest[digest] = Mount(digest)
@@ -97,10 +105,11 @@ class LayerMounts:
         return mount
 
     def not_sealed(self, digests: list[str]) -> list[str]:
+        """Return those of the layers that the cache does not hold complete and verified."""
         return [digest for digest in digests if not self._cache.has_sealed(digest)]
 
     def keep_cached(self, digest: str) -> Mount:
-        """For a layer that an earlier daemon has mounted."""
+        """Keep a layer that an earlier daemon has mounted from being evicted."""
         mount = Mount(None)
         with contextlib.suppress(OSError):
             if (fd := self._cache.open_sealed(digest)) is not None:
@@ -109,7 +118,7 @@ class LayerMounts:
         return mount
 
     async def mount_tree(self, tree: Inode) -> Mount:
-        """One that has only folders."""
+        """Mount a tree that holds only folders, such as a fix-up layer."""
         mount = Mount(None)
 
         def write_and_mount(target: Path) -> None:
@@ -126,7 +135,7 @@ class LayerMounts:
         return mount
 
     async def mount_overlay(self, folders: Sequence[str]) -> Mount:
-        """Read-only. They are lowest first."""
+        """Mount a read-only overlay of the folders, which are given lowest first."""
         mount = Mount(None)
         await self._mount(mount, lambda target: _mount_overlay(folders, target))
         return mount
@@ -185,7 +194,10 @@ class LayerMounts:
         mount.folder = str(target)
 
     async def release(self, mount: Mount) -> None:
-        """A sandbox has its own copy of the mount, which keeps the layer until it ends."""
+        """Drop one use of a mount, and unmount it after the last.
+
+        A sandbox has its own copy of the mount, which keeps the layer until the sandbox ends.
+        """
 
         def unmount() -> None:
             if mount.folder:

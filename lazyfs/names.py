@@ -20,7 +20,10 @@ def is_digest(name: str) -> bool:
 
 
 def canonical_name(name: str) -> str:
-    """The shortest spelling: `docker.io/library/debian:latest` is `debian`. Or a digest."""
+    """Return the shortest spelling of a name: `docker.io/library/debian:latest` is `debian`.
+
+    A digest is returned as it is.
+    """
     short = name.removeprefix("docker://")
     if len(short) > _MAX_LENGTH or not _REFERENCE.fullmatch(short):
         raise InvalidArgument(
@@ -40,7 +43,7 @@ def canonical_name(name: str) -> str:
 
 
 def registry_of(name: str) -> str:
-    """The host, with its port if it has one."""
+    """Return the host of the registry that a name refers to, with its port if it has one."""
     first, slash, _ = name.partition("/")
     is_host = slash and ("." in first or ":" in first or first == "localhost")
     return first if is_host else DOCKER_HUB

@@ -1,4 +1,4 @@
-"""All that a node has for images and layers, put together."""
+"""Assembles the parts that give a node its images and layers."""
 
 import contextlib
 import logging
@@ -36,6 +36,8 @@ _PRUNE_INTERVAL_S = 3600
 
 @dataclass(frozen=True)
 class Settings:
+    """The part of a node's configuration that concerns the store and the cache."""
+
     store: str
     store_patience_s: float
     cache: Path
@@ -47,6 +49,8 @@ class Settings:
 
 
 class NodeLayers:
+    """Owns a node's store, catalog, cache, mounts, stacks and client of the layer server."""
+
     def __init__(
         self,
         settings: Settings,
@@ -90,7 +94,10 @@ class NodeLayers:
         self._nursery = nursery
 
     async def open(self, *, has_sandboxes: bool) -> None:
-        """With no store, a node starts only if it has sandboxes, or a whole image in its cache."""
+        """Connect to the store and the layer server.
+
+        If the store is down, this fails unless the node has sandboxes or a fully cached image.
+        """
         await self.server_client.adopt()
         try:
             await self.store.check(min(_FIRST_TIMEOUT_S, self.store.timeout_s))
@@ -107,13 +114,13 @@ class NodeLayers:
             await self.server_client.start()
 
     def run(self) -> None:
-        """Call it once the adopted sandboxes have their layers."""
+        """Start the background tasks. Call this once adopted sandboxes have their layers."""
         self.local.remove_unused()
         for task in (self._lease.keep, self.stacks.run, self._trim_cache, self._prune_names):
             self._nursery.start_soon(task)
 
     async def _trim_cache(self) -> None:
-        """Its limit may have been lowered, and its disk may be filled by others."""
+        """Trim the cache regularly, since its limit may drop and others may fill its disk."""
         while True:
             await trio.sleep(30)
             with contextlib.suppress(Unavailable):  # no thread can be started
@@ -126,14 +133,14 @@ class NodeLayers:
                 await run_blocking(self._known_names.prune)
 
     async def close(self) -> None:
-        """For when no sandbox is left."""
+        """Unmount everything and stop the layer server. Call this only when no sandbox is left."""
         await self.stacks.drop_unused()
         self.mounts.unmount_all()
         await self.server_client.close()
         await self._lease.release(2)
 
     async def fetch(self, images: Sequence[Image], report: Report) -> None:
-        """Brings all of them into the cache."""
+        """Fetch all of the images' layers into the cache."""
         digests = [*layers_of(images)]
         sizes = [each.size_bytes for each in await for_each(digests, self._describe, 8)]
         if sum(sizes) > self.cache.limits.most_bytes:
@@ -180,6 +187,7 @@ class NodeLayers:
         await self.stacks.drop_unused()  # so that the next run starts a recording
 
     async def collect(self, *, dry_run: bool) -> Collected:
+        """Remove unneeded objects from the store, and the removed layers from the cache."""
         await self.stacks.drop_unused()
         await self._lease.sync()
         collected, digests = await gc.collect(self.store, dry_run=dry_run)

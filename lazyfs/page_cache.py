@@ -25,7 +25,10 @@ def warm_metadata(device: Path, size: int) -> None:
 
 
 def warm_files(mount: str, parts: Iterable[tuple[bytes, int, int]]) -> None:
-    """The paths come from the store, so none may lead out of the mount."""
+    """Start reading ahead each part of a file, given as a path, an offset and a size.
+
+    The paths come from the store, so none is allowed to lead out of the mount.
+    """
     for path, offset, size in parts:
         with contextlib.suppress(OSError, ValueError):
             names = path.split(b"/")

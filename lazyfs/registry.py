@@ -40,8 +40,10 @@ _INVALID_NAME = re.compile(r"invalid (reference|image name|source name)", re.IGN
 
 @dataclass(frozen=True)
 class Registries:
+    """Pulls images from the registries that the node's configuration allows."""
+
     allowed: list[str] | None
-    """Hosts, with or without a port. None allows all."""
+    """The hosts that may be pulled from, with or without a port. None allows all."""
     insecure: list[str]
     auth_file: Path | None
     timeout_s: float
@@ -101,7 +103,7 @@ def _error(complaint: str, registry: str) -> DSecError:
 
 
 async def _copy(command: list[str], folder: Path, max_bytes: int, report: Report) -> str | None:
-    """Runs skopeo once. Returns its complaint if it failed."""
+    """Run skopeo once, and return its error message if it failed."""
     size = 0
 
     async def watch() -> None:

@@ -1,4 +1,4 @@
-"""The daemon's side of the layer server, which outlives it."""
+"""The daemon's client of the layer server, a process that outlives the daemon."""
 
 import contextlib
 import functools
@@ -31,6 +31,7 @@ log = logging.getLogger("dsec.layers")
 
 
 def check_lazy_loading() -> None:
+    """Raise Unsupported if this host lacks what is needed to load layers on demand."""
     if not all(map(importlib.util.find_spec, ("pyfuse3", "prctl"))):
         raise Unsupported(
             "loading layers on demand needs the `node` extra: pip install '.[node]'. "

@@ -32,7 +32,7 @@ class Stack:
     """The mounted layers of one combination of images, which all its sandboxes share."""
 
     digests: list[str]
-    """Lowest first."""
+    """The digests of the stored layers, lowest first."""
     mounts: list[Mount] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)
     served: list[str] = field(default_factory=list)
@@ -45,11 +45,14 @@ class Stack:
     prefetching: trio.CancelScope = field(default_factory=trio.CancelScope, init=False)
     is_recording: bool = field(default=False, init=False)
     files: list[str] = field(default_factory=list)
-    """What is mounted at each of `folders`."""
+    """The file that is mounted at each of `folders`."""
 
 
 def layers_of(images: Sequence[Image]) -> dict[str, str]:
-    """Each layer's digest, lowest first, and the name that it came with. Of two, the top counts."""
+    """Map each layer's digest, lowest first, to the name of the image that it came with.
+
+    A layer that occurs twice counts only at its upper position.
+    """
     pairs = [(digest, image.name) for image in images for digest in image.layers]
     layers = dict(pairs)
     order = dict.fromkeys(digest for digest, _ in reversed(pairs))
@@ -61,6 +64,8 @@ def layers_of(images: Sequence[Image]) -> dict[str, str]:
 
 
 class Stacks:
+    """Builds stacks on demand, shares them among sandboxes, and drops those that go unused."""
+
     def __init__(
         self,
         store: Store,
@@ -85,7 +90,10 @@ class Stacks:
         self._dropping = trio.Lock()
 
     async def acquire(self, images: Sequence[Image], report: Report) -> Stack:
-        """It is built once for all who ask, and that goes on if they leave."""
+        """Return the images' stack, which the caller must release.
+
+        Concurrent callers share one build, which continues if they are cancelled.
+        """
         key = tuple([image.digest for image in images])
         while (stack := self._ready.get(key)) is None or self.is_lost(stack):
             await self._building.join(key, lambda report: self._build(key, images, report), report)
@@ -94,16 +102,18 @@ class Stacks:
         return stack
 
     def is_lost(self, stack: Stack) -> bool:
+        """Return whether the layer server that served this stack has died."""
         return stack.server is not None and stack.server is not self._server_client.running
 
     def adopt(self, digests: list[str], served: list[str]) -> Stack:
-        """Keeps what a sandbox of an earlier daemon runs on."""
+        """Return a stack that keeps the layers of a sandbox which an earlier daemon started."""
         mounts = [self._mounts.keep_cached(digest) for digest in digests if digest not in served]
         self._lease.add(map(layer_key, digests))
         server = self._server_client.running if served else None
         return Stack(digests, mounts=mounts, served=served, server=server, users=1)
 
     def release(self, stack: Stack, *, has_run: bool) -> None:
+        """Drop one use of a stack. `has_run` ends the recording of its first run's reads."""
         if has_run:
             stack.has_run.set()
         stack.users -= 1
@@ -116,6 +126,8 @@ class Stacks:
             self._has_unused.set()
 
     async def _hold(self, digests: list[str]) -> None:
+        """Protect the layers from `gc` with the node's lease, and check that they still exist."""
+
         async def check(digest: str) -> None:
             if not await self._store.exists(layer_key(digest)):
                 raise NotFound(f"the layer {digest} is no longer in the store")
@@ -128,9 +140,9 @@ class Stacks:
         raise Unavailable("a layer is being removed from the store, or the store does not answer")
 
     async def _hold_unless_cached(self, digests: list[str]) -> None:
-        """Layers that are all in the cache need nothing of a store that is away.
+        """Call `_hold`, but skip it if the store is down and all the layers are cached.
 
-        The lease has them all the same, and reaches the store when that is back.
+        The lease lists them in any case, and reaches the store when that is back.
         """
         if await self._outage.run_unless_down(lambda: self._hold(digests)):
             return
@@ -172,6 +184,7 @@ class Stacks:
         return stack
 
     async def _fix_up(self, stack: Stack, parts: list[composition.Part]) -> None:
+        """Put a fix-up layer on top of the stack, if any folder's metadata needs correcting."""
         try:
             tree = await run_blocking(composition.fixup_layer, parts)
         except OSError as error:
@@ -182,7 +195,7 @@ class Stacks:
             stack.files.append(stack.mounts[-1].file)
 
     async def _prefetch(self, stack: Stack) -> None:
-        """For the layers that have a list. For the others, the first run is recorded."""
+        """Prefetch the layers that have a prefetch list, and record the others' first run."""
         unlisted: list[str] = []
         arrivals, arrived = trio.open_memory_channel[dict[str, Any]](math.inf)
 
@@ -214,6 +227,7 @@ class Stacks:
                 stack.is_recording = False
 
     async def _warm(self, stack: Stack, arrived: trio.MemoryReceiveChannel[dict[str, Any]]) -> None:
+        """Read prefetched parts of files into the page cache as they arrive."""
         async for event in arrived:
             await stack.is_built.wait()
             if event["layer"] in stack.served:
@@ -245,6 +259,7 @@ class Stacks:
                 await self._drop(stack)
 
     async def run(self) -> None:
+        """Drop stacks that have gone unused for long enough, until cancelled."""
         while True:
             self._has_unused = trio.Event()
             oldest = next(iter(self._unused.values()), math.inf)

@@ -1,1 +1,1 @@
-"""From tar archives to the chunks of EROFS layers."""
+"""Turns tar archives into the chunks of EROFS layers."""

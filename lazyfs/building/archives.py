@@ -50,7 +50,10 @@ class _Content:
 def read_archive(
     file: io.BufferedReader, diff_id: str | None
 ) -> Iterator[tuple[tarfile.TarInfo, Iterator[bytes]]]:
-    """Each entry, with its content. `diff_id` is the digest of the uncompressed archive."""
+    """Yield each entry with its content, and raise BadArchive at any sign of damage.
+
+    `diff_id` is the digest that the uncompressed archive must have, if that is known.
+    """
 
     class Entry(tarfile.TarInfo):
         @classmethod
@@ -59,7 +62,10 @@ def read_archive(
 
         @classmethod
         def _fromtarfile(cls, source: Any, **options: bool) -> Self:
-            """Newer releases of tarfile call this after a long name, and pass `frombuf` by."""
+            """Read the next header.
+
+            Newer releases of tarfile call this after a long name, and so bypass `frombuf`.
+            """
             buf = source.fileobj.read(tarfile.BLOCKSIZE)
             encoding = "utf-8"
             errors = source.errors
@@ -80,7 +86,7 @@ def read_archive(
             return cast(Self, entry._proc_member(source))
 
     def lacks_only_padding(entry: tarfile.TarInfo) -> bool:
-        """As the last file of a layer from `umoci insert` does."""
+        """Return whether the archive ends without padding this entry, as `umoci insert` does."""
         stream: Any = archive.fileobj
         if stream.tell() >= archive.offset:
             return False

@@ -16,7 +16,11 @@ _BLOCKS_IN_A_RUN = 32  # on average
 
 
 def _file_chunks(files: Iterable[Inode], spool: int) -> Iterator[bytes]:
-    """Small files share a chunk, which ends where their content says, or when it is full."""
+    """Yield the files' content as chunks.
+
+    Small files share a chunk, which ends when it is full, or at a point that their content
+    determines.
+    """
     run = b""
     for file in files:
         is_small = file.size < _SMALL_FILE_BYTES
@@ -38,7 +42,10 @@ def _file_chunks(files: Iterable[Inode], spool: int) -> Iterator[bytes]:
 
 
 def write_chunks(root: Inode, spool: int, output: BinaryIO, on_step: Callable[[], None]) -> Index:
-    """Writes them compressed. The index takes `output` for its only pack."""
+    """Write a tree's compressed chunks to `output`, and return their index.
+
+    The index treats `output` as its only pack. `spool` is the file that holds the files' content.
+    """
     compress = zstandard.ZstdCompressor().compress
     layout = Layout(root)
 

@@ -1,4 +1,4 @@
-"""What a layer keeps of a tar entry."""
+"""Converts a tar entry to an inode, keeping only what a layer may hold."""
 
 import decimal
 import stat
@@ -24,9 +24,11 @@ _TYPES = {
 
 
 class Entry(NamedTuple):
+    """One entry of an archive, converted for a layer."""
+
     name: bytes
     inode: Inode | bytes
-    """Or the name that it is a hard link to."""
+    """The entry's inode or, for a hard link, the name that it links to."""
 
 
 def _encode(text: str) -> bytes:
@@ -36,7 +38,10 @@ def _encode(text: str) -> bytes:
 
 
 def is_kept(name: bytes, kind: int) -> bool:
-    """Others, such as trusted.overlay.*, would steer the host's overlay or security modules."""
+    """Return whether a layer keeps this extended attribute on a file of this type.
+
+    The rest, such as trusted.overlay.*, would steer the host's overlay or security modules.
+    """
     if name.startswith(b"user."):
         return kind in (stat.S_IFREG, stat.S_IFDIR) and name != b"user."
     return name == b"security.capability" or (name in ACLS and kind != stat.S_IFLNK)
@@ -56,7 +61,7 @@ def _xattrs(info: tarfile.TarInfo, kind: int) -> dict[bytes, bytes] | None:
 
 
 def to_entry(info: tarfile.TarInfo, source: int) -> Entry:
-    """`source` is where a file's content has been put."""
+    """Convert a tar header. `source` is the offset of the file's content in the spool."""
     if info.islnk():
         return Entry(_encode(info.name), _encode(info.linkname))
     kind = stat.S_IFREG if info.isreg() else _TYPES.get(info.type)

@@ -39,13 +39,15 @@ _XATTR_PREFIXES = {
 
 @dataclass(slots=True, eq=False)
 class Inode:
+    """A file, folder, link or device of a layer's tree. Hard links share one object."""
+
     mode: int
     uid: int = 0
     gid: int = 0
     mtime_ns: int = 0
     xattrs: Mapping[bytes, bytes] | None = None
     size: int = 0
-    """A regular file's. `source` tells its maker where the content is."""
+    """The size of a regular file. `source` is the offset of its content in the spool."""
     source: int = 0
     target: bytes = b""
     device: int = 0
@@ -54,6 +56,8 @@ class Inode:
 
 @dataclass(slots=True)
 class _Place:
+    """Where an inode and its body lie in the image."""
+
     parent: Inode
     links: int = 1
     offset: int = 0
@@ -85,7 +89,7 @@ def _encode_xattrs(xattrs: Mapping[bytes, bytes]) -> bytes:
 
 
 def _rows(entries: dict[bytes, Inode]) -> tuple[list[list[bytes]], int]:
-    """A folder's names, block by block, and its size."""
+    """Return a folder's names, grouped by block, and the folder's size."""
     rows: list[list[bytes]] = [[]]
     used = 0
     for name in sorted([b".", b"..", *entries]):
@@ -98,10 +102,13 @@ def _rows(entries: dict[bytes, Inode]) -> tuple[list[list[bytes]], int]:
 
 
 class Layout:
-    """`files` follow `metadata`, in order. A folder's are neighbours, as they are in use.
+    """Decides where each inode and each file's content lies in an EROFS image.
 
-    With `metadata_at`, they lie before it, each at its `source`, and the first block is a copy of
-    the metadata's.
+    The content of `files` follows the metadata, in order. The files of a folder are neighbours,
+    since they tend to be used together.
+
+    With `metadata_at`, the content lies before the metadata instead, each file at its `source`, and
+    the image's first block is a copy of the metadata's first block.
     """
 
     def __init__(self, root: Inode, metadata_at: int = 0) -> None:
@@ -166,7 +173,10 @@ class Layout:
             yield b"".join(fields + names).ljust(BLOCK, b"\0")
 
     def metadata(self, content_hash: bytes = b"") -> bytearray:
-        """`content_hash` goes into the UUID. An overlay needs its layers' UUIDs to differ."""
+        """Return the superblock, the inodes, and the bodies of folders and links.
+
+        `content_hash` goes into the UUID, since an overlay needs its layers' UUIDs to differ.
+        """
         image = bytearray(self._metadata_size)
         for serial, (inode, place) in enumerate(self._places.items()):
             block = place.block
@@ -202,7 +212,7 @@ class Layout:
 
 
 def _names(metadata: bytes, start: int, size: int) -> Iterator[tuple[bytes, int, int]]:
-    """Each name in a folder, with its inode's number and its type."""
+    """Yield each name in a folder, with its inode's number and its type."""
     for at in range(start, start + size, BLOCK):
         block = metadata[at : min(at + BLOCK, start + size)]
         rows = [*_DIRENT.iter_unpack(block[: _DIRENT.unpack_from(block)[1]])]
@@ -212,7 +222,10 @@ def _names(metadata: bytes, start: int, size: int) -> Iterator[tuple[bytes, int,
 
 
 def files_of(metadata: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """Where each file starts, its size, and a path to it. It reads only what `Layout` writes."""
+    """Yield each file's offset in the image, its size, and a path to it.
+
+    This understands only the metadata that `Layout` writes.
+    """
     folders = [(b"", _SUPER.unpack_from(metadata, _SUPER_AT)[5])]
     seen = {folders[0][1]}
     while folders:

@@ -1,4 +1,4 @@
-"""A tree in memory that OCI layers are applied to, and its changes in the overlay's own terms."""
+"""Applies OCI layers to a tree in memory, and gives its changes as overlayfs layers."""
 
 import dataclasses
 import posixpath
@@ -29,7 +29,7 @@ class _Folder:
         self.path_bytes: int = parent.path_bytes + 1 + len(name) if parent else 0
         self.children: dict[bytes, _Folder | Inode] = {}
         self.is_implied = True
-        # The rest is since the last `take_changes`.
+        # The remaining fields describe what has happened since the last `take_changes`.
         self.is_opaque = False
         self.changed: set[bytes] = set()
         self.hidden: set[bytes] = set()
@@ -42,9 +42,12 @@ def _parts(name: bytes) -> list[bytes]:
 
 
 class Tree:
-    """With `at`, it is a lone layer that has its entries there, and lies over one that is unknown.
+    """A file tree to which archives' entries are applied.
 
     Bad entries raise ValueError.
+
+    With `at`, it is a standalone layer. Its entries are placed under that path, and the layers
+    below it are unknown.
     """
 
     def __init__(self, at: bytes | None = None) -> None:
@@ -94,7 +97,10 @@ class Tree:
                 folder, name = folder.parent, folder.name
 
     def _walk(self, parts: list[bytes], *, make: bool) -> _Folder | None:
-        """Follows links, which cannot lead out of the tree."""
+        """Return the folder at a path, following links, which cannot lead out of the tree.
+
+        Missing folders are created with `make`, and otherwise the result is None.
+        """
         folder = self._root
         left = parts[::-1]
         links = 0
@@ -138,6 +144,7 @@ class Tree:
         self._note(folder, name)
 
     def _note(self, folder: _Folder, name: bytes) -> None:
+        """Mark an entry as changed, and so every folder above it."""
         while name not in folder.changed:
             folder.changed.add(name)
             if folder.parent:
@@ -158,7 +165,10 @@ class Tree:
         self._note(home, other)
 
     def _note_links(self, inode: Inode) -> None:
-        """Names in different layers would be different files, so all move up together."""
+        """Mark all of a file's hard links as changed, so that they go into the same layer.
+
+        Names in different layers would be different files.
+        """
         if inode not in self._moved:
             self._moved.add(inode)
             for place in self._links.get(inode, ()):
@@ -202,7 +212,7 @@ class Tree:
             folder.is_opaque = True
 
     def _remove_lower(self, folder: _Folder, name: bytes) -> None:
-        """A whiteout hides only what the layers below put there."""
+        """Apply a whiteout, which hides only what the layers below have put there."""
         child = folder.children.get(name)
         if (folder, name) not in self._in_this_layer:
             self._remove(folder, name)
@@ -211,7 +221,7 @@ class Tree:
                 self._remove_lower(child, inner)
 
     def take_changes(self) -> Inode:
-        """The root of a layer that, over those taken before, gives the tree as it is now."""
+        """Return the root of a layer that holds the changes since the last call."""
         self._moved.clear()
         return self._take(self._root, replaces=False)
 

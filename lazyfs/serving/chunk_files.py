@@ -1,4 +1,4 @@
-"""Single chunks in the cache's files. Each is verified whenever it is read from the disk."""
+"""Reads and writes single chunks in the cache's files, and verifies each one that it reads."""
 
 import contextlib
 import hashlib
@@ -29,7 +29,11 @@ class Space:
         self._full_until = 0.0
 
     def take(self, size: int) -> bool:
-        """Others may write there too, so it looks again after each twentieth of the limit."""
+        """Reserve `size` bytes of the cache, evicting if need be, and return whether they fit.
+
+        Other processes may write there too, so the cache is measured again after each twentieth of
+        its limit.
+        """
         if self._reserved_bytes < size and time.monotonic() > self._full_until:
             step = max(size, min(self.folder.limits.most_bytes // 20, 256 << 20))
             available = self.folder.free_space(step)
@@ -42,7 +46,10 @@ class Space:
         return True
 
     def _evict_chunks(self, wanted: int) -> int:
-        """Of layers in use. A chunk that has been read is passed over once."""
+        """Evict chunks of layers that are in use, and return the number of bytes freed.
+
+        This is the clock algorithm: a chunk that has been read is passed over once.
+        """
         freed = 0
         longest = max((len(file.index) for file in self.files), default=0)
         for _ in range(2 * (longest // _SWEEP_STEP + 1) * len(self.files)):
@@ -54,14 +61,17 @@ class Space:
 
 
 class ChunkFile:
-    """All but `has` may block, and may be called from any thread."""
+    """One layer's sparse file in the cache, with a record of which chunks it holds.
+
+    Its methods may be called from any thread, and all but `has` may block.
+    """
 
     def __init__(self, space: Space, index: Index, digest: str) -> None:
         self.index = index
         self.starts = [0, *itertools.accumulate(index.sizes)]
         self.size = self.starts[-1] + -self.starts[-1] % ALIGNMENT
         self.pins = 0
-        """While it has any, nothing is evicted from it, and it may pass the cache's limit."""
+        """While this is not 0, nothing is evicted from the file, and it may exceed the limit."""
         self.write_error: OSError | None = None
         self._space = space
         self._digest = digest
@@ -101,7 +111,10 @@ class ChunkFile:
         return _MISSING not in self._states
 
     def read(self, number: int, flags: int = 0) -> bytearray | None:
-        """None if it has gone, or is damaged. With RWF_NOWAIT it may raise BlockingIOError."""
+        """Return a chunk, or None if it has been evicted or is damaged.
+
+        With RWF_NOWAIT in `flags`, this may raise BlockingIOError.
+        """
         data = bytearray(self.index.sizes[number])
         if not self.index.lengths[number]:
             return data
@@ -122,7 +135,7 @@ class ChunkFile:
         return data
 
     def write(self, chunks: dict[int, bytes]) -> None:
-        """Those for which there is no room are dropped."""
+        """Store chunks by their numbers, and drop any that do not fit in the cache."""
         for number, data in chunks.items():
             with self._space.lock:
                 if self.is_sealed or self._fd < 0 or self.has(number):
@@ -143,7 +156,7 @@ class ChunkFile:
         return bool(self.pins) or number < self.index.metadata_chunks
 
     def sweep(self) -> int:
-        """Looks at the next few chunks, and says how many bytes it has freed."""
+        """Evict those of the next few chunks that were not read lately. Return the bytes freed."""
         freed = 0
         for number in range(self._clock_hand, min(self._clock_hand + _SWEEP_STEP, len(self.index))):
             if self.is_sealed or self._is_pinned(number) or not self.index.lengths[number]:
@@ -160,7 +173,10 @@ class ChunkFile:
         return freed
 
     def seal(self) -> bool:
-        """Verifies it all. It must be pinned meanwhile."""
+        """Verify every chunk, seal the file if all are intact, and return whether it is sealed.
+
+        The caller must keep the file pinned meanwhile.
+        """
         if self.is_sealed or self._fd < 0:
             return self.is_sealed
         with self._space.lock:

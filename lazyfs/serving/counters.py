@@ -9,6 +9,8 @@ LATENCY_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 3
 
 
 class Counter(enum.IntEnum):
+    """The position of each number in the shared page."""
+
     LAST_FAILURE = 0
     """When a read last failed, on the monotonic clock."""
     HITS = 1
@@ -28,8 +30,10 @@ class Counter(enum.IntEnum):
 
 
 class Counters:
+    """A page of numbers that the layer server writes and the daemon reads."""
+
     def __init__(self, path: str | None = None) -> None:
-        """Without `path`, it makes new ones, which another process finds through `fd`."""
+        """Map the counters at `path`, or make new ones that another process finds through `fd`."""
         fd = os.open(path, os.O_RDWR) if path else os.memfd_create("dsec-counters")
         os.ftruncate(fd, mmap.PAGESIZE)
         self.values = memoryview(mmap.mmap(fd, mmap.PAGESIZE)).cast("d")

@@ -1,4 +1,4 @@
-"""Which chunks are fetched together, and which before they are asked for."""
+"""Decides which chunks are fetched together, and which are fetched before they are needed."""
 
 from collections.abc import Container, Iterable
 
@@ -7,14 +7,17 @@ from dsec.lazyfs.store.index import Index
 _LARGEST_READ = 2 << 20
 _LARGEST_GAP = 32 << 10
 _NEIGHBOUR_BYTES = 192 << 10
-"""As stored. This much more takes less time than another request would."""
+"""Reading this many more stored bytes takes less time than another request would."""
 _LONGEST_LEAD = 64
 _NEAR = 12
 _MIN_NEARBY_READS = 4
 
 
 def reads(index: Index, numbers: Iterable[int], least_read_bytes: int = 0) -> list[list[int]]:
-    """Groups them so that each group is one read of one pack. The first's group comes first."""
+    """Group chunks so that each group is one read of one pack.
+
+    The groups are ordered by where their chunks first appear in `numbers`.
+    """
     rank = {number: position for position, number in enumerate(numbers)}
     largest = max(_LARGEST_READ, 8 * least_read_bytes)
     gap = max(_LARGEST_GAP, least_read_bytes)
@@ -34,7 +37,7 @@ def reads(index: Index, numbers: Iterable[int], least_read_bytes: int = 0) -> li
 
 
 def neighbours(index: Index, number: int, least_read_bytes: int) -> list[int]:
-    """Those that come at little cost with the same read."""
+    """Return the chunks that can be fetched at little cost in the same read as `number`."""
     pack, start, length = index.place(number)
     low = start - _NEIGHBOUR_BYTES // 4
     high = start + length + _NEIGHBOUR_BYTES
@@ -54,7 +57,10 @@ def neighbours(index: Index, number: int, least_read_bytes: int) -> list[int]:
 
 
 def ahead(index: Index, number: int, demanded: Container[int]) -> range:
-    """What is likely to be read after `number`: more of a run, or the rest of a crowd."""
+    """Return the chunks that are likely to be read after `number`.
+
+    These continue a sequential run, or fill in a region where several chunks have been read.
+    """
     run = 0
     while run < _LONGEST_LEAD and number - run - 1 in demanded:
         run += 1

@@ -18,6 +18,8 @@ _CONTROLS = Path("/sys/fs/fuse/connections")
 
 
 class LayerFiles(pyfuse3.Operations):
+    """Answers the kernel's FUSE requests from the open layers."""
+
     def __init__(self, layers: OpenLayers, on_failure: Callable[[str, str], None]) -> None:
         super().__init__()
         self._layers = layers
@@ -63,7 +65,7 @@ class LayerFiles(pyfuse3.Operations):
 
 
 def mount(files: LayerFiles, folder: Path) -> None:
-    """In the caller's own mount namespace."""
+    """Mount the file system in the caller's own mount namespace."""
     # No other user has a path to it, but QEMU is handed descriptors of its files.
     pyfuse3.init(files, str(folder), {"ro", "allow_other", "fsname=dsec-layers", "subtype=dsec"})
     # By default, 12 reads that wait for the store would hold up all others, cached or not.

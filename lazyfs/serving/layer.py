@@ -38,7 +38,7 @@ _SHORT_TIMEOUT_S = 0.1
 
 @dataclass
 class Shared:
-    """What all layers use. A new daemon may replace `store`."""
+    """The state that all open layers share. A new daemon may replace `store`."""
 
     store: Store
     space: Space
@@ -87,11 +87,13 @@ def _unpack(stored: memoryview, size: int, chunk_hash: bytes) -> bytes | None:
 
 
 class Layer:
+    """Serves reads of one layer from the cache, and fetches missing chunks from the store."""
+
     def __init__(self, shared: Shared, digest: str, file: ChunkFile) -> None:
         self.digest = digest
         self.file = file
         self.demanded: dict[int, None] = {}
-        """The chunks that have been read, in that order."""
+        """The chunks that have been read, in the order of their first reads."""
         self.metadata_bytes = file.starts[file.index.metadata_chunks]
         self._reads_seen = array("Q")
         self._expected: dict[int, list[int]] = {}
@@ -103,7 +105,7 @@ class Layer:
         self._is_sealing = False
 
     async def read(self, offset: int, size: int) -> Chunk | memoryview:
-        """Raises Unavailable if the store's deadline passes."""
+        """Return bytes of the layer. Raise Unavailable if the store does not give them in time."""
         starts = self.file.starts
         end = min(offset + size, self.file.size)
         numbers = self.chunks_at(offset, size)
@@ -124,7 +126,7 @@ class Layer:
         return range(first, min(bisect_left(starts, offset + size), len(starts) - 1))
 
     def first_reads(self) -> list[tuple[int, int]]:
-        """Of files' content: each one's offset and size."""
+        """Return the offset and the size of each of the first reads of files' content."""
         return [*zip(self._reads_seen[::2], self._reads_seen[1::2], strict=True)]
 
     def has(self, number: int) -> bool:
@@ -134,14 +136,16 @@ class Layer:
         return not (self.has(number) or number in self._pending)
 
     def expect(self, numbers: list[int]) -> None:
-        """Around these, nothing is fetched on a guess."""
+        """Note the chunks of a prefetch list, so that nothing near them is fetched on a guess."""
         self._expected |= {number: group for group in self._reads(numbers) for number in group}
 
     def _reads(self, numbers: Iterable[int]) -> list[list[int]]:
+        """Return those of the chunks that are absent, grouped into reads of the store."""
         least = self._shared.store.objects.least_read_bytes
         return fetch_plan.reads(self._index, filter(self._is_absent, numbers), least)
 
     def _anticipate(self, numbers: range) -> None:
+        """Start fetching the chunks that a read needs, and those likely to be read next."""
         shared = self._shared
         if absent := [*filter(self._is_absent, numbers)]:
             least = shared.store.objects.least_read_bytes
@@ -186,6 +190,7 @@ class Layer:
         return data
 
     async def _wait_for(self, number: int, wait: Wait) -> bytes:
+        """Wait for a chunk, and retry its fetch until the store's timeout has passed."""
         timeout_s = self._shared.store.timeout_s
         fails_fast = wait.start < self._fail_fast_until
         deadline = wait.start + (_SHORT_TIMEOUT_S if fails_fast else timeout_s)
@@ -216,7 +221,7 @@ class Layer:
             del self._pending[number]
 
     def _claim(self, group: list[int]) -> dict[int, _Pending]:
-        """For `_fetch`. From now on, reads of these wait for it."""
+        """Mark chunks as pending, for `_fetch`. From now on, reads of them wait for that fetch."""
         claimed = {number: self._use(number) for number in group}
         for pending in claimed.values():
             pending.retry_at = math.inf  # while it waits its turn, a second try would not help
@@ -225,7 +230,11 @@ class Layer:
     def _download(
         self, numbers: list[int], reload_index: bool
     ) -> tuple[dict[int, bytes], int, float]:
-        """Gives the sound chunks, and the bytes and the time that the store took. It blocks."""
+        """Read chunks from the store, blocking until they arrive.
+
+        Return the chunks that are intact, the number of bytes read, and the seconds that the store
+        took.
+        """
         objects = self._shared.store.objects
         index = self._index
         if reload_index:  # another publisher may have put the same chunks in other packs
@@ -252,7 +261,7 @@ class Layer:
         return chunks, size, seconds
 
     async def _try(self, wanted: dict[int, _Pending]) -> dict[int, bytes]:
-        """Gives those that have come, and tells the readers of each how it went."""
+        """Download the chunks, tell each one's readers the outcome, and return those that came."""
         shared = self._shared
         chunks: dict[int, bytes] = {}
         cause = "the store gave a corrupt chunk"
@@ -288,7 +297,7 @@ class Layer:
         return chunks
 
     async def _fetch(self, claimed: dict[int, _Pending]) -> None:
-        """One try. Those who wait for a chunk try again."""
+        """Try once to fetch and cache the chunks. Readers that wait for one do the retrying."""
         try:
             async with self._shared.fetchers:
                 wanted = {n: pending for n, pending in claimed.items() if pending.data is None}
@@ -322,7 +331,10 @@ class Layer:
             self.file.pins -= 1
 
     async def prefetch(self, numbers: Iterable[int], on_step: OnGroup) -> None:
-        """Tries each once, in few large reads. A read that comes first does not wait its turn."""
+        """Try once to fetch each of the chunks, in a few large reads.
+
+        A read that needs one of them sooner does not wait for the prefetch to reach it.
+        """
 
         async def fetch(group: list[int]) -> None:
             async with self._shared.background:
@@ -343,7 +355,7 @@ class Layer:
         await self._require(range(self._index.metadata_chunks), _ignore)
 
     async def _require(self, numbers: range, on_step: OnGroup) -> None:
-        """As `prefetch`, but it waits and retries as a read does."""
+        """Bring chunks into the cache as `prefetch` does, but wait and retry as a read does."""
         for start in numbers[::4096]:  # in parts, so that an absent store is soon found out
             part = range(start, min(start + 4096, numbers.stop))
             await self.prefetch(part, on_step)
@@ -355,7 +367,7 @@ class Layer:
                 await self.prefetch(missing[1:], on_step)
 
     async def make_whole(self, on_step: OnGroup = _ignore) -> None:
-        """Leaves it sealed."""
+        """Fetch the whole layer into the cache, and seal its file."""
         with self._pinned():
             for _ in range(3):  # the check finds out what was damaged on the disk
                 await self._require(range(len(self._index)), on_step)

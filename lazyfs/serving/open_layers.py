@@ -17,6 +17,8 @@ _FIRST_INODE = 2
 
 @dataclass(eq=False)
 class Opening:
+    """A layer that is being opened, is open or is being closed, with a count of its users."""
+
     digest: str
     inode: int
     users: int = 0
@@ -25,6 +27,8 @@ class Opening:
 
 
 class OpenLayers:
+    """Opens each layer at its first use, and closes it after its last."""
+
     def __init__(self, shared: Shared) -> None:
         self.shared = shared
         self.by_digest: dict[str, Opening] = {}

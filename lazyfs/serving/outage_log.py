@@ -1,4 +1,4 @@
-"""When each layer's reads failed or stalled, so that no command is blamed for it."""
+"""Records when each layer's reads failed or stalled, so that no command is blamed for that."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ from dsec.lazyfs.serving.counters import Counter, Counters
 
 _MAX_SPANS = 1000
 _MERGE_WITHIN_S = 0.25
-# A wait is the store's doing if a request to it takes this long, and all of them bring this little.
+# The store caused a wait if a request to it takes this long, and all of them bring this little.
 # Otherwise the store or the server is only busy, as an agent could make it.
 LEAST_SLOW_S = 0.25
 _BUSY_BYTES_PER_S = 10e6
@@ -31,6 +31,8 @@ class _Span:
 
 @dataclass(eq=False)
 class Wait:
+    """One read's wait for a chunk from the store."""
+
     start: float
     fetched_before: float
     has_failed: bool = False
@@ -43,7 +45,10 @@ def _append(spans: deque[_Span], new: _Span, merge_within_s: float) -> None:
 
 
 class OutageLog:
-    """Times are on the monotonic clock."""
+    """The periods in which the store or the layer server failed, stalled or was slow.
+
+    The daemon asks for them when it attributes a fault. Times are on the monotonic clock.
+    """
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
@@ -73,7 +78,10 @@ class OutageLog:
             values[Counter.HEARTBEAT] = now
 
     def note_failure(self, digest: str, cause: str) -> bool:
-        """Call it before the read is answered. Says whether it is the first of its run."""
+        """Record a failed read, and return whether it begins a new run of failures.
+
+        Call this before the read is answered.
+        """
         now = self._counters.values[Counter.LAST_FAILURE] = time.monotonic()
         self._counters.add(Counter.FAILED_READS)
         spans = self._failures[digest]
@@ -86,7 +94,7 @@ class OutageLog:
 
     @contextlib.contextmanager
     def store_request(self) -> Iterator[None]:
-        """In the thread that asks."""
+        """Time one request to the store. Use this in the thread that makes the request."""
         token = object()
         self._requests[token] = began = time.monotonic()
         try:
@@ -106,6 +114,7 @@ class OutageLog:
 
     @contextlib.contextmanager
     def waiting(self, digest: str) -> Iterator[Wait]:
+        """Time one read's wait, and record it as an outage if the store caused it."""
         wait = Wait(time.monotonic(), self._counters.values[Counter.FETCHED_BYTES])
         self._waits[wait] = digest
         self._publish_oldest_wait()
@@ -123,7 +132,10 @@ class OutageLog:
             self._publish_oldest_wait()
 
     def _end_of_stall(self, start: float, now: float) -> float:
-        """The reads that a stall held up end one after another. It ended with the first of them."""
+        """Return when a stall ended, which is when the first read that it held up ended.
+
+        The other reads that it held up end later, one after another.
+        """
         is_backlog = start < self._recovered_at and now - self._recovered_at < _LEAST_STALL_S
         return self._recovered_at if is_backlog else now
 
@@ -132,7 +144,7 @@ class OutageLog:
         self._counters.values[Counter.OLDEST_WAIT] = oldest.start if oldest else 0
 
     def outages(self, digests: list[str], since: float) -> list[Row]:
-        """Those that bear on these layers, and that ended at or after that time."""
+        """Return the outages that affect these layers, and that ended at or after `since`."""
         now = time.monotonic()
         waiting = [
             _Span(wait.start, now)

@@ -12,13 +12,14 @@ from dsec.lazyfs.serving.open_layers import OpenLayers
 from dsec.lazyfs.store.prefetch import FileRead, Recording
 
 FilePart = tuple[bytes, int, int]
-"""A path, an offset and a size."""
+"""A part of a file, given as its path, an offset and a size."""
 
 _MAX_BYTES = 2 << 30
 _FILES_AT_ONCE = 256
 
 
 def _file_reads(metadata: bytes, reads: list[tuple[int, int]]) -> list[FileRead]:
+    """Translate reads of a layer, each an offset and a size, into reads of its files."""
     files = sorted(erofs.files_of(metadata))
     starts = [file[0] for file in files]
     found: list[FileRead] = []
@@ -33,6 +34,7 @@ def _file_reads(metadata: bytes, reads: list[tuple[int, int]]) -> list[FileRead]
 
 
 async def record(layer: Layer) -> Recording:
+    """Return the chunks and the parts of files that have been read from a layer so far."""
     chunks = [*layer.demanded]
     reads = layer.first_reads()
     metadata = bytes(await layer.read(0, layer.metadata_bytes))
@@ -44,7 +46,7 @@ async def fetch(
     lists: dict[str, Recording],
     on_files: Callable[[str, list[FilePart]], Awaitable[None]],
 ) -> None:
-    """`on_files` is told of each part of a file once that can be read with no wait."""
+    """Fetch what the recordings list, and pass each part of a file to `on_files` once cached."""
     budget = min(_MAX_BYTES, layers.shared.space.folder.limits.most_bytes // 2)
 
     async def fetch_layer(digest: str) -> None:

@@ -1,1 +1,1 @@
-"""From what a sandbox has changed to a layer: one for the store, or one for its forks."""
+"""Turns what a sandbox has changed into a layer, for the store, for its forks or for a grader."""

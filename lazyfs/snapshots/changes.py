@@ -28,6 +28,7 @@ def _stat(folder: Folder, name: str) -> os.stat_result:
 
 
 def read_link(root: Folder, path: str) -> str | None:
+    """Return the target of the link at a path, or None if no link is there."""
     parent, _, name = path.rpartition("/")
     try:
         with contextlib.ExitStack() as stack:
@@ -39,6 +40,7 @@ def read_link(root: Folder, path: str) -> str | None:
 
 
 def add_missing_folders(folder: Inode, other: Inode) -> None:
+    """Merge the folders of the tree `other` into `folder`, wherever that lacks them."""
     if folder.entries is not None and OPAQUE not in (folder.xattrs or {}):
         for name, child in (other.entries or {}).items():
             if folder.entries.setdefault(name, child) is not child:
@@ -47,7 +49,7 @@ def add_missing_folders(folder: Inode, other: Inode) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _linked_names(layer: str) -> dict[str, list[str]]:
-    """By folder, the names of a mounted layer's files that have several."""
+    """Return the names of a mounted layer's hard-linked files, grouped by folder."""
     linked = defaultdict[str, list[str]](list)
     for folder, _, name in (path.rpartition("/") for each in linked_files(layer) for path in each):
         linked[folder].append(name)
@@ -55,7 +57,10 @@ def _linked_names(layer: str) -> dict[str, list[str]]:
 
 
 class Changes:
-    """`below` are the folders of the layers that the new one will lie on."""
+    """Reads a sandbox's changes into a tree of inodes, and copies their content to a spool.
+
+    `below` are the folders of the layers that the new one will lie on.
+    """
 
     def __init__(
         self,
@@ -79,7 +84,7 @@ class Changes:
         self._seen_outside_view: set[tuple[int, int]] = set()
 
     def read(self, folders: list[Folder]) -> Inode:
-        """They are topmost first."""
+        """Return the tree that these folders make when merged. They are given topmost first."""
         root = Inode(stat.S_IFDIR | 0o755, entries={})
         self._fill(root, folders, "", None, is_merged=True)
         return root
@@ -123,7 +128,7 @@ class Changes:
     def _merge(
         self, parents: list[Folder], path: str, stack: contextlib.ExitStack
     ) -> tuple[list[Folder], bool]:
-        """The folders that make up this one, and whether they hide those of the layers below."""
+        """Open the folders that make up a path, and say whether they hide the layers below."""
         name = path.rpartition("/")[2]
         found: list[Folder] = []
         for parent in parents:
@@ -144,7 +149,10 @@ class Changes:
     def _folder(
         self, parents: list[Folder], path: str, why: str | None, in_merged: bool
     ) -> tuple[Inode | None, bool]:
-        """One that is dropped still keeps the deletions in it, and what `keep` names."""
+        """Return a folder's inode, or None if it is dropped, and whether it needs a whiteout.
+
+        A dropped folder still keeps the deletions in it, and whatever `keep` names.
+        """
         if path.count("/") > MAX_DEPTH:
             raise Refused(f"{path[:200]!r}... is over {MAX_DEPTH} folders deep")
         earlier = len(self.dropped)
@@ -190,7 +198,7 @@ class Changes:
         return self._linked[key]
 
     def _stays_hidden(self, holders: list[Folder], path: str, why: str | None) -> bool:
-        """Whether dropping this file would bring back something deleted, or a secret scrubbed."""
+        """Return whether dropping a file would bring back a deleted file or a scrubbed secret."""
         mode = self._mode_below(path)
         name = path.rpartition("/")[2]
         return bool(mode) and (
@@ -200,7 +208,7 @@ class Changes:
         )
 
     def _mode_below(self, path: str) -> int:
-        """0 if no layer has it."""
+        """Return the mode that a path has in the layers below, or 0 if none has it."""
         parent, _, name = path.rpartition("/")
         for layer in self._below:
             with contextlib.ExitStack() as stack:
@@ -211,7 +219,9 @@ class Changes:
         return 0
 
     def add_other_names(self, root: Inode, index: str) -> None:
-        """Names in different layers would be different files, so all of a file's move up.
+        """Add the other hard links of each changed file, so that all are in the new layer.
+
+        Names in different layers would be different files.
 
         The overlay's `index` has each of the layers' linked files that has been changed. The view
         shows such a file with that entry's time of change.

@@ -1,4 +1,7 @@
-"""Reads the changes that a guest has told, as `guest/changes.h` defines them. They are hostile."""
+"""Parses the diff that a VM's guest reports, in the format of `guest/changes.h`.
+
+The guest is not trusted, so every field is checked.
+"""
 
 import stat
 import struct
@@ -21,6 +24,8 @@ _KINDS = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO, stat.S_IFCHR, 
 
 @dataclass(kw_only=True, slots=True)
 class _Change:
+    """The fixed-size header of one entry of the diff, with its fields in their wire order."""
+
     size: int
     device: int
     inode: int
@@ -60,7 +65,7 @@ def _pieces(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
 
 
 def _is_well_formed(name: bytes, value: bytes) -> bool:
-    """The host's kernel reads these, and gives an error for a bad one."""
+    """Return whether the host's kernel would accept an extended attribute's value."""
     if name in ACLS:
         entries = struct.iter_unpack("<HHI", value[4:]) if len(value) % 8 == 4 else [(0, 0, 0)]
         return value[:4] == b"\2\0\0\0" and all(
@@ -117,6 +122,7 @@ def _inode(change: _Change, file: BinaryIO, spool: Spool) -> Inode:
 
 
 def read(file: BinaryIO, spool: Spool, max_files: int) -> Inode:
+    """Return the tree that a guest's diff describes, and copy its files' content to the spool."""
     root = Inode(stat.S_IFDIR | 0o755, entries={})
     way: list[tuple[bytes, Inode, bool]] = [(b"", root, False)]
     linked: dict[tuple[int, int], Inode] = {}

@@ -25,12 +25,15 @@ class Refused(Exception):
 
 
 class Folder(NamedTuple):
+    """An open folder, with the id mapping of the files in it."""
+
     fd: int
     first_id: int
-    """What the sandbox's id 0 is in it."""
+    """The id that the sandbox's user 0 has in this folder."""
 
 
 def descend(top: Folder, path: str, stack: contextlib.ExitStack) -> Folder:
+    """Open the folder at a path below `top`, following no link. `stack` closes it."""
     fd = top.fd
     for name in path.split("/")[1:]:
         fd = os.open(name, FOLDER, dir_fd=fd)
@@ -49,6 +52,7 @@ def _unshift(number: int, first_id: int) -> int:
 
 
 def _portable(name: bytes, value: bytes, first_id: int) -> bytes:
+    """Return an extended attribute's value with the host's ids taken out of it."""
     if name == b"security.capability" and value[3:4] == b"\3":  # this revision names a root's id
         return value[:3] + b"\2" + value[4:20]
     if name in ACLS:
@@ -90,7 +94,10 @@ def folder_inode(folder: Folder) -> Inode:
 
 
 class DiskQuota:
-    """Looks at the disk as it goes, since other jobs and the sandboxes write there too."""
+    """Fails a job before it fills the node's disk.
+
+    It measures the disk as the job goes on, since other jobs and the sandboxes write there too.
+    """
 
     def __init__(self, folder: str, kept_free: float) -> None:
         self._folder = folder
@@ -107,7 +114,10 @@ class DiskQuota:
 
 
 class Spool:
-    """Holds each file's content on whole blocks, after a first one that is left free."""
+    """A scratch file that collects the content of a new layer's files.
+
+    Each file starts on a block boundary, and the first block is left free.
+    """
 
     def __init__(self, file: BinaryIO, max_bytes: int, quota: DiskQuota) -> None:
         self.end = BLOCK
@@ -117,7 +127,7 @@ class Spool:
         file.seek(BLOCK)
 
     def take(self, folder: Folder, name: str, info: os.stat_result) -> Inode:
-        """Of anything but a folder or a socket."""
+        """Return the inode of anything but a folder or a socket, and copy a file's content."""
         inode = _bare_inode(info, folder.first_id)
         if stat.S_ISLNK(info.st_mode):
             inode.target = os.fsencode(os.readlink(name, dir_fd=folder.fd))
@@ -138,6 +148,7 @@ class Spool:
         return inode
 
     def reserve(self, size: int) -> int:
+        """Allocate space for a file's content, and return its offset."""
         start = self.end
         self.end = self.end + whole_blocks(size)
         if self.end > self._max_bytes:

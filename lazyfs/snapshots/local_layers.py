@@ -11,6 +11,8 @@ from dsec.lazyfs.mounts import LayerMounts, Mount
 
 
 class LocalLayers:
+    """Counts the users of each local layer, and removes the layer after its last user."""
+
     def __init__(self, folder: Path, mounts: LayerMounts, nursery: trio.Nursery) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         self._folder = folder
@@ -27,7 +29,7 @@ class LocalLayers:
         return (self._folder / name).exists()
 
     def add(self, name: str, file: Path) -> None:
-        """Hold it first."""
+        """Move a finished layer's file into place. The caller must hold the name already."""
         file.rename(self._folder / name)
 
     def hold(self, names: Iterable[str]) -> None:
@@ -42,7 +44,7 @@ class LocalLayers:
             self.release(names)
 
     async def mount(self, name: str) -> str:
-        """Gives the folder of one that is held."""
+        """Mount a layer that is held, unless it is mounted already, and return its folder."""
         if name not in self._mounted:
             async with self._locks[name]:
                 if name not in self._mounted:
@@ -62,7 +64,7 @@ class LocalLayers:
                     self._nursery.start_soon(self._mounts.release, mount)
 
     def remove_unused(self) -> None:
-        """Call it once the adopted sandboxes hold theirs."""
+        """Delete the layers that nothing holds. Call this once adopted sandboxes hold theirs."""
         for file in self._folder.iterdir():
             if file.name not in self._users:
                 file.unlink()

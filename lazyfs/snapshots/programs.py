@@ -31,7 +31,7 @@ def _walk(folder: Folder, path: str, found: list[str]) -> None:
 
 
 def touched(upper: str) -> list[str]:
-    """All that is changed in the programs' folders, and those that are replaced as a whole."""
+    """Return the changed paths in the folders of programs, and any folder replaced whole."""
     found: list[str] = []
     with contextlib.ExitStack() as stack:
         fd = os.open(upper, FOLDER)
@@ -45,7 +45,10 @@ def touched(upper: str) -> list[str]:
 
 
 def of_the_image(image: LayerView, paths: Sequence[str]) -> list[str]:
-    """Those that replace, remove or shadow a program. A new one, as pip installs, does none."""
+    """Return those of the paths that replace, remove or shadow a program of the image.
+
+    A new program, such as pip installs, does none of these.
+    """
     folders = {image.resolve(each) for each in _FOLDERS}
     names = {name for each in folders for name in image.names_in(each)}
     return [

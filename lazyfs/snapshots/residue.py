@@ -1,4 +1,4 @@
-"""Which of a sandbox's changes a snapshot leaves out. `docs/rollouts.md` lists them."""
+"""Decides which of a sandbox's changes a snapshot leaves out. `docs/rollouts.md` lists them."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,13 +15,19 @@ EXCLUDED = "exclude"
 
 
 def with_real_paths(patterns: Sequence[str], resolve: Callable[[str], str]) -> list[str]:
-    """Adds what each means where its leading folders are links, as /bin often is."""
+    """Return the patterns, and each again with its leading folders' links resolved.
+
+    For example, /bin is often a link to /usr/bin.
+    """
     found = (re.fullmatch(r"(/[^*?]*)(/[^/].*)", each.rstrip("/")) for each in patterns)
     return [*patterns, *(resolve(each[1]) + each[2] for each in found if each)]
 
 
 def _translate(pattern: str) -> str:
-    """A wildcard before a fixed part takes its first match, so no name makes the search slow."""
+    """Translate a glob pattern into a regular expression.
+
+    A wildcard before a fixed part takes its first match, so that no name makes the search slow.
+    """
     regex = "" if pattern.startswith("/") else ".*"
     for part in pattern.split("/"):
         if part == "**":

@@ -21,7 +21,7 @@ _PYTHON = re.compile(r".*/bin/(python|pypy)[\d.]*t?")
 
 
 class BadSelection(Exception):
-    pass
+    """The paths that a grader asks for cannot be used."""
 
 
 class _TooLong(Exception):
@@ -49,9 +49,9 @@ class _LinkWalk:
     end: str = ""
     steps: int = 0
     has_left: bool = False
-    """It has entered a folder outside the paths."""
+    """Whether the walk has entered a folder outside the selected paths."""
     is_lost: bool = False
-    """It has met something outside that is not the image's, or has come back into the paths."""
+    """Whether it then met something that is not the image's, or came back into the paths."""
     is_forbidden: bool = False
 
 
@@ -82,7 +82,10 @@ class Selection:
         self.dropped_links: list[str] = []
 
     def _real(self, path: str) -> str:
-        """By the image's links, and never the agent's. One that leads to a file is itself meant."""
+        """Resolve a path by the image's links, and never by the agent's.
+
+        If its last name is a link to a file, the link itself is meant.
+        """
         whole = self._image.resolve(path)
         found = self._image.find(whole) if whole else None
         if not whole or (found and stat.S_ISDIR(found.info.st_mode)):
@@ -148,7 +151,10 @@ class Selection:
             return folder_inode(Folder(fd, 0))
 
     def _narrow(self, entry: Inode | None, path: str, is_gone: bool) -> Inode | None:
-        """`is_gone` says that the agent has replaced a folder above, which we have kept."""
+        """Return what the grader's layer holds at a path, or None if it holds nothing there.
+
+        `is_gone` says that the agent has replaced a folder above, which the grader keeps.
+        """
         if entry and entry.target and not self._keeps_link(path, entry):
             entry = None
             is_gone = True
@@ -178,4 +184,5 @@ class Selection:
                     folder.xattrs = {**(folder.xattrs or {}), HAS_WHITEOUTS: b""}
 
     def narrow(self, root: Inode) -> None:
+        """Remove from the tree, in place, every change that the grader is not to see."""
         self._fill(root, root.entries or {}, "", is_gone=False)

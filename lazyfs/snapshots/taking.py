@@ -71,11 +71,11 @@ class SourceSandbox:
 
 
 class LocalLayerResult(NamedTuple):
-    """How the making of a grader's layer went."""
+    """The result of making a local layer for a grader or for forks."""
 
     dropped: Sequence[str] = ()
     refusal: str | None = None
-    """What the sandbox holds that cannot go into a layer. Then none has been made."""
+    """What the sandbox holds that cannot go into a layer. If this is set, none was made."""
 
 
 class Snapshots:
@@ -110,9 +110,9 @@ class Snapshots:
         job_for: Callable[[Source], SnapshotJob],
         report: Report,
     ) -> Outcome:
-        """Run a job on the sandbox's changes, and hold it still until they have been read.
+        """Run a job on the sandbox's changes, and keep it frozen until they have been read.
 
-        The new layer lies on the lowest `kept` of the sandbox's layers, and stands for the others.
+        The new layer lies on the lowest `kept` of the sandbox's layers, and replaces the others.
         This raises Refused if a guest reports changes that no layer can hold.
         """
         local = [await self._layers.local.mount(name) for name in sandbox.local]

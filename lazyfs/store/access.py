@@ -1,4 +1,4 @@
-"""The store for trio: each call runs in a thread, and is tried again until a deadline."""
+"""Gives async access to the store. Each call runs in a thread, and is retried until a deadline."""
 
 import errno
 import functools
@@ -25,6 +25,7 @@ R = TypeVar("R")
 
 
 def pause_after(failures: int) -> float:
+    """Return the seconds to wait before a retry, which back off exponentially with jitter."""
     return min(0.02 * 2.0 ** min(failures, 10), 1) * random.uniform(0.5, 1)
 
 
@@ -42,9 +43,12 @@ def _decode_record(key: str, parse: Callable[[dict[str, Any]], T], data: bytes) 
 
 
 class Store:
-    """Its calls raise DSecErrors. `call` and `packs_of` also let FileNotFoundError pass.
+    """The shared store, with retries and a check of its format.
 
-    An empty place is made a store, unless `if_missing` gives the error for that.
+    Its methods raise DSecErrors. `call` and `packs_of` also let FileNotFoundError pass.
+
+    An empty location is initialized as a store, unless `if_missing` gives the error to raise in
+    that case.
     """
 
     def __init__(self, url: str, timeout_s: float, if_missing: str | None = None) -> None:
@@ -76,6 +80,8 @@ class Store:
         await self.call(self._check_format, timeout_s)
 
     async def call(self, work: Callable[[], T], timeout_s: float | None = None) -> T:
+        """Run blocking work on the store in a thread, and retry it until the timeout."""
+
         def attempt() -> T:
             self._check_format()
             return work()
@@ -137,16 +143,19 @@ class Store:
     async def record(
         self, key: str, parse: Callable[[dict[str, Any]], T], *, if_sound: bool = False
     ) -> T | None:
-        """None if there is none. With `if_sound`, a corrupt one counts as none."""
+        """Read and parse a JSON record, or return None if there is none.
+
+        With `if_sound`, a corrupt record counts as missing.
+        """
         return await self._read(key, functools.partial(_decode_record, key, parse), if_sound)
 
     async def index(self, digest: str, *, if_sound: bool = False) -> Index | None:
-        """As `record`."""
+        """Read a layer's index. A missing or corrupt one is treated as in `record`."""
         decode = functools.partial(Index.decode, digest=digest)
         return await self._read(layer_key(digest), decode, if_sound)
 
     async def packs_of(self, key: str) -> list[str]:
-        """Of a layer. It reads only the head of its index."""
+        """Return the packs that a layer uses, reading only the head of its index."""
 
         def read() -> list[str]:
             data = self.objects.read(key, 0, _HEAD_BYTES)

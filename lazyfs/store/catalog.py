@@ -1,4 +1,4 @@
-"""Names, and what they stand for: a stack of layers and its settings."""
+"""Maps the names in the store to images, each a stack of layers with its settings."""
 
 import dataclasses
 import hashlib
@@ -42,21 +42,21 @@ def manifest_key(digest: str, project: str = ROOT) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Image:
-    """Also what `layer build` makes."""
+    """The store's record of an image, or of a layer that `layer build` has made."""
 
     name: str
     digest: str
     layers: list[str]
-    """Digests, lowest first."""
+    """The digests of its layers, lowest first."""
     config: dict[str, Any]
     size_bytes: int
     created_at: float
     source: str
     kind: Literal["image", "layer"] = "image"
     base_layers: int | None = None
-    """Of a snapshot: how many of its layers its chain began with. The rest may be merged."""
+    """For a snapshot, how many layers its chain began with. The rest may be merged."""
     saved_vm: dict[str, Any] | None = None
-    """The record of one whose memory and disks are the last layer."""
+    """For a saved VM, its record. The machine's memory and disks are the last layer."""
     project: str = ROOT
 
     def info(self) -> ImageInfo:
@@ -67,7 +67,7 @@ class Image:
 
 
 def keys_of(image: Image) -> set[str]:
-    """Of its manifest and its layers."""
+    """Return the store's keys of an image's manifest and of its layers."""
     return {manifest_key(image.digest, image.project), *map(layer_key, image.layers)}
 
 
@@ -91,7 +91,11 @@ Name = tuple[str, str]
 
 
 class Catalog:
-    """Names are canonical, or digests. A project has its own, and sees those of its parents."""
+    """Looks up, lists, writes and removes the names in a store.
+
+    Each name must be canonical, or a digest. A project has its own names, and also sees those of
+    its parents.
+    """
 
     def __init__(self, store: Store, nursery: trio.Nursery) -> None:
         self._store = store
@@ -99,7 +103,7 @@ class Catalog:
         self._lookups: dict[Name, _Lookup] = {}
 
     async def find(self, name: str, project: str = ROOT) -> Image | None:
-        """A burst of creates shares one lookup."""
+        """Return the image of this name, or None. A burst of creates shares one lookup."""
         return await self._find((project, name), trio.current_time())
 
     async def _find(self, name: Name, now: float) -> Image | None:
@@ -117,12 +121,12 @@ class Catalog:
         return None
 
     def _is_fresh(self, name: Name, now: float) -> bool:
-        """Whether `_find` would give an image at once."""
+        """Return whether `_find` would return an image without waiting."""
         lookup = self._lookups.get(name)
         return bool(lookup and isinstance(lookup.outcome, Image) and lookup.began >= now - FRESH_S)
 
     async def _learn(self, name: Name, image: Image | None) -> None:
-        """For subclasses: the store has been seen to give this image for the name, or none."""
+        """Tell a subclass that the store has given this image for the name, or none."""
 
     def _lookup_since(self, name: Name, moment: float) -> _Lookup:
         lookup = self._lookups.get(name)
@@ -135,7 +139,7 @@ class Catalog:
         return lookup
 
     async def _renew(self, name: Name, old: _Lookup) -> None:
-        """Ahead of time, so that no create waits for a name that is in steady use."""
+        """Repeat a lookup before it expires, so that no create waits for a name in steady use."""
         new = _Lookup(trio.current_time())
         await self._look_up(name, new)
         if self._lookups.get(name) is old and isinstance(new.outcome, Image):
@@ -166,7 +170,7 @@ class Catalog:
         return None
 
     def expect(self, names: list[str], project: str) -> None:
-        """Starts to look them up, side by side."""
+        """Start looking up these names concurrently, ahead of `get_all`."""
         for name in names:
             self._lookup_since((project, name), trio.current_time() - FRESH_S)
 
@@ -188,7 +192,7 @@ class Catalog:
         return sorted(by_name.values(), key=lambda image: image.name)
 
     async def put(self, image: Image) -> None:
-        """The caller holds a lease on its manifest and its layers."""
+        """Write an image's manifest and name. The caller must lease the manifest and layers."""
         await self._store.write(manifest_key(image.digest, image.project), image.encode())
         keys = [name_key(image.name, each) for each in lineage(image.project)]
         is_replaced = any([await self._store.exists(key) for key in keys])

@@ -15,7 +15,7 @@ from libdsec.errors import InvalidArgument
 
 DRAFTS = "drafts"
 _LASTING = (DRAFTS, LEASES, SWEEPS)
-"""Made with the store, since a client may remember that a folder was missing."""
+"""These folders are made with the store, since a client may remember one as missing."""
 
 
 def _sync_folder(path: Path) -> None:
@@ -30,6 +30,8 @@ def _sync_folder(path: Path) -> None:
 
 
 class Folder:
+    """Keeps each object as a file, which it writes as a draft and then renames into place."""
+
     stale_s = 0.0
     least_read_bytes = 0
 
@@ -37,7 +39,7 @@ class Folder:
         self._root = root
 
     def _check_mounted(self) -> None:
-        """A mount that has gone must not pass for a store that is empty."""
+        """Raise an error if the mount has gone, so that it does not pass for an empty store."""
         if not (self._root / MARKER).exists():
             raise OSError(errno.ESTALE, f"{self._root} no longer holds the store")
 
@@ -89,7 +91,7 @@ class Folder:
                     _sync_folder(folder)
 
     def _rename(self, draft: Path, path: Path) -> list[Path]:
-        """Gives the folders that have changed."""
+        """Move a draft into place, and return the folders that have changed."""
         changed = [path.parent]
         for _ in range(8):  # another node may remove the folder while it is empty
             with contextlib.suppress(FileNotFoundError):
@@ -134,7 +136,7 @@ class Folder:
 
 
 class ThreeFs(Folder):
-    """Through 3FS's FUSE mount."""
+    """A store on 3FS, which is reached through its FUSE mount."""
 
     stale_s = 30.0  # its clients' default for keeping what they have looked up
     least_read_bytes = 1 << 20

@@ -34,13 +34,16 @@ def _of_kind(keys: Iterable[str], kind: str) -> list[str]:
 
 
 async def _list(store: Store, kind: str) -> dict[str, Listed]:
-    """Whatever else lies there is not ours to remove."""
+    """List the objects of one kind, leaving out foreign files, which must not be removed."""
     listed = await store.listing(kind, max(store.timeout_s, _LISTING_TIMEOUT_S))
     return {each.key: each for each in listed if re.fullmatch(_KINDS.get(kind, ".*"), each.key)}
 
 
 async def _unneeded(store: Store, candidates: set[str], stale_s: float = 0) -> set[str]:
-    """Leases come before names, since a publisher gives its lease up after writing its name."""
+    """Return the candidates that no lease, name or remaining layer refers to.
+
+    Leases are read before names, since a publisher releases its lease after writing its name.
+    """
     held = (await leases.read_all(store, LEASES))[0]
     needed = set[str]().union(*held.values())
     await trio.sleep(stale_s)
@@ -79,7 +82,7 @@ async def _remove_hooks(store: Store, key: str) -> None:
 
 
 async def _tidy(store: Store) -> None:
-    """Removes what nothing relies on: lists for layers that are gone, and what the dead left."""
+    """Remove the prefetch lists of missing layers, old drafts, and expired leases and sweeps."""
     layers = await _list(store, "layers")
 
     async def check_list(key: str) -> None:
@@ -96,7 +99,7 @@ async def _tidy(store: Store) -> None:
 
 
 async def collect(store: Store, *, dry_run: bool) -> tuple[Collected, list[str]]:
-    """Also gives the digests of the layers that it removed."""
+    """Remove unneeded objects, and return the totals and the digests of the removed layers."""
     listed: dict[str, Listed] = {}
     for kind in reversed(_KINDS):
         listed |= await _list(store, kind)

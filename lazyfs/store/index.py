@@ -38,6 +38,7 @@ def pack_name(key: str) -> tuple[str, int]:
 
 
 def hook_key(chunk_hash: bytes) -> str:
+    """Return the key of a chunk's hook, a small object that names a layer with that chunk."""
     return f"hooks/{chunk_hash[-1]:02x}/{chunk_hash.hex()}"
 
 
@@ -47,7 +48,7 @@ def _checked(data: bytes, end: int) -> None:
 
 
 def head_size(data: bytes) -> int:
-    """How much of an index that starts so `decode_packs` needs."""
+    """Return how many bytes `decode_packs` needs of the index that begins with `data`."""
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         raise Corrupt("a layer's index is corrupt")
     packs: int = _HEADER.unpack_from(data)[2]
@@ -63,7 +64,10 @@ def decode_packs(data: bytes) -> list[str]:
 
 
 class Index:
-    """A chunk of zeros has the length 0, and lies nowhere."""
+    """A table of a layer's chunks, with each one's hash, size and location in a pack.
+
+    A chunk of zeros has the stored length 0, and is in no pack.
+    """
 
     def __init__(self) -> None:
         self.metadata_chunks = 0
@@ -84,6 +88,7 @@ class Index:
         return bytes(self.hashes[number * _HASH_BYTES : (number + 1) * _HASH_BYTES])
 
     def place(self, number: int) -> tuple[int, int, int]:
+        """Return a chunk's pack number, its offset in that pack, and its stored length."""
         return self.pack_numbers[number], self.offsets[number], self.lengths[number]
 
     @property
@@ -92,7 +97,7 @@ class Index:
         return f"sha256:{hashlib.sha256(identity).hexdigest()}"
 
     def hooks(self) -> list[bytes]:
-        """A sample of its chunks that a layer with much the same content would also choose."""
+        """Return the hashes of a sample of chunks, which a similar layer would also choose."""
         numbers = [n for n in range(self.metadata_chunks, len(self)) if self.lengths[n]]
         chosen = heapq.nsmallest(4, map(self.hash, numbers))
         for number in numbers:

@@ -36,7 +36,7 @@ def _parse(record: dict[str, Any]) -> tuple[float, list[str]]:
 
 
 async def read_all(store: Store, folder: str) -> tuple[dict[str, set[str]], list[str]]:
-    """The keys that each holder lists, and the records that have expired."""
+    """Return the keys that each holder lists, and the keys of the records that have expired."""
     held: dict[str, set[str]] = {}
     expired: list[str] = []
 
@@ -64,9 +64,11 @@ async def read_all(store: Store, folder: str) -> tuple[dict[str, set[str]], list
 
 
 class Lease:
-    """Each version is a new object, so that a write that lands late cannot undo a later one.
+    """A record in the store that lists keys which its holder needs, or is about to remove.
 
-    `keep` has to run for as long as it is used.
+    Each version is a new object, so that a write that lands late cannot undo a later one.
+
+    `keep` has to run for as long as the lease is used.
     """
 
     def __init__(self, store: Store, folder: str, holder: str, life_s: float) -> None:
@@ -91,7 +93,7 @@ class Lease:
         self.add(())
 
     async def announce(self) -> None:
-        """Returns once the store has all that has been added and dropped."""
+        """Write the lease, and return once the store has all that has been added and dropped."""
         async with self._lock:
             is_fresh = time.time() < self._written_at + min(self._life_s / 4, _LONGEST_QUIET_S)
             if self._keys.keys() == self._written and is_fresh:
@@ -108,7 +110,10 @@ class Lease:
             self._changed.set()
 
     async def await_sweeps(self, keys: Collection[str]) -> None:
-        """Call it after `announce`. Those of the keys that exist from then on will stay."""
+        """Wait until no `gc` means to remove any of the keys.
+
+        Call this after `announce`. Any of the keys that exists from then on will stay.
+        """
         while any(
             not doomed.isdisjoint(keys)
             for doomed in (await read_all(self._store, SWEEPS))[0].values()
@@ -116,11 +121,12 @@ class Lease:
             await trio.sleep(0.2)
 
     def check(self) -> None:
+        """Raise Unavailable if the lease has gone unrenewed for too long to be relied on."""
         if time.time() > self._written_at + self._life_s / 2:
             raise Unavailable("the node could not renew its lease in the store")
 
     async def sync(self) -> None:
-        """Announces, and removes the earlier versions."""
+        """Announce the lease, and remove its earlier versions from the store."""
         await self.announce()
         current = f"{self._folder}/{self._current:020}"
         for each in await self._store.listing(self._folder):
@@ -128,6 +134,7 @@ class Lease:
                 await self._store.remove(each.key)
 
     async def keep(self) -> None:
+        """Rewrite the lease whenever it changes or needs renewing, until cancelled."""
         while True:
             self._changed = trio.Event()
             wait_s = min(self._life_s / 4, _LONGEST_QUIET_S)
@@ -141,7 +148,7 @@ class Lease:
                 await self._changed.wait()
 
     async def release(self, timeout_s: float) -> None:
-        """If the store does not answer, it is left to expire."""
+        """Remove the lease from the store. If the store does not answer, it is left to expire."""
         if self.must_expire:
             return
         self._keys.clear()

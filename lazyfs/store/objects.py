@@ -1,22 +1,27 @@
-"""What a store needs of its storage."""
+"""The interface that a store needs from its storage, which folders and S3 buckets implement."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 MARKER = "format"
-"""Writing it makes the store."""
+"""The key of the object that marks a location as a store, and holds its format's version."""
 LEASES = "leases"
 SWEEPS = "sweeps"
 
 
 class Listed(NamedTuple):
+    """One object in a listing."""
+
     key: str
     size: int
     written_at: float
 
 
 class Objects(Protocol):
-    """All block, and raise OSError: FileNotFoundError for a key that is not there."""
+    """Storage for objects by key.
+
+    Every method blocks, and raises OSError if it fails. A missing key raises FileNotFoundError.
+    """
 
     stale_s: float
     """For how long after another node has replaced an object the old one may be read here."""
@@ -26,15 +31,15 @@ class Objects(Protocol):
     def is_empty(self) -> bool: ...
 
     def read(self, key: str, start: int = 0, size: int | None = None) -> bytes:
-        """It gives less than `size` if the object ends first."""
+        """Return an object or a range of it, which is short if the object ends first."""
 
     def write(self, key: str, data: bytes, *, durable: bool = True) -> None:
-        """Readers find the old object or the new one, whole."""
+        """Write an object atomically, so that readers find the old one or the new one, whole."""
 
     def remove(self, key: str) -> None:
-        """A missing one is no error."""
+        """Remove an object. It is no error if the object is missing."""
 
     def exists(self, key: str) -> bool: ...
 
     def list(self, folder: str) -> Iterator[Listed]:
-        """At any depth."""
+        """Yield the objects below a folder, at any depth."""

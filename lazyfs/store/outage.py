@@ -1,4 +1,4 @@
-"""Finds out whether the store is away, so that work which can do without it need not wait."""
+"""Finds out whether the store is down, so that work which can do without it need not wait."""
 
 import contextlib
 import logging
@@ -22,8 +22,8 @@ _MAX_STUCK_PROBES = 16
 class OutageWatch:
     """Probes the store when a call is slow or has failed, and from then on until it answers.
 
-    A probe asks for the store's marker. So a store that is sound, and is slow over one key or
-    makes a caller wait for a `gc`, does not count as away.
+    A probe asks for the store's marker. So a healthy store that is slow over one key, or that makes
+    a caller wait for a `gc`, does not count as down.
     """
 
     def __init__(self, objects: Objects, nursery: trio.Nursery) -> None:
@@ -53,7 +53,7 @@ class OutageWatch:
         self._verdict = None
 
     async def check(self) -> bool:
-        """Return whether the store is away. All who ask meanwhile share one probe."""
+        """Return whether the store is down. Concurrent callers share one probe."""
         if self._verdict is None:
             self._verdict = trio.Event()
             self._nursery.start_soon(self._probe, self._verdict)
@@ -61,7 +61,10 @@ class OutageWatch:
         return self.is_down
 
     async def run_unless_down(self, work: Callable[[], Awaitable[object]]) -> bool:
-        """Run `work`, which uses the store, and return True; or give it up in an outage."""
+        """Run `work`, which uses the store, and return True.
+
+        In an outage, skip or cancel the work, and return False.
+        """
 
         async def cancel_in_an_outage() -> None:
             await trio.sleep(_SUSPICIOUS_AFTER_S)

@@ -8,6 +8,8 @@ from dsec.lazyfs.store.access import Store, encode_record
 
 
 class FileRead(NamedTuple):
+    """A range of one file that a run has read."""
+
     path: str
     offset: int
     size: int
@@ -16,12 +18,14 @@ class FileRead(NamedTuple):
 
 
 class Recording(NamedTuple):
+    """The chunks and the ranges of files that a run has read from one layer."""
+
     chunks: list[int]
     files: list[FileRead]
 
 
 Lists = dict[str, Recording]
-"""By layer."""
+"""The recordings of a stack, by the digest of each layer."""
 
 
 def prefetch_key(digests: Sequence[str]) -> str:
@@ -43,7 +47,7 @@ async def read_lists(store: Store, digests: Sequence[str]) -> Lists:
 
 
 async def add_lists(store: Store, digests: Sequence[str], lists: Lists) -> None:
-    """A layer that has a list keeps it."""
+    """Store new recordings for a stack. A layer that already has one keeps it."""
     known = await read_lists(store, digests)
     if lists.keys() - known.keys():
         reads = {digest: each._asdict() for digest, each in (lists | known).items()}

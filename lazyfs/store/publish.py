@@ -23,11 +23,14 @@ _AT_ONCE = 16
 
 _Place = tuple[str, int, int]
 Reader = Callable[[Index, list[int]], Awaitable[bytes]]
-"""Gives those chunks of a layer, on end, as they are stored."""
+"""Returns the given chunks of a layer, concatenated, in their stored form."""
 
 
 def read_hook(store: Store, chunk_hash: bytes) -> str | None:
-    """The layer that last had this chunk. A hook is only a hint, and may be damaged."""
+    """Return the digest of the layer that last had this chunk, if a hook names one.
+
+    A hook is only a hint, and may be damaged.
+    """
     with contextlib.suppress(FileNotFoundError):
         if len(digest := store.objects.read(hook_key(chunk_hash))) == 32:
             return f"sha256:{digest.hex()}"
@@ -35,6 +38,8 @@ def read_hook(store: Store, chunk_hash: bytes) -> str | None:
 
 
 class _Publisher:
+    """Uploads the layers of one image, and reuses the chunks that the store already has."""
+
     def __init__(
         self,
         store: Store,
@@ -57,7 +62,7 @@ class _Publisher:
         await self._lease.await_sweeps(keys)
 
     async def _present(self, packs: set[str]) -> set[str]:
-        """Those that the store has, and now keeps."""
+        """Lease the packs, and return those that the store has, which it will now keep."""
 
         async def if_present(key: str) -> str:
             return key if await self._store.exists(key) else ""
@@ -71,7 +76,10 @@ class _Publisher:
         return index is not None and await self._present({*index.packs}) == {*index.packs}
 
     async def _find_stored_chunks(self, index: Index, sources: list[str]) -> None:
-        """Looks in the layers that share the most hooks with it, and in `sources`."""
+        """Find out which of a layer's chunks are already stored.
+
+        This searches `sources`, and the layers that share the most hooks with it.
+        """
 
         async def ask(chunk_hash: bytes) -> str | None:
             return await self._store.call(lambda: read_hook(self._store, chunk_hash))
@@ -94,7 +102,7 @@ class _Publisher:
         self._known |= {key: place for key, place in found.items() if place[0] in present}
 
     def _plan(self, built: Index) -> tuple[Index, dict[str, list[int]]]:
-        """The index to publish, and the chunks of each new pack."""
+        """Return the index to publish, and the chunks of each new pack."""
         index = Index()
         index.metadata_chunks = built.metadata_chunks
         numbers: dict[str, int] = {}
@@ -153,9 +161,10 @@ async def publish(
     report: Callable[[Progress], None],
     similar: Sequence[str] = (),
 ) -> int:
-    """Gives the bytes of the chunks that were new. What a failure leaves, `gc` removes.
+    """Publish an image, and return the number of bytes in the chunks that were new.
 
-    The indexes say where in `chunks` each one lies. `similar` are layers that may have many.
+    The indexes say where each chunk lies in the file `chunks`. `similar` are stored layers that may
+    have many of the same chunks. Whatever a failure leaves behind, `gc` removes.
     """
 
     def gather(index: Index, numbers: list[int]) -> bytes:
@@ -178,6 +187,7 @@ async def publish_from(
     report: Callable[[Progress], None],
     similar: Sequence[str] = (),
 ) -> int:
+    """Publish an image as `publish` does, but get its chunks from `read`."""
     report(Progress("publishing"))
     earlier = await store.record(name_key(image.name, image.project), parse_image, if_sound=True)
     writer = secrets.token_hex(16)

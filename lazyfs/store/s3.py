@@ -19,7 +19,7 @@ _TIMEOUT = timedelta(seconds=30)
 
 
 def parse_url(name: str, rest: str) -> tuple[str, str, dict[str, str]]:
-    """The bucket, the prefix and the options of what follows `s3://`."""
+    """Return the bucket, the prefix and the options of what follows `s3://`."""
     path, _, query = rest.partition("?")
     bucket, _, prefix = path.partition("/")
     if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):  # not quoted, since it may hold a secret
@@ -44,6 +44,8 @@ def parse_url(name: str, rest: str) -> tuple[str, str, dict[str, str]]:
 
 
 class Bucket:
+    """Keeps a store's objects under a prefix of an S3 bucket."""
+
     stale_s = 0.0
     least_read_bytes = 0
 
@@ -140,7 +142,7 @@ class Bucket:
 
 
 def _brief(error: Exception) -> str:
-    """The client's messages end in a dump of its own state, of which one part helps."""
+    """Shorten the client's message, which ends in a dump of its state, to the useful parts."""
     message, _, dump = str(error).partition("\n\nDebug source:")
     cause = re.findall(r'message: "([^"]+)"', dump)
     return " ".join([*message.split(), *(f"({each})" for each in cause[-1:])])[:600]

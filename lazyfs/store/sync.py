@@ -42,7 +42,7 @@ async def _copy(
 async def sync(
     source: Store, target: Store, names: list[str], project: str, report: Callable[[Progress], None]
 ) -> int:
-    """Gives the bytes sent. Each image stays in the project that has it."""
+    """Copy the named images, and return the bytes sent. Each stays in the project that has it."""
     sent = 0
     async with task_group() as nursery:
         catalog = Catalog(target, nursery)

@@ -9,7 +9,7 @@ from libdsec.errors import InvalidArgument
 
 
 def folder_of(url: str) -> Path | None:
-    """Where it is, if it is in the file system."""
+    """Return the path of a store that is in the file system, or None for any other."""
     scheme, _, rest = url.partition("://")
     return Path(rest) if scheme in ("file", "3fs") else None
 
@@ -28,7 +28,7 @@ def canonical_url(name: str, given: str) -> str:
 
 
 def open_objects(url: str) -> Objects:
-    """It does not reach the storage yet."""
+    """Return the storage that a URL names, without contacting it yet."""
     scheme, _, rest = url.partition("://")
     if scheme == "s3":
         return s3.Bucket(rest)

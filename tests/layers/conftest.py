@@ -43,7 +43,7 @@ def lazy_node(new_node):
 
 @pytest.fixture
 def s3_node(link, lazy_node, s3_port, s3_publisher):
-    """Starts nodes that reach the bucket through `link`."""
+    """Start nodes that reach the bucket through `link`."""
     url = servers.s3_url(link.to(s3_port), "shared")
     yield lambda **settings: lazy_node(store=url, **settings)
     link.set(None)
@@ -56,5 +56,5 @@ def own_store(scratch):
 
 @pytest.fixture
 def store_node(new_node, own_store):
-    """Starts nodes on a store that begins empty, each with a cache of its own."""
+    """Start nodes on a store that begins empty, each with a cache of its own."""
     return lambda **settings: new_node(**{"store": own_store, "cache_dir": None} | settings)

@@ -15,7 +15,7 @@ from support.stores import new_name
 
 @pytest.fixture
 def build(client, tmp_path):
-    """Gives the name of a new layer of these entries."""
+    """Build a layer of these entries, and return its name."""
 
     def build(*entries, name=None, **options):
         (tmp_path / "layer.tar").write_bytes(tar(*entries))

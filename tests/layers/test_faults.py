@@ -120,7 +120,7 @@ for path in sys.argv[1:]:
     end = time.monotonic() + (120 if request.config.getoption("thorough") else 12)
 
     def check(sandbox):
-        """Gives how many sums were right. Those of a command that was failed must be right too."""
+        """Return how many sums were right. Any that a failed command gave must be right too."""
         right = 0
         while time.monotonic() < end:
             wanted = random.sample(data.sums, 20)

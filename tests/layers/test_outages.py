@@ -1,4 +1,4 @@
-"""The store and the layer server, crossed with how they fail and with where the work is."""
+"""Each way in which the store or the layer server can fail, tried in each execution mode."""
 
 import contextlib
 import dataclasses
@@ -17,8 +17,8 @@ from support.stores import checksums, noise_layer
 
 OUTAGE_S = 5
 WAITS_FOR_READ = "sha256sum /data/003"
-# It gives up, and hides that, after some 2 s of waiting for the read. A plain timeout would also
-# pass on a machine that is merely busy.
+# This command abandons its read, and hides that, after some 2 s of waiting. A plain timeout would
+# also expire on a machine that is merely busy.
 ABANDONS_READ = """sha256sum /data/009 & waits=0
 while kill -0 $! 2>/dev/null; do
     grep -qs '^State:.D' /proc/$!/status && waits=$((waits + 1))
@@ -65,7 +65,7 @@ def server_is_stopped(node, link):
 
 @contextlib.contextmanager
 def server_is_slow(node, link):
-    """It runs for a millisecond at a time."""
+    """Let the layer server run for only a millisecond at a time."""
     pid, is_over = node.layer_server(), threading.Event()
 
     def hold_back():

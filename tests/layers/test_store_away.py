@@ -25,7 +25,7 @@ def version_in_sandbox(node, name):
 
 
 def outages(node):
-    """How many have begun, and how many have ended."""
+    """Return how many outages of the store have begun, and how many have ended."""
     events = [line["event"] for line in node.events()]
     return sum("the store is away" in each for each in events), events.count("the store is back")
 
