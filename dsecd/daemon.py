@@ -76,8 +76,10 @@ def _publish_gauges(node: Node, clients: Clients) -> None:
             ),
         }
     )
-    link = node.host.images.layers.server_client
-    node.host.metrics.layer_counters(lambda: server.counters if (server := link.running) else None)
+    client = node.host.images.layers.server_client
+    node.host.metrics.layer_counters(
+        lambda: server.counters if (server := client.running) else None
+    )
 
 
 async def _stop_with_owner(pidfd: int) -> None:

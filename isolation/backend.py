@@ -145,7 +145,7 @@ class HostProcesses(Protocol):
         It may still work once the sandbox has ended.
         """
 
-    def held_still(self) -> AbstractAsyncContextManager[Overlay]:
+    def frozen_changes(self) -> AbstractAsyncContextManager[Overlay]:
         """Stop everything in the sandbox, and its commands' clocks, and give its changes."""
 
 
@@ -216,7 +216,7 @@ class Instance(Protocol):
     def is_frozen(self) -> bool:
         """Say whether a freeze has taken hold."""
 
-    def is_still(self) -> bool:
+    def is_quiescent(self) -> bool:
         """Say whether a pause has taken hold."""
 
     async def suspend(self, is_wanted: Callable[[], bool]) -> None:
@@ -231,8 +231,8 @@ class Instance(Protocol):
     def has_balloon(self) -> bool:
         """Whether it holds memory that it does not use, which only `squeeze` can free."""
 
-    async def squeeze(self, goes_on: Callable[[], bool]) -> None:
-        """Take back the memory that it does not use, for as long as `goes_on` says so."""
+    async def squeeze(self, should_continue: Callable[[], bool]) -> None:
+        """Take back the memory that it does not use, for as long as `should_continue` says so."""
 
     # Its network.
 

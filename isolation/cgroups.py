@@ -242,7 +242,7 @@ class CgroupTree:
                     pids += Cgroup(Path(folder)).procs
         return pids
 
-    def is_still(self, name: str) -> bool:
+    def is_quiescent(self, name: str) -> bool:
         """Return whether all the sandbox's commands are frozen."""
         try:
             return all(Cgroup(folder).events["frozen"] for folder in self._commands(name))

@@ -32,7 +32,7 @@ class Container(ProcessTree):
     A VM's QEMU runs in one too, as its jail.
     """
 
-    __slots__ = ("_disks", "_freezes", "_holds", "_stillness", "aether")
+    __slots__ = ("_changes_lock", "_disks", "_freezes", "_holds", "aether")
 
     runs_commands = True
     is_aether_trusted = True
@@ -48,7 +48,7 @@ class Container(ProcessTree):
         self._disks = disks
         self._freezes = 0
         self._holds = 0
-        self._stillness: trio.Lock | None = None  # Few containers ever need it.
+        self._changes_lock: trio.Lock | None = None  # Few containers ever need it.
 
     @property
     def host_processes(self) -> Self:
@@ -92,8 +92,8 @@ class Container(ProcessTree):
     def processes(self) -> list[int]:
         return self._cgroups.processes(self._cgroup)
 
-    def is_still(self) -> bool:
-        return self._cgroups.is_still(self._cgroup)
+    def is_quiescent(self) -> bool:
+        return self._cgroups.is_quiescent(self._cgroup)
 
     def has_met_pids_limit(self) -> bool:
         with (
@@ -177,14 +177,14 @@ class Container(ProcessTree):
     async def wake(self) -> None:
         """Do nothing, since a container is never suspended."""
 
-    async def squeeze(self, goes_on: Callable[[], bool]) -> None:
+    async def squeeze(self, should_continue: Callable[[], bool]) -> None:
         """Do nothing: the host's kernel knows which of a container's pages are free."""
 
     @contextlib.asynccontextmanager
-    async def held_still(self) -> AsyncIterator[Overlay]:
+    async def frozen_changes(self) -> AsyncIterator[Overlay]:
         aether = self.aether
-        self._stillness = self._stillness or trio.Lock()
-        async with self._stillness:
+        self._changes_lock = self._changes_lock or trio.Lock()
+        async with self._changes_lock:
             with contextlib.ExitStack() as stack:
                 try:
                     aether.check()

@@ -15,7 +15,7 @@ from libdsec.results import FnCallResult, Result, from_wire
 
 _DEFAULTS = {each.name: each.default for each in dataclasses.fields(DSecFnCallArgs)}
 _PIECE_BYTES = 8 << 10
-_MOST_PIECES = 1 << 16
+_MAX_PIECES = 1 << 16
 _CONTENT = ("code", "stdin", "files")
 
 
@@ -34,7 +34,7 @@ async def _capacity_for(requester: Requester, size: int) -> AsyncIterator[None]:
     while (
         pieces
         and requester.transport.content_sent
-        and len(requester.transport.content_sent) + len(pieces) > _MOST_PIECES
+        and len(requester.transport.content_sent) + len(pieces) > _MAX_PIECES
     ):
         await requester.transport.sleep(0.25)
     requester.transport.content_sent.extend(pieces)

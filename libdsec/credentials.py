@@ -44,7 +44,7 @@ _ASSIGNMENT = re.compile(
     rf"(?<![\w-])(?=[A-Z0-9_]{{0,48}}(?:{_HINTS}))([A-Z][A-Z0-9_]{{0,63}})="
     r"['\"]?([\w./+=:@~-]{1,2048})([^\s'\";&|)]?)"
 )
-_MOST_MATCHES = 1024
+_MAX_MATCHES = 1024
 """The limit for each pattern in one text, so that no command can keep the node busy."""
 _LEAST_TOKEN_LENGTH = 20
 
@@ -82,7 +82,7 @@ def is_credential(name: str, value: str) -> bool:
 
 
 def _matches(pattern: re.Pattern[str], text: str) -> Iterator[tuple[str, ...]]:
-    return (each.groups("") for each in itertools.islice(pattern.finditer(text), _MOST_MATCHES))
+    return (each.groups("") for each in itertools.islice(pattern.finditer(text), _MAX_MATCHES))
 
 
 def passwords_in_urls(text: str) -> Iterator[str]:

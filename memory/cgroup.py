@@ -148,7 +148,7 @@ class MemoryCgroup:
                     del _pushes[self.folder]
                     self.bar_swap()
 
-    def push_out(self, most: float, goes_on: Callable[[], bool]) -> int:
+    def push_out(self, most: float, should_continue: Callable[[], bool]) -> int:
         """Free about `most` bytes, the coldest first, and return how many were. This blocks."""
         before = used = self.used()
         if used < _LEAST_WORTH_PUSHING:
@@ -158,7 +158,7 @@ class MemoryCgroup:
         option = b" swappiness=%d" % SWAPPINESS if never_swaps else b""
         with self._swap_allowed():
             fruitless = 0
-            while before - used < most and fruitless < 5 and goes_on():
+            while before - used < most and fruitless < 5 and should_continue():
                 request = b"%d" % min(used, most - before + used) + option
                 status = lib.brief_write(file, request, _SLICE_MS)
                 used, earlier = self.used(), used

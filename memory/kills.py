@@ -16,7 +16,7 @@ from dsec.memory.cgroup import MemoryCgroup
 
 _ATTRIBUTE = "trusted.dsec.kills"
 _FORMAT = 1
-_MOST_INTERVALS = 8
+_MAX_INTERVALS = 8
 _KILL_DELAY_S = 1
 """How long after running out the kernel may take to count the kill."""
 
@@ -150,7 +150,7 @@ class KillLedger:
         return self._cgroup.times_out_of_memory() - self._totals.times_out_of_memory
 
     def _add_loss(self, start: float, end: float) -> None:
-        self._totals.losses = [*self._totals.losses, [start, end]][-_MOST_INTERVALS:]
+        self._totals.losses = [*self._totals.losses, [start, end]][-_MAX_INTERVALS:]
 
     def _save(self) -> None:
         text = json.dumps({"format": _FORMAT, **dataclasses.asdict(self._totals)})

@@ -21,7 +21,7 @@ FOLDER = Path("/sys/kernel/mm/ksm")
 _SAVED = Path("/run/dsec/ksm.json")
 _SETTINGS = ("pages_to_scan", "sleep_millisecs", "run")
 _SLEEP_MS = 20
-_FEWEST_PAGES, _MOST_PAGES = 64, 8192
+_FEWEST_PAGES, _MAX_PAGES = 64, 8192
 _INTERVAL_S = 1
 _LEAST_YIELD = 0.005
 _PROBE = """import ctypes, os
@@ -91,7 +91,7 @@ class Scanner:
 
     def _set_pace(self, pages: int) -> None:
         with contextlib.suppress(OSError):
-            _write("pages_to_scan", max(_FEWEST_PAGES, min(pages, _MOST_PAGES)))
+            _write("pages_to_scan", max(_FEWEST_PAGES, min(pages, _MAX_PAGES)))
 
     async def tune(self, is_in_use: Callable[[], bool]) -> None:
         """Speed the scanner up while it merges pages, and slow it after each pass that does not."""
@@ -104,7 +104,7 @@ class Scanner:
             if self._has_news.is_set():
                 self._has_news = trio.Event()
                 trial_ends = _read("full_scans") + 3
-                self._set_pace(max(_read("pages_to_scan"), _MOST_PAGES // 4))
+                self._set_pace(max(_read("pages_to_scan"), _MAX_PAGES // 4))
             scanned, merged = _read("pages_scanned"), _read("pages_sharing")
             await trio.sleep(_INTERVAL_S)
             scanned, merged = _read("pages_scanned") - scanned, _read("pages_sharing") - merged

@@ -25,7 +25,7 @@ from dsec.memory.tenants import Occupant, Tenant, Tenants
 from libdsec.errors import Unavailable
 
 _FRESH_S = 0.05
-_LONGEST_SHORTAGE_S, _MOST_SHORTAGES_KEPT = 10, 1024
+_LONGEST_SHORTAGE_S, _MAX_SHORTAGES_KEPT = 10, 1024
 _THRASHING = 0.2
 _SQUEEZES_AT_ONCE, _SQUEEZE_EVERY_S = 4, 60
 _LEAST_WORTH_TAKING = 1 << 20
@@ -76,7 +76,7 @@ class NodeMemory:
         self.tenants = Tenants()
         self.reclaimed = 0
         self.wanted_for_creates = 0
-        self.shortages: deque[Shortage] = deque(maxlen=_MOST_SHORTAGES_KEPT)
+        self.shortages: deque[Shortage] = deque(maxlen=_MAX_SHORTAGES_KEPT)
         self._reading = Reading()
         self._free_outside = 0
         """What the host could still give at the last reading."""
@@ -110,7 +110,7 @@ class NodeMemory:
             self._reading = self._reading._replace(taken_at=-math.inf)
         return _counted(self.tenants.expected, limit)
 
-    def making_room_for(self, limit: int) -> AbstractContextManager[None]:
+    def reclaiming_for(self, limit: int) -> AbstractContextManager[None]:
         """Push memory out until there is headroom for the limit of a create that waits."""
         return _counted(self._waiting_limits, limit)
 
@@ -261,7 +261,7 @@ class NodeMemory:
             return float(self._stalls.read_text().split()[1].removeprefix("avg10=")) / 100
         return 0
 
-    def room(self) -> int:
+    def free_for_creates(self) -> int:
         """Return the bytes that new sandboxes may take."""
         reading = self.read()
         # Stalls alone would not do: one sandbox can cause them at its own limit.

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dsec.dsecd._native import lib
 
 _STEP_BYTES = 1 << 30  # a call takes less than 2 GiB
-_MOST_STEPS = 4096
+_MAX_STEPS = 4096
 _RANGE = re.compile(rb"([0-9a-f]+)-([0-9a-f]+) ")
 
 
@@ -31,6 +31,6 @@ def prefetch(pids: Iterable[int]) -> None:
             pidfd = os.pidfd_open(pid)
             stack.callback(os.close, pidfd)
             for steps in _swapped_ranges(pid):
-                for start in steps[:_MOST_STEPS]:
+                for start in steps[:_MAX_STEPS]:
                     size = min(_STEP_BYTES, steps.stop - start)
                     lib.advise_process(pidfd, start, size, mmap.MADV_WILLNEED)

@@ -17,8 +17,8 @@ from dsec.memory.kills import KillLedger
 
 _USUAL_OOM_SCORE = 500  # as in `_native/common/oom_score.h`
 _HIGHEST_OOM_SCORE = 1000
-_MOST_HOLDS_KEPT = 64
-_MOST_READINGS = 8
+_MAX_HOLDS_KEPT = 64
+_MAX_READINGS = 8
 
 
 class Occupant(Protocol):
@@ -110,7 +110,7 @@ class Tenant:
         """Freeze its processes, so that it takes no more memory."""
         if self.held_since is None:
             hold = Hold(time.monotonic(), self.is_busy())
-            self.holds = (*self.holds, hold)[-_MOST_HOLDS_KEPT:]
+            self.holds = (*self.holds, hold)[-_MAX_HOLDS_KEPT:]
             self._set_held(True)
 
     def release(self) -> None:
@@ -181,9 +181,9 @@ class Tenants:
 
         A use of under `negligible` counts as none, so one reading is usually enough.
         """
-        need, readings_left = max([0, *self.expected]), _MOST_READINGS
+        need, readings_left = max([0, *self.expected]), _MAX_READINGS
         for limit in sorted(self._by_limit, reverse=True):
-            for tenant in [*itertools.islice(self._by_limit.get(limit, ()), _MOST_READINGS + 1)]:
+            for tenant in [*itertools.islice(self._by_limit.get(limit, ()), _MAX_READINGS + 1)]:
                 if limit <= need:
                     return need
                 footprint = _footprint_over(tenant, negligible if readings_left else math.inf)

@@ -143,7 +143,7 @@ def importer(request, scratch, storage, starter_tarball):
     with contextlib.closing(Node(scratch(), **storage)) as node:
         if not node.client.list_images():
             node.client.import_image(starter_tarball, "debian")
-            node.client.fetch_image("debian")
+        node.client.fetch_image("debian")
         yield node.client
 
 

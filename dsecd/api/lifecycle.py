@@ -149,7 +149,10 @@ async def list_sandboxes(context: Context, request: requests.ListSandboxes) -> N
         return (
             request.job in (None, info.job)
             and call.rollout in (None, info.rollout)
-            and (call.sees_all or (info.project == call.caller.project and info.reason != "moved"))
+            and (
+                call.sees_all_projects
+                or (info.project == call.caller.project and info.reason != "moved")
+            )
             and request.labels.items() <= info.labels.items()
         )
 

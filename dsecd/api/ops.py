@@ -68,13 +68,13 @@ async def start(sandbox: Sandbox, call: Call, frame: bytes) -> Op:
     """Send aether a frame that starts an operation. The call holds the handle until it ends."""
     op_id = frames.id_of(frame)
     _expect_refusal(sandbox, call, op_id)
-    return await sandbox.aether.start(op_id, frame, call.afterwards.append)
+    return await sandbox.aether.start(op_id, frame, call.aether_releases.append)
 
 
 async def join(sandbox: Sandbox, call: Call, target: bytes) -> Op:
     """Return a further handle on an operation that aether already has."""
     _expect_refusal(sandbox, call, call.request_id)
-    return await sandbox.aether.join(call.request_id, target, call.afterwards.append)
+    return await sandbox.aether.join(call.request_id, target, call.aether_releases.append)
 
 
 async def connected(op: Op, address: bytes) -> None:

@@ -152,7 +152,11 @@ async def rollout_info(context: Context, request: requests.OnRollout) -> Rollout
 async def list_rollouts(context: Context, request: requests.ListRollouts) -> None:
     call = context.call
     journals = list(context.node.rollouts.by_id.values())
-    infos = (x.info() for x in journals if call.sees_all or x.plan.project == call.caller.project)
+    infos = (
+        x.info()
+        for x in journals
+        if call.sees_all_projects or x.plan.project == call.caller.project
+    )
     await call.write_rows(infos, lambda info: request.job in (None, info.job))
 
 

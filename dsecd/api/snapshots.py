@@ -50,6 +50,8 @@ async def fork(context: Context, request: requests.Fork) -> list[str]:
         on_failure.callback(undo.run)  # An earlier daemon may have made some.
         parent = context.running(request.id)
         node.host.admission.check_open()
+        info = parent.info  # Both may change while the copy is being made.
+        setup = parent.setup
         async with node.manager.backend_of(parent).copy_for_forks(
             parent,
             call.request_id.hex(),
@@ -57,7 +59,6 @@ async def fork(context: Context, request: requests.Fork) -> list[str]:
             call.report,
             with_processes=request.processes,
         ) as copy:
-            info, setup = parent.info, parent.setup
 
             async def create_one(request_id: bytes) -> None:
                 sandbox_id = node.sandboxes.id_for(request_id)

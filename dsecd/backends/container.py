@@ -72,7 +72,7 @@ class ContainerBackend:
     def changes(self, sandbox: Sandbox, below: Stack) -> AbstractAsyncContextManager[Overlay]:
         processes = sandbox.instance.host_processes
         assert processes
-        return processes.held_still()
+        return processes.frozen_changes()
 
     def check_has_layers(self) -> None:
         """A container's root always is a stack of layers."""

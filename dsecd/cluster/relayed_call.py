@@ -56,7 +56,7 @@ class RelayedCall(ClientCall):
     The flow-control window bounds how much that is.
     """
 
-    sees_all = False
+    sees_all_projects = False
 
     def __init__(
         self,

@@ -64,14 +64,14 @@ def derived_id(base: bytes, purpose: bytes) -> bytes:
 class Call(abc.ABC):
     """A request as its handler sees it: whose it is, its streams, and what to do at its end."""
 
-    wakes = True
+    resumes_sandbox = True
     """Whether it resumes a sandbox that is paused."""
     needs_sandbox_awake = False
     """Whether its handler has asked for a running sandbox."""
     is_detached = False
     """Whether it goes on without its client, as a step that can be replayed does."""
     caller = LOCAL
-    sees_all = True
+    sees_all_projects = True
     """Whether it lists every project's sandboxes, as the node's own clients do."""
     is_judged = False
     """Whether its outcome has been checked for platform faults."""
@@ -92,25 +92,25 @@ class Call(abc.ABC):
         """How much of each stream got through before the client lost its last connection."""
         self.undo: Undo | None = None
         """How to end what the call has made, if the client turns out to have cancelled it."""
-        self.afterwards: list[Callable[[bool], None]] = []
+        self.aether_releases: list[Callable[[bool], None]] = []
         """These are called at its end, with whether the answer would survive the daemon's death."""
-        self.after_reply: list[Callable[[bool], None]] = []
+        self.on_finalize: list[Callable[[bool], None]] = []
         """These are called at its end, with whether its answer was sent, or is in the log."""
         self.sent = {wire.STDOUT: 0, wire.STDERR: 0}
         """How many bytes of each output have been written."""
 
-    def settle(self, *, delivered: bool, may_run_again: bool = True) -> None:
+    def finalize(self, *, delivered: bool, may_run_again: bool = True) -> None:
         """Run the callbacks that wait for the call's end, and forget them.
 
         Forgetting them frees the call's operations in aether, which refer to it, and their output.
         Unless the call `may_run_again`, aether is told to refuse its id from now on.
         """
-        for action in self.afterwards:
+        for action in self.aether_releases:
             action(delivered and may_run_again)
-        for action in self.after_reply:
+        for action in self.on_finalize:
             action(delivered)
-        self.afterwards.clear()
-        self.after_reply.clear()
+        self.aether_releases.clear()
+        self.on_finalize.clear()
 
     def derived_id(self, purpose: bytes) -> bytes:
         """Return an id for a further operation of this request. A repeat gets the same one."""
@@ -144,7 +144,7 @@ class Call(abc.ABC):
 class OwnCall(Call):
     """A call that the node makes for itself. Both of its outputs are collected in `output`."""
 
-    wakes = False
+    resumes_sandbox = False
 
     def __init__(self, request_id: bytes, more_input: bytes = b"") -> None:
         super().__init__(request_id, None)
@@ -164,7 +164,7 @@ class OwnCall(Call):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.settle(delivered=True)
+        self.finalize(delivered=True)
 
 
 class ReplyRoute(NamedTuple):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from libdsec.results import Event
 
-MOST_SUBJECTS = 256
+MAX_SUBJECTS = 256
 """Further subjects of one kind are counted together, as `OTHERS`."""
-_MOST_CHARACTERS = 300
+_MAX_CHARACTERS = 300
 OTHERS = "(others)"
 
 
@@ -41,10 +41,10 @@ class Tally:
 
     def note(self, kind: str, subject: str, times: int = 1) -> None:
         """Count an event. A row is written the first time, and whenever the count has doubled."""
-        key = (kind, subject[:_MOST_CHARACTERS])
+        key = (kind, subject[:_MAX_CHARACTERS])
         if key not in self._counts:
             self._subjects[kind] += 1
-            if self._subjects[kind] > MOST_SUBJECTS:
+            if self._subjects[kind] > MAX_SUBJECTS:
                 key = (kind, OTHERS)
         count = self._counts.setdefault(key, _Count())
         count.total += times
@@ -71,7 +71,7 @@ def merge(rows: Iterable[Row]) -> list[Event]:
     for at, kind, subject, times in sorted(rows):
         if (kind, subject) not in events and subject != OTHERS:
             subjects[kind] += 1
-            if subjects[kind] > MOST_SUBJECTS:
+            if subjects[kind] > MAX_SUBJECTS:
                 subject = OTHERS
         earlier = events.get((kind, subject), Event(kind, subject, 0, at, at))
         events[kind, subject] = Event(kind, subject, earlier.count + times, earlier.first_at, at)

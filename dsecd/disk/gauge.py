@@ -17,12 +17,12 @@ FULL = 1 / 16
 """Below this many reserves, a write may fail."""
 STEP = 1 / 8
 """A change by this many reserves calls for a new measurement."""
-_MOST_RESERVED = 2 << 30
+_MAX_RESERVED = 2 << 30
 
 
 def reserve_of(disk_bytes: int, reserve_mb: int | None) -> float:
     """Return the reserve in bytes: the configured one, or a default for a disk of that size."""
-    return reserve_mb << 20 if reserve_mb else min(disk_bytes / 20, _MOST_RESERVED)
+    return reserve_mb << 20 if reserve_mb else min(disk_bytes / 20, _MAX_RESERVED)
 
 
 class _Peaks:

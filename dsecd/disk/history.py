@@ -18,7 +18,7 @@ _FILE_NAME = "disk-history"
 _FORMAT = 1
 _LAYOUT = struct.Struct("<Qdd")
 """The format, when the disk last became full, and when that ended."""
-_MOST_REMEMBERED = 1000
+_MAX_REMEMBERED = 1000
 
 
 @dataclass(slots=True)
@@ -38,7 +38,7 @@ class DiskHistory:
     """Lists the episodes so far. Its file is written in place, which works on a full disk."""
 
     def __init__(self, folder: Path) -> None:
-        self._episodes = deque[Episode](maxlen=_MOST_REMEMBERED)
+        self._episodes = deque[Episode](maxlen=_MAX_REMEMBERED)
         self._path = folder / _FILE_NAME
         self._full: Episode | None = None
         with contextlib.suppress(OSError, struct.error):  # there is none yet

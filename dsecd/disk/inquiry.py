@@ -18,7 +18,7 @@ log = logging.getLogger("dsec.disk")
 URGENT = 1 / 2
 """Below this many reserves, no sandbox may run until the cause is known."""
 _HARMLESS_FREEZE_S = 1
-_MOST_SANDBOXES_TO_WEIGH = 8
+_MAX_SANDBOXES_TO_WEIGH = 8
 _WEIGHED_CAUSE = "its processes were killed while the node looked for what was filling its disk"
 
 
@@ -137,7 +137,7 @@ class Inquiry:
             for each in sorted(survey.footprints, key=Sandbox.last_used, reverse=True)
             if await survey.may_hide_files(each, is_frozen=each in self._frozen_since)
         ]
-        for sandbox in suspects[:_MOST_SANDBOXES_TO_WEIGH]:
+        for sandbox in suspects[:_MAX_SANDBOXES_TO_WEIGH]:
             self._freeze_all()  # so that no other sandbox's deletions count as its own
             if self._is_space_returning():
                 await survey.wait_until_steady()

@@ -254,7 +254,7 @@ class Judge:
             self._save(sandbox)
 
         if call:
-            call.after_reply.append(finish)
+            call.on_finalize.append(finish)
         return Unavailable(cause, result)
 
 

@@ -10,17 +10,14 @@ import math
 import secrets
 import socket
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.gateway import probes
-from dsec.dsecd.gateway.waits import SLOW_S, Outage, WatchedWait
+from dsec.dsecd.gateway.waits import SLOW_S, Outage, Waiter, WatchedWait
 from dsec.isolation.network.addresses import Address
-
-if TYPE_CHECKING:
-    from dsec.dsecd.gateway.sandboxes import SandboxState
 
 _FRESH_S = 30
 _STALE_S = 3600
@@ -59,6 +56,12 @@ class LookupLimiter:
     def release_on_behalf_of(self, borrower: object) -> None:
         _all_threads.release_on_behalf_of(borrower)
         self._threads.release_on_behalf_of(borrower)
+
+
+class Asker(Waiter, Protocol):
+    """What a lookup needs of the sandbox that asks for a name."""
+
+    lookup_limiter: LookupLimiter
 
 
 class _Answer(NamedTuple):
@@ -135,7 +138,7 @@ class Lookups:
             self._answers[name] = _Answer(found, time.monotonic())
         return found
 
-    async def _ask(self, sandbox: "SandboxState", name: str) -> list[Address]:
+    async def _ask(self, sandbox: Asker, name: str) -> list[Address]:
         asked_at = time.monotonic()
         found = await run_blocking(
             self._ask_and_remember,
@@ -151,7 +154,7 @@ class Lookups:
             raise OSError(f"the resolver does not find {name}")
         return found
 
-    async def resolve(self, sandbox: "SandboxState", name: str) -> list[Address]:
+    async def resolve(self, sandbox: Asker, name: str) -> list[Address]:
         """Return a name's addresses, or none if there is no such name.
 
         Raise OSError if neither the resolver nor the cache has an answer.
@@ -169,7 +172,7 @@ class Lookups:
         except Outage as outage:
             raise OSError(str(outage)) from None
 
-    async def _resolve_unknown(self, sandbox: "SandboxState", name: str) -> list[Address]:
+    async def _resolve_unknown(self, sandbox: Asker, name: str) -> list[Address]:
         """Look up a name that is not cached, with one retry, and record any outage."""
 
         def may_have_given_up() -> bool:
@@ -193,9 +196,7 @@ class Lookups:
             wait.is_answered = not may_have_given_up()
         return found
 
-    async def _ask_again(
-        self, sandbox: "SandboxState", name: str, wait: WatchedWait
-    ) -> list[Address]:
+    async def _ask_again(self, sandbox: Asker, name: str, wait: WatchedWait) -> list[Address]:
         try:
             return await self._ask(sandbox, name)
         except OSError:

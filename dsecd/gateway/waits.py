@@ -7,16 +7,13 @@ probe fails while it lasts. It is then a delay if it is answered in the end, or 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Protocol
 
 import trio
 
 from dsec.dsecd.gateway.outage_log import NetworkPart
 from dsec.dsecd.gateway.probes import Probe
-
-if TYPE_CHECKING:
-    from dsec.dsecd.gateway.sandboxes import SandboxState
 
 SLOW_S = 0.5
 PROGRESS_BYTES = 64 << 10
@@ -74,6 +71,22 @@ class Wait:
         return self.cause
 
 
+class Waiter(Protocol):
+    """What a wait needs of the sandbox whose request it is. `SandboxState` describes these."""
+
+    doubts: set["WatchedWait"]
+
+    def add_doubt(self, wait: "WatchedWait") -> None: ...
+
+    def remove_doubt(self, wait: "WatchedWait") -> None: ...
+
+    def start_task(self, work: Callable[..., Awaitable[object]], *arguments: object) -> None: ...
+
+    def note_outage(
+        self, part: NetworkPart, cause: str, start: float | None = None, *, is_delay: bool = False
+    ) -> None: ...
+
+
 class WatchedWait(Wait):
     """A wait on a sandbox's behalf. `server` names the server in the cause of an outage."""
 
@@ -81,7 +94,7 @@ class WatchedWait(Wait):
         self,
         probe: Probe,
         *,
-        sandbox: "SandboxState",
+        sandbox: Waiter,
         part: NetworkPart,
         server: str,
         has_given_up: Callable[[], bool],

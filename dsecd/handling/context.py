@@ -51,7 +51,7 @@ class Context:
         """Return a sandbox to work in. A paused one is first resumed, if the call may do that."""
         self.call.needs_sandbox_awake = True
         sandbox = self.running(prefix)
-        if self.call.wakes:
+        if self.call.resumes_sandbox:
             await self.node.manager.wake(sandbox)
         return sandbox
 

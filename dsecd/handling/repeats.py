@@ -20,7 +20,7 @@ def release_handles(call: Call, operation: str, *, was_sent: bool) -> None:
     """Let go of what a finished call holds in aether. `was_sent` says if its reply went out."""
     entry = NODE_OPERATIONS.get(operation)
     is_refused_later = entry is not None and entry.repeat is Repeat.REFUSED_BY_AETHER
-    call.settle(delivered=was_sent, may_run_again=not is_refused_later)
+    call.finalize(delivered=was_sent, may_run_again=not is_refused_later)
 
 
 def name_of(project: str, operation: str, request_id: bytes) -> bytes:

@@ -74,13 +74,19 @@ class Admission:
 
         Having to wait only for other creates to start is no reason for that.
         """
-        if self._taken + self.waiting >= self.capacity or self._memory.room() < _ALLOWANCE_BYTES:
+        if (
+            self._taken + self.waiting >= self.capacity
+            or self._memory.free_for_creates() < _ALLOWANCE_BYTES
+        ):
             raise NoCapacity(NODE_IS_FULL)
 
     def _would_close_the_node(self, limit: int) -> bool:
         """Return whether keeping headroom for that limit would be what keeps other creates out."""
         wanted = self._memory.headroom_wanted_by(limit)
-        return wanted > self._memory.reserve and self._memory.room() - wanted < _ALLOWANCE_BYTES
+        return (
+            wanted > self._memory.reserve
+            and self._memory.free_for_creates() - wanted < _ALLOWANCE_BYTES
+        )
 
     async def wait_for_headroom(self, limit: int, deadline: float, *, may_refuse: bool) -> None:
         """Keep a create with a large memory limit aside until it fits, so that others can pass."""
@@ -88,7 +94,7 @@ class Admission:
             return
         if may_refuse:
             raise NoCapacity(NODE_IS_FULL)
-        with self._memory.making_room_for(limit), trio.move_on_at(deadline):
+        with self._memory.reclaiming_for(limit), trio.move_on_at(deadline):
             while self._would_close_the_node(limit):
                 self._memory.nudge()
                 await trio.sleep(_HEADROOM_RETRY_S)
@@ -109,7 +115,7 @@ class Admission:
         return (
             self._taken < self.capacity
             and self._starting < 2 * self._most_launches  # so that a burst is queued fairly too
-            and self._memory.room() >= self._promised_bytes() + _ALLOWANCE_BYTES
+            and self._memory.free_for_creates() >= self._promised_bytes() + _ALLOWANCE_BYTES
         )
 
     def _can_admit_a_grader(self) -> bool:
@@ -196,7 +202,10 @@ class Admission:
             while self._queues:
                 await trio.sleep(_RETRY_S)
                 self._admit_those_that_fit()
-                if self._taken < self.capacity and self._memory.room() < _ALLOWANCE_BYTES:
+                if (
+                    self._taken < self.capacity
+                    and self._memory.free_for_creates() < _ALLOWANCE_BYTES
+                ):
                     self._memory.wanted_for_creates = _ALLOWANCE_BYTES
                     self._memory.nudge()
             self._memory.wanted_for_creates = 0

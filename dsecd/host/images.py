@@ -13,7 +13,7 @@ from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import InvalidArgument, NotFound, Unavailable
 
-_MOST_WARM = 256
+_MAX_WARM = 256
 
 
 class Images:
@@ -32,7 +32,7 @@ class Images:
             key = f"{project} {name}"
             self.warm.pop(key, None)
             self.warm[key] = None
-        while len(self.warm) > _MOST_WARM:
+        while len(self.warm) > _MAX_WARM:
             del self.warm[next(iter(self.warm))]
 
     async def mount_by_name(

@@ -20,9 +20,9 @@ from libdsec.errors import Unsupported
 
 _APT_SOURCES = (b"/etc/apt/sources.list", b"/etc/apt/sources.list.d")
 _SOURCE = re.compile(rb"http://([a-z0-9.-]{1,253})(/[!-~]{0,256})?")
-_MOST_SOURCE_BYTES = 256 << 10
-_MOST_SOURCE_FILES = 256
-_MOST_APT_HOSTS = 64
+_MAX_SOURCE_BYTES = 256 << 10
+_MAX_SOURCE_FILES = 256
+_MAX_APT_HOSTS = 64
 
 
 class Linker:
@@ -74,7 +74,7 @@ class Linker:
         for host, path in await self._apt_sources(sandbox, call):
             if not is_on or upstream_of_archive(upstreams, host, path) is not None:
                 hosts.append(host)
-        return [*dict.fromkeys(hosts)][:_MOST_APT_HOSTS]
+        return [*dict.fromkeys(hosts)][:_MAX_APT_HOSTS]
 
     async def _apt_sources(self, sandbox: Sandbox, call: Call | None) -> list[tuple[str, str]]:
         """Return the host and the path of each source that the sandbox's apt knows."""
@@ -93,8 +93,8 @@ class Linker:
             op_id,
             flags=lib.OP_FOLLOW,
             action=lib.FILE_PACK,
-            argument=_MOST_SOURCE_BYTES,
-            max_entries=_MOST_SOURCE_FILES,
+            argument=_MAX_SOURCE_BYTES,
+            max_entries=_MAX_SOURCE_FILES,
             user=b"0",
             path=path,
             input=b"",

@@ -14,7 +14,7 @@ from dsec.isolation.backend import Instance
 from dsec.isolation.network import addresses, firewall
 from dsec.isolation.network.router import Router
 
-_MOST_UNUSED_CLASSES = 64
+_MAX_UNUSED_CLASSES = 64
 
 
 class Wire(NamedTuple):
@@ -106,7 +106,7 @@ class Wiring:
 
     def _drop_unused_classes(self) -> None:
         unused = [each for each in self._classes if not self._users[each]]
-        if len(unused) > _MOST_UNUSED_CLASSES:
+        if len(unused) > _MAX_UNUSED_CLASSES:
             self.router.firewall.run(
                 "".join(firewall.remove_class(self._classes[each]) for each in unused)
             )

@@ -77,7 +77,7 @@ class DetachedCall(Call):
         except Exception as error:
             self.outcome = None, secrets.failure(error, name, sandbox, arguments).body
         is_on_record = self.step.end(*self.outcome)
-        self.settle(delivered=is_on_record)
+        self.finalize(delivered=is_on_record)
         del trajectory.running[self.request_id]
         if arguments.get("more_input"):
             node.trajectories.inputs.drop(self.request_id)
@@ -89,7 +89,7 @@ class DetachedCall(Call):
     def followed_by(self, call: Call) -> Iterator[trio.MemoryReceiveChannel[Piece]]:
         """Provide the further output. The call waits until the follower has taken each piece."""
         self._followers[call], pieces = trio.open_memory_channel[Piece](0)
-        self.wakes = True
+        self.resumes_sandbox = True
         try:
             with pieces:
                 yield pieces
@@ -156,7 +156,9 @@ async def resume_steps_of(node: Node, sandbox: Sandbox) -> None:
             begin = records.Begin(*trajectory.file.read(entry.begin_at, sandbox.secrets.restore))
             if begin.arguments is not None:
                 arguments = begin.arguments | {"id": sandbox.info.id}
-                resume_step(node, sandbox, entry, begin.operation, arguments).wakes = False
+                resume_step(
+                    node, sandbox, entry, begin.operation, arguments
+                ).resumes_sandbox = False
     trajectory.drop_replay_index()
 
 
@@ -165,5 +167,5 @@ async def resume_all_steps(node: Node) -> None:
     for sandbox in [*node.sandboxes.by_id.values()]:
         try:
             await resume_steps_of(node, sandbox)
-        except (DSecError, OSError, RuntimeError) as error:
+        except (DSecError, OSError) as error:
             log.error("cannot read a log", extra={"sandbox": sandbox.info.id, "cause": str(error)})

@@ -107,7 +107,7 @@ class Pauser:
         deadline = time.monotonic() + _FREEZE_TIMEOUT_S
         with contextlib.suppress(OSError):  # It may be gone by now.
             while self._stays_paused(sandbox) and time.monotonic() < deadline:
-                if sandbox.instance.is_still():
+                if sandbox.instance.is_quiescent():
                     break
                 time.sleep(0.001)
             cgroup = self._memory.of(sandbox.instance)
@@ -117,7 +117,7 @@ class Pauser:
 
     async def _wake(self, sandbox: Sandbox) -> None:
         def fetch() -> None:
-            if self._memory.of(sandbox.instance).swapped() < self._memory.room():
+            if self._memory.of(sandbox.instance).swapped() < self._memory.free_for_creates():
                 prefetch(sandbox.instance.processes())
 
         with sandbox:

@@ -31,8 +31,8 @@ log = logging.getLogger("dsec.trajectories")
 
 _ID = re.compile("[0-9a-f]{32}")
 _BLOCK_BYTES = 4096
-_MOST_LOGS = 500_000
-_MOST_RECENT = 256
+_MAX_LOGS = 500_000
+_MAX_RECENT = 256
 _LONGEST_SWEEP_INTERVAL_S = 600
 _INPUT_LIFE_S = 3600
 
@@ -71,10 +71,10 @@ class Trajectories:
         self.is_on = config.log_trajectories
         self.replay_timeout_s = config.replay_patience_s
         self._retention_s = config.log_retention_s
-        self._most_logs = min(_MOST_LOGS, os.statvfs(folder).f_files // 20 or _MOST_LOGS)
+        self._most_logs = min(_MAX_LOGS, os.statvfs(folder).f_files // 20 or _MAX_LOGS)
         self._logs_until_sweep = 0
         self._open = weakref.WeakValueDictionary[str, Trajectory]()
-        self._recent = deque[Trajectory](maxlen=_MOST_RECENT)
+        self._recent = deque[Trajectory](maxlen=_MAX_RECENT)
         """This keeps the logs that were last opened alive, so that a replay reads its log once."""
 
     def _folder_of(self, info: SandboxInfo) -> Path:

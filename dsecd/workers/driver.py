@@ -12,6 +12,7 @@ from typing import Any
 import trio
 
 from dsec.dsecd.api import files, lifecycle, processes
+from dsec.dsecd.common.tasks import task_group
 from dsec.dsecd.core.call import OwnCall
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.node import Node
@@ -110,16 +111,14 @@ async def _run(node: Node, journal: Journal, ending: dict[str, Any]) -> None:
     worker = node.sandboxes.running(journal.plan.worker_id)
     try:
         with worker.unattended():
-            async with trio.open_nursery() as nursery:
+            async with task_group() as nursery:
                 await nursery.start(model_gateway.ModelGateway(journal, worker).serve)
                 await nursery.start(worker_api.WorkerApi(node, journal, worker).serve)
                 await _run_command(node, journal, worker, ending)
                 nursery.cancel_scope.cancel()
-    except BaseExceptionGroup as errors:
-        worker.aether.check()
-        while isinstance(error := errors.exceptions[0], BaseExceptionGroup):
-            errors = error
-        raise error from None
+    except Exception:
+        worker.aether.check()  # If the worker has ended, that is the cause to report.
+        raise
 
 
 async def _fault_in_any_sandbox(node: Node, journal: Journal) -> str | None:

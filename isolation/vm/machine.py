@@ -122,7 +122,7 @@ class Machine:
     def is_frozen(self) -> bool:
         return self._jail.is_frozen()
 
-    def is_still(self) -> bool:
+    def is_quiescent(self) -> bool:
         return self.is_suspended()
 
     async def suspend(self, is_wanted: Callable[[], bool]) -> None:
@@ -134,7 +134,7 @@ class Machine:
     async def wake(self) -> None:
         await self.guest.wake()
 
-    async def squeeze(self, goes_on: Callable[[], bool]) -> None:
+    async def squeeze(self, should_continue: Callable[[], bool]) -> None:
         """Inflate the guest's balloon, and deflate it again.
 
         What the host has dropped stays dropped until the guest next uses it, so the guest loses
@@ -146,7 +146,7 @@ class Machine:
             async with self.guest.running() as runner:
                 meminfo = await self.guest.read_numbers(self.guest.planner.drop_caches())
                 free_kib = meminfo[1] if len(meminfo) > 1 else 0
-                await balloon.inflate_briefly(runner, free_kib << 10, goes_on)
+                await balloon.inflate_briefly(runner, free_kib << 10, should_continue)
 
     # Its network.
 

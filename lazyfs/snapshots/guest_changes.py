@@ -10,7 +10,14 @@ from dataclasses import dataclass, fields
 from typing import BinaryIO
 
 from dsec.dsecd._native import lib
-from dsec.lazyfs.building.entries import ACLS, LATEST_S, MAX_ID, MAX_XATTR_BYTES, NOBODY, is_kept
+from dsec.lazyfs.building.entries import (
+    ACLS,
+    LATEST_S,
+    MAX_ID,
+    MAX_XATTR_BYTES,
+    NOBODY,
+    outlives_client,
+)
 from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
 from dsec.lazyfs.snapshots.inodes import Refused, Spool
@@ -84,7 +91,7 @@ def _xattrs(file: BinaryIO, kind: int) -> dict[bytes, bytes]:
     for _, name in _pieces(file):
         value = _piece(file)[1]
         _need(len(name) < 256 and b"\0" not in name)
-        if is_kept(name, kind):
+        if outlives_client(name, kind):
             _need(_is_well_formed(name, value))
             kept[name] = value
             size = size + len(name) + len(value) + 8

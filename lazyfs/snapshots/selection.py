@@ -161,15 +161,17 @@ class Selection:
         entries = entry and entry.entries
         hides = is_gone or bool(entry and (entries is None or OPAQUE in (entry.xattrs or {})))
         is_inside = is_within(path, self._paths)
-        is_kept = not is_inside or (hides and (path in self._folders or self._holds_excluded(path)))
-        if entries is None and not is_kept:
+        outlives_client = not is_inside or (
+            hides and (path in self._folders or self._holds_excluded(path))
+        )
+        if entries is None and not outlives_client:
             return entry or (Inode(stat.S_IFCHR) if hides and self._image.find(path) else None)
         folder = entry if entry and entries is not None and is_inside else self._image_folder(path)
         folder.xattrs = {**(folder.xattrs or {})}
         folder.xattrs.pop(OPAQUE, None)
-        if hides and not is_kept:
+        if hides and not outlives_client:
             folder.xattrs |= {OPAQUE: b"y"}
-        self._fill(folder, entries or {}, path, hides and is_kept)
+        self._fill(folder, entries or {}, path, hides and outlives_client)
         return folder if folder.entries or folder is entry else None
 
     def _fill(self, folder: Inode, entries: dict[bytes, Inode], path: str, is_gone: bool) -> None:

@@ -34,7 +34,7 @@ def refusal():
         wire.encode(wire.ERROR, 1, error_to_wire(error))
 
 
-def settle(args, image_config):
+def resolve(args, image_config):
     image = Image(
         name="image",
         digest="sha256:0",
@@ -44,14 +44,16 @@ def settle(args, image_config):
         created_at=0,
         source="",
     )
-    wire.encode(wire.REPLY, 1, vars(to_spec(args).settle("0" * 32, [image])[0]))
+    spec = to_spec(args, sandbox_id="0" * 32)
+    resolved = spec.overrides.resolve(image, spec.info.hostname, has_fixed_layout=False)
+    wire.encode(wire.REPLY, 1, [vars(spec.info), resolved.user, resolved.workdir])
 
 
 def client_frames(data):
     with contextlib.suppress(wire.ProtocolError), refusal():
         reader = wire.FrameReader()
         for _, _, body in reader.feed(data[:9]) + reader.feed(data[9:]):
-            settle(body, {})
+            resolve(body, {})
 
 
 def channel_frames(data):
@@ -71,7 +73,7 @@ def configuration(data):
 def image_configuration(data):
     with refusal():
         args = {"container_image": "image", "entrypoint": True, "healthcheck": len(data) % 2 == 0}
-        settle(args, build.parse_config(ImageFiles(data, []))[0])
+        resolve(args, build.parse_config(ImageFiles(data, []))[0])
 
 
 def image_name(data):

@@ -92,8 +92,11 @@ def test_a_latency_sensitive_sandbox_shares_no_core(create):
 
     def share_of_a_thread(qos):
         spin = "exec taskset -c {} sh -c 'while :; do :; done'"
-        sees_all = {"qos": qos, "cpu_cores_limit": os.cpu_count()}  # under their real numbers
-        with create(**sees_all) as first, create(**sees_all) as second:
+        sees_all_projects = {
+            "qos": qos,
+            "cpu_cores_limit": os.cpu_count(),
+        }  # under their real numbers
+        with create(**sees_all_projects) as first, create(**sees_all_projects) as second:
             first.spawn(["sh", "-c", spin.format(cpus[0])])
             result = second.run_shell(spin.format(cpus[1]), timeout=5)
         return result.cpu_time_s / result.duration_s

@@ -27,10 +27,10 @@ from support.stores import FaultyLink
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(0)]
 
-IMAGES, MOST_ALIVE = 16, {"container": 24, "microvm": 1, "vm": 1}
+IMAGES, MAX_ALIVE = 16, {"container": 24, "microvm": 1, "vm": 1}
 SHARE_WITH_KILLS = 0.4
 """One daemon then runs to the end, so that its memory can be watched."""
-MOST_GROWTH_MIB = 2
+MAX_GROWTH_MIB = 2
 LEAST_SHARE_DONE = {"container": 0.8, "batches of calls": 0.8, "microvm": 0.4, "vm": 0.4}
 """An emulated VM lives about as long as the time between two faults, and each stall touches it."""
 KILLS, OUTAGES, STALLS = "daemon kills", "store outages", "stalls"
@@ -218,7 +218,7 @@ class Soak:
         waiting = (each for each in waiting if backend == "container" or not each.is_busy)
         async with asyncio.TaskGroup() as tasks:
             while self.share < 1:
-                for agent in itertools.islice(waiting, MOST_ALIVE[backend] - len(alive)):
+                for agent in itertools.islice(waiting, MAX_ALIVE[backend] - len(alive)):
                     alive.add(task := tasks.create_task(self.live(client, backend, agent)))
                     task.add_done_callback(alive.discard)
                 await asyncio.sleep(workload.BETWEEN_BURSTS_S)
@@ -290,7 +290,7 @@ class Soak:
     async def run(self):
         client = DSecClient(self.node.address, reconnect_timeout=300)
         async with client, asyncio.TaskGroup() as tasks:
-            loads = [self.calls(client), *(self.agents(client, each) for each in MOST_ALIVE)]
+            loads = [self.calls(client), *(self.agents(client, each) for each in MAX_ALIVE)]
             for work in (*loads, self.kills(), self.outages(), self.stalls(), self.crashes()):
                 tasks.create_task(work)
 
@@ -331,4 +331,4 @@ def test_the_soak(request, soak_setup):
     for name, least_share in LEAST_SHARE_DONE.items():
         done, failed = soak.counts[f"{name} done"], soak.counts[f"{name} to retry"]
         assert done > least_share * (done + failed), name
-    assert thirds[2] - thirds[1] < MOST_GROWTH_MIB
+    assert thirds[2] - thirds[1] < MAX_GROWTH_MIB

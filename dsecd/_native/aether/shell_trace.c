@@ -81,10 +81,10 @@ static void on_call_entered(struct shell_trace *trace, uint64_t call, const uint
         trace->waiting_since = now_ns();
 
     bool ignores_trap = call == SYS_read && trace->read_state == READ_SIGNALLED;
-    bool goes_on = trace->forbids_effects && has_effect(pid, call, arguments);
+    bool should_continue = trace->forbids_effects && has_effect(pid, call, arguments);
     trace->read_state = READ_NONE;
     /* The kernel does not make a call whose process was killed at this stop. */
-    if ((ignores_trap || goes_on) && !shell_is_between_commands(pid))
+    if ((ignores_trap || should_continue) && !shell_is_between_commands(pid))
         kill(pid, SIGKILL);
 }
 

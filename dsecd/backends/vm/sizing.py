@@ -18,7 +18,7 @@ _FOR_THE_GUEST = {"microvm": 160 << 20, "vm": 384 << 20}
 _PAGE_RECORDS = 1 / 60
 """The share that the guest's kernel takes to describe its RAM, and the layers that it maps."""
 _MB_FOR_EACH_CPU = 1024
-_MOST_CPUS = 128
+_MAX_CPUS = 128
 _ASSUMED_LAYER_BYTES = 16 << 30
 """A default limit is chosen before the layers are known, so it leaves room for large ones."""
 
@@ -34,7 +34,7 @@ def count_cpus(cores_limit: float | None, memory_mb: int, host_cpus: int, *, use
         wanted = max(1, round(memory_mb / _MB_FOR_EACH_CPU))
     else:
         wanted = 1
-    return min(wanted, host_cpus, _MOST_CPUS)
+    return min(wanted, host_cpus, _MAX_CPUS)
 
 
 def _ram_bytes(settings: VmSettings, memory_mb: int, layer_bytes: int) -> int:

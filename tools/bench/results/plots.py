@@ -15,7 +15,7 @@ _ROW_HEIGHT = 24
 _AXIS_HEIGHT = 44
 _DSEC_COLOUR = "#1565c0"
 _PEER_COLOUR = "#757575"
-_MOST_DOTS = 200
+_MAX_DOTS = 200
 
 
 class _Row(NamedTuple):
@@ -64,7 +64,7 @@ def _plot(rows: Sequence[_Row], caption: str, *, is_ratio: bool) -> str:
     for number, row in enumerate(rows):
         y = _ROW_HEIGHT * number + 16
         ordered = sorted(row.values)
-        dots = ordered[:: math.ceil(len(ordered) / _MOST_DOTS)] + ordered[-1:]
+        dots = ordered[:: math.ceil(len(ordered) / _MAX_DOTS)] + ordered[-1:]
         # The dots are scattered up and down a little, so that they do not hide each other.
         path = "".join(f"M{x(value)} {y + n * 7 % 11 - 5}h0" for n, value in enumerate(dots))
         style = f'stroke="{row.colour}" stroke-linecap="round"'
