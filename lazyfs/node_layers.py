@@ -16,9 +16,9 @@ from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.cache import CacheFolder, CacheLimits
 from dsec.lazyfs.cached_catalog import CachedCatalog
 from dsec.lazyfs.known_names import KnownNames
+from dsec.lazyfs.local_layers import LocalLayers
 from dsec.lazyfs.mounts import LayerMounts
 from dsec.lazyfs.server_client import LayerServerClient, check_lazy_loading
-from dsec.lazyfs.snapshots.local_layers import LocalLayers
 from dsec.lazyfs.stacks import Stacks, layers_of
 from dsec.lazyfs.store import gc, leases, prefetch
 from dsec.lazyfs.store.access import Store

@@ -10,8 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsec.dsecd._native import measure_tree, remove_tree
-from dsec.tools.bench import disk
-from dsec.tools.bench.baselines import peers
+from dsec.tools.bench import disk, peers
 from dsec.tools.harness import servers
 from dsec.tools.harness.bounded_run import BoundedRun
 from dsec.tools.harness.nodes import memory_mb, write_config

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsec.tools.bench.baselines.peers import COMMAND, MEMORY_MB, Runtime
+from dsec.tools.bench.peers import COMMAND, MEMORY_MB, Runtime
 from libdsec import DSecClient, DSecContainerRunArgs, Result, Unavailable, sync
 
 Sampler = Callable[[], Awaitable[float]]

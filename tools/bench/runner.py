@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from dsec.dsecd.config import node_config
-from dsec.tools.bench import catalog, disk, host
-from dsec.tools.bench.baselines import peers
+from dsec.tools.bench import catalog, disk, host, peers
 from dsec.tools.bench.catalog import CASES
 from dsec.tools.bench.remote import Remote
 from dsec.tools.bench.results.runs import FORMAT

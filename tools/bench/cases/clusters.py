@@ -11,8 +11,8 @@ from typing import Any
 
 from dsec.cluster import bootstrap
 from dsec.dsecd.config import node_config
-from dsec.tools.bench.baselines.peers import COMMAND
 from dsec.tools.bench.cases.density import MIB, cpu_seconds
+from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import Bench, check, run_rounds, timed
 from dsec.tools.harness import local_cluster

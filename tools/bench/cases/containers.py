@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from dsec.tools.bench.baselines import peers
-from dsec.tools.bench.baselines.peers import COMMAND
+from dsec.tools.bench import peers
+from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.compare import BLOCKS
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import SLEEP, Bench, Sampler, check, run_rounds, timed

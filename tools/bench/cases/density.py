@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from dsec.memory.cgroup import read_numbers
-from dsec.tools.bench.baselines.peers import COMMAND
+from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import Bench, check
 from dsec.tools.harness.nodes import daemon

@@ -12,9 +12,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from dsec.tools.bench import disk
-from dsec.tools.bench.baselines import peers
-from dsec.tools.bench.baselines.peers import COMMAND
+from dsec.tools.bench import disk, peers
+from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import SLEEP, Bench, Sampler, check, run_rounds, timed
 from libdsec import Unavailable

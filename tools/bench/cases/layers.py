@@ -15,8 +15,7 @@ from typing import Any
 
 from dsec.dsecd import _native
 from dsec.lazyfs.mounts import mount_erofs
-from dsec.tools.bench import disk, host
-from dsec.tools.bench.baselines import peers
+from dsec.tools.bench import disk, host, peers
 from dsec.tools.bench.cases import containers
 from dsec.tools.bench.remote import ARGS, IMAGE, MEMORY_MB, Remote, run, written_bytes
 from dsec.tools.bench.results.summary import summarise

@@ -11,9 +11,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple
 
 from dsec.dsecd._native import remove_tree
-from dsec.tools.bench import disk
-from dsec.tools.bench.baselines import eager
-from dsec.tools.bench.baselines.eager import Shell
+from dsec.tools.bench import disk, eager
+from dsec.tools.bench.eager import Shell
 from dsec.tools.bench.remote import ARGS, IMAGE, Remote, run
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import Bench, run_rounds

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dsec.tools.bench.baselines.peers import COMMAND
 from dsec.tools.bench.cases import density
+from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import Bench, Sampler, check, run_rounds, timed
 from dsec.tools.harness.nodes import Daemon, daemon

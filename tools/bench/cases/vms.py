@@ -16,7 +16,7 @@ from dsec.dsecd.config import node_config
 from dsec.isolation.vm.process import HANDED_BASE
 from dsec.memory.cgroup import read_numbers
 from dsec.tools.bench import disk
-from dsec.tools.bench.baselines.peers import COMMAND
+from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import Bench, Sampler, check, run_rounds
 from dsec.tools.harness.nodes import daemon

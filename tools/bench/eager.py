@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from dsec.dsecd import _native
-from dsec.tools.bench.baselines import peers
+from dsec.tools.bench import peers
 from dsec.tools.bench.remote import IMAGE, MEMORY_MB, Remote
 from dsec.tools.bench.rounds import SLEEP
 from libdsec import Unavailable

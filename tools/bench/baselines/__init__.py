@@ -1,1 +1,0 @@
-"""The other programs and methods that DSec is timed against."""
