@@ -8,7 +8,7 @@ project(
 python = import('python').find_installation(pure: false)
 site = python.get_install_dir()
 
-# The wheel adds two names to site-packages: libdsec, and dsec with every other folder below it.
+# The wheel adds two names to site-packages: libdsec, and dsec with every other directory below it.
 packages = {
   'libdsec': 'libdsec',
   'cluster': 'dsec/cluster',
@@ -20,17 +20,17 @@ packages = {
   'tools': 'dsec/tools',
 }
 
-# Meson takes no patterns, so this names the bytecode cache of each package below a folder.
+# Meson takes no patterns, so this names the bytecode cache of each package below a directory.
 list_caches = '''
 import os, sys
 for path, _, _ in os.walk(sys.argv[1]):
     print(os.path.relpath(os.path.join(path, "__pycache__"), sys.argv[1]))
 '''
 
-foreach folder, package : packages
-  caches = run_command(python, '-c', list_caches, folder, check: true)
+foreach directory, package : packages
+  caches = run_command(python, '-c', list_caches, directory, check: true)
   install_subdir(
-    folder,
+    directory,
     install_dir: site / package,
     strip_directory: true,
     install_tag: 'python-runtime',

@@ -1,8 +1,8 @@
 """The requests that an operator sends to a running cluster with the key of its authority.
 
-That key is in the folder that `dsecctl cluster init` made. The operator needs no token, and proves
-itself with a certificate that it signs with the key. So these requests still work when every admin
-token has expired, leaked or been revoked. `recovery` is the coordinator's end of them.
+That key is in the directory that `dsecctl cluster init` made. The operator needs no token, and
+proves itself with a certificate that it signs with the key. So these requests still work when every
+admin token has expired, leaked or been revoked. `recovery` is the coordinator's end of them.
 """
 
 import os

@@ -1,6 +1,6 @@
-"""Makes and changes the folder from which an operator sets a cluster up, for `dsecctl cluster`.
+"""Makes and changes the directory from which an operator sets a cluster up, for `dsecctl cluster`.
 
-That folder, `cluster_dir` here, holds:
+That directory, `cluster_dir` here, holds:
 
 - `ca.pem` and `ca.key`: the certificate authority of the coordinators and the nodes.
 - `etcd-ca.pem` and `etcd-ca.key`: etcd's own authority, so that no node's certificate opens etcd.
@@ -52,7 +52,7 @@ def _write_certificate(path: Path, authority: Path, role: str, host: str, serial
 
 
 def read_description(cluster_dir: Path) -> dict[str, Any]:
-    """Return the content of the folder's `cluster.json`."""
+    """Return the content of the directory's `cluster.json`."""
     try:
         cluster: dict[str, Any] = json.loads((cluster_dir / "cluster.json").read_text())
     except (OSError, ValueError) as error:
@@ -67,7 +67,7 @@ def read_description(cluster_dir: Path) -> dict[str, Any]:
 def _next_serial(cluster_dir: Path) -> int:
     """Return a serial for certificates or a revocation, which is above all that came before.
 
-    It follows the clock, so that this also holds in a folder that has come from an old backup.
+    It follows the clock, so that this also holds in a directory that has come from an old backup.
     """
     cluster = read_description(cluster_dir)
     serial: int = max(cluster.get("serial", 0) + 1, time.time_ns() // 1_000_000)
@@ -102,8 +102,8 @@ def _listen_address(host: str, port: int) -> str:
     return sockets.address_of((host, port))
 
 
-def _host_folder(cluster_dir: Path, host: str, port: int, default_port: int) -> Path:
-    """Return a host's folder. Loopback can have several services of a kind, one in each folder."""
+def _host_directory(cluster_dir: Path, host: str, port: int, default_port: int) -> Path:
+    """Return a host's directory. On loopback, each service of a kind has one of its own."""
     is_one_of_several = is_loopback(host) and port != default_port
     return cluster_dir / "hosts" / (f"{host}-{port}" if is_one_of_several else host)
 
@@ -113,15 +113,15 @@ def _etcd_url(host: str, port: int) -> str:
 
 
 def _add_etcd_member(cluster_dir: Path, member: HostPort, members: list[HostPort]) -> Path:
-    """Give a member of etcd new keys, and settings if it has none. Return its folder.
+    """Give a member of etcd new keys, and settings if it has none. Return its directory.
 
     The members talk to each other on the port after their clients'. The paths in the settings are
-    relative, so etcd has to run in that folder.
+    relative, so etcd has to run in that directory.
     """
     host, port = member
-    folder = _host_folder(cluster_dir, host, port, ETCD_PORT)
-    _write_certificate(folder / "etcd.pem", cluster_dir / "etcd-ca.pem", "etcd", host)
-    shutil.copy(cluster_dir / "etcd-ca.pem", folder)
+    directory = _host_directory(cluster_dir, host, port, ETCD_PORT)
+    _write_certificate(directory / "etcd.pem", cluster_dir / "etcd-ca.pem", "etcd", host)
+    shutil.copy(cluster_dir / "etcd-ca.pem", directory)
     names = {each: f"dsec-{number}" for number, each in enumerate(members)}
     peers = [
         f"{name}={_etcd_url(peer_host, peer_port + 1)}"
@@ -149,46 +149,46 @@ def _add_etcd_member(cluster_dir: Path, member: HostPort, members: list[HostPort
         "logger": "zap",
         "log-level": "warn",
     }
-    if not (folder / "etcd.yaml").exists():
-        _write(folder / "etcd.yaml", json.dumps(settings, indent=2))
-    return folder
+    if not (directory / "etcd.yaml").exists():
+        _write(directory / "etcd.yaml", json.dumps(settings, indent=2))
+    return directory
 
 
 def _add_coordinator(
     cluster_dir: Path, address: HostPort, cluster: dict[str, Any], serial: int
 ) -> Path:
     host, port = address
-    folder = _host_folder(cluster_dir, host, port, COORDINATOR_PORT)
+    directory = _host_directory(cluster_dir, host, port, COORDINATOR_PORT)
     etcd_authority = cluster_dir / "etcd-ca.pem"
     _write_certificate(
-        folder / "coordinator.pem", cluster_dir / "ca.pem", tls.COORDINATOR, host, serial
+        directory / "coordinator.pem", cluster_dir / "ca.pem", tls.COORDINATOR, host, serial
     )
-    _write_certificate(folder / "etcd-client.pem", etcd_authority, tls.COORDINATOR, host)
-    shutil.copy(etcd_authority, folder)
+    _write_certificate(directory / "etcd-client.pem", etcd_authority, tls.COORDINATOR, host)
+    shutil.copy(etcd_authority, directory)
     settings = {
         "listen": _listen_address(host, port),
         "etcd": cluster["etcd"],
         "first": cluster["first"],
     }
-    _write_json(folder / "coordinator.json", settings)
-    return folder
+    _write_json(directory / "coordinator.json", settings)
+    return directory
 
 
 def _add_node(cluster_dir: Path, address: HostPort, cluster: dict[str, Any], serial: int) -> Path:
     host, port = address
-    folder = _host_folder(cluster_dir, host, port, NODE_PORT)
-    _write_certificate(folder / "node.pem", cluster_dir / "ca.pem", tls.NODE, host, serial)
+    directory = _host_directory(cluster_dir, host, port, NODE_PORT)
+    _write_certificate(directory / "node.pem", cluster_dir / "ca.pem", tls.NODE, host, serial)
     settings = {
         "address": sockets.address_of(address),
         "listen": _listen_address(host, port),
         "coordinators": cluster["coordinators"],
     }
-    _write_json(folder / "node.json", settings)
-    return folder
+    _write_json(directory / "node.json", settings)
+    return directory
 
 
 def add_hosts(cluster_dir: Path, coordinators: Sequence[str], nodes: Sequence[str]) -> list[Path]:
-    """Make a folder with new keys for each coordinator and each node, and return the folders.
+    """Make a directory with new keys for each coordinator and each node, and return them.
 
     A new coordinator is listed only in the settings of nodes that are added with it or later.
     """
@@ -199,27 +199,29 @@ def add_hosts(cluster_dir: Path, coordinators: Sequence[str], nodes: Sequence[st
     for address in map(sockets.address_of, new_coordinators):
         if address not in cluster["coordinators"]:
             cluster["coordinators"].append(address)
-    folders = [_add_coordinator(cluster_dir, each, cluster, serial) for each in new_coordinators]
-    folders += [_add_node(cluster_dir, each, cluster, serial) for each in new_nodes]
-    for folder in folders:
-        shutil.copy(cluster_dir / "ca.pem", folder)
+    directories = [
+        _add_coordinator(cluster_dir, each, cluster, serial) for each in new_coordinators
+    ]
+    directories += [_add_node(cluster_dir, each, cluster, serial) for each in new_nodes]
+    for directory in directories:
+        shutil.copy(cluster_dir / "ca.pem", directory)
         if (cluster_dir / revocations.FILE_NAME).exists():
-            shutil.copy(cluster_dir / revocations.FILE_NAME, folder)
+            shutil.copy(cluster_dir / revocations.FILE_NAME, directory)
     _write_json(cluster_dir / "cluster.json", cluster)
-    return folders
+    return directories
 
 
 def _nodes_on(cluster_dir: Path, host: str) -> list[str]:
-    """Return the addresses of the nodes on a host, from their folders."""
+    """Return the addresses of the nodes on a host, from their directories."""
     files = sorted(cluster_dir.glob("hosts/*/node.json"))
     addresses = [json.loads(file.read_text())["address"] for file in files]
     return [address for address in addresses if sockets.place_of(address)[0] == host]
 
 
 def revoke_host(cluster_dir: Path, host: str) -> tuple[Revocation, list[Path]]:
-    """Sign a revocation of all that the host has been given, and give its folder new keys.
+    """Sign a revocation of all that the host has been given, and give its directory new keys.
 
-    Return the revocation, and all the folders that have changed. etcd knows nothing of
+    Return the revocation, and all the directories that have changed. etcd knows nothing of
     revocations. So if the host had a key to etcd, etcd gets a new authority, and every host that
     uses etcd gets new keys too.
     """
@@ -230,7 +232,7 @@ def revoke_host(cluster_dir: Path, host: str) -> tuple[Revocation, list[Path]]:
     has_key_to_etcd = any(name == host for name, _ in members + coordinators)
     if not nodes and not has_key_to_etcd:
         raise NotFound(
-            f"{cluster_dir} has no host {host[:64]!r}. If a node's folder has been removed from "
+            f"{cluster_dir} has no host {host[:64]!r}. If a node's directory has been removed from "
             "hosts/, make it again with `dsecctl cluster add` first"
         )
     known = Revocations(cluster_dir / "ca.pem")
@@ -241,16 +243,16 @@ def revoke_host(cluster_dir: Path, host: str) -> tuple[Revocation, list[Path]]:
     if not has_key_to_etcd:
         return revocation, add_hosts(cluster_dir, [], nodes)
     _make_authority(cluster_dir, "etcd-ca")
-    folders = [_add_etcd_member(cluster_dir, member, members) for member in members]
-    return revocation, folders + add_hosts(cluster_dir, cluster["coordinators"], nodes)
+    directories = [_add_etcd_member(cluster_dir, member, members) for member in members]
+    return revocation, directories + add_hosts(cluster_dir, cluster["coordinators"], nodes)
 
 
 def create_cluster(
     cluster_dir: Path, coordinators: Sequence[str], nodes: Sequence[str], etcd: Sequence[str]
 ) -> tuple[list[Path], dict[str, str]]:
-    """Fill an empty folder for a new cluster. Return the hosts' folders and a client's variables.
+    """Make a new cluster's files. Return the hosts' directories and a client's variables.
 
-    The folders are those of etcd's members, the coordinators and the nodes, in that order.
+    The directories are those of etcd's members, the coordinators and the nodes, in that order.
     """
     members = _parse_addresses(etcd, ETCD_PORT)
     addresses = map(sockets.address_of, _parse_addresses(coordinators, COORDINATOR_PORT))
@@ -267,15 +269,15 @@ def create_cluster(
         "first": identity.first_records(secret),
     }
     _write_json(cluster_dir / "cluster.json", description)
-    folders = [_add_etcd_member(cluster_dir, member, members) for member in members]
-    folders += add_hosts(cluster_dir, coordinators, nodes)
+    directories = [_add_etcd_member(cluster_dir, member, members) for member in members]
+    directories += add_hosts(cluster_dir, coordinators, nodes)
     variables = {
         "DSEC_ADDRESS": "tls://" + ",".join(addresses),
         "DSEC_TOKEN": secret,
         "DSEC_CA_FILE": f"{cluster_dir.absolute()}/ca.pem",
     }
     write_variables(cluster_dir / "client.env", variables)
-    return folders, variables
+    return directories, variables
 
 
 def write_variables(path: Path, variables: dict[str, str]) -> None:

@@ -79,7 +79,7 @@ async def revoke_host(view: View, arguments: Record) -> None:
 
 
 async def keep_revocations_stored(view: View) -> None:
-    """Store the revocations that came in the coordinator's folder, or while etcd was down."""
+    """Store the revocations that came in the coordinator's directory, or while etcd was down."""
     while True:
         changed = view.revocations.changed
         try:

@@ -1,4 +1,4 @@
-"""Loads a coordinator's settings from its folder and its command line."""
+"""Loads a coordinator's settings from its directory and its command line."""
 
 import ipaddress
 import json
@@ -17,8 +17,8 @@ FORMAT = 1
 class Settings:
     """What a coordinator's parent and its workers run with."""
 
-    folder: Path
-    """The host's folder, which has `coordinator.json` and the certificates."""
+    directory: Path
+    """The host's directory, which has `coordinator.json` and the certificates."""
     listen: tuple[str, int]
     etcd: list[str]
     """The addresses of etcd's members."""
@@ -29,18 +29,20 @@ class Settings:
     metrics: tuple[str, int] | None
 
     @classmethod
-    def load(cls, folder: str, listen: str | None, overflow_at: float, metrics: str | None) -> Self:
-        """Read the folder's `coordinator.json`. `listen` overrides the address in that file."""
+    def load(
+        cls, directory: str, listen: str | None, overflow_at: float, metrics: str | None
+    ) -> Self:
+        """Read the directory's `coordinator.json`. `listen` overrides the address in that file."""
         try:
-            stored = json.loads(Path(folder, "coordinator.json").read_text())
+            stored = json.loads(Path(directory, "coordinator.json").read_text())
             if stored["format"] > FORMAT:
-                raise Unsupported(f"{folder} was made by a newer release; upgrade DSec")
+                raise Unsupported(f"{directory} was made by a newer release; upgrade DSec")
             listen_at = sockets.place_of(listen or stored["listen"])
             etcd = stored["etcd"]
             first_records = stored["first"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InvalidArgument(
-                f"{folder} is not a coordinator's part of a cluster: {error}"
+                f"{directory} is not a coordinator's part of a cluster: {error}"
             ) from None
         metrics_at = sockets.place_of(metrics) if metrics else None
         if metrics_at and not is_loopback(metrics_at[0]):
@@ -48,7 +50,7 @@ class Settings:
                 "metrics have no TLS and no password, so their address must be loopback"
             )
         return cls(
-            folder=Path(folder),
+            directory=Path(directory),
             listen=listen_at,
             etcd=etcd,
             first_records=first_records,

@@ -164,13 +164,13 @@ async def _start(
 
     Only the first worker runs the tasks that a coordinator needs once.
     """
-    folder = settings.folder
-    ca_file = folder / "ca.pem"
-    key_file = folder / "coordinator.pem"
-    etcd_context = tls.context(folder / "etcd-ca.pem", folder / "etcd-client.pem")
-    etcd = Etcd(settings.etcd, etcd_context, folder / "records.json")
+    directory = settings.directory
+    ca_file = directory / "ca.pem"
+    key_file = directory / "coordinator.pem"
+    etcd_context = tls.context(directory / "etcd-ca.pem", directory / "etcd-client.pem")
+    etcd = Etcd(settings.etcd, etcd_context, directory / "records.json")
     revoked = Revocations(ca_file)
-    revoked.load(folder / revocations.FILE_NAME)
+    revoked.load(directory / revocations.FILE_NAME)
     view = View(etcd, tls.context(ca_file, key_file), revoked, settings.overflow_at, nursery)
 
     nursery.start_soon(etcd.follow)

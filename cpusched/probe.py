@@ -21,12 +21,12 @@ async def share_of_a_cpu(cgroups: CgroupTree, qos: str) -> float:
 
     A shell spins for a second to measure it, in a cgroup beside the sandboxes of that class.
     """
-    folder = cgroups.root("cpu") / qos / f"probe-{os.urandom(8).hex()}"
-    folder.mkdir(mode=0o755)
+    directory = cgroups.root("cpu") / qos / f"probe-{os.urandom(8).hex()}"
+    directory.mkdir(mode=0o755)
     try:
         spinner = await trio.lowlevel.open_process(["sh", "-c", _SPIN], stdin=subprocess.DEVNULL)
         try:
-            await trio.Path(folder / "cgroup.procs").write_text(str(spinner.pid))
+            await trio.Path(directory / "cgroup.procs").write_text(str(spinner.pid))
             began = trio.current_time()
             before_s = _cpu_time_s(spinner.pid)
             await trio.sleep(_MEASURED_FOR_S)
@@ -36,4 +36,4 @@ async def share_of_a_cpu(cgroups: CgroupTree, qos: str) -> float:
             with trio.CancelScope(shield=True):
                 await spinner.wait()
     finally:
-        folder.rmdir()
+        directory.rmdir()

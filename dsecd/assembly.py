@@ -20,7 +20,7 @@ from dsec.dsecd.host.host import Host
 from dsec.dsecd.host.images import Images
 from dsec.dsecd.host.metrics import Metrics, ServedMetrics
 from dsec.dsecd.host.replies import Replies
-from dsec.dsecd.host.state import StateFolder
+from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.lifecycle.manager import Manager
 from dsec.dsecd.network.gateway_link import GatewayStarter
 from dsec.dsecd.network.network import Network
@@ -31,7 +31,7 @@ from dsec.dsecd.run_code.supervisor import Supervisor
 from dsec.dsecd.sandboxes.pausing import Pauser
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.registry import Registry
-from dsec.dsecd.trajectories.folder import Trajectories
+from dsec.dsecd.trajectories.directory import Trajectories
 from dsec.dsecd.workers import driver
 from dsec.isolation import id_ranges
 from dsec.isolation.cgroup_host import UNIFIED
@@ -51,7 +51,7 @@ class Assembly:
     """Puts one node together. `start` has the steps."""
 
     config: Config
-    state: StateFolder
+    state: StateDirectory
     is_tied: bool
     """Whether the sandboxes and helper processes are to end with the daemon."""
     most_sandboxes: int
@@ -219,7 +219,7 @@ class Assembly:
         nursery.start_soon(empty_trash)
 
 
-def _layer_settings(config: Config, state: StateFolder) -> node_layers.Settings:
+def _layer_settings(config: Config, state: StateDirectory) -> node_layers.Settings:
     assert config.store and config.cache_dir
     nearest = next(path for path in (config.cache_dir, *config.cache_dir.parents) if path.exists())
     size = shutil.disk_usage(nearest).total

@@ -16,7 +16,7 @@ from dsec.dsecd._native import give_back_free_memory
 from dsec.dsecd.assembly import Assembly
 from dsec.dsecd.cluster.member import ClusterMember
 from dsec.dsecd.config.node_config import Config
-from dsec.dsecd.host.state import StateFolder
+from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.node import Node
 from dsec.dsecd.run_code.supervisor import Supervisor
 from dsec.dsecd.server.listener import Clients, listen
@@ -49,7 +49,10 @@ def _publish_gauges(node: Node, clients: Clients) -> None:
                 lambda: node.manager.cleaner.pending,
             ),
             "dsec_connections": ("Clients' connections", lambda: clients.count),
-            "dsec_disk_free_bytes": ("On the state folder's disk", lambda: node.host.disk.free[0]),
+            "dsec_disk_free_bytes": (
+                "On the state directory's disk",
+                lambda: node.host.disk.free[0],
+            ),
             "dsec_draining": ("1 while creates are refused", lambda: node.host.admission.draining),
             "dsec_sandboxes_paused": ("Of those on the node", lambda: node.load().paused),
             "dsec_creates_waiting": ("In the queue for room", lambda: node.host.admission.waiting),
@@ -128,7 +131,7 @@ async def _trim_heap() -> None:
 
 
 async def serve(
-    config: Config, state: StateFolder, owner_pidfd: int | None, on_ready: Callable[[], None]
+    config: Config, state: StateDirectory, owner_pidfd: int | None, on_ready: Callable[[], None]
 ) -> None:
     """Run a node until SIGTERM, SIGINT or SIGHUP comes, or until its owner has gone.
 

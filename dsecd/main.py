@@ -34,8 +34,8 @@ def _run(
 ) -> None:
     """Run the daemon with those options in place of the configuration file's.
 
-    An embedded node is one that the SDK starts for itself. It has a state folder of its own, says
-    its address on standard output, and stops when its parent process exits.
+    An embedded node is one that the SDK starts for itself. It has a state directory of its own,
+    says its address on standard output, and stops when its parent process exits.
     """
     if sys.platform != "linux":
         raise Unsupported("dsecd runs only on Linux")
@@ -44,7 +44,7 @@ def _run(
 
     from dsec.dsecd import _native, daemon
     from dsec.dsecd.config import node_config
-    from dsec.dsecd.host.state import StateFolder
+    from dsec.dsecd.host.state import StateDirectory
     from dsec.isolation.cgroup_host import move_to_own_scope
     from dsec.isolation.container_plan import OOM_SCORE
     from libdsec import logs
@@ -82,11 +82,11 @@ def _run(
         ) from None
 
     if embedded:
-        state = StateFolder.first_free(state_dir / "embedded")
+        state = StateDirectory.first_free(state_dir / "embedded")
         state.forget_records()
         socket = state.path / "dsecd.sock"
     else:
-        state = StateFolder(state_dir)
+        state = StateDirectory(state_dir)
         socket = (socket or settings.socket).absolute()
     settings = dataclasses.replace(settings, socket=socket)
 
@@ -114,7 +114,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--state-dir", type=_PATH, help="Default: /var/lib/dsec.")
 @click.option("--socket", type=_PATH, help="Default: /run/dsec/dsecd.sock.")
 @click.option(
-    "--store", metavar="URL", help="file://, 3fs:// or s3://. Default: in the state folder."
+    "--store", metavar="URL", help="file://, 3fs:// or s3://. Default: in the state directory."
 )
 @click.option("--parent-cgroup", type=_PATH, help="Holds the sandboxes. Default: dsecd's own.")
 @click.option("--stop-sandboxes-on-exit", "stop_sandboxes", is_flag=True, help="End them too.")
@@ -124,7 +124,7 @@ def main(embedded: bool, **options: Any) -> None:
     """Run a DSec node in the foreground. Options override the configuration file.
 
     It logs lines of JSON to standard error. SIGTERM or Ctrl-C stops it. Its sandboxes run on,
-    and the next dsecd with the same state folder takes them over.
+    and the next dsecd with the same state directory takes them over.
 
     \b
     Examples:

@@ -12,7 +12,7 @@ from dsec.dsecd.lifecycle.manager import Manager
 from dsec.dsecd.network.network import Network
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.sandboxes.registry import Registry
-from dsec.dsecd.trajectories.folder import Trajectories
+from dsec.dsecd.trajectories.directory import Trajectories
 from dsec.memory import ksm
 from libdsec.results import NodeLoad
 

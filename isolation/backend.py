@@ -31,7 +31,7 @@ class Guards(NamedTuple):
     """The paths that a sandbox may not change or see. None has a symbolic link on its way."""
 
     pinned: Sequence[str] = ()
-    """Folders that cannot be moved or removed, the deepest first."""
+    """Directories that cannot be moved or removed, the deepest first."""
     protected: Sequence[str] = ()
     hidden: Sequence[str] = ()
 
@@ -50,7 +50,7 @@ class Accelerator(NamedTuple):
 
     devices: tuple[Device, ...]
     driver: str
-    """A folder with the driver's libraries and programs."""
+    """A directory with the driver's libraries and programs."""
     variables: tuple[tuple[str, str], ...]
 
 
@@ -70,7 +70,7 @@ class Spec:
 
     id: str
     layers: list[str]
-    """The folders where its layers are mounted, lowest first."""
+    """The directories where its layers are mounted, lowest first."""
     limits: Limits
     qos: str
     hostname: str
@@ -102,7 +102,7 @@ class Overlay(NamedTuple):
     upper: str
     link_index: str
     first_id: int
-    """The host's id for the sandbox's root user, in all three folders."""
+    """The host's id for the sandbox's root user, in all three directories."""
 
 
 class Ending(NamedTuple):
@@ -131,7 +131,7 @@ class HostProcesses(Protocol):
         """Say whether a signal or a debugger has stopped its aether."""
 
     def find_deleted_files(self) -> DeletedFiles:
-        """Measure what it holds on the node's disk outside any folder. This blocks."""
+        """Measure what it holds on the node's disk outside any directory. This blocks."""
 
     def bytes_written(self) -> int:
         """Return a lower bound on what its processes have ever written to files. This blocks."""
@@ -140,7 +140,7 @@ class HostProcesses(Protocol):
         """Kill all but aether, and say whether there were any. The sandbox must be frozen."""
 
     def open_upper(self, stack: ExitStack) -> str:
-        """Return the folder of its changes, which lasts as long as `stack`. This blocks.
+        """Return the directory of its changes, which lasts as long as `stack`. This blocks.
 
         It may still work once the sandbox has ended.
         """

@@ -62,12 +62,12 @@ class OwnCgroups:
 
     version: int
     """The version that holds the controllers. The v2 tree is used either way, to kill and count."""
-    folders: dict[str, Path]
+    directories: dict[str, Path]
     """The v2 cgroup is under UNIFIED, and on v1 the others are under their controllers' names."""
 
-    def folder(self, controller: str) -> Path:
+    def directory(self, controller: str) -> Path:
         """Return the cgroup that has this controller's files, on either version."""
-        return self.folders.get(controller, self.folders[UNIFIED])
+        return self.directories.get(controller, self.directories[UNIFIED])
 
 
 class Mount(NamedTuple):
@@ -100,45 +100,47 @@ def _own_paths() -> dict[str, str]:
     return paths
 
 
-def folders_of(paths: Mapping[str, str]) -> dict[str, Path]:
+def directories_of(paths: Mapping[str, str]) -> dict[str, Path]:
     """Given a cgroup's path in each of some trees, find those that are mounted here."""
-    folders = {}
+    directories = {}
     for mount in cgroup_mounts():
         for tree in mount.trees & paths.keys():
             if Path(paths[tree]).is_relative_to(mount.root):
-                folders[tree] = mount.point / Path(paths[tree]).relative_to(mount.root)
-    return folders
+                directories[tree] = mount.point / Path(paths[tree]).relative_to(mount.root)
+    return directories
 
 
-def paths_of(folder: Path) -> dict[str, str]:
-    """Return a cgroup's path in each tree of its mount, which is the reverse of `folders_of`.
+def paths_of(directory: Path) -> dict[str, str]:
+    """Return a cgroup's path in each tree of its mount, which is the reverse of `directories_of`.
 
     The result holds in other mount namespaces too.
     """
-    mount = [each for each in cgroup_mounts() if folder.is_relative_to(each.point)][-1]
-    path = mount.root / folder.relative_to(mount.point)
+    mount = [each for each in cgroup_mounts() if directory.is_relative_to(each.point)][-1]
+    path = mount.root / directory.relative_to(mount.point)
     return dict.fromkeys(mount.trees & _own_paths().keys(), str(path))
 
 
 def cgroups_in_each_tree(instead: Path | None = None) -> dict[str, Path]:
     """Return this process's cgroup in every mounted tree, by controller and under UNIFIED."""
-    return folders_of({tree: str(instead or path) for tree, path in _own_paths().items()})
+    return directories_of({tree: str(instead or path) for tree, path in _own_paths().items()})
 
 
 def find_own_cgroups(instead: Path | None = None) -> OwnCgroups:
     """Return this process's cgroups, or those at the path `instead` in each tree."""
     in_all_trees = cgroups_in_each_tree(instead)
-    folders = {name: each for name, each in in_all_trees.items() if name in (*CONTROLLERS, UNIFIED)}
-    if UNIFIED not in folders:
+    directories = {
+        name: each for name, each in in_all_trees.items() if name in (*CONTROLLERS, UNIFIED)
+    }
+    if UNIFIED not in directories:
         raise Unsupported(
             "no cgroup v2 tree is mounted. Beside v1 controllers, mount an empty one: "
             "`mkdir -p /run/cgroup2 && mount -t cgroup2 none /run/cgroup2`"
         )
-    if len(folders) == 1:
-        return OwnCgroups(2, folders)
-    if missing := [name for name in CONTROLLERS if name not in folders]:
+    if len(directories) == 1:
+        return OwnCgroups(2, directories)
+    if missing := [name for name in CONTROLLERS if name not in directories]:
         raise Unsupported(f"the cgroup v1 controllers {missing} are not mounted; mount them")
-    return OwnCgroups(1, folders)
+    return OwnCgroups(1, directories)
 
 
 def host_pids() -> int:
@@ -150,9 +152,9 @@ def host_pids() -> int:
 def lowest_limit(cgroup: Path, file: str, ceiling: int) -> int:
     """Return the lowest number in `file` among a cgroup and its ancestors, at most `ceiling`."""
     limits = [ceiling]
-    for folder in (cgroup, *cgroup.parents):
+    for directory in (cgroup, *cgroup.parents):
         with contextlib.suppress(FileNotFoundError):
-            if (text := (folder / file).read_text().strip()) != "max":
+            if (text := (directory / file).read_text().strip()) != "max":
                 limits.append(int(text))
     return min(limits)
 
@@ -165,16 +167,16 @@ def is_populated(cgroup: Path) -> bool:
         return False
 
 
-def remove_cgroups(folders: Iterable[Path | str], timeout_s: float = 30) -> None:
+def remove_cgroups(directories: Iterable[Path | str], timeout_s: float = 30) -> None:
     """Remove trees of cgroups, retrying for up to `timeout_s`.
 
     A cgroup can stay busy for a moment after its last process has been reaped.
     """
     deadline = time.monotonic() + timeout_s
-    for folder in folders:
+    for directory in directories:
         while True:
             try:
-                remove_tree(folder, cgroup=True)
+                remove_tree(directory, cgroup=True)
                 break
             except OSError as error:
                 if error.errno != errno.EBUSY or time.monotonic() > deadline:
@@ -182,12 +184,12 @@ def remove_cgroups(folders: Iterable[Path | str], timeout_s: float = 30) -> None
                 time.sleep(0.002)
 
 
-def kill_and_remove(folders: Sequence[Path]) -> None:
+def kill_and_remove(directories: Sequence[Path]) -> None:
     """Remove cgroups that hold the same processes. The one in the v2 tree kills them."""
-    for folder in folders:
-        if (folder / "cgroup.kill").exists():
-            Cgroup(folder).kill = True
-    remove_cgroups(folders)
+    for directory in directories:
+        if (directory / "cgroup.kill").exists():
+            Cgroup(directory).kill = True
+    remove_cgroups(directories)
 
 
 def _is_root(cgroup: Path) -> bool:
@@ -201,13 +203,13 @@ def move_to_own_scope(*options: str) -> None:
     that it has not delegated. `options` are for `systemd-run`.
     """
     own = find_own_cgroups()
-    folder = own.folders[UNIFIED]
+    directory = own.directories[UNIFIED]
     systemd_run = Path("/run/systemd/system").is_dir() and shutil.which("systemd-run")
     if os.environ.pop(_IN_SCOPE, None) or own.version == 1 or not systemd_run:
         return
-    if any(part.startswith(RUN_PREFIX) for part in folder.parts):
+    if any(part.startswith(RUN_PREFIX) for part in directory.parts):
         return  # a run's cgroup is delegated already, and leaving it would shed its limits
-    if Cgroup(folder).procs != [os.getpid()] or "cpu" not in Cgroup(folder).controllers:
+    if Cgroup(directory).procs != [os.getpid()] or "cpu" not in Cgroup(directory).controllers:
         scope = ["--scope", "--quiet", "--collect", "--property=Delegate=yes", *options]
         command = [systemd_run, *scope, "--", sys.executable, *sys.orig_argv[1:]]
         os.execve(systemd_run, command, os.environ | {_IN_SCOPE: "1"})
@@ -230,31 +232,32 @@ class Delegation:
     """
 
     def __init__(self, own: Path) -> None:
-        self.folder = own.parent if own.name == _LEAF else own
-        cgroup = Cgroup(self.folder)
+        self.directory = own.parent if own.name == _LEAF else own
+        cgroup = Cgroup(self.directory)
         if missing := [name for name in CONTROLLERS if name not in cgroup.controllers]:
             raise Unsupported(
-                f"the cgroup {self.folder} lacks the controllers {missing}. Run dsecd as a systemd "
-                "service with Delegate=yes, or add them to its parent's cgroup.subtree_control"
+                f"the cgroup {self.directory} lacks the controllers {missing}. Run dsecd as a "
+                "systemd service with Delegate=yes, or add them to its parent's "
+                "cgroup.subtree_control"
             )
-        self._lock = os.open(self.folder / "cgroup.subtree_control", os.O_RDONLY)
+        self._lock = os.open(self.directory / "cgroup.subtree_control", os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_SH)
-        with (self.folder / "cgroup.procs").open() as mutex:
+        with (self.directory / "cgroup.procs").open() as mutex:
             fcntl.flock(mutex, fcntl.LOCK_EX)  # so that only one of us is moving processes
             self._enable_controllers()
 
     def _enable_controllers(self) -> None:
-        cgroup = Cgroup(self.folder)
+        cgroup = Cgroup(self.directory)
         needed = [name for name in CONTROLLERS if name not in cgroup.subtree_control.split()]
         self._note_as_ours(needed)
-        if (self.folder / _LEAF).exists() and not self._ours():
+        if (self.directory / _LEAF).exists() and not self._ours():
             self._note_as_ours(CONTROLLERS)  # release 0.1.0 turned them on, and kept no notes
         if not needed:
             return
         for tries_left in reversed(range(20)):
-            if not _is_root(self.folder):
-                (self.folder / _LEAF).mkdir(exist_ok=True)
-                _move_all(self.folder, self.folder / _LEAF)
+            if not _is_root(self.directory):
+                (self.directory / _LEAF).mkdir(exist_ok=True)
+                _move_all(self.directory, self.directory / _LEAF)
             try:
                 cgroup.enable(needed)
                 break
@@ -264,15 +267,15 @@ class Delegation:
 
     def _note_as_ours(self, names: Iterable[str]) -> None:
         for name in names:
-            os.setxattr(self.folder, _ENABLED_BY_US + name, b"1")
+            os.setxattr(self.directory, _ENABLED_BY_US + name, b"1")
 
     def _ours(self) -> list[str]:
-        notes = [each for each in os.listxattr(self.folder) if each.startswith(_ENABLED_BY_US)]
+        notes = [each for each in os.listxattr(self.directory) if each.startswith(_ENABLED_BY_US)]
         return [each.removeprefix(_ENABLED_BY_US) for each in notes]
 
     def add(self, name: str) -> bool:
         """Turn on one more controller, and say whether the cgroup has it."""
-        cgroup = Cgroup(self.folder)
+        cgroup = Cgroup(self.directory)
         if name in cgroup.controllers and name not in cgroup.subtree_control.split():
             self._note_as_ours([name])
             cgroup.enable([name])
@@ -282,13 +285,13 @@ class Delegation:
         """Turn off the controllers that DSec turned on, unless another daemon still needs them."""
         with open(self._lock, "rb") as lock, contextlib.suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            leaf = self.folder / _LEAF
-            if any(child != leaf for child in self.folder.glob("dsec-*")):
+            leaf = self.directory / _LEAF
+            if any(child != leaf for child in self.directory.glob("dsec-*")):
                 return  # sandboxes are running while their daemon is away
             for name in self._ours():
-                Cgroup(self.folder).enable([name], "-")
-                os.removexattr(self.folder, _ENABLED_BY_US + name)
+                Cgroup(self.directory).enable([name], "-")
+                os.removexattr(self.directory, _ENABLED_BY_US + name)
             # If someone else has turned a controller on, the processes have to stay in the child.
-            if leaf.exists() and not Cgroup(self.folder).subtree_control.split():
-                _move_all(leaf, self.folder)
+            if leaf.exists() and not Cgroup(self.directory).subtree_control.split():
+                _move_all(leaf, self.directory)
                 leaf.rmdir()

@@ -34,7 +34,7 @@ from libdsec.errors import AlreadyExists, Unsupported
 CLASSES = ("best_effort", "latency_sensitive")
 _PERIOD_US = 100_000
 _OWNER = "trusted.dsec.state"
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 
 
 def node_pids_limit() -> int:
@@ -46,13 +46,13 @@ def _quota(limits: Limits) -> int:
     return round((limits.cpu_cores or 0) * _PERIOD_US)
 
 
-def _max_quota_v1(folder: Path) -> float:
+def _max_quota_v1(directory: Path) -> float:
     """Return the highest CPU quota that a cgroup's ancestors allow.
 
     Version 1 refuses a quota above an ancestor's, whereas version 2 applies the lower one.
     """
     highest = math.inf
-    for each in folder.parents:
+    for each in directory.parents:
         with contextlib.suppress(FileNotFoundError):
             if (quota := int((each / "cpu.cfs_quota_us").read_text())) > 0:
                 period = int((each / "cpu.cfs_period_us").read_text())
@@ -67,8 +67,8 @@ def unified_actions(top: str, limits: Limits, owner: int) -> list[Action]:
         ("write", CWD, f"{top}/cgroup.subtree_control", "+memory +pids +cpu"),
         ("mkdir", CWD, f"{top}/init", 0o755),
         ("mkdir", CWD, f"{top}/work", 0o755),
-        ("open", Fd.BIRTH_CGROUP, CWD, f"{top}/init", _FOLDER),
-        ("open", work, CWD, f"{top}/work", _FOLDER),
+        ("open", Fd.BIRTH_CGROUP, CWD, f"{top}/init", _DIRECTORY),
+        ("open", work, CWD, f"{top}/work", _DIRECTORY),
         ("write", work, "memory.max", limits.memory_bytes),
         ("write", work, "pids.max", limits.pids),
         ("write", work, "cpu.max", f"{_quota(limits) or 'max'} {_PERIOD_US}"),
@@ -79,19 +79,19 @@ def unified_actions(top: str, limits: Limits, owner: int) -> list[Action]:
 
 
 def _claim(root: Path, state: Path) -> int:
-    """Lock a node's cgroup for the daemon of this state folder, and return the lock's descriptor.
+    """Lock a node's cgroup for this state directory's daemon, and return the descriptor.
 
-    A copy of a state folder names the same cgroup, but cannot reach the sandboxes in it, and its
+    A copy of a state directory names the same cgroup, but cannot reach the sandboxes in it, and its
     daemon would kill them as strays. The lock stops that while their own daemon runs. While it is
-    away, a note on the cgroup does, which has the device and inode of the original folder.
+    away, a note on the cgroup does, which has the device and inode of the original directory.
     """
     identity = b"%d:%d" % (state.stat().st_dev, state.stat().st_ino)
     refusal = AlreadyExists(
-        f"{state} is a copy of another node's state folder, and that node is using the cgroup "
-        f"{root}. Stop that node and its sandboxes, or give this daemon an empty state folder"
+        f"{state} is a copy of another node's state directory, and that node is using the cgroup "
+        f"{root}. Stop that node and its sandboxes, or give this daemon an empty state directory"
     )
     with contextlib.ExitStack() as on_failure:
-        fd = os.open(root, _FOLDER)
+        fd = os.open(root, _DIRECTORY)
         on_failure.callback(os.close, fd)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -135,12 +135,14 @@ class CgroupTree:
             kill_and_remove([*roots.values()])
 
         own = find_own_cgroups(parent)
-        if missing := [folder for folder in own.folders.values() if not folder.is_dir()]:
+        if missing := [
+            directory for directory in own.directories.values() if not directory.is_dir()
+        ]:
             raise Unsupported(f"parent_cgroup: there is no {missing[0]}; start its service first")
         self.version = own.version
-        self._delegation = Delegation(own.folders[UNIFIED]) if own.version == 2 else None
-        parents = {UNIFIED: self._delegation.folder} if self._delegation else own.folders
-        self.roots = {name: folder / f"dsec-{node_id}" for name, folder in parents.items()}
+        self._delegation = Delegation(own.directories[UNIFIED]) if own.version == 2 else None
+        parents = {UNIFIED: self._delegation.directory} if self._delegation else own.directories
+        self.roots = {name: directory / f"dsec-{node_id}" for name, directory in parents.items()}
         self.roots[UNIFIED].mkdir(mode=0o755, exist_ok=True)
         self._lock = _claim(self.roots[UNIFIED], record.parent)
         text = json.dumps({"format": 1, "boot_id": boot_id, "roots": self.roots}, default=str)
@@ -157,10 +159,10 @@ class CgroupTree:
 
     def _build(self) -> None:
         for root in self.roots.values():
-            for folder in (root, *(root / name for name in CLASSES)):
-                folder.mkdir(mode=0o755, exist_ok=True)
+            for directory in (root, *(root / name for name in CLASSES)):
+                directory.mkdir(mode=0o755, exist_ok=True)
                 if self.version == 2:
-                    Cgroup(folder).enable(CONTROLLERS)
+                    Cgroup(directory).enable(CONTROLLERS)
         if not (self.roots[UNIFIED] / "cgroup.kill").exists():
             raise Unsupported("this kernel lacks cgroup.kill; DSec needs Linux 5.19 or later")
         pids = Cgroup(self.root("pids"))
@@ -187,9 +189,9 @@ class CgroupTree:
 
     def take_helper(self, pid: int) -> None:
         """Move a helper process beside the sandboxes, so that it lasts as long as they do."""
-        folder = self.roots[UNIFIED] / "helpers"
-        folder.mkdir(mode=0o755, exist_ok=True)
-        Cgroup(folder).set_property(b"cgroup.procs", pid)
+        directory = self.roots[UNIFIED] / "helpers"
+        directory.mkdir(mode=0o755, exist_ok=True)
+        Cgroup(directory).set_property(b"cgroup.procs", pid)
 
     def remove_sandbox(self, name: str) -> None:
         """Remove a sandbox's cgroups, which must be empty, from every tree."""
@@ -208,8 +210,10 @@ class CgroupTree:
 
     def sandboxes(self) -> set[str]:
         """Return the names of all sandboxes that have a cgroup."""
-        folders = (path for root in self.roots.values() for path in root.glob("*/*/cgroup.procs"))
-        return {"/".join(path.parts[-3:-1]) for path in folders}
+        directories = (
+            path for root in self.roots.values() for path in root.glob("*/*/cgroup.procs")
+        )
+        return {"/".join(path.parts[-3:-1]) for path in directories}
 
     def is_running(self, name: str) -> bool:
         return is_populated(self.roots[UNIFIED] / name)
@@ -219,44 +223,44 @@ class CgroupTree:
 
         On v2, a new command may be in aether's cgroup for a moment, so this looks for a PID 1.
         """
-        folder = self.roots[UNIFIED] / name / ("init" if self.version == 2 else "")
+        directory = self.roots[UNIFIED] / name / ("init" if self.version == 2 else "")
         with contextlib.suppress(OSError):
-            for pid in Cgroup(folder).procs:
+            for pid in Cgroup(directory).procs:
                 if re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text("latin-1")):
                     return int(pid)
         return 0
 
-    def limits_folder(self, controller: str, name: str) -> Path:
+    def limits_directory(self, controller: str, name: str) -> Path:
         """Return the cgroup that holds a sandbox's limit for this controller."""
         return self.root(controller) / name / ("work" if self.version == 2 else "")
 
     def _commands(self, name: str) -> list[Path]:
-        return [path for path in self.limits_folder(UNIFIED, name).iterdir() if path.is_dir()]
+        return [path for path in self.limits_directory(UNIFIED, name).iterdir() if path.is_dir()]
 
     def processes(self, name: str) -> list[int]:
         """Return the host's pids of the sandbox's processes, other than aether."""
         pids: list[int] = []
         for command in self._commands(name):
-            for folder, _, _ in os.walk(command):
+            for directory, _, _ in os.walk(command):
                 with contextlib.suppress(OSError):  # it may be gone by now
-                    pids += Cgroup(Path(folder)).procs
+                    pids += Cgroup(Path(directory)).procs
         return pids
 
     def is_quiescent(self, name: str) -> bool:
         """Return whether all the sandbox's commands are frozen."""
         try:
-            return all(Cgroup(folder).events["frozen"] for folder in self._commands(name))
+            return all(Cgroup(directory).events["frozen"] for directory in self._commands(name))
         except OSError:  # a command's cgroup has just gone
             return not self.is_running(name)
 
     def usage(self, name: str) -> Usage:
-        folder = self.limits_folder("memory", name)
+        directory = self.limits_directory("memory", name)
         if self.version == 2:
-            now, peak = Cgroup(folder).memory_current, Cgroup(folder).memory_peak
+            now, peak = Cgroup(directory).memory_current, Cgroup(directory).memory_peak
         else:
-            now, peak = memory_v1(folder).usage_in_bytes, memory_v1(folder).max_usage_in_bytes
+            now, peak = memory_v1(directory).usage_in_bytes, memory_v1(directory).max_usage_in_bytes
         cpu_us = Cgroup(self.roots[UNIFIED] / name).cpu_stat["usage_usec"]
-        threads = Cgroup(self.limits_folder("pids", name)).pids_current
+        threads = Cgroup(self.limits_directory("pids", name)).pids_current
         return Usage(cpu_us / 1e6, now, peak, len(self.processes(name)), threads)
 
     def stalled_ns(self, name: str) -> int:
@@ -271,7 +275,7 @@ class CgroupTree:
                 with contextlib.suppress(OSError):  # it has just ended
                     figures = Path(f"/proc/{pid}/task/{thread}/schedstat").read_bytes()
                     waited_ns += int(figures.split()[1])
-        words = (self.limits_folder("cpu", name) / "cpu.stat").read_text().split()
+        words = (self.limits_directory("cpu", name) / "cpu.stat").read_text().split()
         own = dict(zip(words[::2], map(int, words[1::2]), strict=True))
         throttled_ns = own.get("throttled_time", 1000 * own.get("throttled_usec", 0))
         return waited_ns - throttled_ns
@@ -288,7 +292,7 @@ class CgroupTree:
             # The kernel never lets the limit on memory plus swap be the lower of the two.
             files.insert(0 if is_more else 1, self._swap_file)
         for file in files:
-            (self.limits_folder("memory", name) / file).write_text(str(size))
+            (self.limits_directory("memory", name) / file).write_text(str(size))
 
     def offer(self, controller: str) -> bool:
         """Enable one more controller for sandboxes, and return whether that was possible.
@@ -297,14 +301,14 @@ class CgroupTree:
         """
         if not self._delegation or not self._delegation.add(controller):
             return False
-        for folder in ("", *CLASSES):
-            Cgroup(self.roots[UNIFIED] / folder).enable([controller])
+        for directory in ("", *CLASSES):
+            Cgroup(self.roots[UNIFIED] / directory).enable([controller])
         return True
 
     def views(self, name: str) -> dict[str, str]:
         """Return the cgroups that a sandbox sees, read-only.
 
-        Each key is a folder below its /sys/fs/cgroup, and each value is TREE/PATH.
+        Each key is a directory below its /sys/fs/cgroup, and each value is TREE/PATH.
         """
         if self.version == 2:
             return {"": f"{UNIFIED}/{name}/work"}
@@ -337,10 +341,10 @@ class CgroupTree:
         memory, pids, cpu = (f"{self.roots[controller]}/{name}" for controller in CONTROLLERS)
         actions += [
             ("chown", CWD, top, owner),
-            ("open", Fd.BIRTH_CGROUP, CWD, top, _FOLDER),
-            ("open", Fd.COMMANDS_CGROUP, CWD, top, _FOLDER),
-            *(("mkdir", CWD, folder, 0o755) for folder in dict.fromkeys((memory, pids, cpu))),
-            ("open", Fd.MEMORY_CGROUP, CWD, memory, _FOLDER),
+            ("open", Fd.BIRTH_CGROUP, CWD, top, _DIRECTORY),
+            ("open", Fd.COMMANDS_CGROUP, CWD, top, _DIRECTORY),
+            *(("mkdir", CWD, directory, 0o755) for directory in dict.fromkeys((memory, pids, cpu))),
+            ("open", Fd.MEMORY_CGROUP, CWD, memory, _DIRECTORY),
             ("chown", Fd.MEMORY_CGROUP, ".", owner),
             ("write", Fd.MEMORY_CGROUP, "memory.limit_in_bytes", limits.memory_bytes),
             ("write", CWD, f"{pids}/pids.max", limits.pids),

@@ -93,13 +93,13 @@ class _LauncherDied(Exception):
 class ContainerRuntime:
     """Owns a node's launchers and cgroup tree, and starts every container and executor on it.
 
-    With `tied`, its containers end with the daemon. `discard` is to remove a folder in the
+    With `tied`, its containers end with the daemon. `discard` is to remove a directory in the
     background.
     """
 
     def __init__(
         self,
-        folder: Path,
+        directory: Path,
         make_cgroups: Callable[[], CgroupTree],
         ids: IdRanges,
         discard: Callable[[Path], None],
@@ -107,20 +107,20 @@ class ContainerRuntime:
         *,
         tied: bool,
     ) -> None:
-        self._sandboxes = folder / "sandboxes"
+        self._sandboxes = directory / "sandboxes"
         self._ids = ids
         self._discard = discard
         self._nursery = nursery
         self._key = os.urandom(seccomp.KEY_SIZE)
 
-        mount_template = folder / "stage"
-        for each in (folder, mount_template, self._sandboxes):
+        mount_template = directory / "stage"
+        for each in (directory, mount_template, self._sandboxes):
             each.mkdir(mode=0o700, exist_ok=True)
         self._disks = Disks(self._sandboxes, ids.first_id)
         with contextlib.ExitStack() as stack:
             self._aether = _sealed(AETHER)
             stack.callback(os.close, self._aether)
-            self._lock = _await_old_launchers(folder)
+            self._lock = _await_old_launchers(directory)
             stack.callback(os.close, self._lock)
             self._watch = seccomp.compile_watch(self._key)
             stack.callback(os.close, self._watch)
@@ -155,8 +155,8 @@ class ContainerRuntime:
 
     def _container(self, channel: socket.socket, sandbox_id: str, qos: str) -> Container:
         aether = Aether(Stream(channel, self._nursery))
-        folder = f"{self._sandboxes}/{sandbox_id}"
-        return Container(aether, folder, self.cgroups, f"{qos}/{sandbox_id}", self._disks)
+        directory = f"{self._sandboxes}/{sandbox_id}"
+        return Container(aether, directory, self.cgroups, f"{qos}/{sandbox_id}", self._disks)
 
     async def adopt(self, classes: Mapping[str, str]) -> dict[str, Survivor]:
         """Return the recorded containers that still run, and remove all others.
@@ -169,10 +169,10 @@ class ContainerRuntime:
                 nursery.start_soon(self._adopt, sandbox_id, qos, survivors)
         strays = self.cgroups.sandboxes() - {f"{classes[each]}/{each}" for each in survivors}
         await self._remove_strays(strays)
-        for folder in self._sandboxes.iterdir():
-            if folder.name not in survivors:
-                self._disks.lift_quota(str(folder))
-                self._discard(folder)
+        for directory in self._sandboxes.iterdir():
+            if directory.name not in survivors:
+                self._disks.lift_quota(str(directory))
+                self._discard(directory)
         return survivors
 
     async def _remove_strays(self, names: set[str]) -> None:
@@ -255,8 +255,8 @@ class ContainerRuntime:
         ids = self._ids.claim()
         try:
             if size := spec.limits.disk_bytes:
-                folder = self._sandboxes / spec.id
-                await run_blocking(self._disks.make, folder, size, ids.root)
+                directory = self._sandboxes / spec.id
+                await run_blocking(self._disks.make, directory, size, ids.root)
             actions = self._planner.plan(spec, ids)
             aether.send(frames.setup(self._key, spec.user.encode(), spec.workdir.encode()))
             variant = seccomp.Variant(
@@ -274,7 +274,7 @@ class ContainerRuntime:
         sockets.widen(theirs)
         executor = Executor(
             stream=Stream(ours, self._nursery),
-            folder=f"{self._sandboxes}/{spec.id}",
+            directory=f"{self._sandboxes}/{spec.id}",
             cgroups=self.cgroups,
             cgroup=f"{spec.qos}/{spec.id}",
             limits=spec.limits,

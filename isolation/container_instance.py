@@ -41,9 +41,9 @@ class Container(ProcessTree):
     has_tap = False
 
     def __init__(
-        self, aether: Aether, folder: str, cgroups: CgroupTree, cgroup: str, disks: Disks
+        self, aether: Aether, directory: str, cgroups: CgroupTree, cgroup: str, disks: Disks
     ) -> None:
-        super().__init__(folder, cgroups, cgroup)
+        super().__init__(directory, cgroups, cgroup)
         self.aether = aether
         self._disks = disks
         self._freezes = 0
@@ -55,8 +55,8 @@ class Container(ProcessTree):
         return self
 
     @property
-    def folder(self) -> Path:
-        return Path(self._folder)
+    def directory(self) -> Path:
+        return Path(self._directory)
 
     def held_files(self, count: int) -> list[str]:
         """Return paths to the first `count` files of `VmmOptions.held`."""
@@ -129,18 +129,18 @@ class Container(ProcessTree):
         return size
 
     def disk_usage(self, enough: Sequence[float] = (math.inf, math.inf)) -> tuple[int, int]:
-        if os.path.exists(f"{self._folder}/{IMAGE}"):
+        if os.path.exists(f"{self._directory}/{IMAGE}"):
             with contextlib.suppress(OSError):  # it may be gone by now
                 disk = os.statvfs(f"/proc/{self._cgroups.aether_pid(self._cgroup)}/root")
                 return (disk.f_blocks - disk.f_bfree) * disk.f_frsize, 1
-        size, entries = measure_tree(self._folder, enough)
+        size, entries = measure_tree(self._directory, enough)
         with contextlib.suppress(OSError):
             deleted = self.find_deleted_files()
             size, entries = size + deleted.size, entries + deleted.entries
         return size, entries
 
     def find_deleted_files(self) -> deleted_files.DeletedFiles:
-        return deleted_files.find([self._aether_pid(), *self.processes()], self._folder)
+        return deleted_files.find([self._aether_pid(), *self.processes()], self._directory)
 
     def bytes_written(self) -> int:
         with contextlib.suppress(OSError):  # it may be gone by now
@@ -220,12 +220,12 @@ class Container(ProcessTree):
         pid = self._aether_pid()
         first_id = int(Path(f"/proc/{pid}/uid_map").read_text().split()[1])
         view = path_of(clone_root(pid))  # first, since it keeps the sandbox's disk on its device
-        changes = path_of(self._disks.open_changes(Path(self._folder)))
+        changes = path_of(self._disks.open_changes(Path(self._directory)))
         return Overlay(view, f"{changes}/upper", f"{changes}/work/index", first_id)
 
     def open_upper(self, stack: contextlib.ExitStack) -> str:
-        has_own_disk = os.path.exists(f"{self._folder}/{IMAGE}")
-        return self._open_overlay(stack).upper if has_own_disk else f"{self._folder}/upper"
+        has_own_disk = os.path.exists(f"{self._directory}/{IMAGE}")
+        return self._open_overlay(stack).upper if has_own_disk else f"{self._directory}/upper"
 
     def open_network(self) -> int:
         return os.open(f"/proc/{self._aether_pid()}/ns/net", os.O_RDONLY)
@@ -241,6 +241,6 @@ class Container(ProcessTree):
 
     def remove(self) -> None:
         try:
-            self._disks.lift_quota(self._folder)
+            self._disks.lift_quota(self._directory)
         finally:
             super().remove()

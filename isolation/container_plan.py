@@ -20,10 +20,10 @@ from dsec.isolation.plan import CWD, Action, Fd
 
 MAX_LOWER_LAYERS = 128
 AETHER_SOCKET = "aether.sock"
-DRIVER_FOLDER = "/dev/.gpu"
+DRIVER_DIRECTORY = "/dev/.gpu"
 SHIM_PATH = "/shim.so"
-_HOSTS_FOLDERS = ("usr", "lib", "lib64")
-FIRST_HELD = Fd.FIRST_LAYER + len(_HOSTS_FOLDERS) + 1
+_HOSTS_DIRECTORIES = ("usr", "lib", "lib64")
+FIRST_HELD = Fd.FIRST_LAYER + len(_HOSTS_DIRECTORIES) + 1
 OOM_SCORE = Path("/proc/self/oom_score_adj")
 
 # Docker's default set, less MKNOD and AUDIT_WRITE. They hold only over the sandbox's own ids.
@@ -56,7 +56,7 @@ _MAX_TERMINALS = 256
 _MAX_OPEN_FILES = 65536
 GUEST_RLIMITS = ((resource.RLIMIT_NOFILE, _MAX_OPEN_FILES, _MAX_OPEN_FILES),)
 
-FOLDER = os.O_PATH | os.O_DIRECTORY
+DIRECTORY = os.O_PATH | os.O_DIRECTORY
 INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
 _NAMESPACES = lib.CLONE_NEWNS | lib.CLONE_NEWIPC | lib.CLONE_NEWUTS
 READ_ONLY, _NO_SETUID = 1, 2  # MOUNT_ATTR_RDONLY and MOUNT_ATTR_NOSUID
@@ -78,9 +78,9 @@ def _hard_limit(kind: int) -> int:
     return resource.getrlimit(kind)[1] % 2**64  # Python gives -1 for none
 
 
-def _masks(folder: str, names: tuple[str, ...], *, template: str, root: str) -> list[Action]:
-    """Return actions that cover each of the named paths with an empty folder or with /dev/null."""
-    paths = filter(os.path.exists, (f"{folder}/{name}" for name in names))
+def _masks(directory: str, names: tuple[str, ...], *, template: str, root: str) -> list[Action]:
+    """Return actions that cover each named path with an empty directory or with /dev/null."""
+    paths = filter(os.path.exists, (f"{directory}/{name}" for name in names))
     return [
         ("bind", f"{template}/empty" if os.path.isdir(path) else f"{template}/null", root + path)
         for path in paths
@@ -94,9 +94,9 @@ def etc_files(hostname: str) -> dict[str, str]:
 
 
 def mount_points() -> list[Action]:
-    """Return the actions that make the usual top-level folders in a root at /root."""
+    """Return the actions that make the usual top-level directories in a root at /root."""
     return [
-        ("open", Fd.ROOT, CWD, "/root", FOLDER),
+        ("open", Fd.ROOT, CWD, "/root", DIRECTORY),
         # Later actions mount on these by path, so none may be a link.
         *(("ensure", Fd.ROOT, name, stat.S_IFDIR | 0o755) for name in ("dev", "proc", "sys")),
         ("default", Fd.ROOT, "tmp", stat.S_IFDIR | 0o1777),
@@ -105,7 +105,7 @@ def mount_points() -> list[Action]:
 
 
 def dev_entries(skip: str = "") -> list[Action]:
-    """Return the actions that make /dev's links and folders, in the working folder."""
+    """Return the actions that make /dev's links and directories, in the working directory."""
     return [
         *(("symlink", CWD, name, to) for name, to in _DEVICE_LINKS.items() if name != skip),
         *(("mkdir", CWD, name, 0o755) for name in ("pts", "shm", "mqueue")),
@@ -113,7 +113,7 @@ def dev_entries(skip: str = "") -> list[Action]:
 
 
 def dev_mounts(spec: Spec, root_id: int) -> list[Action]:
-    """Return the actions that mount /dev's own file systems, in the working folder."""
+    """Return the actions that mount /dev's own file systems, in the working directory."""
     terminals = f"newinstance,ptmxmode=666,mode=620,gid={root_id + 5},max={_MAX_TERMINALS}"
     shm = f"mode=1777,size={spec.limits.shm_bytes}"
     return [
@@ -129,11 +129,11 @@ def mount_template_plan(template: Path, sandboxes: Path, cgroups: CgroupTree) ->
     After the channel, it comes with descriptors of aether's program, the seccomp filters, the
     launchers' lock and the watch filter.
     """
-    folders = ["root", "empty", "sandboxes", "disk", "layers", "cgroups"]
-    folders += ["sys", "sys-fs", "sys-fs/cgroup"]
-    folders += [f"layers/{index}" for index in range(MAX_LOWER_LAYERS)]
-    folders += [f"cgroups/{name}" for name in cgroups.roots]
-    folders += [f"sys-fs/cgroup/{name}" for name in CONTROLLERS]
+    directories = ["root", "empty", "sandboxes", "disk", "layers", "cgroups"]
+    directories += ["sys", "sys-fs", "sys-fs/cgroup"]
+    directories += [f"layers/{index}" for index in range(MAX_LOWER_LAYERS)]
+    directories += [f"cgroups/{name}" for name in cgroups.roots]
+    directories += [f"sys-fs/cgroup/{name}" for name in CONTROLLERS]
     open_files = min(_hard_limit(resource.RLIMIT_NOFILE), _MAX_OPEN_FILES)
     max_stack = _hard_limit(resource.RLIMIT_STACK)
     core_limit = core_dumps.limit_for_sandboxes()
@@ -151,19 +151,19 @@ def mount_template_plan(template: Path, sandboxes: Path, cgroups: CgroupTree) ->
         ("rlimit", resource.RLIMIT_RTPRIO, 0, 0),
         ("rlimit", resource.RLIMIT_NICE, 0, 0),
         *reset_oom_score,
-        ("open", Fd.HOST_PROC, CWD, "/proc", FOLDER),
+        ("open", Fd.HOST_PROC, CWD, "/proc", DIRECTORY),
         ("open", Fd.SCRATCH, Fd.HOST_PROC, "self/ns/mnt", os.O_RDONLY),
         ("unshare", lib.CLONE_NEWNS | lib.CLONE_NEWNET),
         ("loopback",),
         ("private", "/"),
         ("mount", "tmpfs", str(template), lib.MS_NOSUID | lib.MS_NOEXEC, "mode=755"),
         ("chdir", CWD, str(template)),
-        *(("mkdir", CWD, folder, 0o755) for folder in folders),
+        *(("mkdir", CWD, directory, 0o755) for directory in directories),
         ("device", CWD, "null", 1, 3),
         # These cover hidden paths. They are the host's, so no capability in a sandbox opens them.
-        ("open", Fd.FOLDER, CWD, ".", FOLDER),
-        ("default", Fd.FOLDER, "shut", stat.S_IFDIR),
-        ("default", Fd.FOLDER, "shut-file", stat.S_IFREG),
+        ("open", Fd.DIRECTORY, CWD, ".", DIRECTORY),
+        ("default", Fd.DIRECTORY, "shut", stat.S_IFDIR),
+        ("default", Fd.DIRECTORY, "shut-file", stat.S_IFREG),
         *pid_1_view.template_actions(),
         ("bind", str(sandboxes), "sandboxes"),
         *(("bind", str(root), f"cgroups/{name}") for name, root in cgroups.roots.items()),
@@ -225,15 +225,15 @@ class ContainerPlanner:
             ("enter-network", Fd.NETWORK),
             ("loopback",),
             # The network namespace belongs to the host's root, so capabilities do not open it.
-            ("write", Fd.FOLDER, "net/ipv4/ip_unprivileged_port_start", 0),
-            ("write", Fd.FOLDER, "net/ipv4/ping_group_range", f"{ids.root} {ids.root + 65535}"),
+            ("write", Fd.DIRECTORY, "net/ipv4/ip_unprivileged_port_start", 0),
+            ("write", Fd.DIRECTORY, "net/ipv4/ping_group_range", f"{ids.root} {ids.root + 65535}"),
             ("pivot", "/root"),
             OPEN_OOM_SCORE,
             # Only now is the host's privilege given up. The other namespaces were made before
             # this action, so no capability in the sandbox has any power over them.
             ("file-owner", ids.creator),
             ("setns", Fd.USER_NAMESPACE),
-            ("write", Fd.FOLDER, "user/max_user_namespaces", 0),
+            ("write", Fd.DIRECTORY, "user/max_user_namespaces", 0),
             ("capabilities", _AETHER_CAPABILITIES, _COMMAND_CAPABILITIES),
             *(("inherit", fd) for fd, _ in held),
             *self._exec_actions(spec),
@@ -252,9 +252,9 @@ class ContainerPlanner:
             inside = "/disk"
             take_disk = [("tree", Fd.SCRATCH, changes)]
             attach_disk = [("attach", Fd.SCRATCH, CWD, inside)]
-        # With redirect_dir and index, the image's folders can be renamed and its hard links stay
-        # linked. With xino, all files have one device, and inode numbers that outlast the kernel's
-        # cache. Without volatile, unmounting would sync the host's whole file system.
+        # With redirect_dir and index, the image's directories can be renamed and its hard links
+        # stay linked. With xino, all files have one device, and inode numbers that outlast the
+        # kernel's cache. Without volatile, unmounting would sync the host's whole file system.
         options = (
             f"lowerdir={lower},upperdir={inside}/upper,"
             f"workdir={inside}/work,redirect_dir=on,index=on,xino=on,metacopy=off,volatile"
@@ -277,7 +277,7 @@ class ContainerPlanner:
 
     def _root_for_qemu(self, options: VmmOptions) -> list[Action]:
         """Return the actions that build the root of QEMU's jail from the host's own libraries."""
-        present = (name for name in _HOSTS_FOLDERS if os.path.exists(f"/{name}"))
+        present = (name for name in _HOSTS_DIRECTORIES if os.path.exists(f"/{name}"))
         sources = {name: f"/{name}" for name in present} | {SHIM_PATH[1:]: options.shim}
         actions: list[Action] = [
             *(("tree", fd, path) for fd, path in enumerate(sources.values(), Fd.FIRST_LAYER)),
@@ -287,7 +287,7 @@ class ContainerPlanner:
             *mount_points(),
         ]
         for fd, name in enumerate(sources, Fd.FIRST_LAYER):
-            kind = stat.S_IFDIR if name in _HOSTS_FOLDERS else stat.S_IFREG
+            kind = stat.S_IFDIR if name in _HOSTS_DIRECTORIES else stat.S_IFREG
             actions += [
                 ("default", Fd.ROOT, name, kind),
                 ("attach", fd, Fd.ROOT, name),
@@ -296,7 +296,7 @@ class ContainerPlanner:
         return actions
 
     def devices(self, spec: Spec) -> list[Action]:
-        """Return the actions that mount and fill /dev, and leave it as the working folder."""
+        """Return the actions that mount and fill /dev, and leave it as the working directory."""
         size = (1 << 20) + machine_view.cpuinfo_bytes(spec.limits)
         actions: list[Action] = [
             ("mount", "tmpfs", "/root/dev", lib.MS_NOSUID, f"mode=755,size={size},nr_inodes=1k"),
@@ -308,10 +308,10 @@ class ContainerPlanner:
         if spec.qemu and spec.qemu.has_kvm:
             actions.append(("device", CWD, "kvm", 10, 232))
         if spec.accelerator:
-            driver = os.path.basename(DRIVER_FOLDER)
-            folders = {os.path.dirname(each.path) for each in spec.accelerator.devices} - {""}
+            driver = os.path.basename(DRIVER_DIRECTORY)
+            directories = {os.path.dirname(each.path) for each in spec.accelerator.devices} - {""}
             actions += [
-                *(("mkdir", CWD, name, 0o755) for name in (*folders, driver)),
+                *(("mkdir", CWD, name, 0o755) for name in (*directories, driver)),
                 *(("device", CWD, *each) for each in spec.accelerator.devices),
                 ("attach", Fd.DRIVER, CWD, driver),
                 ("restrict", driver, READ_ONLY),
@@ -323,24 +323,24 @@ class ContainerPlanner:
 
         As under Docker, these files are mounts, so they are no part of the sandbox's changes.
         """
-        actions: list[Action] = [("open-inside", Fd.FOLDER, Fd.ROOT, "etc")]
+        actions: list[Action] = [("open-inside", Fd.DIRECTORY, Fd.ROOT, "etc")]
         for name, text in etc_files(spec.hostname).items():
             actions += [
-                ("ensure", Fd.FOLDER, name, stat.S_IFREG | 0o644),
+                ("ensure", Fd.DIRECTORY, name, stat.S_IFREG | 0o644),
                 ("create", CWD, name, text),
                 ("tree", Fd.SCRATCH, name),
-                ("attach", Fd.SCRATCH, Fd.FOLDER, name),
+                ("attach", Fd.SCRATCH, Fd.DIRECTORY, name),
                 ("unlink", name),
             ]
         return actions
 
     def _guards(self, guards: Guards) -> list[Action]:
-        """Return the actions that protect and hide paths, and pin the folders above them.
+        """Return the actions that protect and hide paths, and pin the directories above them.
 
         The kernel refuses to rename what has a mount on it, wherever in the namespace that mount
-        is. So the folders above a guarded path get their mounts in a second view, which /sys then
-        covers. In the root itself, those mounts would make each rename into such a folder cross
-        devices.
+        is. So the directories above a guarded path get their mounts in a second view, which /sys
+        then covers. In the root itself, those mounts would make each rename into such a directory
+        cross devices.
         """
         second_view: list[Action] = [
             ("tree", Fd.SCRATCH, "/root"),
@@ -358,7 +358,7 @@ class ContainerPlanner:
         return [
             ("mount", "proc", "/root/proc", INERT, ""),
             # This is opened before it is made read-only, so that the plan can still write settings.
-            ("open", Fd.FOLDER, CWD, "/root/proc/sys", FOLDER),
+            ("open", Fd.DIRECTORY, CWD, "/root/proc/sys", DIRECTORY),
             ("bind", "/root/proc/sys", "/root/proc/sys"),
             ("restrict", "/root/proc/sys", READ_ONLY),
             *(self._masks_beside_a_gpu if spec.accelerator else self._masks),

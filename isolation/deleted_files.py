@@ -1,9 +1,9 @@
 """Finds the deleted files that a container's processes keep alive.
 
-Such a file takes space on the disk, and is in no folder. /proc shows most of what can hold one:
-each thread's descriptors, working folder and root, and each process's program and mappings. It
+Such a file takes space on the disk, and is in no directory. /proc shows most of what can hold one:
+each thread's descriptors, working directory and root, and each process's program and mappings. It
 does not show what is in a descriptor that is in flight on a Unix socket, or what a Landlock rule
-names, or the deleted folders above a deleted file. For those there are only signs.
+names, or the deleted directories above a deleted file. For those there are only signs.
 """
 
 import contextlib
@@ -32,9 +32,9 @@ class DeletedFiles(NamedTuple):
     """Whether there are signs of holders that cannot be looked into."""
 
 
-def _names_in(folder: str) -> list[str]:
+def _names_in(directory: str) -> list[str]:
     with contextlib.suppress(OSError):  # the process has gone
-        return os.listdir(folder)
+        return os.listdir(directory)
     return []
 
 
@@ -62,9 +62,9 @@ def _links_of(pid: int) -> Iterator[str]:
             yield from (f"/proc/{thread}/map_files/{name}" for name in mappings)
 
 
-def find(pids: Iterable[int], folder: str) -> DeletedFiles:
-    """Measure the deleted files that these processes hold on the disk of `folder`. This blocks."""
-    disk_size = os.statvfs(folder).f_blocks  # a file in memory reports another size
+def find(pids: Iterable[int], directory: str) -> DeletedFiles:
+    """Measure the deleted files that these processes hold on `directory`'s disk. This blocks."""
+    disk_size = os.statvfs(directory).f_blocks  # a file in memory reports another size
     sizes: dict[int, int] = {}
     may_be_more = False
     for number, link in enumerate(link for pid in pids for link in _links_of(pid)):

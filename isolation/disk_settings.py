@@ -9,11 +9,13 @@ import struct
 from pathlib import Path
 
 NAME = "disk-settings"
-"""The file lies in the container backend's folder."""
+"""The file lies in the container backend's directory."""
 _FORMAT = 1
 
 
-def write(folder: Path, reserve_bytes: int, reserve_entries: int) -> None:
+def write(directory: Path, reserve_bytes: int, reserve_entries: int) -> None:
     """Write the settings in place, since running sandboxes hold the file open."""
-    with open(os.open(folder / NAME, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0) as file:
+    with open(
+        os.open(directory / NAME, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0
+    ) as file:
         file.write(struct.pack("<3Q", _FORMAT, reserve_bytes, reserve_entries))

@@ -58,9 +58,9 @@ def write_ext4(path: Path, size: int, scratch: Path) -> None:
 
 
 class Disks:
-    """Makes the folders of containers that have a disk limit.
+    """Makes the directories of containers that have a disk limit.
 
-    Where the host's file system has project quotas, each folder is a project, whose id is the
+    Where the host's file system has project quotas, each directory is a project, whose id is the
     host's id for the sandbox's root. Elsewhere each gets an ext4 image on a loop device. All the
     methods block.
     """
@@ -71,13 +71,13 @@ class Disks:
         self._parent = parent
         self._first_id = first_id
 
-    def make(self, folder: Path, size: int, project: int) -> None:
-        """Make a sandbox's folder. Without quotas, its `MOUNT` stays mounted until `hand_over`."""
+    def make(self, directory: Path, size: int, project: int) -> None:
+        """Make a sandbox's directory. Without quotas, `MOUNT` stays mounted until `hand_over`."""
         try:
-            folder.mkdir(mode=0o700)
+            directory.mkdir(mode=0o700)
             if not self.has_quotas:
-                self._mount_image(folder, size)
-            elif status := lib.quota_set(bytes(folder), project, size, size // _BYTES_PER_ENTRY):
+                self._mount_image(directory, size)
+            elif status := lib.quota_set(bytes(directory), project, size, size // _BYTES_PER_ENTRY):
                 raise OSError(-status, os.strerror(-status))
         except OSError as error:
             if error.errno in (errno.ENODEV, errno.ENOENT, errno.EPERM):
@@ -86,30 +86,30 @@ class Disks:
                 ) from None
             raise Unavailable(f"cannot make the sandbox's disk: {error}") from None
 
-    def _mount_image(self, folder: Path, size: int) -> None:
-        write_ext4(folder / IMAGE, size, self._parent)
-        (folder / MOUNT).mkdir()
+    def _mount_image(self, directory: Path, size: int) -> None:
+        write_ext4(directory / IMAGE, size, self._parent)
+        (directory / MOUNT).mkdir()
         options = b"noinit_itable,discard,nobarrier"  # discard gives the space of deletions back
         device = _native.mount_through_loop_device(
-            folder / IMAGE, folder / MOUNT, "ext4", 0, options
+            directory / IMAGE, directory / MOUNT, "ext4", 0, options
         )
-        (folder / _DEVICE).symlink_to(device)
+        (directory / _DEVICE).symlink_to(device)
 
-    def open_changes(self, folder: Path) -> int:
-        """Open the folder that holds a running sandbox's `upper` and `work`."""
-        if not (folder / IMAGE).exists():
-            return os.open(folder, os.O_PATH)
-        _native.mount((folder / _DEVICE).readlink(), folder / MOUNT, "ext4", 0)
+    def open_changes(self, directory: Path) -> int:
+        """Open the directory that holds a running sandbox's `upper` and `work`."""
+        if not (directory / IMAGE).exists():
+            return os.open(directory, os.O_PATH)
+        _native.mount((directory / _DEVICE).readlink(), directory / MOUNT, "ext4", 0)
         try:
-            return os.open(folder / MOUNT, os.O_PATH)
+            return os.open(directory / MOUNT, os.O_PATH)
         finally:
-            _native.unmount(folder / MOUNT)
+            _native.unmount(directory / MOUNT)
 
-    def hand_over(self, folder: Path) -> None:
+    def hand_over(self, directory: Path) -> None:
         """Unmount the daemon's copy of the disk. The sandbox has its own, which goes with it."""
-        if (folder / MOUNT).is_mount():
-            _native.unmount(folder / MOUNT)
+        if (directory / MOUNT).is_mount():
+            _native.unmount(directory / MOUNT)
 
-    def lift_quota(self, folder: str) -> None:
+    def lift_quota(self, directory: str) -> None:
         if self.has_quotas:
-            lib.quota_clear(os.fsencode(folder), self._first_id)
+            lib.quota_clear(os.fsencode(directory), self._first_id)

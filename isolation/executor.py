@@ -32,7 +32,7 @@ class ExecutorEnded(Exception):
 
 
 class File(NamedTuple):
-    """A file that is put in a call's working folder."""
+    """A file that is put in a call's working directory."""
 
     content: bytes
     mode: int = 0o644
@@ -176,9 +176,9 @@ class Executor(ProcessTree):
     hold_stops_timeouts = False
 
     def __init__(
-        self, stream: Stream, folder: str, cgroups: CgroupTree, cgroup: str, limits: Limits
+        self, stream: Stream, directory: str, cgroups: CgroupTree, cgroup: str, limits: Limits
     ) -> None:
-        super().__init__(folder, cgroups, cgroup)
+        super().__init__(directory, cgroups, cgroup)
         self._stream = stream
         self._memory_bytes = limits.memory_bytes
         self._max_pids = limits.pids

@@ -13,7 +13,7 @@ from dsec.isolation.backend import Limits
 
 _PERIOD_US = 100_000
 _UNLIMITED_V1 = 0x7FFF_FFFF_FFFF_F000
-_FOLDER = ".machine"
+_DIRECTORY = ".machine"
 _ALL_MEMORY = ("MemTotal", "MemFree", "MemAvailable", "CommitLimit")
 _AS_ON_THE_HOST = ("Hugepagesize", "VmallocTotal")
 
@@ -74,8 +74,8 @@ def files_of(machine: Machine, cgroup_version: int, max_pids: int) -> dict[str, 
             "pids/pids.max": max_pids,
         }
     return {
-        f"{_FOLDER}/meminfo": _meminfo(machine),
-        f"{_FOLDER}/cpuinfo": machine_view.cpuinfo(machine.cpus),
-        f"{_FOLDER}/online": f"{cpus}\n",
+        f"{_DIRECTORY}/meminfo": _meminfo(machine),
+        f"{_DIRECTORY}/cpuinfo": machine_view.cpuinfo(machine.cpus),
+        f"{_DIRECTORY}/online": f"{cpus}\n",
         **{f"cgroup/{name}": f"{value}\n" for name, value in limits.items()},
     }

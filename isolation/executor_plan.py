@@ -6,7 +6,7 @@ import stat
 from dsec.isolation.backend import Spec
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_plan import (
-    FOLDER,
+    DIRECTORY,
     HOSTS,
     INERT,
     MASKED_IN_PROC,
@@ -26,7 +26,7 @@ _EXECUTOR_CAPABILITIES = _FORK_SERVER_CAPABILITIES | capabilities(
 
 
 def masks_for_calls(spec: Spec) -> list[str]:
-    """Return the paths to cover in each call's /proc. A folder's path ends with a slash.
+    """Return the paths to cover in each call's /proc. A directory's path ends with a slash.
 
     Each costs a mount for every call, so those that only the host's root can read are left out.
     """
@@ -58,13 +58,13 @@ def plan_executor(
         *planner.root(spec),
         ("ensure", Fd.ROOT, "tmp", stat.S_IFDIR | 0o1777),
         *planner.devices(spec),
-        ("open-inside", Fd.FOLDER, Fd.ROOT, "etc"),
-        ("chdir", Fd.FOLDER, "."),
-        ("ensure", Fd.FOLDER, "hosts", stat.S_IFREG | 0o644),
+        ("open-inside", Fd.DIRECTORY, Fd.ROOT, "etc"),
+        ("chdir", Fd.DIRECTORY, "."),
+        ("ensure", Fd.DIRECTORY, "hosts", stat.S_IFREG | 0o644),
         ("unlink", "hosts"),
         ("create", CWD, "hosts", HOSTS.format(hostname=spec.hostname)),
         ("mount", "proc", "/root/proc", INERT, ""),
-        ("open", Fd.FOLDER, CWD, "/root/proc/sys", FOLDER),
+        ("open", Fd.DIRECTORY, CWD, "/root/proc/sys", DIRECTORY),
         ("bind", "/sys", "/root/sys"),
         ("hostname", spec.hostname),
         ("pivot", "/root"),
@@ -72,7 +72,7 @@ def plan_executor(
         OPEN_OOM_SCORE,
         ("file-owner", ids.creator),
         ("setns", Fd.USER_NAMESPACE),
-        ("write", Fd.FOLDER, "user/max_user_namespaces", 0),
+        ("write", Fd.DIRECTORY, "user/max_user_namespaces", 0),
         ("capabilities", _EXECUTOR_CAPABILITIES, _FORK_SERVER_CAPABILITIES),
         ("inherit", Fd.SECOND),
         *(("inherit", fd) for _, fd in named),

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsec.isolation.backend import Accelerator, Device
-from dsec.isolation.container_plan import DRIVER_FOLDER
+from dsec.isolation.container_plan import DRIVER_DIRECTORY
 from libdsec.errors import Unsupported
 
 _KIND = "nvidia.com/gpu"
@@ -85,14 +85,16 @@ def _of_description(spec: dict[str, Any]) -> Inventory:
     )
 
 
-def from_cdi(folders: Sequence[Path]) -> Inventory | None:
+def from_cdi(directories: Sequence[Path]) -> Inventory | None:
     """Read the GPUs from a Container Device Interface (CDI) file, or return None if none has them.
 
-    A later folder takes precedence.
+    A later directory takes precedence.
     """
     import yaml  # imported late, since most nodes have no GPU
 
-    for file in (each for folder in reversed(folders) for each in sorted(folder.glob("*"))):
+    for file in (
+        each for directory in reversed(directories) for each in sorted(directory.glob("*"))
+    ):
         try:
             text = file.read_text() if file.suffix in (".json", ".yaml", ".yml") else ""
             if _KIND in text:
@@ -154,47 +156,51 @@ def from_driver(root: Path = Path("/")) -> Inventory:
     return Inventory(gpus, files)
 
 
-def _subfolder_for(file: Path) -> str | None:
+def _subdirectory_for(file: Path) -> str | None:
     """Return where a driver's file is gathered, or None if it is no library or program."""
     if ".so" in file.name:
         return "lib"
     return "bin" if "bin" in file.parent.name else None
 
 
-def gather(inventory: Inventory, folder: Path) -> None:
-    """Collect the driver's files in one folder.
+def gather(inventory: Inventory, directory: Path) -> None:
+    """Collect the driver's files in one directory.
 
     A sandbox then needs one mount for them, and its image needs no change.
     """
     for name in ("lib", "bin"):
-        (folder / name).mkdir(parents=True)
+        (directory / name).mkdir(parents=True)
     links = [*inventory.links]
     for given in map(Path, inventory.files):
-        subfolder = _subfolder_for(given)
+        subdirectory = _subdirectory_for(given)
         real = given.resolve()
-        if subfolder and real.is_file() and not (target := folder / subfolder / real.name).exists():
+        if (
+            subdirectory
+            and real.is_file()
+            and not (target := directory / subdirectory / real.name).exists()
+        ):
             try:
                 os.link(real, target)
             except OSError:
                 shutil.copy(real, target)
         links.append((given.name, real.name))
-    for each in (folder, folder / "lib", folder / "bin"):
+    for each in (directory, directory / "lib", directory / "bin"):
         each.chmod(0o755)
-    subprocess.run([_LDCONFIG, "-n", folder / "lib"], capture_output=True)  # makes libcuda.so.1
+    subprocess.run([_LDCONFIG, "-n", directory / "lib"], capture_output=True)  # makes libcuda.so.1
     for name, points_to in links:
         with contextlib.suppress(FileExistsError):
-            if (folder / "lib" / points_to).exists():
-                (folder / "lib" / name).symlink_to(points_to)
+            if (directory / "lib" / points_to).exists():
+                (directory / "lib" / name).symlink_to(points_to)
 
 
-def accelerator(inventory: Inventory, names: Iterable[str], folder: Path) -> Accelerator:
+def accelerator(inventory: Inventory, names: Iterable[str], directory: Path) -> Accelerator:
     """Return what a sandbox needs in order to use the named GPUs."""
     devices = {each for name in names for each in inventory.gpus[name]}
-    return Accelerator(tuple(sorted(devices)), str(folder), tuple(inventory.variables.items()))
+    return Accelerator(tuple(sorted(devices)), str(directory), tuple(inventory.variables.items()))
 
 
 def with_driver(variables: Mapping[str, str], given: Accelerator | None) -> dict[str, str]:
-    """Return the variables with the driver's own added, and its folders first in the search paths.
+    """Return the variables with the driver's added, and its directories first in search paths.
 
     The host's driver must come before any that the image has, which would not fit the host's
     kernel.
@@ -203,7 +209,10 @@ def with_driver(variables: Mapping[str, str], given: Accelerator | None) -> dict
     if not given:
         return result
     result.update(given.variables)
-    for name, subfolder in (("LD_LIBRARY_PATH", "lib"), ("PATH", "bin")):
-        folders = [f"{DRIVER_FOLDER}/{subfolder}", *filter(None, result.get(name, "").split(":"))]
-        result[name] = ":".join(dict.fromkeys(folders))
+    for name, subdirectory in (("LD_LIBRARY_PATH", "lib"), ("PATH", "bin")):
+        directories = [
+            f"{DRIVER_DIRECTORY}/{subdirectory}",
+            *filter(None, result.get(name, "").split(":")),
+        ]
+        result[name] = ":".join(dict.fromkeys(directories))
     return result

@@ -17,7 +17,7 @@ from typing import Any
 from dsec.isolation import cgroup_host
 
 FORMAT = 1
-_FOLDER = Path("/run/dsec/host-records")
+_DIRECTORY = Path("/run/dsec/host-records")
 
 
 def boot_id() -> str:
@@ -34,7 +34,7 @@ class HostRecord:
     @classmethod
     def create(cls, kind: str, name: str) -> "HostRecord":
         """Start an empty record. If one of this name is being undone, wait until that is over."""
-        path = _FOLDER / kind / name
+        path = _DIRECTORY / kind / name
         path.parent.mkdir(parents=True, exist_ok=True)
         while True:
             record = cls(path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600))
@@ -61,21 +61,21 @@ class HostRecord:
                     values.append(entry[key])
         return values
 
-    def add_cgroup(self, folder: Path) -> None:
+    def add_cgroup(self, directory: Path) -> None:
         """Note a cgroup in a form that does not depend on where its tree is mounted."""
-        self.add("cgroup_paths", cgroup_host.paths_of(folder))
+        self.add("cgroup_paths", cgroup_host.paths_of(directory))
 
     def cgroups(self) -> list[Path]:
         """Return the recorded cgroups.
 
         Raise OSError if no mount shows one, since it must not be taken for an empty one.
         """
-        folders = []
+        directories = []
         for paths in self.values("cgroup_paths"):
-            if not (found := cgroup_host.folders_of(paths)):
+            if not (found := cgroup_host.directories_of(paths)):
                 raise OSError(errno.ENOENT, f"no mount shows the cgroup {paths}")
-            folders.append(found.popitem()[1])
-        return folders
+            directories.append(found.popitem()[1])
+        return directories
 
     def delete(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -86,7 +86,7 @@ class HostRecord:
 
 def abandoned(kind: str) -> Iterator[HostRecord]:
     """Yield each record that has no holder. The caller holds it until it asks for the next one."""
-    for path in sorted((_FOLDER / kind).glob("*")):
+    for path in sorted((_DIRECTORY / kind).glob("*")):
         try:
             record = HostRecord(path, os.open(path, os.O_RDWR | os.O_APPEND))
         except FileNotFoundError:

@@ -64,7 +64,7 @@ def _mount(name: str, path: str) -> list[Action]:
 
 
 def actions(limits: Limits) -> list[Action]:
-    """Return the actions that mount the files. They run with the sandbox's /dev as working folder.
+    """Return the actions that mount the files. Their working directory is the sandbox's /dev.
 
     aether later writes /proc/meminfo through `Fd.MEMINFO`.
     """

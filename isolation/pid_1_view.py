@@ -1,10 +1,10 @@
-"""The folder that covers /proc/1 in a container. `_native/aether/main_process.h` says why."""
+"""The directory that covers /proc/1 in a container. `_native/aether/main_process.h` says why."""
 
 import os
 
 from dsec.isolation.plan import CWD, Action, Fd
 
-_TEMPLATE_FOLDER = "pid-1"
+_TEMPLATE_DIRECTORY = "pid-1"
 _MAIN_LINK = "/dev/.main"
 _STAND_IN = "/proc/1/.stand-in"
 _IO_COUNTERS = ("rchar", "wchar", "syscr", "syscw", "read_bytes", "write_bytes")
@@ -25,12 +25,12 @@ def _target(name: str) -> str:
 
 
 def template_actions() -> list[Action]:
-    """Return the actions that build the folder in the mount template, the working folder."""
-    top = _TEMPLATE_FOLDER
+    """Return the actions that build the directory in the mount template, the working directory."""
+    top = _TEMPLATE_DIRECTORY
     stand_in = f"{top}/.stand-in"
-    folders = (top, f"{top}/.real", stand_in, f"{stand_in}/fd", f"{stand_in}/fdinfo")
+    directories = (top, f"{top}/.real", stand_in, f"{stand_in}/fd", f"{stand_in}/fdinfo")
     return [
-        *(("mkdir", CWD, folder, 0o755) for folder in folders),
+        *(("mkdir", CWD, directory, 0o755) for directory in directories),
         *(("symlink", CWD, f"{top}/{name}", _target(name)) for name in os.listdir("/proc/self")),
         *(("create", CWD, f"{stand_in}/{name}", text) for name, text in _STAND_IN_FILES.items()),
         *(("symlink", CWD, f"{stand_in}/{name}", to) for name, to in _STAND_IN_LINKS.items()),
@@ -38,10 +38,10 @@ def template_actions() -> list[Action]:
 
 
 def actions() -> list[Action]:
-    """Return the actions that mount the folder in a root at /root, once that has /proc and /dev."""
+    """Return the actions that mount the directory in /root, once that has /proc and /dev."""
     return [
         ("symlink", CWD, f"/root{_MAIN_LINK}", _STAND_IN),
         ("tree", Fd.SCRATCH, "/root/proc/1"),
-        ("bind", f"/{_TEMPLATE_FOLDER}", "/root/proc/1"),
+        ("bind", f"/{_TEMPLATE_DIRECTORY}", "/root/proc/1"),
         ("attach", Fd.SCRATCH, CWD, "/root/proc/1/.real"),
     ]

@@ -11,7 +11,7 @@ from dsec.dsecd._native import lib
 
 Action = tuple[str | int, ...]
 CWD = "-"
-"""In place of a folder's descriptor, this stands for the working folder."""
+"""In place of a directory's descriptor, this stands for the working directory."""
 
 
 class Fd:
@@ -44,7 +44,7 @@ class Fd:
         USER_NAMESPACE,
         NETWORK,
         ROOT,
-        FOLDER,
+        DIRECTORY,
         SCRATCH,
         DRIVER,
         FIRST_LAYER,

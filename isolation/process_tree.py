@@ -1,4 +1,4 @@
-"""What a container and an executor have in common: a PID 1, cgroups and a folder."""
+"""What a container and an executor have in common: a PID 1, cgroups and a directory."""
 
 import logging
 import os
@@ -26,18 +26,18 @@ def is_stopped(pid: int) -> bool:
 class ProcessTree:
     """The processes below one PID 1, with the means to kill them and to remove what they leave."""
 
-    __slots__ = ("_cgroup", "_cgroups", "_folder", "_is_stuck", "pid")
+    __slots__ = ("_cgroup", "_cgroups", "_directory", "_is_stuck", "pid")
 
-    def __init__(self, folder: str, cgroups: CgroupTree, cgroup: str) -> None:
+    def __init__(self, directory: str, cgroups: CgroupTree, cgroup: str) -> None:
         self.pid = 0
         """The host's id of PID 1 if that is our child, whose id lasts until we reap it. Else 0."""
-        self._folder = folder
+        self._directory = directory
         self._cgroups = cgroups
         self._cgroup = cgroup
         self._is_stuck = False
 
     def cgroup(self, controller: str) -> Path:
-        return self._cgroups.limits_folder(controller, self._cgroup)
+        return self._cgroups.limits_directory(controller, self._cgroup)
 
     def kill(self) -> None:
         if self.pid:
@@ -85,7 +85,7 @@ class ProcessTree:
             log.error("cannot remove a sandbox", extra={"cause": str(error)})
 
     def remove(self) -> None:
-        """Remove the cgroups and the folder, unless `wait` has had to leave that for later."""
+        """Remove the cgroups and the directory, unless `wait` has had to leave that for later."""
         if not self._is_stuck:
             self._remove_now()
 
@@ -93,4 +93,4 @@ class ProcessTree:
         try:
             self._cgroups.remove_sandbox(self._cgroup)
         finally:
-            remove_tree(self._folder)
+            remove_tree(self._directory)

@@ -39,7 +39,7 @@ def launch_error(actions: list[Action], payload: Buffer) -> DSecError:
 
 
 def setup_error(spec: Spec, failure: int, number: int) -> DSecError:
-    """Return the error for aether's refusal of the sandbox's user or working folder."""
+    """Return the error for aether's refusal of the sandbox's user or working directory."""
     if failure == lib.FAILURE_USER:
         return InvalidArgument(f"the image has no user {spec.user!r} (ids go up to 2147483647)")
     is_callers_fault = number in (*_IMAGE_FAULTS, errno.EPERM)

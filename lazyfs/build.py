@@ -13,7 +13,7 @@ from dsec.lazyfs.building.job import BuildJob
 from dsec.lazyfs.store.index import Index
 from libdsec import wire
 from libdsec.errors import InvalidArgument, Unsupported
-from libdsec.image_folder import ImageFiles
+from libdsec.image_directory import ImageFiles
 from libdsec.results import Progress
 
 MAX_IMPORTED_LAYERS = 512
@@ -71,19 +71,19 @@ async def build_layers(
     archives: list[Path],
     diff_ids: list[str | None],
     placement: Placement | None,
-    folder: Path,
+    directory: Path,
     report: Report,
     *,
     max_bytes: int,
     max_files: int,
 ) -> list[Index]:
-    """Build the layers, and return their indexes. Their chunks are left in `folder/chunks`."""
-    folder.mkdir()
+    """Build the layers, and return their indexes. Their chunks are left in `directory/chunks`."""
+    directory.mkdir()
     totals = {"unpacking": sum(archive.stat().st_size for archive in archives)}
     job = BuildJob(
         archives=archives,
         diff_ids=diff_ids,
-        folder=folder,
+        directory=directory,
         at=placement.at if placement else None,
         owner=placement.owner if placement else None,
         mtime=placement.mtime if placement else None,
@@ -97,13 +97,13 @@ async def build_layers(
     count = await run_job(
         "the import's helper", "dsec.lazyfs.building.worker", job, report_with_total
     )
-    return await read_indexes(folder, count)
+    return await read_indexes(directory, count)
 
 
-async def read_indexes(folder: Path, count: int) -> list[Index]:
-    """Read the indexes that the import builder or a snapshot worker has left in `folder`."""
+async def read_indexes(directory: Path, count: int) -> list[Index]:
+    """Read the indexes that the import builder or a snapshot worker has left in `directory`."""
 
     def read(number: int) -> Index:
-        return Index.decode((folder / f"{number}.index").read_bytes(), None)
+        return Index.decode((directory / f"{number}.index").read_bytes(), None)
 
     return [await run_blocking(read, number) for number in range(count)]

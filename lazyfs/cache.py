@@ -1,4 +1,4 @@
-"""The node's cache of layers, a folder that the daemons of a host may share.
+"""The node's cache of layers, a directory that the daemons of a host may share.
 
 Each file holds one layer, with holes where chunks have not been fetched. `HEX.erofs` is sealed: all
 of it has been verified since the host started, and it can be mounted. Nothing is synced, so after a
@@ -54,7 +54,7 @@ class CacheLimits:
     """The cache shrinks so that its disk has this much left."""
 
 
-class CacheFolder:
+class CacheDirectory:
     """Opens, seals and evicts the cache's files. Any method may block."""
 
     def __init__(self, path: Path, limits: CacheLimits) -> None:
@@ -67,7 +67,7 @@ class CacheFolder:
         self._seal_ns = int(boot_id[:7], 16) * 10**9
 
     def prepare(self) -> None:
-        """Create the folder if need be, and check that it is a cache in a format that we know."""
+        """Create the directory if need be, and check that it is a cache in a known format."""
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         names = os.listdir(self.path)
         marker = f"format-{FORMAT}"

@@ -1,7 +1,7 @@
 """Makes a stack of layers look as it would if the layers were unpacked one over another.
 
-Where an overlay would show the wrong metadata for a folder, a fix-up layer corrects it. Where a
-folder would hide a lower layer's symbolic link, the stack is refused.
+Where an overlay would show the wrong metadata for a directory, a fix-up layer corrects it. Where a
+directory would hide a lower layer's symbolic link, the stack is refused.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _OVERLAY = "trusted.overlay."
 class Part(NamedTuple):
     """One mounted layer of a stack."""
 
-    folder: str
+    directory: str
     """The path at which the layer is mounted."""
     name: str
     """The name of the image, or of the entry in `layers`, that the layer came with."""
@@ -31,7 +31,7 @@ class _Open(NamedTuple):
     name: str
 
 
-def _folder_inode(fd: int) -> Inode:
+def _directory_inode(fd: int) -> Inode:
     info = os.fstat(fd)
     names = (name for name in os.listxattr(fd) if not name.startswith(_OVERLAY))
     xattrs = {os.fsencode(name): os.getxattr(fd, name) for name in names}
@@ -44,7 +44,7 @@ def _has(fd: int, mark: bytes) -> bool:
 
 @contextlib.contextmanager
 def _merged(parents: Sequence[_Open], name: str, path: str) -> Iterator[list[_Open]]:
-    """Open and yield the folders of this name that the overlay merges, topmost first."""
+    """Open and yield the directories of this name that the overlay merges, topmost first."""
     found: list[_Open] = []
     try:
         for parent in parents:
@@ -56,7 +56,7 @@ def _merged(parents: Sequence[_Open], name: str, path: str) -> Iterator[list[_Op
                 target = os.readlink(name, dir_fd=parent.fd)
                 there = os.path.normpath(os.path.join(os.path.dirname(path), target))
                 raise InvalidArgument(
-                    f"{found[-1].name} has the folder {path!r}, which would hide the link to "
+                    f"{found[-1].name} has the directory {path!r}, which would hide the link to "
                     f"{target!r} that {parent.name} has; build it with those files in {there!r}"
                 )
             if kind != stat.S_IFDIR:
@@ -71,10 +71,10 @@ def _merged(parents: Sequence[_Open], name: str, path: str) -> Iterator[list[_Op
             os.close(each.fd)
 
 
-def _fix_up(folders: Sequence[_Open], path: str) -> dict[bytes, Inode]:
-    """Return the entries that the fix-up layer needs in this folder."""
-    lowest = folders[-1].name
-    upper = (each.fd for each in folders if each.name != lowest)
+def _fix_up(directories: Sequence[_Open], path: str) -> dict[bytes, Inode]:
+    """Return the entries that the fix-up layer needs in this directory."""
+    lowest = directories[-1].name
+    upper = (each.fd for each in directories if each.name != lowest)
     names = {
         entry.name
         for fd in upper
@@ -83,11 +83,11 @@ def _fix_up(folders: Sequence[_Open], path: str) -> dict[bytes, Inode]:
     }
     entries = {}
     for name in sorted(names):
-        with _merged(folders, name, f"{path}/{name}") as merged:
+        with _merged(directories, name, f"{path}/{name}") as merged:
             if len(merged) < 2:
                 continue
-            shown = _folder_inode(merged[0].fd)
-            wanted = _folder_inode(
+            shown = _directory_inode(merged[0].fd)
+            wanted = _directory_inode(
                 next((e for e in merged if not _has(e.fd, IMPLIED)), merged[-1]).fd
             )
             wanted.entries = _fix_up(merged, f"{path}/{name}")
@@ -100,9 +100,9 @@ def _fix_up(folders: Sequence[_Open], path: str) -> dict[bytes, Inode]:
 
 
 def fixup_layer(parts: Sequence[Part]) -> Inode | None:
-    """Return the tree of a layer that corrects folders' metadata, or None if none is needed.
+    """Return the tree of a layer that corrects directories' metadata, or None if none is needed.
 
-    An overlay shows a folder's topmost owner and mode, so a layer that is built at /tmp/x would
+    An overlay shows a directory's topmost owner and mode, so a layer that is built at /tmp/x would
     replace those of /tmp. The fix-up layer goes on top and puts them back.
 
     `parts` are lowest first. This function blocks.
@@ -110,7 +110,7 @@ def fixup_layer(parts: Sequence[Part]) -> Inode | None:
     with contextlib.ExitStack() as stack:
         roots = []
         for part in reversed(parts):
-            roots.append(_Open(os.open(part.folder, os.O_RDONLY | os.O_DIRECTORY), part.name))
+            roots.append(_Open(os.open(part.directory, os.O_RDONLY | os.O_DIRECTORY), part.name))
             stack.callback(os.close, roots[-1].fd)
         entries = _fix_up(roots, "")
     return Inode(stat.S_IFDIR | 0o755, entries=entries) if entries else None

@@ -22,7 +22,7 @@ from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Catalog, Image, image_digest
 from dsec.lazyfs.store.publish import publish
 from libdsec.errors import DSecError, InvalidArgument, Unavailable
-from libdsec.image_folder import ImageFiles
+from libdsec.image_directory import ImageFiles
 from libdsec.results import Progress
 
 log = logging.getLogger("dsec.images")
@@ -92,15 +92,15 @@ class Importer:
         """
         too_large = InvalidArgument(f"it is over {self.max_bytes >> 20} MiB (max_image_mb)")
 
-        async def fetch(folder: Path) -> ImageFiles:
+        async def fetch(directory: Path) -> ImageFiles:
             total = None if sizes is None else sum(sizes)
             received = 0
             piece = b""
             if (total or 0) > self.max_bytes:
                 raise too_large
-            folder.mkdir()
+            directory.mkdir()
             lengths = [self.max_bytes] if sizes is None else sizes
-            paths = [folder / str(index) for index in range(len(lengths))]
+            paths = [directory / str(index) for index in range(len(lengths))]
             for path, left in zip(paths, lengths, strict=True):
                 async with await trio.open_file(path, "wb") as file:
                     while left and (piece := piece or await read()):
@@ -118,8 +118,8 @@ class Importer:
         return await self._import(name, project, source, fetch, placement, report)
 
     async def _pull(self, reference: str, name: str, project: str, report: Report) -> Image:
-        async def fetch(folder: Path) -> ImageFiles:
-            return await self._registries.pull(reference, folder, self.max_bytes, report)
+        async def fetch(directory: Path) -> ImageFiles:
+            return await self._registries.pull(reference, directory, self.max_bytes, report)
 
         try:
             async with _report_if_busy(self._downloads[registry_of(reference)], report):
@@ -143,7 +143,7 @@ class Importer:
         if is_digest(name):
             raise InvalidArgument(f"{name} is a digest, which cannot be given as a name")
         try:
-            async with self.scratch_folder() as scratch:
+            async with self.scratch_directory() as scratch:
                 files = await fetch(scratch / "image")
                 config, diff_ids = build.parse_config(files)
                 async with self.build_slot(report):
@@ -182,10 +182,10 @@ class Importer:
         return _report_if_busy(self._builds, report)
 
     @contextlib.asynccontextmanager
-    async def scratch_folder(self) -> AsyncIterator[Path]:
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+    async def scratch_directory(self) -> AsyncIterator[Path]:
+        directory = Path(tempfile.mkdtemp(dir=self._scratch))
         try:
-            yield folder
+            yield directory
         finally:
             with trio.CancelScope(shield=True):
-                await run_cleanup(remove_tree, folder)
+                await run_cleanup(remove_tree, directory)

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from dsec.dsecd.common.files import replace_file
-from dsec.lazyfs.cache import CacheFolder
+from dsec.lazyfs.cache import CacheDirectory
 from dsec.lazyfs.store.access import FORMAT
 from dsec.lazyfs.store.catalog import Image, parse_image
 
@@ -26,13 +26,13 @@ def _digest(*parts: str) -> str:
 class KnownNames:
     """The names of one store that have been looked up on this host. All its methods block."""
 
-    def __init__(self, cache: CacheFolder, store_url: str) -> None:
+    def __init__(self, cache: CacheDirectory, store_url: str) -> None:
         self._cache = cache
-        self._folder = cache.path / "names" / _digest(store_url)
+        self._directory = cache.path / "names" / _digest(store_url)
 
     def note(self, project: str, name: str, image: Image | None) -> None:
         """Record what the store has just said of a name. None means that it has no such name."""
-        file = self._folder / _digest(project, name)
+        file = self._directory / _digest(project, name)
         record = image.encode() if image else None
         with contextlib.suppress(OSError):
             if file.read_bytes() == record:
@@ -61,14 +61,14 @@ class KnownNames:
 
     def find_cached(self, project: str, name: str) -> Image | None:
         """Return what the name last stood for, if all of that is in the cache."""
-        return self._read_if_cached(self._folder / _digest(project, name))
+        return self._read_if_cached(self._directory / _digest(project, name))
 
     def has_any_cached(self) -> bool:
-        return any(map(self._read_if_cached, self._folder.glob("*")))
+        return any(map(self._read_if_cached, self._directory.glob("*")))
 
     def prune(self) -> None:
         """Remove old records, of any store, whose layers are not all in the cache."""
-        for file in self._folder.parent.glob("*/*"):
+        for file in self._directory.parent.glob("*/*"):
             with contextlib.suppress(OSError):
                 is_old = file.stat().st_mtime < time.time() - _KEPT_WITHOUT_LAYERS_S
                 if is_old and not self._read_if_cached(file):

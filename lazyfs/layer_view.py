@@ -20,7 +20,7 @@ def is_whiteout(info: os.stat_result) -> bool:
 
 
 def ancestors_of(path: str) -> list[str]:
-    """Return the folders above a path, from the top down, leaving out the root."""
+    """Return the directories above a path, from the top down, leaving out the root."""
     names = path.split("/")
     return ["/".join(names[:end]) for end in range(2, len(names))]
 
@@ -60,10 +60,10 @@ def linked_files(layer: str) -> list[list[str]]:
     names = defaultdict[int, list[str]](list)
     left = [""]
     while left:
-        folder = left.pop()
-        with os.scandir(layer + folder) as entries:
+        directory = left.pop()
+        with os.scandir(layer + directory) as entries:
             for entry in entries:
-                path = f"{folder}/{entry.name}"
+                path = f"{directory}/{entry.name}"
                 if entry.is_dir(follow_symlinks=False):
                     left.append(path)
                 else:
@@ -76,18 +76,18 @@ class Found(NamedTuple):
 
     info: os.stat_result
     layers: list[str]
-    """The layers are topmost first. Only a folder can be in several."""
+    """The layers are topmost first. Only a directory can be in several."""
 
 
 class LayerView:
     """The merged tree of some mounted layers. It caches every lookup."""
 
-    def __init__(self, folders: Sequence[str]) -> None:
-        """Take the folders at which the layers are mounted, lowest first."""
-        self._layers = [*reversed(folders)]
+    def __init__(self, directories: Sequence[str]) -> None:
+        """Take the directories at which the layers are mounted, lowest first."""
+        self._layers = [*reversed(directories)]
         self._found: dict[str, Found | None] = {}
 
-    def _folders(self, path: str) -> list[str]:
+    def _directories(self, path: str) -> list[str]:
         if not path:
             return self._layers
         found = self.find(path)
@@ -98,7 +98,7 @@ class LayerView:
         parent, _, name = path.rpartition("/")
         if len(os.fsencode(name)) > 255:
             return None
-        for layer in self._folders(parent):
+        for layer in self._directories(parent):
             try:
                 info = os.lstat(layer + path)
             except FileNotFoundError:
@@ -121,7 +121,7 @@ class LayerView:
         return self._found[path]
 
     def names_in(self, path: str) -> list[str]:
-        names = {name for layer in self._folders(path) for name in os.listdir(layer + path)}
+        names = {name for layer in self._directories(path) for name in os.listdir(layer + path)}
         return sorted(name for name in names if self.find(f"{path}/{name}"))
 
     def read_link(self, path: str) -> str | None:

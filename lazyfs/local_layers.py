@@ -13,9 +13,9 @@ from dsec.lazyfs.mounts import LayerMounts, Mount
 class LocalLayers:
     """Counts the users of each local layer, and removes the layer after its last user."""
 
-    def __init__(self, folder: Path, mounts: LayerMounts, nursery: trio.Nursery) -> None:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        self._folder = folder
+    def __init__(self, directory: Path, mounts: LayerMounts, nursery: trio.Nursery) -> None:
+        directory.mkdir(mode=0o700, exist_ok=True)
+        self._directory = directory
         self._mounts = mounts
         self._nursery = nursery
         self._users = Counter[str]()
@@ -23,14 +23,14 @@ class LocalLayers:
         self._locks = defaultdict[str, trio.Lock](trio.Lock)
 
     def file(self, name: str) -> str:
-        return str(self._folder / name)
+        return str(self._directory / name)
 
     def has(self, name: str) -> bool:
-        return (self._folder / name).exists()
+        return (self._directory / name).exists()
 
     def add(self, name: str, file: Path) -> None:
         """Move a finished layer's file into place. The caller must hold the name already."""
-        file.rename(self._folder / name)
+        file.rename(self._directory / name)
 
     def hold(self, names: Iterable[str]) -> None:
         self._users.update(names)
@@ -44,12 +44,12 @@ class LocalLayers:
             self.release(names)
 
     async def mount(self, name: str) -> str:
-        """Mount a layer that is held, unless it is mounted already, and return its folder."""
+        """Mount a layer that is held, unless it is mounted already, and return its directory."""
         if name not in self._mounted:
             async with self._locks[name]:
                 if name not in self._mounted:
-                    self._mounted[name] = await self._mounts.mount_file(self._folder / name)
-        return self._mounted[name].folder
+                    self._mounted[name] = await self._mounts.mount_file(self._directory / name)
+        return self._mounted[name].directory
 
     def release(self, names: Iterable[str]) -> None:
         for name in names:
@@ -59,12 +59,12 @@ class LocalLayers:
                 self._locks.pop(name, None)
                 # The mount keeps the file's blocks, so freeing them is not our wait.
                 with contextlib.suppress(OSError):
-                    (self._folder / name).unlink()
+                    (self._directory / name).unlink()
                 if mount := self._mounted.pop(name, None):
                     self._nursery.start_soon(self._mounts.release, mount)
 
     def remove_unused(self) -> None:
         """Delete the layers that nothing holds. Call this once adopted sandboxes hold theirs."""
-        for file in self._folder.iterdir():
+        for file in self._directory.iterdir():
             if file.name not in self._users:
                 file.unlink()

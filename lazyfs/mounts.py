@@ -16,7 +16,7 @@ from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.dsecd.common.single_flight import Report
 from dsec.lazyfs import page_cache
 from dsec.lazyfs.building.erofs import Inode, Layout
-from dsec.lazyfs.cache import CacheFolder
+from dsec.lazyfs.cache import CacheDirectory
 from dsec.lazyfs.server_client import LayerServerClient, RunningServer
 from libdsec.errors import Unavailable, Unsupported
 from libdsec.results import Progress
@@ -50,12 +50,12 @@ def mount_tree(tree: Inode, target: Path) -> None:
     mount_erofs(file, target)
 
 
-def _mount_overlay(folders: Sequence[str], target: Path) -> None:
+def _mount_overlay(directories: Sequence[str], target: Path) -> None:
     """Mount an overlay by descriptors, since the paths would not fit in its options."""
     with contextlib.ExitStack() as stack:
         paths = []
-        for folder in reversed(folders):
-            fd = os.open(folder, os.O_PATH)
+        for directory in reversed(directories):
+            fd = os.open(directory, os.O_PATH)
             stack.callback(os.close, fd)
             paths.append(f"/proc/self/fd/{fd}")
         options = f"lowerdir={':'.join(paths)}".encode()
@@ -67,7 +67,7 @@ class Mount:
     """One mounted layer or overlay, with a count of its users."""
 
     digest: str | None
-    folder: str = ""
+    directory: str = ""
     file: str = ""
     """The file that is mounted, which a VM can map."""
     server: RunningServer | None = None
@@ -81,10 +81,12 @@ class Mount:
 class LayerMounts:
     """Mounts layers, shares each mount among its users, and unmounts it after the last."""
 
-    def __init__(self, cache: CacheFolder, server_client: LayerServerClient, folder: Path) -> None:
+    def __init__(
+        self, cache: CacheDirectory, server_client: LayerServerClient, directory: Path
+    ) -> None:
         self._cache = cache
         self._server_client = server_client
-        self._folder = folder
+        self._directory = directory
         self.by_digest: dict[str, Mount] = {}
         self._numbers = itertools.count()
 
@@ -97,7 +99,7 @@ class LayerMounts:
             mount.users += 1
         try:
             async with mount.lock:
-                if not mount.folder and not await self._mount_sealed(mount, digest):
+                if not mount.directory and not await self._mount_sealed(mount, digest):
                     await self._fetch_and_mount(mount, digest, report)
         except BaseException:
             await self.release(mount)
@@ -118,7 +120,7 @@ class LayerMounts:
         return mount
 
     async def mount_tree(self, tree: Inode) -> Mount:
-        """Mount a tree that holds only folders, such as a fix-up layer."""
+        """Mount a tree that holds only directories, such as a fix-up layer."""
         mount = Mount(None)
 
         def write_and_mount(target: Path) -> None:
@@ -134,10 +136,10 @@ class LayerMounts:
             raise
         return mount
 
-    async def mount_overlay(self, folders: Sequence[str]) -> Mount:
-        """Mount a read-only overlay of the folders, which are given lowest first."""
+    async def mount_overlay(self, directories: Sequence[str]) -> Mount:
+        """Mount a read-only overlay of the directories, which are given lowest first."""
         mount = Mount(None)
-        await self._mount(mount, lambda target: _mount_overlay(folders, target))
+        await self._mount(mount, lambda target: _mount_overlay(directories, target))
         return mount
 
     async def mount_file(self, file: Path) -> Mount:
@@ -175,7 +177,7 @@ class LayerMounts:
             mount.file = str(file)
 
     async def _mount(self, mount: Mount, do: Callable[[Path], None]) -> None:
-        target = self._folder / f"layer-{next(self._numbers)}"
+        target = self._directory / f"layer-{next(self._numbers)}"
 
         def make() -> None:
             target.mkdir()
@@ -191,7 +193,7 @@ class LayerMounts:
             if error.errno == errno.ENODEV:
                 raise Unsupported("this kernel lacks EROFS; try `modprobe erofs`") from None
             raise Unavailable(f"cannot mount the layer {mount.digest}: {error}") from None
-        mount.folder = str(target)
+        mount.directory = str(target)
 
     async def release(self, mount: Mount) -> None:
         """Drop one use of a mount, and unmount it after the last.
@@ -200,9 +202,9 @@ class LayerMounts:
         """
 
         def unmount() -> None:
-            if mount.folder:
-                _native.unmount(Path(mount.folder))
-                os.rmdir(mount.folder)
+            if mount.directory:
+                _native.unmount(Path(mount.directory))
+                os.rmdir(mount.directory)
 
         mount.users -= 1
         if mount.users:
@@ -215,6 +217,6 @@ class LayerMounts:
 
     def unmount_all(self) -> None:
         """Unmount what is still in use, as by function calls that wait for the next daemon."""
-        for target in self._folder.glob("layer-*"):
+        for target in self._directory.glob("layer-*"):
             with contextlib.suppress(OSError):  # it is a file, or has just been unmounted
                 _native.unmount(target)

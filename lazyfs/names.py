@@ -3,7 +3,7 @@
 import re
 
 from libdsec.errors import InvalidArgument
-from libdsec.image_folder import DOCKER_HUB
+from libdsec.image_directory import DOCKER_HUB
 
 _HOST = r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9A-Fa-f:]+\])(?::[0-9]{1,5})?"
 _PART = r"[A-Za-z0-9][A-Za-z0-9._-]*"

@@ -13,7 +13,7 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.files import replace_file
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.common.tasks import for_each
-from dsec.lazyfs.cache import CacheFolder, CacheLimits
+from dsec.lazyfs.cache import CacheDirectory, CacheLimits
 from dsec.lazyfs.cached_catalog import CachedCatalog
 from dsec.lazyfs.known_names import KnownNames
 from dsec.lazyfs.local_layers import LocalLayers
@@ -55,9 +55,9 @@ class NodeLayers:
         self,
         settings: Settings,
         node_id: str,
-        server_folder: Path,
-        mounts_folder: Path,
-        local_folder: Path,
+        server_directory: Path,
+        mounts_directory: Path,
+        local_directory: Path,
         move_to_helpers: Callable[[int], None],
         nursery: trio.Nursery,
     ) -> None:
@@ -69,7 +69,7 @@ class NodeLayers:
             self._known_store = None
             if_missing = f"it has gone. Mount it; or, to begin with an empty one, remove {known}"
         self.store = store = Store(settings.store, settings.store_patience_s, if_missing)
-        self.cache = CacheFolder(settings.cache, settings.cache_limits)
+        self.cache = CacheDirectory(settings.cache, settings.cache_limits)
         self.cache.prepare()
         self.cache.trim()
         self._known_names = KnownNames(self.cache, store.url)
@@ -83,10 +83,15 @@ class NodeLayers:
             "cache_limits": [*astuple(settings.cache_limits)],
         }
         self.server_client = server_client = LayerServerClient(
-            server_folder, mounts_folder, for_server, move_to_helpers, nursery, lazy=settings.lazy
+            server_directory,
+            mounts_directory,
+            for_server,
+            move_to_helpers,
+            nursery,
+            lazy=settings.lazy,
         )
-        self.mounts = LayerMounts(self.cache, server_client, mounts_folder)
-        self.local = LocalLayers(local_folder, self.mounts, nursery)
+        self.mounts = LayerMounts(self.cache, server_client, mounts_directory)
+        self.local = LocalLayers(local_directory, self.mounts, nursery)
         self._lease = lease = leases.Lease(store, LEASES, node_id, leases.NODE_LIFE_S)
         self.stacks = Stacks(
             store, outage, lease, self.mounts, server_client, nursery, settings.unmount_after_s
@@ -171,7 +176,11 @@ class NodeLayers:
             size_bytes=size,
             stored_bytes=sum(index.lengths),
             cached_bytes=size if is_whole else min(size, cached and cached + zeros),
-            mounted=None if not (mount and mount.folder) else "lazy" if mount.server else "whole",
+            mounted=None
+            if not (mount and mount.directory)
+            else "lazy"
+            if mount.server
+            else "whole",
             prefetch_chunks=None,
         )
 

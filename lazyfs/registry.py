@@ -20,11 +20,11 @@ from libdsec.errors import (
     Unavailable,
     Unsupported,
 )
-from libdsec.image_folder import (
+from libdsec.image_directory import (
     DOCKER_HUB,
     ImageFiles,
-    folder_size,
-    read_image_folder,
+    directory_size,
+    read_image_directory,
     skopeo_complaint,
     skopeo_copy,
 )
@@ -49,7 +49,7 @@ class Registries:
     timeout_s: float
     """How long to keep trying a registry that is busy."""
 
-    async def pull(self, name: str, folder: Path, max_bytes: int, report: Report) -> ImageFiles:
+    async def pull(self, name: str, directory: Path, max_bytes: int, report: Report) -> ImageFiles:
         registry = registry_of(name)
         host = urlsplit(f"//{registry}").hostname or ""
         if self.allowed is not None and not {registry, host} & {*self.allowed}:
@@ -57,12 +57,12 @@ class Registries:
         options = ["--src-authfile", str(self.auth_file)] if self.auth_file else []
         if {registry, host} & {*self.insecure} or _is_loopback(host):
             options.append("--src-tls-verify=false")
-        command = skopeo_copy(f"docker://{name}", folder, *options)
+        command = skopeo_copy(f"docker://{name}", directory, *options)
 
         deadline = trio.current_time() + self.timeout_s
         delay = _FIRST_DELAY_S
         corrupt_downloads = 0
-        while complaint := await _copy(command, folder, max_bytes, report):
+        while complaint := await _copy(command, directory, max_bytes, report):
             if is_corrupt(complaint):
                 corrupt_downloads += 1
                 is_worth_retrying = corrupt_downloads < _MAX_CORRUPT_DOWNLOADS
@@ -75,7 +75,7 @@ class Registries:
             report(Progress(stage))
             await trio.sleep(delay * random.uniform(0.5, 1))
             delay = min(delay * 2, _LONGEST_DELAY_S)
-        return read_image_folder(folder)
+        return read_image_directory(directory)
 
 
 def _is_loopback(host: str) -> bool:
@@ -102,7 +102,7 @@ def _error(complaint: str, registry: str) -> DSecError:
     return error
 
 
-async def _copy(command: list[str], folder: Path, max_bytes: int, report: Report) -> str | None:
+async def _copy(command: list[str], directory: Path, max_bytes: int, report: Report) -> str | None:
     """Run skopeo once, and return its error message if it failed."""
     size = 0
 
@@ -112,7 +112,7 @@ async def _copy(command: list[str], folder: Path, max_bytes: int, report: Report
             report(Progress("downloading", size))
             await trio.sleep(0.2)
             previous = size
-            size = folder_size(folder)
+            size = directory_size(directory)
             if size != previous:
                 nursery.cancel_scope.deadline = trio.current_time() + STALL_LIMIT_S
         nursery.cancel_scope.cancel()

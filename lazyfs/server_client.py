@@ -74,7 +74,7 @@ class LayerServerClient:
 
     def __init__(
         self,
-        folder: Path,
+        directory: Path,
         mounts: Path,
         settings: dict[str, Any],
         move_to_helpers: Callable[[int], None],
@@ -89,10 +89,10 @@ class LayerServerClient:
             name="the layer server",
             module="dsec.lazyfs.serving",
             version=VERSION,
-            socket_path=folder / "socket",
+            socket_path=directory / "socket",
             mounts=mounts,
         )
-        self._fuse = folder / "files"
+        self._fuse = directory / "files"
         self._settings = settings
         self._move_to_helpers = move_to_helpers
         self._nursery = nursery

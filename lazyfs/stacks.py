@@ -34,7 +34,7 @@ class Stack:
     digests: list[str]
     """The digests of the stored layers, lowest first."""
     mounts: list[Mount] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)
+    directories: list[str] = field(default_factory=list)
     served: list[str] = field(default_factory=list)
     """The layers that are read through `server`."""
     server: RunningServer | None = None
@@ -45,7 +45,7 @@ class Stack:
     prefetching: trio.CancelScope = field(default_factory=trio.CancelScope, init=False)
     is_recording: bool = field(default=False, init=False)
     files: list[str] = field(default_factory=list)
-    """The file that is mounted at each of `folders`."""
+    """The file that is mounted at each of `directories`."""
 
 
 def layers_of(images: Sequence[Image]) -> dict[str, str]:
@@ -166,7 +166,7 @@ class Stacks:
             if self._server_client.is_lazy:
                 self._nursery.start_soon(self._prefetch, stack)
             await for_each([None, *names], step, 16)
-            stack.folders = [mounts[digest].folder for digest in names]
+            stack.directories = [mounts[digest].directory for digest in names]
             stack.files = [mounts[digest].file for digest in names]
             stack.served = [digest for digest in names if mounts[digest].server]
             for digest in stack.served:
@@ -174,7 +174,9 @@ class Stacks:
                 if self.is_lost(stack):
                     raise Unavailable("the layer server has died")
             if len(images) > 1:
-                await self._fix_up(stack, [*map(composition.Part, stack.folders, names.values())])
+                await self._fix_up(
+                    stack, [*map(composition.Part, stack.directories, names.values())]
+                )
         except BaseException:
             await self._drop(stack)
             raise
@@ -184,14 +186,14 @@ class Stacks:
         return stack
 
     async def _fix_up(self, stack: Stack, parts: list[composition.Part]) -> None:
-        """Put a fix-up layer on top of the stack, if any folder's metadata needs correcting."""
+        """Put a fix-up layer on top of the stack, if any directory's metadata needs correcting."""
         try:
             tree = await run_blocking(composition.fixup_layer, parts)
         except OSError as error:
-            raise Unavailable(f"cannot read the layers' folders: {error}") from None
+            raise Unavailable(f"cannot read the layers' directories: {error}") from None
         if tree:
             stack.mounts.append(await self._mounts.mount_tree(tree))
-            stack.folders.append(stack.mounts[-1].folder)
+            stack.directories.append(stack.mounts[-1].directory)
             stack.files.append(stack.mounts[-1].file)
 
     async def _prefetch(self, stack: Stack) -> None:
@@ -231,10 +233,10 @@ class Stacks:
         async for event in arrived:
             await stack.is_built.wait()
             if event["layer"] in stack.served:
-                folder = stack.folders[stack.digests.index(event["layer"])]
+                directory = stack.directories[stack.digests.index(event["layer"])]
                 with contextlib.suppress(Unavailable):  # no thread can be started
                     await run_blocking(
-                        page_cache.warm_files, folder, event["files"], abandon_on_cancel=True
+                        page_cache.warm_files, directory, event["files"], abandon_on_cancel=True
                     )
 
     async def _drop(self, stack: Stack) -> None:

@@ -41,18 +41,18 @@ def _content(path: str | Path) -> str:
 
 
 def _entries(context: Path, ignored: list[re.Pattern[str]]) -> Iterator[object]:
-    folders = [""]
-    while folders:
-        folder = folders.pop()
-        for name in sorted(os.listdir(context / folder)):
-            inner = posixpath.join(folder, name)
+    directories = [""]
+    while directories:
+        directory = directories.pop()
+        for name in sorted(os.listdir(context / directory)):
+            inner = posixpath.join(directory, name)
             if any(each.fullmatch(inner) for each in ignored):
                 continue
             path = context / inner
             mode = path.lstat().st_mode
             yield inner, mode
             if stat.S_ISDIR(mode):
-                folders.append(inner)
+                directories.append(inner)
             elif stat.S_ISLNK(mode):
                 yield os.readlink(path)
             elif stat.S_ISREG(mode):

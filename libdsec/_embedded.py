@@ -20,7 +20,7 @@ class EmbeddedDaemon:
                 "an embedded daemon needs root on Linux: run this with sudo, or start `dsecd` "
                 "as root with your group in its configuration and use DSecClient()"
             )
-        # -P keeps a folder called `dsec` in the working directory from being imported instead.
+        # -P keeps a directory called `dsec` in the working directory from being imported instead.
         self._command = [sys.executable, "-P", "-m", "dsec.dsecd", "--embedded"]
         for name, value in options.items():
             if value is not None:

@@ -11,7 +11,7 @@ from libdsec.results import FileInfo
 HEADER = struct.Struct("<IIIHHQq")
 PIECE = struct.Struct("<I")
 MAX_DEPTH = 256
-END_OF_FOLDER = bytes(HEADER.size)
+END_OF_DIRECTORY = bytes(HEADER.size)
 
 _TYPES: dict[int, Any] = {
     stat.S_IFREG: "file",

@@ -28,7 +28,7 @@ def _or(limit: int | None, default: int) -> int:
 
 def _local(path: Text) -> bytes:
     if not (encoded := os.fsencode(local_path("local", path))):
-        raise InvalidArgument("local is empty; write . for the current folder")
+        raise InvalidArgument("local is empty; write . for the current directory")
     return encoded
 
 
@@ -54,7 +54,7 @@ class FileCalls:
     async def write_file(
         self, path: Text, data: Content, *, user: User = None, mode: int | None = None
     ) -> None:
-        """Replace a file's content, and make its parent folders if they are missing."""
+        """Replace a file's content, and make its parent directories if they are missing."""
         arguments = self._where(path, user, mode=mode)
         source = attach_input(arguments, to_content("data", data))
         await self._requester.call(operations.WRITE_FILE, arguments, source=source)
@@ -72,7 +72,7 @@ class FileCalls:
     async def list_dir(
         self, path: Text = ".", *, user: User = None, max_entries: int | None = None
     ) -> list[FileInfo]:
-        """Return a folder's entries, sorted by name. Links are described, and not followed."""
+        """Return a directory's entries, sorted by name. Links are described, and not followed."""
         arguments = self._where(path, user, max_entries=_or(max_entries, DEFAULT_ENTRIES))
         infos = _entries.decode_listing(
             await self._requester.output(operations.LIST_DIR, arguments)
@@ -82,7 +82,7 @@ class FileCalls:
     async def remove(
         self, path: Text, *, user: User = None, recursive: bool = False, missing_ok: bool = False
     ) -> None:
-        """Remove a file, a link or an empty folder, or with `recursive` a whole tree."""
+        """Remove a file, a link or an empty directory, or with `recursive` a whole tree."""
         arguments = self._where(path, user, recursive=recursive)
         try:
             await self._requester.call(operations.REMOVE, arguments)
@@ -93,7 +93,7 @@ class FileCalls:
     async def upload(
         self, local: Text, remote: Text, *, user: User = None, follow_symlinks: bool = True
     ) -> Transfer:
-        """Copy a file or a tree, so that `remote` is the copy. A folder that exists is added to.
+        """Copy a file or a tree, so that `remote` is the copy. A directory that exists is added to.
 
         `follow_symlinks` is about `local` itself. Links within a tree stay links.
         """

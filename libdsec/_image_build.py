@@ -18,7 +18,7 @@ from libdsec._image_upload import send_image
 from libdsec._programs import run_program
 from libdsec._requester import Requester
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable, Unsupported
-from libdsec.image_folder import DOCKER_HUB, folder_size, read_image_folder
+from libdsec.image_directory import DOCKER_HUB, directory_size, read_image_directory
 from libdsec.protocol import operations
 from libdsec.registry_errors import pull_error
 from libdsec.results import ImageInfo, Progress
@@ -61,7 +61,7 @@ class Build:
 
     def file(self) -> Path:
         if not self.context.is_dir():
-            raise NotFound(f"{str(self.context)!r} is not a folder")
+            raise NotFound(f"{str(self.context)!r} is not a directory")
         usual = [self.context / name for name in ("Dockerfile", "Containerfile")]
         candidates = [self.dockerfile] if self.dockerfile else usual
         if found := next(filter(Path.is_file, candidates), None):
@@ -110,12 +110,12 @@ async def _build_lock(
     """Hold a lock file, so that tasks and processes that want the same image build it once."""
     import fcntl  # It is imported here because only Linux gets this far.
 
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsec/builds")
+    directory = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "dsec/builds")
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # without a lock it is only slower
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context((folder / key).open("a"))
-            stack.callback((folder / key).unlink, missing_ok=True)
+            directory.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((directory / key).open("a"))
+            stack.callback((directory / key).unlink, missing_ok=True)
             while True:
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -138,7 +138,7 @@ def _build_error(build: Build, output: str) -> DSecError:
 
 
 async def _run_buildah(requester: Requester, build: Build, program: str, scratch: Path) -> Path:
-    """Build the image, and return the folder that holds it."""
+    """Build the image, and return the directory that holds it."""
     log, image, id_file = scratch / "log", scratch / "image", scratch / "id"
     settings = scratch / "registries.conf"
     settings.write_text(registry_settings())
@@ -166,7 +166,7 @@ async def _run_buildah(requester: Requester, build: Build, program: str, scratch
         pass_on()
 
         def report_size() -> None:
-            build.on_progress(Progress("reading", folder_size(image)))
+            build.on_progress(Progress("reading", directory_size(image)))
 
         if code == 0:
             built = id_file.read_text().strip().removeprefix("sha256:")
@@ -202,9 +202,9 @@ async def build_image(requester: Requester, build: Build, name: str | None) -> I
         # Images are large, and /tmp may be in memory.
         top = os.environ.get("TMPDIR") or next(filter(os.path.isdir, ["/var/tmp"]), None)
         with tempfile.TemporaryDirectory(prefix="dsec-build-", dir=top) as scratch:
-            folder = await _run_buildah(requester, build, program, Path(scratch))
+            directory = await _run_buildah(requester, build, program, Path(scratch))
             if await requester.transport.blocking(build.key) != key:
                 key = os.urandom(16).hex()  # it is not known which of the files went in
             source = NAME_PREFIX + key
-            files = read_image_folder(folder)
+            files = read_image_directory(directory)
             return await send_image(requester, files, source, name or source, build.on_progress)

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from libdsec import wire
+from libdsec._directory_tar import directory_tar
 from libdsec._exchange import ProgressHandler
-from libdsec._folder_tar import folder_tar
 from libdsec._programs import run_program
 from libdsec._requester import Requester
 from libdsec.errors import InvalidArgument, NotFound
-from libdsec.image_folder import (
+from libdsec.image_directory import (
     ImageFiles,
-    folder_size,
-    read_image_folder,
+    directory_size,
+    read_image_directory,
     skopeo_complaint,
     skopeo_copy,
 )
@@ -35,7 +35,7 @@ async def upload_image(
         if not Path(source).is_file():
             raise NotFound(
                 f"{source!r} is not a file. A source is a root tarball, docker://REFERENCE, "
-                "docker-archive:FILE, docker-daemon:NAME:TAG or oci:FOLDER:TAG"
+                "docker-archive:FILE, docker-daemon:NAME:TAG or oci:DIRECTORY:TAG"
             )
         return await send_image(
             requester, ImageFiles(None, [Path(source)]), source, name, on_progress
@@ -43,20 +43,22 @@ async def upload_image(
     if transport in _ARCHIVE_TRANSPORTS and not Path(rest.partition(":")[0]).exists():
         raise NotFound(f"cannot read {source}: there is no {rest.partition(':')[0]!r}")
     with tempfile.TemporaryDirectory(prefix="dsec-import-") as scratch:
-        folder = Path(scratch, "image")
-        await _copy(requester, source, folder, on_progress)
-        return await send_image(requester, read_image_folder(folder), source, name, on_progress)
+        directory = Path(scratch, "image")
+        await _copy(requester, source, directory, on_progress)
+        return await send_image(
+            requester, read_image_directory(directory), source, name, on_progress
+        )
 
 
 async def _copy(
-    requester: Requester, source: str, folder: Path, on_progress: ProgressHandler
+    requester: Requester, source: str, directory: Path, on_progress: ProgressHandler
 ) -> None:
-    log = folder.with_name("log")
+    log = directory.with_name("log")
 
     def report_size() -> None:
-        on_progress(Progress("reading", folder_size(folder)))
+        on_progress(Progress("reading", directory_size(directory)))
 
-    if await run_program(requester, skopeo_copy(source, folder), log, report_size) != 0:
+    if await run_program(requester, skopeo_copy(source, directory), log, report_size) != 0:
         raise InvalidArgument(f"cannot read {source}: {skopeo_complaint(log.read_bytes())}")
 
 
@@ -99,6 +101,6 @@ async def upload_layer(
 ) -> ImageInfo:
     source = Path(arguments["source"])
     if not arguments["source"] or not (source.is_dir() or source.is_file()):
-        raise NotFound(f"{arguments['source']!r} is not a folder or a tarball")
-    pieces = folder_tar(str(source)) if source.is_dir() else _pieces([source])
+        raise NotFound(f"{arguments['source']!r} is not a directory or a tarball")
+    pieces = directory_tar(str(source)) if source.is_dir() else _pieces([source])
     return await _stream(requester, operations.UPLOAD_LAYER, arguments, pieces, on_progress)

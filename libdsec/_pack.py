@@ -46,13 +46,13 @@ def _entry(
         yield from _file(path, name, transfer)
     elif stat.S_ISDIR(info.st_mode):
         if len(place) > _entries.MAX_DEPTH:
-            raise OSError(errno.ENAMETOOLONG, "Folders are nested too deep", os.fsdecode(path))
+            raise OSError(errno.ENAMETOOLONG, "Directories are nested too deep", os.fsdecode(path))
         yield _entries.encode(name, info)
         with os.scandir(path) as entries:
             for each in entries:
                 inner = each.stat(follow_symlinks=False)
                 yield from _entry(each.path, inner, [*place, each.name], transfer)
-        yield _entries.END_OF_FOLDER
+        yield _entries.END_OF_DIRECTORY
     elif place:
         transfer.skipped.append(os.fsdecode(b"/".join(place)))
         return

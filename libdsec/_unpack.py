@@ -1,8 +1,8 @@
 """Writes a stream of entries to a local file or tree.
 
-The stream is hostile. Each name is one step below a folder that is held open, no link is followed,
-and no file that exists is opened, so nothing outside the target can be reached. The way to the
-target is the caller's, and is taken as it is.
+The stream is hostile. Each name is one step below a directory that is held open, no link is
+followed, and no file that exists is opened, so nothing outside the target can be reached. The way
+to the target is the caller's, and is taken as it is.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from libdsec.results import Transfer
 Parser = Generator[int, memoryview, None]
 """A generator that yields the most bytes that it can use, and is sent at least one."""
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _WRITE_BYTES = 128 << 10  # larger writes measured slower
 _MAX_SKIPPED = 10_000
 
@@ -52,21 +52,21 @@ def _opened(fd: int) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def _draft(folder: int, name: bytes) -> Iterator[str]:
+def _draft(directory: int, name: bytes) -> Iterator[str]:
     """Provide a temporary name. What is made under it replaces `name` if the block succeeds."""
     draft = f".dsec-{secrets.token_hex(8)}"
     try:
         yield draft
-        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.unlink(draft, dir_fd=folder)
+            os.unlink(draft, dir_fd=directory)
         raise
 
 
-def _kind(folder: int, name: bytes) -> int | None:
+def _kind(directory: int, name: bytes) -> int | None:
     try:
-        return stat.S_IFMT(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode)
+        return stat.S_IFMT(os.stat(name, dir_fd=directory, follow_symlinks=False).st_mode)
     except FileNotFoundError:
         return None
 
@@ -121,11 +121,11 @@ class Unpacker:
         if name in (b"", b".", b".."):
             if not stat.S_ISDIR(header.mode):
                 raise OSError(errno.EISDIR, "Is a directory; give the path of the copy itself")
-            # This is how the caller asks for a link to a folder to be followed.
+            # This is how the caller asks for a link to a directory to be followed.
             parent, name = os.path.split(os.path.realpath(self._path))
         os.makedirs(parent or b".", exist_ok=True)
-        with _opened(os.open(parent or b".", os.O_RDONLY | os.O_DIRECTORY)) as folder:
-            found = _kind(folder, name or b".")
+        with _opened(os.open(parent or b".", os.O_RDONLY | os.O_DIRECTORY)) as directory:
+            found = _kind(directory, name or b".")
             if found == stat.S_IFDIR and not stat.S_ISDIR(header.mode):
                 raise OSError(errno.EISDIR, "Is a directory; give the path of the copy itself")
             # An earlier download may have planted it; or it is the caller's, such as /dev/stdout.
@@ -134,29 +134,29 @@ class Unpacker:
                     errno.EEXIST,
                     "Is a link or a special file, and is left alone; a final / follows a link",
                 )
-            yield from self._entry(folder, name or b".", header, target)
+            yield from self._entry(directory, name or b".", header, target)
 
-    def _entry(self, folder: int, name: bytes, header: Header, target: bytes) -> Parser:
+    def _entry(self, directory: int, name: bytes, header: Header, target: bytes) -> Parser:
         if stat.S_ISDIR(header.mode):
-            yield from self._folder(folder, name, header)
+            yield from self._directory(directory, name, header)
         elif stat.S_ISREG(header.mode):
-            yield from self._file(folder, name, header)
+            yield from self._file(directory, name, header)
         elif stat.S_ISLNK(header.mode):
             if 0 in target:
                 raise malformed("a link to a path with a NUL")
-            with _draft(folder, name) as draft:
-                os.symlink(target, draft, dir_fd=folder)
+            with _draft(directory, name) as draft:
+                os.symlink(target, draft, dir_fd=directory)
         else:
             if len(self.transfer.skipped) < _MAX_SKIPPED:
                 self.transfer.skipped.append(os.fsdecode(b"/".join(self._place)))
             return
         self.transfer.entries += 1
 
-    def _file(self, folder: int, name: bytes, header: Header) -> Parser:
+    def _file(self, directory: int, name: bytes, header: Header) -> Parser:
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         with (
-            _draft(folder, name) as draft,
-            _opened(os.open(draft, flags, 0o600, dir_fd=folder)) as fd,
+            _draft(directory, name) as draft,
+            _opened(os.open(draft, flags, 0o600, dir_fd=directory)) as fd,
         ):
             while left := _entries.PIECE.unpack((yield from _exactly(_entries.PIECE.size)))[0]:
                 self.transfer.bytes += left
@@ -169,17 +169,17 @@ class Unpacker:
                         data = data[os.write(fd, data[:_WRITE_BYTES]) :]
             _set_metadata(fd, header)
 
-    def _folder(self, parent: int, name: bytes, header: Header) -> Parser:
-        """Unpack a folder. One that exists is added to, and keeps its own mode."""
+    def _directory(self, parent: int, name: bytes, header: Header) -> Parser:
+        """Unpack a directory. One that exists is added to, and keeps its own mode."""
         if len(self._place) > _entries.MAX_DEPTH:
-            raise OSError(errno.ENAMETOOLONG, "Folders are nested too deep")
+            raise OSError(errno.ENAMETOOLONG, "Directories are nested too deep")
         if (found := _kind(parent, name)) == stat.S_IFLNK:
             os.unlink(name, dir_fd=parent)
         if is_new := found in (None, stat.S_IFLNK):
             os.mkdir(name, 0o700, dir_fd=parent)
-        with _opened(os.open(name, _FOLDER, dir_fd=parent)) as folder:
+        with _opened(os.open(name, _DIRECTORY, dir_fd=parent)) as directory:
             if is_new:  # now, since after a failure the next try finds it there
-                os.fchmod(folder, header.mode & 0o777 | 0o700)
+                os.fchmod(directory, header.mode & 0o777 | 0o700)
             while True:
                 inner, name, target = yield from _take_entry()
                 if not inner.mode:
@@ -190,7 +190,7 @@ class Unpacker:
                 if self._seen > self._max_entries:
                     raise OSError(errno.E2BIG, "More entries than max_entries")
                 self._place.append(name)
-                yield from self._entry(folder, name, inner, target)
+                yield from self._entry(directory, name, inner, target)
                 self._place.pop()
             if is_new:
-                _set_metadata(folder, header)
+                _set_metadata(directory, header)

@@ -344,8 +344,8 @@ class DSecClient(ClusterCalls):
         """Store an image under `name`, in place of any that had that name.
 
         `source` is a root tarball, `docker://REFERENCE`, `docker-archive:FILE`,
-        `docker-daemon:NAME:TAG` or `oci:FOLDER:TAG`. The node pulls from registries; local sources
-        are read here.
+        `docker-daemon:NAME:TAG` or `oci:DIRECTORY:TAG`. The node pulls from registries; local
+        sources are read here.
         """
         source = local_path("source", source)
         on_progress = on_progress or (lambda progress: None)
@@ -406,7 +406,7 @@ class DSecClient(ClusterCalls):
         mtime: int | None = None,
         on_progress: ProgressHandler | None = None,
     ) -> ImageInfo:
-        """Store a local folder or tarball as a layer that has its files at `at`.
+        """Store a local directory or tarball as a layer that has its files at `at`.
 
         `owner`, as UID or "UID:GID", and `mtime`, in seconds, are given to every entry.
         """

@@ -12,7 +12,7 @@ from libdsec.results import Result
 
 
 class Session:
-    """A shell that keeps its folder, variables and functions. Leaving `async with` closes it."""
+    """A shell that keeps its directory, variables and functions. Leaving `async with` closes it."""
 
     def __init__(self, target: Target) -> None:
         self._target = target

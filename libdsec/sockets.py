@@ -99,11 +99,11 @@ def short_socket_path(path: str) -> Iterator[str]:
     if len(os.fsencode(path)) < 100 or not hasattr(os, "O_PATH"):
         yield path
         return
-    folder = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
+    directory = os.open(os.path.dirname(path), os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+        yield f"/proc/self/fd/{directory}/{os.path.basename(path)}"
     finally:
-        os.close(folder)
+        os.close(directory)
 
 
 def place_of(address: str, default_port: int | None = None) -> tuple[str, int]:

@@ -31,16 +31,16 @@ def read_numbers(path: Path) -> dict[str, int]:
 class MemoryCgroup:
     """One cgroup of the memory controller. Its methods raise OSError once it has been removed."""
 
-    def __init__(self, folder: Path, version: int) -> None:
-        self.folder = folder
+    def __init__(self, directory: Path, version: int) -> None:
+        self.directory = directory
         self.is_v1 = version == 1
         self._limit_file = "memory.limit_in_bytes" if self.is_v1 else "memory.max"
 
     def _number(self, name: str) -> int:
-        return int((self.folder / f"memory.{name}").read_text())
+        return int((self.directory / f"memory.{name}").read_text())
 
     def write(self, name: str, value: int | str) -> None:
-        (self.folder / f"memory.{name}").write_text(str(value))
+        (self.directory / f"memory.{name}").write_text(str(value))
 
     def used(self) -> int:
         return self._number("usage_in_bytes" if self.is_v1 else "current")
@@ -54,7 +54,7 @@ class MemoryCgroup:
 
     def cached(self) -> int:
         """Return the bytes that hold cached files, which the kernel can drop."""
-        numbers = read_numbers(self.folder / "memory.stat")
+        numbers = read_numbers(self.directory / "memory.stat")
         prefix = "total_" if self.is_v1 else ""
         return numbers[f"{prefix}active_file"] + numbers[f"{prefix}inactive_file"]
 
@@ -64,7 +64,7 @@ class MemoryCgroup:
 
     def limit(self) -> int:
         """Return its own limit. With none, this is more than any host's memory."""
-        text = (self.folder / self._limit_file).read_text()
+        text = (self.directory / self._limit_file).read_text()
         return sys.maxsize if text == "max\n" else int(text)
 
     def swap_left(self) -> int:
@@ -73,16 +73,18 @@ class MemoryCgroup:
             if self.is_v1:
                 most = self._number("memsw.limit_in_bytes") - self.limit()
                 return max(0, most - self.swapped())
-            if (text := (self.folder / "memory.swap.max").read_text()) != "max\n":
+            if (text := (self.directory / "memory.swap.max").read_text()) != "max\n":
                 return max(0, int(text) - self.swapped())
         return sys.maxsize
 
     def set_limit(self, size: int) -> None:
-        (self.folder / self._limit_file).write_text(str(size))
+        (self.directory / self._limit_file).write_text(str(size))
 
     def ancestors_limited_below(self, size: int) -> list["MemoryCgroup"]:
-        folders = [each for each in self.folder.parents if (each / self._limit_file).exists()]
-        ancestors = (MemoryCgroup(folder, 1 if self.is_v1 else 2) for folder in folders)
+        directories = [
+            each for each in self.directory.parents if (each / self._limit_file).exists()
+        ]
+        ancestors = (MemoryCgroup(directory, 1 if self.is_v1 else 2) for directory in directories)
         return [each for each in ancestors if each.limit() < size]
 
     def kills(self) -> dict[str, int]:
@@ -92,22 +94,22 @@ class MemoryCgroup:
         are by the name of the child. Its own are under the empty name, and zeros are left out.
         """
         if not self.is_v1:
-            counts = {"": read_numbers(self.folder / "memory.events")["oom_kill"]}
+            counts = {"": read_numbers(self.directory / "memory.events")["oom_kill"]}
         else:
             counts = {}
-            for name in ("", *(each.name for each in os.scandir(self.folder) if each.is_dir())):
+            for name in ("", *(each.name for each in os.scandir(self.directory) if each.is_dir())):
                 with contextlib.suppress(OSError):  # it has just been removed
-                    control = read_numbers(self.folder / name / "memory.oom_control")
+                    control = read_numbers(self.directory / name / "memory.oom_control")
                     counts[name] = control["oom_kill"]
         return {name: count for name, count in counts.items() if count}
 
     def times_out_of_memory(self) -> int:
         """On v2, count the times that it has been at its own limit with nothing left to reclaim."""
-        return read_numbers(self.folder / "memory.events.local")["oom"]
+        return read_numbers(self.directory / "memory.events.local")["oom"]
 
     def times_at_limit(self) -> int:
         """On v2, count the times that it has had to reclaim to stay under its own limit."""
-        return read_numbers(self.folder / "memory.events.local")["max"]
+        return read_numbers(self.directory / "memory.events.local")["max"]
 
     def has_peaked_at_limit(self) -> bool:
         """On v1, say whether its use has reached its own limit since `reset_peak`."""
@@ -119,7 +121,7 @@ class MemoryCgroup:
 
     def reset_peak(self) -> None:
         """On v1, forget the peak of memory and swap. That of memory alone stays, for `stats`."""
-        if (self.folder / "memory.memsw.max_usage_in_bytes").exists():
+        if (self.directory / "memory.memsw.max_usage_in_bytes").exists():
             self.write("memsw.max_usage_in_bytes", 0)
 
     def bar_swap(self) -> None:
@@ -137,15 +139,15 @@ class MemoryCgroup:
     @contextlib.contextmanager
     def _swap_allowed(self) -> Iterator[None]:
         with _lock:
-            _pushes[self.folder] += 1
+            _pushes[self.directory] += 1
             self._set_swap_limit("max")
         try:
             yield
         finally:
             with _lock:
-                _pushes[self.folder] -= 1
-                if not _pushes[self.folder]:
-                    del _pushes[self.folder]
+                _pushes[self.directory] -= 1
+                if not _pushes[self.directory]:
+                    del _pushes[self.directory]
                     self.bar_swap()
 
     def push_out(self, most: float, should_continue: Callable[[], bool]) -> int:
@@ -153,7 +155,7 @@ class MemoryCgroup:
         before = used = self.used()
         if used < _LEAST_WORTH_PUSHING:
             return 0
-        file = bytes(self.folder / ("memory.force_empty" if self.is_v1 else "memory.reclaim"))
+        file = bytes(self.directory / ("memory.force_empty" if self.is_v1 else "memory.reclaim"))
         never_swaps = Path("/proc/sys/vm/swappiness").read_text() == "0\n"
         option = b" swappiness=%d" % SWAPPINESS if never_swaps else b""
         with self._swap_allowed():

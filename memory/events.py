@@ -34,7 +34,7 @@ class PressureEvents:
                 self._subscribe(self._nudge, "usage_in_bytes", str(threshold))
             self._subscribe(self._nudge, "pressure_level", "low,local")
         else:
-            self._file = self._open(cgroup.folder / "memory.events.local", os.O_RDONLY)
+            self._file = self._open(cgroup.directory / "memory.events.local", os.O_RDONLY)
             self._poll.register(self._file, select.EPOLLPRI)
 
     def close(self) -> None:
@@ -61,9 +61,9 @@ class PressureEvents:
                 return
 
     def _subscribe(self, eventfd: int, name: str, argument: str) -> None:
-        with (self._cgroup.folder / f"memory.{name}").open() as file:
+        with (self._cgroup.directory / f"memory.{name}").open() as file:
             request = f"{eventfd} {file.fileno()} {argument}"
-            (self._cgroup.folder / "cgroup.event_control").write_text(request)
+            (self._cgroup.directory / "cgroup.event_control").write_text(request)
 
     def nudge(self) -> None:
         """Wake the waiting task now."""

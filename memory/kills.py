@@ -26,7 +26,7 @@ class KillCounter:
 
     def __init__(self, node: MemoryCgroup) -> None:
         # Cgroup v1 does not add up its children's kills, so there the whole host's count serves.
-        path = "/proc/vmstat" if node.is_v1 else node.folder / "memory.events"
+        path = "/proc/vmstat" if node.is_v1 else node.directory / "memory.events"
         self._file = os.open(path, os.O_RDONLY)
         self.last_read = -1
 
@@ -71,7 +71,7 @@ class KillLedger:
         self._kill_expected_at = -math.inf
         """When it was last found so close to its limit that a kill may have been under way."""
         with contextlib.suppress(OSError):  # most cgroups have never had a kill
-            stored = json.loads(os.getxattr(cgroup.folder, _ATTRIBUTE))
+            stored = json.loads(os.getxattr(cgroup.directory, _ATTRIBUTE))
             if stored.pop("format") == _FORMAT:
                 self._totals = _Totals(**stored)
 
@@ -155,4 +155,4 @@ class KillLedger:
     def _save(self) -> None:
         text = json.dumps({"format": _FORMAT, **dataclasses.asdict(self._totals)})
         with contextlib.suppress(OSError):  # it may be gone by now
-            os.setxattr(self._cgroup.folder, _ATTRIBUTE, text.encode())
+            os.setxattr(self._cgroup.directory, _ATTRIBUTE, text.encode())

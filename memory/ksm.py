@@ -17,7 +17,7 @@ import trio
 
 from libdsec.errors import Unsupported
 
-FOLDER = Path("/sys/kernel/mm/ksm")
+DIRECTORY = Path("/sys/kernel/mm/ksm")
 _SAVED = Path("/run/dsec/ksm.json")
 _SETTINGS = ("pages_to_scan", "sleep_millisecs", "run")
 _SLEEP_MS = 20
@@ -30,11 +30,11 @@ if ctypes.CDLL(None).prctl(67, 1, 0, 0, 0) == 0:
 
 
 def _read(name: str) -> int:
-    return int((FOLDER / name).read_text())
+    return int((DIRECTORY / name).read_text())
 
 
 def _write(name: str, value: int) -> None:
-    (FOLDER / name).write_text(str(value))
+    (DIRECTORY / name).write_text(str(value))
 
 
 def saved_bytes() -> int:
@@ -69,7 +69,7 @@ class Scanner:
 
     def __init__(self) -> None:
         probe = subprocess.run([sys.executable, "-ISc", _PROBE], capture_output=True)
-        if b" mg" not in probe.stdout or not os.access(FOLDER / "run", os.W_OK):
+        if b" mg" not in probe.stdout or not os.access(DIRECTORY / "run", os.W_OK):
             raise Unsupported("ksm needs Linux 6.7 or later with CONFIG_KSM, and a writable /sys")
         _SAVED.parent.mkdir(exist_ok=True)
         self._saved = _SAVED.open("a+")

@@ -208,7 +208,10 @@ class Lender:
         return _BUSY_WAIT_S if is_any_busy else _IDLE_WAIT_S
 
     def _kill(self, tenant: Tenant) -> None:
-        details = {"cgroup": str(tenant.cgroup.folder), "grown_bytes": self._growth[tenant].amount}
+        details = {
+            "cgroup": str(tenant.cgroup.directory),
+            "grown_bytes": self._growth[tenant].amount,
+        }
         log.warning("no memory came free, so the largest grower is killed", extra=details)
         tenant.kill_for_shortage()
         tenant.end_growth()

@@ -88,9 +88,9 @@ class NodeMemory:
         self._high: int | str | None = None
         self._can_reclaim = True
         self._is_throttle_off = False
-        for folder in (self.cgroup.folder / name for name in CLASSES if self.cgroup.is_v1):
-            if (folder / "memory.swappiness").read_text() == "0\n":  # sandboxes inherit it
-                MemoryCgroup(folder, 1).write("swappiness", SWAPPINESS)
+        for directory in (self.cgroup.directory / name for name in CLASSES if self.cgroup.is_v1):
+            if (directory / "memory.swappiness").read_text() == "0\n":  # sandboxes inherit it
+                MemoryCgroup(directory, 1).write("swappiness", SWAPPINESS)
         # Several, since what is in use at the first may be only cached files.
         thresholds = range(self.capacity - 2 * self.reserve, self.capacity, self.reserve // 2)
         self._events = PressureEvents(self.cgroup, thresholds)

@@ -25,7 +25,9 @@ RUN = pytest.StashKey[BoundedRun]()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sanitized", help="the folder of a build with ASan, for the daemons to use")
+    parser.addoption(
+        "--sanitized", help="the directory of a build with ASan, for the daemons to use"
+    )
     parser.addoption("--store", type=Path, help="a store that has the starter image already")
     parser.addoption(
         "--frameworks", default="", help="those, with commas, that have an environment"
@@ -99,17 +101,17 @@ def anyio_backend(request):
 
 @pytest.fixture(scope="session")
 def scratch(pytestconfig):
-    """Return a function that makes a new folder, which other users can pass through.
+    """Return a function that makes a new directory, which other users can pass through.
 
-    The folders are on a real disk, since /tmp may be a tmpfs.
+    The directories are on a real disk, since /tmp may be a tmpfs.
     """
-    top = pytestconfig.stash[RUN].make_folder(Path("/var/tmp"), "dsec-tests-")
+    top = pytestconfig.stash[RUN].make_directory(Path("/var/tmp"), "dsec-tests-")
     top.chmod(0o755)
 
     def make():
-        folder = Path(tempfile.mkdtemp(dir=top))
-        folder.chmod(0o755)
-        return folder
+        directory = Path(tempfile.mkdtemp(dir=top))
+        directory.chmod(0o755)
+        return directory
 
     return make
 
@@ -155,7 +157,7 @@ def _is_stored(client, name):
 def guest_kernel(importer):
     """Make sure that the shared store has the kernel that microVMs boot."""
     if not _is_stored(importer, "dsec-kernel"):
-        store_kernel(importer, guests.kernel_folder(), "dsec-kernel")
+        store_kernel(importer, guests.kernel_directory(), "dsec-kernel")
 
 
 @pytest.fixture(scope="session")
@@ -238,8 +240,8 @@ def hello_layer(scratch):
 @pytest.fixture
 def embedded_config(scratch, storage, importer):
     """Return the path of a configuration file for an embedded daemon on the shared store."""
-    folder = scratch()
-    return write_config(folder, socket=folder / "unused.sock", **storage)
+    directory = scratch()
+    return write_config(directory, socket=directory / "unused.sock", **storage)
 
 
 @pytest.fixture

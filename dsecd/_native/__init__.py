@@ -127,7 +127,7 @@ def keep_open(fd: int) -> Callable[[], object]:
 
 
 def remove_tree(path: Path | str, *, cgroup: bool = False) -> None:
-    """Remove a folder of any depth, following no link. A missing folder is no error."""
+    """Remove a directory of any depth, following no link. A missing directory is no error."""
     remove = lib.remove_cgroup_tree if cgroup else lib.remove_tree
     status = remove(os.fsencode(path))
     if status < 0:
@@ -135,9 +135,9 @@ def remove_tree(path: Path | str, *, cgroup: bool = False) -> None:
 
 
 def measure_tree(path: str, enough: Sequence[float]) -> tuple[int, int]:
-    """Return the bytes of disk that a folder takes, and the number of its entries.
+    """Return the bytes of disk that a directory takes, and the number of its entries.
 
-    The count stops once either reaches its number in `enough`. Others may be changing the folder
+    The count stops once either reaches its number in `enough`. Others may be changing the directory
     meanwhile.
     """
     largest = (0, 0)

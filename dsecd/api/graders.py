@@ -24,7 +24,7 @@ from libdsec.protocol import operations, replies, requests
 
 def _absolute(agent: Sandbox, name: str, paths: Sequence[bytes]) -> list[str]:
     if any(map(commands.starts_at_home, paths)):  # The agent could move its home, in /etc/passwd.
-        raise InvalidArgument(f"a path in {name} starts with ~; write the home folder out")
+        raise InvalidArgument(f"a path in {name} starts with ~; write the home directory out")
     return [
         posixpath.join(agent.info.workdir, each.decode(errors="surrogateescape")) for each in paths
     ]

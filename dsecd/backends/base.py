@@ -15,7 +15,7 @@ from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.host.host import Host
-from dsec.dsecd.host.state import StateFolder
+from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.backend import Instance, Overlay, PrepareHost, Spec, Survivor
 from dsec.isolation.container import ContainerRuntime
@@ -31,7 +31,7 @@ class Facilities:
     """The parts of the node that a backend is built on."""
 
     config: Config
-    state: StateFolder
+    state: StateDirectory
     host: Host
     judge: Judge
     containers: ContainerRuntime

@@ -37,25 +37,27 @@ _MAX_HANDSHAKES = 64
 class ClusterMember:
     """Owns the node's TLS port and its certificates.
 
-    `folder` is what `dsecctl cluster init` made for this host. The port is bound at once, so that
-    a mistake in the settings shows before the node starts.
+    `directory` is what `dsecctl cluster init` made for this host. The port is bound at once, so
+    that a mistake in the settings shows before the node starts.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, directory: Path) -> None:
         try:
-            settings = json.loads((folder / "node.json").read_text())
-            check_version(folder, found=settings["format"], supported=FORMAT)
+            settings = json.loads((directory / "node.json").read_text())
+            check_version(directory, found=settings["format"], supported=FORMAT)
             self._address = settings["address"]
             self._coordinators = [sockets.place_of(each) for each in settings["coordinators"]]
             place = sockets.place_of(settings["listen"])
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InvalidArgument(f"{folder} is not a node's part of a cluster: {error}") from None
-        authority = folder / "ca.pem"
-        identity = folder / "node.pem"
+            raise InvalidArgument(
+                f"{directory} is not a node's part of a cluster: {error}"
+            ) from None
+        authority = directory / "ca.pem"
+        identity = directory / "node.pem"
         self._as_server = tls.context(authority, identity, is_server=True)
         self._as_client = tls.context(authority, identity)
         self._revocations = Revocations(authority)
-        self._revocations.load(folder / revocations.FILE_NAME)
+        self._revocations.load(directory / revocations.FILE_NAME)
         self._listener = tls.listen(place)
         self._handshakes: dict[trio.CancelScope, None] = {}
         """The TLS handshakes that are under way, oldest first."""

@@ -17,7 +17,7 @@ import trio
 
 
 def helper_command(module: str, *interpreter_options: str) -> list[str]:
-    """Return the command that runs `module`, with nothing imported from the working folder."""
+    """Return the command that runs `module`, with nothing imported from the working directory."""
     return [sys.executable, "-P", *interpreter_options, "-m", module]
 
 

@@ -71,7 +71,7 @@ class Service:
     """The latest version of its protocol that this release knows."""
     socket_path: Path
     mounts: Path
-    """The folder where the daemon mounts layers. The process drops its copies of those mounts."""
+    """Where the daemon mounts layers. The process drops its copies of those mounts."""
 
     async def start(
         self,

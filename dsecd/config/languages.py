@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unsupported
 
-FOLDER = "/tmp/work"
+DIRECTORY = "/tmp/work"
 
 
 class Language(NamedTuple):
@@ -21,7 +21,7 @@ class Language(NamedTuple):
     """Whether the stack may grow up to the memory limit, for deep recursion."""
 
 
-PYTHON = Language(source="main.py", run=["python3", f"{FOLDER}/main.py"], large_stack=True)
+PYTHON = Language(source="main.py", run=["python3", f"{DIRECTORY}/main.py"], large_stack=True)
 # A program has any number of class files, so they are packed. Jars among its files are libraries.
 _COMPILE_JAVA = (
     "javac -J-XX:TieredStopAtLevel=1 -encoding UTF-8 -proc:none -cp '.:*' -d /tmp/classes Main.java"

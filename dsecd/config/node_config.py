@@ -18,7 +18,7 @@ from dsec.dsecd.config.services import checked as checked_services
 from dsec.dsecd.core import certificates
 from dsec.isolation import id_ranges
 from dsec.lazyfs.names import canonical_name
-from dsec.lazyfs.store.urls import canonical_url, folder_of
+from dsec.lazyfs.store.urls import canonical_url, directory_of
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.protocol.decoding import Check, decoder_of
@@ -132,8 +132,8 @@ class Config:
 
     @property
     def has_own_store(self) -> bool:
-        folder = folder_of(self.store or "")
-        return folder is not None and folder.resolve() == self.state_dir.resolve() / "store"
+        directory = directory_of(self.store or "")
+        return directory is not None and directory.resolve() == self.state_dir.resolve() / "store"
 
 
 def with_storage(config: Config, store: str | None) -> Config:
@@ -143,10 +143,12 @@ def with_storage(config: Config, store: str | None) -> Config:
     state = config.state_dir.resolve()
     store = store or config.store or f"file://{state}/store"
     cache = (config.cache_dir or state / "cache").resolve()
-    folder = folder_of(store)
-    for name, path in (("store", folder.resolve() if folder else None), ("cache", cache)):
+    directory = directory_of(store)
+    for name, path in (("store", directory.resolve() if directory else None), ("cache", cache)):
         if path and path != state / name and path.is_relative_to(state):
-            raise InvalidArgument(f"within the state folder, the {name} can only be {state / name}")
+            raise InvalidArgument(
+                f"within the state directory, the {name} can only be {state / name}"
+            )
     config = replace(config, store=store, cache_dir=cache)
     lazy = not config.has_own_store if config.lazy_load is None else config.lazy_load
     return replace(config, lazy_load=lazy)

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.lazyfs.cache import CacheFolder
+from dsec.lazyfs.cache import CacheDirectory
 
 Amounts = tuple[float, float]
 """Bytes and entries. An index into it is called a kind."""
@@ -48,10 +48,10 @@ class _Peaks:
 class DiskGauge:
     """Holds what the disk had free at the last look. `DiskWatch` owns it."""
 
-    def __init__(self, folder: Path, reserve_mb: int | None, cache: CacheFolder) -> None:
-        self._cache = cache if cache.path.stat().st_dev == folder.stat().st_dev else None
-        self._folder = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        disk = os.statvfs(folder)
+    def __init__(self, directory: Path, reserve_mb: int | None, cache: CacheDirectory) -> None:
+        self._cache = cache if cache.path.stat().st_dev == directory.stat().st_dev else None
+        self._directory = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
+        disk = os.statvfs(directory)
         size = max(1, disk.f_blocks * disk.f_frsize)
         reserve = reserve_of(size, reserve_mb)
         self.reserve: Amounts = (reserve, min(disk.f_files * reserve / size, reserve / 4096))
@@ -60,7 +60,7 @@ class DiskGauge:
 
     def look(self) -> float:
         """Read the disk anew, with one system call, and return `level`."""
-        disk = os.statvfs(self._folder)
+        disk = os.statvfs(self._directory)
         size = disk.f_bavail * disk.f_frsize
         entries = disk.f_favail if disk.f_files else math.inf
         self.free: Amounts = (size, entries)

@@ -37,9 +37,9 @@ class Episode:
 class DiskHistory:
     """Lists the episodes so far. Its file is written in place, which works on a full disk."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, directory: Path) -> None:
         self._episodes = deque[Episode](maxlen=_MAX_REMEMBERED)
-        self._path = folder / _FILE_NAME
+        self._path = directory / _FILE_NAME
         self._full: Episode | None = None
         with contextlib.suppress(OSError, struct.error):  # there is none yet
             self._load(*_LAYOUT.unpack(self._path.read_bytes()))

@@ -141,7 +141,7 @@ class DiskSurvey:
         if processes is None or sandbox.info.disk_limit_mb is not None:
             return False
         with contextlib.suppress(OSError):  # it has gone
-            # Too many things can hold an empty file or folder for there to be signs of them all.
+            # Too many things can hold an empty file or directory for there to be signs of them all.
             if self.kind == ENTRIES and self._gauge.level < FULL:
                 return bool(instance.processes())
             if (await run_cleanup(processes.find_deleted_files)).may_be_more:
@@ -188,8 +188,8 @@ class DiskSurvey:
         await self.wait_until_steady()
         of_others = sum(self.footprints[each].held for each in others if each.info.state == "ended")
         returned = max(0, gauge.free[kind] - free_before - of_others)
-        in_folders = (await run_cleanup(instance.disk_usage))[kind]
-        footprint = self._footprint(sandbox, in_folders + returned)._replace(growth=returned)
+        in_directories = (await run_cleanup(instance.disk_usage))[kind]
+        footprint = self._footprint(sandbox, in_directories + returned)._replace(growth=returned)
         self.footprints[sandbox] = footprint
         chosen = blame.choose({sandbox: footprint}, available, gauge.reserve[kind])
         return chosen[1] if chosen else None

@@ -17,7 +17,7 @@ from dsec.dsecd.disk.inquiry import URGENT, Inquiry
 from dsec.dsecd.disk.survey import DiskSurvey
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import disk_settings
-from dsec.lazyfs.cache import CacheFolder
+from dsec.lazyfs.cache import CacheDirectory
 from libdsec.errors import NoCapacity
 from libdsec.results import Fault
 
@@ -49,11 +49,11 @@ class DiskWatch:
     starts at twice the reserve, and the inquiry can begin with the likely one.
     """
 
-    def __init__(self, folder: Path, reserve_mb: int | None, cache: CacheFolder) -> None:
-        """Watch the disk that holds `folder`, which is where containers keep their files."""
-        self.gauge = DiskGauge(folder, reserve_mb, cache)
-        self.history = DiskHistory(folder)
-        self._folder = folder
+    def __init__(self, directory: Path, reserve_mb: int | None, cache: CacheDirectory) -> None:
+        """Watch the disk that holds `directory`, which is where containers keep their files."""
+        self.gauge = DiskGauge(directory, reserve_mb, cache)
+        self.history = DiskHistory(directory)
+        self._directory = directory
         self._has_published_reserve = False
         self._publish_reserve()
         self._sandboxes: Mapping[str, Sandbox] | None = None
@@ -73,7 +73,7 @@ class DiskWatch:
         if not self._has_published_reserve:
             with contextlib.suppress(OSError):  # the disk is full
                 reserve = self.gauge.reserve
-                disk_settings.write(self._folder, int(reserve[BYTES]), int(reserve[ENTRIES]))
+                disk_settings.write(self._directory, int(reserve[BYTES]), int(reserve[ENTRIES]))
                 self._has_published_reserve = True
 
     @property

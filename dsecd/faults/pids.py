@@ -25,26 +25,30 @@ def _read(file: Path) -> float:
     return _number(file.read_bytes())
 
 
-def _peak_file(folder: Path) -> Path:
+def _peak_file(directory: Path) -> Path:
     """Return the file with a cgroup's peak number of processes.
 
     Before Linux 6.1 the kernel keeps no peak, and the present count has to do.
     """
-    return folder / "pids.peak" if (folder / "pids.peak").exists() else folder / "pids.current"
+    return (
+        directory / "pids.peak"
+        if (directory / "pids.peak").exists()
+        else directory / "pids.current"
+    )
 
 
 class _SharedLimit:
     """One cgroup above the sandboxes. Each call reads its files, so they are never closed."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, directory: Path) -> None:
         def keep_open(file: Path) -> int:
             return os.open(file, os.O_RDONLY)
 
-        self._max = keep_open(folder / "pids.max")
-        self._peak = keep_open(_peak_file(folder))
+        self._max = keep_open(directory / "pids.max")
+        self._peak = keep_open(_peak_file(directory))
         # From Linux 6.11, cgroup v2 counts a refusal where the limit is, and not where the fork
         # was, unless it is mounted with `pids_localevents`.
-        local = folder / "pids.events.local"
+        local = directory / "pids.events.local"
         counts_here = local.exists() and "pids_localevents" not in Path("/proc/mounts").read_text()
         self._events = keep_open(local) if counts_here else None
         self._refusals = self._count_refusals()
@@ -71,8 +75,8 @@ class PidsSource:
     """Says when a subject could not fork because others held the processes that it shares."""
 
     def __init__(self, node_cgroup: Path) -> None:
-        folders = (node_cgroup, *node_cgroup.parents)
-        self._limits = [_SharedLimit(each) for each in folders if (each / "pids.max").exists()]
+        directories = (node_cgroup, *node_cgroup.parents)
+        self._limits = [_SharedLimit(each) for each in directories if (each / "pids.max").exists()]
 
     def poll(self) -> None:
         """Note new refusals. Call this regularly, so that one is not taken for a later one."""
@@ -99,14 +103,14 @@ class PidsSource:
     def _was_refused(
         self, subject: Subject, since: float, reached: dict[_SharedLimit, float]
     ) -> bool:
-        folder = subject.instance.cgroup("pids")
+        directory = subject.instance.cgroup("pids")
         readings = subject.readings
         before = readings.refused_forks
-        readings.refused_forks = int(_read(folder / "pids.events"))
+        readings.refused_forks = int(_read(directory / "pids.events"))
         self.poll()
         someone_was_refused = any(each.last_refusal_at >= since for each in reached)
         if readings.refused_forks == before and not someone_was_refused:
             return False
         # One that has met its own limit, or has taken half of the shared one, did this itself.
-        own_share = min(_read(folder / "pids.max"), min(reached.values()) / 2)
-        return _read(_peak_file(folder)) < own_share
+        own_share = min(_read(directory / "pids.max"), min(reached.values()) / 2)
+        return _read(_peak_file(directory)) < own_share

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.config.languages import FOLDER, Languages, is_warm
+from dsec.dsecd.config.languages import DIRECTORY, Languages, is_warm
 from dsec.dsecd.host import gpus
 from dsec.isolation.executor import File
 from dsec.lazyfs.layer_view import ancestors_of
@@ -28,9 +28,9 @@ _MODULE = re.compile(r"\w+(\.\w+)*")
 
 def _file_name(given: object) -> bytes:
     path = os.fsdecode(checks.word("a path in files", given, 1024))
-    name = posixpath.normpath(posixpath.join(FOLDER, path)).removeprefix(f"{FOLDER}/")
+    name = posixpath.normpath(posixpath.join(DIRECTORY, path)).removeprefix(f"{DIRECTORY}/")
     if name.startswith("/") or path.endswith("/"):
-        raise InvalidArgument(f"files has {path!r}, which is not a file below {FOLDER}")
+        raise InvalidArgument(f"files has {path!r}, which is not a file below {DIRECTORY}")
     if max(map(len, os.fsencode(name).split(b"/"))) > 255:
         raise InvalidArgument(f"files has {path!r}, in which a name is over 255 bytes")
     return os.fsencode(name)
@@ -137,11 +137,11 @@ class Function:
 
 
 def _check_apart(names: list[str], own: Iterable[str]) -> None:
-    """Refuse files that collide with the program's own, or with each other's folders."""
-    folders = {way[1:] for name in names for way in ancestors_of(f"/{name}")}
-    if len(folders) > _MAX_FILES:
-        raise InvalidArgument(f"files has over {_MAX_FILES} folders")
-    if taken := {*names, *folders}.intersection(own):
+    """Refuse files that collide with the program's own, or with each other's directories."""
+    directories = {way[1:] for name in names for way in ancestors_of(f"/{name}")}
+    if len(directories) > _MAX_FILES:
+        raise InvalidArgument(f"files has over {_MAX_FILES} directories")
+    if taken := {*names, *directories}.intersection(own):
         raise InvalidArgument(f"files has {min(taken)!r}, which is the program's own name")
-    if both := folders.intersection(names):
-        raise InvalidArgument(f"files has {min(both)!r} both as a file and as a folder")
+    if both := directories.intersection(names):
+        raise InvalidArgument(f"files has {min(both)!r} both as a file and as a directory")

@@ -19,8 +19,8 @@ from types import FunctionType  # noqa: E402
 
 CHANNEL, LIBRARY = 3, 4
 """The inherited descriptors: the socket to the executor, and the library with the C loop."""
-FOLDER = "/tmp/work"
-SCRIPT = FOLDER + "/main.py"
+DIRECTORY = "/tmp/work"
+SCRIPT = DIRECTORY + "/main.py"
 CANNOT_FORK = "dsec: it has no ctypes, or is older than 3.7"
 """The server exits with this message to ask that each call start a Python of its own."""
 _SCRATCH = ("/tmp", "/var/tmp", "/dev")
@@ -218,14 +218,14 @@ if __name__ == "__main__":
     if hasattr(sys, "orig_argv"):
         sys.orig_argv[1:] = sys.argv
 
-    # `-c` puts the working folder on the path, where a script would have its own folder.
-    _has_folder = sys.path[0] == ""
-    if _has_folder:
+    # `-c` puts the working directory on the path, where a script would have its own directory.
+    _has_directory = sys.path[0] == ""
+    if _has_directory:
         del sys.path[0]
     for _name in _preload:
         __import__(_name)
-    if _has_folder:
-        sys.path.insert(0, FOLDER)
+    if _has_directory:
+        sys.path.insert(0, DIRECTORY)
     for _name in list(sys.path_importer_cache):
         if _name.startswith(_SCRATCH) or not _name.startswith("/"):
             del sys.path_importer_cache[_name]  # each call has other files there

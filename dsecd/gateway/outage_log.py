@@ -39,13 +39,13 @@ class Entry(NamedTuple):
 class OutageLog:
     """Reads and writes each slot's latest outages. A slot is the index of a sandbox's link."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, directory: Path) -> None:
         flags = os.O_RDWR | os.O_CREAT
-        with open(os.open(folder / "outages", flags, 0o600), "r+b") as file:
+        with open(os.open(directory / "outages", flags, 0o600), "r+b") as file:
             size = SLOTS.stop * 16  # two doubles for each slot
             os.posix_fallocate(file.fileno(), 0, size)
             self._times = memoryview(mmap.mmap(file.fileno(), size)).cast("d")
-        self._details = os.open(folder / "outage-details", flags, 0o600)
+        self._details = os.open(directory / "outage-details", flags, 0o600)
 
     def note(
         self, slot: int, part: NetworkPart, cause: str, start: float, *, is_delay: bool = False

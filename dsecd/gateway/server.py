@@ -44,16 +44,16 @@ class Server:
     If `is_tied`, it exits with the daemon. Otherwise it runs on for as long as it has sandboxes.
     """
 
-    def __init__(self, folder: Path, *, is_tied: bool) -> None:
+    def __init__(self, directory: Path, *, is_tied: bool) -> None:
         self._is_tied = is_tied
         self._daemons = 0
         self._host = Host()
-        self._outages = OutageLog(folder)
-        lock = os.open(folder / shared.LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
+        self._outages = OutageLog(directory)
+        lock = os.open(directory / shared.LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._liveness_fd = liveness.create()
         self._liveness = liveness.attach(self._liveness_fd)
-        self._events = os.open(folder / "events", os.O_PATH | os.O_DIRECTORY)
+        self._events = os.open(directory / "events", os.O_PATH | os.O_DIRECTORY)
         # A write can wait for as long as a sandbox keeps the disk busy, so the loop makes none.
         self._event_writer = ThreadPoolExecutor(1)
         max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

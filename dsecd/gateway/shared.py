@@ -33,7 +33,7 @@ class Service(NamedTuple):
 def upstream_of_archive(upstreams: list[str], host: str, path: str) -> int | None:
     """Return the index of the upstream that serves an apt archive, or None.
 
-    That is the same archive, or else a mirror: one whose last folder has the same name.
+    That is the same archive, or else a mirror: one whose last directory has the same name.
     """
     urls = [*map(urllib.parse.urlsplit, upstreams)]
     for number, url in enumerate(urls):
@@ -44,11 +44,11 @@ def upstream_of_archive(upstreams: list[str], host: str, path: str) -> int | Non
     return names.index(name) if name and name in names else None
 
 
-def append_event(folder_fd: int, sandbox_id: str, row: Row) -> None:
+def append_event(directory_fd: int, sandbox_id: str, row: Row) -> None:
     """Append a row to a sandbox's file of events. It is dropped if the disk is full."""
     with contextlib.suppress(OSError):  # the disk is full
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        with open(os.open(sandbox_id, flags, 0o600, dir_fd=folder_fd), "w") as file:
+        with open(os.open(sandbox_id, flags, 0o600, dir_fd=directory_fd), "w") as file:
             file.write(f"\n{json.dumps(row)}")
 
 

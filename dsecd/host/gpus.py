@@ -48,29 +48,29 @@ class Gpus:
     Each GPU has `shares` shares. A shared user takes one of them, and an exclusive user takes all.
     """
 
-    def __init__(self, cdi_folders: Sequence[Path], shares: int, folder: Path) -> None:
-        self._cdi_folders = cdi_folders
+    def __init__(self, cdi_directories: Sequence[Path], shares: int, directory: Path) -> None:
+        self._cdi_directories = cdi_directories
         self._shares = shares
-        self._folder = folder
+        self._directory = directory
         self._inventory = gpus.Inventory({})
-        self._driver = folder
+        self._driver = directory
         self._taken = Counter[str]()
         """How many shares of each GPU are taken, by its name."""
         self._waiters: dict[_Waiter, None] = {}
         self._discovery_lock = trio.Lock()
 
     def _discover(self) -> None:
-        """Find the GPUs, and gather the driver's files in a folder. This blocks.
+        """Find the GPUs, and gather the driver's files in a directory. This blocks.
 
-        Each version of the driver gets its own folder, so sandboxes from before an upgrade keep
+        Each version of the driver gets its own directory, so sandboxes from before an upgrade keep
         theirs.
         """
-        found = gpus.from_cdi(self._cdi_folders) or gpus.from_driver()
+        found = gpus.from_cdi(self._cdi_directories) or gpus.from_driver()
         if found.gpus:
             real = [*map(os.path.realpath, found.files)]
-            self._driver = self._folder / hashlib.sha256(repr(real).encode()).hexdigest()[:16]
+            self._driver = self._directory / hashlib.sha256(repr(real).encode()).hexdigest()[:16]
             if not self._driver.exists():
-                draft = self._folder / "draft"
+                draft = self._directory / "draft"
                 remove_tree(draft)
                 gpus.gather(found, draft)
                 draft.rename(self._driver)

@@ -15,7 +15,7 @@ from dsec.dsecd.host.admission import Admission
 from dsec.dsecd.host.gpus import Gpus
 from dsec.dsecd.host.images import Images
 from dsec.dsecd.host.metrics import Metrics
-from dsec.dsecd.host.state import StateFolder
+from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.cgroups import CgroupTree
 from dsec.memory import ksm
@@ -34,7 +34,7 @@ class Host:
         self,
         *,
         config: Config,
-        state: StateFolder,
+        state: StateDirectory,
         cgroups: CgroupTree,
         images: Images,
         metrics: Metrics,

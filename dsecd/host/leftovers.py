@@ -14,7 +14,7 @@ from dsec.isolation.host_records import HostRecord
 from dsec.memory import ksm, swap
 
 RUNS = "runs"
-"""The kind of record that a bounded run keeps. It lists each cgroup and `folder` of the run."""
+"""The kind of record that a bounded run keeps. It lists each cgroup and `directory` of the run."""
 
 
 class Leftover(NamedTuple):
@@ -29,13 +29,13 @@ def remove_cgroups_of_run(record: HostRecord) -> None:
     kill_and_remove(record.cgroups())
 
 
-def remove_folders_of_run(record: HostRecord) -> None:
-    """Remove a run's folders, and then its record.
+def remove_directories_of_run(record: HostRecord) -> None:
+    """Remove a run's directories, and then its record.
 
     Its swap files must have been turned off first: the kernel refuses to delete one that is in use.
     """
-    for folder in record.values("folder"):
-        remove_tree(folder)
+    for directory in record.values("directory"):
+        remove_tree(directory)
     record.delete()
 
 
@@ -51,8 +51,8 @@ def _for_each_abandoned(kind: str, undo: Callable[[HostRecord], str | None]) -> 
 
 def _finish_run(record: HostRecord) -> str:
     remove_cgroups_of_run(record)
-    remove_folders_of_run(record)
-    return f"the processes, cgroups and folders of {record.path.name}"
+    remove_directories_of_run(record)
+    return f"the processes, cgroups and directories of {record.path.name}"
 
 
 def undo_abandoned() -> list[Leftover]:

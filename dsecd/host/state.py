@@ -1,4 +1,4 @@
-"""Lays out and locks the node's state folder, which one daemon holds at a time."""
+"""Lays out and locks the node's state directory, which one daemon holds at a time."""
 
 import contextlib
 import fcntl
@@ -28,13 +28,13 @@ _SCRATCH = (
     "run-code",
     "trash",
 )
-"""The folders whose content matters only while the daemon or a sandbox runs."""
+"""The directories whose content matters only while the daemon or a sandbox runs."""
 _OWNED = (*_SCRATCH, "trajectories", "rollouts")
-"""The folders that the daemon may delete, so that a new state folder must not have them."""
+"""The directories that the daemon may delete, so that a new state directory must not have them."""
 
 
-class StateFolder:
-    """A locked state folder, with the path of each thing in it and the node's id."""
+class StateDirectory:
+    """A locked state directory, with the path of each thing in it and the node's id."""
 
     def __init__(self, path: Path) -> None:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -44,7 +44,7 @@ class StateFolder:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             os.close(self._lock)
-            raise AlreadyExists(f"another dsecd is using the state folder {path}") from None
+            raise AlreadyExists(f"another dsecd is using the state directory {path}") from None
 
         self.containers = path / "containers"
         self.layers = path / "layers"
@@ -68,10 +68,10 @@ class StateFolder:
         self.node_id = self._identify()
 
     @classmethod
-    def first_free(cls, parent: Path) -> "StateFolder":
-        """Lock the first numbered folder in `parent` that is free, for an embedded daemon.
+    def first_free(cls, parent: Path) -> "StateDirectory":
+        """Lock the first numbered directory in `parent` that is free, for an embedded daemon.
 
-        Reusing a folder clears what a killed daemon left in it.
+        Reusing a directory clears what a killed daemon left in it.
         """
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         for number in itertools.count():
@@ -80,13 +80,13 @@ class StateFolder:
         raise AssertionError("unreachable")
 
     def _identify(self) -> str:
-        """Return the node's id, after choosing one if the folder is new."""
+        """Return the node's id, after choosing one if the directory is new."""
         file = self.path / "node.json"
         if not file.exists():
             if taken := [name for name in _OWNED if (self.path / name).exists()]:
                 raise InvalidArgument(
-                    f"{self.path} is not a DSec state folder, and its {taken[0]!r} would be "
-                    "deleted; choose an empty folder"
+                    f"{self.path} is not a DSec state directory, and its {taken[0]!r} would be "
+                    "deleted; choose an empty directory"
                 )
             node = {"format": FORMAT, "node_id": secrets.token_hex(NODE_ID_LENGTH // 2)}
             replace_file(file, json.dumps(node))
@@ -95,7 +95,7 @@ class StateFolder:
         return str(node["node_id"])
 
     def discard(self, path: Path) -> None:
-        """Move a file or folder to the trash at once. `empty_trash` removes it."""
+        """Move a file or directory to the trash at once. `empty_trash` removes it."""
         try:
             path.rename(self._trash / secrets.token_hex(8))
         except OSError:
@@ -111,8 +111,8 @@ class StateFolder:
             if not (left := [*self._trash.iterdir()]):
                 break
             try:
-                for folder in left:
-                    remove_tree(folder)
+                for directory in left:
+                    remove_tree(directory)
             except OSError:
                 time.sleep(1)
 
@@ -121,19 +121,19 @@ class StateFolder:
 
         After a kill this needs no space, since the disk may be full.
         """
-        for folder in (self._trash, self.layers, self.imports):
-            folder.mkdir(mode=0o700, exist_ok=True)
-        for folder in (*self.layers.iterdir(), *self.imports.iterdir()):
-            self.discard(folder)
+        for directory in (self._trash, self.layers, self.imports):
+            directory.mkdir(mode=0o700, exist_ok=True)
+        for directory in (*self.layers.iterdir(), *self.imports.iterdir()):
+            self.discard(directory)
 
     def free_disk_space(self) -> None:
         """Remove all sandboxes' files and the trash. This is for a full disk when none runs."""
-        for folder in self.containers.glob("sandboxes/*"):
-            remove_tree(folder)
+        for directory in self.containers.glob("sandboxes/*"):
+            remove_tree(directory)
         self.empty_trash()
 
     def clear_scratch(self) -> None:
-        """Remove the scratch folders, unless cgroups are on record, as when anything still runs."""
+        """Remove the scratch directories, unless cgroups on record show that something runs."""
         if self.cgroups.exists():
             return
         for name in _SCRATCH:

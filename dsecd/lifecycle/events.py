@@ -25,7 +25,7 @@ class Traces(NamedTuple):
 
     limits_hit: Sequence[str] = ()
     changed_paths: Sequence[str] = ()
-    """What it has changed in the folders that hold the system's programs."""
+    """What it has changed in the directories that hold the system's programs."""
 
 
 class Events:
@@ -94,7 +94,7 @@ class Events:
         stacks = self._layers.stacks
         stack = await stacks.acquire(sandbox.setup.found_images(), lambda progress: None)
         try:
-            return await run_blocking(programs.of_the_image, LayerView(stack.folders), paths)
+            return await run_blocking(programs.of_the_image, LayerView(stack.directories), paths)
         finally:
             stacks.release(stack, has_run=False)
 

@@ -54,29 +54,31 @@ def _covered(view: LayerView, name: str, paths: Sequence[str], pinned: set[str])
 
 
 @functools.lru_cache(maxsize=256)
-def _find(folders: tuple[str, ...], protected: tuple[str, ...], hidden: tuple[str, ...]) -> Guards:
-    view = LayerView(folders)
+def _find(
+    directories: tuple[str, ...], protected: tuple[str, ...], hidden: tuple[str, ...]
+) -> Guards:
+    view = LayerView(directories)
     pinned: set[str] = set()
     unreadable = _covered(view, "hidden_paths", hidden, pinned)
     unchangeable = _covered(view, "protected_paths", protected, pinned)
     for path in [*pinned, *unreadable, *unchangeable]:
-        pinned.update(ancestors_of(path))  # or a folder on the way could be renamed
+        pinned.update(ancestors_of(path))  # or a directory on the way could be renamed
     guards = Guards(sorted(pinned, reverse=True), unchangeable, unreadable)
     every = [path for paths in guards for path in paths]
     size = sum(len(each.encode(errors="replace")) for each in every)
     if len(every) > _MAX_MOUNTS or size > _MAX_BYTES:
         raise InvalidArgument(
-            f"with their folders and hard links, the guarded paths come to {len(every)}; "
+            f"with their directories and hard links, the guarded paths come to {len(every)}; "
             f"the limit is {_MAX_MOUNTS}, and {_MAX_BYTES} bytes"
         )
     return guards
 
 
-async def find(folders: list[str], protected: list[str], hidden: list[str]) -> Guards:
-    """Return the guards for a root that consists of these layers' folders."""
+async def find(directories: list[str], protected: list[str], hidden: list[str]) -> Guards:
+    """Return the guards for a root that consists of these layers' directories."""
     if not (protected or hidden):
         return Guards()
     try:
-        return await run_blocking(_find, tuple(folders), tuple(protected), tuple(hidden))
+        return await run_blocking(_find, tuple(directories), tuple(protected), tuple(hidden))
     except (OSError, RecursionError) as error:  # the second, for a very deep path
-        raise Unavailable(f"cannot read the layers' folders: {error}") from None
+        raise Unavailable(f"cannot read the layers' directories: {error}") from None

@@ -190,11 +190,11 @@ class Launching:
                 self._images[0], spec.info.hostname, has_fixed_layout=spec.info.ksm_fixed_layout
             )
         local = [await host.images.layers.local.mount(name) for name in spec.setup.local_layers]
-        local_at = len(stack.folders) if spec.local_at is None else spec.local_at
-        folders = [*stack.folders[:local_at], *local, *stack.folders[local_at:]]
+        local_at = len(stack.directories) if spec.local_at is None else spec.local_at
+        directories = [*stack.directories[:local_at], *local, *stack.directories[local_at:]]
         # Local layers are an agent's work, which could not touch what is guarded.
         guarded = await guards.find(
-            stack.folders, spec.info.protected_paths, spec.info.hidden_paths
+            stack.directories, spec.info.protected_paths, spec.info.hidden_paths
         )
         promised_mb = 0 if spec.is_grader else (spec.info.disk_limit_mb or 0) + launch.extra_disk_mb
         free_at_start = await host.disk.admit(promised_mb << 20)
@@ -204,7 +204,7 @@ class Launching:
         self._record(info, setup)
         try:
             instance = await launch.start(
-                _instance_spec(info, folders, guarded, accelerator),
+                _instance_spec(info, directories, guarded, accelerator),
                 functools.partial(self._reservation.apply, info),
                 self._deadline,
             )

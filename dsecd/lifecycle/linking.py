@@ -87,7 +87,7 @@ class Linker:
         return [(host.decode(), path.decode()) for host, path in _SOURCE.findall(content)]
 
     async def _read_tree(self, sandbox: Sandbox, path: bytes, call: Call | None) -> bytes:
-        """Read a file, or all the files in a folder, as one piece. What is missing is left out."""
+        """Read a file, or all in a directory, as one piece. What is missing is left out."""
         op_id = os.urandom(16)
         request = frames.file(
             op_id,

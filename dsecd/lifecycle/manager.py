@@ -25,7 +25,7 @@ from dsec.dsecd.network.network import Network
 from dsec.dsecd.sandboxes.pausing import Pauser
 from dsec.dsecd.sandboxes.registry import Registry, fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup, as_ended, ttl_of
-from dsec.dsecd.trajectories.folder import Trajectories
+from dsec.dsecd.trajectories.directory import Trajectories
 from dsec.dsecd.trajectories.secrets import Secrets
 from dsec.dsecd.trajectories.trajectory import StepWriter
 from dsec.isolation.backend import Survivor

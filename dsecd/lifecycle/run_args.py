@@ -75,7 +75,7 @@ def _hostname(given: object) -> str:
 def _workdir(given: object) -> str:
     workdir = checks.text("workdir", given or "")
     if workdir == "~" or workdir.startswith("~/"):
-        raise InvalidArgument(f"workdir is {workdir!r}; write the home folder out")
+        raise InvalidArgument(f"workdir is {workdir!r}; write the home directory out")
     return workdir
 
 

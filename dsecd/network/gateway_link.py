@@ -70,14 +70,14 @@ class GatewayStarter:
 
     def __init__(
         self,
-        folder: Path,
+        directory: Path,
         mounts: Path,
         user: int,
         move_to_helpers: Callable[[int], None],
         *,
         is_tied: bool,
     ) -> None:
-        self.folder = folder
+        self.directory = directory
         self._user = user
         self._move_to_helpers = move_to_helpers
         self._is_tied = is_tied
@@ -85,7 +85,7 @@ class GatewayStarter:
             name="the network's gateway",
             module="dsec.dsecd.gateway",
             version=shared.VERSION,
-            socket_path=folder / "socket",
+            socket_path=directory / "socket",
             mounts=mounts,
         )
 
@@ -100,7 +100,7 @@ class GatewayStarter:
 
     def _lock_holder(self) -> int:
         """Return the running gateway's process id, or 0 if there is none."""
-        with open(self.folder / shared.LOCK_FILE, "rb") as file:
+        with open(self.directory / shared.LOCK_FILE, "rb") as file:
             asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
             return max(0, int(_FLOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, asked))[-1]))
 
@@ -110,9 +110,9 @@ class GatewayStarter:
 
     async def start(self, router_fd: int) -> Gateway:
         """Start a new gateway, which listens in the network namespace `router_fd`."""
-        os.chown(self.folder / "events", self._user, self._user)
+        os.chown(self.directory / "events", self._user, self._user)
         return await self._service.start(
-            {"folder": str(self.folder), "user": self._user, "is_tied": self._is_tied},
+            {"directory": str(self.directory), "user": self._user, "is_tied": self._is_tied},
             lambda pid: self._attach(START_TIMEOUT_S),
             self._move_to_helpers,
             fds=[router_fd],

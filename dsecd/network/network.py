@@ -137,8 +137,8 @@ class Network:
             await self._gateway.gone.wait()
         firewall.load_library()
         try:
-            (self._starter.folder / "events").mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._outages = self._outages or OutageLog(self._starter.folder)
+            (self._starter.directory / "events").mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._outages = self._outages or OutageLog(self._starter.directory)
             if self._wiring is None:
                 self._wiring = await run_blocking(self._new_wiring, earlier)
                 for slot in self._wiring.broken:
@@ -322,7 +322,7 @@ class Network:
 
     def take_events(self, sandbox_id: str) -> list[Row]:
         """Return the events that the gateway has written for a sandbox, and remove their file."""
-        file = self._starter.folder / "events" / sandbox_id
+        file = self._starter.directory / "events" / sandbox_id
         rows = shared.read_events(file)
         with contextlib.suppress(OSError):
             os.unlink(file)
@@ -333,7 +333,7 @@ class Network:
         with contextlib.suppress(DSecError):
             if self._gateway:
                 await self._gateway.call("flush", slot=_slot(sandbox))
-        return shared.read_events(self._starter.folder / "events" / sandbox.info.id)
+        return shared.read_events(self._starter.directory / "events" / sandbox.info.id)
 
     async def outages(self, sandbox: Sandbox, since: float) -> list[Entry]:
         """Return the outages that have touched a linked sandbox, and ended no earlier than that."""

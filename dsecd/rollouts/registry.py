@@ -19,15 +19,15 @@ class Rollouts:
     It loads those that an earlier daemon left, and sets damaged ones aside.
     """
 
-    def __init__(self, folder: Path, quota: int) -> None:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        self._folder = folder
+    def __init__(self, directory: Path, quota: int) -> None:
+        directory.mkdir(mode=0o700, exist_ok=True)
+        self._directory = directory
         self._quota = quota
         self._drive: Callable[[Journal], None] = lambda journal: None
         self.by_id: dict[str, Journal] = {}
         self.by_key: dict[tuple[str, str | None, str | None], Journal] = {}
         self.sdk_layer = SdkLayer()
-        for path in folder.glob("?" * 32):
+        for path in directory.glob("?" * 32):
             try:
                 self._register(Journal.open(str(path), quota))
             except (Unavailable, OSError) as error:
@@ -50,7 +50,7 @@ class Rollouts:
                 drive(journal)
 
     def start(self, plan: Plan) -> Journal:
-        journal = Journal.start(f"{self._folder}/{plan.id}", plan, self._quota)
+        journal = Journal.start(f"{self._directory}/{plan.id}", plan, self._quota)
         self._register(journal)
         self._drive(journal)
         return journal

@@ -14,10 +14,10 @@ from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.store.catalog import Catalog
 from libdsec.projects import ROOT
 
-FOLDER = "/.dsec-sdk"
+DIRECTORY = "/.dsec-sdk"
 _DEPENDENCIES = ("anyio", "msgpack", "idna", "sniffio", "typing_extensions")
 # The dependencies go last on the path, so that they never take the place of the image's own.
-_PREAMBLE = f'import sys; sys.path.append("{FOLDER}/dependencies")\n'.encode()
+_PREAMBLE = f'import sys; sys.path.append("{DIRECTORY}/dependencies")\n'.encode()
 
 
 def _archive() -> bytes:
@@ -68,7 +68,7 @@ class SdkLayer:
                     source="dsecd",
                     config=None,
                     sizes=None,
-                    placement=Placement(at=FOLDER, owner=None, mtime=None),
+                    placement=Placement(at=DIRECTORY, owner=None, mtime=None),
                     read=read,
                     report=lambda _: None,
                 )

@@ -105,14 +105,14 @@ class Supervisor:
     Call `listen` and then `start`. The processes run on after the daemon, unless it calls `stop`.
     """
 
-    def __init__(self, config: Config, folder: Path, mounts: Path) -> None:
+    def __init__(self, config: Config, directory: Path, mounts: Path) -> None:
         self._config = config
-        self._folder = folder
+        self._directory = directory
         self._service = Service(
             name="the /run_code process",
             module="dsec.dsecd.run_code",
             version=control.VERSION,
-            socket_path=folder / "starting",  # it is renamed to the process's id
+            socket_path=directory / "starting",  # it is renamed to the process's id
             mounts=mounts,
         )
         self._listener: socket.socket | None = None
@@ -134,7 +134,7 @@ class Supervisor:
             if settings:
                 family, address = _resolve(settings.address)
                 certificates.server_context("run_code.", settings.cert_file, settings.key_file)
-            for path in list(self._folder.glob("*")):
+            for path in list(self._directory.glob("*")):
                 if attached := await _attach(self._service, path, _ANSWER_TIMEOUT_S):
                     process, listener = attached
                     await self._take_over(process, listener, address)
@@ -234,7 +234,7 @@ class Supervisor:
         return process
 
     async def _attach_to_new(self, pid: int) -> _ServerProcess:
-        path = self._service.socket_path.rename(self._folder / str(pid))
+        path = self._service.socket_path.rename(self._directory / str(pid))
         attached = await _attach(self._service, path, START_TIMEOUT_S)
         if attached is None:
             raise Unavailable("the daemon's log says why")

@@ -45,19 +45,19 @@ def _of_tree(file: BinaryIO) -> bytes:
     Neither times nor order count, since a restarted trainer may have made its files anew.
     """
     digests: list[bytes] = []
-    open_folders: list[bytes] = []  # the digests of their paths, outermost first
+    open_directories: list[bytes] = []  # the digests of their paths, outermost first
     while len(raw := file.read(_entries.HEADER.size)) == _entries.HEADER.size:
         header = _entries.Header._make(_entries.HEADER.unpack(raw))
-        if not header.mode:  # the end of a folder
-            del open_folders[-1:]
+        if not header.mode:  # the end of a directory
+            del open_directories[-1:]
             continue
         name = file.read(header.name_size)
         link_target = file.read(header.target_size)
-        path_digest = of_value([open_folders[-1:], name])
+        path_digest = of_value([open_directories[-1:], name])
         digest = hashlib.sha256(of_value([path_digest, header.mode, link_target]))
         file_type = header.mode & ~0o7777
         if file_type == stat.S_IFDIR:
-            open_folders.append(path_digest)
+            open_directories.append(path_digest)
         elif file_type == stat.S_IFREG:
             for data in _content(file):
                 digest.update(data)

@@ -11,22 +11,22 @@ from libdsec.errors import InvalidArgument, NoCapacity, Unavailable
 
 
 class Inputs:
-    """A folder with one file for each request whose input is still needed."""
+    """A directory with one file for each request whose input is still needed."""
 
-    def __init__(self, folder: Path, spare_bytes: Callable[[], float]) -> None:
-        self.folder = folder
+    def __init__(self, directory: Path, spare_bytes: Callable[[], float]) -> None:
+        self.directory = directory
         self.in_use: set[str] = set()
         self._spare_bytes = spare_bytes
 
     def hold(self, request_id: bytes) -> str:
         """Keep a request's input from being swept away, and return its path."""
         self.in_use.add(request_id.hex())
-        return f"{self.folder}/{request_id.hex()}"
+        return f"{self.directory}/{request_id.hex()}"
 
     def drop(self, request_id: bytes) -> None:
         self.in_use.discard(request_id.hex())
         with contextlib.suppress(OSError):
-            os.unlink(f"{self.folder}/{request_id.hex()}")
+            os.unlink(f"{self.directory}/{request_id.hex()}")
 
     async def take(self, call: Call, first: bytes, most: int = 1 << 62) -> str:
         """Store `first` and the rest of a call's input, up to `most` bytes, and return the path.

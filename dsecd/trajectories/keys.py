@@ -56,17 +56,17 @@ class JobKey(NamedTuple):
 
 
 class Keys:
-    """The folder of keys, with a lock for each key."""
+    """The directory of keys, with a lock for each key."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
         self._locked: dict[JobKey, trio.Event] = {}
 
     def _path(self, key: JobKey) -> Path:
         parts = [key.kind, key.job, key.text]
         if key.project != ROOT:  # the names of the root project's stored files leave it out
             parts.append(key.project)
-        return self.folder / fingerprints.of_value(parts).hex()
+        return self.directory / fingerprints.of_value(parts).hex()
 
     @contextlib.asynccontextmanager
     async def lock(self, key: JobKey) -> AsyncIterator[KeyHolder | None]:

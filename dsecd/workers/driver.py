@@ -43,7 +43,7 @@ def _variables(journal: Journal, worker: Sandbox) -> dict[str, str]:
         "OPENAI_BASE_URL": url,
         "OPENAI_API_BASE": url,
         "OPENAI_API_KEY": own.get("OPENAI_API_KEY", "unused"),
-        "PYTHONPATH": ":".join(filter(None, (own.get("PYTHONPATH"), sdk_layer.FOLDER))),
+        "PYTHONPATH": ":".join(filter(None, (own.get("PYTHONPATH"), sdk_layer.DIRECTORY))),
     }
 
 

@@ -107,12 +107,12 @@ async def main(options: argparse.Namespace) -> None:
     # SIGTERM cancels this task. Sandboxes that have a key are then left running for the next start.
     if this := asyncio.current_task():
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this.cancel)
-    options.folder.mkdir(parents=True, exist_ok=True)
-    job = options.folder.resolve().name
-    saved = options.folder / "outcomes.json"
+    options.directory.mkdir(parents=True, exist_ok=True)
+    job = options.directory.resolve().name
+    saved = options.directory / "outcomes.json"
     async with DSecClient() as client:
         if not saved.exists():
-            policy = ScriptedPolicy(options.folder / "replies.jsonl", options.think)
+            policy = ScriptedPolicy(options.directory / "replies.jsonl", options.think)
             args = DSecContainerRunArgs("debian", job=job, ttl_running_stop=options.ttl)
             trainer = Trainer(client, policy, args)
             groups = (trainer.group(task, options.style, options.tries) for task in TASKS)
@@ -133,7 +133,7 @@ async def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for its checkpoint; its name is the job's")
+    parser.add_argument("directory", type=Path, help="for its checkpoint; its name is the job's")
     parser.add_argument("--style", choices=["replay", "worker"], default="replay")
     parser.add_argument("--tries", type=int, default=8, help="for each of the 8 tasks")
     parser.add_argument("--think", type=float, default=0.5, help="seconds that a reply takes")

@@ -10,7 +10,7 @@ from dsec.isolation.vm.monitor import QemuError
 from libdsec.errors import NoCapacity, Unavailable
 
 
-async def copy_to(guest: Guest, folder: Path, *, with_memory: bool) -> None:
+async def copy_to(guest: Guest, directory: Path, *, with_memory: bool) -> None:
     """Copy a VM's disks as they are at one moment, and perhaps its memory at that moment too."""
     before: list[Action] = []
     after: list[Action] = []
@@ -21,8 +21,8 @@ async def copy_to(guest: Guest, folder: Path, *, with_memory: bool) -> None:
         await guest.stop(*before)
         try:
             if with_memory:
-                await runner.save(folder, is_whole=True)
-            await runner.copy_disks(runner.folder, folder)
+                await runner.save(directory, is_whole=True)
+            await runner.copy_disks(runner.directory, directory)
         except (OSError, QemuError) as error:
             kind = NoCapacity if getattr(error, "errno", 0) == errno.ENOSPC else Unavailable
             raise kind(f"cannot copy the VM: {error}") from None

@@ -20,8 +20,8 @@ from dsec.isolation.vm.guest_plan import KERNEL_MOUNT
 from libdsec.errors import InvalidArgument, Unavailable
 
 # These are names in the layers that `dsecctl vm` makes.
-KERNEL_FOLDER = "dsec-kernel"
-DISK_FOLDER = "dsec-disk"
+KERNEL_DIRECTORY = "dsec-kernel"
+DISK_DIRECTORY = "dsec-disk"
 DISK_FILE = "disk.qcow2"
 
 QCOW2 = b"QFI\xfb"
@@ -63,13 +63,15 @@ def _qemu_img(*arguments: object) -> None:
 @functools.lru_cache(maxsize=16)
 def empty_disk(size: int, scratch: Path, *, has_ext4: bool) -> bytes:
     """Return a qcow2 file's bytes, for a disk that is blank or has an empty ext4."""
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+    with tempfile.TemporaryDirectory(dir=scratch) as directory:
         if has_ext4:
-            disks.write_ext4(Path(folder, "raw"), size, scratch)
-            _qemu_img("convert", "-f", "raw", "-O", "qcow2", f"{folder}/raw", f"{folder}/disk")
+            disks.write_ext4(Path(directory, "raw"), size, scratch)
+            _qemu_img(
+                "convert", "-f", "raw", "-O", "qcow2", f"{directory}/raw", f"{directory}/disk"
+            )
         else:
-            _qemu_img("create", "-f", "qcow2", f"{folder}/disk", size)
-        return Path(folder, "disk").read_bytes()
+            _qemu_img("create", "-f", "qcow2", f"{directory}/disk", size)
+        return Path(directory, "disk").read_bytes()
 
 
 def size_of_disk(path: str | Path) -> int:
@@ -123,11 +125,11 @@ def _boot_entries(kernel_layer: str) -> Iterator[tuple[str, int, bytes]]:
     yield "dev-random", stat.S_IFCHR | 0o600, b""
     # By these the kernel loads the rest of its modules, once its layer is mounted.
     for name, target in (("lib/modules", "modules"), ("sbin/modprobe", "busybox")):
-        yield name, stat.S_IFLNK | 0o777, f"{KERNEL_MOUNT}/{KERNEL_FOLDER}/{target}".encode()
+        yield name, stat.S_IFLNK | 0o777, f"{KERNEL_MOUNT}/{KERNEL_DIRECTORY}/{target}".encode()
     with contextlib.ExitStack() as stack:
-        folder = open_in_layer(kernel_layer, f"{KERNEL_FOLDER}/boot", stack, stat.S_IFDIR)
-        for name in sorted(os.listdir(folder)):
-            with open(open_in_layer(folder, name, stack), "rb") as module:
+        directory = open_in_layer(kernel_layer, f"{KERNEL_DIRECTORY}/boot", stack, stat.S_IFDIR)
+        for name in sorted(os.listdir(directory)):
+            with open(open_in_layer(directory, name, stack), "rb") as module:
                 yield f"modules/{name}", stat.S_IFREG | 0o644, module.read(_MAX_BOOT_BYTES)
     yield "TRAILER!!!", 0, b""
 

@@ -38,10 +38,10 @@ from dsec.isolation.vm.snapshot_source import MEMORY_FILE, STATE_FILE
 from libdsec.errors import DSecError, Unavailable
 from libdsec.wire import Buffer
 
-# These are names in the jail's folder.
+# These are names in the jail's directory.
 _PAUSED_MARKER = "paused"
-_SUSPENDED_FOLDER = "asleep"
-_DRAFT_FOLDER = "draft"
+_SUSPENDED_DIRECTORY = "asleep"
+_DRAFT_DIRECTORY = "draft"
 
 _MAX_OUTPUT_BYTES = 8192
 _MAX_DIGITS = 18
@@ -88,14 +88,14 @@ class Guest:
             self.aether = GuestAether(channel, self, is_adopted=is_adopted)
         else:
             self.aether = BarePorts(channel, self, jail.aether, self._forward_port)
-        self._folder = jail.folder
+        self._directory = jail.directory
         self._nursery = nursery
         self._needs_sync = is_adopted
         self._used_at = 0.0
         self._forwarded_ports: set[int] = set()
         nursery.start_soon(self._watch)
         if is_adopted:
-            self.aether.is_paused = (self._folder / _PAUSED_MARKER).exists()
+            self.aether.is_paused = (self._directory / _PAUSED_MARKER).exists()
             nursery.start_soon(self._take_over)
 
     async def _watch(self) -> None:
@@ -107,8 +107,8 @@ class Guest:
         """Connect to the guest, and finish or undo what an earlier daemon left half done."""
         with contextlib.suppress(DSecError):
             async with self._exclusive():
-                found = await QemuProcess.find(self.jail.aether, self._folder)
-                if not (self._folder / _SUSPENDED_FOLDER).exists():
+                found = await QemuProcess.find(self.jail.aether, self._directory)
+                if not (self._directory / _SUSPENDED_DIRECTORY).exists():
                     if not found:
                         raise OSError(errno.ESRCH, "its QEMU has gone")
                     self.runner.take(found.pop())
@@ -233,7 +233,7 @@ class Guest:
         self.runner.channel.uncork()
         await self.await_answer(pending.wait)
         # A new copy has no record yet. Its commands stay frozen until its creator thaws them.
-        if nonce and (self._folder / RECORD_FILE).exists():
+        if nonce and (self._directory / RECORD_FILE).exists():
             self.restore_pause_state()
 
     # Suspending.
@@ -243,7 +243,7 @@ class Guest:
 
         If the disk has no space for that, the guest just stays paused, as a container would.
         """
-        draft = self._folder / _DRAFT_FOLDER
+        draft = self._directory / _DRAFT_DIRECTORY
         with contextlib.suppress(DSecError):
             async with self._exclusive():
                 if not (self.runner.process and self.aether.is_paused and is_wanted()):
@@ -255,7 +255,7 @@ class Guest:
                     await run_cleanup(remove_tree, draft)
                     draft.mkdir()
                     await self.runner.save(draft, is_whole=False)
-                    draft.rename(self._folder / _SUSPENDED_FOLDER)
+                    draft.rename(self._directory / _SUSPENDED_DIRECTORY)
                 except (OSError, QemuError, Unavailable):
                     await run_cleanup(remove_tree, draft)
                     await self.resume(None)
@@ -271,8 +271,8 @@ class Guest:
     async def _restore_if_suspended(self) -> None:
         if self.runner.process:
             return
-        suspended = self._folder / _SUSPENDED_FOLDER
-        draft = self._folder / _DRAFT_FOLDER
+        suspended = self._directory / _SUSPENDED_DIRECTORY
+        draft = self._directory / _DRAFT_DIRECTORY
         nonce = os.urandom(lib.PACKET_NONCE_SIZE) if self._needs_sync else None
         try:
             await self.runner.load(suspended / STATE_FILE, suspended / MEMORY_FILE, nonce)
@@ -305,10 +305,10 @@ class Guest:
         if now > self._used_at + _USE_RESOLUTION_S:
             self._used_at = now
             with contextlib.suppress(OSError):  # The VM has not started yet, or has ended.
-                os.utime(self._folder / RECORD_FILE)
+                os.utime(self._directory / RECORD_FILE)
 
     def note_paused(self, paused: bool) -> None:
-        marker = self._folder / _PAUSED_MARKER
+        marker = self._directory / _PAUSED_MARKER
         with contextlib.suppress(OSError):  # Without the marker, the next daemon resumes the VM.
             if paused:
                 marker.touch()

@@ -12,12 +12,12 @@ from dsec.isolation.backend import Spec
 from dsec.isolation.plan import CWD, Action, Fd
 from dsec.isolation.vm.qemu import Hardware
 
-AGENT_FOLDER = "/usr/local/lib/dsec"
+AGENT_DIRECTORY = "/usr/local/lib/dsec"
 """Where a full VM has `dsec-guest` and `dsec-aether`."""
 KERNEL_MOUNT = "/kernel"
 _SOCKET = "/run/dsec/aether.sock"
 _SERVICE = "/sys/fs/cgroup/system.slice/dsec-guest.service"
-_FOLDER = os.O_PATH | os.O_DIRECTORY
+_DIRECTORY = os.O_PATH | os.O_DIRECTORY
 _INERT = lib.MS_NOSUID | lib.MS_NODEV | lib.MS_NOEXEC
 _REPLACE = os.O_CREAT | os.O_TRUNC
 _CONTROLLERS = "+memory +pids +cpu"
@@ -100,12 +100,12 @@ class GuestPlanner:
 
     def rename(self, hostname: str) -> list[Action]:
         """Give the guest a new hostname, in its kernel and in /etc."""
-        folder = "/run/dsec" if self._hardware.is_micro else "/etc"
+        directory = "/run/dsec" if self._hardware.is_micro else "/etc"
         hosts = container_plan.etc_files(hostname)["hosts"].splitlines(keepends=True)[-1]
         return [
             ("hostname", hostname),
-            _put(f"{folder}/hostname", f"{hostname}\n", _REPLACE),
-            _put(f"{folder}/hosts", hosts, os.O_CREAT | os.O_APPEND),
+            _put(f"{directory}/hostname", f"{hostname}\n", _REPLACE),
+            _put(f"{directory}/hosts", hosts, os.O_CREAT | os.O_APPEND),
         ]
 
     def reclaim(self, after_s: float | None) -> list[Action]:
@@ -133,7 +133,7 @@ class GuestPlanner:
     def launch(self, spec: Spec, data_path: str) -> list[Action]:
         """Set the sandbox up and start its aether. In a microVM the last layer is the kernel's."""
         is_micro = self._hardware.is_micro
-        program = "/aether" if is_micro else f"{AGENT_FOLDER}/dsec-aether"
+        program = "/aether" if is_micro else f"{AGENT_DIRECTORY}/dsec-aether"
         inherited = {"listen": Fd.LISTENER, "commands": Fd.COMMANDS_CGROUP}
         settings = {"guest": 1, "slowness": 1 if self._hardware.uses_kvm else 5, **inherited}
         arguments = " ".join(f"{name}={value}" for name, value in settings.items())
@@ -203,15 +203,15 @@ class GuestPlanner:
             actions.append(
                 ("mount-device", _block_device(number), "ext4", target, 0, _DISK_OPTIONS)
             )
-        # With xino, a file is on the same device as its folder, and keeps its inode number.
+        # With xino, a file is on the same device as its directory, and keeps its inode number.
         overlay = (
             f"lowerdir={':'.join(reversed(targets[:-1]))},upperdir=/disk/upper,workdir=/disk/work,"
             "redirect_dir=on,index=on,metacopy=off,xino=on"
         )
         return [
             *actions,
-            ("open", Fd.FOLDER, CWD, "/disk", _FOLDER),
-            *(("default", Fd.FOLDER, name, stat.S_IFDIR | 0o755) for name in ("upper", "work")),
+            ("open", Fd.DIRECTORY, CWD, "/disk", _DIRECTORY),
+            *(("default", Fd.DIRECTORY, name, stat.S_IFDIR | 0o755) for name in ("upper", "work")),
             ("mount", "overlay", "/root", 0, overlay),
             ("mount", "cgroup2", "/sys/fs/cgroup", _INERT, ""),
             ("mount", "tmpfs", "/run", 0, "mode=755"),
@@ -258,22 +258,22 @@ class GuestPlanner:
             ("mount", "proc", "/root/proc", _INERT, ""),
             ("mount", "sysfs", "/root/sys", _INERT, ""),
             ("bind", f"{self._top}/work", "/root/sys/fs/cgroup"),
-            ("open", Fd.ROOT, CWD, "/root", _FOLDER),  # in its own mount namespace
-            ("open-inside", Fd.FOLDER, Fd.ROOT, "etc"),
+            ("open", Fd.ROOT, CWD, "/root", _DIRECTORY),  # in its own mount namespace
+            ("open-inside", Fd.DIRECTORY, Fd.ROOT, "etc"),
         ]
         for name in container_plan.etc_files(spec.hostname):
             actions += [
-                ("ensure", Fd.FOLDER, name, stat.S_IFREG | 0o644),
+                ("ensure", Fd.DIRECTORY, name, stat.S_IFREG | 0o644),
                 ("tree", Fd.SCRATCH, f"/run/dsec/{name}"),
-                ("attach", Fd.SCRATCH, Fd.FOLDER, name),
+                ("attach", Fd.SCRATCH, Fd.DIRECTORY, name),
             ]
         actions.append(("switch-root", "/root"))
         if self._hardware.disks > 1:
             path = PurePosixPath(data_path)
             for ancestor in (*reversed(path.parents[:-1]), path):
                 actions += [
-                    ("open", Fd.FOLDER, CWD, str(ancestor.parent), _FOLDER),
-                    ("default", Fd.FOLDER, ancestor.name, stat.S_IFDIR | 0o755),
+                    ("open", Fd.DIRECTORY, CWD, str(ancestor.parent), _DIRECTORY),
+                    ("default", Fd.DIRECTORY, ancestor.name, stat.S_IFDIR | 0o755),
                 ]
             actions.append(("mount-device", _block_device(1), "ext4", data_path, 0, _DISK_OPTIONS))
         return actions

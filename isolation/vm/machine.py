@@ -38,13 +38,13 @@ class Machine:
         self.runs_commands = self.hardware.has_aether
         self.has_balloon = self.hardware.has_balloon and self.hardware.has_aether
         self._jail = guest.jail
-        self._folder = guest.jail.folder
+        self._directory = guest.jail.directory
         self._network_slot = network_slot
 
     def write_record(self) -> None:
         """Write the record from which a later daemon can adopt this VM."""
         record = VmRecord(self.hardware, self.guest.runner.jail_files, self._network_slot)
-        record.write(self._folder)
+        record.write(self._directory)
 
     @contextlib.contextmanager
     def at_most_once(self, request_id: bytes) -> Iterator[bool]:
@@ -54,7 +54,7 @@ class Machine:
         """
         began = request_id + b"<"
         ended = request_id + b">"
-        with (self._folder / _INPUT_LOG).open("a+b", buffering=0) as log:
+        with (self._directory / _INPUT_LOG).open("a+b", buffering=0) as log:
             log.seek(max(0, log.tell() - _RECENT_INPUTS_BYTES))
             recent = log.read()
             if began in recent and ended not in recent:
@@ -99,10 +99,10 @@ class Machine:
 
     def disk_usage(self, enough: Sequence[float] = (math.inf, math.inf)) -> tuple[int, int]:
         """Measure its disks. A suspended VM's memory is the node's doing, and does not count."""
-        disks = [self._folder / disk_name(number) for number in range(self.hardware.disks)]
+        disks = [self._directory / disk_name(number) for number in range(self.hardware.disks)]
         with contextlib.suppress(OSError):  # They may be gone by now.
             return sum(disk.stat().st_blocks * 512 for disk in disks), 1
-        return measure_tree(str(self._folder), enough)
+        return measure_tree(str(self._directory), enough)
 
     async def disk_bytes_inside(self) -> int:
         # The guest's own count includes what it has not yet written out.
@@ -185,7 +185,7 @@ class Machine:
     async def wait(self) -> str:
         how = await self._jail.wait()
         self._jail.aether.close(lambda: Unavailable("the VM has ended"))
-        async with self.guest.lock:  # Work on the guest may still be using the jail's folder.
+        async with self.guest.lock:  # Work on the guest may still be using the jail's directory.
             return how
 
     def remove(self) -> None:

@@ -40,9 +40,9 @@ def _socket(which: int) -> socket.socket:
     return socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
 
 
-def connect(folder: Path, which: int) -> socket.socket:
+def connect(directory: Path, which: int) -> socket.socket:
     """Connect to the socket of QEMU's that has the handover index `which`."""
-    with sockets.short_socket_path(str(folder / _SOCKETS[which])) as path:
+    with sockets.short_socket_path(str(directory / _SOCKETS[which])) as path:
         connection = _socket(which)
         if number := connection.connect_ex(path):
             connection.close()
@@ -57,14 +57,14 @@ async def stream_size(op: Op, stream: int) -> int:
 
 
 def _make_own_files(
-    folder: Path, hardware: qemu.Hardware, stack: contextlib.ExitStack
+    directory: Path, hardware: qemu.Hardware, stack: contextlib.ExitStack
 ) -> dict[int, int]:
     """Make QEMU's listening sockets, and the empty files in whose place the shim maps memory."""
     fds = {}
     for which, name in _SOCKETS.items():
-        (folder / name).unlink(missing_ok=True)
+        (directory / name).unlink(missing_ok=True)
         listener = stack.enter_context(_socket(which))
-        with sockets.short_socket_path(str(folder / name)) as path:
+        with sockets.short_socket_path(str(directory / name)) as path:
             listener.bind(path)
         listener.listen()
         listener.setblocking(True)
@@ -91,15 +91,15 @@ def _hand_over(connection: socket.socket, hardware: qemu.Hardware, fds: Mapping[
 class QemuProcess:
     """A handle on one QEMU, which runs as a retained process of its jail's aether."""
 
-    def __init__(self, aether: Aether, folder: Path, op_id: bytes) -> None:
+    def __init__(self, aether: Aether, directory: Path, op_id: bytes) -> None:
         self._aether = aether
-        self._folder = folder
+        self._directory = directory
         self._id = op_id
         self._monitor: Monitor | None = None
 
     @classmethod
     async def start(
-        cls, jail: Container, folder: Path, hardware: qemu.Hardware, fds: Mapping[int, int]
+        cls, jail: Container, directory: Path, hardware: qemu.Hardware, fds: Mapping[int, int]
     ) -> Self:
         """Start QEMU with the guest stopped, and hand it `fds`, which are keyed by handover index.
 
@@ -111,10 +111,10 @@ class QemuProcess:
         program = frames.Program(b"65534:65534", b"/", [*argv], variables)
         flags = lib.OP_RETAIN | lib.OP_INPUT | lib.OP_MORE_INPUT
         op_id = os.urandom(16)
-        process = cls(jail.aether, folder, op_id)
+        process = cls(jail.aether, directory, op_id)
         request = frames.run(op_id, frames.Settings(flags, 0, 0, CONSOLE_BYTES), program, b"")
         with contextlib.ExitStack() as stack:
-            all_fds = {**fds, **_make_own_files(folder, hardware, stack)}
+            all_fds = {**fds, **_make_own_files(directory, hardware, stack)}
             network = close_with(stack, jail.open_network())
             with namespaces.inside(network):
                 listener = stack.enter_context(_socket(HANDED_SAVER))
@@ -138,13 +138,13 @@ class QemuProcess:
         scope.cancel()
 
     @classmethod
-    async def find(cls, aether: Aether, folder: Path) -> list[Self]:
+    async def find(cls, aether: Aether, directory: Path) -> list[Self]:
         """Return the QEMU processes that an earlier daemon started in a jail."""
-        return [cls(aether, folder, each.id) for each in await aether.listing(os.urandom(16))]
+        return [cls(aether, directory, each.id) for each in await aether.listing(os.urandom(16))]
 
     async def monitor(self) -> Monitor:
         if self._monitor is None:
-            self._monitor = Monitor(connect(self._folder, qemu.MONITOR))
+            self._monitor = Monitor(connect(self._directory, qemu.MONITOR))
             await self._monitor.call("qmp_capabilities")
         return self._monitor
 
@@ -173,7 +173,7 @@ class QemuProcess:
 
     async def save_memory(self, fd: int, *, is_whole: bool) -> None:
         """Have the shim write the guest's memory to `fd`: all of it, or only the changed pages."""
-        with connect(self._folder, HANDED_SAVER) as saver:
+        with connect(self._directory, HANDED_SAVER) as saver:
             socket.send_fds(saver, [bytes([is_whole])], [fd])
             await trio.lowlevel.wait_readable(saver)
             if len(answer := saver.recv(4)) != 4:

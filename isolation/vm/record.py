@@ -1,4 +1,4 @@
-"""The file in a jail's folder from which a later daemon adopts the VM.
+"""The file in a jail's directory from which a later daemon adopts the VM.
 
 It is written once the VM has started, so a jail that lacks it is not adopted. Its modification time
 is the time at which the VM was last used.
@@ -26,18 +26,18 @@ class VmRecord(NamedTuple):
     """The slot whose addresses the guest has been given, if any."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        stored = json.loads((folder / RECORD_FILE).read_text())
+    def read(cls, directory: Path) -> Self:
+        stored = json.loads((directory / RECORD_FILE).read_text())
         check_version(
             "a VM that runs here", found=stored["format"], supported=_FORMAT, remedy="go back to it"
         )
         return cls(Hardware(**stored["shape"]), JailFiles(**stored["held"]), stored["slot"])
 
-    def write(self, folder: Path) -> None:
+    def write(self, directory: Path) -> None:
         stored = {
             "shape": vars(self.hardware),
             "held": vars(self.jail_files),
             "format": _FORMAT,
             "slot": self.network_slot,
         }
-        replace_file(folder / RECORD_FILE, json.dumps(stored), durable=False)
+        replace_file(directory / RECORD_FILE, json.dumps(stored), durable=False)

@@ -93,7 +93,7 @@ class Runner:
         self.jail = jail
         self.hardware = hardware
         self.jail_files = jail_files
-        self.folder = jail.folder
+        self.directory = jail.directory
         self.channel = GuestChannel(nursery, self.end_as_broken)
         self.process: QemuProcess | None = None
         self.ending: Ending | None = None
@@ -189,8 +189,8 @@ class Runner:
         for which, path in paths.items():
             fds[which] = files.close_with(stack, os.open(path, os.O_RDONLY))
         for number in range(self.hardware.disks):
-            fd = files.close_with(stack, os.open(self.folder / disk_name(number), os.O_RDONLY))
-            os.fchmod(fd, 0o666)  # QEMU opens it anew. Its folder is shut to all others.
+            fd = files.close_with(stack, os.open(self.directory / disk_name(number), os.O_RDONLY))
+            os.fchmod(fd, 0o666)  # QEMU opens it anew. Its directory is shut to all others.
             fds[qemu.FIRST_DISK + number] = fd
         if self.hardware.is_micro:
             fds[qemu.TAP] = files.close_with(stack, _open_tap(self.jail))
@@ -200,7 +200,7 @@ class Runner:
         with contextlib.ExitStack() as stack:
             fds = await run_blocking(self._open_files, paths, stack)
             self._has_run = False
-            running = await QemuProcess.start(self.jail, self.folder, self.hardware, fds)
+            running = await QemuProcess.start(self.jail, self.directory, self.hardware, fds)
             self.take(running)
         self.attach(nonce)
         return running
@@ -208,7 +208,7 @@ class Runner:
     def attach(self, nonce: bytes | None) -> None:
         """Connect the channel to the current QEMU's port, if the guest has one."""
         if self.hardware.has_aether:
-            self.channel.attach(process.connect(self.folder, qemu.PORT), nonce)
+            self.channel.attach(process.connect(self.directory, qemu.PORT), nonce)
 
     async def boot(self, kernel_layer: str | None) -> None:
         """Boot the guest. If it is to have an aether, wait until it takes plans."""
@@ -217,7 +217,7 @@ class Runner:
 
             def open_kernel(layer: str) -> None:
                 paths[qemu.KERNEL] = files.open_in_layer(
-                    layer, f"{files.KERNEL_FOLDER}/kernel", stack
+                    layer, f"{files.KERNEL_DIRECTORY}/kernel", stack
                 )
                 fd = files.close_with(stack, files.initramfs(layer))
                 paths[qemu.INITRAMFS] = f"/proc/self/fd/{fd}"
@@ -248,11 +248,11 @@ class Runner:
         return await self.process.call(command, arguments)
 
     def _check_free_space(self, size: int) -> None:
-        if shutil.disk_usage(self.folder).free - size < self._kept_free:
+        if shutil.disk_usage(self.directory).free - size < self._kept_free:
             raise OSError(errno.ENOSPC, "the node's disk has no room for it")
 
-    async def save(self, folder: Path, *, is_whole: bool) -> None:
-        """Write a stopped guest's state and memory into `folder`, and leave it stopped.
+    async def save(self, directory: Path, *, is_whole: bool) -> None:
+        """Write a stopped guest's state and memory into `directory`, and leave it stopped.
 
         Without `is_whole`, only the pages that differ from its base memory file are written.
         """
@@ -263,8 +263,8 @@ class Runner:
             max_bytes += os.path.getsize(base)
         self._check_free_space(min(max_bytes, self.hardware.ram_bytes))
         state = await (await self.process.monitor()).save_state()
-        await run_blocking((folder / STATE_FILE).write_bytes, state)
-        with (folder / MEMORY_FILE).open("xb") as memory:
+        await run_blocking((directory / STATE_FILE).write_bytes, state)
+        with (directory / MEMORY_FILE).open("xb") as memory:
             await self.process.save_memory(memory.fileno(), is_whole=is_whole)
 
     async def copy_disks(self, source: Path, target: Path) -> None:

@@ -57,7 +57,7 @@ class BootFiles:
     layers: Sequence[str] = ()
     """The files of a microVM's layers, lowest first, and then that of the kernel's layer."""
     kernel_layer: str | None = None
-    """The folder where the kernel's layer is mounted."""
+    """The directory where the kernel's layer is mounted."""
     backing: str | None = None
     """A full VM's disk image, which it only reads."""
     disk_sizes: Sequence[int] = ()
@@ -73,9 +73,9 @@ class VmRuntime:
     """
 
     def __init__(
-        self, containers: ContainerRuntime, folder: Path, kept_free: float, nursery: trio.Nursery
+        self, containers: ContainerRuntime, directory: Path, kept_free: float, nursery: trio.Nursery
     ) -> None:
-        self.folder = folder
+        self.directory = directory
         self._containers = containers
         self._kept_free = kept_free
         self._nursery = nursery
@@ -85,12 +85,12 @@ class VmRuntime:
         """Take over the VM in a surviving jail. One that had not yet started is destroyed."""
         jail = survivor.instance
         assert isinstance(jail, Container)
-        record_file = jail.folder / RECORD_FILE
+        record_file = jail.directory / RECORD_FILE
         if not record_file.exists():
             await jail.destroy()
             return None
         idle_s = max(0, time.time() - record_file.stat().st_mtime)
-        record = VmRecord.read(jail.folder)
+        record = VmRecord.read(jail.directory)
         guest = Guest(
             jail,
             record.hardware,
@@ -101,8 +101,8 @@ class VmRuntime:
         )
         return Survivor(Machine(guest, record.network_slot), idle_s, survivor.was_frozen)
 
-    async def make_template(self, boot_files: BootFiles, folder: Path) -> SnapshotSource:
-        """Boot a guest, and save it in `folder`. A microVM's template has no layers or disks."""
+    async def make_template(self, boot_files: BootFiles, directory: Path) -> SnapshotSource:
+        """Boot a guest, and save it in `directory`. A microVM's template has no layers or disks."""
         if boot_files.hardware.is_micro:
             bare = dataclasses.replace(boot_files.hardware, layer_sizes=(), disks=0)
             boot_files = BootFiles(bare, kernel_layer=boot_files.kernel_layer)
@@ -119,14 +119,14 @@ class VmRuntime:
         jail, jail_files = await self._start_jail(spec, boot_files, None, lambda new: None)
         runner = Runner(jail, hardware, jail_files, self._kept_free, self._nursery)
         async with _starting(runner, math.inf, agent_has_used_it=False):
-            await run_blocking(self._write_disks, boot_files, runner.folder)
+            await run_blocking(self._write_disks, boot_files, runner.directory)
             await runner.boot(boot_files.kernel_layer)
             await runner.channel.start(GuestPlanner(hardware).quiesce()).wait()
             await runner.call("stop")
-            await runner.save(folder, is_whole=True)
-            await runner.copy_disks(runner.folder, folder)
+            await runner.save(directory, is_whole=True)
+            await runner.copy_disks(runner.directory, directory)
         await runner.destroy()
-        return SnapshotSource(folder, hardware, is_template=True)
+        return SnapshotSource(directory, hardware, is_template=True)
 
     async def create(
         self,
@@ -150,15 +150,15 @@ class VmRuntime:
         agent_has_used_it = disks is not None and not disks.is_template
         async with _starting(runner, deadline, agent_has_used_it=agent_has_used_it):
             if disks:
-                await runner.copy_disks(disks.folder, runner.folder)
+                await runner.copy_disks(disks.directory, runner.directory)
             else:
-                await run_blocking(self._write_disks, boot_files, runner.folder)
+                await run_blocking(self._write_disks, boot_files, runner.directory)
 
             if memory and memory.has_processes:
                 await _continue_copy(guest, memory, spec.hostname)
             else:
                 if memory:
-                    await runner.load(memory.folder / STATE_FILE, None, None)
+                    await runner.load(memory.directory / STATE_FILE, None, None)
                 else:
                     await runner.boot(boot_files.kernel_layer)
                 if hardware.has_aether:
@@ -171,8 +171,8 @@ class VmRuntime:
     def _readable_shim(self) -> Path:
         """Return a copy of the shim that QEMU's user may read, however DSec was installed."""
         if self._shim is None:
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            shim = self.folder / SHIM.name
+            self.directory.mkdir(mode=0o700, exist_ok=True)
+            shim = self.directory / SHIM.name
             shim.unlink(missing_ok=True)
             shim.write_bytes(SHIM.read_bytes())
             shim.chmod(0o555)
@@ -198,7 +198,7 @@ class VmRuntime:
         if boot_files.backing:
             paths.append(boot_files.backing)
         if memory:
-            paths.append(str(memory.folder / MEMORY_FILE))
+            paths.append(str(memory.directory / MEMORY_FILE))
         limits = Limits(
             memory_bytes=boot_files.hardware.max_host_bytes,
             cpu_cores=spec.limits.cpu_cores and spec.limits.cpu_cores + _QEMU_CORES,
@@ -212,13 +212,13 @@ class VmRuntime:
         )
         return await self._containers.create(jail_spec, prepare_host), jail_files
 
-    def _write_disks(self, boot_files: BootFiles, folder: Path) -> None:
+    def _write_disks(self, boot_files: BootFiles, directory: Path) -> None:
         """Write a VM's new, empty disks. This blocks."""
         backing = boot_files.backing
         sizes = [files.size_of_disk(backing)] if backing else boot_files.disk_sizes
         for number, size in enumerate(sizes):
-            data = files.empty_disk(size, self.folder, has_ext4=not backing)
-            (folder / disk_name(number)).write_bytes(data)
+            data = files.empty_disk(size, self.directory, has_ext4=not backing)
+            (directory / disk_name(number)).write_bytes(data)
 
 
 @contextlib.asynccontextmanager
@@ -267,7 +267,7 @@ async def _starting(
 async def _continue_copy(guest: Guest, memory: SnapshotSource, hostname: str) -> None:
     """Load the memory of another sandbox, whose aether is running already, and resume the guest."""
     nonce = os.urandom(lib.PACKET_NONCE_SIZE)
-    await guest.runner.load(memory.folder / STATE_FILE, None, nonce)
+    await guest.runner.load(memory.directory / STATE_FILE, None, nonce)
     await guest.resume(nonce, *guest.planner.rename(hostname))
     if memory.is_paged and guest.hardware.has_aether:
         # The guest waited for pages from the store before it set its clock, so that is behind.

@@ -16,9 +16,9 @@ def disk_name(number: int) -> str:
 
 @dataclass(frozen=True)
 class SnapshotSource:
-    """A folder that holds a VM's disks, or its memory and its devices' state, or both."""
+    """A directory that holds a VM's disks, or its memory and its devices' state, or both."""
 
-    folder: Path
+    directory: Path
     hardware: Hardware
     has_processes: bool = False
     """Whether the memory is that of a sandbox, and not of a template."""

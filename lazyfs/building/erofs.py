@@ -39,7 +39,7 @@ _XATTR_PREFIXES = {
 
 @dataclass(slots=True, eq=False)
 class Inode:
-    """A file, folder, link or device of a layer's tree. Hard links share one object."""
+    """A file, directory, link or device of a layer's tree. Hard links share one object."""
 
     mode: int
     uid: int = 0
@@ -89,7 +89,7 @@ def _encode_xattrs(xattrs: Mapping[bytes, bytes]) -> bytes:
 
 
 def _rows(entries: dict[bytes, Inode]) -> tuple[list[list[bytes]], int]:
-    """Return a folder's names, grouped by block, and the folder's size."""
+    """Return a directory's names, grouped by block, and the directory's size."""
     rows: list[list[bytes]] = [[]]
     used = 0
     for name in sorted([b".", b"..", *entries]):
@@ -104,7 +104,7 @@ def _rows(entries: dict[bytes, Inode]) -> tuple[list[list[bytes]], int]:
 class Layout:
     """Decides where each inode and each file's content lies in an EROFS image.
 
-    The content of `files` follows the metadata, in order. The files of a folder are neighbours,
+    The content of `files` follows the metadata, in order. The files of a directory are neighbours,
     since they tend to be used together.
 
     With `metadata_at`, the content lies before the metadata instead, each file at its `source`, and
@@ -128,18 +128,18 @@ class Layout:
         self._blocks = self._first_block + end // BLOCK
 
     def _collect(self, root: Inode) -> None:
-        folders = [root]
-        while folders:
-            folder = folders.pop()
-            children = [inode for _, inode in sorted((folder.entries or {}).items())]
+        directories = [root]
+        while directories:
+            directory = directories.pop()
+            children = [inode for _, inode in sorted((directory.entries or {}).items())]
             for inode in children:
                 if place := self._places.get(inode):
                     place.links += 1
                 else:
-                    self._places[inode] = _Place(folder)
+                    self._places[inode] = _Place(directory)
             below = [inode for inode in reversed(children) if inode.entries is not None]
-            self._places[folder].links = 2 + len(below)
-            folders += below
+            self._places[directory].links = 2 + len(below)
+            directories += below
 
     def _place_inodes(self) -> int:
         offset = _SUPER_AT + _SUPER.size
@@ -160,8 +160,8 @@ class Layout:
             offset += size + -size % _SLOT
         return whole_blocks(offset)
 
-    def _folder_blocks(self, folder: Inode, place: _Place) -> Iterator[bytes]:
-        entries = {b".": folder, b"..": place.parent} | (folder.entries or {})
+    def _directory_blocks(self, directory: Inode, place: _Place) -> Iterator[bytes]:
+        entries = {b".": directory, b"..": place.parent} | (directory.entries or {})
         for names in place.rows:
             fields = []
             at = _DIRENT.size * len(names)
@@ -173,7 +173,7 @@ class Layout:
             yield b"".join(fields + names).ljust(BLOCK, b"\0")
 
     def metadata(self, content_hash: bytes = b"") -> bytearray:
-        """Return the superblock, the inodes, and the bodies of folders and links.
+        """Return the superblock, the inodes, and the bodies of directories and links.
 
         `content_hash` goes into the UUID, since an overlay needs its layers' UUIDs to differ.
         """
@@ -201,7 +201,7 @@ class Layout:
             image[at : at + len(place.xattrs)] = place.xattrs
             at += len(place.xattrs)
             if place.size and not inode.size:
-                body = inode.target or b"".join(self._folder_blocks(inode, place))[: place.size]
+                body = inode.target or b"".join(self._directory_blocks(inode, place))[: place.size]
                 at = at if place.is_inline else place.block * BLOCK
                 image[at : at + len(body)] = body
         root = next(iter(self._places.values())).offset // _SLOT
@@ -212,7 +212,7 @@ class Layout:
 
 
 def _names(metadata: bytes, start: int, size: int) -> Iterator[tuple[bytes, int, int]]:
-    """Yield each name in a folder, with its inode's number and its type."""
+    """Yield each name in a directory, with its inode's number and its type."""
     for at in range(start, start + size, BLOCK):
         block = metadata[at : min(at + BLOCK, start + size)]
         rows = [*_DIRENT.iter_unpack(block[: _DIRENT.unpack_from(block)[1]])]
@@ -226,10 +226,10 @@ def files_of(metadata: bytes) -> Iterator[tuple[int, int, bytes]]:
 
     This understands only the metadata that `Layout` writes.
     """
-    folders = [(b"", _SUPER.unpack_from(metadata, _SUPER_AT)[5])]
-    seen = {folders[0][1]}
-    while folders:
-        folder, number = folders.pop()
+    directories = [(b"", _SUPER.unpack_from(metadata, _SUPER_AT)[5])]
+    seen = {directories[0][1]}
+    while directories:
+        directory, number = directories.pop()
         layout, xattrs, _, size, block, *_ = _INODE.unpack_from(metadata, number * _SLOT)
         inline = number * _SLOT + _INODE.size + (xattrs and _XATTR_HEADER + 4 * (xattrs - 1))
         start = inline if layout & _INLINE else block * BLOCK
@@ -237,8 +237,8 @@ def files_of(metadata: bytes) -> Iterator[tuple[int, int, bytes]]:
             if child not in seen:
                 seen.add(child)
                 if kind == _FILE_TYPES[stat.S_IFDIR]:
-                    folders.append((folder + name + b"/", child))
+                    directories.append((directory + name + b"/", child))
                 elif kind == _FILE_TYPES[stat.S_IFREG]:
                     length, first = _INODE.unpack_from(metadata, child * _SLOT)[3:5]
                     if length:
-                        yield first * BLOCK, length, folder + name
+                        yield first * BLOCK, length, directory + name

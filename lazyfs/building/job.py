@@ -12,7 +12,7 @@ class BuildJob:
     """The lowest comes first."""
     diff_ids: list[str | None]
     """The digest that each archive must have once it is decompressed, where that is known."""
-    folder: Path
+    directory: Path
     """This is empty at first. It receives `chunks`, and for each layer, `N.index`."""
     at: str | None
     """The path at which the files are placed. It is None for an image."""

@@ -13,21 +13,23 @@ _MAX_LINKS = 40
 
 OPAQUE = b"trusted.overlay.opaque"
 IMPLIED = b"trusted.overlay.dsec-implied"
-"""Marks a folder that is only on the way to a layer's files. The overlay hides the mark."""
-HAS_WHITEOUTS = b"trusted.overlay.origin"  # else a folder that is merged with none would list them
+"""Marks a directory that is only on the way to a layer's files. The overlay hides the mark."""
+HAS_WHITEOUTS = (
+    b"trusted.overlay.origin"  # else a directory that is merged with none would list them
+)
 
 _WHITEOUT = b".wh."
 _OPAQUE_WHITEOUT = b".wh..wh..opq"
 
 
-class _Folder:
-    def __init__(self, parent: "_Folder | None", name: bytes) -> None:
+class _Directory:
+    def __init__(self, parent: "_Directory | None", name: bytes) -> None:
         self.inode = Inode(stat.S_IFDIR | 0o755)
         self.parent = parent
         self.name = name
         self.depth: int = parent.depth + 1 if parent else 0
         self.path_bytes: int = parent.path_bytes + 1 + len(name) if parent else 0
-        self.children: dict[bytes, _Folder | Inode] = {}
+        self.children: dict[bytes, _Directory | Inode] = {}
         self.is_implied = True
         # The remaining fields describe what has happened since the last `take_changes`.
         self.is_opaque = False
@@ -53,11 +55,11 @@ class Tree:
     def __init__(self, at: bytes | None = None) -> None:
         self._is_lone = at is not None
         self._at = _parts(at or b"")
-        self._root = _Folder(None, b"")
-        self._links: dict[Inode, set[tuple[_Folder, bytes]]] = {}
+        self._root = _Directory(None, b"")
+        self._links: dict[Inode, set[tuple[_Directory, bytes]]] = {}
         """All the names of each file that has had several."""
         self._moved: set[Inode] = set()
-        self._in_this_layer: set[tuple[_Folder, bytes]] = set()
+        self._in_this_layer: set[tuple[_Directory, bytes]] = set()
         self._walk(self._at, make=True)
 
     def has(self, name: bytes) -> bool:
@@ -71,97 +73,99 @@ class Tree:
         if not inner:
             # As under Docker, the root is always 0755 and root's.
             if self._at and isinstance(entry.inode, Inode) and stat.S_ISDIR(entry.inode.mode):
-                self._make_folders(self._at).inode = entry.inode
+                self._make_directories(self._at).inode = entry.inode
             return
         *parents, name = self._at + inner
         if name.startswith(_WHITEOUT):
             self._white_out(parents, name)
             return
-        folder = self._make_folders(parents)
+        directory = self._make_directories(parents)
         if isinstance(entry.inode, bytes):
-            self._link(folder, name, entry.inode)
+            self._link(directory, name, entry.inode)
         elif stat.S_ISDIR(entry.inode.mode):
-            child = folder.children.get(name)
-            child = child if isinstance(child, _Folder) else self._new_folder(folder, name)
+            child = directory.children.get(name)
+            child = child if isinstance(child, _Directory) else self._new_directory(directory, name)
             child.inode = entry.inode
             child.is_implied = False
         elif stat.S_ISCHR(entry.inode.mode) and not entry.inode.device:
-            self._remove(folder, name)  # an overlay would take this device for a whiteout
+            self._remove(directory, name)  # an overlay would take this device for a whiteout
             return
         else:
-            self._put(folder, name, entry.inode)
-        self._note(folder, name)
-        while (folder, name) not in self._in_this_layer:
-            self._in_this_layer.add((folder, name))
-            if folder.parent:
-                folder, name = folder.parent, folder.name
+            self._put(directory, name, entry.inode)
+        self._note(directory, name)
+        while (directory, name) not in self._in_this_layer:
+            self._in_this_layer.add((directory, name))
+            if directory.parent:
+                directory, name = directory.parent, directory.name
 
-    def _walk(self, parts: list[bytes], *, make: bool) -> _Folder | None:
-        """Return the folder at a path, following links, which cannot lead out of the tree.
+    def _walk(self, parts: list[bytes], *, make: bool) -> _Directory | None:
+        """Return the directory at a path, following links, which cannot lead out of the tree.
 
-        Missing folders are created with `make`, and otherwise the result is None.
+        Missing directories are created with `make`, and otherwise the result is None.
         """
-        folder = self._root
+        directory = self._root
         left = parts[::-1]
         links = 0
         while left:
             name = left.pop()
-            child = folder.children.get(name)
+            child = directory.children.get(name)
             if name == b"..":
-                folder = folder.parent or folder
-            elif isinstance(child, _Folder):
-                folder = child
+                directory = directory.parent or directory
+            elif isinstance(child, _Directory):
+                directory = child
             elif child and child.target:
                 if (links := links + 1) > _MAX_LINKS:
                     raise ValueError("its path has too many links")
-                folder = self._root if child.target.startswith(b"/") else folder
+                directory = self._root if child.target.startswith(b"/") else directory
                 left += (part for part in child.target.split(b"/")[::-1] if part not in (b"", b"."))
             elif not make:
                 return None
             elif child:
-                raise ValueError(f"{name.decode(errors='replace')!r} is not a folder")
+                raise ValueError(f"{name.decode(errors='replace')!r} is not a directory")
             else:
-                folder = self._new_folder(folder, name)
-        return folder
+                directory = self._new_directory(directory, name)
+        return directory
 
-    def _make_folders(self, parts: list[bytes]) -> _Folder:
-        folder = self._walk(parts, make=True)
-        assert folder is not None
-        return folder
+    def _make_directories(self, parts: list[bytes]) -> _Directory:
+        directory = self._walk(parts, make=True)
+        assert directory is not None
+        return directory
 
-    def _new_folder(self, parent: _Folder, name: bytes) -> _Folder:
-        folder = _Folder(parent, name)
-        self._put(parent, name, folder)
-        return folder
+    def _new_directory(self, parent: _Directory, name: bytes) -> _Directory:
+        directory = _Directory(parent, name)
+        self._put(parent, name, directory)
+        return directory
 
-    def _put(self, folder: _Folder, name: bytes, child: _Folder | Inode) -> None:
+    def _put(self, directory: _Directory, name: bytes, child: _Directory | Inode) -> None:
         if len(name) > 255:
             raise ValueError("a name is too long")
-        if folder.depth >= MAX_DEPTH or folder.path_bytes + 1 + len(name) > MAX_PATH_BYTES:
-            raise ValueError(f"its path is over {MAX_DEPTH} folders deep or {MAX_PATH_BYTES} bytes")
-        self._remove(folder, name)
-        folder.children[name] = child
-        self._note(folder, name)
+        if directory.depth >= MAX_DEPTH or directory.path_bytes + 1 + len(name) > MAX_PATH_BYTES:
+            raise ValueError(
+                f"its path is over {MAX_DEPTH} directories deep or {MAX_PATH_BYTES} bytes"
+            )
+        self._remove(directory, name)
+        directory.children[name] = child
+        self._note(directory, name)
 
-    def _note(self, folder: _Folder, name: bytes) -> None:
-        """Mark an entry as changed, and so every folder above it."""
-        while name not in folder.changed:
-            folder.changed.add(name)
-            if folder.parent:
-                folder, name = folder.parent, folder.name
+    def _note(self, directory: _Directory, name: bytes) -> None:
+        """Mark an entry as changed, and so every directory above it."""
+        while name not in directory.changed:
+            directory.changed.add(name)
+            if directory.parent:
+                directory, name = directory.parent, directory.name
 
-    def _link(self, folder: _Folder, name: bytes, to: bytes) -> None:
+    def _link(self, directory: _Directory, name: bytes, to: bytes) -> None:
         *parents, other = self._at + _parts(to) or [b""]
         home = self._walk(parents, make=False)
         inode = home.children.get(other) if home else None
-        if (home, other) == (folder, name) and inode:
+        if (home, other) == (directory, name) and inode:
             return
-        self._remove(folder, name)
+        self._remove(directory, name)
         if not home or not isinstance(inode := home.children.get(other), Inode):
             raise ValueError(f"it is a hard link to the missing {to.decode(errors='replace')!r}")
-        self._put(folder, name, inode)
+        self._put(directory, name, inode)
         self._note_links(inode)
-        self._links.setdefault(inode, {(home, other)}).add((folder, name))
+        self._links.setdefault(inode, {(home, other)}).add((directory, name))
         self._note(home, other)
 
     def _note_links(self, inode: Inode) -> None:
@@ -174,21 +178,21 @@ class Tree:
             for place in self._links.get(inode, ()):
                 self._note(*place)
 
-    def _remove(self, folder: _Folder, name: bytes) -> None:
-        child = folder.children.get(name)
+    def _remove(self, directory: _Directory, name: bytes) -> None:
+        child = directory.children.get(name)
         if child is None:
             return
-        if isinstance(child, _Folder):
+        if isinstance(child, _Directory):
             for inner in [*child.children]:
                 self._remove(child, inner)
         elif child in self._links:
-            self._links[child].remove((folder, name))
+            self._links[child].remove((directory, name))
             self._note_links(child)
-        del folder.children[name]
-        self._in_this_layer.discard((folder, name))
-        if not folder.is_new:
-            folder.hidden.add(name)
-        self._note(folder, name)
+        del directory.children[name]
+        self._in_this_layer.discard((directory, name))
+        if not directory.is_new:
+            directory.hidden.add(name)
+        self._note(directory, name)
 
     def _white_out(self, parents: list[bytes], marker: bytes) -> None:
         name = marker.removeprefix(_WHITEOUT)
@@ -196,27 +200,27 @@ class Tree:
             raise ValueError("the whiteout names no file")
         if len(name) > 255:
             raise ValueError("a name is too long")
-        if (folder := self._walk(parents, make=self._is_lone)) is None:
+        if (directory := self._walk(parents, make=self._is_lone)) is None:
             return
         if marker != _OPAQUE_WHITEOUT:
-            self._remove_lower(folder, name)
+            self._remove_lower(directory, name)
             if self._is_lone:
-                folder.hidden.add(name)
-                self._note(folder, name)
+                directory.hidden.add(name)
+                self._note(directory, name)
         elif not self._is_lone:
-            for name in [*folder.children]:
-                self._remove_lower(folder, name)
-        elif folder is self._root:
+            for name in [*directory.children]:
+                self._remove_lower(directory, name)
+        elif directory is self._root:
             raise ValueError("a layer cannot hide the whole root; import it as an image")
         else:
-            folder.is_opaque = True
+            directory.is_opaque = True
 
-    def _remove_lower(self, folder: _Folder, name: bytes) -> None:
+    def _remove_lower(self, directory: _Directory, name: bytes) -> None:
         """Apply a whiteout, which hides only what the layers below have put there."""
-        child = folder.children.get(name)
-        if (folder, name) not in self._in_this_layer:
-            self._remove(folder, name)
-        elif isinstance(child, _Folder):
+        child = directory.children.get(name)
+        if (directory, name) not in self._in_this_layer:
+            self._remove(directory, name)
+        elif isinstance(child, _Directory):
             for inner in [*child.children]:
                 self._remove_lower(child, inner)
 
@@ -225,24 +229,24 @@ class Tree:
         self._moved.clear()
         return self._take(self._root, replaces=False)
 
-    def _take(self, folder: _Folder, *, replaces: bool) -> Inode:
+    def _take(self, directory: _Directory, *, replaces: bool) -> Inode:
         entries: dict[bytes, Inode] = {}
         marks = {}
-        for name in folder.changed:
-            child = folder.children.get(name)
-            if isinstance(child, _Folder):
-                entries[name] = self._take(child, replaces=name in folder.hidden)
+        for name in directory.changed:
+            child = directory.children.get(name)
+            if isinstance(child, _Directory):
+                entries[name] = self._take(child, replaces=name in directory.hidden)
             elif child:
                 entries[name] = child
-            elif name in folder.hidden:
+            elif name in directory.hidden:
                 entries[name] = Inode(stat.S_IFCHR)
                 marks[HAS_WHITEOUTS] = b""
-        if replaces or folder.is_opaque:
+        if replaces or directory.is_opaque:
             marks[OPAQUE] = b"y"
-        if self._is_lone and folder.is_implied:
+        if self._is_lone and directory.is_implied:
             marks[IMPLIED] = b""
-        folder.changed = set()
-        folder.hidden = set()
-        folder.is_new = False
-        xattrs = {**(folder.inode.xattrs or {}), **marks}
-        return dataclasses.replace(folder.inode, xattrs=xattrs, entries=entries)
+        directory.changed = set()
+        directory.hidden = set()
+        directory.is_new = False
+        xattrs = {**(directory.inode.xattrs or {}), **marks}
+        return dataclasses.replace(directory.inode, xattrs=xattrs, entries=entries)

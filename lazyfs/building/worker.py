@@ -110,10 +110,10 @@ class Builder:
         self._has_pending = False
 
 
-def _confine(folder: Path) -> None:
-    """Become nobody, with `folder` as the root. No module can be loaded after this."""
-    os.chown(folder, NOBODY, NOBODY)
-    os.chroot(folder)
+def _confine(directory: Path) -> None:
+    """Become nobody, with `directory` as the root. No module can be loaded after this."""
+    os.chown(directory, NOBODY, NOBODY)
+    os.chroot(directory)
     os.chdir("/")
     sys.path.clear()
     sys.meta_path.clear()
@@ -122,7 +122,7 @@ def _confine(folder: Path) -> None:
 
 def _build(job: BuildJob) -> int:
     files = [open(path, "rb") for path in job.archives]  # noqa: SIM115
-    _confine(job.folder)
+    _confine(job.directory)
     where = ""
     try:
         with open("spool", "x+b") as spool, open("chunks", "xb") as chunks:

@@ -10,7 +10,7 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 
 from dsec.dsecd import _native
-from dsec.lazyfs.cache import CacheFolder
+from dsec.lazyfs.cache import CacheDirectory
 from dsec.lazyfs.store.index import ALIGNMENT, Index
 
 _MISSING, _UNUSED, _USED = range(3)
@@ -21,8 +21,8 @@ _SWEEP_STEP = 64
 class Space:
     """Keeps the cache within its limit. Hold `lock` to use it, or to change a file."""
 
-    def __init__(self, folder: CacheFolder) -> None:
-        self.folder = folder
+    def __init__(self, directory: CacheDirectory) -> None:
+        self.directory = directory
         self.lock = threading.Lock()
         self.files: deque[ChunkFile] = deque()
         self._reserved_bytes = 0
@@ -35,8 +35,8 @@ class Space:
         its limit.
         """
         if self._reserved_bytes < size and time.monotonic() > self._full_until:
-            step = max(size, min(self.folder.limits.most_bytes // 20, 256 << 20))
-            available = self.folder.free_space(step)
+            step = max(size, min(self.directory.limits.most_bytes // 20, 256 << 20))
+            available = self.directory.free_space(step)
             self._reserved_bytes = min(step, available + self._evict_chunks(step - available))
             if self._reserved_bytes < size:
                 self._full_until = time.monotonic() + _FULL_PAUSE_S
@@ -87,11 +87,11 @@ class ChunkFile:
             space.files.append(self)
 
     def _open(self) -> None:
-        if (fd := self._space.folder.open_sealed(self._digest)) is not None:
+        if (fd := self._space.directory.open_sealed(self._digest)) is not None:
             self._fd = fd
             self.is_sealed = True
         else:
-            self._fd, self._path = self._space.folder.open_partial(self._digest)
+            self._fd, self._path = self._space.directory.open_partial(self._digest)
             os.ftruncate(self._fd, self.size)
         end = 0
         with contextlib.suppress(OSError):  # ENXIO, past the last data
@@ -187,7 +187,7 @@ class ChunkFile:
                 for number, length in enumerate(self.index.lengths):
                     if not length:
                         _native.punch_hole(self._fd, self.starts[number], self.index.sizes[number])
-                self._space.folder.seal(self._fd, self._path, self._digest)
+                self._space.directory.seal(self._fd, self._path, self._digest)
                 self.is_sealed = True
         return self.is_sealed
 

@@ -1,4 +1,4 @@
-"""The FUSE file system: one folder, in which each open layer is a file named by its digest."""
+"""The FUSE file system: one directory, in which each open layer is a file named by its digest."""
 
 import errno
 import os
@@ -64,10 +64,10 @@ class LayerFiles(pyfuse3.Operations):
             raise pyfuse3.FUSEError(errno.EIO) from None
 
 
-def mount(files: LayerFiles, folder: Path) -> None:
+def mount(files: LayerFiles, directory: Path) -> None:
     """Mount the file system in the caller's own mount namespace."""
     # No other user has a path to it, but QEMU is handed descriptors of its files.
-    pyfuse3.init(files, str(folder), {"ro", "allow_other", "fsname=dsec-layers", "subtype=dsec"})
+    pyfuse3.init(files, str(directory), {"ro", "allow_other", "fsname=dsec-layers", "subtype=dsec"})
     # By default, 12 reads that wait for the store would hold up all others, cached or not.
     *_, ours = (
         line

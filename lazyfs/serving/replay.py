@@ -47,7 +47,7 @@ async def fetch(
     on_files: Callable[[str, list[FilePart]], Awaitable[None]],
 ) -> None:
     """Fetch what the recordings list, and pass each part of a file to `on_files` once cached."""
-    budget = min(_MAX_BYTES, layers.shared.space.folder.limits.most_bytes // 2)
+    budget = min(_MAX_BYTES, layers.shared.space.directory.limits.most_bytes // 2)
 
     async def fetch_layer(digest: str) -> None:
         nonlocal budget

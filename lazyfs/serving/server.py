@@ -12,7 +12,7 @@ import trio
 from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.common.service_main import Dispatcher
 from dsec.dsecd.common.tasks import in_background
-from dsec.lazyfs.cache import CacheFolder, CacheLimits
+from dsec.lazyfs.cache import CacheDirectory, CacheLimits
 from dsec.lazyfs.serving import VERSION, replay
 from dsec.lazyfs.serving.chunk_files import Space
 from dsec.lazyfs.serving.counters import Counters
@@ -40,7 +40,7 @@ class Server:
     """Opens, prefetches and records layers. It exits once it has no daemon and no open layer."""
 
     def __init__(self, settings: dict[str, Any], nursery: trio.Nursery) -> None:
-        cache = CacheFolder(Path(settings["cache"]), CacheLimits(*settings["cache_limits"]))
+        cache = CacheDirectory(Path(settings["cache"]), CacheLimits(*settings["cache_limits"]))
         counters = Counters()
         self._shared = Shared(
             _store(settings), Space(cache), counters, OutageLog(counters), nursery
@@ -74,7 +74,7 @@ class Server:
         if settings != self._settings:
             shared.store = _store(settings)
             self._settings = settings
-            shared.space.folder.limits = CacheLimits(*settings["cache_limits"])
+            shared.space.directory.limits = CacheLimits(*settings["cache_limits"])
         self._daemons += 1
         try:
             # A client's first request is slow, which no create should have to wait for.
@@ -98,7 +98,7 @@ class Server:
         """Hold a layer open, and reply whether it is sealed, and with its metadata's size."""
         async with self.layers.use(digest) as layer:
             size = layer.file.starts[-1]
-            most = self._shared.space.folder.limits.most_bytes
+            most = self._shared.space.directory.limits.most_bytes
             if whole:
                 await self._make_whole(channel, layer)
             else:

@@ -1,9 +1,9 @@
-"""Reads an overlay's upper folder, and any layers right below it, into the tree of one layer.
+"""Reads an overlay's upper directory, and any layers right below it, into the tree of one layer.
 
-Two things are not in the upper folder, and are taken from the overlay's view: what a renamed
-folder of a layer holds, and the other names of a layer's file that has been changed by one.
+Two things are not in the upper directory, and are taken from the overlay's view: what a renamed
+directory of a layer holds, and the other names of a layer's file that has been changed by one.
 
-The tree is hostile. Each name is one step below an open folder, and no link is followed.
+The tree is hostile. Each name is one step below an open directory, and no link is followed.
 """
 
 import contextlib
@@ -17,17 +17,24 @@ from collections.abc import Callable, Iterator, Sequence
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
 from dsec.lazyfs.layer_view import ancestors_of, is_whiteout, linked_files
-from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, Refused, Spool, descend, folder_inode
+from dsec.lazyfs.snapshots.inodes import (
+    DIRECTORY,
+    Directory,
+    Refused,
+    Spool,
+    descend,
+    directory_inode,
+)
 from dsec.lazyfs.snapshots.residue import Rules
 
 _REDIRECT = "trusted.overlay.redirect"
 
 
-def _stat(folder: Folder, name: str) -> os.stat_result:
-    return os.stat(name, dir_fd=folder.fd, follow_symlinks=False)
+def _stat(directory: Directory, name: str) -> os.stat_result:
+    return os.stat(name, dir_fd=directory.fd, follow_symlinks=False)
 
 
-def read_link(root: Folder, path: str) -> str | None:
+def read_link(root: Directory, path: str) -> str | None:
     """Return the target of the link at a path, or None if no link is there."""
     parent, _, name = path.rpartition("/")
     try:
@@ -39,33 +46,35 @@ def read_link(root: Folder, path: str) -> str | None:
     return None
 
 
-def add_missing_folders(folder: Inode, other: Inode) -> None:
-    """Merge the folders of the tree `other` into `folder`, wherever that lacks them."""
-    if folder.entries is not None and OPAQUE not in (folder.xattrs or {}):
+def add_missing_directories(directory: Inode, other: Inode) -> None:
+    """Merge the directories of the tree `other` into `directory`, wherever that lacks them."""
+    if directory.entries is not None and OPAQUE not in (directory.xattrs or {}):
         for name, child in (other.entries or {}).items():
-            if folder.entries.setdefault(name, child) is not child:
-                add_missing_folders(folder.entries[name], child)
+            if directory.entries.setdefault(name, child) is not child:
+                add_missing_directories(directory.entries[name], child)
 
 
 @functools.lru_cache(maxsize=256)
 def _linked_names(layer: str) -> dict[str, list[str]]:
-    """Return the names of a mounted layer's hard-linked files, grouped by folder."""
+    """Return the names of a mounted layer's hard-linked files, grouped by directory."""
     linked = defaultdict[str, list[str]](list)
-    for folder, _, name in (path.rpartition("/") for each in linked_files(layer) for path in each):
-        linked[folder].append(name)
+    for directory, _, name in (
+        path.rpartition("/") for each in linked_files(layer) for path in each
+    ):
+        linked[directory].append(name)
     return linked
 
 
 class Changes:
     """Reads a sandbox's changes into a tree of inodes, and copies their content to a spool.
 
-    `below` are the folders of the layers that the new one will lie on.
+    `below` are the directories of the layers that the new one will lie on.
     """
 
     def __init__(
         self,
         spool: Spool,
-        view: Folder | None,
+        view: Directory | None,
         below: Sequence[str],
         rules: Rules | None,
         max_files: int,
@@ -83,20 +92,25 @@ class Changes:
         self._unseen_names: dict[tuple[int, int], int] = {}
         self._seen_outside_view: set[tuple[int, int]] = set()
 
-    def read(self, folders: list[Folder]) -> Inode:
-        """Return the tree that these folders make when merged. They are given topmost first."""
+    def read(self, directories: list[Directory]) -> Inode:
+        """Return the tree that these directories make when merged. They are given topmost first."""
         root = Inode(stat.S_IFDIR | 0o755, entries={})
-        self._fill(root, folders, "", None, is_merged=True)
+        self._fill(root, directories, "", None, is_merged=True)
         return root
 
     def _fill(
-        self, inode: Inode, folders: list[Folder], path: str, verdict: str | None, is_merged: bool
+        self,
+        inode: Inode,
+        directories: list[Directory],
+        path: str,
+        verdict: str | None,
+        is_merged: bool,
     ) -> None:
         assert inode.entries is not None
-        holders = defaultdict[str, list[Folder]](list)
-        for folder in folders:
-            for name in os.listdir(folder.fd):
-                holders[name].append(folder)
+        holders = defaultdict[str, list[Directory]](list)
+        for directory in directories:
+            for name in os.listdir(directory.fd):
+                holders[name].append(directory)
         for name in sorted(holders):
             inner = f"{path}/{name}"
             if not self._is_wanted(inner):
@@ -111,7 +125,7 @@ class Changes:
                 child = None
                 hides = is_merged and not is_spent
             elif stat.S_ISDIR(info.st_mode):
-                child, hides = self._folder(holders[name], inner, why, is_merged)
+                child, hides = self._directory(holders[name], inner, why, is_merged)
             elif stat.S_ISSOCK(info.st_mode):
                 self.dropped.append((inner, why or "socket"))
                 child = None
@@ -126,41 +140,41 @@ class Changes:
                 inode.entries[os.fsencode(name)] = child
 
     def _merge(
-        self, parents: list[Folder], path: str, stack: contextlib.ExitStack
-    ) -> tuple[list[Folder], bool]:
-        """Open the folders that make up a path, and say whether they hide the layers below."""
+        self, parents: list[Directory], path: str, stack: contextlib.ExitStack
+    ) -> tuple[list[Directory], bool]:
+        """Open the directories that make up a path, and say whether they hide the layers below."""
         name = path.rpartition("/")[2]
-        found: list[Folder] = []
+        found: list[Directory] = []
         for parent in parents:
             if not stat.S_ISDIR(_stat(parent, name).st_mode):
                 return found, True
-            folder = descend(parent, f"/{name}", stack)
-            found.append(folder)
-            marks = os.listxattr(folder.fd)
+            directory = descend(parent, f"/{name}", stack)
+            found.append(directory)
+            marks = os.listxattr(directory.fd)
             if self._view and _REDIRECT in marks:
                 with contextlib.ExitStack() as way:
                     fd = os.dup(descend(self._view, path, way).fd)
                 stack.callback(os.close, fd)
-                return [Folder(fd, self._view.first_id)], True
-            if OPAQUE.decode() in marks and os.getxattr(folder.fd, OPAQUE) == b"y":
+                return [Directory(fd, self._view.first_id)], True
+            if OPAQUE.decode() in marks and os.getxattr(directory.fd, OPAQUE) == b"y":
                 return found, True
         return found, False
 
-    def _folder(
-        self, parents: list[Folder], path: str, why: str | None, in_merged: bool
+    def _directory(
+        self, parents: list[Directory], path: str, why: str | None, in_merged: bool
     ) -> tuple[Inode | None, bool]:
-        """Return a folder's inode, or None if it is dropped, and whether it needs a whiteout.
+        """Return a directory's inode, or None if it is dropped, and whether it needs a whiteout.
 
-        A dropped folder still keeps the deletions in it, and whatever `keep` names.
+        A dropped directory still keeps the deletions in it, and whatever `keep` names.
         """
         if path.count("/") > MAX_DEPTH:
-            raise Refused(f"{path[:200]!r}... is over {MAX_DEPTH} folders deep")
+            raise Refused(f"{path[:200]!r}... is over {MAX_DEPTH} directories deep")
         earlier = len(self.dropped)
         with contextlib.ExitStack() as stack:
-            folders, is_opaque = self._merge(parents, path, stack)
+            directories, is_opaque = self._merge(parents, path, stack)
             with _naming(path):
-                inode = folder_inode(folders[0])
-            self._fill(inode, folders, path, why, in_merged and not is_opaque)
+                inode = directory_inode(directories[0])
+            self._fill(inode, directories, path, why, in_merged and not is_opaque)
         if why and not inode.entries:
             self.dropped[earlier:] = [(path, why)]
             return None, in_merged and is_opaque and bool(self._mode_below(path))
@@ -169,35 +183,35 @@ class Changes:
         return inode, False
 
     def _file(
-        self, folder: Folder, path: str, info: os.stat_result, why: str | None
+        self, directory: Directory, path: str, info: os.stat_result, why: str | None
     ) -> Inode | None:
         parent, _, name = path.rpartition("/")
         if why:
             self.dropped.append((path, why))
         if info.st_nlink == 1:
-            return None if why else self._take(folder, path, info)
+            return None if why else self._take(directory, path, info)
         with contextlib.ExitStack() as stack:
             if self._view:
                 self._seen_outside_view.add((info.st_dev, info.st_ino))
-                folder = descend(self._view, parent, stack)
-                info = _stat(folder, name)
+                directory = descend(self._view, parent, stack)
+                info = _stat(directory, name)
             key = (info.st_dev, info.st_ino)
             self._unseen_names[key] = self._unseen_names.get(key, info.st_nlink) - 1
-            return None if why else self._take_once(folder, path, info)
+            return None if why else self._take_once(directory, path, info)
 
-    def _take(self, folder: Folder, path: str, info: os.stat_result) -> Inode:
+    def _take(self, directory: Directory, path: str, info: os.stat_result) -> Inode:
         try:
-            return self._spool.take(folder, path.rpartition("/")[2], info)
+            return self._spool.take(directory, path.rpartition("/")[2], info)
         except Refused:
             with _naming(path):
                 raise
 
-    def _take_once(self, folder: Folder, path: str, info: os.stat_result) -> Inode:
+    def _take_once(self, directory: Directory, path: str, info: os.stat_result) -> Inode:
         if (key := (info.st_dev, info.st_ino)) not in self._linked:
-            self._linked[key] = self._take(folder, path, info)
+            self._linked[key] = self._take(directory, path, info)
         return self._linked[key]
 
-    def _stays_hidden(self, holders: list[Folder], path: str, why: str | None) -> bool:
+    def _stays_hidden(self, holders: list[Directory], path: str, why: str | None) -> bool:
         """Return whether dropping a file would bring back a deleted file or a scrubbed secret."""
         mode = self._mode_below(path)
         name = path.rpartition("/")[2]
@@ -212,10 +226,10 @@ class Changes:
         parent, _, name = path.rpartition("/")
         for layer in self._below:
             with contextlib.ExitStack() as stack:
-                fd = os.open(layer, FOLDER)
+                fd = os.open(layer, DIRECTORY)
                 stack.callback(os.close, fd)
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    return _stat(descend(Folder(fd, 0), parent, stack), name).st_mode
+                    return _stat(descend(Directory(fd, 0), parent, stack), name).st_mode
         return 0
 
     def add_other_names(self, root: Inode, index: str) -> None:
@@ -239,24 +253,26 @@ class Changes:
             return
         for layer in self._below:
             for parent, names in _linked_names(layer).items():
-                for folder, name, info in self._in_view(parent, names):
+                for directory, name, info in self._in_view(parent, names):
                     if info.st_ctime_ns in times or (info.st_dev, info.st_ino) in keys:
-                        self._add_name(root, folder, f"{parent}/{name}", info)
+                        self._add_name(root, directory, f"{parent}/{name}", info)
 
-    def _in_view(self, path: str, names: list[str]) -> Iterator[tuple[Folder, str, os.stat_result]]:
+    def _in_view(
+        self, path: str, names: list[str]
+    ) -> Iterator[tuple[Directory, str, os.stat_result]]:
         assert self._view
         with contextlib.ExitStack() as stack:
             try:
-                folder = descend(self._view, path, stack)
+                directory = descend(self._view, path, stack)
             except (FileNotFoundError, NotADirectoryError):
                 return
-            for name in {*names}.intersection(os.listdir(folder.fd)):
-                info = _stat(folder, name)
+            for name in {*names}.intersection(os.listdir(directory.fd)):
+                info = _stat(directory, name)
                 kind = stat.S_IFMT(info.st_mode)
                 if kind not in (stat.S_IFDIR, stat.S_IFSOCK):
-                    yield folder, name, info
+                    yield directory, name, info
 
-    def _add_name(self, root: Inode, folder: Folder, path: str, info: os.stat_result) -> None:
+    def _add_name(self, root: Inode, directory: Directory, path: str, info: os.stat_result) -> None:
         assert self._view
         ways = [*ancestors_of(path), path]
         verdict = None
@@ -271,9 +287,9 @@ class Changes:
                 self.entries += 1
                 with contextlib.ExitStack() as stack:
                     inode.entries[name] = (
-                        self._take_once(folder, path, info)
+                        self._take_once(directory, path, info)
                         if way == path
-                        else folder_inode(descend(self._view, way, stack))
+                        else directory_inode(descend(self._view, way, stack))
                     )
             inode = inode.entries[name]
 

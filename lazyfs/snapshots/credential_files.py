@@ -1,7 +1,7 @@
 """Where programs keep their logins, so that a snapshot can leave them out.
 
-Patterns that do not start with a slash are relative to a home folder. The same names anywhere else
-belong to a project, which may well track them.
+Patterns that do not start with a slash are relative to a home directory. The same names anywhere
+else belong to a project, which may well track them.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import stat
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from dsec.lazyfs.layer_view import LayerView, ancestors_of
-from dsec.lazyfs.snapshots.inodes import Folder, descend
+from dsec.lazyfs.snapshots.inodes import Directory, descend
 from libdsec import credentials
 
 LOGINS = (
@@ -40,7 +40,7 @@ LOGINS = (
     *(".cline/data/secrets.json", ".factory/auth.*", ".kimi/credentials", ".pi/agent/auth.json"),
     ".aider/oauth-keys.env",
 )
-"""Files and folders that are there only to hold credentials."""
+"""Files and directories that are there only to hold credentials."""
 
 CONFIGURATION = (
     # Version control, downloads and databases.
@@ -111,15 +111,15 @@ _OTHER_LOGINS = re.compile(
 )
 
 
-def _read(root: Folder, path: str, most: int = _MAX_READ_BYTES) -> bytes | None:
+def _read(root: Directory, path: str, most: int = _MAX_READ_BYTES) -> bytes | None:
     """Give the start of a plain file, or None if there is none. No link is followed."""
     parent, _, name = path.rpartition("/")
     with contextlib.ExitStack() as stack:
         try:
-            folder = descend(root, parent, stack)
-            if not stat.S_ISREG(os.stat(name, dir_fd=folder.fd, follow_symlinks=False).st_mode):
+            directory = descend(root, parent, stack)
+            if not stat.S_ISREG(os.stat(name, dir_fd=directory.fd, follow_symlinks=False).st_mode):
                 return None
-            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder.fd)
+            fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory.fd)
         except (FileNotFoundError, NotADirectoryError, BlockingIOError):
             return None
         with open(fd, "rb") as file:
@@ -141,7 +141,7 @@ def holds_credential(content: bytes) -> bool:
 
 
 class Homes:
-    """A sandbox's home folders, and what is in their files.
+    """A sandbox's home directories, and what is in their files.
 
     `root` is the sandbox's root, `variables` are those of its HOME_VARIABLES that are set, and
     `resolve` follows its links.
@@ -149,7 +149,7 @@ class Homes:
 
     def __init__(
         self,
-        root: Folder,
+        root: Directory,
         image: LayerView,
         variables: Mapping[str, str],
         resolve: Callable[[str], str],
@@ -176,13 +176,13 @@ class Homes:
             for top in tops
             if (real := self._resolve(f"{home}/{top}")) != f"{home}/{top}"
         ]
-        for name, folder in _MOVED_BY.items():
+        for name, directory in _MOVED_BY.items():
             if name in self._variables:
-                moved.append((folder, self._resolve(self._variables[name])))
-        for folder, real in moved:
+                moved.append((directory, self._resolve(self._variables[name])))
+        for directory, real in moved:
             for each in patterns:
-                if each == folder or each.startswith(f"{folder}/"):
-                    yield real + each.removeprefix(folder)
+                if each == directory or each.startswith(f"{directory}/"):
+                    yield real + each.removeprefix(directory)
 
     def holds_credential(self, path: str) -> bool:
         return holds_credential(_read(self._root, path) or b"")

@@ -136,8 +136,8 @@ def read(file: BinaryIO, spool: Spool, max_files: int) -> Inode:
 
     def leave_to(depth: int) -> None:
         while len(way) > depth + 1:
-            name, folder, is_only_an_ancestor = way.pop()
-            if is_only_an_ancestor and not folder.entries:
+            name, directory, is_only_an_ancestor = way.pop()
+            if is_only_an_ancestor and not directory.entries:
                 (way[-1][1].entries or {}).pop(name, None)
 
     while head := file.read(_CHANGE.size):

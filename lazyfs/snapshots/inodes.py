@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 from dsec.lazyfs.building.entries import ACLS, MAX_ID, MAX_XATTR_BYTES, NOBODY, outlives_client
 from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number, whole_blocks
 
-FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
+DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
 _FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
 _PIECE_BYTES = 1 << 20
 _ZEROS = bytes(_PIECE_BYTES)
@@ -24,21 +24,21 @@ class Refused(Exception):
     """The sandbox holds something that cannot go into a layer."""
 
 
-class Folder(NamedTuple):
-    """An open folder, with the id mapping of the files in it."""
+class Directory(NamedTuple):
+    """An open directory, with the id mapping of the files in it."""
 
     fd: int
     first_id: int
-    """The id that the sandbox's user 0 has in this folder."""
+    """The id that the sandbox's user 0 has in this directory."""
 
 
-def descend(top: Folder, path: str, stack: contextlib.ExitStack) -> Folder:
-    """Open the folder at a path below `top`, following no link. `stack` closes it."""
+def descend(top: Directory, path: str, stack: contextlib.ExitStack) -> Directory:
+    """Open the directory at a path below `top`, following no link. `stack` closes it."""
     fd = top.fd
     for name in path.split("/")[1:]:
-        fd = os.open(name, FOLDER, dir_fd=fd)
+        fd = os.open(name, DIRECTORY, dir_fd=fd)
         stack.callback(os.close, fd)
-    return Folder(fd, top.first_id)
+    return Directory(fd, top.first_id)
 
 
 def _unshift(number: int, first_id: int) -> int:
@@ -86,9 +86,9 @@ def _bare_inode(info: os.stat_result, first_id: int) -> Inode:
     return Inode(info.st_mode, uid, gid, info.st_mtime_ns)
 
 
-def folder_inode(folder: Folder) -> Inode:
-    inode = _bare_inode(os.fstat(folder.fd), folder.first_id)
-    inode.xattrs = _xattrs(folder.fd, inode.mode, folder.first_id)
+def directory_inode(directory: Directory) -> Inode:
+    inode = _bare_inode(os.fstat(directory.fd), directory.first_id)
+    inode.xattrs = _xattrs(directory.fd, inode.mode, directory.first_id)
     inode.entries = {}
     return inode
 
@@ -99,8 +99,8 @@ class DiskQuota:
     It measures the disk as the job goes on, since other jobs and the sandboxes write there too.
     """
 
-    def __init__(self, folder: str, kept_free: float) -> None:
-        self._folder = folder
+    def __init__(self, directory: str, kept_free: float) -> None:
+        self._directory = directory
         self._kept_free = kept_free
         self._until_look = 0
 
@@ -108,7 +108,7 @@ class DiskQuota:
         self._until_look -= size
         if self._until_look < 0:
             self._until_look = _PIECE_BYTES
-            disk = os.statvfs(self._folder)
+            disk = os.statvfs(self._directory)
             if disk.f_bavail * disk.f_frsize - size < self._kept_free:
                 raise OSError(errno.ENOSPC, "the node's disk has no room for a copy of them")
 
@@ -126,20 +126,20 @@ class Spool:
         self._quota = quota
         file.seek(BLOCK)
 
-    def take(self, folder: Folder, name: str, info: os.stat_result) -> Inode:
-        """Return the inode of anything but a folder or a socket, and copy a file's content."""
-        inode = _bare_inode(info, folder.first_id)
+    def take(self, directory: Directory, name: str, info: os.stat_result) -> Inode:
+        """Return the inode of anything but a directory or a socket, and copy a file's content."""
+        inode = _bare_inode(info, directory.first_id)
         if stat.S_ISLNK(info.st_mode):
-            inode.target = os.fsencode(os.readlink(name, dir_fd=folder.fd))
+            inode.target = os.fsencode(os.readlink(name, dir_fd=directory.fd))
         elif not stat.S_ISREG(info.st_mode):
             inode.device = device_number(os.major(info.st_rdev), os.minor(info.st_rdev))
         else:
             try:
-                fd = os.open(name, _FILE, dir_fd=folder.fd)
+                fd = os.open(name, _FILE, dir_fd=directory.fd)
             except BlockingIOError:
                 raise Refused("a process holds a lease on it") from None
             try:
-                inode.xattrs = _xattrs(fd, info.st_mode, folder.first_id)
+                inode.xattrs = _xattrs(fd, info.st_mode, directory.first_id)
                 inode.size = info.st_size
                 inode.source = self.end
                 self._copy(fd, info.st_size, info.st_blocks * 512 < info.st_size)

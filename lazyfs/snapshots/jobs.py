@@ -17,7 +17,7 @@ class Overlay(Protocol):
 
     @property
     def upper(self) -> str:
-        """The upper folder, which holds the sandbox's changes."""
+        """The upper directory, which holds the sandbox's changes."""
 
     @property
     def link_index(self) -> str:
@@ -39,9 +39,9 @@ class OverlayPaths(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Workspace:
-    """The folder in which a job writes, and the limits on what it takes."""
+    """The directory in which a job writes, and the limits on what it takes."""
 
-    folder: Path
+    directory: Path
     max_bytes: int
     max_files: int
     kept_free: float
@@ -50,13 +50,13 @@ class Workspace:
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """The changes that go into a new layer. Layers are given as folders, the lowest first."""
+    """The changes that go into a new layer. Layers are given as directories, the lowest first."""
 
     overlay: OverlayPaths
     below: Sequence[str] = ()
     """The layers on which the new one will lie."""
     merged: Sequence[str] = ()
-    """The layers between those and the upper folder, whose content goes into the new one too."""
+    """The layers between those and the upper directory, whose content goes into the new one too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +75,7 @@ class GraderFilter:
 
     files: GraderFiles
     tests: Sequence[str]
-    """The folders of the layers that will lie above the new one."""
+    """The directories of the layers that will lie above the new one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +97,7 @@ class StoreLayerJob:
     folded: Sequence[str] = ()
     """Layers of `source.below` that become one more new layer, under that of the changes."""
     fixups: Sequence[str] = ()
-    """Layers that the node made to correct folders' metadata, which the new layer takes over."""
+    """Layers that correct directories' metadata. The new layer takes their corrections over."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Sequence
 
 from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within
-from dsec.lazyfs.snapshots.inodes import Folder, descend
+from dsec.lazyfs.snapshots.inodes import Directory, descend
 
 # A sandbox has mounts of its own there, so what the image has says nothing about the grader.
 _NOT_FROM_THE_IMAGE = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
@@ -26,7 +26,7 @@ class LinkTargets:
         self,
         image: LayerView,
         tests: LayerView,
-        agent: Folder,
+        agent: Directory,
         hidden: Sequence[str],
         protected: Sequence[str],
         workdir: str,
@@ -52,11 +52,11 @@ class LinkTargets:
         return any(is_within(name, self._hidden) for name in names)
 
     def may_pass(self, path: str) -> bool:
-        """Tell whether the grader has the image's own folder or link there, on a link's way."""
+        """Tell whether the grader has the image's own directory or link there, on a link's way."""
         found = self._image.find(path)
         if not found or is_within(path, _NOT_FROM_THE_IMAGE):
             return False
-        # A folder of the tests would take the place of the image's link or file.
+        # A directory of the tests would take the place of the image's link or file.
         return stat.S_ISDIR(found.info.st_mode) or not self._tests.find(path)
 
     def is_offered(self, path: str, uid: int, gid: int) -> bool:
@@ -70,15 +70,15 @@ class LinkTargets:
             return False
         if not found.info.st_mode & stat.S_IROTH:
             return False
-        if not all(self._may_enter(folder, uid, gid) for folder in ancestors_of(path)):
+        if not all(self._may_enter(directory, uid, gid) for directory in ancestors_of(path)):
             return False
         with open(found.layers[0] + path, "rb") as file:
             if found.info.st_mode & 0o111 and file.read(len(_ELF)) == _ELF:
                 return True
         return not is_within(path, self._of_the_task) and self._is_unchanged(path, found.info)
 
-    def _may_enter(self, folder: str, uid: int, gid: int) -> bool:
-        found = self._image.find(folder)
+    def _may_enter(self, directory: str, uid: int, gid: int) -> bool:
+        found = self._image.find(directory)
         assert found
         if uid == 0:
             return True
@@ -93,8 +93,8 @@ class LinkTargets:
         parent, _, name = path.rpartition("/")
         try:
             with contextlib.ExitStack() as stack:
-                folder = descend(self._agent, parent, stack)
-                info = os.stat(name, dir_fd=folder.fd, follow_symlinks=False)
+                directory = descend(self._agent, parent, stack)
+                info = os.stat(name, dir_fd=directory.fd, follow_symlinks=False)
         except (FileNotFoundError, NotADirectoryError):
             return False
         return (info.st_size, info.st_mtime_ns) == (original.st_size, original.st_mtime_ns)

@@ -1,4 +1,4 @@
-"""Finds changes to the system's programs in an overlay's upper folder, which is hostile."""
+"""Finds changes to the system's programs in an overlay's upper directory, which is hostile."""
 
 import contextlib
 import itertools
@@ -6,40 +6,42 @@ import os
 from collections.abc import Sequence
 
 from dsec.lazyfs.layer_view import LayerView, ancestors_of
-from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, descend
+from dsec.lazyfs.snapshots.inodes import DIRECTORY, Directory, descend
 
-_FOLDERS = ("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin")
+_DIRECTORIES = ("/bin", "/sbin", "/usr/bin", "/usr/sbin", "/usr/local/bin", "/usr/local/sbin")
 _PRELOAD = "/etc/ld.so.preload"
-_WAYS = {way for each in _FOLDERS for way in (*ancestors_of(each), each)}
+_WAYS = {way for each in _DIRECTORIES for way in (*ancestors_of(each), each)}
 _REPLACED = {"trusted.overlay.opaque", "trusted.overlay.redirect"}
 _MAX_ENTRIES = 100_000
 
 
-def _walk(folder: Folder, path: str, found: list[str]) -> None:
-    if _REPLACED.intersection(os.listxattr(folder.fd)):
+def _walk(directory: Directory, path: str, found: list[str]) -> None:
+    if _REPLACED.intersection(os.listxattr(directory.fd)):
         found.append(path)
-    if path in _FOLDERS:
-        with os.scandir(folder.fd) as entries:
+    if path in _DIRECTORIES:
+        with os.scandir(directory.fd) as entries:
             found += (f"{path}/{each.name}" for each in itertools.islice(entries, _MAX_ENTRIES))
         return
     for way in sorted(each for each in _WAYS if each.rpartition("/")[0] == path):
         with contextlib.ExitStack() as stack, contextlib.suppress(FileNotFoundError):
             try:
-                _walk(descend(folder, way.removeprefix(path), stack), way, found)
+                _walk(descend(directory, way.removeprefix(path), stack), way, found)
             except NotADirectoryError:
                 found.append(way)
 
 
 def touched(upper: str) -> list[str]:
-    """Return the changed paths in the folders of programs, and any folder replaced whole."""
+    """Return the changed paths in the directories of programs, and any directory replaced whole."""
     found: list[str] = []
     with contextlib.ExitStack() as stack:
-        fd = os.open(upper, FOLDER)
+        fd = os.open(upper, DIRECTORY)
         stack.callback(os.close, fd)
-        _walk(Folder(fd, 0), "", found)
+        _walk(Directory(fd, 0), "", found)
         with contextlib.suppress(OSError):
-            folder, name = os.path.split(_PRELOAD)
-            os.stat(name, dir_fd=descend(Folder(fd, 0), folder, stack).fd, follow_symlinks=False)
+            directory, name = os.path.split(_PRELOAD)
+            os.stat(
+                name, dir_fd=descend(Directory(fd, 0), directory, stack).fd, follow_symlinks=False
+            )
             found.append(_PRELOAD)
     return found
 
@@ -49,8 +51,8 @@ def of_the_image(image: LayerView, paths: Sequence[str]) -> list[str]:
 
     A new program, such as pip installs, does none of these.
     """
-    folders = {image.resolve(each) for each in _FOLDERS}
-    names = {name for each in folders for name in image.names_in(each)}
+    directories = {image.resolve(each) for each in _DIRECTORIES}
+    names = {name for each in directories for name in image.names_in(each)}
     return [
         path
         for path in paths

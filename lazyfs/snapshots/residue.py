@@ -15,7 +15,7 @@ EXCLUDED = "exclude"
 
 
 def with_real_paths(patterns: Sequence[str], resolve: Callable[[str], str]) -> list[str]:
-    """Return the patterns, and each again with its leading folders' links resolved.
+    """Return the patterns, and each again with its leading directories' links resolved.
 
     For example, /bin is often a link to /usr/bin.
     """
@@ -45,7 +45,7 @@ def compile_patterns(patterns: Sequence[str]) -> re.Pattern[str]:
 
 
 def _compile_places(patterns: Sequence[str], homes: Homes) -> re.Pattern[str]:
-    """Match the patterns that are whole paths, and the others right below a home folder."""
+    """Match the patterns that are whole paths, and the others right below a home directory."""
     whole = [each for each in patterns if each.startswith("/")]
     relative = [each for each in patterns if not each.startswith("/")]
     anywhere = compile_patterns([*whole, *homes.elsewhere(relative)]).pattern

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, OPAQUE
 from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within, resolve
-from dsec.lazyfs.snapshots.inodes import FOLDER, Folder, folder_inode
+from dsec.lazyfs.snapshots.inodes import DIRECTORY, Directory, directory_inode
 from dsec.lazyfs.snapshots.links import LinkTargets
 from dsec.lazyfs.snapshots.residue import compile_patterns, with_real_paths
 
@@ -49,7 +49,7 @@ class _LinkWalk:
     end: str = ""
     steps: int = 0
     has_left: bool = False
-    """Whether the walk has entered a folder outside the selected paths."""
+    """Whether the walk has entered a directory outside the selected paths."""
     is_lost: bool = False
     """Whether it then met something that is not the image's, or came back into the paths."""
     is_forbidden: bool = False
@@ -77,7 +77,7 @@ class Selection:
         self._above = {way for each in self._paths for way in ancestors_of(each)}
         fixed = (re.split("[*?]", each.rstrip("/"))[0] for each in exclude if each.startswith("/"))
         needed = (*self._reserved, *fixed, f"{image.resolve(asked.workdir)}/.")
-        self._folders = {way for each in needed for way in ancestors_of(each)}
+        self._directories = {way for each in needed for way in ancestors_of(each)}
         self._holds_excluded = functools.cache(self._look_for_excluded)
         self.dropped_links: list[str] = []
 
@@ -117,8 +117,10 @@ class Selection:
                 way.has_left |= link is None
                 way.is_lost |= is_within(step, self._paths) or not self._targets.may_pass(step)
                 return link
-            is_folder = step in self._above or step in self._folders or self._holds_excluded(step)
-            return None if is_folder else self._read_agents_link(step)
+            is_directory = (
+                step in self._above or step in self._directories or self._holds_excluded(step)
+            )
+            return None if is_directory else self._read_agents_link(step)
 
         try:
             way.end = resolve(posixpath.join(posixpath.dirname(path), target), read_link)
@@ -142,18 +144,18 @@ class Selection:
             self.dropped_links.append(path)
         return False
 
-    def _image_folder(self, path: str) -> Inode:
+    def _image_directory(self, path: str) -> Inode:
         if not ((found := self._image.find(path)) and stat.S_ISDIR(found.info.st_mode)):
             return Inode(stat.S_IFDIR | 0o755, xattrs={}, entries={})
         with contextlib.ExitStack() as stack:
-            fd = os.open(found.layers[0] + path, FOLDER)
+            fd = os.open(found.layers[0] + path, DIRECTORY)
             stack.callback(os.close, fd)
-            return folder_inode(Folder(fd, 0))
+            return directory_inode(Directory(fd, 0))
 
     def _narrow(self, entry: Inode | None, path: str, is_gone: bool) -> Inode | None:
         """Return what the grader's layer holds at a path, or None if it holds nothing there.
 
-        `is_gone` says that the agent has replaced a folder above, which the grader keeps.
+        `is_gone` says that the agent has replaced a directory above, which the grader keeps.
         """
         if entry and entry.target and not self._keeps_link(path, entry):
             entry = None
@@ -162,28 +164,32 @@ class Selection:
         hides = is_gone or bool(entry and (entries is None or OPAQUE in (entry.xattrs or {})))
         is_inside = is_within(path, self._paths)
         outlives_client = not is_inside or (
-            hides and (path in self._folders or self._holds_excluded(path))
+            hides and (path in self._directories or self._holds_excluded(path))
         )
         if entries is None and not outlives_client:
             return entry or (Inode(stat.S_IFCHR) if hides and self._image.find(path) else None)
-        folder = entry if entry and entries is not None and is_inside else self._image_folder(path)
-        folder.xattrs = {**(folder.xattrs or {})}
-        folder.xattrs.pop(OPAQUE, None)
+        directory = (
+            entry if entry and entries is not None and is_inside else self._image_directory(path)
+        )
+        directory.xattrs = {**(directory.xattrs or {})}
+        directory.xattrs.pop(OPAQUE, None)
         if hides and not outlives_client:
-            folder.xattrs |= {OPAQUE: b"y"}
-        self._fill(folder, entries or {}, path, hides and outlives_client)
-        return folder if folder.entries or folder is entry else None
+            directory.xattrs |= {OPAQUE: b"y"}
+        self._fill(directory, entries or {}, path, hides and outlives_client)
+        return directory if directory.entries or directory is entry else None
 
-    def _fill(self, folder: Inode, entries: dict[bytes, Inode], path: str, is_gone: bool) -> None:
-        folder.entries = {}
+    def _fill(
+        self, directory: Inode, entries: dict[bytes, Inode], path: str, is_gone: bool
+    ) -> None:
+        directory.entries = {}
         for name in sorted(
             {*entries, *map(os.fsencode, self._image.names_in(path) if is_gone else ())}
         ):
             inner = f"{path}/{os.fsdecode(name)}"
             if self.is_wanted(inner) and (child := self._narrow(entries.get(name), inner, is_gone)):
-                folder.entries[name] = child
+                directory.entries[name] = child
                 if stat.S_ISCHR(child.mode):
-                    folder.xattrs = {**(folder.xattrs or {}), HAS_WHITEOUTS: b""}
+                    directory.xattrs = {**(directory.xattrs or {}), HAS_WHITEOUTS: b""}
 
     def narrow(self, root: Inode) -> None:
         """Remove from the tree, in place, every change that the grader is not to see."""

@@ -92,7 +92,7 @@ class Snapshots:
 
     def _workspace(self, scratch: Path, kept_free: float) -> Workspace:
         return Workspace(
-            folder=scratch,
+            directory=scratch,
             max_bytes=self._importer.max_bytes,
             max_files=self._importer.max_files,
             kept_free=kept_free,
@@ -116,11 +116,13 @@ class Snapshots:
         This raises Refused if a guest reports changes that no layer can hold.
         """
         local = [await self._layers.local.mount(name) for name in sandbox.local]
-        folders = [*sandbox.stack.folders, *local]
+        directories = [*sandbox.stack.directories, *local]
         async with self._workers.borrow() as worker:
             async with sandbox.freeze() as held:
                 overlay = OverlayPaths(held.view, held.upper, held.link_index, held.first_id)
-                source = Source(overlay=overlay, below=folders[:kept], merged=folders[kept:])
+                source = Source(
+                    overlay=overlay, below=directories[:kept], merged=directories[kept:]
+                )
                 await worker.submit(job_for(source))
                 await worker.wait_for(Kind.INPUT_READ)
             return Outcome(**await worker.result(report))
@@ -138,18 +140,20 @@ class Snapshots:
         async with contextlib.AsyncExitStack() as stack:
             top = await mounts.mount_file(scratch / "spool")
             stack.push_async_callback(mounts.release, top)
-            view = await mounts.mount_overlay([*below.folders, top.folder])
+            view = await mounts.mount_overlay([*below.directories, top.directory])
             stack.push_async_callback(mounts.release, view)
-            yield OverlayPaths(view.folder, top.folder, str(scratch / "no-index"), first_id=0)
+            yield OverlayPaths(view.directory, top.directory, str(scratch / "no-index"), first_id=0)
 
-    async def publish_folder(
-        self, folder: Path, image: Image, kept_free: float, report: Report
+    async def publish_directory(
+        self, directory: Path, image: Image, kept_free: float, report: Report
     ) -> Snapshot:
-        """Store `image`, with what one of the node's own folders holds as one more layer."""
-        overlay = OverlayPaths(str(folder), str(folder), str(folder / "no-index"), first_id=0)
-        async with self._importer.build_slot(report), self._importer.scratch_folder() as scratch:
+        """Store `image`, with what one of the node's own directories holds as one more layer."""
+        overlay = OverlayPaths(
+            str(directory), str(directory), str(directory / "no-index"), first_id=0
+        )
+        async with self._importer.build_slot(report), self._importer.scratch_directory() as scratch:
             workspace = Workspace(
-                folder=scratch, max_bytes=1 << 50, max_files=100, kept_free=kept_free
+                directory=scratch, max_bytes=1 << 50, max_files=100, kept_free=kept_free
             )
             job = StoreLayerJob(workspace=workspace, source=Source(overlay=overlay))
             outcome = await self._run(job, report)
@@ -170,7 +174,7 @@ class Snapshots:
 
     def layers_for_forks(self, sandbox: SourceSandbox, name: str) -> list[str]:
         """Return the local layers that the sandbox's forks will have, `name` being the new one."""
-        allowed = min(_MAX_LOCAL_LAYERS, MAX_STACK_LAYERS + 1 - len(sandbox.stack.folders))
+        allowed = min(_MAX_LOCAL_LAYERS, MAX_STACK_LAYERS + 1 - len(sandbox.stack.directories))
         if allowed < 1:
             raise InvalidArgument("it has as many layers as can be; fork a snapshot of it")
         return [*sandbox.local, name] if len(sandbox.local) < allowed else [name]
@@ -182,7 +186,7 @@ class Snapshots:
             return LocalLayerResult()
         # With this lock, one sandbox takes only one of the places that all forks share.
         lock = self._locks.setdefault(sandbox.id, trio.Lock())
-        async with lock, self._forks, self._importer.scratch_folder() as scratch:
+        async with lock, self._forks, self._importer.scratch_directory() as scratch:
             workspace = self._workspace(scratch, sandbox.kept_free)
 
             def job_for(source: Source) -> LocalLayerJob:
@@ -196,7 +200,7 @@ class Snapshots:
 
     async def make_for_forks(self, sandbox: SourceSandbox, names: list[str]) -> None:
         """Make the last of the local layers `names`. They are from `layers_for_forks`, and held."""
-        kept = len(sandbox.stack.folders) + len(names) - 1
+        kept = len(sandbox.stack.directories) + len(names) - 1
         with _refusal_as_invalid():
             await self._make_local(sandbox, names[-1], kept, grader=None)
 
@@ -205,14 +209,14 @@ class Snapshots:
     ) -> LocalLayerResult:
         """Make the local layer `name`, which is held. `tests` are the layers to go above it."""
         with contextlib.ExitStack() as stack:
-            folders: list[str] = []
+            directories: list[str] = []
             if tests:
                 mounted = await self._layers.stacks.acquire(tests, ignore_progress)
                 stack.callback(self._layers.stacks.release, mounted, has_run=False)
-                folders = [*mounted.folders]
-            grader = GraderFilter(files=files, tests=folders)
+                directories = [*mounted.directories]
+            grader = GraderFilter(files=files, tests=directories)
             try:
-                return await self._make_local(sandbox, name, len(sandbox.stack.folders), grader)
+                return await self._make_local(sandbox, name, len(sandbox.stack.directories), grader)
             except Refused as error:
                 return LocalLayerResult(refusal=str(error))
 
@@ -231,13 +235,13 @@ class Snapshots:
         """
         image = sandbox.images[0]
         digests = sandbox.stack.digests
-        folders = sandbox.stack.folders
+        directories = sandbox.stack.directories
         base = min(image.base_layers or len(digests), len(digests), MAX_STACK_LAYERS - 4)
         is_too_deep = len(digests) >= min(base + _MAX_LAYERS_OVER_BASE, MAX_STACK_LAYERS - 1)
         kept = base if is_too_deep else len(digests)
-        folded = folders[kept : len(digests)]
+        folded = directories[kept : len(digests)]
         homes = {key: sandbox.variables[key] for key in HOME_VARIABLES if key in sandbox.variables}
-        async with self._importer.build_slot(report), self._importer.scratch_folder() as scratch:
+        async with self._importer.build_slot(report), self._importer.scratch_directory() as scratch:
 
             def job_for(source: Source) -> StoreLayerJob:
                 return StoreLayerJob(
@@ -245,11 +249,11 @@ class Snapshots:
                     source=source,
                     residue=ResidueFilter(exclude=exclude, keep=keep, variables=homes),
                     folded=folded,
-                    fixups=folders[len(digests) :],
+                    fixups=directories[len(digests) :],
                 )
 
             with _refusal_as_invalid():
-                outcome = await self._take(sandbox, len(folders), job_for, report)
+                outcome = await self._take(sandbox, len(directories), job_for, report)
             built = await read_indexes(scratch, 2 if folded else 1)
             new = [index.digest for index in built]
             layers = [*dict.fromkeys(reversed(digests[:kept] + new))][::-1]

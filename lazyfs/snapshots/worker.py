@@ -14,9 +14,9 @@ from dsec.lazyfs.building.chunking import write_chunks
 from dsec.lazyfs.building.erofs import BLOCK, Inode, Layout
 from dsec.lazyfs.layer_view import LayerView, resolve
 from dsec.lazyfs.snapshots import guest_changes
-from dsec.lazyfs.snapshots.changes import Changes, add_missing_folders, read_link
+from dsec.lazyfs.snapshots.changes import Changes, add_missing_directories, read_link
 from dsec.lazyfs.snapshots.credential_files import Homes
-from dsec.lazyfs.snapshots.inodes import FOLDER, DiskQuota, Folder, Refused, Spool
+from dsec.lazyfs.snapshots.inodes import DIRECTORY, Directory, DiskQuota, Refused, Spool
 from dsec.lazyfs.snapshots.jobs import (
     GraderFilter,
     GuestDiffJob,
@@ -37,10 +37,10 @@ _MAX_REPORTED_PATHS = 10_000
 _MAX_REPORTED_BYTES = 1 << 20
 
 
-def _open(path: str, first_id: int, stack: contextlib.ExitStack) -> Folder:
-    fd = os.open(f"{path}/.", FOLDER)
+def _open(path: str, first_id: int, stack: contextlib.ExitStack) -> Directory:
+    fd = os.open(f"{path}/.", DIRECTORY)
     stack.callback(os.close, fd)
-    return Folder(fd, first_id)
+    return Directory(fd, first_id)
 
 
 def _read_sandbox(
@@ -78,14 +78,16 @@ def _read_sandbox(
     return root, changes
 
 
-def _read_layers(job: StoreLayerJob, spool: Spool, folders: Sequence[str]) -> Inode:
-    below = [each for each in job.source.below if each not in folders]
+def _read_layers(job: StoreLayerJob, spool: Spool, directories: Sequence[str]) -> Inode:
+    below = [each for each in job.source.below if each not in directories]
     with contextlib.ExitStack() as stack:
-        layers = [_open(layer, 0, stack) for layer in reversed(folders)]
+        layers = [_open(layer, 0, stack) for layer in reversed(directories)]
         return Changes(spool, None, below, None, job.workspace.max_files).read(layers)
 
 
-def _write_for_store(roots: list[Inode], spool: BinaryIO, folder: Path, quota: DiskQuota) -> None:
+def _write_for_store(
+    roots: list[Inode], spool: BinaryIO, directory: Path, quota: DiskQuota
+) -> None:
     progress = ProgressReporter()
     written = 0
 
@@ -95,9 +97,9 @@ def _write_for_store(roots: list[Inode], spool: BinaryIO, folder: Path, quota: D
         written = chunks.tell()
         progress.report("packing", written)
 
-    with open(folder / "chunks", "xb") as chunks:
+    with open(directory / "chunks", "xb") as chunks:
         for number, root in enumerate(roots):
-            with open(folder / f"{number}.index", "xb") as index:
+            with open(directory / f"{number}.index", "xb") as index:
                 index.write(write_chunks(root, spool.fileno(), chunks, on_chunk).encode())
 
 
@@ -122,7 +124,7 @@ def _finish_in_place(root: Inode, spool: Spool, file: BinaryIO) -> None:
 
 def _make_from_guest_diff(job: GuestDiffJob, spool: Spool, file: BinaryIO) -> Outcome:
     try:
-        with open(job.workspace.folder / "told", "rb") as diff:
+        with open(job.workspace.directory / "told", "rb") as diff:
             os.unlink(diff.name)
             root = guest_changes.read(diff, spool, job.workspace.max_files)
             _finish_in_place(root, spool, file)
@@ -149,17 +151,17 @@ def _make_store_layers(
 ) -> Outcome:
     root, changes = _read_sandbox(job.source, spool, job.workspace.max_files, residue=job.residue)
     send(Kind.INPUT_READ)
-    add_missing_folders(root, _read_layers(job, spool, job.fixups))
+    add_missing_directories(root, _read_layers(job, spool, job.fixups))
     roots = [_read_layers(job, spool, job.folded), root] if job.folded else [root]
     file.truncate(spool.end)
-    _write_for_store(roots, file, job.workspace.folder, quota)
+    _write_for_store(roots, file, job.workspace.directory, quota)
     return _outcome(changes)
 
 
 def _make(job: SnapshotJob) -> Outcome:
     workspace = job.workspace
-    with open(workspace.folder / "spool", "x+b", buffering=1 << 20) as file:
-        quota = DiskQuota(str(workspace.folder), workspace.kept_free)
+    with open(workspace.directory / "spool", "x+b", buffering=1 << 20) as file:
+        quota = DiskQuota(str(workspace.directory), workspace.kept_free)
         spool = Spool(file, workspace.max_bytes, quota)
         match job:
             case GuestDiffJob():

@@ -121,9 +121,9 @@ class Store:
     async def exists(self, key: str) -> bool:
         return await self.call(lambda: self.objects.exists(key))
 
-    async def listing(self, folder: str, timeout_s: float | None = None) -> list[Listed]:
+    async def listing(self, directory: str, timeout_s: float | None = None) -> list[Listed]:
         try:
-            return await self.call(lambda: [*self.objects.list(folder)], timeout_s)
+            return await self.call(lambda: [*self.objects.list(directory)], timeout_s)
         except FileNotFoundError as error:
             raise Unavailable(f"the store {self.url} has gone: {error}") from None
 

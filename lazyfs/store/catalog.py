@@ -28,16 +28,16 @@ def image_digest(layers: Sequence[str], config: dict[str, Any]) -> str:
     return f"sha256:{hashlib.sha256(identity).hexdigest()}"
 
 
-def _folder(project: str) -> str:
+def _directory(project: str) -> str:
     return project.replace("/", ".")
 
 
 def name_key(name: str, project: str = ROOT) -> str:
-    return f"names/{_folder(project)}/{hashlib.sha256(name.encode()).hexdigest()}"
+    return f"names/{_directory(project)}/{hashlib.sha256(name.encode()).hexdigest()}"
 
 
 def manifest_key(digest: str, project: str = ROOT) -> str:
-    return f"manifests/{_folder(project)}/{digest.removeprefix('sha256:')}"
+    return f"manifests/{_directory(project)}/{digest.removeprefix('sha256:')}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,7 +186,7 @@ class Catalog:
     async def images(self, project: str) -> list[Image]:
         by_name: dict[str, Image] = {}
         for each in reversed(lineage(project)):
-            keys = (entry.key for entry in await self._store.listing(f"names/{_folder(each)}"))
+            keys = (entry.key for entry in await self._store.listing(f"names/{_directory(each)}"))
             found = await for_each(keys, lambda key: self._store.record(key, parse_image), 16)
             by_name |= {image.name: image for image in found if image}
         return sorted(by_name.values(), key=lambda image: image.name)

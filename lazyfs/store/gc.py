@@ -12,7 +12,7 @@ from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.store import leases
 from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import keys_of, parse_image
-from dsec.lazyfs.store.folder import DRAFTS
+from dsec.lazyfs.store.directory import DRAFTS
 from dsec.lazyfs.store.index import hook_key, layer_key, pack_name
 from dsec.lazyfs.store.objects import LEASES, SWEEPS, Listed
 from dsec.lazyfs.store.publish import read_hook
@@ -93,8 +93,8 @@ async def _tidy(store: Store) -> None:
     await for_each(await _list(store, "prefetch"), check_list, _AT_ONCE)
     drafts = (await _list(store, DRAFTS)).values()
     old = [each.key for each in drafts if each.written_at < time.time() - _DRAFT_LIFE_S]
-    for folder in (LEASES, SWEEPS):
-        old += (await leases.read_all(store, folder))[1]
+    for directory in (LEASES, SWEEPS):
+        old += (await leases.read_all(store, directory))[1]
     await for_each(old, store.remove, _AT_ONCE)
 
 

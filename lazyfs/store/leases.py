@@ -35,7 +35,7 @@ def _parse(record: dict[str, Any]) -> tuple[float, list[str]]:
     return float(record["expires_at"]), [*map(str, record["keys"])]
 
 
-async def read_all(store: Store, folder: str) -> tuple[dict[str, set[str]], list[str]]:
+async def read_all(store: Store, directory: str) -> tuple[dict[str, set[str]], list[str]]:
     """Return the keys that each holder lists, and the keys of the records that have expired."""
     held: dict[str, set[str]] = {}
     expired: list[str] = []
@@ -54,11 +54,11 @@ async def read_all(store: Store, folder: str) -> tuple[dict[str, set[str]], list
         with trio.move_on_after(store.timeout_s):
             while not all([await read(each) for each in keys]):  # one has been replaced
                 await trio.sleep(0.01)
-                keys = [each.key for each in await store.listing(f"{folder}/{holder_of(key)}")]
+                keys = [each.key for each in await store.listing(f"{directory}/{holder_of(key)}")]
             return
         raise Unavailable(f"the store lists {key}, and does not give it")
 
-    listed = [each.key for each in await store.listing(folder)]
+    listed = [each.key for each in await store.listing(directory)]
     await for_each([key for key in listed if key.count("/") == 2], read_or_follow, 16)
     return held, expired
 
@@ -71,10 +71,10 @@ class Lease:
     `keep` has to run for as long as the lease is used.
     """
 
-    def __init__(self, store: Store, folder: str, holder: str, life_s: float) -> None:
+    def __init__(self, store: Store, directory: str, holder: str, life_s: float) -> None:
         self.must_expire = False
         self._store = store
-        self._folder = f"{folder}/{holder}"
+        self._directory = f"{directory}/{holder}"
         self._life_s = life_s
         self._keys: Counter[str] = Counter()
         self._written: set[str] | None = None
@@ -103,7 +103,7 @@ class Lease:
             now = time.time()
             if keys:
                 record = encode_record(expires_at=now + self._life_s, keys=sorted(keys))
-                await self._store.write(f"{self._folder}/{self._serial:020}", record)
+                await self._store.write(f"{self._directory}/{self._serial:020}", record)
             self._written = keys
             self._written_at = now
             self._current = self._serial
@@ -128,8 +128,8 @@ class Lease:
     async def sync(self) -> None:
         """Announce the lease, and remove its earlier versions from the store."""
         await self.announce()
-        current = f"{self._folder}/{self._current:020}"
-        for each in await self._store.listing(self._folder):
+        current = f"{self._directory}/{self._current:020}"
+        for each in await self._store.listing(self._directory):
             if each.key < current:
                 await self._store.remove(each.key)
 
@@ -157,8 +157,8 @@ class Lease:
 
 
 @contextlib.asynccontextmanager
-async def leased(store: Store, folder: str, holder: str, life_s: float) -> AsyncIterator[Lease]:
-    lease = Lease(store, folder, holder, life_s)
+async def leased(store: Store, directory: str, holder: str, life_s: float) -> AsyncIterator[Lease]:
+    lease = Lease(store, directory, holder, life_s)
     lease.add([holder])  # so that it is written
     try:
         await lease.announce()

@@ -1,4 +1,4 @@
-"""The interface that a store needs from its storage, which folders and S3 buckets implement."""
+"""The interface that a store needs from its storage, which directories and S3 buckets implement."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
@@ -41,5 +41,5 @@ class Objects(Protocol):
 
     def exists(self, key: str) -> bool: ...
 
-    def list(self, folder: str) -> Iterator[Listed]:
-        """Yield the objects below a folder, at any depth."""
+    def list(self, directory: str) -> Iterator[Listed]:
+        """Yield the objects below a directory, at any depth."""

@@ -99,7 +99,7 @@ class Bucket:
 
     def is_empty(self) -> bool:
         with self._as_os_errors(""):
-            # A folder that was made in a console is an object with no name.
+            # A directory that was made in a console is an object with no name.
             return not any(each["path"] for page in self._store.list(chunk_size=2) for each in page)
 
     def read(self, key: str, start: int = 0, size: int | None = None) -> bytes:
@@ -123,13 +123,13 @@ class Bucket:
             return True
         return False
 
-    def list(self, folder: str) -> Iterator[Listed]:
+    def list(self, directory: str) -> Iterator[Listed]:
         last = None
         failures = 0
         while True:
             try:
-                with self._as_os_errors(folder):
-                    for page in self._store.list(folder, offset=last, chunk_size=1000):
+                with self._as_os_errors(directory):
+                    for page in self._store.list(directory, offset=last, chunk_size=1000):
                         for each in page:
                             last = each["path"]
                             failures = 0

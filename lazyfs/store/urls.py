@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from dsec.lazyfs.store import folder, s3
+from dsec.lazyfs.store import directory, s3
 from dsec.lazyfs.store.objects import Objects
 from libdsec.errors import InvalidArgument
 
 
-def folder_of(url: str) -> Path | None:
+def directory_of(url: str) -> Path | None:
     """Return the path of a store that is in the file system, or None for any other."""
     scheme, _, rest = url.partition("://")
     return Path(rest) if scheme in ("file", "3fs") else None
@@ -32,4 +32,4 @@ def open_objects(url: str) -> Objects:
     scheme, _, rest = url.partition("://")
     if scheme == "s3":
         return s3.Bucket(rest)
-    return (folder.ThreeFs if scheme == "3fs" else folder.Folder)(Path(rest))
+    return (directory.ThreeFs if scheme == "3fs" else directory.Directory)(Path(rest))

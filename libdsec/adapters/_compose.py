@@ -60,7 +60,7 @@ class Service:
     restarts: bool = False
     entrypoint: list[str] | None = None
     command: list[str] | None = None
-    folders: list[str] = field(default_factory=list)
+    directories: list[str] = field(default_factory=list)
     """The paths of its volumes."""
 
 
@@ -112,11 +112,11 @@ def _variables(given: Any, variables: Mapping[str, str]) -> dict[str, str]:
     return {name: str(value) for name, value in pairs if value is not None}
 
 
-def _build(given: Any, folder: Path, variables: Mapping[str, str]) -> dict[str, Any]:
+def _build(given: Any, directory: Path, variables: Mapping[str, str]) -> dict[str, Any]:
     """Translate a service's `build` into the arguments of `build_image`."""
     given = {"context": given} if isinstance(given, str) else given
     _refuse_unknown_keys("`build`", given, _BUILD_KEYS)
-    context = folder / (given.get("context") or ".")
+    context = directory / (given.get("context") or ".")
     return {
         "context": context,
         "dockerfile": context / (given.get("dockerfile") or "Dockerfile"),
@@ -138,7 +138,7 @@ def _healthcheck(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _run_args(
-    given: Mapping[str, Any], folder: Path, variables: Mapping[str, str]
+    given: Mapping[str, Any], directory: Path, variables: Mapping[str, str]
 ) -> dict[str, Any]:
     """Translate a service's limits, variables and user into run arguments."""
     deploy = given.get("deploy") or {}
@@ -152,8 +152,8 @@ def _run_args(
     env: dict[str, str] = {}
     for each in _listed(given.get("env_file")):
         each = each if isinstance(each, dict) else {"path": each}
-        if _is_on(each.get("required", True)) or (folder / each["path"]).exists():
-            env |= read_variables(folder / each["path"], variables)
+        if _is_on(each.get("required", True)) or (directory / each["path"]).exists():
+            env |= read_variables(directory / each["path"], variables)
     return {
         "env": env | _variables(given.get("environment"), variables),
         "init_user": given.get("user") or None,
@@ -167,7 +167,7 @@ def _run_args(
 
 
 def _service(
-    name: str, given: Any, networks: Any, folder: Path, variables: Mapping[str, str]
+    name: str, given: Any, networks: Any, directory: Path, variables: Mapping[str, str]
 ) -> Service:
     _refuse_unknown_keys("a service", given, _HONOURED | _WITHOUT_EFFECT)
     if (mode := given.get("network_mode")) not in (None, "none", "bridge", "default"):
@@ -187,8 +187,8 @@ def _service(
     return Service(
         name=name,
         image=given.get("image"),
-        build=None if given.get("build") is None else _build(given["build"], folder, variables),
-        run_args=_run_args(given, folder, variables),
+        build=None if given.get("build") is None else _build(given["build"], directory, variables),
+        run_args=_run_args(given, directory, variables),
         aliases=aliases,
         has_network=mode != "none",
         reaches_out=mode != "none" and not is_internal,
@@ -203,7 +203,7 @@ def _service(
 
 
 def _volumes(given: Any, taken: set[str], spared: Collection[str]) -> Iterator[str]:
-    """Yield the paths of a service's volumes, each of which becomes a folder on its own disk.
+    """Yield the paths of a service's volumes, each of which becomes a directory on its own disk.
 
     `taken` holds the names of volumes that are already in use, and this adds to it. Mounts at the
     paths in `spared` are skipped.
@@ -242,13 +242,13 @@ def _check_together(services: dict[str, Service]) -> None:
 
 def services_of(
     document: Mapping[str, Any],
-    folder: Path,
+    directory: Path,
     variables: Mapping[str, str],
     spared_mounts: Collection[str] = (),
 ) -> dict[str, Service]:
     """Return a compose document's services by name, except for those that have a profile.
 
-    Relative paths start from `folder`. Mounts at `spared_mounts` are left to the caller.
+    Relative paths start from `directory`. Mounts at `spared_mounts` are left to the caller.
     """
     _refuse_unknown_keys(
         "a compose file", document, ("services", "networks", "volumes", "version", "name")
@@ -262,8 +262,8 @@ def services_of(
         try:
             if not given.get("profiles"):
                 networks = document.get("networks") or {}
-                services[name] = _service(name, given, networks, folder, variables)
-                services[name].folders = [*_volumes(given, volumes, spared_mounts)]
+                services[name] = _service(name, given, networks, directory, variables)
+                services[name].directories = [*_volumes(given, volumes, spared_mounts)]
         except DSecError as error:
             raise type(error)(f"the service {name!r}: {error}") from None
         except (ValueError, TypeError, AttributeError, KeyError) as error:

@@ -48,15 +48,15 @@ class Startup:
             self._argv = ([] if entrypoint == [""] else entrypoint) + (command or [])
 
     async def begin(self) -> None:
-        """Make the folders of the service's volumes, and start its main process."""
+        """Make the directories of the service's volumes, and start its main process."""
         if not self._argv:
             raise InvalidArgument(f"the service {self._service.name!r} has no command to run")
-        for folder in (*self._service.folders, *(self._config.get("Volumes") or ())):
+        for directory in (*self._service.directories, *(self._config.get("Volumes") or ())):
             try:
-                await self._sandbox.stat(folder, user=0)
+                await self._sandbox.stat(directory, user=0)
             except FileNotFoundError:
-                # Writing a file makes its folders, so the image needs no mkdir.
-                file = posixpath.join(folder, "new")
+                # Writing a file makes its directories, so the image needs no mkdir.
+                file = posixpath.join(directory, "new")
                 await self._sandbox.write_file(file, "", user=0)
                 await self._sandbox.remove(file, user=0)
         self._main = await self._sandbox.spawn(self._argv, stdin="")

@@ -18,7 +18,7 @@ PROMPT = "SHELLPS1PREFIX"
 """What SWE-ReX reports as matched when the shell is ready again."""
 _MAX_UNREAD_CHARACTERS = 16 << 20
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[@-_])")
-# This prints a script that recreates the shell's folder, variables, functions and aliases.
+# This prints a script that recreates the shell's directory, variables, functions and aliases.
 _STATE = "printf 'cd %q\\n' \"$PWD\"; export -p; declare -f; echo shopt -s expand_aliases; alias"
 
 

@@ -103,33 +103,33 @@ class DSecEnvironment(BaseEnvironment):
             extra_docker_compose_paths=self.extra_docker_compose_paths,
         )
         if self._host_mounts:
-            raise Unsupported("DSec cannot mount the host's folders; leave out --mounts")
+            raise Unsupported("DSec cannot mount the host's directories; leave out --mounts")
         if "network_rules" in self.options.run_args:
             raise InvalidArgument("a task decides its network; set public_rules, not network_rules")
 
     def _services(self, force_build: bool) -> dict[str, Service]:
         """Return the task's services: `main` as Harbor defines it, under any compose files."""
-        folder = self.environment_dir.absolute()
+        directory = self.environment_dir.absolute()
         image = self.task_env_config.docker_image
         cpus = self._resource_limit_value("cpu", auto_mode=ResourceMode.LIMIT)
         memory = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
         main = {"command": ["sh", "-c", "sleep infinity"], "cpus": cpus}
         main["mem_limit"] = memory and f"{memory}m"
-        provided = {"CONTEXT_DIR": folder, "MAIN_IMAGE_NAME": _BUILT_IMAGE, "CPUS": cpus}
+        provided = {"CONTEXT_DIR": directory, "MAIN_IMAGE_NAME": _BUILT_IMAGE, "CPUS": cpus}
         provided["MEMORY"] = memory and f"{memory}M"
-        if should_use_prebuilt_docker_image(folder, docker_image=image, force_build=force_build):
+        if should_use_prebuilt_docker_image(directory, docker_image=image, force_build=force_build):
             main["image"] = provided["PREBUILT_IMAGE_NAME"] = image
         else:
-            main |= {"build": {"context": str(folder)}, "image": _BUILT_IMAGE}
+            main |= {"build": {"context": str(directory)}, "image": _BUILT_IMAGE}
         variables = {**os.environ, **self._startup_env()}
         variables |= {name: str(value) for name, value in provided.items() if value is not None}
         variables |= legacy_log_mount_env_vars(self._mounts, host_value="source")
-        if self._compose_files and (folder / ".env").is_file():
-            variables = read_variables(folder / ".env", variables) | variables
+        if self._compose_files and (directory / ".env").is_file():
+            variables = read_variables(directory / ".env", variables) | variables
         document = {"services": {MAIN: main}}
         for path in self._compose_files:
             document = merged(document, read_document(path, variables))
-        services = services_of(document, folder, variables, self._mount_targets())
+        services = services_of(document, directory, variables, self._mount_targets())
         services[MAIN].run_args["env"] |= self._startup_env()
         if self.options.limit_storage:
             services[MAIN].run_args["disk_limit_mb"] = self._effective_storage_mb

@@ -69,15 +69,15 @@ def _services(config: object, metadata: Mapping[str, object]) -> dict[str, Servi
     if not isinstance(source, str):
         raise InvalidArgument(f"the dsec sandbox cannot be made from a {type(config).__name__}")
     path = Path(source).absolute()
-    folder = path.parent
+    directory = path.parent
     if path.suffix in (".yaml", ".yml"):
-        if (folder / ".env").is_file():
-            variables = read_variables(folder / ".env", variables) | variables
-        return services_of(read_document(path, variables), folder, variables)
+        if (directory / ".env").is_file():
+            variables = read_variables(directory / ".env", variables) | variables
+        return services_of(read_document(path, variables), directory, variables)
     service: dict[str, Any] = {"command": "tail -f /dev/null", "network_mode": "none"}
     is_file = is_dockerfile(source) or path.name.startswith(("Dockerfile", "Containerfile"))
     service |= {"build": {"dockerfile": path.name}} if is_file else {"image": source}
-    return services_of({"services": {"default": service}}, folder, variables)
+    return services_of({"services": {"default": service}}, directory, variables)
 
 
 @contextlib.contextmanager
@@ -134,7 +134,7 @@ class DSecSandboxEnvironment(SandboxEnvironment):
     _images: ClassVar[dict[str, str]] = {}
     """The images that have been built, by their build arguments.
 
-    A run reuses them, even if its own logs have since changed a build's folder.
+    A run reuses them, even if its own logs have since changed a build's directory.
     """
     _running: ClassVar[dict[Group, tuple[str, object]]] = {}
     """The groups that have not been cleaned up, each with its task's name and configuration."""

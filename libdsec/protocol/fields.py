@@ -129,7 +129,7 @@ def patterns(name: str, value: object) -> list[str]:
         if not pattern or ".." in parts or parts.count("**") > 2:
             raise InvalidArgument(f"{name} has {pattern!r}: it is empty, has .., or has ** thrice")
         if parts[0] == "~":
-            raise InvalidArgument(f"{name} has {pattern!r}; write the home folder out")
+            raise InvalidArgument(f"{name} has {pattern!r}; write the home directory out")
     return given
 
 

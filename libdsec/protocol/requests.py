@@ -273,13 +273,13 @@ class Stat(OnFile):
 
 
 class ListDir(OnFile):
-    """Describe each entry of a folder."""
+    """Describe each entry of a directory."""
 
     max_entries: Limit = 0
 
 
 class Remove(OnFile):
-    """Remove a file or an empty folder, or with `recursive` a whole tree."""
+    """Remove a file or an empty directory, or with `recursive` a whole tree."""
 
     recursive: Flag = False
 

@@ -55,8 +55,8 @@ def test_a_node_that_has_the_layer_is_preferred(cluster, client, create, tmp_pat
             assert cluster.node_of(sandbox) is cluster.nodes[2]
 
 
-def _tarball(folder):
-    path = folder / "root.tar"
+def _tarball(directory):
+    path = directory / "root.tar"
     path.write_bytes(images.tar(images.file("note", b"x")))
     return path
 

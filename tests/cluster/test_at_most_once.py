@@ -20,13 +20,13 @@ from support.repeats import Request
 pytestmark = pytest.mark.timeout(240)
 
 
-def relay_to_coordinator(cluster, node, folder):
+def relay_to_coordinator(cluster, node, directory):
     listener = socket.create_server((HUB, 0))
     address = f"tls://{HUB}:{listener.getsockname()[1]}"
     return address, LossyRelay(listener, lambda: socket.create_connection((HUB, 7440)))
 
 
-def relay_to_node(cluster, node, folder):
+def relay_to_node(cluster, node, directory):
     """Relay to the node's own socket, as ssh does when it forwards that."""
 
     def connect():
@@ -34,8 +34,8 @@ def relay_to_node(cluster, node, folder):
         connection.connect(str(node.socket))
         return connection
 
-    listener = socket.create_server(str(folder / "relay"), family=socket.AF_UNIX)
-    return f"unix://{folder}/relay", LossyRelay(listener, connect)
+    listener = socket.create_server(str(directory / "relay"), family=socket.AF_UNIX)
+    return f"unix://{directory}/relay", LossyRelay(listener, connect)
 
 
 @pytest.mark.parametrize("relay_to", [relay_to_coordinator, relay_to_node])

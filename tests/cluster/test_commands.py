@@ -21,9 +21,9 @@ def dsecctl(*words, code=0, **variables):
 
 @pytest.mark.timeout(240)
 def test_a_local_cluster_and_a_first_job(scratch, store, importer):
-    folder = scratch()
-    file = folder / "client.env"
-    command = ["cluster", "local", "--nodes=2", "--state-dir", folder, "--store", store]
+    directory = scratch()
+    file = directory / "client.env"
+    command = ["cluster", "local", "--nodes=2", "--state-dir", directory, "--store", store]
     with subprocess.Popen([BIN / "dsecctl", *command]) as process:
         try:
             wait_until(lambda: file.exists() or process.poll() is not None, 100)
@@ -47,10 +47,10 @@ def test_a_local_cluster_and_a_first_job(scratch, store, importer):
 
 @pytest.mark.timeout(240)
 def test_a_local_cluster_starts_again_after_its_token_has_been_revoked(scratch, store, importer):
-    folder = scratch()
+    directory = scratch()
     for _ in range(2):
         with (
-            local_cluster.running(folder, 1, 1, {"store": store}) as local,
+            local_cluster.running(directory, 1, 1, {"store": store}) as local,
             local_cluster.client_of(local.variables) as client,
         ):
             [token] = client.list_tokens()

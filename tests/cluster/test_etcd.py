@@ -14,8 +14,8 @@ from libdsec import Unavailable, tls
 
 def test_the_copy_leaves_a_member_that_has_gone_silent(tmp_path):
     coordinator, *addresses = free_addresses(4)
-    folders, _ = bootstrap.create_cluster(tmp_path / "authority", [coordinator], [], addresses)
-    own = folders.pop()
+    directories, _ = bootstrap.create_cluster(tmp_path / "authority", [coordinator], [], addresses)
+    own = directories.pop()
     settings = tls.context(own / "etcd-ca.pem", own / "etcd-client.pem")
 
     async def put(etcd, key):
@@ -37,8 +37,8 @@ def test_the_copy_leaves_a_member_that_has_gone_silent(tmp_path):
 
     with contextlib.ExitStack() as stack:
         members = []
-        for number, folder in enumerate(folders):
-            command = etcd_command(folder, tmp_path / f"data-{number}")
-            members.append(stack.enter_context(subprocess.Popen(command, cwd=folder)))
+        for number, directory in enumerate(directories):
+            command = etcd_command(directory, tmp_path / f"data-{number}")
+            members.append(stack.enter_context(subprocess.Popen(command, cwd=directory)))
             stack.callback(members[-1].kill)
         trio.run(main, members)

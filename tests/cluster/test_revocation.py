@@ -63,10 +63,10 @@ def say_hello(cluster, host_and_port, key_file):
     return None
 
 
-def install(cluster, folder):
-    """Install a host's new folder, as docs/cluster.md says to."""
-    to = cluster.installed / Path(folder).name
-    dsecctl("cluster", "join", "--to", to, "--config", to / "unused.toml", folder)
+def install(cluster, directory):
+    """Install a host's new directory, as docs/cluster.md says to."""
+    to = cluster.installed / Path(directory).name
+    dsecctl("cluster", "join", "--to", to, "--config", to / "unused.toml", directory)
 
 
 @pytest.mark.slow
@@ -89,7 +89,7 @@ def test_the_first_token_is_replaced_and_the_last_admin_token_is_recovered(clust
     await_refusal(cluster, second)
     await_refusal(cluster, made_by_a_thief)
     cluster.coordinators[0].kill()
-    cluster.coordinators[0].start()  # Its folder still has the record of the first token.
+    cluster.coordinators[0].start()  # Its directory still has the record of the first token.
     cluster.variables["DSEC_TOKEN"] = dsecctl("cluster", "token", cluster.authority)
     cluster.await_nodes()
     assert not is_valid(cluster, first)
@@ -116,14 +116,14 @@ def test_a_revoked_node_is_cut_off_until_it_has_its_new_keys(cluster, client, cr
     sandbox = create(node_labels={"rack": "b"})
     stolen = shutil.copy(cluster.installed / host / "node.pem", tmp_path)
     with say_hello(cluster, ("10.77.0.2", 7440), stolen) as open_connection:
-        [folder] = dsecctl("cluster", "revoke", host, cluster.authority).split()
+        [directory] = dsecctl("cluster", "revoke", host, cluster.authority).split()
         assert open_connection.recv(1) == b""
     for number, address in enumerate((HUB, "10.77.0.2")):
         wait_until(lambda number=number: cluster.states(number)[node.id] == "down")
         assert not say_hello(cluster, (address, 7440), stolen)
     assert {cluster.node_of(create()) for _ in range(4)} == {cluster.nodes[0]}
 
-    install(cluster, folder)
+    install(cluster, directory)
     node.restart()
     cluster.await_nodes()
     assert sandbox.run_shell("echo on").stdout == "on\n"
@@ -157,7 +157,7 @@ def test_a_revoked_coordinator_loses_the_nodes_and_etcd(cluster, client, create,
         script = "echo >>/n; until [ -e /go ]; do sleep .1; done; wc -l </n"
         running = pool.submit(user.attach(sandbox.id).run_shell, script)
         wait_until(lambda: sandbox.exec(["test", "-e", "/n"]).exit_code == 0)
-        folders = dsecctl("cluster", "revoke", host, cluster.authority).split()
+        directories = dsecctl("cluster", "revoke", host, cluster.authority).split()
         sandbox.write_file("/go", "")
         assert open_connection.recv(1) == b""
         assert running.result().stdout == "1\n"
@@ -169,9 +169,9 @@ def test_a_revoked_coordinator_loses_the_nodes_and_etcd(cluster, client, create,
         service.kill()
     cluster.nodes[0].restart()  # It has to remember, since no coordinator can tell it.
     assert not say_hello(cluster, node_address, stolen / "coordinator.pem")
-    assert [Path(each).name for each in folders] == [HUB, host]
-    for folder in folders:
-        install(cluster, folder)
+    assert [Path(each).name for each in directories] == [HUB, host]
+    for directory in directories:
+        install(cluster, directory)
     etcd_command(cluster.installed / HUB, cluster.installed.parent / "etcd")
     for service in (cluster.etcd, *cluster.coordinators):
         service.start()

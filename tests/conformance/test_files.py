@@ -9,10 +9,11 @@ import pytest
 @pytest.mark.parametrize("size", [0, 5, 262_144, 262_145, 20 << 20])
 def test_round_trip(sandbox, size):
     data = os.urandom(size)
-    sandbox.write_file("/new/folders/file", data)
-    assert sandbox.read_file("/new/folders/file") == data
+    sandbox.write_file("/new/directories/file", data)
+    assert sandbox.read_file("/new/directories/file") == data
     assert (
-        sandbox.exec(["stat", "-c", "%s %a %U", "/new/folders/file"]).stdout == f"{size} 644 root\n"
+        sandbox.exec(["stat", "-c", "%s %a %U", "/new/directories/file"]).stdout
+        == f"{size} 644 root\n"
     )
 
 

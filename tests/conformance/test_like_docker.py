@@ -23,7 +23,7 @@ def python(sandbox, code, **options):
     return result.stdout
 
 
-def test_files_have_their_folders_device(sandbox):
+def test_files_have_their_directories_device(sandbox):
     shell(sandbox, "mkdir -p /app/d; head -c 5M /dev/zero >/app/d/f; touch /etc/new")
     assert int(shell(sandbox, "du -xsk /app | cut -f1")) >= 5 << 10
     code = """if True:

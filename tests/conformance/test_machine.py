@@ -19,7 +19,7 @@ def configured_image(importer, starter_tarball, scratch):
     top = images.tar(
         images.file("etc/passwd", b"root:x:0:0::/root:/bin/sh\ndev:x:1000:1000::/home/dev:/bin/sh"),
         images.file("etc/group", b"root:x:0:\ndev:x:1000:\nextra:x:2000:other,dev\n"),
-        images.folder("home/dev", uid=1000, gid=1000, mode=0o700),
+        images.directory("home/dev", uid=1000, gid=1000, mode=0o700),
         images.file("opt/tools/greet", b"#!/bin/sh\necho greetings\n", mode=0o755),
         images.file("opt/first", b"old\n"),
         images.hard_link("opt/second", "opt/first"),

@@ -25,9 +25,9 @@ def shape(top):
 def tree(tmp_path):
     top = tmp_path / "tree"
     (top / "empty").mkdir(parents=True)
-    (top / "a folder/locked").mkdir(parents=True)
-    (top / "a folder/locked/name with spaces").write_bytes(os.urandom(3 << 20))
-    (top / "a folder/locked").chmod(0o555)
+    (top / "a directory/locked").mkdir(parents=True)
+    (top / "a directory/locked/name with spaces").write_bytes(os.urandom(3 << 20))
+    (top / "a directory/locked").chmod(0o555)
     (top / "script").write_text("#!/bin/sh\necho ran")
     (top / "script").chmod(0o755)
     (top / ODD).write_bytes(b"")
@@ -74,7 +74,7 @@ def test_one_file_and_one_link(sandbox, tree, tmp_path):
     assert (tmp_path / "version").read_text().startswith("Linux")
 
 
-def test_a_folder_that_exists_is_added_to(sandbox, tree, tmp_path):
+def test_a_directory_that_exists_is_added_to(sandbox, tree, tmp_path):
     sandbox.run_shell("cd /tmp; echo old >mine; echo old >link; ln -s mine script; mkfifo dangling")
     for _ in range(2):
         sandbox.upload(tree, "/tmp/")
@@ -113,7 +113,7 @@ def test_a_failed_copy_leaves_the_old_file_whole(create, tree, tmp_path):
     sandbox.run_shell("cd /dev/shm; echo old >file; echo old >linked; ln linked other")
     for name in ("file", "linked"):
         with pytest.raises(OSError, match="No space"):
-            sandbox.upload(tree / "a folder/locked/name with spaces", f"/dev/shm/{name}")
+            sandbox.upload(tree / "a directory/locked/name with spaces", f"/dev/shm/{name}")
     assert (
         sandbox.run_shell("cd /dev/shm; ls -A; cat *").stdout
         == "file\nlinked\nother\n" + "old\n" * 3
@@ -121,7 +121,7 @@ def test_a_failed_copy_leaves_the_old_file_whole(create, tree, tmp_path):
 
     with pytest.raises(OSError, match="No space"):
         sandbox.upload(tree, "/dev/shm/new/tree/")
-    assert sandbox.stat("/dev/shm/new/tree/a folder").mode == 0o755
+    assert sandbox.stat("/dev/shm/new/tree/a directory").mode == 0o755
 
     (tmp_path / "out").mkdir()
     (tmp_path / "out/file").write_text("old")
@@ -136,15 +136,17 @@ def test_a_download_cannot_write_outside_its_target(sandbox, tmp_path):
     outside, target = tmp_path / "outside", tmp_path / "target"
     outside.mkdir()
     (outside / "file").write_text("untouched")
-    sandbox.run_shell(f"mkdir /t; ln -s {outside} /t/folder; ln -s {outside}/file /t/file")
+    sandbox.run_shell(f"mkdir /t; ln -s {outside} /t/directory; ln -s {outside}/file /t/file")
     sandbox.download("/t", target)
-    sandbox.run_shell("cd /t; rm *; mkdir folder; echo new | tee file folder/file; chmod 4755 file")
-    for name in ("file", "folder"):
+    sandbox.run_shell(
+        "cd /t; rm *; mkdir directory; echo new | tee file directory/file; chmod 4755 file"
+    )
+    for name in ("file", "directory"):
         with pytest.raises(FileExistsError, match="left alone"):
             sandbox.download(f"/t/{name}", target / name)
     sandbox.download("/t", target)
     assert (outside / "file").read_text() == "untouched"
-    assert (target / "folder/file").read_text() == (target / "file").read_text() == "new\n"
+    assert (target / "directory/file").read_text() == (target / "file").read_text() == "new\n"
     assert stat.S_IMODE((target / "file").stat().st_mode) == 0o755
 
 

@@ -245,7 +245,7 @@ os._exit(1)
     wait_until(lambda: can_create(small))
 
 
-def test_deleted_folders_above_a_working_folder_end_their_holder(small):
+def test_deleted_directories_above_a_working_directory_end_their_holder(small):
     program = """
 import os, time
 top = os.open("/tmp", os.O_PATH)
@@ -365,9 +365,9 @@ def test_a_full_disk_that_only_the_last_daemon_saw_is_reported(small):
 def test_space_is_allocated_as_usual_on_a_disk_with_free_space(small):
     program = """
 import os, threading
-def allocate(folder, count, size):
+def allocate(directory, count, size):
     for n in range(count):
-        with open(f"{folder}/{threading.get_native_id()}-{n}", "wb") as file:
+        with open(f"{directory}/{threading.get_native_id()}-{n}", "wb") as file:
             os.posix_fallocate(file.fileno(), 0, size)
             assert os.fstat(file.fileno()).st_blocks * 512 >= size
 threads = [threading.Thread(target=allocate, args=("/tmp", 50, 1 << 18)) for _ in range(8)]

@@ -366,7 +366,7 @@ def test_a_lone_bomb_meets_the_largest_limit_that_a_node_grants(small_host):
 
 def is_frozen(pid):
     path = text_or_nothing(f"/proc/{pid}/cgroup").rpartition("0::")[2].strip()
-    return Cgroup(find_own_cgroups(Path(path)).folders[UNIFIED]).events["frozen"]
+    return Cgroup(find_own_cgroups(Path(path)).directories[UNIFIED]).events["frozen"]
 
 
 @pytest.mark.slow

@@ -44,8 +44,8 @@ def fetch_by_name(options="-m 2"):
 @pytest.fixture(scope="module")
 def private_network(scratch):
     with contextlib.ExitStack() as stack:
-        private_network = PrivateNetwork(folder := scratch(), stack)
-        private_network.resolv_conf = folder / "resolv.conf"
+        private_network = PrivateNetwork(directory := scratch(), stack)
+        private_network.resolv_conf = directory / "resolv.conf"
         private_network.resolv_conf.write_text(f"nameserver {OTHER}\n")
         private_network.put("open.web.test/index", CONTENT)
         yield private_network

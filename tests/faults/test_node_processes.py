@@ -66,8 +66,8 @@ def daemon_is_away(node):
 
 def first_processes(node):
     """Return the pid of every aether and every executor of the node."""
-    folders = node_cgroups(node.id)
-    pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+    directories = node_cgroups(node.id)
+    pids = {pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
     names = {int(pid): text_or_nothing(f"/proc/{pid}/comm") for pid in pids}
     is_first = lambda pid: "\t1\nNSpgid" in text_or_nothing(f"/proc/{pid}/status")  # noqa: E731
     return [
@@ -207,9 +207,9 @@ print(word)"""
         with ThreadPoolExecutor() as pool:
             batch = pool.submit(client.run_fncall_batch, call, ["a", "doomed", "b"], **options)
             for _ in range(kills):
-                folder = wait_until(lambda: executor_with_process(node, "doomed"))
-                (folder / "cgroup.kill").write_text("1")
-                wait_until(lambda folder=folder: not folder.exists())
+                directory = wait_until(lambda: executor_with_process(node, "doomed"))
+                (directory / "cgroup.kill").write_text("1")
+                wait_until(lambda directory=directory: not directory.exists())
         return batch.result()
 
     first, error, last = run_batch(3, return_errors=True)

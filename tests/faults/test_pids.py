@@ -67,7 +67,7 @@ def test_each_mode_gives_the_true_result_or_a_retryable_error(new_node):
 def test_a_limit_around_the_daemon_counts_too(start_node):
     own = find_own_cgroups()
     with contextlib.ExitStack() as stack:
-        parent = own.folders.get("pids") or own.folders[UNIFIED].parent
+        parent = own.directories.get("pids") or own.directories[UNIFIED].parent
         (unit := parent / f"test-unit-{os.getpid()}").mkdir()
         stack.callback(remove_tree, unit, cgroup=True)
         command = ["sh", "-c", 'echo $$ >"$0/cgroup.procs"; exec "$@"', unit, BIN / "dsecd"]

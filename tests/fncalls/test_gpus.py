@@ -30,7 +30,7 @@ def cdi(scratch):
             "containerEdits": {"deviceNodes": [{"path": path, "hostPath": host_path}]},
         }
 
-    library = (folder := scratch()) / "libcuda.so.570.1"
+    library = (directory := scratch()) / "libcuda.so.570.1"
     command = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-o", library, "-xc", "-"]
     subprocess.run(command, input=b"int answer(void) { return 42; }", check=True)
     common = {
@@ -41,8 +41,8 @@ def cdi(scratch):
     devices = [device(name, "/dev/nvidia0", "/dev/zero") for name in ("0", "GPU-a", "all")]
     devices.append(device("1", "/dev/nvidia1", "/dev/full"))
     spec = {"kind": "nvidia.com/gpu", "devices": devices, "containerEdits": common}
-    (folder / "nvidia.yaml").write_text(yaml.safe_dump(spec))
-    return folder
+    (directory / "nvidia.yaml").write_text(yaml.safe_dump(spec))
+    return directory
 
 
 @pytest.fixture(scope="module")
@@ -130,9 +130,10 @@ def test_without_cdi_the_drivers_own_files_give_gpus_and_mig_instances(tmp_path)
     for bus, minor in (("a", 2), ("b", 0), ("c", 1)):
         about = f"Model: \t X\nGPU UUID: \t GPU-{bus}\nDevice Minor: \t {minor}\n"
         put(f"proc/driver/nvidia/gpus/{bus}/information", about)
-    for folder, minor in (("gi1", 12), ("gi1/ci0", 13)):
+    for directory, minor in (("gi1", 12), ("gi1/ci0", 13)):
         put(
-            f"proc/driver/nvidia/capabilities/gpu0/mig/{folder}/access", f"DeviceFileMinor: {minor}"
+            f"proc/driver/nvidia/capabilities/gpu0/mig/{directory}/access",
+            f"DeviceFileMinor: {minor}",
         )
     common, keys = (
         ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"],

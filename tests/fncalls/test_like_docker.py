@@ -130,7 +130,7 @@ tar xf a.tar && ls a*"""
     assert (result.stdout, result.stderr) == ("a\na.tar\n", "")
 
 
-def test_the_images_files_and_folders_are_on_one_device(call):
+def test_the_images_files_and_directories_are_on_one_device(call):
     code = "import os; print(os.stat('/etc/passwd').st_dev == os.stat('/etc').st_dev)"
     assert call(code).stdout == "True\n"
 

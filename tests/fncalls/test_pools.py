@@ -30,8 +30,8 @@ def executors(node):
 
 
 def named(node, name):
-    folders = node_cgroups(node.id)
-    pids = {pid for each in folders for pid in text_or_nothing(f"{each}/cgroup.procs").split()}
+    directories = node_cgroups(node.id)
+    pids = {pid for each in directories for pid in text_or_nothing(f"{each}/cgroup.procs").split()}
     return [pid for pid in pids if text_or_nothing(f"/proc/{pid}/comm") == f"{name}\n"]
 
 

@@ -66,8 +66,8 @@ def web_node(new_node):
 
 
 def web_processes(node):
-    folders = [path for path in node_cgroups(node.id) if path.endswith("/helpers")]
-    pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+    directories = [path for path in node_cgroups(node.id) if path.endswith("/helpers")]
+    pids = {pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
     return [int(pid) for pid in pids if "dsecd.run_code" in text_or_nothing(f"/proc/{pid}/cmdline")]
 
 

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["libdsec", "dsec", "tomllib"]):
     from libdsec import DSecError, _entries, wire
     from libdsec._unpack import Unpacker
     from libdsec.errors import error_to_wire
-    from libdsec.image_folder import ImageFiles
+    from libdsec.image_directory import ImageFiles
 
 
 @contextlib.contextmanager
@@ -86,9 +86,9 @@ def tree(data):
     with contextlib.suppress(OSError):
         _entries.decode_listing(data)
     with (
-        tempfile.TemporaryDirectory(dir="memory") as folder,
+        tempfile.TemporaryDirectory(dir="memory") as directory,
         contextlib.suppress(OSError),
-        contextlib.closing(Unpacker(f"{folder}/copy".encode(), 1000, 20)) as unpacker,
+        contextlib.closing(Unpacker(f"{directory}/copy".encode(), 1000, 20)) as unpacker,
     ):
         unpacker.feed(data)
 

@@ -28,9 +28,9 @@ WRAPPED = (
 )
 
 
-def sources(folder, *without):
-    """Return the C files of a folder, less those that the fuzzer replaces or cannot use."""
-    return [file for file in (NATIVE / folder).glob("*.c") if file.stem not in without]
+def sources(directory, *without):
+    """Return the C files of a directory, less those that the fuzzer replaces or cannot use."""
+    return [file for file in (NATIVE / directory).glob("*.c") if file.stem not in without]
 
 
 BUILDS = {
@@ -80,11 +80,11 @@ def tree_seed():
         )
 
     inside = entry(stat.S_IFREG, b"f") + b"\1\0\0\0x\0\0\0\0" + entry(stat.S_IFLNK, b"l", b"f")
-    return entry(stat.S_IFDIR, b"") + inside + _entries.END_OF_FOLDER
+    return entry(stat.S_IFDIR, b"") + inside + _entries.END_OF_DIRECTORY
 
 
 def archive_seed():
-    entries = [images.folder("d"), images.symlink("l", "d"), images.file("l/f")]
+    entries = [images.directory("d"), images.symlink("l", "d"), images.file("l/f")]
     entries += [images.hard_link("h", "d/f"), images.file("d/.wh.x")]
     return images.tar(*entries)[:3584]
 
@@ -119,21 +119,21 @@ SEEDS = {
 
 def fuzz(name, seconds):
     """Build one fuzzer, run it, and return its exit code."""
-    folder = OUT / name
-    (folder / "corpus").mkdir(parents=True, exist_ok=True)
-    (folder / "memory").mkdir(exist_ok=True)
+    directory = OUT / name
+    (directory / "corpus").mkdir(parents=True, exist_ok=True)
+    (directory / "memory").mkdir(exist_ok=True)
     for seed in SEEDS[name]:
-        (folder / "corpus" / hashlib.sha1(seed).hexdigest()).write_bytes(seed)
+        (directory / "corpus" / hashlib.sha1(seed).hexdigest()).write_bytes(seed)
     command = [sys.executable, HERE / "parsers.py"]
     if name in BUILDS:
-        command = [folder / name]
+        command = [directory / name]
         flags = ["-g", "-O1", "-D_GNU_SOURCE", f"-I{NATIVE}", "-fno-sanitize-recover=all"]
         flags += ["-fsanitize=fuzzer,address,undefined", "-Wno-everything", "-o", *command]
         subprocess.run(["clang", *flags, HERE / f"{name}.c", *BUILDS[name]], check=True)
     command += [f"-max_total_time={seconds}", "-max_len=20000", "-timeout=20", "corpus"]
     in_memory = 'mount -t tmpfs -o size=64m none memory && exec "$@"'
     command = ["unshare", "--mount", "sh", "-c", in_memory, "sh", *command]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, cwd=directory, capture_output=True, text=True, errors="replace")
     lines = (done.stderr + done.stdout).splitlines()
     print(f"{name}:", "\n".join(lines[-60:] if done.returncode else lines[-1:]), flush=True)
     return done.returncode

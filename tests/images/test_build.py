@@ -41,8 +41,8 @@ def builder(scratch):
 @pytest.fixture
 def context(tmp_path, builder):
     unseen = {"unseen": os.urandom(8).hex()}  # by a store that is used again
-    folder = tmp_path / "a folder"
-    return lambda text, **more: write_files(folder, {"Dockerfile": text} | unseen | more)
+    directory = tmp_path / "a directory"
+    return lambda text, **more: write_files(directory, {"Dockerfile": text} | unseen | more)
 
 
 def test_a_build_has_its_files_and_settings(client, create, context):
@@ -56,9 +56,9 @@ def test_a_build_has_its_files_and_settings(client, create, context):
         USER 1000
         HEALTHCHECK CMD ["/tool", "x"]
         FROM scratch"""
-    folder, said = context(text, data="kept", secret="", **{".dockerignore": "secret"}), []
+    directory, said = context(text, data="kept", secret="", **{".dockerignore": "secret"}), []
     arguments = {"build_args": {"WORD": "$(a) 'b'"}, "target": "first", "on_output": said.append}
-    image = client.build_image(folder, **arguments)
+    image = client.build_image(directory, **arguments)
     sandbox = create(image.name)
     assert (sandbox.read_file("/made"), sandbox.read_file("data")) == (b"the step", b"kept")
     assert "secret" not in [each.name for each in sandbox.list_dir()]
@@ -69,17 +69,17 @@ def test_a_build_has_its_files_and_settings(client, create, context):
 
 
 def test_the_same_content_is_built_once(client, create, context, builder, tmp_path, monkeypatch):
-    folder, before = context("FROM scratch\nCOPY data /", data="one"), builder.count()
+    directory, before = context("FROM scratch\nCOPY data /", data="one"), builder.count()
     with ThreadPoolExecutor() as pool:
-        [name] = {*pool.map(lambda _: client.build_image(folder).name, range(3))}
+        [name] = {*pool.map(lambda _: client.build_image(directory).name, range(3))}
     assert builder.count() == before + 1
-    (folder / "data").write_text("two")
-    assert create(client.build_image(folder).name).read_file("/data") == b"two"
-    (folder / "data").write_text("one")
-    client.build_image(folder, force=True)
+    (directory / "data").write_text("two")
+    assert create(client.build_image(directory).name).read_file("/data") == b"two"
+    (directory / "data").write_text("one")
+    client.build_image(directory, force=True)
     assert builder.count() == before + 3
     monkeypatch.setenv("PATH", "/nowhere")  # another machine, with no buildah
-    assert client.build_image(folder.rename(tmp_path / "moved")).name == name
+    assert client.build_image(directory.rename(tmp_path / "moved")).name == name
     with pytest.raises(Unsupported, match="install the `buildah`"):
         client.build_image(tmp_path / "moved", build_args={"A": ""})
 
@@ -121,7 +121,7 @@ def test_a_failed_build_says_why_and_stores_nothing(client, context, tmp_path):
         client.build_image(context("FROM scratch"), build_args={"A": 1})
     with pytest.raises(NotFound, match="no file .*Dockerfile"):
         client.build_image(tmp_path)
-    with pytest.raises(NotFound, match="not a folder"):
+    with pytest.raises(NotFound, match="not a directory"):
         client.build_image(tmp_path / "missing")
     assert {each.name for each in client.list_images()} == names
 
@@ -130,9 +130,9 @@ def test_a_cancelled_build_ends_its_step(node, context, builder):
     async def build():
         async with libdsec.DSecClient(node.address) as client:
             with anyio.CancelScope() as scope:
-                folder = context('FROM someone/base\nRUN ["/tool"]')
+                directory = context('FROM someone/base\nRUN ["/tool"]')
                 await client.build_image(
-                    folder, on_output=lambda x: b"waiting" in x and scope.cancel()
+                    directory, on_output=lambda x: b"waiting" in x and scope.cancel()
                 )
             return scope.cancelled_caught
 
@@ -155,7 +155,7 @@ def test_the_hosts_mirrors_are_used(client, context, builder, tmp_path, monkeypa
 
 
 def test_the_command_line_builds_an_image(dsecctl, context, create, tmp_path):
-    folder = context("not this one", data="x")
+    directory = context("not this one", data="x")
     (file := tmp_path / "other").write_text("FROM scratch\nARG A\nARG B\nENV C=$A$B\nCOPY data /")
     words = [
         "image",
@@ -166,12 +166,12 @@ def test_the_command_line_builds_an_image(dsecctl, context, create, tmp_path):
         "mine:v1",
         "--build-arg=A=1",
         "--build-arg=B",
-        folder,
+        directory,
     ]
     done = dsecctl(*words, "--json", env=os.environ | {"B": "2"})
     assert "C=12" in json.loads(done.stdout)["config"]["Env"] and "COPY data" in done.stderr
     again = dsecctl(*words, "-q", env=os.environ | {"B": "2"})
     assert (again.stdout, again.stderr) == ("mine:v1\n", "")
     assert create("mine:v1").read_file("/data") == b"x"
-    failed = dsecctl("image", "build", folder)
+    failed = dsecctl("image", "build", directory)
     assert failed.returncode != 0 and "cannot build" in failed.stderr

@@ -64,7 +64,9 @@ def test_a_root_tarball_with_one_static_program(client, import_bytes, hello_laye
     assert [*dict.fromkeys(stages)] == ["sending", "unpacking", "packing", "publishing"]
 
 
-def test_an_image_with_no_shell_or_folders_still_gets_a_machine(create, import_bytes, hello_layer):
+def test_an_image_with_no_shell_or_directories_still_gets_a_machine(
+    create, import_bytes, hello_layer
+):
     import_bytes(hello_layer)
     sandbox = create("imported", init_user="1000")
     assert b"localhost" in sandbox.read_file("/etc/hosts")
@@ -182,7 +184,7 @@ BAD = {
     "many files": (tar(*(file(str(number)) for number in range(101))), "max_image_files"),
     "deep": (tar(file("d/" * 300 + "f")), "deep"),
     "long name": (tar(file("n" * 300)), "too long"),
-    "below a file": (tar(file("a"), file("a/b")), "not a folder"),
+    "below a file": (tar(file("a"), file("a/b")), "not a directory"),
     "link loop": (tar(symlink("a", "a"), file("a/b")), "cannot unpack 'a/b'"),
     "nameless whiteout": (tar(file("d/.wh...")), "names no file"),
 }

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from dsec.dsecd._native import remove_tree
 from libdsec import DSecContainerRunArgs, InvalidArgument
 from support import images
-from support.images import file, folder, hard_link, symlink, tar
+from support.images import directory, file, hard_link, symlink, tar
 from support.stores import new_name
 
 # Prints a tree, the same way inside a sandbox and on the host.
@@ -46,7 +46,7 @@ TIME = "time=1600000000"
 
 @pytest.fixture(scope="module")
 def base(scratch):
-    return tar(file("list", images.static_program(scratch(), LISTER), mode=0o755), folder("t"))
+    return tar(file("list", images.static_program(scratch(), LISTER), mode=0o755), directory("t"))
 
 
 @pytest.fixture(scope="module")
@@ -100,10 +100,10 @@ def test_file_metadata_survives_an_import(listing):
         hard_link("t/b", "t/a"),
         file("t/c", mode=0o2755, gid=42, xattrs={"user.note": "hi"}),
         file("t/d", mode=0o755, xattrs={"security.capability": capability.decode()}),
-        folder("t/home", uid=1000, gid=1000, mode=0o750),
+        directory("t/home", uid=1000, gid=1000, mode=0o750),
         symlink("t/link", "/no/where", uid=5),
         images.entry("t/pipe", tarfile.FIFOTYPE),
-        folder("t/tmp", mode=0o1777),
+        directory("t/tmp", mode=0o1777),
         file("t/wide", uid=1_000_000),
         file("t/wider", uid=2**31),
     )
@@ -121,14 +121,14 @@ def test_file_metadata_survives_an_import(listing):
     ]
 
 
-def test_a_layer_over_a_linked_folder_adds_to_it(listing):
+def test_a_layer_over_a_linked_directory_adds_to_it(listing):
     lower = tar(file("t/usr/bin/old"), symlink("t/bin", "usr/bin"))
     found = names(listing(lower, tar(file("t/bin/new"))))
     assert found == ["t/bin", "t/usr", "t/usr/bin", "t/usr/bin/new", "t/usr/bin/old"]
 
 
 def test_an_image_cannot_steer_the_overlay(listing):
-    layer = tar(folder("t/d", xattrs={"trusted.overlay.redirect": "/"}), file("t/d/own"))
+    layer = tar(directory("t/d", xattrs={"trusted.overlay.redirect": "/"}), file("t/d/own"))
     steered = file("t/f", b"own", xattrs={"trusted.overlay.metacopy": ""})
     assert names(listing(layer, tar(steered))) == ["t/d", "t/d/own", "t/f"]
 
@@ -152,28 +152,30 @@ def layer_stacks(draw):
     """Layers as a builder makes them: parents before children, and each path once."""
     layers, files = [], set()
     for _ in range(draw(st.integers(1, 3))):
-        entries, folders, leaves = [], {"t"}, set()
+        entries, directories, leaves = [], {"t"}, set()
         for path in sorted(draw(st.sets(PATHS, min_size=1, max_size=6))):
             parents = [*itertools.accumulate(path.split("/")[:-1], lambda a, b: f"{a}/{b}")]
             if leaves & {*parents}:
                 continue
             kind = draw(
-                st.sampled_from(["file", "folder", "symlink", "link", "whiteout", "opaque"])
+                st.sampled_from(["file", "directory", "symlink", "link", "whiteout", "opaque"])
             )
-            for name in [*parents, *([path] if kind in ("folder", "opaque") else [])]:
-                if name not in folders:
-                    folders.add(name)
+            for name in [*parents, *([path] if kind in ("directory", "opaque") else [])]:
+                if name not in directories:
+                    directories.add(name)
                     files.discard(name)
                     entries.append(
                         draw(
-                            st.builds(folder, st.just(name), mode=MODES, xattrs=XATTRS, **METADATA)
+                            st.builds(
+                                directory, st.just(name), mode=MODES, xattrs=XATTRS, **METADATA
+                            )
                         )
                     )
-            if kind != "folder":
+            if kind != "directory":
                 files -= {name for name in files if f"{name}/".startswith(f"{path}/")}
             if kind == "opaque":
                 entries.append(file(f"{path}/.wh..wh..opq"))
-            elif kind != "folder":
+            elif kind != "directory":
                 leaves.add(path)
             if kind == "whiteout":
                 entries.append(file("/.wh.".join(path.rsplit("/", 1))))

@@ -31,14 +31,14 @@ def node(new_node, monkeypatch):
         yield new_node(services=services, lazy_load=True)
 
 
-def harbor_task(folder, scenario, settings="", timeout=300, check=CHECK, **environment):
+def harbor_task(directory, scenario, settings="", timeout=300, check=CHECK, **environment):
     files = {
         "task.toml": f"[agent]\ntimeout_sec = {timeout}\n{IMAGE}{settings}",
         "instruction.md": scenario,
         "tests/test.sh": f"#!/bin/bash\n{check}\n",
     }
-    write_files(folder, files | {f"environment/{k}": v for k, v in environment.items()})
-    (folder / "environment").mkdir(exist_ok=True)
+    write_files(directory, files | {f"environment/{k}": v for k, v in environment.items()})
+    (directory / "environment").mkdir(exist_ok=True)
 
 
 @pytest.fixture

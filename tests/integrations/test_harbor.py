@@ -38,19 +38,19 @@ CMD sleep 2; exec python3 -m http.server
 """
 
 
-def task(folder, solution, check, settings="", **environment):
+def task(directory, solution, check, settings="", **environment):
     test = f"#!/bin/bash\nif {check}; then echo 1; else echo 0; fi >/logs/verifier/reward.txt\n"
     files = {"task.toml": settings, "instruction.md": "Write the answer.", "tests/test.sh": test}
     files["solution/solve.sh"] = f"#!/bin/bash\n{solution}\n"
-    write_files(folder, files | {f"environment/{k}": v for k, v in environment.items()})
+    write_files(directory, files | {f"environment/{k}": v for k, v in environment.items()})
 
 
-def prebuilt(folder):
+def prebuilt(directory):
     settings = (
         '[environment]\ndocker_image = "debian"\nworkdir = "/tmp"\nnetwork_mode = "no-network"\n'
     )
     settings += 'cpus = 1\nmemory_mb = 300\nstorage_mb = 200\nenv = {MORE = "2"}'
-    task(folder, "echo $(($(cat given) + MORE)) >answer", ANSWER, settings, given="40")
+    task(directory, "echo $(($(cat given) + MORE)) >answer", ANSWER, settings, given="40")
 
 
 @pytest.fixture

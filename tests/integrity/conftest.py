@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.images import file, folder, hard_link, symlink, tar
+from support.images import directory, file, hard_link, symlink, tar
 
 TESTS = b"""import sys
 sys.path.insert(0, "/task/src")
@@ -34,7 +34,7 @@ def task(layer_of):
         file("task/private/answer", b"a + b"),
         hard_link("task/other-name", "task/private/answer"),
         hard_link("task/tests-too", "task/tests/run.py"),
-        folder("task/empty"),
+        directory("task/empty"),
         symlink("work", "task"),
     )
 

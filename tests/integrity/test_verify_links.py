@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.images import file, folder, hard_link, symlink
+from support.images import directory, file, hard_link, symlink
 from support.trees import shell
 
 LINKS = "find /task/src -type l -printf '%P\\n' | sort"
@@ -25,7 +25,7 @@ def data(layer_of):
         symlink("opt/shortcut", "hidden/answer"),
         symlink("opt/redirected", "plain"),
         file("opt/unreadable", b"data", mode=0o600),
-        folder("opt/closed", mode=0o700),
+        directory("opt/closed", mode=0o700),
         file("opt/closed/answer", b"data"),
         file("task/expected", b"data"),
     )

@@ -42,12 +42,12 @@ def test_a_layer_is_mapped_through_pmem(tmp_path):
 @pytest.fixture
 def shared_cgroup():
     """Return a cgroup that has a process in it, as a login's has, and may use any controller."""
-    (folder := Path("/sys/fs/cgroup/shared")).mkdir()
+    (directory := Path("/sys/fs/cgroup/shared")).mkdir()
     with subprocess.Popen(["sleep", "900"]) as process:
-        (folder / "cgroup.procs").write_text(str(process.pid))
-        yield folder
+        (directory / "cgroup.procs").write_text(str(process.pid))
+        yield directory
         process.kill()
-    remove_cgroups([folder])
+    remove_cgroups([directory])
 
 
 def test_the_last_daemon_turns_off_the_controllers_that_the_first_turned_on(shared_cgroup):

@@ -26,13 +26,13 @@ def run(*command, **options):
 
 
 def build_kernel():
-    """Build a kernel with core scheduling from Debian's source, and return its folder.
+    """Build a kernel with core scheduling from Debian's source, and return its directory.
 
     The source tree is kept, so that a change of options builds only what it touches.
     """
-    folder, tree = KERNELS / f"core-{zlib.crc32(OPTIONS.read_bytes()):x}", KERNELS / SOURCE
-    if (folder / "kernel").exists():
-        return folder
+    directory, tree = KERNELS / f"core-{zlib.crc32(OPTIONS.read_bytes()):x}", KERNELS / SOURCE
+    if (directory / "kernel").exists():
+        return directory
     click.echo(f"Building {SOURCE} with core scheduling, which takes a while", err=True)
     KERNELS.mkdir(parents=True, exist_ok=True)
     if not tree.exists():
@@ -46,20 +46,20 @@ def build_kernel():
     if missing := {*wanted} - {*(tree / ".config").read_text().split()}:
         raise click.ClickException(f"the kernel did not take {sorted(missing)}")
     run("make", f"-j{len(os.sched_getaffinity(0))}", "bzImage", cwd=tree)
-    (folder / "modules").mkdir(parents=True, exist_ok=True)
-    shutil.copy(tree / "arch/x86/boot/bzImage", folder / "kernel")
-    return folder
+    (directory / "modules").mkdir(parents=True, exist_ok=True)
+    shutil.copy(tree / "arch/x86/boot/bzImage", directory / "kernel")
+    return directory
 
 
 def prepare_kernel(series):
-    """Return a folder with a kernel, and with its modules numbered in the order to load them."""
+    """Return a directory with a kernel, and with its modules numbered in the order to load them."""
     if series == "core":
         return build_kernel()
     package = guests.newest_package(rf"linux-image-{re.escape(series)}\.[-+.0-9deb]+-amd64")
-    folder = KERNELS / f"{package}-{zlib.crc32(MODULES.encode()):x}"
+    directory = KERNELS / f"{package}-{zlib.crc32(MODULES.encode()):x}"
     release = package.removeprefix("linux-image-")
-    if folder.exists():
-        return folder
+    if directory.exists():
+        return directory
     click.echo(f"Fetching {package}; it is unpacked, and not installed", err=True)
     KERNELS.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=KERNELS) as name:
@@ -73,5 +73,5 @@ def prepare_kernel(series):
             data = lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
             (scratch / f"ready/modules/{number:02}-{path.name.split('.')[0]}").write_bytes(data)
         shutil.copy(scratch / f"root/boot/vmlinuz-{release}", scratch / "ready/kernel")
-        (scratch / "ready").rename(folder)
-    return folder
+        (scratch / "ready").rename(directory)
+    return directory

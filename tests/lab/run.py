@@ -137,7 +137,7 @@ def main(series, numa, minutes, arguments):
     kernel = prepare_kernel(series)
     topology = "numa" if numa else "threads" if series == "core" else "plain"
     with bounded_run(CHECKOUT / "build/vitals.log", shlex.join(["lab", *arguments])) as lab:
-        scratch = lab.make_folder(Path("/var/tmp"), "dsec-lab-")
+        scratch = lab.make_directory(Path("/var/tmp"), "dsec-lab-")
         make_initramfs(scratch, kernel, arguments or USUAL)
         make_disk(scratch)
         with served_layer(scratch) as layer:

@@ -9,7 +9,7 @@ import socket
 import pytest
 
 from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound
-from support.images import file, folder, symlink, tar
+from support.images import directory, file, symlink, tar
 from support.stores import new_name
 
 
@@ -39,7 +39,7 @@ def project(tmp_path):
     return top
 
 
-def test_folders_merge_and_the_top_layer_wins(create, build):
+def test_directories_merge_and_the_top_layer_wins(create, build):
     lower = build(file("usr/bin/one", b"lower"), file("etc/issue", b"lower"), file("w/a"))
     upper = build(file("usr/bin/one", b"upper"), file("w/b"))
     script = "cat /usr/bin/one /etc/issue; echo /w/* /usr/bin/bash*g"
@@ -50,7 +50,7 @@ def test_folders_merge_and_the_top_layer_wins(create, build):
     assert create().run_shell("test -e /w").exit_code == 1
 
 
-def test_a_folder_keeps_its_shape(client, create, project):
+def test_a_directory_keeps_its_shape(client, create, project):
     with socket.socket(socket.AF_UNIX) as left_out:
         left_out.bind(str(project / "socket"))
     client.build_layer(project, "project:v1", at="/home/me/project", owner="1000:50")
@@ -103,16 +103,16 @@ def test_deletions_reach_the_layers_below(create, build):
     assert create(layers=[upper]).run_shell("ls -A /t").stdout == "d\n"
 
 
-def test_folders_on_the_way_to_a_layer_keep_their_owner_and_mode(create, build):
-    home = build(folder("home/me", uid=1000, gid=1000, mode=0o750))
+def test_directories_on_the_way_to_a_layer_keep_their_owner_and_mode(create, build):
+    home = build(directory("home/me", uid=1000, gid=1000, mode=0o750))
     layers = [home, build(file("f"), at="/home/me/work"), build(file("f"), at="/tmp/x")]
-    named = build(folder("root", mode=0o711))
+    named = build(directory("root", mode=0o711))
     script = "stat -c '%a %u' /home/me /tmp /root; cat /home/me/work/f /tmp/x/f"
     result = create(layers=[*layers, named]).run_shell(script)
     assert (result.stdout, result.exit_code) == ("750 1000\n1777 0\n711 0\n", 0)
 
 
-def test_a_layer_over_a_linked_folder_is_refused_with_the_remedy(create, build):
+def test_a_layer_over_a_linked_directory_is_refused_with_the_remedy(create, build):
     with pytest.raises(InvalidArgument, match="'/bin', which would hide the link.*'/usr/bin'"):
         create(layers=[build(file("tool"), at="/bin")])
     sandbox = create(layers=[build(file("tool", b"ok"), at="/usr/bin"), build(symlink("l", "/"))])

@@ -12,8 +12,8 @@ from support.stores import MIB, checksums, noise_layer
 
 
 def refusal(scratch, store, *prefix):
-    command = [*prefix, BIN / "dsecd", "--config", write_config(folder := scratch())]
-    command += ["--socket", folder / "socket", "--store", store]
+    command = [*prefix, BIN / "dsecd", "--config", write_config(directory := scratch())]
+    command += ["--socket", directory / "socket", "--store", store]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert done.returncode and "Traceback" not in done.stderr
     return done.stderr
@@ -36,7 +36,7 @@ def test_a_bucket_that_cannot_be_used_is_named(scratch, s3_port):
 def test_a_whole_life_on_a_simulated_3fs(new_node, scratch, tmp_path):
     with simulated_3fs.mounted(scratch()) as fs:
         # In place of the 30 s that gc waits for other clients' caches.
-        quick = "import dsec.lazyfs.store.folder as f; f.ThreeFs.stale_s = 0\n"
+        quick = "import dsec.lazyfs.store.directory as f; f.ThreeFs.stale_s = 0\n"
         quick += "from dsec.dsecd.main import main; main()"
         command = [*fs.enter, BIN / "python", "-Pc", quick]
         node = new_node(command=command, store=f"3fs://{fs.path}", cache_dir=None, lazy_load=True)

@@ -13,11 +13,11 @@ import zstandard
 
 from dsec.lazyfs.building import erofs
 from libdsec import DSecContainerRunArgs, Unsupported
-from support.images import file, folder, hard_link, symlink, tar
+from support.images import directory, file, hard_link, symlink, tar
 
 TEXT = bytes(random.Random(0).choices(b"ab", k=900)) * 700
 SAMPLE = tar(
-    folder("d", uid=1000, mode=0o750, xattrs={"user.a": "b"}),
+    directory("d", uid=1000, mode=0o750, xattrs={"user.a": "b"}),
     file("d/text", TEXT, mode=0o4755),
     hard_link("same", "d/text"),
     file("zeros", bytes(300_000)),

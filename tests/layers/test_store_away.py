@@ -13,9 +13,9 @@ TIMEOUT_S = 30
 """Half of the default `store_patience_s`, so that a create which waits for the store fails."""
 
 
-def publish(client, folder, name, text):
-    (folder / "version").write_text(text)
-    client.build_layer(folder, name, at="/data")
+def publish(client, directory, name, text):
+    (directory / "version").write_text(text)
+    client.build_layer(directory, name, at="/data")
 
 
 def version_in_sandbox(node, name):
@@ -71,8 +71,8 @@ def test_what_is_not_wholly_cached_or_has_been_removed_is_not_used(
     s3_node, s3_publisher, link, tmp_path
 ):
     partly_cached = noise_layer(s3_publisher, tmp_path / "noise")
-    (folder := tmp_path / "small").mkdir()
-    publish(s3_publisher, folder, removed := new_name(), "removed")
+    (directory := tmp_path / "small").mkdir()
+    publish(s3_publisher, directory, removed := new_name(), "removed")
     node = s3_node()
     node.client.fetch_image("debian", layers=[removed])
     node.client.run_container(partly_cached.args).stop()
@@ -85,7 +85,7 @@ def test_what_is_not_wholly_cached_or_has_been_removed_is_not_used(
             node.client.run_container(DSecContainerRunArgs("debian", layers=[name]), timeout=1)
 
 
-def test_a_folder_that_is_unmounted(store_node, own_store, starter_tarball, tmp_path):
+def test_a_directory_that_is_unmounted(store_node, own_store, starter_tarball, tmp_path):
     """A sandbox made meanwhile is an ordinary one, whose layers `gc` keeps."""
     node = store_node()
     node.client.import_image(starter_tarball, "debian")

@@ -111,7 +111,7 @@ def test_a_limit_above_the_daemons_own_is_taken(start_node):
     with contextlib.ExitStack() as stack:
         command = [BIN / "dsecd"]
         if own.version == 1:  # which, unlike v2, refuses such a quota
-            (pod := own.folders["cpu"] / f"test-pod-{os.getpid()}").mkdir()
+            (pod := own.directories["cpu"] / f"test-pod-{os.getpid()}").mkdir()
             stack.callback(pod.rmdir)
             (pod / "cpu.cfs_quota_us").write_text("90000")
             command = ["sh", "-c", 'echo $$ >"$0/cgroup.procs"; exec "$@"', pod, *command]

@@ -76,8 +76,8 @@ def test_a_clean_shutdown(new_node, number):
 
 
 def node_limit(node, controller):
-    folders = find_own_cgroups().folders
-    parent = folders.get(controller, folders[UNIFIED])
+    directories = find_own_cgroups().directories
+    parent = directories.get(controller, directories[UNIFIED])
     return next(
         p for p in (parent / f"dsec-{node.id}", parent.parent / f"dsec-{node.id}") if p.exists()
     )
@@ -135,8 +135,8 @@ def test_a_creates_timeout_holds_when_the_node_does_not_answer(new_node):
     wait_until(lambda: not node.client.list())
 
 
-def test_a_second_daemon_is_refused_the_state_folder_and_the_socket(node, scratch):
-    for options, cause in (([], "state folder"), (["--state-dir", scratch()], "listening")):
+def test_a_second_daemon_is_refused_the_state_directory_and_the_socket(node, scratch):
+    for options, cause in (([], "state directory"), (["--state-dir", scratch()], "listening")):
         command = [BIN / "dsecd", "--config", node.config, *options]
         done = subprocess.run(command, capture_output=True, text=True, timeout=60)
         assert done.returncode == 1 and cause in done.stderr
@@ -148,17 +148,28 @@ def test_a_second_daemon_is_refused_the_state_folder_and_the_socket(node, scratc
         client.run_container(DEBIAN).stop()
 
 
-def test_a_folder_with_other_content_is_not_taken_over(node, scratch):
-    folder = scratch()
-    (folder / "layers").mkdir()
-    command = [BIN / "dsecd", "--config", node.config, "--state-dir", folder]
+def test_a_directory_with_other_content_is_not_taken_over(node, scratch):
+    directory = scratch()
+    (directory / "layers").mkdir()
+    command = [BIN / "dsecd", "--config", node.config, "--state-dir", directory]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert "not a DSec state folder" in done.stderr
-    for state, cause in ((scratch(), "not a DSec store"), (folder, "within the state folder")):
-        command = [BIN / "dsecd", "--config", node.config, "--state-dir", state, "--store", folder]
+    assert "not a DSec state directory" in done.stderr
+    for state, cause in (
+        (scratch(), "not a DSec store"),
+        (directory, "within the state directory"),
+    ):
+        command = [
+            BIN / "dsecd",
+            "--config",
+            node.config,
+            "--state-dir",
+            state,
+            "--store",
+            directory,
+        ]
         command += ["--socket", scratch() / "socket"]
         assert cause in subprocess.run(command, capture_output=True, text=True, timeout=60).stderr
-    assert os.listdir(folder) == ["layers"]
+    assert os.listdir(directory) == ["layers"]
 
 
 def test_daemons_on_one_host_never_share_ids(new_node):
@@ -169,6 +180,6 @@ def test_daemons_on_one_host_never_share_ids(new_node):
 
 
 def test_odd_and_long_paths(new_node, scratch):
-    folder = scratch() / ("a b,c:d" * 20)
-    client = new_node(state_dir=folder / "state", socket=folder / "dsecd.sock").client
+    directory = scratch() / ("a b,c:d" * 20)
+    client = new_node(state_dir=directory / "state", socket=directory / "dsecd.sock").client
     assert client.run_container(DEBIAN).run_shell("echo fine").stdout == "fine\n"

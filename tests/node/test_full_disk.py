@@ -1,4 +1,4 @@
-"""Tests a node whose disk fills up. Its state folder is on a small file system of its own."""
+"""Tests a node whose disk fills up. Its state directory is on a small file system of its own."""
 
 import contextlib
 import os
@@ -29,7 +29,7 @@ def small(scratch, start_node):
         "exec 3>/SYSV; rm /SYSV; while head -c 10M /dev/zero >&3; do sleep .02; done",
         'python3 -c \'import os\nwhile 1: os.mkdir("d"); os.chdir("d")\'',
     ],
-    ids=["a file", "a deleted file", "deep folders"],
+    ids=["a file", "a deleted file", "deep directories"],
 )
 def test_a_sandbox_that_fills_the_disk_is_ended_before_it_harms_others(small, script):
     hog, neighbour = small.client.create_many([DEBIAN] * 2)

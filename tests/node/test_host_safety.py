@@ -16,7 +16,7 @@ from support.nodes import BIN, aether_of, children, node_cgroups, wait_until
 
 
 def copy_state(node, scratch):
-    """Copy a node's state folder as a backup would, less the sockets, which a copy cannot serve."""
+    """Copy a node's state directory as a backup would, without its sockets."""
     copy = scratch() / "copy"
     copy.mkdir()
     for file in node.state.iterdir():
@@ -30,12 +30,12 @@ def assert_is_refused(node, copy):
     command = [BIN / "dsecd", "--config", node.config, "--state-dir", copy]
     command += ["--socket", copy / "socket"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 1 and "is a copy of another node's state folder" in done.stderr
+    assert done.returncode == 1 and "is a copy of another node's state directory" in done.stderr
     assert node_cgroups(node.id) == cgroups
 
 
 @pytest.mark.parametrize("copied_while", ["running", "stopped"])
-def test_a_copy_of_a_state_folder_cannot_take_the_originals_sandboxes(
+def test_a_copy_of_a_state_directory_cannot_take_the_originals_sandboxes(
     new_node, scratch, copied_while
 ):
     node = new_node()
@@ -56,7 +56,7 @@ def test_a_copy_of_a_state_folder_cannot_take_the_originals_sandboxes(
 
 
 @pytest.mark.parametrize("mount_point", [".", "a/b"])
-def test_removing_a_folder_spares_what_is_mounted_in_it(scratch, mount_point):
+def test_removing_a_directory_spares_what_is_mounted_in_it(scratch, mount_point):
     doomed, precious = scratch(), scratch()
     (precious / "file").write_text("kept")
     (doomed / mount_point).mkdir(parents=True, exist_ok=True)
@@ -73,7 +73,7 @@ def test_removing_a_folder_spares_what_is_mounted_in_it(scratch, mount_point):
 
 
 @contextlib.contextmanager
-def unkillable_process(node, sandbox, folder):
+def unkillable_process(node, sandbox, directory):
     """Put a process in the sandbox that waits in the kernel until this block ends.
 
     It has asked a FUSE file system for a file, and the server, which is this test, never answers.
@@ -88,12 +88,12 @@ def unkillable_process(node, sandbox, folder):
     with contextlib.ExitStack() as stack:
         server = os.open("/dev/fuse", os.O_RDWR)
         options = b"fd=%d,rootmode=40000,user_id=0,group_id=0" % server
-        mount(Path("stuck"), folder, "fuse", 0, options)
-        stack.callback(unmount, folder)
+        mount(Path("stuck"), directory, "fuse", 0, options)
+        stack.callback(unmount, directory)
         try:
             [request_id] = struct.unpack_from("<8xQ", os.read(server, 1 << 16))  # FUSE_INIT
             os.write(server, struct.pack("<IiQII56x", 80, 0, request_id, 7, 31))
-            enter = ["nsenter", f"--pid=/proc/{aether}/ns/pid", "stat", folder / "file"]
+            enter = ["nsenter", f"--pid=/proc/{aether}/ns/pid", "stat", directory / "file"]
             outside = stack.enter_context(subprocess.Popen(enter, stderr=subprocess.DEVNULL))
             os.read(server, 1 << 16)  # once a request has been read, no signal ends the wait
             [pid] = children(outside.pid)

@@ -122,14 +122,14 @@ def test_a_full_node_queues_creates_and_admits_jobs_round_robin(new_node):
 
 
 def test_more_memory_than_there_is_is_refused(scratch):
-    command = [BIN / "dsecd", "--config", write_config(folder := scratch(), memory_mb=1 << 30)]
-    done = subprocess.run([*command, "--socket", folder / "s"], capture_output=True, timeout=120)
+    command = [BIN / "dsecd", "--config", write_config(directory := scratch(), memory_mb=1 << 30)]
+    done = subprocess.run([*command, "--socket", directory / "s"], capture_output=True, timeout=120)
     assert b"memory_mb is more than" in done.stderr
 
 
 def test_equal_pages_merge_only_where_asked(new_node, create):
     def settings():
-        return [(ksm.FOLDER / name).read_text() for name in ("run", "pages_to_scan")]
+        return [(ksm.DIRECTORY / name).read_text() for name in ("run", "pages_to_scan")]
 
     def merged(sandbox, process):
         shown = sandbox.exec(["grep", "KSM:", f"/proc/{process.pid}/smaps_rollup"]).stdout

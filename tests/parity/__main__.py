@@ -59,7 +59,7 @@ def _sides() -> Iterator[tuple[root.Root, Runc, Sandboxes]]:
     with bounded_run(root.CACHE.with_name("vitals.log"), "parity") as run:
         built = root.build()
         cgroup_views.arrange(run)
-        scratch = run.make_folder(Path("/var/tmp"), "dsec-parity-")
+        scratch = run.make_directory(Path("/var/tmp"), "dsec-parity-")
         scratch.chmod(0o755)
         store = built.tarball.with_name("store")
         with contextlib.closing(Node(scratch / "node", store=store)) as node:

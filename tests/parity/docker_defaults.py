@@ -50,7 +50,7 @@ ETC_FILES = {
     ),
     "resolv.conf": "",
 }
-"""The files that Docker mounts into /etc. They have to be in the bundle's folder."""
+"""The files that Docker mounts into /etc. They have to be in the bundle's directory."""
 
 
 def seccomp_profile() -> dict[str, Any]:
@@ -58,13 +58,13 @@ def seccomp_profile() -> dict[str, Any]:
     kept = CACHE / "docker-seccomp.json"
     if not kept.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+        with tempfile.TemporaryDirectory(dir=CACHE) as directory:
             download = ["apt-get", "download", "-qq", "-oAPT::Sandbox::User=root", _PACKAGE]
-            if subprocess.run(download, cwd=folder).returncode != 0:
+            if subprocess.run(download, cwd=directory).returncode != 0:
                 raise Unavailable(f"cannot download {_PACKAGE}: try `apt-get update`")
-            [package] = Path(folder).glob("*.deb")
-            subprocess.run(["dpkg-deb", "--extract", package, folder], check=True)
-            Path(folder, _PROFILE).rename(kept)
+            [package] = Path(directory).glob("*.deb")
+            subprocess.run(["dpkg-deb", "--extract", package, directory], check=True)
+            Path(directory, _PROFILE).rename(kept)
     return json.loads(kept.read_text())
 
 

@@ -40,13 +40,13 @@ class Baseline:
 
     def __init__(self, runc: Runc, root: Root) -> None:
         self._runc = runc
-        self._folder = root.tarball.with_name(f"runc-{root.digest[:12]}")
-        self._folder.mkdir(exist_ok=True)
+        self._directory = root.tarball.with_name(f"runc-{root.digest[:12]}")
+        self._directory.mkdir(exist_ok=True)
 
     def _path(self, module: Module) -> Path:
         facts = self._runc.description + module.suite.script(module.name)
         digest = hashlib.sha256(facts.encode()).hexdigest()
-        return self._folder / f"{module.name.replace('/', '-')}-{digest[:16]}.json"
+        return self._directory / f"{module.name.replace('/', '-')}-{digest[:16]}.json"
 
     def get(self, module: Module) -> Verdicts:
         """Return the verdicts of the run that was kept, or run the module if there is none."""

@@ -23,25 +23,25 @@ class Root:
     digest: str
 
     def unpacked(self) -> Path:
-        """Return a folder that holds the archive's files, and make it if it is not there yet."""
-        folder = self.tarball.with_name("files")
-        if not folder.exists():
-            draft = Path(tempfile.mkdtemp(prefix="draft-", dir=folder.parent))
+        """Return a directory that holds the archive's files, and make it if it is not there yet."""
+        directory = self.tarball.with_name("files")
+        if not directory.exists():
+            draft = Path(tempfile.mkdtemp(prefix="draft-", dir=directory.parent))
             options = ["--numeric-owner", "--xattrs", "--xattrs-include=*"]
             subprocess.run(["tar", "-xf", self.tarball, "-C", draft, *options], check=True)
-            draft.rename(folder)
-        return folder
+            draft.rename(directory)
+        return directory
 
 
 def build() -> Root:
     """Build the root, unless one was built from the same recipe before."""
     recipe = Path(bootstrap.__file__).read_bytes() + f"{_RELEASE} {PACKAGES}".encode()
-    folder = CACHE / f"root-{hashlib.sha256(recipe).hexdigest()[:12]}"
-    tarball, digest = folder / "root.tar", folder / "digest"
+    directory = CACHE / f"root-{hashlib.sha256(recipe).hexdigest()[:12]}"
+    tarball, digest = directory / "root.tar", directory / "digest"
     if not digest.exists():
         for stale in CACHE.glob("root-*"):
             shutil.rmtree(stale)
-        folder.mkdir(mode=0o700, parents=True)  # it will hold set-uid programs
+        directory.mkdir(mode=0o700, parents=True)  # it will hold set-uid programs
         bootstrap.build_root(tarball, lambda progress: None, suite=_RELEASE, include=[PACKAGES])
         with tarball.open("rb") as file:
             digest.write_text(hashlib.file_digest(file, "sha256").hexdigest())

@@ -19,11 +19,13 @@ def new_key():
     return f"sk-1{os.urandom(12).hex()}"
 
 
-def files_with(folder, values):
-    """Return the files below a node's folder that hold any of the values."""
+def files_with(directory, values):
+    """Return the files below a node's directory that hold any of the values."""
     found = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [each for each in folders if each not in ("containers", "trash", "cache")]
+    for parent, directories, names in os.walk(directory):
+        directories[:] = [
+            each for each in directories if each not in ("containers", "trash", "cache")
+        ]
         for name in names:
             with contextlib.suppress(OSError), open(f"{parent}/{name}", "rb") as file:
                 data = file.read()

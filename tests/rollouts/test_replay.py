@@ -33,16 +33,16 @@ def outside(client, sandbox, text):
     return client.attach(sandbox.id).run_shell(text).stdout
 
 
-def everything(sandbox, folder):
+def everything(sandbox, directory):
     """Make calls of every kind, and return their results.
 
     The local files are made anew each time, as a restarted trainer would make them.
     """
-    folder.mkdir()
+    directory.mkdir()
     for name in random.sample("abcdef", 6):
-        (folder / name).write_bytes(name.encode() * 100_000)
+        (directory / name).write_bytes(name.encode() * 100_000)
     seen = [
-        sandbox.upload(folder, "/srv/tree"),
+        sandbox.upload(directory, "/srv/tree"),
         sandbox.run_shell(UNIQUE),
         sandbox.run_shell(UNIQUE),
     ]
@@ -59,10 +59,10 @@ def everything(sandbox, folder):
     for fork in sandbox.fork(2):
         with fork:
             seen += [fork.id, fork.run_shell(UNIQUE), fork.read_file("/tmp/count")]
-    sandbox.download("/srv/tree", folder / "back")
+    sandbox.download("/srv/tree", directory / "back")
     with pytest.raises(FileNotFoundError) as missing:
         sandbox.read_file("/missing")
-    return [*seen, sorted(os.listdir(folder / "back")), missing.value.filename]
+    return [*seen, sorted(os.listdir(directory / "back")), missing.value.filename]
 
 
 def test_a_replay_gets_the_recorded_results_and_goes_on_live(keyed, tmp_path):

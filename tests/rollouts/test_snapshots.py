@@ -37,7 +37,7 @@ echo '#' >> /usr/bin/perl
 cd /srv; echo one > a; ln a b; ln -s /nowhere c; mkfifo d; touch .wh.e $'\\xff\\n'
 cp /bin/true f; chown 1000:2000 f; chmod 4751 f; truncate -s 5M sparse; echo end >> sparse
 python3 -Bc 'import os
-os.setxattr("a", "user.note", b"\\0kept"); os.setxattr("apt", "user.folder", b"1")
+os.setxattr("a", "user.note", b"\\0kept"); os.setxattr("apt", "user.directory", b"1")
 os.setxattr("f", "security.capability", bytes.fromhex("{CAPABILITY.hex()}"))
 os.setxattr("sparse", "system.posix_acl_access", bytes.fromhex("{ACL.hex()}"))'
 """
@@ -70,7 +70,7 @@ def test_a_copy_has_the_same_tree(create, copy_of, disk_limit_mb):
     assert shell(copy, "ls /etc | grep -c -e debian_version -e '^apt$' || true") == "0\n"
 
 
-def test_a_copy_keeps_the_layers_and_the_metadata_of_their_folders(
+def test_a_copy_keeps_the_layers_and_the_metadata_of_their_directories(
     client, create, copy_of, name, tmp_path
 ):
     (tmp_path / "tool").write_text("tool")
@@ -112,7 +112,7 @@ def test_what_cannot_be_copied_is_refused_and_the_sandbox_goes_on(sandbox, copy_
     with pytest.raises(InvalidArgument, match="/srv/huge.*max_image_mb"):
         copy_of(sandbox)
     shell(sandbox, "rm /srv/huge; mkdir -p /srv/$(printf 'd/%.0s' {1..300})")
-    with pytest.raises(InvalidArgument, match="256 folders deep"):
+    with pytest.raises(InvalidArgument, match="256 directories deep"):
         copy_of(sandbox)
     sandbox.stop()
     with pytest.raises(SandboxEnded):
@@ -154,7 +154,7 @@ def test_residue_is_dropped_and_reported(sandbox, create, name):
         assert fork.pack_diff(name, exclude=exclude).dropped_count == snapshot.dropped_count - 1
 
 
-def test_a_dropped_folder_does_not_bring_back_what_was_deleted(sandbox, create, name):
+def test_a_dropped_directory_does_not_bring_back_what_was_deleted(sandbox, create, name):
     shell(sandbox, "rm -r /etc/skel; mkdir /etc/skel; touch /etc/skel/x; rm /etc/pam.d/su")
     sandbox.pack_diff(name, exclude=["/etc/skel", "pam.d"])
     shell(create(name), "test ! -e /etc/skel; test ! -e /etc/pam.d/su; test -e /etc/pam.d/other")

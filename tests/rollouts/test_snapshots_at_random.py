@@ -28,9 +28,9 @@ ROUNDS = st.lists(
 
 @pytest.fixture(scope="module")
 def base(node, scratch):
-    """Return the digest of a layer that has folders to rename and hard links to change."""
+    """Return the digest of a layer that has directories to rename and hard links to change."""
     tar = images.tar(
-        *(images.folder(path, uid=5) for path in ("w", "w/a", "w/a/a", "w/b", "w/b/c")),
+        *(images.directory(path, uid=5) for path in ("w", "w/a", "w/a/a", "w/b", "w/b/c")),
         *(images.file(path, path.encode()) for path in ("w/c", "w/a/a/a", "w/a/c", "w/b/c/b")),
         *(images.hard_link(path, "w/c") for path in ("w/a/b", "w/b/a")),
         images.hard_link("w/b/c/c", "w/a/a/a"),

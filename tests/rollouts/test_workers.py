@@ -264,7 +264,7 @@ def test_a_whole_answer_to_a_streamed_call_is_a_stream(start):
         ({"command": []}, InvalidArgument),
         ({"worker": None}, InvalidArgument),
         ({"worker": dataclasses.replace(PLAIN, key="k")}, InvalidArgument),
-        ({"files": {"/etc": "a folder"}}, IsADirectoryError),
+        ({"files": {"/etc": "a directory"}}, IsADirectoryError),
         ({"sandbox": dataclasses.replace(PLAIN, layers=["missing"])}, NotFound),
     ],
 )

@@ -70,7 +70,11 @@ def test_a_service(read, tmp_path):
         "memory_limit_mb": 1536,
         "cpu_cores_limit": 0.5,
     }
-    assert (a.entrypoint, a.command, a.folders) == ([], ["echo", "a b", "$A"], ["/data", "/more"])
+    assert (a.entrypoint, a.command, a.directories) == (
+        [],
+        ["echo", "a b", "$A"],
+        ["/data", "/more"],
+    )
     assert a.build["dockerfile"] == tmp_path / "sub/Dockerfile"
     assert a.build["build_args"] == {"A": "a", "B": "1"}
     assert a.healthcheck == {"Test": ["CMD-SHELL", "check"], "Interval": 90e9}

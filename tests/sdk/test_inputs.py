@@ -22,17 +22,17 @@ class Echo(http.server.BaseHTTPRequestHandler):
 http.server.HTTPServer(("127.0.0.1", 80), Echo).serve_forever()"""
 
 
-def compressed(folder):
-    (folder / "a.gz").write_bytes(gzip.compress("é\n".encode()))
-    return gzip.open(folder / "a.gz", "rt")
+def compressed(directory):
+    (directory / "a.gz").write_bytes(gzip.compress("é\n".encode()))
+    return gzip.open(directory / "a.gz", "rt")
 
 
-def on_disk(folder):
-    (folder / "a").write_text("é\n")
-    return (folder / "a").open()
+def on_disk(directory):
+    (directory / "a").write_text("é\n")
+    return (directory / "a").open()
 
 
-def spooled(folder):
+def spooled(directory):
     file = tempfile.SpooledTemporaryFile(100)  # noqa: SIM115
     file.write("é\n".encode())
     file.seek(0)
@@ -40,8 +40,8 @@ def spooled(folder):
 
 
 FILES = {
-    "text in memory": lambda folder: io.StringIO("é\n"),
-    "buffered in memory": lambda folder: io.BufferedReader(io.BytesIO("é\n".encode())),
+    "text in memory": lambda directory: io.StringIO("é\n"),
+    "buffered in memory": lambda directory: io.BufferedReader(io.BytesIO("é\n".encode())),
     "compressed": compressed,
     "on disk": on_disk,
     "spooled": spooled,

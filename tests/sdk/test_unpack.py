@@ -24,7 +24,7 @@ TARGETS = st.sampled_from([b"..", b"../outside", b"../outside/b", b"../../outsid
 PARTS = st.one_of(
     st.builds(entry, st.sampled_from([stat.S_IFREG, stat.S_IFDIR, stat.S_IFIFO]), NAMES),
     st.builds(entry, st.just(stat.S_IFLNK), NAMES, TARGETS),
-    st.just(_entries.END_OF_FOLDER),
+    st.just(_entries.END_OF_DIRECTORY),
     st.binary(max_size=40),
 )
 
@@ -32,13 +32,13 @@ PARTS = st.one_of(
 @settings(max_examples=1000)
 @given(st.lists(st.lists(PARTS, max_size=6), min_size=1, max_size=3), st.integers(1, 99))
 def test_no_stream_reaches_outside_the_target(streams, size):
-    with tempfile.TemporaryDirectory() as folder:
-        top = Path(folder)
+    with tempfile.TemporaryDirectory() as directory:
+        top = Path(directory)
         (top / "outside").mkdir()
         (top / "outside/b").write_text("old")
         before, descriptors = (top / "outside").stat(), os.listdir("/proc/self/fd")
         for parts in streams:
-            stream = b"".join([entry(stat.S_IFDIR, b""), *parts, _entries.END_OF_FOLDER])
+            stream = b"".join([entry(stat.S_IFDIR, b""), *parts, _entries.END_OF_DIRECTORY])
             unpacker = Unpacker(bytes(top / "target"), max_bytes=100, max_entries=5)
             with contextlib.suppress(OSError), contextlib.closing(unpacker):
                 for start in range(0, len(stream), size):

@@ -56,7 +56,7 @@ for _ in range(100):
 
 @pytest.fixture
 def soak_setup(scratch, new_node, starter_tarball, monkeypatch):
-    """Yield a node, its link to the store, the tasks' folders, and each image's checksum.
+    """Yield a node, its link to the store, the tasks' directories, and each image's checksum.
 
     The store is S3, and the test can make the link fail.
     """
@@ -65,14 +65,14 @@ def soak_setup(scratch, new_node, starter_tarball, monkeypatch):
     with servers.seaweedfs(scratch()) as port, FaultyLink() as link:
         client = (publisher := new_node(store=servers.s3_url(port, "soak"), cache_dir=None)).client
         client.import_image(starter_tarball, "debian")
-        store_kernel(client, guests.kernel_folder(), "dsec-kernel")
+        store_kernel(client, guests.kernel_directory(), "dsec-kernel")
         guests.write_disk(disk := scratch() / "disk.raw")
         import_disk(client, disk, "system")
         subprocess.run(["tar", "-xf", starter_tarball, "-C", root := scratch()], check=True)
         tasks = [scratch() for _ in range(IMAGES)]
-        sums = [workload.write_image(folder, root, n) for n, folder in enumerate(tasks)]
-        for number, folder in enumerate(tasks):
-            client.build_layer(folder, f"task-{number}")
+        sums = [workload.write_image(directory, root, n) for n, directory in enumerate(tasks)]
+        for number, directory in enumerate(tasks):
+            client.build_layer(directory, f"task-{number}")
         publisher.close()
         settings = {"store": servers.s3_url(link.to(port), "soak"), "store_patience_s": 8}
         node = new_node(

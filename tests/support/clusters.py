@@ -35,16 +35,16 @@ def _ip(fd, *lines):
 class Service:
     """The process of etcd or of a coordinator, which a test can kill and start again."""
 
-    def __init__(self, command, folder, log):
+    def __init__(self, command, directory, log):
         self._command = command
-        self._folder = folder
+        self._directory = directory
         self.log = log
         self.start()
 
     def start(self):
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                self._command, cwd=self._folder, stdout=log, stderr=log, start_new_session=True
+                self._command, cwd=self._directory, stdout=log, stderr=log, start_new_session=True
             )
 
     def kill(self):
@@ -65,11 +65,11 @@ def _base64(text):
 class Cluster:
     """A running cluster, with one node for each of the `settings`. Use clients in `entered`.
 
-    Each host runs from a copy of its folder, in `installed`. With `saved`, the cluster starts from
-    the files and the records that an earlier release wrote.
+    Each host runs from a copy of its directory, in `installed`. With `saved`, the cluster starts
+    from the files and the records that an earlier release wrote.
     """
 
-    def __init__(self, folder, stack, settings, coordinators=2, saved=None):
+    def __init__(self, directory, stack, settings, coordinators=2, saved=None):
         self.hub = namespaces.new()
         stack.callback(os.close, self.hub)
         _ip(self.hub, "link set lo up", f"address add {HUB}/32 dev lo")
@@ -77,44 +77,44 @@ class Cluster:
         coordinator_hosts = [f"10.77.0.{1 + number}" for number in range(coordinators)]
         self.addresses = [f"{host}:7440" for host in coordinator_hosts]
         _ip(self.hub, *(f"address add {host}/32 dev lo" for host in coordinator_hosts[1:]))
-        self.authority = folder / "authority"
+        self.authority = directory / "authority"
         if saved:
-            self.variables = self._restore_files(folder, saved)
+            self.variables = self._restore_files(directory, saved)
         else:
             _, self.variables = bootstrap.create_cluster(
                 self.authority, self.addresses, hosts, [HUB]
             )
-        self.installed = shutil.copytree(self.authority / "hosts", folder / "installed")
-        self.etcd = self._start_etcd(folder, stack)
+        self.installed = shutil.copytree(self.authority / "hosts", directory / "installed")
+        self.etcd = self._start_etcd(directory, stack)
         if saved:
             for key, value in saved["etcd"].items():
                 self.ask_etcd("put", {"key": _base64(key), "value": _base64(value)})
         self.coordinators = [
-            self._start_coordinator(folder, stack, number, host)
+            self._start_coordinator(directory, stack, number, host)
             for number, host in enumerate(coordinator_hosts)
         ]
         self.nodes = [
-            self._start_node(folder, stack, number, host, settings[number])
+            self._start_node(directory, stack, number, host, settings[number])
             for number, host in enumerate(hosts)
         ]
         self.await_nodes()
 
-    def _start_etcd(self, folder, stack):
+    def _start_etcd(self, directory, stack):
         own = self.installed / HUB
-        command = [*_inside(self.hub), *local_cluster.etcd_command(own, folder / "etcd")]
-        etcd = Service(command, own, folder / "etcd.log")
+        command = [*_inside(self.hub), *local_cluster.etcd_command(own, directory / "etcd")]
+        etcd = Service(command, own, directory / "etcd.log")
         stack.callback(etcd.kill)
         return etcd
 
-    def _start_coordinator(self, folder, stack, number, host):
+    def _start_coordinator(self, directory, stack, number, host):
         own = self.installed / host
         options = ["--workers=1", f"--metrics=127.0.0.1:{9000 + number}"]
         command = [*_inside(self.hub), BIN / "dsecctl", "cluster", "serve", *options, own]
-        coordinator = Service(command, own, folder / f"{number}.log")
+        coordinator = Service(command, own, directory / f"{number}.log")
         stack.callback(self._stop_coordinator, coordinator)
         return coordinator
 
-    def _start_node(self, folder, stack, number, host, settings):
+    def _start_node(self, directory, stack, number, host, settings):
         fd = namespaces.new()
         stack.callback(os.close, fd)
         peer = f"peer name out netns /proc/{os.getpid()}/fd/{fd}"
@@ -122,18 +122,18 @@ class Cluster:
         _ip(fd, "link set lo up", f"address add {host}/24 dev out", "link set out up")
         _ip(self.hub, f"route add {host} dev n{number}")
         node = Node(
-            folder / f"node-{number}",
+            directory / f"node-{number}",
             command=[*_inside(fd), BIN / "dsecd"],
             cluster=self.installed / host,
             **settings,
         )
         return stack.enter_context(contextlib.closing(node))
 
-    def _restore_files(self, folder, saved):
+    def _restore_files(self, directory, saved):
         for name, text in saved["files"].items():
             _write(self.authority / name, text)
         for number, text in enumerate(saved["node_states"]):
-            _write(folder / f"node-{number}/state/node.json", text)
+            _write(directory / f"node-{number}/state/node.json", text)
         variables = dict(line.split("=", 1) for line in saved["files"]["client.env"].splitlines())
         return variables | {"DSEC_CA_FILE": f"{self.authority}/ca.pem"}
 
@@ -184,9 +184,9 @@ class Cluster:
 
     def ask_etcd(self, route, body):
         """Post to etcd's key-value API, and return the answer. Retry while etcd is starting."""
-        folder = self.installed / HUB
+        directory = self.installed / HUB
         command = ["curl", "-fsS", "--noproxy", "*", "--retry", "6", "--retry-connrefused"]
-        command += ["--cacert", folder / "etcd-ca.pem", "--cert", folder / "etcd-client.pem"]
+        command += ["--cacert", directory / "etcd-ca.pem", "--cert", directory / "etcd-client.pem"]
         command += ["-d", json.dumps(body), f"https://{HUB}:2379/v3/kv/{route}"]
         return json.loads(subprocess.check_output([*_inside(self.hub), *command]))
 

@@ -1,4 +1,4 @@
-"""Starts a node whose state folder is on a small file system, and fills that file system."""
+"""Starts a node whose state directory is on a small file system, and fills that file system."""
 
 import contextlib
 import errno
@@ -12,24 +12,24 @@ RESERVE_MB = 200
 
 
 @contextlib.contextmanager
-def node_on_a_small_disk(folder, start_node):
+def node_on_a_small_disk(directory, start_node):
     """Yield a node whose state is on a disk of 1 GiB, which the test can reach at `node.disk`.
 
     A separate process keeps the disk mounted, in a private mount namespace in which each of the
     node's daemons is started.
     """
-    subprocess.run(["mkfs.ext4", "-qm0", "-N40000", folder / "image", "1G"], check=True)
-    (folder / "disk").mkdir()
+    subprocess.run(["mkfs.ext4", "-qm0", "-N40000", directory / "image", "1G"], check=True)
+    (directory / "disk").mkdir()
     script = "mount -o loop image disk && echo && exec cat"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": folder}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": directory}
     with subprocess.Popen(["unshare", "--mount", "sh", "-c", script], **pipes) as holder:
         assert holder.stdout.readline()
         command = ["nsenter", f"--mount=/proc/{holder.pid}/ns/mnt", BIN / "dsecd"]
-        state = folder / "disk/state"
+        state = directory / "disk/state"
         with start_node(command=command, state_dir=state, disk_reserve_mb=RESERVE_MB) as node:
-            node.disk = Path(f"/proc/{holder.pid}/root{folder}/disk")
+            node.disk = Path(f"/proc/{holder.pid}/root{directory}/disk")
             yield node
-    (folder / "image").unlink()
+    (directory / "image").unlink()
 
 
 def free_mb(node):

@@ -44,10 +44,10 @@ _REQUESTS_A_SECOND = 10
 class FaultyServer:
     """The test's handle on one server's process. `role` is "upstream" or "resolver"."""
 
-    def __init__(self, private_network, folder, role):
-        self._mode, self._log = folder / "mode", folder / "requests"
+    def __init__(self, private_network, directory, role):
+        self._mode, self._log = directory / "mode", directory / "requests"
         enter = ["nsenter", f"--net=/proc/{os.getpid()}/fd/{private_network.remote}"]
-        self._command = [*enter, sys.executable, "-P", __file__, role, str(folder)]
+        self._command = [*enter, sys.executable, "-P", __file__, role, str(directory)]
         self._set_mode("")
         self._start()
 
@@ -88,11 +88,11 @@ class FaultyServer:
             self._process.send_signal(signal.SIGCONT)
 
 
-def _take(folder, request):
+def _take(directory, request):
     """Log a request, and return the mode."""
-    with open(folder / "requests", "a") as log:
+    with open(directory / "requests", "a") as log:
         print(request, file=log)
-    return (folder / "mode").read_text()
+    return (directory / "mode").read_text()
 
 
 def _content_of(name):
@@ -124,7 +124,7 @@ class _Upstream(http.server.BaseHTTPRequestHandler):
     timeout = 2  # so it hangs up on a slow reader
 
     def do_GET(self):
-        mode = _take(self.server.folder, self.path)
+        mode = _take(self.server.directory, self.path)
         mode, _, prefix = mode.partition(" under ")
         if not self.path.startswith(prefix):
             mode = ""
@@ -134,7 +134,7 @@ class _Upstream(http.server.BaseHTTPRequestHandler):
         if self.path.startswith("/files/heavy"):
             mode = "hung"
         if mode == "rate-limited" and self.server.is_over_its_rate():
-            _take(self.server.folder, f"too many: {self.path}")
+            _take(self.server.directory, f"too many: {self.path}")
             mode = "429"
         if mode == "flaky":
             mode = "503" if self.server.is_first_request_for(self.path) else ""
@@ -187,14 +187,14 @@ class _UpstreamServer(http.server.ThreadingHTTPServer):
         return is_first
 
 
-def _serve_http(folder):
+def _serve_http(directory):
     with _UpstreamServer() as server:
-        server.folder = folder
+        server.directory = directory
         print("ready", flush=True)
         server.serve_forever()
 
 
-def _serve_dns(folder):
+def _serve_dns(directory):
     """Answer DNS queries as the current mode dictates.
 
     Names under .test lead to the private network's web server, and so does example.com.
@@ -207,7 +207,7 @@ def _serve_dns(folder):
         response = dns.message.make_response(dns.message.from_wire(packet), True)
         [asked] = response.question
         name = asked.name.to_text(omit_final_dot=True)
-        mode = _take(folder, name)
+        mode = _take(directory, name)
         if name.startswith("slow"):
             continue
         if mode in ("SERVFAIL", "REFUSED", "NXDOMAIN"):

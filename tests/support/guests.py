@@ -27,14 +27,14 @@ _SYSTEM_FILES = {
 }
 
 
-def kernel_folder():
-    """Return the folder that holds the guest kernel. It is fetched once, and then cached."""
-    if not (folder := starter.CACHE / "kernel").exists():
-        with guests.kernel_folder(None, None, None) as made:
+def kernel_directory():
+    """Return the directory that holds the guest kernel. It is fetched once, and then cached."""
+    if not (directory := starter.CACHE / "kernel").exists():
+        with guests.kernel_directory(None, None, None) as made:
             shutil.rmtree(draft := starter.CACHE / "kernel-draft", ignore_errors=True)
             shutil.copytree(made, draft, symlinks=True)
-        draft.rename(folder)
-    return folder
+        draft.rename(directory)
+    return directory
 
 
 def _partition(flag, kind, start_mib, size_mib):
@@ -47,8 +47,8 @@ def write_disk(disk):
     """Write a raw disk image of Debian, with systemd and aether. It boots by BIOS and by UEFI."""
     with tempfile.TemporaryDirectory(dir=disk.parent) as name:
         root, boot = Path(name, "root"), Path(name, "boot")
-        for folder in (root, boot / "EFI/BOOT"):
-            folder.mkdir(parents=True)
+        for directory in (root, boot / "EFI/BOOT"):
+            directory.mkdir(parents=True)
         subprocess.run(["tar", "-xf", starter.tarball("system"), "-C", root], check=True)
         guests.install_agent(root)
         write_files(root, _SYSTEM_FILES)
@@ -75,4 +75,4 @@ def write_disk(disk):
 
 
 if __name__ == "__main__":
-    kernel_folder()
+    kernel_directory()

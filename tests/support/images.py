@@ -28,7 +28,7 @@ def file(name, data=b"", **fields):
     return entry(name, data=data, **fields)
 
 
-def folder(name, **fields):
+def directory(name, **fields):
     return entry(name, tarfile.DIRTYPE, **fields)
 
 
@@ -83,7 +83,7 @@ def oci_layout(path, layers, config=None, compression="", diff_ids=None, archite
 
 
 def static_program(scratch, source):
-    """Compile C source in the folder `scratch`, and return the bytes of the static program."""
+    """Compile C source in the directory `scratch`, and return the bytes of the static program."""
     subprocess.run(
         ["cc", "-static", "-O1", "-x", "c", "-o", scratch / "program", "-"],
         input=source.encode(),

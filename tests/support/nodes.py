@@ -47,10 +47,10 @@ def settings_for_tests(**settings):
     return usual | settings
 
 
-def write_config(folder, **settings):
+def write_config(directory, **settings):
     """Write a daemon's configuration file, and return its path. A setting of None is left out."""
-    settings = settings_for_tests(state_dir=folder / "state") | settings
-    return bench_nodes.write_config(folder, {k: v for k, v in settings.items() if v is not None})
+    settings = settings_for_tests(state_dir=directory / "state") | settings
+    return bench_nodes.write_config(directory, {k: v for k, v in settings.items() if v is not None})
 
 
 def free_address():
@@ -68,8 +68,8 @@ def text_or_nothing(path):
 
 
 def _pids(node, sandbox):
-    folders = [path for path in node_cgroups(node.id) if sandbox.id in path]
-    return {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+    directories = [path for path in node_cgroups(node.id) if sandbox.id in path]
+    return {pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
 
 
 def qemu_of(node, sandbox):
@@ -92,26 +92,26 @@ def children(pid):
 
 def node_cgroups(node_id):
     """Return the paths of all of a node's cgroups, in every hierarchy."""
-    parents = find_own_cgroups().folders.values()
+    parents = find_own_cgroups().directories.values()
     roots = [place / f"dsec-{node_id}" for parent in parents for place in (parent, parent.parent)]
-    return sorted(folder for root in roots for folder, _, _ in os.walk(root))
+    return sorted(directory for root in roots for directory, _, _ in os.walk(root))
 
 
 class Node:
-    """A real daemon, with its configuration, state and log in `folder`.
+    """A real daemon, with its configuration, state and log in `directory`.
 
     It is ready once it has been constructed, and `client` is connected to it. A test can stop it
     and start it again, which replaces `pid` and `client`.
     """
 
-    def __init__(self, folder, *, command=(BIN / "dsecd",), env=None, **settings):
-        folder.mkdir(parents=True, exist_ok=True)
-        self.state = Path(settings.get("state_dir") or folder / "state")
-        self.socket = settings.setdefault("socket", folder / "dsecd.sock")
+    def __init__(self, directory, *, command=(BIN / "dsecd",), env=None, **settings):
+        directory.mkdir(parents=True, exist_ok=True)
+        self.state = Path(settings.get("state_dir") or directory / "state")
+        self.socket = settings.setdefault("socket", directory / "dsecd.sock")
         self.address = f"unix://{self.socket}"
-        self.config = write_config(folder, **settings)
+        self.config = write_config(directory, **settings)
         self._store = str(settings.get("store") or self.state / "store").removeprefix("file://")
-        self.log = folder / "log"
+        self.log = directory / "log"
         self._metrics_address = settings.get("metrics_address")
         self._command = [*command, "--config", self.config]
         self._env = os.environ | (env or {})
@@ -199,8 +199,10 @@ class Node:
 
     def _helper(self, module):
         """Return the pid of the helper process that runs a module, or None."""
-        folders = [path for path in node_cgroups(self.id) if path.endswith("/helpers")]
-        pids = {pid for path in folders for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+        directories = [path for path in node_cgroups(self.id) if path.endswith("/helpers")]
+        pids = {
+            pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()
+        }
         return next(
             (int(pid) for pid in pids if module in text_or_nothing(f"/proc/{pid}/cmdline")), None
         )
@@ -257,7 +259,7 @@ class Node:
 
 
 def sandbox_cgroup(node, sandbox):
-    """Return a sandbox's folder in the cgroup v2 tree."""
+    """Return a sandbox's directory in the cgroup v2 tree."""
     mounts = text_or_nothing("/proc/self/mounts").splitlines()
     [root] = [line.split()[1] for line in mounts if line.split()[2] == "cgroup2"]
     [*_, own] = text_or_nothing(f"/proc/{aether_of(node, sandbox)}/cgroup").split(":")
@@ -266,5 +268,7 @@ def sandbox_cgroup(node, sandbox):
 
 def is_held(node, sandbox):
     """Return whether aether has frozen the cgroup of one of the sandbox's commands."""
-    folders = os.walk(sandbox_cgroup(node, sandbox))
-    return any(text_or_nothing(f"{folder}/cgroup.freeze") == "1\n" for folder, _, _ in folders)
+    directories = os.walk(sandbox_cgroup(node, sandbox))
+    return any(
+        text_or_nothing(f"{directory}/cgroup.freeze") == "1\n" for directory, _, _ in directories
+    )

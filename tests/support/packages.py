@@ -96,17 +96,19 @@ def _publish_debian(private_network):
     )
 
 
-def _publish_repository(private_network, folder):
+def _publish_repository(private_network, directory):
     script = """git init -q . && echo cloned >file && git add file
         git -c user.name=test -c user.email= commit -qm one
         git clone -q --bare . "$0" && git -C "$0" update-server-info"""
     subprocess.run(
-        ["sh", "-ec", script, private_network.pages / "git.web.test/repo"], cwd=folder, check=True
+        ["sh", "-ec", script, private_network.pages / "git.web.test/repo"],
+        cwd=directory,
+        check=True,
     )
 
 
-def publish(private_network, folder):
-    """Put all the packages on the network's web server. The repository is made in `folder`."""
+def publish(private_network, directory):
+    """Put all the packages on the network's web server. The repository is made in `directory`."""
     for name, dates in RELEASES.items():
         _publish_python(private_network, name, dates)
         _publish_javascript(private_network, name, dates)
@@ -115,6 +117,6 @@ def publish(private_network, folder):
     )  # the gateway looks at these for dates
     _publish_javascript(private_network, "semver", RELEASES["plain"])
     _publish_debian(private_network)
-    _publish_repository(private_network, folder)
+    _publish_repository(private_network, directory)
     private_network.put("notes.web.test/public/note", b"a note")
     private_network.put("notes.web.test/secret", b"a secret")

@@ -12,11 +12,11 @@ from support.images import skopeo_copy
 
 
 class Registry:
-    """A real image registry on a loopback port, which keeps its data in `folder`."""
+    """A real image registry on a loopback port, which keeps its data in `directory`."""
 
-    def __init__(self, folder):
+    def __init__(self, directory):
         stack = contextlib.ExitStack()
-        self.port, self.close = stack.enter_context(servers.registry(folder)), stack.close
+        self.port, self.close = stack.enter_context(servers.registry(directory)), stack.close
 
     def push(self, source, name):
         """Copy an image into the registry, and return the reference by which it can be pulled."""

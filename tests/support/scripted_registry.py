@@ -48,10 +48,10 @@ class ScriptedRegistry:
     content and returns the status, the headers and the body to send in its place.
     """
 
-    def __init__(self, private_network, folder, layer):
-        images.oci_layout(folder, [layer], compression="+gzip")
-        self._blobs = folder / "blobs/sha256"
-        [self._descriptor] = json.loads((folder / "index.json").read_text())["manifests"]
+    def __init__(self, private_network, directory, layer):
+        images.oci_layout(directory, [layer], compression="+gzip")
+        self._blobs = directory / "blobs/sha256"
+        [self._descriptor] = json.loads((directory / "index.json").read_text())["manifests"]
         self._manifest = self._blob(self._descriptor["digest"])
         self.faults = {}
         server = SimpleNamespace(answer=self._answer)

@@ -1,4 +1,4 @@
-"""A FUSE file system that keeps its files in a local folder and follows 3FS's rules.
+"""A FUSE file system that keeps its files in a local directory and follows 3FS's rules.
 
     python simulated_3fs.py BACKING_DIR MOUNT_POINT LOG_FILE
 
@@ -74,11 +74,11 @@ class Simulated3FS(pyfuse3.Operations):
     def attributes(self, inode):
         """Return a file's attributes as 3FS would show them."""
         real, shown = os.fstat(self.pins[inode]), pyfuse3.EntryAttributes()
-        folder = stat.S_ISDIR(real.st_mode)
+        directory = stat.S_ISDIR(real.st_mode)
         shown.st_ino, shown.st_mode, shown.st_blksize = inode, real.st_mode, CHUNK
         shown.st_uid, shown.st_gid = real.st_uid, real.st_gid
-        shown.st_nlink = 1 if folder else real.st_nlink
-        shown.st_size = 0 if folder else self.shown_length.get(inode, real.st_size)
+        shown.st_nlink = 1 if directory else real.st_nlink
+        shown.st_size = 0 if directory else self.shown_length.get(inode, real.st_size)
         shown.st_blocks = -(-shown.st_size // 512)
         for field in ("st_atime_ns", "st_mtime_ns", "st_ctime_ns"):
             setattr(shown, field, getattr(real, field) // SECOND * SECOND)
@@ -275,12 +275,14 @@ async def serve(backing, mount_point, log):
 
 
 @contextmanager
-def mounted(folder):
+def mounted(directory):
     """Mount a simulated 3FS in a private mount namespace, for the length of a `with` block.
 
     Programs that run under the prefix `.enter` see it at `.path`. Others reach it at `.outside`.
     """
-    backing, path, log = (Path(folder).resolve() / name for name in ("backing", "3fs", "3fs.log"))
+    backing, path, log = (
+        Path(directory).resolve() / name for name in ("backing", "3fs", "3fs.log")
+    )
     for directory in (backing, path):
         directory.mkdir(parents=True, exist_ok=True)
     log.write_text("")

@@ -26,33 +26,33 @@ class SmallHost:
 
     def __init__(self, megabytes):
         own = find_own_cgroups()
-        parent = own.folder("memory")
+        parent = own.directory("memory")
         if own.version == 2:
-            parent = Delegation(parent).folder
+            parent = Delegation(parent).directory
         self.cgroup = MemoryCgroup(parent / f"host-{secrets.token_hex(4)}", own.version)
-        self.cgroup.folder.mkdir()
+        self.cgroup.directory.mkdir()
         self.cgroup.set_limit(megabytes * MIB)
         if own.version == 2:
-            (self.cgroup.folder / "cgroup.subtree_control").write_text("+memory +pids +cpu")
+            (self.cgroup.directory / "cgroup.subtree_control").write_text("+memory +pids +cpu")
             self.cgroup.bar_swap()
         else:
             with contextlib.suppress(OSError):  # the kernel may not count swap
                 self.cgroup.write("memsw.limit_in_bytes", megabytes * MIB)
         for name in ("daemon", "others"):
-            (self.cgroup.folder / name).mkdir()
+            (self.cgroup.directory / name).mkdir()
         self.dsecd = self._inside("daemon", BIN / "dsecd")
 
     def _inside(self, name, *command):
         # On v2 a daemon moves itself into a child, and later ones have to start there.
         script = 'cd "$0"; [ -d dsec-host ] && cd dsec-host; echo 0 >cgroup.procs; cd /; exec "$@"'
-        return ("sh", "-c", script, self.cgroup.folder / name, *command)
+        return ("sh", "-c", script, self.cgroup.directory / name, *command)
 
     def close(self):
-        remove_cgroups([self.cgroup.folder])
+        remove_cgroups([self.cgroup.directory])
 
     def processes(self, text):
         """Return the pids of the host's processes that have this text in their command line."""
-        files = self.cgroup.folder.rglob("cgroup.procs")
+        files = self.cgroup.directory.rglob("cgroup.procs")
         pids = {int(pid) for file in files for pid in text_or_nothing(file).split()}
         return [pid for pid in pids if text in text_or_nothing(f"/proc/{pid}/cmdline")]
 

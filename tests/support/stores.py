@@ -17,19 +17,19 @@ def new_name():
     return f"layer-{next(_NUMBERS)}"
 
 
-def noise_layer(client, folder, sizes=(MIB,) * 12):
+def noise_layer(client, directory, sizes=(MIB,) * 12):
     """Publish a layer with files of new random bytes, as /data/000, /data/001 and so on.
 
     Return its name, digest and size, each file's line from sha256sum, and run arguments that use
     it.
     """
-    folder.mkdir(exist_ok=True)
+    directory.mkdir(exist_ok=True)
     sums = []
     for number, size in enumerate(sizes):
-        (folder / f"{number:03}").write_bytes(data := random.SystemRandom().randbytes(size))
+        (directory / f"{number:03}").write_bytes(data := random.SystemRandom().randbytes(size))
         sums.append(f"{hashlib.sha256(data).hexdigest()}  /data/{number:03}\n")
     name = new_name()
-    digest = client.build_layer(folder, name, at="/data").digest
+    digest = client.build_layer(directory, name, at="/data").digest
     args = DSecContainerRunArgs("debian", layers=[name])
     return SimpleNamespace(name=name, digest=digest, sums=sums, size=sum(sizes), args=args)
 
@@ -43,7 +43,7 @@ def checksums(sandbox, numbers=None, **options):
 
 
 def stored_bytes(store, kind="packs"):
-    """Return the total size of the files of one kind in a store's folder."""
+    """Return the total size of the files of one kind in a store's directory."""
     return sum(path.stat().st_size for path in store.glob(f"{kind}/**/*") if path.is_file())
 
 

@@ -6,8 +6,8 @@ _DESCRIBE = """
 import hashlib, json, os, stat, sys
 found, names = {}, {}
 for top in sys.argv[1:]:
-    for folder, folders, files in os.walk(top):
-        for path in [folder, *(os.path.join(folder, name) for name in folders + files)]:
+    for directory, directories, files in os.walk(top):
+        for path in [directory, *(os.path.join(directory, name) for name in directories + files)]:
             info = os.lstat(path)
             facts = found[path] = [oct(info.st_mode), info.st_uid, info.st_gid, info.st_mtime_ns]
             listed = os.listxattr(path, follow_symlinks=False)
@@ -42,9 +42,9 @@ def shell(sandbox, text):
     return result.stdout
 
 
-def write_files(folder, files):
-    """Write each text in `files` to its relative path under `folder`, and return the folder."""
+def write_files(directory, files):
+    """Write each text in `files` to its relative path under `directory`, and return that."""
     for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    return folder
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(text)
+    return directory

@@ -86,7 +86,7 @@ def test_a_benchmark_keeps_its_peers_in_its_cgroup_and_leaves_nothing_when_kille
             name = json.loads(logged.splitlines()[0])["run"]
             assert name.startswith(RUN_PREFIX)
             own = find_own_cgroups()
-            parents = [*cgroups_in_each_tree().values(), own.folder("memory").parent]
+            parents = [*cgroups_in_each_tree().values(), own.directory("memory").parent]
 
             def in_the_run(pattern):
                 return [path for parent in parents for path in parent.glob(f"{name}/{pattern}")]
@@ -110,13 +110,13 @@ def test_a_benchmark_keeps_its_peers_in_its_cgroup_and_leaves_nothing_when_kille
 
 
 def test_a_case_that_would_fill_the_disk_is_refused(dsecctl, scratch, storage):
-    folder = scratch()
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2G", "none", folder], check=True)
+    directory = scratch()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2G", "none", directory], check=True)
     try:
-        env = os.environ | {"DSEC_CONFIG": str(write_config(folder, **storage))}
+        env = os.environ | {"DSEC_CONFIG": str(write_config(directory, **storage))}
         done = dsecctl("bench", "files", *SMALL, "--file-mb=1000", env=env, timeout=None)
     finally:
-        subprocess.run(["umount", "--lazy", folder], check=True)
+        subprocess.run(["umount", "--lazy", directory], check=True)
     assert done.returncode and "this needs 5024 MiB free in" in done.stderr
 
 

@@ -26,10 +26,10 @@ from dsec.isolation.cgroup_host import find_own_cgroups
 from dsec.tools.harness.bounded_run import bounded_run
 from support.nodes import Node
 
-folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
-with bounded_run(folder / "vitals.log", "starting") as run:
-    cgroups = [str(each) for each in find_own_cgroups().folders.values()]
-    node = Node(scratch := run.make_folder(folder, "scratch-"), swap_mb=16, **settings)
+directory, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
+with bounded_run(directory / "vitals.log", "starting") as run:
+    cgroups = [str(each) for each in find_own_cgroups().directories.values()]
+    node = Node(scratch := run.make_directory(directory, "scratch-"), swap_mb=16, **settings)
     node.run(command=["sleep", "900"])
     node.run().pause()
     run.set_case("waiting")
@@ -38,8 +38,8 @@ with bounded_run(folder / "vitals.log", "starting") as run:
 """
 
 
-def swap_is_on(folder):
-    return str(folder) in Path("/proc/swaps").read_text()
+def swap_is_on(directory):
+    return str(directory) in Path("/proc/swaps").read_text()
 
 
 def is_alive(pid):
@@ -47,7 +47,9 @@ def is_alive(pid):
 
 
 def ksm_settings():
-    return [(ksm.FOLDER / name).read_text() for name in ("run", "pages_to_scan", "sleep_millisecs")]
+    return [
+        (ksm.DIRECTORY / name).read_text() for name in ("run", "pages_to_scan", "sleep_millisecs")
+    ]
 
 
 def doctor(scratch):
@@ -59,9 +61,9 @@ def doctor(scratch):
 class Run:
     """A second run within the tests' own, with a daemon, a swap file and two sandboxes."""
 
-    def __init__(self, owner, folder):
+    def __init__(self, owner, directory):
         self.owner = owner
-        self.log = folder / "vitals.log"
+        self.log = directory / "vitals.log"
         made = json.loads(owner.stdout.readline())
         self.scratch = Path(made["scratch"])
         self.cgroups = [Path(each) for each in made["cgroups"]]
@@ -70,7 +72,7 @@ class Run:
         [self.supervisor] = {*children(owner.pid)} - self.pids
 
     def remains(self):
-        """Return whatever is left of the run: folders, cgroups, processes and its swap file."""
+        """Return whatever is left of the run: directories, cgroups, processes and its swap file."""
         left = [path for path in (self.scratch, *self.cgroups) if path.exists()]
         left += [pid for pid in (*self.pids, self.supervisor) if is_alive(pid)]
         return left + (["the swap file"] if swap_is_on(self.scratch) else [])
@@ -79,12 +81,12 @@ class Run:
 @pytest.fixture
 def start_run(scratch, storage, importer):
     def start(**settings):
-        folder = scratch()
+        directory = scratch()
         command = [
             sys.executable,
             "-Pc",
             OWNER,
-            folder,
+            directory,
             json.dumps(storage | settings, default=str),
         ]
         owner = subprocess.Popen(
@@ -94,7 +96,7 @@ def start_run(scratch, storage, importer):
             env=os.environ | {"PYTHONPATH": str(Path(support.__file__).parents[1])},
             start_new_session=True,
         )
-        return Run(stack.enter_context(owner), folder)
+        return Run(stack.enter_context(owner), directory)
 
     with contextlib.ExitStack() as stack:
         yield start
@@ -107,8 +109,10 @@ def test_the_tests_and_their_daemons_are_bounded(node, sandbox):
         ("memory", "memory.max" if own.version == 2 else "memory.limit_in_bytes", host_bytes),
         ("pids", "pids.max", int(Path("/proc/sys/kernel/pid_max").read_text())),
     ):
-        folder = own.folder(controller)
-        run = next(each for each in (folder, *folder.parents) if each.name.startswith(RUN_PREFIX))
+        directory = own.directory(controller)
+        run = next(
+            each for each in (directory, *directory.parents) if each.name.startswith(RUN_PREFIX)
+        )
         assert int((run / file).read_text()) <= host * 3 // 4
         [node_limit] = run.glob(f"dsec-{node.id}/{file}")
         assert int(node_limit.read_text()) < int((run / file).read_text())
@@ -119,7 +123,7 @@ def test_the_tests_and_their_daemons_are_bounded(node, sandbox):
 def test_a_run_lies_below_the_cgroups_that_it_started_in_and_logs_its_vitals(start_run):
     run = start_run()
     own = find_own_cgroups()
-    for cgroup, started_in in zip(run.cgroups, own.folders.values(), strict=True):
+    for cgroup, started_in in zip(run.cgroups, own.directories.values(), strict=True):
         assert cgroup.parent == (started_in if own.version == 1 else started_in.parent)
 
     def readings():

@@ -131,8 +131,8 @@ main(["--help"])"""
 
 
 def test_doctor(dsecctl, scratch):
-    folder = scratch()
-    done = dsecctl("doctor", "--json", "--state-dir", folder)
+    directory = scratch()
+    done = dsecctl("doctor", "--json", "--state-dir", directory)
     assert done.returncode == 0, done.stdout
     assert json.loads(done.stdout)[-1] | {"detail": ""} == {
         "name": "sandbox",
@@ -140,7 +140,7 @@ def test_doctor(dsecctl, scratch):
         "detail": "",
         "remedy": None,
     }
-    assert os.listdir(folder) == []
+    assert os.listdir(directory) == []
 
 
 def test_doctor_says_how_to_mend_a_host(scratch):

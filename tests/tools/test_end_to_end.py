@@ -51,13 +51,13 @@ def repository(scratch):
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.thorough)])
 def test_an_install_outside_the_checkout(source, repository, scratch, node, embedded_config):
-    folder = scratch()
-    run(sys.executable, "-m", "venv", folder / "venv")
-    pip, requirement = folder / "venv/bin/pip", f"git+file://{repository}"
+    directory = scratch()
+    run(sys.executable, "-m", "venv", directory / "venv")
+    pip, requirement = directory / "venv/bin/pip", f"git+file://{repository}"
     plain = {"PATH": os.environ["PATH"].replace(f"{BIN}:", "")}
     if source == "wheel":
-        run(pip, "wheel", "--no-deps", "--wheel-dir", folder, repository, env=plain)
-        [requirement] = folder.glob("*.whl")
+        run(pip, "wheel", "--no-deps", "--wheel-dir", directory, repository, env=plain)
+        [requirement] = directory.glob("*.whl")
         with zipfile.ZipFile(requirement) as wheel:
             names = wheel.namelist()
         assert {name.split("/")[0] for name in names if "dist-info" not in name} == {
@@ -75,7 +75,7 @@ def test_an_install_outside_the_checkout(source, repository, scratch, node, embe
             dsecctl = [sys.argv[1], "--address", client.address]
             subprocess.run([*dsecctl, "run", "debian", "--", "echo", "hi"])
     """
-    programs = folder / "venv/bin"
+    programs = directory / "venv/bin"
     assert (
         run(
             programs / "python",
@@ -83,7 +83,7 @@ def test_an_install_outside_the_checkout(source, repository, scratch, node, embe
             script,
             programs / "dsecctl",
             config=embedded_config,
-            cwd=folder,
+            cwd=directory,
         )
         == "hi\n"
     )

@@ -49,13 +49,13 @@ def test_a_qemu_that_the_host_ends_is_the_platforms_fault(node, sandbox, number)
 
 def qemus_cgroup(node, sandbox):
     version = node.client.node_info().cgroup_version
-    [folder] = [
+    [directory] = [
         Path(each)
         for each in node_cgroups(node.id)
         if each.endswith(sandbox.id + ("/work" if version == 2 else ""))
         and os.path.exists(f"{each}/memory.stat")
     ]
-    return MemoryCgroup(folder, version)
+    return MemoryCgroup(directory, version)
 
 
 def test_a_qemu_that_outgrows_its_allowance_is_the_platforms_fault(node, create):

@@ -21,7 +21,7 @@ MANUAL = Path(__file__).parents[2] / "docs/vms.md"
 def docker_node(scratch):
     """A node with a store of its own, so that other tests do not find the image."""
     with contextlib.closing(Node(scratch(), store=scratch() / "store", lazy_load=False)) as node:
-        store_kernel(node.client, guests.kernel_folder(), "dsec-kernel")
+        store_kernel(node.client, guests.kernel_directory(), "dsec-kernel")
         node.client.import_image(starter.tarball("docker"), "docker")
         yield node
 

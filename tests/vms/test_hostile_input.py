@@ -16,13 +16,13 @@ from libdsec import InvalidArgument
 @pytest.mark.parametrize("option", ["backing_fmt=raw,backing_file", "data_file"])
 def test_a_disk_that_names_another_file_is_refused(node, tmp_path, option):
     (tmp_path / "other").write_bytes(bytes(1 << 20))
-    folder = tmp_path / "layer"
-    folder.mkdir()
+    directory = tmp_path / "layer"
+    directory.mkdir()
     command = ["qemu-img", "create", "-qfqcow2", f"-o{option}={tmp_path}/other"]
-    subprocess.run([*command, folder / "disk.qcow2", "1M"], check=True)
+    subprocess.run([*command, directory / "disk.qcow2", "1M"], check=True)
     with pytest.raises(InvalidArgument, match="backing or data file"):
-        import_disk(node.client, folder / "disk.qcow2", "refused")
-    layer = node.client.build_layer(folder, "unchecked", at="/dsec-disk")
+        import_disk(node.client, directory / "disk.qcow2", "refused")
+    layer = node.client.build_layer(directory, "unchecked", at="/dsec-disk")
     with pytest.raises(InvalidArgument, match="backing or data file"):
         node.vm(layer.digest)
 
@@ -35,9 +35,11 @@ def change(name=b"f", mode=stat.S_IFREG, depth=0, size=1, xattr=(), data=b"x"):
     return head + name + b"".join(map(piece, (*xattr, b"", data, b"")))
 
 
-def read(report, folder):
-    with (folder / "spool").open("w+b") as file:
-        return guest_changes.read(io.BytesIO(report), Spool(file, 1 << 20, DiskQuota(folder, 0)), 9)
+def read(report, directory):
+    with (directory / "spool").open("w+b") as file:
+        return guest_changes.read(
+            io.BytesIO(report), Spool(file, 1 << 20, DiskQuota(directory, 0)), 9
+        )
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ from support.trees import shell
 
 def test_files_keep_their_identity(sandbox):
     script = """
-        mkdir -p /app/folder; echo text >/app/file
-        identify() { stat -c %d:%i /app/folder /app/file /usr/bin /usr/bin/env; }
+        mkdir -p /app/directory; echo text >/app/file
+        identify() { stat -c %d:%i /app/directory /app/file /usr/bin /usr/bin/env; }
         before=$(identify); sync; echo 2 >/proc/sys/vm/drop_caches
         [ "$before" = "$(identify)" ] && echo same
         stat -c %d / /app/file /usr/bin/env | sort -u | wc -l

@@ -60,24 +60,24 @@ class EagerNode:
     It begins with no layers. It verifies no digest, which spares it some of Docker's work.
     """
 
-    def __init__(self, remote: Remote, folder: Path) -> None:
+    def __init__(self, remote: Remote, directory: Path) -> None:
         self._remote = remote
-        self._folder = folder
+        self._directory = directory
         self._layers: dict[str, asyncio.Task[Path]] = {}
         self._pulls = asyncio.Semaphore(_PULLS_AT_ONCE)
 
     def _unpack(self, digest: str) -> Path:
-        folder = self._folder / digest.partition(":")[2]
-        folder.mkdir()
+        directory = self._directory / digest.partition(":")[2]
+        directory.mkdir()
         with (
             _request(self._remote, "GET", f"blobs/{digest}") as response,
-            subprocess.Popen(["tar", "-xzC", folder], stdin=subprocess.PIPE) as tar,
+            subprocess.Popen(["tar", "-xzC", directory], stdin=subprocess.PIPE) as tar,
         ):
             assert tar.stdin
             shutil.copyfileobj(response, tar.stdin, 1 << 20)
         if tar.returncode:
             raise Unavailable(f"tar cannot unpack {digest}")
-        return folder
+        return directory
 
     async def _pull(self, digest: str) -> Path:
         async with self._pulls:
@@ -90,14 +90,14 @@ class EagerNode:
             if digest not in self._layers:
                 self._layers[digest] = asyncio.create_task(self._pull(digest))
         lower = ":".join([str(await self._layers[digest]) for digest in reversed(layers)])
-        upper, work, root = (self._folder / name / part for part in ("upper", "work", "root"))
+        upper, work, root = (self._directory / name / part for part in ("upper", "work", "root"))
         for each in (upper, work, root):
             each.mkdir(parents=True)
         options = f"lowerdir={lower},upperdir={upper},workdir={work},volatile"
         _native.mount(Path("overlay"), root, "overlay", 0, options.encode())
         try:
             program = shutil.which("crun") or ""
-            bundle = self._folder / name / name
+            bundle = self._directory / name / name
             crun = await asyncio.to_thread(peers.Runtime, program, root, bundle, SLEEP, MEMORY_MB)
             await asyncio.to_thread(crun.start)
 

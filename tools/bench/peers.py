@@ -38,9 +38,9 @@ def spawn(argv: list[str]) -> None:
 @functools.cache
 def _usual_spec(program: str) -> str:
     """Return the default `config.json` that a runtime writes."""
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([program, "spec"], cwd=folder, check=True)
-        return Path(folder, "config.json").read_text()
+    with tempfile.TemporaryDirectory() as directory:
+        subprocess.run([program, "spec"], cwd=directory, check=True)
+        return Path(directory, "config.json").read_text()
 
 
 class Runtime:

@@ -26,7 +26,7 @@ DELAY_S = 0.005
 
 _IN_MEMORY = Path("/dev/shm")
 _COPIES_ON_DISK = 4
-"""The most copies of the image that a case has at once, in caches, archives and folders."""
+"""The most copies of the image that a case has at once, in caches, archives and directories."""
 
 
 def run(*command: str | Path) -> None:
@@ -38,10 +38,10 @@ def run(*command: str | Path) -> None:
         raise Unavailable(f"{command[0]} failed: {done.stderr[-1000:]}")
 
 
-def written_bytes(folder: Path) -> int:
-    """Return how many bytes all processes have written so far to the disk that holds a folder."""
-    disk.sync(folder)
-    device = folder.stat().st_dev
+def written_bytes(directory: Path) -> int:
+    """Return how many bytes all processes have written so far to a directory's disk."""
+    disk.sync(directory)
+    device = directory.stat().st_dev
     counts = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat")
     return int(counts.read_text().split()[6]) * 512 if counts.exists() else 0
 
@@ -69,7 +69,7 @@ class Remote:
             del os.environ[name]
         os.environ.update(servers.CREDENTIALS)
         # In memory, so that only the link holds them back, and the disk is the node's alone.
-        memory = bounded.make_folder(_IN_MEMORY, "dsec-bench-")
+        memory = bounded.make_directory(_IN_MEMORY, "dsec-bench-")
         stack.callback(remove_tree, memory)
         s3 = stack.enter_context(servers.seaweedfs(memory / "s3"))
         registry = stack.enter_context(servers.registry(memory / "registry"))
@@ -96,18 +96,18 @@ class Remote:
         os.environ.clear()
         os.environ.update(self._saved_environment)
 
-    def folder(self) -> Path:
-        """Make a new, empty folder."""
-        folder = self.scratch / f"remote-{next(self._numbers)}"
-        folder.mkdir()
-        return folder
+    def directory(self) -> Path:
+        """Make a new, empty directory."""
+        directory = self.scratch / f"remote-{next(self._numbers)}"
+        directory.mkdir()
+        return directory
 
     @contextlib.contextmanager
     def node(self, cache: Path | None = None) -> Iterator[DSecClient]:
         """Run a new daemon on this store, and yield its client. By default its cache is empty."""
-        folder = self.folder()
+        directory = self.directory()
         settings: dict[str, object] = {
-            "state_dir": folder,
+            "state_dir": directory,
             "store": self._store,
             "registries": ["127.0.0.1"],
             "memory_mb": memory_mb(),
@@ -115,7 +115,7 @@ class Remote:
         if cache:
             settings["cache_dir"] = cache
         try:
-            with DSecClient.embedded(config=write_config(folder, settings)) as client:
+            with DSecClient.embedded(config=write_config(directory, settings)) as client:
                 yield client
         finally:
-            remove_tree(folder)
+            remove_tree(directory)

@@ -68,12 +68,15 @@ def _build_missing_images(
     kernel = node_config.load(None).vm_kernel
     if kernel not in stored and any(CASES[each].needs_kernel for each in names):
         say("preparing the microVMs' kernel ...")
-        with contextlib.suppress(Unsupported), guests.kernel_folder(None, None, None) as folder:
-            guests.store_kernel(owner, folder, kernel)
+        with (
+            contextlib.suppress(Unsupported),
+            guests.kernel_directory(None, None, None) as directory,
+        ):
+            guests.store_kernel(owner, directory, kernel)
 
 
 def _copy_root(client: sync.DSecClient, image: str, root: Path) -> None:
-    """Unpack an image into the folder `root`, for the peers to run."""
+    """Unpack an image into the directory `root`, for the peers to run."""
     client.run_container(DSecContainerRunArgs(image)).stop()  # which pulls it, if it is missing
     layers = client.inspect_image(image).layers
     disk.require_space(root.parent, sum(layer.size_bytes for layer in layers))
@@ -151,18 +154,18 @@ async def _run_cases(
 
 
 def run(
-    names: Sequence[str], settings: Settings, log_folder: Path | None, say: Say
+    names: Sequence[str], settings: Settings, log_directory: Path | None, say: Say
 ) -> dict[str, Any]:
     """Run these cases on a private daemon, and return the document that `results.runs` reads.
 
-    The vitals log goes in `log_folder`, or by default in the state folder.
+    The vitals log goes in `log_directory`, or by default in the state directory.
     """
     if shutil.which("crun") is None:
         raise Unsupported("the benchmarks need their peer: install `crun` (and runc, bubblewrap)")
     state_dir = node_config.load(None).state_dir
-    with bounded_run((log_folder or state_dir) / "vitals.log", "bench, preparing") as bounded:
+    with bounded_run((log_directory or state_dir) / "vitals.log", "bench, preparing") as bounded:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        scratch = bounded.make_folder(state_dir, "bench-")
+        scratch = bounded.make_directory(state_dir, "bench-")
         with sync.DSecClient.embedded(config=nodes.write_hosts_config(scratch)) as owner:
             node = owner.node_info()
             _build_missing_images(owner, names, settings.image, say)

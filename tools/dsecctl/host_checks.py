@@ -77,8 +77,8 @@ def _namespaces() -> str:
 
 def _cgroups() -> str:
     own = cgroup_host.find_own_cgroups()
-    for folder in own.folders.values():
-        probe = folder / f"probe-{os.getpid()}"
+    for directory in own.directories.values():
+        probe = directory / f"probe-{os.getpid()}"
         probe.mkdir()
         probe.rmdir()
     return f"controllers on v{own.version}"
@@ -97,16 +97,16 @@ def _erofs(scratch: Path) -> str:
 
 
 def _overlay(scratch: Path) -> str:
-    folders = [scratch / name for name in ("lower", "upper", "work", "merged")]
-    for folder in folders:
-        folder.mkdir()
-    (scratch / "lower/folder").mkdir()
+    directories = [scratch / name for name in ("lower", "upper", "work", "merged")]
+    for directory in directories:
+        directory.mkdir()
+    (scratch / "lower/directory").mkdir()
     _native.enter_private_mount_namespace()
     os.chdir(scratch)
     options = b"lowerdir=lower,upperdir=upper,workdir=work,redirect_dir=on,index=on,volatile"
     if lib.mount(b"overlay", b"merged", b"overlay", 0, options) < 0:
         raise OSError(ffi.errno, os.strerror(ffi.errno))
-    os.rename("merged/folder", "merged/renamed")
+    os.rename("merged/directory", "merged/renamed")
     return f"works in {scratch.parent}, which has {shutil.disk_usage(scratch).free >> 30} GiB free"
 
 
@@ -162,7 +162,7 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
     """Yield the result of each check as it is made. `state_dir` defaults to the configured one."""
     try:
         state_dir = state_dir or node_config.load(None).state_dir
-        yield Finding("configuration", "ok", f"the state folder is {state_dir}")
+        yield Finding("configuration", "ok", f"the state directory is {state_dir}")
     except DSecError as error:
         yield Finding("configuration", "failed", str(error), "correct the file")
         return
@@ -191,7 +191,7 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
 
 
 def _probe_kernel(state_dir: Path) -> Iterator[Finding]:
-    """Run the probes that need root, in a scratch folder on the file system of `state_dir`."""
+    """Run the probes that need root, in a scratch directory on the file system of `state_dir`."""
     parent = next(path for path in (state_dir, *state_dir.absolute().parents) if path.is_dir())
     scratch = Path(tempfile.mkdtemp(prefix="dsec-doctor-", dir=parent))
     probes: dict[str, tuple[Callable[[], str], str]] = {

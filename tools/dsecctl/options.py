@@ -111,7 +111,7 @@ layer_option = click.option(
 process_options = _options(
     pairs_option("-e", "--env", help="Set a variable. NAME alone passes on your own."),
     click.option("-u", "--user", metavar="USER[:GROUP]", help="A name or an id."),
-    click.option("-w", "--workdir", metavar="PATH", help="The working folder."),
+    click.option("-w", "--workdir", metavar="PATH", help="The working directory."),
 )
 network_options = _options(
     click.option(

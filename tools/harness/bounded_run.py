@@ -34,13 +34,13 @@ def memory_limit() -> int:
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     own = cgroup_host.find_own_cgroups()
     file = "memory.max" if own.version == 2 else "memory.limit_in_bytes"
-    return cgroup_host.lowest_limit(own.folder("memory"), file, host * 3 // 4)
+    return cgroup_host.lowest_limit(own.directory("memory"), file, host * 3 // 4)
 
 
 def pids_limit() -> int:
     """Return a run's limit on tasks: half of the host's, or our own limit if lower."""
-    folder = cgroup_host.find_own_cgroups().folder("pids")
-    return cgroup_host.lowest_limit(folder, "pids.max", cgroup_host.host_pids() // 2)
+    directory = cgroup_host.find_own_cgroups().directory("pids")
+    return cgroup_host.lowest_limit(directory, "pids.max", cgroup_host.host_pids() // 2)
 
 
 def node_memory_mb() -> int:
@@ -65,12 +65,12 @@ class BoundedRun:
         padded = case.encode(errors="replace")[:CASE_BYTES].ljust(CASE_BYTES, b"\0")
         os.pwrite(self._case_fd, padded, 0)
 
-    def make_folder(self, parent: Path, prefix: str) -> Path:
-        """Make a private folder, which is removed when the run ends, however it ends."""
-        folder = parent.absolute() / f"{prefix}{secrets.token_hex(4)}"
-        self._record.add("folder", folder)
-        folder.mkdir(mode=0o700)
-        return folder
+    def make_directory(self, parent: Path, prefix: str) -> Path:
+        """Make a private directory, which is removed when the run ends, however it ends."""
+        directory = parent.absolute() / f"{prefix}{secrets.token_hex(4)}"
+        self._record.add("directory", directory)
+        directory.mkdir(mode=0o700)
+        return directory
 
     def remove_cgroup_at_end(self, cgroup: Path) -> None:
         """Have a cgroup removed when the run ends.

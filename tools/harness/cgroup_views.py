@@ -15,14 +15,14 @@ from dsec.isolation.cgroup_host import RUN_PREFIX, UNIFIED
 from dsec.tools.harness.bounded_run import BoundedRun
 
 
-def _mount_point(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.parents) if path.is_mount())
+def _mount_point(directory: Path) -> Path:
+    return next(path for path in (directory, *directory.parents) if path.is_mount())
 
 
 @functools.cache
 def path_of_run() -> Path:
     """Return the cgroup path of this run, as crun and runc need it. Call `arrange` first."""
-    own = cgroup_host.find_own_cgroups().folder("memory")
+    own = cgroup_host.find_own_cgroups().directory("memory")
     run = next(path for path in (own, *own.parents) if path.name.startswith(RUN_PREFIX))
     return "/" / run.relative_to(_mount_point(run))
 
@@ -32,16 +32,16 @@ def arrange(run: BoundedRun) -> None:
     _native.enter_private_mount_namespace()
     if cgroup_host.find_own_cgroups().version == 2:
         return
-    folders = cgroup_host.cgroups_in_each_tree()
-    unified = folders.pop(UNIFIED)
-    for folder in set(folders.values()):
-        parent = folder.parent if folder.name == run.name else folder
+    directories = cgroup_host.cgroups_in_each_tree()
+    unified = directories.pop(UNIFIED)
+    for directory in set(directories.values()):
+        parent = directory.parent if directory.name == run.name else directory
         run.remove_cgroup_at_end(parent / run.name)  # the peers make it in the other trees too
         tree = _mount_point(parent)
         if parent != tree:
             _replace_mount(tree, parent, run)
     # Debian's crun refuses a v2 tree beside v1 controllers, so move that out of its sight.
-    aside = run.make_folder(Path("/tmp"), "dsec-bench-")
+    aside = run.make_directory(Path("/tmp"), "dsec-bench-")
     _native.mount(_mount_point(unified), aside, "", _native.lib.MS_BIND)
     _native.unmount(_mount_point(unified))
 
@@ -51,7 +51,7 @@ def _replace_mount(tree: Path, new_root: Path, run: BoundedRun) -> None:
 
     The old mount must go, since programs find a hierarchy by its first line in the mount table.
     """
-    aside = run.make_folder(Path("/tmp"), "dsec-bench-")
+    aside = run.make_directory(Path("/tmp"), "dsec-bench-")
     _native.mount(new_root, aside, "", _native.lib.MS_BIND)
     _native.unmount(tree)
     _native.mount(aside, tree, "", _native.lib.MS_BIND)

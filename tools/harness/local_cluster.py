@@ -38,11 +38,11 @@ def free_addresses(count: int) -> list[str]:
         return found
 
 
-def etcd_command(folder: Path, data: Path) -> list[str]:
-    """Point a member's settings at `data`, and return the command to run in its folder."""
+def etcd_command(directory: Path, data: Path) -> list[str]:
+    """Point a member's settings at `data`, and return the command to run in its directory."""
     if not (program := shutil.which("etcd")):
         raise Unsupported("a cluster needs etcd: install `etcd-server`")
-    file = folder / "etcd.yaml"
+    file = directory / "etcd.yaml"
     settings = json.loads(file.read_text())
     file.write_text(json.dumps(settings | {"data-dir": str(data)}, indent=2))
     return [program, "--config-file", file.name]
@@ -76,7 +76,7 @@ class LocalCluster:
             )
 
     def start_control(self, etcd: Path, coordinator: Path, workers: int) -> None:
-        """Start etcd and the coordinator from their folders."""
+        """Start etcd and the coordinator from their directories."""
         self.start("etcd", etcd_command(etcd, self.state_dir / "etcd"), etcd)
         command = [*DSECCTL, "cluster", "serve", f"--workers={workers}", str(coordinator)]
         self.start("coordinator", command)
@@ -123,25 +123,27 @@ class LocalCluster:
 
 
 def _load_or_create(state_dir: Path, count: int) -> tuple[list[Path], dict[str, str]]:
-    """Return the hosts' folders and a client's variables, making the cluster if it is new.
+    """Return the hosts' directories and a client's variables, making the cluster if it is new.
 
     A cluster that has run here before keeps its addresses, its projects and its tokens.
     """
     file = state_dir / "local.json"
     if not file.exists():
         etcd, coordinator, *nodes = free_addresses(2 + count)
-        folders, variables = bootstrap.create_cluster(
+        directories, variables = bootstrap.create_cluster(
             state_dir / "authority", [coordinator], nodes, [etcd]
         )
         file.touch(0o600)
-        file.write_text(json.dumps({"format": 1, "folders": list(map(str, folders)), **variables}))
-    stored = json.loads(file.read_text())
-    folders = [Path(name) for name in stored["folders"]]
-    if len(folders) != 2 + count:
-        raise InvalidArgument(
-            f"{state_dir} has a cluster of {len(folders) - 2} nodes; choose another folder"
+        file.write_text(
+            json.dumps({"format": 1, "directories": list(map(str, directories)), **variables})
         )
-    return folders, {name: stored[name] for name in _VARIABLES}
+    stored = json.loads(file.read_text())
+    directories = [Path(name) for name in stored["directories"]]
+    if len(directories) != 2 + count:
+        raise InvalidArgument(
+            f"{state_dir} has a cluster of {len(directories) - 2} nodes; choose another directory"
+        )
+    return directories, {name: stored[name] for name in _VARIABLES}
 
 
 @contextlib.contextmanager
@@ -162,10 +164,10 @@ def running(
     }
     with contextlib.closing(LocalCluster(variables, state_dir)) as cluster:
         cluster.start_control(etcd, coordinator, workers)
-        for number, folder in enumerate(nodes):
+        for number, directory in enumerate(nodes):
             node_dir = state_dir / f"node-{number}"
             node_dir.mkdir(mode=0o700, exist_ok=True)
-            own = {"state_dir": node_dir, "socket": node_dir / "socket", "cluster": folder}
+            own = {"state_dir": node_dir, "socket": node_dir / "socket", "cluster": directory}
             config = write_config(node_dir, {**defaults, **settings, **own})
             command = [sys.executable, "-Pm", "dsec.dsecd", "--config", os.fspath(config)]
             cluster.start(node_dir.name, command)

@@ -27,10 +27,10 @@ def _toml(value: object) -> str:
     return json.dumps(value, default=str, ensure_ascii=False)
 
 
-def write_config(folder: Path, settings: dict[str, object]) -> Path:
-    """Write `settings` as `dsecd.toml` in a folder, and return the file's path."""
+def write_config(directory: Path, settings: dict[str, object]) -> Path:
+    """Write `settings` as `dsecd.toml` in a directory, and return the file's path."""
     lines = (f"{key} = {_toml(value)}\n" for key, value in settings.items())
-    path = folder / "dsecd.toml"
+    path = directory / "dsecd.toml"
     path.write_text("".join(lines))
     return path
 
@@ -41,23 +41,23 @@ def memory_mb() -> int:
     return min(spare, node_config.load(None).memory_mb or spare)
 
 
-def write_hosts_config(folder: Path) -> Path:
+def write_hosts_config(directory: Path) -> Path:
     """Copy the host's configuration, with the benchmark's `memory_mb` in it."""
     file = Path(os.environ.get("DSEC_CONFIG") or node_config.DEFAULT_FILE)
     data = file.read_bytes() if file.exists() else b""
     settings = tomllib.loads(data.decode(json.detect_encoding(data)))  # it may be UTF-16
-    return write_config(folder, settings | {"memory_mb": memory_mb()})
+    return write_config(directory, settings | {"memory_mb": memory_mb()})
 
 
 class Daemon:
     """A private `dsecd` and a client of it. Unlike an embedded daemon, it can be restarted."""
 
-    def __init__(self, folder: Path, settings: dict[str, object], prefix: Sequence[str]) -> None:
+    def __init__(self, directory: Path, settings: dict[str, object], prefix: Sequence[str]) -> None:
         self._prefix = prefix
         host = node_config.with_storage(node_config.load(None), None)
         defaults = {
-            "state_dir": folder,
-            "socket": folder / "socket",
+            "state_dir": directory,
+            "socket": directory / "socket",
             "stop_sandboxes_on_exit": True,
             "memory_mb": memory_mb(),
             "store": host.store,
@@ -65,8 +65,8 @@ class Daemon:
             "lazy_load": host.lazy_load,
             "log_level": "error",
         }
-        self._config = write_config(folder, {**defaults, **settings})
-        self.client = DSecClient(f"unix://{folder}/socket")
+        self._config = write_config(directory, {**defaults, **settings})
+        self.client = DSecClient(f"unix://{directory}/socket")
 
     def start(self) -> None:
         """Start the daemon, and wait until the client has connected to it."""
@@ -88,7 +88,7 @@ class Daemon:
 
 @contextlib.contextmanager
 def daemon(scratch: Path, prefix: Sequence[str] = (), /, **settings: object) -> Iterator[Daemon]:
-    """Run a daemon in a new folder under `scratch`. `prefix` goes before its command line."""
+    """Run a daemon in a new directory under `scratch`. `prefix` goes before its command line."""
     started = Daemon(Path(tempfile.mkdtemp(dir=scratch)), settings, prefix)
     try:
         started.start()

@@ -86,18 +86,18 @@ class _PageHandler(http.server.BaseHTTPRequestHandler):
 class PrivateNetwork:
     """The two namespaces and their servers, which last until `stack` is closed.
 
-    `host` and `remote` are the namespaces' file descriptors. `folder` gets the pages, the web
+    `host` and `remote` are the namespaces' file descriptors. `directory` gets the pages, the web
     server's certificate and the resolver's settings.
     """
 
-    def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
+    def __init__(self, directory: Path, stack: contextlib.ExitStack) -> None:
         for program in ("ip", "nsenter", "openssl"):
             if shutil.which(program) is None:
                 raise Unsupported(f"this needs `{program}` (iproute2, util-linux and openssl)")
         self._stack = stack
-        self._folder = folder
-        self.pages = folder / "pages"
-        self.certificate = folder / "certificate.pem"
+        self._directory = directory
+        self.pages = directory / "pages"
+        self.certificate = directory / "certificate.pem"
         self.names: dict[str, list[str]] = {}
         """The addresses of names that should not resolve in the usual way."""
         self.down: set[str] = set()
@@ -107,8 +107,8 @@ class PrivateNetwork:
         self.requests: list[str] = []
         """The host and path of each request that the web server has had."""
         self.host, self.remote = self._join_two_namespaces()
-        (folder / "resolv.conf").write_text(f"nameserver {WEB}\n")
-        (folder / "nsswitch.conf").write_text("hosts: dns\n")
+        (directory / "resolv.conf").write_text(f"nameserver {WEB}\n")
+        (directory / "nsswitch.conf").write_text("hosts: dns\n")
         _start_thread(self._answer_queries, self.bind(self.remote, 53, socket.SOCK_DGRAM, WEB))
         tls = self._make_certificate()
         self.serve(self.remote, 80, self._serve_http)
@@ -136,7 +136,7 @@ class PrivateNetwork:
         return host, remote
 
     def _make_certificate(self) -> ssl.SSLContext:
-        key = self._folder / "key.pem"
+        key = self._directory / "key.pem"
         command = ["openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-subj", "/CN=dsec-test"]
         command += ["-pkeyopt", "ec_paramgen_curve:prime256v1", "-keyout", str(key)]
         command += ["-addext", "subjectAltName=DNS:*.web.test", "-out", str(self.certificate)]
@@ -160,7 +160,7 @@ class PrivateNetwork:
             "sh",
             "-c",
             f'{_MOUNT_RESOLVER_FILES}; exec "$@"',
-            str(self._folder),
+            str(self._directory),
         ]
 
     def put(self, page: str, content: bytes) -> None:

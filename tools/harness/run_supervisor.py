@@ -42,7 +42,7 @@ class Settings:
 
 def _leave_undelegated_unit() -> None:
     """systemd allows no cgroup below a unit that is not delegated, so ask for a scope beside it."""
-    own = cgroup_host.find_own_cgroups().folder(UNIFIED)
+    own = cgroup_host.find_own_cgroups().directory(UNIFIED)
     if "trusted.delegate" in os.listxattr(own):  # systemd's mark on a unit with Delegate=yes
         return
     in_the_tree = itertools.dropwhile(lambda part: not part.endswith(".slice"), own.parts)
@@ -55,9 +55,9 @@ def _move_owner(settings: Settings, cgroups: OwnCgroups) -> None:
     """Move the run's owner into these cgroups, unless it has exited."""
     if select.select([settings.owner_pidfd], [], [], 0)[0]:
         return  # it has exited, and its pid may be another's by now
-    for folder in cgroups.folders.values():
+    for directory in cgroups.directories.values():
         with contextlib.suppress(ProcessLookupError):
-            Cgroup(folder).set_property(b"cgroup.procs", settings.owner_pid)
+            Cgroup(directory).set_property(b"cgroup.procs", settings.owner_pid)
 
 
 def _clean_up(settings: Settings, record: HostRecord) -> None:
@@ -65,7 +65,7 @@ def _clean_up(settings: Settings, record: HostRecord) -> None:
     _move_owner(settings, cgroup_host.find_own_cgroups())
     leftovers.remove_cgroups_of_run(record)
     leftovers.undo_abandoned()
-    leftovers.remove_folders_of_run(record)
+    leftovers.remove_directories_of_run(record)
 
 
 def _make_cgroups(
@@ -73,26 +73,26 @@ def _make_cgroups(
 ) -> OwnCgroups:
     """Make the run's cgroups below our own. `stack` gets the steps that end the run."""
     own = cgroup_host.find_own_cgroups()
-    parents = own.folders
+    parents = own.directories
     if own.version == 2:
-        delegation = Delegation(own.folder(UNIFIED))
+        delegation = Delegation(own.directory(UNIFIED))
         stack.callback(delegation.undo)
         delegation.add("cpuset")  # which the run's daemons use on a host with several NUMA nodes
-        parents = {UNIFIED: delegation.folder}
+        parents = {UNIFIED: delegation.directory}
     stack.callback(_clean_up, settings, record)
     run = OwnCgroups(own.version, {key: each / record.path.name for key, each in parents.items()})
-    for folder in run.folders.values():
-        record.add_cgroup(folder)
-        folder.mkdir(mode=0o755, exist_ok=True)  # two v1 controllers may share a tree
-    memory = MemoryCgroup(run.folder("memory"), run.version)
+    for directory in run.directories.values():
+        record.add_cgroup(directory)
+        directory.mkdir(mode=0o755, exist_ok=True)  # two v1 controllers may share a tree
+    memory = MemoryCgroup(run.directory("memory"), run.version)
     memory.write("limit_in_bytes" if memory.is_v1 else "max", settings.memory_bytes)
-    Cgroup(run.folder("pids")).pids_max = settings.pids
+    Cgroup(run.directory("pids")).pids_max = settings.pids
     return run
 
 
 def _log_vitals(settings: Settings, run: OwnCgroups) -> None:
-    memory = MemoryCgroup(run.folder("memory"), run.version)
-    pids = Cgroup(run.folder("pids"))
+    memory = MemoryCgroup(run.directory("memory"), run.version)
+    pids = Cgroup(run.directory("pids"))
     while True:
         case = os.pread(settings.case_fd, CASE_BYTES, 0).rstrip(b"\0").decode(errors="replace")
         with contextlib.suppress(OSError):  # the disk may be full for a while, or the run over

@@ -35,11 +35,11 @@ def _free_ports(count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def _running(command: list[str], folder: Path, probe: Callable[[], object]) -> Iterator[None]:
+def _running(command: list[str], directory: Path, probe: Callable[[], object]) -> Iterator[None]:
     """Run a server for the length of the block, which begins once `probe` no longer raises."""
     with (
-        (folder / "log").open("wb") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as server,
+        (directory / "log").open("wb") as log,
+        subprocess.Popen(command, cwd=directory, stdout=log, stderr=log) as server,
     ):
         try:
             deadline = time.monotonic() + _START_TIMEOUT_S
@@ -48,8 +48,8 @@ def _running(command: list[str], folder: Path, probe: Callable[[], object]) -> I
                     probe()
                     break
                 if server.poll() is not None or time.monotonic() > deadline:
-                    log_tail = (folder / "log").read_text(errors="replace")[-1000:]
-                    raise Unavailable(f"the server in {folder} did not start: {log_tail}")
+                    log_tail = (directory / "log").read_text(errors="replace")[-1000:]
+                    raise Unavailable(f"the server in {directory} did not start: {log_tail}")
                 time.sleep(0.05)
             yield
         finally:
@@ -57,14 +57,14 @@ def _running(command: list[str], folder: Path, probe: Callable[[], object]) -> I
 
 
 @contextlib.contextmanager
-def seaweedfs(folder: Path) -> Iterator[int]:
+def seaweedfs(directory: Path) -> Iterator[int]:
     """Run an S3 server, and yield its port. `CREDENTIALS` must be in the environment."""
     if (program := find_weed()) is None:
         raise Unsupported("this needs SeaweedFS's `weed`; conda-forge has it, as `seaweedfs`")
-    (folder / "data").mkdir(parents=True)
+    (directory / "data").mkdir(parents=True)
     keys = dict(zip(("accessKey", "secretKey"), CREDENTIALS.values(), strict=True))
     identity = {"name": "dsec", "credentials": [keys], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    (directory / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [
         f"{part}.port{kind}"
         for part in ("s3", "master", "volume", "filer")
@@ -82,7 +82,7 @@ def seaweedfs(folder: Path) -> Iterator[int]:
             open_objects(s3_url(ports[0], "probe")).write(name, bytes(9999))
 
     try:
-        with _running(command, folder, probe):
+        with _running(command, directory, probe):
             yield ports[0]
     finally:
         for port in ports:  # it has no option for where these go
@@ -91,18 +91,20 @@ def seaweedfs(folder: Path) -> Iterator[int]:
 
 
 @contextlib.contextmanager
-def registry(folder: Path) -> Iterator[int]:
+def registry(directory: Path) -> Iterator[int]:
     """Run an image registry, and yield its port."""
     if (program := shutil.which("docker-registry")) is None:
         raise Unsupported("this needs a registry: install `docker-registry`")
-    folder.mkdir(exist_ok=True)
+    directory.mkdir(exist_ok=True)
     [port] = _free_ports(1)
     settings = {
         "version": "0.1",
-        "storage": {"filesystem": {"rootdirectory": str(folder / "data")}},
+        "storage": {"filesystem": {"rootdirectory": str(directory / "data")}},
         "http": {"addr": f"127.0.0.1:{port}"},
     }
-    (folder / "registry.yml").write_text(json.dumps(settings))
+    (directory / "registry.yml").write_text(json.dumps(settings))
     command = [program, "serve", "registry.yml"]
-    with _running(command, folder, lambda: socket.create_connection(("127.0.0.1", port)).close()):
+    with _running(
+        command, directory, lambda: socket.create_connection(("127.0.0.1", port)).close()
+    ):
         yield port

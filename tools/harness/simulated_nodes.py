@@ -1,6 +1,6 @@
 """Simulated nodes, all in one process, for measuring a coordinator.
 
-They speak the protocol of real nodes, and run nothing. The arguments are the nodes' folders.
+They speak the protocol of real nodes, and run nothing. The arguments are the nodes' directories.
 """
 
 import hashlib
@@ -21,11 +21,11 @@ CAPACITY = 3200
 class _SimulatedNode:
     """A node that accepts every create, and reports how many it has had."""
 
-    def __init__(self, folder: Path, *, has_image: bool) -> None:
-        self._settings = json.loads((folder / "node.json").read_text())
+    def __init__(self, directory: Path, *, has_image: bool) -> None:
+        self._settings = json.loads((directory / "node.json").read_text())
         self._id = hashlib.sha256(self._settings["address"].encode()).hexdigest()[:12]
-        self._ca_file = folder / "ca.pem"
-        self._key_file = folder / "node.pem"
+        self._ca_file = directory / "ca.pem"
+        self._key_file = directory / "node.pem"
         self._has_image = has_image
         self._sandboxes = 0
 
@@ -107,9 +107,9 @@ async def _main() -> None:
     async with trio.open_nursery() as nursery:
         writes = WriteBatcher(nursery)
         dial_limiter = trio.CapacityLimiter(2)
-        for number, folder in enumerate(sys.argv[1:]):
+        for number, directory in enumerate(sys.argv[1:]):
             # A tenth start with the image, which tempts the coordinator to overload them.
-            node = _SimulatedNode(Path(folder), has_image=number % 10 == 0)
+            node = _SimulatedNode(Path(directory), has_image=number % 10 == 0)
             nursery.start_soon(node.run, writes, dial_limiter)
 
 

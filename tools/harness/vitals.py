@@ -36,7 +36,7 @@ def measure(case: str, memory: MemoryCgroup, pids: Cgroup) -> dict[str, object]:
     return {
         "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
         "boot_id": boot_id(),
-        "run": memory.folder.name,
+        "run": memory.directory.name,
         "case": case,
         "available_mb": host_kib["MemAvailable"] >> 10,
         "unreclaimable_mb": sum(host_kib[name] for name in _UNRECLAIMABLE) >> 10,
@@ -60,8 +60,8 @@ def append(log: Path, reading: dict[str, object]) -> None:
         fcntl.flock(file, fcntl.LOCK_UN)
         os.fdatasync(file.fileno())
     if is_new:  # its name must survive a crash too
-        folder = os.open(log.parent, os.O_RDONLY | os.O_DIRECTORY)
+        directory = os.open(log.parent, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            os.fsync(folder)
+            os.fsync(directory)
         finally:
-            os.close(folder)
+            os.close(directory)

@@ -104,8 +104,8 @@ def agents(count: int, seed: int = 0) -> list[Agent]:
     ]
 
 
-def write_image(folder: Path, root: Path, number: int) -> str:
-    """Write the files of task `number` into `folder`, as a layer over the base image at `root`.
+def write_image(directory: Path, root: Path, number: int) -> str:
+    """Write the files of task `number` into `directory`, as a layer over the base image at `root`.
 
     Return the checksum of the part that an agent reads. The layer's bulk is the base's programs,
     with their byte values permuted. So it compresses as they do, and shares no chunk with them.
@@ -114,16 +114,16 @@ def write_image(folder: Path, root: Path, number: int) -> str:
     library = next(root.glob("usr/lib/python3.*"))
     for name in _PACKAGES:
         unwanted = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(library / name, folder / f"testbed/vendor/{name}", ignore=unwanted)
-    (folder / "testbed/answer.py").write_text("def answer():\n    return 41\n")
-    (folder / "testbed/test_answer.py").write_text(_TEST)
+        shutil.copytree(library / name, directory / f"testbed/vendor/{name}", ignore=unwanted)
+    (directory / "testbed/answer.py").write_text("def answer():\n    return 41\n")
+    (directory / "testbed/test_answer.py").write_text(_TEST)
     size = int(rng.uniform(*IMAGE_BYTES)) // _PARTS
     bulk = bytearray()
     for path in sorted(root.glob("usr/bin/*")) + sorted(root.glob("usr/lib/*/*.so*")):
         if len(bulk) < size * _PARTS and not path.is_symlink() and path.is_file():
             bulk += path.read_bytes()
     bulk = bulk.translate(bytes(rng.sample(range(256), 256)))
-    (folder / "testbed-env").mkdir()
+    (directory / "testbed-env").mkdir()
     for part in range(_PARTS):
-        (folder / f"testbed-env/{part}").write_bytes(bulk[part * size : (part + 1) * size])
+        (directory / f"testbed-env/{part}").write_bytes(bulk[part * size : (part + 1) * size])
     return hashlib.sha256(bulk[:size]).hexdigest()

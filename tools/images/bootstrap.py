@@ -65,8 +65,11 @@ def build_root(
         "mmdebstrap",
         "--variant=apt",
         *(f"--include={packages}" for packages in (*PACKAGES, *include)),
-        *(f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("man", "locale", "info")),
-        # Java's packages fail to install if they cannot put links into these folders.
+        *(
+            f"--dpkgopt=path-exclude=/usr/share/{directory}/*"
+            for directory in ("man", "locale", "info")
+        ),
+        # Java's packages fail to install if they cannot put links into these directories.
         "--dpkgopt=path-include=/usr/share/man/man[1-9]",
         f"--customize-hook={forget_host}",
     ]

@@ -14,8 +14,8 @@ from pathlib import Path
 import zstandard
 
 from dsec.dsecd._native import AETHER, GUEST
-from dsec.isolation.vm.files import DISK_FILE, DISK_FOLDER, KERNEL_FOLDER, QCOW2, size_of_disk
-from dsec.isolation.vm.guest_plan import AGENT_FOLDER
+from dsec.isolation.vm.files import DISK_DIRECTORY, DISK_FILE, KERNEL_DIRECTORY, QCOW2, size_of_disk
+from dsec.isolation.vm.guest_plan import AGENT_DIRECTORY
 from libdsec import ImageInfo, InvalidArgument, Unavailable, Unsupported
 from libdsec._exchange import ProgressHandler
 from libdsec.sync import DSecClient
@@ -30,7 +30,7 @@ Description=DSec's agent
 After=multi-user.target
 
 [Service]
-ExecStart={AGENT_FOLDER}/dsec-guest
+ExecStart={AGENT_DIRECTORY}/dsec-guest
 Delegate=yes
 TasksMax=infinity
 OOMPolicy=continue
@@ -43,7 +43,7 @@ WantedBy=multi-user.target
 
 
 def run(*command: object, cwd: Path | None = None) -> str:
-    """Run a program, which may be in an sbin folder, and return its output. Raise if it fails."""
+    """Run a program, which may be in /sbin, and return its output. Raise if it fails."""
     path = f"{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
     program = shutil.which(str(command[0]), path=path)
     if not program:
@@ -66,11 +66,11 @@ def newest_package(pattern: str) -> str:
 
 def unpack_package(package: str, target: Path) -> None:
     """Unpack a package into `target`, without installing it. It is a .deb, or a name for apt."""
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+    with tempfile.TemporaryDirectory(dir=target.parent) as directory:
         if not package.endswith(".deb"):
             options = ("-qq", "-o", "APT::Sandbox::User=root")
-            run("apt-get", "download", *options, "--", package, cwd=Path(folder))
-            package = str(next(Path(folder).glob("*.deb")))
+            run("apt-get", "download", *options, "--", package, cwd=Path(directory))
+            package = str(next(Path(directory).glob("*.deb")))
         run("dpkg-deb", "-x", os.path.abspath(package), target)
 
 
@@ -88,7 +88,7 @@ def _copy_modules(source: Path, target: Path) -> None:
 def boot_modules(root: Path, release: str, names: list[str]) -> list[Path]:
     """Return the files of these modules and their dependencies, in the order to load them.
 
-    `root` is the folder that holds lib/modules.
+    `root` is the directory that holds lib/modules.
     """
     run("depmod", "-b", root, release)
     listing = run(
@@ -98,7 +98,7 @@ def boot_modules(root: Path, release: str, names: list[str]) -> list[Path]:
 
 
 def _lay_out_kernel(kernel: Path, modules: Path | None, scratch: Path) -> Path:
-    """Arrange the files of a kernel's layer under `scratch`, and return their folder."""
+    """Arrange the files of a kernel's layer under `scratch`, and return their directory."""
     with kernel.open("rb") as file:
         if file.read(0x206)[-4:] != b"HdrS":
             raise InvalidArgument(f"{kernel} is not a bzImage, as /boot/vmlinuz is")
@@ -124,8 +124,10 @@ def _scratch() -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def kernel_folder(package: str | None, kernel: Path | None, modules: Path | None) -> Iterator[Path]:
-    """Yield a temporary folder with the files of a kernel's layer.
+def kernel_directory(
+    package: str | None, kernel: Path | None, modules: Path | None
+) -> Iterator[Path]:
+    """Yield a temporary directory with the files of a kernel's layer.
 
     They come from `kernel` and `modules`, or else from `package`. The default is Debian's newest
     cloud kernel.
@@ -143,11 +145,11 @@ def kernel_folder(package: str | None, kernel: Path | None, modules: Path | None
 
 
 def store_kernel(
-    client: DSecClient, folder: Path, name: str, on_progress: ProgressHandler | None = None
+    client: DSecClient, directory: Path, name: str, on_progress: ProgressHandler | None = None
 ) -> ImageInfo:
-    """Store a folder from `kernel_folder` as the layer `name`."""
+    """Store a directory from `kernel_directory` as the layer `name`."""
     return client.build_layer(
-        folder, name, at=f"/{KERNEL_FOLDER}", mtime=0, on_progress=on_progress
+        directory, name, at=f"/{KERNEL_DIRECTORY}", mtime=0, on_progress=on_progress
     )
 
 
@@ -163,21 +165,21 @@ def import_disk(
         kind = "qcow2" if file.read(4) == QCOW2 and size_of_disk(disk) else "raw"
         run("qemu-img", "convert", "-f", kind, "-O", "qcow2", disk.absolute(), scratch / DISK_FILE)
         (scratch / DISK_FILE).chmod(0o644)
-        at = f"/{DISK_FOLDER}"
+        at = f"/{DISK_DIRECTORY}"
         return client.build_layer(scratch, name, at=at, mtime=0, on_progress=on_progress)
 
 
 def install_agent(root: Path) -> None:
-    """Install aether as a service, in the root folder of a system that has systemd."""
+    """Install aether as a service, in the root directory of a system that has systemd."""
     units = root / "etc/systemd/system"
-    programs = root / AGENT_FOLDER[1:]
+    programs = root / AGENT_DIRECTORY[1:]
     wanted = units / "multi-user.target.wants"
     if not (root / "etc").is_dir():
         raise InvalidArgument(f"{root} has no etc, and so is not a system's root")
-    for folder in (programs, wanted):
-        if not folder.resolve().is_relative_to(root.resolve()):
-            raise InvalidArgument(f"a link leads {folder} out of the root")
-        folder.mkdir(parents=True, exist_ok=True)
+    for directory in (programs, wanted):
+        if not directory.resolve().is_relative_to(root.resolve()):
+            raise InvalidArgument(f"a link leads {directory} out of the root")
+        directory.mkdir(parents=True, exist_ok=True)
     unit = "dsec-guest.service"
     for path in (programs / AETHER.name, programs / GUEST.name, units / unit, wanted / unit):
         path.unlink(missing_ok=True)

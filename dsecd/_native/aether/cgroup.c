@@ -32,7 +32,7 @@ struct cgroup {
     struct cgroup *next;
     unsigned number;
     char name[16];
-    int folder;
+    int directory;
     int memory;    /* its own v1 memory cgroup, or -1 if it has the sandbox's to itself */
     int namespace; /* the cgroup namespace that its first command made, or -1 */
     enum { READY, BUSY, LINGERING } state;
@@ -52,7 +52,7 @@ static bool shares_namespace; /* commands stay in aether's cgroup namespace */
 
 /*
  * Return whether aether's cgroup lies outside the root of its cgroup namespace. That is so in a
- * microVM, where the namespace is rooted at the commands' folder. guest_plan.py says why all
+ * microVM, where the namespace is rooted at the commands' directory. guest_plan.py says why all
  * commands share it there.
  */
 static bool is_outside_own_namespace(void)
@@ -74,10 +74,10 @@ int cgroup_init(const struct cgroup_setup *given)
  * Return the number after the last `label` in a file or, with no label, the file's first number.
  * Return `otherwise` if there is none.
  */
-static uint64_t read_number(int folder, const char *file, const char *label, uint64_t otherwise)
+static uint64_t read_number(int directory, const char *file, const char *label, uint64_t otherwise)
 {
     char text[512];
-    scoped_fd fd = openat(folder, file, O_RDONLY | O_CLOEXEC);
+    scoped_fd fd = openat(directory, file, O_RDONLY | O_CLOEXEC);
     ssize_t size = fd < 0 ? -1 : read(fd, text, sizeof text - 1);
     text[size < 0 ? 0 : size] = '\0';
     if (!label)
@@ -88,23 +88,23 @@ static uint64_t read_number(int folder, const char *file, const char *label, uin
     return last ? strtoull(last + strlen(label), NULL, 10) : otherwise;
 }
 
-static int write_control(int folder, const char *file, const char *text)
+static int write_control(int directory, const char *file, const char *text)
 {
-    scoped_fd fd = openat(folder, file, O_WRONLY | O_CLOEXEC);
+    scoped_fd fd = openat(directory, file, O_WRONLY | O_CLOEXEC);
     TRY(fd);
     return write_all(fd, text, strlen(text));
 }
 
 static uint64_t used_cpu_ns(const struct cgroup *cgroup)
 {
-    return 1000 * read_number(cgroup->folder, "cpu.stat", "usage_usec ", 0);
+    return 1000 * read_number(cgroup->directory, "cpu.stat", "usage_usec ", 0);
 }
 
 uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup)
 {
     uint64_t background =
         cgroup->has_background
-            ? read_number(cgroup->folder, BACKGROUND "/cpu.stat", "usage_usec ", 0)
+            ? read_number(cgroup->directory, BACKGROUND "/cpu.stat", "usage_usec ", 0)
             : 0;
     return used_cpu_ns(cgroup) - 1000 * background;
 }
@@ -115,7 +115,7 @@ static struct cgroup_usage totals(const struct cgroup *cgroup)
     return (struct cgroup_usage){
         .cpu_ns = cgroup_command_cpu_ns(cgroup),
         .oom_kills = memory >= 0 ? read_number(memory, "memory.oom_control", "oom_kill ", 0)
-                                 : read_number(cgroup->folder, "memory.events", "oom_kill ", 0),
+                                 : read_number(cgroup->directory, "memory.events", "oom_kill ", 0),
     };
 }
 
@@ -128,8 +128,8 @@ static struct stalls read_stalls(const struct cgroup *cgroup)
      * ran.
      */
     return (struct stalls){
-        .command_cpu = 1000 * read_number(cgroup->folder, "cpu.pressure", "total=", 0),
-        .command_memory = 1000 * read_number(cgroup->folder, "memory.pressure", "total=", 0),
+        .command_cpu = 1000 * read_number(cgroup->directory, "cpu.pressure", "total=", 0),
+        .command_memory = 1000 * read_number(cgroup->directory, "memory.pressure", "total=", 0),
         .sandbox_cpu = 1000 * read_number(setup.commands, "cpu.pressure", "total=", 0),
         .throttled =
             setup.memory >= 0
@@ -171,7 +171,7 @@ uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, ui
         return 0;
     }
     scoped_fd proc = open("/proc", O_PATH | O_DIRECTORY | O_CLOEXEC);
-    cpu_wait_add(wait, sample, proc, cgroup->folder);
+    cpu_wait_add(wait, sample, proc, cgroup->directory);
     return cgroup->stalled_ns = cpu_wait_ns(wait, stalled_by_others(cgroup->stalls_before, stalls));
 }
 
@@ -214,7 +214,7 @@ struct cgroup_usage cgroup_usage(struct cgroup *cgroup)
 static size_t each_other(const struct cgroup *cgroup, pid_t shell, void (*act)(pid_t, int),
                          int with)
 {
-    scoped_fd fd = openat(cgroup->folder, "cgroup.procs", O_RDONLY | O_CLOEXEC);
+    scoped_fd fd = openat(cgroup->directory, "cgroup.procs", O_RDONLY | O_CLOEXEC);
     char text[4096];
     size_t count = 0;
     pid_t pid = 0;
@@ -251,15 +251,16 @@ static void move(pid_t pid, int procs)
 
 size_t cgroup_move_to_background(struct cgroup *cgroup, pid_t shell)
 {
-    cgroup->has_background |= mkdirat(cgroup->folder, BACKGROUND, 0755) == 0;
-    scoped_fd procs = openat(cgroup->folder, BACKGROUND "/cgroup.procs", O_WRONLY | O_CLOEXEC);
+    cgroup->has_background |= mkdirat(cgroup->directory, BACKGROUND, 0755) == 0;
+    scoped_fd procs = openat(cgroup->directory, BACKGROUND "/cgroup.procs", O_WRONLY | O_CLOEXEC);
     return each_other(cgroup, shell, move, procs);
 }
 
 int cgroup_freeze(struct cgroup *cgroup, bool frozen)
 {
     cgroup->is_frozen = frozen;
-    return write_control(cgroup->folder, "cgroup.freeze", frozen || loop_is_paused() ? "1" : "0");
+    return write_control(cgroup->directory, "cgroup.freeze",
+                         frozen || loop_is_paused() ? "1" : "0");
 }
 
 void cgroup_follow_pause(void)
@@ -277,38 +278,38 @@ void cgroup_follow_pause(void)
 
 bool cgroup_is_empty(const struct cgroup *cgroup)
 {
-    return !read_number(cgroup->folder, "cgroup.events", "populated ", 1);
+    return !read_number(cgroup->directory, "cgroup.events", "populated ", 1);
 }
 
 bool cgroup_has_runnable_thread(const struct cgroup *cgroup)
 {
     scoped_fd proc = open("/proc", O_PATH | O_DIRECTORY | O_CLOEXEC);
-    return has_runnable_thread(proc, cgroup->folder);
+    return has_runnable_thread(proc, cgroup->directory);
 }
 
 int cgroup_kill(struct cgroup *cgroup)
 {
     cgroup->killed = true;
-    return write_control(cgroup->folder, "cgroup.kill", "1");
+    return write_control(cgroup->directory, "cgroup.kill", "1");
 }
 
 static void destroy(struct cgroup *cgroup)
 {
     if (cgroup->has_background)
-        unlinkat(cgroup->folder, BACKGROUND, AT_REMOVEDIR);
+        unlinkat(cgroup->directory, BACKGROUND, AT_REMOVEDIR);
     if (cgroup->memory >= 0)
         unlinkat(setup.memory, cgroup->name, AT_REMOVEDIR);
     unlinkat(setup.commands, cgroup->name, AT_REMOVEDIR);
-    close_fd(&cgroup->folder);
+    close_fd(&cgroup->directory);
     close_fd(&cgroup->memory);
     close_fd(&cgroup->namespace);
     free(cgroup);
 }
 
-static int make_folder(int parent, const char *name, int *folder)
+static int make_directory(int parent, const char *name, int *directory)
 {
     TRY(mkdirat(parent, name, 0755));
-    TRY(*folder = openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    TRY(*directory = openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     return 0;
 }
 
@@ -322,14 +323,14 @@ static void copy_memory_limit(const struct cgroup *cgroup)
     char limit[32] = "";
     scoped_fd fd = openat(setup.commands, "memory.max", O_RDONLY | O_CLOEXEC);
     if (read(fd, limit, sizeof limit - 1) > 0)
-        write_control(cgroup->folder, "memory.max", limit);
+        write_control(cgroup->directory, "memory.max", limit);
 }
 
 static int create(struct cgroup **created)
 {
     static unsigned count;
     struct cgroup *cgroup = reallocate(NULL, sizeof *cgroup);
-    *cgroup = (struct cgroup){.folder = -1, .memory = -1, .namespace = -1};
+    *cgroup = (struct cgroup){.directory = -1, .memory = -1, .namespace = -1};
     do { /* in a shared namespace, a program may have taken the name */
         cgroup->number = count++;
         snprintf(cgroup->name, sizeof cgroup->name, "c%u", cgroup->number);
@@ -343,9 +344,9 @@ static int create(struct cgroup **created)
     for (const struct cgroup *other = cgroups; other; other = other->next)
         memory_taken |= setup.memory >= 0 && other->memory < 0;
 
-    int status = make_folder(setup.commands, cgroup->name, &cgroup->folder);
+    int status = make_directory(setup.commands, cgroup->name, &cgroup->directory);
     if (status == 0 && memory_taken)
-        status = make_folder(setup.memory, cgroup->name, &cgroup->memory);
+        status = make_directory(setup.memory, cgroup->name, &cgroup->memory);
     if (status < 0) {
         destroy(cgroup);
         return status;
@@ -404,7 +405,7 @@ static void recycle_emptied(const struct cgroup *only)
 static bool can_take_a_process(const struct cgroup *cgroup)
 {
     char letter;
-    scoped_fd fd = openat(cgroup->folder, "cgroup.subtree_control", O_RDONLY | O_CLOEXEC);
+    scoped_fd fd = openat(cgroup->directory, "cgroup.subtree_control", O_RDONLY | O_CLOEXEC);
     return fd >= 0 && read(fd, &letter, 1) == 0;
 }
 
@@ -482,7 +483,7 @@ pid_t cgroup_fork(struct cgroup *cgroup)
     struct clone_arguments arguments = {
         .flags = CLONE_INTO_CGROUP,
         .exit_signal = SIGCHLD,
-        .cgroup = (uint64_t)cgroup->folder,
+        .cgroup = (uint64_t)cgroup->directory,
     };
     cgroup->must_move = false;
     long pid = keyed_call(SYS_clone3, &arguments, sizeof arguments);
@@ -505,7 +506,7 @@ int cgroup_enter(const struct cgroup *cgroup)
     else if (setup.memory_tasks >= 0)
         PASS(write_all(setup.memory_tasks, "0", 1));
     if (cgroup->must_move)
-        PASS(write_control(cgroup->folder, "cgroup.procs", "0"));
+        PASS(write_control(cgroup->directory, "cgroup.procs", "0"));
 
     if (shares_namespace)
         return 0;

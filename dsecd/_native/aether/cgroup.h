@@ -17,8 +17,8 @@
 
 /* The descriptors of the sandbox's cgroups, which the launcher opened for aether. */
 struct cgroup_setup {
-    int commands;         /* the v2 folder that holds the commands' cgroups */
-    int memory;           /* the sandbox's v1 memory folder, or -1 */
+    int commands;         /* the v2 directory that holds the commands' cgroups */
+    int memory;           /* the sandbox's v1 memory directory, or -1 */
     int memory_tasks;     /* its `tasks` file, or -1 */
     int joins[MAX_JOINS]; /* the `tasks` files of the sandbox's other v1 cgroups */
     size_t join_count;

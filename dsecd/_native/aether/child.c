@@ -82,21 +82,21 @@ static int execute(const char *path, const char **argv, const char **environment
 }
 
 /*
- * Execute the program `name` from the first of the colon-separated `folders` that has it. If none
- * can be run, return the errno that best says why.
+ * Execute the program `name` from the first of the colon-separated `directories` that has it. If
+ * none can be run, return the errno that best says why.
  */
-static int search(const char *name, const char *folders, const char **argv,
+static int search(const char *name, const char *directories, const char **argv,
                   const char **environment)
 {
     int best = ENOENT;
     size_t name_size = strlen(name) + 1;
-    for (const char *folder = folders, *end; folder; folder = *end ? end + 1 : NULL) {
-        end = strchrnul(folder, ':');
+    for (const char *directory = directories, *end; directory; directory = *end ? end + 1 : NULL) {
+        end = strchrnul(directory, ':');
         char path[PATH_MAX];
-        size_t length = (size_t)(end - folder);
+        size_t length = (size_t)(end - directory);
         if (length + 1 + name_size > sizeof path)
             continue;
-        memcpy(path, folder, length);
+        memcpy(path, directory, length);
         if (length)
             path[length++] = '/';
         memcpy(path + length, name, name_size);
@@ -142,10 +142,10 @@ static int share_memory(void)
 }
 
 /*
- * Change to the working folder. The daemon makes every path absolute, except one that starts at the
- * user's home, with "~".
+ * Change to the working directory. The daemon makes every path absolute, except one that starts at
+ * the user's home, with "~".
  */
-static int enter_folder(const char *path, const char *home)
+static int enter_directory(const char *path, const char *home)
 {
     if (path[0] != '~')
         return chdir(path);
@@ -181,7 +181,7 @@ static _Noreturn void run(const struct child *child)
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
 
-    if (enter_folder(child->cwd, identity.home) < 0)
+    if (enter_directory(child->cwd, identity.home) < 0)
         fail_like_shell("cannot enter ", child->cwd, errno, CANNOT_RUN);
 
     char home[sizeof "HOME=" + sizeof identity.home];

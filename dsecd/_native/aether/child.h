@@ -30,7 +30,7 @@ struct child_failure {
     int error;
 };
 
-/* Read the user, folder, arguments and variables from a frame. Free them with child_free. */
+/* Read the user, directory, arguments and variables from a frame. Free them with child_free. */
 struct child child_take(struct fields *fields, uint32_t flags);
 void child_free(struct child *child);
 

@@ -3,7 +3,7 @@
 
 #include <sys/param.h>
 
-#include "common/folder.h"
+#include "common/directory.h"
 #include "common/remove_tree.h"
 #include "paths.h"
 
@@ -17,10 +17,10 @@ FILE *entry_stream(int *fd, const char *mode)
     return stream;
 }
 
-int entry_put(FILE *to, const char *name, const struct stat *file, int folder, const char *link)
+int entry_put(FILE *to, const char *name, const struct stat *file, int directory, const char *link)
 {
     char target[PATH_MAX];
-    ssize_t size = S_ISLNK(file->st_mode) ? readlinkat(folder, link, target, sizeof target) : 0;
+    ssize_t size = S_ISLNK(file->st_mode) ? readlinkat(directory, link, target, sizeof target) : 0;
     struct entry entry = {
         .mode = file->st_mode,
         .uid = file->st_uid,
@@ -58,12 +58,12 @@ int entry_list(struct job *job)
 {
     scoped_fd fd = path_open(AT_FDCWD, job->path, O_PATH | O_DIRECTORY, 0);
     PASS(fd);
-    scoped_folder folder = open_listing(fd, ".");
-    if (!folder)
+    scoped_directory directory = open_listing(fd, ".");
+    if (!directory)
         return -errno;
     scoped_file to = entry_stream(&job->output, "w");
     uint64_t count = 0;
-    for (struct dirent *entry; (errno = 0, entry = readdir(folder));) {
+    for (struct dirent *entry; (errno = 0, entry = readdir(directory));) {
         struct stat file;
         if (is_dot(entry->d_name))
             continue;
@@ -80,12 +80,12 @@ int entry_list(struct job *job)
 int entry_remove(struct job *job)
 {
     char name[NAME_MAX + 1];
-    scoped_fd folder = path_parent(job->path, name, false);
-    PASS(folder == -EISDIR ? -EINVAL : folder); /* "/", "." or ".." */
+    scoped_fd directory = path_parent(job->path, name, false);
+    PASS(directory == -EISDIR ? -EINVAL : directory); /* "/", "." or ".." */
     struct stat file;
-    TRY(fstatat(folder, name, &file, AT_SYMLINK_NOFOLLOW));
+    TRY(fstatat(directory, name, &file, AT_SYMLINK_NOFOLLOW));
     if (S_ISDIR(file.st_mode) && job->argument)
-        return remove_tree_at(folder, name, &job->cancelled);
-    TRY(unlinkat(folder, name, S_ISDIR(file.st_mode) ? AT_REMOVEDIR : 0));
+        return remove_tree_at(directory, name, &job->cancelled);
+    TRY(unlinkat(directory, name, S_ISDIR(file.st_mode) ? AT_REMOVEDIR : 0));
     return 0;
 }

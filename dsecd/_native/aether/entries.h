@@ -10,7 +10,8 @@
 #include "worker.h"
 
 /*
- * The record of one entry. Its name follows, and then a link's target. A mode of 0 ends a folder.
+ * The record of one entry. Its name follows, and then a link's target. A mode of 0 ends a
+ * directory.
  */
 struct entry {
     uint32_t mode, uid, gid;
@@ -30,13 +31,13 @@ static inline void close_file(FILE **file)
 /* Wrap one of the job's pipes in a buffered stream, which takes over the descriptor. */
 FILE *entry_stream(int *fd, const char *mode);
 
-/* Write an entry's record. If `file` is a symbolic link, `link` is its name in `folder`. */
-int entry_put(FILE *to, const char *name, const struct stat *file, int folder, const char *link);
+/* Write an entry's record. If `file` is a symbolic link, `link` is its name in `directory`. */
+int entry_put(FILE *to, const char *name, const struct stat *file, int directory, const char *link);
 
 /* Open the job's path with O_PATH, and stat it. Follow a link there only if the job says so. */
 int entry_open(const struct job *job, struct stat *file);
 
 job_function entry_stat, entry_list;
 
-/* Remove an entry. The job's argument says whether a folder goes with all that it holds. */
+/* Remove an entry. The job's argument says whether a directory goes with all that it holds. */
 job_function entry_remove;

@@ -10,7 +10,7 @@
 #include "common/kernel.h"
 #include "common/scope.h"
 
-#define FOLDER "/dev/.dsec"
+#define DIRECTORY "/dev/.dsec"
 
 /* Open a path without following any link, since the sandbox's root can put anything there. */
 static int open_at(const char *path, int flags)
@@ -21,19 +21,19 @@ static int open_at(const char *path, int flags)
 
 static const char *name_of(const struct fifo *fifo)
 {
-    return fifo->path + sizeof FOLDER;
+    return fifo->path + sizeof DIRECTORY;
 }
 
 int fifo_make(struct fifo *fifo)
 {
     unsigned long long random;
     TRY(getrandom(&random, sizeof random, 0));
-    if (mkdir(FOLDER, 0711) < 0 && errno != EEXIST)
+    if (mkdir(DIRECTORY, 0711) < 0 && errno != EEXIST)
         return -errno;
-    scoped_fd folder = open_at(FOLDER, O_PATH | O_DIRECTORY);
-    PASS(folder);
-    snprintf(fifo->path, sizeof fifo->path, FOLDER "/%016llx", random);
-    TRY(mkfifoat(folder, name_of(fifo), 0600));
+    scoped_fd directory = open_at(DIRECTORY, O_PATH | O_DIRECTORY);
+    PASS(directory);
+    snprintf(fifo->path, sizeof fifo->path, DIRECTORY "/%016llx", random);
+    TRY(mkfifoat(directory, name_of(fifo), 0600));
     scoped_fd fd = fifo_open(fifo, O_RDONLY);
     PASS(fd);
     TRY(fchmod(fd, 0666));
@@ -53,8 +53,8 @@ void fifo_unlink(struct fifo *fifo)
 {
     if (!*fifo->path)
         return;
-    scoped_fd folder = open_at(FOLDER, O_PATH | O_DIRECTORY);
-    unlinkat(folder, name_of(fifo), 0);
-    rmdir(FOLDER);
+    scoped_fd directory = open_at(DIRECTORY, O_PATH | O_DIRECTORY);
+    unlinkat(directory, name_of(fifo), 0);
+    rmdir(DIRECTORY);
     *fifo->path = '\0';
 }

@@ -1,6 +1,6 @@
 /*
  * Named pipes for sessions, since a running shell can be given a new pipe only by name. They lie in
- * a folder that only root can list, and are unlinked once the shell has opened them.
+ * a directory that only root can list, and are unlinked once the shell has opened them.
  */
 #pragma once
 

@@ -42,9 +42,9 @@ static int copy_all(struct job *job, int from, int to)
     return copy(job, from, to, UINT64_MAX, &copied);
 }
 
-int file_open_plain(struct job *job, int folder, const char *path, int flags, struct stat *file)
+int file_open_plain(struct job *job, int directory, const char *path, int flags, struct stat *file)
 {
-    scoped_fd fd = path_open(folder, path, flags, 0);
+    scoped_fd fd = path_open(directory, path, flags, 0);
     if (fd != -ENXIO) {
         PASS(fd);
         TRY(fstat(fd, file));
@@ -116,7 +116,7 @@ static void copy_attributes(int from, int to)
  * Rename the temporary file to `name`, with the old file's owner, mode and attributes. Return 1 if
  * a new file cannot stand in for the old.
  */
-static int replace(int folder, const char *name, int temp, const char *temp_name, int old,
+static int replace(int directory, const char *name, int temp, const char *temp_name, int old,
                    const struct stat *old_file, const struct content *content)
 {
     if (old >= 0) {
@@ -128,7 +128,7 @@ static int replace(int folder, const char *name, int temp, const char *temp_name
         TRY(fchmod(temp, old_file->st_mode & 07777));
     }
     PASS(set_metadata(temp, content));
-    if (renameat(folder, temp_name, folder, name) == 0)
+    if (renameat(directory, temp_name, directory, name) == 0)
         return 0;
     return old < 0 ? -errno : 1; /* the old one may be a mount point */
 }
@@ -141,26 +141,26 @@ int file_temp_name(char name[TEMP_NAME_SIZE])
     return 0;
 }
 
-/* Store a file that is writable in a folder that is not, by way of a temporary file in /tmp. */
+/* Store a file that is writable in a directory that is not, by way of a temporary file in /tmp. */
 static int store_through_tmp(struct job *job, const char *temp_name, int old,
                              struct content *content)
 {
-    scoped_fd folder = path_open(AT_FDCWD, "/tmp", O_PATH | O_DIRECTORY, 0);
-    PASS(folder);
-    scoped_fd temp = path_open(folder, temp_name, O_RDWR | O_CREAT | O_EXCL, 0600);
+    scoped_fd directory = path_open(AT_FDCWD, "/tmp", O_PATH | O_DIRECTORY, 0);
+    PASS(directory);
+    scoped_fd temp = path_open(directory, temp_name, O_RDWR | O_CREAT | O_EXCL, 0600);
     PASS(temp);
-    unlinkat(folder, temp_name, 0);
+    unlinkat(directory, temp_name, 0);
     PASS(content->write(job, content, temp));
     return overwrite(temp, old, content);
 }
 
-int file_store(struct job *job, int folder, const char *name, struct content *content)
+int file_store(struct job *job, int directory, const char *name, struct content *content)
 {
     struct stat old_file = {0};
-    scoped_fd old = file_open_plain(job, folder, name, O_WRONLY | O_NOFOLLOW, &old_file);
+    scoped_fd old = file_open_plain(job, directory, name, O_WRONLY | O_NOFOLLOW, &old_file);
     /* A running program cannot be opened for writing, but it can be replaced. */
     if (old == -ETXTBSY)
-        old = file_open_plain(job, folder, name, O_RDONLY | O_NOFOLLOW, &old_file);
+        old = file_open_plain(job, directory, name, O_RDONLY | O_NOFOLLOW, &old_file);
     if (content->replaces_anything && (old == -ELOOP || old == -EACCES || job->special_file))
         job->special_file = false;
     else if (old != -ENOENT)
@@ -169,16 +169,16 @@ int file_store(struct job *job, int folder, const char *name, struct content *co
     char temp_name[TEMP_NAME_SIZE];
     PASS(file_temp_name(temp_name));
     mode_t mode = old < 0 && content->mode == MODE_DEFAULT ? 0666 : 0600;
-    scoped_fd temp = path_open(folder, temp_name, O_RDWR | O_CREAT | O_EXCL, mode);
+    scoped_fd temp = path_open(directory, temp_name, O_RDWR | O_CREAT | O_EXCL, mode);
     if (old >= 0 && (temp == -EACCES || temp == -EROFS || temp == -ENOENT))
         return store_through_tmp(job, temp_name, old, content);
     PASS(temp);
 
     int status = content->write(job, content, temp);
     if (status == 0)
-        status = replace(folder, name, temp, temp_name, old, &old_file, content);
+        status = replace(directory, name, temp, temp_name, old, &old_file, content);
     if (status != 0)
-        unlinkat(folder, temp_name, 0);
+        unlinkat(directory, temp_name, 0);
     return status == 1 ? overwrite(temp, old, content) : status;
 }
 
@@ -191,7 +191,7 @@ static int write_input(struct job *job, struct content *content, int to)
 int file_write(struct job *job)
 {
     char name[NAME_MAX + 1];
-    scoped_fd folder = path_locate(job->path, name);
-    PASS(folder);
-    return file_store(job, folder, name, &(struct content){write_input, .mode = job->argument});
+    scoped_fd directory = path_locate(job->path, name);
+    PASS(directory);
+    return file_store(job, directory, name, &(struct content){write_input, .mode = job->argument});
 }

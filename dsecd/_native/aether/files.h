@@ -18,7 +18,7 @@ job_function file_write;
  * Open a regular file, and stat it. FIFOs, devices and sockets are refused, since they may block or
  * never end.
  */
-int file_open_plain(struct job *job, int folder, const char *path, int flags, struct stat *file);
+int file_open_plain(struct job *job, int directory, const char *path, int flags, struct stat *file);
 
 /* What file_store puts in a file. `write` produces the bytes. */
 struct content {
@@ -29,7 +29,7 @@ struct content {
 };
 
 /* Give the file its new content, or on failure leave it as it was. */
-int file_store(struct job *job, int folder, const char *name, struct content *content);
+int file_store(struct job *job, int directory, const char *name, struct content *content);
 
 /* file_temp_name makes a random name of this size, for a file that is not ready yet. */
 #define TEMP_NAME_SIZE 24

@@ -35,47 +35,47 @@ static bool belongs_to_aether(int fd)
     return strncmp(rest, "/net/", 5) && strcmp(rest, "/mounts") && strcmp(rest, "/mountinfo");
 }
 
-int path_open(int folder, const char *path, int flags, mode_t mode)
+int path_open(int directory, const char *path, int flags, mode_t mode)
 {
     /* A FIFO or a lease would block the open itself. */
     flags |= flags & O_PATH ? O_CLOEXEC : O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
-    scoped_fd fd = open_resolving(folder, path, flags, mode, RESOLVE_NO_MAGICLINKS);
+    scoped_fd fd = open_resolving(directory, path, flags, mode, RESOLVE_NO_MAGICLINKS);
     TRY(fd);
     return belongs_to_aether(fd) ? -EACCES : take_fd(&fd);
 }
 
-static int open_folder(int parent, const char *path)
+static int open_directory(int parent, const char *path)
 {
     return path_open(parent, path, O_PATH | O_DIRECTORY, 0);
 }
 
-int path_make_folders(const char *path)
+int path_make_directories(const char *path)
 {
-    scoped_fd folder = open_folder(AT_FDCWD, path);
-    if (folder != -ENOENT)
-        return take_fd(&folder);
+    scoped_fd directory = open_directory(AT_FDCWD, path);
+    if (directory != -ENOENT)
+        return take_fd(&directory);
 
     char copy[PATH_MAX];
     if (strlen(path) >= sizeof copy)
         return -ENAMETOOLONG;
-    PASS(folder = open_folder(AT_FDCWD, "/"));
+    PASS(directory = open_directory(AT_FDCWD, "/"));
     for (char *rest = strcpy(copy, path); rest;) {
         const char *name = strsep(&rest, "/");
         if (!*name)
             continue;
-        scoped_fd parent = take_fd(&folder);
-        if ((folder = open_folder(parent, name)) == -ENOENT) {
+        scoped_fd parent = take_fd(&directory);
+        if ((directory = open_directory(parent, name)) == -ENOENT) {
             if (mkdirat(parent, name, 0777) < 0 && errno != EEXIST)
                 return -errno;
-            folder = open_folder(parent, name);
+            directory = open_directory(parent, name);
         }
-        PASS(folder);
+        PASS(directory);
     }
-    return take_fd(&folder);
+    return take_fd(&directory);
 }
 
-/* Move the last component of `path` to `name`, and point `folder` at what remains. */
-static int split(char *path, const char **folder, char name[NAME_MAX + 1])
+/* Move the last component of `path` to `name`, and point `directory` at what remains. */
+static int split(char *path, const char **directory, char name[NAME_MAX + 1])
 {
     char *slash = strrchr(path, '/');
     const char *last = slash ? slash + 1 : path;
@@ -86,7 +86,7 @@ static int split(char *path, const char **folder, char name[NAME_MAX + 1])
     strcpy(name, last);
     if (slash)
         slash[1] = '\0';
-    *folder = slash ? path : ".";
+    *directory = slash ? path : ".";
     return 0;
 }
 
@@ -97,24 +97,24 @@ int path_parent(const char *path, char name[NAME_MAX + 1], bool make)
     if (strlen(path) >= sizeof copy)
         return -ENAMETOOLONG;
     PASS(split(strcpy(copy, path), &parent, name));
-    return make ? path_make_folders(parent) : open_folder(AT_FDCWD, parent);
+    return make ? path_make_directories(parent) : open_directory(AT_FDCWD, parent);
 }
 
 int path_locate(const char *path, char name[NAME_MAX + 1])
 {
     char current[PATH_MAX];
     const char *parent;
-    scoped_fd folder = path_parent(path, name, true);
-    PASS(folder);
+    scoped_fd directory = path_parent(path, name, true);
+    PASS(directory);
 
     for (int links = 0; links < MAX_LINKS; links++) {
-        ssize_t size = readlinkat(folder, name, current, sizeof current - 1);
+        ssize_t size = readlinkat(directory, name, current, sizeof current - 1);
         if (size < 0)
-            return errno == EINVAL || errno == ENOENT ? take_fd(&folder) : -errno;
+            return errno == EINVAL || errno == ENOENT ? take_fd(&directory) : -errno;
         current[size] = '\0';
         PASS(split(current, &parent, name));
-        scoped_fd previous = take_fd(&folder);
-        PASS(folder = open_folder(previous, parent));
+        scoped_fd previous = take_fd(&directory);
+        PASS(directory = open_directory(previous, parent));
     }
     return -ELOOP;
 }

@@ -11,19 +11,19 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-int path_open(int folder, const char *path, int flags, mode_t mode);
+int path_open(int directory, const char *path, int flags, mode_t mode);
 
-/* Open a folder with O_PATH, making it and its parents as needed. */
-int path_make_folders(const char *path);
+/* Open a directory with O_PATH, making it and its parents as needed. */
+int path_make_directories(const char *path);
 
 /*
- * Store the last component of `path` in `name`, and open its folder with O_PATH. With `make`, make
- * that folder if it is missing.
+ * Store the last component of `path` in `name`, and open its directory with O_PATH. With `make`,
+ * make that directory if it is missing.
  */
 int path_parent(const char *path, char name[NAME_MAX + 1], bool make);
 
 /*
  * Find where a file written to `path` would lie, through any links. Make the missing parents of
- * `path`, store the file's name in `name`, and open its folder with O_PATH.
+ * `path`, store the file's name in `name`, and open its directory with O_PATH.
  */
 int path_locate(const char *path, char name[NAME_MAX + 1]);

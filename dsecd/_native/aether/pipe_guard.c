@@ -20,7 +20,7 @@
 
 static void on_frozen(struct watch *watch);
 static struct watch frozen = {.fd = -1, .ready = on_frozen}; /* asks the loop to thaw */
-static int commands_folder, alarm_fd = -1;
+static int commands_directory, alarm_fd = -1;
 
 static _Atomic uint64_t awake_since;
 
@@ -44,23 +44,23 @@ static bool is_loop_waiting_for_a_lock(void)
 }
 
 /*
- * Freeze every command. This lists the folder, since only the loop's thread may use the list of
+ * Freeze every command. This lists the directory, since only the loop's thread may use the list of
  * cgroups.
  */
 static void freeze_commands(void)
 {
-    DIR *folder = fdopendir(openat(commands_folder, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    if (!folder)
+    DIR *directory = fdopendir(openat(commands_directory, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (!directory)
         return;
-    for (const struct dirent *entry; (entry = readdir(folder));) {
+    for (const struct dirent *entry; (entry = readdir(directory));) {
         if (entry->d_type != DT_DIR || entry->d_name[0] == '.')
             continue;
         char path[sizeof entry->d_name + sizeof "/cgroup.freeze"];
         snprintf(path, sizeof path, "%s/cgroup.freeze", entry->d_name);
-        scoped_fd control = openat(commands_folder, path, O_WRONLY | O_CLOEXEC);
+        scoped_fd control = openat(commands_directory, path, O_WRONLY | O_CLOEXEC);
         write_all(control, "1", 1);
     }
-    closedir(folder);
+    closedir(directory);
 }
 
 static void *guard(void *unused)
@@ -96,7 +96,7 @@ static void follow_loop(bool is_awake)
 
 void pipe_guard_init(int commands)
 {
-    commands_folder = commands;
+    commands_directory = commands;
 }
 
 int pipe_guard_start(void)

@@ -12,7 +12,7 @@
  */
 #pragma once
 
-/* Remember `commands`, the folder that holds the commands' cgroups. */
+/* Remember `commands`, the directory that holds the commands' cgroups. */
 void pipe_guard_init(int commands);
 
 /* Start the watchdog, unless it runs already. Return 0 or a negative errno. */

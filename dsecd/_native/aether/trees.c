@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-#include "common/folder.h"
+#include "common/directory.h"
 #include "entries.h"
 #include "files.h"
 #include "loop.h"
@@ -78,36 +78,36 @@ static int pack_file(struct transfer *transfer, const char *name, int fd, const 
     }
 }
 
-static int pack_folder(struct transfer *transfer, const char *name, int fd, const struct stat *file,
-                       int depth);
+static int pack_directory(struct transfer *transfer, const char *name, int fd,
+                          const struct stat *file, int depth);
 
-/* Send one entry. Anything but a regular file or a folder is described, and never opened. */
-static int pack_entry(struct transfer *transfer, int folder, const char *name, int depth)
+/* Send one entry. Anything but a regular file or a directory is described, and never opened. */
+static int pack_entry(struct transfer *transfer, int directory, const char *name, int depth)
 {
     struct stat file;
-    if (fstatat(folder, name, &file, AT_SYMLINK_NOFOLLOW) < 0)
+    if (fstatat(directory, name, &file, AT_SYMLINK_NOFOLLOW) < 0)
         return errno == ENOENT ? 0 : -errno;
     if (!S_ISREG(file.st_mode) && !S_ISDIR(file.st_mode))
-        return entry_put(transfer->stream, name, &file, folder, name);
-    bool is_folder = S_ISDIR(file.st_mode);
-    scoped_fd fd = is_folder ? path_open(folder, name, O_PATH | O_DIRECTORY | O_NOFOLLOW, 0)
-                             : file_open_plain(transfer->job, folder, name, O_NOFOLLOW, &file);
+        return entry_put(transfer->stream, name, &file, directory, name);
+    bool is_directory = S_ISDIR(file.st_mode);
+    scoped_fd fd = is_directory ? path_open(directory, name, O_PATH | O_DIRECTORY | O_NOFOLLOW, 0)
+                             : file_open_plain(transfer->job, directory, name, O_NOFOLLOW, &file);
     if (fd < 0)
         return fd == -ENOENT ? 0 : fd;
-    return is_folder ? pack_folder(transfer, name, fd, &file, depth + 1)
+    return is_directory ? pack_directory(transfer, name, fd, &file, depth + 1)
                      : pack_file(transfer, name, fd, &file);
 }
 
-static int pack_folder(struct transfer *transfer, const char *name, int fd, const struct stat *file,
-                       int depth)
+static int pack_directory(struct transfer *transfer, const char *name, int fd,
+                          const struct stat *file, int depth)
 {
     if (depth > MAX_DEPTH)
         return -ENAMETOOLONG;
-    scoped_folder folder = open_listing(fd, ".");
-    if (!folder)
+    scoped_directory directory = open_listing(fd, ".");
+    if (!directory)
         return -errno;
     PASS(entry_put(transfer->stream, name, file, -1, NULL));
-    for (struct dirent *entry; (errno = 0, entry = readdir(folder));) {
+    for (struct dirent *entry; (errno = 0, entry = readdir(directory));) {
         if (is_dot(entry->d_name))
             continue;
         if (!transfer->entries_left--)
@@ -127,7 +127,7 @@ static int pack(struct transfer *transfer)
     scoped_fd top = entry_open(job, &file);
     PASS(top);
     if (S_ISDIR(file.st_mode))
-        return pack_folder(transfer, "", top, &file, 0);
+        return pack_directory(transfer, "", top, &file, 0);
     if (S_ISLNK(file.st_mode))
         return entry_put(transfer->stream, "", &file, top, "");
     scoped_fd fd = file_open_plain(job, AT_FDCWD, job->path, O_RDONLY, &file);
@@ -182,14 +182,14 @@ static void get_times(const struct entry *entry, struct timespec times[2])
     times[1].tv_nsec = rest + borrowed * 1000000000;
 }
 
-static int unpack_link(struct transfer *transfer, int folder, const char *name)
+static int unpack_link(struct transfer *transfer, int directory, const char *name)
 {
     char temp[TEMP_NAME_SIZE];
     PASS(file_temp_name(temp));
-    TRY(symlinkat(transfer->piece, folder, temp));
-    int status = renameat(folder, temp, folder, name) < 0 ? -errno : 0;
+    TRY(symlinkat(transfer->piece, directory, temp));
+    int status = renameat(directory, temp, directory, name) < 0 ? -errno : 0;
     if (status < 0)
-        unlinkat(folder, temp, 0);
+        unlinkat(directory, temp, 0);
     return status;
 }
 
@@ -197,23 +197,23 @@ static int unpack_entry(struct transfer *transfer, int parent, const char *name,
                         const struct entry *entry, int depth);
 
 /*
- * Unpack a folder and all in it. A folder that exists, or a link to one, is added to, and keeps its
- * own mode.
+ * Unpack a directory and all in it. A directory that exists, or a link to one, is added to, and
+ * keeps its own mode.
  */
-static int unpack_folder(struct transfer *transfer, int parent, const char *name,
-                         const struct entry *entry, int depth)
+static int unpack_directory(struct transfer *transfer, int parent, const char *name,
+                            const struct entry *entry, int depth)
 {
     if (depth > MAX_DEPTH)
         return -ENAMETOOLONG;
-    scoped_fd folder = path_open(parent, name, O_PATH | O_DIRECTORY, 0);
-    bool is_new = folder == -ENOENT;
+    scoped_fd directory = path_open(parent, name, O_PATH | O_DIRECTORY, 0);
+    bool is_new = directory == -ENOENT;
     if (is_new) {
         TRY(mkdirat(parent, name, 0700));
-        folder = path_open(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW, 0);
+        directory = path_open(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW, 0);
     }
-    PASS(folder);
-    if (is_new) /* set it now, since a retry after a failure finds the folder there */
-        TRY(fchmod(folder, (entry->mode & 07777) | 0700));
+    PASS(directory);
+    if (is_new) /* set it now, since a retry after a failure finds the directory there */
+        TRY(fchmod(directory, (entry->mode & 07777) | 0700));
     for (;;) {
         struct entry inner;
         char inner_name[NAME_MAX + 1];
@@ -221,12 +221,12 @@ static int unpack_folder(struct transfer *transfer, int parent, const char *name
         if (!inner.mode)
             break;
         size_t length = enter(transfer, inner_name);
-        PASS(unpack_entry(transfer, folder, inner_name, &inner, depth + 1));
+        PASS(unpack_entry(transfer, directory, inner_name, &inner, depth + 1));
         transfer->location[length] = '\0';
     }
     struct timespec times[2];
     get_times(entry, times);
-    if (is_new && (fchmod(folder, entry->mode & 07777) < 0 || futimens(folder, times) < 0))
+    if (is_new && (fchmod(directory, entry->mode & 07777) < 0 || futimens(directory, times) < 0))
         return -errno;
     return 0;
 }
@@ -235,7 +235,7 @@ static int unpack_entry(struct transfer *transfer, int parent, const char *name,
                         const struct entry *entry, int depth)
 {
     if (S_ISDIR(entry->mode))
-        return unpack_folder(transfer, parent, name, entry, depth);
+        return unpack_directory(transfer, parent, name, entry, depth);
     if (S_ISLNK(entry->mode))
         return unpack_link(transfer, parent, name);
     if (!S_ISREG(entry->mode))
@@ -254,7 +254,7 @@ static int unpack(struct transfer *transfer)
     PASS(take_entry(transfer, &top, name));
     scoped_fd parent = S_ISREG(top.mode) ? path_locate(path, name) : path_parent(path, name, true);
     if (parent == -EISDIR && S_ISDIR(top.mode)) { /* the path ends in "/" or "." */
-        parent = path_make_folders(path);
+        parent = path_make_directories(path);
         strcpy(name, ".");
     }
     PASS(parent);

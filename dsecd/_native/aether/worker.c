@@ -194,9 +194,9 @@ static int make_workdir(const char *path)
     struct identity owner;
     PASS(identity_find(&owner, ""));
     PASS(identity_assume_for_files(&(struct identity){0}));
-    scoped_fd folder = path_make_folders(path);
-    PASS(folder);
-    TRY(fchownat(folder, "", owner.uid, owner.gid, AT_EMPTY_PATH));
+    scoped_fd directory = path_make_directories(path);
+    PASS(directory);
+    TRY(fchownat(directory, "", owner.uid, owner.gid, AT_EMPTY_PATH));
     return 0;
 }
 

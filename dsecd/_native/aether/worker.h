@@ -32,5 +32,5 @@ int worker_start_detached(void *(*run)(void *), void *argument);
 /* Handle a FILE frame. Return false if it is malformed. */
 bool worker_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields);
 
-/* Make the working folder, owned by the default user, if it is missing. */
+/* Make the working directory, owned by the default user, if it is missing. */
 int worker_make_workdir(const char *path);

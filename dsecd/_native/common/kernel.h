@@ -28,11 +28,11 @@ struct open_arguments {
 #endif
 
 /* Call openat2(2). `resolve` holds the RESOLVE_* flags that restrict how the path is walked. */
-static inline int open_resolving(int folder, const char *path, int flags, unsigned mode,
+static inline int open_resolving(int directory, const char *path, int flags, unsigned mode,
                                  uint64_t resolve)
 {
     struct open_arguments how = {.flags = (uint64_t)flags, .mode = mode, .resolve = resolve};
-    return (int)syscall(SYS_openat2, folder, path, &how, sizeof how);
+    return (int)syscall(SYS_openat2, directory, path, &how, sizeof how);
 }
 
 static inline int close_from_to(unsigned first, unsigned last)

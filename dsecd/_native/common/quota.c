@@ -30,18 +30,18 @@ static int set_limits(int fd, uint32_t project, uint64_t bytes, uint64_t entries
     return control(fd, Q_SETQUOTA, project, &limits);
 }
 
-int quota_probe(const char *folder)
+int quota_probe(const char *directory)
 {
-    scoped_fd fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    scoped_fd fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     TRY(fd);
     struct fs_quota_statv state = {.qs_version = FS_QSTATV_VERSION1};
     PASS(control(fd, Q_XGETQSTATV, 0, &state));
     return state.qs_flags & FS_QUOTA_PDQ_ENFD ? 0 : -ESRCH;
 }
 
-int quota_set(const char *folder, uint32_t project, uint64_t bytes, uint64_t entries)
+int quota_set(const char *directory, uint32_t project, uint64_t bytes, uint64_t entries)
 {
-    scoped_fd fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    scoped_fd fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     TRY(fd);
     struct fsxattr attributes;
     TRY(ioctl(fd, FS_IOC_FSGETXATTR, &attributes));
@@ -51,9 +51,9 @@ int quota_set(const char *folder, uint32_t project, uint64_t bytes, uint64_t ent
     return set_limits(fd, project, bytes, entries);
 }
 
-int quota_clear(const char *folder, uint32_t first_project)
+int quota_clear(const char *directory, uint32_t first_project)
 {
-    scoped_fd fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    scoped_fd fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     TRY(fd);
     struct fsxattr attributes;
     TRY(ioctl(fd, FS_IOC_FSGETXATTR, &attributes));

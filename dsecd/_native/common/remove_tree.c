@@ -4,13 +4,13 @@
 #include <stdio.h>
 #include <sys/stat.h>
 
-#include "folder.h"
+#include "directory.h"
 #include "kernel.h"
 #include "scope.h"
 
 /*
- * A sandbox can nest folders without end. Any that lie deeper than this are moved to the top of the
- * tree, and removed from there.
+ * A sandbox can nest directories without end. Any that lie deeper than this are moved to the top of
+ * the tree, and removed from there.
  */
 #define MAX_DEPTH 32
 
@@ -22,7 +22,7 @@ struct removal {
     const atomic_bool *cancelled;
 };
 
-/* Move a folder that lies too deep to the top of the tree, under a name that is free. */
+/* Move a directory that lies too deep to the top of the tree, under a name that is free. */
 static int move_to_top(struct removal *removal, int parent, const char *name)
 {
     for (;;) {
@@ -35,12 +35,12 @@ static int move_to_top(struct removal *removal, int parent, const char *name)
     }
 }
 
-static int remove_folder(struct removal *removal, int parent, const char *name, int depth);
+static int remove_directory(struct removal *removal, int parent, const char *name, int depth);
 
-static int remove_entries(struct removal *removal, DIR *folder, int depth)
+static int remove_entries(struct removal *removal, DIR *directory, int depth)
 {
-    int fd = dirfd(folder);
-    for (struct dirent *entry; (entry = readdir(folder));) {
+    int fd = dirfd(directory);
+    for (struct dirent *entry; (entry = readdir(directory));) {
         const char *name = entry->d_name;
         if (removal->cancelled && *removal->cancelled)
             return -ECANCELED;
@@ -52,12 +52,12 @@ static int remove_entries(struct removal *removal, DIR *folder, int depth)
             if (errno != EISDIR)
                 return -errno;
         }
-        PASS(remove_folder(removal, fd, name, depth + 1));
+        PASS(remove_directory(removal, fd, name, depth + 1));
     }
     return 0;
 }
 
-static int remove_folder(struct removal *removal, int parent, const char *name, int depth)
+static int remove_directory(struct removal *removal, int parent, const char *name, int depth)
 {
     if (unlinkat(parent, name, AT_REMOVEDIR) == 0 || errno == ENOENT)
         return 0;
@@ -71,19 +71,19 @@ static int remove_folder(struct removal *removal, int parent, const char *name, 
     uint64_t resolve = depth == 0 || removal->crosses_mounts ? 0 : RESOLVE_NO_XDEV;
     int flags = O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
     scoped_fd fd = open_resolving(parent, name, flags, 0, resolve);
-    scoped_folder folder = fd < 0 ? NULL : fdopendir(fd);
-    if (!folder)
+    scoped_directory directory = fd < 0 ? NULL : fdopendir(fd);
+    if (!directory)
         return -errno;
     take_fd(&fd);
     if (depth == 0)
-        removal->top = dirfd(folder);
+        removal->top = dirfd(directory);
 
     int status;
     unsigned long moved;
     do {
         moved = removal->moved;
-        status = remove_entries(removal, folder, depth);
-        rewinddir(folder);
+        status = remove_entries(removal, directory, depth);
+        rewinddir(directory);
     } while (status == 0 && depth == 0 && removal->moved != moved);
     PASS(status);
     TRY(unlinkat(parent, name, AT_REMOVEDIR));
@@ -92,16 +92,16 @@ static int remove_folder(struct removal *removal, int parent, const char *name, 
 
 int remove_tree(const char *path)
 {
-    return remove_folder(&(struct removal){.cgroup = false}, AT_FDCWD, path, 0);
+    return remove_directory(&(struct removal){.cgroup = false}, AT_FDCWD, path, 0);
 }
 
-int remove_tree_at(int folder, const char *name, const atomic_bool *cancelled)
+int remove_tree_at(int directory, const char *name, const atomic_bool *cancelled)
 {
     struct removal removal = {.crosses_mounts = true, .cancelled = cancelled};
-    return remove_folder(&removal, folder, name, 0);
+    return remove_directory(&removal, directory, name, 0);
 }
 
 int remove_cgroup_tree(const char *path)
 {
-    return remove_folder(&(struct removal){.cgroup = true}, AT_FDCWD, path, 0);
+    return remove_directory(&(struct removal){.cgroup = true}, AT_FDCWD, path, 0);
 }

@@ -1,18 +1,18 @@
-/* Walks a tree without recursion and with one folder open, so that no depth is too great. */
+/* Walks a tree without recursion and with one directory open, so that no depth is too great. */
 #include "tree_size.h"
 
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#include "folder.h"
+#include "directory.h"
 
 /*
- * One folder on the path from the top. Only the innermost is open. The walk goes back up by "..",
- * and checks against `inode` that it has arrived where it came from.
+ * One directory on the path from the top. Only the innermost is open. The walk goes back up by
+ * "..", and checks against `inode` that it has arrived where it came from.
  */
 struct level {
     ino_t inode;
-    char *waiting; /* the names of its subfolders that are still to be entered */
+    char *waiting; /* the names of its subdirectories that are still to be entered */
     size_t size;
 };
 
@@ -47,10 +47,10 @@ static const char *take_last(struct level *level)
 }
 
 /*
- * Count a folder's entries, and note its subfolders. A file with N hard links counts 1/N of its
- * size under each name.
+ * Count a directory's entries, and note its subdirectories. A file with N hard links counts 1/N of
+ * its size under each name.
  */
-static int enter(struct walk *walk, DIR *folder)
+static int enter(struct walk *walk, DIR *directory)
 {
     if (walk->depth == walk->capacity) {
         struct level *grown = reallocarray(walk->levels, walk->capacity * 2 + 16, sizeof *grown);
@@ -60,13 +60,13 @@ static int enter(struct walk *walk, DIR *folder)
         walk->capacity = walk->capacity * 2 + 16;
     }
     struct stat file;
-    TRY(fstat(dirfd(folder), &file));
+    TRY(fstat(dirfd(directory), &file));
     struct level *level = &walk->levels[walk->depth++];
     *level = (struct level){.inode = file.st_ino};
     walk->size->bytes += (uint64_t)file.st_blocks * 512;
-    for (struct dirent *entry; !has_enough(walk) && (entry = readdir(folder));) {
+    for (struct dirent *entry; !has_enough(walk) && (entry = readdir(directory));) {
         if (is_dot(entry->d_name) ||
-            fstatat(dirfd(folder), entry->d_name, &file, AT_SYMLINK_NOFOLLOW))
+            fstatat(dirfd(directory), entry->d_name, &file, AT_SYMLINK_NOFOLLOW))
             continue;
         walk->size->entries++;
         if (S_ISDIR(file.st_mode))
@@ -79,29 +79,30 @@ static int enter(struct walk *walk, DIR *folder)
 
 static int visit_all(struct walk *walk, const char *path)
 {
-    scoped_folder folder = open_listing(AT_FDCWD, path);
-    if (!folder)
+    scoped_directory directory = open_listing(AT_FDCWD, path);
+    if (!directory)
         return -errno;
-    PASS(enter(walk, folder));
+    PASS(enter(walk, directory));
     for (;;) {
         struct level *level = &walk->levels[walk->depth - 1];
         bool down = level->size;
         if (has_enough(walk) || (!down && walk->depth == 1))
             return 0;
-        DIR *next = open_listing(dirfd(folder), down ? take_last(level) : "..");
+        DIR *next = open_listing(dirfd(directory), down ? take_last(level) : "..");
         if (!next && down)
-            continue; /* the folder has gone meanwhile */
+            continue; /* the directory has gone meanwhile */
         if (!next)
             return -EAGAIN;
-        close_listing(&folder);
-        folder = next;
+        close_listing(&directory);
+        directory = next;
         if (down) {
-            PASS(enter(walk, folder));
+            PASS(enter(walk, directory));
             continue;
         }
         free(walk->levels[--walk->depth].waiting);
         struct stat file;
-        if (fstat(dirfd(folder), &file) < 0 || file.st_ino != walk->levels[walk->depth - 1].inode)
+        if (fstat(dirfd(directory), &file) < 0 ||
+            file.st_ino != walk->levels[walk->depth - 1].inode)
             return -EAGAIN;
     }
 }

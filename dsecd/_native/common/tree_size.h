@@ -1,4 +1,4 @@
-/* Measuring the disk space that a tree of folders takes. */
+/* Measuring the disk space that a tree of directories takes. */
 #pragma once
 
 #include <stdint.h>
@@ -8,9 +8,9 @@ struct tree_size {
 };
 
 /*
- * Add to `size` what a folder and all below it take on the disk, at any depth, following no link.
- * Return 0 or a negative errno, which is -EAGAIN if a folder was moved while the walk was inside
- * it. The walk stops early once either amount reaches `enough`, since a tree can grow as fast as it
- * is walked.
+ * Add to `size` what a directory and all below it take on the disk, at any depth, following no
+ * link. Return 0 or a negative errno, which is -EAGAIN if a directory was moved while the walk was
+ * inside it. The walk stops early once either amount reaches `enough`, since a tree can grow as
+ * fast as it is walked.
  */
 int measure_tree(const char *path, struct tree_size enough, struct tree_size *size);

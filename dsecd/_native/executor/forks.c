@@ -24,7 +24,7 @@ static bool enter_jail(const int descriptors[CALL_DESCRIPTORS])
     for (int fd = 0; fd < CALL_SOCKET; fd++)
         if (dup2(descriptors[fd], fd) < 0)
             return false;
-    return !set_capabilities(0, 0, 0) && setsid() > 0 && !chdir(WORK_FOLDER) &&
+    return !set_capabilities(0, 0, 0) && setsid() > 0 && !chdir(WORK_DIRECTORY) &&
            !close(SERVER_CHANNEL);
 }
 

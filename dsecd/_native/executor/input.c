@@ -81,7 +81,7 @@ void words_free(struct words *words)
     free(words->list);
 }
 
-int input_take_file(int folder)
+int input_take_file(int directory)
 {
     struct executor_file file;
     char name[PATH_MAX + 1] = {0};
@@ -91,10 +91,10 @@ int input_take_file(int folder)
     PASS(input_take(name, file.name_size));
     for (char *slash = name; (slash = strchr(slash, '/')); *slash++ = '/') {
         *slash = '\0';
-        if (mkdirat(folder, name, 0755) < 0 && errno != EEXIST)
+        if (mkdirat(directory, name, 0755) < 0 && errno != EEXIST)
             return -errno;
     }
-    scoped_fd fd = openat(folder, name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, file.mode);
+    scoped_fd fd = openat(directory, name, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, file.mode);
     TRY(fd);
     return input_copy(fd, file.size);
 }

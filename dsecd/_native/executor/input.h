@@ -20,8 +20,8 @@ int input_take_words(struct words *words, size_t size);
 /* Copy the next `size` bytes of the request to a descriptor. */
 int input_copy(int fd, uint64_t size);
 
-/* Create the file that comes next in the request, below a folder that no program has touched. */
-int input_take_file(int folder);
+/* Create the file that comes next in the request, below a directory that no program has touched. */
+int input_take_file(int directory);
 
 int words_split(struct words *words);
 void words_free(struct words *words);

@@ -24,7 +24,7 @@
 #include "machine.h"
 
 #define TERMINAL_OPTIONS "newinstance,ptmxmode=666,mode=620,gid=5,max=64"
-#define EMPTY_FOLDER "/dev/mqueue"
+#define EMPTY_DIRECTORY "/dev/mqueue"
 
 int jail_namespaces[NAMESPACE_COUNT] = {-1, -1, -1, -1};
 
@@ -61,18 +61,20 @@ static int mount_scratch(void)
         TRY(keyed_call(SYS_mount, "tmpfs", "/var/tmp", "tmpfs", MS_NOSUID | MS_NODEV, NULL));
     TRY(keyed_call(SYS_mount, "devpts", "/dev/pts", "devpts", MS_NOSUID | MS_NOEXEC,
                    TERMINAL_OPTIONS));
-    TRY(mkdir(WORK_FOLDER, 0755));
-    TRY(chdir(WORK_FOLDER));
+    TRY(mkdir(WORK_DIRECTORY, 0755));
+    TRY(chdir(WORK_DIRECTORY));
     return 0;
 }
 
-/* Cover the masked paths, and show the call's machine. A path that ends in a slash is a folder. */
+/*
+ * Cover the masked paths, and show the call's machine. A path that ends in a slash is a directory.
+ */
 static int mask_proc(void)
 {
     for (char **path = masked; *path; path++)
-        PASS(bind_on((*path)[strlen(*path) - 1] == '/' ? EMPTY_FOLDER : "/dev/null", *path));
-    PASS(bind_on(MACHINE_FOLDER "/meminfo", "/proc/meminfo"));
-    return bind_on(MACHINE_FOLDER "/cpuinfo", "/proc/cpuinfo");
+        PASS(bind_on((*path)[strlen(*path) - 1] == '/' ? EMPTY_DIRECTORY : "/dev/null", *path));
+    PASS(bind_on(MACHINE_DIRECTORY "/meminfo", "/proc/meminfo"));
+    return bind_on(MACHINE_DIRECTORY "/cpuinfo", "/proc/cpuinfo");
 }
 
 static int open_namespace(int kind, const char *path)
@@ -116,7 +118,7 @@ static int renew_network(void)
 int jail_init(char **masks)
 {
     masked = masks;
-    /* The image's links may lead anywhere, so only a real folder gets a mount. */
+    /* The image's links may lead anywhere, so only a real directory gets a mount. */
     scoped_fd var_tmp = open_resolving(AT_FDCWD, "/var/tmp", O_PATH | O_DIRECTORY | O_CLOEXEC, 0,
                                        RESOLVE_NO_SYMLINKS);
     has_var_tmp = var_tmp >= 0;

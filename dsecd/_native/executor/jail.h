@@ -7,7 +7,7 @@
 
 #include <sys/types.h>
 
-#define WORK_FOLDER "/tmp/work"
+#define WORK_DIRECTORY "/tmp/work"
 
 enum { PID_NAMESPACE, MOUNT_NAMESPACE, IPC_NAMESPACE, NETWORK_NAMESPACE, NAMESPACE_COUNT };
 

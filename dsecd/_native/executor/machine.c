@@ -28,7 +28,7 @@
 #define SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV (1UL << 5)
 #endif
 
-#define TOP_FOLDER "/sys/fs"
+#define TOP_DIRECTORY "/sys/fs"
 #define MAX_CPUS 8192 /* the most that a kernel can be built for */
 #define STACK_SIZE (256 << 10)
 /*
@@ -56,19 +56,19 @@ static _Atomic long faults_in_this_call;
 int machine_mount(void)
 {
     static const char *const mounted[] = {
-        MACHINE_FOLDER "/meminfo", MACHINE_FOLDER "/cpuinfo", MACHINE_FOLDER "/online",
+        MACHINE_DIRECTORY "/meminfo", MACHINE_DIRECTORY "/cpuinfo", MACHINE_DIRECTORY "/online",
     };
-    TRY(keyed_call(SYS_mount, "tmpfs", TOP_FOLDER, "tmpfs", MS_NOSUID | MS_NODEV | MS_NOEXEC,
+    TRY(keyed_call(SYS_mount, "tmpfs", TOP_DIRECTORY, "tmpfs", MS_NOSUID | MS_NODEV | MS_NOEXEC,
                    "mode=755"));
-    TRY(mkdir(MACHINE_FOLDER, 0755));
+    TRY(mkdir(MACHINE_DIRECTORY, 0755));
     for (size_t i = 0; i < COUNT(mounted); i++)
         TRY(mknod(mounted[i], S_IFREG | 0644, 0));
-    TRY(writable_top = (int)keyed_call(SYS_open_tree, AT_FDCWD, TOP_FOLDER,
+    TRY(writable_top = (int)keyed_call(SYS_open_tree, AT_FDCWD, TOP_DIRECTORY,
                                        OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC));
     /* Whatever is bound from here on is read-only too. */
     struct mount_attr attributes = {.attr_set = MOUNT_ATTR_RDONLY};
-    TRY(keyed_call(SYS_mount_setattr, AT_FDCWD, TOP_FOLDER, 0, &attributes, sizeof attributes));
-    TRY(keyed_call(SYS_mount, MACHINE_FOLDER "/online", "/sys/devices/system/cpu/online", NULL,
+    TRY(keyed_call(SYS_mount_setattr, AT_FDCWD, TOP_DIRECTORY, 0, &attributes, sizeof attributes));
+    TRY(keyed_call(SYS_mount, MACHINE_DIRECTORY "/online", "/sys/devices/system/cpu/online", NULL,
                    MS_BIND, NULL));
     return 0;
 }

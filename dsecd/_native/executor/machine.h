@@ -10,8 +10,8 @@
 
 #include "messages.h"
 
-/* This folder has the files that each jail mounts on those of the same names in /proc. */
-#define MACHINE_FOLDER "/sys/fs/.machine"
+/* This directory has the files that each jail mounts on those of the same names in /proc. */
+#define MACHINE_DIRECTORY "/sys/fs/.machine"
 
 /* Mount the files, which are still empty, in the namespace that all jails are copies of. */
 int machine_mount(void);

@@ -105,7 +105,9 @@ int outputs_init(void)
         PASS(-pthread_create(&(pthread_t){0}, &attributes, serve, reader));
     }
     pthread_attr_destroy(&attributes);
-    /* A thread can enter a mount namespace only if it shares its root and folder with no other. */
+    /*
+     * A thread can enter a mount namespace only if it shares its root and directory with no other.
+     */
     TRY(keyed_call(SYS_unshare, CLONE_FS));
     return 0;
 }

@@ -198,11 +198,12 @@ static int64_t open_fetched(int *fd, const char *path, uint64_t *bytes_left)
 {
     struct stat file;
     bool is_absolute = !strncmp(path, "/tmp/", strlen("/tmp/"));
-    scoped_fd folder = open(is_absolute ? "/tmp" : ".", O_PATH | O_CLOEXEC);
+    scoped_fd directory = open(is_absolute ? "/tmp" : ".", O_PATH | O_CLOEXEC);
     if (is_absolute)
         path += strlen("/tmp/");
     *fd = *path == '/' ? -1
-                       : open_resolving(folder, path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
+                       : open_resolving(directory, path,
+                                        O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC,
                                         0, RESOLVE_NO_XDEV | RESOLVE_NO_MAGICLINKS);
     if (*fd < 0 || fstat(*fd, &file) < 0 || !S_ISREG(file.st_mode) ||
         (uint64_t)file.st_size > *bytes_left)

@@ -1,9 +1,9 @@
 /*
- * Walks an overlay's upper folder, and its merged view where the upper folder is not enough.
+ * Walks an overlay's upper directory, and its merged view where the upper directory is not enough.
  *
- * That is so in two cases. A renamed folder has only a redirect in the upper folder, and its
+ * That is so in two cases. A renamed directory has only a redirect in the upper directory, and its
  * content stays in the layers. And when a file with several hard links is changed, only the name
- * that was used appears in the upper folder, although all names show the change.
+ * that was used appears in the upper directory, although all names show the change.
  */
 #include "changes.h"
 
@@ -22,11 +22,11 @@
 #include "port.h"
 
 #define MAX_DEPTH 256
-#define FOLDER (O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_NOATIME | O_CLOEXEC)
+#define DIRECTORY (O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_NOATIME | O_CLOEXEC)
 
 /*
- * What a walk covers: the upper folder's entries, all that the view shows, or only the hard links
- * to changed files.
+ * What a walk covers: the upper directory's entries, all that the view shows, or only the hard
+ * links to changed files.
  */
 enum source { UPPER, WHOLE_VIEW, ONLY_LINKS };
 
@@ -37,7 +37,7 @@ enum source { UPPER, WHOLE_VIEW, ONLY_LINKS };
 static struct timespec *change_times;
 static size_t time_count;
 /*
- * Two tsearch(3) trees of hard-linked files: those in renamed folders, whose other names must
+ * Two tsearch(3) trees of hard-linked files: those in renamed directories, whose other names must
  * follow, and those whose content has been sent.
  */
 static void *moved, *sent;
@@ -101,7 +101,8 @@ static int content(int fd)
 }
 
 /* Output one entry: its record, name, extended attributes and content. */
-static int record(int folder, const char *name, const struct stat *info, uint32_t flags, int depth)
+static int record(int directory, const char *name, const struct stat *info, uint32_t flags,
+                  int depth)
 {
     bool is_linked = info->st_nlink > 1 && !S_ISDIR(info->st_mode);
     if (is_first_pass)
@@ -126,14 +127,15 @@ static int record(int folder, const char *name, const struct stat *info, uint32_
     };
     scoped_fd fd = -1;
     if (S_ISREG(info->st_mode) || S_ISDIR(info->st_mode))
-        TRY(fd = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOATIME | O_CLOEXEC));
+        TRY(fd = openat(directory, name,
+                        O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOATIME | O_CLOEXEC));
     PASS(output(&change, sizeof change));
     PASS(output(name, change.name_size));
     PASS(attributes(fd));
     if (S_ISREG(info->st_mode) && !(flags & CHANGE_ALREADY_SENT))
         PASS(content(fd));
     if (S_ISLNK(info->st_mode)) {
-        ssize_t size = readlinkat(folder, name, buffer, sizeof buffer);
+        ssize_t size = readlinkat(directory, name, buffer, sizeof buffer);
         TRY(size);
         PASS(piece(0, buffer, (size_t)size));
     }
@@ -177,7 +179,7 @@ static int visit(int view, int upper, const char *name, enum source source, int 
         return is_wanted ? record(view, name, &info, 0, depth) : 0;
     }
     uint32_t flags = source == ONLY_LINKS ? CHANGE_ANCESTOR : 0;
-    scoped_fd inner_upper = source == UPPER ? openat(upper, name, FOLDER) : -1;
+    scoped_fd inner_upper = source == UPPER ? openat(upper, name, DIRECTORY) : -1;
     char mark = 0;
     fgetxattr(inner_upper, "trusted.overlay.opaque", &mark, 1);
     if (mark == 'y' || fgetxattr(inner_upper, "trusted.overlay.redirect", NULL, 0) > 0) {
@@ -186,7 +188,7 @@ static int visit(int view, int upper, const char *name, enum source source, int 
         close_fd(&inner_upper);
     }
     PASS(record(view, name, &info, flags, depth));
-    scoped_fd inner_view = openat(view, name, FOLDER);
+    scoped_fd inner_view = openat(view, name, DIRECTORY);
     TRY(inner_view);
     PASS(walk(inner_view, inner_upper, source, depth + 1));
     if (source == UPPER && needs_links())
@@ -216,7 +218,7 @@ static int walk(int view, int upper, enum source source, int depth)
 static int read_index(const char *path)
 {
     struct dirent **entries;
-    scoped_fd index = open(path, FOLDER);
+    scoped_fd index = open(path, DIRECTORY);
     int count = scandirat(index, ".", &entries, is_entry, NULL);
     TRY(count);
     free(change_times);
@@ -233,9 +235,9 @@ static int read_index(const char *path)
 
 int output_changes(const char *view_path, const char *upper_path, const char *index)
 {
-    scoped_fd view = open(view_path, FOLDER);
+    scoped_fd view = open(view_path, DIRECTORY);
     TRY(view);
-    scoped_fd upper = open(upper_path, FOLDER);
+    scoped_fd upper = open(upper_path, DIRECTORY);
     TRY(upper);
     PASS(read_index(index));
     tdestroy(moved, free);

@@ -19,7 +19,7 @@ static int do_open(const union argument *a)
     return move_fd(a[0].fd, openat(a[1].fd, a[2].text, (int)a[3].number | O_CLOEXEC, 0));
 }
 
-/* mkdir AT PATH MODE: Make a folder. */
+/* mkdir AT PATH MODE: Make a directory. */
 static int do_mkdir(const union argument *a)
 {
     TRY(mkdirat(a[0].fd, a[1].text, (mode_t)a[2].number));
@@ -108,7 +108,7 @@ static int do_listen(const union argument *a)
     return 0;
 }
 
-/* chdir AT PATH: Change the working folder. */
+/* chdir AT PATH: Change the working directory. */
 static int do_chdir(const union argument *a)
 {
     scoped_fd fd = openat(a[0].fd, a[1].text, O_PATH | O_DIRECTORY | O_CLOEXEC);
@@ -117,16 +117,16 @@ static int do_chdir(const union argument *a)
     return 0;
 }
 
-static int make(int folder, const char *name, mode_t mode)
+static int make(int directory, const char *name, mode_t mode)
 {
-    TRY(S_ISDIR(mode) ? mkdirat(folder, name, mode & 07777) : mknodat(folder, name, mode, 0));
+    TRY(S_ISDIR(mode) ? mkdirat(directory, name, mode & 07777) : mknodat(directory, name, mode, 0));
     return 0;
 }
 
 /*
  * The actions below work in an image, whose links may point anywhere.
  *
- * ensure AT NAME MODE: Make NAME a folder or a file, as MODE says, in place of anything else.
+ * ensure AT NAME MODE: Make NAME a directory or a file, as MODE says, in place of anything else.
  */
 static int do_ensure(const union argument *a)
 {
@@ -148,7 +148,7 @@ static int do_default(const union argument *a)
     return make(a[0].fd, a[1].text, (mode_t)a[2].number);
 }
 
-/* open-inside FD ROOT PATH: Open a folder. Links resolve within ROOT, and cross no mount. */
+/* open-inside FD ROOT PATH: Open a directory. Links resolve within ROOT, and cross no mount. */
 static int do_open_inside(const union argument *a)
 {
     int fd, tries = 100; /* any rename or mount on the host can disturb a ".." walk */

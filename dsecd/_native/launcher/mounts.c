@@ -91,7 +91,9 @@ static int do_protect(const union argument *a)
     return put_on(tree, target);
 }
 
-/* cover ROOT PATH FOLDER FILE: Mount on PATH whichever of the two fits it. No link is followed. */
+/*
+ * cover ROOT PATH DIRECTORY FILE: Mount on PATH whichever of the two fits it. No link is followed.
+ */
 static int do_cover(const union argument *a)
 {
     scoped_fd target = open_exactly(a[0].fd, a[1].text);

@@ -45,7 +45,7 @@ static int do_setns(const union argument *a)
 
 struct userns_creator {
     int proc;
-    int self; /* the child's folder in /proc, or a negative errno */
+    int self; /* the child's directory in /proc, or a negative errno */
 };
 
 /*
@@ -66,14 +66,14 @@ __attribute__((no_sanitize_address)) static int create_userns(void *argument)
 static int map_ids(int process, int fixed_fd, const char *text)
 {
     PASS(process);
-    scoped_fd folder = process;
+    scoped_fd directory = process;
     const char *maps[] = {"uid_map", "gid_map"};
     for (size_t i = 0; i < COUNT(maps); i++) {
-        scoped_fd map = openat(folder, maps[i], O_WRONLY | O_CLOEXEC);
+        scoped_fd map = openat(directory, maps[i], O_WRONLY | O_CLOEXEC);
         TRY(map);
         PASS(write_all(map, text, strlen(text)));
     }
-    return move_fd(fixed_fd, openat(folder, "ns/user", O_RDONLY | O_CLOEXEC));
+    return move_fd(fixed_fd, openat(directory, "ns/user", O_RDONLY | O_CLOEXEC));
 }
 
 /*

@@ -45,7 +45,7 @@ struct action_type {
     const char *name;
     /*
      * A letter for each argument: t is text, n a number, s a fixed descriptor, and f such a
-     * descriptor or "-" for the working folder.
+     * descriptor or "-" for the working directory.
      */
     const char *signature;
     action_function *run;

@@ -268,7 +268,7 @@ class MicroVmBackend(VmBackend):
     def _open_files(
         self, request: Request, stack: Stack, own_layers: int, held: ExitStack
     ) -> BootFiles:
-        # A stack may end with a layer that has no digest, and that fixes its folders' metadata.
+        # A stack may end with a layer that has no digest, and that fixes its directories' metadata.
         layers = [*stack.files[:own_layers], *stack.files[len(stack.digests) :]]
         local_at = len(layers) if request.local_at is None else request.local_at
         local = self._host.images.layers.local
@@ -281,7 +281,7 @@ class MicroVmBackend(VmBackend):
             disks_mb.append(chosen.data_disk_mb)
         return dataclasses.replace(
             self._boot_files(request, layers),
-            kernel_layer=stack.folders[own_layers],
+            kernel_layer=stack.directories[own_layers],
             disk_sizes=[size << 20 for size in disks_mb],
             data_path=chosen.data_disk_path,
         )
@@ -320,8 +320,8 @@ class FullVmBackend(VmBackend):
     def _open_files(
         self, request: Request, stack: Stack, own_layers: int, held: ExitStack
     ) -> BootFiles:
-        path = f"{files.DISK_FOLDER}/{files.DISK_FILE}"
-        backing = files.open_in_layer(stack.folders[0], path, held)
+        path = f"{files.DISK_DIRECTORY}/{files.DISK_FILE}"
+        backing = files.open_in_layer(stack.directories[0], path, held)
         return dataclasses.replace(self._boot_files(request, []), backing=backing)
 
     async def _from_template(

@@ -40,7 +40,8 @@ class _Receiver:
 
     async def take(self, data: Buffer) -> None:
         if not self._stored_bytes:
-            # By now the guest has written its disk out. Renamed folders bring layers' files too.
+            # By now the guest has written its disk out. Renamed directories bring layers' files
+            # too.
             layer_bytes = sum(self._machine.hardware.layer_sizes)
             self._stored_bytes = self._machine.disk_usage()[0] + layer_bytes
         self._size += len(data)
@@ -69,7 +70,7 @@ async def overlay_of(
     began = time.monotonic()
     images = node.host.images
     kept_free = node.host.disk.kept_free
-    async with images.importer.scratch_folder() as scratch:
+    async with images.importer.scratch_directory() as scratch:
         with (scratch / "told").open("xb") as file:
             receiver = _Receiver(file, DiskQuota(str(scratch), kept_free), machine)
             number = await copies.send_changes(machine.guest, receiver.take)

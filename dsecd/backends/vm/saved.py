@@ -73,24 +73,28 @@ async def save(
         project=project,
     )
     async with backend.sources.copy_of(machine, call.request_id.hex(), with_memory=True) as source:
-        (source.folder / _RECORD).write_text(json.dumps(record, default=vars))
+        (source.directory / _RECORD).write_text(json.dumps(record, default=vars))
         if with_log and sandbox.trajectory:
-            await run_blocking(shutil.copyfile, sandbox.trajectory.file.path, source.folder / _LOG)
+            await run_blocking(
+                shutil.copyfile, sandbox.trajectory.file.path, source.directory / _LOG
+            )
         snapshots = host.images.snapshots
-        return await snapshots.publish_folder(
-            source.folder, image, host.disk.kept_free, call.report
+        return await snapshots.publish_directory(
+            source.directory, image, host.disk.kept_free, call.report
         )
 
 
-def _read(layer: Image, folder: Path) -> SavedVm:
-    record = json.loads((folder / _RECORD).read_bytes())
-    source = SnapshotSource(folder, Hardware(**record["shape"]), has_processes=True, is_paged=True)
+def _read(layer: Image, directory: Path) -> SavedVm:
+    record = json.loads((directory / _RECORD).read_bytes())
+    source = SnapshotSource(
+        directory, Hardware(**record["shape"]), has_processes=True, is_paged=True
+    )
     return SavedVm(
         name=layer.name,
         info=from_wire(SandboxInfo, record["info"]),
         setup=from_wire(Setup, record["setup"]),
         state=VmState(source, layer),
-        log=folder / _LOG if (folder / _LOG).exists() else None,
+        log=directory / _LOG if (directory / _LOG).exists() else None,
     )
 
 
@@ -109,7 +113,7 @@ async def opened(host: Host, image: Image, call: Call) -> AsyncIterator[SavedVm]
     stack = await stacks.acquire([layer], call.report)
     try:
         try:
-            saved = await run_blocking(_read, layer, Path(stack.folders[0]))
+            saved = await run_blocking(_read, layer, Path(stack.directories[0]))
         except OSError as error:
             raise Unavailable(f"cannot read {image.name}: {error.strerror}") from None
         yield saved

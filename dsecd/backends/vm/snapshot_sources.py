@@ -1,7 +1,7 @@
-"""Keeps the folders that VMs start from: templates, and the copies of VMs that are forked or saved.
+"""Keeps the directories that VMs start from: templates, and copies for forks and saved VMs.
 
-A VM holds its memory file open and has its own copy of the disks. So a folder can be removed while
-VMs that started from it are running.
+A VM holds its memory file open and has its own copy of the disks. So a directory can be removed
+while VMs that started from it are running.
 """
 
 import contextlib
@@ -31,28 +31,28 @@ class SnapshotSources:
     def __init__(self, runtime: VmRuntime, nursery: trio.Nursery) -> None:
         self._runtime = runtime
         self._nursery = nursery
-        self._folder = runtime.folder / "seeds"
+        self._directory = runtime.directory / "seeds"
         self._templates: dict[Hashable, SnapshotSource] = {}
         self._booting = SingleFlight[Hashable, SnapshotSource](nursery)
         # A fork that an earlier daemon began may be asked for again, and goes on from its copy.
-        for leftover in self._folder.glob("*"):
+        for leftover in self._directory.glob("*"):
             is_complete_copy = not leftover.name.startswith(_NEW_PREFIX)
             nursery.start_soon(self._remove, leftover, BOOT_TIMEOUT_S if is_complete_copy else 0)
 
-    async def _remove(self, folder: Path, after_s: float = 0) -> None:
+    async def _remove(self, directory: Path, after_s: float = 0) -> None:
         await trio.sleep(after_s)
         with contextlib.suppress(OSError):
-            await run_cleanup(remove_tree, folder)
+            await run_cleanup(remove_tree, directory)
 
     @contextlib.asynccontextmanager
-    async def _new_folder(self) -> AsyncIterator[Path]:
-        """Make a folder, which is removed again if the block fails."""
-        folder = self._folder / f"{_NEW_PREFIX}{secrets.token_hex(8)}"
+    async def _new_directory(self) -> AsyncIterator[Path]:
+        """Make a directory, which is removed again if the block fails."""
+        directory = self._directory / f"{_NEW_PREFIX}{secrets.token_hex(8)}"
         try:
-            folder.mkdir(0o700, parents=True)
-            yield folder
+            directory.mkdir(0o700, parents=True)
+            yield directory
         except BaseException as error:
-            self._nursery.start_soon(self._remove, folder)
+            self._nursery.start_soon(self._remove, directory)
             if isinstance(error, OSError):
                 raise Unavailable(f"cannot keep a VM's copy: {error}") from None
             raise
@@ -63,13 +63,13 @@ class SnapshotSources:
         """Return the template for a key. If there is none, boot one, once for all who ask."""
 
         async def boot(report: Report) -> SnapshotSource:
-            async with self._new_folder() as folder:
-                made = await self._runtime.make_template(boot_files, folder)
+            async with self._new_directory() as directory:
+                made = await self._runtime.make_template(boot_files, directory)
                 self._templates[key] = made
             if len(self._templates) > _MAX_TEMPLATES:
                 oldest = self._templates.pop(next(iter(self._templates)))
                 # A VM may still be starting from it.
-                self._nursery.start_soon(self._remove, oldest.folder, BOOT_TIMEOUT_S)
+                self._nursery.start_soon(self._remove, oldest.directory, BOOT_TIMEOUT_S)
             return made
 
         found = self._templates.pop(key, None) or await self._booting.join(key, boot, report)
@@ -81,12 +81,12 @@ class SnapshotSources:
         self, machine: Machine, name: str, *, with_memory: bool
     ) -> AsyncIterator[SnapshotSource]:
         """Copy a VM for as long as the block lasts. An earlier copy of that name is used again."""
-        folder = self._folder / name
+        directory = self._directory / name
         try:
-            if not folder.exists():
-                async with self._new_folder() as draft:
+            if not directory.exists():
+                async with self._new_directory() as draft:
                     await copies.copy_to(machine.guest, draft, with_memory=with_memory)
-                    draft.rename(folder)
-            yield SnapshotSource(folder, machine.hardware, has_processes=with_memory)
+                    draft.rename(directory)
+            yield SnapshotSource(directory, machine.hardware, has_processes=with_memory)
         finally:
-            self._nursery.start_soon(self._remove, folder)
+            self._nursery.start_soon(self._remove, directory)

@@ -12,7 +12,7 @@ import trio
 from dsec.dsecd.common.http_server import HttpConnection, HttpError
 from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState
-from dsec.dsecd.gateway.services import folders, npm, pypi
+from dsec.dsecd.gateway.services import directories, npm, pypi
 from dsec.dsecd.gateway.services.exchange import Exchange, has_hung_up
 from dsec.dsecd.gateway.services.health import Canary
 from dsec.dsecd.gateway.services.upstream import Upstream
@@ -34,8 +34,8 @@ class _Kind(NamedTuple):
 _KINDS = {
     "pypi": _Kind(pypi.serve, pypi.CANARY),
     "npm": _Kind(npm.serve, npm.CANARY),
-    "apt": _Kind(folders.serve_apt),
-    "http": _Kind(folders.serve_http),
+    "apt": _Kind(directories.serve_apt),
+    "http": _Kind(directories.serve_http),
 }
 
 

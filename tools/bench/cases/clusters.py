@@ -52,12 +52,14 @@ def _resident_mib(pid: int) -> float:
 def _start_simulation(top: Path, stack: contextlib.ExitStack) -> local_cluster.LocalCluster:
     """Start etcd, a coordinator with one worker, and the simulated nodes."""
     etcd, coordinator, *nodes = local_cluster.free_addresses(2 + _NODES)
-    folders, variables = bootstrap.create_cluster(top / "authority", [coordinator], nodes, [etcd])
+    directories, variables = bootstrap.create_cluster(
+        top / "authority", [coordinator], nodes, [etcd]
+    )
     local = stack.enter_context(contextlib.closing(local_cluster.LocalCluster(variables, top)))
-    local.start_control(folders[0], folders[1], workers=1)
+    local.start_control(directories[0], directories[1], workers=1)
     local.await_nodes(0)
     module = "dsec.tools.harness.simulated_nodes"
-    local.start("simulated", [sys.executable, "-Pm", module, *map(str, folders[2:])])
+    local.start("simulated", [sys.executable, "-Pm", module, *map(str, directories[2:])])
     local.await_nodes(_NODES)
     return local
 

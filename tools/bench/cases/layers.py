@@ -47,7 +47,7 @@ def _run_task(client: sync.DSecClient, task: str) -> float:
 
 
 def _crun(root: Path, remote: Remote, argv: list[str]) -> peers.Runtime:
-    bundle = remote.folder()
+    bundle = remote.directory()
     bundle.rmdir()
     return peers.Runtime(shutil.which("crun") or "", root, bundle, argv, MEMORY_MB)
 
@@ -82,15 +82,21 @@ async def cold_start(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
                 return _run_task(client, task)
 
     def eager() -> float:
-        folder = remote.folder()
-        crun = _crun(folder / "bundle/rootfs", remote, ["/bin/sh", "-c", task])
+        directory = remote.directory()
+        crun = _crun(directory / "bundle/rootfs", remote, ["/bin/sh", "-c", task])
         with counted(_PEER):
             started = time.perf_counter()
-            run("skopeo", "copy", "--src-tls-verify=false", remote.reference, f"oci:{folder}/oci:a")
-            run("umoci", "unpack", "--image", f"{folder}/oci:a", folder / "bundle")
+            run(
+                "skopeo",
+                "copy",
+                "--src-tls-verify=false",
+                remote.reference,
+                f"oci:{directory}/oci:a",
+            )
+            run("umoci", "unpack", "--image", f"{directory}/oci:a", directory / "bundle")
             crun.run()
             elapsed = time.perf_counter() - started
-        _native.remove_tree(folder)
+        _native.remove_tree(directory)
         return elapsed
 
     samplers = {"dsec": _as_sampler(dsec), _PEER: _as_sampler(eager)}
@@ -134,9 +140,9 @@ async def prefetch(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
     return [summarise("prefetch", description, "fully cached", samples)]
 
 
-def _drop_from_page_cache(folder: Path) -> None:
-    disk.sync(folder)
-    for path in filter(Path.is_file, folder.iterdir()):
+def _drop_from_page_cache(directory: Path) -> None:
+    disk.sync(directory)
+    for path in filter(Path.is_file, directory.iterdir()):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -144,7 +150,7 @@ def _drop_from_page_cache(folder: Path) -> None:
 async def cached(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
     """Time reads of a layer that is cached wholly or partly, beside a local EROFS image."""
     argv = ["/bin/sh", "-c", f"cd /; {_READ}"]
-    whole, partial, local = (remote.folder() for _ in range(3))
+    whole, partial, local = (remote.directory() for _ in range(3))
     with remote.node(whole) as client:
         client.fetch_image(IMAGE)
     with remote.node(partial) as client:
@@ -194,7 +200,7 @@ async def cached(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
     with remote.node(partial) as owner:
         async with DSecClient(owner.address) as own:
             args = dataclasses.replace(bench.args, container_image=IMAGE)
-            scratch = remote.folder()
+            scratch = remote.directory()
             [case] = await containers.lifecycle(
                 dataclasses.replace(bench, client=own, args=args, root=remote.root, scratch=scratch)
             )
@@ -218,10 +224,10 @@ def _make_workspace(root: Path, tarball: Path) -> tuple[int, str]:
 
 async def workspace(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
     """Time giving many sandboxes a workspace as a layer, beside unpacking it in each."""
-    folder = remote.folder()
+    directory = remote.directory()
     count = min(100, bench.burst_size)
-    size, last = _make_workspace(remote.root, folder / "work.tar.gz")
-    disk.require_space(folder, count * size * 5 // 4)  # small files take whole blocks
+    size, last = _make_workspace(remote.root, directory / "work.tar.gz")
+    disk.require_space(directory, count * size * 5 // 4)  # small files take whole blocks
     read = f"cat /work/{last} >/dev/null"
     writers = asyncio.Semaphore(_WRITERS_A_CORE * host.cores())
 
@@ -245,12 +251,12 @@ async def workspace(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
 
         return sample
 
-    toolkit = remote.folder()
+    toolkit = remote.directory()
     (toolkit / "tool").write_bytes(os.urandom(20_000_000))
     with remote.node() as client:
-        client.build_layer(folder, "tarball", at="/packed")
+        client.build_layer(directory, "tarball", at="/packed")
         building = await timed(
-            lambda: client.build_layer(folder / "work.tar.gz", "work", at="/work")
+            lambda: client.build_layer(directory / "work.tar.gz", "work", at="/work")
         )()
         before = remote.link.sent
         client.build_layer(toolkit, "toolkit", at="/opt/toolkit")

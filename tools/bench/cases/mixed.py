@@ -39,12 +39,12 @@ def _publish(remote: Remote, count: int) -> list[_Image]:
     images = []
     with remote.node() as client:
         for number in range(count):
-            folder = remote.folder()
-            checksum = workload.write_image(folder / "files", remote.root, number)
-            run("tar", "-czf", folder / "layer", "-C", folder / "files", ".")
-            name = client.build_layer(folder / "files", f"task-{number}").name
-            images.append(_Image(checksum, name, eager.push_layer(remote, folder / "layer")))
-            remove_tree(folder)
+            directory = remote.directory()
+            checksum = workload.write_image(directory / "files", remote.root, number)
+            run("tar", "-czf", directory / "layer", "-C", directory / "files", ".")
+            name = client.build_layer(directory / "files", f"task-{number}").name
+            images.append(_Image(checksum, name, eager.push_layer(remote, directory / "layer")))
+            remove_tree(directory)
     return images
 
 
@@ -105,14 +105,14 @@ async def mixed(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
                 return seconds + time.perf_counter() - ended
 
     async def peer() -> float:
-        folder = remote.folder()
-        node = eager.EagerNode(remote, folder)
+        directory = remote.directory()
+        node = eager.EagerNode(remote, directory)
         try:
             return await timed(
                 _PEER, lambda n, agent: node.container(f"c{n}", [base, images[agent.image].digest])
             )
         finally:
-            remove_tree(folder)
+            remove_tree(directory)
 
     samples = await run_rounds({"dsec": dsec, _PEER: peer}, bench.bursts, warm_up=0)
     description = (

@@ -82,9 +82,9 @@ def _figures(name: str, description: str, figures: dict[str, float]) -> list[dic
 @contextlib.contextmanager
 def _noise(bench: Bench, size: int) -> Iterator[list[str]]:
     """Store and cache a layer of `size` random bytes, and yield it as a list of layers."""
-    with tempfile.TemporaryDirectory(dir=bench.scratch) as folder:
-        Path(folder, "noise").write_bytes(os.urandom(size))
-        digest = bench.blocking_client.build_layer(folder, _LAYER, at="/data").digest
+    with tempfile.TemporaryDirectory(dir=bench.scratch) as directory:
+        Path(directory, "noise").write_bytes(os.urandom(size))
+        digest = bench.blocking_client.build_layer(directory, _LAYER, at="/data").digest
     try:
         bench.blocking_client.fetch_image(digest)
         yield [digest]
@@ -194,12 +194,12 @@ async def balloon(bench: Bench) -> list[dict[str, Any]]:
 
 
 def _qemu_of(sandbox: Sandbox) -> Path:
-    """Return the folder in /proc of a VM's QEMU."""
-    for folder in Path("/proc").glob("[0-9]*"):
+    """Return the directory in /proc of a VM's QEMU."""
+    for directory in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            is_qemu = (folder / "comm").read_text().startswith("qemu")
-            if is_qemu and sandbox.id in (folder / "cgroup").read_text():
-                return folder
+            is_qemu = (directory / "comm").read_text().startswith("qemu")
+            if is_qemu and sandbox.id in (directory / "cgroup").read_text():
+                return directory
     raise Unavailable("a VM has no QEMU")
 
 

@@ -99,11 +99,11 @@ def run(cases: tuple[str, ...], file: Path | None, as_json: bool, **settings: An
     chosen = catalog.CASES if "all" in cases else (cases or catalog.USUAL)
     names = list(dict.fromkeys(chosen))  # without repeats
     # The vitals log goes beside the output, unless that is a stream or a device.
-    log_folder = None
+    log_directory = None
     if file and str(file) != "-" and (file.is_file() or not file.exists()):
-        log_folder = file.resolve().parent
+        log_directory = file.resolve().parent
     say = functools.partial(click.echo, err=True)
-    document = runner.run(names, runner.Settings(**settings), log_folder, say)
+    document = runner.run(names, runner.Settings(**settings), log_directory, say)
     try:
         if as_json:
             output.print_json(document)

@@ -18,16 +18,16 @@ from dsec.tools.dsecctl.connect import connect
 from libdsec import InvalidArgument, Unavailable, Unsupported
 
 _INSTALLED = Path("/etc/dsec/cluster")
-_NEW_FOLDER = click.Path(file_okay=False, path_type=Path)
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_NEW_DIRECTORY = click.Path(file_okay=False, path_type=Path)
+_DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
 _UNITS = {"etcd.yaml": "dsec-etcd", "coordinator.json": "dsec-coordinator", "node.json": "dsecd"}
 _hosts = functools.partial(click.option, multiple=True, metavar="HOST[:PORT]")
 
 
-def _print_folders(folders: list[Path]) -> None:
-    """Print each folder once, though a host with several services is listed for each."""
-    for folder in dict.fromkeys(folders):
-        click.echo(folder)
+def _print_directories(directories: list[Path]) -> None:
+    """Print each directory once, though a host with several services is listed for each."""
+    for directory in dict.fromkeys(directories):
+        click.echo(directory)
 
 
 @click.group()
@@ -45,9 +45,9 @@ def cluster() -> None:
 @_hosts("--coordinator", "coordinators", required=True)
 @_hosts("--node", "nodes")
 @_hosts("--etcd", help="Default: on each coordinator's host.")
-@click.argument("folder", type=_NEW_FOLDER)
-def init(folder: Path, coordinators: list[str], nodes: list[str], etcd: list[str]) -> None:
-    """Make certificates and the first token in FOLDER, and print a folder for each host.
+@click.argument("directory", type=_NEW_DIRECTORY)
+def init(directory: Path, coordinators: list[str], nodes: list[str], etcd: list[str]) -> None:
+    """Make certificates and the first token in DIRECTORY, and print a directory for each host.
 
     \b
     Example:
@@ -58,17 +58,17 @@ def init(folder: Path, coordinators: list[str], nodes: list[str], etcd: list[str
 
     hosts = dict.fromkeys(place_of(each, 1)[0] for each in coordinators)
     etcd = etcd or [address_of((host, bootstrap.ETCD_PORT)) for host in hosts]
-    host_folders, _ = bootstrap.create_cluster(folder, coordinators, nodes, etcd)
-    _print_folders(host_folders)
-    click.echo(f"The first token is in {folder / 'client.env'}, and lasts 30 days.", err=True)
+    host_directories, _ = bootstrap.create_cluster(directory, coordinators, nodes, etcd)
+    _print_directories(host_directories)
+    click.echo(f"The first token is in {directory / 'client.env'}, and lasts 30 days.", err=True)
 
 
 @cluster.command()
 @_hosts("--coordinator", "coordinators")
 @_hosts("--node", "nodes")
-@click.argument("folder", type=_FOLDER)
-def add(folder: Path, coordinators: list[str], nodes: list[str]) -> None:
-    """Make folders for more hosts, in the FOLDER that `init` made.
+@click.argument("directory", type=_DIRECTORY)
+def add(directory: Path, coordinators: list[str], nodes: list[str]) -> None:
+    """Make directories for more hosts, in the DIRECTORY that `init` made.
 
     \b
     Example:
@@ -78,7 +78,7 @@ def add(folder: Path, coordinators: list[str], nodes: list[str]) -> None:
 
     if not (coordinators or nodes):
         raise click.UsageError("give --coordinator or --node")
-    _print_folders(bootstrap.add_hosts(folder, coordinators, nodes))
+    _print_directories(bootstrap.add_hosts(directory, coordinators, nodes))
 
 
 @cluster.command()
@@ -86,9 +86,11 @@ def add(folder: Path, coordinators: list[str], nodes: list[str]) -> None:
 @click.option("--note", default="", help="Whom or what it is for.")
 @click.option("--replace", metavar="ID", help="Revoke that token, and keep those that it made.")
 @output.json_option
-@click.argument("folder", type=_FOLDER)
-def token(folder: Path, ttl: float | None, note: str, replace: str | None, as_json: bool) -> None:
-    """Make an admin token with the key in the FOLDER that `init` made, and print it.
+@click.argument("directory", type=_DIRECTORY)
+def token(
+    directory: Path, ttl: float | None, note: str, replace: str | None, as_json: bool
+) -> None:
+    """Make an admin token with the key in the DIRECTORY that `init` made, and print it.
 
     It needs no other token, so it also works when the last one has been lost or revoked.
 
@@ -98,7 +100,7 @@ def token(folder: Path, ttl: float | None, note: str, replace: str | None, as_js
     """
     from dsec.cluster import authority
 
-    made = authority.issue_admin_token(folder, ttl=ttl, note=note, replaces=replace)
+    made = authority.issue_admin_token(directory, ttl=ttl, note=note, replaces=replace)
     if as_json:
         output.print_json(made)
     else:
@@ -107,11 +109,12 @@ def token(folder: Path, ttl: float | None, note: str, replace: str | None, as_js
 
 @cluster.command()
 @click.argument("host")
-@click.argument("folder", type=_FOLDER)
-def revoke(host: str, folder: Path) -> None:
-    """Revoke the certificates of HOST with the key in the FOLDER that `init` made.
+@click.argument("directory", type=_DIRECTORY)
+def revoke(host: str, directory: Path) -> None:
+    """Revoke the certificates of HOST with the key in the DIRECTORY that `init` made.
 
-    It prints the folders that have new keys. Install each with `join`, and restart its services.
+    It prints the directories that have new keys. Install each with `join`, and restart its
+    services.
 
     \b
     Example:
@@ -119,22 +122,22 @@ def revoke(host: str, folder: Path) -> None:
     """
     from dsec.cluster import authority, bootstrap
 
-    revocation, folders = bootstrap.revoke_host(folder, host)
-    _print_folders(folders)
+    revocation, directories = bootstrap.revoke_host(directory, host)
+    _print_directories(directories)
     try:
-        authority.publish(folder, revocation)
+        authority.publish(directory, revocation)
     except Unavailable as error:
         raise Unavailable(
             f"the cluster may not know of the revocation yet: {error}. Run this again, or install "
-            "a coordinator from a folder that is printed above"
+            "a coordinator from a directory that is printed above"
         ) from None
-    click.echo(f"{host} is revoked. Install the folders above with `cluster join`.", err=True)
-    if any((each / "etcd-ca.pem").exists() for each in folders):
+    click.echo(f"{host} is revoked. Install the directories above with `cluster join`.", err=True)
+    if any((each / "etcd-ca.pem").exists() for each in directories):
         click.echo("Its key still opens etcd, until each member restarts with its own.", err=True)
 
 
-def _point_config_at(file: Path, folder: Path) -> None:
-    """Set `cluster` in a node's configuration file, unless it names that folder already."""
+def _point_config_at(file: Path, directory: Path) -> None:
+    """Set `cluster` in a node's configuration file, unless it names that directory already."""
     from dsec.dsecd.config import node_config
 
     found = node_config.load(file).cluster if file.exists() else None
@@ -142,31 +145,33 @@ def _point_config_at(file: Path, folder: Path) -> None:
         # The line goes first, since whatever follows a table's heading belongs to that table.
         earlier = file.read_bytes().decode("utf-8-sig") if file.exists() else ""
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(f"cluster = {json.dumps(str(folder), ensure_ascii=False)}\n{earlier}")
-    elif found != folder:
+        file.write_text(f"cluster = {json.dumps(str(directory), ensure_ascii=False)}\n{earlier}")
+    elif found != directory:
         raise InvalidArgument(f"{file} has another cluster, {found}; remove that line first")
 
 
 @cluster.command()
-@click.option("--to", default=_INSTALLED, show_default=True, type=_NEW_FOLDER)
+@click.option("--to", default=_INSTALLED, show_default=True, type=_NEW_DIRECTORY)
 @click.option("--config", default="/etc/dsec/dsecd.toml", show_default=True, envvar="DSEC_CONFIG")
-@click.argument("folder", type=_FOLDER)
-def join(folder: Path, to: Path, config: str) -> None:
-    """Install this host's FOLDER, and say which services to start.
+@click.argument("directory", type=_DIRECTORY)
+def join(directory: Path, to: Path, config: str) -> None:
+    """Install this host's DIRECTORY, and say which services to start.
 
     \b
     Example:
       sudo dsecctl cluster join ./b
     """
-    units = [unit for name, unit in _UNITS.items() if (folder / name).exists()]
+    units = [unit for name, unit in _UNITS.items() if (directory / name).exists()]
     if not units:
-        raise InvalidArgument(f"{folder} is not one of the folders in hosts/ that `init` makes")
+        raise InvalidArgument(
+            f"{directory} is not one of the directories in hosts/ that `init` makes"
+        )
     if "dsecd" in units:
         _point_config_at(Path(config), to.absolute())
     to.mkdir(mode=0o700, parents=True, exist_ok=True)
     to.chmod(0o700)
-    if not to.samefile(folder):
-        for file in filter(Path.is_file, folder.iterdir()):
+    if not to.samefile(directory):
+        for file in filter(Path.is_file, directory.iterdir()):
             shutil.copy(file, to)
     click.echo(f"Now run: systemctl enable {' '.join(units)}; systemctl restart {' '.join(units)}")
 
@@ -176,8 +181,8 @@ def join(folder: Path, to: Path, config: str) -> None:
 @click.option("--workers", type=click.IntRange(1, 64), help="Default: one for each core, up to 4.")
 @click.option("--overflow-at", default=0.8, show_default=True, type=click.FloatRange(0, 1))
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics, on loopback.")
-@click.argument("folder", default=_INSTALLED, type=_FOLDER)
-def serve(folder: Path, workers: int | None, **options: object) -> None:
+@click.argument("directory", default=_INSTALLED, type=_DIRECTORY)
+def serve(directory: Path, workers: int | None, **options: object) -> None:
     """Run a coordinator in the foreground. It logs lines of JSON to standard error.
 
     \b
@@ -189,19 +194,19 @@ def serve(folder: Path, workers: int | None, **options: object) -> None:
 
     count = workers or min(4, len(os.sched_getaffinity(0)))
     try:
-        serve(options | {"folder": str(folder.absolute())}, count, notify_systemd)
+        serve(options | {"directory": str(directory.absolute())}, count, notify_systemd)
     except SystemExit:  # A signal is the usual way to stop this command.
         return
 
 
 @cluster.command()
 @click.option("--nodes", "count", default=3, show_default=True, type=click.IntRange(1, 32))
-@click.option("--state-dir", required=True, type=_NEW_FOLDER)
-@click.option("--store", metavar="URL", help="Default: in that folder.")
+@click.option("--state-dir", required=True, type=_NEW_DIRECTORY)
+@click.option("--store", metavar="URL", help="Default: in that directory.")
 def local(count: int, state_dir: Path, store: str | None) -> None:
     """Run etcd, a coordinator and real nodes on this machine, until SIGTERM or Ctrl-C.
 
-    Once it is ready, client.env in its folder has the variables for clients.
+    Once it is ready, client.env in its directory has the variables for clients.
 
     \b
     Example:

@@ -24,27 +24,27 @@ def _split(word: str) -> tuple[str | None, str]:
     return found[1], found[2] or "."
 
 
-def _target_path(source: str, destination: str, is_folder: Callable[[str], bool]) -> str:
+def _target_path(source: str, destination: str, is_directory: Callable[[str], bool]) -> str:
     """Return the path that the copy will have.
 
-    As with cp, a source goes into a destination folder that exists. If the source ends in "/.",
+    As with cp, a source goes into a destination directory that exists. If the source ends in "/.",
     only its contents do.
     """
-    if not destination.endswith("/") and not is_folder(destination):
+    if not destination.endswith("/") and not is_directory(destination):
         return destination
     name = posixpath.basename(source.rstrip("/"))
     return posixpath.join(destination, "." if name in ("", "..") else name)
 
 
-def _is_real_folder(path: str) -> bool:
-    """Return whether a local path is a folder, and not a link to one.
+def _is_real_directory(path: str) -> bool:
+    """Return whether a local path is a directory, and not a link to one.
 
     A link is not trusted, since an earlier copy may have brought it out of a sandbox.
     """
     return os.path.isdir(path) and not os.path.islink(path)
 
 
-def _is_folder_in(sandbox: Sandbox, path: str, user: str | None) -> bool:
+def _is_directory_in(sandbox: Sandbox, path: str, user: str | None) -> bool:
     try:
         return sandbox.stat(path, user=user).is_dir
     except FileNotFoundError:
@@ -83,7 +83,7 @@ def copy(
     with connect() as client:
         sandbox = client.attach(source_id or target_id or "")
         if source_id:
-            local = _target_path(source, destination, _is_real_folder)
+            local = _target_path(source, destination, _is_real_directory)
             done = sandbox.download(
                 source,
                 local,
@@ -93,7 +93,7 @@ def copy(
             )
         else:
             remote = _target_path(
-                source, destination, lambda path: _is_folder_in(sandbox, path, user)
+                source, destination, lambda path: _is_directory_in(sandbox, path, user)
             )
             done = sandbox.upload(source, remote, user=user, follow_symlinks=follow_link)
     if as_json:

@@ -80,7 +80,7 @@ def import_(source: str, name: str, as_json: bool) -> None:
 
 
 @image.command()
-@click.option("-f", "--file", metavar="DOCKERFILE", help="Default: the one in FOLDER.")
+@click.option("-f", "--file", metavar="DOCKERFILE", help="Default: the one in DIRECTORY.")
 @click.option("-t", "--tag", "name", metavar="NAME", help="Default: one made of its content.")
 @click.option("--build-arg", "build_args", multiple=True, metavar="NAME[=VALUE]")
 @click.option("--target", metavar="STAGE", help="The stage to build. Default: the last.")
@@ -88,9 +88,9 @@ def import_(source: str, name: str, as_json: bool) -> None:
 @click.option("--no-cache", is_flag=True, help="Pull its base and run every step again.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only the name.")
 @json_option
-@click.argument("folder")
+@click.argument("directory")
 def build(
-    folder: str,
+    directory: str,
     file: str | None,
     name: str | None,
     build_args: tuple[str, ...],
@@ -115,9 +115,12 @@ def build(
         for line in piece.decode(errors="replace").splitlines():
             click.echo(output.printable(line), err=True)
 
-    with connect(or_embedded=True) as client, output.show_progress(name or folder) as on_progress:
+    with (
+        connect(or_embedded=True) as client,
+        output.show_progress(name or directory) as on_progress,
+    ):
         stored = client.build_image(
-            folder,
+            directory,
             name,
             dockerfile=file,
             build_args=variables,

@@ -29,7 +29,7 @@ def layer() -> None:
 def build(
     source: str, name: str, at: str, owner: str | None, mtime: int | None, as_json: bool
 ) -> None:
-    """Store the folder or tarball SOURCE as a layer.
+    """Store the directory or tarball SOURCE as a layer.
 
     \b
     Examples:

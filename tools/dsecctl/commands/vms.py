@@ -13,7 +13,7 @@ from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.output import json_option
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+_DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
 _sandbox = click.argument("id", shell_complete=sandbox_ids)
 
 
@@ -31,7 +31,7 @@ def vm() -> None:
 @vm.command()
 @click.option("--package", metavar="NAME", help="Or a .deb. Default: apt's newest cloud kernel.")
 @click.option("--kernel", type=_FILE, help="A bzImage of your own, in place of a package.")
-@click.option("--modules", type=_FOLDER, help="Its lib/modules/RELEASE, if it has modules.")
+@click.option("--modules", type=_DIRECTORY, help="Its lib/modules/RELEASE, if it has modules.")
 @click.option("--name", default="dsec-kernel", show_default=True, help="As in `vm_kernel`.")
 @json_option
 def prepare(
@@ -49,10 +49,10 @@ def prepare(
         raise click.UsageError("give either --package, or --kernel with any --modules")
     with (
         connect(or_embedded=True) as client,
-        guests.kernel_folder(package, kernel, modules) as folder,
+        guests.kernel_directory(package, kernel, modules) as directory,
         output.show_progress(name) as on_progress,
     ):
-        stored = guests.store_kernel(client, folder, name, on_progress)
+        stored = guests.store_kernel(client, directory, name, on_progress)
     images.print_stored(stored, as_json)
 
 
@@ -75,9 +75,9 @@ def import_disk(disk: Path, name: str, as_json: bool) -> None:
 
 
 @vm.command("install-agent")
-@click.argument("root", type=_FOLDER)
+@click.argument("root", type=_DIRECTORY)
 def install_agent(root: Path) -> None:
-    """Put aether, as a systemd service, in the ROOT folder of a system that is to be a full VM.
+    """Put aether, as a systemd service, in the ROOT directory of a system that is to be a full VM.
 
     \b
     Example:

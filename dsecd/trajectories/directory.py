@@ -47,37 +47,43 @@ class _EndedLog(NamedTuple):
 
 
 class Trajectories:
-    """The folder with every sandbox's log, the jobs' keys, and the inputs of running steps.
+    """The directory with every sandbox's log, the jobs' keys, and the inputs of running steps.
 
     The logs of sandboxes with a key are kept apart. Only they can be replayed, so they are the last
     to be removed when space is short.
     """
 
-    def __init__(self, folder: Path, config: Config, spare_bytes: Callable[[], float]) -> None:
+    def __init__(self, directory: Path, config: Config, spare_bytes: Callable[[], float]) -> None:
         """`spare_bytes` returns how much the node may still write to the disk."""
-        self._plain = folder / "logs"
-        self._keyed = folder / "keyed-logs"
-        self.keys = Keys(folder / "keys")
-        self.inputs = Inputs(folder / "inputs", spare_bytes)
-        for each in (folder, self._plain, self._keyed, self.keys.folder, self.inputs.folder):
+        self._plain = directory / "logs"
+        self._keyed = directory / "keyed-logs"
+        self.keys = Keys(directory / "keys")
+        self.inputs = Inputs(directory / "inputs", spare_bytes)
+        for each in (
+            directory,
+            self._plain,
+            self._keyed,
+            self.keys.directory,
+            self.inputs.directory,
+        ):
             each.mkdir(mode=0o700, exist_ok=True)
         if config.log_total_mb:
             total = config.log_total_mb << 20
         else:
-            total = shutil.disk_usage(folder).total // 10
+            total = shutil.disk_usage(directory).total // 10
         self.budget = LogBudget(
             per_log=config.log_quota_mb << 20, total=total, spare_bytes=spare_bytes
         )
         self.is_on = config.log_trajectories
         self.replay_timeout_s = config.replay_patience_s
         self._retention_s = config.log_retention_s
-        self._most_logs = min(_MAX_LOGS, os.statvfs(folder).f_files // 20 or _MAX_LOGS)
+        self._most_logs = min(_MAX_LOGS, os.statvfs(directory).f_files // 20 or _MAX_LOGS)
         self._logs_until_sweep = 0
         self._open = weakref.WeakValueDictionary[str, Trajectory]()
         self._recent = deque[Trajectory](maxlen=_MAX_RECENT)
         """This keeps the logs that were last opened alive, so that a replay reads its log once."""
 
-    def _folder_of(self, info: SandboxInfo) -> Path:
+    def _directory_of(self, info: SandboxInfo) -> Path:
         return self._keyed if info.key else self._plain
 
     def begin(
@@ -102,7 +108,7 @@ class Trajectories:
             fingerprint=None,
         )
         head = encode(records.HEAD, NO_ID, {"format": records.FORMAT, "project": info.project})
-        trajectory = Trajectory(RecordFile(f"{self._folder_of(info)}/{info.id}"), self.budget)
+        trajectory = Trajectory(RecordFile(f"{self._directory_of(info)}/{info.id}"), self.budget)
         if not trajectory.append(head + encode(records.BEGIN, request_id, create)):
             return None
         self.budget.spend(_BLOCK_BYTES)
@@ -115,7 +121,7 @@ class Trajectories:
     def import_log(self, info: SandboxInfo, source: Path) -> None:
         """Copy in the log of a sandbox that has moved here from another node. This blocks."""
         self._open.pop(info.id, None)
-        path = shutil.copyfile(source, self._folder_of(info) / info.id)
+        path = shutil.copyfile(source, self._directory_of(info) / info.id)
         self.budget.used += path.stat().st_size
 
     def find(self, sandbox_id: str) -> Trajectory | None:
@@ -124,9 +130,9 @@ class Trajectories:
             return found
         if not _ID.fullmatch(sandbox_id):
             return None
-        for folder in (self._keyed, self._plain):
+        for directory in (self._keyed, self._plain):
             with contextlib.suppress(OSError, Unavailable):
-                file = RecordFile.open(f"{folder}/{sandbox_id}")
+                file = RecordFile.open(f"{directory}/{sandbox_id}")
                 check_version(file.path, found=file.read(0)["format"], supported=records.FORMAT)
                 found = self._open[sandbox_id] = Trajectory(file, self.budget)
                 self._recent.append(found)
@@ -137,15 +143,17 @@ class Trajectories:
         """Return the logs to remove, and the bytes and the number of the others. This blocks."""
         ended: list[_EndedLog] = []
         used = count = 0
-        for folder in (self._plain, self._keyed):
-            with os.scandir(folder) as entries:
+        for directory in (self._plain, self._keyed):
+            with os.scandir(directory) as entries:
                 for entry in entries:
                     info = entry.stat()
                     size = math.ceil(info.st_size / _BLOCK_BYTES) * _BLOCK_BYTES
                     used += size
                     count += 1
                     if entry.name not in live:
-                        ended.append(_EndedLog(entry, folder is self._keyed, info.st_mtime, size))
+                        ended.append(
+                            _EndedLog(entry, directory is self._keyed, info.st_mtime, size)
+                        )
         to_remove = []
         expiry = time.time() - self._retention_s
         # Expired logs go first, then those without a key, and within each kind the oldest.
@@ -168,7 +176,7 @@ class Trajectories:
         loss.
         """
         now = time.time()
-        for path in self.keys.folder.iterdir():
+        for path in self.keys.directory.iterdir():
             with contextlib.suppress(OSError):
                 if path.stat().st_mtime < now - self._retention_s:
                     holder = None
@@ -176,7 +184,7 @@ class Trajectories:
                         holder = self.keys.read(path)
                     if not (holder and (self._keyed / holder.id).exists()):
                         path.unlink()
-        for path in self.inputs.folder.iterdir():
+        for path in self.inputs.directory.iterdir():
             with contextlib.suppress(OSError):
                 is_old = path.stat().st_mtime < now - _INPUT_LIFE_S
                 if is_old and path.name not in self.inputs.in_use:

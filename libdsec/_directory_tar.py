@@ -1,4 +1,4 @@
-"""Reads a local folder into a tar stream, in which all belongs to root."""
+"""Reads a local directory into a tar stream, in which all belongs to root."""
 
 import decimal
 import errno
@@ -89,8 +89,8 @@ def _entries(top: str) -> Iterator[bytes]:
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def folder_tar(top: str) -> Generator[bytes, None, None]:
-    """Yield a folder's tar archive, in pieces that fit in a frame."""
+def directory_tar(top: str) -> Generator[bytes, None, None]:
+    """Yield a directory's tar archive, in pieces that fit in a frame."""
     gathered = bytearray()
     for part in _entries(top):
         gathered += part

@@ -1,4 +1,4 @@
-"""A store in a folder, which may be on a shared mount.
+"""A store in a directory, which may be on a shared mount.
 
 It keeps to what 3FS has: no locks, links, attributes, unnamed files or flags on `rename`.
 """
@@ -15,10 +15,10 @@ from libdsec.errors import InvalidArgument
 
 DRAFTS = "drafts"
 _LASTING = (DRAFTS, LEASES, SWEEPS)
-"""These folders are made with the store, since a client may remember one as missing."""
+"""These directories are made with the store, since a client may remember one as missing."""
 
 
-def _sync_folder(path: Path) -> None:
+def _sync_directory(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)
@@ -29,7 +29,7 @@ def _sync_folder(path: Path) -> None:
         os.close(fd)
 
 
-class Folder:
+class Directory:
     """Keeps each object as a file, which it writes as a draft and then renames into place."""
 
     stale_s = 0.0
@@ -86,14 +86,14 @@ class Folder:
             draft.unlink(missing_ok=True)
             raise
         if durable:
-            for folder in changed:
+            for directory in changed:
                 with contextlib.suppress(FileNotFoundError):
-                    _sync_folder(folder)
+                    _sync_directory(directory)
 
     def _rename(self, draft: Path, path: Path) -> list[Path]:
-        """Move a draft into place, and return the folders that have changed."""
+        """Move a draft into place, and return the directories that have changed."""
         changed = [path.parent]
-        for _ in range(8):  # another node may remove the folder while it is empty
+        for _ in range(8):  # another node may remove the directory while it is empty
             with contextlib.suppress(FileNotFoundError):
                 draft.rename(path)
                 return changed
@@ -116,14 +116,14 @@ class Folder:
             return False
         return True
 
-    def list(self, folder: str) -> Iterator[Listed]:
+    def list(self, directory: str) -> Iterator[Listed]:
         try:
-            entries = [*os.scandir(self._root / folder)]
+            entries = [*os.scandir(self._root / directory)]
         except FileNotFoundError:
             self._check_mounted()
             return
         for entry in entries:
-            key = f"{folder}/{entry.name}"
+            key = f"{directory}/{entry.name}"
             if entry.is_dir(follow_symlinks=False):
                 yield from self.list(key)
                 continue
@@ -135,7 +135,7 @@ class Folder:
                 yield Listed(key, info.st_size, info.st_mtime)
 
 
-class ThreeFs(Folder):
+class ThreeFs(Directory):
     """A store on 3FS, which is reached through its FUSE mount."""
 
     stale_s = 30.0  # its clients' default for keeping what they have looked up

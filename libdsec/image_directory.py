@@ -1,4 +1,4 @@
-"""Running skopeo, and reading the folder that `skopeo copy SOURCE dir:FOLDER` leaves."""
+"""Running skopeo, and reading the directory that `skopeo copy SOURCE dir:DIRECTORY` leaves."""
 
 import json
 import re
@@ -24,12 +24,12 @@ class ImageFiles:
     """Tar archives, lowest first, compressed or not."""
 
 
-def skopeo_copy(source: str, folder: Path, *options: str) -> list[str]:
+def skopeo_copy(source: str, directory: Path, *options: str) -> list[str]:
     program = shutil.which("skopeo")
     if program is None:
         raise Unsupported(f"reading {source} needs skopeo: install the `skopeo` package")
-    scratch = ["--tmpdir", str(folder.parent)]
-    return [program, *scratch, "copy", "--quiet", *options, "--", source, f"dir:{folder}"]
+    scratch = ["--tmpdir", str(directory.parent)]
+    return [program, *scratch, "copy", "--quiet", *options, "--", source, f"dir:{directory}"]
 
 
 def skopeo_complaint(stderr: bytes) -> str:
@@ -39,23 +39,23 @@ def skopeo_complaint(stderr: bytes) -> str:
     return (found[1].replace('\\"', '"') if found else lines[-1])[:2000]
 
 
-def folder_size(folder: Path) -> int:
-    """Return the size of a folder that skopeo is still filling."""
+def directory_size(directory: Path) -> int:
+    """Return the size of a directory that skopeo is still filling."""
     try:
-        return sum(entry.stat().st_size for entry in folder.iterdir())
+        return sum(entry.stat().st_size for entry in directory.iterdir())
     except FileNotFoundError:
         return 0
 
 
-def read_image_folder(folder: Path) -> ImageFiles:
+def read_image_directory(directory: Path) -> ImageFiles:
     def blob(descriptor: Any) -> Path:
         found = _DIGEST.fullmatch(descriptor["digest"])
-        if found is None or not (folder / found[1]).is_file():
+        if found is None or not (directory / found[1]).is_file():
             raise InvalidArgument(f"the image lacks the blob {descriptor['digest']!r}")
-        return folder / found[1]
+        return directory / found[1]
 
     try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
+        manifest = json.loads((directory / "manifest.json").read_bytes())
         config = blob(manifest["config"])
         layers = [blob(layer) for layer in manifest["layers"] or []]
     except (ValueError, KeyError, TypeError):
