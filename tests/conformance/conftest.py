@@ -101,7 +101,7 @@ def daemon_of(node, request):
         node_id = sandbox.info().node
         if node_id == node.id:
             return Daemon(node.state, node.socket, node.pid)
-        for socket in request.getfixturevalue("coordinated").top.glob("node-*/socket"):
+        for socket in request.getfixturevalue("coordinated").state_dir.glob("node-*/socket"):
             with DSecClient(f"unix://{socket}") as direct:
                 info = direct.node_info()
             if info.node_id == node_id:
