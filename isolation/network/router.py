@@ -67,7 +67,8 @@ class Router:
     def link(self, slot: int, rule_class: int, namespace_fd: int, *, has_tap: bool) -> None:
         """Link a sandbox's namespace to the router.
 
-        This also finishes a link that is half made, or changes the class of one that is whole.
+        `rule_class` selects the firewall chain that sandboxes with equal rules share. If the link
+        exists already, this finishes whatever it lacks, and moves it to that chain.
         """
         with namespaces.inside(namespace_fd), _netlink() as inner:
             if not self.has_link(slot):  # a router that was lost may linger, with its link
