@@ -31,8 +31,9 @@ def _first_error(group: BaseExceptionGroup[BaseException]) -> BaseException:
     if not errors:
         return next(_leaves(group))
     first = errors[0]
-    for other in {repr(each) for each in errors} - {repr(first)}:
-        log.warning("another task failed too", extra={"cause": other, "first": repr(first)})
+    # Only the types are logged, since an error's message may hold a sandbox's secrets.
+    for other in {type(each).__name__ for each in errors if repr(each) != repr(first)}:
+        log.warning("another task failed too", extra={"cause": other})
     return first
 
 
