@@ -30,7 +30,7 @@ def timeout_scope(
 
     In a detached call, whose trainer may be away, its clock stops while the sandbox is paused.
     """
-    if call.is_detached:
+    if call.is_replay_step:
         return sandbox.timeout_while_running(seconds)
     return contextlib.nullcontext(trio.CancelScope(deadline=trio.current_time() + seconds))
 
@@ -106,7 +106,7 @@ async def _follow(op: Op, call: Call, index: int, finished: trio.Event) -> None:
     offset = call.sent[stream] = call.resumed[stream]
     while (data := await op.read(index, offset, wire.CHUNK_BYTES)).content:
         # Each follower of a detached call looks for gaps itself.
-        if data.offset != offset and not call.is_detached:
+        if data.offset != offset and not call.is_replay_step:
             raise op.lost("output was lost with the connection to the client")
         call.sent[stream] = data.offset
         offset = data.offset + len(data.content)

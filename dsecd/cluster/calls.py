@@ -156,7 +156,7 @@ class RelayedCalls:
         if request.resumed and _is_restartable(request.operation):
             return None
         if call and request.resumed and call.can_resume_from(request.resumed):
-            if not call.is_detached and not call.answer:
+            if not call.has_lost_route and not call.answer:
                 moved_on = again("the call has been taken up through another coordinator")
                 call.route.send(wire.ERROR, moved_on)
             self._detached.discard(call)
@@ -198,7 +198,7 @@ class RelayedCalls:
     def detach(self, call: RelayedCall) -> None:
         """Let a call that has lost its route run on for a while, since its client may come back."""
         grace_s = _PORT_GRACE_S if call.operation == "connect" else GRACE_S
-        call.is_detached = True
+        call.has_lost_route = True
         call.abandon_at = time.monotonic() + grace_s
         self._detached.add(call)
 

@@ -69,7 +69,7 @@ class RelayedCall(ClientCall):
         super().__init__(route, request.id, request.resumed, unread)
         self.caller = caller
         self.operation = request.operation
-        self.is_detached = False
+        self.has_lost_route = False
         """Whether it has lost its route, and waits for its client to come back."""
         self.abandon_at = math.inf
         """When it is cancelled, unless its client has come back."""
@@ -88,7 +88,7 @@ class RelayedCall(ClientCall):
         self._has_all_input = False
 
     def is_attached_to(self, stream: ByteStream, number: int) -> bool:
-        return not self.is_detached and super().is_attached_to(stream, number)
+        return not self.has_lost_route and super().is_attached_to(stream, number)
 
     async def wait_to_start(self) -> None:
         """Wait for the end of the earlier attempt that this call replaces, if there is one."""
@@ -144,7 +144,7 @@ class RelayedCall(ClientCall):
     def resume(self, route: ReplyRoute, resumed: list[int]) -> None:
         """Move the call to a new route, and send what a client at those offsets has missed."""
         self.route = route
-        self.is_detached = False
+        self.has_lost_route = False
         self.abandon_at = math.inf
         if self.answer:
             self.answer.send(route, resumed)

@@ -12,7 +12,7 @@ import math
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import trio
 from trio.lowlevel import ParkingLot
@@ -68,7 +68,7 @@ class Call(abc.ABC):
     """Whether it resumes a sandbox that is paused."""
     needs_sandbox_awake = False
     """Whether its handler has asked for a running sandbox."""
-    is_detached = False
+    is_replay_step: ClassVar[bool] = False
     """Whether it goes on without its client, as a step that can be replayed does."""
     caller = LOCAL
     sees_all_projects = True

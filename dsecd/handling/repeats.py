@@ -63,7 +63,7 @@ def at_most_once(operation: AnyOperation, handler: WireHandler) -> WireHandler:
 
         # A first try can come after its repeat too, from a coordinator that had stalled.
         may_be_done = call.may_have_begun or saves_reply
-        if may_be_done and not call.is_detached:  # The log answers for a detached call.
+        if may_be_done and not call.is_replay_step:  # The log answers for a replay step.
             if saved := replies.get(name()):
                 if saved.error is not None:
                     raise Unavailable(saved.error)

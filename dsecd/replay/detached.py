@@ -8,7 +8,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import trio
 
@@ -45,7 +45,7 @@ class DetachedCall(Call):
     If it has `more_input`, all of that is already in the node's `Inputs`.
     """
 
-    is_detached = True
+    is_replay_step: ClassVar[bool] = True
 
     def __init__(
         self,

@@ -37,7 +37,7 @@ def _encode(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
 
 
-def outlives_client(name: bytes, kind: int) -> bool:
+def is_kept_xattr(name: bytes, kind: int) -> bool:
     """Return whether a layer keeps this extended attribute on a file of this type.
 
     The rest, such as trusted.overlay.*, would steer the host's overlay or security modules.
@@ -51,8 +51,7 @@ def _xattrs(info: tarfile.TarInfo, kind: int) -> dict[bytes, bytes] | None:
     kept = {
         name: value.encode(errors="surrogateescape")
         for key, value in info.pax_headers.items()
-        if key.startswith(_XATTR)
-        and outlives_client(name := _encode(key.removeprefix(_XATTR)), kind)
+        if key.startswith(_XATTR) and is_kept_xattr(name := _encode(key.removeprefix(_XATTR)), kind)
     }
     if any(len(name) > 255 for name in kept):
         raise ValueError("an attribute's name is too long")

@@ -16,7 +16,7 @@ from dsec.lazyfs.building.entries import (
     MAX_ID,
     MAX_XATTR_BYTES,
     NOBODY,
-    outlives_client,
+    is_kept_xattr,
 )
 from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, MAX_DEPTH, OPAQUE
@@ -91,7 +91,7 @@ def _xattrs(file: BinaryIO, kind: int) -> dict[bytes, bytes]:
     for _, name in _pieces(file):
         value = _piece(file)[1]
         _need(len(name) < 256 and b"\0" not in name)
-        if outlives_client(name, kind):
+        if is_kept_xattr(name, kind):
             _need(_is_well_formed(name, value))
             kept[name] = value
             size = size + len(name) + len(value) + 8

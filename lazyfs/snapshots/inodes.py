@@ -7,7 +7,7 @@ import stat
 import struct
 from typing import BinaryIO, NamedTuple
 
-from dsec.lazyfs.building.entries import ACLS, MAX_ID, MAX_XATTR_BYTES, NOBODY, outlives_client
+from dsec.lazyfs.building.entries import ACLS, MAX_ID, MAX_XATTR_BYTES, NOBODY, is_kept_xattr
 from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number, whole_blocks
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
@@ -73,7 +73,7 @@ def _xattrs(fd: int, mode: int, first_id: int) -> dict[bytes, bytes]:
     kept = {
         name: _portable(name, os.getxattr(fd, name), first_id)
         for name in names
-        if outlives_client(name, stat.S_IFMT(mode))
+        if is_kept_xattr(name, stat.S_IFMT(mode))
     }
     if sum(len(name) + len(value) + 8 for name, value in kept.items()) > MAX_XATTR_BYTES:
         raise Refused(f"its extended attributes take over {MAX_XATTR_BYTES} bytes")

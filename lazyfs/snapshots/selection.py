@@ -163,19 +163,19 @@ class Selection:
         entries = entry and entry.entries
         hides = is_gone or bool(entry and (entries is None or OPAQUE in (entry.xattrs or {})))
         is_inside = is_within(path, self._paths)
-        outlives_client = not is_inside or (
+        is_kept = not is_inside or (
             hides and (path in self._directories or self._holds_excluded(path))
         )
-        if entries is None and not outlives_client:
+        if entries is None and not is_kept:
             return entry or (Inode(stat.S_IFCHR) if hides and self._image.find(path) else None)
         directory = (
             entry if entry and entries is not None and is_inside else self._image_directory(path)
         )
         directory.xattrs = {**(directory.xattrs or {})}
         directory.xattrs.pop(OPAQUE, None)
-        if hides and not outlives_client:
+        if hides and not is_kept:
             directory.xattrs |= {OPAQUE: b"y"}
-        self._fill(directory, entries or {}, path, hides and outlives_client)
+        self._fill(directory, entries or {}, path, hides and is_kept)
         return directory if directory.entries or directory is entry else None
 
     def _fill(
