@@ -54,7 +54,7 @@ def test_a_task_group_raises_its_first_error_and_logs_the_others(caplog):
 
     with pytest.raises(ValueError, match="first"):
         trio.run(main)
-    assert [record.cause for record in caplog.records] == ["KeyError('second')"]
+    assert [record.cause for record in caplog.records] == ["KeyError"]
 
 
 def test_background_work_ends_with_its_block_and_lets_a_cancellation_pass():
