@@ -14,6 +14,7 @@
 #include "cgroup.h"
 #include "common/scope.h"
 #include "loop.h"
+#include "notifications.h"
 #include "worker.h"
 
 #define STUCK_AFTER_NS (20 * MILLISECOND)
@@ -23,6 +24,7 @@ static struct watch frozen = {.fd = -1, .ready = on_frozen}; /* asks the loop to
 static int commands_directory, alarm_fd = -1;
 
 static _Atomic uint64_t awake_since;
+static _Atomic bool is_guarding;
 
 /* Return whether a file in /proc of the event loop's thread contains `word`. */
 static bool is_in_loops_file(const char *name, const char *word)
@@ -65,11 +67,8 @@ static void freeze_commands(void)
 
 static void *guard(void *unused)
 {
+    is_guarding = true;
     for (;;) {
-        /*
-         * A timerfd's read may return 0, if this CPU's clock is behind that of the CPU on which the
-         * timer expired. Only an error that would come again ends the thread.
-         */
         uint64_t expirations;
         if (read(alarm_fd, &expirations, sizeof expirations) < 0 && errno != EINTR)
             return unused;
@@ -111,5 +110,11 @@ int pipe_guard_start(void)
     PASS(worker_start_detached(guard, NULL));
     loop_sleep_hook = follow_loop;
     follow_loop(true);
+    /*
+     * A new thread may make a call that waits for the loop, as it does under AddressSanitizer. So
+     * the loop touches no pipe until the guard is past its start.
+     */
+    while (!is_guarding)
+        notifications_serve();
     return 0;
 }
