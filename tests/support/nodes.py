@@ -25,7 +25,7 @@ BIN = Path(sys.executable).parent
 SLOWNESS = int(os.environ.get("DSEC_TEST_SLOWNESS", 1))
 """Time limits are multiplied by this factor, which is above 1 under emulation."""
 NODE_MEMORY_MB = min(6144, node_memory_mb())
-"""This covers a sandbox's default limit, and still lets three groups of tests run at once."""
+"""This covers a sandbox's default limit, and still lets four groups of tests run at once."""
 
 
 def wait_until(condition, timeout=30):
