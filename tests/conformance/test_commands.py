@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -90,13 +91,16 @@ def test_daemons_outlive_their_command_and_may_write_to_its_old_output(sandbox):
 
 
 @pytest.mark.representative
-def test_a_timeout_ends_the_whole_tree_and_nothing_else(sandbox):
+def test_a_timeout_ends_the_whole_tree_and_nothing_else(sandbox, slowness):
     sandbox.run_shell("sleep 900 &")
-    result = sandbox.run_shell("echo so far; sleep 901 & setsid sleep 902 & wait", timeout=1)
+    timeout = max(1, slowness / 2)
+    script = "echo so far; sleep 901 & setsid sleep 902 & wait"
+    result = sandbox.run_shell(script, timeout=timeout)
     assert (result.outcome, result.exit_code, result.stdout) == ("timed_out", 137, "so far\n")
-    assert result.duration_s >= 1
+    assert result.duration_s >= timeout
     assert [running(sandbox, f"sleep {n}") for n in (900, 901, 902)] == [1, 0, 0]
-    assert "defunct" not in sandbox.exec(["ps", "ax"]).stdout
+    # A whole system that is still starting has short-lived zombies of its own.
+    assert not re.search(r"\[(sleep|bash|setsid)\] <defunct>", sandbox.exec(["ps", "ax"]).stdout)
 
 
 @pytest.mark.parametrize("script", ["trap 'exit 0' TERM INT; sleep 900 & wait", "kill -STOP $$"])
