@@ -243,7 +243,8 @@ class Launching:
             "layer_server": stack.server.id if stack.server else None,
             "images": [vars(each) for each in self._images],
             "slot": None,
-            "faults": spec.setup.faults | {"checked_until": now, "readings": {}},
+            "faults": spec.setup.faults
+            | {"checked_until": now, "checked_until_monotonic": None, "readings": {}},
             "machine": self._settings,
         }
         if resolved:

@@ -47,6 +47,9 @@ class FaultRecord:
         """Its form in the node's records. It is written only when an outage has been judged."""
         return {
             "checked_until": to_epoch(self.checked_until),
+            # A conversion between the clocks is off by microseconds, which is enough to report the
+            # last outage again. The monotonic clock lasts as long as the sandbox stays on its host.
+            "checked_until_monotonic": self.checked_until,
             "unreported": self.unreported,
             "readings": dataclasses.asdict(self.readings),
         }
@@ -54,9 +57,12 @@ class FaultRecord:
     @classmethod
     def from_stored(cls, stored: dict[str, Any], created_at: float) -> Self:
         """Any field may be missing, as all are for a sandbox that has met no outage."""
+        checked_until = stored.get("checked_until_monotonic")
+        if checked_until is None:
+            checked_until = to_monotonic(stored.get("checked_until", created_at))
         return cls(
             to_monotonic(created_at),
-            to_monotonic(stored.get("checked_until", created_at)),
+            checked_until,
             stored.get("unreported"),
             from_wire(Readings, stored.get("readings", {})),
         )

@@ -4,6 +4,7 @@ The decision is a pure function of the outages and of how the work went.
 """
 
 import dataclasses
+import json
 import math
 import typing
 
@@ -15,7 +16,7 @@ from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.decision import LEAST_STALL_S, Wait, Work, decide
 from dsec.dsecd.faults.outages import Effect, Outage, Part
 from dsec.dsecd.faults.record import MAX_FAULTS, with_outages
-from dsec.dsecd.sandboxes.fault_record import to_epoch
+from dsec.dsecd.sandboxes.fault_record import FaultRecord, to_epoch
 from dsec.isolation.aether_frames import Done, Output, Waits
 
 # Whole quarters of a second, so that intervals often touch, and sums are exact.
@@ -161,3 +162,11 @@ def test_an_outage_that_goes_on_is_one_fault():
     store, disk = with_outages([first], later)
     assert (store.cause, store.first_at, disk.part) == ("it stalled", first.first_at, "disk")
     assert abs(store.last_at - store.first_at - 20) < 0.5
+
+
+def test_how_far_a_sandbox_has_been_checked_is_stored_exactly():
+    """Were it a microsecond earlier after a restart, the last fault would be reported again."""
+    for number in range(1000):
+        record = FaultRecord(created_at=1, checked_until=1000 + number / 7)
+        stored = json.loads(json.dumps(record.to_stored()))
+        assert FaultRecord.from_stored(stored, created_at=1).checked_until == record.checked_until
