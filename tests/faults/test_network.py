@@ -18,6 +18,8 @@ from support.execution_modes import IN_A_SANDBOX, ExecutionModes, assert_true_or
 from support.faulty_servers import CONTENT, LARGE_BYTES, SERVICES, FaultyServer
 from support.nodes import BIN, wait_until
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = dict.fromkeys(SERVICES, True)
 EVERYTHING = {"*": True}
 TRUE_OUTPUT = CONTENT.decode()

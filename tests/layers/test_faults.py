@@ -14,6 +14,8 @@ from libdsec import DSecContainerRunArgs, SandboxLost, Unavailable
 from support.nodes import wait_until
 from support.stores import MIB, checksums, noise_layer
 
+pytestmark = pytest.mark.slow
+
 IGNORES_FAILURE = "cat /data/005 >/dev/null; echo went on"
 
 

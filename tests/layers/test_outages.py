@@ -15,6 +15,8 @@ from support.execution_modes import ExecutionModes, assert_true_or_retryable
 from support.nodes import wait_until
 from support.stores import checksums, noise_layer
 
+pytestmark = pytest.mark.slow
+
 OUTAGE_S = 5
 WAITS_FOR_READ = "sha256sum /data/003"
 # This command abandons its read, and hides that, after some 2 s of waiting. A plain timeout would

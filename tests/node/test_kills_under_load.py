@@ -9,6 +9,8 @@ import pytest
 
 from libdsec import DSecClient, DSecContainerRunArgs
 
+pytestmark = pytest.mark.slow
+
 
 async def count_up(sandbox, chance, done):
     """Run steps that each append their number, in varying ways, and return how many ran."""

@@ -23,6 +23,8 @@ from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, SandboxEnde
 from libdsec.sync import DSecClient
 from support.nodes import aether_of, children, text_or_nothing, wait_until
 
+pytestmark = pytest.mark.slow
+
 FAULTY_DAEMON = [sys.executable, "-P", Path(support.__file__).with_name("faulty_daemon.py")]
 DISKS = st.sampled_from([None, 16])
 SIGNALS = st.sampled_from([signal.SIGKILL, signal.SIGTERM])

@@ -11,6 +11,8 @@ import pytest
 
 from support.nodes import text_or_nothing, wait_until
 
+pytestmark = pytest.mark.slow
+
 TRAIN = Path(__file__).parents[2] / "examples/group_rollouts/train.py"
 REPLIES = 64 * 6
 

@@ -10,6 +10,8 @@ from libdsec import DSecContainerRunArgs
 from support import images
 from support.trees import tree_of
 
+pytestmark = pytest.mark.slow
+
 PATHS = st.lists(st.sampled_from("abc"), min_size=1, max_size=3).map("/".join)
 VERBS = (
     *("rm -rf {0}", "mv -T {0} {1}", "mkdir -p {0}", "rm -rf {0}; mkdir {0}", "ln -f {0} {1}"),
