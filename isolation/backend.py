@@ -30,10 +30,10 @@ class Limits:
 class Guards(NamedTuple):
     """The paths that a sandbox may not change or see. None has a symbolic link on its way."""
 
-    pinned: Sequence[str] = ()
+    pinned: tuple[str, ...] = ()
     """Directories that cannot be moved or removed, the deepest first."""
-    protected: Sequence[str] = ()
-    hidden: Sequence[str] = ()
+    protected: tuple[str, ...] = ()
+    hidden: tuple[str, ...] = ()
 
 
 class Device(NamedTuple):
@@ -59,7 +59,7 @@ class VmmOptions(NamedTuple):
 
     shim: str
     """The library that is loaded into QEMU."""
-    held: Sequence[str]
+    held: tuple[str, ...]
     """Files that the jail's aether keeps open."""
     has_kvm: bool
 
@@ -69,7 +69,7 @@ class Spec:
     """Describes a sandbox that is to be started, with every choice already made."""
 
     id: str
-    layers: list[str]
+    layers: tuple[str, ...]
     """The directories where its layers are mounted, lowest first."""
     limits: Limits
     qos: str

@@ -60,14 +60,18 @@ def _max_quota_v1(directory: Path) -> float:
     return highest
 
 
-def unified_actions(top: str, limits: Limits, owner: int) -> list[Action]:
-    """Return the actions that set up a sandbox's v2 cgroup, on the host or in a guest."""
-    work = Fd.COMMANDS_CGROUP
+def _birth_actions_v2(top: str) -> list[Action]:
     return [
         ("write", CWD, f"{top}/cgroup.subtree_control", "+memory +pids +cpu"),
         ("mkdir", CWD, f"{top}/init", 0o755),
-        ("mkdir", CWD, f"{top}/work", 0o755),
         ("open", Fd.BIRTH_CGROUP, CWD, f"{top}/init", _DIRECTORY),
+    ]
+
+
+def _limit_actions_v2(top: str, limits: Limits, owner: int) -> list[Action]:
+    work = Fd.COMMANDS_CGROUP
+    return [
+        ("mkdir", CWD, f"{top}/work", 0o755),
         ("open", work, CWD, f"{top}/work", _DIRECTORY),
         ("write", work, "memory.max", limits.memory_bytes),
         ("write", work, "pids.max", limits.pids),
@@ -76,6 +80,11 @@ def unified_actions(top: str, limits: Limits, owner: int) -> list[Action]:
         ("write", work, "cgroup.subtree_control", "+memory"),
         ("chown", work, ".", owner),
     ]
+
+
+def unified_actions(top: str, limits: Limits, owner: int) -> list[Action]:
+    """Return the actions that set up a sandbox's v2 cgroup in a guest, as it is on a host."""
+    return [*_birth_actions_v2(top), *_limit_actions_v2(top, limits, owner)]
 
 
 def _claim(root: Path, state: Path) -> int:
@@ -108,7 +117,7 @@ def _claim(root: Path, state: Path) -> int:
 class CgroupTree:
     """Owns the node's cgroups, and reads and controls those of each sandbox, on v1 and v2 alike.
 
-    A sandbox's cgroup is named CLASS/ID. The launcher makes it, by the plan from `actions`.
+    A sandbox's cgroup is named CLASS/ID. The launcher makes it, by the actions from here.
 
     `record` is a file that names the tree, so that a later daemon takes it over while sandboxes run
     in it. `free_space` is called if that file cannot be written.
@@ -315,25 +324,29 @@ class CgroupTree:
         return {controller: f"{controller}/{name}" for controller in CONTROLLERS}
 
     def inherited(self) -> list[tuple[str, int]]:
-        """Return the descriptors that `actions` opens for aether, each with its argument's name."""
+        """Return the descriptors that the plan opens for aether, each with its argument's name."""
         named = [("commands", Fd.COMMANDS_CGROUP)]
         if self.version == 1:
             named += [("memory", Fd.MEMORY_CGROUP), ("tasks", Fd.MEMORY_TASKS)]
             named += [("join", Fd.PIDS_TASKS), ("join", Fd.CPU_TASKS)]
         return named
 
-    def actions(self, name: str, limits: Limits, owner: int) -> list[Action]:
-        """Return the actions that make a sandbox's cgroups.
+    def birth_actions(self, name: str) -> list[Action]:
+        """Return the actions that make the cgroup in which a sandbox's PID 1 is born."""
+        top = f"{self.roots[UNIFIED]}/{name}"
+        if self.version == 2:
+            return [("mkdir", CWD, top, 0o755), *_birth_actions_v2(top)]
+        return [("mkdir", CWD, top, 0o755), ("open", Fd.BIRTH_CGROUP, CWD, top, _DIRECTORY)]
+
+    def limit_actions(self, name: str, limits: Limits, owner: int) -> list[Action]:
+        """Return the actions that then make the cgroups for its commands, with their limits.
 
         The user `owner` may make and enter their children, but can change no limit.
         """
         top = f"{self.roots[UNIFIED]}/{name}"
-        actions: list[Action] = [
-            ("mkdir", CWD, top, 0o755),
-            ("chown", CWD, f"{top}/cgroup.procs", owner),
-        ]
+        actions: list[Action] = [("chown", CWD, f"{top}/cgroup.procs", owner)]
         if self.version == 2:
-            actions += unified_actions(top, limits, owner)
+            actions += _limit_actions_v2(top, limits, owner)
             if self._swap_file:
                 actions.append(("write", Fd.COMMANDS_CGROUP, self._swap_file, 0))
             return actions
@@ -341,7 +354,6 @@ class CgroupTree:
         memory, pids, cpu = (f"{self.roots[controller]}/{name}" for controller in CONTROLLERS)
         actions += [
             ("chown", CWD, top, owner),
-            ("open", Fd.BIRTH_CGROUP, CWD, top, _DIRECTORY),
             ("open", Fd.COMMANDS_CGROUP, CWD, top, _DIRECTORY),
             *(("mkdir", CWD, directory, 0o755) for directory in dict.fromkeys((memory, pids, cpu))),
             ("open", Fd.MEMORY_CGROUP, CWD, memory, _DIRECTORY),

@@ -17,7 +17,7 @@ from dsec.dsecd.common.stream import Stream
 from dsec.dsecd.common.tasks import task_group
 from dsec.dsecd.common.versions import check_version
 from dsec.isolation import aether_frames as frames
-from dsec.isolation import executor_plan, seccomp
+from dsec.isolation import executor_plan, plan, seccomp
 from dsec.isolation.aether import Aether
 from dsec.isolation.backend import PrepareHost, Spec, Survivor
 from dsec.isolation.cgroups import CgroupTree
@@ -30,9 +30,10 @@ from dsec.isolation.container_plan import (
 )
 from dsec.isolation.disks import Disks
 from dsec.isolation.executor import Executor
-from dsec.isolation.id_ranges import IdRanges
+from dsec.isolation.id_ranges import IdRange, IdRanges
 from dsec.isolation.launcher import Launcher
 from dsec.isolation.plan import Action
+from dsec.isolation.plan_cache import PlanCache
 from dsec.isolation.process_tree import ProcessTree
 from dsec.isolation.start_errors import launch_error, setup_error
 from libdsec import sockets
@@ -127,6 +128,7 @@ class ContainerRuntime:
             self.cgroups = stack.enter_context(contextlib.closing(make_cgroups()))
             has_quotas = self._disks.has_quotas
             self._planner = ContainerPlanner(self.cgroups, has_quotas=has_quotas, tied=tied)
+            self._plans = PlanCache(self._planner.plan)
             self._first_plan = mount_template_plan(mount_template, self._sandboxes, self.cgroups)
             self._launchers: dict[seccomp.Variant, Iterator[Launcher]] = {}
             self._launcher_resources = stack.enter_context(contextlib.ExitStack())
@@ -237,8 +239,8 @@ class ContainerRuntime:
                 with trio.move_on_after(_LAUNCH_TIMEOUT_S):
                     try:
                         with theirs:
-                            actions = await self._launch(spec, container.aether, theirs)
-                        await self._await_ready(container, spec, actions)
+                            ids = await self._launch(spec, container.aether, theirs)
+                        await self._await_ready(container, spec, ids)
                     finally:
                         if spec.limits.disk_bytes:
                             self._disks.hand_over(self._sandboxes / spec.id)
@@ -250,22 +252,22 @@ class ContainerRuntime:
                 raise
         raise AssertionError("a shielded scope was cancelled")
 
-    async def _launch(self, spec: Spec, aether: Aether, channel: socket.socket) -> list[Action]:
-        """Submit a container's plan to a launcher, and return the plan."""
+    async def _launch(self, spec: Spec, aether: Aether, channel: socket.socket) -> IdRange:
+        """Submit a container's plan to a launcher, and return the ids that it has been given."""
         ids = self._ids.claim()
         try:
             if size := spec.limits.disk_bytes:
                 directory = self._sandboxes / spec.id
                 await run_blocking(self._disks.make, directory, size, ids.root)
-            actions = self._planner.plan(spec, ids)
+            message = self._plans.encoded(spec, ids)
             aether.send(frames.setup(self._key, spec.user.encode(), spec.workdir.encode()))
             variant = seccomp.Variant(
                 has_gpu=spec.accelerator is not None, runs_qemu=spec.qemu is not None
             )
-            await self._launcher(variant).submit(actions, [channel.fileno(), ids.lock_fd])
+            await self._launcher(variant).submit(message, [channel.fileno(), ids.lock_fd])
         finally:
             os.close(ids.lock_fd)
-        return actions
+        return ids
 
     async def create_executor(self, spec: Spec) -> Executor:
         """Start an executor, and return once its PID 1 runs. On failure, nothing is left."""
@@ -308,10 +310,10 @@ class ContainerRuntime:
             actions = executor_plan.plan_executor(self._planner, self.cgroups, spec, ids)
             fds = [reports.fileno(), ids.lock_fd, channel.fileno(), self._watch, program, library]
             variant = seccomp.Variant(is_executor=True, has_gpu=spec.accelerator is not None)
-            await self._launcher(variant).submit(actions, fds)
+            await self._launcher(variant).submit(plan.encode(actions), fds)
         return actions
 
-    async def _await_ready(self, container: Container, spec: Spec, actions: list[Action]) -> None:
+    async def _await_ready(self, container: Container, spec: Spec, ids: IdRange) -> None:
         """Wait until a new container's aether is ready, or raise the reason why it is not.
 
         The launcher reports the pid, and its child reports the outcome, in either order.
@@ -325,8 +327,8 @@ class ContainerRuntime:
             for kind, _, payload in received:
                 if kind == lib.FRAME_LAUNCHED:
                     container.pid = frames.parse_pair(payload)[0]
-                elif kind == lib.FRAME_ACTION_FAILED:
-                    failure = launch_error(actions, payload)
+                elif kind == lib.FRAME_ACTION_FAILED:  # A second one is caused by the first.
+                    failure = failure or launch_error(self._planner.plan(spec, ids), payload)
                 elif kind == lib.FRAME_REFUSED:
                     failure = setup_error(spec, *frames.parse_pair(payload))
                 elif kind == lib.FRAME_HELLO:

@@ -199,18 +199,27 @@ class ContainerPlanner:
         """Return a container's plan. After the channel, it comes with the id range's lock."""
         cgroup = f"{spec.qos}/{spec.id}"
         held = [*enumerate(spec.qemu.held, FIRST_HELD)] if spec.qemu else ()
-        return [
-            # In the launcher: what the sandbox has on the host.
-            *([] if spec.limits.disk_bytes else [("mkdir", CWD, spec.id, 0o700)]),
+        # These are slow, and do not depend on the mounts, so another CPU can do them meanwhile.
+        beside_the_mounts: list[Action] = [
+            ("unshare", lib.CLONE_NEWNET),
+            ("open", Fd.NETWORK, Fd.HOST_PROC, "self/ns/net", os.O_RDONLY),
+            ("loopback",),
+            *self._cgroups.limit_actions(cgroup, spec.limits, ids.root),
             ("listen", Fd.LISTENER, f"{spec.id}/{AETHER_SOCKET}"),
             ("open", _DISK_SETTINGS, CWD, f"../{disk_settings.NAME}", os.O_RDONLY),
-            *self._cgroups.actions(cgroup, spec.limits, ids.root),
             *(("open", fd, CWD, path, os.O_RDONLY) for fd, path in held),
+        ]
+        return [
+            # In the launcher.
+            *([] if spec.limits.disk_bytes else [("mkdir", CWD, spec.id, 0o700)]),
+            *self._cgroups.birth_actions(cgroup),
             ("clone", Fd.BIRTH_CGROUP),
-            # In the new PID 1. The kernel charges inotify watches, pipes and signals to the user
-            # who made the user namespace, so each sandbox has a creator of its own.
-            ("begin-network", Fd.NETWORK, Fd.HOST_PROC),
+            # In the new PID 1.
+            ("in-parallel", len(beside_the_mounts)),
+            *beside_the_mounts,
             ("setsid",),
+            # The kernel charges inotify watches, pipes and signals to the user who made the user
+            # namespace, so each sandbox has a creator of its own.
             ("become", ids.creator),
             ("userns", Fd.USER_NAMESPACE, Fd.HOST_PROC, ids.id_map),
             ("file-owner", ids.root),
@@ -219,11 +228,12 @@ class ContainerPlanner:
             *dev_mounts(spec, ids.root),
             *self._etc(spec),
             *self._guards(spec.guards),
-            *self._proc_and_sys(spec, cgroup),
+            *self._proc_and_sys(spec),
             *(() if spec.qemu else (*machine_view.actions(spec.limits), *self._pid_1_view)),
             ("hostname", spec.hostname),
-            ("enter-network", Fd.NETWORK),
-            ("loopback",),
+            ("wait-parallel",),
+            *self._cgroup_views(cgroup),
+            ("setns", Fd.NETWORK),
             # The network namespace belongs to the host's root, so capabilities do not open it.
             ("write", Fd.DIRECTORY, "net/ipv4/ip_unprivileged_port_start", 0),
             ("write", Fd.DIRECTORY, "net/ipv4/ping_group_range", f"{ids.root} {ids.root + 65535}"),
@@ -353,8 +363,7 @@ class ContainerPlanner:
             *(("cover", Fd.ROOT, path, "/shut", "/shut-file") for path in guards.hidden),
         ]
 
-    def _proc_and_sys(self, spec: Spec, cgroup: str) -> list[Action]:
-        views = self._cgroups.views(cgroup).items()
+    def _proc_and_sys(self, spec: Spec) -> list[Action]:
         return [
             ("mount", "proc", "/root/proc", INERT, ""),
             # This is opened before it is made read-only, so that the plan can still write settings.
@@ -363,8 +372,13 @@ class ContainerPlanner:
             ("restrict", "/root/proc/sys", READ_ONLY),
             *(self._masks_beside_a_gpu if spec.accelerator else self._masks),
             ("bind", "/sys", "/root/sys"),
-            # Runtimes such as Java's size themselves by the limits that they find here.
-            *(("bind", f"/cgroups/{path}", f"/root/sys/fs/cgroup/{name}") for name, path in views),
+        ]
+
+    def _cgroup_views(self, cgroup: str) -> list[Action]:
+        """Return the actions that show the limits by which runtimes like Java's size themselves."""
+        return [
+            ("bind", f"/cgroups/{path}", f"/root/sys/fs/cgroup/{name}")
+            for name, path in self._cgroups.views(cgroup).items()
         ]
 
     def _exec_actions(self, spec: Spec) -> list[Action]:

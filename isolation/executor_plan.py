@@ -45,11 +45,13 @@ def plan_executor(
     key, its program and its library. Each call copies the mounts that are made here, so they are
     few. The executor makes the rest for each call.
     """
+    cgroup = f"{spec.qos}/{spec.id}"
     named = [("channel", Fd.THIRD), ("key", Fd.FOURTH), ("library", Fd.SIXTH)]
     named += [("score", Fd.OOM_SCORE), *cgroups.inherited()]
     return [
         ("mkdir", CWD, spec.id, 0o700),
-        *cgroups.actions(f"{spec.qos}/{spec.id}", spec.limits, ids.root),
+        *cgroups.birth_actions(cgroup),
+        *cgroups.limit_actions(cgroup, spec.limits, ids.root),
         ("clone", Fd.BIRTH_CGROUP),
         ("setsid",),
         ("become", ids.creator),

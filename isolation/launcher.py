@@ -38,9 +38,8 @@ class Launcher:
         self._send_lock = trio.Lock()
         self._start()
 
-    async def submit(self, actions: list[Action], fds: Sequence[int]) -> None:
-        """Send a plan with its descriptors. The launcher reports the outcome on the first."""
-        message = plan.encode(actions)
+    async def submit(self, message: bytes, fds: Sequence[int]) -> None:
+        """Send an encoded plan with its descriptors. The outcome is reported on the first."""
         try:
             self._send(message, fds)
         except (BlockingIOError, ConnectionError):

@@ -4,7 +4,6 @@ An action is a tuple of its name and its arguments. The sources in `_native/laun
 one.
 """
 
-import functools
 import shlex
 
 from dsec.dsecd._native import lib
@@ -54,7 +53,6 @@ class Fd:
     MEMINFO = DRIVER
 
 
-@functools.lru_cache(maxsize=1024)  # most actions are the same for every sandbox
 def _encode_action(action: Action) -> bytes:
     encoded = ("%s\0" * len(action) % action).encode(errors="surrogateescape")
     if encoded.count(0) != len(action):

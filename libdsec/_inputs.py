@@ -14,6 +14,7 @@ Content = bytes | str | IO[bytes] | IO[str]
 """Bytes, text, or an open file that is read to its end."""
 
 _BYTES_OR_TEXT = (str, bytes, bytearray, memoryview)
+_PLAIN = (list, tuple, dict, int, float, *_BYTES_OR_TEXT)
 
 
 def plain(value: Any) -> Any:
@@ -21,7 +22,7 @@ def plain(value: Any) -> Any:
 
     Any other value is returned as it is.
     """
-    if isinstance(value, (int, float, *_BYTES_OR_TEXT)):
+    if isinstance(value, _PLAIN):
         return value
     if isinstance(value, numbers.Integral):
         return int(value)
@@ -46,8 +47,6 @@ def to_json(value: object) -> str:
 
 
 def to_bytes(name: str, value: object) -> bytes:
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
     if isinstance(value, str):
         try:
             return value.encode(errors="surrogateescape")
@@ -55,6 +54,8 @@ def to_bytes(name: str, value: object) -> bytes:
             raise InvalidArgument(f"{name} is not valid text: {error}") from None
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
+    if isinstance(value, os.PathLike):
+        return to_bytes(name, os.fspath(value))
     raise InvalidArgument(f"{name} must be text or bytes, not {type(value).__name__}")
 
 
@@ -93,6 +94,8 @@ def descriptor_of(name: str, file: Any) -> int | None:
 def to_list(name: str, value: object, of_what: str) -> list[Any]:
     """List any iterable, but for text and maps, whose items are never what the caller meant."""
     value = plain(value)
+    if isinstance(value, list):
+        return [*value]
     if isinstance(value, (*_BYTES_OR_TEXT, Mapping)) or not isinstance(value, Iterable):
         raise InvalidArgument(f"{name} must be a list of {of_what}, not {type(value).__name__}")
     return [*value]

@@ -6,7 +6,7 @@ when a sandbox with a key is replayed, since the node forgets them when the sand
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -137,10 +137,9 @@ def _in_variable(name: str, value: str) -> Iterator[Credential]:
 
 def _in_text(text: str) -> Iterator[Credential]:
     yield from _in_urls("URL_PASSWORD", text, is_from_text=True)
-    if "=" in text:
-        for name, value, more in _matches(_ASSIGNMENT, text):
-            if not more and is_credential(name, value):
-                yield Credential(name, value, is_from_text=True)
+    for name, value, more in _matches(_ASSIGNMENT, text):
+        if not more and is_credential(name, value):
+            yield Credential(name, value, is_from_text=True)
 
 
 def _variables(name: object, value: object) -> list[tuple[object, object]]:
@@ -153,27 +152,31 @@ def _variables(name: object, value: object) -> list[tuple[object, object]]:
     return []
 
 
-def _search(arguments: object, texts: list[str], depth: int) -> Iterator[Credential]:
-    """Give the credentials in variables, and add all other text to `texts`."""
-    if isinstance(arguments, str | bytes):
-        texts.append(_as_text(arguments))
-    elif isinstance(arguments, list | tuple) and depth:
-        for each in arguments:
-            yield from _search(each, texts, depth - 1)
-    elif isinstance(arguments, Mapping) and depth:
-        for name, value in arguments.items():
-            if variables := _variables(name, value):
-                for variable, text in variables:
-                    yield from _in_variable(_as_text(variable), _as_text(text))
-            elif name not in ("input", "files", "secrets", "run"):
-                yield from _search(value, texts, depth - 1)
+def _search(items: Iterable[object], texts: list[str], found: list[Credential], depth: int) -> None:
+    """Add the credentials in variables to `found`, and all other text to `texts`."""
+    for item in items:
+        if isinstance(item, (bytes, str)):
+            texts.append(_as_text(item))
+        elif isinstance(item, (list, tuple)) and depth:
+            _search(item, texts, found, depth - 1)
+        elif isinstance(item, (dict, Mapping)) and depth:
+            for name, value in item.items():
+                if name in ("env", "headers") and (variables := _variables(name, value)):
+                    for variable, text in variables:
+                        found += _in_variable(_as_text(variable), _as_text(text))
+                elif name not in ("input", "files", "secrets", "run"):
+                    _search([value], texts, found, depth - 1)
 
 
-def find(arguments: object) -> Iterator[Credential]:
+def find(arguments: object) -> list[Credential]:
     """Give the credentials in a request's arguments, which need not be valid ones.
 
     The content of files and of a command's input is not searched.
     """
     texts: list[str] = []
-    yield from _search(arguments, texts, depth=4)
-    yield from _in_text("\n".join(texts))
+    found: list[Credential] = []
+    _search([arguments], texts, found, depth=4)
+    text = "\n".join(texts)
+    if "=" in text or "://" in text:
+        found += _in_text(text)
+    return found

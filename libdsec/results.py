@@ -407,4 +407,6 @@ class Progress:
 def from_wire(kind: type[T], fields: dict[str, Any]) -> T:
     """Build a dataclass from a map, less any field that only a newer node knows."""
     known = vars(kind)["__dataclass_fields__"]
-    return kind(**{name: value for name, value in fields.items() if name in known})
+    if not fields.keys() <= known.keys():
+        fields = {name: value for name, value in fields.items() if name in known}
+    return kind(**fields)

@@ -22,9 +22,21 @@ _lock = threading.Lock()
 _pushes: Counter[Path] = Counter()
 
 
-def read_numbers(path: Path) -> dict[str, int]:
+def _read(path: str | Path) -> str:
+    """Return the text of a kernel's file, with a third of the work of `Path.read_text`."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        data = b""
+        while more := os.read(fd, 1 << 14):
+            data += more
+        return data.decode()
+    finally:
+        os.close(fd)
+
+
+def read_numbers(path: str | Path) -> dict[str, int]:
     """Parse a file whose lines start with a name and a number."""
-    rows = map(str.split, path.read_text().splitlines())
+    rows = map(str.split, _read(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows}
 
 
@@ -37,7 +49,7 @@ class MemoryCgroup:
         self._limit_file = "memory.limit_in_bytes" if self.is_v1 else "memory.max"
 
     def _number(self, name: str) -> int:
-        return int((self.directory / f"memory.{name}").read_text())
+        return int(_read(f"{self.directory}/memory.{name}"))
 
     def write(self, name: str, value: int | str) -> None:
         (self.directory / f"memory.{name}").write_text(str(value))
@@ -64,7 +76,7 @@ class MemoryCgroup:
 
     def limit(self) -> int:
         """Return its own limit. With none, this is more than any host's memory."""
-        text = (self.directory / self._limit_file).read_text()
+        text = _read(f"{self.directory}/{self._limit_file}")
         return sys.maxsize if text == "max\n" else int(text)
 
     def swap_left(self) -> int:

@@ -8,7 +8,6 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import trio
@@ -69,7 +68,7 @@ class NodeMemory:
         self._version = cgroups.version
         self.cgroup = MemoryCgroup(cgroups.root("memory"), cgroups.version)
         self._stalls = cgroups.root(UNIFIED) / "memory.pressure"
-        total = read_numbers(Path("/proc/meminfo"))["MemTotal"] << 10
+        total = read_numbers("/proc/meminfo")["MemTotal"] << 10
         self._enclosing = self.cgroup.ancestors_limited_below(total)
         self.budget = Budget.of(min([total, *(x.limit() for x in self._enclosing)]), capacity)
         self.capacity, self.reserve = self.budget.capacity, self.budget.reserve
@@ -205,7 +204,7 @@ class NodeMemory:
         return self._reading
 
     def _take_reading(self, now: float) -> None:
-        host, used = read_numbers(Path("/proc/meminfo")), self.cgroup.used()
+        host, used = read_numbers("/proc/meminfo"), self.cgroup.used()
         if used > self.capacity // 4:  # only then, since it adds up every sandbox's numbers
             used -= self.cgroup.cached()
         self._free_outside = self._read_free_outside(host["MemAvailable"] << 10)

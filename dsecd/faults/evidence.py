@@ -5,16 +5,18 @@ measure a command's waits, and so they are also the source of aether's own outag
 """
 
 import errno
+import functools
+import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dsec.dsecd._native import lib
 from dsec.dsecd.faults import cpu
 from dsec.dsecd.faults.decision import LEAST_STALL_S, Wait, Work
 from dsec.dsecd.faults.outages import Effect, Outage, Part
-from dsec.isolation.aether_frames import Done
+from dsec.isolation.aether_frames import Done, Waits
 from dsec.isolation.executor import Report
 
 
@@ -50,20 +52,29 @@ def of_file_call(done: Done) -> Evidence:
     return Evidence(Work(start, end, has_failed=bool(done.failure)))
 
 
-def of_command(done: Done, *, has_failed: bool, timed_out: bool) -> Evidence:
-    """Return the evidence on a command, from aether's report of its end."""
-    start, end = _seconds(done.asked_ns), _seconds(done.finished_ns)
+@functools.lru_cache(
+    maxsize=1
+)  # They are all zero for a command that ends before its first sample.
+def _waits(cpu_ns: int, memory_ns: int, measured: Waits | None) -> Mapping[Part, Wait]:
     waits: dict[Part, Wait] = {
-        "cpu": Wait(_seconds(done.stalled_ns)),
-        "memory": Wait(_seconds(done.memory_stalled_ns)),
-        "upstream": Wait(end - start),  # its outages cover only what this sandbox waited for
+        "cpu": Wait(_seconds(cpu_ns)),
+        "memory": Wait(_seconds(memory_ns)),
+        "upstream": Wait(math.inf),  # its outages cover only what this sandbox waited for
     }
-    if (measured := done.waits) is not None:
+    if measured is not None:
         for_io = Wait(_seconds(measured.io_ns), _moment(measured.io_moved_on_at_ns))
         waits["store"] = waits["layer_server"] = for_io
         waits["daemon"] = Wait(
             _seconds(measured.daemon_ns), _moment(measured.daemon_moved_on_at_ns)
         )
+    return waits
+
+
+def of_command(done: Done, *, has_failed: bool, timed_out: bool) -> Evidence:
+    """Return the evidence on a command, from aether's report of its end."""
+    start, end = _seconds(done.asked_ns), _seconds(done.finished_ns)
+    measured = done.waits
+    waits = _waits(done.stalled_ns, done.memory_stalled_ns, measured)
     work = Work(start, end, has_failed, timed_out, waits)
 
     outages = []

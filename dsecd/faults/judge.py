@@ -125,12 +125,16 @@ class Judge:
         work = evidence.work if evidence else None
         judged_until = faults.checked_until
         since = min(judged_until, max(work.start, faults.created_at)) if work else judged_until
+        found = await self._outages_of_sandbox(sandbox, since, evidence)
+        if not found:
+            faults.checked_until = max(faults.checked_until, began)
+            return _recorded_during(sandbox, work)
         outages = [
             dataclasses.replace(each, start=max(each.start, since))
-            for each in await self._outages_of_sandbox(sandbox, since, evidence)
+            for each in found
             if each.end >= judged_until or (work and work.overlaps(each))
         ]
-        harmful = self._decide(outages, work, processes_until=math.inf) if outages else []
+        harmful = self._decide(outages, work, processes_until=math.inf)
         if harmful:
             harmful = self._decide(harmful, work, await _processes_until(sandbox))
         newest = max([began, *(each.end + _EPSILON_S for each in outages)])
@@ -144,6 +148,11 @@ class Judge:
         """Bring a sandbox's record up to date. It raises nothing, even if the sandbox has ended."""
         with contextlib.suppress(DSecError):
             await self.cause_of_fault(sandbox)
+
+    async def update_before_stop(self, sandbox: Sandbox) -> None:
+        """Do the same, unless a call has only just done it. There is no later result to spoil."""
+        if time.monotonic() - sandbox.faults.checked_until > _RECENT_CHECK_S:
+            await self.update(sandbox)
 
     async def excuse_crash(self, sandbox: Sandbox, ending: Ending) -> str | None:
         """Return the cause of a fault that may explain why a guest has crashed or hung, if any."""

@@ -242,7 +242,7 @@ class Pools:
         user = images[0].config.get("User") or "root"
         spec = Spec(
             id=f"fn-{os.urandom(8).hex()}",
-            layers=key.stack.directories,
+            layers=tuple(key.stack.directories),
             limits=_LIMITS,
             qos=key.qos,
             hostname=_HOSTNAME,

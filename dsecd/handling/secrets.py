@@ -14,7 +14,9 @@ def note_request(node: Node, call: Call, sandbox: Sandbox | None, arguments: obj
     """
     if sandbox is None and call.rollout is None:
         return
-    found = [*credentials.find(arguments)]
+    found = credentials.find(arguments)
+    if not found:
+        return
     if sandbox:
         node.sandboxes.add_secrets(sandbox, found)
     journal = node.rollouts.by_id.get(call.rollout or "")

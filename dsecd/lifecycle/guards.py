@@ -63,7 +63,7 @@ def _find(
     unchangeable = _covered(view, "protected_paths", protected, pinned)
     for path in [*pinned, *unreadable, *unchangeable]:
         pinned.update(ancestors_of(path))  # or a directory on the way could be renamed
-    guards = Guards(sorted(pinned, reverse=True), unchangeable, unreadable)
+    guards = Guards(tuple(sorted(pinned, reverse=True)), tuple(unchangeable), tuple(unreadable))
     every = [path for paths in guards for path in paths]
     size = sum(len(each.encode(errors="replace")) for each in every)
     if len(every) > _MAX_MOUNTS or size > _MAX_BYTES:

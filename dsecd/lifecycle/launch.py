@@ -62,7 +62,7 @@ def _instance_spec(
 ) -> Spec:
     return Spec(
         id=info.id,
-        layers=layers,
+        layers=tuple(layers),
         limits=Limits(
             memory_bytes=info.memory_limit_mb << 20,
             cpu_cores=info.cpu_cores_limit,

@@ -109,7 +109,7 @@ class VmRuntime:
         hardware = boot_files.hardware
         spec = Spec(
             id=f"template-{secrets.token_hex(8)}",
-            layers=[],
+            layers=(),
             limits=Limits(memory_bytes=0, cpu_cores=None, pids=0, shm_bytes=0, disk_bytes=None),
             qos="latency_sensitive",
             hostname="template",
@@ -206,9 +206,9 @@ class VmRuntime:
             shm_bytes=1 << 20,
             disk_bytes=None,
         )
-        options = VmmOptions(str(self._readable_shim()), paths, boot_files.hardware.uses_kvm)
+        options = VmmOptions(str(self._readable_shim()), tuple(paths), boot_files.hardware.uses_kvm)
         jail_spec = dataclasses.replace(
-            spec, layers=[], limits=limits, user="0", workdir="/", qemu=options
+            spec, layers=(), limits=limits, user="0", workdir="/", qemu=options
         )
         return await self._containers.create(jail_spec, prepare_host), jail_files
 

@@ -68,7 +68,7 @@ def test_a_create_that_fails_at_any_action_leaves_nothing(new_node):
     node.client.run_container(DSecContainerRunArgs("debian")).stop()
     before = node.footprint()
     for index in itertools.count():
-        args = DSecContainerRunArgs("debian", hostname=f"fail-{index}", cpu_cores_limit=1)
+        args = DSecContainerRunArgs("debian", pids_limit=index + 1, cpu_cores_limit=1)
         with pytest.raises((Unavailable, NotFound)) as raised:
             node.client.run_container(args)
         assert node.footprint() == before, index
@@ -101,3 +101,14 @@ def test_a_launcher_that_dies_is_replaced(new_node):
     for _ in launchers:
         with node.client.run_container(DSecContainerRunArgs("debian")) as sandbox:
             assert sandbox.run_shell("echo fine").stdout == "fine\n"
+
+
+def test_actions_in_parallel_are_done_once_and_hand_back_descriptors(submit, tmp_path):
+    beside = [
+        ("mkdir", plan.CWD, str(tmp_path / "a"), 0o700),
+        ("open", 30, plan.CWD, str(tmp_path / "a"), os.O_PATH),
+    ]
+    actions = [("in-parallel", 2), *beside, ("wait-parallel",), ("mkdir", 30, "b", 0o700)]
+    assert submit(plan.encode(actions)) == (lib.FRAME_LAUNCHED, 0, 0)
+    assert os.listdir(tmp_path / "a") == ["b"]
+    assert submit(plan.encode([("in-parallel", 1)])) == (lib.FRAME_ACTION_FAILED, 0, errno.EINVAL)

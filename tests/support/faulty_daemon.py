@@ -1,4 +1,4 @@
-"""Runs dsecd with a planted fault: action N of the plan fails if the hostname is `fail-N`."""
+"""Runs dsecd with a planted fault: action N of the plan fails if `pids_limit` is N + 1."""
 
 from dsec.dsecd.main import main
 from dsec.isolation.container_plan import ContainerPlanner
@@ -11,8 +11,7 @@ real_plan = ContainerPlanner.plan
 def plan(self, spec, ids):
     """Return the real plan, with the chosen action replaced by one that must fail."""
     actions = real_plan(self, spec, ids)
-    if spec.hostname.startswith("fail-"):
-        index = int(spec.hostname.removeprefix("fail-"))
+    if (index := spec.limits.pids - 1) < 1000:
         if index >= len(actions):
             raise NotFound("the plan has no more actions")
         actions[index] = ("chdir", CWD, f"/planted/fault/{index}")

@@ -206,7 +206,7 @@ static int do_changes(const union argument *a)
     return output_changes(a[0].text, a[1].text, a[2].text);
 }
 
-const struct action_type guest_actions[] = {
+const struct action_type own_actions[] = {
     {"await", "tt", do_await},
     {"put", "tnt", do_put},
     {"tell", "t", do_tell},

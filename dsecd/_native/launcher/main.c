@@ -4,13 +4,16 @@
  * action's index and errno. After a `clone` action the child runs the rest, and the launcher goes
  * on to the next plan.
  */
+#include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 
 #include "common/kernel.h"
+#include "common/keyed.h"
 #include "common/protocol.h"
 #include "common/scope.h"
 #include "plan.h"
@@ -24,20 +27,59 @@ static void report(enum frame_type type, uint32_t first, uint32_t second)
     send(REPORT_FD, &frame, sizeof frame, MSG_NOSIGNAL);
 }
 
+/* This process has yet to run the plan's actions from `next_action` up to `end_of_actions`. */
+static size_t next_action, end_of_actions;
+static bool is_helper;
+static pid_t helper;
+
+/*
+ * in-parallel COUNT: Have a helper process run the next COUNT actions, and go on after them. The
+ * helper shares only the descriptors, so those are all that it can hand back.
+ */
+static int do_in_parallel(const union argument *a)
+{
+    if (a[0].number > end_of_actions - next_action)
+        return -EINVAL;
+    struct clone_arguments arguments = {.flags = CLONE_FILES, .exit_signal = SIGCHLD};
+    TRY(helper = (pid_t)keyed_call(SYS_clone3, &arguments, sizeof arguments));
+    is_helper = helper == 0;
+    if (is_helper)
+        end_of_actions = next_action + a[0].number;
+    else
+        next_action += a[0].number;
+    return 0;
+}
+
+/* wait-parallel: Wait until the helper has run its actions. */
+static int do_wait_parallel(const union argument *a)
+{
+    (void)a;
+    int status;
+    TRY(waitpid(helper, &status, 0));
+    return status == 0 ? 0 : -ECANCELED;
+}
+
+const struct action_type own_actions[] = {
+    {"in-parallel", "n", do_in_parallel},
+    {"wait-parallel", "", do_wait_parallel},
+    {0},
+};
+
 static void run(const struct plan *plan)
 {
-    for (size_t i = 0; i < plan->count; i++) {
-        int status = plan->actions[i].type->run(plan->actions[i].arguments);
-        if (status < 0) {
-            report(FRAME_ACTION_FAILED, (uint32_t)i, (uint32_t)-status);
-            return;
-        }
-        if (status > 0) {
-            report(FRAME_LAUNCHED, (uint32_t)status, 0);
-            return;
-        }
+    int status = 0;
+    next_action = 0;
+    end_of_actions = plan->count;
+    while (status == 0 && next_action < end_of_actions) {
+        const struct action *action = &plan->actions[next_action++];
+        status = action->type->run(action->arguments);
     }
-    report(FRAME_LAUNCHED, 0, 0);
+    if (status < 0)
+        report(FRAME_ACTION_FAILED, (uint32_t)next_action - 1, (uint32_t)-status);
+    if (is_helper)
+        _exit(status != 0);
+    if (status >= 0)
+        report(FRAME_LAUNCHED, (uint32_t)status, 0);
 }
 
 /*

@@ -92,48 +92,6 @@ static int do_userns(const union argument *a)
     return status;
 }
 
-static pid_t network_maker;
-
-/*
- * Make a network namespace, in the child of `begin-network`. The child shares our memory, and so
- * our errno, which at worst misnames a failure.
- */
-__attribute__((no_sanitize_address)) static int make_network(void *argument)
-{
-    const union argument *a = argument;
-    long fd = keyed_call(SYS_unshare, CLONE_NEWNET);
-    if (fd == 0)
-        fd = syscall(SYS_openat, a[1].fd, "self/ns/net", O_RDONLY | O_CLOEXEC);
-    if (fd < 0 || syscall(SYS_dup3, fd, a[0].fd, O_CLOEXEC) < 0)
-        return errno ?: EIO;
-    syscall(SYS_close, fd);
-    return 0;
-}
-
-/*
- * begin-network FD PROC: Have a child make a network namespace, which is the slowest kind, while
- * the next actions run.
- */
-static int do_begin_network(const union argument *a)
-{
-    static _Alignas(16) char stack[16 << 10];
-    void *argument = (void *)(uintptr_t)a;
-    network_maker =
-        clone(make_network, stack + sizeof stack, CLONE_VM | CLONE_FILES | SIGCHLD, argument);
-    TRY(network_maker);
-    return 0;
-}
-
-/* enter-network FD: Wait for that child, and enter its namespace. */
-static int do_enter_network(const union argument *a)
-{
-    int status;
-    TRY(waitpid(network_maker, &status, 0));
-    PASS(WIFEXITED(status) ? -WEXITSTATUS(status) : -EINTR);
-    TRY(keyed_call(SYS_setns, a[0].fd, CLONE_NEWNET));
-    return 0;
-}
-
 /* hostname NAME: Set the host name. */
 static int do_hostname(const union argument *a)
 {
@@ -157,8 +115,6 @@ const struct action_type namespace_actions[] = {
     {"unshare", "n", do_unshare},
     {"setns", "s", do_setns},
     {"userns", "sst", do_userns},
-    {"begin-network", "ss", do_begin_network},
-    {"enter-network", "s", do_enter_network},
     {"hostname", "t", do_hostname},
     {"loopback", "", do_loopback},
     {0},

@@ -10,9 +10,9 @@
 static const struct action_type *find_type(const char *name)
 {
     const struct action_type *lists[] = {file_actions, mount_actions, namespace_actions,
-                                         process_actions, guest_actions};
+                                         process_actions, own_actions};
     for (size_t i = 0; i < COUNT(lists); i++)
-        for (const struct action_type *type = lists[i]; type && type->name; type++)
+        for (const struct action_type *type = lists[i]; type->name; type++)
             if (!strcmp(type->name, name))
                 return type;
     return NULL;

@@ -61,10 +61,10 @@ struct plan {
     struct action actions[PLAN_MAX_ACTIONS];
 };
 
-/* Each of these lists ends with an empty entry. Only the guest program has the last. */
+/* Each of these lists ends with an empty entry. The last has a program's own actions. */
 extern const struct action_type file_actions[], mount_actions[], namespace_actions[],
     process_actions[];
-extern const struct action_type guest_actions[] __attribute__((weak));
+extern const struct action_type own_actions[];
 
 /*
  * Parse a plan, which then points into `data`. After an error, `plan->count` is the index of the
