@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import select
 import socket
 import time
 from collections import deque
@@ -30,6 +31,8 @@ class Connection(abc.ABC):
 
     def __init__(self, line: Line) -> None:
         self._socket, self._unsent, self._receiver = line
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
         self._reader = wire.FrameReader()
         self._numbers = itertools.count(1)
         self._calls: dict[int, Call] = {}
@@ -77,7 +80,7 @@ class Connection(abc.ABC):
 
     def is_usable(self) -> bool:
         """Return whether it still works. This notices a node that went while no call was made."""
-        if self.failure is None and not self._calls:
+        if self.failure is None and not self._calls and self._poller.poll(0):
             self._read(socket.MSG_DONTWAIT)
         return self.failure is None
 

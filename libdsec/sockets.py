@@ -83,6 +83,9 @@ class Outbox:
         pieces = self._pieces
         left = sent = connected.sendmsg(pieces[:512])
         self.size -= sent
+        if not self.size:
+            pieces.clear()
+            return sent
         whole = 0
         while whole < len(pieces) and len(pieces[whole]) <= left:
             left -= len(pieces[whole])

@@ -17,6 +17,7 @@ from dsec.memory.cgroup import MemoryCgroup
 _ATTRIBUTE = "trusted.dsec.kills"
 _FORMAT = 1
 _MAX_INTERVALS = 8
+_WHOLE_FILE = 1 << 14
 _KILL_DELAY_S = 1
 """How long after running out the kernel may take to count the kill."""
 
@@ -28,15 +29,22 @@ class KillCounter:
         # Cgroup v1 does not add up its children's kills, so there the whole host's count serves.
         path = "/proc/vmstat" if node.is_v1 else node.directory / "memory.events"
         self._file = os.open(path, os.O_RDONLY)
+        self._read_size = _WHOLE_FILE
         self.last_read = -1
 
     def close(self) -> None:
         os.close(self._file)
 
     def read(self) -> int:
-        text = os.pread(self._file, 1 << 14, 0)
-        start = text.index(b"\noom_kill ") + len(b"\noom_kill ")
-        self.last_read = int(text[start : text.index(b"\n", start)])
+        """Return the number. The kernel formats only as much of the file as is read."""
+        text = os.pread(self._file, self._read_size, 0)
+        _, _, rest = text.partition(b"\noom_kill ")
+        number, is_whole, rest = rest.partition(b"\n")
+        if not is_whole and self._read_size < _WHOLE_FILE:  # The lines before it have grown.
+            self._read_size = _WHOLE_FILE
+            return self.read()
+        self._read_size = len(text) - len(rest) + 32
+        self.last_read = int(number)
         return self.last_read
 
 

@@ -21,6 +21,7 @@ from libdsec.protocol import requests
 Release = Callable[[bool], None]
 
 STREAMS = (wire.STDOUT, wire.STDERR)
+_OP_ID = re.compile("[0-9a-f]{32}")
 
 
 def timeout_scope(
@@ -54,7 +55,7 @@ def op_id_of(name: str, text: str) -> bytes:
     """Return aether's id for a process, a session or a connection. `name` is for the error."""
     if text == "main":
         return commands.MAIN_PROCESS
-    if not re.fullmatch("[0-9a-f]{32}", text):
+    if not _OP_ID.fullmatch(text):
         raise NotFound(f"there is no {name} {text[:64]!r}")
     return bytes.fromhex(text)
 

@@ -21,6 +21,10 @@ _HEADER = struct.Struct("<IIB16s")
 _TRAILER = struct.Struct("<I")
 _OVERHEAD = _HEADER.size + _TRAILER.size
 
+_MAX_KEPT_OPEN = 64
+_kept_open: dict["RecordFile", int] = {}
+"""The descriptors of the files that are likely to be appended to again, the latest last."""
+
 
 class Record(NamedTuple):
     """Where a record begins and ends in its file, and what its header says."""
@@ -51,7 +55,7 @@ def _payload(fd: int, at: int) -> bytes | None:
 
 
 class RecordFile:
-    """Appends to and reads one such file. It holds no descriptor between calls."""
+    """Appends to and reads one such file. It holds a descriptor only if `append` is asked to."""
 
     __slots__ = ("path", "size")
 
@@ -71,9 +75,16 @@ class RecordFile:
                 self.size = file.truncate(max((each.end for each in self.scan()), default=0))
         return self
 
-    def append(self, records: bytes) -> int:
-        """Add encoded records, and return their offset. After an OSError, none was added."""
-        fd = os.open(self.path, os.O_WRONLY | (0 if self.size else os.O_CREAT | os.O_TRUNC), 0o600)
+    def append(self, records: bytes, *, keep_open: bool = False) -> int:
+        """Add encoded records, and return their offset. After an OSError, none was added.
+
+        With `keep_open`, the file stays open until an append without it, or until others displace
+        it.
+        """
+        fd = _kept_open.pop(self, None)
+        if fd is None:
+            flags = os.O_WRONLY if self.size else os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+            fd = os.open(self.path, flags, 0o600)
         try:
             done = os.pwrite(fd, records, self.size)
             while done < len(records):
@@ -81,8 +92,13 @@ class RecordFile:
         except OSError:
             with contextlib.suppress(OSError):
                 os.ftruncate(fd, self.size)
+            os.close(fd)
             raise
-        finally:
+        if keep_open:
+            _kept_open[self] = fd
+            if len(_kept_open) > _MAX_KEPT_OPEN:
+                os.close(_kept_open.pop(next(iter(_kept_open))))
+        else:
             os.close(fd)
         self.size += done
         return self.size - done

@@ -35,22 +35,23 @@ class DiskSource:
             await self._disk.catch_up()
         if sandbox.info.reason in _ENDINGS:
             sandbox.aether.check()
-        found = [
-            Outage("disk", each.cause, each.start, each.end)
-            for each in self._disk.history.since(since)
-            if _is_harmful_to(sandbox, each)
-        ]
-        return found + await self._noted_by_aether(sandbox, since)
+        found = []
+        for episode in self._disk.history.since(since):
+            if _is_harmful_to(sandbox, episode):
+                found.append(Outage("disk", episode.cause, episode.start, episode.end))
+        noted_at = max(sandbox.aether.disk_held_at, sandbox.aether.space_refused_at)
+        if noted_at >= since and sandbox.instance.is_aether_trusted:
+            found += await self._noted_by_aether(sandbox, since, noted_at)
+        return found
 
-    async def _noted_by_aether(self, sandbox: Sandbox, since: float) -> list[Outage]:
+    async def _noted_by_aether(
+        self, sandbox: Sandbox, since: float, noted_at: float
+    ) -> list[Outage]:
         """Return an outage if aether has met a shortage of space that others caused.
 
         aether reports that it happened, and not when, so the outage reaches back to `since`.
         """
         aether = sandbox.aether
-        noted_at = max(aether.disk_held_at, aether.space_refused_at)
-        if noted_at < since or not sandbox.instance.is_aether_trusted:
-            return []
         aether.end_disk_hold()
         was_held = aether.disk_held_at >= since
         outage = Outage("disk", _HELD_CAUSE if was_held else FULL_CAUSE, since, noted_at)

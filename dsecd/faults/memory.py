@@ -37,6 +37,8 @@ class MemorySource:
         saw_a_kill &= subject.instance.is_aether_trusted
         tenant.update_kills(self._memory.kill_counter.read(), force=saw_a_kill or may_be_slowed)
 
+        if not (saw_a_kill or may_be_slowed or tenant.holds or tenant.losses()):
+            return []
         outages = [
             Outage("memory", _KILLED, start, end) for start, end in tenant.losses() if end >= since
         ]

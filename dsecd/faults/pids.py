@@ -59,10 +59,10 @@ class _SharedLimit:
 
     def size_if_reached(self) -> float | None:
         """Return the cgroup's limit if its processes have ever reached it, and otherwise None."""
-        limit = _number(os.pread(self._max, 64, 0))
-        if limit == math.inf or _number(os.pread(self._peak, 64, 0)) < limit:
+        limit = os.pread(self._max, 64, 0)
+        if limit == b"max\n" or int(os.pread(self._peak, 64, 0)) < int(limit):
             return None
-        return limit
+        return int(limit)
 
     def poll(self) -> None:
         """Note whether it has refused a fork, on kernels that do not say whose."""

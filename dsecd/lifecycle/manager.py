@@ -253,6 +253,8 @@ class Manager:
     async def _supervise(self, sandbox: Sandbox, reservation: Reservation) -> None:
         """Serve a sandbox until it ends, close its log, and give back all that it held."""
         sandbox_id = sandbox.info.id
+        if sandbox.trajectory:
+            sandbox.trajectory.is_live = True
         try:
             await sandbox.live(self.pauser.pause_soon, self._judge.excuse_crash)
         except Exception as error:

@@ -102,6 +102,7 @@ async def _begin_step(
     def copy_to_log(stream: int, offset: int, data: wire.Buffer) -> None:
         step.add(stream, offset + len(first_input) if stream == wire.INPUT else offset, data)
 
-    step.add(wire.INPUT, 0, first_input)
+    if first_input:
+        step.add(wire.INPUT, 0, first_input)
     call.tap = copy_to_log
     return step

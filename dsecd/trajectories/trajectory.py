@@ -54,6 +54,7 @@ class Trajectory:
         "changed",
         "file",
         "is_closed",
+        "is_live",
         "leader",
         "open_steps",
         "running",
@@ -65,6 +66,8 @@ class Trajectory:
         self.changed = ParkingLot()
         """Tasks park here until the next append."""
         self.is_closed = False
+        self.is_live = False
+        """Whether its sandbox is running, so that more steps are likely."""
         self.open_steps = 0
         """How many steps have begun and not ended."""
         self.running: dict[bytes, Any] = {}
@@ -77,7 +80,7 @@ class Trajectory:
     def append(self, data: bytes) -> bool:
         """Append encoded records, and return whether they could be written."""
         try:
-            self.file.append(data)
+            self.file.append(data, keep_open=self.is_live)
         except OSError:
             return False
         finally:
@@ -89,6 +92,7 @@ class Trajectory:
     def close(self, info: SandboxInfo, secrets: Secrets) -> None:
         """Record that the sandbox has ended, and why."""
         self.is_closed = True
+        self.is_live = False
         ending = (info.ended_at, info.reason, info.fault, secrets.hide(info.detail))
         self.append(encode(records.ENDED, NO_ID, ending))
 
@@ -231,7 +235,8 @@ class StepWriter:
     def end(self, reply: Any, error: dict[str, Any] | None) -> bool:
         """Record the step's reply or error, and return whether that could be written."""
         for stream, held in enumerate(self.held):
-            self._write(stream, self.sizes[stream] - len(held), held)
+            if held:
+                self._write(stream, self.sizes[stream] - len(held), held)
         self._trajectory.open_steps -= 1
         now = time.time()
         outcome = self._secrets.hide((reply, error))
