@@ -10,7 +10,6 @@ That directory, `cluster_dir` here, holds:
 """
 
 import json
-import os
 import secrets
 import shutil
 import time
@@ -23,8 +22,10 @@ from dsec.cluster.certificates import certify, key_of
 from dsec.cluster.settings import FORMAT, is_loopback
 from libdsec import revocations, sockets, tls
 from libdsec._endpoints import COORDINATOR_PORT
-from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unsupported
+from libdsec.atomic_files import replace_file
+from libdsec.errors import AlreadyExists, InvalidArgument, NotFound
 from libdsec.revocations import Revocation, Revocations
+from libdsec.versions import check_version
 
 NODE_PORT = 7441
 ETCD_PORT = 2379
@@ -35,10 +36,7 @@ HostPort = tuple[str, int]
 def _write(path: Path, content: str | bytes) -> None:
     """Replace a file atomically, with one that only its owner can read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = path.with_suffix(".draft")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
-    draft.rename(path)
+    replace_file(path, content, durable=False, mode=0o600)
 
 
 def _write_json(path: Path, fields: dict[str, Any]) -> None:
@@ -59,8 +57,7 @@ def read_description(cluster_dir: Path) -> dict[str, Any]:
         raise InvalidArgument(
             f"{cluster_dir} is not what `dsecctl cluster init` makes: {error}"
         ) from None
-    if cluster["format"] > FORMAT:
-        raise Unsupported(f"{cluster_dir} was made by a newer release; upgrade DSec")
+    check_version(cluster_dir, found=cluster["format"], supported=FORMAT)
     return cluster
 
 

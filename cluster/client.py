@@ -27,6 +27,8 @@ from libdsec.errors import (
     Unsupported,
     error_to_wire,
 )
+from libdsec.protocol.cluster_requests import Announce
+from libdsec.protocol.decoding import decode, decoder_of
 
 log = logging.getLogger("dsec.coordinator")
 
@@ -225,7 +227,9 @@ class Client:
             number, operation, arguments = await self._next_request()
             if operation != "announce":
                 raise Unauthorized("a node's certificate is only for announcing it")
-            await membership.announce(self.view, name, arguments)
+            # A node of a later release may say more.
+            known = {each: arguments[each] for each in decoder_of(Announce).known & {*arguments}}
+            await membership.announce(self.view, name, decode(Announce, known))
             self.peer.send(wire.REPLY, number, None)
             self.view.writes.flush()
 

@@ -10,6 +10,7 @@ from dsec.cluster.placement import Requirements
 from dsec.cluster.quotas import Amounts
 from dsec.cluster.route import Request
 from libdsec import checks, memory_limits
+from libdsec.args import IMAGE_ARGUMENTS
 from libdsec.errors import InvalidArgument
 
 RunArgs = dict[str, Any]
@@ -35,13 +36,17 @@ def run_args_of(request: Request) -> list[RunArgs]:
     return [args[name] for name in ("worker", "sandbox") if isinstance(args.get(name), dict)]
 
 
+def _backend_of(args: RunArgs) -> str:
+    return checks.text("backend", args.get("backend", "container"), 64)
+
+
 def requirements_of(project: str, sandboxes: list[RunArgs]) -> Requirements:
     """Return what a node must have to run all of these sandboxes."""
     backends = []
     gpus = memory_mb = 0
     labels: dict[str, str] = {}
     for args in sandboxes:
-        backends.append(checks.text("backend", args.get("backend", "container"), 64))
+        backends.append(_backend_of(args))
         if args.get("gpus"):
             gpus = max(gpus, checks.integer("gpus", args["gpus"], 0, 1 << 16))
         if args.get("memory_limit_mb") is not None:
@@ -87,7 +92,7 @@ def group_of(sandboxes: list[RunArgs]) -> str | None:
 
 def image_names_of(sandboxes: list[RunArgs], requirements: Requirements) -> tuple[str, ...]:
     """Return the names of all the images and layers that a store needs for these sandboxes."""
-    names = [args.get("container_image") or args.get("disk_image") for args in sandboxes]
+    names = [args.get(IMAGE_ARGUMENTS.get(_backend_of(args), "")) for args in sandboxes]
     if "microvm" in requirements.backends:
         names.append("dsec-kernel")
     for args in sandboxes:

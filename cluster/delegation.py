@@ -7,9 +7,9 @@ from dsec.cluster import identity, receipts
 from dsec.cluster.identity import PROJECTS, TOKENS, Record
 from dsec.cluster.route import OwnRoute
 from dsec.cluster.view import View
-from libdsec import checks
 from libdsec.errors import InvalidArgument, NotFound, Unauthorized, Unavailable
 from libdsec.projects import QUOTAS, ROOT, lineage
+from libdsec.protocol.cluster_requests import DefineProject, IssueToken, OnProject, RevokeToken
 from libdsec.results import Project, Token
 
 _MAX_LEASE_S = 9 * 10**9  # etcd grants no longer lease.
@@ -25,17 +25,12 @@ def _describe_project(view: View, name: str) -> Project:
     )
 
 
-def _managed_project(route: OwnRoute) -> str:
-    """Return the name of the project that the call is about, if the caller may manage it."""
-    request = route.request
-    return route.view.access.check_manages(request.principal, request.arguments.get("name"))
-
-
-async def create_project(route: OwnRoute) -> object:
+async def create_project(route: OwnRoute, asked: DefineProject) -> object:
     view = route.view
     request = route.request
-    name = _managed_project(route)
-    record = view.access.new_project(request.principal, name, request.id, request.arguments)
+    name = asked.name
+    view.access.check_manages(route.request.principal, name)
+    record = view.access.new_project(request.principal, request.id, asked)
     if PROJECTS + name not in view.etcd.records:
         if receipts.is_done(route):
             raise Unavailable(f"the project {name} was made, and has since been removed")
@@ -43,21 +38,23 @@ async def create_project(route: OwnRoute) -> object:
     return vars(_describe_project(view, name))
 
 
-async def update_project(route: OwnRoute) -> object:
+async def update_project(route: OwnRoute, asked: DefineProject) -> object:
     view = route.view
     request = route.request
-    name = _managed_project(route)
+    name = asked.name
+    view.access.check_manages(route.request.principal, name)
     old = view.access.project(name)
     if not receipts.is_done(route):
-        new = view.access.changed_project(request.principal, name, old, request.arguments)
+        new = view.access.changed_project(request.principal, old, asked)
         await receipts.put_once(route, PROJECTS + name, new, if_revision=old["revision"])
     return vars(_describe_project(view, name))
 
 
-async def remove_project(route: OwnRoute) -> None:
+async def remove_project(route: OwnRoute, asked: OnProject) -> None:
     """Remove a project that has no subprojects and no sandboxes, and then its tokens."""
     view = route.view
-    name = _managed_project(route)
+    name = asked.name
+    view.access.check_manages(route.request.principal, name)
     if not receipts.is_done(route):
         revision = view.access.project(name)["revision"]
         await view.watcher.refresh()
@@ -105,12 +102,12 @@ async def lease_for(view: View, token: Record) -> int:
     return await view.etcd.grant_lease(life_s)
 
 
-async def issue_token(route: OwnRoute) -> object:
+async def issue_token(route: OwnRoute, asked: IssueToken) -> object:
     view = route.view
     request = route.request
     secret = identity.derive_secret(route.client.secret, request.id)
     token_id = identity.id_of(secret)
-    record = view.access.new_token(request.principal, secret, request.arguments)
+    record = view.access.new_token(request.principal, secret, asked)
     if TOKENS + token_id not in view.etcd.records:
         if receipts.is_done(route):
             raise Unavailable("the token was made, and has since expired or been revoked")
@@ -119,11 +116,11 @@ async def issue_token(route: OwnRoute) -> object:
     return vars(describe_token(view, token_id, secret))
 
 
-async def revoke_token(route: OwnRoute) -> None:
+async def revoke_token(route: OwnRoute, asked: RevokeToken) -> None:
     """Remove a token, and every token that came from it."""
     view = route.view
     request = route.request
-    token_id = checks.text("token", request.arguments.get("token"), 64)
+    token_id = asked.token
     if not view.access.may_revoke(request.principal, token_id):
         if request.resumed and TOKENS + token_id not in view.etcd.records:
             return  # An earlier attempt has removed it.

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import json
 import logging
-import os
 import ssl
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +16,9 @@ from typing import Any, NamedTuple
 import httpx
 import trio
 
-from libdsec.errors import Unavailable, Unsupported
+from libdsec.atomic_files import replace_file
+from libdsec.errors import Unavailable
+from libdsec.versions import check_version
 
 log = logging.getLogger("dsec.etcd")
 
@@ -53,8 +54,7 @@ def _parse(pair: dict[str, str]) -> tuple[str, Record | None]:
     if "value" not in pair:
         return key, None
     record = json.loads(base64.b64decode(pair["value"]))
-    if record.pop("format") > FORMAT:
-        raise Unsupported(f"etcd's {key} was written by a newer release; upgrade DSec")
+    check_version(f"etcd's {key}", found=record.pop("format"), supported=FORMAT)
     return key, record | {"revision": int(pair["mod_revision"])}
 
 
@@ -248,10 +248,7 @@ class Etcd:
         """Save the copy to its file within a second of each change, for ever."""
 
         def write(text: str) -> None:
-            draft = self._saved_copy.with_suffix(f".{os.getpid()}")
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                file.write(text)
-            draft.rename(self._saved_copy)
+            replace_file(self._saved_copy, text, durable=False, is_shared=True, mode=0o600)
 
         while True:
             await trio.sleep(1)

@@ -16,9 +16,9 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from libdsec import checks
 from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unauthorized
-from libdsec.projects import MAX_DEPTH, PERMISSIONS, QUOTAS, ROOT, checked_name, lineage
+from libdsec.projects import MAX_DEPTH, PERMISSIONS, ROOT, lineage
+from libdsec.protocol.cluster_requests import DefineProject, IssueToken
 
 Record = dict[str, Any]
 
@@ -175,57 +175,49 @@ class AccessControl:
         if sum(top_level_project(owner) == top for owner in owners) >= _MAX_RECORDS:
             raise InvalidArgument(f"{top} has {_MAX_RECORDS} tokens and subprojects: the limit")
 
-    def check_manages(self, principal: Principal, given: object) -> str:
-        """Return the given project's name, or raise if the caller may not manage that project.
+    def check_manages(self, principal: Principal, name: str) -> None:
+        """Raise Unauthorized unless the caller may manage the project.
 
         A caller with "delegate" manages the projects below its own. An admin also manages the root.
         """
         principal.require("delegate")
-        name = checked_name(given)
         is_root = name == principal.project == ROOT and "admin" in principal.permissions
         if principal.project not in lineage(name)[1:] and not is_root:
             raise Unauthorized(f"{name} is not below the token's project, {principal.project}")
-        return name
 
-    def changed_project(
-        self, principal: Principal, name: str, old: Record, arguments: Record
-    ) -> Record:
+    def changed_project(self, principal: Principal, old: Record, asked: DefineProject) -> Record:
         """Return a project's record with the permissions and the quotas that were asked for."""
-        is_root = name == ROOT
-        parent = ROOT if is_root else lineage(name)[1]
+        is_root = asked.name == ROOT
+        parent = ROOT if is_root else lineage(asked.name)[1]
         allowed = (principal.permissions & self.permissions(parent)) - {"admin"}
-        if is_root and arguments.get("permissions") is not None:
+        if is_root and asked.permissions is not None:
             raise InvalidArgument(f"{ROOT} always has all permissions")
         default = frozenset(old.get("permissions", allowed))
-        permissions = _delegated(arguments.get("permissions"), allowed=allowed, default=default)
+        permissions = _delegated(asked.permissions, allowed=allowed, default=default)
         quotas = dict(old.get("quotas", {}))
-        changes = arguments.get("quotas") or {}
-        if not isinstance(changes, dict):
-            raise InvalidArgument("quotas must be a map")
-        for kind, amount in changes.items():
-            quotas.pop(checks.choice("a quota's name", kind, QUOTAS), None)
+        for kind, amount in (asked.quotas or {}).items():
+            quotas.pop(kind, None)
             if amount is not None:
-                quotas[kind] = checks.number(kind, amount, 0, 1e15)
+                quotas[kind] = amount
                 limit = math.inf if is_root else self.quota(parent, kind)
                 if amount > limit:
                     raise Unauthorized(f"{kind} can be {limit:g} at most, as in {parent}")
         return old | {"permissions": permissions, "quotas": quotas}
 
-    def new_project(
-        self, principal: Principal, name: str, request_id: bytes, arguments: Record
-    ) -> Record:
+    def new_project(self, principal: Principal, request_id: bytes, asked: DefineProject) -> Record:
         """Return a new project's record. It may exist already only if this request made it."""
+        name = asked.name
         born = hashlib.sha256(request_id).hexdigest()[:ID_DIGITS]
         existing = self._records.get(PROJECTS + name)
         if existing and existing["born"] != born:
             raise AlreadyExists(f"there is a project {name}")
         self._check_record_limit(name)
-        return self.changed_project(principal, name, {"born": born}, arguments)
+        return self.changed_project(principal, {"born": born}, asked)
 
-    def new_token(self, principal: Principal, secret: str, arguments: Record) -> Record:
+    def new_token(self, principal: Principal, secret: str, asked: IssueToken) -> Record:
         """Return a new token's record, with no more rights and no longer life than the caller's."""
         principal.require("delegate")
-        name = checked_name(arguments.get("project"))
+        name = asked.project
         if principal.project not in lineage(name):
             raise Unauthorized(
                 f"{name} is not the token's project, {principal.project}, or below it"
@@ -235,19 +227,19 @@ class AccessControl:
         self._check_record_limit(name)
         allowed = principal.permissions & self.permissions(name)
         now = time.time()
-        ttl = arguments.get("ttl")
-        if ttl is not None and now + checks.seconds("ttl", ttl) > principal.expires_at:
+        if asked.ttl is not None and now + asked.ttl > principal.expires_at:
             left = principal.expires_at - now
             raise Unauthorized(f"ttl can be {left:.0f} s at most, when the caller's token expires")
-        asked = arguments.get("permissions")
         return {
             "hash": hash_of(secret),
             "project": name,
             "born": self.project(name)["born"],
-            "permissions": _delegated(asked, allowed=allowed, default=allowed - {"admin"}),
-            "expires_at": min(now + (ttl or DEFAULT_TTL_S), principal.expires_at),
+            "permissions": _delegated(
+                asked.permissions, allowed=allowed, default=allowed - {"admin"}
+            ),
+            "expires_at": min(now + (asked.ttl or DEFAULT_TTL_S), principal.expires_at),
             "issuer": principal.token_id,
-            "note": checks.text("note", arguments.get("note", ""), 256),
+            "note": asked.note,
         }
 
     def may_revoke(self, principal: Principal, token_id: str) -> bool:
@@ -266,12 +258,12 @@ class AccessControl:
         return principal.project in lineage(token["project"])
 
 
-def _delegated(given: object, *, allowed: frozenset[str], default: frozenset[str]) -> list[str]:
-    """Return the permissions that were given, or the default. Raise if any is not allowed."""
-    if given is None:
+def _delegated(
+    asked: frozenset[str] | None, *, allowed: frozenset[str], default: frozenset[str]
+) -> list[str]:
+    """Return the permissions that were asked for, or the default. Raise if any is not allowed."""
+    if asked is None:
         return sorted(default)
-    items = checks.items("permissions", given, len(PERMISSIONS))
-    asked = {checks.choice("a permission", each, PERMISSIONS) for each in items}
     if beyond := asked - allowed:
         raise Unauthorized(f"{min(beyond)!r} is not a permission that can be handed on there")
     return sorted(asked)

@@ -6,12 +6,13 @@ from typing import Literal
 import trio
 
 from dsec.cluster import fan_out, moves, receipts
-from dsec.cluster.identity import Record, is_hex
+from dsec.cluster.identity import is_hex
 from dsec.cluster.route import OwnRoute
 from dsec.cluster.view import FORGOTTEN, View
 from dsec.cluster.watcher import LEASES, NODE_ID_DIGITS, NODES, WatchedNode
-from libdsec import checks, projects, sockets
+from libdsec import sockets
 from libdsec.errors import InvalidArgument, NoCapacity, NotFound, Unauthorized, Unavailable
+from libdsec.protocol.cluster_requests import Announce, DrainNode, OnNode, ReserveNode
 from libdsec.results import ClusterNode
 
 _LEASE_S = 30
@@ -19,10 +20,10 @@ _RENEW_AFTER_S = 8
 _RENEWAL_TIMEOUT_S = 5
 
 
-async def announce(view: View, name: str, arguments: Record) -> None:
+async def announce(view: View, name: str, asked: Announce) -> None:
     """Record a node in etcd, and renew its lease. `name` is that in the node's certificate."""
-    node_id = checks.text("node", arguments.get("node"), NODE_ID_DIGITS)
-    address = checks.text("address", arguments.get("address"), 300)
+    node_id = asked.node
+    address = asked.address
     if not is_hex(node_id, digits=NODE_ID_DIGITS) or sockets.place_of(address)[0] != name:
         raise InvalidArgument("a node announces its id, and the address in its certificate")
     if FORGOTTEN + node_id in view.etcd.records:
@@ -32,7 +33,7 @@ async def announce(view: View, name: str, arguments: Record) -> None:
         raise Unauthorized(
             f"{known['name']} has the id {node_id}; `dsecctl cluster forget` frees it"
         )
-    is_overflow = checks.flag("is_overflow", arguments.get("is_overflow", False))
+    is_overflow = asked.is_overflow
     if known.get("address") != address or known.get("is_overflow", False) != is_overflow:
         record = known | {"address": address, "is_overflow": is_overflow}
         await view.etcd.put(NODES + node_id, record, if_revision=known.get("revision", 0))
@@ -83,10 +84,9 @@ async def list_nodes(route: OwnRoute) -> None:
     await route.write_rows(map(_describe, nodes))
 
 
-def _named_node(route: OwnRoute) -> WatchedNode:
-    """Return the one node that the call names, by its name, its address or a prefix of its id."""
-    text = checks.text("node", route.request.arguments.get("node"), 300)
-    nodes = route.view.watcher.nodes.values()
+def _named_node(view: View, text: str) -> WatchedNode:
+    """Return the one node whose name, address or prefix of its id is that text."""
+    nodes = view.watcher.nodes.values()
     found = [node for node in nodes if text in (node.record["name"], node.record["address"])]
     if text and not found:
         found = [node for node in nodes if node.id.startswith(text)]
@@ -97,35 +97,34 @@ def _named_node(route: OwnRoute) -> WatchedNode:
     return found[0]
 
 
-async def reserve_node(route: OwnRoute) -> None:
+async def reserve_node(route: OwnRoute, asked: ReserveNode) -> None:
     """Keep a node for one project and those below it, or with no project, free it again."""
     if receipts.is_done(route):
         return
-    node = _named_node(route)
-    project = route.request.arguments.get("project")
-    if project is not None:
-        route.view.access.project(projects.checked_name(project))  # This raises if there is none.
-    record = node.record | {"reserved_for": project}
+    node = _named_node(route.view, asked.node)
+    if asked.project is not None:
+        route.view.access.project(asked.project)  # This raises if there is none.
+    record = node.record | {"reserved_for": asked.project}
     await receipts.put_once(route, NODES + node.id, record, if_revision=node.record["revision"])
 
 
-async def forget_node(route: OwnRoute) -> None:
+async def forget_node(route: OwnRoute, asked: OnNode) -> None:
     """Remove a node that is down, for good. Its id can never join again."""
     if receipts.is_done(route):
         return
-    node = _named_node(route)
+    node = _named_node(route.view, asked.node)
     if node.upstream:
         raise InvalidArgument(f"{node.record['name']} is up; stop its dsecd first")
     await route.view.etcd.put(FORGOTTEN + node.id, {"name": node.record["name"]})
     await receipts.put_once(route, NODES + node.id, None, if_revision=node.record["revision"])
 
 
-async def drain_node(route: OwnRoute) -> int:
+async def drain_node(route: OwnRoute, asked: DrainNode) -> int:
     """Turn a node's draining on or off. Move its paused VMs away, and return how many moved."""
     view = route.view
-    node = _named_node(route)
-    enabled = checks.flag("enabled", route.request.arguments.get("enabled"))
-    paused_vms, _ = await fan_out.call(node, ("drain", route.request.id, {"enabled": enabled}))
+    node = _named_node(route.view, asked.node)
+    drain = ("drain", route.request.id, {"enabled": asked.enabled})
+    paused_vms, _ = await fan_out.call(node, drain)
     await view.watcher.refresh()
     if not paused_vms:
         return 0

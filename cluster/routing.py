@@ -5,6 +5,7 @@ Both follow from its entry in the table of operations. An operation that has non
 
 import random
 from collections.abc import Awaitable, Callable
+from typing import Any
 
 import msgpack
 
@@ -20,7 +21,8 @@ from dsec.cluster.watcher import NODE_ID_DIGITS, WatchedNode
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, NotFound, SandboxLost, Unsupported, again
 from libdsec.protocol import operations
-from libdsec.protocol.entry import AnyOperation, Destination
+from libdsec.protocol.decoding import decode
+from libdsec.protocol.entry import AnyOperation, Destination, Operation, RequestT
 
 _MAX_OWN_REQUEST_BYTES = 128 << 10
 _ID_DIGITS = 32
@@ -30,7 +32,19 @@ async def _refuse_drain(route: OwnRoute) -> None:
     raise InvalidArgument("in a cluster, name the node: `dsecctl cluster drain NODE`")
 
 
-HANDLERS: dict[AnyOperation, Callable[[OwnRoute], Awaitable[object]]] = {
+Handler = Callable[[OwnRoute], Awaitable[object]]
+
+
+def _decoding(
+    operation: Operation[RequestT, Any], handler: Callable[[OwnRoute, RequestT], Awaitable[object]]
+) -> dict[AnyOperation, Handler]:
+    """Return the entry in HANDLERS for a handler that takes its operation's checked arguments."""
+    return {
+        operation: lambda route: handler(route, decode(operation.request, route.request.arguments))
+    }
+
+
+HANDLERS: dict[AnyOperation, Handler] = {
     operations.NODE_INFO: fan_out.node_info,
     operations.NODE_LOAD: fan_out.node_load,
     operations.LIST: fan_out.list_rows,
@@ -41,15 +55,15 @@ HANDLERS: dict[AnyOperation, Callable[[OwnRoute], Awaitable[object]]] = {
     operations.FETCH_IMAGE: fan_out.fetch_image,
     operations.DRAIN: _refuse_drain,
     operations.LIST_NODES: membership.list_nodes,
-    operations.DRAIN_NODE: membership.drain_node,
-    operations.RESERVE_NODE: membership.reserve_node,
-    operations.FORGET_NODE: membership.forget_node,
-    operations.CREATE_PROJECT: delegation.create_project,
-    operations.UPDATE_PROJECT: delegation.update_project,
-    operations.REMOVE_PROJECT: delegation.remove_project,
+    **_decoding(operations.DRAIN_NODE, membership.drain_node),
+    **_decoding(operations.RESERVE_NODE, membership.reserve_node),
+    **_decoding(operations.FORGET_NODE, membership.forget_node),
+    **_decoding(operations.CREATE_PROJECT, delegation.create_project),
+    **_decoding(operations.UPDATE_PROJECT, delegation.update_project),
+    **_decoding(operations.REMOVE_PROJECT, delegation.remove_project),
     operations.LIST_PROJECTS: delegation.list_projects,
-    operations.ISSUE_TOKEN: delegation.issue_token,
-    operations.REVOKE_TOKEN: delegation.revoke_token,
+    **_decoding(operations.ISSUE_TOKEN, delegation.issue_token),
+    **_decoding(operations.REVOKE_TOKEN, delegation.revoke_token),
     operations.LIST_TOKENS: delegation.list_tokens,
 }
 """The handler of each operation that is not simply passed on to one node."""
@@ -158,7 +172,7 @@ def _calls_pending_at(node: WatchedNode) -> int:
     return int(node.status["calls_waiting"] + in_flight)
 
 
-def _answer(route: OwnRoute, handler: Callable[[OwnRoute], Awaitable[object]]) -> None:
+def _answer(route: OwnRoute, handler: Handler) -> None:
     """Run one of the coordinator's own handlers in a task, and reply with what it returns."""
 
     async def answer() -> None:

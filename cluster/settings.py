@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from libdsec import sockets
-from libdsec.errors import InvalidArgument, Unsupported
+from libdsec.errors import InvalidArgument
+from libdsec.versions import check_version
 
 FORMAT = 1
 """The format of the JSON files that `dsecctl cluster init` makes."""
@@ -35,8 +36,7 @@ class Settings:
         """Read the directory's `coordinator.json`. `listen` overrides the address in that file."""
         try:
             stored = json.loads(Path(directory, "coordinator.json").read_text())
-            if stored["format"] > FORMAT:
-                raise Unsupported(f"{directory} was made by a newer release; upgrade DSec")
+            check_version(directory, found=stored["format"], supported=FORMAT)
             listen_at = sockets.place_of(listen or stored["listen"])
             etcd = stored["etcd"]
             first_records = stored["first"]

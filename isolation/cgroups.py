@@ -12,7 +12,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from dsec.dsecd.common.files import replace_file
 from dsec.isolation import host_records
 from dsec.isolation.backend import Limits, Usage
 from dsec.isolation.cgroup_host import (
@@ -29,6 +28,7 @@ from dsec.isolation.cgroup_host import (
     remove_cgroups,
 )
 from dsec.isolation.plan import CWD, Action, Fd
+from libdsec.atomic_files import replace_file
 from libdsec.errors import AlreadyExists, Unsupported
 
 CLASSES = ("best_effort", "latency_sensitive")

@@ -15,7 +15,6 @@ from dsec.dsecd._native import AETHER, EXECUTOR, FORKS, lib
 from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.dsecd.common.stream import Stream
 from dsec.dsecd.common.tasks import task_group
-from dsec.dsecd.common.versions import check_version
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import executor_plan, plan, seccomp
 from dsec.isolation.aether import Aether
@@ -38,6 +37,7 @@ from dsec.isolation.process_tree import ProcessTree
 from dsec.isolation.start_errors import launch_error, setup_error
 from libdsec import sockets
 from libdsec.errors import Unavailable, Unsupported
+from libdsec.versions import check_version
 from libdsec.wire import Buffer
 
 _MAX_LAUNCHERS = 8

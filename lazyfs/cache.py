@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsec.dsecd.common.versions import check_version
 from libdsec.errors import InvalidArgument
+from libdsec.versions import check_version
 
 FORMAT = 1
 _NAME = re.compile(r"[0-9a-f]{64}\.(erofs|[0-9]+\.partial)")

@@ -11,10 +11,10 @@ import json
 import time
 from pathlib import Path
 
-from dsec.dsecd.common.files import replace_file
 from dsec.lazyfs.cache import CacheDirectory
 from dsec.lazyfs.store.access import FORMAT
 from dsec.lazyfs.store.catalog import Image, parse_image
+from libdsec.atomic_files import replace_file
 
 _KEPT_WITHOUT_LAYERS_S = 86400
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.common.files import replace_file
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.cache import CacheDirectory, CacheLimits
@@ -25,6 +24,7 @@ from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Image
 from dsec.lazyfs.store.objects import LEASES
 from dsec.lazyfs.store.outage import OutageWatch
+from libdsec.atomic_files import replace_file
 from libdsec.errors import NoCapacity, NotFound, Unavailable
 from libdsec.results import Collected, LayerInfo, Progress
 

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypedDict
 
 from libdsec._inputs import Content
@@ -108,6 +108,8 @@ BACKENDS: dict[str, type[RunArgs]] = {
     "microvm": DSecMicroVMRunArgs,
     "vm": DSecVMRunArgs,
 }
+IMAGE_ARGUMENTS = {backend: fields(kind)[0].name for backend, kind in BACKENDS.items()}
+"""For each backend, the run argument that names what a sandbox starts from. It is the first."""
 
 
 @dataclass
@@ -167,8 +169,8 @@ def to_wire(args: object, wanted: str | None = None) -> dict[str, Any]:
     kinds = {wanted: BACKENDS[wanted]} if wanted else BACKENDS
     for backend, kind in kinds.items():
         if isinstance(args, kind):
-            fields = vars(args) | {"network_rules": rules_to_wire(args.network_rules)}
-            fields["backend"] = None if backend == "container" else backend
-            return {name: value for name, value in fields.items() if value is not None}
+            given = vars(args) | {"network_rules": rules_to_wire(args.network_rules)}
+            given["backend"] = None if backend == "container" else backend
+            return {name: value for name, value in given.items() if value is not None}
     expected = " or ".join(kind.__name__ for kind in kinds.values())
     raise InvalidArgument(f"expected {expected}, not {type(args).__name__}")

@@ -5,7 +5,6 @@ passes it on, and a stolen host cannot make one up. Clients do not use this modu
 """
 
 import json
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +15,9 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from libdsec.errors import InvalidArgument, Unsupported
+from libdsec.atomic_files import replace_file
+from libdsec.errors import InvalidArgument
+from libdsec.versions import check_version
 
 FORMAT = 1
 FILE_NAME = "revocations.json"
@@ -81,8 +82,7 @@ class Revocations:
         """Take in those that `write` has put in a file, if there is such a file."""
         try:
             stored = json.loads(file.read_text())
-            if stored["format"] > FORMAT:
-                raise Unsupported(f"{file} was written by a newer release; upgrade DSec")
+            check_version(file, found=stored["format"], supported=FORMAT)
             for fields in stored["revocations"]:
                 self.add(fields)
         except FileNotFoundError:
@@ -93,9 +93,4 @@ class Revocations:
 
 def write(file: Path, revocations: Iterable[Revocation]) -> None:
     """Replace the file, so that even a crash of the host leaves either the old one or the new."""
-    draft = file.with_suffix(".draft")
-    with draft.open("w") as output:
-        json.dump({"format": FORMAT, "revocations": [*revocations]}, output)
-        output.flush()
-        os.fsync(output.fileno())
-    draft.rename(file)
+    replace_file(file, json.dumps({"format": FORMAT, "revocations": [*revocations]}))

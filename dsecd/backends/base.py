@@ -87,8 +87,6 @@ class Launch(Protocol):
 class Backend(Protocol):
     """One kind of sandbox. The methods are in the order in which a create calls them."""
 
-    image_argument: ClassVar[str]
-    """The run argument that names its image."""
     pulls_images: ClassVar[bool]
     """Whether an image that the store lacks is to be looked for in a registry."""
     can_be_saved: ClassVar[bool]

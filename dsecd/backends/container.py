@@ -34,7 +34,6 @@ class _ContainerLaunch:
 class ContainerBackend:
     """Runs sandboxes on the host's kernel, in namespaces. `Backend` describes its methods."""
 
-    image_argument: ClassVar[str] = "container_image"
     pulls_images: ClassVar[bool] = True
     can_be_saved: ClassVar[bool] = False
 

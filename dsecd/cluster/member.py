@@ -18,13 +18,13 @@ from dsec.dsecd.cluster.revoked import HeardRevocations
 from dsec.dsecd.cluster.services import Services
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.stream import Stream
-from dsec.dsecd.common.versions import check_version
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.node import Node
 from dsec.dsecd.server.connection import Connection
 from libdsec import revocations, sockets, tls, wire
 from libdsec.errors import InvalidArgument, Unavailable
 from libdsec.revocations import Revocations
+from libdsec.versions import check_version
 
 log = logging.getLogger("dsec.cluster")
 

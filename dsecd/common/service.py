@@ -20,9 +20,9 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.helper_process import HelperProcess, helper_command, helper_environment
 from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.common.service_main import SOCKET_FD
-from dsec.dsecd.common.versions import check_version
 from libdsec import sockets, wire
 from libdsec.errors import DSecError, Unavailable, error_from_wire
+from libdsec.versions import check_version
 
 START_TIMEOUT_S = 120
 GONE = (OSError, trio.BrokenResourceError)

@@ -1,12 +1,18 @@
-"""Opens the node's small SQLite files. A damaged one is set aside, so that the node can start."""
+"""Opens the node's SQLite files. A damaged one is set aside, so that the node can start."""
 
+import logging
 import sqlite3
+from collections.abc import Callable
 from pathlib import Path
 
-from dsec.dsecd.common.versions import check_version
+from libdsec.versions import check_version
+
+log = logging.getLogger("dsec.records")
+
+Check = Callable[[sqlite3.Connection], object]
 
 
-def _open(path: Path, version: int, schema: str) -> sqlite3.Connection:
+def _open(path: Path, version: int, schema: str, check: Check | None) -> sqlite3.Connection:
     database = sqlite3.connect(path)
     try:
         database.executescript(
@@ -16,23 +22,30 @@ def _open(path: Path, version: int, schema: str) -> sqlite3.Connection:
         check_version(path, found=found, supported=version)
         if not found:
             database.executescript(f"BEGIN; {schema}; PRAGMA user_version = {version}; COMMIT;")
+        if check:
+            check(database)
     except BaseException:
         database.close()
         raise
     return database
 
 
-def open_database(path: Path, version: int, schema: str) -> sqlite3.Connection:
+def open_database(
+    path: Path, version: int, schema: str, check: Check | None = None
+) -> sqlite3.Connection:
     """Open the file, or make it with that schema.
 
-    Writes are not synced. They survive the daemon's death, and a file that a crash of the host has
-    damaged is set aside.
+    `check` raises DatabaseError or ValueError if the content is damaged.
+
+    Writes are not synced, so that a busy disk cannot stall the daemon. They survive the daemon's
+    death, and a file that a crash of the host has damaged is set aside.
     """
     try:
-        return _open(path, version, schema)
+        return _open(path, version, schema, check)
     except sqlite3.OperationalError:
         raise
-    except sqlite3.DatabaseError:
-        path.rename(path.with_suffix(".damaged"))
+    except (sqlite3.DatabaseError, ValueError) as error:
+        damaged = path.rename(path.with_suffix(".damaged"))
+        log.error("records set aside", extra={"file": damaged, "cause": str(error)})
         path.with_name(f"{path.name}-wal").unlink(missing_ok=True)
-        return _open(path, version, schema)
+        return _open(path, version, schema, check)

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 from dsec.dsecd._native import remove_tree
-from dsec.dsecd.common.files import replace_file
-from dsec.dsecd.common.versions import check_version
+from libdsec.atomic_files import replace_file
 from libdsec.errors import AlreadyExists, InvalidArgument
+from libdsec.versions import check_version
 
 FORMAT = 1
 NODE_ID_LENGTH = 12

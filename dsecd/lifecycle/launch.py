@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 
-from dsec.dsecd.backends.base import Backend, Launch, Settings
+from dsec.dsecd.backends.base import Backend, Launch, Request, Settings
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.host.admission import GRADERS
@@ -90,6 +90,7 @@ class Launching:
 
     _stack: Stack
     _images: Sequence[Image]
+    _request: Request
     _settings: Settings
 
     def __init__(
@@ -159,7 +160,8 @@ class Launching:
     async def _mount_root(self) -> None:
         spec = self._spec
         images = self._host.images
-        self._settings, extra = await self._backend.extra_layers(spec.for_backend())
+        self._request = spec.for_backend()
+        self._settings, extra = await self._backend.extra_layers(self._request)
         if spec.images:
             self._images = spec.images
             self._stack = await images.layers.stacks.acquire([*spec.images, *extra], self._report)
@@ -177,7 +179,7 @@ class Launching:
 
     async def _prepare_backend(self, held: contextlib.ExitStack) -> Launch:
         return await self._backend.prepare(
-            self._spec.for_backend(), self._images, self._stack, held, self._deadline, self._report
+            self._request, self._images, self._stack, held, self._deadline, self._report
         )
 
     async def _start(self, launch: Launch) -> Sandbox:

@@ -109,7 +109,7 @@ def _draft_info(
     checks.choice("on_idle", args["on_idle"] or "stop", ("stop", "pause"))
     if checks.flag("ksm_fixed_layout", args["ksm_fixed_layout"]) and not args["ksm"]:
         raise InvalidArgument("ksm_fixed_layout needs ksm")
-    image_argument = BACKENDS[args["backend"]].image_argument
+    image_argument = sdk_args.IMAGE_ARGUMENTS[args["backend"]]
     image = None if args[image_argument] is dataclasses.MISSING else args[image_argument]
     group, aliases = _group(args["group"], args["aliases"] or [])
     cores = args["cpu_cores_limit"]

@@ -8,11 +8,11 @@ from typing import Any
 
 from trio.lowlevel import ParkingLot
 
-from dsec.dsecd.common.versions import check_version
 from dsec.dsecd.core.record_file import NO_ID, RecordFile, encode
 from libdsec.errors import Unavailable
 from libdsec.projects import ROOT
 from libdsec.results import RolloutInfo
+from libdsec.versions import check_version
 
 """The limit on the body of a model call, and on that of its response."""
 FORMAT = 2

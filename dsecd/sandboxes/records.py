@@ -7,7 +7,7 @@ import os
 import sqlite3
 from pathlib import Path
 
-from dsec.dsecd.common.versions import check_version
+from dsec.dsecd.core.database import open_database
 from dsec.dsecd.sandboxes.sandbox import Setup
 from libdsec.errors import AlreadyExists, Unavailable
 from libdsec.results import SandboxInfo, from_wire
@@ -20,14 +20,11 @@ _SPARE_BYTES = 4 << 20
 
 log = logging.getLogger("dsec.records")
 
-_SCHEMA = f"""
-    BEGIN;
+_SCHEMA = """
     CREATE TABLE sandboxes (
         id TEXT PRIMARY KEY, info TEXT NOT NULL, setup TEXT,
         ended_at REAL, reason TEXT, fault TEXT, detail TEXT
-    );
-    PRAGMA user_version = {FORMAT};
-    COMMIT;
+    )
 """
 _SELECT = "SELECT info, ended_at, reason, fault, detail FROM sandboxes WHERE ended_at IS NOT NULL"
 
@@ -40,27 +37,11 @@ def _running(database: sqlite3.Connection) -> list[tuple[SandboxInfo, Setup]]:
     ]
 
 
-def _open(path: Path) -> sqlite3.Connection:
-    database = sqlite3.connect(path, isolation_level=None)
-    try:
-        # Unsynced, so that a busy disk cannot stall the daemon. A write survives the daemon's
-        # death; if the host dies, so have the sandboxes.
-        database.executescript(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"
-            "PRAGMA secure_delete = ON;"
-        )
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        check_version(path, found=version, supported=FORMAT)
-        if version == 0:
-            database.executescript(_SCHEMA)
-        (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
-        if verdict != "ok":
-            raise sqlite3.DatabaseError(verdict)
-        _running(database)  # to find out now whether they can be read
-        return database
-    except BaseException:
-        database.close()
-        raise
+def _check(database: sqlite3.Connection) -> None:
+    (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(verdict)
+    _running(database)  # to find out now whether they can be read
 
 
 def _encoded(info: SandboxInfo) -> str:
@@ -88,15 +69,9 @@ class Records:
         self._spare = path.with_suffix(".spare")
         self._unwritten_endings: dict[str, SandboxInfo] = {}
         self._unwritten_updates: dict[str, tuple[SandboxInfo, Setup]] = {}
-        try:
-            self._database = _open(path)
-        except sqlite3.OperationalError:
-            raise
-        except (sqlite3.DatabaseError, ValueError) as error:
-            damaged = path.rename(path.with_suffix(".damaged"))
-            log.error("records set aside", extra={"file": damaged, "cause": str(error)})
-            path.with_name(f"{path.name}-wal").unlink(missing_ok=True)
-            self._database = _open(path)
+        self._database = open_database(path, FORMAT, _SCHEMA, _check)
+        self._database.isolation_level = None  # Each statement is its own transaction.
+        self._database.execute("PRAGMA secure_delete = ON")
 
     def running(self) -> list[tuple[SandboxInfo, Setup]]:
         return _running(self._database)

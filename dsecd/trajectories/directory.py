@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.common.versions import check_version
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.core.record_file import NO_ID, RecordFile, encode
 from dsec.dsecd.trajectories import records
@@ -26,6 +25,7 @@ from dsec.dsecd.trajectories.secrets import Secrets
 from dsec.dsecd.trajectories.trajectory import LogBudget, Trajectory
 from libdsec.errors import DSecError, Unavailable
 from libdsec.results import SandboxInfo
+from libdsec.versions import check_version
 
 log = logging.getLogger("dsec.trajectories")
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd.common.files import replace_file
 from dsec.dsecd.trajectories import fingerprints
+from libdsec.atomic_files import replace_file
 from libdsec.errors import AlreadyExists, SandboxLost, Unavailable
 from libdsec.projects import ROOT
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import struct
 from collections.abc import Mapping
@@ -33,6 +34,8 @@ CONSOLE_BYTES = 1 << 20
 _SOCKETS = {qemu.MONITOR: "monitor.sock", qemu.PORT: "port.sock", HANDED_SAVER: "saver.sock"}
 _START_TIMEOUT_S = 120
 _TAIL_BYTES = 400
+_SEARCHED_BYTES = 16 << 10
+_KERNEL_CRASH = re.compile(rb"Oops: |kernel BUG at |BUG: ")
 
 
 def _socket(which: int) -> socket.socket:
@@ -162,13 +165,19 @@ class QemuProcess:
         return done
 
     async def output_tail(self, stream: int) -> str:
-        """Return the end of an output stream as one printable line, for an error message."""
+        """Return the end of an output stream as one printable line, for an error message.
+
+        A kernel's report of its crash is long and begins with the cause, so its start is taken.
+        """
         async with await self.join() as op:
             total = await stream_size(op, stream)
             if not total:
                 return ""
-            data = await op.read(stream, max(0, total - _TAIL_BYTES), _TAIL_BYTES)
-        text = bytes(data.content).decode(errors="replace")
+            data = await op.read(stream, max(0, total - _SEARCHED_BYTES), _SEARCHED_BYTES)
+        content = bytes(data.content)
+        crash = _KERNEL_CRASH.search(content)
+        shown = content[crash.start() :][:_TAIL_BYTES] if crash else content[-_TAIL_BYTES:]
+        text = shown.decode(errors="replace")
         return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 
     async def save_memory(self, fd: int, *, is_whole: bool) -> None:

@@ -8,10 +8,10 @@ import json
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from dsec.dsecd.common.files import replace_file
-from dsec.dsecd.common.versions import check_version
 from dsec.isolation.vm.qemu import Hardware
 from dsec.isolation.vm.runner import JailFiles
+from libdsec.atomic_files import replace_file
+from libdsec.versions import check_version
 
 RECORD_FILE = "machine.json"
 _FORMAT = 1

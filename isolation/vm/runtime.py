@@ -15,7 +15,6 @@ import trio
 
 from dsec.dsecd._native import SHIM, lib
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.common.versions import check_version
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import seccomp
 from dsec.isolation.backend import Limits, PrepareHost, Spec, Survivor, VmmOptions
@@ -42,6 +41,7 @@ from libdsec.errors import (
     Unavailable,
     Unsupported,
 )
+from libdsec.versions import check_version
 
 BOOT_TIMEOUT_S = 600
 _QEMU_THREADS = 512

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.common.versions import check_version
 from dsec.lazyfs.store import index, urls
 from dsec.lazyfs.store.index import Corrupt, Index, layer_key
 from dsec.lazyfs.store.objects import MARKER, Listed
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
+from libdsec.versions import check_version
 
 FORMAT = 1
 _LASTING_ERRORS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)

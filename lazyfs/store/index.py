@@ -6,7 +6,7 @@ import struct
 from array import array
 from typing import Self
 
-from dsec.dsecd.common.versions import check_version
+from libdsec.versions import check_version
 
 FORMAT = 1
 MAX_CHUNK_BYTES = 256 << 10

@@ -1,16 +1,48 @@
 """The arguments of the operations that a coordinator answers itself.
 
-These classes only declare them. The coordinator's handlers check each value as they use it, since
-what is valid depends on the caller's own project and permissions.
+The checks here are of their form. What a caller may ask for is up to `cluster/identity.py`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated
 
-from libdsec import checks
-from libdsec.protocol.decoding import Check, Request
-from libdsec.protocol.requests import Flag, Unchecked
+from libdsec import checks, projects
+from libdsec.errors import InvalidArgument
+from libdsec.protocol.decoding import EMPTY_IS_ABSENT, NIL_IS_ABSENT, Check, Request
+from libdsec.protocol.requests import Flag
+
+
+def _project(name: str, value: object) -> str:
+    return projects.checked_name(value)
+
+
+def _permissions(name: str, value: object) -> frozenset[str]:
+    items = checks.items(name, value, len(projects.PERMISSIONS))
+    return frozenset(checks.choice("a permission", each, projects.PERMISSIONS) for each in items)
+
+
+def _quotas(name: str, value: object) -> dict[str, float | None]:
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"{name} must be a map")
+    quotas = {}
+    for kind, amount in value.items():
+        checks.choice("a quota's name", kind, projects.QUOTAS)
+        quotas[kind] = None if amount is None else checks.number(kind, amount, 0, 1e15)
+    return quotas
+
+
+ProjectName = Annotated[str, _project]
+Permissions = Annotated[frozenset[str] | None, _permissions, NIL_IS_ABSENT]
+
+
+class Announce(Request):
+    """A node tells a coordinator where it is. No client may send this, so it is in no table."""
+
+    node: Annotated[str, Check(checks.text, 64)]
+    address: Annotated[str, Check(checks.text, 300)]
+    is_overflow: Flag = False
 
 
 class OnNode(Request):
@@ -28,29 +60,30 @@ class DrainNode(OnNode):
 class ReserveNode(OnNode):
     """Keep a node for one project, or with None for all again."""
 
-    project: Unchecked = None
+    project: Annotated[str | None, _project, NIL_IS_ABSENT] = None
 
 
 class OnProject(Request):
     """A request about one project."""
 
-    name: Unchecked
+    name: ProjectName
 
 
 class DefineProject(OnProject):
     """Make a project, or change one."""
 
-    permissions: Unchecked = None
-    quotas: Unchecked = None
+    permissions: Permissions = None
+    quotas: Annotated[Mapping[str, float | None] | None, _quotas, EMPTY_IS_ABSENT] = None
+    """The quotas that are to change. None as an amount removes one."""
 
 
 class IssueToken(Request):
     """Make a token for a project, which lasts for `ttl` seconds."""
 
-    project: Unchecked
-    permissions: Unchecked = None
-    ttl: Unchecked = None
-    note: Unchecked = None
+    project: ProjectName
+    permissions: Permissions = None
+    ttl: Annotated[float | None, checks.seconds, NIL_IS_ABSENT] = None
+    note: Annotated[str, Check(checks.text, 256)] = ""
 
 
 class RevokeToken(Request):

@@ -12,6 +12,8 @@ from dsec.cluster.identity import PROJECTS, TOKENS, AccessControl
 from dsec.cluster.quotas import Quotas
 from libdsec import DSecError
 from libdsec.projects import PERMISSIONS, QUOTAS, ROOT, lineage
+from libdsec.protocol.cluster_requests import DefineProject, IssueToken
+from libdsec.protocol.decoding import decode
 
 NAMES = st.sampled_from(["default", "a", "b", "a/a", "a/b", "a/a/a"])
 ASKED = st.fixed_dictionaries(
@@ -36,7 +38,8 @@ def take_step(records, secrets, action, who, name, asked):
     principal = access.authenticate(secrets[-1 - who % len(secrets)])
     if action == "issue":
         secret = os.urandom(8).hex()
-        record = access.new_token(principal, secret, asked | {"project": name})
+        given = {"project": name, "permissions": asked["permissions"], "ttl": asked["ttl"]}
+        record = access.new_token(principal, secret, decode(IssueToken, given))
         records[TOKENS + identity.id_of(secret)] = record
         secrets.append(secret)
     elif action == "revoke":
@@ -44,12 +47,14 @@ def take_step(records, secrets, action, who, name, asked):
         if len(secrets) > 1 and access.may_revoke(principal, target):
             records.pop(TOKENS + target)
     else:
-        name = access.check_manages(principal, name)
+        given = {"name": name, "permissions": asked["permissions"], "quotas": asked["quotas"]}
+        definition = decode(DefineProject, given)
+        access.check_manages(principal, name)
         assert principal.project in lineage(name)[1:] or "admin" in principal.permissions
         records[PROJECTS + name] = (
-            access.new_project(principal, name, os.urandom(16), asked)
+            access.new_project(principal, os.urandom(16), definition)
             if action == "create"
-            else access.changed_project(principal, name, access.project(name), asked)
+            else access.changed_project(principal, access.project(name), definition)
         )
 
 

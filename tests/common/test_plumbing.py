@@ -6,9 +6,9 @@ import pytest
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking, run_cleanup
-from dsec.dsecd.common.files import replace_file
 from dsec.dsecd.common.tasks import in_background, task_group
 from libdsec import Unavailable
+from libdsec.atomic_files import replace_file
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ from libdsec import (
     wire,
 )
 from libdsec._requester import attach_input
-from libdsec.args import BACKENDS
+from libdsec.args import BACKENDS, IMAGE_ARGUMENTS
 from libdsec.protocol import operations, replies
 from libdsec.protocol.entry import Rerun
 from libdsec.protocol.operations import OPERATIONS
@@ -139,7 +139,7 @@ class _Rerun:
             self._take_listed(len(args.get("secrets", ())))
             resolved = args.pop("settled")
             backend = args.pop("backend", "container")
-            args["disk_image" if backend == "vm" else "container_image"] = resolved["image_digest"]
+            args[IMAGE_ARGUMENTS[backend]] = resolved["image_digest"]
             args |= {"layers": resolved["layer_digests"], "job": None, "on_idle": "stop"}
             args["hostname"] = resolved["hostname"] if args.get("aether", True) else None
             run = getattr(self._client, f"run_{backend}")

@@ -243,7 +243,6 @@ class VmBackend(abc.ABC):
 class MicroVmBackend(VmBackend):
     """Runs a container image under the node's guest kernel, with its layers as devices."""
 
-    image_argument: ClassVar[str] = "container_image"
     pulls_images: ClassVar[bool] = True
 
     @staticmethod
@@ -301,7 +300,6 @@ class MicroVmBackend(VmBackend):
 class FullVmBackend(VmBackend):
     """Boots a disk image through firmware, with whatever operating system the disk has."""
 
-    image_argument: ClassVar[str] = "disk_image"
     pulls_images: ClassVar[bool] = False
 
     @staticmethod

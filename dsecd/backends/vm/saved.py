@@ -24,6 +24,7 @@ from dsec.lazyfs.stacks import layers_of
 from dsec.lazyfs.store.catalog import Image, image_digest
 from libdsec.errors import InvalidArgument, Unavailable, Unsupported
 from libdsec.results import SandboxInfo, Snapshot, from_wire
+from libdsec.versions import check_version
 
 FORMAT = 1
 _RECORD = "sandbox.json"  # It is in the layer, since it has secrets and names are widely read.
@@ -103,8 +104,7 @@ async def opened(host: Host, image: Image, call: Call) -> AsyncIterator[SavedVm]
     """Mount a saved VM's layer for as long as the block lasts, if this host can run that VM."""
     if not image.saved_vm:
         raise InvalidArgument(f"{image.name} is not a saved VM")
-    if image.saved_vm["format"] > FORMAT:
-        raise Unsupported(f"{image.name} was saved by a newer release; upgrade DSec")
+    check_version(image.name, found=image.saved_vm["format"], supported=FORMAT)
     if missing := " ".join(qemu.lacking_flags(image.saved_vm["cpu_flags"])):
         raise Unsupported(f"{image.name} needs a processor that has {missing}")
     top = image.layers[-1:]

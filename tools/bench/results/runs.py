@@ -5,7 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from libdsec import InvalidArgument, Unsupported
+from libdsec import InvalidArgument
+from libdsec.versions import check_version
 
 FORMAT = 1
 MAX_BYTES = 256 << 20
@@ -43,8 +44,7 @@ def read(path: Path) -> Run:
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES >> 20} MiB")
         run: Run = json.loads(data)
-        if run["format"] > FORMAT:
-            raise Unsupported(f"{path} is from a newer release, with format {run['format']}")
+        check_version(path, found=run["format"], supported=FORMAT)
         _check(run)
     except OSError as error:
         raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None

@@ -7,7 +7,12 @@ from pathlib import Path
 
 
 def replace_file(
-    path: Path, content: str | bytes, *, durable: bool = True, is_shared: bool = False
+    path: Path,
+    content: str | bytes,
+    *,
+    durable: bool = True,
+    is_shared: bool = False,
+    mode: int = 0o666,
 ) -> None:
     """Write a draft beside `path` and rename it, so that readers see the old content or the new.
 
@@ -17,7 +22,7 @@ def replace_file(
     """
     draft = path.with_suffix(f".draft-{secrets.token_hex(8)}" if is_shared else ".draft")
     try:
-        with draft.open("wb") as file:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             if durable:
                 file.flush()
