@@ -20,7 +20,7 @@ _PAIR = struct.Struct("<II")
 _HELLO = struct.Struct("<IIQI")
 _RUN = struct.Struct("<IQQQ")
 _DONE = struct.Struct("<IIIIQQQQQQQ")
-_WAITS = struct.Struct("<QQQQQI")
+_WAITS = struct.Struct("<QQQQQII")
 _U64 = struct.Struct("<Q")
 _OUTPUT = struct.Struct("<QQQI")
 _READ = struct.Struct("<IQI")
@@ -102,6 +102,7 @@ class Waits(NamedTuple):
     daemon_moved_on_at_ns: int
     aether_stalled_ns: int
     was_starved: int
+    rules_out_kills: int = 0
 
 
 class Done(NamedTuple):

@@ -126,16 +126,15 @@ def check(frame: bytes) -> None:
     decode(frame[_LENGTH.size :])
 
 
-def split_request(body: object) -> tuple[str, bytes, dict[str, Any], list[int] | None]:
+def split_request(body: Any) -> tuple[str, bytes, dict[str, Any], list[int] | None]:
     """Return a request's operation, id and arguments, and for a repeat its streams' offsets."""
-    match body:
-        case [str(operation), bytes(request_id), dict(arguments), *rest] if len(request_id) == 16:
-            pass
-        case _:
-            raise ProtocolError("a request is not [operation, id, arguments]")
+    kinds = (*map(type, body[:3]),) if isinstance(body, list) else ()
+    if kinds != (str, bytes, dict) or len(body[1]) != 16:
+        raise ProtocolError("a request is not [operation, id, arguments]")
+    operation, request_id, arguments, *rest = body
+    if not rest:
+        return operation, request_id, arguments, None
     match rest:
-        case []:
-            return operation, request_id, arguments, None
         case [[int(), int(), int()] as resumed] if 0 <= min(resumed) <= max(resumed) < 1 << 62:
             return operation, request_id, arguments, [*resumed]
     raise ProtocolError("a repeated request's offsets are malformed")

@@ -78,7 +78,7 @@ class Tenant:
         self.largest_footprint = 0
         """The most that it has been seen to hold while the node was short."""
         self.kills_seen = -1
-        """The node's `KillCounter` at `kills_checked_at`."""
+        """The node's `KillCounter` when its ledger was last brought up to date."""
         self.kills_checked_at = 0.0  # an adopted one may have lost a process at any time
         self._ledger: KillLedger | None = None
 
@@ -101,6 +101,9 @@ class Tenant:
         if force or kill_count != self.kills_seen:
             self.ledger.update(self.kills_checked_at, now)
         self.kills_seen, self.kills_checked_at = kill_count, now
+
+    def note_no_kills_until(self, moment: float) -> None:
+        self.kills_checked_at = max(self.kills_checked_at, moment)
 
     @property
     def held_since(self) -> float | None:

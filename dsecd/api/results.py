@@ -37,7 +37,7 @@ def _stalled_s(node: Node, done: frames.Done) -> float:
     An agent can make itself wait for memory, so that counts only while the node is short of it.
     """
     stalled_ns = done.stalled_ns
-    if node.host.memory.short_at >= done.asked_ns / 1e9:
+    if done.memory_stalled_ns and node.host.memory.short_at >= done.asked_ns / 1e9:
         stalled_ns += done.memory_stalled_ns
     return min(stalled_ns, done.duration_ns) / 1e9
 
@@ -77,7 +77,8 @@ async def deliver(
         stalled_s=_stalled_s(node, done),
         oom_kills=done.oom_kills,
     )
-    await node.judge.check(sandbox, call, evidence_of(done), lambda: result)
+    known = evidence.of_command(done, has_failed=exit_code != 0, timed_out=outcome == "timed_out")
+    await node.judge.check(sandbox, call, known, lambda: result)
     if exit_code or result.oom_kills or result.truncated:
         _note_limits(sandbox, result)
     return result

@@ -20,6 +20,7 @@ NO_ID = bytes(16)
 _HEADER = struct.Struct("<IIB16s")
 _TRAILER = struct.Struct("<I")
 _OVERHEAD = _HEADER.size + _TRAILER.size
+_PACKER = msgpack.Packer(default=list)  # It runs no Python code, so threads can share it.
 
 _MAX_KEPT_OPEN = 64
 _kept_open: dict["RecordFile", int] = {}
@@ -37,7 +38,7 @@ class Record(NamedTuple):
 
 def encode(kind: int, id: bytes, fields: object) -> bytes:
     """Return a whole record, ready for `RecordFile.append`. Its kind must not be 0."""
-    payload = msgpack.packb(fields, default=list, buf_size=1024)
+    payload = _PACKER.pack(fields)
     header = _HEADER.pack(len(payload), zlib.crc32(payload), kind, id)
     return b"".join((header, payload, _TRAILER.pack(len(payload))))
 

@@ -31,6 +31,8 @@ class Evidence(NamedTuple):
     """Whether it was instead refused the memory to start. `saw_a_kill` is then true as well."""
     was_starved: bool = False
     """Whether it was ended before it had had its time, because it got almost no CPU."""
+    rules_out_kills: bool = False
+    """Whether aether knew at its end that no process of the sandbox had been killed for memory."""
 
 
 def _seconds(nanoseconds: int) -> float:
@@ -92,6 +94,7 @@ def of_command(done: Done, *, has_failed: bool, timed_out: bool) -> Evidence:
         saw_a_kill=bool(done.oom_kills) or could_not_start,
         could_not_start=could_not_start,
         was_starved=timed_out and measured is not None and bool(measured.was_starved),
+        rules_out_kills=measured is not None and bool(measured.rules_out_kills),
     )
 
 

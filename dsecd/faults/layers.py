@@ -45,7 +45,7 @@ class LayerSource:
     async def outages(self, subject: Subject, since: float) -> list[Outage]:
         """Return the outages of the subject's layers, less the stalls if it waited for no I/O."""
         outages = await self.outages_of_stack(subject.stack, since)
-        has_stalled = any(each.effect is Effect.STALLED for each in outages)
+        has_stalled = outages and any(each.effect is Effect.STALLED for each in outages)
         if has_stalled and not _has_waited_for_io(subject):
             return [each for each in outages if each.effect is not Effect.STALLED]
         return outages

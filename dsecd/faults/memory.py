@@ -20,7 +20,7 @@ _LEAST_HOLD_S = 2
 class MemorySource:
     """Says when a shortage of memory outside a subject killed its process, or kept it waiting.
 
-    While nothing has happened, a check costs one read of a counter.
+    While nothing has happened, a check costs at most one read of a counter.
     """
 
     def __init__(self, memory: NodeMemory) -> None:
@@ -35,9 +35,13 @@ class MemorySource:
         # What a guest's aether says of kills is about the guest's own memory.
         saw_a_kill = bool(evidence and evidence.saw_a_kill)
         saw_a_kill &= subject.instance.is_aether_trusted
-        tenant.update_kills(self._memory.kill_counter.read(), force=saw_a_kill or may_be_slowed)
+        is_suspect = saw_a_kill or may_be_slowed
+        if evidence and evidence.rules_out_kills and not is_suspect:
+            tenant.note_no_kills_until(evidence.work.end)
+        else:
+            tenant.update_kills(self._memory.kill_counter.read(), force=is_suspect)
 
-        if not (saw_a_kill or may_be_slowed or tenant.holds or tenant.losses()):
+        if not (is_suspect or tenant.holds or tenant.losses()):
             return []
         outages = [
             Outage("memory", _KILLED, start, end) for start, end in tenant.losses() if end >= since

@@ -48,6 +48,7 @@ static struct cgroup_setup setup;
 static struct cgroup *cgroups;
 static uint64_t cpu_of_removed_ns;
 static int namespace_sockets[2]; /* children send back the namespaces that they make */
+static bool has_split_memory; /* on v1, some command has had a memory cgroup of its own */
 static bool shares_namespace; /* commands stay in aether's cgroup namespace */
 
 /*
@@ -199,6 +200,7 @@ struct cgroup_usage cgroup_usage(struct cgroup *cgroup)
     struct cgroup_usage usage = {
         .cpu_ns = excess(now.cpu_ns, before.cpu_ns), /* each is a difference itself */
         .oom_kills = now.oom_kills - before.oom_kills,
+        .rules_out_kills = setup.memory >= 0 && !has_split_memory && !now.oom_kills,
     };
     if (cgroup->counts_stalls) {
         struct stalls first = cgroup->stalls_before, last = read_stalls(cgroup);
@@ -343,6 +345,7 @@ static int create(struct cgroup **created)
     bool memory_taken = false;
     for (const struct cgroup *other = cgroups; other; other = other->next)
         memory_taken |= setup.memory >= 0 && other->memory < 0;
+    has_split_memory |= memory_taken;
 
     int status = make_directory(setup.commands, cgroup->name, &cgroup->directory);
     if (status == 0 && memory_taken)

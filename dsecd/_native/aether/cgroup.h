@@ -28,6 +28,11 @@ struct cgroup_usage {
     uint64_t cpu_ns, oom_kills;
     uint64_t stalled_ns;        /* time waited for CPUs that others than the sandbox had */
     uint64_t memory_stalled_ns; /* 0 if the sandbox met its own memory limit meanwhile */
+    /*
+     * Whether no process of the sandbox has ever been killed for memory, as far as that comes for
+     * free. On v1, the daemon would have to read the host's whole /proc/vmstat to find out.
+     */
+    bool rules_out_kills;
 };
 
 struct cgroup;

@@ -251,6 +251,7 @@ static void send_result(const struct handle *handle)
         put_u64(result->waits.daemon_moved_on_at);
         put_u64(result->waits.aether_stalled_ns);
         put_u32(result->waits.was_starved);
+        put_u32(result->waits.rules_out_kills);
     }
 }
 

@@ -32,6 +32,7 @@ struct op_waits {
     uint64_t io_ns, io_moved_on_at;
     uint64_t daemon_ns, daemon_moved_on_at; /* the first omits the time without a daemon */
     uint64_t aether_stalled_ns;
+    bool rules_out_kills; /* as in `struct cgroup_usage` */
 };
 
 struct op_result {

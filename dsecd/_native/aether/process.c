@@ -169,6 +169,7 @@ void process_account(struct process *process, struct op_result *result)
     result->stalled_ns = usage.stalled_ns;
     result->memory_stalled_ns = usage.memory_stalled_ns;
     result->oom_kills = usage.oom_kills;
+    result->waits.rules_out_kills = usage.rules_out_kills;
 }
 
 void process_finish(struct process *process)
