@@ -41,6 +41,7 @@ def busy(client, sandboxes=5, **settings):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_an_honest_program_gets_its_time_on_a_busy_node(client):
     """timeout(1) is the program's own, and goes by the wall, so the background is left out."""
     with (
@@ -53,6 +54,7 @@ def test_an_honest_program_gets_its_time_on_a_busy_node(client):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_an_endless_loop_times_out_on_a_busy_node(client, create):
     plain, niced, in_session = create(), create(), create().session()
     hidden = f"{LOOP_ON_EACH_CPU} nice -n 19 chrt --idle 0 {LOOP}"
@@ -72,6 +74,7 @@ def test_an_endless_loop_times_out_on_a_busy_node(client, create):
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_vm_gets_its_time_on_a_busy_node_too(node, guest_kernel):
     with node.microvm() as guest:
         work = "for i in $(seq 30000); do :; done"
@@ -92,6 +95,7 @@ def test_a_wait_that_the_kernel_counts_late_is_credited_in_full():
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_a_vm_that_is_kept_off_the_cpu_past_its_timeout_still_gets_its_time(node, guest_kernel):
     with node.microvm() as guest, ThreadPoolExecutor() as pool:
         work = "for i in $(seq 30000); do :; done"
@@ -106,6 +110,7 @@ def test_a_vm_that_is_kept_off_the_cpu_past_its_timeout_still_gets_its_time(node
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.parametrize("in_session", [False, True])
 def test_a_command_that_is_starved_outright_is_unavailable(client, sandbox, in_session):
     runner = sandbox.session() if in_session else sandbox

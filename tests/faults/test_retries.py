@@ -40,6 +40,7 @@ LIMITS = {"memory_limit_mb": 256, "pids_limit": 200, "disk_limit_mb": 64}
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 @pytest.mark.timeout(400)
 def test_no_agent_earns_a_retry(client):
     def attempt(sandbox, script):
