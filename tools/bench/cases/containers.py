@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import os
 import statistics
@@ -9,18 +10,20 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from dsec.tools.bench import peers
+from dsec.tools.bench import machine_time, peers
 from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.compare import BLOCKS
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import SLEEP, Bench, Sampler, check, run_rounds, timed
 from libdsec import DSecError, Sandbox
 
+_WORKERS_PER_CORE = (1, 2, 4, 8)
+_TRIAL_RUNS_PER_CORE = 100
 _WRITER = """
 import sys, time
 end = time.monotonic() + 600
@@ -47,11 +50,13 @@ async def lifecycle(bench: Bench) -> list[dict[str, Any]]:
     if bubblewrap := peers.bubblewrap(bench.root):
         samplers["bubblewrap"] = timed(lambda: peers.spawn(bubblewrap))
     samples = await run_rounds(samplers, bench.samples)
-    return [summarise("lifecycle", "create, run `sh -c true`, stop", "crun run", samples)]
+    case = summarise("lifecycle", "create, run `sh -c true`, stop", "crun run", samples)
+    return [case | {"figures": await machine_time.costs(samplers, bench.samples // 2 + 1)}]
 
 
-async def _execute_in_one(bench: Bench, rounds: int) -> dict[str, list[float]]:
-    """Sample commands in one new sandbox, beside a bare spawn."""
+@contextlib.asynccontextmanager
+async def _commands_in_one(bench: Bench) -> AsyncIterator[dict[str, Sampler]]:
+    """Yield samplers of a command in one new sandbox, and of a bare spawn."""
     async with await bench.client.run_container(bench.args) as sandbox:
         same = bench.blocking_client.attach(sandbox.id)
 
@@ -60,12 +65,11 @@ async def _execute_in_one(bench: Bench, rounds: int) -> dict[str, list[float]]:
             check(await sandbox.exec(COMMAND))
             return time.perf_counter() - started
 
-        samplers: dict[str, Sampler] = {
+        yield {
             "dsec": dsec,
             "dsec, blocking client": timed(lambda: check(same.exec(COMMAND))),
             "posix_spawn": timed(lambda: peers.spawn(COMMAND)),
         }
-        return await run_rounds(samplers, rounds)
 
 
 async def execute(bench: Bench) -> list[dict[str, Any]]:
@@ -85,17 +89,16 @@ async def execute(bench: Bench) -> list[dict[str, Any]]:
             slow[f"{name} exec"] = timed(runtime.exec)
         for first in range(blocks):
             rounds = len(range(first, bench.samples, blocks))
-            block = await _execute_in_one(bench, 5 * rounds)
+            async with _commands_in_one(bench) as quick:
+                block = await run_rounds(quick, 5 * rounds)
             await bench.wait_for_teardown()
             for name, times in (block | await run_rounds(slow, rounds)).items():
                 samples[name] += times
-    return [summarise("exec", "`sh -c true` in a live sandbox", "posix_spawn", samples)]
-
-
-def _busy_seconds() -> float:
-    """Return the CPU time that the whole machine has used since it booted."""
-    user, nice, system, _, _, irq, softirq = Path("/proc/stat").read_text().split()[1:8]
-    return sum(map(int, (user, nice, system, irq, softirq))) / os.sysconf("SC_CLK_TCK")
+        figures = await machine_time.costs(slow, bench.samples // 2 + 1)
+    async with _commands_in_one(bench) as quick:
+        figures = await machine_time.costs(quick, 5 * bench.samples) | figures
+    case = summarise("exec", "`sh -c true` in a live sandbox", "posix_spawn", samples)
+    return [case | {"figures": figures}]
 
 
 def _main_thread_cpu_seconds(pid: int) -> float:
@@ -103,33 +106,38 @@ def _main_thread_cpu_seconds(pid: int) -> float:
     return sum(map(int, times)) / os.sysconf("SC_CLK_TCK")
 
 
-class _IdleDetector:
-    """Finds when the kernel has finished the teardown that it defers after containers end."""
+def _share_out(jobs: list[Callable[[], None]], count: int) -> None:
+    """Do some work `count` times in all, in one thread for each of the equal `jobs`."""
+    tickets = itertools.count()
 
-    was_never_idle = False
+    def work(job: Callable[[], None]) -> None:
+        while next(tickets) < count:
+            job()
 
-    def wait(self) -> float:
-        """Wait for the first nearly idle 0.1 s, and return the time at which it began.
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        list(pool.map(work, jobs))
 
-        If there is none in 15 s, return the time of the call, and never wait again.
-        """
-        called = time.perf_counter()
-        if self.was_never_idle:
-            return called
-        for _ in range(150):
-            moment = time.perf_counter()
-            busy = _busy_seconds()
-            time.sleep(0.1)
-            if _busy_seconds() - busy <= 0.025:
-                return moment
-        self.was_never_idle = True
-        return called
+
+def _fastest_workers(
+    jobs: list[Callable[[], None]], cores: int, burst_size: int, meter: machine_time.Meter
+) -> list[Callable[[], None]]:
+    """Return as many of a peer's jobs as get through a short trial burst soonest.
+
+    A peer spends part of each run waiting, so one worker for each core leaves the machine idle.
+    """
+    count = min(burst_size, _TRIAL_RUNS_PER_CORE * cores)
+    times = {}
+    for workers in {min(each * cores, burst_size) for each in _WORKERS_PER_CORE}:
+        started = time.perf_counter()
+        _share_out(jobs[:workers], count)
+        times[workers] = meter.wait_until_idle() - started
+    return jobs[: min(times, key=times.__getitem__)]
 
 
 async def burst(bench: Bench) -> list[dict[str, Any]]:
     """Time many containers' lives, all asked for at once, until the machine is idle again."""
     ready: list[float] = []
-    idle = _IdleDetector()
+    meter = machine_time.Meter(timeout_s=15)
     daemon = (await bench.client.node_info()).pid
     threads = {"the daemon's main thread": daemon, "the client": os.getpid()}
     costs: dict[str, list[float]] = {name: [] for name in threads}
@@ -150,7 +158,7 @@ async def burst(bench: Bench) -> list[dict[str, Any]]:
         await bench.wait_for_teardown()
         for name, pid in threads.items():
             costs[name].append((_main_thread_cpu_seconds(pid) - before[name]) / bench.burst_size)
-        return idle.wait() - started
+        return time.perf_counter() - started
 
     async def all_alive() -> float:
         started = time.perf_counter()
@@ -158,43 +166,34 @@ async def burst(bench: Bench) -> list[dict[str, Any]]:
         ready.append(time.perf_counter() - started)
         await asyncio.gather(*map(use, sandboxes))
         await bench.wait_for_teardown()
-        return idle.wait() - started
+        return time.perf_counter() - started
 
-    def by_workers(jobs: list[Callable[[], None]]) -> Sampler:
-        """Make a sampler that shares a burst out among threads, with one for each job."""
-
-        async def sample() -> float:
-            tickets = itertools.count()
-
-            def work(job: Callable[[], None]) -> None:
-                while next(tickets) < bench.burst_size:
-                    job()
-
-            started = time.perf_counter()
-            with ThreadPoolExecutor(len(jobs)) as pool:
-                list(pool.map(work, jobs))
-            return idle.wait() - started
-
-        return sample
-
-    workers = [bench.runtimes(f"burst{number}") for number in range(len(os.sched_getaffinity(0)))]
-    samplers: dict[str, Sampler] = {"dsec": each_when_ready, "dsec, all alive first": all_alive}
-    for name in workers[0]:
-        samplers[f"{name} run"] = by_workers([worker[name].run for worker in workers])
+    cores = len(os.sched_getaffinity(0))
+    most_workers = min(max(_WORKERS_PER_CORE) * cores, bench.burst_size)
+    runtimes = [bench.runtimes(f"burst{number}") for number in range(most_workers)]
+    jobs = {f"{name} run": [each[name].run for each in runtimes] for name in runtimes[0]}
     if bubblewrap := peers.bubblewrap(bench.root):
-        samplers["bubblewrap"] = by_workers([lambda: peers.spawn(bubblewrap)] * len(workers))
-    idle.wait()
+        jobs["bubblewrap"] = [lambda: peers.spawn(bubblewrap)] * most_workers
+    meter.wait_until_idle()
+    bursts: dict[str, Sampler] = {"dsec": each_when_ready, "dsec, all alive first": all_alive}
+    workers = []
+    for name, all_jobs in jobs.items():
+        chosen = _fastest_workers(all_jobs, cores, bench.burst_size, meter)
+        bursts[name] = timed(functools.partial(_share_out, chosen, bench.burst_size))
+        workers.append(f"{len(chosen)} for {name}")
+
+    samplers = {name: meter.until_idle(name, x, bench.burst_size) for name, x in bursts.items()}
     samples = await run_rounds(samplers, bench.bursts, warm_up=0)
     samples["dsec, only until all are ready"] = ready
     description = (
         f"{bench.burst_size} sandboxes are asked for at once, run `sh -c true` and are torn down; "
-        f"the peers use {len(workers)} workers"
+        f"each peer has the number of workers that was fastest in a trial: {', '.join(workers)}"
     )
-    if idle.was_never_idle:
+    if meter.was_never_idle:
         description += ". NOT VALID: the machine was busy with other work"
     case = summarise("burst", description, "crun run", samples, bench.burst_size)
     figures = {f"{k}: CPU ms for each": 1e3 * statistics.median(v) for k, v in costs.items()}
-    return [case | {"is_valid": not idle.was_never_idle, "figures": figures}]
+    return [case | {"is_valid": not meter.was_never_idle, "figures": meter.figures() | figures}]
 
 
 async def stop(bench: Bench) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from dsec.tools.bench import disk, peers
+from dsec.tools.bench import disk, machine_time, peers
 from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import SLEEP, Bench, Sampler, check, run_rounds, timed
@@ -38,8 +38,9 @@ async def session(bench: Bench) -> list[dict[str, Any]]:
             "posix_spawn": timed(lambda: peers.spawn(COMMAND)),
         }
         samples = await run_rounds(samplers, bench.samples * 5)
+        figures = await machine_time.costs(samplers, bench.samples * 5)
     description = "the builtin `true` in a session; the peer spawns `sh -c true`"
-    return [summarise("session", description, "posix_spawn", samples)]
+    return [summarise("session", description, "posix_spawn", samples) | {"figures": figures}]
 
 
 def _memory_mib(pid: int, field: str) -> float:

@@ -43,7 +43,7 @@ def _print(document: dict[str, Any]) -> None:
         if case["rows"]:
             output.print_table(*table(case))
         for name, value in case.get("figures", {}).items():
-            click.echo(f"{name}: {value:.1f}")
+            click.echo(f"{name}: {value:.2f}")
 
 
 class _RunsByDefault(click.Group):
