@@ -4,13 +4,14 @@ There is no background task, so a client needs no nursery and outlives any one e
 the waiting calls reads the socket for all of them, and hands that job on when it is done.
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
-import anyio.to_thread
 
 from libdsec._connection import CANCEL_TIMEOUT_S, Call, Connection
 from libdsec._endpoints import ConnectionLost, Line
@@ -127,7 +128,9 @@ class AsyncTransport(Transport):
             self._connection.close()
 
     async def blocking(self, function: Callable[[], T]) -> T:
-        return await anyio.to_thread.run_sync(function)
+        from anyio import to_thread  # The blocking client never needs this slow import.
+
+        return await to_thread.run_sync(function)
 
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)

@@ -8,7 +8,6 @@ to the target is the caller's, and is taken as it is.
 import contextlib
 import errno
 import os
-import secrets
 import stat
 import threading
 from collections.abc import Generator, Iterator
@@ -54,7 +53,7 @@ def _opened(fd: int) -> Iterator[int]:
 @contextlib.contextmanager
 def _draft(directory: int, name: bytes) -> Iterator[str]:
     """Provide a temporary name. What is made under it replaces `name` if the block succeeds."""
-    draft = f".dsec-{secrets.token_hex(8)}"
+    draft = f".dsec-{os.urandom(8).hex()}"
     try:
         yield draft
         os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)

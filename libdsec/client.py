@@ -14,7 +14,6 @@ from libdsec._cluster import ClusterCalls
 from libdsec._embedded import EmbeddedDaemon, StrPath
 from libdsec._endpoints import GREETING_TIMEOUT_S, endpoint_of, to_address
 from libdsec._exchange import Exchange, ProgressHandler
-from libdsec._image_upload import upload_image, upload_layer
 from libdsec._inputs import Content, local_path, plain, to_list
 from libdsec._replay_session import ReplaySession
 from libdsec._requester import Requester
@@ -347,6 +346,8 @@ class DSecClient(ClusterCalls):
         `docker-daemon:NAME:TAG` or `oci:DIRECTORY:TAG`. The node pulls from registries; local
         sources are read here.
         """
+        from libdsec._image_upload import upload_image  # Few programs need this.
+
         source = local_path("source", source)
         on_progress = on_progress or (lambda progress: None)
         if source.startswith("docker://"):
@@ -410,6 +411,8 @@ class DSecClient(ClusterCalls):
 
         `owner`, as UID or "UID:GID", and `mtime`, in seconds, are given to every entry.
         """
+        from libdsec._image_upload import upload_layer  # Few programs need this.
+
         source = local_path("source", source)
         arguments = {"source": source, "name": name, "owner": owner, "mtime": mtime, "at": at}
         return await upload_layer(

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import anyio
-import anyio.to_thread
 
 from libdsec import wire
 from libdsec._commands import to_argv
@@ -117,15 +116,15 @@ class Rollout:
 
     async def serve(self, policy: Policy) -> RolloutResult:
         """Answer the calls side by side until the end. A plain function is run in a thread."""
+        from anyio import to_thread  # The blocking client never needs this slow import.
+
         threads = anyio.CapacityLimiter(math.inf)
 
         async def answer(call: ModelCall) -> None:
             reply: Any = (
                 policy(call)
                 if inspect.iscoroutinefunction(policy)
-                else await anyio.to_thread.run_sync(
-                    policy, call, abandon_on_cancel=True, limiter=threads
-                )
+                else await to_thread.run_sync(policy, call, abandon_on_cancel=True, limiter=threads)
             )
             if inspect.isawaitable(reply):
                 reply = await reply

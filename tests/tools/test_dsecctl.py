@@ -119,6 +119,20 @@ def test_every_command_has_an_example():
         assert "Example" in command.help and "dsecctl " in command.help, command.name
 
 
+def test_each_subcommand_is_listed_under_its_own_name():
+    assert [command.name for command in main.commands.values()] == [*main.commands]
+
+
+def test_a_subcommand_imports_no_other(node):
+    script = f"""import sys
+for name in ("asyncio", "tarfile", "dsec.tools.dsecctl.commands.images"):
+    sys.modules[name] = None  # so that importing it fails
+from dsec.tools.dsecctl.main import main
+main(["--address", {node.address!r}, "ps"])"""
+    done = subprocess.run([sys.executable, "-Pc", script], capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.startswith("ID"), done.stderr
+
+
 def test_help_needs_none_of_the_nodes_code():
     """A client may lack the node's dependencies, and importing them would slow every command."""
     script = """import sys

@@ -3,34 +3,63 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator, Mapping
+from importlib import import_module
 from types import FrameType
 from typing import Any
 
 import click
 
-from dsec.tools.dsecctl import completion
-from dsec.tools.dsecctl.commands import (
-    bench,
-    cluster,
-    files,
-    fncalls,
-    images,
-    layers,
-    network,
-    node,
-    ports,
-    processes,
-    projects,
-    rewards,
-    rollouts,
-    sandboxes,
-    snapshots,
-    top,
-    trajectories,
-    vms,
-)
 from dsec.tools.dsecctl.output import FAILURE, complain
 from libdsec import DSecError
+
+_SUBCOMMANDS = {
+    "bench": "commands.bench:bench",
+    "cluster": "commands.cluster:cluster",
+    "completion": "completion:completion",
+    "cp": "commands.files:copy",
+    "create": "commands.sandboxes:create",
+    "doctor": "commands.node:doctor",
+    "drain": "commands.node:drain",
+    "events": "commands.rewards:events",
+    "exec": "commands.processes:execute",
+    "fn": "commands.fncalls:fncall",
+    "fork": "commands.snapshots:fork",
+    "image": "commands.images:image",
+    "inspect": "commands.sandboxes:inspect",
+    "layer": "commands.layers:layer",
+    "log": "commands.trajectories:log",
+    "network": "commands.network:network",
+    "pack-diff": "commands.snapshots:pack_diff",
+    "pause": "commands.sandboxes:pause",
+    "port-forward": "commands.ports:port_forward",
+    "project": "commands.projects:project",
+    "ps": "commands.sandboxes:ps",
+    "replay": "commands.trajectories:replay",
+    "resume": "commands.sandboxes:resume",
+    "rollout": "commands.rollouts:rollout",
+    "run": "commands.processes:run",
+    "stop": "commands.sandboxes:stop",
+    "top": "commands.top:top",
+    "verify": "commands.rewards:verify",
+    "vm": "commands.vms:vm",
+}
+"""Each subcommand's module and function."""
+
+
+class _LazyCommands(Mapping[str, click.Command]):
+    """The subcommands by name. For a quick start, each is imported when it is looked up."""
+
+    def __getitem__(self, name: str) -> click.Command:
+        module, _, function = _SUBCOMMANDS[name].partition(":")
+        command: click.Command = getattr(import_module(f"{__package__}.{module}"), function)
+        return command
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_SUBCOMMANDS)
+
+    def __len__(self) -> int:
+        return len(_SUBCOMMANDS)
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:
@@ -68,7 +97,9 @@ class Dsecctl(click.Group):
             sys.exit(FAILURE)
 
 
-@click.group(cls=Dsecctl, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Dsecctl, commands=_LazyCommands(), context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.option(
     "--address",
     metavar="URL",
@@ -89,31 +120,3 @@ def main(context: click.Context, address: str | None) -> None:
       sudo dsecctl doctor
     """
     context.obj = address
-
-
-for command in (
-    *sandboxes.COMMANDS,
-    *processes.COMMANDS,
-    fncalls.fncall,
-    snapshots.fork,
-    snapshots.pack_diff,
-    network.network,
-    rewards.verify,
-    rewards.events,
-    trajectories.log,
-    trajectories.replay,
-    rollouts.rollout,
-    files.copy,
-    ports.port_forward,
-    top.top,
-    images.image,
-    layers.layer,
-    vms.vm,
-    node.drain,
-    cluster.cluster,
-    projects.project,
-    node.doctor,
-    bench.bench,
-    completion.completion,
-):
-    main.add_command(command)

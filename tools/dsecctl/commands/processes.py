@@ -98,6 +98,3 @@ def execute(id: str, command: tuple[str, ...], workdir: str | None, **options: A
     argv = _argv(command)
     with connect() as client:
         _execute(client.attach(id), argv, cwd=workdir, **options)
-
-
-COMMANDS = (run, execute)

@@ -220,6 +220,3 @@ def stop(**given: Any) -> None:
       dsecctl stop --job eval
     """
     _act(Sandbox.stop, DSecClient.stop_job, **given)
-
-
-COMMANDS = (create, ps, inspect, pause, resume, stop)
