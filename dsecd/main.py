@@ -13,7 +13,6 @@ from typing import Any
 
 import click
 
-from dsec.dsecd.common.tasks import first_error
 from libdsec.errors import DSecError, Unsupported, error_to_wire
 
 
@@ -100,6 +99,13 @@ def _run(
     trio.run(daemon.serve, settings, state, owner, on_ready)
 
 
+def _first_error(error: BaseException) -> BaseException:
+    """Return the first error in a group, however deeply the groups are nested."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 _PATH = click.Path(path_type=Path)
 
 
@@ -129,7 +135,7 @@ def main(embedded: bool, **options: Any) -> None:
     try:
         _run(embedded=embedded, **options)
     except* (DSecError, OSError) as errors:
-        error = first_error(errors)
+        error = _first_error(errors)
         if not isinstance(error, DSecError):
             error = Unsupported(f"the host refused: {error}. Try `dsecctl doctor`")
         if embedded:

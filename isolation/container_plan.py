@@ -201,11 +201,12 @@ class ContainerPlanner:
         held = [*enumerate(spec.qemu.held, FIRST_HELD)] if spec.qemu else ()
         # These are slow, and do not depend on the mounts, so another CPU can do them meanwhile.
         beside_the_mounts: list[Action] = [
+            # A socket of the sandbox's own network would be listed in its /proc/net/unix.
+            ("listen", Fd.LISTENER, f"{spec.id}/{AETHER_SOCKET}"),
             ("unshare", lib.CLONE_NEWNET),
             ("open", Fd.NETWORK, Fd.HOST_PROC, "self/ns/net", os.O_RDONLY),
             ("loopback",),
             *self._cgroups.limit_actions(cgroup, spec.limits, ids.root),
-            ("listen", Fd.LISTENER, f"{spec.id}/{AETHER_SOCKET}"),
             ("open", _DISK_SETTINGS, CWD, f"../{disk_settings.NAME}", os.O_RDONLY),
             *(("open", fd, CWD, path, os.O_RDONLY) for fd, path in held),
         ]

@@ -102,6 +102,11 @@ class Tenant:
             self.ledger.update(self.kills_checked_at, now)
         self.kills_seen, self.kills_checked_at = kill_count, now
 
+    @property
+    def is_accounted_for(self) -> bool:
+        """Whether its kills have been looked up. An earlier daemon may have recorded its own."""
+        return self.kills_seen >= 0
+
     def note_no_kills_until(self, moment: float) -> None:
         self.kills_checked_at = max(self.kills_checked_at, moment)
 

@@ -168,6 +168,6 @@ async def stop(context: Context, request: requests.OnSandbox) -> None:
     if found.info.disk_limit_mb:  # Its disk may go with it, so this is the last chance to look.
         with contextlib.suppress(DSecError, OSError):
             await context.node.manager.events.look(found)
-    await context.node.judge.update_before_stop(found)
+    await context.node.judge.update(found)
     found.end("stopped", "caller")
     await found.gone.wait()

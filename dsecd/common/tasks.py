@@ -22,7 +22,7 @@ def _leaves(error: BaseException) -> Iterator[BaseException]:
         yield error
 
 
-def first_error(group: BaseExceptionGroup[BaseException]) -> BaseException:
+def _first_error(group: BaseExceptionGroup[BaseException]) -> BaseException:
     """Return the group's first error, and log those that differ from it.
 
     A cancellation counts only if there is nothing else, since trio delivers it again anyway.
@@ -48,7 +48,7 @@ async def task_group() -> AsyncIterator[trio.Nursery]:
         async with trio.open_nursery() as nursery:
             yield nursery
     except BaseExceptionGroup as group:
-        error = first_error(group)
+        error = _first_error(group)
         raise error from error.__cause__
 
 

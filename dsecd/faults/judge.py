@@ -149,11 +149,6 @@ class Judge:
         with contextlib.suppress(DSecError):
             await self.cause_of_fault(sandbox)
 
-    async def update_before_stop(self, sandbox: Sandbox) -> None:
-        """Do the same, unless a call has only just done it. There is no later result to spoil."""
-        if time.monotonic() - sandbox.faults.checked_until > _RECENT_CHECK_S:
-            await self.update(sandbox)
-
     async def excuse_crash(self, sandbox: Sandbox, ending: Ending) -> str | None:
         """Return the cause of a fault that may explain why a guest has crashed or hung, if any."""
         now = time.monotonic()

@@ -36,7 +36,7 @@ class MemorySource:
         saw_a_kill = bool(evidence and evidence.saw_a_kill)
         saw_a_kill &= subject.instance.is_aether_trusted
         is_suspect = saw_a_kill or may_be_slowed
-        if evidence and evidence.rules_out_kills and not is_suspect:
+        if evidence and evidence.rules_out_kills and tenant.is_accounted_for and not is_suspect:
             tenant.note_no_kills_until(evidence.work.end)
         else:
             tenant.update_kills(self._memory.kill_counter.read(), force=is_suspect)

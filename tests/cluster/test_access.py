@@ -127,7 +127,8 @@ def test_no_request_reaches_another_projects_things(cluster, client, project_cli
     for operation in OPERATIONS:
         fields = NODE_OPERATIONS[operation].arguments if operation in NODE_OPERATIONS else None
         if fields is None:
-            given = own | {"name": "theirs", "enabled": True}
+            values = own | {"name": "theirs", "enabled": True}
+            given = {name: values[name] for name in OPERATIONS[operation].arguments & {*values}}
             if operation.startswith("list_") and operation != "list_nodes":
                 assert b"theirs" not in ask(ours, operation, {})[1]
             else:

@@ -66,6 +66,7 @@ def test_the_hosts_and_a_neighbours_files_are_out_of_sight(create, daemon_of, sc
     assert len(set(neighbour.run_shell(search).stdout.split())) == 6
     assert sandbox.run_shell(search).stdout == ""
     assert state not in sandbox.run_shell("cat /proc/self/mountinfo").stdout
+    assert sandbox.id not in sandbox.run_shell("cat /proc/net/unix").stdout
     escape = "os.chroot('/tmp'); [os.chdir('..') for _ in range(50)]; os.chroot('.'); os.stat({!r})"
     assert probe(sandbox, escape.format(state)) == errno.ENOENT
 

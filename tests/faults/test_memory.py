@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import pytest
 
 from dsec.isolation.cgroup_host import UNIFIED, Cgroup, find_own_cgroups
 from dsec.memory.budget import Budget
+from dsec.memory.cgroup import MemoryCgroup
+from dsec.memory.kills import KillLedger
 from libdsec import (
     DSecContainerRunArgs,
     DSecError,
@@ -20,8 +23,9 @@ from libdsec import (
     NoCapacity,
     Unavailable,
 )
+from libdsec.sync import DSecClient
 from support.execution_modes import ExecutionModes, assert_true_or_retryable
-from support.nodes import SLOWNESS, aether_of, is_held, text_or_nothing, wait_until
+from support.nodes import SLOWNESS, aether_of, is_held, sandbox_cgroup, text_or_nothing, wait_until
 from support.small_hosts import MIB, SmallHost
 
 pytestmark = pytest.mark.timeout(300 * SLOWNESS)
@@ -293,6 +297,28 @@ def test_kills_while_no_daemon_ran_are_distinguished_and_reported_once(small_hos
     assert node.client.attach(victim.id).run_shell("true").exit_code == 0
     node.restart()
     assert node.client.attach(victim.id).run_shell("true").exit_code == 0
+
+
+def test_a_kill_that_a_daemon_has_made_is_reported_by_the_next(new_node):
+    node = new_node()
+    sandbox = node.run()
+    with ThreadPoolExecutor() as pool, DSecClient(node.address) as client:
+        running = pool.submit(client.attach(sandbox.id).exec, ["sleep", "900"])
+        cgroup = sandbox_cgroup(node, sandbox)
+        pid = wait_until(lambda: "".join(x.read_text() for x in cgroup.glob("**/c0/cgroup.procs")))
+        own = find_own_cgroups()
+        if own.version == 1:
+            name = cgroup.relative_to(own.directory(UNIFIED))
+            memory = MemoryCgroup(own.directory("memory") / name, 1)
+        else:
+            memory = MemoryCgroup(cgroup / "work", 2)
+        node.stop(signal.SIGKILL)
+        # These are the last steps of a daemon that kills for a shortage, and then dies.
+        KillLedger(memory).note_loss(time.monotonic(), time.monotonic())
+        os.kill(int(pid), signal.SIGKILL)
+        node.start()
+        with pytest.raises(Unavailable, match="out of memory"):
+            running.result()
 
 
 def test_with_the_default_capacity_creates_leave_the_headroom_free(small_host):

@@ -75,7 +75,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule(step=st.integers(0, 90), disk=DISKS)
     def fail_a_step_of_a_create(self, step, disk):
-        args = DSecContainerRunArgs("debian", hostname=f"fail-{step}", disk_limit_mb=disk)
+        args = DSecContainerRunArgs("debian", pids_limit=step + 1, disk_limit_mb=disk)
         with pytest.raises((Unavailable, NotFound, InvalidArgument)):
             self.client.run_container(args)
 

@@ -144,6 +144,16 @@ main(["--help"])"""
     assert done.returncode == 0 and "port-forward" in done.stdout, done.stderr
 
 
+def test_on_another_system_the_daemon_says_that_it_needs_linux():
+    script = """import sys
+sys.modules["trio"] = None  # so that importing it fails
+from dsec.dsecd.main import main
+sys.platform = "darwin"
+main([])"""
+    done = subprocess.run([sys.executable, "-Pc", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "dsecd: dsecd runs only on Linux\n")
+
+
 def test_doctor(dsecctl, scratch):
     directory = scratch()
     done = dsecctl("doctor", "--json", "--state-dir", directory)
