@@ -29,6 +29,8 @@ _POLL_INTERVAL_S = 0.02
 _LATE_BEAT_S = 3 * liveness.BEAT_INTERVAL_S
 _UNREAD_FOR_S = 0.05
 """A packet that came this long before the last beat may not have been read yet."""
+_CATCHES_UP_IN_S = 4 * liveness.BEAT_INTERVAL_S
+"""After a stall, a gateway on a busy host needs this long to read what has been waiting."""
 _VERDICT_TIMEOUT_S = 10
 _REPLACED_AFTER_S = 30
 
@@ -81,7 +83,7 @@ class GatewayMonitor:
             if absence and not absence.is_ongoing:
                 await self.account()
             seen = self._liveness
-            if not absence and seen and seen.beat_at - seen.stall_end >= liveness.BEAT_INTERVAL_S:
+            if not absence and seen and seen.beat_at - seen.stall_end >= _CATCHES_UP_IN_S:
                 self._may_have_backlog = False
             if absence and absence.is_ongoing:
                 stalled_looks += 1
