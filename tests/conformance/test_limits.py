@@ -91,7 +91,7 @@ def test_a_fork_bomb_is_contained(create, backend, slowness):
     assert sandbox.stats().processes == 0 and works(sandbox)
 
 
-def test_yes_costs_bounded_memory(create, daemon_of):
+def test_yes_costs_bounded_memory(create, daemon_of, slowness):
     def peak_mib():
         return int(status.read_text().split("VmRSS:")[1].split()[0]) >> 10
 
@@ -100,9 +100,9 @@ def test_yes_costs_bounded_memory(create, daemon_of):
     with ThreadPoolExecutor() as pool:
         before = peak_mib()
         running = pool.submit(
-            sandbox.run_shell, "yes | head -c 300M; touch /srv/up; sleep 900", timeout=90 * SLOWNESS
+            sandbox.run_shell, "yes | head -c 300M; touch /srv/up; sleep 900", timeout=90 * slowness
         )
-        wait_until(lambda: works(neighbour) and sandbox.list_dir("/srv"), 80)
+        wait_until(lambda: works(neighbour) and sandbox.list_dir("/srv"), 80 * slowness / SLOWNESS)
         held = sandbox.run_shell("grep VmHWM /proc/1/status").stdout
         grown = peak_mib() - before
         sandbox.run_shell("until pkill sleep; do :; done")

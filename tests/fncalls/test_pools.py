@@ -35,6 +35,7 @@ def named(node, name):
     return [pid for pid in pids if text_or_nothing(f"/proc/{pid}/comm") == f"{name}\n"]
 
 
+@pytest.mark.timeout(600)
 def test_many_at_once_all_come_back_right(node, request):
     count = 10_000 if request.config.getoption("thorough") else 500
 

@@ -4,6 +4,8 @@
 
 #include "launcher/plan.h"
 
+const struct action_type own_actions[] = {{0}};
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static struct plan plan;

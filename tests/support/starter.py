@@ -3,6 +3,7 @@
 Each root is built once, and kept in build/.
 """
 
+import fcntl
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,13 +22,15 @@ def tarball(name="debian"):
     """Return the path of the archive of a root that `MORE` names, and build it if need be."""
     recipe = Path(bootstrap.__file__).read_bytes() + MORE[name].encode()
     path = CACHE / f"{name}-{hashlib.sha256(recipe).hexdigest()[:12]}.tar"
-    if not path.exists():
-        CACHE.mkdir(parents=True, exist_ok=True)
-        for stale in CACHE.glob(f"{name}-*"):
-            stale.unlink()
-        draft = CACHE / f"{name}-draft.tar"
-        bootstrap.build_root(draft, lambda progress: None, include=[MORE[name]])
-        draft.rename(path)
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with (CACHE / f"{name}.lock").open("w") as lock:  # Another group of tests may be building it.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            for stale in CACHE.glob(f"{name}-*"):
+                stale.unlink()
+            draft = CACHE / f"{name}-draft.tar"
+            bootstrap.build_root(draft, lambda progress: None, include=[MORE[name]])
+            draft.rename(path)
     return path
 
 
