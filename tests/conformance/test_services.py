@@ -202,7 +202,9 @@ def test_stats(sandbox, backend):
     used = sandbox.run_shell("python3 -c 'sum(range(10**7))'").cpu_time_s
     during = sandbox.stats()
     assert (during.processes, during.threads) == (3, 4)
-    assert during.memory_bytes > 50 << 20 and during.cpu_time_s >= before.cpu_time_s + used
+    assert during.memory_bytes > 50 << 20 and during.cpu_time_s > before.cpu_time_s
+    if backend == "container":  # An emulated guest counts the time that the host kept it waiting.
+        assert during.cpu_time_s >= before.cpu_time_s + used
     if backend != "vm":  # whose figure is the host's, with all that its system has written
         assert before.disk_bytes < 1 << 20 and 5 << 20 <= during.disk_bytes < 6 << 20
     holder.kill()

@@ -20,12 +20,18 @@ def node(start_node):
 
 
 @pytest.fixture(scope="package")
-def languages(scratch, start_node):
-    """Return a client whose image "debian" has compilers, Node.js and NumPy."""
+def storage_with_languages(scratch):
+    """Return the settings of a store whose image "debian" has compilers, Node.js and NumPy."""
     storage = {"store": scratch() / "store", "cache_dir": scratch() / "cache"}
     with contextlib.closing(Node(scratch(), **storage)) as node:
         node.client.import_image(starter.tarball("languages"), "debian")
-    with start_node(**storage) as node:
+    return storage
+
+
+@pytest.fixture(scope="package")
+def languages(start_node, storage_with_languages):
+    """Return a client of a node on that store."""
+    with start_node(**storage_with_languages) as node:
         yield node.client
 
 

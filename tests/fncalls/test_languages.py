@@ -4,6 +4,8 @@ import pytest
 
 from libdsec import DSecFnCallArgs
 
+pytestmark = pytest.mark.slow  # Their image takes long to build.
+
 DOUBLERS = {
     "c": '#include <stdio.h>\nint main() { int n; scanf("%d", &n); printf("%d\\n", 2 * n); }',
     "c++": "#include <iostream>\nint main() { int n; std::cin >> n; std::cout << 2 * n << '\\n'; }",

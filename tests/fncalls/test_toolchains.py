@@ -1,13 +1,10 @@
 """Tests calls in Java, Go and Rust, from Debian's packages. Their image takes long to build."""
 
-import contextlib
-
 import pytest
 import requests
 
 from libdsec import DSecFnCallArgs
-from support import starter
-from support.nodes import Node, free_address
+from support.nodes import free_address
 
 pytestmark = pytest.mark.slow
 
@@ -32,12 +29,9 @@ func main() { var n int; fmt.Scan(&n); fmt.Printf("é%d\\n", 2*n) }""",
 
 
 @pytest.fixture(scope="module")
-def node(scratch, start_node):
-    storage = {"store": scratch() / "store", "cache_dir": scratch() / "cache"}
-    with contextlib.closing(Node(scratch(), **storage)) as node:
-        node.client.import_image(starter.tarball("toolchains"), "debian")
+def node(start_node, storage_with_languages):
     table = {"container_image": "debian", "address": free_address()}
-    with start_node(run_code=table, **storage) as node:
+    with start_node(run_code=table, **storage_with_languages) as node:
         node.url = f"http://{table['address']}/run_code"
         yield node
 

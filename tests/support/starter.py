@@ -5,14 +5,14 @@ Each root is built once, and kept in build/.
 
 import fcntl
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
+import sys
 from pathlib import Path
 
 from dsec.tools.images import bootstrap
 
 CACHE = Path(__file__).resolve().parents[2] / "build/test-cache"
-MORE = {"debian": "tmux,nano,curl", "languages": "g++,python3-numpy,nodejs"}
-MORE["toolchains"] = "default-jdk-headless,golang-go,rustc"
+MORE = {"debian": "tmux,nano,curl"}
+MORE["languages"] = "g++,python3-numpy,nodejs,default-jdk-headless,golang-go,rustc"
 MORE["system"] = f"{MORE['debian']},systemd-sysv,udev,systemd-boot-efi,linux-image-cloud-amd64"
 MORE["scientific"] = "python3-numpy,python3-scipy"
 MORE["docker"] = "docker.io,busybox-static"
@@ -35,5 +35,5 @@ def tarball(name="debian"):
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor() as pool:
-        [*pool.map(tarball, ("debian", "languages"))]  # several groups of tests need these
+    for each in sys.argv[1:]:
+        tarball(each)

@@ -12,7 +12,7 @@ from support import guests, starter
 from support.nodes import Node
 from support.trees import shell
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.thorough, pytest.mark.timeout(900)]
 
 MANUAL = Path(__file__).parents[2] / "docs/vms.md"
 

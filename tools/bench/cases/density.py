@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from dsec.memory.cgroup import read_numbers
+from dsec.tools.bench import peers
 from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import Bench, check
@@ -257,7 +258,7 @@ async def classes(bench: Bench) -> list[dict[str, Any]]:
 
 async def overcommit(bench: Bench) -> list[dict[str, Any]]:
     """Time passes over heaps that add up to twice the node's memory, beside a node with enough."""
-    given = max(256, bench.file_mb)
+    given = max(2 * peers.MEMORY_MB, bench.file_mb)  # A node refuses a limit that it cannot meet.
     count = 16
     samples = {}
     figures = {}
