@@ -22,6 +22,8 @@ def tarball(name="debian"):
     """Return the path of the archive of a root that `MORE` names, and build it if need be."""
     recipe = Path(bootstrap.__file__).read_bytes() + MORE[name].encode()
     path = CACHE / f"{name}-{hashlib.sha256(recipe).hexdigest()[:12]}.tar"
+    if path.exists():  # In the lab, the cache is read-only.
+        return path
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / f"{name}.lock").open("w") as lock:  # Another group of tests may be building it.
         fcntl.flock(lock, fcntl.LOCK_EX)
