@@ -2,16 +2,18 @@
 
 import contextlib
 import os
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from dsec.isolation.vm.guest_clock import CreditMeter, HostCounters
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, InvalidArgument, Unavailable
 from support.execution_modes import ALL, ExecutionModes, Outcome
-from support.nodes import wait_until
+from support.nodes import aether_of, wait_until
 
 DEBIAN = DSecContainerRunArgs("debian")
 CPUS = range(min(2, len(os.sched_getaffinity(0))))
@@ -121,6 +123,23 @@ def test_a_command_that_is_starved_outright_is_unavailable(client, sandbox, in_s
         runner.run_shell(LOOP, timeout=3)
     result = caught.value.result
     assert result.outcome == "timed_out" and result.stalled_s > 8 * result.cpu_time_s
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_a_starved_command_is_seldom_sampled(node, client, sandbox):
+    """Otherwise the samples of a thousand such commands would leave no CPU time for any."""
+    status = Path(f"/proc/{aether_of(node, sandbox)}/status")
+
+    def wake_ups():
+        return int(re.search(r"\nvoluntary_ctxt_switches:\s(\d+)", status.read_text())[1])
+
+    sandbox.spawn(["sh", "-c", LOOP], timeout=600)
+    with busy(client, 1, qos="latency_sensitive"):
+        time.sleep(2)
+        before = wake_ups()
+        time.sleep(4)
+        assert wake_ups() - before < 50  # half of the full rate
 
 
 def test_graders_get_a_larger_share_and_never_all(client, create):

@@ -192,7 +192,7 @@ static uint64_t next_interval(const struct clock *clock, uint64_t now)
     if (clock_is_in_guest)
         return 2 * LONGEST_INTERVAL;
     if (clock->cpu_wait.is_under_pressure)
-        return cpu_wait_next_interval(now);
+        return cpu_wait_next_interval(&clock->cpu_wait, now);
     uint64_t interval = MIN((now - clock->started) / 8, LONGEST_INTERVAL);
     if (clock->timeout_ns)
         interval = MIN(interval, clock->timeout_ns / 20);

@@ -16,10 +16,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "common/scope.h"
 
 #define CPU_WAIT_INTERVAL_NS 40000000ULL /* the sampling interval under CPU pressure */
+#define CPU_WAIT_LONGEST_INTERVAL_NS 2000000000ULL
+#define CPU_WAIT_RUN_PER_SAMPLE_NS 4000000ULL /* about ten times what a sample costs */
 #define CPU_WAIT_MAX_DEBT_NS 250000000LL /* throttling is accounted in lumps of up to 0.1 s */
 
 /* One reading of a cgroup's counters. Each is a total since any fixed moment. */
@@ -35,6 +38,7 @@ struct cpu_wait {
     struct cpu_sample last;
     int64_t balance_ns; /* CPU time wanted and not got; single samples err either way */
     bool is_under_pressure;
+    uint64_t interval_ns; /* the mean time until the next sample, while under pressure */
 };
 
 /*
@@ -57,11 +61,28 @@ static inline bool has_runnable_thread(int proc, int cgroup)
     return false;
 }
 
+/*
+ * Return how long to wait between samples, given the last interval's figures.
+ *
+ * Sampling takes CPU time too. If hundreds of waiting programs were all sampled at the full rate,
+ * it would take all that there is, and keep them waiting for ever. So a program that gets very
+ * little of the time that it wants is sampled ever less often.
+ */
+static inline uint64_t cpu_wait_interval(uint64_t last_ns, uint64_t used_ns, uint64_t waited_ns)
+{
+    uint64_t wanted_per_used = (used_ns + waited_ns) / MAX(used_ns, 1);
+    uint64_t affordable_ns = MIN(wanted_per_used, 1000) * CPU_WAIT_RUN_PER_SAMPLE_NS;
+    uint64_t longest_ns = MIN(2 * last_ns, CPU_WAIT_LONGEST_INTERVAL_NS);
+    return MAX(MIN(affordable_ns, longest_ns), CPU_WAIT_INTERVAL_NS);
+}
+
 /* Update the estimate with a new sample. `wait->last` must hold an earlier one. */
 static inline void cpu_wait_add(struct cpu_wait *wait, struct cpu_sample now, int proc, int cgroup)
 {
     uint64_t interval = now.wall_ns - wait->last.wall_ns, used = now.used_ns - wait->last.used_ns;
-    wait->is_under_pressure = now.pressure_ns - wait->last.pressure_ns > interval / 50;
+    uint64_t waited = now.pressure_ns - wait->last.pressure_ns;
+    wait->is_under_pressure = waited > interval / 50;
+    wait->interval_ns = cpu_wait_interval(interval, used, waited);
     if (wait->is_under_pressure) {
         uint64_t wanted = used >= interval || has_runnable_thread(proc, cgroup) ? interval : 0;
         wait->balance_ns += (int64_t)wanted - (int64_t)(used < interval ? used : interval);
@@ -83,7 +104,8 @@ static inline uint64_t cpu_wait_ns(const struct cpu_wait *wait, uint64_t by_pres
  * Return the delay until the next sample. It is jittered, so that no program can arrange to be
  * runnable only when it is sampled.
  */
-static inline uint64_t cpu_wait_next_interval(uint64_t now_ns)
+static inline uint64_t cpu_wait_next_interval(const struct cpu_wait *wait, uint64_t now_ns)
 {
-    return CPU_WAIT_INTERVAL_NS / 2 + now_ns * 2654435761U % CPU_WAIT_INTERVAL_NS;
+    uint64_t mean_ns = MAX(wait->interval_ns, CPU_WAIT_INTERVAL_NS);
+    return mean_ns / 2 + now_ns * 2654435761U % mean_ns;
 }

@@ -114,7 +114,7 @@ static uint64_t enforce_limits(struct run *run)
     reply->was_starved = counted < limits->wall_ns && is_starved(wall, counted, limits->wall_ns);
     if (counted < limits->wall_ns && cpu < limits->cpu_ns && !reply->was_starved) {
         uint64_t left = MIN(limits->wall_ns - counted, (limits->cpu_ns - cpu) / cpu_count);
-        return MIN(left + SECOND / 1000, cpu_wait_next_interval(now_ns()));
+        return MIN(left + SECOND / 1000, cpu_wait_next_interval(&run->cpu_wait, now_ns()));
     }
     reply->ending = cpu < limits->cpu_ns ? EXECUTOR_BY_WALL_TIME : EXECUTOR_BY_CPU_TIME;
     jail_kill();
