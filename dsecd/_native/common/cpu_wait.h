@@ -21,7 +21,8 @@
 #include "common/scope.h"
 
 #define CPU_WAIT_INTERVAL_NS 40000000ULL /* the sampling interval under CPU pressure */
-#define CPU_WAIT_LONGEST_INTERVAL_NS 2000000000ULL
+/* The same samples look for stalls of a second, so they cannot be further apart than this. */
+#define CPU_WAIT_LONGEST_INTERVAL_NS 500000000ULL
 #define CPU_WAIT_RUN_PER_SAMPLE_NS 4000000ULL /* about ten times what a sample costs */
 #define CPU_WAIT_MAX_DEBT_NS 250000000LL /* throttling is accounted in lumps of up to 0.1 s */
 
@@ -72,8 +73,7 @@ static inline uint64_t cpu_wait_interval(uint64_t last_ns, uint64_t used_ns, uin
 {
     uint64_t wanted_per_used = (used_ns + waited_ns) / MAX(used_ns, 1);
     uint64_t affordable_ns = MIN(wanted_per_used, 1000) * CPU_WAIT_RUN_PER_SAMPLE_NS;
-    uint64_t longest_ns = MIN(2 * last_ns, CPU_WAIT_LONGEST_INTERVAL_NS);
-    return MAX(MIN(affordable_ns, longest_ns), CPU_WAIT_INTERVAL_NS);
+    return MAX(MIN(affordable_ns, 2 * last_ns), CPU_WAIT_INTERVAL_NS);
 }
 
 /* Update the estimate with a new sample. `wait->last` must hold an earlier one. */
@@ -85,6 +85,8 @@ static inline void cpu_wait_add(struct cpu_wait *wait, struct cpu_sample now, in
     wait->interval_ns = cpu_wait_interval(interval, used, waited);
     if (wait->is_under_pressure) {
         uint64_t wanted = used >= interval || has_runnable_thread(proc, cgroup) ? interval : 0;
+        if (interval > 2 * CPU_WAIT_INTERVAL_NS) /* too long for one look to deny a known wait */
+            wanted = MAX(wanted, MIN(waited, interval));
         wait->balance_ns += (int64_t)wanted - (int64_t)(used < interval ? used : interval);
         wait->balance_ns -= (int64_t)(now.throttled_ns - wait->last.throttled_ns);
         /* Throttling is summed over CPUs, and a parallel phase must not cancel later waits. */
@@ -107,5 +109,5 @@ static inline uint64_t cpu_wait_ns(const struct cpu_wait *wait, uint64_t by_pres
 static inline uint64_t cpu_wait_next_interval(const struct cpu_wait *wait, uint64_t now_ns)
 {
     uint64_t mean_ns = MAX(wait->interval_ns, CPU_WAIT_INTERVAL_NS);
-    return mean_ns / 2 + now_ns * 2654435761U % mean_ns;
+    return MIN(mean_ns / 2 + now_ns * 2654435761U % mean_ns, CPU_WAIT_LONGEST_INTERVAL_NS);
 }
