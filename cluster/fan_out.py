@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import trio
 
 from dsec.cluster.route import OwnRoute, Route
-from dsec.cluster.upstream import NO_REQUEST_ID, NodeLost, make_preface
+from dsec.cluster.upstream import NO_REQUEST_ID, NodeLost, Upstream, make_preface
 from dsec.cluster.watcher import WatchedNode
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
 from libdsec.results import NodeInfo
@@ -43,20 +43,37 @@ async def on_each(
     return results
 
 
+async def _call_on(
+    node: WatchedNode, upstream: Upstream | None, request: object, preface: object = None
+) -> tuple[Any, bytearray]:
+    if not upstream:
+        raise NodeLost(f"the node {node.record['name']} cannot be reached")
+    return await upstream.call(request, preface)
+
+
 async def call(node: WatchedNode, request: object, preface: object = None) -> tuple[Any, bytearray]:
     """Call a node as `Upstream.call` does. Raise NodeLost if the node is down."""
-    if not node.upstream:
-        raise NodeLost(f"the node {node.record['name']} cannot be reached")
-    return await node.upstream.call(request, preface)
+    return await _call_on(node, node.upstream, request, preface)
 
 
-async def _relay(route: Route, node: WatchedNode) -> tuple[Any, bytearray]:
-    """Send a copy of the client's request to one node, and return the reply and the output."""
+async def call_owner(node: WatchedNode, sandbox_id: str, request: object) -> Any:
+    """Call the node's shard that has a sandbox, or is to have it, and return the reply."""
+    reply, _ = await _call_on(node, node.upstream_of(sandbox_id), request)
+    return reply
+
+
+def _copy_of_request(route: Route) -> tuple[object, object]:
+    """Return a copy of the client's request, and its preface."""
     request = route.request
     body: list[object] = [request.operation, request.id, request.arguments]
     if request.resumed:
         body.append([0, 0, 0])  # It is a repeat, but the coordinator needs all the output again.
-    return await call(node, body, make_preface(request.principal.project))
+    return body, make_preface(request.principal.project)
+
+
+async def _relay(route: Route, node: WatchedNode) -> tuple[Any, bytearray]:
+    """Send a copy of the client's request to one node, and return the reply and the output."""
+    return await call(node, *_copy_of_request(route))
 
 
 async def _replies(route: Route, nodes: Iterable[WatchedNode]) -> list[Any]:
@@ -139,8 +156,13 @@ async def fetch_image(route: OwnRoute) -> None:
 
 
 async def give_up(route: OwnRoute) -> None:
-    """Abandon a create. Its client has no sandbox id yet, so every node is told."""
-    await _replies(route, route.view.watcher.up)
+    """Abandon a create. Its client has no sandbox id yet, so every shard of every node is told."""
+
+    async def tell_shards(node: WatchedNode) -> None:
+        for upstream in [*node.shard_upstreams] or [node.upstream]:
+            await _call_on(node, upstream, *_copy_of_request(route))
+
+    await on_each(route.view.watcher.up, tell_shards)
 
 
 async def resolve_prefix(route: Route, prefix: str, *, is_rollout: bool) -> str:

@@ -22,7 +22,11 @@ _SWEEP_INTERVAL_S = 3600
 
 
 async def _call(node: WatchedNode, service: str, arguments: Record) -> Any:
-    reply, _ = await fan_out.call(node, (service, os.urandom(16), arguments))
+    """Call a service of a node. One that is about a sandbox goes to its shard."""
+    request = (service, os.urandom(16), arguments)
+    if "id" in arguments:
+        return await fan_out.call_owner(node, arguments["id"], request)
+    reply, _ = await fan_out.call(node, request)
     return reply
 
 

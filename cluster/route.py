@@ -64,7 +64,9 @@ class RouteClient(Protocol):
 def _node_down_error(node: WatchedNode) -> dict[str, Any]:
     """Return the error for a call whose node is down. The SDK repeats it if the node may return."""
     message = f"the node {node.record['name']} ({node.id}) cannot be reached"
-    return again(message) if node.may_return_soon else error_to_wire(Unavailable(message))
+    is_only_a_shard = node.upstream is not None and bool(node.shard_upstreams)
+    may_return = is_only_a_shard or node.may_return_soon
+    return again(message) if may_return else error_to_wire(Unavailable(message))
 
 
 class Route:
@@ -99,11 +101,13 @@ class Route:
         """
         if self.is_over:
             return
-        if not node.upstream:
+        request = self.request
+        upstream = node.upstream_for(request.operation, request.id, request.arguments)
+        if not upstream:
             self.end(wire.ERROR, _node_down_error(node))
             return
         self.node = node
-        self.upstream = node.upstream
+        self.upstream = upstream
         preface = preface or make_preface(self.request.principal.project)
         self.upstream_number = self.upstream.begin(self, packed or self.request.packed, preface)
         self.client.written_to = self.upstream.peer

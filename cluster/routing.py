@@ -123,7 +123,8 @@ def _forward_by_id(route: Route, field: str) -> None:
 
     async def resolve_and_forward() -> None:
         full_id = await fan_out.resolve_prefix(route, prefix, is_rollout=field == "rollout")
-        body: list[object] = [request.operation, request.id, request.arguments | {field: full_id}]
+        route.request = request._replace(arguments=request.arguments | {field: full_id})
+        body: list[object] = [request.operation, request.id, route.request.arguments]
         if request.resumed:
             body.append(request.resumed)
         packed = msgpack.packb(body)
@@ -168,7 +169,8 @@ def _choose_by_request_id(route: Route) -> WatchedNode | None:
 
 
 def _calls_pending_at(node: WatchedNode) -> int:
-    in_flight = node.upstream.in_flight if node.upstream else 0
+    upstreams = node.shard_upstreams or [node.upstream]
+    in_flight = sum(each.in_flight for each in upstreams if each)
     return int(node.status["calls_waiting"] + in_flight)
 
 

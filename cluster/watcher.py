@@ -20,6 +20,7 @@ from dsec.cluster.quotas import SANDBOXES, Amounts, Quotas
 from dsec.cluster.upstream import NO_REQUEST_ID, Upstream
 from libdsec import sockets, tls, wire
 from libdsec.errors import DSecError
+from libdsec.protocol import shards
 from libdsec.revocations import Revocations
 
 log = logging.getLogger("dsec.watcher")
@@ -62,6 +63,8 @@ class WatchedNode:
         """When this worker last renewed that lease."""
         self.upstream: Upstream | None = None
         """The connection to the node, or None while it is down."""
+        self.shard_upstreams: list[Upstream | None] = []
+        """If it has several shards, the connection to each, or None while that one is down."""
         self.down_since = trio.current_time()
         self.has_been_tried = trio.Event()
         """This is set once the first attempt to connect has succeeded or failed."""
@@ -84,6 +87,19 @@ class WatchedNode:
     def abilities(self) -> Record:
         """The node's backends, GPUs, labels and size. This is empty until its first report."""
         return self.status["abilities"]  # type: ignore[no-any-return]
+
+    def upstream_for(self, operation: str, request_id: bytes, arguments: Record) -> Upstream | None:
+        """Return the connection to the process that serves a client's request, if that is up."""
+        count = len(self.shard_upstreams)
+        shard = shards.shard_of_request(operation, request_id, arguments, count)
+        return self.upstream if shard is None else self.shard_upstreams[shard]
+
+    def upstream_of(self, sandbox_id: str) -> Upstream | None:
+        """Return the connection to the process that has that id, if that is up."""
+        if not self.shard_upstreams:
+            return self.upstream
+        bucket = shards.bucket_of(sandbox_id) or 0
+        return self.shard_upstreams[bucket % len(self.shard_upstreams)]
 
     @property
     def pool(self) -> str | None:
@@ -220,7 +236,11 @@ class Watcher:
     async def _poll(self, node: WatchedNode, upstream: Upstream) -> None:
         """Get one report. The question carries the headroom of the node's projects."""
         headroom = {project: self._quotas.headroom(project) for project in node.projects}
-        arguments = {"warm_hash": node.status["warm_hash"], "headroom": headroom}
+        arguments = {
+            "warm_hash": node.status["warm_hash"],
+            "headroom": headroom,
+            "knows_shards": True,
+        }
         asked_at = trio.current_time()
         status, _ = await upstream.call(("status", NO_REQUEST_ID, arguments))
         if upstream.node_id != node.id:
@@ -251,12 +271,14 @@ class Watcher:
                     nursery.start_soon(poll, node)
         done.set()
 
-    async def _connect(self, node: WatchedNode) -> tuple[Upstream, int]:
-        """Connect to a node. Return the connection, and the serial of the node's certificate."""
+    async def _connect(self, node: WatchedNode, shard: int | None = None) -> tuple[Upstream, int]:
+        """Connect to a node or its shard. Return the connection, and the certificate's serial."""
         host, port = sockets.place_of(node.record["address"])
         with trio.fail_after(SILENCE_TIMEOUT_S):
             stream = await trio.open_tcp_stream(host, port)
             with stream.socket:
+                if shard is not None:
+                    await stream.send_all(shards.TLS_PREAMBLE + bytes([shard]))
                 connected = socket.socket(fileno=os.dup(stream.socket.fileno()))
             try:
                 tls.tune(connected)
@@ -284,9 +306,43 @@ class Watcher:
                 self._writes.flush()
             await self._revocations.changed.wait()
 
-    async def _keep_polling(self, node: WatchedNode, upstream: Upstream) -> None:
+    async def _keep_shard_connected(self, node: WatchedNode, shard: int, tried: trio.Event) -> None:
+        """Connect to one shard again and again, so that its restart touches no other's calls."""
+        upstreams = node.shard_upstreams
+        while True:
+            with contextlib.suppress(*_EXPECTED_FAILURES):
+                upstream, serial = await self._connect(node, shard)
+                upstreams[shard] = upstream
+                tried.set()
+                try:
+                    await self._read_shard(node, upstream, serial)
+                finally:
+                    upstreams[shard] = None
+                    upstream.close()
+            tried.set()
+            await trio.sleep(0.05)
+
+    async def _read_shard(self, node: WatchedNode, upstream: Upstream, serial: int) -> None:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._follow_revocations, node, upstream, serial)
+            with contextlib.suppress(OSError):
+                while await upstream.peer.read(upstream.on_frame):
+                    pass
+            nursery.cancel_scope.cancel()
+
+    async def _keep_polling(
+        self, node: WatchedNode, upstream: Upstream, nursery: trio.Nursery
+    ) -> None:
         """Mark the node as up after its first report, and go on asking for reports."""
         await self._poll(node, upstream)
+        count = node.abilities.get("shards", 1)
+        tries = [trio.Event() for _ in range(count if count > 1 else 0)]
+        node.shard_upstreams = [None] * len(tries)
+        for shard, tried in enumerate(tries):
+            nursery.start_soon(self._keep_shard_connected, node, shard, tried)
+        with trio.move_on_after(POLL_INTERVAL_S):
+            for tried in tries:
+                await tried.wait()
         node.upstream = upstream
         self._update_lists()
         node.has_been_tried.set()
@@ -318,7 +374,7 @@ class Watcher:
         try:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._follow_revocations, node, upstream, serial)
-                nursery.start_soon(self._keep_polling, node, upstream)
+                nursery.start_soon(self._keep_polling, node, upstream, nursery)
                 nursery.start_soon(self._raise_on_silence, upstream)
                 while await upstream.peer.read(upstream.on_frame):
                     pass

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from dsec.dsecd._native import ffi, lib
-from dsec.isolation.cgroups import CgroupTree
+from dsec.isolation.cgroups import CgroupTree, child_of_class
 from libdsec.errors import Unavailable
 
 GRADERS_WEIGHT = 4
@@ -25,12 +25,12 @@ def set_up(cgroups: CgroupTree) -> None:
 def give_graders_share(limits: Path) -> None:
     """Give a sandbox several times the CPU share of the others in its class, but never all.
 
-    `limits` is its cgroup in the `cpu` controller. On v2 its siblings are one level up.
+    `limits` is its cgroup in the `cpu` controller.
     """
     if (limits / "cpu.shares").exists():
         (limits / "cpu.shares").write_text(str(GRADERS_WEIGHT * 1024))
     else:
-        (limits.parent / "cpu.weight").write_text(str(GRADERS_WEIGHT * 100))
+        (child_of_class(limits) / "cpu.weight").write_text(str(GRADERS_WEIGHT * 100))
 
 
 def keep_cores_apart(pid: int) -> None:

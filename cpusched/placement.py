@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsec.isolation.backend import Instance
+from dsec.isolation.cgroups import child_of_class
 
 _NODES = Path("/sys/devices/system/node")
 
@@ -37,9 +38,18 @@ class CpuPlacer:
     Memory needs no placing: the kernel takes it from the node that asks, while that has any.
     """
 
-    def __init__(self, nodes: dict[int, list[int]], narrow: bool, has_cpuset: bool) -> None:
+    def __init__(
+        self, nodes: dict[int, list[int]], narrow: bool, has_cpuset: bool, start: float = 0
+    ) -> None:
+        """Among equals, prefer the CPUs from the share `start` of all on.
+
+        Each shard counts only its own sandboxes, so each has to start elsewhere.
+        """
         self._nodes = nodes
         self._all = [cpu for cpus in nodes.values() for cpu in cpus]
+        first = int(start * len(self._all))
+        self._turn = {cpu: (index - first) % len(self._all) for index, cpu in enumerate(self._all)}
+        self._numbers = sorted(nodes, key=lambda n: min(map(self._turn.__getitem__, nodes[n])))
         self._narrows = narrow
         self._has_cpuset = has_cpuset
         self._on_node: Counter[int | None] = Counter()
@@ -51,14 +61,15 @@ class CpuPlacer:
         A sandbox whose limit fits in no NUMA node gets several.
         """
         wanted = math.ceil(cores or 0)
-        fitting = [number for number, cpus in self._nodes.items() if len(cpus) >= wanted]
+        fitting = [number for number in self._numbers if len(self._nodes[number]) >= wanted]
         number = None
         cpus = self._all
         if len(self._nodes) > 1 and fitting:
             number = min(fitting, key=lambda n: self._on_node[n] / len(self._nodes[n]))
             cpus = self._nodes[number]
         if self._narrows and wanted:
-            cpus = sorted(sorted(cpus, key=self._on_cpu.__getitem__)[:wanted])
+            least_used = sorted(cpus, key=lambda cpu: (self._on_cpu[cpu], self._turn[cpu]))
+            cpus = sorted(least_used[:wanted])
         placement = CpuPlacement(number, cpus if len(cpus) < len(self._all) else ())
         self.count(placement, 1)
         return placement
@@ -73,6 +84,6 @@ class CpuPlacer:
         """Confine a sandbox to its placement. Call this before its first command."""
         if placement.numa_node is not None and self._has_cpuset:
             cpus = ",".join(map(str, self._nodes[placement.numa_node]))
-            (instance.cgroup("cpuset").parent / "cpuset.cpus").write_text(cpus)
+            (child_of_class(instance.cgroup("cpuset")) / "cpuset.cpus").write_text(cpus)
         if placement.cpus:
             os.sched_setaffinity(instance.pid, placement.cpus)

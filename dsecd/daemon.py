@@ -1,133 +1,132 @@
 """Runs the daemon: starts a node, serves its clients until a signal comes, and stops."""
 
 import contextlib
-import gc
 import logging
 import os
-import resource
 import signal
 from collections.abc import AsyncIterator, Callable
-from pathlib import Path
 from typing import NoReturn
 
 import trio
 
-from dsec.dsecd._native import give_back_free_memory
+from dsec.dsecd import foundation as foundations
 from dsec.dsecd.assembly import Assembly
 from dsec.dsecd.cluster.member import ClusterMember
+from dsec.dsecd.common.board import Figure
+from dsec.dsecd.common.helper_process import kill_job_workers
 from dsec.dsecd.config.node_config import Config
+from dsec.dsecd.disk.writers import AllWriters
 from dsec.dsecd.host.state import StateDirectory
-from dsec.dsecd.node import Node
-from dsec.dsecd.run_code.supervisor import Supervisor
+from dsec.dsecd.run_code.supervisor import Supervisor as RunCode
 from dsec.dsecd.server.listener import Clients, listen
+from dsec.dsecd.supervising import ShardProcesses, remove_unused_local_layers
+from dsec.isolation import adoption
 
-_TRIM_INTERVAL_S = 20
-_SPARE_DESCRIPTORS = 512
+_SHARDS_ANSWER_S = 10
 
 log = logging.getLogger("dsec")
 
 
-def _share_descriptors(config: Config) -> tuple[int, int]:
-    """Return how many sandboxes and connections the node may have. Each takes one descriptor."""
-    available = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
-    connections = max(1, min(config.max_connections, available // 4))
-    return max(1, min(config.max_sandboxes, available - connections)), connections
+class _Daemon:
+    """The daemon's first process, which is the supervisor, and the shard too if there is one."""
 
+    def __init__(
+        self,
+        config: Config,
+        state: StateDirectory,
+        nursery: trio.Nursery,
+        cleanups: contextlib.ExitStack,
+        *,
+        is_tied: bool,
+    ) -> None:
+        self.foundation, lock_fd, self._recorded = foundations.lay(
+            config, state, cleanups, is_tied=is_tied
+        )
+        self._config = config
+        self._nursery = nursery
+        role = foundations.role_of_supervisor(self.foundation.shard_count)
+        self.others = None if role.is_alone else ShardProcesses(self.foundation, nursery)
+        self._assembly = Assembly(
+            self.foundation,
+            role,
+            lock_fd=lock_fd,
+            nursery=nursery,
+            cleanups=cleanups,
+            shards=self.others.shards if self.others else (),
+        )
+        self.node = self._assembly.node
 
-def _publish_gauges(node: Node, clients: Clients) -> None:
-    """Register the node's gauges, each with its help text and the function that reads it."""
-    memory = node.host.memory
-    node.host.metrics.gauges(
-        {
-            "dsec_sandboxes": ("Sandboxes on the node", lambda: len(node.sandboxes.by_id)),
-            "dsec_creates_in_flight": (
-                "Creates under way or waiting",
-                lambda: len(node.manager.creating),
-            ),
-            "dsec_sandboxes_cleaning": (
-                "Ended, and not yet removed",
-                lambda: node.manager.cleaner.pending,
-            ),
-            "dsec_connections": ("Clients' connections", lambda: clients.count),
-            "dsec_disk_free_bytes": (
-                "On the state directory's disk",
-                lambda: node.host.disk.free[0],
-            ),
-            "dsec_draining": ("1 while creates are refused", lambda: node.host.admission.draining),
-            "dsec_sandboxes_paused": ("Of those on the node", lambda: node.load().paused),
-            "dsec_creates_waiting": ("In the queue for room", lambda: node.host.admission.waiting),
-            "dsec_memory_available_bytes": ("For sandboxes", lambda: memory.read().available),
-            "dsec_memory_pressure": ("Share of time with a wait for memory", memory.pressure),
-            "dsec_memory_swapped_bytes": ("Of sandboxes", memory.cgroup.swapped),
-            "dsec_memory_merged_bytes": ("Saved by KSM", lambda: node.load().merged_bytes),
-            "dsec_memory_reclaimed_bytes": ("Since the daemon's start", lambda: memory.reclaimed),
-            "dsec_trajectory_bytes": ("What the logs take", lambda: node.trajectories.budget.used),
-            "dsec_sandboxes_linked": ("Those with a network", lambda: len(node.network.linked)),
-            "dsec_fncalls_waiting": (
-                "In the queue for a slot",
-                lambda: node.functions.slots.waiting,
-            ),
-            "dsec_fncall_lanes": ("Warm or in use", lambda: len(node.functions.pools.executors)),
-            "dsec_rollouts": ("Running, or not yet collected", lambda: len(node.rollouts.by_id)),
-            "dsec_layers_mounted": (
-                "Lazily or whole",
-                lambda: len(node.host.images.layers.mounts.by_digest),
-            ),
-            "dsec_layer_cache_bytes": (
-                "What the cache takes",
-                node.host.images.layers.cache.used_bytes,
-            ),
-        }
-    )
-    client = node.host.images.layers.server_client
-    node.host.metrics.layer_counters(
-        lambda: server.counters if (server := client.running) else None
-    )
+    async def start(self) -> None:
+        """Adopt what an earlier daemon left, and start the tasks of the node and of its shards."""
+        assembly, host, others = self._assembly, self.node.host, self.others
+        await adoption.remove_orphans(assembly.containers)
+        await assembly.parts.network_keeper.adopt(self._recorded)
+        if others:
+            await host.images.layers.open(has_sandboxes=bool(self._recorded))
+            await others.adopt(assembly)
+            host.images.layers.recall_stacks = self._recall_stacks
+        else:
+            await assembly.adopt()
+        self._recorded.clear()
+        await remove_unused_local_layers(assembly)
+
+        writers = others.writers if others else [assembly.writers]
+        assembly.parts.disk_watch.start(AllWriters(writers, host.role.shard_of), self._nursery)
+        if host.ksm_scanner:
+            users = host.board[Figure.KSM_SANDBOXES]
+            self._nursery.start_soon(host.ksm_scanner.tune, lambda: users.total() > 0)
+        if others:
+            await others.begin_work()
+        else:
+            assembly.start_shard_tasks()
+        assembly.start_common_tasks()
+
+    async def _recall_stacks(self) -> None:
+        await self.node.on_each_shard(lambda shard: shard.drop_unused_stacks())
+
+    async def stop(self, run_code: RunCode) -> None:
+        """End the node's sandboxes and helpers, or exit the process if sandboxes are to run on."""
+        node, ends_all = self.node, self._config.stop_sandboxes_on_exit
+        log.info("stopping", extra={"sandboxes": self._sandbox_count})
+        if not (ends_all or await self._close_if_empty()):
+            await self._exit_leaving_sandboxes()
+        if ends_all or node.host.admission.draining:
+            await run_code.stop()  # Otherwise it holds its callers for the next daemon.
+        node.host.admission.closing = True
+        await node.on_each_shard(lambda shard: shard.stop())
+        if self.others:
+            await self.others.leave()
+        await self._assembly.parts.network_keeper.close()
+        await node.host.images.layers.close()
+
+    @property
+    def _sandbox_count(self) -> int:
+        return int(self.node.host.board[Figure.SANDBOXES].total())
+
+    async def _close_if_empty(self) -> bool:
+        """Have the shards hold new work, and return True, unless any may have a sandbox."""
+        with trio.move_on_after(_SHARDS_ANSWER_S):
+            if not any(await self.node.on_each_shard(lambda shard: shard.has_sandboxes())):
+                return all(await self.node.on_each_shard(lambda shard: shard.close_if_empty()))
+        return False
+
+    async def _exit_leaving_sandboxes(self) -> NoReturn:
+        """Exit at once, and leave the sandboxes running for the next daemon.
+
+        Unwinding would end the calls in flight. So it goes as in a crash, which loses nothing.
+        """
+        self._config.socket.unlink(missing_ok=True)
+        with trio.move_on_after(_SHARDS_ANSWER_S):
+            await self.node.on_each_shard(lambda shard: shard.prepare_to_exit())
+        kill_job_workers()
+        log.info("stopped", extra={"sandboxes_left_running": self._sandbox_count})
+        os._exit(0)
 
 
 async def _stop_with_owner(pidfd: int) -> None:
     """Stop an embedded daemon when the process that started it exits."""
     await trio.lowlevel.wait_readable(pidfd)
     os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _exit_leaving_sandboxes(config: Config, node: Node) -> NoReturn:
-    """Exit at once, and leave the sandboxes running for the next daemon.
-
-    Unwinding would end the calls in flight. So the daemon goes as in a crash, which loses nothing.
-    """
-    config.socket.unlink(missing_ok=True)
-    node.sandboxes.records.catch_up()
-    for children in Path("/proc/self/task").glob("*/children"):
-        with contextlib.suppress(OSError):  # The thread may have ended.
-            for pid in children.read_text().split():
-                # Imports' helpers share our session. Launchers and sandboxes have their own.
-                if os.getsid(int(pid)) == os.getsid(0):
-                    os.kill(int(pid), signal.SIGKILL)
-    log.info("stopped", extra={"sandboxes_left_running": len(node.sandboxes.by_id)})
-    os._exit(0)
-
-
-async def _stop(config: Config, node: Node, run_code: Supervisor) -> None:
-    """End the node's sandboxes and helpers, or exit the process if sandboxes are to run on."""
-    log.info("stopping", extra={"sandboxes": len(node.sandboxes.by_id)})
-    has_sandboxes = node.sandboxes.by_id or node.manager.creating
-    if has_sandboxes and not config.stop_sandboxes_on_exit:
-        _exit_leaving_sandboxes(config, node)
-    if config.stop_sandboxes_on_exit or node.host.admission.draining:
-        await run_code.stop()  # Otherwise it holds its callers for the next daemon.
-    node.host.admission.closing = True
-    await node.manager.end_all()
-    await node.functions.pools.close()
-    await node.network.close()
-    await node.host.images.layers.close()
-
-
-async def _trim_heap() -> None:
-    """Return free memory to the kernel regularly, as malloc returns only the heap's end."""
-    while True:
-        await trio.sleep(_TRIM_INTERVAL_S)
-        give_back_free_memory()
 
 
 async def serve(
@@ -142,37 +141,44 @@ async def serve(
             trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
         )
         listener = stack.enter_context(listen(config.socket, config.group))
-        run_code = Supervisor(config, state.run_code, state.layers)
+        run_code = RunCode(config, state.run_code, state.layers)
         stack.callback(run_code.close)
         await run_code.listen()
         member = None
         if config.cluster:
             member = stack.enter_context(contextlib.closing(ClusterMember(config.cluster)))
+        if config.metrics_address:
+            from dsec.dsecd import metrics_server
+
+            metrics_server.listen(config)
+
         async with trio.open_nursery() as nursery:
-            most_sandboxes, most_clients = _share_descriptors(config)
-            assembly = Assembly(
-                config=config,
-                state=state,
-                is_tied=owner_pidfd is not None,
-                most_sandboxes=most_sandboxes,
-                nursery=nursery,
-                cleanups=stack,
-            )
-            node = await assembly.start(run_code)
-            clients = Clients(node, config.group, most_clients, nursery)
-            _publish_gauges(node, clients)
-            gc.freeze()  # What is loaded by now is never garbage, so do not scan it during bursts.
+            daemon = _Daemon(config, state, nursery, stack, is_tied=owner_pidfd is not None)
+            await daemon.start()
+            node, others, descriptors = daemon.node, daemon.others, daemon.foundation.descriptors
+            nursery.start_soon(run_code.report_missing_images, node.host.images.layers.catalog)
+            await nursery.start(run_code.start, node.host.cgroups.take_helper)
+
+            inbox_of = others.inbox_of if others else None
+            clients = Clients(node, config.group, descriptors.connections, inbox_of)
             nursery.start_soon(clients.accept, listener)
-            nursery.start_soon(_trim_heap)
+            if config.metrics_address:
+                metrics_server.publish(node)
             if member:
-                await nursery.start(member.serve, node, config, state.claims)
+                await member.start(node, state.claims, others.inboxes if others else (), stack)
             if owner_pidfd is not None:
                 nursery.start_soon(_stop_with_owner, owner_pidfd)
-            limits = {"max_sandboxes": most_sandboxes, "max_connections": most_clients}
-            log.info("ready", extra={"socket": config.socket, "node": node.host.node_id, **limits})
+            facts = {
+                "socket": config.socket,
+                "node": node.host.node_id,
+                "shards": len(node.shards),
+                "max_sandboxes": descriptors.sandboxes,
+                "max_connections": descriptors.connections,
+            }
+            log.info("ready", extra=facts)
             on_ready()
 
             await anext(signals)
-            await _stop(config, node, run_code)
+            await daemon.stop(run_code)
             nursery.cancel_scope.cancel()
     log.info("stopped")

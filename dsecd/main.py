@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from libdsec.errors import DSecError, Unsupported, error_to_wire
+from libdsec.protocol.shards import MAX_SHARDS
 
 
 def notify_systemd() -> None:
@@ -29,6 +30,7 @@ def _run(
     socket: Path | None,
     store: str | None,
     parent_cgroup: Path | None,
+    shards: int | None,
     stop_sandboxes: bool,
     embedded: bool,
 ) -> None:
@@ -46,7 +48,7 @@ def _run(
     from dsec.dsecd.config import node_config
     from dsec.dsecd.host.state import StateDirectory
     from dsec.isolation.cgroup_host import move_to_own_scope
-    from dsec.isolation.container_plan import OOM_SCORE
+    from dsec.isolation.plan_parts import OOM_SCORE
     from libdsec import logs
 
     owner = os.pidfd_open(os.getppid()) if embedded else None
@@ -55,12 +57,19 @@ def _run(
         raise Unsupported("dsecd needs root: run it with sudo")
     state_dir = (state_dir or settings.state_dir).absolute()
     settings = node_config.with_storage(dataclasses.replace(settings, state_dir=state_dir), store)
-    logs.configure("error" if embedded else settings.log_level)
 
     if embedded:
         settings = dataclasses.replace(
-            settings, parent_cgroup=None, metrics_address=None, run_code=None, cluster=None
+            settings,
+            parent_cgroup=None,
+            metrics_address=None,
+            run_code=None,
+            cluster=None,
+            log_level="error",
         )
+    logs.configure(settings.log_level)
+    if shards:
+        settings = dataclasses.replace(settings, shards=shards)
     if embedded or stop_sandboxes:
         settings = dataclasses.replace(settings, stop_sandboxes_on_exit=True)
     if parent_cgroup:
@@ -117,6 +126,12 @@ _PATH = click.Path(path_type=Path)
     "--store", metavar="URL", help="file://, 3fs:// or s3://. Default: in the state directory."
 )
 @click.option("--parent-cgroup", type=_PATH, help="Holds the sandboxes. Default: dsecd's own.")
+@click.option(
+    "--shards",
+    type=click.IntRange(1, MAX_SHARDS),
+    metavar="COUNT",
+    help="Processes that own sandboxes. Default: one for every eight CPUs.",
+)
 @click.option("--stop-sandboxes-on-exit", "stop_sandboxes", is_flag=True, help="End them too.")
 @click.option("--embedded", is_flag=True, hidden=True)
 @click.version_option(package_name="dsec")

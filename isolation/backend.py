@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 
 from dsec.isolation.aether import Aether
 from dsec.isolation.deleted_files import DeletedFiles
+from dsec.isolation.network.reuse import Namespace
 from libdsec.results import Fault
 
 
@@ -82,6 +83,12 @@ class Spec:
     guards: Guards = field(default_factory=Guards)
     accelerator: Accelerator | None = None
     qemu: VmmOptions | None = None
+    link_chain: str | None = None
+    """If it is going to be linked to the router, the firewall's chain for its rules."""
+    is_repeatable: bool = False
+    """Whether its layers are stored ones, so that others like it are likely to be asked for."""
+    is_made_ahead: bool = False
+    """Whether no sandbox has been asked for yet, so that `id` and `hostname` are provisional."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,6 +246,10 @@ class Instance(Protocol):
     @property
     def has_tap(self) -> bool:
         """Whether its link leads on to a guest, which has the addresses."""
+
+    @property
+    def network_namespace(self) -> Namespace | None:
+        """Its network namespace, if the daemon holds that in order to reuse it."""
 
     def open_network(self) -> int:
         """Open the network namespace that its link is to end in."""

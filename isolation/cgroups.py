@@ -1,6 +1,12 @@
 """The node's tree of cgroups, whose levels are CPU class, sandbox and command.
 
-`docs/internals.md` draws it.
+`docs/internals.md` draws it. On v2 a sandbox's cgroups have one of two layouts:
+
+- In the *flat* one, CLASS/NAME has the limits, and its aether is in CLASS/aethers/NAME, which has
+  no controllers. That takes one memory cgroup, which matters since the kernel's memory for each
+  grows with the number of all file systems on the host.
+- In the *nested* one, CLASS/NAME has the children `init` and `work`, of which `work` has the
+  limits. Executors and guests have this, and so do containers that release 0.1.0 has started.
 """
 
 import contextlib
@@ -32,6 +38,9 @@ from libdsec.atomic_files import replace_file
 from libdsec.errors import AlreadyExists, Unsupported
 
 CLASSES = ("best_effort", "latency_sensitive")
+_AETHERS = "aethers"
+_AETHERS_WEIGHT = 10_000
+"""All of a class's aethers together get the CPU time of 100 sandboxes, which is the most."""
 _PERIOD_US = 100_000
 _OWNER = "trusted.dsec.state"
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
@@ -68,23 +77,38 @@ def _birth_actions_v2(top: str) -> list[Action]:
     ]
 
 
-def _limit_actions_v2(top: str, limits: Limits, owner: int) -> list[Action]:
-    work = Fd.COMMANDS_CGROUP
+def _open_commands_v2(directory: str, owner: int) -> list[Action]:
     return [
-        ("mkdir", CWD, f"{top}/work", 0o755),
-        ("open", work, CWD, f"{top}/work", _DIRECTORY),
-        ("write", work, "memory.max", limits.memory_bytes),
-        ("write", work, "pids.max", limits.pids),
-        ("write", work, "cpu.max", f"{_quota(limits) or 'max'} {_PERIOD_US}"),
+        ("mkdir", CWD, directory, 0o755),
+        ("open", Fd.COMMANDS_CGROUP, CWD, directory, _DIRECTORY),
+        ("chown", Fd.COMMANDS_CGROUP, ".", owner),
+    ]
+
+
+def _work_actions_v2(top: str, owner: int) -> list[Action]:
+    return [
+        *_open_commands_v2(f"{top}/work", owner),
         # This has the kernel count each command's out-of-memory kills apart.
-        ("write", work, "cgroup.subtree_control", "+memory"),
-        ("chown", work, ".", owner),
+        ("write", Fd.COMMANDS_CGROUP, "cgroup.subtree_control", "+memory"),
+    ]
+
+
+def _limit_actions_v2(limits: Limits) -> list[Action]:
+    return [
+        ("write", Fd.COMMANDS_CGROUP, "memory.max", limits.memory_bytes),
+        ("write", Fd.COMMANDS_CGROUP, "pids.max", limits.pids),
+        ("write", Fd.COMMANDS_CGROUP, "cpu.max", f"{_quota(limits) or 'max'} {_PERIOD_US}"),
     ]
 
 
 def unified_actions(top: str, limits: Limits, owner: int) -> list[Action]:
-    """Return the actions that set up a sandbox's v2 cgroup in a guest, as it is on a host."""
-    return [*_birth_actions_v2(top), *_limit_actions_v2(top, limits, owner)]
+    """Return the actions that set up a sandbox's v2 cgroup in a guest, in the nested layout."""
+    return [*_birth_actions_v2(top), *_work_actions_v2(top, owner), *_limit_actions_v2(limits)]
+
+
+def child_of_class(limits: Path) -> Path:
+    """Return the v2 cgroup in which a sandbox competes with others, given that of its limits."""
+    return limits.parent if limits.name == "work" else limits
 
 
 def _claim(root: Path, state: Path) -> int:
@@ -117,7 +141,9 @@ def _claim(root: Path, state: Path) -> int:
 class CgroupTree:
     """Owns the node's cgroups, and reads and controls those of each sandbox, on v1 and v2 alike.
 
-    A sandbox's cgroup is named CLASS/ID. The launcher makes it, by the actions from here.
+    A sandbox's cgroups are named CLASS/NAME, where NAME is its id unless the container was made
+    ahead of time. The launcher makes them, by the actions from here. Each shard has a copy of this
+    object, and only the supervisor closes its own.
 
     `record` is a file that names the tree, so that a later daemon takes it over while sandboxes run
     in it. `free_space` is called if that file cannot be written.
@@ -127,6 +153,9 @@ class CgroupTree:
         self, node_id: str, record: Path, parent: Path | None, free_space: Callable[[], None]
     ) -> None:
         self._record = record
+        self._nested: set[str] = set()
+        """The names of those that have the nested layout."""
+        self.has_cpuset = False
         boot_id = host_records.boot_id()
         recorded = json.loads(record.read_text()) if record.exists() else {}
         roots = {name: Path(path) for name, path in recorded.get("roots", {}).items()}
@@ -172,6 +201,13 @@ class CgroupTree:
                 directory.mkdir(mode=0o755, exist_ok=True)
                 if self.version == 2:
                     Cgroup(directory).enable(CONTROLLERS)
+        for name in CLASSES if self.version == 2 else ():
+            directory = self.roots[UNIFIED] / name
+            (directory / _AETHERS).mkdir(mode=0o755, exist_ok=True)
+            (directory / _AETHERS / "cpu.weight").write_text(str(_AETHERS_WEIGHT))
+            # To start a command, aether needs to be allowed to write this file of the cgroup above
+            # both. That lets nobody move a process to a cgroup which is not their own as well.
+            (directory / "cgroup.procs").chmod(0o646)
         if not (self.roots[UNIFIED] / "cgroup.kill").exists():
             raise Unsupported("this kernel lacks cgroup.kill; DSec needs Linux 5.19 or later")
         pids = Cgroup(self.root("pids"))
@@ -202,46 +238,73 @@ class CgroupTree:
         directory.mkdir(mode=0o755, exist_ok=True)
         Cgroup(directory).set_property(b"cgroup.procs", pid)
 
+    def _is_flat(self, name: str) -> bool:
+        return self.version == 2 and name not in self._nested
+
+    def find_layout(self, name: str) -> None:
+        """Look which layout a sandbox has that this process has not started."""
+        if self.version == 2 and (self.roots[UNIFIED] / name / "init").exists():
+            self._nested.add(name)
+
+    def _aethers(self, name: str) -> str:
+        """Return the v2 cgroup that a sandbox's PID 1 is in."""
+        top = self.roots[UNIFIED]
+        if self._is_flat(name):
+            return f"{top}/{name.replace('/', f'/{_AETHERS}/')}"
+        return f"{top}/{name}/init" if self.version == 2 else f"{top}/{name}"
+
+    def _tops(self, name: str) -> list[Path]:
+        """Return the v2 cgroups that together hold all of a sandbox's processes."""
+        top = self.roots[UNIFIED] / name
+        return [Path(self._aethers(name)), top] if self._is_flat(name) else [top]
+
     def remove_sandbox(self, name: str) -> None:
         """Remove a sandbox's cgroups, which must be empty, from every tree."""
-        remove_cgroups(f"{root}/{name}" for root in self.roots.values())
+        directories = [f"{root}/{name}" for root in self.roots.values()]
+        remove_cgroups([*directories, self._aethers(name)] if self._is_flat(name) else directories)
+        self._nested.discard(name)
 
     def kill_sandbox(self, name: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            Cgroup(self.roots[UNIFIED] / name).kill = True
+        for top in self._tops(name):
+            with contextlib.suppress(FileNotFoundError):
+                Cgroup(top).kill = True
 
     def freeze_sandbox(self, name: str, frozen: bool) -> None:
-        with contextlib.suppress(OSError):  # it may be gone by now
-            Cgroup(self.roots[UNIFIED] / name).freeze = frozen
+        for top in self._tops(name):
+            with contextlib.suppress(OSError):  # it may be gone by now
+                Cgroup(top).freeze = frozen
 
     def is_frozen(self, name: str) -> bool:
-        return bool(Cgroup(self.roots[UNIFIED] / name).events["frozen"])
+        return all(Cgroup(top).events["frozen"] for top in self._tops(name))
 
     def sandboxes(self) -> set[str]:
         """Return the names of all sandboxes that have a cgroup."""
-        directories = (
-            path for root in self.roots.values() for path in root.glob("*/*/cgroup.procs")
-        )
-        return {"/".join(path.parts[-3:-1]) for path in directories}
+        patterns = ("*/*/cgroup.procs", f"*/{_AETHERS}/*/cgroup.procs")
+        names = {
+            f"{path.relative_to(root).parts[0]}/{path.parent.name}"
+            for root in self.roots.values()
+            for pattern in patterns
+            for path in root.glob(pattern)
+        }
+        return names - {f"{each}/{_AETHERS}" for each in CLASSES}
 
     def is_running(self, name: str) -> bool:
-        return is_populated(self.roots[UNIFIED] / name)
+        return any(map(is_populated, self._tops(name)))
 
     def aether_pid(self, name: str) -> int:
         """Return the host's pid of a sandbox's aether, or 0 if it has gone.
 
         On v2, a new command may be in aether's cgroup for a moment, so this looks for a PID 1.
         """
-        directory = self.roots[UNIFIED] / name / ("init" if self.version == 2 else "")
         with contextlib.suppress(OSError):
-            for pid in Cgroup(directory).procs:
+            for pid in Cgroup(Path(self._aethers(name))).procs:
                 if re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text("latin-1")):
                     return int(pid)
         return 0
 
     def limits_directory(self, controller: str, name: str) -> Path:
         """Return the cgroup that holds a sandbox's limit for this controller."""
-        return self.root(controller) / name / ("work" if self.version == 2 else "")
+        return self.root(controller) / (f"{name}/work" if name in self._nested else name)
 
     def _commands(self, name: str) -> list[Path]:
         return [path for path in self.limits_directory(UNIFIED, name).iterdir() if path.is_dir()]
@@ -268,7 +331,7 @@ class CgroupTree:
             now, peak = Cgroup(directory).memory_current, Cgroup(directory).memory_peak
         else:
             now, peak = memory_v1(directory).usage_in_bytes, memory_v1(directory).max_usage_in_bytes
-        cpu_us = Cgroup(self.roots[UNIFIED] / name).cpu_stat["usage_usec"]
+        cpu_us = sum(Cgroup(top).cpu_stat["usage_usec"] for top in self._tops(name))
         threads = Cgroup(self.limits_directory("pids", name)).pids_current
         return Usage(cpu_us / 1e6, now, peak, len(self.processes(name)), threads)
 
@@ -303,16 +366,12 @@ class CgroupTree:
         for file in files:
             (self.limits_directory("memory", name) / file).write_text(str(size))
 
-    def offer(self, controller: str) -> bool:
-        """Enable one more controller for sandboxes, and return whether that was possible.
-
-        It takes v2, and a node that has the controller.
-        """
-        if not self._delegation or not self._delegation.add(controller):
-            return False
-        for directory in ("", *CLASSES):
-            Cgroup(self.roots[UNIFIED] / directory).enable([controller])
-        return True
+    def offer_cpuset(self) -> None:
+        """Enable that controller for sandboxes too, if the node is on v2 and has it."""
+        if self._delegation and self._delegation.add("cpuset"):
+            for directory in ("", *CLASSES):
+                Cgroup(self.roots[UNIFIED] / directory).enable(["cpuset"])
+            self.has_cpuset = True
 
     def views(self, name: str) -> dict[str, str]:
         """Return the cgroups that a sandbox sees, read-only.
@@ -320,7 +379,7 @@ class CgroupTree:
         Each key is a directory below its /sys/fs/cgroup, and each value is TREE/PATH.
         """
         if self.version == 2:
-            return {"": f"{UNIFIED}/{name}/work"}
+            return {"": f"{UNIFIED}/{name}"}
         return {controller: f"{controller}/{name}" for controller in CONTROLLERS}
 
     def inherited(self) -> list[tuple[str, int]]:
@@ -331,41 +390,54 @@ class CgroupTree:
             named += [("join", Fd.PIDS_TASKS), ("join", Fd.CPU_TASKS)]
         return named
 
-    def birth_actions(self, name: str) -> list[Action]:
+    def birth_actions(self, name: str, *, is_nested: bool = False) -> list[Action]:
         """Return the actions that make the cgroup in which a sandbox's PID 1 is born."""
-        top = f"{self.roots[UNIFIED]}/{name}"
-        if self.version == 2:
+        if is_nested and self.version == 2:
+            self._nested.add(name)
+            top = f"{self.roots[UNIFIED]}/{name}"
             return [("mkdir", CWD, top, 0o755), *_birth_actions_v2(top)]
-        return [("mkdir", CWD, top, 0o755), ("open", Fd.BIRTH_CGROUP, CWD, top, _DIRECTORY)]
+        aethers = self._aethers(name)
+        return [("mkdir", CWD, aethers, 0o755), ("open", Fd.BIRTH_CGROUP, CWD, aethers, _DIRECTORY)]
 
-    def limit_actions(self, name: str, limits: Limits, owner: int) -> list[Action]:
-        """Return the actions that then make the cgroups for its commands, with their limits.
+    def command_actions(self, name: str, owner: int) -> list[Action]:
+        """Return the actions that then make the cgroups for its commands.
 
         The user `owner` may make and enter their children, but can change no limit.
         """
         top = f"{self.roots[UNIFIED]}/{name}"
-        actions: list[Action] = [("chown", CWD, f"{top}/cgroup.procs", owner)]
+        if self._is_flat(name):
+            # aether gives commands memory cgroups of their own only once they overlap.
+            split: Action = ("chown", Fd.COMMANDS_CGROUP, "cgroup.subtree_control", owner)
+            return [*_open_commands_v2(top, owner), split]
+        may_move: Action = ("chown", CWD, f"{top}/cgroup.procs", owner)
         if self.version == 2:
-            actions += _limit_actions_v2(top, limits, owner)
-            if self._swap_file:
-                actions.append(("write", Fd.COMMANDS_CGROUP, self._swap_file, 0))
-            return actions
-
+            return [may_move, *_work_actions_v2(top, owner)]
         memory, pids, cpu = (f"{self.roots[controller]}/{name}" for controller in CONTROLLERS)
-        actions += [
+        return [
+            may_move,
             ("chown", CWD, top, owner),
             ("open", Fd.COMMANDS_CGROUP, CWD, top, _DIRECTORY),
             *(("mkdir", CWD, directory, 0o755) for directory in dict.fromkeys((memory, pids, cpu))),
             ("open", Fd.MEMORY_CGROUP, CWD, memory, _DIRECTORY),
             ("chown", Fd.MEMORY_CGROUP, ".", owner),
-            ("write", Fd.MEMORY_CGROUP, "memory.limit_in_bytes", limits.memory_bytes),
-            ("write", CWD, f"{pids}/pids.max", limits.pids),
             ("open", Fd.MEMORY_TASKS, Fd.MEMORY_CGROUP, "tasks", os.O_WRONLY),
             ("open", Fd.PIDS_TASKS, CWD, f"{pids}/tasks", os.O_WRONLY),
             ("open", Fd.CPU_TASKS, CWD, f"{cpu}/tasks", os.O_WRONLY),
         ]
+
+    def limit_actions(self, name: str, limits: Limits) -> list[Action]:
+        """Return the actions that set the limits on those, in the daemon's mount namespace."""
+        if self.version == 2:
+            actions = _limit_actions_v2(limits)
+            if self._swap_file:
+                actions.append(("write", Fd.COMMANDS_CGROUP, self._swap_file, 0))
+            return actions
+        actions = [
+            ("write", Fd.MEMORY_CGROUP, "memory.limit_in_bytes", limits.memory_bytes),
+            ("write", CWD, f"{self.roots['pids']}/{name}/pids.max", limits.pids),
+        ]
         if self._swap_file:
             actions.append(("write", Fd.MEMORY_CGROUP, self._swap_file, limits.memory_bytes))
         if quota := int(min(_quota(limits), self._max_quota)):
-            actions.append(("write", CWD, f"{cpu}/cpu.cfs_quota_us", quota))
+            actions.append(("write", CWD, f"{self.roots['cpu']}/{name}/cpu.cfs_quota_us", quota))
         return actions

@@ -4,21 +4,25 @@ import contextlib
 import math
 import os
 import signal
+import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Self
 
 import trio
 
-from dsec.dsecd._native import clone_root, measure_tree
+from dsec.dsecd._native import clone_root, lib, measure_tree
 from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.isolation import deleted_files
 from dsec.isolation.aether import Aether
 from dsec.isolation.backend import Ending, Overlay, Usage
 from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
-from dsec.isolation.container_plan import FIRST_HELD
+from dsec.isolation.container_plan import FIRST_HELD, NAMED_LATER
 from dsec.isolation.disks import IMAGE, Disks
+from dsec.isolation.network import namespaces
+from dsec.isolation.network.reuse import Namespace
+from dsec.isolation.plan_parts import etc_files
 from dsec.isolation.process_tree import ProcessTree, is_stopped
 from libdsec.errors import DSecError, Unavailable
 
@@ -32,7 +36,7 @@ class Container(ProcessTree):
     A VM's QEMU runs in one too, as its jail.
     """
 
-    __slots__ = ("_changes_lock", "_disks", "_freezes", "_holds", "aether")
+    __slots__ = ("_changes_lock", "_disks", "_freezes", "_holds", "aether", "network_namespace")
 
     runs_commands = True
     is_aether_trusted = True
@@ -45,6 +49,7 @@ class Container(ProcessTree):
     ) -> None:
         super().__init__(directory, cgroups, cgroup)
         self.aether = aether
+        self.network_namespace: Namespace | None = None
         self._disks = disks
         self._freezes = 0
         self._holds = 0
@@ -87,7 +92,33 @@ class Container(ProcessTree):
         self.aether.close(lambda: Unavailable("the sandbox did not start"))
         self.kill()
         await self.wait()
-        await run_cleanup(self.remove)
+        try:
+            await run_cleanup(self.remove)
+        finally:
+            if self.network_namespace:
+                self.network_namespace.release()
+
+    def has_exited(self) -> bool:
+        """Return whether PID 1, which must be this process's child, has ended."""
+        return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+
+    def assign(self, sandbox_id: str, hostname: str) -> None:
+        """Make a container that was made ahead a sandbox. Nothing has run in it so far."""
+        directory = f"{os.path.dirname(self._directory)}/{sandbox_id}"
+        os.rename(self._directory, directory)
+        self._directory = directory
+        texts = etc_files(hostname)
+        for name in NAMED_LATER:
+            path = f"/proc/{self.pid}/root/dev/.{name}"
+            with open(path, "wb", buffering=0) as file:
+                file.write(texts[name].encode())
+            os.unlink(path)
+        with (
+            open(f"/proc/{self.pid}/ns/uts", "rb", buffering=0) as namespace,
+            namespaces.inside(namespace.fileno(), lib.CLONE_NEWUTS),
+        ):
+            socket.sethostname(hostname)
+        self.aether.touch()  # From now on it outlives the daemon.
 
     def processes(self) -> list[int]:
         return self._cgroups.processes(self._cgroup)
@@ -240,6 +271,8 @@ class Container(ProcessTree):
         return None
 
     def remove(self) -> None:
+        if self.network_namespace and not self._is_stuck:
+            self.network_namespace.check()
         try:
             self._disks.lift_quota(self._directory)
         finally:

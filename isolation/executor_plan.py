@@ -3,20 +3,25 @@
 import os
 import stat
 
+from dsec.dsecd._native import lib
 from dsec.isolation.backend import Spec
 from dsec.isolation.cgroups import CgroupTree
-from dsec.isolation.container_plan import (
+from dsec.isolation.container_plan import ContainerPlanner
+from dsec.isolation.id_ranges import IdRange
+from dsec.isolation.plan import CWD, Action, Fd
+from dsec.isolation.plan_parts import (
     DIRECTORY,
+    ENTER_NEW_NAMESPACES,
     HOSTS,
     INERT,
     MASKED_IN_PROC,
     OPEN_OOM_SCORE,
     READ_ONLY,
-    ContainerPlanner,
     capabilities,
+    change_directories,
+    extra_devices,
+    usual_devices,
 )
-from dsec.isolation.id_ranges import IdRange
-from dsec.isolation.plan import CWD, Action, Fd
 
 _FORK_SERVER_CAPABILITIES = capabilities("SYS_ADMIN", "SYS_CHROOT")
 # With SYS_PTRACE, the executor writes its answers to `sysinfo` and `sched_getaffinity` into a call.
@@ -50,16 +55,23 @@ def plan_executor(
     named += [("score", Fd.OOM_SCORE), *cgroups.inherited()]
     return [
         ("mkdir", CWD, spec.id, 0o700),
-        *cgroups.birth_actions(cgroup),
-        *cgroups.limit_actions(cgroup, spec.limits, ids.root),
+        *cgroups.birth_actions(cgroup, is_nested=True),
+        *cgroups.command_actions(cgroup, ids.root),
+        *cgroups.limit_actions(cgroup, spec.limits),
         ("clone", Fd.BIRTH_CGROUP),
         ("setsid",),
         ("become", ids.creator),
         ("userns", Fd.USER_NAMESPACE, Fd.HOST_PROC, ids.id_map),
         ("file-owner", ids.root),
-        *planner.root(spec),
+        *change_directories(spec.id),
+        *planner.take_layers(spec),
+        *ENTER_NEW_NAMESPACES,
+        *planner.mount_root(spec),
         ("ensure", Fd.ROOT, "tmp", stat.S_IFDIR | 0o1777),
-        *planner.devices(spec),
+        ("mount", "tmpfs", "/root/dev", lib.MS_NOSUID, "mode=755,size=1m,nr_inodes=1k"),
+        ("chdir", CWD, "/root/dev"),
+        *usual_devices(),
+        *extra_devices(spec),
         ("open-inside", Fd.DIRECTORY, Fd.ROOT, "etc"),
         ("chdir", Fd.DIRECTORY, "."),
         ("ensure", Fd.DIRECTORY, "hosts", stat.S_IFREG | 0o644),
@@ -67,7 +79,7 @@ def plan_executor(
         ("create", CWD, "hosts", HOSTS.format(hostname=spec.hostname)),
         ("mount", "proc", "/root/proc", INERT, ""),
         ("open", Fd.DIRECTORY, CWD, "/root/proc/sys", DIRECTORY),
-        ("bind", "/sys", "/root/sys"),
+        ("move", "/sys", "/root/sys"),
         ("hostname", spec.hostname),
         ("pivot", "/root"),
         *(("restrict", path, READ_ONLY) for path in ("/", "/dev")),

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsec.isolation.backend import Accelerator, Device
-from dsec.isolation.container_plan import DRIVER_DIRECTORY
+from dsec.isolation.plan_parts import DRIVER_DIRECTORY
 from libdsec.errors import Unsupported
 
 _KIND = "nvidia.com/gpu"

@@ -5,6 +5,7 @@
 
 import functools
 import math
+import mmap
 import os
 import re
 from pathlib import Path
@@ -48,10 +49,15 @@ def cpuinfo(count: int) -> str:
     return "".join(_cpuinfo_of_one(count).replace("#", str(cpu)) for cpu in range(count))
 
 
-def cpuinfo_bytes(limits: Limits) -> int:
-    """Return the most space that a sandbox's /proc/cpuinfo can take."""
-    count = visible_cpus(limits)
-    return count * (len(_cpuinfo_of_one(count)) + 32)
+def _shows_fewer_cpus(limits: Limits) -> bool:
+    return visible_cpus(limits) != os.cpu_count()
+
+
+def pages(limits: Limits) -> int:
+    """Return how many pages of memory the files take."""
+    if not _shows_fewer_cpus(limits):
+        return 1
+    return 2 + math.ceil(len(cpuinfo(visible_cpus(limits)).encode()) / mmap.PAGESIZE)
 
 
 def _mount(name: str, path: str) -> list[Action]:
@@ -73,9 +79,9 @@ def actions(limits: Limits) -> list[Action]:
         ("open", Fd.MEMINFO, CWD, "meminfo", os.O_WRONLY),
         *_mount("meminfo", "/proc/meminfo"),
     ]
-    count = visible_cpus(limits)
-    if count == os.cpu_count():
+    if not _shows_fewer_cpus(limits):
         return memory
+    count = visible_cpus(limits)
     return [
         *memory,
         ("create-numbered", CWD, "cpuinfo", _cpuinfo_of_one(count), count),

@@ -38,10 +38,10 @@ def template_actions() -> list[Action]:
 
 
 def actions() -> list[Action]:
-    """Return the actions that mount the directory in /root, once that has /proc and /dev."""
+    """Return the actions that mount the directory, once a new /proc and /dev are there."""
     return [
-        ("symlink", CWD, f"/root{_MAIN_LINK}", _STAND_IN),
-        ("tree", Fd.SCRATCH, "/root/proc/1"),
-        ("bind", f"/{_TEMPLATE_DIRECTORY}", "/root/proc/1"),
-        ("attach", Fd.SCRATCH, CWD, "/root/proc/1/.real"),
+        ("symlink", CWD, _MAIN_LINK, _STAND_IN),
+        ("tree", Fd.SCRATCH, "/proc/1"),
+        ("bind", f"/{_TEMPLATE_DIRECTORY}", "/proc/1"),
+        ("attach", Fd.SCRATCH, CWD, "/proc/1/.real"),
     ]

@@ -20,8 +20,8 @@ class Fd:
     """
 
     # These last as long as the launcher.
-    HOST_PROC, MOUNT_TEMPLATE, AETHER, LAUNCH_LOCK, WATCH_FILTER = range(
-        lib.FIRST_FIXED_FD, lib.FIRST_FIXED_FD + 5
+    HOST_PROC, HOST_MOUNTS, MOUNT_TEMPLATE, AETHER, LAUNCH_LOCK, WATCH_FILTER = range(
+        lib.FIRST_FIXED_FD, lib.FIRST_FIXED_FD + 6
     )
     (
         # The descriptors that come with a plan.
@@ -41,7 +41,7 @@ class Fd:
         CPU_TASKS,
         # These serve the set-up alone.
         USER_NAMESPACE,
-        NETWORK,
+        OWN_MOUNTS,
         ROOT,
         DIRECTORY,
         SCRATCH,

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from dsec.isolation import plan
 from dsec.isolation.backend import Spec
+from dsec.isolation.container_plan import Start
 from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.plan import Action
 
@@ -37,22 +38,24 @@ class _Template(NamedTuple):
 class PlanCache:
     """Gives the encoded plan for each container. `make_plan` must depend only on its arguments."""
 
-    def __init__(self, make_plan: Callable[[Spec, IdRange], list[Action]]) -> None:
+    def __init__(self, make_plan: Callable[[Spec, IdRange, Start], list[Action]]) -> None:
         self._make_plan = make_plan
         self._template = functools.lru_cache(_MAX_TEMPLATES)(self._make_template)
 
-    def _make_template(self, stand_in: Spec) -> _Template:
-        text = plan.encode(self._make_plan(stand_in, _IDS)).replace(b"%", b"%%")
+    def _make_template(self, stand_in: Spec, start: Start) -> _Template:
+        text = plan.encode(self._make_plan(stand_in, _IDS, start)).replace(b"%", b"%%")
         text = text.replace(_ID.encode(), b"%(id)s")
         text = text.replace(_HOSTNAME.encode(), b"%(hostname)s")
         text = text.replace(b"%d" % _CREATOR, b"%(creator)d")
         return _Template(_ID_IN_RANGE.sub(rb"%(\1)d", text), set(_ID_IN_RANGE.findall(text)))
 
-    def encoded(self, spec: Spec, ids: IdRange) -> bytes:
+    def encoded(self, spec: Spec, ids: IdRange, start: Start) -> bytes:
         """Return what `plan.encode` would for the container's plan."""
         if "\0" in spec.id + spec.hostname:
             raise ValueError("a name holds a NUL")
-        template = self._template(dataclasses.replace(spec, id=_ID, hostname=_HOSTNAME))
+        if spec.qemu:  # Each jail holds files of its own, so no two are alike.
+            return plan.encode(self._make_plan(spec, ids, start))
+        template = self._template(dataclasses.replace(spec, id=_ID, hostname=_HOSTNAME), start)
         values: dict[bytes, bytes | int] = {
             b"id": spec.id.encode(),
             b"hostname": spec.hostname.encode(),

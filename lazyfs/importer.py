@@ -54,7 +54,9 @@ class Importer:
         concurrency: int,
         max_bytes: int,
         max_files: int,
+        scratch_prefix: str,
     ) -> None:
+        self._scratch_prefix = scratch_prefix
         self._store = store
         self._catalog = catalog
         self._registries = registries
@@ -183,7 +185,7 @@ class Importer:
 
     @contextlib.asynccontextmanager
     async def scratch_directory(self) -> AsyncIterator[Path]:
-        directory = Path(tempfile.mkdtemp(dir=self._scratch))
+        directory = Path(tempfile.mkdtemp(prefix=self._scratch_prefix, dir=self._scratch))
         try:
             yield directory
         finally:

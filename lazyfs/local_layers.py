@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import trio
@@ -63,8 +63,17 @@ class LocalLayers:
                 if mount := self._mounted.pop(name, None):
                     self._nursery.start_soon(self._mounts.release, mount)
 
-    def remove_unused(self) -> None:
-        """Delete the layers that nothing holds. Call this once adopted sandboxes hold theirs."""
-        for file in self._directory.iterdir():
-            if file.name not in self._users:
-                file.unlink()
+    @property
+    def names_in_use(self) -> set[str]:
+        return {*self._users}
+
+    async def remove_unused(self, ask_all: Callable[[], Awaitable[set[str]]]) -> None:
+        """Delete the layers that are not among the `names_in_use` of any shard.
+
+        A name is held before its file is made, so the files are listed first.
+        """
+        files = [*self._directory.iterdir()]
+        in_use = await ask_all()
+        for file in files:
+            if file.name not in in_use:
+                file.unlink(missing_ok=True)

@@ -82,8 +82,10 @@ class LayerMounts:
     """Mounts layers, shares each mount among its users, and unmounts it after the last."""
 
     def __init__(
-        self, cache: CacheDirectory, server_client: LayerServerClient, directory: Path
+        self, cache: CacheDirectory, server_client: LayerServerClient, directory: Path, prefix: str
     ) -> None:
+        """All the daemon's processes mount in `directory`. This one's names start with `prefix`."""
+        self._prefix = prefix
         self._cache = cache
         self._server_client = server_client
         self._directory = directory
@@ -177,7 +179,7 @@ class LayerMounts:
             mount.file = str(file)
 
     async def _mount(self, mount: Mount, do: Callable[[Path], None]) -> None:
-        target = self._directory / f"layer-{next(self._numbers)}"
+        target = self._directory / f"{self._prefix}layer-{next(self._numbers)}"
 
         def make() -> None:
             target.mkdir()
@@ -216,7 +218,7 @@ class LayerMounts:
         mount.release_file()
 
     def unmount_all(self) -> None:
-        """Unmount what is still in use, as by function calls that wait for the next daemon."""
-        for target in self._directory.glob("layer-*"):
+        """Unmount what is still in use, as by function calls, or what a predecessor has left."""
+        for target in self._directory.glob(f"{self._prefix}*"):
             with contextlib.suppress(OSError):  # it is a file, or has just been unmounted
                 _native.unmount(target)

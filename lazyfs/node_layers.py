@@ -3,19 +3,22 @@
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.common.tasks import for_each
+from dsec.lazyfs.borrowed_stacks import BorrowedStacks, StackAccount
 from dsec.lazyfs.cache import CacheDirectory, CacheLimits
 from dsec.lazyfs.cached_catalog import CachedCatalog
 from dsec.lazyfs.known_names import KnownNames
 from dsec.lazyfs.local_layers import LocalLayers
+from dsec.lazyfs.mounted_stacks import MountedStacks
 from dsec.lazyfs.mounts import LayerMounts
 from dsec.lazyfs.server_client import LayerServerClient, check_lazy_loading
 from dsec.lazyfs.stacks import Stacks, layers_of
@@ -48,8 +51,20 @@ class Settings:
     """A file that names the store once it has been seen, so that it is never made anew."""
 
 
+class Borrowing(NamedTuple):
+    """What a shard gets its layers from, which is all in the supervisor."""
+
+    stacks: StackAccount
+    server_client: LayerServerClient
+    file_prefix: str
+    """What starts the names of the shard's own mounts."""
+
+
 class NodeLayers:
-    """Owns a node's store, catalog, cache, mounts, stacks and client of the layer server."""
+    """Owns a process's store, catalog, cache, mounts, stacks and client of the layer server.
+
+    A shard is `borrowing` the stored layers, and mounts only its own forks' layers.
+    """
 
     def __init__(
         self,
@@ -60,7 +75,11 @@ class NodeLayers:
         local_directory: Path,
         move_to_helpers: Callable[[int], None],
         nursery: trio.Nursery,
+        borrowing: Borrowing | None,
     ) -> None:
+        self._is_borrowing = borrowing is not None
+        self.recall_stacks: Callable[[], Awaitable[None]] | None = None
+        """If set, this has the shards give back the stacks that they do not use."""
         if settings.lazy:
             check_lazy_loading()
         self._known_store = known = settings.known_store
@@ -70,8 +89,9 @@ class NodeLayers:
             if_missing = f"it has gone. Mount it; or, to begin with an empty one, remove {known}"
         self.store = store = Store(settings.store, settings.store_patience_s, if_missing)
         self.cache = CacheDirectory(settings.cache, settings.cache_limits)
-        self.cache.prepare()
-        self.cache.trim()
+        if not borrowing:
+            self.cache.prepare()
+            self.cache.trim()
         self._known_names = KnownNames(self.cache, store.url)
         self._outage = outage = OutageWatch(store.objects, nursery)
         self.catalog = CachedCatalog(store, self._known_names, outage, nursery)
@@ -89,13 +109,20 @@ class NodeLayers:
             move_to_helpers,
             nursery,
             lazy=settings.lazy,
+            supervisor=borrowing.server_client if borrowing else None,
         )
-        self.mounts = LayerMounts(self.cache, server_client, mounts_directory)
+        prefix = borrowing.file_prefix if borrowing else ""
+        self.mounts = LayerMounts(self.cache, server_client, mounts_directory, prefix)
         self.local = LocalLayers(local_directory, self.mounts, nursery)
         self._lease = lease = leases.Lease(store, LEASES, node_id, leases.NODE_LIFE_S)
-        self.stacks = Stacks(
-            store, outage, lease, self.mounts, server_client, nursery, settings.unmount_after_s
-        )
+        unused_s = settings.unmount_after_s
+        self.stacks: Stacks
+        if borrowing:
+            self.stacks = BorrowedStacks(borrowing.stacks, server_client, nursery, unused_s)
+        else:
+            self.stacks = MountedStacks(
+                store, outage, lease, self.mounts, server_client, nursery, unused_s
+            )
         self._nursery = nursery
 
     async def open(self, *, has_sandboxes: bool) -> None:
@@ -104,6 +131,8 @@ class NodeLayers:
         If the store is down, this fails unless the node has sandboxes or a fully cached image.
         """
         await self.server_client.adopt()
+        if self._is_borrowing:
+            return
         try:
             await self.store.check(min(_FIRST_TIMEOUT_S, self.store.timeout_s))
         except Unavailable as error:
@@ -120,9 +149,15 @@ class NodeLayers:
 
     def run(self) -> None:
         """Start the background tasks. Call this once adopted sandboxes have their layers."""
-        self.local.remove_unused()
-        for task in (self._lease.keep, self.stacks.run, self._trim_cache, self._prune_names):
-            self._nursery.start_soon(task)
+        self._nursery.start_soon(self.stacks.run)
+        if not self._is_borrowing:
+            for task in (self._lease.keep, self._trim_cache, self._prune_names):
+                self._nursery.start_soon(task)
+
+    async def _drop_unused_stacks(self) -> None:
+        if self.recall_stacks:
+            await self.recall_stacks()
+        await self.stacks.drop_unused()
 
     async def _trim_cache(self) -> None:
         """Trim the cache regularly, since its limit may drop and others may fill its disk."""
@@ -141,8 +176,9 @@ class NodeLayers:
         """Unmount everything and stop the layer server. Call this only when no sandbox is left."""
         await self.stacks.drop_unused()
         self.mounts.unmount_all()
-        await self.server_client.close()
-        await self._lease.release(2)
+        if not self._is_borrowing:
+            await self.server_client.close()
+            await self._lease.release(2)
 
     async def fetch(self, images: Sequence[Image], report: Report) -> None:
         """Fetch all of the images' layers into the cache."""
@@ -159,7 +195,7 @@ class NodeLayers:
             for digest in absent:
                 request = self.server_client.request("open", on_event, digest=digest, whole=True)
                 await kept.enter_async_context(request)
-        await self.stacks.drop_unused()  # so that the next mounts go past the server
+        await self._drop_unused_stacks()  # so that the next mounts go past the server
 
     async def _describe(self, digest: str) -> LayerInfo:
         if (index := await self.store.index(digest)) is None:
@@ -193,11 +229,11 @@ class NodeLayers:
 
     async def forget_prefetch(self, images: Sequence[Image]) -> None:
         await self.store.remove(prefetch.prefetch_key([*layers_of(images)]))
-        await self.stacks.drop_unused()  # so that the next run starts a recording
+        await self._drop_unused_stacks()  # so that the next run starts a recording
 
     async def collect(self, *, dry_run: bool) -> Collected:
         """Remove unneeded objects from the store, and the removed layers from the cache."""
-        await self.stacks.drop_unused()
+        await self._drop_unused_stacks()
         await self._lease.sync()
         collected, digests = await gc.collect(self.store, dry_run=dry_run)
         if not dry_run:

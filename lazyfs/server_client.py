@@ -69,7 +69,8 @@ class RunningServer(AttachedProcess):
 class LayerServerClient:
     """Keeps a layer server running, and sends it requests.
 
-    With lazy loading there always is one. Otherwise the first request starts it.
+    With lazy loading there always is one. Otherwise the first request starts it. A shard's client
+    starts none, but asks the `supervisor`'s client to, and attaches to that one.
     """
 
     def __init__(
@@ -81,7 +82,9 @@ class LayerServerClient:
         nursery: trio.Nursery,
         *,
         lazy: bool,
+        supervisor: "LayerServerClient | None",
     ) -> None:
+        self._supervisor = supervisor
         self.is_lazy = lazy
         self.running: RunningServer | None = None
         self.on_lost: Callable[[], None] = lambda: None
@@ -122,12 +125,23 @@ class LayerServerClient:
                 return self.running
             if self._is_closing:
                 raise Unavailable("the node is shutting down")
+            if self._supervisor:
+                await self._supervisor.ensure_running()
+                try:
+                    return await self._attach()
+                except GONE:
+                    raise Unavailable("the layer server has died") from None
             startup = {"settings": self._settings, "fuse": str(self._fuse) if self.is_lazy else ""}
             with trio.CancelScope(shield=True):
                 return await self._service.start(
                     startup, lambda pid: self._attach(), self._move_to_helpers
                 )
         raise AssertionError("a shielded scope was cancelled")
+
+    async def ensure_running(self) -> None:
+        if self.running and not self.running.is_alive():
+            self.notice_death(self.running)
+        await self.start()
 
     async def _watch(self, server: RunningServer) -> None:
         await server.read_events(lambda event: log.error("a layer cannot be read", extra=event))
@@ -139,7 +153,7 @@ class LayerServerClient:
     def notice_death(self, server: RunningServer) -> None:
         if self.running is server:
             self.running = None
-            if not self._is_closing:
+            if not (self._is_closing or self._supervisor):
                 log.error("the layer server has died", extra={"pid": server.pid})
             self.on_lost()
 

@@ -24,8 +24,8 @@ T = TypeVar("T")
 class AsyncConnection(Connection):
     """A connection that the tasks of one event loop share."""
 
-    def __init__(self, line: Line) -> None:
-        super().__init__(line)
+    def __init__(self, line: Line, shard: int | None) -> None:
+        super().__init__(line, shard)
         line.socket.setblocking(False)
         self.pid = os.getpid()
         self._reading = False
@@ -88,44 +88,48 @@ class AsyncConnection(Connection):
 
 
 class AsyncTransport(Transport):
-    """The async client's transport, which has at most one connection."""
+    """The async client's transport, which has one connection, and one more for each shard."""
 
-    _connection: AsyncConnection | None = None
     _dialling: anyio.Event | None = None
 
-    def _is_connected(self) -> bool:
-        if self._connection is not None and self._connection.pid != os.getpid():
-            self._connection.close()  # only this forked child's copy
-        return self._connection is not None and self._connection.is_usable()
+    def __init__(self) -> None:
+        super().__init__()
+        self._connections: dict[int | None, AsyncConnection] = {}
+
+    def _is_connected(self, shard: int | None) -> bool:
+        connection = self._connections.get(shard)
+        if connection is not None and connection.pid != os.getpid():
+            connection.close()  # only this forked child's copy
+        return connection is not None and connection.is_usable()
 
     async def reach(self) -> None:
         """Connect if there is no connection. One task dials, in a thread, and the others wait."""
         if self._dialling is not None:
             await self._dialling.wait()
-        elif self.is_open and not self._is_connected():
+        elif self.is_open and not self._is_connected(None):
             self._dialling = dialling = anyio.Event()
             try:
-                self._connection = AsyncConnection(await self.blocking(self.endpoint.connect))
+                line = await self.blocking(self.endpoint.connect)
+                self._connections[None] = AsyncConnection(line, None)
             finally:
                 self._dialling = None
                 dialling.set()
             if not self.is_open:
                 self.close()
 
-    def _connection_for_call(self) -> Connection:
-        if not self._is_connected():
+    def _connection_for_call(self, shard: int | None) -> Connection:
+        if not self._is_connected(shard):
             if self.endpoint.is_remote:
                 raise ConnectionLost("cannot reach a coordinator")
-            self._connection = AsyncConnection(self.endpoint.connect())
-        assert self._connection
-        return self._connection
+            self._connections[shard] = AsyncConnection(self.endpoint.connect(shard), shard)
+        return self._connections[shard]
 
     def release(self, connection: Connection) -> None:
         pass
 
     def close(self) -> None:
-        if self._connection is not None:
-            self._connection.close()
+        for connection in self._connections.values():
+            connection.close()
 
     async def blocking(self, function: Callable[[], T]) -> T:
         from anyio import to_thread  # The blocking client never needs this slow import.

@@ -25,8 +25,8 @@ _all_transports: "weakref.WeakSet[BlockingTransport]" = weakref.WeakSet()
 class BlockingConnection(Connection):
     """A connection that one thread uses at a time."""
 
-    def __init__(self, line: Line) -> None:
-        super().__init__(line)
+    def __init__(self, line: Line, shard: int | None) -> None:
+        super().__init__(line, shard)
         line.socket.setblocking(True)
 
     async def flush(self) -> None:
@@ -55,21 +55,22 @@ class BlockingConnection(Connection):
 
 
 class BlockingTransport(Transport):
-    """The blocking client's transport, which has a pool of connections."""
+    """The blocking client's transport, which has a pool of connections for each shard."""
 
     def __init__(self) -> None:
         super().__init__()
         # Each operation on these is atomic, so there is no lock for a fork to find held.
-        self._idle: list[Connection] = []
+        self._idle: dict[int | None, list[Connection]] = {}
         self._busy: set[Connection] = set()
         _all_transports.add(self)
 
-    def _connection_for_call(self) -> Connection:
+    def _connection_for_call(self, shard: int | None) -> Connection:
+        idle = self._idle.setdefault(shard, [])
         while True:
             try:
-                connection = self._idle.pop()
+                connection = idle.pop()
             except IndexError:
-                connection = BlockingConnection(self.endpoint.connect())
+                connection = BlockingConnection(self.endpoint.connect(shard), shard)
                 break
             if connection.is_usable():
                 break
@@ -78,8 +79,9 @@ class BlockingTransport(Transport):
 
     def release(self, connection: Connection) -> None:
         self._busy.discard(connection)
-        if connection.failure is None and len(self._idle) < _MAX_IDLE:
-            self._idle.append(connection)
+        idle = self._idle[connection.shard]
+        if connection.failure is None and len(idle) < max(2, _MAX_IDLE // self.shard_count):
+            idle.append(connection)
         else:
             connection.close()
 
@@ -87,13 +89,15 @@ class BlockingTransport(Transport):
         for connection in self._busy.copy():
             assert isinstance(connection, BlockingConnection)
             connection.interrupt()
-        with contextlib.suppress(IndexError):
-            while True:
-                self._idle.pop().close()
+        for idle in [*self._idle.values()]:
+            with contextlib.suppress(IndexError):
+                while True:
+                    idle.pop().close()
 
     def forget_parent(self) -> None:
         """Close a forked child's copies of the connections. The parent's go on working."""
-        self._idle.extend(self._busy)
+        for connection in self._busy:
+            self._idle[connection.shard].append(connection)
         self._busy.clear()
         self.close()
 

@@ -29,7 +29,11 @@ class Call:
 class Connection(abc.ABC):
     """One connection to a node or a coordinator, with the calls that are in flight on it."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: Line, shard: int | None) -> None:
+        self.shard = shard
+        """The shard that it was opened to, if any."""
+        self.shard_count = 1
+        """How many shards the node has, once it has greeted."""
         self._socket, self._unsent, self._receiver = line
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
@@ -132,6 +136,7 @@ class Connection(abc.ABC):
                 self.close(error_from_wire(body))
             elif kind == wire.HELLO:
                 self.was_greeted = True
+                self.shard_count = body.get("shards", 1)
 
     def _check(self) -> None:
         if self.failure is not None:

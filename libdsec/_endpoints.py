@@ -34,14 +34,15 @@ class Endpoint(abc.ABC):
     """Whether connecting can take seconds."""
 
     @abc.abstractmethod
-    def connect(self) -> Line: ...
+    def connect(self, shard: int | None = None) -> Line:
+        """Connect to one of a node's shards, or with None to whatever listens at the address."""
 
 
 class _UnixSocket(Endpoint):
     def __init__(self, path: str) -> None:
         self._path = path
 
-    def connect(self) -> Line:
+    def connect(self, shard: int | None = None) -> Line:
         connection = socket.socket(socket.AF_UNIX)
         try:
             sockets.widen(connection)
@@ -61,7 +62,7 @@ class _UnixSocket(Endpoint):
                 "DSEC_ADDRESS, or use DSecClient.embedded()"
             ) from None
         outbox = sockets.Outbox()
-        outbox.add(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
+        outbox.add(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION], "shard": shard}))
         return Line(connection, outbox, sockets.Receiver())
 
 
@@ -82,7 +83,7 @@ class _Coordinators(Endpoint):
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), self._made_from
 
-    def connect(self) -> Line:
+    def connect(self, shard: int | None = None) -> Line:
         import ssl
 
         from libdsec import tls

@@ -27,6 +27,16 @@ Sink = Callable[[int, wire.Buffer], Awaitable[None]]
 ProgressHandler = Callable[[Progress], object]
 
 
+def shard_of(
+    operation: AnyOperation, request_id: bytes, arguments: dict[str, Any], shard_count: int
+) -> int | None:
+    if shard_count == 1:
+        return None
+    from libdsec.protocol import shards  # Only a large node makes a client load its hashes.
+
+    return shards.shard_of_request(operation.name, request_id, arguments, shard_count)
+
+
 class Exchange:
     """One request, with its streams and its answer. A transport sends it, and may send it again.
 
@@ -51,6 +61,8 @@ class Exchange:
         self.error: DSecError | OSError | None = None
         self.is_to_repeat = False
         """Whether its `error` says that the request may be sent again, under the same id."""
+        self.is_redirected = False
+        """Whether its `error` says that another of the node's processes serves the request."""
         self.deadline = None if timeout is None else time.monotonic() + timeout
         self._operation = operation
         self._request_id = os.urandom(16)
@@ -62,6 +74,15 @@ class Exchange:
         self._on_progress = on_progress
         self._through = [0, 0, 0]  # How much of each stream has got through.
         self._uncredited: deque[wire.Buffer] = deque()
+        self._redirected_to: int | None = None
+        self._may_have_begun = False
+        """Whether an attempt before the latest one may have reached the process that serves it."""
+
+    def shard(self, shard_count: int) -> int | None:
+        """Return the shard to send the request to, as `shards.shard_of_request` does."""
+        if self.is_redirected:
+            return self._redirected_to
+        return shard_of(self._operation, self._request_id, self._arguments, shard_count)
 
     def begin(self, connection: Connection) -> None:
         """Send the request, or send it again unless its answer had already come."""
@@ -78,8 +99,9 @@ class Exchange:
             self._send_again(connection)
 
     def _send_again(self, connection: Connection) -> None:
+        self._may_have_begun |= not self.is_redirected
         self.error = None
-        self.is_to_repeat = False
+        self.is_to_repeat = self.is_redirected = False
         if self._restart:
             self._restart()
             self._through = [0, 0, 0]
@@ -88,9 +110,8 @@ class Exchange:
         if self._operation.timed_by_node and isinstance(whole, int | float):
             left = max(whole - (time.monotonic() - self._started), min(whole, 0.5))
             arguments = arguments | {"timeout": left}
-        self.call = connection.begin(
-            self._operation.name, self._request_id, arguments, self._through
-        )
+        offsets = [self._through] if self._may_have_begun else []
+        self.call = connection.begin(self._operation.name, self._request_id, arguments, *offsets)
         for piece in self._uncredited:
             connection.post_input(self.call, piece)
 
@@ -155,7 +176,9 @@ class Exchange:
                 return
             if kind == wire.ERROR:
                 self.error = error_from_wire(body)
-                self.is_to_repeat = "again" in body
+                self.is_redirected = "shard" in body
+                self._redirected_to = body.get("shard")
+                self.is_to_repeat = "again" in body and not self.is_redirected
                 return
             if kind == wire.CREDIT:
                 credit += body[1]

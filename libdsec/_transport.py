@@ -8,19 +8,38 @@ import os
 import select
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from libdsec._connection import Connection
 from libdsec._endpoints import ConnectionLost, Endpoint
-from libdsec._exchange import Exchange
-from libdsec.errors import InvalidArgument, Unavailable
+from libdsec._exchange import Exchange, shard_of
+from libdsec.errors import DSecError, InvalidArgument, Unavailable
 from libdsec.protocol import operations
 
 T = TypeVar("T")
 
 _BATCH = 4096
+_MAX_REDIRECTS = 8
 _MAX_TRIES = 1000  # A request that crashes the node must not do so for ever.
+
+
+class _Batch:
+    """The exchanges of one `perform` that go to the same shard."""
+
+    def __init__(self, shard: int | None, exchanges: Sequence[Exchange]) -> None:
+        self.shard = shard
+        self.unanswered = deque(exchanges)
+        self.connection: Connection | None = None
+        """The connection that they are in flight on, which has yet to be released."""
+        self.begun: list[Exchange] = []
+        self.unsent: Iterator[Exchange] = iter(())
+
+    def begin_more(self, count: int) -> None:
+        assert self.connection
+        for each in itertools.islice(self.unsent, count):
+            each.begin(self.connection)
+            self.begun.append(each)
 
 
 class Transport(abc.ABC):
@@ -40,6 +59,8 @@ class Transport(abc.ABC):
     reconnect_timeout = 0.0
     away_s = 0.0
     """How long its calls have waited, in all, for a node that was away."""
+    shard_count = 1
+    """How many shards the node had when it last answered. If that is wrong, the node redirects."""
     _is_copy = False
 
     def __init__(self) -> None:
@@ -50,7 +71,7 @@ class Transport(abc.ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the settings alone. A copy makes connections of its own when it is first used."""
-        copied = ("endpoint", "is_open", "is_in_worker", "reconnect_timeout")
+        copied = ("endpoint", "is_open", "is_in_worker", "reconnect_timeout", "shard_count")
         state = {name: value for name, value in vars(self).items() if name in copied}
         return type(self), (), state | {"_is_copy": True}
 
@@ -58,17 +79,17 @@ class Transport(abc.ABC):
         if self._is_copy:  # A handle that was copied alone has no client that would close it.
             self.close()
 
-    def acquire(self) -> Connection:
+    def acquire(self, shard: int | None = None) -> Connection:
         """Return a connection for a call. The caller must `release` it."""
         if not self.is_open:
             raise InvalidArgument("the client is not open: call open(), or use it in a with block")
-        return self._connection_for_call()
+        return self._connection_for_call(shard)
 
     async def reach(self) -> None:  # noqa: B027
         """Connect to a remote endpoint, in a transport whose `acquire` may not block for that."""
 
     @abc.abstractmethod
-    def _connection_for_call(self) -> Connection: ...
+    def _connection_for_call(self, shard: int | None) -> Connection: ...
 
     @abc.abstractmethod
     def release(self, connection: Connection) -> None: ...
@@ -93,12 +114,79 @@ class Transport(abc.ABC):
         With `hold`, an exchange's first data counts as its answer, and the caller must release the
         connection that is returned.
         """
-        rest = deque(exchanges)
-        reconnect_timeout = math.inf if self.is_in_worker else self.reconnect_timeout
         if self.is_in_worker:
             for each in exchanges:
                 each.deadline = None
-        deadline = max((each.deadline or math.inf for each in exchanges), default=0)
+        for _ in range(_MAX_REDIRECTS):
+            batches = self._batches(exchanges)
+            await self._finish_all(batches, hold)
+            exchanges = [each for each in exchanges if each.is_redirected]
+            for batch in batches:
+                assert batch.connection
+                connection = batch.connection
+                if exchanges or not hold:
+                    self.release(connection)
+            if not exchanges:
+                return connection
+        raise Unavailable("the node's shards keep passing the request on")
+
+    async def _finish_all(self, batches: list[_Batch], hold: bool) -> None:
+        """Get all the batches' answers. If this raises, their connections have been released."""
+        try:
+            for batch in batches[1:]:  # The other shards work while we wait for the first.
+                with contextlib.suppress(ConnectionLost):
+                    await (await self._begin(batch)).flush()
+            for batch in batches:
+                await self._finish(batch, hold)
+        except BaseException as error:
+            for batch in batches:
+                if connection := batch.connection:
+                    # One shard's failure does not undo the answers that others have given.
+                    if batch.unanswered or not isinstance(error, DSecError):
+                        await connection.abandon([each.call for each in batch.begun if each.call])
+                    self.release(connection)
+            raise
+
+    def _batches(self, exchanges: Sequence[Exchange]) -> list[_Batch]:
+        by_shard: dict[int | None, list[Exchange]] = {}
+        for each in exchanges:
+            by_shard.setdefault(each.shard(self.shard_count), []).append(each)
+        return [*itertools.starmap(_Batch, by_shard.items())] or [_Batch(None, ())]
+
+    async def _begin(self, batch: _Batch) -> Connection:
+        """Post a batch's requests on a connection that it then holds."""
+        batch.connection = connection = self.acquire(batch.shard)
+        batch.begun = []
+        for _ in range(len(self._abandoned)):
+            with contextlib.suppress(IndexError):  # Another thread may have taken the last.
+                await self._give_up(self._abandoned.popleft(), connection)
+        batch.unsent = iter([*batch.unanswered])
+        batch.begin_more(_BATCH)
+        return connection
+
+    async def _give_up(self, arguments: dict[str, Any], at_hand: Connection) -> None:
+        """Send a `give_up` to its shard, and do not wait for the answer."""
+        request_id = os.urandom(16)
+        shard = shard_of(operations.GIVE_UP, request_id, arguments, self.shard_count)
+        if shard == at_hand.shard:
+            at_hand.begin(operations.GIVE_UP.name, request_id, arguments)
+            return
+        try:
+            connection = self.acquire(shard)
+        except ConnectionLost:
+            self._abandoned.append(arguments)
+            return
+        try:
+            connection.begin(operations.GIVE_UP.name, request_id, arguments)
+            await connection.flush()
+        finally:
+            self.release(connection)
+
+    async def _finish(self, batch: _Batch, hold: bool) -> None:
+        """Get a batch's answers, on however many connections that takes."""
+        rest = batch.unanswered
+        reconnect_timeout = math.inf if self.is_in_worker else self.reconnect_timeout
+        deadline = max((each.deadline or math.inf for each in rest), default=0)
         tries = 0
         lost_at = None
         try:
@@ -107,10 +195,12 @@ class Transport(abc.ABC):
                 try:
                     if self.is_open and self.endpoint.is_remote:
                         await self.reach()
-                    connection = self.acquire()
-                    await self._perform_on(connection, rest, hold)
-                    return connection
+                    connection = batch.connection or await self._begin(batch)
+                    return await self._work_through(batch, connection, hold)
                 except ConnectionLost as error:
+                    if connection:
+                        batch.connection = None
+                        self.release(connection)
                     now = time.monotonic()
                     reached = connection is not None and connection.was_greeted
                     if reached or lost_at is None:
@@ -131,34 +221,18 @@ class Transport(abc.ABC):
         self.away_s += seconds
         await self.sleep(seconds)
 
-    async def _perform_on(self, connection: Connection, rest: deque[Exchange], hold: bool) -> None:
-        """Work through `rest` on one connection, and remove each exchange as it is answered."""
-        begun: list[Exchange] = []
-        unsent = iter([*rest])
-        try:
-            while self._abandoned:
-                with contextlib.suppress(IndexError):  # Another thread may have taken the last.
-                    connection.begin(
-                        operations.GIVE_UP.name, os.urandom(16), self._abandoned.popleft()
-                    )
-            for each in itertools.islice(unsent, _BATCH):
-                each.begin(connection)
-                begun.append(each)
-            while rest:
-                await rest[0].finish(connection, until_data=hold)
-                if rest[0].is_to_repeat:
-                    await self._repeat(rest[0], connection, hold)
-                rest.popleft()
-                if following := next(unsent, None):
-                    following.begin(connection)
-                    begun.append(following)
-        except BaseException as error:
-            if not isinstance(error, ConnectionLost):
-                await connection.abandon([each.call for each in begun if each.call])
-            self.release(connection)
-            raise
-        if not hold:
-            self.release(connection)
+    async def _work_through(self, batch: _Batch, connection: Connection, hold: bool) -> None:
+        """Wait for each of a batch's answers in turn, on one connection."""
+        rest = batch.unanswered
+        while rest:
+            await rest[0].finish(connection, until_data=hold)
+            if rest[0].is_to_repeat:
+                await self._repeat(rest[0], connection, hold)
+            rest.popleft()
+            if rest:
+                batch.begin_more(1)
+        if connection.was_greeted:
+            self.shard_count = connection.shard_count
 
     async def _repeat(self, exchange: Exchange, connection: Connection, hold: bool) -> None:
         """Send a request again and again, while the coordinator has lost its node for now."""

@@ -1,6 +1,7 @@
 """The values that calls return."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -332,6 +333,10 @@ class NodeInfo:
     cleaning: int
     """Sandboxes that have ended, and whose cgroups and files are still being removed."""
     draining: bool
+    preparing: int = 0
+    """Parts of future sandboxes that the node is about to make, or is making."""
+    shard_pids: Sequence[int] = ()
+    """The processes that own its sandboxes. On a node with one shard, that is `pid` itself."""
 
 
 @dataclass(frozen=True)

@@ -93,4 +93,5 @@ class Revocations:
 
 def write(file: Path, revocations: Iterable[Revocation]) -> None:
     """Replace the file, so that even a crash of the host leaves either the old one or the new."""
-    replace_file(file, json.dumps({"format": FORMAT, "revocations": [*revocations]}))
+    text = json.dumps({"format": FORMAT, "revocations": [*revocations]})
+    replace_file(file, text, is_shared=True)  # Each of a node's shards writes it.

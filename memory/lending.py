@@ -4,6 +4,9 @@ If several sandboxes grew into the headroom together, none could reach its limit
 would kill one that had done nothing wrong. So one of them, the borrower, goes on until it gives the
 memory back, meets its own limit or stops growing, and the others are held meanwhile. Sandboxes that
 grow by little or nothing are left alone.
+
+Each shard watches its own tenants. They agree on the borrower through the board: each shard bids
+with its best candidate, and the lowest bid takes the loan when no other shard has it.
 """
 
 import contextlib
@@ -14,6 +17,7 @@ from dataclasses import dataclass
 
 import trio
 
+from dsec.dsecd.common.board import Figure
 from dsec.memory.budget import MIB, Reading
 from dsec.memory.node_memory import NodeMemory
 from dsec.memory.tenants import Tenant
@@ -24,6 +28,8 @@ _NOTICEABLE = MIB
 _IDLE_LOAN_S, _BUSY_LOAN_S = 1, 10
 """How long a loan outlasts the borrower's last growth, without a call in flight and with one."""
 _LONGEST_LOAN_S = 120
+_UNSURE = 1e12
+"""This is added to the bid, which is a time, of a tenant that may not reach its limit."""
 _IDLE_WAIT_S, _BUSY_WAIT_S = 20, 120
 """How long all growers wait before one is killed, if the others are idle and if some are busy."""
 _ACTIVE_INTERVAL_S, _QUIET_INTERVAL_S, _LONGEST_INTERVAL_S = 0.01, 0.05, 1
@@ -55,10 +61,11 @@ class _Growth:
 
 
 class Lender:
-    """Watches the node's memory, and holds and releases its tenants. A node has one."""
+    """Watches the node's memory, and holds and releases one shard's tenants."""
 
     def __init__(self, memory: NodeMemory, cpus: int) -> None:
         self._memory, self._fastest_growth = memory, cpus * _FASTEST_GROWTH_PER_CPU
+        self._board = memory.board
         self._growth: dict[Tenant, _Growth] = {}
         self._growers: list[Tenant] = []
         self._borrower: Tenant | None = None
@@ -74,6 +81,7 @@ class Lender:
         """
         while True:
             if not self._growth:
+                self._end_shortage()
                 await self._memory.wait_for_a_tenant()
             try:
                 interval_s = self._poll()
@@ -96,6 +104,9 @@ class Lender:
         self._set_growers([])
         self._growth.clear()
         self._borrower = self._all_held_since = None
+        for figure in (Figure.LOAN, Figure.LOAN_BID, Figure.LARGEST_HELD_GROWTH):
+            self._board[figure].own = 0
+        self._board[Figure.HAS_BUSY_TENANT].own = False
 
     def _look(self, reading: Reading) -> float:
         """Act on a reading of a node that is short, and return the time until the next."""
@@ -104,6 +115,7 @@ class Lender:
             self._used_at_last_look, self._changed_at = reading.used, now
             self._memory.nudge()  # there may be memory to push out
         elif not self._growers:
+            self._note_busy_tenants()
             return _ACTIVE_INTERVAL_S if now < self._changed_at + 1 else _QUIET_INTERVAL_S
         self._measure(now)
         newcomers = self._set_growers(self._find_growers())
@@ -144,7 +156,7 @@ class Lender:
         """Return the tenants that have grown, less the smallest, which share half the reserve."""
         grown = [each for each, growth in self._growth.items() if growth.amount > _NOTICEABLE]
         grown.sort(key=lambda each: self._growth[each].amount)
-        allowance = max(self._memory.reserve // 2, 16 * MIB)
+        allowance = max(self._memory.reserve // 2, 16 * MIB) // self._board.role.shard_count
         for index, tenant in enumerate(grown):
             allowance -= self._growth[tenant].amount
             if allowance < 0:
@@ -166,46 +178,65 @@ class Lender:
         return self._need(tenant) + self._memory.reserve // 4 <= free
 
     def _choose_borrower(self, free: int, floor: int, now: float) -> Tenant | None:
-        """Keep the borrower while it can go on. Prefer one that is sure to reach its limit."""
+        """Keep the borrower while it can go on. Prefer one that is sure to reach its limit.
+
+        Return None also if another shard has the loan, or a better claim to it.
+        """
+
+        def bid_of(tenant: Tenant) -> float:
+            is_sure = self._can_reach_limit(tenant, free)
+            return (tenant.held_since or now) + (0 if is_sure else _UNSURE)
+
+        bids = self._board[Figure.LOAN_BID]
         able = [each for each in self._growers if free > floor or self._can_reach_limit(each, free)]
+        best = min(able, key=lambda each: (bid_of(each), self._need(each)), default=None)
+        bids.own = bid_of(best) if best else 0
         if self._borrower in able and now < self._lent_at + _LONGEST_LOAN_S:
             return self._borrower
         self._lent_at = now
-        return min(
-            able,
-            key=lambda each: (
-                not self._can_reach_limit(each, free),
-                each.held_since or now,
-                self._need(each),
-            ),
-            default=None,
-        )
+        is_outbid = any(0 < other < bids.own for other in bids.others())
+        return None if is_outbid or any(self._board[Figure.LOAN].others()) else best
 
     def _lend(self, reading: Reading, now: float) -> None:
         free = reading.free + reading.swap_free
-        self._borrower = borrower = self._choose_borrower(free, reading.floor, now)
-        has_enough_for_all = False
-        if borrower:
-            promised = min(self._need(borrower), (reading.used + reading.free) // 2)
-            has_enough_for_all = free - promised >= reading.margin
+        loans = self._board[Figure.LOAN]
+        with self._board:
+            self._borrower = borrower = self._choose_borrower(free, reading.floor, now)
+            # A loan is what the borrower may still take, and at least 1 so that it is seen.
+            most = (reading.used + reading.free) // 2
+            loans.own = max(1, min(self._need(borrower), most)) if borrower else 0
+        promised = loans.total()
+        has_enough_for_all = promised > 0 and free - promised >= reading.margin
         for tenant in self._growers:
             if tenant is borrower or has_enough_for_all:
                 tenant.release()
             elif self._growth[tenant].grew_at == now:
                 tenant.hold()
+        self._kill_if_all_are_stuck(now, is_lent=promised > 0)
 
+    def _kill_if_all_are_stuck(self, now: float, *, is_lent: bool) -> None:
+        """Kill the node's largest grower if it is ours, once all have been held for too long."""
         held = [each for each in self._growers if each.held_since is not None]
-        if borrower or not held:
+        largest = max(held, key=lambda each: self._growth[each].amount, default=None)
+        growths = self._board[Figure.LARGEST_HELD_GROWTH]
+        growths.own = self._growth[largest].amount if largest else 0
+        self._note_busy_tenants()
+        if is_lent or largest is None or growths.own < growths.largest():
             self._all_held_since = None
         elif self._all_held_since is None:
             self._all_held_since = now
         elif now > self._all_held_since + self._longest_wait_s():
-            self._kill(max(held, key=lambda each: self._growth[each].amount))
+            self._kill(largest)
+
+    def _note_busy_tenants(self) -> None:
+        """Say on the board whether a tenant is at work, if any shard has one that is held."""
+        if self._board[Figure.LARGEST_HELD_GROWTH].largest():
+            is_any_busy = any(each.held_since is None and each.is_busy() for each in self._growth)
+            self._board[Figure.HAS_BUSY_TENANT].own = is_any_busy
 
     def _longest_wait_s(self) -> float:
         """Return how long to wait for memory. A busy tenant may soon free some; an idle one not."""
-        is_any_busy = any(each.held_since is None and each.is_busy() for each in self._growth)
-        return _BUSY_WAIT_S if is_any_busy else _IDLE_WAIT_S
+        return _BUSY_WAIT_S if self._board[Figure.HAS_BUSY_TENANT].largest() else _IDLE_WAIT_S
 
     def _kill(self, tenant: Tenant) -> None:
         details = {

@@ -6,13 +6,13 @@ import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.board import Board, Figure
 from dsec.isolation.backend import Instance
 from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.cgroups import CLASSES, CgroupTree
@@ -61,10 +61,16 @@ def _counted(counts: Counter[int], key: int) -> Iterator[None]:
 class NodeMemory:
     """The memory that all sandboxes share, under one limit so that the daemon never competes.
 
-    Admission asks it what is left, and `Lender` shares that out when it is little.
+    Admission asks it what is left, and `Lender` shares that out when it is little. Each of the
+    daemon's processes has one. It knows that process's tenants, and reads the rest off the board.
     """
 
-    def __init__(self, cgroups: CgroupTree, capacity: int | None) -> None:
+    def __init__(self, cgroups: CgroupTree, capacity: int | None, board: Board) -> None:
+        self.board = board
+        self._largest_limits = board[Figure.LARGEST_LIMIT]
+        self._largest_needs = board[Figure.LARGEST_NEED]
+        self._kernel_limit = board[Figure.KERNEL_LIMIT]
+        """The limit on the node's cgroup, which is 0 until the supervisor has first set it."""
         self._version = cgroups.version
         self.cgroup = MemoryCgroup(cgroups.root("memory"), cgroups.version)
         self._stalls = cgroups.root(UNIFIED) / "memory.pressure"
@@ -74,7 +80,7 @@ class NodeMemory:
         self.capacity, self.reserve = self.budget.capacity, self.budget.reserve
         self.tenants = Tenants()
         self.reclaimed = 0
-        self.wanted_for_creates = 0
+        self._wanted_for_creates = 0
         self.shortages: deque[Shortage] = deque(maxlen=_MAX_SHORTAGES_KEPT)
         self._reading = Reading()
         self._free_outside = 0
@@ -83,9 +89,6 @@ class NodeMemory:
         self._has_a_tenant = trio.Event()
         self._squeezed_at = weakref.WeakKeyDictionary[Instance, float]()
         self._squeezers = trio.Semaphore(_SQUEEZES_AT_ONCE)
-        self._kernel_limit: int | None = None
-        self._high: int | str | None = None
-        self._can_reclaim = True
         self._is_throttle_off = False
         for directory in (self.cgroup.directory / name for name in CLASSES if self.cgroup.is_v1):
             if (directory / "memory.swappiness").read_text() == "0\n":  # sandboxes inherit it
@@ -95,6 +98,7 @@ class NodeMemory:
         self._events = PressureEvents(self.cgroup, thresholds)
         self.nudge = self._events.nudge
         self.kill_counter = KillCounter(self.cgroup)
+        board.listen(self._reclaim_for_others)
 
     def close(self) -> None:
         self._events.close()
@@ -103,15 +107,41 @@ class NodeMemory:
     def of(self, instance: Instance) -> MemoryCgroup:
         return MemoryCgroup(instance.cgroup("memory"), self._version)
 
-    def expecting(self, limit: int) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def expecting(self, limit: int) -> Iterator[None]:
         """Keep headroom for the limit of a create that is under way."""
         if limit > self._reading.largest_need + self.reserve:
             self._reading = self._reading._replace(taken_at=-math.inf)
-        return _counted(self.tenants.expected, limit)
+        try:
+            with _counted(self.tenants.expected, limit):
+                yield
+        except BaseException:
+            self._note_limit(0)
+            raise
 
-    def reclaiming_for(self, limit: int) -> AbstractContextManager[None]:
-        """Push memory out until there is headroom for the limit of a create that waits."""
-        return _counted(self._waiting_limits, limit)
+    @contextlib.contextmanager
+    def reclaiming_for(self, limit: int) -> Iterator[None]:
+        """Have `reclaim_for_creates` make headroom for the limit of a create that waits."""
+        try:
+            with _counted(self._waiting_limits, limit):
+                yield
+        finally:
+            self._wanted_by_waiting_creates()
+
+    def reclaim_for_creates(self, wanted: int | None = None) -> None:
+        """Have all shards push memory out for the creates that wait here.
+
+        `wanted` is how many bytes those that queue for a slot need from now on.
+        """
+        if wanted is not None:
+            self._wanted_for_creates = wanted
+        if self._wanted_by_waiting_creates():
+            self.nudge()
+            self.board.wake_others()
+
+    def _reclaim_for_others(self) -> None:
+        if self.board[Figure.WANTED_BYTES].largest():
+            self.nudge()
 
     def add_tenant(
         self,
@@ -130,7 +160,7 @@ class NodeMemory:
         tenant.kills_seen = self.kill_counter.last_read
         self.tenants.add(tenant)
         self._has_a_tenant.set()
-        self._raise_kernel_limit()
+        self._note_limit(limit)
 
     def change_limit(self, occupant: Occupant, limit: int) -> None:
         tenant = self.tenants.by_occupant[occupant]
@@ -138,49 +168,59 @@ class NodeMemory:
             self.tenants.remove(tenant)
             tenant.limit = limit
             self.tenants.add(tenant)
-            self._raise_kernel_limit()
+            self._note_limit(limit)
 
     def remove_tenant(self, occupant: Occupant) -> None:
         tenant = self.tenants.by_occupant[occupant]
         tenant.release()
         self.tenants.remove(tenant)
+        self._note_limit(0)
 
     async def wait_for_a_tenant(self) -> None:
         if not self.tenants.by_occupant:
             self._has_a_tenant = trio.Event()
             await self._has_a_tenant.wait()
 
-    def _raise_kernel_limit(self) -> None:
-        wanted = self.budget.kernel_limit(self.tenants.largest_limit())
-        if self._kernel_limit is not None and wanted > self._kernel_limit:
+    def _note_limit(self, new_limit: int) -> None:
+        """Put the tenants' largest limit on the board, and raise the node's limit if need be."""
+        largest = self._largest_limits.own = self.tenants.largest_limit()
+        self._largest_needs.own = min(largest, max(self._largest_needs.own, new_limit))
+        if new_limit and self.budget.kernel_limit(largest) > self._kernel_limit.of_node > 0:
             self.set_kernel_limits()
+
+    def _largest_limit(self) -> int:
+        """Return the largest limit on the whole node, those of creates under way included."""
+        self._largest_limits.own = self.tenants.largest_limit()
+        return int(self._largest_limits.largest())
 
     def set_kernel_limits(self) -> None:
         """Fit the limits on the node's cgroup to its tenants. Adopt an earlier daemon's first."""
-        wanted = self.budget.kernel_limit(self.tenants.largest_limit())
-        with contextlib.suppress(OSError):  # then it is tried again at the next reading
-            if wanted != self._kernel_limit and self._can_set_limit(wanted):
-                self.cgroup.set_limit(wanted)
-                self._kernel_limit = wanted
-        if not self.cgroup.is_v1:
-            with contextlib.suppress(OSError):
-                self._set_throttle(self._kernel_limit or wanted)
+        with self.board:
+            wanted = self.budget.kernel_limit(self._largest_limit())
+            with contextlib.suppress(OSError):  # then it is tried again at the next reading
+                if wanted != self._kernel_limit.of_node and self._can_set_limit(wanted):
+                    self.cgroup.set_limit(wanted)
+                    self._kernel_limit.of_node = wanted
+            if not self.cgroup.is_v1:
+                with contextlib.suppress(OSError):
+                    self._set_throttle(int(self._kernel_limit.of_node) or wanted)
 
     def _set_throttle(self, kernel_limit: int) -> None:
         """On v2, slow sandboxes down near the limit, since only the daemon can swap them out."""
         swap_free = self._reading.swap_free
-        throttles = self._can_reclaim and swap_free > self.reserve
-        high = kernel_limit - self.reserve if throttles else "max"
-        if high != self._high:
-            self.cgroup.write("high", high)
-            self._high = high
+        can_reclaim = self.board[Figure.CANNOT_RECLAIM].total() < self.board.role.shard_count
+        throttles = can_reclaim and swap_free > self.reserve
+        high = kernel_limit - self.reserve if throttles else math.inf
+        if high != self.board[Figure.KERNEL_THROTTLE].of_node:
+            self.cgroup.write("high", int(high) if throttles else "max")
+            self.board[Figure.KERNEL_THROTTLE].of_node = high
         self._is_throttle_off = not throttles and bool(swap_free or self.cgroup.swapped())
 
     def _can_set_limit(self, limit: int) -> bool:
         """Say whether it is safe. A limit below what sandboxes hold would kill some, or block."""
-        if self._kernel_limit is None:
+        if not self._kernel_limit.of_node:
             return self.cgroup.footprint() < limit
-        return limit > self._kernel_limit or self.cgroup.used() + self.reserve < limit
+        return limit > self._kernel_limit.of_node or self.cgroup.used() + self.reserve < limit
 
     def _read_free_outside(self, host_available: int) -> int:
         free = host_available - self.budget.hosts_share
@@ -209,13 +249,14 @@ class NodeMemory:
             used -= self.cgroup.cached()
         self._free_outside = self._read_free_outside(host["MemAvailable"] << 10)
         last_reading_at = self._reading.taken_at
+        self._largest_needs.own = self.tenants.largest_need(negligible=self.reserve)
         self._reading = self.budget.reading(
             now=now,
             used=used,
             free_outside=self._free_outside,
             swap_free=self._swap_free(host["SwapFree"] << 10),
-            largest_limit=self.tenants.largest_limit(),
-            largest_need=self.tenants.largest_need(negligible=self.reserve),
+            largest_limit=self._largest_limit(),
+            largest_need=int(self._largest_needs.largest()),
         )
         if (missing := 2 * self.reserve - self._reading.unclaimed) > 0:
             self._note_shortage(last_reading_at, now, missing + self.cgroup.swapped())
@@ -237,7 +278,7 @@ class NodeMemory:
             used=reading.used,
             free_outside=self._free_outside,
             swap_free=reading.swap_free,
-            largest_limit=max(limit, self.tenants.largest_limit()),
+            largest_limit=max(limit, self._largest_limit()),
             largest_need=limit,
         )
         return max(0, reading.unclaimed - with_it.unclaimed)
@@ -269,8 +310,11 @@ class NodeMemory:
         return reading.available - self.reserve
 
     def _wanted_by_waiting_creates(self) -> int:
+        """Put what this shard's waiting creates lack on the board, and return the node's most."""
+        wanted = self.board[Figure.WANTED_BYTES]
         largest_limit = max([0, *self._waiting_limits])
-        return self.wanted_for_creates + self.headroom_wanted_by(largest_limit)
+        wanted.own = self._wanted_for_creates + self.headroom_wanted_by(largest_limit)
+        return int(wanted.largest())
 
     def _shortfall(self, reserves: float) -> float:
         reading = self.read(fresh=True)
@@ -280,7 +324,8 @@ class NodeMemory:
     def _take_from(self, candidates: list[Candidate]) -> int:
         """Push memory out, and return how much. This blocks.
 
-        Busy sandboxes are left alone until little more than the reserve is left.
+        Busy sandboxes are left alone until little more than the reserve is left. All shards do this
+        at once, so each asks a sandbox for only its own share of what is missing.
         """
         freed, wanted = 0, self._shortfall(2.5)
         for instance, is_busy in candidates:
@@ -289,7 +334,8 @@ class NodeMemory:
             if is_busy() and self._reading.available > 1.25 * self.reserve:
                 continue
             with contextlib.suppress(OSError):  # it may be gone by now
-                if more := self.of(instance).push_out(wanted, _while_as_it_is(is_busy)):
+                share = max(wanted / self.board.role.shard_count, _LEAST_WORTH_TAKING)
+                if more := self.of(instance).push_out(share, _while_as_it_is(is_busy)):
                     freed, wanted = freed + more, self._shortfall(2.5)
         return freed
 
@@ -331,7 +377,8 @@ class NodeMemory:
                     freed = 0
                 self.reclaimed += int(freed)
             is_stuck = freed <= _LEAST_WORTH_TAKING
-            self._can_reclaim = not is_stuck or self._reading.available > self.reserve
+            cannot_reclaim = is_stuck and self._reading.available <= self.reserve
+            self.board[Figure.CANNOT_RECLAIM].own = cannot_reclaim
             self.set_kernel_limits()
             await trio.sleep(0.25 if is_stuck else _FRESH_S)
 

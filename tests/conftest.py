@@ -19,7 +19,7 @@ from dsec.tools.harness.bounded_run import BoundedRun, bounded_run
 from dsec.tools.images.guests import import_disk, store_kernel
 from libdsec import DSecContainerRunArgs, Unsupported
 from support import guests, images, starter
-from support.nodes import BIN, Node, write_config
+from support.nodes import BIN, COMMON_SETTINGS, Node, write_config
 
 RUN = pytest.StashKey[BoundedRun]()
 
@@ -32,6 +32,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--frameworks", default="", help="those, with commas, that have an environment"
     )
+    parser.addoption("--shards", type=int, help="how many shards each daemon is to have")
     parser.addoption("--soak", type=float, default=0, help="run the soak, for that many minutes")
     parser.addoption("--thorough", action="store_true", help="run the long forms, with a new seed")
     vitals = Path(__file__).parents[1] / "build/vitals.log"
@@ -40,8 +41,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)  # before Hypothesis's plugin reads its option
 def pytest_configure(config):
-    """Give Hypothesis a new seed in CI and with --thorough. Other runs repeat their examples."""
+    """Apply the options. Hypothesis gets a new seed only in CI and with --thorough."""
     option = config.option
+    if option.shards:
+        COMMON_SETTINGS["shards"] = option.shards
     if option.hypothesis_seed is None and (option.thorough or os.environ.get("CI")):
         option.hypothesis_seed = secrets.randbits(32)
     is_fixed = option.hypothesis_seed is None

@@ -24,6 +24,7 @@
 #include "common/quota.h"
 #include "common/remove_tree.h"
 #include "common/tree_size.h"
+#include "common/unused_network.h"
 #include "guest/changes.h"
 #include "guest/packets.h"
 #include "executor/messages.h"

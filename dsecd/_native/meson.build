@@ -116,7 +116,7 @@ python.extension_module(
   bindings,
   link_with: static_library(
     'common', 'common/brief_write.c', 'common/clone_root.c', 'common/quota.c',
-    'common/remove_tree.c', 'common/tree_size.c',
+    'common/remove_tree.c', 'common/tree_size.c', 'common/unused_network.c',
     c_args: strict, pic: true,
   ),
   include_directories: here,

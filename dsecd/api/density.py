@@ -1,19 +1,9 @@
 """The handlers that pause and resume sandboxes, act on whole jobs, and report the node's load."""
 
-from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
-from dsec.dsecd.sandboxes.sandbox import Sandbox
 from libdsec.protocol import operations, requests
 from libdsec.results import NodeLoad, Paused
-
-_UPDATES_AT_ONCE = 64
-
-
-def _sandboxes_of_job(context: Context, request: requests.OnJob) -> list[Sandbox]:
-    job = (context.call.caller.project, request.job)
-    alive = (each for each in context.node.sandboxes.by_id.values() if each.info.state != "ended")
-    return [each for each in alive if (each.info.project, each.info.job) == job]
 
 
 @handles(operations.PAUSE)
@@ -35,25 +25,29 @@ async def resume(context: Context, request: requests.OnSandbox) -> None:
 
 @handles(operations.PAUSE_JOB)
 async def pause_job(context: Context, request: requests.OnJob) -> Paused:
-    return await context.node.manager.pauser.pause(_sandboxes_of_job(context, request))
+    project = context.call.caller.project
+    paused = await context.node.on_each_shard(lambda shard: shard.pause_job(project, request.job))
+    return Paused(
+        sum(each.sandboxes for each in paused),
+        sum(each.freed_bytes for each in paused),
+        sum(each.resident_bytes for each in paused),
+        sum(each.swapped_bytes for each in paused),
+        next((each.note for each in paused if each.sandboxes and each.note), None),
+    )
 
 
 @handles(operations.RESUME_JOB)
 async def resume_job(context: Context, request: requests.OnJob) -> int:
-    return await context.node.manager.pauser.resume(_sandboxes_of_job(context, request))
+    project = context.call.caller.project
+    return sum(await context.node.on_each_shard(lambda x: x.resume_job(project, request.job)))
 
 
 @handles(operations.STOP_JOB)
 async def stop_job(context: Context, request: requests.OnJob) -> int:
-    sandboxes = _sandboxes_of_job(context, request)
-    await for_each(sandboxes, context.node.judge.update, _UPDATES_AT_ONCE)
-    for each in sandboxes:
-        each.end("stopped", "caller")
-    for each in sandboxes:
-        await each.gone.wait()
-    return len(sandboxes)
+    project = context.call.caller.project
+    return sum(await context.node.on_each_shard(lambda x: x.stop_job(project, request.job)))
 
 
 @handles(operations.NODE_LOAD)
 async def node_load(context: Context, request: requests.NoArguments) -> NodeLoad:
-    return context.node.load()
+    return context.node.load(await context.node.report())

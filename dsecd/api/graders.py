@@ -62,7 +62,7 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
         tests=tests, rules=rules, hidden_paths=hidden, qos=request.qos or agent.info.qos
     )
     [request_id] = fork_requests(call.request_id, 1)
-    sandbox_id = node.sandboxes.id_for(request_id)
+    sandbox_id = node.sandboxes.id_beside(request_id, agent.info.id)
     layer_name = call.request_id.hex()
     backend = node.manager.backend_of(agent)
     async with snapshot_subject(node.host, backend, agent, call.report) as subject:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import importlib.metadata
+import itertools
 import os
 
 import trio
@@ -17,7 +18,7 @@ from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import JobKey, KeyHolder
 from libdsec.args import BACKENDS
 from libdsec.errors import DSecError, InvalidArgument, Unsupported
-from libdsec.protocol import operations, requests
+from libdsec.protocol import operations, requests, shards
 from libdsec.results import NodeInfo, SandboxInfo, Stats
 
 
@@ -29,14 +30,17 @@ def _version() -> str:
 @handles(operations.NODE_INFO)
 async def node_info(context: Context, request: requests.NoArguments) -> NodeInfo:
     node = context.node
+    report = await node.report()
     return NodeInfo(
         node_id=node.host.node_id,
         version=_version(),
         pid=os.getpid(),
         cgroup_version=node.host.cgroups.version,
-        sandboxes=len(node.sandboxes.by_id) + node.host.admission.launching,
-        cleaning=node.manager.cleaner.pending,
+        sandboxes=report.sandboxes + report.launching,
+        cleaning=report.cleaning,
         draining=node.host.admission.draining,
+        preparing=report.preparing,
+        shard_pids=report.pids,
     )
 
 
@@ -44,7 +48,9 @@ async def node_info(context: Context, request: requests.NoArguments) -> NodeInfo
 async def drain(context: Context, request: requests.Drain) -> None:
     context.node.host.admission.drain(request.enabled)
     if request.stop:
-        await context.node.manager.end_all()
+        await context.node.on_each_shard(lambda shard: shard.end_all())
+    elif request.enabled:
+        await context.node.on_each_shard(lambda shard: shard.clear_ready_made())
 
 
 def deadline_after(timeout: float | None) -> float | None:
@@ -59,11 +65,16 @@ async def create(context: Context, request: requests.Create) -> str:
     if request.backend not in BACKENDS:
         raise Unsupported(f"this release has only the backends {', '.join(BACKENDS)}")
 
+    if call.rollout:
+        bucket = shards.bucket_of(call.rollout)
+    else:
+        bucket = shards.dictated_bucket(operations.CREATE.name, request.args)
+
     def spec_for(request_id: bytes) -> SandboxSpec:
         return run_args.to_spec(
             request.args,
             request_id=request_id,
-            sandbox_id=node.sandboxes.id_for(request_id),
+            sandbox_id=node.sandboxes.id_for(request_id, bucket),
             caller=call.caller,
             rollout=call.rollout,
         )
@@ -87,13 +98,14 @@ async def create(context: Context, request: requests.Create) -> str:
         if holder:
             key.check(holder, asker, bool(request.args.get("replay")))
         if holder and holder.is_made:
-            serving.trajectory_of(node, holder.id)
+            if not node.trajectories.has(holder.id):
+                raise serving.log_is_gone(holder.id)
             if found := node.sandboxes.by_id.get(holder.id):
                 found.touch()
             return holder.id
         if holder:  # An earlier daemon began this create, and it is finished under that request.
             spec = spec_for(bytes.fromhex(holder.request))
-        holder = holder or asker
+        holder = (holder or asker)._replace(id=spec.id)
         try:
             keys.put(key, holder._replace(is_made=False))
             await node.manager.create(spec, deadline, report)
@@ -107,7 +119,10 @@ async def create(context: Context, request: requests.Create) -> str:
 
 @handles(operations.GIVE_UP)
 async def abandon(context: Context, request: requests.Abandon) -> None:
-    context.node.manager.abandon(request.request, request.id)
+    if request.id is None:
+        await context.node.on_each_shard(lambda shard: shard.abandon_create(request.request))
+    else:
+        context.node.manager.abandon(request.request, request.id)
 
 
 @handles(operations.ATTACH)
@@ -143,7 +158,7 @@ async def stats(context: Context, request: requests.Stats) -> Stats:
 
 @handles(operations.LIST)
 async def list_sandboxes(context: Context, request: requests.ListSandboxes) -> None:
-    call = context.call
+    node, call = context.node, context.call
 
     def is_wanted(info: SandboxInfo) -> bool:
         return (
@@ -156,8 +171,22 @@ async def list_sandboxes(context: Context, request: requests.ListSandboxes) -> N
             and request.labels.items() <= info.labels.items()
         )
 
-    infos = context.node.sandboxes.infos(include_ended=request.include_ended)
-    await call.write_rows(infos, is_wanted)
+    if call.rollout:
+        live = [each.info for each in node.sandboxes.of_rollout(call.rollout)]
+    else:
+        project = None if call.sees_all_projects else call.caller.project
+        found = await node.on_each_shard(lambda shard: shard.live_infos(project, request.job))
+        live = sorted(itertools.chain(*found), key=lambda info: info.created_at)
+    if not request.include_ended:
+        live = [info for info in live if info.state != "ended"]
+    await call.write_rows(live, is_wanted)
+
+    listed = {info.id for info in live}
+    for shard in node.shards if request.include_ended else ():
+        last_id = ""
+        while page := await shard.ended_after(last_id):
+            await call.write_rows((info for info in page if info.id not in listed), is_wanted)
+            last_id = page[-1].id
 
 
 @handles(operations.STOP)

@@ -1,5 +1,7 @@
 """The handlers for a trainer's side of rollouts: starting, answering and collecting them."""
 
+import contextlib
+import itertools
 import math
 import time
 from collections.abc import Callable
@@ -20,18 +22,14 @@ from dsec.dsecd.rollouts.journal import Journal, Plan
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.dsecd.trajectories.keys import JobKey, KeyHolder
 from libdsec import credentials, wire
-from libdsec.errors import AlreadyExists, NotFound, Unavailable
-from libdsec.protocol import operations, replies, requests
+from libdsec.errors import AlreadyExists, InvalidArgument, NotFound, Unavailable
+from libdsec.protocol import operations, replies, requests, shards
 from libdsec.protocol.fields import MAX_MODEL_BODY_BYTES
 from libdsec.results import RolloutInfo
 
 
-def _sandboxes(node: Node, rollout_id: str) -> list[Sandbox]:
-    return [each for each in node.sandboxes.by_id.values() if each.info.rollout == rollout_id]
-
-
 def _stop_sandboxes(node: Node, rollout_id: str) -> None:
-    for each in _sandboxes(node, rollout_id):
+    for each in node.sandboxes.of_rollout(rollout_id):
         each.end("stopped", "caller")
 
 
@@ -53,7 +51,7 @@ async def _start(
         sandbox_spec = run_args.to_spec(
             given,
             request_id=request_id,
-            sandbox_id=node.sandboxes.id_for(request_id),
+            sandbox_id=node.sandboxes.id_beside(request_id, holder.id),
             caller=call.caller,
             rollout=holder.id,
         )
@@ -97,7 +95,7 @@ async def _wake(node: Node, journal: Journal) -> RolloutInfo:
     A worker that waits for a command can go on only if that command's sandbox runs too.
     """
     if not journal.has_ended and not journal.waiting():
-        await node.manager.pauser.resume(_sandboxes(node, journal.plan.id))
+        await node.manager.pauser.resume(node.sandboxes.of_rollout(journal.plan.id))
     return journal.info()
 
 
@@ -118,20 +116,30 @@ async def start_rollout(context: Context, request: requests.StartRollout) -> Rol
     spec = rollout_args.to_spec(request.args)
     args = spec.args
     deadline = lifecycle.deadline_after(request.timeout)
-    asker = KeyHolder.of(node.sandboxes.id_for(call.request_id), call.request_id, spec.origin)
+    groups = {spec.worker.get("group"), spec.group} - {None}
+    if len(groups) > 1 and not node.host.role.is_alone:
+        raise InvalidArgument("a rollout's worker and its sandbox cannot be in different groups")
+    bucket = shards.dictated_bucket(operations.START_ROLLOUT.name, request.args)
+    rollout_id = node.sandboxes.id_for(call.request_id, bucket)
+    asker = KeyHolder.of(rollout_id, call.request_id, spec.origin)
     if args.key is None:
         journal = node.rollouts.by_id.get(asker.id) or await _start(context, spec, asker, deadline)
         call.undo = _undo_start(node, asker.id)
         return journal.info()
     key = JobKey("rollout", args.job, args.key, call.caller.project)
-    async with node.trajectories.keys.lock(key) as collected:
-        if collected:
-            key.check(collected, asker, args.replay)
+    async with node.trajectories.keys.lock(key) as holder:
+        if holder and holder.is_made:
+            key.check(holder, asker, args.replay)
             raise NotFound(f"the rollout with the key {args.key!r} has been collected")
         if found := node.rollouts.by_key.get((key.project, args.job, args.key)):
             key.check(KeyHolder(*found.plan.holder), asker, args.replay)
             return await _wake(node, found)
-        return (await _start(context, spec, asker, deadline)).info()
+        if holder and not node.host.role.owns(holder.id):  # It was started in another group.
+            key.check(holder, asker, args.replay)
+        journal = await _start(context, spec, asker, deadline)
+        with contextlib.suppress(Unavailable):  # This is only for the other shards to see.
+            node.trajectories.keys.put(key, asker._replace(is_made=False))
+        return journal.info()
 
 
 def _journal(context: Context, request: requests.OnRollout) -> Journal:
@@ -151,12 +159,9 @@ async def rollout_info(context: Context, request: requests.OnRollout) -> Rollout
 @handles(operations.LIST_ROLLOUTS)
 async def list_rollouts(context: Context, request: requests.ListRollouts) -> None:
     call = context.call
-    journals = list(context.node.rollouts.by_id.values())
-    infos = (
-        x.info()
-        for x in journals
-        if call.sees_all_projects or x.plan.project == call.caller.project
-    )
+    project = None if call.sees_all_projects else call.caller.project
+    found = await context.node.on_each_shard(lambda shard: shard.rollout_infos(project))
+    infos = sorted(itertools.chain(*found), key=lambda info: info.created_at)
     await call.write_rows(infos, lambda info: request.job in (None, info.job))
 
 
@@ -221,7 +226,7 @@ async def answer_model_call(context: Context, request: requests.AnswerModelCall)
     if worker := node.sandboxes.by_id.get(journal.plan.worker_id):
         worker.touch()
         if worker.info.state == "paused":
-            await node.manager.pauser.resume(_sandboxes(node, journal.plan.id))
+            await node.manager.pauser.resume(node.sandboxes.of_rollout(journal.plan.id))
 
 
 @handles(operations.MODEL_CALLS)
@@ -275,5 +280,5 @@ async def remove_rollout(context: Context, request: requests.OnRollout) -> None:
             return
         raise
     await _remove(context.node, journal)
-    for each in _sandboxes(context.node, journal.plan.id):
+    for each in context.node.sandboxes.of_rollout(journal.plan.id):
         await each.gone.wait()

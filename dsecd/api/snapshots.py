@@ -43,7 +43,8 @@ async def fork(context: Context, request: requests.Fork) -> list[str]:
     node, call = context.node, context.call
     deadline = lifecycle.deadline_after(request.timeout)
     request_ids = fork_requests(call.request_id, request.count)
-    ids = [node.sandboxes.id_for(each) for each in request_ids]
+    parent_id = context.info(request.id).id
+    ids = [node.sandboxes.id_beside(each, parent_id) for each in request_ids]
     undo = node.manager.undo_creates(*ids)
 
     with contextlib.ExitStack() as on_failure:
@@ -61,7 +62,7 @@ async def fork(context: Context, request: requests.Fork) -> list[str]:
         ) as copy:
 
             async def create_one(request_id: bytes) -> None:
-                sandbox_id = node.sandboxes.id_for(request_id)
+                sandbox_id = node.sandboxes.id_beside(request_id, parent_id)
                 spec = copies.for_fork(info, setup, copy, call, request_id, sandbox_id)
                 await node.manager.create(spec, deadline, call.report)
 

@@ -19,6 +19,7 @@ from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.backend import Instance, Overlay, PrepareHost, Spec, Survivor
 from dsec.isolation.container import ContainerRuntime
+from dsec.isolation.ready_made import ReadyMade
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
 
@@ -35,6 +36,7 @@ class Facilities:
     host: Host
     judge: Judge
     containers: ContainerRuntime
+    ready_made: ReadyMade
     """Every sandbox is a container, or runs inside one, and so inherits its confinement."""
     nursery: trio.Nursery
 

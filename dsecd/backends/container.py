@@ -12,7 +12,7 @@ from dsec.dsecd.backends.changes import snapshot_subject
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.backend import Instance, Overlay, PrepareHost, Spec, Survivor
-from dsec.isolation.container import ContainerRuntime
+from dsec.isolation.ready_made import ReadyMade
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import Unavailable, Unsupported
@@ -24,11 +24,11 @@ class _ContainerLaunch:
     extra_disk_mb = 0
     is_emulated = False
 
-    def __init__(self, runtime: ContainerRuntime) -> None:
-        self._runtime = runtime
+    def __init__(self, ready_made: ReadyMade) -> None:
+        self._ready_made = ready_made
 
     async def start(self, spec: Spec, prepare_host: PrepareHost, deadline: float) -> Instance:
-        return await self._runtime.create(spec, prepare_host)
+        return await self._ready_made.create(spec, prepare_host)
 
 
 class ContainerBackend:
@@ -39,7 +39,7 @@ class ContainerBackend:
 
     def __init__(self, facilities: Facilities) -> None:
         self._host = facilities.host
-        self._launch = _ContainerLaunch(facilities.containers)
+        self._launch = _ContainerLaunch(facilities.ready_made)
 
     def is_available(self) -> bool:
         return True

@@ -59,8 +59,8 @@ def _digest_of_refusal(claim: Claim) -> bytes:
 class Claims:
     """The database of claims. If it fails, a method raises Unavailable unless it says otherwise."""
 
-    def __init__(self, path: Path) -> None:
-        self._database = open_database(path, FORMAT, _SCHEMA)
+    def __init__(self, path: Path, *, is_shared: bool = False) -> None:
+        self._database = open_database(path, FORMAT, _SCHEMA, is_shared=is_shared)
         self.close = self._database.close
 
     @contextlib.contextmanager

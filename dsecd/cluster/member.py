@@ -7,23 +7,19 @@ import logging
 import math
 import os
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 import trio
 
-from dsec.dsecd.cluster.calls import RelayedCalls
-from dsec.dsecd.cluster.claims import Claims
-from dsec.dsecd.cluster.policy import CoordinatorPolicy
-from dsec.dsecd.cluster.revoked import HeardRevocations
-from dsec.dsecd.cluster.services import Services
+from dsec.dsecd.cluster.coordinators import Coordinators, Credentials, Strangers, tls_stream
 from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.inbox import Inbox, Peer
 from dsec.dsecd.common.stream import Stream
-from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.node import Node
-from dsec.dsecd.server.connection import Connection
-from libdsec import revocations, sockets, tls, wire
+from libdsec import sockets, tls, wire
 from libdsec.errors import InvalidArgument, Unavailable
-from libdsec.revocations import Revocations
+from libdsec.protocol.shards import TLS_PREAMBLE
 from libdsec.versions import check_version
 
 log = logging.getLogger("dsec.cluster")
@@ -31,7 +27,6 @@ log = logging.getLogger("dsec.cluster")
 FORMAT = 1
 _ANNOUNCE_EVERY_S = 2
 _WARN_EVERY_S = 60
-_MAX_HANDSHAKES = 64
 
 
 class ClusterMember:
@@ -52,93 +47,65 @@ class ClusterMember:
             raise InvalidArgument(
                 f"{directory} is not a node's part of a cluster: {error}"
             ) from None
-        authority = directory / "ca.pem"
-        identity = directory / "node.pem"
-        self._as_server = tls.context(authority, identity, is_server=True)
-        self._as_client = tls.context(authority, identity)
-        self._revocations = Revocations(authority)
-        self._revocations.load(directory / revocations.FILE_NAME)
+        self._credentials = Credentials(directory)
         self._listener = tls.listen(place)
-        self._handshakes: dict[trio.CancelScope, None] = {}
-        """The TLS handshakes that are under way, oldest first."""
+        self._strangers = Strangers()
 
     def close(self) -> None:
         self._listener.close()
 
-    async def serve(
-        self, node: Node, config: Config, claims_file: Path, task_status: trio.TaskStatus[None]
+    async def start(
+        self,
+        node: Node,
+        claims_file: Path,
+        inboxes: Sequence[Inbox],
+        cleanups: contextlib.ExitStack,
     ) -> None:
-        """Serve coordinators, and announce the node to them, until this is cancelled."""
-        heard = HeardRevocations(self._revocations, claims_file.with_name(revocations.FILE_NAME))
-        with contextlib.closing(Claims(claims_file)) as claims:
-            services = await Services.start(node, config, claims, heard)
-            calls = RelayedCalls(node, claims)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._keep_announcing, node)
-                nursery.start_soon(calls.keep_sweeping)
-                task_status.started()
-                while True:
-                    await trio.lowlevel.wait_readable(self._listener)
-                    try:
-                        connected = self._listener.accept()[0]
-                    except OSError:
-                        await trio.sleep(0.01)
-                    else:
-                        policy = CoordinatorPolicy(node, services, calls, claims)
-                        nursery.start_soon(self._serve_one, connected, node, policy)
+        """Begin to accept coordinators, and to announce the node to them.
 
-    def _trusts(self, cipher: tls.Cipher) -> bool:
-        """Return whether the peer has a coordinator's certificate that has not been revoked."""
-        is_revoked = self._revocations.covers(*cipher.peer_name_and_serial())
-        return cipher.peer()[0] == tls.COORDINATOR and not is_revoked
-
-    async def _cancel_when_revoked(self, cipher: tls.Cipher, scope: trio.CancelScope) -> None:
-        await self._revocations.wait_until_revoked(*cipher.peer_name_and_serial())
-        log.warning("coordinator dropped", extra={"cause": "its certificate has been revoked"})
-        scope.cancel()
-
-    async def _admit(self, connected: socket.socket) -> tls.Cipher | None:
-        """Do the TLS handshake, and return the cipher if the peer is a trusted coordinator.
-
-        When too many are under way the oldest gives way, so strangers cannot keep coordinators out.
+        `inboxes` are those of the shards, if they are other processes.
         """
-        if len(self._handshakes) >= _MAX_HANDSHAKES:
-            next(iter(self._handshakes)).cancel()
-        with trio.CancelScope() as scope, contextlib.suppress(OSError):
-            self._handshakes[scope] = None
-            try:
-                tls.tune(connected)
-                cipher = tls.Cipher(self._as_server, None)
-                await cipher.await_handshake(connected)
-            finally:
-                del self._handshakes[scope]
-            if self._trusts(cipher):
-                return cipher
-        return None
+        coordinators = await Coordinators.start(self._credentials, node, claims_file, cleanups)
+        node.nursery.start_soon(self._keep_announcing, node)
+        node.nursery.start_soon(self._accept, coordinators, inboxes, node.nursery)
 
-    async def _serve_one(
-        self, connected: socket.socket, node: Node, policy: CoordinatorPolicy
+    async def _accept(
+        self, coordinators: Coordinators, inboxes: Sequence[Inbox], nursery: trio.Nursery
     ) -> None:
-        with connected:
-            cipher = await self._admit(connected)
-            if not cipher:
+        while True:
+            await trio.lowlevel.wait_readable(self._listener)
+            try:
+                connected = self._listener.accept()[0]
+            except OSError:
+                await trio.sleep(0.01)
+                continue
+            if inboxes:
+                nursery.start_soon(self._pass_on, connected, coordinators, inboxes)
+            else:
+                coordinators.start_serving(connected)
+
+    async def _pass_on(
+        self, connected: socket.socket, coordinators: Coordinators, inboxes: Sequence[Inbox]
+    ) -> None:
+        """Pass a connection to the shard that its first bytes name, or else serve it here."""
+        with connected, self._strangers.waiting(), trio.move_on_after(tls.TIMEOUT_S):
+            connected.setblocking(False)
+            await trio.lowlevel.wait_readable(connected)
+            if connected.recv(1, socket.MSG_PEEK) != TLS_PREAMBLE:
+                coordinators.start_serving(connected.dup())
                 return
-            with contextlib.closing(_tls_stream(connected, cipher, node.nursery)) as stream:
-                try:
-                    connection = Connection(stream, policy)
-                    async with trio.open_nursery() as nursery:
-                        nursery.start_soon(self._cancel_when_revoked, cipher, nursery.cancel_scope)
-                        await connection.serve(cipher.open(b""))
-                        nursery.cancel_scope.cancel()
-                except Exception:
-                    log.exception("a coordinator's connection crashed")
+            connected.recv(1)
+            await trio.lowlevel.wait_readable(connected)
+            number = connected.recv(1)
+            if number and number[0] < len(inboxes):
+                await inboxes[number[0]].put(Peer.COORDINATOR, connected)
 
     async def _announce_to(self, place: tuple[str, int], node: Node) -> str:
         """Announce the node to one coordinator again and again. Return why that has failed."""
         connected, cipher = await run_blocking(
-            tls.dial, place, self._as_client, abandon_on_cancel=True
+            tls.dial, place, self._credentials.as_client, abandon_on_cancel=True
         )
-        with contextlib.closing(_tls_stream(connected, cipher, node.nursery)) as stream:
+        with contextlib.closing(tls_stream(connected, cipher, node.nursery)) as stream:
             stream.send(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
             reader = wire.FrameReader()
             arguments = {
@@ -147,7 +114,7 @@ class ClusterMember:
                 "is_overflow": "overflow" in node.host.labels,
             }
             for number in itertools.count(1):
-                if not self._trusts(cipher):
+                if not self._credentials.trusts(cipher):
                     return "its certificate is not a coordinator's, or has been revoked"
                 request = ("announce", os.urandom(16), arguments)
                 stream.send(wire.encode(wire.REQUEST, number, request))
@@ -184,7 +151,3 @@ async def _receive_answer(stream: Stream, reader: wire.FrameReader) -> wire.Fram
         if frames and frames[-1][0] != wire.HELLO:
             return frames[-1]
     return None
-
-
-def _tls_stream(connected: socket.socket, cipher: tls.Cipher, nursery: trio.Nursery) -> Stream:
-    return Stream(connected, nursery, tls.SealingOutbox(cipher), tls.OpeningReceiver(cipher))

@@ -33,17 +33,10 @@ def _image_name(sandbox_id: str, node_id: str) -> str:
     return f"{node_id}/{sandbox_id}"
 
 
-def _can_move(node: Node, sandbox: Sandbox) -> bool:
-    """Return whether it is a paused VM that shares nothing with sandboxes that stay."""
-    info = sandbox.info
-    is_alone = not (info.group or info.rollout or info.graded)
-    return node.manager.backend_of(sandbox).can_be_saved and info.state == "paused" and is_alone
-
-
 async def movable(node: Node) -> list[str]:
     """Return the ids of the VMs that can move, and of those whose move was cut short."""
     images = await node.host.images.layers.catalog.images(_PROJECT)
-    ids = {key for key, sandbox in node.sandboxes.by_id.items() if _can_move(node, sandbox)}
+    ids = set[str]().union(*await node.on_each_shard(lambda shard: shard.movable()))
     for image in images:
         node_id, _, sandbox_id = image.name.partition("/")
         if image.project == _PROJECT and node_id == node.host.node_id:
@@ -62,7 +55,7 @@ async def move_out(node: Node, request_id: bytes, sandbox_id: str) -> dict[str, 
     """
     async with _LOCKS.setdefault(sandbox_id, trio.Lock()):
         sandbox = node.sandboxes.by_id.get(sandbox_id)
-        if sandbox and _can_move(node, sandbox):
+        if sandbox and node.manager.can_move(sandbox):
             changes = sandbox.changes_of_state
             name = _image_name(sandbox_id, node.host.node_id)
             call = OwnCall(request_id)

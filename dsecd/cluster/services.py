@@ -2,20 +2,25 @@
 
 import contextlib
 import importlib.metadata
+import operator
 import os
 from typing import Any, Self
+
+import trio
 
 from dsec.dsecd.cluster import moves
 from dsec.dsecd.cluster.claims import Claim, Claims
 from dsec.dsecd.cluster.revoked import HeardRevocations
-from dsec.dsecd.config.node_config import Config
-from dsec.dsecd.core.usage import Headroom
+from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.handling import repeats
 from dsec.dsecd.handling.context import Arguments
 from dsec.dsecd.node import Node
+from dsec.dsecd.shard import Report, Status
 from dsec.lazyfs.names import canonical_name
 from libdsec.errors import DSecError, Unsupported
 from libdsec.memory_limits import SANDBOX_DEFAULT_MB
+
+_SHARD_ANSWER_S = 1
 
 
 class Services:
@@ -28,11 +33,12 @@ class Services:
         self._node = node
         self._claims = claims
         self._abilities = abilities
+        self._run = os.urandom(8)
+        self._statuses: dict[int, Status] = {}
+        """The last status of each shard."""
 
     @classmethod
-    async def start(
-        cls, node: Node, config: Config, claims: Claims, revocations: HeardRevocations
-    ) -> Self:
+    async def start(cls, node: Node, claims: Claims, revocations: HeardRevocations) -> Self:
         """Find out what this node can run, which each status reports, and return the services."""
         backends = [name for name, each in node.manager.backends.items() if each.is_available()]
         gpus = 0
@@ -41,45 +47,53 @@ class Services:
         abilities = {
             "backends": backends,
             "gpus": gpus,
-            "labels": config.labels,
+            "labels": node.host.labels,
             "version": importlib.metadata.version("dsec"),
-            "run": os.urandom(8),  # By this, a coordinator notices that the daemon has restarted.
+            "shards": node.host.role.shard_count,
             "memory_mb": node.host.memory.budget.largest_limit_mb,
             "default_memory_mb": node.host.memory.budget.default_limit_mb(SANDBOX_DEFAULT_MB),
             "capacity": node.host.admission.capacity,
         }
         return cls(node, claims, revocations, abilities)
 
-    def _status(self, arguments: Arguments) -> object:
+    async def _ask_shards(self, headroom: dict[str, list[float] | None]) -> list[Status]:
+        """Return the shards' statuses. For one that is being replaced, its last one stands."""
+
+        async def ask(number: int) -> None:
+            with trio.move_on_after(_SHARD_ANSWER_S):
+                self._statuses[number] = await self._node.shards[number].status(headroom)
+
+        count = len(self._node.shards)
+        await for_each(range(count), ask, count)
+        return [status for _, status in sorted(self._statuses.items())]
+
+    async def _status(self, arguments: Arguments) -> object:
         """Note the projects' headroom, and report the node's abilities and load.
 
         The list of warm images is left out if the coordinator's hash of it is current.
         """
-        node = self._node
-        memory = node.host.memory
-        for project, amounts in arguments["headroom"].items():
-            node.host.usage.headroom[project] = Headroom.from_wire(amounts)
-        warm_hash = hash(frozenset(node.host.images.warm))
+        host = self._node.host
+        if not (host.role.is_alone or arguments.get("knows_shards")):
+            raise Unsupported("this node has several shards; upgrade the coordinator")
+        statuses = await self._ask_shards(arguments["headroom"])
+        report = Report.total(each.report for each in statuses)
+        usage: dict[str, list[float]] = {}
+        for status in statuses:
+            for project, amounts in status.usage.items():
+                earlier = usage.get(project, [0] * len(amounts))
+                usage[project] = [*map(operator.add, earlier, amounts)]
+        warm = frozenset(host.images.warm).union(*(each.warm for each in statuses))
         return {
-            "abilities": self._abilities,
-            "is_draining": node.host.admission.draining or node.host.admission.closing,
-            "memory_used": 1 - memory.read().available / memory.capacity,
-            "cleaning": node.manager.cleaner.pending,
-            "calls_waiting": node.functions.slots.waiting,
-            "usage": node.host.usage.report(),
-            "warm_hash": warm_hash,
-            "warm": None if warm_hash == arguments["warm_hash"] else [*node.host.images.warm],
+            # By "run", a coordinator notices that the counts of creates have begun anew.
+            "abilities": self._abilities | {"run": self._run + repr(report.pids).encode()},
+            "is_draining": host.admission.draining or host.admission.closing,
+            "memory_used": 1 - host.memory.read().available / host.memory.capacity,
+            "cleaning": report.cleaning,
+            "calls_waiting": report.calls_waiting,
+            "usage": usage,
+            "warm_hash": hash(warm),
+            "warm": None if hash(warm) == arguments["warm_hash"] else [*warm],
         }
-
-    def _resolve(self, prefix: str, project: str, is_rollout: bool) -> list[tuple[str, bool]]:
-        """Return up to two ids with that prefix, each with whether it is still there."""
-        node = self._node
-        if is_rollout:
-            plans = [journal.plan for journal in node.rollouts.by_id.values()]
-            ids = [plan.id for plan in plans if plan.project == project]
-            return [(each, True) for each in ids if each.startswith(prefix)][:2]
-        ids = node.sandboxes.ids(prefix, project)[:2]
-        return [(each, each in node.sandboxes.by_id) for each in ids]
 
     async def _drain(self, request_id: bytes, enabled: bool) -> list[str]:
         """Turn draining on or off, unless this is a repeat. Return the VMs that are to move."""
@@ -95,7 +109,7 @@ class Services:
         node = self._node
         match name:
             case "status":
-                return self._status(arguments)
+                return await self._status(arguments)
             case "claim":
                 return self._claims.put([Claim.from_wire(each) for each in arguments["claims"]])
             case "look":
@@ -106,7 +120,7 @@ class Services:
                 self._revocations.add(arguments["revocations"])
                 return None
             case "resolve":
-                return self._resolve(**arguments)
+                return await node.matches(**arguments)
             case "digests":
                 names = [canonical_name(each) for each in arguments["names"]]
                 images = await node.host.images.layers.catalog.get_all(names, arguments["project"])
@@ -122,8 +136,8 @@ class Services:
                 await moves.forget(node, arguments["id"])
                 return None
             case "has_group":
-                infos = (each.info for each in node.sandboxes.by_id.values())
-                return arguments["group"] in ([x.project, x.job, x.group] for x in infos)
+                group = arguments["group"]
+                return any(await node.on_each_shard(lambda shard: shard.has_group(*group)))
             case "has":
                 sandbox_id = arguments["id"]
                 is_here = sandbox_id in node.sandboxes.by_id

@@ -12,8 +12,13 @@ import contextlib
 import os
 import signal
 import sys
+from pathlib import Path
 
 import trio
+
+from dsec.dsecd._native import lib
+
+_PR_SET_PDEATHSIG = 1
 
 
 def helper_command(module: str, *interpreter_options: str) -> list[str]:
@@ -27,6 +32,24 @@ def helper_environment() -> dict[str, str]:
     A helper that needs them, as the layer server does, is given them in its settings.
     """
     return {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+
+
+def end_with_parent(parent_pid: int) -> None:
+    """Have this process killed when its parent dies, and leave all other signals to the parent."""
+    lib.control_process(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0)
+    if os.getppid() != parent_pid:
+        os._exit(1)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)  # Its children would inherit SIG_IGN.
+
+
+def kill_job_workers() -> None:
+    """Kill the children that share this process's session, as launchers and sandboxes do not."""
+    for children in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):  # The thread may have ended.
+            for pid in children.read_text().split():
+                if os.getsid(int(pid)) == os.getsid(0):
+                    os.kill(int(pid), signal.SIGKILL)
 
 
 class HelperProcess:

@@ -4,10 +4,15 @@ Each request has a connection of its own, on the service's Unix socket, and the 
 the client protocol. The daemon sends one REQUEST, `(operation, arguments)`. The service sends any
 number of EVENTs, and one REPLY or ERROR. What a request opens stays open until its connection ends.
 
+The request `pipeline` is the exception, for requests that are quick and frequent. After its REPLY,
+the connection takes any number of REQUESTs, and answers each in turn.
+
+
 Services outlive upgrades, so a daemon must understand those of earlier releases.
 """
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import trio
@@ -27,6 +32,17 @@ class Channel:
     async def send(self, kind: int, body: object) -> None:
         async with self._sending:
             await self.stream.send_all(wire.encode(kind, 0, body))
+
+    async def send_all(self, messages: Iterable[tuple[int, object]]) -> None:
+        """Send several frames in one write. No other task may be sending."""
+        await self.stream.send_all(b"".join(wire.encode(kind, 0, body) for kind, body in messages))
+
+    async def receive_all(self) -> list[tuple[int, Any]]:
+        """Wait for a frame, and return it with all the others that have come."""
+        first = await self.receive()
+        rest = [(kind, body) for kind, _, body in self._received]
+        self._received.clear()
+        return [first, *rest]
 
     async def receive(self) -> tuple[int, Any]:
         """Return the next frame's kind and body, or raise BrokenResourceError at the end."""

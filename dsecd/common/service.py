@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import socket
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,7 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.helper_process import HelperProcess, helper_command, helper_environment
 from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.common.service_main import SOCKET_FD
+from dsec.dsecd.common.stream import Stream
 from libdsec import sockets, wire
 from libdsec.errors import DSecError, Unavailable, error_from_wire
 from libdsec.versions import check_version
@@ -58,6 +60,44 @@ class AttachedProcess(HelperProcess):
             while True:
                 _, event = await self._channel.receive()
                 on_event(event)
+
+
+class Pipeline:
+    """One connection to a service, on which many quick requests can be in flight.
+
+    The service does them in the order of the calls.
+    """
+
+    def __init__(self, name: str, channel: Channel, nursery: trio.Nursery) -> None:
+        self._name = name
+        self._stream = Stream(socket.socket(fileno=channel.stream.socket.detach()), nursery)
+        self._unanswered = deque[list[wire.Frame]]()
+        self._answered = trio.lowlevel.ParkingLot()
+        self._has_ended = False
+        nursery.start_soon(self._read_answers)
+
+    async def call(self, operation: str, arguments: Mapping[str, object]) -> Any:
+        answer: list[wire.Frame] = []
+        self._stream.send(wire.encode(wire.REQUEST, 0, (operation, arguments)))
+        self._unanswered.append(answer)
+        while not answer:
+            if self._has_ended:
+                raise Unavailable(f"{self._name} has gone")
+            await self._answered.park()
+        kind, _, body = answer[0]
+        if kind == wire.ERROR:
+            raise error_from_wire(body)
+        return body
+
+    async def _read_answers(self) -> None:
+        reader = wire.FrameReader()
+        while data := await self._stream.receive():
+            for frame in reader.feed(data):
+                self._unanswered.popleft().append(frame)
+            self._answered.unpark_all()
+        self._has_ended = True
+        self._stream.close()
+        self._answered.unpark_all()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +199,15 @@ class Service:
             except GONE as error:
                 raise Unavailable(f"{self.name} has gone {error}".strip()) from None
             yield reply
+
+    async def open_pipeline(self, nursery: trio.Nursery) -> Pipeline:
+        """Return a connection that lasts as long as the process. This raises as `attach` does."""
+        with contextlib.ExitStack() as on_failure:
+            channel = await self._send("pipeline", {})
+            on_failure.callback(channel.close)
+            await _read_reply(channel, ignore_event)
+            on_failure.pop_all()
+        return Pipeline(self.name, channel, nursery)
 
     async def _send(self, operation: str, arguments: Mapping[str, object]) -> Channel:
         connection = trio.socket.socket(socket.AF_UNIX)

@@ -7,7 +7,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,8 @@ class Dispatcher:
     streams: Mapping[str, Callable[..., Awaitable[None]]]
     """These handlers get the Channel first, and send their own events and reply on it. They are
     cancelled when the daemon closes it, so they can hold something open until then."""
+    quick_calls: Mapping[str, Callable[..., object]] = field(default_factory=dict)
+    """These handlers return their reply without waiting. They are called through a pipeline."""
 
     async def serve(self) -> None:
         await accept_forever(socket.socket(fileno=SOCKET_FD), self.serve_connection)
@@ -87,15 +89,28 @@ class Dispatcher:
         with connection, contextlib.suppress(trio.BrokenResourceError):
             channel = Channel(trio.SocketStream(connection))
             _, (operation, arguments) = await channel.receive()
-            if operation in self.streams:
+            if operation == "pipeline":
+                await self._serve_pipeline(channel)
+            elif operation in self.streams:
                 async with in_background(self._answer, channel, operation, arguments):
                     with contextlib.suppress(trio.BrokenResourceError):
                         await channel.receive()  # the daemon sends nothing more
             else:
                 await self._answer(channel, operation, arguments)
 
+    async def _serve_pipeline(self, channel: Channel) -> None:
+        await channel.send(wire.REPLY, None)
+        while True:
+            requests = await channel.receive_all()
+            await channel.send_all([self._answer_quickly(*body) for _, body in requests])
+
+    def _answer_quickly(self, operation: str, arguments: dict[str, Any]) -> tuple[int, object]:
+        try:
+            return wire.REPLY, self.quick_calls[operation](**arguments)
+        except Exception as error:
+            return wire.ERROR, _failure(error)
+
     async def _answer(self, channel: Channel, operation: str, arguments: dict[str, Any]) -> None:
-        failure: DSecError
         try:
             if operation in self.streams:
                 await self.streams[operation](channel, **arguments)
@@ -103,14 +118,17 @@ class Dispatcher:
                 await channel.send(wire.REPLY, await self.calls[operation](**arguments))
             else:
                 raise Unsupported(f"this helper does not know the request {operation!r}")
-            return
         except trio.BrokenResourceError:  # the daemon has gone
             return
-        except DSecError as error:
-            failure = error
-        except OSError as error:
-            failure = Unavailable(str(error))
         except Exception as error:
-            traceback.print_exc()
-            failure = Unavailable(repr(error))
-        await channel.send(wire.ERROR, error_to_wire(failure))
+            await channel.send(wire.ERROR, _failure(error))
+
+
+def _failure(error: Exception) -> dict[str, Any]:
+    """Return the body of the ERROR for what a handler has raised. A bug is printed too."""
+    if isinstance(error, DSecError):
+        return error_to_wire(error)
+    if isinstance(error, OSError):
+        return error_to_wire(Unavailable(str(error)))
+    traceback.print_exception(error)
+    return error_to_wire(Unavailable(repr(error)))

@@ -22,9 +22,12 @@ from dsec.lazyfs.store.urls import canonical_url, directory_of
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.protocol.decoding import Check, decoder_of
+from libdsec.protocol.shards import MAX_SHARDS
 
 DEFAULT_FILE = Path("/etc/dsec/dsecd.toml")
 _MAX_FILE_BYTES = 1 << 20
+_CORES_PER_SHARD = 8
+_MOST_SHARDS_BY_DEFAULT = 32
 _POSITIVE = Check(checks.integer, 1, 1 << 30)
 
 
@@ -88,6 +91,8 @@ class Config:
     unmount_after_s: Annotated[float, Check(checks.number, 0, checks.MAX_SECONDS)] = 60
     group: Annotated[int | None, _group] = None
     log_level: Annotated[str, Check(checks.choice, ("debug", "info", "warning", "error"))] = "info"
+    shards: Annotated[int | None, Check(checks.integer, 1, MAX_SHARDS)] = None
+    ready_made: Annotated[bool, checks.flag] = True
     max_sandboxes: Annotated[int, Check(checks.integer, 1, id_ranges.RANGES)] = 8000
     grader_places: Annotated[int, Check(checks.integer, 0, 256)] = 32
     max_connections: Annotated[int, Check(checks.integer, 1, 1 << 20)] = 4096
@@ -129,6 +134,11 @@ class Config:
     languages: Annotated[dict[str, Language], checked_languages] = field(default_factory=dict)
     run_code: Annotated[RunCodeSettings | None, checked_run_code] = None
     services: Annotated[dict[str, dict[str, Any]], checked_services] = field(default_factory=dict)
+
+    @property
+    def shard_count(self) -> int:
+        by_cores = len(os.sched_getaffinity(0)) // _CORES_PER_SHARD
+        return self.shards or max(1, min(by_cores, _MOST_SHARDS_BY_DEFAULT))
 
     @property
     def has_own_store(self) -> bool:

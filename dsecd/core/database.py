@@ -12,12 +12,14 @@ log = logging.getLogger("dsec.records")
 Check = Callable[[sqlite3.Connection], object]
 
 
-def _open(path: Path, version: int, schema: str, check: Check | None) -> sqlite3.Connection:
+def _open(
+    path: Path, version: int, schema: str, check: Check | None, is_shared: bool
+) -> sqlite3.Connection:
     database = sqlite3.connect(path)
     try:
-        database.executescript(
-            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;"
-        )
+        if not is_shared:  # This spares each statement its locks, and the disk a file.
+            database.execute("PRAGMA locking_mode = EXCLUSIVE")
+        database.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;")
         (found,) = database.execute("PRAGMA user_version").fetchone()
         check_version(path, found=found, supported=version)
         if not found:
@@ -31,21 +33,22 @@ def _open(path: Path, version: int, schema: str, check: Check | None) -> sqlite3
 
 
 def open_database(
-    path: Path, version: int, schema: str, check: Check | None = None
+    path: Path, version: int, schema: str, check: Check | None = None, *, is_shared: bool = False
 ) -> sqlite3.Connection:
     """Open the file, or make it with that schema.
 
-    `check` raises DatabaseError or ValueError if the content is damaged.
+    `check` raises DatabaseError or ValueError if the content is damaged. A file that `is_shared`
+    can be open in several processes, once one has opened it first.
 
     Writes are not synced, so that a busy disk cannot stall the daemon. They survive the daemon's
     death, and a file that a crash of the host has damaged is set aside.
     """
     try:
-        return _open(path, version, schema, check)
+        return _open(path, version, schema, check, is_shared)
     except sqlite3.OperationalError:
         raise
     except (sqlite3.DatabaseError, ValueError) as error:
         damaged = path.rename(path.with_suffix(".damaged"))
         log.error("records set aside", extra={"file": damaged, "cause": str(error)})
         path.with_name(f"{path.name}-wal").unlink(missing_ok=True)
-        return _open(path, version, schema, check)
+        return _open(path, version, schema, check, is_shared)

@@ -39,6 +39,10 @@ class Tally:
         self._counts: dict[tuple[str, str], _Count] = {}
         self._subjects = Counter[str]()
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._counts
+
     def note(self, kind: str, subject: str, times: int = 1) -> None:
         """Count an event. A row is written the first time, and whenever the count has doubled."""
         key = (kind, subject[:_MAX_CHARACTERS])

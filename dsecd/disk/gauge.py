@@ -4,9 +4,10 @@ import bisect
 import math
 import os
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from dsec.dsecd.sandboxes.sandbox import Sandbox
+from dsec.dsecd.common.board import Board, Figure
 from dsec.lazyfs.cache import CacheDirectory
 
 Amounts = tuple[float, float]
@@ -46,9 +47,13 @@ class _Peaks:
 
 
 class DiskGauge:
-    """Holds what the disk had free at the last look. `DiskWatch` owns it."""
+    """Holds what the disk had free at the last look. Each process has one."""
 
-    def __init__(self, directory: Path, reserve_mb: int | None, cache: CacheDirectory) -> None:
+    def __init__(
+        self, directory: Path, reserve_mb: int | None, cache: CacheDirectory, board: Board
+    ) -> None:
+        self._cache_bytes = board[Figure.CACHE_BYTES]
+        self._trims_cache = board.role.is_supervisor
         self._cache = cache if cache.path.stat().st_dev == directory.stat().st_dev else None
         self._directory = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
         disk = os.statvfs(directory)
@@ -78,13 +83,13 @@ class DiskGauge:
 
     def available(self, kind: int) -> float:
         """Return what is free plus the layer cache, whose growth must hide no sandbox's share."""
-        cached = self._cache.last_used_bytes if self._cache and kind == BYTES else 0
-        return self.free[kind] + cached
+        if self._cache and self._trims_cache:
+            self._cache_bytes.of_node = self._cache.last_used_bytes
+        return self.free[kind] + (self._cache_bytes.of_node if kind == BYTES else 0)
 
-    def most_free(self, sandbox: Sandbox, kind: int) -> float:
+    def most_free(self, created_at: float, free_at_start: Sequence[float], kind: int) -> float:
         """Return the most that has been `available` during a sandbox's life."""
-        seen = self._peaks[kind].since(sandbox.info.created_at)
-        return max(sandbox.setup.free_at_start[kind], seen)
+        return max(free_at_start[kind], self._peaks[kind].since(created_at))
 
     def trim_cache(self) -> None:
         """Shrink the layer cache, if it is on this disk. This blocks."""

@@ -1,8 +1,7 @@
 """The node's disk as a source of outages."""
 
 from dsec.dsecd.disk.history import FULL_CAUSE, Episode
-from dsec.dsecd.disk.survey import DiskSurvey
-from dsec.dsecd.disk.watch import DiskWatch
+from dsec.dsecd.disk.view import DiskView
 from dsec.dsecd.faults.outages import Outage
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 
@@ -23,7 +22,7 @@ def _is_harmful_to(sandbox: Sandbox, episode: Episode) -> bool:
 class DiskSource:
     """Says when others' use of the node's disk may have cost a sandbox a write, or its time."""
 
-    def __init__(self, disk: DiskWatch) -> None:
+    def __init__(self, disk: DiskView) -> None:
         self._disk = disk
 
     async def outages(self, sandbox: Sandbox, since: float) -> list[Outage]:
@@ -36,7 +35,7 @@ class DiskSource:
         if sandbox.info.reason in _ENDINGS:
             sandbox.aether.check()
         found = []
-        for episode in self._disk.history.since(since):
+        for episode in self._disk.episodes_since(since):
             if _is_harmful_to(sandbox, episode):
                 found.append(Outage("disk", episode.cause, episode.start, episode.end))
         noted_at = max(sandbox.aether.disk_held_at, sandbox.aether.space_refused_at)
@@ -57,8 +56,6 @@ class DiskSource:
         outage = Outage("disk", _HELD_CAUSE if was_held else FULL_CAUSE, since, noted_at)
         if sandbox.info.disk_limit_mb is not None:
             return [outage]  # its whole limit was free when it was created
-        cause = None
-        if self._disk.gauge.level < 2:
-            cause = await DiskSurvey(self._disk.gauge).cause_of_shortage(sandbox)
+        cause = await self._disk.cause_of_shortage(sandbox)
         # If space was refused and is there now, this sandbox may have been the one that had it.
         return [outage] if cause == "others" or (was_held and cause is None) else []

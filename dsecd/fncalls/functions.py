@@ -17,6 +17,7 @@ from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.fncalls.arguments import Function
 from dsec.dsecd.fncalls.pools import NO_CPU_LIMIT_S, PooledExecutor, PoolKey, Pools
+from dsec.dsecd.fncalls.slots import Slots
 from dsec.dsecd.host import gpus
 from dsec.dsecd.host.host import Host
 from dsec.dsecd.sandboxes.commands import decode_wait_status
@@ -112,15 +113,14 @@ class Functions:
         self.languages = Languages(config.languages)
         self.content = WeightedSemaphore(4 * MAX_FUNCTION_CALL_BYTES)
         """This limits the bytes of code, files and inputs that the daemon holds for large calls."""
-        self._slot_count = config.fncall_slots or len(os.sched_getaffinity(0))
-        self.slots = WeightedSemaphore(self._slot_count)
+        self.slots = Slots(host.board, config.fncall_slots or len(os.sched_getaffinity(0)))
         self.pools = Pools(
             containers=containers,
             stacks=host.images.layers.stacks,
             memory=host.memory,
             judge=judge,
             nursery=nursery,
-            most_idle=max(8, 2 * self._slot_count),
+            most_idle=max(8, 2 * self.slots.count // host.role.shard_count),
             idle_s=config.fncall_idle_s,
         )
         self._host = host
@@ -233,14 +233,14 @@ class Functions:
         if len(inputs) == 1:
             await run_one(0)
         else:
-            await for_each(range(len(inputs)), run_one, self._slot_count + 1)
+            await for_each(range(len(inputs)), run_one, self.slots.count + 1)
 
     async def _take_slot(self, unread: UnreadResults, deadline: float, is_next: bool) -> None:
         """Wait for a slot, but hold none while the client is behind with reading its results."""
-        while await self.slots.take(1, deadline, is_next=is_next):
+        while await self.slots.take(deadline, is_next=is_next):
             if not unread.is_full:
                 return
-            self.slots.give_back(1)
+            self.slots.give_back()
             await unread.wait_until_not_full()
         raise NoCapacity("the queue_timeout passed, with other calls ahead of this one")
 
@@ -253,15 +253,15 @@ class Functions:
         try:
             await self._take_slot(work.unread, deadline, is_next)
             try:
-                key = _key(work.function, work.stack, self._host.gpus.accelerator(taken))
+                key = _key(work.function, work.stack, taken.accelerator)
                 return await self._run_with_retries(key, work.images, job)
             except Unavailable:
                 await self._hang_if_closing()
                 raise
             finally:
-                self.slots.give_back(1)
+                self.slots.give_back()
         finally:
-            self._host.gpus.give_back(taken, wanted.mode)
+            self._host.gpus.give_back(taken)
 
     async def _run_with_retries(self, key: PoolKey, images: list[Image], job: Job) -> Fields:
         """Run a job. It has no effects, so a platform fault retries it in a new executor."""

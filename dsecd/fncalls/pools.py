@@ -241,7 +241,7 @@ class Pools:
     ) -> PooledExecutor:
         user = images[0].config.get("User") or "root"
         spec = Spec(
-            id=f"fn-{os.urandom(8).hex()}",
+            id=self._containers.role.new_name("fn"),
             layers=tuple(key.stack.directories),
             limits=_LIMITS,
             qos=key.qos,

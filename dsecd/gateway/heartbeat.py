@@ -25,7 +25,7 @@ class Heartbeat(trio.abc.Instrument):
             return
         cpu_s = time.process_time()
         if liveness.beat_at and liveness.shows_a_stall(now, cpu_s):
-            if not liveness.has_unaccounted_stall:
+            if not liveness.has_stall_after(liveness.accounted_until):
                 liveness.stall_start = liveness.beat_at
             liveness.stall_end = now
             self._on_stall(liveness.beat_at)

@@ -32,7 +32,7 @@ class Liveness(ctypes.Structure):
     stall_end: float
     """These two cover every stall that the gateway has come out of since `accounted_until`."""
     accounted_until: float
-    """The daemon has recorded which sandboxes sent something during stalls up to this time."""
+    """All shards have recorded which sandboxes sent something during stalls up to this time."""
     in_progress: MutableSequence[int]
     """For each slot, how many connections and lookups are open."""
     in_doubt: MutableSequence[int]
@@ -48,13 +48,12 @@ class Liveness(ctypes.Structure):
         ("in_doubt", ctypes.c_int32 * SLOTS.stop),
     )
 
-    @property
-    def has_unaccounted_stall(self) -> bool:
-        """Whether the daemon has yet to record which sandboxes a stall has touched.
+    def has_stall_after(self, accounted_until: float) -> bool:
+        """Say whether one who has accounted up to that time has yet to record a stall.
 
         What was sent in a stall's last moments waited too briefly to count.
         """
-        return self.stall_end > self.accounted_until + STALL_S / 2
+        return self.stall_end > accounted_until + STALL_S / 2
 
     def shows_a_stall(self, now: float, cpu_s: float) -> bool:
         """Say whether the time since the last beat is a stall, given the gateway's CPU time.

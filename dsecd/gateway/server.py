@@ -31,6 +31,7 @@ from dsec.isolation.network import namespaces
 from libdsec import wire
 
 _DESCRIPTORS_FOR_A_FLOW = 4
+_IGNORED_EVENTS = Tally(lambda row: None)
 
 
 async def _contained(work: Callable[..., Awaitable[object]], *arguments: object) -> None:
@@ -91,11 +92,10 @@ class Server:
             calls={
                 "service": self._define_service,
                 "check_dates": self._services.check_dates,
-                "set": self._set_sandbox,
                 "judge": self._judge,
                 "flush": self._flush,
-                "remove": self._remove_sandbox,
             },
+            quick_calls={"set": self._set_sandbox, "remove": self._remove_sandbox},
             streams={"attach": self._attach},
         )
 
@@ -136,10 +136,11 @@ class Server:
     async def _define_service(self, name: str, fields: list[Any]) -> None:
         self._services.define(name, shared.Service(*fields))
 
-    async def _set_sandbox(self, id: str, slot: int, **settings: Any) -> None:
+    def _set_sandbox(self, id: str, slot: int, **settings: Any) -> None:
         """Add a sandbox in place of its slot's earlier one, or update its settings."""
         if (sandbox := self._sandboxes.by_slot.get(slot)) is None or sandbox.id != id:
-            await self._remove_sandbox(slot)
+            if sandbox:
+                self._remove_sandbox(slot)
             append = functools.partial(shared.append_event, self._events, id)
             events = Tally(lambda row: self._event_writer.submit(append, row))
             sandbox = self._sandboxes.by_slot[slot] = SandboxState(
@@ -159,20 +160,22 @@ class Server:
         """Return once all of the slot's events so far are in its file."""
         self._log.catch_up(self._sandboxes)
         if sandbox := self._sandboxes.by_slot.get(slot):
-            await self._write_out(sandbox.events)
-
-    async def _remove_sandbox(self, slot: int) -> None:
-        """Forget a slot's sandbox, cut its flows, and write out its last events."""
-        self._log.catch_up(self._sandboxes)
-        if sandbox := self._sandboxes.by_slot.pop(slot, None):
-            events = sandbox.events
-            sandbox.events = Tally(lambda row: None)
-            sandbox.is_removed = True
-            for flow in [*sandbox.flows]:
-                flow.cut()
-            await self._write_out(events)
-
-    async def _write_out(self, events: Tally) -> None:
-        """Flush the events, and wait until the writer's thread has written them."""
-        events.flush()
+            sandbox.events.flush()
         await run_blocking(self._event_writer.submit(lambda: None).result)
+
+    def _remove_sandbox(self, slot: int) -> bool:
+        """Forget a slot's sandbox, and cut its flows. Return whether it has had any event.
+
+        If so, the last ones are in its file only after a `flush`.
+        """
+        self._log.catch_up(self._sandboxes)
+        sandbox = self._sandboxes.by_slot.pop(slot, None)
+        if sandbox is None:
+            return False
+        events = sandbox.events
+        sandbox.events = _IGNORED_EVENTS
+        sandbox.is_removed = True
+        for flow in [*sandbox.flows]:
+            flow.cut()
+        events.flush()
+        return not events.is_empty

@@ -12,7 +12,9 @@ from typing import NamedTuple
 
 from dsec.dsecd.core.tally import Row
 
-VERSION = 2
+VERSION = 3
+FIRST_WITH_PIPELINE = 3
+"""From this version on, `set` and `remove` can share one connection; see `common/messages.py`."""
 ROUTER_FD = 4
 """The gateway's descriptor of the router's network namespace."""
 SERVICE_DOMAIN = ".dsec.internal"

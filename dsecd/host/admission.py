@@ -1,12 +1,15 @@
 """Decides which creates may go ahead, by the node's capacity, its memory, and whether it drains."""
 
 import logging
-import os
+import math
+import time
 from collections import OrderedDict, deque
 from pathlib import Path
 
 import trio
 
+from dsec.dsecd.common.board import Figure
+from dsec.dsecd.common.shared_slots import SharedSlots
 from dsec.memory.node_memory import NodeMemory
 from libdsec.errors import NODE_IS_FULL, NoCapacity, Unavailable
 
@@ -26,13 +29,18 @@ class Admission:
     """Hands out the node's admission slots, of which each sandbox holds one for its whole life.
 
     Waiting creates are served in order within a job. Jobs are served in rotation, after any
-    graders. A separate limit bounds how many admitted creates launch at once.
+    graders. A separate limit bounds how many admitted creates launch at once. Each shard has its
+    own queues and launches, and all share the slots and the memory.
     """
 
     def __init__(
         self, capacity: int, grader_slots: int, memory: NodeMemory, drain_marker: Path
     ) -> None:
-        self.draining = drain_marker.exists()
+        self._board = board = memory.board
+        if board.role.is_supervisor:
+            board[Figure.IS_DRAINING].of_node = drain_marker.exists()
+        self._slots = SharedSlots(board, Figure.SANDBOXES, Figure.SANDBOXES_WANTED_SINCE, capacity)
+        board.listen(self._admit_those_that_fit)
         self.closing = False
         self.waiting = 0
         self._drain_marker = drain_marker
@@ -41,14 +49,19 @@ class Admission:
         self._grader_slots = grader_slots
         """How many graders may run beyond `capacity`."""
         self._taken = 0
+        """How many slots this shard has."""
         self._starting = 0
         """How many of the taken slots belong to creates that have not finished."""
         self._allowances_end_at: deque[float] = deque()
         self._queues: OrderedDict[object, OrderedDict[trio.Event, None]] = OrderedDict()
         self._has_waiters = trio.Event()
         # A burst waits here, so that commands are not stuck behind it in the kernel.
-        self._most_launches = 4 * len(os.sched_getaffinity(0))
+        self._most_launches = 4 * board.role.cores
         self._launches = trio.Semaphore(self._most_launches)
+
+    @property
+    def draining(self) -> bool:
+        return bool(self._board[Figure.IS_DRAINING].of_node)
 
     def drain(self, enabled: bool) -> None:
         """Turn draining on or off. The setting survives a restart."""
@@ -59,7 +72,7 @@ class Admission:
                 self._drain_marker.unlink(missing_ok=True)
         except OSError as error:
             log.error("a restart will undo this", extra={"cause": str(error)})
-        self.draining = enabled
+        self._board[Figure.IS_DRAINING].of_node = enabled
         log.info("draining" if enabled else "no longer draining")
 
     def check_open(self, *, for_a_grader: bool = False) -> None:
@@ -75,7 +88,7 @@ class Admission:
         Having to wait only for other creates to start is no reason for that.
         """
         if (
-            self._taken + self.waiting >= self.capacity
+            self._slots.taken + self.waiting >= self.capacity
             or self._memory.free_for_creates() < _ALLOWANCE_BYTES
         ):
             raise NoCapacity(NODE_IS_FULL)
@@ -96,7 +109,7 @@ class Admission:
             raise NoCapacity(NODE_IS_FULL)
         with self._memory.reclaiming_for(limit), trio.move_on_at(deadline):
             while self._would_close_the_node(limit):
-                self._memory.nudge()
+                self._memory.reclaim_for_creates()
                 await trio.sleep(_HEADROOM_RETRY_S)
             return
         raise NoCapacity(
@@ -104,44 +117,58 @@ class Admission:
             f"{limit >> 20} MiB"
         )
 
-    def _promised_bytes(self) -> int:
-        """Return the sum of the allowances of new sandboxes, which readings may not show yet."""
-        while self._allowances_end_at and self._allowances_end_at[0] < trio.current_time():
-            self._allowances_end_at.popleft()
+    def _note_allowances(self) -> None:
+        """Put the sum of this shard's allowances on the board."""
+        now = time.monotonic()
+        ends = self._allowances_end_at
+        while ends and ends[0] < now:
+            ends.popleft()
         # Sandboxes that have ended already need nothing.
-        return min(self._starting + len(self._allowances_end_at), self._taken) * _ALLOWANCE_BYTES
+        count = min(self._starting + len(ends), self._taken)
+        self._board[Figure.PROMISED_BYTES].own = count * _ALLOWANCE_BYTES
+        self._board[Figure.PROMISED_UNTIL].own = math.inf if self._starting else now + _ALLOWANCE_S
 
-    def _can_admit(self) -> bool:
+    def _promised_bytes(self) -> float:
+        """Return the sum of the allowances of new sandboxes, which readings may not show yet."""
+        self._note_allowances()
+        now = time.monotonic()
+        amounts, ends = self._board[Figure.PROMISED_BYTES], self._board[Figure.PROMISED_UNTIL]
+        return sum(x for x, end in zip(amounts.values, ends.values, strict=True) if end > now)
+
+    def _can_start(self) -> bool:
+        """Return whether a create could go ahead if it had a slot."""
         return (
-            self._taken < self.capacity
-            and self._starting < 2 * self._most_launches  # so that a burst is queued fairly too
+            self._starting < 2 * self._most_launches  # so that a burst is queued fairly too
             and self._memory.free_for_creates() >= self._promised_bytes() + _ALLOWANCE_BYTES
         )
 
-    def _can_admit_a_grader(self) -> bool:
-        """Return whether a grader fits.
+    def _can_start_a_grader(self) -> bool:
+        """Return the same for a grader.
 
-        Agents wait for graders, so graders have slots of their own, and may use the memory's
-        headroom.
+        Agents wait for graders, so graders may use the memory's headroom, and have slots of their
+        own.
         """
         reading = self._memory.read()
         return (
-            self._taken < self.capacity + self._grader_slots
-            and self._starting < 3 * self._most_launches
+            self._starting < 3 * self._most_launches
             and reading.free - reading.floor / 2 >= self._promised_bytes()
         )
 
     def _admit_those_that_fit(self) -> None:
         while self._queues:
             job = GRADERS if GRADERS in self._queues else next(iter(self._queues))
-            if not (self._can_admit_a_grader() if job is GRADERS else self._can_admit()):
+            if not (self._can_start_a_grader() if job is GRADERS else self._can_start()):
                 break
+            if not self._slots.try_take(self._grader_slots if job is GRADERS else 0):
+                return
             self._queues.move_to_end(job)
             admitted = next(iter(self._queues[job]))
             self._leave_queue(job, admitted)
             self._taken += 1
             self._starting += 1
             admitted.set()
+        self._slots.stop_waiting()
+        self._note_allowances()
 
     def _leave_queue(self, job: object, waiter: trio.Event) -> None:
         self.waiting -= 1
@@ -150,7 +177,7 @@ class Admission:
             del self._queues[job]
 
     def _why_full(self) -> str:
-        if self._taken >= self.capacity:
+        if self._slots.taken >= self.capacity:
             return f"it holds its {self.capacity} sandboxes"
         if self._starting >= self._most_launches:
             return "other creates were ahead"
@@ -179,20 +206,23 @@ class Admission:
                 self.free_slot()
             else:
                 self._leave_queue(job, admitted)
+                self._admit_those_that_fit()
             raise
 
     def note_started(self) -> None:
         """Record that a create has finished, whether it succeeded or failed."""
         self._starting -= 1
-        self._allowances_end_at.append(trio.current_time() + _ALLOWANCE_S)
+        self._allowances_end_at.append(time.monotonic() + _ALLOWANCE_S)
         self._admit_those_that_fit()
 
-    def take_slot_now(self) -> None:
-        """Count the slot of an adopted sandbox, even beyond the capacity."""
-        self._taken += 1
+    def adopt(self, count: int) -> None:
+        """Count the slots of all the sandboxes that were adopted, even beyond the capacity."""
+        self._taken = count
+        self._slots.set_taken(count)
 
     def free_slot(self) -> None:
         self._taken -= 1
+        self._slots.give_back()
         self._admit_those_that_fit()
 
     async def run(self) -> None:
@@ -203,12 +233,11 @@ class Admission:
                 await trio.sleep(_RETRY_S)
                 self._admit_those_that_fit()
                 if (
-                    self._taken < self.capacity
+                    self._slots.taken < self.capacity
                     and self._memory.free_for_creates() < _ALLOWANCE_BYTES
                 ):
-                    self._memory.wanted_for_creates = _ALLOWANCE_BYTES
-                    self._memory.nudge()
-            self._memory.wanted_for_creates = 0
+                    self._memory.reclaim_for_creates(_ALLOWANCE_BYTES)
+            self._memory.reclaim_for_creates(0)
             self._has_waiters = trio.Event()
 
     async def begin_launch(self, deadline: float) -> None:

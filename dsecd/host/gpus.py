@@ -1,6 +1,7 @@
 """Gives out the node's GPUs, shared or exclusive, in the order of asking."""
 
 import hashlib
+import itertools
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -86,14 +87,6 @@ class Gpus:
                     raise Unavailable(f"cannot gather the GPU driver's files: {error}") from None
         return len(self._inventory.gpus)
 
-    async def check(self, request: Request) -> None:
-        """Raise Unsupported if the node has fewer GPUs than the request asks for."""
-        if not request.number:
-            return
-        count = await self.count()
-        if request.number > count:
-            raise Unsupported(f"gpus is {request.number}, and this node has {count or 'no'} GPU")
-
     def _weight(self, mode: str) -> int:
         return self._shares if mode == "exclusive" else 1
 
@@ -132,9 +125,7 @@ class Gpus:
 
     async def take(self, request: Request, deadline: float) -> Sequence[str]:
         """Wait for GPUs, and return their names. Raise NoCapacity if the deadline passes."""
-        if not request.number:
-            return ()
-        await self.check(request)
+        await self.count()
         if request.names:
             self.hold(request.names, request.mode)
             return request.names
@@ -156,3 +147,96 @@ class Gpus:
     def accelerator(self, names: Sequence[str]) -> Accelerator | None:
         """Return what a container needs to use these GPUs, or None if there are none."""
         return gpus.accelerator(self._inventory, names, self._driver) if names else None
+
+
+class GpuAccount:
+    """Records which GPUs one process of a shard has, so that they are freed if it dies.
+
+    The shard numbers its requests with *tickets*, by which it gives the GPUs back.
+    """
+
+    def __init__(self, gpus: Gpus) -> None:
+        self._gpus = gpus
+        self._held: dict[int, tuple[Sequence[str], str]] = {}
+
+    async def count(self) -> int:
+        return await self._gpus.count()
+
+    async def take(
+        self, ticket: int, request: Request, timeout_s: float
+    ) -> tuple[Sequence[str], Accelerator | None]:
+        names = await self._gpus.take(request, trio.current_time() + timeout_s)
+        self._held[ticket] = (names, request.mode)
+        try:
+            await trio.lowlevel.checkpoint_if_cancelled()
+        except trio.Cancelled:  # The shard has given the ticket back already.
+            self.give_back(ticket)
+            raise
+        return names, self._gpus.accelerator(names)
+
+    def hold(self, ticket: int, names: Sequence[str], mode: str) -> None:
+        """Count the GPUs of an adopted sandbox as taken, whether or not they are free."""
+        self._gpus.hold(names, mode)
+        self._held[ticket] = (names, mode)
+
+    def give_back(self, ticket: int) -> None:
+        if held := self._held.pop(ticket, None):
+            self._gpus.give_back(*held)
+
+    def close(self) -> None:
+        for ticket in [*self._held]:
+            self.give_back(ticket)
+
+
+class Grant(NamedTuple):
+    """The GPUs that a sandbox or a function call has. The default is none."""
+
+    ticket: int | None = None
+    names: Sequence[str] = ()
+    accelerator: Accelerator | None = None
+    """What a new container needs to use them."""
+
+
+NO_GRANT = Grant()
+
+
+class ShardGpus:
+    """A shard's access to the node's GPUs. It asks the supervisor only if some are wanted."""
+
+    def __init__(self, account: GpuAccount) -> None:
+        self._account = account
+        self._tickets = itertools.count()
+        self._count = 0
+
+    async def count(self) -> int:
+        self._count = self._count or await self._account.count()
+        return self._count
+
+    async def check(self, request: Request) -> None:
+        """Raise Unsupported if the node has fewer GPUs than the request asks for."""
+        if request.number and request.number > (count := await self.count()):
+            raise Unsupported(f"gpus is {request.number}, and this node has {count or 'no'} GPU")
+
+    async def take(self, request: Request, deadline: float) -> Grant:
+        """Wait for GPUs that have been checked for. Raise NoCapacity if the deadline passes."""
+        if not request.number:
+            return NO_GRANT
+        ticket = next(self._tickets)
+        try:
+            taken = await self._account.take(ticket, request, deadline - trio.current_time())
+        except BaseException:
+            self._account.give_back(ticket)  # The answer may have been on its way.
+            raise
+        return Grant(ticket, *taken)
+
+    def adopt(self, names: Sequence[str], mode: str) -> Grant:
+        if not names:
+            return NO_GRANT
+        ticket = next(self._tickets)
+        self._account.hold(ticket, names, mode)
+        return Grant(ticket, names)
+
+    def give_back(self, grant: Grant) -> None:
+        """Free the GPUs. Call this only once the processes that used them have gone."""
+        if grant.ticket is not None:
+            self._account.give_back(grant.ticket)

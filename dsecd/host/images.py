@@ -19,10 +19,19 @@ _MAX_WARM = 256
 class Images:
     """The node's access to `lazyfs`. All sandboxes share its mounts, and so one page cache."""
 
-    def __init__(self, layers: NodeLayers, importer: Importer, nursery: trio.Nursery) -> None:
+    def __init__(
+        self,
+        layers: NodeLayers,
+        importer: Importer,
+        puller: Importer,
+        cores: int,
+        nursery: trio.Nursery,
+    ) -> None:
+        """`puller` is the supervisor's importer, so that all shards' creates share one pull."""
+        self._puller = puller
         self.layers = layers
         self.importer = importer
-        self.snapshots = Snapshots(layers, importer, nursery)
+        self.snapshots = Snapshots(layers, importer, cores, nursery)
         self.warm: dict[str, None] = {}
         """The project and the name of each image and layer that has lately been used."""
 
@@ -60,7 +69,7 @@ class Images:
                 if is_digest(name) or not may_pull:
                     raise NotFound(f"there is no image {name} in the store")
                 doing = f"{name} was being imported; the import goes on"
-                image = await self.importer.pull(name, name, project, report)
+                image = await self._puller.pull(name, name, project, report)
             images.insert(0, image)
             for each in images:
                 if each.saved_vm:

@@ -29,8 +29,8 @@ class Saved(NamedTuple):
 class Replies:
     """Holds the last `KEPT` replies in a file, so that they outlast the daemon."""
 
-    def __init__(self, path: Path) -> None:
-        self._database = open_database(path, FORMAT, _SCHEMA)
+    def __init__(self, path: Path, *, is_shared: bool = False) -> None:
+        self._database = open_database(path, FORMAT, _SCHEMA, is_shared=is_shared)
 
     def close(self) -> None:
         self._database.close()

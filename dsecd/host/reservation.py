@@ -5,6 +5,7 @@ from typing import Self
 
 from dsec.cpusched import classes
 from dsec.cpusched.placement import CpuPlacement
+from dsec.dsecd.common.board import Figure
 from dsec.dsecd.core.usage import Caller, spend
 from dsec.dsecd.host import gpus
 from dsec.dsecd.host.host import Host
@@ -29,14 +30,14 @@ class Reservation:
     """
 
     __slots__ = (
-        "_gpu_mode",
+        "_has_ksm",
         "_has_slot",
         "_host",
         "_local_layers",
         "_sandbox_id",
         "_tenant",
         "cpus",
-        "gpu_names",
+        "gpus",
         "stack",
     )
 
@@ -45,8 +46,8 @@ class Reservation:
         self._sandbox_id = sandbox_id
         self.stack: Stack | None = None
         self._local_layers: Sequence[str] = ()
-        self.gpu_names: Sequence[str] = ()
-        self._gpu_mode = ""
+        self.gpus = gpus.NO_GRANT
+        self._has_ksm = False
         self._has_slot = False
         self.cpus: CpuPlacement | None = None
         self._tenant: Instance | None = None
@@ -59,11 +60,8 @@ class Reservation:
             host.usage.add(info.id, info.project, info.cpu_cores_limit, info.memory_limit_mb)
         stack = host.images.layers.stacks.adopt([*setup.layers], [*setup.served_layers])
         held.hold_layers(stack, setup.local_layers)
-        host.gpus.hold(info.gpu_names, info.gpu_mode)
-        held.gpu_names = info.gpu_names
-        held._gpu_mode = info.gpu_mode
-        host.admission.take_slot_now()
-        held._has_slot = True
+        held.gpus = host.gpus.adopt(info.gpu_names, info.gpu_mode)
+        held._has_slot = True  # `Admission.adopt` counts it.
         held.cpus = CpuPlacement(info.numa_node, setup.cpus)
         host.placer.count(held.cpus, 1)
         host.memory.of(instance).bar_swap()
@@ -83,8 +81,7 @@ class Reservation:
         self._local_layers = local_layers
 
     async def take_gpus(self, request: gpus.Request, deadline: float) -> None:
-        self.gpu_names = await self._host.gpus.take(request, deadline)
-        self._gpu_mode = request.mode
+        self.gpus = await self._host.gpus.take(request, deadline)
 
     async def take_slot(self, queue: object, deadline: float) -> None:
         """Wait until the node has room for one more sandbox. `Admission.take_slot` says how."""
@@ -104,8 +101,6 @@ class Reservation:
             raise Unavailable(f"cannot give the sandbox its CPUs: {error}") from None
         if info.qos == "latency_sensitive":
             classes.keep_cores_apart(instance.pid)
-        if info.ksm and self._host.ksm_scanner:
-            self._host.ksm_scanner.note_new_sandbox()
         if info.graded:
             classes.give_graders_share(instance.cgroup("cpu"))
 
@@ -120,6 +115,10 @@ class Reservation:
             is_paused=lambda: sandbox.info.state == "paused",
         )
         self._tenant = instance
+        if sandbox.info.ksm and self._host.ksm_scanner:
+            self._has_ksm = True
+            self._host.board[Figure.KSM_SANDBOXES].own += 1
+            self._host.ksm_scanner.note_new_sandbox()
 
     def release_quota(self) -> None:
         self._host.usage.remove(self._sandbox_id)
@@ -142,8 +141,11 @@ class Reservation:
         if self.cpus is not None:
             host.placer.count(self.cpus, -1)
             self.cpus = None
-        host.gpus.give_back(self.gpu_names, self._gpu_mode)
-        self.gpu_names = ()
+        host.gpus.give_back(self.gpus)
+        self.gpus = gpus.NO_GRANT
+        if self._has_ksm:
+            self._has_ksm = False
+            host.board[Figure.KSM_SANDBOXES].own -= 1
 
     def release_slot(self) -> None:
         if self._has_slot:

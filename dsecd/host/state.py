@@ -14,7 +14,8 @@ from libdsec.atomic_files import replace_file
 from libdsec.errors import AlreadyExists, InvalidArgument
 from libdsec.versions import check_version
 
-FORMAT = 1
+FORMAT = 2
+"""Since format 2, related ids share a bucket, and the records may be in one file for each shard."""
 NODE_ID_LENGTH = 12
 _SCRATCH = (
     "containers",
@@ -61,11 +62,10 @@ class StateDirectory:
         self.draining = path / "draining"
         self.known_store = path / "store-url"
         self.swap = path / "swap"
-        self.records = path / "records.db"
         self.replies = path / "replies.db"
         self.claims = path / "claims.db"
         self.cgroups = path / "cgroups.json"
-        self.node_id = self._identify()
+        self.format, self.node_id = self._identify()
 
     @classmethod
     def first_free(cls, parent: Path) -> "StateDirectory":
@@ -79,8 +79,8 @@ class StateDirectory:
                 return cls(parent / str(number))
         raise AssertionError("unreachable")
 
-    def _identify(self) -> str:
-        """Return the node's id, after choosing one if the directory is new."""
+    def _identify(self) -> tuple[int, str]:
+        """Return the format and the node's id, after choosing one if the directory is new."""
         file = self.path / "node.json"
         if not file.exists():
             if taken := [name for name in _OWNED if (self.path / name).exists()]:
@@ -92,7 +92,20 @@ class StateDirectory:
             replace_file(file, json.dumps(node))
         node = json.loads(file.read_text())
         check_version(self.path, found=node["format"], supported=FORMAT)
-        return str(node["node_id"])
+        return node["format"], node["node_id"]
+
+    def upgrade(self) -> None:
+        """Note that the directory has today's format."""
+        node = {"format": FORMAT, "node_id": self.node_id}
+        replace_file(self.path / "node.json", json.dumps(node))
+        self.format = FORMAT
+
+    def records(self, shard: int) -> Path:
+        return self.path / (f"records-{shard}.db" if shard else "records.db")
+
+    def launchers_lock(self, shard: int) -> Path:
+        """Return the file that a shard's process and its launchers keep locked."""
+        return self.containers / f"shard-{shard}.lock"
 
     def discard(self, path: Path) -> None:
         """Move a file or directory to the trash at once. `empty_trash` removes it."""
@@ -116,14 +129,14 @@ class StateDirectory:
             except OSError:
                 time.sleep(1)
 
-    def renew_scratch(self) -> None:
-        """Discard what an earlier daemon left in `layers` and `imports`.
+    def renew_scratch(self, prefix: str = "") -> None:
+        """Discard what an earlier process left in `layers` and `imports`, by its file prefix.
 
         After a kill this needs no space, since the disk may be full.
         """
-        for directory in (self._trash, self.layers, self.imports):
+        for directory in (self._trash, self.containers, self.layers, self.imports):
             directory.mkdir(mode=0o700, exist_ok=True)
-        for directory in (*self.layers.iterdir(), *self.imports.iterdir()):
+        for directory in (*self.layers.glob(f"{prefix}*"), *self.imports.glob(f"{prefix}*")):
             self.discard(directory)
 
     def free_disk_space(self) -> None:
@@ -142,8 +155,7 @@ class StateDirectory:
     def forget_records(self) -> None:
         """Remove what an earlier daemon recorded, since each embedded daemon starts afresh."""
         self.draining.unlink(missing_ok=True)
-        for database in (self.records, self.replies):
-            for file in self.path.glob(f"{database.name}*"):
-                file.unlink()
+        for file in (*self.path.glob("records*.db*"), *self.path.glob(f"{self.replies.name}*")):
+            file.unlink()
         remove_tree(self.trajectories)
         remove_tree(self.rollouts)

@@ -10,8 +10,8 @@ from dsec.dsecd.common.blocking import run_cleanup
 
 log = logging.getLogger("dsec.node")
 
-_AT_ONCE = 8
-"""Removals mostly wait for the disk, so this does not follow the number of cores."""
+_LEAST_AT_ONCE = 8
+"""Removals may wait for the disk, so even a small host does this many at once."""
 _DELAY_S = 0.001
 """A removal starts this late, so that the reply to a stop does not compete with it."""
 
@@ -19,9 +19,9 @@ _DELAY_S = 0.001
 class Cleaner:
     """Runs removals in threads, and counts those that are not finished."""
 
-    def __init__(self) -> None:
+    def __init__(self, cores: int) -> None:
         self.pending = 0
-        self._limiter = trio.CapacityLimiter(_AT_ONCE)
+        self._limiter = trio.CapacityLimiter(max(_LEAST_AT_ONCE, cores))
 
     @contextlib.contextmanager
     def counting(self) -> Iterator[None]:

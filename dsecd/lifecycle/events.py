@@ -69,7 +69,7 @@ class Events:
     async def finish(self, sandbox: Sandbox, traces: Traces) -> None:
         """Take an ended sandbox off the network, and write its last events to its log."""
         try:
-            if sandbox.setup.slot:
+            if sandbox.setup.slot or self._network.is_being_changed(sandbox):
                 for row in await self._network.leave(sandbox):
                     sandbox.write_event(row)
             with contextlib.suppress(DSecError, OSError):

@@ -22,6 +22,7 @@ from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup, ended_error
 from dsec.isolation.backend import Accelerator, Guards, Limits, Spec
 from dsec.isolation.gpus import with_driver
+from dsec.isolation.network import firewall
 from dsec.lazyfs.stacks import Stack
 from dsec.lazyfs.store.catalog import Image
 from libdsec import memory_limits
@@ -58,7 +59,13 @@ def _memory_limit_mb(host: Host, backend: Backend, spec: SandboxSpec) -> int:
 
 
 def _instance_spec(
-    info: SandboxInfo, layers: list[str], guarded: Guards, accelerator: Accelerator | None
+    info: SandboxInfo,
+    layers: list[str],
+    guarded: Guards,
+    accelerator: Accelerator | None,
+    *,
+    link_chain: str | None,
+    is_repeatable: bool,
 ) -> Spec:
     return Spec(
         id=info.id,
@@ -78,6 +85,8 @@ def _instance_spec(
         fixed_layout=info.ksm_fixed_layout,
         guards=guarded,
         accelerator=accelerator,
+        link_chain=link_chain,
+        is_repeatable=is_repeatable,
     )
 
 
@@ -104,7 +113,9 @@ class Launching:
         reservation: Reservation,
         deadline: float,
         report: Report,
+        needs_link: bool,
     ) -> None:
+        self._link_chain = firewall.chain_of(spec.rules) if needs_link else None
         self._host = host
         self._records = records
         self._judge = judge
@@ -200,13 +211,20 @@ class Launching:
         )
         promised_mb = 0 if spec.is_grader else (spec.info.disk_limit_mb or 0) + launch.extra_disk_mb
         free_at_start = await host.disk.admit(promised_mb << 20)
-        accelerator = host.gpus.accelerator(self._reservation.gpu_names)
+        accelerator = self._reservation.gpus.accelerator
 
         info, setup = self._complete_drafts(launch, resolved, accelerator, free_at_start)
         self._record(info, setup)
         try:
             instance = await launch.start(
-                _instance_spec(info, directories, guarded, accelerator),
+                _instance_spec(
+                    info,
+                    directories,
+                    guarded,
+                    accelerator,
+                    link_chain=self._link_chain,
+                    is_repeatable=not local,
+                ),
                 functools.partial(self._reservation.apply, info),
                 self._deadline,
             )
@@ -233,7 +251,7 @@ class Launching:
             "shm_size_mb": spec.info.shm_size_mb or spec.info.memory_limit_mb // 2,
             "node": self._host.node_id,
             "numa_node": cpus.numa_node,
-            "gpu_names": [*self._reservation.gpu_names],
+            "gpu_names": [*self._reservation.gpus.names],
             "is_emulated": launch.is_emulated,
         }
         setup: dict[str, Any] = {

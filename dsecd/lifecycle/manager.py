@@ -4,11 +4,13 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import trio
 
 from dsec.dsecd.backends.base import Backend
+from dsec.dsecd.common.board import Figure
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.core.undos import Undo
 from dsec.dsecd.faults import evidence
@@ -28,6 +30,7 @@ from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup, as_ended, ttl_of
 from dsec.dsecd.trajectories.directory import Trajectories
 from dsec.dsecd.trajectories.secrets import Secrets
 from dsec.dsecd.trajectories.trajectory import StepWriter
+from dsec.isolation import adoption
 from dsec.isolation.backend import Survivor
 from dsec.isolation.container import ContainerRuntime
 from libdsec import credentials
@@ -72,13 +75,19 @@ class Manager:
         self.pauser = pauser
         self.linker = Linker(network, judge, pauser)
         self.events = Events(host.images.layers, host.memory, network)
-        self.cleaner = Cleaner()
+        self.cleaner = Cleaner(host.role.cores)
         self.creating: set[str] = set()
         """The ids of the sandboxes that are being launched, or are waiting for room."""
         host.images.layers.server_client.on_lost = self._end_those_without_layers
 
     def backend_of(self, sandbox: Sandbox) -> Backend:
         return self.backends[sandbox.info.backend]
+
+    def can_move(self, sandbox: Sandbox) -> bool:
+        """Return whether it is a paused VM that shares nothing with sandboxes that stay."""
+        info = sandbox.info
+        is_alone = not (info.group or info.rollout or info.graded)
+        return self.backend_of(sandbox).can_be_saved and info.state == "paused" and is_alone
 
     # Creating.
 
@@ -88,7 +97,7 @@ class Manager:
         A request that comes again finds the sandbox that it made, and finishes its start.
         """
         needs_link = await self.linker.needs_link(spec.rules, is_in_group=bool(spec.info.group))
-        sandbox = await self._find_or_launch(spec, deadline or math.inf, report)
+        sandbox = await self._find_or_launch(spec, deadline or math.inf, report, needs_link)
         began = sandbox.faults.checked_until  # its launch, unless the request has come again
         step = None
         if sandbox.trajectory and not spec.has_moved:
@@ -108,7 +117,9 @@ class Manager:
             step.end(sandbox.info.id, None)
         return sandbox
 
-    async def _find_or_launch(self, spec: SandboxSpec, deadline: float, report: Report) -> Sandbox:
+    async def _find_or_launch(
+        self, spec: SandboxSpec, deadline: float, report: Report, needs_link: bool
+    ) -> Sandbox:
         if sandbox := self._sandboxes.by_id.get(spec.id):
             sandbox.aether.check()
             self._begin_trajectory(sandbox, spec)
@@ -125,6 +136,7 @@ class Manager:
             reservation=reservation,
             deadline=deadline,
             report=report,
+            needs_link=needs_link,
         )
         self.creating.add(spec.id)
         try:
@@ -176,10 +188,14 @@ class Manager:
 
     # Adopting.
 
-    async def adopt(self, containers: ContainerRuntime) -> None:
-        """Take over the sandboxes that an earlier daemon left. Call this before any create."""
+    async def adopt(self, containers: ContainerRuntime, discard: Callable[[Path], None]) -> None:
+        """Take over the sandboxes that this shard's predecessors left. Call this before any create.
+
+        `discard` is to remove a directory in the background.
+        """
         recorded = self._records.running()
-        found = await containers.adopt({info.id: info.qos for info, _ in recorded})
+        classes = {info.id: info.qos for info, _ in recorded}
+        found = await adoption.adopt(containers, classes, discard)
         survivors: dict[str, Survivor] = {}
         for info, _ in recorded:
             if info.id in found:
@@ -187,6 +203,8 @@ class Manager:
                 if survivor:
                     survivors[info.id] = survivor
         await self._host.images.layers.open(has_sandboxes=bool(survivors))
+        self._host.board[Figure.KSM_SANDBOXES].own = 0
+        self._host.admission.adopt(len(survivors))
         for info, setup in recorded:
             if info.id in survivors:
                 self._adopt_one(info, setup, survivors[info.id])
@@ -235,7 +253,7 @@ class Manager:
 
     def _add(self, sandbox: Sandbox, reservation: Reservation) -> None:
         sandbox.on_end = functools.partial(self._on_end, reservation)
-        self._sandboxes.by_id[sandbox.info.id] = sandbox
+        self._sandboxes.add(sandbox)
         reservation.take_memory(sandbox)
         self._nursery.start_soon(self._supervise, sandbox, reservation)
 
@@ -262,7 +280,7 @@ class Manager:
             sandbox.end("aether_died", "platform", repr(error))
         await self._close_records(sandbox)
 
-        del self._sandboxes.by_id[sandbox_id]
+        self._sandboxes.remove(sandbox)
         reservation.release_resources(has_run=sandbox.info.fault != "platform")
         self.events.unfinished[sandbox_id] = trio.Event()
         sandbox.gone.set()
@@ -282,6 +300,8 @@ class Manager:
 
         await self.cleaner.run(read_and_remove)
         await self.events.finish(sandbox, traces)
+        if namespace := sandbox.instance.network_namespace:
+            namespace.release()
 
     async def _close_records(self, sandbox: Sandbox) -> None:
         # A caller's `stop` has just looked for faults, while aether could still be asked.
@@ -327,10 +347,9 @@ class Manager:
         if sandbox := sandboxes.by_id.get(sandbox_id):
             sandbox.aether.forget(request_id)
             sandbox.aether.release(request_id, False, now=True)
-        infos = (each.info for each in sandboxes.by_id.values())
-        if any(sandbox_id in (info.parent, info.graded) for info in infos):
+        if sandboxes.has_copies_of(sandbox_id):
             for each in fork_requests(request_id, MAX_FORKS):
-                self.stop(sandboxes.id_for(each))
+                self.stop(sandboxes.id_beside(each, sandbox_id))
 
     async def end_all(self) -> None:
         """End every sandbox, and wait until all are removed. Have creates refused first."""

@@ -7,12 +7,12 @@ gateway's liveness shows the first, and the router's firewall the second. Others
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NamedTuple
 
 import trio
 
-from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.board import Column
 from dsec.dsecd.gateway import liveness
 from dsec.dsecd.gateway.outage_log import OutageLog
 from dsec.dsecd.network.gateway_link import Gateway
@@ -53,15 +53,20 @@ def note_death_for_all(outages: OutageLog, linked: Mapping[int, Sandbox], start:
 
 
 class GatewayMonitor:
-    """Records one gateway's absences in the outage log, until another has taken its place."""
+    """Records one gateway's absences in the outage log, until another has taken its place.
+
+    Each shard has one for its own sandboxes. `accounted_until` says how far each shard has got.
+    """
 
     def __init__(
         self,
         gateway: Gateway,
         outages: OutageLog,
         linked: Mapping[int, Sandbox],
-        read_senders: Callable[[], dict[int, Sender]],
+        read_senders: Callable[[], Awaitable[dict[int, Sender]]],
+        accounted_until: Column,
     ) -> None:
+        self._accounted_until = accounted_until
         self._gateway = gateway
         self._outages = outages
         self._linked = linked
@@ -123,7 +128,7 @@ class GatewayMonitor:
         now = time.monotonic()
         start = seen.beat_at
         is_stalled = self._is_beat_late() and seen.shows_a_stall(now, self._gateway.cpu_s())
-        has_stalled = seen.has_unaccounted_stall
+        has_stalled = seen.has_stall_after(self._accounted_until.own)
         if has_stalled:
             start = seen.stall_start
         if not self._gateway.is_alive():
@@ -157,8 +162,9 @@ class GatewayMonitor:
                 began = time.monotonic()
                 await self._note(absence)
                 self._accounted_at = began
+                self._accounted_until.own = began
                 if self._liveness:
-                    self._liveness.accounted_until = began
+                    self._liveness.accounted_until = min(filter(None, self._accounted_until.values))
 
     async def _note(self, absence: _Absence) -> None:
         """Write an absence to the outage log, for each slot that sent or had work in progress."""
@@ -168,10 +174,10 @@ class GatewayMonitor:
         earlier = self._senders
         sent_since = absence.start - _UNREAD_FOR_S
         if self._may_have_backlog:
-            sent_since = min(sent_since, self._liveness.accounted_until - _UNREAD_FOR_S)
+            sent_since = min(sent_since, self._accounted_until.own - _UNREAD_FOR_S)
         self._may_have_backlog = absence.is_ongoing
         try:
-            self._senders = await run_blocking(self._read_senders)
+            self._senders = await self._read_senders()
             touched = {
                 slot
                 for slot, sender in self._senders.items()

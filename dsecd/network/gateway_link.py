@@ -14,7 +14,7 @@ import trio
 
 from dsec.dsecd.common.helper_process import HelperProcess
 from dsec.dsecd.common.messages import Channel
-from dsec.dsecd.common.service import GONE, START_TIMEOUT_S, AttachedProcess, Service
+from dsec.dsecd.common.service import GONE, START_TIMEOUT_S, AttachedProcess, Pipeline, Service
 from dsec.dsecd.gateway import liveness, shared
 from libdsec.errors import Unavailable
 
@@ -39,6 +39,33 @@ class Gateway(AttachedProcess):
         self.services: set[str] = set()
         """The names of the package services that it has been told of."""
         self._service = service
+        self._version: int = about["version"]
+        self._pipeline: Pipeline | None = None
+
+    async def open_pipeline(self, nursery: trio.Nursery) -> None:
+        """Call this before `set_sandbox` and `remove_sandbox`."""
+        if self._version >= shared.FIRST_WITH_PIPELINE:
+            try:
+                with trio.fail_after(_CALL_TIMEOUT_S):
+                    self._pipeline = await self._service.open_pipeline(nursery)
+            except (*GONE, trio.TooSlowError):
+                raise Unavailable(f"{self._service.name} does not answer") from None
+
+    async def set_sandbox(self, **settings: Any) -> None:
+        """Give a slot's sandbox these settings. They hold when this returns."""
+        await self._call_in_order("set", settings)
+
+    async def remove_sandbox(self, slot: int) -> None:
+        """Have it forget a slot's sandbox. When this returns, that one's events are in its file."""
+        if await self._call_in_order("remove", {"slot": slot}):
+            await self.call("flush", slot=slot)
+
+    async def _call_in_order(self, operation: str, arguments: dict[str, Any]) -> Any:
+        if self._pipeline is None:
+            return await self.call(operation, **arguments)
+        with trio.move_on_after(_CALL_TIMEOUT_S):
+            return await self._pipeline.call(operation, arguments)
+        raise Unavailable(f"{self._service.name} does not answer")
 
     async def call(self, operation: str, **arguments: Any) -> Any:
         """Send a request, and return its reply."""
@@ -103,6 +130,13 @@ class GatewayStarter:
         with open(self.directory / shared.LOCK_FILE, "rb") as file:
             asked = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
             return max(0, int(_FLOCK.unpack(fcntl.fcntl(file, fcntl.F_GETLK, asked))[-1]))
+
+    async def attach(self) -> Gateway:
+        """Attach to the gateway that the supervisor has running."""
+        try:
+            return await self._attach(START_TIMEOUT_S)
+        except (*GONE, trio.TooSlowError):
+            raise Unavailable(f"{self._service.name} has gone") from None
 
     async def _attach(self, timeout_s: float) -> Gateway:
         make = functools.partial(Gateway, service=self._service)

@@ -1,21 +1,21 @@
-"""Connects sandboxes to the router and the gateway, which start when the first one needs them.
+"""Connects a shard's sandboxes to the router and the gateway.
 
-Each change is written to the sandbox's record first. Whenever the router or the gateway is new, it
-is brought in line with the records.
+The gateway hears of a sandbox's link or rules only once they are in its record. Whenever the router
+or the gateway is new, it is brought in line with the records.
 """
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import os
+import time
 import urllib.parse
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import weakref
+from collections.abc import AsyncIterator, Iterable
 
 import trio
 
-from dsec.dsecd.common.blocking import run_blocking, run_cleanup
+from dsec.dsecd.common.board import Board, Figure
 from dsec.dsecd.common.service import restart
 from dsec.dsecd.config.services import ServiceSettings
 from dsec.dsecd.core.tally import Row
@@ -23,15 +23,15 @@ from dsec.dsecd.gateway import shared
 from dsec.dsecd.gateway.outage_log import Entry, OutageLog
 from dsec.dsecd.network.absences import GatewayMonitor, note_death_for_all
 from dsec.dsecd.network.gateway_link import Gateway, GatewayStarter
+from dsec.dsecd.network.keeper import NetworkKeeper
+from dsec.dsecd.network.wiring import End, Link, Wiring
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network import addresses, firewall
+from dsec.isolation.network.reuse import Namespace
 from dsec.isolation.network.rules import Rules
 from libdsec.errors import AlreadyExists, DSecError, InvalidArgument, Unavailable, Unsupported
 from libdsec.results import SandboxInfo
-
-if TYPE_CHECKING:  # `_new_wiring` imports it when it is needed, since pyroute2 is slow to import
-    from dsec.dsecd.network.wiring import Wiring
 
 log = logging.getLogger("dsec.network")
 
@@ -43,147 +43,142 @@ def _group_of(info: SandboxInfo) -> tuple[str, str | None, str | None]:
     return info.project, info.job, info.group
 
 
+def _lock_name(info: SandboxInfo) -> object:
+    return _group_of(info) if info.group else info.id
+
+
 def _slot(sandbox: Sandbox) -> int:
     return sandbox.setup.slot or 0
 
 
-def _peers(sandbox: Sandbox) -> list[int]:
-    """Return the slots of the other sandboxes in its group."""
-    return [_slot(each) for each in sandbox.members if each is not sandbox]
+def _end_of(sandbox: Sandbox) -> End:
+    return End(sandbox.instance.open_network, sandbox.instance.has_tap)
 
 
 class Network:
-    """Owns the node's router and gateway, and knows which sandboxes are linked to them.
+    """Knows which of a shard's sandboxes are linked, and keeps the gateway told of their rules.
 
-    One lock covers every change to the router and to the gateway's rules.
+    Changes to one sandbox, or to one group, are made in turn. All others are made at once.
     """
 
     def __init__(
         self,
+        *,
+        keeper: NetworkKeeper,
         starter: GatewayStarter,
         services: ServiceSettings,
         records: Records,
+        board: Board,
         nursery: trio.Nursery,
     ) -> None:
         self.services = services
         self.linked: dict[int, Sandbox] = {}
         """The sandboxes that have a link, by slot."""
+        self._links: dict[int, Link] = {}
+        self._keeper = keeper
         self._starter = starter
         self._records = records
+        self._board = board
         self._nursery = nursery
         self._groups: dict[tuple[str, str | None, str | None], list[Sandbox]] = {}
-        self._wiring: Wiring | None = None
+        self._wiring = Wiring(keeper, board)
         self._gateway: Gateway | None = None
         self._monitor: GatewayMonitor | None = None
         self._outages: OutageLog | None = None
-        self._lock = trio.Lock()
+        self._attaching = trio.Lock()
+        self._locks = weakref.WeakValueDictionary[object, trio.Lock]()
         self._is_closing = False
         firewall.keep_low_descriptors()
 
     async def adopt(self, sandboxes: Iterable[Sandbox]) -> None:
-        """Take over the links of an earlier daemon's sandboxes, and its gateway if that runs."""
+        """Take over the links of the adopted sandboxes, and undo those of the lost ones."""
         for each in sandboxes:
             if each.setup.slot:
-                self._register(each)
-        async with self._lock:  # some may end meanwhile
-            await self._take_over(await self._starter.take_over())
+                chain = firewall.chain_of(Rules(each.info.network_rules))
+                link = self._wiring.adopt(each.setup.slot, chain, each.setup.rule_class)
+                self._register(each, link)
+        chains = {link.chain for link in self._links.values()}
+        self._keeper.drop_other_classes(self._board.row, chains)
+        lost = [slot for slot in self._wiring.own_slots() if slot not in self.linked]
+        if not (self.linked or lost):
+            self._board[Figure.STALLS_ACCOUNTED_UNTIL].own = 0
+            return
+        try:
+            gateway = await self._running_gateway()
+            for slot in lost:
+                await self._keeper.part(slot)
+                await gateway.remove_sandbox(slot)
+                self._wiring.free_slot(slot)
+        except (DSecError, OSError) as error:
+            for each in self.linked.values():
+                each.end("network_lost", "platform", str(error))
 
-    async def _take_over(self, gateway: Gateway | None) -> None:
-        if gateway and not self.linked:
-            gateway.kill()
-            await gateway.wait()
-        elif self.linked:
-            try:
-                await self._start(gateway)
-            except DSecError as error:
-                for each in self.linked.values():
-                    each.end("network_lost", "platform", str(error))
-
-    def _register(self, sandbox: Sandbox) -> None:
+    def _register(self, sandbox: Sandbox, link: Link) -> None:
         info = sandbox.info
-        if info.group and _slot(sandbox) not in self.linked:
+        if info.group and link.slot not in self.linked:
             sandbox.join(self._groups.setdefault(_group_of(info), []))
-        self.linked[_slot(sandbox)] = sandbox
+        self.linked[link.slot] = sandbox
+        self._links[link.slot] = link
         sandbox.service_variables = self.services.variables(Rules(info.network_rules))
 
-    def _new_wiring(self, gateway: Gateway | None) -> "Wiring":
-        """Open the router of a running gateway, or a new one, and restore links. This blocks."""
-        from dsec.dsecd.network.wiring import Wire, Wiring
-
-        wires = [
-            Wire(
-                instance=each.instance,
-                slot=slot,
-                rule_class=each.setup.rule_class,
-                chain=firewall.chain_of(Rules(each.info.network_rules)),
-            )
-            for slot, each in self.linked.items()
-        ]
-        peers: list[tuple[int, int]] = []
-        for members in self._groups.values():
-            peers += itertools.combinations(map(_slot, members), 2)
-        return Wiring(gateway.open_router() if gateway else None, wires, peers)
-
-    async def _start(self, earlier: Gateway | None = None) -> Gateway:
-        """Return the gateway, after starting it or taking `earlier` over if none is running.
-
-        The caller must hold the lock, and be shielded from cancellation.
-        """
-        if self._gateway and self._gateway.is_alive():
+    async def _running_gateway(self) -> Gateway:
+        """Return the gateway, after having one started and attaching to it if none is running."""
+        if self._gateway and self._gateway.is_alive() and not self._attaching.locked():
             return self._gateway
+        async with self._attaching:
+            with trio.CancelScope(shield=True):
+                if not (self._gateway and self._gateway.is_alive()):
+                    await self._attach()
+        assert self._gateway
+        return self._gateway
+
+    async def _attach(self) -> None:
+        """Attach to the gateway, and send it the rules of all the linked sandboxes."""
         if self._is_closing:
             raise Unavailable("the node is shutting down")
-        if self._gateway:
-            await self._gateway.gone.wait()
-        firewall.load_library()
-        try:
-            (self._starter.directory / "events").mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._outages = self._outages or OutageLog(self._starter.directory)
-            if self._wiring is None:
-                self._wiring = await run_blocking(self._new_wiring, earlier)
-                for slot in self._wiring.broken:
-                    self.linked[slot].end("network_lost", "platform")
-            gateway = earlier or await self._starter.start(self._wiring.router.fd)
-        except (OSError, Unavailable) as error:
-            if earlier:
-                earlier.kill()
-                await earlier.wait()
-            if isinstance(error, Unavailable):
-                raise
-            if isinstance(error, firewall.NftablesError):
-                raise Unsupported(f"the kernel lacks what network rules need: {error}") from None
-            raise Unavailable(f"cannot set up the node's network: {error}") from None
-        senders = self._wiring.router.firewall.senders
-        monitor = GatewayMonitor(gateway, self._outages, self.linked, senders)
+        running = await self._keeper.ensure_running()
+        if self._outages is None:
+            await self._open_router(running.router_path)
+        assert self._outages
+        gateway = await self._starter.attach()
+        accounted_until = self._board[Figure.STALLS_ACCOUNTED_UNTIL]
+        accounted_until.own = accounted_until.own or time.monotonic()
+        monitor = GatewayMonitor(
+            gateway, self._outages, self.linked, self._keeper.senders, accounted_until
+        )
         self._nursery.start_soon(monitor.run)
         self._nursery.start_soon(self._restart_after_death, gateway)
         try:
-            for slot in {*gateway.earlier_slots}.difference(self.linked):
-                await gateway.call("remove", slot=slot)
-            for each in self.linked.values():
+            await gateway.open_pipeline(self._nursery)
+            for each in [*self.linked.values()]:
                 await self._send_rules(gateway, each)
         except DSecError:
             gateway.kill()
             raise
+        last_used = self._board[Figure.GATEWAY_STARTED_AT]
         if self._monitor:
             await self._monitor.account()  # the rest of the previous gateway's absence
-        elif not earlier:  # it died while no daemon ran, and the router with it
+        elif last_used.own != running.gateway_started_at:  # it died while nobody was watching
             note_death_for_all(self._outages, self.linked, 0)
+        last_used.own = running.gateway_started_at
         self._gateway = gateway
         self._monitor = monitor
-        return gateway
+
+    async def _open_router(self, path: str) -> None:
+        """Open the router for the first time, and restore the adopted sandboxes' links."""
+        try:
+            await self._wiring.open(path)
+            links = [(self._links[slot], _end_of(each)) for slot, each in self.linked.items()]
+            for link in await self._wiring.restore(links):
+                if sandbox := self.linked.get(link.slot):
+                    sandbox.end("network_lost", "platform")
+            self._outages = OutageLog(self._starter.directory)
+        except OSError as error:
+            raise Unavailable(f"cannot set up the node's network: {error}") from None
 
     async def _restart_after_death(self, gateway: Gateway) -> None:
         await gateway.wait()
-        if not self._is_closing:
-            log.error("the gateway has died", extra={"pid": gateway.pid})
         await restart(self._running_gateway, lambda: bool(self.linked) and not self._is_closing)
-
-    async def _running_gateway(self) -> Gateway:
-        async with self._lock:
-            with trio.CancelScope(shield=True):
-                return await self._start()
-        raise AssertionError("a shielded scope was cancelled")
 
     async def _define_service(self, gateway: Gateway, name: str) -> shared.Service:
         """Return a service's settings, after sending them to the gateway if it lacks them."""
@@ -207,7 +202,7 @@ class Network:
         for name, rule in rules.services.items():
             if rule:
                 await self._define_service(gateway, name)
-            elif rules.opens_everywhere:  # this is slow the first time, so do it without the lock
+            elif rules.opens_everywhere:  # this is slow the first time, so do it early
                 with contextlib.suppress(Unsupported):
                     await self._define_service(gateway, name)
             if rule and rule.released_before is not None:
@@ -228,8 +223,9 @@ class Network:
         ]
         peers = {each.info.hostname.lower(): _slot(each) for each in members}
         peers |= {name: _slot(each) for each in members for name in each.info.aliases}
-        await gateway.call(
-            "set",
+        if self.linked.get(_slot(sandbox)) is not sandbox:  # It has left meanwhile.
+            return
+        await gateway.set_sandbox(
             id=sandbox.info.id,
             slot=_slot(sandbox),
             rules=rules.given,
@@ -256,68 +252,133 @@ class Network:
                     f"the sandbox {other.id[:12]} of the group has the alias {min(taken)!r}"
                 )
 
+    @contextlib.asynccontextmanager
+    async def _turn_of(self, info: SandboxInfo) -> AsyncIterator[None]:
+        """Keep other changes to a sandbox and its group out. The block cannot be cancelled."""
+        lock = self._locks.setdefault(_lock_name(info), trio.Lock())
+        try:
+            lock.acquire_nowait()
+        except trio.WouldBlock:
+            await lock.acquire()
+        try:
+            with trio.CancelScope(shield=True):
+                yield
+        finally:
+            lock.release()
+
+    def is_being_changed(self, sandbox: Sandbox) -> bool:
+        """Say whether a sandbox may be about to get its link."""
+        return _lock_name(sandbox.info) in self._locks
+
+    async def link_ahead(self, namespace: Namespace, chain: str) -> None:
+        """Link a namespace that no sandbox has yet. Until one has, the gateway denies it all."""
+        await self._running_gateway()
+        end = End(lambda: os.dup(namespace.fd), has_tap=False)
+        namespace.link = await self._wiring.new_link(end, chain)
+
     async def apply(self, sandbox: Sandbox, rules: Rules, service_hosts: dict[str, str]) -> None:
         """Give a sandbox these rules, and a link if it has none. They hold when this returns."""
-        async with self._lock:
-            with trio.CancelScope(shield=True):
-                gateway = await self._start()
-                self._check_group(sandbox)
-                await self._connect(sandbox, rules, service_hosts)
-                sandbox.aether.check()
-                try:
-                    for each in list(sandbox.members):
-                        await self._send_rules(gateway, each)
-                except DSecError:
-                    gateway.kill()  # so that it cannot go on by the old rules
-                    raise
+        async with self._turn_of(sandbox.info):
+            await self._running_gateway()
+            self._check_group(sandbox)
+            await self._connect(sandbox, rules, service_hosts)
+            sandbox.aether.check()
+            gateway = await self._running_gateway()
+            try:
+                for each in list(sandbox.members):
+                    await self._send_rules(gateway, each)
+            except DSecError:
+                gateway.kill()  # so that it cannot go on by the old rules
+                raise
 
     async def _connect(self, sandbox: Sandbox, rules: Rules, service_hosts: dict[str, str]) -> None:
         """Record a sandbox's rules and slot, and change the router. If that fails, end it."""
-        assert self._wiring and self._outages
-        is_new = not sandbox.setup.slot
-        try:
-            wire = await run_blocking(
-                self._wiring.plan, sandbox.instance, sandbox.setup.slot, firewall.chain_of(rules)
-            )
-        except (OSError, Unavailable) as error:
-            sandbox.end("network_lost", "platform", str(error))
-            return
-
         sandbox.aether.check()
-        address = str(addresses.of_slot(wire.slot)[0])
+        chain = firewall.chain_of(rules)
+        with contextlib.ExitStack() as stack:
+            try:
+                rule_class = await self._wiring.hold_class(chain)
+                stack.callback(self._wiring.release_class, chain)
+                link = self._links.get(_slot(sandbox)) or await self._first_link(sandbox, chain)
+            except (OSError, Unavailable) as error:
+                sandbox.end("network_lost", "platform", str(error))
+                return
+            self._record(sandbox, link, rule_class, rules, service_hosts)
+            try:
+                if link.chain != chain:
+                    await self._wiring.change_class(link, chain)
+                if peers := [_slot(each) for each in sandbox.members if each is not sandbox]:
+                    await self._keeper.join(link.slot, peers)
+            except (OSError, Unavailable) as error:
+                sandbox.end("network_lost", "platform", str(error))
+
+    async def _first_link(self, sandbox: Sandbox, chain: str) -> Link:
+        """Return a link for a sandbox that has had none. Its namespace may have come with one."""
+        assert self._outages
+        namespace = sandbox.instance.network_namespace
+        link = namespace.link if namespace else None
+        if not isinstance(link, Link):
+            link = await self._wiring.new_link(_end_of(sandbox), chain)
+        if namespace:
+            namespace.link = link
+            if sandbox.info.group:  # Its peers can leave traces there.
+                namespace.spoil()
+        self._outages.clear(link.slot)
+        return link
+
+    def _record(
+        self,
+        sandbox: Sandbox,
+        link: Link,
+        rule_class: int,
+        rules: Rules,
+        service_hosts: dict[str, str],
+    ) -> None:
+        address = str(addresses.of_slot(link.slot)[0])
         info = dataclasses.replace(sandbox.info, network_rules=rules.given, address=address)
         setup = dataclasses.replace(
-            sandbox.setup, slot=wire.slot, rule_class=wire.rule_class, service_hosts=service_hosts
+            sandbox.setup, slot=link.slot, rule_class=rule_class, service_hosts=service_hosts
         )
-        self._records.update(info, setup)
+        try:
+            sandbox.aether.check()
+            self._records.update(info, setup)
+        except DSecError:
+            if link.slot not in self.linked:
+                _close_unless_kept(link, sandbox)
+            raise
         sandbox.info = info
         sandbox.setup = setup
-        self._register(sandbox)
-
-        try:
-            if is_new:
-                self._outages.clear(wire.slot)
-            await run_blocking(self._wiring.connect, wire, _peers(sandbox))
-        except (OSError, Unavailable) as error:
-            sandbox.end("network_lost", "platform", str(error))
+        self._register(sandbox, link)
 
     async def leave(self, sandbox: Sandbox) -> list[Row]:
         """Disconnect a sandbox that has ended, and return its network events."""
-        async with self._lock:
-            peers = _peers(sandbox)
-            info = sandbox.info
+        info = sandbox.info
+        async with self._turn_of(info):
+            slot = _slot(sandbox)
+            if not slot:
+                return []
             others = sandbox.leave()
             if not others:
                 self._groups.pop(_group_of(info), None)
-            self.linked.pop(_slot(sandbox), None)
-            with contextlib.suppress(OSError):
-                if self._wiring:
-                    await run_cleanup(self._wiring.disconnect, _slot(sandbox), peers)
+            del self.linked[slot]
+            link = self._links.pop(slot)
+            is_parted = True
+            if info.group:
+                try:
+                    await self._keeper.part(slot)
+                except (OSError, DSecError):
+                    is_parted = False
             with contextlib.suppress(DSecError):
+                if self._attaching.locked():  # A new gateway may just have been told of it.
+                    await self._running_gateway()
                 if gateway := self._gateway:
-                    await gateway.call("remove", slot=_slot(sandbox))
+                    await gateway.remove_sandbox(slot)
                     for each in others:
                         await self._send_rules(gateway, each)
+            if is_parted:
+                _close_unless_kept(link, sandbox)
+            elif namespace := sandbox.instance.network_namespace:
+                namespace.link = None  # Its slot is never used again.
         return self.take_events(info.id)
 
     def take_events(self, sandbox_id: str) -> list[Row]:
@@ -342,11 +403,12 @@ class Network:
         await self._monitor.update(_slot(sandbox))
         return self._outages.since(_slot(sandbox), since)
 
-    async def close(self) -> None:
-        """Stop the gateway. Call this only when no sandbox is left."""
+    def close(self) -> None:
+        """Have no gateway started any more."""
         self._is_closing = True
-        async with self._lock:
-            if self._gateway and self._gateway.is_alive():
-                self._gateway.kill()
-            if self._gateway:
-                await self._gateway.gone.wait()
+
+
+def _close_unless_kept(link: Link, sandbox: Sandbox) -> None:
+    """Free a link, unless it belongs to a namespace that may serve another sandbox."""
+    if sandbox.instance.network_namespace is None:
+        link.close()

@@ -1,114 +1,189 @@
-"""Keeps the router in step with the sandboxes: their slots, their rule classes and their peers.
+"""Makes and changes one shard's links to the router. Any number of them can be made at once."""
 
-Sandboxes with equal rules form a rule class, and share one chain in the firewall. Everything here
-blocks, so `Network` calls it in a thread.
-"""
-
-import itertools
+import importlib
 import os
 from collections import Counter
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-from dsec.isolation.backend import Instance
-from dsec.isolation.network import addresses, firewall
-from dsec.isolation.network.router import Router
+from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.board import Board, Figure
+from dsec.dsecd.network.keeper import NetworkKeeper
+from dsec.isolation.network.addresses import SLOTS
+from libdsec.errors import Unavailable
+
+if TYPE_CHECKING:  # It is imported when it is needed, since pyroute2 is slow to import.
+    from dsec.isolation.network.router import RouterPort
 
 _MAX_UNUSED_CLASSES = 64
 
 
-class Wire(NamedTuple):
-    """One sandbox's link to the router. `chain` is its rules in nftables' syntax, or empty."""
+class End(NamedTuple):
+    """A sandbox's end of a link."""
 
-    instance: Instance
+    open_namespace: Callable[[], int]
+    has_tap: bool
+
+
+@dataclass(eq=False, slots=True)
+class Link:
+    """A slot in the router, and the rule class that it is in."""
+
+    wiring: "Wiring"
     slot: int
-    rule_class: int
     chain: str
+    """Its rules on addresses, in nftables' syntax. This is empty if they allow none."""
+    rule_class: int
+
+    def close(self) -> None:
+        """Free the slot and the class. The link itself goes with its namespace."""
+        self.wiring.free_slot(self.slot)
+        self.wiring.release_class(self.chain)
 
 
 class Wiring:
-    """Owns the router, and hands out its slots and the numbers of its rule classes."""
+    """Hands out the router's slots, through the board, and counts this shard's use of classes.
 
-    def __init__(
-        self, earlier_router: int | None, wires: list[Wire], peers: Iterable[tuple[int, int]]
-    ) -> None:
-        """Open the router, and restore the links and peers that are on record.
+    Its methods raise OSError or Unavailable if the router cannot be changed.
+    """
 
-        `earlier_router` is a descriptor for the router of an earlier daemon, if that still exists.
-        """
-        self.router = Router(earlier_router)
-        self._wires = {each.slot: each for each in wires}
-        self._classes = {each.chain: each.rule_class for each in wires if each.chain}
-        self._users = Counter(each.chain for each in wires)
-        self._numbers = itertools.count(max(self._classes.values(), default=0) + 1)
-        self._slots = itertools.cycle(addresses.SLOTS)
-        self.broken: list[int] = []
-        """The slots of the recorded links that could not be restored."""
-        chains = {number: chain for chain, number in self._classes.items()}
+    def __init__(self, keeper: NetworkKeeper, board: Board) -> None:
+        self._keeper = keeper
+        self._board = board
+        self._router_fd = -1
+        self._classes: dict[str, int] = {"": 0}
+        self._users = Counter[str]()
+        self._unused: dict[str, None] = {}
+
+    async def open(self, router_path: str) -> None:
+        """Call this before anything else that awaits. The router lasts as long as the node."""
+        if self._router_fd < 0:
+            await run_blocking(importlib.import_module, "dsec.isolation.network.router")
+            self._router_fd = os.open(router_path, os.O_RDONLY)
+
+    def _port(self) -> "RouterPort":
+        from dsec.isolation.network.router import RouterPort
+
+        return RouterPort(self._router_fd)
+
+    # Slots.
+
+    def own_slots(self) -> list[int]:
+        """Return the slots that are this shard's, by the board."""
+        mark = self._board.row + 1
+        return [slot for slot, owner in enumerate(self._board.slot_table[:]) if owner == mark]
+
+    def _take_slot(self) -> int:
+        """Take the next free slot. They go round, so that the last one's link has time to go."""
+        table = self._board.slot_table
+        cursor = self._board[Figure.NEXT_NETWORK_SLOT]
+        with self._board:
+            slot = table.find(b"\0", max(int(cursor.of_node), SLOTS.start), SLOTS.stop)
+            if slot < 0:
+                slot = table.find(b"\0", SLOTS.start, SLOTS.stop)
+            if slot < 0:
+                raise Unavailable("the router has no free slot")
+            table[slot] = self._board.row + 1
+            cursor.of_node = slot + 1
+        return slot
+
+    def free_slot(self, slot: int) -> None:
+        self._board.slot_table[slot] = 0
+
+    # Classes.
+
+    async def hold_class(self, chain: str) -> int:
+        """Return the number of a chain's class. Unless this raises, call `release_class` later."""
+        self._users[chain] += 1
+        self._unused.pop(chain, None)
         try:
-            self.router.firewall.run(firewall.whole(chains, peers))
-        except OSError:
-            self.router.close()
+            if chain not in self._classes:
+                self._classes[chain] = await self._keeper.hold_class(self._board.row, chain)
+        except BaseException:
+            self.release_class(chain)
             raise
-        for each in wires:
-            try:
-                if self.router.has_link(each.slot):
-                    self.router.set_class(each.slot, each.rule_class)
-                else:
-                    self._link(each)
-            except OSError:
-                self.broken.append(each.slot)
+        return self._classes[chain]
 
-    def _link(self, wire: Wire) -> None:
-        fd = wire.instance.open_network()
+    def release_class(self, chain: str) -> None:
+        self._users[chain] -= 1
+        if chain and not self._users[chain]:
+            self._unused[chain] = None
+        if len(self._unused) > _MAX_UNUSED_CLASSES:
+            oldest = next(iter(self._unused))
+            del self._unused[oldest], self._users[oldest]
+            self._classes.pop(oldest, None)
+            self._keeper.drop_class(self._board.row, oldest)
+
+    # Links.
+
+    def adopt(self, slot: int, chain: str, rule_class: int) -> Link:
+        """Return the link that a sandbox's record describes. `restore` makes the router agree."""
+        self._classes[chain] = rule_class
+        self._users[chain] += 1
+        return Link(self, slot, chain, rule_class)
+
+    async def restore(self, links: Sequence[tuple[Link, End]]) -> list[Link]:
+        """Make those links that the router lacks, and return the ones that could not be made."""
+
+        def restore_all() -> list[Link]:
+            broken = []
+            with self._port() as port:
+                for link, end in links:
+                    try:
+                        if port.has_link(link.slot):
+                            port.set_class(link.slot, link.rule_class)
+                        else:
+                            _link(port, link.slot, link.rule_class, end)
+                    except OSError:
+                        broken.append(link)
+            return broken
+
+        return await run_blocking(restore_all)
+
+    async def new_link(self, end: End, chain: str) -> Link:
+        """Link a namespace to a free slot. The gateway serves it only once it is told to."""
+
+        def try_to_link(slot: int) -> bool:
+            with self._port() as port:
+                if port.has_link(slot):  # that of a sandbox which is still on its way out
+                    return False
+                _link(port, slot, rule_class, end)
+            return True
+
+        rule_class = await self.hold_class(chain)
         try:
-            self.router.link(wire.slot, wire.rule_class, fd, has_tap=wire.instance.has_tap)
-        finally:
-            os.close(fd)
+            while True:
+                slot = self._take_slot()
+                is_linked = False
+                try:
+                    is_linked = await run_blocking(try_to_link, slot)
+                finally:
+                    if not is_linked:
+                        self.free_slot(slot)
+                if is_linked:
+                    return Link(self, slot, chain, rule_class)
+        except BaseException:
+            self.release_class(chain)
+            raise
 
-    def plan(self, instance: Instance, slot: int | None, chain: str) -> Wire:
-        """Choose a slot unless one is given, and add any new rule class. Link nothing yet."""
-        if chain and chain not in self._classes:
-            number = next(self._numbers)
-            self.router.firewall.run(firewall.add_class(number, chain))
-            self._classes[chain] = number
-        free = (
-            each
-            for each in self._slots
-            if each not in self._wires and not self.router.has_link(each)
-        )
-        return Wire(instance, slot or next(free), self._classes.get(chain, 0), chain)
+    async def change_class(self, link: Link, chain: str) -> None:
+        """Move a link to another class, which the caller holds meanwhile."""
 
-    def connect(self, wire: Wire, peers: Iterable[int]) -> None:
-        """Make or change the link that `plan` has chosen, and let it reach its peers' slots."""
-        self._users[wire.chain] += 1
-        if earlier := self._wires.get(wire.slot):
-            self._users[earlier.chain] -= 1
-        self._wires[wire.slot] = wire
-        self._link(wire)
-        self.router.firewall.run(
-            firewall.change_peers("add", ((wire.slot, each) for each in peers))
-        )
-        self._drop_unused_classes()
+        def change() -> None:
+            with self._port() as port:
+                port.set_class(link.slot, rule_class)
 
-    def disconnect(self, slot: int, peers: Iterable[int]) -> None:
-        """Part a slot from its peers, and free it. The link itself goes with its namespace.
+        rule_class = self._classes[chain]
+        await run_blocking(change)
+        self._users[chain] += 1
+        self.release_class(link.chain)
+        link.chain, link.rule_class = chain, rule_class
 
-        If this raises, the slot is never used again.
-        """
-        pairs = [(slot, each) for each in peers]
-        # Deleting a pair that is missing would fail, so each is added first.
-        self.router.firewall.run(
-            firewall.change_peers("add", pairs) + firewall.change_peers("delete", pairs)
-        )
-        if wire := self._wires.pop(slot, None):
-            self._users[wire.chain] -= 1
 
-    def _drop_unused_classes(self) -> None:
-        unused = [each for each in self._classes if not self._users[each]]
-        if len(unused) > _MAX_UNUSED_CLASSES:
-            self.router.firewall.run(
-                "".join(firewall.remove_class(self._classes[each]) for each in unused)
-            )
-            for each in unused:
-                del self._classes[each], self._users[each]
+def _link(port: "RouterPort", slot: int, rule_class: int, end: End) -> None:
+    fd = end.open_namespace()
+    try:
+        port.link(slot, rule_class, fd, has_tap=end.has_tap)
+    finally:
+        os.close(fd)

@@ -37,7 +37,11 @@ def trajectory_of(node: Node, sandbox_id: str) -> Trajectory:
     """Return a sandbox's log, without which it cannot be replayed."""
     if trajectory := node.trajectories.find(sandbox_id):
         return trajectory
-    raise TrajectoryIncomplete(f"the node no longer has the log of sandbox {sandbox_id[:12]}")
+    raise log_is_gone(sandbox_id)
+
+
+def log_is_gone(sandbox_id: str) -> TrajectoryIncomplete:
+    return TrajectoryIncomplete(f"the node no longer has the log of sandbox {sandbox_id[:12]}")
 
 
 class _Pace:

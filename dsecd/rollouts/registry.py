@@ -1,5 +1,6 @@
 """Lists the node's rollouts, from their start until the trainer collects them."""
 
+import bisect
 import contextlib
 import logging
 import os
@@ -14,20 +15,23 @@ log = logging.getLogger("dsec.rollouts")
 
 
 class Rollouts:
-    """The journals of all rollouts, by id and by (project, job, key).
+    """The journals of the rollouts whose ids a shard `owns`, by id and by (project, job, key).
 
     It loads those that an earlier daemon left, and sets damaged ones aside.
     """
 
-    def __init__(self, directory: Path, quota: int) -> None:
+    def __init__(self, directory: Path, quota: int, owns: Callable[[str], bool]) -> None:
         directory.mkdir(mode=0o700, exist_ok=True)
         self._directory = directory
         self._quota = quota
         self._drive: Callable[[Journal], None] = lambda journal: None
         self.by_id: dict[str, Journal] = {}
         self.by_key: dict[tuple[str, str | None, str | None], Journal] = {}
+        self._sorted_ids: list[str] = []
         self.sdk_layer = SdkLayer()
         for path in directory.glob("?" * 32):
+            if not owns(path.name):
+                continue
             try:
                 self._register(Journal.open(str(path), quota))
             except (Unavailable, OSError) as error:
@@ -36,6 +40,7 @@ class Rollouts:
 
     def _register(self, journal: Journal) -> None:
         self.by_id[journal.plan.id] = journal
+        bisect.insort(self._sorted_ids, journal.plan.id)
         if journal.plan.key:
             self.by_key[journal.plan.project, journal.plan.job, journal.plan.key] = journal
 
@@ -55,11 +60,16 @@ class Rollouts:
         self._drive(journal)
         return journal
 
+    def starting_with(self, prefix: str) -> list[Journal]:
+        first = bisect.bisect_left(self._sorted_ids, prefix)
+        end = bisect.bisect_left(self._sorted_ids, prefix + "g", first)
+        return [self.by_id[each] for each in self._sorted_ids[first:end]] if prefix else []
+
     def find(self, prefix: str) -> Journal:
         """Return the one rollout whose id starts with `prefix`."""
         if journal := self.by_id.get(prefix):
             return journal
-        found = [each for id, each in self.by_id.items() if prefix and id.startswith(prefix)]
+        found = self.starting_with(prefix)
         if not found:
             raise NotFound(f"there is no rollout {prefix[:64]!r}, or it has been collected")
         if len(found) > 1:
@@ -68,6 +78,7 @@ class Rollouts:
 
     def remove(self, journal: Journal) -> None:
         if self.by_id.pop(journal.plan.id, None):
+            del self._sorted_ids[bisect.bisect_left(self._sorted_ids, journal.plan.id)]
             self.by_key.pop((journal.plan.project, journal.plan.job, journal.plan.key), None)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(journal.file.path)

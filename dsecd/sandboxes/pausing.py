@@ -15,8 +15,7 @@ from dsec.memory.prefetch import prefetch
 from libdsec.errors import DSecError, Unavailable
 from libdsec.results import Paused
 
-_PUSHES_AT_ONCE = 4
-_FETCHES_AT_ONCE = 8
+_LEAST_PUSHES_AT_ONCE = 4
 _FREEZE_TIMEOUT_S = 5  # A process that waits for a disk freezes only when it has its answer.
 _NO_SWAP = "the node has no free swap, so only cached files were freed; see swap_mb"
 
@@ -40,8 +39,9 @@ class Pauser:
         self._memory = memory
         self._nursery = nursery
         self._prefetches = prefetches
-        self._pushers = trio.CapacityLimiter(_PUSHES_AT_ONCE)
-        self._fetchers = trio.CapacityLimiter(_FETCHES_AT_ONCE)
+        self._pushes_at_once = max(_LEAST_PUSHES_AT_ONCE, memory.board.role.cores // 2)
+        self._pushers = trio.CapacityLimiter(self._pushes_at_once)
+        self._fetchers = trio.CapacityLimiter(2 * self._pushes_at_once)
         self._waking: dict[Sandbox, trio.Event] = {}
 
     async def pause(self, sandboxes: list[Sandbox]) -> Paused:
@@ -53,7 +53,7 @@ class Pauser:
             if each.info.state != "ended" and not each.is_starting:
                 each.set_paused(True)
                 paused.append(each)
-        amounts = await for_each(paused, self._free_memory, _PUSHES_AT_ONCE)
+        amounts = await for_each(paused, self._free_memory, self._pushes_at_once)
         has_swap = self._memory.read(fresh=True).swap_free > 1 << 20
         all_are_suspended = paused and all(each.instance.is_suspended() for each in paused)
         return Paused(

@@ -5,6 +5,8 @@ import json
 import logging
 import os
 import sqlite3
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dsec.dsecd.core.database import open_database
@@ -63,13 +65,15 @@ class Records:
     A new daemon adopts the running ones from it. A damaged file is set aside.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None, shard_count: int = 1) -> None:
+        """Open one shard's file. A supervisor has no sandboxes, and so no `path`."""
+        self._kept = ENDED_KEPT // shard_count
         self._next_pruning = 0
         self._failing = False
-        self._spare = path.with_suffix(".spare")
+        self._spare = path.with_suffix(".spare") if path else None
         self._unwritten_endings: dict[str, SandboxInfo] = {}
         self._unwritten_updates: dict[str, tuple[SandboxInfo, Setup]] = {}
-        self._database = open_database(path, FORMAT, _SCHEMA, _check)
+        self._database = open_database(path or Path(":memory:"), FORMAT, _SCHEMA, _check)
         self._database.isolation_level = None  # Each statement is its own transaction.
         self._database.execute("PRAGMA secure_delete = ON")
 
@@ -78,13 +82,15 @@ class Records:
 
     def _claim_spare(self) -> None:
         """Set aside space to give up when the disk is full, so that endings can be written."""
+        assert self._spare
         with contextlib.suppress(OSError), self._spare.open("ab") as spare:
             os.posix_fallocate(spare.fileno(), 0, _SPARE_BYTES)
 
     def close(self) -> None:
         self.catch_up()
         self._database.close()
-        self._spare.unlink(missing_ok=True)
+        if self._spare:
+            self._spare.unlink(missing_ok=True)
 
     def add(self, info: SandboxInfo, setup: Setup) -> None:
         """Record a new sandbox, and now and then drop the oldest records of ended ones."""
@@ -101,7 +107,7 @@ class Records:
             self._claim_spare()
             self._next_pruning = row + 256
             self._change(
-                "DELETE FROM sandboxes WHERE rowid < ? AND ended_at IS NOT NULL", row - ENDED_KEPT
+                "DELETE FROM sandboxes WHERE rowid < ? AND ended_at IS NOT NULL", row - self._kept
             )
 
     def update(self, info: SandboxInfo, setup: Setup) -> None:
@@ -150,6 +156,29 @@ class Records:
                 return
             del self._unwritten_endings[info.id]
 
+    def distribute(self, home_of: Callable[[str], "Records"]) -> None:
+        """Move each record that belongs in another shard's file there, keeping their order.
+
+        Records are added there before they are deleted here, so a move that is cut short can be
+        done again.
+        """
+        leaving = defaultdict[Records, list[Sequence[object]]](list)
+        for row in self._database.execute("SELECT * FROM sandboxes ORDER BY rowid"):
+            if (home := home_of(row[0])) is not self:
+                leaving[home].append(row)
+        for home, rows in leaving.items():
+            home._in_one_transaction("REPLACE INTO sandboxes VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+            self._in_one_transaction("DELETE FROM sandboxes WHERE id = ?", [x[:1] for x in rows])
+        self.erase_old_versions()
+
+    def _in_one_transaction(self, statement: str, rows: Sequence[Sequence[object]]) -> None:
+        try:
+            with self._database:
+                self._database.execute("BEGIN")
+                self._database.executemany(statement, rows)
+        except sqlite3.Error as error:
+            raise Unavailable(f"the node cannot write its records: {error}") from None
+
     def erase_old_versions(self) -> None:
         """Empty the write-ahead log, which still has the secrets of sandboxes that have ended."""
         self._change("PRAGMA wal_checkpoint(TRUNCATE)")
@@ -170,7 +199,7 @@ class Records:
         try:
             self._database.execute(statement, values)
         except sqlite3.Error as error:
-            if self._spare.exists():
+            if self._spare and self._spare.exists():
                 self._spare.unlink()
                 self._next_pruning = 0
                 return self._change(statement, *values)

@@ -1,20 +1,21 @@
 """Finds the node's sandboxes by their ids, whether they are running or have ended."""
 
+import bisect
 import dataclasses
-import hashlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from dsec.dsecd.core.call import derived_id
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
 from libdsec.credentials import Credential
 from libdsec.errors import InvalidArgument, NotFound, SandboxLost
+from libdsec.protocol import shards
 from libdsec.results import SandboxInfo
 
 _ID_PREFIX = re.compile("[0-9a-f]{1,32}")
 _AFTER_ALL_DIGITS = "g"
-_HASH_BYTES = 10
+_ID_DIGITS = 32
 _PAGE = 256
 
 
@@ -23,10 +24,25 @@ def fork_requests(request_id: bytes, count: int) -> list[bytes]:
     return [derived_id(request_id, b"%d" % number) for number in range(count)]
 
 
-class Registry:
-    """The sandboxes that are on the node, and the records of those that have been.
+def _indexes_of(info: SandboxInfo) -> list[tuple[str | None, ...]]:
+    """Return the keys under which a sandbox is listed."""
+    keys: list[tuple[str | None, ...]] = []
+    if info.job is not None:
+        keys.append(("job", info.project, info.job))
+    if info.group:
+        keys.append(("group", info.project, info.job, info.group))
+    if info.rollout:
+        keys.append(("rollout", info.rollout))
+    if origin := info.parent or info.graded:
+        keys.append(("origin", origin))
+    return keys
 
-    Only the manager adds and removes sandboxes. Wherever an id is asked for, a prefix will do.
+
+class Registry:
+    """The sandboxes that one shard has, and the records of those that it has had.
+
+    Only the manager adds and removes sandboxes. Wherever an id is asked for, a prefix will do. No
+    look-up takes longer for there being many sandboxes.
     """
 
     def __init__(self, node_id: str, records: Records) -> None:
@@ -34,13 +50,54 @@ class Registry:
         self.records = records
         self.by_id: dict[str, Sandbox] = {}
         """A sandbox that has ended stays here until its processes have gone."""
+        self.paused: set[Sandbox] = set()
+        self._sorted_ids: list[str] = []
+        self._indexes: dict[tuple[str | None, ...], dict[Sandbox, None]] = {}
 
-    def id_for(self, request_id: bytes) -> str:
+    def add(self, sandbox: Sandbox) -> None:
+        self.by_id[sandbox.info.id] = sandbox
+        bisect.insort(self._sorted_ids, sandbox.info.id)
+        for key in _indexes_of(sandbox.info):
+            self._indexes.setdefault(key, {})[sandbox] = None
+        sandbox.count_pauses_in(self.paused)
+
+    def remove(self, sandbox: Sandbox) -> None:
+        del self.by_id[sandbox.info.id]
+        del self._sorted_ids[bisect.bisect_left(self._sorted_ids, sandbox.info.id)]
+        for key in _indexes_of(sandbox.info):
+            del self._indexes[key][sandbox]
+            if not self._indexes[key]:
+                del self._indexes[key]
+
+    def of_job(self, project: str, job: str) -> list[Sandbox]:
+        return [*self._indexes.get(("job", project, job), ())]
+
+    def of_rollout(self, rollout_id: str) -> list[Sandbox]:
+        return [*self._indexes.get(("rollout", rollout_id), ())]
+
+    def has_group(self, project: str, job: str | None, group: str) -> bool:
+        return ("group", project, job, group) in self._indexes
+
+    def has_copies_of(self, sandbox_id: str) -> bool:
+        """Return whether a fork or a grader of that sandbox is here."""
+        return ("origin", sandbox_id) in self._indexes
+
+    def id_for(self, request_id: bytes, bucket: int | None = None) -> str:
         """Return the id of the sandbox that a request makes, so that a repeat finds the same one.
 
-        The hash leads, so that short prefixes are unique. The rest names the home node.
+        The hash leads, so that short prefixes are unique. Then come the bucket, which is more of
+        the hash unless one is given, and the home node's id. If the sandbox is here already, it is
+        found whatever its bucket is.
         """
-        return hashlib.blake2s(request_id, digest_size=_HASH_BYTES).hexdigest() + self._node_id
+        digest = shards.digest_of(request_id)
+        start = digest[: shards.HASH_DIGITS]
+        if made := self._starting_with(start):
+            return made[0].info.id
+        return (digest if bucket is None else f"{start}{bucket:02x}") + self._node_id
+
+    def id_beside(self, request_id: bytes, relative: str) -> str:
+        """Return the id for a sandbox that has to be in one shard with that sandbox or rollout."""
+        return self.id_for(request_id, shards.bucket_of(relative))
 
     def find(self, prefix: object) -> Sandbox | SandboxInfo:
         """Return a sandbox that is on the node, or else the record of one that has ended."""
@@ -71,22 +128,21 @@ class Registry:
             raise ended_error(found)
         return found
 
-    def ids(self, prefix: str, project: str) -> list[str]:
-        """Return the project's ids with that prefix. Ended ones count only if no other does."""
+    def ids(self, prefix: str, project: str | None) -> list[str]:
+        """Return the ids with that prefix, of one project or of all.
+
+        Ended ones count only if no other does.
+        """
         if not _ID_PREFIX.fullmatch(prefix):
             return []
-        live = [each.info for each in self._starting_with(prefix) if each.info.project == project]
-        infos = live or self._ended_starting_with(prefix, _PAGE)
-        return [info.id for info in infos if info.project == project]
+        infos = [each.info for each in self._starting_with(prefix)]
+        if not any(project in (None, info.project) for info in infos):
+            infos = self._ended_starting_with(prefix, _PAGE)
+        return [info.id for info in infos if project in (None, info.project)]
 
-    def infos(self, *, include_ended: bool) -> Iterator[SandboxInfo]:
-        """Yield each sandbox once. Records are read a page at a time, as there may be very many."""
-        live = {sandbox_id: sandbox.info for sandbox_id, sandbox in self.by_id.items()}
-        yield from (info for info in live.values() if include_ended or info.state != "ended")
-        after = ""
-        while include_ended and (page := self.records.ended(after, _AFTER_ALL_DIGITS, _PAGE)):
-            yield from (info for info in page if info.id not in live)
-            after = page[-1].id + " "
+    def ended_after(self, sandbox_id: str) -> list[SandboxInfo]:
+        """Return the next page of records, in the order of their ids. There may be very many."""
+        return self.records.ended(sandbox_id + " ", _AFTER_ALL_DIGITS, _PAGE)
 
     def add_secrets(
         self, sandbox: Sandbox, found: Iterable[Credential], *, at_create: bool = False
@@ -98,10 +154,12 @@ class Registry:
             self.records.update_soon(sandbox.info, sandbox.setup)
 
     def _is_own_id(self, text: str) -> bool:
-        return len(text) == 2 * _HASH_BYTES + len(self._node_id) and text.endswith(self._node_id)
+        return len(text) == _ID_DIGITS and text.endswith(self._node_id)
 
     def _starting_with(self, prefix: str) -> list[Sandbox]:
-        return [each for sandbox_id, each in self.by_id.items() if sandbox_id.startswith(prefix)]
+        first = bisect.bisect_left(self._sorted_ids, prefix)
+        end = bisect.bisect_left(self._sorted_ids, prefix + _AFTER_ALL_DIGITS, first)
+        return [self.by_id[each] for each in self._sorted_ids[first:end]]
 
     def _ended_starting_with(self, prefix: str, most: int) -> list[SandboxInfo]:
         return self.records.ended(prefix, prefix + _AFTER_ALL_DIGITS, most)

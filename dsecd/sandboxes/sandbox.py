@@ -132,6 +132,7 @@ class Sandbox:
         "_alarm",
         "_group",
         "_idle_since",
+        "_paused_ones",
         "_tally",
         "_timeouts",
         "_unattended_uses",
@@ -188,6 +189,7 @@ class Sandbox:
         """The timeouts that a pause stops, each with what was left of it at the last pause."""
         self._tally: Tally | None = None
         self._group: list[Sandbox] | None = None
+        self._paused_ones: set[Sandbox] | None = None
 
     @property
     def aether(self) -> Aether:
@@ -277,6 +279,17 @@ class Sandbox:
         finally:
             del self._timeouts[scope]
 
+    def count_pauses_in(self, paused_ones: set["Sandbox"]) -> None:
+        """From now on, be in that set exactly while paused."""
+        self._paused_ones = paused_ones
+        self._note_state()
+
+    def _note_state(self) -> None:
+        if self._paused_ones is not None:
+            self._paused_ones.discard(self)
+            if self.info.state == "paused":
+                self._paused_ones.add(self)
+
     def set_paused(self, paused: bool) -> None:
         """Freeze or thaw its commands. The `Pauser` calls this, and sees to its memory."""
         state: State = "paused" if paused else "running"
@@ -284,6 +297,7 @@ class Sandbox:
             return
         self.info = dataclasses.replace(self.info, state=state)
         self.changes_of_state += 1
+        self._note_state()
         self.aether.set_paused(paused)
         now = trio.current_time()
         self._idle_since = now
@@ -357,6 +371,7 @@ class Sandbox:
         detail = detail and self.secrets.shown_text(detail)
         info = as_ended(self.info, reason, fault, detail)
         self.info = info
+        self._note_state()
         self.on_end(info)
         self.instance.kill()
         self.aether.close(lambda: ended_error(info))

@@ -7,22 +7,26 @@ import logging
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import trio
 
+from dsec.dsecd.common.board import Figure
+from dsec.dsecd.common.inbox import Inbox, Peer
 from dsec.dsecd.common.stream import Stream
 from dsec.dsecd.node import Node
-from dsec.dsecd.server import dispatch
-from dsec.dsecd.server.connection import Connection, refuse
+from dsec.dsecd.server import dispatch, redirects
+from dsec.dsecd.server.connection import HELLO_TIMEOUT_S, Connection, refuse
 from dsec.dsecd.server.direct import DirectPolicy
 from dsec.dsecd.server.limits import Allowance
-from libdsec import sockets
+from libdsec import sockets, wire
 from libdsec.errors import AlreadyExists, InvalidArgument, NoCapacity, Unauthorized
 
 log = logging.getLogger("dsec.listener")
 
+_LENGTH = struct.Struct(">I")
+_MAX_HELLO_BYTES = 4096
 _SO_PEERGROUPS = 59
 _MAX_PEER_GROUPS = 256  # Python reads at most 1024 bytes of a socket option
 
@@ -74,34 +78,78 @@ def _may_connect(client: socket.socket, group: int | None) -> bool:
     return group in array.array("I", groups)
 
 
-class Clients:
-    """Accepts local clients, up to a limit, and serves each in a task of its own."""
+async def _peek_at_hello(client: socket.socket) -> dict[str, object] | None:
+    """Return the body of a client's HELLO without taking it. Return None if none comes."""
+    with trio.move_on_after(HELLO_TIMEOUT_S), contextlib.suppress(OSError, wire.ProtocolError):
+        await trio.lowlevel.wait_readable(client)
+        while data := client.recv(_MAX_HELLO_BYTES, socket.MSG_PEEK):
+            (size,) = _LENGTH.unpack(data[: _LENGTH.size].ljust(_LENGTH.size, b"\xff"))
+            if len(data) >= _LENGTH.size + size:
+                kind, _, body = wire.decode(data[_LENGTH.size : _LENGTH.size + size])
+                return body if kind == wire.HELLO and isinstance(body, dict) else None
+            if len(data) == _MAX_HELLO_BYTES:
+                break
+            await trio.sleep(0.01)
+    return None
 
-    def __init__(self, node: Node, group: int | None, limit: int, nursery: trio.Nursery) -> None:
-        self.count = 0
+
+class Clients:
+    """Serves local clients, up to a limit, each in a task of its own.
+
+    A supervisor is given `inbox_of`, which returns where a connection with that HELLO belongs, or
+    None if it is the supervisor's own.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        group: int | None,
+        limit: int,
+        inbox_of: Callable[[dict[str, object]], Inbox | None] | None = None,
+    ) -> None:
         self._node = node
         self._group = group
         self._limit = limit
-        self._nursery = nursery
+        self._inbox_of = inbox_of
+        self._count = node.host.board[Figure.CONNECTIONS]
+
+    def start_serving(self, client: socket.socket) -> None:
+        self._node.nursery.start_soon(self._serve, client)
 
     async def _serve(self, client: socket.socket) -> None:
-        with contextlib.closing(Stream(client, self._nursery)) as stream:
-            self.count += 1
+        with contextlib.closing(Stream(client, self._node.nursery)) as stream:
+            self._count.own += 1
             try:
                 if not _may_connect(client, self._group):
                     log.warning("client refused")
                     message = "only root and dsecd's configured group may connect"
                     refuse(stream, Unauthorized(message))
-                elif self.count > self._limit:
+                elif self._count.own > self._limit:
                     message = f"the node has {self._limit} connections (max_connections)"
                     refuse(stream, NoCapacity(message))
-                else:
-                    policy = DirectPolicy(self._node, dispatch.serve, Allowance.for_local_client())
-                    await Connection(stream, policy).serve()
+                elif not await self._pass_on(client):
+                    await Connection(stream, self._policy()).serve()
             except Exception:
                 log.exception("connection crashed")
             finally:
-                self.count -= 1
+                self._count.own -= 1
+
+    async def _pass_on(self, client: socket.socket) -> bool:
+        """Pass a connection to the process that it belongs to, and return whether that is so."""
+        if self._inbox_of is None:
+            return False
+        hello = await _peek_at_hello(client)
+        inbox = self._inbox_of(hello) if hello else None
+        if inbox:
+            await inbox.put(Peer.CLIENT, client)
+        return inbox is not None
+
+    def _policy(self) -> DirectPolicy:
+        role = self._node.host.role
+        serve = dispatch.serve if role.is_alone else redirects.serve
+        policy = DirectPolicy(self._node, serve, Allowance.for_local_client())
+        policy.hello["shards"] = role.shard_count
+        return policy
 
     async def accept(self, listener: socket.socket) -> None:
         """Accept clients until this is cancelled."""
@@ -115,4 +163,4 @@ class Clients:
                 log.error("cannot accept a client", extra={"cause": str(error)})
                 await trio.sleep(0.1)
             else:
-                self._nursery.start_soon(self._serve, client)
+                self.start_serving(client)

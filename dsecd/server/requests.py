@@ -14,6 +14,8 @@ from libdsec import wire
 from libdsec.errors import CANCELLED, Unavailable, error_to_wire
 from libdsec.protocol.operations import NODE_OPERATIONS
 
+_REDIRECTED = "redirected"
+
 
 class Request(NamedTuple):
     """The content of a REQUEST frame."""
@@ -49,7 +51,8 @@ async def run(
     finally:
         allowance.give_back(request.size)
         operation = request.operation if request.operation in NODE_OPERATIONS else "unknown"
-        node.host.metrics.request(operation, outcome_name, time.monotonic() - started)
+        if outcome_name != _REDIRECTED:
+            node.host.metrics.request(operation, outcome_name, time.monotonic() - started)
 
 
 async def _work(node: Node, call: ClientCall, request: Request, serve: dispatch.Server) -> Outcome:
@@ -69,8 +72,9 @@ async def _work(node: Node, call: ClientCall, request: Request, serve: dispatch.
 
 
 def _failure(call: ClientCall, body: dict[str, Any]) -> Outcome:
+    name = "cancelled" if body is CANCELLED else _REDIRECTED if "shard" in body else body["type"]
     try:
-        return _outcome(call, "cancelled" if body is CANCELLED else body["type"], wire.ERROR, body)
+        return _outcome(call, name, wire.ERROR, body)
     except wire.ProtocolError as error:
         body = error_to_wire(Unavailable(f"cannot send an error: {error}"))
         return _outcome(call, body["type"], wire.ERROR, body)

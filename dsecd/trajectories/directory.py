@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.board import Board, Figure
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.core.record_file import NO_ID, RecordFile, encode
 from dsec.dsecd.trajectories import records
@@ -50,14 +51,18 @@ class Trajectories:
     """The directory with every sandbox's log, the jobs' keys, and the inputs of running steps.
 
     The logs of sandboxes with a key are kept apart. Only they can be replayed, so they are the last
-    to be removed when space is short.
+    to be removed when space is short. All shards share the directory, and each looks after its own
+    sandboxes' logs.
     """
 
-    def __init__(self, directory: Path, config: Config, spare_bytes: Callable[[], float]) -> None:
+    def __init__(
+        self, directory: Path, config: Config, spare_bytes: Callable[[], float], board: Board
+    ) -> None:
         """`spare_bytes` returns how much the node may still write to the disk."""
+        self._role = board.role
         self._plain = directory / "logs"
         self._keyed = directory / "keyed-logs"
-        self.keys = Keys(directory / "keys")
+        self.keys = Keys(directory / "keys", is_shared=not board.role.is_alone)
         self.inputs = Inputs(directory / "inputs", spare_bytes)
         for each in (
             directory,
@@ -72,13 +77,19 @@ class Trajectories:
         else:
             total = shutil.disk_usage(directory).total // 10
         self.budget = LogBudget(
-            per_log=config.log_quota_mb << 20, total=total, spare_bytes=spare_bytes
+            per_log=config.log_quota_mb << 20,
+            total=total,
+            spare_bytes=spare_bytes,
+            by_shard=board[Figure.LOG_BYTES],
         )
         self.is_on = config.log_trajectories
         self.replay_timeout_s = config.replay_patience_s
         self._retention_s = config.log_retention_s
-        self._most_logs = min(_MAX_LOGS, os.statvfs(directory).f_files // 20 or _MAX_LOGS)
+        most_logs = min(_MAX_LOGS, os.statvfs(directory).f_files // 20 or _MAX_LOGS)
+        self._most_logs = most_logs // board.role.shard_count
         self._logs_until_sweep = 0
+        self._board = board
+        board.listen(lambda: self.budget.spend(0))  # Another shard's logs may have grown.
         self._open = weakref.WeakValueDictionary[str, Trajectory]()
         self._recent = deque[Trajectory](maxlen=_MAX_RECENT)
         """This keeps the logs that were last opened alive, so that a replay reads its log once."""
@@ -122,7 +133,13 @@ class Trajectories:
         """Copy in the log of a sandbox that has moved here from another node. This blocks."""
         self._open.pop(info.id, None)
         path = shutil.copyfile(source, self._directory_of(info) / info.id)
-        self.budget.used += path.stat().st_size
+        self.budget.by_shard.own += path.stat().st_size
+
+    def has(self, sandbox_id: str) -> bool:
+        """Return whether the node has a sandbox's log. Another shard's is not opened for that."""
+        if self._role.owns(sandbox_id):
+            return self.find(sandbox_id) is not None
+        return any((directory / sandbox_id).exists() for directory in (self._keyed, self._plain))
 
     def find(self, sandbox_id: str) -> Trajectory | None:
         """Return the log of a live or ended sandbox, or None if the node has none it can read."""
@@ -146,6 +163,8 @@ class Trajectories:
         for directory in (self._plain, self._keyed):
             with os.scandir(directory) as entries:
                 for entry in entries:
+                    if not self._role.owns(entry.name):
+                        continue
                     info = entry.stat()
                     size = math.ceil(info.st_size / _BLOCK_BYTES) * _BLOCK_BYTES
                     used += size
@@ -154,13 +173,16 @@ class Trajectories:
                         ended.append(
                             _EndedLog(entry, directory is self._keyed, info.st_mtime, size)
                         )
+        # Each shard gives up the same share of its logs.
+        of_node = max(1, used + sum(self.budget.by_shard.others()))
+        allowed = used * (self.budget.total * 3 // 4) / of_node
         to_remove = []
         expiry = time.time() - self._retention_s
         # Expired logs go first, then those without a key, and within each kind the oldest.
         ended.sort(key=lambda each: (each.changed_at >= expiry, each.is_keyed, each.changed_at))
         for each in ended:
             has_expired = each.changed_at < expiry
-            is_over_budget = used > self.budget.total * 3 // 4 or count > self._most_logs
+            is_over_budget = used > allowed or count > self._most_logs
             if has_expired or is_over_budget:
                 to_remove.append(each.entry)
                 used -= each.size
@@ -176,7 +198,7 @@ class Trajectories:
         loss.
         """
         now = time.time()
-        for path in self.keys.directory.iterdir():
+        for path in self.keys.directory.iterdir() if self._role.shard == 0 else ():
             with contextlib.suppress(OSError):
                 if path.stat().st_mtime < now - self._retention_s:
                     holder = None
@@ -186,8 +208,9 @@ class Trajectories:
                         path.unlink()
         for path in self.inputs.directory.iterdir():
             with contextlib.suppress(OSError):
-                is_old = path.stat().st_mtime < now - _INPUT_LIFE_S
-                if is_old and path.name not in self.inputs.in_use:
+                if path.name in self.inputs.in_use:
+                    os.utime(path)  # so that the other shards leave it too
+                elif path.stat().st_mtime < now - _INPUT_LIFE_S:
                     path.unlink()
 
     def _remove(self, logs: list[os.DirEntry[str]]) -> None:
@@ -198,11 +221,14 @@ class Trajectories:
 
     async def _sweep(self, live: Container[str]) -> None:
         """Remove old logs, correct the count of bytes used, and set when to sweep next."""
-        before = self.budget.used
+        if self.budget.used > self.budget.next_sweep_at > 0:
+            self._board.wake_others()
+        before = self.budget.by_shard.own
         to_remove, used, count = await run_blocking(self._survey, live)
         await run_blocking(self._remove, to_remove)
-        self.budget.used += used - before
-        self.budget.next_sweep_at = max(self.budget.total * 7 // 8, used + self.budget.total // 32)
+        budget = self.budget
+        budget.by_shard.own += used - before
+        budget.next_sweep_at = max(budget.total * 7 // 8, budget.used + budget.total // 32)
         self._logs_until_sweep = self._most_logs * 9 // 8 - min(count, self._most_logs)
 
     async def keep_sweeping(self, live: Container[str]) -> None:

@@ -1,7 +1,10 @@
 """Records which sandbox or rollout each key of a job stands for, in one small file for each key."""
 
 import contextlib
+import fcntl
+import functools
 import json
+import os
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +17,7 @@ from libdsec.errors import AlreadyExists, SandboxLost, Unavailable
 from libdsec.projects import ROOT
 
 FORMAT = 1
+_LOCK_RETRY_S = 0.01
 
 
 class KeyHolder(NamedTuple):
@@ -24,7 +28,7 @@ class KeyHolder(NamedTuple):
     fields: dict[str, str]
     """The fingerprint of each argument of that request, by name."""
     is_made: bool = True
-    """This is False until the create has succeeded."""
+    """This is False until the create has succeeded, or until the rollout has been collected."""
 
     @classmethod
     def of(cls, id: str, request_id: bytes, arguments: dict[str, Any]) -> "KeyHolder":
@@ -56,10 +60,14 @@ class JobKey(NamedTuple):
 
 
 class Keys:
-    """The directory of keys, with a lock for each key."""
+    """The directory of keys, with a lock for each key.
 
-    def __init__(self, directory: Path) -> None:
+    If several shards share it, a key's lock is also a lock on one byte of a file beside it.
+    """
+
+    def __init__(self, directory: Path, *, is_shared: bool) -> None:
         self.directory = directory
+        self._is_shared = is_shared
         self._locked: dict[JobKey, trio.Event] = {}
 
     def _path(self, key: JobKey) -> Path:
@@ -74,10 +82,34 @@ class Keys:
         while key in self._locked:
             await self._locked[key].wait()
         self._locked[key] = trio.Event()
+        path = self._path(key)
         try:
-            yield self.read(self._path(key))
+            async with self._keep_other_shards_out(byte=int(path.name[:15], 16)):
+                yield self.read(path)
         finally:
             self._locked.pop(key).set()
+
+    @functools.cached_property
+    def _lock_file(self) -> int:
+        return os.open(self.directory.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o600)
+
+    @contextlib.asynccontextmanager
+    async def _keep_other_shards_out(self, byte: int) -> AsyncIterator[None]:
+        if not self._is_shared:
+            yield
+            return
+        while True:
+            try:
+                fcntl.lockf(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+                break
+            except BlockingIOError:
+                await trio.sleep(_LOCK_RETRY_S)
+            except OSError as error:
+                raise Unavailable(f"the node cannot lock a key: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            fcntl.lockf(self._lock_file, fcntl.LOCK_UN, 1, byte)
 
     @staticmethod
     def read(path: Path) -> KeyHolder | None:

@@ -9,6 +9,7 @@ import trio
 from trio.lowlevel import ParkingLot
 
 from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.board import Column
 from dsec.dsecd.core.record_file import NO_ID, RecordFile, encode
 from dsec.dsecd.core.tally import Row
 from dsec.dsecd.trajectories import records
@@ -33,12 +34,17 @@ class LogBudget:
     per_log: int
     total: int
     spare_bytes: Callable[[], float]
-    used: int = 0
-    next_sweep_at: int = 0
+    by_shard: Column
+    """What each shard's logs take."""
+    next_sweep_at: float = 0
     sweep_is_due: trio.Event = field(default_factory=trio.Event)
 
+    @property
+    def used(self) -> float:
+        return self.by_shard.total()
+
     def spend(self, size: int) -> None:
-        self.used += size
+        self.by_shard.own += size
         if self.used > self.next_sweep_at:
             self.sweep_is_due.set()
 

@@ -127,7 +127,7 @@ async def _fault_in_any_sandbox(node: Node, journal: Journal) -> str | None:
     The worker need not have heard of it: it may have come after the last call on that sandbox.
     """
     plan = journal.plan
-    live = [each.info.id for each in node.sandboxes.by_id.values() if each.info.rollout == plan.id]
+    live = [each.info.id for each in node.sandboxes.of_rollout(plan.id)]
     for sandbox_id in filter(None, {plan.worker_id, plan.sandbox_id, *journal.made, *live}):
         try:
             with OwnCall(os.urandom(16)) as call:

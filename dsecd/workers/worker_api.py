@@ -90,7 +90,7 @@ class WorkerApi:
         if needs_id or arguments.get("id") is not None:
             self._check_own(context, arguments.get("id"))
         creates = self._check_arguments(operation, call.request_id, arguments)
-        new_ids = [node.sandboxes.id_for(each) for each in creates]
+        new_ids = [node.sandboxes.id_beside(each, self._plan.id) for each in creates]
         try:
             with self._capacity_for(new_ids) if new_ids else contextlib.nullcontext():
                 reply = await dispatch.serve(node, call, name, arguments, context)
@@ -159,8 +159,8 @@ class WorkerApi:
     def _capacity_for(self, ids: list[str]) -> Iterator[None]:
         """Count sandboxes against the rollout's `max_sandboxes` while they are being made."""
         plan = self._plan
-        infos = (each.info for each in self._node.sandboxes.by_id.values())
-        live = (info.id for info in infos if info.rollout == plan.id and info.state != "ended")
+        sandboxes = self._node.sandboxes.of_rollout(plan.id)
+        live = (each.info.id for each in sandboxes if each.info.state != "ended")
         if len({*live, *self._being_made, *ids} - {plan.worker_id}) > plan.max_sandboxes:
             raise InvalidArgument(f"the rollout may have {plan.max_sandboxes} (max_sandboxes)")
         self._being_made += ids

@@ -2,14 +2,16 @@
 
 A link is a veth pair, with its outer end in the router and its inner end in the sandbox. The
 requests are sent in batches, with interface indexes of our own choosing, so that none waits for
-another's answer.
+another's answer. pyroute2 takes longer to encode a batch than the kernel takes to carry it out, so
+those for each container are encoded once, with blanks that `_Template` fills in.
 """
 
 import fcntl
 import os
+import re
 import socket
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from pyroute2 import netlink
@@ -105,7 +107,7 @@ def for_router() -> list[bytes]:
     return [_up(_LOOPBACK), *own, *routes]
 
 
-def outer_end(slot: int, rule_class: int, namespace_fd: int) -> list[bytes]:
+def _outer_end(slot: int, rule_class: int, namespace_fd: int) -> list[bytes]:
     """Return the router's requests that make a link, with both its ends, and route to it."""
     index = _FIRST_INDEX + slot
     both = {"IFLA_NUM_TX_QUEUES": 1, "IFLA_NUM_RX_QUEUES": 1, "IFLA_MTU": _MTU}
@@ -142,7 +144,7 @@ def _own_addresses(index: int, slot: int) -> Iterator[bytes]:
     return (_address(index, each) for each in _usable(addresses.of_slot(slot)))
 
 
-def inner_end(slot: int) -> list[bytes]:
+def _inner_end(slot: int) -> list[bytes]:
     """Return the requests that set up a container's end of its link."""
     return [*_BRING_UP_INNER, *_own_addresses(_INSIDE, slot), *_INNER_ROUTES]
 
@@ -172,7 +174,7 @@ def guest_end(slot: int, index: int) -> list[bytes]:
     return [down, old, *_bring_up(index), *_own_addresses(index, slot), *_to_router(index)]
 
 
-def class_change(slot: int, rule_class: int) -> list[bytes]:
+def _class_change(slot: int, rule_class: int) -> list[bytes]:
     """Return the request that moves a link to another class of rules."""
     return [_up(_FIRST_INDEX + slot, IFLA_GROUP=rule_class)]
 
@@ -181,9 +183,42 @@ def removal_of_inner_end() -> list[bytes]:
     return [_encode(ifinfmsg.ifinfmsg, rtnl.RTM_DELLINK, 0, {}, index=_INSIDE)]
 
 
-def no_change(slot: int) -> list[bytes]:
+def _no_change(slot: int) -> list[bytes]:
     """Return a request that changes nothing, and fails only if the link is missing."""
     return [_up(_FIRST_INDEX + slot)]
+
+
+_STAND_INS = (0xFEDC, 0x7A7B7C7D, 0x6A6B6C6D)
+"""A slot, a class and a descriptor whose encodings occur in no request by chance."""
+
+
+def _encodings(slot: int, rule_class: int = 0, namespace_fd: int = 0) -> list[bytes]:
+    """Return every form in which these values occur in a request. Each has a fixed length."""
+    name = addresses.link_name(slot).encode().ljust(len(f"s{_STAND_INS[0]}"), b"\0")
+    numbers = (struct.pack("I", each) for each in (_FIRST_INDEX + slot, rule_class, namespace_fd))
+    return [name, *numbers, *(each.packed for each in addresses.of_slot(slot))]
+
+
+class _Template:
+    """Gives what `encode` would, as one piece. Its arguments are the first of `_STAND_INS`'s."""
+
+    def __init__(self, encode: Callable[..., list[bytes]], argument_count: int) -> None:
+        blanks = _encodings(*_STAND_INS)
+        text = b"".join(encode(*_STAND_INS[:argument_count]))
+        self._pieces = re.split(b"(%s)" % b"|".join(map(re.escape, blanks)), text)
+        self._blanks = [blanks.index(each) for each in self._pieces[1::2]]
+
+    def __call__(self, *arguments: int) -> bytes:
+        values = _encodings(*arguments)
+        pieces = self._pieces.copy()
+        pieces[1::2] = [values[each] for each in self._blanks]
+        return b"".join(pieces)
+
+
+outer_end = _Template(_outer_end, 3)
+inner_end = _Template(_inner_end, 1)
+class_change = _Template(_class_change, 2)
+no_change = _Template(_no_change, 1)
 
 
 def send(channel: socket.socket, requests: list[bytes], harmless: tuple[int, ...] = ()) -> None:

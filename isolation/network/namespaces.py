@@ -6,17 +6,19 @@ from collections.abc import Iterator
 
 from dsec.dsecd._native import ffi, lib
 
-_OWN = "/proc/thread-self/ns/net"
+_OWN = {
+    lib.CLONE_NEWNET: "/proc/thread-self/ns/net",
+    lib.CLONE_NEWUTS: "/proc/thread-self/ns/uts",
+}
 
 
 @contextlib.contextmanager
-def inside(namespace_fd: int | None) -> Iterator[None]:
-    """Run the block in a network namespace, or with None in a new one.
+def inside(namespace_fd: int | None, kind: int = lib.CLONE_NEWNET) -> Iterator[None]:
+    """Run the block in a network namespace, or with None in a new one. `kind` may also be UTS.
 
     A socket that is opened there stays in that namespace afterwards.
     """
-    with open(_OWN, "rb", buffering=0) as home:
-        kind = lib.CLONE_NEWNET
+    with open(_OWN[kind], "rb", buffering=0) as home:
         status = lib.unshare(kind) if namespace_fd is None else lib.setns(namespace_fd, kind)
         if status:
             raise OSError(ffi.errno, os.strerror(ffi.errno))
@@ -30,4 +32,4 @@ def inside(namespace_fd: int | None) -> Iterator[None]:
 def new() -> int:
     """Make a network namespace, and return a descriptor of it."""
     with inside(None):
-        return os.open(_OWN, os.O_RDONLY)
+        return os.open(_OWN[lib.CLONE_NEWNET], os.O_RDONLY)

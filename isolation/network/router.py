@@ -8,6 +8,7 @@ import errno
 import os
 import socket
 from pathlib import Path
+from typing import Self
 
 from dsec.isolation.network import addresses, links, namespaces
 from dsec.isolation.network.firewall import Firewall
@@ -47,7 +48,7 @@ def _route_here() -> None:
 
 
 class Router:
-    """Owns the router's namespace and firewall, and links sandboxes to it. Its methods block.
+    """Owns the router's namespace and firewall. The supervisor has one. Its methods block.
 
     `earlier_fd` is the namespace of an earlier daemon's router, to take over.
     """
@@ -55,50 +56,59 @@ class Router:
     def __init__(self, earlier_fd: int | None) -> None:
         self.fd = namespaces.new() if earlier_fd is None else earlier_fd
         try:
-            with namespaces.inside(self.fd):
+            with namespaces.inside(self.fd), _netlink() as channel:
                 _route_here()
-                self._channel = _netlink()
-                links.send(self._channel, links.for_router(), (errno.EEXIST,))
+                links.send(channel, links.for_router(), (errno.EEXIST,))
                 self.firewall = Firewall()
         except BaseException:
             os.close(self.fd)
             raise
 
-    def link(self, slot: int, rule_class: int, namespace_fd: int, *, has_tap: bool) -> None:
-        """Link a sandbox's namespace to the router.
+    def close(self) -> None:
+        self.firewall.close()
+        os.close(self.fd)
 
-        `rule_class` selects the firewall chain that sandboxes with equal rules share. If the link
-        exists already, this finishes whatever it lacks, and moves it to that chain.
+
+class RouterPort:
+    """A connection to a router's namespace, through which one thread links sandboxes to it.
+
+    It is a context manager. Its methods block.
+    """
+
+    def __init__(self, router_fd: int) -> None:
+        with namespaces.inside(router_fd):
+            self._channel = _netlink()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._channel.close()
+
+    def link(self, slot: int, rule_class: int, namespace_fd: int, *, has_tap: bool) -> None:
+        """Link a sandbox's namespace to a slot that has no link.
+
+        `rule_class` selects the firewall chain that sandboxes with equal rules share.
         """
         with namespaces.inside(namespace_fd), _netlink() as inner:
-            if not self.has_link(slot):  # a router that was lost may linger, with its link
-                links.send(inner, _REMOVAL, (errno.ENODEV,))
-                requests = links.outer_end(slot, rule_class, namespace_fd)
-            else:
-                requests = links.class_change(slot, rule_class)
-                requests += links.outer_end(slot, rule_class, namespace_fd)[1:]
-            links.send(self._channel, requests, (errno.EEXIST,))
+            links.send(inner, _REMOVAL, (errno.ENODEV,))  # a router that was lost may linger
+            links.send(self._channel, [links.outer_end(slot, rule_class, namespace_fd)])
             if has_tap:
                 _route_here()
                 with contextlib.closing(Firewall()) as firewall:
                     firewall.run(_ONLY_FORWARDING)
                 requests = links.inner_end_before_a_tap(slot, socket.if_nametoindex(addresses.TAP))
             else:
-                requests = links.inner_end(slot)
+                requests = [links.inner_end(slot)]
             links.send(inner, requests, (errno.EEXIST,))
 
     def has_link(self, slot: int) -> bool:
         """Return whether a slot has a link. A link goes only with its sandbox's namespace."""
         try:
-            links.send(self._channel, links.no_change(slot))
+            links.send(self._channel, [links.no_change(slot)])
         except OSError as error:
             return error.errno != errno.ENODEV
         return True
 
     def set_class(self, slot: int, rule_class: int) -> None:
-        links.send(self._channel, links.class_change(slot, rule_class))
-
-    def close(self) -> None:
-        self.firewall.close()
-        self._channel.close()
-        os.close(self.fd)
+        links.send(self._channel, [links.class_change(slot, rule_class)])

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from string import ascii_lowercase
 
 from dsec.dsecd._native import lib
-from dsec.isolation import cgroups, container_plan
+from dsec.isolation import cgroups, plan_parts
 from dsec.isolation.backend import Spec
 from dsec.isolation.plan import CWD, Action, Fd
 from dsec.isolation.vm.qemu import Hardware
@@ -101,7 +101,7 @@ class GuestPlanner:
     def rename(self, hostname: str) -> list[Action]:
         """Give the guest a new hostname, in its kernel and in /etc."""
         directory = "/run/dsec" if self._hardware.is_micro else "/etc"
-        hosts = container_plan.etc_files(hostname)["hosts"].splitlines(keepends=True)[-1]
+        hosts = plan_parts.etc_files(hostname)["hosts"].splitlines(keepends=True)[-1]
         return [
             ("hostname", hostname),
             _put(f"{directory}/hostname", f"{hostname}\n", _REPLACE),
@@ -219,9 +219,9 @@ class GuestPlanner:
 
     def _prepare_root(self, spec: Spec) -> list[Action]:
         """Give a microVM a container's mount points, /etc files, hostname and network settings."""
-        files = container_plan.etc_files(spec.hostname)
+        files = plan_parts.etc_files(spec.hostname)
         return [
-            *container_plan.mount_points(),
+            *plan_parts.mount_points(),
             *(("create", CWD, f"/run/dsec/{name}", text) for name, text in files.items()),
             ("hostname", spec.hostname),
             ("loopback",),
@@ -250,18 +250,18 @@ class GuestPlanner:
     def _enter_root(self, spec: Spec, data_path: str) -> list[Action]:
         """Mount /dev, /proc and /sys in a microVM's root, switch to it, and mount the data disk."""
         actions: list[Action] = [
-            *(("rlimit", *each) for each in container_plan.GUEST_RLIMITS),
+            *(("rlimit", *each) for each in plan_parts.GUEST_RLIMITS),
             ("mount", "devtmpfs", "/root/dev", lib.MS_NOSUID, ""),
             ("chdir", CWD, "/root/dev"),
-            *container_plan.dev_entries(skip="ptmx"),
-            *container_plan.dev_mounts(spec, 0),
+            *plan_parts.dev_entries(skip="ptmx"),
+            *plan_parts.dev_mounts(spec, 0),
             ("mount", "proc", "/root/proc", _INERT, ""),
             ("mount", "sysfs", "/root/sys", _INERT, ""),
             ("bind", f"{self._top}/work", "/root/sys/fs/cgroup"),
             ("open", Fd.ROOT, CWD, "/root", _DIRECTORY),  # in its own mount namespace
             ("open-inside", Fd.DIRECTORY, Fd.ROOT, "etc"),
         ]
-        for name in container_plan.etc_files(spec.hostname):
+        for name in plan_parts.etc_files(spec.hostname):
             actions += [
                 ("ensure", Fd.DIRECTORY, name, stat.S_IFREG | 0o644),
                 ("tree", Fd.SCRATCH, f"/run/dsec/{name}"),

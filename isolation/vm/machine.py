@@ -29,6 +29,7 @@ class Machine:
     is_aether_trusted = False
     hold_stops_timeouts = False
     host_processes = None
+    network_namespace = None
 
     def __init__(self, guest: Guest, network_slot: int | None = None) -> None:
         self.guest = guest

@@ -5,7 +5,6 @@ import dataclasses
 import errno
 import math
 import os
-import secrets
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -108,7 +107,7 @@ class VmRuntime:
             boot_files = BootFiles(bare, kernel_layer=boot_files.kernel_layer)
         hardware = boot_files.hardware
         spec = Spec(
-            id=f"template-{secrets.token_hex(8)}",
+            id=self._containers.role.new_name("template"),
             layers=(),
             limits=Limits(memory_bytes=0, cpu_cores=None, pids=0, shm_bytes=0, disk_bytes=None),
             qos="latency_sensitive",
@@ -171,7 +170,7 @@ class VmRuntime:
     def _readable_shim(self) -> Path:
         """Return a copy of the shim that QEMU's user may read, however DSec was installed."""
         if self._shim is None:
-            self.directory.mkdir(mode=0o700, exist_ok=True)
+            self.directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             shim = self.directory / SHIM.name
             shim.unlink(missing_ok=True)
             shim.write_bytes(SHIM.read_bytes())

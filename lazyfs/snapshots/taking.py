@@ -45,7 +45,7 @@ log = logging.getLogger("dsec.images")
 
 _MAX_LAYERS_OVER_BASE = 16
 _MAX_LOCAL_LAYERS = 8
-_FORKS_AT_ONCE = 4
+_LEAST_FORKS_AT_ONCE = 4
 
 Freeze = Callable[[], AbstractAsyncContextManager[Overlay]]
 """Keeps a sandbox's files from changing for the length of a block, and yields its overlay."""
@@ -81,13 +81,15 @@ class LocalLayerResult(NamedTuple):
 class Snapshots:
     """Makes layers of sandboxes' changes: local ones for forks and graders, and stored ones."""
 
-    def __init__(self, layers: NodeLayers, importer: Importer, nursery: trio.Nursery) -> None:
+    def __init__(
+        self, layers: NodeLayers, importer: Importer, cores: int, nursery: trio.Nursery
+    ) -> None:
         self._layers = layers
         self._importer = importer
         self._workers = JobPool[SnapshotJob](
             "the snapshot's helper", "dsec.lazyfs.snapshots.worker", nursery
         )
-        self._forks = trio.Semaphore(_FORKS_AT_ONCE)
+        self._forks = trio.Semaphore(max(_LEAST_FORKS_AT_ONCE, cores // 2))
         self._locks = weakref.WeakValueDictionary[str, trio.Lock]()
 
     def _workspace(self, scratch: Path, kept_free: float) -> Workspace:

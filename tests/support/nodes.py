@@ -16,9 +16,11 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from dsec.isolation.cgroup_host import find_own_cgroups
+from dsec.isolation.container import CGROUP_LINK
 from dsec.tools.harness import nodes as bench_nodes
 from dsec.tools.harness.bounded_run import node_memory_mb
 from libdsec import DSecContainerRunArgs, DSecMicroVMRunArgs, DSecVMRunArgs
+from libdsec.protocol.shards import bucket_of
 from libdsec.sync import DSecClient
 
 BIN = Path(sys.executable).parent
@@ -26,6 +28,10 @@ SLOWNESS = int(os.environ.get("DSEC_TEST_SLOWNESS", 1))
 """Time limits are multiplied by this factor, which is above 1 under emulation."""
 NODE_MEMORY_MB = min(6144, node_memory_mb())
 """This covers a sandbox's default limit, and still lets four groups of tests run at once."""
+
+
+COMMON_SETTINGS = {}
+"""The settings that the options of the test run give to every daemon."""
 
 
 def wait_until(condition, timeout=30):
@@ -44,7 +50,7 @@ def settings_for_tests(**settings):
     """
     usual = {"registries": ["127.0.0.1"], "stop_sandboxes_on_exit": True, "unmount_after_s": 9999}
     usual["memory_mb"] = NODE_MEMORY_MB
-    return usual | settings
+    return usual | COMMON_SETTINGS | settings
 
 
 def write_config(directory, **settings):
@@ -67,8 +73,20 @@ def text_or_nothing(path):
         return ""
 
 
+def cgroup_name(node, sandbox):
+    """Return the name of a sandbox's cgroups, which is not its id if it was made ahead of time."""
+    link = node.state / "containers/sandboxes" / sandbox.id / CGROUP_LINK
+    return os.readlink(link) if link.is_symlink() else sandbox.id
+
+
+def cgroups_of(node, sandbox):
+    """Return the paths of a sandbox's cgroups, in every hierarchy."""
+    name = cgroup_name(node, sandbox)
+    return [path for path in node_cgroups(node.id) if name in path]
+
+
 def _pids(node, sandbox):
-    directories = [path for path in node_cgroups(node.id) if sandbox.id in path]
+    directories = cgroups_of(node, sandbox)
     return {pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
 
 
@@ -165,6 +183,15 @@ class Node:
         assert not any(sign in log for sign in signs), re.sub('.*"level": "info".*\n', "", log)
         assert node_cgroups(self.id) == []
 
+    def pids(self):
+        """Return the pids of the supervisor and of the shards."""
+        return sorted({self.pid, *self.client.node_info().shard_pids})
+
+    def shard_pid(self, sandbox):
+        """Return the pid of the process that owns a sandbox."""
+        pids = self.client.node_info().shard_pids
+        return pids[bucket_of(sandbox.id) % len(pids)]
+
     def events(self):
         """Return the daemon's log, less the lines on what other tests' killed daemons have left."""
         lines = [json.loads(line) for line in self.log.read_text().splitlines()]
@@ -218,11 +245,13 @@ class Node:
         this waits until no file of the store is open. One that has leaked makes the wait fail.
         """
 
+        pids = self.pids()
+
         def look():
             found = set()
-            for link in Path(f"/proc/{self.pid}/fd").iterdir():
+            for link in (each for pid in pids for each in Path(f"/proc/{pid}/fd").iterdir()):
                 with contextlib.suppress(FileNotFoundError):
-                    found.add((link.name, os.readlink(link)))
+                    found.add((str(link), os.readlink(link)))
             return found
 
         def lasting():
@@ -234,15 +263,26 @@ class Node:
         return wait_until(lasting)
 
     def footprint(self):
-        """Return what the node holds on the host. Tests compare two of these to find leaks."""
+        """Return what the node holds on the host. Tests compare two of these to find leaks.
+
+        The node drains meanwhile, which makes it give up all that it has made ahead of time.
+        """
         self.wait_for_cleanup()
+        was_draining = self.client.node_info().draining
+        self.client.drain()
+        try:
+            return self._footprint()
+        finally:
+            self.client.drain(enabled=was_draining)
+
+    def _footprint(self):
         return {
             "cgroups": node_cgroups(self.id),
             "mounts": Path(f"/proc/{self.pid}/mountinfo").read_text(),
             "host mounts": Path("/proc/self/mountinfo").read_text(),
             "links": sorted(os.listdir("/sys/class/net")),
             "descriptors": len(self.descriptors()),
-            "children": children(self.pid),
+            "children": [child for pid in self.pids() for child in children(pid)],
             "files": sorted(
                 [
                     *self.state.glob("containers/*/*"),
@@ -263,7 +303,7 @@ def sandbox_cgroup(node, sandbox):
     mounts = text_or_nothing("/proc/self/mounts").splitlines()
     [root] = [line.split()[1] for line in mounts if line.split()[2] == "cgroup2"]
     [*_, own] = text_or_nothing(f"/proc/{aether_of(node, sandbox)}/cgroup").split(":")
-    return Path(root + own.strip().removesuffix("/init"))
+    return Path(root + own.strip().removesuffix("/init").replace("/aethers/", "/"))
 
 
 def is_held(node, sandbox):

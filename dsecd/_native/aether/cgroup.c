@@ -3,6 +3,10 @@
  *
  * Each command always has a v2 cgroup. On a host whose controllers are on v1, the command also
  * joins the sandbox's v1 cgroups, and memory and throttling are read from those.
+ *
+ * Kills for memory are counted for each memory cgroup, and each memory cgroup costs the host's
+ * kernel memory for every file system that is mounted anywhere. So commands share the sandbox's
+ * memory cgroup for as long as they come one at a time, and get their own only when they overlap.
  */
 #include "cgroup.h"
 
@@ -36,6 +40,7 @@ struct cgroup {
     int memory;    /* its own v1 memory cgroup, or -1 if it has the sandbox's to itself */
     int namespace; /* the cgroup namespace that its first command made, or -1 */
     enum { READY, BUSY, LINGERING } state;
+    bool began_unsplit; /* on v2, it was made while it had no memory controller of its own */
     bool killed;  /* some kernels kill whatever is later cloned into a killed cgroup */
     bool must_move; /* the child could not be cloned into it, and has to move there */
     bool has_background, is_frozen, counts_stalls;
@@ -48,7 +53,7 @@ static struct cgroup_setup setup;
 static struct cgroup *cgroups;
 static uint64_t cpu_of_removed_ns;
 static int namespace_sockets[2]; /* children send back the namespaces that they make */
-static bool has_split_memory; /* on v1, some command has had a memory cgroup of its own */
+static bool has_split_memory; /* some command has had a memory cgroup of its own */
 static bool shares_namespace; /* commands stay in aether's cgroup namespace */
 
 /*
@@ -63,9 +68,17 @@ static bool is_outside_own_namespace(void)
     return read(fd, text, sizeof text - 1) > 0 && strstr(text, "0::/../") == text;
 }
 
+static bool enables_memory(int directory)
+{
+    char text[128] = "";
+    scoped_fd fd = openat(directory, "cgroup.subtree_control", O_RDONLY | O_CLOEXEC);
+    return read(fd, text, sizeof text - 1) > 0 && strstr(text, "memory");
+}
+
 int cgroup_init(const struct cgroup_setup *given)
 {
     setup = *given;
+    has_split_memory = setup.memory < 0 && enables_memory(setup.commands);
     shares_namespace = clock_is_in_guest && is_outside_own_namespace();
     TRY(socketpair(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, namespace_sockets));
     return 0;
@@ -110,13 +123,24 @@ uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup)
     return used_cpu_ns(cgroup) - 1000 * background;
 }
 
-static struct cgroup_usage totals(const struct cgroup *cgroup)
+static uint64_t oom_kills(const struct cgroup *cgroup)
 {
     int memory = cgroup->memory >= 0 ? cgroup->memory : setup.memory;
+    if (memory >= 0)
+        return read_number(memory, "memory.oom_control", "oom_kill ", 0);
+    uint64_t kills = 0;
+    if (cgroup->began_unsplit)
+        kills += read_number(setup.commands, "memory.events.local", "oom_kill ", 0);
+    if (has_split_memory)
+        kills += read_number(cgroup->directory, "memory.events", "oom_kill ", 0);
+    return kills;
+}
+
+static struct cgroup_usage totals(const struct cgroup *cgroup)
+{
     return (struct cgroup_usage){
         .cpu_ns = cgroup_command_cpu_ns(cgroup),
-        .oom_kills = memory >= 0 ? read_number(memory, "memory.oom_control", "oom_kill ", 0)
-                                 : read_number(cgroup->directory, "memory.events", "oom_kill ", 0),
+        .oom_kills = oom_kills(cgroup),
     };
 }
 
@@ -338,16 +362,19 @@ static int create(struct cgroup **created)
         snprintf(cgroup->name, sizeof cgroup->name, "c%u", cgroup->number);
     } while (shares_namespace && faccessat(setup.commands, cgroup->name, F_OK, 0) == 0);
 
-    /*
-     * On v1, out-of-memory kills are counted for each memory cgroup, so only one command at a time
-     * may use the sandbox's own.
-     */
+    /* Only one command at a time may use the sandbox's own memory cgroup. */
     bool memory_taken = false;
     for (const struct cgroup *other = cgroups; other; other = other->next)
         memory_taken |= setup.memory >= 0 && other->memory < 0;
     has_split_memory |= memory_taken;
-
-    int status = make_directory(setup.commands, cgroup->name, &cgroup->directory);
+    int status = 0;
+    if (setup.memory < 0 && cgroups && !has_split_memory) {
+        status = write_control(setup.commands, "cgroup.subtree_control", "+memory");
+        has_split_memory = status == 0;
+    }
+    cgroup->began_unsplit = !has_split_memory;
+    if (status == 0)
+        status = make_directory(setup.commands, cgroup->name, &cgroup->directory);
     if (status == 0 && memory_taken)
         status = make_directory(setup.memory, cgroup->name, &cgroup->memory);
     if (status < 0) {

@@ -18,7 +18,7 @@ struct buffer {
     size_t start, end, capacity;
 };
 
-static bool is_tied;
+static enum tie tie;
 static struct buffer incoming, outgoing;
 static size_t open_frame; /* the offset of the unfinished frame from `outgoing.start` */
 
@@ -111,7 +111,7 @@ void channel_refuse(const uint8_t id[AETHER_ID_SIZE], enum failure failure, int 
 
 static void disconnect(void)
 {
-    if (is_tied && connection.fd >= 0)
+    if (tie != TIE_NONE && connection.fd >= 0)
         _exit(ECONNRESET);
     watch_close(&connection);
     consume(&incoming, incoming.end - incoming.start);
@@ -188,9 +188,15 @@ static void on_listener(struct watch *watch)
         disconnect();
 }
 
-int channel_init(int connection_fd, int listener_fd, bool tied)
+void channel_note_use(void)
 {
-    is_tied = tied;
+    if (tie == TIE_UNTIL_USED)
+        tie = TIE_NONE;
+}
+
+int channel_init(int connection_fd, int listener_fd, enum tie first_tie)
+{
+    tie = first_tie;
     listener.fd = listener_fd;
     PASS(watch_set(&listener, EPOLLIN));
     return connection_fd < 0 ? 0 : adopt(connection_fd);

@@ -5,10 +5,16 @@
 #include "fields.h"
 
 /*
- * Start with a first connection and a listener for later ones. Either may be -1. If `tied` is set,
- * aether exits when the connection ends.
+ * Whether aether exits when its first connection ends. That of a container which was made ahead of
+ * time does until the container has become a sandbox.
  */
-int channel_init(int connection, int listener, bool tied);
+enum tie { TIE_NONE, TIE_ALWAYS, TIE_UNTIL_USED };
+
+/* Start with a first connection and a listener for later ones. Either may be -1. */
+int channel_init(int connection, int listener, enum tie tie);
+
+/* Hear that the container is a sandbox. The daemon says so with its first RELEASE. */
+void channel_note_use(void);
 
 /*
  * Begin a frame in the send buffer. The put_ functions add its payload, and the next flush sends

@@ -13,8 +13,8 @@
  *   score=N     aether's own oom_score_adj
  *   meminfo=N   the file that is mounted on /proc/meminfo
  *
- * With tied=1, the sandbox ends with the first connection. sharing=N is an `enum sharing`. loop.h
- * explains slowness=N, clock.h guest=1, and machine.h cpus=N and memory-mb=N.
+ * tied=N is an `enum tie`, and sharing=N an `enum sharing`. loop.h explains slowness=N, clock.h
+ * guest=1, and machine.h cpus=N and memory-mb=N.
  *
  * aether's exit code is the errno that stopped it.
  */
@@ -148,7 +148,7 @@ static int start(char **arguments)
     pipe_guard_init(cgroups.commands);
     PASS(machine_init(&machine, &cgroups));
     PASS(notifications_init(seccomp));
-    return channel_init(connection, listener, tied);
+    return channel_init(connection, listener, (enum tie)tied);
 }
 
 int main(int count, char **arguments)

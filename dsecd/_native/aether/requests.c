@@ -247,6 +247,7 @@ static bool act(const struct frame_header *header, struct fields *fields)
     case FRAME_CREDIT:
         return take_credit(fields);
     case FRAME_RELEASE:
+        channel_note_use();
         return release(id, fields);
     default:
         return false;

@@ -4,16 +4,11 @@
  * action's index and errno. After a `clone` action the child runs the rest, and the launcher goes
  * on to the next plan.
  */
-#include <sched.h>
-#include <signal.h>
-#include <stdbool.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
 #include "common/kernel.h"
-#include "common/keyed.h"
 #include "common/protocol.h"
 #include "common/scope.h"
 #include "plan.h"
@@ -27,58 +22,50 @@ static void report(enum frame_type type, uint32_t first, uint32_t second)
     send(REPORT_FD, &frame, sizeof frame, MSG_NOSIGNAL);
 }
 
-/* This process has yet to run the plan's actions from `next_action` up to `end_of_actions`. */
-static size_t next_action, end_of_actions;
-static bool is_helper;
-static pid_t helper;
+static char buffer[PLAN_MAX_SIZE];
+static struct plan plan;
+static size_t next_action;
 
-/*
- * in-parallel COUNT: Have a helper process run the next COUNT actions, and go on after them. The
- * helper shares only the descriptors, so those are all that it can hand back.
- */
-static int do_in_parallel(const union argument *a)
+static int read_exactly(void *into, size_t size)
 {
-    if (a[0].number > end_of_actions - next_action)
-        return -EINVAL;
-    struct clone_arguments arguments = {.flags = CLONE_FILES, .exit_signal = SIGCHLD};
-    TRY(helper = (pid_t)keyed_call(SYS_clone3, &arguments, sizeof arguments));
-    is_helper = helper == 0;
-    if (is_helper)
-        end_of_actions = next_action + a[0].number;
-    else
-        next_action += a[0].number;
-    return 0;
+    ssize_t count = recv(REPORT_FD, into, size, MSG_WAITALL);
+    TRY(count);
+    return (size_t)count == size ? 0 : -ECONNRESET;
 }
 
-/* wait-parallel: Wait until the helper has run its actions. */
-static int do_wait_parallel(const union argument *a)
+/*
+ * resume: Report that the plan is done so far, and wait for another, which takes its place. That
+ * one comes on the report's socket, after its size as a uint32_t.
+ */
+static int do_resume(const union argument *a)
 {
     (void)a;
-    int status;
-    TRY(waitpid(helper, &status, 0));
-    return status == 0 ? 0 : -ECANCELED;
+    report(FRAME_READY, 0, 0);
+    uint32_t size;
+    PASS(read_exactly(&size, sizeof size));
+    if (size > sizeof buffer)
+        return -EMSGSIZE;
+    PASS(read_exactly(buffer, size));
+    int status = plan_parse(&plan, buffer, size);
+    next_action = status < 0 ? plan.count + 1 : 0;
+    return status;
 }
 
 const struct action_type own_actions[] = {
-    {"in-parallel", "n", do_in_parallel},
-    {"wait-parallel", "", do_wait_parallel},
+    {"resume", "", do_resume},
     {0},
 };
 
-static void run(const struct plan *plan)
+static void run(void)
 {
     int status = 0;
-    next_action = 0;
-    end_of_actions = plan->count;
-    while (status == 0 && next_action < end_of_actions) {
-        const struct action *action = &plan->actions[next_action++];
+    for (next_action = 0; status == 0 && next_action < plan.count;) {
+        const struct action *action = &plan.actions[next_action++];
         status = action->type->run(action->arguments);
     }
     if (status < 0)
         report(FRAME_ACTION_FAILED, (uint32_t)next_action - 1, (uint32_t)-status);
-    if (is_helper)
-        _exit(status != 0);
-    if (status >= 0)
+    else
         report(FRAME_LAUNCHED, (uint32_t)status, 0);
 }
 
@@ -86,14 +73,14 @@ static void run(const struct plan *plan)
  * Receive a plan, and move its descriptors to their fixed numbers. Return the plan's size, a
  * negative errno, or 0 when the daemon has gone.
  */
-static ssize_t receive(void *buffer, size_t capacity)
+static ssize_t receive(void)
 {
     union {
         struct cmsghdr header;
         char space[CMSG_SPACE(sizeof(int) * PLAN_MAX_DESCRIPTORS)];
     } control;
     struct msghdr message = {
-        .msg_iov = &(struct iovec){buffer, capacity},
+        .msg_iov = &(struct iovec){buffer, sizeof buffer},
         .msg_iovlen = 1,
         .msg_control = &control,
         .msg_controllen = sizeof control,
@@ -113,19 +100,17 @@ static ssize_t receive(void *buffer, size_t capacity)
 
 int main(void)
 {
-    static char buffer[PLAN_MAX_SIZE];
-    static struct plan plan;
 
     umask(0);
     close_from_to(STDERR_FILENO + 1, ~0U);
     pid_t launcher = getpid();
-    for (ssize_t size; (size = receive(buffer, sizeof buffer)) != 0;) {
+    for (ssize_t size; (size = receive()) != 0;) {
         plan.count = 0;
         int status = size < 0 ? (int)size : plan_parse(&plan, buffer, (size_t)size);
         if (status < 0)
             report(FRAME_ACTION_FAILED, (uint32_t)plan.count, (uint32_t)-status);
         else
-            run(&plan);
+            run();
         if (getpid() != launcher)
             _exit(1);
         close_from_to(FIRST_PLAN_FD, ~0U);

@@ -64,6 +64,13 @@ static int do_attach(const union argument *a)
     return 0;
 }
 
+/* move SOURCE TARGET: Move a mount, with those below it. That is cheaper than to copy them. */
+static int do_move(const union argument *a)
+{
+    TRY(keyed_call(SYS_move_mount, AT_FDCWD, a[0].text, AT_FDCWD, a[1].text, 0));
+    return 0;
+}
+
 static int open_exactly(int root, const char *path)
 {
     return open_resolving(root, path, O_PATH | O_NOFOLLOW | O_CLOEXEC, 0,
@@ -128,6 +135,7 @@ const struct action_type mount_actions[] = {
     {"tree", "st", do_tree},
     {"idmap", "ss", do_idmap},
     {"attach", "sft", do_attach},
+    {"move", "tt", do_move},
     {"protect", "st", do_protect},
     {"cover", "sttt", do_cover},
     {"pivot", "t", do_pivot},

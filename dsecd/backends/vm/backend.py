@@ -67,7 +67,8 @@ class VmFacilities:
     def __init__(self, node: Facilities) -> None:
         self.node = node
         kept_free = node.host.disk.kept_free
-        self.runtime = VmRuntime(node.containers, node.state.vms, kept_free, node.nursery)
+        directory = node.state.vms / node.host.role.file_prefix.removesuffix("-")
+        self.runtime = VmRuntime(node.containers, directory, kept_free, node.nursery)
         self.sources = SnapshotSources(self.runtime, node.nursery)
         self._has_warned = False
 
