@@ -28,6 +28,10 @@ from libdsec.errors import DSecError, Unavailable
 
 _NEARLY_FULL_BYTES = 256 << 10
 _FREEZE_TIMEOUT_S = 120
+_MAX_HELD_MOUNTS = 4
+"""In a burst of stops, each PID 1 takes its own mounts apart, so that all cores do that work."""
+
+_held_mounts: set[int] = set()
 
 
 class Container(ProcessTree):
@@ -36,7 +40,15 @@ class Container(ProcessTree):
     A VM's QEMU runs in one too, as its jail.
     """
 
-    __slots__ = ("_changes_lock", "_disks", "_freezes", "_holds", "aether", "network_namespace")
+    __slots__ = (
+        "_changes_lock",
+        "_disks",
+        "_freezes",
+        "_holds",
+        "_mounts_fd",
+        "aether",
+        "network_namespace",
+    )
 
     runs_commands = True
     is_aether_trusted = True
@@ -53,6 +65,7 @@ class Container(ProcessTree):
         self._disks = disks
         self._freezes = 0
         self._holds = 0
+        self._mounts_fd: int | None = None
         self._changes_lock: trio.Lock | None = None  # Few containers ever need it.
 
     @property
@@ -86,6 +99,14 @@ class Container(ProcessTree):
         with contextlib.suppress(OSError):
             return self._cgroups.memory_stalled_ns(self._cgroup)
         return 0
+
+    def kill(self) -> None:
+        """Kill it. Its mounts are held until `remove`, so that a stop need not wait for them."""
+        if self.pid and self._mounts_fd is None and len(_held_mounts) < _MAX_HELD_MOUNTS:
+            with contextlib.suppress(OSError):  # It may have exited.
+                self._mounts_fd = os.open(f"/proc/{self.pid}/ns/mnt", os.O_RDONLY)
+                _held_mounts.add(self._mounts_fd)
+        super().kill()
 
     async def destroy(self) -> None:
         """Kill and remove a container that never became a sandbox."""
@@ -271,6 +292,10 @@ class Container(ProcessTree):
         return None
 
     def remove(self) -> None:
+        if self._mounts_fd is not None:
+            _held_mounts.remove(self._mounts_fd)
+            os.close(self._mounts_fd)
+            self._mounts_fd = None
         if self.network_namespace and not self._is_stuck:
             self.network_namespace.check()
         try:

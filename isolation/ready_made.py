@@ -31,7 +31,7 @@ _SPARES_OF_A_KIND = 2
 _MAX_KINDS = 8
 """So a shard has at most 18 containers waiting, of about 1 MiB each."""
 _MAX_REMEMBERED = 256
-_QUIET_S = 0.01
+_QUIET_S = 0.02
 """The shard counts as idle once no create has been under way for this long."""
 _KEPT_S = 60
 """Spares, and the namespaces that a burst has left, go after this long without a create."""

@@ -118,3 +118,13 @@ def _after_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
+
+
+def run(work: Awaitable[T]) -> T:
+    """Run a coroutine of the async client. Over a BlockingTransport it never suspends."""
+    try:
+        work.__await__().send(None)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+    raise AssertionError("a blocking call suspended")

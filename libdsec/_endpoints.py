@@ -2,7 +2,6 @@
 
 import abc
 import os
-import random
 import socket
 from typing import NamedTuple
 
@@ -76,7 +75,7 @@ class _Coordinators(Endpoint):
 
         self._made_from = (addresses, token, ca_file and os.path.abspath(ca_file))
         self._places = [sockets.place_of(x.strip(), COORDINATOR_PORT) for x in addresses.split(",")]
-        random.SystemRandom().shuffle(self._places)
+        self._places.sort(key=lambda place: os.urandom(8))  # This spreads the clients out.
         self._context = tls.context(ca_file)
         self._hello = wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION], "token": token})
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import builtins
 import functools
 import itertools
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, AnyStr, Concatenate, ParamSpec, Self, TypeVar
 
 import libdsec
-from libdsec._blocking_transport import BlockingTransport
+from libdsec._blocking_transport import BlockingTransport, run
 from libdsec._embedded import StrPath
 from libdsec.args import RunArgs
 from libdsec.errors import DSecError
@@ -32,16 +32,6 @@ T = TypeVar("T")
 W = TypeVar("W")
 
 
-def _run(work: Awaitable[T]) -> T:
-    """Run a coroutine of the async client. Over a BlockingTransport it never suspends."""
-    try:
-        work.__await__().send(None)
-    except StopIteration as finished:
-        result: T = finished.value
-        return result
-    raise AssertionError("a blocking call suspended")
-
-
 def _blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
 ) -> Callable[Concatenate[Any, P], T]:
@@ -49,7 +39,7 @@ def _blocking(
 
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return _run(method(self._async, *args, **kwargs))
+        return run(method(self._async, *args, **kwargs))
 
     return call
 
@@ -61,14 +51,14 @@ def _wrapping(
 
     @functools.wraps(method)
     def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> W:
-        return wrapper(_run(method(self._async, *args, **kwargs)))
+        return wrapper(run(method(self._async, *args, **kwargs)))
 
     return call
 
 
 def _iterate(pieces: Pieces[AnyStr]) -> Iterator[AnyStr]:
     """Return a blocking iterator. Unlike a generator, it can go on after an error."""
-    return itertools.takewhile(bool, iter(lambda: _run(pieces.read()), None))
+    return itertools.takewhile(bool, iter(lambda: run(pieces.read()), None))
 
 
 class _Handle:
@@ -84,7 +74,7 @@ class _Handle:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _run(self._async.__aexit__(*exception))
+        run(self._async.__aexit__(*exception))
 
 
 class OutputStream:
@@ -202,7 +192,7 @@ class Sandbox(_Handle):
     def fork(
         self, count: int, processes: bool = False, *, timeout: float | None = None
     ) -> list[Sandbox]:
-        return [*map(Sandbox, _run(self._async.fork(count, processes, timeout=timeout)))]
+        return [*map(Sandbox, run(self._async.fork(count, processes, timeout=timeout)))]
 
 
 class Rollout:
@@ -218,7 +208,7 @@ class Rollout:
 
     def serve(self, policy: Callable[[ModelCall], Reply]) -> RolloutResult:
         """Answer the calls one at a time until the rollout ends."""
-        return _run(serve_one_at_a_time(self._async, policy))
+        return run(serve_one_at_a_time(self._async, policy))
 
     info = _blocking(libdsec.Rollout.info)
     next_call = _blocking(libdsec.Rollout.next_call)
@@ -268,7 +258,7 @@ class DSecClient:
         return self._async.address
 
     def open(self) -> Self:
-        _run(self._async.open())
+        run(self._async.open())
         return self
 
     def __enter__(self) -> Self:
@@ -280,7 +270,7 @@ class DSecClient:
     def create_many(
         self, list_of_args: Iterable[RunArgs], timeout: float | None = None
     ) -> builtins.list[Sandbox | DSecError]:
-        created = _run(self._async.create_many(list_of_args, timeout))
+        created = run(self._async.create_many(list_of_args, timeout))
         return [each if isinstance(each, DSecError) else Sandbox(each) for each in created]
 
     run_container = _wrapping(libdsec.DSecClient.run_container, Sandbox)

@@ -77,8 +77,7 @@ async def deliver(
         stalled_s=_stalled_s(node, done),
         oom_kills=done.oom_kills,
     )
-    known = evidence.of_command(done, has_failed=exit_code != 0, timed_out=outcome == "timed_out")
-    await node.judge.check(sandbox, call, known, lambda: result)
+    await node.judge.check(sandbox, call, evidence_of(done), lambda: result)
     if exit_code or result.oom_kills or result.truncated:
         _note_limits(sandbox, result)
     return result

@@ -22,18 +22,18 @@ from libdsec import (
     tls,
     wire,
 )
+from libdsec._blocking_transport import run as run_blocking
 from libdsec._endpoints import endpoint_of
 from libdsec.protocol import replies
 from libdsec.protocol.entry import Destination
 from libdsec.protocol.operations import NODE_OPERATIONS, OPERATIONS
-from libdsec.sync import _run
 from support.nodes import wait_until
 
 ARGS = DSecContainerRunArgs("debian")
 
 
 def ask(client, operation, arguments):
-    reply, output = _run(client._async._requester.collect(OPERATIONS[operation], arguments))
+    reply, output = run_blocking(client._async._requester.collect(OPERATIONS[operation], arguments))
     return replies.to_wire(reply), output
 
 

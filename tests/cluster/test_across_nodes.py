@@ -17,7 +17,7 @@ from libdsec import (
     NotFound,
     Unsupported,
 )
-from libdsec.sync import _run
+from libdsec._blocking_transport import run as run_blocking
 from support import images
 from support.nodes import wait_until
 
@@ -89,8 +89,8 @@ def test_a_create_that_is_sent_through_both_coordinators_makes_one_sandbox(clust
             args = {"backend": "container", "args": {"container_image": "debian", "job": "once"}}
             connection = own._async._transport.acquire()
             call = connection.begin("create", request_id, args, *resumed)
-            _run(connection.flush())
-            reply = _run(connection.receive(call))[1]
+            run_blocking(connection.flush())
+            reply = run_blocking(connection.receive(call))[1]
             own._async._transport.release(connection)
             return reply
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import signal
 import struct
 import subprocess
@@ -99,3 +100,24 @@ def test_the_hosts_core_handler_is_out_of_reach(node, sandbox, tmp_path):
             call = DSecFnCallArgs("debian", program, timeout=300)
             assert node.client.run_fncall(call).exit_code == 128 + signal.SIGSEGV
     assert crashes.read_text() == f"{on_the_host.pid}\n"
+
+
+def test_kernel_memory_grows_little_with_the_square_of_the_sandboxes(node):
+    """Each memory cgroup has 16 bytes for each superblock of the host, in blocks of kmalloc-1k."""
+
+    def used_kib():
+        [line] = re.findall(r"^kmalloc-1k .*", Path("/proc/slabinfo").read_text(), re.MULTILINE)
+        return int(line.split()[1])
+
+    node.run().stop()
+    before, grown = used_kib(), {}
+    with contextlib.ExitStack() as stack:
+        for count in range(1, 201):
+            sandbox = stack.enter_context(node.run(memory_limit_mb=64))
+            assert sandbox.exec(["true"]).exit_code == 0
+            if count in (50, 100, 200):
+                grown[count] = used_kib() - before
+    # This is the second divided difference, which is the factor of N * N.
+    factor = ((grown[200] - grown[100]) / 100 - (grown[100] - grown[50]) / 50) / 150
+    print(f"kmalloc-1k grew by {grown} KiB, and so by {factor:.3f} KiB for each N * N")
+    assert factor < 0.09

@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import socket
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -27,12 +28,16 @@ def submit(request):
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs, subprocess.Popen([program], stdin=theirs) as launcher, ours:
 
-        def submit(message):
+        def submit(message, second_part=None):
             report, their_report = socket.socketpair()
             with report:
                 with their_report:
                     socket.send_fds(ours, [message], [their_report.fileno()])
                 [(kind, _, payload)] = frames.FrameReader().feed(report.recv(100))
+                if second_part is not None:
+                    assert kind == lib.FRAME_READY
+                    report.sendall(struct.pack("I", len(second_part)) + second_part)
+                    [(kind, _, payload)] = frames.FrameReader().feed(report.recv(100))
             return kind, *frames.parse_pair(payload)
 
         yield submit
@@ -103,12 +108,15 @@ def test_a_launcher_that_dies_is_replaced(new_node):
             assert sandbox.run_shell("echo fine").stdout == "fine\n"
 
 
-def test_actions_in_parallel_are_done_once_and_hand_back_descriptors(submit, tmp_path):
-    beside = [
-        ("mkdir", plan.CWD, str(tmp_path / "a"), 0o700),
-        ("open", 30, plan.CWD, str(tmp_path / "a"), os.O_PATH),
-    ]
-    actions = [("in-parallel", 2), *beside, ("wait-parallel",), ("mkdir", 30, "b", 0o700)]
-    assert submit(plan.encode(actions)) == (lib.FRAME_LAUNCHED, 0, 0)
-    assert os.listdir(tmp_path / "a") == ["b"]
-    assert submit(plan.encode([("in-parallel", 1)])) == (lib.FRAME_ACTION_FAILED, 0, errno.EINVAL)
+@pytest.mark.parametrize(
+    ("rest", "outcome"),
+    [
+        (plan.encode([("mkdir", 30, "b", 0o700)]), (lib.FRAME_LAUNCHED, 0, 0)),
+        (plan.encode([("mkdir", 30, "no/b", 0o700)]), (lib.FRAME_ACTION_FAILED, 0, errno.ENOENT)),
+        (b"no-such-action\0", (lib.FRAME_ACTION_FAILED, 0, errno.EBADMSG)),
+    ],
+)
+def test_a_plan_can_wait_for_its_second_part(submit, tmp_path, rest, outcome):
+    first = [("open", 30, plan.CWD, str(tmp_path), os.O_PATH), ("resume",)]
+    assert submit(plan.encode(first), rest) == outcome
+    assert os.listdir(tmp_path) == (["b"] if outcome[0] == lib.FRAME_LAUNCHED else [])

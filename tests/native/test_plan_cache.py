@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dsec.isolation import plan
 from dsec.isolation.backend import Guards, Limits, Spec
 from dsec.isolation.cgroups import CgroupTree
-from dsec.isolation.container_plan import ContainerPlanner
+from dsec.isolation.container_plan import ContainerPlanner, Start
 from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.plan_cache import PlanCache
 
@@ -43,15 +43,18 @@ def planner(scratch):
     cgroups.close()
 
 
-@given(SPECS, SPECS, IDS, IDS)
-def test_a_cached_plan_is_the_containers_own(planner, spec, other, ids, other_ids):
+@given(SPECS, SPECS, IDS, IDS, st.sampled_from(Start))
+def test_a_cached_plan_is_the_containers_own(planner, spec, other, ids, other_ids, start):
     cache = PlanCache(planner.plan)
     twin = dataclasses.replace(spec, id=other.id, hostname=other.hostname)
     for each, its_ids in ((spec, ids), (twin, other_ids), (other, ids)):
-        assert cache.encoded(each, its_ids) == plan.encode(planner.plan(each, its_ids))
+        expected = plan.encode(planner.plan(each, its_ids, start))
+        assert cache.encoded(each, its_ids, start) == expected
 
 
 @given(SPECS, IDS)
 def test_a_host_name_cannot_add_an_action(planner, spec, ids):
     with pytest.raises(ValueError, match="NUL"):
-        PlanCache(planner.plan).encoded(dataclasses.replace(spec, hostname="a\0setsid"), ids)
+        PlanCache(planner.plan).encoded(
+            dataclasses.replace(spec, hostname="a\0setsid"), ids, Start.NOTHING
+        )

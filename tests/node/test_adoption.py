@@ -13,7 +13,15 @@ import pytest
 import libdsec
 from libdsec import DSecContainerRunArgs, SandboxEnded, SandboxLost, Unavailable
 from libdsec.sync import DSecClient
-from support.nodes import SLOWNESS, aether_of, children, node_cgroups, text_or_nothing, wait_until
+from support.nodes import (
+    SLOWNESS,
+    aether_of,
+    cgroups_of,
+    children,
+    node_cgroups,
+    text_or_nothing,
+    wait_until,
+)
 
 DEBIAN = DSecContainerRunArgs("debian")
 GATE = "until [ -e /go ]; do sleep .02; done"
@@ -152,7 +160,8 @@ def test_what_was_half_made_is_cleared(node):
 
 
 def test_after_a_simulated_reboot_the_remains_are_cleared(node, sandbox):
-    pid, empty = aether_of(node, sandbox), [p for p in node_cgroups(node.id) if sandbox.id not in p]
+    pid, own = aether_of(node, sandbox), cgroups_of(node, sandbox)
+    empty = [path for path in node.footprint()["cgroups"] if path not in own]
     node.stop(signal.SIGKILL)
     os.kill(pid, signal.SIGKILL)
     record = node.state / "cgroups.json"
@@ -212,7 +221,10 @@ def test_adopted_sandboxes_count_against_the_capacity(node, client):
 def test_the_sandboxes_of_an_embedded_daemon_end_if_it_is_killed(embedded_config):
     with DSecClient.embedded(config=embedded_config) as client:
         sandbox, info = client.run_container(DEBIAN), client.node_info()
-        pid = aether_of(SimpleNamespace(id=info.node_id), sandbox)
+        pid = aether_of(
+            SimpleNamespace(id=info.node_id, state=embedded_config.parent / "state/embedded/0"),
+            sandbox,
+        )
         os.kill(info.pid, signal.SIGKILL)
         wait_until(lambda: not is_alive(pid))
     with DSecClient.embedded(config=embedded_config) as client:

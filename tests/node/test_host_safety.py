@@ -48,6 +48,7 @@ def test_a_copy_of_a_state_directory_cannot_take_the_originals_sandboxes(
     assert_is_refused(node, copy)  # its cgroups are still empty
     sandbox = node.run()
     sandbox.write_file("/kept", "kept")
+    node.footprint()  # This removes what it has made ahead, which would go when it is killed.
     assert_is_refused(node, copy)
     node.stop(signal.SIGKILL)
     assert_is_refused(node, copy)
@@ -106,7 +107,7 @@ def unkillable_process(node, sandbox, directory):
 @pytest.mark.slow
 def test_a_process_that_cannot_be_killed_blocks_no_stop_shutdown_or_start(new_node, scratch):
     serving, restarting = nodes = new_node(), new_node()
-    launchers = children(serving.pid)
+    launchers = serving.footprint()["children"]
     sandboxes = [node.run() for node in nodes]
 
     def remains():
@@ -132,4 +133,4 @@ def test_a_process_that_cannot_be_killed_blocks_no_stop_shutdown_or_start(new_no
                 assert other.run_shell("echo fine").stdout == "fine\n"
         assert all(any(each.id in path for path in remains()) for each in sandboxes)
     wait_until(lambda: not remains())
-    assert children(serving.pid) == launchers
+    assert serving.footprint()["children"] == launchers

@@ -104,7 +104,9 @@ def test_a_chain_can_be_longer_than_a_stack(create, copy_of, request):
         *("/srv:", str(rounds - 2), str(rounds - 1), "log")
     ]
     assert sandbox.read_file("/srv/log").split() == [b"%d" % n for n in range(rounds)]
-    assert 1 < int(shell(sandbox, "head -1 /proc/mounts | grep -o /layers/ | wc -l")) <= 17
+    assert (
+        1 < int(shell(sandbox, "grep '^overlay / ' /proc/mounts | grep -o /layers/ | wc -l")) <= 17
+    )
 
 
 def test_what_cannot_be_copied_is_refused_and_the_sandbox_goes_on(sandbox, copy_of):

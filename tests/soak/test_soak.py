@@ -233,15 +233,24 @@ class Soak:
                 assert [(each.exit_code, each.stdout) for each in results] == expected, results
             await asyncio.sleep(1)
 
+    def kill_a_process(self):
+        """Kill the whole daemon, or as often one of its shards if they are other processes."""
+        shards = {*self.node.pids()} - {self.node.pid}
+        if shards and self.chance.random() < 0.5:
+            os.kill(self.chance.choice([*shards]), signal.SIGKILL)
+        else:
+            self.node.restart()
+
     async def kills(self):
         while (
             await asyncio.sleep(self.chance.uniform(5, 40), True) and self.share < SHARE_WITH_KILLS
         ):
             with self.fault(KILLS):
-                await asyncio.to_thread(self.node.restart)
+                await asyncio.to_thread(self.kill_a_process)
                 self.counts[KILLS] += 1
+        pids = await asyncio.to_thread(self.node.pids)
         while await asyncio.sleep(1, True) and self.share < 1:
-            self.memory.append(resident_mib(self.node.pid))
+            self.memory.append(max(map(resident_mib, pids)))
 
     async def outages(self):
         while await asyncio.sleep(self.chance.uniform(20, 70), True) and self.share < 1:
@@ -256,7 +265,7 @@ class Soak:
         """Return the pid of a random process of the platform, or None if it has just gone."""
         finders = [
             self.node.layer_server,
-            lambda: self.node.pid,
+            lambda: self.chance.choice(self.node.pids()),
             lambda: aether_of(self.node, self.newest_container),
         ]
         with contextlib.suppress(ValueError):

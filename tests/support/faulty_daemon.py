@@ -8,9 +8,9 @@ from libdsec import NotFound
 real_plan = ContainerPlanner.plan
 
 
-def plan(self, spec, ids):
+def plan(self, spec, ids, start):
     """Return the real plan, with the chosen action replaced by one that must fail."""
-    actions = real_plan(self, spec, ids)
+    actions = real_plan(self, spec, ids, start)
     if (index := spec.limits.pids - 1) < 1000:
         if index >= len(actions):
             raise NotFound("the plan has no more actions")

@@ -238,6 +238,10 @@ class Node:
         """Wait until the daemon has cleaned up after every sandbox that has ended."""
         wait_until(lambda: not self.client.node_info().cleaning)
 
+    def wait_until_settled(self):
+        """Wait for that, and until it has made all that it makes ahead of time."""
+        wait_until(lambda: not ((info := self.client.node_info()).cleaning or info.preparing))
+
     def descriptors(self):
         """Return the descriptors that the daemon keeps, less those that it has open for a moment.
 

@@ -3,8 +3,9 @@
 import os
 
 from libdsec import wire
+from libdsec._blocking_transport import run
 from libdsec.errors import error_from_wire
-from libdsec.sync import _run
+from libdsec.protocol.shards import shard_of_request
 
 
 class Request:
@@ -18,13 +19,14 @@ class Request:
     def send(self, client, *offsets):
         """Send the request and return its reply's body, or raise its error."""
         transport = client._async._transport
-        connection = transport.acquire()
+        shard = shard_of_request(self.operation, self.id, self._arguments, transport.shard_count)
+        connection = transport.acquire(shard)
         try:
             call = connection.begin(self.operation, self.id, self._arguments, *offsets)
-            _run(connection.flush())
+            run(connection.flush())
             kind = None
             while kind not in (wire.REPLY, wire.ERROR):
-                kind, body = _run(connection.receive(call))
+                kind, body = run(connection.receive(call))
         finally:
             transport.release(connection)
         if kind == wire.ERROR:

@@ -66,7 +66,8 @@ def test_the_benchmarks_run_beside_their_peers(bench, tmp_path):
     cases = {case["name"]: case for case in run["cases"]}
     assert [*cases] == ["lifecycle", "exec", "session", "upload", "download"]
     rows = {row["contender"]: row for row in cases["lifecycle"]["rows"]}
-    assert rows.keys() == {"dsec", "crun run", "runc run", "bubblewrap"}
+    assert rows.keys() == {"dsec", "dsec, ready_made = false", "crun run", "runc run", "bubblewrap"}
+    assert all("CPU" in " ".join(case["figures"]) for case in cases.values())
     assert rows["dsec"]["ratio"] == rows["dsec"]["median_s"] / rows["crun run"]["median_s"]
     assert rows["dsec"]["p99_s"] == max(rows["dsec"]["samples_s"])
     assert f"{rows['runc run']['median_s'] * 1e3:.2f}" in done.stdout

@@ -37,6 +37,8 @@ USUAL = {
     "fork": Case("forks.fork"),
 }
 CASES = USUAL | {
+    "scaling": Case("scaling.scaling", is_its_own_peer=True),
+    "cli": Case("interaction.command_line"),
     "fncall": Case("fncalls.fncall", LARGE),
     "fncall-burst": Case("fncalls.burst", LARGE),
     "rules": Case("network.rules"),

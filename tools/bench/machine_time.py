@@ -1,21 +1,14 @@
 """Measures the CPU time that work costs the whole machine, with the teardown that it defers."""
 
-import os
 import statistics
 import time
 from collections import defaultdict
-from pathlib import Path
 
-from dsec.tools.bench.rounds import Sampler
+from dsec.tools.bench.results.summary import CPU_FIGURE
+from dsec.tools.bench.rounds import Sampler, busy_seconds
 
 _POLL_S = 0.1
 _MOST_BUSY_WHEN_IDLE_S = 0.025
-
-
-def _busy_seconds() -> float:
-    """Return the CPU time that the whole machine has used since it booted."""
-    user, nice, system, _, _, irq, softirq = Path("/proc/stat").read_text().split()[1:8]
-    return sum(map(int, (user, nice, system, irq, softirq))) / os.sysconf("SC_CLK_TCK")
 
 
 class Meter:
@@ -38,9 +31,9 @@ class Meter:
         called = time.perf_counter()
         while not self.was_never_idle:
             moment = time.perf_counter()
-            busy_s = _busy_seconds()
+            busy_s = busy_seconds()
             time.sleep(_POLL_S)
-            if _busy_seconds() - busy_s <= _MOST_BUSY_WHEN_IDLE_S:
+            if busy_seconds() - busy_s <= _MOST_BUSY_WHEN_IDLE_S:
                 return moment
             self.was_never_idle = moment > called + self._timeout_s
         return called
@@ -49,11 +42,11 @@ class Meter:
         """Make a sampler that times `work` until the machine is idle, and notes what it cost."""
 
         async def sample() -> float:
-            busy_s = _busy_seconds()
+            busy_s = busy_seconds()
             started = time.perf_counter()
             await work()
             elapsed = self.wait_until_idle() - started
-            self._costs_s[contender].append((_busy_seconds() - busy_s) / operations)
+            self._costs_s[contender].append((busy_seconds() - busy_s) / operations)
             return elapsed
 
         return sample
@@ -63,7 +56,7 @@ class Meter:
         if self.was_never_idle:
             return {}
         return {
-            f"{contender}: the machine's CPU ms for each": 1e3 * statistics.median(costs)
+            CPU_FIGURE.format(contender): 1e3 * statistics.median(costs)
             for contender, costs in self._costs_s.items()
         }
 

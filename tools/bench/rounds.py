@@ -1,6 +1,7 @@
 """What every case is given, and the loop that samples its contenders in interleaved rounds."""
 
 import asyncio
+import os
 import random
 import shutil
 import time
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsec.tools.bench.peers import COMMAND, MEMORY_MB, Runtime
+from dsec.tools.bench.results.summary import Times
 from libdsec import DSecClient, DSecContainerRunArgs, Result, Unavailable, sync
 
 Sampler = Callable[[], Awaitable[float]]
@@ -53,9 +55,24 @@ class Bench:
         }
 
     async def wait_for_teardown(self) -> None:
-        """Wait until the daemon has cleaned up after every sandbox that has ended."""
-        while (await self.client.node_info()).cleaning:
-            await asyncio.sleep(0.001)
+        await wait_until_settled(self.client)
+
+
+async def wait_until_settled(client: DSecClient) -> None:
+    """Wait until a daemon has removed all ended sandboxes, and has made what it makes ahead."""
+    while (node := await client.node_info()).cleaning or node.preparing:
+        await asyncio.sleep(0.001)
+
+
+def busy_seconds() -> float:
+    """Return the CPU time that the whole machine has used since it booted."""
+    user, nice, system, _, _, irq, softirq = Path("/proc/stat").read_text().split()[1:8]
+    return sum(map(int, (user, nice, system, irq, softirq))) / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds_of(pid: int) -> float:
+    """Return the CPU time that all of a process's threads have used."""
+    return time.clock_gettime(~pid << 3 | 2)  # This is the clock that clock_getcpuclockid gives.
 
 
 def check(result: Result) -> None:
@@ -83,9 +100,13 @@ async def run_rounds(
     The order is shuffled for each round, so that no contender always inherits the work that another
     has left to the kernel.
     """
-    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    samples = {name: Times() for name in samplers}
     rng = random.Random(0)
-    for _ in range(warm_up + rounds):
+    for number in range(warm_up + rounds):
         for name in rng.sample(list(samplers), len(samplers)):
-            samples[name].append(await samplers[name]())
-    return {name: times[warm_up:] for name, times in samples.items()}
+            busy_s = busy_seconds()
+            seconds = await samplers[name]()
+            if number >= warm_up:
+                samples[name].append(seconds)
+                samples[name].machine_cpu_s += busy_seconds() - busy_s
+    return {**samples}

@@ -16,7 +16,7 @@ from dsec.tools.bench import catalog, disk, host, peers
 from dsec.tools.bench.catalog import CASES
 from dsec.tools.bench.remote import Remote
 from dsec.tools.bench.results.runs import FORMAT
-from dsec.tools.bench.rounds import Bench
+from dsec.tools.bench.rounds import Bench, busy_seconds
 from dsec.tools.harness import cgroup_views, nodes
 from dsec.tools.harness.bounded_run import BoundedRun, bounded_run
 from dsec.tools.images import bootstrap, guests
@@ -99,9 +99,15 @@ def _copy_root(client: sync.DSecClient, image: str, root: Path) -> None:
 async def _run_case(name: str, bench: Bench, remote: Remote | None) -> list[dict[str, Any]]:
     module, function = CASES[name].function.split(".")
     case = getattr(importlib.import_module(f"{__package__}.cases.{module}"), function)
+    busy_s = busy_seconds()
     results = await case(bench, remote) if remote else await case(bench)
-    marks = {"case": name, "is_its_own_peer": CASES[name].is_its_own_peer}
-    return [each | marks for each in results]
+    whole = {"the machine's CPU seconds for the whole case": busy_seconds() - busy_s}
+    for each in results:
+        # A case's own figure, which includes deferred teardown, replaces that from its rounds.
+        each["figures"] = each.pop("costs", {}) | each.get("figures", {})
+        each |= {"case": name, "is_its_own_peer": CASES[name].is_its_own_peer}
+    results[-1]["figures"] |= whole
+    return [*results]
 
 
 def _stop_all_sandboxes(owner: sync.DSecClient) -> None:

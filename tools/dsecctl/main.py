@@ -1,5 +1,6 @@
 """The entry point of `dsecctl`, which gathers the subcommands and turns errors into exit codes."""
 
+import gc
 import os
 import signal
 import sys
@@ -34,7 +35,7 @@ _SUBCOMMANDS = {
     "pause": "commands.sandboxes:pause",
     "port-forward": "commands.ports:port_forward",
     "project": "commands.projects:project",
-    "ps": "commands.sandboxes:ps",
+    "ps": "commands.ps:ps",
     "replay": "commands.trajectories:replay",
     "resume": "commands.sandboxes:resume",
     "rollout": "commands.rollouts:rollout",
@@ -120,3 +121,5 @@ def main(context: click.Context, address: str | None) -> None:
       sudo dsecctl doctor
     """
     context.obj = address
+    gc.freeze()  # The subcommand has been imported, and none of that needs to be scanned again.
+    gc.enable()

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from dsec.tools.dsecctl.completion import layer_names
+from dsec.tools.dsecctl.pairs import pairs_option
 from libdsec.args import BACKENDS
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,20 +35,6 @@ def seconds(context: click.Context, option: click.Parameter, value: float | None
     if value is not None and math.isnan(value):
         raise click.BadParameter("it is not a number")
     return value
-
-
-def _pairs(context: click.Context, option: click.Parameter, texts: list[str]) -> dict[str, str]:
-    """Parse NAME=VALUE pairs. For `--env`, a bare NAME takes the caller's value, if it has one."""
-    pairs = {}
-    for text in texts:
-        name, equals, value = text.partition("=")
-        if equals:
-            pairs[name] = value
-        elif option.name != "env":
-            raise click.BadParameter(f"{text!r} is not NAME=VALUE")
-        elif name in os.environ:
-            pairs[name] = os.environ[name]
-    return pairs
 
 
 def named_variables(
@@ -88,11 +75,6 @@ def _options(*options: Callable[[F], F]) -> Callable[[F], F]:
         return function
 
     return apply
-
-
-def pairs_option(*names: str, help: str) -> Callable[[F], F]:
-    """Make an option that takes NAME=VALUE, may be repeated, and gives a dictionary."""
-    return click.option(*names, multiple=True, callback=_pairs, metavar="NAME=VALUE", help=help)
 
 
 def size_option(*names: str, help: str) -> Callable[[F], F]:

@@ -100,7 +100,6 @@ static ssize_t receive(void)
 
 int main(void)
 {
-
     umask(0);
     close_from_to(STDERR_FILENO + 1, ~0U);
     pid_t launcher = getpid();

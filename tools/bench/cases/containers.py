@@ -12,15 +12,24 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from dsec.tools.bench import machine_time, peers
 from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.compare import BLOCKS
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import SLEEP, Bench, Sampler, check, run_rounds, timed
-from libdsec import DSecError, Sandbox
+from dsec.tools.bench.rounds import (
+    SLEEP,
+    Bench,
+    Sampler,
+    check,
+    cpu_seconds_of,
+    run_rounds,
+    timed,
+    wait_until_settled,
+)
+from dsec.tools.harness.nodes import daemon
+from libdsec import DSecClient, DSecError, Sandbox
 
 _WORKERS_PER_CORE = (1, 2, 4, 8)
 _TRIAL_RUNS_PER_CORE = 100
@@ -37,21 +46,27 @@ while time.monotonic() < end:
 async def lifecycle(bench: Bench) -> list[dict[str, Any]]:
     """Time a container's whole life: a create, one command and a stop."""
 
-    async def dsec() -> float:
-        started = time.perf_counter()
-        async with await bench.client.run_container(bench.args) as sandbox:
-            check(await sandbox.exec(COMMAND))
-        elapsed = time.perf_counter() - started
-        await bench.wait_for_teardown()
-        return elapsed
+    def life(client: DSecClient) -> Sampler:
+        async def sample() -> float:
+            started = time.perf_counter()
+            async with await client.run_container(bench.args) as sandbox:
+                check(await sandbox.exec(COMMAND))
+            elapsed = time.perf_counter() - started
+            await wait_until_settled(client)
+            return elapsed
 
-    samplers: dict[str, Sampler] = {"dsec": dsec}
-    samplers |= {f"{name} run": timed(r.run) for name, r in bench.runtimes("life").items()}
-    if bubblewrap := peers.bubblewrap(bench.root):
-        samplers["bubblewrap"] = timed(lambda: peers.spawn(bubblewrap))
-    samples = await run_rounds(samplers, bench.samples)
+        return sample
+
+    with daemon(bench.scratch, ready_made=False) as other:
+        async with DSecClient(other.client.address) as plain:
+            samplers = {"dsec": life(bench.client), "dsec, ready_made = false": life(plain)}
+            samplers |= {f"{name} run": timed(r.run) for name, r in bench.runtimes("life").items()}
+            if bubblewrap := peers.bubblewrap(bench.root):
+                samplers["bubblewrap"] = timed(lambda: peers.spawn(bubblewrap))
+            samples = await run_rounds(samplers, bench.samples)
+            figures = await machine_time.costs(samplers, bench.samples // 2 + 1)
     case = summarise("lifecycle", "create, run `sh -c true`, stop", "crun run", samples)
-    return [case | {"figures": await machine_time.costs(samplers, bench.samples // 2 + 1)}]
+    return [case | {"figures": figures}]
 
 
 @contextlib.asynccontextmanager
@@ -97,13 +112,14 @@ async def execute(bench: Bench) -> list[dict[str, Any]]:
         figures = await machine_time.costs(slow, bench.samples // 2 + 1)
     async with _commands_in_one(bench) as quick:
         figures = await machine_time.costs(quick, 5 * bench.samples) | figures
+        pids = (await bench.client.node_info()).shard_pids
+        used_s = sum(map(cpu_seconds_of, pids))
+        for _ in range(5 * bench.samples):
+            await quick["dsec"]()
+        used_s = sum(map(cpu_seconds_of, pids)) - used_s
+        figures["dsec: the daemon's CPU ms for each"] = 1e3 * used_s / (5 * bench.samples)
     case = summarise("exec", "`sh -c true` in a live sandbox", "posix_spawn", samples)
     return [case | {"figures": figures}]
-
-
-def _main_thread_cpu_seconds(pid: int) -> float:
-    times = Path(f"/proc/{pid}/task/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return sum(map(int, times)) / os.sysconf("SC_CLK_TCK")
 
 
 def _share_out(jobs: list[Callable[[], None]], count: int) -> None:
@@ -138,9 +154,9 @@ async def burst(bench: Bench) -> list[dict[str, Any]]:
     """Time many containers' lives, all asked for at once, until the machine is idle again."""
     ready: list[float] = []
     meter = machine_time.Meter(timeout_s=15)
-    daemon = (await bench.client.node_info()).pid
-    threads = {"the daemon's main thread": daemon, "the client": os.getpid()}
-    costs: dict[str, list[float]] = {name: [] for name in threads}
+    node = await bench.client.node_info()
+    processes = {"the daemon": {node.pid, *node.shard_pids}, "the client": {os.getpid()}}
+    costs: dict[str, list[float]] = {name: [] for name in processes}
 
     async def use(sandbox: Sandbox | DSecError) -> None:
         if isinstance(sandbox, DSecError):
@@ -152,12 +168,12 @@ async def burst(bench: Bench) -> list[dict[str, Any]]:
         await use(await bench.client.run_container(bench.args))
 
     async def each_when_ready() -> float:
-        before = {name: _main_thread_cpu_seconds(pid) for name, pid in threads.items()}
+        before = {name: sum(map(cpu_seconds_of, pids)) for name, pids in processes.items()}
         started = time.perf_counter()
         await asyncio.gather(*(create_and_use() for _ in range(bench.burst_size)))
         await bench.wait_for_teardown()
-        for name, pid in threads.items():
-            costs[name].append((_main_thread_cpu_seconds(pid) - before[name]) / bench.burst_size)
+        for name, pids in processes.items():
+            costs[name].append((sum(map(cpu_seconds_of, pids)) - before[name]) / bench.burst_size)
         return time.perf_counter() - started
 
     async def all_alive() -> float:

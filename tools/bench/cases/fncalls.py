@@ -1,7 +1,6 @@
 """The cases on function calls. Their peer is the image's own Python, with no sandbox."""
 
 import asyncio
-import os
 import subprocess
 import sys
 import time
@@ -9,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
+from dsec.tools.bench import host
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import Bench, Sampler, check, run_rounds
 from libdsec import DSecFnCallArgs, Unavailable
@@ -36,7 +36,9 @@ for line in sys.stdin:
 
 
 @asynccontextmanager
-async def _bare(bench: Bench, code: str, count: int = 1) -> AsyncIterator[Sampler]:
+async def _bare(
+    bench: Bench, code: str, count: int = 1, workers: int = 1
+) -> AsyncIterator[Sampler]:
     """Yield a sampler that starts the image's Python `count` times on `code`, with no sandbox."""
     command = [sys.executable, "-c", _STARTER, str(bench.root)]
     with subprocess.Popen(
@@ -45,7 +47,7 @@ async def _bare(bench: Bench, code: str, count: int = 1) -> AsyncIterator[Sample
 
         async def sample() -> float:
             assert peer.stdin and peer.stdout
-            print(count, len(os.sched_getaffinity(0)), code, file=peer.stdin, flush=True)
+            print(count, workers, code, file=peer.stdin, flush=True)
             answer = peer.stdout.readline()
             if not answer:
                 raise Unavailable(f"the image's python3 cannot run `{code}`")
@@ -97,7 +99,15 @@ async def burst(bench: Bench) -> list[dict[str, Any]]:
             raise Unavailable("a call gave a wrong result")
         return elapsed
 
-    async with _bare(bench, "pass", count) as bare:
+    trials = {}
+    for workers in (each * host.cores() for each in (1, 2, 4)):
+        async with _bare(bench, "pass", bench.burst_size, workers) as bare:
+            trials[workers] = await bare()
+    workers = min(trials, key=trials.__getitem__)
+    async with _bare(bench, "pass", count, workers) as bare:
         samples = await run_rounds({"dsec": dsec, _PEER: bare}, bench.bursts, warm_up=0)
-    description = f"{count} calls are sent at once, and checked; the peer runs `pass` on each core"
+    description = (
+        f"{count} calls are sent at once, and checked; the peer runs `pass` with {workers} "
+        "workers, which was fastest in a trial"
+    )
     return [summarise("fncall burst", description, _PEER, samples, count)]

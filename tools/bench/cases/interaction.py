@@ -1,4 +1,4 @@
-"""The cases on sessions, files and streams."""
+"""The cases on sessions, files, streams and the command line."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,10 @@ import filecmp
 import functools
 import os
 import re
+import subprocess
+import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +45,27 @@ async def session(bench: Bench) -> list[dict[str, Any]]:
     return [summarise("session", description, "posix_spawn", samples) | {"figures": figures}]
 
 
-def _memory_mib(pid: int, field: str) -> float:
-    """Return one of the memory fields of a process's status, such as VmRSS."""
-    found = re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-    assert found is not None
-    return int(found[1]) / 1024
+async def command_line(bench: Bench) -> list[dict[str, Any]]:
+    """Time `dsecctl ps`, beside a start of the same Python that does nothing."""
+    program = str(Path(sys.executable).with_name("dsecctl"))
+    dsecctl = [program, "--address", bench.client.address, "ps"]
+    commands = {
+        "dsecctl ps": dsecctl,
+        "python -c pass": [sys.executable, "-c", "pass"],
+    }
+    samplers = {
+        name: timed(functools.partial(subprocess.run, argv, check=True, stdout=subprocess.DEVNULL))
+        for name, argv in commands.items()
+    }
+    async with await bench.client.run_container(bench.args):
+        samples = await run_rounds(samplers, max(1, bench.samples // 4))
+    return [summarise("cli", "list one sandbox", "python -c pass", samples)]
+
+
+def _memory_mib(pids: Sequence[int], field: str) -> float:
+    """Return the sum of one of the memory fields of processes' statuses, such as VmRSS."""
+    statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in pids)
+    return sum(map(int, re.findall(rf"{field}:\s*(\d+)", statuses))) / 1024
 
 
 def _on_a_clean_disk(
@@ -74,9 +92,10 @@ async def files(bench: Bench) -> list[dict[str, Any]]:
     with original.open("wb") as file:
         for _ in range(bench.file_mb):
             file.write(os.urandom(1 << 20))
-    pid = (await bench.client.node_info()).pid
-    Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak so far
-    before = _memory_mib(pid, "VmRSS")
+    pids = (await bench.client.node_info()).shard_pids
+    for pid in pids:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the peak so far
+    before = _memory_mib(pids, "VmRSS")
 
     async with contextlib.AsyncExitStack() as stack:
         # Room for the file in the page cache, which is charged to the container that writes it.
@@ -122,12 +141,12 @@ async def files(bench: Bench) -> list[dict[str, Any]]:
         }
         up = await run_rounds(inward, bench.bursts, warm_up=1)
         down = await run_rounds(outward, bench.bursts, warm_up=1)
-        rise_mib = _memory_mib(pid, "VmHWM") - before
+        rise_mib = _memory_mib(pids, "VmHWM") - before
         async with await sandbox.spawn(["yes"]):
             await asyncio.sleep(_UNREAD_S)
             await outward["dsec"]()
         remove_copy()
-        rise_with_flood_mib = _memory_mib(pid, "VmHWM") - before
+        rise_with_flood_mib = _memory_mib(pids, "VmHWM") - before
 
     size = f"a file of {bench.file_mb} MiB"
     figures = {

@@ -19,7 +19,7 @@ from dsec.tools.harness.private_network import WEB, PrivateNetwork
 from libdsec import Unavailable
 
 _NAME = "open.web.test"
-_RULES = {_NAME: True, f"{WEB}:7000": True}
+RULES = {_NAME: True, f"{WEB}:7000": True}
 _DOWNLOAD = """import ssl, sys, time, urllib.request
 tls = ssl.create_default_context(cadata=sys.argv[2])
 client = urllib.request.build_opener(urllib.request.HTTPSHandler(context=tls))
@@ -31,21 +31,23 @@ print(time.perf_counter() - began)"""
 
 
 @contextlib.contextmanager
-def _node_on_a_private_network(bench: Bench) -> Iterator[tuple[PrivateNetwork, Daemon]]:
+def node_on_a_private_network(
+    bench: Bench, **settings: object
+) -> Iterator[tuple[PrivateNetwork, Daemon]]:
     with contextlib.ExitStack() as stack:
         network = PrivateNetwork(Path(tempfile.mkdtemp(dir=bench.scratch)), stack)
         network.put(f"{_NAME}/index", b"open")
-        yield network, stack.enter_context(daemon(bench.scratch, network.on_the_host))
+        yield network, stack.enter_context(daemon(bench.scratch, network.on_the_host, **settings))
 
 
 async def rules(bench: Bench) -> list[dict[str, Any]]:
     """Time a create with and without network rules, beside crun."""
-    with _node_on_a_private_network(bench) as (_, node):
+    with node_on_a_private_network(bench) as (_, node):
         ports = iter(range(1, 65536))
 
         def creating(has_rules: bool, *, is_new: bool = False, runs: bool = False) -> Sampler:
             async def sample() -> float:
-                given = dict(_RULES)
+                given = dict(RULES)
                 if is_new:
                     given[f"{WEB}:{next(ports)}/udp"] = True
                 args = dataclasses.replace(bench.args, network_rules=given if has_rules else None)
@@ -54,7 +56,7 @@ async def rules(bench: Bench) -> list[dict[str, Any]]:
                     created = time.perf_counter()
                     check(sandbox.exec(COMMAND))
                 ended = time.perf_counter()
-                while node.client.node_info().cleaning:
+                while (info := node.client.node_info()).cleaning or info.preparing:
                     time.sleep(0.001)
                 return (ended if runs else created) - began
 
@@ -64,6 +66,7 @@ async def rules(bench: Bench) -> list[dict[str, Any]]:
             "create with no rules": creating(has_rules=False),
             "create with rules": creating(has_rules=True),
             "create with rules that no other has": creating(has_rules=True, is_new=True),
+            "create with no rules, run, stop": creating(has_rules=False, runs=True),
             "create with rules, run, stop": creating(has_rules=True, runs=True),
             "crun run": timed(bench.runtimes("rules")["crun"].run),
         }
@@ -73,9 +76,9 @@ async def rules(bench: Bench) -> list[dict[str, Any]]:
 
 async def domain(bench: Bench) -> list[dict[str, Any]]:
     """Time a large download from an allowed domain through the gateway, beside a direct one."""
-    with _node_on_a_private_network(bench) as (network, node):
+    with node_on_a_private_network(bench) as (network, node):
         network.put(f"{_NAME}/large", os.urandom(1 << 20) * bench.file_mb)
-        args = dataclasses.replace(bench.args, network_rules=_RULES, cpu_cores_limit=None)
+        args = dataclasses.replace(bench.args, network_rules=RULES, cpu_cores_limit=None)
         sandbox = node.client.run_container(args)
         resolver = bench.root / "etc/resolv.conf"
         resolver.unlink(missing_ok=True)  # it may be a link
@@ -105,10 +108,10 @@ async def domain(bench: Bench) -> list[dict[str, Any]]:
 async def linked(bench: Bench) -> list[dict[str, Any]]:
     """Keep many sandboxes with rules alive, and time an allowed and a refused request in each."""
     fetch = "exec 3<>/dev/tcp/$0/80 && printf 'GET / HTTP/1.0\\r\\nHost: %s\\r\\n\\r\\n' $0 >&3"
-    with _node_on_a_private_network(bench) as (_, node):
+    with node_on_a_private_network(bench) as (_, node):
         empty = density.host_bytes()
         began = time.perf_counter()
-        sandboxes = density.create(bench, node.client, bench.count, network_rules=_RULES)
+        sandboxes = density.create(bench, node.client, bench.count, network_rules=RULES)
         figures = {"seconds to create all": time.perf_counter() - began}
         figures["KiB of host memory for each"] = (density.host_bytes() - empty) / bench.count / 1024
         samples: dict[str, list[float]] = {"fetch a page": [], "be refused one": []}

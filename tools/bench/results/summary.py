@@ -4,6 +4,14 @@ import math
 import statistics
 from typing import Any
 
+CPU_FIGURE = "{}: the machine's CPU ms for each"
+
+
+class Times(list[float]):
+    """One contender's samples, with the CPU time that the whole machine used while they ran."""
+
+    machine_cpu_s = 0.0
+
 
 def summarise(
     name: str, description: str, peer: str, samples: dict[str, list[float]], count: int = 1
@@ -25,7 +33,12 @@ def summarise(
         }
         for contender, times in samples.items()
     ]
-    return {"name": name, "description": description, "peer": peer, "rows": rows}
+    costs = {
+        CPU_FIGURE.format(contender): 1e3 * times.machine_cpu_s / len(times) / count
+        for contender, times in samples.items()
+        if isinstance(times, Times)
+    }
+    return {"name": name, "description": description, "peer": peer, "rows": rows, "costs": costs}
 
 
 def table(case: dict[str, Any]) -> tuple[list[str], list[list[str]]]:

@@ -9,7 +9,8 @@ import click
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.completion import image_names
 from dsec.tools.dsecctl.connect import connect
-from dsec.tools.dsecctl.options import gpu_options, layer_option, pairs_option, size_option
+from dsec.tools.dsecctl.options import gpu_options, layer_option, size_option
+from dsec.tools.dsecctl.pairs import pairs_option
 from libdsec import DSecFnCallArgs
 
 _LANGUAGES = {

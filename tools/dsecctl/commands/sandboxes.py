@@ -1,4 +1,4 @@
-"""The subcommands on a sandbox's life: `create`, `ps`, `inspect`, `pause`, `resume` and `stop`."""
+"""The subcommands on a sandbox's life: `create`, `inspect`, `pause`, `resume` and `stop`."""
 
 import sys
 from collections.abc import Callable
@@ -12,7 +12,6 @@ from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.options import (
     TAKES_A_COMMAND,
     command_words,
-    pairs_option,
     sandbox_options,
     take_rules,
 )
@@ -74,41 +73,6 @@ def create(command: tuple[str, ...], image_entrypoint: bool, as_json: bool, **fi
             output.print_json(sandbox.info())
         else:
             click.echo(sandbox.id)
-
-
-@click.command()
-@click.option("-a", "--all", "include_ended", is_flag=True, help="Include ended sandboxes.")
-@click.option("-q", "--quiet", is_flag=True, help="Print only ids.")
-@click.option("--job", help="Only this job's.")
-@pairs_option("-l", "--label", "labels", help="Only those with this label.")
-@json_option
-def ps(quiet: bool, as_json: bool, **filters: Any) -> None:
-    """List sandboxes.
-
-    \b
-    Example:
-      dsecctl stop $(dsecctl ps -q --job eval)
-    """
-
-    def row(info: SandboxInfo) -> list[str]:
-        state = f"ended ({info.reason})" if info.reason else info.state
-        return [
-            info.id[:12],
-            info.container_image,
-            output.age(info.created_at),
-            state,
-            info.job or "",
-        ]
-
-    with connect() as client:
-        infos = client.list(**filters)
-    if as_json:
-        output.print_json(infos)
-    elif quiet:
-        for info in infos:
-            click.echo(info.id)
-    else:
-        output.print_table(["ID", "IMAGE", "CREATED", "STATE", "JOB"], map(row, infos))
 
 
 def _for_each(ids: tuple[str, ...], action: Callable[[DSecClient, str], object]) -> int:

@@ -12,7 +12,8 @@ import click
 
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.connect import connect
-from dsec.tools.dsecctl.options import pairs_option, seconds
+from dsec.tools.dsecctl.options import seconds
+from dsec.tools.dsecctl.pairs import pairs_option
 from libdsec import NodeLoad, SandboxEnded, SandboxInfo, Stats
 from libdsec.sync import DSecClient
 
