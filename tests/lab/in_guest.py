@@ -102,13 +102,14 @@ def test_the_hosts_core_handler_is_out_of_reach(node, sandbox, tmp_path):
     assert crashes.read_text() == f"{on_the_host.pid}\n"
 
 
-def test_kernel_memory_grows_little_with_the_square_of_the_sandboxes(node):
+def test_kernel_memory_grows_little_with_the_square_of_the_sandboxes(new_node):
     """Each memory cgroup has 16 bytes for each superblock of the host, in blocks of kmalloc-1k."""
 
     def used_kib():
         [line] = re.findall(r"^kmalloc-1k .*", Path("/proc/slabinfo").read_text(), re.MULTILINE)
         return int(line.split()[1])
 
+    node = new_node()
     node.run().stop()
     before, grown = used_kib(), {}
     with contextlib.ExitStack() as stack:

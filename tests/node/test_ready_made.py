@@ -35,11 +35,11 @@ NETWORK_USES = {
 LOOK = """
 cd /; ls -A / /tmp /dev /dev/shm /dev/mqueue /dev/pts /etc
 cat /etc/hosts /etc/hostname /etc/resolv.conf /proc/sys/kernel/hostname /proc/sysvipc/*
-cat /proc/net/{tcp,udp,unix,icmp,snmp,netstat,dev,arp,route} /proc/self/{limits,oom_score_adj}
+cat /proc/net/{tcp,udp,icmp,snmp,netstat,dev,arp,route} /proc/self/{limits,oom_score_adj}
 grep -E '^(Cap|Seccomp|NoNew|Sig[IB]|Umask)' /proc/self/status
 cut -d ' ' -f 5,6 /proc/self/mountinfo | sort; env | sort
 stat -c '%n %a %u %g' / /dev /dev/shm /etc/hosts /etc/hostname; df /dev/shm; nproc
-echo /proc/[0-9]*; cat /sys/fs/cgroup/{,pids/}pids.max 2>/dev/null
+set -- /proc/[0-9]*; echo $#; wc -l </proc/net/unix; cat /sys/fs/cgroup/{,pids/}pids.max 2>/dev/null
 """
 
 
@@ -175,6 +175,7 @@ def test_a_restart_adopts_the_ones_in_use_and_removes_the_others(node):
     assert waiting(node) == set()
     with node.client.attach(sandbox.id) as adopted:
         assert adopted.read_file("/kept") == b"kept"
-        assert adopted.stats().memory_bytes > 0
+        adopted.run_shell("sleep 900 &")
+        assert adopted.stats().processes == 1
     after = node.footprint()
     assert (after["cgroups"], after["files"]) == (before["cgroups"], before["files"])

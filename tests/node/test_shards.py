@@ -186,8 +186,8 @@ def test_a_killed_shard_is_a_restart_for_its_own_sandboxes_only(new_node):
 
 def test_a_new_shards_sweep_spares_what_the_others_are_making(new_node):
     node = new_node(shards=SHARDS)
-    [victim, *_] = one_in_each_shard(node)
     before = node.footprint()
+    [victim, *_] = sandboxes = one_in_each_shard(node)
     is_done = False
 
     def churn():
@@ -207,8 +207,9 @@ def test_a_new_shards_sweep_spares_what_the_others_are_making(new_node):
         finally:
             is_done = True
         assert all(each.result() for each in churning)
-    ended = [each for each in node.client.list(include_ended=True) if each.state == "ended"]
-    assert {each.reason for each in ended} == {"stopped"}
+    for each in sandboxes:
+        each.stop()
+    assert {each.reason for each in node.client.list(include_ended=True)} == {"stopped"}
     after = node.footprint()
     assert (after["cgroups"], after["files"]) == (before["cgroups"], before["files"])
 
