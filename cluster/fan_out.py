@@ -1,5 +1,6 @@
 """The calls that go to every node, and whose answers the coordinator combines."""
 
+import contextlib
 import importlib.metadata
 import os
 from collections import defaultdict
@@ -160,7 +161,8 @@ async def give_up(route: OwnRoute) -> None:
 
     async def tell_shards(node: WatchedNode) -> None:
         for upstream in [*node.shard_upstreams] or [node.upstream]:
-            await _call_on(node, upstream, *_copy_of_request(route))
+            with contextlib.suppress(NodeLost):  # The others are still to be told.
+                await _call_on(node, upstream, *_copy_of_request(route))
 
     await on_each(route.view.watcher.up, tell_shards)
 

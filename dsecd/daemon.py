@@ -21,6 +21,7 @@ from dsec.dsecd.run_code.supervisor import Supervisor as RunCode
 from dsec.dsecd.server.listener import Clients, listen
 from dsec.dsecd.supervising import ShardProcesses, remove_unused_local_layers
 from dsec.isolation import adoption
+from libdsec.errors import Unavailable
 
 _SHARDS_ANSWER_S = 10
 
@@ -68,9 +69,8 @@ class _Daemon:
         else:
             await assembly.adopt()
         self._recorded.clear()
-        await remove_unused_local_layers(assembly)
 
-        writers = others.writers if others else [assembly.writers]
+        writers = others.writers(host.disk.gauge) if others else [assembly.writers]
         assembly.parts.disk_watch.start(AllWriters(writers, host.role.shard_of), self._nursery)
         if host.ksm_scanner:
             users = host.board[Figure.KSM_SANDBOXES]
@@ -80,6 +80,7 @@ class _Daemon:
         else:
             assembly.start_shard_tasks()
         assembly.start_common_tasks()
+        await remove_unused_local_layers(assembly)
 
     async def _recall_stacks(self) -> None:
         await self.node.on_each_shard(lambda shard: shard.drop_unused_stacks())
@@ -93,7 +94,10 @@ class _Daemon:
         if ends_all or node.host.admission.draining:
             await run_code.stop()  # Otherwise it holds its callers for the next daemon.
         node.host.admission.closing = True
-        await node.on_each_shard(lambda shard: shard.stop())
+        try:
+            await node.on_each_shard(lambda shard: shard.stop())
+        except Unavailable:  # A shard cannot be started, so the next daemon has to see to its own.
+            await self._exit_leaving_sandboxes()
         if self.others:
             await self.others.leave()
         await self._assembly.parts.network_keeper.close()
@@ -105,7 +109,7 @@ class _Daemon:
 
     async def _close_if_empty(self) -> bool:
         """Have the shards hold new work, and return True, unless any may have a sandbox."""
-        with trio.move_on_after(_SHARDS_ANSWER_S):
+        with trio.move_on_after(_SHARDS_ANSWER_S), contextlib.suppress(Unavailable):
             if not any(await self.node.on_each_shard(lambda shard: shard.has_sandboxes())):
                 return all(await self.node.on_each_shard(lambda shard: shard.close_if_empty()))
         return False
@@ -116,8 +120,10 @@ class _Daemon:
         Unwinding would end the calls in flight. So it goes as in a crash, which loses nothing.
         """
         self._config.socket.unlink(missing_ok=True)
-        with trio.move_on_after(_SHARDS_ANSWER_S):
-            await self.node.on_each_shard(lambda shard: shard.prepare_to_exit())
+        if self.others:
+            with trio.move_on_after(_SHARDS_ANSWER_S):
+                await self.others.exit_at_once()
+        self.node.sandboxes.records.catch_up()
         kill_job_workers()
         log.info("stopped", extra={"sandboxes_left_running": self._sandbox_count})
         os._exit(0)

@@ -7,6 +7,7 @@ import resource
 from dataclasses import dataclass
 
 from dsec.cpusched import classes, placement
+from dsec.dsecd.cluster.claims import Claims
 from dsec.dsecd.common.board import Board, BoardFiles
 from dsec.dsecd.common.role import Role
 from dsec.dsecd.config.node_config import Config
@@ -148,6 +149,8 @@ def lay(
 
     role = role_of_supervisor(_shard_count(config, state))
     recorded = _read_records(state, role)
+    if config.cluster:  # It has to exist before several processes open it at once.
+        Claims(state.claims, is_shared=not role.is_alone).close()
     state.renew_scratch()
     _undo_leftovers()
     cgroups = _cgroups(config, state, cleanups)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Self
 
-from dsec.dsecd.common.helper_process import kill_job_workers
 from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.core.usage import Headroom
 from dsec.dsecd.faults.judge import Judge
@@ -185,11 +184,6 @@ class Shard:
         """Hold all new work for the next daemon and return True, unless there are sandboxes."""
         self.host.admission.closing = not await self.has_sandboxes()
         return self.host.admission.closing
-
-    async def prepare_to_exit(self) -> None:
-        """Do what must come before an exit that leaves the sandboxes running."""
-        self.sandboxes.records.catch_up()
-        kill_job_workers()
 
     async def stop(self) -> None:
         """End all that the shard runs."""

@@ -13,7 +13,7 @@ from dsec.dsecd import _native
 from dsec.dsecd.assembly import Assembly
 from dsec.dsecd.cluster.coordinators import Coordinators, Credentials
 from dsec.dsecd.common import inbox
-from dsec.dsecd.common.helper_process import end_with_parent
+from dsec.dsecd.common.helper_process import end_with_parent, kill_job_workers
 from dsec.dsecd.common.remote import Link
 from dsec.dsecd.common.role import Role
 from dsec.dsecd.disk.writers import Writers
@@ -34,7 +34,7 @@ class Brief:
 
 
 class ShardProcess:
-    """The steps of a shard's start and end, which the supervisor calls for in this order."""
+    """The steps of a shard's start and end, which the supervisor calls for."""
 
     _assembly: Assembly
     _brief: Brief
@@ -52,7 +52,6 @@ class ShardProcess:
             os.set_inheritable(fd, False)
         logs.configure(foundation.config.log_level)
         role = Role(brief.number, foundation.shard_count)
-        foundation.state.renew_scratch(role.file_prefix)
         self._assembly = assembly = Assembly(
             foundation,
             role,
@@ -61,6 +60,8 @@ class ShardProcess:
             cleanups=self._cleanups,
             supervisor=self._link,
         )
+        assembly.node.host.images.layers.mounts.unmount_all()  # those of its predecessor
+        foundation.state.renew_scratch(role.file_prefix)
         self._link.offer({Shard: assembly.shard, Writers: assembly.writers})
         await assembly.adopt()
 
@@ -79,6 +80,12 @@ class ShardProcess:
             )
             serve[inbox.Peer.COORDINATOR] = coordinators.start_serving
         self._nursery.start_soon(inbox.receive_all, self._brief.inbox_fd, serve)
+
+    def exit_at_once(self) -> None:
+        """Exit as in a crash, and leave the sandboxes running."""
+        self._assembly.node.sandboxes.records.catch_up()
+        kill_job_workers()
+        os._exit(0)
 
     def leave(self) -> None:
         """Take the shard apart and exit. It must have been stopped."""

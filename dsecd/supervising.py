@@ -14,8 +14,9 @@ from dsec.dsecd.assembly import Assembly
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.helper_process import helper_command
 from dsec.dsecd.common.inbox import Inbox
-from dsec.dsecd.common.remote import Link, RenewedLink, proxy
+from dsec.dsecd.common.remote import Link, LinkWithStandIn, RenewedLink, proxy
 from dsec.dsecd.common.tasks import for_each
+from dsec.dsecd.disk.gauge import DiskGauge
 from dsec.dsecd.disk.watch import DiskWatch
 from dsec.dsecd.disk.writers import Writers
 from dsec.dsecd.foundation import Foundation
@@ -33,6 +34,7 @@ from libdsec.errors import DSecError
 log = logging.getLogger("dsec.shards")
 
 _LONGEST_RESTART_DELAY_S = 5
+_ATTEMPTS_WAITED_FOR = 3
 
 
 class _Child:
@@ -71,6 +73,7 @@ class _Seat:
         self.number = number
         self.link = RenewedLink()
         self.inbox = Inbox()
+        self.is_working = False
         self.accounts: list[GpuAccount | StackAccount] = []
         """What its processes hold. A dead one's stands until a successor has adopted."""
 
@@ -85,11 +88,18 @@ class ShardProcesses:
         self._nursery = nursery
         self._seats = [_Seat(number) for number in range(foundation.shard_count)]
         self.shards = [proxy(Shard, seat.link) for seat in self._seats]
-        self.writers = [proxy(Writers, seat.link) for seat in self._seats]
         self.inboxes = [seat.inbox for seat in self._seats]
         self._relay: _Child | None = None
         self._relay_inbox = Inbox()
         self._is_leaving = False
+
+    def writers(self, gauge: DiskGauge) -> list[Writers]:
+        """Return each shard's `Writers`. One that is being replaced seems to have no sandboxes.
+
+        The others' may be frozen meanwhile, and its own are held by their aethers.
+        """
+        nobody = Writers({}, gauge, lambda: False)
+        return [proxy(Writers, LinkWithStandIn(seat.link, nobody)) for seat in self._seats]
 
     def inbox_of(self, hello: dict[str, object]) -> Inbox | None:
         """Return where a local client's connection belongs, or None if it is the supervisor's.
@@ -123,6 +133,7 @@ class ShardProcesses:
     async def _fill(self, seat: _Seat) -> None:
         """Start a process for a shard, once its predecessor's launchers have gone."""
         foundation = self._foundation
+        seat.is_working = False
         lock = foundation.state.launchers_lock(seat.number)
         lock.touch()
         ours, theirs = socket.socketpair()
@@ -147,6 +158,7 @@ class ShardProcesses:
             account.close()
             seat.accounts.remove(account)
         seat.link.renew(link)
+        seat.is_working = True
 
     def _offer(self, link: Link, seat: _Seat) -> None:
         assembly = self._assembly
@@ -172,7 +184,7 @@ class ShardProcesses:
                 return
             log.error("a shard has died", extra={"shard": seat.number, "status": seat.child.status})
             await self._refill(seat)
-            await remove_unused_local_layers(self._assembly)
+            self._nursery.start_soon(remove_unused_local_layers, self._assembly)
 
     async def _refill(self, seat: _Seat) -> None:
         for attempt in itertools.count():
@@ -183,9 +195,23 @@ class ShardProcesses:
                 return
             except (DSecError, OSError) as error:
                 log.error("cannot start a shard", extra={"shard": seat.number, "cause": str(error)})
+                if attempt >= _ATTEMPTS_WAITED_FOR:
+                    seat.link.give_up(f"the node cannot start its shard {seat.number}: {error}")
+                    seat.inbox.close_waiting()
             seat.child.kill()
             await seat.child.gone.wait()
             await trio.sleep(min(attempt / 10, _LONGEST_RESTART_DELAY_S))
+
+    async def exit_at_once(self) -> None:
+        """Have the shards exit with their sandboxes running, and wait for that."""
+        self._is_leaving = True
+        for seat in self._seats:
+            if seat.is_working:
+                seat.process.exit_at_once()
+            else:
+                seat.child.kill()
+        for child in [seat.child for seat in self._seats]:
+            await child.gone.wait()
 
     async def leave(self) -> None:
         """Have the shards, which must have been stopped, exit, and wait for that."""
@@ -205,4 +231,5 @@ async def remove_unused_local_layers(assembly: Assembly) -> None:
     async def names_in_use() -> set[str]:
         return set().union(*await node.on_each_shard(lambda shard: shard.local_layers()))
 
-    await node.host.images.layers.local.remove_unused(names_in_use)
+    with contextlib.suppress(DSecError):  # A shard cannot start. Its start would bring us here.
+        await node.host.images.layers.local.remove_unused(names_in_use)

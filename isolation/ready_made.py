@@ -152,10 +152,12 @@ class ReadyMade:
         """Make what is missing whenever the shard is idle, and remove what has grown old."""
         while True:
             oldest = min((each.asked_at for each in self._kinds.values()), default=math.inf)
-            if self._runtime.namespaces.spare_count > _BLANKS:
-                oldest = min(oldest, self._last_create_at)
-            with trio.move_on_at(oldest + _KEPT_S):
+            with trio.move_on_at(min(oldest, trio.current_time()) + _KEPT_S):
                 await self._has_work.wait()
+            if self._last_create_at <= trio.current_time() - _KEPT_S:
+                self._runtime.namespaces.trim(_BLANKS)
+            if not (self._has_work.is_set() or self._kinds):
+                continue
             self._has_work.set()
             has_failed = False
             try:
@@ -177,8 +179,6 @@ class ReadyMade:
             too_old = trio.current_time() - _KEPT_S
             for spec in [x for x, kind in self._kinds.items() if kind.asked_at <= too_old]:
                 self._forget(spec)
-            if self._last_create_at <= too_old:
-                self._runtime.namespaces.trim(_BLANKS)
             if self._unwanted:
                 await self._unwanted.pop().destroy()
                 return True
@@ -207,7 +207,7 @@ class ReadyMade:
         self._unwanted.append(spare)  # until it is known to be wanted still
         namespace = spare.network_namespace
         if spec.link_chain is not None and namespace and not namespace.link:
-            await self._link(namespace, spec.link_chain)
+            await self._link(namespace, spec.link_chain)  # If this raises, the spare is removed.
         if kind := self._kinds.get(spec):
             self._unwanted.remove(spare)
             kind.spares.append(spare)
@@ -231,4 +231,7 @@ class ReadyMade:
     async def _remove_unwanted(self) -> None:
         async with self._working:
             while self._unwanted:
-                await self._unwanted.pop().destroy()
+                try:
+                    await self._unwanted.pop().destroy()
+                except OSError as error:  # The next daemon tries again.
+                    log.error("cannot remove a container", extra={"cause": str(error)})

@@ -60,7 +60,7 @@ class Services:
         """Return the shards' statuses. For one that is being replaced, its last one stands."""
 
         async def ask(number: int) -> None:
-            with trio.move_on_after(_SHARD_ANSWER_S):
+            with trio.move_on_after(_SHARD_ANSWER_S), contextlib.suppress(DSecError):
                 self._statuses[number] = await self._node.shards[number].status(headroom)
 
         count = len(self._node.shards)

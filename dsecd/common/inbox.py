@@ -26,6 +26,13 @@ class Inbox:
         self._sending, self.receiving = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._sending.setblocking(False)
 
+    def close_waiting(self) -> None:
+        """Close the connections that wait, so that their peers do not wait for ever."""
+        self.receiving.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self.receiving.recv(1)  # The kernel closes a descriptor that is not asked for.
+
     async def put(self, kind: Peer, connected: socket.socket) -> None:
         """Queue a connection, after waiting for room. The caller then closes its own socket."""
         while True:

@@ -9,6 +9,7 @@ that is a function, such as a report of progress, is called back in the same way
 arguments and results are pickled, which is safe since both ends are the same program and both root.
 """
 
+import contextlib
 import inspect
 import itertools
 import logging
@@ -156,31 +157,57 @@ class RenewedLink:
     """
 
     def __init__(self) -> None:
-        self._current: Link | None = None
-        self._renewed = trio.Event()
+        self.current: Link | None = None
+        self._failure: str | None = None
+        self._changed = trio.Event()
 
     def renew(self, link: Link) -> None:
-        self._current = link
-        self._renewed.set()
-        self._renewed = trio.Event()
+        self.current = link
+        self._set_failure(None)
+
+    def give_up(self, cause: str) -> None:
+        """Have requests raise Unavailable with that cause, until the link is renewed."""
+        self._set_failure(cause)
+
+    def _set_failure(self, cause: str | None) -> None:
+        self._failure = cause
+        self._changed.set()
+        self._changed = trio.Event()
 
     def notify(self, target: str, method: str, arguments: tuple[Any, ...]) -> None:
-        if self._current:
-            self._current.notify(target, method, arguments)
+        if self.current:
+            self.current.notify(target, method, arguments)
 
     async def call(self, target: str, method: str, arguments: tuple[Any, ...]) -> Any:
-        while True:
-            renewed = self._renewed
-            try:
-                if self._current:
-                    return await self._current.call(target, method, arguments)
-            except PeerGone:
-                pass
-            await renewed.wait()
+        while self._failure is None:
+            changed = self._changed
+            with contextlib.suppress(PeerGone):
+                if self.current:
+                    return await self.current.call(target, method, arguments)
+            await changed.wait()
+        raise Unavailable(self._failure)
+
+
+class LinkWithStandIn:
+    """A view of a `RenewedLink` whose requests wait for no successor. `stand_in` answers them."""
+
+    def __init__(self, link: RenewedLink, stand_in: object) -> None:
+        self._link = link
+        self._stand_in = stand_in
+        self.notify = link.notify
+
+    async def call(self, target: str, method: str, arguments: tuple[Any, ...]) -> Any:
+        with contextlib.suppress(PeerGone):
+            if self._link.current:
+                return await self._link.current.call(target, method, arguments)
+        return await getattr(self._stand_in, method)(*arguments)
+
+
+AnyLink = Link | RenewedLink | LinkWithStandIn
 
 
 class _Proxy:
-    def __init__(self, kind: type, link: Link | RenewedLink) -> None:
+    def __init__(self, kind: type, link: AnyLink) -> None:
         self._kind = kind
         self._link = link
 
@@ -190,6 +217,6 @@ class _Proxy:
         return lambda *arguments: send(self._kind.__name__, method, arguments)
 
 
-def proxy(kind: type[T], link: Link | RenewedLink) -> T:
+def proxy(kind: type[T], link: AnyLink) -> T:
     """Return a stand-in for the other end's object of that class. Pass it no keyword arguments."""
     return cast("T", _Proxy(kind, link))

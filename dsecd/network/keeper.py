@@ -145,6 +145,12 @@ class NetworkKeeper:
                     await self._start_gateway(router)
         return Running(f"/proc/{os.getpid()}/fd/{router.fd}", self._gateway_started_at)
 
+    async def end_gateway(self, started_at: float) -> None:
+        """End the gateway that was started at that time, unless it has been replaced already."""
+        if (gateway := self._gateway) and self._gateway_started_at == started_at:
+            gateway.kill()
+            await gateway.gone.wait()
+
     async def _start_gateway(self, router: "Router") -> None:
         if self._gateway:
             await self._gateway.gone.wait()

@@ -83,6 +83,8 @@ class Network:
         self._groups: dict[tuple[str, str | None, str | None], list[Sandbox]] = {}
         self._wiring = Wiring(keeper, board)
         self._gateway: Gateway | None = None
+        self._last_started_at = 0.0
+        """When the gateway was started that this shard last tried to attach to."""
         self._monitor: GatewayMonitor | None = None
         self._outages: OutageLog | None = None
         self._attaching = trio.Lock()
@@ -104,7 +106,11 @@ class Network:
             self._board[Figure.STALLS_ACCOUNTED_UNTIL].own = 0
             return
         try:
-            gateway = await self._running_gateway()
+            try:
+                gateway = await self._running_gateway()
+            except Unavailable:  # It had stalled, or has just died. A new one can serve them too.
+                await self._keeper.end_gateway(self._last_started_at)
+                gateway = await self._running_gateway()
             for slot in lost:
                 await self._keeper.part(slot)
                 await gateway.remove_sandbox(slot)
@@ -137,6 +143,7 @@ class Network:
         if self._is_closing:
             raise Unavailable("the node is shutting down")
         running = await self._keeper.ensure_running()
+        self._last_started_at = running.gateway_started_at
         if self._outages is None:
             await self._open_router(running.router_path)
         assert self._outages
@@ -274,7 +281,15 @@ class Network:
         """Link a namespace that no sandbox has yet. Until one has, the gateway denies it all."""
         await self._running_gateway()
         end = End(lambda: os.dup(namespace.fd), has_tap=False)
-        namespace.link = await self._wiring.new_link(end, chain)
+        namespace.link = await self._new_link(end, chain, namespace)
+
+    async def _new_link(self, end: End, chain: str, namespace: Namespace | None) -> Link:
+        try:
+            return await self._wiring.new_link(end, chain)
+        except BaseException:
+            if namespace:  # It may have half a link.
+                namespace.spoil()
+            raise
 
     async def apply(self, sandbox: Sandbox, rules: Rules, service_hosts: dict[str, str]) -> None:
         """Give a sandbox these rules, and a link if it has none. They hold when this returns."""
@@ -318,7 +333,7 @@ class Network:
         namespace = sandbox.instance.network_namespace
         link = namespace.link if namespace else None
         if not isinstance(link, Link):
-            link = await self._wiring.new_link(_end_of(sandbox), chain)
+            link = await self._new_link(_end_of(sandbox), chain, namespace)
         if namespace:
             namespace.link = link
             if sandbox.info.group:  # Its peers can leave traces there.

@@ -32,6 +32,8 @@ _FUNCTIONS = {
 _FD_SETSIZE = 1024
 _SPARES = 32
 _low_descriptors: list[int] = []
+low_descriptors_lock = threading.RLock()
+"""Hold this while a short-lived `Firewall` is open, so that only one takes a reserved number."""
 _PROXIED = "meta l4proto { tcp, udp }"
 _RATES = "{ type iface_index; flags dynamic, timeout; timeout 1m; size 65535; }"
 _BASE = f"""
@@ -187,11 +189,12 @@ def keep_low_descriptors() -> None:
     libnftables passes its socket to `select`, which aborts on a high number. There are spares,
     since other threads may open files while the numbers are free.
     """
-    while len(_low_descriptors) < _SPARES:
-        if (fd := os.open(os.devnull, os.O_RDONLY)) >= _FD_SETSIZE:
-            os.close(fd)
-            break
-        _low_descriptors.append(fd)
+    with low_descriptors_lock:
+        while len(_low_descriptors) < _SPARES:
+            if (fd := os.open(os.devnull, os.O_RDONLY)) >= _FD_SETSIZE:
+                os.close(fd)
+                break
+            _low_descriptors.append(fd)
 
 
 class NftablesError(OSError):
@@ -203,10 +206,11 @@ class Firewall:
 
     def __init__(self) -> None:
         self._nft = load_library()
-        while _low_descriptors:
-            os.close(_low_descriptors.pop())
-        self._context = self._nft["ctx_new"](0)
-        keep_low_descriptors()
+        with low_descriptors_lock:
+            while _low_descriptors:
+                os.close(_low_descriptors.pop())
+            self._context = self._nft["ctx_new"](0)
+            keep_low_descriptors()
         self._nft["ctx_buffer_error"](self._context)
         self._nft["ctx_buffer_output"](self._context)
         self._lock = threading.Lock()

@@ -58,6 +58,7 @@ class Namespace:
 
     def spoil(self) -> None:
         """Keep it from ever being reused."""
+        self._is_unused = False
         lib.unused_network_remove(self._pool.list_fd, self._cookie)
 
     def check(self) -> None:
@@ -94,10 +95,6 @@ class NamespacePool:
         self._most_held = most_held if watch else 0
         self._spare: dict[Namespace, None] = {}
         """The oldest comes first."""
-
-    @property
-    def spare_count(self) -> int:
-        return len(self._spare)
 
     def hold(self, pid: int) -> Namespace | None:
         """Return the namespace of a new container in which nothing has run, if it can be held."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Self
 
 from dsec.isolation.network import addresses, links, namespaces
-from dsec.isolation.network.firewall import Firewall
+from dsec.isolation.network.firewall import Firewall, low_descriptors_lock
 
 _SETTINGS = {
     "ipv4/ip_forward": 1,
@@ -95,7 +95,7 @@ class RouterPort:
             links.send(self._channel, [links.outer_end(slot, rule_class, namespace_fd)])
             if has_tap:
                 _route_here()
-                with contextlib.closing(Firewall()) as firewall:
+                with low_descriptors_lock, contextlib.closing(Firewall()) as firewall:
                     firewall.run(_ONLY_FORWARDING)
                 requests = links.inner_end_before_a_tap(slot, socket.if_nametoindex(addresses.TAP))
             else:

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import re
 import signal
+import statistics
 import struct
 import subprocess
 import tarfile
@@ -106,6 +107,7 @@ def test_kernel_memory_grows_little_with_the_square_of_the_sandboxes(new_node):
     """Each memory cgroup has 16 bytes for each superblock of the host, in blocks of kmalloc-1k."""
 
     def used_kib():
+        Path("/sys/kernel/slab/kmalloc-1k/shrink").write_text("1")  # or caches count as in use
         [line] = re.findall(r"^kmalloc-1k .*", Path("/proc/slabinfo").read_text(), re.MULTILINE)
         return int(line.split()[1])
 
@@ -116,9 +118,13 @@ def test_kernel_memory_grows_little_with_the_square_of_the_sandboxes(new_node):
         for count in range(1, 201):
             sandbox = stack.enter_context(node.run(memory_limit_mb=64))
             assert sandbox.exec(["true"]).exit_code == 0
-            if count in (50, 100, 200):
+            if count >= 20:
                 grown[count] = used_kib() - before
-    # This is the second divided difference, which is the factor of N * N.
-    factor = ((grown[200] - grown[100]) / 100 - (grown[100] - grown[50]) / 50) / 150
-    print(f"kmalloc-1k grew by {grown} KiB, and so by {factor:.3f} KiB for each N * N")
+
+    # The counts are symmetric about their mean, so this is the least-squares factor of N * N.
+    middle = statistics.mean(grown)
+    squares = [(count - middle) ** 2 for count in grown]
+    factor = statistics.linear_regression(squares, [*grown.values()]).slope
+    print(f"kmalloc-1k grew by {[grown[n] for n in (50, 100, 200)]} KiB at 50, 100 and 200")
+    print(f"and by {factor:.3f} KiB for each N * N")
     assert factor < 0.09

@@ -265,9 +265,10 @@ def test_damaged_records_are_set_aside(node, client, offset):
     sandbox = client.run_container(DEBIAN)
     node.client.drain(stop=True)
     node.stop()
-    with (node.state / "records.db").open("r+b") as records:
-        records.seek(offset)
-        records.write(bytes(4096))
+    for path in node.state.glob("records*.db"):
+        with path.open("r+b") as records:
+            records.seek(offset)
+            records.write(bytes(4096))
     node.start()
     assert (node.state / "records.damaged").exists()
     with pytest.raises(SandboxLost, match="no longer has a record"):

@@ -7,7 +7,14 @@ from pathlib import Path
 import pytest
 
 from libdsec import InvalidArgument
-from support.nodes import aether_of, cgroup_name, node_cgroups, text_or_nothing, wait_until
+from support.nodes import (
+    aether_of,
+    cgroup_name,
+    children,
+    node_cgroups,
+    text_or_nothing,
+    wait_until,
+)
 
 LITTER = """
 import ctypes, os, socket, subprocess
@@ -179,3 +186,14 @@ def test_a_restart_adopts_the_ones_in_use_and_removes_the_others(node):
         assert adopted.stats().processes == 1
     after = node.footprint()
     assert (after["cgroups"], after["files"]) == (before["cgroups"], before["files"])
+
+
+def test_a_waiting_container_does_not_hide_its_launchers_death(node):
+    launchers = children(node.pid)
+    node.run().stop()
+    assert len(waiting(node)) == 2
+    for pid in launchers:
+        os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not any(text_or_nothing(f"/proc/{pid}/cmdline") for pid in launchers))
+    for _ in launchers:
+        node.run(qos="latency_sensitive").stop()

@@ -21,6 +21,7 @@ from libdsec import (
     NoCapacity,
     NotFound,
     SandboxEnded,
+    Unavailable,
     _connection,
     wire,
 )
@@ -212,6 +213,34 @@ def test_a_new_shards_sweep_spares_what_the_others_are_making(new_node):
     assert {each.reason for each in node.client.list(include_ended=True)} == {"stopped"}
     after = node.footprint()
     assert (after["cgroups"], after["files"]) == (before["cgroups"], before["files"])
+
+
+def test_a_shard_that_has_forks_can_be_replaced(new_node):
+    node = new_node(shards=2)
+    parent = node.run()
+    parent.write_file("/kept", b"kept")
+    [fork] = parent.fork(1)
+    kill_shard(node, fork)
+    [second] = fork.fork(1)
+    assert second.read_file("/kept") == b"kept"
+    for each in (second, fork):
+        each.stop()
+    wait_until(lambda: "shard-" not in node.footprint()["mounts"])
+    assert [*node.state.glob("forks/*")] == []
+
+
+def test_a_shard_that_cannot_start_is_reported_and_tried_again(new_node):
+    node = new_node(shards=2)
+    victim, other = one_in_each_shard(node)
+    pid, lock = node.shard_pid(victim), node.state / "containers/shard-0.lock"
+    lock.unlink()
+    lock.symlink_to("/no/such/directory")
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(Unavailable, match="cannot start its shard 0"):
+        wait_until(lambda: not node.client.node_info())
+    assert other.run_shell("echo fine").stdout == "fine\n"
+    lock.unlink()
+    assert victim.run_shell("echo fine").stdout == "fine\n"
 
 
 def test_the_shards_end_with_the_supervisor(new_node):

@@ -25,6 +25,7 @@ static void report(enum frame_type type, uint32_t first, uint32_t second)
 static char buffer[PLAN_MAX_SIZE];
 static struct plan plan;
 static size_t next_action;
+static pid_t launcher;
 
 static int read_exactly(void *into, size_t size)
 {
@@ -40,6 +41,9 @@ static int read_exactly(void *into, size_t size)
 static int do_resume(const union argument *a)
 {
     (void)a;
+    /* While this process held the launcher's socket, the daemon would not see the launcher die. */
+    if (getpid() != launcher)
+        TRY(dup2(REPORT_FD, STDIN_FILENO));
     report(FRAME_READY, 0, 0);
     uint32_t size;
     PASS(read_exactly(&size, sizeof size));
@@ -102,7 +106,7 @@ int main(void)
 {
     umask(0);
     close_from_to(STDERR_FILENO + 1, ~0U);
-    pid_t launcher = getpid();
+    launcher = getpid();
     for (ssize_t size; (size = receive()) != 0;) {
         plan.count = 0;
         int status = size < 0 ? (int)size : plan_parse(&plan, buffer, (size_t)size);
