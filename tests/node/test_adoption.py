@@ -222,7 +222,9 @@ def test_the_sandboxes_of_an_embedded_daemon_end_if_it_is_killed(embedded_config
     with DSecClient.embedded(config=embedded_config) as client:
         sandbox, info = client.run_container(DEBIAN), client.node_info()
         pid = aether_of(
-            SimpleNamespace(id=info.node_id, state=embedded_config.parent / "state/embedded/0"),
+            SimpleNamespace(
+                id=info.node_id, visible_state=embedded_config.parent / "state/embedded/0"
+            ),
             sandbox,
         )
         os.kill(info.pid, signal.SIGKILL)

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import random
 import threading
 
@@ -35,15 +36,19 @@ async def count_up(sandbox, chance, done):
 
 
 @pytest.mark.timeout(900)
-def test_no_command_is_lost_or_run_twice(request, new_node):
+@pytest.mark.parametrize("shards", [1, 3])
+def test_no_command_is_lost_or_run_twice(request, new_node, shards):
     thorough = request.config.getoption("thorough")
     seed, kills = (random.randrange(2**32), 50) if thorough else (1, 8)
-    chance, done, node = random.Random(seed), threading.Event(), new_node()
+    chance, done, node = random.Random(seed), threading.Event(), new_node(shards=shards)
 
     def kill_at_random():
         try:
             for count in range(kills):
                 done.wait(chance.uniform(0, 1.2))
+                if shards > 1 and count % 2:
+                    os.kill(chance.choice(node.client.node_info().shard_pids), 9)
+                    continue
                 node.stop(9)
                 if count % 5 == 4:  # also while it starts, and adopts
                     node.launch()

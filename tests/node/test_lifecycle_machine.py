@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 import support
 from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, SandboxEnded, Unavailable
 from libdsec.sync import DSecClient
-from support.nodes import aether_of, children, text_or_nothing, wait_until
+from support.nodes import aether_of, text_or_nothing, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -46,8 +46,10 @@ class Lifecycle(RuleBasedStateMachine):
 
         The creates make sure that the layer is mounted and that no launcher is dead.
         """
-        for _ in range(8):
-            self.node.client.run_container(DSecContainerRunArgs("debian")).stop()
+        creates = dict.fromkeys(self.node.client.node_info().shard_pids, 0)
+        while min(creates.values()) < 8:
+            with self.node.run() as sandbox:
+                creates[self.node.shard_pid(sandbox)] += 1
         found = self.node.footprint()
         self.helpers |= {*found["children"]}
         mounts = [line.split()[4] for line in found["mounts"].splitlines()]
@@ -110,13 +112,13 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule()
     def kill_the_launchers(self):
-        for pid in children(self.node.pid):
+        for pid in self.node.children():
             if text_or_nothing(f"/proc/{pid}/comm") == "dsec-launcher\n":
                 os.kill(pid, signal.SIGKILL)
 
     @rule(number=SIGNALS)
     def restart(self, number):
-        self.helpers |= {*children(self.node.pid)}
+        self.helpers |= {*self.node.children()}
         self.node.restart(number)
 
     @invariant()
@@ -140,7 +142,7 @@ class Lifecycle(RuleBasedStateMachine):
             if status and "\nState:\tZ" not in status:
                 roots = text_or_nothing(process / "uid_map").split()[1:2]
                 assert not self.root_ids & {*roots}
-                is_old_helper = int(process.name) in self.helpers - {*children(self.node.pid)}
+                is_old_helper = int(process.name) in self.helpers - {*self.node.children()}
                 assert not (is_old_helper and "dsec-launcher" in status)
 
 

@@ -28,6 +28,7 @@ def node_on_a_small_disk(directory, start_node):
         state = directory / "disk/state"
         with start_node(command=command, state_dir=state, disk_reserve_mb=RESERVE_MB) as node:
             node.disk = Path(f"/proc/{holder.pid}/root{directory}/disk")
+            node.visible_state = node.disk / "state"
             yield node
     (directory / "image").unlink()
 

@@ -75,7 +75,7 @@ def text_or_nothing(path):
 
 def cgroup_name(node, sandbox):
     """Return the name of a sandbox's cgroups, which is not its id if it was made ahead of time."""
-    link = node.state / "containers/sandboxes" / sandbox.id / CGROUP_LINK
+    link = node.visible_state / "containers/sandboxes" / sandbox.id / CGROUP_LINK
     return os.readlink(link) if link.is_symlink() else sandbox.id
 
 
@@ -125,6 +125,8 @@ class Node:
     def __init__(self, directory, *, command=(BIN / "dsecd",), env=None, **settings):
         directory.mkdir(parents=True, exist_ok=True)
         self.state = Path(settings.get("state_dir") or directory / "state")
+        self.visible_state = self.state
+        """Where the test can see the state directory, which may be on a private mount."""
         self.socket = settings.setdefault("socket", directory / "dsecd.sock")
         self.address = f"unix://{self.socket}"
         self.config = write_config(directory, **settings)
@@ -186,6 +188,10 @@ class Node:
     def pids(self):
         """Return the pids of the supervisor and of the shards."""
         return sorted({self.pid, *self.client.node_info().shard_pids})
+
+    def children(self):
+        """Return the pids of the children of all the daemon's processes."""
+        return [child for pid in self.pids() for child in children(pid)]
 
     def shard_pid(self, sandbox):
         """Return the pid of the process that owns a sandbox."""
@@ -271,7 +277,7 @@ class Node:
 
         The node drains meanwhile, which makes it give up all that it has made ahead of time.
         """
-        self.wait_for_cleanup()
+        self.wait_until_settled()
         was_draining = self.client.node_info().draining
         self.client.drain()
         try:
@@ -286,7 +292,7 @@ class Node:
             "host mounts": Path("/proc/self/mountinfo").read_text(),
             "links": sorted(os.listdir("/sys/class/net")),
             "descriptors": len(self.descriptors()),
-            "children": [child for pid in self.pids() for child in children(pid)],
+            "children": self.children(),
             "files": sorted(
                 [
                     *self.state.glob("containers/*/*"),
