@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from dsec.tools.bench import host
-from dsec.tools.bench.results.summary import summarise
+from dsec.tools.bench.results.summary import CPU_FIGURE, summarise
 from dsec.tools.bench.rounds import Bench, Sampler, check, run_rounds
 from libdsec import DSecFnCallArgs, Unavailable
 
@@ -73,7 +73,10 @@ async def _latency(bench: Bench, name: str, code: str, preload: list[str]) -> di
 
     async with _bare(bench, code) as bare:
         samplers = {"dsec": calling(1), "dsec, ten on end": calling(10), _PEER: bare}
-        return summarise(name, f"`{code}`", _PEER, await run_rounds(samplers, bench.samples))
+        samples = await run_rounds(samplers, bench.samples)
+    case = summarise(name, f"`{code}`", _PEER, samples)
+    case["costs"][CPU_FIGURE.format("dsec, ten on end")] /= 10
+    return case
 
 
 async def fncall(bench: Bench) -> list[dict[str, Any]]:
