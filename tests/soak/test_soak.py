@@ -304,7 +304,7 @@ class Soak:
                 tasks.create_task(work)
 
 
-def left_behind(before, after):
+def left_behind(before, after, shards):
     def points(footprint):
         return collections.Counter(line.split()[4] for line in footprint["mounts"].splitlines())
 
@@ -314,13 +314,13 @@ def left_behind(before, after):
     left["cgroups"] = [x for x in after["cgroups"] if re.search("(effort|sensitive)/", x)]
     more = {"descriptors": after["descriptors"] - before["descriptors"]}
     more["children"] = len(after["children"]) - len(before["children"])
-    left |= {name: count for name, count in more.items() if count > MORE_AT_REST[name]}
+    left |= {name: count for name, count in more.items() if count > shards * MORE_AT_REST[name]}
     return {name: what for name, what in left.items() if what}
 
 
 def test_the_soak(request, soak_setup):
     node, soak = soak_setup[0], Soak(soak_setup, request.config.getoption("soak"))
-    before = node.footprint()
+    before, shards = node.footprint(), len(node.client.node_info().shard_pids)
     try:
         asyncio.run(soak.run())
     finally:
@@ -329,9 +329,9 @@ def test_the_soak(request, soak_setup):
     thirds = [statistics.median(soak.memory[n * third : (n + 1) * third]) for n in range(3)]
     print("The last daemon's MiB, in each third of its life:", *(f"{x:.1f}" for x in thirds))
     with contextlib.suppress(AssertionError):  # pools and templates are kept for a while
-        wait_until(lambda: not left_behind(before, node.footprint()), 400)
+        wait_until(lambda: not left_behind(before, node.footprint(), shards), 400)
 
-    assert (node.client.list(), left_behind(before, node.footprint())) == ([], {})
+    assert (node.client.list(), left_behind(before, node.footprint(), shards)) == ([], {})
     assert soak.unexplained == []
     timed_out = soak.counts["background jobs that a busy host timed out"]
     assert timed_out < soak.counts["background jobs checked"] / 20
