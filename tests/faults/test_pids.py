@@ -87,6 +87,7 @@ def test_a_sandbox_that_takes_the_processes_itself_earns_no_retry(new_node):
     with node.run() as greedy, node.run(pids_limit=10) as small, limited(node, 200):
         grab = HOG.replace("time.sleep(.005)", "os.kill(0, 9)").rstrip("&")
         assert greedy.run_shell(grab).exit_code == 137
+        wait_until(lambda: not greedy.stats().threads)  # Until they have gone, the node is full.
         assert small.run_shell(FORKS).stdout == "could not fork\n"
 
 
