@@ -36,8 +36,8 @@ class Facilities:
     host: Host
     judge: Judge
     containers: ContainerRuntime
-    ready_made: ReadyMade
     """Every sandbox is a container, or runs inside one, and so inherits its confinement."""
+    ready_made: ReadyMade
     nursery: trio.Nursery
 
 

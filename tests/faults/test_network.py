@@ -17,6 +17,7 @@ from libdsec import DSecContainerRunArgs, Unavailable
 from support.execution_modes import IN_A_SANDBOX, ExecutionModes, assert_true_or_retryable
 from support.faulty_servers import CONTENT, LARGE_BYTES, SERVICES, FaultyServer
 from support.nodes import BIN, wait_until
+from support.signals import stopped
 
 pytestmark = pytest.mark.slow
 
@@ -81,16 +82,6 @@ def node(start_networked_node, upstream, resolver):
         wait_until(lambda: {"/files/pip", "/files/semver.tgz"} <= {*upstream.requests()})
         wait_until(lambda: "example.com" in resolver.requests())
         yield node
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
 
 
 def causes(sandbox):

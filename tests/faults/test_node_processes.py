@@ -22,6 +22,7 @@ from support.nodes import (
     text_or_nothing,
     wait_until,
 )
+from support.signals import stopped
 
 DEBIAN = DSecContainerRunArgs("debian")
 MIB = 1 << 20
@@ -43,18 +44,6 @@ def client(node):
 def await_command(node, sandbox):
     """Wait until the sandbox's command has begun, without asking the daemon or aether."""
     wait_until(lambda: [*node.state.glob(f"containers/sandboxes/{sandbox.id}/upper/began")])
-
-
-@contextlib.contextmanager
-def stopped(*pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ from libdsec import (
 from libdsec.protocol.shards import bucket_of
 from libdsec.sync import DSecClient
 from support.nodes import aether_of, cgroups_of, children, free_address, text_or_nothing, wait_until
+from support.signals import stopped
 
 SHARDS = 3
 
@@ -70,15 +71,6 @@ def with_shards(node, count, number=signal.SIGKILL):
     lines = [x for x in node.config.read_text().splitlines() if not x.startswith("shards")]
     node.config.write_text("\n".join([*lines, f"shards = {count}"]))
     node.start()
-
-
-@contextlib.contextmanager
-def stopped(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
 
 
 @pytest.mark.parametrize(("cores", "shards"), [(1, 1), (15, 1), (16, 2), (96, 12), (384, 32)])
