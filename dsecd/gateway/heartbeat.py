@@ -29,7 +29,7 @@ class Heartbeat(trio.abc.Instrument):
                 liveness.stall_start = liveness.beat_at
             liveness.stall_end = now
             self._on_stall(liveness.beat_at)
-            now = time.monotonic()
+            liveness.stall_end = now = time.monotonic()  # It may have stalled again meanwhile.
         liveness.beat_at = now
         liveness.cpu_s_at_beat = cpu_s
 

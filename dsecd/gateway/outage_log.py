@@ -2,8 +2,13 @@
 
 It outlives both of them, and has two files. `outages` is mapped into memory, and holds each slot's
 first and last times, so the daemon learns with no I/O that nothing has happened. `outage-details`
-is a sparse file with each slot's latest outage of every kind. A gateway of release 0.1.0 writes
-only the first file, and so does any gateway when the disk is full.
+is a sparse file with the causes and the times. A gateway of release 0.1.0 writes only the first
+file, and so does any gateway when the disk is full.
+
+For each slot and kind of outage, the details are the latest outage and one span that covers all
+the earlier failures. A sandbox may go through any number of outages between two calls, and the
+first may be the only one that found a process to harm. Each writer has details of its own, because
+a lock could be held by a gateway that has stalled.
 """
 
 import contextlib
@@ -18,10 +23,14 @@ from typing import Literal, NamedTuple, get_args
 from dsec.isolation.network.addresses import SLOTS
 
 NetworkPart = Literal["gateway", "upstream", "resolver"]
+Writer = Literal["gateway", "daemon"]
 
-_KINDS: list[tuple[NetworkPart, bool]] = [*itertools.product(get_args(NetworkPart), (False, True))]
-_DETAIL = struct.Struct("dd240s")  # the start, the end and the cause
-_SLOT_BYTES = len(_KINDS) * _DETAIL.size
+_KINDS: list[tuple[Writer, NetworkPart, bool]] = [
+    *itertools.product(get_args(Writer), get_args(NetworkPart), (False, True))
+]
+_SPAN = struct.Struct("dd240s")  # the start, the end and the cause
+_KIND_BYTES = 2 * _SPAN.size  # the earlier outages, and the latest
+_SLOT_BYTES = len(_KINDS) * _KIND_BYTES
 _MERGED_WITHIN_S = 1
 
 
@@ -36,10 +45,19 @@ class Entry(NamedTuple):
     """The part was slow, but the sandbox waited, and got its answer."""
 
 
+class _Span(NamedTuple):
+    """An outage as it is stored. One that has never been written is all zeros."""
+
+    start: float
+    end: float
+    cause: bytes
+
+
 class OutageLog:
     """Reads and writes each slot's latest outages. A slot is the index of a sandbox's link."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, writer: Writer) -> None:
+        self._writer = writer
         flags = os.O_RDWR | os.O_CREAT
         with open(os.open(directory / "outages", flags, 0o600), "r+b") as file:
             size = SLOTS.stop * 16  # two doubles for each slot
@@ -51,35 +69,37 @@ class OutageLog:
         self, slot: int, part: NetworkPart, cause: str, start: float, *, is_delay: bool = False
     ) -> None:
         """Record an outage that has lasted from `start` until now."""
-        for earlier in self._read(slot):
-            is_same_kind = (earlier.part, earlier.is_delay) == (part, is_delay)
-            if is_same_kind and start <= earlier.end + _MERGED_WITHIN_S:
-                start = min(start, earlier.start)
+        offset = slot * _SLOT_BYTES + _KINDS.index((self._writer, part, is_delay)) * _KIND_BYTES
+        earlier, latest = self._read_spans(offset, _KIND_BYTES)
+        if latest.end and start <= latest.end + _MERGED_WITHIN_S:
+            start = min(start, latest.start)
+        elif latest.end and not is_delay:  # A span would make delays seem longer than they were.
+            earlier = latest._replace(start=earlier.start) if earlier.end else latest
         # A reader skips what ended before its last read. So the end is taken a second time, once
         # the entry can be seen.
         for _ in range(2):
-            self._write(slot, Entry(part, cause, start, time.monotonic(), is_delay))
+            end = time.monotonic()
+            details = _SPAN.pack(*earlier) + _SPAN.pack(start, end, cause.encode())
+            try:
+                os.pwrite(self._details, details, offset)
+            except OSError:
+                if is_delay:  # without its details, it would be taken for a failure
+                    return
+            self._times[2 * slot] = min(self._times[2 * slot] or start, start)
+            self._times[2 * slot + 1] = end
 
-    def _write(self, slot: int, entry: Entry) -> None:
-        offset = slot * _SLOT_BYTES + _KINDS.index((entry.part, entry.is_delay)) * _DETAIL.size
-        try:
-            os.pwrite(
-                self._details, _DETAIL.pack(entry.start, entry.end, entry.cause.encode()), offset
-            )
-        except OSError:
-            if entry.is_delay:  # without its details, it would be taken for a failure
-                return
-        self._times[2 * slot] = min(self._times[2 * slot] or entry.start, entry.start)
-        self._times[2 * slot + 1] = entry.end
+    def _read_spans(self, offset: int, size: int) -> list[_Span]:
+        data = os.pread(self._details, size, offset).ljust(size, b"\0")
+        return [_Span(*fields) for fields in _SPAN.iter_unpack(data)]
 
     def _read(self, slot: int) -> list[Entry]:
-        data = os.pread(self._details, _SLOT_BYTES, slot * _SLOT_BYTES).ljust(_SLOT_BYTES, b"\0")
-        details = zip(_KINDS, _DETAIL.iter_unpack(data), strict=True)
-        return [
-            Entry(part, cause.rstrip(b"\0").decode(errors="ignore"), start, end, is_delay)
-            for (part, is_delay), (start, end, cause) in details
-            if end
-        ]
+        entries = []
+        for index, span in enumerate(self._read_spans(slot * _SLOT_BYTES, _SLOT_BYTES)):
+            if span.end:
+                _, part, is_delay = _KINDS[index // 2]
+                cause = span.cause.rstrip(b"\0").decode(errors="ignore")
+                entries.append(Entry(part, cause, span.start, span.end, is_delay))
+        return entries
 
     def since(self, slot: int, moment: float) -> list[Entry]:
         """Return the slot's outages that ended at or after that moment."""

@@ -49,7 +49,7 @@ class Server:
         self._is_tied = is_tied
         self._daemons = 0
         self._host = Host()
-        self._outages = OutageLog(directory)
+        self._outages = OutageLog(directory, "gateway")
         lock = os.open(directory / shared.LOCK_FILE, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._liveness_fd = liveness.create()

@@ -175,7 +175,7 @@ class GatewayMonitor:
         sent_since = absence.start - _UNREAD_FOR_S
         if self._may_have_backlog:
             sent_since = min(sent_since, self._accounted_until.own - _UNREAD_FOR_S)
-        self._may_have_backlog = absence.is_ongoing
+        self._may_have_backlog = True
         try:
             self._senders = await self._read_senders()
             touched = {

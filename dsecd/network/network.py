@@ -179,7 +179,7 @@ class Network:
             for link in await self._wiring.restore(links):
                 if sandbox := self.linked.get(link.slot):
                     sandbox.end("network_lost", "platform")
-            self._outages = OutageLog(self._starter.directory)
+            self._outages = OutageLog(self._starter.directory, "daemon")
         except OSError as error:
             raise Unavailable(f"cannot set up the node's network: {error}") from None
 

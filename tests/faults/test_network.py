@@ -367,6 +367,21 @@ def test_the_gateways_absence_touches_an_open_connection(node, create, number):
     assert causes(bystander) == []
 
 
+def test_a_later_stall_does_not_hide_the_one_that_a_job_failed_in(node, create, upstream):
+    """The job has ended by the second stall, but the gateway is still serving its request."""
+    sandbox, gateway = create(network_rules=PACKAGES), node.gateway()
+    with upstream.failing("stopped"):
+        sandbox.run_shell(f"{fetch_package(options='-m 1.5')} &>/dev/null &")
+        time.sleep(0.3)
+        for _ in range(2):
+            with stopped(gateway):
+                time.sleep(1.5)
+            time.sleep(1.2)
+    with pytest.raises(Unavailable):
+        sandbox.run_shell("true")
+    assert "the network's gateway stalled" in causes(sandbox)
+
+
 def test_a_stall_of_the_gateway_while_no_daemon_runs_is_found(node):
     sandbox, bystander = (node.run(network_rules=EVERYTHING) for _ in range(2))
     bystander.run_shell("sleep 999 >/dev/null 2>&1 &")
