@@ -1,5 +1,6 @@
 """What a container and an executor have in common: a PID 1, cgroups and a directory."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -26,7 +27,7 @@ def is_stopped(pid: int) -> bool:
 class ProcessTree:
     """The processes below one PID 1, with the means to kill them and to remove what they leave."""
 
-    __slots__ = ("_cgroup", "_cgroups", "_directory", "_is_stuck", "pid")
+    __slots__ = ("_cgroup", "_cgroups", "_directory", "_is_stuck", "_pidfd", "pid")
 
     def __init__(self, directory: str, cgroups: CgroupTree, cgroup: str) -> None:
         self.pid = 0
@@ -35,6 +36,8 @@ class ProcessTree:
         self._cgroups = cgroups
         self._cgroup = cgroup
         self._is_stuck = False
+        self._pidfd: int | None = None
+        """This refers to a PID 1 that is not our child, from its kill until it has gone."""
 
     def cgroup(self, controller: str) -> Path:
         return self._cgroups.limits_directory(controller, self._cgroup)
@@ -42,8 +45,11 @@ class ProcessTree:
     def kill(self) -> None:
         if self.pid:
             os.kill(self.pid, signal.SIGKILL)  # The kernel then kills its whole pid namespace.
-        else:
-            self._cgroups.kill_sandbox(self._cgroup)
+            return
+        if self._pidfd is None and (pid := self._cgroups.aether_pid(self._cgroup)):
+            with contextlib.suppress(OSError):  # It may have gone.
+                self._pidfd = os.pidfd_open(pid)
+        self._cgroups.kill_sandbox(self._cgroup)
 
     async def wait(self, timeout_s: float = _KILL_TIMEOUT_S) -> str:
         """Wait until the processes that were killed have gone, and say how PID 1 ended.
@@ -61,6 +67,11 @@ class ProcessTree:
 
     async def _reap(self, poll_s: float) -> str:
         if not self.pid:
+            # A process leaves its cgroup before it has finished exiting.
+            if self._pidfd is not None:
+                await trio.lowlevel.wait_readable(self._pidfd)
+                os.close(self._pidfd)
+                self._pidfd = None
             while self._cgroups.is_running(self._cgroup):
                 await trio.sleep(poll_s)
             return "how is known only to its parent, an earlier daemon"
