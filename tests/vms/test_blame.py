@@ -89,8 +89,10 @@ def test_a_qemu_that_is_killed_for_the_hosts_memory_is_lost(request, start_node,
         sandbox = getattr(node, backend)(memory_limit_mb=256)
         shell(sandbox, "head -c 100M /dev/zero >/dev/shm/kept")
         waiting = sandbox.spawn(["sleep", "900"])
-        with host.filled(overdrawn_mb=40), pytest.raises(SandboxLost) as caught:
-            waiting.wait()
+        # While a slow host fills, the node takes back the guest's free memory with its balloon.
+        # The excess has to be more than that can give.
+        with host.filled(overdrawn_mb=120), pytest.raises(SandboxLost) as caught:
+            waiting.wait(timeout=120)
     assert (caught.value.reason, caught.value.retryable) == ("vm_lost", True)
 
 
