@@ -15,7 +15,7 @@ from dsec.dsecd.lifecycle.copies import GraderOptions
 from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.isolation.network.rules import Rules
+from dsec.isolation.network.rules import parse_rules
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.snapshots.selection import GraderFiles
 from libdsec.errors import InvalidArgument
@@ -53,7 +53,7 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
         hidden=agent.info.hidden_paths,
         protected=agent.info.protected_paths,
     )
-    rules = Rules(request.network_rules or {})
+    rules = parse_rules(request.network_rules or {})
     hidden = _still_hidden(agent, request.reveal)
     node.host.admission.check_open(for_a_grader=True)
     names = [canonical_name(each) for each in request.layers]

@@ -5,7 +5,7 @@ from dsec.dsecd.core import tally
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.isolation.network.rules import Rules
+from dsec.isolation.network.rules import parse_rules
 from libdsec.errors import NotFound
 from libdsec.protocol import operations, requests
 from libdsec.results import Event
@@ -13,7 +13,7 @@ from libdsec.results import Event
 
 @handles(operations.SET_NETWORK_RULES)
 async def set_network_rules(context: Context, request: requests.SetNetworkRules) -> None:
-    rules = Rules(request.rules)
+    rules = parse_rules(request.rules)
     with context.running(request.id) as sandbox:
         sandbox.aether.check()
         linker = context.node.manager.linker

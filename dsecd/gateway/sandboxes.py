@@ -18,7 +18,7 @@ from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
 from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.isolation.network import addresses
 from dsec.isolation.network.addresses import NAMES, Address
-from dsec.isolation.network.rules import Rule, Rules
+from dsec.isolation.network.rules import Rule, parse_rules
 
 MAX_FLOWS = 512
 _FAIR_FLOWS = 32
@@ -60,7 +60,7 @@ class SandboxState:
         self.events = events
         self.host = facilities.host
         self.hostname = ""
-        self.rules = Rules({})
+        self.rules = parse_rules({})
         self.peers: dict[str, int] = {}
         """The slots of its group's members, by alias."""
         self.service_hosts: dict[str, str] = {}
@@ -87,7 +87,7 @@ class SandboxState:
 
     def update(self, settings: dict[str, Any]) -> None:
         """Take new settings from the daemon, and cut the flows that they no longer allow."""
-        self.rules = Rules(settings["rules"])
+        self.rules = parse_rules(settings["rules"])
         self.peers = settings["peers"]
         self.service_hosts = settings["service_hosts"]
         self.closed_hosts = settings["closed_hosts"]
@@ -180,16 +180,25 @@ class SandboxState:
 
 
 class SandboxTable:
-    """The gateway's sandboxes by slot, and the count of the flows that they have open."""
+    """The gateway's sandboxes by slot, and the count of the flows that they have open.
 
-    def __init__(self, max_flows: int) -> None:
+    `take_offer` is called with the slot of a sender that is not in the table, and may add it.
+    """
+
+    def __init__(self, max_flows: int, take_offer: Callable[[int], None]) -> None:
+        self._take_offer = take_offer
         self.by_slot: dict[int, SandboxState] = {}
         self._max_flows = max_flows
         self._flows = 0
 
     def of(self, source: Address) -> SandboxState | None:
         """Return the sandbox that has this address, if any."""
-        return self.by_slot.get(addresses.slot_of(source) or 0)
+        slot = addresses.slot_of(source)
+        if slot is None:
+            return None
+        if slot not in self.by_slot:
+            self._take_offer(slot)
+        return self.by_slot.get(slot)
 
     def admits_flow(self, sandbox: SandboxState) -> bool:
         """Say whether the sandbox may open another flow, and record the reason if it may not.

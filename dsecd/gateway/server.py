@@ -17,7 +17,7 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.common.service_main import Dispatcher, accept_forever
 from dsec.dsecd.core.tally import Tally
-from dsec.dsecd.gateway import connections, liveness, probes, shared, sockets
+from dsec.dsecd.gateway import connections, liveness, offers, probes, shared, sockets
 from dsec.dsecd.gateway.containment import contained
 from dsec.dsecd.gateway.datagrams import Datagrams
 from dsec.dsecd.gateway.heartbeat import Heartbeat
@@ -54,11 +54,15 @@ class Server:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         self._liveness_fd = liveness.create()
         self._liveness = liveness.attach(self._liveness_fd)
+        self._offers_fd = offers.create()
+        self._offers = offers.Offers(self._offers_fd)
         self._events = os.open(directory / "events", os.O_PATH | os.O_DIRECTORY)
         # A write can wait for as long as a sandbox keeps the disk busy, so the loop makes none.
         self._event_writer = ThreadPoolExecutor(1)
         max_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._sandboxes = SandboxTable((max_files - 256) // _DESCRIPTORS_FOR_A_FLOW)
+        self._sandboxes = SandboxTable(
+            (max_files - 256) // _DESCRIPTORS_FOR_A_FLOW, self._take_offer
+        )
         self._services = Services()
         families = [socket.AF_INET]
         if os.path.exists("/proc/sys/net/ipv6"):
@@ -113,8 +117,12 @@ class Server:
             self._sandboxes, self._services, inner, ipaddress.ip_address(peer[0])
         )
 
+    def _slots(self) -> list[int]:
+        """Return the slots that have a sandbox, whether or not it has sent anything."""
+        return [*self._sandboxes.by_slot, *self._offers.slots()]
+
     def _exit_if_unused(self) -> None:
-        if not self._daemons and (self._is_tied or not self._sandboxes.by_slot):
+        if not self._daemons and (self._is_tied or not self._slots()):
             os._exit(0)
 
     async def _attach(self, channel: Channel) -> None:
@@ -122,7 +130,8 @@ class Server:
         about = {
             "version": shared.VERSION,
             "pid": os.getpid(),
-            "slots": list(self._sandboxes.by_slot),
+            "slots": self._slots(),
+            "offers_fd": self._offers_fd,
             "vitals_fd": self._liveness_fd,
         }
         self._daemons += 1
@@ -136,6 +145,10 @@ class Server:
     async def _define_service(self, name: str, fields: list[Any]) -> None:
         self._services.define(name, shared.Service(*fields))
 
+    def _take_offer(self, slot: int) -> None:
+        if settings := self._offers.get(slot):
+            self._set_sandbox(**settings)
+
     def _set_sandbox(self, id: str, slot: int, **settings: Any) -> None:
         """Add a sandbox in place of its slot's earlier one, or update its settings."""
         if (sandbox := self._sandboxes.by_slot.get(slot)) is None or sandbox.id != id:
@@ -146,6 +159,7 @@ class Server:
             sandbox = self._sandboxes.by_slot[slot] = SandboxState(
                 id, slot, events, self._facilities
             )
+        self._offers.withdraw(slot)
         sandbox.update(settings)
         self._services.probe_new_indexes(sandbox)
 
@@ -169,6 +183,7 @@ class Server:
         If so, the last ones are in its file only after a `flush`.
         """
         self._log.catch_up(self._sandboxes)
+        self._offers.withdraw(slot)
         sandbox = self._sandboxes.by_slot.pop(slot, None)
         if sandbox is None:
             return False

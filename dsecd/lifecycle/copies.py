@@ -10,7 +10,7 @@ from dsec.dsecd.core.call import Call
 from dsec.dsecd.host import gpus
 from dsec.dsecd.lifecycle.spec import MemoryLimit, SandboxSpec
 from dsec.dsecd.sandboxes.sandbox import Setup
-from dsec.isolation.network.rules import Rules
+from dsec.isolation.network.rules import Rules, parse_rules
 from dsec.lazyfs.stacks import MAX_STACK_LAYERS, layers_of
 from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import InvalidArgument
@@ -64,7 +64,7 @@ def for_fork(
         setup=dataclasses.replace(
             setup, environment=environment, local_layers=copy.local_layers, faults={}
         ),
-        rules=Rules(parent.network_rules),
+        rules=parse_rules(parent.network_rules),
         gpus=gpus.Request(parent.gpus, parent.gpu_mode),
         memory_limit=MemoryLimit.INHERITED,
         images=setup.found_images(),

@@ -14,7 +14,7 @@ from dsec.dsecd.sandboxes import common_checks
 from dsec.dsecd.sandboxes.sandbox import Setup
 from dsec.dsecd.trajectories import secrets
 from dsec.isolation.cgroups import CLASSES
-from dsec.isolation.network.rules import NAME, Rules
+from dsec.isolation.network.rules import NAME, Rules, parse_rules
 from dsec.lazyfs.names import canonical_name
 from libdsec import args as sdk_args
 from libdsec import checks, memory_limits
@@ -171,7 +171,7 @@ def to_spec(
     checks.only(given, _KNOWN_TO[backend])
     args = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
     settings = BACKENDS[backend].check_arguments(args)
-    rules = Rules({} if args["network_rules"] is None else args["network_rules"])
+    rules = parse_rules({} if args["network_rules"] is None else args["network_rules"])
     wanted_gpus = gpus.Request.of(args)
     has_limit = given.get("memory_limit_mb") is not None
     up_to_mb = args["memory_up_to_mb"]

@@ -18,7 +18,7 @@ from dsec.dsecd.gateway.outage_log import OutageLog
 from dsec.dsecd.network.gateway_link import Gateway
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network.firewall import Sender
-from dsec.isolation.network.rules import Rules
+from dsec.isolation.network.rules import parse_rules
 from libdsec.errors import DSecError, Unavailable
 
 log = logging.getLogger("dsec.network")
@@ -47,7 +47,7 @@ def note_death_for_all(outages: OutageLog, linked: Mapping[int, Sandbox], start:
     """Record the gateway's death for each sandbox that can use it, when nothing shows which did."""
     for slot, sandbox in linked.items():
         info = sandbox.info
-        if info.group or Rules(info.network_rules).allows_anything:
+        if info.group or parse_rules(info.network_rules).allows_anything:
             linked_at = time.monotonic() - (time.time() - info.created_at)
             outages.note(slot, "gateway", DIED, max(start, linked_at))
 

@@ -16,7 +16,8 @@ from dsec.dsecd.common.helper_process import HelperProcess
 from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.common.service import GONE, START_TIMEOUT_S, AttachedProcess, Pipeline, Service
 from dsec.dsecd.gateway import liveness, shared
-from libdsec.errors import Unavailable
+from dsec.dsecd.gateway.offers import Offers
+from libdsec.errors import DSecError, Unavailable
 
 _CALL_TIMEOUT_S = 120
 _TAKEOVER_TIMEOUT_S = 10
@@ -34,13 +35,31 @@ class Gateway(AttachedProcess):
         if "vitals_fd" in about:
             with open(f"/proc/{about['pid']}/fd/{about['vitals_fd']}", "r+b") as file:
                 self.liveness = liveness.attach(file.fileno())
+        self._offers: Offers | None = None
+        """A gateway of release 0.1.0 has none of these either."""
+        if "offers_fd" in about:
+            self._offers = Offers(
+                os.open(f"/proc/{about['pid']}/fd/{about['offers_fd']}", os.O_RDWR)
+            )
         super().__init__(about["pid"], channel)
         self.earlier_slots: list[int] = about["slots"]
         self.services: set[str] = set()
         """The names of the package services that it has been told of."""
+        self.used_services: set[str] = set()
+        """The names of those that it has seen turned on."""
+        self._offered: set[int] = set()
+        """The slots for which this process has made an offer, and no request since."""
+        self._told = {*self.earlier_slots}
+        """The slots that the gateway may have a sandbox in, other than by such an offer."""
         self._service = service
         self._version: int = about["version"]
         self._pipeline: Pipeline | None = None
+
+    async def reap(self) -> None:
+        if self._offers:
+            self._offers.close()
+            self._offers = None
+        await super().reap()
 
     async def open_pipeline(self, nursery: trio.Nursery) -> None:
         """Call this before `set_sandbox` and `remove_sandbox`."""
@@ -51,13 +70,37 @@ class Gateway(AttachedProcess):
             except (*GONE, trio.TooSlowError):
                 raise Unavailable(f"{self._service.name} does not answer") from None
 
-    async def set_sandbox(self, **settings: Any) -> None:
-        """Give a slot's sandbox these settings. They hold when this returns."""
+    async def set_sandbox(self, slot: int, settings: dict[str, Any], *, may_offer: bool) -> None:
+        """Give a slot's sandbox these settings. They hold when this returns.
+
+        With `may_offer`, a new sandbox's are only left where the gateway finds them.
+        """
+        settings = {**settings, "slot": slot}
+        is_new = slot not in self._offered and slot not in self._told
+        if is_new and may_offer and self._offers and self._offers.put(slot, settings):
+            self._offered.add(slot)
+            return
+        self._offered.discard(slot)
+        self._told.add(slot)
         await self._call_in_order("set", settings)
 
-    async def remove_sandbox(self, slot: int) -> None:
-        """Have it forget a slot's sandbox. When this returns, that one's events are in its file."""
-        if await self._call_in_order("remove", {"slot": slot}):
+    async def remove_sandbox(self, slot: int, *, may_have_sent: bool = True) -> None:
+        """Have it forget a slot's sandbox. When this returns, that one's events are in its file.
+
+        If this raises, the gateway is killed, so that the slot's next sandbox cannot get the rules.
+        """
+        is_only_offered = slot in self._offered and not may_have_sent
+        self._offered.discard(slot)
+        self._told.discard(slot)
+        if is_only_offered and self._offers:
+            self._offers.withdraw(slot)
+            return
+        try:
+            has_events = await self._call_in_order("remove", {"slot": slot})
+        except DSecError:
+            self.kill()
+            raise
+        if has_events:
             await self.call("flush", slot=slot)
 
     async def _call_in_order(self, operation: str, arguments: dict[str, Any]) -> Any:

@@ -20,7 +20,7 @@ from dsec.dsecd.common.board import Board, Figure
 from dsec.dsecd.network.gateway_link import Gateway, GatewayStarter
 from dsec.dsecd.sandboxes.sandbox import Setup
 from dsec.isolation.network import firewall
-from dsec.isolation.network.rules import Rules
+from dsec.isolation.network.rules import parse_rules
 from libdsec.errors import DSecError, Unavailable, Unsupported
 from libdsec.results import SandboxInfo
 
@@ -72,7 +72,7 @@ class NetworkKeeper:
             if setup.slot:
                 shards.add(shard := self._board.role.shard_of(info.id))
                 self._board.slot_table[setup.slot] = shard + 1
-                if chain := firewall.chain_of(Rules(info.network_rules)):
+                if chain := firewall.chain_of(parse_rules(info.network_rules)):
                     self._classes[chain] = setup.rule_class
                     self._holders[chain].add(shard)
                 if info.group:

@@ -29,7 +29,7 @@ from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network import addresses, firewall
 from dsec.isolation.network.reuse import Namespace
-from dsec.isolation.network.rules import Rules
+from dsec.isolation.network.rules import Rules, parse_rules
 from libdsec.errors import AlreadyExists, DSecError, InvalidArgument, Unavailable, Unsupported
 from libdsec.results import SandboxInfo
 
@@ -96,7 +96,7 @@ class Network:
         """Take over the links of the adopted sandboxes, and undo those of the lost ones."""
         for each in sandboxes:
             if each.setup.slot:
-                chain = firewall.chain_of(Rules(each.info.network_rules))
+                chain = firewall.chain_of(parse_rules(each.info.network_rules))
                 link = self._wiring.adopt(each.setup.slot, chain, each.setup.rule_class)
                 self._register(each, link)
         chains = {link.chain for link in self._links.values()}
@@ -125,7 +125,7 @@ class Network:
             sandbox.join(self._groups.setdefault(_group_of(info), []))
         self.linked[link.slot] = sandbox
         self._links[link.slot] = link
-        sandbox.service_variables = self.services.variables(Rules(info.network_rules))
+        sandbox.service_variables = self.services.variables(parse_rules(info.network_rules))
 
     async def _running_gateway(self) -> Gateway:
         """Return the gateway, after having one started and attaching to it if none is running."""
@@ -217,7 +217,7 @@ class Network:
 
     async def _send_rules(self, gateway: Gateway, sandbox: Sandbox) -> None:
         """Send the gateway a sandbox's rules, and the names by which it knows its group."""
-        rules = Rules(sandbox.info.network_rules)
+        rules = parse_rules(sandbox.info.network_rules)
         closed: list[str | None] = []  # the upstream hosts of the services that are turned off
         for name, rule in rules.services.items():
             if rule or rules.opens_everywhere:
@@ -232,15 +232,19 @@ class Network:
         peers |= {name: _slot(each) for each in members for name in each.info.aliases}
         if self.linked.get(_slot(sandbox)) is not sandbox:  # It has left meanwhile.
             return
-        await gateway.set_sandbox(
-            id=sandbox.info.id,
-            slot=_slot(sandbox),
-            rules=rules.given,
-            peers=peers,
-            service_hosts=sandbox.setup.service_hosts,
-            closed_hosts=closed,
-            hostname=sandbox.info.hostname.lower(),
-        )
+        settings = {
+            "id": sandbox.info.id,
+            "rules": rules.given,
+            "peers": peers,
+            "service_hosts": sandbox.setup.service_hosts,
+            "closed_hosts": closed,
+            "hostname": sandbox.info.hostname.lower(),
+        }
+        # The gateway probes a service as soon as it is first turned on, so it has to hear of that.
+        turned_on = {name for name, rule in rules.services.items() if rule}
+        may_offer = turned_on <= gateway.used_services
+        gateway.used_services |= turned_on
+        await gateway.set_sandbox(_slot(sandbox), settings, may_offer=may_offer)
 
     def _check_group(self, sandbox: Sandbox) -> None:
         """Raise if the sandbox's group is full, or if another member has one of its aliases."""
@@ -377,6 +381,8 @@ class Network:
                 self._groups.pop(_group_of(info), None)
             del self.linked[slot]
             link = self._links.pop(slot)
+            namespace = sandbox.instance.network_namespace
+            may_have_sent = not (namespace and namespace.is_unused)
             is_parted = True
             if info.group:
                 try:
@@ -387,12 +393,12 @@ class Network:
                 if self._attaching.locked():  # A new gateway may just have been told of it.
                     await self._running_gateway()
                 if gateway := self._gateway:
-                    await gateway.remove_sandbox(slot)
+                    await gateway.remove_sandbox(slot, may_have_sent=may_have_sent)
                     for each in others:
                         await self._send_rules(gateway, each)
             if is_parted:
                 _close_unless_kept(link, sandbox)
-            elif namespace := sandbox.instance.network_namespace:
+            elif namespace:
                 namespace.link = None  # Its slot is never used again.
         return self.take_events(info.id)
 

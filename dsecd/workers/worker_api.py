@@ -22,7 +22,7 @@ from dsec.dsecd.server.connection import Connection
 from dsec.dsecd.server.direct import DirectPolicy
 from dsec.dsecd.server.limits import Allowance
 from dsec.isolation import aether_frames as frames
-from dsec.isolation.network.rules import Rules
+from dsec.isolation.network.rules import Rules, parse_rules
 from dsec.isolation.relayed_stream import RelayedStream
 from libdsec import checks, wire
 from libdsec.errors import DSecError, InvalidArgument, Unauthorized
@@ -123,10 +123,10 @@ class WorkerApi:
                 return fork_requests(request_id, count)
             case operations.VERIFY:
                 layers = common_checks.layer_names(arguments.get("layers"))
-                self._check_reach(layers, Rules(arguments.get("network_rules") or {}))
+                self._check_reach(layers, parse_rules(arguments.get("network_rules") or {}))
                 return fork_requests(request_id, 1)
             case operations.SET_NETWORK_RULES:
-                self._check_reach([], Rules(arguments.get("rules")))
+                self._check_reach([], parse_rules(arguments.get("rules")))
                 return []
         if operation.creates_sandboxes or operation.asks_for_access:  # It needs a case above.
             raise Unauthorized(f"a worker may not call {operation.name!r}")

@@ -121,6 +121,7 @@ class Sender(NamedTuple):
     """This is on the monotonic clock, and may be some milliseconds late."""
 
 
+@functools.lru_cache(maxsize=8)
 def chain_of(rules: Rules) -> str:
     """Return the text of the chain for these rules, which is empty if they allow no address."""
     if not any(rule.allows for rule in rules.on_addresses):

@@ -47,27 +47,28 @@ class Link(Protocol):
 class Namespace:
     """A container's network namespace, which the daemon holds open until `release`."""
 
-    __slots__ = ("_cookie", "_is_unused", "_pool", "fd", "link")
+    __slots__ = ("_cookie", "_pool", "fd", "is_unused", "link")
 
     def __init__(self, pool: "NamespacePool", fd: int, cookie: int) -> None:
         self.fd = fd
         self.link: Link | None = None
         self._pool = pool
         self._cookie = cookie
-        self._is_unused = False
+        self.is_unused = False
+        """Whether `check` has found that it never had an IP socket, and so has sent nothing."""
 
     def spoil(self) -> None:
         """Keep it from ever being reused."""
-        self._is_unused = False
+        self.is_unused = False
         lib.unused_network_remove(self._pool.list_fd, self._cookie)
 
     def check(self) -> None:
         """Find out whether it is unused. Call this once all its processes have gone."""
-        self._is_unused = lib.unused_network_check(self._pool.list_fd, self.fd, self._cookie) > 0
+        self.is_unused = lib.unused_network_check(self._pool.list_fd, self.fd, self._cookie) > 0
 
     def release(self) -> None:
         """Keep it for another container if `check` has found it unused, or else close it."""
-        is_unused, self._is_unused = self._is_unused, False
+        is_unused, self.is_unused = self.is_unused, False
         if is_unused:
             self._pool.add(self)
         else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import functools
 import ipaddress
 import re
 import reprlib
@@ -12,6 +13,7 @@ from dsec.isolation.network.addresses import Address, Range
 from libdsec.errors import InvalidArgument
 
 MAX_RULES, MAX_WITHHELD = 1024, 4096
+_MAX_CACHED, _MAX_RULES_CACHED = 64, 64
 _ALL_PORTS = (0, 65535)
 _KEY = re.compile(
     r"(?:\[(?P<bracketed>[^]]+)\]|(?P<bare>[^:]+?|(?:[^:]*:){2,}[^:]*?(?=(?:/tcp|/udp)?$)))"
@@ -211,3 +213,20 @@ class Rules:
             if is_special or not rule.is_exact:
                 return False
         return True
+
+
+@functools.lru_cache(maxsize=_MAX_CACHED)
+def _parse_switches(items: tuple[tuple[object, bool], ...]) -> Rules:
+    return Rules(dict(items))
+
+
+def parse_rules(given: object) -> Rules:
+    """Return `Rules(given)`, which must not be changed, since equal rules may share one object.
+
+    A job's sandboxes mostly have the same few rules, and each create needs them several times.
+    """
+    if not isinstance(given, dict) or len(given) > _MAX_RULES_CACHED:
+        return Rules(given)
+    if not all(isinstance(value, bool) for value in given.values()):
+        return Rules(given)
+    return _parse_switches(tuple(given.items()))

@@ -318,7 +318,6 @@ def test_what_has_been_fetched_before_bridges_an_outage(node, create, upstream, 
 
 @pytest.mark.parametrize("how", ["killed", "stopped", "slow"])
 def test_a_failing_gateway_spoils_no_result_anywhere(node, how):
-    """A grader cannot be created while the gateway is stopped, so it waits for the end of that."""
     with in_every_mode(node, PACKAGES) as modes:
         gateway, script = node.gateway(), f"{fetch_package(options='-m 2')} || true"
         if how == "killed":

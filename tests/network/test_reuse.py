@@ -2,12 +2,14 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
 from dsec.tools.harness.private_network import OTHER, WEB
-from support.nodes import wait_until
+from support.nodes import aether_of, wait_until
 from support.probes import ECHO, reached
+from support.signals import stopped
 from support.trees import shell
 
 FIRST, SECOND = (WEB, ECHO), (OTHER, ECHO)
@@ -56,3 +58,45 @@ def test_a_shard_that_is_replaced_keeps_its_links_and_its_groups(new_node):
         assert reached(sandbox, FIRST, SECOND) == [FIRST]
         assert sandbox.info().platform_faults == []
     assert len({each.info().address for each in (*members, *others)}) == 6
+
+
+def test_the_gateway_has_no_part_in_a_life_that_sends_nothing(new_node):
+    node, rules = new_node(shards=1, ready_made=False), {"open.web.test": True}
+    node.run(network_rules=rules).stop()
+    node.wait_for_cleanup()
+    with stopped(node.gateway()):
+        node.run(network_rules=rules).stop()
+        node.wait_for_cleanup()
+        later = node.run(network_rules=rules)
+    assert later.run_shell("getent hosts open.web.test").exit_code == 0
+    assert later.info().platform_faults == []
+
+
+@pytest.mark.parametrize("names", [1, 500])
+def test_the_first_packet_finds_the_rules_after_a_restart_and_a_change(new_node, names):
+    """The larger rules do not fit where the gateway looks for a new sandbox's."""
+    node = new_node(stop_sandboxes_on_exit=False)
+    rules = {f"host-{n}.web.test": True for n in range(1, names)} | {"open.web.test": True}
+    kept, changed, refused = (node.run(network_rules=rules) for _ in range(3))
+    changed.set_network_rules({"shut.web.test": True})
+    refused.run_shell(f"echo >/dev/udp/{OTHER}/9")
+    refused.stop()
+    assert [each.kind for each in refused.events()] == ["denied_connection"]
+
+    gateway = node.gateway()
+    node.restart()
+    assert node.gateway() == gateway
+    script = "getent hosts open.web.test shut.web.test | awk '{print $2}'"
+    assert node.client.attach(kept.id).run_shell(script).stdout == "open.web.test\n"
+    assert node.client.attach(changed.id).run_shell(script).stdout == "shut.web.test\n"
+
+
+def test_a_gateway_outlives_the_daemon_for_a_sandbox_that_has_sent_nothing_yet(new_node):
+    node = new_node(stop_sandboxes_on_exit=False)
+    sandbox = node.run(network_rules={"open.web.test": True})
+    job = sandbox.spawn(["sh", "-c", "sleep 2; getent hosts open.web.test && touch /found"])
+    found = Path(f"/proc/{aether_of(node, sandbox)}/root/found")
+    node.stop(signal.SIGKILL)
+    wait_until(found.exists)
+    node.start()
+    assert node.client.attach(sandbox.id).attach_process(job.id).wait().exit_code == 0

@@ -24,6 +24,9 @@ open("/etc/hosts", "a").write("10.1.2.3 litter\\n")
 libc = ctypes.CDLL(None)
 assert libc.shmget(4711, 4096, 0o1600) >= 0 and libc.msgget(4711, 0o1600) >= 0
 os.openpty()
+one, other = socket.socketpair()  # Each is in flight on the other, so they outlast this process.
+one.bind("\\0litter")
+socket.send_fds(one, [b"x"], [one.fileno(), other.fileno()])
 subprocess.Popen(["sleep", "900"])
 """
 NETWORK_USES = {

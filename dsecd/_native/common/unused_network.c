@@ -100,9 +100,9 @@ static int open_socket(void)
     return socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
 }
 
-static int open_socket_counts(void)
+static int open_unix_sockets(void)
 {
-    return open("/proc/thread-self/net/sockstat", O_RDONLY | O_CLOEXEC);
+    return open("/proc/thread-self/net/unix", O_RDONLY | O_CLOEXEC);
 }
 
 int unused_network_add(int map, int namespace, uint64_t *cookie)
@@ -116,15 +116,19 @@ int unused_network_add(int map, int namespace, uint64_t *cookie)
 
 int unused_network_check(int map, int namespace, uint64_t cookie)
 {
-    /* Unix sockets that are in flight on each other outlast their processes, with their names. */
-    static const char no_sockets[] = "sockets: used 0\n";
     PASS(on_entry(BPF_MAP_LOOKUP_ELEM, map, &cookie));
-    int opened = open_inside(namespace, open_socket_counts);
+    /*
+     * A socket outlasts its processes only in flight on a Unix socket, which is then listed here,
+     * below one line of headings. The count of all sockets would not do: it includes a closed
+     * netlink socket, such as the one that made the namespace's link, for an RCU grace period.
+     */
+    int opened = open_inside(namespace, open_unix_sockets);
     PASS(opened);
-    scoped_fd counts = opened;
-    char start[sizeof no_sockets] = "";
-    TRY(read(counts, start, sizeof start - 1));
-    return !strcmp(start, no_sockets);
+    scoped_fd listing = opened;
+    char start[256] = "";
+    TRY(read(listing, start, sizeof start - 1));
+    const char *end_of_headings = strchr(start, '\n');
+    return end_of_headings && !end_of_headings[1];
 }
 
 void unused_network_remove(int map, uint64_t cookie)

@@ -24,7 +24,7 @@ int unused_network_watch(int map, int cgroup);
 /* Put a namespace on the list, and store its cookie. */
 int unused_network_add(int map, int namespace, uint64_t *cookie);
 
-/* Return 1 if the namespace is still on the list, and holds no socket of any kind. */
+/* Return 1 if the namespace is still on the list, and no socket in it is still open. */
 int unused_network_check(int map, int namespace, uint64_t cookie);
 
 void unused_network_remove(int map, uint64_t cookie);
