@@ -36,7 +36,7 @@ def sources(directory, *without):
 BUILDS = {
     "plan": sources("launcher", "main"),
     "frames": [
-        *sources("aether", "main", "process", "cgroup", "fifo"),
+        *sources("aether", "main", "process", "cgroup", "cgroup_usage", "fifo"),
         NATIVE / "common/remove_tree.c",
         *(f"-Wl,--wrap={name}" for name in WRAPPED),
         "-DMAX_REMEMBERED=4",

@@ -10,7 +10,7 @@
  */
 #pragma once
 
-#include "cgroup.h"
+#include "cgroup_usage.h"
 #include "op.h"
 
 struct clock {

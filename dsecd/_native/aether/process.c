@@ -12,6 +12,7 @@
 #include <sys/wait.h>
 #include <time.h>
 
+#include "cgroup_usage.h"
 #include "channel.h"
 #include "common/scope.h"
 #include "syscall_proxy.h"

@@ -39,6 +39,10 @@ static bool set_up(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     else
         frame_begin(FRAME_READY, id);
     is_ready = status >= 0;
+    if (is_ready) {
+        channel_flush(); /* the daemon has work of its own before it can send a command */
+        cgroup_prepare();
+    }
     return true;
 }
 
