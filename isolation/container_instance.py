@@ -46,6 +46,7 @@ class Container(ProcessTree):
         "_freezes",
         "_holds",
         "_mounts_fd",
+        "_name_fds",
         "aether",
         "network_namespace",
     )
@@ -66,6 +67,7 @@ class Container(ProcessTree):
         self._freezes = 0
         self._holds = 0
         self._mounts_fd: int | None = None
+        self._name_fds: tuple[int, ...] = ()
         self._changes_lock: trio.Lock | None = None  # Few containers ever need it.
 
     @property
@@ -111,6 +113,7 @@ class Container(ProcessTree):
     async def destroy(self) -> None:
         """Kill and remove a container that never became a sandbox."""
         self.aether.close(lambda: Unavailable("the sandbox did not start"))
+        self._close_names()
         self.kill()
         await self.wait()
         try:
@@ -123,22 +126,36 @@ class Container(ProcessTree):
         """Return whether PID 1, which must be this process's child, has ended."""
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
+    def open_names(self) -> None:
+        """Open the places where a container that was made ahead has its name, for `assign`."""
+        if self._name_fds:
+            return
+        for name in NAMED_LATER:
+            path = f"/proc/{self.pid}/root/dev/.{name}"
+            self._name_fds += (os.open(path, os.O_WRONLY),)
+            os.unlink(path)
+        self._name_fds += (os.open(f"/proc/{self.pid}/ns/uts", os.O_RDONLY),)
+
+    def _close_names(self) -> None:
+        for fd in self._name_fds:
+            os.close(fd)
+        self._name_fds = ()
+
     def assign(self, sandbox_id: str, hostname: str) -> None:
         """Make a container that was made ahead a sandbox. Nothing has run in it so far."""
         directory = f"{os.path.dirname(self._directory)}/{sandbox_id}"
         os.rename(self._directory, directory)
         self._directory = directory
         texts = etc_files(hostname)
-        for name in NAMED_LATER:
-            path = f"/proc/{self.pid}/root/dev/.{name}"
-            with open(path, "wb", buffering=0) as file:
-                file.write(texts[name].encode())
-            os.unlink(path)
-        with (
-            open(f"/proc/{self.pid}/ns/uts", "rb", buffering=0) as namespace,
-            namespaces.inside(namespace.fileno(), lib.CLONE_NEWUTS),
-        ):
-            socket.sethostname(hostname)
+        self.open_names()
+        *files, namespace = self._name_fds
+        try:
+            for name, fd in zip(NAMED_LATER, files, strict=True):
+                os.ftruncate(fd, os.write(fd, texts[name].encode()))
+            with namespaces.inside(namespace, lib.CLONE_NEWUTS):
+                socket.sethostname(hostname)
+        finally:
+            self._close_names()
         self.aether.touch()  # From now on it outlives the daemon.
 
     def processes(self) -> list[int]:

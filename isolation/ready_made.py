@@ -205,6 +205,7 @@ class ReadyMade:
                 self._forget(spec)
             return
         self._unwanted.append(spare)  # until it is known to be wanted still
+        spare.open_names()
         namespace = spare.network_namespace
         if spec.link_chain is not None and namespace and not namespace.link:
             await self._link(namespace, spec.link_chain)  # If this raises, the spare is removed.

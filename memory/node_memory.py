@@ -110,10 +110,11 @@ class NodeMemory:
     @contextlib.contextmanager
     def expecting(self, limit: int) -> Iterator[None]:
         """Keep headroom for the limit of a create that is under way."""
-        if limit > self._reading.largest_need + self.reserve:
-            self._reading = self._reading._replace(taken_at=-math.inf)
         try:
             with _counted(self.tenants.expected, limit):
+                if limit > self._reading.largest_need + self.reserve:
+                    reading = self.read()
+                    self._set_reading(reading.taken_at, reading.used, reading.swap_free)
                 yield
         except BaseException:
             self._note_limit(0)
@@ -248,13 +249,17 @@ class NodeMemory:
         if used > self.capacity // 4:  # only then, since it adds up every sandbox's numbers
             used -= self.cgroup.cached()
         self._free_outside = self._read_free_outside(host["MemAvailable"] << 10)
+        self._set_reading(now, used, self._swap_free(host["SwapFree"] << 10))
+
+    def _set_reading(self, now: float, used: int, swap_free: int) -> None:
+        """Work out what is left, from the kernel's figures and the present tenants' limits."""
         last_reading_at = self._reading.taken_at
         self._largest_needs.own = self.tenants.largest_need(negligible=self.reserve)
         self._reading = self.budget.reading(
             now=now,
             used=used,
             free_outside=self._free_outside,
-            swap_free=self._swap_free(host["SwapFree"] << 10),
+            swap_free=swap_free,
             largest_limit=self._largest_limit(),
             largest_need=int(self._largest_needs.largest()),
         )

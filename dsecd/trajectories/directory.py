@@ -120,6 +120,7 @@ class Trajectories:
         )
         head = encode(records.HEAD, NO_ID, {"format": records.FORMAT, "project": info.project})
         trajectory = Trajectory(RecordFile(f"{self._directory_of(info)}/{info.id}"), self.budget)
+        trajectory.is_live = True
         if not trajectory.append(head + encode(records.BEGIN, request_id, create)):
             return None
         self.budget.spend(_BLOCK_BYTES)
