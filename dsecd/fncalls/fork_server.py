@@ -108,6 +108,12 @@ def _discount_own_frame() -> None:
         state[counters[0]] -= 1 if deeper[counters[0]] > here[counters[0]] else -1
 
 
+def _rehearse() -> None:
+    """Run an empty program, so that the pages which any call writes are copied before it comes."""
+    FunctionType(compile(b"pass", SCRIPT, "exec", dont_inherit=True), {})()
+    _needs_teardown()
+
+
 def _fork_calls() -> None:
     """Run the fork loop. This returns only in each child, when its call is to start."""
     files = _shared_files()
@@ -129,6 +135,7 @@ def _fork_calls() -> None:
     for fd in files:
         _reopen(fd)
     _reseed()
+    _rehearse()
     os.write(line, b"!")  # say that this child is ready, and wait for its call
     if not os.read(line, 64):
         os._exit(1)
