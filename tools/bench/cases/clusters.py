@@ -11,10 +11,10 @@ from typing import Any
 
 from dsec.cluster import bootstrap
 from dsec.dsecd.config import node_config
-from dsec.tools.bench.cases.density import MIB, cpu_seconds
+from dsec.tools.bench.cases.density import MIB
 from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import Bench, check, run_rounds, timed
+from dsec.tools.bench.rounds import Bench, check, cpu_seconds_of, run_rounds, timed
 from dsec.tools.harness import local_cluster
 from dsec.tools.harness.nodes import memory_mb
 from libdsec import DSecError, Unavailable
@@ -78,12 +78,12 @@ async def placement(bench: Bench) -> list[dict[str, Any]]:
         worker = int(Path(f"/proc/{parent}/task/{parent}/children").read_text())
         client = stack.enter_context(local_cluster.client_of(local.variables))
         for number in range(1, _BURSTS + 1):
-            used_s = cpu_seconds(worker)
+            used_s = cpu_seconds_of(worker)
             began = time.perf_counter()
             for each in client.create_many([args] * count):
                 if isinstance(each, DSecError):
                     raise each
-            rates.append(count / (cpu_seconds(worker) - used_s))
+            rates.append(count / (cpu_seconds_of(worker) - used_s))
             wall_rates.append(count / (time.perf_counter() - began))
             loads = [each.sandboxes for each in client.list_nodes()]
             if sum(loads) != number * count:

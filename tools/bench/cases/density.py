@@ -16,7 +16,7 @@ from dsec.memory.cgroup import read_numbers
 from dsec.tools.bench import peers
 from dsec.tools.bench.peers import COMMAND
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import Bench, check
+from dsec.tools.bench.rounds import Bench, check, cpu_seconds_of
 from dsec.tools.harness.nodes import daemon
 from libdsec import DSecError, Unavailable
 from libdsec.sync import DSecClient, Process, Sandbox
@@ -64,12 +64,6 @@ def create(bench: Bench, client: DSecClient, count: int, **changes: Any) -> list
     return [each for each in made if isinstance(each, Sandbox)]
 
 
-def cpu_seconds(pid: int) -> float:
-    """Return the CPU time that a process has used, in all its threads."""
-    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
-
-
 def host_bytes() -> int:
     """Return the host's memory in use, with the kernel's own caches and without cached files."""
     host = read_numbers(Path("/proc/meminfo"))
@@ -101,11 +95,12 @@ async def density(bench: Bench) -> list[dict[str, Any]]:
                     time.sleep(0.01)
                 client.stop_job("extra")
                 time.sleep(1)  # for the kernel's own teardown
-        before = cpu_seconds(node.process.pid)
+        pids = {node.process.pid, *node.client.node_info().shard_pids}
+        before = sum(map(cpu_seconds_of, pids))
         idle_s = min(_IDLE_S, bench.samples)
         time.sleep(idle_s)
         figures["idle daemon, % of a core"] = (
-            100 * (cpu_seconds(node.process.pid) - before) / idle_s
+            100 * (sum(map(cpu_seconds_of, pids)) - before) / idle_s
         )
         figures["KiB of host memory for each"] = (host_bytes() - empty) / bench.count / 1024
 
@@ -198,7 +193,7 @@ async def ksm(bench: Bench) -> list[dict[str, Any]]:
         "ksm_fixed_layout": {"ksm": True, "ksm_fixed_layout": True},
     }.items():
         with daemon(bench.scratch, ksm=True) as node:
-            before = cpu_seconds(ksmd)
+            before = cpu_seconds_of(ksmd)
             sandboxes = create(bench, node.client, count, **service, **options)
             if not options:
                 whole = _anonymous_bytes(sandboxes)
@@ -208,11 +203,11 @@ async def ksm(bench: Bench) -> list[dict[str, Any]]:
             time.sleep(settling_s)
             for each in sandboxes:
                 each.http("GET", 80, "/etc/hostname")
-            settled = cpu_seconds(ksmd)
+            settled = cpu_seconds_of(ksmd)
             time.sleep(settling_s / 3)
             figures[f"{name}: % saved"] = 100 - 100 * _anonymous_bytes(sandboxes) / whole
             figures[f"{name}: scanner's CPU seconds until then"] = settled - before
-            later = (cpu_seconds(ksmd) - settled) / (settling_s / 3)
+            later = (cpu_seconds_of(ksmd) - settled) / (settling_s / 3)
             figures[f"{name}: scanner's % of a core afterwards"] = 100 * later
     description = (
         f"{count} equal Python services, each asked once, {settling_s} s after their start"
