@@ -98,8 +98,7 @@ class WatchedNode:
         """Return the connection to the process that has that id, if that is up."""
         if not self.shard_upstreams:
             return self.upstream
-        bucket = shards.bucket_of(sandbox_id) or 0
-        return self.shard_upstreams[bucket % len(self.shard_upstreams)]
+        return self.shard_upstreams[shards.shard_of_id(sandbox_id, len(self.shard_upstreams))]
 
     @property
     def pool(self) -> str | None:

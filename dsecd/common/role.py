@@ -38,8 +38,7 @@ class Role:
         return "" if self.is_supervisor else f"shard-{self.shard}-"
 
     def shard_of(self, name: str) -> int:
-        """Return the shard that owns an id. A name that has no bucket is the first shard's."""
-        return (shards.bucket_of(name) or 0) % self.shard_count
+        return shards.shard_of_id(name, self.shard_count)
 
     def owns(self, name: str) -> bool:
         return self.is_alone or self.shard_of(name) == self.shard

@@ -1,12 +1,12 @@
 """Lists the node's rollouts, from their start until the trainer collects them."""
 
-import bisect
 import contextlib
 import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from dsec.dsecd.common.id_index import IdIndex
 from dsec.dsecd.rollouts.journal import Journal, Plan
 from dsec.dsecd.rollouts.sdk_layer import SdkLayer
 from libdsec.errors import InvalidArgument, NotFound, Unavailable
@@ -27,7 +27,7 @@ class Rollouts:
         self._drive: Callable[[Journal], None] = lambda journal: None
         self.by_id: dict[str, Journal] = {}
         self.by_key: dict[tuple[str, str | None, str | None], Journal] = {}
-        self._sorted_ids: list[str] = []
+        self._ids = IdIndex()
         self.sdk_layer = SdkLayer()
         for path in directory.glob("?" * 32):
             if not owns(path.name):
@@ -40,7 +40,7 @@ class Rollouts:
 
     def _register(self, journal: Journal) -> None:
         self.by_id[journal.plan.id] = journal
-        bisect.insort(self._sorted_ids, journal.plan.id)
+        self._ids.add(journal.plan.id)
         if journal.plan.key:
             self.by_key[journal.plan.project, journal.plan.job, journal.plan.key] = journal
 
@@ -61,9 +61,7 @@ class Rollouts:
         return journal
 
     def starting_with(self, prefix: str) -> list[Journal]:
-        first = bisect.bisect_left(self._sorted_ids, prefix)
-        end = bisect.bisect_left(self._sorted_ids, prefix + "g", first)
-        return [self.by_id[each] for each in self._sorted_ids[first:end]] if prefix else []
+        return [self.by_id[each] for each in self._ids.starting_with(prefix)] if prefix else []
 
     def find(self, prefix: str) -> Journal:
         """Return the one rollout whose id starts with `prefix`."""
@@ -78,7 +76,7 @@ class Rollouts:
 
     def remove(self, journal: Journal) -> None:
         if self.by_id.pop(journal.plan.id, None):
-            del self._sorted_ids[bisect.bisect_left(self._sorted_ids, journal.plan.id)]
+            self._ids.remove(journal.plan.id)
             self.by_key.pop((journal.plan.project, journal.plan.job, journal.plan.key), None)
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(journal.file.path)

@@ -1,10 +1,10 @@
 """Finds the node's sandboxes by their ids, whether they are running or have ended."""
 
-import bisect
 import dataclasses
 import re
 from collections.abc import Iterable
 
+from dsec.dsecd.common.id_index import AFTER_ALL_DIGITS, IdIndex
 from dsec.dsecd.core.call import derived_id
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
@@ -14,7 +14,6 @@ from libdsec.protocol import shards
 from libdsec.results import SandboxInfo
 
 _ID_PREFIX = re.compile("[0-9a-f]{1,32}")
-_AFTER_ALL_DIGITS = "g"
 _ID_DIGITS = 32
 _PAGE = 256
 
@@ -51,19 +50,19 @@ class Registry:
         self.by_id: dict[str, Sandbox] = {}
         """A sandbox that has ended stays here until its processes have gone."""
         self.paused: set[Sandbox] = set()
-        self._sorted_ids: list[str] = []
+        self._ids = IdIndex()
         self._indexes: dict[tuple[str | None, ...], dict[Sandbox, None]] = {}
 
     def add(self, sandbox: Sandbox) -> None:
         self.by_id[sandbox.info.id] = sandbox
-        bisect.insort(self._sorted_ids, sandbox.info.id)
+        self._ids.add(sandbox.info.id)
         for key in _indexes_of(sandbox.info):
             self._indexes.setdefault(key, {})[sandbox] = None
         sandbox.count_pauses_in(self.paused)
 
     def remove(self, sandbox: Sandbox) -> None:
         del self.by_id[sandbox.info.id]
-        del self._sorted_ids[bisect.bisect_left(self._sorted_ids, sandbox.info.id)]
+        self._ids.remove(sandbox.info.id)
         for key in _indexes_of(sandbox.info):
             del self._indexes[key][sandbox]
             if not self._indexes[key]:
@@ -142,7 +141,7 @@ class Registry:
 
     def ended_after(self, sandbox_id: str) -> list[SandboxInfo]:
         """Return the next page of records, in the order of their ids. There may be very many."""
-        return self.records.ended(sandbox_id + " ", _AFTER_ALL_DIGITS, _PAGE)
+        return self.records.ended(sandbox_id + " ", AFTER_ALL_DIGITS, _PAGE)
 
     def add_secrets(
         self, sandbox: Sandbox, found: Iterable[Credential], *, at_create: bool = False
@@ -157,9 +156,7 @@ class Registry:
         return len(text) == _ID_DIGITS and text.endswith(self._node_id)
 
     def _starting_with(self, prefix: str) -> list[Sandbox]:
-        first = bisect.bisect_left(self._sorted_ids, prefix)
-        end = bisect.bisect_left(self._sorted_ids, prefix + _AFTER_ALL_DIGITS, first)
-        return [self.by_id[each] for each in self._sorted_ids[first:end]]
+        return [self.by_id[each] for each in self._ids.starting_with(prefix)]
 
     def _ended_starting_with(self, prefix: str, most: int) -> list[SandboxInfo]:
-        return self.records.ended(prefix, prefix + _AFTER_ALL_DIGITS, most)
+        return self.records.ended(prefix, prefix + AFTER_ALL_DIGITS, most)

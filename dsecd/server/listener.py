@@ -25,7 +25,6 @@ from libdsec.errors import AlreadyExists, InvalidArgument, NoCapacity, Unauthori
 
 log = logging.getLogger("dsec.listener")
 
-_LENGTH = struct.Struct(">I")
 _MAX_HELLO_BYTES = 4096
 _SO_PEERGROUPS = 59
 _MAX_PEER_GROUPS = 256  # Python reads at most 1024 bytes of a socket option
@@ -83,9 +82,8 @@ async def _peek_at_hello(client: socket.socket) -> dict[str, object] | None:
     with trio.move_on_after(HELLO_TIMEOUT_S), contextlib.suppress(OSError, wire.ProtocolError):
         await trio.lowlevel.wait_readable(client)
         while data := client.recv(_MAX_HELLO_BYTES, socket.MSG_PEEK):
-            (size,) = _LENGTH.unpack(data[: _LENGTH.size].ljust(_LENGTH.size, b"\xff"))
-            if len(data) >= _LENGTH.size + size:
-                kind, _, body = wire.decode(data[_LENGTH.size : _LENGTH.size + size])
+            if frames := wire.FrameReader().feed(data):
+                kind, _, body = frames[0]
                 return body if kind == wire.HELLO and isinstance(body, dict) else None
             if len(data) == _MAX_HELLO_BYTES:
                 break

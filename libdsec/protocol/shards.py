@@ -36,6 +36,11 @@ def bucket_of(name: object) -> int | None:
     return int(found[1], 16) if found else None
 
 
+def shard_of_id(name: str, shards: int) -> int:
+    """Return the shard that owns an id. A name that has no bucket is the first shard's."""
+    return (bucket_of(name) or 0) % shards
+
+
 def shared_bucket(job: object, name: object) -> int:
     """Return the bucket of everything that has this group or key in a job."""
     text = f"{job or ''}/{name}".encode(errors="replace")
