@@ -12,6 +12,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "aether/cgroup_usage.h"
 #include "aether/channel.h"
 #include "aether/fifo.h"
 #include "aether/retained.h"
