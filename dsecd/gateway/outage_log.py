@@ -1,14 +1,16 @@
 """The record of when the network failed each sandbox. The gateway and the daemon both write it.
 
 It outlives both of them, and has two files. `outages` is mapped into memory, and holds each slot's
-first and last times, so the daemon learns with no I/O that nothing has happened. `outage-details`
+first and last times, so the daemon learns with no I/O that nothing has happened. `outage-spans`
 is a sparse file with the causes and the times. A gateway of release 0.1.0 writes only the first
 file, and so does any gateway when the disk is full.
 
 For each slot and kind of outage, the details are the latest outage and one span that covers all
 the earlier failures. A sandbox may go through any number of outages between two calls, and the
-first may be the only one that found a process to harm. Each writer has details of its own, because
-a lock could be held by a gateway that has stalled.
+first may be the only one that found a process to harm. The span covers the gaps between them too,
+so after several outages it errs towards the platform's fault.
+
+Each writer has details of its own, because a lock could be held by a gateway that has stalled.
 """
 
 import contextlib
@@ -63,7 +65,7 @@ class OutageLog:
             size = SLOTS.stop * 16  # two doubles for each slot
             os.posix_fallocate(file.fileno(), 0, size)
             self._times = memoryview(mmap.mmap(file.fileno(), size)).cast("d")
-        self._details = os.open(directory / "outage-details", flags, 0o600)
+        self._details = os.open(directory / "outage-spans", flags, 0o600)
 
     def note(
         self, slot: int, part: NetworkPart, cause: str, start: float, *, is_delay: bool = False
@@ -74,7 +76,8 @@ class OutageLog:
         if latest.end and start <= latest.end + _MERGED_WITHIN_S:
             start = min(start, latest.start)
         elif latest.end and not is_delay:  # A span would make delays seem longer than they were.
-            earlier = latest._replace(start=earlier.start) if earlier.end else latest
+            first = min(earlier.start, latest.start) if earlier.end else latest.start
+            earlier = latest._replace(start=first)
         # A reader skips what ended before its last read. So the end is taken a second time, once
         # the entry can be seen.
         for _ in range(2):

@@ -12,7 +12,7 @@ _OUTAGES = st.tuples(
     st.sampled_from(["gateway", "daemon"]),
     st.sampled_from(["gateway", "upstream"]),
     st.sampled_from([0.1, 0.9, 1.5, 60]),
-    st.sampled_from([0, 0.5, 3]),
+    st.sampled_from([0, 0.5, 3, 200]),
 )
 
 
@@ -26,8 +26,8 @@ def test_every_failure_since_a_moment_is_covered_by_an_entry(tmp_path, monkeypat
         logs["daemon"].clear(SLOT)
         noted = []
         for writer, part, gap_s, length_s in outages:
-            start = clock.now + gap_s
-            clock.now = start + length_s
+            clock.now += gap_s
+            start = clock.now - length_s
             logs[writer].note(SLOT, part, "it failed", start)
             noted.append((part, start, clock.now))
         for part, start, end in noted:
