@@ -2,14 +2,18 @@
 
 A node has one gateway, however many shards it has. A request for each create and each stop would
 make that process the limit on the node's rate. So the gateway reads a sandbox's settings at its
-first packet, and never hears of one that sends none.
+first packet, and a shard can take back those that the gateway has never read.
+
+After the offers comes one mark for each slot, which says that the gateway may have a sandbox there.
+The gateway marks a slot before it reads the offer, and a shard withdraws an offer before it looks
+at the mark. So a shard never takes an offer for unread that the gateway goes on to use.
 """
 
 import contextlib
-import errno
 import mmap
 import os
 import struct
+import weakref
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +24,7 @@ from dsec.isolation.network.addresses import SLOTS
 
 _CELL_BYTES = mmap.PAGESIZE
 """Each slot has one page, which takes memory only while it holds an offer."""
-_SIZE = SLOTS.stop * _CELL_BYTES
+_MARKS_AT = SLOTS.stop * _CELL_BYTES
 _HEADER = struct.Struct("II")
 """The size and the CRC-32 of the settings that follow, so that half-written ones are not taken."""
 
@@ -28,26 +32,28 @@ _HEADER = struct.Struct("II")
 def create() -> int:
     """Create the shared memory, and return its descriptor."""
     fd = os.memfd_create("offers", os.MFD_CLOEXEC)
-    os.ftruncate(fd, _SIZE)
+    os.pwrite(fd, bytes(SLOTS.stop), _MARKS_AT)
     return fd
 
 
 class Offers:
-    """The settings that wait for the gateway, by slot. Shards `put` them, and the gateway reads.
+    """The settings that wait for the gateway, by slot. Shards `put`, and the gateway `take`s.
 
     It takes over the descriptor, which is one of the memory that `create` has made.
     """
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._pages = mmap.mmap(fd, _SIZE)
-
-    def close(self) -> None:
-        self._pages.close()
-        os.close(self._fd)
+        weakref.finalize(self, os.close, fd)
+        self._pages = mmap.mmap(fd, _MARKS_AT)
 
     def put(self, slot: int, settings: Mapping[str, object]) -> bool:
-        """Offer a slot's settings. Return False if they are too large, or memory is short."""
+        """Offer the settings of a slot's new sandbox, and return whether that could be done.
+
+        It cannot if the slot has settings already, if these are too large, or if memory is short.
+        """
+        if self._is_marked(slot) or self._read(slot):
+            return False
         data = msgpack.packb(settings)
         cell = _HEADER.pack(len(data), zlib.crc32(data)) + data
         if len(cell) <= _CELL_BYTES:
@@ -55,8 +61,26 @@ class Offers:
                 return os.pwrite(self._fd, cell, slot * _CELL_BYTES) == len(cell)
         return False
 
-    def get(self, slot: int) -> dict[str, Any] | None:
-        """Return the settings that are offered for a slot, if any are."""
+    def take(self, slot: int) -> dict[str, Any] | None:
+        """Return the settings that are offered for a slot, if any are, for the gateway to use."""
+        if self._read(slot) is None:
+            return None
+        self.mark(slot)
+        return self._read(slot)
+
+    def take_back(self, slot: int) -> bool:
+        """Withdraw any offer, and return whether the gateway surely knows nothing of the slot."""
+        self.withdraw(slot)
+        return not self._is_marked(slot)
+
+    def mark(self, slot: int, *, is_known: bool = True) -> None:
+        """Note that the gateway has a sandbox in the slot or is about to, or that it has none."""
+        os.pwrite(self._fd, bytes([is_known]), _MARKS_AT + slot)
+
+    def _is_marked(self, slot: int) -> bool:
+        return os.pread(self._fd, 1, _MARKS_AT + slot) != b"\0"
+
+    def _read(self, slot: int) -> dict[str, Any] | None:
         if slot not in SLOTS:
             return None
         cell = os.pread(self._fd, _CELL_BYTES, slot * _CELL_BYTES)
@@ -72,16 +96,11 @@ class Offers:
 
     def slots(self) -> list[int]:
         """Return the slots that have an offer."""
-        found: list[int] = []
+        found = []
         offset = 0
-        while True:
-            try:
-                offset = os.lseek(self._fd, offset, os.SEEK_DATA)
-            except OSError as error:
-                if error.errno == errno.ENXIO:  # There is no more data.
-                    return found
-                raise
+        while (offset := os.lseek(self._fd, offset, os.SEEK_DATA)) < _MARKS_AT:
             # Where the host gives huge pages, empty cells count as data too.
-            if self.get(offset // _CELL_BYTES):
+            if self._read(offset // _CELL_BYTES):
                 found.append(offset // _CELL_BYTES)
             offset += _CELL_BYTES
+        return found

@@ -146,7 +146,7 @@ class Server:
         self._services.define(name, shared.Service(*fields))
 
     def _take_offer(self, slot: int) -> None:
-        if settings := self._offers.get(slot):
+        if settings := self._offers.take(slot):
             self._set_sandbox(**settings)
 
     def _set_sandbox(self, id: str, slot: int, **settings: Any) -> None:
@@ -159,6 +159,7 @@ class Server:
             sandbox = self._sandboxes.by_slot[slot] = SandboxState(
                 id, slot, events, self._facilities
             )
+        self._offers.mark(slot)
         self._offers.withdraw(slot)
         sandbox.update(settings)
         self._services.probe_new_indexes(sandbox)
@@ -184,6 +185,7 @@ class Server:
         """
         self._log.catch_up(self._sandboxes)
         self._offers.withdraw(slot)
+        self._offers.mark(slot, is_known=False)
         sandbox = self._sandboxes.by_slot.pop(slot, None)
         if sandbox is None:
             return False

@@ -46,20 +46,10 @@ class Gateway(AttachedProcess):
         self.services: set[str] = set()
         """The names of the package services that it has been told of."""
         self.used_services: set[str] = set()
-        """The names of those that it has seen turned on."""
-        self._offered: set[int] = set()
-        """The slots for which this process has made an offer, and no request since."""
-        self._told = {*self.earlier_slots}
-        """The slots that the gateway may have a sandbox in, other than by such an offer."""
+        """The names of those that this process has sent it as turned on."""
         self._service = service
         self._version: int = about["version"]
         self._pipeline: Pipeline | None = None
-
-    async def reap(self) -> None:
-        if self._offers:
-            self._offers.close()
-            self._offers = None
-        await super().reap()
 
     async def open_pipeline(self, nursery: trio.Nursery) -> None:
         """Call this before `set_sandbox` and `remove_sandbox`."""
@@ -76,24 +66,18 @@ class Gateway(AttachedProcess):
         With `may_offer`, a new sandbox's are only left where the gateway finds them.
         """
         settings = {**settings, "slot": slot}
-        is_new = slot not in self._offered and slot not in self._told
-        if is_new and may_offer and self._offers and self._offers.put(slot, settings):
-            self._offered.add(slot)
-            return
-        self._offered.discard(slot)
-        self._told.add(slot)
+        if self._offers:
+            if may_offer and self._offers.put(slot, settings):
+                return
+            self._offers.mark(slot)
         await self._call_in_order("set", settings)
 
     async def remove_sandbox(self, slot: int, *, may_have_sent: bool = True) -> None:
         """Have it forget a slot's sandbox. When this returns, that one's events are in its file.
 
-        If this raises, the gateway is killed, so that the slot's next sandbox cannot get the rules.
+        A gateway that fails to do so is killed, or the slot's next sandbox could get these rules.
         """
-        is_only_offered = slot in self._offered and not may_have_sent
-        self._offered.discard(slot)
-        self._told.discard(slot)
-        if is_only_offered and self._offers:
-            self._offers.withdraw(slot)
+        if not may_have_sent and self._offers and self._offers.take_back(slot):
             return
         try:
             has_events = await self._call_in_order("remove", {"slot": slot})

@@ -142,7 +142,7 @@ class Wiring:
         return await run_blocking(restore_all)
 
     async def new_link(self, end: End, chain: str) -> Link:
-        """Link a namespace to a free slot. The gateway serves it only once it is told to."""
+        """Link a namespace to a free slot. The gateway serves it only once it has rules for it."""
 
         def try_to_link(slot: int) -> bool:
             with self._port() as port:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,21 @@ def test_the_gateway_has_no_part_in_a_life_that_sends_nothing(new_node):
         later = node.run(network_rules=rules)
     assert later.run_shell("getent hosts open.web.test").exit_code == 0
     assert later.info().platform_faults == []
+
+
+def test_rules_that_a_visitor_made_the_gateway_read_do_not_pass_to_the_next_sandbox(new_node):
+    """An operator's process is outside the node's cgroup, so its sockets go unnoticed."""
+    node = new_node(shards=1, ready_made=False)
+    with node.run(network_rules={"open.web.test": True}) as first:
+        namespace = network_of(first)
+        enter = ["nsenter", f"--net=/proc/{aether_of(node, first)}/ns/net"]
+        subprocess.run([*enter, "bash", "-c", f"echo >/dev/udp/{OTHER}/9"], check=False)
+        assert [each.kind for each in first.events()] == ["denied_connection"]
+    node.wait_until_settled()
+    with node.run(network_rules={"shut.web.test": True}) as second:
+        assert network_of(second) == namespace
+        assert second.run_shell("getent hosts shut.web.test").exit_code == 0
+        assert second.run_shell("getent hosts open.web.test").exit_code != 0
 
 
 @pytest.mark.parametrize("names", [1, 500])
