@@ -1,6 +1,5 @@
 """The routes of calls that add sandboxes, and so count against quotas and a node's load."""
 
-import math
 from collections.abc import Callable
 
 import trio
@@ -90,8 +89,9 @@ class ChargedRoute(Route):
 
     def from_node(self, kind: int, body: memoryview) -> None:
         if kind == wire.REPLY and self._charge:
-            # The sandboxes exist. Leave the charge for the node's next report to replace.
-            self._charge.reported_from = -math.inf
+            # The sandboxes exist, and the next report that is asked for replaces the charge. One
+            # that is on its way may lack them, since a shard's reply can overtake it.
+            self._charge.reported_from = trio.current_time()
             self._charge = None
         super().from_node(kind, body)
 

@@ -58,6 +58,7 @@ def test_eligible_creates_overflow(scratch, storage, importer, tmp_path):
         subprocess.run([BIN / "dsecctl", *sync], check=True, capture_output=True)
 
         def place(timeout=60, **args):
+            client.list_nodes()  # Until fresh reports come, the last create may count twice.
             sandbox = client.run_container(DSecContainerRunArgs("debian", **args), timeout=timeout)
             assert sandbox.run_shell("echo on").stdout == "on\n"
             return cluster.nodes.index(cluster.node_of(sandbox))
