@@ -7,6 +7,7 @@ the waiting calls reads the socket for all of them, and hands that job on when i
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -90,11 +91,10 @@ class AsyncConnection(Connection):
 class AsyncTransport(Transport):
     """The async client's transport, which has one connection, and one more for each shard."""
 
-    _dialling: anyio.Event | None = None
-
     def __init__(self) -> None:
         super().__init__()
         self._connections: dict[int | None, AsyncConnection] = {}
+        self._dialling: dict[int | None, anyio.Event] = {}
 
     def _is_connected(self, shard: int | None) -> bool:
         connection = self._connections.get(shard)
@@ -102,25 +102,24 @@ class AsyncTransport(Transport):
             connection.close()  # only this forked child's copy
         return connection is not None and connection.is_usable()
 
-    async def reach(self) -> None:
+    async def reach(self, shard: int | None) -> None:
         """Connect if there is no connection. One task dials, in a thread, and the others wait."""
-        if self._dialling is not None:
-            await self._dialling.wait()
-        elif self.is_open and not self._is_connected(None):
-            self._dialling = dialling = anyio.Event()
+        if shard in self._dialling:
+            await self._dialling[shard].wait()
+        elif self.is_open and not self._is_connected(shard):
+            self._dialling[shard] = anyio.Event()
             try:
-                line = await self.blocking(self.endpoint.connect)
-                self._connections[None] = AsyncConnection(line, None)
+                line = await self.blocking(functools.partial(self.endpoint.connect, shard))
+                self._connections[shard] = AsyncConnection(line, shard)
             finally:
-                self._dialling = None
-                dialling.set()
+                self._dialling.pop(shard).set()
             if not self.is_open:
                 self.close()
 
     def _connection_for_call(self, shard: int | None) -> Connection:
         if not self._is_connected(shard):
             if self.endpoint.is_remote:
-                raise ConnectionLost("cannot reach a coordinator")
+                raise ConnectionLost("cannot reach the node or a coordinator")
             self._connections[shard] = AsyncConnection(self.endpoint.connect(shard), shard)
         return self._connections[shard]
 

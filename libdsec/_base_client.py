@@ -96,9 +96,12 @@ class BaseClient:
 
     async def close(self) -> None:
         """End the calls in flight. Sandboxes live on, unless the daemon is embedded."""
+        was_open = self._transport.is_open
         self._transport.is_open = False
         self._transport.reconnect_timeout = 0
         self._transport.close()
+        if was_open and self._transport.endpoint.is_remote:
+            await self._transport.shielded(self._transport.blocking(self._transport.endpoint.close))
         if self._daemon is not None:
             await self._transport.shielded(self._transport.blocking(self._daemon.stop))
 

@@ -22,7 +22,7 @@ class Line(NamedTuple):
 
     socket: socket.socket
     outbox: sockets.Outbox
-    """It already holds the HELLO."""
+    """It holds the HELLO, unless that has been sent already."""
     receiver: sockets.Receiver
 
 
@@ -35,6 +35,9 @@ class Endpoint(abc.ABC):
     @abc.abstractmethod
     def connect(self, shard: int | None = None) -> Line:
         """Connect to one of a node's shards, or with None to whatever listens at the address."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give up what its connections had in common. Only a remote endpoint has any such thing."""
 
 
 class _UnixSocket(Endpoint):
@@ -126,6 +129,11 @@ def endpoint_of(address: str, token: str | None, ca_file: str | None) -> Endpoin
         return _UnixSocket(address.replace("unix:@", "\0", 1))
     if address.startswith("tls://"):
         return _Coordinators(address.removeprefix("tls://"), token, ca_file)
+    if address.startswith("ssh://"):
+        from libdsec._ssh import SshEndpoint  # Most programs need none of its imports.
+
+        return SshEndpoint(address)
     raise InvalidArgument(
-        f"{address!r} is not an address; write unix:///path/to/socket or tls://HOST:PORT"
+        f"{address!r} is not an address; write unix:///path/to/socket, ssh://[USER@]HOST or "
+        "tls://HOST:PORT"
     )

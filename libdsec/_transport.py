@@ -85,7 +85,7 @@ class Transport(abc.ABC):
             raise InvalidArgument("the client is not open: call open(), or use it in a with block")
         return self._connection_for_call(shard)
 
-    async def reach(self) -> None:  # noqa: B027
+    async def reach(self, shard: int | None) -> None:  # noqa: B027
         """Connect to a remote endpoint, in a transport whose `acquire` may not block for that."""
 
     @abc.abstractmethod
@@ -172,6 +172,8 @@ class Transport(abc.ABC):
             at_hand.begin(operations.GIVE_UP.name, request_id, arguments)
             return
         try:
+            if self.endpoint.is_remote:
+                await self.reach(shard)
             connection = self.acquire(shard)
         except ConnectionLost:
             self._abandoned.append(arguments)
@@ -194,7 +196,7 @@ class Transport(abc.ABC):
                 connection = None
                 try:
                     if self.is_open and self.endpoint.is_remote:
-                        await self.reach()
+                        await self.reach(batch.shard)
                     connection = batch.connection or await self._begin(batch)
                     return await self._work_through(batch, connection, hold)
                 except ConnectionLost as error:

@@ -9,20 +9,22 @@ from typing import Self
 
 import trio
 
-from dsec.dsecd.cluster.calls import RelayedCalls
 from dsec.dsecd.cluster.claims import Claims
 from dsec.dsecd.cluster.policy import CoordinatorPolicy
 from dsec.dsecd.cluster.revoked import HeardRevocations
+from dsec.dsecd.cluster.scope import serve_within_project
 from dsec.dsecd.cluster.services import Services
 from dsec.dsecd.common.stream import Stream
 from dsec.dsecd.node import Node
 from dsec.dsecd.server.connection import Connection
+from dsec.dsecd.server.resumable_calls import ResumableCalls
 from libdsec import revocations, tls
 from libdsec.revocations import Revocations
 
 log = logging.getLogger("dsec.cluster")
 
 _MAX_HANDSHAKES = 64
+_EXPIRY_INTERVAL_S = 5
 
 
 class Credentials:
@@ -76,9 +78,10 @@ class Coordinators:
         self._node = node
         self._services = services
         self._claims = claims
-        self._calls = RelayedCalls(node, claims)
+        self._calls = ResumableCalls(node, serve_within_project)
         self._strangers = Strangers()
         node.nursery.start_soon(self._calls.keep_sweeping)
+        node.nursery.start_soon(self._keep_expiring_claims)
 
     @classmethod
     async def start(
@@ -89,6 +92,11 @@ class Coordinators:
         claims = Claims(claims_file, is_shared=not node.host.role.is_alone)
         cleanups.callback(claims.close)
         return cls(credentials, node, await Services.start(node, claims, heard), claims)
+
+    async def _keep_expiring_claims(self) -> None:
+        while True:
+            await trio.sleep(_EXPIRY_INTERVAL_S)
+            self._claims.expire()
 
     def start_serving(self, connected: socket.socket) -> None:
         self._node.nursery.start_soon(self._serve, connected)

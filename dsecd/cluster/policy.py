@@ -8,15 +8,15 @@ import contextlib
 import math
 from typing import Any, NamedTuple
 
-from dsec.dsecd.cluster.calls import RelayedCalls
 from dsec.dsecd.cluster.claims import Claim, Claims
-from dsec.dsecd.cluster.relayed_call import Answer, RelayedCall
 from dsec.dsecd.cluster.services import Services
 from dsec.dsecd.core.call import Failed, ReplyRoute
 from dsec.dsecd.core.usage import Caller, Headroom
 from dsec.dsecd.node import Node
 from dsec.dsecd.server.connection import Connection
 from dsec.dsecd.server.requests import Request
+from dsec.dsecd.server.resumable_call import Answer, ResumableCall
+from dsec.dsecd.server.resumable_calls import ResumableCalls, is_refused_create
 from libdsec import wire
 from libdsec.errors import Unavailable
 
@@ -36,7 +36,7 @@ class Preface(NamedTuple):
 
 
 class CoordinatorPolicy:
-    """Hands clients' requests to `RelayedCalls`, where they outlive the connection.
+    """Hands clients' requests to `ResumableCalls`, where they outlive the connection.
 
     A relayed call stays open after its reply, until the coordinator acknowledges that it has passed
     the reply on. Each connection has its own instance.
@@ -45,7 +45,9 @@ class CoordinatorPolicy:
     peer = "coordinator"
     max_backlog_bytes = math.inf
 
-    def __init__(self, node: Node, services: Services, calls: RelayedCalls, claims: Claims) -> None:
+    def __init__(
+        self, node: Node, services: Services, calls: ResumableCalls, claims: Claims
+    ) -> None:
         self.hello: dict[str, object] = {"node": node.host.node_id}
         self._node = node
         self._services = services
@@ -54,7 +56,7 @@ class CoordinatorPolicy:
         self._next_preface: Preface | None = None
 
     def on_request(
-        self, connection: Connection[RelayedCall], number: int, request: Request
+        self, connection: Connection[ResumableCall], number: int, request: Request
     ) -> None:
         route = connection.route(number)
         preface = self._next_preface
@@ -62,14 +64,23 @@ class CoordinatorPolicy:
         if preface is None:
             self._node.nursery.start_soon(self._answer_coordinator, route, request)
             return
-        begun = self._calls.begin(route, request, preface.caller, preface.claim)
+        claim = preface.claim
+
+        async def note_any_refusal(call: ResumableCall) -> None:
+            if claim and call.caller.may_refuse and is_refused_create(call):
+                self._claims.note_refusal(claim)
+
+        was_refused = claim is not None and self._claims.has_refused(claim)
+        begun = self._calls.begin(
+            route, request, preface.caller, note_any_refusal, was_refused=was_refused
+        )
         if isinstance(begun, Answer):
             connection.undos.keep(number, begun.undo)
         else:
             connection.add(begun)
 
     def on_frame(
-        self, connection: Connection[RelayedCall], kind: int, number: int, body: Any
+        self, connection: Connection[ResumableCall], kind: int, number: int, body: Any
     ) -> None:
         if kind == wire.PREFACE:
             self._take_preface(Preface.from_wire(body))
@@ -79,10 +90,10 @@ class CoordinatorPolicy:
         elif call := connection.find(number):
             if kind == wire.DROP:
                 self._lose_client(call, may_return=bool(body))
-            elif not call.answer:
-                self._deliver(call, kind, body)
+            else:
+                self._calls.deliver(call, kind, body)
 
-    def on_close(self, connection: Connection[RelayedCall]) -> None:
+    def on_close(self, connection: Connection[ResumableCall]) -> None:
         """Leave the calls running, so that their clients can resume them on another connection."""
         for call in connection.open_calls():
             self._calls.detach(call)
@@ -93,21 +104,15 @@ class CoordinatorPolicy:
             with contextlib.suppress(Unavailable):  # The claim's home node has it too.
                 self._claims.put([preface.claim])
 
-    def _acknowledge(self, connection: Connection[RelayedCall], number: int) -> None:
+    def _acknowledge(self, connection: Connection[ResumableCall], number: int) -> None:
         if (call := connection.find(number)) and call.answer:
             self._calls.close(call, delivered=True)
         connection.remove(number)
 
-    def _lose_client(self, call: RelayedCall, *, may_return: bool) -> None:
+    def _lose_client(self, call: ResumableCall, *, may_return: bool) -> None:
         if may_return:
             self._calls.detach(call)
         else:
-            self._calls.abandon(call)
-
-    def _deliver(self, call: RelayedCall, kind: int, body: Any) -> None:
-        try:
-            call.deliver(kind, body)
-        except (wire.ProtocolError, TypeError):  # One client's mistake must not end others' calls.
             self._calls.abandon(call)
 
     async def _answer_coordinator(self, route: ReplyRoute, request: Request) -> None:

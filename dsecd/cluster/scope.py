@@ -1,12 +1,12 @@
 """Serves a request that a coordinator has passed on, as if the node had only its project."""
 
-from dsec.dsecd.core.call import ClientCall
+from dsec.dsecd.core.call import ClientCall, Failed
 from dsec.dsecd.handling.context import Arguments, Context
 from dsec.dsecd.node import Node
 from dsec.dsecd.sandboxes.sandbox import ended_error
 from dsec.dsecd.server import dispatch
 from libdsec import checks
-from libdsec.errors import DSecError, NotFound
+from libdsec.errors import DSecError, NotFound, again
 from libdsec.projects import ROOT
 from libdsec.protocol import operations
 from libdsec.protocol.entry import AnyOperation, Destination
@@ -61,16 +61,25 @@ def _check(context: Context, operation: AnyOperation, arguments: Arguments) -> N
             sandbox_id = checks.text("id", arguments.get("id"))
         info = _check_sandbox(context, sandbox_id)
         if info and info.reason == "moved":
-            raise ended_error(info)  # The client then asks again, and reaches the new node.
+            raise ended_error(info)
     elif operation.route is Destination.PLACEMENT:
         _check_sandbox(context, id_for(context.call.request_id))
     if "rollout" in operation.arguments:
         _check_rollout(context, checks.text("rollout", arguments.get("rollout")))
 
 
-async def serve(node: Node, call: ClientCall, operation: str, arguments: Arguments) -> object:
+async def serve_within_project(
+    node: Node, call: ClientCall, operation: str, arguments: Arguments
+) -> object:
     """Serve a request within its project. The coordinator has already made each id whole."""
+    call.sees_all_projects = False
     context = Context(node, call)
-    if entry := operations.NODE_OPERATIONS.get(operation):
-        _check(context, entry, arguments)
-    return await dispatch.serve(node, call, operation, arguments, context)
+    try:
+        if entry := operations.NODE_OPERATIONS.get(operation):
+            _check(context, entry, arguments)
+        return await dispatch.serve(node, call, operation, arguments, context)
+    except (DSecError, Failed) as error:
+        body = Failed.of(error, operation).body
+        if body.get("reason") == "moved":  # The client then asks again, and reaches the new node.
+            raise Failed(again(body["message"])) from None
+        raise

@@ -1,7 +1,9 @@
 """The node's end of a connection, whether its peer is a client, a worker or a coordinator."""
 
+import contextlib
 import logging
 import math
+import socket
 from typing import Any, Generic, Protocol, TypeVar
 
 import trio
@@ -14,6 +16,7 @@ from libdsec import wire
 from libdsec.errors import DSecError, InvalidArgument, Unsupported, error_to_wire
 
 HELLO_TIMEOUT_S = 10
+_MAX_HELLO_BYTES = 4096
 
 log = logging.getLogger("dsec.connection")
 
@@ -23,6 +26,20 @@ C = TypeVar("C", bound=ClientCall)
 def refuse(stream: ByteStream, error: DSecError, number: int = 0) -> None:
     """Send an error for the call with that number. Call 0 stands for the connection itself."""
     stream.send(wire.encode(wire.ERROR, number, error_to_wire(error)))
+
+
+async def peek_at_hello(client: socket.socket) -> dict[str, object] | None:
+    """Return the body of a client's HELLO without taking it. Return None if none comes."""
+    with trio.move_on_after(HELLO_TIMEOUT_S), contextlib.suppress(OSError, wire.ProtocolError):
+        await trio.lowlevel.wait_readable(client)
+        while data := client.recv(_MAX_HELLO_BYTES, socket.MSG_PEEK):
+            if frames := wire.FrameReader().feed(data):
+                kind, _, body = frames[0]
+                return body if kind == wire.HELLO and isinstance(body, dict) else None
+            if len(data) == _MAX_HELLO_BYTES:
+                break
+            await trio.sleep(0.01)
+    return None
 
 
 class Policy(Protocol[C]):
@@ -54,13 +71,14 @@ class Connection(Generic[C]):
     nursery: trio.Nursery
     """Holds the tasks that end with the connection. It is open while `serve` runs."""
 
-    def __init__(self, stream: ByteStream, policy: Policy[C]) -> None:
+    def __init__(self, stream: ByteStream, policy: Policy[C], *, waited_s: float = 0) -> None:
+        """`waited_s` is how much of the time for its HELLO the peer has had already."""
         self.stream = stream
         self.undos = Undos()
         self._policy = policy
         self._calls: dict[int, C] = {}
         self._has_hello = False
-        self._hello_scope = trio.move_on_after(HELLO_TIMEOUT_S)
+        self._hello_scope = trio.move_on_after(max(0, HELLO_TIMEOUT_S - waited_s))
 
     async def serve(self, received: wire.Buffer = b"") -> None:
         """Serve the peer until it has gone. `received` is what has been read from it already."""

@@ -9,6 +9,7 @@ import socket
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import trio
 
@@ -17,15 +18,15 @@ from dsec.dsecd.common.inbox import Inbox, Peer
 from dsec.dsecd.common.stream import Stream
 from dsec.dsecd.node import Node
 from dsec.dsecd.server import dispatch, redirects
-from dsec.dsecd.server.connection import HELLO_TIMEOUT_S, Connection, refuse
+from dsec.dsecd.server.connection import Connection, Policy, peek_at_hello, refuse
 from dsec.dsecd.server.direct import DirectPolicy
 from dsec.dsecd.server.limits import Allowance
-from libdsec import sockets, wire
+from dsec.dsecd.server.remote import RemoteClients, Tunnel
+from libdsec import sockets
 from libdsec.errors import AlreadyExists, InvalidArgument, NoCapacity, Unauthorized
 
 log = logging.getLogger("dsec.listener")
 
-_MAX_HELLO_BYTES = 4096
 _SO_PEERGROUPS = 59
 _MAX_PEER_GROUPS = 256  # Python reads at most 1024 bytes of a socket option
 
@@ -77,20 +78,6 @@ def _may_connect(client: socket.socket, group: int | None) -> bool:
     return group in array.array("I", groups)
 
 
-async def _peek_at_hello(client: socket.socket) -> dict[str, object] | None:
-    """Return the body of a client's HELLO without taking it. Return None if none comes."""
-    with trio.move_on_after(HELLO_TIMEOUT_S), contextlib.suppress(OSError, wire.ProtocolError):
-        await trio.lowlevel.wait_readable(client)
-        while data := client.recv(_MAX_HELLO_BYTES, socket.MSG_PEEK):
-            if frames := wire.FrameReader().feed(data):
-                kind, _, body = frames[0]
-                return body if kind == wire.HELLO and isinstance(body, dict) else None
-            if len(data) == _MAX_HELLO_BYTES:
-                break
-            await trio.sleep(0.01)
-    return None
-
-
 class Clients:
     """Serves local clients, up to a limit, each in a task of its own.
 
@@ -109,6 +96,8 @@ class Clients:
         self._group = group
         self._limit = limit
         self._inbox_of = inbox_of
+        self._serve_request = dispatch.serve if node.host.role.is_alone else redirects.serve
+        self._remote_clients = RemoteClients(node, self._serve_request)
         self._count = node.host.board[Figure.CONNECTIONS]
 
     def start_serving(self, client: socket.socket) -> None:
@@ -125,29 +114,27 @@ class Clients:
                 elif self._count.own > self._limit:
                     message = f"the node has {self._limit} connections (max_connections)"
                     refuse(stream, NoCapacity(message))
-                elif not await self._pass_on(client):
-                    await Connection(stream, self._policy()).serve()
+                else:
+                    await self._serve_or_pass_on(stream)
             except Exception:
                 log.exception("connection crashed")
             finally:
                 self._count.own -= 1
 
-    async def _pass_on(self, client: socket.socket) -> bool:
-        """Pass a connection to the process that it belongs to, and return whether that is so."""
-        if self._inbox_of is None:
-            return False
-        hello = await _peek_at_hello(client)
-        inbox = self._inbox_of(hello) if hello else None
-        if inbox:
-            await inbox.put(Peer.CLIENT, client)
-        return inbox is not None
-
-    def _policy(self) -> DirectPolicy:
-        role = self._node.host.role
-        serve = dispatch.serve if role.is_alone else redirects.serve
-        policy = DirectPolicy(self._node, serve, Allowance.for_local_client())
-        policy.hello["shards"] = role.shard_count
-        return policy
+    async def _serve_or_pass_on(self, stream: Stream) -> None:
+        """Serve a connection as its HELLO calls for, unless it belongs to another process."""
+        began = trio.current_time()
+        hello = await peek_at_hello(stream.socket)
+        if hello and self._inbox_of and (inbox := self._inbox_of(hello)):
+            await inbox.put(Peer.CLIENT, stream.socket)
+            return
+        policy: Policy[Any]
+        if tunnel := Tunnel.from_hello(hello):
+            policy = self._remote_clients.policy_for(tunnel)
+        else:
+            policy = DirectPolicy(self._node, self._serve_request, Allowance.for_local_client())
+        policy.hello["shards"] = self._node.host.role.shard_count
+        await Connection[Any](stream, policy, waited_s=trio.current_time() - began).serve()
 
     async def accept(self, listener: socket.socket) -> None:
         """Accept clients until this is cancelled."""

@@ -3,8 +3,9 @@
 Every test runs in a container. Its markers say where else it runs, if the backend has each
 `capability` that the test names:
 
-- A `representative` test also runs on both kinds of VM and through a coordinator.
-- A `critical` test also runs on a microVM and through a coordinator. Those cases are `slow`.
+- A `representative` test also runs on both kinds of VM, through a coordinator and through ssh.
+- A `critical` test also runs on a microVM, through a coordinator and through ssh. Those cases are
+  `slow`.
 - With --thorough, every test runs everywhere.
 """
 
@@ -18,6 +19,7 @@ from dsec.tools.harness import local_cluster
 from libdsec import args
 from libdsec.sync import DSecClient
 from support.nodes import SLOWNESS, settings_for_tests, wait_until
+from support.sshd import Sshd
 
 # Each backend has an image, a fixture that it needs, and its capabilities. The capability "image"
 # means that the root is an image under an overlay, and not a whole system's own disk.
@@ -28,6 +30,8 @@ BACKENDS = {
 }
 CLUSTER = "cluster"
 """This target runs containers too, but through a coordinator."""
+SSH = "ssh"
+"""This one runs them on the shared node, through a real sshd on loopback."""
 
 
 class Daemon(NamedTuple):
@@ -39,14 +43,14 @@ class Daemon(NamedTuple):
 
 
 def _targets_of(test, config):
-    """Return the backends, and perhaps the cluster, that this run gives a test."""
+    """Return the backends, and the other targets, that this run gives a test."""
     if config.getoption("sanitized"):
         return ["container"]  # a sanitised aether needs libraries that a guest lacks
     if config.getoption("thorough") or test.get_closest_marker("representative"):
-        return [*BACKENDS, CLUSTER]
+        return [*BACKENDS, CLUSTER, SSH]
     # The lab is itself emulated, so a microVM in it would be emulated twice over.
     if test.get_closest_marker("critical") and SLOWNESS == 1:
-        return ["container", "microvm", CLUSTER]
+        return ["container", "microvm", CLUSTER, SSH]
     return ["container"]
 
 
@@ -67,7 +71,7 @@ def pytest_generate_tests(metafunc):
     needed = {mark.args[0] for mark in test.iter_markers("capability")}
     cases = []
     for target in _targets_of(test, metafunc.config):
-        _, _, capabilities = BACKENDS["container" if target == CLUSTER else target]
+        _, _, capabilities = BACKENDS.get(target, BACKENDS["container"])
         if needed <= capabilities:
             cases.append(pytest.param(target, marks=_marks_of(test, target)))
     assert cases, f"no backend has {needed}"
@@ -83,14 +87,25 @@ def coordinated(scratch, store, importer):
         assert "Traceback" not in log.read_text(), log.read_text()
 
 
+@pytest.fixture(scope="package")
+def sshd(scratch):
+    with contextlib.closing(Sshd(scratch())) as sshd:
+        yield sshd
+
+
 @pytest.fixture
-def client(node, request):
-    """Return a client of the shared node, or of the cluster if that is the test's target."""
-    if request.node.callspec.params["backend"] != CLUSTER:
+def client(node, request, monkeypatch):
+    """Return a client that reaches the test's target."""
+    target = request.node.callspec.params["backend"]
+    if target == CLUSTER:
+        with local_cluster.client_of(request.getfixturevalue("coordinated").variables) as client:
+            yield client
+    elif target == SSH:
+        monkeypatch.setenv("PATH", request.getfixturevalue("sshd").path)
+        with DSecClient(f"ssh://node{node.socket}") as client:
+            yield client
+    else:
         yield node.client
-        return
-    with local_cluster.client_of(request.getfixturevalue("coordinated").variables) as client:
-        yield client
 
 
 @pytest.fixture
@@ -122,7 +137,7 @@ def connect(client):
 @pytest.fixture
 def backend(request):
     """Return the name of the backend under test, once the store has what it needs."""
-    if request.param == CLUSTER:
+    if request.param not in BACKENDS:
         return "container"
     if needed := BACKENDS[request.param][1]:
         request.getfixturevalue(needed)

@@ -105,7 +105,8 @@ class Dsecctl(click.Group):
     "--address",
     metavar="URL",
     envvar="DSEC_ADDRESS",
-    help="The node, or tls://HOST:PORT for a cluster. Default: $DSEC_ADDRESS, else unix:///run/dsec/dsecd.sock.",
+    help="The node's socket, ssh://[USER@]HOST for a node elsewhere, or tls://HOST:PORT for a "
+    "cluster. Default: $DSEC_ADDRESS, else unix:///run/dsec/dsecd.sock.",
 )
 @click.version_option(package_name="dsec")
 @click.pass_context

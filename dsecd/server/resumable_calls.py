@@ -1,26 +1,25 @@
-"""The calls that coordinators have relayed to this node.
+"""The calls of clients that may lose their connection: those behind a coordinator, or behind ssh.
 
-A client that loses its coordinator sends its request again through another. The request is done
-once, however often it comes: a repeat resumes the running call, or gets the saved answer.
+Such a client sends its request again on a new connection. The request is done once, however often
+it comes: a repeat resumes the running call, or gets the saved answer.
 """
 
 import math
 import time
 from collections import OrderedDict, defaultdict
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd.cluster import scope
-from dsec.dsecd.cluster.claims import Claim, Claims
-from dsec.dsecd.cluster.relayed_call import Answer, RelayedCall
 from dsec.dsecd.core.call import ReplyRoute
 from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.handling import repeats
 from dsec.dsecd.node import Node
-from dsec.dsecd.server import requests
+from dsec.dsecd.server import dispatch, requests
 from dsec.dsecd.server.limits import Allowance
 from dsec.dsecd.server.requests import Request
+from dsec.dsecd.server.resumable_call import Answer, ResumableCall
 from libdsec import wire
 from libdsec.errors import (
     NODE_IS_FULL,
@@ -34,7 +33,7 @@ from libdsec.protocol.entry import Destination
 from libdsec.protocol.operations import NODE_OPERATIONS
 
 GRACE_S = 120
-"""How long a call waits for its client, once its coordinator has gone."""
+"""How long a call waits for its client, once its connection has gone."""
 _PORT_GRACE_S = 3600  # No client repeats the call that holds a port open.
 _SWEEP_INTERVAL_S = 5
 _MAX_ANSWERS = 32768
@@ -53,9 +52,12 @@ def _is_restartable(operation: str) -> bool:
     return operation in NODE_OPERATIONS and NODE_OPERATIONS[operation].restartable
 
 
-def _is_placed(operation: str) -> bool:
-    entry = NODE_OPERATIONS.get(operation)
-    return entry is not None and entry.route is Destination.PLACEMENT
+def is_refused_create(call: ResumableCall) -> bool:
+    """Return whether a call has ended with an error after which it may be placed elsewhere."""
+    entry = NODE_OPERATIONS.get(call.operation)
+    if entry is None or entry.route is not Destination.PLACEMENT or call.answer is None:
+        return False
+    return call.answer.kind == wire.ERROR and call.answer.body["type"] in _REFUSALS
 
 
 class _Saved(NamedTuple):
@@ -109,29 +111,42 @@ class _History:
             self._bytes -= saved.answer.size
 
 
-class RelayedCalls:
-    """Starts, resumes and ends relayed calls. All coordinators' connections share one instance."""
+class ResumableCalls:
+    """Starts, resumes and ends such calls, and has `serve` answer them.
 
-    def __init__(self, node: Node, claims: Claims) -> None:
+    All coordinators' connections share one instance, and all remote clients' another.
+    """
+
+    def __init__(self, node: Node, serve: dispatch.Server) -> None:
         self._node = node
-        self._claims = claims
-        self._open: dict[_Key, RelayedCall] = {}
-        """The calls that run, or whose answer no coordinator has acknowledged."""
-        self._detached: set[RelayedCall] = set()
+        self._serve = serve
+        self._open: dict[_Key, ResumableCall] = {}
+        """The calls that run, or whose answer is not known to have been passed on."""
+        self._detached: set[ResumableCall] = set()
         self._history = _History()
         self._allowances = defaultdict[str, Allowance](Allowance.for_project)
 
     def begin(
-        self, route: ReplyRoute, request: Request, caller: Caller, claim: Claim | None
-    ) -> RelayedCall | Answer:
-        """Return the call that now has the route, or the answer that has been sent along it."""
+        self,
+        route: ReplyRoute,
+        request: Request,
+        caller: Caller,
+        on_answer: Callable[[ResumableCall], Awaitable[None]],
+        *,
+        was_refused: bool = False,
+    ) -> ResumableCall | Answer:
+        """Return the call that now has the route, or the answer that has been sent along it.
+
+        A new call is passed to `on_answer` once it has sent its answer. A create that `was_refused`
+        before may have gone to another node, and is refused again.
+        """
         key = (caller.project, request.id)
         if handled := self._handle_repeat(route, request, key):
             return handled
         allowance = self._allowances[caller.project]
         if not allowance.fits(request.size):
             return _refuse(route, again("the project has too much in flight here"))
-        if claim and self._claims.has_refused(claim):  # The create may have gone to another node.
+        if was_refused:
             return _refuse(route, error_to_wire(NoCapacity(NODE_IS_FULL)))
         if earlier := self._open.get(key):
             self.abandon(earlier)
@@ -139,14 +154,14 @@ class RelayedCalls:
             self._abandon_by_id(caller.project, request.arguments.get("request"))
         allowance.take(request.size)
         earlier_ended = earlier.ended if earlier else None
-        call = RelayedCall(route, request, caller, allowance.unread, earlier_ended)
+        call = ResumableCall(route, request, caller, allowance.unread, earlier_ended)
         self._open[key] = call
-        self._node.nursery.start_soon(self._run, call, request, claim, name=request.operation)
+        self._node.nursery.start_soon(self._run, call, request, on_answer, name=request.operation)
         return call
 
     def _handle_repeat(
         self, route: ReplyRoute, request: Request, key: _Key
-    ) -> RelayedCall | Answer | None:
+    ) -> ResumableCall | Answer | None:
         """Resume, answer or refuse a request that has come before. Return None if it is to run."""
         call = self._open.get(key)
         answer = self._history.answer(key)
@@ -157,7 +172,7 @@ class RelayedCalls:
             return None
         if call and request.resumed and call.can_resume_from(request.resumed):
             if not call.has_lost_route and not call.answer:
-                moved_on = again("the call has been taken up through another coordinator")
+                moved_on = again("the call has been taken up on another connection")
                 call.route.send(wire.ERROR, moved_on)
             self._detached.discard(call)
             call.resume(route, request.resumed)
@@ -170,22 +185,24 @@ class RelayedCalls:
             return _refuse(route, _FORGOTTEN)
         return None
 
-    async def _run(self, call: RelayedCall, request: Request, claim: Claim | None) -> None:
+    async def _run(
+        self,
+        call: ResumableCall,
+        request: Request,
+        on_answer: Callable[[ResumableCall], Awaitable[None]],
+    ) -> None:
         allowance = self._allowances[call.caller.project]
         try:
-            outcome = await requests.run(self._node, call, request, scope.serve, allowance)
+            outcome = await requests.run(self._node, call, request, self._serve, allowance)
         finally:
             call.ended.set()
-        is_create = _is_placed(call.operation)
-        is_refusal = is_create and outcome.name in _REFUSALS
-        if is_refusal and claim and call.caller.may_refuse:
-            self._claims.note_refusal(claim)
-        if is_refusal or (outcome.kind == wire.ERROR and "again" in outcome.body):
+        if is_refused_create(call) or (outcome.kind == wire.ERROR and "again" in outcome.body):
             self.close(call, delivered=False, is_done=False)
         elif call.is_abandoned:
             self.close(call, delivered=False)
+        await on_answer(call)
 
-    def close(self, call: RelayedCall, *, delivered: bool, is_done: bool = True) -> None:
+    def close(self, call: ResumableCall, *, delivered: bool, is_done: bool = True) -> None:
         """Release a call that has its answer. Unless it `is_done`, it may be tried here again."""
         repeats.release_handles(call, call.operation, was_sent=delivered)
         self._detached.discard(call)
@@ -195,26 +212,34 @@ class RelayedCalls:
             if is_done and call.answer and not _is_restartable(call.operation):
                 self._history.add(key, call.answer)
 
-    def detach(self, call: RelayedCall) -> None:
+    def detach(self, call: ResumableCall) -> None:
         """Let a call that has lost its route run on for a while, since its client may come back."""
         grace_s = _PORT_GRACE_S if call.operation == "connect" else GRACE_S
         call.has_lost_route = True
         call.abandon_at = time.monotonic() + grace_s
         self._detached.add(call)
 
-    def abandon(self, call: RelayedCall) -> None:
+    def abandon(self, call: ResumableCall) -> None:
         """Cancel a call whose client will not come back."""
         call.is_abandoned = True
         call.scope.cancel()
         if call.ended.is_set():
             self.close(call, delivered=False)
 
+    def deliver(self, call: ResumableCall, kind: int, body: Any) -> None:
+        """Pass a DATA or CREDIT frame to a call. One client's mistake ends only that call."""
+        try:
+            if not call.answer:
+                call.deliver(kind, body)
+        except (wire.ProtocolError, TypeError):
+            self.abandon(call)
+
     def _abandon_by_id(self, project: str, request_id: object) -> None:
         if isinstance(request_id, bytes) and (call := self._open.get((project, request_id))):
             self.abandon(call)
 
     async def keep_sweeping(self) -> None:
-        """Abandon the calls whose grace has passed, and drop old answers and claims, for ever."""
+        """Abandon the calls whose grace has passed, and drop old answers, for ever."""
         while True:
             await trio.sleep(_SWEEP_INTERVAL_S)
             now = time.monotonic()
@@ -222,7 +247,6 @@ class RelayedCalls:
                 call.abandon_at = math.inf
                 self.abandon(call)
             self._history.expire()
-            self._claims.expire()
 
 
 def _refuse(route: ReplyRoute, error: dict[str, Any]) -> Answer:

@@ -1,4 +1,4 @@
-"""A call that came through a coordinator, and that its client can resume through another."""
+"""A call that outlives its connection, so that its client can resume it on another."""
 
 import math
 from collections import deque
@@ -13,7 +13,7 @@ from dsec.dsecd.core.undos import Undo
 from dsec.dsecd.core.usage import Caller
 from dsec.dsecd.server.requests import Request
 from libdsec import wire
-from libdsec.errors import CANCELLED, Unavailable, again, error_to_wire
+from libdsec.errors import CANCELLED, Unavailable, error_to_wire
 
 _OUTPUTS = (wire.STDOUT, wire.STDERR)
 _ABANDONED = error_to_wire(Unavailable("the call was ended when its client was lost"))
@@ -32,7 +32,7 @@ class Answer(NamedTuple):
 
     operation: str
     kind: int
-    body: object
+    body: Any
     tails: tuple[_Tail, ...]
     undo: Undo | None
     size: int
@@ -50,13 +50,11 @@ class Answer(NamedTuple):
         route.send(self.kind, self.body)
 
 
-class RelayedCall(ClientCall):
+class ResumableCall(ClientCall):
     """Retains its output until the client has credited it, so that it can be sent again.
 
     The flow-control window bounds how much that is.
     """
-
-    sees_all_projects = False
 
     def __init__(
         self,
@@ -96,11 +94,9 @@ class RelayedCall(ClientCall):
             await self._earlier_ended.wait()
 
     def translate_error(self, body: dict[str, Any]) -> dict[str, Any]:
-        """Tell abandonment from a cancellation, and have the client follow a VM that has moved."""
+        """Tell abandonment from a cancellation."""
         if body is CANCELLED and self.is_abandoned:
             return _ABANDONED
-        if body.get("reason") == "moved":
-            return again(body["message"])
         return body
 
     async def send_outcome(self, outcome: Outcome) -> None:
