@@ -7,7 +7,6 @@ the waiting calls reads the socket for all of them, and hands that job on when i
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -109,12 +108,28 @@ class AsyncTransport(Transport):
         elif self.is_open and not self._is_connected(shard):
             self._dialling[shard] = anyio.Event()
             try:
-                line = await self.blocking(functools.partial(self.endpoint.connect, shard))
-                self._connections[shard] = AsyncConnection(line, shard)
+                self._connections[shard] = AsyncConnection(await self._dial(shard), shard)
             finally:
                 self._dialling.pop(shard).set()
             if not self.is_open:
                 self.close()
+
+    async def _dial(self, shard: int | None) -> Line:
+        """Connect in a thread, which is left to itself if the task is cancelled."""
+        from anyio import to_thread  # The blocking client never needs this slow import.
+
+        is_wanted = True
+
+        def connect() -> Line:
+            line = self.endpoint.connect(shard)
+            if not is_wanted:
+                line.socket.close()
+            return line
+
+        try:
+            return await to_thread.run_sync(connect, abandon_on_cancel=True)
+        finally:
+            is_wanted = False
 
     def _connection_for_call(self, shard: int | None) -> Connection:
         if not self._is_connected(shard):

@@ -72,6 +72,9 @@ class Connection(abc.ABC):
         self._calls[call.number] = call
         return call
 
+    def is_unanswered(self, call: Call) -> bool:
+        return self._calls.get(call.number) is call
+
     def post(self, kind: int, call: Call, body: object) -> None:
         self._unsent.add(wire.encode(kind, call.number, body))
 

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from libdsec._connection import Connection
+from libdsec._connection import Call, Connection
 from libdsec._endpoints import ConnectionLost, Endpoint
 from libdsec._exchange import Exchange, shard_of
 from libdsec.errors import DSecError, InvalidArgument, Unavailable
@@ -66,6 +66,8 @@ class Transport(abc.ABC):
     def __init__(self) -> None:
         self._abandoned: deque[dict[str, Any]] = deque()
         """The arguments of each `give_up` that is to be sent once there is a connection again."""
+        self._giving_up: deque[tuple[Connection, Call, dict[str, Any]]] = deque()
+        """Those that have been sent over a network, and may yet be lost with their connection."""
         self.content_sent: deque[int] = deque()
         """This has an item for each piece that function calls have in flight. Threads share it."""
 
@@ -144,8 +146,24 @@ class Transport(abc.ABC):
                     # One shard's failure does not undo the answers that others have given.
                     if batch.unanswered or not isinstance(error, DSecError):
                         await connection.abandon([each.call for each in batch.begun if each.call])
+                        self._note_unconfirmed_cancels(batch.begun, connection)
                     self.release(connection)
             raise
+
+    def _note_unconfirmed_cancels(self, cancelled: list[Exchange], connection: Connection) -> None:
+        """Give up later what a remote node would else keep, if the CANCEL has not reached it."""
+        if self.endpoint.is_remote:
+            unsure = (x for x in cancelled if x.call and connection.is_unanswered(x.call))
+            self._abandoned.extend(filter(None, (each.abandon_arguments() for each in unsure)))
+
+    def _queue_lost_give_ups(self) -> None:
+        for _ in range(len(self._giving_up)):
+            with contextlib.suppress(IndexError):  # Another thread may have taken the last.
+                connection, call, arguments = sent = self._giving_up.popleft()
+                if connection.is_unanswered(call) and connection.failure:
+                    self._abandoned.append(arguments)
+                elif connection.is_unanswered(call):
+                    self._giving_up.append(sent)
 
     def _batches(self, exchanges: Sequence[Exchange]) -> list[_Batch]:
         by_shard: dict[int | None, list[Exchange]] = {}
@@ -157,6 +175,7 @@ class Transport(abc.ABC):
         """Post a batch's requests on a connection that it then holds."""
         batch.connection = connection = self.acquire(batch.shard)
         batch.begun = []
+        self._queue_lost_give_ups()
         for _ in range(len(self._abandoned)):
             with contextlib.suppress(IndexError):  # Another thread may have taken the last.
                 await self._give_up(self._abandoned.popleft(), connection)
@@ -168,8 +187,14 @@ class Transport(abc.ABC):
         """Send a `give_up` to its shard, and do not wait for the answer."""
         request_id = os.urandom(16)
         shard = shard_of(operations.GIVE_UP, request_id, arguments, self.shard_count)
+
+        def post(connection: Connection) -> None:
+            call = connection.begin(operations.GIVE_UP.name, request_id, arguments)
+            if self.endpoint.is_remote:
+                self._giving_up.append((connection, call, arguments))
+
         if shard == at_hand.shard:
-            at_hand.begin(operations.GIVE_UP.name, request_id, arguments)
+            post(at_hand)
             return
         try:
             if self.endpoint.is_remote:
@@ -179,7 +204,7 @@ class Transport(abc.ABC):
             self._abandoned.append(arguments)
             return
         try:
-            connection.begin(operations.GIVE_UP.name, request_id, arguments)
+            post(connection)
             await connection.flush()
         finally:
             self.release(connection)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import socket
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -17,6 +18,7 @@ from dsec.dsecd.cluster.services import Services
 from dsec.dsecd.common.stream import Stream
 from dsec.dsecd.node import Node
 from dsec.dsecd.server.connection import Connection
+from dsec.dsecd.server.limits import Allowance
 from dsec.dsecd.server.resumable_calls import ResumableCalls
 from libdsec import revocations, tls
 from libdsec.revocations import Revocations
@@ -79,6 +81,7 @@ class Coordinators:
         self._services = services
         self._claims = claims
         self._calls = ResumableCalls(node, serve_within_project)
+        self._allowances = defaultdict[str, Allowance](Allowance.for_project)
         self._strangers = Strangers()
         node.nursery.start_soon(self._calls.keep_sweeping)
         node.nursery.start_soon(self._keep_expiring_claims)
@@ -121,7 +124,9 @@ class Coordinators:
             cipher = await self._admit(connected)
             if not cipher:
                 return
-            policy = CoordinatorPolicy(self._node, self._services, self._calls, self._claims)
+            policy = CoordinatorPolicy(
+                self._node, self._services, self._calls, self._claims, self._allowances
+            )
             with contextlib.closing(tls_stream(connected, cipher, self._node.nursery)) as stream:
                 try:
                     connection = Connection(stream, policy)

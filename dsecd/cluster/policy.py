@@ -6,6 +6,7 @@ the coordinator's own requests, which have none.
 
 import contextlib
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dsec.dsecd.cluster.claims import Claim, Claims
@@ -14,6 +15,7 @@ from dsec.dsecd.core.call import Failed, ReplyRoute
 from dsec.dsecd.core.usage import Caller, Headroom
 from dsec.dsecd.node import Node
 from dsec.dsecd.server.connection import Connection
+from dsec.dsecd.server.limits import Allowance
 from dsec.dsecd.server.requests import Request
 from dsec.dsecd.server.resumable_call import Answer, ResumableCall
 from dsec.dsecd.server.resumable_calls import ResumableCalls, is_refused_create
@@ -46,13 +48,19 @@ class CoordinatorPolicy:
     max_backlog_bytes = math.inf
 
     def __init__(
-        self, node: Node, services: Services, calls: ResumableCalls, claims: Claims
+        self,
+        node: Node,
+        services: Services,
+        calls: ResumableCalls,
+        claims: Claims,
+        allowances: Mapping[str, Allowance],
     ) -> None:
         self.hello: dict[str, object] = {"node": node.host.node_id}
         self._node = node
         self._services = services
         self._calls = calls
         self._claims = claims
+        self._allowances = allowances
         self._next_preface: Preface | None = None
 
     def on_request(
@@ -70,9 +78,10 @@ class CoordinatorPolicy:
             if claim and call.caller.may_refuse and is_refused_create(call):
                 self._claims.note_refusal(claim)
 
+        allowance = self._allowances[preface.caller.project]
         was_refused = claim is not None and self._claims.has_refused(claim)
         begun = self._calls.begin(
-            route, request, preface.caller, note_any_refusal, was_refused=was_refused
+            route, request, preface.caller, allowance, note_any_refusal, was_refused=was_refused
         )
         if isinstance(begun, Answer):
             connection.undos.keep(number, begun.undo)

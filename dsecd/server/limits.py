@@ -14,8 +14,8 @@ MAX_BACKLOG_BYTES = 64 << 20
 class Allowance:
     """Counts the calls in flight, and the bytes of their requests, against their limits.
 
-    A local connection has its own. All connections of a worker share one, and so do all calls that
-    coordinators relay for a project.
+    A local connection has its own. All connections of a worker or a remote client share one, and so
+    do all calls that coordinators relay for a project.
     """
 
     calls: int

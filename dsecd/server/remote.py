@@ -12,6 +12,7 @@ from dsec.dsecd.core.usage import LOCAL
 from dsec.dsecd.node import Node
 from dsec.dsecd.server import dispatch
 from dsec.dsecd.server.connection import Connection
+from dsec.dsecd.server.limits import Allowance
 from dsec.dsecd.server.requests import Request
 from dsec.dsecd.server.resumable_call import Answer, ResumableCall
 from dsec.dsecd.server.resumable_calls import ResumableCalls
@@ -66,6 +67,14 @@ class _Client:
         self.connections: dict[Connection[ResumableCall], int] = {}
         """Those that have carried a request, each with the number of its tunnel."""
         self.calls: set[ResumableCall] = set()
+        self.allowance = Allowance.for_local_client()
+
+    def holds(self) -> list[ResumableCall]:
+        """Return the calls that hold a port open, and have lost their connection.
+
+        A client never repeats those, so they last for as long as it has any connection.
+        """
+        return [each for each in self.calls if each.operation == "connect" and each.has_lost_route]
 
 
 class RemotePolicy:
@@ -87,8 +96,12 @@ class RemotePolicy:
         if number == 0 or connection.find(number):
             raise wire.ProtocolError(f"call number {number} is in use")
         client = self._client
-        client.connections[connection] = self._tunnel
-        begun = self._calls.begin(connection.route(number), request, LOCAL, self._close_once_sent)
+        if connection not in client.connections:
+            client.connections[connection] = self._tunnel
+            self._renew_holds()
+        begun = self._calls.begin(
+            connection.route(number), request, LOCAL, client.allowance, self._close_once_sent
+        )
         if isinstance(begun, Answer):
             connection.undos.keep(number, begun.undo)
             return
@@ -123,3 +136,10 @@ class RemotePolicy:
         for call in connection.open_calls():
             if not call.is_abandoned:
                 self._calls.detach(call)
+        self._renew_holds()
+
+    def _renew_holds(self) -> None:
+        for call in self._client.holds():
+            self._calls.detach(call)
+            if self._client.connections:
+                call.abandon_at = math.inf

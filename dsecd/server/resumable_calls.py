@@ -6,7 +6,7 @@ it comes: a repeat resumes the running call, or gets the saved answer.
 
 import math
 import time
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -124,13 +124,13 @@ class ResumableCalls:
         """The calls that run, or whose answer is not known to have been passed on."""
         self._detached: set[ResumableCall] = set()
         self._history = _History()
-        self._allowances = defaultdict[str, Allowance](Allowance.for_project)
 
     def begin(
         self,
         route: ReplyRoute,
         request: Request,
         caller: Caller,
+        allowance: Allowance,
         on_answer: Callable[[ResumableCall], Awaitable[None]],
         *,
         was_refused: bool = False,
@@ -143,9 +143,8 @@ class ResumableCalls:
         key = (caller.project, request.id)
         if handled := self._handle_repeat(route, request, key):
             return handled
-        allowance = self._allowances[caller.project]
         if not allowance.fits(request.size):
-            return _refuse(route, again("the project has too much in flight here"))
+            return _refuse(route, again("the project or the client has too much in flight here"))
         if was_refused:
             return _refuse(route, error_to_wire(NoCapacity(NODE_IS_FULL)))
         if earlier := self._open.get(key):
@@ -156,7 +155,9 @@ class ResumableCalls:
         earlier_ended = earlier.ended if earlier else None
         call = ResumableCall(route, request, caller, allowance.unread, earlier_ended)
         self._open[key] = call
-        self._node.nursery.start_soon(self._run, call, request, on_answer, name=request.operation)
+        self._node.nursery.start_soon(
+            self._run, call, request, allowance, on_answer, name=request.operation
+        )
         return call
 
     def _handle_repeat(
@@ -189,9 +190,9 @@ class ResumableCalls:
         self,
         call: ResumableCall,
         request: Request,
+        allowance: Allowance,
         on_answer: Callable[[ResumableCall], Awaitable[None]],
     ) -> None:
-        allowance = self._allowances[call.caller.project]
         try:
             outcome = await requests.run(self._node, call, request, self._serve, allowance)
         finally:

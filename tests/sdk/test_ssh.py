@@ -5,9 +5,11 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -36,8 +38,7 @@ def sshd(running_sshd, monkeypatch, scratch):
     monkeypatch.setenv("PATH", running_sshd.path)
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     yield running_sshd
-    assert [*temporary.glob("dsec-ssh-*")] == []
-    wait_until(lambda: not running_sshd.sessions())
+    wait_until(lambda: not running_sshd.sessions() and not any(temporary.glob("dsec-ssh-*")))
 
 
 @pytest.fixture(scope="module", params=[1, 3], ids=["alone", "sharded"])
@@ -64,11 +65,11 @@ def send(number, pids):
 
 
 def own_tunnels():
-    return [
-        pid
-        for pid in children(os.getpid())
-        if "dsec-ssh-" in text_or_nothing(f"/proc/{pid}/cmdline")
+    """Return the pids of the `ssh` processes, each of which is the child of a shell of ours."""
+    shells = [
+        x for x in children(os.getpid()) if "dsec-ssh-" in text_or_nothing(f"/proc/{x}/cmdline")
     ]
+    return [pid for shell in shells for pid in children(shell)]
 
 
 @pytest.mark.parametrize("ends_meanwhile", [False, True])
@@ -150,14 +151,16 @@ async def test_the_async_client_uses_one_login_for_many_calls(sshd, address):
         assert len(own_tunnels()) == 1
 
 
-def test_a_copy_and_a_forked_child_log_in_for_themselves(remote, sandbox):
+@pytest.mark.parametrize("closes", [False, True])
+def test_a_copy_and_a_forked_child_log_in_for_themselves(remote, sandbox, closes):
     handle = remote.attach(sandbox.id)
     with pickle.loads(pickle.dumps(remote)) as copy:
         copy.attach(sandbox.id).run_shell("echo copy >>/log")
 
     def in_child():
         handle.run_shell("echo child >>/log")
-        remote.close()
+        if closes:
+            remote.close()
 
     child = multiprocessing.get_context("fork").Process(target=in_child)
     child.start()
@@ -165,7 +168,7 @@ def test_a_copy_and_a_forked_child_log_in_for_themselves(remote, sandbox):
     assert handle.run_shell("cat /log").stdout == "copy\nchild\n"
 
 
-def test_the_tunnel_outlasts_ctrl_c_but_not_its_client(sshd, address, scratch):
+def test_the_tunnel_outlasts_ctrl_c_but_not_its_client(sshd, address):
     script = """
 import os, signal, sys, time
 from libdsec.sync import DSecClient
@@ -178,10 +181,54 @@ os.kill(os.getpid(), signal.SIGKILL)
 """
     logins = (sshd.directory / "log").read_text().count("Accepted")
     command = [sys.executable, "-Pc", script, address]
-    env = os.environ | {"TMPDIR": str(scratch())}
+    env = os.environ | {"TMPDIR": tempfile.gettempdir()}
     ended = subprocess.run(command, env=env, start_new_session=True, capture_output=True)
     assert (ended.returncode, ended.stderr) == (-signal.SIGKILL, b"")
     assert (sshd.directory / "log").read_text().count("Accepted") == logins + 1
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_cancel_that_is_lost_with_the_tunnel_is_made_up_for(sshd, address, sandbox):
+    async with libdsec.DSecClient(address) as remote:
+        handle = await remote.attach(sandbox.id)
+        async with anyio.create_task_group() as group:
+            group.start_soon(handle.run_shell, "sleep 900")
+            await anyio.to_thread.run_sync(wait_until, lambda: sandbox.stats().processes)
+            send(signal.SIGSTOP, stalled := sshd.sessions())
+            group.cancel_scope.cancel()
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(handle.run_shell, "true")  # It first goes into the dead tunnel.
+                await anyio.sleep(0.2)
+                send(signal.SIGKILL, own_tunnels())
+            wait_until(lambda: sandbox.stats().processes == 0)
+        finally:
+            send(signal.SIGKILL, stalled)
+
+
+@pytest.mark.anyio
+async def test_a_login_that_hangs_can_be_cancelled():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        began = time.monotonic()
+        with anyio.move_on_after(0.5):
+            await libdsec.DSecClient(f"ssh://127.0.0.1:{silent.getsockname()[1]}").open()
+        assert time.monotonic() - began < 15  # ssh itself would wait for 20 s
+        assert own_tunnels() == []
+
+
+def test_threads_share_the_logins_that_fail(sshd, address):
+    with DSecClient(address, reconnect_timeout=1) as remote, ThreadPoolExecutor(10) as pool:
+        sessions = sshd.sessions()
+        sshd.close()
+        try:
+            send(signal.SIGKILL, sessions)
+            before = sshd.attempts()
+            calls = [pool.submit(remote.node_info) for _ in range(10)]
+            assert {type(each.exception()) for each in calls} == {Unavailable}
+            assert sshd.attempts() - before < 10
+        finally:
+            sshd.start()
 
 
 def test_dsecctl_takes_such_an_address(dsecctl, address, sandbox):

@@ -41,6 +41,12 @@ Host *
     IdentityAgent none
     UserKnownHostsFile {directory}/known-hosts
     BatchMode yes
+    # Users have settings like these, which a client has to override.
+    ClearAllForwardings yes
+    ControlMaster auto
+    ControlPath {directory}/control-%r
+    ControlPersist 5
+    RemoteCommand false
 """
 
 
@@ -77,7 +83,9 @@ class Sshd:
         (directory / "shadow").write_text("".join(f"{name}:*:::::::\n" for name in users))
         (directory / "bin").mkdir()
         ssh = shlex.join([shutil.which("ssh"), "-F", f"{directory}/ssh_config"])
-        (directory / "bin/ssh").write_text(f'#!/bin/sh\nexec {ssh} "$@"\n')
+        (directory / "bin/ssh").write_text(
+            f'#!/bin/sh\necho >>{directory}/attempts\nexec {ssh} "$@"\n'
+        )
         (directory / "bin/ssh").chmod(0o755)
 
     def start(self):
@@ -85,6 +93,10 @@ class Sshd:
         (self.directory / "log").write_text("")
         self._process = subprocess.Popen(self._command)
         wait_until(lambda: "Server listening" in (self.directory / "log").read_text())
+
+    def attempts(self):
+        """Return how often `ssh` has been started."""
+        return (self.directory / "attempts").stat().st_size
 
     def sessions(self):
         """Return the pids of all processes that serve a login."""
