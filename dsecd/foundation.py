@@ -15,6 +15,7 @@ from dsec.dsecd.host import leftovers
 from dsec.dsecd.host.state import FORMAT, StateDirectory
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Setup
+from dsec.isolation import pressure
 from dsec.isolation.cgroup_host import UNIFIED
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.launchers import wait_for_lock
@@ -140,6 +141,7 @@ def lay(
     Also return the lock for the supervisor's own launchers, and the sandboxes that are on record as
     running. This blocks.
     """
+    pressure.check_available()
     cleanups.callback(state.clear_scratch)
     state.containers.mkdir(mode=0o700, exist_ok=True)
     lock_fd = wait_for_lock(state.containers)

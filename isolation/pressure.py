@@ -3,7 +3,20 @@
 from pathlib import Path
 from typing import Literal
 
+from libdsec.errors import Unsupported
+
 Resource = Literal["cpu", "io", "memory"]
+
+
+def check_available() -> None:
+    """Raise if the kernel keeps no such figures, by which a node knows its own stalls."""
+    try:
+        Path("/proc/pressure/cpu").read_bytes()
+    except OSError:
+        raise Unsupported(
+            "this kernel's pressure accounting is off, so a node could not tell its own stalls "
+            "from a program's slowness: add psi=1 to the kernel's command line, and reboot"
+        ) from None
 
 
 def some_us(cgroup: Path, resource: Resource) -> int:

@@ -15,6 +15,7 @@ from dsec.dsecd._native import lib
 from dsec.isolation.network.addresses import SANDBOX_MAC
 from libdsec.errors import Unsupported
 
+MACHINE = "pc-q35-7.2"
 MAX_LAYER_BYTES = 128 << 30
 _QEMU_BYTES = 512 << 20
 # The descriptors that its arguments name, by their index in the handover.
@@ -176,7 +177,7 @@ def _full_devices(hardware: Hardware) -> Iterator[tuple[str, str]]:
 
 def arguments(hardware: Hardware, *, is_restored: bool) -> list[str]:
     """Return QEMU's command line. With `is_restored`, QEMU waits for a saved state."""
-    machine = "pc-q35-7.2,memory-backend=ram,mem-merge=off,dump-guest-core=off"
+    machine = f"{MACHINE},memory-backend=ram,mem-merge=off,dump-guest-core=off"
     memory = f"{hardware.ram_bytes}B"
     if hardware.is_micro:
         machine += ",sata=off,smbus=off"

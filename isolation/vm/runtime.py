@@ -21,7 +21,7 @@ from dsec.isolation.container import ContainerRuntime
 from dsec.isolation.container_instance import Container
 from dsec.isolation.plan import Action
 from dsec.isolation.start_errors import image_error, setup_error
-from dsec.isolation.vm import files
+from dsec.isolation.vm import files, host_support
 from dsec.isolation.vm.channel import ActionFailed, PortClosed
 from dsec.isolation.vm.guest import Guest
 from dsec.isolation.vm.guest_plan import GuestPlanner
@@ -252,6 +252,9 @@ async def _starting(
             if getattr(error, "errno", 0) == errno.ENOSPC:
                 raise NoCapacity(message) from None
             is_the_guests = ending.fault == "agent" or isinstance(error, frames.BadFrame)
+            is_agents = agent_has_used_it and is_the_guests
+            if not is_agents and (lasting := host_support.error_for(ending.detail or "")):
+                raise lasting from None
             raise failure(message, is_the_guests=is_the_guests) from None
         console = await runner.process.output_tail(CONSOLE_STREAM) if runner.process else None
         message = f"the VM was not ready in time; its console says {console!r}"

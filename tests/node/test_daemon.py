@@ -12,7 +12,7 @@ import pytest
 from dsec.isolation.cgroup_host import UNIFIED, find_own_cgroups
 from libdsec import DSecContainerRunArgs, NoCapacity, SandboxLost, Unauthorized, Unavailable
 from libdsec.sync import DSecClient
-from support.nodes import BIN, children, node_cgroups, wait_until
+from support.nodes import BIN, children, node_cgroups, wait_until, write_config
 
 DEBIAN = DSecContainerRunArgs("debian")
 
@@ -133,6 +133,24 @@ def test_a_creates_timeout_holds_when_the_node_does_not_answer(new_node):
         node.process.send_signal(signal.SIGCONT)
     node.client.run_container(DEBIAN).stop()
     wait_until(lambda: not node.client.list())
+
+
+def test_a_host_without_pressure_accounting_is_refused_with_the_remedy(scratch):
+    """With psi=0 the kernel has no /proc/pressure. A mount hides it here."""
+    hiding = [
+        "unshare",
+        "--mount",
+        "sh",
+        "-c",
+        'mount -t tmpfs none /proc/pressure; exec "$@"',
+        "sh",
+    ]
+    directory = scratch()
+    config = write_config(directory, socket=directory / "socket")
+    for command in (["dsecd", "--config", config], ["dsecctl", "doctor", "--state-dir", directory]):
+        command = [*hiding, BIN / command[0], *command[1:]]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=100)
+        assert done.returncode == 1 and "psi=1" in done.stdout + done.stderr
 
 
 def test_a_second_daemon_is_refused_the_state_directory_and_the_socket(node, scratch):

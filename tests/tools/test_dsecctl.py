@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from dsec.isolation.vm import qemu
 from dsec.tools.dsecctl.main import main
 from libdsec.wire import DEFAULT_SOCKET
-from support.nodes import BIN, wait_until
+from support.nodes import BIN, wait_until, write_config
 
 
 def test_run_passes_on_output_and_the_exit_code_and_removes_the_sandbox(dsecctl, client):
@@ -178,6 +180,30 @@ def test_doctor_says_how_to_mend_a_host(scratch):
         "skipped  sandbox",
     ):
         assert advice in done.stdout
+
+
+def test_doctor_tries_qemu_and_measures_the_pools_against_the_configuration(scratch):
+    """The real QEMU is asked for a machine that it lacks, as an old one lacks the true machine."""
+    config = write_config(scratch(), max_sandboxes=1)
+    script = "from dsec.isolation.vm import qemu; qemu.MACHINE = sys.argv.pop(1)"
+    script = f"import sys; {script}; import dsec.tools.dsecctl.__main__"
+
+    def findings(machine):
+        command = [sys.executable, "-Pc", script, machine, "doctor", "--json"]
+        done = subprocess.run(
+            command, capture_output=True, env=os.environ | {"DSEC_CONFIG": config}
+        )
+        return {each["name"]: each for each in json.loads(done.stdout)}
+
+    usual = findings(qemu.MACHINE)
+    assert usual["VMs"]["detail"].startswith("QEMU starts")
+    assert usual["shared pools"]["status"] == "ok"
+
+    config = write_config(scratch(), max_sandboxes=16000)
+    strained = findings("pc-q35-99.0")
+    assert "install QEMU 7.2 or later" in strained["VMs"]["remedy"]
+    has_few_terminals = int(Path("/proc/sys/kernel/pty/max").read_text()) < 32000
+    assert ("kernel.pty.max=32000" in str(strained["shared pools"]["remedy"])) == has_few_terminals
 
 
 def test_pause_and_resume(dsecctl, create):

@@ -1,6 +1,7 @@
 """What a microVM is made of, and what its root may do."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,16 @@ def test_calls_for_another_backend_are_refused(client, sandbox):
 def test_a_missing_kernel_says_what_to_do(new_node):
     with pytest.raises(Unsupported, match="dsecctl vm prepare"):
         new_node(vm_kernel="none").microvm()
+
+
+def test_a_qemu_that_is_too_old_says_what_to_do_and_earns_no_retry(new_node):
+    """The real QEMU is asked for a machine that it lacks, as an old one lacks the true machine."""
+    script = "from dsec.isolation.vm import qemu; qemu.MACHINE = 'pc-q35-99.0'"
+    node = new_node(
+        command=[sys.executable, "-Pc", f"{script}; import dsec.dsecd.__main__"], shards=1
+    )
+    with pytest.raises(Unsupported, match=r"install QEMU 7\.2 or later"):
+        node.microvm()
 
 
 def test_nothing_is_left_by_vms_that_ran_or_did_not_start(node):

@@ -18,9 +18,9 @@ from dsec.dsecd import _native
 from dsec.dsecd._native import ffi, lib
 from dsec.dsecd.config import node_config
 from dsec.dsecd.host import leftovers
-from dsec.isolation import cgroup_host, core_dumps, seccomp
+from dsec.isolation import cgroup_host, core_dumps, pressure, seccomp
 from dsec.isolation.network import firewall
-from dsec.isolation.vm import qemu
+from dsec.isolation.vm import host_support, qemu
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.mounts import mount_tree
 from dsec.lazyfs.server_client import check_lazy_loading
@@ -32,6 +32,8 @@ _PROGRAMS = {
     "mmdebstrap": "for `dsecctl image bootstrap`",
     "crun": "for `dsecctl bench`",
 }
+_NEEDED_BY_A_SANDBOX = {"kernel.pid_max": 32, "kernel.threads-max": 32, "kernel.pty.max": 2}
+"""The host-wide pools, each with what a sandbox takes of it on average when it is in modest use."""
 
 
 @dataclass(frozen=True)
@@ -128,14 +130,33 @@ def _sandbox(scratch: Path) -> str:
 
 def _vms() -> Finding:
     try:
-        for name in ("qemu-system-x86_64", "qemu-img"):
-            qemu.find_program(name)
+        qemu.find_program("qemu-img")
+        host_support.try_qemu()
     except Unsupported as error:
         return Finding("VMs", "warning", "it can run only containers", str(error))
     if qemu.has_kvm():
-        return Finding("VMs", "ok", "it has QEMU and KVM")
+        return Finding("VMs", "ok", "QEMU starts with KVM")
     remedy = "use a host with hardware virtualisation, and load its kvm module"
-    return Finding("VMs", "warning", "they are emulated, and slow", remedy)
+    return Finding("VMs", "warning", "QEMU starts, but they are emulated, and slow", remedy)
+
+
+def _pressure() -> str:
+    pressure.check_available()
+    return "the kernel counts how long work waits"
+
+
+def _shared_pools(sandboxes: int) -> Finding:
+    """Report the host-wide pools that the node's largest number of sandboxes would exhaust."""
+    short = {}
+    for name, for_each in _NEEDED_BY_A_SANDBOX.items():
+        size = int(Path("/proc/sys", *name.split(".")).read_text())
+        if size < sandboxes * for_each:
+            short[name] = sandboxes * for_each
+    if not short:
+        return Finding("shared pools", "ok", f"they suffice for {sandboxes} sandboxes")
+    settings = " ".join(f"{name}={size}" for name, size in short.items())
+    detail = f"{sandboxes} sandboxes (max_sandboxes) could run out of {', '.join(short)}"
+    return Finding("shared pools", "warning", detail, f"run `sysctl {settings}`")
 
 
 def _leftovers() -> Iterator[Finding]:
@@ -161,7 +182,8 @@ def _core_dumps() -> Finding:
 def check_host(state_dir: Path | None) -> Iterator[Finding]:
     """Yield the result of each check as it is made. `state_dir` defaults to the configured one."""
     try:
-        state_dir = state_dir or node_config.load(None).state_dir
+        config = node_config.load(None)
+        state_dir = state_dir or config.state_dir
         yield Finding("configuration", "ok", f"the state directory is {state_dir}")
     except DSecError as error:
         yield Finding("configuration", "failed", str(error), "correct the file")
@@ -183,6 +205,7 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
         yield Finding("network rules", "warning", "sandboxes can have only loopback", str(error))
     yield _vms()
     yield _core_dumps()
+    yield _shared_pools(config.max_sandboxes)
     if os.geteuid() != 0:
         yield Finding("root", "failed", "a node and these checks need root", "run it with sudo")
         return
@@ -200,6 +223,7 @@ def _probe_kernel(state_dir: Path) -> Iterator[Finding]:
             "raise the user.max_*_namespaces sysctls; in a container, run it privileged",
         ),
         "cgroups": (_cgroups, "mount /sys/fs/cgroup writable; in a container, run it privileged"),
+        "pressure": (_pressure, "boot with psi=1, on a kernel that was built with CONFIG_PSI"),
         "seccomp": (_seccomp, "install `libseccomp2` (Debian, Ubuntu) or `libseccomp`"),
         "erofs": (
             lambda: _erofs(scratch),
