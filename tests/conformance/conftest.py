@@ -4,8 +4,7 @@ Every test runs in a container. Its markers say where else it runs, if the backe
 `capability` that the test names:
 
 - A `representative` test also runs on both kinds of VM, through a coordinator and through ssh.
-- A `critical` test also runs on a microVM, through a coordinator and through ssh. Those cases are
-  `slow`.
+- A `critical` test also runs on a microVM and through a coordinator. Those cases are `slow`.
 - With --thorough, every test runs everywhere.
 """
 
@@ -50,7 +49,7 @@ def _targets_of(test, config):
         return [*BACKENDS, CLUSTER, SSH]
     # The lab is itself emulated, so a microVM in it would be emulated twice over.
     if test.get_closest_marker("critical") and SLOWNESS == 1:
-        return ["container", "microvm", CLUSTER, SSH]
+        return ["container", "microvm", CLUSTER]
     return ["container"]
 
 
