@@ -8,6 +8,7 @@ from dsec.dsecd.backends.base import Copy
 from dsec.dsecd.backends.vm.saved import SavedVm
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.host import gpus
+from dsec.dsecd.lifecycle.run_args import default_hostname
 from dsec.dsecd.lifecycle.spec import MemoryLimit, SandboxSpec
 from dsec.dsecd.sandboxes.sandbox import Setup
 from dsec.isolation.network.rules import Rules, parse_rules
@@ -34,8 +35,8 @@ def for_fork(
     parent: SandboxInfo, setup: Setup, copy: Copy, call: Call, request_id: bytes, sandbox_id: str
 ) -> SandboxSpec:
     """Specify a sandbox that has its parent's settings, and starts from a copy of its state."""
-    has_default_hostname = parent.hostname == parent.id[:12]
-    hostname = sandbox_id[:12] if has_default_hostname else parent.hostname
+    has_default_hostname = parent.hostname.removesuffix("x") == parent.id[:12]
+    hostname = default_hostname(sandbox_id) if has_default_hostname else parent.hostname
     environment = setup.environment
     if environment.get("HOSTNAME") == parent.hostname:
         environment = environment | {"HOSTNAME": hostname}

@@ -63,6 +63,15 @@ def _group(given: object, aliases: object) -> tuple[str | None, list[str]]:
     return None if given is None else checks.text("group", given, 256), names
 
 
+def default_hostname(sandbox_id: str) -> str:
+    """Return the start of the id, with a letter added if it has none.
+
+    The C library takes a name that has only digits for an address, and never looks it up.
+    """
+    start = sandbox_id[:12]
+    return f"{start}x" if start.isdigit() else start
+
+
 def _hostname(given: object) -> str:
     hostname = checks.text("hostname", given or "")
     if hostname and not _HOSTNAME.fullmatch(hostname):
@@ -121,7 +130,7 @@ def _draft_info(
         backend=args["backend"],
         container_image=canonical_name(checks.text(image_argument, image)),
         layers=common_checks.layer_names(args["layers"]),
-        hostname=_hostname(args["hostname"]) or sandbox_id[:12],
+        hostname=_hostname(args["hostname"]) or default_hostname(sandbox_id),
         memory_limit_mb=memory_limits.checked(args["memory_limit_mb"]),
         cpu_cores_limit=cores,
         pids_limit=checks.integer("pids_limit", args["pids_limit"], 1, 1 << 22),

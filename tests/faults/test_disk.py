@@ -330,7 +330,8 @@ def test_with_no_daemon_a_sandbox_is_held_before_it_fills_the_disk(small):
     log = f"/proc/{aether_of(small, neighbour)}/root/dev/shm/log"
     small.start()
     with pytest.raises(SandboxEnded) as raised:
-        small.client.attach(hog.id).run_shell("true")
+        # If the daemon's start has freed a little space, the hog has to write some more first.
+        small.client.attach(hog.id).run_shell("sleep 60")
     assert_ended_by_its_own_fault(raised)
     assert wait_until(lambda: text_or_nothing(log)) == "300\n"
 

@@ -46,4 +46,4 @@ def test_a_microvm_and_a_container_in_a_group(node, guest_kernel):
         node.microvm(group="mixed", aliases=["web"], command=server, healthcheck=check) as web,
         node.run(group="mixed") as caller,
     ):
-        assert shell(caller, "curl -fsS web/hostname").strip() == web.id[:12]
+        assert shell(caller, "curl -fsS web/hostname").strip() == web.info().hostname

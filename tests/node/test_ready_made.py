@@ -146,7 +146,7 @@ def test_a_create_passes_over_containers_that_have_died_waiting(node):
     assert len(pids) == len(names) == 4
     for pid in pids:
         os.kill(int(pid), signal.SIGKILL)
-    wait_until(lambda: not any(text_or_nothing(f"/proc/{pid}/cmdline") for pid in pids))
+    wait_until(lambda: all("State:\tZ" in text_or_nothing(f"/proc/{pid}/status") for pid in pids))
     for sandbox in [node.run() for _ in range(5)]:
         assert sandbox.run_shell("echo fine").stdout == "fine\n"
 

@@ -38,7 +38,7 @@ def test_the_log_has_each_operation_and_result_in_order(client, sandbox):
     assert [step.number for step in steps] == [*range(6)]
     assert (create.operation, create.arguments["container_image"]) == ("create", "debian")
     assert (run.input, run.arguments["env"], run.result) == (b"in", {b"A": b"b"}, result)
-    assert (write.input, read.output) == (data, f"{sandbox.id[:12]}\n".encode())
+    assert (write.input, read.output) == (data, f"{sandbox.info().hostname}\n".encode())
     assert stat.error["errno"] == "ENOENT"
     assert end.reply == {"reason": "stopped", "fault": "caller", "detail": None}
     assert all(step.is_whole for step in steps)

@@ -206,7 +206,7 @@ def test_forks_are_independent_and_have_the_parents_settings(node, client, creat
         info = fork.info()
         assert (info.parent, info.memory_limit_mb, info.state) == (parent.id, 99, "running")
         said = shell(fork, "cat /srv/seen /srv/note; echo $A $HOSTNAME")
-        assert said == f"parentparent{number}\nb {fork.id[:12]}\n"
+        assert said == f"parentparent{number}\nb {fork.info().hostname}\n"
     assert client.stop_job(name) == 3
     wait_until(lambda: not os.listdir(node.state / "forks"))
 

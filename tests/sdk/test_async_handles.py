@@ -73,7 +73,9 @@ async def test_a_port(box):
     async with await box.connect(80) as connection:
         assert (await box.http("HEAD", 80, "/etc/passwd")).status == 200
         await connection.write("GET /etc/hostname HTTP/1.0\r\n\r\n")
-        assert b"".join([data async for data in connection]).endswith(f"{box.id[:12]}\n".encode())
+        assert b"".join([data async for data in connection]).endswith(
+            f"{(await box.info()).hostname}\n".encode()
+        )
 
 
 async def test_a_cancelled_start_leaves_nothing(box):

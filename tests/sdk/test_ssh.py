@@ -147,7 +147,7 @@ async def test_the_async_client_uses_one_login_for_many_calls(sshd, address):
         async with anyio.create_task_group() as group:
             for each in sandboxes:
                 group.start_soon(use, each)
-        assert sorted(printed) == sorted(each.id[:12] for each in sandboxes)
+        assert sorted(printed) == sorted(each.info().hostname for each in sandboxes)
         assert len(own_tunnels()) == 1
 
 

@@ -103,7 +103,7 @@ def test_forks_go_on_with_the_processes_and_leave_what_they_share_unchanged(node
     facts = "od -An -N8 -tx8 /dev/urandom; uname -n; wc -l </started; date +%s.%N"
     said = [shell(each, facts).split() for each in forks]
     assert len({each[0] for each in said}) == 8
-    assert [each[1:3] for each in said] == [[fork.id[:12], "1"] for fork in forks]
+    assert [each[1:3] for each in said] == [[fork.info().hostname, "1"] for fork in forks]
     assert began - 1 < float(said[0][3]) < float(said[-1][3]) < time.time()
     for each in forks:
         each.stop()

@@ -61,7 +61,7 @@ def test_another_daemon_goes_on_before_the_memory_has_arrived(new_node, saved):
     sandbox.pause()
     assert ask(process, "sum") == (2, saved[1])
     assert node.metric("dsec_layer_fetched_bytes_total") > 160 << 20
-    assert shell(sandbox, "cat /note; uname -n").split() == ["kept", sandbox.id[:12]]
+    assert shell(sandbox, "cat /note; uname -n").split() == ["kept", sandbox.info().hostname]
     with pytest.raises(InvalidArgument, match="saved VM"):
         node.microvm("halfway")
 
