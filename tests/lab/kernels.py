@@ -16,7 +16,7 @@ from dsec.tools.images import guests
 KERNELS = Path(__file__).resolve().parents[2] / "build/lab"
 MODULES = "virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 quota_v2 loop erofs overlay"
 MODULES += " fuse virtio_pmem nd_pmem veth nf_tables nft_fib_inet nft_tproxy nft_reject_inet"
-MODULES += " nft_log nfnetlink_log nft_limit"
+MODULES += " nft_log nfnetlink_log nft_limit tun kvm_amd kvm_intel"
 SOURCE = "linux-source-6.12"
 OPTIONS = Path(__file__).with_name("core.config")
 
