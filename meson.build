@@ -53,6 +53,17 @@ vcs_tag(
   install_dir: site / 'dsec',
   install_tag: 'python-runtime',
 )
+# `dsecctl install` puts these on the host.
+install_data(
+  'packaging/dsecd.service',
+  'packaging/dsec-sandboxes.service',
+  'packaging/dsec-coordinator.service',
+  'packaging/dsec-etcd.service',
+  'packaging/needrestart.conf',
+  'packaging/udev.rules',
+  install_dir: site / 'dsec/packaging',
+  install_tag: 'python-runtime',
+)
 python.install_sources('dsecd/_native/__init__.py', subdir: 'dsec/dsecd/_native')
 
 # Other systems get the SDK and dsecctl, which can drive a node elsewhere.

@@ -243,6 +243,7 @@ class Assembly:
             containers=self.containers,
             ready_made=self._ready_made(host, network),
             nursery=nursery,
+            is_embedded=self._foundation.is_tied,
         )
         manager = Manager(
             host=host,

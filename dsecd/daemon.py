@@ -14,13 +14,15 @@ from dsec.dsecd.assembly import Assembly
 from dsec.dsecd.cluster.member import ClusterMember
 from dsec.dsecd.common.board import Figure
 from dsec.dsecd.common.helper_process import kill_job_workers
+from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.disk.writers import AllWriters
+from dsec.dsecd.host import essentials, trial
 from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.run_code.supervisor import Supervisor as RunCode
 from dsec.dsecd.server.listener import Clients, listen
 from dsec.dsecd.supervising import ShardProcesses, remove_unused_local_layers
-from dsec.isolation import adoption
+from dsec.isolation import adoption, id_ranges
 from libdsec.errors import Unavailable
 
 _SHARDS_ANSWER_S = 10
@@ -61,6 +63,10 @@ class _Daemon:
         """Adopt what an earlier daemon left, and start the tasks of the node and of its shards."""
         assembly, host, others = self._assembly, self.node.host, self.others
         await adoption.remove_orphans(assembly.containers)
+        if not self._recorded:
+            await trial.try_a_container(assembly.containers, self.foundation.state.imports)
+            if others:
+                assembly.containers.close()  # A supervisor starts no other container.
         await assembly.parts.network_keeper.adopt(self._recorded)
         if others:
             await host.images.layers.open(has_sandboxes=bool(self._recorded))
@@ -84,6 +90,14 @@ class _Daemon:
 
     async def _recall_stacks(self) -> None:
         await self.node.on_each_shard(lambda shard: shard.drop_unused_stacks())
+
+    async def exit_when_broken(self) -> NoReturn:
+        """Exit with a failure once creates can no longer work, so that the node is restarted."""
+        needed = [self._config.socket, self._assembly.containers.directory, id_ranges.LOCKS]
+        lost = await essentials.wait_for_a_loss([*needed, *self.foundation.cgroups.needed_paths()])
+        cause = f"{lost} has been removed or replaced"
+        log.error("the node can no longer create sandboxes", extra={"cause": cause})
+        await self._exit_at_once(1)
 
     async def stop(self, run_code: RunCode) -> None:
         """End the node's sandboxes and helpers, or exit the process if sandboxes are to run on."""
@@ -120,13 +134,16 @@ class _Daemon:
         Unwinding would end the calls in flight. So it goes as in a crash, which loses nothing.
         """
         self._config.socket.unlink(missing_ok=True)
+        await self._exit_at_once(0)
+
+    async def _exit_at_once(self, code: int) -> NoReturn:
         if self.others:
             with trio.move_on_after(_SHARDS_ANSWER_S):
                 await self.others.exit_at_once()
         self.node.sandboxes.records.catch_up()
         kill_job_workers()
         log.info("stopped", extra={"sandboxes_left_running": self._sandbox_count})
-        os._exit(0)
+        os._exit(code)
 
 
 async def _stop_with_owner(pidfd: int) -> None:
@@ -184,7 +201,8 @@ async def serve(
             log.info("ready", extra=facts)
             on_ready()
 
-            await anext(signals)
+            async with in_background(daemon.exit_when_broken):
+                await anext(signals)
             await daemon.stop(run_code)
             nursery.cancel_scope.cancel()
     log.info("stopped")

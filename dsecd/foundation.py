@@ -21,6 +21,7 @@ from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.launchers import wait_for_lock
 from dsec.isolation.network import reuse
 from dsec.memory import swap
+from dsec.memory.kernel_cost import KernelCost
 from libdsec.protocol.shards import MAX_SHARDS
 from libdsec.results import SandboxInfo
 
@@ -43,7 +44,8 @@ class Descriptors:
     def share_out(cls, config: Config) -> "Descriptors":
         available = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_DESCRIPTORS
         connections = max(1, min(config.max_connections, available // 4))
-        sandboxes = max(1, min(config.max_sandboxes, available - connections))
+        affordable = KernelCost.on_this_host().most_sandboxes(config.max_sandboxes)
+        sandboxes = max(1, min(affordable, available - connections))
         return cls(sandboxes, connections, max(0, available - connections - sandboxes))
 
 

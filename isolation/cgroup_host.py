@@ -196,11 +196,26 @@ def _is_root(cgroup: Path) -> bool:
     return not (cgroup / "cgroup.type").exists()
 
 
-def move_to_own_scope(*options: str) -> None:
-    """Start this program again in a delegated systemd scope, if it shares its cgroup.
+def is_delegated(cgroup: Path) -> bool:
+    """Return whether a cgroup has the mark that systemd puts on a unit with Delegate=yes."""
+    return "trusted.delegate" in os.listxattr(cgroup)
 
-    This applies only under systemd on v2, where systemd may reset the controllers of any cgroup
-    that it has not delegated. `options` are for `systemd-run`.
+
+def _limits_as_properties(cgroup: Path) -> list[str]:
+    """Return the options of `systemd-run` that give a new scope the limits which bind a cgroup."""
+    options = []
+    for file, name in (("memory.max", "MemoryMax"), ("pids.max", "TasksMax")):
+        limit = lowest_limit(cgroup, file, sys.maxsize)
+        options.append(f"--property={name}={'infinity' if limit == sys.maxsize else limit}")
+    return options
+
+
+def move_to_own_scope(*options: str) -> None:
+    """Start this program again in a delegated systemd scope, unless it has such a cgroup to itself.
+
+    This applies only under systemd on v2. There, systemd may reset the controllers of a unit that
+    it has not delegated, and stops that unit when any process in it is killed for its memory. The
+    scope gets the limits that the program was started under. `options` are for `systemd-run`.
     """
     own = find_own_cgroups()
     directory = own.directories[UNIFIED]
@@ -208,9 +223,10 @@ def move_to_own_scope(*options: str) -> None:
     if os.environ.pop(_IN_SCOPE, None) or own.version == 1 or not systemd_run:
         return
     if any(part.startswith(RUN_PREFIX) for part in directory.parts):
-        return  # a run's cgroup is delegated already, and leaving it would shed its limits
-    if Cgroup(directory).procs != [os.getpid()] or "cpu" not in Cgroup(directory).controllers:
-        scope = ["--scope", "--quiet", "--collect", "--property=Delegate=yes", *options]
+        return  # a run's cgroup is delegated already, and it is to hold all that the run starts
+    if not is_delegated(directory) or Cgroup(directory).procs != [os.getpid()]:
+        scope = ["--scope", "--quiet", "--collect", "--property=Delegate=yes"]
+        scope += [*_limits_as_properties(directory), *options]
         command = [systemd_run, *scope, "--", sys.executable, *sys.orig_argv[1:]]
         os.execve(systemd_run, command, os.environ | {_IN_SCOPE: "1"})
 

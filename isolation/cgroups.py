@@ -111,6 +111,15 @@ def child_of_class(limits: Path) -> Path:
     return limits.parent if limits.name == "work" else limits
 
 
+def _helpers_of(root: Path) -> Path:
+    """Return the helper processes' cgroup, which lies beside the node's and outside its limits."""
+    return root.with_name(f"{root.name}-helpers")
+
+
+def _is_in_use(root: Path) -> bool:
+    return is_populated(root) or is_populated(_helpers_of(root))
+
+
 def _claim(root: Path, state: Path) -> int:
     """Lock a node's cgroup for this state directory's daemon, and return the descriptor.
 
@@ -131,7 +140,7 @@ def _claim(root: Path, state: Path) -> int:
         except BlockingIOError:
             raise refusal from None
         is_anothers = _OWNER in os.listxattr(fd) and os.getxattr(fd, _OWNER) != identity
-        if is_anothers and is_populated(root):
+        if is_anothers and _is_in_use(root):
             raise refusal
         os.setxattr(fd, _OWNER, identity)
         on_failure.pop_all()
@@ -160,7 +169,8 @@ class CgroupTree:
         recorded = json.loads(record.read_text()) if record.exists() else {}
         roots = {name: Path(path) for name, path in recorded.get("roots", {}).items()}
         self.host_restarted = bool(recorded) and recorded["boot_id"] != boot_id
-        if roots and not self.host_restarted and is_populated(roots[UNIFIED]):
+        if roots and not self.host_restarted and _is_in_use(roots[UNIFIED]):
+            roots[UNIFIED].mkdir(mode=0o755, exist_ok=True)
             self._lock = _claim(roots[UNIFIED], record.parent)
             self.roots = roots
             self.version = 2 if len(roots) == 1 else 1
@@ -170,7 +180,7 @@ class CgroupTree:
         if roots:
             if roots[UNIFIED].exists():
                 os.close(_claim(roots[UNIFIED], record.parent))
-            kill_and_remove([*roots.values()])
+            kill_and_remove([*roots.values(), _helpers_of(roots[UNIFIED])])
 
         own = find_own_cgroups(parent)
         if missing := [
@@ -222,11 +232,19 @@ class CgroupTree:
         """Return the top of the node's tree that has this controller's files."""
         return self.roots.get(controller, self.roots[UNIFIED])
 
+    def needed_paths(self) -> list[Path]:
+        """Return the parts of the tree without which no sandbox can be created."""
+        paths = [root / name for root in self.roots.values() for name in CLASSES]
+        if self.version == 2:  # These files go when their controllers are turned off.
+            files = [f"{_AETHERS}/{controller}.max" for controller in CONTROLLERS]
+            paths = [directory / file for directory in paths for file in files]
+        return paths
+
     def close(self) -> None:
-        """Remove the tree, unless sandboxes still run in it."""
-        if is_populated(self.roots[UNIFIED]):
+        """Remove the tree, unless sandboxes or helper processes still run."""
+        if _is_in_use(self.roots[UNIFIED]):
             return
-        remove_cgroups(self.roots.values())
+        remove_cgroups([*self.roots.values(), _helpers_of(self.roots[UNIFIED])])
         self._record.unlink(missing_ok=True)
         os.close(self._lock)
         if self._delegation:
@@ -234,7 +252,7 @@ class CgroupTree:
 
     def take_helper(self, pid: int) -> None:
         """Move a helper process beside the sandboxes, so that it lasts as long as they do."""
-        directory = self.roots[UNIFIED] / "helpers"
+        directory = _helpers_of(self.roots[UNIFIED])
         directory.mkdir(mode=0o755, exist_ok=True)
         Cgroup(directory).set_property(b"cgroup.procs", pid)
 

@@ -23,7 +23,7 @@ SPAN = (RANGES + 1) * IDS_PER_SANDBOX
 MAX_ID = 2**31 - 1
 """The largest id in a sandbox."""
 _FIRST_SHARED_ID = 2**31
-_LOCKS = Path("/run/dsec/id-ranges")
+LOCKS = Path("/run/dsec/id-ranges")
 _RANGES_IN_A_FILE = 64  # each lock or close goes through all of a file's locks
 
 
@@ -44,7 +44,7 @@ class IdRange(NamedTuple):
 
 
 def _open(byte: int) -> int:
-    return os.open(f"{_LOCKS}/{byte // _RANGES_IN_A_FILE}", os.O_RDONLY | os.O_CREAT, 0o600)
+    return os.open(f"{LOCKS}/{byte // _RANGES_IN_A_FILE}", os.O_RDONLY | os.O_CREAT, 0o600)
 
 
 def _lock(fd: int, command: int, kind: int, byte: int) -> int:
@@ -60,7 +60,7 @@ class IdRanges:
     def __init__(self, first_id: int) -> None:
         self.first_id = first_id
         self._next = random.randrange(RANGES)
-        _LOCKS.mkdir(mode=0o700, parents=True, exist_ok=True)
+        LOCKS.mkdir(mode=0o700, parents=True, exist_ok=True)
         # The lock files are made now, since the disk may be full later.
         for byte in range(first_id // IDS_PER_SANDBOX, (first_id + SPAN) // IDS_PER_SANDBOX):
             if byte % _RANGES_IN_A_FILE == 0:

@@ -35,6 +35,15 @@ def launch_error(actions: list[Action], payload: Buffer) -> DSecError:
             "dsecd runs under another program's seccomp listener, and the kernel allows only one; "
             "on WSL2, set networkingMode=nat"
         )
+    if action[0] == "idmap" and number == errno.EINVAL:
+        return Unsupported(
+            f"this kernel cannot id-map a layer; use Linux 5.19 or later ({message})"
+        )
+    if action[:2] == ("mount", "overlay") and number in (errno.EINVAL, errno.ENODEV):
+        return Unsupported(
+            "this host cannot mount a container's overlay. Run `modprobe overlay`, and put "
+            "state_dir on ext4, XFS or Btrfs; in a container, that takes a volume"
+        )
     return image_error(action, number, message) or Unavailable(message)
 
 

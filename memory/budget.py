@@ -82,9 +82,12 @@ class Budget:
         if limit_mb > self.largest_limit_mb:
             raise memory_limits.too_large(limit_mb, self.largest_limit_mb)
 
-    def kernel_limit(self, largest_limit: int) -> int:
-        """Return the limit for the node's cgroup: the capacity, and the headroom that fits."""
-        return min(self.ceiling, self.capacity + largest_limit + _OVERSHOOT)
+    def kernel_limit(self, largest_limit: int, uncharged: int = 0) -> int:
+        """Return the limit for the node's cgroup: the capacity, and the headroom that fits.
+
+        `uncharged` is what the kernel spends on the sandboxes outside that cgroup.
+        """
+        return min(self.ceiling - uncharged, self.capacity + largest_limit + _OVERSHOOT)
 
     def reading(
         self,
@@ -95,13 +98,14 @@ class Budget:
         swap_free: int,
         largest_limit: int,
         largest_need: int,
+        uncharged: int = 0,
     ) -> Reading:
         """Work out what is left.
 
         `free_outside` is what the host and the enclosing cgroups can still give. `largest_need` is
         the most that any one sandbox may still take under its limit.
         """
-        total = max(0, min(self.kernel_limit(largest_limit), used + free_outside))
+        total = max(0, min(self.kernel_limit(largest_limit, uncharged), used + free_outside))
         # One very large limit must not keep every other sandbox off the node.
         headroom = min(largest_need, total // 2)
         overshoot = max(0, total - self.capacity - largest_limit)

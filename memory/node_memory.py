@@ -19,6 +19,7 @@ from dsec.isolation.cgroups import CLASSES, CgroupTree
 from dsec.memory.budget import Budget, Reading
 from dsec.memory.cgroup import SWAPPINESS, MemoryCgroup, read_numbers
 from dsec.memory.events import PressureEvents
+from dsec.memory.kernel_cost import KernelCost
 from dsec.memory.kills import KillCounter
 from dsec.memory.tenants import Occupant, Tenant, Tenants
 from libdsec.errors import Unavailable
@@ -28,6 +29,8 @@ _LONGEST_SHORTAGE_S, _MAX_SHORTAGES_KEPT = 10, 1024
 _THRASHING = 0.2
 _SQUEEZES_AT_ONCE, _SQUEEZE_EVERY_S = 4, 60
 _LEAST_WORTH_TAKING = 1 << 20
+_SANDBOXES_IN_A_STEP = 64
+"""The node's limit follows the number of sandboxes in steps, so that few creates change it."""
 
 
 @dataclass(slots=True)
@@ -71,12 +74,16 @@ class NodeMemory:
         self._largest_needs = board[Figure.LARGEST_NEED]
         self._kernel_limit = board[Figure.KERNEL_LIMIT]
         """The limit on the node's cgroup, which is 0 until the supervisor has first set it."""
+        self._uncharged = board[Figure.UNCHARGED_BYTES]
+        self._kernel_cost = KernelCost.on_this_host()
         self._version = cgroups.version
         self.cgroup = MemoryCgroup(cgroups.root("memory"), cgroups.version)
         self._stalls = cgroups.root(UNIFIED) / "memory.pressure"
         total = read_numbers("/proc/meminfo")["MemTotal"] << 10
         self._enclosing = self.cgroup.ancestors_limited_below(total)
         self.budget = Budget.of(min([total, *(x.limit() for x in self._enclosing)]), capacity)
+        self._free_beside = total - self.budget.ceiling - self.budget.hosts_share
+        """What the host has beyond an enclosing cgroup, from which the kernel takes first."""
         self.capacity, self.reserve = self.budget.capacity, self.budget.reserve
         self.tenants = Tenants()
         self.reclaimed = 0
@@ -186,8 +193,19 @@ class NodeMemory:
         """Put the tenants' largest limit on the board, and raise the node's limit if need be."""
         largest = self._largest_limits.own = self.tenants.largest_limit()
         self._largest_needs.own = min(largest, max(self._largest_needs.own, new_limit))
-        if new_limit and self.budget.kernel_limit(largest) > self._kernel_limit.of_node > 0:
+        wanted = self.budget.kernel_limit(largest, int(self._uncharged.of_node))
+        must_rise = new_limit and wanted > self._kernel_limit.of_node
+        has_cost_changed = self._uncharged_bytes() != self._uncharged.of_node
+        if self._kernel_limit.of_node and (must_rise or has_cost_changed):
             self.set_kernel_limits()
+
+    def _uncharged_bytes(self) -> int:
+        """Return how much of the node's memory the kernel now takes for its sandboxes."""
+        count = int(self.board[Figure.SANDBOXES].total())
+        count -= count % _SANDBOXES_IN_A_STEP
+        peak = self.board[Figure.PEAK_SANDBOXES]
+        peak.of_node = max(peak.of_node, count)
+        return max(0, self._kernel_cost.of(count, int(peak.of_node)) - max(0, self._free_beside))
 
     def _largest_limit(self) -> int:
         """Return the largest limit on the whole node, those of creates under way included."""
@@ -197,7 +215,8 @@ class NodeMemory:
     def set_kernel_limits(self) -> None:
         """Fit the limits on the node's cgroup to its tenants. Adopt an earlier daemon's first."""
         with self.board:
-            wanted = self.budget.kernel_limit(self._largest_limit())
+            uncharged = self._uncharged.of_node = self._uncharged_bytes()
+            wanted = self.budget.kernel_limit(self._largest_limit(), uncharged)
             with contextlib.suppress(OSError):  # then it is tried again at the next reading
                 if wanted != self._kernel_limit.of_node and self._can_set_limit(wanted):
                     self.cgroup.set_limit(wanted)
@@ -262,6 +281,7 @@ class NodeMemory:
             swap_free=swap_free,
             largest_limit=self._largest_limit(),
             largest_need=int(self._largest_needs.largest()),
+            uncharged=int(self._uncharged.of_node),
         )
         if (missing := 2 * self.reserve - self._reading.unclaimed) > 0:
             self._note_shortage(last_reading_at, now, missing + self.cgroup.swapped())
@@ -285,6 +305,7 @@ class NodeMemory:
             swap_free=reading.swap_free,
             largest_limit=max(limit, self._largest_limit()),
             largest_need=limit,
+            uncharged=int(self._uncharged.of_node),
         )
         return max(0, reading.unclaimed - with_it.unclaimed)
 

@@ -5,9 +5,10 @@ import errno
 import fcntl
 import os
 import stat
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from dsec.dsecd._native import _bindings  # type: ignore[attr-defined]
 
@@ -20,6 +21,8 @@ EXECUTOR = Path(__file__).with_name("dsec-executor")
 FORKS = Path(__file__).with_name("dsec-forks.so")
 GUEST = Path(__file__).with_name("dsec-guest")
 SHIM = Path(__file__).with_name("dsec-shim.so")
+
+_loop_devices_lock = threading.Lock()
 
 
 def _check(status: int, path: Path | None = None) -> None:
@@ -67,6 +70,23 @@ def _free_loop_device(control: int) -> Path:
     return device
 
 
+def _attach_loop_device(config: bytes, mode: str) -> IO[bytes]:
+    """Configure a free loop device, and return it open."""
+    # The kernel names the same free device to all who ask, so threads take turns.
+    with _loop_devices_lock, open("/dev/loop-control", "rb", buffering=0) as control:
+        for tries_left in reversed(range(100)):
+            loop = _free_loop_device(control.fileno()).open(mode, buffering=0)
+            try:
+                fcntl.ioctl(loop, lib.LOOP_CONFIGURE, config)
+            except OSError as error:
+                loop.close()
+                if error.errno != errno.EBUSY or not tries_left:  # EBUSY: another process took it
+                    raise
+            else:
+                return loop
+    raise AssertionError("unreachable")
+
+
 def mount_through_loop_device(
     file: Path, target: Path, kind: str, flags: int, options: bytes = b""
 ) -> Path:
@@ -77,21 +97,13 @@ def mount_through_loop_device(
     is_read_only = flags & lib.MS_RDONLY
     mode = "rb" if is_read_only else "r+b"
     loop_flag = lib.LO_FLAGS_READ_ONLY if is_read_only else 0
-    with file.open(mode) as backing, open("/dev/loop-control", "rb", buffering=0) as control:
+    with file.open(mode) as backing:
         config = ffi.new("struct loop_config *", {"fd": backing.fileno()})
         config.info.lo_flags = lib.LO_FLAGS_AUTOCLEAR | lib.LO_FLAGS_DIRECT_IO | loop_flag
-        for tries_left in reversed(range(100)):
-            device = _free_loop_device(control.fileno())
-            with device.open(mode, buffering=0) as loop:
-                try:
-                    fcntl.ioctl(loop, lib.LOOP_CONFIGURE, bytes(ffi.buffer(config)))
-                except OSError as error:
-                    if error.errno == errno.EBUSY and tries_left:
-                        continue  # another program took it first
-                    raise
-                mount(device, target, kind, flags, options)
-                return device
-    raise AssertionError("unreachable")
+        with _attach_loop_device(bytes(ffi.buffer(config)), mode) as loop:
+            device = Path(loop.name)
+            mount(device, target, kind, flags, options)
+    return device
 
 
 def unmount(target: Path) -> None:

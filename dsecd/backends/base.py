@@ -39,6 +39,7 @@ class Facilities:
     """Every sandbox is a container, or runs inside one, and so inherits its confinement."""
     ready_made: ReadyMade
     nursery: trio.Nursery
+    is_embedded: bool
 
 
 class SavedState(Protocol):
@@ -106,7 +107,9 @@ class Backend(Protocol):
     def memory_limit_within(self, stored: Settings, host_mb: int) -> int:
         """Return the largest memory limit with which a sandbox takes no more than that."""
 
-    async def extra_layers(self, request: Request) -> tuple[Settings, list[Image]]:
+    async def extra_layers(
+        self, request: Request, deadline: float, report: Report
+    ) -> tuple[Settings, list[Image]]:
         """Find the layers that it needs above the sandbox's own, such as a guest's kernel.
 
         The settings are returned too, so that a backend can record which ones it chose.

@@ -51,7 +51,9 @@ class ContainerBackend:
     def memory_limit_within(self, stored: Settings, host_mb: int) -> int:
         return host_mb
 
-    async def extra_layers(self, request: Request) -> tuple[Settings, list[Image]]:
+    async def extra_layers(
+        self, request: Request, deadline: float, report: Report
+    ) -> tuple[Settings, list[Image]]:
         return None, []
 
     async def prepare(

@@ -39,7 +39,9 @@ class Figure(enum.IntEnum):
     CANNOT_RECLAIM = enum.auto()
     KERNEL_LIMIT = enum.auto()
     KERNEL_THROTTLE = enum.auto()
-    """`NodeMemory` keeps these six. The last two are the node's."""
+    PEAK_SANDBOXES = enum.auto()
+    UNCHARGED_BYTES = enum.auto()
+    """`NodeMemory` keeps these eight. The last four are the node's."""
     LOAN = enum.auto()
     LOAN_BID = enum.auto()
     LARGEST_HELD_GROWTH = enum.auto()

@@ -172,7 +172,9 @@ class Launching:
         spec = self._spec
         images = self._host.images
         self._request = spec.for_backend()
-        self._settings, extra = await self._backend.extra_layers(self._request)
+        self._settings, extra = await self._backend.extra_layers(
+            self._request, self._deadline, self._report
+        )
         if spec.images:
             self._images = spec.images
             self._stack = await images.layers.stacks.acquire([*spec.images, *extra], self._report)

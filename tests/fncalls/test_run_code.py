@@ -66,7 +66,7 @@ def web_node(new_node):
 
 
 def web_processes(node):
-    directories = [path for path in node_cgroups(node.id) if path.endswith("/helpers")]
+    directories = [path for path in node_cgroups(node.id) if path.endswith("-helpers")]
     pids = {pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
     return [int(pid) for pid in pids if "dsecd.run_code" in text_or_nothing(f"/proc/{pid}/cmdline")]
 

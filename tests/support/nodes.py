@@ -11,11 +11,12 @@ import subprocess
 import sys
 import time
 import urllib.request
+from collections import defaultdict
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from dsec.isolation.cgroup_host import find_own_cgroups
+from dsec.isolation.cgroup_host import cgroup_mounts
 from dsec.isolation.container import CGROUP_LINK
 from dsec.tools.harness import nodes as bench_nodes
 from dsec.tools.harness.bounded_run import node_memory_mb
@@ -108,11 +109,27 @@ def children(pid):
     return sorted(int(child) for file in files for child in file.read_text().split())
 
 
+_TREES = defaultdict(set)
+"""By node id, the top of each tree of cgroups that the node has been seen to have."""
+
+
+def find_trees(node_id):
+    """Search all hierarchies for a running node's cgroups, since systemd may have moved it."""
+    found = set()
+    for mount in cgroup_mounts():
+        for directory, names, _ in os.walk(mount.point):
+            if f"dsec-{node_id}" in names:
+                found |= {f"{directory}/dsec-{node_id}{end}" for end in ("", "-helpers")}
+            names[:] = [name for name in names if not re.match("dsec-[0-9a-f]{12}", name)]
+    assert found, f"the node {node_id} has no cgroups that this process can see"
+    _TREES[node_id] |= found
+
+
 def node_cgroups(node_id):
-    """Return the paths of all of a node's cgroups, in every hierarchy."""
-    parents = find_own_cgroups().directories.values()
-    roots = [place / f"dsec-{node_id}" for parent in parents for place in (parent, parent.parent)]
-    return sorted(directory for root in roots for directory, _, _ in os.walk(root))
+    """Return the paths of all of a node's cgroups. Fail if it has never been seen to have any."""
+    if not _TREES[node_id]:
+        find_trees(node_id)
+    return sorted(directory for top in _TREES[node_id] for directory, _, _ in os.walk(top))
 
 
 class Node:
@@ -156,6 +173,7 @@ class Node:
         self.pid = self.process.pid
         self.client = DSecClient(self.address).open()
         self.id = self.client.node_info().node_id
+        find_trees(self.id)
 
     def stop(self, number=signal.SIGTERM):
         """Send the daemon a signal, wait until it exits, and return its exit code."""
@@ -232,7 +250,7 @@ class Node:
 
     def _helper(self, module):
         """Return the pid of the helper process that runs a module, or None."""
-        directories = [path for path in node_cgroups(self.id) if path.endswith("/helpers")]
+        directories = [path for path in node_cgroups(self.id) if path.endswith("helpers")]
         pids = {
             pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()
         }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -202,8 +203,9 @@ def test_doctor_tries_qemu_and_measures_the_pools_against_the_configuration(scra
     config = write_config(scratch(), max_sandboxes=16000)
     strained = findings("pc-q35-99.0")
     assert "install QEMU 7.2 or later" in strained["VMs"]["remedy"]
-    has_few_terminals = int(Path("/proc/sys/kernel/pty/max").read_text()) < 32000
-    assert ("kernel.pty.max=32000" in str(strained["shared pools"]["remedy"])) == has_few_terminals
+    terminals = 2 * int(re.search(r"for (\d+) sandboxes", strained["kernel memory"]["detail"])[1])
+    has_few = int(Path("/proc/sys/kernel/pty/max").read_text()) < terminals
+    assert (f"kernel.pty.max={terminals}" in str(strained["shared pools"]["remedy"])) == has_few
 
 
 def test_pause_and_resume(dsecctl, create):

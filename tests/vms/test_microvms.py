@@ -6,8 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from libdsec import DSecContainerRunArgs, DSecMicroVMRunArgs, InvalidArgument, Unsupported
-from support.nodes import node_cgroups, qemu_of, wait_until
+from libdsec import (
+    DSecContainerRunArgs,
+    DSecMicroVMRunArgs,
+    InvalidArgument,
+    Unavailable,
+    Unsupported,
+)
+from libdsec.sync import DSecClient
+from support.nodes import node_cgroups, qemu_of, wait_until, write_config
 from support.stores import MIB, checksums, noise_layer
 from support.trees import shell
 
@@ -107,6 +114,27 @@ def test_calls_for_another_backend_are_refused(client, sandbox):
 def test_a_missing_kernel_says_what_to_do(new_node):
     with pytest.raises(Unsupported, match="dsecctl vm prepare"):
         new_node(vm_kernel="none").microvm()
+
+
+@pytest.mark.thorough
+@pytest.mark.timeout(900)
+def test_an_embedded_daemon_prepares_the_kernel_at_first_use(scratch, starter_tarball):
+    with DSecClient.embedded(config=write_config(scratch())) as client:
+        client.import_image(starter_tarball, "debian")
+        with pytest.raises(Unavailable, match="kernel was being prepared"):
+            client.run_microvm(DSecMicroVMRunArgs("debian"), timeout=0.2)
+        with client.run_microvm(DSecMicroVMRunArgs("debian")) as sandbox:
+            assert "cloud" in sandbox.run_shell("uname -r").stdout
+
+
+def test_an_embedded_daemon_says_why_it_cannot_prepare_a_kernel(scratch, monkeypatch):
+    (settings := scratch() / "apt.conf").write_text(f'Dir "{scratch()}";')  # It knows no package.
+    monkeypatch.setenv("APT_CONFIG", str(settings))
+    with (
+        DSecClient.embedded(config=write_config(scratch())) as client,
+        pytest.raises(Unsupported, match="vm prepare --kernel FILE.*apt"),
+    ):
+        client.run_microvm(DSecMicroVMRunArgs("debian"))
 
 
 def test_a_qemu_that_is_too_old_says_what_to_do_and_earns_no_retry(new_node):

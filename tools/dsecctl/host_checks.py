@@ -18,12 +18,16 @@ from dsec.dsecd import _native
 from dsec.dsecd._native import ffi, lib
 from dsec.dsecd.config import node_config
 from dsec.dsecd.host import leftovers
+from dsec.dsecd.host.trial import EROFS_REMEDY
 from dsec.isolation import cgroup_host, core_dumps, pressure, seccomp
 from dsec.isolation.network import firewall
 from dsec.isolation.vm import host_support, qemu
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.mounts import mount_tree
 from dsec.lazyfs.server_client import check_lazy_loading
+from dsec.memory.kernel_cost import KernelCost
+from dsec.tools.dsecctl import shared_pools
+from dsec.tools.dsecctl.installation import NEEDRESTART_FILE
 from libdsec import DSecContainerRunArgs, DSecError, Unsupported
 from libdsec.sync import DSecClient
 
@@ -32,8 +36,6 @@ _PROGRAMS = {
     "mmdebstrap": "for `dsecctl image bootstrap`",
     "crun": "for `dsecctl bench`",
 }
-_NEEDED_BY_A_SANDBOX = {"kernel.pid_max": 32, "kernel.threads-max": 32, "kernel.pty.max": 2}
-"""The host-wide pools, each with what a sandbox takes of it on average when it is in modest use."""
 
 
 @dataclass(frozen=True)
@@ -147,15 +149,11 @@ def _pressure() -> str:
 
 def _shared_pools(sandboxes: int) -> Finding:
     """Report the host-wide pools that the node's largest number of sandboxes would exhaust."""
-    short = {}
-    for name, for_each in _NEEDED_BY_A_SANDBOX.items():
-        size = int(Path("/proc/sys", *name.split(".")).read_text())
-        if size < sandboxes * for_each:
-            short[name] = sandboxes * for_each
+    short = shared_pools.too_small(shared_pools.sizes(), sandboxes)
     if not short:
         return Finding("shared pools", "ok", f"they suffice for {sandboxes} sandboxes")
     settings = " ".join(f"{name}={size}" for name, size in short.items())
-    detail = f"{sandboxes} sandboxes (max_sandboxes) could run out of {', '.join(short)}"
+    detail = f"{sandboxes} sandboxes could run out of {', '.join(short)}"
     return Finding("shared pools", "warning", detail, f"run `sysctl {settings}`")
 
 
@@ -177,6 +175,15 @@ def _core_dumps() -> Finding:
         return Finding("core dumps", "ok", "a crash in a sandbox starts no handler on the host")
     detail = "kernel.core_pattern is a socket, which gets the memory of sandboxes that crash"
     return Finding("core dumps", "warning", detail, "set kernel.core_pattern to a pipe or a file")
+
+
+def _needrestart() -> Finding:
+    if not NEEDRESTART_FILE.parents[1].joinpath("needrestart.conf").exists():
+        return Finding("needrestart", "ok", "the host does not have it")
+    if NEEDRESTART_FILE.exists():
+        return Finding("needrestart", "ok", "it leaves the sandboxes' unit alone")
+    detail = "after an upgrade of libc, it may restart the sandboxes' unit, which ends them all"
+    return Finding("needrestart", "warning", detail, "run `dsecctl install`")
 
 
 def check_host(state_dir: Path | None) -> Iterator[Finding]:
@@ -205,7 +212,12 @@ def check_host(state_dir: Path | None) -> Iterator[Finding]:
         yield Finding("network rules", "warning", "sandboxes can have only loopback", str(error))
     yield _vms()
     yield _core_dumps()
-    yield _shared_pools(config.max_sandboxes)
+    yield _needrestart()
+    cost = KernelCost.on_this_host()
+    sandboxes = cost.most_sandboxes(config.max_sandboxes)
+    detail = f"it suffices for {sandboxes} sandboxes, at {cost.of(sandboxes, sandboxes) >> 20} MiB"
+    yield Finding("kernel memory", "ok", detail)
+    yield _shared_pools(sandboxes)
     if os.geteuid() != 0:
         yield Finding("root", "failed", "a node and these checks need root", "run it with sudo")
         return
@@ -225,11 +237,7 @@ def _probe_kernel(state_dir: Path) -> Iterator[Finding]:
         "cgroups": (_cgroups, "mount /sys/fs/cgroup writable; in a container, run it privileged"),
         "pressure": (_pressure, "boot with psi=1, on a kernel that was built with CONFIG_PSI"),
         "seccomp": (_seccomp, "install `libseccomp2` (Debian, Ubuntu) or `libseccomp`"),
-        "erofs": (
-            lambda: _erofs(scratch),
-            "run `modprobe -a erofs loop`; on Ubuntu's cloud kernels, "
-            "first install `linux-modules-extra-$(uname -r)`",
-        ),
+        "erofs": (lambda: _erofs(scratch), EROFS_REMEDY),
         "overlay": (
             lambda: _overlay(scratch),
             "run `modprobe overlay`, and put state_dir on ext4, XFS or Btrfs, not on an overlay",

@@ -28,6 +28,7 @@ _SUBCOMMANDS = {
     "fork": "commands.snapshots:fork",
     "image": "commands.images:image",
     "inspect": "commands.sandboxes:inspect",
+    "install": "commands.install:install",
     "layer": "commands.layers:layer",
     "log": "commands.trajectories:log",
     "network": "commands.network:network",
@@ -42,6 +43,7 @@ _SUBCOMMANDS = {
     "run": "commands.processes:run",
     "stop": "commands.sandboxes:stop",
     "top": "commands.top:top",
+    "uninstall": "commands.install:uninstall",
     "verify": "commands.rewards:verify",
     "vm": "commands.vms:vm",
 }

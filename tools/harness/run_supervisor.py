@@ -43,12 +43,12 @@ class Settings:
 def _leave_undelegated_unit() -> None:
     """systemd allows no cgroup below a unit that is not delegated, so ask for a scope beside it."""
     own = cgroup_host.find_own_cgroups().directory(UNIFIED)
-    if "trusted.delegate" in os.listxattr(own):  # systemd's mark on a unit with Delegate=yes
+    if cgroup_host.is_delegated(own):
         return
     in_the_tree = itertools.dropwhile(lambda part: not part.endswith(".slice"), own.parts)
     slices = list(itertools.takewhile(lambda part: part.endswith(".slice"), in_the_tree))
     own_slice = slices[-1] if slices else "system.slice"
-    cgroup_host.move_to_own_scope(f"--slice={own_slice}", "--property=TasksMax=infinity")
+    cgroup_host.move_to_own_scope(f"--slice={own_slice}")
 
 
 def _move_owner(settings: Settings, cgroups: OwnCgroups) -> None:

@@ -16,6 +16,7 @@ import trio
 from dsec.dsecd.backends.base import Copy, Facilities, Launch, Request, Settings
 from dsec.dsecd.backends.changes import check_can_be_copied
 from dsec.dsecd.backends.vm import changes, settings, sizing
+from dsec.dsecd.backends.vm.default_kernel import DefaultKernel
 from dsec.dsecd.backends.vm.settings import VmSettings
 from dsec.dsecd.backends.vm.snapshot_sources import SnapshotSources
 from dsec.dsecd.common.blocking import run_blocking
@@ -70,6 +71,7 @@ class VmFacilities:
         directory = node.state.vms / node.host.role.file_prefix.removesuffix("-")
         self.runtime = VmRuntime(node.containers, directory, kept_free, node.nursery)
         self.sources = SnapshotSources(self.runtime, node.nursery)
+        self.default_kernel = DefaultKernel(node)
         self._has_warned = False
 
     def warn_once_if_emulated(self) -> None:
@@ -128,10 +130,12 @@ class VmBackend(abc.ABC):
     def memory_limit_within(self, stored: Settings, host_mb: int) -> int:
         return sizing.limit_within(VmSettings.from_stored(stored), host_mb)
 
-    async def extra_layers(self, request: Request) -> tuple[Settings, list[Image]]:
+    async def extra_layers(
+        self, request: Request, deadline: float, report: Report
+    ) -> tuple[Settings, list[Image]]:
         qemu.find_program()
         self._facilities.warn_once_if_emulated()
-        chosen = await self._with_kernel(VmSettings.from_stored(request.settings))
+        chosen = await self._with_kernel(VmSettings.from_stored(request.settings), deadline, report)
         layers = [from_wire(Image, chosen.kernel)] if chosen.kernel else []
         state = _state_of(request)
         if state and state.layer:
@@ -217,7 +221,7 @@ class VmBackend(abc.ABC):
         return await self.sources.template((bare, digest), boot_files, report)
 
     @abc.abstractmethod
-    async def _with_kernel(self, given: VmSettings) -> VmSettings:
+    async def _with_kernel(self, given: VmSettings, deadline: float, report: Report) -> VmSettings:
         """Return the settings with the kernel that the VM is to boot, if the node supplies it."""
 
     @abc.abstractmethod
@@ -256,13 +260,10 @@ class MicroVmBackend(VmBackend):
     def check_has_layers(self) -> None:
         """A microVM's root always is a stack of layers."""
 
-    async def _with_kernel(self, given: VmSettings) -> VmSettings:
+    async def _with_kernel(self, given: VmSettings, deadline: float, report: Report) -> VmSettings:
         if given.kernel:
             return given
-        name = self._config.vm_kernel
-        kernel = await self._host.images.layers.catalog.find(name)
-        if not kernel or len(kernel.layers) != 1:
-            raise Unsupported(f"there is no guest kernel {name}; run `dsecctl vm prepare`")
+        kernel = await self._facilities.default_kernel.find(deadline, report)
         return dataclasses.replace(given, kernel=vars(kernel))
 
     def _open_files(
@@ -313,7 +314,7 @@ class FullVmBackend(VmBackend):
     def check_has_layers(self) -> NoReturn:
         raise Unsupported("a full VM has no layers, and so neither pack_diff nor verify")
 
-    async def _with_kernel(self, given: VmSettings) -> VmSettings:
+    async def _with_kernel(self, given: VmSettings, deadline: float, report: Report) -> VmSettings:
         return given
 
     def _open_files(
