@@ -36,6 +36,7 @@ _START_TIMEOUT_S = 120
 _TAIL_BYTES = 400
 _SEARCHED_BYTES = 16 << 10
 _KERNEL_CRASH = re.compile(rb"Oops: |kernel BUG at |BUG: ")
+_TELLING_LINES = re.compile(rb"(?:Oops|BUG|RIP|RSP|CR2|Workqueue): .{0,70}|kernel BUG at .{0,70}")
 
 
 def _socket(which: int) -> socket.socket:
@@ -167,7 +168,7 @@ class QemuProcess:
     async def output_tail(self, stream: int) -> str:
         """Return the end of an output stream as one printable line, for an error message.
 
-        A kernel's report of its crash is long and begins with the cause, so its start is taken.
+        A kernel's report of its crash is long, so only the lines that say why and where are taken.
         """
         async with await self.join() as op:
             total = await stream_size(op, stream)
@@ -175,8 +176,9 @@ class QemuProcess:
                 return ""
             data = await op.read(stream, max(0, total - _SEARCHED_BYTES), _SEARCHED_BYTES)
         content = bytes(data.content)
-        crash = _KERNEL_CRASH.search(content)
-        shown = content[crash.start() :][:_TAIL_BYTES] if crash else content[-_TAIL_BYTES:]
+        shown = content[-_TAIL_BYTES:]
+        if crash := _KERNEL_CRASH.search(content):
+            shown = b" ".join(_TELLING_LINES.findall(content, crash.start()))[:_TAIL_BYTES]
         text = shown.decode(errors="replace")
         return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 

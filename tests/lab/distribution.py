@@ -5,6 +5,7 @@ The slow steps of that page run on the host, in a chroot. `under_systemd.py` doe
 
 import os
 import re
+import shutil
 import subprocess
 import zlib
 from pathlib import Path
@@ -94,6 +95,7 @@ def install_dsec(root):
 def build_wheels(root):
     """Build the last release and this checkout, for a test of the upgrade from one to the other."""
     _extract(root / "root/release", "git", "archive", RELEASE)
+    run("cp", shutil.which("busybox"), root / "usr/bin")  # for a small image
     for name in ("release", "dsec"):
         wheel = f"wheel --no-deps --wheel-dir /root/wheels/{name} /root/{name}"
         in_chroot(root, f"/opt/dsec/bin/pip {wheel}")
@@ -128,5 +130,6 @@ def run_tests(scratch, version, minutes, arguments, *, with_release):
     [initrd] = root.glob("boot/initrd.img-*")
     words = "root=/dev/vda rw fsck.mode=skip systemd.show_status=no systemd.wants=lab.service"
     words += " systemd.mask=serial-getty@ttyS0.service"
+    words += " norandmaps"  # QEMU then translates each program's code once, and not in each process
     options = ["-kernel", kernel, "-initrd", initrd, "-append", f"{qemu.KERNEL_OPTIONS} {words}"]
     return qemu.boot(options + qemu.disk_options(scratch / "disk.img"), "plain", minutes)

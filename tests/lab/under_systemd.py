@@ -90,7 +90,7 @@ def test_a_node_whose_unit_of_sandboxes_has_ended_starts_again(client):
 def test_the_nodes_memory_limit_leaves_out_what_the_kernel_takes(client):
     limit = HOLDER / f"dsec-{client.node_info().node_id}/memory.max"
     before = int(limit.read_text())
-    sandboxes = client.create_many([DEBIAN] * 70)
+    sandboxes = [client.run_container(DEBIAN) for _ in range(70)]
     assert 18 << 20 < before - int(limit.read_text()) < 20 << 20
     for sandbox in sandboxes:
         sandbox.stop()

@@ -3,9 +3,10 @@
 import subprocess
 import sys
 
+import pytest
+
 from lab.installed import shell, shown
 from libdsec.sync import DSecClient
-from support import starter
 
 OLD_CLIENT = """
 import sys
@@ -24,13 +25,23 @@ def pip_install(name):
     shell(f"/opt/dsec/bin/pip install {options} /root/wheels/{name}/*.whl")
 
 
-def test_sandboxes_outlive_an_upgrade_from_the_release():
-    shell("mkdir /etc/dsec; echo 'state_dir = \"/var/lib/old\"' >/etc/dsec/dsecd.toml")
+@pytest.fixture
+def old_state():
+    """Give the release a state directory of its own, and uninstall the node afterwards."""
+    shell("""mkdir /etc/dsec; echo 'state_dir = "/var/lib/old"' >/etc/dsec/dsecd.toml""")
+    yield
+    shell("/opt/dsec/bin/dsecctl uninstall --yes; rm -r /etc/dsec")
+
+
+def test_sandboxes_outlive_an_upgrade_from_the_release(old_state, tmp_path):
+    shell(f"""cd {tmp_path}; mkdir -p root/bin; cp /usr/bin/busybox root/bin
+        for name in sh cat echo tail; do ln -s busybox root/bin/$name; done
+        tar --create --file image.tar -C root .""")
     pip_install("release")
     try:
         shell("cp /root/release/packaging/*.service /etc/systemd/system/")
         shell("systemctl enable --now dsecd")
-        command = [sys.executable, "-Pc", OLD_CLIENT, starter.tarball()]
+        command = [sys.executable, "-Pc", OLD_CLIENT, tmp_path / "image.tar"]
         sandbox_id, process_id = subprocess.check_output(command, text=True).split()
     finally:
         pip_install("dsec")
@@ -47,4 +58,3 @@ def test_sandboxes_outlive_an_upgrade_from_the_release():
         assert sandbox.run_shell("cat /note").stdout == "kept"
         assert sandbox.run_shell("tail /dev/zero").outcome == "out_of_memory"
     assert shell("dsecctl run old -- echo new") == "new"
-    shell("dsecctl uninstall --yes; rm -r /etc/dsec")
