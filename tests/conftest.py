@@ -28,7 +28,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sanitized", help="the directory of a build with ASan, for the daemons to use"
     )
-    parser.addoption("--store", type=Path, help="a store that has the starter image already")
+    parser.addoption(
+        "--store", type=Path, help="a store with the starter image; `cache` lies beside it"
+    )
     parser.addoption(
         "--frameworks", default="", help="those, with commas, that have an environment"
     )
@@ -131,12 +133,12 @@ def store(request, scratch):
 
 
 @pytest.fixture(scope="session")
-def storage(scratch, store):
+def storage(store):
     """Return the storage settings with which a daemon starts soonest.
 
     They name the shared store and a shared cache, and turn the layer server off.
     """
-    return {"store": store, "cache_dir": scratch() / "cache", "lazy_load": False}
+    return {"store": store, "cache_dir": store.with_name("cache"), "lazy_load": False}
 
 
 @pytest.fixture(scope="session")

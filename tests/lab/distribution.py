@@ -130,6 +130,5 @@ def run_tests(scratch, version, minutes, arguments, *, with_release):
     [initrd] = root.glob("boot/initrd.img-*")
     words = "root=/dev/vda rw fsck.mode=skip systemd.show_status=no systemd.wants=lab.service"
     words += " systemd.mask=serial-getty@ttyS0.service"
-    words += " norandmaps"  # QEMU then translates each program's code once, and not in each process
     options = ["-kernel", kernel, "-initrd", initrd, "-append", f"{qemu.KERNEL_OPTIONS} {words}"]
     return qemu.boot(options + qemu.disk_options(scratch / "disk.img"), "plain", minutes)

@@ -19,7 +19,8 @@ TOPOLOGIES = {
     # QEMU emulates AMD's virtualisation, so this guest has a real /dev/kvm on any host.
     "kvm": ["-smp", "1"] if has_kvm() else ["-smp", "1", "-cpu", "EPYC,+svm,+npt"],
 }
-KERNEL_OPTIONS = "console=ttyS0 loglevel=1 panic=-1 mitigations=off"
+# With `norandmaps`, QEMU translates a program's code once, and not again in each process.
+KERNEL_OPTIONS = "console=ttyS0 loglevel=1 panic=-1 mitigations=off norandmaps"
 _VERDICT = "lab: pytest exited with "
 
 

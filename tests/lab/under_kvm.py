@@ -1,14 +1,21 @@
 """Tests VMs under KVM. They run only when named, or by `tools/dev lab --kvm`."""
 
-import os
-
 import pytest
 
+from dsec.isolation.vm.qemu import Hardware
 from dsec.tools.bench.cases.vms import ask, copy_of, keeper
+from lab.stores import COLD_MB
 from support.nodes import qemu_of, text_or_nothing, wait_until
 from support.trees import shell
 
 CLOCKS = "cat /sys/devices/system/clocksource/clocksource0/available_clocksource"
+
+
+@pytest.fixture(scope="module")
+def node(start_node):
+    """Return a node that has its layers whole, as one with a store of its own has by default."""
+    with start_node() as node:
+        yield node
 
 
 def assert_runs_under_kvm(sandbox):
@@ -36,25 +43,17 @@ def test_a_microvm_is_paused_forked_saved_and_restored(node, guest_kernel):
         assert ask(copy_of(process.id, restored), "sum") == (1, total)
 
 
-def test_a_guest_reads_more_cold_layer_data_than_it_has_memory(node, guest_kernel, scratch):
-    """QEMU's limit is 512 MiB above the guest's memory, so the layer is larger than that too."""
-    directory = scratch()
-    block = os.urandom(1 << 20)
-    with (directory / "data").open("wb") as data:
-        for _ in range(1024):
-            data.write(block)
-    node.client.build_layer(directory, "cold", at="/cold")
-    (directory / "data").unlink()
+def test_a_guest_reads_more_cold_layer_data_than_it_has_memory(node, guest_kernel):
+    """The layer has not been read since the lab booted, and is larger than QEMU's limit too."""
     touch_each_page = """python3 -c 'import mmap
 file = open("/cold/data", "rb")
-data = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-print(sum(data[::4096]))'"""
-    with node.microvm(memory_limit_mb=256, layers=["cold"]) as sandbox:
+print(sum(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)[::4096]))'"""
+    assert Hardware(192 << 20, 1, True, "kernel").max_host_bytes < COLD_MB << 20
+    with node.microvm(memory_limit_mb=192, layers=["cold"]) as sandbox:
         assert_runs_under_kvm(sandbox)
-        result = sandbox.run_shell(touch_each_page)
-        assert (result.exit_code, result.stdout) == (0, f"{1024 * sum(block[::4096])}\n")
+        assert shell(sandbox, touch_each_page) == shell(sandbox, "cat /cold/sum")
         status = text_or_nothing(f"/proc/{qemu_of(node, sandbox)}/status")
-        assert int(status.split("RssAnon:")[1].split()[0]) < 400 << 10
+        assert int(status.split("RssAnon:")[1].split()[0]) < 256 << 10
         assert sandbox.info().platform_faults == []
 
 
