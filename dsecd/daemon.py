@@ -14,10 +14,10 @@ from dsec.dsecd.assembly import Assembly
 from dsec.dsecd.cluster.member import ClusterMember
 from dsec.dsecd.common.board import Figure
 from dsec.dsecd.common.helper_process import kill_job_workers
-from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.disk.writers import AllWriters
-from dsec.dsecd.host import essentials, trial
+from dsec.dsecd.host import trial
+from dsec.dsecd.host.essentials import Essentials
 from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.run_code.supervisor import Supervisor as RunCode
 from dsec.dsecd.server.listener import Clients, listen
@@ -58,12 +58,14 @@ class _Daemon:
             shards=self.others.shards if self.others else (),
         )
         self.node = self._assembly.node
+        self.failure: str | None = None
+        """Why it has to stop, if that is not because it was asked to."""
 
     async def start(self) -> None:
         """Adopt what an earlier daemon left, and start the tasks of the node and of its shards."""
         assembly, host, others = self._assembly, self.node.host, self.others
         await adoption.remove_orphans(assembly.containers)
-        if not self._recorded:
+        if not self._recorded or host.cgroups.host_restarted:
             await trial.try_a_container(assembly.containers, self.foundation.state.imports)
             if others:
                 assembly.containers.close()  # A supervisor starts no other container.
@@ -91,13 +93,17 @@ class _Daemon:
     async def _recall_stacks(self) -> None:
         await self.node.on_each_shard(lambda shard: shard.drop_unused_stacks())
 
-    async def exit_when_broken(self) -> NoReturn:
-        """Exit with a failure once creates can no longer work, so that the node is restarted."""
+    def stop_when_broken(self, cleanups: contextlib.ExitStack) -> None:
+        """Have the daemon stop with a failure once creates cannot work, so that it is restarted."""
         needed = [self._config.socket, self._assembly.containers.directory, id_ranges.LOCKS]
-        lost = await essentials.wait_for_a_loss([*needed, *self.foundation.cgroups.needed_paths()])
-        cause = f"{lost} has been removed or replaced"
-        log.error("the node can no longer create sandboxes", extra={"cause": cause})
-        await self._exit_at_once(1)
+        essentials = Essentials([*needed, *self.foundation.cgroups.needed_paths()], cleanups)
+
+        async def watch() -> None:
+            self.failure = f"{await essentials.wait_for_a_loss()} has been removed or replaced"
+            log.error("the node can no longer create sandboxes", extra={"cause": self.failure})
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        self._nursery.start_soon(watch)
 
     async def stop(self, run_code: RunCode) -> None:
         """End the node's sandboxes and helpers, or exit the process if sandboxes are to run on."""
@@ -133,17 +139,15 @@ class _Daemon:
 
         Unwinding would end the calls in flight. So it goes as in a crash, which loses nothing.
         """
-        self._config.socket.unlink(missing_ok=True)
-        await self._exit_at_once(0)
-
-    async def _exit_at_once(self, code: int) -> NoReturn:
+        if not self.failure:  # Otherwise the socket may be another daemon's by now.
+            self._config.socket.unlink(missing_ok=True)
         if self.others:
             with trio.move_on_after(_SHARDS_ANSWER_S):
                 await self.others.exit_at_once()
         self.node.sandboxes.records.catch_up()
         kill_job_workers()
         log.info("stopped", extra={"sandboxes_left_running": self._sandbox_count})
-        os._exit(code)
+        os._exit(1 if self.failure else 0)
 
 
 async def _stop_with_owner(pidfd: int) -> None:
@@ -191,6 +195,8 @@ async def serve(
                 await member.start(node, state.claims, others.inboxes if others else (), stack)
             if owner_pidfd is not None:
                 nursery.start_soon(_stop_with_owner, owner_pidfd)
+            else:  # Nothing would restart an embedded daemon, and its sandboxes would end with it.
+                daemon.stop_when_broken(stack)
             facts = {
                 "socket": config.socket,
                 "node": node.host.node_id,
@@ -201,8 +207,9 @@ async def serve(
             log.info("ready", extra=facts)
             on_ready()
 
-            async with in_background(daemon.exit_when_broken):
-                await anext(signals)
+            await anext(signals)
             await daemon.stop(run_code)
             nursery.cancel_scope.cancel()
     log.info("stopped")
+    if daemon.failure:
+        raise Unavailable(daemon.failure)

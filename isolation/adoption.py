@@ -12,6 +12,7 @@ import trio
 from dsec.dsecd._native import lib
 from dsec.dsecd.common.tasks import task_group
 from dsec.isolation import aether_frames as frames
+from dsec.isolation import id_ranges
 from dsec.isolation.backend import Survivor
 from dsec.isolation.cgroups import CLASSES, CgroupTree
 from dsec.isolation.container import CGROUP_LINK, ContainerRuntime
@@ -119,5 +120,7 @@ async def _connect(runtime: ContainerRuntime, sandbox_id: str, qos: str) -> Surv
     if not hello.is_ready:
         container.aether.close(lambda: Unavailable("the sandbox was not adopted"))
         return None
+    with contextlib.suppress(OSError):  # It may be gone by now.
+        id_ranges.keep_taken(runtime.cgroups.aether_pid(cgroup))
     container.aether.is_paused = hello.is_paused
     return Survivor(container, hello.idle_s, was_frozen)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import itertools
 import os
 import re
 import shutil
@@ -27,6 +28,12 @@ RUN_PREFIX = "dsec-run-"
 _LEAF = "dsec-host"
 _ENABLED_BY_US = "trusted.dsec.enabled."
 _IN_SCOPE = "DSEC_IN_SYSTEMD_SCOPE"
+_LIMIT_PROPERTIES = {
+    "memory.max": "MemoryMax",
+    "memory.high": "MemoryHigh",
+    "memory.swap.max": "MemorySwapMax",
+    "pids.max": "TasksMax",
+}
 
 
 class Cgroup(Controller):  # type: ignore[misc]
@@ -201,21 +208,27 @@ def is_delegated(cgroup: Path) -> bool:
     return "trusted.delegate" in os.listxattr(cgroup)
 
 
-def _limits_as_properties(cgroup: Path) -> list[str]:
-    """Return the options of `systemd-run` that give a new scope the limits which bind a cgroup."""
-    options = []
-    for file, name in (("memory.max", "MemoryMax"), ("pids.max", "TasksMax")):
+def _scope_like(cgroup: Path) -> list[str]:
+    """Return the options of `systemd-run` for a scope with a cgroup's slice and limits."""
+    in_the_tree = itertools.dropwhile(lambda part: not part.endswith(".slice"), cgroup.parts)
+    slices = list(itertools.takewhile(lambda part: part.endswith(".slice"), in_the_tree))
+    options = [f"--slice={slices[-1] if slices else 'system.slice'}"]
+    for file, name in _LIMIT_PROPERTIES.items():
         limit = lowest_limit(cgroup, file, sys.maxsize)
         options.append(f"--property={name}={'infinity' if limit == sys.maxsize else limit}")
+    with contextlib.suppress(FileNotFoundError):  # The unit lacks the cpu controller.
+        quota, period = (cgroup / "cpu.max").read_text().split()
+        if quota != "max":
+            options.append(f"--property=CPUQuota={100 * int(quota) / int(period):.2f}%")
     return options
 
 
-def move_to_own_scope(*options: str) -> None:
-    """Start this program again in a delegated systemd scope, unless it has such a cgroup to itself.
+def move_to_own_scope() -> None:
+    """Start this program again in a delegated systemd scope, unless it is alone in such a unit.
 
     This applies only under systemd on v2. There, systemd may reset the controllers of a unit that
     it has not delegated, and stops that unit when any process in it is killed for its memory. The
-    scope gets the limits that the program was started under. `options` are for `systemd-run`.
+    scope gets the slice and the limits that the program was started under.
     """
     own = find_own_cgroups()
     directory = own.directories[UNIFIED]
@@ -226,7 +239,7 @@ def move_to_own_scope(*options: str) -> None:
         return  # a run's cgroup is delegated already, and it is to hold all that the run starts
     if not is_delegated(directory) or Cgroup(directory).procs != [os.getpid()]:
         scope = ["--scope", "--quiet", "--collect", "--property=Delegate=yes"]
-        scope += [*_limits_as_properties(directory), *options]
+        scope += _scope_like(directory)
         command = [systemd_run, *scope, "--", sys.executable, *sys.orig_argv[1:]]
         os.execve(systemd_run, command, os.environ | {_IN_SCOPE: "1"})
 

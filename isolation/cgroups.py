@@ -254,6 +254,8 @@ class CgroupTree:
         """Move a helper process beside the sandboxes, so that it lasts as long as they do."""
         directory = _helpers_of(self.roots[UNIFIED])
         directory.mkdir(mode=0o755, exist_ok=True)
+        if self.version == 2 and self._swap_file:  # Every sandbox would wait for its pages.
+            (directory / self._swap_file).write_text("0")
         Cgroup(directory).set_property(b"cgroup.procs", pid)
 
     def _is_flat(self, name: str) -> bool:

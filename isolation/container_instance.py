@@ -20,6 +20,7 @@ from dsec.isolation.cgroup_host import UNIFIED, Cgroup
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.container_plan import FIRST_HELD, NAMED_LATER
 from dsec.isolation.disks import IMAGE, Disks
+from dsec.isolation.id_ranges import first_id_of
 from dsec.isolation.network import namespaces
 from dsec.isolation.network.reuse import Namespace
 from dsec.isolation.plan_parts import etc_files
@@ -287,7 +288,7 @@ class Container(ProcessTree):
             return f"/proc/{os.getpid()}/fd/{fd}"
 
         pid = self._aether_pid()
-        first_id = int(Path(f"/proc/{pid}/uid_map").read_text().split()[1])
+        first_id = first_id_of(pid)
         view = path_of(clone_root(pid))  # first, since it keeps the sandbox's disk on its device
         changes = path_of(self._disks.open_changes(Path(self._directory)))
         return Overlay(view, f"{changes}/upper", f"{changes}/work/index", first_id)

@@ -54,6 +54,31 @@ def _lock(fd: int, command: int, kind: int, byte: int) -> int:
     return int(struct.unpack_from("h", answer)[0])
 
 
+def _lock_if_free(root: int) -> int | None:
+    """Lock the range that starts at `root` and return the descriptor, unless another has it."""
+    byte = root // IDS_PER_SANDBOX
+    # The file is read-only, so take a shared lock and then look for another holder.
+    fd = _open(byte)
+    _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte)
+    if _lock(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) == fcntl.F_UNLCK:
+        return fd
+    os.close(fd)
+    return None
+
+
+def first_id_of(pid: int) -> int:
+    """Return the host's id for the id 0 of a process in a sandbox."""
+    return int(Path(f"/proc/{pid}/uid_map").read_text().split()[1])
+
+
+def keep_taken(pid: int) -> None:
+    """See to it that an adopted sandbox's range is locked, though its lock file has been removed.
+
+    In that case, this process holds a new lock until it exits.
+    """
+    _lock_if_free(first_id_of(pid))
+
+
 class IdRanges:
     """Hands out the ranges of user and group ids from `first_id` on."""
 
@@ -71,11 +96,6 @@ class IdRanges:
         for _ in range(RANGES):
             index = self._next = (self._next + 1) % RANGES
             root = self.first_id + (index + 1) * IDS_PER_SANDBOX
-            byte = root // IDS_PER_SANDBOX
-            # The file is read-only, so take a shared lock and then look for another holder.
-            fd = _open(byte)
-            _lock(fd, fcntl.F_OFD_SETLK, fcntl.F_RDLCK, byte)
-            if _lock(fd, fcntl.F_OFD_GETLK, fcntl.F_WRLCK, byte) == fcntl.F_UNLCK:
+            if (fd := _lock_if_free(root)) is not None:
                 return IdRange(fd, root, self.first_id + index)
-            os.close(fd)
         raise NoCapacity(f"all {RANGES} id ranges on this host are in use")

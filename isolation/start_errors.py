@@ -2,6 +2,7 @@
 
 import errno
 import os
+from pathlib import Path
 
 from dsec.dsecd._native import lib
 from dsec.isolation import aether_frames as frames
@@ -16,6 +17,8 @@ _IMAGE_FAULTS = (
     *(errno.ENOENT, errno.ENOTDIR, errno.ENOTEMPTY, errno.ELOOP, errno.EXDEV),
     *(errno.EACCES, errno.EROFS, errno.ENAMETOOLONG),
 )
+_PRIVILEGED_ACTIONS = ("clone", "unshare", "setns", "userns", "idmap", "pivot")
+_USER_NAMESPACES = Path("/proc/sys/user/max_user_namespaces")
 
 
 def image_error(action: Action, number: int, message: str) -> DSecError | None:
@@ -42,8 +45,15 @@ def launch_error(actions: list[Action], payload: Buffer) -> DSecError:
     if action[:2] == ("mount", "overlay") and number in (errno.EINVAL, errno.ENODEV):
         return Unsupported(
             "this host cannot mount a container's overlay. Run `modprobe overlay`, and put "
-            "state_dir on ext4, XFS or Btrfs; in a container, that takes a volume"
+            "state_dir on ext4, XFS or Btrfs; in a container, that takes a volume. "
+            f"Here, {message}"
         )
+    if action[0] in _PRIVILEGED_ACTIONS and number in (errno.EPERM, errno.EACCES):
+        return Unsupported(
+            f"{message}. Run dsecd unconfined by any security module; in a container, privileged"
+        )
+    if (action[0], number) == ("userns", errno.ENOSPC) and _USER_NAMESPACES.read_text() == "0\n":
+        return Unsupported("user namespaces are turned off; raise user.max_user_namespaces")
     return image_error(action, number, message) or Unavailable(message)
 
 

@@ -83,7 +83,7 @@ class NodeMemory:
         self._enclosing = self.cgroup.ancestors_limited_below(total)
         self.budget = Budget.of(min([total, *(x.limit() for x in self._enclosing)]), capacity)
         self._free_beside = total - self.budget.ceiling - self.budget.hosts_share
-        """What the host has beyond an enclosing cgroup, from which the kernel takes first."""
+        """The host's memory beyond an enclosing cgroup. The kernel's cost comes out of it first."""
         self.capacity, self.reserve = self.budget.capacity, self.budget.reserve
         self.tenants = Tenants()
         self.reclaimed = 0

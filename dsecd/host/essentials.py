@@ -1,5 +1,6 @@
 """Notices when something that a node cannot do without has been taken away from under it."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,25 +10,28 @@ import trio
 _INTERVAL_S = 2
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return status.st_dev, status.st_ino
+class Essentials:
+    """The files and directories that a daemon has found at its start, and goes on relying on.
 
-
-async def wait_for_a_loss(paths: Iterable[Path]) -> Path:
-    """Return the first of these files to be removed or replaced.
-
-    A daemon holds on to the ones that it found at its start, so only a new daemon can mend that.
+    They are held open, since an overlay can otherwise give a directory another inode number.
     """
-    at_the_start = {path: _identity(path) for path in paths}
-    while True:
-        await trio.sleep(_INTERVAL_S)
-        for path, identity in at_the_start.items():
-            try:
-                if identity is None or _identity(path) != identity:
-                    return path
-            except OSError:  # It may only be that the host is short of memory.
-                continue
+
+    def __init__(self, paths: Iterable[Path], cleanups: contextlib.ExitStack) -> None:
+        self._at_the_start: dict[Path, os.stat_result] = {}
+        for path in paths:
+            fd = os.open(path, os.O_PATH)
+            cleanups.callback(os.close, fd)
+            self._at_the_start[path] = os.fstat(fd)
+
+    def _is_lost(self, path: Path) -> bool:
+        try:
+            return not os.path.samestat(os.stat(path), self._at_the_start[path])
+        except OSError as error:  # Any other error may only be the host's shortage of memory.
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    async def wait_for_a_loss(self) -> Path:
+        """Return the first of them to be removed or replaced."""
+        while True:
+            await trio.sleep(_INTERVAL_S)
+            if lost := next(filter(self._is_lost, self._at_the_start), None):
+                return lost

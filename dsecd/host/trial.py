@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import logging
 import stat
 from pathlib import Path
 
@@ -11,12 +12,15 @@ from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.container import ContainerRuntime
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.mounts import mount_tree
-from libdsec.errors import Unavailable, Unsupported
+from libdsec.errors import DSecError, Unsupported
+
+log = logging.getLogger("dsec.node")
 
 EROFS_REMEDY = (
     "run `modprobe -a erofs loop`; on Ubuntu's cloud kernels, first install "
     "`linux-modules-extra-$(uname -r)`; with pages of over 4 KiB, use Linux 6.4 or later"
 )
+_LASTING_ERRORS = (errno.ENODEV, errno.EINVAL, errno.ENOENT, errno.EPERM, errno.EACCES)
 _LIMITS = Limits(memory_bytes=64 << 20, cpu_cores=1, pids=16, shm_bytes=1 << 20, disk_bytes=None)
 
 
@@ -24,8 +28,10 @@ def _mount_empty_layer(layer: Path) -> None:
     try:
         mount_tree(Inode(stat.S_IFDIR | 0o755, entries={}), layer)
     except OSError as error:
-        if error.errno in (errno.ENODEV, errno.EINVAL):
-            raise Unsupported(f"this kernel cannot mount a layer: {EROFS_REMEDY}") from None
+        if error.errno in _LASTING_ERRORS:
+            raise Unsupported(
+                f"this kernel cannot mount a layer ({error}): {EROFS_REMEDY}"
+            ) from None
         raise
 
 
@@ -45,10 +51,15 @@ async def try_a_container(containers: ContainerRuntime, scratch: Path) -> None:
         user="0",
         workdir="/",
     )
-    with contextlib.suppress(OSError, Unavailable), contextlib.ExitStack() as stack:
-        layer.mkdir(parents=True)
-        stack.callback(_native.remove_tree, layer.parent)
-        _mount_empty_layer(layer)
-        stack.callback(_native.unmount, layer)
-        container = await containers.create(spec, lambda new: None)
-        await container.destroy()
+    try:
+        with contextlib.ExitStack() as stack:
+            layer.mkdir(parents=True)
+            stack.callback(_native.remove_tree, layer.parent)
+            _mount_empty_layer(layer)
+            stack.callback(_native.unmount, layer)
+            container = await containers.create(spec, lambda new: None)
+            await container.destroy()
+    except Unsupported:
+        raise
+    except (OSError, DSecError) as error:
+        log.warning("a trial container did not start", extra={"cause": str(error)})

@@ -94,7 +94,7 @@ class Records:
 
     def add(self, info: SandboxInfo, setup: Setup) -> None:
         """Record a new sandbox, and now and then drop the oldest records of ended ones."""
-        self.catch_up()  # so that a create which succeeds shows that nothing is only in memory
+        self.catch_up()  # Endings that a full disk has held back come before any new record.
         values = (info.id, _encoded(info), json.dumps(vars(setup)))
         try:
             row = self._database.execute(

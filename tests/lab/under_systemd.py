@@ -17,13 +17,14 @@ from libdsec.sync import DSecClient
 from support.nodes import text_or_nothing, wait_until
 
 HOLDER = Path("/sys/fs/cgroup/system.slice/dsec-sandboxes.service")
-SNAPSHOT = "find /etc /usr/local | sort; sysctl kernel.pid_max kernel.threads-max kernel.pty.max"
+SNAPSHOT = "find /etc /usr/local | sort; sysctl kernel.pid_max kernel.pty.max"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def installed():
     """Install the node as the manual says. Afterwards, check that `uninstall` leaves no trace."""
     shell("sudo true")  # Its first use makes files of its own.
+    shell("sysctl kernel.pty.max=2048")  # The usual size would do for so small a host.
     before = shell(SNAPSHOT)
     assert "write /etc/systemd/system/dsecd.service" in shell(f"{documented_steps()[2]} --yes")
     yield
@@ -66,6 +67,20 @@ def test_sandboxes_outlive_a_restart_and_a_second_install(client):
     shell("systemctl restart dsecd")
     assert "write" not in shell("sudo dsecctl install --yes")
     survivors.check()
+
+
+def test_install_lowers_no_setting_and_replaces_no_options():
+    ours = shell("sysctl -n kernel.pty.max")
+    unit = Path("/etc/systemd/system/dsecd.service")
+    text = unit.read_text()
+    try:
+        shell("sysctl kernel.pty.max=70000")
+        assert "set kernel" not in shell("dsecctl install --dry-run; dsecctl uninstall --dry-run")
+        unit.write_text(text.replace("--parent-cgroup", "--shards 2 --parent-cgroup"))
+        assert "has options of your own" in shell("! dsecctl install --yes 2>&1")
+    finally:
+        shell(f"sysctl kernel.pty.max={ours}")
+        unit.write_text(text)
 
 
 def test_sandboxes_outlive_the_process_that_holds_their_unit(client):
@@ -113,7 +128,10 @@ def test_doctor_is_content_and_notices_needrestart_without_its_file():
 def test_udev_probes_none_of_the_nodes_loop_devices(new_node):
     node = new_node(cache_dir=None, lazy_load=True)
     node.client.run_container(DSecContainerRunArgs("debian", disk_limit_mb=16))
+    shell("mkfs.ext4 -q /var/tmp/other.img 8M")
+    other = shell("losetup --find --show /var/tmp/other.img")
     shell("udevadm settle")
+    assert "ID_FS_TYPE" in shell(f"udevadm info {other}; losetup --detach {other}")
     ours = {
         path.parts[3]: text
         for path in Path("/sys/block").glob("loop*/loop/backing_file")
@@ -135,9 +153,9 @@ def test_a_daemon_that_leaves_its_callers_unit_keeps_that_units_limits(kind):
             path = open(f"/proc/{client.node_info().pid}/cgroup").read()[3:].strip()
             scope = "/sys/fs/cgroup" + path.removesuffix("/dsec-host")
             tree = f"dsec-{client.node_info().node_id}"
-            for file in ("memory.max", "pids.max", f"{tree}/pids.max"):
+            for file in ("memory.max", "cpu.max", "pids.max", f"{tree}/pids.max"):
                 print(open(f"{scope}/{file}").read())
     """
-    limits = "--property=MemoryMax=1G --property=TasksMax=400"
+    limits = "--property=MemoryMax=1G --property=TasksMax=400 --property=CPUQuota=150%"
     printed = shell(f"systemd-run --quiet {kind} {limits} {sys.executable} -P -", input=script)
-    assert printed.split() == ["out_of_memory", str(1 << 30), "400", "300"]
+    assert printed.split() == ["out_of_memory", str(1 << 30), "150000", "100000", "400", "300"]

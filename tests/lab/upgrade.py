@@ -46,7 +46,9 @@ def test_sandboxes_outlive_an_upgrade_from_the_release(old_state, tmp_path):
     finally:
         pip_install("dsec")
     old_pid = shown("dsecd", "MainPID")
-    assert "move /etc/systemd/system/dsecd.service" in shell("/opt/dsec/bin/dsecctl install --yes")
+    assert "a copy of /etc/systemd/system/dsecd.service" in shell(
+        "/opt/dsec/bin/dsecctl install --yes"
+    )
     assert shown("dsecd", "MainPID") != old_pid
 
     with DSecClient() as client:

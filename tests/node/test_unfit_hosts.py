@@ -4,6 +4,7 @@ import errno
 import shutil
 import struct
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -53,10 +54,22 @@ def test_a_node_that_can_no_longer_create_says_so_and_exits_to_be_restarted(new_
     node = new_node()
     LOSSES[loss](node)
     assert node.process.wait(60) == 1
-    assert "the node can no longer create sandboxes" in [each["event"] for each in node.events()]
+    assert "the node can no longer create sandboxes" in node.log.read_text()
     node.client.close()
     node.start()
     assert node.run().run_shell("echo mended").stdout == "mended\n"
+
+
+def test_sandboxes_keep_their_ids_when_the_lock_files_are_removed(new_node):
+    """The daemons each have new lock files; both begin their search at the same range."""
+    script = "import random; random.seed(1)\nimport dsec.dsecd.__main__"
+    own_run = 'mount -t tmpfs none /run/dsec/id-ranges; exec "$0" -Pc "$@"'
+    command = ["unshare", "--mount", "sh", "-ec", own_run, sys.executable, script]
+    node = new_node(command=command, ready_made=False, first_id=1 << 29, shards=1)
+    ids = [node.run().id for _ in range(3)]
+    node.restart()
+    sandboxes = [*map(node.client.attach, ids), *(node.run() for _ in range(4))]
+    assert len({each.exec(["cat", "/proc/self/uid_map"]).stdout for each in sandboxes}) == 7
 
 
 def test_the_helpers_are_outside_the_limits_on_all_sandboxes(node, sandbox):

@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-_NEEDED_BY_A_SANDBOX = {"kernel.pid_max": 32, "kernel.threads-max": 32, "kernel.pty.max": 2}
+_NEEDED_BY_A_SANDBOX = {"kernel.pid_max": 32, "kernel.pty.max": 2}
 """What a sandbox takes of each on average, when it is in modest use."""
 
 
+def file_of(name: str) -> Path:
+    return Path("/proc/sys", *name.split("."))
+
+
 def sizes() -> dict[str, int]:
-    return {
-        name: int(Path("/proc/sys", *name.split(".")).read_text()) for name in _NEEDED_BY_A_SANDBOX
-    }
+    return {name: int(file_of(name).read_text()) for name in _NEEDED_BY_A_SANDBOX}
 
 
 def too_small(present: Mapping[str, int], sandboxes: int) -> dict[str, int]:

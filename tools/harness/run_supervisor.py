@@ -5,7 +5,6 @@ its owner exits, or sends SIGTERM.
 """
 
 import contextlib
-import itertools
 import json
 import os
 import select
@@ -42,13 +41,8 @@ class Settings:
 
 def _leave_undelegated_unit() -> None:
     """systemd allows no cgroup below a unit that is not delegated, so ask for a scope beside it."""
-    own = cgroup_host.find_own_cgroups().directory(UNIFIED)
-    if cgroup_host.is_delegated(own):
-        return
-    in_the_tree = itertools.dropwhile(lambda part: not part.endswith(".slice"), own.parts)
-    slices = list(itertools.takewhile(lambda part: part.endswith(".slice"), in_the_tree))
-    own_slice = slices[-1] if slices else "system.slice"
-    cgroup_host.move_to_own_scope(f"--slice={own_slice}")
+    if not cgroup_host.is_delegated(cgroup_host.find_own_cgroups().directory(UNIFIED)):
+        cgroup_host.move_to_own_scope()
 
 
 def _move_owner(settings: Settings, cgroups: OwnCgroups) -> None:

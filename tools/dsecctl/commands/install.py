@@ -62,7 +62,7 @@ def install(yes: bool, dry_run: bool, no_start: bool) -> None:
 @_yes
 @_dry_run
 def uninstall(yes: bool, dry_run: bool) -> None:
-    """End all sandboxes, and undo `install`. Images, logs and your own settings stay.
+    """Stop DSec's services and sandboxes, and undo `install`. Images, logs and settings stay.
 
     \b
     Example:
