@@ -5,19 +5,17 @@ proves itself with a certificate that it signs with the key. So these requests s
 admin token has expired, leaked or been revoked. `recovery` is the coordinator's end of them.
 """
 
-import os
 import ssl
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from dsec.cluster import bootstrap, certificates, identity
-from libdsec import sockets, tls, wire
-from libdsec.errors import Unauthorized, Unavailable, Unsupported, error_from_wire
+from dsec.cluster import bootstrap, certificates, identity, single_request
+from libdsec import sockets, tls
+from libdsec._endpoints import COORDINATOR_PORT
+from libdsec.errors import Unauthorized, Unavailable, Unsupported
 from libdsec.results import Token, from_wire
 from libdsec.revocations import Revocation
-
-_ANSWER_TIMEOUT_S = 60
 
 
 def _operator_context(cluster_dir: Path) -> ssl.SSLContext:
@@ -29,31 +27,14 @@ def _operator_context(cluster_dir: Path) -> ssl.SSLContext:
         return tls.context(cluster_dir / "ca.pem", Path(file.name))
 
 
-def _ask_one(address: str, tls_context: ssl.SSLContext, request: object) -> Any:
-    connected, cipher = tls.dial(sockets.place_of(address), tls_context)
-    with connected:
-        if cipher.peer()[0] != tls.COORDINATOR:
-            raise ConnectionError("its certificate is not a coordinator's")
-        connected.settimeout(_ANSWER_TIMEOUT_S)
-        hello = wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]})
-        connected.sendall(cipher.seal([hello, wire.encode(wire.REQUEST, 1, request)]))
-        reader = wire.FrameReader()
-        while data := connected.recv(1 << 16):
-            for kind, _, body in reader.feed(cipher.open(data)):
-                if kind == wire.REPLY:
-                    return body
-                if kind == wire.ERROR:
-                    raise error_from_wire(body)
-    raise ConnectionError("it hung up")
-
-
 def _ask(cluster_dir: Path, addresses: list[str], operation: str, arguments: dict[str, Any]) -> Any:
     """Ask each coordinator in turn until one answers. Both operations are safe to repeat."""
     tls_context = _operator_context(cluster_dir)
     causes = []
     for address in addresses:
         try:
-            return _ask_one(address, tls_context, (operation, os.urandom(16), arguments))
+            with single_request.connect(address, tls_context) as connection:
+                return connection.ask(operation, arguments)
         except Unauthorized:  # Such a coordinator takes this for a client that has no token.
             raise Unsupported(f"the coordinator at {address} is too old; upgrade it") from None
         except (OSError, Unavailable) as error:
@@ -61,22 +42,33 @@ def _ask(cluster_dir: Path, addresses: list[str], operation: str, arguments: dic
     raise Unavailable(f"no coordinator could do it: {'; '.join(causes)}")
 
 
+def _addresses(cluster_dir: Path, via: str | None) -> list[str]:
+    on_record: list[str] = bootstrap.read_description(cluster_dir)["coordinators"]
+    return [sockets.address_of(sockets.place_of(via, COORDINATOR_PORT))] if via else on_record
+
+
 def issue_admin_token(
-    cluster_dir: Path, *, ttl: float | None = None, note: str = "", replaces: str | None = None
+    cluster_dir: Path,
+    *,
+    ttl: float | None = None,
+    note: str = "",
+    replaces: str | None = None,
+    via: str | None = None,
 ) -> Token:
     """Make a token that has every permission, and that does not end with any other token.
 
-    The token with the id `replaces` is revoked, and the tokens that it made are kept.
+    The token with the id `replaces` is revoked, and the tokens that it made are kept. `via` is the
+    address of the coordinator to ask, in place of those on record.
     """
-    addresses = bootstrap.read_description(cluster_dir)["coordinators"]
+    addresses = _addresses(cluster_dir, via)
     secret = identity.new_secret()
     arguments = {"hash": identity.hash_of(secret), "ttl": ttl, "note": note, "replaces": replaces}
     reply = _ask(cluster_dir, addresses, "issue_admin_token", arguments)
     return from_wire(Token, reply | {"secret": secret})
 
 
-def publish(cluster_dir: Path, revocation: Revocation) -> None:
+def publish(cluster_dir: Path, revocation: Revocation, via: str | None = None) -> None:
     """Send a revocation to a coordinator. The revoked host is asked only if there is no other."""
-    addresses = bootstrap.read_description(cluster_dir)["coordinators"]
+    addresses = _addresses(cluster_dir, via)
     others = [each for each in addresses if sockets.place_of(each)[0] != revocation.host]
     _ask(cluster_dir, others or addresses, "revoke_host", {"revocation": revocation})

@@ -4,21 +4,25 @@ That directory, `cluster_dir` here, holds:
 
 - `ca.pem` and `ca.key`: the certificate authority of the coordinators and the nodes.
 - `etcd-ca.pem` and `etcd-ca.key`: etcd's own authority, so that no node's certificate opens etcd.
+  With an etcd that exists already, there is no key, and `etcd-client.pem` is the coordinators' own.
+- `node-ca.pem` and `node-ca.key`: the authority with which coordinators enrol nodes.
 - `cluster.json`: the addresses, the first records for etcd, and the last serial that was given out.
 - `client.env`: the variables for a client, with the first admin token.
 - `hosts/NAME/`: the keys and the settings to install on each host.
 """
 
 import json
+import re
 import secrets
 import shutil
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from dsec.cluster import identity
-from dsec.cluster.certificates import certify, key_of
+from dsec.cluster import identity, node_authority
+from dsec.cluster.certificates import certify, check_host_name, key_of
+from dsec.cluster.join_secret import JoinSecret
 from dsec.cluster.settings import FORMAT, is_loopback
 from libdsec import revocations, sockets, tls
 from libdsec._endpoints import COORDINATOR_PORT
@@ -33,6 +37,28 @@ ETCD_PORT = 2379
 HostPort = tuple[str, int]
 
 
+class ExistingEtcd(NamedTuple):
+    """How coordinators use an etcd that DSec has not set up."""
+
+    ca_file: Path
+    cert_file: Path
+    key_file: Path
+    prefix: str
+
+    def check(self) -> None:
+        """Raise InvalidArgument unless the prefix has the right form and the files can be used."""
+        if not re.fullmatch(r"(/[\w.-]+)+/", self.prefix, re.ASCII):
+            raise InvalidArgument(f"etcd's prefix must be like /dsec/, not {self.prefix[:100]!r}")
+        try:
+            # With no password given, OpenSSL would ask for one at the terminal.
+            tls.context(self.ca_file).load_cert_chain(self.cert_file, self.key_file, password="")
+        except OSError as error:
+            raise InvalidArgument(
+                f"{self.cert_file} and {self.key_file} are not a certificate and its unencrypted "
+                f"key, in PEM: {error}"
+            ) from None
+
+
 def _write(path: Path, content: str | bytes) -> None:
     """Replace a file atomically, with one that only its owner can read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -40,12 +66,15 @@ def _write(path: Path, content: str | bytes) -> None:
 
 
 def _write_json(path: Path, fields: dict[str, Any]) -> None:
-    _write(path, json.dumps({"format": FORMAT, **fields}, indent=2))
+    oldest_format = 2 if "etcd_prefix" in fields else 1
+    _write(path, json.dumps({"format": oldest_format, **fields}, indent=2))
 
 
-def _write_certificate(path: Path, authority: Path, role: str, host: str, serial: int = 0) -> None:
+def _write_certificate(
+    path: Path, authority: Path, role: str, host: str, serial: int = 0, aliases: Sequence[str] = ()
+) -> None:
     """Write a new certificate and its key to one file."""
-    certificate, key = certify(authority, role, host, serial=serial)
+    certificate, key = certify(authority, role, host, serial=serial, aliases=aliases)
     _write(path, certificate + key)
 
 
@@ -59,6 +88,11 @@ def read_description(cluster_dir: Path) -> dict[str, Any]:
         ) from None
     check_version(cluster_dir, found=cluster["format"], supported=FORMAT)
     return cluster
+
+
+def uses_existing_etcd(cluster: dict[str, Any]) -> bool:
+    """Return whether the cluster with this description has an etcd that DSec has not set up."""
+    return "etcd_prefix" in cluster
 
 
 def _next_serial(cluster_dir: Path) -> int:
@@ -81,8 +115,7 @@ def _make_authority(cluster_dir: Path, name: str) -> None:
 def _parse_addresses(addresses: Sequence[str], default_port: int) -> list[HostPort]:
     parsed = [sockets.place_of(each, default_port) for each in addresses]
     for host, _ in parsed:
-        if len(host) > 64 or not host.strip("."):
-            raise InvalidArgument(f"{host!r} is not a host's name of up to 64 characters")
+        check_host_name(host)
     return parsed
 
 
@@ -157,16 +190,22 @@ def _add_coordinator(
     host, port = address
     directory = _host_directory(cluster_dir, host, port, COORDINATOR_PORT)
     etcd_authority = cluster_dir / "etcd-ca.pem"
-    _write_certificate(
-        directory / "coordinator.pem", cluster_dir / "ca.pem", tls.COORDINATOR, host, serial
-    )
-    _write_certificate(directory / "etcd-client.pem", etcd_authority, tls.COORDINATOR, host)
+    key_file = directory / "coordinator.pem"
+    aliases = cluster.get("aliases", ())
+    _write_certificate(key_file, cluster_dir / "ca.pem", tls.COORDINATOR, host, serial, aliases)
     shutil.copy(etcd_authority, directory)
+    for file in cluster_dir.glob(f"{node_authority.NAME}.*"):
+        shutil.copy(file, directory)
     settings = {
         "listen": _listen_address(host, port),
         "etcd": cluster["etcd"],
         "first": cluster["first"],
     }
+    if uses_existing_etcd(cluster):
+        settings["etcd_prefix"] = cluster["etcd_prefix"]
+        shutil.copy(cluster_dir / "etcd-client.pem", directory)
+    else:
+        _write_certificate(directory / "etcd-client.pem", etcd_authority, tls.COORDINATOR, host)
     _write_json(directory / "coordinator.json", settings)
     return directory
 
@@ -175,13 +214,18 @@ def _add_node(cluster_dir: Path, address: HostPort, cluster: dict[str, Any], ser
     host, port = address
     directory = _host_directory(cluster_dir, host, port, NODE_PORT)
     _write_certificate(directory / "node.pem", cluster_dir / "ca.pem", tls.NODE, host, serial)
+    write_node_settings(directory, address, cluster["coordinators"])
+    return directory
+
+
+def write_node_settings(directory: Path, address: HostPort, coordinators: Sequence[str]) -> None:
+    """Write the `node.json` of a node that coordinators reach at that address."""
     settings = {
         "address": sockets.address_of(address),
-        "listen": _listen_address(host, port),
-        "coordinators": cluster["coordinators"],
+        "listen": _listen_address(*address),
+        "coordinators": coordinators,
     }
     _write_json(directory / "node.json", settings)
-    return directory
 
 
 def add_hosts(cluster_dir: Path, coordinators: Sequence[str], nodes: Sequence[str]) -> list[Path]:
@@ -208,6 +252,37 @@ def add_hosts(cluster_dir: Path, coordinators: Sequence[str], nodes: Sequence[st
     return directories
 
 
+def _known_revocations(cluster_dir: Path) -> Revocations:
+    known = Revocations(cluster_dir / "ca.pem")
+    known.load(cluster_dir / revocations.FILE_NAME)
+    return known
+
+
+def make_join_secret(cluster_dir: Path, days: int) -> tuple[JoinSecret, list[Path]]:
+    """Make a join secret that admits nodes for that many days.
+
+    Also return the coordinators' directories if they have changed. That happens once, in a cluster
+    from a release that made no authority for nodes.
+    """
+    serial = _next_serial(cluster_dir)
+    name = revocations.join_secret_name(serial)
+    pair = certify(cluster_dir / "ca.pem", tls.JOIN_SECRET, name, serial=serial, days=days)
+    cluster = read_description(cluster_dir)
+    cluster.setdefault("join_secrets", []).append(name)
+    _write_json(cluster_dir / "cluster.json", cluster)
+    secret = JoinSecret(
+        name=name,
+        coordinators=cluster["coordinators"],
+        ca=(cluster_dir / "ca.pem").read_text(),
+        certificate_and_key=b"".join(pair).decode(),
+        revocations=list(_known_revocations(cluster_dir).by_host.values()),
+    )
+    if (cluster_dir / f"{node_authority.NAME}.pem").exists():
+        return secret, []
+    _make_authority(cluster_dir, node_authority.NAME)
+    return secret, add_hosts(cluster_dir, cluster["coordinators"], [])
+
+
 def _nodes_on(cluster_dir: Path, host: str) -> list[str]:
     """Return the addresses of the nodes on a host, from their directories."""
     files = sorted(cluster_dir.glob("hosts/*/node.json"))
@@ -215,58 +290,92 @@ def _nodes_on(cluster_dir: Path, host: str) -> list[str]:
     return [address for address in addresses if sockets.place_of(address)[0] == host]
 
 
-def revoke_host(cluster_dir: Path, host: str) -> tuple[Revocation, list[Path]]:
+def revoke_host(
+    cluster_dir: Path, host: str, *, is_enrolled: bool = False
+) -> tuple[Revocation, list[Path]]:
     """Sign a revocation of all that the host has been given, and give its directory new keys.
 
-    Return the revocation, and all the directories that have changed. etcd knows nothing of
-    revocations. So if the host had a key to etcd, etcd gets a new authority, and every host that
-    uses etcd gets new keys too.
+    `host` can also be the name of a join secret. With `is_enrolled` it need not be known here.
+
+    Return the revocation, and all the directories that have changed. A revocation does not reach
+    two other things that a host may have had. If it had a key to DSec's own etcd, etcd gets a new
+    authority, and every host that uses etcd gets new keys. If it was a coordinator, the authority
+    for enrolled nodes is replaced.
     """
+    check_host_name(host)
     cluster = read_description(cluster_dir)
     nodes = _nodes_on(cluster_dir, host)
-    members = _parse_addresses(cluster["etcd"], ETCD_PORT)
+    members = [] if uses_existing_etcd(cluster) else _parse_addresses(cluster["etcd"], ETCD_PORT)
     coordinators = _parse_addresses(cluster["coordinators"], COORDINATOR_PORT)
     has_key_to_etcd = any(name == host for name, _ in members + coordinators)
-    if not nodes and not has_key_to_etcd:
-        raise NotFound(
-            f"{cluster_dir} has no host {host[:64]!r}. If a node's directory has been removed from "
+    join_secrets = cluster.get("join_secrets", [])
+    if not (nodes or has_key_to_etcd or is_enrolled or host in join_secrets):
+        message = (
+            f"{cluster_dir} has no host {host!r}. If a node's directory has been removed from "
             "hosts/, make it again with `dsecctl cluster add` first"
         )
-    known = Revocations(cluster_dir / "ca.pem")
-    known.load(cluster_dir / revocations.FILE_NAME)
+        if join_secrets:
+            message += ". For a node that has enrolled itself, give --enrolled. The join secrets "
+            message += f"are {', '.join(join_secrets)}"
+        raise NotFound(message)
+    known = _known_revocations(cluster_dir)
     revocation = Revocation.signed(key_of(cluster_dir / "ca.pem"), host, _next_serial(cluster_dir))
     known.add(revocation)
     revocations.write(cluster_dir / revocations.FILE_NAME, known.by_host.values())
     if not has_key_to_etcd:
         return revocation, add_hosts(cluster_dir, [], nodes)
-    _make_authority(cluster_dir, "etcd-ca")
+    if any(name == host for name, _ in coordinators):
+        _make_authority(cluster_dir, node_authority.NAME)
+    if members:
+        _make_authority(cluster_dir, "etcd-ca")
     directories = [_add_etcd_member(cluster_dir, member, members) for member in members]
     return revocation, directories + add_hosts(cluster_dir, cluster["coordinators"], nodes)
 
 
 def create_cluster(
-    cluster_dir: Path, coordinators: Sequence[str], nodes: Sequence[str], etcd: Sequence[str]
+    cluster_dir: Path,
+    coordinators: Sequence[str],
+    nodes: Sequence[str],
+    etcd: Sequence[str],
+    *,
+    existing_etcd: ExistingEtcd | None = None,
+    aliases: Sequence[str] = (),
 ) -> tuple[list[Path], dict[str, str]]:
     """Make a new cluster's files. Return the hosts' directories and a client's variables.
 
-    The directories are those of etcd's members, the coordinators and the nodes, in that order.
+    The directories are those of etcd's members unless it exists already, the coordinators and the
+    nodes, in that order. `aliases` are more names for every coordinator's certificate.
     """
+    # Whatever is wrong is refused before anything is written.
     members = _parse_addresses(etcd, ETCD_PORT)
     addresses = map(sockets.address_of, _parse_addresses(coordinators, COORDINATOR_PORT))
-    _parse_addresses(nodes, NODE_PORT)  # A bad address is refused before anything is written.
+    _parse_addresses(nodes, NODE_PORT)
+    for alias in aliases:
+        check_host_name(alias)
+    if existing_etcd:
+        existing_etcd.check()
     if cluster_dir.exists() and any(cluster_dir.iterdir()):
         raise AlreadyExists(f"{cluster_dir} is not empty")
     cluster_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     _make_authority(cluster_dir, "ca")
-    _make_authority(cluster_dir, "etcd-ca")
+    _make_authority(cluster_dir, node_authority.NAME)
     secret = identity.new_secret()
-    description = {
+    description: dict[str, Any] = {
         "coordinators": [],
+        "aliases": list(aliases),
         "etcd": [sockets.address_of(member) for member in members],
         "first": identity.first_records(secret),
     }
+    if existing_etcd:
+        description["etcd_prefix"] = existing_etcd.prefix
+        pair = (existing_etcd.cert_file.read_bytes(), existing_etcd.key_file.read_bytes())
+        _write(cluster_dir / "etcd-ca.pem", existing_etcd.ca_file.read_bytes())
+        _write(cluster_dir / "etcd-client.pem", b"\n".join(pair))
+        directories = []
+    else:
+        _make_authority(cluster_dir, "etcd-ca")
+        directories = [_add_etcd_member(cluster_dir, member, members) for member in members]
     _write_json(cluster_dir / "cluster.json", description)
-    directories = [_add_etcd_member(cluster_dir, member, members) for member in members]
     directories += add_hosts(cluster_dir, coordinators, nodes)
     variables = {
         "DSEC_ADDRESS": "tls://" + ",".join(addresses),

@@ -1,7 +1,9 @@
-"""Makes the certificates of a cluster: those of its two authorities, and those that they sign."""
+"""Makes the certificates of a cluster: those of its authorities, and those that they sign."""
 
 import datetime
 import ipaddress
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from cryptography import x509
@@ -9,7 +11,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-_DEFAULT_DAYS = 3650
+from libdsec.errors import InvalidArgument
+
+DEFAULT_DAYS = 3650
 _PEM = serialization.Encoding.PEM
 
 
@@ -51,50 +55,93 @@ def _key_usage(*, is_authority: bool) -> x509.KeyUsage:
     )
 
 
-def _alternative_name(host: str) -> x509.SubjectAlternativeName:
+def _alternative_name(host: str) -> x509.GeneralName:
     try:
-        return x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(host))])
+        return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
-        return x509.SubjectAlternativeName([x509.DNSName(host)])
+        return x509.DNSName(host)
 
 
-def certify(
-    authority: Path | None, role: str, name: str, *, serial: int = 0, days: int = _DEFAULT_DAYS
-) -> tuple[bytes, bytes]:
-    """Make a certificate and its key, both as PEM. With no authority, it is an authority's own.
+def check_host_name(host: str) -> None:
+    """Raise InvalidArgument unless a certificate can be made for that name or IP address."""
+    if not re.fullmatch(r"[\w.:-]{1,64}", host, re.ASCII) or not host.strip("."):
+        raise InvalidArgument(f"{host[:300]!r} is not a host's name of up to 64 characters")
 
-    The serial is part of the subject, and tells a host's later certificates from its earlier ones.
-    """
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = _subject(role, name, serial)
-    is_authority = authority is None
-    builder = x509.CertificateBuilder()
-    builder = builder.add_extension(_key_usage(is_authority=is_authority), critical=True)
-    if authority:
-        issuer = x509.load_pem_x509_certificate(authority.read_bytes()).subject
-        signer = key_of(authority)
-        purposes = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
-        builder = builder.add_extension(_alternative_name(name), critical=False)
-        builder = builder.add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
-    else:
-        issuer = subject
-        signer = key
+
+def new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def key_as_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+
+
+def _begin(
+    subject: x509.Name, public_key: ec.EllipticCurvePublicKey, days: int, *, is_authority: bool
+) -> x509.CertificateBuilder:
+    """Return a certificate that lacks only what depends on its issuer."""
     now = datetime.datetime.now(datetime.UTC)
-    key_id = x509.SubjectKeyIdentifier.from_public_key(key.public_key())
-    signer_key_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
-    certificate = (
-        builder.subject_name(subject)
-        .issuer_name(issuer)
-        .public_key(key.public_key())
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .public_key(public_key)
         .serial_number(x509.random_serial_number())
         .not_valid_before(now - datetime.timedelta(days=1))
         .not_valid_after(now + datetime.timedelta(days=days))
+        .add_extension(_key_usage(is_authority=is_authority), critical=True)
         .add_extension(x509.BasicConstraints(ca=is_authority, path_length=None), critical=True)
-        .add_extension(key_id, critical=False)
-        .add_extension(signer_key_id, critical=False)
-        .sign(signer, hashes.SHA256())
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(public_key), critical=False)
     )
-    key_pem = key.private_bytes(
-        _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    return certificate.public_bytes(_PEM), key_pem
+
+
+def _finish(
+    builder: x509.CertificateBuilder, issuer: x509.Name, signer: ec.EllipticCurvePrivateKey
+) -> bytes:
+    signer_key_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+    builder = builder.issuer_name(issuer).add_extension(signer_key_id, critical=False)
+    return builder.sign(signer, hashes.SHA256()).public_bytes(_PEM)
+
+
+def certify_key(
+    authority: Path,
+    public_key: ec.EllipticCurvePublicKey,
+    role: str,
+    name: str,
+    *,
+    serial: int = 0,
+    days: int = DEFAULT_DAYS,
+    aliases: Sequence[str] = (),
+) -> bytes:
+    """Make a certificate for a key, as PEM. `aliases` are more names that its holder is reached by.
+
+    The serial is part of the subject, and tells a host's later certificates from its earlier ones.
+    """
+    names = x509.SubjectAlternativeName([_alternative_name(each) for each in (name, *aliases)])
+    purposes = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+    builder = _begin(_subject(role, name, serial), public_key, days, is_authority=False)
+    builder = builder.add_extension(names, critical=False)
+    builder = builder.add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
+    issuer = x509.load_pem_x509_certificate(authority.read_bytes()).subject
+    return _finish(builder, issuer, key_of(authority))
+
+
+def certify(
+    authority: Path | None,
+    role: str,
+    name: str,
+    *,
+    serial: int = 0,
+    days: int = DEFAULT_DAYS,
+    aliases: Sequence[str] = (),
+) -> tuple[bytes, bytes]:
+    """Make a certificate and its key, both as PEM. With no authority, it is an authority's own."""
+    key = new_key()
+    if authority:
+        certificate = certify_key(
+            authority, key.public_key(), role, name, serial=serial, days=days, aliases=aliases
+        )
+    else:
+        subject = _subject(role, name, serial)
+        builder = _begin(subject, key.public_key(), days, is_authority=True)
+        certificate = _finish(builder, subject, key)
+    return certificate, key_as_pem(key)

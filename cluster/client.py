@@ -1,7 +1,7 @@
 """Serves one connection that a coordinator has accepted.
 
-The other end is a client with a token, a node that announces itself, or an operator. The last two
-prove who they are with a certificate.
+The other end is a client with a token, a node that announces itself, a host with a join secret, or
+an operator. The last three prove who they are with a certificate.
 """
 
 import logging
@@ -14,6 +14,7 @@ import trio
 
 from dsec.cluster import membership, recovery, routing
 from dsec.cluster.identity import Principal
+from dsec.cluster.node_authority import Holder
 from dsec.cluster.peer import Peer, check_data_frame, unpack
 from dsec.cluster.route import MAX_PACKED_REQUEST_BYTES, Request, Route
 from dsec.cluster.upstream import Upstream
@@ -27,7 +28,7 @@ from libdsec.errors import (
     Unsupported,
     error_to_wire,
 )
-from libdsec.protocol.cluster_requests import Announce
+from libdsec.protocol.cluster_requests import Announce, Enroll
 from libdsec.protocol.decoding import decode, decoder_of
 
 log = logging.getLogger("dsec.coordinator")
@@ -54,15 +55,13 @@ class Client:
     The worker calls `serve`. The routes use the part that `route.RouteClient` describes.
     """
 
-    def __init__(self, peer: Peer, view: View, role: str | None, name: str | None) -> None:
-        """`role` and `name` are those in the other end's certificate, if it has one."""
+    def __init__(self, peer: Peer, view: View, holder: Holder) -> None:
         self.peer = peer
         self.view = view
         self.secret = ""
         self.written_to = peer
         self.is_authenticated = False
-        self._node_name = name if role == tls.NODE else None
-        self._is_operator = role == tls.OPERATOR
+        self._holder = holder
         self._routes: dict[int, Route] = {}
         self._request_bytes = 0
         self._undos: OrderedDict[int, tuple[Upstream, int]] = OrderedDict()
@@ -214,7 +213,7 @@ class Client:
                 self.secret = str(rest.get("token") or "")
             case _:
                 raise wire.ProtocolError("the first frame must be HELLO")
-        if not (self._node_name or self._is_operator):
+        if self._holder.role not in (tls.NODE, tls.JOIN_SECRET, tls.OPERATOR):
             with trio.move_on_after(_NEW_TOKEN_TIMEOUT_S if self.secret else 0):
                 while not self._has_a_valid_token():
                     await self.view.rights_changed.wait()
@@ -222,16 +221,23 @@ class Client:
         self.is_authenticated = True
         self.peer.send(wire.HELLO, 0, {"version": wire.VERSION})
 
-    async def _serve_node(self, name: str) -> None:
+    async def _serve_node(self) -> None:
         while True:
             number, operation, arguments = await self._next_request()
             if operation != "announce":
                 raise Unauthorized("a node's certificate is only for announcing it")
             # A node of a later release may say more.
             known = {each: arguments[each] for each in decoder_of(Announce).known & {*arguments}}
-            await membership.announce(self.view, name, decode(Announce, known))
+            await membership.announce(self.view, self._holder, decode(Announce, known))
             self.peer.send(wire.REPLY, number, None)
             self.view.writes.flush()
+
+    async def _serve_join_secret(self) -> None:
+        number, operation, arguments = await self._next_request()
+        if operation != "enroll":
+            raise Unauthorized("a join secret is only for enrolling a node")
+        certificate = membership.enroll(self.view, self._holder, decode(Enroll, arguments))
+        self.peer.send(wire.REPLY, number, certificate)
 
     async def _serve_operator(self) -> None:
         while True:
@@ -270,9 +276,11 @@ class Client:
         try:
             await self._exchange_hellos()
             hello_scope.deadline = math.inf
-            if self._node_name:
-                await self._serve_node(self._node_name)
-            elif self._is_operator:
+            if self._holder.role == tls.NODE:
+                await self._serve_node()
+            elif self._holder.role == tls.JOIN_SECRET:
+                await self._serve_join_secret()
+            elif self._holder.role == tls.OPERATOR:
                 await self._serve_operator()
             else:
                 self.view.nursery.start_soon(watch_token)

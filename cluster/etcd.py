@@ -1,6 +1,7 @@
 """A client of etcd's JSON gateway, which keeps a local copy of all the cluster's records.
 
-A record is a JSON object under a key below `/dsec/`. Keys are given here without that prefix.
+A record is a JSON object under a key below the cluster's prefix, which is usually `/dsec/`. Keys
+are given here without that prefix.
 """
 
 import base64
@@ -16,14 +17,14 @@ from typing import Any, NamedTuple
 import httpx
 import trio
 
+from libdsec import tls
 from libdsec.atomic_files import replace_file
-from libdsec.errors import Unavailable
+from libdsec.errors import InvalidArgument, Unavailable
 from libdsec.versions import check_version
 
 log = logging.getLogger("dsec.etcd")
 
 FORMAT = 1
-_PREFIX = "/dsec/"
 _TIMEOUT_S = 3
 _PAGE_SIZE = 2000
 _MAX_REQUESTS_AT_ONCE = 12
@@ -45,31 +46,51 @@ def _base64(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
-_ALL_KEYS = {"key": _base64(_PREFIX), "range_end": _base64(_PREFIX[:-1] + "0")}  # "0" follows "/".
+def client_context(directory: Path) -> ssl.SSLContext:
+    """Return the TLS settings for etcd, from its authority and the client's key in a directory."""
+    context = tls.context(directory / "etcd-ca.pem", directory / "etcd-client.pem")
+    context.minimum_version = ssl.TLSVersion.TLSv1_2  # Many builds of etcd have nothing later.
+    return context
 
 
-def _parse(pair: dict[str, str]) -> tuple[str, Record | None]:
-    """Return the key and the record in one of etcd's pairs. A deletion has no record."""
-    key = base64.b64decode(pair["key"]).decode().removeprefix(_PREFIX)
-    if "value" not in pair:
-        return key, None
-    record = json.loads(base64.b64decode(pair["value"]))
-    check_version(f"etcd's {key}", found=record.pop("format"), supported=FORMAT)
-    return key, record | {"revision": int(pair["mod_revision"])}
+class _Keyspace:
+    """Translates between records and the JSON of etcd's API, for the keys below one prefix."""
 
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        # The prefix ends with "/", and "0" is the next character.
+        self.all_keys = {"key": _base64(prefix), "range_end": _base64(prefix[:-1] + "0")}
 
-def _revision_condition(key: str, revision: int) -> Record:
-    name = _base64(_PREFIX + key)
-    return {"key": name, "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+    def name_of(self, key: str) -> str:
+        return _base64(self._prefix + key)
 
+    def parse(self, pair: dict[str, str]) -> tuple[str, Record | None]:
+        """Return the key and the record in one of etcd's pairs. A deletion has no record."""
+        name = base64.b64decode(pair["key"]).decode(errors="replace")
+        key = name.removeprefix(self._prefix)
+        if "value" not in pair:
+            return key, None
+        try:
+            record = json.loads(base64.b64decode(pair["value"]))
+            check_version(f"etcd's {key}", found=record.pop("format"), supported=FORMAT)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise InvalidArgument(
+                f"etcd's key {name[:200]!r} is not DSec's; no other program may use the prefix "
+                f"{self._prefix}"
+            ) from None
+        return key, record | {"revision": int(pair["mod_revision"])}
 
-def _change(key: str, record: Record | None, lease: int) -> Record:
-    name = _base64(_PREFIX + key)
-    if record is None:
-        return {"request_delete_range": {"key": name}}
-    fields = {field: value for field, value in record.items() if field != "revision"}
-    text = json.dumps(fields | {"format": FORMAT})
-    return {"request_put": {"key": name, "value": _base64(text), "lease": lease}}
+    def revision_condition(self, key: str, revision: int) -> Record:
+        name = self.name_of(key)
+        return {"key": name, "target": "MOD", "result": "EQUAL", "mod_revision": revision}
+
+    def change(self, key: str, record: Record | None, lease: int) -> Record:
+        name = self.name_of(key)
+        if record is None:
+            return {"request_delete_range": {"key": name}}
+        fields = {field: value for field, value in record.items() if field != "revision"}
+        text = json.dumps(fields | {"format": FORMAT})
+        return {"request_put": {"key": name, "value": _base64(text), "lease": lease}}
 
 
 class Etcd:
@@ -79,13 +100,14 @@ class Etcd:
     """
 
     def __init__(
-        self, addresses: Sequence[str], tls_context: ssl.SSLContext, saved_copy: Path
+        self, addresses: Sequence[str], prefix: str, tls_context: ssl.SSLContext, saved_copy: Path
     ) -> None:
         self.records: dict[str, Record] = {}
         """The copy. Each record has one more field, `revision`: that of its last change."""
         self.has_records = trio.Event()
         self.on_change: Callable[[str, Record | None], None] = lambda key, record: None
         self.on_outage: Callable[[bool], None] = lambda is_down: None
+        self._keys = _Keyspace(prefix)
         self._urls = itertools.cycle(f"https://{address}/v3/" for address in addresses)
         self._url = next(self._urls)
         self._member_count = len(addresses)
@@ -132,12 +154,12 @@ class Etcd:
         revision `if_revision`. A key that does not exist has the revision 0.
         """
         conditions = []
-        changes = [_change(key, record, lease)]
+        changes = [self._keys.change(key, record, lease)]
         if if_revision is not None:
-            conditions.append(_revision_condition(key, if_revision))
+            conditions.append(self._keys.revision_condition(key, if_revision))
         if receipt:
-            conditions.append(_revision_condition(receipt.key, 0))
-            changes.append(_change(receipt.key, {}, receipt.lease))
+            conditions.append(self._keys.revision_condition(receipt.key, 0))
+            changes.append(self._keys.change(receipt.key, {}, receipt.lease))
         answer = await self._post("kv/txn", {"compare": conditions, "success": changes})
         if not answer.get("succeeded"):
             return False
@@ -178,15 +200,15 @@ class Etcd:
     async def _load_all(self) -> None:
         """Replace the copy with all of etcd's records, read in pages at one revision."""
         found: dict[str, Record | None] = {}
-        query: Record = _ALL_KEYS | {"limit": _PAGE_SIZE}
+        query: Record = self._keys.all_keys | {"limit": _PAGE_SIZE}
         while True:
             page = await self._post("kv/range", query)
             query.setdefault("revision", page["header"]["revision"])
-            found.update(map(_parse, page.get("kvs", ())))
+            found.update(map(self._keys.parse, page.get("kvs", ())))
             if not page.get("more"):
                 break
             last_key = next(reversed(found))
-            query["key"] = _base64(f"{_PREFIX}{last_key}\0")
+            query["key"] = self._keys.name_of(last_key + "\0")
         self._replace_all(found)
         self._revision = int(query["revision"])
         self._waiting_for_changes.unpark_all()
@@ -196,7 +218,7 @@ class Etcd:
 
         A dead connection is quiet too, so a quiet watch is ended, to be started again.
         """
-        request = {"create_request": _ALL_KEYS | {"start_revision": self._revision + 1}}
+        request = {"create_request": self._keys.all_keys | {"start_revision": self._revision + 1}}
         url = self._url + "watch"
         try:
             async with contextlib.AsyncExitStack() as stack:
@@ -209,7 +231,7 @@ class Etcd:
                     if result.get("canceled"):
                         break
                     for event in result.get("events", ()):
-                        key, record = _parse(event["kv"])
+                        key, record = self._keys.parse(event["kv"])
                         self._apply(key, record)
                         self._revision = int(event["kv"]["mod_revision"])
                     self._waiting_for_changes.unpark_all()

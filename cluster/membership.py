@@ -1,41 +1,81 @@
-"""The handlers of the calls on nodes: a node's own announcement, and an admin's commands."""
+"""The handlers of the calls on nodes: a node's enrolment and announcement, and an admin's calls."""
 
 import contextlib
+import logging
 from typing import Literal
 
 import trio
 
 from dsec.cluster import fan_out, moves, receipts
 from dsec.cluster.identity import is_hex
+from dsec.cluster.node_authority import Holder
 from dsec.cluster.route import OwnRoute
 from dsec.cluster.view import FORGOTTEN, View
 from dsec.cluster.watcher import LEASES, NODE_ID_DIGITS, NODES, WatchedNode
 from libdsec import sockets
 from libdsec.errors import InvalidArgument, NoCapacity, NotFound, Unauthorized, Unavailable
-from libdsec.protocol.cluster_requests import Announce, DrainNode, OnNode, ReserveNode
+from libdsec.protocol.cluster_requests import Announce, DrainNode, Enroll, OnNode, ReserveNode
 from libdsec.results import ClusterNode
+
+log = logging.getLogger("dsec.coordinator")
 
 _LEASE_S = 30
 _RENEW_AFTER_S = 8
 _RENEWAL_TIMEOUT_S = 5
 
 
-async def announce(view: View, name: str, asked: Announce) -> None:
-    """Record a node in etcd, and renew its lease. `name` is that in the node's certificate."""
+def enroll(view: View, secret: Holder, asked: Enroll) -> str:
+    """Return a node's certificate for the holder of a join secret.
+
+    The certificate has the secret's serial. So it ends when the secret is revoked, and a host that
+    has been revoked cannot come back with a secret from before that.
+    """
+    if view.revocations.covers(secret.name, secret.serial):
+        raise Unauthorized(f"the join secret {secret.name} has been revoked")
+    if view.revocations.covers(asked.host, secret.serial):
+        raise Unauthorized(f"{asked.host} has been revoked; only a newer join secret admits it")
+    certificate = view.node_authority.certify_node(asked.host, asked.public_key, secret.serial)
+    log.info("node enrolled", extra={"host": asked.host, "secret": secret.name})
+    return certificate
+
+
+def _may_use_id(view: View, holder: Holder, node_id: str) -> bool:
+    """Return whether a node with that certificate may announce itself under the id."""
+    known = view.etcd.records.get(NODES + node_id)
+    if not known:
+        return True
+    if not holder.is_enrolled:
+        return bool(known["name"] == holder.name)
+    if not known.get("is_enrolled"):
+        return False
+    # A host can come back with another address. By then its old one has stopped announcing it.
+    return known["name"] == holder.name or LEASES + node_id not in view.etcd.records
+
+
+async def announce(view: View, holder: Holder, asked: Announce) -> None:
+    """Record a node in etcd, and renew its lease."""
     node_id = asked.node
-    address = asked.address
-    if not is_hex(node_id, digits=NODE_ID_DIGITS) or sockets.place_of(address)[0] != name:
+    name = holder.name
+    if not is_hex(node_id, digits=NODE_ID_DIGITS) or sockets.place_of(asked.address)[0] != name:
         raise InvalidArgument("a node announces its id, and the address in its certificate")
-    if FORGOTTEN + node_id in view.etcd.records:
-        raise Unauthorized("this node has been forgotten; it can join again with a new state_dir")
-    known = view.etcd.records.get(NODES + node_id, {"name": name})
-    if known["name"] != name:
+    if forgotten := view.etcd.records.get(FORGOTTEN + node_id):
+        if not forgotten.get("may_return"):
+            raise Unauthorized(
+                "this node has been forgotten; it can join again with a new state_dir"
+            )
+        await view.etcd.put(FORGOTTEN + node_id, None, if_revision=forgotten["revision"])
+    known = view.etcd.records.get(NODES + node_id, {})
+    if not _may_use_id(view, holder, node_id):
         raise Unauthorized(
             f"{known['name']} has the id {node_id}; `dsecctl cluster forget` frees it"
         )
-    is_overflow = asked.is_overflow
-    if known.get("address") != address or known.get("is_overflow", False) != is_overflow:
-        record = known | {"address": address, "is_overflow": is_overflow}
+    record = known | {
+        "name": name,
+        "address": asked.address,
+        "is_overflow": asked.is_overflow,
+        "is_enrolled": holder.is_enrolled,
+    }
+    if record != {"is_overflow": False, "is_enrolled": False} | known:
         await view.etcd.put(NODES + node_id, record, if_revision=known.get("revision", 0))
     # A renewal that fails is tried again at the node's next announcement.
     with trio.move_on_after(_RENEWAL_TIMEOUT_S), contextlib.suppress(Unavailable):

@@ -10,8 +10,13 @@ from libdsec import sockets
 from libdsec.errors import InvalidArgument
 from libdsec.versions import check_version
 
-FORMAT = 1
-"""The format of the JSON files that `dsecctl cluster init` makes."""
+FORMAT = 2
+"""The latest format of the JSON files that `dsecctl cluster init` makes.
+
+Format 2 adds `etcd_prefix`, which marks an etcd that DSec has not set up. Only the files that have
+it get this format, so that the first release can still read the others.
+"""
+DEFAULT_ETCD_PREFIX = "/dsec/"
 
 
 @dataclass(frozen=True)
@@ -23,15 +28,24 @@ class Settings:
     listen: tuple[str, int]
     etcd: list[str]
     """The addresses of etcd's members."""
+    etcd_prefix: str
+    """What all the cluster's keys in etcd start with."""
     first_records: dict[str, Any]
     """What to put in an empty etcd: the first admin token and the root project."""
     overflow_at: float
     """The mean load of the regular nodes from which creates go to overflow pools."""
+    forget_after: float
+    """For how many seconds a node that has enrolled itself may be gone before it is forgotten."""
     metrics: tuple[str, int] | None
 
     @classmethod
     def load(
-        cls, directory: str, listen: str | None, overflow_at: float, metrics: str | None
+        cls,
+        directory: str,
+        listen: str | None,
+        overflow_at: float,
+        forget_after: float,
+        metrics: str | None,
     ) -> Self:
         """Read the directory's `coordinator.json`. `listen` overrides the address in that file."""
         try:
@@ -53,8 +67,10 @@ class Settings:
             directory=Path(directory),
             listen=listen_at,
             etcd=etcd,
+            etcd_prefix=stored.get("etcd_prefix", DEFAULT_ETCD_PREFIX),
             first_records=first_records,
             overflow_at=overflow_at,
+            forget_after=forget_after,
             metrics=metrics_at,
         )
 

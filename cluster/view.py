@@ -9,6 +9,7 @@ import trio
 from dsec.cluster.claims import Claims
 from dsec.cluster.etcd import Etcd
 from dsec.cluster.identity import PROJECTS, TOKENS, AccessControl, Record
+from dsec.cluster.node_authority import NodeAuthority
 from dsec.cluster.overflow import Overflow
 from dsec.cluster.peer import WriteBatcher
 from dsec.cluster.placement import Placer
@@ -23,7 +24,10 @@ log = logging.getLogger("dsec.coordinator")
 MOVED = "moved/"
 """The prefix in etcd of the records that give the new node of a VM that a drain has moved."""
 FORGOTTEN = "forgotten/"
-"""The prefix of the records of nodes that have been removed for good, by id."""
+"""The prefix of the records of nodes that have been removed, by id.
+
+The removal is for good, unless the record has `may_return`. See `departures`.
+"""
 REVOKED = "revoked/"
 """The prefix of the signed revocations of certificates, by host."""
 _BURST_CREATES = 16
@@ -40,12 +44,14 @@ class View:
         self,
         etcd: Etcd,
         tls_context: ssl.SSLContext,
+        node_authority: NodeAuthority,
         revocations: Revocations,
         overflow_at: float,
         nursery: trio.Nursery,
     ) -> None:
         self.etcd = etcd
         self.nursery = nursery
+        self.node_authority = node_authority
         self.revocations = revocations
         self.writes = WriteBatcher(nursery)
         self.access = AccessControl(etcd.records)

@@ -16,10 +16,11 @@ from collections.abc import Callable
 import prometheus_client
 import trio
 
-from dsec.cluster import certificates, moves, recopying, recovery
+from dsec.cluster import certificates, departures, moves, recopying, recovery
 from dsec.cluster.client import HELLO_TIMEOUT_S, Client
-from dsec.cluster.etcd import Etcd
+from dsec.cluster.etcd import Etcd, client_context
 from dsec.cluster.identity import PROJECTS
+from dsec.cluster.node_authority import NodeAuthority
 from dsec.cluster.peer import Peer
 from dsec.cluster.settings import Settings
 from dsec.cluster.view import View
@@ -88,11 +89,12 @@ class _Acceptor:
                 cipher = tls.Cipher(self._tls_context, None)
                 await cipher.await_handshake(connected)
                 certificate = cipher.peer_name_and_serial()
-                if self._is_either_end_revoked(certificate):
+                holder = self._view.node_authority.holder_of(cipher)
+                # The holder of a revoked join secret is told why it gets nothing.
+                if holder.role != tls.JOIN_SECRET and self._is_either_end_revoked(certificate):
                     return
-                role, name = cipher.peer()
-                client = Client(Peer(connected, cipher, self._view.writes), self._view, role, name)
-                if role != tls.OPERATOR:
+                client = Client(Peer(connected, cipher, self._view.writes), self._view, holder)
+                if holder.role != tls.OPERATOR:
                     self._certificates[client] = certificate
                 self._hello_scopes[hello_scope] = client
                 await client.serve(hello_scope)
@@ -167,11 +169,14 @@ async def _start(
     directory = settings.directory
     ca_file = directory / "ca.pem"
     key_file = directory / "coordinator.pem"
-    etcd_context = tls.context(directory / "etcd-ca.pem", directory / "etcd-client.pem")
-    etcd = Etcd(settings.etcd, etcd_context, directory / "records.json")
+    saved_copy = directory / "records.json"
+    etcd = Etcd(settings.etcd, settings.etcd_prefix, client_context(directory), saved_copy)
     revoked = Revocations(ca_file)
     revoked.load(directory / revocations.FILE_NAME)
-    view = View(etcd, tls.context(ca_file, key_file), revoked, settings.overflow_at, nursery)
+    node_authority = NodeAuthority(directory)
+    to_nodes = tls.context(ca_file, key_file)
+    node_authority.add_to(to_nodes)
+    view = View(etcd, to_nodes, node_authority, revoked, settings.overflow_at, nursery)
 
     nursery.start_soon(etcd.follow)
     await etcd.has_records.wait()
@@ -184,11 +189,13 @@ async def _start(
         nursery.start_soon(etcd.keep_saved)
         nursery.start_soon(moves.keep_sweeping_records, view)
         nursery.start_soon(recopying.keep_recopying, view)
+        nursery.start_soon(departures.keep_forgetting, view, settings.forget_after)
         if settings.metrics:
             host, port = settings.metrics
             _serve_metrics(view, host, port)
     gc.freeze()
     server_context = tls.context(ca_file, key_file, is_server=True)
+    node_authority.add_to(server_context)
     acceptor = _Acceptor(view, server_context, certificates.name_and_serial(key_file))
     nursery.start_soon(acceptor.keep_closing_revoked)
     nursery.start_soon(acceptor.accept, listener)

@@ -28,6 +28,11 @@ def _signed_text(host: str, serial: int) -> bytes:
     return f"DSec revokes the certificates of {host} up to {serial}".encode()
 
 
+def join_secret_name(serial: int) -> str:
+    """Return the name of the join secret with that serial, which is revoked as a host's is."""
+    return f"secret-{serial}"
+
+
 class Revocation(NamedTuple):
     """Revokes each certificate of `host` whose serial is at most `serial`."""
 
@@ -52,7 +57,12 @@ class Revocations:
         """Set, and then replaced, whenever a revocation is added."""
 
     def covers(self, host: str | None, serial: int) -> bool:
-        """Whether the certificate with that name and serial has been revoked."""
+        """Whether the certificate with that name and serial has been revoked.
+
+        A certificate that a join secret has yielded has that secret's serial, and ends with it.
+        """
+        if join_secret_name(serial) in self.by_host:
+            return True
         return host in self.by_host and serial <= self.by_host[host].serial
 
     async def wait_until_revoked(self, host: str | None, serial: int) -> None:

@@ -15,6 +15,8 @@ from libdsec.wire import Buffer
 
 COORDINATOR, NODE, OPERATOR = "coordinator", "node", "operator"
 """A certificate's role, which is its organisational unit."""
+JOIN_SECRET = "join secret"
+"""The role of a certificate that is good only for getting a node's certificate."""
 TIMEOUT_S = 5
 _RECORD = 16 << 10
 
@@ -99,6 +101,10 @@ class Cipher:
         """Return the role and the name in the peer's certificate, which has been verified."""
         subject = self._peer_subject()
         return subject.get("organizationalUnitName"), subject.get("commonName")
+
+    def peer_certificate(self) -> bytes | None:
+        """Return the peer's certificate as DER, if it has shown one."""
+        return self._tls.getpeercert(binary_form=True)
 
     def peer_name_and_serial(self) -> tuple[str | None, int]:
         """Return what a revocation knows the peer's certificate by.

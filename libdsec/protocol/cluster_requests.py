@@ -45,6 +45,13 @@ class Announce(Request):
     is_overflow: Flag = False
 
 
+class Enroll(Request):
+    """The holder of a join secret asks for a node's certificate. This is in no table either."""
+
+    host: Annotated[str, Check(checks.text, 300)]
+    public_key: Annotated[str, Check(checks.text, 1024)]
+
+
 class OnNode(Request):
     """A request about one node of the cluster."""
 

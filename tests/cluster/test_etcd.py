@@ -24,7 +24,7 @@ def test_the_copy_leaves_a_member_that_has_gone_silent(tmp_path):
                 return await etcd.put(key, {})
 
     async def main(members):
-        etcd = Etcd(addresses, settings, tmp_path / "saved")
+        etcd = Etcd(addresses, "/dsec/", settings, tmp_path / "saved")
         async with etcd._http, trio.open_nursery() as nursery:
             nursery.start_soon(etcd.follow)
             await etcd.has_records.wait()

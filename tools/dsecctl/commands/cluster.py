@@ -15,13 +15,20 @@ import click
 
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.connect import connect
+from dsec.tools.dsecctl.options import seconds
 from libdsec import InvalidArgument, Unavailable, Unsupported
 
 _INSTALLED = Path("/etc/dsec/cluster")
 _NEW_DIRECTORY = click.Path(file_okay=False, path_type=Path)
 _DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _UNITS = {"etcd.yaml": "dsec-etcd", "coordinator.json": "dsec-coordinator", "node.json": "dsecd"}
 _hosts = functools.partial(click.option, multiple=True, metavar="HOST[:PORT]")
+_via = click.option("--via", metavar="HOST[:PORT]", help="Ask the coordinator at this address.")
+_to = click.option("--to", default=_INSTALLED, show_default=True, type=_NEW_DIRECTORY)
+_config = click.option(
+    "--config", default="/etc/dsec/dsecd.toml", show_default=True, envvar="DSEC_CONFIG"
+)
 
 
 def _print_directories(directories: list[Path]) -> None:
@@ -45,8 +52,25 @@ def cluster() -> None:
 @_hosts("--coordinator", "coordinators", required=True)
 @_hosts("--node", "nodes")
 @_hosts("--etcd", help="Default: on each coordinator's host.")
+@click.option("--etcd-ca", type=_FILE, help="The authority of an etcd that exists already.")
+@click.option("--etcd-cert", type=_FILE, help="A client's certificate for that etcd.")
+@click.option("--etcd-key", type=_FILE, help="The key of that certificate.")
+@click.option("--etcd-prefix", help="What DSec's keys in that etcd start with. Default: /dsec/.")
+@click.option(
+    "--alias", "aliases", multiple=True, metavar="HOST", help="Another name of the coordinators."
+)
 @click.argument("directory", type=_NEW_DIRECTORY)
-def init(directory: Path, coordinators: list[str], nodes: list[str], etcd: list[str]) -> None:
+def init(
+    directory: Path,
+    coordinators: list[str],
+    nodes: list[str],
+    etcd: list[str],
+    etcd_ca: Path | None,
+    etcd_cert: Path | None,
+    etcd_key: Path | None,
+    etcd_prefix: str | None,
+    aliases: list[str],
+) -> None:
     """Make certificates and the first token in DIRECTORY, and print a directory for each host.
 
     \b
@@ -54,11 +78,22 @@ def init(directory: Path, coordinators: list[str], nodes: list[str], etcd: list[
       dsecctl cluster init --coordinator a --node a --node b --node c ./cluster
     """
     from dsec.cluster import bootstrap
+    from dsec.cluster.settings import DEFAULT_ETCD_PREFIX
     from libdsec.sockets import address_of, place_of
 
+    existing_etcd = None
+    if etcd and etcd_ca and etcd_cert and etcd_key:
+        prefix = DEFAULT_ETCD_PREFIX if etcd_prefix is None else etcd_prefix
+        existing_etcd = bootstrap.ExistingEtcd(etcd_ca, etcd_cert, etcd_key, prefix)
+    elif etcd_ca or etcd_cert or etcd_key or etcd_prefix is not None:
+        raise click.UsageError(
+            "an etcd that exists already needs --etcd, --etcd-ca, --etcd-cert and --etcd-key"
+        )
     hosts = dict.fromkeys(place_of(each, 1)[0] for each in coordinators)
     etcd = etcd or [address_of((host, bootstrap.ETCD_PORT)) for host in hosts]
-    host_directories, _ = bootstrap.create_cluster(directory, coordinators, nodes, etcd)
+    host_directories, _ = bootstrap.create_cluster(
+        directory, coordinators, nodes, etcd, existing_etcd=existing_etcd, aliases=aliases
+    )
     _print_directories(host_directories)
     click.echo(f"The first token is in {directory / 'client.env'}, and lasts 30 days.", err=True)
 
@@ -85,10 +120,16 @@ def add(directory: Path, coordinators: list[str], nodes: list[str]) -> None:
 @click.option("--ttl", type=float, metavar="SECONDS", help="Default: 30 days.")
 @click.option("--note", default="", help="Whom or what it is for.")
 @click.option("--replace", metavar="ID", help="Revoke that token, and keep those that it made.")
+@_via
 @output.json_option
 @click.argument("directory", type=_DIRECTORY)
 def token(
-    directory: Path, ttl: float | None, note: str, replace: str | None, as_json: bool
+    directory: Path,
+    ttl: float | None,
+    note: str,
+    replace: str | None,
+    via: str | None,
+    as_json: bool,
 ) -> None:
     """Make an admin token with the key in the DIRECTORY that `init` made, and print it.
 
@@ -100,7 +141,7 @@ def token(
     """
     from dsec.cluster import authority
 
-    made = authority.issue_admin_token(directory, ttl=ttl, note=note, replaces=replace)
+    made = authority.issue_admin_token(directory, ttl=ttl, note=note, replaces=replace, via=via)
     if as_json:
         output.print_json(made)
     else:
@@ -108,13 +149,36 @@ def token(
 
 
 @cluster.command()
+@click.option("--days", default=3650, show_default=True, type=click.IntRange(1, 3650))
+@click.argument("directory", type=_DIRECTORY)
+def secret(directory: Path, days: int) -> None:
+    """Print a new join secret, with which any host can `enroll` itself as a node.
+
+    It is made with the key in the DIRECTORY that `init` made, and admits hosts for --days.
+
+    \b
+    Example:
+      (umask 077; dsecctl cluster secret ./cluster >join-secret)
+    """
+    from dsec.cluster import bootstrap
+
+    made, directories = bootstrap.make_join_secret(directory, days)
+    click.echo(made.as_text())
+    click.echo(f"To end it: dsecctl cluster revoke {made.name} {directory}", err=True)
+    for each in directories:
+        click.echo(f"First install {each} with `cluster join`, and restart its services.", err=True)
+
+
+@cluster.command()
+@click.option("--enrolled", is_flag=True, help="HOST has enrolled itself with a join secret.")
+@_via
 @click.argument("host")
 @click.argument("directory", type=_DIRECTORY)
-def revoke(host: str, directory: Path) -> None:
+def revoke(host: str, directory: Path, enrolled: bool, via: str | None) -> None:
     """Revoke the certificates of HOST with the key in the DIRECTORY that `init` made.
 
     It prints the directories that have new keys. Install each with `join`, and restart its
-    services.
+    services. HOST can also be a join secret's name, which revokes all the nodes that it admitted.
 
     \b
     Example:
@@ -122,18 +186,29 @@ def revoke(host: str, directory: Path) -> None:
     """
     from dsec.cluster import authority, bootstrap
 
-    revocation, directories = bootstrap.revoke_host(directory, host)
+    revocation, directories = bootstrap.revoke_host(directory, host, is_enrolled=enrolled)
     _print_directories(directories)
     try:
-        authority.publish(directory, revocation)
+        authority.publish(directory, revocation, via)
     except Unavailable as error:
         raise Unavailable(
             f"the cluster may not know of the revocation yet: {error}. Run this again, or install "
             "a coordinator from a directory that is printed above"
         ) from None
-    click.echo(f"{host} is revoked. Install the directories above with `cluster join`.", err=True)
-    if any((each / "etcd-ca.pem").exists() for each in directories):
+    click.echo(f"{host} is revoked.", err=True)
+    if directories:
+        click.echo("Install the directories above with `cluster join`.", err=True)
+    if enrolled:
+        click.echo("If its join secret may have been stolen too, revoke that as well.", err=True)
+    if not any((each / "etcd-ca.pem").exists() for each in directories):
+        return
+    description = bootstrap.read_description(directory)
+    if bootstrap.uses_existing_etcd(description):
+        click.echo("Its key still opens etcd, until etcd's operator replaces that key.", err=True)
+    else:
         click.echo("Its key still opens etcd, until each member restarts with its own.", err=True)
+    if description.get("join_secrets"):
+        click.echo("If it was a coordinator, enrolled nodes have to enroll again.", err=True)
 
 
 def _point_config_at(file: Path, directory: Path) -> None:
@@ -151,8 +226,8 @@ def _point_config_at(file: Path, directory: Path) -> None:
 
 
 @cluster.command()
-@click.option("--to", default=_INSTALLED, show_default=True, type=_NEW_DIRECTORY)
-@click.option("--config", default="/etc/dsec/dsecd.toml", show_default=True, envvar="DSEC_CONFIG")
+@_to
+@_config
 @click.argument("directory", type=_DIRECTORY)
 def join(directory: Path, to: Path, config: str) -> None:
     """Install this host's DIRECTORY, and say which services to start.
@@ -177,9 +252,49 @@ def join(directory: Path, to: Path, config: str) -> None:
 
 
 @cluster.command()
+@click.option(
+    "--advertise",
+    metavar="HOST[:PORT]",
+    help="Where coordinators reach this node. Default: the address from which it reaches them.",
+)
+@click.option(
+    "--timeout",
+    default=300.0,
+    show_default=True,
+    type=click.FloatRange(0),
+    callback=seconds,
+    help="Wait this many seconds for a coordinator.",
+)
+@_to
+@_config
+@click.argument("secret_file", type=_FILE)
+def enroll(secret_file: Path, advertise: str | None, timeout: float, to: Path, config: str) -> None:
+    """Make this host a node of the cluster whose join secret is in SECRET_FILE.
+
+    \b
+    Example:
+      sudo dsecctl cluster enroll ./join-secret && sudo systemctl restart dsecd
+    """
+    from dsec.cluster import enrolment
+    from dsec.cluster.join_secret import JoinSecret
+
+    address = enrolment.enroll(JoinSecret.load(secret_file), to, advertise, timeout)
+    _point_config_at(Path(config), to.absolute())
+    click.echo(f"Enrolled as {address}. Now run: systemctl enable dsecd; systemctl restart dsecd")
+
+
+@cluster.command()
 @click.option("--listen", metavar="HOST:PORT", help="Default: as `init` was told.")
 @click.option("--workers", type=click.IntRange(1, 64), help="Default: one for each core, up to 4.")
 @click.option("--overflow-at", default=0.8, show_default=True, type=click.FloatRange(0, 1))
+@click.option(
+    "--forget-after",
+    default=600.0,
+    show_default=True,
+    type=click.FloatRange(1),
+    callback=seconds,
+    help="Forget a node that has enrolled itself once it has been gone for this many seconds.",
+)
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics, on loopback.")
 @click.argument("directory", default=_INSTALLED, type=_DIRECTORY)
 def serve(directory: Path, workers: int | None, **options: object) -> None:
