@@ -5,7 +5,8 @@ Every test runs in a container. Its markers say where else it runs, if the backe
 
 - A `representative` test also runs on both kinds of VM, through a coordinator and through ssh.
 - A `critical` test also runs on a microVM and through a coordinator. Those cases are `slow`.
-- With --thorough, every test runs everywhere.
+- With --thorough, every test runs everywhere. On cgroup v2, those two kinds and the tests of limits
+  and of isolation then also run in the Helm chart's pods.
 """
 
 import contextlib
@@ -14,9 +15,11 @@ from typing import NamedTuple
 
 import pytest
 
+from dsec.isolation.cgroup_host import find_own_cgroups
 from dsec.tools.harness import local_cluster
 from libdsec import args
 from libdsec.sync import DSecClient
+from support import pod_cluster
 from support.nodes import SLOWNESS, settings_for_tests, wait_until
 from support.sshd import Sshd
 
@@ -31,6 +34,8 @@ CLUSTER = "cluster"
 """This target runs containers too, but through a coordinator."""
 SSH = "ssh"
 """This one runs them on the shared node, through a real sshd on loopback."""
+POD = "pod"
+"""This one runs them on a node that is the Containerfile's image, in privileged pods under runc."""
 
 
 class Daemon(NamedTuple):
@@ -41,10 +46,18 @@ class Daemon(NamedTuple):
     pid: int
 
 
+def _runs_in_pods(test, config):
+    is_marked = test.get_closest_marker("representative") or test.get_closest_marker("critical")
+    is_chosen = is_marked or test.path.name in ("test_limits.py", "test_isolation.py")
+    return is_chosen and config.getoption("thorough") and find_own_cgroups().version == 2
+
+
 def _targets_of(test, config):
     """Return the backends, and the other targets, that this run gives a test."""
     if config.getoption("sanitized"):
         return ["container"]  # a sanitised aether needs libraries that a guest lacks
+    if _runs_in_pods(test, config):
+        return [*BACKENDS, CLUSTER, SSH, POD]
     if config.getoption("thorough") or test.get_closest_marker("representative"):
         return [*BACKENDS, CLUSTER, SSH]
     # The lab is itself emulated, so a microVM in it would be emulated twice over.
@@ -87,6 +100,12 @@ def coordinated(scratch, store, importer):
 
 
 @pytest.fixture(scope="package")
+def pods(scratch, store, importer):
+    with pod_cluster.running(scratch(), store) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="package")
 def sshd(scratch):
     with contextlib.closing(Sshd(scratch())) as sshd:
         yield sshd
@@ -98,6 +117,10 @@ def client(node, request, monkeypatch):
     target = request.node.callspec.params["backend"]
     if target == CLUSTER:
         with local_cluster.client_of(request.getfixturevalue("coordinated").variables) as client:
+            yield client
+    elif target == POD:
+        cluster = request.getfixturevalue("pods")
+        with cluster.entered(), cluster.client() as client:
             yield client
     elif target == SSH:
         monkeypatch.setenv("PATH", request.getfixturevalue("sshd").path)
@@ -115,6 +138,10 @@ def daemon_of(node, request):
         node_id = sandbox.info().node
         if node_id == node.id:
             return Daemon(node.state, node.socket, node.pid)
+        if request.node.callspec.params["backend"] == POD:
+            cluster = request.getfixturevalue("pods")
+            with DSecClient(f"unix://{cluster.socket}") as direct:
+                return Daemon(Path("/var/lib/dsec"), cluster.socket, direct.node_info().pid)
         for socket in request.getfixturevalue("coordinated").state_dir.glob("node-*/socket"):
             with DSecClient(f"unix://{socket}") as direct:
                 info = direct.node_info()

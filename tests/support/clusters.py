@@ -6,6 +6,7 @@ hub is one more namespace, in which etcd and the coordinators run.
 
 import base64
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -69,7 +70,9 @@ class Cluster:
     from the files and the records that an earlier release wrote.
     """
 
-    def __init__(self, directory, stack, settings, coordinators=2, saved=None):
+    def __init__(self, directory, stack, settings, coordinators=2, saved=None, serve_options=()):
+        self._serve_options = serve_options
+        self._link_numbers = itertools.count()
         self.hub = namespaces.new()
         stack.callback(os.close, self.hub)
         _ip(self.hub, "link set lo up", f"address add {HUB}/32 dev lo")
@@ -108,22 +111,27 @@ class Cluster:
 
     def _start_coordinator(self, directory, stack, number, host):
         own = self.installed / host
-        options = ["--workers=1", f"--metrics=127.0.0.1:{9000 + number}"]
+        options = ["--workers=1", f"--metrics=127.0.0.1:{9000 + number}", *self._serve_options]
         command = [*_inside(self.hub), BIN / "dsecctl", "cluster", "serve", *options, own]
         coordinator = Service(command, own, directory / f"{number}.log")
         stack.callback(self._stop_coordinator, coordinator)
         return coordinator
 
-    def _start_node(self, directory, stack, number, host, settings):
+    def add_host(self, stack, host):
+        """Link a new host to the hub. Return the prefix that runs a command on that host."""
+        number = next(self._link_numbers)
         fd = namespaces.new()
         stack.callback(os.close, fd)
         peer = f"peer name out netns /proc/{os.getpid()}/fd/{fd}"
         _ip(self.hub, f"link add n{number} type veth {peer}", f"link set n{number} up")
         _ip(fd, "link set lo up", f"address add {host}/24 dev out", "link set out up")
         _ip(self.hub, f"route add {host} dev n{number}")
+        return _inside(fd)
+
+    def _start_node(self, directory, stack, number, host, settings):
         node = Node(
             directory / f"node-{number}",
-            command=[*_inside(fd), BIN / "dsecd"],
+            command=[*self.add_host(stack, host), BIN / "dsecd"],
             cluster=self.installed / host,
             **settings,
         )
@@ -189,6 +197,10 @@ class Cluster:
         command += ["--cacert", directory / "etcd-ca.pem", "--cert", directory / "etcd-client.pem"]
         command += ["-d", json.dumps(body), f"https://{HUB}:2379/v3/kv/{route}"]
         return json.loads(subprocess.check_output([*_inside(self.hub), *command]))
+
+    def end_lease(self, node):
+        """Remove the record of a stopped node's lease, which would take 30 s to run out."""
+        self.ask_etcd("deleterange", {"key": _base64(f"/dsec/leases/{node.id}")})
 
     def sole_holders(self):
         """Return the sets of nodes that, by etcd's records, have the only copies of some claims."""

@@ -1,0 +1,92 @@
+"""A cluster of the chart's own pods, run from the Containerfile's image under runc."""
+
+import contextlib
+
+from dsec.isolation.network import namespaces
+from dsec.tools.harness import local_cluster
+from libdsec import DSecError
+from support import chart, pod_image
+from support.kubelet import Kubelet
+from support.nodes import wait_until
+
+
+class PodCluster:
+    """One member of etcd, one coordinator, and a node's two pods. Use clients in `entered`."""
+
+    def __init__(self, directory, cleanups, store):
+        secrets, variables = chart.make_secrets(directory / "authority", etcd_members=1)
+        self.variables = variables | {"DSEC_ADDRESS": "tls://localhost:7440"}
+        values = {
+            "image": "dsec",
+            "etcd": {"members": 1},
+            "coordinator": {"workers": 1},
+            "node": {
+                "store": "file:///store",
+                "config": 'registries = ["127.0.0.1"]\nshards = 1',
+                "volumes": [
+                    {"name": "store", "hostPath": {"path": str(store), "type": "Directory"}}
+                ],
+                "volumeMounts": [{"name": "store", "mountPath": "/store"}],
+            },
+        }
+        self.kubelet = Kubelet(
+            directory,
+            cleanups,
+            image=pod_image.image(),
+            objects=chart.render(values),
+            secrets=secrets,
+            names=[chart.COORDINATOR, *chart.etcd_hosts(1)],
+        )
+        self.state = self.kubelet.host_path("/var/lib/dsec")
+        self.socket = self.kubelet.host_path("/run/dsec") / "dsecd.sock"
+        self.etcd = self.kubelet.start("StatefulSet", "dsec-etcd")
+        self.coordinator = self.kubelet.start("Deployment", "dsec-coordinator")
+        self.start_sandboxes_pod()
+        self.etcd.await_ready()
+        self.coordinator.await_ready()
+        self.start_daemon_pod()
+
+    def start_sandboxes_pod(self):
+        self.sandboxes_pod = self.kubelet.start("DaemonSet", "dsec-sandboxes")
+
+    def start_daemon_pod(self):
+        """Start the daemon's pod, and wait until the coordinator sees its node as up."""
+        self.daemon_pod = self.kubelet.start("DaemonSet", "dsec-node")
+        wait_until(lambda: self.daemon_pod.has_exited() or self.socket.exists(), 120)
+        self.daemon_pod.await_ready()
+        wait_until(lambda: self.states() == ["up"], 60)
+
+    def entered(self):
+        """Enter the host's network for a block. Threads that start in it are there too."""
+        return namespaces.inside(self.kubelet.network)
+
+    def client(self):
+        return local_cluster.client_of(self.variables)
+
+    def states(self):
+        """Return the nodes' states, or None if the coordinator does not answer."""
+        with contextlib.suppress(DSecError), self.entered(), self.client() as client:
+            return [each.state for each in client.list_nodes()]
+        return None
+
+    def check_logs(self):
+        for log in self.kubelet.directory.glob("*.log"):
+            assert "Traceback" not in log.read_text(), log.read_text()
+
+
+@contextlib.contextmanager
+def running(directory, store):
+    """Run a cluster for the block. If it fails to start, print the pods' logs."""
+    with contextlib.ExitStack() as cleanups:
+        try:
+            cluster = PodCluster(directory, cleanups, store)
+        except BaseException:
+            print_logs(directory)
+            raise
+        yield cluster
+        cluster.check_logs()
+
+
+def print_logs(directory):
+    for log in sorted(directory.glob("*.log")):
+        print(f"{log.name}:\n{log.read_text()[-4000:]}")
