@@ -3,6 +3,7 @@
 The node's key is made here, and never leaves the host. `membership.enroll` is the other end.
 """
 
+import contextlib
 import datetime
 import tempfile
 import time
@@ -14,7 +15,7 @@ from dsec.cluster import bootstrap, certificates, single_request
 from dsec.cluster.join_secret import JoinSecret
 from libdsec import revocations, sockets, tls
 from libdsec.atomic_files import replace_file
-from libdsec.errors import Unauthorized, Unavailable, Unsupported
+from libdsec.errors import InvalidArgument, Unauthorized, Unavailable, Unsupported
 from libdsec.revocations import Revocations
 
 _RETRY_AFTER_S = 1
@@ -83,6 +84,8 @@ def enroll(secret: JoinSecret, directory: Path, address: str | None, timeout_s: 
     if secret.expires_at < datetime.datetime.now(datetime.UTC):
         raise Unauthorized(f"the join secret {secret.name} expired on {secret.expires_at:%Y-%m-%d}")
     applicant = _Applicant(secret, place)
+    with contextlib.suppress(InvalidArgument):  # The directory may be from another cluster.
+        applicant.revoked.load(directory / revocations.FILE_NAME)
     place, certificate_and_key = _ask_until_answered(applicant, secret.coordinators, timeout_s)
     directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     replace_file(directory / "ca.pem", secret.ca)

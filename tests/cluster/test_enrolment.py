@@ -81,6 +81,13 @@ def new_host(cluster, scratch, storage):
 
 
 @pytest.fixture
+def client(cluster):
+    """Return an admin's client. The tests' sandboxes end with the nodes that the tests start."""
+    with cluster.client() as client:
+        yield client
+
+
+@pytest.fixture
 def secret(cluster, tmp_path):
     return new_secret(cluster, tmp_path / "secret")
 

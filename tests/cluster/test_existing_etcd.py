@@ -58,7 +58,7 @@ class ForeignEtcd:
         key, value = (base64.b64encode(each.encode()).decode() for each in (key, value))
         return self.ask("put", key=key, value=value)["header"]["revision"]
 
-    def keys(self):
+    def all_keys(self):
         pairs = self.ask("range", key="AA==", range_end="AA==")["kvs"]
         return [base64.b64decode(each["key"]).decode() for each in pairs]
 
@@ -110,7 +110,7 @@ def test_two_clusters_share_an_etcd_with_another_program(etcd, stack, tmp_path):
     assert (projects(a), projects(b)) == (["default", "first", "second"], ["default"])
     with pytest.raises(Unauthorized):
         local_cluster.client_of(b | {"DSEC_TOKEN": a["DSEC_TOKEN"]}).open()
-    others = [key for key in etcd.keys() if not key.startswith(("/dsec-a/", "/teams/b/"))]
+    others = [key for key in etcd.all_keys() if not key.startswith(("/dsec-a/", "/teams/b/"))]
     assert others == ["/dsec-a", "/registry/pods/one", "/registry/pods/two"]
 
     via = "--via=localhost:" + a["DSEC_ADDRESS"].rpartition(":")[2]

@@ -17,7 +17,7 @@ from support.nodes import SLOWNESS, wait_until
 
 pytestmark = [
     pytest.mark.thorough,
-    pytest.mark.timeout(300 * SLOWNESS),
+    pytest.mark.timeout(200 * SLOWNESS),
     pytest.mark.skipif(find_own_cgroups().version != 2, reason="it needs cgroup v2, as in the lab"),
 ]
 ARGS = DSecContainerRunArgs("debian", memory_limit_mb=256, ttl_running_stop=3600)
@@ -95,7 +95,7 @@ def test_deleting_both_pods_drains_the_node_and_new_ones_bring_it_back(cluster, 
             wait_until(lambda: cluster.states() == ["draining"])
             with pytest.raises(NoCapacity):
                 client.run_container(ARGS, timeout=1)
-            assert not cluster.daemon_pod.has_exited(timeout=5)
+            assert not cluster.daemon_pod.has_exited(timeout=3)
             assert sandbox.exec(["echo", "alive"]).stdout == "alive\n"
         for deletion in deletions:
             deletion.result()
@@ -111,8 +111,12 @@ def test_the_daemon_is_restarted_once_the_sandboxes_pod_has_been_killed(cluster,
     sandbox = client.run_container(ARGS)
     workload = cluster.kubelet.objects["DaemonSet", "dsec-sandboxes"]
     workload["spec"]["template"]["spec"]["containers"][0]["args"] = ["--drain-timeout=1"]
-    cluster.sandboxes_pod.remove()
+    killed = cluster.sandboxes_pod
+    killed.kill_main_process()
     cluster.start_sandboxes_pod()
+    wait_until(lambda: '"ready"' in cluster.sandboxes_pod.log.read_text())
+    assert not killed.cgroup.exists()
+    killed.remove()
     if not cluster.daemon_pod.has_exited():
         assert cluster.daemon_pod.probe("liveness").returncode != 0
     cluster.daemon_pod.delete()

@@ -31,9 +31,11 @@ _STANDARD_MOUNTS = [
 ]
 
 
-def _all_capabilities():
-    listing = subprocess.check_output(["setpriv", "--list-caps"], text=True)
-    return [f"CAP_{name.upper()}" for name in listing.split()]
+def _own_capabilities():
+    """Return this process's capabilities. A privileged container gets those of its runtime."""
+    description = subprocess.check_output(["setpriv", "--dump"], text=True)
+    names = re.search(r"Capability bounding set: (.*)", description)[1]
+    return [f"CAP_{name.upper()}" for name in names.split(",")]
 
 
 def _host_devices():
@@ -131,7 +133,7 @@ class Pod:
         container = self._container
         security = self._spec.get("securityContext", {}) | container["securityContext"]
         is_privileged = security.get("privileged", False)
-        capabilities = _all_capabilities() if is_privileged else []
+        capabilities = _own_capabilities() if is_privileged else []
         kinds = ["mount", "ipc"]
         if not self._spec.get("hostPID"):
             kinds.append("pid")
@@ -191,8 +193,12 @@ class Pod:
         self._cleanups.callback(os.close, self._pidfd)
 
     def _kill_all(self):
-        (self.cgroup / "cgroup.kill").write_text("1")
-        wait_until(lambda: not cgroup_host.is_populated(self.cgroup))
+        def is_empty_after_a_kill():
+            with contextlib.suppress(FileNotFoundError):
+                (self.cgroup / "cgroup.kill").write_text("1")
+            return not cgroup_host.is_populated(self.cgroup)
+
+        wait_until(is_empty_after_a_kill)
 
     def execute(self, *command):
         """Run a command in the container, and return the finished process."""
@@ -210,7 +216,10 @@ class Pod:
             assert not self.has_exited(), self.log.read_text()
             return self.probe("readiness").returncode == 0
 
-        wait_until(is_ready, 120)
+        wait_until(is_ready, 60)
+
+    def kill_main_process(self):
+        signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
 
     def delete(self):
         """Run the hook, send SIGTERM, wait for the exit, and remove the container."""

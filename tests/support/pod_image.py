@@ -32,15 +32,16 @@ class Image(NamedTuple):
 
 
 def _digest_of_sources():
+    """Return a digest of the sources' names, sizes and times. Reading them is slow in the lab."""
     files = [CHECKOUT / name for name in _RECIPES]
     for name in _SOURCES:
         for directory, subdirectories, names in os.walk(CHECKOUT / name):
             subdirectories[:] = [each for each in subdirectories if each != "__pycache__"]
             files += [Path(directory, each) for each in names]
-    digest = hashlib.sha256()
-    for file in sorted(files):
-        digest.update(file.read_bytes())
-    return digest.hexdigest()[:12]
+    files.remove(CHECKOUT / "tools/dev")
+    statuses = ((file, file.stat()) for file in sorted(files))
+    facts = [(str(file), status.st_size, int(status.st_mtime)) for file, status in statuses]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:12]
 
 
 def _buildah(*words):

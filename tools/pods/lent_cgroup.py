@@ -54,6 +54,14 @@ def offered() -> Path | None:
     return None
 
 
+def last_offered() -> Path | None:
+    """Return the cgroup of the latest sandboxes' pod since the boot, whether or not it runs."""
+    try:
+        return _decode(_OFFER, _OFFER.read_text())
+    except FileNotFoundError:
+        return None
+
+
 def note_stopping() -> None:
     """Record that the sandboxes' pod has been told to stop."""
     _STOPPING.touch()

@@ -7,10 +7,17 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
-from dsec.isolation.cgroup_host import UNIFIED, find_own_cgroups, paths_of
+from dsec.isolation.cgroup_host import (
+    UNIFIED,
+    directories_of,
+    find_own_cgroups,
+    kill_and_remove,
+    paths_of,
+)
 from dsec.isolation.plan_parts import OOM_SCORE
 from dsec.tools.pods import lent_cgroup
 from libdsec import Unavailable, Unsupported
@@ -27,9 +34,26 @@ _REPORT_S = 3
 
 def _keep_oom_kills_apart(directory: Path) -> None:
     """Undo the kubelet's `memory.oom.group`, by which one kill for memory ends every sandbox."""
-    with contextlib.suppress(FileNotFoundError):  # Version 1 of cgroups has no such setting.
-        if (directory / "memory.oom.group").read_text().strip() != "0":
-            (directory / "memory.oom.group").write_text("0")
+    setting = directory / "memory.oom.group"
+    if setting.read_text().strip() != "0":
+        setting.write_text("0")
+
+
+def _clear_earlier_pod(own: Path) -> None:
+    """Wait until the host's earlier sandboxes' pod has ended, and remove what is left of it.
+
+    If that pod was killed, the daemon may have started a helper in its cgroup again. The next
+    daemon would then take that cgroup over, though no pod has it.
+    """
+    if lent_cgroup.offered():
+        log.warning("waiting for another dsec-sandboxes pod on this host to end")
+    while lent_cgroup.offered():
+        if signal.sigtimedwait(_STOP_SIGNALS, 0.5):
+            sys.exit()
+    earlier = lent_cgroup.last_offered()
+    if earlier and not own.is_relative_to(earlier):
+        with contextlib.suppress(FileNotFoundError):  # The runtime usually removes it.
+            kill_and_remove([*directories_of({UNIFIED: str(earlier)}).values()])
 
 
 def _connect() -> DSecClient:
@@ -70,7 +94,10 @@ def _stop_daemon(pid: int) -> None:
 def hold(drain_timeout_s: float) -> None:
     """Lend this container's cgroup until SIGTERM comes, and then drain the node."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-    directory = find_own_cgroups().directories[UNIFIED]
+    own = find_own_cgroups()
+    if own.version != 2:  # On version 1, the runtime ends the sandboxes with the daemon's pod.
+        raise Unsupported("a node in pods needs cgroup v2, and this host has controllers on v1")
+    directory = own.directories[UNIFIED]
     cgroup = Path(paths_of(directory)[UNIFIED])
     if cgroup == Path("/"):
         raise Unsupported(
@@ -80,6 +107,7 @@ def hold(drain_timeout_s: float) -> None:
     with contextlib.suppress(PermissionError):  # If memory runs out, sandboxes are killed first.
         OOM_SCORE.write_text("-997")
     _keep_oom_kills_apart(directory)
+    _clear_earlier_pod(cgroup)
     with lent_cgroup.offer(cgroup):
         log.info("ready", extra={"cgroup": cgroup})
         # The runtime sets it again whenever the kubelet updates the container's resources.
