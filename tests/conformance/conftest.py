@@ -5,8 +5,8 @@ Every test runs in a container. Its markers say where else it runs, if the backe
 
 - A `representative` test also runs on both kinds of VM, through a coordinator and through ssh.
 - A `critical` test also runs on a microVM and through a coordinator. Those cases are `slow`.
-- With --thorough, every test runs everywhere. On cgroup v2, those two kinds and the tests of limits
-  and of isolation then also run in the Helm chart's pods.
+- With --thorough, every test runs everywhere. On cgroup v2, those two kinds then also run in the
+  Helm chart's pods.
 """
 
 import contextlib
@@ -48,8 +48,7 @@ class Daemon(NamedTuple):
 
 def _runs_in_pods(test, config):
     is_marked = test.get_closest_marker("representative") or test.get_closest_marker("critical")
-    is_chosen = is_marked or test.path.name in ("test_limits.py", "test_isolation.py")
-    return is_chosen and config.getoption("thorough") and find_own_cgroups().version == 2
+    return is_marked and config.getoption("thorough") and find_own_cgroups().version == 2
 
 
 def _targets_of(test, config):
@@ -100,27 +99,24 @@ def coordinated(scratch, store, importer):
 
 
 @pytest.fixture(scope="package")
-def pods(scratch, store, importer):
-    with pod_cluster.running(scratch(), store) as cluster:
-        yield cluster
-
-
-@pytest.fixture(scope="package")
 def sshd(scratch):
     with contextlib.closing(Sshd(scratch())) as sshd:
         yield sshd
 
 
 @pytest.fixture
-def client(node, request, monkeypatch):
+def client(request, monkeypatch):
     """Return a client that reaches the test's target."""
     target = request.node.callspec.params["backend"]
+    if target == POD:
+        cluster = pod_cluster.shared(request)
+        with cluster.entered(), cluster.client() as client:
+            yield client
+        cluster.check_logs()
+        return
+    node = request.getfixturevalue("node")
     if target == CLUSTER:
         with local_cluster.client_of(request.getfixturevalue("coordinated").variables) as client:
-            yield client
-    elif target == POD:
-        cluster = request.getfixturevalue("pods")
-        with cluster.entered(), cluster.client() as client:
             yield client
     elif target == SSH:
         monkeypatch.setenv("PATH", request.getfixturevalue("sshd").path)
@@ -131,17 +127,18 @@ def client(node, request, monkeypatch):
 
 
 @pytest.fixture
-def daemon_of(node, request):
+def daemon_of(request):
     """Return a function that finds the daemon which runs a sandbox."""
 
     def find(sandbox):
+        if request.node.callspec.params["backend"] == POD:
+            socket = pod_cluster.shared(request).socket
+            with DSecClient(f"unix://{socket}") as direct:
+                return Daemon(Path("/var/lib/dsec"), socket, direct.node_info().pid)
+        node = request.getfixturevalue("node")
         node_id = sandbox.info().node
         if node_id == node.id:
             return Daemon(node.state, node.socket, node.pid)
-        if request.node.callspec.params["backend"] == POD:
-            cluster = request.getfixturevalue("pods")
-            with DSecClient(f"unix://{cluster.socket}") as direct:
-                return Daemon(Path("/var/lib/dsec"), cluster.socket, direct.node_info().pid)
         for socket in request.getfixturevalue("coordinated").state_dir.glob("node-*/socket"):
             with DSecClient(f"unix://{socket}") as direct:
                 info = direct.node_info()

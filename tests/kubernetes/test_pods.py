@@ -23,17 +23,13 @@ pytestmark = [
 ARGS = DSecContainerRunArgs("debian", memory_limit_mb=256, ttl_running_stop=3600)
 
 
-@pytest.fixture(scope="module")
-def shared_cluster(scratch, store, importer):
-    with pod_cluster.running(scratch(), store) as cluster:
-        yield cluster
-
-
 @pytest.fixture
-def cluster(shared_cluster):
-    with shared_cluster.entered():
-        yield shared_cluster
-    pod_cluster.print_logs(shared_cluster.kubelet.directory)
+def cluster(request):
+    cluster = pod_cluster.shared(request)
+    with cluster.entered():
+        yield cluster
+    pod_cluster.print_logs(cluster.kubelet.directory)
+    cluster.check_logs()
 
 
 @pytest.fixture
@@ -48,6 +44,12 @@ def assert_reaches_the_host(sandbox):
         assert sandbox.exec(["bash", "-c", f"echo hello >/dev/tcp/{HOST_IP}/{port}"]).exit_code == 0
         with server.accept()[0] as connection:
             assert connection.recv(100) == b"hello\n"
+
+
+def test_the_probes_pass(cluster):
+    for pod in (cluster.etcd, cluster.coordinator, cluster.daemon_pod):
+        done = pod.probe("readiness")
+        assert done.returncode == 0, done.stderr
 
 
 def test_sandboxes_are_in_their_own_pod_and_do_not_share_a_kill_for_memory(cluster, client):
@@ -92,14 +94,14 @@ def test_deleting_both_pods_drains_the_node_and_new_ones_bring_it_back(cluster, 
         with client.run_container(ARGS) as sandbox:
             pods = (cluster.sandboxes_pod, cluster.daemon_pod)
             deletions = [threads.submit(pod.delete) for pod in pods]
-            wait_until(lambda: cluster.states() == ["draining"])
+            cluster.await_states(["draining"])
             with pytest.raises(NoCapacity):
                 client.run_container(ARGS, timeout=1)
             assert not cluster.daemon_pod.has_exited(timeout=3)
             assert sandbox.exec(["echo", "alive"]).stdout == "alive\n"
         for deletion in deletions:
             deletion.result()
-    wait_until(lambda: cluster.states() == [])
+    cluster.await_states([])
 
     cluster.start_sandboxes_pod()
     cluster.start_daemon_pod()
@@ -114,7 +116,7 @@ def test_the_daemon_is_restarted_once_the_sandboxes_pod_has_been_killed(cluster,
     killed = cluster.sandboxes_pod
     killed.kill_main_process()
     cluster.start_sandboxes_pod()
-    wait_until(lambda: '"ready"' in cluster.sandboxes_pod.log.read_text())
+    cluster.sandboxes_pod.await_ready()
     assert not killed.cgroup.exists()
     killed.remove()
     if not cluster.daemon_pod.has_exited():

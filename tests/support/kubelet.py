@@ -212,11 +212,9 @@ class Pod:
         return bool(select.select([self._pidfd], [], [], timeout * SLOWNESS)[0])
 
     def await_ready(self):
-        def is_ready():
-            assert not self.has_exited(), self.log.read_text()
-            return self.probe("readiness").returncode == 0
-
-        wait_until(is_ready, 60)
+        """Wait until the pod logs that it is ready. Probes are too slow in the lab to poll with."""
+        wait_until(lambda: self.has_exited(timeout=0.1) or '"ready"' in self.log.read_text(), 120)
+        assert not self.has_exited(), self.log.read_text()
 
     def kill_main_process(self):
         signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)

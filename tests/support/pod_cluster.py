@@ -1,13 +1,16 @@
 """A cluster of the chart's own pods, run from the Containerfile's image under runc."""
 
 import contextlib
+import time
+
+import pytest
 
 from dsec.isolation.network import namespaces
 from dsec.tools.harness import local_cluster
 from libdsec import DSecError
 from support import chart, pod_image
 from support.kubelet import Kubelet
-from support.nodes import wait_until
+from support.nodes import SLOWNESS, wait_until
 
 
 class PodCluster:
@@ -42,7 +45,6 @@ class PodCluster:
         self.etcd = self.kubelet.start("StatefulSet", "dsec-etcd")
         self.coordinator = self.kubelet.start("Deployment", "dsec-coordinator")
         self.start_sandboxes_pod()
-        self.etcd.await_ready()
         self.coordinator.await_ready()
         self.start_daemon_pod()
 
@@ -52,9 +54,8 @@ class PodCluster:
     def start_daemon_pod(self):
         """Start the daemon's pod, and wait until the coordinator sees its node as up."""
         self.daemon_pod = self.kubelet.start("DaemonSet", "dsec-node")
-        wait_until(lambda: self.daemon_pod.has_exited() or self.socket.exists(), 120)
         self.daemon_pod.await_ready()
-        wait_until(lambda: self.states() == ["up"], 60)
+        self.await_states(["up"])
 
     def entered(self):
         """Enter the host's network for a block. Threads that start in it are there too."""
@@ -69,22 +70,41 @@ class PodCluster:
             return [each.state for each in client.list_nodes()]
         return None
 
+    def await_states(self, wanted):
+        """Wait until the nodes have those states. It asks seldom, to leave the pods the CPU."""
+
+        def has_them():
+            time.sleep(0.2 * SLOWNESS)
+            return self.states() == wanted
+
+        wait_until(has_them, 60)
+
     def check_logs(self):
         for log in self.kubelet.directory.glob("*.log"):
             assert "Traceback" not in log.read_text(), log.read_text()
 
 
-@contextlib.contextmanager
-def running(directory, store):
-    """Run a cluster for the block. If it fails to start, print the pods' logs."""
-    with contextlib.ExitStack() as cleanups:
-        try:
-            cluster = PodCluster(directory, cleanups, store)
-        except BaseException:
-            print_logs(directory)
-            raise
-        yield cluster
-        cluster.check_logs()
+_SHARED = pytest.StashKey[PodCluster]()
+
+
+def shared(request):
+    """Return the cluster that a run's tests share, and start it at the first call.
+
+    A test leaves its node up. If the cluster fails to start, the pods' logs are printed.
+    """
+    config = request.config
+    if _SHARED not in config.stash:
+        store = request.getfixturevalue("store")
+        if not store.exists():  # The lab's has the image, and another daemon takes minutes there.
+            request.getfixturevalue("importer")
+        directory = request.getfixturevalue("scratch")()
+        with contextlib.ExitStack() as on_failure:
+            cleanups = on_failure.enter_context(contextlib.ExitStack())
+            on_failure.callback(print_logs, directory)
+            config.stash[_SHARED] = PodCluster(directory, cleanups, store)
+            on_failure.pop_all()
+        config.add_cleanup(cleanups.close)
+    return config.stash[_SHARED]
 
 
 def print_logs(directory):
