@@ -172,7 +172,7 @@ class Pod:
         for name in ("root", "upper", "work"):
             (self._bundle / name).mkdir(parents=True)
         self._cleanups.callback(shutil.rmtree, self._bundle)
-        layers = f"lowerdir={self._kubelet.image.root},upperdir=upper,workdir=work"
+        layers = f"lowerdir={self._kubelet.image_root},upperdir=upper,workdir=work"
         mount = ["mount", "-t", "overlay", "-o", layers, "overlay", "root"]
         subprocess.run(mount, cwd=self._bundle, check=True)
         self._cleanups.callback(subprocess.run, ["umount", self._bundle / "root"], check=True)
@@ -245,6 +245,12 @@ class Kubelet:
         self.numbers = itertools.count()
         (directory / "hosts").write_text(f"127.0.0.1 localhost {' '.join(names)}\n")
         (directory / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+        self.image_root = directory / "image"
+        self.image_root.mkdir()
+        subprocess.run(
+            ["mount", "-t", "erofs", "-o", "ro,loop", image.root, self.image_root], check=True
+        )
+        cleanups.callback(subprocess.run, ["umount", self.image_root], check=True)
         self.network = namespaces.new()
         cleanups.callback(os.close, self.network)
         with namespaces.inside(self.network):

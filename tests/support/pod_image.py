@@ -25,9 +25,10 @@ _IMAGE = "localhost/dsec"
 
 
 class Image(NamedTuple):
-    """An unpacked image: its root, and its environment as NAME=VALUE."""
+    """A built image: its root, and its environment as NAME=VALUE."""
 
     root: Path
+    """An EROFS file system. In the lab, one file is far quicker to read than a tree of them."""
     env: list[str]
 
 
@@ -70,14 +71,15 @@ def _make_base():
 
 
 def _build(directory):
-    """Build the image, and unpack it into the directory. This mounts, so it has a process."""
+    """Build the image, and write it to the directory. This mounts, so it has a process."""
     if _BASE not in _buildah("images", "--format={{.Name}}").split():
         _make_base()
     options = ["--layers", "--pull-never", "--isolation=chroot", f"--build-arg=BASE={_BASE}"]
     _buildah("build", *options, "-t", _IMAGE, "-f", CHECKOUT / _RECIPES[0], CHECKOUT)
     container = _buildah("from", "--pull-never", _IMAGE)
     directory.mkdir()
-    subprocess.run(["cp", "-a", _buildah("mount", container), directory / "root"], check=True)
+    root = _buildah("mount", container)
+    subprocess.run(["mkfs.erofs", "--quiet", directory / "root.erofs", root], check=True)
     _buildah("rm", container)
     description = json.loads(_buildah("inspect", "--type=image", _IMAGE))
     (directory / "env.json").write_text(json.dumps(description["OCIv1"]["config"]["Env"]))
@@ -96,7 +98,7 @@ def image():
                     shutil.rmtree(stale)
                 private = ["unshare", "--mount", "--propagation=private"]
                 subprocess.run([*private, sys.executable, "-P", __file__, directory], check=True)
-    return Image(directory / "root", json.loads((directory / "env.json").read_text()))
+    return Image(directory / "root.erofs", json.loads((directory / "env.json").read_text()))
 
 
 if __name__ == "__main__":
