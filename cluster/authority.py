@@ -67,8 +67,12 @@ def issue_admin_token(
     return from_wire(Token, reply | {"secret": secret})
 
 
-def publish(cluster_dir: Path, revocation: Revocation, via: str | None = None) -> None:
-    """Send a revocation to a coordinator. The revoked host is asked only if there is no other."""
+def publish(cluster_dir: Path, revocation: Revocation, via: str | None = None) -> bool:
+    """Send a revocation to a coordinator, and return whether one of its nodes has that name.
+
+    The revoked host is asked only if there is no other.
+    """
     addresses = _addresses(cluster_dir, via)
     others = [each for each in addresses if sockets.place_of(each)[0] != revocation.host]
-    _ask(cluster_dir, others or addresses, "revoke_host", {"revocation": revocation})
+    names = _ask(cluster_dir, others or addresses, "revoke_host", {"revocation": revocation})
+    return revocation.host in names

@@ -5,6 +5,7 @@ import ipaddress
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -22,6 +23,19 @@ def key_of(authority: Path) -> ec.EllipticCurvePrivateKey:
     key = serialization.load_pem_private_key(authority.with_suffix(".key").read_bytes(), None)
     assert isinstance(key, ec.EllipticCurvePrivateKey)
     return key
+
+
+class Issuer(NamedTuple):
+    """What it takes to sign as a certificate authority."""
+
+    name: x509.Name
+    key: ec.EllipticCurvePrivateKey
+
+    @classmethod
+    def load(cls, authority: Path) -> Self:
+        return cls(
+            x509.load_pem_x509_certificate(authority.read_bytes()).subject, key_of(authority)
+        )
 
 
 def name_and_serial(file: Path) -> tuple[str, int]:
@@ -94,16 +108,14 @@ def _begin(
     )
 
 
-def _finish(
-    builder: x509.CertificateBuilder, issuer: x509.Name, signer: ec.EllipticCurvePrivateKey
-) -> bytes:
-    signer_key_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
-    builder = builder.issuer_name(issuer).add_extension(signer_key_id, critical=False)
-    return builder.sign(signer, hashes.SHA256()).public_bytes(_PEM)
+def _finish(builder: x509.CertificateBuilder, issuer: Issuer) -> bytes:
+    issuer_key_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer.key.public_key())
+    builder = builder.issuer_name(issuer.name).add_extension(issuer_key_id, critical=False)
+    return builder.sign(issuer.key, hashes.SHA256()).public_bytes(_PEM)
 
 
 def certify_key(
-    authority: Path,
+    issuer: Issuer,
     public_key: ec.EllipticCurvePublicKey,
     role: str,
     name: str,
@@ -121,8 +133,7 @@ def certify_key(
     builder = _begin(_subject(role, name, serial), public_key, days, is_authority=False)
     builder = builder.add_extension(names, critical=False)
     builder = builder.add_extension(x509.ExtendedKeyUsage(purposes), critical=False)
-    issuer = x509.load_pem_x509_certificate(authority.read_bytes()).subject
-    return _finish(builder, issuer, key_of(authority))
+    return _finish(builder, issuer)
 
 
 def certify(
@@ -137,11 +148,12 @@ def certify(
     """Make a certificate and its key, both as PEM. With no authority, it is an authority's own."""
     key = new_key()
     if authority:
+        issuer = Issuer.load(authority)
         certificate = certify_key(
-            authority, key.public_key(), role, name, serial=serial, days=days, aliases=aliases
+            issuer, key.public_key(), role, name, serial=serial, days=days, aliases=aliases
         )
     else:
         subject = _subject(role, name, serial)
         builder = _begin(subject, key.public_key(), days, is_authority=True)
-        certificate = _finish(builder, subject, key)
+        certificate = _finish(builder, Issuer(subject, key))
     return certificate, key_as_pem(key)

@@ -37,7 +37,7 @@ def _why_it_is_gone(view: View, node: WatchedNode, forget_after_s: float) -> str
 
 
 async def _forget(view: View, node: WatchedNode, cause: str) -> None:
-    record = {"name": node.record["name"], "may_return": True}
+    record = {"name": node.record["name"], "last_record": node.record}
     lease = await view.etcd.grant_lease(_REMEMBER_S)
     if node.upstream:  # It has come back while etcd was answering.
         return

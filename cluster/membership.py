@@ -7,7 +7,7 @@ from typing import Literal
 import trio
 
 from dsec.cluster import fan_out, moves, receipts
-from dsec.cluster.identity import is_hex
+from dsec.cluster.identity import Record, hash_of, is_hex
 from dsec.cluster.node_authority import Holder
 from dsec.cluster.route import OwnRoute
 from dsec.cluster.view import FORGOTTEN, View
@@ -39,17 +39,16 @@ def enroll(view: View, secret: Holder, asked: Enroll) -> str:
     return certificate
 
 
-def _may_use_id(view: View, holder: Holder, node_id: str) -> bool:
-    """Return whether a node with that certificate may announce itself under the id."""
-    known = view.etcd.records.get(NODES + node_id)
-    if not known:
-        return True
+def _may_use_id(view: View, holder: Holder, asked: Announce, known: Record) -> bool:
+    """Return whether a node may announce itself under an id that has the record `known`."""
+    has_the_name = bool(known["name"] == holder.name)
     if not holder.is_enrolled:
-        return bool(known["name"] == holder.name)
-    if not known.get("is_enrolled"):
+        return has_the_name
+    # A join secret yields a certificate for any name, so the name shows nothing.
+    if known.get("proof_hash") != hash_of(asked.proof):
         return False
     # A host can come back with another address. By then its old one has stopped announcing it.
-    return known["name"] == holder.name or LEASES + node_id not in view.etcd.records
+    return has_the_name or LEASES + asked.node not in view.etcd.records
 
 
 async def announce(view: View, holder: Holder, asked: Announce) -> None:
@@ -58,16 +57,14 @@ async def announce(view: View, holder: Holder, asked: Announce) -> None:
     name = holder.name
     if not is_hex(node_id, digits=NODE_ID_DIGITS) or sockets.place_of(asked.address)[0] != name:
         raise InvalidArgument("a node announces its id, and the address in its certificate")
-    if forgotten := view.etcd.records.get(FORGOTTEN + node_id):
-        if not forgotten.get("may_return"):
-            raise Unauthorized(
-                "this node has been forgotten; it can join again with a new state_dir"
-            )
-        await view.etcd.put(FORGOTTEN + node_id, None, if_revision=forgotten["revision"])
-    known = view.etcd.records.get(NODES + node_id, {})
-    if not _may_use_id(view, holder, node_id):
+    forgotten = view.etcd.records.get(FORGOTTEN + node_id, {})
+    if forgotten and "last_record" not in forgotten:
+        raise Unauthorized("this node has been forgotten; it can join again with a new state_dir")
+    stored = view.etcd.records.get(NODES + node_id, {})
+    known = stored or forgotten.get("last_record", {})
+    if known and not _may_use_id(view, holder, asked, known):
         raise Unauthorized(
-            f"{known['name']} has the id {node_id}; `dsecctl cluster forget` frees it"
+            f"{known['name']} has the id {node_id}; a different node needs a new state_dir"
         )
     record = known | {
         "name": name,
@@ -75,8 +72,12 @@ async def announce(view: View, holder: Holder, asked: Announce) -> None:
         "is_overflow": asked.is_overflow,
         "is_enrolled": holder.is_enrolled,
     }
-    if record != {"is_overflow": False, "is_enrolled": False} | known:
-        await view.etcd.put(NODES + node_id, record, if_revision=known.get("revision", 0))
+    if asked.proof:
+        record["proof_hash"] = hash_of(asked.proof)
+    if record != {"is_overflow": False, "is_enrolled": False} | stored:
+        await view.etcd.put(NODES + node_id, record, if_revision=stored.get("revision", 0))
+    if forgotten:
+        await view.etcd.put(FORGOTTEN + node_id, None, if_revision=forgotten["revision"])
     # A renewal that fails is tried again at the node's next announcement.
     with trio.move_on_after(_RENEWAL_TIMEOUT_S), contextlib.suppress(Unavailable):
         await _renew_lease(view, node_id, name)

@@ -40,12 +40,12 @@ class NodeAuthority:
 
     def __init__(self, directory: Path) -> None:
         self._root = x509.load_pem_x509_certificate((directory / "ca.pem").read_bytes())
-        file = directory / f"{NAME}.pem"
-        self._file = file if file.exists() else None
+        self._file = directory / f"{NAME}.pem"
+        self._issuer = certificates.Issuer.load(self._file) if self._file.exists() else None
 
     def add_to(self, tls_context: ssl.SSLContext) -> None:
         """Have a TLS context accept this authority's certificates. The caller checks their role."""
-        if self._file:
+        if self._issuer:
             tls_context.load_verify_locations(self._file)
 
     def _is_from_the_root(self, certificate: bytes) -> bool:
@@ -69,7 +69,7 @@ class NodeAuthority:
 
     def certify_node(self, host: str, public_key: str, serial: int) -> str:
         """Return a node's certificate for a key. Both are PEM."""
-        if not self._file:
+        if not self._issuer:
             raise Unsupported(
                 "this coordinator cannot enroll nodes; install the directory that "
                 "`dsecctl cluster secret` has made for it, and restart it"
@@ -81,4 +81,4 @@ class NodeAuthority:
             key = None
         if not isinstance(key, ec.EllipticCurvePublicKey):
             raise InvalidArgument("public_key must be an elliptic curve's public key, in PEM")
-        return certificates.certify_key(self._file, key, tls.NODE, host, serial=serial).decode()
+        return certificates.certify_key(self._issuer, key, tls.NODE, host, serial=serial).decode()

@@ -72,10 +72,14 @@ async def _store_revocations(view: View) -> None:
             await trio.sleep(_CATCH_UP_S)  # Another worker has just written it.
 
 
-async def revoke_host(view: View, arguments: Record) -> None:
-    """Store a revocation. This worker and the nodes act on it at once, even if etcd is down."""
+async def revoke_host(view: View, arguments: Record) -> list[str]:
+    """Store a revocation, and return the names of the cluster's nodes.
+
+    This worker and the nodes act on it at once, even if etcd is down.
+    """
     view.revocations.add(arguments.get("revocation"))
     await _store_revocations(view)
+    return [node.record["name"] for node in view.watcher.nodes.values()]
 
 
 async def keep_revocations_stored(view: View) -> None:

@@ -26,7 +26,7 @@ MOVED = "moved/"
 FORGOTTEN = "forgotten/"
 """The prefix of the records of nodes that have been removed, by id.
 
-The removal is for good, unless the record has `may_return`. See `departures`.
+The removal is for good, unless the record has the node's `last_record`. See `departures`.
 """
 REVOKED = "revoked/"
 """The prefix of the signed revocations of certificates, by host."""
@@ -56,7 +56,7 @@ class View:
         self.writes = WriteBatcher(nursery)
         self.access = AccessControl(etcd.records)
         self.quotas = Quotas(etcd.records)
-        self.watcher = Watcher(tls_context, revocations, self.quotas, self.writes)
+        self.watcher = Watcher(tls_context, node_authority, revocations, self.quotas, self.writes)
         self.placer = Placer(self.watcher, overflow_at)
         self.sole_holders = SoleHolders(etcd, self.watcher, self.writes)
         self.claims = Claims(self.watcher, self.sole_holders, self.writes)

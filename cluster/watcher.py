@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import trio
 
 from dsec.cluster.identity import Record
+from dsec.cluster.node_authority import NodeAuthority
 from dsec.cluster.peer import Peer, WriteBatcher
 from dsec.cluster.quotas import SANDBOXES, Amounts, Quotas
 from dsec.cluster.upstream import NO_REQUEST_ID, Upstream
@@ -122,6 +123,7 @@ class Watcher:
     def __init__(
         self,
         tls_context: ssl.SSLContext,
+        node_authority: NodeAuthority,
         revocations: Revocations,
         quotas: Quotas,
         writes: WriteBatcher,
@@ -139,6 +141,7 @@ class Watcher:
         self.warm_nodes: dict[str, list[WatchedNode]] = {}
         """For each of the nodes' `warm_names`, the nodes that have it."""
         self._tls_context = tls_context
+        self._node_authority = node_authority
         self._revocations = revocations
         self._quotas = quotas
         self._writes = writes
@@ -283,9 +286,10 @@ class Watcher:
                 tls.tune(connected)
                 cipher = tls.Cipher(self._tls_context, host)
                 await cipher.await_handshake(connected)
-                if cipher.peer() != (tls.NODE, node.record["name"]):
+                role, name, serial, is_enrolled = self._node_authority.holder_of(cipher)
+                expected = (tls.NODE, node.record["name"], node.record.get("is_enrolled", False))
+                if (role, name, is_enrolled) != expected:
                     raise DSecError("its certificate is not that node's")
-                _, serial = cipher.peer_name_and_serial()
                 self._check_not_revoked(node, serial)
             except BaseException:
                 connected.close()

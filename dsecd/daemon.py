@@ -192,7 +192,7 @@ async def serve(
             if config.metrics_address:
                 metrics_server.publish(node)
             if member:
-                await member.start(node, state.claims, others.inboxes if others else (), stack)
+                await member.start(node, state, others.inboxes if others else (), stack)
             if owner_pidfd is not None:
                 nursery.start_soon(_stop_with_owner, owner_pidfd)
             else:  # Nothing would restart an embedded daemon, and its sandboxes would end with it.

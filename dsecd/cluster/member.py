@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import secrets
 import socket
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +17,10 @@ from dsec.dsecd.cluster.coordinators import Coordinators, Credentials, Strangers
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.inbox import Inbox, Peer
 from dsec.dsecd.common.stream import Stream
+from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.node import Node
 from libdsec import sockets, tls, wire
+from libdsec.atomic_files import replace_file
 from libdsec.errors import InvalidArgument, Unavailable
 from libdsec.protocol.shards import TLS_PREAMBLE
 from libdsec.versions import check_version
@@ -27,6 +30,16 @@ log = logging.getLogger("dsec.cluster")
 FORMAT = 1
 _ANNOUNCE_EVERY_S = 2
 _WARN_EVERY_S = 60
+
+
+def _proof_of_id(file: Path) -> str:
+    """Return the secret by which coordinators know this node under any name. It is made once."""
+    if not file.exists():
+        proof = {"format": FORMAT, "proof": secrets.token_hex(32)}
+        replace_file(file, json.dumps(proof), mode=0o600)
+    stored = json.loads(file.read_text())
+    check_version(file, found=stored["format"], supported=FORMAT)
+    return str(stored["proof"])
 
 
 class ClusterMember:
@@ -57,7 +70,7 @@ class ClusterMember:
     async def start(
         self,
         node: Node,
-        claims_file: Path,
+        state: StateDirectory,
         inboxes: Sequence[Inbox],
         cleanups: contextlib.ExitStack,
     ) -> None:
@@ -65,8 +78,14 @@ class ClusterMember:
 
         `inboxes` are those of the shards, if they are other processes.
         """
-        coordinators = await Coordinators.start(self._credentials, node, claims_file, cleanups)
-        node.nursery.start_soon(self._keep_announcing, node)
+        coordinators = await Coordinators.start(self._credentials, node, state.claims, cleanups)
+        announcement = {
+            "node": node.host.node_id,
+            "address": self._address,
+            "is_overflow": "overflow" in node.host.labels,
+            "proof": _proof_of_id(state.id_proof),
+        }
+        node.nursery.start_soon(self._keep_announcing, announcement, node.nursery)
         node.nursery.start_soon(self._accept, coordinators, inboxes, node.nursery)
 
     async def _accept(
@@ -100,23 +119,20 @@ class ClusterMember:
             if number and number[0] < len(inboxes):
                 await inboxes[number[0]].put(Peer.COORDINATOR, connected)
 
-    async def _announce_to(self, place: tuple[str, int], node: Node) -> str:
+    async def _announce_to(
+        self, place: tuple[str, int], announcement: object, nursery: trio.Nursery
+    ) -> str:
         """Announce the node to one coordinator again and again. Return why that has failed."""
         connected, cipher = await run_blocking(
             tls.dial, place, self._credentials.as_client, abandon_on_cancel=True
         )
-        with contextlib.closing(tls_stream(connected, cipher, node.nursery)) as stream:
+        with contextlib.closing(tls_stream(connected, cipher, nursery)) as stream:
             stream.send(wire.encode(wire.HELLO, 0, {"versions": [wire.VERSION]}))
             reader = wire.FrameReader()
-            arguments = {
-                "node": node.host.node_id,
-                "address": self._address,
-                "is_overflow": "overflow" in node.host.labels,
-            }
             for number in itertools.count(1):
                 if not self._credentials.trusts(cipher):
                     return "its certificate is not a coordinator's, or has been revoked"
-                request = ("announce", os.urandom(16), arguments)
+                request = ("announce", os.urandom(16), announcement)
                 stream.send(wire.encode(wire.REQUEST, number, request))
                 with trio.fail_after(2 * tls.TIMEOUT_S):
                     answer = await _receive_answer(stream, reader)
@@ -128,12 +144,12 @@ class ClusterMember:
                 await trio.sleep(_ANNOUNCE_EVERY_S)
         raise AssertionError("unreachable")
 
-    async def _keep_announcing(self, node: Node) -> None:
+    async def _keep_announcing(self, announcement: object, nursery: trio.Nursery) -> None:
         """Announce the node to one coordinator at a time, and go to the next when that fails."""
         warned_at = -math.inf
         for place in itertools.cycle(self._coordinators):
             try:
-                cause = await self._announce_to(place, node)
+                cause = await self._announce_to(place, announcement, nursery)
             except (OSError, Unavailable, trio.TooSlowError, wire.ProtocolError) as error:
                 cause = repr(error)
             if trio.current_time() > warned_at + _WARN_EVERY_S:

@@ -1,5 +1,6 @@
 """Opens the node's SQLite files. A damaged one is set aside, so that the node can start."""
 
+import contextlib
 import logging
 import sqlite3
 from collections.abc import Callable
@@ -12,11 +13,19 @@ log = logging.getLogger("dsec.records")
 Check = Callable[[sqlite3.Connection], object]
 
 
+def _keep_private(path: Path) -> None:
+    """Let only root read a database, since others may be able to enter the state directory."""
+    for suffix in ("", "-wal", "-shm"):  # SQLite gives later ones the mode of the first.
+        with contextlib.suppress(FileNotFoundError):
+            path.with_name(path.name + suffix).chmod(0o600)
+
+
 def _open(
     path: Path, version: int, schema: str, check: Check | None, is_shared: bool
 ) -> sqlite3.Connection:
     database = sqlite3.connect(path)
     try:
+        _keep_private(path)
         if not is_shared:  # This spares each statement its locks, and the disk a file.
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
         database.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;")

@@ -64,6 +64,7 @@ class StateDirectory:
         self.swap = path / "swap"
         self.replies = path / "replies.db"
         self.claims = path / "claims.db"
+        self.id_proof = path / "id-proof.json"
         self.cgroups = path / "cgroups.json"
         self.format, self.node_id = self._identify()
 

@@ -43,6 +43,8 @@ class Announce(Request):
     node: Annotated[str, Check(checks.text, 64)]
     address: Annotated[str, Check(checks.text, 300)]
     is_overflow: Flag = False
+    proof: Annotated[str, Check(checks.text, 64)] = ""
+    """A secret from the node's state directory, which shows that the id is its own."""
 
 
 class Enroll(Request):

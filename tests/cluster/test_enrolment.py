@@ -117,7 +117,9 @@ def test_a_host_enrols_and_is_revoked_alone_or_with_its_secret(cluster, create, 
     assert (sandbox.info().node, sandbox.run_shell("echo hi").stdout) == (node.id, "hi\n")
 
     assert "--enrolled" in dsecctl("revoke", host.address, cluster.authority, code=125).stderr
-    dsecctl("revoke", "--enrolled", host.address, cluster.authority)
+    refusal = dsecctl("revoke", "--enrolled", node.id, cluster.authority, code=125).stderr
+    assert "none was cut off" in refusal
+    dsecctl("revoke", "--enrolled", f"{host.address}:7441", cluster.authority)
     await_state(cluster, node, "down")
     assert "only a newer join secret" in host.enroll(first, code=125).stderr
 
@@ -186,6 +188,7 @@ def test_a_node_that_vanishes_is_forgotten_and_may_return(cluster, client, new_h
     assert sandbox.info().node == node.id
 
     # That one dies. The node that the operator added is never forgotten by itself.
+    client.reserve_node(node.id, "default")
     permanent = cluster.nodes[0]
     permanent.stop()
     node.stop(9)
@@ -196,10 +199,29 @@ def test_a_node_that_vanishes_is_forgotten_and_may_return(cluster, client, new_h
     assert cluster.states()[permanent.id] == "down"
     permanent.start()
 
+    # Knowing its id is not enough to take its place.
+    claim = {"node": node.id, "address": f"{host.address}:7441", "proof": "0" * 64}
+    with pytest.raises(Unauthorized, match="has the id"):
+        ask(cluster, host.keys / "node.pem", "announce", claim)
+
     host.enroll(secret, f"--advertise={host.address}:7500")
     node.start()
     await_state(cluster, node, "up")
+    assert {each.id: each.reserved_for for each in client.list_nodes()}[node.id] == "default"
     assert sandbox.run_shell("echo back").stdout == "back\n"
+
+
+def test_a_node_that_the_operator_has_added_can_enrol(cluster, new_host, secret):
+    host = new_host()
+    [directory] = bootstrap.add_hosts(cluster.authority, [], [host.address])
+    shutil.copytree(directory, host.keys)
+    node = host.start_node()
+    await_state(cluster, node, "up")
+    node.stop()
+    await_state(cluster, node, "down")
+    host.enroll(secret)
+    node.start()
+    await_state(cluster, node, "up")
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ They need pure cgroup v2. On another host, `docs/kubernetes.md` says how to run 
 """
 
 import dataclasses
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,6 +51,18 @@ def test_the_probes_pass(cluster):
     for pod in (cluster.etcd, cluster.coordinator, cluster.daemon_pod):
         done = pod.probe("readiness")
         assert done.returncode == 0, done.stderr
+
+
+def test_a_pod_that_cannot_enrol_with_a_new_secret_serves_on_and_fails_its_probes(cluster):
+    files = cluster.kubelet.secrets["dsec-join-secret"]
+    good = json.loads(files["join-secret"])
+    unreachable = good | {"name": "secret-1", "coordinators": ["127.0.0.1:1"]}
+    for secret, complaint in ((unreachable, "cannot enroll with the new secret"), (good, "")):
+        files["join-secret"] = json.dumps(secret)
+        cluster.daemon_pod.remove()
+        cluster.start_daemon_pod()
+        done = cluster.daemon_pod.probe("liveness")
+        assert bool(done.returncode) == bool(complaint) and complaint in done.stderr
 
 
 def test_sandboxes_are_in_their_own_pod_and_do_not_share_a_kill_for_memory(cluster, client):

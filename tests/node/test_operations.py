@@ -70,3 +70,12 @@ def test_readiness_is_announced_once_it_serves(new_node, tmp_path):
         manager.settimeout(30)
         new_node(command=["env", f"NOTIFY_SOCKET={tmp_path}/notify", BIN / "dsecd"])
         assert manager.recv(100) == b"READY=1"
+
+
+def test_other_users_cannot_read_the_records_in_a_state_directory_that_they_may_enter(new_node):
+    node = new_node()
+    node.client.run_container(DEBIAN).stop()
+    databases = [*node.state.glob("*.db*")]
+    assert {each.stat().st_mode & 0o777 for each in databases} == {0o600}
+    for name in ("containers", "trajectories", "rollouts"):
+        assert (node.state / name).stat().st_mode & 0o777 == 0o700

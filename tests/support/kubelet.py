@@ -93,8 +93,8 @@ class Pod:
         """Return the directory on the host that has a volume's content."""
         kubelet = self._kubelet
         volume = next((each for each in self._spec["volumes"] if each["name"] == name), None)
-        if volume is None:  # It is a StatefulSet's claim.
-            directory = kubelet.host_path(f"/claims/{self._name}/{name}")
+        if volume is None or "emptyDir" in volume:  # Only a StatefulSet's claim is not listed.
+            directory = kubelet.host_path(f"/volumes/{self._id if volume else self._name}/{name}")
             os.chown(directory, 0, self._spec["securityContext"]["fsGroup"])
             directory.chmod(0o2770)
             return directory
@@ -125,7 +125,7 @@ class Pod:
         for name in ("hosts", "resolv.conf"):
             mounts.append(_bind(self._kubelet.directory / name, f"/etc/{name}"))
         for each in self._container["volumeMounts"]:
-            source = self._make_volume(each["name"]) / self._expand(each.get("subPathExpr", ""))
+            source = self._make_volume(each["name"])
             mounts.append(_bind(source, each["mountPath"], is_read_only=each.get("readOnly")))
         return mounts
 
@@ -222,7 +222,8 @@ class Pod:
     def delete(self):
         """Run the hook, send SIGTERM, wait for the exit, and remove the container."""
         if hook := self._container.get("lifecycle"):
-            self.execute(*hook["preStop"]["exec"]["command"])
+            done = self.execute(*hook["preStop"]["exec"]["command"])
+            assert done.returncode == 0 or self.has_exited(timeout=5), done.stderr
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._pidfd, signal.SIGTERM)
         assert self.has_exited(self._spec.get("terminationGracePeriodSeconds", 30))

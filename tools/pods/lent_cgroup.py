@@ -19,7 +19,8 @@ _OFFER = Path("/run/dsec/sandboxes-pod.json")
 """This names the cgroup. The sandboxes' pod keeps it locked for as long as it runs."""
 _STOPPING = Path("/run/dsec/sandboxes-pod.stopping")
 """This exists from the moment when that pod is told to stop, until the next one starts."""
-_SIGNAL_SKEW_S = 1
+_DELETION_SKEW_S = 15
+"""How much later than the daemon's pod the other one may be deleted, and still drain the node."""
 _DRAIN_NOTE = STATE_DIR / "drained-by-pod.json"
 """This names the cgroup of the pod that has turned draining on. It lasts as that setting does."""
 
@@ -72,7 +73,7 @@ def wait_while_stopping() -> None:
 
     A drain needs the daemon. So when both pods are deleted at once, the daemon's has to wait.
     """
-    time.sleep(_SIGNAL_SKEW_S)
+    time.sleep(_DELETION_SKEW_S)
     while _STOPPING.exists() and offered():
         time.sleep(0.2)
 

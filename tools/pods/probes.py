@@ -9,6 +9,8 @@ from libdsec import Unavailable, tls
 from libdsec._endpoints import COORDINATOR_PORT
 from libdsec.sync import DSecClient
 
+FAILED_ENROLMENT = Path("/run/dsec-failed-enrolment")
+"""This says why the node still has an older secret's certificate. It goes with the container."""
 _KEYS = Path("/etc/dsec/cluster")
 _ETCD_PORT = 2379
 _LOOPBACK = "127.0.0.1"
@@ -23,6 +25,8 @@ def _loopback_context(ca_file: Path, identity: Path | None = None) -> ssl.SSLCon
 
 def check_node() -> None:
     """Raise Unavailable unless the daemon answers, and has its cgroups in the sandboxes' pod."""
+    if FAILED_ENROLMENT.exists():
+        raise Unavailable(f"cannot enroll with the new secret: {FAILED_ENROLMENT.read_text()}")
     with DSecClient() as client:
         pid = client.node_info().pid
     arguments = Path(f"/proc/{pid}/cmdline").read_text().split("\0")

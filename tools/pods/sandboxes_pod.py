@@ -15,6 +15,7 @@ from dsec.isolation.cgroup_host import (
     UNIFIED,
     directories_of,
     find_own_cgroups,
+    is_populated,
     kill_and_remove,
     paths_of,
 )
@@ -56,18 +57,6 @@ def _clear_earlier_pod(own: Path) -> None:
             kill_and_remove([*directories_of({UNIFIED: str(earlier)}).values()])
 
 
-def _connect() -> DSecClient:
-    """Return an open client of the daemon, which may be between two of its pods just now."""
-    deadline = time.monotonic() + _DAEMON_TIMEOUT_S
-    while True:
-        try:
-            return DSecClient().open()
-        except Unavailable:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.5)
-
-
 def _drain(client: DSecClient, cgroup: Path, deadline: float) -> None:
     """Wait until the node is empty, and at the deadline stop the sandboxes that are left."""
     if not client.node_info().draining:  # An operator's own drain is to outlast this pod.
@@ -79,6 +68,26 @@ def _drain(client: DSecClient, cgroup: Path, deadline: float) -> None:
             log.warning("stopping the sandboxes that are left", extra={"sandboxes": left})
             client.drain(stop=True)
         time.sleep(0.5)
+
+
+def _drain_through_restarts(directory: Path, cgroup: Path, deadline: float) -> int:
+    """Drain the node, whose daemon may be between two of its pods. Return the daemon's pid.
+
+    While there are sandboxes, this waits for a daemon until the deadline.
+    """
+    last_needed_at = time.monotonic()
+    while True:
+        try:
+            with DSecClient() as client:
+                _drain(client, cgroup, deadline)
+                time.sleep(_REPORT_S)
+                return client.node_info().pid
+        except Unavailable:
+            if any(map(is_populated, directory.glob("dsec-*/aethers"))):
+                last_needed_at = min(time.monotonic(), deadline)
+            if time.monotonic() > last_needed_at + _DAEMON_TIMEOUT_S:
+                raise
+            time.sleep(0.5)
 
 
 def _stop_daemon(pid: int) -> None:
@@ -116,9 +125,6 @@ def hold(drain_timeout_s: float) -> None:
         deadline = time.monotonic() + drain_timeout_s
         lent_cgroup.note_stopping()
         log.info("draining")
-        with _connect() as client:
-            _drain(client, cgroup, deadline)
-            time.sleep(_REPORT_S)
-            pid = client.node_info().pid
+        pid = _drain_through_restarts(directory, cgroup, deadline)
     # The offer has ended by now, so that the next daemon waits for the next pod.
     _stop_daemon(pid)

@@ -16,7 +16,7 @@ import click
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.options import seconds
-from libdsec import InvalidArgument, Unavailable, Unsupported
+from libdsec import InvalidArgument, NotFound, Unavailable, Unsupported
 
 _INSTALLED = Path("/etc/dsec/cluster")
 _NEW_DIRECTORY = click.Path(file_okay=False, path_type=Path)
@@ -185,16 +185,24 @@ def revoke(host: str, directory: Path, enrolled: bool, via: str | None) -> None:
       dsecctl cluster revoke c ./cluster
     """
     from dsec.cluster import authority, bootstrap
+    from libdsec.sockets import place_of
 
+    if enrolled:  # `enroll` and `nodes` print the address with its port.
+        host, _ = place_of(host, bootstrap.NODE_PORT)
     revocation, directories = bootstrap.revoke_host(directory, host, is_enrolled=enrolled)
     _print_directories(directories)
     try:
-        authority.publish(directory, revocation, via)
+        is_a_node = authority.publish(directory, revocation, via)
     except Unavailable as error:
         raise Unavailable(
             f"the cluster may not know of the revocation yet: {error}. Run this again, or install "
             "a coordinator from a directory that is printed above"
         ) from None
+    if enrolled and not is_a_node:
+        raise NotFound(
+            f"the name {host} is revoked, but no node has it, so none was cut off. Give the "
+            "address that `dsecctl cluster nodes` shows"
+        )
     click.echo(f"{host} is revoked.", err=True)
     if directories:
         click.echo("Install the directories above with `cluster join`.", err=True)

@@ -35,7 +35,11 @@ spec:
       containers:
         - name: etcd
           {{- include "dsec.image" . | nindent 10 }}
-          command: [etcd, --config-file, etcd.yaml]
+          # etcd reads its key at each connection, so it gets a copy that no update can change.
+          command:
+            - sh
+            - -c
+            - cp -fL "/etc/dsec/members/$(POD_NAME)"/* . && exec etcd --config-file etcd.yaml
           workingDir: /etc/dsec/cluster
           env:
             - name: POD_NAME
@@ -51,10 +55,13 @@ spec:
               command: [python, -Pm, dsec.tools.pods, check-etcd]
             timeoutSeconds: 15
           volumeMounts:
-            - {name: keys, mountPath: /etc/dsec/cluster, subPathExpr: $(POD_NAME), readOnly: true}
+            - {name: keys, mountPath: /etc/dsec/members, readOnly: true}
+            - {name: own-keys, mountPath: /etc/dsec/cluster}
             - {name: data, mountPath: /var/lib/dsec-etcd}
       volumes:
-        # Each member has a Secret of its own name, and mounts only that one's directory.
+        - name: own-keys
+          emptyDir: {medium: Memory}
+        # Each member has a Secret of its own name.
         - name: keys
           projected:
             defaultMode: 0440

@@ -52,6 +52,8 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 30
             failureThreshold: 120
+            # The pod's own grace period has room for a drain, which a restart does not need.
+            terminationGracePeriodSeconds: 60
           readinessProbe:
             exec: *check
             periodSeconds: 15
@@ -61,6 +63,7 @@ spec:
             periodSeconds: 30
             timeoutSeconds: 30
             failureThreshold: 4
+            terminationGracePeriodSeconds: 60
           lifecycle:
             preStop:
               exec:
