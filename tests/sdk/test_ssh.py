@@ -135,11 +135,11 @@ def test_closing_the_client_ends_its_calls_at_once(address, sandbox):
 async def test_the_async_client_uses_one_login_for_many_calls(sshd, address):
     async with libdsec.DSecClient(address) as remote:
         sandboxes = await remote.create_many([DEBIAN] * 8)
-        printed = []
 
         async def use(sandbox):
             async with sandbox:
-                printed.append((await sandbox.run_shell("hostname")).stdout.strip())
+                printed = (await sandbox.run_shell("hostname")).stdout
+                assert printed == f"{(await sandbox.info()).hostname}\n"
                 with anyio.move_on_after(0.2):
                     await sandbox.run_shell("sleep 900")
                 assert (await sandbox.stats()).processes == 0
@@ -147,7 +147,6 @@ async def test_the_async_client_uses_one_login_for_many_calls(sshd, address):
         async with anyio.create_task_group() as group:
             for each in sandboxes:
                 group.start_soon(use, each)
-        assert sorted(printed) == sorted(each.info().hostname for each in sandboxes)
         assert len(own_tunnels()) == 1
 
 
