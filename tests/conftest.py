@@ -65,10 +65,12 @@ def pytest_collection_modifyitems(config, items):
 
     def is_wanted(test):
         needed = {mark.args[0] for mark in test.iter_markers("framework")}
-        is_due = all(
-            config.getoption(x) for x in ("thorough", "soak") if test.get_closest_marker(x)
-        )
-        return is_due and needed <= {*config.getoption("frameworks").split(",")}
+        options = [each for each in ("thorough", "soak") if test.get_closest_marker(each)]
+        if test.get_closest_marker("thorough_on_vms") and "vm" in test.callspec.params["backend"]:
+            options.append("thorough")
+        return all(map(config.getoption, options)) and needed <= {
+            *config.getoption("frameworks").split(",")
+        }
 
     config.hook.pytest_deselected(items=[each for each in items if not is_wanted(each)])
     items[:] = filter(is_wanted, items)

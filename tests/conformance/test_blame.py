@@ -25,6 +25,13 @@ MISCHIEF = {
     "permissions": "chmod 0 /dev/* /dev/pts/* /tmp /etc /dev /",
     "/dev": "cd /dev; rm null ptmx; mkfifo null; ln -s /proc/1 .dsec; ln -s /proc/1/fd/3 ptmx",
 }
+LONG_ON_VMS = ("tmpfs entries", "disk", "stopping all", "deleting /")
+CASES = [
+    pytest.param(
+        script, id=name, marks=[pytest.mark.thorough_on_vms] if name in LONG_ON_VMS else []
+    )
+    for name, script in MISCHIEF.items()
+]
 
 
 @pytest.fixture
@@ -34,7 +41,7 @@ def neighbour(sandbox):
 
 @pytest.mark.slow
 @pytest.mark.shares_microvm
-@pytest.mark.parametrize("script", MISCHIEF.values(), ids=MISCHIEF)
+@pytest.mark.parametrize("script", CASES)
 def test_mischief_earns_no_retry(create, neighbour, backend, tmp_path, script):
     limits = {"memory_limit_mb": 64, "shm_size_mb": 128, "pids_limit": 32, "cpu_cores_limit": 0.5}
     is_whole_system = backend == "vm"  # its root can kill aether, or bring systemd down

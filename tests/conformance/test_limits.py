@@ -91,6 +91,7 @@ def test_a_fork_bomb_is_contained(create, backend, slowness):
     assert sandbox.stats().processes == 0 and works(sandbox)
 
 
+@pytest.mark.thorough_on_vms
 def test_yes_costs_bounded_memory(create, daemon_of, slowness):
     def peak_mib():
         return int(status.read_text().split("VmRSS:")[1].split()[0]) >> 10

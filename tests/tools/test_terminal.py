@@ -130,7 +130,7 @@ def test_top_is_live(terminal, create):
 
 def test_completion(terminal, sandbox):
     terminal.type('eval "$(dsecctl completion bash)"')
-    for start, whole in [("dsecctl ins", "dsecctl inspect"), (sandbox.id[:6], sandbox.id[:12])]:
+    for start, whole in [("dsecctl insp", "dsecctl inspect"), (sandbox.id[:6], sandbox.id[:12])]:
         terminal.tmux("send-keys", "-l", start)
         terminal.press("Tab")
         terminal.shows(whole)

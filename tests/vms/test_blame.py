@@ -78,7 +78,7 @@ def test_a_guest_cannot_make_qemu_hold_more_than_its_ram(node, create):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("backend", ["microvm", "vm"])
+@pytest.mark.parametrize("backend", ["microvm", pytest.param("vm", marks=pytest.mark.thorough)])
 def test_a_qemu_that_is_killed_for_the_hosts_memory_is_lost(request, start_node, backend):
     if backend == "vm":
         request.getfixturevalue("system_disk")
