@@ -19,7 +19,7 @@ from dsec.tools.harness.bounded_run import BoundedRun, bounded_run
 from dsec.tools.images.guests import import_disk, store_kernel
 from libdsec import DSecContainerRunArgs, Unsupported
 from support import guests, images, starter
-from support.nodes import BIN, COMMON_SETTINGS, Node, write_config
+from support.nodes import BIN, COMMON_SETTINGS, SLOWNESS, Node, write_config
 
 RUN = pytest.StashKey[BoundedRun]()
 
@@ -52,6 +52,12 @@ def pytest_configure(config):
     is_fixed = option.hypothesis_seed is None
     hypothesis.settings.register_profile("dsec", deadline=None, database=None, derandomize=is_fixed)
     hypothesis.settings.load_profile("dsec")
+
+
+def pytest_runtest_logreport(report):
+    """In the lab, show a failure at once, since a run there takes long and may be cut off."""
+    if report.failed and SLOWNESS > 1:
+        print(f"\n{report.nodeid} has failed:\n{report.longreprtext}", flush=True)
 
 
 def pytest_terminal_summary(terminalreporter, exitstatus, config):
