@@ -18,7 +18,7 @@ from dsec.cluster.create_arguments import MAX_NAME_LENGTH, number_or
 from dsec.cluster.route import Request, RouteClient
 from dsec.cluster.upstream import NO_REQUEST_ID
 from dsec.cluster.view import FORGOTTEN
-from dsec.cluster.watcher import RETURN_TIMEOUT_S, WatchedNode
+from dsec.cluster.watcher import WatchedNode
 from libdsec import wire
 from libdsec.errors import NODE_IS_FULL, DSecError, NoCapacity, Unsupported, again
 from libdsec.memory_limits import SANDBOX_DEFAULT_MB
@@ -203,7 +203,7 @@ class CreateRoute(ChargedRoute):
         """Wait for an eligible node, as while a daemon restarts. Raise if none can be expected."""
         self._stop_placing()
         placer = self.view.placer
-        deadline = self._started_at + min(self._timeout(), RETURN_TIMEOUT_S)
+        deadline = self._started_at + min(self._timeout(), self.view.watcher.return_timeout_s)
         while not self._has_a_suitable_node():
             placer.check_memory(self._requirements)
             wanted = self._requirements.describe()

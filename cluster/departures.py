@@ -17,6 +17,7 @@ from libdsec.errors import Unavailable
 log = logging.getLogger("dsec.coordinator")
 
 _INTERVAL_S = 1
+_FORGET_DRAINED_AFTER_S = 10
 _REMEMBER_S = 90 * 86400
 """How long the record of a forgotten node is kept, which is as long as a claim can name it."""
 
@@ -27,11 +28,13 @@ def _why_it_is_gone(view: View, node: WatchedNode, forget_after_s: float) -> str
         return None
     if any(other.record["address"] == node.record["address"] for other in view.watcher.up):
         return "another node has its address"
-    if node.status.get("is_draining") and not node.sandboxes and not node.may_return_soon:
+    down_for_s = trio.current_time() - node.down_since
+    was_drained = node.status.get("is_draining") and not node.sandboxes
+    if was_drained and down_for_s > _FORGET_DRAINED_AFTER_S:
         return "it was drained, and has stopped"
     # While it has a lease, some coordinator hears from it, and only this one is cut off.
     has_lease = LEASES + node.id in view.etcd.records
-    if not has_lease and trio.current_time() > node.down_since + forget_after_s:
+    if not has_lease and down_for_s > forget_after_s:
         return f"it has been down for {forget_after_s:g} s"
     return None
 

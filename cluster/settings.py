@@ -34,6 +34,8 @@ class Settings:
     """What to put in an empty etcd: the first admin token and the root project."""
     overflow_at: float
     """The mean load of the regular nodes from which creates go to overflow pools."""
+    wait_for_node: float
+    """For how many seconds calls wait for a node that has gone down."""
     forget_after: float
     """For how many seconds a node that has enrolled itself may be gone before it is forgotten."""
     metrics: tuple[str, int] | None
@@ -44,6 +46,7 @@ class Settings:
         directory: str,
         listen: str | None,
         overflow_at: float,
+        wait_for_node: float,
         forget_after: float,
         metrics: str | None,
     ) -> Self:
@@ -70,6 +73,7 @@ class Settings:
             etcd_prefix=stored.get("etcd_prefix", DEFAULT_ETCD_PREFIX),
             first_records=first_records,
             overflow_at=overflow_at,
+            wait_for_node=wait_for_node,
             forget_after=forget_after,
             metrics=metrics_at,
         )

@@ -14,6 +14,7 @@ from dsec.cluster.overflow import Overflow
 from dsec.cluster.peer import WriteBatcher
 from dsec.cluster.placement import Placer
 from dsec.cluster.quotas import Quotas
+from dsec.cluster.settings import Settings
 from dsec.cluster.sole_holders import SoleHolders
 from dsec.cluster.watcher import Watcher
 from libdsec.errors import InvalidArgument
@@ -46,7 +47,7 @@ class View:
         tls_context: ssl.SSLContext,
         node_authority: NodeAuthority,
         revocations: Revocations,
-        overflow_at: float,
+        settings: Settings,
         nursery: trio.Nursery,
     ) -> None:
         self.etcd = etcd
@@ -56,8 +57,15 @@ class View:
         self.writes = WriteBatcher(nursery)
         self.access = AccessControl(etcd.records)
         self.quotas = Quotas(etcd.records)
-        self.watcher = Watcher(tls_context, node_authority, revocations, self.quotas, self.writes)
-        self.placer = Placer(self.watcher, overflow_at)
+        self.watcher = Watcher(
+            tls_context,
+            node_authority,
+            revocations,
+            self.quotas,
+            self.writes,
+            settings.wait_for_node,
+        )
+        self.placer = Placer(self.watcher, settings.overflow_at)
         self.sole_holders = SoleHolders(etcd, self.watcher, self.writes)
         self.claims = Claims(self.watcher, self.sole_holders, self.writes)
         self.overflow = Overflow(self.placer, nursery)

@@ -34,8 +34,6 @@ NODE_ID_DIGITS = 12
 POLL_INTERVAL_S = 1
 SILENCE_TIMEOUT_S = 3
 """How long a node may take to answer, before it counts as down."""
-RETURN_TIMEOUT_S = 10
-"""How long calls wait for a node that has gone down, as while its daemon restarts."""
 REPORT_DELAY_S = 0.1
 """How long after a create is sent to a node that node's reports are sure to include it."""
 _EXPECTED_FAILURES = (OSError, DSecError, trio.TooSlowError, wire.ProtocolError)
@@ -54,8 +52,9 @@ class Charge:
 class WatchedNode:
     """What a worker knows about one node, whether that is up or down."""
 
-    def __init__(self, node_id: str, record: Record) -> None:
+    def __init__(self, node_id: str, record: Record, return_timeout_s: float) -> None:
         self.id = node_id
+        self._return_timeout_s = return_timeout_s
         self.record = record
         """The node's record in etcd."""
         self.is_admitted = False
@@ -114,7 +113,7 @@ class WatchedNode:
     @property
     def may_return_soon(self) -> bool:
         """Whether the node went down so recently that calls still wait for it."""
-        return trio.current_time() < self.down_since + RETURN_TIMEOUT_S
+        return trio.current_time() < self.down_since + self._return_timeout_s
 
 
 class Watcher:
@@ -127,7 +126,10 @@ class Watcher:
         revocations: Revocations,
         quotas: Quotas,
         writes: WriteBatcher,
+        return_timeout_s: float,
     ) -> None:
+        self.return_timeout_s = return_timeout_s
+        """How long calls wait for a node that has gone down, as while its daemon restarts."""
         self.nodes: dict[str, WatchedNode] = {}
         """All the nodes that etcd has a record of, by id."""
         self.up: list[WatchedNode] = []
@@ -172,7 +174,7 @@ class Watcher:
             del self.nodes[node_id]
             node.watch_scope.cancel()
         if record:
-            node = self.nodes[node_id] = WatchedNode(node_id, record)
+            node = self.nodes[node_id] = WatchedNode(node_id, record, self.return_timeout_s)
             self._writes.nursery.start_soon(self._watch, node)
 
     def on_outage(self, is_etcd_down: bool) -> None:

@@ -176,7 +176,7 @@ async def _start(
     node_authority = NodeAuthority(directory)
     to_nodes = tls.context(ca_file, key_file)
     node_authority.add_to(to_nodes)
-    view = View(etcd, to_nodes, node_authority, revoked, settings.overflow_at, nursery)
+    view = View(etcd, to_nodes, node_authority, revoked, settings, nursery)
 
     nursery.start_soon(etcd.follow)
     await etcd.has_records.wait()

@@ -145,3 +145,16 @@ def test_a_client_that_dies_takes_its_command_with_it(cluster, create):
         pool.submit(other.attach(sandbox.id).exec, ["sleep", "900"])
         wait_until(lambda: sandbox.stats().processes)
     wait_until(lambda: not sandbox.stats().processes)
+
+
+@pytest.mark.slow
+def test_calls_wait_for_a_node_as_long_as_the_coordinator_is_told(scratch, storage, importer):
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(scratch(), stack, [storage], 1, serve_options=["--wait-for-node=60"])
+        stack.enter_context(cluster.entered())
+        sandbox = stack.enter_context(stack.enter_context(cluster.client()).run_container(ARGS))
+        cluster.nodes[0].stop(signal.SIGKILL)
+        call = stack.enter_context(ThreadPoolExecutor()).submit(sandbox.run_shell, "echo back")
+        time.sleep(13)  # By default the call would have failed by now.
+        cluster.nodes[0].start()
+        assert call.result().stdout == "back\n"

@@ -85,7 +85,7 @@ def install_dsec(root):
     files = "git ls-files -z --cached --others --exclude-standard | tar -c --null -T -"
     _extract(root / "root/dsec", "sh", "-c", files)
     in_chroot(root, documented_steps()[1].replace("sudo ", ""))
-    pinned = "--constraint requirements-dev.txt pytest pytest-timeout hypothesis"
+    pinned = "--constraint requirements-dev.txt pytest pytest-timeout hypothesis pyyaml requests"
     in_chroot(root, f"/opt/dsec/bin/pip install {pinned}")
     cache = root / "root/dsec" / starter.CACHE.relative_to(CHECKOUT)
     cache.mkdir(parents=True)

@@ -5,11 +5,8 @@ The lab tests it with a real handler.
 
 import signal
 
-import pytest
-
 from libdsec import DSecFnCallArgs
 from support.crashes import CHANGE_THE_LIMIT
-from support.nodes import qemu_of
 
 SHOW = f"{CHANGE_THE_LIMIT}\nprint(resource.getrlimit(resource.RLIMIT_CORE))"
 
@@ -34,10 +31,3 @@ def test_a_crash_dumps_no_core(sandbox):
     result = sandbox.run_shell("cd /tmp; ulimit -c unlimited; sh -c 'kill -SEGV $$'; echo $?; ls")
     assert result.stdout == f"{128 + signal.SIGSEGV}\n"
     assert "core dumped" not in result.stderr
-
-
-@pytest.mark.usefixtures("guest_kernel")
-def test_qemu_has_the_same_core_limit(node):
-    with node.microvm() as machine, open(f"/proc/{qemu_of(node, machine)}/limits") as limits:
-        [row] = [line.split() for line in limits if line.startswith("Max core")]
-    assert row[-3:] == ["1", "1", "bytes"]

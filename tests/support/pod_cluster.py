@@ -6,8 +6,8 @@ import time
 import pytest
 
 from dsec.isolation.network import namespaces
-from dsec.tools.harness import local_cluster
 from libdsec import DSecError
+from libdsec.sync import DSecClient
 from support import chart, pod_image
 from support.kubelet import Kubelet
 from support.nodes import SLOWNESS, wait_until
@@ -22,7 +22,7 @@ class PodCluster:
         values = {
             "image": "dsec",
             "etcd": {"members": 1},
-            "coordinator": {"workers": 1},
+            "coordinator": {"workers": 1, "waitForNodeSeconds": 60 * SLOWNESS},
             "node": {
                 "store": "file:///store",
                 "config": 'registries = ["127.0.0.1"]\nshards = 1',
@@ -62,7 +62,12 @@ class PodCluster:
         return namespaces.inside(self.kubelet.network)
 
     def client(self):
-        return local_cluster.client_of(self.variables)
+        return DSecClient(
+            self.variables["DSEC_ADDRESS"],
+            token=self.variables["DSEC_TOKEN"],
+            ca_file=self.variables["DSEC_CA_FILE"],
+            reconnect_timeout=60 * SLOWNESS,
+        )
 
     def states(self):
         """Return the nodes' states, or None if the coordinator does not answer."""

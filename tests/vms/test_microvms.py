@@ -167,3 +167,10 @@ def test_nothing_is_left_by_vms_that_ran_or_did_not_start(node):
 def test_the_command_line(dsecctl):
     done = dsecctl("run", "--backend", "microvm", "debian", "--", "sh", "-c", "uname -r; exit 3")
     assert (done.returncode, "cloud" in done.stdout) == (3, True), done.stderr
+
+
+def test_qemu_writes_no_core(node, sandbox):
+    """A limit of one byte also keeps the kernel from starting the host's core handler."""
+    with open(f"/proc/{qemu_of(node, sandbox)}/limits") as limits:
+        [row] = [line.split() for line in limits if line.startswith("Max core")]
+    assert row[-3:] == ["1", "1", "bytes"]

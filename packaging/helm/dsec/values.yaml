@@ -39,6 +39,8 @@ sandboxes:
 coordinator:
   replicas: 2
   workers: 2
+  # Calls wait this long for a node, as while its daemon's pod is replaced.
+  waitForNodeSeconds: 60
   # A node that has been gone for this long is forgotten.
   forgetAfterSeconds: 600
   serviceType: ClusterIP

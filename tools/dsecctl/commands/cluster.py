@@ -296,6 +296,14 @@ def enroll(secret_file: Path, advertise: str | None, timeout: float, to: Path, c
 @click.option("--workers", type=click.IntRange(1, 64), help="Default: one for each core, up to 4.")
 @click.option("--overflow-at", default=0.8, show_default=True, type=click.FloatRange(0, 1))
 @click.option(
+    "--wait-for-node",
+    default=10.0,
+    show_default=True,
+    type=click.FloatRange(1),
+    callback=seconds,
+    help="Have calls wait this many seconds for a node that is down, as while its daemon restarts.",
+)
+@click.option(
     "--forget-after",
     default=600.0,
     show_default=True,

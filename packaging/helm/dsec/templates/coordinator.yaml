@@ -36,6 +36,7 @@ spec:
           args:
             - --listen=0.0.0.0:7440
             - --workers={{ int .Values.coordinator.workers }}
+            - --wait-for-node={{ int .Values.coordinator.waitForNodeSeconds }}
             - --forget-after={{ int .Values.coordinator.forgetAfterSeconds }}
           ports:
             - {name: coordinator, containerPort: 7440}
