@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from libdsec import DSecContainerRunArgs, DSecError, Unavailable
+from support.clusters import Cluster
 from support.nodes import wait_until
 
 pytestmark = pytest.mark.timeout(240)
