@@ -98,10 +98,20 @@ class _Daemon:
         needed = [self._config.socket, self._assembly.containers.directory, id_ranges.LOCKS]
         essentials = Essentials([*needed, *self.foundation.cgroups.needed_paths()], cleanups)
 
+        def report(loss: str) -> None:
+            self.failure = loss
+            log.error("the node can no longer create sandboxes", extra={"cause": loss})
+
         async def watch() -> None:
-            self.failure = f"{await essentials.wait_for_a_loss()} has been removed or replaced"
-            log.error("the node can no longer create sandboxes", extra={"cause": self.failure})
+            report(await essentials.wait_for_a_loss())
             os.kill(os.getpid(), signal.SIGTERM)
+
+        @cleanups.push
+        def explain_a_crash(kind: object, error: BaseException | None, traceback: object) -> None:
+            """Name the loss if another task has met it first, and has failed on that."""
+            if error and (loss := essentials.loss()):
+                report(loss)
+                raise Unavailable(loss) from error
 
         self._nursery.start_soon(watch)
 

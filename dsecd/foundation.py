@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import resource
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dsec.cpusched import classes, placement
@@ -135,6 +136,18 @@ def _cgroups(config: Config, state: StateDirectory, cleanups: contextlib.ExitSta
     return cgroups
 
 
+@contextlib.contextmanager
+def _clearing_scratch(state: StateDirectory) -> Iterator[None]:
+    """Remove the scratch directories when the daemon ends, without hiding why it has failed."""
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):  # Layers may still be mounted there.
+            state.clear_scratch()
+        raise
+    state.clear_scratch()
+
+
 def lay(
     config: Config, state: StateDirectory, cleanups: contextlib.ExitStack, *, is_tied: bool
 ) -> tuple[Foundation, int, Recorded]:
@@ -144,7 +157,7 @@ def lay(
     running. This blocks.
     """
     pressure.check_available()
-    cleanups.callback(state.clear_scratch)
+    cleanups.enter_context(_clearing_scratch(state))
     state.containers.mkdir(mode=0o700, exist_ok=True)
     lock_fd = wait_for_lock(state.containers)
     cleanups.callback(os.close, lock_fd)

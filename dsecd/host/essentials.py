@@ -29,9 +29,12 @@ class Essentials:
         except OSError as error:  # Any other error may only be the host's shortage of memory.
             return isinstance(error, FileNotFoundError | NotADirectoryError)
 
-    async def wait_for_a_loss(self) -> Path:
-        """Return the first of them to be removed or replaced."""
-        while True:
+    def loss(self) -> str | None:
+        """Say which of them has been removed or replaced, or return None if none has."""
+        lost = next(filter(self._is_lost, self._at_the_start), None)
+        return f"{lost} has been removed or replaced" if lost else None
+
+    async def wait_for_a_loss(self) -> str:
+        while not (loss := self.loss()):
             await trio.sleep(_INTERVAL_S)
-            if lost := next(filter(self._is_lost, self._at_the_start), None):
-                return lost
+        return loss

@@ -1,6 +1,7 @@
 """Tests hosts that cannot work, that stop working, or that are too small for the settings."""
 
 import errno
+import json
 import shutil
 import struct
 import subprocess
@@ -9,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from dsec.isolation.cgroup_host import kill_and_remove
 from dsec.isolation.start_errors import launch_error
 from dsec.memory.kernel_cost import KernelCost
 from libdsec import Unsupported
 from support.nodes import BIN, node_cgroups, text_or_nothing, write_config
+from support.signals import stopped
 
 GIB = 1 << 30
 
@@ -42,7 +45,16 @@ def remove_cgroups(node):
         Path(path).rmdir()
 
 
+def end_the_unit(node):
+    """Do as systemd does when the unit that holds the sandboxes ends, with the daemon held up."""
+    node.run().run_shell("true")
+    roots = json.loads((node.state / "cgroups.json").read_text())["roots"]
+    with stopped(node.pid):
+        kill_and_remove([*map(Path, roots.values())])
+
+
 LOSSES = {
+    "its sandboxes with their cgroups": end_the_unit,
     "its cgroups": remove_cgroups,
     "its socket": lambda node: node.socket.unlink(),
     "its sandboxes' directory": lambda node: shutil.rmtree(node.state / "containers/sandboxes"),
@@ -55,6 +67,7 @@ def test_a_node_that_can_no_longer_create_says_so_and_exits_to_be_restarted(new_
     LOSSES[loss](node)
     assert node.process.wait(60) == 1
     assert "the node can no longer create sandboxes" in node.log.read_text()
+    assert "the host refused" not in node.log.read_text()
     node.client.close()
     node.start()
     assert node.run().run_shell("echo mended").stdout == "mended\n"
