@@ -57,11 +57,16 @@ def test_the_settings_of_the_session_and_of_the_sandbox_apply(create):
 
 
 @pytest.mark.shares_microvm
-def test_many_sessions_run_at_once_and_independently(sandbox):
+def test_many_sessions_run_at_once_and_independently(sandbox, slowness):
     sessions = [sandbox.session() for _ in range(20)]
-    meet = "n={}; touch /tmp/$n; until [ $(ls /tmp | wc -l) = 20 ]; do sleep .1; done; echo $n"
+    wait_for_all = f"until set -- /tmp/*; [ $# = 20 ]; do sleep {slowness / 10}; done"
+
+    def meet(n):
+        script = f"n={n}; : >/tmp/$n; {wait_for_all}; echo $n"
+        return sessions[n].run_shell(script, timeout=60 * slowness)
+
     with ThreadPoolExecutor(20) as pool:
-        results = pool.map(lambda n: sessions[n].run_shell(meet.format(n), timeout=60), range(20))
+        results = pool.map(meet, range(20))
     assert [each.stdout for each in results] == [f"{n}\n" for n in range(20)]
 
 
