@@ -137,6 +137,7 @@ async def test_creates_that_span_a_kill_make_one_sandbox_each(node):
     async with libdsec.DSecClient(node.address) as client, anyio.create_task_group() as tasks:
         tasks.start_soon(kill_during_the_burst)
         sandboxes = await client.create_many([args] * 100)
+        assert [each for each in sandboxes if isinstance(each, Exception)] == []
         assert {await each.read_file("/log") for each in sandboxes} == {b"once\n"}
     ids = sorted(each.id for each in sandboxes)
     assert sorted(info.id for info in node.client.list(include_ended=True)) == ids
