@@ -2,7 +2,7 @@
 
 `docs/internals.md` draws it. On v2 a sandbox's cgroups have one of two layouts:
 
-- In the *flat* one, CLASS/NAME has the limits, and its aether is in aethers/CLASS/NAME, which has
+- In the *flat* one, CLASS/NAME has the limits, and its aether is in CLASS/aethers/NAME, which has
   no controllers. That takes one memory cgroup, which matters since the kernel's memory for each
   grows with the number of all file systems on the host.
 - In the *nested* one, CLASS/NAME has the children `init` and `work`, of which `work` has the
@@ -39,9 +39,8 @@ from libdsec.errors import AlreadyExists, Unsupported
 
 CLASSES = ("best_effort", "latency_sensitive")
 _AETHERS = "aethers"
-"""This cgroup lies outside the CPU classes. A container's first process holds host-wide locks while
-it mounts, so the whole host would wait whenever its class was starved.
-"""
+_AETHERS_WEIGHT = 10_000
+"""All of a class's aethers together get the CPU time of 100 sandboxes, which is the most."""
 _PERIOD_US = 100_000
 _OWNER = "trusted.dsec.state"
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
@@ -212,13 +211,13 @@ class CgroupTree:
                 directory.mkdir(mode=0o755, exist_ok=True)
                 if self.version == 2:
                     Cgroup(directory).enable(CONTROLLERS)
-        if self.version == 2:
-            aethers = self.roots[UNIFIED] / _AETHERS
-            for directory in (aethers, *(aethers / name for name in CLASSES)):
-                directory.mkdir(mode=0o755, exist_ok=True)
+        for name in CLASSES if self.version == 2 else ():
+            directory = self.roots[UNIFIED] / name
+            (directory / _AETHERS).mkdir(mode=0o755, exist_ok=True)
+            (directory / _AETHERS / "cpu.weight").write_text(str(_AETHERS_WEIGHT))
             # To start a command, aether needs to be allowed to write this file of the cgroup above
             # both. That lets nobody move a process to a cgroup which is not their own as well.
-            (self.roots[UNIFIED] / "cgroup.procs").chmod(0o646)
+            (directory / "cgroup.procs").chmod(0o646)
         if not (self.roots[UNIFIED] / "cgroup.kill").exists():
             raise Unsupported("this kernel lacks cgroup.kill; DSec needs Linux 5.19 or later")
         pids = Cgroup(self.root("pids"))
@@ -237,8 +236,8 @@ class CgroupTree:
         """Return the parts of the tree without which no sandbox can be created."""
         paths = [root / name for root in self.roots.values() for name in CLASSES]
         if self.version == 2:  # These files go when their controllers are turned off.
-            paths = [directory / f"{name}.max" for directory in paths for name in CONTROLLERS]
-            paths += [self.roots[UNIFIED] / _AETHERS / name for name in CLASSES]
+            files = [f"{_AETHERS}/{controller}.max" for controller in CONTROLLERS]
+            paths = [directory / file for directory in paths for file in files]
         return paths
 
     def close(self) -> None:
@@ -271,7 +270,7 @@ class CgroupTree:
         """Return the v2 cgroup that a sandbox's PID 1 is in."""
         top = self.roots[UNIFIED]
         if self._is_flat(name):
-            return f"{top}/{_AETHERS}/{name}"
+            return f"{top}/{name.replace('/', f'/{_AETHERS}/')}"
         return f"{top}/{name}/init" if self.version == 2 else f"{top}/{name}"
 
     def _tops(self, name: str) -> list[Path]:
@@ -300,12 +299,14 @@ class CgroupTree:
 
     def sandboxes(self) -> set[str]:
         """Return the names of all sandboxes that have a cgroup."""
-        return {
-            f"{qos}/{path.parent.name}"
-            for top in (*self.roots.values(), self.roots[UNIFIED] / _AETHERS)
-            for qos in CLASSES
-            for path in (top / qos).glob("*/cgroup.procs")
+        patterns = ("*/*/cgroup.procs", f"*/{_AETHERS}/*/cgroup.procs")
+        names = {
+            f"{path.relative_to(root).parts[0]}/{path.parent.name}"
+            for root in self.roots.values()
+            for pattern in patterns
+            for path in root.glob(pattern)
         }
+        return names - {f"{each}/{_AETHERS}" for each in CLASSES}
 
     def is_running(self, name: str) -> bool:
         return any(map(is_populated, self._tops(name)))

@@ -68,7 +68,7 @@ def test_a_pod_that_cannot_enrol_with_a_new_secret_serves_on_and_fails_its_probe
 def test_sandboxes_are_in_their_own_pod_and_do_not_share_a_kill_for_memory(cluster, client):
     with client.run_container(ARGS) as sandbox:
         assert sandbox.exec(["true"]).exit_code == 0
-        assert [*cluster.sandboxes_pod.cgroup.glob("dsec-*/aethers/*/*/cgroup.procs")]
+        assert [*cluster.sandboxes_pod.cgroup.glob("dsec-*/*/aethers/*/cgroup.procs")]
     assert not [*cluster.daemon_pod.cgroup.glob("*/cgroup.procs")]
     setting = cluster.sandboxes_pod.cgroup / "memory.oom.group"
     assert setting.read_text() == "0\n"

@@ -11,7 +11,7 @@ import pytest
 from dsec.cpusched.placement import CpuPlacement, CpuPlacer, numa_nodes
 from dsec.isolation.cgroup_host import find_own_cgroups
 from libdsec import DSecContainerRunArgs
-from support.nodes import BIN, SLOWNESS, aether_of, cgroups_of, text_or_nothing
+from support.nodes import BIN, SLOWNESS
 
 SPIN = "taskset -c 0 sh -c 'while :; do :; done'"
 
@@ -37,16 +37,6 @@ def test_a_sandbox_cannot_raise_its_class(sandbox):
         "echo -1 >/proc/self/oom_score_adj",
     ):
         assert sandbox.run_shell(attempt).exit_code == 1, attempt
-
-
-def test_a_best_effort_sandboxs_commands_give_way_and_its_aether_does_not(node, sandbox):
-    sandbox.spawn(["sleep", "60"])
-    assert sandbox.exec(["true"]).exit_code == 0
-    giving_way = set()
-    for directory in map(Path, cgroups_of(node, sandbox)):
-        if any(text_or_nothing(each / "cpu.idle") == "1\n" for each in directory.parents):
-            giving_way.update(map(int, text_or_nothing(directory / "cgroup.procs").split()))
-    assert giving_way and aether_of(node, sandbox) not in giving_way
 
 
 def test_narrow_cpus_keeps_sandboxes_apart(new_node):

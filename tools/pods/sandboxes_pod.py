@@ -83,7 +83,7 @@ def _drain_through_restarts(directory: Path, cgroup: Path, deadline: float) -> i
                 time.sleep(_REPORT_S)
                 return client.node_info().pid
         except Unavailable:
-            if any(map(is_populated, directory.glob("dsec-*/aethers"))):
+            if any(map(is_populated, directory.glob("dsec-*/*/aethers"))):
                 last_needed_at = min(time.monotonic(), deadline)
             if time.monotonic() > last_needed_at + _DAEMON_TIMEOUT_S:
                 raise
