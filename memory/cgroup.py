@@ -174,7 +174,8 @@ class MemoryCgroup:
             fruitless = 0
             while before - used < most and fruitless < 5 and should_continue():
                 request = b"%d" % min(used, most - before + used) + option
-                status = lib.brief_write(file, request, _SLICE_MS)
+                # On a busy host, a short slice can end before the kernel has begun the work.
+                status = lib.brief_write(file, request, _SLICE_MS << fruitless)
                 used, earlier = self.used(), used
                 if status == -errno.EINVAL and option:  # before Linux 6.11
                     option = b""

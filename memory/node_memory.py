@@ -355,14 +355,18 @@ class NodeMemory:
         """
         freed, wanted = 0, self._shortfall(2.5)
         for instance, is_busy in candidates:
-            if wanted < _LEAST_WORTH_TAKING:
-                break
-            if is_busy() and self._reading.available > 1.25 * self.reserve:
-                continue
-            with contextlib.suppress(OSError):  # it may be gone by now
+            # More may be wanted meanwhile. The next one gives only once this one has no more.
+            has_more = True
+            while has_more and wanted >= _LEAST_WORTH_TAKING:
+                if is_busy() and self._reading.available > 1.25 * self.reserve:
+                    break
                 share = max(wanted / self.board.role.shard_count, _LEAST_WORTH_TAKING)
-                if more := self.of(instance).push_out(share, _while_as_it_is(is_busy)):
-                    freed, wanted = freed + more, self._shortfall(2.5)
+                given = 0
+                with contextlib.suppress(OSError):  # it may be gone by now
+                    given = self.of(instance).push_out(share, _while_as_it_is(is_busy))
+                if given:
+                    freed, wanted = freed + given, self._shortfall(2.5)
+                has_more = given >= share / 2
         return freed
 
     def _is_short(self) -> bool:

@@ -87,7 +87,7 @@ def test_the_longest_idle_goes_first_and_none_is_frozen(new_node):
     sandboxes = [start(node) for _ in range(4)]
     processes = [hold(sandbox, 91) for sandbox in sandboxes]
     wait_until(lambda: sandboxes[0].stats().swapped_bytes > 10 * MIB)
-    assert sandboxes[0].stats().swapped_bytes > 2 * sandboxes[2].stats().swapped_bytes
+    assert sandboxes[0].stats().swapped_bytes > 2 * sandboxes[1].stats().swapped_bytes
     assert {each.info().state for each in sandboxes} == {"running"}
     assert all(map(is_intact, processes))
 
