@@ -9,9 +9,11 @@ from support import images
 from support.registry import Registry
 from support.trees import write_files
 
+# With a network for its steps, buildah would leave a bridge and firewall rules on the host.
 # Debian's crun refuses a v2 tree beside v1 controllers.
 _WRAPPER = """#!/bin/sh
 echo "$1" >>{top}/calls
+[ "$1" != build ] || {{ shift; set -- build --network=none "$@"; }}
 exec unshare --mount sh -c 'umount /sys/fs/cgroup/unified 2>/dev/null; exec {buildah} "$@"' - "$@"
 """
 
@@ -32,7 +34,7 @@ class Builder:
         files = {
             "bin/buildah": _WRAPPER.format(top=top, buildah=buildah),
             "calls": "",
-            "containers.conf": '[containers]\nnetns = "none"\n',
+            "containers.conf": "",
             "storage.conf": f'[storage]\ndriver = "overlay"\ngraphroot = "{top}/graph"\n'
             f'runroot = "{top}/run"\n',
             "registries.conf": f'[[registry]]\nprefix = "docker.io"\nlocation = "{self.host}"\n'
