@@ -55,8 +55,8 @@ def pytest_configure(config):
 
 
 def pytest_runtest_logreport(report):
-    """In the lab, show a failure at once, since a run there takes long and may be cut off."""
-    if report.failed and SLOWNESS > 1:
+    """In the lab and in CI, show a failure at once, since such a run is long and may be cut off."""
+    if report.failed and (SLOWNESS > 1 or os.environ.get("CI")):
         print(f"\n{report.nodeid} has failed:\n{report.longreprtext}", flush=True)
 
 
