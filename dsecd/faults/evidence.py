@@ -4,18 +4,21 @@ This module turns what aether or an executor reports of a command into the decis
 measure a command's waits, and so they are also the source of aether's own outages.
 """
 
+import contextlib
 import errno
 import functools
 import math
 import os
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from dsec.dsecd._native import lib
 from dsec.dsecd.faults import cpu
 from dsec.dsecd.faults.decision import LEAST_STALL_S, Wait, Work
 from dsec.dsecd.faults.outages import Effect, Outage, Part
+from dsec.isolation import pressure
 from dsec.isolation.aether_frames import Done, Waits
 from dsec.isolation.executor import Report
 
@@ -46,6 +49,20 @@ def _moment(nanoseconds: int) -> float | None:
 def of_work_since(start: float, *, has_failed: bool = False, timed_out: bool = False) -> Evidence:
     """Return the evidence on work that ends now, and whose waits nobody has measured."""
     return Evidence(Work(start, time.monotonic(), has_failed, timed_out))
+
+
+def of_start_out_of_time(start: float, cgroup: Path) -> Evidence:
+    """Return the evidence on a create whose health check has not passed by its deadline.
+
+    That deadline goes by the wall clock, so the sandbox may have spent the time waiting for a CPU.
+    `cgroup` is the sandbox's own, in the v2 hierarchy.
+    """
+    now = time.monotonic()
+    waited_s = 0.0
+    with contextlib.suppress(OSError):  # it may be gone by now
+        waited_s = pressure.some_us(cgroup, "cpu") / 1e6
+    work = Work(start, now, has_failed=True, timed_out=True, waits={"cpu": Wait(waited_s)})
+    return Evidence(work, was_starved=waited_s >= LEAST_STALL_S)
 
 
 def of_file_call(done: Done) -> Evidence:

@@ -177,7 +177,7 @@ class Manager:
             if not spec.has_moved:
                 sandbox.aether.set_paused(sandbox.aether.is_paused)
         elif sandbox.setup.main or sandbox.setup.healthcheck:
-            await startup.start(sandbox, deadline)
+            await startup.start(sandbox, deadline, self._judge)
 
     async def _raise_platform_fault(
         self, sandbox: Sandbox, began: float, *, has_failed: bool

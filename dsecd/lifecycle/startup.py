@@ -1,16 +1,20 @@
 """A new sandbox's main process, and the health check that its create waits for."""
 
 import os
+import time
 
 import trio
 
 from dsec.dsecd._native import lib
 from dsec.dsecd.common.tasks import in_background
+from dsec.dsecd.faults import evidence
+from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.sandbox import Sandbox, ended_error
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
-from libdsec.errors import SandboxEnded
+from dsec.isolation.cgroup_host import UNIFIED
+from libdsec.errors import SandboxEnded, Unavailable
 from libdsec.protocol.fields import DEFAULT_OUTPUT_BYTES
 
 DEFAULT_TIMEOUT_S = 120
@@ -62,10 +66,12 @@ async def _output_of_main(sandbox: Sandbox) -> str:
     return said.decode(errors="replace").strip()
 
 
-async def _wait_until_healthy(sandbox: Sandbox, check: str | list[str], deadline: float) -> None:
+async def _wait_until_healthy(
+    sandbox: Sandbox, check: str | list[str], deadline: float, judge: Judge
+) -> None:
     settings = frames.Settings(lib.OP_MERGE_STDERR, _CHECK_TIMEOUT_MS, 0, commands.SHOWN_BYTES)
     last = "its first try had not ended"
-    started = trio.current_time()
+    started = time.monotonic()
     with trio.move_on_at(deadline):
         while True:
             op_id = os.urandom(16)
@@ -75,13 +81,16 @@ async def _wait_until_healthy(sandbox: Sandbox, check: str | list[str], deadline
                 if commands.ending(done)[0] == 0:
                     return
                 last = f"its last try gave {await _describe(op, done)}"
-            await trio.sleep(min(0.01 + (trio.current_time() - started) / 10, 1))
+            await trio.sleep(min(0.01 + (time.monotonic() - started) / 10, 1))
+    out_of_time = evidence.of_start_out_of_time(started, sandbox.instance.cgroup(UNIFIED))
+    if cause := await judge.cause_of_fault(sandbox, out_of_time):
+        raise Unavailable(cause)
     if said := await _output_of_main(sandbox):
         last += f"; the main process said: {said}"
     raise _unhealthy(sandbox, f"the health check did not pass in time; {last}")
 
 
-async def start(sandbox: Sandbox, deadline: float | None) -> None:
+async def start(sandbox: Sandbox, deadline: float | None, judge: Judge) -> None:
     """Start the main process, and wait for the health check. If either fails, end the sandbox."""
     setup = sandbox.setup
     sandbox.is_starting = True
@@ -97,5 +106,5 @@ async def start(sandbox: Sandbox, deadline: float | None) -> None:
         if setup.healthcheck:
             deadline = deadline or trio.current_time() + DEFAULT_TIMEOUT_S
             async with in_background(_watch_main, sandbox):
-                await _wait_until_healthy(sandbox, setup.healthcheck, deadline)
+                await _wait_until_healthy(sandbox, setup.healthcheck, deadline, judge)
     sandbox.is_starting = False

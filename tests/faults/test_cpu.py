@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from dsec.isolation.vm.guest_clock import CreditMeter, HostCounters
-from libdsec import DSecContainerRunArgs, DSecFnCallArgs, InvalidArgument, Unavailable
+from libdsec import DSecContainerRunArgs, DSecFnCallArgs, InvalidArgument, SandboxEnded, Unavailable
 from support.execution_modes import ALL, ExecutionModes, Outcome
 from support.nodes import aether_of, wait_until
 
@@ -123,6 +123,19 @@ def test_a_command_that_is_starved_outright_is_unavailable(client, sandbox, in_s
         runner.run_shell(LOOP, timeout=3)
     result = caught.value.result
     assert result.outcome == "timed_out" and result.stalled_s > 8 * result.cpu_time_s
+
+
+@pytest.mark.slow
+@pytest.mark.alone
+def test_a_health_check_that_is_starved_outright_is_unavailable(client, create, monkeypatch):
+    # The client would give up first, also with Unavailable. This waits for the node's own answer.
+    monkeypatch.setattr("libdsec.client._TIMEOUT_SLACK_S", 60)
+    never_healthy = DSecContainerRunArgs("debian", healthcheck=f"{LOOP_ON_EACH_CPU} {LOOP}")
+    with pytest.raises(SandboxEnded, match="did not pass in time"):  # it competes only with itself
+        client.run_container(never_healthy, timeout=3)
+    create(qos="latency_sensitive").run_shell(f"{{ sleep 0.5; {LOOP_ON_EACH_CPU} }} &")
+    with pytest.raises(Unavailable, match="on a busy node"):
+        client.run_container(never_healthy, timeout=5)
 
 
 @pytest.mark.slow
