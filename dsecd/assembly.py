@@ -94,6 +94,7 @@ class Assembly:
             config.first_id + id_ranges.RANGES,  # the id after the last creator's
             foundation.cgroups.take_helper,
             is_tied=foundation.is_tied,
+            cache_bytes=config.package_cache_mb << 20,
         )
         self.gpus = Gpus(config.cdi_dirs, config.gpu_shares, state.gpu)
         """Only the supervisor's is used."""

@@ -17,6 +17,7 @@ from typing import Any
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.config import apt_sources
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN, Service
 from dsec.isolation.network.rules import SERVICE, Rules
 from libdsec import checks
@@ -129,11 +130,14 @@ def _settings_of_npm() -> dict[str, Any]:
 
 
 def _settings_of_apt() -> dict[str, Any]:
-    urls = _output_of(
-        "apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"
-    ).split()
+    said = _output_of(
+        "apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(COMPONENT)"
+    )
+    components: dict[str, set[str]] = {}
+    for url, *component in filter(None, map(str.split, said.splitlines())):
+        components.setdefault(url, set()).update(component)
     proxy = re.search(r'(?mi)^Acquire::http::Proxy "(http.+)";', _output_of("apt-config", "dump"))
-    return {"upstream": [*dict.fromkeys(urls)], "proxy": proxy and proxy[1]}
+    return {"upstream": [*components], "components": components, "proxy": proxy and proxy[1]}
 
 
 _HOST_SETTINGS = {"pypi": _settings_of_pip, "npm": _settings_of_npm, "apt": _settings_of_apt}
@@ -146,6 +150,8 @@ class ServiceSettings:
         self._configured = {name: {"kind": name} for name in BUILT_IN} | {**configured}
         self._resolved: dict[str, Service | str] = {}
         """Each service that has been looked up, or a message that says why it has no upstream."""
+        self.archives: dict[str, apt_sources.Archives] = {}
+        """The upstreams of each apt service that has been looked up."""
         self._lock = trio.Lock()
 
     def kind_of(self, name: str) -> str:
@@ -203,6 +209,11 @@ class ServiceSettings:
             raise Unsupported(
                 f"the host's settings give no upstream for {name}; set services.{name}.upstream"
             )
+        if given["kind"] == "apt":
+            components = given.get("components", {})
+            sources = [apt_sources.Source(x, frozenset(components.get(x, ()))) for x in urls]
+            self.archives[name] = apt_sources.Archives(sources)
+            urls = self.archives[name].urls
         ca_file = given.get("ca_file")
         try:
             certificates = ca_file and Path(ca_file).read_text("ascii", "ignore")

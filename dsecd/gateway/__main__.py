@@ -17,7 +17,11 @@ _LATE_IMPORTS = ("httpcore._backends.trio", "httpx._transports.default", "trio._
 
 def main() -> None:
     settings = begin_service()
-    server = Server(Path(settings["directory"]), is_tied=settings["is_tied"])
+    server = Server(
+        Path(settings["directory"]),
+        is_tied=settings["is_tied"],
+        cache_bytes=settings["cache_bytes"],
+    )
     for name in _LATE_IMPORTS:
         importlib.import_module(name)
     for name in ("idna", "utf-8-sig", "latin-1", "ascii"):

@@ -45,7 +45,7 @@ class Server:
     If `is_tied`, it exits with the daemon. Otherwise it runs on for as long as it has sandboxes.
     """
 
-    def __init__(self, directory: Path, *, is_tied: bool) -> None:
+    def __init__(self, directory: Path, *, is_tied: bool, cache_bytes: int) -> None:
         self._is_tied = is_tied
         self._daemons = 0
         self._host = Host()
@@ -63,7 +63,7 @@ class Server:
         self._sandboxes = SandboxTable(
             (max_files - 256) // _DESCRIPTORS_FOR_A_FLOW, self._take_offer
         )
-        self._services = Services()
+        self._services = Services(cache_bytes)
         families = [socket.AF_INET]
         if os.path.exists("/proc/sys/net/ipv6"):
             families.append(socket.AF_INET6)

@@ -32,18 +32,24 @@ class Service(NamedTuple):
     proxy: str | None = None
 
 
-def upstream_of_archive(upstreams: list[str], host: str, path: str) -> int | None:
-    """Return the index of the upstream that serves an apt archive, or None.
+def archive_name(path: str) -> str:
+    """Return the name of the apt archive at a URL's path, which is its last directory."""
+    return path.strip("/").rpartition("/")[2]
 
-    That is the same archive, or else a mirror: one whose last directory has the same name.
+
+def upstream_of_archive(
+    upstreams: list[str], host: str, path: str, *, is_exact: bool
+) -> int | None:
+    """Return the index of the first upstream that serves an apt archive, or None.
+
+    That is the same archive if `is_exact`, and otherwise a mirror: one that has the same name.
     """
-    urls = [*map(urllib.parse.urlsplit, upstreams)]
-    for number, url in enumerate(urls):
-        if (url.hostname, url.path.strip("/")) == (host, path.strip("/")):
+    for number, url in enumerate(map(urllib.parse.urlsplit, upstreams)):
+        if is_exact and (url.hostname, url.path.strip("/")) == (host, path.strip("/")):
             return number
-    names = [url.path.strip("/").rpartition("/")[2] for url in urls]
-    name = path.strip("/").rpartition("/")[2]
-    return names.index(name) if name and name in names else None
+        if not is_exact and "" != archive_name(path) == archive_name(url.path):
+            return number
+    return None
 
 
 def append_event(directory_fd: int, sandbox_id: str, row: Row) -> None:

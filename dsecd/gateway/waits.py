@@ -45,6 +45,10 @@ class Wait:
 
     def count_progress(self, size: int) -> None:
         self.probe.bytes_served += size
+        self.count_shared_progress(size)
+
+    def count_shared_progress(self, size: int) -> None:
+        """Count bytes that have come through the cache, and so say nothing of the server."""
         self._bytes += size
         if self._bytes >= PROGRESS_BYTES:
             self._note_progress()

@@ -1,14 +1,13 @@
 """Puts a sandbox's network rules in force, which first needs a look at its apt sources."""
 
 import os
-import re
 import urllib.parse
 
 from dsec.dsecd._native import lib
+from dsec.dsecd.config import apt_sources
 from dsec.dsecd.core.call import Call
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
-from dsec.dsecd.gateway.shared import upstream_of_archive
 from dsec.dsecd.network.network import Network
 from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.pausing import Pauser
@@ -19,7 +18,6 @@ from libdsec import wire
 from libdsec.errors import Unsupported
 
 _APT_SOURCES = (b"/etc/apt/sources.list", b"/etc/apt/sources.list.d")
-_SOURCE = re.compile(rb"http://([a-z0-9.-]{1,253})(/[!-~]{0,256})?")
 _MAX_SOURCE_BYTES = 256 << 10
 _MAX_SOURCE_FILES = 256
 _MAX_APT_HOSTS = 64
@@ -71,20 +69,20 @@ class Linker:
             for each in upstreams
             if each.startswith("http:")
         ]
-        for host, path in await self._apt_sources(sandbox, call):
-            if not is_on or upstream_of_archive(upstreams, host, path) is not None:
-                hosts.append(host)
+        for source in await self._apt_sources(sandbox, call):
+            if not is_on or self._network.services.archives[service].serves(source):
+                hosts.append(source.host)
         return [*dict.fromkeys(hosts)][:_MAX_APT_HOSTS]
 
-    async def _apt_sources(self, sandbox: Sandbox, call: Call | None) -> list[tuple[str, str]]:
-        """Return the host and the path of each source that the sandbox's apt knows."""
+    async def _apt_sources(self, sandbox: Sandbox, call: Call | None) -> list[apt_sources.Source]:
+        """Return the `http` sources that the sandbox's apt knows."""
         if not sandbox.instance.runs_commands:
             return []
         await self._pauser.resume([sandbox])
         content = b""
         for path in _APT_SOURCES:
             content += await self._read_tree(sandbox, path, call)
-        return [(host.decode(), path.decode()) for host, path in _SOURCE.findall(content)]
+        return apt_sources.parse(content)
 
     async def _read_tree(self, sandbox: Sandbox, path: bytes, call: Call | None) -> bytes:
         """Read a file, or all in a directory, as one piece. What is missing is left out."""

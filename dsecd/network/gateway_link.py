@@ -119,7 +119,7 @@ class Gateway(AttachedProcess):
 class GatewayStarter:
     """Starts a gateway that runs as `user`, or takes over an earlier daemon's.
 
-    A gateway that `is_tied` exits with the daemon.
+    A gateway that `is_tied` exits with the daemon. `cache_bytes` limits its cache of packages.
     """
 
     def __init__(
@@ -130,11 +130,13 @@ class GatewayStarter:
         move_to_helpers: Callable[[int], None],
         *,
         is_tied: bool,
+        cache_bytes: int,
     ) -> None:
         self.directory = directory
         self._user = user
         self._move_to_helpers = move_to_helpers
         self._is_tied = is_tied
+        self._cache_bytes = cache_bytes
         self._service = Service(
             name="the network's gateway",
             module="dsec.dsecd.gateway",
@@ -173,7 +175,12 @@ class GatewayStarter:
         """Start a new gateway, which listens in the network namespace `router_fd`."""
         os.chown(self.directory / "events", self._user, self._user)
         return await self._service.start(
-            {"directory": str(self.directory), "user": self._user, "is_tied": self._is_tied},
+            {
+                "directory": str(self.directory),
+                "user": self._user,
+                "is_tied": self._is_tied,
+                "cache_bytes": self._cache_bytes,
+            },
             lambda pid: self._attach(START_TIMEOUT_S),
             self._move_to_helpers,
             fds=[router_fd],

@@ -258,12 +258,13 @@ def test_no_request_to_an_upstream_earns_a_retry(create):
 
 
 def test_reading_slowly_earns_no_retry(create, upstream):
-    """The upstream hangs up on the slow reader, and the gateway asks again."""
+    """The upstream hangs up on the slow reader of an uncached file, and the gateway asks again."""
     name = new_name("large")
-    script = f"{fetch_package(name, '')} | {{ sleep 4; wc -c; }}"
-    [result] = assert_no_retry(create, PACKAGES, [script])
-    assert int(result.stdout) == LARGE_BYTES
-    assert upstream.requests().count(f"/files/{name}") > 1
+    fetches = [fetch_package(name, ""), f"curl -fs apt.dsec.internal/debian/dists/{name}"]
+    scripts = [f"{each} | {{ sleep 4; wc -c; }}" for each in fetches]
+    results = assert_no_retry(create, PACKAGES, scripts)
+    assert [int(each.stdout) for each in results] == [LARGE_BYTES] * 2
+    assert upstream.requests().count(f"/debian/dists/{name}") > 1
 
 
 _FLOOD = """

@@ -114,7 +114,7 @@ def _page(path):
         integrity = "sha256-" + base64.b64encode(digest.digest()).decode()
         version = {"dist": {"tarball": f"{URL}/files/{name}.tgz", "integrity": integrity}}
         return 200, json.dumps({"versions": {"1.0.0": version}}).encode()
-    return 200, _content_of(name)
+    return 200, _content_of(path.rpartition("/")[2])
 
 
 class _Upstream(http.server.BaseHTTPRequestHandler):

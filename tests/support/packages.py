@@ -45,7 +45,7 @@ def _wheel(name, version):
     return output.getvalue()
 
 
-def _publish_python(private_network, name, dates):
+def publish_python(private_network, name, dates):
     files = []
     for version, date in dates.items():
         file, wheel = wheel_name(name, version), _wheel(name, version)
@@ -58,7 +58,7 @@ def _publish_python(private_network, name, dates):
     private_network.put(f"{UNDATED}/simple/{name}/index", "".join(anchors).encode())
 
 
-def _publish_javascript(private_network, name, dates):
+def publish_javascript(private_network, name, dates):
     versions = {}
     for version in dates:
         about = {"name": name, "version": version}
@@ -78,22 +78,25 @@ def _publish_javascript(private_network, name, dates):
     private_network.put(f"{NPM}/{name}", json.dumps(document | {"readme": "about 2.0.0"}).encode())
 
 
-def _publish_debian(private_network):
-    about = b"Package: toy\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: toy\n"
+def publish_debian(private_network, archive, name="toy", *, index="dists/one/main/binary-all"):
+    """Publish an apt archive with one package, which installs the file /NAME.
+
+    The archive is flat if `index`, which is the directory of its index, is not under `dists`.
+    """
+    about = f"Package: {name}\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: toy\n"
     members = {
         b"debian-binary": b"2.0\n",
-        b"control.tar": images.tar(images.file("./control", about)),
-        b"data.tar": images.tar(images.file("./toy", b"installed")),
+        b"control.tar": images.tar(images.file("./control", about.encode())),
+        b"data.tar": images.tar(images.file(f"./{name}", b"installed")),
     }
     deb = b"!<arch>\n" + b"".join(
-        b"%-16s%-12d%-6d%-6d%-8d%-10d`\n%s" % (name, 0, 0, 0, 644, len(data), data)
-        for name, data in members.items()
+        b"%-16s%-12d%-6d%-6d%-8d%-10d`\n%s" % (member, 0, 0, 0, 644, len(data), data)
+        for member, data in members.items()
     )
-    private_network.put(f"{APT}/mirror/toys/pool/toy.deb", deb)
-    more = f"Filename: pool/toy.deb\nSize: {len(deb)}\nSHA256: {hashlib.sha256(deb).hexdigest()}\n"
-    private_network.put(
-        f"{APT}/mirror/toys/dists/one/main/binary-all/Packages", about + more.encode()
-    )
+    file = f"pool/{name}.deb" if index.startswith("dists/") else f"./all/{name}.deb"
+    private_network.put(f"{archive}/{file}", deb)
+    about += f"Filename: {file}\nSize: {len(deb)}\nSHA256: {hashlib.sha256(deb).hexdigest()}\n"
+    private_network.put(f"{archive}/{index}/Packages", about.encode())
 
 
 def _publish_repository(private_network, directory):
@@ -110,13 +113,13 @@ def _publish_repository(private_network, directory):
 def publish(private_network, directory):
     """Put all the packages on the network's web server. The repository is made in `directory`."""
     for name, dates in RELEASES.items():
-        _publish_python(private_network, name, dates)
-        _publish_javascript(private_network, name, dates)
-    _publish_python(
+        publish_python(private_network, name, dates)
+        publish_javascript(private_network, name, dates)
+    publish_python(
         private_network, "pip", RELEASES["plain"]
     )  # the gateway looks at these for dates
-    _publish_javascript(private_network, "semver", RELEASES["plain"])
-    _publish_debian(private_network)
+    publish_javascript(private_network, "semver", RELEASES["plain"])
+    publish_debian(private_network, f"{APT}/mirror/toys")
     _publish_repository(private_network, directory)
     private_network.put("notes.web.test/public/note", b"a note")
     private_network.put("notes.web.test/secret", b"a secret")

@@ -43,6 +43,7 @@ CASES = USUAL | {
     "fncall-burst": Case("fncalls.burst", LARGE),
     "rules": Case("network.rules"),
     "domain": Case("network.domain"),
+    "packages": Case("packages.packages"),
     "linked": Case("network.linked", is_its_own_peer=True),
     "cluster-exec": Case("clusters.execute", is_its_own_peer=True),
     "cluster-placement": Case("clusters.placement"),

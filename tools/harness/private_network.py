@@ -53,6 +53,7 @@ class _PageHandler(http.server.BaseHTTPRequestHandler):
     """Serves the pages of a `PrivateNetwork`, which is its `server`."""
 
     protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True  # or a small body would wait 40 ms behind its headers
     server: Any
 
     def do_GET(self) -> None:

@@ -14,6 +14,15 @@ from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.shared import Service
 
 _MAX_DOCUMENT_BYTES = 128 << 20
+_RESPONSE_HEADERS = (
+    "content-type",
+    "content-length",
+    "content-range",
+    "content-encoding",
+    "accept-ranges",
+    "last-modified",
+    "etag",
+)
 _TLS = ssl.create_default_context()  # while the host's certificates can still be read
 
 
@@ -37,6 +46,18 @@ class Document(NamedTuple):
     content_type: str
     body: bytes
     fetched_at: float
+
+
+class Head(NamedTuple):
+    """The status of an upstream's response, and those of its headers that a sandbox gets."""
+
+    status: int
+    headers: list[tuple[str, str]]
+
+
+def head_of(response: httpx.Response) -> Head:
+    headers = response.headers
+    return Head(response.status_code, [(x, headers[x]) for x in _RESPONSE_HEADERS if x in headers])
 
 
 def _authorization(service: Service, url: httpx.URL) -> str:

@@ -9,6 +9,12 @@ from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.shared import upstream_of_archive
 
 _IN_AN_ARCHIVE = re.compile(r"(.*?/)((?:dists|pool)/.*)")
+_IN_A_FLAT_ARCHIVE = re.compile(
+    r"/(InRelease|Release(\.gpg)?|(Packages|Sources|Contents-[\w-]+)(\.\w+)?|by-hash/\w+/\w+)$"
+    r"|\.([du]?deb|dsc|diff\.gz|(orig|orig-[\w-]+|debian)\.tar\.\w+)$"
+)
+"""A flat archive has no fixed directories, so its files are known by their names."""
+_MAX_DEPTH = 16
 
 
 def _below(path: str) -> str:
@@ -29,13 +35,27 @@ async def serve_http(upstream: Upstream, exchange: Exchange) -> None:
     await upstream.relay(exchange, url, is_static=False)
 
 
+def _readings_of(path: str) -> list[tuple[str, str]]:
+    """Return each way to split a path into an archive, and a file that apt may want from it."""
+    path = re.sub(r"/(\./)+", "/", path)
+    if found := _IN_AN_ARCHIVE.fullmatch(path):
+        return [(found[1], found[2])]
+    if _IN_A_FLAT_ARCHIVE.search(path):
+        slashes = [each.end() for each in re.finditer("/", path)][:_MAX_DEPTH]
+        return [(path[:end], path[end:]) for end in slashes]
+    return []
+
+
 async def serve_apt(upstream: Upstream, exchange: Exchange) -> None:
-    """Answer a request for a file of an apt archive, from the upstream that mirrors it."""
-    if found := _IN_AN_ARCHIVE.fullmatch(exchange.path):
-        urls = [str(each) for each in upstream.urls]
-        number = upstream_of_archive(urls, exchange.header("host") or "", found[1])
-        if number is not None:
-            url = upstream.urls[number].join(_below(found[2]))
-            await upstream.relay(exchange, url, number=number)
-            return
+    """Answer a request for a file of an apt archive, from that archive or else from a mirror."""
+    urls = [str(each) for each in upstream.urls]
+    host = exchange.header("host") or ""
+    readings = _readings_of(exchange.path)
+    for is_exact in (True, False):
+        for archive, file in readings:
+            number = upstream_of_archive(urls, host, archive, is_exact=is_exact)
+            if number is not None:
+                url = upstream.urls[number].join(_below(file))
+                is_immutable = file.startswith("pool/") or "/by-hash/" in file
+                return await upstream.relay(exchange, url, number=number, is_immutable=is_immutable)
     raise HttpError(404, "the node has no such archive")

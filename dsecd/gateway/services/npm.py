@@ -5,17 +5,20 @@ A tarball is served only if its package's document lists it, and the rule allows
 
 import base64
 import contextlib
+import functools
 import json
 import re
 import urllib.parse
-from typing import Any
+from typing import Any, NamedTuple
+
+import trio
 
 from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.client import Document, Invalid
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.health import Canary
-from dsec.dsecd.gateway.services.upstream import Digest, Upstream
-from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
+from dsec.dsecd.gateway.services.transfers import Digest
+from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.waits import Wait
 from dsec.isolation.network.rules import parse_time
 
@@ -25,21 +28,67 @@ _PART = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,213}"
 _ROUTE = re.compile(rf"/((?:@{_PART}/)?{_PART})(?:/-/(?:@{_PART}/)?([^/]+\.tgz))?")
 
 
-def _parse(document: Document) -> dict[str, Any]:
+class _Version(NamedTuple):
+    url: str
+    """Where the upstream has its tarball."""
+    digest: Digest | None
+    time: str | None
+    released_at: float | None
+    entry: bytes
+    """Its member of the document's `versions`, in JSON, with a link that leads to this service."""
+
+
+class _Package(NamedTuple):
+    versions: dict[str, _Version]
+    by_file_name: dict[str, list[_Version]]
+    tags: dict[str, str]
+
+
+def _digest(dist: dict[str, Any]) -> Digest | None:
+    algorithm, _, encoded = str(dist.get("integrity")).partition("-")
+    with contextlib.suppress(ValueError):  # it may list several
+        return Digest.if_known(algorithm, base64.b64decode(encoded, validate=True).hex())
+    return None
+
+
+def _parse(tarballs_url: str, document: Document) -> _Package:
+    """Parse a package's document, whose tarballs this service has under `tarballs_url`."""
     try:
-        package: dict[str, Any] = json.loads(document.body)
-        versions = package.get("versions") or {}
-        package["versions"] = {
-            key: each for key, each in versions.items() if "tarball" in each.get("dist", ())
-        }
+        given = json.loads(document.body)
+        times = given.get("time") or {}
+        tags = {tag: str(number) for tag, number in (given.get("dist-tags") or {}).items()}
+        package = _Package({}, {}, tags)
+        for number, about in (given.get("versions") or {}).items():
+            if "tarball" not in about.get("dist", ()):
+                continue
+            dist = about["dist"]
+            url = dist["tarball"]
+            file_name = urllib.parse.unquote(url.partition("?")[0].rpartition("/")[2])
+            dist["tarball"] = f"{tarballs_url}/{urllib.parse.quote(file_name)}"
+            entry = f"{json.dumps(number)}: {json.dumps(about)}".encode()
+            time = times.get(number)
+            version = _Version(url, _digest(dist), time, parse_time(time), entry)
+            package.versions[number] = version
+            package.by_file_name.setdefault(file_name, []).append(version)
     except (ValueError, TypeError, AttributeError):
         raise Invalid(f"{document.url.host} gave a document that is not valid") from None
     return package
 
 
+async def _read_package(
+    upstream: Upstream,
+    name: str,
+    accept: str,
+    wait: Wait,
+    threads: trio.CapacityLimiter | None = None,
+) -> _Package:
+    parse = functools.partial(_parse, f"{upstream.service_url}/{name}/-")
+    return await upstream.document(name.replace("/", "%2f"), accept, parse, wait, threads)
+
+
 def _last_tarball(document: Document) -> str | None:
-    versions = [*_parse(document)["versions"].values()]
-    return versions[-1]["dist"]["tarball"] if versions else None
+    versions = [*_parse("", document).versions.values()]
+    return versions[-1].url if versions else None
 
 
 CANARY = Canary("semver", _SHORT, _last_tarball)
@@ -52,23 +101,12 @@ async def has_dates(upstream: Upstream, wait: Wait) -> bool:
     undated version is then withheld.
     """
     try:
-        package = await upstream.document(CANARY.path, _FULL, _parse, wait)
+        package = await _read_package(upstream, CANARY.path, _FULL, wait)
     except HttpError as refusal:
         if refusal.status == 404:
             return True
         raise
-    return bool(package["versions"].keys() & (package.get("time") or {}).keys())
-
-
-def _digest(version: dict[str, Any]) -> Digest | None:
-    algorithm, _, encoded = str(version["dist"].get("integrity")).partition("-")
-    with contextlib.suppress(ValueError):  # it may list several
-        return Digest(algorithm, base64.b64decode(encoded, validate=True).hex())
-    return None
-
-
-def _file_name(version: dict[str, Any]) -> str:
-    return urllib.parse.unquote(version["dist"]["tarball"].partition("?")[0].rpartition("/")[2])
+    return any(each.time for each in package.versions.values())
 
 
 def _order(version: str) -> tuple[bool, list[int]]:
@@ -76,20 +114,40 @@ def _order(version: str) -> tuple[bool, list[int]]:
     return "-" not in version, [*map(int, re.findall("[0-9]{1,18}", version))]
 
 
-def _offer(name: str, package: dict[str, Any], numbers: list[str], base: str) -> bytes:
-    """Return the package's document with only these versions, and with tarballs under `base`.
+def _document(exchange: Exchange, name: str, package: _Package) -> bytes:
+    """Return the package's document, with only the versions that the sandbox's rule allows.
 
     The rest of the document, such as its readme, is left out, as it describes the latest version.
     """
-    versions = {each: package["versions"][each] for each in numbers}
-    for each in versions.values():
-        each["dist"]["tarball"] = f"{base}/{name}/-/{urllib.parse.quote(_file_name(each))}"
-    tags = {tag: each for tag, each in (package.get("dist-tags") or {}).items() if each in versions}
-    tags.setdefault("latest", max(versions, key=_order))
-    times = {each: at for each, at in (package.get("time") or {}).items() if each in versions}
-    return json.dumps(
-        {"name": name, "versions": versions, "dist-tags": tags, "time": times}
-    ).encode()
+    if not package.versions:
+        raise HttpError(404, "not found")
+    versions = {
+        number: each
+        for number, each in package.versions.items()
+        if exchange.offers(each.released_at)
+    }
+    if not versions:
+        raise exchange.withhold(name)
+    tags = {tag: number for tag, number in package.tags.items() if number in versions}
+    if "latest" not in tags:
+        tags["latest"] = max(versions, key=_order)
+    times = {number: each.time for number, each in versions.items() if each.time}
+    return b'{"name": %s, "versions": {%s}, "dist-tags": %s, "time": %s}' % (
+        json.dumps(name).encode(),
+        b", ".join(each.entry for each in versions.values()),
+        json.dumps(tags).encode(),
+        json.dumps(times).encode(),
+    )
+
+
+def _version_in(exchange: Exchange, file_name: str, package: _Package) -> _Version:
+    """Return the version that a tarball holds, or raise HttpError if it is not to be served."""
+    if file_name not in package.by_file_name:
+        raise HttpError(404, "not found")
+    for version in package.by_file_name[file_name]:
+        if exchange.offers(version.released_at):
+            return version
+    raise exchange.withhold(file_name)
 
 
 async def serve(upstream: Upstream, exchange: Exchange) -> None:
@@ -101,24 +159,17 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
     async with exchange.sandbox.documents:
         wants_all = not file and "install-v1" not in (exchange.header("accept") or "")
         with_dates = wants_all or exchange.rule.released_before is not None
-        path = name.replace("/", "%2f")
         accept = _FULL if with_dates else _SHORT
-        package = await upstream.document(
-            path, accept, _parse, exchange.wait, exchange.sandbox.parsing
+        package = await _read_package(
+            upstream, name, accept, exchange.wait, exchange.sandbox.parsing
         )
-        versions = package["versions"]
-        times = package.get("time") or {}
-        asked = [each for each in versions if file in (None, _file_name(versions[each]))]
-        if not asked:
-            raise HttpError(404, "not found")
-        offered = [each for each in asked if exchange.offers(parse_time(times.get(each)))]
-        if not offered:
-            raise exchange.withhold(file or name)
         if not file:
-            body = _offer(name, package, offered, f"http://{exchange.service}{SERVICE_DOMAIN}")
-            del package, versions, times  # they can be large, and the sandbox may read slowly
+            body = _document(exchange, name, package)
+            del package  # the cache may drop it, while the sandbox reads slowly
             return await exchange.respond(200, "application/json", body)
-        url = upstream.urls[0].join(versions[offered[0]]["dist"]["tarball"])
-        digest = _digest(versions[offered[0]])
-        del package, versions
-    return await upstream.relay(exchange, url, is_offered=True, digest=digest)
+        version = _version_in(exchange, file, package)
+        del package
+    url = upstream.urls[0].join(version.url)
+    return await upstream.relay(
+        exchange, url, is_offered=True, is_immutable=True, digest=version.digest
+    )

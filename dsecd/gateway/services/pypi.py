@@ -3,6 +3,7 @@
 A file is served only if its project's page lists it, and the sandbox's rule allows it.
 """
 
+import functools
 import html
 import html.parser
 import json
@@ -11,12 +12,14 @@ import urllib.parse
 from typing import NamedTuple
 
 import httpx
+import trio
 
 from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.client import Document, Invalid
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.health import Canary
-from dsec.dsecd.gateway.services.upstream import Digest, Upstream
+from dsec.dsecd.gateway.services.transfers import Digest
+from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.waits import Wait
 from dsec.isolation.network.rules import package_name, parse_time
 
@@ -28,16 +31,20 @@ _ATTRIBUTES = ("requires-python", "yanked", "core-metadata", "dist-info-metadata
 class _File(NamedTuple):
     name: str
     url: str
-    attributes: dict[str, str]
-
-    @property
-    def released_at(self) -> float | None:
-        return parse_time(self.attributes.get("upload-time"))
+    released_at: float | None
+    anchor: bytes
+    """Its line on the project's page, with a link that leads back to this service."""
 
     @property
     def digest(self) -> Digest | None:
         algorithm, _, hexadecimal = self.url.partition("#")[2].partition("=")
-        return Digest(algorithm, hexadecimal) if hexadecimal else None
+        return Digest.if_known(algorithm, hexadecimal)
+
+
+class _Project(NamedTuple):
+    base: httpx.URL
+    """The URL that its files' links are relative to."""
+    files: dict[str, _File]
 
 
 class _Anchors(html.parser.HTMLParser):
@@ -78,21 +85,32 @@ def _links(document: Document) -> list[dict[str, str]]:
     return links
 
 
-def _parse(document: Document) -> tuple[httpx.URL, list[_File]]:
-    """Return the URL that the links are relative to, and the files."""
+def _file(project: str, link: dict[str, str]) -> _File:
+    url = link["href"]
+    path = re.split("[?#]", url)[0]
+    name = urllib.parse.unquote(path.rstrip("/").rpartition("/")[2])
+    href = f"/files/{project}/{urllib.parse.quote(name)}" + "".join(url.partition("#")[1:])
+    more = "".join(f' data-{key}="{html.escape(link[key])}"' for key in _ATTRIBUTES if key in link)
+    anchor = f'<a href="{html.escape(href)}"{more}>{html.escape(name)}</a><br>'
+    return _File(name, url, parse_time(link.get("upload-time")), anchor.encode(errors="replace"))
 
-    def name_of(link: dict[str, str]) -> str:
-        path = re.split("[?#]", link["href"])[0]
-        return urllib.parse.unquote(path.rstrip("/").rpartition("/")[2])
 
+def _parse(project: str, document: Document) -> _Project:
     if not (links := _links(document)):
         raise Invalid(f"{document.url.host} gave a page that lists no file")
-    return document.url, [
-        _File(
-            name_of(link), link["href"], {name: link[name] for name in _ATTRIBUTES if name in link}
-        )
-        for link in links
-    ]
+    files: dict[str, _File] = {}
+    for link in links:
+        file = _file(project, link)
+        files.setdefault(file.name, file)
+    return _Project(document.url, files)
+
+
+async def _read_project(
+    upstream: Upstream, project: str, wait: Wait, threads: trio.CapacityLimiter | None = None
+) -> _Project:
+    """Return a project's page. With an empty name, that is the list of projects."""
+    path = f"{project}/" if project else ""
+    return await upstream.document(path, _ACCEPT, functools.partial(_parse, project), wait, threads)
 
 
 def _last_file(document: Document) -> str | None:
@@ -106,29 +124,26 @@ CANARY = Canary("pip/", _ACCEPT, _last_file)
 async def has_dates(upstream: Upstream, wait: Wait) -> bool:
     """Say whether the index gives upload times, judging by the canary or by its first project."""
 
-    async def files_at(path: str) -> list[_File]:
+    async def files_of(project: str) -> list[_File]:
         try:
-            return (await upstream.document(path, _ACCEPT, _parse, wait))[1]
+            return [*(await _read_project(upstream, project, wait)).files.values()]
         except HttpError as refusal:
             if refusal.status == 404:
                 return []
             raise
 
-    files = await files_at(CANARY.path)
-    if not files and (projects := await files_at("")):
-        files = await files_at(f"{package_name(projects[0].name)}/")
+    files = await files_of(CANARY.path.rstrip("/"))
+    if not files and (projects := await files_of("")):
+        files = await files_of(package_name(projects[0].name))
     return any(each.released_at for each in files)
 
 
-def _page(project: str, files: list[_File]) -> bytes:
-    """Return a project's page in HTML, with links that lead back to this service."""
-    version = '<meta name="pypi:repository-version" content="1.0">'
-    lines = [f"<!DOCTYPE html><html><head>{version}</head><body>"]
-    for name, url, attributes in files:
-        href = f"/files/{project}/{urllib.parse.quote(name)}" + "".join(url.partition("#")[1:])
-        more = "".join(f' data-{key}="{html.escape(value)}"' for key, value in attributes.items())
-        lines.append(f'<a href="{html.escape(href)}"{more}>{html.escape(name)}</a><br>')
-    return "\n".join([*lines, "</body></html>"]).encode()
+def _page(exchange: Exchange, project: _Project) -> bytes:
+    """Return a project's page in HTML, with the files that the sandbox's rule allows."""
+    version = b'<meta name="pypi:repository-version" content="1.0">'
+    lines = [b"<!DOCTYPE html><html><head>%s</head><body>" % version]
+    lines += (each.anchor for each in project.files.values() if exchange.offers(each.released_at))
+    return b"\n".join([*lines, b"</body></html>"])
 
 
 async def serve(upstream: Upstream, exchange: Exchange) -> None:
@@ -138,19 +153,20 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
     found = page_match or re.fullmatch(rf"/files/{_PROJECT}/([^/]+)", path)
     if not found:
         raise HttpError(404, "not found")
-    project = package_name(found[1])
-    exchange.check_name(project)
+    project_name = package_name(found[1])
+    exchange.check_name(project_name)
     async with exchange.sandbox.documents:
-        base, files = await upstream.document(
-            f"{project}/", _ACCEPT, _parse, exchange.wait, exchange.sandbox.parsing
+        project = await _read_project(
+            upstream, project_name, exchange.wait, exchange.sandbox.parsing
         )
         if page_match:
-            page = _page(project, [each for each in files if exchange.offers(each.released_at)])
-            del files  # the list can be large, and the sandbox may read slowly
+            page = _page(exchange, project)
+            del project  # the cache may drop it, while the sandbox reads slowly
             return await exchange.respond(200, "text/html; charset=utf-8", page)
         name = path.rpartition("/")[2]
-        file = next((each for each in files if name in (each.name, f"{each.name}.metadata")), None)
-        del files
+        base = project.base
+        file = project.files.get(name) or project.files.get(name.removesuffix(".metadata"))
+        del project
     if file is None:
         raise HttpError(404, "not found")
     if not exchange.offers(file.released_at):
@@ -158,5 +174,7 @@ async def serve(upstream: Upstream, exchange: Exchange) -> None:
     suffix = name.removeprefix(file.name)  # ".metadata" or nothing, to go before any query
     url = base.join(re.sub("(?=[?#]|$)", suffix, file.url, count=1))
     if name != file.name:  # the index may not offer the metadata
-        return await upstream.relay(exchange, url)
-    return await upstream.relay(exchange, url, is_offered=True, digest=file.digest)
+        return await upstream.relay(exchange, url, is_immutable=True)
+    return await upstream.relay(
+        exchange, url, is_offered=True, is_immutable=True, digest=file.digest
+    )

@@ -10,7 +10,8 @@ from dsec.dsecd.gateway.services.health import Health
 from dsec.dsecd.gateway.waits import Outage, Wait
 
 _PAUSES_S = (0.1, 0.3, 0.8, 1.8)
-_TIMEOUTS_S = (10, 30, 120)
+FIRST_TIMEOUT_S = 10
+_TIMEOUTS_S = (FIRST_TIMEOUT_S, 30, 120)
 _LONGEST_THROTTLING_S = 120
 
 

@@ -14,6 +14,7 @@ from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState
 from dsec.dsecd.gateway.services import directories, npm, pypi
 from dsec.dsecd.gateway.services.exchange import Exchange, has_hung_up
+from dsec.dsecd.gateway.services.file_cache import FileCache
 from dsec.dsecd.gateway.services.health import Canary
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.shared import Service
@@ -57,9 +58,10 @@ async def _is_undefined() -> str:
 
 
 class Services:
-    """The services that the daemon has defined, by name."""
+    """The services that the daemon has defined, by name. They share one cache of files."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache_bytes: int) -> None:
+        self._files = FileCache(cache_bytes)
         self._defined: dict[str, tuple[Service, Upstream]] = {}
         self._dated: set[Upstream] = set()
         self._probed: set[Upstream] = set()
@@ -69,7 +71,8 @@ class Services:
         """Add or replace a service. Raise Unsupported if its settings cannot be used."""
         if name not in self._defined or self._defined[name][0] != service:
             try:
-                self._defined[name] = (service, Upstream(service, _KINDS[service.kind].canary))
+                upstream = Upstream(name, service, _KINDS[service.kind].canary, self._files)
+                self._defined[name] = (service, upstream)
             except (ssl.SSLError, ValueError, httpx.InvalidURL, ImportError) as error:
                 raise Unsupported(
                     f"the settings of the service {name} cannot be used: {error}"
