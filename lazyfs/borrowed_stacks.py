@@ -11,6 +11,7 @@ from typing import NamedTuple
 import trio
 
 from dsec.dsecd.common.single_flight import Report
+from dsec.lazyfs.cache import CacheDirectory
 from dsec.lazyfs.server_client import LayerServerClient
 from dsec.lazyfs.stacks import Stack, Stacks
 from dsec.lazyfs.store.catalog import Image
@@ -59,11 +60,12 @@ class BorrowedStacks(Stacks):
     def __init__(
         self,
         account: StackAccount,
+        cache: CacheDirectory,
         server_client: LayerServerClient,
         nursery: trio.Nursery,
         unmount_after_s: float,
     ) -> None:
-        super().__init__(server_client, nursery, unmount_after_s)
+        super().__init__(cache, server_client, nursery, unmount_after_s)
         self._account = account
         self._next_numbers = itertools.count()
         self._numbers: dict[Stack, int] = {}

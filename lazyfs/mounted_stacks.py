@@ -37,7 +37,7 @@ class MountedStacks(Stacks):
         nursery: trio.Nursery,
         unmount_after_s: float,
     ) -> None:
-        super().__init__(server_client, nursery, unmount_after_s)
+        super().__init__(mounts.cache, server_client, nursery, unmount_after_s)
         self._store = store
         self._lease = lease
         self._mounts = mounts

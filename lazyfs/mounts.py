@@ -86,7 +86,7 @@ class LayerMounts:
     ) -> None:
         """All the daemon's processes mount in `directory`. This one's names start with `prefix`."""
         self._prefix = prefix
-        self._cache = cache
+        self.cache = cache
         self._server_client = server_client
         self._directory = directory
         self.by_digest: dict[str, Mount] = {}
@@ -95,7 +95,7 @@ class LayerMounts:
     async def acquire(self, digest: str, report: Report) -> Mount:
         """Return a stored layer's mount, fetching and mounting it if need be. Release it later."""
         mount = self.by_digest.get(digest)
-        if mount is None or (mount.server and mount.server is not self._server_client.running):
+        if mount is None or self._is_outdated(mount, digest):
             mount = self.by_digest[digest] = Mount(digest)
         else:
             mount.users += 1
@@ -108,15 +108,21 @@ class LayerMounts:
             raise
         return mount
 
+    def _is_outdated(self, mount: Mount, digest: str) -> bool:
+        """Say whether a mount goes through a layer server that has died, or is no longer needed."""
+        if mount.server is None:
+            return False
+        return mount.server is not self._server_client.running or self.cache.has_sealed(digest)
+
     def not_sealed(self, digests: list[str]) -> list[str]:
         """Return those of the layers that the cache does not hold complete and verified."""
-        return [digest for digest in digests if not self._cache.has_sealed(digest)]
+        return [digest for digest in digests if not self.cache.has_sealed(digest)]
 
     def keep_cached(self, digest: str) -> Mount:
         """Keep a layer that an earlier daemon has mounted from being evicted."""
         mount = Mount(None)
         with contextlib.suppress(OSError):
-            if (fd := self._cache.open_sealed(digest)) is not None:
+            if (fd := self.cache.open_sealed(digest)) is not None:
                 with open(fd, "rb"):
                     mount.release_file = _native.keep_open(fd)
         return mount
@@ -150,12 +156,12 @@ class LayerMounts:
         return mount
 
     async def _mount_sealed(self, mount: Mount, digest: str) -> bool:
-        if (fd := await run_blocking(self._cache.open_sealed, digest)) is None:
+        if (fd := await run_blocking(self.cache.open_sealed, digest)) is None:
             return False
         with open(fd, "rb"):
             _native.mark_read(fd)
             mount.release_file = _native.keep_open(fd)
-            mount.file = str(self._cache.sealed_path(digest))
+            mount.file = str(self.cache.sealed_path(digest))
             await self._mount(
                 mount, lambda target: mount_erofs(Path(f"/proc/self/fd/{fd}"), target)
             )

@@ -118,7 +118,9 @@ class NodeLayers:
         unused_s = settings.unmount_after_s
         self.stacks: Stacks
         if borrowing:
-            self.stacks = BorrowedStacks(borrowing.stacks, server_client, nursery, unused_s)
+            self.stacks = BorrowedStacks(
+                borrowing.stacks, self.cache, server_client, nursery, unused_s
+            )
         else:
             self.stacks = MountedStacks(
                 store, outage, lease, self.mounts, server_client, nursery, unused_s

@@ -2,12 +2,14 @@
 
 import abc
 import math
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 import trio
 
 from dsec.dsecd.common.single_flight import Report, SingleFlight
+from dsec.lazyfs.cache import CacheDirectory
 from dsec.lazyfs.mounts import Mount
 from dsec.lazyfs.server_client import LayerServerClient, RunningServer
 from dsec.lazyfs.store.catalog import Image
@@ -16,6 +18,7 @@ from libdsec.errors import InvalidArgument
 MAX_STACK_LAYERS = 127
 """The most stored layers under one sandbox. An overlay takes one more, for a fix-up layer."""
 _MAX_UNUSED = 256
+_CHECK_FOR_WHOLE_EVERY_S = 1
 
 
 @dataclass(eq=False)
@@ -35,6 +38,8 @@ class Stack:
     has_run: trio.Event = field(default_factory=trio.Event, init=False)
     prefetching: trio.CancelScope = field(default_factory=trio.CancelScope, init=False)
     is_recording: bool = field(default=False, init=False)
+    checked_at: float = field(default_factory=time.monotonic, init=False)
+    """When it was last known that none of `served` is whole in the cache."""
     files: list[str] = field(default_factory=list)
     """The file that is mounted at each of `directories`."""
 
@@ -61,10 +66,15 @@ class Stacks(abc.ABC):
     """
 
     def __init__(
-        self, server_client: LayerServerClient, nursery: trio.Nursery, unmount_after_s: float
+        self,
+        cache: CacheDirectory,
+        server_client: LayerServerClient,
+        nursery: trio.Nursery,
+        unmount_after_s: float,
     ) -> None:
         self.before_drop: Callable[[Stack], Awaitable[None]] | None = None
         """If set, this is to end whatever has a stack's layers mounted without being its user."""
+        self._cache = cache
         self._server_client = server_client
         self._unmount_after_s = unmount_after_s
         self._ready: dict[tuple[str, ...], Stack] = {}
@@ -87,11 +97,20 @@ class Stacks(abc.ABC):
         Concurrent callers share one build, which continues if they are cancelled.
         """
         key = tuple([image.digest for image in images])
+        if key in self._ready and self._has_a_layer_become_whole(self._ready[key]):
+            del self._ready[key]  # It stays mounted for the users that it has.
         while (stack := self._ready.get(key)) is None or self.is_lost(stack):
             await self._building.join(key, lambda report: self._add(key, images, report), report)
         stack.users += 1
         self._unused.pop(stack, None)
         return stack
+
+    def _has_a_layer_become_whole(self, stack: Stack) -> bool:
+        """Say whether a new stack would need the layer server less. This seldom looks."""
+        if not stack.served or time.monotonic() < stack.checked_at + _CHECK_FOR_WHOLE_EVERY_S:
+            return False
+        stack.checked_at = time.monotonic()
+        return any(map(self._cache.has_sealed, stack.served))
 
     async def _add(self, key: tuple[str, ...], images: Sequence[Image], report: Report) -> Stack:
         stack = self._ready[key] = await self._build(images, report)

@@ -1,7 +1,9 @@
 """What a node fetches, what it keeps, and what it mounts."""
 
 import os
+import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -100,6 +102,23 @@ def test_a_layer_that_has_all_been_read_becomes_whole(lazy_node, data):
     wait_until(lambda: state_of(node, data).mounted is None)
     assert checksums(node.client.run_container(data.args)) == data.sums
     assert state_of(node, data).mounted == "whole"
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_layer_that_becomes_whole_in_use_is_mounted_directly_for_new_sandboxes(
+    lazy_node, data, shards
+):
+    node = lazy_node(shards=shards)
+    earlier = node.client.create_many([data.args] * 4)
+    assert checksums(earlier[0], [0]) == data.sums[:1]
+    node.client.fetch_image(data.name)
+    time.sleep(1.1)  # the node looks once a second
+    later = node.client.create_many([data.args] * 4)
+    assert state_of(node, data).mounted == "whole"
+    assert checksums(earlier[1], [1]) == data.sums[1:2]
+    os.kill(node.layer_server(), signal.SIGKILL)
+    wait_until(lambda: {each.info().reason for each in earlier} == {"layers_lost"})
+    assert [checksums(each) for each in later] == [data.sums] * 4
 
 
 def test_unused_layers_are_unmounted(lazy_node, data):
