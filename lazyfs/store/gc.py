@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import trio
 
 from dsec.dsecd.common.tasks import for_each
-from dsec.lazyfs.store import leases
+from dsec.lazyfs.store import clock, leases
 from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import keys_of, parse_image
 from dsec.lazyfs.store.directory import DRAFTS
@@ -100,6 +100,7 @@ async def _tidy(store: Store) -> None:
 
 async def collect(store: Store, *, dry_run: bool) -> tuple[Collected, list[str]]:
     """Remove unneeded objects, and return the totals and the digests of the removed layers."""
+    await clock.check(store)
     listed: dict[str, Listed] = {}
     for kind in reversed(_KINDS):
         listed |= await _list(store, kind)

@@ -14,8 +14,9 @@ from typing import Any
 import trio
 
 from dsec.dsecd.common.tasks import for_each, in_background
+from dsec.lazyfs.store import clock
 from dsec.lazyfs.store.access import Store, encode_record
-from dsec.lazyfs.store.objects import SWEEPS
+from dsec.lazyfs.store.objects import SWEEPS, Listed
 from libdsec.errors import DSecError, Unavailable
 
 log = logging.getLogger("dsec.store")
@@ -25,6 +26,8 @@ PUBLISH_LIFE_S = 3600.0
 SWEEP_LIFE_S = 300.0
 _LONGEST_QUIET_S = 3600
 _RETRY_S = 5
+_SERIAL_DIGITS = 20
+"""A record's key ends in its writer's time in nanoseconds, with this many digits."""
 
 
 def holder_of(key: str) -> str:
@@ -35,32 +38,47 @@ def _parse(record: dict[str, Any]) -> tuple[float, list[str]]:
     return float(record["expires_at"]), [*map(str, record["keys"])]
 
 
+def _expiry_by_the_store(listed: Listed, expires_at: float) -> float:
+    """Return when a record expires by the store's clock, whatever its writer's clock said."""
+    serial = listed.key.rpartition("/")[2]
+    if len(serial) != _SERIAL_DIGITS or not serial.isdecimal():
+        return expires_at
+    return listed.written_at + expires_at - int(serial) / 1e9
+
+
 async def read_all(store: Store, directory: str) -> tuple[dict[str, set[str]], list[str]]:
-    """Return the keys that each holder lists, and the keys of the records that have expired."""
-    held: dict[str, set[str]] = {}
-    expired: list[str] = []
+    """Return the keys that each holder lists, and the keys of the records that have expired.
 
-    async def read(key: str) -> bool:
-        if (record := await store.record(key, _parse)) is None:
-            return False
-        if record[0] < time.time():
-            expired.append(key)
-        else:
-            held.setdefault(holder_of(key), set()).update(record[1])
-        return True
+    A record has expired only if the store's clock agrees, so a node's wrong clock ends none early.
+    """
+    records: dict[Listed, tuple[float, list[str]]] = {}
 
-    async def read_or_follow(key: str) -> None:
-        keys = [key]
+    async def read(listed: Listed) -> bool:
+        if (record := await store.record(listed.key, _parse)) is not None:
+            records[listed] = record
+        return record is not None
+
+    async def read_or_follow(first: Listed) -> None:
+        versions = [first]
         with trio.move_on_after(store.timeout_s):
-            while not all([await read(each) for each in keys]):  # one has been replaced
+            while not all([await read(each) for each in versions]):  # one has been replaced
                 await trio.sleep(0.01)
-                keys = [each.key for each in await store.listing(f"{directory}/{holder_of(key)}")]
+                versions = await store.listing(f"{directory}/{holder_of(first.key)}")
             return
-        raise Unavailable(f"the store lists {key}, and does not give it")
+        raise Unavailable(f"the store lists {first.key}, and does not give it")
 
-    listed = [each.key for each in await store.listing(directory)]
-    await for_each([key for key in listed if key.count("/") == 2], read_or_follow, 16)
-    return held, expired
+    listing = await store.listing(directory)
+    await for_each([each for each in listing if each.key.count("/") == 2], read_or_follow, 16)
+
+    old = {each for each, (expires_at, _) in records.items() if expires_at < time.time()}
+    if old:
+        now = time.time() - await clock.seconds_ahead(store)
+        old = {each for each in old if _expiry_by_the_store(each, records[each][0]) < now}
+    held: dict[str, set[str]] = {}
+    for listed, (_, keys) in records.items():
+        if listed not in old:
+            held.setdefault(holder_of(listed.key), set()).update(keys)
+    return held, [each.key for each in old]
 
 
 class Lease:
@@ -83,6 +101,9 @@ class Lease:
         self._lock = trio.Lock()
         self._changed = trio.Event()
 
+    def _key_of(self, serial: int) -> str:
+        return f"{self._directory}/{serial:0{_SERIAL_DIGITS}}"
+
     def add(self, keys: Iterable[str]) -> None:
         self._keys.update(keys)
         if self._keys.keys() != self._written:
@@ -103,7 +124,7 @@ class Lease:
             now = time.time()
             if keys:
                 record = encode_record(expires_at=now + self._life_s, keys=sorted(keys))
-                await self._store.write(f"{self._directory}/{self._serial:020}", record)
+                await self._store.write(self._key_of(self._serial), record)
             self._written = keys
             self._written_at = now
             self._current = self._serial
@@ -128,7 +149,7 @@ class Lease:
     async def sync(self) -> None:
         """Announce the lease, and remove its earlier versions from the store."""
         await self.announce()
-        current = f"{self._directory}/{self._current:020}"
+        current = self._key_of(self._current)
         for each in await self._store.listing(self._directory):
             if each.key < current:
                 await self._store.remove(each.key)

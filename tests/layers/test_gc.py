@@ -2,14 +2,19 @@
 
 import hashlib
 import json
+import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trio
 
+from dsec.lazyfs.store import gc, leases
+from dsec.lazyfs.store.access import Store
+from dsec.lazyfs.store.objects import SWEEPS
 from dsec.tools.harness import servers
-from libdsec import Collected, DSecContainerRunArgs, NotFound, Unavailable
+from libdsec import Collected, DSecContainerRunArgs, NotFound, Unavailable, Unsupported
 from support.nodes import wait_until
 from support.stores import MIB, noise_layer, stored_bytes
 
@@ -109,3 +114,38 @@ def test_nothing_goes_while_a_name_cannot_be_read(store_node, own_store, tmp_pat
     with pytest.raises(Unavailable, match=f"{name.name} is corrupt"):
         client.gc_images()
     assert stored_bytes(own_store) > MIB
+
+
+def test_the_lease_of_a_writer_whose_clock_is_behind_holds(store_node, own_store):
+    client, writer = store_node().client, "ab" * 16
+    writers_time = time.time() - 86400
+    pack = own_store / f"packs/ab/{writer}-0"
+    lease = own_store / f"leases/{writer}/{int(writers_time * 1e9):020}"
+    for path in (pack, lease):
+        path.parent.mkdir(parents=True)
+    pack.write_text("chunks")
+    lease.write_text(json.dumps({"format": 1, "expires_at": writers_time + 3600, "keys": []}))
+    assert client.gc_images().packs == 0
+    os.utime(lease, (0, time.time() - 3601))
+    assert client.gc_images().packs == 1
+
+
+@pytest.mark.parametrize(("skew_s", "said"), [(7200, "ahead of"), (-7200, "behind")])
+def test_a_node_whose_clock_is_wrong_removes_nothing_and_heeds_sweeps(
+    store_node, own_store, tmp_path, monkeypatch, skew_s, said
+):
+    client = store_node().client
+    client.remove_image(noise_layer(client, tmp_path, [MIB]).name)
+    true_time = time.time
+
+    async def with_a_wrong_clock():
+        store = Store(f"file://{own_store}", 30)
+        async with leases.leased(store, SWEEPS, "other", leases.SWEEP_LIFE_S):
+            monkeypatch.setattr(time, "time", lambda: true_time() + skew_s)
+            assert "other" in (await leases.read_all(store, SWEEPS))[0]
+            with pytest.raises(Unsupported, match=rf"clock is 7\d+ s {said} the store's"):
+                await gc.collect(store, dry_run=False)
+            monkeypatch.undo()
+
+    trio.run(with_a_wrong_clock)
+    assert client.gc_images().packs == 1
