@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from dsec.lazyfs.store.objects import Listed
+from dsec.lazyfs.store.s3_credentials import CredentialChain
 from libdsec.errors import InvalidArgument, Unsupported
 
 _OPTIONS = ("endpoint", "region", "credentials")
@@ -57,12 +58,12 @@ class Bucket:
                 "an s3:// store needs the `node` extra: pip install '.[node]'"
             ) from None
         bucket, prefix, options = parse_url("the store", rest)
-        # Unasked, the client would wait on a metadata service that most hosts lack.
+        provider = None
+        # The client itself renews a web identity's credentials, and an instance's.
         if not options.pop("credentials", None) and not any(map(os.environ.get, _CREDENTIALS)):
-            raise InvalidArgument(
-                "an s3:// store needs AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY in dsecd's "
-                "environment, or ?credentials=instance"
-            )
+            provider = CredentialChain()
+            if provider.region:
+                options.setdefault("region", provider.region)
         self._errors = exceptions
         if "endpoint" in options:  # which the variable of this name would override
             options["aws_endpoint_url_s3"] = options["endpoint"]
@@ -71,6 +72,7 @@ class Bucket:
         def client(**timeouts: timedelta) -> store.S3Store:
             settings: dict[str, Any] = {
                 "config": config,
+                "credential_provider": provider,
                 "client_options": {"allow_http": True, "connect_timeout": _TIMEOUT, **timeouts},
                 "retry_config": {"max_retries": 0},  # callers retry, each to its own deadline
             }

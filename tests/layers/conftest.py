@@ -17,6 +17,10 @@ def s3_port(scratch):
             patch.delenv(name)
         for name, value in servers.CREDENTIALS.items():
             patch.setenv(name, value)
+        # No test may ask a cloud's metadata service, or use the host's own profiles.
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+            patch.setenv(name, os.devnull)
         with servers.seaweedfs(scratch()) as port:
             yield port
 

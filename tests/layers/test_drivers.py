@@ -1,9 +1,14 @@
 """Stores in S3, on a simulated 3FS, and on a mount that goes away."""
 
+import datetime
+import json
 import subprocess
+import time
 
 import pytest
 
+from dsec.lazyfs.store import s3_credentials
+from dsec.lazyfs.store.urls import open_objects
 from dsec.tools.harness import servers
 from libdsec import DSecContainerRunArgs, Unavailable
 from support import simulated_3fs
@@ -24,6 +29,39 @@ def test_a_node_that_has_nothing_runs_from_s3(s3_node, s3_publisher, link, tmp_p
     client = s3_node(cache_dir=None).client
     assert checksums(client.run_container(data.args), [4]) == [data.sums[4]]
     assert link.received < sum(n.stored_bytes for n in client.inspect_image("debian").layers) / 4
+
+
+def test_a_node_uses_a_profile(s3_node, s3_publisher, tmp_path, monkeypatch):
+    data = noise_layer(s3_publisher, tmp_path / "data")
+    lines = [f"{name.lower()} = {value}" for name, value in servers.CREDENTIALS.items()]
+    (tmp_path / "credentials").write_text("\n".join(["[mine]", *lines]))
+    for name in servers.CREDENTIALS:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("AWS_PROFILE", "mine")
+    assert checksums(s3_node().client.run_container(data.args), [4]) == [data.sums[4]]
+
+
+def test_credentials_that_expire_are_renewed(s3_port, tmp_path, monkeypatch):
+    def issue(secret):
+        soon = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=8)
+        keys = {"AccessKeyId": servers.CREDENTIALS["AWS_ACCESS_KEY_ID"], "SecretAccessKey": secret}
+        issued = {"Version": 1, "Expiration": soon.isoformat(), **keys}
+        (tmp_path / "issued").write_text(json.dumps(issued))
+
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = cat {tmp_path}/issued")
+    for name in servers.CREDENTIALS:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setattr(s3_credentials, "_STATED_LIFE", datetime.timedelta(seconds=0.2))
+    bucket = open_objects(servers.s3_url(s3_port, "renewed"))
+    issue("one that the server has withdrawn")
+    with pytest.raises(PermissionError):
+        bucket.write("key", b"")
+    issue(servers.CREDENTIALS["AWS_SECRET_ACCESS_KEY"])
+    time.sleep(0.3)
+    bucket.write("key", b"written")
+    assert bucket.read("key") == b"written"
 
 
 def test_a_bucket_that_cannot_be_used_is_named(scratch, s3_port):
