@@ -163,6 +163,7 @@ class Assembly:
             config.insecure_registries,
             config.registry_auth_file,
             config.registry_patience_s,
+            config.registry_mirrors,
         )
         return Importer(
             layers.store,

@@ -29,6 +29,7 @@ from libdsec.image_directory import (
     skopeo_copy,
 )
 from libdsec.registry_errors import is_busy, is_corrupt, pull_error
+from libdsec.registry_settings import registry_settings
 from libdsec.results import Progress
 
 STALL_LIMIT_S = 300.0
@@ -48,6 +49,8 @@ class Registries:
     auth_file: Path | None
     timeout_s: float
     """How long to keep trying a registry that is busy."""
+    mirrors: list[str] | None
+    """The URLs of Docker Hub's mirrors. With None, they are those of the host's Docker."""
 
     async def pull(self, name: str, directory: Path, max_bytes: int, report: Report) -> ImageFiles:
         registry = registry_of(name)
@@ -57,7 +60,10 @@ class Registries:
         options = ["--src-authfile", str(self.auth_file)] if self.auth_file else []
         if {registry, host} & {*self.insecure} or _is_loopback(host):
             options.append("--src-tls-verify=false")
-        command = skopeo_copy(f"docker://{name}", directory, *options)
+        settings = directory.with_name("registries.conf")
+        settings.write_text(registry_settings(self.mirrors))
+        program, *arguments = skopeo_copy(f"docker://{name}", directory, *options)
+        command = [program, f"--registries-conf={settings}", *arguments]
 
         deadline = trio.current_time() + self.timeout_s
         delay = _FIRST_DELAY_S

@@ -1,16 +1,13 @@
 """Builds a Dockerfile with buildah, here and with the caller's rights, and stores the image."""
 
 import contextlib
-import json
 import os
 import re
 import shutil
 import tempfile
-import tomllib
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from libdsec._build_key import build_key, ignore_file
 from libdsec._exchange import ProgressHandler
@@ -18,13 +15,13 @@ from libdsec._image_upload import send_image
 from libdsec._programs import run_program
 from libdsec._requester import Requester
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable, Unsupported
-from libdsec.image_directory import DOCKER_HUB, directory_size, read_image_directory
+from libdsec.image_directory import directory_size, read_image_directory
 from libdsec.protocol import operations
 from libdsec.registry_errors import pull_error
+from libdsec.registry_settings import registry_settings
 from libdsec.results import ImageInfo, Progress
 
 NAME_PREFIX = "dsec-build:"
-DOCKER_SETTINGS = Path("/etc/docker/daemon.json")
 _SHOWN_BYTES = 4000
 # buildah can reuse a step though what it mounts, or its here-document, has changed.
 _MISLEADS_THE_CACHE = re.compile(rb"--mount=(?!\S*type=(?:cache|secret|ssh|tmpfs))|<<")
@@ -73,34 +70,6 @@ class Build:
             return build_key(self.context, self.file(), self.options())
         except OSError as error:
             raise InvalidArgument(f"cannot read {error.filename!r}: {error.strerror}") from None
-
-
-def registry_settings() -> str:
-    """Return the host's registries.conf, with Docker's short names and mirrors as defaults."""
-    places = [Path.home() / ".config/containers", Path("/etc/containers")]
-    named = [os.environ.get(f"{prefix}REGISTRIES_CONF") for prefix in ("CONTAINERS_", "")]
-    paths = [*map(Path, filter(None, named)), *(each / "registries.conf" for each in places)]
-    path = next(filter(os.path.isfile, paths), None)
-    try:
-        text = path.read_text() if path else ""
-        own = tomllib.loads(text)
-    except (OSError, ValueError) as error:
-        raise InvalidArgument(f"cannot read {path}: {error}") from None
-    if "registries" in own:  # the old format, which takes no additions
-        return text
-    if "unqualified-search-registries" not in own:
-        text = f'unqualified-search-registries = ["{DOCKER_HUB}"]\n{text}'
-    mirrors: list[str] = []
-    if DOCKER_HUB not in (x.get("prefix", x.get("location")) for x in own.get("registry", ())):
-        with contextlib.suppress(OSError, ValueError):
-            mirrors = json.loads(DOCKER_SETTINGS.read_text()).get("registry-mirrors") or []
-    if mirrors:
-        text += f'\n[[registry]]\nlocation = "{DOCKER_HUB}"\n'
-    for url in map(urlsplit, mirrors):
-        text += f"[[registry.mirror]]\nlocation = {json.dumps(url.netloc + url.path.rstrip('/'))}\n"
-        if url.scheme == "http":
-            text += "insecure = true\n"
-    return text
 
 
 @contextlib.asynccontextmanager

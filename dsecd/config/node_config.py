@@ -4,6 +4,7 @@ import codecs
 import difflib
 import grp
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,13 @@ def _path(name: str, value: object) -> Path:
     if not path.is_absolute():
         raise InvalidArgument(f"{name} must be an absolute path, not {value!r}")
     return path
+
+
+def _mirror_urls(name: str, value: object) -> list[str]:
+    pattern = r"https?://[^/@\s]+(/\S*)?"
+    if isinstance(value, list) and all(re.fullmatch(pattern, str(each)) for each in value):
+        return value
+    raise InvalidArgument(f"{name} must be a list of http:// or https:// URLs, with no password")
 
 
 def _group(name: str, value: object) -> int:
@@ -116,6 +124,7 @@ class Config:
     first_id: Annotated[int, _first_id] = 1 << 30
     registries: Annotated[list[str] | None, _hosts] = None
     insecure_registries: Annotated[list[str], _hosts] = field(default_factory=list)
+    registry_mirrors: Annotated[list[str] | None, _mirror_urls] = None
     registry_auth_file: Annotated[Path | None, _path] = None
     registry_patience_s: Annotated[float, Check(checks.number, 0, 86400)] = 600
     import_concurrency: Annotated[int, Check(checks.integer, 1, 64)] = 3

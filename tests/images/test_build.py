@@ -12,8 +12,9 @@ import anyio
 import pytest
 
 import libdsec
-from libdsec import InvalidArgument, NotFound, Unsupported, _image_build
+from libdsec import InvalidArgument, NotFound, Unsupported
 from libdsec._build_key import build_key
+from libdsec.registry_settings import registry_settings
 from support import images
 from support.builds import Builder
 from support.registry import free_port
@@ -149,8 +150,8 @@ def test_the_hosts_mirrors_are_used(client, context, builder, tmp_path, monkeypa
     assert client.build_image(context(f"FROM {closed}/someone/base")).size_bytes
 
     (dockers := tmp_path / "daemon.json").write_text('{"registry-mirrors": ["http://m.test:5/"]}')
-    monkeypatch.setattr(_image_build, "DOCKER_SETTINGS", dockers)
-    _, added = tomllib.loads(_image_build.registry_settings())["registry"]
+    monkeypatch.setattr("libdsec.registry_settings.DOCKER_SETTINGS", dockers)
+    _, added = tomllib.loads(registry_settings())["registry"]
     assert added["mirror"] == [{"location": "m.test:5", "insecure": True}]
 
 

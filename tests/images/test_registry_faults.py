@@ -168,3 +168,14 @@ def test_a_build_whose_registry_fails_is_the_platforms_fault(private_network, hu
         build("FROM scratch\nCOPY --from=someone/tools /a /")
     with pytest.raises(InvalidArgument, match="must be lowercase"):
         build("FROM Someone/Base")
+
+
+def test_a_node_pulls_from_its_mirror_where_the_hub_cannot_be_reached(
+    start_node, private_network, home
+):
+    private_network.names[HUB] = []
+    write_files(home, {".config/containers/registries.conf": ""})
+    command = [*private_network.on_the_host, "env", f"HOME={home}", BIN / "dsecd"]
+    settings = {"store": None, "cache_dir": None, "registries": None}
+    with start_node(command=command, registry_mirrors=["http://127.0.0.1:80"], **settings) as node:
+        assert len(node.run("someone/mirrored").read_file("/a")) == 5000
