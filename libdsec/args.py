@@ -10,7 +10,7 @@ from libdsec.errors import InvalidArgument
 
 
 class PackageRule(TypedDict, total=False):
-    """A network rule for PyPI or npm, in place of True, that lets only some packages through."""
+    """A network rule for PyPI, npm or Go, in place of True, that lets only some packages by."""
 
     withhold: Sequence[str]
     released_before: str | datetime.date

@@ -1,6 +1,6 @@
 """Knows the named services, such as `pypi`, that network rules can open to a sandbox.
 
-A service's upstream comes from the configuration, or else from the host's own pip, npm or apt.
+A service's upstream comes from the configuration, or else from the host's own package tools.
 """
 
 import ast
@@ -23,7 +23,9 @@ from dsec.isolation.network.rules import SERVICE, Rules
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unsupported
 
-BUILT_IN = ("pypi", "npm", "apt")
+BUILT_IN = ("pypi", "npm", "go", "apt")
+WITH_PACKAGE_RULES = ("pypi", "npm", "go")
+"""The kinds of service that can withhold packages."""
 _FIELDS = ("kind", "upstream", "env", "token", "ca_file", "proxy")
 _VARIABLES = {
     "pypi": {
@@ -39,10 +41,11 @@ _VARIABLES = {
         "npm_config_update_notifier": "false",
         "YARN_REGISTRY": "{url}/",
     },
+    "go": {"GOPROXY": "{url}"},
 }
 """The variables that point a sandbox's tools at a service of each kind."""
 # When a name lookup is refused, pip would go on trying for 8 s, and npm for 70.
-_WHEN_OFF = {"pypi": {"PIP_RETRIES": "0"}, "npm": {"npm_config_fetch_retries": "0"}}
+_WHEN_OFF = {"pypi": {"PIP_RETRIES": "0"}, "npm": {"npm_config_fetch_retries": "0"}, "go": {}}
 
 
 def _filled_in(variables: dict[str, str], service: str) -> dict[str, str]:
@@ -129,6 +132,11 @@ def _settings_of_npm() -> dict[str, Any]:
     }
 
 
+def _settings_of_go() -> dict[str, Any]:
+    proxies = os.environ.get("GOPROXY") or _output_of("go", "env", "GOPROXY")
+    return {"upstream": re.findall(r"https?://[^,|\s]+", proxies)[:1]}
+
+
 def _settings_of_apt() -> dict[str, Any]:
     said = _output_of(
         "apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(COMPONENT)"
@@ -140,7 +148,12 @@ def _settings_of_apt() -> dict[str, Any]:
     return {"upstream": [*components], "components": components, "proxy": proxy and proxy[1]}
 
 
-_HOST_SETTINGS = {"pypi": _settings_of_pip, "npm": _settings_of_npm, "apt": _settings_of_apt}
+_HOST_SETTINGS = {
+    "pypi": _settings_of_pip,
+    "npm": _settings_of_npm,
+    "go": _settings_of_go,
+    "apt": _settings_of_apt,
+}
 
 
 class ServiceSettings:

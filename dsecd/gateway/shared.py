@@ -15,6 +15,8 @@ from dsec.dsecd.core.tally import Row
 VERSION = 3
 FIRST_WITH_PIPELINE = 3
 """From this version on, `set` and `remove` can share one connection; see `common/messages.py`."""
+FIRST_KINDS = ("pypi", "npm", "apt", "http")
+"""The kinds of service that version 1 has."""
 ROUTER_FD = 4
 """The gateway's descriptor of the router's network namespace."""
 SERVICE_DOMAIN = ".dsec.internal"

@@ -51,9 +51,9 @@ class Wait:
         """Count bytes that have come through the cache, and so say nothing of the server."""
         self._bytes += size
         if self._bytes >= PROGRESS_BYTES:
-            self._note_progress()
+            self.note_progress()
 
-    def _note_progress(self) -> None:
+    def note_progress(self) -> None:
         self._waiting_since = time.monotonic()
         self._bytes = 0
 
@@ -139,9 +139,9 @@ class WatchedWait(Wait):
             self._sandbox.add_doubt(self)
         return await super().check(since)
 
-    def _note_progress(self) -> None:
+    def note_progress(self) -> None:
         """Record any delay so far, and start afresh, so that what follows is judged by itself."""
-        super()._note_progress()
+        super().note_progress()
         if self._is_recorded or (self in self._sandbox.doubts and self._has_given_up()):
             return
         if self.cause:

@@ -17,7 +17,7 @@ from dsec.dsecd.common.messages import Channel
 from dsec.dsecd.common.service import GONE, START_TIMEOUT_S, AttachedProcess, Pipeline, Service
 from dsec.dsecd.gateway import liveness, shared
 from dsec.dsecd.gateway.offers import Offers
-from libdsec.errors import DSecError, Unavailable
+from libdsec.errors import DSecError, Unavailable, Unsupported
 
 _CALL_TIMEOUT_S = 120
 _TAKEOVER_TIMEOUT_S = 10
@@ -59,6 +59,14 @@ class Gateway(AttachedProcess):
                     self._pipeline = await self._service.open_pipeline(nursery)
             except (*GONE, trio.TooSlowError):
                 raise Unavailable(f"{self._service.name} does not answer") from None
+
+    def check_serves(self, service: shared.Service) -> None:
+        """Raise Unsupported if it is from a release that lacks this kind of service."""
+        if service.kind not in shared.FIRST_KINDS and self._version == 1:
+            raise Unsupported(
+                f"the node's gateway is from before an upgrade, and has no {service.kind} service; "
+                "drain the node, and restart its daemon"
+            )
 
     async def set_sandbox(self, slot: int, settings: dict[str, Any], *, may_offer: bool) -> None:
         """Give a slot's sandbox these settings. They hold when this returns.

@@ -17,7 +17,7 @@ import trio
 
 from dsec.dsecd.common.board import Board, Figure
 from dsec.dsecd.common.service import restart
-from dsec.dsecd.config.services import ServiceSettings
+from dsec.dsecd.config.services import WITH_PACKAGE_RULES, ServiceSettings
 from dsec.dsecd.core.tally import Row
 from dsec.dsecd.gateway import shared
 from dsec.dsecd.gateway.outage_log import Entry, OutageLog
@@ -192,6 +192,7 @@ class Network:
         self.services.kind_of(name)  # this raises for an unknown name
         service = await self.services.resolve(name)
         if name not in gateway.services:
+            gateway.check_serves(service)
             await gateway.call("service", name=name, fields=service)
             gateway.services.add(name)
         return service
@@ -199,7 +200,7 @@ class Network:
     async def check(self, rules: Rules) -> None:
         """Raise unless the node can enforce these rules. This starts the gateway if need be."""
         for name, rule in rules.services.items():
-            if self.services.kind_of(name) not in ("pypi", "npm") and rule and any(rule):
+            if self.services.kind_of(name) not in WITH_PACKAGE_RULES and rule and any(rule):
                 raise Unsupported(f"{name} cannot withhold packages; give True or False")
             if rule and any(rule) and rules.opens_everywhere:
                 raise InvalidArgument(

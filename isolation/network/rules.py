@@ -22,6 +22,10 @@ _KEY = re.compile(
 _LABEL = r"[a-z0-9_](?:[a-z0-9_-]{0,61}[a-z0-9_])?"
 NAME = re.compile(rf"(?=.{{1,253}}\Z)(?:{_LABEL}\.)*(?![0-9]+\Z|0x[0-9a-f]*\Z){_LABEL}")
 SERVICE = re.compile(r"[a-z][a-z0-9-]{0,39}")
+_PACKAGE = re.compile(
+    r"(@[\w.-]{1,214}/)?[\w.-]{1,214}|[\w-]{1,63}\.[\w.-]{1,190}(/[\w.~+-]{1,214}){1,8}"
+)
+"""A name on PyPI or npm, or else the path of a Go module, which starts with a host."""
 
 _EVERYWHERE = [ipaddress.ip_network(each) for each in ("0.0.0.0/0", "::/0")]
 # Some clouds give their machines' credentials at these, which are not link-local.
@@ -105,7 +109,7 @@ def _service_rule(key: str, value: object) -> ServiceRule | None:
     if not isinstance(names, list) or len(names) > MAX_WITHHELD:
         raise _refuse(key, f"withhold must be a list of at most {MAX_WITHHELD} names")
     for name in names:
-        if not (isinstance(name, str) and re.fullmatch(r"(@[\w.-]{1,214}/)?[\w.-]{1,214}", name)):
+        if not (isinstance(name, str) and _PACKAGE.fullmatch(name)):
             raise _refuse(key, f"{reprlib.repr(name)} is not a package's name alone")
     moment = parse_time(date)
     if moment is None and date is not None:

@@ -12,7 +12,7 @@ import trio
 from dsec.dsecd.common.http_server import HttpConnection, HttpError
 from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState
-from dsec.dsecd.gateway.services import directories, npm, pypi
+from dsec.dsecd.gateway.services import directories, go, npm, pypi
 from dsec.dsecd.gateway.services.exchange import Exchange, has_hung_up
 from dsec.dsecd.gateway.services.file_cache import FileCache
 from dsec.dsecd.gateway.services.health import Canary
@@ -30,11 +30,14 @@ class _Kind(NamedTuple):
 
     serve: Callable[[Upstream, Exchange], Awaitable[None]]
     canary: Canary | None = None
+    has_dates: Callable[[Upstream, Wait], Awaitable[bool]] | None = None
+    """For a kind of which only some upstreams give release dates, a function that finds out."""
 
 
 _KINDS = {
-    "pypi": _Kind(pypi.serve, pypi.CANARY),
-    "npm": _Kind(npm.serve, npm.CANARY),
+    "pypi": _Kind(pypi.serve, pypi.CANARY, pypi.has_dates),
+    "npm": _Kind(npm.serve, npm.CANARY, npm.has_dates),
+    "go": _Kind(go.serve),
     "apt": _Kind(directories.serve_apt),
     "http": _Kind(directories.serve_http),
 }
@@ -89,10 +92,10 @@ class Services:
     async def check_dates(self, name: str) -> None:
         """Raise Unsupported if a service's upstream gives no release dates."""
         service, upstream = self._defined[name]
-        has_dates = pypi.has_dates if service.kind == "pypi" else npm.has_dates
+        has_dates = _KINDS[service.kind].has_dates
         wait = Wait(upstream.healths[0].pages)
         try:
-            if upstream not in self._dated and not await has_dates(upstream, wait):
+            if has_dates and upstream not in self._dated and not await has_dates(upstream, wait):
                 raise Unsupported(
                     f"the upstream of {name} gives no dates, which released_before needs"
                 )
