@@ -42,7 +42,6 @@ class MountedStacks(Stacks):
         self._lease = lease
         self._mounts = mounts
         self._outage = outage
-        self._nursery = nursery
 
     def adopt(self, digests: list[str], served: list[str]) -> Stack:
         stack = super().adopt(digests, served)

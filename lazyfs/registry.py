@@ -61,7 +61,10 @@ class Registries:
         if {registry, host} & {*self.insecure} or _is_loopback(host):
             options.append("--src-tls-verify=false")
         settings = directory.with_name("registries.conf")
-        settings.write_text(registry_settings(self.mirrors))
+        try:
+            settings.write_text(registry_settings(self.mirrors))
+        except InvalidArgument as error:  # That file is the node's, and not the caller's.
+            raise Unavailable(str(error)) from None
         program, *arguments = skopeo_copy(f"docker://{name}", directory, *options)
         command = [program, f"--registries-conf={settings}", *arguments]
 

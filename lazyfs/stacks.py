@@ -1,6 +1,8 @@
 """The stacks of layers that sandboxes run on: mounted at first use, and unmounted when unused."""
 
 import abc
+import contextlib
+import functools
 import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -13,7 +15,7 @@ from dsec.lazyfs.cache import CacheDirectory
 from dsec.lazyfs.mounts import Mount
 from dsec.lazyfs.server_client import LayerServerClient, RunningServer
 from dsec.lazyfs.store.catalog import Image
-from libdsec.errors import InvalidArgument
+from libdsec.errors import DSecError, InvalidArgument
 
 MAX_STACK_LAYERS = 127
 """The most stored layers under one sandbox. An overlay takes one more, for a fix-up layer."""
@@ -75,6 +77,7 @@ class Stacks(abc.ABC):
         self.before_drop: Callable[[Stack], Awaitable[None]] | None = None
         """If set, this is to end whatever has a stack's layers mounted without being its user."""
         self._cache = cache
+        self._nursery = nursery
         self._server_client = server_client
         self._unmount_after_s = unmount_after_s
         self._ready: dict[tuple[str, ...], Stack] = {}
@@ -97,10 +100,11 @@ class Stacks(abc.ABC):
         Concurrent callers share one build, which continues if they are cancelled.
         """
         key = tuple([image.digest for image in images])
-        if key in self._ready and self._has_a_layer_become_whole(self._ready[key]):
-            del self._ready[key]  # It stays mounted for the users that it has.
         while (stack := self._ready.get(key)) is None or self.is_lost(stack):
             await self._building.join(key, lambda report: self._add(key, images, report), report)
+        if self._has_a_layer_become_whole(stack):
+            stack.checked_at = math.inf
+            self._nursery.start_soon(self._replace, stack, images)
         stack.users += 1
         self._unused.pop(stack, None)
         return stack
@@ -111,6 +115,13 @@ class Stacks(abc.ABC):
             return False
         stack.checked_at = time.monotonic()
         return any(map(self._cache.has_sealed, stack.served))
+
+    async def _replace(self, old: Stack, images: Sequence[Image]) -> None:
+        """Build a stack anew for later users. The old one serves until then, and keeps its own."""
+        build = functools.partial(self._add, old.key, images)
+        with contextlib.suppress(DSecError):  # as when the store is away
+            await self._building.join(old.key, build, lambda progress: None)
+        old.checked_at = time.monotonic()
 
     async def _add(self, key: tuple[str, ...], images: Sequence[Image], report: Report) -> Stack:
         stack = self._ready[key] = await self._build(images, report)

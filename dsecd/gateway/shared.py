@@ -39,18 +39,28 @@ def archive_name(path: str) -> str:
     return path.strip("/").rpartition("/")[2]
 
 
-def upstream_of_archive(
-    upstreams: list[str], host: str, path: str, *, is_exact: bool
-) -> int | None:
-    """Return the index of the first upstream that serves an apt archive, or None.
+def is_ppa(host: str | None) -> bool:
+    return (host or "").startswith("ppa.")
 
-    That is the same archive if `is_exact`, and otherwise a mirror: one that has the same name.
+
+def upstream_of_archive(
+    upstreams: list[str], host: str, path: str, *, may_be_mirrored: bool
+) -> int | None:
+    """Return the index of the upstream that serves an apt archive, or None.
+
+    That is the same archive, or else the first mirror: one that has the same name. A PPA neither
+    has a mirror nor is one. Nor has an archive that lies deeper in an upstream's own host.
     """
-    for number, url in enumerate(map(urllib.parse.urlsplit, upstreams)):
-        if is_exact and (url.hostname, url.path.strip("/")) == (host, path.strip("/")):
+    urls = [*map(urllib.parse.urlsplit, upstreams)]
+    path = path.strip("/")
+    for number, url in enumerate(urls):
+        if (url.hostname, url.path.strip("/")) == (host, path):
             return number
-        if not is_exact and "" != archive_name(path) == archive_name(url.path):
-            return number
+    is_a_neighbour = "/" in path and any(url.hostname == host for url in urls)
+    if may_be_mirrored and path and not is_ppa(host) and not is_a_neighbour:
+        for number, url in enumerate(urls):
+            if archive_name(url.path) == archive_name(path) and not is_ppa(url.hostname):
+                return number
     return None
 
 

@@ -155,6 +155,17 @@ def test_wrong_answers_of_every_kind_of_upstream_are_faults(create, upstream, ho
     assert [type(each) for each in results] == [Unavailable] * len(scripts)
 
 
+def test_an_archive_that_no_longer_takes_the_nodes_credentials_is_a_fault(create, upstream):
+    sandbox = create(network_rules=PACKAGES)
+    fetch = "curl -fs apt.dsec.internal/debian/pool/{}"
+    for _ in range(5):  # the probe's file is the first that comes quickly
+        assert sandbox.run_shell(fetch.format(new_name())).stdout == TRUE_OUTPUT
+    with upstream.failing("401 under /debian/pool/closed"):
+        assert sandbox.run_shell(fetch.format("closed")).exit_code == 22
+    with upstream.failing("401"), pytest.raises(Unavailable, match=r"credentials|401"):
+        sandbox.run_shell(fetch.format(new_name()))
+
+
 def test_a_file_that_does_not_match_its_index_never_arrives_whole(create, upstream):
     sandbox = create(network_rules=PACKAGES)
     with (

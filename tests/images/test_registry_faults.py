@@ -179,3 +179,9 @@ def test_a_node_pulls_from_its_mirror_where_the_hub_cannot_be_reached(
     settings = {"store": None, "cache_dir": None, "registries": None}
     with start_node(command=command, registry_mirrors=["http://127.0.0.1:80"], **settings) as node:
         assert len(node.run("someone/mirrored").read_file("/a")) == 5000
+
+
+def test_the_nodes_unreadable_settings_are_not_the_callers_fault(home, pull):
+    write_files(home, {".config/containers/registries.conf": "[["})
+    with pytest.raises(Unavailable, match=r"cannot read .*registries\.conf"):
+        pull()

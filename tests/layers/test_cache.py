@@ -110,15 +110,22 @@ def test_a_layer_that_becomes_whole_in_use_is_mounted_directly_for_new_sandboxes
 ):
     node = lazy_node(shards=shards)
     earlier = node.client.create_many([data.args] * 4)
-    assert checksums(earlier[0], [0]) == data.sums[:1]
     node.client.fetch_image(data.name)
-    time.sleep(1.1)  # the node looks once a second
-    later = node.client.create_many([data.args] * 4)
+    unread = iter(range(1, len(data.sums)))
+
+    def one_that_needs_no_server():
+        time.sleep(1.1)  # the node looks once a second
+        hits = node.metric("dsec_layer_hits_total")
+        sandbox, number = node.client.run_container(data.args), next(unread)
+        assert checksums(sandbox, [number]) == [data.sums[number]]
+        return node.metric("dsec_layer_hits_total") == hits and sandbox
+
+    later = wait_until(one_that_needs_no_server, timeout=60)
     assert state_of(node, data).mounted == "whole"
-    assert checksums(earlier[1], [1]) == data.sums[1:2]
+    assert checksums(earlier[0], [0]) == data.sums[:1]
     os.kill(node.layer_server(), signal.SIGKILL)
     wait_until(lambda: {each.info().reason for each in earlier} == {"layers_lost"})
-    assert [checksums(each) for each in later] == [data.sums] * 4
+    assert checksums(later) == data.sums
 
 
 def test_unused_layers_are_unmounted(lazy_node, data):

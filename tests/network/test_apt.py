@@ -1,5 +1,7 @@
 """Tests which upstream serves each of an image's apt sources, with the real apt."""
 
+import time
+
 import pytest
 
 from dsec.dsecd.config import apt_sources
@@ -69,9 +71,16 @@ def test_each_source_gets_its_own_archive_whatever_else_the_host_has(create):
     assert output(sandbox, f"curl -f http://{FLAT}/notes.txt") is None
 
 
-def test_a_flat_archive_is_served_by_its_mirror(create):
-    sandbox = with_sources(create(), f"deb {OPTIONS} http://origin.test/x86/drivers /")
-    assert installs(sandbox, "of-the-flat")
+def test_no_archive_is_answered_by_another_that_only_has_its_name(create):
+    sandbox = with_sources(create(), DISTRIBUTION)
+    release = "dists/one/main/binary-all/Packages"
+    assert output(sandbox, f"curl -f origin.test/ubuntu/{release}")
+    for url in (
+        f"ppa.web.test/another/one/ubuntu/{release}",
+        f"vendor.web.test/other/ubuntu/{release}",
+        "origin.test/drivers/Packages",
+    ):
+        assert output(sandbox, f"curl -f {url}") is None
 
 
 def test_a_ppa_that_the_node_lacks_spoils_no_other_source_and_opens_by_a_rule(
@@ -95,13 +104,12 @@ def test_a_vendors_archive_never_stands_in_for_a_distribution(
         assert "origin.test" in events(sandbox, "denied_name")
 
 
-def test_of_configured_upstreams_with_one_name_the_shortest_is_the_mirror(
-    new_node, private_network
-):
-    publish_debian(private_network, "short.web.test/ubuntu", "of-the-mirror")
-    upstreams = [f"http://{VENDOR}", "http://short.web.test/ubuntu"]
-    sandbox = new_node(services={"apt": {"upstream": upstreams}}).run()
-    assert installs(with_sources(sandbox, DISTRIBUTION), "of-the-mirror")
+def test_sources_that_an_agent_has_written_take_little_time():
+    many = "URIs: " + "http://a/debian " * 8000 + "\nSigned-By: " + "x" * 128_000
+    began = time.thread_time()
+    for text in (many, "deb [" * 50_000 + "http://", "http://\n" + "# " * 128_000):
+        assert len([each.is_a_vendors for each in apt_sources.parse(text.encode())]) <= 256
+    assert time.thread_time() - began < 2
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,15 @@ def test_no_later_version_or_commit_is_offered(start):
     assert f"go:code.test/!someone/answer@{COMMIT}" in events(sandbox, "withheld_package")
 
 
+def test_a_long_list_keeps_just_the_earlier_versions(start, private_network):
+    dates = {f"v1.{n}.0": f"{2020 if n % 3 else 2024}-01-01" for n in range(60)}
+    publish(private_network, "code.test/long", dates)
+    listed = shell(
+        start({"released_before": "2023-01-01"}), "curl -f $GOPROXY/code.test/long/@v/list"
+    )
+    assert listed.split() == [version for version, date in dates.items() if date < "2023"]
+
+
 def test_a_withheld_path_is_withheld_however_it_is_spelt(start, private_network):
     sandbox = start({"withhold": [ANSWER]})
     before = len(private_network.requests)

@@ -82,12 +82,16 @@ def test_swap_is_no_way_round_a_limit(new_node):
     assert sandbox.exec([*HOG, "100"]).outcome == "out_of_memory"
 
 
-def test_the_longest_idle_goes_first_and_none_is_frozen(new_node):
+@pytest.mark.parametrize(
+    "spared", [2, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.alone])]
+)
+def test_the_longest_idle_goes_first_and_none_is_frozen(new_node, spared):
+    """On a busy disk, the first may give too slowly, so that the second has to give as well."""
     node = new_node(memory_mb=400, swap_mb=512)
     sandboxes = [start(node) for _ in range(4)]
     processes = [hold(sandbox, 91) for sandbox in sandboxes]
     wait_until(lambda: sandboxes[0].stats().swapped_bytes > 10 * MIB)
-    assert sandboxes[0].stats().swapped_bytes > 2 * sandboxes[1].stats().swapped_bytes
+    assert sandboxes[0].stats().swapped_bytes > 2 * sandboxes[spared].stats().swapped_bytes
     assert {each.info().state for each in sandboxes} == {"running"}
     assert all(map(is_intact, processes))
 

@@ -35,27 +35,26 @@ async def serve_http(upstream: Upstream, exchange: Exchange) -> None:
     await upstream.relay(exchange, url, is_static=False)
 
 
-def _readings_of(path: str) -> list[tuple[str, str]]:
-    """Return each way to split a path into an archive, and a file that apt may want from it."""
+def _find_in_archives(urls: list[str], host: str, path: str) -> tuple[int, str]:
+    """Return the number of the upstream that has a file of apt's, and the file's path in it."""
     path = re.sub(r"/(\./)+", "/", path)
     if found := _IN_AN_ARCHIVE.fullmatch(path):
-        return [(found[1], found[2])]
-    if _IN_A_FLAT_ARCHIVE.search(path):
-        slashes = [each.end() for each in re.finditer("/", path)][:_MAX_DEPTH]
-        return [(path[:end], path[end:]) for end in slashes]
-    return []
+        number = upstream_of_archive(urls, host, found[1], may_be_mirrored=True)
+        if number is not None:
+            return number, found[2]
+    elif _IN_A_FLAT_ARCHIVE.search(path):
+        # Flat archives for different releases often end in one name, so none has a mirror.
+        for slash in [*re.finditer("/", path)][:_MAX_DEPTH]:
+            number = upstream_of_archive(urls, host, path[: slash.end()], may_be_mirrored=False)
+            if number is not None:
+                return number, path[slash.end() :]
+    raise HttpError(404, "the node has no such archive")
 
 
 async def serve_apt(upstream: Upstream, exchange: Exchange) -> None:
     """Answer a request for a file of an apt archive, from that archive or else from a mirror."""
     urls = [str(each) for each in upstream.urls]
-    host = exchange.header("host") or ""
-    readings = _readings_of(exchange.path)
-    for is_exact in (True, False):
-        for archive, file in readings:
-            number = upstream_of_archive(urls, host, archive, is_exact=is_exact)
-            if number is not None:
-                url = upstream.urls[number].join(_below(file))
-                is_immutable = file.startswith("pool/") or "/by-hash/" in file
-                return await upstream.relay(exchange, url, number=number, is_immutable=is_immutable)
-    raise HttpError(404, "the node has no such archive")
+    number, file = _find_in_archives(urls, exchange.header("host") or "", exchange.path)
+    url = upstream.urls[number].join(_below(file))
+    is_immutable = file.startswith("pool/") or "/by-hash/" in file
+    await upstream.relay(exchange, url, number=number, is_immutable=is_immutable)

@@ -4,14 +4,17 @@ import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import trio
 
+from dsec.dsecd.gateway.services.client import Failure
+
 _CAPACITY_BYTES = 256 << 20
 _ENTRY_OVERHEAD_BYTES = 1024
-_FRESH_S = 60
-_STALE_S = 3600
+FRESH_S = 60
+STALE_S = 3600
 
 Key = tuple[str, str]
 """A document's path, and the media types that were asked for."""
@@ -25,8 +28,14 @@ class CachedDocument(NamedTuple):
     fetched_at: float
 
     @property
-    def is_fresh(self) -> bool:
-        return time.monotonic() - self.fetched_at <= _FRESH_S
+    def age_s(self) -> float:
+        return time.monotonic() - self.fetched_at
+
+
+@dataclass
+class _Fetch:
+    ended: trio.Event = field(default_factory=trio.Event)
+    has_failed: bool = False
 
 
 class DocumentCache:
@@ -35,26 +44,35 @@ class DocumentCache:
     def __init__(self) -> None:
         self._documents: OrderedDict[Key, CachedDocument] = OrderedDict()
         self._used = 0
-        self._fetches: dict[Key, trio.Event] = {}
+        self._fetches: dict[Key, _Fetch] = {}
 
-    async def find(self, key: Key) -> CachedDocument | None:
-        """Return a copy from the last hour. Unless that is fresh, wait for any fetch under way."""
+    def get(self, key: Key, most_age_s: float = STALE_S) -> CachedDocument | None:
         found = self._documents.get(key)
-        if not (found and found.is_fresh) and key in self._fetches:
-            await self._fetches[key].wait()
-            found = self._documents.get(key)
-        return found if found and time.monotonic() - found.fetched_at <= _STALE_S else None
+        return found if found and found.age_s <= most_age_s else None
+
+    async def find(self, key: Key, fresh_s: float) -> CachedDocument | None:
+        """Return a copy that is fresh, after waiting for any fetch that is under way.
+
+        If that fetch fails, a stale copy will do.
+        """
+        if (found := self.get(key, fresh_s)) or not (fetch := self._fetches.get(key)):
+            return found
+        await fetch.ended.wait()
+        return self.get(key, STALE_S if fetch.has_failed else fresh_s)
 
     @contextlib.contextmanager
     def fetching(self, key: Key) -> Iterator[None]:
         """Have others who want the document wait until the block has ended."""
-        ended = trio.Event()
-        self._fetches.setdefault(key, ended)
+        fetch = _Fetch()
+        self._fetches.setdefault(key, fetch)
         try:
             yield
+        except Failure:
+            fetch.has_failed = True
+            raise
         finally:
-            ended.set()
-            if self._fetches.get(key) is ended:
+            fetch.ended.set()
+            if self._fetches.get(key) is fetch:
                 del self._fetches[key]
 
     def add(self, key: Key, document: CachedDocument) -> None:

@@ -52,6 +52,10 @@ class Exchange:
     def path(self) -> str:
         return self.request.target.decode().partition("?")[0]
 
+    @property
+    def has_hung_up(self) -> bool:
+        return has_hung_up(self._stream)
+
     def header(self, name: str) -> str | None:
         value = dict(self.request.headers).get(name.encode())
         return None if value is None else value.decode("latin-1")

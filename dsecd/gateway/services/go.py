@@ -10,7 +10,9 @@ import urllib.parse
 from typing import NamedTuple
 
 from dsec.dsecd.common.http_server import HttpError
+from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.gateway.services.client import Document, Invalid
+from dsec.dsecd.gateway.services.documents import FRESH_S, STALE_S
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.isolation.network.rules import parse_time
@@ -24,6 +26,7 @@ _OF_THE_CHECKSUMS = re.compile(
     rf"|lookup/(?P<module>{_MODULE})@{_PART})"
 )
 _MAX_VERSIONS = 10_000
+_DATES_AT_ONCE = 8
 
 
 class _Info(NamedTuple):
@@ -61,31 +64,39 @@ def _check_path(exchange: Exchange, module: str) -> None:
         exchange.check_name("/".join(parts[:count]))
 
 
-async def _read_info(upstream: Upstream, exchange: Exchange, path: str) -> _Info:
+async def _read_info(
+    upstream: Upstream, exchange: Exchange, path: str, fresh_s: float = FRESH_S
+) -> _Info:
     async with exchange.sandbox.documents:
         threads = exchange.sandbox.parsing
-        return await upstream.document(path, "*/*", _parse_info, exchange.wait, threads)
+        return await upstream.document(path, "*/*", _parse_info, exchange.wait, threads, fresh_s)
 
 
 async def _offered_versions(upstream: Upstream, exchange: Exchange, module: str) -> list[str]:
+    offered = set()
+
+    async def note_if_offered(version: str) -> None:
+        if exchange.has_hung_up:
+            raise HttpError(408, "the request was given up")
+        path = f"{module}/@v/{_escaped(version)}.info"
+        released_at = None
+        try:  # A listed version's date never changes.
+            released_at = (await _read_info(upstream, exchange, path, STALE_S)).released_at
+        except HttpError as refusal:
+            if refusal.status != 404:
+                raise
+        exchange.wait.note_progress()
+        if exchange.offers(released_at):
+            offered.add(version)
+
     async with exchange.sandbox.documents:
         versions = await upstream.document(
             f"{module}/@v/list", "*/*", _parse_list, exchange.wait, exchange.sandbox.parsing
         )
     if exchange.rule.released_before is None:
         return versions
-    offered = []
-    for version in versions:
-        try:
-            info = await _read_info(upstream, exchange, f"{module}/@v/{_escaped(version)}.info")
-        except HttpError as refusal:
-            if refusal.status != 404:
-                raise
-        else:
-            if exchange.offers(info.released_at):
-                offered.append(version)
-        exchange.wait.note_progress()
-    return offered
+    await for_each(versions, note_if_offered, _DATES_AT_ONCE)
+    return [each for each in versions if each in offered]
 
 
 async def serve(upstream: Upstream, exchange: Exchange) -> None:

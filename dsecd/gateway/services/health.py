@@ -106,6 +106,8 @@ class Health:
 
     async def _fetch_page(self) -> str | None:
         if self._canary is None:
+            if (url := self.served_file) and await self._read_start_of(url) == 401:
+                return f"{url.host} no longer takes the node's credentials"
             await self._read_start_of(self._base)
             return None
         url = self._base.join(self._canary.path)
@@ -125,8 +127,12 @@ class Health:
             self._has_served_canary_file |= status == 200
             if status != 200 and self._has_served_canary_file:
                 return f"{url.host} answered {status}"
-        elif self.served_file and await self._read_start_of(self.served_file) != 200:
-            self.served_file = None  # an archive drops its old files
+        elif url := self.served_file:
+            status = await self._read_start_of(url)
+            if status == 401:
+                return f"{url.host} no longer takes the node's credentials"
+            if status != 200:
+                self.served_file = None  # an archive drops its old files
         return None
 
     async def _read_start_of(self, url: httpx.URL) -> int:

@@ -13,7 +13,7 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services import transfers
 from dsec.dsecd.gateway.services.client import Client, Document, Failure
-from dsec.dsecd.gateway.services.documents import CachedDocument, DocumentCache
+from dsec.dsecd.gateway.services.documents import FRESH_S, CachedDocument, DocumentCache
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.file_cache import CachedFile, FileCache
 from dsec.dsecd.gateway.services.health import Canary, Health
@@ -28,7 +28,7 @@ _UNVERIFIED_LIFE_S = 60
 """How long the cache serves a file that has no digest, and so may have arrived damaged."""
 _REQUEST_HEADERS = ("range", "if-range", "if-modified-since", "if-none-match", "accept")
 _PLAIN_HEADERS = {"accept": "*/*", "accept-encoding": "identity"}
-_REFUSALS = (401, 403, 404)
+_REFUSALS = (403, 404)
 
 _Parsed = TypeVar("_Parsed")
 
@@ -62,6 +62,7 @@ class Upstream:
         parse: Callable[[Document], _Parsed],
         wait: Wait,
         threads: trio.CapacityLimiter | None = None,
+        fresh_s: float = FRESH_S,
     ) -> _Parsed:
         """Return what `parse` makes of a document. It runs in `threads`, and may raise Invalid.
 
@@ -70,9 +71,9 @@ class Upstream:
         such document, this raises HttpError.
         """
         key = (path, accept)
-        known = await self._documents.find(key)
+        known = await self._documents.find(key, fresh_s)
         retries = Retries(self.healths[0], wait)
-        while not (known and known.is_fresh):
+        while not known:
             try:
                 with self._documents.fetching(key):
                     found = await self._fetch(path, accept, wait, await retries.begin_attempt())
@@ -82,10 +83,8 @@ class Upstream:
                     self._documents.add(key, CachedDocument(parsed, size, found.fetched_at))
                     return parsed
             except Failure as failure:
-                if known:
-                    break
-                await retries.after(failure)
-        assert known
+                if not (known := self._documents.get(key)):
+                    await retries.after(failure)
         return cast(_Parsed, known.parsed)
 
     async def _fetch(self, path: str, accept: str, wait: Wait, timeout_s: float) -> Document:
@@ -101,7 +100,7 @@ class Upstream:
 
         An upstream that has lost its data, or the node's credentials, refuses everything.
         """
-        if self._has_canary and status in _REFUSALS:
+        if status == 401 or (self._has_canary and status in _REFUSALS):
             refused_at = time.monotonic()
             if await wait.check(refused_at) and await wait.probe.failure_since(refused_at):
                 raise Failure(f"{url.host} answered {status}")
