@@ -1,5 +1,7 @@
 """Tests swap, reclaim, admission and KSM, on nodes that are given little memory."""
 
+import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -141,6 +143,10 @@ def test_equal_pages_merge_only_where_asked(new_node, create):
 
     with pytest.raises(Unsupported, match="ksm = true"):
         create(ksm=True)
+    if [*map(int, re.findall(r"\d+", os.uname().release)[:2])] < [6, 7]:  # as on Debian 12
+        with pytest.raises(AssertionError, match=r"ksm needs Linux 6\.7"):
+            new_node(ksm=True)
+        return
     before = settings()
     node = new_node(ksm=True)
     script = "import mmap, random; x = mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE); random.seed(0)\n"
