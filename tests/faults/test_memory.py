@@ -24,6 +24,7 @@ from libdsec import (
     Unavailable,
 )
 from libdsec.sync import DSecClient
+from support.capacity import create_briefly
 from support.execution_modes import ExecutionModes, assert_true_or_retryable
 from support.nodes import SLOWNESS, aether_of, is_held, sandbox_cgroup, text_or_nothing, wait_until
 from support.small_hosts import MIB, SmallHost
@@ -326,7 +327,7 @@ def test_with_the_default_capacity_creates_leave_the_headroom_free(small_host):
     agent = node.run(memory_limit_mb=400)
     neighbours = [Neighbour(node, 140, limit_mb=200) for _ in range(3)]
     with pytest.raises(NoCapacity, match="short of memory"):
-        node.client.run_container(DSecContainerRunArgs("debian", memory_limit_mb=64), timeout=0.3)
+        create_briefly(node.client, DSecContainerRunArgs("debian", memory_limit_mb=64))
     assert agent.run_shell(MANY_SMALL).outcome == "out_of_memory"
     for neighbour in neighbours:
         neighbour.assert_unharmed()
@@ -337,7 +338,7 @@ def test_a_create_that_waits_for_a_large_headroom_lets_smaller_ones_pass(small_h
     neighbours = [Neighbour(node, 140, limit_mb=200) for _ in range(3)]
     large = DSecContainerRunArgs("debian", memory_limit_mb=400)
     with pytest.raises(NoCapacity, match="short of memory for a limit of 400 MiB"):
-        node.client.run_container(large, timeout=0.3)
+        create_briefly(node.client, large)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(node.client.run_container, large)
         for _ in range(10):

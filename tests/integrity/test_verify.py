@@ -5,6 +5,7 @@ import json
 import pytest
 
 from libdsec import DSecContainerRunArgs, InvalidArgument, NoCapacity, NotFound
+from support.capacity import create_briefly
 from support.images import file, symlink
 from support.trees import shell
 
@@ -129,7 +130,7 @@ def test_a_full_or_draining_node_still_admits_graders(new_node):
     node = new_node(max_sandboxes=1, grader_places=1)
     agent = node.run()
     with pytest.raises(NoCapacity):
-        node.client.run_container(DSecContainerRunArgs("debian"), timeout=0.2)
+        create_briefly(node.client, DSecContainerRunArgs("debian"))
     node.client.drain()
     assert [agent.verify("exit 2", paths=["/srv"]).exit_code for _ in range(2)] == [2, 2]
 

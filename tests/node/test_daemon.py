@@ -12,6 +12,7 @@ import pytest
 from dsec.isolation.cgroup_host import UNIFIED, find_own_cgroups
 from libdsec import DSecContainerRunArgs, NoCapacity, SandboxLost, Unauthorized, Unavailable
 from libdsec.sync import DSecClient
+from support.capacity import create_briefly
 from support.nodes import BIN, children, node_cgroups, wait_until, write_config
 
 DEBIAN = DSecContainerRunArgs("debian")
@@ -116,7 +117,7 @@ def test_a_full_node_queues_creates(new_node):
     client = new_node(max_sandboxes=2).client
     first, _ = client.create_many([DEBIAN] * 2)
     with pytest.raises(NoCapacity):
-        client.run_container(DEBIAN, timeout=0.5)
+        create_briefly(client, DEBIAN)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(client.run_container, DEBIAN, timeout=60)
         first.stop()

@@ -11,6 +11,7 @@ import pytest
 from dsec.memory import ksm
 from dsec.memory.cgroup import read_numbers
 from libdsec import DSecContainerRunArgs, NoCapacity, Unsupported
+from support.capacity import create_briefly
 from support.nodes import BIN, wait_until, write_config
 
 MIB = 1 << 20
@@ -115,7 +116,7 @@ def test_a_full_node_queues_creates_and_admits_jobs_round_robin(new_node):
     hold(holder, 165)
     wait_until(lambda: node.client.node_load().available_bytes < 32 * MIB)
     with pytest.raises(NoCapacity, match="short of memory"):
-        start(node, timeout=0.3)
+        create_briefly(node.client, DSecContainerRunArgs("debian"))
     with ThreadPoolExecutor() as pool:
         many = pool.submit(node.client.create_many, [DSecContainerRunArgs("debian", job="a")] * 20)
         wait_until(lambda: node.client.node_load().waiting == 20)

@@ -58,10 +58,13 @@ def test_draining(new_node, dsecctl):
 
 def test_the_units_pass_systemds_own_check(tmp_path):
     for unit in (CHECKOUT / "packaging").glob("*.service"):
-        (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/dsec/bin", str(BIN)))
+        text = unit.read_text().replace("/opt/dsec/bin", str(BIN))
+        # The check wants each program to exist, and a node's host need not have etcd.
+        (tmp_path / unit.name).write_text(text.replace("/usr/bin/etcd", "/usr/bin/true"))
     command = ["systemd-analyze", "verify", *tmp_path.iterdir()]
     done = subprocess.run(command, capture_output=True, text=True)
-    assert (len(command), done.returncode) == (6, 0) and "dsec" not in done.stderr + done.stdout
+    said = done.stderr + done.stdout
+    assert (len(command), done.returncode) == (6, 0) and "dsec" not in said, said
 
 
 def test_readiness_is_announced_once_it_serves(new_node, tmp_path):

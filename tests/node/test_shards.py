@@ -27,6 +27,7 @@ from libdsec import (
 )
 from libdsec.protocol.shards import bucket_of
 from libdsec.sync import DSecClient
+from support.capacity import create_briefly
 from support.nodes import aether_of, cgroups_of, children, free_address, text_or_nothing, wait_until
 from support.signals import stopped
 
@@ -148,7 +149,7 @@ def test_the_capacity_is_the_nodes(new_node):
     sandboxes = [node.run() for _ in range(4)]
     for _ in range(6):
         with pytest.raises(NoCapacity, match="holds its 4 sandboxes"):
-            node.client.run_container(args, timeout=0.1)
+            create_briefly(node.client, args)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         waiting = [pool.submit(node.client.run_container, args, 60) for _ in range(4)]
         wait_until(lambda: node.client.node_load().waiting == 4)
