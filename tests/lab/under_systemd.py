@@ -125,7 +125,7 @@ def test_doctor_is_content_and_notices_needrestart_without_its_file():
         shell("mv /root/dsec.conf /etc/needrestart/conf.d")
 
 
-def test_udev_probes_none_of_the_nodes_loop_devices(new_node):
+def test_udev_probes_no_lazy_layer_and_no_sandboxs_disk(new_node):
     node = new_node(cache_dir=None, lazy_load=True)
     node.client.run_container(DSecContainerRunArgs("debian", disk_limit_mb=16))
     shell("mkfs.ext4 -q /var/tmp/other.img 8M")
@@ -135,7 +135,7 @@ def test_udev_probes_none_of_the_nodes_loop_devices(new_node):
     ours = {
         path.parts[3]: text
         for path in Path("/sys/block").glob("loop*/loop/backing_file")
-        if re.search("[0-9a-f]{64}|disk.img", text := text_or_nothing(path))
+        if re.search("/files/[0-9a-f]{64}|disk.img", text := text_or_nothing(path))
     }
     assert len(ours) >= 2
     for name, file in ours.items():
