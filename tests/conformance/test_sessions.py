@@ -328,7 +328,7 @@ def test_input_can_be_opened_again(session):
 
 @pytest.mark.shares_microvm
 def test_a_command_can_end_before_its_input_is_open(session):
-    result = session.run_shell(f": {'x' * 500_000}", stdin="a", timeout=0.001)
+    result = session.run_shell(f": {'x' * 500_000}; sleep 900", stdin="a", timeout=0.001)
     assert (result.outcome, session.run_shell("echo a").stdout) == ("timed_out", "a\n")
 
 

@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+import sys
 
 import pytest
 
@@ -114,6 +115,35 @@ def test_closing_the_terminal_ends_the_command(terminal, sandbox):
     terminal.type(f"dsecctl exec -it {sandbox.id} sleep 900")
     wait_until(sandbox.processes)
     terminal.tmux("kill-window")
+    wait_until(lambda: not sandbox.processes())
+
+
+@pytest.mark.parametrize("moment", ["spawn", "hang_up"])
+def test_a_hangup_at_the_worst_moment_ends_the_command(node, sandbox, moment):
+    """One comes just as the command has started, or a second one as it is to be hung up."""
+    script = """if True:
+        import signal, sys
+        from dsec.tools.dsecctl.main import main
+        from libdsec.sync import Process, Sandbox
+        spawn, hang_up = Sandbox.spawn, Process.hang_up
+
+        def spawn_then_signal(*args, **options):
+            process = spawn(*args, **options)
+            signal.raise_signal(signal.SIGHUP)
+            return process
+
+        def signal_then_hang_up(process):
+            signal.raise_signal(signal.SIGHUP)
+            hang_up(process)
+
+        Sandbox.spawn = spawn_then_signal
+        if sys.argv[1] == "hang_up":
+            Process.hang_up = signal_then_hang_up
+        main(sys.argv[2:])
+    """
+    words = [moment, "--address", node.address, "exec", "-t", sandbox.id, "sleep", "900"]
+    done = subprocess.run([sys.executable, "-Pc", script, *words], stdin=subprocess.DEVNULL)
+    assert done.returncode == 129
     wait_until(lambda: not sandbox.processes())
 
 

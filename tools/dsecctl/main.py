@@ -66,6 +66,9 @@ class _LazyCommands(Mapping[str, click.Command]):
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:
+    if hasattr(signal, "SIGHUP"):
+        # A terminal that closes and its shell each send one, which must not cut the clean-up short.
+        signal.signal(signal.SIGHUP, lambda number, frame: None)
     sys.exit(128 + number)  # unwinds, so that `run` removes its sandbox
 
 

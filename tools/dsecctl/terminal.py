@@ -53,6 +53,23 @@ def _pass_sizes(process: Process, resized: int) -> None:
             process.resize(*_size())
 
 
+@contextlib.contextmanager
+def _endings_deferred() -> Iterator[None]:
+    """Put off SIGHUP and SIGTERM until the block has ended. Ctrl-C still ends it at once."""
+    received: list[int] = []
+    handlers = {
+        each: signal.signal(each, lambda number, frame: received.append(number))
+        for each in (signal.SIGHUP, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for each in received:
+            signal.raise_signal(each)
+
+
 def _hang_up(process: Process) -> None:
     """Hang the command up. As when a window is closed, daemons that it has started go on."""
     with contextlib.suppress(DSecError):
@@ -70,8 +87,9 @@ def run_in_terminal(
     resized, on_resize = os.pipe()
     signal.signal(signal.SIGWINCH, lambda number, frame: os.write(on_resize, b"!"))
     with contextlib.ExitStack() as stack:
-        process = sandbox.spawn(argv, pty=_size(), lossless=True, **options)
-        stack.callback(_hang_up, process)
+        with _endings_deferred():  # The command may run before its handle has arrived.
+            process = sandbox.spawn(argv, pty=_size(), lossless=True, **options)
+            stack.callback(_hang_up, process)
         threading.Thread(target=_pass_sizes, args=(process, resized), daemon=True).start()
         if interactive:
             if os.isatty(_STDIN):
