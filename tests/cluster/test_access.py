@@ -101,13 +101,16 @@ def test_an_idle_connection_is_cut_when_its_token_is_revoked(cluster, client):
 
 
 def test_a_token_expires_and_its_calls_end_and_only_its_hash_is_stored(cluster, client):
-    token = client.issue_token("default", ttl=3)
+    lasting = client.issue_token("default")
     stored = b"".join(base64.b64decode(each["value"]) for each in cluster.etcd_records()["kvs"])
-    assert token.id.encode() in stored and token.secret.encode() not in stored
+    assert lasting.id.encode() in stored and lasting.secret.encode() not in stored
+
+    sandbox = client.run_container(ARGS)  # A create can take longer than the brief token lasts.
+    token = client.issue_token("default", ttl=3)
     with cluster.client(token.secret) as brief:
-        sandbox = brief.run_container(ARGS)
+        handle = brief.attach(sandbox.id)
         with pytest.raises(Unauthorized, match="expired"):
-            sandbox.exec(["sleep", "900"])
+            handle.exec(["sleep", "900"])
     assert time.time() >= token.expires_at
     wait_until(lambda: not client.stats(sandbox.id).processes)
 

@@ -19,6 +19,7 @@ from libdsec import (
 )
 from libdsec._blocking_transport import run as run_blocking
 from support import images
+from support.capacity import create_briefly
 from support.nodes import wait_until
 
 
@@ -69,7 +70,7 @@ def test_a_refusal_goes_to_another_node_and_a_full_cluster_queues(cluster, clien
         made = client.create_many([DSecContainerRunArgs("debian")] * 40)
         assert {cluster.node_of(each).id for each in made} == {cluster.nodes[2].id}
         with pytest.raises(NoCapacity):
-            client.run_container(DSecContainerRunArgs("debian"), timeout=0.5)
+            create_briefly(client, DSecContainerRunArgs("debian"))
         with ThreadPoolExecutor() as pool:
             waiting = pool.submit(create)
             try:

@@ -228,18 +228,23 @@ def test_a_repeated_change_of_a_project_a_token_or_a_node_is_not_made_again(clus
     def quota():
         return {each.name: each.quotas for each in client.list_projects()}.get("again")
 
+    def caught_up(own):
+        """Make a write, which returns once the client's coordinator has all earlier changes."""
+        own.issue_token("default")
+        return own
+
     with cluster.client(through=1) as other:
         create = Request("create_project", name="again")
         create.send(client)
         update = Request("update_project", name="again", quotas={"sandboxes": 1})
         update.send(client)
         client.update_project("again", quotas={"sandboxes": 2})
-        update.repeat(other)
+        update.repeat(caught_up(other))
         assert quota() == {"sandboxes": 2}
 
         issue = Request("issue_token", project="again")
         issue.send(client)
-        other.revoke_token(issue.repeat(other)["id"])
+        other.revoke_token(issue.repeat(caught_up(other))["id"])
         with pytest.raises(Unavailable, match="has since"):
             issue.repeat(other)
 
@@ -247,21 +252,21 @@ def test_a_repeated_change_of_a_project_a_token_or_a_node_is_not_made_again(clus
         reserve = Request("reserve_node", node=node, project="again")
         reserve.send(client)
         client.reserve_node(node, None)
-        reserve.repeat(other)
+        reserve.repeat(caught_up(other))
         assert not any(each.reserved_for for each in client.list_nodes())
 
         drain = Request("drain_node", node=node, enabled=True)
         drain.send(client)
         client.drain_node(node, False)
-        drain.repeat(other)
+        drain.repeat(caught_up(other))
         assert cluster.states(1)[node] == "up"
 
         remove = Request("remove_project", name="again")
         remove.send(other)
         with pytest.raises(Unavailable, match="has since"):
             create.repeat(other)
-        token = client.issue_token(client.create_project("again").name)
-        remove.repeat(other)
+        token = client.issue_token(caught_up(client).create_project("again").name)
+        remove.repeat(caught_up(other))
         assert quota() == {} and token.id in {each.id for each in client.list_tokens()}
     client.remove_project("again")
 

@@ -121,7 +121,9 @@ def test_streamed_input_counts(keyed):
         keyed().write_file("/tmp/a", bytes((1 << 20) - 1) + b"x")
 
 
-def test_concurrent_calls_are_matched_by_content_and_occurrence(keyed, client):
+def test_concurrent_calls_are_matched_by_content_and_occurrence(new_node):
+    node = new_node(replay_patience_s=30)  # One thread's call may have to wait for a late thread.
+
     def script(sandbox, order):
         def task(number):
             return [sandbox.run_shell(f"{UNIQUE} # {number % 3} {tag}").stdout for tag in "ab"]
@@ -130,9 +132,9 @@ def test_concurrent_calls_are_matched_by_content_and_occurrence(keyed, client):
             found = dict(zip(order, pool.map(task, order), strict=True))
         return [sorted(found[number] + found[number + 3]) for number in range(3)]
 
-    first = keyed()
-    assert script(first, range(6)) == script(keyed(), range(5, -1, -1))
-    assert outside(client, first, "wc -l < /tmp/count") == "12\n"
+    first = node.run(key="k", replay=True)
+    assert script(first, range(6)) == script(node.run(key="k", replay=True), range(5, -1, -1))
+    assert outside(node.client, first, "wc -l < /tmp/count") == "12\n"
 
 
 @pytest.mark.anyio

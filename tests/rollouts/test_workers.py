@@ -129,7 +129,7 @@ give({
     [
         ("raise KeyError('bug')", {}, "crashed", 1, "KeyError: 'bug'"),
         ("", {"command": ["/missing"]}, "crashed", 127, ""),
-        ("", {"command": "echo shell; sleep 60", "timeout": 0.3}, "timed_out", 137, "shell"),
+        ("", {"command": "echo shell; sleep 60", "timeout": 2}, "timed_out", 137, "shell"),
     ],
 )
 def test_a_crash_is_the_environments_fault(start, code, more, outcome, exit_code, said):
