@@ -218,7 +218,7 @@ def test_a_timeout_that_a_stall_explains_is_a_fault_though_all_was_answered(crea
     sandbox = create(network_rules=PACKAGES)
     with ThreadPoolExecutor(1) as pool:
         with upstream.failing("stopped"):
-            script = f"{fetch_package(options='')}; sleep 3"
+            script = f"{fetch_package(options='')}; sleep 900"
             result = pool.submit(sandbox.run_shell, script, timeout=6)
             time.sleep(5)
         with pytest.raises(Unavailable, match="upstream of pypi"):

@@ -28,6 +28,7 @@ DEBIAN = DSecContainerRunArgs("debian")
 MIB = 1 << 20
 # More than a pipe holds, so that it needs aether; and when streamed, more than aether holds.
 CHATTY = "sleep 1; head -c 9000000 /dev/zero | tr '\\0' x"
+GATE = "until [ -e /dev/shm/go ]; do sleep 0.05; done"
 
 
 @pytest.fixture
@@ -44,6 +45,11 @@ def client(node):
 def await_command(node, sandbox):
     """Wait until the sandbox's command has begun, without asking the daemon or aether."""
     wait_until(lambda: [*node.state.glob(f"containers/sandboxes/{sandbox.id}/upper/began")])
+
+
+def open_gate(node, sandbox):
+    """Let the sandbox's command pass `GATE`, without asking the daemon or aether."""
+    Path(f"/proc/{aether_of(node, sandbox)}/root/dev/shm/go").touch()
 
 
 @contextlib.contextmanager
@@ -128,11 +134,12 @@ def test_a_commands_clock_stops_while_it_waits_for_the_daemon(node, client, crea
 
 
 def test_a_scripts_own_timeout_that_passes_while_the_daemon_is_away_is_no_result(node, sandbox):
-    script = "touch /began; sleep 1; timeout 2 wc -c || echo gave up"
+    script = f"touch /began; {GATE}; timeout 2 wc -c || echo gave up"
     with ThreadPoolExecutor() as pool:
         call = pool.submit(sandbox.run_shell, script, stdin=bytes(9 * MIB), timeout=60)
         await_command(node, sandbox)
         with daemon_is_away(node):
+            open_gate(node, sandbox)
             time.sleep(4)
     with pytest.raises(Unavailable, match="while the daemon was restarting"):
         call.result()
@@ -140,9 +147,10 @@ def test_a_scripts_own_timeout_that_passes_while_the_daemon_is_away_is_no_result
 
 def test_a_command_that_outlasts_a_stall_of_aether_is_unavailable(node, sandbox):
     with ThreadPoolExecutor() as pool:
-        call = pool.submit(sandbox.run_shell, f"touch /began; {CHATTY}", timeout=3)
+        call = pool.submit(sandbox.run_shell, f"touch /began; {GATE}; {CHATTY}", timeout=3)
         await_command(node, sandbox)
         with stopped(aether_of(node, sandbox)):
+            open_gate(node, sandbox)
             time.sleep(4)
     with pytest.raises(Unavailable, match="aether stalled"):
         call.result()

@@ -10,7 +10,7 @@ from dsec.dsecd._native import remove_tree
 from dsec.isolation.cgroup_host import UNIFIED, find_own_cgroups
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, Unavailable
 from support.execution_modes import ExecutionModes, assert_true_or_retryable
-from support.nodes import BIN, node_cgroups, wait_until
+from support.nodes import BIN, aether_of, node_cgroups, wait_until
 
 DEBIAN = DSecContainerRunArgs("debian")
 HOG = """python3 -c '
@@ -54,9 +54,13 @@ def test_each_mode_gives_the_true_result_or_a_retryable_error(new_node):
         node.run() as hog,
         limited(node, 200) as is_full,
     ):
+        # The plain command has to meet the limit, so it waits for that without forking.
+        hold = Path(f"/proc/{aether_of(node, modes.sandboxes['command'])}/root/dev/shm/hold")
+        hold.touch()
         hog.run_shell(f"(sleep 1; {HOG}) &")
-        modes.start(f"sleep 2; {FORKS}", timeout=6)
+        modes.start(f"sleep 2; while [ -e /dev/shm/hold ]; do :; done; {FORKS}", timeout=6)
         wait_until(is_full)
+        hold.unlink()
         outcomes = modes.outcomes()
         assert_true_or_retryable(outcomes, stdout="forked\n")
         assert "process ids" in str(outcomes["command"])

@@ -6,7 +6,6 @@ import os
 import subprocess
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import anyio
 import pytest
@@ -127,19 +126,25 @@ def test_a_failed_build_says_why_and_stores_nothing(client, context, tmp_path):
     assert {each.name for each in client.list_images()} == names
 
 
-def test_a_cancelled_build_ends_its_step(node, context, builder):
+def test_a_cancelled_build_ends_its_step(node, context, builder, scratch, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(top := scratch()))  # Other tests build in /var/tmp.
+
     async def build():
         async with libdsec.DSecClient(node.address) as client:
             with anyio.CancelScope() as scope:
+
+                def cancel_in_the_step(output):
+                    if b"waiting" in output:
+                        assert [*top.glob("dsec-build-*")]
+                        scope.cancel()
+
                 directory = context('FROM someone/base\nRUN ["/tool"]')
-                await client.build_image(
-                    directory, on_output=lambda x: b"waiting" in x and scope.cancel()
-                )
+                await client.build_image(directory, on_output=cancel_in_the_step)
             return scope.cancelled_caught
 
     assert anyio.run(build)
     assert subprocess.run(["pgrep", "-xf", "/tool"], capture_output=True).stdout == b""
-    assert not [*Path("/var/tmp").glob("dsec-build-*")]
+    assert not [*top.glob("dsec-build-*")]
 
 
 def test_the_hosts_mirrors_are_used(client, context, builder, tmp_path, monkeypatch):

@@ -56,7 +56,12 @@ def test_pulls_are_bounded_and_outlive_their_waiters(client, registry, hello_lay
 
     with Proxy(registry, hold) as proxy:
         all_args = [DSecContainerRunArgs(f"{proxy.host}/hello:{tag}") for tag in range(6)]
-        for error in client.create_many(all_args, timeout=0.2):
+        # On a busy host, a short timeout can pass before the node has begun the import.
+        for timeout in (0.2, 1, 5):
+            errors = client.create_many(all_args, timeout=timeout)
+            if not any("the store was being asked" in str(each) for each in errors):
+                break
+        for error in errors:
             assert isinstance(error, Unavailable) and "import goes on" in str(error)
         wait_until(lambda: len(asked) >= 2)
         time.sleep(1)  # for any that would wrongly start

@@ -132,9 +132,9 @@ def test_a_fault_between_calls_is_raised_once_and_kept(s3_node, link, data):
     node = s3_node(stop_sandboxes_on_exit=False)
     busy, finished, unused = node.client.create_many([data.args] * 3)
     finished.run_shell("sleep 0.1 & true")
-    busy.run_shell("(sleep 1; timeout 2 md5sum /data/005; touch /done) >/log 2>&1 &")
     link.set("stalled")
     began = time.time()
+    busy.run_shell("(sleep 1; timeout 2 md5sum /data/005; touch /done) >/log 2>&1 &")
     wait_until(lambda: [*node.state.glob("containers/sandboxes/*/upper/done")])
     link.set(None)
     checksums(node.client.run_container(data.args), [5])  # the stalled read has then ended
@@ -159,8 +159,8 @@ def test_a_fault_between_calls_is_raised_once_and_kept(s3_node, link, data):
 
 def test_a_quick_succession_of_calls_hides_no_stall_in_the_background(s3_node, link, data):
     sandbox = s3_node().client.run_container(data.args)
-    sandbox.run_shell("(sleep 1; timeout 3 md5sum /data/005; : >/done) >/log 2>&1 &")
     link.set("stalled")
+    sandbox.run_shell("(sleep 1; timeout 3 md5sum /data/005; : >/done) >/log 2>&1 &")
 
     def poll_without_a_pause():
         while sandbox.run_shell("[ -e /done ]").exit_code:
@@ -173,8 +173,8 @@ def test_a_quick_succession_of_calls_hides_no_stall_in_the_background(s3_node, l
 def test_a_fault_after_the_last_call_is_kept_when_the_job_is_stopped(s3_node, link, data):
     node = s3_node()
     sandbox = node.client.run_container(dataclasses.replace(data.args, job="late"))
-    sandbox.run_shell("(sleep 1; timeout 2 md5sum /data/005; touch /done) >/log 2>&1 &")
     link.set("stalled")
+    sandbox.run_shell("(sleep 1; timeout 2 md5sum /data/005; touch /done) >/log 2>&1 &")
     wait_until(lambda: [*node.state.glob("containers/sandboxes/*/upper/done")])
     node.client.stop_job("late")
     assert [fault.part for fault in sandbox.info().platform_faults] == ["store"]

@@ -13,6 +13,7 @@ import pytest
 import libdsec
 from libdsec import DSecContainerRunArgs, SandboxEnded, SandboxLost, Unavailable
 from libdsec.sync import DSecClient
+from support.capacity import create_briefly
 from support.nodes import (
     SLOWNESS,
     aether_of,
@@ -115,7 +116,7 @@ def test_a_connection_to_a_port_goes_on(node, create):
 
 
 def test_the_idle_time_goes_on(node, create):
-    short, long = create(ttl_running_stop=6), create(ttl_running_stop=600)
+    long, short = create(ttl_running_stop=600), create(ttl_running_stop=6)
     time.sleep(4)
     restarted = time.time()
     node.restart()
@@ -214,7 +215,7 @@ def test_adopted_sandboxes_count_against_the_capacity(node, client):
     node.restart()
     sandboxes.pop().stop()
     with pytest.raises(libdsec.NoCapacity):
-        client.run_container(DEBIAN, timeout=0.5)
+        create_briefly(client, DEBIAN)
     sandboxes.pop().stop()
     client.run_container(DEBIAN, timeout=30)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -138,6 +139,9 @@ class Lifecycle(RuleBasedStateMachine):
         self.client.close()
         assert after == self.before
         for process in Path("/proc").glob("[0-9]*"):
+            owners = re.findall(r"/dsec-([0-9a-f]{12})", text_or_nothing(process / "cgroup"))
+            if owners and self.node.id not in owners:
+                continue  # Another node may take the ids that this one has given up.
             status = text_or_nothing(process / "status")
             if status and "\nState:\tZ" not in status:
                 roots = text_or_nothing(process / "uid_map").split()[1:2]
