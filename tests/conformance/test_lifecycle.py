@@ -37,8 +37,10 @@ def test_an_idle_sandbox_stops_though_info_is_polled(create):
 
 def test_an_awaited_command_holds_off_the_idle_limit(create):
     sandbox = create(ttl_running_stop=1.5)
-    assert sandbox.run_shell("sleep 3.5; echo done").stdout == "done\n"
-    last_use = time.time()
+    began = time.time()
+    result = sandbox.run_shell("sleep 3.5; echo done")
+    assert result.stdout == "done\n"
+    last_use = began + result.duration_s
     assert wait_until(lambda: sandbox.info().ended_at) > last_use + 1
 
 

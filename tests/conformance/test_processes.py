@@ -148,6 +148,7 @@ def test_a_stuck_stream_delays_no_other(sandbox):
 def test_signals(sandbox, count):
     process = sh(sandbox, "trap 'echo got' USR1; sleep 901 & echo up; while :; do wait; done")
     assert process.stdout.readline() == b"up\n"
+    wait_until(lambda: count("sleep 901"))
     process.send_signal(signal.SIGUSR1)
     assert (process.stdout.readline(), count("sleep 901")) == (b"got\n", 1)
     with pytest.raises(InvalidArgument, match="no signal"):

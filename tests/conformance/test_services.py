@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from libdsec import InvalidArgument, SandboxEnded, SessionEnded
+from libdsec import InvalidArgument, SandboxEnded, SessionEnded, Unavailable
 from support import images
 from support.nodes import wait_until
 
@@ -154,6 +154,20 @@ def test_the_images_entry_point_runs_only_if_asked(importer, create, tmp_path):
     importer.remove_image("service")
 
 
+def start_briefly(start, args, slowness):
+    """Make a create that gives up soon, but not before a try of its health check has ended.
+
+    Its timeout goes by the wall clock, so on a busy host a short one can pass at an earlier step.
+    """
+    earlier_steps = ("the timeout passed while", "its first try had not ended")
+    try:
+        return start(args, timeout=2 * slowness)
+    except (SandboxEnded, Unavailable) as error:
+        if not any(step in str(error) for step in earlier_steps):
+            raise
+    return start(args, timeout=15 * slowness)
+
+
 def test_a_create_that_never_gets_healthy_says_why_and_leaves_nothing(
     client, start, backend_args, slowness
 ):
@@ -169,7 +183,7 @@ def test_a_create_that_never_gets_healthy_says_why_and_leaves_nothing(
     with pytest.raises(
         SandboxEnded, match="in time; .* exit code 1: not yet; .* said: hi"
     ) as raised:
-        start(args, timeout=2 * slowness)
+        start_briefly(start, args, slowness)
     assert (raised.value.reason, raised.value.retryable) == ("unhealthy", False)
     assert client.list(job="unhealthy") == []
 

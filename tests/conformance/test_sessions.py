@@ -189,7 +189,7 @@ def test_background_processes_go_on_and_stay_out_of_later_results(session, count
     assert (
         session.run_shell("rm /tmp/n; until [ -e /tmp/n ]; do :; done", timeout=30).exit_code == 0
     )
-    assert count("sleep 800") == 3
+    wait_until(lambda: count("sleep 800") == 3)
     assert session.run_shell("kill %2; wait %2").exit_code == 143
 
 
@@ -231,6 +231,7 @@ BUSY = [
 @pytest.mark.shares_microvm
 def test_ending_a_command_keeps_the_session(sandbox, session, count, busy, how):
     session.run_shell("x=1; f() { (exit 3) || return; }; nohup sleep 900 >/dev/null 2>&1 &")
+    wait_until(lambda: count("sleep 900"))
     script = f"echo before; >/tmp/up; {busy}; echo after\necho after"
     if how == "timeout":
         result = session.run_shell(script, timeout=1)
@@ -293,7 +294,7 @@ def test_closing_a_session_ends_its_whole_process_tree(sandbox, session, count):
 
     with sandbox.session() as exited:
         exited.run_shell("sleep 901 & exit")
-        assert count("sleep 901") == 1
+        wait_until(lambda: count("sleep 901") == 1)
     assert count("sleep 901") == 0
 
 

@@ -12,6 +12,7 @@ import yaml
 
 from dsec.isolation import gpus
 from libdsec import DSecContainerRunArgs, DSecFnCallArgs, NoCapacity, Unsupported
+from support.capacity import create_briefly
 from support.nodes import wait_until
 from support.trees import shell
 
@@ -53,7 +54,7 @@ def node(start_node, cdi):
 
 def is_full(client, **args):
     try:
-        client.run_container(DSecContainerRunArgs("debian", gpus=1, **args), timeout=0.3).stop()
+        create_briefly(client, DSecContainerRunArgs("debian", gpus=1, **args)).stop()
     except NoCapacity:
         return True
     return False

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import libdsec
-from libdsec import DSecFnCallArgs, NoCapacity
+from libdsec import DSecFnCallArgs, NoCapacity, Unavailable
 from support.nodes import (
     SLOWNESS,
     children,
@@ -54,14 +54,26 @@ def test_waiting_is_no_part_of_the_time_limit(client):
     assert {each.exit_code for each in client.run_fncall_batch(args, [None] * 14)} == {0}
 
 
+async def call_briefly(client):
+    """Make a call that gives up soon, but not while the node is still looking up its image."""
+    for timeout in (0.1, 1, 5):
+        try:
+            return await client.run_fncall(python("", queue_timeout=timeout * SLOWNESS))
+        except Unavailable as error:
+            if "the timeout passed while" not in str(error):
+                raise
+    raise AssertionError("the call never reached the queue")
+
+
 def test_a_call_can_give_up_waiting_and_a_cancelled_one_ends(node):
     async def main():
         async with libdsec.DSecClient(node.address) as client:
             args = DSecFnCallArgs("debian", "sleep 99", "bash", timeout=99)
             hogs = [asyncio.ensure_future(client.run_fncall(args)) for _ in range(4)]
             await asyncio.to_thread(wait_until, lambda: len(named(node, "sleep")) == 2)
+            await asyncio.to_thread(wait_until, lambda: node.metric("dsec_fncalls_waiting") == 2)
             with pytest.raises(NoCapacity, match="queue_timeout"):
-                await client.run_fncall(python("", queue_timeout=0.1))
+                await call_briefly(client)
             assert node.metric("dsec_fncalls_waiting") == 2
             for each in hogs:
                 each.cancel()
@@ -90,11 +102,13 @@ def test_an_executors_death_does_not_reach_the_caller(new_node):
     args = DSecFnCallArgs("debian", "sleep $(cat); echo whole", "bash", stdin="0")
     node.client.run_fncall(args)
     os.kill(*executors(node), signal.SIGKILL)
-    args.stdin = "1"
+    args.stdin = "900"
     with ThreadPoolExecutor() as pool:
         running = pool.submit(node.client.run_fncall, args)
-        wait_until(lambda: named(node, "sleep"))
+        first_try = wait_until(lambda: {*named(node, "sleep")})
         os.kill(*executors(node), signal.SIGKILL)
+        [sleep] = wait_until(lambda: {*named(node, "sleep")} - first_try)
+        os.kill(int(sleep), signal.SIGKILL)  # This lets the next try finish.
     assert running.result().stdout == "whole\n"
 
 

@@ -98,7 +98,8 @@ def test_tmux_inside(terminal, sandbox):
     terminal.type(f"dsecctl exec -it {sandbox.id} tmux new-session -s inner")
     terminal.shows("[inner] 0:")
     terminal.resize(21, 81)
-    terminal.type("while :; do stty size; sleep .1; done")
+    # The loop is one job, since an interactive shell misses a Ctrl-C that comes as a job ends.
+    terminal.type("sh -c 'while :; do stty size; sleep .1; done'")
     terminal.shows("20 81")
     terminal.press("C-c")
     terminal.type("echo $((6 * 7))")
