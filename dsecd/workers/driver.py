@@ -55,10 +55,16 @@ async def _keep_time(node: Node, journal: Journal, worker: Sandbox) -> None:
     timeout = journal.plan.timeout
     precision_s = min(timeout / 100, 1) if timeout else 60
     tick_s = max(min(worker.info.ttl_running_stop / 4, precision_s), 0.01)
+
+    def is_working() -> bool:
+        return worker.info.state == "running" and not journal.waiting()
+
     while not journal.has_timed_out:
         began = trio.current_time()
-        await trio.sleep(tick_s)
-        if worker.info.state == "running" and not journal.waiting():
+        # It is in use for the whole tick, so that a late one cannot make it seem idle.
+        with worker if is_working() else contextlib.nullcontext():
+            await trio.sleep(tick_s)
+        if is_working():
             worker.touch()
             journal.spend(trio.current_time() - began)
         if timeout and journal.spent_s > timeout:

@@ -24,6 +24,7 @@ from libdsec import (
     Unavailable,
 )
 from support.nodes import aether_of, wait_until
+from support.signals import stopped
 
 PRELUDE = """
 import json, os, sys, urllib.error, urllib.request
@@ -166,6 +167,23 @@ def test_waiting_for_the_trainer_is_idle_time_and_not_the_workers(client, start,
     wait_until(lambda: {each.state for each in client.list(job=name)} == {"paused"})
     time.sleep(3)
     rollout.answer(call, "back")
+    assert rollout.wait(30).outcome == "completed"
+
+
+def test_a_busy_worker_is_not_taken_for_idle_after_a_stall_of_the_daemon(new_node):
+    node = new_node()
+    command = "touch /began; until [ -e /go ]; do sleep 0.05; done"
+    idle = dataclasses.replace(PLAIN, ttl_running_stop=0.5)
+    rollout = node.client.start_rollout(DSecRolloutArgs(command=command, worker=idle))
+    [worker] = node.client.list()
+    sandbox = node.client.attach(worker.id)
+    wait_until(lambda: sandbox.run_shell("test -e /began").exit_code == 0)
+    for _ in range(4):
+        with stopped(node.pid):
+            time.sleep(0.6)
+        time.sleep(0.1)
+        assert sandbox.info().state == "running"
+    sandbox.write_file("/go", b"")
     assert rollout.wait(30).outcome == "completed"
 
 
