@@ -355,6 +355,8 @@ class NodeMemory:
         """
         freed, wanted = 0, self._shortfall(2.5)
         for instance, is_busy in candidates:
+            if wanted < _LEAST_WORTH_TAKING:
+                break
             # More may be wanted meanwhile. The next one gives only once this one has no more.
             has_more = True
             while has_more and wanted >= _LEAST_WORTH_TAKING:

@@ -114,11 +114,11 @@ class HttpResponse:
             h11.Response(status_code=status, headers=encoded, reason=reason_phrase(status))
         )
 
-    async def write(self, data: bytes | memoryview) -> None:
+    async def write(self, data: bytes) -> None:
         """Send a piece of the body, unless the request is a HEAD."""
         request = self._connection.request
         if request is None or request.method != b"HEAD":
-            await self._send_event(h11.Data(bytes(data)))
+            await self._send_event(h11.Data(data))
 
     async def end(self) -> None:
         await self._send_event(h11.EndOfMessage())

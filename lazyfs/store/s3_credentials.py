@@ -20,10 +20,9 @@ class CredentialChain:
         import botocore.session
 
         self._session = botocore.session.get_session()
+        self.region: str | None = os.environ.get("AWS_REGION")
         try:
-            self.region: str | None = os.environ.get(
-                "AWS_REGION"
-            ) or self._session.get_config_variable("region")
+            self.region = self.region or self._session.get_config_variable("region")
         except botocore.exceptions.BotoCoreError as error:
             raise InvalidArgument(f"the AWS settings for the store: {error}") from None
 

@@ -98,7 +98,7 @@ class Transfer:
             elif self.sent < file.readable:
                 piece = file.content[self.sent : min(self.sent + _PIECE_BYTES, file.readable)]
                 self._exchange.wait.count_shared_progress(len(piece))
-                await self._exchange.response.write(piece)
+                await self._exchange.response.write(bytes(piece))
                 self.sent += len(piece)
             elif file.is_whole:
                 return True

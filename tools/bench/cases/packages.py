@@ -1,6 +1,5 @@
 """The case on the gateway's cache of packages. All its traffic stays in a `PrivateNetwork`."""
 
-import contextlib
 import dataclasses
 import hashlib
 import json
@@ -8,13 +7,12 @@ import os
 import statistics
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
+from dsec.tools.bench.cases.network import node_on_a_private_network
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import Bench, Sampler, check, run_rounds
-from dsec.tools.harness.nodes import daemon
+from dsec.tools.bench.rounds import Bench, Sampler, check, cpu_seconds_of, run_rounds
 from dsec.tools.harness.private_network import WEB, PrivateNetwork
 
 _INDEX = "index.web.test"
@@ -48,26 +46,26 @@ def _publish(network: PrivateNetwork, sizes: dict[str, int]) -> None:
     network.put(f"{_INDEX}/simple/large/index", json.dumps({"files": files}).encode())
 
 
-def _gateways_cpu_s(state_dir: Path) -> float:
-    """Return the CPU time of a node's gateway, which is the process that locks this file."""
+def _gateways_pid(state_dir: Path) -> int:
+    """Return the id of a node's gateway, which is the process that locks this file."""
     inode = f":{(state_dir / 'network/lock').stat().st_ino}"
     rows = map(str.split, Path("/proc/locks").read_text().splitlines())
     [pid] = [int(row[4]) for row in rows if row[1] == "POSIX" and row[5].endswith(inode)]
-    return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid(3) makes it
+    return pid
 
 
 async def packages(bench: Bench) -> list[dict[str, Any]]:
     """Time downloads of a cached package, beside direct ones from the upstream."""
-    with contextlib.ExitStack() as stack:
-        network = PrivateNetwork(Path(tempfile.mkdtemp(dir=bench.scratch)), stack)
+    state_dir = Path(tempfile.mkdtemp(dir=bench.scratch))
+    services = {"pypi": {"upstream": f"http://{_INDEX}/simple"}}
+    with node_on_a_private_network(bench, services=services, state_dir=state_dir) as (
+        network,
+        node,
+    ):
         _publish(network, {"small.whl": _SMALL_BYTES, "large.whl": _LARGE_BYTES})
-        state_dir = Path(tempfile.mkdtemp(dir=bench.scratch))
-        services = {"pypi": {"upstream": f"http://{_INDEX}/simple"}}
-        node = stack.enter_context(
-            daemon(bench.scratch, network.on_the_host, services=services, state_dir=state_dir)
-        )
         args = dataclasses.replace(bench.args, network_rules={"pypi": True}, cpu_cores_limit=None)
         sandbox = node.client.run_container(args)
+        gateway = _gateways_pid(state_dir)
 
         async def case(name: str, size: int, count: int) -> dict[str, Any]:
             program = ["python3", "-c", _DOWNLOAD]
@@ -75,10 +73,10 @@ async def packages(bench: Bench) -> list[dict[str, Any]]:
 
             async def from_the_cache() -> float:
                 host = "pypi.dsec.internal"
-                before_s = _gateways_cpu_s(state_dir)
+                before_s = cpu_seconds_of(gateway)
                 result = sandbox.exec([*program, host, host, f"/files/large/{name}", str(count)])
                 check(result)
-                costs_s.append((_gateways_cpu_s(state_dir) - before_s) / count)
+                costs_s.append((cpu_seconds_of(gateway) - before_s) / count)
                 return float(result.stdout)
 
             async def direct() -> float:
