@@ -158,6 +158,20 @@ def test_a_command_that_outlasts_a_stall_of_aether_is_unavailable(node, sandbox)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("attempt", range(3))
+def test_a_stall_of_aether_at_the_very_start_of_a_command_is_noticed(node, sandbox, attempt):
+    aether = aether_of(node, sandbox)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(sandbox.run_shell, GATE)
+        while not children(aether) and not call.done():
+            pass  # sleeping would miss the moment
+        with stopped(aether):
+            open_gate(node, sandbox)
+            time.sleep(2)
+        with pytest.raises(Unavailable, match="aether stalled"):
+            call.result()
+
+
 def test_a_call_does_not_wait_for_ever_for_an_aether_that_stays_stopped(node, sandbox):
     with stopped(aether_of(node, sandbox)), pytest.raises(Unavailable, match="has been stopped"):
         sandbox.run_shell("true", timeout=1)

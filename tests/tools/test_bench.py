@@ -98,11 +98,10 @@ def test_a_benchmark_keeps_its_peers_in_its_cgroup_and_leaves_nothing_when_kille
 
             pids = wait_until(lambda: processes_of("crun"), 120)
             pids |= wait_until(lambda: processes_of("runc"), 120)
-            for limit in (
-                "pids.max",
-                "memory.max" if own.version == 2 else "memory.limit_in_bytes",
-            ):
-                assert len(in_the_run(f"bench-*/{limit}")) == 2
+            # On cgroup v1, a runtime enters one hierarchy after another.
+            memory_limit = "memory.max" if own.version == 2 else "memory.limit_in_bytes"
+            wait_until(lambda: len(in_the_run("bench-*/pids.max")) == 2, 60)
+            wait_until(lambda: len(in_the_run(f"bench-*/{memory_limit}")) == 2, 60)
         finally:
             owner.kill()
     wait_until(lambda: not [*state.glob("bench-*")], 60)

@@ -217,8 +217,8 @@ static void on_timer(struct timer *timer)
     timer_set(timer, now + MIN(next_interval(clock, now), left));
 }
 
-void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint64_t timeout_ms,
-                 void (*timed_out)(struct clock *clock))
+void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint64_t launched,
+                 uint64_t timeout_ms, void (*timed_out)(struct clock *clock))
 {
     *clock = (struct clock){
         .timer.expired = on_timer,
@@ -233,7 +233,7 @@ void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint
     machine_refresh();
     op->result.waits.are_measured = !op->retained || timeout_ms;
     timer_set(&clock->timer,
-              clock->started + MIN(SHORTEST_INTERVAL, clock->timeout_ns ?: SHORTEST_INTERVAL));
+              launched + MIN(SHORTEST_INTERVAL, clock->timeout_ns ?: SHORTEST_INTERVAL));
 }
 
 void clock_stop(struct clock *clock)
@@ -244,4 +244,6 @@ void clock_stop(struct clock *clock)
     timer_cancel(&clock->timer);
     if (clock->has_sampled)
         sample(clock);
+    else
+        note_own_stall(clock, now_ns());
 }

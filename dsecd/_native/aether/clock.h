@@ -32,11 +32,12 @@ struct clock {
 };
 
 /*
- * Start the clock. A retained operation with no timeout is sampled only once, so that an idle
- * sandbox has no timer.
+ * Start the clock of a command that has just been set going. `launched` is a time from before that,
+ * so that a stall of aether in between is noticed. A retained operation with no timeout is sampled
+ * only once, so that an idle sandbox has no timer.
  */
-void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint64_t timeout_ms,
-                 void (*timed_out)(struct clock *clock));
+void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint64_t launched,
+                 uint64_t timeout_ms, void (*timed_out)(struct clock *clock));
 
 /* Stop the clock, if it is running, and complete the operation's `result.waits`. */
 void clock_stop(struct clock *clock);

@@ -127,6 +127,7 @@ static void start(struct command *command, const struct command_settings *settin
 {
     struct op *op = &command->op;
     command->process = (struct process){.op = op, .ended = on_ended};
+    uint64_t launched = now_ns();
     int ends[3] = {-1, -1, -1}, status = open_streams(op, settings, size, ends);
     if (status >= 0) {
         child->stdio[0] = child->terminal ? ends[1] : ends[0];
@@ -142,7 +143,8 @@ static void start(struct command *command, const struct command_settings *settin
     }
     if (main_process_has_id(op->id))
         main_process_set(command->process.pid);
-    clock_start(&command->clock, op, command->process.cgroup, settings->timeout_ms, on_timeout);
+    clock_start(&command->clock, op, command->process.cgroup, launched, settings->timeout_ms,
+                on_timeout);
     op_begin_input(op, input, settings->flags);
 }
 

@@ -367,8 +367,8 @@ static void begin(struct exec *exec)
     const char *input = flags & OP_INPUT ? exec->input.path : NULL;
     shell_run(&session->shell, exec->text, input, flags & OP_MERGE_STDERR);
     timer_set(&exec->poll, exec->started + (input ? 1 : 10) * MILLISECOND);
-    clock_start(&exec->clock, &exec->op, session->process.cgroup, exec->settings.timeout_ms,
-                on_timeout);
+    clock_start(&exec->clock, &exec->op, session->process.cgroup, exec->started,
+                exec->settings.timeout_ms, on_timeout);
 }
 
 static void begin_next(struct session *session)
