@@ -13,6 +13,7 @@ from dsec.dsecd.backends.table import BACKENDS
 from dsec.dsecd.common.board import Board
 from dsec.dsecd.common.remote import Link, proxy
 from dsec.dsecd.common.role import Role
+from dsec.dsecd.config import proxies
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.config.services import ServiceSettings
 from dsec.dsecd.disk.gauge import DiskGauge, reserve_of
@@ -56,6 +57,8 @@ from dsec.memory import ksm
 _SPARE_NAMESPACES = 64
 _ROOM_TO_MAKE_AHEAD_BYTES = 32 << 20
 _TRIM_INTERVAL_S = 20
+_CACHES_KEEP_RESERVES = 3
+"""Caches give way well before the disk counts as low, so that no sandbox is blamed for them."""
 
 
 class Assembly:
@@ -95,6 +98,11 @@ class Assembly:
             foundation.cgroups.take_helper,
             is_tied=foundation.is_tied,
             cache_bytes=config.package_cache_mb << 20,
+            proxy_variables=proxies.variables(config.proxy, config.no_proxy),
+            proxy_options={
+                "resolves_names": config.proxy_resolves_names,
+                "takes_all_ports": bool(config.proxy),
+            },
         )
         self.gpus = Gpus(config.cdi_dirs, config.gpu_shares, state.gpu)
         """Only the supervisor's is used."""
@@ -164,10 +172,10 @@ class Assembly:
             config.registry_auth_file,
             config.registry_patience_s,
             config.registry_mirrors,
+            proxies.variables(config.proxy, config.no_proxy),
         )
         return Importer(
-            layers.store,
-            layers.catalog,
+            layers,
             registries,
             self._state.imports,
             self._nursery,
@@ -296,12 +304,17 @@ class Assembly:
             with cleaner.counting():
                 await cleaner.run(self._state.empty_trash)
 
+        def after_a_look_at_the_disk() -> None:
+            node.sandboxes.records.catch_up()
+            if node.host.disk.gauge.level < _CACHES_KEEP_RESERVES:
+                node.host.images.snapshots.forget_all()
+
         node.host.start_tasks(sandboxes, nursery)
         nursery.start_soon(node.judge.run)
         nursery.start_soon(node.trajectories.keep_sweeping, sandboxes)
         nursery.start_soon(detached.resume_all_steps, node)
         node.rollouts.run(lambda journal: nursery.start_soon(driver.drive, node, journal))
-        nursery.start_soon(node.host.disk.run, sandboxes, node.sandboxes.records.catch_up)
+        nursery.start_soon(node.host.disk.run, sandboxes, after_a_look_at_the_disk)
         nursery.start_soon(self.shard.ready_made.run)
         nursery.start_soon(empty_trash)
 
@@ -323,8 +336,7 @@ def _layer_settings(config: Config, state: StateDirectory) -> node_layers.Settin
     assert config.store and config.cache_dir
     nearest = next(path for path in (config.cache_dir, *config.cache_dir.parents) if path.exists())
     size = shutil.disk_usage(nearest).total
-    # It gives way well before the disk counts as low, so no sandbox is blamed for it.
-    keep_free = int(3 * reserve_of(size, config.disk_reserve_mb))
+    keep_free = int(_CACHES_KEEP_RESERVES * reserve_of(size, config.disk_reserve_mb))
     limits = CacheLimits(config.cache_mb << 20 if config.cache_mb else size // 4, keep_free)
     return node_layers.Settings(
         config.store,

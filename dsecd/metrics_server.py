@@ -125,7 +125,9 @@ class _NodeCollector(Collector):
         bounds = [*map(str, LATENCY_BUCKETS_S), "+Inf"]
         count = Counter.FIRST_BUCKET + len(bounds)
         server = self._node.host.images.layers.server_client.running
-        values = list(server.counters.values[:count]) if server else [0] * count
+        values: list[float] = list(server.counters.values[:count]) if server else [0] * count
+        if server:
+            values[Counter.HITS] += server.counters.values[Counter.DIRECT_HITS]
         for counter, (name, description) in _LAYER_COUNTERS.items():
             yield CounterMetricFamily(name, description, values[counter])
         buckets = zip(bounds, itertools.accumulate(values[Counter.FIRST_BUCKET :]), strict=True)

@@ -1,5 +1,6 @@
 """Turns an image's archives into layers, in a process of its own."""
 
+import contextlib
 import json
 import platform
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.job_pool import run_job
 from dsec.dsecd.common.single_flight import Report
-from dsec.lazyfs.building.job import BuildJob
+from dsec.lazyfs.building.job import BuildJob, Cut
+from dsec.lazyfs.names import is_digest
 from dsec.lazyfs.store.index import Index
 from libdsec import wire
 from libdsec.errors import InvalidArgument, Unsupported
@@ -30,12 +32,20 @@ class Placement:
     mtime: int | None
 
 
+def claimed_digests(config: bytes) -> list[str]:
+    """Return the digests that a configuration gives its archives, or none if it is malformed."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        return [*map(str, json.loads(config)["rootfs"]["diff_ids"])][:MAX_IMPORTED_LAYERS]
+    return []
+
+
 def parse_config(image: ImageFiles) -> tuple[dict[str, Any], list[str | None]]:
     """Return the settings that sandboxes start from, and each uncompressed archive's digest."""
-    if len(image.layers) > MAX_IMPORTED_LAYERS:
+    count = image.skipped + len(image.layers)
+    if count > MAX_IMPORTED_LAYERS:
         raise InvalidArgument(f"the image has over {MAX_IMPORTED_LAYERS} layers")
     if image.config is None:
-        return {}, [None] * len(image.layers)
+        return {}, [None] * count
     try:
         document = json.loads(image.config)
         config = document.get("config") or {}
@@ -57,7 +67,9 @@ def parse_config(image: ImageFiles) -> tuple[dict[str, Any], list[str | None]]:
         wire.ProtocolError,
     ) as error:
         raise InvalidArgument(f"the image's configuration is malformed: {error!r}") from None
-    if len(diff_ids) != len(image.layers):
+    if not all(map(is_digest, diff_ids)):
+        raise InvalidArgument("the image's configuration gives a layer no SHA-256 digest")
+    if len(diff_ids) != count:
         raise InvalidArgument("the image's configuration and manifest list different layers")
     if document.get("os", "linux") not in ("linux", ""):
         raise Unsupported(f"the image is for {document['os']!r}, not Linux")
@@ -67,37 +79,18 @@ def parse_config(image: ImageFiles) -> tuple[dict[str, Any], list[str | None]]:
     return config, diff_ids
 
 
-async def build_layers(
-    archives: list[Path],
-    diff_ids: list[str | None],
-    placement: Placement | None,
-    directory: Path,
-    report: Report,
-    *,
-    max_bytes: int,
-    max_files: int,
-) -> list[Index]:
-    """Build the layers, and return their indexes. Their chunks are left in `directory/chunks`."""
-    directory.mkdir()
-    totals = {"unpacking": sum(archive.stat().st_size for archive in archives)}
-    job = BuildJob(
-        archives=archives,
-        diff_ids=diff_ids,
-        directory=directory,
-        at=placement.at if placement else None,
-        owner=placement.owner if placement else None,
-        mtime=placement.mtime if placement else None,
-        max_bytes=max_bytes,
-        max_files=max_files,
-    )
+async def build_layers(job: BuildJob, report: Report) -> tuple[list[Index], list[Cut]]:
+    """Build the new layers, and return their indexes and the cut after each."""
+    job.directory.mkdir()
+    totals = {"unpacking": sum(archive.stat().st_size for archive in job.archives)}
 
     def report_with_total(progress: Progress) -> None:
         report(Progress(progress.stage, progress.done, totals.get(progress.stage)))
 
-    count = await run_job(
+    cuts = await run_job(
         "the import's helper", "dsec.lazyfs.building.worker", job, report_with_total
     )
-    return await read_indexes(directory, count)
+    return await read_indexes(job.directory, len(cuts)), [Cut(*cut) for cut in cuts]
 
 
 async def read_indexes(directory: Path, count: int) -> list[Index]:

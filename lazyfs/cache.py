@@ -62,9 +62,9 @@ class CacheDirectory:
         self.limits = limits
         self.last_used_bytes = 0
         """The size of the cache after the last call of `free_space`."""
-        # A seal is a time of change that names this boot, and that any write undoes.
+        # The stamp is a time of change that names this boot, and that any write undoes.
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
-        self._seal_ns = int(boot_id[:7], 16) * 10**9
+        self._stamp_ns = int(boot_id[:7], 16) * 10**9
 
     def prepare(self) -> None:
         """Create the directory if need be, and check that it is a cache in a known format."""
@@ -86,19 +86,23 @@ class CacheDirectory:
     def _partial_paths(self, digest: str) -> Iterator[Path]:
         return (self.sealed_path(digest).with_suffix(f".{n}.partial") for n in itertools.count())
 
-    def _is_sealed(self, fd: int) -> bool:
-        return os.fstat(fd).st_mtime_ns == self._seal_ns
+    def stamp(self, fd: int) -> None:
+        """Vouch for a file's content, until the next write to it or the next boot."""
+        os.utime(fd, ns=(time.time_ns(), self._stamp_ns))
+
+    def has_stamp(self, fd: int) -> bool:
+        return os.fstat(fd).st_mtime_ns == self._stamp_ns
 
     def has_sealed(self, digest: str) -> bool:
         try:
-            return self.sealed_path(digest).stat().st_mtime_ns == self._seal_ns
+            return self.sealed_path(digest).stat().st_mtime_ns == self._stamp_ns
         except OSError:
             return False
 
     def open_sealed(self, digest: str) -> int | None:
         """Open a layer's sealed file under a shared lock, or return None if there is none."""
         fd = _open_locked(self.sealed_path(digest), os.O_RDONLY, fcntl.LOCK_SH)
-        if fd is None or self._is_sealed(fd):
+        if fd is None or self.has_stamp(fd):
             return fd
         os.close(fd)
         return None
@@ -112,7 +116,7 @@ class CacheDirectory:
         # A file whose seal has lapsed is probably still intact, so reuse its content.
         sealed = self.sealed_path(digest)
         if (lapsed := _open_locked(sealed, os.O_RDWR, fcntl.LOCK_EX)) is not None:
-            if not self._is_sealed(lapsed):
+            if not self.has_stamp(lapsed):
                 sealed.rename(path)
                 fd, lapsed = lapsed, fd
             os.close(lapsed)
@@ -120,7 +124,7 @@ class CacheDirectory:
 
     def seal(self, fd: int, path: Path, digest: str) -> None:
         """Mark a partial file as verified, and give it the name under which it is mounted."""
-        os.utime(fd, ns=(time.time_ns(), self._seal_ns))
+        self.stamp(fd)
         fcntl.flock(fd, fcntl.LOCK_SH)
         path.rename(self.sealed_path(digest))
 

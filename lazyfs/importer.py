@@ -6,8 +6,9 @@ import logging
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
@@ -16,18 +17,35 @@ from dsec.dsecd.common.blocking import run_cleanup
 from dsec.dsecd.common.single_flight import Report, SingleFlight
 from dsec.lazyfs import build
 from dsec.lazyfs.build import Placement
+from dsec.lazyfs.building.job import BuildJob, Cut
 from dsec.lazyfs.names import is_digest, registry_of
+from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.registry import Registries
-from dsec.lazyfs.store.access import Store
-from dsec.lazyfs.store.catalog import Catalog, Image, image_digest
-from dsec.lazyfs.store.publish import publish
-from libdsec.errors import DSecError, InvalidArgument, Unavailable
+from dsec.lazyfs.store import imports
+from dsec.lazyfs.store.catalog import Image, image_digest
+from dsec.lazyfs.store.imports import Base, chain_id
+from dsec.lazyfs.store.index import Index
+from dsec.lazyfs.store.publish import publishing, reader_of
+from dsec.lazyfs.uploads import Upload
+from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
 from libdsec.image_directory import ImageFiles
 from libdsec.results import Progress
 
 log = logging.getLogger("dsec.images")
 
-Fetch = Callable[[Path], Awaitable[ImageFiles]]
+
+class _BaseIsGone(NotFound):
+    """Archives were left out of an import, and the store no longer has them."""
+
+
+class _Request(NamedTuple):
+    """What is being imported, and for whom."""
+
+    name: str
+    project: str
+    source: str
+    placement: Placement | None
+    report: Report
 
 
 def _report_if_busy(semaphore: trio.Semaphore, report: Report) -> trio.Semaphore:
@@ -35,6 +53,20 @@ def _report_if_busy(semaphore: trio.Semaphore, report: Report) -> trio.Semaphore
     if semaphore.value == 0:
         report(Progress("waiting for other imports"))
     return semaphore
+
+
+def _base_after(below: Base, index: Index, cut: Cut, digests: list[str]) -> Base:
+    """Return the base that ends with a new layer, which may have replaced the last one below."""
+    kept = cut.layers - 1
+    return Base(
+        chain=chain_id(digests[: cut.archives]),
+        archives=cut.archives,
+        layers=[*below.layers[:kept], index.digest],
+        sizes=[*below.sizes[:kept], sum(index.sizes)],
+        top_bytes=cut.top_bytes,
+        unpacked_bytes=cut.unpacked_bytes,
+        entries=cut.entries,
+    )
 
 
 class Importer:
@@ -45,8 +77,7 @@ class Importer:
 
     def __init__(
         self,
-        store: Store,
-        catalog: Catalog,
+        layers: NodeLayers,
         registries: Registries,
         scratch: Path,
         nursery: trio.Nursery,
@@ -57,8 +88,8 @@ class Importer:
         scratch_prefix: str,
     ) -> None:
         self._scratch_prefix = scratch_prefix
-        self._store = store
-        self._catalog = catalog
+        self._layers = layers
+        self._store = layers.store
         self._registries = registries
         self._scratch = scratch
         self._builds = trio.Semaphore(concurrency)
@@ -76,108 +107,139 @@ class Importer:
         work = functools.partial(self._pull, reference, name, project)
         return await self._pulls.join((reference, name, project), work, report)
 
+    async def stored_archives(self, config: bytes, project: str) -> int:
+        """Return how many of an image's lowest archives the store has made layers of."""
+        base = await imports.find_base(self._store, build.claimed_digests(config), project)
+        return base.archives if base else 0
+
     async def receive(
         self,
         name: str,
         project: str,
         source: str,
-        config: bytes | None,
-        sizes: list[int] | None,
+        upload: Upload,
         placement: Placement | None,
-        read: Callable[[], Awaitable[bytes]],
         report: Report,
     ) -> Image:
-        """Import archives that a client sends.
-
-        `read` returns their bytes, one archive after the other, and `sizes` says where each ends.
-        Without `sizes`, all the bytes are one archive.
-        """
-        too_large = InvalidArgument(f"it is over {self.max_bytes >> 20} MiB (max_image_mb)")
-
-        async def fetch(directory: Path) -> ImageFiles:
-            total = None if sizes is None else sum(sizes)
-            received = 0
-            piece = b""
-            if (total or 0) > self.max_bytes:
-                raise too_large
-            directory.mkdir()
-            lengths = [self.max_bytes] if sizes is None else sizes
-            paths = [directory / str(index) for index in range(len(lengths))]
-            for path, left in zip(paths, lengths, strict=True):
-                async with await trio.open_file(path, "wb") as file:
-                    while left and (piece := piece or await read()):
-                        written = await file.write(piece[:left])
-                        piece = piece[written:]
-                        left = left - written
-                        received = received + written
-                        report(Progress("sending", received, total))
-                if left and sizes is not None:
-                    raise InvalidArgument("it shrank while it was being read")
-            if piece or await read():
-                raise InvalidArgument("it grew while it was being read") if sizes else too_large
-            return ImageFiles(config, paths)
-
-        return await self._import(name, project, source, fetch, placement, report)
+        """Import archives that a client sends. Raise NotFound if it has skipped too many."""
+        request = _Request(name, project, source, placement, report)
+        async with self._importing(request) as scratch:
+            files = await upload.save(scratch / "image", self.max_bytes, report)
+            return await self._import(request, files, scratch)
 
     async def _pull(self, reference: str, name: str, project: str, report: Report) -> Image:
-        async def fetch(directory: Path) -> ImageFiles:
-            return await self._registries.pull(reference, directory, self.max_bytes, report)
-
+        request = _Request(name, project, f"docker://{reference}", None, report)
         try:
-            async with _report_if_busy(self._downloads[registry_of(reference)], report):
-                return await self._import(
-                    name, project, f"docker://{reference}", fetch, None, report
-                )
+            async with (
+                _report_if_busy(self._downloads[registry_of(reference)], report),
+                self._importing(request) as scratch,
+            ):
+                pull = self._registries.start_pull(reference, scratch, self.max_bytes, report)
+                blobs = await pull.list_archives()
+                if base := await imports.find_base(self._store, blobs, project):
+                    with contextlib.suppress(_BaseIsGone):
+                        files = await pull.download(skipped=base.archives)
+                        return await self._import(request, files, scratch, blobs, base)
+                return await self._import(request, await pull.download(skipped=0), scratch, blobs)
         except DSecError as error:
             if reference == "debian":
                 raise type(error)(f"{error}. `dsecctl image bootstrap` builds it here") from None
             raise
 
-    async def _import(
-        self,
-        name: str,
-        project: str,
-        source: str,
-        fetch: Fetch,
-        placement: Placement | None,
-        report: Report,
-    ) -> Image:
-        if is_digest(name):
-            raise InvalidArgument(f"{name} is a digest, which cannot be given as a name")
+    @contextlib.asynccontextmanager
+    async def _importing(self, request: _Request) -> AsyncIterator[Path]:
+        """Yield a scratch directory, and name the source in any error."""
+        if is_digest(request.name):
+            raise InvalidArgument(f"{request.name} is a digest, which cannot be given as a name")
         try:
             async with self.scratch_directory() as scratch:
-                files = await fetch(scratch / "image")
-                config, diff_ids = build.parse_config(files)
-                async with self.build_slot(report):
-                    layers = await build.build_layers(
-                        files.layers,
-                        diff_ids,
-                        placement,
-                        scratch / "built",
-                        report,
-                        max_bytes=self.max_bytes,
-                        max_files=self.max_files,
-                    )
-                    digests = [layer.digest for layer in layers]
-                    image = Image(
-                        name=name,
-                        digest=image_digest(digests, config),
-                        layers=digests,
-                        config=config,
-                        size_bytes=sum(sum(layer.sizes) for layer in layers),
-                        created_at=time.time(),
-                        source=source,
-                        kind="layer" if placement else "image",
-                        project=project,
-                    )
-                    chunks = scratch / "built/chunks"
-                    await publish(self._store, self._catalog, image, layers, chunks, report)
+                yield scratch
         except (DSecError, OSError) as error:
-            log.warning("import failed", extra={"image": name, "cause": str(error)})
+            log.warning("import failed", extra={"image": request.name, "cause": str(error)})
             kind = type(error) if isinstance(error, DSecError) else Unavailable
-            raise kind(f"cannot import {source}: {error}") from None
-        log.info("image imported", extra={"image": name, "digest": image.digest})
+            kind = NotFound if kind is _BaseIsGone else kind
+            raise kind(f"cannot import {request.source}: {error}") from None
+
+    async def _import(
+        self,
+        request: _Request,
+        files: ImageFiles,
+        scratch: Path,
+        blobs: Sequence[str] = (),
+        base: Base | None = None,
+    ) -> Image:
+        """Build and publish an image. A pull gives the digests of its `blobs`, and their `base`."""
+        config, diff_ids = build.parse_config(files)
+        digests = [*filter(None, diff_ids)]
+        # A pull must read every archive whose digest it is to vouch for.
+        if not blobs:
+            base = await imports.find_base(self._store, digests, request.project)
+        if base and base.chain != chain_id(digests[: base.archives]):
+            raise InvalidArgument("it is corrupt: its layers are not those in its configuration")
+        report = request.report
+        async with self.build_slot(report), publishing(self._store, report) as publisher:
+            if base is None or not await publisher.keep(base.layers):
+                base = imports.NO_BASE
+            if base.archives < files.skipped:
+                raise _BaseIsGone("the store no longer has its lower layers")
+            archives = files.layers[base.archives - files.skipped :]
+            built: list[Index] = []
+            bases = [base] if base.layers else []
+            if archives or not base.layers:
+                built, cuts = await self._build(
+                    request, base, archives, diff_ids[base.archives :], scratch / "built"
+                )
+                for index, cut in zip(built, cuts, strict=True):
+                    base = _base_after(base, index, cut, digests)
+                    bases.append(base)
+            image = Image(
+                name=request.name,
+                digest=image_digest(base.layers, config),
+                layers=base.layers,
+                config=config,
+                size_bytes=sum(base.sizes),
+                created_at=time.time(),
+                source=request.source,
+                kind="layer" if request.placement else "image",
+                project=request.project,
+            )
+            read = reader_of(scratch / "built/chunks")
+            await publisher.publish(self._layers.catalog, image, built, read)
+        with contextlib.suppress(DSecError):  # The image is stored, and these are only hints.
+            for verified in filter(None, (digests, blobs)):
+                await imports.remember(self._store, bases, verified, request.project)
+        log.info("image imported", extra={"image": request.name, "digest": image.digest})
         return image
+
+    async def _build(
+        self,
+        request: _Request,
+        base: Base,
+        archives: list[Path],
+        diff_ids: list[str | None],
+        directory: Path,
+    ) -> tuple[list[Index], list[Cut]]:
+        placement = request.placement
+        async with self._layers.opened(base.layers) as stored:
+            job = BuildJob(
+                archives=archives,
+                diff_ids=diff_ids,
+                stored=stored,
+                start=Cut(
+                    archives=base.archives,
+                    layers=len(base.layers),
+                    top_bytes=base.top_bytes,
+                    unpacked_bytes=base.unpacked_bytes,
+                    entries=base.entries,
+                ),
+                directory=directory,
+                at=placement.at if placement else None,
+                owner=placement.owner if placement else None,
+                mtime=placement.mtime if placement else None,
+                max_bytes=self.max_bytes,
+                max_files=self.max_files,
+            )
+            return await build.build_layers(job, request.report)
 
     def build_slot(self, report: Report) -> trio.Semaphore:
         """Return the semaphore to hold while building and publishing layers."""

@@ -11,7 +11,10 @@ from dsec.lazyfs.mounts import LayerMounts, Mount
 
 
 class LocalLayers:
-    """Counts the users of each local layer, and removes the layer after its last user."""
+    """Counts the users of each local layer, and removes the layer after its last user.
+
+    The manifests of sandboxes' earlier copies are kept and counted in the same way.
+    """
 
     def __init__(self, directory: Path, mounts: LayerMounts, nursery: trio.Nursery) -> None:
         directory.mkdir(mode=0o700, exist_ok=True)
@@ -25,8 +28,8 @@ class LocalLayers:
     def file(self, name: str) -> str:
         return str(self._directory / name)
 
-    def has(self, name: str) -> bool:
-        return (self._directory / name).exists()
+    def size(self, name: str) -> int:
+        return (self._directory / name).stat().st_size
 
     def add(self, name: str, file: Path) -> None:
         """Move a finished layer's file into place. The caller must hold the name already."""

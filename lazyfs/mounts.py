@@ -14,40 +14,12 @@ from dsec.dsecd import _native
 from dsec.dsecd._native import lib
 from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.dsecd.common.single_flight import Report
-from dsec.lazyfs import page_cache
-from dsec.lazyfs.building.erofs import Inode, Layout
+from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.cache import CacheDirectory
+from dsec.lazyfs.erofs_mount import FLAGS, mount_erofs, mount_served, mount_tree
 from dsec.lazyfs.server_client import LayerServerClient, RunningServer
 from libdsec.errors import Unavailable, Unsupported
 from libdsec.results import Progress
-
-_FLAGS = lib.MS_RDONLY | lib.MS_NODEV
-
-
-def mount_erofs(file: Path, target: Path) -> None:
-    try:
-        _native.mount(file, target, "erofs", _FLAGS)
-    except OSError as error:
-        # Kernels before 6.12 mount only devices, as do later ones if the file is on an overlay.
-        if error.errno != errno.ENOTBLK:
-            raise
-        _native.mount_through_loop_device(file, target, "erofs", _FLAGS)
-
-
-def _mount_served(file: Path, metadata_bytes: int, target: Path) -> None:
-    """Mount a file of the layer server, always through a loop device.
-
-    Kernels that can mount a file directly treat a read that is cut short as a read of zeros.
-    """
-    device = _native.mount_through_loop_device(file, target, "erofs", _FLAGS)
-    page_cache.warm_metadata(device, metadata_bytes)
-
-
-def mount_tree(tree: Inode, target: Path) -> None:
-    """Write a tree as an EROFS file beside `target`, and mount it. The file stays."""
-    file = target.with_suffix(".erofs")
-    file.write_bytes(Layout(tree).metadata())
-    mount_erofs(file, target)
 
 
 def _mount_overlay(directories: Sequence[str], target: Path) -> None:
@@ -59,7 +31,7 @@ def _mount_overlay(directories: Sequence[str], target: Path) -> None:
             stack.callback(os.close, fd)
             paths.append(f"/proc/self/fd/{fd}")
         options = f"lowerdir={':'.join(paths)}".encode()
-        _native.mount(Path("overlay"), target, "overlay", _FLAGS | lib.MS_NOSUID, options)
+        _native.mount(Path("overlay"), target, "overlay", FLAGS | lib.MS_NOSUID, options)
 
 
 @dataclass(eq=False)
@@ -180,11 +152,11 @@ class LayerMounts:
             if not self._server_client.is_lazy:
                 raise Unavailable(f"the layer {digest} has been changed in the cache")
             file = server.files / digest.removeprefix("sha256:")
-            await self._mount(mount, lambda target: _mount_served(file, metadata_bytes, target))
+            await self._mount(mount, lambda target: mount_served(file, metadata_bytes, target))
             mount.server = server
             mount.file = str(file)
 
-    async def _mount(self, mount: Mount, do: Callable[[Path], None]) -> None:
+    async def _mount(self, mount: Mount, do: Callable[[Path], object]) -> None:
         target = self._directory / f"{self._prefix}layer-{next(self._numbers)}"
 
         def make() -> None:

@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.borrowed_stacks import BorrowedStacks, StackAccount
+from dsec.lazyfs.building.job import StoredLayer
 from dsec.lazyfs.cache import CacheDirectory, CacheLimits
 from dsec.lazyfs.cached_catalog import CachedCatalog
 from dsec.lazyfs.known_names import KnownNames
@@ -22,7 +22,7 @@ from dsec.lazyfs.mounted_stacks import MountedStacks
 from dsec.lazyfs.mounts import LayerMounts
 from dsec.lazyfs.server_client import LayerServerClient, check_lazy_loading
 from dsec.lazyfs.stacks import Stacks, layers_of
-from dsec.lazyfs.store import gc, leases, prefetch
+from dsec.lazyfs.store import leases, prefetch, upkeep
 from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Image
 from dsec.lazyfs.store.objects import LEASES
@@ -98,7 +98,7 @@ class NodeLayers:
         for_server = {
             "store": settings.store,
             "store_patience_s": settings.store_patience_s,
-            "environment": {k: v for k, v in os.environ.items() if k.startswith("AWS_")},
+            "environment": upkeep.credentials_in_environment(),
             "cache": str(settings.cache),
             "cache_limits": [*astuple(settings.cache_limits)],
         }
@@ -199,6 +199,20 @@ class NodeLayers:
                 await kept.enter_async_context(request)
         await self._drop_unused_stacks()  # so that the next mounts go past the server
 
+    @contextlib.asynccontextmanager
+    async def opened(self, digests: Sequence[str]) -> AsyncIterator[list[StoredLayer]]:
+        """Yield a file for each of some stored layers, which can be read during the block."""
+        client = self.server_client
+        layers = []
+        async with contextlib.AsyncExitStack() as kept:
+            for digest in digests:
+                served = (await client.start()).files / digest.removeprefix("sha256:")
+                request = client.request("open", digest=digest, whole=not client.is_lazy)
+                is_sealed, metadata_bytes = await kept.enter_async_context(request)
+                file = self.cache.sealed_path(digest) if is_sealed else served
+                layers.append(StoredLayer(file, metadata_bytes))
+            yield layers
+
     async def _describe(self, digest: str) -> LayerInfo:
         if (index := await self.store.index(digest)) is None:
             raise NotFound(f"the layer {digest} is not in the store")
@@ -237,7 +251,7 @@ class NodeLayers:
         """Remove unneeded objects from the store, and the removed layers from the cache."""
         await self._drop_unused_stacks()
         await self._lease.sync()
-        collected, digests = await gc.collect(self.store, dry_run=dry_run)
+        collected, digests = await upkeep.collect(self.store, dry_run=dry_run)
         if not dry_run:
             await run_blocking(self.cache.forget, digests)
         return collected

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-_STEP_BYTES = 1 << 20  # the kernel reads no more than a device's largest request for each call
+_STEP_BYTES = 128 << 10  # For each call, the kernel reads no more than its read-ahead window.
 _MAX_METADATA_BYTES = 16 << 20
 
 
@@ -19,8 +19,8 @@ def _read_ahead(fd: int, offset: int, size: int) -> None:
         os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
 
 
-def warm_metadata(device: Path, size: int) -> None:
-    with contextlib.suppress(OSError), device.open("rb", buffering=0) as file:
+def warm_metadata(file_or_device: Path, size: int) -> None:
+    with contextlib.suppress(OSError), file_or_device.open("rb", buffering=0) as file:
         _read_ahead(file.fileno(), 0, min(size, _MAX_METADATA_BYTES))
 
 

@@ -40,7 +40,7 @@ def _content(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _entries(context: Path, ignored: list[re.Pattern[str]]) -> Iterator[object]:
+def tree_entries(context: Path, ignored: list[re.Pattern[str]]) -> Iterator[object]:
     directories = [""]
     while directories:
         directory = directories.pop()
@@ -64,6 +64,6 @@ def build_key(context: Path, dockerfile: Path, options: list[str]) -> str:
     ignores = ignore_file(context, dockerfile)
     text = ignores.read_text(errors="replace") if ignores else ""
     key = hashlib.sha256(json.dumps([_VERSION, _content(dockerfile), text, options]).encode())
-    for each in _entries(context, _surely_ignored(text)):
+    for each in tree_entries(context, _surely_ignored(text)):
         key.update(json.dumps(each).encode())
     return key.hexdigest()[:32]

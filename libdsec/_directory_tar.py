@@ -52,7 +52,7 @@ def _content(path: str, info: os.stat_result) -> Iterator[bytes]:
     yield bytes(-info.st_size % tarfile.BLOCKSIZE)
 
 
-def _entries(top: str) -> Iterator[bytes]:
+def tree_entries(top: str) -> Iterator[bytes]:
     """Yield the archive's headers and contents. Sockets and devices are left out."""
     first_names: dict[tuple[int, int], str] = {}
     left = [(os.path.realpath(top), ".")]
@@ -92,7 +92,7 @@ def _entries(top: str) -> Iterator[bytes]:
 def directory_tar(top: str) -> Generator[bytes, None, None]:
     """Yield a directory's tar archive, in pieces that fit in a frame."""
     gathered = bytearray()
-    for part in _entries(top):
+    for part in tree_entries(top):
         gathered += part
         while len(gathered) >= wire.CHUNK_BYTES:
             yield bytes(gathered[: wire.CHUNK_BYTES])

@@ -6,7 +6,7 @@ import os
 import posixpath
 from typing import Any
 
-from libdsec import _entries, wire
+from libdsec import tree_entries, wire
 from libdsec._commands import Text
 from libdsec._inputs import Content, local_path, to_bytes, to_content
 from libdsec._pack import pack
@@ -63,9 +63,11 @@ class FileCalls:
         self, path: Text, *, user: User = None, follow_symlinks: bool = True
     ) -> FileInfo:
         arguments = self._where(path, user, follow_symlinks=follow_symlinks)
-        infos = _entries.decode_listing(await self._requester.output(operations.STAT, arguments))
+        infos = tree_entries.decode_listing(
+            await self._requester.output(operations.STAT, arguments)
+        )
         if len(infos) != 1:
-            raise _entries.malformed(f"{len(infos)} entries for one file")
+            raise tree_entries.malformed(f"{len(infos)} entries for one file")
         name = posixpath.basename(arguments["path"].rstrip(b"/"))
         return dataclasses.replace(infos[0], name=name.decode(errors="surrogateescape"))
 
@@ -74,7 +76,7 @@ class FileCalls:
     ) -> list[FileInfo]:
         """Return a directory's entries, sorted by name. Links are described, and not followed."""
         arguments = self._where(path, user, max_entries=_or(max_entries, DEFAULT_ENTRIES))
-        infos = _entries.decode_listing(
+        infos = tree_entries.decode_listing(
             await self._requester.output(operations.LIST_DIR, arguments)
         )
         return sorted(infos, key=lambda info: info.name)

@@ -1,6 +1,8 @@
 """Reads a local image or layer with the caller's own rights, and streams it to the node."""
 
 import contextlib
+import json
+import shutil
 import tempfile
 from collections.abc import Generator
 from pathlib import Path
@@ -11,13 +13,16 @@ from libdsec._directory_tar import directory_tar
 from libdsec._exchange import ProgressHandler
 from libdsec._programs import run_program
 from libdsec._requester import Requester
-from libdsec.errors import InvalidArgument, NotFound
+from libdsec.errors import InvalidArgument, NotFound, Unsupported
 from libdsec.image_directory import (
+    MAX_CONFIG_BYTES,
     ImageFiles,
+    copy_arguments,
     directory_size,
-    read_image_directory,
+    leave_out,
+    read_layout,
+    skopeo,
     skopeo_complaint,
-    skopeo_copy,
 )
 from libdsec.protocol import operations
 from libdsec.protocol.entry import Operation
@@ -43,23 +48,73 @@ async def upload_image(
     if transport in _ARCHIVE_TRANSPORTS and not Path(rest.partition(":")[0]).exists():
         raise NotFound(f"cannot read {source}: there is no {rest.partition(':')[0]!r}")
     with tempfile.TemporaryDirectory(prefix="dsec-import-") as scratch:
-        directory = Path(scratch, "image")
-        await _copy(requester, source, directory, on_progress)
-        return await send_image(
-            requester, read_image_directory(directory), source, name, on_progress
-        )
+        reader = _Reader(requester, source, Path(scratch), on_progress)
+        if transport == "docker-daemon":
+            await reader.save_from_docker(rest)
+        count = await _stored_archives(requester, await reader.inspect("--config", "--raw"))
+        try:
+            return await send_image(requester, await reader.copy(count), source, name, on_progress)
+        except NotFound:
+            if not count:
+                raise
+        # The store has lost the lower archives since it was asked.
+        return await send_image(requester, await reader.copy(0), source, name, on_progress)
 
 
-async def _copy(
-    requester: Requester, source: str, directory: Path, on_progress: ProgressHandler
-) -> None:
-    log = directory.with_name("log")
+async def _stored_archives(requester: Requester, config: bytes) -> int:
+    """Return how many of the lowest archives of the image with this configuration are stored."""
+    if len(config) > MAX_CONFIG_BYTES:
+        return 0  # The import will say so.
+    try:
+        return await requester.call(operations.STORED_ARCHIVES, {"config": config})
+    except Unsupported:  # The node has not been upgraded yet, and takes all the archives.
+        return 0
 
-    def report_size() -> None:
-        on_progress(Progress("reading", directory_size(directory)))
 
-    if await run_program(requester, skopeo_copy(source, directory), log, report_size) != 0:
-        raise InvalidArgument(f"cannot read {source}: {skopeo_complaint(log.read_bytes())}")
+class _Reader:
+    """Reads one local image with skopeo, into the directory `scratch`."""
+
+    def __init__(
+        self, requester: Requester, source: str, scratch: Path, on_progress: ProgressHandler
+    ) -> None:
+        self._requester = requester
+        self._given = source
+        self._source = source
+        self._scratch = scratch
+        self._on_progress = on_progress
+
+    async def _run(self, command: list[str]) -> bytes:
+        """Run a program, and return its standard output."""
+        log = self._scratch / "log"
+        output = self._scratch / "output"
+
+        def report_size() -> None:
+            self._on_progress(Progress("reading", directory_size(self._scratch)))
+
+        if await run_program(self._requester, command, log, report_size, output=output) != 0:
+            complaint = skopeo_complaint(log.read_bytes())
+            raise InvalidArgument(f"cannot read {self._given}: {complaint}")
+        return output.read_bytes()
+
+    async def save_from_docker(self, reference: str) -> None:
+        """Have Docker's own client export the image. Most skopeos are too old for its daemon."""
+        program = shutil.which("docker")
+        if program is None:
+            raise Unsupported(f"reading {self._given} needs the `docker` command")
+        saved = self._scratch / "saved.tar"
+        await self._run([program, "image", "save", f"--output={saved}", "--", reference])
+        self._source = f"docker-archive:{saved}"
+
+    async def inspect(self, *options: str) -> bytes:
+        return await self._run([*skopeo(self._scratch), "inspect", *options, "--", self._source])
+
+    async def copy(self, skipped: int) -> ImageFiles:
+        """Copy the image, but for its `skipped` lowest archives."""
+        layout = self._scratch / f"without-{skipped}"
+        if skipped:
+            leave_out(layout, json.loads(await self.inspect())["Layers"], skipped)
+        await self._run([*skopeo(self._scratch), *copy_arguments(self._source, layout)])
+        return read_layout(layout, skipped)
 
 
 def _pieces(paths: list[Path]) -> Generator[bytes, None, None]:
@@ -90,7 +145,14 @@ async def send_image(
     requester: Requester, image: ImageFiles, source: str, name: str, on_progress: ProgressHandler
 ) -> ImageInfo:
     sizes = [layer.stat().st_size for layer in image.layers]
-    arguments = {"name": name, "source": source, "config": image.config, "sizes": sizes}
+    arguments: dict[str, Any] = {
+        "name": name,
+        "source": source,
+        "config": image.config,
+        "sizes": sizes,
+    }
+    if image.skipped:
+        arguments["skipped"] = image.skipped
     return await _stream(
         requester, operations.UPLOAD_IMAGE, arguments, _pieces(image.layers), on_progress
     )

@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Generator, Iterator
 
-from libdsec import _entries, wire
+from libdsec import tree_entries, wire
 from libdsec.results import Transfer
 
 _PIECE_BYTES = 1 << 30
@@ -18,22 +18,22 @@ def _file(path: bytes, name: bytes, transfer: Transfer) -> Iterator[bytes]:
         info = os.fstat(file.fileno())
         if not stat.S_ISREG(info.st_mode):
             raise OSError(errno.EINVAL, "Is a FIFO, a socket or a device", os.fsdecode(path))
-        yield _entries.encode(name, info)
+        yield tree_entries.encode(name, info)
         transfer.bytes += info.st_size
         while not info.st_size and (data := file.read(wire.INLINE_BYTES)):  # as in /proc
             transfer.bytes += len(data)
             if file.tell() > _MAX_UNSIZED_BYTES:
                 raise OSError(errno.EFBIG, "It claims to be empty, and is not", os.fsdecode(path))
-            yield from (_entries.PIECE.pack(len(data)), data)
+            yield from (tree_entries.PIECE.pack(len(data)), data)
         for start in range(0, info.st_size, _PIECE_BYTES):
             left = min(_PIECE_BYTES, info.st_size - start)
-            yield _entries.PIECE.pack(left)
+            yield tree_entries.PIECE.pack(left)
             while left:
                 if not (data := file.read(min(left, wire.CHUNK_BYTES))):
                     raise OSError(errno.EIO, "It shrank while it was read", os.fsdecode(path))
                 left -= len(data)
                 yield data
-        yield _entries.PIECE.pack(0)
+        yield tree_entries.PIECE.pack(0)
 
 
 def _entry(
@@ -41,18 +41,18 @@ def _entry(
 ) -> Iterator[bytes]:
     name = place[-1] if place else b""
     if stat.S_ISLNK(info.st_mode):
-        yield _entries.encode(name, info, os.readlink(path))
+        yield tree_entries.encode(name, info, os.readlink(path))
     elif stat.S_ISREG(info.st_mode):
         yield from _file(path, name, transfer)
     elif stat.S_ISDIR(info.st_mode):
-        if len(place) > _entries.MAX_DEPTH:
+        if len(place) > tree_entries.MAX_DEPTH:
             raise OSError(errno.ENAMETOOLONG, "Directories are nested too deep", os.fsdecode(path))
-        yield _entries.encode(name, info)
+        yield tree_entries.encode(name, info)
         with os.scandir(path) as entries:
             for each in entries:
                 inner = each.stat(follow_symlinks=False)
                 yield from _entry(each.path, inner, [*place, each.name], transfer)
-        yield _entries.END_OF_DIRECTORY
+        yield tree_entries.END_OF_DIRECTORY
     elif place:
         transfer.skipped.append(os.fsdecode(b"/".join(place)))
         return

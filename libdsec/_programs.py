@@ -16,14 +16,17 @@ async def run_program(
     log: Path,
     meanwhile: Callable[[], object],
     env: Mapping[str, str] | None = None,
+    *,
+    output: Path | None = None,
 ) -> int:
-    """Run a program with both its outputs in `log`, and return its exit code.
+    """Run a program, and return its exit code.
 
+    Its errors are added to `log`, and so is its output unless that is to replace the file `output`.
     `meanwhile` is called a few times a second while it runs.
     """
-    with log.open("ab") as output:
+    with log.open("ab") as stderr, output.open("wb") if output else log.open("ab") as stdout:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
+            command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr, env=env
         )
 
     def wait(seconds: float = 0.2) -> int | None:

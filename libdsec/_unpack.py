@@ -12,9 +12,9 @@ import stat
 import threading
 from collections.abc import Generator, Iterator
 
-from libdsec import _entries
-from libdsec._entries import Header, malformed
+from libdsec import tree_entries
 from libdsec.results import Transfer
+from libdsec.tree_entries import Header, malformed
 
 Parser = Generator[int, memoryview, None]
 """A generator that yields the most bytes that it can use, and is sent at least one."""
@@ -32,7 +32,9 @@ def _exactly(count: int) -> Generator[int, memoryview, bytes]:
 
 
 def _take_entry() -> Generator[int, memoryview, tuple[Header, bytes, bytes]]:
-    header = Header._make(_entries.HEADER.unpack((yield from _exactly(_entries.HEADER.size))))
+    header = Header._make(
+        tree_entries.HEADER.unpack((yield from _exactly(tree_entries.HEADER.size)))
+    )
     if header.mode > 0o177777:
         raise malformed("an unknown kind of file")
     return (
@@ -157,7 +159,9 @@ class Unpacker:
             _draft(directory, name) as draft,
             _opened(os.open(draft, flags, 0o600, dir_fd=directory)) as fd,
         ):
-            while left := _entries.PIECE.unpack((yield from _exactly(_entries.PIECE.size)))[0]:
+            while left := tree_entries.PIECE.unpack((yield from _exactly(tree_entries.PIECE.size)))[
+                0
+            ]:
                 self.transfer.bytes += left
                 if self.transfer.bytes > self._max_bytes:
                     raise OSError(errno.EFBIG, "Larger than the limit")
@@ -170,7 +174,7 @@ class Unpacker:
 
     def _directory(self, parent: int, name: bytes, header: Header) -> Parser:
         """Unpack a directory. One that exists is added to, and keeps its own mode."""
-        if len(self._place) > _entries.MAX_DEPTH:
+        if len(self._place) > tree_entries.MAX_DEPTH:
             raise OSError(errno.ENAMETOOLONG, "Directories are nested too deep")
         if (found := _kind(parent, name)) == stat.S_IFLNK:
             os.unlink(name, dir_fd=parent)

@@ -10,7 +10,7 @@ from libdsec.errors import InvalidArgument
 
 
 class PackageRule(TypedDict, total=False):
-    """A network rule for PyPI, npm or Go, in place of True, that lets only some packages by."""
+    """A network rule for a package service, in place of True, that lets only some packages by."""
 
     withhold: Sequence[str]
     released_before: str | datetime.date

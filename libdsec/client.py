@@ -317,14 +317,28 @@ class DSecClient(BaseClient, ClusterCalls):
             self._requester, arguments, on_progress or (lambda progress: None)
         )
 
-    async def list_images(self) -> builtins.list[ImageInfo]:
-        return [
-            from_wire(ImageInfo, row)
-            for row in await self._requester.rows(operations.LIST_IMAGES, {})
-        ]
+    async def list_images(
+        self, pattern: str | None = None, *, after: str | None = None, limit: int | None = None
+    ) -> builtins.list[ImageInfo]:
+        """Return the stored images in the order of their names.
 
-    async def list_layers(self) -> builtins.list[ImageInfo]:
-        rows = await self._requester.rows(operations.LIST_IMAGES, {"kind": "layer"})
+        `pattern` selects names as a shell's does. To get the next page of `limit` images, pass the
+        last name of the page before as `after`.
+        """
+        return await self._list_stored("image", pattern, after, limit)
+
+    async def list_layers(
+        self, pattern: str | None = None, *, after: str | None = None, limit: int | None = None
+    ) -> builtins.list[ImageInfo]:
+        """Return the stored layers, as `list_images` returns the images."""
+        return await self._list_stored("layer", pattern, after, limit)
+
+    async def _list_stored(
+        self, kind: str, pattern: str | None, after: str | None, limit: int | None
+    ) -> builtins.list[ImageInfo]:
+        given = {"kind": kind, "pattern": pattern, "after": after, "limit": limit}
+        arguments = {name: value for name, value in given.items() if value is not None}
+        rows = await self._requester.rows(operations.LIST_IMAGES, arguments)
         return [from_wire(ImageInfo, row) for row in rows]
 
     async def remove_image(self, name: str) -> None:

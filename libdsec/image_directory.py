@@ -1,8 +1,10 @@
-"""Running skopeo, and reading the directory that `skopeo copy SOURCE dir:DIRECTORY` leaves."""
+"""Running skopeo, and reading the directories into which it and buildah copy an image."""
 
+import contextlib
 import json
 import re
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,7 @@ from libdsec.errors import InvalidArgument, Unsupported
 DOCKER_HUB = "docker.io"
 MAX_CONFIG_BYTES = 2 << 20
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
+_BLOBS = "blobs/sha256"
 
 
 @dataclass(frozen=True)
@@ -22,14 +25,36 @@ class ImageFiles:
     """The OCI image configuration. A root tarball has none."""
     layers: list[Path]
     """Tar archives, lowest first, compressed or not."""
+    skipped: int = 0
+    """How many more archives lie below those. They were left out, since the store has them."""
 
 
-def skopeo_copy(source: str, directory: Path, *options: str) -> list[str]:
+def skopeo(scratch: Path) -> list[str]:
+    """Return the start of a command that runs skopeo, with its temporary files in `scratch`."""
     program = shutil.which("skopeo")
     if program is None:
-        raise Unsupported(f"reading {source} needs skopeo: install the `skopeo` package")
-    scratch = ["--tmpdir", str(directory.parent)]
-    return [program, *scratch, "copy", "--quiet", *options, "--", source, f"dir:{directory}"]
+        raise Unsupported("reading an image needs skopeo: install the `skopeo` package")
+    return [program, "--tmpdir", str(scratch)]
+
+
+def copy_arguments(source: str, layout: Path, *options: str) -> list[str]:
+    """Return skopeo's arguments to copy an image, unchanged, into an OCI layout.
+
+    It leaves alone the blobs that are there already, so a second try goes on from the first.
+    """
+    options = ("--quiet", "--preserve-digests", "--remove-signatures", *options)
+    return ["copy", *options, "--", source, f"oci:{layout}"]
+
+
+def leave_out(layout: Path, digests: Sequence[str], count: int) -> None:
+    """Keep skopeo from copying an image's `count` lowest archives.
+
+    An empty file stands in for each. It cannot for one that the image has again further up.
+    """
+    (layout / _BLOBS).mkdir(parents=True, exist_ok=True)
+    for digest in {*digests[:count]} - {*digests[count:]}:
+        if found := _DIGEST.fullmatch(digest):
+            (layout / _BLOBS / found[1]).touch()
 
 
 def skopeo_complaint(stderr: bytes) -> str:
@@ -40,26 +65,39 @@ def skopeo_complaint(stderr: bytes) -> str:
 
 
 def directory_size(directory: Path) -> int:
-    """Return the size of a directory that skopeo is still filling."""
+    """Return the size of a directory that is still being filled."""
+    size = 0
+    for path in directory.rglob("*"):
+        with contextlib.suppress(FileNotFoundError):
+            size += path.stat().st_size
+    return size
+
+
+def _blob(blobs: Path, descriptor: Any) -> Path:
+    found = _DIGEST.fullmatch(descriptor["digest"])
+    if found is None or not (blobs / found[1]).is_file():
+        raise InvalidArgument(f"the image lacks the blob {descriptor['digest']!r}")
+    return blobs / found[1]
+
+
+def _read_manifest(file: Path, blobs: Path, skipped: int) -> ImageFiles:
     try:
-        return sum(entry.stat().st_size for entry in directory.iterdir())
-    except FileNotFoundError:
-        return 0
-
-
-def read_image_directory(directory: Path) -> ImageFiles:
-    def blob(descriptor: Any) -> Path:
-        found = _DIGEST.fullmatch(descriptor["digest"])
-        if found is None or not (directory / found[1]).is_file():
-            raise InvalidArgument(f"the image lacks the blob {descriptor['digest']!r}")
-        return directory / found[1]
-
-    try:
-        manifest = json.loads((directory / "manifest.json").read_bytes())
-        config = blob(manifest["config"])
-        layers = [blob(layer) for layer in manifest["layers"] or []]
+        manifest = json.loads(file.read_bytes())
+        config = _blob(blobs, manifest["config"])
+        layers = [_blob(blobs, layer) for layer in manifest["layers"] or []]
     except (ValueError, KeyError, TypeError):
         raise InvalidArgument("the manifest is not an OCI or Docker schema 2 image's") from None
     if config.stat().st_size > MAX_CONFIG_BYTES:
         raise InvalidArgument(f"the image's configuration is over {MAX_CONFIG_BYTES} bytes")
-    return ImageFiles(config.read_bytes(), layers)
+    return ImageFiles(config.read_bytes(), layers[skipped:], skipped)
+
+
+def read_layout(layout: Path, skipped: int) -> ImageFiles:
+    """Read the OCI layout that skopeo has written, without its `skipped` lowest archives."""
+    descriptor = json.loads((layout / "index.json").read_bytes())["manifests"][-1]
+    return _read_manifest(_blob(layout / _BLOBS, descriptor), layout / _BLOBS, skipped)
+
+
+def read_image_directory(directory: Path) -> ImageFiles:
+    """Read the directory that a copy to `dir:DIRECTORY` has left."""
+    return _read_manifest(directory / "manifest.json", directory, 0)

@@ -11,8 +11,14 @@ import re
 from libdsec.errors import DSecError, NotFound, Unauthorized, Unavailable
 
 _BUSY = re.compile(
-    r"too ?many ?requests|rate limit|(status|code|registry)\W+(429|5\d\d)\b|unexpected EOF"
-    r"|: EOF\b|connection reset|broken pipe|handshake timeout",
+    r"too ?many ?requests|rate limit|(status|code|registry)\W+(408|429|5\d\d)\b|unexpected EOF"
+    r"|: EOF\b|connection reset|broken pipe|handshake timeout|sent nothing|stream error"
+    r"|GOAWAY|connection (lost|broken)|closed (idle|network) connection|bad record MAC",
+    re.IGNORECASE,
+)
+_AWAY = re.compile(
+    r"connection refused|no route to host|network is unreachable|no such host|timeout|timed out"
+    r"|deadline exceeded|temporary failure|server misbehaving",
     re.IGNORECASE,
 )
 _CORRUPT = re.compile(r"(did|does) not match|size mismatch|unexpected end of JSON")
@@ -34,6 +40,11 @@ def _without_references(complaint: str) -> str:
 def is_busy(complaint: str) -> bool:
     """Whether the registry was overloaded or the connection broke, so that waiting may help."""
     return bool(_BUSY.search(_without_references(complaint)))
+
+
+def is_away(complaint: str) -> bool:
+    """Whether the registry could not be reached, or gave no answer."""
+    return bool(_AWAY.search(_without_references(complaint)))
 
 
 def is_corrupt(complaint: str) -> bool:

@@ -297,7 +297,7 @@ class Snapshot:
     name: str
     digest: str
     size_bytes: int
-    """The size of the layer with the changes."""
+    """The size of the layers with the changes."""
     stored_bytes: int
     """What the store did not have yet, compressed."""
     dropped: dict[str, str]

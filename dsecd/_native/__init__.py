@@ -160,3 +160,17 @@ def measure_tree(path: str, enough: Sequence[float]) -> tuple[int, int]:
         if status != -errno.EAGAIN:
             break
     return largest
+
+
+def describe_directory(fd: int, most_entries: int) -> tuple[bytes, list[str], int]:
+    """Return bytes that change with any entry's change time, the subdirectories, and the count."""
+    state = ffi.new("struct directory_state *")
+    try:
+        if (status := lib.describe_directory(fd, most_entries, state)) < 0:
+            raise OSError(-status, os.strerror(-status))
+        description = ffi.unpack(state.description, state.description_size)
+        names = ffi.unpack(state.subdirectories, state.subdirectories_size)
+        return description, os.fsdecode(names).split("\0")[:-1], state.entries
+    finally:
+        lib.free(state.description)
+        lib.free(state.subdirectories)

@@ -7,6 +7,7 @@
 #include <malloc.h>
 #include <sched.h>
 #include <stdbool.h>
+#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
@@ -19,7 +20,9 @@
 
 #include "common/brief_write.h"
 #include "common/clone_root.h"
+#include "common/directory_state.h"
 #include "common/protocol.h"
+#include "common/pump.h"
 #include "common/starvation.h"
 #include "common/quota.h"
 #include "common/remove_tree.h"
@@ -29,6 +32,7 @@
 #include "guest/packets.h"
 #include "executor/messages.h"
 #include "launcher/plan.h"
+#include "reader/reader.h"
 #include "shim/handover.h"
 
 typedef struct {

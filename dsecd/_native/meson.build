@@ -116,9 +116,10 @@ python.extension_module(
   '_bindings',
   bindings,
   link_with: static_library(
-    'common', 'common/brief_write.c', 'common/clone_root.c', 'common/quota.c',
-    'common/remove_tree.c', 'common/tree_size.c', 'common/unused_network.c',
-    c_args: strict, pic: true,
+    'common', 'common/brief_write.c', 'common/clone_root.c', 'common/directory_state.c',
+    'common/quota.c', 'common/remove_tree.c', 'common/tree_size.c', 'common/unused_network.c',
+    'common/pump.c', 'reader/reader.c',
+    include_directories: here, c_args: strict, pic: true,
   ),
   include_directories: here,
   dependencies: [

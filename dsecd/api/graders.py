@@ -3,6 +3,7 @@
 The SDK's `verify` then writes the grader's files, runs its command and stops it.
 """
 
+import contextlib
 import posixpath
 from collections.abc import Sequence
 
@@ -17,6 +18,7 @@ from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.network.rules import parse_rules
 from dsec.lazyfs.names import canonical_name
+from dsec.lazyfs.snapshots.inodes import Refused
 from dsec.lazyfs.snapshots.selection import GraderFiles
 from libdsec.errors import InvalidArgument
 from libdsec.protocol import operations, replies, requests
@@ -63,19 +65,22 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
     )
     [request_id] = fork_requests(call.request_id, 1)
     sandbox_id = node.sandboxes.id_beside(request_id, agent.info.id)
-    layer_name = call.request_id.hex()
     backend = node.manager.backend_of(agent)
-    async with snapshot_subject(node.host, backend, agent, call.report) as subject:
-        copy = Copy(local_layers=[layer_name])
-        fork = copies.for_fork(agent.info, agent.setup, copy, call, request_id, sandbox_id)
-        spec = copies.for_grader(fork, agent.info, options)
-        with images.layers.local.held([layer_name]):
-            taken = await images.snapshots.make_for_grader(subject, layer_name, files, tests)
-            if taken.refusal:
-                agent.tally.note("limit", "verify")
-                return {"refusal": taken.refusal}
-            for path in taken.dropped:
-                agent.tally.note("escaping_link", path)
-            grader = await node.manager.create(spec, None, call.report)
+    async with (
+        snapshot_subject(node.host, backend, agent, call.report) as subject,
+        contextlib.AsyncExitStack() as held,
+    ):
+        info, setup = agent.info, agent.setup  # Both may change while the copy is being made.
+        try:
+            taken = await images.snapshots.copy_for_grader(subject, files, tests, held)
+        except Refused as refusal:
+            agent.tally.note("limit", "verify")
+            return {"refusal": str(refusal)}
+        for path in taken.dropped:
+            agent.tally.note("escaping_link", path)
+        copy = Copy(local_layers=taken.layers)
+        fork = copies.for_fork(info, setup, copy, call, request_id, sandbox_id)
+        spec = copies.for_grader(fork, info, options)
+        grader = await node.manager.create(spec, None, call.report)
     call.undo = node.manager.undo_creates(grader.info.id)
     return {"id": grader.info.id}

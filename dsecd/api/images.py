@@ -5,6 +5,7 @@ from dsec.dsecd.handling.registry import handles
 from dsec.lazyfs.build import Placement
 from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.store.catalog import Image
+from dsec.lazyfs.uploads import Upload
 from libdsec import wire
 from libdsec.errors import NotFound, Unavailable
 from libdsec.protocol import operations, requests
@@ -34,6 +35,7 @@ async def _receive(
     *,
     config: bytes | None = None,
     sizes: list[int] | None = None,
+    skipped: int = 0,
     placement: Placement | None = None,
 ) -> ImageInfo:
     """Import the archives that come on the call's input."""
@@ -48,18 +50,24 @@ async def _receive(
         canonical_name(request.name),
         call.caller.project,
         request.source,
-        config,
-        sizes,
+        Upload(config=config, sizes=sizes, skipped=skipped, read=read),
         placement,
-        read,
         call.report,
     )
     return image.info()
 
 
+@handles(operations.STORED_ARCHIVES)
+async def stored_archives(context: Context, request: requests.StoredArchives) -> int:
+    importer = context.node.host.images.importer
+    return await importer.stored_archives(request.config, context.call.caller.project)
+
+
 @handles(operations.UPLOAD_IMAGE)
 async def upload_image(context: Context, request: requests.UploadImage) -> ImageInfo:
-    return await _receive(context, request, config=request.config, sizes=request.sizes)
+    return await _receive(
+        context, request, config=request.config, sizes=request.sizes, skipped=request.skipped
+    )
 
 
 @handles(operations.UPLOAD_LAYER)
@@ -71,8 +79,10 @@ async def upload_layer(context: Context, request: requests.UploadLayer) -> Image
 @handles(operations.LIST_IMAGES)
 async def list_images(context: Context, request: requests.ListImages) -> None:
     call = context.call
-    images = await context.node.host.images.layers.catalog.images(call.caller.project)
-    await call.write_rows(image.info() for image in images if image.kind == request.kind)
+    images = await context.node.host.images.layers.catalog.page(
+        call.caller.project, request.kind, request.pattern, request.after, request.limit
+    )
+    await call.write_rows(image.info() for image in images)
 
 
 @handles(operations.REMOVE_IMAGE)

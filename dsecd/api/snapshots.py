@@ -2,14 +2,17 @@
 
 import contextlib
 import math
+from collections.abc import AsyncIterator
 
 from dsec.dsecd.api import lifecycle
+from dsec.dsecd.backends.base import Copy
 from dsec.dsecd.backends.changes import snapshot_subject
 from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import copies
 from dsec.dsecd.sandboxes.registry import fork_requests
+from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.lazyfs.names import canonical_name, is_digest
 from libdsec.errors import InvalidArgument
 from libdsec.protocol import operations, requests
@@ -31,10 +34,30 @@ async def pack_diff(context: Context, request: requests.PackDiff) -> Snapshot:
     sandbox = context.running(request.id)
     backend = node.manager.backend_of(sandbox)
     async with snapshot_subject(node.host, backend, sandbox, report) as subject:
-        snapshot, sandbox.last_snapshot = await node.host.images.snapshots.publish(
-            subject, name, list(request.exclude), list(request.keep), sandbox.last_snapshot, report
+        return await node.host.images.snapshots.publish(
+            subject, name, list(request.exclude), list(request.keep), report
         )
-    return snapshot
+
+
+@contextlib.asynccontextmanager
+async def _copy_of(
+    context: Context, parent: Sandbox, ids: list[str], deadline: float | None, with_processes: bool
+) -> AsyncIterator[Copy]:
+    """Copy a sandbox for the forks `ids`, unless an earlier daemon has made one of those."""
+    node, call = context.node, context.call
+    made = next(filter(None, map(node.sandboxes.by_id.get, ids)), None)
+    if made and made.setup.local_layers:
+        with node.host.images.layers.local.held(made.setup.local_layers):
+            yield Copy(local_layers=made.setup.local_layers)
+        return
+    async with node.manager.backend_of(parent).copy_for_forks(
+        parent,
+        call.request_id.hex(),
+        deadline or math.inf,
+        call.report,
+        with_processes=with_processes,
+    ) as copy:
+        yield copy
 
 
 @handles(operations.FORK)
@@ -53,13 +76,8 @@ async def fork(context: Context, request: requests.Fork) -> list[str]:
         node.host.admission.check_open()
         info = parent.info  # Both may change while the copy is being made.
         setup = parent.setup
-        async with node.manager.backend_of(parent).copy_for_forks(
-            parent,
-            call.request_id.hex(),
-            deadline or math.inf,
-            call.report,
-            with_processes=request.processes,
-        ) as copy:
+        on_failure.callback(node.host.images.snapshots.forget, parent_id)
+        async with _copy_of(context, parent, ids, deadline, request.processes) as copy:
 
             async def create_one(request_id: bytes) -> None:
                 sandbox_id = node.sandboxes.id_beside(request_id, parent_id)

@@ -40,6 +40,7 @@ async def snapshot_subject(
                 freeze=functools.partial(backend.changes, sandbox, stack),
                 kept_free=host.disk.kept_free,
                 variables=sandbox.setup.environment,
+                has_ended=sandbox.gone.is_set,
             )
         except OSError as error:
             raise Unavailable(f"cannot take the changes: {error}") from None

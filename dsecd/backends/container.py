@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from typing import Any, ClassVar
 
 import trio
@@ -82,16 +82,17 @@ class ContainerBackend:
     async def copy_for_forks(
         self, parent: Sandbox, name: str, deadline: float, report: Report, *, with_processes: bool
     ) -> AsyncIterator[Copy]:
-        """Turn the container's changes into a local layer, which its forks share."""
+        """Turn the container's changes into local layers, which its forks share."""
         if with_processes:
             raise Unsupported("a container's processes cannot be copied; fork it without them")
         snapshots = self._host.images.snapshots
-        local = self._host.images.layers.local
-        async with snapshot_subject(self._host, self, parent, report) as subject:
-            names = snapshots.layers_for_forks(subject, name)
-            with local.held(names):
-                with trio.move_on_at(deadline):
-                    await snapshots.make_for_forks(subject, names)
-                if not local.has(names[-1]):
-                    raise Unavailable("the timeout passed while the changes were being copied")
-                yield Copy(local_layers=names)
+        async with AsyncExitStack() as held:
+            subject = await held.enter_async_context(
+                snapshot_subject(self._host, self, parent, report)
+            )
+            layers = None
+            with trio.move_on_at(deadline):
+                layers = await snapshots.copy_for_forks(subject, held)
+            if layers is None:
+                raise Unavailable("the timeout passed while the changes were being copied")
+            yield Copy(local_layers=layers)

@@ -35,11 +35,11 @@ def _image_name(sandbox_id: str, node_id: str) -> str:
 
 async def movable(node: Node) -> list[str]:
     """Return the ids of the VMs that can move, and of those whose move was cut short."""
-    images = await node.host.images.layers.catalog.images(_PROJECT)
+    images = await node.host.images.layers.catalog.own_images(_PROJECT)
     ids = set[str]().union(*await node.on_each_shard(lambda shard: shard.movable()))
     for image in images:
         node_id, _, sandbox_id = image.name.partition("/")
-        if image.project == _PROJECT and node_id == node.host.node_id:
+        if node_id == node.host.node_id:
             ids.add(sandbox_id)
     return [*ids]
 

@@ -7,6 +7,7 @@ Malformed input raises `h11.RemoteProtocolError`.
 
 import http
 from collections.abc import Awaitable, Callable, Iterable
+from typing import cast
 
 import h11
 
@@ -119,6 +120,13 @@ class HttpResponse:
         request = self._connection.request
         if request is None or request.method != b"HEAD":
             await self._send_event(h11.Data(data))
+
+    async def write_in_place(
+        self, data: memoryview, send: Callable[[memoryview], Awaitable[None]]
+    ) -> None:
+        """Have `send` send a piece of the body of a GET's response, without copying it."""
+        for part in self._parser.send_with_data_passthrough(h11.Data(cast(bytes, data))) or ():
+            await send(memoryview(part))
 
     async def end(self) -> None:
         await self._send_event(h11.EndOfMessage())

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from dsec.dsecd.config import proxies
 from dsec.dsecd.config.languages import Language
 from dsec.dsecd.config.languages import checked as checked_languages
 from dsec.dsecd.config.run_code import RunCodeSettings
@@ -143,6 +144,9 @@ class Config:
     languages: Annotated[dict[str, Language], checked_languages] = field(default_factory=dict)
     run_code: Annotated[RunCodeSettings | None, checked_run_code] = None
     services: Annotated[dict[str, dict[str, Any]], checked_services] = field(default_factory=dict)
+    proxy: Annotated[str | None, proxies.checked] = field(default=None, repr=False)
+    no_proxy: Annotated[list[str] | None, proxies.checked_exceptions] = None
+    proxy_resolves_names: Annotated[bool, checks.flag] = False
     package_cache_mb: Annotated[int, Check(checks.integer, 0, 1 << 20)] = 512
 
     @property

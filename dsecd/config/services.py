@@ -3,12 +3,8 @@
 A service's upstream comes from the configuration, or else from the host's own package tools.
 """
 
-import ast
-import os
+import contextlib
 import re
-import shutil
-import subprocess
-import sys
 import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,44 +13,17 @@ from typing import Any
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.config import apt_sources
-from dsec.dsecd.gateway.shared import SERVICE_DOMAIN, Service
-from dsec.isolation.network.rules import SERVICE, Rules
+from dsec.dsecd.config import apt_sources, host_upstreams, package_tools
+from dsec.dsecd.gateway.shared import WITH_LOCK_HOSTS, Service
+from dsec.isolation.network.rules import NAME, SERVICE, Rules, ServiceRule
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unsupported
 
-BUILT_IN = ("pypi", "npm", "go", "apt")
-WITH_PACKAGE_RULES = ("pypi", "npm", "go")
+WITH_PACKAGE_RULES = ("pypi", "npm", "go", "conda", "cargo", "maven")
 """The kinds of service that can withhold packages."""
-_FIELDS = ("kind", "upstream", "env", "token", "ca_file", "proxy")
-_VARIABLES = {
-    "pypi": {
-        "PIP_INDEX_URL": "{url}/simple/",
-        "PIP_TRUSTED_HOST": "{host}",
-        "PIP_DEFAULT_TIMEOUT": "180",
-        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
-        "UV_DEFAULT_INDEX": "{url}/simple/",
-    },
-    "npm": {
-        "npm_config_registry": "{url}/",
-        "npm_config_audit": "false",
-        "npm_config_update_notifier": "false",
-        "YARN_REGISTRY": "{url}/",
-    },
-    "go": {"GOPROXY": "{url}"},
-}
-"""The variables that point a sandbox's tools at a service of each kind."""
-# When a name lookup is refused, pip would go on trying for 8 s, and npm for 70.
-_WHEN_OFF = {"pypi": {"PIP_RETRIES": "0"}, "npm": {"npm_config_fetch_retries": "0"}, "go": {}}
-
-
-def _filled_in(variables: dict[str, str], service: str) -> dict[str, str]:
-    """Return the variables with a service's `{url}` and `{host}` filled in."""
-    host = service + SERVICE_DOMAIN
-    return {
-        key: text.replace("{url}", f"http://{host}").replace("{host}", host)
-        for key, text in variables.items()
-    }
+BUILT_IN = (*WITH_PACKAGE_RULES, "apt")
+_FIELDS = ("kind", "upstream", "hosts", "env", "token", "ca_file", "proxy")
+_MAX_HOSTS = 16
 
 
 def _url(name: str, value: object) -> str:
@@ -81,79 +50,17 @@ def checked(key: str, value: object) -> dict[str, dict[str, Any]]:
             if not (kind == "apt" and isinstance(urls, list) and urls):  # only apt takes several
                 urls = [urls]
             given["upstream"] = [_url(f"{where}.upstream", each) for each in urls]
+        for host in checks.items(f"{where}.hosts", given.get("hosts", []), _MAX_HOSTS):
+            if kind not in WITH_LOCK_HOSTS:
+                raise InvalidArgument(f"{where}.hosts is only for {' and '.join(WITH_LOCK_HOSTS)}")
+            if not NAME.fullmatch(checks.text(f"{where}.hosts", host)):
+                raise InvalidArgument(f"{where}.hosts takes names of hosts, in lower case")
         checks.text_map(f"{where}.env", given.get("env", {}), 64, 4096)
         for field in {"token", "ca_file"} & given.keys():
             checks.text(f"{where}.{field}", given[field])
         if "proxy" in given:
             _url(f"{where}.proxy", given["proxy"])
     return value
-
-
-def _output_of(*command: str) -> str:
-    """Run a command on the host, and return its output, or nothing if it fails."""
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=60, cwd="/", stdin=subprocess.DEVNULL
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
-    return "" if done.returncode else done.stdout
-
-
-def _settings_of_pip() -> dict[str, Any]:
-    program = shutil.which("pip3") or shutil.which("pip")
-    pip = [program] if program else [sys.executable, "-m", "pip"]
-    listed = dict(re.findall(r"(?m)^(\S+)=('.*'|\".*\")$", _output_of(*pip, "config", "list")))
-    settings = {
-        name: ast.literal_eval(listed[f"{section}.{name}"])
-        for section in ("global", "install", ":env:")
-        for name in ("index-url", "cert", "proxy")
-        if f"{section}.{name}" in listed
-    }
-    if "index-url" not in settings:  # only pip's help shows its default
-        said = "".join(_output_of(*pip, "download", "--help").split())
-        found = re.search(r"--index-url<url>.*?\(default:?(http[^)]+)\)", said)
-        settings["index-url"] = found and found[1]
-    return {
-        "upstream": [settings["index-url"]],
-        "ca_file": settings.get("cert"),
-        "proxy": settings.get("proxy"),
-    }
-
-
-def _settings_of_npm() -> dict[str, Any]:
-    said = _output_of("npm", "config", "get", "registry", "cafile", "https-proxy")
-    settings = dict(re.findall(r"(?m)^([\w-]+)=(?!null$|undefined$)(.+)$", said))
-    registry = settings.get("registry") or os.environ.get("NPM_CONFIG_REGISTRY")
-    return {
-        "upstream": [registry],
-        "ca_file": settings.get("cafile"),
-        "proxy": settings.get("https-proxy"),
-    }
-
-
-def _settings_of_go() -> dict[str, Any]:
-    proxies = os.environ.get("GOPROXY") or _output_of("go", "env", "GOPROXY")
-    return {"upstream": re.findall(r"https?://[^,|\s]+", proxies)[:1]}
-
-
-def _settings_of_apt() -> dict[str, Any]:
-    said = _output_of(
-        "apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(COMPONENT)"
-    )
-    components: dict[str, set[str]] = {}
-    for url, *component in filter(None, map(str.split, said.splitlines())):
-        components.setdefault(url, set()).update(component)
-    proxy = re.search(r'(?mi)^Acquire::http::Proxy "(http.+)";', _output_of("apt-config", "dump"))
-    return {"upstream": [*components], "components": components, "proxy": proxy and proxy[1]}
-
-
-_HOST_SETTINGS = {
-    "pypi": _settings_of_pip,
-    "npm": _settings_of_npm,
-    "go": _settings_of_go,
-    "apt": _settings_of_apt,
-}
 
 
 class ServiceSettings:
@@ -165,6 +72,7 @@ class ServiceSettings:
         """Each service that has been looked up, or a message that says why it has no upstream."""
         self.archives: dict[str, apt_sources.Archives] = {}
         """The upstreams of each apt service that has been looked up."""
+        self._lock_hosts: dict[str, list[str]] = {}
         self._lock = trio.Lock()
 
     def kind_of(self, name: str) -> str:
@@ -176,24 +84,64 @@ class ServiceSettings:
             )
         return self._configured[name]["kind"]
 
-    def variables(self, rules: Rules) -> dict[str, str]:
+    def check_withheld_names(self, name: str, rule: ServiceRule) -> None:
+        """Raise InvalidArgument for a name that no package of a service can have."""
+        is_maven = self.kind_of(name) == "maven"
+        for each in sorted(rule.withhold):
+            if (":" in each) != is_maven:
+                wanted = "GROUP:ARTIFACT" if is_maven else "a package's name alone"
+                raise InvalidArgument(f"to withhold from {name}, give {wanted}, and not {each!r}")
+
+    def _in_use(self, rules: Rules) -> list[tuple[str, str]]:
+        """Return the name and the kind of each service that a sandbox's tools are pointed at."""
+        kinds = {name: self._configured.get(name, {}).get("kind", "") for name in rules.services}
+        used = [(name, kind) for name, kind in kinds.items() if rules.services[name]]
+        if rules.opens_everywhere or not rules.opens_hosts:
+            # Point the tool at the closed service, which refuses it. Otherwise it would go straight
+            # to its registry, or keep on trying to.
+            off = {*WITH_PACKAGE_RULES} - {kind for _, kind in used}
+            used += [(kind, kind) for kind in rules.services if kind in off]
+        return used
+
+    def variables(self, rules: Rules, service_hosts: Mapping[str, str]) -> dict[str, str]:
         """Return the environment variables for the package tools of a sandbox with these rules."""
         found: dict[str, str] = {}
         open_kinds = set()
-        for name, rule in rules.services.items():
-            if not rule:
-                continue
-            given: dict[str, Any] = self._configured.get(name, {})
-            kind = given.get("kind", "")
-            open_kinds.add(kind)
-            found |= _filled_in(_VARIABLES.get(kind, {}) | given.get("env", {}), name)
-        for kind in _WHEN_OFF.keys() - open_kinds:
+        kinds = dict(self._in_use(rules))
+        hosts = [host for host, name in service_hosts.items() if kinds.get(name) in WITH_LOCK_HOSTS]
+        for name, kind in kinds.items():
+            found |= package_tools.variables(kind, name, opens_other_hosts=rules.opens_hosts)
+            # Yarn 1 tries again after any refusal, but not after a certificate that it distrusts.
+            if hosts and (rules.services[name] or kind != "npm"):
+                found |= package_tools.for_lock_hosts(
+                    kind, name, hosts, opens_other_hosts=rules.opens_hosts
+                )
+            if rules.services[name]:
+                open_kinds.add(kind)
+                given: dict[str, Any] = self._configured.get(name, {})
+                found |= package_tools.filled_in(given.get("env", {}), name)
+        for kind in package_tools.WHEN_OFF.keys() - open_kinds:
             if kind in rules.services or not rules.opens_hosts:
-                found |= _WHEN_OFF[kind]
-            if kind in rules.services and rules.opens_everywhere:
-                # Point the tool at the closed service, or it would go straight to its registry.
-                found |= _filled_in(_VARIABLES[kind], kind)
+                found |= package_tools.WHEN_OFF[kind]
         return found
+
+    def files(self, rules: Rules) -> dict[str, str]:
+        """Return the files for those tools that cannot be redirected by a variable."""
+        found: dict[str, str] = {}
+        for name, kind in self._in_use(rules):
+            found |= package_tools.files(kind, name, opens_other_hosts=rules.opens_hosts)
+        return found
+
+    async def lock_hosts(self, name: str, rules: Rules) -> list[str]:
+        """Return the hosts in lock files' URLs that are to lead to a service, or to its refusal.
+
+        A host that the rules themselves open or close is left to them.
+        """
+        if self.kind_of(name) not in WITH_LOCK_HOSTS or rules.opens_everywhere:
+            return []
+        with contextlib.suppress(Unsupported):  # A service that is off needs no upstream.
+            await self.resolve(name)
+        return [host for host in self._lock_hosts.get(name, ()) if not rules.for_name(host)]
 
     async def resolve(self, name: str) -> Service:
         """Return a service with its upstreams, or raise Unsupported if it has none."""
@@ -212,7 +160,7 @@ class ServiceSettings:
         """Complete a service's settings from the host's, and read its certificates. This blocks."""
         given: dict[str, Any] = self._configured[name]
         if "upstream" not in given:
-            given = _HOST_SETTINGS[given["kind"]]() | given
+            given = host_upstreams.SETTINGS[given["kind"]]() | given
         urls = [
             each
             for each in given["upstream"]
@@ -227,6 +175,11 @@ class ServiceSettings:
             sources = [apt_sources.Source(x, frozenset(components.get(x, ()))) for x in urls]
             self.archives[name] = apt_sources.Archives(sources)
             urls = self.archives[name].urls
+        if given["kind"] in WITH_LOCK_HOSTS:
+            hosts = [urllib.parse.urlsplit(urls[0]).hostname or "", *given.get("hosts", ())]
+            if name == given["kind"]:
+                hosts += host_upstreams.public_hosts(name)
+            self._lock_hosts[name] = [*dict.fromkeys(filter(NAME.fullmatch, hosts))]
         ca_file = given.get("ca_file")
         try:
             certificates = ca_file and Path(ca_file).read_text("ascii", "ignore")

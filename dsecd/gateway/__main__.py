@@ -2,6 +2,7 @@
 
 import codecs
 import importlib
+import os
 from pathlib import Path
 
 import trio
@@ -9,6 +10,7 @@ import trio
 from dsec.dsecd.common.privileges import become_user
 from dsec.dsecd.common.service_main import begin_service
 from dsec.dsecd.gateway.server import Server
+from dsec.dsecd.gateway.upstream_proxy import Proxies
 
 # The gateway's user may be unable to read Python's files, so the modules that libraries import
 # lazily are imported while it is still root.
@@ -17,10 +19,12 @@ _LATE_IMPORTS = ("httpcore._backends.trio", "httpx._transports.default", "trio._
 
 def main() -> None:
     settings = begin_service()
+    os.environ.update(settings["proxy_variables"])
     server = Server(
         Path(settings["directory"]),
         is_tied=settings["is_tied"],
         cache_bytes=settings["cache_bytes"],
+        proxies=Proxies(**settings["proxy_options"]),
     )
     for name in _LATE_IMPORTS:
         importlib.import_module(name)

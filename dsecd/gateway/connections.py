@@ -9,15 +9,17 @@ import errno
 import ipaddress
 import socket
 import struct
+import time
 
 import h11
 import trio
 from trio.socket import SocketType
 
-from dsec.dsecd.gateway import preambles, relay
+from dsec.dsecd.gateway import preambles, pumps, relay
 from dsec.dsecd.gateway.preambles import Malformed, Preamble
 from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState, SandboxTable
 from dsec.dsecd.gateway.services.serving import Services
+from dsec.dsecd.gateway.upstream_proxy import Proxy, ProxyFailure
 from dsec.isolation.network.addresses import NAMES, Address, with_port
 from dsec.isolation.network.rules import NAME, Rule
 
@@ -36,6 +38,7 @@ _BROKEN = (
 
 def _reset(connection: SocketType) -> None:
     """Close a connection with a TCP reset."""
+    pumps.stop(connection)
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
@@ -62,6 +65,8 @@ class _Connection:
         self._preamble: Preamble | None = None
         self._checks_preamble = True
         self._outer: SocketType | None = None
+        self._origin = b""
+        """If the request is put to a proxy, what goes before its path."""
         self.scope = trio.CancelScope()
         self.flow = Flow(self.cut, self._check)
 
@@ -95,6 +100,8 @@ class _Connection:
             raise self.denial()
         if self._address and not self._may_reach(self._address):
             raise self.denial()
+        if self._outer and not self._address and not self._proxy_for_name():
+            raise self.denial()  # only the proxy knows the address, and the new rules need it
         if not self._checks_preamble and (rule or self._sandbox.denies_names):
             raise self.denial()  # new rules depend on a preamble that has passed unread
         if self._preamble is None:
@@ -137,12 +144,56 @@ class _Connection:
         Otherwise a rule that names a host would narrow what `*` allows.
         """
         sandbox = self._sandbox
-        found = await sandbox.resolve(self._name or "")
-        for address in filter(sandbox.host.has_route, found):
+        resolve = sandbox.resolve_if_possible if self._proxy_for_name() else sandbox.resolve
+        found = await resolve(self._name or "")
+        for address in filter(sandbox.has_way_to, found):
             if sandbox.may_reach(address, self._port, "tcp"):
                 self._name = None
                 self._address = address
                 return
+
+    def _proxy_for_name(self) -> Proxy | None:
+        """Return the proxy that is to be given the dialled name, if there is one."""
+        rules = self._sandbox.rules
+        rule = self._name_rule()
+        if self._address or not self._name or not (rule or rules.opens_port_everywhere(self._port)):
+            return None
+        return self._sandbox.proxies.for_name(self._name, self._port, rule, rules)
+
+    def _is_left_to_the_proxy(self, address: Address) -> bool:
+        """Say whether the proxy may be given a name that the host finds at this address."""
+        sandbox = self._sandbox
+        is_outside = not (sandbox.proxies.is_bypassed_for(address) or sandbox.host.is_own(address))
+        return is_outside and self._may_reach(address)
+
+    async def _connect_by_name(self, proxy: Proxy, name: str) -> SocketType:
+        self._outer = outer = await proxy.connect()
+        self._check()  # The rules may have changed meanwhile.
+        _set_tcp_options(outer)
+        request = self._preamble.request if self._preamble else None
+        is_plain = request and request.target[:1] == b"/" and not relay.is_upgrade_request(request)
+        # Most proxies open no tunnel to port 80. But a proxy's own answer to a request can quote
+        # that request, and so would show the sandbox the node's login.
+        if is_plain and not proxy.headers:
+            self._origin = f"http://{with_port(name, self._port)}".encode()
+        else:
+            await proxy.open_tunnel(outer, name, self._port)
+        return outer
+
+    async def _connect_to(self, address: Address) -> SocketType:
+        sandbox = self._sandbox
+        self._address = address
+        proxy = sandbox.proxies.for_address(address, self._port, self._name)
+        if proxy and not sandbox.host.is_own(address):
+            self._outer = outer = await proxy.connect()
+            await proxy.open_tunnel(outer, address, self._port)
+        else:
+            family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+            self._outer = outer = trio.socket.socket(family)
+            with trio.fail_after(_CONNECT_TIMEOUT_S):
+                await outer.connect((str(address), self._port))
+        _set_tcp_options(outer)
+        return outer
 
     async def _connect(self) -> SocketType:
         """Connect from the host to the first allowed address that answers."""
@@ -152,21 +203,20 @@ class _Connection:
             assert self._name
             if not (self._name_rule() or self._sandbox.rules.opens_everywhere):
                 raise self.denial()
-            candidates = await self._sandbox.resolve(self._name)
+            if proxy := self._proxy_for_name():
+                candidates = await self._sandbox.resolve_if_possible(self._name)
+                if all(map(self._is_left_to_the_proxy, candidates)):
+                    return await self._connect_by_name(proxy, self._name)
+            else:
+                candidates = await self._sandbox.resolve(self._name)
         failure: Exception = self.denial() if candidates else ConnectionAbortedError()
         for address in filter(self._may_reach, candidates):
-            self._address = address
-            self._outer = outer = trio.socket.socket(
-                socket.AF_INET if address.version == 4 else socket.AF_INET6
-            )
             try:
-                with trio.fail_after(_CONNECT_TIMEOUT_S):
-                    await outer.connect((str(address), self._port))
-                _set_tcp_options(outer)
-                return outer
+                return await self._connect_to(address)
             except (OSError, trio.TooSlowError) as error:
                 failure = error
-                outer.close()
+                if self._outer:
+                    self._outer.close()
         raise failure
 
     async def _relay_unchecked(self, outer: SocketType) -> None:
@@ -196,7 +246,7 @@ class _Connection:
         inner = self._inner
         preamble = self._preamble
         if preamble and preamble.request:
-            await relay.one_request(inner, outer, preamble)
+            await relay.one_request(inner, outer, preamble, self._origin)
         else:
             first = preamble.data if preamble else b""
             await relay.both(
@@ -210,17 +260,27 @@ class _Connection:
             if not (name and NAME.fullmatch(name)):
                 raise self.denial(name)
             self._name = name
-        if self._name and self._port == 80 and (service := self._sandbox.service_of(self._name)):
+        service = self._sandbox.service_of(self._name) if self._name else None
+        if service and self._services.listens_on(service, self._port):
             first = self._preamble.data if self._preamble else b""
-            await self._services.serve(self._sandbox, self.flow, service, self._inner, first)
+            tls_host = None if self._port == 80 else self._name
+            await self._services.serve(
+                self._sandbox, self.flow, service, self._inner, first, tls_host=tls_host
+            )
             return
         self._check()
-        if self._is_strict() and self._sandbox.rules.opens_everywhere:
+        is_for_the_proxy = self._port in _WEB_PORTS and self._proxy_for_name()
+        if self._is_strict() and self._sandbox.rules.opens_everywhere and not is_for_the_proxy:
             await self._go_by_address_if_open()
         if self._is_strict() and not self._preamble:
             await self._await_preamble()
             self._check()
-        outer = await self._connect()
+        try:
+            outer = await self._connect()
+        except ProxyFailure as failure:
+            if cause := await failure.proxy.probe.failure_since(time.monotonic()):
+                self._sandbox.note_outage("upstream", cause)
+            raise ConnectionAbortedError from None
         self._checks_preamble = bool(self._name) or self._sandbox.denies_names
         if self._checks_preamble and not self._preamble:
             await self._relay_unchecked(outer)

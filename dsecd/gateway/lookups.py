@@ -10,7 +10,7 @@ import math
 import secrets
 import socket
 import time
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import trio
 
@@ -106,6 +106,8 @@ class Lookups:
 
     def __init__(self) -> None:
         self._answers: dict[str, _Answer] = {}
+        self._unknown: dict[str, float] = {}
+        """When `resolve_if_possible` last found nothing for each name."""
         self._probe = probes.Probe(self._check)
         self._first_found: str | None = None
         self._answers_outside_names = self._finds_probed_domain = False
@@ -171,6 +173,23 @@ class Lookups:
             return await self._resolve_unknown(sandbox, name)
         except Outage as outage:
             raise OSError(str(outage)) from None
+
+    async def resolve_if_possible(self, sandbox: Asker, name: str) -> list[Address]:
+        """Return a name's addresses if the host can quickly find any. A failure is no outage."""
+        now = time.monotonic()
+        if (known := self._answers.get(name)) and now - known.given_at < _FRESH_S:
+            return known.addresses
+        if now - self._unknown.get(name, -math.inf) < _FRESH_S:
+            return []
+        with contextlib.suppress(OSError), trio.move_on_after(SLOW_S):
+            limiter: Any = sandbox.lookup_limiter
+            look_up = functools.partial(self._ask_and_remember, name)
+            if found := await run_blocking(look_up, abandon_on_cancel=True, limiter=limiter):
+                return found
+        if len(self._unknown) >= _MAX_REMEMBERED:
+            self._unknown.clear()
+        self._unknown[name] = now
+        return []
 
     async def _resolve_unknown(self, sandbox: Asker, name: str) -> list[Address]:
         """Look up a name that is not cached, with one retry, and record any outage."""

@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
+from dsec.dsecd.gateway import pumps
+
 TIMEOUT_S = 2
 _MIN_INTERVAL_S = 0.1
 _LONGEST_COUNTED_ITERATION_S = 0.002
@@ -33,11 +35,11 @@ class LoopClock(trio.abc.Instrument):
         now = time.monotonic()
         self.seconds += min(now - self._changed_at, _LONGEST_COUNTED_ITERATION_S)
         self._changed_at = now
-        self._cpu_s = time.process_time() if timeout else None
+        self._cpu_s = pumps.cpu_seconds_in_python() if timeout else None
 
     def after_io_wait(self, timeout: float) -> None:
         if self._cpu_s is not None:
-            now, busy_s = time.monotonic(), time.process_time() - self._cpu_s
+            now, busy_s = time.monotonic(), pumps.cpu_seconds_in_python() - self._cpu_s
             # A wait that overran its timeout was a stall of the gateway itself.
             self.seconds += max(0.0, min(now - self._changed_at, timeout) - busy_s)
             self._changed_at = now

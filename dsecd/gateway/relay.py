@@ -10,6 +10,7 @@ import h11
 import trio
 from trio.socket import SocketType
 
+from dsec.dsecd.gateway import pumps
 from dsec.dsecd.gateway.preambles import Preamble
 
 _PIPE_BYTES = 1 << 20
@@ -47,11 +48,16 @@ async def _move_some(source: SocketType, target: SocketType) -> bool:
     left = 0
     try:
         left = moved = os.splice(source.fileno(), pipe[1], _PIPE_BYTES, flags=_SPLICE)
+        is_busy = moved >= pumps.BULK_BYTES
         while left:
             try:
                 left -= os.splice(pipe[0], target.fileno(), left, flags=_SPLICE)
             except BlockingIOError:
                 await trio.lowlevel.wait_writable(target)
+            if is_busy and not left and pumps.has_free_thread():
+                is_busy = False
+                left = _PIPE_BYTES  # If the turn fails, the pipe may hold anything.
+                left = await pumps.splice(source, pipe, target)
         return moved > 0
     except BlockingIOError:
         return await _step_over_urgent_mark(source, target)
@@ -83,12 +89,17 @@ async def both(*halves: Callable[[], Awaitable[None]]) -> None:
             nursery.start_soon(half)
 
 
-def _head(request: h11.Request, is_upgrade: bool) -> bytes:
+def is_upgrade_request(request: h11.Request) -> bool:
+    return dict(request.headers).get(b"upgrade", b"").lower() == b"websocket"
+
+
+def _head(request: h11.Request, is_upgrade: bool, origin: bytes) -> bytes:
     """Return the request's head, rewritten so that no other request can follow it."""
     dropped = {b"connection", b"upgrade", b"keep-alive"}
     if b"transfer-encoding" in dict(request.headers):
         dropped.add(b"content-length")
-    lines = [b"%s %s HTTP/%s" % (request.method, request.target, request.http_version)]
+    target = origin + request.target
+    lines = [b"%s %s HTTP/%s" % (request.method, target, request.http_version)]
     lines += (
         b"%s: %s" % each for each in request.headers.raw_items() if each[0].lower() not in dropped
     )
@@ -99,11 +110,14 @@ def _head(request: h11.Request, is_upgrade: bool) -> bytes:
     return b"\r\n".join([*lines, b"", b""])
 
 
-async def one_request(inner: SocketType, outer: SocketType, preamble: Preamble) -> None:
+async def one_request(
+    inner: SocketType, outer: SocketType, preamble: Preamble, origin: bytes
+) -> None:
     """Relay one HTTP request and its response, or the WebSocket that it opens.
 
     The request is encoded anew, and nothing may follow it, so the server sees no Host header that
-    the gateway has not checked.
+    the gateway has not checked. If `outer` leads to a proxy, `origin` is what goes before the
+    request's path, such as `http://example.com:80`.
     """
     request = preamble.request
     parser = preamble.parser
@@ -111,10 +125,10 @@ async def one_request(inner: SocketType, outer: SocketType, preamble: Preamble) 
     assert request and parser
     headers = dict(request.headers)
     is_chunked = b"transfer-encoding" in headers and request.http_version == b"1.1"
-    is_upgrade = headers.get(b"upgrade", b"").lower() == b"websocket"
+    is_upgrade = is_upgrade_request(request)
 
     async def send() -> None:
-        await stream.send_all(_head(request, is_upgrade))
+        await stream.send_all(_head(request, is_upgrade, origin))
         while not isinstance(event := parser.next_event(), h11.EndOfMessage):
             if isinstance(event, h11.Data):
                 await stream.send_all(

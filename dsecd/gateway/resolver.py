@@ -71,11 +71,15 @@ async def _look_up(sandbox: SandboxState, name: str) -> Sequence[Address]:
         return addresses.of_slot(slot)[:1]  # many servers listen on IPv4 alone
     if sandbox.service_of(name):
         return [sandbox.address_for(name)]
+    rules = sandbox.rules_on(name)
+    allowing = next((each for each in rules if each.allows), None)
+    if sandbox.proxies.for_name(name, 443, allowing, sandbox.rules):
+        return [sandbox.address_for(name)]  # The host may be unable to look it up.
     found = await sandbox.resolve(name)
-    if sandbox.rules_on(name) and found:
+    if rules and found:
         return [sandbox.address_for(name)]
     # The gateway accepts any connection, so a program would not find out which ones lead nowhere.
-    return [each for each in found if sandbox.host.has_route(each)]
+    return [each for each in found if sandbox.has_way_to(each)]
 
 
 async def answer(sandbox: SandboxState, packet: bytes) -> bytes | None:

@@ -15,6 +15,7 @@ from dsec.dsecd.gateway.liveness import Liveness
 from dsec.dsecd.gateway.lookups import LookupLimiter, Lookups
 from dsec.dsecd.gateway.outage_log import NetworkPart, OutageLog
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
+from dsec.dsecd.gateway.upstream_proxy import Proxies
 from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.isolation.network import addresses
 from dsec.isolation.network.addresses import NAMES, Address
@@ -46,6 +47,7 @@ class Facilities(NamedTuple):
 
     host: Host
     lookups: Lookups
+    proxies: Proxies
     outages: OutageLog
     liveness: Liveness
     start_task: Callable[..., None]
@@ -59,6 +61,7 @@ class SandboxState:
         self.slot = slot
         self.events = events
         self.host = facilities.host
+        self.proxies = facilities.proxies
         self.hostname = ""
         self.rules = parse_rules({})
         self.peers: dict[str, int] = {}
@@ -106,6 +109,9 @@ class SandboxState:
         """Return a name's addresses, as `Lookups.resolve` does."""
         return await self._facilities.lookups.resolve(self, name)
 
+    async def resolve_if_possible(self, name: str) -> list[Address]:
+        return await self._facilities.lookups.resolve_if_possible(self, name)
+
     def note_outage(
         self, part: NetworkPart, cause: str, start: float | None = None, *, is_delay: bool = False
     ) -> None:
@@ -148,7 +154,7 @@ class SandboxState:
         """Return the service that a host name leads to, if any. That service may be off."""
         if name.endswith(SERVICE_DOMAIN):
             service = name.removesuffix(SERVICE_DOMAIN)
-            return service if self.rules.services.get(service) else None
+            return service if service in self.rules.services else None
         return None if self.rules.for_name(name) else self.service_hosts.get(name)
 
     def rules_on(self, name: str) -> list[Rule]:
@@ -168,6 +174,10 @@ class SandboxState:
     @property
     def denies_names(self) -> bool:
         return bool(self.closed_hosts) or not all(each.allows for each in self.rules.on_names)
+
+    def has_way_to(self, address: Address) -> bool:
+        """Say whether the host has a route to an address, or a proxy that may have one."""
+        return self.host.has_route(address) or bool(self.proxies.for_address(address, 443, None))
 
     def may_reach(self, address: Address, port: int, protocol: str, by: Rule | None = None) -> bool:
         """Say whether the rules allow an address. `by` is the rule on the name that led to it."""

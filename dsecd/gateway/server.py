@@ -27,6 +27,7 @@ from dsec.dsecd.gateway.lookups import Lookups
 from dsec.dsecd.gateway.outage_log import OutageLog
 from dsec.dsecd.gateway.sandboxes import Facilities, SandboxState, SandboxTable
 from dsec.dsecd.gateway.services.serving import Services
+from dsec.dsecd.gateway.upstream_proxy import Proxies
 from dsec.isolation.network import namespaces
 from libdsec import wire
 
@@ -45,7 +46,10 @@ class Server:
     If `is_tied`, it exits with the daemon. Otherwise it runs on for as long as it has sandboxes.
     """
 
-    def __init__(self, directory: Path, *, is_tied: bool, cache_bytes: int) -> None:
+    def __init__(
+        self, directory: Path, *, is_tied: bool, cache_bytes: int, proxies: Proxies
+    ) -> None:
+        self._proxies = proxies
         self._is_tied = is_tied
         self._daemons = 0
         self._host = Host()
@@ -78,6 +82,7 @@ class Server:
             self._facilities = Facilities(
                 host=self._host,
                 lookups=Lookups(),
+                proxies=self._proxies,
                 outages=self._outages,
                 liveness=self._liveness,
                 start_task=lambda *work: nursery.start_soon(_contained, *work),

@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from dsec.dsecd.core.tally import Row
 
-VERSION = 3
+VERSION = 4
 FIRST_WITH_PIPELINE = 3
 """From this version on, `set` and `remove` can share one connection; see `common/messages.py`."""
-FIRST_KINDS = ("pypi", "npm", "apt", "http")
-"""The kinds of service that version 1 has."""
+FIRST_WITH_KIND = {"go": 2, "conda": 4, "cargo": 4, "maven": 4}
+"""The version that added each kind of service that version 1 lacks."""
+WITH_LOCK_HOSTS = ("pypi", "npm")
+"""The kinds of service whose tools fetch from the URLs in their lock files."""
 ROUTER_FD = 4
 """The gateway's descriptor of the router's network namespace."""
 SERVICE_DOMAIN = ".dsec.internal"

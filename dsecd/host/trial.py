@@ -11,7 +11,7 @@ from dsec.isolation.backend import Limits, Spec
 from dsec.isolation.cgroups import CLASSES
 from dsec.isolation.container import ContainerRuntime
 from dsec.lazyfs.building.erofs import Inode
-from dsec.lazyfs.mounts import mount_tree
+from dsec.lazyfs.erofs_mount import mount_tree
 from libdsec.errors import DSecError, Unsupported
 
 log = logging.getLogger("dsec.node")

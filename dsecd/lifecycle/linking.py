@@ -1,25 +1,18 @@
-"""Puts a sandbox's network rules in force, which first needs a look at its apt sources."""
+"""Puts a sandbox's network rules in force, and points its package tools at the services."""
 
-import os
 import urllib.parse
 
-from dsec.dsecd._native import lib
-from dsec.dsecd.config import apt_sources
+from dsec.dsecd.config import apt_sources, package_tools
 from dsec.dsecd.core.call import Call
-from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
+from dsec.dsecd.lifecycle.own_files import OwnFiles
 from dsec.dsecd.network.network import Network
-from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.pausing import Pauser
 from dsec.dsecd.sandboxes.sandbox import Sandbox
-from dsec.isolation import aether_frames as frames
-from dsec.isolation.network.rules import Rules
-from libdsec import wire
+from dsec.isolation.network.rules import Rules, parse_rules
 from libdsec.errors import Unsupported
 
-_APT_SOURCES = (b"/etc/apt/sources.list", b"/etc/apt/sources.list.d")
-_MAX_SOURCE_BYTES = 256 << 10
-_MAX_SOURCE_FILES = 256
+_APT_SOURCES = ("/etc/apt/sources.list", "/etc/apt/sources.list.d")
 _MAX_APT_HOSTS = 64
 
 
@@ -45,15 +38,26 @@ class Linker:
 
     async def connect(self, sandbox: Sandbox, rules: Rules, call: Call | None) -> None:
         """Give a sandbox its link if it has none, and put these rules in force."""
+        services = self._network.services
         hosts: dict[str, str] = {}
-        # The services that are on come last, so that they win a host which two of them have.
-        for name, rule in sorted(rules.services.items(), key=lambda each: bool(each[1])):
-            if self._network.services.kind_of(name) == "apt":
-                for host in await self._apt_hosts(sandbox, name, call, is_on=bool(rule)):
-                    hosts[host] = name
+
+        def precedence(name: str) -> tuple[bool, bool]:
+            """Of the services that have one host, the last gets it. Only apt takes no TLS."""
+            return bool(rules.services[name]), services.kind_of(name) != "apt"
+
+        for name in sorted(rules.services, key=precedence):
+            if services.kind_of(name) == "apt":
+                is_on = bool(rules.services[name])
+                found = await self._apt_hosts(sandbox, name, call, is_on=is_on)
+            else:
+                found = await services.lock_hosts(name, rules)
+            hosts |= dict.fromkeys(found, name)
+        earlier = services.files(parse_rules(sandbox.info.network_rules))
         await self._network.apply(sandbox, rules, hosts)
         if sandbox.setup.slot:
             await sandbox.instance.attach_network(sandbox.setup.slot)
+        if sandbox.instance.runs_commands:
+            await self._write_settings(sandbox, earlier, services.files(rules), call)
 
     async def _apt_hosts(
         self, sandbox: Sandbox, service: str, call: Call | None, *, is_on: bool
@@ -79,31 +83,24 @@ class Linker:
         if not sandbox.instance.runs_commands:
             return []
         await self._pauser.resume([sandbox])
-        content = b""
-        for path in _APT_SOURCES:
-            content += await self._read_tree(sandbox, path, call)
-        return apt_sources.parse(content)
+        files = OwnFiles(sandbox, self._judge, call)
+        return apt_sources.parse(b"".join([await files.read_tree(each) for each in _APT_SOURCES]))
 
-    async def _read_tree(self, sandbox: Sandbox, path: bytes, call: Call | None) -> bytes:
-        """Read a file, or all in a directory, as one piece. What is missing is left out."""
-        op_id = os.urandom(16)
-        request = frames.file(
-            op_id,
-            flags=lib.OP_FOLLOW,
-            action=lib.FILE_PACK,
-            argument=_MAX_SOURCE_BYTES,
-            max_entries=_MAX_SOURCE_FILES,
-            user=b"0",
-            path=path,
-            input=b"",
-        )
-        content = bytearray()
-        with sandbox:
-            async with await sandbox.aether.start(op_id, request) as op:
-                while data := (await op.read(0, len(content), wire.CHUNK_BYTES)).content:
-                    content += data
-                done = await op.result()
-        await self._judge.check(sandbox, call, evidence.of_file_call(done))
-        if done.failure not in (lib.FAILURE_FILE, lib.FAILURE_SPECIAL_FILE):
-            commands.check(done)
-        return bytes(content)
+    async def _write_settings(
+        self, sandbox: Sandbox, earlier: dict[str, str], settings: dict[str, str], call: Call | None
+    ) -> None:
+        """Replace the files that point the sandbox's package tools at the node's services."""
+        stale = (earlier.keys() - settings.keys()) & package_tools.LINKS.keys()
+        # After a write that has failed, the caller gives the same rules again.
+        is_paused = sandbox.info.state == "paused"
+        if not stale and (not settings or (is_paused and settings.items() <= earlier.items())):
+            return
+        await self._pauser.resume([sandbox])
+        files = OwnFiles(sandbox, self._judge, call)
+        directory = package_tools.SETTINGS_DIRECTORY
+        if stale:
+            await files.remove(directory)
+        if settings:
+            await files.write_directory(directory, settings)
+        for name in settings.keys() & package_tools.LINKS.keys():
+            await files.link_if_free(package_tools.LINKS[name], f"{directory}/{name}")

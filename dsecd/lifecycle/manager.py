@@ -284,6 +284,7 @@ class Manager:
         reservation.release_resources(has_run=sandbox.info.fault != "platform")
         self.events.unfinished[sandbox_id] = trio.Event()
         sandbox.gone.set()
+        self._host.images.snapshots.forget(sandbox_id)
 
         with self.cleaner.counting():
             await self._remove(sandbox)

@@ -6,7 +6,7 @@ import functools
 import os
 import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ class Gateway(AttachedProcess):
 
     def check_serves(self, service: shared.Service) -> None:
         """Raise Unsupported if it is from a release that lacks this kind of service."""
-        if service.kind not in shared.FIRST_KINDS and self._version == 1:
+        if self._version < shared.FIRST_WITH_KIND.get(service.kind, 1):
             raise Unsupported(
                 f"the node's gateway is from before an upgrade, and has no {service.kind} service; "
                 "drain the node, and restart its daemon"
@@ -139,12 +139,20 @@ class GatewayStarter:
         *,
         is_tied: bool,
         cache_bytes: int,
+        proxy_variables: Mapping[str, str],
+        proxy_options: Mapping[str, bool],
     ) -> None:
         self.directory = directory
         self._user = user
         self._move_to_helpers = move_to_helpers
-        self._is_tied = is_tied
-        self._cache_bytes = cache_bytes
+        self._settings = {
+            "directory": str(directory),
+            "user": user,
+            "is_tied": is_tied,
+            "cache_bytes": cache_bytes,
+            "proxy_variables": proxy_variables,
+            "proxy_options": proxy_options,
+        }
         self._service = Service(
             name="the network's gateway",
             module="dsec.dsecd.gateway",
@@ -183,12 +191,7 @@ class GatewayStarter:
         """Start a new gateway, which listens in the network namespace `router_fd`."""
         os.chown(self.directory / "events", self._user, self._user)
         return await self._service.start(
-            {
-                "directory": str(self.directory),
-                "user": self._user,
-                "is_tied": self._is_tied,
-                "cache_bytes": self._cache_bytes,
-            },
+            self._settings,
             lambda pid: self._attach(START_TIMEOUT_S),
             self._move_to_helpers,
             fds=[router_fd],

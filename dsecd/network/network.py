@@ -125,7 +125,8 @@ class Network:
             sandbox.join(self._groups.setdefault(_group_of(info), []))
         self.linked[link.slot] = sandbox
         self._links[link.slot] = link
-        sandbox.service_variables = self.services.variables(parse_rules(info.network_rules))
+        rules = parse_rules(info.network_rules)
+        sandbox.service_variables = self.services.variables(rules, sandbox.setup.service_hosts)
 
     async def _running_gateway(self) -> Gateway:
         """Return the gateway, after having one started and attaching to it if none is running."""
@@ -202,6 +203,8 @@ class Network:
         for name, rule in rules.services.items():
             if self.services.kind_of(name) not in WITH_PACKAGE_RULES and rule and any(rule):
                 raise Unsupported(f"{name} cannot withhold packages; give True or False")
+            if rule:
+                self.services.check_withheld_names(name, rule)
             if rule and any(rule) and rules.opens_everywhere:
                 raise InvalidArgument(
                     f"{name} cannot withhold packages beside '*', which opens every mirror"

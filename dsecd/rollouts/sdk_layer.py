@@ -12,6 +12,7 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.lazyfs.build import Placement
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.store.catalog import Catalog
+from dsec.lazyfs.uploads import Upload
 from libdsec.projects import ROOT
 
 DIRECTORY = "/.dsec-sdk"
@@ -66,10 +67,8 @@ class SdkLayer:
                     name,
                     project=ROOT,
                     source="dsecd",
-                    config=None,
-                    sizes=None,
+                    upload=Upload(config=None, sizes=None, skipped=0, read=read),
                     placement=Placement(at=DIRECTORY, owner=None, mtime=None),
-                    read=read,
                     report=lambda _: None,
                 )
             self._name = name

@@ -144,7 +144,6 @@ class Sandbox:
         "info",
         "instance",
         "is_starting",
-        "last_snapshot",
         "on_end",
         "secrets",
         "service_variables",
@@ -177,8 +176,6 @@ class Sandbox:
         """How often it has been paused or resumed."""
         self.connected_at: dict[bytes, float] = {}
         """When each open connection to a port began, on the monotonic clock."""
-        self.last_snapshot: Sequence[str] = ()
-        """The layers that its last snapshot added, whose chunks the next one can share."""
         self.service_variables: Mapping[str, str] = _NONE
         """The variables that point its package managers at the node's services."""
         self._uses = 0

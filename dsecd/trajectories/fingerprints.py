@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import msgpack
 
-from libdsec import _entries
+from libdsec import tree_entries
 from libdsec.errors import InvalidArgument
 from libdsec.protocol.operations import OPERATIONS
 
@@ -40,14 +40,14 @@ def of_value(value: object) -> bytes:
 
 
 def _of_tree(file: BinaryIO) -> bytes:
-    """Return the fingerprint of an uploaded tree, in the format of `libdsec._entries`.
+    """Return the fingerprint of an uploaded tree, in the format of `libdsec.tree_entries`.
 
     Neither times nor order count, since a restarted trainer may have made its files anew.
     """
     digests: list[bytes] = []
     open_directories: list[bytes] = []  # the digests of their paths, outermost first
-    while len(raw := file.read(_entries.HEADER.size)) == _entries.HEADER.size:
-        header = _entries.Header._make(_entries.HEADER.unpack(raw))
+    while len(raw := file.read(tree_entries.HEADER.size)) == tree_entries.HEADER.size:
+        header = tree_entries.Header._make(tree_entries.HEADER.unpack(raw))
         if not header.mode:  # the end of a directory
             del open_directories[-1:]
             continue
@@ -67,7 +67,7 @@ def _of_tree(file: BinaryIO) -> bytes:
 
 def _content(file: BinaryIO) -> Iterator[bytes]:
     """Yield one file's content from a tree. It comes in counted pieces, up to an empty one."""
-    while left := int.from_bytes(file.read(_entries.PIECE.size), "little"):
+    while left := int.from_bytes(file.read(tree_entries.PIECE.size), "little"):
         while left and (data := file.read(min(left, 1 << 20))):
             yield data
             left -= len(data)

@@ -24,8 +24,9 @@ NAME = re.compile(rf"(?=.{{1,253}}\Z)(?:{_LABEL}\.)*(?![0-9]+\Z|0x[0-9a-f]*\Z){_
 SERVICE = re.compile(r"[a-z][a-z0-9-]{0,39}")
 _PACKAGE = re.compile(
     r"(@[\w.-]{1,214}/)?[\w.-]{1,214}|[\w-]{1,63}\.[\w.-]{1,190}(/[\w.~+-]{1,214}){1,8}"
+    r"|[\w.-]{1,214}:[\w.-]{1,214}"
 )
-"""A name on PyPI or npm, or else the path of a Go module, which starts with a host."""
+"""A plain or an npm name, a Go module's path, which starts with a host, or GROUP:ARTIFACT."""
 
 _EVERYWHERE = [ipaddress.ip_network(each) for each in ("0.0.0.0/0", "::/0")]
 # Some clouds give their machines' credentials at these, which are not link-local.
@@ -39,6 +40,11 @@ _CLOSED = [
         *_METADATA,
     )
 ]
+
+
+def is_public(address: Address) -> bool:
+    """Say whether an address is one of those that `*` opens."""
+    return not any(address in each for each in _CLOSED)
 
 
 class Rule(NamedTuple):
@@ -83,7 +89,7 @@ class ServiceRule(NamedTuple):
 
 
 def package_name(name: str) -> str:
-    """Normalize a package's name as PyPI does. For npm, this withholds a few more names."""
+    """Normalize a package's name as PyPI does. For others, this withholds a few more names."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
@@ -202,6 +208,17 @@ class Rules:
     def opens_everywhere(self) -> bool:
         """Whether a rule allows every address, on at least one port."""
         return any(each.allows and each.target in _EVERYWHERE for each in self.on_addresses)
+
+    def opens_port_everywhere(self, port: int) -> bool:
+        """Say whether the rules on `*` allow a TCP port."""
+        everywhere = (each for each in self.on_addresses if each.target in _EVERYWHERE)
+        return next((each.allows for each in everywhere if each.covers(port, "tcp")), False)
+
+    @property
+    def denies_addresses(self) -> bool:
+        """Whether a rule that was given denies a range, so that a name's address matters."""
+        given = (each for each in self.on_addresses if each.is_given)
+        return any(not each.allows and each.target not in _EVERYWHERE for each in given)
 
     def lets_name_lead_to(self, rule: Rule, address: Address, port: int) -> bool:
         """Return whether a name that `rule` allows may resolve to this address.

@@ -7,7 +7,12 @@ from dsec.isolation.plan import Action
 from dsec.isolation.vm.channel import ActionFailed, Sink
 from dsec.isolation.vm.guest import Guest
 from dsec.isolation.vm.monitor import QemuError
-from libdsec.errors import NoCapacity, Unavailable
+from libdsec.errors import DSecError, NoCapacity, Unavailable
+
+
+def _failure(error: Exception) -> DSecError:
+    kind = NoCapacity if getattr(error, "errno", 0) == errno.ENOSPC else Unavailable
+    return kind(f"cannot copy the VM: {error}")
 
 
 async def copy_to(guest: Guest, directory: Path, *, with_memory: bool) -> None:
@@ -18,14 +23,17 @@ async def copy_to(guest: Guest, directory: Path, *, with_memory: bool) -> None:
         before = guest.planner.freeze_disks()
         after = guest.planner.thaw_disks()
     async with guest.running() as runner:
+        try:
+            await runner.complete_disks()
+        except (OSError, QemuError) as error:
+            raise _failure(error) from None
         await guest.stop(*before)
         try:
             if with_memory:
                 await runner.save(directory, is_whole=True)
             await runner.copy_disks(runner.directory, directory)
         except (OSError, QemuError) as error:
-            kind = NoCapacity if getattr(error, "errno", 0) == errno.ENOSPC else Unavailable
-            raise kind(f"cannot copy the VM: {error}") from None
+            raise _failure(error) from None
         finally:
             await guest.resume(None, *after)
             guest.restore_pause_state()

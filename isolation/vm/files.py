@@ -74,6 +74,12 @@ def empty_disk(size: int, scratch: Path, *, has_ext4: bool) -> bytes:
         return Path(directory, "disk").read_bytes()
 
 
+def claimed_size(path: Path) -> int:
+    """Return the virtual size in the header of a disk that QEMU has written."""
+    with path.open("rb") as file:
+        return int.from_bytes(file.read(32)[24:], "big")
+
+
 def size_of_disk(path: str | Path) -> int:
     """Return a disk image's virtual size.
 

@@ -110,7 +110,9 @@ class QemuProcess:
         If a memory file is among them, QEMU then waits for a saved state.
         """
         is_restored = HANDED_BASE in fds or HANDED_CHANGES in fds
-        argv = map(str.encode, qemu.arguments(hardware, is_restored=is_restored))
+        has_saved_disks = qemu.FIRST_SAVED_DISK in fds
+        words = qemu.arguments(hardware, is_restored=is_restored, has_saved_disks=has_saved_disks)
+        argv = map(str.encode, words)
         variables = [f"LD_PRELOAD={SHIM_PATH}".encode(), b"MALLOC_ARENA_MAX=1"]
         program = frames.Program(b"65534:65534", b"/", [*argv], variables)
         flags = lib.OP_RETAIN | lib.OP_INPUT | lib.OP_MORE_INPUT

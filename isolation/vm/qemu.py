@@ -17,11 +17,15 @@ from libdsec.errors import Unsupported
 
 MACHINE = "pc-q35-7.2"
 MAX_LAYER_BYTES = 128 << 30
+IMAGE_NODE = "image"
+"""The name by which QEMU's monitor knows a full VM's disk image."""
 _QEMU_BYTES = 512 << 20
 # The descriptors that its arguments name, by their index in the handover.
 MONITOR, PORT, TAP, KERNEL, INITRAMFS, BACKING, FIRST_DISK = range(
     lib.HANDED_FOR_QEMU, lib.HANDED_FOR_QEMU + 7
 )
+FIRST_SAVED_DISK = FIRST_DISK + 2
+"""The disks of the saved VM that a restored one reads through its own, of which there are two."""
 _UEFI = ("/usr/share/ovmf/OVMF.fd", "/usr/share/edk2/x64/OVMF.4m.fd", "/usr/share/qemu/OVMF.fd")
 _KERNEL_ARGUMENTS = """
     console=ttyS0 quiet panic=-1 reboot=t swiotlb=noforce init_on_alloc=0 init_on_free=0
@@ -135,13 +139,24 @@ def _block(path: str, driver: str, **options: object) -> dict[str, object]:
     return {"driver": driver, "file": file, **options}
 
 
-def _disk(number: int, backing: object) -> str:
+def _disk(number: int, backing: object, has_saved: bool) -> Iterator[tuple[str, str]]:
     """Describe a writable disk. A sandbox does not outlive the host, so nothing is synced."""
+    if has_saved:
+        yield "-add-fd", f"fd={_fd(FIRST_SAVED_DISK + number)},set={number}"
+        backing = _block(f"/dev/fdset/{number}", "qcow2", backing=backing) | {"read-only": True}
     node = _block(_path(FIRST_DISK + number), "qcow2", backing=backing, discard="unmap")
-    return json.dumps(node | {"node-name": f"d{number}", "cache": {"no-flush": True}})
+    yield (
+        "-blockdev",
+        json.dumps(node | {"node-name": disk_node(number), "cache": {"no-flush": True}}),
+    )
 
 
-def _micro_devices(hardware: Hardware) -> Iterator[tuple[str, str]]:
+def disk_node(number: int) -> str:
+    """Return the name by which QEMU's monitor knows a disk."""
+    return f"d{number}"
+
+
+def _micro_devices(hardware: Hardware, has_saved_disks: bool) -> Iterator[tuple[str, str]]:
     yield "-netdev", f"tap,id=net,fd={_fd(TAP)}"
     options = f",netdev=net,mac={SANDBOX_MAC},romfile=,guest_announce=off"
     yield "-device", _virtio("net", 4 * 8, options)
@@ -152,7 +167,7 @@ def _micro_devices(hardware: Hardware) -> Iterator[tuple[str, str]]:
     layers = 0 if hardware.pmem_bytes else len(hardware.layer_sizes)
     for number in range(hardware.disks + layers):  # the guest names them in this order
         if number < hardware.disks:
-            yield "-blockdev", _disk(number, None)
+            yield from _disk(number, None, has_saved_disks)
         else:
             yield "-add-fd", f"fd={_fd(lib.HANDED_LAYERS + number - hardware.disks)},set={number}"
             names = {"node-name": f"d{number}", "read-only": True}
@@ -161,10 +176,11 @@ def _micro_devices(hardware: Hardware) -> Iterator[tuple[str, str]]:
         yield "-device", _virtio("blk", 6 * 8 + number, options)
 
 
-def _full_devices(hardware: Hardware) -> Iterator[tuple[str, str]]:
+def _full_devices(hardware: Hardware, has_saved_disks: bool) -> Iterator[tuple[str, str]]:
     if hardware.firmware == "uefi":
         yield "-bios", _uefi()
-    yield "-blockdev", _disk(0, _block(_path(BACKING), "qcow2", backing=None))
+    image = _block(_path(BACKING), "qcow2", backing=None) | {"node-name": IMAGE_NODE}
+    yield from _disk(0, image, has_saved_disks)
     disk, card = ("ide-hd", "e1000") if hardware.has_plain_devices else ("virtio-blk", "virtio-net")
     yield "-device", f"{disk},drive=d0,werror=report,bootindex=0"
     yield "-netdev", "user,id=net"
@@ -175,7 +191,7 @@ def _full_devices(hardware: Hardware) -> Iterator[tuple[str, str]]:
         yield "-device", "virtio-tablet"  # kernels for clouds have no USB
 
 
-def arguments(hardware: Hardware, *, is_restored: bool) -> list[str]:
+def arguments(hardware: Hardware, *, is_restored: bool, has_saved_disks: bool) -> list[str]:
     """Return QEMU's command line. With `is_restored`, QEMU waits for a saved state."""
     machine = f"{MACHINE},memory-backend=ram,mem-merge=off,dump-guest-core=off"
     memory = f"{hardware.ram_bytes}B"
@@ -207,7 +223,8 @@ def arguments(hardware: Hardware, *, is_restored: bool) -> list[str]:
         # A page that was given back may read as the template's, so no guest may count on zeros.
         reporting = ",free-page-reporting=on,deflate-on-oom=on,page-poison=off"
         options.append(("-device", _virtio("balloon", 3 * 8, reporting)))
-    options += _micro_devices(hardware) if hardware.is_micro else _full_devices(hardware)
+    devices = _micro_devices if hardware.is_micro else _full_devices
+    options += devices(hardware, has_saved_disks)
     if is_restored:
         options.append(("-incoming", "defer"))
     if hardware.is_micro and is_restored:

@@ -14,7 +14,8 @@ from libdsec.atomic_files import replace_file
 from libdsec.versions import check_version
 
 RECORD_FILE = "machine.json"
-_FORMAT = 1
+_FORMAT = 2
+"""Format 1 has no `saved_disks`."""
 
 
 class VmRecord(NamedTuple):

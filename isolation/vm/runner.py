@@ -19,7 +19,7 @@ from dsec.isolation.aether_frames import BadFrame
 from dsec.isolation.backend import Ending
 from dsec.isolation.container_instance import Container
 from dsec.isolation.network import addresses, namespaces
-from dsec.isolation.vm import files, process, qemu
+from dsec.isolation.vm import files, process, qemu, streaming
 from dsec.isolation.vm.channel import GuestChannel, PortClosed
 from dsec.isolation.vm.monitor import QemuError
 from dsec.isolation.vm.process import CONSOLE_STREAM, ERROR_STREAM, QemuProcess
@@ -49,12 +49,15 @@ class JailFiles:
     """Whether there is a memory file that the VM started from."""
     is_paged: bool
     """Whether that file is read through userfaultfd."""
+    saved_disks: int = 0
+    """How many disks of a saved VM there are. The VM's own then hold only what it has written."""
 
     def handover_indexes(self) -> list[int]:
         """Return each file's index among the descriptors that are handed to QEMU."""
         indexes = list(range(lib.HANDED_LAYERS, lib.HANDED_LAYERS + self.layers))
         if self.has_backing:
             indexes.append(qemu.BACKING)
+        indexes += range(qemu.FIRST_SAVED_DISK, qemu.FIRST_SAVED_DISK + self.saved_disks)
         if self.has_base:
             indexes.append(process.HANDED_BASE)
         return indexes
@@ -100,6 +103,7 @@ class Runner:
         self.ended = trio.Event()
         self._has_run = True
         """Whether the guest has run in this QEMU process. Until then it cannot be at fault."""
+        self._are_disks_complete = not jail_files.saved_disks
         self._kept_free = kept_free
         self._nursery = nursery
         self._on_end = on_end
@@ -266,6 +270,22 @@ class Runner:
         await run_blocking((directory / STATE_FILE).write_bytes, state)
         with (directory / MEMORY_FILE).open("xb") as memory:
             await self.process.save_memory(memory.fileno(), is_whole=is_whole)
+
+    async def complete_disks(self) -> None:
+        """Have QEMU copy into a restored VM's disks all that they still read from the saved ones.
+
+        The guest can run meanwhile. Afterwards a copy of the disks stands by itself.
+        """
+        if self._are_disks_complete:
+            return
+        indexes = self.jail_files.handover_indexes()
+        held = dict(zip(indexes, self.jail.held_files(len(indexes)), strict=True))
+        for number in range(self.jail_files.saved_disks):
+            saved = held[qemu.FIRST_SAVED_DISK + number]
+            self._check_free_space(await run_blocking(os.path.getsize, saved))
+            base = None if self.hardware.is_micro else qemu.IMAGE_NODE
+            await streaming.complete(self.call, qemu.disk_node(number), base)
+        self._are_disks_complete = True
 
     async def copy_disks(self, source: Path, target: Path) -> None:
         for name in map(disk_name, range(self.hardware.disks)):

@@ -148,7 +148,9 @@ class VmRuntime:
         runner = guest.runner
         agent_has_used_it = disks is not None and not disks.is_template
         async with _starting(runner, deadline, agent_has_used_it=agent_has_used_it):
-            if disks:
+            if disks and jail_files.saved_disks:
+                await run_blocking(self._write_disks_over, disks, runner.directory)
+            elif disks:
                 await runner.copy_disks(disks.directory, runner.directory)
             else:
                 await run_blocking(self._write_disks, boot_files, runner.directory)
@@ -190,6 +192,7 @@ class VmRuntime:
             has_backing=bool(boot_files.backing),
             has_base=memory is not None,
             is_paged=memory is not None and memory.is_paged,
+            saved_disks=boot_files.hardware.disks if memory and memory.is_paged else 0,
         )
         if jail_files.is_paged and not os.path.exists("/dev/userfaultfd"):
             raise Unsupported("restoring a saved VM needs /dev/userfaultfd, of Linux 6.1 or later")
@@ -197,6 +200,8 @@ class VmRuntime:
         if boot_files.backing:
             paths.append(boot_files.backing)
         if memory:
+            names = map(disk_name, range(jail_files.saved_disks))
+            paths += [str(memory.directory / name) for name in names]
             paths.append(str(memory.directory / MEMORY_FILE))
         limits = Limits(
             memory_bytes=boot_files.hardware.max_host_bytes,
@@ -210,6 +215,12 @@ class VmRuntime:
             spec, layers=(), limits=limits, user="0", workdir="/", qemu=options
         )
         return await self._containers.create(jail_spec, prepare_host), jail_files
+
+    def _write_disks_over(self, saved: SnapshotSource, directory: Path) -> None:
+        """Write blank disks, through which a VM reads those of a saved one. This blocks."""
+        for name in map(disk_name, range(saved.hardware.disks)):
+            size = files.claimed_size(saved.directory / name)
+            (directory / name).write_bytes(files.empty_disk(size, self.directory, has_ext4=False))
 
     def _write_disks(self, boot_files: BootFiles, directory: Path) -> None:
         """Write a VM's new, empty disks. This blocks."""

@@ -23,6 +23,6 @@ class SnapshotSource:
     has_processes: bool = False
     """Whether the memory is that of a sandbox, and not of a template."""
     is_paged: bool = False
-    """Whether each page is read when the guest touches it. Otherwise the file is mapped."""
+    """Whether memory and disks are read as the guest needs them, and not mapped and copied."""
     is_template: bool = False
     """Whether it comes from a template, which no agent has touched."""

@@ -9,6 +9,7 @@ from typing import BinaryIO
 import zstandard
 
 from dsec.lazyfs.building.erofs import BLOCK, Inode, Layout, whole_blocks
+from dsec.lazyfs.store import chunks
 from dsec.lazyfs.store.index import MAX_CHUNK_BYTES, Index
 
 _SMALL_FILE_BYTES = 64 << 10
@@ -41,16 +42,17 @@ def _file_chunks(files: Iterable[Inode], spool: int) -> Iterator[bytes]:
         yield run
 
 
-def write_chunks(root: Inode, spool: int, output: BinaryIO, on_step: Callable[[], None]) -> Index:
+def write_chunks(
+    layout: Layout, spool: int, output: BinaryIO, on_step: Callable[[], None]
+) -> Index:
     """Write a tree's compressed chunks to `output`, and return their index.
 
     The index treats `output` as its only pack. `spool` is the file that holds the files' content.
     """
-    compress = zstandard.ZstdCompressor().compress
-    layout = Layout(root)
+    compressor = zstandard.ZstdCompressor()
 
     def put(index: Index, data: bytes) -> None:
-        stored = b"" if data == bytes(len(data)) else compress(data)
+        stored = chunks.pack(data, compressor)
         index.append(hashlib.sha256(data).digest(), len(data), 0, output.tell(), len(stored))
         output.write(stored)
         on_step()

@@ -11,15 +11,17 @@ from dataclasses import dataclass, field
 
 BLOCK = 4096
 _MAGIC = 0xE0F5E1E2
-_SUPER_AT = 1024
-_SUPER = struct.Struct("<IIIBBHQQIIII16s64x")
-_INODE = struct.Struct("<HHH2xQIIIIqII16x")
-_DIRENT = struct.Struct("<QHBx")
-_XATTR = struct.Struct("<BBH")
-_XATTR_HEADER = 12
-_SLOT = 32  # an inode's number is its offset in these
+SUPER_AT = 1024
+SUPER = struct.Struct("<IIIBBHQQIIII16s64x")
+UUID_AT = SUPER_AT + 48
+UUID_BYTES = 16
+INODE = struct.Struct("<HHH2xQIIIIqII16x")
+DIRENT = struct.Struct("<QHBx")
+XATTR = struct.Struct("<BBH")
+XATTR_HEADER = 12
+SLOT = 32  # an inode's number is its offset in these
 _EXTENDED = 1
-_INLINE = 2 << 1
+INLINE = 2 << 1
 _FILE_TYPES = {
     stat.S_IFREG: 1,
     stat.S_IFDIR: 2,
@@ -28,7 +30,7 @@ _FILE_TYPES = {
     stat.S_IFIFO: 5,
     stat.S_IFLNK: 7,
 }
-_XATTR_PREFIXES = {
+XATTR_PREFIXES = {
     b"user.": 1,
     b"system.posix_acl_access": 2,
     b"system.posix_acl_default": 3,
@@ -79,11 +81,11 @@ def device_number(major: int, minor: int) -> int:
 
 
 def _encode_xattrs(xattrs: Mapping[bytes, bytes]) -> bytes:
-    encoded = bytes(_XATTR_HEADER)
+    encoded = bytes(XATTR_HEADER)
     for name, value in sorted(xattrs.items()):
-        prefix = next(each for each in _XATTR_PREFIXES if name.startswith(each))
+        prefix = next(each for each in XATTR_PREFIXES if name.startswith(each))
         rest = name[len(prefix) :]
-        encoded += _XATTR.pack(len(rest), _XATTR_PREFIXES[prefix], len(value)) + rest + value
+        encoded += XATTR.pack(len(rest), XATTR_PREFIXES[prefix], len(value)) + rest + value
         encoded += bytes(-len(encoded) % 4)
     return encoded
 
@@ -93,11 +95,11 @@ def _rows(entries: dict[bytes, Inode]) -> tuple[list[list[bytes]], int]:
     rows: list[list[bytes]] = [[]]
     used = 0
     for name in sorted([b".", b"..", *entries]):
-        if used + _DIRENT.size + len(name) > BLOCK:
+        if used + DIRENT.size + len(name) > BLOCK:
             rows.append([])
             used = 0
         rows[-1].append(name)
-        used += _DIRENT.size + len(name)
+        used += DIRENT.size + len(name)
     return rows, (len(rows) - 1) * BLOCK + used
 
 
@@ -127,6 +129,10 @@ class Layout:
             end += 0 if metadata_at else whole_blocks(inode.size)
         self._blocks = self._first_block + end // BLOCK
 
+    def offset_of(self, file: Inode) -> int:
+        """Return where a regular file's content lies in the image."""
+        return self._places[file].block * BLOCK
+
     def _collect(self, root: Inode) -> None:
         directories = [root]
         while directories:
@@ -142,7 +148,7 @@ class Layout:
             directories += below
 
     def _place_inodes(self) -> int:
-        offset = _SUPER_AT + _SUPER.size
+        offset = SUPER_AT + SUPER.size
         for inode, place in self._places.items():
             if inode.entries is None:
                 place.size = inode.size or len(inode.target)
@@ -150,25 +156,25 @@ class Layout:
                 place.rows, place.size = _rows(inode.entries)
             if inode.xattrs:
                 place.xattrs = _encode_xattrs(inode.xattrs)
-            size = _INODE.size + len(place.xattrs)
+            size = INODE.size + len(place.xattrs)
             place.is_inline = not inode.size and 0 < place.size <= BLOCK - size
             if place.is_inline:
                 size += place.size
             if offset % BLOCK + size > BLOCK:
                 offset = whole_blocks(offset)
             place.offset = offset
-            offset += size + -size % _SLOT
+            offset += size + -size % SLOT
         return whole_blocks(offset)
 
     def _directory_blocks(self, directory: Inode, place: _Place) -> Iterator[bytes]:
         entries = {b".": directory, b"..": place.parent} | (directory.entries or {})
         for names in place.rows:
             fields = []
-            at = _DIRENT.size * len(names)
+            at = DIRENT.size * len(names)
             for name in names:
                 inode = entries[name]
-                number = self._places[inode].offset // _SLOT
-                fields.append(_DIRENT.pack(number, at, _FILE_TYPES[stat.S_IFMT(inode.mode)]))
+                number = self._places[inode].offset // SLOT
+                fields.append(DIRENT.pack(number, at, _FILE_TYPES[stat.S_IFMT(inode.mode)]))
                 at += len(name)
             yield b"".join(fields + names).ljust(BLOCK, b"\0")
 
@@ -182,11 +188,11 @@ class Layout:
             block = place.block
             if block and not inode.size:  # this body is a part of the metadata
                 block += self._first_block
-            xattr_count = (len(place.xattrs) - _XATTR_HEADER) // 4 + 1 if place.xattrs else 0
-            _INODE.pack_into(
+            xattr_count = (len(place.xattrs) - XATTR_HEADER) // 4 + 1 if place.xattrs else 0
+            INODE.pack_into(
                 image,
                 place.offset,
-                (_EXTENDED | _INLINE) if place.is_inline else _EXTENDED,
+                (_EXTENDED | INLINE) if place.is_inline else _EXTENDED,
                 xattr_count,
                 inode.mode,
                 place.size,
@@ -197,48 +203,15 @@ class Layout:
                 *divmod(inode.mtime_ns, 10**9),
                 place.links,
             )
-            at = place.offset + _INODE.size
+            at = place.offset + INODE.size
             image[at : at + len(place.xattrs)] = place.xattrs
             at += len(place.xattrs)
             if place.size and not inode.size:
                 body = inode.target or b"".join(self._directory_blocks(inode, place))[: place.size]
                 at = at if place.is_inline else place.block * BLOCK
                 image[at : at + len(body)] = body
-        root = next(iter(self._places.values())).offset // _SLOT
+        root = next(iter(self._places.values())).offset // SLOT
         uuid = hashlib.sha256(hashlib.sha256(image).digest() + content_hash).digest()
         counts = (root, len(self._places), 0, 0, self._blocks, self._first_block, 0)
-        _SUPER.pack_into(image, _SUPER_AT, _MAGIC, 0, 0, BLOCK.bit_length() - 1, 0, *counts, uuid)
+        SUPER.pack_into(image, SUPER_AT, _MAGIC, 0, 0, BLOCK.bit_length() - 1, 0, *counts, uuid)
         return image
-
-
-def _names(metadata: bytes, start: int, size: int) -> Iterator[tuple[bytes, int, int]]:
-    """Yield each name in a directory, with its inode's number and its type."""
-    for at in range(start, start + size, BLOCK):
-        block = metadata[at : min(at + BLOCK, start + size)]
-        rows = [*_DIRENT.iter_unpack(block[: _DIRENT.unpack_from(block)[1]])]
-        ends = [*(row[1] for row in rows[1:]), len(block)]
-        for (number, begin, kind), end in zip(rows, ends, strict=True):
-            yield block[begin:end].rstrip(b"\0"), number, kind
-
-
-def files_of(metadata: bytes) -> Iterator[tuple[int, int, bytes]]:
-    """Yield each file's offset in the image, its size, and a path to it.
-
-    This understands only the metadata that `Layout` writes.
-    """
-    directories = [(b"", _SUPER.unpack_from(metadata, _SUPER_AT)[5])]
-    seen = {directories[0][1]}
-    while directories:
-        directory, number = directories.pop()
-        layout, xattrs, _, size, block, *_ = _INODE.unpack_from(metadata, number * _SLOT)
-        inline = number * _SLOT + _INODE.size + (xattrs and _XATTR_HEADER + 4 * (xattrs - 1))
-        start = inline if layout & _INLINE else block * BLOCK
-        for name, child, kind in _names(metadata, start, size):
-            if child not in seen:
-                seen.add(child)
-                if kind == _FILE_TYPES[stat.S_IFDIR]:
-                    directories.append((directory + name + b"/", child))
-                elif kind == _FILE_TYPES[stat.S_IFREG]:
-                    length, first = _INODE.unpack_from(metadata, child * _SLOT)[3:5]
-                    if length:
-                        yield first * BLOCK, length, directory + name

@@ -224,6 +224,36 @@ class Tree:
             for inner in [*child.children]:
                 self._remove_lower(child, inner)
 
+    def restore(self, layer: Inode) -> None:
+        """Apply a layer that `take_changes` once gave, so that it would now give the same again."""
+        self._restore(self._root, layer, {})
+
+    def _restore(
+        self,
+        directory: _Directory,
+        stored: Inode,
+        first_names: dict[Inode, tuple[_Directory, bytes]],
+    ) -> None:
+        for name, inode in (stored.entries or {}).items():
+            xattrs = inode.xattrs or {}
+            is_whiteout = stat.S_ISCHR(inode.mode) and not inode.device
+            if is_whiteout or OPAQUE in xattrs:
+                self._remove(directory, name)
+                directory.hidden.add(name)
+            if inode.entries is not None:
+                child = directory.children.get(name)
+                if not isinstance(child, _Directory):
+                    child = self._new_directory(directory, name)
+                own = {key: xattrs[key] for key in xattrs if key not in (OPAQUE, HAS_WHITEOUTS)}
+                child.inode = dataclasses.replace(inode, xattrs=own, entries=None)
+                self._restore(child, inode, first_names)
+            elif not is_whiteout:
+                self._put(directory, name, inode)
+                first = first_names.setdefault(inode, (directory, name))
+                if first != (directory, name):
+                    self._links.setdefault(inode, {first}).add((directory, name))
+            self._note(directory, name)
+
     def take_changes(self) -> Inode:
         """Return the root of a layer that holds the changes since the last call."""
         self._moved.clear()

@@ -14,13 +14,24 @@ from dsec.dsecd.common.privileges import become_user
 from dsec.lazyfs.building.archives import BadArchive, read_archive
 from dsec.lazyfs.building.chunking import write_chunks
 from dsec.lazyfs.building.entries import NOBODY, Entry, to_entry
-from dsec.lazyfs.building.erofs import Inode
-from dsec.lazyfs.building.job import BuildJob
+from dsec.lazyfs.building.erofs import Inode, Layout
+from dsec.lazyfs.building.erofs_reader import files_of, read_tree
+from dsec.lazyfs.building.job import BuildJob, Cut
 from dsec.lazyfs.building.tree import Tree
 from libdsec.errors import InvalidArgument, Unavailable
 
 _SMALL_LAYER_BYTES = 8 << 20
 _FREE_LAYERS = 8
+_PIECE_BYTES = 1 << 20
+
+
+def _read_exactly(fd: int, size: int, offset: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        if not (more := os.pread(fd, size - len(data), offset + len(data))):
+            raise OSError("a stored layer is cut short")
+        data += more
+    return data
 
 
 class Builder:
@@ -32,10 +43,25 @@ class Builder:
         self._chunks = chunks
         at = job.at
         self._tree = Tree(None if at is None else at.encode(errors="surrogateescape"))
-        self._files = self._read = self._pending_bytes = 0
+        self._archives = job.start.archives
+        self._files = job.start.entries
+        self._unpacked_bytes = job.start.unpacked_bytes
+        self._pending_bytes = job.start.top_bytes
+        self._read = self._layers = 0
         self._has_pending = False
         self._progress = ProgressReporter()
-        self.layers = 0
+        self._stored_files: dict[Inode, int] = {}
+        """For each file whose content is only in a stored layer, the descriptor of that layer."""
+        self.cuts: list[Cut] = []
+
+    def restore(self, fd: int, metadata_bytes: int) -> None:
+        """Apply the next stored layer. Only its metadata is read."""
+        if self._has_pending:
+            self._end_layer()
+        layer = read_tree(_read_exactly(fd, metadata_bytes, 0))
+        self._stored_files |= dict.fromkeys(files_of(layer), fd)
+        self._tree.restore(layer)
+        self._has_pending = True
 
     def _entries(self, file: io.BufferedReader, diff_id: str | None) -> list[Entry]:
         max_bytes = self._job.max_bytes
@@ -43,7 +69,7 @@ class Builder:
         entries = []
         for info, content in read_archive(file, diff_id):
             self._files += 1
-            if self._spool.tell() + info.size > max_bytes:
+            if self._unpacked_bytes + info.size > max_bytes:
                 raise BadArchive(f"it unpacks to over {max_bytes >> 20} MiB (max_image_mb)")
             if self._files > max_files:
                 raise BadArchive(f"it holds over {max_files} files (max_image_files)")
@@ -54,6 +80,7 @@ class Builder:
                 raise BadArchive(f"cannot unpack {info.name[:300]!r}: {error}") from None
             if info.isreg():
                 self._spool.writelines(content)
+                self._unpacked_bytes += info.size
             if isinstance(inode := entry.inode, Inode):
                 inode.uid, inode.gid = self._job.owner or (inode.uid, inode.gid)
                 if self._job.mtime is not None:
@@ -68,12 +95,17 @@ class Builder:
         Small neighbours are merged into one layer. No later archive moves a cut between layers, so
         images with the same base share its layers.
         """
-        start = self._spool.tell()
+        before = self._cut()
         entries = self._entries(file, diff_id)
-        size = self._spool.tell() - start
-        small = _SMALL_LAYER_BYTES << max(0, self.layers - _FREE_LAYERS)
+        size = self._unpacked_bytes - before.unpacked_bytes
+        small = _SMALL_LAYER_BYTES << max(0, self._layers - _FREE_LAYERS)
         if self._has_pending and max(size, self._pending_bytes) >= small:
-            self._write_layer()
+            if before == self._job.start:
+                self._end_layer()
+            else:
+                self._write_layer(before)
+            self._pending_bytes = 0
+        self._archives += 1
         self._has_pending = True
         self._pending_bytes += size
         self._tree.begin_layer()
@@ -91,23 +123,49 @@ class Builder:
             raise BadArchive(
                 "it is a saved image, not a root; put docker-archive: or oci-archive: before it"
             )
-        self._write_layer()
+        self._write_layer(self._cut())
         self._chunks.flush()
 
-    def _write_layer(self) -> None:
+    def _cut(self) -> Cut:
+        """Return the cut that there would be if the pending layer ended now."""
+        return Cut(
+            archives=self._archives,
+            layers=self._layers + 1,
+            top_bytes=self._pending_bytes,
+            unpacked_bytes=self._unpacked_bytes,
+            entries=self._files,
+        )
+
+    def _end_layer(self) -> Inode:
+        self._layers += 1
+        self._has_pending = False
+        return self._tree.take_changes()
+
+    def _copy_from_the_store(self, file: Inode) -> None:
+        """Put a stored file's content in the spool, as when it has got another hard link."""
+        fd = self._stored_files.pop(file)
+        offset = file.source
+        file.source = self._spool.tell()
+        for done in range(0, file.size, _PIECE_BYTES):
+            size = min(_PIECE_BYTES, file.size - done)
+            self._spool.write(_read_exactly(fd, size, offset + done))
+
+    def _write_layer(self, cut: Cut) -> None:
+        layout = Layout(self._end_layer())
+        for file in layout.files:
+            if file in self._stored_files:
+                self._copy_from_the_store(file)
         self._spool.flush()
         self._progress = ProgressReporter()  # so that the new stage is reported at once
         index = write_chunks(
-            self._tree.take_changes(),
+            layout,
             self._spool.fileno(),
             self._chunks,
             lambda: self._progress.report("packing", self._chunks.tell()),
         )
-        with open(f"{self.layers}.index", "xb") as file:
-            file.write(index.encode())
-        self.layers += 1
-        self._pending_bytes = 0
-        self._has_pending = False
+        with open(f"{len(self.cuts)}.index", "xb") as output:
+            output.write(index.encode())
+        self.cuts.append(cut)
 
 
 def _confine(directory: Path) -> None:
@@ -120,7 +178,9 @@ def _confine(directory: Path) -> None:
     become_user(NOBODY)
 
 
-def _build(job: BuildJob) -> int:
+def _build(job: BuildJob) -> list[Cut]:
+    stored = [(os.open(layer.file, os.O_RDONLY), layer.metadata_bytes) for layer in job.stored]
+    total = job.start.archives + len(job.archives)
     files = [open(path, "rb") for path in job.archives]  # noqa: SIM115
     _confine(job.directory)
     where = ""
@@ -128,8 +188,10 @@ def _build(job: BuildJob) -> int:
         with open("spool", "x+b") as spool, open("chunks", "xb") as chunks:
             os.unlink("spool")
             builder = Builder(job, spool, chunks)
+            for fd, metadata_bytes in stored:
+                builder.restore(fd, metadata_bytes)
             for index, (file, diff_id) in enumerate(zip(files, job.diff_ids, strict=True)):
-                where = f"layer {index + 1} of {len(files)}: " if len(files) > 1 else ""
+                where = f"layer {job.start.archives + index + 1} of {total}: " if total > 1 else ""
                 builder.apply(file, diff_id)
             where = ""
             builder.finish()
@@ -139,7 +201,7 @@ def _build(job: BuildJob) -> int:
         raise InvalidArgument(f"{where}{error}") from None
     except OSError as error:
         raise Unavailable(f"the node could not unpack it: {error}") from None
-    return builder.layers
+    return builder.cuts
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """The entry point of the layer server's process."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import trio
 from dsec.dsecd import _native
 from dsec.dsecd.common.privileges import keep_only_capabilities
 from dsec.dsecd.common.service_main import begin_service
+from dsec.lazyfs.serving.reads import Reads
 from dsec.lazyfs.serving.server import Server
 
 
@@ -20,14 +20,12 @@ async def _serve(startup: dict[str, Any]) -> None:
 
             from dsec.lazyfs.serving import filesystem
 
-            files = filesystem.LayerFiles(server.layers, server.note_failure)
-            filesystem.mount(files, Path(startup["fuse"]))
+            filesystem.mount(filesystem.LayerFiles(server.layers), Path(startup["fuse"]))
             # It keeps its access to files, for stores that another user owns.
             keep_only_capabilities("dac_override", "dac_read_search")
+            nursery.start_soon(Reads(server.layers, server.note_failure).serve)
+            nursery.start_soon(pyfuse3.main)
         nursery.start_soon(server.serve)
-        if startup["fuse"]:
-            await pyfuse3.main(4, filesystem.MAX_READS)
-            os._exit(1)  # the connection has been aborted
 
 
 def main() -> None:

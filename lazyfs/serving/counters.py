@@ -27,6 +27,8 @@ class Counter(enum.IntEnum):
     """When the oldest read that is still waiting for the store began, or 0."""
     HEARTBEAT = 34
     """When the server last showed that it runs. A server of the first release leaves it at 0."""
+    DIRECT_HITS = 35
+    """The hits that the threads in C count. HITS has only those that reached Python."""
 
 
 class Counters:

@@ -1,6 +1,6 @@
 """Decides which chunks are fetched together, and which are fetched before they are needed."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Sequence
 
 from dsec.lazyfs.store.index import Index
 
@@ -9,7 +9,9 @@ _LARGEST_GAP = 32 << 10
 _NEIGHBOUR_BYTES = 192 << 10
 """Reading this many more stored bytes takes less time than another request would."""
 _LONGEST_LEAD = 64
-_NEAR = 12
+NEAR = 12
+"""Chunks are near each other if their numbers differ by no more than this."""
+FARTHEST_AHEAD = _LONGEST_LEAD + 8
 _MIN_NEARBY_READS = 4
 
 
@@ -46,7 +48,7 @@ def neighbours(index: Index, number: int, least_read_bytes: int) -> list[int]:
         high = start + length + -(start + length) % least_read_bytes
     found = []
     for step in (1, -1):
-        for other in range(number + step, number + step * 2 * _NEAR, step):
+        for other in range(number + step, number + step * 2 * NEAR, step):
             if not 0 <= other < len(index):
                 break
             its_pack, offset, size = index.place(other)
@@ -56,15 +58,16 @@ def neighbours(index: Index, number: int, least_read_bytes: int) -> list[int]:
     return found
 
 
-def ahead(index: Index, number: int, demanded: Container[int]) -> range:
+def ahead(index: Index, number: int, ranks: Sequence[int]) -> range:
     """Return the chunks that are likely to be read after `number`.
 
     These continue a sequential run, or fill in a region where several chunks have been read.
+    `ranks` has a 0 for each chunk that has not been read.
     """
     run = 0
-    while run < _LONGEST_LEAD and number - run - 1 in demanded:
+    while run < min(_LONGEST_LEAD, number) and ranks[number - run - 1]:
         run += 1
-    if run >= _NEAR:  # in steps, so that these reads are large
+    if run >= NEAR:  # in steps, so that these reads are large
         return range(number, min(len(index), (number + run) // 8 * 8 + 8))
-    near = range(max(0, number - _NEAR), min(len(index), number + _NEAR))
-    return near if sum(other in demanded for other in near) >= _MIN_NEARBY_READS else range(0)
+    near = range(max(0, number - NEAR), min(len(index), number + NEAR))
+    return near if sum(ranks[other] > 0 for other in near) >= _MIN_NEARBY_READS else range(0)

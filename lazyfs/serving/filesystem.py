@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,16 @@ from dsec.dsecd import _native
 from dsec.lazyfs.serving.layer import Layer
 from dsec.lazyfs.serving.open_layers import OpenLayers
 
-MAX_READS = 4096
+_MAX_READS = 4096
 _CONTROLS = Path("/sys/fs/fuse/connections")
 
 
 class LayerFiles(pyfuse3.Operations):
-    """Answers the kernel's FUSE requests from the open layers."""
+    """Answers the kernel's FUSE requests from the open layers. Reads never come here."""
 
-    def __init__(self, layers: OpenLayers, on_failure: Callable[[str, str], None]) -> None:
+    def __init__(self, layers: OpenLayers) -> None:
         super().__init__()
         self._layers = layers
-        self._on_failure = on_failure
 
     def _layer(self, inode: int) -> Layer:
         opening = self._layers.by_inode.get(inode)
@@ -48,20 +46,12 @@ class LayerFiles(pyfuse3.Operations):
         return await self.getattr(opening.inode if opening else 0)
 
     async def open(self, inode: Any, flags: Any, ctx: Any) -> pyfuse3.FileInfo:
-        self._layer(inode)
+        handle = self._layer(inode).file.handle
         self._layers.by_inode[inode].users += 1
-        return pyfuse3.FileInfo(fh=inode)
+        return pyfuse3.FileInfo(fh=pyfuse3.FileHandleT(handle))
 
     async def release(self, fh: Any) -> None:
-        self._layers.release(self._layers.by_inode[fh])
-
-    async def read(self, fh: Any, off: int, size: int) -> Any:
-        layer = self._layer(fh)
-        try:
-            return await layer.read(off, size)
-        except Exception as error:  # any other would end the server, and its sandboxes
-            self._on_failure(layer.digest, str(error) or repr(error))
-            raise pyfuse3.FUSEError(errno.EIO) from None
+        self._layers.release(self._layers.by_handle[fh])
 
 
 def mount(files: LayerFiles, directory: Path) -> None:
@@ -78,4 +68,4 @@ def mount(files: LayerFiles, directory: Path) -> None:
     if not (_CONTROLS / connection).exists():
         _native.mount(Path("fusectl"), _CONTROLS, "fusectl", 0)
     for name in ("max_background", "congestion_threshold"):
-        (_CONTROLS / connection / name).write_text(str(MAX_READS))
+        (_CONTROLS / connection / name).write_text(str(_MAX_READS))

@@ -1,34 +1,37 @@
 """One open layer: reads from it, and the fetches that they share."""
 
 import contextlib
-import hashlib
 import math
 import os
 import time
-from array import array
 from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import trio
-import zstandard
 
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.serving import fetch_plan
-from dsec.lazyfs.serving.chunk_files import ChunkFile, Space
+from dsec.lazyfs.serving.chunk_files import ChunkFile
 from dsec.lazyfs.serving.counters import Counter, Counters
 from dsec.lazyfs.serving.outage_log import OutageLog, Wait
+from dsec.lazyfs.serving.space import Space
 from dsec.lazyfs.store.access import Store, pause_after
-from dsec.lazyfs.store.index import MAX_CHUNK_BYTES, Index, layer_key
+from dsec.lazyfs.store.chunks import unpack
+from dsec.lazyfs.store.index import Index, layer_key
 from libdsec.errors import Unavailable
 
 Chunk = bytes | bytearray
 OnGroup = Callable[[list[int]], Awaitable[None]]
 
 _RECENT_CHUNKS = 256
-_MAX_RECORDED_READS = 32768
+_LEAST_FETCHES_AT_ONCE = 6
+_COMPLETING_FETCHES_AT_ONCE = 2
+"""Few, so that they leave the link to the reads that a program waits for."""
+_HOT_SHARE = 0.5
+"""A layer is completed in the background once the cache has this share of its chunks."""
 _ASK_AGAIN_AFTER_S = 5.0
 # The kernel asks again for what has failed, and a program goes on to its next file. So for a
 # moment after a failure, and until a fetch succeeds, a read is given little time.
@@ -46,9 +49,13 @@ class Shared:
     outage_log: OutageLog
     nursery: trio.Nursery
     recent: OrderedDict[bytes, Chunk] = field(default_factory=OrderedDict)
-    background: trio.Semaphore = field(default_factory=lambda: trio.Semaphore(16))
+    cores: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
+    background: trio.Semaphore = field(init=False)
     fetchers: trio.Semaphore = field(default_factory=lambda: trio.Semaphore(128))
     threads: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(math.inf))
+
+    def __post_init__(self) -> None:
+        self.background = trio.Semaphore(min(max(16, 2 * self.cores), 96))
 
     def remember(self, chunk_hash: bytes, data: Chunk) -> None:
         self.recent[chunk_hash] = data
@@ -77,25 +84,16 @@ async def _ignore(group: list[int]) -> None:
     pass
 
 
-def _unpack(stored: memoryview, size: int, chunk_hash: bytes) -> bytes | None:
-    with contextlib.suppress(zstandard.ZstdError):
-        if zstandard.frame_content_size(stored) == size <= MAX_CHUNK_BYTES:
-            data = zstandard.ZstdDecompressor().decompress(stored)
-            if hashlib.sha256(data).digest() == chunk_hash:
-                return data
-    return None
-
-
 class Layer:
     """Serves reads of one layer from the cache, and fetches missing chunks from the store."""
 
     def __init__(self, shared: Shared, digest: str, file: ChunkFile) -> None:
         self.digest = digest
         self.file = file
-        self.demanded: dict[int, None] = {}
-        """The chunks that have been read, in the order of their first reads."""
+        self.completing = trio.CancelScope()
+        """Cancelling this ends the fetching of the rest of a hot layer."""
         self.metadata_bytes = file.starts[file.index.metadata_chunks]
-        self._reads_seen = array("Q")
+        self._is_hot = False
         self._expected: dict[int, list[int]] = {}
         """For each chunk of a prefetch list, those that are fetched with it."""
         self._shared = shared
@@ -104,30 +102,25 @@ class Layer:
         self._fail_fast_until = 0.0
         self._is_sealing = False
 
-    async def read(self, offset: int, size: int) -> Chunk | memoryview:
-        """Return bytes of the layer. Raise Unavailable if the store does not give them in time."""
+    async def read(self, offset: int, size: int) -> list[memoryview]:
+        """Return bytes of the layer, in pieces. Raise Unavailable if they do not come in time."""
         starts = self.file.starts
         end = min(offset + size, self.file.size)
         numbers = self.chunks_at(offset, size)
-        if offset >= self.metadata_bytes and len(self._reads_seen) < 2 * _MAX_RECORDED_READS:
-            self._reads_seen.extend((offset, size))
-        self._anticipate(numbers)
-        pieces: list[Chunk | memoryview] = []
+        self._fetch_with_neighbours(numbers)
+        self.fetch_ahead(offset, size)
+        pieces = []
         for number in numbers:
             data = memoryview(await self._chunk(number, is_demand=True))
             pieces.append(data[max(0, offset - starts[number]) : end - starts[number]])
         if end > starts[-1]:
-            pieces.append(bytes(max(0, end - max(offset, starts[-1]))))
-        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
+            pieces.append(memoryview(bytes(max(0, end - max(offset, starts[-1])))))
+        return pieces
 
     def chunks_at(self, offset: int, size: int) -> range:
         starts = self.file.starts
         first = max(0, bisect_right(starts, offset) - 1)
         return range(first, min(bisect_left(starts, offset + size), len(starts) - 1))
-
-    def first_reads(self) -> list[tuple[int, int]]:
-        """Return the offset and the size of each of the first reads of files' content."""
-        return [*zip(self._reads_seen[::2], self._reads_seen[1::2], strict=True)]
 
     def has(self, number: int) -> bool:
         return self.file.has(number) or self._index.hash(number) in self._shared.recent
@@ -144,8 +137,8 @@ class Layer:
         least = self._shared.store.objects.least_read_bytes
         return fetch_plan.reads(self._index, filter(self._is_absent, numbers), least)
 
-    def _anticipate(self, numbers: range) -> None:
-        """Start fetching the chunks that a read needs, and those likely to be read next."""
+    def _fetch_with_neighbours(self, numbers: range) -> None:
+        """Start fetching the chunks that a read needs, and those that come at little more cost."""
         shared = self._shared
         if absent := [*filter(self._is_absent, numbers)]:
             least = shared.store.objects.least_read_bytes
@@ -158,10 +151,13 @@ class Layer:
             for group in self._reads(absent + near):
                 if not {*group}.isdisjoint(absent):
                     shared.nursery.start_soon(self._fetch, self._claim(group))
-        new = [n for n in numbers if n not in self.demanded and n >= self._index.metadata_chunks]
-        self.demanded.update(dict.fromkeys(new))
-        if new and new[-1] not in self._expected:
-            for group in self._reads(fetch_plan.ahead(self._index, new[-1], self.demanded)):
+
+    def fetch_ahead(self, offset: int, size: int) -> None:
+        """Start fetching the chunks that are likely to be read after these bytes."""
+        shared = self._shared
+        numbers = self.chunks_at(offset, size)
+        if numbers and offset >= self.metadata_bytes and numbers[-1] not in self._expected:
+            for group in self._reads(fetch_plan.ahead(self._index, numbers[-1], self.file.ranks)):
                 if shared.background.value:
                     shared.background.acquire_nowait()
                     shared.nursery.start_soon(self._fetch_ahead, self._claim(group))
@@ -256,7 +252,7 @@ class Layer:
             for number in group:
                 _, offset, length = index.place(number)
                 piece = memoryview(stored)[offset - start : offset - start + length]
-                if data := _unpack(piece, index.sizes[number], index.hash(number)):
+                if data := unpack(piece, index.sizes[number], index.hash(number)):
                     chunks[number] = data
         return chunks, size, seconds
 
@@ -308,11 +304,22 @@ class Layer:
             for number in claimed:
                 self._leave(number)
         self.seal_if_complete()
+        if chunks and not self._is_hot and self.file.missing_share <= 1 - _HOT_SHARE:
+            self._is_hot = True
+            self._shared.nursery.start_soon(self._complete)
+
+    async def _complete(self) -> None:
+        """Fetch the rest of the layer, unless that would push anything out of the cache."""
+        missing = [number for number in range(len(self._index)) if not self.file.has(number)]
+        size = sum(self._index.sizes[number] for number in missing)
+        with self.completing, contextlib.suppress(OSError, Unavailable):
+            if missing and size <= await run_blocking(self._shared.space.directory.free_space):
+                await self._prefetch(missing, _ignore, _COMPLETING_FETCHES_AT_ONCE)
 
     def seal_if_complete(self) -> None:
         async def seal() -> None:
             with contextlib.suppress(OSError, Unavailable), self._pinned():
-                await run_blocking(self.file.seal)
+                await run_blocking(self.file.seal, self._shared.cores)
             self._is_sealing = False
 
         if (
@@ -335,7 +342,9 @@ class Layer:
 
         A read that needs one of them sooner does not wait for the prefetch to reach it.
         """
+        await self._prefetch(numbers, on_step, max(_LEAST_FETCHES_AT_ONCE, self._shared.cores))
 
+    async def _prefetch(self, numbers: Iterable[int], on_step: OnGroup, at_once: int) -> None:
         async def fetch(group: list[int]) -> None:
             async with self._shared.background:
                 if absent := [*filter(self._is_absent, group)]:
@@ -349,7 +358,7 @@ class Layer:
             await self._fetch(claimed)  # not cancelled with the caller, since reads may wait on it
             done.set()
 
-        await for_each(self._reads(numbers), fetch, 6)
+        await for_each(self._reads(numbers), fetch, at_once)
 
     async def require_metadata(self) -> None:
         await self._require(range(self._index.metadata_chunks), _ignore)
@@ -371,6 +380,6 @@ class Layer:
         with self._pinned():
             for _ in range(3):  # the check finds out what was damaged on the disk
                 await self._require(range(len(self._index)), on_step)
-                if await run_blocking(self.file.seal):
+                if await run_blocking(self.file.seal, self._shared.cores):
                     return
         raise OSError("the cache's disk does not keep what is written to it")

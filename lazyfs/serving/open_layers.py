@@ -33,6 +33,7 @@ class OpenLayers:
         self.shared = shared
         self.by_digest: dict[str, Opening] = {}
         self.by_inode: dict[int, Opening] = {}
+        self.by_handle: dict[int, Opening] = {}
         self._inodes = itertools.count(_FIRST_INODE)
 
     @contextlib.asynccontextmanager
@@ -44,7 +45,9 @@ class OpenLayers:
         opening.users += 1
         try:
             async with opening.lock:
-                opening.layer = opening.layer or await self._open(digest)
+                if opening.layer is None:
+                    opening.layer = await self._open(digest)
+                    self.by_handle[opening.layer.file.handle] = opening
             yield opening.layer
         finally:
             self.release(opening)
@@ -68,6 +71,8 @@ class OpenLayers:
                 return
             if layer := opening.layer:
                 opening.layer = None
+                del self.by_handle[layer.file.handle]
+                layer.completing.cancel()
                 await run_cleanup(layer.file.close)
             if not opening.users:
                 del self.by_digest[opening.digest], self.by_inode[opening.inode]

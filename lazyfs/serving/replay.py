@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.tasks import for_each
-from dsec.lazyfs.building import erofs
+from dsec.lazyfs.building import erofs_reader
 from dsec.lazyfs.serving.layer import Layer
 from dsec.lazyfs.serving.open_layers import OpenLayers
 from dsec.lazyfs.store.prefetch import FileRead, Recording
@@ -20,7 +20,8 @@ _FILES_AT_ONCE = 256
 
 def _file_reads(metadata: bytes, reads: list[tuple[int, int]]) -> list[FileRead]:
     """Translate reads of a layer, each an offset and a size, into reads of its files."""
-    files = sorted(erofs.files_of(metadata))
+    paths = erofs_reader.files_of(erofs_reader.read_tree(metadata))
+    files = sorted((file.source, file.size, path) for file, path in paths.items())
     starts = [file[0] for file in files]
     found: list[FileRead] = []
     for at, size in dict.fromkeys(reads):
@@ -35,9 +36,10 @@ def _file_reads(metadata: bytes, reads: list[tuple[int, int]]) -> list[FileRead]
 
 async def record(layer: Layer) -> Recording:
     """Return the chunks and the parts of files that have been read from a layer so far."""
-    chunks = [*layer.demanded]
-    reads = layer.first_reads()
-    metadata = bytes(await layer.read(0, layer.metadata_bytes))
+    ranked = sorted((rank, number) for number, rank in enumerate(layer.file.ranks) if rank)
+    chunks = [number for _, number in ranked]
+    reads = layer.file.first_reads()
+    metadata = b"".join(await layer.read(0, layer.metadata_bytes))
     return Recording(chunks, await run_blocking(_file_reads, metadata, reads))
 
 

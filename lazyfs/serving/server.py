@@ -14,11 +14,11 @@ from dsec.dsecd.common.service_main import Dispatcher
 from dsec.dsecd.common.tasks import in_background
 from dsec.lazyfs.cache import CacheDirectory, CacheLimits
 from dsec.lazyfs.serving import VERSION, replay
-from dsec.lazyfs.serving.chunk_files import Space
 from dsec.lazyfs.serving.counters import Counters
 from dsec.lazyfs.serving.layer import Layer, Shared
 from dsec.lazyfs.serving.open_layers import OpenLayers
 from dsec.lazyfs.serving.outage_log import OutageLog
+from dsec.lazyfs.serving.space import Space
 from dsec.lazyfs.store import prefetch
 from dsec.lazyfs.store.access import Store
 from libdsec import wire

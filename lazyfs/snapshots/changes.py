@@ -26,6 +26,7 @@ from dsec.lazyfs.snapshots.inodes import (
     directory_inode,
 )
 from dsec.lazyfs.snapshots.residue import Rules
+from dsec.lazyfs.snapshots.tracking import Tracker
 
 _REDIRECT = "trusted.overlay.redirect"
 
@@ -68,7 +69,8 @@ def _linked_names(layer: str) -> dict[str, list[str]]:
 class Changes:
     """Reads a sandbox's changes into a tree of inodes, and copies their content to a spool.
 
-    `below` are the directories of the layers that the new one will lie on.
+    `below` are the directories of the layers that the new one will lie on. What a `tracker`
+    finds unchanged is not read, and is in the tree as a placeholder.
     """
 
     def __init__(
@@ -79,7 +81,9 @@ class Changes:
         rules: Rules | None,
         max_files: int,
         is_wanted: Callable[[str], bool] = lambda path: True,
+        tracker: Tracker | None = None,
     ) -> None:
+        self._tracker = tracker
         self.entries = 0
         self.dropped: list[tuple[str, str]] = []
         self._spool = spool
@@ -115,9 +119,7 @@ class Changes:
             inner = f"{path}/{name}"
             if not self._is_wanted(inner):
                 continue
-            self.entries += 1
-            if self.entries > self._max_files:
-                raise Refused(f"there are over {self._max_files} changes (max_image_files)")
+            self._count(1)
             info = _stat(holders[name][0], name)
             why = self._rules.verdict(inner, verdict) if self._rules else None
             if is_whiteout(info):
@@ -138,6 +140,11 @@ class Changes:
                 inode.xattrs = {**(inode.xattrs or {}), HAS_WHITEOUTS: b""}
             if child:
                 inode.entries[os.fsencode(name)] = child
+
+    def _count(self, entries: int) -> None:
+        self.entries += entries
+        if self.entries > self._max_files:
+            raise Refused(f"there are over {self._max_files} changes (max_image_files)")
 
     def _merge(
         self, parents: list[Directory], path: str, stack: contextlib.ExitStack
@@ -169,6 +176,10 @@ class Changes:
         """
         if path.count("/") > MAX_DEPTH:
             raise Refused(f"{path[:200]!r}... is over {MAX_DEPTH} directories deep")
+        if self._tracker and not why and (skipped := self._tracker.skip_directory(path)):
+            placeholder, entry_count = skipped
+            self._count(entry_count)
+            return placeholder, False
         earlier = len(self.dropped)
         with contextlib.ExitStack() as stack:
             directories, is_opaque = self._merge(parents, path, stack)
@@ -200,16 +211,25 @@ class Changes:
             return None if why else self._take_once(directory, path, info)
 
     def _take(self, directory: Directory, path: str, info: os.stat_result) -> Inode:
+        if self._tracker and (placeholder := self._tracker.skip_file(path, info)):
+            return placeholder
         try:
-            return self._spool.take(directory, path.rpartition("/")[2], info)
+            inode = self._spool.take(directory, path.rpartition("/")[2], info)
         except Refused:
             with _naming(path):
                 raise
+        if self._tracker:
+            self._tracker.note_taken(inode, directory, path, info)
+        return inode
 
     def _take_once(self, directory: Directory, path: str, info: os.stat_result) -> Inode:
         if (key := (info.st_dev, info.st_ino)) not in self._linked:
             self._linked[key] = self._take(directory, path, info)
         return self._linked[key]
+
+    def files_with_unseen_names(self) -> list[Inode]:
+        """Return the files of the tree that have hard links which the reading has not met."""
+        return [inode for key, inode in self._linked.items() if self._unseen_names.get(key, 0) > 0]
 
     def _stays_hidden(self, holders: list[Directory], path: str, why: str | None) -> bool:
         """Return whether dropping a file would bring back a deleted file or a scrubbed secret."""
@@ -280,6 +300,8 @@ class Changes:
             verdict = self._rules.verdict(way, verdict) if self._rules else None
         if verdict or not all(map(self._is_wanted, ways)):
             return
+        if self._tracker:
+            self._tracker.note_name_from_the_image()
         inode = root
         for way in ways:
             assert inode.entries is not None

@@ -169,7 +169,7 @@ class Homes:
 
     def elsewhere(self, patterns: Sequence[str]) -> Iterator[str]:
         """Give the whole paths to which a link or a variable has moved a home's patterns."""
-        tops = {each.partition("/")[0] for each in patterns if "/" in each}
+        tops = sorted({each.partition("/")[0] for each in patterns if "/" in each})
         moved = [
             (top, real)
             for home in self._homes

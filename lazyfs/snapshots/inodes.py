@@ -11,7 +11,7 @@ from dsec.lazyfs.building.entries import ACLS, MAX_ID, MAX_XATTR_BYTES, NOBODY, 
 from dsec.lazyfs.building.erofs import BLOCK, Inode, device_number, whole_blocks
 
 DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_NOATIME
-_FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
+FILE = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOATIME
 _PIECE_BYTES = 1 << 20
 _ZEROS = bytes(_PIECE_BYTES)
 _ACL_ENTRY = struct.Struct("<HHI")
@@ -30,6 +30,13 @@ class Directory(NamedTuple):
     fd: int
     first_id: int
     """The id that the sandbox's user 0 has in this directory."""
+
+
+def open_top(path: str, first_id: int, stack: contextlib.ExitStack) -> Directory:
+    """Open a layer or an overlay's directory, by a path that the daemon gave. `stack` closes it."""
+    fd = os.open(f"{path}/.", DIRECTORY)
+    stack.callback(os.close, fd)
+    return Directory(fd, first_id)
 
 
 def descend(top: Directory, path: str, stack: contextlib.ExitStack) -> Directory:
@@ -126,6 +133,12 @@ class Spool:
         self._quota = quota
         file.seek(BLOCK)
 
+    def empty(self) -> None:
+        """Discard all that has been collected."""
+        self.end = BLOCK
+        self._file.seek(BLOCK)
+        self._file.truncate(BLOCK)
+
     def take(self, directory: Directory, name: str, info: os.stat_result) -> Inode:
         """Return the inode of anything but a directory or a socket, and copy a file's content."""
         inode = _bare_inode(info, directory.first_id)
@@ -135,7 +148,7 @@ class Spool:
             inode.device = device_number(os.major(info.st_rdev), os.minor(info.st_rdev))
         else:
             try:
-                fd = os.open(name, _FILE, dir_fd=directory.fd)
+                fd = os.open(name, FILE, dir_fd=directory.fd)
             except BlockingIOError:
                 raise Refused("a process holds a lease on it") from None
             try:

@@ -57,6 +57,12 @@ class Source:
     """The layers on which the new one will lie."""
     merged: Sequence[str] = ()
     """The layers between those and the upper directory, whose content goes into the new one too."""
+    fixups: Sequence[str] = ()
+    """Layers of `below` that correct directories' metadata. The new layer takes that over."""
+    may_have_increments: bool = False
+    """Whether the job is to leave a `manifest` in its workspace, if the file system allows."""
+    earlier_manifest: Path | None = None
+    """The manifest of an earlier copy, to which the new layer may be an increment."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,9 +101,7 @@ class StoreLayerJob:
     source: Source
     residue: ResidueFilter | None = None
     folded: Sequence[str] = ()
-    """Layers of `source.below` that become one more new layer, under that of the changes."""
-    fixups: Sequence[str] = ()
-    """Layers that correct directories' metadata. The new layer takes their corrections over."""
+    """Layers of `source.below` that become one more new layer, unless it is an increment."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,3 +123,10 @@ class Outcome:
     dropped_count: int = 0
     refusal: str | None = None
     """What a guest's or a graded sandbox's changes hold that no layer can. Then none was made."""
+    is_increment: bool = False
+    """Whether the layer has to lie on the earlier copy."""
+    is_empty: bool = False
+    """Whether it is an increment with nothing in it. Then none was made."""
+    has_manifest: bool = False
+    dead_ranges: Sequence[Sequence[int]] = ()
+    """The content of a stored copy that the increment hides: a layer, a start and an end each."""

@@ -70,6 +70,11 @@ class Rules:
         self._logins = _compile_places(LOGINS, homes)
         self._configuration = _compile_places(CONFIGURATION, homes)
         self._homes = homes
+        patterns = (self._exclude, self._keep, self._history, self._logins, self._configuration)
+        self.description = "\0".join(each.pattern for each in patterns)
+        """Rules with the same description give the same verdict on the same file."""
+        self.judged_by_git: list[str] = []
+        """The paths for which that is not so, since the verdict depends on a git index too."""
 
     def hides_original(self, path: str, why: str | None) -> bool:
         """Tell whether the image's own version of a dropped file must not show again."""
@@ -92,4 +97,7 @@ class Rules:
             self._configuration.fullmatch(path) and self._homes.holds_credential(path)
         ):
             why = "credentials"
-        return None if why in _PRIVATE and self._homes.is_tracked(path) else why
+        if why not in _PRIVATE:
+            return why
+        self.judged_by_git.append(path)
+        return None if self._homes.is_tracked(path) else why

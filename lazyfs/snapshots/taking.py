@@ -2,13 +2,13 @@
 
 import contextlib
 import logging
+import secrets
 import time
-import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import trio
 
@@ -19,6 +19,7 @@ from dsec.lazyfs.build import read_indexes
 from dsec.lazyfs.importer import Importer
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.snapshots.credential_files import HOME_VARIABLES
+from dsec.lazyfs.snapshots.history import MAX_CHAIN_LAYERS, EarlierCopy, History, layers_to_keep
 from dsec.lazyfs.snapshots.inodes import Refused
 from dsec.lazyfs.snapshots.jobs import (
     GraderFilter,
@@ -34,18 +35,22 @@ from dsec.lazyfs.snapshots.jobs import (
     Workspace,
 )
 from dsec.lazyfs.snapshots.selection import GraderFiles
+from dsec.lazyfs.snapshots.stored_chain import StoredChain
 from dsec.lazyfs.stacks import MAX_STACK_LAYERS, Stack
 from dsec.lazyfs.store.catalog import Image, image_digest
-from dsec.lazyfs.store.index import Index
-from dsec.lazyfs.store.publish import publish
-from libdsec.errors import InvalidArgument
+from dsec.lazyfs.store.publish import publishing, reader_of
+from libdsec.errors import DSecError, InvalidArgument
 from libdsec.results import Snapshot
 
 log = logging.getLogger("dsec.images")
 
 _MAX_LAYERS_OVER_BASE = 16
 _MAX_LOCAL_LAYERS = 8
+_LEAST_CHAIN_LAYERS = 3
+"""Older layers are merged if they would leave a copy fewer than this."""
 _LEAST_FORKS_AT_ONCE = 4
+
+_Kind = Literal["fork", "grader", "store"]
 
 Freeze = Callable[[], AbstractAsyncContextManager[Overlay]]
 """Keeps a sandbox's files from changing for the length of a block, and yields its overlay."""
@@ -68,14 +73,14 @@ class SourceSandbox:
     """The bytes of the node's disk that a copy must leave."""
     variables: Mapping[str, str]
     """Its environment, which says where its programs keep their logins."""
+    has_ended: Callable[[], bool]
 
 
-class LocalLayerResult(NamedTuple):
-    """The result of making a local layer for a grader or for forks."""
+class LocalCopy(NamedTuple):
+    """A copy of a sandbox's changes that stays on the node, for a grader or for forks."""
 
-    dropped: Sequence[str] = ()
-    refusal: str | None = None
-    """What the sandbox holds that cannot go into a layer. If this is set, none was made."""
+    layers: list[str]
+    dropped: list[str]
 
 
 class Snapshots:
@@ -90,7 +95,7 @@ class Snapshots:
             "the snapshot's helper", "dsec.lazyfs.snapshots.worker", nursery
         )
         self._forks = trio.Semaphore(max(_LEAST_FORKS_AT_ONCE, cores // 2))
-        self._locks = weakref.WeakValueDictionary[str, trio.Lock]()
+        self._histories: dict[str, dict[_Kind, History]] = {}
 
     def _workspace(self, scratch: Path, kept_free: float) -> Workspace:
         return Workspace(
@@ -105,25 +110,46 @@ class Snapshots:
             await worker.submit(job)
             return Outcome(**await worker.result(report))
 
+    def _history(self, sandbox: SourceSandbox, kind: _Kind) -> History:
+        new = History(self._layers.local, is_local=kind != "store")
+        if sandbox.has_ended():
+            new.close()
+            return new
+        return self._histories.setdefault(sandbox.id, {}).setdefault(kind, new)
+
+    def forget(self, sandbox_id: str) -> None:
+        """Give up a sandbox's earlier copies. Its next copy, if there is one, will be whole."""
+        for history in self._histories.pop(sandbox_id, {}).values():
+            history.close()
+
+    def forget_all(self) -> None:
+        for sandbox_id in [*self._histories]:
+            self.forget(sandbox_id)
+
     async def _take(
         self,
         sandbox: SourceSandbox,
         kept: int,
+        base: EarlierCopy | None,
         job_for: Callable[[Source], SnapshotJob],
         report: Report,
     ) -> Outcome:
         """Run a job on the sandbox's changes, and keep it frozen until they have been read.
 
-        The new layer lies on the lowest `kept` of the sandbox's layers, and replaces the others.
+        The new copy lies on the lowest `kept` of the sandbox's layers, and replaces the others.
         This raises Refused if a guest reports changes that no layer can hold.
         """
         local = [await self._layers.local.mount(name) for name in sandbox.local]
         directories = [*sandbox.stack.directories, *local]
+        manifest = self._layers.local.file(base.manifest) if base and base.manifest else None
         async with self._workers.borrow() as worker:
             async with sandbox.freeze() as held:
-                overlay = OverlayPaths(held.view, held.upper, held.link_index, held.first_id)
                 source = Source(
-                    overlay=overlay, below=directories[:kept], merged=directories[kept:]
+                    overlay=OverlayPaths(held.view, held.upper, held.link_index, held.first_id),
+                    below=directories[:kept],
+                    merged=directories[kept:],
+                    may_have_increments=True,
+                    earlier_manifest=Path(manifest) if manifest else None,
                 )
                 await worker.submit(job_for(source))
                 await worker.wait_for(Kind.INPUT_READ)
@@ -164,52 +190,70 @@ class Snapshots:
             size = sum(index.sizes)
             digest = image_digest(layers, image.config)
             image = replace(image, layers=layers, digest=digest, size_bytes=image.size_bytes + size)
-            sent = await self._store(image, [index], scratch, report, similar=[])
-        return Snapshot(image.name, digest, size, sent, outcome.dropped, outcome.dropped_count)
+            async with publishing(self._layers.store, report) as publisher:
+                read = reader_of(scratch / "chunks")
+                await publisher.publish(self._layers.catalog, image, [index], read)
+        return Snapshot(
+            image.name, digest, size, publisher.sent, outcome.dropped, outcome.dropped_count
+        )
 
-    async def _store(
-        self, image: Image, built: list[Index], scratch: Path, report: Report, similar: list[str]
-    ) -> int:
-        store = self._layers.store
-        catalog = self._layers.catalog
-        return await publish(store, catalog, image, built, scratch / "chunks", report, similar)
+    @contextlib.asynccontextmanager
+    async def _local_copy(
+        self,
+        sandbox: SourceSandbox,
+        inherited: Sequence[str],
+        most_layers: int,
+        grader: GraderFilter | None,
+    ) -> AsyncIterator[LocalCopy]:
+        """Make a copy that lies on the local layers `inherited`, and hold it for the block."""
+        local = self._layers.local
+        history = self._history(sandbox, "grader" if grader else "fork")
+        kept = len(sandbox.stack.directories) + len(inherited)
+        name = secrets.token_hex(16)
+        with contextlib.ExitStack() as held:
+            # With this lock, one sandbox's forks take only one of the places that all share.
+            async with history.lock, self._forks, self._importer.scratch_directory() as scratch:
+                base = history.base(min(most_layers, MAX_CHAIN_LAYERS))
+                held.enter_context(local.held([name, *history.files_of(base)]))
+                workspace = self._workspace(scratch, sandbox.kept_free)
 
-    def layers_for_forks(self, sandbox: SourceSandbox, name: str) -> list[str]:
-        """Return the local layers that the sandbox's forks will have, `name` being the new one."""
+                def job_for(source: Source) -> LocalLayerJob:
+                    return LocalLayerJob(workspace=workspace, source=source, grader=grader)
+
+                outcome = await self._take(sandbox, kept, base, job_for, ignore_progress)
+                if outcome.refusal:
+                    raise Refused(outcome.refusal)
+                base = base if outcome.is_increment else None
+                layers = [*base.layers] if base else []
+                if not outcome.is_empty:
+                    local.add(name, scratch / "spool")
+                    layers.append(name)
+                if outcome.has_manifest:
+                    history.add(layers, [*map(local.size, layers)], scratch / "manifest", base)
+            yield LocalCopy([*inherited, *layers], [*outcome.dropped])
+
+    async def copy_for_forks(self, sandbox: SourceSandbox, held: AsyncExitStack) -> list[str]:
+        """Return the local layers that the sandbox's forks are to have. `held` holds them."""
         allowed = min(_MAX_LOCAL_LAYERS, MAX_STACK_LAYERS + 1 - len(sandbox.stack.directories))
         if allowed < 1:
             raise InvalidArgument("it has as many layers as can be; fork a snapshot of it")
-        return [*sandbox.local, name] if len(sandbox.local) < allowed else [name]
-
-    async def _make_local(
-        self, sandbox: SourceSandbox, name: str, kept: int, grader: GraderFilter | None
-    ) -> LocalLayerResult:
-        if self._layers.local.has(name):
-            return LocalLayerResult()
-        # With this lock, one sandbox takes only one of the places that all forks share.
-        lock = self._locks.setdefault(sandbox.id, trio.Lock())
-        async with lock, self._forks, self._importer.scratch_directory() as scratch:
-            workspace = self._workspace(scratch, sandbox.kept_free)
-
-            def job_for(source: Source) -> LocalLayerJob:
-                return LocalLayerJob(workspace=workspace, source=source, grader=grader)
-
-            outcome = await self._take(sandbox, kept, job_for, ignore_progress)
-            if outcome.refusal:
-                return LocalLayerResult(refusal=outcome.refusal)
-            self._layers.local.add(name, scratch / "spool")
-        return LocalLayerResult([*outcome.dropped])
-
-    async def make_for_forks(self, sandbox: SourceSandbox, names: list[str]) -> None:
-        """Make the last of the local layers `names`. They are from `layers_for_forks`, and held."""
-        kept = len(sandbox.stack.directories) + len(names) - 1
+        sizes = [*map(self._layers.local.size, sandbox.local)]
+        kept = layers_to_keep(sizes, max(0, allowed - _LEAST_CHAIN_LAYERS))
+        copying = self._local_copy(sandbox, sandbox.local[:kept], allowed - kept, grader=None)
         with _refusal_as_invalid():
-            await self._make_local(sandbox, names[-1], kept, grader=None)
+            return (await held.enter_async_context(copying)).layers
 
-    async def make_for_grader(
-        self, sandbox: SourceSandbox, name: str, files: GraderFiles, tests: Sequence[Image]
-    ) -> LocalLayerResult:
-        """Make the local layer `name`, which is held. `tests` are the layers to go above it."""
+    async def copy_for_grader(
+        self,
+        sandbox: SourceSandbox,
+        files: GraderFiles,
+        tests: Sequence[Image],
+        held: AsyncExitStack,
+    ) -> LocalCopy:
+        """Make a grader's local layers, which `held` holds. `tests` are the layers to go above.
+
+        This raises Refused if the sandbox holds something that cannot go into a layer.
+        """
         with contextlib.ExitStack() as stack:
             directories: list[str] = []
             if tests:
@@ -217,64 +261,65 @@ class Snapshots:
                 stack.callback(self._layers.stacks.release, mounted, has_run=False)
                 directories = [*mounted.directories]
             grader = GraderFilter(files=files, tests=directories)
-            try:
-                return await self._make_local(sandbox, name, len(sandbox.stack.directories), grader)
-            except Refused as error:
-                return LocalLayerResult(refusal=str(error))
+            most_layers = max(1, MAX_STACK_LAYERS - len(sandbox.stack.digests) - len(directories))
+            copying = self._local_copy(sandbox, [], most_layers, grader)
+            return await held.enter_async_context(copying)
 
     async def publish(
-        self,
-        sandbox: SourceSandbox,
-        name: str,
-        exclude: list[str],
-        keep: list[str],
-        earlier: Sequence[str],
-        report: Report,
-    ) -> tuple[Snapshot, list[str]]:
-        """Store the sandbox as the image `name`, and return it with the digests of its new layers.
-
-        `earlier` are the new layers of its last snapshot, whose chunks need not be sent again.
-        """
+        self, sandbox: SourceSandbox, name: str, exclude: list[str], keep: list[str], report: Report
+    ) -> Snapshot:
+        """Store the sandbox as the image `name`."""
         image = sandbox.images[0]
         digests = sandbox.stack.digests
         directories = sandbox.stack.directories
-        base = min(image.base_layers or len(digests), len(digests), MAX_STACK_LAYERS - 4)
-        is_too_deep = len(digests) >= min(base + _MAX_LAYERS_OVER_BASE, MAX_STACK_LAYERS - 1)
-        kept = base if is_too_deep else len(digests)
+        base_layers = min(image.base_layers or len(digests), len(digests), MAX_STACK_LAYERS - 4)
+        most_layers = min(base_layers + _MAX_LAYERS_OVER_BASE, MAX_STACK_LAYERS - 1)
+        is_too_deep = len(digests) + _LEAST_CHAIN_LAYERS > most_layers
+        kept = base_layers if is_too_deep else len(digests)
         folded = directories[kept : len(digests)]
         homes = {key: sandbox.variables[key] for key in HOME_VARIABLES if key in sandbox.variables}
-        async with self._importer.build_slot(report), self._importer.scratch_directory() as scratch:
+        history = self._history(sandbox, "store")
+        async with (
+            history.lock,
+            self._importer.build_slot(report),
+            self._importer.scratch_directory() as scratch,
+            publishing(self._layers.store, report) as publisher,
+        ):
 
             def job_for(source: Source) -> StoreLayerJob:
                 return StoreLayerJob(
                     workspace=self._workspace(scratch, sandbox.kept_free),
-                    source=source,
+                    source=replace(source, fixups=directories[len(digests) :]),
                     residue=ResidueFilter(exclude=exclude, keep=keep, variables=homes),
                     folded=folded,
-                    fixups=directories[len(digests) :],
                 )
 
-            with _refusal_as_invalid():
-                outcome = await self._take(sandbox, len(directories), job_for, report)
-            built = await read_indexes(scratch, 2 if folded else 1)
-            new = [index.digest for index in built]
-            layers = [*dict.fromkeys(reversed(digests[:kept] + new))][::-1]
-            size = sum(built[-1].sizes)
+            chain = StoredChain(self._layers.store, publisher, history)
+            base = await chain.choose_base(most_layers - kept - bool(folded))
+            with _refusal_as_invalid(), self._layers.local.held(history.files_of(base)):
+                outcome = await self._take(sandbox, len(directories), base, job_for, report)
+            try:
+                await chain.extend(outcome, scratch, has_folded=bool(folded))
+            except DSecError:
+                self.forget(sandbox.id)  # The earlier snapshot may be damaged in the store.
+                raise
+            layers = [*dict.fromkeys(reversed(digests[:kept] + chain.digests))][::-1]
             stored = Image(
                 name=name,
                 digest=image_digest(layers, image.config),
                 layers=layers,
                 config=image.config,
-                size_bytes=sum(each.size_bytes for each in sandbox.images) + size,
+                size_bytes=sum(each.size_bytes for each in sandbox.images) + chain.size,
                 created_at=time.time(),
                 source=f"sandbox:{sandbox.id}",
-                base_layers=base,
+                base_layers=base_layers,
                 project=sandbox.project,
             )
-            sent = await self._store(stored, built, scratch, report, [*earlier, *digests[base:]])
+            await chain.publish(self._layers.catalog, stored, scratch, digests[base_layers:])
         log.info("snapshot published", extra={"image": name, "digest": stored.digest})
-        snapshot = Snapshot(name, stored.digest, size, sent, outcome.dropped, outcome.dropped_count)
-        return snapshot, new
+        return Snapshot(
+            name, stored.digest, chain.size, publisher.sent, outcome.dropped, outcome.dropped_count
+        )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """Maps the names in the store to images, each a stack of layers with its settings."""
 
+import contextlib
 import dataclasses
+import fnmatch
 import hashlib
 import json
 from collections.abc import Sequence
@@ -11,6 +13,7 @@ import trio
 
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.names import is_digest
+from dsec.lazyfs.store import listing, upkeep
 from dsec.lazyfs.store.access import Store, encode_record
 from dsec.lazyfs.store.index import layer_key
 from dsec.lazyfs.store.objects import MARKER
@@ -21,6 +24,7 @@ from libdsec.results import ImageInfo, from_wire
 FRESH_S = 0.5
 """A node trusts a name for this long. Whoever changes one waits as long, so all see the change."""
 _MAX_REMEMBERED = 4096
+_AT_ONCE = 16
 
 
 def image_digest(layers: Sequence[str], config: dict[str, Any]) -> str:
@@ -28,16 +32,21 @@ def image_digest(layers: Sequence[str], config: dict[str, Any]) -> str:
     return f"sha256:{hashlib.sha256(identity).hexdigest()}"
 
 
-def _directory(project: str) -> str:
+def directory_of(project: str) -> str:
+    """Return what stands for a project in the store's keys."""
     return project.replace("/", ".")
 
 
 def name_key(name: str, project: str = ROOT) -> str:
-    return f"names/{_directory(project)}/{hashlib.sha256(name.encode()).hexdigest()}"
+    return f"names/{directory_of(project)}/{hashlib.sha256(name.encode()).hexdigest()}"
+
+
+def _entry_key(name: str, kind: str, project: str) -> str:
+    return listing.entry_key(directory_of(project), kind, listing.entry_of(name))
 
 
 def manifest_key(digest: str, project: str = ROOT) -> str:
-    return f"manifests/{_directory(project)}/{digest.removeprefix('sha256:')}"
+    return f"manifests/{directory_of(project)}/{digest.removeprefix('sha256:')}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +110,8 @@ class Catalog:
         self._store = store
         self._nursery = nursery
         self._lookups: dict[Name, _Lookup] = {}
+        self._preparing_listing = trio.Lock()
+        self._has_prepared_listing = False
 
     async def find(self, name: str, project: str = ROOT) -> Image | None:
         """Return the image of this name, or None. A burst of creates shares one lookup."""
@@ -183,20 +194,74 @@ class Catalog:
             images.append(image)
         return images
 
-    async def images(self, project: str) -> list[Image]:
-        by_name: dict[str, Image] = {}
-        for each in reversed(lineage(project)):
-            keys = (entry.key for entry in await self._store.listing(f"names/{_directory(each)}"))
-            found = await for_each(keys, lambda key: self._store.record(key, parse_image), 16)
-            by_name |= {image.name: image for image in found if image}
-        return sorted(by_name.values(), key=lambda image: image.name)
+    async def own_images(self, project: str) -> list[Image]:
+        """Return all that a project itself has stored."""
+        keys = (each.key for each in await self._store.listing(f"names/{directory_of(project)}"))
+        found = await for_each(keys, lambda key: self._store.record(key, parse_image), _AT_ONCE)
+        return [*filter(None, found)]
+
+    async def page(
+        self, project: str, kind: str, pattern: str, after: str | None, limit: int | None
+    ) -> list[Image]:
+        """Return, in order, the images or layers after the name `after` that match a pattern."""
+        await self._prepare_listing()
+        directories = [*map(directory_of, lineage(project))]
+        found: dict[str, Image] = {}
+
+        async def read(entry: str) -> None:
+            for directory in directories:
+                image = await self._store.record(listing.record_key(directory, entry), parse_image)
+                if image:
+                    if image.kind == kind and fnmatch.fnmatchcase(image.name, pattern):
+                        found[entry] = image
+                    elif image.kind != kind:  # A node of the first release may have replaced it.
+                        await self._ensure_listed(image)
+                    return
+
+        last = listing.entry_of(after) if after else ""
+        while limit is None or len(found) < limit:
+            most = None if limit is None else limit - len(found)
+            entries = await listing.read_entries(
+                self._store, directories, kind, pattern, last, most
+            )
+            await for_each(entries, read, _AT_ONCE)
+            if most is None or len(entries) < most:
+                break
+            last = entries[-1]
+        return [found[entry] for entry in sorted(found)]
+
+    async def _prepare_listing(self) -> None:
+        """Add to the listing what nodes of the first release have published, once in a process.
+
+        Only the first listing of a store waits for that. The other repairs are for the time of a
+        rolling upgrade, which ends with a daemon's start.
+        """
+        async with self._preparing_listing:
+            if self._has_prepared_listing:
+                return
+            if await listing.is_complete(self._store):
+                self._nursery.start_soon(self._repair_listing)
+            else:
+                await upkeep.repair_listing(self._store)
+            self._has_prepared_listing = True
+
+    async def _repair_listing(self) -> None:
+        with contextlib.suppress(DSecError):  # `gc` repairs it too.
+            await upkeep.repair_listing(self._store)
+
+    async def _ensure_listed(self, image: Image) -> None:
+        entry = _entry_key(image.name, image.kind, image.project)
+        if not await self._store.exists(entry):
+            await self._store.write(entry, b"")
 
     async def put(self, image: Image) -> None:
         """Write an image's manifest and name. The caller must lease the manifest and layers."""
         await self._store.write(manifest_key(image.digest, image.project), image.encode())
         keys = [name_key(image.name, each) for each in lineage(image.project)]
         is_replaced = any([await self._store.exists(key) for key in keys])
+        await self._ensure_listed(image)
         await self._store.write(keys[0], image.encode())
+        await self._ensure_listed(image)  # The entry may have been removed while it had no record.
         if is_replaced:
             await trio.sleep(FRESH_S + self._store.objects.stale_s)
         await self._learn((image.project, image.name), image)
@@ -209,5 +274,7 @@ class Catalog:
             where = "the store" if project == ROOT else f"the project {project} itself"
             raise NotFound(f"there is no image or layer {name!r} in {where}")
         await self._store.remove(key)
+        for kind in listing.KINDS:
+            await listing.remove_entry(self._store, _entry_key(name, kind, project))
         await trio.sleep(FRESH_S + self._store.objects.stale_s)
         await self._learn((project, name), None)

@@ -5,6 +5,7 @@ It keeps to what 3FS has: no locks, links, attributes, unnamed files or flags on
 
 import contextlib
 import errno
+import heapq
 import os
 import secrets
 from collections.abc import Iterator
@@ -115,6 +116,16 @@ class Directory:
         except FileNotFoundError:
             return False
         return True
+
+    def names(self, directory: str, after: str) -> Iterator[str]:
+        try:
+            names = [name for name in os.listdir(self._root / directory) if name > after]
+        except FileNotFoundError:
+            self._check_mounted()
+            return
+        heapq.heapify(names)  # Most callers take only the first few.
+        while names:
+            yield heapq.heappop(names)
 
     def list(self, directory: str) -> Iterator[Listed]:
         try:

@@ -9,10 +9,11 @@ from collections.abc import Iterable
 import trio
 
 from dsec.dsecd.common.tasks import for_each
-from dsec.lazyfs.store import clock, leases
+from dsec.lazyfs.store import clock, leases, listing
 from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import keys_of, parse_image
 from dsec.lazyfs.store.directory import DRAFTS
+from dsec.lazyfs.store.imports import IMPORTS
 from dsec.lazyfs.store.index import hook_key, layer_key, pack_name
 from dsec.lazyfs.store.objects import LEASES, SWEEPS, Listed
 from dsec.lazyfs.store.publish import read_hook
@@ -82,15 +83,17 @@ async def _remove_hooks(store: Store, key: str) -> None:
 
 
 async def _tidy(store: Store) -> None:
-    """Remove the prefetch lists of missing layers, old drafts, and expired leases and sweeps."""
+    """Remove the hints about missing layers, old drafts, and expired leases and sweeps."""
     layers = await _list(store, "layers")
 
-    async def check_list(key: str) -> None:
+    async def check_hint(key: str) -> None:
         needs = await store.record(key, lambda it: [*map(layer_key, it["layers"])], if_sound=True)
         if not needs or not all([need in layers or await store.exists(need) for need in needs]):
             await store.remove(key)
 
-    await for_each(await _list(store, "prefetch"), check_list, _AT_ONCE)
+    for kind in ("prefetch", IMPORTS):
+        await for_each(await _list(store, kind), check_hint, _AT_ONCE)
+    await listing.repair(store)
     drafts = (await _list(store, DRAFTS)).values()
     old = [each.key for each in drafts if each.written_at < time.time() - _DRAFT_LIFE_S]
     for directory in (LEASES, SWEEPS):

@@ -2,6 +2,7 @@
 
 import hashlib
 import heapq
+import itertools
 import struct
 from array import array
 from typing import Self
@@ -83,6 +84,19 @@ class Index:
         self.hashes += chunk_hash
         for column, value in zip(self._columns, (size, pack, offset, length), strict=True):
             column.append(value)
+
+    def replace(self, number: int, chunk_hash: bytes, pack: int, offset: int, length: int) -> None:
+        """Put another chunk of the same size in a chunk's place."""
+        self.hashes[number * _HASH_BYTES : (number + 1) * _HASH_BYTES] = chunk_hash
+        self.pack_numbers[number] = pack
+        self.offsets[number] = offset
+        self.lengths[number] = length
+
+    def drop_unused_packs(self) -> None:
+        used = sorted({*itertools.compress(self.pack_numbers, self.lengths)})
+        new_numbers = {old: new for new, old in enumerate(used)}
+        self.packs = [self.packs[old] for old in used]
+        self.pack_numbers[:] = array("I", (new_numbers.get(old, 0) for old in self.pack_numbers))
 
     def hash(self, number: int) -> bytes:
         return bytes(self.hashes[number * _HASH_BYTES : (number + 1) * _HASH_BYTES])

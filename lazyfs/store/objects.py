@@ -41,5 +41,8 @@ class Objects(Protocol):
 
     def exists(self, key: str) -> bool: ...
 
+    def names(self, directory: str, after: str) -> Iterator[str]:
+        """Yield, in order, the names that follow `after` in a directory that has only objects."""
+
     def list(self, directory: str) -> Iterator[Listed]:
         """Yield the objects below a directory, at any depth."""

@@ -4,8 +4,9 @@ import contextlib
 import os
 import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.common.tasks import for_each
@@ -37,39 +38,56 @@ def read_hook(store: Store, chunk_hash: bytes) -> str | None:
     return None
 
 
-class _Publisher:
-    """Uploads the layers of one image, and reuses the chunks that the store already has."""
+class Replacement(NamedTuple):
+    """A chunk that takes the place of another of the same size."""
+
+    hash: bytes
+    stored: bytes
+
+
+class Publisher:
+    """Uploads the layers of one image, and reuses the chunks that the store already has.
+
+    `publishing` makes one. All that it adds or keeps is safe from `gc` until that block ends.
+    """
 
     def __init__(
         self,
         store: Store,
         lease: leases.Lease,
         writer: str,
-        read: Reader,
         report: Callable[[Progress], None],
     ) -> None:
         self._store = store
         self._lease = lease
         self._writer = writer
-        self._read = read
         self._report = report
         self._known: dict[bytes, _Place] = {}
         self._packs = self.sent = 0
 
-    async def hold(self, keys: set[str]) -> None:
+    async def keep(self, digests: Sequence[str]) -> bool:
+        """Lease layers that were stored earlier, and return whether the store still has all."""
+        if not digests:
+            return True
+        await self._hold({*map(layer_key, digests)})
+        indexes = await for_each(digests, lambda it: self._store.index(it, if_sound=True), _AT_ONCE)
+        packs = {pack for index in indexes if index for pack in index.packs}
+        return None not in indexes and all(await for_each(packs, self._store.exists, _AT_ONCE))
+
+    async def _hold(self, keys: set[str]) -> None:
         self._lease.add(keys)
         await self._lease.announce()
         await self._lease.await_sweeps(keys)
 
-    async def _present(self, packs: set[str]) -> set[str]:
-        """Lease the packs, and return those that the store has, which it will now keep."""
+    async def _present(self, keys: set[str]) -> set[str]:
+        """Lease some objects, and return those that the store has, which it will now keep."""
 
         async def if_present(key: str) -> str:
             return key if await self._store.exists(key) else ""
 
-        if packs:
-            await self.hold(packs)
-        return {*await for_each(packs, if_present, _AT_ONCE)} - {""}
+        if keys:
+            await self._hold(keys)
+        return {*await for_each(keys, if_present, _AT_ONCE)} - {""}
 
     async def _is_stored(self, digest: str) -> bool:
         index = await self._store.index(digest, if_sound=True)
@@ -101,6 +119,15 @@ class _Publisher:
         present = await self._present({place[0] for place in found.values()})
         self._known |= {key: place for key, place in found.items() if place[0] in present}
 
+    def _new_pack(self) -> str:
+        self._packs += 1
+        return pack_key(self._writer, self._packs - 1)
+
+    async def _upload(self, key: str, data: bytes) -> None:
+        await self._store.write(key, data)
+        self.sent += len(data)
+        self._report(Progress("publishing", self.sent))
+
     def _plan(self, built: Index) -> tuple[Index, dict[str, list[int]]]:
         """Return the index to publish, and the chunks of each new pack."""
         index = Index()
@@ -117,9 +144,8 @@ class _Publisher:
                 continue
             if chunk_hash not in self._known:
                 if used + length > PACK_BYTES:
-                    key = pack_key(self._writer, self._packs)
+                    key = self._new_pack()
                     used = 0
-                    self._packs += 1
                 new.setdefault(key, []).append(number)
                 self._known[chunk_hash] = (key, used, length)
                 used += length
@@ -129,7 +155,7 @@ class _Publisher:
         index.packs = [*numbers]
         return index, new
 
-    async def add_layer(self, built: Index, sources: list[str]) -> None:
+    async def _add_layer(self, built: Index, read: Reader, sources: list[str]) -> None:
         digest = built.digest
         if await self._is_stored(digest):
             return
@@ -137,10 +163,7 @@ class _Publisher:
         index, new = await run_blocking(self._plan, built)
 
         async def upload(key: str) -> None:
-            data = await self._read(built, new[key])
-            await self._store.write(key, data)
-            self.sent += len(data)
-            self._report(Progress("publishing", self.sent))
+            await self._upload(key, await read(built, new[key]))
 
         async def write_hook(chunk_hash: bytes) -> None:
             raw = bytes.fromhex(digest.removeprefix("sha256:"))
@@ -151,51 +174,67 @@ class _Publisher:
         await self._store.write(layer_key(digest), index.encode())
         await for_each(index.hooks(), write_hook, _AT_ONCE)
 
+    async def add_with_replacements(self, index: Index, chunks: dict[int, Replacement]) -> str:
+        """Publish a layer that is being kept with some other chunks, and return the new digest.
 
-async def publish(
-    store: Store,
-    catalog: Catalog,
-    image: Image,
-    layers: list[Index],
-    chunks: Path,
-    report: Callable[[Progress], None],
-    similar: Sequence[str] = (),
-) -> int:
-    """Publish an image, and return the number of bytes in the chunks that were new.
+        This changes `index`, and sends only those chunks.
+        """
+        packs: dict[str, bytearray] = {}
+        data = bytearray()
+        for number, chunk in chunks.items():
+            if chunk.stored and (not packs or len(data) + len(chunk.stored) > PACK_BYTES):
+                index.packs.append(self._new_pack())
+                data = packs[index.packs[-1]] = bytearray()
+            place = (len(index.packs) - 1, len(data), len(chunk.stored))
+            index.replace(number, chunk.hash, *(place if chunk.stored else (0, 0, 0)))
+            data += chunk.stored
+        index.drop_unused_packs()
+        digest = index.digest
+        await self._hold({layer_key(digest)})
+        await for_each(packs, lambda key: self._upload(key, bytes(packs[key])), 4)
+        self._lease.check()
+        await self._store.write(layer_key(digest), index.encode())
+        return digest
 
-    The indexes say where each chunk lies in the file `chunks`. `similar` are stored layers that may
-    have many of the same chunks. Whatever a failure leaves behind, `gc` removes.
-    """
+    async def publish(
+        self,
+        catalog: Catalog,
+        image: Image,
+        layers: list[Index],
+        read: Reader,
+        similar: Sequence[str] = (),
+    ) -> None:
+        """Add these of an image's layers, and then its name. The others must be stored already.
+
+        `similar` are stored layers that may have many of the same chunks.
+        """
+        self._report(Progress("publishing"))
+        key = name_key(image.name, image.project)
+        earlier = await self._store.record(key, parse_image, if_sound=True)
+        await self._hold(keys_of(image))
+        for layer in layers:
+            await self._add_layer(layer, read, [*similar, *(earlier.layers if earlier else ())])
+        self._lease.check()
+        await catalog.put(image)
+
+
+@contextlib.asynccontextmanager
+async def publishing(store: Store, report: Callable[[Progress], None]) -> AsyncIterator[Publisher]:
+    """Yield a publisher for one image. Whatever a failure leaves behind, `gc` removes."""
+    writer = secrets.token_hex(16)
+    async with leases.leased(store, LEASES, writer, leases.PUBLISH_LIFE_S) as lease:
+        yield Publisher(store, lease, writer, report)
+
+
+def reader_of(chunks: Path) -> Reader:
+    """Return a reader for indexes that say where each chunk lies in the file `chunks`."""
 
     def gather(index: Index, numbers: list[int]) -> bytes:
-        places = map(index.place, numbers)
-        return b"".join(os.pread(file.fileno(), length, at) for _, at, length in places)
+        with chunks.open("rb", buffering=0) as file:
+            places = map(index.place, numbers)
+            return b"".join(os.pread(file.fileno(), length, at) for _, at, length in places)
 
     async def read(index: Index, numbers: list[int]) -> bytes:
         return await run_blocking(gather, index, numbers)
 
-    with chunks.open("rb") as file:
-        return await publish_from(store, catalog, image, layers, read, report, similar)
-
-
-async def publish_from(
-    store: Store,
-    catalog: Catalog,
-    image: Image,
-    layers: list[Index],
-    read: Reader,
-    report: Callable[[Progress], None],
-    similar: Sequence[str] = (),
-) -> int:
-    """Publish an image as `publish` does, but get its chunks from `read`."""
-    report(Progress("publishing"))
-    earlier = await store.record(name_key(image.name, image.project), parse_image, if_sound=True)
-    writer = secrets.token_hex(16)
-    async with leases.leased(store, LEASES, writer, leases.PUBLISH_LIFE_S) as lease:
-        publisher = _Publisher(store, lease, writer, read, report)
-        await publisher.hold(keys_of(image))
-        for layer in layers:
-            await publisher.add_layer(layer, [*similar, *(earlier.layers if earlier else ())])
-        lease.check()
-        await catalog.put(image)
-    return publisher.sent
+    return read

@@ -125,8 +125,14 @@ class Bucket:
             return True
         return False
 
+    def names(self, directory: str, after: str) -> Iterator[str]:
+        for each in self._list(directory, f"{directory}/{after}" if after else None):
+            yield each.key.removeprefix(f"{directory}/")
+
     def list(self, directory: str) -> Iterator[Listed]:
-        last = None
+        return self._list(directory, None)
+
+    def _list(self, directory: str, last: str | None) -> Iterator[Listed]:
         failures = 0
         while True:
             try:

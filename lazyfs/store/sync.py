@@ -6,7 +6,7 @@ from dsec.dsecd.common.tasks import task_group
 from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import Catalog, Image
 from dsec.lazyfs.store.index import Index
-from dsec.lazyfs.store.publish import publish_from
+from dsec.lazyfs.store.publish import publishing
 from libdsec.errors import Unavailable
 from libdsec.results import Progress
 
@@ -36,7 +36,9 @@ async def _copy(
     if not all(each is not None for each in indexes):
         raise Unavailable(f"{source.url} has lost a layer of {image.name}")
     layers = [each for each in indexes if each is not None]
-    return await publish_from(target, catalog, image, layers, read, report)
+    async with publishing(target, report) as publisher:
+        await publisher.publish(catalog, image, layers, read)
+    return publisher.sent
 
 
 async def sync(

@@ -709,6 +709,14 @@ PULL_IMAGE = Operation(
     permission="images",
     repeat=Repeat.ANSWERED_FROM_DISK,
 )
+STORED_ARCHIVES = Operation(
+    "stored_archives",
+    requests.StoredArchives,
+    int,
+    route=Destination.ANY_NODE,
+    permission="images",
+    repeat=Repeat.READ_ONLY,
+)
 UPLOAD_IMAGE = Operation(
     "upload_image",
     requests.UploadImage,

@@ -456,12 +456,22 @@ class PullImage(OnImage):
     reference: Text
 
 
+class StoredArchives(Request):
+    """Count the lowest archives of an image that the store has, and that need not be sent."""
+
+    config: Annotated[bytes, checks.data]
+
+
 class UploadImage(OnImage):
-    """Import an image whose layers, of these `sizes`, follow on stream 0."""
+    """Import an image whose archives, of these `sizes`, follow on stream 0.
+
+    The `skipped` lowest ones are not among them.
+    """
 
     source: Text
     config: Annotated[bytes | None, checks.data, NIL_IS_ABSENT] = None
     sizes: Annotated[list[int], fields.layer_sizes]
+    skipped: Annotated[int, Check(checks.integer, 0, fields.MAX_IMAGE_LAYERS)] = 0
 
 
 class UploadLayer(OnImage):
@@ -476,9 +486,12 @@ class UploadLayer(OnImage):
 
 
 class ListImages(Request):
-    """List either the images or the layers in the store."""
+    """List either the images or the layers in the store, by name, from the name after `after`."""
 
     kind: Annotated[str, Check(checks.choice, ("image", "layer"))] = "image"
+    pattern: Annotated[Text, NIL_IS_ABSENT] = "*"
+    after: OptionalText = None
+    limit: Annotated[int | None, Check(checks.integer, 1, fields.MAX_OFFSET), NIL_IS_ABSENT] = None
 
 
 class CollectGarbage(Request):

@@ -20,7 +20,7 @@ with atheris.instrument_imports(include=["libdsec", "dsec", "tomllib"]):
     from dsec.lazyfs.snapshots.inodes import DiskQuota, Refused, Spool
     from dsec.lazyfs.store.catalog import Image
     from dsec.lazyfs.store.index import Corrupt, Index
-    from libdsec import DSecError, _entries, wire
+    from libdsec import DSecError, tree_entries, wire
     from libdsec._unpack import Unpacker
     from libdsec.errors import error_to_wire
     from libdsec.image_directory import ImageFiles
@@ -84,7 +84,7 @@ def image_name(data):
 
 def tree(data):
     with contextlib.suppress(OSError):
-        _entries.decode_listing(data)
+        tree_entries.decode_listing(data)
     with (
         tempfile.TemporaryDirectory(dir="memory") as directory,
         contextlib.suppress(OSError),

@@ -13,7 +13,7 @@ from dsec.dsecd._native import lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import plan
 from dsec.lazyfs.store.index import Index
-from libdsec import _entries, wire
+from libdsec import tree_entries, wire
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
@@ -76,11 +76,13 @@ def frame_seeds():
 def tree_seed():
     def entry(kind, name, target=b""):
         return (
-            _entries.HEADER.pack(kind | 0o755, 0, 0, len(name), len(target), 0, 0) + name + target
+            tree_entries.HEADER.pack(kind | 0o755, 0, 0, len(name), len(target), 0, 0)
+            + name
+            + target
         )
 
     inside = entry(stat.S_IFREG, b"f") + b"\1\0\0\0x\0\0\0\0" + entry(stat.S_IFLNK, b"l", b"f")
-    return entry(stat.S_IFDIR, b"") + inside + _entries.END_OF_DIRECTORY
+    return entry(stat.S_IFDIR, b"") + inside + tree_entries.END_OF_DIRECTORY
 
 
 def archive_seed():

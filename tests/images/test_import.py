@@ -3,13 +3,10 @@
 import bz2
 import contextlib
 import gzip
-import http.server
 import io
 import lzma
 import os
-import socketserver
 import tarfile
-import threading
 
 import pytest
 import zstandard
@@ -83,40 +80,6 @@ def test_image_archives_are_imported(client, hello_layer, tmp_path, transport):
         "A=b"
     ]
     assert says_hello(client, "saved")
-
-
-def test_an_image_is_imported_from_a_docker_daemon(client, hello_layer, tmp_path, monkeypatch):
-    """The engine is simulated, and serves one saved image."""
-    images.skopeo_copy(
-        images.oci_layout(tmp_path, [hello_layer]), f"docker-archive:{tmp_path}/saved"
-    )
-
-    class Engine(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            if "/images/get" in self.path:
-                self.wfile.write((tmp_path / "saved").read_bytes())
-
-        do_HEAD = do_GET
-
-        def log_message(self, *args):
-            pass
-
-    # Debian's skopeo ignores DOCKER_HOST, so it is told through a wrapper.
-    wrapper = tmp_path / "bin/skopeo"
-    wrapper.parent.mkdir()
-    wrapper.write_text(
-        f"#!/bin/bash\nPATH={os.environ['PATH']}\n"
-        f'exec skopeo "${{@:1:3}}" --src-daemon-host unix://{tmp_path}/engine "${{@:4}}"\n'
-    )
-    wrapper.chmod(0o755)
-    monkeypatch.setenv("PATH", str(wrapper.parent), prepend=":")
-    with socketserver.UnixStreamServer(f"{tmp_path}/engine", Engine) as engine:
-        threading.Thread(target=engine.serve_forever, daemon=True).start()
-        client.import_image("docker-daemon:mine:latest", "from-engine")
-        engine.shutdown()
-    assert says_hello(client, "from-engine")
 
 
 def test_an_archive_cannot_write_outside_its_tree(create, import_bytes, tmp_path):

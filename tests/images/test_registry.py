@@ -44,7 +44,7 @@ def test_many_creates_share_one_pull(client, registry):
     with Proxy(registry, asked.append) as proxy:
         sandboxes = client.create_many([DSecContainerRunArgs(f"{proxy.host}/hello:0")] * 30)
     assert [each.exec(["/hello", ""]).exit_code for each in sandboxes] == [7] * 30
-    assert asked == ["/v2/hello/manifests/0"]
+    assert [path.partition(":")[0][20:] for path in asked] == ["0", "sha256"]
 
 
 def test_pulls_are_bounded_and_outlive_their_waiters(client, registry, hello_layer, tmp_path):

@@ -33,15 +33,14 @@ def home(scratch):
 
 
 @pytest.fixture(scope="module")
-def registry(private_network, scratch):
-    return ScriptedRegistry(
-        private_network, scratch(), images.tar(images.file("a", os.urandom(5000)))
-    )
+def registry(private_network):
+    return ScriptedRegistry(private_network)
 
 
 @pytest.fixture(autouse=True)
-def hub(private_network, registry, home):
-    """Each test begins with a Docker Hub that works."""
+def hub(private_network, registry, home, scratch):
+    """Each test begins with a Docker Hub that works, and whose image no store has."""
+    registry.publish(scratch(), images.tar(images.file("a", os.urandom(5000))))
     private_network.names[HUB] = ["127.0.0.1"]
     registry.faults = {}
     write_files(home, {".config/containers/registries.conf": SETTINGS, "auth.json": "{}"})

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from libdsec import NoCapacity
-from support.nodes import text_or_nothing, wait_until
+from support.nodes import wait_until
+from support.signals import thread_held
 from support.stores import MIB, checksums, noise_layer
 
 FETCHED = "dsec_layer_fetched_bytes_total"
@@ -130,9 +131,9 @@ def test_a_layer_that_becomes_whole_in_use_is_mounted_directly_for_new_sandboxes
 
 def test_unused_layers_are_unmounted(lazy_node, data):
     def held():
-        files = Path("/sys/block").glob("loop*/loop/backing_file")
-        devices = [file for file in files if digest in text_or_nothing(file)]
-        return node.metric("dsec_layers_mounted"), len(devices)
+        files = Path(f"/proc/{node.layer_server()}/fd").iterdir()
+        opened = [file for file in files if digest in os.path.realpath(file)]
+        return node.metric("dsec_layers_mounted"), len(opened)
 
     node = lazy_node(unmount_after_s=0)
     digest = state_of(node, data).digest[7:]
@@ -171,3 +172,39 @@ def test_a_first_run_is_recorded_and_fetched_ahead_on_another_node(lazy_node, da
 
     second.client.forget_prefetch("debian", layers=[data.name])
     assert state_of(first, data).prefetch_chunks is None
+
+
+def test_a_cached_chunk_is_read_while_the_servers_python_stands_still(lazy_node, data):
+    node = lazy_node()
+    with node.client.run_container(data.args) as sandbox:
+        checksums(sandbox, [0, 1])
+    wait_until(lambda: state_of(node, data).cached_bytes > 2 * MIB)
+    node.stop()  # What was verified in this boot need not be verified again.
+    node.start()
+    sandbox = node.client.run_container(data.args)
+    sandbox.run_shell("stat /data/*; sha256sum /dev/null")
+    with thread_held(node.layer_server()):
+        assert checksums(sandbox, [0], timeout=20) == data.sums[:1]
+
+
+def test_a_write_to_a_partial_file_in_use_is_not_sealed_in(lazy_node, data, storage):
+    node = lazy_node()
+    sandbox = node.client.run_container(data.args)
+    checksums(sandbox, [0])
+    wait_until(lambda: state_of(node, data).cached_bytes > MIB)
+    time.sleep(0.5)  # until the chunks that are fetched ahead have been written too
+    with file_of(node, data, storage).open("r+b") as file:
+        os.pwrite(file.fileno(), b"damage", MIB // 2)
+    node.client.fetch_image(data.name)
+    node.stop()
+    node.start()
+    assert checksums(node.client.run_container(data.args)) == data.sums
+    assert state_of(node, data).mounted == "whole"
+
+
+def test_a_layer_that_is_mostly_read_is_completed(lazy_node, data):
+    node = lazy_node()
+    sandbox = node.client.run_container(data.args)
+    checksums(sandbox, range(13, 0, -1))  # backwards, so that little is fetched ahead
+    wait_until(lambda: (now := state_of(node, data)).cached_bytes == now.size_bytes)
+    assert node.metric(FETCHED) < 1.1 * data.size

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import zstandard
 
-from dsec.lazyfs.building import erofs
+from dsec.lazyfs.building.erofs_reader import files_of, read_tree
 from libdsec import DSecContainerRunArgs, Unsupported
 from support.images import directory, file, hard_link, symlink, tar
 
@@ -63,7 +63,9 @@ def test_the_digest_is_pinned_and_other_programs_read_the_layer(sample, own_stor
     assert sample[1].digest == DIGEST
     (tmp_path / "layer").write_bytes(data := assemble(own_store, "sample"))
     subprocess.run(["fsck.erofs", f"--extract={tmp_path}/out", tmp_path / "layer"], check=True)
-    found = {path: data[at : at + size] for at, size, path in erofs.files_of(data)}
+    found = {
+        path: data[file.source :][: file.size] for file, path in files_of(read_tree(data)).items()
+    }
     assert len(found) == 102 and found[b"same"] == TEXT
     assert (tmp_path / "out/link").read_bytes() == TEXT
     assert (tmp_path / f"out/many/{99:0100}").read_text() == "99"

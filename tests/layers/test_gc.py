@@ -46,7 +46,7 @@ def test_all_that_has_no_name_goes(store_node, own_store, tmp_path):
     client.remove_image(kept.name)
     wait_until(lambda: client.gc_images().layers)
     left = sorted(path.name for path in own_store.rglob("*") if path.is_file())
-    assert left == ["format", "notes.txt"]
+    assert left == ["complete", "format", "notes.txt"]
 
 
 @pytest.mark.parametrize("daemon", ["running", "killed", "restarted"])

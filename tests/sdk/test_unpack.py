@@ -10,12 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from libdsec import _entries
+from libdsec import tree_entries
 from libdsec._unpack import Unpacker
 
 
 def entry(kind, name, target=b""):
-    head = _entries.HEADER.pack(kind | 0o7777, 0, 0, len(name), len(target), 0, 0) + name + target
+    head = (
+        tree_entries.HEADER.pack(kind | 0o7777, 0, 0, len(name), len(target), 0, 0) + name + target
+    )
     return head + (b"\3\0\0\0new\0\0\0\0" if kind == stat.S_IFREG else b"")
 
 
@@ -24,7 +26,7 @@ TARGETS = st.sampled_from([b"..", b"../outside", b"../outside/b", b"../../outsid
 PARTS = st.one_of(
     st.builds(entry, st.sampled_from([stat.S_IFREG, stat.S_IFDIR, stat.S_IFIFO]), NAMES),
     st.builds(entry, st.just(stat.S_IFLNK), NAMES, TARGETS),
-    st.just(_entries.END_OF_DIRECTORY),
+    st.just(tree_entries.END_OF_DIRECTORY),
     st.binary(max_size=40),
 )
 
@@ -38,14 +40,14 @@ def test_no_stream_reaches_outside_the_target(streams, size):
         (top / "outside/b").write_text("old")
         before, descriptors = (top / "outside").stat(), os.listdir("/proc/self/fd")
         for parts in streams:
-            stream = b"".join([entry(stat.S_IFDIR, b""), *parts, _entries.END_OF_DIRECTORY])
+            stream = b"".join([entry(stat.S_IFDIR, b""), *parts, tree_entries.END_OF_DIRECTORY])
             unpacker = Unpacker(bytes(top / "target"), max_bytes=100, max_entries=5)
             with contextlib.suppress(OSError), contextlib.closing(unpacker):
                 for start in range(0, len(stream), size):
                     unpacker.feed(stream[start : start + size])
                 unpacker.finish()
             with contextlib.suppress(OSError):
-                _entries.decode_listing(stream)
+                tree_entries.decode_listing(stream)
         assert sorted(os.listdir(top)) == ["outside", "target"]
         assert ((top / "outside").stat(), (top / "outside/b").read_text()) == (before, "old")
         assert os.listdir("/proc/self/fd") == descriptors

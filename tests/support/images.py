@@ -10,7 +10,11 @@ import tarfile
 
 import zstandard
 
-COMPRESS = {"": bytes, "+gzip": lambda data: gzip.compress(data, 1), "+zstd": zstandard.compress}
+COMPRESS = {
+    "": bytes,
+    "+gzip": lambda data: gzip.compress(data, 1, mtime=0),
+    "+zstd": zstandard.compress,
+}
 
 
 def entry(name, kind=tarfile.REGTYPE, data=b"", *, xattrs=None, **fields):

@@ -36,6 +36,7 @@ def reached(sandbox, *targets):
 def output(sandbox, text):
     """Run shell text and return its output, or None if it fails. A failure has to come at once."""
     result = sandbox.run_shell(text, timeout=60)
+    print(text, result.stdout[-2000:], result.stderr[-2000:], sep="\n")  # It shows if a test fails.
     assert result.outcome != "timed_out"
     assert result.exit_code == 0 or result.duration_s - result.stalled_s < AT_ONCE_S, result.stderr
     return None if result.exit_code else result.stdout

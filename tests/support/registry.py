@@ -33,13 +33,15 @@ class Proxy(http.server.ThreadingHTTPServer):
     """An HTTP proxy in front of a `Registry`, through which a test controls manifest requests.
 
     `on_manifest(path)` is called for each of them, and may block. It returns None to pass the
-    registry's answer on, a status to send in its stead, or "hang up".
+    registry's answer on, a status to send in its stead, or "hang up". `on_blob` is the same for
+    the requests for blobs.
     """
 
-    def __init__(self, registry, on_manifest):
+    def __init__(self, registry, on_manifest, on_blob=lambda path: None):
         class Handler(http.server.BaseHTTPRequestHandler):
             def do_GET(self):
                 status = on_manifest(self.path) if "/manifests/" in self.path else None
+                status = on_blob(self.path) if "/blobs/" in self.path else status
                 if status == "hang up":
                     return
                 with contextlib.closing(

@@ -48,11 +48,7 @@ class ScriptedRegistry:
     content and returns the status, the headers and the body to send in its place.
     """
 
-    def __init__(self, private_network, directory, layer):
-        images.oci_layout(directory, [layer], compression="+gzip")
-        self._blobs = directory / "blobs/sha256"
-        [self._descriptor] = json.loads((directory / "index.json").read_text())["manifests"]
-        self._manifest = self._blob(self._descriptor["digest"])
+    def __init__(self, private_network):
         self.faults = {}
         server = SimpleNamespace(answer=self._answer)
 
@@ -60,6 +56,13 @@ class ScriptedRegistry:
             _Handler(connection, ("", 0), server)
 
         private_network.serve(private_network.host, 80, talk)
+
+    def publish(self, directory, layer):
+        """From now on, serve an image of this one layer, which is kept in `directory`."""
+        images.oci_layout(directory, [layer], compression="+gzip")
+        self._blobs = directory / "blobs/sha256"
+        [self._descriptor] = json.loads((directory / "index.json").read_text())["manifests"]
+        self._manifest = self._blob(self._descriptor["digest"])
 
     def _blob(self, reference):
         return (self._blobs / reference.rpartition(":")[2]).read_bytes()

@@ -124,6 +124,7 @@ def test_a_case_that_would_fill_the_disk_is_refused(dsecctl, scratch, storage):
 def test_the_slower_cases_run(bench, tmp_path):
     names = ["burst", "stop", "fork", "density", "pause", "ksm", "linked", "classes", "overcommit"]
     names += ["fncall", "fncall-burst", "rules", "domain", "packages", "scaling", "cli"]
+    names += ["copy-again", "store-size", "tree"]
     if servers.find_weed():
         names.append("mixed")
     done = bench(*names, *SMALL, "--samples=1", "--burst-size=1", "-o", "out")

@@ -65,7 +65,8 @@ def test_a_fork_and_a_saved_copy_have_its_processes(client, system):
     process = keeper(system, 4)
     total = ask(process, "sum")[1]
     system.save("whole")
-    for copy in (client.restore("whole"), *system.fork(1, processes=True)):
+    restored = client.restore("whole")
+    for copy in (restored, *restored.fork(1, processes=True), *system.fork(1, processes=True)):
         with copy:
             assert ask(copy_of(process.id, copy), "sum") == (1, total)
 

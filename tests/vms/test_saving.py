@@ -77,3 +77,27 @@ def test_memory_that_cannot_be_read_loses_the_vm(new_node, saved, store, scratch
     with pytest.raises(SandboxLost) as caught:
         ask(process, "sum")
     assert (caught.value.reason, sandbox.info().fault) == ("vm_lost", "platform")
+
+
+@pytest.mark.timeout(400)
+def test_a_restored_vms_disk_is_read_on_demand_and_its_copies_have_all_of_it(node, new_node):
+    with node.microvm(memory_limit_mb=128) as sandbox:
+        shell(sandbox, "head -c 1M /dev/urandom >/piece; echo old >/changed; echo gone >/deleted")
+        pieces = "for n in {1..120}; do echo $n; cat /piece; done"  # so that no chunk is repeated
+        total = shell(sandbox, f"({pieces}) | tee /large | cksum")
+        shell(sandbox, "sync; echo 3 >/proc/sys/vm/drop_caches")
+        sandbox.save("with-a-disk")
+    other = new_node(cache_dir=None, lazy_load=True)
+    sandbox = other.client.restore("with-a-disk")
+    shell(sandbox, "echo new >/changed; rm /deleted; sync")
+    [disk] = other.state.glob(f"containers/sandboxes/{sandbox.id}/disk-0.qcow2")
+    assert disk.stat().st_blocks * 512 < 10 << 20
+    sandbox.pause()
+    other.restart()
+    sandbox = other.client.attach(sandbox.id)
+    [fork] = sandbox.fork(1)
+    sandbox.pause()
+    sandbox.save("saved-again")
+    check = "echo 3 >/proc/sys/vm/drop_caches; test ! -e /deleted; cat /changed; cksum </large"
+    for copy in (fork, other.client.restore("saved-again")):
+        assert shell(copy, check) == f"new\n{total}"

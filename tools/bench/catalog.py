@@ -38,6 +38,9 @@ USUAL = {
 }
 CASES = USUAL | {
     "scaling": Case("scaling.scaling", is_its_own_peer=True),
+    "copy-again": Case("forks.again"),
+    "store-size": Case("stores.size", is_its_own_peer=True),
+    "tree": Case("trees.tree"),
     "cli": Case("interaction.command_line"),
     "fncall": Case("fncalls.fncall", LARGE),
     "fncall-burst": Case("fncalls.burst", LARGE),
@@ -60,6 +63,7 @@ CASES = USUAL | {
     "cold-start": Case("layers.cold_start", LARGE, is_remote=True),
     "prefetch": Case("layers.prefetch", LARGE, is_remote=True, is_its_own_peer=True),
     "cached": Case("layers.cached", LARGE, is_remote=True),
+    "cold-read": Case("layers.cold_read", LARGE, is_remote=True, is_its_own_peer=True),
     "workspace": Case("layers.workspace", LARGE, is_remote=True),
     "mixed": Case("mixed.mixed", LARGE, is_remote=True),
 }

@@ -23,7 +23,7 @@ from dsec.isolation import cgroup_host, core_dumps, pressure, seccomp
 from dsec.isolation.network import firewall
 from dsec.isolation.vm import host_support, qemu
 from dsec.lazyfs.building.erofs import Inode
-from dsec.lazyfs.mounts import mount_tree
+from dsec.lazyfs.erofs_mount import mount_tree
 from dsec.lazyfs.server_client import check_lazy_loading
 from dsec.memory.kernel_cost import KernelCost
 from dsec.tools.dsecctl import shared_pools

@@ -16,7 +16,7 @@ from libdsec import (
     Sandbox,
     Step,
     TrajectoryIncomplete,
-    _entries,
+    tree_entries,
     wire,
 )
 from libdsec._requester import attach_input
@@ -65,7 +65,7 @@ def _facts(operation: str, reply: Any, error: str | None, outputs: list[bytes]) 
     facts |= {name: reply.get(name) for name in ("exit_code", "outcome", "status")}
     if OPERATIONS[operation].rerun is Rerun.COMPARE_ENTRIES and not error:
         with contextlib.suppress(OSError):  # the log may have only its start
-            infos = _entries.decode_listing(outputs[0])
+            infos = tree_entries.decode_listing(outputs[0])
             rows = (
                 dataclasses.replace(e, mtime_ns=0, size=0 if e.is_dir else e.size) for e in infos
             )

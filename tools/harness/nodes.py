@@ -63,6 +63,7 @@ class Daemon:
             "store": host.store,
             "cache_dir": host.cache_dir,
             "lazy_load": host.lazy_load,
+            "registries": [],
             "log_level": "error",
         }
         self._config = write_config(directory, {**defaults, **settings})

@@ -74,11 +74,16 @@ class _PageHandler(http.server.BaseHTTPRequestHandler):
             self.send_response(200)
             self.send_header("content-type", "application/json" if is_json else "text/html")
             self.send_header("content-length", str(file.stat().st_size))
+            self.send_header("last-modified", self.date_time_string(file.stat().st_mtime))
             self.end_headers()
+            if self.command == "HEAD":
+                return
             if isinstance(self.connection, ssl.SSLSocket):
                 shutil.copyfileobj(content, self.wfile, 1 << 20)
             else:
                 self.connection.sendfile(content)
+
+    do_HEAD = do_GET
 
     def log_message(self, format: str, *arguments: Any) -> None:
         pass

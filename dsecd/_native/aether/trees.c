@@ -21,6 +21,7 @@ struct transfer {
     struct job *job;
     FILE *stream;
     uint64_t bytes_left, entries_left;
+    uint32_t held, next_length; /* of a file: the bytes in `piece`, and the next piece's length */
     char location[PATH_MAX]; /* the current entry's path from the top, as far as it fits */
     char piece[PIECE_SIZE];
 };
@@ -158,20 +159,49 @@ static int take_entry(struct transfer *transfer, struct entry *entry, char name[
     return strchr(name, '/') || is_dot(name) ? -EBADMSG : 0;
 }
 
+/* Read the start of a file's content. If `next_length` is then 0, `piece` holds all of it. */
+static int take_first_piece(struct transfer *transfer)
+{
+    uint32_t *length = &transfer->next_length;
+    transfer->held = 0;
+    PASS(take(transfer, length, sizeof *length));
+    if (!*length || *length > PIECE_SIZE)
+        return 0;
+    transfer->held = *length;
+    PASS(take(transfer, transfer->piece, transfer->held));
+    return take(transfer, length, sizeof *length);
+}
+
 static int write_pieces(struct job *job, struct content *content, int to)
 {
     (void)job;
     struct transfer *transfer = OWNER(content, struct transfer, content);
-    for (;;) {
-        uint32_t length;
-        PASS(take(transfer, &length, sizeof length));
-        if (!length)
-            return 0;
+    PASS(write_all(to, transfer->piece, transfer->held));
+    for (uint32_t length = transfer->next_length; length;) {
         for (uint32_t size; (size = MIN(length, PIECE_SIZE)); length -= size) {
             PASS(take(transfer, transfer->piece, size));
             PASS(write_all(to, transfer->piece, size));
         }
+        PASS(take(transfer, &length, sizeof length));
     }
+    return 0;
+}
+
+/*
+ * Write a file that has arrived whole under its own name, which takes far less time than renaming
+ * a temporary file. Return -EEXIST if the name is taken.
+ */
+static int create_at_once(struct transfer *transfer, int directory, const char *name)
+{
+    scoped_fd fd = path_open(directory, name, O_WRONLY | O_CREAT | O_EXCL, 0600);
+    PASS(fd);
+    int status = write_all(fd, transfer->piece, transfer->held);
+    const struct content *content = &transfer->content;
+    if (status == 0 && (fchmod(fd, (mode_t)content->mode) < 0 || futimens(fd, content->times) < 0))
+        status = -errno;
+    if (status < 0)
+        unlinkat(directory, name, 0);
+    return status;
 }
 
 static void get_times(const struct entry *entry, struct timespec times[2])
@@ -194,7 +224,7 @@ static int unpack_link(struct transfer *transfer, int directory, const char *nam
 }
 
 static int unpack_entry(struct transfer *transfer, int parent, const char *name,
-                        const struct entry *entry, int depth);
+                        const struct entry *entry, int depth, bool is_parent_new);
 
 /*
  * Unpack a directory and all in it. A directory that exists, or a link to one, is added to, and
@@ -221,7 +251,7 @@ static int unpack_directory(struct transfer *transfer, int parent, const char *n
         if (!inner.mode)
             break;
         size_t length = enter(transfer, inner_name);
-        PASS(unpack_entry(transfer, directory, inner_name, &inner, depth + 1));
+        PASS(unpack_entry(transfer, directory, inner_name, &inner, depth + 1, is_new));
         transfer->location[length] = '\0';
     }
     struct timespec times[2];
@@ -232,7 +262,7 @@ static int unpack_directory(struct transfer *transfer, int parent, const char *n
 }
 
 static int unpack_entry(struct transfer *transfer, int parent, const char *name,
-                        const struct entry *entry, int depth)
+                        const struct entry *entry, int depth, bool is_parent_new)
 {
     if (S_ISDIR(entry->mode))
         return unpack_directory(transfer, parent, name, entry, depth);
@@ -243,6 +273,12 @@ static int unpack_entry(struct transfer *transfer, int parent, const char *name,
     struct timespec times[2];
     get_times(entry, times);
     transfer->content = (struct content){write_pieces, entry->mode & 07777, times, depth > 0};
+    PASS(take_first_piece(transfer));
+    if (is_parent_new && !transfer->next_length) {
+        int status = create_at_once(transfer, parent, name);
+        if (status != -EEXIST)
+            return status;
+    }
     return file_store(transfer->job, parent, name, &transfer->content);
 }
 
@@ -258,7 +294,7 @@ static int unpack(struct transfer *transfer)
         strcpy(name, ".");
     }
     PASS(parent);
-    return unpack_entry(transfer, parent, name, &top, 0);
+    return unpack_entry(transfer, parent, name, &top, 0, false);
 }
 
 int tree_unpack(struct job *job)

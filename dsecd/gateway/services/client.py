@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import email.utils
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable
@@ -46,6 +47,8 @@ class Document(NamedTuple):
     content_type: str
     body: bytes
     fetched_at: float
+    modified_at: float | None
+    """When the upstream says that it was last modified."""
 
 
 class Head(NamedTuple):
@@ -125,4 +128,6 @@ class Client:
                 if len(body) > _MAX_DOCUMENT_BYTES:
                     raise HttpError(502, f"the index is over {_MAX_DOCUMENT_BYTES >> 20} MiB")
             content_type = response.headers.get("content-type", "")
-            return Document(response.url, content_type, bytes(body), time.monotonic())
+            modified = email.utils.parsedate_tz(response.headers.get("last-modified"))
+            modified_at = email.utils.mktime_tz(modified) if modified else None
+            return Document(response.url, content_type, bytes(body), time.monotonic(), modified_at)

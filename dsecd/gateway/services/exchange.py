@@ -5,7 +5,9 @@ import socket
 import trio
 
 from dsec.dsecd.common.http_server import HttpConnection, HttpError, HttpResponse
+from dsec.dsecd.gateway import pumps
 from dsec.dsecd.gateway.sandboxes import SandboxState
+from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
 from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.isolation.network.rules import ServiceRule, package_name
 
@@ -26,7 +28,8 @@ def has_hung_up(stream: trio.SocketStream) -> bool:
 class Exchange:
     """A request whose head `connection` has read, the rule that it falls under, and its response.
 
-    `wait` accounts for the time in which the sandbox waits for the upstream.
+    `wait` accounts for the time in which the sandbox waits for the upstream. If the connection
+    has TLS, `stream` is the decrypted side of `socket_stream`, and otherwise the same.
     """
 
     def __init__(
@@ -36,7 +39,8 @@ class Exchange:
         service: str,
         rule: ServiceRule,
         connection: HttpConnection,
-        stream: trio.SocketStream,
+        socket_stream: trio.SocketStream,
+        stream: trio.abc.Stream,
         wait: WatchedWait,
     ) -> None:
         assert connection.request
@@ -46,6 +50,7 @@ class Exchange:
         self.request = connection.request
         self.response = HttpResponse(connection, self._send)
         self.wait = wait
+        self._socket_stream = socket_stream
         self._stream = stream
 
     @property
@@ -53,8 +58,15 @@ class Exchange:
         return self.request.target.decode().partition("?")[0]
 
     @property
+    def origin(self) -> str:
+        """The start of the URLs by which the sandbox reaches this service on this connection."""
+        if self._stream is self._socket_stream:
+            return f"http://{self.service}{SERVICE_DOMAIN}"
+        return f"https://{self.header('host')}"
+
+    @property
     def has_hung_up(self) -> bool:
-        return has_hung_up(self._stream)
+        return has_hung_up(self._socket_stream)
 
     def header(self, name: str) -> str | None:
         value = dict(self.request.headers).get(name.encode())
@@ -75,10 +87,17 @@ class Exchange:
         limit = self.rule.released_before
         return limit is None or (released_at is not None and released_at < limit)
 
-    async def _send(self, data: bytes) -> None:
-        self.wait.is_answered = not has_hung_up(self._stream)
+    async def _send(self, data: bytes | memoryview) -> None:
+        self.wait.is_answered = not self.has_hung_up
         with self.wait.paused():
-            await self._stream.send_all(data)
+            if self._stream is self._socket_stream and len(data) > pumps.BULK_BYTES:
+                await pumps.send_all(self._socket_stream.socket, memoryview(data))
+                return
+            for start in range(0, len(data), pumps.BULK_BYTES):  # TLS makes a copy of each piece
+                await self._stream.send_all(data[start : start + pumps.BULK_BYTES])
+
+    async def write_in_place(self, data: memoryview) -> None:
+        await self.response.write_in_place(data, self._send)
 
     async def respond(self, status: int, content_type: str, body: bytes) -> None:
         """Send a whole response, and forbid caching it, since a later rule may withhold more."""

@@ -26,6 +26,8 @@ _FULL = "application/json"
 _SHORT = "application/vnd.npm.install-v1+json, application/json;q=0.8"
 _PART = r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,213}"
 _ROUTE = re.compile(rf"/((?:@{_PART}/)?{_PART})(?:/-/(?:@{_PART}/)?([^/]+\.tgz))?")
+_DIRECTORIES_OF_A_MIRROR = re.compile(r"(/[\w.-]+){1,8}?(?=(/@[^/]+)?/[^/@]+/-/)", re.ASCII)
+"""What a tarball's URL in a lock file may have before the package's name."""
 
 
 class _Version(NamedTuple):
@@ -152,7 +154,10 @@ def _version_in(exchange: Exchange, file_name: str, package: _Package) -> _Versi
 
 async def serve(upstream: Upstream, exchange: Exchange) -> None:
     """Answer a request for a package's document or for one of its tarballs."""
-    if not (found := _ROUTE.fullmatch(urllib.parse.unquote(exchange.path))):
+    path = urllib.parse.unquote(exchange.path)
+    if prefix := _DIRECTORIES_OF_A_MIRROR.match(path):
+        path = path[prefix.end() :]
+    if not (found := _ROUTE.fullmatch(path)):
         raise HttpError(404, "not found")
     name, file = found.groups()
     exchange.check_name(name)

@@ -20,11 +20,19 @@ from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.health import Canary
 from dsec.dsecd.gateway.services.transfers import Digest
 from dsec.dsecd.gateway.services.upstream import Upstream
+from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
 from dsec.dsecd.gateway.waits import Wait
 from dsec.isolation.network.rules import package_name, parse_time
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 _PROJECT = r"([A-Za-z0-9][A-Za-z0-9._-]{0,127})"
+_PAGE = re.compile(rf"(?:/[^/]+)*/simple/{_PROJECT}/?")
+_RELEASE = re.compile(rf"/pypi/{_PROJECT}/([^/]+)/json")
+_OWN_FILE = re.compile(rf"/files/{_PROJECT}/([^/]+)")
+_WHEEL = re.compile(r"(\w[\w.]{0,127})-([^-/]+)-[^/]+\.whl(?:\.metadata)?", re.ASCII)
+_SOURCE_ARCHIVE = re.compile(
+    r"(\w[\w.-]{0,127}?)-([0-9]+(?:[.!][^/]*?)?)\.(?:tar\.gz|tar\.bz2|tgz|zip)", re.ASCII
+)
 _ATTRIBUTES = ("requires-python", "yanked", "core-metadata", "dist-info-metadata", "upload-time")
 
 
@@ -146,20 +154,55 @@ def _page(exchange: Exchange, project: _Project) -> bytes:
     return b"\n".join([*lines, b"</body></html>"])
 
 
+def _project_and_version(file_name: str) -> re.Match[str] | None:
+    return _WHEEL.fullmatch(file_name) or _SOURCE_ARCHIVE.fullmatch(file_name)
+
+
+def _release(exchange: Exchange, name: str, project: _Project, version: str) -> bytes:
+    """Return the part of PyPI's JSON API by which Poetry finds the files of a locked version."""
+    files = [
+        {
+            "filename": each.name,
+            "packagetype": "bdist_wheel" if each.name.endswith(".whl") else "sdist",
+            "url": f"http://{exchange.service}{SERVICE_DOMAIN}/files/{name}/{each.name}",
+            "digests": dict([each.digest]) if each.digest else {},
+            "yanked": False,
+            "yanked_reason": None,
+        }
+        for each in project.files.values()
+        if (found := _project_and_version(each.name))
+        and found[2] == version
+        and exchange.offers(each.released_at)
+    ]
+    if not files:
+        raise HttpError(404, "not found")
+    return json.dumps({"urls": files}).encode()
+
+
+def _project_in(path: str) -> str:
+    """Return the project that a path is about. A lock file may give a file any directory."""
+    for route in (_PAGE, _RELEASE, _OWN_FILE):
+        if found := route.fullmatch(path):
+            return package_name(found[1])
+    if found := _project_and_version(path.rpartition("/")[2]):
+        return package_name(found[1])
+    raise HttpError(404, "not found")
+
+
 async def serve(upstream: Upstream, exchange: Exchange) -> None:
     """Answer a request for a project's page, for one of its files, or for a file's metadata."""
     path = urllib.parse.unquote(exchange.path)
-    page_match = re.fullmatch(rf"/simple/{_PROJECT}/?", path)
-    found = page_match or re.fullmatch(rf"/files/{_PROJECT}/([^/]+)", path)
-    if not found:
-        raise HttpError(404, "not found")
-    project_name = package_name(found[1])
+    project_name = _project_in(path)
     exchange.check_name(project_name)
     async with exchange.sandbox.documents:
         project = await _read_project(
             upstream, project_name, exchange.wait, exchange.sandbox.parsing
         )
-        if page_match:
+        if release := _RELEASE.fullmatch(path):
+            body = _release(exchange, project_name, project, release[2])
+            del project
+            return await exchange.respond(200, "application/json", body)
+        if _PAGE.fullmatch(path):
             page = _page(exchange, project)
             del project  # the cache may drop it, while the sandbox reads slowly
             return await exchange.respond(200, "text/html; charset=utf-8", page)

@@ -6,18 +6,19 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+import h11
 import httpx
 import trio
 
 from dsec.dsecd.common.http_server import HttpConnection, HttpError
 from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState
-from dsec.dsecd.gateway.services import directories, go, npm, pypi
+from dsec.dsecd.gateway.services import cargo, conda, directories, go, maven, npm, pypi, tls
 from dsec.dsecd.gateway.services.exchange import Exchange, has_hung_up
 from dsec.dsecd.gateway.services.file_cache import FileCache
 from dsec.dsecd.gateway.services.health import Canary
 from dsec.dsecd.gateway.services.upstream import Upstream
-from dsec.dsecd.gateway.shared import Service
+from dsec.dsecd.gateway.shared import WITH_LOCK_HOSTS, Service
 from dsec.dsecd.gateway.waits import Outage, Wait, WatchedWait
 from dsec.isolation.network.rules import ServiceRule
 from libdsec.errors import Unavailable, Unsupported
@@ -38,6 +39,9 @@ _KINDS = {
     "pypi": _Kind(pypi.serve, pypi.CANARY, pypi.has_dates),
     "npm": _Kind(npm.serve, npm.CANARY, npm.has_dates),
     "go": _Kind(go.serve),
+    "conda": _Kind(conda.serve),
+    "cargo": _Kind(cargo.serve, has_dates=cargo.has_dates),
+    "maven": _Kind(maven.serve, has_dates=maven.has_dates),
     "apt": _Kind(directories.serve_apt),
     "http": _Kind(directories.serve_http),
 }
@@ -69,6 +73,15 @@ class Services:
         self._dated: set[Upstream] = set()
         self._probed: set[Upstream] = set()
         self._undefined = Probe(_is_undefined)
+        tls.context_for("localhost")  # while the modules that this needs can still be read
+
+    def _kind_of(self, name: str) -> str:
+        """Return a service's kind. One that is off may not have been defined."""
+        return self._defined[name][0].kind if name in self._defined else name
+
+    def listens_on(self, name: str, port: int) -> bool:
+        """Say whether a service answers on a port. Those that lock files lead to take TLS too."""
+        return port == 80 or (port == 443 and self._kind_of(name) in WITH_LOCK_HOSTS)
 
     def define(self, name: str, service: Service) -> None:
         """Add or replace a service. Raise Unsupported if its settings cannot be used."""
@@ -142,30 +155,45 @@ class Services:
         name: str,
         inner: trio.socket.SocketType,
         first: bytes,
+        *,
+        tls_host: str | None,
     ) -> None:
-        """Answer the requests of one connection to `name`, of which `first` has been read."""
-        rule = sandbox.rules.services.get(name)
-        stream = trio.SocketStream(inner)
+        """Answer the requests of one connection to `name`, of which `first` has been read.
+
+        If the connection has TLS, `tls_host` is the host that the sandbox has dialled.
+        """
+        socket_stream = trio.SocketStream(inner)
+        stream = tls.accept(socket_stream, first, tls_host) if tls_host else socket_stream
+        rules = {name: sandbox.rules.services.get(name)}
 
         def check() -> None:
-            if sandbox.rules.services.get(name) != rule:
+            if any(sandbox.rules.services.get(each) != rule for each, rule in rules.items()):
                 raise Denied(name)
 
-        async def receive() -> bytes:
+        async def receive() -> bytes | bytearray:
             with trio.fail_after(_IDLE_S):
                 return await stream.receive_some()
 
         flow.check = check
-        connection = HttpConnection(receive, first)
-        while await connection.read_head():
+        if tls_host and not rules[name]:  # It may never get as far as a request.
+            sandbox.events.note("denied_name", tls_host)
+        connection = HttpConnection(receive, b"" if tls_host else first)
+        while request := await connection.read_head():
             await connection.discard_body()
+            if request.method == b"CONNECT" and self._kind_of(name) == "cargo" and not tls_host:
+                host = await cargo.open_tunnel(sandbox, request, stream, is_on=bool(rules[name]))
+                await self.serve(sandbox, flow, name, inner, b"", tls_host=host)
+                return
+            chosen = self._service_for(sandbox, name, request)
+            rule = rules.setdefault(chosen, sandbox.rules.services.get(chosen))
             exchange = Exchange(
                 sandbox=sandbox,
-                service=name,
+                service=chosen,
                 rule=rule or ServiceRule(),
                 connection=connection,
+                socket_stream=socket_stream,
                 stream=stream,
-                wait=self._new_wait(sandbox, name, stream),
+                wait=self._new_wait(sandbox, chosen, socket_stream),
             )
             if rule:
                 await self._answer(exchange)
@@ -173,3 +201,18 @@ class Services:
                 await _refuse(exchange)
             if not connection.keep_alive():
                 return
+
+    def _service_for(self, sandbox: SandboxState, dialled: str, request: h11.Request) -> str:
+        """Return the service that a request is for. One mirror's host may be that of several."""
+        url = (dict(request.headers).get(b"host", b"") + request.target).decode("latin-1")
+        found = dialled
+        longest = 0
+        for name, rule in sandbox.rules.services.items():
+            is_by_host = self._kind_of(name) in (*WITH_LOCK_HOSTS, "apt")
+            if not (rule and is_by_host and name in self._defined):
+                continue
+            for each in self._defined[name][1].urls:
+                start = each.host + each.path.removesuffix("simple/")
+                if url.startswith(start) and len(start) > longest:
+                    found, longest = name, len(start)
+        return found

@@ -13,7 +13,7 @@ from dsec.dsecd.gateway.services.file_cache import CachedFile, FileCache
 from dsec.dsecd.gateway.waits import Outage
 
 _ALGORITHMS = ("md5", "sha1", "sha256", "sha384", "sha512")
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 16 << 20
 
 
 class Digest(NamedTuple):
@@ -98,7 +98,7 @@ class Transfer:
             elif self.sent < file.readable:
                 piece = file.content[self.sent : min(self.sent + _PIECE_BYTES, file.readable)]
                 self._exchange.wait.count_shared_progress(len(piece))
-                await self._exchange.response.write(bytes(piece))
+                await self._exchange.write_in_place(piece)
                 self.sent += len(piece)
             elif file.is_whole:
                 return True

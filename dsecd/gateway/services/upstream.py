@@ -63,12 +63,13 @@ class Upstream:
         wait: Wait,
         threads: trio.CapacityLimiter | None = None,
         fresh_s: float = FRESH_S,
+        size_of: Callable[[_Parsed], int] | None = None,
     ) -> _Parsed:
         """Return what `parse` makes of a document. It runs in `threads`, and may raise Invalid.
 
         The result is cached, so all callers must parse a document in the same way, and none may
         change the result. If the upstream fails, a copy from the last hour is used. If it has no
-        such document, this raises HttpError.
+        such document, this raises HttpError. `size_of` gives the memory that a result takes.
         """
         key = (path, accept)
         known = await self._documents.find(key, fresh_s)
@@ -79,7 +80,7 @@ class Upstream:
                     found = await self._fetch(path, accept, wait, await retries.begin_attempt())
                     with wait.paused():
                         parsed = await run_blocking(parse, found, limiter=threads)
-                    size = _PARSED_BYTES_PER_BYTE * len(found.body)
+                    size = size_of(parsed) if size_of else _PARSED_BYTES_PER_BYTE * len(found.body)
                     self._documents.add(key, CachedDocument(parsed, size, found.fetched_at))
                     return parsed
             except Failure as failure:

@@ -45,6 +45,13 @@ while time.monotonic() < end:
 
 async def lifecycle(bench: Bench) -> list[dict[str, Any]]:
     """Time a container's whole life: a create, one command and a stop."""
+    with daemon(bench.scratch, ready_made=False) as other:
+        async with DSecClient(other.client.address) as plain:
+            return await lives(bench, {"dsec": bench.client, "dsec, ready_made = false": plain})
+
+
+async def lives(bench: Bench, clients: dict[str, DSecClient]) -> list[dict[str, Any]]:
+    """Time a container's whole life on each of these daemons, and under the peers."""
 
     def life(client: DSecClient) -> Sampler:
         async def sample() -> float:
@@ -57,14 +64,12 @@ async def lifecycle(bench: Bench) -> list[dict[str, Any]]:
 
         return sample
 
-    with daemon(bench.scratch, ready_made=False) as other:
-        async with DSecClient(other.client.address) as plain:
-            samplers = {"dsec": life(bench.client), "dsec, ready_made = false": life(plain)}
-            samplers |= {f"{name} run": timed(r.run) for name, r in bench.runtimes("life").items()}
-            if bubblewrap := peers.bubblewrap(bench.root):
-                samplers["bubblewrap"] = timed(lambda: peers.spawn(bubblewrap))
-            samples = await run_rounds(samplers, bench.samples)
-            figures = await machine_time.costs(samplers, bench.samples // 2 + 1)
+    samplers = {name: life(client) for name, client in clients.items()}
+    samplers |= {f"{name} run": timed(r.run) for name, r in bench.runtimes("life").items()}
+    if bubblewrap := peers.bubblewrap(bench.root):
+        samplers["bubblewrap"] = timed(lambda: peers.spawn(bubblewrap))
+    samples = await run_rounds(samplers, bench.samples)
+    figures = await machine_time.costs(samplers, bench.samples // 2 + 1)
     case = summarise("lifecycle", "create, run `sh -c true`, stop", "crun run", samples)
     return [case | {"figures": figures}]
 

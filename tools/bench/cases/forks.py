@@ -1,14 +1,17 @@
-"""The case on forks."""
+"""The cases on forks and snapshots."""
 
 import asyncio
 import contextlib
 import dataclasses
 import io
 import random
+import shlex
 import tarfile
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
+from dsec.tools.bench import disk
 from dsec.tools.bench.results.summary import summarise
 from dsec.tools.bench.rounds import Bench, Sampler, check, run_rounds
 from libdsec import DSecError, Sandbox
@@ -43,11 +46,17 @@ async def _finish(bench: Bench, started: float, sandboxes: list[Sandbox], path: 
     return elapsed
 
 
-def _forking(bench: Bench, parent: Sandbox) -> Sampler:
+def _forking(bench: Bench, image: str, tarball: bytes) -> Sampler:
+    """Make a sampler of a sandbox's first fork, which has no earlier copy to build on."""
+
     async def sample() -> float:
-        started = time.perf_counter()
-        forks = await parent.fork(_COUNT)
-        return await _finish(bench, started, forks, _A_CHANGE)
+        args = dataclasses.replace(bench.args, container_image=image)
+        async with await bench.client.run_container(args) as parent:
+            check(await parent.exec(_UNPACK, stdin=tarball))
+            await bench.wait_for_teardown()
+            started = time.perf_counter()
+            forks = await parent.fork(_COUNT)
+            return await _finish(bench, started, forks, _A_CHANGE)
 
     return sample
 
@@ -85,16 +94,59 @@ async def fork(bench: Bench) -> list[dict[str, Any]]:
             samplers = {_PEER: _creating(bench, tarball), "create alone": _creating(bench, None)}
             images = {"dsec": bench.args.container_image}
             images[f"dsec, on an image with {copies} more copies of /usr"] = _LARGE_IMAGE
-            async with contextlib.AsyncExitStack() as stack:
-                for contender, image in images.items():
-                    args = dataclasses.replace(bench.args, container_image=image)
-                    parent = await stack.enter_async_context(await client.run_container(args))
-                    check(await parent.exec(_UNPACK, stdin=tarball))
-                    samplers[contender] = _forking(bench, parent)
-                samples = await run_rounds(samplers, max(1, bench.samples // 10), warm_up=1)
+            samplers |= {name: _forking(bench, image, tarball) for name, image in images.items()}
+            samples = await run_rounds(samplers, max(1, bench.samples // 10), warm_up=1)
             description = f"{_COUNT} sandboxes that have 10 MB of changes, in {files} file(s)"
             results.append(summarise(name, description, _PEER, samples))
     finally:
         with contextlib.suppress(DSecError):
             await client.remove_image(_LARGE_IMAGE)
     return results
+
+
+async def again(bench: Bench) -> list[dict[str, Any]]:
+    """Time further copies of a sandbox with many changes, each after a change of one line."""
+    client = bench.client
+    names: list[str] = []
+
+    async def find() -> None:
+        check(await sandbox.run_shell("find /work > /dev/null"))
+
+    async def fork_once() -> None:
+        forks.extend(await sandbox.fork(1))
+
+    async def pack_diff() -> None:
+        names.append(f"dsec-bench-step:{len(names)}")
+        await sandbox.pack_diff(names[-1])
+
+    def after_a_change(work: Callable[[], Awaitable[None]]) -> Sampler:
+        async def sample() -> float:
+            check(await sandbox.run_shell(f"echo >> {rng.choice(sources)}"))
+            started = time.perf_counter()
+            await work()
+            elapsed = time.perf_counter() - started
+            while forks:
+                await forks.pop().stop()
+            await bench.wait_for_teardown()
+            return elapsed
+
+        return sample
+
+    rng = random.Random(0)
+    forks: list[Sandbox] = []
+    try:
+        async with await client.run_container(bench.args) as sandbox:
+            for number in range(max(1, min(4, bench.file_mb // 256))):
+                check(await sandbox.run_shell(f"mkdir -p /work; cp -r /usr /work/{number}"))
+            listed = await sandbox.run_shell("find /work -name '*.py' -type f -printf '%p\\n'")
+            sources = [*map(shlex.quote, listed.stdout.splitlines())] or ["/work/new"]
+            size = await sandbox.run_shell("du -sm /work | cut -f1; find /work | wc -l")
+            disk.sync(bench.scratch)
+            contenders = {"find": find, "fork": fork_once, "pack_diff": pack_diff}
+            samplers = {name: after_a_change(work) for name, work in contenders.items()}
+            samples = await run_rounds(samplers, max(1, bench.samples // 10), warm_up=1)
+    finally:
+        await asyncio.gather(*map(client.remove_image, names), return_exceptions=True)
+    megabytes, entries = size.stdout.split()
+    description = f"a further copy of {megabytes} MB in {entries} entries, after one line is added"
+    return [summarise("copy again", description, "find", samples)]

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from dsec.dsecd import _native
-from dsec.lazyfs.mounts import mount_erofs
+from dsec.lazyfs.erofs_mount import mount_erofs
 from dsec.tools.bench import disk, host, peers
 from dsec.tools.bench.cases import containers
 from dsec.tools.bench.remote import ARGS, IMAGE, MEMORY_MB, Remote, run, written_bytes
 from dsec.tools.bench.results.summary import summarise
-from dsec.tools.bench.rounds import SLEEP, Bench, Sampler, check, run_rounds, timed
+from dsec.tools.bench.rounds import SLEEP, Bench, Sampler, busy_seconds, check, run_rounds, timed
 from libdsec import DSecClient, DSecError, Sandbox, sync
 
 _ZPIPE = "/usr/share/doc/zlib1g-dev/examples/zpipe.c"
@@ -32,6 +32,7 @@ LONG_TASK = (
     "scipy.cluster.tests.test_vq scipy.linalg.tests.test_special_matrices >/tmp/log"
 )
 _READ = "tar -cf - -C / usr/bin usr/lib/python3* | wc -c >/dev/null"
+_READ_ALL = "tar -cf - --one-file-system -C / . | wc -c >/dev/null"
 _WORKSPACE_BYTES = 100_000_000
 _WRITERS_A_CORE = 4
 """Enough to keep the cores busy unpacking. More would only pile up dirty pages."""
@@ -201,11 +202,35 @@ async def cached(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
         async with DSecClient(owner.address) as own:
             args = dataclasses.replace(bench.args, container_image=IMAGE)
             scratch = remote.directory()
-            [case] = await containers.lifecycle(
-                dataclasses.replace(bench, client=own, args=args, root=remote.root, scratch=scratch)
+            [case] = await containers.lives(
+                dataclasses.replace(bench, args=args, root=remote.root, scratch=scratch),
+                {"dsec": own},
             )
     description = f"{case['description']}, from a partly cached image in S3"
     return [*cases, case | {"name": "cached lifecycle", "description": description}]
+
+
+async def cold_read(bench: Bench, remote: Remote) -> list[dict[str, Any]]:
+    """Count the CPU time of reading all of a cold image, beside fetching it whole first."""
+
+    def read_all(*, fetch_first: bool) -> float:
+        with remote.node() as client:
+            client.forget_prefetch(IMAGE)
+            disk.sync(remote.scratch)
+            before = busy_seconds()
+            if fetch_first:
+                client.fetch_image(IMAGE)
+            _run_task(client, _READ_ALL)
+            disk.sync(remote.scratch)
+            return busy_seconds() - before
+
+    samplers = {
+        "read on demand": _as_sampler(lambda: read_all(fetch_first=False)),
+        "fetched whole, then read": _as_sampler(lambda: read_all(fetch_first=True)),
+    }
+    samples = await run_rounds(samplers, bench.bursts, warm_up=0)
+    description = "the machine's CPU time for `tar` to read all of an image that is not cached"
+    return [summarise("cold read", description, "fetched whole, then read", samples)]
 
 
 def _make_workspace(root: Path, tarball: Path) -> tuple[int, str]:

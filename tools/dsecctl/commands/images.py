@@ -5,6 +5,8 @@ If no daemon is running, they start a private one, which works on the host's sto
 
 import os
 import sys
+from collections.abc import Callable
+from typing import TypeVar
 
 import click
 
@@ -17,15 +19,42 @@ from dsec.tools.images.bootstrap import bootstrap_image
 from libdsec import ImageInfo, InvalidArgument, LayerInfo, NotFound
 from libdsec.projects import ROOT, checked_name
 
-quiet_option = click.option("-q", "--quiet", is_flag=True, help="Print only names.")
+_PAGE = 100
+
+F = TypeVar("F", bound=Callable[..., None])
 
 
 def _short(digest: str) -> str:
     return digest.removeprefix("sha256:")[:12]
 
 
-def print_listing(images: list[ImageInfo], quiet: bool, as_json: bool) -> None:
-    """Print images or layers as a table, as names alone, or as JSON."""
+def listing_options(command: F) -> F:
+    """Add the pattern and the options by which a listing is filtered and paged."""
+    limit_help = f"List no more than this many.  [default: {_PAGE} on a terminal, and else all]"
+    for option in (
+        json_option,
+        click.option("-q", "--quiet", is_flag=True, help="Print only names."),
+        click.option("--after", metavar="NAME", help="Begin after this name."),
+        click.option("-n", "--limit", type=click.IntRange(1), help=limit_help),
+        click.argument("pattern", required=False),
+    ):
+        command = option(command)
+    return command
+
+
+def print_listing(
+    list_stored: Callable[..., list[ImageInfo]],
+    pattern: str | None,
+    limit: int | None,
+    after: str | None,
+    quiet: bool,
+    as_json: bool,
+) -> None:
+    """Print a page of images or layers as a table, as names alone, or as JSON."""
+    if limit is None and sys.stdout.isatty():
+        limit = _PAGE
+    found = list_stored(pattern, after=after, limit=limit + 1 if limit else None)
+    images = found[:limit]
 
     def row(each: ImageInfo) -> list[str]:
         age = output.age(each.created_at)
@@ -38,6 +67,8 @@ def print_listing(images: list[ImageInfo], quiet: bool, as_json: bool) -> None:
             click.echo(each.name)
     else:
         output.print_table(["NAME", "DIGEST", "STORED", "SIZE"], map(row, images))
+    if len(found) > len(images):
+        click.echo(f"There are more. For the next page, add --after {images[-1].name}", err=True)
 
 
 def print_stored(stored: ImageInfo, as_json: bool) -> None:
@@ -160,18 +191,20 @@ def bootstrap(
 
 
 @image.command()
-@quiet_option
-@json_option
-def ls(quiet: bool, as_json: bool) -> None:
-    """List images.
+@listing_options
+def ls(
+    pattern: str | None, limit: int | None, after: str | None, quiet: bool, as_json: bool
+) -> None:
+    """List images by name. PATTERN selects names, as a shell's pattern selects files.
 
     \b
-    Example:
+    Examples:
       dsecctl image ls --json
+      dsecctl image ls 'tasks/*' --limit 20
     """
 
     with connect(or_embedded=True) as client:
-        print_listing(client.list_images(), quiet, as_json)
+        print_listing(client.list_images, pattern, limit, after, quiet, as_json)
 
 
 @image.command()

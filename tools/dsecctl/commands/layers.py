@@ -44,17 +44,19 @@ def build(
 
 
 @layer.command()
-@images.quiet_option
-@json_option
-def ls(quiet: bool, as_json: bool) -> None:
-    """List layers.
+@images.listing_options
+def ls(
+    pattern: str | None, limit: int | None, after: str | None, quiet: bool, as_json: bool
+) -> None:
+    """List layers by name. PATTERN selects names, as a shell's pattern selects files.
 
     \b
-    Example:
+    Examples:
       dsecctl layer ls --json
+      dsecctl layer ls 'tasks/*' --limit 20
     """
     with connect(or_embedded=True) as client:
-        images.print_listing(client.list_layers(), quiet, as_json)
+        images.print_listing(client.list_layers, pattern, limit, after, quiet, as_json)
 
 
 layer.add_command(images.rm)
