@@ -12,6 +12,7 @@ from dsec.cluster.route import Request
 from libdsec import checks, memory_limits
 from libdsec.args import IMAGE_ARGUMENTS
 from libdsec.errors import InvalidArgument
+from libdsec.image_directory import STEP_LABEL
 
 RunArgs = dict[str, Any]
 """One sandbox's run arguments, as the client sent them."""
@@ -56,6 +57,12 @@ def requirements_of(project: str, sandboxes: list[RunArgs]) -> Requirements:
     if not backends:  # It is a restore, which needs a node that runs VMs.
         backends.append("microvm")
     return Requirements(project, tuple(backends), gpus, tuple(labels.items()), memory_mb)
+
+
+def may_overflow(sandboxes: list[RunArgs]) -> bool:
+    """Say whether an overflow pool may run these. A build's steps must go into the main store."""
+    labels = [args.get("labels") for args in sandboxes]
+    return bool(labels) and not any(isinstance(x, dict) and STEP_LABEL in x for x in labels)
 
 
 def number_or(value: object, default: float) -> float:

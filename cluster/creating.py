@@ -14,7 +14,7 @@ import trio
 from dsec.cluster import create_arguments, fan_out
 from dsec.cluster.charging import ChargedRoute
 from dsec.cluster.claims import Claim, digest_of
-from dsec.cluster.create_arguments import MAX_NAME_LENGTH, number_or
+from dsec.cluster.create_arguments import MAX_NAME_LENGTH, may_overflow, number_or
 from dsec.cluster.route import Request, RouteClient
 from dsec.cluster.upstream import NO_REQUEST_ID
 from dsec.cluster.view import FORGOTTEN
@@ -165,7 +165,7 @@ class CreateRoute(ChargedRoute):
         placer = self.view.placer
         node = None
         if len(self._refused_by) < _MAX_REFUSALS:
-            if self._sandboxes and placer.is_overflowing(self._requirements):
+            if may_overflow(self._sandboxes) and placer.is_overflowing(self._requirements):
                 if self._overflow_pools is None:
                     self.start_task(self._ask_overflow_pools)
                     return

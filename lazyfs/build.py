@@ -15,12 +15,14 @@ from dsec.lazyfs.names import is_digest
 from dsec.lazyfs.store.index import Index
 from libdsec import wire
 from libdsec.errors import InvalidArgument, Unsupported
-from libdsec.image_directory import ImageFiles
+from libdsec.image_directory import MAX_CONFIG_BYTES, ImageFiles
 from libdsec.results import Progress
 
 MAX_IMPORTED_LAYERS = 512
 """The most archives that an imported image may have. The import merges small ones."""
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+ARCHITECTURE = _ARCHITECTURES.get(platform.machine(), platform.machine())
+"""The node's processor, as images name it."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,21 @@ def claimed_digests(config: bytes) -> list[str]:
     return []
 
 
+def checked_settings(config: Any) -> dict[str, Any]:
+    """Check the settings that an image's sandboxes start from."""
+    try:
+        variables = config.get("Env") or []
+        texts = [*variables, config.get("User") or "", config.get("WorkingDir") or ""]
+        if not isinstance(variables, list) or "\0" in "".join(texts):
+            raise ValueError("Env is not a list, or a value holds a NUL")
+        if len(json.dumps(config, ensure_ascii=False)) > MAX_CONFIG_BYTES:
+            raise ValueError(f"it is over {MAX_CONFIG_BYTES} bytes")
+        wire.check(wire.encode(wire.REPLY, 0, [[config]]))  # listings have to carry it
+    except (ValueError, TypeError, AttributeError, RecursionError, wire.ProtocolError) as error:
+        raise InvalidArgument(f"the image's configuration is malformed: {error!r}") from None
+    return dict(config)
+
+
 def parse_config(image: ImageFiles) -> tuple[dict[str, Any], list[str | None]]:
     """Return the settings that sandboxes start from, and each uncompressed archive's digest."""
     count = image.skipped + len(image.layers)
@@ -50,22 +67,9 @@ def parse_config(image: ImageFiles) -> tuple[dict[str, Any], list[str | None]]:
         document = json.loads(image.config)
         config = document.get("config") or {}
         diff_ids = document["rootfs"]["diff_ids"] or []
-        texts = [
-            *(config.get("Env") or []),
-            config.get("User") or "",
-            config.get("WorkingDir") or "",
-        ]
-        if not isinstance(config.get("Env") or [], list) or "\0" in "".join([*texts, *diff_ids]):
-            raise ValueError("Env is not a list, or a value holds a NUL")
-        wire.check(wire.encode(wire.REPLY, 0, [[config]]))  # listings have to carry it
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-        wire.ProtocolError,
-    ) as error:
+        if "\0" in "".join(diff_ids):
+            raise ValueError("a digest holds a NUL")
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InvalidArgument(f"the image's configuration is malformed: {error!r}") from None
     if not all(map(is_digest, diff_ids)):
         raise InvalidArgument("the image's configuration gives a layer no SHA-256 digest")
@@ -73,10 +77,10 @@ def parse_config(image: ImageFiles) -> tuple[dict[str, Any], list[str | None]]:
         raise InvalidArgument("the image's configuration and manifest list different layers")
     if document.get("os", "linux") not in ("linux", ""):
         raise Unsupported(f"the image is for {document['os']!r}, not Linux")
-    ours = _ARCHITECTURES.get(platform.machine(), platform.machine())
+    ours = ARCHITECTURE
     if document.get("architecture", ours) not in (ours, ""):
         raise Unsupported(f"the image is for {document['architecture']!r}, and the node is {ours}")
-    return config, diff_ids
+    return checked_settings(config), diff_ids
 
 
 async def build_layers(job: BuildJob, report: Report) -> tuple[list[Index], list[Cut]]:

@@ -1,6 +1,7 @@
 """Brings images into the store, a few at a time, and pulls each reference only once."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 import tempfile
@@ -21,6 +22,7 @@ from dsec.lazyfs.building.job import BuildJob, Cut
 from dsec.lazyfs.names import is_digest, registry_of
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.registry import Registries
+from dsec.lazyfs.stacks import MAX_STACK_LAYERS
 from dsec.lazyfs.store import imports
 from dsec.lazyfs.store.catalog import Image, image_digest
 from dsec.lazyfs.store.imports import Base, chain_id
@@ -46,6 +48,7 @@ class _Request(NamedTuple):
     source: str
     placement: Placement | None
     report: Report
+    is_extension: bool = False
 
 
 def _report_if_busy(semaphore: trio.Semaphore, report: Report) -> trio.Semaphore:
@@ -126,6 +129,33 @@ class Importer:
         async with self._importing(request) as scratch:
             files = await upload.save(scratch / "image", self.max_bytes, report)
             return await self._import(request, files, scratch)
+
+    async def extend(self, image: Image, upload: Upload | None, report: Report) -> Image:
+        """Store an image whose layers the store has, with an archive applied over them, if any."""
+        request = _Request(image.name, image.project, image.source, None, report, is_extension=True)
+        if upload and len(image.layers) >= MAX_STACK_LAYERS - 1:
+            raise InvalidArgument(f"an image can be built up to {MAX_STACK_LAYERS - 1} layers")
+        async with self._importing(request) as scratch, contextlib.AsyncExitStack() as held:
+            publisher = await held.enter_async_context(publishing(self._store, report))
+            if not await publisher.keep(image.layers):
+                raise Unavailable("its base has been removed from the store")
+            built: list[Index] = []
+            if upload:
+                files = await upload.save(scratch / "image", self.max_bytes, report)
+                await held.enter_async_context(self.build_slot(report))
+                base = dataclasses.replace(imports.NO_BASE, layers=image.layers)
+                built, _ = await self._build(request, base, files.layers, [None], scratch / "built")
+            layers = [*image.layers, *(index.digest for index in built)]
+            layers = [*dict.fromkeys(reversed(layers))][::-1]
+            image = dataclasses.replace(
+                image,
+                layers=layers,
+                digest=image_digest(layers, image.config),
+                size_bytes=image.size_bytes + sum(sum(index.sizes) for index in built),
+            )
+            read = reader_of(scratch / "built/chunks")
+            await publisher.publish(self._layers.catalog, image, built, read)
+        return image
 
     async def _pull(self, reference: str, name: str, project: str, report: Report) -> Image:
         request = _Request(name, project, f"docker://{reference}", None, report)
@@ -236,6 +266,7 @@ class Importer:
                 at=placement.at if placement else None,
                 owner=placement.owner if placement else None,
                 mtime=placement.mtime if placement else None,
+                is_extension=request.is_extension,
                 max_bytes=self.max_bytes,
                 max_files=self.max_files,
             )

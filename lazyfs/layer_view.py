@@ -11,8 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from dsec.lazyfs.building.tree import OPAQUE
-
-_MAX_LINKS = 40
+from libdsec.rooted_paths import resolve
 
 
 def is_whiteout(info: os.stat_result) -> bool:
@@ -28,30 +27,6 @@ def ancestors_of(path: str) -> list[str]:
 def is_within(path: str, tops: Collection[str]) -> bool:
     """Return whether a path is one of `tops`, or lies below one."""
     return any(each in tops for each in (path, *ancestors_of(path)))
-
-
-def resolve(path: str, read_link: Callable[[str], str | None]) -> str:
-    """Return a path with its symbolic links followed, as a program with that root would.
-
-    `read_link` returns a link's target, or None for anything else. Names that do not exist are kept
-    as they are.
-    """
-    done = ""
-    left = path.split("/")[::-1]
-    links = 0
-    while left:
-        if (name := left.pop()) == "..":
-            done = done.rpartition("/")[0]
-        elif name in ("", "."):
-            continue
-        elif links == _MAX_LINKS or (target := read_link(f"{done}/{name}")) is None:
-            done = f"{done}/{name}"
-        else:
-            links += 1
-            if target.startswith("/"):
-                done = ""
-            left += target.split("/")[::-1]
-    return done
 
 
 @functools.lru_cache(maxsize=256)
@@ -115,10 +90,14 @@ class LayerView:
         """Return the entry at a path, or None if there is none. No link is followed."""
         if path in self._found:
             return self._found[path]
-        for each in (*ancestors_of(path), path):
-            if each not in self._found:
-                self._found[each] = self._look_up(each)
-        return self._found[path]
+        end = 0
+        while end < len(path):
+            end = (path + "/").index("/", end + 1)
+            if (start := path[:end]) not in self._found:
+                self._found[start] = self._look_up(start)
+            if self._found[start] is None:
+                return None
+        return self._found.get(path)
 
     def names_in(self, path: str) -> list[str]:
         names = {name for layer in self._directories(path) for name in os.listdir(layer + path)}

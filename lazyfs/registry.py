@@ -43,7 +43,9 @@ _FIRST_DELAY_S = 1.0
 _LONGEST_DELAY_S = 60.0
 _MAX_CORRUPT_DOWNLOADS = 3
 _SETTINGS = "registries.conf"
-_INVALID_NAME = re.compile(r"invalid (reference|image name|source name)", re.IGNORECASE)
+_INVALID_NAME = re.compile(
+    r"(error parsing image name \S+ )?invalid (reference|image name|source name)", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)

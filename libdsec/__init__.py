@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from libdsec.client import DSecClient
     from libdsec.errors import (
         AlreadyExists,
+        CommandFailed,
         DSecError,
         InvalidArgument,
         NoCapacity,
@@ -72,6 +73,7 @@ __all__ = [
     "Answer",
     "ClusterNode",
     "Collected",
+    "CommandFailed",
     "DSecClient",
     "DSecContainerRunArgs",
     "DSecError",

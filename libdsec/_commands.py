@@ -4,19 +4,22 @@ import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, TypeVar
 
-from libdsec import wire
+from libdsec import checks, wire
 from libdsec._exchange import Source
-from libdsec._inputs import Content, descriptor_of, to_bytes, to_content, to_list
+from libdsec._inputs import Content, descriptor_of, plain, to_bytes, to_content, to_list
 from libdsec._requester import Requester, attach_file, attach_input
-from libdsec.errors import InvalidArgument, OutputTruncated, Unavailable
+from libdsec.errors import CommandFailed, InvalidArgument, OutputTruncated, Unavailable
 from libdsec.protocol.entry import AnyOperation, Operation
 from libdsec.results import Result
 
 Text = str | bytes | os.PathLike[str]
 """Text is sent as UTF-8. Pass bytes, or use surrogate escapes, for anything else."""
 OutputHandler = Callable[[Literal["stdout", "stderr"], bytes], object]
+ResultT = TypeVar("ResultT", bound=Result)
+
+_SHOWN_BYTES = 1000
 
 
 class ProgramOptions(TypedDict, total=False):
@@ -52,6 +55,8 @@ class SessionCommandOptions(LimitOptions, total=False):
 
     stdin: Content | None
     """By default the input is closed. A file or pipe that has a descriptor is read through it."""
+    check: bool
+    """Raise CommandFailed unless the exit code is 0."""
     on_truncate: Literal["keep", "raise"]
     on_output: OutputHandler | None
     """It gets all output as it is written, in place of the result. The command waits for it."""
@@ -93,11 +98,24 @@ def add_options(
             if not callable(value) or inspect.iscoroutinefunction(value):
                 raise InvalidArgument("on_output must be a plain function, not an async one")
             arguments["live"] = True
+        elif name == "check":
+            checks.flag(name, plain(value))
         elif name != "on_truncate":
             arguments[name] = value
         elif value not in ("keep", "raise"):
             raise InvalidArgument(f'on_truncate must be "keep" or "raise", not {value!r}')
     return source
+
+
+def checked(result: ResultT, check: bool | None) -> ResultT:
+    """Return a result, unless it is a failure and the caller has asked for an error then."""
+    if check and result.exit_code != 0:
+        output = (result.stderr_bytes or result.stdout_bytes)[-_SHOWN_BYTES:]
+        how = "" if result.outcome == "exited" else f" ({result.outcome})"
+        # The sandbox wrote the output, and a traceback would put it on a terminal.
+        ending = f"; its output ends with {output.decode(errors='replace')!r}" if output else ""
+        raise CommandFailed(f"the command gave exit code {result.exit_code}{how}{ending}", result)
+    return result
 
 
 async def ask_for_result(
@@ -145,4 +163,4 @@ async def run(
     assert result is not None
     if result.truncated and options.get("on_truncate") == "raise":
         raise OutputTruncated("the command's output passed max_output_bytes", result)
-    return result
+    return checked(result, options.get("check"))

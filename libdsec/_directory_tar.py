@@ -52,6 +52,24 @@ def _content(path: str, info: os.stat_result) -> Iterator[bytes]:
     yield bytes(-info.st_size % tarfile.BLOCKSIZE)
 
 
+def describe(path: str, info: os.stat_result) -> tarfile.TarInfo | None:
+    """Return a file's header, with no name yet, or None for a socket or a device."""
+    if (kind := _TYPES.get(stat.S_IFMT(info.st_mode))) is None:
+        return None
+    entry = tarfile.TarInfo()
+    entry.type = kind
+    entry.mode = stat.S_IMODE(info.st_mode)
+    entry.pax_headers = {
+        "mtime": f"{decimal.Decimal(info.st_mtime_ns).scaleb(-9):f}",
+        **_xattrs(path),
+    }
+    if entry.issym():
+        entry.linkname = _text(os.readlink(path))
+    elif entry.isreg():
+        entry.size = info.st_size
+    return entry
+
+
 def tree_entries(top: str) -> Iterator[bytes]:
     """Yield the archive's headers and contents. Sockets and devices are left out."""
     first_names: dict[tuple[int, int], str] = {}
@@ -59,17 +77,11 @@ def tree_entries(top: str) -> Iterator[bytes]:
     while left:
         path, name = left.pop()
         info = os.lstat(path)
-        if (kind := _TYPES.get(stat.S_IFMT(info.st_mode))) is None:
+        if (entry := describe(path, info)) is None:
             continue
         if os.path.basename(name).startswith(".wh."):
             raise InvalidArgument(f"in a layer, a name such as {path!r} stands for a deletion")
-        entry = tarfile.TarInfo(name)
-        entry.type = kind
-        entry.mode = stat.S_IMODE(info.st_mode)
-        entry.pax_headers = {
-            "mtime": f"{decimal.Decimal(info.st_mtime_ns).scaleb(-9):f}",
-            **_xattrs(path),
-        }
+        entry.name = name
         if entry.isdir():
             children = sorted(os.listdir(path), reverse=True)
             left += ((os.path.join(path, each), f"{name}/{_text(each)}") for each in children)
@@ -79,10 +91,7 @@ def tree_entries(top: str) -> Iterator[bytes]:
         ):
             entry.type = tarfile.LNKTYPE
             entry.linkname = first
-        elif entry.issym():
-            entry.linkname = _text(os.readlink(path))
-        elif entry.isreg():
-            entry.size = info.st_size
+            entry.size = 0
         yield entry.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
         if entry.size:
             yield from _content(path, info)
@@ -91,11 +100,4 @@ def tree_entries(top: str) -> Iterator[bytes]:
 
 def directory_tar(top: str) -> Generator[bytes, None, None]:
     """Yield a directory's tar archive, in pieces that fit in a frame."""
-    gathered = bytearray()
-    for part in tree_entries(top):
-        gathered += part
-        while len(gathered) >= wire.CHUNK_BYTES:
-            yield bytes(gathered[: wire.CHUNK_BYTES])
-            del gathered[: wire.CHUNK_BYTES]
-    if gathered:
-        yield bytes(gathered)
+    return wire.in_frames(tree_entries(top))

@@ -124,13 +124,15 @@ def _pieces(paths: list[Path]) -> Generator[bytes, None, None]:
                 yield piece
 
 
-async def _stream(
+async def stream_archive(
     requester: Requester,
     operation: Operation[Any, ImageInfo],
     arguments: dict[str, Any],
     pieces: Generator[bytes, None, None],
     on_progress: ProgressHandler,
 ) -> ImageInfo:
+    """Make a request whose input is the pieces of an archive."""
+
     async def next_piece() -> bytes:
         return await requester.transport.blocking(lambda: next(pieces, b""))
 
@@ -153,7 +155,7 @@ async def send_image(
     }
     if image.skipped:
         arguments["skipped"] = image.skipped
-    return await _stream(
+    return await stream_archive(
         requester, operations.UPLOAD_IMAGE, arguments, _pieces(image.layers), on_progress
     )
 
@@ -165,4 +167,4 @@ async def upload_layer(
     if not arguments["source"] or not (source.is_dir() or source.is_file()):
         raise NotFound(f"{arguments['source']!r} is not a directory or a tarball")
     pieces = directory_tar(str(source)) if source.is_dir() else _pieces([source])
-    return await _stream(requester, operations.UPLOAD_LAYER, arguments, pieces, on_progress)
+    return await stream_archive(requester, operations.UPLOAD_LAYER, arguments, pieces, on_progress)

@@ -20,6 +20,7 @@ from libdsec.args import (
     DSecMicroVMRunArgs,
     DSecRolloutArgs,
     DSecVMRunArgs,
+    NetworkRules,
     RunArgs,
     to_wire,
 )
@@ -266,34 +267,44 @@ class DSecClient(BaseClient, ClusterCalls):
         build_args: Mapping[str, str] | None = None,
         target: str | None = None,
         network: str | None = None,
+        network_rules: NetworkRules | None = None,
+        secrets: Mapping[str, str] | None = None,
         force: bool = False,
         on_output: Callable[[bytes], object] | None = None,
         on_progress: ProgressHandler | None = None,
     ) -> ImageInfo:
-        """Build a Dockerfile here, with buildah, unless the store has an image of the same files.
+        """Build a Dockerfile in sandboxes, with those steps skipped that the store has cached.
 
-        Without `name`, it is named after its content. `on_output` gets what buildah prints.
+        Without `name`, it is named after its content. `on_output` gets what the steps print.
         """
-        from libdsec._image_build import Build, build_image  # Few programs need this.
+        from libdsec.building import builder, running, steps  # Few programs need this.
 
         context = local_path("context", context)
-        if not isinstance(build_args or {}, Mapping):
-            raise InvalidArgument("build_args must map names to text")
         if name == "":
             raise InvalidArgument("name is empty")
         if not context:
             raise InvalidArgument("context is empty; write .")
-        build = Build(
-            context=Path(context),
-            dockerfile=None if dockerfile is None else Path(local_path("dockerfile", dockerfile)),
-            build_args=build_args or {},
-            target=target,
-            network=network,
-            force=force,
-            on_output=on_output or (lambda output: None),
-            on_progress=on_progress or (lambda progress: None),
+        file = None if dockerfile is None else Path(local_path("dockerfile", dockerfile))
+        settings = running.RunSettings(
+            network_rules=builder.rules_of(network, network_rules),
+            build_args=builder.texts("build_args", build_args),
+            secrets=builder.texts("secrets", secrets),
         )
-        return await build_image(self._requester, build, name)
+        node = steps.Steps(self, force=force, on_output=on_output, on_progress=on_progress)
+        return await builder.build_image(node, Path(context), file, name, target, settings)
+
+    async def export_image(
+        self, name: str, destination: str, *, on_progress: ProgressHandler | None = None
+    ) -> None:
+        """Write an image, as one layer with its settings, for Docker or a registry.
+
+        `destination` is `docker-archive:FILE[:NAME:TAG]`, `oci-archive:FILE`, `oci:DIRECTORY:TAG`
+        or `docker://REFERENCE`. It is written from here, with the caller's own rights.
+        """
+        from libdsec._image_export import export_image  # Few programs need this.
+
+        destination = local_path("destination", destination)
+        await export_image(self._requester, name, destination, on_progress or (lambda _: None))
 
     async def build_layer(
         self,

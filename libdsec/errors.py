@@ -64,6 +64,14 @@ class OutputTruncated(DSecError):
         self.result = result
 
 
+class CommandFailed(DSecError):
+    """A command under `check=True` has given an exit code other than 0. It has its `result`."""
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 class OutputGap(DSecError):
     """A reader fell so far behind that `missed` bytes were dropped. It can read on."""
 

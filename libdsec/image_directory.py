@@ -1,4 +1,4 @@
-"""Running skopeo, and reading the directories into which it and buildah copy an image."""
+"""Running skopeo, and reading the directories into which it copies an image."""
 
 import contextlib
 import json
@@ -12,6 +12,10 @@ from typing import Any
 from libdsec.errors import InvalidArgument, Unsupported
 
 DOCKER_HUB = "docker.io"
+STEP_PREFIX = "dsec-step:"
+"""The names of builds' cached steps start with this."""
+STEP_LABEL = "dsec-step"
+"""The sandbox of a build's step has this label, whose value is the step's key."""
 MAX_CONFIG_BYTES = 2 << 20
 _DIGEST = re.compile(r"sha256:([0-9a-f]{64})")
 _BLOBS = "blobs/sha256"
@@ -96,8 +100,3 @@ def read_layout(layout: Path, skipped: int) -> ImageFiles:
     """Read the OCI layout that skopeo has written, without its `skipped` lowest archives."""
     descriptor = json.loads((layout / "index.json").read_bytes())["manifests"][-1]
     return _read_manifest(_blob(layout / _BLOBS, descriptor), layout / _BLOBS, skipped)
-
-
-def read_image_directory(directory: Path) -> ImageFiles:
-    """Read the directory that a copy to `dir:DIRECTORY` has left."""
-    return _read_manifest(directory / "manifest.json", directory, 0)

@@ -1,4 +1,4 @@
-"""Decides whose fault a failed pull is, from the text that skopeo or buildah gives.
+"""Decides whose fault a failed pull is, from the text that skopeo gives.
 
 Both use one library, which has no error codes. The image's name is at fault only if the registry,
 and each of its mirrors, has answered the request for the manifest with a refusal. Any other

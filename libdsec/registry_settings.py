@@ -1,4 +1,4 @@
-"""Composes the registries.conf with which skopeo and buildah find an image."""
+"""Composes the registries.conf with which skopeo finds an image."""
 
 import contextlib
 import json

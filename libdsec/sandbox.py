@@ -188,20 +188,49 @@ class Sandbox(FileCalls, VmCalls):
         *,
         exclude: Sequence[str] = (),
         keep: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        workdir: str | None = None,
+        user: str | int | None = None,
+        entrypoint: str | Sequence[str] | None = None,
+        command: str | Sequence[str] | None = None,
         on_progress: ProgressHandler | None = None,
     ) -> Snapshot:
         """Store the sandbox's disk as an image, less build residue and what `exclude` matches.
 
-        `keep` matches what is not to be taken for residue.
+        `keep` matches what is not to be taken for residue. The other arguments change the settings
+        that the new image takes over from the sandbox's image.
         """
-        arguments = {"id": self.id, "name": name, "exclude": exclude, "keep": keep}
+        arguments: dict[str, Any] = {"id": self.id, "name": name, "exclude": exclude, "keep": keep}
+        settings = {
+            "env": env,
+            "workdir": workdir,
+            "user": user,
+            "entrypoint": entrypoint,
+            "command": command,
+        }
+        arguments |= {key: value for key, value in settings.items() if value is not None}
         return await self._requester.call(operations.PACK_DIFF, arguments, on_progress=on_progress)
 
     async def fork(
-        self, count: int, processes: bool = False, *, timeout: float | None = None
+        self,
+        count: int,
+        processes: bool = False,
+        *,
+        timeout: float | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> list["Sandbox"]:
-        """Make sandboxes with this one's settings and what its disk holds now: all, or none."""
-        arguments = {"id": self.id, "count": count, "processes": processes, "timeout": timeout}
+        """Make sandboxes with this one's settings and what its disk holds now: all, or none.
+
+        `labels` are added to those that they take over.
+        """
+        arguments: dict[str, Any] = {
+            "id": self.id,
+            "count": count,
+            "processes": processes,
+            "timeout": timeout,
+        }
+        if labels is not None:
+            arguments["labels"] = labels
         return [
             Sandbox(self._requester, id)
             for id in await self._requester.call(operations.FORK, arguments)
@@ -249,8 +278,9 @@ class Sandbox(FileCalls, VmCalls):
         if qos is not None:
             arguments["qos"] = qos
         made = await self._requester.call(operations.VERIFY, arguments)
+        check = options.pop("check", False)
         if "refusal" in made:
-            return _ungradable(made["refusal"])
+            return _commands.checked(_ungradable(made["refusal"]), check)
         async with Sandbox(self._requester, made["id"]) as grader:
             for path, content in contents.items():
                 await grader.write_file(path, content, user=0)
@@ -261,7 +291,8 @@ class Sandbox(FileCalls, VmCalls):
                     fetched[path] = await grader.read_file(
                         path, user=0, max_bytes=_MAX_FETCHED_BYTES
                     )
-        return Verdict(**vars(result), files=fetched, grader_id=grader.id)
+        verdict = Verdict(**vars(result), files=fetched, grader_id=grader.id)
+        return _commands.checked(verdict, check)
 
     async def events(self) -> list[Event]:
         """Return what the sandbox has tried and been refused, oldest first, also after its end."""

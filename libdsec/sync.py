@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import itertools
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, AnyStr, Concatenate, ParamSpec, Self, TypeVar
 
 import libdsec
@@ -190,9 +190,16 @@ class Sandbox(_Handle):
     stop = _blocking(libdsec.Sandbox.stop)
 
     def fork(
-        self, count: int, processes: bool = False, *, timeout: float | None = None
+        self,
+        count: int,
+        processes: bool = False,
+        *,
+        timeout: float | None = None,
+        labels: Mapping[str, str] | None = None,
     ) -> list[Sandbox]:
-        return [*map(Sandbox, run(self._async.fork(count, processes, timeout=timeout)))]
+        return [
+            *map(Sandbox, run(self._async.fork(count, processes, timeout=timeout, labels=labels)))
+        ]
 
 
 class Rollout:
@@ -298,6 +305,7 @@ class DSecClient:
     list_images = _blocking(libdsec.DSecClient.list_images)
     remove_image = _blocking(libdsec.DSecClient.remove_image)
     build_image = _blocking(libdsec.DSecClient.build_image)
+    export_image = _blocking(libdsec.DSecClient.export_image)
     build_layer = _blocking(libdsec.DSecClient.build_layer)
     list_layers = _blocking(libdsec.DSecClient.list_layers)
     inspect_image = _blocking(libdsec.DSecClient.inspect_image)

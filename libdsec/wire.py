@@ -4,7 +4,7 @@ import io
 import os
 import re
 import struct
-from collections.abc import Mapping, MappingView, Sequence
+from collections.abc import Generator, Iterable, Mapping, MappingView, Sequence
 from typing import Any, Final
 
 import msgpack
@@ -201,3 +201,15 @@ class FrameReader:
                 break
         self._held += rest
         return frames
+
+
+def in_frames(parts: Iterable[bytes]) -> Generator[bytes, None, None]:
+    """Yield the same bytes again, in pieces that each fill a frame."""
+    gathered = bytearray()
+    for part in parts:
+        gathered += part
+        while len(gathered) >= CHUNK_BYTES:
+            yield bytes(gathered[:CHUNK_BYTES])
+            del gathered[:CHUNK_BYTES]
+    if gathered:
+        yield bytes(gathered)

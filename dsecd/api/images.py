@@ -1,14 +1,25 @@
 """The handlers for images and layers, in the store and in the node's cache."""
 
+import contextlib
+import errno
+import json
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.core.call import Call
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
+from dsec.lazyfs import build, exporting
 from dsec.lazyfs.build import Placement
 from dsec.lazyfs.names import canonical_name
+from dsec.lazyfs.stacks import Stack
+from dsec.lazyfs.store import builds
 from dsec.lazyfs.store.catalog import Image
 from dsec.lazyfs.uploads import Upload
 from libdsec import wire
-from libdsec.errors import NotFound, Unavailable
-from libdsec.protocol import operations, requests
+from libdsec.errors import InvalidArgument, NotFound, Unavailable
+from libdsec.protocol import operations, replies, requests
 from libdsec.results import Collected, ImageDetails, ImageInfo
 
 
@@ -29,6 +40,16 @@ async def pull_image(context: Context, request: requests.PullImage) -> ImageInfo
     return image.info()
 
 
+def _input_of(call: Call) -> Callable[[], Awaitable[bytes]]:
+    if call.resumed[wire.INPUT]:
+        raise Unavailable("the node restarted during the import")
+
+    async def read() -> bytes:
+        return b"".join(await call.read())
+
+    return read
+
+
 async def _receive(
     context: Context,
     request: requests.UploadImage | requests.UploadLayer,
@@ -40,17 +61,11 @@ async def _receive(
 ) -> ImageInfo:
     """Import the archives that come on the call's input."""
     call = context.call
-    if call.resumed[wire.INPUT]:
-        raise Unavailable("the node restarted during the import")
-
-    async def read() -> bytes:
-        return b"".join(await call.read())
-
     image = await context.node.host.images.importer.receive(
         canonical_name(request.name),
         call.caller.project,
         request.source,
-        Upload(config=config, sizes=sizes, skipped=skipped, read=read),
+        Upload(config=config, sizes=sizes, skipped=skipped, read=_input_of(call)),
         placement,
         call.report,
     )
@@ -74,6 +89,85 @@ async def upload_image(context: Context, request: requests.UploadImage) -> Image
 async def upload_layer(context: Context, request: requests.UploadLayer) -> ImageInfo:
     placement = Placement(request.at, request.owner, request.mtime)
     return await _receive(context, request, placement=placement)
+
+
+async def _with_files(context: Context, name: str) -> Image:
+    """Return an image that can be built on or read."""
+    catalog = context.node.host.images.layers.catalog
+    [image] = await catalog.get_all([canonical_name(name)], context.call.caller.project)
+    if image.saved_vm:
+        raise InvalidArgument(f"{image.name} is a saved VM, which only `restore` can use")
+    return image
+
+
+@handles(operations.EXTEND_IMAGE)
+async def extend_image(context: Context, request: requests.ExtendImage) -> ImageInfo:
+    call = context.call
+    base = await _with_files(context, request.base) if request.base else None
+    config = base.config if base else {}
+    if request.config is not None:
+        try:
+            config = build.checked_settings(json.loads(request.config))
+        except (ValueError, RecursionError):
+            raise InvalidArgument("config must be JSON") from None
+    upload = None
+    if request.has_archive:
+        upload = Upload(config=None, sizes=None, skipped=0, read=_input_of(call))
+    draft = Image(
+        name=canonical_name(request.name),
+        digest="",
+        layers=base.layers if base else [],
+        config=config,
+        size_bytes=base.size_bytes if base else 0,
+        created_at=time.time(),
+        source=request.source,
+        # A finished image is a base for its snapshots, whose layers they never merge.
+        base_layers=(base.base_layers or len(base.layers)) if base and upload else None,
+        project=call.caller.project,
+    )
+    images = context.node.host.images
+    image = await images.importer.extend(draft, upload, call.report)
+    if request.steps:
+        await builds.remember(images.layers.store, image, request.steps)
+    return image.info()
+
+
+@contextlib.asynccontextmanager
+async def _mounted(context: Context, name: str) -> AsyncIterator[Stack]:
+    stacks = context.node.host.images.layers.stacks
+    stack = await stacks.acquire([await _with_files(context, name)], context.call.report)
+    try:
+        yield stack
+    except OSError as error:
+        kind = InvalidArgument if error.errno == errno.ENAMETOOLONG else Unavailable
+        raise kind(f"cannot read {name}: {error.strerror}") from None
+    finally:
+        stacks.release(stack, has_run=False)
+
+
+@handles(operations.LOCATE_IN_IMAGE)
+async def locate_in_image(context: Context, request: requests.LocateInImage) -> replies.Place:
+    async with _mounted(context, request.name) as stack:
+        threads = context.node.host.images.reading_threads
+        return await run_blocking(
+            exporting.locate, stack.directories, request.path, limiter=threads
+        )
+
+
+@handles(operations.READ_IMAGE)
+async def read_image(context: Context, request: requests.ReadImage) -> None:
+    async with _mounted(context, request.name) as stack:
+        if stack.users == 1:  # These reads are no typical first run, and must not be recorded.
+            stack.prefetching.cancel()
+        threads = context.node.host.images.reading_threads
+        with contextlib.closing(exporting.archive_of(stack.directories, request.pattern)) as pieces:
+            while piece := await run_blocking(lambda: next(pieces, b""), limiter=threads):
+                await context.call.write(wire.STDOUT, piece)
+
+
+@handles(operations.ARCHITECTURE)
+async def architecture(context: Context, request: requests.NoArguments) -> str:
+    return build.ARCHITECTURE
 
 
 @handles(operations.LIST_IMAGES)

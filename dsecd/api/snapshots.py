@@ -1,8 +1,12 @@
 """The handlers that copy what a sandbox has on its disk, into an image or into forks."""
 
 import contextlib
+import dataclasses
 import math
-from collections.abc import AsyncIterator
+import os
+import posixpath
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
 
 from dsec.dsecd.api import lifecycle
 from dsec.dsecd.backends.base import Copy
@@ -11,12 +15,18 @@ from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import copies
+from dsec.dsecd.lifecycle.image_settings import checked_command, words_of
 from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox
+from dsec.lazyfs.build import checked_settings
 from dsec.lazyfs.names import canonical_name, is_digest
+from dsec.lazyfs.snapshots.jobs import Part
+from dsec.lazyfs.snapshots.taking import SnapshotOptions
+from libdsec import checks
 from libdsec.errors import InvalidArgument
 from libdsec.protocol import operations, requests
 from libdsec.results import Snapshot
+from libdsec.rooted_paths import resolve
 
 
 def new_name(given: str) -> str:
@@ -27,6 +37,30 @@ def new_name(given: str) -> str:
     return name
 
 
+def _real_paths(given: Sequence[bytes]) -> frozenset[str]:
+    return frozenset(resolve(os.fsdecode(path), lambda link: None) for path in given)
+
+
+def _settings(original: dict[str, Any], request: requests.PackDiff) -> dict[str, Any]:
+    """Return an image's settings with the changes that a snapshot asks for."""
+    config = dict(original)
+    if request.env:
+        pairs = (each.partition("=") for each in config.get("Env") or ())
+        variables = {name: value for name, _, value in pairs} | dict(request.env)
+        config["Env"] = [f"{name}={value}" for name, value in variables.items()]
+    if request.workdir is not None:
+        config["WorkingDir"] = posixpath.join("/", config.get("WorkingDir") or "", request.workdir)
+    if request.user is not None:
+        config["User"] = str(request.user)
+    if request.entrypoint is not None:
+        given = checked_command("entrypoint", request.entrypoint)
+        config["Entrypoint"] = [given] if isinstance(given, str) else given
+        config.pop("Cmd", None)  # It gave the old entry point its arguments.
+    if request.command is not None:
+        config["Cmd"] = words_of(checked_command("command", request.command))
+    return config if config == original else checked_settings(config)
+
+
 @handles(operations.PACK_DIFF)
 async def pack_diff(context: Context, request: requests.PackDiff) -> Snapshot:
     node, report = context.node, context.call.report
@@ -34,9 +68,14 @@ async def pack_diff(context: Context, request: requests.PackDiff) -> Snapshot:
     sandbox = context.running(request.id)
     backend = node.manager.backend_of(sandbox)
     async with snapshot_subject(node.host, backend, sandbox, report) as subject:
-        return await node.host.images.snapshots.publish(
-            subject, name, list(request.exclude), list(request.keep), report
+        wanted = SnapshotOptions(
+            name=name,
+            config=_settings(subject.images[0].config, request),
+            exclude=list(request.exclude),
+            keep=list(request.keep),
+            part=Part(_real_paths(request.without), _real_paths(request.only)),
         )
+        return await node.host.images.snapshots.publish(subject, wanted, report)
 
 
 @contextlib.asynccontextmanager
@@ -75,6 +114,9 @@ async def fork(context: Context, request: requests.Fork) -> list[str]:
         parent = context.running(request.id)
         node.host.admission.check_open()
         info = parent.info  # Both may change while the copy is being made.
+        if request.labels:
+            labels = checks.labels("labels", {**info.labels, **request.labels})
+            info = dataclasses.replace(info, labels=labels)
         setup = parent.setup
         on_failure.callback(node.host.images.snapshots.forget, parent_id)
         async with _copy_of(context, parent, ids, deadline, request.processes) as copy:

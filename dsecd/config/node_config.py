@@ -144,10 +144,10 @@ class Config:
     languages: Annotated[dict[str, Language], checked_languages] = field(default_factory=dict)
     run_code: Annotated[RunCodeSettings | None, checked_run_code] = None
     services: Annotated[dict[str, dict[str, Any]], checked_services] = field(default_factory=dict)
+    package_cache_mb: Annotated[int, Check(checks.integer, 0, 1 << 20)] = 512
     proxy: Annotated[str | None, proxies.checked] = field(default=None, repr=False)
     no_proxy: Annotated[list[str] | None, proxies.checked_exceptions] = None
     proxy_resolves_names: Annotated[bool, checks.flag] = False
-    package_cache_mb: Annotated[int, Check(checks.integer, 0, 1 << 20)] = 512
 
     @property
     def shard_count(self) -> int:

@@ -14,6 +14,7 @@ from dsec.lazyfs.store.catalog import Image
 from libdsec.errors import InvalidArgument, NotFound, Unavailable
 
 _MAX_WARM = 256
+_READING_THREADS = 8
 
 
 class Images:
@@ -32,6 +33,8 @@ class Images:
         self.layers = layers
         self.importer = importer
         self.snapshots = Snapshots(layers, importer, cores, nursery)
+        self.reading_threads = trio.CapacityLimiter(_READING_THREADS)
+        """The threads that read images for clients. They may wait long for the store."""
         self.warm: dict[str, None] = {}
         """The project and the name of each image and layer that has lately been used."""
 

@@ -23,21 +23,21 @@ def checked_command(name: str, value: object) -> Command | None:
     return [checks.text(f"a word of {name}", word, checks.MAX_WORD_BYTES) for word in value]
 
 
-def _words(command: Command | None) -> list[str]:
+def words_of(command: Command | None) -> list[str]:
     return ["/bin/sh", "-c", command] if isinstance(command, str) else command or []
 
 
 def _words_of_image(image: Image, setting: str) -> list[str]:
-    return _words(checked_command(f"the image's {setting}", image.config.get(setting)))
+    return words_of(checked_command(f"the image's {setting}", image.config.get(setting)))
 
 
 def _healthcheck_of(image: Image) -> list[str]:
     match image.config.get("Healthcheck"):
         case {"Test": ["CMD-SHELL", text]}:
             shell = _words_of_image(image, "Shell") or ["/bin/sh", "-c"]
-            return _words(checked_command("the image's health check", [*shell, text]))
+            return words_of(checked_command("the image's health check", [*shell, text]))
         case {"Test": ["CMD", *argv]} if argv:
-            return _words(checked_command("the image's health check", argv))
+            return words_of(checked_command("the image's health check", argv))
     raise InvalidArgument(f"healthcheck is True, but {image.name} has no health check")
 
 
@@ -82,14 +82,14 @@ class Overrides:
         if not self.entrypoint or self.entrypoint == [""]:
             return self.command
         if isinstance(self.entrypoint, str):
-            return [self.entrypoint, *_words(self.command)]
+            return [self.entrypoint, *words_of(self.command)]
         if isinstance(self.entrypoint, list):
-            return self.entrypoint + _words(self.command)
+            return self.entrypoint + words_of(self.command)
         entrypoint = _words_of_image(image, "Entrypoint")
         default_arguments = _words_of_image(image, "Cmd")
         if entrypoint == [""]:
             entrypoint = []
-        argv = entrypoint + (_words(self.command) or default_arguments)
+        argv = entrypoint + (words_of(self.command) or default_arguments)
         if not argv:
             raise InvalidArgument(f"entrypoint is True, but {image.name} has nothing to run")
         return argv

@@ -46,5 +46,7 @@ class BuildJob:
     """The user and group that all files get, in place of those in the archive."""
     mtime: int | None
     """The time that all files get, in place of those in the archive."""
+    is_extension: bool
+    """Whether the archive is a build's step. That gets a layer of its own, whatever its size."""
     max_bytes: int
     max_files: int

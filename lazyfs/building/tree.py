@@ -49,10 +49,11 @@ class Tree:
     Bad entries raise ValueError.
 
     With `at`, it is a standalone layer. Its entries are placed under that path, and the layers
-    below it are unknown.
+    below it are unknown. With `keeps_kinds`, a directory and a file cannot replace each other.
     """
 
-    def __init__(self, at: bytes | None = None) -> None:
+    def __init__(self, at: bytes | None = None, *, keeps_kinds: bool = False) -> None:
+        self._keeps_kinds = keeps_kinds
         self._is_lone = at is not None
         self._at = _parts(at or b"")
         self._root = _Directory(None, b"")
@@ -80,6 +81,8 @@ class Tree:
             self._white_out(parents, name)
             return
         directory = self._make_directories(parents)
+        if self._keeps_kinds and self._is_link_to_merge_into(entry, directory, [*parents, name]):
+            return
         if isinstance(entry.inode, bytes):
             self._link(directory, name, entry.inode)
         elif stat.S_ISDIR(entry.inode.mode):
@@ -97,6 +100,18 @@ class Tree:
             self._in_this_layer.add((directory, name))
             if directory.parent:
                 directory, name = directory.parent, directory.name
+
+    def _is_link_to_merge_into(self, entry: Entry, parent: _Directory, path: list[bytes]) -> bool:
+        """Say whether an entry is a directory that meets a link to one. Refuse any other clash."""
+        existing = parent.children.get(path[-1])
+        is_directory = isinstance(entry.inode, Inode) and stat.S_ISDIR(entry.inode.mode)
+        if existing is None or is_directory == isinstance(existing, _Directory):
+            return False
+        if not is_directory:
+            raise ValueError("it would replace a directory")
+        if self._walk(path, make=False) is None:
+            raise ValueError("it is a directory, and would replace a file")
+        return True
 
     def _walk(self, parts: list[bytes], *, make: bool) -> _Directory | None:
         """Return the directory at a path, following links, which cannot lead out of the tree.

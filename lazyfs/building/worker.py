@@ -42,7 +42,10 @@ class Builder:
         self._spool = spool
         self._chunks = chunks
         at = job.at
-        self._tree = Tree(None if at is None else at.encode(errors="surrogateescape"))
+        self._tree = Tree(
+            None if at is None else at.encode(errors="surrogateescape"),
+            keeps_kinds=job.is_extension,
+        )
         self._archives = job.start.archives
         self._files = job.start.entries
         self._unpacked_bytes = job.start.unpacked_bytes
@@ -99,7 +102,8 @@ class Builder:
         entries = self._entries(file, diff_id)
         size = self._unpacked_bytes - before.unpacked_bytes
         small = _SMALL_LAYER_BYTES << max(0, self._layers - _FREE_LAYERS)
-        if self._has_pending and max(size, self._pending_bytes) >= small:
+        is_separate = self._job.is_extension or max(size, self._pending_bytes) >= small
+        if self._has_pending and is_separate:
             if before == self._job.start:
                 self._end_layer()
             else:
@@ -119,7 +123,8 @@ class Builder:
     def finish(self) -> None:
         has = self._tree.has
         is_root_tarball = self._job.diff_ids == [None] and self._job.at is None
-        if is_root_tarball and not has(b"etc") and (has(b"manifest.json") or has(b"oci-layout")):
+        is_saved_image = not has(b"etc") and (has(b"manifest.json") or has(b"oci-layout"))
+        if is_root_tarball and is_saved_image and not self._job.is_extension:
             raise BadArchive(
                 "it is a saved image, not a root; put docker-archive: or oci-archive: before it"
             )

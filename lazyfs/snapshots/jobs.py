@@ -65,6 +65,13 @@ class Source:
     """The manifest of an earlier copy, to which the new layer may be an increment."""
 
 
+class Part(NamedTuple):
+    """The paths to which a snapshot is limited. Any other change is ignored, deletions too."""
+
+    without: frozenset[str] = frozenset()
+    only: frozenset[str] = frozenset()
+
+
 @dataclass(frozen=True, kw_only=True)
 class ResidueFilter:
     """What decides which changes `pack_diff` drops, beside its built-in rules."""
@@ -73,6 +80,7 @@ class ResidueFilter:
     keep: Sequence[str]
     variables: Mapping[str, str]
     """The part of the sandbox's environment that says where programs keep their logins."""
+    part: Part
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,18 +7,19 @@ import time
 from dataclasses import dataclass
 
 from dsec.lazyfs.building.erofs import Inode, Layout
-from dsec.lazyfs.layer_view import LayerView, resolve
+from dsec.lazyfs.layer_view import LayerView, is_within
 from dsec.lazyfs.snapshots import manifest, stamps
 from dsec.lazyfs.snapshots.changes import Changes, add_missing_directories, read_link
 from dsec.lazyfs.snapshots.credential_files import Homes
 from dsec.lazyfs.snapshots.increments import Increment, NeedsWholeCopy
 from dsec.lazyfs.snapshots.inodes import Directory, Spool, open_top
-from dsec.lazyfs.snapshots.jobs import GraderFilter, ResidueFilter, Source, Workspace
+from dsec.lazyfs.snapshots.jobs import GraderFilter, Part, ResidueFilter, Source, Workspace
 from dsec.lazyfs.snapshots.links import LinkTargets
 from dsec.lazyfs.snapshots.manifest import Manifest
 from dsec.lazyfs.snapshots.residue import Rules
 from dsec.lazyfs.snapshots.selection import Selection
 from dsec.lazyfs.snapshots.tracking import NeedsAllNames, Tracker
+from libdsec.rooted_paths import resolve
 
 _DEAD_BYTES_ALWAYS_ALLOWED = 16 << 20
 _MAX_DEAD_RANGES = 512
@@ -76,12 +77,19 @@ class _Reader:
         self._links = functools.partial(read_link, self._view)
         self._image = LayerView(source.below)
         self._rules = None
+        self._part = filter.part if isinstance(filter, ResidueFilter) else Part()
         self.filters = repr(self._grader and self._grader.files)
         if isinstance(filter, ResidueFilter):
             real = functools.partial(resolve, read_link=self._links)
             homes = Homes(self._view, self._image, filter.variables, real)
             self._rules = Rules(filter.exclude, filter.keep, real, homes)
             self.filters = self._rules.description
+
+    def _is_in_part(self, path: str) -> bool:
+        without, only = self._part
+        if without and is_within(path, without):
+            return False
+        return not only or is_within(path, only) or any(is_within(each, [path]) for each in only)
 
     def _selection(self, grader: GraderFilter, view: Directory) -> Selection:
         asked = grader.files
@@ -96,7 +104,7 @@ class _Reader:
         source = self._source
         max_files = self._workspace.max_files
         selection = self._grader and self._selection(self._grader, self._view)
-        is_wanted = selection.is_wanted if selection else lambda path: True
+        is_wanted = selection.is_wanted if selection else self._is_in_part
         self._spool.empty()
         changes = Changes(
             self._spool, self._view, source.below, self._rules, max_files, is_wanted, tracker

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, OPAQUE
-from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within, resolve
+from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within
 from dsec.lazyfs.snapshots.inodes import DIRECTORY, Directory, directory_inode
 from dsec.lazyfs.snapshots.links import LinkTargets
 from dsec.lazyfs.snapshots.residue import compile_patterns, with_real_paths
+from libdsec.rooted_paths import resolve
 
 _MAX_STEPS = 256
 _PYTHON = re.compile(r".*/bin/(python|pypy)[\d.]*t?")

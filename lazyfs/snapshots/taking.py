@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import trio
 
@@ -28,6 +28,7 @@ from dsec.lazyfs.snapshots.jobs import (
     Outcome,
     Overlay,
     OverlayPaths,
+    Part,
     ResidueFilter,
     SnapshotJob,
     Source,
@@ -36,7 +37,7 @@ from dsec.lazyfs.snapshots.jobs import (
 )
 from dsec.lazyfs.snapshots.selection import GraderFiles
 from dsec.lazyfs.snapshots.stored_chain import StoredChain
-from dsec.lazyfs.stacks import MAX_STACK_LAYERS, Stack
+from dsec.lazyfs.stacks import MAX_STACK_LAYERS, Stack, layers_of
 from dsec.lazyfs.store.catalog import Image, image_digest
 from dsec.lazyfs.store.publish import publishing, reader_of
 from libdsec.errors import DSecError, InvalidArgument
@@ -76,6 +77,18 @@ class SourceSandbox:
     has_ended: Callable[[], bool]
 
 
+@dataclass(frozen=True, kw_only=True)
+class SnapshotOptions:
+    """The image that a snapshot is to be stored as, and what it is to leave out."""
+
+    name: str
+    config: dict[str, Any]
+    exclude: Sequence[str]
+    keep: Sequence[str]
+    part: Part
+    """With `without`, the layers that the sandbox has over its image are left out too."""
+
+
 class LocalCopy(NamedTuple):
     """A copy of a sandbox's changes that stays on the node, for a grader or for forks."""
 
@@ -110,9 +123,10 @@ class Snapshots:
             await worker.submit(job)
             return Outcome(**await worker.result(report))
 
-    def _history(self, sandbox: SourceSandbox, kind: _Kind) -> History:
-        new = History(self._layers.local, is_local=kind != "store")
-        if sandbox.has_ended():
+    def _history(self, sandbox: SourceSandbox, kind: _Kind | None) -> History:
+        """Return a sandbox's earlier copies of a kind. A copy of no kind is not remembered."""
+        new = History(self._layers.local, is_local=kind in ("fork", "grader"))
+        if kind is None or sandbox.has_ended():
             new.close()
             return new
         return self._histories.setdefault(sandbox.id, {}).setdefault(kind, new)
@@ -266,19 +280,25 @@ class Snapshots:
             return await held.enter_async_context(copying)
 
     async def publish(
-        self, sandbox: SourceSandbox, name: str, exclude: list[str], keep: list[str], report: Report
+        self, sandbox: SourceSandbox, wanted: SnapshotOptions, report: Report
     ) -> Snapshot:
-        """Store the sandbox as the image `name`."""
-        image = sandbox.images[0]
-        digests = sandbox.stack.digests
+        """Store the sandbox as an image."""
+        name = wanted.name
+        images = sandbox.images[:1] if wanted.part.without else sandbox.images
+        image = images[0]
         directories = sandbox.stack.directories
+        digests = [*layers_of(images)] if wanted.part.without else sandbox.stack.digests
+        fixups = [] if wanted.part.without else directories[len(digests) :]
         base_layers = min(image.base_layers or len(digests), len(digests), MAX_STACK_LAYERS - 4)
         most_layers = min(base_layers + _MAX_LAYERS_OVER_BASE, MAX_STACK_LAYERS - 1)
         is_too_deep = len(digests) + _LEAST_CHAIN_LAYERS > most_layers
         kept = base_layers if is_too_deep else len(digests)
-        folded = directories[kept : len(digests)]
+        folded = [directories[sandbox.stack.digests.index(each)] for each in digests[kept:]]
         homes = {key: sandbox.variables[key] for key in HOME_VARIABLES if key in sandbox.variables}
-        history = self._history(sandbox, "store")
+        residue = ResidueFilter(
+            exclude=wanted.exclude, keep=wanted.keep, variables=homes, part=wanted.part
+        )
+        history = self._history(sandbox, None if any(wanted.part) else "store")
         async with (
             history.lock,
             self._importer.build_slot(report),
@@ -289,8 +309,8 @@ class Snapshots:
             def job_for(source: Source) -> StoreLayerJob:
                 return StoreLayerJob(
                     workspace=self._workspace(scratch, sandbox.kept_free),
-                    source=replace(source, fixups=directories[len(digests) :]),
-                    residue=ResidueFilter(exclude=exclude, keep=keep, variables=homes),
+                    source=replace(source, fixups=fixups),
+                    residue=residue,
                     folded=folded,
                 )
 
@@ -306,10 +326,10 @@ class Snapshots:
             layers = [*dict.fromkeys(reversed(digests[:kept] + chain.digests))][::-1]
             stored = Image(
                 name=name,
-                digest=image_digest(layers, image.config),
+                digest=image_digest(layers, wanted.config),
                 layers=layers,
-                config=image.config,
-                size_bytes=sum(each.size_bytes for each in sandbox.images) + chain.size,
+                config=wanted.config,
+                size_bytes=sum(each.size_bytes for each in images) + chain.size,
                 created_at=time.time(),
                 source=f"sandbox:{sandbox.id}",
                 base_layers=base_layers,

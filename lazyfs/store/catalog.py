@@ -18,6 +18,7 @@ from dsec.lazyfs.store.access import Store, encode_record
 from dsec.lazyfs.store.index import layer_key
 from dsec.lazyfs.store.objects import MARKER
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
+from libdsec.image_directory import STEP_PREFIX
 from libdsec.projects import ROOT, lineage
 from libdsec.results import ImageInfo, from_wire
 
@@ -35,6 +36,11 @@ def image_digest(layers: Sequence[str], config: dict[str, Any]) -> str:
 def directory_of(project: str) -> str:
     """Return what stands for a project in the store's keys."""
     return project.replace("/", ".")
+
+
+def _searched(project: str, name: str) -> list[str]:
+    """Return the projects in which a name is looked up. A build's steps are not handed down."""
+    return [project] if name.startswith(STEP_PREFIX) else lineage(project)
 
 
 def name_key(name: str, project: str = ROOT) -> str:
@@ -172,7 +178,7 @@ class Catalog:
                 raise ValueError("it is another's")
             return image
 
-        for each in lineage(project):
+        for each in _searched(project, name):
             key = (manifest_key if is_digest(name) else name_key)(name, each)
             if image := await self._store.record(key, parse):
                 return image
@@ -205,7 +211,7 @@ class Catalog:
     ) -> list[Image]:
         """Return, in order, the images or layers after the name `after` that match a pattern."""
         await self._prepare_listing()
-        directories = [*map(directory_of, lineage(project))]
+        directories = [*map(directory_of, _searched(project, pattern))]
         found: dict[str, Image] = {}
 
         async def read(entry: str) -> None:
@@ -257,7 +263,7 @@ class Catalog:
     async def put(self, image: Image) -> None:
         """Write an image's manifest and name. The caller must lease the manifest and layers."""
         await self._store.write(manifest_key(image.digest, image.project), image.encode())
-        keys = [name_key(image.name, each) for each in lineage(image.project)]
+        keys = [name_key(image.name, each) for each in _searched(image.project, image.name)]
         is_replaced = any([await self._store.exists(key) for key in keys])
         await self._ensure_listed(image)
         await self._store.write(keys[0], image.encode())

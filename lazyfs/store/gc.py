@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import trio
 
 from dsec.dsecd.common.tasks import for_each
-from dsec.lazyfs.store import clock, leases, listing
+from dsec.lazyfs.store import builds, clock, leases, listing
 from dsec.lazyfs.store.access import Store
 from dsec.lazyfs.store.catalog import keys_of, parse_image
 from dsec.lazyfs.store.directory import DRAFTS
@@ -104,6 +104,8 @@ async def _tidy(store: Store) -> None:
 async def collect(store: Store, *, dry_run: bool) -> tuple[Collected, list[str]]:
     """Remove unneeded objects, and return the totals and the digests of the removed layers."""
     await clock.check(store)
+    if not dry_run:
+        await builds.remove_unneeded_steps(store, max(store.timeout_s, _LISTING_TIMEOUT_S))
     listed: dict[str, Listed] = {}
     for kind in reversed(_KINDS):
         listed |= await _list(store, kind)

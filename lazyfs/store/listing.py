@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from dsec.dsecd.common.tasks import for_each
 from dsec.lazyfs.store.access import Store
+from libdsec.image_directory import STEP_PREFIX
 
 LISTING = "listing"
 KINDS = ("image", "layer")
@@ -53,8 +54,12 @@ def _may_match(entry: str, pattern: str) -> bool:
 async def read_entries(
     store: Store, directories: Sequence[str], kind: str, pattern: str, after: str, most: int | None
 ) -> list[str]:
-    """Return the next entries of some projects whose names may match a pattern, in order."""
+    """Return the next entries of some projects whose names may match a pattern, in order.
+
+    The steps of builds are left out, unless the pattern asks for them.
+    """
     fixed = _spelled(re.split(r"[*?\[]", pattern)[0])
+    hidden = () if pattern.startswith(STEP_PREFIX) else (_spelled(STEP_PREFIX),)
 
     def of_project(directory: str) -> Iterator[str]:
         entries = store.objects.names(f"{LISTING}/{directory}/{kind}", max(after, fixed))
@@ -62,7 +67,8 @@ async def read_entries(
 
     def read() -> list[str]:
         merged = heapq.merge(*map(of_project, directories))
-        matching = (entry for entry, _ in itertools.groupby(merged) if _may_match(entry, pattern))
+        shown = (entry for entry, _ in itertools.groupby(merged) if not entry.startswith(hidden))
+        matching = (entry for entry in shown if _may_match(entry, pattern))
         return [*itertools.islice(matching, most)]
 
     return await store.call(read)

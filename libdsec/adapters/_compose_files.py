@@ -1,19 +1,20 @@
 """Reads Docker Compose files, fills in their variables, and merges one over another."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from libdsec.errors import InvalidArgument, NotFound
+from libdsec.errors import InvalidArgument, NotFound, Unsupported
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 # Its groups are: `$$`, a bare name, a name in braces, that name's operator, and a malformed `${`.
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(:?[-?+]|(?=\}))|(\{))", re.ASCII)
 _MAPS_OR_LISTS = ("environment", "args", "networks", "depends_on")
+_ONE_OR_MANY = ("env_file", "dns", "gpus", "devices")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "$": "$$", '"': '"', "\\": "\\"}
 _REPLACED_WHOLE = ("command", "entrypoint", "test")
 
@@ -89,6 +90,25 @@ def read_variables(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
     return found
 
 
+def is_on(value: object) -> bool:
+    return str(value).lower() in ("true", "yes", "on", "y")
+
+
+def refuse_unknown_keys(where: str, given: Mapping[str, Any], known: Collection[str]) -> None:
+    """Raise `Unsupported` for a key that is not `known`, unless it is an extension or is off."""
+    for key, value in given.items():
+        is_off = value in (None, [], {}) or str(value).lower() == "false"
+        if key not in known and not key.startswith("x-") and not is_off:
+            raise Unsupported(f"DSec cannot honour `{key}` in {where}")
+
+
+def listed(value: Any) -> list[Any]:
+    """Return a list for a value that may be a list, a single item or absent."""
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
+
+
 def as_map(value: Any) -> dict[str, Any]:
     """Return a map for either of Compose's spellings: a map, or a list of NAME or NAME=VALUE."""
     if isinstance(value, list):
@@ -97,8 +117,19 @@ def as_map(value: Any) -> dict[str, Any]:
     return dict(value or {})
 
 
-def filled(document: Any, variables: Mapping[str, str]) -> Any:
-    """Return a copy of a document, with the variables in all its values filled in."""
+def hosts_of(value: Any) -> dict[str, list[str]]:
+    """Return each name's addresses, for either spelling of `extra_hosts`."""
+    if isinstance(value, dict):
+        return {name: listed(addresses) for name, addresses in value.items()}
+    found: dict[str, list[str]] = {}
+    for each in listed(value):
+        name, *address = re.split("[=:]", str(each), maxsplit=1)
+        found.setdefault(name, []).append("".join(address))
+    return found
+
+
+def filled(document: Any, variables: Mapping[str, str] | None) -> Any:
+    """Return a copy of a document, with any `variables` in its values filled in."""
     budget = iter(range(MAX_VALUES))  # YAML's aliases can make a short file huge
 
     def fill(value: Any) -> Any:
@@ -108,7 +139,9 @@ def filled(document: Any, variables: Mapping[str, str]) -> Any:
             return {str(key): fill(item) for key, item in value.items()}
         if isinstance(value, list):
             return [*map(fill, value)]
-        return interpolate(value, variables) if isinstance(value, str) else value
+        if isinstance(value, str) and variables is not None:
+            return interpolate(value, variables)
+        return value
 
     return fill(document)
 
@@ -150,6 +183,11 @@ def merged(lower: Any, upper: Any, key: str = "") -> Any:
         return lower if upper is None else upper
     if key == "build":
         lower, upper = ({"context": x} if isinstance(x, str) else x for x in (lower, upper))
+    if key in _ONE_OR_MANY:
+        lower, upper = listed(lower), listed(upper)
+        return [each for each in lower if each not in upper] + upper
+    if key == "extra_hosts":
+        return hosts_of(lower) | hosts_of(upper)
     if key in _MAPS_OR_LISTS:
         lower, upper = (as_map(x) if isinstance(x, list) else x for x in (lower, upper))
     if isinstance(lower, dict) and isinstance(upper, dict):

@@ -8,12 +8,14 @@ from typing import Any
 import anyio
 
 from libdsec.adapters._compose import COMPLETED, HEALTHY, Service, use_built
+from libdsec.adapters._compose_volumes import layers_for
 from libdsec.adapters._defaults import run_args
 from libdsec.adapters._faults import check_sandbox
 from libdsec.adapters._startup import SETTLING_S, Startup
 from libdsec.args import NetworkRules
+from libdsec.building.steps import Steps
 from libdsec.client import DSecClient
-from libdsec.errors import DSecError, NotFound, SandboxEnded
+from libdsec.errors import DSecError, InvalidArgument, NotFound, SandboxEnded, Unsupported
 from libdsec.sandbox import Sandbox
 
 
@@ -46,12 +48,13 @@ class Group:
         self._client = DSecClient()
         self._name = os.urandom(8).hex()
 
-    async def build(self) -> None:
-        """Build the image of each service that has a `build`."""
+    async def build(self, rules: NetworkRules | None = None) -> None:
+        """Build the image of each service that has a `build`. `rules` replace the open network."""
 
         async def build(service: Service) -> None:
             if service.build:
-                made = await client.build_image(**service.build)
+                own_rules = None if service.build["network"] == "none" else rules
+                made = await client.build_image(**service.build, network_rules=own_rules)
                 use_built(self.services, service, made.name)
 
         async with DSecClient() as client:
@@ -117,7 +120,21 @@ class Group:
             own["network_rules"] = rules
         if service.has_network and len(self.services) > 1:
             own |= {"group": self._name, "aliases": service.aliases}
-        args = run_args(self._backend, service.image or "", service.run_args, own, settings)
+        if service.name_servers and service.reaches_out and rules and rules.get("*") is not True:
+            raise Unsupported(
+                f"with its own `dns`, {service.name} could not find the allowed hosts"
+            )
+        image = service.image or ""
+        backend = "microvm" if service.needs_own_kernel else self._backend
+        args = run_args(backend, image, service.run_args, own, settings)
+        try:
+            layers = await layers_for(Steps(self._client), args.container_image, service.volumes)
+        except OSError as error:
+            raise InvalidArgument(f"the service {service.name!r}: {error}") from None
+        if layers:
+            args.layers = [*(args.layers or ()), *layers]
+        if read_only := [each.target for each in service.volumes if each.is_read_only]:
+            args.protected_paths = [*(args.protected_paths or ()), *read_only]
         [created] = await self._client.create_many([args])
         if isinstance(created, DSecError):
             raise created

@@ -48,10 +48,12 @@ class Startup:
             self._argv = ([] if entrypoint == [""] else entrypoint) + (command or [])
 
     async def begin(self) -> None:
-        """Make the directories of the service's volumes, and start its main process."""
+        """Give the service its names and its volumes' directories, and start its main process."""
         if not self._argv:
             raise InvalidArgument(f"the service {self._service.name!r} has no command to run")
-        for directory in (*self._service.directories, *(self._config.get("Volumes") or ())):
+        await self._set_up_names()
+        directories = [each.target for each in self._service.volumes]
+        for directory in (*directories, *(self._config.get("Volumes") or ())):
             try:
                 await self._sandbox.stat(directory, user=0)
             except FileNotFoundError:
@@ -60,6 +62,15 @@ class Startup:
                 await self._sandbox.write_file(file, "", user=0)
                 await self._sandbox.remove(file, user=0)
         self._main = await self._sandbox.spawn(self._argv, stdin="")
+
+    async def _set_up_names(self) -> None:
+        if hosts := self._service.hosts:
+            text = await self._sandbox.read_file("/etc/hosts", user=0)
+            text += "".join(f"{address}\t{name}\n" for address, name in hosts).encode()
+            await self._sandbox.write_file("/etc/hosts", text, user=0)
+        if servers := self._service.name_servers:
+            lines = "".join(f"nameserver {each}\n" for each in servers)
+            await self._sandbox.write_file("/etc/resolv.conf", lines, user=0)
 
     def _failure(self, what: str, result: Result) -> SandboxEnded:
         output = (result.stdout + result.stderr)[-_SHOWN_CHARACTERS:].strip()

@@ -27,6 +27,7 @@ from harbor.models.trial.config import ResourceMode
 
 from libdsec.adapters._compose import Service, services_of
 from libdsec.adapters._compose_files import merged, read_document, read_variables
+from libdsec.adapters._compose_includes import Resolver
 from libdsec.adapters._defaults import OPEN_NETWORK, Backend
 from libdsec.adapters._group import Group
 from libdsec.adapters._harbor_commands import MAX_OUTPUT_BYTES, result_of
@@ -127,9 +128,10 @@ class DSecEnvironment(BaseEnvironment):
         if self._compose_files and (directory / ".env").is_file():
             variables = read_variables(directory / ".env", variables) | variables
         document = {"services": {MAIN: main}}
+        resolver = Resolver(directory)
         for path in self._compose_files:
-            document = merged(document, read_document(path, variables))
-        services = services_of(document, directory, variables, self._mount_targets())
+            document = merged(document, resolver.resolve(read_document(path, variables), variables))
+        services = services_of(document, directory, variables, self._mount_targets(), resolver)
         services[MAIN].run_args["env"] |= self._startup_env()
         if self.options.limit_storage:
             services[MAIN].run_args["disk_limit_mb"] = self._effective_storage_mb
@@ -152,7 +154,7 @@ class DSecEnvironment(BaseEnvironment):
         labels = {"framework": "harbor", "trial": self.session_id}
         settings["labels"] = labels | settings.get("labels", {})
         with self._faults.renamed():
-            await group.build()
+            await group.build(self.options.public_rules)
             await group.start(self._rules(self.network_policy), settings)
         self._group = group
         await self._upload_environment_dir_after_start()

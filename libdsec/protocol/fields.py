@@ -30,6 +30,7 @@ LATEST_MTIME_S = 1 << 34
 _MAX_PATTERNS = 256
 _MAX_PATTERN_BYTES = 1024
 _MAX_KEYS = 8
+_MAX_STEPS = 16384
 _REQUEST_ID_BYTES = 16
 
 
@@ -143,6 +144,10 @@ def paths(name: str, value: object, most: int) -> list[bytes]:
 def layer_names(name: str, value: object) -> list[str]:
     given = checks.items(name, value, MAX_ADDED_LAYERS)
     return [checks.text("a layer's name", each) for each in given]
+
+
+def step_keys(name: str, value: object) -> list[str]:
+    return [checks.text("a step's key", each, 64) for each in checks.items(name, value, _MAX_STEPS)]
 
 
 def layer_sizes(name: str, value: object) -> list[int]:

@@ -733,6 +733,38 @@ UPLOAD_LAYER = Operation(
     permission="images",
     repeat=Repeat.ANSWERED_FROM_DISK,
 )
+EXTEND_IMAGE = Operation(
+    "extend_image",
+    requests.ExtendImage,
+    ImageInfo,
+    route=Destination.CLAIMED_NODE,
+    permission="images",
+    repeat=Repeat.ANSWERED_FROM_DISK,
+)
+LOCATE_IN_IMAGE = Operation(
+    "locate_in_image",
+    requests.LocateInImage,
+    replies.Place,
+    route=Destination.ANY_NODE,
+    permission="run",
+    repeat=Repeat.READ_ONLY,
+)
+READ_IMAGE = Operation(
+    "read_image",
+    requests.ReadImage,
+    NoneType,
+    route=Destination.ANY_NODE,
+    permission="run",
+    repeat=Repeat.READ_ONLY,
+)
+ARCHITECTURE = Operation(
+    "architecture",
+    requests.NoArguments,
+    str,
+    route=Destination.ANY_NODE,
+    permission=None,
+    repeat=Repeat.READ_ONLY,
+)
 REMOVE_IMAGE = Operation(
     "remove_image",
     requests.OnImage,

@@ -50,6 +50,15 @@ class RolloutState(TypedDict):
     has_ended: bool
 
 
+class Place(TypedDict):
+    """Where a path leads in an image. Its links have been followed, and the root is empty."""
+
+    path: bytes
+    existing: bytes
+    """The longest start of `path` that exists."""
+    is_directory: bool
+
+
 def to_wire(reply: object) -> object:
     """Return a reply with maps in place of its dataclasses, as it is sent, saved and logged."""
     if isinstance(reply, list):

@@ -11,6 +11,7 @@ from types import MappingProxyType
 from typing import Annotated
 
 from libdsec import checks, wire
+from libdsec.errors import InvalidArgument
 from libdsec.protocol import fields
 from libdsec.protocol.decoding import EMPTY_IS_ABSENT, NIL_IS_ABSENT, Check, Request
 
@@ -305,14 +306,26 @@ class Fork(OnSandbox):
     count: Annotated[int, Check(checks.integer, 1, fields.MAX_FORKS)]
     processes: Flag = False
     timeout: Timeout = None
+    labels: Annotated[Mapping[str, str], checks.labels, NIL_IS_ABSENT] = EMPTY
 
 
 class PackDiff(OnSandbox):
-    """Store a sandbox's disk as the image `name`. `keep` matches what is not build residue."""
+    """Store a sandbox's disk as the image `name`. `keep` matches what is not build residue.
+
+    All changes are ignored that are in `without`, or outside `only`. Those are real paths. With
+    `without`, the sandbox's added layers are left out too. The rest change the image's settings.
+    """
 
     name: Text
     exclude: Patterns = ()
     keep: Patterns = ()
+    without: Annotated[Sequence[bytes], Check(fields.paths, 1024), NIL_IS_ABSENT] = ()
+    only: Annotated[Sequence[bytes], Check(fields.paths, 1024), NIL_IS_ABSENT] = ()
+    env: Annotated[Mapping[str, str], checks.environment, NIL_IS_ABSENT] = EMPTY
+    workdir: OptionalText = None
+    user: User = None
+    entrypoint: Unchecked = None
+    command: Unchecked = None
 
 
 class Save(OnSandbox):
@@ -483,6 +496,36 @@ class UploadLayer(OnImage):
     mtime: Annotated[int | None, Check(checks.integer, 0, fields.LATEST_MTIME_S), NIL_IS_ABSENT] = (
         None
     )
+
+
+class ExtendImage(OnImage):
+    """Store the files of the image `base`, with the archive on stream 0 applied if there is one.
+
+    `config` is JSON, and replaces the base's settings. `gc` keeps the cached `steps` for as long as
+    the new image has a name.
+    """
+
+    source: Text
+    base: OptionalText = None
+    config: Annotated[bytes | None, checks.data, NIL_IS_ABSENT] = None
+    has_archive: Flag = False
+    steps: Annotated[Sequence[str], fields.step_keys] = ()
+
+    def check_together(self) -> None:
+        if not self.base and not self.has_archive:
+            raise InvalidArgument("an image needs a base or an archive")
+
+
+class LocateInImage(OnImage):
+    """Say where a path leads in an image."""
+
+    path: Annotated[bytes, checks.word]
+
+
+class ReadImage(OnImage):
+    """Read what a pattern matches in an image, as a tar archive."""
+
+    pattern: Annotated[bytes, checks.word]
 
 
 class ListImages(Request):

@@ -28,6 +28,7 @@ from libdsec.protocol import replies
 from libdsec.protocol.entry import Destination
 from libdsec.protocol.operations import NODE_OPERATIONS, OPERATIONS
 from support.nodes import wait_until
+from support.trees import write_files
 
 ARGS = DSecContainerRunArgs("debian")
 
@@ -153,6 +154,9 @@ def test_no_request_reaches_another_projects_things(cluster, client, project_cli
             ours.fetch_image,
             ours.forget_prefetch,
             ours.restore,
+            lambda x: ask(ours, "read_image", {"name": x, "pattern": b"/"}),
+            lambda x: ask(ours, "locate_in_image", {"name": x, "path": b"/"}),
+            lambda x: ask(ours, "extend_image", {"name": "mine", "source": "", "base": x}),
             lambda x: ours.run_container(DSecContainerRunArgs("debian", layers=[x])),
             lambda x: ours.run_fncall(DSecFnCallArgs("debian", "", layers=[x])),
             lambda x: ours.start_rollout(
@@ -172,6 +176,19 @@ def test_no_request_reaches_another_projects_things(cluster, client, project_cli
     assert (sandbox.info().state, len(theirs.trajectory(sandbox.id))) == ("running", steps)
     assert sandbox.read_file("/secret") == b"theirs" and client.list() == []
     rollout.remove()
+
+
+def test_a_build_goes_through_a_cluster_and_its_steps_are_its_projects_own(
+    client, project_client, tmp_path
+):
+    text = "FROM debian AS a\nCOPY a /\nRUN cat /a /a > /b\nFROM debian\nCOPY --from=a /b /"
+    image = client.build_image(write_files(tmp_path, {"Dockerfile": text, "a": "x"}))
+    child = project_client("child")
+    with child.run_container(DSecContainerRunArgs(image.name)) as sandbox:
+        assert sandbox.read_file("/b") == b"xx"
+    assert child.list_images("dsec-step:*") == []
+    with pytest.raises(NotFound):
+        child.inspect_image(client.list_images("dsec-step:*")[0].name)
 
 
 def test_projects_share_no_warm_parent(cluster, client, project_client):

@@ -1,15 +1,15 @@
-"""Pulls that fail. The node, buildah, the resolver and "Docker Hub" are on a private network."""
+"""Pulls that fail. The node, the resolver and "Docker Hub" are on a private network."""
 
 import contextlib
 import json
 import os
-import shlex
-import shutil
+import tomllib
 
 import pytest
 
 from dsec.tools.harness.private_network import PrivateNetwork
 from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, Unauthorized, Unavailable
+from libdsec.registry_settings import registry_settings
 from support import images
 from support.nodes import BIN
 from support.scripted_registry import ScriptedRegistry, corrupted, cut_short, page, refusal
@@ -28,7 +28,7 @@ def private_network(scratch):
 
 @pytest.fixture(scope="module")
 def home(scratch):
-    """skopeo and buildah read their settings here, anew for each pull."""
+    """skopeo reads its settings here, anew for each pull."""
     return scratch()
 
 
@@ -140,30 +140,21 @@ def test_a_missing_credential_helper_is_named(home, pull):
 
 
 @pytest.fixture
-def build(client, private_network, home, tmp_path, monkeypatch):
-    if not (buildah := shutil.which("buildah")):
-        assert not os.environ.get("CI"), "buildah is missing"
-        pytest.skip("buildah is not installed")
-    storage = [f"--root={tmp_path}/graph", f"--runroot={tmp_path}/run", "--storage-driver=vfs"]
-    inside = shlex.join([*private_network.on_the_host, buildah, *storage])
-    write_files(tmp_path, {"bin/buildah": f'#!/bin/bash\nexec {inside} "$1" --retry=0 "${{@:2}}"'})
-    (tmp_path / "bin/buildah").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    monkeypatch.setenv("HOME", str(home))
+def build(client, tmp_path):
     return lambda text: client.build_image(write_files(tmp_path / "context", {"Dockerfile": text}))
 
 
 def test_a_build_whose_registry_fails_is_the_platforms_fault(private_network, hub, build):
     hub.faults = {"layer": corrupted}
     with pytest.raises(Unavailable, match="Digest did not match"):
-        build("FROM someone/base")
+        build("FROM someone/to-build-on")
     hub.faults = {"manifest": UNKNOWN}
     with pytest.raises(InvalidArgument, match="manifest unknown"):
-        build("FROM someone/base")
+        build("FROM someone/to-build-on")
     private_network.names[HUB] = []
     with pytest.raises(Unavailable, match="no such host"):
-        build("FROM someone/base")
-    with pytest.raises(Unavailable, match="registry has failed, or the name is wrong"):
+        build("FROM someone/to-build-on")
+    with pytest.raises(Unavailable, match="line 2: .*no such host"):
         build("FROM scratch\nCOPY --from=someone/tools /a /")
     with pytest.raises(InvalidArgument, match="must be lowercase"):
         build("FROM Someone/Base")
@@ -184,3 +175,11 @@ def test_the_nodes_unreadable_settings_are_not_the_callers_fault(home, pull):
     write_files(home, {".config/containers/registries.conf": "[["})
     with pytest.raises(Unavailable, match=r"cannot read .*registries\.conf"):
         pull()
+
+
+def test_dockers_mirrors_are_the_default(tmp_path, monkeypatch):
+    write_files(tmp_path, {"own": "", "docker": '{"registry-mirrors": ["http://m.test:5/"]}'})
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "own"))
+    monkeypatch.setattr("libdsec.registry_settings.DOCKER_SETTINGS", tmp_path / "docker")
+    [added] = tomllib.loads(registry_settings())["registry"]
+    assert added["mirror"] == [{"location": "m.test:5", "insecure": True}]

@@ -1,6 +1,5 @@
 """Each test runs a framework's own programs, from the environment that `tools/dev` made for it."""
 
-import contextlib
 import os
 import re
 import subprocess
@@ -8,19 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.builds import Builder
-
 CHECKOUT = Path(__file__).parents[2]
-
-
-@pytest.fixture(scope="package")
-def builder(scratch, starter_tarball):
-    """Give an image builder for which `FROM debian` is the starter image, already pulled."""
-    with contextlib.closing(Builder(scratch())) as builder:
-        builder.offer("library/debian", starter_tarball.read_bytes())
-        pull = ["buildah", "pull", "--quiet", "docker.io/library/debian"]
-        subprocess.run(pull, env=os.environ | builder.env, check=True)
-        yield builder
 
 
 @pytest.fixture
@@ -30,7 +17,7 @@ def environment(request):
 
 
 @pytest.fixture
-def run(request, environment, node, tmp_path):
+def run(environment, node, tmp_path):
     """Give a function that runs a command in the framework's environment, and returns its output.
 
     The command runs in `tmp_path`, which has the files of `programs`. No sandbox may be left when
@@ -39,8 +26,6 @@ def run(request, environment, node, tmp_path):
 
     def run(*command, check=True, alone=True):
         env = os.environ | {"HOME": str(tmp_path / "home"), "DSEC_ADDRESS": node.address}
-        if "builder" in request.fixturenames:
-            env |= request.getfixturevalue("builder").env
         env |= {"PATH": f"{environment}/bin:{env['PATH']}", "COLUMNS": "200"}
         env |= {"HARBOR_TELEMETRY": "0", "RAY_USAGE_STATS_ENABLED": "0", "HF_HUB_OFFLINE": "1"}
         env["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"

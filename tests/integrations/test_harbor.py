@@ -77,7 +77,7 @@ def rewards(trials):
     return rewards
 
 
-def test_the_oracle_scores_and_doing_nothing_does_not(rewards, builder, tmp_path):
+def test_the_oracle_scores_and_doing_nothing_does_not(rewards, client, tmp_path):
     prebuilt(tmp_path / "tasks/prebuilt")
     solution = "echo $(($(cat /tmp/seed) + 2)) >~agent/answer"
     task(tmp_path / "tasks/entrypoint", solution, f"{ANSWER} -a -O answer", Dockerfile=ENTRYPOINT)
@@ -88,9 +88,9 @@ def test_the_oracle_scores_and_doing_nothing_does_not(rewards, builder, tmp_path
     names = ["entrypoint", "prebuilt", "services"]
     assert rewards("oracle") == dict.fromkeys(names, 1)
     assert [x.read_text() for x in tmp_path.glob("jobs/oracle/*/artifacts/**/page")] == ["42\n"]
-    builds = builder.count()
+    steps = client.list_images("dsec-step:*")
     assert rewards("nop") == dict.fromkeys(names, 0)
-    assert builder.count() == builds
+    assert steps and client.list_images("dsec-step:*") == steps
 
 
 @pytest.mark.parametrize("agent", ["Typist", "Prober"])

@@ -37,7 +37,7 @@ def test_inspects_own_checks(run, create, tmp_path):
 
 
 @pytest.mark.thorough
-def test_an_eval_with_each_kind_of_config(run, builder, tmp_path):
+def test_an_eval_with_each_kind_of_config(run, tmp_path):
     alone = {"image": "debian", "command": "sleep infinity", "hostname": "named"}
     limited = {"source": "debian", "run_args": {"memory_limit_mb": 64}}
     samples = {
@@ -48,7 +48,7 @@ def test_an_eval_with_each_kind_of_config(run, builder, tmp_path):
         "limit": ["python3 -c \"b'a' * 10**8\"; echo $?", "137", limited],
         "timeout": ["sleep 60", "timed out", "debian"],
         "wrong": ["echo this", "that", "debian"],
-        "refused": ["true", "", {"services": {"default": alone | {"privileged": True}}}],
+        "refused": ["true", "", {"services": {"default": alone | {"cap_drop": ["ALL"]}}}],
     }
     files = {"compose.yaml": COMPOSE, "built/Dockerfile": "FROM debian\nWORKDIR /task\n"}
     files["built/Dockerfile"] += "RUN echo made >/built"
@@ -63,7 +63,7 @@ def test_an_eval_with_each_kind_of_config(run, builder, tmp_path):
     assert len(log["samples"]) == len(samples)
 
     write_files(tmp_path, {"samples.json": json.dumps(refused)})
-    assert "cannot honour `privileged`" in run(*command, check=False)
+    assert "cannot honour `cap_drop`" in run(*command, check=False)
 
 
 @pytest.mark.thorough

@@ -1,5 +1,6 @@
 """What a node fetches, what it keeps, and what it mounts."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -63,8 +64,8 @@ def test_misses_share_a_fetch_and_neighbours_come_together(s3_node, s3_publisher
 def test_the_cache_survives_restarts_and_is_checked_again(lazy_node, data, storage):
     node = lazy_node()
     with node.client.run_container(data.args) as sandbox:
-        checksums(sandbox, range(8))
-    wait_until(lambda: state_of(node, data).cached_bytes > 8 * MIB)
+        checksums(sandbox, range(5))  # With the read-ahead, that is still under half of the layer.
+    wait_until(lambda: state_of(node, data).cached_bytes > 9 * MIB)
     node.client.forget_prefetch("debian", layers=[data.name])
     path = file_of(node, data, storage)
     node.stop()
@@ -129,11 +130,18 @@ def test_a_layer_that_becomes_whole_in_use_is_mounted_directly_for_new_sandboxes
     assert checksums(later) == data.sums
 
 
+def times_open(node, digest):
+    """Count the layer server's descriptors of a layer's file."""
+    count = 0
+    for file in Path(f"/proc/{node.layer_server()}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            count += digest in os.readlink(file)
+    return count
+
+
 def test_unused_layers_are_unmounted(lazy_node, data):
     def held():
-        files = Path(f"/proc/{node.layer_server()}/fd").iterdir()
-        opened = [file for file in files if digest in os.path.realpath(file)]
-        return node.metric("dsec_layers_mounted"), len(opened)
+        return node.metric("dsec_layers_mounted"), times_open(node, digest)
 
     node = lazy_node(unmount_after_s=0)
     digest = state_of(node, data).digest[7:]
@@ -175,10 +183,10 @@ def test_a_first_run_is_recorded_and_fetched_ahead_on_another_node(lazy_node, da
 
 
 def test_a_cached_chunk_is_read_while_the_servers_python_stands_still(lazy_node, data):
-    node = lazy_node()
+    node = lazy_node(unmount_after_s=0)
     with node.client.run_container(data.args) as sandbox:
         checksums(sandbox, [0, 1])
-    wait_until(lambda: state_of(node, data).cached_bytes > 2 * MIB)
+    wait_until(lambda: not times_open(node, state_of(node, data).digest[7:]))
     node.stop()  # What was verified in this boot need not be verified again.
     node.start()
     sandbox = node.client.run_container(data.args)
@@ -191,7 +199,7 @@ def test_a_write_to_a_partial_file_in_use_is_not_sealed_in(lazy_node, data, stor
     node = lazy_node()
     sandbox = node.client.run_container(data.args)
     checksums(sandbox, [0])
-    wait_until(lambda: state_of(node, data).cached_bytes > MIB)
+    wait_until(lambda: state_of(node, data).cached_bytes > 3.5 * MIB)
     time.sleep(0.5)  # until the chunks that are fetched ahead have been written too
     with file_of(node, data, storage).open("r+b") as file:
         os.pwrite(file.fileno(), b"damage", MIB // 2)

@@ -91,7 +91,7 @@ def test_each_kind_of_call_reports_a_failed_read(s3_node, link, data, tmp_path):
 
 def test_a_timeout_is_the_platforms_only_if_the_store_took_the_time(s3_node, link, data):
     sandbox = s3_node().client.run_container(data.args)
-    result = sandbox.run_shell("while :; do cat /data/00[0-2] >/dev/null; done", timeout=1)
+    result = sandbox.run_shell("while :; do cat /data/00[0-1] >/dev/null; done", timeout=1)
     assert result.outcome == "timed_out"
     link.set("stalled")
     with pytest.raises(Unavailable, match="its layers waited for a store"):

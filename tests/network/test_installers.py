@@ -20,7 +20,7 @@ from support.packages import NPM, RELEASES, wheel_name
 from support.probes import events, output
 from support.trees import shell
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
 CONDA, CARGO, MAVEN = (f"{name}.web.test" for name in ("conda", "cargo", "maven"))

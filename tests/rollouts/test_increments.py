@@ -109,7 +109,8 @@ def test_a_further_snapshot_has_no_trace_of_deleted_content(node, sandbox, name)
         return [(node.state / f"cache/{each.digest[7:]}.erofs").read_bytes() for each in added]
 
     shell(sandbox, "cd /srv; head -c 4M /dev/urandom > bulk; echo kept > kept; echo answer > small")
-    shell(sandbox, "cd /srv; yes answer | head -c 700K > large; ln large link; ln -s secret gone")
+    shell(sandbox, "cd /srv; yes answer | head -c 700K > large; ln large link")
+    shell(sandbox, "ln -s secret /srv/gone-for-good")
     [first] = raw_layers(sandbox.pack_diff(f"{name}:1"))
     assert b"answer" in first and b"secret" in first
     shell(sandbox, "cd /srv; echo bug > small; echo bug > large")
@@ -117,9 +118,9 @@ def test_a_further_snapshot_has_no_trace_of_deleted_content(node, sandbox, name)
     assert b"answer" not in lower + upper and b"kept\n" in lower and second.stored_bytes < MIB
     with node.client.run_container(DSecContainerRunArgs(second.name)) as copy:
         assert tree_of(copy, "/srv") == tree_of(sandbox, "/srv")
-    shell(sandbox, "rm /srv/gone")
+    shell(sandbox, "rm /srv/gone-for-good")
     [third] = raw_layers(sandbox.pack_diff(f"{name}:3"))
-    assert b"secret" not in third and b"gone" not in third
+    assert b"secret" not in third and b"gone-for-good" not in third
 
 
 def test_paths_of_any_length_can_be_copied_again(sandbox):

@@ -70,7 +70,7 @@ def test_a_service(read, tmp_path):
         "memory_limit_mb": 1536,
         "cpu_cores_limit": 0.5,
     }
-    assert (a.entrypoint, a.command, a.directories) == (
+    assert (a.entrypoint, a.command, [each.target for each in a.volumes]) == (
         [],
         ["echo", "a b", "$A"],
         ["/data", "/more"],
@@ -95,8 +95,41 @@ def test_a_later_file_is_laid_over():
         "environment": {"A": "1", "B": "2"},
         "ports": ["1", "2"],
     }
+    lower = {"env_file": "a", "dns": ["::1"], "extra_hosts": ["h:::1", "i=::1"]}
+    assert merged(lower, {"env_file": "b", "dns": "::1", "extra_hosts": {"h": "::2"}}) == {
+        "env_file": ["a", "b"],
+        "dns": ["::1"],
+        "extra_hosts": {"h": ["::2"], "i": ["::1"]},
+    }
 
 
+def test_include_and_extends_keep_each_files_own_paths(read, tmp_path):
+    files = {
+        "db/compose.yaml": "services: {db: {build: ., volumes: ['./init:/init:ro']}}\n"
+        "networks: {default: {internal: true}}",
+        "db/.env": "TAG=own\nA=outer wins",
+        "db/more.yaml": "services: {db: {image: 'db:${TAG}-$A', environment: [TAG]}}",
+        "base/base.yaml": "services: {low: {image: low, env_file: env}, high: {extends: low}}",
+        "base/env": "ONE=1\nTWO=1",
+    }
+    text = """
+        include: [{path: [db/compose.yaml, db/more.yaml]}]
+        networks: {default: }
+        services:
+          app:
+            extends: {file: base/base.yaml, service: high}
+            environment: {TWO: $$2}
+            depends_on: [db]
+            deploy: {resources: {reservations: {devices: [{count: 2, capabilities: [gpu]}]}}}
+    """
+    app, db = read(text, **files).values()
+    assert (app.image, app.run_args["env"]) == ("low", {"ONE": "1", "TWO": "$2"})
+    assert (app.run_args["gpus"], app.reaches_out, db.run_args["env"]) == (2, False, {"TAG": "own"})
+    assert (db.image, db.build["context"]) == ("db:own-a", tmp_path / "db")
+    assert [(x.path, x.is_read_only) for x in db.volumes] == [(tmp_path / "db/init", True)]
+
+
+OWN = "services: {a: {image: debian, volumes: ['v:/v']}}\n"
 BOMB = "x-0: &a0 [a]\n" + "".join(f"x-{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 
@@ -105,7 +138,25 @@ BOMB = "x-0: &a0 [a]\n" + "".join(f"x-{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n
     [
         ({"a": IDLE | {"cap_drop": ["ALL"]}}, Unsupported, "'a'.*`cap_drop`"),
         ({"a": IDLE | {"network_mode": "host"}}, Unsupported, "network_mode: host"),
-        ({"a": IDLE | {"volumes": ["./x:/x:ro"]}}, Unsupported, "host's './x'"),
+        ({"a": IDLE | {"volumes": ["../x:/x:ro"]}}, Unsupported, "host's '../x'"),
+        ({"a": IDLE | {"volumes": ["/etc:/x"]}}, Unsupported, "outside the task"),
+        ({"a": IDLE | {"volumes": [".:/x", "./y:/y:ro"]}}, Unsupported, "unless it is read-only"),
+        ({"a": IDLE | {"volumes": ["./x:/x:ro", "/x/y"]}}, Unsupported, "written within /x"),
+        ({"a": IDLE | {"volumes": ["v:/x:nocopy"]}}, Unsupported, "`nocopy`"),
+        (OWN + "volumes: {v: {external: true}}", Unsupported, "`external` in the volume"),
+        (OWN + "volumes: {v: {driver_opts: {o: bind}}}", Unsupported, "`driver_opts`"),
+        (OWN + "networks: {default: {external: true}}", Unsupported, "`external` in the network"),
+        ({"a": IDLE | {"extra_hosts": ["h:host-gateway"]}}, Unsupported, "lead to the host"),
+        ({"a": IDLE | {"dns": "192.0.2.1"}, "b": IDLE}, Unsupported, "its own `dns`"),
+        ({"a": IDLE | {"volumes": [".:/x", "/x/y"]}}, Unsupported, "within a bind mount"),
+        ({"a": IDLE | {"volumes": ["./h:/etc/hosts"]}}, Unsupported, "anything at /etc/hosts"),
+        ({"a": IDLE | {"volumes": [{"source": "/etc", "target": "/x"}]}}, Unsupported, "outside"),
+        ({"a": IDLE | {"volumes": ["v:/x:ro"], "privileged": True}}, Unsupported, "a microVM"),
+        ({"a": IDLE | {"gpus": "all"}}, Unsupported, "set `count`"),
+        ({"a": IDLE | {"runtime": "runsc"}}, Unsupported, "runtime: runsc"),
+        ({"a": {"extends": "a"}}, InvalidArgument, "in a circle"),
+        ("include: [compose.yaml]", InvalidArgument, "in a circle"),
+        ("include: [{}]", InvalidArgument, "is malformed"),
         (dict.fromkeys("ab", IDLE | {"volumes": ["v:/x"]}), Unsupported, "share the volume"),
         ({"a": IDLE | {"networks": ["n"]}, "b": IDLE}, Unsupported, "separate networks"),
         ({"a": IDLE | {"depends_on": ["a"]}}, InvalidArgument, "depend on each other"),
@@ -159,5 +210,43 @@ async def test_restarts_volumes_and_a_lost_service(read, node, monkeypatch):
         wait_until(lambda: node.client.inspect(lost.id).fault)
         with pytest.raises(SandboxLost, match="'b' was lost"):
             await group.check()
+    finally:
+        await group.stop()
+
+
+@pytest.mark.anyio
+async def test_bound_files_and_names(read, node, monkeypatch, tmp_path):
+    monkeypatch.setenv("DSEC_ADDRESS", node.address)
+    volumes = ["./data:/etc/apt", "./tool:/bin/tool:ro,z", "./absent:/new", "v:/kept:ro"]
+    service = IDLE | {"volumes": volumes, "extra_hosts": ["home.test:127.0.0.9"], "dns": "::1"}
+    group = Group(read({"a": service}, **{"data/one": "1", "tool": "tool"}))
+    await group.start({}, {})
+    try:
+        script = """
+            ls /etc/apt /kept /new | xargs; cat /usr/bin/tool /etc/resolv.conf
+            getent hosts home.test | xargs; echo 2 > /etc/apt/one
+            (echo x > /bin/tool || touch /kept/x || echo read-only) 2>/dev/null
+        """
+        result = await group.sandboxes["a"].run_shell(script, check=True)
+    finally:
+        await group.stop()
+    expected = "/etc/apt: one /kept: /new:\ntoolnameserver ::1\n127.0.0.9 home.test\nread-only\n"
+    assert result.stdout == expected
+    assert (tmp_path / "data/one").read_text() == "1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.anyio
+async def test_a_privileged_service_gets_a_kernel_of_its_own(read, node, guest_kernel, monkeypatch):
+    monkeypatch.setenv("DSEC_ADDRESS", node.address)
+    privileged = IDLE | {"privileged": True, "mem_limit": "256m"}
+    group = Group(read({"a": IDLE, "b": privileged}))
+    await group.start({}, {})
+    try:
+        for name, other, may_mount in (("a", "b", False), ("b", "a", True)):
+            sandbox = group.sandboxes[name]
+            await sandbox.exec(["getent", "hosts", other], check=True)
+            assert ((await sandbox.run_shell("unshare -m true")).exit_code == 0) == may_mount
     finally:
         await group.stop()

@@ -1,7 +1,11 @@
-"""Runs buildah with storage of its own, and with one registry, which is on loopback."""
+"""Runs buildah, which builds are compared with, on its own storage and a loopback registry."""
 
+import json
 import os
 import shutil
+import subprocess
+import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +16,6 @@ from support.trees import write_files
 # With a network for its steps, buildah would leave a bridge and firewall rules on the host.
 # Debian's crun refuses a v2 tree beside v1 controllers.
 _WRAPPER = """#!/bin/sh
-echo "$1" >>{top}/calls
 [ "$1" != build ] || {{ shift; set -- build --network=none "$@"; }}
 exec unshare --mount sh -c 'umount /sys/fs/cgroup/unified 2>/dev/null; exec {buildah} "$@"' - "$@"
 """
@@ -33,11 +36,11 @@ class Builder:
         self.host = f"127.0.0.1:{self.registry.port}"
         files = {
             "bin/buildah": _WRAPPER.format(top=top, buildah=buildah),
-            "calls": "",
             "containers.conf": "",
             "storage.conf": f'[storage]\ndriver = "overlay"\ngraphroot = "{top}/graph"\n'
             f'runroot = "{top}/run"\n',
-            "registries.conf": f'[[registry]]\nprefix = "docker.io"\nlocation = "{self.host}"\n'
+            "registries.conf": 'unqualified-search-registries = ["docker.io"]\n'
+            f'[[registry]]\nprefix = "docker.io"\nlocation = "{self.host}"\n'
             "insecure = true\n",
         }
         write_files(top, files)
@@ -47,7 +50,6 @@ class Builder:
             "CONTAINERS_CONF": f"{top}/containers.conf",
             "CONTAINERS_STORAGE_CONF": f"{top}/storage.conf",
             "CONTAINERS_REGISTRIES_CONF": f"{top}/registries.conf",
-            "XDG_CACHE_HOME": f"{top}/cache",
         }
 
     def offer(self, name, *layers):
@@ -55,9 +57,52 @@ class Builder:
         source = images.oci_layout(self.top / "offers" / name, layers)
         self.registry.push(source, name)
 
-    def count(self):
-        """Return how many times `buildah build` has run."""
-        return (self.top / "calls").read_text().split().count("build")
+    def build(self, directory, archive, *options):
+        """Build a directory's Dockerfile, and write the image to a Docker archive."""
+        for words in (
+            ["build", "--quiet", "--format=docker", "-t", "built", *options, directory],
+            ["push", "--quiet", "built", f"docker-archive:{archive}"],
+        ):
+            command = [self.top / "bin/buildah", *words]
+            done = subprocess.run(command, env=os.environ | self.env, capture_output=True)
+            assert done.returncode == 0, done.stderr
 
     def close(self):
         self.registry.close()
+
+
+def busybox_root():
+    """Return the archive of a small root with a shell, two users, and `/bin` as a link."""
+    program = Path(shutil.which("busybox"))
+    names = subprocess.check_output([program, "--list"], text=True).split()
+    return images.tar(
+        *map(images.directory, ("etc", "usr", "usr/bin", "run", "var")),
+        images.directory("tmp", mode=0o1777),
+        images.directory("home", mode=0o750, uid=7, gid=8),
+        images.symlink("bin", "usr/bin"),
+        images.file("usr/bin/busybox", program.read_bytes(), mode=0o755),
+        *(images.symlink(f"usr/bin/{name}", "busybox") for name in names if name != "busybox"),
+        images.file("etc/passwd", b"root:x:0:0::/root:/bin/sh\nann:x:1000:50::/home/ann:/bin/sh\n"),
+        images.file("etc/group", b"root:x:0:\nstaff:x:50:\nwheel:x:60:ann\n"),
+    )
+
+
+def files_of(client, name, directory):
+    """Export an image, and return each path's kind, mode, owner, content and hard link."""
+    layout = directory / os.urandom(8).hex()
+    client.export_image(name, f"oci:{layout}:it")
+
+    def blob(descriptor):
+        return layout / "blobs" / descriptor["digest"].replace(":", "/")
+
+    manifest = blob(json.loads((layout / "index.json").read_text())["manifests"][0])
+    with tarfile.open(blob(json.loads(manifest.read_text())["layers"][0])) as archive:
+        return {
+            each.name.removeprefix("."): (
+                each.type,
+                oct(each.mode),
+                (each.uid, each.gid),
+                archive.extractfile(each).read() if each.isreg() else each.linkname,
+            )
+            for each in archive
+        }

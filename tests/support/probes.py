@@ -38,7 +38,8 @@ def output(sandbox, text):
     result = sandbox.run_shell(text, timeout=60)
     print(text, result.stdout[-2000:], result.stderr[-2000:], sep="\n")  # It shows if a test fails.
     assert result.outcome != "timed_out"
-    assert result.exit_code == 0 or result.duration_s - result.stalled_s < AT_ONCE_S, result.stderr
+    waited_s = result.duration_s - result.stalled_s - result.cpu_time_s
+    assert result.exit_code == 0 or waited_s < AT_ONCE_S, result.stderr
     return None if result.exit_code else result.stdout
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import shutil
 import statistics
 import subprocess
 import xml.etree.ElementTree as ET
@@ -125,6 +126,8 @@ def test_the_slower_cases_run(bench, tmp_path):
     names = ["burst", "stop", "fork", "density", "pause", "ksm", "linked", "classes", "overcommit"]
     names += ["fncall", "fncall-burst", "rules", "domain", "packages", "scaling", "cli"]
     names += ["copy-again", "store-size", "tree"]
+    if shutil.which("buildah"):
+        names.append("build")
     if servers.find_weed():
         names.append("mixed")
     done = bench(*names, *SMALL, "--samples=1", "--burst-size=1", "-o", "out")

@@ -65,7 +65,8 @@ def test_a_python_example(request, code, output_of):
 
 
 @pytest.mark.parametrize(
-    "code", examples("sh", "docs/cli.md", "docs/layers.md", "docs/reward-integrity.md")
+    "code",
+    examples("sh", "docs/cli.md", "docs/images.md", "docs/layers.md", "docs/reward-integrity.md"),
 )
 def test_a_shell_example(code, output_of):
     assert output_of("bash", "-ec", code) == re.findall(r"  # (.*)", code)

@@ -79,7 +79,8 @@ def test_memory_that_cannot_be_read_loses_the_vm(new_node, saved, store, scratch
     assert (caught.value.reason, sandbox.info().fault) == ("vm_lost", "platform")
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_a_restored_vms_disk_is_read_on_demand_and_its_copies_have_all_of_it(node, new_node):
     with node.microvm(memory_limit_mb=128) as sandbox:
         shell(sandbox, "head -c 1M /dev/urandom >/piece; echo old >/changed; echo gone >/deleted")

@@ -41,6 +41,7 @@ CASES = USUAL | {
     "copy-again": Case("forks.again"),
     "store-size": Case("stores.size", is_its_own_peer=True),
     "tree": Case("trees.tree"),
+    "build": Case("builds.build"),
     "cli": Case("interaction.command_line"),
     "fncall": Case("fncalls.fncall", LARGE),
     "fncall-burst": Case("fncalls.burst", LARGE),

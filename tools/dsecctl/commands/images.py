@@ -6,6 +6,7 @@ If no daemon is running, they start a private one, which works on the host's sto
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 import click
@@ -13,7 +14,7 @@ import click
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.completion import image_names
 from dsec.tools.dsecctl.connect import connect
-from dsec.tools.dsecctl.options import layer_option
+from dsec.tools.dsecctl.options import layer_option, network_options, take_rules
 from dsec.tools.dsecctl.output import json_option
 from dsec.tools.images.bootstrap import bootstrap_image
 from libdsec import ImageInfo, InvalidArgument, LayerInfo, NotFound
@@ -111,11 +112,45 @@ def import_(source: str, name: str, as_json: bool) -> None:
 
 
 @image.command()
+@click.argument("name", shell_complete=image_names)
+@click.argument("destination")
+def export(name: str, destination: str) -> None:
+    """Write an image for Docker or a registry.
+
+    \b
+    Examples:
+      dsecctl image export mine docker-archive:mine.tar:mine:v1
+      dsecctl image export mine docker://registry.internal/mine:v1
+    """
+    with connect(or_embedded=True) as client, output.show_progress(name) as on_progress:
+        client.export_image(name, destination, on_progress=on_progress)
+
+
+def _secret(text: str) -> tuple[str, str]:
+    """Return the id and the value of a `--secret`, which is in a file or in a variable."""
+    options = {key: value for key, _, value in (x.partition("=") for x in text.split(","))}
+    if "id" not in options or not options.keys() <= {"id", "src", "env"}:
+        raise InvalidArgument("write --secret id=ID,src=FILE or --secret id=ID,env=NAME")
+    if "src" in options:
+        try:
+            return options["id"], Path(options["src"]).expanduser().read_bytes().decode()
+        except (OSError, UnicodeDecodeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+            raise InvalidArgument(f"cannot read {options['src']}: {cause}") from None
+    variable = options.get("env", options["id"])
+    if variable not in os.environ:
+        raise InvalidArgument(f"the variable {variable} is not set")
+    return options["id"], os.environ[variable]
+
+
+@image.command()
 @click.option("-f", "--file", metavar="DOCKERFILE", help="Default: the one in DIRECTORY.")
 @click.option("-t", "--tag", "name", metavar="NAME", help="Default: one made of its content.")
 @click.option("--build-arg", "build_args", multiple=True, metavar="NAME[=VALUE]")
 @click.option("--target", metavar="STAGE", help="The stage to build. Default: the last.")
-@click.option("--network", metavar="MODE", help="For RUN, as buildah has it: none, host, private.")
+@click.option("--network", metavar="MODE", help="`none` takes the network from the steps.")
+@network_options
+@click.option("--secret", "secrets", multiple=True, metavar="id=ID[,src=FILE|,env=NAME]")
 @click.option("--no-cache", is_flag=True, help="Pull its base and run every step again.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only the name.")
 @json_option
@@ -127,11 +162,13 @@ def build(
     build_args: tuple[str, ...],
     target: str | None,
     network: str | None,
+    secrets: tuple[str, ...],
     no_cache: bool,
     quiet: bool,
     as_json: bool,
+    **rules: tuple[str, ...],
 ) -> None:
-    """Build a Dockerfile here, with buildah, unless the store has an image of the same files.
+    """Build a Dockerfile in sandboxes. Steps that the store has cached are skipped.
 
     \b
     Examples:
@@ -157,6 +194,8 @@ def build(
             build_args=variables,
             target=target,
             network=network,
+            network_rules=take_rules(rules) or None,
+            secrets=dict(map(_secret, secrets)),
             force=no_cache,
             on_output=None if quiet else show,
             on_progress=None if quiet else on_progress,
