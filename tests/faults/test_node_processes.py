@@ -172,6 +172,29 @@ def test_a_stall_of_aether_at_the_very_start_of_a_command_is_noticed(node, sandb
             call.result()
 
 
+@pytest.mark.slow
+def test_a_stall_of_aether_in_the_middle_of_a_sample_is_noticed(node, create):
+    sandboxes = [create() for _ in range(12)]
+    with ThreadPoolExecutor(len(sandboxes)) as pool:
+        calls = [pool.submit(each.run_shell, "touch /began; sleep 900") for each in sandboxes]
+        with contextlib.ExitStack() as stack:
+            for each in sandboxes:
+                wait_until(lambda: [*node.state.glob(f"*/*/{each.id}/upper/began")])  # noqa: B023
+                aether = aether_of(node, each)
+                with open(f"/proc/{aether}/io", "rb") as counters:
+                    before = os.pread(counters.fileno(), 200, 0)
+                    while os.pread(counters.fileno(), 200, 0) == before:
+                        pass  # A sample begins with a read, and sleeping would miss it.
+                    os.kill(aether, signal.SIGSTOP)
+                stack.callback(os.kill, aether, signal.SIGCONT)
+            time.sleep(2)
+            for each in sandboxes:
+                for command in children(aether_of(node, each)):
+                    os.kill(int(command), signal.SIGKILL)
+        errors = [call.exception() for call in calls]
+    assert all(isinstance(error, Unavailable) for error in errors), errors
+
+
 def test_a_call_does_not_wait_for_ever_for_an_aether_that_stays_stopped(node, sandbox):
     with stopped(aether_of(node, sandbox)), pytest.raises(Unavailable, match="has been stopped"):
         sandbox.run_shell("true", timeout=1)

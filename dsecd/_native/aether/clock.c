@@ -71,10 +71,11 @@ static void note_own_stall(struct clock *clock, uint64_t now)
     clock->seen.overslept_ns += overslept;
     if (now < clock->timer.deadline + MIN_STALL)
         return;
-    if (judged_at < clock->timer.deadline + MIN_STALL) {
+    bool was_stopped = was_continued_from_outside();
+    if (was_stopped || judged_at < clock->timer.deadline + MIN_STALL) {
         uint64_t for_cpu = own_wait_for_cpu_ns();
-        verdict_ns = was_continued_from_outside() ? now - clock->timer.deadline
-                                                  : overslept - MIN(overslept, for_cpu);
+        verdict_ns =
+            was_stopped ? now - clock->timer.deadline : overslept - MIN(overslept, for_cpu);
         judged_at = now;
     }
     struct op_waits *waits = &clock->op->result.waits;
@@ -206,7 +207,9 @@ static void on_timer(struct timer *timer)
         sample(clock);
     if (!clock->op->result.waits.are_measured)
         return; /* that one sample is the baseline for `stalled_ns` */
-    uint64_t now = now_ns(), left = clock->timeout_ns ? time_left(clock, now) : UINT64_MAX;
+    uint64_t now = now_ns();
+    note_own_stall(clock, now); /* aether may have been stopped in the middle of that sample */
+    uint64_t left = clock->timeout_ns ? time_left(clock, now) : UINT64_MAX;
     if (!left) {
         clock->is_running = false;
         clock->timed_out(clock);
