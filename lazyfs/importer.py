@@ -22,7 +22,7 @@ from dsec.lazyfs.building.job import BuildJob, Cut
 from dsec.lazyfs.names import is_digest, registry_of
 from dsec.lazyfs.node_layers import NodeLayers
 from dsec.lazyfs.registry import Registries
-from dsec.lazyfs.stacks import MAX_STACK_LAYERS
+from dsec.lazyfs.stacks import MAX_STACK_LAYERS, without_repeats
 from dsec.lazyfs.store import imports
 from dsec.lazyfs.store.catalog import Image, image_digest
 from dsec.lazyfs.store.imports import Base, chain_id
@@ -145,8 +145,7 @@ class Importer:
                 await held.enter_async_context(self.build_slot(report))
                 base = dataclasses.replace(imports.NO_BASE, layers=image.layers)
                 built, _ = await self._build(request, base, files.layers, [None], scratch / "built")
-            layers = [*image.layers, *(index.digest for index in built)]
-            layers = [*dict.fromkeys(reversed(layers))][::-1]
+            layers = without_repeats([*image.layers, *(index.digest for index in built)])
             image = dataclasses.replace(
                 image,
                 layers=layers,

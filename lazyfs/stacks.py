@@ -46,19 +46,21 @@ class Stack:
     """The file that is mounted at each of `directories`."""
 
 
-def layers_of(images: Sequence[Image]) -> dict[str, str]:
-    """Map each layer's digest, lowest first, to the name of the image that it came with.
+def without_repeats(digests: Sequence[str]) -> list[str]:
+    """Return some layers, lowest first. One that occurs twice counts only at its upper position."""
+    return [*dict.fromkeys(reversed(digests))][::-1]
 
-    A layer that occurs twice counts only at its upper position.
-    """
+
+def layers_of(images: Sequence[Image]) -> dict[str, str]:
+    """Map each layer's digest, lowest first, to the name of the image that it came with."""
     pairs = [(digest, image.name) for image in images for digest in image.layers]
     layers = dict(pairs)
-    order = dict.fromkeys(digest for digest, _ in reversed(pairs))
+    order = without_repeats([digest for digest, _ in pairs])
     if len(order) > MAX_STACK_LAYERS:
         raise InvalidArgument(
             f"these come to {len(order)} layers, and the limit is {MAX_STACK_LAYERS}"
         )
-    return {digest: layers[digest] for digest in reversed(order)}
+    return {digest: layers[digest] for digest in order}
 
 
 class Stacks(abc.ABC):

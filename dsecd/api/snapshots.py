@@ -24,6 +24,7 @@ from dsec.lazyfs.snapshots.jobs import Part
 from dsec.lazyfs.snapshots.taking import SnapshotOptions
 from libdsec import checks
 from libdsec.errors import InvalidArgument
+from libdsec.image_variables import set_variables
 from libdsec.protocol import operations, requests
 from libdsec.results import Snapshot
 from libdsec.rooted_paths import resolve
@@ -45,9 +46,7 @@ def _settings(original: dict[str, Any], request: requests.PackDiff) -> dict[str,
     """Return an image's settings with the changes that a snapshot asks for."""
     config = dict(original)
     if request.env:
-        pairs = (each.partition("=") for each in config.get("Env") or ())
-        variables = {name: value for name, _, value in pairs} | dict(request.env)
-        config["Env"] = [f"{name}={value}" for name, value in variables.items()]
+        set_variables(config, request.env)
     if request.workdir is not None:
         config["WorkingDir"] = posixpath.join("/", config.get("WorkingDir") or "", request.workdir)
     if request.user is not None:

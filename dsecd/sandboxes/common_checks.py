@@ -4,15 +4,14 @@ from dsec.lazyfs.names import canonical_name
 from dsec.lazyfs.store.catalog import Image
 from libdsec import checks
 from libdsec.errors import InvalidArgument
+from libdsec.image_variables import DEFAULT_PATH
 from libdsec.protocol import fields
-
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def variables_of(image: Image, hostname: str) -> dict[str, str]:
     """Return the variables that an image sets, on top of the defaults for PATH and HOSTNAME."""
     own = (entry.split("=", 1) for entry in image.config.get("Env") or () if "=" in entry)
-    return {"PATH": _DEFAULT_PATH, "HOSTNAME": hostname} | dict(own)
+    return {"PATH": DEFAULT_PATH, "HOSTNAME": hostname} | dict(own)
 
 
 def layer_names(value: object) -> list[str]:

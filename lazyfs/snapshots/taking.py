@@ -37,7 +37,7 @@ from dsec.lazyfs.snapshots.jobs import (
 )
 from dsec.lazyfs.snapshots.selection import GraderFiles
 from dsec.lazyfs.snapshots.stored_chain import StoredChain
-from dsec.lazyfs.stacks import MAX_STACK_LAYERS, Stack, layers_of
+from dsec.lazyfs.stacks import MAX_STACK_LAYERS, Stack, layers_of, without_repeats
 from dsec.lazyfs.store.catalog import Image, image_digest
 from dsec.lazyfs.store.publish import publishing, reader_of
 from libdsec.errors import DSecError, InvalidArgument
@@ -323,7 +323,7 @@ class Snapshots:
             except DSecError:
                 self.forget(sandbox.id)  # The earlier snapshot may be damaged in the store.
                 raise
-            layers = [*dict.fromkeys(reversed(digests[:kept] + chain.digests))][::-1]
+            layers = without_repeats(digests[:kept] + chain.digests)
             stored = Image(
                 name=name,
                 digest=image_digest(layers, wanted.config),

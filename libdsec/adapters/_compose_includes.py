@@ -26,13 +26,22 @@ def is_volume_name(source: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]*)?", source))
 
 
+def long_form(given: Any) -> dict[str, Any]:
+    """Return a volume as a map, whether it is written as one or as `SOURCE:TARGET:OPTIONS`."""
+    if not isinstance(given, str):
+        return dict(given)
+    source, target, *options = given.split(":") if ":" in given else ["", given]
+    short = {"source": source, "target": target, "options": options}
+    if is_volume_name(source):
+        return short
+    return short | {"type": "bind", "bind": {"create_host_path": "true"}}
+
+
 def _volume_from(directory: Path, volume: Any) -> Any:
+    if isinstance(volume, str) and volume.startswith(".") and ":" in volume:
+        volume = long_form(volume)
     if isinstance(volume, dict) and volume.get("type") == "bind":
         return volume | {"source": str(directory / volume["source"])}
-    if isinstance(volume, str) and volume.startswith(".") and ":" in volume:
-        source, target, *options = volume.split(":")
-        short = {"source": str(directory / source), "target": target, "options": options}
-        return short | {"type": "bind", "bind": {"create_host_path": "true"}}
     return volume
 
 

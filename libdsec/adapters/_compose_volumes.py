@@ -11,7 +11,7 @@ from typing import Any
 
 from libdsec import rooted_paths
 from libdsec.adapters._compose_files import is_on, refuse_unknown_keys
-from libdsec.adapters._compose_includes import is_volume_name
+from libdsec.adapters._compose_includes import is_volume_name, long_form
 from libdsec.building import trees
 from libdsec.building.context import Context
 from libdsec.building.ignore import Ignore
@@ -35,16 +35,6 @@ class Volume:
     name: str = ""
     path: Path | None = None
     """The real path of the file or the directory that is bound."""
-
-
-def _long_form(given: Any) -> dict[str, Any]:
-    if not isinstance(given, str):
-        return dict(given)
-    source, target, *options = given.split(":") if ":" in given else ["", given]
-    short = {"source": source, "target": target, "options": options}
-    if is_volume_name(source):
-        return short
-    return short | {"type": "bind", "bind": {"create_host_path": "true"}}
 
 
 def _bound_path(given: Mapping[str, Any], directories: Sequence[Path]) -> Path:
@@ -95,7 +85,7 @@ def volumes_of(
     `defined` is the document's own `volumes`. A relative path starts from the first of
     `directories`, and any path must lead into one of them.
     """
-    by_target = {posixpath.normpath(each["target"]): each for each in map(_long_form, given)}
+    by_target = {posixpath.normpath(each["target"]): each for each in map(long_form, given)}
     targets = sorted(by_target.keys() - {*map(posixpath.normpath, spared)})
     return [_volume(by_target[each], defined, directories) for each in targets]
 

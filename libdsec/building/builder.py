@@ -10,9 +10,10 @@ from libdsec.building import copying, dockerfile
 from libdsec.building.context import Context, open_context
 from libdsec.building.dockerfile import Dockerfile, Instruction, at_line
 from libdsec.building.running import Run, RunSettings
-from libdsec.building.state import DEFAULT_PATH, State
+from libdsec.building.state import State
 from libdsec.building.steps import Steps, key_of
 from libdsec.errors import DSecError, InvalidArgument, Unsupported
+from libdsec.image_variables import DEFAULT_PATH, set_variables, variables_in
 from libdsec.results import ImageInfo
 
 NAME_PREFIX = "dsec-build:"
@@ -96,8 +97,8 @@ class _Builder:
         else:
             image = await self._steps.base(base)
             state = State(image.digest, copy.deepcopy(image.config), self._file.escape)
-        if "PATH" not in state.environment:
-            state.set_variables({"PATH": DEFAULT_PATH})
+        if "PATH" not in variables_in(state.config):
+            set_variables(state.config, {"PATH": DEFAULT_PATH})
         return state
 
     def _show(self, instruction: Instruction, line: int) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 from libdsec.building import words
 from libdsec.building.dockerfile import Instruction, json_words
 from libdsec.errors import InvalidArgument
+from libdsec.image_variables import set_variables, variables_in
 
-DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MAX_EXPANDED_LENGTH = 4 << 20
 _MAX_PORTS = 1 << 17
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
@@ -41,13 +41,8 @@ class State:
         return State(self.image, copy.deepcopy(self.config), self.escape, dict(self.arguments))
 
     @property
-    def environment(self) -> dict[str, str]:
-        pairs = (each.partition("=") for each in self.config.get("Env") or ())
-        return {name: value for name, _, value in pairs}
-
-    @property
     def variables(self) -> dict[str, str]:
-        return self.arguments | self.environment
+        return self.arguments | variables_in(self.config)
 
     @property
     def workdir(self) -> str:
@@ -78,10 +73,6 @@ class State:
     def whole_path(self, path: str) -> str:
         """Return a path that may be relative to the working directory in its normal form."""
         return posixpath.normpath("/" + posixpath.join(self.workdir, path).lstrip("/"))
-
-    def set_variables(self, variables: Mapping[str, str]) -> None:
-        merged = {**self.environment, **variables}
-        self.config["Env"] = [f"{name}={value}" for name, value in merged.items()]
 
     def declare(
         self, instruction: Instruction, given: Mapping[str, str], outer: Mapping[str, str]
@@ -150,7 +141,7 @@ class State:
         config, text = self.config, instruction.text
         match instruction.name:
             case "ENV":
-                self.set_variables(self._pairs(instruction))
+                set_variables(config, self._pairs(instruction))
             case "LABEL":
                 self._add("Labels", self._pairs(instruction))
             case "EXPOSE":
