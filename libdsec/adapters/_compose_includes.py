@@ -37,10 +37,16 @@ def long_form(given: Any) -> dict[str, Any]:
     return short | {"type": "bind", "bind": {"create_host_path": "true"}}
 
 
+def type_of(volume: Mapping[str, Any]) -> str:
+    """Return a volume's type. If it gives none, its source decides."""
+    implied = "volume" if is_volume_name(volume.get("source") or "") else "bind"
+    return str(volume.get("type") or implied)
+
+
 def _volume_from(directory: Path, volume: Any) -> Any:
     if isinstance(volume, str) and volume.startswith(".") and ":" in volume:
         volume = long_form(volume)
-    if isinstance(volume, dict) and volume.get("type") == "bind":
+    if isinstance(volume, dict) and type_of(volume) == "bind":
         return volume | {"source": str(directory / volume["source"])}
     return volume
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from libdsec import rooted_paths
 from libdsec.adapters._compose_files import is_on, refuse_unknown_keys
-from libdsec.adapters._compose_includes import is_volume_name, long_form
+from libdsec.adapters._compose_includes import long_form, type_of
 from libdsec.building import trees
 from libdsec.building.context import Context
 from libdsec.building.ignore import Ignore
@@ -59,7 +59,7 @@ def _volume(
         raise Unsupported(f"DSec cannot honour `{min(unknown)}` on a volume")
     target = posixpath.normpath("/" + given["target"].lstrip("/"))
     volume = Volume(target, "ro" in options or is_on(given.get("read_only")))
-    kind = given.get("type") or ("volume" if is_volume_name(given.get("source") or "") else "bind")
+    kind = type_of(given)
     if kind == "bind":
         if target in _NOT_ON_DISK or target.split("/")[1] in ("dev", "proc", "sys"):
             raise Unsupported(f"DSec cannot bind anything at {target}")

@@ -129,6 +129,13 @@ def test_include_and_extends_keep_each_files_own_paths(read, tmp_path):
     assert [(x.path, x.is_read_only) for x in db.volumes] == [(tmp_path / "db/init", True)]
 
 
+def test_a_bind_with_no_type_starts_from_its_own_file(read, tmp_path):
+    included = "services: {a: {image: debian, volumes: [{source: ./data, target: /data}]}}"
+    files = {"sub/compose.yaml": included, "sub/data": "its own", "data": "another"}
+    [service] = read("include: [sub/compose.yaml]", **files).values()
+    assert [each.path for each in service.volumes] == [tmp_path / "sub/data"]
+
+
 OWN = "services: {a: {image: debian, volumes: ['v:/v']}}\n"
 BOMB = "x-0: &a0 [a]\n" + "".join(f"x-{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
