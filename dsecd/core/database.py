@@ -11,6 +11,8 @@ from libdsec.versions import check_version
 log = logging.getLogger("dsec.records")
 
 Check = Callable[[sqlite3.Connection], object]
+_CACHE_KIB = 256
+"""The kernel caches the same pages, once for all shards, and can give them up."""
 
 
 def _keep_private(path: Path) -> None:
@@ -29,6 +31,7 @@ def _open(
         if not is_shared:  # This spares each statement its locks, and the disk a file.
             database.execute("PRAGMA locking_mode = EXCLUSIVE")
         database.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = WAL;")
+        database.execute(f"PRAGMA cache_size = -{_CACHE_KIB}")
         (found,) = database.execute("PRAGMA user_version").fetchone()
         check_version(path, found=found, supported=version)
         if not found:

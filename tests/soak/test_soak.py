@@ -328,6 +328,7 @@ def test_the_soak(request, soak_setup):
     third = len(soak.memory) // 3
     thirds = [statistics.median(soak.memory[n * third : (n + 1) * third]) for n in range(3)]
     print("The last daemon's MiB, in each third of its life:", *(f"{x:.1f}" for x in thirds))
+    print("And in each half of a minute:", *(f"{x:.1f}" for x in soak.memory[::30]))
     with contextlib.suppress(AssertionError):  # pools and templates are kept for a while
         wait_until(lambda: not left_behind(before, node.footprint(), shards), 400)
 
