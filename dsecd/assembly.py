@@ -4,6 +4,7 @@ import contextlib
 import gc
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 import trio
 
@@ -29,6 +30,7 @@ from dsec.dsecd.host.images import Images
 from dsec.dsecd.host.replies import Replies
 from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.host.supervisor import SupervisorParts
+from dsec.dsecd.host.volumes import Volumes
 from dsec.dsecd.lifecycle.manager import Manager
 from dsec.dsecd.network.gateway_link import GatewayStarter
 from dsec.dsecd.network.keeper import NetworkKeeper
@@ -116,6 +118,7 @@ class Assembly:
             supervisor=self.parts,
             disk=DiskView(gauge, self.parts.disk_watch, board),
             images=Images(layers, importer, self.parts.importer, role.cores, nursery),
+            volumes=Volumes(self.containers.directory, self._discard_soon),
             most_sandboxes=foundation.descriptors.sandboxes,
             cleanups=cleanups,
         )
@@ -290,6 +293,15 @@ class Assembly:
         )
         return shard, node
 
+    async def _empty_trash(self) -> None:
+        cleaner = self.node.manager.cleaner
+        with cleaner.counting():
+            await cleaner.run(self._state.empty_trash)
+
+    def _discard_soon(self, path: Path) -> None:
+        self._state.discard(path)
+        self._nursery.start_soon(self._empty_trash)
+
     async def adopt(self) -> None:
         """Take over the sandboxes that this shard's predecessors have left."""
         await self.node.manager.adopt(self.containers, self._state.discard)
@@ -298,11 +310,6 @@ class Assembly:
         """Start what a shard does in the background. Call this after `adopt`."""
         node, nursery = self.node, self._nursery
         sandboxes = node.sandboxes.by_id
-        cleaner = node.manager.cleaner
-
-        async def empty_trash() -> None:
-            with cleaner.counting():
-                await cleaner.run(self._state.empty_trash)
 
         def after_a_look_at_the_disk() -> None:
             node.sandboxes.records.catch_up()
@@ -316,7 +323,7 @@ class Assembly:
         node.rollouts.run(lambda journal: nursery.start_soon(driver.drive, node, journal))
         nursery.start_soon(node.host.disk.run, sandboxes, after_a_look_at_the_disk)
         nursery.start_soon(self.shard.ready_made.run)
-        nursery.start_soon(empty_trash)
+        nursery.start_soon(self._empty_trash)
 
     def start_common_tasks(self) -> None:
         """Start what every process does in the background, once all its sandboxes are adopted."""

@@ -56,12 +56,15 @@ async def remove_orphans(runtime: ContainerRuntime) -> None:
 
 
 async def adopt(
-    runtime: ContainerRuntime, classes: Mapping[str, str], discard: Callable[[Path], None]
+    runtime: ContainerRuntime,
+    classes: Mapping[str, str],
+    volumes: Collection[str],
+    discard: Callable[[Path], None],
 ) -> dict[str, Survivor]:
     """Return the recorded containers that still run, and remove this shard's other containers.
 
-    `classes` maps the id of each recorded sandbox to its QoS class. `discard` is to remove a
-    directory in the background.
+    `classes` maps the id of each recorded sandbox to its QoS class. `volumes` names the other
+    directories that are to stay. `discard` is to remove a directory in the background.
 
     Other shards may be running meanwhile. A container's directory is made before its cgroups and
     removed after them, and its name says which shard owns it, so theirs are never touched.
@@ -78,7 +81,7 @@ async def adopt(
     strays = [
         each
         for each in runtime.directory.iterdir()
-        if runtime.role.owns(each.name) and each.name not in survivors
+        if runtime.role.owns(each.name) and each.name not in survivors and each.name not in volumes
     ]
     names = [f"{qos}/{_cgroup_name(each)}" for each in strays for qos in CLASSES]
     await _remove_cgroups(runtime.cgroups, runtime.directory, names)

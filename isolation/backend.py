@@ -9,12 +9,15 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from dsec.isolation.aether import Aether
 from dsec.isolation.deleted_files import DeletedFiles
 from dsec.isolation.network.reuse import Namespace
 from libdsec.results import Fault
+
+VOLUME_FILES = "files"
+"""The part of a volume's directory that containers mount."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,23 @@ class Guards(NamedTuple):
     """Directories that cannot be moved or removed, the deepest first."""
     protected: tuple[str, ...] = ()
     hidden: tuple[str, ...] = ()
+
+
+class Mount(NamedTuple):
+    """A file system that a container has within its root."""
+
+    kind: Literal["tmpfs", "volume", "own"]
+    """The last shows a path of the root itself, through a mount that is above it."""
+    target: str
+    """This has no symbolic link on its way."""
+    is_read_only: bool
+    volume: str
+    """A volume's directory, which lies beside those of the containers."""
+    size_bytes: int
+    """This and the rest are for a tmpfs."""
+    mode: int
+    owner: tuple[int, int]
+    is_noexec: bool
 
 
 class Device(NamedTuple):
@@ -81,6 +101,8 @@ class Spec:
     fixed_layout: bool = False
     """Whether its programs' addresses are not random, so that KSM finds more equal pages."""
     guards: Guards = field(default_factory=Guards)
+    mounts: tuple[Mount, ...] = ()
+    """The outer ones come first."""
     accelerator: Accelerator | None = None
     qemu: VmmOptions | None = None
     link_chain: str | None = None

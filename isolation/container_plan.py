@@ -12,10 +12,11 @@ import enum
 import mmap
 import os
 import stat
+from collections.abc import Sequence
 
 from dsec.dsecd._native import lib
 from dsec.isolation import disk_settings, disks, machine_view, pid_1_view
-from dsec.isolation.backend import Guards, Spec, VmmOptions
+from dsec.isolation.backend import VOLUME_FILES, Guards, Mount, Spec, VmmOptions
 from dsec.isolation.cgroups import CgroupTree
 from dsec.isolation.id_ranges import IdRange
 from dsec.isolation.plan import CWD, Action, Fd
@@ -85,6 +86,32 @@ def _jail_sources(options: VmmOptions) -> dict[str, str]:
     """Return the host's paths that make up the root of QEMU's jail, by their names there."""
     present = (name for name in _HOSTS_DIRECTORIES if os.path.exists(f"/{name}"))
     return {name: f"/{name}" for name in present} | {SHIM_PATH[1:]: options.shim}
+
+
+def _tree_of(mount: Mount, fd: int, ids: IdRange) -> list[Action]:
+    """Return the actions that leave a mount, still detached, in a descriptor."""
+    if mount.kind == "own":
+        return [("subtree", fd, Fd.ROOT, mount.target)]
+    if mount.kind == "volume":
+        files = f"/sandboxes/{mount.volume}/{VOLUME_FILES}"
+        return [("tree", fd, files), ("idmap", fd, Fd.USER_NAMESPACE)]
+    uid, gid = (ids.root + each for each in mount.owner)
+    options = f"size={mount.size_bytes},mode={mount.mode:o},uid={uid},gid={gid}"
+    flags = lib.MS_NOSUID | (lib.MS_NOEXEC if mount.is_noexec else 0)
+    return [("mount", "tmpfs", _MEMORY_FILES, flags, options), ("tree", fd, _MEMORY_FILES)]
+
+
+def _mounts(mounts: Sequence[Mount], ids: IdRange) -> list[Action]:
+    """Return the actions that add mounts to the root, whose layers' descriptors are free by now.
+
+    All the trees are taken before the first is attached, since that may cover another's source.
+    """
+    numbered = [*enumerate(mounts, Fd.FIRST_LAYER)]
+    actions = [action for fd, each in numbered for action in _tree_of(each, fd, ids)]
+    for fd, each in numbered:
+        attributes = NO_DEVICES | (READ_ONLY if each.is_read_only else 0)
+        actions.append(("graft", fd, Fd.ROOT, each.target, attributes))
+    return actions
 
 
 class ContainerPlanner:
@@ -197,6 +224,7 @@ class ContainerPlanner:
             *extra_devices(spec),
             *self._etc(spec),
             *self._guards(spec.guards),
+            *_mounts(spec.mounts, ids),
             ("move", "/proc", "/root/proc"),
             ("move", "/sys", "/root/sys"),
             *(() if spec.qemu else machine_view.actions(spec.limits)),

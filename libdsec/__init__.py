@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         DSecMicroVMRunArgs,
         DSecRolloutArgs,
         DSecVMRunArgs,
+        Mount,
         PackageRule,
     )
     from libdsec.client import DSecClient
@@ -91,6 +92,7 @@ __all__ = [
     "InvalidArgument",
     "LayerInfo",
     "ModelCall",
+    "Mount",
     "NoCapacity",
     "NodeInfo",
     "NodeLoad",

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Required, TypedDict
 
 from libdsec._inputs import Content
 from libdsec.errors import InvalidArgument
@@ -18,6 +18,20 @@ class PackageRule(TypedDict, total=False):
 
 
 NetworkRules = Mapping[str, bool | PackageRule]
+
+
+class Mount(TypedDict, total=False):
+    """A tmpfs or a shared volume in a container. `docs/sdk.md` describes each key."""
+
+    type: Required[Literal["tmpfs", "volume", "own"]]
+    target: Required[str]
+    read_only: bool
+    name: str
+    size_mb: int
+    mode: int
+    uid: int
+    gid: int
+    noexec: bool
 
 
 @dataclass
@@ -71,6 +85,7 @@ class _Settings:
     node_labels: Mapping[str, str] | None = None
 
     memory_up_to_mb: int | None = field(default=None, kw_only=True)
+    mounts: Sequence[Mount] | None = field(default=None, kw_only=True)
 
 
 @dataclass

@@ -131,6 +131,7 @@ class SandboxInfo:
     """The id of the node that has it."""
     platform_faults: list[PlatformFault] = field(default_factory=list)
     """Every platform fault that has touched it, during a call or between calls, oldest first."""
+    mounts: list[dict[str, Any]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         # The faults arrive as plain maps from the wire and from the node's records.

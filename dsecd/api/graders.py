@@ -11,7 +11,7 @@ from dsec.dsecd.backends.base import Copy
 from dsec.dsecd.backends.changes import snapshot_subject
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
-from dsec.dsecd.lifecycle import copies, guards
+from dsec.dsecd.lifecycle import copies, guards, mounts
 from dsec.dsecd.lifecycle.copies import GraderOptions
 from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.registry import fork_requests
@@ -55,6 +55,7 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
         hidden=agent.info.hidden_paths,
         protected=agent.info.protected_paths,
     )
+    await mounts.refuse_to_grade(agent.stack.directories, agent.info, files.paths)
     rules = parse_rules(request.network_rules or {})
     hidden = _still_hidden(agent, request.reveal)
     node.host.admission.check_open(for_a_grader=True)

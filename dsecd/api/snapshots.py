@@ -23,7 +23,7 @@ from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.snapshots.jobs import Part
 from dsec.lazyfs.snapshots.taking import SnapshotOptions
 from libdsec import checks
-from libdsec.errors import InvalidArgument
+from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.image_variables import set_variables
 from libdsec.protocol import operations, requests
 from libdsec.results import Snapshot
@@ -111,6 +111,8 @@ async def fork(context: Context, request: requests.Fork) -> list[str]:
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(undo.run)  # An earlier daemon may have made some.
         parent = context.running(request.id)
+        if parent.setup.volumes:
+            raise Unsupported("a sandbox with a volume cannot be forked, as the fork would lack it")
         node.host.admission.check_open()
         info = parent.info  # Both may change while the copy is being made.
         if request.labels:

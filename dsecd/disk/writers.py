@@ -39,7 +39,7 @@ class Suspect:
             id=info.id,
             created_at=info.created_at,
             free_at_start=sandbox.setup.free_at_start,
-            has_limit=info.disk_limit_mb is not None,
+            has_limit=sandbox.has_disk_limit,
             idle_s=trio.current_time() - sandbox.last_used(),
             relatives=frozenset(filter(None, [*relatives, info.graded])),
         )
@@ -57,7 +57,7 @@ async def _may_hide_files(sandbox: Sandbox, gauge: DiskGauge, kind: int, is_froz
     """Return whether a sandbox may hold space that no measurement can see."""
     instance = sandbox.instance
     processes = instance.host_processes
-    if processes is None or sandbox.info.disk_limit_mb is not None:
+    if processes is None or sandbox.has_disk_limit:
         return False
     with contextlib.suppress(OSError):  # it has gone
         # Too many things can hold an empty file or directory for there to be signs of them all.
@@ -82,7 +82,7 @@ async def measure_frozen(sandbox: Sandbox, gauge: DiskGauge, kind: int) -> tuple
     instance.freeze(True)
     try:
         await _wait_until_frozen(instance)
-        held = (await run_blocking(instance.disk_usage))[kind]
+        held = (await run_blocking(sandbox.disk_usage))[kind]
         may_hide_files = await _may_hide_files(sandbox, gauge, kind, is_frozen=True)
         gauge.look()
     finally:
@@ -139,7 +139,7 @@ class Writers:
     async def measure(self, sandbox_id: str, enough: Sequence[float]) -> Amounts:
         """Return what a sandbox holds. The count may stop once it has reached `enough`."""
         sandbox = self._sandboxes.get(sandbox_id)
-        return await run_cleanup(sandbox.instance.disk_usage, enough) if sandbox else (0, 0)
+        return await run_cleanup(sandbox.disk_usage, enough) if sandbox else (0, 0)
 
     async def may_hide_files(self, sandbox_id: str, kind: int) -> bool:
         if sandbox := self._sandboxes.get(sandbox_id):

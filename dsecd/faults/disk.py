@@ -54,7 +54,7 @@ class DiskSource:
         aether.end_disk_hold()
         was_held = aether.disk_held_at >= since
         outage = Outage("disk", _HELD_CAUSE if was_held else FULL_CAUSE, since, noted_at)
-        if sandbox.info.disk_limit_mb is not None:
+        if sandbox.has_disk_limit:
             return [outage]  # its whole limit was free when it was created
         cause = await self._disk.cause_of_shortage(sandbox)
         # If space was refused and is there now, this sandbox may have been the one that had it.

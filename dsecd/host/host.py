@@ -18,6 +18,7 @@ from dsec.dsecd.host.images import Images
 from dsec.dsecd.host.metrics import Metrics
 from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.host.supervisor import SupervisorParts
+from dsec.dsecd.host.volumes import Volumes
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.cgroups import CgroupTree
 from dsec.memory.lending import Lender
@@ -41,6 +42,7 @@ class Host:
         supervisor: SupervisorParts,
         disk: DiskView,
         images: Images,
+        volumes: Volumes,
         most_sandboxes: int,
         cleanups: contextlib.ExitStack,
     ) -> None:
@@ -51,6 +53,7 @@ class Host:
         self.cgroups = cgroups
         self.disk = disk
         self.images = images
+        self.volumes = volumes
         self.metrics = Metrics(is_on=config.metrics_address is not None)
         self.usage = ProjectUsage()
         self.gpus = ShardGpus(supervisor.gpus)

@@ -7,7 +7,7 @@ from dsec.cpusched import classes
 from dsec.cpusched.placement import CpuPlacement
 from dsec.dsecd.common.board import Figure
 from dsec.dsecd.core.usage import Caller, spend
-from dsec.dsecd.host import gpus
+from dsec.dsecd.host import gpus, volumes
 from dsec.dsecd.host.host import Host
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup
 from dsec.isolation.backend import Instance
@@ -36,6 +36,7 @@ class Reservation:
         "_local_layers",
         "_sandbox_id",
         "_tenant",
+        "_volumes",
         "cpus",
         "gpus",
         "stack",
@@ -46,6 +47,7 @@ class Reservation:
         self._sandbox_id = sandbox_id
         self.stack: Stack | None = None
         self._local_layers: Sequence[str] = ()
+        self._volumes: Sequence[str] = ()
         self.gpus = gpus.NO_GRANT
         self._has_ksm = False
         self._has_slot = False
@@ -60,6 +62,7 @@ class Reservation:
             host.usage.add(info.id, info.project, info.cpu_cores_limit, info.memory_limit_mb)
         stack = host.images.layers.stacks.adopt([*setup.layers], [*setup.served_layers])
         held.hold_layers(stack, setup.local_layers)
+        held.hold_volumes(info)
         held.gpus = host.gpus.adopt(info.gpu_names, info.gpu_mode)
         held._has_slot = True  # `Admission.adopt` counts it.
         held.cpus = CpuPlacement(info.numa_node, setup.cpus)
@@ -79,6 +82,10 @@ class Reservation:
         self.stack = stack
         self._host.images.layers.local.hold(local_layers)
         self._local_layers = local_layers
+
+    def hold_volumes(self, info: SandboxInfo) -> None:
+        self._volumes = volumes.directory_names(info)
+        self._host.volumes.hold(self._volumes)
 
     async def take_gpus(self, request: gpus.Request, deadline: float) -> None:
         self.gpus = await self._host.gpus.take(request, deadline)
@@ -124,7 +131,7 @@ class Reservation:
         self._host.usage.remove(self._sandbox_id)
 
     def release_resources(self, *, has_run: bool) -> None:
-        """Give back its memory, layers, CPUs and GPUs.
+        """Give back its memory, layers, volumes, CPUs and GPUs.
 
         `has_run` says that it has read its layers in the ordinary way, so that those reads may be
         used to make their prefetch list.
@@ -135,6 +142,8 @@ class Reservation:
             self._tenant = None
         host.images.layers.local.release(self._local_layers)
         self._local_layers = ()
+        host.volumes.release(self._volumes)
+        self._volumes = ()
         if self.stack:
             host.images.layers.stacks.release(self.stack, has_run=has_run)
             self.stack = None

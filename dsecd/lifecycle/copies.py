@@ -97,6 +97,7 @@ def for_grader(fork: SandboxSpec, agent: SandboxInfo, options: GraderOptions) ->
             on_idle="pause" if fork.info.key or fork.info.rollout else "stop",
             network_rules=options.rules.given,
             protected_paths=[],
+            mounts=[],
             hidden_paths=options.hidden_paths,
         ),
         setup=dataclasses.replace(fork.setup, main=None, healthcheck=None),

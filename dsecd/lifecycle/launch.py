@@ -12,15 +12,16 @@ import trio
 from dsec.dsecd.backends.base import Backend, Launch, Request, Settings
 from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.faults.judge import Judge
+from dsec.dsecd.host import volumes
 from dsec.dsecd.host.admission import GRADERS
 from dsec.dsecd.host.host import Host
 from dsec.dsecd.host.reservation import Reservation
-from dsec.dsecd.lifecycle import guards
+from dsec.dsecd.lifecycle import guards, mounts
 from dsec.dsecd.lifecycle.image_settings import Resolved
 from dsec.dsecd.lifecycle.spec import MemoryLimit, SandboxSpec
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup, ended_error
-from dsec.isolation.backend import Accelerator, Guards, Limits, Spec
+from dsec.isolation.backend import Accelerator, Guards, Limits, Mount, Spec
 from dsec.isolation.gpus import with_driver
 from dsec.isolation.network import firewall
 from dsec.lazyfs.stacks import Stack
@@ -62,6 +63,7 @@ def _instance_spec(
     info: SandboxInfo,
     layers: list[str],
     guarded: Guards,
+    mounted: tuple[Mount, ...],
     accelerator: Accelerator | None,
     *,
     link_chain: str | None,
@@ -84,6 +86,7 @@ def _instance_spec(
         ksm=info.ksm,
         fixed_layout=info.ksm_fixed_layout,
         guards=guarded,
+        mounts=mounted,
         accelerator=accelerator,
         link_chain=link_chain,
         is_repeatable=is_repeatable,
@@ -213,6 +216,8 @@ class Launching:
         )
         promised_mb = 0 if spec.is_grader else (spec.info.disk_limit_mb or 0) + launch.extra_disk_mb
         free_at_start = await host.disk.admit(promised_mb << 20)
+        self._reservation.hold_volumes(spec.info)
+        mounted = await mounts.prepare(host, directories, spec.info, guarded)
         accelerator = self._reservation.gpus.accelerator
 
         info, setup = self._complete_drafts(launch, resolved, accelerator, free_at_start)
@@ -223,9 +228,10 @@ class Launching:
                     info,
                     directories,
                     guarded,
+                    mounted,
                     accelerator,
                     link_chain=self._link_chain,
-                    is_repeatable=not local,
+                    is_repeatable=not (local or any(each.volume for each in mounted)),
                 ),
                 functools.partial(self._reservation.apply, info),
                 self._deadline,
@@ -264,6 +270,7 @@ class Launching:
             "served_layers": stack.served,
             "layer_server": stack.server.id if stack.server else None,
             "images": [vars(each) for each in self._images],
+            "volumes": [*map(self._host.volumes.path_of, volumes.directory_names(spec.info))],
             "slot": None,
             "faults": spec.setup.faults
             | {"checked_until": now, "checked_until_monotonic": None, "readings": {}},

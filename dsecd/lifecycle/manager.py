@@ -15,6 +15,7 @@ from dsec.dsecd.common.single_flight import Report
 from dsec.dsecd.core.undos import Undo
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
+from dsec.dsecd.host import volumes
 from dsec.dsecd.host.host import Host
 from dsec.dsecd.host.reservation import Reservation
 from dsec.dsecd.lifecycle import startup
@@ -195,7 +196,9 @@ class Manager:
         """
         recorded = self._records.running()
         classes = {info.id: info.qos for info, _ in recorded}
-        found = await adoption.adopt(containers, classes, discard)
+        shared = [name for info, _ in recorded for name in volumes.directory_names(info)]
+        self._host.volumes.hold(shared)  # until it is known which of their sandboxes still run
+        found = await adoption.adopt(containers, classes, set(shared), discard)
         survivors: dict[str, Survivor] = {}
         for info, _ in recorded:
             if info.id in found:
@@ -210,6 +213,7 @@ class Manager:
                 self._adopt_one(info, setup, survivors[info.id])
             else:
                 self._note_lost(info, setup)
+        self._host.volumes.release(shared)
         await self._network.adopt([*self._sandboxes.by_id.values()])
         if recorded:
             lost = len(recorded) - len(survivors)

@@ -7,7 +7,7 @@ from typing import Any
 from dsec.dsecd.backends.table import BACKENDS
 from dsec.dsecd.core.usage import LOCAL, Caller
 from dsec.dsecd.host import gpus
-from dsec.dsecd.lifecycle import guards
+from dsec.dsecd.lifecycle import guards, mounts
 from dsec.dsecd.lifecycle.image_settings import Command, Overrides, checked_command
 from dsec.dsecd.lifecycle.spec import MemoryLimit, SandboxSpec
 from dsec.dsecd.sandboxes import common_checks
@@ -154,6 +154,7 @@ def _draft_info(
         aliases=aliases,
         protected_paths=guards.checked("protected_paths", args["protected_paths"] or []),
         hidden_paths=guards.checked("hidden_paths", args["hidden_paths"] or []),
+        mounts=mounts.checked(args["mounts"] or [], group),
         # The launch fills these in, and `shm_size_mb` too if that is 0.
         image_digest="",
         created_at=0,

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import trio
 
+from dsec.dsecd._native import measure_tree
 from dsec.dsecd.core.tally import Row, Tally
 from dsec.dsecd.sandboxes.fault_record import FaultRecord, Readings
 from dsec.dsecd.trajectories.secrets import Secrets
@@ -76,6 +77,8 @@ class Setup:
     """The fields of its image, and of each of its info's `layers`."""
     local_layers: Sequence[str] = ()
     """The layers with the changes that a fork or a grader started from, lowest first."""
+    volumes: Sequence[str] = ()
+    """The directories of the volumes that it shares with its group."""
     secrets: Sequence[str] = ()
     found_secrets: Sequence[Sequence[str]] = ()
     """The credentials that it has been given and that `secrets` does not list, as `Found`s."""
@@ -199,6 +202,17 @@ class Sandbox:
     @property
     def readings(self) -> Readings:
         return self.faults.readings
+
+    @property
+    def has_disk_limit(self) -> bool:
+        """Whether all that it can write is bounded. No limit applies to a volume."""
+        return self.info.disk_limit_mb is not None and not self.setup.volumes
+
+    def disk_usage(self, enough: Sequence[float] = (math.inf, math.inf)) -> tuple[int, int]:
+        """Do as `Instance.disk_usage` does, and count its volumes too. This blocks."""
+        parts = [self.instance.disk_usage(enough)]
+        parts += (measure_tree(each, enough) for each in self.setup.volumes)
+        return sum(size for size, _ in parts), sum(entries for _, entries in parts)
 
     # Its events.
 

@@ -6,7 +6,6 @@ A key that DSec cannot honour is refused, so that no task runs in a different se
 import graphlib
 import ipaddress
 import itertools
-import math
 import re
 import shlex
 from collections.abc import Collection, Mapping
@@ -26,9 +25,10 @@ from libdsec.adapters._compose_includes import Resolver
 from libdsec.adapters._compose_volumes import (
     Volume,
     refuse_nesting,
-    refuse_sharing,
     volumes_of,
+    with_sharing,
 )
+from libdsec.docker_options import megabytes
 from libdsec.errors import DSecError, InvalidArgument, Unsupported
 
 MAX_SERVICES = 64
@@ -41,7 +41,7 @@ _HONOURED = {
     "build", "command", "container_name", "cpus", "depends_on", "deploy", "entrypoint", "env_file",
     "environment", "healthcheck", "hostname", "image", "links", "mem_limit", "network_mode",
     "networks", "pids_limit", "profiles", "restart", "shm_size", "user", "volumes", "working_dir",
-    "cap_add", "dns", "extra_hosts", "gpus", "privileged", "runtime", "security_opt",
+    "cap_add", "dns", "extra_hosts", "gpus", "privileged", "runtime", "security_opt", "tmpfs",
 }  # fmt: skip
 # The keys of a service that are accepted and ignored.
 _WITHOUT_EFFECT = {
@@ -61,7 +61,6 @@ _NETWORK_KEYS = {
 }
 _NOWHERE = "192.0.2.0"
 """An address that is set aside for documentation, so that nothing answers there."""
-_BYTES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 
 
@@ -94,14 +93,6 @@ class Service:
     name_servers: list[str] = field(default_factory=list)
     needs_own_kernel: bool = False
     """Whether it asks for privileges that only a microVM can give."""
-
-
-def _megabytes(size: object) -> int:
-    """Convert a size such as 512m to MiB, rounded up. A bare number is in bytes."""
-    found = re.fullmatch(r"([\d.]+) ?([kmgt]?)i?b?", str(size).lower())
-    if not found:
-        raise ValueError(f"{size!r} is not a size, such as 512m")
-    return math.ceil(float(found[1]) * _BYTES[found[2]] / (1 << 20))
 
 
 def _seconds(time: object) -> float:
@@ -210,9 +201,9 @@ def _run_args(
         "init_user": given.get("user") or None,
         "workdir": given.get("working_dir") or None,
         "hostname": given.get("hostname") or None,
-        "memory_limit_mb": (memory and _megabytes(memory)) or None,
+        "memory_limit_mb": (memory and megabytes(memory)) or None,
         "cpu_cores_limit": (cores and float(cores)) or None,
-        "shm_size_mb": (given.get("shm_size") and _megabytes(given["shm_size"])) or None,
+        "shm_size_mb": (given.get("shm_size") and megabytes(given["shm_size"])) or None,
         "pids_limit": 1 << 22 if pids < 0 else pids or None,
     } | ({"gpus": gpus} if gpus else {})
 
@@ -273,10 +264,15 @@ def _check_together(services: dict[str, Service]) -> None:
             raise InvalidArgument(f"{each.name} depends on {min(unknown)!r}, which is no service")
         if each.name_servers and len(services) > 1:
             raise Unsupported(f"with its own `dns`, {each.name} could not find the other services")
-        is_protected = any(volume.is_read_only for volume in each.volumes)
-        if each.needs_own_kernel and (is_protected or each.run_args.get("gpus")):
-            raise Unsupported(f"{each.name} needs a microVM, which has no GPU or read-only volume")
-    refuse_sharing([volume for each in services.values() for volume in each.volumes])
+        refuse_nesting(each.volumes)
+        has_mounts = any(volume.is_read_only or volume.is_mounted for volume in each.volumes)
+        if each.needs_own_kernel and (has_mounts or each.run_args.get("gpus")):
+            raise Unsupported(
+                f"{each.name} needs a microVM, which has no GPU, no tmpfs, and no shared or "
+                "read-only volume"
+            )
+        if not each.has_network and any(volume.is_shared for volume in each.volumes):
+            raise Unsupported(f"DSec cannot let {each.name} share a volume and have no network")
     for one, other in itertools.combinations((x for x in services.values() if x.has_network), 2):
         if not one.networks & other.networks:
             raise Unsupported(f"DSec cannot keep {one.name} and {other.name} on separate networks")
@@ -311,16 +307,17 @@ def services_of(
                 networks = document.get("networks") or {}
                 services[name] = _service(name, given, networks, directory, variables)
                 services[name].volumes = volumes_of(
-                    given.get("volumes") or (),
+                    given,
                     document.get("volumes") or {},
                     resolver.directories,
                     spared_mounts,
                 )
-                refuse_nesting(services[name].volumes)
         except DSecError as error:
             raise type(error)(f"the service {name!r}: {error}") from None
         except (ValueError, TypeError, AttributeError, KeyError, OSError, RuntimeError) as error:
             raise InvalidArgument(f"the service {name!r} is malformed: {error}") from None
+    for name, volumes in with_sharing({k: v.volumes for k, v in services.items()}).items():
+        services[name].volumes = volumes
     _check_together(services)
     for name in services:
         for link in all_given[name].get("links") or ():

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from libdsec.adapters._compose import COMPLETED, HEALTHY, Service, use_built
-from libdsec.adapters._compose_volumes import layers_for
+from libdsec.adapters._compose_volumes import layers_for, run_args_for
 from libdsec.adapters._defaults import run_args
 from libdsec.adapters._faults import check_sandbox
 from libdsec.adapters._startup import SETTLING_S, Startup
@@ -118,7 +118,8 @@ class Group:
         own: dict[str, Any] = {"labels": {"service": service.name}}
         if service.reaches_out:
             own["network_rules"] = rules
-        if service.has_network and len(self.services) > 1:
+        shares_volumes = any(each.is_shared for each in service.volumes)
+        if service.has_network and (len(self.services) > 1 or shares_volumes):
             own |= {"group": self._name, "aliases": service.aliases}
         if service.name_servers and service.reaches_out and rules and rules.get("*") is not True:
             raise Unsupported(
@@ -133,7 +134,10 @@ class Group:
             raise InvalidArgument(f"the service {service.name!r}: {error}") from None
         if layers:
             args.layers = [*(args.layers or ()), *layers]
-        if read_only := [each.target for each in service.volumes if each.is_read_only]:
+        mounts, read_only = run_args_for(service.volumes)
+        if mounts:
+            args.mounts = [*(args.mounts or ()), *mounts]
+        if read_only:
             args.protected_paths = [*(args.protected_paths or ()), *read_only]
         [created] = await self._client.create_many([args])
         if isinstance(created, DSecError):

@@ -53,6 +53,8 @@ class DSecConfig(BaseModel):
     """An image's name, or the path of a Dockerfile or a compose file."""
     backend: Backend = "container"
     run_args: dict[str, Any] = {}
+    build_rules: dict[str, Any] | None = None
+    """The network rules of its builds' steps, in place of the open network."""
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
@@ -157,12 +159,13 @@ class DSecSandboxEnvironment(SandboxEnvironment):
     async def _built(cls, config: object, metadata: Mapping[str, object]) -> Group:
         """Return a group whose images have been built, and which has not been started."""
         services = _services(config, metadata)
-        recipes = {name: repr(each.build) for name, each in services.items() if each.build}
+        rules = config.build_rules if isinstance(config, DSecConfig) else None
+        recipes = {name: repr((x.build, rules)) for name, x in services.items() if x.build}
         for name, recipe in recipes.items():
             if recipe in cls._images:
                 use_built(services, services[name], cls._images[recipe])
         group = Group(services, config.backend if isinstance(config, DSecConfig) else "container")
-        await group.build()
+        await group.build(rules)
         cls._images.update({text: services[name].image or "" for name, text in recipes.items()})
         return group
 

@@ -164,7 +164,9 @@ BOMB = "x-0: &a0 [a]\n" + "".join(f"x-{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n
         ({"a": {"extends": "a"}}, InvalidArgument, "in a circle"),
         ("include: [compose.yaml]", InvalidArgument, "in a circle"),
         ("include: [{}]", InvalidArgument, "is malformed"),
-        (dict.fromkeys("ab", IDLE | {"volumes": ["v:/x"]}), Unsupported, "share the volume"),
+        ({"a": IDLE | {"tmpfs": "/x:suid"}}, Unsupported, "'suid' on a tmpfs"),
+        ({"a": IDLE | {"tmpfs": "/x", "privileged": True}}, Unsupported, "a microVM"),
+        ({"a": IDLE | {"volumes": ["v:/x", "v:/y"], "network_mode": "none"}}, Unsupported, "share"),
         ({"a": IDLE | {"networks": ["n"]}, "b": IDLE}, Unsupported, "separate networks"),
         ({"a": IDLE | {"depends_on": ["a"]}}, InvalidArgument, "depend on each other"),
         ({"a": IDLE | {"depends_on": ["b"]}}, InvalidArgument, "'b', which is no service"),
@@ -240,6 +242,32 @@ async def test_bound_files_and_names(read, node, monkeypatch, tmp_path):
     expected = "/etc/apt: one /kept: /new:\ntoolnameserver ::1\n127.0.0.9 home.test\nread-only\n"
     assert result.stdout == expected
     assert (tmp_path / "data/one").read_text() == "1"
+
+
+@pytest.mark.anyio
+async def test_shared_volumes_and_tmpfs(read, node, monkeypatch):
+    monkeypatch.setenv("DSEC_ADDRESS", node.address)
+    scratch = {"type": "tmpfs", "target": "/scratch", "tmpfs": {"size": "2m", "mode": "0750"}}
+    server = {"volumes": ["./server.py:/app/server.py:ro", "v:/app", "/app/private", scratch]}
+    client = {"volumes": ["v:/etc/apt", "v:/seen:ro"], "tmpfs": "/root:size=100M,mode=755"}
+    services = {"server": IDLE | server, "client": IDLE | client | {"depends_on": ["server"]}}
+    group = Group(read(services, **{"server.py": "the answer"}))
+    await group.start({}, {})
+    try:
+        script = """
+            cd /app; cat server.py; echo; echo result > out; touch private/file; ls -d apt.conf.d
+            (echo x > server.py) 2>/dev/null || stat -c %a /scratch
+        """
+        result = await group.sandboxes["server"].run_shell(script, check=True)
+        assert result.stdout == "the answer\napt.conf.d\n750\n"
+        script = """
+            cd /seen; cat out server.py; ls private; touch new 2>/dev/null || echo read-only
+            df --output=fstype,size -h /root | tail -1 | xargs; ls -A /root
+        """
+        result = await group.sandboxes["client"].run_shell(script, check=True)
+        assert result.stdout == "result\nread-only\ntmpfs 100M\n"
+    finally:
+        await group.stop()
 
 
 @pytest.mark.slow

@@ -1,6 +1,10 @@
 /* The actions on mounts. A TREE is the descriptor of a detached mount. */
 #include <fcntl.h>
+#include <limits.h>
 #include <linux/mount.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/stat.h>
 
 #include "common/kernel.h"
@@ -114,6 +118,61 @@ static int do_cover(const union argument *a)
     return put_on(tree, target);
 }
 
+/* subtree FD ROOT PATH: Do as `tree` does, with a path within ROOT. No link is followed. */
+static int do_subtree(const union argument *a)
+{
+    scoped_fd source = open_exactly(a[1].fd, a[2].text);
+    TRY(source);
+    unsigned flags = AT_EMPTY_PATH | OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC;
+    return move_fd(a[0].fd, (int)keyed_call(SYS_open_tree, source, "", flags));
+}
+
+/* Open one entry of a directory, which is first made with `mode` if it is missing. */
+static int open_or_make(int directory, const char *name, mode_t mode)
+{
+    int fd = open_exactly(directory, name);
+    if (fd < 0 && errno == ENOENT) {
+        int status = S_ISDIR(mode) ? mkdirat(directory, name, mode & 07777)
+                                   : mknodat(directory, name, mode, 0);
+        if (status < 0 && errno != EEXIST)
+            return -errno;
+        fd = open_exactly(directory, name);
+    }
+    TRY(fd);
+    return fd;
+}
+
+/*
+ * graft TREE ROOT PATH ATTRIBUTES: Mount TREE on PATH, with those MOUNT_ATTR_* flags, and make
+ * what is missing of PATH. No link is followed, since PATH may lead through a volume that a running
+ * sandbox can change.
+ */
+static int do_graft(const union argument *a)
+{
+    struct stat tree;
+    TRY(fstat(a[0].fd, &tree));
+    char path[PATH_MAX], *rest;
+    if (snprintf(path, sizeof path, "%s", a[2].text) >= PATH_MAX)
+        return -ENAMETOOLONG;
+    scoped_fd place = open_exactly(a[1].fd, ".");
+    TRY(place);
+    for (char *name = strtok_r(path, "/", &rest), *next; name; name = next) {
+        next = strtok_r(NULL, "/", &rest);
+        bool is_directory = next || S_ISDIR(tree.st_mode);
+        int inner = open_or_make(place, name, is_directory ? S_IFDIR | 0755 : S_IFREG | 0644);
+        PASS(inner);
+        close_fd(&place);
+        place = inner;
+    }
+    struct stat found;
+    TRY(fstat(place, &found));
+    if (S_ISLNK(found.st_mode))
+        return -ELOOP;
+    struct mount_attr attributes = {.attr_set = a[3].number};
+    TRY(keyed_call(SYS_mount_setattr, a[0].fd, "", AT_EMPTY_PATH, &attributes, sizeof attributes));
+    return put_on(a[0].fd, place);
+}
+
 /*
  * pivot PATH: Make PATH the root, and drop every mount outside it. pivot_root(".", ".") stacks the
  * old root on the new one, from where it is unmounted.
@@ -138,6 +197,8 @@ const struct action_type mount_actions[] = {
     {"move", "tt", do_move},
     {"protect", "st", do_protect},
     {"cover", "sttt", do_cover},
+    {"subtree", "sst", do_subtree},
+    {"graft", "sstn", do_graft},
     {"pivot", "t", do_pivot},
     {0},
 };

@@ -10,7 +10,7 @@ from libdsec import checks
 from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.results import from_wire
 
-_NO_VM_HAS = ("protected_paths", "hidden_paths", "gpus", "ksm_fixed_layout")
+_NO_VM_HAS = ("protected_paths", "hidden_paths", "mounts", "gpus", "ksm_fixed_layout")
 _NO_FULL_VM_HAS = ("layers", "disk_limit_mb", "aliases", "entrypoint")
 _ONLY_AETHER_HAS = (
     "init_user",
