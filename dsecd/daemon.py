@@ -16,14 +16,16 @@ from dsec.dsecd.common.board import Figure
 from dsec.dsecd.common.helper_process import kill_job_workers
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.disk.writers import AllWriters
+from dsec.dsecd.docker_socket.supervisor import DockerSocket
 from dsec.dsecd.host import trial
 from dsec.dsecd.host.essentials import Essentials
 from dsec.dsecd.host.state import StateDirectory
 from dsec.dsecd.run_code.supervisor import Supervisor as RunCode
-from dsec.dsecd.server.listener import Clients, listen
+from dsec.dsecd.server.listener import Clients
 from dsec.dsecd.supervising import ShardProcesses, remove_unused_local_layers
 from dsec.isolation import adoption, id_ranges
 from libdsec.errors import Unavailable
+from libdsec.local_sockets import listen
 
 _SHARDS_ANSWER_S = 10
 
@@ -115,7 +117,7 @@ class _Daemon:
 
         self._nursery.start_soon(watch)
 
-    async def stop(self, run_code: RunCode) -> None:
+    async def stop(self, run_code: RunCode, docker_socket: DockerSocket) -> None:
         """End the node's sandboxes and helpers, or exit the process if sandboxes are to run on."""
         node, ends_all = self.node, self._config.stop_sandboxes_on_exit
         log.info("stopping", extra={"sandboxes": self._sandbox_count})
@@ -128,6 +130,7 @@ class _Daemon:
             await node.on_each_shard(lambda shard: shard.stop())
         except Unavailable:  # A shard cannot be started, so the next daemon has to see to its own.
             await self._exit_leaving_sandboxes()
+        await docker_socket.stop()
         if self.others:
             await self.others.leave()
         await self._assembly.parts.network_keeper.close()
@@ -199,6 +202,9 @@ async def serve(
             inbox_of = others.inbox_of if others else None
             clients = Clients(node, config.group, descriptors.connections, inbox_of)
             nursery.start_soon(clients.accept, listener)
+            take_helper = node.host.cgroups.take_helper
+            docker_socket = DockerSocket(config, state.docker_api, state.layers, take_helper)
+            await nursery.start(docker_socket.run)
             if config.metrics_address:
                 metrics_server.publish(node)
             if member:
@@ -218,7 +224,7 @@ async def serve(
             on_ready()
 
             await anext(signals)
-            await daemon.stop(run_code)
+            await daemon.stop(run_code, docker_socket)
             nursery.cancel_scope.cancel()
     log.info("stopped")
     if daemon.failure:

@@ -28,6 +28,7 @@ def _run(
     config_file: Path | None,
     state_dir: Path | None,
     socket: Path | None,
+    docker_socket: Path | None,
     store: str | None,
     parent_cgroup: Path | None,
     shards: int | None,
@@ -64,10 +65,13 @@ def _run(
             parent_cgroup=None,
             metrics_address=None,
             run_code=None,
+            docker_socket=None,
             cluster=None,
             log_level="error",
         )
     logs.configure(settings.log_level)
+    if docker_socket:
+        settings = dataclasses.replace(settings, docker_socket=docker_socket.absolute())
     if shards:
         settings = dataclasses.replace(settings, shards=shards)
     if embedded or stop_sandboxes:
@@ -122,6 +126,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--config", "config_file", type=_PATH, help="Default: /etc/dsec/dsecd.toml.")
 @click.option("--state-dir", type=_PATH, help="Default: /var/lib/dsec.")
 @click.option("--socket", type=_PATH, help="Default: /run/dsec/dsecd.sock.")
+@click.option("--docker-socket", type=_PATH, help="Serve Docker's Engine API there too.")
 @click.option(
     "--store", metavar="URL", help="file://, 3fs:// or s3://. Default: in the state directory."
 )

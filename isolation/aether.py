@@ -16,7 +16,7 @@ from trio.lowlevel import ParkingLot
 from dsec.dsecd._native import lib
 from dsec.isolation import aether_frames as frames
 from dsec.isolation import seccomp
-from dsec.isolation.aether_frames import BadFrame, Data, Done, Listed
+from dsec.isolation.aether_frames import BadFrame, Both, Data, Done, Listed
 from libdsec.errors import AlreadyExists, DSecError, NotFound, Unavailable
 from libdsec.wire import Buffer
 
@@ -252,6 +252,7 @@ class Op:
         self._pid: int | None = None
         self._done: Done | None = None
         self._data: dict[int, Data] = {}
+        self._both: Both | None = None
         self._wrote: bool | None = None
         self._listing: list[Listed] | None = None
         self._refusal: tuple[int, int] | None = None
@@ -286,6 +287,8 @@ class Op:
         elif kind == lib.FRAME_DATA:
             data = frames.parse_data(payload)
             self._data[data.stream] = data
+        elif kind == lib.FRAME_BOTH:
+            self._both = frames.parse_both(payload)
         elif kind == lib.FRAME_WROTE:
             self._wrote = frames.parse_wrote(payload)[1]
         elif kind == lib.FRAME_ACCEPTED:
@@ -383,6 +386,14 @@ class Op:
         while stream not in self._data:
             await self._wait()
         return self._data.pop(stream)
+
+    async def read_both(self, offsets: tuple[int, int], *, wait: bool) -> Both:
+        """Return the output beyond these offsets. With `wait`, wait for some, or for the end."""
+        self._both = None
+        self._aether.send(frames.read_both(self._id, offsets, wait))
+        while self._both is None:
+            await self._wait()
+        return self._both
 
     async def read_within(
         self, deadline: trio.CancelScope, stream: int, offset: int, max_size: int

@@ -27,6 +27,9 @@ _READ = struct.Struct("<IQI")
 _DATA = struct.Struct("<IIQI")
 _LISTED = struct.Struct("<16sIIIQI")
 _POSITION = struct.Struct("<QI")
+_READ_BOTH = struct.Struct("<QQI")
+_BOTH = struct.Struct("<IQQ")
+_PIECE = struct.Struct("<IQQI")
 
 
 class BadFrame(Exception):
@@ -59,6 +62,23 @@ class Data(NamedTuple):
     """The errno that ended the stream, or 0."""
     offset: int
     content: Buffer
+
+
+class Piece(NamedTuple):
+    """Bytes of one output stream that arrived together."""
+
+    stream: int
+    time_ns: int
+    offset: int
+    content: Buffer
+
+
+class Both(NamedTuple):
+    """Pieces of both output streams in the order of their arrival, in answer to a READ_BOTH."""
+
+    has_ended: bool
+    totals: tuple[int, int]
+    pieces: list[Piece]
 
 
 class Listed(NamedTuple):
@@ -256,6 +276,10 @@ def read(op_id: bytes, stream: int, offset: int, max_size: int) -> bytes:
     return frame(lib.FRAME_READ, op_id, _READ.pack(stream, offset, max_size))
 
 
+def read_both(op_id: bytes, offsets: tuple[int, int], wait: bool) -> bytes:
+    return frame(lib.FRAME_READ_BOTH, op_id, _READ_BOTH.pack(*offsets, wait))
+
+
 def _unpack(layout: struct.Struct, payload: Buffer, at: int = 0) -> tuple[Any, ...]:
     if len(payload) < at + layout.size:
         raise BadFrame("a frame is too short")
@@ -300,6 +324,19 @@ def parse_data(payload: Buffer) -> Data:
     if stream > 1:
         raise BadFrame("there is no such stream")
     return Data(stream, errno, offset, _slice(payload, _DATA.size, size))
+
+
+def parse_both(payload: Buffer) -> Both:
+    has_ended, first_total, second_total = _unpack(_BOTH, payload)
+    pieces = []
+    at = _BOTH.size
+    while at < len(payload):
+        stream, time_ns, offset, size = _unpack(_PIECE, payload, at)
+        if stream > 1:
+            raise BadFrame("there is no such stream")
+        pieces.append(Piece(stream, time_ns, offset, _slice(payload, at + _PIECE.size, size)))
+        at += _PIECE.size + size
+    return Both(bool(has_ended), (first_total, second_total), pieces)
 
 
 def parse_listing(payload: Buffer) -> list[Listed]:

@@ -30,7 +30,8 @@ executable(
 executable(
   'dsec-aether',
   files(
-    'aether/accept.c', 'aether/alarm.c', 'aether/allocations.c', 'aether/call.c', 'aether/cgroup.c',
+    'aether/accept.c', 'aether/alarm.c', 'aether/allocations.c', 'aether/arrivals.c',
+    'aether/call.c', 'aether/cgroup.c',
     'aether/cgroup_usage.c', 'aether/channel.c', 'aether/child.c', 'aether/clock.c',
     'aether/command.c', 'aether/disk.c', 'aether/disk_hold.c', 'aether/entries.c',
     'aether/events.c', 'aether/fields.c', 'aether/fifo.c', 'aether/file_flags.c', 'aether/files.c',

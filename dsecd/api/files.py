@@ -101,4 +101,4 @@ async def download(context: Context, request: requests.Download) -> None:
 
 @handles(operations.UPLOAD)
 async def upload(context: Context, request: requests.Upload) -> None:
-    await _act(context, request, lib.FILE_UNPACK, content=request)
+    await _act(context, request, lib.FILE_UNPACK, request.with_owners, content=request)

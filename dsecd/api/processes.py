@@ -8,7 +8,7 @@ import errno
 import signal
 
 from dsec.dsecd._native import lib
-from dsec.dsecd.api import ops, programs, results
+from dsec.dsecd.api import init_processes, ops, programs, results
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
@@ -37,6 +37,9 @@ async def spawn(context: Context, request: requests.Spawn) -> replies.Spawned:
     with await context.awake(request.id) as sandbox:
         flags, argv = programs.words(sandbox, request)
         flags |= lib.OP_RETAIN
+        if request.role:
+            init_processes.container(context, request.id)
+            flags |= lib.OP_INIT if request.role == "init" else lib.OP_NEEDS_INIT
         size = 0
         if request.pty:
             flags |= lib.OP_TERMINAL

@@ -59,26 +59,35 @@ def _note_limits(sandbox: Sandbox, result: Result) -> None:
         sandbox.tally.note("limit", "output")
 
 
-async def deliver(
-    context: Context, sandbox: Sandbox, op: Op, done: frames.Done, *, with_output: bool
-) -> Result:
-    """Return the Result of a command that has ended, unless a platform fault has spoilt it."""
-    node, call = context.node, context.call
-    stdout, stderr = done.outputs
+def result_of(node: Node, done: frames.Done, outputs: tuple[bytes, bytes] | None = None) -> Result:
+    """Return the Result of a command that has ended, with its `outputs` if they are wanted."""
     exit_code, outcome = commands.ending(done)
-    result = Result(
+    stdout, stderr = outputs or (b"", b"")
+    return Result(
         exit_code=exit_code,
         outcome=outcome,
-        stdout_bytes=await _relay(op, call, 0, stdout) if with_output else b"",
-        stderr_bytes=await _relay(op, call, 1, stderr) if with_output else b"",
-        truncated=with_output and (stdout.kept < stdout.total or stderr.kept < stderr.total),
+        stdout_bytes=stdout,
+        stderr_bytes=stderr,
+        truncated=outputs is not None and any(each.kept < each.total for each in done.outputs),
         duration_s=done.duration_ns / 1e9,
         cpu_time_s=done.cpu_ns / 1e9,
         stalled_s=_stalled_s(node, done),
         oom_kills=done.oom_kills,
     )
+
+
+async def deliver(
+    context: Context, sandbox: Sandbox, op: Op, done: frames.Done, *, with_output: bool
+) -> Result:
+    """Return the Result of a command that has ended, unless a platform fault has spoilt it."""
+    node, call = context.node, context.call
+    outputs = None
+    if with_output:
+        stdout, stderr = done.outputs
+        outputs = (await _relay(op, call, 0, stdout), await _relay(op, call, 1, stderr))
+    result = result_of(node, done, outputs)
     await node.judge.check(sandbox, call, evidence_of(done), lambda: result)
-    if exit_code or result.oom_kills or result.truncated:
+    if result.exit_code or result.oom_kills or result.truncated:
         _note_limits(sandbox, result)
     return result
 

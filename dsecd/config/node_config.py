@@ -92,6 +92,8 @@ class Config:
 
     state_dir: Annotated[Path, _path] = Path("/var/lib/dsec")
     socket: Annotated[Path, _path] = Path(wire.DEFAULT_SOCKET)
+    docker_socket: Annotated[Path | None, _path] = None
+    docker_idle_limit_s: Annotated[float | None, checks.seconds] = None
     store: Annotated[str | None, _store_url] = None
     store_patience_s: Annotated[float, Check(checks.number, 0.1, 3600)] = 60
     lazy_load: Annotated[bool | None, checks.flag] = None

@@ -27,6 +27,7 @@ _SCRATCH = (
     "gpu",
     "vms",
     "run-code",
+    "docker-api",
     "trash",
 )
 """The directories whose content matters only while the daemon or a sandbox runs."""
@@ -56,6 +57,7 @@ class StateDirectory:
         self.gpu = path / "gpu"
         self.vms = path / "vms"
         self.run_code = path / "run-code"
+        self.docker_api = path / "docker-api"
         self._trash = path / "trash"
         self.trajectories = path / "trajectories"
         self.rollouts = path / "rollouts"

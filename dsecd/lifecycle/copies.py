@@ -63,7 +63,7 @@ def for_fork(
             platform_faults=[],
         ),
         setup=dataclasses.replace(
-            setup, environment=environment, local_layers=copy.local_layers, faults={}
+            setup, environment=environment, local_layers=copy.local_layers, faults={}, note=""
         ),
         rules=parse_rules(parent.network_rules),
         gpus=gpus.Request(parent.gpus, parent.gpu_mode),

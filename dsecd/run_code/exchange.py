@@ -6,7 +6,7 @@ import math
 import h11
 import trio
 
-from dsec.dsecd.common.http_server import HttpConnection, HttpResponse
+from libdsec.http_server import HttpConnection, HttpResponse
 
 _TRANSFER_TIMEOUT_S = 60
 _HEARTBEAT_S = 4

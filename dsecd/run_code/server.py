@@ -12,7 +12,6 @@ import random
 import h11
 import trio
 
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.common.tasks import task_group
 from dsec.dsecd.config.languages import Languages
 from dsec.dsecd.config.run_code import RunCodeSettings
@@ -22,6 +21,7 @@ from dsec.dsecd.run_code.exchange import CONNECTION_ERRORS, Exchange
 from libdsec.args import DSecFnCallArgs
 from libdsec.client import DSecClient
 from libdsec.errors import DSecError, InvalidArgument, Unavailable, Unsupported
+from libdsec.http_server import HttpError
 from libdsec.results import FnCallResult
 
 log = logging.getLogger("dsec.run_code")

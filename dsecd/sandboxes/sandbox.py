@@ -92,6 +92,8 @@ class Setup:
     """Its backend's own settings."""
     faults: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The stored form of its FaultRecord."""
+    note: str = ""
+    """A text that a client keeps here. It is not logged, and goes when the sandbox ends."""
 
     def found_images(self) -> list[Image]:
         """Return its image and its layers, as they were when it was made."""

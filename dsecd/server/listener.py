@@ -1,14 +1,9 @@
 """Listens on the node's Unix socket, and serves the clients that may use it."""
 
-import array
 import contextlib
-import errno
 import logging
-import os
 import socket
-import struct
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import trio
@@ -22,60 +17,10 @@ from dsec.dsecd.server.connection import Connection, Policy, peek_at_hello, refu
 from dsec.dsecd.server.direct import DirectPolicy
 from dsec.dsecd.server.limits import Allowance
 from dsec.dsecd.server.remote import RemoteClients, Tunnel
-from libdsec import sockets
-from libdsec.errors import AlreadyExists, InvalidArgument, NoCapacity, Unauthorized
+from libdsec import local_sockets
+from libdsec.errors import NoCapacity, Unauthorized
 
 log = logging.getLogger("dsec.listener")
-
-_SO_PEERGROUPS = 59
-_MAX_PEER_GROUPS = 256  # Python reads at most 1024 bytes of a socket option
-
-
-def _clear_stale(path: Path, short: str) -> None:
-    """Remove a socket that a dead daemon has left. `short` is its name for `connect`."""
-    if not os.path.lexists(path):
-        return
-    if not path.is_socket():
-        raise InvalidArgument(f"{path} exists and is not a socket")
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        if probe.connect_ex(short) != errno.ECONNREFUSED:
-            raise AlreadyExists(f"another program is listening on {path}")
-    path.unlink()
-
-
-@contextlib.contextmanager
-def listen(path: Path, group: int | None) -> Iterator[socket.socket]:
-    """Make the socket, open to root and that group, and remove it when the block ends."""
-    path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-    with socket.socket(socket.AF_UNIX) as listener:
-        with sockets.short_socket_path(str(path)) as short:
-            _clear_stale(path, short)
-            listener.bind(short)
-        try:
-            os.chown(path, 0, group or 0)
-            os.chmod(path, 0o600 if group is None else 0o660)
-            listener.listen(4096)
-            listener.setblocking(False)
-            yield listener
-        finally:
-            path.unlink(missing_ok=True)
-
-
-def _may_connect(client: socket.socket, group: int | None) -> bool:
-    """Return whether the client is root or in the group.
-
-    The socket's mode is not relied on, since someone may have changed it.
-    """
-    credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-    _, uid, gid = struct.unpack("iII", credentials)
-    if uid == 0 or gid == group:
-        return True
-    try:
-        groups = client.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 4 * _MAX_PEER_GROUPS)
-    except OSError:
-        return False
-    return group in array.array("I", groups)
 
 
 class Clients:
@@ -107,7 +52,7 @@ class Clients:
         with contextlib.closing(Stream(client, self._node.nursery)) as stream:
             self._count.own += 1
             try:
-                if not _may_connect(client, self._group):
+                if not local_sockets.caller_of(client).may_connect(self._group):
                     log.warning("client refused")
                     message = "only root and dsecd's configured group may connect"
                     refuse(stream, Unauthorized(message))

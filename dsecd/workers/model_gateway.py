@@ -14,7 +14,6 @@ import h11
 import trio
 
 from dsec.dsecd.api import ops
-from dsec.dsecd.common.http_server import HttpConnection, HttpError, reason_phrase
 from dsec.dsecd.common.tasks import in_background
 from dsec.dsecd.core.call import derived_id
 from dsec.dsecd.rollouts.journal import Journal
@@ -22,6 +21,7 @@ from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation import aether_frames as frames
 from dsec.isolation.aether import Op
 from libdsec.errors import FileError, NotFound
+from libdsec.http_server import HttpConnection, HttpError, reason_phrase
 from libdsec.protocol.fields import MAX_MODEL_BODY_BYTES
 
 PORT = 8411

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from libdsec.args import DSecContainerRunArgs, NetworkRules, rules_to_wire
@@ -26,8 +26,17 @@ _SHOWN_BYTES = 4000
 _LEAST_SECRET_BYTES = 4
 _PROXY_ARGUMENTS = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy")
 _LINKS_OF_SERVICES = ("/etc/mavenrc", "/.cargo/config.toml")
-_SANDBOXS_OWN = ["/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf"]
+SANDBOXS_OWN = ["/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf"]
 """A sandbox mounts these, and first makes those that the image lacks."""
+
+
+class StepFailed(InvalidArgument):
+    """A step's command has given an exit code other than 0."""
+
+    def __init__(self, message: str, argv: Sequence[str] = (), exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.argv = argv
+        self.exit_code = exit_code
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -169,9 +178,8 @@ class Run:
         if result.exit_code != 0:
             output = (tail + result.stdout_bytes + result.stderr_bytes).decode(errors="replace")
             cause = ", after a kill for memory" if result.oom_kills else ""
-            raise InvalidArgument(
-                f"the step ended with:\n{output.strip()}\nexit status {result.exit_code}{cause}"
-            )
+            message = f"the step ended with:\n{output.strip()}\nexit status {result.exit_code}"
+            raise StepFailed(message + cause, self._argv, result.exit_code)
 
     async def _snapshot(self, sandbox: Sandbox, name: str, mounted: list[Mount]) -> str:
         left_out = [each.path for each in mounted]
@@ -196,4 +204,4 @@ class Run:
                 names = [each.name for each in await sandbox.list_dir(parent)]
                 if all(f"{parent}/{each}" in left_out for each in names):
                     left_out.append(parent)
-        return await self._steps.pack(sandbox, name, without=[*left_out, *_SANDBOXS_OWN])
+        return await self._steps.pack(sandbox, name, without=[*left_out, *SANDBOXS_OWN])

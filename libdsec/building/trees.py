@@ -85,7 +85,7 @@ def entries_of(archive: tarfile.TarFile) -> Iterator[Entry]:
         yield Entry(path, member, open_member, None if member.isdir() else member)
 
 
-def _content(entry: Entry) -> Iterator[bytes]:
+def content(entry: Entry) -> Iterator[bytes]:
     if not entry.info.isreg() or (stream := entry.open()) is None:
         return
     with stream:
@@ -100,7 +100,7 @@ def _content(entry: Entry) -> Iterator[bytes]:
 def content_of(entry: Entry, max_bytes: int) -> bytes:
     if entry.info.size > max_bytes:
         raise InvalidArgument(f"{entry.path!r} is over {max_bytes} bytes")
-    return b"".join(_content(entry))
+    return b"".join(content(entry))
 
 
 def _xattrs(info: tarfile.TarInfo) -> dict[str, str]:
@@ -115,16 +115,16 @@ def digest_of(trees: Iterable[Tree]) -> str:
             info = entry.info
             facts = [tree.path, entry.path, info.type.decode(), info.mode, info.size, info.linkname]
             digest.update(json.dumps([*facts, _xattrs(info)], sort_keys=True).encode())
-            for piece in _content(entry):
+            for piece in content(entry):
                 digest.update(piece)
     return digest.hexdigest()
 
 
-def _members(entries: Iterable[Entry]) -> Iterator[bytes]:
+def _members(entries: Iterable[Entry], top: str) -> Iterator[bytes]:
     first_names: dict[object, str] = {}
     for entry in entries:
         info = copy.copy(entry.info)
-        info.name = f".{entry.path}"
+        info.name = top + entry.path
         info.uname = info.gname = ""
         info.pax_headers = _xattrs(entry.info)
         if "mtime" in entry.info.pax_headers:
@@ -138,14 +138,14 @@ def _members(entries: Iterable[Entry]) -> Iterator[bytes]:
             info.size = 0
         yield info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
         if info.isreg():
-            yield from _content(entry)
+            yield from content(entry)
             yield bytes(-info.size % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def archive_of(entries: Iterable[Entry]) -> Generator[bytes, None, None]:
-    """Yield a tar archive of entries whose paths are whole, in pieces that fit in a frame."""
-    return wire.in_frames(_members(entries))
+def archive_of(entries: Iterable[Entry], top: str = ".") -> Generator[bytes, None, None]:
+    """Yield a tar archive, with `top` before each entry's path, in pieces that fit in a frame."""
+    return wire.in_frames(_members(entries, top))
 
 
 def refuse_whiteouts(entries: Iterable[Entry]) -> None:

@@ -302,6 +302,31 @@ READ = Operation(
     judged=True,
     timed_by_node=True,
 )
+READ_BOTH = Operation(
+    "read_both",
+    requests.ReadBoth,
+    replies.BothOutputs,
+    route=Destination.SANDBOX,
+    permission="run",
+    repeat=Repeat.READ_ONLY,
+    judged=True,
+)
+INIT_STATUS = Operation(
+    "init_status",
+    requests.InitStatus,
+    replies.InitStatus,
+    route=Destination.SANDBOX,
+    permission="run",
+    repeat=Repeat.READ_ONLY,
+)
+SET_NOTE = Operation(
+    "set_note",
+    requests.SetNote,
+    SandboxInfo,
+    route=Destination.SANDBOX,
+    permission="run",
+    repeat=Repeat.SAFE_TO_REPEAT,
+)
 WRITE = Operation(
     "write",
     requests.Write,

@@ -22,6 +22,25 @@ class Chunk(TypedDict):
     data: bytes
 
 
+class BothOutputs(TypedDict):
+    """Output from `read_both`, with the size of each stream so far and whether that is final."""
+
+    pieces: list[tuple[int, int, int, bytes]]
+    """Each has its stream, its time in ns since the epoch, its offset and its bytes."""
+    totals: tuple[int, int]
+    has_ended: bool
+
+
+class InitStatus(TypedDict):
+    """A container's `SandboxInfo`, its init processes, and any `Result` of the last one."""
+
+    info: dict[str, Any]
+    runs: list[tuple[str, float]]
+    """The id and the starting time of each init process that is still known, oldest first."""
+    result: dict[str, Any] | None
+    note: str | None
+
+
 class HttpHead(TypedDict):
     """The status and the headers of an HTTP response."""
 

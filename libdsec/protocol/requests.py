@@ -163,9 +163,13 @@ class Run(StreamedInput, CommandOptions, ProgramOptions, Command, OnSandbox):
 
 
 class Spawn(CommandOptions, ProgramOptions, Command, OnSandbox):
-    """Start a process that outlives the call. `pty` gives it a terminal of (rows, columns)."""
+    """Start a process that outlives the call. `pty` gives it a terminal of (rows, columns).
+
+    When a process with the `role` "init" ends, all others are killed. A "member" needs one to run.
+    """
 
     pty: Annotated[tuple[int, int] | None, fields.terminal_size] = None
+    role: Annotated[str | None, Check(checks.choice, ("init", "member")), NIL_IS_ABSENT] = None
 
 
 class OpenSession(ProgramOptions, OnSandbox):
@@ -207,6 +211,27 @@ class Read(Wait):
     stream: Annotated[int, Check(checks.integer, wire.STDOUT, wire.STDERR)]
     offset: Offset
     max_bytes: Annotated[int, Check(checks.integer, 1, fields.MAX_OFFSET)]
+
+
+class ReadBoth(OnTarget):
+    """Read both outputs of a process, in the order of their arrival. `wait` waits for some."""
+
+    stdout_offset: Offset
+    stderr_offset: Offset
+    wait: Flag = False
+
+
+class InitStatus(OnSandbox):
+    """Describe a container and its init processes. `wait` waits for the one that runs to end."""
+
+    wait: Flag = False
+    with_note: Flag = False
+
+
+class SetNote(OnSandbox):
+    """Keep a text with a container, for as long as that runs."""
+
+    note: Annotated[str, Check(checks.text, fields.MAX_NOTE_BYTES)]
 
 
 class Write(StreamedInput, OnTarget):
@@ -294,7 +319,9 @@ class Download(OnFile):
 
 
 class Upload(StreamedInput, OnFile):
-    """Unpack the tree that is the input."""
+    """Unpack the tree that is the input. `with_owners` gives its entries their uids and gids."""
+
+    with_owners: Flag = False
 
 
 # Copies of a sandbox

@@ -6,12 +6,12 @@ import socket
 import pytest
 import trio
 
-from dsec.dsecd.common.http_server import HttpConnection, HttpResponse
 from dsec.dsecd.common.job_pool import JobPool
 from dsec.dsecd.common.service import Service
 from dsec.dsecd.common.service_main import Dispatcher, accept_forever
 from dsec.dsecd.common.tasks import in_background, task_group
 from libdsec import NotFound, Unavailable, Unsupported, wire
+from libdsec.http_server import HttpConnection, HttpResponse
 
 WORKER = """
 import os, time

@@ -248,6 +248,9 @@ class Node:
         """Return the pid of the gateway, or None if it is not running."""
         return self._helper("dsec.dsecd.gateway")
 
+    def docker_server(self):
+        return self._helper("dsec.dsecd.docker_socket")
+
     def _helper(self, module):
         """Return the pid of the helper process that runs a module, or None."""
         directories = [path for path in node_cgroups(self.id) if path.endswith("helpers")]

@@ -20,6 +20,7 @@ _SUBCOMMANDS = {
     "completion": "completion:completion",
     "cp": "commands.files:copy",
     "create": "commands.sandboxes:create",
+    "docker-api": "commands.docker_api:docker_api",
     "doctor": "commands.node:doctor",
     "drain": "commands.node:drain",
     "events": "commands.rewards:events",

@@ -21,6 +21,8 @@ struct command {
     uint64_t cpu_after_exit_ns; /* its CPU time at the first of those checks, or 0 */
 };
 
+static struct command *init; /* the one with OP_INIT, while it runs */
+
 static void finish(struct command *command)
 {
     struct process *process = &command->process;
@@ -63,8 +65,13 @@ static void on_ended(struct process *process)
 {
     struct command *command = OWNER(process, struct command, process);
     clock_stop(&command->clock);
-    if (main_process_has_id(command->op.id))
+    if (main_process_has_id(command->op.id) || command == init)
         main_process_set(0);
+    if (command == init) {
+        init = NULL;
+        if (getpid() == 1) /* only then is every process that it can see the sandbox's */
+            kill(-1, SIGKILL);
+    }
     command->timer.expired = on_exited;
     on_exited(&command->timer);
 }
@@ -141,7 +148,9 @@ static void start(struct command *command, const struct command_settings *settin
         op_fail(op, op->result.failure ?: FAILURE_PLATFORM, -status);
         return;
     }
-    if (main_process_has_id(op->id))
+    if (settings->flags & OP_INIT)
+        init = command;
+    if (main_process_has_id(op->id) || command == init)
         main_process_set(command->process.pid);
     clock_start(&command->clock, op, command->process.cgroup, launched, settings->timeout_ms,
                 on_timeout);
@@ -173,8 +182,10 @@ bool command_start(const uint8_t id[AETHER_ID_SIZE], struct fields *fields)
     struct bytes input = take_bytes(fields);
     if (!fields->bad) {
         struct command *command = op_new(id, &kind, sizeof *command);
-        if (!(settings.flags & OP_RETAIN) ||
-            retained_add(&command->op, child.argv + 1, settings.flags))
+        if (settings.flags & (init ? OP_INIT : OP_NEEDS_INIT))
+            op_fail(&command->op, FAILURE_FILE, init ? EBUSY : ESRCH);
+        else if (!(settings.flags & OP_RETAIN) ||
+                 retained_add(&command->op, child.argv + 1, settings.flags))
             start(command, &settings, &child, size, input);
     }
     child_free(&child);

@@ -70,8 +70,10 @@ int file_read(struct job *job)
     return copied > limit ? -EFBIG : 0;
 }
 
-static int set_metadata(int fd, const struct content *content)
+int file_set_metadata(int fd, const struct content *content)
 {
+    if (content->owner) /* this clears the set-uid bit, so it comes first */
+        TRY(fchown(fd, content->owner[0], content->owner[1]));
     if (content->mode != MODE_DEFAULT)
         TRY(fchmod(fd, (mode_t)content->mode));
     if (content->times)
@@ -93,7 +95,7 @@ static int overwrite(int temp, int to, const struct content *content)
         return -errno;
     PASS(copy_all(&(struct job){0}, temp, to)); /* it is too late to cancel */
     TRY(ftruncate(to, size));
-    int status = set_metadata(to, content);
+    int status = file_set_metadata(to, content);
     return status == -EPERM && content->times ? 0 : status; /* in a tree, another user's file */
 }
 
@@ -127,7 +129,7 @@ static int replace(int directory, const char *name, int temp, const char *temp_n
         copy_attributes(old, temp);
         TRY(fchmod(temp, old_file->st_mode & 07777));
     }
-    PASS(set_metadata(temp, content));
+    PASS(file_set_metadata(temp, content));
     if (renameat(directory, temp_name, directory, name) == 0)
         return 0;
     return old < 0 ? -errno : 1; /* the old one may be a mount point */

@@ -26,7 +26,11 @@ struct content {
     uint64_t mode;
     const struct timespec *times; /* as futimens takes them, or NULL */
     bool replaces_anything; /* even a link, a special file, or a file that the user cannot write */
+    const uint32_t *owner;  /* a uid and a gid, or NULL */
 };
+
+/* Give an open file or directory the owner, the mode and the times that `content` has. */
+int file_set_metadata(int fd, const struct content *content);
 
 /* Give the file its new content, or on failure leave it as it was. */
 int file_store(struct job *job, int directory, const char *name, struct content *content);

@@ -15,6 +15,13 @@
 /* Output up to this size travels with the result, which saves a round trip. */
 #define INLINE_OUTPUT (64 << 10)
 
+/*
+ * A writer waits for a reader that has asked this recently, and a slower reader gets a gap. One that
+ * reads both outputs passes them on to a pipe or a terminal, which may stall for longer.
+ */
+#define READER_TIMEOUT (100 * MILLISECOND)
+#define BOTH_READER_TIMEOUT (20000 * MILLISECOND)
+
 #define EACH_HANDLE(op) for (struct handle *handle = (op)->handles; handle; handle = handle->next)
 
 static struct op *ops;
@@ -37,19 +44,61 @@ static void answer_read(struct handle *handle, size_t stream)
     handle->reads[stream].max_size = 0;
 }
 
+/* Answer the handle's READ_BOTH, unless it `waits` and there is nothing new. */
+static void answer_read_both(struct handle *handle, bool waits)
+{
+    const struct op *op = handle->op;
+    const struct output *const outputs[] = {&op->streams[0].output, &op->streams[1].output};
+    const uint64_t offsets[] = {handle->reads[0].offset, handle->reads[1].offset};
+    bool has_ended = op->done && outputs[0]->pipe.fd < 0 && outputs[1]->pipe.fd < 0;
+    bool has_more = offsets[0] < outputs[0]->total || offsets[1] < outputs[1]->total;
+    if (!handle->reads_both || (waits && !has_ended && !has_more))
+        return;
+    frame_begin(FRAME_BOTH, handle->id);
+    put_u32(has_ended);
+    put_u64(outputs[0]->total);
+    put_u64(outputs[1]->total);
+    arrivals_put(&op->arrivals, outputs, offsets);
+    handle->reads_both = false;
+}
+
+/* Record what a stream has gained, and answer the reads that wait for it. */
+static void pass_output_on(struct op *op, size_t stream)
+{
+    if (op->retained)
+        arrivals_note(&op->arrivals, op->streams[0].output.total, op->streams[1].output.total);
+    EACH_HANDLE(op) {
+        answer_read(handle, stream);
+        answer_read_both(handle, true);
+    }
+}
+
 static void on_output(struct watch *watch)
 {
     struct op_stream *stream = OWNER(watch, struct op_stream, output.pipe);
-    output_fill(&stream->output);
-    EACH_HANDLE(stream->op)
-        answer_read(handle, (size_t)(stream - stream->op->streams));
+    if (stream->op->retained) /* or the other stream's later bytes could come in between */
+        output_catch_up(&stream->output);
+    else
+        output_fill(&stream->output);
+    pass_output_on(stream->op, (size_t)(stream - stream->op->streams));
+}
+
+void handle_read_both(struct handle *handle, const uint64_t offsets[2], bool waits)
+{
+    for (size_t i = 0; i < COUNT(handle->reads); i++) {
+        handle->reads[i].offset = offsets[i];
+        if (waits)
+            output_advance(&handle->op->streams[i].output, offsets[i], BOTH_READER_TIMEOUT);
+    }
+    handle->reads_both = true;
+    answer_read_both(handle, waits);
 }
 
 void handle_read(struct handle *handle, size_t stream, uint64_t offset, uint32_t max_size)
 {
     handle->reads[stream].max_size = MIN(max_size, AETHER_MAX_CHUNK);
     handle->reads[stream].offset = offset;
-    output_advance(&handle->op->streams[stream].output, offset);
+    output_advance(&handle->op->streams[stream].output, offset, READER_TIMEOUT);
     answer_read(handle, stream);
 }
 
@@ -272,6 +321,7 @@ void op_drop_if_unheld(struct op *op)
         UNLINK(ops, op);
         for (size_t i = 0; i < COUNT(op->streams); i++)
             output_free(&op->streams[i].output);
+        free(op->arrivals.all);
         free(op);
     }
 }
@@ -280,8 +330,7 @@ void op_end_output(struct op *op)
 {
     for (size_t i = 0; i < COUNT(op->streams); i++) {
         output_finish(&op->streams[i].output);
-        EACH_HANDLE(op)
-            answer_read(handle, i);
+        pass_output_on(op, i);
     }
 }
 

@@ -8,6 +8,7 @@
  */
 #pragma once
 
+#include "arrivals.h"
 #include "common/protocol.h"
 #include "input.h"
 #include "output.h"
@@ -58,6 +59,7 @@ struct handle {
         uint32_t max_size; /* the size of the READ that waits for data, or 0 */
         uint64_t offset;
     } reads[2];
+    bool reads_both; /* a READ_BOTH waits for data, at the offsets in `reads` */
     uint64_t written, input_end; /* offsets in this handle's input, and in the whole */
     bool has_closed;
     bool wants_wrote, wants_result, collects;
@@ -73,6 +75,7 @@ struct op {
     struct handle *handles;
     struct input input;
     struct op_stream streams[2];
+    struct arrivals arrivals; /* only those of a retained operation are recorded */
     struct op_result result;
     struct retained *retained;
     uint32_t pid;
@@ -136,6 +139,8 @@ struct handle *handle_next(const struct handle *handle);
  */
 void handle_write(struct handle *handle, uint64_t offset, struct bytes data, bool last);
 void handle_read(struct handle *handle, size_t stream, uint64_t offset, uint32_t max_size);
+/* Answer with both outputs in their order: at once, or with `waits` when there is more of them. */
+void handle_read_both(struct handle *handle, const uint64_t offsets[2], bool waits);
 
 /* Send the result through this handle, now or when the operation is done. */
 void handle_wait(struct handle *handle);

@@ -17,9 +17,6 @@
  */
 #define MAX_DRAINS 4096
 
-/* The writer waits for a reader that has asked this recently. A slower reader gets a gap. */
-#define READER_TIMEOUT (100 * MILLISECOND)
-
 /* These are the most that a pipe and a terminal can hold. */
 #define MAX_IN_PIPE (1U << 20)
 #define MAX_IN_TERMINAL (128U << 10)
@@ -173,10 +170,19 @@ size_t output_fill(struct output *output)
     return gained;
 }
 
-void output_advance(struct output *output, uint64_t offset)
+void output_catch_up(struct output *output)
+{
+    int waiting = 0;
+    ioctl(output->pipe.fd, FIONREAD, &waiting);
+    uint64_t goal = output->total + (uint64_t)waiting;
+    while (output_fill(output) && output->total < goal)
+        continue;
+}
+
+void output_advance(struct output *output, uint64_t offset, uint64_t patience_ns)
 {
     output->taken = MAX(output->taken, MIN(offset, output->total));
-    output->reader_timer.deadline = now_ns() + READER_TIMEOUT;
+    output->reader_timer.deadline = now_ns() + patience_ns;
     timer_cancel(&output->reader_timer);
     watch_set(&output->pipe, EPOLLIN);
 }
@@ -209,17 +215,24 @@ void output_finish(struct output *output)
         continue;
 }
 
-void output_put(const struct output *output, uint64_t offset, uint64_t max_size)
+static bool has_gap(const struct output *output)
 {
-    uint64_t end = output->total;
-    offset = MIN(offset, end);
-    if (end > output->limits.head + output->limits.tail) {
-        if (offset < output->limits.head)
-            end = output->limits.head;
-        else
-            offset = MAX(offset, end - output->limits.tail);
-    }
-    end = MIN(end, offset + max_size);
+    return output->total > output->limits.head + output->limits.tail;
+}
+
+uint64_t output_first_retained(const struct output *output, uint64_t offset)
+{
+    offset = MIN(offset, output->total);
+    if (has_gap(output) && offset >= output->limits.head)
+        return MAX(offset, output->total - output->limits.tail);
+    return offset;
+}
+
+uint64_t output_put(const struct output *output, uint64_t offset, uint64_t max_size)
+{
+    uint64_t first = offset = output_first_retained(output, offset);
+    bool is_before_gap = has_gap(output) && offset < output->limits.head;
+    uint64_t end = MIN(is_before_gap ? output->limits.head : output->total, offset + max_size);
     put_u64(offset);
     put_u32((uint32_t)(end - offset));
     while (offset < end) {
@@ -227,6 +240,7 @@ void output_put(const struct output *output, uint64_t offset, uint64_t max_size)
         put_raw(output->data + at, size);
         offset += size;
     }
+    return end - first;
 }
 
 void output_free(struct output *output)

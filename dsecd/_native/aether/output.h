@@ -32,6 +32,9 @@ int output_open(struct output *output, int fd, struct output_limits limits);
 /* Read from the pipe once, and close it at its end. Return the number of bytes gained. */
 size_t output_fill(struct output *output);
 
+/* Read all that the pipe holds now, as far as there is space. */
+void output_catch_up(struct output *output);
+
 bool output_has_writer(const struct output *output);
 
 /* Return whether the writer has to wait until the daemon has read more. */
@@ -40,14 +43,20 @@ bool output_is_backed_up(const struct output *output);
 /* End the stream with what has been written so far. Later writes succeed, and are dropped. */
 void output_finish(struct output *output);
 
-/* Record that the daemon needs nothing before `offset`. */
-void output_advance(struct output *output, uint64_t offset);
+/*
+ * Record that the daemon needs nothing before `offset`. For `patience_ns` from now on, the writer
+ * waits rather than overwrite what follows.
+ */
+void output_advance(struct output *output, uint64_t offset, uint64_t patience_ns);
+
+/* Return the first retained offset from `offset` on, or the total if there is none. */
+uint64_t output_first_retained(const struct output *output, uint64_t offset);
 
 /*
  * Add to the unfinished frame the first retained offset from `offset` on, and then up to `max_size`
- * bytes from there.
+ * bytes from there. Return how many bytes those were.
  */
-void output_put(const struct output *output, uint64_t offset, uint64_t max_size);
+uint64_t output_put(const struct output *output, uint64_t offset, uint64_t max_size);
 
 void output_free(struct output *output);
 

@@ -111,6 +111,17 @@ static bool read_output(struct handle *handle, struct fields *fields)
     return true;
 }
 
+static bool read_both(struct handle *handle, struct fields *fields)
+{
+    uint64_t offsets[2];
+    offsets[0] = take_u64(fields);
+    offsets[1] = take_u64(fields);
+    bool waits = take_u32(fields);
+    if (!fields->bad)
+        handle_read_both(handle, offsets, waits);
+    return !fields->bad;
+}
+
 static bool control(struct handle *handle, struct fields *fields)
 {
     struct op *op = handle->op;
@@ -235,6 +246,8 @@ static bool act(const struct frame_header *header, struct fields *fields)
         return act_on_handle(write_input, id, fields);
     case FRAME_READ:
         return act_on_handle(read_output, id, fields);
+    case FRAME_READ_BOTH:
+        return act_on_handle(read_both, id, fields);
     case FRAME_CONTROL:
         return act_on_handle(control, id, fields);
     case FRAME_WAIT:

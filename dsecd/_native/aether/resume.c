@@ -73,7 +73,7 @@ void resume_connected(void)
     static struct timer orphan_timer = {.expired = on_orphan_timeout};
     for (struct handle *handle = NULL; (handle = handle_next(handle));) {
         memset(handle->reads, 0, sizeof handle->reads);
-        handle->wants_wrote = handle->wants_result = false;
+        handle->reads_both = handle->wants_wrote = handle->wants_result = false;
         handle->orphaned = true;
         timer_set(&orphan_timer, now_ns() + ORPHAN_TIMEOUT);
     }

@@ -16,6 +16,9 @@
 /* Files in /proc claim to be empty, and some go on for terabytes. */
 #define MAX_UNSIZED_FILE (64 << 20)
 
+/* As an entry's uid, this says that the entry has no owner of its own. */
+#define NO_OWNER UINT32_MAX
+
 struct transfer {
     struct content content;
     struct job *job;
@@ -196,9 +199,8 @@ static int create_at_once(struct transfer *transfer, int directory, const char *
     scoped_fd fd = path_open(directory, name, O_WRONLY | O_CREAT | O_EXCL, 0600);
     PASS(fd);
     int status = write_all(fd, transfer->piece, transfer->held);
-    const struct content *content = &transfer->content;
-    if (status == 0 && (fchmod(fd, (mode_t)content->mode) < 0 || futimens(fd, content->times) < 0))
-        status = -errno;
+    if (status == 0)
+        status = file_set_metadata(fd, &transfer->content);
     if (status < 0)
         unlinkat(directory, name, 0);
     return status;
@@ -212,12 +214,24 @@ static void get_times(const struct entry *entry, struct timespec times[2])
     times[1].tv_nsec = rest + borrowed * 1000000000;
 }
 
-static int unpack_link(struct transfer *transfer, int directory, const char *name)
+/* Return whether an entry is to get its own owner. The job's argument asks for owners. */
+static bool has_owner(const struct transfer *transfer, const struct entry *entry)
+{
+    return transfer->job->argument && entry->uid != NO_OWNER;
+}
+
+/* Unpack a symbolic link or a FIFO. */
+static int unpack_special(struct transfer *transfer, int directory, const char *name,
+                          const struct entry *entry)
 {
     char temp[TEMP_NAME_SIZE];
     PASS(file_temp_name(temp));
-    TRY(symlinkat(transfer->piece, directory, temp));
-    int status = renameat(directory, temp, directory, name) < 0 ? -errno : 0;
+    TRY(S_ISLNK(entry->mode) ? symlinkat(transfer->piece, directory, temp)
+                             : mkfifoat(directory, temp, entry->mode & 0777));
+    int status = 0;
+    if (has_owner(transfer, entry))
+        status = fchownat(directory, temp, entry->uid, entry->gid, AT_SYMLINK_NOFOLLOW);
+    status = status < 0 || renameat(directory, temp, directory, name) < 0 ? -errno : 0;
     if (status < 0)
         unlinkat(directory, temp, 0);
     return status;
@@ -228,7 +242,7 @@ static int unpack_entry(struct transfer *transfer, int parent, const char *name,
 
 /*
  * Unpack a directory and all in it. A directory that exists, or a link to one, is added to, and
- * keeps its own mode.
+ * keeps its own mode unless the entry has an owner.
  */
 static int unpack_directory(struct transfer *transfer, int parent, const char *name,
                             const struct entry *entry, int depth)
@@ -256,9 +270,14 @@ static int unpack_directory(struct transfer *transfer, int parent, const char *n
     }
     struct timespec times[2];
     get_times(entry, times);
-    if (is_new && (fchmod(directory, entry->mode & 07777) < 0 || futimens(directory, times) < 0))
-        return -errno;
-    return 0;
+    const uint32_t owner[] = {entry->uid, entry->gid};
+    struct content metadata = {.mode = entry->mode & 07777, .times = times};
+    if (!has_owner(transfer, entry))
+        return is_new ? file_set_metadata(directory, &metadata) : 0;
+    metadata.owner = owner;
+    scoped_fd opened = path_open(directory, ".", O_RDONLY | O_DIRECTORY, 0);
+    PASS(opened);
+    return file_set_metadata(opened, &metadata);
 }
 
 static int unpack_entry(struct transfer *transfer, int parent, const char *name,
@@ -266,13 +285,15 @@ static int unpack_entry(struct transfer *transfer, int parent, const char *name,
 {
     if (S_ISDIR(entry->mode))
         return unpack_directory(transfer, parent, name, entry, depth);
-    if (S_ISLNK(entry->mode))
-        return unpack_link(transfer, parent, name);
+    if (S_ISLNK(entry->mode) || (S_ISFIFO(entry->mode) && has_owner(transfer, entry)))
+        return unpack_special(transfer, parent, name, entry);
     if (!S_ISREG(entry->mode))
         return -EBADMSG;
     struct timespec times[2];
     get_times(entry, times);
-    transfer->content = (struct content){write_pieces, entry->mode & 07777, times, depth > 0};
+    const uint32_t owner[] = {entry->uid, entry->gid};
+    transfer->content = (struct content){write_pieces, entry->mode & 07777, times, depth > 0,
+                                         has_owner(transfer, entry) ? owner : NULL};
     PASS(take_first_piece(transfer));
     if (is_parent_new && !transfer->next_length) {
         int status = create_at_once(transfer, parent, name);

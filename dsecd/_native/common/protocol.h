@@ -42,6 +42,7 @@ enum frame_type {
     FRAME_ACCEPT = 16,
     FRAME_ASK_PROCESSES = 17,
     FRAME_CREDIT = 18,
+    FRAME_READ_BOTH = 19,
     /* aether sends these to the daemon. */
     FRAME_HELLO = 64,
     FRAME_READY = 65,
@@ -53,6 +54,7 @@ enum frame_type {
     FRAME_LISTING = 71,
     FRAME_EVENT = 72,
     FRAME_PROCESSES_UNTIL = 73,
+    FRAME_BOTH = 74,
     /* The launcher sends these, before anything runs in the sandbox. */
     FRAME_LAUNCHED = 128,
     FRAME_ACTION_FAILED = 129,
@@ -82,6 +84,8 @@ enum op_flag {
     OP_RETAIN = 32,        /* the operation outlives its handles, until CONTROL_FORGET */
     OP_TERMINAL = 64,    /* the input and the output are a new terminal */
     OP_FOLLOW = 128,     /* a link at the path itself is followed */
+    OP_INIT = 256,       /* when the command ends, all other processes are killed */
+    OP_NEEDS_INIT = 512, /* the command is refused unless such a one is running */
 };
 
 enum control {

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import h11
 import trio
 
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.sandboxes import Denied, SandboxState
 from dsec.dsecd.gateway.services.client import Document, Invalid
 from dsec.dsecd.gateway.services.exchange import Exchange
@@ -18,6 +17,7 @@ from dsec.dsecd.gateway.services.transfers import Digest
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.waits import Wait
 from dsec.isolation.network.rules import NAME, parse_time
+from libdsec.http_server import HttpError
 
 _NAME = r"[A-Za-z0-9_-]{1,64}"
 _INDEX = re.compile(rf"/[\w/-]{{1,5}}/({_NAME})", re.ASCII)

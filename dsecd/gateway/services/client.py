@@ -11,8 +11,8 @@ from typing import NamedTuple
 import httpx
 import trio
 
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.shared import Service
+from libdsec.http_server import HttpError
 
 _MAX_DOCUMENT_BYTES = 128 << 20
 _RESPONSE_HEADERS = (

@@ -10,10 +10,10 @@ import urllib.parse
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.repodata import Repodata, package_of
 from dsec.dsecd.gateway.services.upstream import Upstream
+from libdsec.http_server import HttpError
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._+!=-]{0,199}"
 _PATH = re.compile(rf"/((?:{_PART}/){{2,6}})({_PART})")

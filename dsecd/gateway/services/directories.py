@@ -3,10 +3,10 @@
 import re
 import urllib.parse
 
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.shared import upstream_of_archive
+from libdsec.http_server import HttpError
 
 _IN_AN_ARCHIVE = re.compile(r"(.*?/)((?:dists|pool)/.*)")
 _IN_A_FLAT_ARCHIVE = re.compile(

@@ -4,12 +4,12 @@ import socket
 
 import trio
 
-from dsec.dsecd.common.http_server import HttpConnection, HttpError, HttpResponse
 from dsec.dsecd.gateway import pumps
 from dsec.dsecd.gateway.sandboxes import SandboxState
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
 from dsec.dsecd.gateway.waits import WatchedWait
 from dsec.isolation.network.rules import ServiceRule, package_name
+from libdsec.http_server import HttpConnection, HttpError, HttpResponse
 
 _TIMEOUT_S = 120
 _TCP_ESTABLISHED = 1

@@ -9,13 +9,13 @@ import re
 import urllib.parse
 from typing import NamedTuple
 
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.gateway.services.client import Document, Invalid
 from dsec.dsecd.gateway.services.documents import FRESH_S, STALE_S
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.isolation.network.rules import parse_time
+from libdsec.http_server import HttpError
 
 _PART = r"[a-z0-9_~!-][a-z0-9._~!+-]{0,255}"
 """The protocol writes a capital letter as `!` and the small one."""

@@ -9,11 +9,11 @@ import httpx
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway import probes
 from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.services.client import Client, Document, Failure, Invalid
 from dsec.dsecd.gateway.waits import PROGRESS_BYTES
+from libdsec.http_server import HttpError
 
 _IO_TIMEOUT_S = 60
 _OVERLOADED = (429, 503)

@@ -9,13 +9,13 @@ import re
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.gateway.services.client import Document, Invalid
 from dsec.dsecd.gateway.services.documents import STALE_S
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.waits import Wait
+from libdsec.http_server import HttpError
 
 _PART = r"[A-Za-z0-9_][A-Za-z0-9._+~-]{0,199}"
 _PATH = re.compile(rf"/(?:{_PART}/){{1,24}}{_PART}")

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import trio
 
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.client import Document, Invalid
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.health import Canary
@@ -21,6 +20,7 @@ from dsec.dsecd.gateway.services.transfers import Digest
 from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.waits import Wait
 from dsec.isolation.network.rules import parse_time
+from libdsec.http_server import HttpError
 
 _FULL = "application/json"
 _SHORT = "application/vnd.npm.install-v1+json, application/json;q=0.8"

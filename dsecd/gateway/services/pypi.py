@@ -14,7 +14,6 @@ from typing import NamedTuple
 import httpx
 import trio
 
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.client import Document, Invalid
 from dsec.dsecd.gateway.services.exchange import Exchange
 from dsec.dsecd.gateway.services.health import Canary
@@ -23,6 +22,7 @@ from dsec.dsecd.gateway.services.upstream import Upstream
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN
 from dsec.dsecd.gateway.waits import Wait
 from dsec.isolation.network.rules import package_name, parse_time
+from libdsec.http_server import HttpError
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
 _PROJECT = r"([A-Za-z0-9][A-Za-z0-9._-]{0,127})"

@@ -4,10 +4,10 @@ import time
 
 import trio
 
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services.client import Failure, Invalid
 from dsec.dsecd.gateway.services.health import Health
 from dsec.dsecd.gateway.waits import Outage, Wait
+from libdsec.http_server import HttpError
 
 _PAUSES_S = (0.1, 0.3, 0.8, 1.8)
 FIRST_TIMEOUT_S = 10

@@ -10,7 +10,6 @@ import h11
 import httpx
 import trio
 
-from dsec.dsecd.common.http_server import HttpConnection, HttpError
 from dsec.dsecd.gateway.probes import Probe
 from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState
 from dsec.dsecd.gateway.services import cargo, conda, directories, go, maven, npm, pypi, tls
@@ -22,6 +21,7 @@ from dsec.dsecd.gateway.shared import WITH_LOCK_HOSTS, Service
 from dsec.dsecd.gateway.waits import Outage, Wait, WatchedWait
 from dsec.isolation.network.rules import ServiceRule
 from libdsec.errors import Unavailable, Unsupported
+from libdsec.http_server import HttpConnection, HttpError
 
 _IDLE_S = 120
 

@@ -10,7 +10,6 @@ import httpx
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
-from dsec.dsecd.common.http_server import HttpError
 from dsec.dsecd.gateway.services import transfers
 from dsec.dsecd.gateway.services.client import Client, Document, Failure
 from dsec.dsecd.gateway.services.documents import FRESH_S, CachedDocument, DocumentCache
@@ -21,6 +20,7 @@ from dsec.dsecd.gateway.services.retries import FIRST_TIMEOUT_S, Retries
 from dsec.dsecd.gateway.services.transfers import Digest, Transfer
 from dsec.dsecd.gateway.shared import SERVICE_DOMAIN, Service
 from dsec.dsecd.gateway.waits import SLOW_S, Outage, Wait
+from libdsec.http_server import HttpError
 
 _PARSED_BYTES_PER_BYTE = 3
 """About how much memory a parsed document takes, for each byte of its text."""

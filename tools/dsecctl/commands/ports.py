@@ -4,8 +4,6 @@ import contextlib
 import functools
 import re
 import signal
-import socket
-import struct
 import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -16,10 +14,9 @@ from anyio.abc import SocketAttribute, SocketStream
 
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.completion import sandbox_ids
-from libdsec import DSecClient, DSecError, PortConnection, Sandbox, SandboxEnded
+from libdsec import DSecClient, DSecError, Sandbox, SandboxEnded
+from libdsec.port_relay import relay
 from libdsec.sockets import is_loopback
-
-_CONNECTION_ERRORS = (OSError, DSecError, anyio.BrokenResourceError, anyio.ClosedResourceError)
 
 
 def _ports(
@@ -49,37 +46,11 @@ def _loopback(context: click.Context, option: click.Parameter, host: str) -> str
     return host
 
 
-async def _copy_to_sandbox(local: SocketStream, remote: PortConnection) -> None:
-    with contextlib.suppress(BrokenPipeError):  # the sandbox's answer may still be on the way
-        async for data in local:
-            await remote.write(data)
-        await remote.write_eof()
-
-
-async def _copy_from_sandbox(local: SocketStream, remote: PortConnection) -> None:
-    async for data in remote:
-        await local.send(data)
-    await local.send_eof()
-
-
 async def _relay(sandbox: Sandbox, port: int, local: SocketStream) -> None:
-    """Carry one local connection to a port of the sandbox, in both directions, until it ends."""
-    raw = local.extra(SocketAttribute.raw_socket)
-    async with local:
-        try:
-            remote = await sandbox.connect(port)
-        except (OSError, DSecError) as error:
-            output.complain(str(error))
-            return
-        try:
-            async with remote, anyio.create_task_group() as tasks:
-                tasks.start_soon(_copy_to_sandbox, local, remote)
-                tasks.start_soon(_copy_from_sandbox, local, remote)
-        except* _CONNECTION_ERRORS:
-            # Reset the local connection, so that its peer does not take this for a clean end.
-            with contextlib.suppress(OSError):
-                no_linger = struct.pack("ii", 1, 0)
-                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, no_linger)
+    try:
+        await relay(sandbox, port, local)
+    except (OSError, DSecError) as error:
+        output.complain(str(error))
 
 
 async def _forward(
@@ -97,8 +68,8 @@ async def _forward(
                 raise OSError(f"cannot listen on {host} port {local}: {error.strerror}") from None
             await stack.enter_async_context(listener)
             click.echo(f"{host}:{listener.extra(SocketAttribute.local_port)} -> {remote}")
-            relay = functools.partial(_relay, sandbox, remote)
-            servers.append(functools.partial(listener.serve, relay))
+            handler = functools.partial(_relay, sandbox, remote)
+            servers.append(functools.partial(listener.serve, handler))
         async with anyio.create_task_group() as tasks:
             for serve in servers:
                 tasks.start_soon(serve)

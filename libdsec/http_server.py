@@ -1,8 +1,8 @@
 """The server's side of an HTTP/1.1 connection, on top of h11.
 
-The package services, `/run_code` and the rollout workers' model calls all use it. Their bytes
-travel in different ways and under different timeouts, so each gives its own `receive` and `send`.
-Malformed input raises `h11.RemoteProtocolError`.
+The package services, `/run_code`, the rollout workers' model calls and the Docker API all use it.
+Their bytes travel in different ways and under different timeouts, so each gives its own `receive`
+and `send`. Malformed input raises `h11.RemoteProtocolError`.
 """
 
 import http
