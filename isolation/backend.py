@@ -159,8 +159,11 @@ class HostProcesses(Protocol):
     def is_aether_stopped(self) -> bool:
         """Say whether a signal or a debugger has stopped its aether."""
 
-    def find_deleted_files(self) -> DeletedFiles:
-        """Measure what it holds on the node's disk outside any directory. This blocks."""
+    def find_deleted_files(self, beside: str | None = None) -> DeletedFiles:
+        """Measure what it holds outside any directory, on its own disk or on that of `beside`.
+
+        This blocks.
+        """
 
     def bytes_written(self) -> int:
         """Return a lower bound on what its processes have ever written to files. This blocks."""

@@ -209,8 +209,9 @@ class Container(ProcessTree):
             size, entries = size + deleted.size, entries + deleted.entries
         return size, entries
 
-    def find_deleted_files(self) -> deleted_files.DeletedFiles:
-        return deleted_files.find([self._aether_pid(), *self.processes()], self._directory)
+    def find_deleted_files(self, beside: str | None = None) -> deleted_files.DeletedFiles:
+        pids = [self._aether_pid(), *self.processes()]
+        return deleted_files.find(pids, beside or self._directory)
 
     def bytes_written(self) -> int:
         with contextlib.suppress(OSError):  # it may be gone by now

@@ -105,12 +105,13 @@ def _mounts(mounts: Sequence[Mount], ids: IdRange) -> list[Action]:
     """Return the actions that add mounts to the root, whose layers' descriptors are free by now.
 
     All the trees are taken before the first is attached, since that may cover another's source.
+    None is made read-only before the last is attached, whose mount point may have to be made in it.
     """
     numbered = [*enumerate(mounts, Fd.FIRST_LAYER)]
     actions = [action for fd, each in numbered for action in _tree_of(each, fd, ids)]
+    actions += (("graft", fd, Fd.ROOT, each.target) for fd, each in numbered)
     for fd, each in numbered:
-        attributes = NO_DEVICES | (READ_ONLY if each.is_read_only else 0)
-        actions.append(("graft", fd, Fd.ROOT, each.target, attributes))
+        actions.append(("restrict-tree", fd, NO_DEVICES | (READ_ONLY if each.is_read_only else 0)))
     return actions
 
 

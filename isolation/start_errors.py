@@ -25,7 +25,7 @@ def image_error(action: Action, number: int, message: str) -> DSecError | None:
     """Return the error for a failed action if the image's own files caused it, or else None."""
     if action[0] in ("ensure", "open-inside") and number in _IMAGE_FAULTS:
         return InvalidArgument(f"the image's /etc or /etc/hosts is not usable: {message}")
-    if action[0] == "graft" and number in (*_IMAGE_FAULTS, errno.EINVAL):
+    if action[0] in ("graft", "subtree") and number in (*_IMAGE_FAULTS, errno.EINVAL):
         return InvalidArgument(f"nothing can be mounted at {action[3]!r}: {os.strerror(number)}")
     return None
 

@@ -82,7 +82,7 @@ async def measure_frozen(sandbox: Sandbox, gauge: DiskGauge, kind: int) -> tuple
     instance.freeze(True)
     try:
         await _wait_until_frozen(instance)
-        held = (await run_blocking(sandbox.disk_usage))[kind]
+        held = (await run_blocking(sandbox.disk_usage, sandbox.setup.volumes))[kind]
         may_hide_files = await _may_hide_files(sandbox, gauge, kind, is_frozen=True)
         gauge.look()
     finally:
@@ -139,7 +139,11 @@ class Writers:
     async def measure(self, sandbox_id: str, enough: Sequence[float]) -> Amounts:
         """Return what a sandbox holds. The count may stop once it has reached `enough`."""
         sandbox = self._sandboxes.get(sandbox_id)
-        return await run_cleanup(sandbox.disk_usage, enough) if sandbox else (0, 0)
+        if sandbox is None:
+            return 0, 0
+        # A volume counts once, for the oldest sandbox that has it.
+        volumes = [x for x in sandbox.setup.volumes if sandbox.holders_of(x)[:1] == [sandbox]]
+        return await run_cleanup(sandbox.disk_usage, volumes, enough)
 
     async def may_hide_files(self, sandbox_id: str, kind: int) -> bool:
         if sandbox := self._sandboxes.get(sandbox_id):
@@ -165,8 +169,13 @@ class Writers:
                 sandbox.instance.freeze(False)
 
     async def end(self, sandbox_id: str, reason: str, fault: Fault, detail: str) -> None:
+        """End a sandbox, and all that share a volume with it, or that would not be freed."""
         if sandbox := self._sandboxes.get(sandbox_id):
-            sandbox.end(reason, fault, detail)
+            others = [
+                each for volume in sandbox.setup.volumes for each in sandbox.holders_of(volume)
+            ]
+            for each in (sandbox, *others):
+                each.end(reason, fault, detail)
 
     async def is_being_removed(self, sandbox_id: str) -> bool:
         """Return whether an ended sandbox may still have processes or files."""

@@ -69,6 +69,8 @@ class _Filling:
         self.has_copied = False
 
     def copy_directory(self, path: str, found: Found, into: int, depth: int = 0) -> None:
+        """Copy what a directory holds. One that is not in use yet gets its metadata too."""
+        is_unused = not os.listdir(into)
         if depth > _MAX_DEPTH:
             raise InvalidArgument(f"a volume can start with directories {_MAX_DEPTH} deep")
         for name in self._view.names_in(path):
@@ -76,7 +78,8 @@ class _Filling:
             inner = self._view.find(f"{path}/{name}")
             if inner and f"{path}/{name}" not in self._left_out:
                 self._copy_entry(f"{path}/{name}", inner, into, depth)
-        _copy_metadata(found.layers[0] + path, found.info, into)
+        if is_unused:
+            _copy_metadata(found.layers[0] + path, found.info, into)
 
     def _copy_entry(self, path: str, found: Found, into: int, depth: int) -> None:
         name = os.path.basename(path)

@@ -217,7 +217,7 @@ class Launching:
         promised_mb = 0 if spec.is_grader else (spec.info.disk_limit_mb or 0) + launch.extra_disk_mb
         free_at_start = await host.disk.admit(promised_mb << 20)
         self._reservation.hold_volumes(spec.info)
-        mounted = await mounts.prepare(host, directories, spec.info, guarded)
+        mounted = await mounts.prepare(host, stack.directories, spec.info, guarded)
         accelerator = self._reservation.gpus.accelerator
 
         info, setup = self._complete_drafts(launch, resolved, accelerator, free_at_start)

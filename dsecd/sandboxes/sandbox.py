@@ -210,10 +210,22 @@ class Sandbox:
         """Whether all that it can write is bounded. No limit applies to a volume."""
         return self.info.disk_limit_mb is not None and not self.setup.volumes
 
-    def disk_usage(self, enough: Sequence[float] = (math.inf, math.inf)) -> tuple[int, int]:
-        """Do as `Instance.disk_usage` does, and count its volumes too. This blocks."""
+    def holders_of(self, volume: str) -> list["Sandbox"]:
+        """Return the sandboxes that have one of its volumes and have not ended, oldest first."""
+        living = (each for each in self.members if each.info.state != "ended")
+        holders = (each for each in living if volume in each.setup.volumes)
+        return sorted(holders, key=lambda each: each.info.created_at)
+
+    def disk_usage(
+        self, volumes: Sequence[str], enough: Sequence[float] = (math.inf, math.inf)
+    ) -> tuple[int, int]:
+        """Do as `Instance.disk_usage` does, and count some of its volumes too. This blocks."""
         parts = [self.instance.disk_usage(enough)]
-        parts += (measure_tree(each, enough) for each in self.setup.volumes)
+        parts += (measure_tree(each, enough) for each in volumes)
+        processes = self.instance.host_processes
+        if processes and self.setup.volumes and self.info.disk_limit_mb:
+            with contextlib.suppress(OSError):  # Its own disk is another than that of its volumes.
+                parts.append(processes.find_deleted_files(self.setup.volumes[0])[:2])
         return sum(size for size, _ in parts), sum(entries for _, entries in parts)
 
     # Its events.

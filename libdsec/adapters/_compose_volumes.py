@@ -159,6 +159,20 @@ def refuse_nesting(volumes: Sequence[Volume]) -> None:
             raise Unsupported(f"DSec cannot put the volume {inner.target} within a bind mount")
 
 
+async def with_real_targets(steps: Steps, image: str, volumes: list[Volume]) -> list[Volume]:
+    """Follow the image's links in each target, by which one volume may lie within a mount."""
+    if len(volumes) < 2 or not any(each.is_mounted for each in volumes):
+        return volumes
+    digest = (await steps.base(image)).digest
+    real = []
+    for each in volumes:
+        path = (await steps.locate(digest, each.target))["path"].decode(errors="surrogateescape")
+        real.append(dataclasses.replace(each, target=path or "/"))
+    real.sort(key=lambda each: each.target)
+    refuse_nesting(real)
+    return real
+
+
 def run_args_for(volumes: Sequence[Volume]) -> tuple[list[Mount], list[str]]:
     """Return the `mounts` and the `protected_paths` that give a service its volumes."""
     mounts: list[Mount] = []
@@ -166,7 +180,7 @@ def run_args_for(volumes: Sequence[Volume]) -> tuple[list[Mount], list[str]]:
     for each in volumes:
         mount = Mount(type="own", target=each.target, read_only=each.is_read_only)
         if each.tmpfs:
-            mounts.append(mount | each.tmpfs)
+            mounts.append(each.tmpfs | mount | {"type": "tmpfs"})
         elif each.is_shared:
             mounts.append(mount | {"type": "volume", "name": each.name})
         elif _is_covered(each, volumes):

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from libdsec.adapters._compose import COMPLETED, HEALTHY, Service, use_built
-from libdsec.adapters._compose_volumes import layers_for, run_args_for
+from libdsec.adapters._compose_volumes import layers_for, run_args_for, with_real_targets
 from libdsec.adapters._defaults import run_args
 from libdsec.adapters._faults import check_sandbox
 from libdsec.adapters._startup import SETTLING_S, Startup
@@ -128,13 +128,15 @@ class Group:
         image = service.image or ""
         backend = "microvm" if service.needs_own_kernel else self._backend
         args = run_args(backend, image, service.run_args, own, settings)
+        steps = Steps(self._client)
+        volumes = await with_real_targets(steps, args.container_image, service.volumes)
         try:
-            layers = await layers_for(Steps(self._client), args.container_image, service.volumes)
+            layers = await layers_for(steps, args.container_image, volumes)
         except OSError as error:
             raise InvalidArgument(f"the service {service.name!r}: {error}") from None
         if layers:
             args.layers = [*(args.layers or ()), *layers]
-        mounts, read_only = run_args_for(service.volumes)
+        mounts, read_only = run_args_for(volumes)
         if mounts:
             args.mounts = [*(args.mounts or ()), *mounts]
         if read_only:

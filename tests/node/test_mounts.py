@@ -35,6 +35,19 @@ def test_a_tmpfs_has_its_size_mode_and_owner(create):
     assert sandbox.verify("test -e /on-disk", paths=["/on-disk", "/new"]).exit_code == 0
 
 
+def test_a_mount_can_lie_in_one_that_is_read_only(create):
+    inner = {"type": "tmpfs", "target": "/data/inner"}
+    sandbox = create(group="nested", mounts=[DATA | {"read_only": True}, inner])
+    assert output(sandbox, "touch /data/inner/x; touch /data/x 2>&- || ls /data") == "inner\n"
+
+
+def test_an_agent_cannot_choose_where_its_forks_mounts_go(create):
+    sandbox = create(mounts=[{"type": "tmpfs", "target": "/a/b"}])
+    output(sandbox, "mv /a /moved; ln -s /etc /a")
+    with pytest.raises(InvalidArgument, match="nothing can be mounted at '/a/b'"):
+        sandbox.fork(1)
+
+
 def test_a_group_shares_a_volume_until_its_last_user_has_gone(new_node):
     node = new_node()
     one = node.run(group="g", mounts=[DATA])
@@ -74,9 +87,10 @@ def test_the_first_image_with_files_there_fills_a_volume(client, create):
         source.pack_diff("with-data")
     filled = create("with-data", group="filled", mounts=[DATA])
     script = "cd /data; cat taken b; stat -c '%n %u:%g %a %h' . sub b link; readlink link trap"
-    expected = "mine\nx\n. 5:6 755 3\nsub 5:6 755 2\nb 5:6 4711 2\nlink 5:6 777 1\n"
+    expected = "mine\nx\n. 0:0 755 3\nsub 5:6 755 2\nb 5:6 4711 2\nlink 5:6 777 1\n"
     assert output(empty, script) == expected + "/etc/passwd\n/etc\n"
     assert not os.path.exists("/etc/planted")
+    assert output(create("with-data", group="alone", mounts=[DATA]), "stat -c %u /data") == "5\n"
     output(filled, "rm /data/b")
     assert create("with-data", group="filled", mounts=[DATA]).run_shell("ls /data/b").exit_code
     with pytest.raises(InvalidArgument, match="mounted at '/data/trap/x'"):
@@ -109,11 +123,15 @@ def test_bad_mounts_are_refused(create, args, cause):
 
 
 @pytest.mark.slow
-def test_filling_the_disk_through_a_volume_is_the_agents_fault(scratch, start_node):
+@pytest.mark.parametrize("hiding", ["true", "rm /data/fill"])
+def test_filling_the_disk_through_a_volume_is_the_agents_fault(scratch, start_node, hiding):
     with node_on_a_small_disk(scratch(), start_node) as node:
+        reader = node.run(group="g", mounts=[DATA | {"read_only": True}])
         hog = node.run(group="g", mounts=[DATA], disk_limit_mb=8)
+        script = f"exec 3>/data/fill; {hiding}; while head -c 10M /dev/zero >&3; do sleep .02; done"
         with pytest.raises(SandboxEnded) as raised:
-            hog.run_shell("while head -c 10M /dev/zero >>/data/fill; do sleep .02; done")
+            hog.run_shell(script)
         assert (raised.value.reason, raised.value.fault) == ("disk_full", "agent")
+        assert reader.info().fault == "agent"
         node.wait_for_cleanup()
         node.run()

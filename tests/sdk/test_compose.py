@@ -249,13 +249,15 @@ async def test_shared_volumes_and_tmpfs(read, node, monkeypatch):
     monkeypatch.setenv("DSEC_ADDRESS", node.address)
     scratch = {"type": "tmpfs", "target": "/scratch", "tmpfs": {"size": "2m", "mode": "0750"}}
     server = {"volumes": ["./server.py:/app/server.py:ro", "v:/app", "/app/private", scratch]}
+    server |= {"tmpfs": "/run", "volumes": [*server["volumes"], "./conf:/var/run/conf"]}
     client = {"volumes": ["v:/etc/apt", "v:/seen:ro"], "tmpfs": "/root:size=100M,mode=755"}
     services = {"server": IDLE | server, "client": IDLE | client | {"depends_on": ["server"]}}
-    group = Group(read(services, **{"server.py": "the answer"}))
+    group = Group(read(services, **{"server.py": "the answer", "conf": ""}))
     await group.start({}, {})
     try:
         script = """
-            cd /app; cat server.py; echo; echo result > out; touch private/file; ls -d apt.conf.d
+            cd /app; cat /run/conf server.py || exit; echo; echo result > out
+            touch private/file; ls -d apt.conf.d
             (echo x > server.py) 2>/dev/null || stat -c %a /scratch
         """
         result = await group.sandboxes["server"].run_shell(script, check=True)

@@ -47,12 +47,16 @@ static void answer_read(struct handle *handle, size_t stream)
 /* Answer the handle's READ_BOTH, unless it `waits` and there is nothing new. */
 static void answer_read_both(struct handle *handle, bool waits)
 {
-    const struct op *op = handle->op;
+    struct op *op = handle->op;
     const struct output *const outputs[] = {&op->streams[0].output, &op->streams[1].output};
     const uint64_t offsets[] = {handle->reads[0].offset, handle->reads[1].offset};
     bool has_ended = op->done && outputs[0]->pipe.fd < 0 && outputs[1]->pipe.fd < 0;
     bool has_more = offsets[0] < outputs[0]->total || offsets[1] < outputs[1]->total;
-    if (!handle->reads_both || (waits && !has_ended && !has_more))
+    if (!handle->reads_both)
+        return;
+    for (size_t i = 0; waits && i < COUNT(offsets); i++)
+        output_advance(&op->streams[i].output, offsets[i], BOTH_READER_TIMEOUT);
+    if (waits && !has_ended && !has_more)
         return;
     frame_begin(FRAME_BOTH, handle->id);
     put_u32(has_ended);
@@ -85,11 +89,8 @@ static void on_output(struct watch *watch)
 
 void handle_read_both(struct handle *handle, const uint64_t offsets[2], bool waits)
 {
-    for (size_t i = 0; i < COUNT(handle->reads); i++) {
+    for (size_t i = 0; i < COUNT(handle->reads); i++)
         handle->reads[i].offset = offsets[i];
-        if (waits)
-            output_advance(&handle->op->streams[i].output, offsets[i], BOTH_READER_TIMEOUT);
-    }
     handle->reads_both = true;
     answer_read_both(handle, waits);
 }

@@ -275,7 +275,9 @@ static int unpack_directory(struct transfer *transfer, int parent, const char *n
     if (!has_owner(transfer, entry))
         return is_new ? file_set_metadata(directory, &metadata) : 0;
     metadata.owner = owner;
-    scoped_fd opened = path_open(directory, ".", O_RDONLY | O_DIRECTORY, 0);
+    scoped_fd opened = path_open(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW, 0);
+    if (opened == -ENOTDIR || opened == -ELOOP) /* what a link leads to keeps its owner */
+        return 0;
     PASS(opened);
     return file_set_metadata(opened, &metadata);
 }

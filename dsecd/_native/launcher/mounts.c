@@ -143,9 +143,8 @@ static int open_or_make(int directory, const char *name, mode_t mode)
 }
 
 /*
- * graft TREE ROOT PATH ATTRIBUTES: Mount TREE on PATH, with those MOUNT_ATTR_* flags, and make
- * what is missing of PATH. No link is followed, since PATH may lead through a volume that a running
- * sandbox can change.
+ * graft TREE ROOT PATH: Mount TREE on PATH, and make what is missing of PATH. No link is followed,
+ * since PATH may lead through a volume that a running sandbox can change.
  */
 static int do_graft(const union argument *a)
 {
@@ -168,9 +167,15 @@ static int do_graft(const union argument *a)
     TRY(fstat(place, &found));
     if (S_ISLNK(found.st_mode))
         return -ELOOP;
-    struct mount_attr attributes = {.attr_set = a[3].number};
-    TRY(keyed_call(SYS_mount_setattr, a[0].fd, "", AT_EMPTY_PATH, &attributes, sizeof attributes));
     return put_on(a[0].fd, place);
+}
+
+/* restrict-tree TREE ATTRIBUTES: Do as `restrict` does, also after TREE has been attached. */
+static int do_restrict_tree(const union argument *a)
+{
+    struct mount_attr attributes = {.attr_set = a[1].number};
+    TRY(keyed_call(SYS_mount_setattr, a[0].fd, "", AT_EMPTY_PATH, &attributes, sizeof attributes));
+    return 0;
 }
 
 /*
@@ -198,7 +203,8 @@ const struct action_type mount_actions[] = {
     {"protect", "st", do_protect},
     {"cover", "sttt", do_cover},
     {"subtree", "sst", do_subtree},
-    {"graft", "sstn", do_graft},
+    {"graft", "sst", do_graft},
+    {"restrict-tree", "sn", do_restrict_tree},
     {"pivot", "t", do_pivot},
     {0},
 };
