@@ -9,8 +9,10 @@ import hashlib
 import itertools
 import json
 import posixpath
+import re
 import subprocess
 import sys
+import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, field
@@ -62,6 +64,13 @@ def _in_the_way(changed: Iterable[str], old: Fingerprints, new: Fingerprints) ->
     return sorted(paths, reverse=True)
 
 
+async def _mount_points(sandbox: Sandbox) -> list[str]:
+    table = await sandbox.read_file("/proc/self/mounts", user=0)
+    escaped = (line.split(b" ")[1] for line in table.split(b"\n") if line)
+    paths = (re.sub(rb"\\([0-7]{3})", lambda x: bytes([int(x[1], 8)]), each) for each in escaped)
+    return [each.decode(errors="surrogateescape") for each in paths]
+
+
 @dataclass
 class Bind:
     """One bind mount. All its fields are stored as JSON."""
@@ -73,6 +82,8 @@ class Bind:
     propagation: str = "rprivate"
     real_source: str = ""
     real_target: str = ""
+    is_mount_point: bool = False
+    """A writable directory is one, so that the container cannot move it away."""
     shared: Fingerprints = field(default_factory=dict)
     """What both sides had at the last copy. This is empty before the first."""
 
@@ -102,7 +113,7 @@ class Bind:
             yield await to_thread.run_sync(trees.in_archive, archive)
 
     async def prepare(self, steps: Steps, image: str, caller: Caller) -> str | None:
-        """Find both ends, before the container is made. A read-only bind gives a layer."""
+        """Find both ends, before the container is made. Return the layer that it needs."""
         real = await self._on_host("make" if self.makes_source else "resolve", caller, None, None)
         self.real_source = real.decode(errors="surrogateescape")
         place = await steps.locate(image, self.target)
@@ -110,13 +121,22 @@ class Bind:
         if self.real_target.split("/")[:2] in ([""], ["", "dev"], ["", "proc"], ["", "sys"]):
             raise HttpError(501, f"DSec cannot bind anything at {self.target!r}")
         async with self._read_source(caller) as entries:  # What cannot be copied is refused now.
-            if not self.is_read_only:
-                return None
-            self.shared = await _fingerprints(entries)
-            facts = [(x.path, x.info.mode, x.info.uid, x.info.gid, x.info.mtime) for x in entries]
-            key = key_of("bind", self.real_target, self.shared, facts)
-            placed = placed_over(self.real_target, entries)
-            return await steps.cached(key) or await steps.add_layer(STEP_PREFIX + key, placed)
+            if self.is_read_only:
+                self.shared = await _fingerprints(entries)
+                return await self._layer_of(steps, entries)
+            self.is_mount_point = entries[0].info.isdir()
+        if not self.is_mount_point:
+            return None
+        empty = tarfile.TarInfo()
+        empty.type, empty.mode = tarfile.DIRTYPE, 0o755
+        return await self._layer_of(steps, [Entry("", empty)])
+
+    async def _layer_of(self, steps: Steps, entries: list[Entry]) -> str:
+        """Return a layer that has these entries at the target, and hides what the image has."""
+        facts = [(x.path, x.info.mode, x.info.uid, x.info.gid, x.info.mtime) for x in entries]
+        key = key_of("bind", self.real_target, self.shared, facts)
+        placed = placed_over(self.real_target, entries)
+        return await steps.cached(key) or await steps.add_layer(STEP_PREFIX + key, placed)
 
     async def copy_in(self, sandbox: Sandbox, caller: Caller) -> None:
         """Give the container what the host has changed."""
@@ -129,45 +149,59 @@ class Bind:
                 raise HttpError(
                     501, f"DSec cannot pass a change to {self.source!r} into a read-only mount"
                 )
-            is_first = not self.shared
-            # A mount hides what the image has there.
-            hidden = [""] if is_first and entries[0].info.isdir() else []
-            for path in hidden or _in_the_way(changed, self.shared, found):
+            if self.shared:
+                async with self._read_target(sandbox) as inside:
+                    self._refuse_conflicts(found, await _fingerprints(inside))
+            for path in _in_the_way(changed, self.shared, found):
                 await sandbox.remove(
                     self.real_target + path, user=0, recursive=True, missing_ok=True
                 )
             await trees.upload(sandbox, self.real_target, [x for x in entries if x.path in changed])
         self.shared = found
 
+    @contextlib.asynccontextmanager
+    async def _read_target(self, sandbox: Sandbox) -> AsyncIterator[list[Entry]]:
+        """Read the container's side, unless something else has taken its place."""
+        moved = HttpError(501, f"the container has moved or replaced {self.target!r}")
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                download = trees.download(sandbox, self.real_target, follow=False)
+                entries = await stack.enter_async_context(download)
+            except (FileNotFoundError, NotADirectoryError):
+                raise moved from None
+            if self.is_mount_point:
+                is_the_same = self.real_target in await _mount_points(sandbox)
+            else:
+                is_the_same = bool(entries) and entries[0].info.isreg()
+            if not is_the_same:
+                raise moved
+            yield [each for each in entries if not each.info.isfifo()]
+
+    def _refuse_conflicts(self, one_side: Fingerprints, other_side: Fingerprints) -> None:
+        on_both = _differences(self.shared, one_side) & _differences(self.shared, other_side)
+        if conflicts := on_both & _differences(one_side, other_side):
+            path = posixpath.normpath(self.source + min(conflicts))
+            raise HttpError(
+                501, f"DSec cannot merge what the host and the container did to {path!r}"
+            )
+
     async def copy_out(self, sandbox: Sandbox, caller: Caller) -> None:
         """Give the host what the container has changed."""
         if self.is_read_only or not self.shared:
             return
-        async with contextlib.AsyncExitStack() as stack:
-            try:
-                everything = await stack.enter_async_context(
-                    trees.download(sandbox, self.real_target, follow=False)
-                )
-            except (FileNotFoundError, NotADirectoryError):
-                return  # It has removed or moved the mount, which Docker would have refused.
-            entries = [each for each in everything if not each.info.isfifo()]
+        async with self._read_target(sandbox) as entries:
             found = await _fingerprints(entries)
-            if found.get("", "").partition(" ")[0] != self.shared[""].partition(" ")[0]:
-                return  # It has replaced the mount with another kind of file.
             if changed := _differences(self.shared, found):
-                await self._write_changes(caller, entries, found, changed)
+                with anyio.CancelScope(shield=True):  # No file of the host stays half written.
+                    await self._write_changes(caller, entries, found, changed)
 
     async def _write_changes(
         self, caller: Caller, entries: list[Entry], found: Fingerprints, changed: set[str]
     ) -> None:
         async with self._read_source(caller) as on_host:
             hosts = await _fingerprints(on_host)
+        self._refuse_conflicts(hosts, found)
         unequal = changed & _differences(hosts, found)
-        if conflicts := unequal & _differences(self.shared, hosts):
-            path = posixpath.normpath(self.source + min(conflicts))
-            raise HttpError(
-                501, f"DSec cannot merge what the host and the container did to {path!r}"
-            )
         if entries[0].info.isdir():
             action = "write"
             removed = json.dumps(_in_the_way(unequal, hosts, found)).encode() + b"\n"

@@ -17,10 +17,11 @@ from anyio.abc import TaskGroup
 from libdsec.checks import MAX_SECONDS
 from libdsec.client import DSecClient
 from libdsec.docker_api import options, ports, processes, streams
+from libdsec.docker_api.exchange import Peer
 from libdsec.docker_api.local_records import LocalRecord, LocalRecords
 from libdsec.docker_api.processes import Run, Status
 from libdsec.docker_api.tasks import in_background
-from libdsec.errors import DSecError, SandboxEnded, Unavailable
+from libdsec.errors import DSecError, InvalidArgument, SandboxEnded, Unavailable, Unsupported
 from libdsec.http_server import HttpError
 from libdsec.local_sockets import Caller
 from libdsec.process import Process
@@ -35,6 +36,7 @@ NOTE_FORMAT = 1
 _RUNS_KEPT = 8
 _STOP_TIMEOUT_S = 10
 _POLL_INTERVAL_S = 1
+_SPOOL_TIMEOUT_S = 60
 _LINGER_S = 1
 """A container that removes itself stays this long, as clients count on reading its logs first."""
 
@@ -73,7 +75,10 @@ class Container:
         self._copying = anyio.Lock()
         self._changed = anyio.Event()
         self._readers = 0
+        self._streams: set[Peer] = set()
         self._removal_is_awaited = False
+        self._is_being_removed = False
+        self._was_killed_by_removal = False
 
     @property
     def has_terminal(self) -> bool:
@@ -83,12 +88,24 @@ class Container:
         self._changed.set()
         self._changed = anyio.Event()
 
+    async def _wait_for_change(self) -> None:
+        """Wait for a change, but ask the node now and then, since other sockets announce none."""
+        with anyio.move_on_after(_POLL_INTERVAL_S) as waiting:
+            await self._changed.wait()
+        if waiting.cancelled_caught or self.ending:
+            await self.status()
+
+    def check_caller(self, caller: Caller) -> None:
+        """Refuse a user who would read or write the bound files with another user's rights."""
+        if self.record and self.record.binds and caller.uid not in (0, self.record.caller.uid):
+            raise HttpError(403, f"the container {self.name} has another user's bind mounts")
+
     # Faults.
 
     @property
     def fault(self) -> str | None:
         """The first fault of the platform that has touched it, after which no result counts."""
-        return self._fault or next((each.cause for each in self.last.info.platform_faults), None)
+        return self._fault or _first_fault(self.last)
 
     def check_no_fault(self) -> None:
         if self.fault:
@@ -109,6 +126,9 @@ class Container:
             self._surroundings.forget(self)
             if self.record:
                 self._surroundings.records.remove(self.id)
+                # An ended container is remembered for long, and its fingerprints are large.
+                binds = [dataclasses.replace(each, shared={}) for each in self.record.binds]
+                self.record = dataclasses.replace(self.record, binds=binds)
             self._announce_change()
             await self._publisher.close()
 
@@ -122,6 +142,7 @@ class Container:
         except SandboxEnded as error:
             await self.note_error(error)
             raise
+        self._fault = self._fault or _first_fault(status)
         if status.result:
             await self._settle(status.runs[-1])
         # Answers can overtake each other. That of an exit is final for its run.
@@ -167,7 +188,7 @@ class Container:
         for bind in self.record.binds:
             try:
                 await bind.copy_out(self.sandbox, self.record.caller)
-            except (HttpError, OSError) as error:
+            except (HttpError, InvalidArgument, Unsupported, OSError) as error:
                 self.record.failure = f"the changes in {bind.target!r} are not copied: {error}"
 
     async def copy_out(self) -> None:
@@ -270,9 +291,22 @@ class Container:
             await self._start(caller)
 
     async def remove(self, *, force: bool) -> None:
+        await self._prepare_removal(force=force)
+        self._is_being_removed = True
         try:
-            if self.record and self.record.binds and force:
-                await self.stop("KILL", 0)  # Its changes are copied out.
+            await self._finish_streams()
+            await self.sandbox.stop()
+        finally:
+            self._is_being_removed = False
+        await self.note_error(_removed())
+        self.ending = _removed()  # Even if it had been lost, its name is now simply unknown.
+
+    async def _prepare_removal(self, *, force: bool) -> None:
+        """See that it does not run, if any output or change to a bind would be lost otherwise."""
+        had_failure = bool(self.record and self.record.failure)
+        try:
+            if force and (self._streams or (self.record and self.record.binds)):
+                await self.stop("KILL", 0)
             elif not force and (await self.status()).is_running:
                 raise HttpError(
                     409,
@@ -282,8 +316,17 @@ class Container:
         except SandboxEnded as error:
             if error.fault == "caller":
                 raise
-        await self.sandbox.stop()
-        await self.note_error(SandboxEnded("the container has been removed"))
+        if self.record and self.record.failure and not had_failure:
+            raise HttpError(500, f"{self.record.failure}; a second removal discards them")
+
+    async def _finish_streams(self) -> None:
+        """Save all unread output. docker-py's `run` reads it only after it has asked to remove."""
+        self._announce_change()
+        with anyio.move_on_after(_SPOOL_TIMEOUT_S):
+            while self._streams:
+                for peer in self._streams:
+                    peer.start_spooling()
+                await self._changed.wait()
 
     # Waiting.
 
@@ -296,6 +339,16 @@ class Container:
         finally:
             self._readers -= 1
             self._announce_change()
+
+    @contextlib.contextmanager
+    def streaming_to(self, peer: Peer) -> Iterator[None]:
+        """Mark a block that passes output to a client. A removal lets it finish first."""
+        with self.being_read():
+            self._streams.add(peer)
+            try:
+                yield
+            finally:
+                self._streams.remove(peer)
 
     @contextlib.asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
@@ -313,35 +366,48 @@ class Container:
     async def next_run(self, known: Status) -> Run:
         """Wait until it has been started since it had that status, through any socket."""
         while self.last.run_id == known.run_id:
-            with anyio.move_on_after(_POLL_INTERVAL_S) as waiting:
-                await self._changed.wait()
-            if waiting.cancelled_caught or self.ending:
-                await self.status()
+            await self._wait_for_change()
+            if self._is_being_removed and self.last.run_id == known.run_id:
+                raise _removed()
         return self.last.runs[-1]
 
     async def wait_for_exit(self) -> int:
         """Wait until it does not run, and return its exit code. It may have been removed."""
         with self.being_read():
             try:
-                return self.exit_code(await self.status(wait=True))
+                return self.exit_code(await self._status_at_exit())
             except SandboxEnded:
                 return self._last_exit_code()
 
+    async def _status_at_exit(self) -> Status:
+        status = await self.status()
+        try:
+            return await self.status(wait=True) if status.is_running else status
+        except SandboxEnded:
+            self._was_killed_by_removal = True
+            raise
+
     def _last_exit_code(self) -> int:
-        """Return the exit code of a container whose sandbox has ended, and taken it along."""
-        code = self.exit_code(self.last)
-        return KILLED if self.last.is_running else code
+        """Return the exit code of a container whose sandbox has ended, if anyone has seen it."""
+        self.check_trusted()
+        if self.last.result:
+            return self.last.result.exit_code
+        if self._was_killed_by_removal:
+            return KILLED
+        raise _removed()
 
     async def wait_for_removal(self) -> int:
         self._removal_is_awaited = True
         self._announce_change()
         while not self.ending:
-            with anyio.move_on_after(_POLL_INTERVAL_S) as waiting:
-                await self._changed.wait()
-            if waiting.cancelled_caught:
-                with contextlib.suppress(SandboxEnded):
-                    await self.status()
-        return self._last_exit_code()
+            with contextlib.suppress(SandboxEnded):
+                if self.last.is_running:
+                    await self._status_at_exit()
+                else:
+                    self.check_trusted()  # After a failed copy it does not remove itself.
+                    await self._wait_for_change()
+        # Docker gives 0 for a container that has never run.
+        return self._last_exit_code() if self.last.runs else self.exit_code(self.last)
 
     # What follows an exit.
 
@@ -374,7 +440,7 @@ class Container:
         status = await self.status()
         if not (self.record and self.host_config.get("AutoRemove") and status.result):
             return False
-        with anyio.move_on_after(_LINGER_S), contextlib.suppress(Unavailable, HttpError):
+        with anyio.move_on_after(_LINGER_S), contextlib.suppress(DSecError, HttpError):
             await self.wait_for_removal()
         return self.ending is not None
 
@@ -389,6 +455,14 @@ class Container:
             # Changes that could not be copied out stay, where `docker cp` can reach them.
             if is_unchanged and not (self.record and self.record.failure):
                 await self.remove(force=True)
+
+
+def _first_fault(status: Status) -> str | None:
+    return next((each.cause for each in status.info.platform_faults), None)
+
+
+def _removed() -> SandboxEnded:
+    return SandboxEnded("the container has been removed")
 
 
 def signal_of(text: str | None) -> str | int | None:

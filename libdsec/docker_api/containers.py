@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import logging
 import math
 import os
 import re
@@ -21,7 +22,7 @@ from libdsec.docker_api.binds import Bind
 from libdsec.docker_api.container import NAME_LABEL, NOTE_FORMAT, Container, Surroundings
 from libdsec.docker_api.local_records import LocalRecord, LocalRecords
 from libdsec.docker_api.tasks import task_group
-from libdsec.errors import DSecError, NotFound, SandboxEnded, Unsupported
+from libdsec.errors import DSecError, NotFound, SandboxEnded, Unavailable, Unsupported
 from libdsec.http_server import HttpError
 from libdsec.local_sockets import Caller
 from libdsec.results import ImageInfo, SandboxInfo
@@ -34,6 +35,9 @@ _MAX_REMOVED = 10_000
 _ASKED_AT_ONCE = 32
 _MAX_COPIED_LABELS = 63
 _MAX_LABEL_BYTES = 1024
+_RETRY_S = 5
+
+log = logging.getLogger("dsec.docker_api")
 
 
 def no_such_container(reference: str) -> HttpError:
@@ -109,18 +113,29 @@ class Containers:
         if status.note:
             found = json.loads(status.note)["format"]
             check_version(f"the container {sandbox_id}", found=found, supported=NOTE_FORMAT)
-        return self._add(status)
+        is_new = status.info.id not in self._by_id
+        container = self._add(status)
+        if is_new and container.record:
+            await container.resume_supervision()
+        return container
 
-    async def resume(self) -> None:
+    def resume(self) -> None:
         """Go on looking after the containers that an earlier server had on this socket."""
         for sandbox_id in self._records.ids():
+            self._surroundings.tasks.start_soon(self._resume, sandbox_id)
+
+    async def _resume(self, sandbox_id: str) -> None:
+        while True:
             try:
-                container = await self._load(sandbox_id)
+                await self._load(sandbox_id)
             except (SandboxEnded, NotFound):
                 self._records.remove(sandbox_id)
-            else:
-                if container.record:
-                    await container.resume_supervision()
+            except (DSecError, HttpError) as error:
+                log.warning("cannot look after a container", extra={"cause": str(error)})
+                if isinstance(error, DSecError) and error.retryable:
+                    await anyio.sleep(_RETRY_S)
+                    continue
+            return
 
     # Finding.
 
@@ -147,24 +162,25 @@ class Containers:
         raise no_such_container(reference)
 
     async def all(self) -> list[Container]:
-        """Return every container with its present status, the newest first."""
+        """Return every container, the newest first. One out of reach has its last known status."""
         infos = [*filter(_is_container, await self._client.list())]
         found: dict[str, Container] = {}
         left = iter(infos)
 
         async def ask() -> None:
             for info in left:
-                with contextlib.suppress(SandboxEnded):
+                with contextlib.suppress(SandboxEnded, Unavailable):
                     container = await self._load(info.id)
-                    await container.status()
+                    with contextlib.suppress(Unavailable):
+                        await container.status()
                     found[info.id] = container
 
         async with task_group() as tasks:
             for _ in range(min(len(infos), _ASKED_AT_ONCE)):
                 tasks.start_soon(ask)
         for container in [each for each in self._by_id.values() if each.id not in found]:
-            with contextlib.suppress(SandboxEnded):  # This forgets one that another has removed.
-                await container.status()
+            with contextlib.suppress(SandboxEnded, Unavailable):
+                await container.status()  # This forgets one that another has removed.
         return [found[each.id] for each in reversed(infos) if each.id in found]
 
     def refuse_shared_binds(self, container: Container) -> None:
@@ -233,7 +249,10 @@ class Containers:
         for bind in wanted.binds:
             if layer := await bind.prepare(Steps(self._client), image.digest, caller):
                 args.layers = [*(args.layers or ()), layer]
+            if bind.is_read_only:
                 args.protected_paths = [*(args.protected_paths or ()), bind.real_target]
+            elif bind.is_mount_point:
+                args.mounts = [*(args.mounts or ()), {"type": "own", "target": bind.real_target}]
         for one, other in itertools.combinations(wanted.binds, 2):
             if _share_files(one, other):
                 options.refuse(f"two mounts of {one.source!r}, unless both are read-only")

@@ -108,6 +108,7 @@ def inspection(container: Container) -> dict[str, Any]:
     given_log = container.host_config.get("LogConfig") or {}
     log = {"Type": given_log.get("Type") or "json-file", "Config": given_log.get("Config") or {}}
     host_defaults = {"NetworkMode": "bridge", "AutoRemove": False, "Privileged": False}
+    host_defaults["Runtime"] = "runc"  # Some clients read it, and know only this one.
     return {
         "Id": container.id,
         "Name": f"/{container.name}",

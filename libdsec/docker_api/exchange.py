@@ -47,6 +47,8 @@ class Peer:
         connection.setblocking(False)
         self._socket = connection
         self.caller = caller
+        self._waiting_for_room = anyio.CancelScope()
+        self._spool: IO[bytes] | None = None
 
     async def receive(self) -> bytes:
         """Return the next bytes, which are empty once the client has stopped sending."""
@@ -61,13 +63,29 @@ class Peer:
 
     async def send(self, data: bytes) -> None:
         rest = memoryview(data)
-        while rest:
+        while rest and not self._spool:
             try:
                 rest = rest[self._socket.send(rest) :]
             except BlockingIOError:
-                await anyio.wait_writable(self._socket)
+                with anyio.CancelScope() as self._waiting_for_room:
+                    await anyio.wait_writable(self._socket)
             except OSError:
                 raise ClientGone from None
+        if rest and self._spool:
+            await to_thread.run_sync(self._spool.write, rest)
+
+    def start_spooling(self) -> None:
+        """Put the rest of the response in a file, so that no send waits for the client."""
+        self._spool = self._spool or tempfile.TemporaryFile(prefix="dsec-docker-")  # noqa: SIM115
+        self._waiting_for_room.cancel()
+
+    async def send_spooled(self) -> None:
+        spool, self._spool = self._spool, None
+        if spool:
+            with spool:
+                spool.seek(0)
+                while piece := await to_thread.run_sync(spool.read, _RECEIVED_BYTES):
+                    await self.send(piece)
 
     async def send_alone(self, head: bytes) -> None:
         """Send a response's head in such a way that the client reads nothing else with it.

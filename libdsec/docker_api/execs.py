@@ -84,6 +84,7 @@ class Execs:
     async def start(self, exchange: Exchange, exec_id: str) -> None:
         asked = await exchange.json()
         found = self._find(exec_id)
+        found.container.check_caller(exchange.peer.caller)
         if found.is_started:
             raise HttpError(409, f"the exec {exec_id} has already been started")
         found.is_started = True
@@ -127,6 +128,8 @@ class Execs:
                     await stream.send(pieces)
             result = await process.wait()
             await container.copy_out()
+            with contextlib.suppress(SandboxEnded):
+                await container.status()  # Another call may have had a fault's only report.
             container.check_trusted()
             running.exit_code = result.exit_code
         except (DSecError, HttpError, OSError) as error:

@@ -66,8 +66,16 @@ class Lifecycle:
         await exchange.reply(200, {"ContainersDeleted": removed, "SpaceReclaimed": size})
 
     async def start(self, exchange: Exchange, container: Container) -> None:
-        self._containers.refuse_shared_binds(container)
-        await exchange.reply(204 if await container.start(exchange.peer.caller) else 304)
+        try:
+            self._containers.refuse_shared_binds(container)
+            has_started = await container.start(exchange.peer.caller)
+        except (DSecError, HttpError, OSError):
+            # `docker run --rm` waits for this removal. After a run, the container sees to it.
+            if container.host_config.get("AutoRemove") and not container.last.runs:
+                with contextlib.suppress(DSecError, HttpError):
+                    await container.remove(force=False)
+            raise
+        await exchange.reply(204 if has_started else 304)
 
     async def restart(self, exchange: Exchange, container: Container) -> None:
         self._containers.refuse_shared_binds(container)

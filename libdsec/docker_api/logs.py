@@ -38,7 +38,7 @@ async def _written_so_far(output: Output) -> AsyncIterator[list[Piece]]:
 
 @contextlib.contextmanager
 def _ended_by_removal() -> Iterator[None]:
-    """Let a block's stream simply end if the sandbox does, unless the platform has lost it."""
+    """Pass over the sandbox's end in a block that loses no output by it, unless it was a fault."""
     try:
         yield
     except SandboxEnded as error:
@@ -109,7 +109,7 @@ async def logs(exchange: Exchange, container: Container) -> None:
         raise HttpError(400, "choose at least one stream")
     tail = exchange.text("tail")
     writer = _LogWriter(exchange, container)
-    with container.being_read():
+    with container.streaming_to(exchange.peer):
         status = await container.status()
         container.check_trusted()
         follows = exchange.flag("follow") and status.is_running
@@ -125,10 +125,11 @@ async def logs(exchange: Exchange, container: Container) -> None:
                     last.extend(writer.selected(batch))
             await writer.write(last or ())
             if follows:
-                with anyio.move_on_after(writer.until_s - time.time()), _ended_by_removal():
+                with anyio.move_on_after(writer.until_s - time.time()):
                     while not outputs[-1].is_finished:
                         await writer.write(lines.of(await outputs[-1].read(wait=True)))
-                    await container.status()
+                    with _ended_by_removal():
+                        await container.status()
                 await writer.write(lines.rest())
                 container.check_trusted()
     await exchange.end()
@@ -162,7 +163,8 @@ async def _follow(
         while not output.is_finished:
             await _pass_on(stream, await output.read(wait=True))
         tasks.cancel_scope.cancel()
-    await container.status()  # Its binds are copied out before the client goes on.
+    with _ended_by_removal():
+        await container.status()  # Its binds are copied out before the client goes on.
     container.check_trusted()
 
 
@@ -176,9 +178,15 @@ async def _earlier_output(container: Container, status: Status, stream: Stream) 
     return output
 
 
+async def _next_run_if_any(container: Container, status: Status) -> Run | None:
+    with _ended_by_removal():
+        return await container.next_run(status)
+    return None
+
+
 async def attach(exchange: Exchange, container: Container) -> None:
     keys = streams.detach_keys(exchange.text("detachKeys")) if container.has_terminal else b""
-    with container.being_read():
+    with container.streaming_to(exchange.peer):
         status = await container.status()
         container.check_trusted()
         if status.is_paused:
@@ -190,18 +198,16 @@ async def attach(exchange: Exchange, container: Container) -> None:
         is_framed = not container.has_terminal
         stream = await Stream.open(exchange, _asked_streams(exchange), is_framed=is_framed)
         try:
-            with _ended_by_removal():
-                async with exchange.while_connected():
-                    if exchange.flag("logs"):
-                        output = await _earlier_output(container, status, stream)
-                    # One that asks for the logs of a container that has exited has come too late.
-                    if not exchange.flag("stream") or (status.result and exchange.flag("logs")):
-                        return
-                    if status.is_running and output:
-                        run = status.runs[-1]
-                    else:
-                        run = await container.next_run(status)
-                        output = Output(container.sandbox, run.id)
+            async with exchange.while_connected():
+                if exchange.flag("logs"):
+                    output = await _earlier_output(container, status, stream)
+                # One that asks for the logs of a container that has exited has come too late.
+                if not exchange.flag("stream") or (status.result and exchange.flag("logs")):
+                    return
+                if status.is_running and output:
+                    await _follow(exchange, container, stream, status.runs[-1], output, keys)
+                elif run := await _next_run_if_any(container, status):
+                    output = Output(container.sandbox, run.id)
                     await _follow(exchange, container, stream, run, output, keys)
         except (DSecError, HttpError) as error:
             await stream.send_error(str(error))

@@ -103,7 +103,7 @@ class Publisher:
                     while True:
                         try:
                             await listener.serve(functools.partial(self._carry, port), self._tasks)
-                        except* OSError:  # No descriptor is free.
+                        except* (OSError, anyio.BrokenResourceError):  # No descriptor is free.
                             await anyio.sleep(_RETRY_S)
         finally:
             closed.set()

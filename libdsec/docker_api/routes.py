@@ -75,6 +75,8 @@ class Routes:
     def _on_container(self, handler: Callable[[Exchange, Container], Awaitable[None]]) -> Handler:
         async def handle(exchange: Exchange, reference: str) -> None:
             container = await self._containers.find(reference)
+            if handler is not lifecycle.inspect:
+                container.check_caller(exchange.peer.caller)
             try:
                 await handler(exchange, container)
             except SandboxEnded as error:

@@ -71,7 +71,7 @@ class Server:
         async with task_group() as tasks:
             containers = Containers(self._client, self._records, tasks, self._idle_limit_s)
             routes = Routes(self._client, containers, tasks)
-            await containers.resume()
+            containers.resume()
             on_ready()
             while True:
                 await anyio.wait_readable(listener)
@@ -94,6 +94,7 @@ class Server:
             while request := await http.read_head():
                 exchange = Exchange(peer, http, request)
                 await self._answer(routes, exchange)
+                await peer.send_spooled()
                 if exchange.is_taken_over or not http.keep_alive():
                     break
 

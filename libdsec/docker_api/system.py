@@ -65,6 +65,7 @@ class System:
             "ContainersPaused": states["paused"],
             "ContainersStopped": states.total() - states["running"] - states["paused"],
             "Images": len(await self._images.all()),
+            "ExperimentalBuild": False,
             "MemoryLimit": True,
             "SwapLimit": True,
             "CpuCfsPeriod": True,

@@ -224,3 +224,23 @@ def test_a_containers_settings_are_in_no_listing_or_log(engine, client):
     assert secret not in json.dumps([client.list(), client.trajectory(container.id)], default=repr)
     with client.attach(container.id).fork(1)[0]:
         assert engine.containers.list(all=True) == [container]
+
+
+def test_a_removal_takes_no_output_from_a_client_that_has_yet_to_read_it(engine):
+    expected = b"".join(b"%01000d\n" % number for number in range(1, 5001))
+    assert engine.containers.run("debian", "seq -f %01000g 5000", remove=True) == expected
+
+
+def test_a_removal_ends_a_stream_that_waits_for_the_start(engine):
+    container = engine.containers.create("debian", "true")
+    stream = container.attach(stream=True)
+    container.remove()
+    assert list(stream) == []
+
+
+def test_an_exit_that_nobody_has_seen_gets_no_code_after_the_removal(engine, client):
+    container = engine.containers.run("debian", "sleep 0.1", detach=True)
+    wait_until(lambda: client.stats(container.id).processes == 0)
+    container.remove(force=True)
+    with pytest.raises(NotFound):
+        container.wait()

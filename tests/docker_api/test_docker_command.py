@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+import socket
 
 from support.docker_api import docker_environment
 from support.nodes import wait_until
@@ -71,3 +72,10 @@ def test_run_and_exec_in_a_terminal(docker_command, node, tmp_path):
         terminal.shows("gave 5")
     finally:
         terminal.tmux("kill-server")
+
+
+def test_run_with_rm_ends_when_the_start_fails(docker_command, client):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = docker_command("run", "--rm", "-p", f"{taken.getsockname()[1]}:80", "debian", "true")
+    assert done.returncode == 125 and "address already in use" in done.stderr
+    assert client.list() == []

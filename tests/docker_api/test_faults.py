@@ -7,8 +7,9 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from docker.errors import APIError
+from docker.errors import APIError, NotFound
 
+from libdsec import Unavailable
 from support.docker_api import DockerApi, docker_client
 from support.nodes import aether_of, wait_until
 
@@ -52,6 +53,8 @@ def test_a_lost_sandbox_gives_errors_and_no_exit_code(engine, node, running):
             call()
         assert raised.value.is_server_error()
     running.remove(force=True)
+    with pytest.raises(NotFound):
+        by_name()
 
 
 @pytest.mark.slow
@@ -72,6 +75,19 @@ def test_a_fault_in_a_living_container_spoils_all_that_follows(engine, node, run
             call()
     [listed] = engine.api.containers(all=True)
     assert (listed["State"], listed["Status"]) == ("dead", "Dead")
+
+
+@pytest.mark.slow
+def test_a_fault_that_another_client_was_told_of_spoils_the_next_exec(node, client, running):
+    aether = aether_of(node, running)
+    os.kill(aether, signal.SIGSTOP)
+    try:
+        with pytest.raises(Unavailable, match="has been stopped"):
+            client.attach(running.id).run_shell("true")
+    finally:
+        os.kill(aether, signal.SIGCONT)
+    with pytest.raises(APIError, match="has been stopped"):
+        running.exec_run("true")
 
 
 def test_the_server_can_be_killed_and_started_again(node, client, scratch, tmp_path):

@@ -53,6 +53,12 @@ def test_an_archive_keeps_owners_modes_and_links_both_ways(engine):
     assert b"Linux" in members_of(container.get_archive("/proc/version")[0])["version"][1]
 
 
+def test_an_archive_gives_no_owner_to_what_a_planted_link_leads_to(running):
+    shell(running, "ln -s /root /tmp/tests")
+    running.put_archive("/tmp", images.tar(images.directory("tests", uid=NOBODY)))
+    assert shell(running, "stat -c %u:%a /root") == "0:700\n"
+
+
 @pytest.mark.parametrize(
     ("path", "archive", "status"),
     [
@@ -180,7 +186,9 @@ def test_a_client_of_the_node_has_only_its_own_rights(new_node, scratch):
     def bind(name):
         return run(name, {"Binds": [f"{top / name}:/x"]})
 
-    with docker_client(path):
+    with docker_client(path) as engine:
+        engine.containers.create("debian", "true", name="roots", volumes=[f"{top}/private:/x"])
+        assert "another user's bind mounts" in ask("POST", "/containers/roots/start")
         assert bind("own") == '{"StatusCode": 0}\n' and (top / "own/new").stat().st_uid == NOBODY
         assert "Permission denied" in bind("private")
         assert "Permission denied" in bind("public") and os.listdir(top / "public") == ["roots"]
@@ -189,3 +197,42 @@ def test_a_client_of_the_node_has_only_its_own_rights(new_node, scratch):
         path.chmod(0o666)
         assert "only root and" in ask("GET", "/_ping", groups=())
     assert node.client.list() == []
+
+
+def test_a_container_that_moves_a_bind_away_deletes_nothing(engine, tmp_path):
+    write_files(tmp_path, {"file": "kept"})
+    volumes = [f"{tmp_path}:/top/my work"]
+    container = engine.containers.run("debian", "sleep 99", volumes=volumes, detach=True)
+    assert b"busy" in container.exec_run("mv '/top/my work' /top/old").output
+    with pytest.raises(APIError, match="500.*has moved or replaced"):
+        shell(container, "mv /top /old; mkdir -p '/top/my work'")
+    assert (tmp_path / "file").read_text() == "kept"
+
+
+def test_changes_that_cannot_be_copied_are_never_lost_in_silence(engine, tmp_path):
+    write_files(tmp_path, {"file": "first"})
+    command = ["sh", "-c", "echo inside > /work/file; echo up; exec sleep 99"]
+    container = engine.containers.run("debian", command, volumes=[f"{tmp_path}:/work"], detach=True)
+    next(container.logs(stream=True))
+    (tmp_path / "file").write_text("outside")
+    with pytest.raises(APIError, match="501.*cannot merge"):
+        container.exec_run("true")
+    with pytest.raises(APIError, match="500.*a second removal"):
+        container.remove(force=True)
+    assert members_of(container.get_archive("/work/file")[0])["file"][1] == b"inside\n"
+    container.remove(force=True)
+
+
+def test_a_path_too_long_to_copy_spoils_only_its_own_container(engine, tmp_path):
+    script = "cd /work; for i in {1..17}; do mkdir $0; cd $0; done"
+    options = {"volumes": [f"{tmp_path}:/work"], "detach": True, "auto_remove": True}
+    container = engine.containers.run("debian", ["bash", "-c", script, "x" * 255], **options)
+    with pytest.raises(APIError, match="500.*too long"):
+        container.wait()
+    assert [each["Id"] for each in engine.api.containers(all=True)] == [container.id]
+    container.remove()
+
+
+def test_the_directories_above_a_bind_keep_their_modes(engine, tmp_path):
+    volumes = [f"{tmp_path}:/tmp/work"]
+    assert engine.containers.run("debian", "stat -c %a /tmp", volumes=volumes) == b"1777\n"

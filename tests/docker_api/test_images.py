@@ -36,7 +36,7 @@ def test_a_build_and_its_failure(engine, client, tmp_path):
     text = "FROM debian\nARG WORD\nCOPY data /\nRUN echo $WORD | tee -a /data\nCMD cat /data\n"
     (tmp_path / "Recipe").write_text(text + "LABEL dsec.job=images")
     options = {"dockerfile": "Recipe", "buildargs": {"WORD": "built"}, "labels": {"a": "b"}}
-    image, log = engine.images.build(path=str(tmp_path), tag="built:1", **options)
+    image, log = engine.images.build(path=str(tmp_path), tag="built:1", nocache=True, **options)
     assert {"stream": "built\n"} in list(log) and image.labels["a"] == "b"
     container = engine.containers.run("built:1", detach=True)
     assert list(container.logs(stream=True)) == [b"copied\n", b"built\n"]

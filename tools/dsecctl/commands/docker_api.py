@@ -1,5 +1,6 @@
 """The `docker-api` subcommand, which serves Docker's Engine API in front of a node or a cluster."""
 
+import functools
 import resource
 import signal
 import sys
@@ -11,15 +12,22 @@ import click
 from dsec.tools.dsecctl.options import seconds
 from libdsec import DSecClient, local_sockets, logs
 from libdsec.docker_api.server import Server
+from libdsec.docker_api.tasks import in_background
 
 _MOST_OPEN_FILES = 1 << 20
 
 
-async def _serve(address: str | None, path: Path, idle_limit_s: float | None) -> None:
+async def _serve(address: str | None, path: Path, idle_limit_s: float | None) -> int:
+    """Serve until a signal comes, and return its number."""
     async with DSecClient(address) as client:
-        with local_sockets.listen(path, None) as listener:
+        with (
+            local_sockets.listen(path, None) as listener,
+            anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, signal.SIGHUP) as signals,
+        ):
             server = Server(client, path.with_name(f"{path.name}.state"), idle_limit_s=idle_limit_s)
-            await server.serve(listener, lambda: click.echo(f"DOCKER_HOST=unix://{path}"))
+            announce = functools.partial(click.echo, f"DOCKER_HOST=unix://{path}")
+            async with in_background(lambda: server.serve(listener, announce)):
+                return await anext(signals)
 
 
 @click.command("docker-api")
@@ -50,8 +58,4 @@ def docker_api(address: str | None, path: Path, idle_limit: float | None) -> Non
     logs.configure("warning")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, _MOST_OPEN_FILES), most_files))
-    try:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        anyio.run(_serve, address, path.absolute(), idle_limit)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    sys.exit(128 + anyio.run(_serve, address, path.absolute(), idle_limit))
