@@ -128,6 +128,8 @@ def test_the_slower_cases_run(bench, tmp_path):
     names += ["copy-again", "store-size", "tree"]
     if shutil.which("buildah"):
         names.append("build")
+    if shutil.which("podman"):
+        names.append("docker-api")
     if servers.find_weed():
         names.append("mixed")
     done = bench(*names, *SMALL, "--samples=1", "--burst-size=1", "-o", "out")

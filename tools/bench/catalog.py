@@ -42,6 +42,7 @@ CASES = USUAL | {
     "store-size": Case("stores.size", is_its_own_peer=True),
     "tree": Case("trees.tree"),
     "build": Case("builds.build"),
+    "docker-api": Case("docker_api.docker_api"),
     "cli": Case("interaction.command_line"),
     "fncall": Case("fncalls.fncall", LARGE),
     "fncall-burst": Case("fncalls.burst", LARGE),
