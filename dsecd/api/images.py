@@ -190,8 +190,10 @@ async def remove_image(context: Context, request: requests.OnImage) -> None:
 
 
 @handles(operations.INSPECT_IMAGE)
-async def inspect_image(context: Context, request: requests.OnStack) -> ImageDetails:
+async def inspect_image(context: Context, request: requests.InspectImage) -> ImageDetails:
     images = await _stack(context, request)
+    if not request.with_layers:
+        return ImageDetails(images[0].info(), [])
     layers = await context.node.host.images.layers.inspect(images)
     return ImageDetails(images[0].info(), layers)
 

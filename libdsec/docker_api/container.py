@@ -25,6 +25,7 @@ from libdsec.errors import DSecError, InvalidArgument, SandboxEnded, Unavailable
 from libdsec.http_server import HttpError
 from libdsec.local_sockets import Caller
 from libdsec.process import Process
+from libdsec.results import SandboxInfo
 from libdsec.sandbox import Sandbox
 
 NAME_LABEL = "docker.name"
@@ -37,6 +38,7 @@ _RUNS_KEPT = 8
 _STOP_TIMEOUT_S = 10
 _POLL_INTERVAL_S = 1
 _SPOOL_TIMEOUT_S = 60
+_NEW_S = 0.01
 _LINGER_S = 1
 """A container that removes itself stays this long, as clients count on reading its logs first."""
 
@@ -63,6 +65,7 @@ class Container:
         self.name = status.info.labels[NAME_LABEL]
         self.sandbox = Sandbox(surroundings.client._requester, self.id)
         self.last = status
+        self._loaded_at = time.monotonic()
         note = json.loads(status.note or "{}")
         self.config: dict[str, Any] = note.get("config") or {}
         self.host_config: dict[str, Any] = note.get("host_config") or {}
@@ -105,7 +108,11 @@ class Container:
     @property
     def fault(self) -> str | None:
         """The first fault of the platform that has touched it, after which no result counts."""
-        return self._fault or _first_fault(self.last)
+        return self._fault or _first_fault(self.last.info)
+
+    async def look_for_faults(self) -> None:
+        """Ask the node, since another call may have had the only report of a fault."""
+        self._fault = self._fault or _first_fault(await self.sandbox.info())
 
     def check_no_fault(self) -> None:
         if self.fault:
@@ -134,6 +141,11 @@ class Container:
 
     # Its state.
 
+    @property
+    def is_brand_new(self) -> bool:
+        """Whether it has never run, by what the node has said only a moment ago."""
+        return not (self.last.runs or self.ending) and time.monotonic() < self._loaded_at + _NEW_S
+
     async def status(self, *, wait: bool = False) -> Status:
         """Ask the node. If the container has exited, first finish what follows from that."""
         known = self.last
@@ -142,7 +154,7 @@ class Container:
         except SandboxEnded as error:
             await self.note_error(error)
             raise
-        self._fault = self._fault or _first_fault(status)
+        self._fault = self._fault or _first_fault(status.info)
         if status.result:
             await self._settle(status.runs[-1])
         # Answers can overtake each other. That of an exit is final for its run.
@@ -457,8 +469,8 @@ class Container:
                 await self.remove(force=True)
 
 
-def _first_fault(status: Status) -> str | None:
-    return next((each.cause for each in status.info.platform_faults), None)
+def _first_fault(info: SandboxInfo) -> str | None:
+    return next((each.cause for each in info.platform_faults), None)
 
 
 def _removed() -> SandboxEnded:

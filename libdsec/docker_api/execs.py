@@ -128,8 +128,7 @@ class Execs:
                     await stream.send(pieces)
             result = await process.wait()
             await container.copy_out()
-            with contextlib.suppress(SandboxEnded):
-                await container.status()  # Another call may have had a fault's only report.
+            await container.look_for_faults()
             container.check_trusted()
             running.exit_code = result.exit_code
         except (DSecError, HttpError, OSError) as error:

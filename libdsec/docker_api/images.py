@@ -15,6 +15,7 @@ from libdsec.docker_api.exchange import Exchange
 from libdsec.errors import NotFound
 from libdsec.http_server import HttpError
 from libdsec.image_directory import DOCKER_HUB, STEP_PREFIX
+from libdsec.protocol import operations
 from libdsec.results import ImageInfo
 
 UNTAGGED_PREFIX = "dsec-untagged:"
@@ -102,7 +103,9 @@ class Images:
 
     async def _stored(self, name: str) -> ImageInfo | None:
         with contextlib.suppress(NotFound):
-            return self.remember((await self._client.inspect_image(name)).image)
+            arguments = {"name": name, "with_layers": False}
+            details = await self._client._requester.call(operations.INSPECT_IMAGE, arguments)
+            return self.remember(details.image)
         return None
 
     async def find(self, reference: str) -> ImageInfo:

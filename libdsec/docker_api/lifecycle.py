@@ -121,7 +121,8 @@ async def _wait_after_head(exchange: Exchange, container: Container, condition: 
 
 
 async def inspect(exchange: Exchange, container: Container) -> None:
-    await container.status()
+    if not container.is_brand_new:  # docker-py inspects each container as part of making it.
+        await container.status()
     await exchange.reply(200, descriptions.inspection(container))
 
 

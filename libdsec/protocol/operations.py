@@ -809,7 +809,7 @@ LIST_IMAGES = Operation(
 )
 INSPECT_IMAGE = Operation(
     "inspect_image",
-    requests.OnStack,
+    requests.InspectImage,
     ImageDetails,
     route=Destination.ANY_NODE,
     permission=None,

@@ -490,6 +490,12 @@ class OnStack(OnImage):
     layers: LayerNames = ()
 
 
+class InspectImage(OnStack):
+    """Describe an image. `with_layers` asks what the node has of each layer, which takes longer."""
+
+    with_layers: Flag = True
+
+
 class PullImage(OnImage):
     """Import an image from a registry."""
 

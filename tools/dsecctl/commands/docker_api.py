@@ -58,4 +58,5 @@ def docker_api(address: str | None, path: Path, idle_limit: float | None) -> Non
     logs.configure("warning")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, _MOST_OPEN_FILES), most_files))
-    sys.exit(128 + anyio.run(_serve, address, path.absolute(), idle_limit))
+    # Under asyncio, anyio serves each request more slowly than under trio.
+    sys.exit(128 + anyio.run(_serve, address, path.absolute(), idle_limit, backend="trio"))
