@@ -36,6 +36,8 @@ from dsec.dsecd.network.gateway_link import GatewayStarter
 from dsec.dsecd.network.keeper import NetworkKeeper
 from dsec.dsecd.network.network import Network
 from dsec.dsecd.node import Node
+from dsec.dsecd.outcomes.kept_disks import KeptDisks
+from dsec.dsecd.outcomes.outcomes import Outcomes
 from dsec.dsecd.replay import detached
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.sandboxes.pausing import Pauser
@@ -61,6 +63,8 @@ _ROOM_TO_MAKE_AHEAD_BYTES = 32 << 20
 _TRIM_INTERVAL_S = 20
 _CACHES_KEEP_RESERVES = 3
 """Caches give way well before the disk counts as low, so that no sandbox is blamed for them."""
+_KEPT_DISKS_KEEP_RESERVES = 2.5
+"""So do the disks of ended sandboxes, if that has not been enough."""
 
 
 class Assembly:
@@ -234,6 +238,12 @@ class Assembly:
 
         sandboxes = Registry(state.node_id, records)
         trajectories = Trajectories(state.trajectories, config, host.disk.spare_bytes, self._board)
+        summaries_file = None if role.shard is None else state.summaries(role.shard)
+        outcomes = Outcomes(summaries_file, records, trajectories, config.log_retention_s)
+        self._cleanups.callback(outcomes.close)
+        kept_disks = KeptDisks(
+            state.kept_disks, config, role, host.images.layers.local, outcomes, self._discard_soon
+        )
         network = Network(
             keeper=self.parts.network_keeper,
             starter=self._gateways,
@@ -265,6 +275,8 @@ class Assembly:
             judge=judge,
             network=network,
             trajectories=trajectories,
+            outcomes=outcomes,
+            kept_disks=kept_disks,
             pauser=Pauser(host.memory, nursery, prefetches=config.prefetch_on_resume),
             nursery=nursery,
         )
@@ -277,6 +289,7 @@ class Assembly:
             rollouts=Rollouts(state.rollouts, config.log_quota_mb << 20, role.owns),
             functions=Functions(config, self.containers, host, judge, nursery),
             ready_made=facilities.ready_made,
+            outcomes=outcomes,
         )
         node = Node(
             host=host,
@@ -285,6 +298,7 @@ class Assembly:
             judge=judge,
             network=network,
             trajectories=trajectories,
+            outcomes=outcomes,
             rollouts=shard.rollouts,
             functions=shard.functions,
             replies=replies,
@@ -304,6 +318,7 @@ class Assembly:
 
     async def adopt(self) -> None:
         """Take over the sandboxes that this shard's predecessors have left."""
+        self.node.manager.kept_disks.load()
         await self.node.manager.adopt(self.containers, self._state.discard)
 
     def start_shard_tasks(self) -> None:
@@ -315,10 +330,14 @@ class Assembly:
             node.sandboxes.records.catch_up()
             if node.host.disk.gauge.level < _CACHES_KEEP_RESERVES:
                 node.host.images.snapshots.forget_all()
+            if node.host.disk.gauge.level < _KEPT_DISKS_KEEP_RESERVES:
+                node.manager.kept_disks.make_room(node.host.disk.kept_free / self._role.shard_count)
 
         node.host.start_tasks(sandboxes, nursery)
         nursery.start_soon(node.judge.run)
         nursery.start_soon(node.trajectories.keep_sweeping, sandboxes)
+        nursery.start_soon(node.outcomes.run, [*sandboxes])
+        nursery.start_soon(node.manager.kept_disks.keep_sweeping)
         nursery.start_soon(detached.resume_all_steps, node)
         node.rollouts.run(lambda journal: nursery.start_soon(driver.drive, node, journal))
         nursery.start_soon(node.host.disk.run, sandboxes, after_a_look_at_the_disk)

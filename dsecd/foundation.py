@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import resource
+import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -14,6 +15,7 @@ from dsec.dsecd.common.role import Role
 from dsec.dsecd.config.node_config import Config
 from dsec.dsecd.host import leftovers
 from dsec.dsecd.host.state import FORMAT, StateDirectory
+from dsec.dsecd.outcomes.index import SummaryIndex
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.sandboxes.sandbox import Setup
 from dsec.isolation import pressure
@@ -87,7 +89,26 @@ def _read_records(state: StateDirectory, role: Role) -> Recorded:
         recorded = [each for records in files.values() for each in records.running()]
     for number in numbers[role.shard_count :]:
         state.records(number).unlink()
+    with contextlib.suppress(sqlite3.OperationalError):  # The disk may be full.
+        _distribute_summaries(state, role)
     return recorded
+
+
+def _distribute_summaries(state: StateDirectory, role: Role) -> None:
+    numbers = [n for n in range(MAX_SHARDS) if n < role.shard_count or state.summaries(n).exists()]
+    if len(numbers) == 1:
+        return
+    with contextlib.ExitStack() as stack:
+        files = {
+            number: stack.enter_context(contextlib.closing(SummaryIndex(state.summaries(number))))
+            for number in numbers
+        }
+        for number, index in files.items():
+            index.distribute(lambda sandbox_id: files[role.shard_of(sandbox_id)])
+            if number >= role.shard_count:
+                index.give_calls_to(files[0])
+    for number in numbers[role.shard_count :]:
+        state.summaries(number).unlink()
 
 
 def _upgrade(state: StateDirectory) -> None:

@@ -13,6 +13,7 @@ from dsec.dsecd.host.host import Host
 from dsec.dsecd.host.replies import Replies
 from dsec.dsecd.lifecycle.manager import Manager
 from dsec.dsecd.network.network import Network
+from dsec.dsecd.outcomes.outcomes import Outcomes
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.sandboxes.registry import Registry
 from dsec.dsecd.shard import Report, Shard
@@ -42,6 +43,8 @@ class Node:
     """Enforces sandboxes' network rules."""
     trajectories: Trajectories
     """The log of each sandbox's operations."""
+    outcomes: Outcomes
+    """How each sandbox has fared."""
     rollouts: Rollouts
     """The agent loops that run on the node."""
     functions: Functions

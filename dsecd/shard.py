@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Self
 
+import trio
+
 from dsec.dsecd.common.tasks import for_each
 from dsec.dsecd.core.usage import Headroom
 from dsec.dsecd.faults.judge import Judge
@@ -13,12 +15,16 @@ from dsec.dsecd.host.host import Host
 from dsec.dsecd.host.metrics import Counts
 from dsec.dsecd.lifecycle.manager import Manager
 from dsec.dsecd.network.network import Network
+from dsec.dsecd.outcomes.index import Group
+from dsec.dsecd.outcomes.outcomes import Outcomes, Selection
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.sandboxes.registry import Registry
 from dsec.dsecd.sandboxes.sandbox import Sandbox
 from dsec.isolation.ready_made import ReadyMade
 from libdsec.results import Paused, RolloutInfo, SandboxInfo
+from libdsec.summaries import SandboxSummary
 
+_FINISH_WAIT_S = 5
 _UPDATES_AT_ONCE = 64
 
 
@@ -76,6 +82,7 @@ class Shard:
     rollouts: Rollouts
     functions: Functions
     ready_made: ReadyMade
+    outcomes: Outcomes
 
     # Figures.
 
@@ -116,6 +123,20 @@ class Shard:
 
     async def ended_after(self, sandbox_id: str) -> list[SandboxInfo]:
         return self.sandboxes.ended_after(sandbox_id)
+
+    async def _wait_for_the_ended(self) -> None:
+        """Let the sandboxes that have just ended get their last events, unless that takes long."""
+        with trio.move_on_after(_FINISH_WAIT_S):
+            for each in [*self.manager.events.unfinished]:
+                await self.manager.wait_until_finished(each)
+
+    async def job_groups(self, project: str | None, job: str | None, max_ids: int) -> list[Group]:
+        await self._wait_for_the_ended()
+        return await self.outcomes.groups(project, job, max_ids)
+
+    async def summaries(self, wanted: Selection) -> list[SandboxSummary]:
+        await self._wait_for_the_ended()
+        return await self.outcomes.select(wanted)
 
     async def rollout_infos(self, project: str | None) -> list[RolloutInfo]:
         journals = self.rollouts.by_id.values()

@@ -177,6 +177,12 @@ class HostProcesses(Protocol):
         It may still work once the sandbox has ended.
         """
 
+    def open_overlay(self, stack: ExitStack) -> Overlay:
+        """Return its root, which lasts as long as `stack`, even past its end. This blocks."""
+
+    def memory_peak_bytes(self) -> int:
+        """Return the most that it has had, until its cgroups are removed."""
+
     def frozen_changes(self) -> AbstractAsyncContextManager[Overlay]:
         """Stop everything in the sandbox, and its commands' clocks, and give its changes."""
 

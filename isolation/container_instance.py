@@ -191,6 +191,10 @@ class Container(ProcessTree):
     def read_usage(self) -> Usage:
         return self._cgroups.usage(self._cgroup)
 
+    def memory_peak_bytes(self) -> int:
+        name = "memory.peak" if self._cgroups.version == 2 else "memory.max_usage_in_bytes"
+        return int((self.cgroup("memory") / name).read_bytes())
+
     async def usage(self) -> Usage:
         return self.read_usage()
 
@@ -265,7 +269,7 @@ class Container(ProcessTree):
                     stack.callback(self.freeze, False)
                     self.freeze(True)
                     await self._wait_until_frozen()
-                    yield await run_blocking(self._open_overlay, stack)
+                    yield await run_blocking(self.open_overlay, stack)
                 except OSError as error:
                     aether.check()
                     raise Unavailable(f"cannot open the sandbox's changes: {error}") from None
@@ -283,7 +287,7 @@ class Container(ProcessTree):
                 raise Unavailable("one of its processes is stuck, and cannot be frozen")
             await trio.sleep(min(waited / 2, 0.05))
 
-    def _open_overlay(self, stack: contextlib.ExitStack) -> Overlay:
+    def open_overlay(self, stack: contextlib.ExitStack) -> Overlay:
         def path_of(fd: int) -> str:
             stack.callback(os.close, fd)
             return f"/proc/{os.getpid()}/fd/{fd}"
@@ -296,7 +300,7 @@ class Container(ProcessTree):
 
     def open_upper(self, stack: contextlib.ExitStack) -> str:
         has_own_disk = os.path.exists(f"{self._directory}/{IMAGE}")
-        return self._open_overlay(stack).upper if has_own_disk else f"{self._directory}/upper"
+        return self.open_overlay(stack).upper if has_own_disk else f"{self._directory}/upper"
 
     def open_network(self) -> int:
         return os.open(f"/proc/{self._aether_pid()}/ns/net", os.O_RDONLY)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         PackageRule,
     )
     from libdsec.client import DSecClient
+    from libdsec.diffs import Change
     from libdsec.errors import (
         AlreadyExists,
         CommandFailed,
@@ -67,11 +68,13 @@ if TYPE_CHECKING:
     from libdsec.sandbox import Sandbox
     from libdsec.session import Session
     from libdsec.streams import OutputStream
+    from libdsec.summaries import JobGroup, JobInfo, JobReport, SandboxSummary
     from libdsec.trajectory import Step
 
 __all__ = [
     "AlreadyExists",
     "Answer",
+    "Change",
     "ClusterNode",
     "Collected",
     "CommandFailed",
@@ -90,6 +93,9 @@ __all__ = [
     "ImageDetails",
     "ImageInfo",
     "InvalidArgument",
+    "JobGroup",
+    "JobInfo",
+    "JobReport",
     "LayerInfo",
     "ModelCall",
     "Mount",
@@ -118,6 +124,7 @@ __all__ = [
     "SandboxEnded",
     "SandboxInfo",
     "SandboxLost",
+    "SandboxSummary",
     "Session",
     "SessionEnded",
     "Snapshot",
@@ -147,6 +154,8 @@ _MODULES = (
     "session",
     "streams",
     "trajectory",
+    "summaries",
+    "diffs",
 )
 """The modules that define those names. Each is imported only if the earlier ones lack a name."""
 

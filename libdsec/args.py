@@ -86,6 +86,7 @@ class _Settings:
 
     memory_up_to_mb: int | None = field(default=None, kw_only=True)
     mounts: Sequence[Mount] | None = field(default=None, kw_only=True)
+    keep_disk: Literal["never", "failed", "always"] | None = field(default="never", kw_only=True)
 
 
 @dataclass
@@ -149,6 +150,7 @@ class DSecFnCallArgs:
     qos: Literal["best_effort", "latency_sensitive"] = "best_effort"
     gpus: int = 0
     gpu_mode: Literal["exclusive", "shared"] = "exclusive"
+    job: str | None = None
 
 
 @dataclass
@@ -186,6 +188,8 @@ def to_wire(args: object, wanted: str | None = None) -> dict[str, Any]:
         if isinstance(args, kind):
             given = vars(args) | {"network_rules": rules_to_wire(args.network_rules)}
             given["backend"] = None if backend == "container" else backend
+            if args.keep_disk == "never":  # An older node does not know the argument.
+                del given["keep_disk"]
             return {name: value for name, value in given.items() if value is not None}
     expected = " or ".join(kind.__name__ for kind in kinds.values())
     raise InvalidArgument(f"expected {expected}, not {type(args).__name__}")

@@ -13,6 +13,7 @@ from libdsec._cluster import ClusterCalls
 from libdsec._embedded import StrPath
 from libdsec._exchange import Exchange, ProgressHandler
 from libdsec._inputs import Content, local_path, plain, to_list
+from libdsec._jobs import JobCalls
 from libdsec._replay_session import ReplaySession
 from libdsec.args import (
     DSecContainerRunArgs,
@@ -45,7 +46,7 @@ from libdsec.trajectory import Step, read_trajectory
 _TIMEOUT_SLACK_S = 2.0  # The node enforces a timeout itself, and says why it passed.
 
 
-class DSecClient(BaseClient, ClusterCalls):
+class DSecClient(BaseClient, ClusterCalls, JobCalls):
     """A connection to a node or a cluster, for asyncio or trio. Tasks may share it."""
 
     async def node_load(self) -> NodeLoad:

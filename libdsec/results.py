@@ -38,6 +38,21 @@ class Result:
         return self.stderr_bytes.decode(errors="replace")
 
 
+def ungradable(reason: str) -> Result:
+    """Return the result of a grading for which the agent's work could not be copied."""
+    return Result(
+        exit_code=125,
+        outcome="ungradable",
+        stdout_bytes=b"",
+        stderr_bytes=reason.encode(),
+        truncated=False,
+        duration_s=0,
+        cpu_time_s=0,
+        stalled_s=0,
+        oom_kills=0,
+    )
+
+
 @dataclass(frozen=True)
 class Verdict(Result):
     """How a grader's command ended. If the work could not be copied, it is `ungradable`."""
@@ -132,6 +147,7 @@ class SandboxInfo:
     platform_faults: list[PlatformFault] = field(default_factory=list)
     """Every platform fault that has touched it, during a call or between calls, oldest first."""
     mounts: list[dict[str, Any]] = field(default_factory=list)
+    keep_disk: str = "never"
 
     def __post_init__(self) -> None:
         # The faults arrive as plain maps from the wire and from the node's records.

@@ -14,6 +14,7 @@ from libdsec._requester import Requester
 from libdsec._target import Target
 from libdsec._vms import VmCalls
 from libdsec.args import NetworkRules, rules_to_wire
+from libdsec.diffs import Change, change_from_wire
 from libdsec.errors import InvalidArgument, NotFound, SandboxEnded
 from libdsec.ports import HttpOptions, PortConnection
 from libdsec.process import Process
@@ -29,26 +30,13 @@ from libdsec.results import (
     Stats,
     Verdict,
     from_wire,
+    ungradable,
 )
 from libdsec.session import Session
 from libdsec.streams import OnGap, check_on_gap
 
 _TERMINAL_SIZE = (24, 80)
 _MAX_FETCHED_BYTES = 256 << 20
-
-
-def _ungradable(reason: str) -> Verdict:
-    return Verdict(
-        exit_code=125,
-        outcome="ungradable",
-        stdout_bytes=b"",
-        stderr_bytes=reason.encode(),
-        truncated=False,
-        duration_s=0,
-        cpu_time_s=0,
-        stalled_s=0,
-        oom_kills=0,
-    )
 
 
 class Sandbox(FileCalls, VmCalls):
@@ -280,7 +268,7 @@ class Sandbox(FileCalls, VmCalls):
         made = await self._requester.call(operations.VERIFY, arguments)
         check = options.pop("check", False)
         if "refusal" in made:
-            return _commands.checked(_ungradable(made["refusal"]), check)
+            return _commands.checked(Verdict(**vars(ungradable(made["refusal"]))), check)
         async with Sandbox(self._requester, made["id"]) as grader:
             for path, content in contents.items():
                 await grader.write_file(path, content, user=0)
@@ -293,6 +281,25 @@ class Sandbox(FileCalls, VmCalls):
                     )
         verdict = Verdict(**vars(result), files=fetched, grader_id=grader.id)
         return _commands.checked(verdict, check)
+
+    async def record_reward(self, value: float, /, **details: Any) -> None:
+        """Note the trainer's reward in the sandbox's log and its job, also after its end.
+
+        `details` are logged with it, and may be anything that JSON can hold. The last call counts.
+        """
+        value = plain(value)
+        arguments = {"id": self.id, "value": int(value) if type(value) is bool else value}
+        await self._requester.call(operations.RECORD_REWARD, arguments | {"details": details})
+
+    async def diff(self, paths: Sequence[Text] = (), *, patch: bool = False) -> list[Change]:
+        """Return what has changed since the image, under `paths` or anywhere, in order of path.
+
+        With `patch`, each change has its text. After the end, this needs `keep_disk`.
+        """
+        encoded = [to_bytes("paths", each) for each in to_list("paths", paths or (), "paths")]
+        arguments = {"id": self.id, "paths": encoded, "with_content": patch}
+        rows = await self._requester.rows(operations.DIFF, arguments)
+        return [change_from_wire(row, with_patch=patch) for row in rows]
 
     async def events(self) -> list[Event]:
         """Return what the sandbox has tried and been refused, oldest first, also after its end."""

@@ -4,14 +4,14 @@ import dataclasses
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from libdsec import wire
 from libdsec._requester import Requester
 from libdsec.protocol import operations
 from libdsec.protocol.operations import OPERATIONS
 from libdsec.protocol.replies import TrajectoryPage
-from libdsec.results import Result, from_wire
+from libdsec.results import Result, from_wire, ungradable
 
 _SHOWN_CHARACTERS = 200
 
@@ -29,7 +29,7 @@ class Step:
     started_at: float
     ended_at: float | None = None
     result: Result | None = None
-    """The Result, if the step is a command."""
+    """The Result, if the step is a command. That of a `verify` has the end of its output."""
     output: bytes = b""
     """The output of any other step, such as the content of a file."""
     reply: Any = None
@@ -38,6 +38,16 @@ class Step:
     is_whole: bool = True
     """Whether the log has all of its arguments, input and output."""
     has_all_input: bool = True
+    gaps: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For "stdout" and "stderr", where the log lacks the middle, and how many bytes that had."""
+
+    def shown_output(self, name: Literal["stdout", "stderr"]) -> str:
+        """Return one of a command's outputs as text, with a line that marks any gap."""
+        data: bytes = getattr(self.result, f"{name}_bytes", b"")
+        if name in self.gaps:
+            at, size = self.gaps[name]
+            data = data[:at] + b"\n[%d bytes are not in the log]\n" % size + data[at:]
+        return data.decode(errors="replace")
 
 
 def _text(value: object) -> str:
@@ -62,6 +72,12 @@ class _Draft:
 
     step: Step
     streams: list[bytearray] = field(default_factory=lambda: [bytearray() for _ in range(3)])
+
+    def add_tail(self, stream: int, skipped: int, content: bytes) -> None:
+        if skipped:
+            name = "stdout" if stream == wire.STDOUT else "stderr"
+            self.step.gaps[name] = (len(self.streams[stream]), skipped)
+        self.streams[stream] += content
 
     def so_far(self) -> Step:
         return dataclasses.replace(
@@ -94,6 +110,8 @@ class _Reader:
         self.steps: list[Step] = []
         self._on_step = on_step
         self._drafts: dict[bytes, _Draft] = {}
+        self._grading: dict[bytes, Step] = {}
+        """The `verify` steps that have made a grader, and whose verdicts have not been read."""
         self._ending: list[Any] | None = None
 
     def take(self, kind: str, id: bytes, *fields: Any) -> None:
@@ -111,14 +129,33 @@ class _Reader:
             self.steps.append(step)
         elif kind == "data" and id in self._drafts:
             self._drafts[id].streams[fields[0]] += fields[1]
+        elif kind == "tail" and id in self._drafts:
+            self._drafts[id].add_tail(*fields[:3])
         elif kind == "end" and id in self._drafts:
             step = self._drafts.pop(id).finish(*fields[:4])
             self.steps[step.number] = step
-            self._on_step(step)
+            if step.operation == operations.VERIFY.name and step.reply:
+                self._begin_grading(id, step)
+            else:
+                self._on_step(step)
+        elif kind == "verdict" and id in self._grading:
+            self._add_verdict(self._grading.pop(id), fields[0], from_wire(Result, fields[1]))
         elif kind == "ended":
             self._ending = [*fields]
 
+    def _begin_grading(self, id: bytes, step: Step) -> None:
+        if "refusal" in step.reply:
+            self._add_verdict(step, step.ended_at, ungradable(step.reply["refusal"]))
+        else:
+            self._grading[id] = step
+
+    def _add_verdict(self, step: Step, ended_at: float | None, verdict: Result) -> None:
+        self.steps[step.number] = dataclasses.replace(step, ended_at=ended_at, result=verdict)
+        self._on_step(self.steps[step.number])
+
     def close(self) -> None:
+        for step in self._grading.values():
+            self._on_step(step)
         for draft in self._drafts.values():
             self.steps[draft.step.number] = step = draft.so_far()
             self._on_step(step)

@@ -7,6 +7,7 @@ implement.
 from dsec.dsecd.api import (
     commands,
     density,
+    diffs,
     files,
     fncalls,
     graders,
@@ -14,6 +15,7 @@ from dsec.dsecd.api import (
     init_processes,
     lifecycle,
     network,
+    outcomes,
     ports,
     processes,
     rollouts,
@@ -27,6 +29,7 @@ from dsec.dsecd.api import (
 __all__ = [
     "commands",
     "density",
+    "diffs",
     "files",
     "fncalls",
     "graders",
@@ -34,6 +37,7 @@ __all__ = [
     "init_processes",
     "lifecycle",
     "network",
+    "outcomes",
     "ports",
     "processes",
     "rollouts",

@@ -10,6 +10,7 @@ from dsec.dsecd.fncalls.arguments import MAX_INPUTS, Function
 from dsec.dsecd.fncalls.functions import Fields
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
+from dsec.dsecd.outcomes.index import CallKind
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument, NoCapacity
 from libdsec.protocol import operations, requests
@@ -42,6 +43,15 @@ async def _receive_content(call: Call, request: requests.FunctionCall) -> _Conte
     return _Content(code, files, [checks.data("stdin", each) for each in inputs])
 
 
+def _outcome(fields: Fields) -> str:
+    """Return the word under which a job counts a call's result."""
+    if "error" in fields:
+        return "platform_fault"
+    if fields["outcome"] == "exited":
+        return "failed" if fields["exit_code"] else "succeeded"
+    return str(fields["outcome"])
+
+
 @handles(operations.FNCALL)
 async def fncall(context: Context, request: requests.FunctionCall) -> list[Any] | None:
     """Send each result on stream 1, with its input's number. A lone small one is the reply.
@@ -62,6 +72,9 @@ async def fncall(context: Context, request: requests.FunctionCall) -> list[Any] 
         write_lock = trio.Lock()
 
         async def deliver(number: int, fields: Fields) -> None:
+            if function.job:
+                kind = CallKind(function.job, function.project, _outcome(fields))
+                context.node.outcomes.count_call(kind)
             output = len(fields.get("stdout_bytes", b"")) + len(fields.get("stderr_bytes", b""))
             is_small = output < _INLINE_BYTES and not function.fetched and "error" not in fields
             if len(content.inputs) == 1 and is_small:

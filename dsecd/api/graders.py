@@ -13,6 +13,7 @@ from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import copies, guards, mounts
 from dsec.dsecd.lifecycle.copies import GraderOptions
+from dsec.dsecd.outcomes import verdicts
 from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox
@@ -22,6 +23,7 @@ from dsec.lazyfs.snapshots.inodes import Refused
 from dsec.lazyfs.snapshots.selection import GraderFiles
 from libdsec.errors import InvalidArgument
 from libdsec.protocol import operations, replies, requests
+from libdsec.results import ungradable
 
 
 def _absolute(agent: Sandbox, name: str, paths: Sequence[bytes]) -> list[str]:
@@ -62,7 +64,11 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
     names = [canonical_name(each) for each in request.layers]
     tests = await images.layers.catalog.get_all(names, agent.info.project)
     options = GraderOptions(
-        tests=tests, rules=rules, hidden_paths=hidden, qos=request.qos or agent.info.qos
+        tests=tests,
+        rules=rules,
+        hidden_paths=hidden,
+        qos=request.qos or agent.info.qos,
+        verify_step=call.request_id.hex(),
     )
     [request_id] = fork_requests(call.request_id, 1)
     sandbox_id = node.sandboxes.id_beside(request_id, agent.info.id)
@@ -76,6 +82,7 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
             taken = await images.snapshots.copy_for_grader(subject, files, tests, held)
         except Refused as refusal:
             agent.tally.note("limit", "verify")
+            verdicts.summarise(node.outcomes, agent.info, ungradable(str(refusal)), agent.secrets)
             return {"refusal": str(refusal)}
         for path in taken.dropped:
             agent.tally.note("escaping_link", path)

@@ -30,11 +30,8 @@ async def events(context: Context, request: requests.OnSandbox) -> list[Event]:
         gathered = await node.manager.events.of_live(found) if found.info.state != "ended" else []
         if found.info.state != "ended":
             return gathered
-        await found.gone.wait()
         found = found.info
-    unfinished = node.manager.events.unfinished.get(found.id)
-    if unfinished is not None:
-        await unfinished.wait()
+    await node.manager.wait_until_finished(found.id)
     trajectory = node.trajectories.find(found.id)
     if trajectory is None:
         raise NotFound(f"the sandbox {found.id[:12]} has ended, and the node has no log of it")

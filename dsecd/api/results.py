@@ -87,6 +87,7 @@ async def deliver(
         outputs = (await _relay(op, call, 0, stdout), await _relay(op, call, 1, stderr))
     result = result_of(node, done, outputs)
     await node.judge.check(sandbox, call, evidence_of(done), lambda: result)
+    sandbox.waited_s += result.stalled_s
     if result.exit_code or result.oom_kills or result.truncated:
         _note_limits(sandbox, result)
     return result

@@ -17,7 +17,7 @@ from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import copies
 from dsec.dsecd.lifecycle.image_settings import checked_command, words_of
 from dsec.dsecd.sandboxes.registry import fork_requests
-from dsec.dsecd.sandboxes.sandbox import Sandbox
+from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup
 from dsec.lazyfs.build import checked_settings
 from dsec.lazyfs.names import canonical_name, is_digest
 from dsec.lazyfs.snapshots.jobs import Part
@@ -26,7 +26,7 @@ from libdsec import checks
 from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.image_variables import set_variables
 from libdsec.protocol import operations, requests
-from libdsec.results import Snapshot
+from libdsec.results import SandboxInfo, Snapshot
 from libdsec.rooted_paths import resolve
 
 
@@ -98,6 +98,27 @@ async def _copy_of(
         yield copy
 
 
+@contextlib.asynccontextmanager
+async def _origin_of_forks(
+    context: Context, request: requests.Fork, ids: list[str], deadline: float | None
+) -> AsyncIterator[tuple[SandboxInfo, Setup, Copy]]:
+    """Yield what forks start from, which is a running sandbox or the disk that one has left."""
+    node = context.node
+    info = context.info(request.id)  # It may change while the copy is being made.
+    if info.state == "ended" and info.keep_disk != "never" and not request.processes:
+        await node.manager.wait_until_finished(info.id)
+        with node.manager.kept_disks.opened(info) as setup:
+            yield copies.as_parent(info), setup, Copy(local_layers=setup.local_layers)
+        return
+    parent = context.running(request.id)
+    setup = parent.setup
+    if setup.volumes:
+        raise Unsupported("a sandbox with a volume cannot be forked, as the fork would lack it")
+    node.host.admission.check_open()
+    async with _copy_of(context, parent, ids, deadline, request.processes) as copy:
+        yield info, setup, copy
+
+
 @handles(operations.FORK)
 async def fork(context: Context, request: requests.Fork) -> list[str]:
     """Make all the forks or none, and return their ids."""
@@ -110,17 +131,10 @@ async def fork(context: Context, request: requests.Fork) -> list[str]:
 
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(undo.run)  # An earlier daemon may have made some.
-        parent = context.running(request.id)
-        if parent.setup.volumes:
-            raise Unsupported("a sandbox with a volume cannot be forked, as the fork would lack it")
-        node.host.admission.check_open()
-        info = parent.info  # Both may change while the copy is being made.
-        if request.labels:
-            labels = checks.labels("labels", {**info.labels, **request.labels})
-            info = dataclasses.replace(info, labels=labels)
-        setup = parent.setup
+        labels = checks.labels("labels", {**context.info(request.id).labels, **request.labels})
         on_failure.callback(node.host.images.snapshots.forget, parent_id)
-        async with _copy_of(context, parent, ids, deadline, request.processes) as copy:
+        async with _origin_of_forks(context, request, ids, deadline) as (parent, setup, copy):
+            info = dataclasses.replace(parent, labels=labels)
 
             async def create_one(request_id: bytes) -> None:
                 sandbox_id = node.sandboxes.id_beside(request_id, parent_id)

@@ -10,6 +10,8 @@ from libdsec.errors import NotFound
 from libdsec.protocol import operations, replies, requests
 
 _PAGE_BYTES = 4 << 20
+_PASSED_ON = {records.ENDED: "ended", records.TAIL: "tail", records.VERDICT: "verdict"}
+"""The records whose fields go into a row as they are."""
 
 
 def _page(trajectory: Trajectory, offset: int) -> tuple[bytes, int]:
@@ -29,8 +31,8 @@ def _page(trajectory: Trajectory, offset: int) -> tuple[bytes, int]:
             elif record.kind == records.END:
                 time, outcome, _, *completeness = records.End(*read(record.at))
                 rows.append(["end", record.id, time, outcome, *completeness])
-            elif record.kind == records.ENDED:
-                rows.append(["ended", record.id, *read(record.at)])
+            elif record.kind in _PASSED_ON:
+                rows.append([_PASSED_ON[record.kind], record.id, *read(record.at)])
             end = record.end
             if end > offset + _PAGE_BYTES:
                 break

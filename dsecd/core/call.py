@@ -77,6 +77,8 @@ class Call(abc.ABC):
     """Whether its outcome has been checked for platform faults."""
     rollout: str | None = None
     """The id of the rollout whose worker has made the call, if a worker has."""
+    tap: Callable[[int, int, wire.Buffer], None] | None = None
+    """If set, this is given each stream's data, with its offset, before the data is passed on."""
 
     def __init__(
         self, request_id: bytes, resumed: list[int] | None, unread: UnreadResults | None = None
@@ -193,9 +195,6 @@ class Outcome(NamedTuple):
 
 class ClientCall(Call):
     """A call that has come over a connection. Its streams are under flow control."""
-
-    tap: Callable[[int, int, wire.Buffer], None] | None = None
-    """If set, this is given each stream's data, with its offset, before the data is passed on."""
 
     def __init__(
         self, route: ReplyRoute, request_id: bytes, resumed: list[int] | None, unread: UnreadResults

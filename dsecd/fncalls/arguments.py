@@ -86,6 +86,7 @@ class _Arguments(Request):
     )
     gpus: _CheckedLater = DSecFnCallArgs.gpus
     gpu_mode: _CheckedLater = DSecFnCallArgs.gpu_mode
+    job: Annotated[str | None, Check(checks.text, 256), NIL_IS_ABSENT] = None
 
 
 class Function:
@@ -96,6 +97,7 @@ class Function:
     ) -> None:
         args = decode(_Arguments, given)
         self.project = project
+        self.job = args.job
         self.image = canonical_name(args.container_image)
         self.layers = [canonical_name(each) for each in args.layers]
         self.language = languages.find(args.language)

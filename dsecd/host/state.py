@@ -31,7 +31,7 @@ _SCRATCH = (
     "trash",
 )
 """The directories whose content matters only while the daemon or a sandbox runs."""
-_OWNED = (*_SCRATCH, "trajectories", "rollouts")
+_OWNED = (*_SCRATCH, "trajectories", "rollouts", "kept-disks")
 """The directories that the daemon may delete, so that a new state directory must not have them."""
 
 
@@ -61,6 +61,7 @@ class StateDirectory:
         self._trash = path / "trash"
         self.trajectories = path / "trajectories"
         self.rollouts = path / "rollouts"
+        self.kept_disks = path / "kept-disks"
         self.draining = path / "draining"
         self.known_store = path / "store-url"
         self.swap = path / "swap"
@@ -105,6 +106,9 @@ class StateDirectory:
 
     def records(self, shard: int) -> Path:
         return self.path / (f"records-{shard}.db" if shard else "records.db")
+
+    def summaries(self, shard: int) -> Path:
+        return self.path / f"summaries-{shard}.db"
 
     def launchers_lock(self, shard: int) -> Path:
         """Return the file that a shard's process and its launchers keep locked."""
@@ -158,7 +162,9 @@ class StateDirectory:
     def forget_records(self) -> None:
         """Remove what an earlier daemon recorded, since each embedded daemon starts afresh."""
         self.draining.unlink(missing_ok=True)
-        for file in (*self.path.glob("records*.db*"), *self.path.glob(f"{self.replies.name}*")):
-            file.unlink()
+        for pattern in ("records*.db*", "summaries-*.db*", f"{self.replies.name}*"):
+            for file in self.path.glob(pattern):
+                file.unlink()
+        remove_tree(self.kept_disks)
         remove_tree(self.trajectories)
         remove_tree(self.rollouts)

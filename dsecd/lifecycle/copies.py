@@ -29,6 +29,7 @@ class GraderOptions:
     rules: Rules
     hidden_paths: list[str]
     qos: str
+    verify_step: str
 
 
 def for_fork(
@@ -73,6 +74,14 @@ def for_fork(
     )
 
 
+def as_parent(ended: SandboxInfo) -> SandboxInfo:
+    """Return the settings for forks of a kept disk. They are for a look, and no part of the job."""
+    mounts = [each for each in ended.mounts if each["type"] == "tmpfs"]
+    return dataclasses.replace(
+        ended, job=None, key=None, on_idle="stop", keep_disk="never", mounts=mounts
+    )
+
+
 def for_grader(fork: SandboxSpec, agent: SandboxInfo, options: GraderOptions) -> SandboxSpec:
     """Specify a grader. `fork` would make a plain fork with the same changes."""
     images = [*fork.images, *options.tests]
@@ -98,9 +107,12 @@ def for_grader(fork: SandboxSpec, agent: SandboxInfo, options: GraderOptions) ->
             network_rules=options.rules.given,
             protected_paths=[],
             mounts=[],
+            keep_disk="never",
             hidden_paths=options.hidden_paths,
         ),
-        setup=dataclasses.replace(fork.setup, main=None, healthcheck=None),
+        setup=dataclasses.replace(
+            fork.setup, main=None, healthcheck=None, verify_step=options.verify_step
+        ),
         rules=options.rules,
         gpus=fork.gpus._replace(names=agent.gpu_names),
         images=images,

@@ -26,6 +26,7 @@ class Traces(NamedTuple):
     limits_hit: Sequence[str] = ()
     changed_paths: Sequence[str] = ()
     """What it has changed in the directories that hold the system's programs."""
+    memory_peak_bytes: int | None = None
 
 
 class Events:
@@ -54,7 +55,11 @@ class Events:
         if instance.host_processes and not sandbox.info.graded:
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
                 changed = programs.touched(instance.host_processes.open_upper(stack))
-        return Traces(limits, changed)
+        peak = None
+        if instance.host_processes and sandbox.info.job and not sandbox.info.graded:
+            with contextlib.suppress(OSError):
+                peak = instance.host_processes.memory_peak_bytes()
+        return Traces(limits, changed, peak)
 
     async def look(self, sandbox: Sandbox) -> None:
         """Add the events that a sandbox's traces show by now."""

@@ -12,19 +12,23 @@ import trio
 from dsec.dsecd.backends.base import Backend
 from dsec.dsecd.common.board import Figure
 from dsec.dsecd.common.single_flight import Report
+from dsec.dsecd.core.tally import Row
 from dsec.dsecd.core.undos import Undo
 from dsec.dsecd.faults import evidence
 from dsec.dsecd.faults.judge import Judge
 from dsec.dsecd.host import volumes
 from dsec.dsecd.host.host import Host
 from dsec.dsecd.host.reservation import Reservation
-from dsec.dsecd.lifecycle import startup
+from dsec.dsecd.lifecycle import disk_keeping, startup
 from dsec.dsecd.lifecycle.cleaner import Cleaner
+from dsec.dsecd.lifecycle.disk_keeping import DiskKeeping
 from dsec.dsecd.lifecycle.events import Events, Traces
 from dsec.dsecd.lifecycle.launch import Launching
 from dsec.dsecd.lifecycle.linking import Linker
 from dsec.dsecd.lifecycle.spec import SandboxSpec
 from dsec.dsecd.network.network import Network
+from dsec.dsecd.outcomes.kept_disks import KeptDisks
+from dsec.dsecd.outcomes.outcomes import Outcomes
 from dsec.dsecd.sandboxes.pausing import Pauser
 from dsec.dsecd.sandboxes.registry import Registry, fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox, Setup, as_ended, ttl_of
@@ -62,6 +66,8 @@ class Manager:
         judge: Judge,
         network: Network,
         trajectories: Trajectories,
+        outcomes: Outcomes,
+        kept_disks: KeptDisks,
         pauser: Pauser,
         nursery: trio.Nursery,
     ) -> None:
@@ -71,7 +77,10 @@ class Manager:
         self._judge = judge
         self._network = network
         self._trajectories = trajectories
+        self._outcomes = outcomes
+        self._disks_to_keep: dict[str, DiskKeeping] = {}
         self._nursery = nursery
+        self.kept_disks = kept_disks
         self.backends = backends
         self.pauser = pauser
         self.linker = Linker(network, judge, pauser)
@@ -97,8 +106,10 @@ class Manager:
 
         A request that comes again finds the sandbox that it made, and finishes its start.
         """
+        asked_at = time.monotonic()
         needs_link = await self.linker.needs_link(spec.rules, is_in_group=bool(spec.info.group))
         sandbox = await self._find_or_launch(spec, deadline or math.inf, report, needs_link)
+        sandbox.waited_s += time.monotonic() - asked_at
         began = sandbox.faults.checked_until  # its launch, unless the request has come again
         step = None
         if sandbox.trajectory and not spec.has_moved:
@@ -147,6 +158,7 @@ class Manager:
             raise
         finally:
             self.creating.remove(spec.id)
+        self._outcomes.note_new(sandbox.info)
         self._add(sandbox, reservation)
         if spec.has_moved:
             sandbox.trajectory = self._trajectories.find(spec.id)
@@ -229,6 +241,7 @@ class Manager:
         idle_s = min(survivor.idle_s, ttl - _RECONNECT_GRACE_S)
         sandbox = Sandbox(info, setup, instance, stack, idle_s)
         sandbox.trajectory = self._trajectories.find(info.id)
+        self._outcomes.note(info)
         self._add(sandbox, reservation)
         if survivor.was_frozen and not instance.aether.is_paused:
             self._judge.note_left_frozen(sandbox)
@@ -257,6 +270,8 @@ class Manager:
 
     def _add(self, sandbox: Sandbox, reservation: Reservation) -> None:
         sandbox.on_end = functools.partial(self._on_end, reservation)
+        # What a grader runs into is its agent's doing.
+        sandbox.on_event = functools.partial(self._on_event, sandbox.info.graded or sandbox.info.id)
         self._sandboxes.add(sandbox)
         reservation.take_memory(sandbox)
         self._nursery.start_soon(self._supervise, sandbox, reservation)
@@ -264,6 +279,18 @@ class Manager:
     def _on_end(self, reservation: Reservation, info: SandboxInfo) -> None:
         self._record_end(info)
         reservation.release_quota()
+        sandbox = self._sandboxes.by_id.get(info.id)
+        if (
+            sandbox
+            and info.reason != "aether_died"
+            and disk_keeping.is_wanted(info, self._outcomes)
+        ):
+            keeping = DiskKeeping(self._host, self.kept_disks, sandbox)
+            self._disks_to_keep[info.id] = keeping
+            sandbox.before_kill = keeping.open
+
+    def _on_event(self, sandbox_id: str, row: Row) -> None:
+        self._outcomes.note_events(sandbox_id, [(row.kind, row.subject)])
 
     def _record_end(self, info: SandboxInfo) -> None:
         self._records.end(info)
@@ -303,7 +330,12 @@ class Manager:
             traces = self.events.read_traces(sandbox)
             sandbox.instance.remove()
 
+        self._outcomes.note(sandbox.info, waited_s=sandbox.waited_s)
+        if keeping := self._disks_to_keep.pop(sandbox.info.id, None):
+            await keeping.copy()
         await self.cleaner.run(read_and_remove)
+        if traces.memory_peak_bytes is not None:
+            self._outcomes.note(sandbox.info, memory_peak_bytes=traces.memory_peak_bytes)
         await self.events.finish(sandbox, traces)
         if namespace := sandbox.instance.network_namespace:
             namespace.release()
@@ -317,6 +349,13 @@ class Manager:
             sandbox.trajectory.close(sandbox.info, sandbox.secrets)
         if sandbox.setup.secrets or sandbox.setup.found_secrets:
             self._records.erase_old_versions()
+
+    async def wait_until_finished(self, sandbox_id: str) -> None:
+        """Wait until an ended sandbox's last events are noted, and any disk of it is kept."""
+        if sandbox := self._sandboxes.by_id.get(sandbox_id):
+            await sandbox.gone.wait()
+        if sandbox_id in self.events.unfinished:
+            await self.events.unfinished[sandbox_id].wait()
 
     # Ending.
 

@@ -18,7 +18,7 @@ from dsec.isolation.network.rules import NAME, Rules, parse_rules
 from dsec.lazyfs.names import canonical_name
 from libdsec import args as sdk_args
 from libdsec import checks, memory_limits
-from libdsec.errors import InvalidArgument
+from libdsec.errors import InvalidArgument, Unsupported
 from libdsec.results import SandboxInfo
 
 MAX_INIT_BYTES = 64 << 10
@@ -121,6 +121,9 @@ def _draft_info(
     image_argument = sdk_args.IMAGE_ARGUMENTS[args["backend"]]
     image = None if args[image_argument] is dataclasses.MISSING else args[image_argument]
     group, aliases = _group(args["group"], args["aliases"] or [])
+    keep_disk = checks.choice("keep_disk", args["keep_disk"], ("never", "failed", "always"))
+    if keep_disk != "never" and args["backend"] != "container":
+        raise Unsupported("keep_disk is only for containers; a VM can be saved")
     cores = args["cpu_cores_limit"]
     if cores is not None:
         cores = checks.number("cpu_cores_limit", cores, 0.01, 4096)
@@ -155,6 +158,7 @@ def _draft_info(
         protected_paths=guards.checked("protected_paths", args["protected_paths"] or []),
         hidden_paths=guards.checked("hidden_paths", args["hidden_paths"] or []),
         mounts=mounts.checked(args["mounts"] or [], group),
+        keep_disk=keep_disk,
         # The launch fills these in, and `shm_size_mb` too if that is 0.
         image_digest="",
         created_at=0,

@@ -109,6 +109,8 @@ class DetachedCall(Call):
     async def write(self, stream: int, data: wire.Buffer) -> None:
         piece = Piece(stream, self.sent[stream], data)
         self.step.add(stream, piece.offset, data)
+        if self.tap:
+            self.tap(stream, piece.offset, data)
         self.sent[stream] += len(data)
         for follower in [*self._followers.values()]:
             with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):

@@ -6,7 +6,7 @@ import logging
 import os
 import sqlite3
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from dsec.dsecd.core.database import open_database
@@ -67,7 +67,7 @@ class Records:
 
     def __init__(self, path: Path | None, shard_count: int = 1) -> None:
         """Open one shard's file. A supervisor has no sandboxes, and so no `path`."""
-        self._kept = ENDED_KEPT // shard_count
+        self.kept = ENDED_KEPT // shard_count
         self._next_pruning = 0
         self._failing = False
         self._spare = path.with_suffix(".spare") if path else None
@@ -108,7 +108,7 @@ class Records:
             self._claim_spare()
             self._next_pruning = row + 256
             self._change(
-                "DELETE FROM sandboxes WHERE rowid < ? AND ended_at IS NOT NULL", row - self._kept
+                "DELETE FROM sandboxes WHERE rowid < ? AND ended_at IS NOT NULL", row - self.kept
             )
 
     def update(self, info: SandboxInfo, setup: Setup) -> None:
@@ -190,6 +190,21 @@ class Records:
         infos = [*map(_ended_info, self._database.execute(query, (least, below, most)))]
         infos += (info for info in self._unwritten_endings.values() if least <= info.id < below)
         return sorted(infos, key=lambda info: info.id)[:most]
+
+    def latest_ended(self, since: float) -> Iterator[list[str]]:
+        """Yield the ids of the sandboxes that ended after a time, in pages, the latest first.
+
+        Graders are left out, and so are those that have moved to another node.
+        """
+        below = 1 << 62
+        while rows := self._database.execute(
+            "SELECT rowid, id FROM sandboxes WHERE rowid < ? AND ended_at > ? "
+            "AND reason != 'moved' AND json_extract(info, '$.graded') IS NULL "
+            "ORDER BY rowid DESC LIMIT 256",
+            (below, since),
+        ).fetchall():
+            below = rows[-1][0]
+            yield [sandbox_id for _, sandbox_id in rows]
 
     def _change(self, statement: str, *values: object) -> bool:
         """Run a statement, and return whether it succeeded.

@@ -94,6 +94,8 @@ class Setup:
     """The stored form of its FaultRecord."""
     note: str = ""
     """A text that a client keeps here. It is not logged, and goes when the sandbox ends."""
+    verify_step: str = ""
+    """For a grader, the id of the step in its agent's log that its command's result belongs to."""
 
     def found_images(self) -> list[Image]:
         """Return its image and its layers, as they were when it was made."""
@@ -122,7 +124,7 @@ def ttl_of(info: SandboxInfo, is_paused: bool) -> float:
     return info.ttl_paused_stop if is_paused else info.ttl_running_stop
 
 
-def _ignore_end(info: SandboxInfo) -> None:
+def _ignore(news: object) -> None:
     pass
 
 
@@ -142,6 +144,7 @@ class Sandbox:
         "_timeouts",
         "_unattended_uses",
         "_uses",
+        "before_kill",
         "changes_of_state",
         "connected_at",
         "faults",
@@ -150,12 +153,14 @@ class Sandbox:
         "instance",
         "is_starting",
         "on_end",
+        "on_event",
         "secrets",
         "service_variables",
         "setup",
         "stack",
         "trajectory",
         "unlogged_events",
+        "waited_s",
     )
 
     def __init__(
@@ -171,8 +176,13 @@ class Sandbox:
         self.trajectory: Trajectory | None = None
         self.unlogged_events: Sequence[Row] = ()
         """The events that could not be written to its trajectory."""
-        self.on_end: Callable[[SandboxInfo], None] = _ignore_end
+        self.on_end: Callable[[SandboxInfo], None] = _ignore
         """Called when it ends, before anything is killed."""
+        self.before_kill: Callable[[], Awaitable[None]] | None = None
+        """If `on_end` sets this, the kill waits for it."""
+        self.on_event: Callable[[Row], None] = _ignore
+        self.waited_s = 0.0
+        """How long it has waited for the platform, under this daemon."""
         self.gone = trio.Event()
         """Set once no process of it is left."""
         self.is_starting = False
@@ -237,6 +247,7 @@ class Sandbox:
         return self._tally
 
     def write_event(self, row: Row) -> None:
+        self.on_event(row)
         if not (self.trajectory and self.trajectory.add_event(row, self.secrets)):
             self.unlogged_events = [*self.unlogged_events, row]
 
@@ -363,9 +374,13 @@ class Sandbox:
                 self.end("vm_lost", "platform", cause)
             else:
                 self.end(ending.reason, ending.fault, ending.detail)
-        if self.info.state != "ended":
-            self.instance.kill()
         with trio.CancelScope(shield=True):
+            try:
+                if self.before_kill:
+                    await self.before_kill()
+            finally:
+                if self.before_kill or self.info.state != "ended":
+                    self.instance.kill()
             self.end("aether_died", "platform", await self.instance.wait())
 
     async def _serve(self, pause: Callable[[Self], None]) -> None:
@@ -398,10 +413,12 @@ class Sandbox:
         self.info = info
         self._note_state()
         self.on_end(info)
-        self.instance.kill()
+        if not self.before_kill:
+            self.instance.kill()
         self.aether.close(lambda: ended_error(info))
 
     def break_cycles(self) -> None:
         """Drop its references to itself, so that it is freed without a full garbage collection."""
         self._tally = None
+        self.before_kill = None
         self.aether.report_refusals(lambda kind, subject, times: None)

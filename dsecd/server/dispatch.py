@@ -21,6 +21,8 @@ from libdsec.protocol.operations import NODE_OPERATIONS
 
 Server = Callable[[Node, ClientCall, str, Arguments], Awaitable[object]]
 
+_COMMANDS = frozenset(name for name, each in NODE_OPERATIONS.items() if each.gives_result)
+
 
 async def serve(
     node: Node,
@@ -77,7 +79,13 @@ async def _begin_step(
     trajectory = sandbox.trajectory
     if trajectory is None:
         return None
-    step = StepWriter(trajectory, call.request_id, sandbox.secrets, is_whole=bool(sandbox.info.key))
+    step = StepWriter(
+        trajectory,
+        call.request_id,
+        sandbox.secrets,
+        is_whole=bool(sandbox.info.key),
+        keeps_tails=operation in _COMMANDS,
+    )
     logged = {name: value for name, value in arguments.items() if name != "id"}
     first_input = b""
     if logged.get("more_input") and "input" in logged:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 from libdsec.results import Fault
 
-FORMAT = 2
-"""Format 2 added the marks of secrets that were not listed. Format 1 is read as it is."""
-HEAD, BEGIN, DATA, END, CLAIM, ENDED, EVENT = range(1, 8)
+FORMAT = 3
+"""Format 2 added the marks of unlisted secrets, and format 3 tails and verdicts."""
+HEAD, BEGIN, DATA, END, CLAIM, ENDED, EVENT, TAIL, VERDICT = range(1, 10)
 
 CLIPPED, QUOTA, NODE = "clipped", "quota", "node"
 """The reasons why a step's content can be missing.
 
-CLIPPED: the sandbox has no key, so only the start is kept. QUOTA: the log has reached its quota.
+CLIPPED: the sandbox has no key, so long streams are cut. QUOTA: the log has reached its quota.
 NODE: the node's disk was short, or the daemon restarted.
 """
 
@@ -41,6 +41,21 @@ class Data(NamedTuple):
     offset: int
     end: int
     content: bytes
+
+
+class Tail(NamedTuple):
+    """The end of a command's output, which comes `skipped` bytes after the last `Data`."""
+
+    stream: int
+    skipped: int
+    content: bytes
+
+
+class Verdict(NamedTuple):
+    """The result of a grader's command. The record has the id of the `verify` that made it."""
+
+    time: float
+    result: dict[str, Any]
 
 
 class End(NamedTuple):

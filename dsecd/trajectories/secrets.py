@@ -259,6 +259,21 @@ class Secrets:
                     return found.start()
         return safe
 
+    def without_cut_secret(self, tail: bytes) -> bytes:
+        """Return the end of a stream, less any start of it that may be the rest of a secret."""
+        start = 0
+        for secret in self._replacements if tail else ():
+            at = secret.find(tail[:1], 1)
+            while at >= 0 and not tail.startswith(secret[at:]):
+                at = secret.find(tail[:1], at + 1)
+            if at >= 0:
+                start = max(start, len(secret) - at)
+        if start and (pattern := self._pattern_for(tail)):
+            for found in pattern.finditer(tail):
+                if found.start() < start < found.end():  # never cut through a whole secret
+                    return tail[found.end() :]
+        return tail[start:]
+
 
 def _marked(original: object, pieces: Sequence[Piece]) -> msgpack.ExtType:
     return msgpack.ExtType(_TEXT if isinstance(original, str) else _BYTES, msgpack.packb(pieces))

@@ -1,5 +1,6 @@
 """Writes one sandbox's log, step by step, within the limits on its size."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,10 +18,12 @@ from dsec.dsecd.trajectories.replay_index import Entry, ReplayIndex
 from dsec.dsecd.trajectories.secrets import Secrets, show
 from libdsec import wire
 from libdsec.errors import QuotaExceeded, Unavailable
-from libdsec.results import SandboxInfo
+from libdsec.results import Result, SandboxInfo
 
 _KEPT_WITHOUT_KEY = (1 << 20, 64 << 10, 64 << 10)
 """How much of a step's input, stdout and stderr is logged if its sandbox has no key."""
+_TAIL_BYTES = 64 << 10
+"""How much of the end of each of a command's outputs is logged besides."""
 _SMALL_RECORD_BYTES = 512
 """A step's first or last record is written whatever the quota, if it is no larger than this."""
 _FREE_DATA_BYTES = 32
@@ -110,6 +113,15 @@ class Trajectory:
         subject = secrets.given_by_caller().hide(row.subject)
         return self.append(encode(records.EVENT, NO_ID, row._replace(subject=subject)))
 
+    def add_verdict(self, verify_id: bytes, verdict: Result, secrets: Secrets) -> None:
+        """Record a grader's result. Past the quota, its output is left out."""
+        if self.file.size > self.budget.per_log:
+            verdict = dataclasses.replace(
+                verdict, stdout_bytes=b"", stderr_bytes=b"", truncated=True
+            )
+        fields = records.Verdict(time.time(), secrets.hide(vars(verdict)))
+        self.append(encode(records.VERDICT, verify_id, fields))
+
     def events(self) -> list[Row]:
         """Read all events from the log. This blocks."""
         with self.file.reader(show) as read:
@@ -141,11 +153,17 @@ class StepWriter:
     """Writes one step to a log: `begin`, then `add` for each piece of data, then `end`.
 
     With `is_whole`, its content is kept as far as the quota allows. Otherwise only the start of
-    each stream is kept.
+    each stream is kept, and with `keeps_tails` the end of each output too.
     """
 
     def __init__(
-        self, trajectory: Trajectory, request_id: bytes, secrets: Secrets, *, is_whole: bool
+        self,
+        trajectory: Trajectory,
+        request_id: bytes,
+        secrets: Secrets,
+        *,
+        is_whole: bool,
+        keeps_tails: bool = False,
     ) -> None:
         self.sizes = [0, 0, 0]
         """How long each stream is so far, counting what was not written."""
@@ -158,6 +176,9 @@ class StepWriter:
         self._secrets = secrets
         self._is_whole = is_whole
         self._is_cut = [False] * 3
+        self._keeps_tails = keeps_tails
+        self._tails: dict[int, tuple[int, bytes]] = {}
+        """For each output that has been clipped, the size of its logged start, and its end."""
         # A step gets only part of the remaining quota, so that a large one leaves some for others.
         self._allowance = (trajectory.budget.per_log - trajectory.file.size) * 3 // 4
 
@@ -211,6 +232,10 @@ class StepWriter:
         self.sizes[stream] = offset + len(data)
         if offset > known and not self._is_cut[stream]:
             self._cut(stream, self.lost or records.NODE)
+        if stream in self._tails:
+            head_size, tail = self._tails[stream]
+            new = memoryview(data)[max(0, known - offset) :][-_TAIL_BYTES:]
+            self._tails[stream] = (head_size, (tail + new)[-_TAIL_BYTES:])
         if self._is_cut[stream]:
             return
         start = known - len(self.held[stream])
@@ -221,6 +246,9 @@ class StepWriter:
         self.held[stream] = kept[safe:]
         self._write(stream, start, kept[:safe])
         if left < len(data):
+            if self._keeps_tails and stream != wire.INPUT and not self._is_cut[stream]:
+                rest = self.held[stream] + data[left:][-_TAIL_BYTES:]
+                self._tails[stream] = (start + safe, rest[-_TAIL_BYTES:])
             self._cut(stream, records.CLIPPED)
 
     def _cut(self, stream: int, why: str) -> None:
@@ -238,11 +266,21 @@ class StepWriter:
             elif not self._trajectory.append(record):
                 self._cut(stream, records.NODE)
 
+    def _write_tail(self, stream: int, head_size: int, tail: bytes) -> None:
+        if head_size + len(tail) < self.sizes[stream]:
+            tail = self._secrets.without_cut_secret(tail)
+        skipped = self.sizes[stream] - head_size - len(tail)
+        record = encode(records.TAIL, self._id, (stream, skipped, self._secrets.hide(tail)))
+        if self._charge(record):
+            self._trajectory.append(record)
+
     def end(self, reply: Any, error: dict[str, Any] | None) -> bool:
         """Record the step's reply or error, and return whether that could be written."""
         for stream, held in enumerate(self.held):
             if held:
                 self._write(stream, self.sizes[stream] - len(held), held)
+        for stream, (head_size, tail) in self._tails.items():
+            self._write_tail(stream, head_size, tail)
         self._trajectory.open_steps -= 1
         now = time.time()
         outcome = self._secrets.hide((reply, error))

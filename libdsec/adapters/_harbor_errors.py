@@ -12,6 +12,7 @@ from uuid import UUID
 from harbor.trial.trial import Trial
 
 from libdsec.adapters._faults import LEAST_OUTAGE_S
+from libdsec.adapters._harbor_rewards import record_reward
 from libdsec.errors import DSecError, SandboxEnded
 
 _TIMEOUTS = ("AgentTimeoutError", "VerifierTimeoutError")
@@ -108,6 +109,8 @@ _stop_agent_environment = Trial._stop_agent_environment
 
 
 async def _stop_agent_environment_and_check(trial: Trial) -> None:
+    if (faults := _faults_by_trial.get(trial.id)) and faults.first is None:
+        await record_reward(trial)
     await _stop_agent_environment(trial)
     _void_after_a_fault(trial)
 

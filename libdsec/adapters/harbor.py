@@ -151,12 +151,14 @@ class DSecEnvironment(BaseEnvironment):
     async def start(self, force_build: bool) -> None:
         group = Group(self._services(force_build), self.options.backend)
         settings = dict(self.options.run_args)
-        labels = {"framework": "harbor", "trial": self.session_id}
+        labels = {"framework": "harbor", "trial": self.session_id, "task": self.environment_name}
+        settings.setdefault("job", self.trial_paths.trial_dir.absolute().parent.name or None)
         settings["labels"] = labels | settings.get("labels", {})
         with self._faults.renamed():
             await group.build(self.options.public_rules)
             await group.start(self._rules(self.network_policy), settings)
         self._group = group
+        self.unrewarded_sandbox_id: str | None = group.sandboxes[MAIN].id
         await self._upload_environment_dir_after_start()
         await self.ensure_dirs(self._mount_targets(writable_only=True))
 

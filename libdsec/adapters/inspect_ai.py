@@ -13,6 +13,8 @@ from typing import Any, ClassVar
 import anyio
 from inspect_ai.event import SampleLimitEvent
 from inspect_ai.log import transcript
+from inspect_ai.log._samples import sample_active
+from inspect_ai.scorer import value_to_float
 from inspect_ai.solver._task_state import sample_state
 from inspect_ai.util import (
     ComposeConfig,
@@ -34,6 +36,7 @@ from libdsec.adapters._compose_files import filled, read_document, read_variable
 from libdsec.adapters._defaults import OPEN_NETWORK, Backend
 from libdsec.adapters._faults import LEAST_OUTAGE_S, FirstFault
 from libdsec.adapters._group import Group
+from libdsec.adapters._rewards import note_reward
 from libdsec.client import DSecClient
 from libdsec.errors import DSecError, InvalidArgument, SandboxEnded, Unavailable
 from libdsec.sandbox import Sandbox
@@ -111,6 +114,15 @@ def _has_run_out_of_time() -> bool:
     """Say whether the sample has reached one of Inspect's time limits."""
     limits = (each for each in transcript().events if isinstance(each, SampleLimitEvent))
     return any(each.type in ("time", "working") for each in limits)
+
+
+async def _record_score(sandbox: Sandbox) -> None:
+    """Record the current sample's first score as its reward, if that is a single value."""
+    state = sample_state()
+    values = {name: each.value for name, each in ((state and state.scores) or {}).items()}
+    first = next(iter(values.values()), None)
+    if isinstance(first, str | int | float) and math.isfinite(value := value_to_float()(first)):
+        await note_reward(sandbox.id, value, {"scores": values})
 
 
 def _unscore(cause: DSecError) -> None:
@@ -194,7 +206,11 @@ class DSecSandboxEnvironment(SandboxEnvironment):
         if names[0] != "default" and not group.services[names[0]].is_default:
             raise InvalidArgument("one service must be named `default`, or have `x-default: true`")
         settings = copy.deepcopy(config.run_args) if isinstance(config, DSecConfig) else {}
-        settings["labels"] = _LABELS | {"task": task_name} | settings.get("labels", {})
+        labels = _LABELS | {"task": task_name}
+        if active := sample_active():
+            labels |= {"sample": str(active.sample.id)[:250], "epoch": str(active.epoch)}
+            settings.setdefault("job", f"inspect-{active.run_id or active.eval_id}")
+        settings["labels"] = labels | settings.get("labels", {})
         await group.start(OPEN_NETWORK, settings)
         cls._running[group] = (task_name, config)
         fault = FirstFault()
@@ -212,7 +228,9 @@ class DSecSandboxEnvironment(SandboxEnvironment):
 
         Inspect calls this after the scorers, so it is the last chance to do that.
         """
-        ours = (each.as_type(cls) for each in environments.values())
+        ours = [each.as_type(cls) for each in environments.values()]
+        if ours and not (interrupted or ours[0]._fault.error):
+            await _record_score(ours[0]._sandbox)
         for group, fault in {each._group: each._fault for each in ours}.items():
             cls._running.pop(group, None)
             if interrupted:

@@ -48,6 +48,11 @@ def process_instance(instance: Any, output_dir: Path, config: Any, progress_mana
         "environment_class": f"{__name__}.{BatchEnvironment.__name__}",
         "image": swebench.get_swebench_docker_image_name(instance),
     }
+    given = config.get("environment", {}).get("run_args")
+    if not given or isinstance(given, dict):
+        given = given or {}
+        labels = {"task": instance["instance_id"]} | given.get("labels", {})
+        ours["run_args"] = {"job": output_dir.absolute().name} | given | {"labels": labels}
     config = config | {"environment": config.get("environment", {}) | ours}
     _current.environment = None
     try:

@@ -7,6 +7,7 @@ raises the error.
 
 import json
 import logging
+import os
 import random
 import time
 from collections.abc import Mapping, Sequence
@@ -186,6 +187,7 @@ def compute_score(
     continuous: bool = True,
     max_wait_s: float = 3600,
     address: str | None = None,
+    job: str | None = None,
     reward_router_address: object = None,
     reward_model_tokenizer: object = None,
 ) -> float:
@@ -223,6 +225,7 @@ def compute_score(
             _encode(program),
             layers=list(layers),
             preload=list(preload),
+            job=job or f"verl-{os.environ.get('RAY_JOB_ID', 'local')}",
             timeout=timeout,
             memory_limit_mb=memory_limit_mb,
             # A right answer is never cut short, and an endless flood of output is.

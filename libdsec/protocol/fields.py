@@ -3,6 +3,7 @@
 Like those of `libdsec.checks`, each check takes a name and a value, and returns the checked value.
 """
 
+import json
 import posixpath
 import re
 from collections.abc import Mapping
@@ -16,6 +17,8 @@ MAX_OUTPUT_BYTES = 1 << 30
 DEFAULT_OUTPUT_BYTES = 16 << 20
 DEFAULT_READ_BYTES = 1 << 30
 MAX_NOTE_BYTES = 1 << 20
+MAX_REWARD = 1e9
+MAX_DETAILS_BYTES = 64 << 10
 MAX_FORKS = 4096
 MAX_HEADERS = 1000
 MAX_TYPED_BYTES = 4096
@@ -49,6 +52,21 @@ def nested_map(name: str, value: object) -> Mapping[str, object]:
     if not isinstance(value, dict):
         raise InvalidArgument(f"{name} must be a map")
     return value
+
+
+def reward_details(name: str, value: object) -> Mapping[str, object]:
+    details = nested_map(name, value)
+    try:
+        size = len(json.dumps(details))
+    except (TypeError, RecursionError) as error:
+        raise InvalidArgument(f"{name} must have only what JSON can hold: {error}") from None
+    if size > MAX_DETAILS_BYTES:
+        raise InvalidArgument(f"{name} take {size} bytes, and the limit is {MAX_DETAILS_BYTES}")
+    return details
+
+
+def group_names(name: str, value: object) -> list[str]:
+    return [checks.text(f"a name in {name}", each) for each in checks.items(name, value, 16)]
 
 
 def sandbox_id(name: str, value: object) -> str:

@@ -25,6 +25,7 @@ from libdsec.results import (
     Stats,
     Token,
 )
+from libdsec.summaries import SandboxSummary
 
 # The node
 
@@ -210,6 +211,54 @@ TRAJECTORY = Operation(
     permission="run",
     repeat=Repeat.READ_ONLY,
     worker_allowed=True,
+    restartable=True,
+)
+
+# Outcomes
+
+RECORD_REWARD = Operation(
+    "record_reward",
+    requests.RecordReward,
+    NoneType,
+    route=Destination.SANDBOX,
+    permission="run",
+    repeat=Repeat.ANSWERED_FROM_DISK,
+    described_by=("value",),
+    rerun=Rerun.SKIP,
+)
+SUMMARY = Operation(
+    "summary",
+    requests.OnSandbox,
+    SandboxSummary,
+    route=Destination.SANDBOX,
+    permission="run",
+    repeat=Repeat.READ_ONLY,
+)
+SUMMARIES = Operation(
+    "summaries",
+    requests.Summaries,
+    NoneType,
+    route=Destination.EVERY_NODE,
+    permission="run",
+    repeat=Repeat.READ_ONLY,
+    restartable=True,
+)
+JOB_GROUPS = Operation(
+    "job_groups",
+    requests.JobGroups,
+    NoneType,
+    route=Destination.EVERY_NODE,
+    permission="run",
+    repeat=Repeat.READ_ONLY,
+    restartable=True,
+)
+DIFF = Operation(
+    "diff",
+    requests.Diff,
+    NoneType,
+    route=Destination.SANDBOX,
+    permission="run",
+    repeat=Repeat.READ_ONLY,
     restartable=True,
 )
 

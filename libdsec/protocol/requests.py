@@ -26,6 +26,7 @@ OptionalText = Annotated[str | None, checks.text, NIL_IS_ABSENT]
 Offset = Annotated[int, Check(checks.integer, 0, fields.MAX_OFFSET)]
 Limit = Annotated[Offset, NIL_IS_ABSENT]
 Timeout = Annotated[float | None, checks.seconds, NIL_IS_ABSENT]
+Moment = Annotated[float, Check(checks.number, 0, math.inf), NIL_IS_ABSENT]
 Script = Annotated[bytes, Check(checks.word, fields.MAX_SCRIPT_BYTES, label="command")]
 User = Annotated[str | int | None, fields.user, NIL_IS_ABSENT]
 Patterns = Annotated[Sequence[str], fields.patterns, NIL_IS_ABSENT]
@@ -95,6 +96,39 @@ class Stats(OnSandbox):
     """Measure what a sandbox has used. `disk` says whether to measure its disk, which is slow."""
 
     disk: Flag = True
+
+
+class RecordReward(OnSandbox):
+    """Note the reward that the trainer has given a sandbox, whether or not that has ended."""
+
+    value: Annotated[float, Check(checks.number, -fields.MAX_REWARD, fields.MAX_REWARD)]
+    details: Annotated[Mapping[str, object], fields.reward_details, EMPTY_IS_ABSENT] = EMPTY
+
+
+class Summaries(Request):
+    """List the sandboxes that are in all of `groups`. Each shard gives `limit` for each job."""
+
+    job: OptionalText = None
+    groups: Annotated[Sequence[str], fields.group_names, EMPTY_IS_ABSENT] = ()
+    since: Moment = 0
+    until: Moment = math.inf
+    limit: Annotated[int, Check(checks.integer, 1, fields.MAX_OFFSET), NIL_IS_ABSENT] = (
+        fields.MAX_OFFSET
+    )
+
+
+class JobGroups(Request):
+    """Count the groups of one job, and give `max_ids` of each. With no job, count those of all."""
+
+    job: OptionalText = None
+    max_ids: Limit = fields.MAX_OFFSET
+
+
+class Diff(OnSandbox):
+    """List a sandbox's changes under `paths`, or all. `with_content` adds the text of its files."""
+
+    paths: Annotated[Sequence[bytes], Check(fields.paths, 256), EMPTY_IS_ABSENT] = ()
+    with_content: Flag = False
 
 
 class SetNetworkRules(OnSandbox):

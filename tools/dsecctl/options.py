@@ -135,6 +135,11 @@ sandbox_options = _options(
     click.option("--ksm-fixed-layout", is_flag=True, help="Fix addresses and Python's hash seed."),
     click.option("--hostname"),
     click.option("--job", help="The job that it belongs to."),
+    click.option(
+        "--keep-disk",
+        type=click.Choice(["never", "failed", "always"]),
+        help="Keep its changes after its end. Default: never.",
+    ),
     pairs_option("-l", "--label", "labels", help="Set a label."),
     click.option(
         "--shell-init", metavar="TEXT", help="Shell text for the SDK's shells to run first."

@@ -201,6 +201,9 @@ class _Rerun:
             return verdict
         reply = vars(step.result) if step.result else step.reply
         was = _facts(step.operation, reply, error, [step.output, b""])
+        for name, (head_size, _) in step.gaps.items():  # Only the start is compared.
+            fact = "output" if name == "stdout" else name
+            was[fact] = was[fact][:head_size]
         outputs = [b"", b""]
         reply = error = None
         try:

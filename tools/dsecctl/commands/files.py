@@ -1,5 +1,6 @@
 """The `cp` subcommand, which copies files into and out of a sandbox."""
 
+import contextlib
 import os
 import posixpath
 import re
@@ -80,9 +81,12 @@ def copy(
         raise click.UsageError("exactly one of SOURCE and DESTINATION must be ID:PATH")
     if "-" in (source, destination):
         raise click.UsageError("cp takes no streams; use `exec -i` with tar, or write ./-")
-    with connect() as client:
+    with connect() as client, contextlib.ExitStack() as stack:
         sandbox = client.attach(source_id or target_id or "")
         if source_id:
+            info = sandbox.info()
+            if info.state == "ended" and info.keep_disk != "never":
+                sandbox = stack.enter_context(sandbox.fork(1)[0])  # It starts from the kept disk.
             local = _target_path(source, destination, _is_real_directory)
             done = sandbox.download(
                 source,

@@ -38,6 +38,7 @@ _LANGUAGES = {
 @click.option("--timeout", type=float, help="Seconds. Default: 30.")
 @size_option("-m", "--memory", "memory_limit_mb", help="Such as 512m. Default: 1g.")
 @pairs_option("-e", "--env", help="Set a variable. NAME alone passes on your own.")
+@click.option("--job", help="The job that counts it.")
 @layer_option
 @gpu_options
 @output.json_option

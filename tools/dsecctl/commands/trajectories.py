@@ -44,6 +44,8 @@ def _ending(step: Step) -> str:
     how = "ok"
     if step.error:
         how = f"{step.error['type']}: {step.error['message']}"
+    elif step.operation == "verify" and not step.result:
+        how = "no verdict"
     elif step.result:
         how = f"exit {step.result.exit_code}"
         if step.result.outcome != "exited":
@@ -54,18 +56,23 @@ def _ending(step: Step) -> str:
     return how
 
 
+def _both_ends(text: str) -> list[str]:
+    """Return the first and the last lines of an output, since the last often say how it went."""
+    lines = text.removesuffix("\n").split("\n") if text else []
+    if len(lines) <= _SHOWN_LINES:
+        return lines
+    half = _SHOWN_LINES // 2
+    return [*lines[:half], f"... {len(lines) - _SHOWN_LINES} more lines", *lines[-half:]]
+
+
 def _lines(step: Step) -> Iterator[str]:
-    """Yield a step's heading, and the start of its standard output (`|`) and error (`!`)."""
+    """Yield a step's heading, and the ends of its standard output (`|`) and error (`!`)."""
     clock = time.strftime("%H:%M:%S", time.localtime(step.started_at))
     yield f"{step.number:>4} {clock} {describe(step.operation, step.arguments)} -> {_ending(step)}"
-    texts = {"|": step.result.stdout, "!": step.result.stderr} if step.result else {}
-    for mark, text in texts.items():
-        lines = text.removesuffix("\n").split("\n") if text else []
-        for line in lines[:_SHOWN_LINES]:
+    for mark, text in (("|", step.shown_output("stdout")), ("!", step.shown_output("stderr"))):
+        for line in _both_ends(text):
             cut = "..." if len(line) > _SHOWN_COLUMNS else ""
             yield f"     {mark} {line[:_SHOWN_COLUMNS].expandtabs()}{cut}"
-        if len(lines) > _SHOWN_LINES:
-            yield f"     {mark} ... {len(lines) - _SHOWN_LINES} more lines"
 
 
 @click.command()

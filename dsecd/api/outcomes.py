@@ -1,0 +1,83 @@
+"""The handlers that note a reward, and that say how sandboxes and jobs have fared."""
+
+import contextlib
+import itertools
+
+from dsec.dsecd.handling.context import Context
+from dsec.dsecd.handling.registry import handles
+from dsec.dsecd.outcomes.outcomes import Selection
+from dsec.dsecd.sandboxes.sandbox import Sandbox
+from dsec.dsecd.trajectories.secrets import Secrets
+from dsec.dsecd.trajectories.trajectory import StepWriter
+from libdsec import credentials
+from libdsec.errors import InvalidArgument, NotFound, QuotaExceeded, Unavailable
+from libdsec.protocol import operations, requests
+from libdsec.results import SandboxInfo
+from libdsec.summaries import SandboxSummary
+
+
+def _project(context: Context) -> str | None:
+    return None if context.call.sees_all_projects else context.call.caller.project
+
+
+def _refuse_grader(info: SandboxInfo) -> None:
+    if info.graded:
+        raise InvalidArgument(f"{info.id[:12]} is a grader; ask for its agent, {info.graded[:12]}")
+
+
+@handles(operations.RECORD_REWARD)
+async def record_reward(context: Context, request: requests.RecordReward) -> None:
+    """Note a reward. It writes its own step, since it also serves a sandbox that has ended."""
+    found = context.find(request.id)
+    info = context.info(request.id)
+    _refuse_grader(info)
+    arguments = {"value": request.value, "details": dict(request.details)}
+    if isinstance(found, Sandbox):
+        context.node.sandboxes.add_secrets(found, credentials.find(arguments))
+        secrets = found.secrets
+    else:
+        secrets = Secrets()
+        secrets.learn(credentials.find(arguments))
+    context.node.outcomes.note_now(info, reward=float(request.value))
+    if trajectory := context.node.trajectories.find(info.id):
+        step = StepWriter(trajectory, context.call.request_id, secrets, is_whole=True)
+        with contextlib.suppress(QuotaExceeded, Unavailable):
+            step.begin(operations.RECORD_REWARD.name, arguments)
+            step.end(None, None)
+
+
+@handles(operations.SUMMARY)
+async def summary(context: Context, request: requests.OnSandbox) -> SandboxSummary:
+    found = context.find(request.id)
+    info = context.info(request.id)
+    _refuse_grader(info)
+    if info.state == "ended":
+        await context.node.manager.wait_until_finished(info.id)
+    elif isinstance(found, Sandbox):
+        context.node.outcomes.note(info)
+    if known := context.node.outcomes.get(info.id):
+        return known
+    raise NotFound(f"the node no longer has a summary of sandbox {info.id[:12]}")
+
+
+@handles(operations.SUMMARIES)
+async def summaries(context: Context, request: requests.Summaries) -> None:
+    wanted = Selection(
+        project=_project(context),
+        job=request.job,
+        groups=request.groups,
+        since=request.since,
+        until=request.until,
+        limit=request.limit,
+    )
+    for shard in context.node.shards:
+        await context.call.write_rows(await shard.summaries(wanted))
+
+
+@handles(operations.JOB_GROUPS)
+async def job_groups(context: Context, request: requests.JobGroups) -> None:
+    project = _project(context)
+    found = await context.node.on_each_shard(
+        lambda shard: shard.job_groups(project, request.job, request.max_ids)
+    )
+    await context.call.write_rows(itertools.chain(*found))

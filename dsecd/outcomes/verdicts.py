@@ -1,0 +1,56 @@
+"""Takes a grader's result down as the verdict on its agent."""
+
+import dataclasses
+
+from dsec.dsecd.core.call import Call
+from dsec.dsecd.outcomes import rules
+from dsec.dsecd.outcomes.outcomes import Outcomes
+from dsec.dsecd.trajectories.secrets import Secrets
+from libdsec import wire
+from libdsec.results import Result, SandboxInfo
+
+KEPT_BYTES = 16 << 10
+"""How much of the end of each of a grader's outputs goes into its agent's log."""
+
+
+class OutputEnds:
+    """Keeps the ends of the outputs that a call sends before its result."""
+
+    def __init__(self, call: Call) -> None:
+        self._ends = {wire.STDOUT: b"", wire.STDERR: b""}
+        self._next_tap = call.tap
+        call.tap = self._take
+
+    def _take(self, stream: int, offset: int, data: wire.Buffer) -> None:
+        if stream in self._ends:  # One more byte shows that there were too many.
+            self._ends[stream] = (self._ends[stream] + data[-KEPT_BYTES - 1 :])[-KEPT_BYTES - 1 :]
+        if self._next_tap:
+            self._next_tap(stream, offset, data)
+
+    def shorten(self, result: Result, secrets: Secrets) -> Result:
+        """Return the call's result with only the end of each output."""
+        outputs = (
+            self._ends[wire.STDOUT] + result.stdout_bytes,
+            self._ends[wire.STDERR] + result.stderr_bytes,
+        )
+        stdout, stderr = (
+            secrets.without_cut_secret(each[-KEPT_BYTES:]) if len(each) > KEPT_BYTES else each
+            for each in outputs
+        )
+        is_cut = result.truncated or (stdout, stderr) != outputs
+        return dataclasses.replace(
+            result, stdout_bytes=stdout, stderr_bytes=stderr, truncated=is_cut
+        )
+
+
+def summarise(outcomes: Outcomes, agent: SandboxInfo, verdict: Result, secrets: Secrets) -> None:
+    error = None
+    if verdict.exit_code:
+        error = rules.last_line(*map(secrets.shown_text, (verdict.stderr, verdict.stdout)))
+    outcomes.note_now(
+        agent,
+        verdict_exit_code=verdict.exit_code,
+        verdict_outcome=verdict.outcome,
+        error=error,
+        waited_s=verdict.stalled_s,
+    )
