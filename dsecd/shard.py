@@ -15,7 +15,7 @@ from dsec.dsecd.host.host import Host
 from dsec.dsecd.host.metrics import Counts
 from dsec.dsecd.lifecycle.manager import Manager
 from dsec.dsecd.network.network import Network
-from dsec.dsecd.outcomes.index import Group
+from dsec.dsecd.outcomes.index import Category
 from dsec.dsecd.outcomes.outcomes import Outcomes, Selection
 from dsec.dsecd.rollouts.registry import Rollouts
 from dsec.dsecd.sandboxes.registry import Registry
@@ -130,9 +130,11 @@ class Shard:
             for each in [*self.manager.events.unfinished]:
                 await self.manager.wait_until_finished(each)
 
-    async def job_groups(self, project: str | None, job: str | None, max_ids: int) -> list[Group]:
+    async def job_categories(
+        self, project: str | None, job: str | None, max_ids: int
+    ) -> list[Category]:
         await self._wait_for_the_ended()
-        return await self.outcomes.groups(project, job, max_ids)
+        return await self.outcomes.categories(project, job, max_ids)
 
     async def summaries(self, wanted: Selection) -> list[SandboxSummary]:
         await self._wait_for_the_ended()

@@ -68,7 +68,7 @@ if TYPE_CHECKING:
     from libdsec.sandbox import Sandbox
     from libdsec.session import Session
     from libdsec.streams import OutputStream
-    from libdsec.summaries import JobGroup, JobInfo, JobReport, SandboxSummary
+    from libdsec.summaries import JobCategory, JobInfo, JobReport, SandboxSummary
     from libdsec.trajectory import Step
 
 __all__ = [
@@ -93,7 +93,7 @@ __all__ = [
     "ImageDetails",
     "ImageInfo",
     "InvalidArgument",
-    "JobGroup",
+    "JobCategory",
     "JobInfo",
     "JobReport",
     "LayerInfo",

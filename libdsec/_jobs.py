@@ -11,12 +11,12 @@ from libdsec._requester import Requester
 from libdsec.errors import NotFound
 from libdsec.protocol import operations
 from libdsec.results import from_wire
-from libdsec.summaries import EVERYTHING, JobGroup, JobInfo, JobReport, SandboxSummary
+from libdsec.summaries import EVERYTHING, JobCategory, JobInfo, JobReport, SandboxSummary
 
 
 @dataclass
 class _Sum:
-    """One group of one job, over all shards."""
+    """One category of one job, over all shards."""
 
     size: int = 0
     total: float = 0
@@ -27,30 +27,30 @@ class _Sum:
 def _add_up(rows: Iterable[dict[str, Any]]) -> dict[str, dict[str, _Sum]]:
     jobs = defaultdict[str, dict[str, _Sum]](dict)
     for row in rows:
-        group = jobs[row["job"]].setdefault(row["name"], _Sum())
-        group.size += row["size"]
-        group.total += row["total"]
-        group.last_at = max(group.last_at, row["last_at"])
-        group.ids += row["ids"]
+        category = jobs[row["job"]].setdefault(row["name"], _Sum())
+        category.size += row["size"]
+        category.total += row["total"]
+        category.last_at = max(category.last_at, row["last_at"])
+        category.ids += row["ids"]
     return jobs
 
 
-def _of_kind(groups: dict[str, _Sum], kind: str) -> dict[str, _Sum]:
+def _of_kind(categories: dict[str, _Sum], kind: str) -> dict[str, _Sum]:
     start = f"{kind}:"
-    return {name.removeprefix(start): x for name, x in groups.items() if name.startswith(start)}
+    return {name.removeprefix(start): x for name, x in categories.items() if name.startswith(start)}
 
 
-def _info(job: str, groups: dict[str, _Sum]) -> JobInfo:
-    rewards = _of_kind(groups, "reward").values()
+def _info(job: str, categories: dict[str, _Sum]) -> JobInfo:
+    rewards = _of_kind(categories, "reward").values()
     rewarded = sum(each.size for each in rewards)
     return JobInfo(
         job=job,
-        sandboxes=groups.get(EVERYTHING, _Sum()).size,
-        outcomes={name: each.size for name, each in _of_kind(groups, "outcome").items()},
-        suspects=groups.get("suspect", _Sum()).size,
+        sandboxes=categories.get(EVERYTHING, _Sum()).size,
+        outcomes={name: each.size for name, each in _of_kind(categories, "outcome").items()},
+        suspects=categories.get("suspect", _Sum()).size,
         mean_reward=sum(each.total for each in rewards) / rewarded if rewarded else None,
-        function_calls={name: each.size for name, each in _of_kind(groups, "call").items()},
-        last_at=max(each.last_at for each in groups.values()),
+        function_calls={name: each.size for name, each in _of_kind(categories, "call").items()},
+        last_at=max(each.last_at for each in categories.values()),
     )
 
 
@@ -61,43 +61,43 @@ class JobCalls:
 
     async def list_jobs(self) -> list[JobInfo]:
         """Return the main figures of each job, the most recently active first."""
-        jobs = _add_up(await self._requester.rows(operations.JOB_GROUPS, {}))
+        jobs = _add_up(await self._requester.rows(operations.JOB_CATEGORIES, {}))
         return sorted((_info(*each) for each in jobs.items()), key=lambda info: -info.last_at)
 
     async def job_report(self, job: str, *, max_ids: int | None = None) -> JobReport:
-        """Sort a job's sandboxes into groups, and give all the ids of each, or `max_ids`."""
+        """Sort a job's sandboxes into categories, and give all the ids of each, or `max_ids`."""
         arguments = {"job": job, "max_ids": max_ids}
-        sums = _add_up(await self._requester.rows(operations.JOB_GROUPS, arguments)).get(job)
+        sums = _add_up(await self._requester.rows(operations.JOB_CATEGORIES, arguments)).get(job)
         if not sums:
             raise NotFound(f"there is no job {job!r}, or it is past the logs' retention")
-        groups = {
-            name: JobGroup(each.size, each.ids[:max_ids])
+        categories = {
+            name: JobCategory(each.size, each.ids[:max_ids])
             for name, each in sorted(sums.items(), key=lambda item: (-item[1].size, item[0]))
             if name != EVERYTHING and not name.startswith("call:")
         }
         return JobReport(
             **vars(_info(job, sums)),
             waited_s=sums.get(EVERYTHING, _Sum()).total,
-            failed=groups.get("outcome:failed", JobGroup(0, [])).ids,
-            groups=groups,
+            failed=categories.get("outcome:failed", JobCategory(0, [])).ids,
+            categories=categories,
         )
 
     async def summaries(
         self,
         *,
         job: str | None = None,
-        groups: Sequence[str] = (),
+        categories: Sequence[str] = (),
         since: float | None = None,
         until: float | None = None,
         limit: int | None = None,
     ) -> list[SandboxSummary]:
-        """Return the sandboxes that are in all these groups: suspects first, and then the newest.
+        """Return the sandboxes that are in all these categories: suspects first, and then the newest.
 
         `since` and `until` bound the time at which they were made.
         """
         arguments = {
             "job": job,
-            "groups": to_list("groups", groups, "names of groups"),
+            "categories": to_list("categories", categories, "names of categories"),
             "since": since,
             "until": until,
             "limit": limit,

@@ -8,7 +8,7 @@ from libdsec.results import Fault
 SandboxOutcome = Literal["passed", "failed", "platform_fault", "ungraded", "running"]
 OUTCOMES: tuple[SandboxOutcome, ...] = ("passed", "failed", "platform_fault", "ungraded", "running")
 EVERYTHING = "all"
-"""The group that has all of a job's sandboxes."""
+"""The category that has all of a job's sandboxes."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,7 @@ class SandboxSummary:
 
 
 @dataclass(frozen=True)
-class JobGroup:
+class JobCategory:
     """Those of a job's sandboxes that have something in common."""
 
     count: int
@@ -84,5 +84,5 @@ class JobReport(JobInfo):
 
     waited_s: float
     failed: list[str]
-    groups: dict[str, JobGroup]
-    """The groups by their names, such as "cause:memory", with the largest first."""
+    categories: dict[str, JobCategory]
+    """The categories by their names, such as "cause:memory", with the largest first."""

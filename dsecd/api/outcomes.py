@@ -65,7 +65,7 @@ async def summaries(context: Context, request: requests.Summaries) -> None:
     wanted = Selection(
         project=_project(context),
         job=request.job,
-        groups=request.groups,
+        categories=request.categories,
         since=request.since,
         until=request.until,
         limit=request.limit,
@@ -74,10 +74,10 @@ async def summaries(context: Context, request: requests.Summaries) -> None:
         await context.call.write_rows(await shard.summaries(wanted))
 
 
-@handles(operations.JOB_GROUPS)
-async def job_groups(context: Context, request: requests.JobGroups) -> None:
+@handles(operations.JOB_CATEGORIES)
+async def job_categories(context: Context, request: requests.JobCategories) -> None:
     project = _project(context)
     found = await context.node.on_each_shard(
-        lambda shard: shard.job_groups(project, request.job, request.max_ids)
+        lambda shard: shard.job_categories(project, request.job, request.max_ids)
     )
     await context.call.write_rows(itertools.chain(*found))

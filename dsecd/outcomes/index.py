@@ -16,7 +16,7 @@ FORMAT = 1
 MAX_ERRORS = 100
 """A shard reports only this many of a job's errors, which are its commonest."""
 
-# `members` says which sandbox is in which group, in the order of a listing. `groups` has their
+# `members` says which sandbox is in which category, in the order of a listing. `categories` has their
 # sums, and also counts function calls, which have no members. The job '' stands for none.
 _SCHEMA = """
     CREATE TABLE summaries (id TEXT PRIMARY KEY, ended_at REAL, summary TEXT NOT NULL);
@@ -25,17 +25,17 @@ _SCHEMA = """
         job TEXT, project TEXT, name TEXT, place REAL, id TEXT,
         PRIMARY KEY (job, project, name, place, id)
     ) WITHOUT ROWID;
-    CREATE TABLE groups (
+    CREATE TABLE categories (
         job TEXT, project TEXT, name TEXT, size INTEGER, total REAL, last_at REAL,
         PRIMARY KEY (job, project, name)
     ) WITHOUT ROWID
 """
-_ADD_TO_GROUP = """
-    INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
+_ADD_TO_CATEGORY = """
+    INSERT INTO categories VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
     size = size + excluded.size, total = total + excluded.total,
     last_at = max(last_at, excluded.last_at)
 """
-_IN_GROUP = "job = ? AND project = ? AND name = ?"
+_IN_CATEGORY = "job = ? AND project = ? AND name = ?"
 _SUSPECTS_LEAD_S = 2.0**32
 
 
@@ -48,8 +48,8 @@ class CallKind(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
-    """One shard's part of one of a job's groups."""
+class Category:
+    """One shard's part of one of a job's categories."""
 
     job: str
     project: str
@@ -61,7 +61,7 @@ class Group:
 
 
 class Position(NamedTuple):
-    """A place in a group's listing, after which the next page begins."""
+    """A place in a category's listing, after which the next page begins."""
 
     place: float = float("-inf")
     id: str = ""
@@ -97,8 +97,8 @@ class SummaryIndex:
                 members = self._count(summary, 1)
                 database.executemany("INSERT INTO members VALUES (?, ?, ?, ?, ?)", members)
             for (job, project, outcome), count in calls.items():
-                group = (job, project, f"call:{outcome}", count, 0, time.time())
-                database.execute(_ADD_TO_GROUP, group)
+                category = (job, project, f"call:{outcome}", count, 0, time.time())
+                database.execute(_ADD_TO_CATEGORY, category)
 
     def remove(self, ids: Iterable[str]) -> None:
         with self._database:
@@ -111,21 +111,22 @@ class SummaryIndex:
             members = self._count(summary, -1)
             database.execute("DELETE FROM summaries WHERE id = ?", (sandbox_id,))
             database.executemany(
-                f"DELETE FROM members WHERE {_IN_GROUP} AND place = ? AND id = ?", members
+                f"DELETE FROM members WHERE {_IN_CATEGORY} AND place = ? AND id = ?", members
             )
             database.executemany(
-                f"DELETE FROM groups WHERE {_IN_GROUP} AND size = 0", [x[:3] for x in members]
+                f"DELETE FROM categories WHERE {_IN_CATEGORY} AND size = 0",
+                [x[:3] for x in members],
             )
 
     def _count(self, summary: SandboxSummary, sign: int) -> list[tuple[str, str, str, float, str]]:
-        """Add a sandbox to its groups' sums, or take it away. Return its rows of `members`."""
+        """Add a sandbox to its categories' sums, or take it away. Return its rows of `members`."""
         job, project = summary.job or "", summary.project
-        groups = rules.groups_of(summary)
+        categories = rules.categories_of(summary)
         self._database.executemany(
-            _ADD_TO_GROUP,
-            [(job, project, k, sign, sign * v, summary.created_at) for k, v in groups.items()],
+            _ADD_TO_CATEGORY,
+            [(job, project, k, sign, sign * v, summary.created_at) for k, v in categories.items()],
         )
-        return [(job, project, name, *position_of(summary)) for name in groups]
+        return [(job, project, name, *position_of(summary)) for name in categories]
 
     def expired(self, before: float, kept: int) -> list[str]:
         """Return the sandboxes that ended before that time, or before the latest `kept`."""
@@ -138,8 +139,8 @@ class SummaryIndex:
         """Drop the counts of function calls of each job that has been quiet since that time."""
         with self._database as database:
             database.execute(
-                "DELETE FROM groups WHERE name GLOB 'call:*' AND (job, project) IN "
-                "(SELECT job, project FROM groups GROUP BY job, project HAVING max(last_at) < ?)",
+                "DELETE FROM categories WHERE name GLOB 'call:*' AND (job, project) IN "
+                "(SELECT job, project FROM categories GROUP BY job, project HAVING max(last_at) < ?)",
                 (before,),
             )
 
@@ -152,9 +153,9 @@ class SummaryIndex:
         self.remove(leaving)
 
     def give_calls_to(self, other: "SummaryIndex") -> None:
-        query = "DELETE FROM groups WHERE name GLOB 'call:*' RETURNING *"
+        query = "DELETE FROM categories WHERE name GLOB 'call:*' RETURNING *"
         with self._database as own, other._database as others:
-            others.executemany(_ADD_TO_GROUP, own.execute(query).fetchall())
+            others.executemany(_ADD_TO_CATEGORY, own.execute(query).fetchall())
 
     # Reading.
 
@@ -169,48 +170,50 @@ class SummaryIndex:
         query = f"SELECT id FROM summaries WHERE id IN ({marks}) AND ended_at IS NOT NULL"
         return {each for (each,) in self._database.execute(query, ids)}
 
-    def _select_groups(self, project: str | None, condition: str, *values: object) -> list[Group]:
-        query = f"SELECT * FROM groups WHERE project = coalesce(?, project) AND {condition}"
-        return [Group(*row) for row in self._database.execute(query, (project, *values))]
+    def _select_categories(
+        self, project: str | None, condition: str, *values: object
+    ) -> list[Category]:
+        query = f"SELECT * FROM categories WHERE project = coalesce(?, project) AND {condition}"
+        return [Category(*row) for row in self._database.execute(query, (project, *values))]
 
-    def groups(self, project: str | None, job: str | None) -> list[Group]:
-        """Return a job's groups, or those of all jobs without their errors. They have no ids."""
+    def categories(self, project: str | None, job: str | None) -> list[Category]:
+        """Return a job's categories, or those of all jobs without their errors. They have no ids."""
         if job is None:
-            return self._select_groups(project, "job != '' AND name NOT GLOB 'error:*'")
+            return self._select_categories(project, "job != '' AND name NOT GLOB 'error:*'")
         commonest = f"job = ? AND name GLOB 'error:*' ORDER BY size DESC LIMIT {MAX_ERRORS}"
-        others = self._select_groups(project, "job = ? AND name NOT GLOB 'error:*'", job)
-        return others + self._select_groups(project, commonest, job)
+        others = self._select_categories(project, "job = ? AND name NOT GLOB 'error:*'", job)
+        return others + self._select_categories(project, commonest, job)
 
-    def ids_in(self, group: Group, most: int) -> list[str]:
-        members = f"SELECT id FROM members WHERE {_IN_GROUP} ORDER BY place, id LIMIT ?"
-        values = (group.job, group.project, group.name, most)
+    def ids_in(self, category: Category, most: int) -> list[str]:
+        members = f"SELECT id FROM members WHERE {_IN_CATEGORY} ORDER BY place, id LIMIT ?"
+        values = (category.job, category.project, category.name, most)
         (joined,) = self._database.execute(
             f"SELECT group_concat(id) FROM ({members})", values
         ).fetchone()
         return str(joined).split(",") if joined else []
 
-    def smallest_groups(
+    def smallest_categories(
         self, project: str | None, job: str | None, names: Sequence[str]
-    ) -> Iterator[Group]:
-        """Yield the smallest of the named groups, for each job that has them all."""
-        for whole in self._select_groups(
+    ) -> Iterator[Category]:
+        """Yield the smallest of the named categories, for each job that has them all."""
+        for whole in self._select_categories(
             project, "job = coalesce(?, job) AND name = ?", job, EVERYTHING
         ):
             found = [
-                group
+                category
                 for name in {EVERYTHING, *names}
-                for group in self._select_groups(
+                for category in self._select_categories(
                     whole.project, "job = ? AND name = ?", whole.job, name
                 )
             ]
             if len(found) == len({EVERYTHING, *names}):
-                yield min(found, key=lambda group: group.size)
+                yield min(found, key=lambda category: category.size)
 
-    def page(self, group: Group, after: Position, most: int) -> list[SandboxSummary]:
-        """Return some of a group's summaries, in the order of a listing."""
+    def page(self, category: Category, after: Position, most: int) -> list[SandboxSummary]:
+        """Return some of a category's summaries, in the order of a listing."""
         rows = self._database.execute(
-            f"SELECT summary FROM members JOIN summaries USING (id) WHERE {_IN_GROUP} "
+            f"SELECT summary FROM members JOIN summaries USING (id) WHERE {_IN_CATEGORY} "
             "AND (place, members.id) > (?, ?) ORDER BY place, members.id LIMIT ?",
-            (group.job, group.project, group.name, *after, most),
+            (category.job, category.project, category.name, *after, most),
         )
         return [_decoded(text) for (text,) in rows]

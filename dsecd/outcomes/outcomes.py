@@ -16,7 +16,7 @@ import trio
 
 from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.outcomes import rules
-from dsec.dsecd.outcomes.index import CallKind, Group, Position, SummaryIndex, position_of
+from dsec.dsecd.outcomes.index import CallKind, Category, Position, SummaryIndex, position_of
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.trajectories.directory import Trajectories
 from libdsec.errors import DSecError, Unavailable
@@ -40,7 +40,7 @@ class Selection:
 
     project: str | None
     job: str | None
-    groups: Sequence[str]
+    categories: Sequence[str]
     since: float
     until: float
     limit: int
@@ -213,19 +213,21 @@ class Outcomes:
         if self._is_failing:
             raise Unavailable("the node cannot write its summaries, so the counts would be wrong")
 
-    async def groups(self, project: str | None, job: str | None, max_ids: int) -> list[Group]:
-        """Return the groups of one job with their ids, or of all jobs without."""
+    async def categories(
+        self, project: str | None, job: str | None, max_ids: int
+    ) -> list[Category]:
+        """Return the categories of one job with their ids, or of all jobs without."""
         await self._catch_up()
         with _reading():
-            groups = self._index.groups(project, job)
+            categories = self._index.categories(project, job)
             if job is None or not max_ids:
-                return groups
+                return categories
             # No other task runs meanwhile, so that the ids agree with the counts.
             return [
                 dataclasses.replace(each, ids=self._index.ids_in(each, max_ids))
                 if each.name != EVERYTHING
                 else each
-                for each in groups
+                for each in categories
             ]
 
     async def select(self, wanted: Selection) -> list[SandboxSummary]:
@@ -233,18 +235,22 @@ class Outcomes:
         await self._catch_up()
         found = []
         with _reading():
-            for group in [*self._index.smallest_groups(wanted.project, wanted.job, wanted.groups)]:
-                found += await self._select_in(group, wanted)
+            for category in [
+                *self._index.smallest_categories(wanted.project, wanted.job, wanted.categories)
+            ]:
+                found += await self._select_in(category, wanted)
         return found
 
-    async def _select_in(self, group: Group, wanted: Selection) -> list[SandboxSummary]:
+    async def _select_in(self, category: Category, wanted: Selection) -> list[SandboxSummary]:
         found: dict[str, SandboxSummary] = {}
-        others = {*wanted.groups} - {group.name}
+        others = {*wanted.categories} - {category.name}
         after = Position()
-        while len(found) < wanted.limit and (page := self._index.page(group, after, 2 * _AT_ONCE)):
+        while len(found) < wanted.limit and (
+            page := self._index.page(category, after, 2 * _AT_ONCE)
+        ):
             for each in page:
-                is_in_groups = not others or others <= rules.groups_of(each).keys()
-                if is_in_groups and wanted.since <= each.created_at <= wanted.until:
+                is_in_categories = not others or others <= rules.categories_of(each).keys()
+                if is_in_categories and wanted.since <= each.created_at <= wanted.until:
                     found[each.id] = each
             after = position_of(page[-1])
             await trio.lowlevel.checkpoint()

@@ -1,4 +1,4 @@
-"""Decides what a sandbox's outcome is, and to which of its job's groups it belongs."""
+"""Decides what a sandbox's outcome is, and to which of its job's categories it belongs."""
 
 import dataclasses
 import re
@@ -92,8 +92,8 @@ def concluded(summary: SandboxSummary) -> SandboxSummary:
     )
 
 
-def groups_of(summary: SandboxSummary) -> dict[str, float]:
-    """Return the names of a sandbox's groups, each with what it adds to that group's total."""
+def categories_of(summary: SandboxSummary) -> dict[str, float]:
+    """Return the names of a sandbox's categories, each with what it adds to that category's total."""
     names = [f"outcome:{summary.outcome}", *(f"event:{each}" for each in summary.events)]
     if summary.is_suspect:
         names.append("suspect")
@@ -110,8 +110,8 @@ def groups_of(summary: SandboxSummary) -> dict[str, float]:
     if summary.memory_peak_bytes is not None:
         tenths = min(9, 10 * summary.memory_peak_bytes // (summary.memory_limit_mb << 20))
         names.append(f"memory:{10 * tenths}")
-    groups = dict.fromkeys(names, 0.0) | {EVERYTHING: summary.waited_s}
+    categories = dict.fromkeys(names, 0.0) | {EVERYTHING: summary.waited_s}
     if summary.reward is not None:
         rounded = float(f"{summary.reward:.2g}") or 0  # Zero has no sign.
-        groups[f"reward:{rounded:g}"] = summary.reward
-    return groups
+        categories[f"reward:{rounded:g}"] = summary.reward
+    return categories

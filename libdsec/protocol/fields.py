@@ -65,7 +65,7 @@ def reward_details(name: str, value: object) -> Mapping[str, object]:
     return details
 
 
-def group_names(name: str, value: object) -> list[str]:
+def category_names(name: str, value: object) -> list[str]:
     return [checks.text(f"a name in {name}", each) for each in checks.items(name, value, 16)]
 
 

@@ -243,9 +243,9 @@ SUMMARIES = Operation(
     repeat=Repeat.READ_ONLY,
     restartable=True,
 )
-JOB_GROUPS = Operation(
-    "job_groups",
-    requests.JobGroups,
+JOB_CATEGORIES = Operation(
+    "job_categories",
+    requests.JobCategories,
     NoneType,
     route=Destination.EVERY_NODE,
     permission="run",

@@ -106,10 +106,10 @@ class RecordReward(OnSandbox):
 
 
 class Summaries(Request):
-    """List the sandboxes that are in all of `groups`. Each shard gives `limit` for each job."""
+    """List the sandboxes that are in all of `categories`. Each shard gives `limit` for each job."""
 
     job: OptionalText = None
-    groups: Annotated[Sequence[str], fields.group_names, EMPTY_IS_ABSENT] = ()
+    categories: Annotated[Sequence[str], fields.category_names, EMPTY_IS_ABSENT] = ()
     since: Moment = 0
     until: Moment = math.inf
     limit: Annotated[int, Check(checks.integer, 1, fields.MAX_OFFSET), NIL_IS_ABSENT] = (
@@ -117,8 +117,8 @@ class Summaries(Request):
     )
 
 
-class JobGroups(Request):
-    """Count the groups of one job, and give `max_ids` of each. With no job, count those of all."""
+class JobCategories(Request):
+    """Count the categories of one job, and give `max_ids` of each. With no job, count those of all."""
 
     job: OptionalText = None
     max_ids: Limit = fields.MAX_OFFSET

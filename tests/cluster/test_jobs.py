@@ -21,7 +21,7 @@ def test_a_report_covers_all_nodes_and_only_one_project(cluster, client, project
     report = own.job_report("reported")
     assert (report.sandboxes, report.mean_reward) == (9, 1)
     assert set(report.failed) == {each.id for each in agents[::3]}
-    assert len(own.summaries(job="reported", groups=["outcome:passed"], limit=4)) == 4
+    assert len(own.summaries(job="reported", categories=["outcome:passed"], limit=4)) == 4
     assert [each.path for each in agents[0].diff()] == ["/work"]
     with agents[0].fork(1)[0] as fork:
         assert fork.read_file("/work") == b""

@@ -16,7 +16,7 @@ def kinds(changes):
 def test_a_diff_lists_exactly_what_has_changed(sandbox):
     assert sandbox.diff() == []
     script = """
-        echo x >> /etc/passwd; chmod 600 /etc/group; touch /etc/fstab; rm /etc/issue
+        echo x >> /etc/passwd; chmod 600 /etc/category; touch /etc/fstab; rm /etc/issue
         mkdir /new; ln -s /etc /new/link; printf x > /new/$'\\xff'; mv /etc/skel /etc/moved
     """
     sandbox.run_shell(script, check=True)
@@ -25,7 +25,7 @@ def test_a_diff_lists_exactly_what_has_changed(sandbox):
     assert "/etc/moved/.profile" in moved
     assert found == {
         "/etc/passwd": "changed",
-        "/etc/group": "changed",
+        "/etc/category": "changed",
         "/etc/issue": "deleted",
         **dict.fromkeys(["/new", "/new/link", "/new/\udcff", *moved], "added"),
         **{each.replace("moved", "skel"): "deleted" for each in moved},
@@ -124,7 +124,7 @@ def test_kept_disks_outlast_the_daemon_within_their_quota_and_retention(new_node
     node.start()
     is_kept = [node.client.summary(each.id).has_kept_disk for each in agents]
     assert is_kept == [False, True, True, False]
-    assert kinds(agents[1].diff()) == {"/data": "added"}
+    assert kinds(node.client.attach(agents[1].id).diff()) == {"/data": "added"}
 
     node = new_node(log_retention_s=2)
     with node.run(keep_disk="always", job="old") as agent:

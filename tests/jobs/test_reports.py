@@ -17,7 +17,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/job_review/run.py"
 @pytest.mark.parametrize(
     "count", [24, pytest.param(1000, marks=[pytest.mark.thorough, pytest.mark.timeout(900)])]
 )
-def test_one_command_names_each_group_that_the_example_plants(node, client, dsecctl, job, count):
+def test_one_command_names_each_category_that_the_example_plants(node, client, dsecctl, job, count):
     command = [sys.executable, "-P", EXAMPLE, f"--job={job}", f"--rollouts={count}"]
     subprocess.run(command, env=os.environ | {"DSEC_ADDRESS": node.address}, check=True)
     planted = defaultdict(set)
@@ -26,13 +26,15 @@ def test_one_command_names_each_group_that_the_example_plants(node, client, dsec
             planted[info.labels["planted"]].add(info.id)
 
     report = json.loads(dsecctl("job", "show", "--json", job))
-    groups = {name: set(group["ids"]) for name, group in report["groups"].items()}
-    assert all(group["count"] == len(group["ids"]) for group in report["groups"].values())
+    categories = {name: set(category["ids"]) for name, category in report["categories"].items()}
+    assert all(
+        category["count"] == len(category["ids"]) for category in report["categories"].values()
+    )
     failures = ("wrong_answer", "memory", "hang", "full_disk")
     assert report["sandboxes"] == count
     assert set(report["failed"]) == set().union(*map(planted.get, failures))
-    assert groups["suspect"] == planted["tampering"] | planted["denied_lookup"]
-    assert groups["error:FAILED: expected 42, got 23"] == planted["wrong_answer"]
+    assert categories["suspect"] == planted["tampering"] | planted["denied_lookup"]
+    assert categories["error:FAILED: expected 42, got 23"] == planted["wrong_answer"]
     names = {
         "cause:wrong_answer": "wrong_answer",
         "cause:memory": "memory",
@@ -42,18 +44,18 @@ def test_one_command_names_each_group_that_the_example_plants(node, client, dsec
         "event:denied_name": "denied_lookup",
         "outcome:platform_fault": "platform_fault",
     }
-    assert {name: groups[name] for name in names} == {k: planted[v] for k, v in names.items()}
-    assert planted["memory"] <= groups["memory:90"] and report["waited_s"] > 0
+    assert {name: categories[name] for name in names} == {k: planted[v] for k, v in names.items()}
+    assert planted["memory"] <= categories["memory:90"] and report["waited_s"] > 0
 
     def ps(*words):
         return dsecctl("ps", "-q", "--job", job, *words).split()
 
     assert len(ps("-a")) == count and len(ps("-a", "--graders")) > 1.9 * count
-    assert set(ps("-a")[: len(groups["suspect"])]) == groups["suspect"]
+    assert set(ps("-a")[: len(categories["suspect"])]) == categories["suspect"]
     assert set(ps("--outcome=failed", "--event=limit:memory", "--since=1h")) == planted["memory"]
     assert set(ps("--fault=platform")) == planted["platform_fault"]
     assert ps("-a", "--until=1h") == []
-    lines = dsecctl("job", "export", "--group=cause:timeout", job).splitlines()
+    lines = dsecctl("job", "export", "--category=cause:timeout", job).splitlines()
     assert {json.loads(line)["id"] for line in lines} == planted["hang"]
     assert dsecctl("job", "show", job).splitlines()[2] == "Passed, with a suspicious event"
     assert "A /usr/local/bin/cmp" in dsecctl("diff", min(planted["tampering"]))
@@ -100,9 +102,9 @@ def test_the_counts_outlast_a_kill_of_the_daemon_and_a_change_of_shards(new_node
     assert len(node.client.node_info().shard_pids) == 2
     after = node.client.job_report("kept")
     assert after.outcomes == {"passed": 6, "failed": 3, "ungraded": 1}
-    assert after.groups["event:limit:timeout"].count == 10
+    assert after.categories["event:limit:timeout"].count == 10
     assert (set(after.failed), after.function_calls) == (set(before.failed), {"succeeded": 1})
-    agents[0].record_reward(10)
+    node.client.attach(agents[0].id).record_reward(10)
     assert node.client.job_report("kept").mean_reward == pytest.approx(19 / 9)
     newest = node.client.summaries(job="kept", limit=2)
     assert [each.id for each in newest] == [last.id, agents[-1].id]

@@ -125,7 +125,7 @@ def test_a_case_that_would_fill_the_disk_is_refused(dsecctl, scratch, storage):
 def test_the_slower_cases_run(bench, tmp_path):
     names = ["burst", "stop", "fork", "density", "pause", "ksm", "linked", "classes", "overcommit"]
     names += ["fncall", "fncall-burst", "rules", "domain", "packages", "scaling", "cli"]
-    names += ["copy-again", "store-size", "tree"]
+    names += ["copy-again", "store-size", "tree", "job-size"]
     if shutil.which("buildah"):
         names.append("build")
     if shutil.which("podman"):

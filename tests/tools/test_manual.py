@@ -56,6 +56,7 @@ def output_of(node, embedded_config, tmp_path):
         "docs/fncall.md",
         "docs/vms.md",
         "docs/reward-integrity.md",
+        "docs/jobs.md",
     ),
 )
 def test_a_python_example(request, code, output_of):
@@ -90,7 +91,7 @@ def test_every_subcommand_and_option_is_in_the_manual():
             if shown and not any(re.search(rf"[`\[ ]{name}\b", manual) for name in option.opts):
                 yield option.opts
         for name, inner in getattr(command, "commands", {}).items():
-            pattern = rf"`(bench |image |layer |rollout |vm |cluster |project )?{name}\b"
+            pattern = rf"`(bench |image |layer |rollout |vm |cluster |project |job )?{name}\b"
             if re.search(pattern, manual):
                 yield from missing(inner)
             else:

@@ -43,6 +43,7 @@ CASES = USUAL | {
     "tree": Case("trees.tree"),
     "build": Case("builds.build"),
     "docker-api": Case("docker_api.docker_api"),
+    "job-size": Case("jobs.job_size", is_its_own_peer=True),
     "cli": Case("interaction.command_line"),
     "fncall": Case("fncalls.fncall", LARGE),
     "fncall-burst": Case("fncalls.burst", LARGE),

@@ -7,7 +7,7 @@ import click
 
 from dsec.tools.dsecctl import output
 from dsec.tools.dsecctl.connect import connect
-from libdsec import JobGroup, JobInfo, JobReport
+from libdsec import JobCategory, JobInfo, JobReport
 from libdsec.summaries import OUTCOMES
 
 _SHOWN_IDS = 5
@@ -22,8 +22,8 @@ _SECTIONS = {
     "reward": "Rewards",
     "memory": "Peak memory, of the limit",
 }
-"""The heading of each kind of group, in the order in which they are shown."""
-_MAX_SHOWN_GROUPS = {"error": 10, "reward": 10}
+"""The heading of each kind of category, in the order in which they are shown."""
+_MAX_SHOWN_CATEGORIES = {"error": 10, "reward": 10}
 
 
 @click.group()
@@ -59,13 +59,13 @@ def list_jobs(as_json: bool) -> None:
     output.print_table([*map(str.upper, headings)], map(row, infos))
 
 
-def _group_line(name: str, group: JobGroup, width: int) -> str:
+def _category_line(name: str, category: JobCategory, width: int) -> str:
     kind, _, value = name.partition(":")
     if kind == "memory":
         value = f"{value}% to {int(value) + 10}%"
-    ids = " ".join(each[:12] for each in group.ids)
-    more = " ..." if group.count > len(group.ids) else ""
-    return f"{group.count:>7}  {output.printable(value or kind):<{width}}  {ids}{more}".rstrip()
+    ids = " ".join(each[:12] for each in category.ids)
+    more = " ..." if category.count > len(category.ids) else ""
+    return f"{category.count:>7}  {output.printable(value or kind):<{width}}  {ids}{more}".rstrip()
 
 
 def _lines(report: JobReport) -> Iterator[str]:
@@ -74,13 +74,13 @@ def _lines(report: JobReport) -> Iterator[str]:
         f"mean reward {_mean_reward(report)}, {report.waited_s:.1f} s of waiting for the platform"
     )
     for kind, heading in _SECTIONS.items():
-        names = [each for each in report.groups if each.partition(":")[0] == kind]
+        names = [each for each in report.categories if each.partition(":")[0] == kind]
         if kind == "memory":
             names.sort(reverse=True)
-        shown = names[: _MAX_SHOWN_GROUPS.get(kind)]
+        shown = names[: _MAX_SHOWN_CATEGORIES.get(kind)]
         if shown:
             yield f"\n{heading}"
-        yield from (_group_line(name, report.groups[name], width=22) for name in shown)
+        yield from (_category_line(name, report.categories[name], width=22) for name in shown)
         if len(names) > len(shown):
             yield f"{'':>7}  and {len(names) - len(shown)} others"
     if report.function_calls:
@@ -89,7 +89,9 @@ def _lines(report: JobReport) -> Iterator[str]:
 
 
 @job.command()
-@click.option("--all-ids", is_flag=True, help=f"Show every id, and not {_SHOWN_IDS} of each group.")
+@click.option(
+    "--all-ids", is_flag=True, help=f"Show every id, and not {_SHOWN_IDS} of each category."
+)
 @output.json_option
 @click.argument("name", metavar="JOB")
 def show(name: str, all_ids: bool, as_json: bool) -> None:
@@ -110,17 +112,22 @@ def show(name: str, all_ids: bool, as_json: bool) -> None:
 
 @job.command()
 @click.option(
-    "-g", "--group", "groups", multiple=True, metavar="NAME", help="Only this group's sandboxes."
+    "-c",
+    "--category",
+    "categories",
+    multiple=True,
+    metavar="NAME",
+    help="Only this category's sandboxes.",
 )
 @click.argument("name", metavar="JOB")
-def export(name: str, groups: list[str]) -> None:
+def export(name: str, categories: list[str]) -> None:
     """Print a line of JSON for each of a job's sandboxes.
 
     \b
     Example:
-      dsecctl job export --group cause:memory eval | jq .labels
+      dsecctl job export --category cause:memory eval | jq .labels
     """
     with connect() as client:
         client.job_report(name, max_ids=0)  # An unknown job is an error.
-        for each in client.summaries(job=name, groups=groups):
+        for each in client.summaries(job=name, categories=categories):
             click.echo(json.dumps(vars(each)))

@@ -37,18 +37,18 @@ def _moment(context: click.Context, parameter: click.Parameter, text: str | None
 
 
 async def _list(
-    filters: dict[str, Any], groups: Sequence[str], *, with_outcomes: bool
+    filters: dict[str, Any], categories: Sequence[str], *, with_outcomes: bool
 ) -> tuple[list[SandboxInfo], dict[str, str]]:
-    """Return the sandboxes, and the outcome of each that is in all the groups."""
+    """Return the sandboxes, and the outcome of each that is in all the categories."""
     address = click.get_current_context().find_root().obj
     async with BaseClient(address, transport=BlockingTransport()) as client:
         infos = await client.list(**filters)
         rows = []
         # A plain listing is also for older nodes, and for tokens that may not see outcomes.
-        passed_over = () if groups else (Unauthorized, Unsupported)
+        passed_over = () if categories else (Unauthorized, Unsupported)
         if with_outcomes:
             with contextlib.suppress(*passed_over):
-                arguments = {"job": filters["job"], "groups": groups}
+                arguments = {"job": filters["job"], "categories": categories}
                 rows = await client._requester.rows(operations.SUMMARIES, arguments)
     return infos, {x["id"]: "suspect" if x["is_suspect"] else x["outcome"] for x in rows}
 
@@ -83,18 +83,18 @@ def ps(
       dsecctl stop $(dsecctl ps -q --job eval)
       dsecctl ps --job eval --outcome failed --event limit:memory --since 2h
     """
-    groups = [f"event:{each}" for each in events]
+    categories = [f"event:{each}" for each in events]
     if outcome:
-        groups.append(outcome if outcome == "suspect" else f"outcome:{outcome}")
+        categories.append(outcome if outcome == "suspect" else f"outcome:{outcome}")
     if fault:
-        groups.append(f"fault:{fault}")
-    shows_outcomes = filters["include_ended"] = filters["include_ended"] or bool(groups)
-    infos, outcomes = run(_list(filters, groups, with_outcomes=shows_outcomes))
+        categories.append(f"fault:{fault}")
+    shows_outcomes = filters["include_ended"] = filters["include_ended"] or bool(categories)
+    infos, outcomes = run(_list(filters, categories, with_outcomes=shows_outcomes))
 
     def is_wanted(info: SandboxInfo) -> bool:
         return (
             (graders or not info.graded)
-            and (not groups or (info.graded or info.id) in outcomes)
+            and (not categories or (info.graded or info.id) in outcomes)
             and (since is None or info.created_at >= since)
             and (until is None or info.created_at <= until)
         )

@@ -38,7 +38,7 @@ def _step(step: Step) -> dict[str, Any]:
     return {
         "number": step.number,
         "operation": step.operation,
-        "subject": _text(script) if isinstance(script, bytes) else subject,
+        "subject": _text(script.strip()) if isinstance(script, bytes) else subject,
         "started_at": step.started_at,
         "ended_at": step.ended_at,
         "exit_code": result and result.exit_code,
@@ -95,7 +95,7 @@ class Documents:
         return {
             "report": self._client.job_report(job, max_ids=0),
             "sandboxes": self._client.summaries(
-                job=job, groups=query.get("group", []), limit=limit + 1
+                job=job, categories=query.get("category", []), limit=limit + 1
             ),
             "limit": limit,
             "may_grow": limit < _MAX_ROWS,

@@ -1,4 +1,4 @@
-// The view of one job: its figures, its groups, and the sandboxes in the groups that are chosen.
+// The view of one job: its figures, its categories, and the sandboxes in the categories that are chosen.
 
 import { OUTCOMES, histogram, outcomeBar } from "./charts.js";
 import {
@@ -14,18 +14,18 @@ class JobPage {
     this.chosen = chosen;
   }
 
-  // Returns each group of a kind as its value and its count, the largest first.
-  groupsOf(kind) {
-    return Object.entries(this.report.groups)
+  // Returns each category of a kind as its value and its count, the largest first.
+  categoriesOf(kind) {
+    return Object.entries(this.report.categories)
       .filter(([name]) => name.startsWith(`${kind}:`))
-      .map(([name, group]) => [name.slice(kind.length + 1), group.count]);
+      .map(([name, category]) => [name.slice(kind.length + 1), category.count]);
   }
 
-  // Returns the address at which a group is chosen if it is not now, and the other way round.
+  // Returns the address at which a category is chosen if it is not now, and the other way round.
   toggled(name) {
     const isExclusive = (each) => !each.startsWith("event:") && each.split(":")[0] === name.split(":")[0];
     const others = this.chosen.filter((each) => each !== name && !isExclusive(each));
-    return address({ job: this.report.job, group: this.chosen.includes(name) ? others : [...others, name] });
+    return address({ job: this.report.job, category: this.chosen.includes(name) ? others : [...others, name] });
   }
 
   filter(name, text, size, tone = "") {
@@ -34,9 +34,9 @@ class JobPage {
   }
 
   filters(title, kind, most, shown = words) {
-    const groups = this.groupsOf(kind).slice(0, most);
-    const links = groups.map(([value, size]) => this.filter(`${kind}:${value}`, shown(value), size));
-    return groups.length > 0 && card(title, element("div.filters", {}, links));
+    const categories = this.categoriesOf(kind).slice(0, most);
+    const links = categories.map(([value, size]) => this.filter(`${kind}:${value}`, shown(value), size));
+    return categories.length > 0 && card(title, element("div.filters", {}, links));
   }
 
   outcomes() {
@@ -52,22 +52,22 @@ class JobPage {
   }
 
   rewards() {
-    const groups = this.groupsOf("reward").sort((one, other) => one[0] - other[0]);
-    if (!groups.length) return false;
+    const categories = this.categoriesOf("reward").sort((one, other) => one[0] - other[0]);
+    if (!categories.length) return false;
     const tone = (value) => (value > 0 ? "passed" : "failed");
-    let bars = groups.map(([value, size]) => this.bar(`reward:${value}`, value, size, tone(value)));
+    let bars = categories.map(([value, size]) => this.bar(`reward:${value}`, value, size, tone(value)));
     if (bars.length > MAX_BARS) {
-      const least = Number(groups[0][0]);
-      const step = (groups.at(-1)[0] - least) / MAX_BARS;
+      const least = Number(categories[0][0]);
+      const step = (categories.at(-1)[0] - least) / MAX_BARS;
       bars = Array.from({ length: MAX_BARS }, (_, at) => (
         { label: reward(least + at * step), count: 0, tone: tone(least + at * step), click: false }));
-      for (const [value, size] of groups) bars[Math.min(MAX_BARS - 1, Math.floor((value - least) / step))].count += size;
+      for (const [value, size] of categories) bars[Math.min(MAX_BARS - 1, Math.floor((value - least) / step))].count += size;
     }
     return card("Rewards", histogram("How many sandboxes got each reward", bars));
   }
 
   memory() {
-    const sizes = new Map(this.groupsOf("memory"));
+    const sizes = new Map(this.categoriesOf("memory"));
     const bars = Array.from({ length: 10 }, (_, at) => this.bar(
       `memory:${10 * at}`, `<${10 * at + 10}%`.replace("<100", "≥90"), sizes.get(`${10 * at}`) ?? 0,
       at === 9 ? "failed" : "running"));
@@ -99,7 +99,7 @@ function draw({ report, sandboxes, limit, may_grow }, chosen) {
   const { job } = report;
   const headings = ["Sandbox", "Outcome", "#Reward", "What happened", "Labels", "#Time"];
   const more = may_grow
-    ? element("a.button", { href: address({ job, group: chosen, rows: 4 * limit }) }, "Show more")
+    ? element("a.button", { href: address({ job, category: chosen, rows: 4 * limit }) }, "Show more")
     : note("`dsecctl job export` lists all the others.");
   const choices = chosen.map((name) => element("a.tag", { href: page.toggled(name), title: "Remove this filter" }, `${name} ×`));
   const graded = (report.outcomes.passed ?? 0) + (report.outcomes.failed ?? 0);
@@ -127,8 +127,8 @@ function draw({ report, sandboxes, limit, may_grow }, chosen) {
 }
 
 export function jobView(parameters) {
-  const chosen = parameters.getAll("group");
-  const query = [["name", parameters.get("job")], ["rows", parameters.get("rows") ?? ""], ...chosen.map((x) => ["group", x])];
+  const chosen = parameters.getAll("category");
+  const query = [["name", parameters.get("job")], ["rows", parameters.get("rows") ?? ""], ...chosen.map((x) => ["category", x])];
   const keepsPlace = chosen.length > 0 || parameters.has("rows");
   return { name: "job", query, keepsPlace, draw: (document) => draw(document, chosen) };
 }
