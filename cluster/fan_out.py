@@ -12,6 +12,7 @@ import trio
 from dsec.cluster.route import OwnRoute, Route
 from dsec.cluster.upstream import NO_REQUEST_ID, NodeLost, Upstream, make_preface
 from dsec.cluster.watcher import WatchedNode
+from libdsec import wire
 from libdsec.errors import DSecError, InvalidArgument, NotFound, Unavailable
 from libdsec.results import NodeInfo
 
@@ -109,6 +110,14 @@ async def list_rows(route: OwnRoute) -> None:
     for node in _nodes_to_ask(route):
         _, rows = await _relay(route, node)
         await route.write(rows)
+
+
+async def job_categories(route: OwnRoute) -> None:
+    """List the categories of jobs, and name each node whose part of them is missing."""
+    down = set(route.view.watcher.nodes.values()).difference(_nodes_to_ask(route))
+    await list_rows(route)
+    for node in down:
+        await route.write(wire.encode_row({"missing_node": node.record["name"]}))
 
 
 async def change_job(route: OwnRoute) -> object:

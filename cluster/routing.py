@@ -50,7 +50,7 @@ HANDLERS: dict[AnyOperation, Handler] = {
     operations.LIST: fan_out.list_rows,
     operations.LIST_ROLLOUTS: fan_out.list_rows,
     operations.SUMMARIES: fan_out.list_rows,
-    operations.JOB_CATEGORIES: fan_out.list_rows,
+    operations.JOB_CATEGORIES: fan_out.job_categories,
     operations.PAUSE_JOB: fan_out.change_job,
     operations.RESUME_JOB: fan_out.change_job,
     operations.STOP_JOB: fan_out.change_job,

@@ -10,6 +10,8 @@ from dsec.lazyfs.layer_view import Found, LayerView, is_within
 from libdsec.errors import InvalidArgument
 
 MAX_DIFFERENCES = 200_000
+MAX_NAME_BYTES = 32 << 20
+"""For all the paths that a comparison looks at, each of which it keeps in memory."""
 MAX_TEXT_BYTES = 256 << 10
 """A larger file counts as binary."""
 MAX_CONTENT_BYTES = 64 << 20
@@ -51,24 +53,26 @@ def _differs(path: str, old: Found | None, new: Found | None) -> bool:
 
 
 class _Comparison:
-    def __init__(self, before: LayerView, after: LayerView, content_bytes: int) -> None:
-        self._before = before
-        self._after = after
+    def __init__(self, image: Sequence[str], changes: Sequence[str], content_bytes: int) -> None:
+        self._layers = [*image, *changes]
+        self._before = LayerView(image)
+        self._after = LayerView(self._layers)
         self._content_bytes = content_bytes
+        self._name_bytes = MAX_NAME_BYTES
 
     def _text(self, path: str, found: Found | None) -> bytes | None:
         if found and stat.S_ISLNK(found.info.st_mode):
-            return os.fsencode(os.readlink(found.layers[0] + path))
+            self._content_bytes -= found.info.st_size
+            is_wanted = self._content_bytes >= 0
+            return os.fsencode(os.readlink(found.layers[0] + path)) if is_wanted else None
         if not (found and stat.S_ISREG(found.info.st_mode) and found.info.st_size):
             return b""
         if found.info.st_size > min(MAX_TEXT_BYTES, self._content_bytes):
             return None
         with open(found.layers[0] + path, "rb") as file:
             content = file.read()
-        if b"\0" in content:
-            return None
         self._content_bytes -= len(content)
-        return content
+        return None if b"\0" in content else content
 
     def below(self, top: str) -> Iterator[Difference]:
         left = [top]
@@ -87,18 +91,28 @@ class _Comparison:
                     new=self._text(path, new),
                 )
             if len(os.fsencode(path)) <= _MAX_PATH_BYTES:
-                names = {*self._before.names_in(path), *self._after.names_in(path)}
-                left += (f"{path}/{name}" for name in sorted(names, reverse=True))
+                left += reversed(self._paths_in(path, old, new))
+
+    def _paths_in(self, path: str, old: Found | None, new: Found | None) -> list[str]:
+        """Return what any layer has in a directory, which includes names that are deleted."""
+        directories = [] if path else self._layers
+        for found in (old, new):
+            if found and stat.S_ISDIR(found.info.st_mode):
+                directories = [*directories, *found.layers]
+        names = {name for each in {*directories} for name in os.listdir(each + path)}
+        self._name_bytes -= sum(len(path) + len(name) for name in names)
+        if self._name_bytes < 0:
+            raise InvalidArgument(f"the changed paths take over {MAX_NAME_BYTES} bytes")
+        return [f"{path}/{name}" for name in sorted(names)]
 
 
 def find(
     image: Sequence[str], changes: Sequence[str], paths: Sequence[str], *, with_content: bool
 ) -> list[Difference]:
     """Return what the layers `changes` alter at or below any of `paths`, which are absolute."""
-    before, after = LayerView(image), LayerView([*image, *changes])
-    comparison = _Comparison(before, after, MAX_CONTENT_BYTES if with_content else 0)
+    comparison = _Comparison(image, changes, MAX_CONTENT_BYTES if with_content else 0)
     # Links are followed as the image has them, so that the agent cannot lead a look astray.
-    tops = {before.resolve(each) for each in paths}
+    tops = {*map(LayerView(image).resolve, paths)}
     if "" in tops:
         tops = {""}
     found: list[Difference] = []

@@ -26,7 +26,7 @@ class _Sum:
 
 def _add_up(rows: Iterable[dict[str, Any]]) -> dict[str, dict[str, _Sum]]:
     jobs = defaultdict[str, dict[str, _Sum]](dict)
-    for row in rows:
+    for row in (each for each in rows if "job" in each):
         category = jobs[row["job"]].setdefault(row["name"], _Sum())
         category.size += row["size"]
         category.total += row["total"]
@@ -40,7 +40,11 @@ def _of_kind(categories: dict[str, _Sum], kind: str) -> dict[str, _Sum]:
     return {name.removeprefix(start): x for name, x in categories.items() if name.startswith(start)}
 
 
-def _info(job: str, categories: dict[str, _Sum]) -> JobInfo:
+def _missing_nodes(rows: Iterable[dict[str, Any]]) -> list[str]:
+    return sorted(row["missing_node"] for row in rows if "missing_node" in row)
+
+
+def _info(job: str, categories: dict[str, _Sum], missing_nodes: list[str]) -> JobInfo:
     rewards = _of_kind(categories, "reward").values()
     rewarded = sum(each.size for each in rewards)
     return JobInfo(
@@ -51,6 +55,7 @@ def _info(job: str, categories: dict[str, _Sum]) -> JobInfo:
         mean_reward=sum(each.total for each in rewards) / rewarded if rewarded else None,
         function_calls={name: each.size for name, each in _of_kind(categories, "call").items()},
         last_at=max(each.last_at for each in categories.values()),
+        missing_nodes=missing_nodes,
     )
 
 
@@ -61,13 +66,16 @@ class JobCalls:
 
     async def list_jobs(self) -> list[JobInfo]:
         """Return the main figures of each job, the most recently active first."""
-        jobs = _add_up(await self._requester.rows(operations.JOB_CATEGORIES, {}))
-        return sorted((_info(*each) for each in jobs.items()), key=lambda info: -info.last_at)
+        rows = await self._requester.rows(operations.JOB_CATEGORIES, {})
+        missing = _missing_nodes(rows)
+        infos = (_info(job, sums, missing) for job, sums in _add_up(rows).items())
+        return sorted(infos, key=lambda info: -info.last_at)
 
     async def job_report(self, job: str, *, max_ids: int | None = None) -> JobReport:
         """Sort a job's sandboxes into categories, and give all the ids of each, or `max_ids`."""
         arguments = {"job": job, "max_ids": max_ids}
-        sums = _add_up(await self._requester.rows(operations.JOB_CATEGORIES, arguments)).get(job)
+        rows = await self._requester.rows(operations.JOB_CATEGORIES, arguments)
+        sums = _add_up(rows).get(job)
         if not sums:
             raise NotFound(f"there is no job {job!r}, or it is past the logs' retention")
         categories = {
@@ -76,7 +84,7 @@ class JobCalls:
             if name != EVERYTHING and not name.startswith("call:")
         }
         return JobReport(
-            **vars(_info(job, sums)),
+            **vars(_info(job, sums, _missing_nodes(rows))),
             waited_s=sums.get(EVERYTHING, _Sum()).total,
             failed=categories.get("outcome:failed", JobCategory(0, [])).ids,
             categories=categories,
@@ -91,7 +99,7 @@ class JobCalls:
         until: float | None = None,
         limit: int | None = None,
     ) -> list[SandboxSummary]:
-        """Return the sandboxes that are in all these categories: suspects first, and then the newest.
+        """Return the sandboxes that are in all these categories: suspects first, then the newest.
 
         `since` and `until` bound the time at which they were made.
         """

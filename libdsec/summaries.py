@@ -39,6 +39,8 @@ class SandboxSummary:
     """The last line that a failed verdict has printed."""
     platform_fault: str | None = None
     """The first fault of the platform that has touched it."""
+    grader_fault: str | None = None
+    """The fault of the platform that has kept its last grader from a verdict."""
     events: list[str] = field(default_factory=list)
     """The kinds of its events and its graders'. A limit has its subject, as in "limit:memory"."""
     waited_s: float = 0
@@ -76,6 +78,8 @@ class JobInfo:
     """How many have had each outcome."""
     last_at: float
     """When it last made a sandbox or a function call."""
+    missing_nodes: list[str]
+    """The nodes that are down, so that the figures lack whatever they had of the job."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.lifecycle import copies, guards, mounts
 from dsec.dsecd.lifecycle.copies import GraderOptions
-from dsec.dsecd.outcomes import verdicts
+from dsec.dsecd.outcomes.rules import facts_of_verdict
 from dsec.dsecd.sandboxes import commands
 from dsec.dsecd.sandboxes.registry import fork_requests
 from dsec.dsecd.sandboxes.sandbox import Sandbox
@@ -82,7 +82,9 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
             taken = await images.snapshots.copy_for_grader(subject, files, tests, held)
         except Refused as refusal:
             agent.tally.note("limit", "verify")
-            verdicts.summarise(node.outcomes, agent.info, ungradable(str(refusal)), agent.secrets)
+            if not call.rollout:
+                facts = facts_of_verdict(ungradable(str(refusal)), agent.secrets)
+                node.outcomes.note_now(agent.info, **facts)
             return {"refusal": str(refusal)}
         for path in taken.dropped:
             agent.tally.note("escaping_link", path)

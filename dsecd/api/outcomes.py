@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 
+from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.handling.context import Context
 from dsec.dsecd.handling.registry import handles
 from dsec.dsecd.outcomes.outcomes import Selection
@@ -31,19 +32,27 @@ async def record_reward(context: Context, request: requests.RecordReward) -> Non
     found = context.find(request.id)
     info = context.info(request.id)
     _refuse_grader(info)
-    arguments = {"value": request.value, "details": dict(request.details)}
-    if isinstance(found, Sandbox):
-        context.node.sandboxes.add_secrets(found, credentials.find(arguments))
-        secrets = found.secrets
-    else:
-        secrets = Secrets()
-        secrets.learn(credentials.find(arguments))
     context.node.outcomes.note_now(info, reward=float(request.value))
-    if trajectory := context.node.trajectories.find(info.id):
+    trajectory = context.node.trajectories.find(info.id)
+    if trajectory is None:
+        return
+    details = dict(request.details)
+    with contextlib.suppress(QuotaExceeded, Unavailable, OSError):
+        if isinstance(found, Sandbox):
+            context.node.sandboxes.add_secrets(found, credentials.find(details))
+            secrets = found.secrets
+        else:
+            secrets = Secrets()
+            secrets.learn(credentials.find(details))
+            if details and await run_blocking(trajectory.had_secrets):
+                details = {name: _only_a_number(value) for name, value in details.items()}
         step = StepWriter(trajectory, context.call.request_id, secrets, is_whole=True)
-        with contextlib.suppress(QuotaExceeded, Unavailable):
-            step.begin(operations.RECORD_REWARD.name, arguments)
-            step.end(None, None)
+        step.begin(operations.RECORD_REWARD.name, {"value": request.value, "details": details})
+        step.end(None, None)
+
+
+def _only_a_number(value: object) -> object:
+    return value if isinstance(value, int | float) else "[not logged, as it may have a secret]"
 
 
 @handles(operations.SUMMARY)

@@ -105,7 +105,8 @@ async def _origin_of_forks(
     """Yield what forks start from, which is a running sandbox or the disk that one has left."""
     node = context.node
     info = context.info(request.id)  # It may change while the copy is being made.
-    if info.state == "ended" and info.keep_disk != "never" and not request.processes:
+    may_use_disk = info.keep_disk != "never" and not (request.processes or context.call.rollout)
+    if info.state == "ended" and may_use_disk:
         await node.manager.wait_until_finished(info.id)
         with node.manager.kept_disks.opened(info) as setup:
             yield copies.as_parent(info), setup, Copy(local_layers=setup.local_layers)

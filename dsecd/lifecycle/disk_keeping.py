@@ -57,16 +57,16 @@ class DiskKeeping:
         try:
             if self._overlay:
                 await self._copy(self._overlay)
-        except (DSecError, OSError) as error:
+        except Exception as error:  # Whatever goes wrong, the sandbox has to be removed.
             self._note_failure(error)
         finally:
             self._held.close()
 
     async def _copy(self, overlay: Overlay) -> None:
         sandbox, images = self._sandbox, self._host.images
-        quota = self._disks.quota
-        size, _ = await run_blocking(sandbox.instance.disk_usage, (quota, float("inf")))
-        if size >= quota:
+        largest = self._disks.largest
+        size, _ = await run_blocking(sandbox.instance.disk_usage, (largest, float("inf")))
+        if size >= largest:
             raise Unavailable("its changes are larger than kept_disks_mb allows")
         found = sandbox.setup.found_images()
         stack = await images.layers.stacks.acquire(found, ignore_progress)

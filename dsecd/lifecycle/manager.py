@@ -162,6 +162,7 @@ class Manager:
         self._add(sandbox, reservation)
         if spec.has_moved:
             sandbox.trajectory = self._trajectories.find(spec.id)
+            self._nursery.start_soon(self._outcomes.take_over, sandbox.info)
         self._begin_trajectory(sandbox, spec)
         image = spec.info.container_image
         self._host.images.note_warm(spec.caller.project, [image, *spec.info.layers])
@@ -330,7 +331,10 @@ class Manager:
             traces = self.events.read_traces(sandbox)
             sandbox.instance.remove()
 
-        self._outcomes.note(sandbox.info, waited_s=sandbox.waited_s)
+        info = sandbox.info
+        self._outcomes.note(info, waited_s=sandbox.waited_s)
+        if info.graded and info.platform_faults and sandbox.setup.verify_step:
+            self._outcomes.amend(info.graded, grader_fault=info.platform_faults[0].cause)
         if keeping := self._disks_to_keep.pop(sandbox.info.id, None):
             await keeping.copy()
         await self.cleaner.run(read_and_remove)

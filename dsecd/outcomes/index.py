@@ -16,8 +16,8 @@ FORMAT = 1
 MAX_ERRORS = 100
 """A shard reports only this many of a job's errors, which are its commonest."""
 
-# `members` says which sandbox is in which category, in the order of a listing. `categories` has their
-# sums, and also counts function calls, which have no members. The job '' stands for none.
+# `members` says which sandbox is in which category, in the order of a listing. `categories` has
+# their sums, and also counts function calls, which have no members. The job '' stands for none.
 _SCHEMA = """
     CREATE TABLE summaries (id TEXT PRIMARY KEY, ended_at REAL, summary TEXT NOT NULL);
     CREATE INDEX by_end ON summaries (ended_at);
@@ -140,7 +140,7 @@ class SummaryIndex:
         with self._database as database:
             database.execute(
                 "DELETE FROM categories WHERE name GLOB 'call:*' AND (job, project) IN "
-                "(SELECT job, project FROM categories GROUP BY job, project HAVING max(last_at) < ?)",
+                "(SELECT job, project FROM categories GROUP BY 1, 2 HAVING max(last_at) < ?)",
                 (before,),
             )
 
@@ -177,7 +177,7 @@ class SummaryIndex:
         return [Category(*row) for row in self._database.execute(query, (project, *values))]
 
     def categories(self, project: str | None, job: str | None) -> list[Category]:
-        """Return a job's categories, or those of all jobs without their errors. They have no ids."""
+        """Return a job's categories, or those of all jobs less their errors, with no ids."""
         if job is None:
             return self._select_categories(project, "job != '' AND name NOT GLOB 'error:*'")
         commonest = f"job = ? AND name GLOB 'error:*' ORDER BY size DESC LIMIT {MAX_ERRORS}"

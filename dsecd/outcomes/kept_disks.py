@@ -41,7 +41,7 @@ class _Disk(NamedTuple):
 
 
 def _lasting_setup(sandbox: Sandbox) -> Setup:
-    """Return what a later fork needs. That starts no process, and no secret outlasts a sandbox."""
+    """Return what a later fork needs. That starts no process, and is given no secret."""
     setup = sandbox.setup
     return Setup(
         environment=sandbox.secrets.shown(setup.environment),
@@ -74,7 +74,9 @@ class KeptDisks:
         total = shutil.disk_usage(directory).total // 20
         if config.kept_disks_mb is not None:
             total = config.kept_disks_mb << 20
-        self.quota = total // role.shard_count
+        self._quota = total // role.shard_count
+        self.largest = self._quota // 4
+        """The size of the largest disk that is kept, so that no single one displaces all others."""
         self._disks: dict[str, _Disk] = {}
         """The oldest comes first."""
         self._used = 0
@@ -97,7 +99,7 @@ class KeptDisks:
         setup = dataclasses.replace(_lasting_setup(sandbox), local_layers=layers)
         text = json.dumps({"format": FORMAT, "setup": vars(setup)})
         size = len(text) + sum(map(self._local.size, layers))
-        if size > self.quota:
+        if size > self.largest:
             raise Unavailable("its changes are larger than kept_disks_mb allows")
         path = self._directory / sandbox_id
         self._remove(sandbox_id)
@@ -112,15 +114,15 @@ class KeptDisks:
             raise
         self._disks[sandbox_id] = _Disk(time.time(), size)
         self._used += size
-        self._outcomes.note_disk(sandbox_id, is_kept=True)
-        while self._used > self.quota or len(self._disks) * self._role.shard_count > _MAX_DISKS:
+        self._outcomes.amend(sandbox_id, has_kept_disk=True)
+        while self._used > self._quota or len(self._disks) * self._role.shard_count > _MAX_DISKS:
             self.remove_oldest()
 
     def _remove(self, sandbox_id: str) -> None:
         if disk := self._disks.pop(sandbox_id, None):
             self._used -= disk.size
             self._discard(self._directory / sandbox_id)
-            self._outcomes.note_disk(sandbox_id, is_kept=False)
+            self._outcomes.amend(sandbox_id, has_kept_disk=False)
 
     def remove_oldest(self) -> None:
         if self._disks:

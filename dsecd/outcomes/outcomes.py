@@ -19,6 +19,7 @@ from dsec.dsecd.outcomes import rules
 from dsec.dsecd.outcomes.index import CallKind, Category, Position, SummaryIndex, position_of
 from dsec.dsecd.sandboxes.records import Records
 from dsec.dsecd.trajectories.directory import Trajectories
+from dsec.dsecd.trajectories.secrets import Secrets
 from libdsec.errors import DSecError, Unavailable
 from libdsec.results import SandboxInfo, from_wire
 from libdsec.summaries import EVERYTHING, SandboxSummary
@@ -122,9 +123,10 @@ class Outcomes:
             if len(names) > len(summary.events):
                 self._hold(dataclasses.replace(summary, events=sorted(names)))
 
-    def note_disk(self, sandbox_id: str, *, is_kept: bool) -> None:
+    def amend(self, sandbox_id: str, **facts: Any) -> None:
+        """Change a summary at once, if there is one."""
         if summary := self.get(sandbox_id):
-            self._hold(dataclasses.replace(summary, has_kept_disk=is_kept))
+            self._hold(dataclasses.replace(summary, **facts))
             self._write([sandbox_id])
 
     def count_call(self, kind: CallKind) -> None:
@@ -186,6 +188,15 @@ class Outcomes:
             if trajectory := self._trajectories.find(sandbox_id):
                 rows = await run_blocking(trajectory.events)
                 self.note_events(sandbox_id, ((row.kind, row.subject) for row in rows))
+
+    async def take_over(self, info: SandboxInfo) -> None:
+        """Complete the summary of a VM that has moved here, from the log that has come with it."""
+        await self._read_events(info.id)
+        with contextlib.suppress(DSecError, OSError):
+            if trajectory := self._trajectories.find(info.id):
+                verdict, reward = await run_blocking(trajectory.last_grades)
+                facts = rules.facts_of_verdict(verdict, Secrets()) if verdict else {}
+                self.amend(info.id, reward=reward, **facts)
 
     async def _recover(self, adopted: Sequence[str]) -> None:
         complete = 0

@@ -4,7 +4,8 @@ import dataclasses
 import re
 from typing import Any
 
-from libdsec.results import SandboxInfo
+from dsec.dsecd.trajectories.secrets import Secrets
+from libdsec.results import Result, SandboxInfo
 from libdsec.summaries import EVERYTHING, SandboxOutcome, SandboxSummary
 
 _SUSPICIOUS_EVENTS = frozenset(
@@ -48,7 +49,7 @@ def event_name(kind: str, subject: str) -> str:
     return f"limit:{subject}" if kind == "limit" else kind
 
 
-def last_line(*outputs: str) -> str | None:
+def _last_line(*outputs: str) -> str | None:
     """Return the last line with any words in it, of the first output that has one."""
     for output in outputs:
         for line in reversed(output.splitlines()):
@@ -57,13 +58,27 @@ def last_line(*outputs: str) -> str | None:
     return None
 
 
+def facts_of_verdict(verdict: Result, secrets: Secrets) -> dict[str, Any]:
+    """Return the fields of a summary that come from a verdict, and the wait to add."""
+    error = None
+    if verdict.exit_code:
+        error = _last_line(*map(secrets.shown_text, (verdict.stderr, verdict.stdout)))
+    return {
+        "verdict_exit_code": verdict.exit_code,
+        "verdict_outcome": verdict.outcome,
+        "error": error,
+        "grader_fault": None,
+        "waited_s": verdict.stalled_s,
+    }
+
+
 def has_failed(summary: SandboxSummary) -> bool:
     has_low_reward = summary.reward is not None and summary.reward <= 0
     return bool(summary.verdict_exit_code) or has_low_reward or summary.fault == "agent"
 
 
 def _outcome(summary: SandboxSummary) -> SandboxOutcome:
-    if summary.platform_fault:
+    if summary.platform_fault or summary.grader_fault:
         return "platform_fault"
     if has_failed(summary):
         return "failed"
@@ -93,19 +108,20 @@ def concluded(summary: SandboxSummary) -> SandboxSummary:
 
 
 def categories_of(summary: SandboxSummary) -> dict[str, float]:
-    """Return the names of a sandbox's categories, each with what it adds to that category's total."""
+    """Return the names of a sandbox's categories, each with what it adds to the total there."""
     names = [f"outcome:{summary.outcome}", *(f"event:{each}" for each in summary.events)]
     if summary.is_suspect:
         names.append("suspect")
     if summary.cause:
         names.append(f"cause:{summary.cause}")
-    if summary.platform_fault:
+    if summary.platform_fault or summary.grader_fault:
         names.append("fault:platform")
     elif summary.fault:
         names.append(f"fault:{summary.fault}")
     if summary.reason not in (None, "stopped"):
         names.append(f"ending:{summary.reason}")
-    if error := summary.platform_fault or summary.error:
+    if error := summary.platform_fault or summary.grader_fault or summary.error:
+        error = error.encode(errors="backslashreplace").decode()  # SQLite takes no surrogates.
         names.append(f"error:{_VARYING.sub('#', error[:_MAX_ERROR_CHARACTERS])}")
     if summary.memory_peak_bytes is not None:
         tenths = min(9, 10 * summary.memory_peak_bytes // (summary.memory_limit_mb << 20))

@@ -1,13 +1,11 @@
-"""Takes a grader's result down as the verdict on its agent."""
+"""Shortens a grader's result to the verdict that goes into its agent's log."""
 
 import dataclasses
 
 from dsec.dsecd.core.call import Call
-from dsec.dsecd.outcomes import rules
-from dsec.dsecd.outcomes.outcomes import Outcomes
 from dsec.dsecd.trajectories.secrets import Secrets
 from libdsec import wire
-from libdsec.results import Result, SandboxInfo
+from libdsec.results import Result
 
 KEPT_BYTES = 16 << 10
 """How much of the end of each of a grader's outputs goes into its agent's log."""
@@ -41,16 +39,3 @@ class OutputEnds:
         return dataclasses.replace(
             result, stdout_bytes=stdout, stderr_bytes=stderr, truncated=is_cut
         )
-
-
-def summarise(outcomes: Outcomes, agent: SandboxInfo, verdict: Result, secrets: Secrets) -> None:
-    error = None
-    if verdict.exit_code:
-        error = rules.last_line(*map(secrets.shown_text, (verdict.stderr, verdict.stdout)))
-    outcomes.note_now(
-        agent,
-        verdict_exit_code=verdict.exit_code,
-        verdict_outcome=verdict.outcome,
-        error=error,
-        waited_s=verdict.stalled_s,
-    )

@@ -95,7 +95,7 @@ class Setup:
     note: str = ""
     """A text that a client keeps here. It is not logged, and goes when the sandbox ends."""
     verify_step: str = ""
-    """For a grader, the id of the step in its agent's log that its command's result belongs to."""
+    """Until a grader has given its verdict, the id of the `verify` in its agent's log."""
 
     def found_images(self) -> list[Image]:
         """Return its image and its layers, as they were when it was made."""

@@ -85,3 +85,5 @@ class Ended(NamedTuple):
     reason: str
     fault: Fault
     detail: str | None
+    had_secrets: bool = True
+    """An older log does not say, and so may have had some."""

@@ -122,6 +122,10 @@ class Secrets:
         """The credentials that were found in requests, oldest first."""
         self._index()
 
+    @property
+    def are_any(self) -> bool:
+        return bool(self._replacements)
+
     def _index(self) -> None:
         """Build the table from each text that must be hidden to the pieces that replace it."""
         self._replacements: dict[bytes, list[Piece]] = {}

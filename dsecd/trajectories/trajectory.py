@@ -18,7 +18,8 @@ from dsec.dsecd.trajectories.replay_index import Entry, ReplayIndex
 from dsec.dsecd.trajectories.secrets import Secrets, show
 from libdsec import wire
 from libdsec.errors import QuotaExceeded, Unavailable
-from libdsec.results import Result, SandboxInfo
+from libdsec.protocol.operations import RECORD_REWARD
+from libdsec.results import Result, SandboxInfo, from_wire
 
 _KEPT_WITHOUT_KEY = (1 << 20, 64 << 10, 64 << 10)
 """How much of a step's input, stdout and stderr is logged if its sandbox has no key."""
@@ -102,7 +103,13 @@ class Trajectory:
         """Record that the sandbox has ended, and why."""
         self.is_closed = True
         self.is_live = False
-        ending = (info.ended_at, info.reason, info.fault, secrets.hide(info.detail))
+        ending = (
+            info.ended_at,
+            info.reason,
+            info.fault,
+            secrets.hide(info.detail),
+            secrets.are_any,
+        )
         self.append(encode(records.ENDED, NO_ID, ending))
 
     def add_event(self, row: Row, secrets: Secrets) -> bool:
@@ -126,6 +133,24 @@ class Trajectory:
         """Read all events from the log. This blocks."""
         with self.file.reader(show) as read:
             return [Row(*read(each.at)) for each in self.file.scan() if each.kind == records.EVENT]
+
+    def had_secrets(self) -> bool:
+        """Say whether a sandbox that has ended had secrets, which are now unknown. This blocks."""
+        endings = (each for each in self.file.scan() if each.kind == records.ENDED)
+        return all(records.Ended(*self.file.read(each.at)).had_secrets for each in endings)
+
+    def last_grades(self) -> tuple[Result | None, float | None]:
+        """Read the last verdict and the last reward from the log. This blocks."""
+        verdict = reward = None
+        with self.file.reader(show) as read:
+            for each in self.file.scan():
+                if each.kind == records.VERDICT:
+                    verdict = from_wire(Result, records.Verdict(*read(each.at)).result)
+                elif each.kind == records.BEGIN:
+                    begin = records.Begin(*read(each.at))
+                    if begin.operation == RECORD_REWARD.name and begin.arguments:
+                        reward = float(begin.arguments["value"])
+        return verdict, reward
 
     async def replay_index(self) -> ReplayIndex:
         """Return the index of the steps so far. Only a replay or a restart needs it built."""

@@ -137,6 +137,8 @@ class WorkerApi:
         spec = run_args.to_spec(arguments.get("args"))
         if spec.gpus.number:
             raise Unauthorized("only the trainer can ask for GPUs")
+        if spec.info.keep_disk != "never":
+            raise Unauthorized("only the trainer can ask for keep_disk")
         if spec.info.key or spec.info.job not in (None, self._plan.job):
             raise Unauthorized("a worker's sandboxes have no key, and are in the rollout's job")
         self._check_reach([spec.info.container_image, *spec.info.layers], spec.rules)

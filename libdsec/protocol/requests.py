@@ -118,7 +118,7 @@ class Summaries(Request):
 
 
 class JobCategories(Request):
-    """Count the categories of one job, and give `max_ids` of each. With no job, count those of all."""
+    """Count one job's categories, and give `max_ids` of each. With no job, count those of all."""
 
     job: OptionalText = None
     max_ids: Limit = fields.MAX_OFFSET

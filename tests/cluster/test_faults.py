@@ -102,6 +102,8 @@ def test_a_node_that_has_gone_gets_nothing_and_its_sandboxes_come_back(
         made = client.create_many([ARGS] * 12, timeout=30)
         assert lost.id not in {each.info().node for each in made}
         assert cluster.states()[lost.id] == "down"
+        create(job="partial")
+        wait_until(lambda: len(client.job_report("partial").missing_nodes) == 1)
         for call in (
             sandbox.info,
             lambda: create(node_labels={"rack": "a"}, key=f"on-a-{fault}", replay=True),

@@ -27,6 +27,7 @@ def test_a_drain_moves_a_paused_vm_with_its_id_its_key_and_its_log(cluster, clie
         on_failure.callback(plain.stop)  # Otherwise the pool would wait for ever.
         waiting = pool.submit(sandbox.run_shell, script)
         wait_until(lambda: plain.exec(["test", "-e", "/n"]).exit_code == 0)
+        plain.record_reward(0.5)
         plain.pause()
         try:
             assert client.drain_node(old.id) == 1
@@ -41,6 +42,7 @@ def test_a_drain_moves_a_paused_vm_with_its_id_its_key_and_its_log(cluster, clie
         again = other.run_microvm(args)
         assert (again.id, again.run_shell(script).stdout) == (sandbox.id, "1\n")
         assert [each.id for each in other.list(include_ended=True)].count(sandbox.id) == 1
+        assert [each.reward for each in other.summaries() if each.id == sandbox.id] == [0.5]
     cluster.await_nodes()
 
 

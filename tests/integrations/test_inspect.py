@@ -37,7 +37,7 @@ def test_inspects_own_checks(run, create, tmp_path):
 
 
 @pytest.mark.thorough
-def test_an_eval_with_each_kind_of_config(run, tmp_path):
+def test_an_eval_with_each_kind_of_config(run, client, tmp_path):
     alone = {"image": "debian", "command": "sleep infinity", "hostname": "named"}
     limited = {"source": "debian", "run_args": {"memory_limit_mb": 64}}
     samples = {
@@ -61,6 +61,9 @@ def test_an_eval_with_each_kind_of_config(run, tmp_path):
     wrong = [x for x in log["samples"] if x["scores"]["includes"]["value"] != "C"]
     assert {x["id"]: x["output"]["completion"] for x in wrong} == {"wrong": "this\n"}
     assert len(log["samples"]) == len(samples)
+    summaries = client.summaries(job=f"inspect-{log['eval']['run_id']}")
+    rewards = {x.labels["sample"]: x.reward for x in summaries if x.reward is not None}
+    assert rewards == {name: int(name != "wrong") for name in samples}
 
     write_files(tmp_path, {"samples.json": json.dumps(refused)})
     assert "cannot honour `cap_drop`" in run(*command, check=False)

@@ -16,7 +16,7 @@ def kinds(changes):
 def test_a_diff_lists_exactly_what_has_changed(sandbox):
     assert sandbox.diff() == []
     script = """
-        echo x >> /etc/passwd; chmod 600 /etc/category; touch /etc/fstab; rm /etc/issue
+        echo x >> /etc/passwd; chmod 600 /etc/group; touch /etc/fstab; rm /etc/issue
         mkdir /new; ln -s /etc /new/link; printf x > /new/$'\\xff'; mv /etc/skel /etc/moved
     """
     sandbox.run_shell(script, check=True)
@@ -25,7 +25,7 @@ def test_a_diff_lists_exactly_what_has_changed(sandbox):
     assert "/etc/moved/.profile" in moved
     assert found == {
         "/etc/passwd": "changed",
-        "/etc/category": "changed",
+        "/etc/group": "changed",
         "/etc/issue": "deleted",
         **dict.fromkeys(["/new", "/new/link", "/new/\udcff", *moved], "added"),
         **{each.replace("moved", "skel"): "deleted" for each in moved},
@@ -113,9 +113,9 @@ def test_a_kept_disk_can_be_forked_and_copied_from(
 
 @pytest.mark.slow
 def test_kept_disks_outlast_the_daemon_within_their_quota_and_retention(new_node):
-    node = new_node(kept_disks_mb=5, shards=1)
-    agents = [node.run(keep_disk="always") for _ in range(4)]
-    for agent, size in zip(agents, (2, 2, 2, 6), strict=True):
+    node = new_node(kept_disks_mb=9, shards=1)
+    agents = [node.run(keep_disk="always") for _ in range(6)]
+    for agent, size in zip(agents, (2, 2, 2, 2, 2, 3), strict=True):
         agent.run_shell(f"head -c {size}M /dev/urandom > /data")
         agent.pause()
         agent.stop()
@@ -123,7 +123,7 @@ def test_kept_disks_outlast_the_daemon_within_their_quota_and_retention(new_node
     assert node.stop() == 0
     node.start()
     is_kept = [node.client.summary(each.id).has_kept_disk for each in agents]
-    assert is_kept == [False, True, True, False]
+    assert is_kept == [False, True, True, True, True, False]
     assert kinds(node.client.attach(agents[1].id).diff()) == {"/data": "added"}
 
     node = new_node(log_retention_s=2)

@@ -1,11 +1,14 @@
 """What a sandbox's log has of its verdicts, its rewards and its long output."""
 
 import math
+import os
+import signal
 
 import numpy
 import pytest
 
-from libdsec import InvalidArgument
+from libdsec import DSecContainerRunArgs, DSecRolloutArgs, InvalidArgument, SandboxLost
+from support.nodes import aether_of
 
 
 @pytest.mark.parametrize("key", [None, "keyed"])
@@ -86,3 +89,49 @@ def test_a_bad_reward_is_refused(sandbox, client, value, details, cause):
     with pytest.raises(InvalidArgument, match=cause):
         sandbox.record_reward(value, **details)
     assert client.summary(sandbox.id).reward is None
+
+
+def test_no_secret_is_logged_with_a_reward(create, client):
+    secret = "a-secret-of-the-trainer"
+    agent = create(secrets=[secret])
+    agent.record_reward(1, output=secret)
+    agent.stop()
+    agent.record_reward(1, output=[secret], tests=3)
+    plain = create()
+    plain.stop()
+    plain.record_reward(1, output="text")
+
+    def details(sandbox):
+        steps = client.trajectory(sandbox.id)
+        return [x.arguments["details"] for x in steps if x.operation == "record_reward"]
+
+    before, after = details(agent)
+    assert before == {"output": "[secret 0]"} and after["tests"] == 3 and secret not in str(after)
+    assert details(plain) == [{"output": "text"}]
+
+
+def test_a_fault_in_a_grader_voids_the_outcome_until_the_next_verdict(node, create, client, job):
+    agent = create(job=job)
+
+    def kill_the_grader(stream, data):
+        [grader] = [each for each in client.list(job=job) if each.graded]
+        os.kill(aether_of(node, grader), signal.SIGKILL)
+
+    with pytest.raises(SandboxLost):
+        agent.verify("echo up; sleep 99", paths=["/srv"], on_output=kill_the_grader)
+    assert client.summary(agent.id).outcome == "platform_fault"
+    agent.verify("true", paths=["/srv"])
+    assert client.summary(agent.id).outcome == "passed"
+
+
+def test_a_workers_verdict_is_logged_and_does_not_count(client):
+    program = (
+        "import os; from libdsec.sync import DSecClient; "
+        "DSecClient().open().attach(os.environ['DSEC_SANDBOX_ID']).verify('true', paths=['/srv'])"
+    )
+    args = DSecContainerRunArgs("debian")
+    rollout = client.start_rollout(DSecRolloutArgs(args, ["python3", "-c", program], args))
+    result = rollout.collect()
+    assert result.exit_code == 0, result.log
+    assert [x.result.exit_code for x in client.trajectory(rollout.sandbox_id) if x.result] == [0]
+    assert client.summary(rollout.sandbox_id).verdict_exit_code is None

@@ -31,6 +31,11 @@ def job() -> None:
     """See how jobs have fared."""
 
 
+def _warn_if_partial(info: JobInfo) -> None:
+    if info.missing_nodes:
+        output.complain(f"these nodes are down, and left out: {', '.join(info.missing_nodes)}")
+
+
 def _mean_reward(info: JobInfo) -> str:
     return "-" if info.mean_reward is None else f"{info.mean_reward:.3g}"
 
@@ -46,6 +51,8 @@ def list_jobs(as_json: bool) -> None:
     """
     with connect() as client:
         infos = client.list_jobs()
+    if infos:
+        _warn_if_partial(infos[0])
     if as_json:
         output.print_json(infos)
         return
@@ -104,6 +111,7 @@ def show(name: str, all_ids: bool, as_json: bool) -> None:
     """
     with connect() as client:
         report = client.job_report(name, max_ids=None if all_ids or as_json else _SHOWN_IDS)
+    _warn_if_partial(report)
     if as_json:
         output.print_json(report)
     else:
@@ -128,6 +136,6 @@ def export(name: str, categories: list[str]) -> None:
       dsecctl job export --category cause:memory eval | jq .labels
     """
     with connect() as client:
-        client.job_report(name, max_ids=0)  # An unknown job is an error.
+        _warn_if_partial(client.job_report(name, max_ids=0))  # An unknown job raises.
         for each in client.summaries(job=name, categories=categories):
             click.echo(json.dumps(vars(each)))

@@ -88,7 +88,7 @@ function sandboxRow(summary) {
     outcomeBadge(summary),
     reward(summary.reward),
     [summary.cause && element("b.cause", {}, words(summary.cause)), events,
-      element("span.error", {}, summary.platform_fault ?? summary.error)],
+      element("span.error", {}, summary.platform_fault ?? summary.grader_fault ?? summary.error)],
     labels,
     summary.ended_at ? duration(summary.ended_at - summary.created_at) : "–",
   ];
@@ -105,6 +105,8 @@ function draw({ report, sandboxes, limit, may_grow }, chosen) {
   const graded = (report.outcomes.passed ?? 0) + (report.outcomes.failed ?? 0);
   const content = [
     element("h1", {}, job),
+    report.missing_nodes.length > 0 && element("section.why.platform_fault", {},
+      element("b", {}, "These nodes are down, and left out"), element("code", {}, report.missing_nodes.join(", "))),
     element("div.figures", {},
       figure(count(report.sandboxes), "sandboxes"),
       graded > 0 && figure(`${((100 * (report.outcomes.passed ?? 0)) / graded).toFixed(1)}%`, "of the graded passed"),

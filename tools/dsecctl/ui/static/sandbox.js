@@ -17,7 +17,8 @@ const OPENED_CHANGES = 8;
 
 function explanation(summary) {
   const events = summary.events.filter((name) => !name.startsWith("limit:")).map(words).join(", ");
-  if (summary.platform_fault) return ["platform_fault", "A fault of the platform touched it, so its result does not count", summary.platform_fault];
+  const fault = summary.platform_fault ?? summary.grader_fault;
+  if (fault) return ["platform_fault", "A fault of the platform touched it, so its result does not count", fault];
   if (summary.is_suspect) return ["suspect", "It passed, but also did something suspicious", events];
   if (summary.cause) return ["failed", CAUSES[summary.cause] ?? `It ended: ${words(summary.cause)}`, summary.error];
   return null;
