@@ -91,6 +91,11 @@ def test_the_oracle_scores_and_doing_nothing_does_not(rewards, client, tmp_path)
     steps = client.list_images("dsec-step:*")
     assert rewards("nop") == dict.fromkeys(names, 0)
     assert steps and client.list_images("dsec-step:*") == steps
+    for job, reward in (("oracle", 1), ("nop", 0)):
+        rewarded = [each for each in client.summaries(job=job) if each.reward is not None]
+        assert {each.labels["task"]: each.reward for each in rewarded} == dict.fromkeys(
+            names, reward
+        )
 
 
 @pytest.mark.parametrize("agent", ["Typist", "Prober"])

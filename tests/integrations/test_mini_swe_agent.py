@@ -42,7 +42,7 @@ def passes(sandbox):
     return sandbox.run_shell(f". ~/.bashrc; {TEST}", cwd="/testbed").exit_code == 0
 
 
-def test_the_batch(run, recipe, image, create, tmp_path):
+def test_the_batch(run, recipe, image, create, client, tmp_path):
     actions = [[{"command": each}] for each in ["sleep 9", "a\0b", *SCRIPT]]
     outputs = [{"role": "assistant", "content": "", "extra": {"actions": x}} for x in actions]
     model = {"model_class": "deterministic", "model_name": "script", "outputs": outputs}
@@ -61,6 +61,7 @@ def test_the_batch(run, recipe, image, create, tmp_path):
     )
     predictions = json.loads((tmp_path / "out/preds.json").read_text())
     assert [*predictions] == ["own__sums-1"], output
+    assert {each.labels["task"] for each in client.summaries(job="out")} == {"own__sums-1"}
     messages = json.loads(next(tmp_path.glob("out/own*/*.json")).read_text())["messages"]
     seen = [each["content"] for each in messages[2:] if each["role"] == "user"]
     assert [each.split()[0] for each in seen] == ["-1", "-1", "1", "0", "0"], output
