@@ -44,7 +44,7 @@ async def record_reward(context: Context, request: requests.RecordReward) -> Non
         else:
             secrets = Secrets()
             secrets.learn(credentials.find(details))
-            if details and await run_blocking(trajectory.had_secrets):
+            if len(details) > 0 and await run_blocking(trajectory.had_secrets):
                 details = {name: _only_a_number(value) for name, value in details.items()}
         step = StepWriter(trajectory, context.call.request_id, secrets, is_whole=True)
         step.begin(operations.RECORD_REWARD.name, {"value": request.value, "details": details})
