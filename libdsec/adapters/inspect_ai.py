@@ -230,7 +230,7 @@ class DSecSandboxEnvironment(SandboxEnvironment):
         """
         ours = [each.as_type(cls) for each in environments.values()]
         if ours and not (interrupted or ours[0]._fault.error):
-            await _record_score(ours[0]._sandbox)
+            await _record_score(ours[0].sandbox)
         for group, fault in {each._group: each._fault for each in ours}.items():
             cls._running.pop(group, None)
             if interrupted:
