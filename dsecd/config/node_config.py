@@ -118,8 +118,8 @@ class Config:
     log_trajectories: Annotated[bool, checks.flag] = True
     log_quota_mb: Annotated[int, _POSITIVE] = 1024
     log_total_mb: Annotated[int | None, _POSITIVE] = None
-    kept_disks_mb: Annotated[int | None, _POSITIVE] = None
     log_retention_s: Annotated[float, checks.seconds] = 7 * 86400
+    kept_disks_mb: Annotated[int | None, _POSITIVE] = None
     replay_patience_s: Annotated[float, checks.seconds] = 5
     parent_cgroup: Annotated[Path | None, _path] = None
     metrics_address: Annotated[tuple[str, int] | None, checks.host_and_port] = None
