@@ -63,11 +63,13 @@ def test_a_clean_shutdown(new_node, number):
     assert (raised.value.reason, raised.value.retryable) == ("node_stopped", True)
     assert not any(Path(f"/proc/{pid}").exists() for pid in processes)
     assert sorted(os.listdir(node.state)) == [
+        "kept-disks",
         "node.json",
         "records.db",
         "replies.db",
         "rollouts",
         "store-url",
+        "summaries-0.db",
         "trajectories",
     ]
     assert node_cgroups(node.id) == [] and not node.socket.exists()

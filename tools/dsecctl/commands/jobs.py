@@ -28,7 +28,13 @@ _MAX_SHOWN_CATEGORIES = {"error": 10, "reward": 10}
 
 @click.group()
 def job() -> None:
-    """See how jobs have fared."""
+    """See how jobs have fared.
+
+    \b
+    Examples:
+      dsecctl job ls
+      dsecctl job show eval
+    """
 
 
 def _warn_if_partial(info: JobInfo) -> None:
