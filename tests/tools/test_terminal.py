@@ -53,6 +53,7 @@ def test_an_editor(terminal, sandbox):
     terminal.type("wörld")
     terminal.press("Up")
     terminal.type("hello")
+    terminal.shows("hello")  # nano drops a key that comes together with a resize.
     terminal.resize(12, 60)
     wait_until(lambda: "Exit" in "".join(terminal.screen().splitlines()[11:12]))
     terminal.press("C-c")
