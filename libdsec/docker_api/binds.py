@@ -25,6 +25,7 @@ from libdsec.building.mounts import placed_over
 from libdsec.building.steps import Steps, key_of
 from libdsec.building.trees import Entry, content
 from libdsec.docker_api import host_files, trees
+from libdsec.errors import Unauthorized
 from libdsec.http_server import HttpError
 from libdsec.image_directory import STEP_PREFIX
 from libdsec.local_sockets import Caller
@@ -83,7 +84,7 @@ class Bind:
     real_source: str = ""
     real_target: str = ""
     is_mount_point: bool = False
-    """A writable directory is one, so that the container cannot move it away."""
+    """A writable directory is one if the token allows, so that the container cannot move it."""
     shared: Fingerprints = field(default_factory=dict)
     """What both sides had at the last copy. This is empty before the first."""
 
@@ -124,12 +125,16 @@ class Bind:
             if self.is_read_only:
                 self.shared = await _fingerprints(entries)
                 return await self._layer_of(steps, entries)
-            self.is_mount_point = entries[0].info.isdir()
-        if not self.is_mount_point:
-            return None
+            if not entries[0].info.isdir():
+                return None
         empty = tarfile.TarInfo()
         empty.type, empty.mode = tarfile.DIRTYPE, 0o755
-        return await self._layer_of(steps, [Entry("", empty)])
+        try:
+            layer = await self._layer_of(steps, [Entry("", empty)])
+        except Unauthorized:  # The token may not store layers.
+            return None
+        self.is_mount_point = True
+        return layer
 
     async def _layer_of(self, steps: Steps, entries: list[Entry]) -> str:
         """Return a layer that has these entries at the target, and hides what the image has."""
@@ -152,7 +157,10 @@ class Bind:
             if self.shared:
                 async with self._read_target(sandbox) as inside:
                     self._refuse_conflicts(found, await _fingerprints(inside))
-            for path in _in_the_way(changed, self.shared, found):
+            removed = _in_the_way(changed, self.shared, found)
+            if not (self.shared or self.is_mount_point) and entries[0].info.isdir():
+                removed = [""]  # A mount hides what the image has there.
+            for path in removed:
                 await sandbox.remove(
                     self.real_target + path, user=0, recursive=True, missing_ok=True
                 )
@@ -172,7 +180,10 @@ class Bind:
             if self.is_mount_point:
                 is_the_same = self.real_target in await _mount_points(sandbox)
             else:
-                is_the_same = bool(entries) and entries[0].info.isreg()
+                has_kind = tarfile.TarInfo.isreg
+                if self.shared[""] == _DIRECTORY:
+                    has_kind = tarfile.TarInfo.isdir
+                is_the_same = bool(entries) and has_kind(entries[0].info)
             if not is_the_same:
                 raise moved
             yield [each for each in entries if not each.info.isfifo()]
@@ -203,6 +214,9 @@ class Bind:
         self._refuse_conflicts(hosts, found)
         unequal = changed & _differences(hosts, found)
         if entries[0].info.isdir():
+            if not self.is_mount_point and _in_the_way(unequal, hosts, found):
+                # The container may have moved the directory away, and made another.
+                raise HttpError(403, "passing on a deletion needs the permission 'images'")
             action = "write"
             removed = json.dumps(_in_the_way(unequal, hosts, found)).encode() + b"\n"
             stream = trees.TreeStream(each for each in entries if each.path in unequal)

@@ -34,5 +34,9 @@ def test_containers_spread_over_the_nodes_within_the_projects_rights(cluster, cl
             engine.containers.create("debian", "true")
         job = engine.containers.run("debian", "touch /w/out", volumes=[f"{work}:/w"], **closed)
         assert job.wait()["StatusCode"] == 0 and (work / "out").exists()
+        job = engine.containers.run("debian", "rm /w/out", volumes=[f"{work}:/w"], **closed)
+        with pytest.raises(APIError, match="500.*needs the permission 'images'"):
+            job.wait()
+        assert (work / "out").exists()
     gc.collect()
     client.remove_project("dockers")
