@@ -49,7 +49,9 @@ def test_only_a_key_keeps_results_whole(client, sandbox, keyed):
         result = each.run_shell("seq 500000")
         step = client.trajectory(each.id)[-1]
         assert step.is_whole == is_whole
-        assert step.result.stdout_bytes == result.stdout_bytes[: None if is_whole else 64 << 10]
+        whole = result.stdout_bytes
+        ends = whole[: 64 << 10] + whole[-(64 << 10) :]
+        assert step.result.stdout_bytes == (whole if is_whole else ends)
 
 
 def test_the_log_outlives_the_daemon_with_no_step_twice_and_repairs_a_torn_end(new_node):
