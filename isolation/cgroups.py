@@ -345,12 +345,19 @@ class CgroupTree:
         except OSError:  # a command's cgroup has just gone
             return not self.is_running(name)
 
+    def memory_peak(self, name: str) -> int:
+        directory = self.limits_directory("memory", name)
+        if self.version == 2:
+            return int(Cgroup(directory).memory_peak)
+        return int(memory_v1(directory).max_usage_in_bytes)
+
     def usage(self, name: str) -> Usage:
         directory = self.limits_directory("memory", name)
         if self.version == 2:
-            now, peak = Cgroup(directory).memory_current, Cgroup(directory).memory_peak
+            now = Cgroup(directory).memory_current
         else:
-            now, peak = memory_v1(directory).usage_in_bytes, memory_v1(directory).max_usage_in_bytes
+            now = memory_v1(directory).usage_in_bytes
+        peak = self.memory_peak(name)
         cpu_us = sum(Cgroup(top).cpu_stat["usage_usec"] for top in self._tops(name))
         threads = Cgroup(self.limits_directory("pids", name)).pids_current
         return Usage(cpu_us / 1e6, now, peak, len(self.processes(name)), threads)

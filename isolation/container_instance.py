@@ -192,8 +192,7 @@ class Container(ProcessTree):
         return self._cgroups.usage(self._cgroup)
 
     def memory_peak_bytes(self) -> int:
-        name = "memory.peak" if self._cgroups.version == 2 else "memory.max_usage_in_bytes"
-        return int((self.cgroup("memory") / name).read_bytes())
+        return self._cgroups.memory_peak(self._cgroup)
 
     async def usage(self) -> Usage:
         return self.read_usage()

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator
 from libdsec import wire
 from libdsec.errors import InvalidArgument
 
-_TYPES = {
+TAR_TYPES = {
     stat.S_IFREG: tarfile.REGTYPE,
     stat.S_IFDIR: tarfile.DIRTYPE,
     stat.S_IFLNK: tarfile.SYMTYPE,
@@ -54,7 +54,7 @@ def _content(path: str, info: os.stat_result) -> Iterator[bytes]:
 
 def describe(path: str, info: os.stat_result) -> tarfile.TarInfo | None:
     """Return a file's header, with no name yet, or None for a socket or a device."""
-    if (kind := _TYPES.get(stat.S_IFMT(info.st_mode))) is None:
+    if (kind := TAR_TYPES.get(stat.S_IFMT(info.st_mode))) is None:
         return None
     entry = tarfile.TarInfo()
     entry.type = kind

@@ -174,7 +174,7 @@ async def list_sandboxes(context: Context, request: requests.ListSandboxes) -> N
     if call.rollout:
         live = [each.info for each in node.sandboxes.of_rollout(call.rollout)]
     else:
-        project = None if call.sees_all_projects else call.caller.project
+        project = context.listed_project
         found = await node.on_each_shard(lambda shard: shard.live_infos(project, request.job))
         live = sorted(itertools.chain(*found), key=lambda info: info.created_at)
     if not request.include_ended:

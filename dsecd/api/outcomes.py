@@ -17,10 +17,6 @@ from libdsec.results import SandboxInfo
 from libdsec.summaries import SandboxSummary
 
 
-def _project(context: Context) -> str | None:
-    return None if context.call.sees_all_projects else context.call.caller.project
-
-
 def _refuse_grader(info: SandboxInfo) -> None:
     if info.graded:
         raise InvalidArgument(f"{info.id[:12]} is a grader; ask for its agent, {info.graded[:12]}")
@@ -72,7 +68,7 @@ async def summary(context: Context, request: requests.OnSandbox) -> SandboxSumma
 @handles(operations.SUMMARIES)
 async def summaries(context: Context, request: requests.Summaries) -> None:
     wanted = Selection(
-        project=_project(context),
+        project=context.listed_project,
         job=request.job,
         categories=request.categories,
         since=request.since,
@@ -85,7 +81,7 @@ async def summaries(context: Context, request: requests.Summaries) -> None:
 
 @handles(operations.JOB_CATEGORIES)
 async def job_categories(context: Context, request: requests.JobCategories) -> None:
-    project = _project(context)
+    project = context.listed_project
     found = await context.node.on_each_shard(
         lambda shard: shard.job_categories(project, request.job, request.max_ids)
     )

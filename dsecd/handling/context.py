@@ -24,6 +24,11 @@ class Context:
         self._prefix: object = None
         self._sandbox: Sandbox | None = None
 
+    @property
+    def listed_project(self) -> str | None:
+        """The project that a listing is limited to, or None if the caller sees all."""
+        return None if self.call.sees_all_projects else self.call.caller.project
+
     def find(self, prefix: object) -> Sandbox | SandboxInfo:
         """Return the sandbox that an id or a prefix names, or its record if it has gone."""
         sandbox = self._sandbox

@@ -18,6 +18,7 @@ from typing import IO, Any
 from anyio import to_thread
 
 from libdsec import tree_entries, wire
+from libdsec._directory_tar import TAR_TYPES
 from libdsec._files import DEFAULT_DOWNLOAD_BYTES, DEFAULT_ENTRIES
 from libdsec.building import trees
 from libdsec.building.trees import Entry
@@ -30,12 +31,6 @@ from libdsec.tree_entries import HEADER, PIECE, Header
 
 _NO_OWNER = 2**32 - 1
 _LATEST_S = 9 * 10**9
-_KINDS = {
-    stat.S_IFREG: tarfile.REGTYPE,
-    stat.S_IFDIR: tarfile.DIRTYPE,
-    stat.S_IFLNK: tarfile.SYMTYPE,
-    stat.S_IFIFO: tarfile.FIFOTYPE,
-}
 
 
 def _bytes_of(text: str) -> bytes:
@@ -59,7 +54,7 @@ def _record(name: str, info: tarfile.TarInfo | None) -> bytes:
     if info is None:
         header = Header(stat.S_IFDIR | 0o755, _NO_OWNER, 0, len(encoded), 0, 0, time.time_ns())
         return HEADER.pack(*header) + encoded
-    kind = stat.S_IFREG if info.isreg() else {v: k for k, v in _KINDS.items()}[info.type]
+    kind = stat.S_IFREG if info.isreg() else {v: k for k, v in TAR_TYPES.items()}[info.type]
     target = _bytes_of(info.linkname) if info.issym() else b""
     mtime_ns = round(max(-_LATEST_S, min(info.mtime, _LATEST_S)) * 10**9)
     mode = kind | info.mode & 0o7777
@@ -70,7 +65,7 @@ def _record(name: str, info: tarfile.TarInfo | None) -> bytes:
 def _check(entry: Entry) -> None:
     info = entry.info
     shown = repr(entry.path[:200])
-    if not (info.isreg() or info.type in _KINDS.values()):
+    if not (info.isreg() or info.type in TAR_TYPES.values()):
         raise Unsupported(f"DSec cannot make the device {shown}")
     if not (0 <= info.uid <= MAX_OWNER_ID and 0 <= info.gid <= MAX_OWNER_ID):
         raise InvalidArgument(f"{shown} has an owner above {MAX_OWNER_ID}")
@@ -173,8 +168,8 @@ def _in_download(file: IO[bytes]) -> Iterator[Entry]:
             file.seek(size, os.SEEK_CUR)
         if stat.S_ISDIR(header.mode):
             directories.append(path)
-        if stat.S_IFMT(header.mode) in _KINDS:
-            info.type = _KINDS[stat.S_IFMT(header.mode)]
+        if stat.S_IFMT(header.mode) in TAR_TYPES:
+            info.type = TAR_TYPES[stat.S_IFMT(header.mode)]
             yield Entry(path, info, functools.partial(_open_content, file.fileno(), pieces))
 
 
