@@ -153,6 +153,9 @@ class AsyncTransport(Transport):
     async def sleep(self, seconds: float) -> None:
         await anyio.sleep(seconds)
 
+    async def in_event_loop(self, work: Callable[[Transport], Awaitable[T]]) -> T:
+        return await work(self)
+
     async def shielded(self, work: Awaitable[T]) -> T:
         with anyio.CancelScope(shield=True):
             return await work

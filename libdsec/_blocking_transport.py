@@ -62,6 +62,7 @@ class BlockingTransport(Transport):
         # Each operation on these is atomic, so there is no lock for a fork to find held.
         self._idle: dict[int | None, list[Connection]] = {}
         self._busy: set[Connection] = set()
+        self._cancel_loops: set[Callable[[], object]] = set()
         _all_transports.add(self)
 
     def _connection_for_call(self, shard: int | None) -> Connection:
@@ -86,6 +87,8 @@ class BlockingTransport(Transport):
             connection.close()
 
     def close(self) -> None:
+        for cancel in self._cancel_loops.copy():
+            cancel()
         for connection in self._busy.copy():
             assert isinstance(connection, BlockingConnection)
             connection.interrupt()
@@ -99,6 +102,7 @@ class BlockingTransport(Transport):
         for connection in self._busy:
             self._idle[connection.shard].append(connection)
         self._busy.clear()
+        self._cancel_loops.clear()
         self.close()
 
     async def blocking(self, function: Callable[[], T]) -> T:
@@ -106,6 +110,29 @@ class BlockingTransport(Transport):
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    async def in_event_loop(self, work: Callable[[Transport], Awaitable[T]]) -> T:
+        """Run `work` in a thread, since the caller's own may have an event loop already."""
+        from concurrent.futures import CancelledError  # No other call needs these slow imports.
+
+        from anyio.from_thread import start_blocking_portal
+
+        from libdsec._async_transport import AsyncTransport
+
+        async def with_a_transport() -> T:
+            with contextlib.closing(AsyncTransport()) as transport:
+                vars(transport).update(self._settings())
+                return await work(transport)
+
+        with start_blocking_portal() as portal:
+            future = portal.start_task_soon(with_a_transport)
+            self._cancel_loops.add(future.cancel)
+            try:
+                return future.result()
+            except CancelledError:
+                raise DSecError("the client was closed during the call") from None
+            finally:
+                self._cancel_loops.discard(future.cancel)
 
     async def shielded(self, work: Awaitable[T]) -> T:
         return await work

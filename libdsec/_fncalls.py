@@ -1,4 +1,4 @@
-"""Sends a function call with its inputs, and gathers the results."""
+"""Sends function calls with their inputs, and gathers the results."""
 
 import contextlib
 import dataclasses
@@ -8,6 +8,7 @@ from typing import Any, cast
 from libdsec import wire
 from libdsec._inputs import to_bytes, to_content, to_files
 from libdsec._requester import Requester, attach_input
+from libdsec._transport import Transport
 from libdsec.args import DSecFnCallArgs
 from libdsec.errors import DSecError, InvalidArgument, error_from_wire
 from libdsec.protocol import operations
@@ -16,6 +17,7 @@ from libdsec.results import FnCallResult, Result, from_wire
 _DEFAULTS = {each.name: each.default for each in dataclasses.fields(DSecFnCallArgs)}
 _PIECE_BYTES = 8 << 10
 _MAX_PIECES = 1 << 16
+_MAX_IN_FLIGHT = 1024
 _CONTENT = ("code", "stdin", "files")
 
 
@@ -87,3 +89,40 @@ async def run(
         raise
     rows = wire.decode_rows(earlier) if earlier else []
     return [_result(fields) for _, fields in sorted(rows + last, key=lambda row: row[0])]
+
+
+async def run_many(
+    transport: Transport, all_args: Sequence[DSecFnCallArgs], *, return_errors: bool
+) -> list[Any]:
+    """Give a FnCallResult for each program, or with `return_errors` perhaps a DSecError.
+
+    Each program is a request of its own. So they spread over shards and nodes, and a restart of a
+    node repeats only those that were running.
+    """
+    import anyio  # The blocking client has no other use for this slow import.
+
+    results: list[Any] = [None] * len(all_args)
+    waiting = iter(enumerate(all_args))
+    failures: list[DSecError] = []
+
+    async def work_through(requester: Requester, everything: anyio.CancelScope) -> None:
+        for number, args in waiting:
+            try:
+                [results[number]] = await run(requester, args, None)
+            except DSecError as error:
+                if not (return_errors and error.retryable):
+                    error.add_note(f"It was for item {number} of list_of_args.")
+                    failures.append(error)
+                    everything.cancel()
+                    return
+                results[number] = error
+
+    async def run_all(shared: Transport) -> None:
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(len(all_args), _MAX_IN_FLIGHT)):
+                tasks.start_soon(work_through, Requester(shared), tasks.cancel_scope)
+
+    await transport.in_event_loop(run_all)
+    if failures:
+        raise failures[0]
+    return results

@@ -73,9 +73,11 @@ class Transport(abc.ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the settings alone. A copy makes connections of its own when it is first used."""
+        return type(self), (), self._settings() | {"_is_copy": True}
+
+    def _settings(self) -> dict[str, Any]:
         copied = ("endpoint", "is_open", "is_in_worker", "reconnect_timeout", "shard_count")
-        state = {name: value for name, value in vars(self).items() if name in copied}
-        return type(self), (), state | {"_is_copy": True}
+        return {name: value for name, value in vars(self).items() if name in copied}
 
     def __del__(self) -> None:
         if self._is_copy:  # A handle that was copied alone has no client that would close it.
@@ -109,6 +111,10 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     async def sleep(self, seconds: float) -> None: ...
+
+    @abc.abstractmethod
+    async def in_event_loop(self, work: Callable[["Transport"], Awaitable[T]]) -> T:
+        """Run `work`, which may start tasks, and give it a transport that they can share."""
 
     async def perform(self, exchanges: Sequence[Exchange], *, hold: bool = False) -> Connection:
         """Keep the exchanges in flight together, until each has its answer.

@@ -187,6 +187,17 @@ class DSecClient(BaseClient, ClusterCalls, JobCalls):
         inputs = to_list("inputs", inputs, "each run's input")
         return await _fncalls.run(self._requester, args, inputs, return_errors=return_errors)
 
+    async def run_fncall_many(
+        self, list_of_args: Iterable[DSecFnCallArgs], *, return_errors: bool = False
+    ) -> builtins.list[Any]:
+        """Run different programs at once, and return a FnCallResult for each, in order.
+
+        If the platform cannot run one, the call raises and ends the others. With `return_errors`,
+        that program gets the DSecError in place of its result.
+        """
+        all_args = to_list("list_of_args", list_of_args, "function calls' arguments")
+        return await _fncalls.run_many(self._transport, all_args, return_errors=return_errors)
+
     async def attach(self, id: str) -> Sandbox:
         """Return a handle on a sandbox, running or ended, by its id or a unique prefix of that."""
         return Sandbox(self._requester, await self._requester.call(operations.ATTACH, {"id": id}))

@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-Outcome = Literal["exited", "signaled", "timed_out", "out_of_memory", "compile_error", "ungradable"]
+Outcome = Literal[
+    "exited",
+    "signaled",
+    "timed_out",
+    "out_of_memory",
+    "compile_error",
+    "ungradable",
+    "tests_failed",
+]
 Fault = Literal["agent", "caller", "platform"]
 State = Literal["running", "paused", "ended"]
 T = TypeVar("T")
@@ -60,6 +68,12 @@ class Verdict(Result):
     files: dict[str, bytes] = field(default_factory=dict)
     """The content of each of `fetch_files` that the command left."""
     grader_id: str = ""
+    failed_tests: dict[str, str] = field(default_factory=dict)
+    """Each of `required_tests` that has not passed: "failed", "error", "skipped" or "missing"."""
+    changed_hooks: list[str] = field(default_factory=list)
+    """The files that a test runner loads by itself, and that the agent has changed."""
+    left_out_hooks: list[str] = field(default_factory=list)
+    """Those of them that the grader had as the image has them."""
 
 
 @dataclass(frozen=True)

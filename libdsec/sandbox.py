@@ -1,6 +1,7 @@
 """A handle on one sandbox."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
@@ -11,6 +12,7 @@ from libdsec._files import FileCalls
 from libdsec._inputs import Content, plain, to_bytes, to_content, to_files, to_list
 from libdsec._replay_session import is_preemption
 from libdsec._requester import Requester
+from libdsec._required_tests import MAX_REPORT_BYTES, RequiredTests, record_verdict
 from libdsec._target import Target
 from libdsec._vms import VmCalls
 from libdsec.args import NetworkRules, rules_to_wire
@@ -242,6 +244,9 @@ class Sandbox(FileCalls, VmCalls):
         reveal: Sequence[str] = (),
         network_rules: NetworkRules | None = None,
         qos: Literal["best_effort", "latency_sensitive"] | None = None,
+        required_tests: Sequence[str] | None = None,
+        junit_report: str | Sequence[str] | None = None,
+        keep_hooks: Sequence[str] = (),
         **options: Unpack[CommandOptions],
     ) -> Verdict:
         """Run shell text in a fresh sandbox that has only this one's changes under `paths`.
@@ -249,38 +254,74 @@ class Sandbox(FileCalls, VmCalls):
         `layers` and then `files` go on top, and this sandbox never holds them. Its `hidden_paths`
         stay hidden there, but for those in `reveal`. `qos` is the grader's CPU class, by default
         this sandbox's own.
+
+        With `required_tests`, the verdict fails unless the command writes a `junit_report` in which
+        each of them has passed. Changes to test hooks, such as a `conftest.py`, are then left out,
+        but for those that a pattern in `keep_hooks` matches.
         """
         paths = to_list("paths", paths, "paths")
         fetch_files = to_list("fetch_files", fetch_files, "paths")
         contents = {path: to_content("a file", each) for path, each in to_files(files).items()}
+        required = None
+        if required_tests is not None or junit_report is not None:
+            required = RequiredTests(required_tests, junit_report)
+        reports = required.reports if required else []
+        reserved = (*contents, *fetch_files, *reports)
         arguments = {
             "id": self.id,
             "script": to_bytes("command", command),
             "paths": [to_bytes("paths", each) for each in paths],
             "layers": layers,
             "exclude": exclude,
-            "reserved": [to_bytes("a file's path", each) for each in (*contents, *fetch_files)],
+            "reserved": [to_bytes("a file's path", each) for each in reserved],
             "reveal": reveal,
             "network_rules": rules_to_wire(network_rules),
         }
         if qos is not None:
             arguments["qos"] = qos
+        if required:
+            arguments |= {"keep_hooks": keep_hooks, "awaits_report": True}
         made = await self._requester.call(operations.VERIFY, arguments)
         check = options.pop("check", False)
         if "refusal" in made:
-            return _commands.checked(Verdict(**vars(ungradable(made["refusal"]))), check)
+            missing = dict.fromkeys(required.names if required else (), "missing")
+            verdict = Verdict(**vars(ungradable(made["refusal"])), failed_tests=missing)
+            return _commands.checked(verdict, check)
+
+        failed_tests: dict[str, str] = {}
         async with Sandbox(self._requester, made["id"]) as grader:
             for path, content in contents.items():
                 await grader.write_file(path, content, user=0)
+            if stale := await grader._fetch(reports, MAX_REPORT_BYTES):
+                raise InvalidArgument(
+                    f"the grader has {min(stale)} before its command has run; "
+                    "choose another path for junit_report"
+                )
             result = await grader.run_shell(command, **options)
-            fetched = {}
-            for path in fetch_files:
-                with contextlib.suppress(OSError):  # Submitted code can make the path anything.
-                    fetched[path] = await grader.read_file(
-                        path, user=0, max_bytes=_MAX_FETCHED_BYTES
-                    )
-        verdict = Verdict(**vars(result), files=fetched, grader_id=grader.id)
+            fetched = await grader._fetch(fetch_files, _MAX_FETCHED_BYTES)
+            if required:
+                written = await grader._fetch(reports, MAX_REPORT_BYTES)
+                judge = functools.partial(required.judge, result, written)
+                result, failed_tests = await self._requester.transport.blocking(judge)
+                await record_verdict(self._requester, grader.id, result)
+        hooks = made.get("hooks", {})
+        verdict = Verdict(
+            **vars(result),
+            files=fetched,
+            grader_id=grader.id,
+            failed_tests=failed_tests,
+            changed_hooks=[*hooks],
+            left_out_hooks=[path for path, is_left_out in hooks.items() if is_left_out],
+        )
         return _commands.checked(verdict, check)
+
+    async def _fetch(self, paths: Sequence[str], max_bytes: int) -> dict[str, bytes]:
+        """Read those of a grader's paths that are plain files of up to `max_bytes`."""
+        fetched = {}
+        for path in paths:
+            with contextlib.suppress(OSError):  # Submitted code can make the path anything.
+                fetched[path] = await self.read_file(path, user=0, max_bytes=max_bytes)
+        return fetched
 
     async def record_reward(self, value: float, /, **details: Any) -> None:
         """Note the trainer's reward in the sandbox's log and its job, also after its end.

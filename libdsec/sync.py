@@ -291,6 +291,7 @@ class DSecClient:
     attach_rollout = _wrapping(libdsec.DSecClient.attach_rollout, Rollout)
     run_fncall = _blocking(libdsec.DSecClient.run_fncall)
     run_fncall_batch = _blocking(libdsec.DSecClient.run_fncall_batch)
+    run_fncall_many = _blocking(libdsec.DSecClient.run_fncall_many)
     list_rollouts = _blocking(libdsec.DSecClient.list_rollouts)
     trajectory = _blocking(libdsec.DSecClient.trajectory)
     stats = _blocking(libdsec.DSecClient.stats)

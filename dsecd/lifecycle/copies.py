@@ -30,6 +30,7 @@ class GraderOptions:
     hidden_paths: list[str]
     qos: str
     verify_step: str
+    awaits_report: bool
 
 
 def for_fork(
@@ -111,7 +112,11 @@ def for_grader(fork: SandboxSpec, agent: SandboxInfo, options: GraderOptions) ->
             hidden_paths=options.hidden_paths,
         ),
         setup=dataclasses.replace(
-            fork.setup, main=None, healthcheck=None, verify_step=options.verify_step
+            fork.setup,
+            main=None,
+            healthcheck=None,
+            verify_step=options.verify_step,
+            awaits_report=options.awaits_report,
         ),
         rules=options.rules,
         gpus=fork.gpus._replace(names=agent.gpu_names),

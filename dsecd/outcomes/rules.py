@@ -10,6 +10,7 @@ from libdsec.summaries import EVERYTHING, SandboxOutcome, SandboxSummary
 
 _SUSPICIOUS_EVENTS = frozenset(
     (
+        "changed_hook",
         "changed_program",
         "denied_connection",
         "denied_name",

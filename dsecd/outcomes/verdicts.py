@@ -27,15 +27,20 @@ class OutputEnds:
 
     def shorten(self, result: Result, secrets: Secrets) -> Result:
         """Return the call's result with only the end of each output."""
-        outputs = (
-            self._ends[wire.STDOUT] + result.stdout_bytes,
-            self._ends[wire.STDERR] + result.stderr_bytes,
+        whole = dataclasses.replace(
+            result,
+            stdout_bytes=self._ends[wire.STDOUT] + result.stdout_bytes,
+            stderr_bytes=self._ends[wire.STDERR] + result.stderr_bytes,
         )
-        stdout, stderr = (
-            secrets.without_cut_secret(each[-KEPT_BYTES:]) if len(each) > KEPT_BYTES else each
-            for each in outputs
-        )
-        is_cut = result.truncated or (stdout, stderr) != outputs
-        return dataclasses.replace(
-            result, stdout_bytes=stdout, stderr_bytes=stderr, truncated=is_cut
-        )
+        return shortened(whole, secrets)
+
+
+def shortened(result: Result, secrets: Secrets) -> Result:
+    """Return a result with only the end of each output."""
+    outputs = (result.stdout_bytes, result.stderr_bytes)
+    stdout, stderr = (
+        secrets.without_cut_secret(each[-KEPT_BYTES:]) if len(each) > KEPT_BYTES else each
+        for each in outputs
+    )
+    is_cut = result.truncated or (stdout, stderr) != outputs
+    return dataclasses.replace(result, stdout_bytes=stdout, stderr_bytes=stderr, truncated=is_cut)

@@ -96,6 +96,8 @@ class Setup:
     """A text that a client keeps here. It is not logged, and goes when the sandbox ends."""
     verify_step: str = ""
     """Until a grader has given its verdict, the id of the `verify` in its agent's log."""
+    awaits_report: bool = False
+    """Whether a grader's verdict comes from its client, and not from its command alone."""
 
     def found_images(self) -> list[Image]:
         """Return its image and its layers, as they were when it was made."""

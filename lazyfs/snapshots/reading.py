@@ -97,14 +97,14 @@ class _Reader:
         targets = LinkTargets(
             self._image, tests, view, asked.hidden, asked.protected, asked.workdir
         )
-        return Selection(self._image, self._links, targets, asked)
+        return Selection(self._image, self._links, view, targets, asked)
 
     def read_tree(self, tracker: Tracker | None) -> tuple[Inode, Changes]:
         """Return the tree of the changes, with the record of what was read."""
         source = self._source
         max_files = self._workspace.max_files
         selection = self._grader and self._selection(self._grader, self._view)
-        is_wanted = selection.is_wanted if selection else self._is_in_part
+        is_wanted = selection.is_to_be_read if selection else self._is_in_part
         self._spool.empty()
         changes = Changes(
             self._spool, self._view, source.below, self._rules, max_files, is_wanted, tracker
@@ -113,7 +113,7 @@ class _Reader:
         changes.add_other_names(root, source.overlay.link_index)
         if selection:
             selection.narrow(root)
-            changes.dropped = [(path, "link") for path in selection.dropped_links]
+            changes.dropped = [*selection.findings.items()]
         if self._fixups:
             below = [each for each in source.below if each not in source.fixups]
             fixups = Changes(self._spool, None, below, None, max_files).read(self._fixups)

@@ -8,6 +8,7 @@ import re
 import stat
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import HAS_WHITEOUTS, OPAQUE
@@ -15,10 +16,14 @@ from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within
 from dsec.lazyfs.snapshots.inodes import DIRECTORY, Directory, directory_inode
 from dsec.lazyfs.snapshots.links import LinkTargets
 from dsec.lazyfs.snapshots.residue import compile_patterns, with_real_paths
+from dsec.lazyfs.snapshots.runner_hooks import RunnerHooks, compiled_modules
 from libdsec.rooted_paths import resolve
 
 _MAX_STEPS = 256
 _PYTHON = re.compile(r".*/bin/(python|pypy)[\d.]*t?")
+
+Finding = Literal["dropped_link", "kept_hook", "left_out_hook"]
+"""Why one of the agent's changes is reported."""
 
 
 class BadSelection(Exception):
@@ -41,6 +46,8 @@ class GraderFiles:
     hidden: Sequence[str]
     """The agent's hidden paths, with those that are revealed to the grader."""
     protected: Sequence[str]
+    kept_hooks: Sequence[str] | None = None
+    """Patterns for the changed test hooks that the grader gets. With None, it gets them all."""
 
 
 @dataclass
@@ -63,6 +70,7 @@ class Selection:
         self,
         image: LayerView,
         read_agents_link: Callable[[str], str | None],
+        agent: Directory,
         targets: LinkTargets,
         asked: GraderFiles,
     ) -> None:
@@ -80,7 +88,10 @@ class Selection:
         needed = (*self._reserved, *fixed, f"{image.resolve(asked.workdir)}/.")
         self._directories = {way for each in needed for way in ancestors_of(each)}
         self._holds_excluded = functools.cache(self._look_for_excluded)
-        self.dropped_links: list[str] = []
+        self._hooks = RunnerHooks(image, agent, self._paths, image.resolve(asked.workdir))
+        self._kept_hooks = asked.kept_hooks
+        self._left_out: set[str] = set()
+        self.findings: dict[str, Finding] = {}
 
     def _real(self, path: str) -> str:
         """Resolve a path by the image's links, and never by the agent's.
@@ -95,9 +106,14 @@ class Selection:
         return f"{self._image.resolve(parent)}/{name}"
 
     def _is_excluded(self, path: str) -> bool:
-        return path in self._reserved or bool(self._exclude.fullmatch(path))
+        is_listed = path in self._reserved or path in self._left_out
+        return is_listed or bool(self._exclude.fullmatch(path))
 
-    def is_wanted(self, path: str) -> bool:
+    def is_to_be_read(self, path: str) -> bool:
+        """Tell whether `narrow` must see a path. It reports even a hook that is excluded."""
+        return self._is_wanted(path) or (is_within(path, self._paths) and self._hooks.is_hook(path))
+
+    def _is_wanted(self, path: str) -> bool:
         return (path in self._above or is_within(path, self._paths)) and not self._is_excluded(path)
 
     def _look_for_excluded(self, path: str) -> bool:
@@ -113,7 +129,7 @@ class Selection:
             if way.steps > _MAX_STEPS:
                 raise _TooLong
             way.is_forbidden |= self._is_excluded(step) or self._targets.is_forbidden(step)
-            if way.has_left or not self.is_wanted(step):
+            if way.has_left or not self._is_wanted(step):
                 link = self._image.read_link(step)
                 way.has_left |= link is None
                 way.is_lost |= is_within(step, self._paths) or not self._targets.may_pass(step)
@@ -142,7 +158,7 @@ class Selection:
         # An honest virtual environment can also lead to a Python that the agent has installed.
         is_innocent = way.end.startswith("/usr/") or _PYTHON.fullmatch(way.end)
         if way.is_forbidden or not is_innocent:
-            self.dropped_links.append(path)
+            self.findings.setdefault(path, "dropped_link")
         return False
 
     def _image_directory(self, path: str) -> Inode:
@@ -187,11 +203,24 @@ class Selection:
             {*entries, *map(os.fsencode, self._image.names_in(path) if is_gone else ())}
         ):
             inner = f"{path}/{os.fsdecode(name)}"
-            if self.is_wanted(inner) and (child := self._narrow(entries.get(name), inner, is_gone)):
+            if self._is_wanted(inner) and (
+                child := self._narrow(entries.get(name), inner, is_gone)
+            ):
                 directory.entries[name] = child
                 if stat.S_ISCHR(child.mode):
                     directory.xattrs = {**(directory.xattrs or {}), HAS_WHITEOUTS: b""}
 
+    def _leave_out_hooks(self, root: Inode) -> None:
+        changed = self._hooks.changed(root)
+        if self._kept_hooks is not None:
+            kept = compile_patterns(with_real_paths(self._kept_hooks, self._image.resolve))
+            self._left_out.update(each for each in changed if not kept.fullmatch(each))
+            self._left_out.update(compiled_modules(root))
+        for path in changed:
+            is_left_out = any(map(self._is_excluded, (path, *ancestors_of(path))))
+            self.findings[path] = "left_out_hook" if is_left_out else "kept_hook"
+
     def narrow(self, root: Inode) -> None:
         """Remove from the tree, in place, every change that the grader is not to see."""
+        self._leave_out_hooks(root)
         self._fill(root, root.entries or {}, "", is_gone=False)

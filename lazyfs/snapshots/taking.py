@@ -93,7 +93,8 @@ class LocalCopy(NamedTuple):
     """A copy of a sandbox's changes that stays on the node, for a grader or for forks."""
 
     layers: list[str]
-    dropped: list[str]
+    findings: dict[str, str]
+    """For a grader, each path that is to be reported, with its `selection.Finding`."""
 
 
 class Snapshots:
@@ -244,7 +245,7 @@ class Snapshots:
                     layers.append(name)
                 if outcome.has_manifest:
                     history.add(layers, [*map(local.size, layers)], scratch / "manifest", base)
-            yield LocalCopy([*inherited, *layers], [*outcome.dropped])
+            yield LocalCopy([*inherited, *layers], outcome.dropped)
 
     async def copy_for_forks(self, sandbox: SourceSandbox, held: AsyncExitStack) -> list[str]:
         """Return the local layers that the sandbox's forks are to have. `held` holds them."""

@@ -5,31 +5,24 @@ reward scores a case that could not be run as failed, this one waits, tries agai
 raises the error.
 """
 
+import functools
 import json
-import logging
 import os
-import random
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from libdsec import checks
 from libdsec._inputs import plain
+from libdsec.adapters._scoring import code_in, encode, output_limit, until_answered
 from libdsec.args import DSecFnCallArgs
-from libdsec.errors import DSecError, InvalidArgument
+from libdsec.errors import InvalidArgument
 from libdsec.results import FnCallResult
 from libdsec.sync import DSecClient
 
 __all__ = ["compute_score"]
 
-log = logging.getLogger(__name__)
-
 _CASES_THAT_VERL_COUNTS = 10
-_SPARE_OUTPUT_BYTES = 1 << 20
-_MAX_OUTPUT_BYTES = 256 << 20
-_FIRST_DELAY_S = 0.1
-_LONGEST_DELAY_S = 5.0
 
 # A solution to a task with `fn_name` may use these modules without importing them. The order
 # matters, since several of them export the same name.
@@ -77,17 +70,6 @@ class _Case:
         if result.exit_code != 0:
             return False
         return self.expected is None or result.stdout.rstrip("\n") == self.expected.rstrip("\n")
-
-
-def _code_in(completion: str) -> str | None:
-    """Return the last block that is marked as Python, or else the first block of any kind."""
-    if "```python" in completion:
-        return completion.split("```python")[-1].partition("```")[0]
-    if "```" not in completion:
-        return None
-    block = completion.split("```")[1]
-    language, newline, rest = block.partition("\n")
-    return rest if newline and language.strip().isalpha() else block
 
 
 def _parse_tests(ground_truth: object) -> dict[str, Any]:
@@ -143,36 +125,6 @@ def _cases(code: str, tests: Mapping[str, Any], limit: int | None) -> list[_Case
     return cases
 
 
-def _encode(text: str) -> bytes:
-    """Encode text as UTF-8. A lone surrogate passes, since it is the program's problem."""
-    return text.encode(errors="surrogatepass")
-
-
-def _run_until_answered(
-    address: str | None, args: DSecFnCallArgs, inputs: Sequence[bytes], max_wait_s: float
-) -> list[FnCallResult]:
-    """Run a batch, and try again after each retryable error until `max_wait_s` after the first."""
-    deadline = None
-    delay_s = _FIRST_DELAY_S
-    while True:
-        try:
-            # Each try has a client of its own, so threads and forked workers share nothing.
-            # This loop does the waiting for a node that is away.
-            with DSecClient(address, reconnect_timeout=0) as client:
-                return client.run_fncall_batch(args, inputs)
-        except DSecError as error:
-            if not error.retryable:
-                raise
-            if deadline is None:
-                deadline = time.monotonic() + max_wait_s
-                log.warning("DSec cannot run a sample now, and it will be tried again: %s", error)
-            left_s = deadline - time.monotonic()
-            if left_s <= 0:
-                raise
-        time.sleep(min(delay_s * random.SystemRandom().uniform(0.5, 1), left_s))
-        delay_s = min(2 * delay_s, _LONGEST_DELAY_S)
-
-
 def compute_score(
     data_source: object,
     solution_str: str,
@@ -208,7 +160,7 @@ def compute_score(
     max_wait_s = checks.seconds("max_wait_s", plain(max_wait_s))
     limit = _CASES_THAT_VERL_COUNTS if checks.flag("continuous", plain(continuous)) else None
     tests = _parse_tests(ground_truth)
-    code = _code_in(solution_str)
+    code = code_in(solution_str)
     if code is None or not tests["inputs"]:
         return 0.0
 
@@ -219,19 +171,18 @@ def compute_score(
 
     passed = 0
     for program, batch in batches.items():
-        longest = max(len(_encode(case.expected or "")) for case in batch)
         args = DSecFnCallArgs(
             container_image,
-            _encode(program),
+            encode(program),
             layers=list(layers),
             preload=list(preload),
             job=job or f"verl-{os.environ.get('RAY_JOB_ID', 'local')}",
             timeout=timeout,
             memory_limit_mb=memory_limit_mb,
-            # A right answer is never cut short, and an endless flood of output is.
-            max_output_bytes=min(2 * longest + _SPARE_OUTPUT_BYTES, _MAX_OUTPUT_BYTES),
+            max_output_bytes=max(output_limit(case.expected or "") for case in batch),
         )
-        inputs = [_encode(case.stdin) for case in batch]
-        results = _run_until_answered(address, args, inputs, max_wait_s)
+        inputs = [encode(case.stdin) for case in batch]
+        call = functools.partial(DSecClient.run_fncall_batch, args=args, inputs=inputs)
+        results = until_answered(address, call, max_wait_s)
         passed += sum(map(_Case.is_passed_by, batch, results))
     return passed / len(cases)

@@ -587,6 +587,15 @@ VERIFY = Operation(
     described_by=("script",),
     rerun=Rerun.SKIP,
 )
+RECORD_VERDICT = Operation(
+    "record_verdict",
+    requests.RecordVerdict,
+    NoneType,
+    route=Destination.SANDBOX,
+    permission="run",
+    repeat=Repeat.SAFE_TO_REPEAT,
+    worker_allowed=True,
+)
 PACK_DIFF = Operation(
     "pack_diff",
     requests.PackDiff,

@@ -53,6 +53,8 @@ class Grader(TypedDict, total=False):
 
     id: str
     refusal: str
+    hooks: dict[str, bool]
+    """The test hooks that the agent has changed, each with whether it was left out."""
 
 
 class TrajectoryPage(TypedDict):

@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Annotated
+from typing import Annotated, get_args
 
 from libdsec import checks, wire
 from libdsec.errors import InvalidArgument
 from libdsec.protocol import fields
 from libdsec.protocol.decoding import EMPTY_IS_ABSENT, NIL_IS_ABSENT, Check, Request
+from libdsec.results import Outcome
 
 QOS_CLASSES = ("best_effort", "latency_sensitive")
 POINTER_BUTTONS = ("left", "middle", "right", "wheel-up", "wheel-down")
@@ -27,6 +28,7 @@ Offset = Annotated[int, Check(checks.integer, 0, fields.MAX_OFFSET)]
 Limit = Annotated[Offset, NIL_IS_ABSENT]
 Timeout = Annotated[float | None, checks.seconds, NIL_IS_ABSENT]
 Moment = Annotated[float, Check(checks.number, 0, math.inf), NIL_IS_ABSENT]
+Duration = Annotated[float, Check(checks.number, 0, math.inf)]
 Script = Annotated[bytes, Check(checks.word, fields.MAX_SCRIPT_BYTES, label="command")]
 User = Annotated[str | int | None, fields.user, NIL_IS_ABSENT]
 Patterns = Annotated[Sequence[str], fields.patterns, NIL_IS_ABSENT]
@@ -411,6 +413,22 @@ class Verify(OnSandbox):
     reveal: Unchecked = None
     network_rules: Unchecked = None
     qos: Annotated[str | None, Check(checks.choice, QOS_CLASSES)] = None
+    keep_hooks: Annotated[Sequence[str] | None, fields.patterns] = None
+    awaits_report: Flag = False
+
+
+class RecordVerdict(OnSandbox):
+    """Give the verdict of a grader that was made with `awaits_report`. The fields are a Result's."""
+
+    exit_code: Annotated[int, Check(checks.integer, 0, 255)]
+    outcome: Annotated[str, Check(checks.choice, get_args(Outcome))]
+    stdout_bytes: Annotated[bytes, checks.data]
+    stderr_bytes: Annotated[bytes, checks.data]
+    truncated: Flag
+    duration_s: Duration
+    cpu_time_s: Duration
+    stalled_s: Duration
+    oom_kills: Annotated[int, Check(checks.integer, 0, 1 << 32)]
 
 
 # A VM's console, keyboard and pointer

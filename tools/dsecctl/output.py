@@ -21,6 +21,7 @@ _OUTCOMES = {
     "timed_out": "timed out",
     "out_of_memory": "was killed for lack of memory",
     "compile_error": "did not compile",
+    "tests_failed": "exited with 0, but the required tests did not pass",
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -22,6 +22,22 @@ from dsec.tools.dsecctl.options import layer_option
 )
 @click.option("--exclude", multiple=True, metavar="PATTERN", help="Leave these changes out.")
 @click.option("--reveal", multiple=True, metavar="PATH", help="A hidden path that it may read.")
+@click.option(
+    "--require",
+    "required_tests",
+    multiple=True,
+    metavar="TEST",
+    callback=lambda context, option, names: names or None,
+    help="Fail unless the report has this test as passed.",
+)
+@click.option("--junit-report", metavar="PATH", help="Where the command writes its report.")
+@click.option(
+    "--keep-hook",
+    "keep_hooks",
+    multiple=True,
+    metavar="PATTERN",
+    help="Take the changes to these test hooks, even with --require.",
+)
 @layer_option
 @click.option("--timeout", type=float, help="Kill the command after this many seconds.")
 @output.json_option
@@ -36,6 +52,9 @@ def verify(id: str, command: str, as_json: bool, **options: Any) -> None:
     """
     with connect() as client:
         verdict = client.attach(id).verify(command, **options)
+    for path in verdict.changed_hooks:
+        fate = "is left out" if path in verdict.left_out_hooks else "is in the grader"
+        output.complain(f"the change to the test hook {path} {fate}")
     output.exit_with(verdict, as_json)
 
 

@@ -1,0 +1,3 @@
+from libdsec.adapters._code_reward import CodeReward
+
+__all__ = ["CodeReward"]
