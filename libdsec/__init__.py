@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from libdsec.session import Session
     from libdsec.streams import OutputStream
     from libdsec.summaries import JobCategory, JobInfo, JobReport, SandboxSummary
+    from libdsec.tasks import Task
     from libdsec.trajectory import Step
 
 __all__ = [
@@ -133,6 +134,7 @@ __all__ = [
     "Token",
     "TrajectoryDiverged",
     "TrajectoryIncomplete",
+    "Task",
     "Transfer",
     "Unauthorized",
     "Unavailable",
@@ -156,6 +158,7 @@ _MODULES = (
     "trajectory",
     "summaries",
     "diffs",
+    "tasks",
 )
 """The modules that define those names. Each is imported only if the earlier ones lack a name."""
 

@@ -1,4 +1,4 @@
-"""Answers model calls from an inference server that has OpenAI's API."""
+"""Answers model calls from an inference server that has OpenAI's API, or Anthropic's."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ def _blames_the_request(status: int) -> bool:
 class Forwarder:
     """A policy for `Rollout.serve`. If the server fails it raises, and the call goes on waiting.
 
-    `extra` is laid over each request. `attach` makes the attachment from the response, or from the
+    `extra` is laid over each request that is not for a count of tokens. `attach` makes the attachment from the response, or from the
     list of a stream's chunks.
     """
 
@@ -38,12 +38,19 @@ class Forwarder:
         if not base_url.startswith(("http://", "https://")):
             raise InvalidArgument(f"base_url must be such as http://HOST:8000/v1, not {base_url!r}")
         self._base_url = base_url.rstrip("/")
-        self._headers = {"Content-Type": "application/json"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._api_key = api_key
         self._extra = extra
         self._attach = attach
         self._timeout = plain(timeout)
+
+    def _headers(self, call: ModelCall) -> dict[str, str]:
+        headers = {"Content-Type": "application/json", **call.headers}
+        if self._api_key:
+            # Anthropic's own server reads the one, and vLLM and SGLang the other, on every route.
+            headers["Authorization"] = f"Bearer {self._api_key}"
+            if "anthropic-version" in call.headers:
+                headers["X-Api-Key"] = self._api_key
+        return headers
 
     def _fetch(self, call: ModelCall) -> tuple[int, str, bytes]:
         import http.client  # These take longer to import than the rest of the SDK.
@@ -51,10 +58,10 @@ class Forwarder:
         import urllib.request
 
         body = call.body or None
-        if self._extra and (fields := request_of(call)):
+        if self._extra and call.route != "messages/count_tokens" and (fields := request_of(call)):
             body = to_json({**fields, **self._extra}).encode()
         url = self._base_url + call.path.removeprefix("/v1")
-        request = urllib.request.Request(url, body, self._headers, method=call.method)
+        request = urllib.request.Request(url, body, self._headers(call), method=call.method)
         try:
             try:
                 response = urllib.request.urlopen(request, timeout=self._timeout)
@@ -74,7 +81,7 @@ class Forwarder:
         if status != 200:
             said = body[:_SHOWN_BYTES].decode(errors="replace")
             raise Unavailable(f"the inference server answered {status}: {said}")
-        route = call.path.partition("?")[0].rpartition("/")[2]
+        route = call.route.rpartition("/")[2]
         try:
             response = read_response(route, body)
         except BrokenResponse as error:

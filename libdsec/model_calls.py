@@ -1,13 +1,12 @@
-"""A worker's calls to the model, and their answers in the forms of OpenAI's API."""
+"""A worker's calls to the model, and the trainer's answers to them."""
 
 import json
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgpack
 
+from libdsec import _model_formats
 from libdsec._inputs import to_json
 from libdsec.errors import InvalidArgument
 from libdsec.results import from_wire
@@ -33,6 +32,13 @@ class ModelCall:
     attachment: Any = None
     is_delivered: bool = False
     """Whether the answer has reached the worker."""
+    headers: dict[str, str] = field(default_factory=dict)
+    """Those of `anthropic-version`, `anthropic-beta` and `openai-beta` that the worker has sent."""
+
+    @property
+    def route(self) -> str:
+        """The path without `/v1/` and any query, such as `chat/completions`."""
+        return self.path.partition("?")[0].removeprefix("/v1/")
 
     def json(self) -> Any:
         return json.loads(self.body or b"{}")
@@ -68,44 +74,6 @@ def request_of(call: ModelCall) -> dict[str, Any]:
     return request if isinstance(request, dict) else {}
 
 
-def _completion(call: ModelCall, text: str) -> dict[str, Any]:
-    route = call.path.partition("?")[0]
-    if route not in ("/v1/chat/completions", "/v1/completions"):
-        raise InvalidArgument(f"text answers only a completion; give a whole response for {route}")
-    is_chat = "chat" in route
-    said = {"message": {"role": "assistant", "content": text}} if is_chat else {"text": text}
-    return {
-        "id": f"{call.rollout[:12]}-{call.number}",
-        "object": "chat.completion" if is_chat else "text_completion",
-        "created": int(time.time()),
-        "model": request_of(call).get("model", ""),
-        "choices": [{"index": 0, **said, "finish_reason": "stop"}],
-        "usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0},
-    }
-
-
-def _chunks(response: dict[str, Any], with_usage: bool) -> Iterator[dict[str, Any]]:
-    if not isinstance(response.get("choices"), list):
-        raise InvalidArgument("the worker asked for a stream; give its chunks, or a completion")
-    shared = {name: value for name, value in response.items() if name not in ("choices", "usage")}
-    for choice in response["choices"]:
-        choice = dict(choice)
-        if "message" in choice:
-            shared["object"] = "chat.completion.chunk"
-            choice["delta"] = delta = dict(choice.pop("message"))
-            if calls := delta.get("tool_calls"):
-                delta["tool_calls"] = [{"index": n, **each} for n, each in enumerate(calls)]
-        yield shared | {"choices": [choice]}
-    if with_usage:
-        yield shared | {"choices": [], "usage": response.get("usage")}
-
-
-def _events(call: ModelCall, chunks: list[dict[str, Any]]) -> str:
-    if "completions" in call.path:
-        return "".join(f"data: {each}\n\n" for each in (*map(to_json, chunks), "[DONE]"))
-    return "".join(f"event: {each.get('type')}\ndata: {to_json(each)}\n\n" for each in chunks)
-
-
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # numpy's and torch's arrays
         return value.tolist()
@@ -121,15 +89,15 @@ def encode_answer(call: ModelCall, reply: Reply) -> tuple[dict[str, Any], bytes]
         raise InvalidArgument(f"an answer must be text, a dict, a list or bytes, not {body!r:.50}")
     is_stream = isinstance(body, list) or (bool(request.get("stream")) and answer.status == 200)
     if isinstance(body, str):
-        body = _completion(call, body)
+        name = f"{call.rollout[:12]}-{call.number}"
+        body = _model_formats.response_with(call.route, request, name, body)
     if is_stream and isinstance(body, dict):
-        options = request.get("stream_options")
-        body = [*_chunks(body, isinstance(options, dict) and bool(options.get("include_usage")))]
+        body = _model_formats.chunks_of(call.route, request, body)
     try:
         attachment = msgpack.packb(answer.attachment, default=_plain)
         msgpack.unpackb(attachment, strict_map_key=False)  # a tuple as a key does not come back
         if isinstance(body, list):
-            body = _events(call, body).encode()
+            body = _model_formats.events_of(call.route, body).encode()
         elif isinstance(body, dict):
             body = to_json(body).encode()
     except (TypeError, ValueError, OverflowError) as error:

@@ -14,7 +14,6 @@ from libdsec.projects import ROOT
 from libdsec.results import RolloutInfo
 from libdsec.versions import check_version
 
-"""The limit on the body of a model call, and on that of its response."""
 FORMAT = 2
 """Format 2 has marks in the place of the secrets in a plan's command."""
 
@@ -171,7 +170,7 @@ class Journal:
         """Return the parts of a request that `received` has recorded."""
         return [self.file.read(at)[1] for at in self.connections[connection].pieces_at]
 
-    def asked(self, connection: int, method: str, path: str, body: bytes) -> int:
+    def asked(self, connection: int, method: str, path: str, headers: dict[str, str], body: bytes) -> int:
         """Record a model call, and return its number.
 
         A client that gave up waiting and asks the same again has made one call, and gets the same
@@ -188,6 +187,7 @@ class Journal:
         }
         if number == len(self.calls):
             fields |= {"asked_at": time.time(), "method": method, "path": path, "body": body}
+            fields["headers"] = headers
         self._add(_CALL, fields, digest)
         return number
 

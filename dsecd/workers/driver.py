@@ -33,15 +33,18 @@ _MAX_RESULT_BYTES = 16 << 20
 
 
 def _variables(journal: Journal, worker: Sandbox) -> dict[str, str]:
-    url = f"http://127.0.0.1:{model_gateway.PORT}/v1"
+    address = f"http://127.0.0.1:{model_gateway.PORT}"
     own = worker.setup.environment
     return {
         "DSEC_ADDRESS": wire.WORKER_ADDRESS,
         "DSEC_ROLLOUT_ID": journal.plan.id,
         "DSEC_SANDBOX_ID": journal.plan.sandbox_id or "",
         "DSEC_RESULT_FILE": _RESULT_FILE,
-        "OPENAI_BASE_URL": url,
-        "OPENAI_API_BASE": url,
+        "ANTHROPIC_BASE_URL": address,
+        "ANTHROPIC_API_BASE": address,
+        "ANTHROPIC_API_KEY": own.get("ANTHROPIC_API_KEY", "unused"),
+        "OPENAI_BASE_URL": f"{address}/v1",
+        "OPENAI_API_BASE": f"{address}/v1",
         "OPENAI_API_KEY": own.get("OPENAI_API_KEY", "unused"),
         "PYTHONPATH": ":".join(filter(None, (own.get("PYTHONPATH"), sdk_layer.DIRECTORY))),
     }

@@ -28,9 +28,11 @@ PORT = 8411
 _MAX_CONNECTIONS = 256
 # An inference server has other routes too, which are not the worker's to call.
 _ROUTE = re.compile(
-    rb"(POST /v1/(chat/completions|completions|responses|embeddings|messages)|GET /v1/models)"
-    rb"(\?[\w=&.-]{0,256})?"
+    rb"(POST /v1/(chat/completions|completions|responses|embeddings|messages|messages/count_tokens)"
+    rb"|GET /v1/models)(\?[\w=&.-]{0,256})?"
 )
+_KEPT_HEADERS = (b"anthropic-version", b"anthropic-beta", b"openai-beta")
+"""These change what a request means. No other header reaches the trainer."""
 _CREDENTIAL_HEADER = re.compile(rb"(?im)^([\w-]*(?:authorization|key|token|cookie):)([^\r\n]*)")
 
 
@@ -46,6 +48,20 @@ def _encode_response(status: int, content_type: str, body: bytes) -> bytes:
     """
     head = f"HTTP/1.1 {status} {reason_phrase(status)}\r\nContent-Type: {content_type}\r\n"
     return f"{head}Content-Length: {len(body)}\r\nConnection: close\r\n\r\n".encode() + body
+
+
+def _encode_refusal(refusal: HttpError) -> bytes:
+    """Return an error response that the clients of OpenAI and of Anthropic both understand."""
+    error = {"error": {"message": refusal.message, "type": "invalid_request_error"}}
+    return _encode_response(refusal.status, "application/json", json.dumps(error).encode())
+
+
+def _kept_headers(request: h11.Request) -> dict[str, str]:
+    values: dict[str, list[str]] = {}
+    for name, value in request.headers:
+        if name in _KEPT_HEADERS and value.isascii() and value.decode().isprintable():
+            values.setdefault(name.decode(), []).append(value.decode())
+    return {name: ",".join(each) for name, each in values.items()}
 
 
 def _without_credentials(start: bytes) -> bytes:
@@ -71,8 +87,8 @@ class _RequestReader:
         self._body = bytearray()
         self._refusal: HttpError | None = None
 
-    async def read(self) -> tuple[str, str, bytes]:
-        """Return the method, the target and the body, or raise HttpError.
+    async def read(self) -> tuple[str, str, dict[str, str], bytes]:
+        """Return the method, the target, the headers to keep and the body, or raise HttpError.
 
         A request that is refused is still read to its end, since a client may not read until then.
         """
@@ -93,7 +109,8 @@ class _RequestReader:
         self._check_size()
         if self._refusal:
             raise self._refusal
-        return request.method.decode(), request.target.decode(), bytes(self._body)
+        headers = _kept_headers(request)
+        return request.method.decode(), request.target.decode(), headers, bytes(self._body)
 
     def _check_size(self) -> None:
         """Mark the request as refused if it is too large, by itself or for the journal's quota."""
@@ -192,14 +209,11 @@ class ModelGateway:
         journal = self._journal
         try:
             if (call := journal.connections[number].call) is None:
-                method, target, body = await _RequestReader(journal, op, number).read()
-                call = journal.asked(number, method, target, body)
+                method, target, headers, body = await _RequestReader(journal, op, number).read()
+                call = journal.asked(number, method, target, headers, body)
                 self._worker.touch()
         except HttpError as refusal:
-            error = {"error": {"message": refusal.message, "type": "invalid_request_error"}}
-            response = _encode_response(
-                refusal.status, "application/json", json.dumps(error).encode()
-            )
+            response = _encode_refusal(refusal)
         else:
             async with in_background(self._raise_when_closed, op):
                 while (answer_at := journal.calls[call].answer_at) is None:

@@ -24,7 +24,7 @@ def configuration(options: argparse.Namespace) -> GRPOConfig:
         seed=options.seed,
         use_cpu=True,
         bf16=options.bf16,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         max_steps=options.steps,
         learning_rate=2e-5,
         per_device_train_batch_size=completions,
@@ -79,15 +79,10 @@ if __name__ == "__main__":
     parser.add_argument("directory", type=Path, help="for its results; its name is the job's")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--prompts", type=int, default=4, help="in each step")
     parser.add_argument("--generations", type=int, default=8, help="for each prompt")
-    parser.add_argument("--eval-every", type=int, default=10, metavar="STEPS")
+    parser.add_argument("--eval-every", type=int, default=5, metavar="STEPS")
     parser.add_argument("--held-out", type=int, default=64, metavar="TASKS")
-    parser.add_argument(
-        "--bf16",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="compute in bfloat16, which is slow on a CPU that has no instructions for it",
-    )
+    parser.add_argument("--bf16", action="store_true", help="faster, if the CPU has bfloat16")
     main(parser.parse_args())

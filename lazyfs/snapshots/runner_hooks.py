@@ -1,6 +1,7 @@
-"""Finds the test hooks that an agent has changed. A hook is a file that a test runner loads unasked.
+"""Finds the test hooks that an agent has changed.
 
-A hook can make tests pass without a fix. `docs/reward-integrity.md` lists the ones known here.
+A hook is a file that a test runner loads by itself, so it can make tests pass without a fix.
+`docs/reward-integrity.md` lists the ones that are known here.
 """
 
 import contextlib
@@ -120,11 +121,12 @@ class RunnerHooks:
     def _is_text(self, path: str) -> bool:
         """Tell a file of Python's paths from PyTorch's weights, which have the same ending."""
         parent, name = posixpath.split(path)
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        try:
             with contextlib.ExitStack() as stack:
                 directory = descend(self._agent, parent.rstrip("/"), stack)
                 return not _first_bytes(name, directory.fd).startswith(_STARTS_OF_WEIGHTS)
-        return True
+        except (FileNotFoundError, NotADirectoryError):
+            return True
 
     def changed(self, changes: Inode) -> list[str]:
         """Return the hooks that the agent has added, changed or removed."""

@@ -125,6 +125,11 @@ def _cases(code: str, tests: Mapping[str, Any], limit: int | None) -> list[_Case
     return cases
 
 
+def default_job() -> str:
+    """Return the job under which the work of this run of verl is counted."""
+    return f"verl-{os.environ.get('RAY_JOB_ID', 'local')}"
+
+
 def compute_score(
     data_source: object,
     solution_str: str,
@@ -176,7 +181,7 @@ def compute_score(
             encode(program),
             layers=list(layers),
             preload=list(preload),
-            job=job or f"verl-{os.environ.get('RAY_JOB_ID', 'local')}",
+            job=job or default_job(),
             timeout=timeout,
             memory_limit_mb=memory_limit_mb,
             max_output_bytes=max(output_limit(case.expected or "") for case in batch),

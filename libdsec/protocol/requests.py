@@ -418,7 +418,7 @@ class Verify(OnSandbox):
 
 
 class RecordVerdict(OnSandbox):
-    """Give the verdict of a grader that was made with `awaits_report`. The fields are a Result's."""
+    """Give the verdict, as a Result's fields, of a grader that was made with `awaits_report`."""
 
     exit_code: Annotated[int, Check(checks.integer, 0, 255)]
     outcome: Annotated[str, Check(checks.choice, get_args(Outcome))]
