@@ -170,7 +170,9 @@ class Journal:
         """Return the parts of a request that `received` has recorded."""
         return [self.file.read(at)[1] for at in self.connections[connection].pieces_at]
 
-    def asked(self, connection: int, method: str, path: str, headers: dict[str, str], body: bytes) -> int:
+    def asked(
+        self, connection: int, method: str, path: str, headers: dict[str, str], body: bytes
+    ) -> int:
         """Record a model call, and return its number.
 
         A client that gave up waiting and asks the same again has made one call, and gets the same

@@ -37,7 +37,12 @@ async def _for_each(
 class Group:
     """The sandboxes of one sample or trial, one for each service."""
 
-    def __init__(self, services: Mapping[str, Service], backend: str = "container") -> None:
+    def __init__(
+        self,
+        services: Mapping[str, Service],
+        backend: str = "container",
+        address: str | None = None,
+    ) -> None:
         self.services = services
         self._backend = backend
         self.sandboxes: dict[str, Sandbox] = {}
@@ -45,7 +50,7 @@ class Group:
         self.startups: dict[str, Startup] = {}
         self._all_sandboxes: dict[str, Sandbox] = {}
         self._away_at_start_s = 0.0
-        self._client = DSecClient()
+        self._client = DSecClient(address)
         self._name = os.urandom(8).hex()
 
     async def build(self, rules: NetworkRules | None = None) -> None:
@@ -57,7 +62,7 @@ class Group:
                 made = await client.build_image(**service.build, network_rules=own_rules)
                 use_built(self.services, service, made.name)
 
-        async with DSecClient() as client:
+        async with DSecClient(self._client.address) as client:
             await _for_each(build, self.services.values())
 
     async def start(self, rules: NetworkRules, settings: Mapping[str, Any]) -> None:

@@ -22,22 +22,18 @@ from harbor.environments.definition import (
 )
 from harbor.environments.docker.compose_env import legacy_log_mount_env_vars
 from harbor.environments.options import EnvironmentOptions
-from harbor.models.task.config import HealthcheckConfig, NetworkMode, NetworkPolicy
+from harbor.models.task.config import HealthcheckConfig, NetworkPolicy
 from harbor.models.trial.config import ResourceMode
 
-from libdsec.adapters._compose import Service, services_of
-from libdsec.adapters._compose_files import merged, read_document, read_variables
-from libdsec.adapters._compose_includes import Resolver
+from libdsec.adapters._compose import Service
 from libdsec.adapters._defaults import OPEN_NETWORK, Backend
 from libdsec.adapters._group import Group
 from libdsec.adapters._harbor_commands import MAX_OUTPUT_BYTES, result_of
 from libdsec.adapters._harbor_errors import Faults, RuntimeRequestError, faults_of
+from libdsec.adapters._harbor_services import MAIN, policy_rules, task_services
 from libdsec.args import NetworkRules
 from libdsec.errors import InvalidArgument, NotFound, Unavailable, Unsupported
 from libdsec.sandbox import Sandbox
-
-MAIN = "main"
-_BUILT_IMAGE = "harbor-main"
 
 
 class DSecOptions(EnvironmentOptions):
@@ -109,44 +105,28 @@ class DSecEnvironment(BaseEnvironment):
             raise InvalidArgument("a task decides its network; set public_rules, not network_rules")
 
     def _services(self, force_build: bool) -> dict[str, Service]:
-        """Return the task's services: `main` as Harbor defines it, under any compose files."""
         directory = self.environment_dir.absolute()
         image = self.task_env_config.docker_image
-        cpus = self._resource_limit_value("cpu", auto_mode=ResourceMode.LIMIT)
-        memory = self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT)
-        main = {"command": ["sh", "-c", "sleep infinity"], "cpus": cpus}
-        main["mem_limit"] = memory and f"{memory}m"
-        provided = {"CONTEXT_DIR": directory, "MAIN_IMAGE_NAME": _BUILT_IMAGE, "CPUS": cpus}
-        provided["MEMORY"] = memory and f"{memory}M"
-        if should_use_prebuilt_docker_image(directory, docker_image=image, force_build=force_build):
-            main["image"] = provided["PREBUILT_IMAGE_NAME"] = image
-        else:
-            main |= {"build": {"context": str(directory)}, "image": _BUILT_IMAGE}
-        variables = {**os.environ, **self._startup_env()}
-        variables |= {name: str(value) for name, value in provided.items() if value is not None}
-        variables |= legacy_log_mount_env_vars(self._mounts, host_value="source")
-        if self._compose_files and (directory / ".env").is_file():
-            variables = read_variables(directory / ".env", variables) | variables
-        document = {"services": {MAIN: main}}
-        resolver = Resolver(directory)
-        for path in self._compose_files:
-            document = merged(document, resolver.resolve(read_document(path, variables), variables))
-        services = services_of(document, directory, variables, self._mount_targets(), resolver)
-        services[MAIN].run_args["env"] |= self._startup_env()
+        is_prebuilt = should_use_prebuilt_docker_image(
+            directory, docker_image=image, force_build=force_build
+        )
+        services = task_services(
+            directory,
+            prebuilt_image=image if is_prebuilt else None,
+            cpus=self._resource_limit_value("cpu", auto_mode=ResourceMode.LIMIT),
+            memory_mb=self._resource_limit_value("memory", auto_mode=ResourceMode.LIMIT),
+            env=self._startup_env(),
+            compose_files=self._compose_files,
+            log_variables=legacy_log_mount_env_vars(self._mounts, host_value="source"),
+            log_directories=self._mount_targets(),
+        )
         if self.options.limit_storage:
             services[MAIN].run_args["disk_limit_mb"] = self._effective_storage_mb
-        build = services[MAIN].build
-        if build and services[MAIN].image != _BUILT_IMAGE and not build["dockerfile"].exists():
-            services[MAIN].build = None  # the compose file names the image
         return services
 
     def _rules(self, policy: NetworkPolicy) -> NetworkRules:
-        """Translate one of Harbor's network policies into network rules."""
-        if policy.network_mode == NetworkMode.PUBLIC:
-            return self.options.public_rules
-        hosts = policy.allowed_hosts if policy.network_mode == NetworkMode.ALLOWLIST else ()
-        # A single word would name a package service, so it gets a final dot.
-        return {(host if "." in host or ":" in host else f"{host}."): True for host in hosts}
+        mode = policy.network_mode.value
+        return policy_rules(mode, policy.allowed_hosts, self.options.public_rules)
 
     async def start(self, force_build: bool) -> None:
         group = Group(self._services(force_build), self.options.backend)

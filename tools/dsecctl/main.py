@@ -45,6 +45,7 @@ _SUBCOMMANDS = {
     "rollout": "commands.rollouts:rollout",
     "run": "commands.processes:run",
     "stop": "commands.sandboxes:stop",
+    "task": "commands.tasks:task",
     "top": "commands.top:top",
     "ui": "commands.ui:ui",
     "uninstall": "commands.install:uninstall",

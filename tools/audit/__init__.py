@@ -1,0 +1,1 @@
+"""Finds out whether a task's reward can be trusted. `docs/audit.md` describes the checks."""
