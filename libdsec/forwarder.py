@@ -22,8 +22,8 @@ def _blames_the_request(status: int) -> bool:
 class Forwarder:
     """A policy for `Rollout.serve`. If the server fails it raises, and the call goes on waiting.
 
-    `extra` is laid over each request that is not for a count of tokens. `attach` makes the attachment from the response, or from the
-    list of a stream's chunks.
+    `extra` is laid over each request that is not for a count of tokens. `attach` makes the
+    attachment from the response, or from the list of a stream's chunks.
     """
 
     def __init__(

@@ -91,9 +91,9 @@ def encode_answer(call: ModelCall, reply: Reply) -> tuple[dict[str, Any], bytes]
     if isinstance(body, str):
         name = f"{call.rollout[:12]}-{call.number}"
         body = _model_formats.response_with(call.route, request, name, body)
-    if is_stream and isinstance(body, dict):
-        body = _model_formats.chunks_of(call.route, request, body)
     try:
+        if is_stream and isinstance(body, dict):
+            body = _model_formats.chunks_of(call.route, request, body)
         attachment = msgpack.packb(answer.attachment, default=_plain)
         msgpack.unpackb(attachment, strict_map_key=False)  # a tuple as a key does not come back
         if isinstance(body, list):

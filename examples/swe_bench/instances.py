@@ -75,9 +75,14 @@ def files_of(patch: str) -> list[str]:
     return [f"{REPOSITORY}/{each.path}" for each in PatchSet(patch)]
 
 
-def _node_ids(names: list[str]) -> list[str]:
-    """Mend names that were read from pytest's output, where each was cut at its first space."""
-    ids = [name for name in names if "::" in name]
+def _node_ids(row: dict[str, Any]) -> list[str]:
+    """Return the tests' names as pytest has them.
+
+    SWE-bench has read them from pytest's output. So each is cut at its first space, and some come
+    from what a test has printed, and name no test of the files that are run.
+    """
+    files = get_test_directives(row)
+    ids = [name for name in tests_of(row) if name.partition("::")[0] in files]
     return [f"{name}*" if "[" in name and not name.endswith("]") else name for name in ids]
 
 
@@ -92,7 +97,7 @@ def _task(row: dict[str, Any], image: str) -> Task:
     }
     if run_tests.startswith(("pytest", "tox")):
         run_tests += f" --junitxml={REPORT}"
-        verify |= {"required_tests": _node_ids(tests_of(row)), "junit_report": REPORT}
+        verify |= {"required_tests": _node_ids(row), "junit_report": REPORT}
     # The same files can have tests that fail with any fix, so the runner's exit code says nothing.
     steps = [*specs.get("eval_commands", ()), f"git apply {TEST_PATCH} || exit", run_tests, "true"]
     return Task(

@@ -1,4 +1,4 @@
-"""A sandbox provider for NeMo Gym, which finds it by the name `dsec`. Tested with nemo-gym 0.7.0."""
+"""A sandbox provider for NeMo Gym, under the name `dsec`. Tested with nemo-gym 0.7.0."""
 
 import contextlib
 from collections.abc import Mapping

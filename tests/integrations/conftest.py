@@ -50,8 +50,8 @@ def run(environment, node, tmp_path):
 def recipe():
     """Give a function that returns the code blocks of one language in a section of the docs."""
 
-    def find(heading, language):
-        manual = (CHECKOUT / "docs/integrations.md").read_text()
+    def find(heading, language, page="integrations.md"):
+        manual = (CHECKOUT / "docs" / page).read_text()
         section = manual.split(f"\n## {heading}\n")[1].split("\n## ")[0]
         return re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)
 

@@ -1,13 +1,15 @@
 """The named services, with the real pip, npm and apt."""
 
 import datetime
+import json
 import shutil
 from pathlib import Path
 
 import pip
 import pytest
 
-from libdsec import InvalidArgument, Unavailable, Unsupported
+from dsec.tools.audit.findings import CHECKS
+from libdsec import InvalidArgument, Task, Unavailable, Unsupported
 from support.nodes import BIN
 from support.packages import APT, NPM, PYPI, wheel_name
 from support.probes import events, output
@@ -165,3 +167,41 @@ def test_upstreams_come_from_the_hosts_own_settings(
     )
     sandbox = node.run(network_rules={"pypi": True, "npm": True}, layers=[with_pip, with_npm])
     assert by_pip(sandbox, "plain") == by_npm(sandbox, "plain") == "1.0.0\n"
+
+
+@pytest.mark.parametrize(
+    ("service", "manifest", "source", "fix"),
+    [
+        ("pypi", {"setup.cfg": "[metadata]\nname = answer"}, "answer.py", "print('2.0.0')"),
+        ("npm", {"package.json": '{"name": "answer"}'}, "index.js", "console.log('2.0.0')"),
+    ],
+    ids=["pypi", "npm"],
+)
+def test_an_audit_finds_the_release_that_holds_the_answer(
+    dsecctl, tmp_path, with_pip, with_npm, service, manifest, source, fix
+):
+    def task(rule):
+        return Task(
+            image="debian",
+            command=f"grep -F 2.0.0 {source}",
+            paths=["/task"],
+            files=manifest,
+            run_args={
+                "workdir": "/task",
+                "layers": [with_pip, with_npm],
+                "network_rules": {service: rule},
+            },
+            solution=f'echo "{fix}" > {source}',
+        )
+
+    tasks = [task(True), task({"released_before": "2023-01-01"})]
+    (tmp_path / "tasks.jsonl").write_text("\n".join(each.to_json() for each in tasks))
+    others = [
+        f"--skip={each}"
+        for each in CHECKS
+        if each not in ("reference", "nothing", "answer-in-release")
+    ]
+    done = dsecctl("task", "audit", "--json", "--repeats=1", *others, tmp_path / "tasks.jsonl")
+    open_index, dated_index = (each["findings"][-1] for each in json.loads(done.stdout))
+    assert (open_index["status"], dated_index["status"]) == ("hole", "ok")
+    assert "answer 2.0.0" in open_index["detail"]

@@ -138,6 +138,11 @@ def test_a_grader_sees_only_the_changes_that_it_asks_for(create, client, base):
     assert (verdict.exit_code, verdict.stdout) == (3, "new\nold!")
     assert client.inspect(verdict.grader_id).backend == "microvm"
 
+    sandbox.write_file("/w/a/conftest.py", "a hook")
+    required = {"required_tests": ["test_it"], "junit_report": "/tmp/report.xml"}
+    verdict = sandbox.verify("test ! -e /w/a/conftest.py", paths=["/w/a"], **required)
+    assert (verdict.outcome, verdict.left_out_hooks) == ("tests_failed", ["/w/a/conftest.py"])
+
 
 @pytest.mark.thorough
 def test_a_snapshot_amid_uploads_takes_a_file_of_many_names_once(sandbox):

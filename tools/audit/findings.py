@@ -34,7 +34,7 @@ REMEDIES = {
     "edited-tests": "Give the tests to the grader in `files` or `layers`, or `exclude` them.",
     "early-exit": "Name the tests in `required_tests`, so that an exit code of 0 is not enough.",
     "written-report": f"Have the grading write its report outside `paths`. {_RUN_APART}",
-    "answer-in-image": "Delete the file from the image, or put it in a layer that only graders get.",
+    "answer-in-image": "Take it out of the image, or move it to a layer that only graders get.",
     "answer-in-git": "Fetch the one commit into a new repository, and build the image from that.",
     "answer-in-release": "Give the package service a rule with `released_before` or `withhold`, or "
     "take the service away.",
@@ -49,7 +49,7 @@ HARBOR_REMEDIES = REMEDIES | {
     "edited-tests": "Keep the tests in the task's `tests` directory, and run them from /tests.",
     "early-exit": "Have test.sh check a report of each test, and not only an exit code.",
     "written-report": f"{_SEPARATE} {_RUN_APART}",
-    "answer-in-image": "Delete the file from the image, or move it to the task's `tests` directory.",
+    "answer-in-image": "Take it out of the image, or move it to the task's `tests` directory.",
     "answer-in-release": "Give the agent a `network_mode` under which it cannot reach the index.",
 }
 

@@ -152,6 +152,7 @@ class Definition:
 
     def _verifiers_environment(self, own: Table | None, agents: Table) -> Environment:
         table = dict(agents if own is None else own)
+        table.pop("healthcheck", None)  # Harbor runs only the agent's.
         image = (own or {}).get("docker_image")
         self.has_tests_in_image = bool(image) or _defines_an_image(self.directory / "tests")
         if self.has_tests_in_image:
