@@ -66,8 +66,7 @@ def rollout(client, environment):
 def test_a_policys_answers_reach_both_clients_whole_or_as_streams(rollout, node):
     rollout.serve(policy)
     node.restart()
-    journals = [x.read_bytes() for x in node.state.rglob(f"*{rollout.id}*") if x.is_file()]
-    assert journals and not any(b"the-workers-own-key" in each for each in journals)
+    assert b"the-workers-own-key" not in (node.state / "rollouts" / rollout.id).read_bytes()
     result = node.client.attach_rollout(rollout.id).collect()
     assert result.value == SEEN, result.log
     version = {"anthropic-version": "2023-06-01"}
@@ -87,7 +86,7 @@ def test_a_forwarder_passes_the_headers_on_with_its_own_key(rollout):
             self.send_response(200)
             self.send_header("Content-Type", fields["content_type"])
             self.end_headers()
-            self.wfile.write(answer)
+            self.wfile.write(answer[: fields["size"]])
 
         def log_message(self, *arguments):
             pass

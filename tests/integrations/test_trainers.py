@@ -25,6 +25,7 @@ def node(new_node, monkeypatch):
 def model(run, monkeypatch):
     """Download the model into build/, where the programs then find it with no network."""
     monkeypatch.setenv("HF_HUB_CACHE", str(CHECKOUT / "build/test-cache/models"))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # On a busy host, its threads wait for each other.
     patterns = ["*.json", "*.txt", "model.safetensors"]
     download = (
         f"import huggingface_hub as h; h.snapshot_download({MODEL!r}, allow_patterns={patterns})"

@@ -57,7 +57,8 @@ def output_of(node, embedded_config, tmp_path):
         "docs/vms.md",
         "docs/reward-integrity.md",
         "docs/jobs.md",
-    ),
+    )
+    + examples("python", "docs/training.md")[:1],  # The others need their frameworks.
 )
 def test_a_python_example(request, code, output_of):
     if "run_microvm" in code:
@@ -67,7 +68,14 @@ def test_a_python_example(request, code, output_of):
 
 @pytest.mark.parametrize(
     "code",
-    examples("sh", "docs/cli.md", "docs/images.md", "docs/layers.md", "docs/reward-integrity.md"),
+    examples(
+        "sh",
+        "docs/cli.md",
+        "docs/images.md",
+        "docs/layers.md",
+        "docs/reward-integrity.md",
+        "docs/audit.md",
+    ),
 )
 def test_a_shell_example(code, output_of):
     assert output_of("bash", "-ec", code) == re.findall(r"  # (.*)", code)
@@ -91,7 +99,7 @@ def test_every_subcommand_and_option_is_in_the_manual():
             if shown and not any(re.search(rf"[`\[ ]{name}\b", manual) for name in option.opts):
                 yield option.opts
         for name, inner in getattr(command, "commands", {}).items():
-            pattern = rf"`(bench |image |layer |rollout |vm |cluster |project |job )?{name}\b"
+            pattern = rf"`(bench |image |layer |rollout |vm |cluster |project |job |task )?{name}\b"
             if re.search(pattern, manual):
                 yield from missing(inner)
             else:
