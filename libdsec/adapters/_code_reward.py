@@ -49,7 +49,7 @@ def _parse_tests(column: str, value: object) -> list[_Test]:
             raise InvalidArgument(f"the column {column!r} is not valid JSON: {error}") from None
     tests = []
     for given in value if isinstance(value, list | tuple) else [value]:
-        fields = given if isinstance(given, Mapping) else {"code": given}
+        fields: Mapping[str, Any] = given if isinstance(given, Mapping) else {"code": given}
         # A dataset gives each map the keys of all the others, with None as their values.
         fields = {name: each for name, each in fields.items() if each is not None}
         is_known = fields.keys() <= {"code", "stdin", "stdout"}
@@ -123,7 +123,8 @@ class CodeReward:
             source = program + _RUN_TESTS.format(tests=test.code, mark=mark)
         else:
             raise InvalidArgument("a test needs stdout, unless the language is Python")
-        settings = {"max_output_bytes": output_limit(test.stdout or "")} | self._fncall_args
+        settings: dict[str, Any] = {"max_output_bytes": output_limit(test.stdout or "")}
+        settings |= self._fncall_args
         return DSecFnCallArgs(self._image, encode(source), stdin=encode(test.stdin), **settings)
 
     def __call__(

@@ -29,7 +29,8 @@ def task_services(
     Those may mount the `log_directories` by the `log_variables`. Such mounts are left out.
     """
     memory = memory_mb and f"{memory_mb}M"
-    main = {"command": ["sh", "-c", "sleep infinity"], "cpus": cpus, "mem_limit": memory}
+    main: dict[str, object] = {"command": ["sh", "-c", "sleep infinity"]}
+    main |= {"cpus": cpus, "mem_limit": memory}
     provided = {"CONTEXT_DIR": directory, "MAIN_IMAGE_NAME": _BUILT_IMAGE, "CPUS": cpus}
     provided["MEMORY"] = memory
     if prebuilt_image:

@@ -138,7 +138,7 @@ class Definition:
         self.collect: list[Table] = verifier.get("collect", [])
         self.artifacts = []
         for each in [LOG_DIRECTORIES["ARTIFACTS"], *document.get("artifacts", ())]:
-            fields = {"source": each} if isinstance(each, str) else each
+            fields: Table = {"source": each} if isinstance(each, str) else each
             service = fields.get("service", MAIN)
             self.artifacts.append(Artifact(fields["source"], service, fields.get("exclude", [])))
 

@@ -81,7 +81,7 @@ def _print(reports: Sequence[Report]) -> None:
         click.echo("\n".join(map(output.printable, _lines(report, len(reports) == 1))))
     if len(reports) == 1:
         return
-    counts = collections.Counter((x.check, x.status) for each in reports for x in each.findings)
+    counts = collections.Counter[tuple[str, str]]((x.check, x.status) for each in reports for x in each.findings)
     statuses = ("ok", "hole", "unchecked")
     click.echo()
     output.print_table(
