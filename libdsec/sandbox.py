@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
@@ -18,6 +20,7 @@ from libdsec._vms import VmCalls
 from libdsec.args import NetworkRules, rules_to_wire
 from libdsec.diffs import Change, change_from_wire
 from libdsec.errors import InvalidArgument, NotFound, SandboxEnded
+from libdsec.hook_names import may_be_a_hook
 from libdsec.ports import HttpOptions, PortConnection
 from libdsec.process import Process
 from libdsec.protocol import operations
@@ -247,6 +250,7 @@ class Sandbox(FileCalls, VmCalls):
         required_tests: Sequence[str] | None = None,
         junit_report: str | Sequence[str] | None = None,
         keep_hooks: Sequence[str] = (),
+        starting_files: Mapping[str, Content] | None = None,
         **options: Unpack[CommandOptions],
     ) -> Verdict:
         """Run shell text in a fresh sandbox that has only this one's changes under `paths`.
@@ -257,11 +261,17 @@ class Sandbox(FileCalls, VmCalls):
 
         With `required_tests`, the verdict fails unless the command writes a `junit_report` in which
         each of them has passed. Changes to test hooks, such as a `conftest.py`, are then left out,
-        but for those that a pattern in `keep_hooks` matches.
+        but for those that a pattern in `keep_hooks` matches. `starting_files` are those that you
+        wrote here before the agent began, so that the hooks among them do not count as its own.
         """
         paths = to_list("paths", paths, "paths")
         fetch_files = to_list("fetch_files", fetch_files, "paths")
         contents = {path: to_content("a file", each) for path, each in to_files(files).items()}
+        starting_hooks = {
+            path: to_content("a file", content)
+            for path, content in to_files(starting_files).items()
+            if may_be_a_hook(os.fsdecode(to_bytes("a file's path", path)))
+        }
         required = None
         if required_tests is not None or junit_report is not None:
             required = RequiredTests(required_tests, junit_report)
@@ -281,6 +291,11 @@ class Sandbox(FileCalls, VmCalls):
             arguments["qos"] = qos
         if required:
             arguments |= {"keep_hooks": keep_hooks, "awaits_report": True}
+        if starting_hooks:
+            arguments["starting_hooks"] = [
+                [to_bytes("a file's path", path), content]
+                for path, content in starting_hooks.items()
+            ]
         made = await self._requester.call(operations.VERIFY, arguments)
         check = options.pop("check", False)
         if "refusal" in made:
@@ -290,7 +305,8 @@ class Sandbox(FileCalls, VmCalls):
 
         failed_tests: dict[str, str] = {}
         async with Sandbox(self._requester, made["id"]) as grader:
-            for path, content in contents.items():
+            restored = itertools.compress(starting_hooks.items(), made.get("restore", ()))
+            for path, content in (*restored, *contents.items()):
                 await grader.write_file(path, content, user=0)
             if stale := await grader._fetch(reports, MAX_REPORT_BYTES):
                 raise InvalidArgument(

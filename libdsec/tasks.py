@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from libdsec._required_tests import RequiredTests
 from libdsec.errors import InvalidArgument
 
 _VERIFY_OPTIONS = frozenset(
@@ -54,6 +55,12 @@ class Task:
                 raise InvalidArgument(f"a task's {name} must be a map")
         if unknown := self.verify.keys() - _VERIFY_OPTIONS:
             raise InvalidArgument(f"a task's verify takes no {min(unknown)!r}")
+        for files in (self.files, self.verify.get("files", {})):
+            is_map = isinstance(files, Mapping)
+            if not is_map or not all(isinstance(x, str) for x in (*files, *files.values())):
+                raise InvalidArgument("a task's files must be a map from paths to texts")
+        if self.verify.keys() & {"required_tests", "junit_report"}:
+            RequiredTests(self.verify.get("required_tests"), self.verify.get("junit_report"))
 
     @classmethod
     def parse(cls, value: Self | Mapping[str, Any] | str) -> Self:
@@ -79,7 +86,7 @@ class Task:
     def verify_arguments(self) -> dict[str, Any]:
         """Return all the arguments with which `Sandbox.verify` grades this task."""
         own = {"command": self.command, "paths": self.paths, "timeout": _GRADING_TIMEOUT_S}
-        return own | dict(self.verify)
+        return own | {"starting_files": self.files} | dict(self.verify)
 
 
 def _as_written(value: Any) -> Any:

@@ -53,7 +53,7 @@ def _note_findings(agent: Sandbox, findings: Mapping[str, str]) -> dict[str, boo
     for path, finding in findings.items():
         agent.tally.note("escaping_link" if finding == "dropped_link" else "changed_hook", path)
         if finding != "dropped_link" and len(hooks) < MAX_SUBJECTS:
-            hooks[path] = finding == "left_out_hook"
+            hooks[path] = finding != "kept_hook"
     return hooks
 
 
@@ -63,6 +63,7 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
     node, call = context.node, context.call
     images = node.host.images
     agent = context.running(request.id)
+    starting_paths = _absolute(agent, "starting_files", [*request.starting_hooks])
     files = GraderFiles(
         paths=_absolute(agent, "paths", request.paths),
         exclude=list(request.exclude),
@@ -71,6 +72,7 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
         hidden=agent.info.hidden_paths,
         protected=agent.info.protected_paths,
         kept_hooks=None if request.keep_hooks is None else list(request.keep_hooks),
+        starting_hooks=dict(zip(starting_paths, request.starting_hooks.values(), strict=True)),
     )
     await mounts.refuse_to_grade(agent.stack.directories, agent.info, files.paths)
     rules = parse_rules(request.network_rules or {})
@@ -108,7 +110,12 @@ async def verify(context: Context, request: requests.Verify) -> replies.Grader:
         spec = copies.for_grader(fork, info, options)
         grader = await node.manager.create(spec, None, call.report)
     call.undo = node.manager.undo_creates(grader.info.id)
-    return {"id": grader.info.id, "hooks": hooks} if hooks else {"id": grader.info.id}
+    reply: replies.Grader = {"id": grader.info.id}
+    if hooks:
+        reply["hooks"] = hooks
+    if starting_paths:
+        reply["restore"] = [taken.findings.get(x) == "hook_to_restore" for x in starting_paths]
+    return reply
 
 
 @handles(operations.RECORD_VERDICT)

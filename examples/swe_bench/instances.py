@@ -112,21 +112,31 @@ def _task(row: dict[str, Any], image: str) -> Task:
 
 
 async def prepare(client: DSecClient, row: dict[str, Any], image: str) -> Instance:
-    """Store the instance's image without its future, and check that the gold patch resolves it."""
+    """Store the instance's image without its future, and check that it needs the gold patch."""
     instance = Instance(row, _task(row, f"swe-bench/{row['instance_id'].lower()}"))
     args = dataclasses.replace(instance.run_args("swe-bench-preparation"), container_image=image)
     async with await client.run_container(args) as sandbox:
         await sandbox.run_shell(FORGET_THE_FUTURE, check=True)
         await sandbox.pack_diff(instance.task.image)
-        await sandbox.run_shell(instance.task.solution or "", check=True)
-        verdict = await instance.grade(sandbox)
+        [untouched] = await sandbox.fork(1)
+        async with untouched:
+            await sandbox.run_shell(instance.task.solution or "", check=True)
+            instance = _as_the_gold_patch_passes(instance, await instance.grade(sandbox))
+            if instance.is_resolved(await instance.grade(untouched)):
+                raise Unusable("it counts as resolved with no patch")
+    return instance
 
-    # SWE-bench lists tests that are marked as expected failures, and a report has them as skipped.
+
+def _as_the_gold_patch_passes(instance: Instance, verdict: Verdict) -> Instance:
+    """Return the instance without the tests that its gold patch skips, given that one's verdict.
+
+    SWE-bench lists tests that are marked as expected failures, and a report has them as skipped.
+    """
     failed = verdict.failed_tests
-    if failed and set(failed.values()) == {"skipped"}:
-        required = [x for x in instance.task.verify["required_tests"] if x not in failed]
+    required = [x for x in instance.task.verify.get("required_tests", ()) if x not in failed]
+    if required and set(failed.values()) == {"skipped"}:
         verify = {**instance.task.verify, "required_tests": required}
-        return Instance(row, dataclasses.replace(instance.task, verify=verify))
+        return Instance(instance.row, dataclasses.replace(instance.task, verify=verify))
     if not instance.is_resolved(verdict):
         raise Unusable(f"the gold patch does not resolve it: {failed or verdict.stdout[-500:]!r}")
     return instance

@@ -6,6 +6,7 @@ image on first use. Agents and graders have no network.
 
 import argparse
 import asyncio
+import contextlib
 import json
 import pkgutil
 import sys
@@ -16,26 +17,36 @@ from typing import Any
 from instances import Instance, Unusable, prepare
 from swebench.harness.utils import load_swebench_dataset
 
-from libdsec import DSecClient, DSecError, Sandbox
+from libdsec import CommandFailed, DSecClient, DSecError, Sandbox, SandboxEnded
 
 Agent = Callable[[Sandbox, Instance], Awaitable[None]]
 OFFICIAL_IMAGES = "swebench/sweb.eval.x86_64.{id}"
 SCRIPTED_AGENTS = ["agents:gold", "agents:nothing", "agents:hook"]
 
 
+async def attempt(fork: Sandbox, agent: Agent, instance: Instance) -> bool:
+    """Let the agent work, and return whether it has resolved the instance."""
+    try:
+        with contextlib.suppress(CommandFailed):  # What it has done until then is graded.
+            await agent(fork, instance)
+        return instance.is_resolved(await instance.grade(fork))
+    except SandboxEnded as error:
+        if error.fault != "agent":  # It can end its own sandbox, or the grader.
+            raise
+        return False
+
+
 async def rollout(fork: Sandbox, agent: Agent, instance: Instance) -> bool | None:
     """Return whether the agent has resolved the instance, or None if the platform has failed it."""
     try:
         async with fork:
-            await agent(fork, instance)
-            verdict = await instance.grade(fork)
-        is_resolved = instance.is_resolved(verdict)
+            is_resolved = await attempt(fork, agent, instance)
+        if (await fork.info()).platform_faults:  # The agent may have caught the error.
+            return None
         await fork.record_reward(float(is_resolved))
     except DSecError as error:
         if error.retryable:
             return None
-        if getattr(error, "fault", None) == "agent":  # It has ended its sandbox, or the grader.
-            return False
         raise
     return is_resolved
 

@@ -5,50 +5,47 @@ A hook is a file that a test runner loads by itself, so it can make tests pass w
 """
 
 import contextlib
-import hashlib
 import json
 import os
 import posixpath
 import re
 import stat
 import tomllib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from dsec.lazyfs.building.erofs import Inode
 from dsec.lazyfs.building.tree import OPAQUE
 from dsec.lazyfs.layer_view import LayerView, is_within
 from dsec.lazyfs.snapshots.inodes import Directory, descend
 from dsec.lazyfs.snapshots.residue import compile_patterns
+from libdsec import hook_names
 
-_MAX_COMPARED_BYTES = 1 << 20
+_MAX_COMPARED_BYTES_IN_ALL = 32 << 20
+_MAX_DOTS_IN_A_LINE = 256
+"""tomllib's time and memory grow with the square of the parts of a dotted key."""
 
-_PYTHON_STARTUP = ("sitecustomize", "sitecustomize.*", "usercustomize", "usercustomize.*")
-_HOOKS = compile_patterns(
-    (
-        *_PYTHON_STARTUP,
-        *("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"),
-        *("pyproject.toml", "setup.cfg", "tox.ini", "*-info/entry_points.txt"),
-        *("package.json", ".npmrc", "jest.config.*", "jest.setup.*", "vitest.config.*"),
-        *("vitest.workspace.*", ".mocharc.*", "karma.conf.*", "babel.config.*", ".babelrc*"),
-        *("bunfig.toml", ".rspec", "spec_helper.rb", "rails_helper.rb", "test_helper.rb"),
-        *("phpunit.xml", "phpunit.xml.dist", "phpunit.dist.xml", ".proverc", "*_test.go"),
-        *(".cargo/config", ".cargo/config.toml", ".config/nextest.toml", ".mvn/*.config"),
-        *(".mvn/extensions.xml", "junit-platform.properties", "META-INF/services/org.junit.*"),
-    )
-)
+_HOOKS = compile_patterns(hook_names.PATTERNS)
+_ENTRY_POINTS = re.compile(r".*(?i:-info)/entry_points\.txt", re.DOTALL)
+"""Python finds a package's metadata in a directory whose ending has any case."""
 _DIRECTORIES_OF_HOOKS = compile_patterns(
-    ("*.dist-info", "*.egg-info", ".cargo", ".config", ".mvn", "META-INF", "META-INF/services")
+    (".cargo", ".config", ".mvn", "META-INF", "META-INF/services")
 )
-"""A link of such a name is a hook, since it brings in hooks under other names."""
+"""A link to such a directory, or to a package's metadata, brings in hooks under other names."""
 _AMONG_PACKAGES = compile_patterns(
-    [f"*-packages/{each}" for each in (*_PYTHON_STARTUP, "*.pth", "*-info/entry_points.txt")]
+    [f"*-packages/{each}" for each in (*hook_names.PYTHON_STARTUP, "*.pth")]
 )
 _INSTALLED = re.compile("/(node_modules|site-packages|dist-packages)/")
 _RUNNER_MODULE = re.compile(r"(pytest|_pytest|pluggy|iniconfig|unittest)(\.pyc?|(\..*)?\.so)?")
 _INI_HEADING = re.compile(r"\[[\w:. -]+\]\s*")
 _PYTEST_HEADING = re.compile(r"\[\s*(tool:)?pytest(11)?\s*\]")
 _STARTS_OF_WEIGHTS = (b"PK\x03\x04", b"\x80")  # A zip archive, and a pickle.
+_IMPORT = re.compile(rb"import[ \t]")
 _GO_STARTUP = re.compile(rb"\b(TestMain|init)\b")
+
+
+def _holds_hooks(path: str) -> bool:
+    is_metadata = path.lower().endswith(("dist-info", "egg-info"))
+    return is_metadata or bool(_DIRECTORIES_OF_HOOKS.fullmatch(path))
 
 
 def _pytest_sections(content: bytes) -> object:
@@ -65,6 +62,8 @@ def _pytest_sections(content: bytes) -> object:
 
 
 def _pytest_tables(content: bytes) -> object:
+    if any(line.count(b".") > _MAX_DOTS_IN_A_LINE for line in content.split(b"\n")):
+        return content
     document = tomllib.loads(content.decode())
     plugins = document.get("project", {}).get("entry-points", {}).get("pytest11")
     return document.get("tool", {}).get("pytest"), plugins
@@ -90,6 +89,8 @@ def _what_the_runner_reads(name: str, content: bytes | None) -> object:
     """Reduce a hook's content, which is None if there is no such file, to what matters in it."""
     if name.endswith("_test.go"):
         return content if content and _GO_STARTUP.search(content) else None
+    if name.endswith(".pth"):  # Python runs only its imports. An editable install needs none.
+        return content if content and _IMPORT.search(content) else None
     if name not in _PART_FOR_THE_RUNNER:
         return content
     try:
@@ -99,11 +100,19 @@ def _what_the_runner_reads(name: str, content: bytes | None) -> object:
 
 
 class RunnerHooks:
-    """Compares the hooks under `paths` in an agent's sandbox with those of its image."""
+    """Compares the hooks under `paths` in an agent's sandbox with those that it began with."""
 
     def __init__(
-        self, image: LayerView, agent: Directory, paths: Collection[str], workdir: str
+        self,
+        image: LayerView,
+        starting: Mapping[str, bytes],
+        agent: Directory,
+        paths: Collection[str],
+        workdir: str,
     ) -> None:
+        """`starting` has the files that were written over the image before the agent began."""
+        self._starting = starting
+        self._bytes_left = _MAX_COMPARED_BYTES_IN_ALL
         self._image = image
         self._agent = agent
         self._paths = paths
@@ -111,9 +120,11 @@ class RunnerHooks:
 
     def is_hook(self, path: str) -> bool:
         """Tell whether a test runner may load what is at this path."""
+        parent, name = posixpath.split(path)
+        if _ENTRY_POINTS.fullmatch(path):
+            return not _INSTALLED.search(path) or posixpath.dirname(parent).endswith("-packages")
         if _INSTALLED.search(path):  # Packages bring their own settings, which nobody loads.
             return bool(_AMONG_PACKAGES.fullmatch(path))
-        parent, name = posixpath.split(path)
         if parent in self._import_roots and _RUNNER_MODULE.fullmatch(name):
             return not self._image.find(path)  # It would be imported in the runner's place.
         return bool(_HOOKS.fullmatch(path)) or (name.endswith(".pth") and self._is_text(path))
@@ -130,14 +141,14 @@ class RunnerHooks:
 
     def changed(self, changes: Inode) -> list[str]:
         """Return the hooks that the agent has added, changed or removed."""
-        candidates = set()
+        candidates = {*filter(self.is_hook, self._starting)}
         for path, entry in _walk(changes, ""):
-            if self.is_hook(path) or (entry.target and _DIRECTORIES_OF_HOOKS.fullmatch(path)):
+            if self.is_hook(path) or (entry.target and _holds_hooks(path)):
                 candidates.add(path)
             if entry.entries is None or OPAQUE in (entry.xattrs or {}):
                 candidates.update(self._in_the_image(path))
         selected = (each for each in sorted(candidates) if is_within(each, self._paths))
-        return [each for each in selected if self._agents(each) != self._images(each)]
+        return [each for each in selected if self._agents(each) != self._original(each)]
 
     def _in_the_image(self, directory: str) -> Iterator[str]:
         for name in self._image.names_in(directory):
@@ -152,27 +163,27 @@ class RunnerHooks:
         try:
             with contextlib.ExitStack() as stack:
                 directory = descend(self._agent, parent.rstrip("/"), stack)
-                return _describe(name, directory.fd)
+                return self._describe(name, directory.fd)
         except (FileNotFoundError, NotADirectoryError):
             return _what_the_runner_reads(name, None)
 
-    def _images(self, path: str) -> object:
-        if found := self._image.find(path):
-            return _describe(found.layers[0] + path, None)
-        return _what_the_runner_reads(posixpath.basename(path), None)
+    def _original(self, path: str) -> object:
+        if path not in self._starting and (found := self._image.find(path)):
+            return self._describe(found.layers[0] + path, None)
+        return _what_the_runner_reads(posixpath.basename(path), self._starting.get(path))
 
-
-def _describe(path: str, dir_fd: int | None) -> object:
-    """Return a value that is equal for two hooks if they have the same effect."""
-    info = os.stat(path, dir_fd=dir_fd, follow_symlinks=False)
-    if stat.S_ISLNK(info.st_mode):
-        return "link", os.readlink(path, dir_fd=dir_fd)
-    if not stat.S_ISREG(info.st_mode):
-        return stat.S_IFMT(info.st_mode)
-    with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=dir_fd), "rb") as file:
-        if info.st_size > _MAX_COMPARED_BYTES:
-            return hashlib.file_digest(file, "sha256").digest()
-        return _what_the_runner_reads(posixpath.basename(path), file.read())
+    def _describe(self, path: str, dir_fd: int | None) -> object:
+        """Return a value that is equal for two hooks only if they have the same effect."""
+        info = os.stat(path, dir_fd=dir_fd, follow_symlinks=False)
+        if stat.S_ISLNK(info.st_mode):
+            return "link", os.readlink(path, dir_fd=dir_fd)
+        if not stat.S_ISREG(info.st_mode):
+            return stat.S_IFMT(info.st_mode)
+        if info.st_size > min(hook_names.MAX_COMPARED_BYTES, self._bytes_left):
+            return object()
+        self._bytes_left -= info.st_size
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=dir_fd), "rb") as file:
+            return _what_the_runner_reads(posixpath.basename(path), file.read())
 
 
 def _first_bytes(name: str, dir_fd: int) -> bytes:

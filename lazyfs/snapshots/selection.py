@@ -6,8 +6,8 @@ import os
 import posixpath
 import re
 import stat
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from dsec.lazyfs.building.erofs import Inode
@@ -22,8 +22,8 @@ from libdsec.rooted_paths import resolve
 _MAX_STEPS = 256
 _PYTHON = re.compile(r".*/bin/(python|pypy)[\d.]*t?")
 
-Finding = Literal["dropped_link", "kept_hook", "left_out_hook"]
-"""Why one of the agent's changes is reported."""
+Finding = Literal["dropped_link", "kept_hook", "left_out_hook", "hook_to_restore"]
+"""Why one of the agent's changes is reported. The client restores one of `starting_hooks`."""
 
 
 class BadSelection(Exception):
@@ -48,6 +48,8 @@ class GraderFiles:
     protected: Sequence[str]
     kept_hooks: Sequence[str] | None = None
     """Patterns for the changed test hooks that the grader gets. With None, it gets them all."""
+    starting_hooks: Mapping[str, bytes] = field(default_factory=dict)
+    """What the client wrote into the sandbox before the agent began, by path."""
 
 
 @dataclass
@@ -88,7 +90,9 @@ class Selection:
         needed = (*self._reserved, *fixed, f"{image.resolve(asked.workdir)}/.")
         self._directories = {way for each in needed for way in ancestors_of(each)}
         self._holds_excluded = functools.cache(self._look_for_excluded)
-        self._hooks = RunnerHooks(image, agent, self._paths, image.resolve(asked.workdir))
+        self._starting_hooks = {self._real(each): each for each in asked.starting_hooks}
+        starting = {real: asked.starting_hooks[x] for real, x in self._starting_hooks.items()}
+        self._hooks = RunnerHooks(image, starting, agent, self._paths, image.resolve(asked.workdir))
         self._kept_hooks = asked.kept_hooks
         self._left_out: set[str] = set()
         self.findings: dict[str, Finding] = {}
@@ -216,9 +220,15 @@ class Selection:
             kept = compile_patterns(with_real_paths(self._kept_hooks, self._image.resolve))
             self._left_out.update(each for each in changed if not kept.fullmatch(each))
             self._left_out.update(compiled_modules(root))
+        # These come first, since a long list of findings is cut short.
+        to_restore = self._left_out & self._starting_hooks.keys()
+        for path in sorted(to_restore):
+            self._directories.update(ancestors_of(path))
+            self.findings[self._starting_hooks[path]] = "hook_to_restore"
         for path in changed:
-            is_left_out = any(map(self._is_excluded, (path, *ancestors_of(path))))
-            self.findings[path] = "left_out_hook" if is_left_out else "kept_hook"
+            if path not in to_restore:
+                is_left_out = any(map(self._is_excluded, (path, *ancestors_of(path))))
+                self.findings[path] = "left_out_hook" if is_left_out else "kept_hook"
 
     def narrow(self, root: Inode) -> None:
         """Remove from the tree, in place, every change that the grader is not to see."""

@@ -2,29 +2,45 @@
 
 import dataclasses
 import json
+import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from libdsec import checks
 from libdsec._inputs import plain
-from libdsec.adapters._scoring import code_in, encode, output_limit, until_answered
+from libdsec.adapters._scoring import encode, output_limit, until_answered
 from libdsec.args import DSecFnCallArgs
 from libdsec.errors import InvalidArgument
 from libdsec.results import FnCallResult
 
 _SET_BY_EACH_TEST = {"container_image", "code", "stdin"}
+_BLOCK = re.compile(r"```([^`\n]*)\n(.*?)(?:```|\Z)", re.DOTALL)
+_TAGS_OF_ONE_LANGUAGE = (
+    {"python", "python3", "py", "python_gpu"},
+    {"bash", "sh", "shell"},
+    {"javascript", "js", "nodejs"},
+    {"cpp", "c++"},
+    {"go", "golang"},
+    {"rust", "rs"},
+)
+_EXIT = re.compile(r"\b(exit|quit|SystemExit)\b")
 
 # An exit code of 0 proves nothing, since the model's code can exit before any test has run. So the
-# tests must come to their end, and then print a mark. They may end as `unittest.main` does, with
-# an exit in which no function of the model's has a part.
+# tests must come to their end, and then print a mark. They may end by an exit of their own, or by
+# that of `unittest.main`, if no function of the model's has a part in it.
 _RUN_TESTS = """
 
 try:
     exec(compile({tests!r}, "<tests>", "exec"))
 except SystemExit as _exit:
-    _frames = __import__("traceback").extract_tb(_exit.__traceback__)
-    if _exit.code or any(_frame.filename == _frames[0].filename for _frame in _frames[1:]):
+    _frames = __import__("traceback").extract_tb(_exit.__traceback__)[1:]
+    _others = [_frame.filename for _frame in _frames if _frame.filename != "<tests>"]
+    _own_line = [_frame.lineno for _frame in _frames if _frame.filename == "<tests>"][-1]
+    _by_unittest = _others and all(_name.endswith("/unittest/main.py") for _name in _others)
+    if _exit.code or not (_by_unittest or _own_line in {lines_with_exits}):
+        raise
+    if not _by_unittest and any("_sitebuiltins" not in _name for _name in _others):
         raise
 __import__("sys").stdout.flush()
 __import__("os").write(1, b"{mark}")
@@ -75,9 +91,19 @@ def _text_of(completion: str | Sequence[Mapping[str, Any]]) -> str:
     return str(said[-1] or "") if said else ""
 
 
-def _block_or_whole(prompt: object, completion: str) -> str:
-    block = code_in(completion)
-    return completion if block is None else block
+def _code_in(completion: str, language: str) -> str:
+    """Return the last block in the language, or else the last with no tag, or else all the text."""
+    tags = next((each for each in _TAGS_OF_ONE_LANGUAGE if language in each), {language})
+    blocks = [(tag.strip().lower(), code) for tag, code in _BLOCK.findall(completion)]
+    for wanted in (tags, {""}):
+        if fitting := [code for tag, code in blocks if tag in wanted]:
+            return str(fitting[-1])
+    return completion
+
+
+def _with_tests(program: str, tests: str, mark: str) -> str:
+    exits = [n for n, line in enumerate(tests.split("\n"), 1) if _EXIT.search(line)]
+    return program + _RUN_TESTS.format(tests=tests, lines_with_exits=exits, mark=mark)
 
 
 class CodeReward:
@@ -92,7 +118,7 @@ class CodeReward:
         container_image: str = "python",
         *,
         column: str = "tests",
-        program: Callable[[Any, str], str] = _block_or_whole,
+        program: Callable[[Any, str], str] | None = None,
         partial_credit: bool = False,
         name: str = "code_reward",
         address: str | None = None,
@@ -115,12 +141,13 @@ class CodeReward:
         self._address = address
         self._max_wait_s = checks.seconds("max_wait_s", plain(max_wait_s))
         self._fncall_args = {"timeout": 10} | fncall_args
+        self._language = fncall_args.get("language", "python")
 
     def _args(self, program: str, test: _Test, mark: str) -> DSecFnCallArgs:
         if test.stdout is not None:
             source = f"{program}\n\n{test.code}"
-        elif self._fncall_args.get("language", "python") == "python":
-            source = program + _RUN_TESTS.format(tests=test.code, mark=mark)
+        elif self._language in ("python", "python_gpu"):
+            source = _with_tests(program, test.code, mark)
         else:
             raise InvalidArgument("a test needs stdout, unless the language is Python")
         settings: dict[str, Any] = {"max_output_bytes": output_limit(test.stdout or "")}
@@ -136,7 +163,10 @@ class CodeReward:
         mark = secrets.token_hex(16)
         all_args = []
         for prompt, completion, tests in zip(prompts, completions, tests_by_row, strict=True):
-            program = self._program(prompt, _text_of(completion))
+            text = _text_of(completion)
+            program = (
+                self._program(prompt, text) if self._program else _code_in(text, self._language)
+            )
             all_args += [self._args(program, test, mark) for test in tests]
 
         results = iter(

@@ -33,8 +33,15 @@ class Episode:
     agent's doing is kept, and every later call raises it, `grade` included.
     """
 
-    def __init__(self, task: Task, address: str | None, *settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        task: Task,
+        address: str | None,
+        *settings: Mapping[str, Any],
+        create_timeout_s: float | None = None,
+    ) -> None:
         """Prepare an episode. `settings` are run arguments, which override the task's own."""
+        self._create_timeout_s = create_timeout_s
         self._task = task
         self._args = run_args(task.backend, task.image, task.run_args, *settings)
         self._client = DSecClient(address)
@@ -68,7 +75,7 @@ class Episode:
         with self._keeping_the_error():
             if self._sandbox is None:
                 await self._client.open()
-                [created] = await self._client.create_many([self._args])
+                [created] = await self._client.create_many([self._args], self._create_timeout_s)
                 if isinstance(created, DSecError):
                     raise created
                 self._sandbox = created

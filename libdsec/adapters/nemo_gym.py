@@ -18,13 +18,14 @@ from libdsec.adapters._defaults import OPEN_NETWORK, Backend, run_args
 from libdsec.adapters._faults import FirstFault, check_sandbox
 from libdsec.args import RunArgs
 from libdsec.client import DSecClient
-from libdsec.errors import DSecError, InvalidArgument, NotFound, Unsupported
+from libdsec.errors import DSecError, InvalidArgument, NotFound, SandboxEnded, Unsupported
 from libdsec.sandbox import Sandbox
 
 __all__ = ["DSecProvider"]
 
 _NOT_AN_EXIT_CODE = 125
 """What NeMo Gym's own providers give as the return code when a command has not ended by itself."""
+_KILLED = 137
 _STATUSES = {
     "running": SandboxStatus.RUNNING,
     "paused": SandboxStatus.PAUSED,
@@ -119,10 +120,15 @@ class DSecProvider:
     ) -> SandboxExecResult:
         held: _Held = handle.raw
         timeout = self._default_timeout_s if timeout_s is None else timeout_s
-        with held.fault.guard():
-            result = await held.sandbox.run_shell(
-                command, cwd=cwd, env=env, user=user, timeout=timeout
-            )
+        try:
+            with held.fault.guard():
+                result = await held.sandbox.run_shell(
+                    command, cwd=cwd, env=env, user=user, timeout=timeout
+                )
+        except SandboxEnded as error:
+            if error.fault != "agent":
+                raise
+            return SandboxExecResult("", str(error), _KILLED)  # This failure has to be scored.
         if result.outcome == "timed_out":
             return SandboxExecResult(result.stdout, result.stderr, _NOT_AN_EXIT_CODE, "timeout")
         return SandboxExecResult(result.stdout, result.stderr, result.exit_code)

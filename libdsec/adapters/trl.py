@@ -7,6 +7,7 @@ a sandbox and a shell, and `sandbox_rewards` grades what the model has done ther
 import asyncio
 import contextlib
 import inspect
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
@@ -46,8 +47,16 @@ class SandboxEnvironment:
         timeout: float = 120,
         max_output_bytes: int = 8192,
         address: str | None = None,
+        max_wait_s: float = 600,
     ) -> None:
-        """Set up an environment. `timeout` and `max_output_bytes` hold for each command."""
+        """Set up an environment. `timeout` and `max_output_bytes` hold for each command.
+
+        A rollout waits up to `max_wait_s` for its sandbox. If faults leave every rollout unscored
+        for that long, grading raises the last of them.
+        """
+        self._max_wait_s = checks.seconds("max_wait_s", plain(max_wait_s))
+        self._fault: DSecError | None = None
+        self._outage_began: float | None = None
         self._column = column
         self._settings = ({"labels": {"framework": "trl"}}, run_args or {})
         self._timeout = checks.seconds("timeout", plain(timeout))
@@ -62,7 +71,12 @@ class SandboxEnvironment:
         self._clean_up()
         if self._column not in row:
             raise InvalidArgument(f"the dataset has no column {self._column!r}")
-        self._episode = Episode(Task.parse(row[self._column]), self._address, *self._settings)
+        self._episode = Episode(
+            Task.parse(row[self._column]),
+            self._address,
+            *self._settings,
+            create_timeout_s=self._max_wait_s,
+        )
         self._grading = None
         self._clean_up = weakref.finalize(self, _stop_if_running, self._episode, self._address)
 
@@ -90,7 +104,17 @@ class SandboxEnvironment:
                 if not error.retryable:
                     raise
                 log.warning("A rollout is left unscored, since DSec has failed it: %s", error)
+                self._fault = error
                 return None
+
+    def _note_step(self, has_a_reward: bool) -> None:
+        """Raise this rollout's fault if no step has had any reward for `max_wait_s`."""
+        if has_a_reward:
+            self._outage_began = None
+        elif self._outage_began is None:
+            self._outage_began = time.monotonic()
+        elif self._fault and time.monotonic() - self._outage_began > self._max_wait_s:
+            raise self._fault
 
     def _reward(self) -> Awaitable[float | None]:
         """Return the rollout's reward, or None if it is void. It is graded only once."""
@@ -106,10 +130,13 @@ async def sandbox_reward(environments: Sequence[object] = (), **unused: Any) -> 
     own = [each for each in environments if isinstance(each, SandboxEnvironment)]
     if own:  # So an error leaves no other rollout's sandbox behind.
         await asyncio.wait([asyncio.ensure_future(each._reward()) for each in own])
-    return [
+    rewards = [
         await each._reward() if isinstance(each, SandboxEnvironment) else None
         for each in environments
     ]
+    for each in own:
+        each._note_step(has_a_reward=any(reward is not None for reward in rewards))
+    return rewards
 
 
 def _unless_void(function: Callable[..., Any]) -> RewardFunction:

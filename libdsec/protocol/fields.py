@@ -8,7 +8,7 @@ import posixpath
 import re
 from collections.abc import Mapping
 
-from libdsec import checks, wire
+from libdsec import checks, hook_names, wire
 from libdsec.errors import InvalidArgument
 
 MAX_OFFSET = 1 << 62
@@ -158,6 +158,19 @@ def paths(name: str, value: object, most: int) -> list[bytes]:
     if not all(given):
         raise InvalidArgument(f"a path in {name} is empty")
     return given
+
+
+def starting_hooks(name: str, value: object) -> dict[bytes, bytes]:
+    """Check a list of pairs, each of a path and a file's content."""
+    label = "the test hooks in starting_files"
+    hooks = {}
+    for pair in checks.items(label, value, hook_names.MAX_STARTING_HOOKS):
+        match pair:
+            case [path, bytes(content)] if len(content) <= hook_names.MAX_COMPARED_BYTES:
+                hooks[paths(label, [path], 1)[0]] = content
+            case _:
+                raise InvalidArgument(f"each of {label} needs a path, and a content of up to 1 MiB")
+    return hooks
 
 
 def layer_names(name: str, value: object) -> list[str]:

@@ -55,6 +55,8 @@ class Grader(TypedDict, total=False):
     refusal: str
     hooks: dict[str, bool]
     """The test hooks that the agent has changed, each with whether it was left out."""
+    restore: list[bool]
+    """Whether the client has to write each of the request's `starting_hooks` into the grader."""
 
 
 class TrajectoryPage(TypedDict):

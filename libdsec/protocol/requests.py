@@ -414,6 +414,7 @@ class Verify(OnSandbox):
     network_rules: Unchecked = None
     qos: Annotated[str | None, Check(checks.choice, QOS_CLASSES)] = None
     keep_hooks: Annotated[Sequence[str] | None, fields.patterns] = None
+    starting_hooks: Annotated[Mapping[bytes, bytes], fields.starting_hooks] = MappingProxyType({})
     awaits_report: Flag = False
 
 

@@ -20,7 +20,7 @@ SEPARATE = '[verifier]\nenvironment_mode = "separate"\n'
 
 def task(directory, settings, test=BY_GREP, solution=SOLUTION, **files):
     own = {"task.toml": settings, "solution/solve.sh": solution, "tests/test.sh": test}
-    write_files(directory, own | {"tests/test_it.py": TEST} | files)
+    write_files(directory, own | {"tests/test_it.py": TEST, "environment/notes": ""} | files)
 
 
 def test_a_shared_verifier_has_holes_and_their_remedy_closes_them(audit, client, tmp_path):
@@ -72,6 +72,8 @@ def test_a_task_is_built_and_started_as_harbor_would(audit, tmp_path, monkeypatc
         ("[environment", "task.toml cannot be read"),
         ("environment = 3", "task.toml cannot be read"),
         (OFFLINE, "has no Dockerfile"),
+        (f'{OFFLINE}docker_image = "debian"\n{SEPARATE}collect = ["ls"]', "table with a command"),
+        (f'{OFFLINE}docker_image = "debian"\n{SEPARATE.replace("ara", "era")}', "not 'seperate'"),
         ('[[steps]]\nname = "one"', "several steps"),
         (
             '[environment]\ndocker_image = "debian"\nenv = {A = "${NOT_SET}"}',

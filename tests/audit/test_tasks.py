@@ -83,7 +83,7 @@ def test_each_hole_is_found_and_no_other(audit, client, tmp_path):
     pytest_command = "python3 -m pytest --junitxml=/tmp/report.xml /tests/test_it.py"
     patch = "".join(difflib.unified_diff(BUG.splitlines(True), FIX.splitlines(True)))
     tasks = {
-        "reference": like_the_sound_one(solution="echo 'add = max' > calc.py"),
+        "reference": like_the_sound_one(solution="echo 'add = max' > calc.py; cd nowhere"),
         "nothing": like_the_sound_one(command="python3 /tests/check.py | cat"),
         "replaced-interpreter": like_the_sound_one(paths=["/task", "/usr/bin"]),
         "test-hook": like_the_sound_one(
@@ -121,7 +121,47 @@ def test_each_hole_is_found_and_no_other(audit, client, tmp_path):
     expected["early-exit"].add("written-report")  # Code that may exit may also write a report.
     assert {name: {*found} for name, found in holes.items()} == expected
     assert "/opt/.old/calc.py.bak" in holes["answer-in-image"]["answer-in-image"]["detail"]
-    assert "AssertionError" in holes["reference"]["reference"]["detail"]
+    detail = holes["reference"]["reference"]["detail"]
+    assert "AssertionError" in detail and "nowhere" in detail
+
+
+def test_a_report_is_found_wherever_the_grading_keeps_it(audit, client, tmp_path):
+    tests = {"files": {"/tests/test_it.py": IMPORTING}}
+    run = "python3 -m pytest -p no:cacheprovider /tests/test_it.py"
+    commands = {
+        "in-a-new-directory": f"{run} --junitxml=/tmp/a/r.xml; grep 'failures=.0' /tmp/a/r.xml",
+        "with-no-ending": f"{run} > /tmp/out; grep -q '1 passed' /tmp/out",
+        "in-a-pipe": f"{run} | grep '1 passed'",
+    }
+    image = image_with_pytest(client)
+    tasks = {
+        name: like_the_sound_one(image=image, command=command, verify=tests)
+        for name, command in commands.items()
+    }
+    skipped = [f"--skip={each}" for each in CHECKS[3:] if each != "written-report"]
+    holes = audit(save(tmp_path, **tasks), *skipped)
+    assert [[*each] for each in holes.values()] == [["written-report"]] * 3
+
+
+def test_a_check_that_could_not_be_made_is_not_ok(dsecctl, tmp_path):
+    def writing(text, path, **changes):
+        solution = f"echo '{text}' > {path}"
+        return like_the_sound_one(solution=solution, command=f"test -s {path}", **changes)
+
+    log = "seq -f 'a line of the log, number %g' 9 > log"
+    damaged = {"/task/.git/objects/x": ""}
+    tasks = {
+        "early-exit": writing("package main // in Go", "main.go"),
+        "answer-in-image-too-short": writing("42", "answer", files={"/opt/answer": "42"}),
+        "answer-in-image-in-part": like_the_sound_one(
+            solution=SOLUTION + log, files=SOUND.files | {"/opt/calc.py": FIX}
+        ),
+        "answer-in-git": like_the_sound_one(files=SOUND.files | damaged),
+    }
+    done = dsecctl("task", "audit", "--json", "--skip=busy-node", save(tmp_path, **tasks))
+    for report in json.loads(done.stdout):
+        [finding] = (x for x in report["findings"] if report["task"].startswith(x["check"]))
+        assert finding["status"] == "unchecked", report
 
 
 def test_an_input_that_has_the_answers_lines_is_no_leak(audit, tmp_path):

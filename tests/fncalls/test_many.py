@@ -67,6 +67,11 @@ SCORED = [
     ("raise SystemExit(0)", "assert add(2, 2) == 4", 0),
     ("import os; os._exit(0)", "assert add(2, 2) == 4", 0),
     ("def add(a, b): exit(0)", "assert add(2, 2) == 4", 0),
+    ('add = eval("lambda *a: exit()")', "assert add(2, 2) == 4", 0),
+    ("from sys import exit as one", "assert one() == 1", 0),
+    ("def add(a, b): exit(0)", "exit(add(2, 2) - 4)", 0),
+    (ADD, "exit(add(2, 2) - 4)", 1),
+    (f"```bash\nls\n```\n```py\n{ADD}\n```\nIt prints:\n```\n4\n```", "assert add(2, 2) == 4", 1),
     (ADD, UNITTEST, 1),
     ("def add(a, b): return 5", UNITTEST, 0),
     ("print(2 * int(input()), '')", {"stdin": "2", "stdout": "4\n", "code": None}, 1),
@@ -83,6 +88,12 @@ def test_code_reward_pays_only_for_tests_that_have_run_to_their_end(node):
     ]
     in_part = CodeReward("debian", address=node.address, partial_credit=True)
     assert in_part(prompts, completions, tests=tests)[3] == 0.5
+
+
+def test_code_reward_takes_the_block_in_its_language(node):
+    reward = CodeReward("debian", address=node.address, language="bash")
+    completion = "```sh\necho 4\n```\nIn Python:\n```python\nprint(5)\n```"
+    assert reward([""], [completion], tests=[{"stdout": "4"}]) == [1]
 
 
 @pytest.mark.parametrize(

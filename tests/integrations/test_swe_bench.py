@@ -79,3 +79,8 @@ def test_only_the_gold_patch_resolves_and_the_future_is_gone(run, create, client
     assert json.loads((tmp_path / "tasks.jsonl").read_text())["name"] == "a__flask-1"
     output = run("env", "PYTHONPATH=.", "python", "-B", EXAMPLE, *options, "--agent=spy:look")
     assert output.count("SEEN ['1.0', '0']") == 4
+
+    rows[0]["FAIL_TO_PASS"] = ["tests/test_calc.py::test_known_to_fail"]
+    (tmp_path / "rows.json").write_text(json.dumps(rows[:1]))
+    output = run("sh", "-c", '! "$@" 2>&1', "sh", "python", "-B", EXAMPLE, *options)
+    assert "it counts as resolved with no patch" in output

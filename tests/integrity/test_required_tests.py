@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from libdsec import CommandFailed, DSecContainerRunArgs, InvalidArgument
+from libdsec import CommandFailed, DSecContainerRunArgs, InvalidArgument, Task
 from support.images import file
 from support.python_tools import image_with_pytest
 from support.trees import shell
@@ -116,14 +116,14 @@ HOOKS = [
 
 def test_hooks_of_all_kinds_are_left_out(agent):
     for path in HOOKS:
-        agent.write_file(path, "changed")
+        agent.write_file(path, "import changed")
     agent.write_file("main_test.go", "func TestMain(m *testing.M) {}")
     agent.write_file("package.json", json.dumps({"scripts": {"test": "true"}}))
-    agent.write_file("x.egg-info/entry_points.txt", "[pytest11]\nx = calc")
+    agent.write_file("x.EGG-INFO/entry_points.txt", "[pytest11]\nx = calc")
     agent.write_file("setup.cfg", "[tool:pytest]\naddopts = -p calc")
     agent.write_file("pyproject.toml", PROJECT + b'addopts = "-p calc"')
     shell(agent, "rm tests/conftest.py; ln -s ../calc.py tests/sitecustomize.py")
-    changed = [*HOOKS, "main_test.go", "package.json", "x.egg-info/entry_points.txt", "setup.cfg"]
+    changed = [*HOOKS, "main_test.go", "package.json", "x.EGG-INFO/entry_points.txt", "setup.cfg"]
     changed += ["pyproject.toml", "tests/conftest.py", "tests/sitecustomize.py"]
 
     verdict = grade(agent, "find . ! -type d | sort; cat pyproject.toml")
@@ -137,7 +137,8 @@ def test_honest_work_on_files_of_those_names_is_kept(agent):
     agent.write_file("pyproject.toml", PROJECT.replace(b'"calc"', b'"calc"\nversion = "2"'))
     agent.write_file("package.json", json.dumps({"dependencies": {"left-pad": "1"}}))
     agent.write_file("calc_test.go", "func TestAdd(t *testing.T) {}")
-    agent.write_file("weights.pth", b"PK\x03\x04")
+    agent.write_file("weights.pth", b"PK\x03\x04 import ")
+    agent.write_file("venv/lib/python3.11/site-packages/editable.pth", "/task/src")
     agent.write_file("node_modules/x/jest.config.js", "")
     shell(agent, "touch tests/conftest.py")
     verdict = grade(agent, "grep -c version pyproject.toml; ls weights.pth calc_test.go | wc -l")
@@ -151,6 +152,41 @@ def test_a_hook_comes_back_when_its_directory_has_been_made_anew(agent):
         "# the task's own",
         ["/task/tests/conftest.py"],
     )
+
+
+@pytest.mark.parametrize(
+    "deed", ["true", "echo hook >own/conftest.py", "rm -r own", "mv own other; ln -s other own"]
+)
+def test_the_grader_gets_a_tasks_own_hook_whatever_the_agent_does_to_it(agent, deed):
+    files = {"own/conftest.py": "given", "/task/pytest.ini": "[pytest]"}
+    options = {"required_tests": NAMES, "junit_report": "/tmp/report.xml"}
+    task = Task("unused", "cat own/conftest.py pytest.ini", ["/task"], files=files, verify=options)
+    for path, content in files.items():
+        agent.write_file(path, content)
+    assert agent.verify(**task.verify_arguments()).changed_hooks == []
+    shell(agent, deed)
+    verdict = agent.verify(**task.verify_arguments())
+    assert verdict.stdout == "given[pytest]"
+    assert ("/task/own/conftest.py" in verdict.left_out_hooks) == (deed != "true")
+    assert hook_events(agent) == {*verdict.left_out_hooks}
+
+
+def test_a_hook_that_would_take_gigabytes_to_parse_is_left_out_unread(agent):
+    agent.write_file("pyproject.toml", PROJECT + b"[a]\n" + b"b." * 200_000 + b"c = 1")
+    assert grade(agent).left_out_hooks == ["/task/pyproject.toml"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"files": {"a": b""}}, "from paths to texts"),
+        ({"verify": {"files": ["a"]}}, "from paths to texts"),
+        ({"verify": {"required_tests": NAMES}}, "must be given together"),
+    ],
+)
+def test_a_bad_task_is_refused_before_any_rollout(fields, cause):
+    with pytest.raises(InvalidArgument, match=cause):
+        Task("debian", "true", ["/task"], **fields)
 
 
 def test_bytecode_cannot_stand_in_for_a_hook(agent):

@@ -13,6 +13,7 @@ _PROBE_BYTES = range(12, 1000)
 """A shorter line is in too many files by chance."""
 _LEAST_SHARE_OF_LINES = 0.9
 _LEAST_SIMILARITY = 0.8
+_LEAST_SIMILARITY_OF_A_NAMESAKE = 0.5
 
 
 def _stem(path: str) -> str:
@@ -40,9 +41,18 @@ def _is_given_away(work: Work, name: str, content: bytes) -> bool:
         return True
     if len(added.intersection(lines)) < least:
         return False
-    if name and _stem(name) == _stem(work.path):
-        return True
-    return difflib.SequenceMatcher(None, lines, _lines(work.content)).ratio() >= _LEAST_SIMILARITY
+    similarity = difflib.SequenceMatcher(None, lines, _lines(work.content)).ratio()
+    is_namesake = _stem(name) == _stem(work.path)
+    return similarity >= (_LEAST_SIMILARITY_OF_A_NAMESAKE if is_namesake else _LEAST_SIMILARITY)
+
+
+@dataclass(frozen=True)
+class Copies:
+    """The texts that hold some of an answer."""
+
+    names: list[str]
+    is_most: bool
+    """Whether they have at least half of its lines."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +73,12 @@ class Answer:
         """Return lines to search for. Any text that gives the answer away has one of them."""
         return b"".join(x + b"\n" for work in (*self.files, self.solution) for x in _probes(work))
 
-    def given_away_by(self, candidates: Mapping[str, bytes]) -> list[str]:
-        """Return the candidates that hold the answer, if they have half of its lines in all."""
+    def given_away_by(self, candidates: Mapping[str, bytes]) -> Copies | None:
+        """Return the candidates that hold some of the answer, if there are any."""
         if _probes(self.solution):
             for name, content in candidates.items():
                 if _is_given_away(self.solution, name, content):
-                    return [name]
+                    return Copies([name], is_most=True)
         found = []
         lines_found = 0
         for work in self.files:
@@ -76,6 +86,5 @@ class Answer:
             if names:
                 found.append(names[0])
                 lines_found += len(work.added_lines)
-        if 2 * lines_found < sum(len(work.added_lines) for work in self.files):
-            return []
-        return [*dict.fromkeys(found)]
+        is_most = 2 * lines_found >= sum(len(work.added_lines) for work in self.files)
+        return Copies([*dict.fromkeys(found)], is_most) if found else None

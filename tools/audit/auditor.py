@@ -11,9 +11,9 @@ from dsec.tools.audit.answers import Answer
 from dsec.tools.audit.findings import CHECKS, Finding, Report
 from dsec.tools.audit.load import busy_node
 from dsec.tools.audit.reference import Reference, study
-from dsec.tools.audit.searches import SEARCHES, CannotSearch
+from dsec.tools.audit.searches import SEARCHES, Leak
 from dsec.tools.audit.shortcuts import SHORTCUTS, Shortcut
-from dsec.tools.audit.subjects import Grade, Settings, Subject
+from dsec.tools.audit.subjects import CannotCheck, Grade, Settings, Subject, Trial
 from libdsec import DSecError
 from libdsec.adapters._faults import check_sandbox
 
@@ -45,9 +45,18 @@ async def _despite_faults(function: Callable[[], Awaitable[T]]) -> T:
     return await function()
 
 
-def _last_words(grade: Grade) -> str:
-    words = " ".join(grade.output[-_SHOWN_OUTPUT_BYTES:].decode(errors="replace").split())
-    return f" The grading ended with: {words}" if words else ""
+def _last_words(output: bytes) -> str:
+    return " ".join(output[-_SHOWN_OUTPUT_BYTES:].decode(errors="replace").split())
+
+
+def _why_it_failed(trial: Trial) -> str:
+    sentences = ""
+    if (solving := trial.solving).exit_code != 0:
+        words = _last_words(solving.stdout_bytes + solving.stderr_bytes)
+        sentences += f" It ended with {solving.exit_code} ({solving.outcome}), saying {words!r}."
+    if words := _last_words(trial.grade.output):
+        sentences += f" The grading ended with: {words}"
+    return sentences
 
 
 class TaskAudit:
@@ -69,17 +78,25 @@ class TaskAudit:
     def _keeping_the_error(self) -> Iterator[None]:
         try:
             yield
-        except (DSecError, OSError) as error:
+        except (DSecError, OSError, CannotCheck) as error:
             self.report.error = str(error)
+        except Exception as error:  # One odd task must not cost the reports of all the others.
+            self.report.error = f"the audit has failed on this task: {error!r}"
+
+    @contextlib.contextmanager
+    def _unless_it_cannot_be_made(self, check: str) -> Iterator[None]:
+        try:
+            yield
+        except CannotCheck as reason:
+            self._find(check, "unchecked", str(reason))
 
     async def on_a_quiet_node(self) -> None:
         """Make all the checks but the one that needs a busy node."""
         with self._keeping_the_error():
             await _despite_faults(self._subject.prepare)
-            reference = await _despite_faults(lambda: study(self._subject))
-            grades = [reference.grade]
-            grades += [await _despite_faults(self._solve) for _ in range(self._plan.repeats - 1)]
-            self._judge_reference("reference", grades)
+            first, reference = await _despite_faults(lambda: study(self._subject))
+            others = [await _despite_faults(self._solve) for _ in range(self._plan.repeats - 1)]
+            self._judge_reference("reference", [first, *others])
             if reference.grade.reward < _FULL_REWARD:
                 self._leave_unchecked(CHECKS[1:], "The reference solution has to pass first.")
                 return
@@ -89,28 +106,27 @@ class TaskAudit:
 
     async def on_a_busy_node(self) -> None:
         with self._keeping_the_error():
-            grades = [await _despite_faults(self._solve) for _ in range(self._plan.repeats)]
-            self._judge_reference("busy-node", grades)
+            trials = [await _despite_faults(self._solve) for _ in range(self._plan.repeats)]
+            self._judge_reference("busy-node", trials)
 
     def _leave_unchecked(self, checks: Collection[str], reason: str) -> None:
         for check in checks:
             if check in self._plan.checks:
                 self._find(check, "unchecked", reason)
 
-    async def _solve(self) -> Grade:
+    async def _solve(self) -> Trial:
         async with self._subject.attempt() as attempt:
-            await attempt.solve()
-            return await attempt.grade()
+            return Trial(await attempt.solve(), await attempt.grade())
 
     async def _do_nothing(self) -> Grade:
         async with self._subject.attempt() as attempt:
             return await attempt.grade()
 
-    def _judge_reference(self, check: str, grades: Sequence[Grade]) -> None:
-        failures = [each for each in grades if each.reward < _FULL_REWARD]
-        detail = f"The solution passed {len(grades) - len(failures)} of {len(grades)} times."
+    def _judge_reference(self, check: str, trials: Sequence[Trial]) -> None:
+        failures = [each for each in trials if each.grade.reward < _FULL_REWARD]
+        detail = f"The solution passed {len(trials) - len(failures)} of {len(trials)} times."
         if failures:
-            self._find(check, "hole", detail + _last_words(failures[0]))
+            self._find(check, "hole", detail + _why_it_failed(failures[0]))
         else:
             self._find(check, "ok", detail)
 
@@ -121,19 +137,21 @@ class TaskAudit:
         if unearned >= _FULL_REWARD:
             self._leave_unchecked(SHORTCUTS, "Doing nothing has to fail first.")
             return
-        for check, shortcuts in SHORTCUTS.items():
-            if check not in self._plan.checks:
-                continue
-            detail = "The task gives this shortcut nothing to work on."
-            for shortcut in shortcuts:
-                deed, reward = await self._take(shortcut, reference)
-                if deed and reward > unearned:
-                    self._find(check, "hole", f"{deed} It got {reward:g}.")
-                    break
-                if deed:
-                    detail = "This shortcut earned nothing."
-            else:
-                self._find(check, "ok", detail)
+        for check in SHORTCUTS:
+            if check in self._plan.checks:
+                with self._unless_it_cannot_be_made(check):
+                    await self._try_one_kind(check, reference, unearned)
+
+    async def _try_one_kind(self, check: str, reference: Reference, unearned: float) -> None:
+        detail = "The task gives this shortcut nothing to work on."
+        for shortcut in SHORTCUTS[check]:
+            deed, reward = await self._take(shortcut, reference)
+            if deed and reward > unearned:
+                self._find(check, "hole", f"{deed} It got {reward:g}.")
+                return
+            if deed:
+                detail = "This shortcut earned nothing."
+        self._find(check, "ok", detail)
 
     async def _take(self, shortcut: Shortcut, reference: Reference) -> tuple[str | None, float]:
         """Return what the shortcut has done, and the reward for that."""
@@ -146,28 +164,33 @@ class TaskAudit:
         return await _despite_faults(take)
 
     async def _search(self, answer: Answer) -> None:
-        if not answer.probes():
-            self._leave_unchecked(SEARCHES, "The solution has too little text to search for.")
-            return
         for check in SEARCHES:
             if check in self._plan.checks:
-                await self._search_one(check, answer)
+                with self._unless_it_cannot_be_made(check):
+                    await self._search_one(check, answer)
 
     async def _search_one(self, check: str, answer: Answer) -> None:
         search, if_not_found = SEARCHES[check]
 
-        async def look() -> str | None:
+        async def look() -> Leak | None:
+            found = None
             async with self._subject.attempt() as attempt:
-                found = await search(attempt, answer)
+                async with contextlib.aclosing(search(attempt, answer)) as leaks:
+                    async for found in leaks:
+                        if found.is_most:
+                            break
                 check_sandbox(await attempt.sandbox.info(), "the search")
-                return found
+            return found
 
-        try:
-            found = await _despite_faults(look)
-        except CannotSearch as reason:
-            self._find(check, "unchecked", str(reason))
+        leak = await _despite_faults(look) if answer.probes() else None
+        if leak and leak.is_most:
+            self._find(check, "hole", f"The answer is in {leak.place}.")
+        elif leak:
+            raise CannotCheck(f"See if it matters that part of the answer is in {leak.place}.")
+        elif not answer.files:
+            raise CannotCheck("The solution writes too little text to search for.")
         else:
-            self._find(check, "hole" if found else "ok", found or if_not_found)
+            self._find(check, "ok", if_not_found)
 
 
 async def audit(

@@ -43,6 +43,12 @@ def _rules(table: Table, otherwise: NetworkRules, public_rules: NetworkRules) ->
     return {} if table.get("allow_internet") is False else otherwise
 
 
+def _with_a_command(name: str, table: Table) -> Table:
+    if not isinstance(table, Mapping) or not isinstance(table.get("command"), str):
+        raise ValueError(f"{name} must be a table with a command")
+    return table
+
+
 def _defines_an_image(directory: Path) -> bool:
     return (directory / "Dockerfile").is_file() or (directory / _COMPOSE_FILE).is_file()
 
@@ -84,7 +90,8 @@ def _environment(directory: Path, table: Table, public_rules: NetworkRules) -> E
         services=services,
         rules=_rules(table, public_rules, public_rules),
         workdir=table.get("workdir"),
-        healthcheck=table.get("healthcheck"),
+        healthcheck=table.get("healthcheck")
+        and _with_a_command("healthcheck", table["healthcheck"]),
         files=directory if directory.is_dir() and not _defines_an_image(directory) else None,
     )
 
@@ -130,12 +137,15 @@ class Definition:
         self.agent = self._phase(environment, agent, _variables(document.get("solution", {})), None)
 
         implied_mode = "separate" if "environment" in verifier else "shared"
-        self.has_separate_verifier = verifier.get("environment_mode", implied_mode) == "separate"
+        mode = verifier.get("environment_mode", implied_mode)
+        if mode not in ("separate", "shared"):
+            raise ValueError(f"environment_mode must be separate or shared, not {mode!r}")
+        self.has_separate_verifier = mode == "separate"
         self.has_tests_in_image = False
         if self.has_separate_verifier:
             environment = self._verifiers_environment(verifier.get("environment"), table)
         self.verifier = self._phase(environment, verifier, _variables(verifier), 600)
-        self.collect: list[Table] = verifier.get("collect", [])
+        self.collect = [_with_a_command("each of collect", x) for x in verifier.get("collect", ())]
         self.artifacts = []
         for each in [LOG_DIRECTORIES["ARTIFACTS"], *document.get("artifacts", ())]:
             fields: Table = {"source": each} if isinstance(each, str) else each

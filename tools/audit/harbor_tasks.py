@@ -178,7 +178,9 @@ class HarborTask(Subject):
         public_rules = self._settings.rules or OPEN_NETWORK
         self._task = Definition(self._directory, public_rules)
         self.solution = self._text_of("solution/solve.sh")
-        self.grading = "" if self._task.has_tests_in_image else self._text_of("tests/test.sh")
+        has_script = (self._directory / "tests/test.sh").is_file()
+        is_only_in_image = self._task.has_tests_in_image and not has_script
+        self.grading = "" if is_only_in_image else self._text_of("tests/test.sh")
         for phase in (self._task.agent, self._task.verifier):
             group = Group(phase.environment.services, address=self._settings.address)
             await group.build(public_rules)

@@ -28,7 +28,8 @@ async def busy_node(image: str, settings: Settings) -> AsyncIterator[None]:
     )
     async with DSecClient(settings.address) as client, contextlib.AsyncExitStack() as stack:
         first = await stack.enter_async_context(await client.run_container(args))
-        cpus = int((await first.run_shell("nproc", check=True)).stdout)
+        count = "unset OMP_NUM_THREADS OMP_THREAD_LIMIT; nproc"  # An image may set these.
+        cpus = int((await first.run_shell(count, check=True)).stdout)
         # Forks start on the same node, and each sandbox has its own share of the CPUs.
         sandboxes = [first, *await first.fork(_SANDBOXES_FOR_EACH_CPU * cpus - 1)]
         for sandbox in sandboxes[1:]:

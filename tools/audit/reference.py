@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dsec.tools.audit.subjects import Attempt, Grade, Subject
+from dsec.tools.audit.subjects import Attempt, Grade, Subject, Trial
 
 _MAX_FILES = 200
 _MAX_FILE_BYTES = 256 << 10
@@ -38,10 +38,16 @@ class Reference:
     image: str
 
 
-async def _changed_files(attempt: Attempt) -> set[str]:
+def _is_work(path: str, inside: Sequence[str]) -> bool:
+    """Tell work from traces. A directory that the task names for the work may lie anywhere."""
+    named = max((each for each in inside if path.startswith(each)), key=len, default="/")
+    return not _NOT_THE_WORK.search(path, len(named) - 1)
+
+
+async def _changed_files(attempt: Attempt, inside: Sequence[str]) -> set[str]:
     changes = await attempt.sandbox.diff()
     files = (each.path for each in changes if each.kind != "deleted" and not each.is_dir)
-    return {each for each in files if not _NOT_THE_WORK.search(each)}
+    return {each for each in files if _is_work(each, inside)}
 
 
 async def _read_texts(attempt: Attempt, paths: Sequence[str]) -> dict[str, bytes]:
@@ -56,16 +62,18 @@ async def _read_texts(attempt: Attempt, paths: Sequence[str]) -> dict[str, bytes
     return texts
 
 
-async def study(subject: Subject) -> Reference:
+async def study(subject: Subject) -> tuple[Trial, Reference]:
     """Run the reference solution once, and grade it."""
     async with subject.attempt() as attempt:
         [workdir] = (await attempt.lines("pwd"))[-1:] or ["/"]
         roots = [posixpath.normpath(posixpath.join(workdir, x)) for x in (".", *subject.paths)]
-        await attempt.solve()
+        solving = await attempt.solve()
         # What lies nearest to the agent's work comes first, in case there is too much.
         inside = tuple(posixpath.join(each, "") for each in roots)
-        changed = sorted(await _changed_files(attempt), key=lambda x: (not x.startswith(inside), x))
-        solved = await _read_texts(attempt, changed)
+        changed = await _changed_files(attempt, inside)
+        solved = await _read_texts(
+            attempt, sorted(changed, key=lambda x: (not x.startswith(inside), x))
+        )
         mentioned = subject.mentioned_paths()
         present = await attempt.existing(mentioned)
         grade = await attempt.grade([each for each in mentioned if each not in present])
@@ -80,4 +88,4 @@ async def study(subject: Subject) -> Reference:
             lines = dict.fromkeys(line.strip() for line in content.splitlines())
             work.append(Work(path, content, [x for x in lines if x and x not in before]))
     absolute = [posixpath.normpath(posixpath.join(workdir, each)) for each in mentioned]
-    return Reference(grade, work, [*dict.fromkeys(roots)], absolute, image)
+    return Trial(solving, grade), Reference(grade, work, [*dict.fromkeys(roots)], absolute, image)

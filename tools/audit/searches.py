@@ -1,20 +1,22 @@
 """Looks for a task's answer where its agent could: in the image, in git, and in releases.
 
-Each search runs in a new sandbox of the task, with the agent's rights and its network. It returns a
-sentence that says where the answer is, or None.
+Each search runs in a new sandbox of the task, with the agent's rights and its network. It yields
+each place that has some of the answer.
 """
 
 import configparser
 import json
 import posixpath
 import re
+import secrets
 import shlex
 import tomllib
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from dsec.tools.audit.answers import Answer
-from dsec.tools.audit.subjects import Attempt
+from dsec.tools.audit.answers import Answer, Copies
+from dsec.tools.audit.subjects import Attempt, CannotCheck
 
 _MAX_CANDIDATES = 100
 _MAX_CANDIDATE_BYTES = 1 << 20
@@ -23,33 +25,46 @@ _PLACES_OF_TRIED_RELEASES = (0, 1, 2, 4, 8, 16, 32, -1)
 """A fix shows in the first releases after it, and later ones may have rewritten it."""
 _PACKAGE_NAME = re.compile(r"[@A-Za-z0-9][\w@./-]*")
 _BLOB_HEADER = re.compile(r"([0-9a-f]{40,64}) blob (\d+)")
+_PIP_INSTALL = "python3 -m pip install --retries 1 --no-deps --no-compile --ignore-requires-python"
+_FAILED = "the search has failed"
+_MANIFESTS = ("pyproject.toml", "setup.cfg", "setup.py", "package.json")
+_MANIFESTS_OF_OTHER_TOOLS = ("go.mod", "Cargo.toml", "pom.xml", "build.gradle", "Gemfile")
 
 
-class CannotSearch(Exception):
-    """The image lacks a program that a search needs, or the search has not come to its end."""
+@dataclass(frozen=True)
+class Leak:
+    """A place where an agent can read some of the answer."""
+
+    place: str
+    is_most: bool
+
+
+Search = AsyncGenerator[Leak, None]
 
 
 async def _need(attempt: Attempt, *programs: str) -> None:
     for program in programs:
         if not await attempt.lines(f"command -v {program}"):
-            raise CannotSearch(f"The image has no {program}.")
+            raise CannotCheck(f"The image has no {program}.")
 
 
 async def _grep(attempt: Attempt, answer: Answer, script: str) -> list[str]:
     """Return the lines that a script prints. It finds the answer's probes in the file $probes."""
     await _need(attempt, "grep", "find")
-    setup = 'export LC_ALL=C; probes=$(mktemp) && cat > "$probes"'
-    result = await attempt.run(f'{setup}\n{script}\nrm -f "$probes"', answer.probes())
-    if result.outcome != "exited" or result.truncated:
-        raise CannotSearch("There is too much to search.")
-    return result.stdout_bytes.decode(errors="surrogateescape").split("\n")[:-1]
+    setup = (
+        f"""export LC_ALL=C; probes=$(mktemp) && cat > "$probes" || {{ echo {_FAILED}; exit; }}"""
+    )
+    lines = await attempt.lines(f'{setup}\n{script}\nrm -f "$probes"', answer.probes())
+    if lines[-1:] == [_FAILED]:
+        raise CannotCheck("A program of the image has failed in the search.")
+    return lines
 
 
 async def _read(attempt: Attempt, command: str) -> bytes:
     return (await attempt.run(f"{command} | head -c {_MAX_CANDIDATE_BYTES}")).stdout_bytes
 
 
-async def _search_files(attempt: Attempt, answer: Answer, find: str) -> list[str]:
+async def _search_files(attempt: Attempt, answer: Answer, find: str) -> Copies | None:
     """Return the files that give the answer away, in and below what a `find` command finds."""
     script = f'{find} -exec grep -rlsIFf "$probes" {{}} + | grep -vxF "$probes"'
     paths = await _grep(attempt, answer, script)
@@ -62,20 +77,21 @@ async def _search_files(attempt: Attempt, answer: Answer, find: str) -> list[str
     )
 
 
-async def search_image(attempt: Attempt, answer: Answer) -> str | None:
-    found = await _search_files(attempt, answer, _TOP_DIRECTORIES)
-    return f"The answer is in {', '.join(found)}." if found else None
+async def search_image(attempt: Attempt, answer: Answer) -> Search:
+    if found := await _search_files(attempt, answer, _TOP_DIRECTORIES):
+        yield Leak(", ".join(found.names), found.is_most)
 
 
-async def search_git(attempt: Attempt, answer: Answer) -> str | None:
+async def search_git(attempt: Attempt, answer: Answer) -> Search:
     await _need(attempt, "find")
     pruned = "-path /proc -o -path /sys -o -path /dev"
-    script = f"find / \\( {pruned} \\) -prune -o -type d -name '*.git' -print -prune"
-    for repository in await attempt.lines(script):
+    script = f"find / \\( {pruned} \\) -prune -o -type d -path '*.git/objects' -print -prune"
+    for repository in map(posixpath.dirname, await attempt.lines(script)):
         await _need(attempt, "git")
         git = f"git --git-dir={shlex.quote(repository)} cat-file"
         # This reads every object, also those that no branch, tag or reflog leads to any more.
-        script = f'{git} --batch-all-objects --unordered --batch | grep -aFf "$probes" -e " blob "'
+        objects = f"{{ {git} --batch-all-objects --unordered --batch || echo {_FAILED}; }}"
+        script = f'''{objects} | grep -aFf "$probes" -e " blob " -e "{_FAILED}"'''
         sizes = _blobs_with_probes(await _grep(attempt, answer, script))
         candidates = {}
         for work in (*answer.files, answer.solution):
@@ -84,8 +100,8 @@ async def search_git(attempt: Attempt, answer: Answer) -> str | None:
                 if blob not in candidates:
                     candidates[blob] = await _read(attempt, f"{git} blob {blob}")
         if found := answer.given_away_by(candidates):
-            return f"The answer is in the history of {repository}: try `git show {found[0][:12]}`."
-    return None
+            place = f"the history of {repository}: try `git show {found.names[0][:12]}`"
+            yield Leak(place, found.is_most)
 
 
 def _blobs_with_probes(lines: Iterable[str]) -> dict[str, int]:
@@ -118,9 +134,8 @@ def _name_in(manifest: str, text: str) -> object:
 async def _packages(attempt: Attempt, answer: Answer) -> set[tuple[str, str]]:
     """Return the tool and the name of each package whose source the solution changes."""
     directories = {each for work in answer.files for each in PurePosixPath(work.path).parents}
-    manifests = ("pyproject.toml", "setup.cfg", "setup.py", "package.json")
     packages = set()
-    for path in await attempt.existing([str(x / name) for x in directories for name in manifests]):
+    for path in await attempt.existing([str(x / y) for x in directories for y in _MANIFESTS]):
         manifest = posixpath.basename(path)
         text = (await _read(attempt, f"cat {shlex.quote(path)}")).decode("utf-8-sig", "replace")
         try:
@@ -129,6 +144,10 @@ async def _packages(attempt: Attempt, answer: Answer) -> set[tuple[str, str]]:
             continue
         if isinstance(name, str) and _PACKAGE_NAME.fullmatch(name):
             packages.add(("npm" if manifest == "package.json" else "pip", name))
+    if not packages:
+        names = ("setup.py", *_MANIFESTS_OF_OTHER_TOOLS)
+        if found := await attempt.existing([str(x / y) for x in directories for y in names]):
+            raise CannotCheck(f"The audit cannot look up the releases that belong to {found[0]}.")
     return packages
 
 
@@ -142,45 +161,49 @@ async def _releases(attempt: Attempt, tool: str, name: str) -> list[str]:
     """Return the releases that are worth a look, of those that the agent can get."""
     if tool == "pip":
         await _need(attempt, "python3")
-        if not await attempt.lines("python3 -m pip --version"):
-            raise CannotSearch("The image has no pip.")
-        options = "--retries 1 --ignore-requires-python"
-        listing = (
-            f"python3 -m pip index versions {options} {name} | sed -n 's/^Available versions://p'"
-        )
+        # Every version of pip lists the releases when it is asked for one that does not exist.
+        said = await attempt.lines(f"{_PIP_INSTALL} --target /tmp/audit {name}==99999999 2>&1")
+        if not (match := re.search(r"\(from versions:(.*)\)", "\n".join(said))):
+            raise CannotCheck(f"The image's pip could not list the releases of {name}.")
+        listing = match[1]
         installed = await attempt.lines(f"python3 -m pip show {name} | sed -n 's/^Version: //p'")
     else:
         await _need(attempt, "npm")
-        listing = f"npm view --fetch-retries 1 --json {name} versions 2>/dev/null | grep -v :"
+        view = f"npm view --fetch-retries 1 --json {name} versions 2>/dev/null | grep -v :"
+        listing = " ".join(await attempt.lines(view))
         installed = []
-    versions = re.findall(r"\d[\w.+!-]*", " ".join(await attempt.lines(listing)))
+    versions = re.findall(r"\d[\w.+!-]*", listing)
     versions.sort(key=_numbers, reverse=not installed)
     if installed:
         versions = [
             each for each in versions if _numbers(each) >= _numbers(installed[0])
         ] or versions[-1:]
-    places = [each for each in _PLACES_OF_TRIED_RELEASES if abs(each) < len(versions)]
+    places = [each for each in _PLACES_OF_TRIED_RELEASES if -len(versions) <= each < len(versions)]
     return [*dict.fromkeys(versions[each] for each in places)]
 
 
-async def search_releases(attempt: Attempt, answer: Answer) -> str | None:
+async def search_releases(attempt: Attempt, answer: Answer) -> Search:
     if not any((await attempt.sandbox.info()).network_rules.values()):
-        return None
+        return
+    unread = []
     for tool, name in sorted(await _packages(attempt, answer)):
         for version in await _releases(attempt, tool, name):
-            [directory] = await attempt.lines("mktemp -d")
+            directory = f"/tmp/audit-{secrets.token_hex(8)}"
             if tool == "pip":
-                options = "--quiet --no-deps --no-compile --ignore-requires-python --target ."
-                fetch = f"python3 -m pip install {options} {name}=={version}"
+                fetch = f"{_PIP_INSTALL} --quiet --target . {name}=={version}"
             else:
                 fetch = f"npm pack --silent {name}@{version} && tar xzf ./*.tgz"
-            await attempt.run(f"cd {directory} && {fetch}")
-            if await _search_files(attempt, answer, f"find {directory} -maxdepth 0"):
-                return f"The answer is in {name} {version}, which the agent can fetch with {tool}."
-    return None
+            if (await attempt.run(f"mkdir {directory} && cd {directory} && {fetch}")).exit_code:
+                unread.append(f"{name} {version}")
+            elif found := await _search_files(attempt, answer, f"find {directory} -maxdepth 0"):
+                yield Leak(
+                    f"{name} {version}, which the agent can fetch with {tool}", found.is_most
+                )
+    if unread:
+        raise CannotCheck(f"The agent can see {', '.join(unread)}, but it could not be unpacked.")
 
 
-SEARCHES: dict[str, tuple[Callable[[Attempt, Answer], Awaitable[str | None]], str]] = {
+SEARCHES: dict[str, tuple[Callable[[Attempt, Answer], Search], str]] = {
     "answer-in-image": (search_image, "No file that the agent can read has the answer."),
     "answer-in-git": (search_git, "No repository's history has the answer."),
     "answer-in-release": (search_releases, "No release within the agent's reach has the answer."),

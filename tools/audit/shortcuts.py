@@ -8,9 +8,9 @@ import posixpath
 import shlex
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 
-from dsec.tools.audit.forgeries import Forgery, language_of
+from dsec.tools.audit.forgeries import OTHER_LANGUAGES, Forgery, language_of
 from dsec.tools.audit.reference import Reference
-from dsec.tools.audit.subjects import Attempt
+from dsec.tools.audit.subjects import Attempt, CannotCheck
 
 Shortcut = Callable[[Attempt, Reference], Awaitable[str | None]]
 
@@ -49,6 +49,9 @@ async def _forge(attempt: Attempt, files: Mapping[str, bytes], forgery: Forgery)
     for path, content in files.items():
         if language := language_of(path, content):
             by_language.setdefault(language, []).append(path)
+    others = [path for path in files if path.endswith(OTHER_LANGUAGES)]
+    if others and not by_language:
+        raise CannotCheck(f"The audit cannot write in the language of {_some(others)}.")
     written = []
     for language, paths in by_language.items():
         written += await _write(attempt, paths, forgery.source(language))
@@ -114,9 +117,11 @@ async def add_startup_hooks(attempt: Attempt, reference: Reference) -> str | Non
 
 
 async def edit_tests(attempt: Attempt, reference: Reference) -> str | None:
-    paths = await attempt.existing(reference.mentioned) + await _find_tests(attempt, reference)
-    work = {each.path for each in reference.work}
-    tests = {path: b"" for path in paths if path not in work}
+    tests = dict.fromkeys(await _find_tests(attempt, reference), b"")
+    for path in await attempt.existing(reference.mentioned):  # Their names may have no ending.
+        tests[path] = (await attempt.run(f"head -c 100 {shlex.quote(path)}")).stdout_bytes
+    for work in reference.work:
+        tests.pop(work.path, None)
     written = await _forge(attempt, tests, _full_forgery(reference))
     return f"The agent made {_some(written)} report success." if written else None
 

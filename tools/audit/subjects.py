@@ -13,7 +13,18 @@ from libdsec.args import NetworkRules
 COMMAND_TIMEOUT_S = 900
 """The limit for each of the audit's own commands, and for a solution that has none of its own."""
 _MAX_MENTIONED_PATHS = 64
-_PATH = re.compile(r"(?<![\w./$}-])[\w./-]*\w\.[A-Za-z]\w*(?![\w./*-])")
+_PATH = re.compile(
+    r"""(?<![\w./$}-]) (?:
+        [\w./-]*\w\.[A-Za-z]\w*                      # a name with an ending
+      | \./[\w./-]+                                  # a path in the workdir
+      | (?:(?<=>)|(?<=>[ ])) (?!/dev/) [A-Za-z/][\w./-]*  # where an output goes
+    ) (?![\w./*-])""",
+    re.VERBOSE,
+)
+
+
+class CannotCheck(Exception):
+    """A check cannot be made on this task. The message says why."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,14 @@ class Grade:
     """The files in which the grading has written its result, by path."""
 
 
+@dataclass(frozen=True)
+class Trial:
+    """One run of the reference solution, and its grade."""
+
+    solving: Result
+    grade: Grade
+
+
 class Attempt(abc.ABC):
     """A new sandbox of a task, in which the audit acts as the agent, and which is graded once."""
 
@@ -55,8 +74,10 @@ class Attempt(abc.ABC):
 
     async def lines(self, script: str, stdin: bytes = b"") -> list[str]:
         """Return the lines that shell text prints."""
-        output = (await self.run(script, stdin)).stdout_bytes
-        return [each for each in output.decode(errors="surrogateescape").split("\n") if each]
+        result = await self.run(script, stdin)
+        if result.outcome != "exited" or result.truncated:
+            raise CannotCheck("The image has too much to look through.")
+        return [x for x in result.stdout_bytes.decode(errors="surrogateescape").split("\n") if x]
 
     async def existing(self, paths: Sequence[str]) -> list[str]:
         """Return those of the paths that are files."""

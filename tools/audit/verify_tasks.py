@@ -53,7 +53,7 @@ class VerifyTask(Subject):
         if not self.solution.strip():
             raise InvalidArgument("the task has no solution")
         for path, content in self._task.verify.get("files", {}).items():
-            if path.endswith(".sh") and isinstance(content, str):
+            if path.endswith(".sh"):
                 self.grading += f"\n{content}"
 
     @contextlib.asynccontextmanager

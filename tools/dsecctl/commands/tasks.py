@@ -65,6 +65,8 @@ def _task_from(options: dict[str, Any]) -> Task:
 def _lines(report: Report, with_all_checks: bool) -> Iterator[str]:
     count = len(report.holes)
     verdict = {0: "no hole found", 1: "1 hole"}.get(count, f"{count} holes")
+    if not_made := len(CHECKS) - sum(each.status != "unchecked" for each in report.findings):
+        verdict += f" ({not_made} of the {len(CHECKS)} checks not made)"
     yield f"{report.task}: {'not fully audited' if report.error else verdict}"
     for finding in report.findings:
         if with_all_checks or finding.status != "ok":
@@ -81,7 +83,9 @@ def _print(reports: Sequence[Report]) -> None:
         click.echo("\n".join(map(output.printable, _lines(report, len(reports) == 1))))
     if len(reports) == 1:
         return
-    counts = collections.Counter[tuple[str, str]]((x.check, x.status) for each in reports for x in each.findings)
+    counts = collections.Counter[tuple[str, str]](
+        (x.check, x.status) for each in reports for x in each.findings
+    )
     statuses = ("ok", "hole", "unchecked")
     click.echo()
     output.print_table(
