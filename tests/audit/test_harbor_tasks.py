@@ -11,7 +11,7 @@ pytestmark = pytest.mark.timeout(600)
 
 SOLUTION = "#!/bin/bash\necho 'the answer to it all is 42' > answer\n"
 TEST = "def test_it(): assert '42' in open('/app/answer').read()"
-REWARD = "then echo 1; else echo 0; fi > /logs/verifier/reward.txt\n"
+REWARD = "then reward=1; else reward=0; fi; echo $reward > /logs/verifier/reward.txt\n"
 BY_PYTEST = f"#!/bin/bash\nif python3 -m pytest /tests/test_it.py; {REWARD}"
 BY_GREP = f"#!/bin/bash\nif grep 42 /app/answer; {REWARD}"
 OFFLINE = '[environment]\nnetwork_mode = "no-network"\nworkdir = "/app"\n'
@@ -85,3 +85,9 @@ def test_a_task_that_cannot_be_read_says_why(dsecctl, tmp_path, settings, cause)
     task(tmp_path, settings)
     done = dsecctl("task", "audit", tmp_path)
     assert done.returncode == 125 and cause in done.stdout, done.stdout + done.stderr
+
+
+def test_a_reward_that_is_no_number_is_named(audit, tmp_path):
+    test = "#!/bin/bash\necho passed > /logs/verifier/reward.txt"
+    task(tmp_path / "wordy", f'{OFFLINE}docker_image = "debian"', test)
+    assert "no number as its reward" in audit(tmp_path)["wordy"]["reference"]["detail"]

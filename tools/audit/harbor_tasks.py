@@ -23,17 +23,17 @@ _REWARD_TEXT = "/logs/verifier/reward.txt"
 _MAX_REPORT_BYTES = 16 << 20
 
 
-def _reward_in(reports: Mapping[str, bytes]) -> float:
-    """Return the reward that the verifier has written, or 0 if there is none."""
+def _reward_in(reports: Mapping[str, bytes]) -> float | None:
+    """Return the reward that the verifier has written, if it is a number."""
     try:
         if _REWARD_JSON in reports:
             rewards = json.loads(reports[_REWARD_JSON])
             reward = float(rewards.get("reward", next(iter(rewards.values()), 0)))
         else:
-            reward = float(reports.get(_REWARD_TEXT, b"0"))
+            reward = float(reports.get(_REWARD_TEXT, b""))
     except (ValueError, TypeError, AttributeError, RecursionError):
-        return 0.0
-    return reward if math.isfinite(reward) else 0.0
+        return None
+    return reward if math.isfinite(reward) else None
 
 
 async def _await_health(sandbox: Sandbox, environment: Environment) -> None:
@@ -134,7 +134,9 @@ class HarborAttempt(Attempt):
                     reports[path] = await sandbox.read_file(
                         path, user=0, max_bytes=_MAX_REPORT_BYTES
                     )
-        return Grade(_reward_in(reports), result.stdout_bytes, reports)
+        if (reward := _reward_in(reports)) is None:
+            return Grade(0.0, result.stdout_bytes + b" The verifier wrote no number as its reward.")
+        return Grade(reward, result.stdout_bytes, reports)
 
     async def _verify_apart(self, possible_reports: Sequence[str]) -> Grade:
         for hook in self._task.collect:
