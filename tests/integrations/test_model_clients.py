@@ -69,7 +69,7 @@ def test_a_policys_answers_reach_both_clients_whole_or_as_streams(rollout, node)
     assert b"the-workers-own-key" not in (node.state / "rollouts" / rollout.id).read_bytes()
     result = node.client.attach_rollout(rollout.id).collect()
     assert result.value == SEEN, result.log
-    version = {"anthropic-version": "2023-06-01"}
+    version = {"anthropic-version": "2026-10-21"}  # as this release of the client sends it
     with_betas = version | {"anthropic-beta": "one,two"}
     assert [x.headers for x in result.calls] == [{}, {}, {}, version, version, with_betas, version]
 
@@ -99,6 +99,6 @@ def test_a_forwarder_passes_the_headers_on_with_its_own_key(rollout):
     result = rollout.collect()
     assert result.value == SEEN, result.log
     (path, headers, body), (_, _, count) = requests[-2:]
-    assert (path, headers["anthropic-beta"]) == ("/v1/messages?beta=true", "one,two")
+    assert (path, headers["anthropic-beta"]) == ("/v1/messages", "one,two")
     assert (headers["x-api-key"], body["logprobs"]) == ("trainers", True)
     assert "logprobs" not in count

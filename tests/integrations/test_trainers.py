@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support import broken_upstream
+from support.disks import node_on_a_small_disk
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -87,3 +88,19 @@ def test_verls_loop_keeps_one_sandbox_and_runs_again_after_a_fault(run, model, r
 def test_nemo_gym_finds_the_provider_and_no_fault_is_a_result(run, recipe):
     run("python", "nemo_gym_calls.py")
     assert run("python", "-c", *recipe("NeMo Gym", "python", page="training.md")).endswith("42\n")
+
+
+FILLS_THE_DISK = """
+from nemo_gym.sandbox import Sandbox, SandboxSpec
+
+with Sandbox({"dsec": {}}, SandboxSpec(image="debian")).start() as sandbox:
+    result = sandbox.exec("while head -c 10M /dev/zero >>/fill; do sleep .02; done")
+    print(result.return_code, result.error_type, sandbox.exec("true").return_code)
+"""
+
+
+@pytest.mark.framework("nemo-gym")
+def test_under_nemo_gym_an_agent_that_ends_its_sandbox_fails(run, scratch, start_node):
+    with node_on_a_small_disk(scratch(), start_node) as small:
+        output = run("env", f"DSEC_ADDRESS={small.address}", "python", "-c", FILLS_THE_DISK)
+    assert output.endswith("137 None 137\n")

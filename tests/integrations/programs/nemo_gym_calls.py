@@ -70,14 +70,5 @@ async def a_fault_that_no_call_has_met():
     assert await raises(Unavailable, sandbox.stop())
 
 
-async def an_agent_that_ends_its_own_sandbox():
-    spec = SandboxSpec(image="debian", provider_options={"disk_limit_mb": 16})
-    async with await AsyncSandbox(PROVIDER, spec).start() as sandbox:
-        await sandbox.exec("head -c 64M /dev/zero > /big; sleep 60")
-        result = await sandbox.exec("true")
-        assert (result.return_code, result.error_type) == (137, None), result
-
-
 asyncio.run(calls())
-asyncio.run(an_agent_that_ends_its_own_sandbox())
 asyncio.run(a_fault_that_no_call_has_met())
