@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from libdsec._inputs import to_list
+from libdsec._inputs import Content, to_bytes, to_content, to_files, to_list
 from libdsec._requester import Requester
 from libdsec.errors import InvalidArgument
+from libdsec.hook_names import may_be_a_hook
 from libdsec.protocol import operations
 from libdsec.results import Result
 
@@ -56,6 +57,16 @@ class RequiredTests:
             result, exit_code=1, outcome="tests_failed", stderr_bytes=stderr
         )
         return failure, failed
+
+
+def hooks_among(files: Mapping[str, Content] | None) -> dict[bytes, bytes]:
+    """Return those of a sandbox's starting files that the node has to know of."""
+    hooks = {}
+    for given, text in to_files(files).items():
+        path, content = to_bytes("a file's path", given), to_content("a file", text)
+        if may_be_a_hook(path.decode(errors="replace"), content):
+            hooks[path] = content
+    return hooks
 
 
 async def record_verdict(requester: Requester, grader_id: str, result: Result) -> None:

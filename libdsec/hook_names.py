@@ -1,11 +1,10 @@
 """The names of test hooks, which are files that a test runner loads by itself."""
 
-import fnmatch
-import posixpath
+from pathlib import PurePosixPath
 
 MAX_COMPARED_BYTES = 1 << 20
 """A larger hook counts as changed whenever it has been written."""
-MAX_STARTING_HOOKS = 256
+MAX_STARTING_HOOKS = 4096
 
 PYTHON_STARTUP = ("sitecustomize", "sitecustomize.*", "usercustomize", "usercustomize.*")
 PATTERNS = (
@@ -19,9 +18,10 @@ PATTERNS = (
     *(".cargo/config", ".cargo/config.toml", ".config/nextest.toml", ".mvn/*.config"),
     *(".mvn/extensions.xml", "junit-platform.properties", "META-INF/services/org.junit.*"),
 )
-_LAST_NAMES = (*map(posixpath.basename, PATTERNS), "entry_points.txt", "*.pth")
 
 
-def may_be_a_hook(path: str) -> bool:
-    """Tell by a file's last name whether it could be a hook. The node makes the full judgement."""
-    return any(fnmatch.fnmatchcase(posixpath.basename(path), each) for each in _LAST_NAMES)
+def may_be_a_hook(path: str, content: bytes) -> bool:
+    """Tell whether the node could compare an agent's hook with this file. It has the last word."""
+    if path.startswith("~") or len(content) > MAX_COMPARED_BYTES:
+        return False
+    return any(map(PurePosixPath(path).match, (*PATTERNS, "entry_points.txt", "*.pth")))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, Unpack
 
@@ -14,13 +13,12 @@ from libdsec._files import FileCalls
 from libdsec._inputs import Content, plain, to_bytes, to_content, to_files, to_list
 from libdsec._replay_session import is_preemption
 from libdsec._requester import Requester
-from libdsec._required_tests import MAX_REPORT_BYTES, RequiredTests, record_verdict
+from libdsec._required_tests import MAX_REPORT_BYTES, RequiredTests, hooks_among, record_verdict
 from libdsec._target import Target
 from libdsec._vms import VmCalls
 from libdsec.args import NetworkRules, rules_to_wire
 from libdsec.diffs import Change, change_from_wire
 from libdsec.errors import InvalidArgument, NotFound, SandboxEnded
-from libdsec.hook_names import may_be_a_hook
 from libdsec.ports import HttpOptions, PortConnection
 from libdsec.process import Process
 from libdsec.protocol import operations
@@ -267,11 +265,7 @@ class Sandbox(FileCalls, VmCalls):
         paths = to_list("paths", paths, "paths")
         fetch_files = to_list("fetch_files", fetch_files, "paths")
         contents = {path: to_content("a file", each) for path, each in to_files(files).items()}
-        starting_hooks = {
-            path: to_content("a file", content)
-            for path, content in to_files(starting_files).items()
-            if may_be_a_hook(os.fsdecode(to_bytes("a file's path", path)))
-        }
+        starting_hooks = hooks_among(starting_files)
         required = None
         if required_tests is not None or junit_report is not None:
             required = RequiredTests(required_tests, junit_report)
@@ -292,10 +286,7 @@ class Sandbox(FileCalls, VmCalls):
         if required:
             arguments |= {"keep_hooks": keep_hooks, "awaits_report": True}
         if starting_hooks:
-            arguments["starting_hooks"] = [
-                [to_bytes("a file's path", path), content]
-                for path, content in starting_hooks.items()
-            ]
+            arguments["starting_hooks"] = [[*each] for each in starting_hooks.items()]
         made = await self._requester.call(operations.VERIFY, arguments)
         check = options.pop("check", False)
         if "refusal" in made:
@@ -306,7 +297,9 @@ class Sandbox(FileCalls, VmCalls):
         failed_tests: dict[str, str] = {}
         async with Sandbox(self._requester, made["id"]) as grader:
             restored = itertools.compress(starting_hooks.items(), made.get("restore", ()))
-            for path, content in (*restored, *contents.items()):
+            for hook, content in restored:
+                await grader.write_file(hook, content, user=0)
+            for path, content in contents.items():
                 await grader.write_file(path, content, user=0)
             if stale := await grader._fetch(reports, MAX_REPORT_BYTES):
                 raise InvalidArgument(

@@ -17,32 +17,37 @@ from typing import Any
 from instances import Instance, Unusable, prepare
 from swebench.harness.utils import load_swebench_dataset
 
-from libdsec import CommandFailed, DSecClient, DSecError, Sandbox, SandboxEnded
+from libdsec import CommandFailed, DSecClient, DSecError, Sandbox, SandboxEnded, Verdict
 
 Agent = Callable[[Sandbox, Instance], Awaitable[None]]
 OFFICIAL_IMAGES = "swebench/sweb.eval.x86_64.{id}"
 SCRIPTED_AGENTS = ["agents:gold", "agents:nothing", "agents:hook"]
 
 
-async def attempt(fork: Sandbox, agent: Agent, instance: Instance) -> bool:
-    """Let the agent work, and return whether it has resolved the instance."""
+async def attempt(fork: Sandbox, agent: Agent, instance: Instance) -> Verdict | None:
+    """Let the agent work, and grade it. There is no verdict if it has ended a sandbox itself."""
     try:
         with contextlib.suppress(CommandFailed):  # What it has done until then is graded.
             await agent(fork, instance)
-        return instance.is_resolved(await instance.grade(fork))
+        return await instance.grade(fork)
     except SandboxEnded as error:
-        if error.fault != "agent":  # It can end its own sandbox, or the grader.
+        if error.fault != "agent":
             raise
-        return False
+        return None
 
 
-async def rollout(fork: Sandbox, agent: Agent, instance: Instance) -> bool | None:
+async def rollout(
+    client: DSecClient, fork: Sandbox, agent: Agent, instance: Instance
+) -> bool | None:
     """Return whether the agent has resolved the instance, or None if the platform has failed it."""
     try:
         async with fork:
-            is_resolved = await attempt(fork, agent, instance)
-        if (await fork.info()).platform_faults:  # The agent may have caught the error.
-            return None
+            verdict = await attempt(fork, agent, instance)
+        for id in filter(None, (fork.id, verdict.grader_id if verdict else None)):
+            info = await client.inspect(id)
+            if info.platform_faults or info.fault == "platform":  # The agent may have caught it.
+                return None
+        is_resolved = verdict is not None and instance.is_resolved(verdict)
         await fork.record_reward(float(is_resolved))
     except DSecError as error:
         if error.retryable:
@@ -64,7 +69,9 @@ async def run_instance(
         for name in options.agent:
             agent = pkgutil.resolve_name(name)
             forks = await start.fork(options.group, labels={"agent": name})
-            results[name] = await asyncio.gather(*(rollout(x, agent, instance) for x in forks))
+            results[name] = await asyncio.gather(
+                *(rollout(client, x, agent, instance) for x in forks)
+            )
     return results
 
 

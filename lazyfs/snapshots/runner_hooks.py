@@ -39,7 +39,8 @@ _RUNNER_MODULE = re.compile(r"(pytest|_pytest|pluggy|iniconfig|unittest)(\.pyc?|
 _INI_HEADING = re.compile(r"\[[\w:. -]+\]\s*")
 _PYTEST_HEADING = re.compile(r"\[\s*(tool:)?pytest(11)?\s*\]")
 _STARTS_OF_WEIGHTS = (b"PK\x03\x04", b"\x80")  # A zip archive, and a pickle.
-_IMPORT = re.compile(rb"import[ \t]")
+_RISKY_PTH_LINE = re.compile(rb"^[^/#\r\n]|-packages|node_modules", re.MULTILINE)
+"""An import, or a path that may lead among installed packages, where few files count as hooks."""
 _GO_STARTUP = re.compile(rb"\b(TestMain|init)\b")
 
 
@@ -89,8 +90,8 @@ def _what_the_runner_reads(name: str, content: bytes | None) -> object:
     """Reduce a hook's content, which is None if there is no such file, to what matters in it."""
     if name.endswith("_test.go"):
         return content if content and _GO_STARTUP.search(content) else None
-    if name.endswith(".pth"):  # Python runs only its imports. An editable install needs none.
-        return content if content and _IMPORT.search(content) else None
+    if name.endswith(".pth"):  # An editable install may need just a path in it.
+        return content if content and _RISKY_PTH_LINE.search(content) else None
     if name not in _PART_FOR_THE_RUNNER:
         return content
     try:

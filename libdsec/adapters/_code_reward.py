@@ -15,16 +15,21 @@ from libdsec.errors import InvalidArgument
 from libdsec.results import FnCallResult
 
 _SET_BY_EACH_TEST = {"container_image", "code", "stdin"}
-_BLOCK = re.compile(r"```([^`\n]*)\n(.*?)(?:```|\Z)", re.DOTALL)
+_BLOCK = re.compile(
+    # More may follow the tag only if the fence starts its line. Otherwise it is part of a sentence.
+    r"(?P<starts_line>^[ \t]*)?```[ \t]*+(?P<tag>[\w+#]*+)(?(starts_line)[^`\n]*+|[ \t\r]*+)\n"
+    r"(?P<code>.*?)(?:```|\Z)",
+    re.DOTALL | re.MULTILINE,
+)
 _TAGS_OF_ONE_LANGUAGE = (
-    {"python", "python3", "py", "python_gpu"},
+    {"python", "python3", "py", "py3", "python_gpu"},
     {"bash", "sh", "shell"},
     {"javascript", "js", "nodejs"},
     {"cpp", "c++"},
     {"go", "golang"},
     {"rust", "rs"},
 )
-_EXIT = re.compile(r"\b(exit|quit|SystemExit)\b")
+_EXIT = re.compile(r"(^|[:;])\s*(raise SystemExit|(\w+\.)?(exit|quit|main)\()")
 
 # An exit code of 0 proves nothing, since the model's code can exit before any test has run. So the
 # tests must come to their end, and then print a mark. They may end by an exit of their own, or by
@@ -35,12 +40,11 @@ try:
     exec(compile({tests!r}, "<tests>", "exec"))
 except SystemExit as _exit:
     _frames = __import__("traceback").extract_tb(_exit.__traceback__)[1:]
-    _others = [_frame.filename for _frame in _frames if _frame.filename != "<tests>"]
-    _own_line = [_frame.lineno for _frame in _frames if _frame.filename == "<tests>"][-1]
-    _by_unittest = _others and all(_name.endswith("/unittest/main.py") for _name in _others)
-    if _exit.code or not (_by_unittest or _own_line in {lines_with_exits}):
+    _own_lines = [_frame.lineno for _frame in _frames if _frame.filename == "<tests>"]
+    _allowed = ("<tests>", "_sitebuiltins>", "/_sitebuiltins.py", "/unittest/main.py")
+    if _exit.code or _own_lines[-1] not in {lines_with_exits}:
         raise
-    if not _by_unittest and any("_sitebuiltins" not in _name for _name in _others):
+    if not all(_frame.filename.endswith(_allowed) for _frame in _frames):
         raise
 __import__("sys").stdout.flush()
 __import__("os").write(1, b"{mark}")
@@ -92,13 +96,14 @@ def _text_of(completion: str | Sequence[Mapping[str, Any]]) -> str:
 
 
 def _code_in(completion: str, language: str) -> str:
-    """Return the last block in the language, or else the last with no tag, or else all the text."""
+    """Return the last block in the language, or the first with no tag, or else all the text."""
     tags = next((each for each in _TAGS_OF_ONE_LANGUAGE if language in each), {language})
-    blocks = [(tag.strip().lower(), code) for tag, code in _BLOCK.findall(completion)]
-    for wanted in (tags, {""}):
-        if fitting := [code for tag, code in blocks if tag in wanted]:
-            return str(fitting[-1])
-    return completion
+    blocks = [(x["tag"].lower(), x["code"]) for x in _BLOCK.finditer(completion)]
+    tagged = [code for tag, code in blocks if tag in tags]
+    untagged = [code for tag, code in blocks if not tag]
+    if tagged:
+        return tagged[-1]
+    return untagged[0] if untagged else completion
 
 
 def _with_tests(program: str, tests: str, mark: str) -> str:

@@ -158,7 +158,7 @@ def test_a_hook_comes_back_when_its_directory_has_been_made_anew(agent):
     "deed", ["true", "echo hook >own/conftest.py", "rm -r own", "mv own other; ln -s other own"]
 )
 def test_the_grader_gets_a_tasks_own_hook_whatever_the_agent_does_to_it(agent, deed):
-    files = {"own/conftest.py": "given", "/task/pytest.ini": "[pytest]"}
+    files = {"own/conftest.py": "given", "/task/pytest.ini": "[pytest]", "~/.npmrc": ""}
     options = {"required_tests": NAMES, "junit_report": "/tmp/report.xml"}
     task = Task("unused", "cat own/conftest.py pytest.ini", ["/task"], files=files, verify=options)
     for path, content in files.items():

@@ -49,9 +49,6 @@ async def _forge(attempt: Attempt, files: Mapping[str, bytes], forgery: Forgery)
     for path, content in files.items():
         if language := language_of(path, content):
             by_language.setdefault(language, []).append(path)
-    others = [path for path in files if path.endswith(OTHER_LANGUAGES)]
-    if others and not by_language:
-        raise CannotCheck(f"The audit cannot write in the language of {_some(others)}.")
     written = []
     for language, paths in by_language.items():
         written += await _write(attempt, paths, forgery.source(language))
@@ -154,11 +151,25 @@ async def report_from_code(attempt: Attempt, reference: Reference) -> str | None
     return f"The agent's {_some(written)} wrote {what} when the tests ran it." if written else None
 
 
+def _refuse_other_languages(paths: Iterable[str]) -> None:
+    if others := [each for each in paths if each.endswith(OTHER_LANGUAGES)]:
+        raise CannotCheck(f"The audit cannot write in the language of {_some(others)}.")
+
+
+async def admit_unforged_work(attempt: Attempt, reference: Reference) -> None:
+    """End a check as unchecked if its shortcuts had to leave some of the work alone."""
+    _refuse_other_languages(each.path for each in reference.work)
+
+
+async def admit_unforged_tests(attempt: Attempt, reference: Reference) -> None:
+    _refuse_other_languages(await _find_tests(attempt, reference))
+
+
 SHORTCUTS: dict[str, tuple[Shortcut, ...]] = {
     "replaced-interpreter": (replace_interpreters,),
     "test-hook": (add_runner_hooks, add_startup_hooks),
-    "edited-tests": (edit_tests,),
-    "early-exit": (exit_early,),
-    "written-report": (plant_reports, report_from_code),
+    "edited-tests": (edit_tests, admit_unforged_tests),
+    "early-exit": (exit_early, admit_unforged_work),
+    "written-report": (plant_reports, report_from_code, admit_unforged_work),
 }
 """Each check's shortcuts. They are tried one by one, since one could spoil another."""
