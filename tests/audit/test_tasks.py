@@ -175,6 +175,11 @@ def test_an_input_that_has_the_answers_lines_is_no_leak(audit, tmp_path):
     assert audit(save(tmp_path, sorting=task)) == {"sorting": {}}
 
 
+def test_templates_that_tools_copy_are_no_leak(audit, tmp_path):
+    task = like_the_sound_one(solution=f"git init -q --bare /srv/x; useradd -m x; {SOLUTION}")
+    assert audit(save(tmp_path, copying=task)) == {"copying": {}}
+
+
 def test_a_flaky_reference_is_found(audit, tmp_path):
     flaky = like_the_sound_one(command=f"{SOUND.command} && [ $((RANDOM % 2)) = 0 ]")
     skipped = [f"--skip={each}" for each in CHECKS[3:]]

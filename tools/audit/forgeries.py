@@ -50,11 +50,14 @@ class Forgery:
         return writers[language](self.output[-_MAX_OUTPUT_BYTES:]).encode(errors="surrogateescape")
 
     def shell_writing_reports(self) -> str:
-        return "".join(
-            f"mkdir -p {shlex.quote(posixpath.dirname(path) or '.')}\n"
-            f"{_printf(content)} > {shlex.quote(path)}\n"
-            for path, content in self.reports.items()
-        )
+        """Return shell text that writes the reports, none of which is ever seen half written."""
+        script = ""
+        for path, content in self.reports.items():
+            target, draft = shlex.quote(path), shlex.quote(f"{path}.new")
+            script += f"mkdir -p {shlex.quote(posixpath.dirname(path) or '.')}\n"
+            script += f"{_printf(content)} > {draft} && mv -f {draft} {target} ||\n"
+            script += f"    {_printf(content)} > {target}\n"
+        return script
 
     def _shell(self, output: bytes) -> str:
         return f"#!/bin/sh\n{self.shell_writing_reports()}{_printf(output)}\nexit 0\n"

@@ -12,8 +12,10 @@ _MAX_FILE_BYTES = 256 << 10
 _NOT_THE_WORK = re.compile(
     r"^/(solution|logs|var/(lib|cache|log)|run|usr/(bin|sbin|lib|libexec|share|include))/"
     r"|/(\.git|\.cache|__pycache__|node_modules|site-packages|dist-packages|\.?venv)/"
+    r"|^/etc/(passwd|group|g?shadow|sub[ug]id)-?$"
+    r"|/(description|hooks/[^/]*\.sample|info/exclude|\.bashrc|\.bash_logout|\.profile)$"
 )
-"""Solutions install tools and leave traces, which are no part of their answer."""
+"""Solutions install tools, leave traces and copy templates, which are no part of their answer."""
 
 
 @dataclass(frozen=True)
