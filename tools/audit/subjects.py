@@ -14,7 +14,7 @@ COMMAND_TIMEOUT_S = 900
 """The limit for each of the audit's own commands, and for a solution that has none of its own."""
 _MAX_MENTIONED_PATHS = 64
 _PATH = re.compile(
-    r"""(?<![\w./$}-]) (?:
+    r"""(?<![\w.:/$}-]) (?:
         [\w./-]*\w\.[A-Za-z]\w*                      # a name with an ending
       | \./[\w./-]+                                  # a path in the workdir
       | (?:(?<=>)|(?<=>[ ])) (?!/dev/) [A-Za-z/][\w./-]*  # where an output goes
