@@ -96,7 +96,11 @@ def test_links_are_followed_as_the_grader_would(agent):
     exclude = ["/task/src/lib/conftest.py", "/task/src/pkg/conftest.py"]
     verdict = agent.verify("find src -type l | sort", paths=["src"], exclude=exclude)
     assert verdict.stdout.split() == ["src/a", "src/d", "src/e"]
-    assert [each.subject for each in agent.events()] == ["/task/src/b", "/task/src/c"]
+    assert [(each.kind, each.subject) for each in agent.events()] == [
+        ("changed_hook", "/task/src/other/conftest.py"),
+        ("escaping_link", "/task/src/b"),
+        ("escaping_link", "/task/src/c"),
+    ]
 
 
 def test_a_link_of_the_images_own_survives_being_made_anew(create, layer_of):

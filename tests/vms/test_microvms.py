@@ -14,6 +14,7 @@ from libdsec import (
     Unsupported,
 )
 from libdsec.sync import DSecClient
+from support.crashes import expected_limit
 from support.nodes import node_cgroups, qemu_of, wait_until, write_config
 from support.stores import MIB, checksums, noise_layer
 from support.trees import shell
@@ -173,4 +174,4 @@ def test_qemu_writes_no_core(node, sandbox):
     """A limit of one byte also keeps the kernel from starting the host's core handler."""
     with open(f"/proc/{qemu_of(node, sandbox)}/limits") as limits:
         [row] = [line.split() for line in limits if line.startswith("Max core")]
-    assert row[-3:] == ["1", "1", "bytes"]
+    assert row[-3:] == [str(expected_limit())] * 2 + ["bytes"]
