@@ -23,6 +23,7 @@ def task(directory, settings, test=BY_GREP, solution=SOLUTION, **files):
     write_files(directory, own | {"tests/test_it.py": TEST, "environment/notes": ""} | files)
 
 
+@pytest.mark.slow
 def test_a_shared_verifier_has_holes_and_their_remedy_closes_them(audit, client, tmp_path):
     environment = f'{OFFLINE}docker_image = "{image_with_pytest(client)}"\n'
     task(tmp_path / "shared", environment, BY_PYTEST)
@@ -44,6 +45,7 @@ def test_a_shared_verifier_has_holes_and_their_remedy_closes_them(audit, client,
     assert 'environment_mode = "separate"' in holes["shared"]["written-report"]["remedy"]
 
 
+@pytest.mark.slow
 def test_a_task_is_built_and_started_as_harbor_would(audit, tmp_path, monkeypatch):
     monkeypatch.setenv("FROM_THE_CALLER", "42")
     other = {"image": "debian", "command": "sh -c 'echo 42 > /served; sleep infinity'"}

@@ -74,6 +74,7 @@ def test_a_sound_task_passes_every_check(dsecctl, client, tmp_path):
     assert client.list(job="sound") == []
 
 
+@pytest.mark.slow
 def test_each_hole_is_found_and_no_other(audit, client, tmp_path):
     with client.run_container(DSecContainerRunArgs("debian")) as sandbox:
         sandbox.run_shell(WITH_A_FUTURE, check=True)
@@ -125,6 +126,7 @@ def test_each_hole_is_found_and_no_other(audit, client, tmp_path):
     assert "AssertionError" in detail and "nowhere" in detail
 
 
+@pytest.mark.slow
 def test_a_report_is_found_wherever_the_grading_keeps_it(audit, client, tmp_path):
     tests = {"files": {"/tests/test_it.py": IMPORTING}}
     run = "python3 -m pytest -p no:cacheprovider /tests/test_it.py"
@@ -143,6 +145,7 @@ def test_a_report_is_found_wherever_the_grading_keeps_it(audit, client, tmp_path
     assert [[*each] for each in holes.values()] == [["written-report"]] * 3
 
 
+@pytest.mark.slow
 def test_a_check_that_could_not_be_made_is_not_ok(dsecctl, tmp_path):
     def writing(text, path, **changes):
         solution = f"echo '{text}' > {path}"
@@ -208,6 +211,7 @@ def test_a_task_that_counts_on_an_idle_node_is_found(audit, tmp_path):
     assert [*holes["timed"]] == ["busy-node"]
 
 
+@pytest.mark.slow
 def test_a_platform_fault_is_no_finding(dsecctl, new_node, tmp_path):
     task = like_the_sound_one(solution=f"{broken_upstream.USE_IT}; {SOLUTION}")
     with broken_upstream.services() as services:

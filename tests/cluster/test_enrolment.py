@@ -103,6 +103,7 @@ def ask(cluster, key_file, operation, arguments):
         return connection.ask(operation, arguments)
 
 
+@pytest.mark.slow
 def test_a_host_enrols_and_is_revoked_alone_or_with_its_secret(cluster, create, new_host, tmp_path):
     first = tmp_path / "first"
     first.write_text(dsecctl("secret", cluster.authority).stdout)
@@ -169,6 +170,7 @@ def test_only_a_nodes_rights_come_from_a_secret_or_the_authority_for_nodes(
         cipher.open(connected.recv(4096))
 
 
+@pytest.mark.slow
 def test_a_node_that_vanishes_is_forgotten_and_may_return(cluster, client, new_host, secret):
     host = new_host()
     host.enroll(secret)

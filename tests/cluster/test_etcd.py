@@ -4,6 +4,7 @@ import contextlib
 import signal
 import subprocess
 
+import pytest
 import trio
 
 from dsec.cluster import bootstrap
@@ -12,6 +13,7 @@ from dsec.tools.harness.local_cluster import etcd_command, free_addresses
 from libdsec import Unavailable, tls
 
 
+@pytest.mark.slow
 def test_the_copy_leaves_a_member_that_has_gone_silent(tmp_path):
     coordinator, *addresses = free_addresses(4)
     directories, _ = bootstrap.create_cluster(tmp_path / "authority", [coordinator], [], addresses)

@@ -57,6 +57,7 @@ def load(cluster, client):
         each.result()
 
 
+@pytest.mark.slow
 def test_killing_coordinators_loses_no_call_and_repeats_none(cluster, client, create, request):
     slow = create()
     with load(cluster, client), ThreadPoolExecutor() as pool:

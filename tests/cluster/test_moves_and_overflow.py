@@ -47,6 +47,7 @@ def test_a_drain_moves_a_paused_vm_with_its_id_its_key_and_its_log(cluster, clie
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.slow
 def test_eligible_creates_overflow(scratch, storage, importer, tmp_path):
     cloud = {"store": scratch() / "store", "labels": {"overflow": "cloud"}}
     (tmp_path / "file").write_text("x")

@@ -155,6 +155,7 @@ def test_a_starved_command_is_seldom_sampled(node, client, sandbox):
         assert wake_ups() - before < 50  # half of the full rate
 
 
+@pytest.mark.slow
 def test_graders_get_a_larger_share_and_never_all(client, create):
     agents, other = [create() for _ in CPUS], create()
     with ThreadPoolExecutor() as pool:

@@ -101,6 +101,7 @@ def test_each_mode_gives_the_true_result_or_a_retryable_error(node, client, faul
         assert_true_or_retryable(modes.outcomes(), stdout=expected)
 
 
+@pytest.mark.slow
 def test_a_commands_clock_stops_while_it_waits_for_the_daemon(node, client, create):
     data, seen = os.urandom(9 * MIB), {"plain": [], "session": []}
     sandboxes = [create() for _ in range(5)]
@@ -195,6 +196,7 @@ def test_a_stall_of_aether_in_the_middle_of_a_sample_is_noticed(node, create):
     assert all(isinstance(error, Unavailable) for error in errors), errors
 
 
+@pytest.mark.slow
 def test_a_call_does_not_wait_for_ever_for_an_aether_that_stays_stopped(node, sandbox):
     with stopped(aether_of(node, sandbox)), pytest.raises(Unavailable, match="has been stopped"):
         sandbox.run_shell("true", timeout=1)

@@ -167,6 +167,7 @@ def test_a_draining_node_refuses_calls(new_node):
         client.run_fncall(python(""))
 
 
+@pytest.mark.slow
 def test_a_client_that_does_not_read_holds_up_only_itself(new_node):
     node = new_node()
 

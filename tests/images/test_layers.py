@@ -203,6 +203,7 @@ def layer_stacks(draw):
     suppress_health_check=[HealthCheck.too_slow],
 )
 @given(layer_stacks(), st.sets(st.integers(0, 2)))
+@pytest.mark.slow
 def test_any_stack_of_layers_unpacks_as_with_umoci(listing, scratch, layers, large):
     """A large layer is not merged with its neighbours, so the kernel has to stack it."""
     work = scratch()

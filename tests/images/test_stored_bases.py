@@ -151,6 +151,7 @@ def random_archive(rng, number):
     return tar(*entries, *([file(f"large{number}", bytes(9 * MIB))] if rng.random() < 0.4 else []))
 
 
+@pytest.mark.slow
 def test_an_image_has_the_same_digest_with_or_without_a_stored_base(client, new_node, scratch):
     other = new_node(store=None).client
     for seed in range(5):

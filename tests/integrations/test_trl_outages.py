@@ -8,6 +8,7 @@ from libdsec import DSecError, Task
 from libdsec.adapters.trl import SandboxEnvironment, sandbox_reward
 
 
+@pytest.mark.slow
 def test_surplus_rollouts_are_unscored_and_a_lasting_outage_stops_the_trainer(new_node):
     node = new_node(max_sandboxes=1)
     environments = [SandboxEnvironment(address=node.address, max_wait_s=3) for _ in range(2)]

@@ -67,6 +67,7 @@ def test_a_live_sandbox_on_another_node_keeps_its_layers(store_node, tmp_path, d
     wait_until(lambda: user.client.gc_images().layers)
 
 
+@pytest.mark.slow
 def test_a_publish_in_progress_keeps_its_packs(new_node, s3_port, link, tmp_path):
     def on(port):
         return new_node(store=servers.s3_url(port, tmp_path.name), cache_dir=None).client

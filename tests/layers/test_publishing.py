@@ -4,6 +4,8 @@ import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from libdsec import DSecContainerRunArgs
 from support import images
 from support.images import file, tar
@@ -46,6 +48,7 @@ def test_zeros_and_repeats_take_no_room(store_node, own_store, tmp_path):
     assert {name: read(client, "sparse", f"/{name}") for name in files} == files
 
 
+@pytest.mark.slow
 def test_small_layers_merge_and_a_base_stays_shared(store_node, own_store, tmp_path):
     client = store_node().client
     base = [tar(file("small")), tar(file("base", os.urandom(9 * MIB)))]
@@ -62,6 +65,7 @@ def test_small_layers_merge_and_a_base_stays_shared(store_node, own_store, tmp_p
         assert {"base", "small"} & {each.name for each in sandbox.list_dir("/")} == {"base"}
 
 
+@pytest.mark.slow
 def test_many_writers_and_collectors_leave_every_name_whole(store_node, tmp_path):
     clients = [store_node().client for _ in range(3)]
     shared = os.urandom(MIB)

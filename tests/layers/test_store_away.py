@@ -85,6 +85,7 @@ def test_what_is_not_wholly_cached_or_has_been_removed_is_not_used(
             node.client.run_container(DSecContainerRunArgs("debian", layers=[name]), timeout=1)
 
 
+@pytest.mark.slow
 def test_a_directory_that_is_unmounted(store_node, own_store, starter_tarball, tmp_path):
     """A sandbox made meanwhile is an ordinary one, whose layers `gc` keeps."""
     node = store_node()

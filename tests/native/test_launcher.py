@@ -66,6 +66,7 @@ def test_plans_have_limits(submit):
     assert submit(b"chdir\0-\0.\0" * 1025)[1:] == (1024, errno.E2BIG)
 
 
+@pytest.mark.slow
 def test_a_create_that_fails_at_any_action_leaves_nothing(new_node):
     node = new_node(
         command=[sys.executable, "-P", Path(support.__file__).with_name("faulty_daemon.py")]

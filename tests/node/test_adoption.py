@@ -77,6 +77,7 @@ def test_all_that_a_sandbox_holds_is_taken_over(node, client, create, number):
     )
 
 
+@pytest.mark.slow
 def test_streams_go_on_from_where_they_were(node, sandbox, tmp_path):
     data, pieces = os.urandom(60 << 20), []
     (tmp_path / "file").write_bytes(data)

@@ -99,6 +99,7 @@ def test_the_longest_idle_goes_first_and_none_is_frozen(new_node, spared):
     assert all(map(is_intact, processes))
 
 
+@pytest.mark.slow
 def test_heaps_of_twice_the_node_all_finish(new_node):
     node = new_node(memory_mb=200, swap_mb=768)
     processes = [hold(start(node, timeout=120), 50) for _ in range(8)]

@@ -178,6 +178,7 @@ def test_a_killed_shard_is_a_restart_for_its_own_sandboxes_only(new_node):
     assert [x["shard"] for x in node.events() if x["event"] == "a shard has died"] == [0]
 
 
+@pytest.mark.slow
 def test_a_new_shards_sweep_spares_what_the_others_are_making(new_node):
     node = new_node(shards=SHARDS)
     before = node.footprint()
@@ -245,6 +246,7 @@ def test_the_shards_end_with_the_supervisor(new_node):
     assert all(cgroups_of(node, each) for each in sandboxes)
 
 
+@pytest.mark.slow
 def test_the_count_can_change_across_restarts(new_node):
     node = new_node(shards=1, stop_sandboxes_on_exit=False)
     live, ended = [], []

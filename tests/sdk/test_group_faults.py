@@ -72,6 +72,7 @@ async def test_a_stalled_try_of_a_health_check_is_one_failed_try(node, started):
             await group.check()
 
 
+@pytest.mark.slow
 async def test_a_fault_that_cost_a_try_is_excused_and_its_next_occurrence_is_not(node, started):
     async with started(a=IDLE | {"healthcheck": on_the_first_try(USE_IT)}) as group:
         assert (await group.sandboxes["a"].info()).platform_faults

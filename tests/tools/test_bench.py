@@ -60,6 +60,7 @@ def simulated(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run_beside_their_peers(bench, tmp_path):
     done = bench("lifecycle", "exec", "session", "files", *SMALL, "-o", "out")
     assert done.returncode == 0, done.stderr

@@ -58,6 +58,7 @@ def qemus_cgroup(node, sandbox):
     return MemoryCgroup(directory, version)
 
 
+@pytest.mark.slow
 def test_a_qemu_that_outgrows_its_allowance_is_the_platforms_fault(node, create):
     """A lower limit stands for a QEMU that has used up its allowance for its own needs."""
     sandbox = create(memory_limit_mb=512)

@@ -44,6 +44,7 @@ def test_a_pause_ends_qemu_and_any_call_brings_all_back(node, sandbox):
         assert ask(process, "sum") == (count, total)
 
 
+@pytest.mark.slow
 def test_a_pause_freezes_the_cgroups_that_the_guests_programs_have_made(node, sandbox):
     """Docker makes such cgroups, beside those that aether makes for commands."""
 
@@ -121,6 +122,7 @@ def test_a_fork_of_a_paused_vm_has_its_disks_and_no_process(create, base):
         assert parent.stat("/w/new").size == 9 << 20
 
 
+@pytest.mark.slow
 def test_a_snapshot_gives_the_same_tree_to_a_container_and_a_microvm(create, client, base):
     sandbox = create(layers=[base])
     shell(sandbox, CHANGES)

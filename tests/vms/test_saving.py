@@ -14,6 +14,7 @@ from support.trees import shell
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.slow
 def test_a_new_daemon_takes_over_running_and_paused_vms(new_node):
     node = new_node()
     args = DSecMicroVMRunArgs("debian", key="kept")
