@@ -167,4 +167,7 @@ class OutageLog:
         found += rows("store", "stalled", "its layers waited for a store that had stalled", stalled)
         found += rows("store", "slow", "its layers waited for a store that was slow", slow)
         own = self._own_stalls.copy()
-        return found + rows("layer_server", "stalled", "the layer server stopped answering", own)
+        # A command that has stood still may yet fail for the time that it has lost.
+        for effect in ("stalled", "slow"):
+            found += rows("layer_server", effect, "the layer server stopped answering", own)
+        return found

@@ -98,6 +98,20 @@ def test_a_timeout_is_the_platforms_only_if_the_store_took_the_time(s3_node, lin
         sandbox.run_shell("cat /data/010", timeout=1)
 
 
+@pytest.mark.parametrize("has_a_job", [False, True])
+def test_standing_still_excuses_a_stall_only_if_no_job_has_waited(s3_node, link, data, has_a_job):
+    sandbox = s3_node().client.run_container(data.args)
+    sandbox.run_shell("cat /dev/null; sleep 0")  # These programs are cached from here on.
+    link.set("stalled")
+    if has_a_job:
+        sandbox.run_shell("(sleep 0.5; cat /data/010) >/dev/null 2>&1 &")
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(sandbox.run_shell, "cat /data/010 >/dev/null; sleep 1")
+        time.sleep(4)
+        link.set(None)
+        assert isinstance(reading.exception(), Unavailable) == has_a_job
+
+
 def test_a_create_while_the_store_is_away(s3_node, link, data):
     node = s3_node(store_patience_s=0.5)
     link.set("cut")

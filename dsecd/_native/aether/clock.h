@@ -27,7 +27,7 @@ struct clock {
     uint64_t io_waiting_since, daemon_waiting_since; /* 0 while the command does not wait */
     struct {
         uint64_t first_cpu_ns, cpu_ns, command_cpu_ns, io_ns, bytes_moved, overslept_ns;
-        uint64_t credit_ns, host_answers;
+        uint64_t credit_ns, host_answers, others_cpu_ns;
     } seen;
 };
 
