@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dsec.lazyfs.layer_view import Found, LayerView, is_within
+from dsec.lazyfs.layer_view import OWN_MOUNT_POINTS, Found, LayerView, is_within
 from libdsec.errors import InvalidArgument
 
 MAX_DIFFERENCES = 200_000
@@ -19,10 +19,6 @@ MAX_CONTENT_BYTES = 64 << 20
 
 _MAX_PATH_BYTES = 3500
 """Nothing below a longer path is looked at, as the kernel would soon refuse the whole path."""
-_MOUNT_POINTS = frozenset(
-    ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
-)
-"""A sandbox makes those of these that its image lacks."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +76,7 @@ class _Comparison:
             path = left.pop()
             old, new = self._before.find(path), self._after.find(path)
             is_untouched = old and new and old.layers == new.layers
-            if is_untouched or path in _MOUNT_POINTS:
+            if is_untouched or path in OWN_MOUNT_POINTS:
                 continue
             if _differs(path, old, new):
                 yield Difference(

@@ -13,6 +13,9 @@ from typing import NamedTuple
 from dsec.lazyfs.building.tree import OPAQUE
 from libdsec.rooted_paths import resolve
 
+OWN_MOUNT_POINTS = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
+"""Every sandbox has mounts of its own at these paths, and makes those that its image lacks."""
+
 
 def is_whiteout(info: os.stat_result) -> bool:
     return stat.S_ISCHR(info.st_mode) and not info.st_rdev

@@ -73,7 +73,7 @@ class Verdict(Result):
     changed_hooks: list[str] = field(default_factory=list)
     """The files that a test runner loads by itself, and that the agent has changed."""
     left_out_hooks: list[str] = field(default_factory=list)
-    """Those of them that the grader had as the image has them."""
+    """Those of them that the grader had as they were before the agent's work."""
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,13 @@ from dsec.dsecd.common.blocking import run_blocking
 from dsec.dsecd.host import volumes
 from dsec.dsecd.host.host import Host
 from dsec.isolation.backend import Guards, Mount
-from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within
+from dsec.lazyfs.layer_view import OWN_MOUNT_POINTS, LayerView, ancestors_of, is_within
 from libdsec import checks
 from libdsec.errors import InvalidArgument, Unavailable
 from libdsec.results import SandboxInfo
 
 MAX_MOUNTS = 64
 _MAX_TARGET_BYTES = 1024
-_RESERVED = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 _KEYS = {
     "tmpfs": {"size_mb", "mode", "uid", "gid", "noexec"},
     "volume": {"name"},
@@ -61,7 +60,7 @@ def _overlap(one: str, other: str) -> bool:
 def _mount(view: LayerView, info: SandboxInfo, given: dict[str, Any]) -> Mount:
     kind, target = given["type"], given["target"]
     real = view.resolve(target)
-    if not real or any(_overlap(real, each) for each in _RESERVED):
+    if not real or any(_overlap(real, each) for each in OWN_MOUNT_POINTS):
         raise InvalidArgument(f"nothing can be mounted at {target!r}")
     found = view.find(real)
     if kind == "own" and found is None:

@@ -6,11 +6,9 @@ import re
 import stat
 from collections.abc import Sequence
 
-from dsec.lazyfs.layer_view import LayerView, ancestors_of, is_within
+from dsec.lazyfs.layer_view import OWN_MOUNT_POINTS, LayerView, ancestors_of, is_within
 from dsec.lazyfs.snapshots.inodes import Directory, descend
 
-# A sandbox has mounts of its own there, so what the image has says nothing about the grader.
-_NOT_FROM_THE_IMAGE = ("/dev", "/proc", "/sys", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 _NAMED_AS_TESTS = re.compile(r"/(_*tests?_*|test[_-][^/]*|[^/]*[_.-]tests?(\.\w+)?)(/|$)")
 _ELF = b"\x7fELF"
 
@@ -54,7 +52,8 @@ class LinkTargets:
     def may_pass(self, path: str) -> bool:
         """Tell whether the grader has the image's own directory or link there, on a link's way."""
         found = self._image.find(path)
-        if not found or is_within(path, _NOT_FROM_THE_IMAGE):
+        # What the image has at a mount point says nothing about what the grader finds there.
+        if not found or is_within(path, OWN_MOUNT_POINTS):
             return False
         # A directory of the tests would take the place of the image's link or file.
         return stat.S_ISDIR(found.info.st_mode) or not self._tests.find(path)
