@@ -112,6 +112,23 @@ def test_standing_still_excuses_a_stall_only_if_no_job_has_waited(s3_node, link,
         assert isinstance(reading.exception(), Unavailable) == has_a_job
 
 
+@pytest.mark.parametrize("exit_code", [0, 1])
+def test_a_failure_is_no_result_if_a_stalled_layer_server_took_the_time(s3_node, data, exit_code):
+    node = s3_node()
+    sandbox = node.client.run_container(data.args)
+    sandbox.run_shell("cat /dev/null")  # These programs are cached from here on.
+    os.kill(server := node.layer_server(), signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(sandbox.run_shell, f"cat /data/010 >/dev/null; exit {exit_code}")
+        time.sleep(4)
+        os.kill(server, signal.SIGCONT)
+    if exit_code == 0:
+        assert reading.result().exit_code == 0
+    else:
+        with pytest.raises(Unavailable, match="the layer server stopped answering"):
+            reading.result()
+
+
 def test_a_create_while_the_store_is_away(s3_node, link, data):
     node = s3_node(store_patience_s=0.5)
     link.set("cut")

@@ -19,11 +19,13 @@ pytestmark = pytest.mark.slow
 
 OUTAGE_S = 5
 WAITS_FOR_READ = "sha256sum /data/003"
-# This command abandons its read, and hides that, after some 2 s of waiting. A plain timeout would
-# also expire on a machine that is merely busy.
+# This command abandons its read, and hides that, after a single wait of some 2 s. A plain timeout,
+# or a sum of several waits, would also expire on a machine that is merely busy.
 ABANDONS_READ = """sha256sum /data/009 & waits=0
 while kill -0 $! 2>/dev/null; do
-    grep -qs '^State:.D' /proc/$!/status && waits=$((waits + 1))
+    earlier=$now now=$(grep -sE '^(State|voluntary_ctxt_switches):' /proc/$!/status)
+    case $now in *'disk sleep'*) ;; *) now= ;; esac
+    if [ -n "$now" ] && [ "$now" = "$earlier" ]; then waits=$((waits + 1)); else waits=0; fi
     [ $waits -lt 18 ] || { kill -9 $!; echo gave up; exit 0; }
     sleep .1
 done"""
