@@ -31,6 +31,9 @@ IMAGES, MAX_ALIVE = 16, {"container": 24, "microvm": 1, "vm": 1}
 SHARE_WITH_KILLS = 0.4
 """One daemon then runs to the end, so that its memory can be watched."""
 MAX_GROWTH_MIB = 2
+READINGS_PER_WINDOW = 30
+"""The daemon's memory is read each second. It gives back what it has freed only every 20 s, so the
+lowest reading of a longer window shows what it holds on to."""
 LEAST_SHARE_DONE = {"container": 0.8, "batches of calls": 0.8, "microvm": 0.4, "vm": 0.4}
 """An emulated VM lives about as long as the time between two faults, and each stall touches it."""
 KILLS, OUTAGES, STALLS = "daemon kills", "store outages", "stalls"
@@ -249,8 +252,12 @@ class Soak:
                 await asyncio.to_thread(self.kill_a_process)
                 self.counts[KILLS] += 1
         pids = await asyncio.to_thread(self.node.pids)
+        readings = []
         while await asyncio.sleep(1, True) and self.share < 1:
-            self.memory.append(max(map(resident_mib, pids)))
+            readings.append(max(map(resident_mib, pids)))
+            if len(readings) == READINGS_PER_WINDOW:
+                self.memory.append(min(readings))
+                readings.clear()
 
     async def outages(self):
         while await asyncio.sleep(self.chance.uniform(20, 70), True) and self.share < 1:
@@ -326,9 +333,10 @@ def test_the_soak(request, soak_setup):
     finally:
         print(*(f"\n{count:8} {name}" for name, count in sorted(soak.counts.items())))
     third = len(soak.memory) // 3
+    assert third, "too few readings of the daemon's memory; give it more minutes"
     thirds = [statistics.median(soak.memory[n * third : (n + 1) * third]) for n in range(3)]
     print("The last daemon's MiB, in each third of its life:", *(f"{x:.1f}" for x in thirds))
-    print("And in each half of a minute:", *(f"{x:.1f}" for x in soak.memory[::30]))
+    print("And in each half of a minute:", *(f"{x:.1f}" for x in soak.memory))
     with contextlib.suppress(AssertionError):  # pools and templates are kept for a while
         wait_until(lambda: not left_behind(before, node.footprint(), shards), 400)
 
