@@ -16,7 +16,8 @@ LEAST_SLOW_S = 0.25
 _BUSY_BYTES_PER_S = 10e6
 _LEAST_STALL_S = 1.0
 """A store that keeps one read waiting this long has stalled, and so has a server that pauses."""
-_HEARTBEAT_INTERVAL_S = 0.2
+_BEATS_IN_A_STALL = 5
+_HEARTBEAT_INTERVAL_S = _LEAST_STALL_S / _BEATS_IN_A_STALL
 
 Row = tuple[str, str, str, float, float]
 """An outage as the daemon gets it: the part, the effect, the cause, the start and the end."""
@@ -36,6 +37,8 @@ class Wait:
     start: float
     fetched_before: float
     has_failed: bool = False
+    has_met_a_stall: bool = False
+    """Whether the store stalled during it, however much it brought before or afterwards."""
 
 
 def _append(spans: deque[_Span], new: _Span, merge_within_s: float) -> None:
@@ -59,6 +62,7 @@ class OutageLog:
         self._waits: dict[Wait, str] = {}
         self._requests: dict[object, float] = {}
         self._last_slow_answer = self._recovered_at = 0.0
+        self._fetched_at_beats = deque[tuple[float, float]](maxlen=_BEATS_IN_A_STALL + 1)
         counters.values[Counter.HEARTBEAT] = time.monotonic()
 
     def run_heartbeat(self) -> None:
@@ -67,15 +71,33 @@ class OutageLog:
         Run this in a thread of its own. A flood of reads can hold up the event loop, and an agent
         could cause that.
         """
-        values = self._counters.values
         while True:
             time.sleep(_HEARTBEAT_INTERVAL_S)
-            before = values[Counter.HEARTBEAT]
-            now = time.monotonic()
-            if now - before >= _LEAST_STALL_S:
-                self._own_stalls.append(_Span(before, now))
-                values[Counter.LAST_STALL] = now
-            values[Counter.HEARTBEAT] = now
+            self.beat()
+
+    def beat(self) -> None:
+        """Make one heartbeat, and look for a stall of the server or of the store."""
+        values = self._counters.values
+        before = values[Counter.HEARTBEAT]
+        now = time.monotonic()
+        if now - before >= _LEAST_STALL_S:
+            self._own_stalls.append(_Span(before, now))
+            values[Counter.LAST_STALL] = now
+        values[Counter.HEARTBEAT] = now
+        self._mark_stalled_waits(now)
+
+    def _mark_stalled_waits(self, now: float) -> None:
+        """Mark the waits that the store has kept up through the last few beats.
+
+        A store that recovers delivers its backlog at once. Over a whole wait, it can then seem to
+        have been merely busy.
+        """
+        self._fetched_at_beats.append((now, self._counters.values[Counter.FETCHED_BYTES]))
+        since, fetched_before = self._fetched_at_beats[0]
+        if now - since >= _LEAST_STALL_S and self._is_store_slow(since, fetched_before, now):
+            for wait in self._waits.copy():
+                if wait.start <= since:
+                    wait.has_met_a_stall = True
 
     def note_failure(self, digest: str, cause: str) -> bool:
         """Record a failed read, and return whether it begins a new run of failures.
@@ -104,13 +126,18 @@ class OutageLog:
                 self._last_slow_answer = now
             del self._requests[token]
 
-    def _is_caused_by_store(self, wait: Wait, now: float) -> bool:
-        fetched = self._counters.values[Counter.FETCHED_BYTES] - wait.fetched_before
-        seconds = now - wait.start
-        if wait.has_failed or seconds < LEAST_SLOW_S or fetched > seconds * _BUSY_BYTES_PER_S:
-            return wait.has_failed
+    def _is_store_slow(self, since: float, fetched_before: float, now: float) -> bool:
+        fetched = self._counters.values[Counter.FETCHED_BYTES] - fetched_before
+        seconds = now - since
+        if seconds < LEAST_SLOW_S or fetched > seconds * _BUSY_BYTES_PER_S:
+            return False
         oldest = min(self._requests.copy().values(), default=now)
-        return now > oldest + LEAST_SLOW_S or self._last_slow_answer > wait.start
+        return now > oldest + LEAST_SLOW_S or self._last_slow_answer > since
+
+    def _is_caused_by_store(self, wait: Wait, now: float) -> bool:
+        if wait.has_failed or wait.has_met_a_stall:
+            return True
+        return self._is_store_slow(wait.start, wait.fetched_before, now)
 
     @contextlib.contextmanager
     def waiting(self, digest: str) -> Iterator[Wait]:

@@ -5,6 +5,7 @@ import dataclasses
 import os
 import random
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -110,6 +111,42 @@ def test_standing_still_excuses_a_stall_only_if_no_job_has_waited(s3_node, link,
         time.sleep(4)
         link.set(None)
         assert isinstance(reading.exception(), Unavailable) == has_a_job
+
+
+@pytest.mark.parametrize("in_a_session", [False, True])
+@pytest.mark.parametrize("job_is_older", [False, True])
+def test_a_job_that_still_waits_when_a_command_has_its_data_is_a_fault(
+    s3_node, link, data, monkeypatch, job_is_older, in_a_session
+):
+    sandbox = s3_node().client.run_container(data.args)
+    shell = sandbox.session() if in_a_session else sandbox
+    shell.run_shell("cat /dev/null; sleep 0")  # These programs are cached from here on.
+    # The job's request is held at the first gate, and the command's at the second.
+    gates, job_has_asked = [threading.Event()], threading.Event()
+
+    def pass_on(piece, *, is_answer):
+        gate = gates[-1]
+        if not job_has_asked.is_set():
+            gates.append(threading.Event())
+            job_has_asked.set()
+        gate.wait(30)
+        return piece
+
+    monkeypatch.setattr(link, "pass_on", pass_on)
+    job, read = "cat /data/010 >/dev/null 2>&1 &", "sleep 0.2; cat /data/001 >/dev/null"
+
+    def work():
+        for script in [job, read] if job_is_older else [f"{job} {read}"]:
+            shell.run_shell(script)
+
+    with ThreadPoolExecutor() as pool:
+        working = pool.submit(work)
+        assert job_has_asked.wait(30)
+        time.sleep(3)
+        gates[1].set()
+        error = working.exception()
+        gates[0].set()
+    assert isinstance(error, Unavailable) and "store that had stalled" in str(error)
 
 
 @pytest.mark.parametrize("exit_code", [0, 1])

@@ -129,24 +129,34 @@ uint64_t cgroup_sandbox_cpu_ns(void)
     return total;
 }
 
-uint64_t cgroup_others_cpu_ns(const struct cgroup *own)
+static uint64_t io_wait_ns(int directory, const char *file)
 {
-    uint64_t total = cpu_of_removed_ns;
-    for (const struct cgroup *cgroup = cgroup_tree.first; cgroup; cgroup = cgroup->next)
-        if (cgroup != own)
-            total += used_cpu_ns(cgroup);
-    if (own->has_background)
-        total += 1000 * read_number(own->directory, BACKGROUND "/cpu.stat", "usage_usec ", 0);
-    return total;
+    /* The first total is that of "some": at least one process waited. */
+    char text[512] = {0};
+    scoped_fd fd = openat(directory, file, O_RDONLY | O_CLOEXEC);
+    const char *total = read(fd, text, sizeof text - 1) > 0 ? strstr(text, "total=") : NULL;
+    return total ? 1000 * strtoull(total + strlen("total="), NULL, 10) : CGROUP_UNKNOWN;
 }
 
 uint64_t cgroup_sandbox_io_wait_ns(void)
 {
-    /* The first total is that of "some": at least one process waited. */
-    char text[512] = {0};
-    scoped_fd fd = openat(cgroup_tree.setup.commands, "io.pressure", O_RDONLY | O_CLOEXEC);
-    const char *total = read(fd, text, sizeof text - 1) > 0 ? strstr(text, "total=") : NULL;
-    return total ? 1000 * strtoull(total + strlen("total="), NULL, 10) : CGROUP_UNKNOWN;
+    return io_wait_ns(cgroup_tree.setup.commands, "io.pressure");
+}
+
+uint64_t cgroup_others_io_wait_ns(const struct cgroup *own)
+{
+    uint64_t total = 0;
+    for (const struct cgroup *cgroup = cgroup_tree.first; cgroup; cgroup = cgroup->next) {
+        if (cgroup == own && !own->has_background)
+            continue;
+        const char *file = cgroup == own ? BACKGROUND "/io.pressure" : "io.pressure";
+        uint64_t waited = io_wait_ns(cgroup->directory, file);
+        if (waited != CGROUP_UNKNOWN)
+            total += waited;
+        else if (!cgroup_is_empty(cgroup))
+            return CGROUP_UNKNOWN;
+    }
+    return total;
 }
 
 struct cgroup_usage cgroup_usage(struct cgroup *cgroup)

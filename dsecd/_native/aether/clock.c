@@ -97,29 +97,34 @@ static void follow_wait(const struct clock *clock, bool is_waiting, bool has_run
         *moved_on_at = monotonic_ns();
 }
 
-static bool has_long_waited_for_io(const struct clock *clock, uint64_t now)
+/* Record that the sandbox has not simply stood still in a wait for I/O that began at `since`. */
+static void note_held_up_process(struct clock *clock, uint64_t since)
 {
-    return clock->io_waiting_since && now - clock->io_waiting_since >= MIN_STALL;
+    uint64_t *moved_on_at = &clock->op->result.waits.io_moved_on_at;
+    uint64_t began = monotonic_ns() - (now_ns() - since);
+    *moved_on_at = MIN(*moved_on_at ?: began, began);
 }
 
 /*
- * A process outside the command may have been held up too, and its failure shows in no result. So
- * if one runs in a long wait for I/O, even at its very end, the sandbox has not simply stood still.
+ * A process outside the command may wait for I/O too. It can then miss a deadline of its own, even
+ * after the command has ended, and its failure shows in no result.
  */
-static void follow_other_processes(struct clock *clock, uint64_t now)
+static void follow_other_processes(struct clock *clock)
 {
     if (!clock->io_waiting_since)
         return;
-    uint64_t before = clock->seen.others_cpu_ns;
-    clock->seen.others_cpu_ns = cgroup_others_cpu_ns(clock->cgroup);
+    uint64_t before = clock->seen.others_io_ns;
+    uint64_t waited = clock->seen.others_io_ns = cgroup_others_io_wait_ns(clock->cgroup);
     bool is_first_sample = clock->io_waiting_since == clock->last_sampled;
-    if (is_first_sample || clock->seen.others_cpu_ns == before)
-        return;
-    if (has_long_waited_for_io(clock, now)) {
-        uint64_t *moved_on_at = &clock->op->result.waits.io_moved_on_at;
-        uint64_t wait_began = monotonic_ns() - (now - clock->io_waiting_since);
-        *moved_on_at = MIN(*moved_on_at ?: wait_began, wait_began);
-    }
+    if (!is_first_sample && (waited != before || waited == CGROUP_UNKNOWN))
+        note_held_up_process(clock, clock->io_waiting_since);
+}
+
+void clock_note_leftovers(struct clock *clock, pid_t main_process)
+{
+    bool has_long_waited = clock->op->result.waits.io_ns >= MIN_STALL;
+    if (has_long_waited && cgroup_signal_others(clock->cgroup, main_process, 0))
+        note_held_up_process(clock, clock->started);
 }
 
 /*
@@ -157,7 +162,7 @@ static void sample(struct clock *clock)
         /* With no pressure accounting, the command may have been waiting all the time. */
         bool waits_for_io = io_ns != clock->seen.io_ns || io_ns == CGROUP_UNKNOWN;
         follow_wait(clock, waits_for_io, has_run, &clock->io_waiting_since, &waits->io_moved_on_at);
-        follow_other_processes(clock, now);
+        follow_other_processes(clock);
         sample_daemon(clock, now - clock->last_sampled);
     } else {
         clock->has_sampled = true;
@@ -221,7 +226,8 @@ static uint64_t next_interval(const struct clock *clock, uint64_t now)
     if (clock->cpu_wait.is_under_pressure)
         return cpu_wait_next_interval(&clock->cpu_wait, now);
     /* A program that gives up just before a stall ends must not look as if the end had woken it. */
-    if (has_long_waited_for_io(clock, now) && !clock->op->result.waits.io_moved_on_at)
+    bool has_long_waited = clock->io_waiting_since && now - clock->io_waiting_since >= MIN_STALL;
+    if (has_long_waited && !clock->op->result.waits.io_moved_on_at)
         return SHORTEST_INTERVAL;
     uint64_t interval = MIN((now - clock->started) / 8, LONGEST_INTERVAL);
     if (clock->timeout_ns)

@@ -27,7 +27,7 @@ struct clock {
     uint64_t io_waiting_since, daemon_waiting_since; /* 0 while the command does not wait */
     struct {
         uint64_t first_cpu_ns, cpu_ns, command_cpu_ns, io_ns, bytes_moved, overslept_ns;
-        uint64_t credit_ns, host_answers, others_cpu_ns;
+        uint64_t credit_ns, host_answers, others_io_ns;
     } seen;
 };
 
@@ -48,3 +48,9 @@ void clock_stop(struct clock *clock);
  */
 extern int clock_is_in_guest;
 void clock_give_credit(uint64_t nanoseconds, bool is_answer);
+
+/*
+ * Call this when a command has ended. Whatever it leaves running may have shared its waits for I/O,
+ * and may yet fail of them.
+ */
+void clock_note_leftovers(struct clock *clock, pid_t main_process);

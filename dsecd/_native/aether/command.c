@@ -65,6 +65,7 @@ static void on_ended(struct process *process)
 {
     struct command *command = OWNER(process, struct command, process);
     clock_stop(&command->clock);
+    clock_note_leftovers(&command->clock, process->pid);
     if (main_process_has_id(command->op.id) || command == init)
         main_process_set(0);
     if (command == init) {

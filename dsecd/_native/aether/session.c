@@ -112,6 +112,7 @@ static bool release_background(struct exec *exec)
     struct session *session = exec->session;
     if (!signal_others(session, 0))
         return true;
+    clock_note_leftovers(&exec->clock, session->process.pid);
     uint64_t waited = now_ns() - exec->phase_began;
     if (waited < OUTPUT_TIMEOUT)
         return false;
