@@ -80,6 +80,8 @@ uint64_t cgroup_sample_cpu_wait(struct cgroup *cgroup, struct cpu_wait *wait, ui
 uint64_t cgroup_command_cpu_ns(const struct cgroup *cgroup) { return 0; }
 uint64_t cgroup_sandbox_cpu_ns(void) { return 0; }
 uint64_t cgroup_sandbox_io_wait_ns(void) { return 0; }
+uint64_t cgroup_others_cpu_ns(const struct cgroup *own) { return 0; }
+uint64_t cgroup_others_io_wait_ns(const struct cgroup *own) { return 0; }
 void cgroup_prepare(void) {}
 int cgroup_acquire(struct cgroup **cgroup) { return -ENOSYS; }
 void cgroup_release(struct cgroup *cgroup) {}

@@ -113,10 +113,18 @@ def test_standing_still_excuses_a_stall_only_if_no_job_has_waited(s3_node, link,
         assert isinstance(reading.exception(), Unavailable) == has_a_job
 
 
-@pytest.mark.parametrize("in_a_session", [False, True])
-@pytest.mark.parametrize("job_is_older", [False, True])
+@pytest.mark.parametrize(
+    ("in_a_session", "scripts"),
+    [
+        (False, ["{job}", "{read}"]),
+        (False, ["{job} {read}"]),
+        (True, ["{job}", "{read}"]),
+        (True, ["{job} {read}"]),
+        (True, ["{job} {read}; exit"]),
+    ],
+)
 def test_a_job_that_still_waits_when_a_command_has_its_data_is_a_fault(
-    s3_node, link, data, monkeypatch, job_is_older, in_a_session
+    s3_node, link, data, monkeypatch, in_a_session, scripts
 ):
     sandbox = s3_node().client.run_container(data.args)
     shell = sandbox.session() if in_a_session else sandbox
@@ -136,8 +144,8 @@ def test_a_job_that_still_waits_when_a_command_has_its_data_is_a_fault(
     job, read = "cat /data/010 >/dev/null 2>&1 &", "sleep 0.2; cat /data/001 >/dev/null"
 
     def work():
-        for script in [job, read] if job_is_older else [f"{job} {read}"]:
-            shell.run_shell(script)
+        for script in scripts:
+            shell.run_shell(script.format(job=job, read=read))
 
     with ThreadPoolExecutor() as pool:
         working = pool.submit(work)

@@ -129,6 +129,17 @@ uint64_t cgroup_sandbox_cpu_ns(void)
     return total;
 }
 
+uint64_t cgroup_others_cpu_ns(const struct cgroup *own)
+{
+    uint64_t total = cpu_of_removed_ns;
+    for (const struct cgroup *cgroup = cgroup_tree.first; cgroup; cgroup = cgroup->next)
+        if (cgroup != own)
+            total += used_cpu_ns(cgroup);
+    if (own->has_background)
+        total += 1000 * read_number(own->directory, BACKGROUND "/cpu.stat", "usage_usec ", 0);
+    return total;
+}
+
 static uint64_t io_wait_ns(int directory, const char *file)
 {
     /* The first total is that of "some": at least one process waited. */

@@ -39,5 +39,6 @@ uint64_t cgroup_sandbox_io_wait_ns(void);
 /* Return what the cgroup has used since it was acquired, or since the last call. */
 struct cgroup_usage cgroup_usage(struct cgroup *cgroup);
 
-/* Add up the waits for I/O of all processes but those of the command in this cgroup. */
+/* These two count all the sandbox's processes but those of the command in this cgroup. */
+uint64_t cgroup_others_cpu_ns(const struct cgroup *own);
 uint64_t cgroup_others_io_wait_ns(const struct cgroup *own);

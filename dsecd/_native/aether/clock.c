@@ -97,34 +97,43 @@ static void follow_wait(const struct clock *clock, bool is_waiting, bool has_run
         *moved_on_at = monotonic_ns();
 }
 
-/* Record that the sandbox has not simply stood still in a wait for I/O that began at `since`. */
-static void note_held_up_process(struct clock *clock, uint64_t since)
+static bool has_long_waited_for_io(const struct clock *clock, uint64_t now)
 {
-    uint64_t *moved_on_at = &clock->op->result.waits.io_moved_on_at;
-    uint64_t began = monotonic_ns() - (now_ns() - since);
-    *moved_on_at = MIN(*moved_on_at ?: began, began);
+    return clock->io_waiting_since && now - clock->io_waiting_since >= MIN_STALL;
+}
+
+/* Record that standing still excuses no stall during this command. */
+static void note_held_up_process(struct clock *clock)
+{
+    clock->op->result.waits.io_moved_on_at = clock->monotonic_start;
 }
 
 /*
- * A process outside the command may wait for I/O too. It can then miss a deadline of its own, even
- * after the command has ended, and its failure shows in no result.
+ * A process outside the command may be held up too. It can then miss a deadline of its own, even
+ * after the command has ended, and its failure shows in no result. Such a process either waits for
+ * I/O itself, or waits behind the command, as for a lock, and runs at the very end of the wait.
  */
-static void follow_other_processes(struct clock *clock)
+static void follow_other_processes(struct clock *clock, uint64_t now)
 {
     if (!clock->io_waiting_since)
         return;
-    uint64_t before = clock->seen.others_io_ns;
-    uint64_t waited = clock->seen.others_io_ns = cgroup_others_io_wait_ns(clock->cgroup);
+    uint64_t cpu_ns = cgroup_others_cpu_ns(clock->cgroup);
+    uint64_t io_ns = cgroup_others_io_wait_ns(clock->cgroup);
+    bool has_waited = io_ns != clock->seen.others_io_ns || io_ns == CGROUP_UNKNOWN;
+    bool has_woken = cpu_ns != clock->seen.others_cpu_ns && has_long_waited_for_io(clock, now);
     bool is_first_sample = clock->io_waiting_since == clock->last_sampled;
-    if (!is_first_sample && (waited != before || waited == CGROUP_UNKNOWN))
-        note_held_up_process(clock, clock->io_waiting_since);
+    if (!is_first_sample && (has_waited || has_woken))
+        note_held_up_process(clock);
+    clock->seen.others_cpu_ns = cpu_ns;
+    clock->seen.others_io_ns = io_ns;
 }
 
 void clock_note_leftovers(struct clock *clock, pid_t main_process)
 {
-    bool has_long_waited = clock->op->result.waits.io_ns >= MIN_STALL;
-    if (has_long_waited && cgroup_signal_others(clock->cgroup, main_process, 0))
-        note_held_up_process(clock, clock->started);
+    bool may_have_waited =
+        clock->op->result.waits.io_ns >= MIN_STALL || clock->seen.io_ns == CGROUP_UNKNOWN;
+    if (may_have_waited && cgroup_signal_others(clock->cgroup, main_process, 0))
+        note_held_up_process(clock);
 }
 
 /*
@@ -162,7 +171,7 @@ static void sample(struct clock *clock)
         /* With no pressure accounting, the command may have been waiting all the time. */
         bool waits_for_io = io_ns != clock->seen.io_ns || io_ns == CGROUP_UNKNOWN;
         follow_wait(clock, waits_for_io, has_run, &clock->io_waiting_since, &waits->io_moved_on_at);
-        follow_other_processes(clock);
+        follow_other_processes(clock, now);
         sample_daemon(clock, now - clock->last_sampled);
     } else {
         clock->has_sampled = true;
@@ -226,8 +235,7 @@ static uint64_t next_interval(const struct clock *clock, uint64_t now)
     if (clock->cpu_wait.is_under_pressure)
         return cpu_wait_next_interval(&clock->cpu_wait, now);
     /* A program that gives up just before a stall ends must not look as if the end had woken it. */
-    bool has_long_waited = clock->io_waiting_since && now - clock->io_waiting_since >= MIN_STALL;
-    if (has_long_waited && !clock->op->result.waits.io_moved_on_at)
+    if (has_long_waited_for_io(clock, now) && !clock->op->result.waits.io_moved_on_at)
         return SHORTEST_INTERVAL;
     uint64_t interval = MIN((now - clock->started) / 8, LONGEST_INTERVAL);
     if (clock->timeout_ns)
@@ -265,6 +273,7 @@ void clock_start(struct clock *clock, struct op *op, struct cgroup *cgroup, uint
         .timed_out = timed_out,
         .is_running = true,
         .started = now_ns(),
+        .monotonic_start = monotonic_ns(),
         .timeout_ns = timeout_ms * MILLISECOND,
         .seen = {.credit_ns = credit_ns, .overslept_ns = loop_overslept_ns()},
     };

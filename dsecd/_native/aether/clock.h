@@ -21,13 +21,14 @@ struct clock {
     bool is_running, has_sampled;
     unsigned answer_polls;
     uint64_t started, timeout_ns; /* a timeout of 0 stands for none */
+    uint64_t monotonic_start;     /* `started`, on the clock that also runs in a pause */
     uint64_t first_sampled, last_sampled;
     uint64_t without_daemon_ns, stalled_ns;
     struct cpu_wait cpu_wait;
     uint64_t io_waiting_since, daemon_waiting_since; /* 0 while the command does not wait */
     struct {
         uint64_t first_cpu_ns, cpu_ns, command_cpu_ns, io_ns, bytes_moved, overslept_ns;
-        uint64_t credit_ns, host_answers, others_io_ns;
+        uint64_t credit_ns, host_answers, others_cpu_ns, others_io_ns;
     } seen;
 };
 

@@ -394,8 +394,11 @@ static void on_shell_ended(struct process *process)
     }
     session->is_over = true;
     for (struct exec *exec; (exec = session->queue);) {
-        if (exec->phase == RUNNING)
+        if (exec->phase == RUNNING) {
             exec->op.result.wait_status = result->wait_status;
+            clock_stop(&exec->clock);
+            clock_note_leftovers(&exec->clock, process->pid);
+        }
         if (exec->phase == INTERRUPTING || exec->phase == KILLING)
             signal_others_at_once(session, SIGKILL);
         bool cut_short = exec->phase == QUEUED || (exec->phase == RUNNING && closed);
