@@ -33,7 +33,7 @@ def canonical_name(name: str) -> str:
         raise InvalidArgument(f"{name!r} is not a digest; write sha256: and all 64 digits")
     for prefix in (f"index.{DOCKER_HUB}/", f"{DOCKER_HUB}/"):
         rest = short.removeprefix(prefix)
-        if rest != short and registry_of(rest) == DOCKER_HUB:
+        if rest != short and not _begins_with_host(rest):
             short = rest
             break
     if short.count("/") == 1:
@@ -42,8 +42,11 @@ def canonical_name(name: str) -> str:
     return re.sub(r":[\w.-]+(?=@)", "", short).removesuffix(":latest")
 
 
+def _begins_with_host(name: str) -> bool:
+    first, slash, _ = name.partition("/")
+    return bool(slash) and ("." in first or ":" in first or first == "localhost")
+
+
 def registry_of(name: str) -> str:
     """Return the host of the registry that a name refers to, with its port if it has one."""
-    first, slash, _ = name.partition("/")
-    is_host = slash and ("." in first or ":" in first or first == "localhost")
-    return first if is_host else DOCKER_HUB
+    return name.partition("/")[0] if _begins_with_host(name) else DOCKER_HUB

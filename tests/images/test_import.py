@@ -183,6 +183,7 @@ def test_an_image_for_another_processor_is_refused(client, tmp_path):
         ("library/debian", "debian"),
         ("index.docker.io/library/debian:latest", "debian"),
         ("docker.io/team/app:v1", "team/app:v1"),
+        ("docker.io/docker.io/app", "docker.io/docker.io/app"),
         ("localhost:5000/library/app", "localhost:5000/library/app"),
         (f"host:5000/app:v1@sha256:{'0' * 64}", f"host:5000/app@sha256:{'0' * 64}"),
     ],
