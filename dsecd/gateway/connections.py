@@ -15,7 +15,7 @@ import h11
 import trio
 from trio.socket import SocketType
 
-from dsec.dsecd.gateway import preambles, pumps, relay
+from dsec.dsecd.gateway import preambles, pumps, readiness, relay
 from dsec.dsecd.gateway.preambles import Malformed, Preamble
 from dsec.dsecd.gateway.sandboxes import Denied, Flow, SandboxState, SandboxTable
 from dsec.dsecd.gateway.services.serving import Services
@@ -229,7 +229,7 @@ class _Connection:
         spoken = trio.Event()
 
         async def note(connection: SocketType) -> None:
-            await trio.lowlevel.wait_readable(connection)
+            await readiness.wait_readable(connection)
             spoken.set()
 
         async with trio.open_nursery() as nursery:
@@ -237,7 +237,7 @@ class _Connection:
                 nursery.start_soon(note, each)
             await spoken.wait()
             nursery.cancel_scope.cancel()
-        if inner.is_readable():
+        if readiness.is_readable(inner):
             await self._read_preamble(is_strict=False)
             self._check()
         await self._relay(outer)

@@ -14,6 +14,7 @@ from trio.socket import SocketType
 
 from dsec.dsecd._native import ffi, lib
 from dsec.dsecd.common.blocking import run_cleanup
+from dsec.dsecd.gateway import readiness
 
 BULK_BYTES = 256 << 10
 """A connection that has this much to move at once is worth a thread."""
@@ -72,7 +73,7 @@ async def send_all(target: SocketType, data: memoryview) -> None:
     with ffi.from_buffer(data) as buffer:
         left = len(data)
         while left:
-            await trio.lowlevel.wait_writable(target)
+            await readiness.wait_writable(target)
             if has_free_thread():
                 end = buffer + len(data)
                 left = await _take_turn([target], left, lib.pump_send, end, target.fileno())

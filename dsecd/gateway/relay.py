@@ -10,7 +10,7 @@ import h11
 import trio
 from trio.socket import SocketType
 
-from dsec.dsecd.gateway import pumps
+from dsec.dsecd.gateway import pumps, readiness
 from dsec.dsecd.gateway.preambles import Preamble
 
 _PIPE_BYTES = 1 << 20
@@ -53,7 +53,7 @@ async def _move_some(source: SocketType, target: SocketType) -> bool:
             try:
                 left -= os.splice(pipe[0], target.fileno(), left, flags=_SPLICE)
             except BlockingIOError:
-                await trio.lowlevel.wait_writable(target)
+                await readiness.wait_writable(target)
             if is_busy and not left and pumps.has_free_thread():
                 is_busy = False
                 left = _PIPE_BYTES  # If the turn fails, the pipe may hold anything.
@@ -75,7 +75,7 @@ async def pump(source: SocketType, target: SocketType, first: bytes = b"") -> No
     if first:
         await trio.SocketStream(target).send_all(first)
     while True:
-        await trio.lowlevel.wait_readable(source)
+        await readiness.wait_readable(source)
         if not await _move_some(source, target):
             break
     with contextlib.suppress(OSError):  # it has gone already

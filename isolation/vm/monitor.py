@@ -37,6 +37,8 @@ class Monitor:
 
     async def _message(self) -> dict[str, Any]:
         while b"\n" not in self._buffer:
+            if self._socket.fileno() < 0:  # Another task has closed it since the last message.
+                raise trio.ClosedResourceError
             await trio.lowlevel.wait_readable(self._socket)
             data = self._socket.recv(65536)
             if not data or len(self._buffer) > _MAX_LINE_BYTES:
@@ -58,7 +60,7 @@ class Monitor:
                     socket.send_fds(self._socket, [data], [] if fd is None else [fd])
                     while (message := await self._message()).get("id") != request["id"]:
                         await trio.lowlevel.checkpoint()
-        except (OSError, ValueError, trio.ClosedResourceError, trio.TooSlowError) as error:
+        except (OSError, trio.ClosedResourceError, trio.TooSlowError) as error:
             raise QemuError(f"QEMU does not answer: {error!r}") from None
         if "return" not in message:
             raise QemuError(f"QEMU refused {command}: {str(message.get('error'))[:300]}")
