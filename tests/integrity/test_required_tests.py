@@ -261,3 +261,22 @@ def test_dsecctl_says_what_it_has_left_out(agent, dsecctl):
     done = dsecctl(*options, agent.id, PYTEST)
     assert done.returncode == 1 and "/task/conftest.py is left out" in done.stderr
     assert dsecctl(*options, "--keep-hook", "conftest.py", agent.id, PYTEST).returncode == 0
+
+
+def test_dsecctl_gives_a_grader_the_callers_version_of_a_hook(agent, dsecctl, tmp_path):
+    original = tmp_path / "conftest.py"
+    original.write_text("# the caller's own")
+    agent.upload(original, "/task/conftest.py")
+    shell(agent, FIX)
+    options = ["verify", "-p", "/task", "--require", ADD, "--junit-report", "/tmp/report.xml"]
+    options += ["--starting-file", "/task/conftest.py"]
+    script = f"cat conftest.py && {PYTEST}"
+    done = dsecctl(*options, str(original), agent.id, script)
+    assert (done.returncode, done.stderr) == (0, "") and "the caller's own" in done.stdout
+
+    agent.write_file("conftest.py", HOOK)
+    done = dsecctl(*options, str(original), agent.id, script)
+    assert "/task/conftest.py is left out" in done.stderr and "the caller's own" in done.stdout
+
+    done = dsecctl(*options, str(tmp_path / "missing"), agent.id, script)
+    assert done.returncode == 125 and "missing': No such file" in done.stderr

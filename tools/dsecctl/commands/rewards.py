@@ -38,6 +38,15 @@ from dsec.tools.dsecctl.options import layer_option
     metavar="PATTERN",
     help="Take the changes to these test hooks, even with --require.",
 )
+@click.option(
+    "--starting-file",
+    "starting_files",
+    multiple=True,
+    type=(str, click.File("rb")),
+    metavar="PATH FILE",
+    callback=lambda context, option, pairs: dict(pairs),
+    help="You, and not the agent, copied this local FILE to PATH.",
+)
 @layer_option
 @click.option("--timeout", type=float, help="Kill the command after this many seconds.")
 @output.json_option
