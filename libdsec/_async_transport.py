@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -41,11 +42,11 @@ class AsyncConnection(Connection):
             if self._unsent.size:
                 self._writable = writable = anyio.Event()
                 try:
-                    with contextlib.suppress(anyio.ClosedResourceError):
-                        await anyio.wait_writable(self._socket)
+                    await anyio.wait_writable(self._socket)
                 finally:
                     self._writable = None
                     writable.set()
+                    self._close_socket_if_failed()
 
     async def receive(self, call: Call, timeout: float | None = None) -> tuple[int, Any] | None:
         if timeout is not None:
@@ -62,10 +63,10 @@ class AsyncConnection(Connection):
                 self._reading = True
                 try:
                     await anyio.wait_readable(self._socket)
-                except anyio.ClosedResourceError:
-                    continue
                 finally:
                     self._reading = False
+                    self._close_socket_if_failed()
+                self._check()
                 self._read()
             return call.inbox.popleft()
         finally:
@@ -81,10 +82,22 @@ class AsyncConnection(Connection):
         with anyio.move_on_after(CANCEL_TIMEOUT_S, shield=True), contextlib.suppress(DSecError):
             await self._cancel(calls)
 
-    def close(self, failure: Exception | None = None) -> None:
-        if self.failure is None and (self._reading or self._writable) and self.pid == os.getpid():
-            anyio.notify_closing(self._socket)
-        super().close(failure)
+    def _close_socket(self) -> None:
+        """Close the socket, or wake the tasks that wait on it, of which the last then closes it.
+
+        Under asyncio, a task that wakes removes whatever wait there is on its descriptor. If that
+        had been closed, a new connection could have the same number, and would never be woken.
+        """
+        is_awaited = self._reading or self._writable is not None
+        if is_awaited and self.pid == os.getpid():
+            with contextlib.suppress(OSError):  # It may have been reset, which wakes them too.
+                self._socket.shutdown(socket.SHUT_RDWR)
+        else:
+            self._socket.close()
+
+    def _close_socket_if_failed(self) -> None:
+        if self.failure is not None:
+            self._close_socket()
 
 
 class AsyncTransport(Transport):

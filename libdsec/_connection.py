@@ -83,6 +83,9 @@ class Connection(abc.ABC):
 
     def close(self, failure: Exception | None = None) -> None:
         self.failure = self.failure or failure or DSecError("the client was closed during the call")
+        self._close_socket()
+
+    def _close_socket(self) -> None:
         self._socket.close()
 
     def is_usable(self) -> bool:

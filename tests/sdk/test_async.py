@@ -3,12 +3,15 @@
 import asyncio
 import multiprocessing
 import os
+import socket
 
 import anyio
 import pytest
 
 import libdsec
-from libdsec import DSecClient, DSecContainerRunArgs, DSecError, InvalidArgument, NotFound
+from libdsec import DSecClient, DSecContainerRunArgs, DSecError, InvalidArgument, NotFound, sockets
+from libdsec._async_transport import AsyncConnection
+from libdsec._endpoints import Line
 
 DEBIAN = DSecContainerRunArgs("debian")
 
@@ -114,6 +117,54 @@ async def test_closing_the_client_wakes_its_calls(client, node):
     await client.open()
     await until_output(sandbox, "pgrep sleep || echo all ended")
     await sandbox.stop()
+
+
+@pytest.mark.anyio
+async def test_a_client_can_be_opened_again_before_its_calls_have_woken(client):
+    """A new socket gets the lowest free descriptor, and a waking call must leave that alone."""
+    sandbox = await client.run_container(DEBIAN)
+
+    async def interrupted():
+        with pytest.raises(DSecError, match="closed"):
+            await sandbox.run_shell("sleep 900")
+
+    for _ in range(3):
+        descriptors = len(os.listdir("/proc/self/fd"))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(interrupted)
+            await anyio.wait_all_tasks_blocked()
+            await client.close()
+            with anyio.fail_after(20):
+                await client.open()
+        assert len(os.listdir("/proc/self/fd")) <= descriptors
+    await sandbox.stop()
+
+
+def tcp_pair():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return socket.create_connection(listener.getsockname()), listener.accept()[0]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("make_pair", [socket.socketpair, tcp_pair])
+async def test_closing_wakes_a_call_whose_node_has_stopped_reading(make_pair):
+    ours, theirs = make_pair()
+    connection = AsyncConnection(Line(ours, sockets.Outbox(), sockets.Receiver()), None)
+    call = connection.begin("write_file")
+    for _ in range(64):
+        connection.post_input(call, bytes(1 << 20))
+
+    async def receive():
+        with pytest.raises(DSecError, match="closed"):
+            await connection.receive(call)
+
+    with theirs, anyio.fail_after(20):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(connection.flush)
+            tasks.start_soon(receive)
+            await anyio.wait_all_tasks_blocked()
+            connection.close()
+    assert ours.fileno() == -1
 
 
 def test_creates_that_are_cancelled_twice_leave_no_sandbox(node):
