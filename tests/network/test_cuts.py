@@ -67,8 +67,9 @@ async def cut_after(steps, sandboxes, other_rules, first_bytes):
             source = addresses.of_slot(SLOT)[0]
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(connections.serve, sandboxes, Services(0), inner, source)
-                while not sandbox.flows:
-                    await take_steps(1)
+                with trio.fail_after(30):
+                    while not sandbox.flows:
+                        await take_steps(1)
                 await take_steps(steps)
                 [flow] = sandbox.flows
                 flow.cut()
@@ -93,9 +94,10 @@ async def cut_after(steps, sandboxes, other_rules, first_bytes):
 )
 def test_a_connection_ends_cleanly_at_whichever_step_it_is_cut(sandboxes, other_rules, first_bytes):
     async def main():
+        has_reached_server = False
         for steps in range(STEPS):
             for _ in range(REPEATS):
-                has_reached_server = await cut_after(steps, sandboxes, other_rules, first_bytes)
+                has_reached_server |= await cut_after(steps, sandboxes, other_rules, first_bytes)
         assert has_reached_server
 
     trio.run(main)
