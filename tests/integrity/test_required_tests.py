@@ -269,14 +269,13 @@ def test_dsecctl_gives_a_grader_the_callers_version_of_a_hook(agent, dsecctl, tm
     agent.upload(original, "/task/conftest.py")
     shell(agent, FIX)
     options = ["verify", "-p", "/task", "--require", ADD, "--junit-report", "/tmp/report.xml"]
-    options += ["--starting-file", "/task/conftest.py"]
-    script = f"cat conftest.py && {PYTEST}"
-    done = dsecctl(*options, str(original), agent.id, script)
+    rest = ["/task/conftest.py", agent.id, f"cat conftest.py && {PYTEST}"]
+    done = dsecctl(*options, "--starting-file", str(original), *rest)
     assert (done.returncode, done.stderr) == (0, "") and "the caller's own" in done.stdout
 
     agent.write_file("conftest.py", HOOK)
-    done = dsecctl(*options, str(original), agent.id, script)
+    done = dsecctl(*options, "--starting-file", str(original), *rest)
     assert "/task/conftest.py is left out" in done.stderr and "the caller's own" in done.stdout
 
-    done = dsecctl(*options, str(tmp_path / "missing"), agent.id, script)
+    done = dsecctl(*options, "--starting-file", str(tmp_path / "missing"), *rest)
     assert done.returncode == 125 and "missing': No such file" in done.stderr

@@ -42,10 +42,11 @@ from dsec.tools.dsecctl.options import layer_option
     "--starting-file",
     "starting_files",
     multiple=True,
-    type=(str, click.File("rb")),
-    metavar="PATH FILE",
-    callback=lambda context, option, pairs: dict(pairs),
-    help="You, and not the agent, copied this local FILE to PATH.",
+    type=(click.File("rb"), str),
+    metavar="FILE PATH",
+    callback=lambda context, option, pairs: {path: file for file, path in pairs},
+    help="A test hook that you wrote yourself, and its own path in the sandbox. Only what "
+    "differs from FILE counts as the agent's change.",
 )
 @layer_option
 @click.option("--timeout", type=float, help="Kill the command after this many seconds.")
