@@ -37,7 +37,8 @@ def test_each_command_has_its_own_result(session):
     assert seen(session.run_shell("")) == (0, "", "")
     missing = session.run_shell(":\nno-such-program")
     assert seen(missing) == (127, "", "bash: line 2: no-such-program: command not found\n")
-    assert session.run_shell("python3 -c 'sum(range(10**7))'").cpu_time_s > 0.05
+    spin = "import time\nwhile time.process_time() < 0.2: pass"
+    assert session.run_shell(f"python3 -c '{spin}'").cpu_time_s > 0.15
     assert session.run_shell(":").cpu_time_s < 0.05
 
 
