@@ -113,6 +113,20 @@ def test_standing_still_excuses_a_stall_only_if_no_job_has_waited(s3_node, link,
         assert isinstance(reading.exception(), Unavailable) == has_a_job
 
 
+def test_a_job_that_gives_up_on_a_stalled_commands_lock_is_a_fault(s3_node, link, data):
+    sandbox = s3_node().client.run_container(data.args)
+    sandbox.run_shell("flock -w 1 /lock true; cat /dev/null; sleep 0")  # These are now cached.
+    link.set("stalled")
+    job = "while flock -n /lock true; do sleep 0.05; done; flock -w 2 /lock true || : >/gave-up"
+    sandbox.run_shell(f"({job}) >/dev/null 2>&1 &")
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(sandbox.run_shell, "flock /lock cat /data/010 >/dev/null; sleep 1")
+        time.sleep(5)
+        link.set(None)
+        assert isinstance(reading.exception(), Unavailable)
+    assert sandbox.run_shell("test -e /gave-up").exit_code == 0
+
+
 @pytest.mark.parametrize(
     ("in_a_session", "scripts"),
     [
