@@ -6,11 +6,11 @@ import signal
 import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
-from types import FrameType
 from typing import Any
 
 import click
 
+from dsec.tools.dsecctl import signals
 from dsec.tools.dsecctl.output import FAILURE, complain
 from libdsec import DSecError
 
@@ -70,13 +70,6 @@ class _LazyCommands(Mapping[str, click.Command]):
         return len(_SUBCOMMANDS)
 
 
-def _exit_on_signal(number: int, frame: FrameType | None) -> None:
-    if hasattr(signal, "SIGHUP"):
-        # A terminal that closes and its shell each send one, which must not cut the clean-up short.
-        signal.signal(signal.SIGHUP, lambda number, frame: None)
-    sys.exit(128 + number)  # unwinds, so that `run` removes its sandbox
-
-
 def _fill_closed_standard_streams() -> None:
     """Open /dev/null on any of descriptors 0 to 2 that is closed, so that no socket takes it."""
     fd = os.open(os.devnull, os.O_RDWR)
@@ -94,10 +87,7 @@ class Dsecctl(click.Group):
         return super().main(*args, **kwargs)
 
     def invoke(self, ctx: click.Context) -> Any:
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, _exit_on_signal)
+        signals.install()
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import anyio
+
 from libdsec import (
     DSecClient,
     DSecError,
@@ -226,14 +228,20 @@ class _Rerun:
         """Run the steps. Each waits for those that had ended before it began the first time."""
         tasks: list[asyncio.Task[Verdict]] = []
         running: dict[asyncio.Task[Verdict], float] = {}
-        for step in steps:
-            for task in [task for task, end in running.items() if end <= step.started_at]:
-                await task
-                del running[task]
-            tasks.append(asyncio.create_task(self._run_step(sandbox, step)))
-            is_connect = step.operation == operations.CONNECT.name
-            running[tasks[-1]] = 0 if is_connect else step.ended_at or 0
-        return await asyncio.gather(*tasks)
+        try:
+            for step in steps:
+                for task in [task for task, end in running.items() if end <= step.started_at]:
+                    await task
+                    del running[task]
+                tasks.append(asyncio.create_task(self._run_step(sandbox, step)))
+                is_connect = step.operation == operations.CONNECT.name
+                running[tasks[-1]] = 0 if is_connect else step.ended_at or 0
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            with anyio.CancelScope(shield=True):
+                await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def rerun(
@@ -244,8 +252,9 @@ async def rerun(
         again = _Rerun(client, secrets)
 
         async def stop_all() -> None:
-            for each in again.sandboxes:
-                await each.stop()
+            with anyio.CancelScope(shield=True):
+                for each in again.sandboxes:
+                    await each.stop()
 
         stack.push_async_callback(stop_all)
         sandbox, steps = await again.start(id)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import click
 
-from dsec.tools.dsecctl import output
+from dsec.tools.dsecctl import output, signals
 from dsec.tools.dsecctl.completion import image_names
 from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.options import layer_option, network_options, take_rules
@@ -372,6 +372,18 @@ def sync(names: list[str], source: str | None, target: str, project: str) -> Non
         canonical_names = [canonical_name(each) for each in names]
         return await sync(origin, destination, canonical_names, project, on_progress)
 
+    async def copy_until_signalled() -> int:
+        token = trio.lowlevel.current_trio_token()
+        exit_codes: list[int] = []
+
+        def cancel(exit_code: int) -> None:
+            exit_codes.append(exit_code)
+            token.run_sync_soon(scope.cancel)
+
+        with trio.CancelScope() as scope, signals.exiting_by(cancel):
+            return await copy()
+        sys.exit(exit_codes[0])
+
     with output.show_progress(target_url) as on_progress:
-        sent = trio.run(copy)
+        sent = trio.run(copy_until_signalled)
     click.echo(f"Sent {output.size(sent)}.")

@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import re
-import signal
-import sys
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -12,7 +10,7 @@ import anyio
 import click
 from anyio.abc import SocketAttribute, SocketStream
 
-from dsec.tools.dsecctl import output
+from dsec.tools.dsecctl import event_loop, output
 from dsec.tools.dsecctl.completion import sandbox_ids
 from libdsec import DSecClient, DSecError, Sandbox, SandboxEnded
 from libdsec.port_relay import relay
@@ -101,8 +99,4 @@ def port_forward(address: str | None, id: str, ports: list[tuple[int, int]], bin
       dsecctl port-forward 3fa9 8000
       dsecctl port-forward 3fa9 8080:80 :5432
     """
-    try:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        anyio.run(_forward, address, id, bind, ports)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    event_loop.run(_forward(address, id, bind, ports))

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import anyio
 import click
 
 from dsec.tools.audit import auditor
@@ -16,7 +15,7 @@ from dsec.tools.audit.harbor_tasks import HarborTask
 from dsec.tools.audit.subjects import Settings
 from dsec.tools.audit.task_sets import find_tasks, read_text
 from dsec.tools.audit.verify_tasks import VerifyTask
-from dsec.tools.dsecctl import output
+from dsec.tools.dsecctl import event_loop, output
 from dsec.tools.dsecctl.connect import connect
 from dsec.tools.dsecctl.options import layer_option, network_options, take_rules
 from libdsec import Task
@@ -177,8 +176,8 @@ def audit(
             VerifyTask(each, settings) if isinstance(each, Task) else HarborTask(each, settings)
             for each in tasks
         ]
-        reports = anyio.run(
-            auditor.audit, subjects, plan, settings, lambda line: click.echo(line, err=True)
+        reports = event_loop.run(
+            auditor.audit(subjects, plan, settings, lambda line: click.echo(line, err=True))
         )
     if as_json:
         output.print_json(reports)

@@ -1,6 +1,5 @@
 """The subcommands on a sandbox's log: `log` shows its steps, and `replay` runs them again."""
 
-import asyncio
 import base64
 import json
 import sys
@@ -123,10 +122,10 @@ def replay(id: str, secrets: list[tuple[str, str]], keep: bool, as_json: bool) -
     Example:
       dsecctl replay 3fa9
     """
-    from dsec.tools.dsecctl import rerun
+    from dsec.tools.dsecctl import event_loop, rerun
 
     address = click.get_current_context().find_root().obj
-    sandbox_id, verdicts = asyncio.run(rerun.rerun(address, id, secrets, keep=keep))
+    sandbox_id, verdicts = event_loop.run(rerun.rerun(address, id, secrets, keep=keep))
     differing = [each for each in verdicts if each.differences]
     if as_json:
         output.print_json({"id": sandbox_id, "steps": verdicts})
