@@ -30,6 +30,7 @@ from dsec.isolation.network.reuse import NamespacePool
 from dsec.isolation.plan import Action
 from dsec.isolation.plan_cache import PlanCache
 from dsec.isolation.plan_parts import MAX_LOWER_LAYERS
+from dsec.isolation.process_tree import child_in_cgroup
 from dsec.isolation.start_errors import launch_error, setup_error
 from libdsec import sockets
 from libdsec.errors import Unavailable, Unsupported
@@ -261,8 +262,10 @@ class ContainerRuntime:
                     ready = has_started = True
             if has_started and not container.pid:
                 container.pid = self.cgroups.aether_pid(f"{spec.qos}/{spec.id}")
-        if not (failure or container.pid):
-            raise _LauncherDied
+        if not container.pid:
+            # The launcher may have made a child that died unreported, which has to be reaped.
+            container.pid = child_in_cgroup(spec.id)
+            raise failure or _LauncherDied
         if failure or not ready:
             container.kill()
             raise failure or Unavailable(f"aether did not start: {await container.wait()}")

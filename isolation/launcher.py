@@ -1,6 +1,7 @@
 """Keeps a launcher process running, and hands it plans. `_native/launcher/` is that program."""
 
 import array
+import contextlib
 import logging
 import os
 import signal
@@ -87,7 +88,8 @@ class Launcher:
             )
         self._socket = ours
         report, their_report = socket.socketpair()
-        with report:
+        answer = []
+        with report, contextlib.suppress(ConnectionError):  # It may have been killed at once.
             with their_report:
                 self._send(plan.encode(self._first_plan), [their_report.fileno(), *self._first_fds])
             answer = frames.FrameReader().feed(report.recv(4096))

@@ -24,6 +24,17 @@ def is_stopped(pid: int) -> bool:
     return state in (b"T", b"t")
 
 
+def child_in_cgroup(name: str) -> int:
+    """Return the id of this process's child, alive or dead, in the cgroup of that name, or 0."""
+    for children in Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):  # The thread may have ended.
+            for pid in children.read_text().split():
+                with contextlib.suppress(OSError):  # It may have been reaped meanwhile.
+                    if f"/{name}" in Path(f"/proc/{pid}/cgroup").read_text("latin-1"):
+                        return int(pid)
+    return 0
+
+
 class ProcessTree:
     """The processes below one PID 1, with the means to kill them and to remove what they leave."""
 
