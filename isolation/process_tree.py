@@ -10,6 +10,7 @@ import trio
 
 from dsec.dsecd._native import remove_tree
 from dsec.dsecd.common.blocking import run_cleanup
+from dsec.dsecd.common.helper_process import own_children
 from dsec.isolation.cgroups import CgroupTree
 
 log = logging.getLogger("dsec.sandbox")
@@ -26,12 +27,10 @@ def is_stopped(pid: int) -> bool:
 
 def child_in_cgroup(name: str) -> int:
     """Return the id of this process's child, alive or dead, in the cgroup of that name, or 0."""
-    for children in Path("/proc/self/task").glob("*/children"):
-        with contextlib.suppress(OSError):  # The thread may have ended.
-            for pid in children.read_text().split():
-                with contextlib.suppress(OSError):  # It may have been reaped meanwhile.
-                    if f"/{name}" in Path(f"/proc/{pid}/cgroup").read_text("latin-1"):
-                        return int(pid)
+    for pid in own_children():
+        with contextlib.suppress(OSError):  # It may have been reaped meanwhile.
+            if f"/{name}" in Path(f"/proc/{pid}/cgroup").read_text("latin-1"):
+                return pid
     return 0
 
 

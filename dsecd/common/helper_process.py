@@ -43,13 +43,21 @@ def end_with_parent(parent_pid: int) -> None:
         signal.signal(number, lambda *_: None)  # Its children would inherit SIG_IGN.
 
 
-def kill_job_workers() -> None:
-    """Kill the children that share this process's session, as launchers and sandboxes do not."""
+def own_children() -> list[int]:
+    """Return the ids of this process's children, with those that have died and are not reaped."""
+    found: list[int] = []
     for children in Path("/proc/self/task").glob("*/children"):
         with contextlib.suppress(OSError):  # The thread may have ended.
-            for pid in children.read_text().split():
-                if os.getsid(int(pid)) == os.getsid(0):
-                    os.kill(int(pid), signal.SIGKILL)
+            found += map(int, children.read_text().split())
+    return found
+
+
+def kill_job_workers() -> None:
+    """Kill the children that share this process's session, as launchers and sandboxes do not."""
+    for pid in own_children():
+        with contextlib.suppress(OSError):  # It may have been reaped meanwhile.
+            if os.getsid(pid) == os.getsid(0):
+                os.kill(pid, signal.SIGKILL)
 
 
 class HelperProcess:

@@ -26,14 +26,22 @@ def install() -> None:
 
 
 @contextlib.contextmanager
-def exiting_by(leave: Callable[[int], object]) -> Iterator[None]:
-    """Within the block, give the first signal's exit code to `leave`, and do not exit at once.
+def cancelling(cancel: Callable[[], object]) -> Iterator[None]:
+    """Within the block, have the first signal call `cancel`, and exit when the block has ended.
 
     A handler can run at any line, and an exit from the middle of an event loop's own code breaks
-    that loop. So `leave` asks the loop to end. A second signal still exits at once.
+    that loop. So `cancel` asks the loop to end its work. A second signal still exits at once.
     """
+    exit_codes: list[int] = []
+
+    def leave(exit_code: int) -> None:
+        exit_codes.append(exit_code)
+        cancel()
+
     _stand_ins.append(leave)
     try:
         yield
     finally:
         _stand_ins.clear()
+    if exit_codes:
+        sys.exit(exit_codes[0])

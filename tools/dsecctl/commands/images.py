@@ -374,15 +374,10 @@ def sync(names: list[str], source: str | None, target: str, project: str) -> Non
 
     async def copy_until_signalled() -> int:
         token = trio.lowlevel.current_trio_token()
-        exit_codes: list[int] = []
-
-        def cancel(exit_code: int) -> None:
-            exit_codes.append(exit_code)
-            token.run_sync_soon(scope.cancel)
-
-        with trio.CancelScope() as scope, signals.exiting_by(cancel):
+        scope = trio.CancelScope()
+        with signals.cancelling(lambda: token.run_sync_soon(scope.cancel)), scope:
             return await copy()
-        sys.exit(exit_codes[0])
+        raise AssertionError("only a signal cancels the copy, and that exits")
 
     with output.show_progress(target_url) as on_progress:
         sent = trio.run(copy_until_signalled)
