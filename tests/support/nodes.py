@@ -1,6 +1,7 @@
 """Starts real daemons, and looks at their processes and at what they leave on the host."""
 
 import contextlib
+import glob
 import json
 import os
 import re
@@ -69,9 +70,17 @@ def free_address():
 def text_or_nothing(path):
     """Return a file's text, or "" if it cannot be read, as when its process has just ended."""
     try:
-        return Path(path).read_text()
+        return Path(path).read_text(errors="replace")  # A process can have any name.
     except OSError:
         return ""
+
+
+def matching(directory, pattern):
+    """Return the paths below a directory that match a pattern, less any that vanish meanwhile.
+
+    `Path.glob` raises if a directory goes while it looks, as those of processes and cgroups do.
+    """
+    return [Path(directory, x) for x in glob.glob(pattern, root_dir=directory, recursive=True)]
 
 
 def cgroup_name(node, sandbox):
@@ -105,8 +114,9 @@ def aether_of(node, sandbox):
 
 
 def children(pid):
-    files = Path(f"/proc/{pid}/task").glob("*/children")
-    return sorted(int(child) for file in files for child in file.read_text().split())
+    """Return the pids of a process's children. A process that has ended has none."""
+    files = matching(f"/proc/{pid}/task", "*/children")
+    return sorted(int(child) for file in files for child in text_or_nothing(file).split())
 
 
 _TREES = defaultdict(set)
@@ -323,7 +333,7 @@ class Node:
             ),
             "loop devices": [
                 file
-                for file in Path("/sys/block").glob("loop*/loop/backing_file")
+                for file in matching("/sys/block", "loop*/loop/backing_file")
                 if str(self.state) in text_or_nothing(file)
             ],
         }
