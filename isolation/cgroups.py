@@ -316,8 +316,12 @@ class CgroupTree:
 
         On v2, a new command may be in aether's cgroup for a moment, so this looks for a PID 1.
         """
-        with contextlib.suppress(OSError):
-            for pid in Cgroup(Path(self._aethers(name))).procs:
+        try:
+            pids = Cgroup(Path(self._aethers(name))).procs
+        except OSError:  # The cgroup has been removed.
+            return 0
+        for pid in pids:
+            with contextlib.suppress(OSError):  # Such a command may have ended already.
                 if re.search(r"NSpid:.*\t1\n", Path(f"/proc/{pid}/status").read_text("latin-1")):
                     return int(pid)
         return 0
