@@ -4,9 +4,9 @@ import contextlib
 import os
 import socket
 import struct
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import trio
 
@@ -24,6 +24,7 @@ from dsec.isolation.container_plan import ContainerPlanner, Start
 from dsec.isolation.disks import Disks
 from dsec.isolation.executor import Executor
 from dsec.isolation.id_ranges import IdRange, IdRanges
+from dsec.isolation.launcher import LauncherDied
 from dsec.isolation.launchers import LAUNCH_TIMEOUT_S, Launchers, sealed
 from dsec.isolation.mount_template import mount_template_plan
 from dsec.isolation.network.reuse import NamespacePool
@@ -35,15 +36,13 @@ from dsec.isolation.start_errors import launch_error, setup_error
 from libdsec import sockets
 from libdsec.errors import Unavailable, Unsupported
 
+T = TypeVar("T")
+
 CGROUP_LINK = "cgroup"
 """A link in the directory of a container that was made ahead, whose text names its cgroups."""
 
 _MAX_LAUNCH_ATTEMPTS = 8
 """How often a create is tried, each time with the next launcher, if the launcher dies."""
-
-
-class _LauncherDied(Exception):
-    """A launcher has gone before it started the container, so the create can be tried again."""
 
 
 class Blank(NamedTuple):
@@ -92,7 +91,10 @@ class ContainerRuntime:
 
     def start_launchers(self) -> None:
         """Start the usual launchers now, so that a host on which they cannot work is found out."""
-        self._launchers.next(seccomp.Variant())
+        try:
+            self._launchers.next(seccomp.Variant())
+        except LauncherDied:
+            raise Unavailable("a launcher was killed while it started") from None
 
     def container(self, channel: socket.socket, name: str, cgroup: str) -> Container:
         aether = Aether(Stream(channel, self._nursery))
@@ -101,17 +103,14 @@ class ContainerRuntime:
     async def create(self, spec: Spec, prepare_host: PrepareHost) -> Container:
         """Start a container, and return once its aether is ready. On failure, nothing is left."""
         _check_layers(spec)
-        for _ in range(_MAX_LAUNCH_ATTEMPTS):
-            with contextlib.suppress(_LauncherDied):
-                container, _ = await self._launch(spec, prepare_host, is_blank=False)
-                return container
-        raise Unavailable("the launchers keep dying")
+        container, _ = await _with_retries(lambda: self._launch(spec, prepare_host, is_blank=False))
+        return container
 
     async def create_blank(self, spec: Spec) -> Blank:
         """Start a blank, whose name is the spec's id. On failure, nothing is left."""
         try:
             return Blank(spec.id, *await self._launch(spec, lambda new: None, is_blank=True))
-        except _LauncherDied:
+        except LauncherDied:
             raise Unavailable("a launcher has died") from None
 
     async def complete(self, blank: Blank, spec: Spec) -> Container:
@@ -185,6 +184,9 @@ class ContainerRuntime:
 
     async def create_executor(self, spec: Spec) -> Executor:
         """Start an executor, and return once its PID 1 runs. On failure, nothing is left."""
+        return await _with_retries(lambda: self._create_executor_once(spec))
+
+    async def _create_executor_once(self, spec: Spec) -> Executor:
         ours, theirs = socket.socketpair()
         our_reports, their_reports = socket.socketpair()
         sockets.widen(theirs)
@@ -202,7 +204,7 @@ class ContainerRuntime:
             try:
                 with theirs, their_reports:
                     actions = await self._launch_executor(spec, theirs, their_reports)
-                await _await_executor(executor, reports, actions)
+                await _await_executor(executor, spec.id, reports, actions)
             except BaseException:
                 executor.kill()
                 await executor.wait()
@@ -265,10 +267,18 @@ class ContainerRuntime:
         if not container.pid:
             # The launcher may have made a child that died unreported, which has to be reaped.
             container.pid = child_in_cgroup(spec.id)
-            raise failure or _LauncherDied
+            raise failure or LauncherDied
         if failure or not ready:
             container.kill()
             raise failure or Unavailable(f"aether did not start: {await container.wait()}")
+
+
+async def _with_retries(start: Callable[[], Awaitable[T]]) -> T:
+    """Return the result of `start`, which is called again if its launcher dies."""
+    for _ in range(_MAX_LAUNCH_ATTEMPTS):
+        with contextlib.suppress(LauncherDied):
+            return await start()
+    raise Unavailable("the launchers keep dying")
 
 
 def _check_layers(spec: Spec) -> None:
@@ -293,18 +303,24 @@ async def _destroyed_on_failure(container: Container) -> AsyncIterator[None]:
         raise
 
 
-async def _await_executor(executor: Executor, reports: Stream, actions: list[Action]) -> None:
+async def _await_executor(
+    executor: Executor, name: str, reports: Stream, actions: list[Action]
+) -> None:
     """Read the launcher's reports to their end, and set the executor's pid or raise its failure."""
     reader = frames.FrameReader()
     failure = None
-    with trio.move_on_after(LAUNCH_TIMEOUT_S):
+    with trio.move_on_after(LAUNCH_TIMEOUT_S) as timeout:
         while data := await reports.receive():
             for kind, _, payload in reader.feed(data):
                 if kind == lib.FRAME_LAUNCHED:
                     executor.pid = frames.parse_pair(payload)[0]
                 else:
                     failure = launch_error(actions, payload)
+    if not executor.pid:
+        # The launcher may have made a child that it has not reported, which has to be reaped.
+        executor.pid = child_in_cgroup(name)
+        if timeout.cancelled_caught:
+            raise failure or Unavailable("a launcher is stuck")
+        raise failure or LauncherDied
     if failure:
         raise failure
-    if not executor.pid:
-        raise Unavailable("the launcher died, or is stuck")

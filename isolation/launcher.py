@@ -20,6 +20,10 @@ from libdsec.wire import Buffer
 log = logging.getLogger("dsec.launcher")
 
 
+class LauncherDied(Exception):
+    """A launcher was killed before it had carried out a plan, so another one can be tried."""
+
+
 def action_failure(actions: list[Action], payload: Buffer) -> str:
     """Return the message for an ACTION_FAILED frame about this plan."""
     index, number = frames.parse_pair(payload)
@@ -49,9 +53,13 @@ class Launcher:
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
-            self._socket.close()
-            os.kill(self._pid, signal.SIGKILL)
-            os.waitpid(self._pid, 0)
+            self._end()
+
+    def _end(self) -> int:
+        """Kill the process if it still runs, and return its exit code, or minus its signal."""
+        self._socket.close()
+        os.kill(self._pid, signal.SIGKILL)
+        return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
 
     async def _send_when_able(self, message: bytes, fds: Sequence[int]) -> None:
         while True:
@@ -94,7 +102,10 @@ class Launcher:
                 self._send(plan.encode(self._first_plan), [their_report.fileno(), *self._first_fds])
             answer = frames.FrameReader().feed(report.recv(4096))
         ours.setblocking(False)
-        if not answer or answer[0][0] != lib.FRAME_LAUNCHED:
-            self.close()
-            cause = action_failure(self._first_plan, answer[0][2]) if answer else "it exited"
-            raise Unsupported(f"the launcher cannot start: {cause}. Try `dsecctl doctor`")
+        if answer and answer[0][0] == lib.FRAME_LAUNCHED:
+            return
+        exit_code = self._end()
+        if not answer and exit_code in (-signal.SIGKILL, -signal.SIGTERM):
+            raise LauncherDied
+        cause = action_failure(self._first_plan, answer[0][2]) if answer else "it exited"
+        raise Unsupported(f"the launcher cannot start: {cause}. Try `dsecctl doctor`")

@@ -80,12 +80,18 @@ class Launchers:
 
     def next(self, variant: seccomp.Variant) -> Launcher:
         if variant not in self._by_variant:
+            self._by_variant[variant] = itertools.cycle(self._start(variant))
+        return next(self._by_variant[variant])
+
+    def _start(self, variant: seccomp.Variant) -> list[Launcher]:
+        """Start all the launchers of a variant. On failure, none is left."""
+        with contextlib.ExitStack() as stack:
             rules = seccomp.compile_filter(self.key, variant)
-            self._resources.callback(os.close, rules)
+            stack.callback(os.close, rules)
             fds = [self._aether, rules, self._lock, self.watch_filter]
             launchers = [
-                self._resources.enter_context(contextlib.closing(Launcher(self._first_plan, fds)))
+                stack.enter_context(contextlib.closing(Launcher(self._first_plan, fds)))
                 for _ in range(1 if any(variant) else self._plain_count)
             ]
-            self._by_variant[variant] = itertools.cycle(launchers)
-        return next(self._by_variant[variant])
+            self._resources.enter_context(stack.pop_all())
+        return launchers

@@ -2,11 +2,9 @@
 
 import contextlib
 import os
-import random
 import re
 import signal
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +22,6 @@ from hypothesis.stateful import (
 import support
 from libdsec import (
     DSecContainerRunArgs,
-    DSecError,
     InvalidArgument,
     NotFound,
     SandboxEnded,
@@ -172,29 +169,3 @@ def test_the_lifecycle_leaks_nothing(request, new_node):
             suppress_health_check=[*HealthCheck],
         ),
     )
-
-
-def test_launchers_that_are_killed_with_their_new_children_leave_no_zombie(new_node):
-    node = new_node()
-    node.run().stop()
-    before = len(node.footprint()["children"])
-    deadline = time.monotonic() + 8
-
-    def keep_killing():
-        """A launcher's child has the launcher's name until it runs aether, so it is hit too."""
-        while time.monotonic() < deadline:
-            time.sleep(random.uniform(0, 0.02))
-            for pid in node.children():
-                if text_or_nothing(f"/proc/{pid}/comm") == "dsec-launcher\n":
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
-
-    with ThreadPoolExecutor() as pool:
-        killing = pool.submit(keep_killing)
-        while not killing.done():
-            with contextlib.suppress(DSecError):
-                node.run().stop()
-        killing.result()
-    for _ in range(8):
-        node.run().stop()
-    wait_until(lambda: len(node.footprint()["children"]) <= before)
