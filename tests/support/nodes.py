@@ -62,9 +62,17 @@ def write_config(directory, **settings):
 
 
 def free_address():
-    """Return a loopback address, as HOST:PORT, on which nothing listens."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return "{}:{}".format(*probe.getsockname())
+    """Return a loopback address, as HOST:PORT, on which nothing listens.
+
+    A socket stays bound to it until this process ends, so that the kernel gives the port to no
+    other test. A server can still listen there if it sets SO_REUSEADDR, as nearly all do.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    host, port = holder.getsockname()
+    holder.detach()
+    return f"{host}:{port}"
 
 
 def text_or_nothing(path):
@@ -81,6 +89,15 @@ def matching(directory, pattern):
     `Path.glob` raises if a directory goes while it looks, as those of processes and cgroups do.
     """
     return [Path(directory, x) for x in glob.glob(pattern, root_dir=directory, recursive=True)]
+
+
+def file_sizes(directory):
+    """Return the size of each file in a directory by its path, less any that vanish meanwhile."""
+    sizes = {}
+    for path in directory.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            sizes[path] = path.stat().st_size
+    return sizes
 
 
 def cgroup_name(node, sandbox):
@@ -228,7 +245,8 @@ class Node:
 
     def events(self):
         """Return the daemon's log, less the lines on what other tests' killed daemons have left."""
-        lines = [json.loads(line) for line in self.log.read_text().splitlines()]
+        # What follows the last newline is a line that is still being written.
+        lines = [json.loads(line) for line in self.log.read_text().split("\n")[:-1]]
         return [line for line in lines if line["event"] != "cleared a leftover"]
 
     def metric_families(self):

@@ -4,11 +4,11 @@ import contextlib
 import http.client
 import http.server
 import json
-import socket
 import threading
 
 from dsec.tools.harness import servers
 from support.images import skopeo_copy
+from support.nodes import free_address
 
 
 class Registry:
@@ -25,8 +25,8 @@ class Registry:
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Return a loopback port on which nothing listens, and which no other test will be given."""
+    return int(free_address().rpartition(":")[2])
 
 
 class Proxy(http.server.ThreadingHTTPServer):

@@ -8,7 +8,7 @@ import sys
 
 from dsec.isolation.cgroup_host import Delegation, find_own_cgroups, remove_cgroups
 from dsec.memory.cgroup import MemoryCgroup
-from support.nodes import BIN, text_or_nothing
+from support.nodes import BIN, matching, text_or_nothing
 
 MIB = 1 << 20
 # Its memory is a file's, which the kernel does not count when it picks a process to kill.
@@ -52,7 +52,7 @@ class SmallHost:
 
     def processes(self, text):
         """Return the pids of the host's processes that have this text in their command line."""
-        files = self.cgroup.directory.rglob("cgroup.procs")
+        files = matching(self.cgroup.directory, "**/cgroup.procs")
         pids = {int(pid) for file in files for pid in text_or_nothing(file).split()}
         return [pid for pid in pids if text in text_or_nothing(f"/proc/{pid}/cmdline")]
 

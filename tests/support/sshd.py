@@ -4,12 +4,12 @@ import os
 import pwd
 import shlex
 import shutil
-import socket
 import subprocess
 
 import pytest
 
 from support.nodes import children, wait_until
+from support.registry import free_port
 
 TRAINER_ID = 61234
 """The user and the group `trainer`, which only this sshd knows."""
@@ -59,8 +59,7 @@ class Sshd:
             assert not os.environ.get("CI"), "OpenSSH is missing"
             pytest.skip("OpenSSH is not installed")
         self.directory = directory
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self._write_files()
         self.path = f"{directory}/bin:{os.environ['PATH']}"
         hidden = "/run/sshd" if os.path.isdir("/run/sshd") else "/run"
