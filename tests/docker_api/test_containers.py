@@ -70,6 +70,7 @@ def test_run_gives_output_and_failures(engine):
     assert status == 400 and "no such file or directory" in message
 
 
+@pytest.mark.alone  # The client has only one second in which to ask for the logs.
 def test_an_exit_code_and_logs_outlast_a_quick_removal(engine, client):
     container = engine.containers.run("debian", "sh -c 'exit 5'", detach=True, auto_remove=True)
     wait_until(lambda: not client.list())
@@ -98,6 +99,7 @@ def test_options_and_labels_become_the_sandboxs_settings(engine, client):
     assert container.stats(stream=False, one_shot=True)["memory_stats"]["limit"] == 100 << 20
 
 
+@pytest.mark.alone  # A delay of one second between two requests ends the container.
 def test_an_idle_limit_spares_a_container_that_is_waited_for(engine, client):
     labels = {"dsec.idle_limit": "1"}
     container = engine.containers.run("debian", "sleep 2", detach=True, labels=labels)
@@ -151,11 +153,19 @@ def test_a_malformed_body_is_refused(engine, body):
     assert engine.api.post(url, data=body).status_code == 400
 
 
-def test_logs_keep_their_order_and_can_be_selected(engine):
-    script = "for n in 1 2 3; do echo out $n; sleep .05; echo err $n >&2; sleep .05; done; printf z"
+def test_logs_keep_their_order_and_can_be_selected(engine, client):
+    # Two pipes have no order while both have unread bytes, so each line waits for the one before.
+    script = """
+        say() { echo $1 $2; until test -e /seen-$1-$2; do sleep .01; done; }
+        for n in 1 2 3; do say out $n; say err $n >&2; done; printf z
+    """
     container = engine.containers.run("debian", ["sh", "-c", script], detach=True)
     lines = [f"{name} {n}\n".encode() for n in (1, 2, 3) for name in ("out", "err")]
-    assert list(container.logs(stream=True)) == [*lines, b"z"]
+    followed, sandbox = container.logs(stream=True), client.attach(container.id)
+    for line in lines:
+        assert next(followed) == line
+        sandbox.write_file("/seen-{}-{}".format(*line.decode().split()), "")
+    assert list(followed) == [b"z"]
     assert container.logs() == b"".join(lines) + b"z"
     assert container.logs(stdout=False, tail=2) == b"err 2\nerr 3\n"
     assert container.logs(since=time.time() + 10) == b""

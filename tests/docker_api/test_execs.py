@@ -23,6 +23,7 @@ def test_output_exit_codes_and_options(running):
     assert running.exec_run("sh -c 'echo a; echo b >&2'", stdout=False).output == b"b\n"
 
 
+@pytest.mark.alone  # The order is kept only if aether gets a CPU between two writes.
 def test_both_streams_come_in_the_order_of_their_writing(running):
     """SWE-bench takes a test's output from between two lines that go to standard error."""
     script = "for n in $(seq 20); do echo start >&2; sleep .01; seq 3000; echo end >&2; done"

@@ -89,10 +89,12 @@ def test_results_return_through_a_bound_directory(engine, tmp_path):
         cp -p in t; printf 2 > in; touch -r t in; rm t; printf q >> /patch; mkfifo fifo
     """
     volumes = [f"{tmp_path}/work:/etc/apt", f"{tmp_path}/patch:/patch", f"{tmp_path}/new:/new"]
-    container = engine.containers.run(
-        "debian", ["sh", "-ec", script], volumes=volumes, detach=True, auto_remove=True
+    container = engine.containers.create(
+        "debian", ["sh", "-ec", script], volumes=volumes, auto_remove=True
     )
-    assert list(container.logs(stream=True)) == [b"gone in kept kind\n"]
+    output = container.attach(stream=True)  # After the start, it might have removed itself.
+    container.start()
+    assert b"".join(output) == b"gone in kept kind\n"
     assert container.wait()["StatusCode"] == 0
     work = tmp_path / "work"
     assert sorted(os.listdir(work)) == ["in", "kept", "kind", "link", "out"]

@@ -7,7 +7,7 @@ import pytest
 
 from dsec.lazyfs.snapshots.history import layers_to_keep
 from libdsec import DSecContainerRunArgs, InvalidArgument
-from support.nodes import wait_until
+from support.nodes import file_sizes, wait_until
 from support.trees import shell, tree_of
 
 MIB = 1 << 20
@@ -42,7 +42,7 @@ def output_in_a_copy(request, create, name):
 
 
 def size_of_local_layers(node):
-    return sum(path.stat().st_size for path in (node.state / "forks").iterdir())
+    return sum(file_sizes(node.state / "forks").values())
 
 
 def test_a_change_that_keeps_the_size_and_the_times_is_copied(sandbox, output_in_a_copy):
@@ -94,7 +94,7 @@ def test_a_further_verify_copies_only_what_is_new(new_node):
     sandbox = node.client.run_container(DSecContainerRunArgs("debian"))
     shell(sandbox, "head -c 20M /dev/urandom > /srv/large; echo 1 > /srv/small")
     sandbox.verify("true", paths=["/srv"])
-    [large] = [each for each in (node.state / "forks").iterdir() if each.stat().st_size > MIB]
+    [large] = [path for path, size in file_sizes(node.state / "forks").items() if size > MIB]
     shell(sandbox, "echo 2 > /srv/small")
     assert sandbox.verify("cat /srv/small", paths=["/srv"]).stdout == "2\n"
     assert large.exists() and size_of_local_layers(node) < 21 * MIB

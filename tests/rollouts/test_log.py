@@ -15,7 +15,7 @@ from libdsec import (
     Unsupported,
 )
 from libdsec.sync import DSecClient
-from support.nodes import BIN, wait_until
+from support.nodes import BIN, file_sizes, wait_until
 
 SECRET = "hunter2-ünïque"
 
@@ -133,8 +133,8 @@ def test_logs_are_evicted_for_space_and_a_replay_reports_the_loss(new_node):
         with client.run_container(DSecContainerRunArgs("debian", key=key)) as sandbox:
             sandbox.run_shell("head -c 900K /dev/urandom")
     logs = node.state / "trajectories/keyed-logs"
-    wait_until(lambda: len(os.listdir(logs)) < 6)
-    assert sum(path.stat().st_size for path in logs.iterdir()) < 4 << 20
+    # A sweep removes the logs one after another.
+    wait_until(lambda: len(sizes := file_sizes(logs)) < 6 and sum(sizes.values()) < 4 << 20)
     with pytest.raises(TrajectoryIncomplete, match="no longer has the log"):
         client.run_container(DSecContainerRunArgs("debian", key="a", replay=True))
 

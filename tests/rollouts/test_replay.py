@@ -252,6 +252,7 @@ def test_runs_that_span_restarts_run_nothing_twice(new_node):
         each.result()
 
 
+@pytest.mark.alone  # The pause has to come within the wait's 1.5 s.
 def test_a_pause_stops_the_clock_of_a_scripts_wait(client, keyed, name):
     process = keyed().spawn(["sh", "-c", "until [ -e /tmp/go ]; do sleep 0.02; done"])
     with ThreadPoolExecutor() as pool:

@@ -158,6 +158,7 @@ def test_stopping(start):
     assert (rollout.wait().outcome, rollout.wait().fault) == ("stopped", "caller")
 
 
+@pytest.mark.alone  # A worker that is held up for 3 s runs out of time.
 def test_waiting_for_the_trainer_is_idle_time_and_not_the_workers(client, start, name):
     idle = dataclasses.replace(PLAIN, ttl_running_stop=0.5)
     ask = "curl() { python3 -Sc 'import urllib.request as u; u.urlopen(\"'$1'\", b\"{}\")'; }"

@@ -39,7 +39,7 @@ rows = [{"prompt": prompt(each), "task": TASK.to_json()} for each in scripts.val
 trainer = trl.GRPOTrainer(
     model=model,
     processing_class=tokenizer,
-    environment_factory=lambda: SandboxEnvironment(timeout=1, run_args={"job": "trl"}),
+    environment_factory=lambda: SandboxEnvironment(timeout=5, run_args={"job": "trl"}),
     reward_funcs=sandbox_rewards(politeness),
     train_dataset=Dataset.from_list(rows),
     args=trl.GRPOConfig(
