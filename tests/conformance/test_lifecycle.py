@@ -27,18 +27,22 @@ def test_stop_ends_calls_in_flight_and_the_cause_is_kept(sandbox, client):
 
 
 def test_an_idle_sandbox_stops_though_info_is_polled(create):
-    sandbox = create(ttl_running_stop=1)
-    sandbox.run_shell("sleep 900 &")
+    sandbox = create(ttl_running_stop=1, command="sleep 900 &")
     wait_until(lambda: sandbox.info().state == "ended")
     with pytest.raises(SandboxEnded) as raised:
         sandbox.run_shell("true")
     assert (raised.value.reason, raised.value.fault) == ("ttl", "caller")
 
 
-def test_an_awaited_command_holds_off_the_idle_limit(create):
-    sandbox = create(ttl_running_stop=1.5)
-    began = time.time()
-    result = sandbox.run_shell("sleep 3.5; echo done")
+def test_an_awaited_command_holds_off_the_idle_limit(client, create):
+    """The create lasts until the command has begun, so the limit cannot pass between the two."""
+    job = f"awaited-{time.time()}"
+    with ThreadPoolExecutor() as pool:
+        creating = pool.submit(create, job=job, ttl_running_stop=1.5, healthcheck="test -e /begun")
+        [info] = wait_until(lambda: client.list(job=job))
+        began = time.time()
+        result = client.attach(info.id).run_shell("touch /begun; sleep 3.5; echo done")
+    sandbox = creating.result()
     assert result.stdout == "done\n"
     last_use = began + result.duration_s
     assert wait_until(lambda: sandbox.info().ended_at) > last_use + 1

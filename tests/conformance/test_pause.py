@@ -1,5 +1,6 @@
 """Tests pausing and resuming, of one sandbox and of a whole job."""
 
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,21 +50,20 @@ def test_any_call_that_needs_a_paused_sandbox_resumes_it(sandbox, session):
         assert sandbox.info().state == "running"
 
 
-@pytest.mark.parametrize("kind", ["command", "session"])
-def test_time_spent_paused_is_not_the_commands(sandbox, session, kind):
-    """The command's own clock stops during a pause, though the wall clock goes on."""
-    script = "touch /begun; until [ -e /go ]; do sleep .02; done; date +%s.%N"
-    runner, timeout = session if kind == "session" else sandbox, 2 * SLOWNESS
+def test_time_spent_paused_is_not_the_commands(sandbox, session):
+    """A command's own clock stops during a pause, in a session too. The wall clock goes on."""
+    script = "touch /srv/$$; until [ -e /go ]; do sleep .02; done; date +%s.%N"
+    timeout = 3 + 2 * SLOWNESS
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(runner.run_shell, script, timeout=timeout)
-        wait_until(lambda: "begun" in [each.name for each in sandbox.list_dir("/")])
+        running = [pool.submit(x.run_shell, script, timeout=timeout) for x in (sandbox, session)]
+        wait_until(lambda: len(sandbox.list_dir("/srv")) == 2)
         sandbox.pause()
         time.sleep(timeout + 0.2)
         resumed = time.time()
         sandbox.write_file("/go", "")
-    result = running.result()
-    assert result.outcome == "exited" and result.duration_s < timeout
-    assert resumed <= float(result.stdout) <= time.time()
+    for result in (each.result() for each in running):
+        assert result.outcome == "exited" and result.duration_s < timeout
+        assert resumed <= float(result.stdout) <= time.time()
 
 
 def test_a_timeout_still_comes_after_a_pause(sandbox):
@@ -89,7 +89,7 @@ def test_pauses_amid_calls_change_no_result(sandbox, session, slowness):
 
 
 def test_an_idle_sandbox_can_pause_and_then_has_its_other_limit(create):
-    sandbox = create(ttl_running_stop=0.3, on_idle="pause", ttl_paused_stop=2)
+    sandbox = create(ttl_running_stop=0.3, on_idle="pause", ttl_paused_stop=5)
     for _ in range(2):
         wait_until(lambda: sandbox.info().state != "running")
         assert sandbox.run_shell("echo on").stdout == "on\n"
@@ -100,10 +100,19 @@ def test_an_idle_sandbox_can_pause_and_then_has_its_other_limit(create):
         assert (caught.value.reason, caught.value.fault) == ("paused_ttl", "caller")
 
 
+def create_paused(create):
+    """Return a paused sandbox whose running limit is short, but did not pass before the pause."""
+    for limit in (SLOWNESS, 5 * SLOWNESS):
+        with contextlib.suppress(SandboxEnded):
+            sandbox = create(ttl_running_stop=limit)
+            sandbox.pause()
+            return sandbox
+    raise AssertionError("each sandbox ended before it was paused")
+
+
 def test_a_pause_holds_off_the_running_limit(create):
-    sandbox = create(ttl_running_stop=SLOWNESS)
-    sandbox.pause()
-    time.sleep(1.2 * SLOWNESS)
+    sandbox = create_paused(create)
+    time.sleep(1.2 * sandbox.info().ttl_running_stop)
     sandbox.resume()
     assert wait_until(lambda: sandbox.info().reason) == "ttl"
 

@@ -97,7 +97,7 @@ def test_input_belongs_to_one_command(session):
         ("cat <<'E'\n$x 'a'\nE", 0, "$x 'a'\n"),
         ("cat <<E\nunfinished", 0, "unfinished\n"),
         ("echo a # comment", 0, "a\n"),
-        ("echo a &", 0, "a\n"),
+        ("echo a; false &", 0, "a\n"),
         ("echo a \\", 0, "a \\\n"),
         ("echo 'open", 2, ""),
         ("echo a |", 2, ""),
@@ -203,7 +203,11 @@ def test_a_sessions_own_redirections_last(session, sandbox):
 
 @pytest.mark.parametrize(
     ("text", "code"),
-    [("echo a > >(sleep .01; tr a b)", 0), ("exec > >(sleep .01; tr a b); echo a; exit 3", 3)],
+    [
+        ("echo a > >(sleep .01; tr a b)", 0),
+        ("exec > >(sleep .01; tr a b); echo a; exit 3", 3),
+        ("echo b &", 0),
+    ],
 )
 @pytest.mark.shares_microvm
 def test_a_session_waits_a_moment_for_a_filter(sandbox, text, code):

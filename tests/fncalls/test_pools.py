@@ -84,16 +84,21 @@ def test_a_call_can_give_up_waiting_and_a_cancelled_one_ends(node):
     wait_until(lambda: not named(node, "sleep"))
 
 
-def test_pools_follow_the_demand_and_leave_nothing(new_node):
-    node = new_node(fncall_slots=3, fncall_idle_s=1, metrics_address=free_address())
-    node.client.run_fncall(python(""))
-    wait_until(lambda: not node.metric("dsec_fncall_lanes"))
-    before = node.footprint()
+def test_pools_follow_the_demand(new_node):
+    node = new_node(fncall_slots=3)
     for _ in range(5):
         node.client.run_fncall(python(""))
     assert len(executors(node)) == 1
     node.client.run_fncall_batch(python("import time; time.sleep(0.1)"), [None] * 9)
     assert len(executors(node)) == 3
+
+
+def test_idle_executors_end_and_leave_nothing(new_node):
+    node = new_node(fncall_slots=3, fncall_idle_s=1, metrics_address=free_address())
+    node.client.run_fncall(python(""))
+    wait_until(lambda: not node.metric("dsec_fncall_lanes"))
+    before = node.footprint()
+    node.client.run_fncall_batch(python("import time; time.sleep(0.1)"), [None] * 9)
     wait_until(lambda: node.footprint() == before)
 
 
@@ -143,21 +148,27 @@ def test_a_splice_that_waits_with_an_output_locked_times_out(client):
 def test_an_executor_can_die_while_its_call_has_an_output_locked(new_node):
     node = new_node()
     with ThreadPoolExecutor() as pool:
-        args = python(HOLD_THE_LOCK, stdin="1", timeout=2 * SLOWNESS**0.5)
+        args = python(HOLD_THE_LOCK, stdin="1", timeout=60 * SLOWNESS)
         running = pool.submit(node.client.run_fncall, args)
-        wait_until(lambda: named(node, "holding"))
+        first_try = wait_until(lambda: {*named(node, "holding")})
         os.kill(*executors(node), signal.SIGKILL)
-    assert (running.result().outcome, running.result().stderr) == ("timed_out", "held")
+        [holder] = wait_until(lambda: {*named(node, "holding")} - first_try)
+        os.kill(int(holder), signal.SIGKILL)  # This ends the next try.
+    assert (running.result().outcome, running.result().stderr) == ("signaled", "held")
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_batch_spans_a_restart(new_node, number):
     node = new_node(fncall_slots=1)
-    args = DSecFnCallArgs("debian", "sleep 0.2; cat", "bash", files={"large": bytes(6 << 20)})
+    code = "read text; [ $text != c ] || sleep 900; printf $text"
+    files = {"large": bytes(6 << 20)}
+    args = DSecFnCallArgs("debian", code, "bash", files=files, timeout=60 * SLOWNESS)
     with libdsec.sync.DSecClient(node.address) as client, ThreadPoolExecutor() as pool:
         running = pool.submit(client.run_fncall_batch, args, [*"abcde"])
-        wait_until(lambda: len(named(node, "sleep")))
+        first_try = wait_until(lambda: {*named(node, "sleep")})
         node.restart(number)
+        [sleep] = wait_until(lambda: {*named(node, "sleep")} - first_try)
+        os.kill(int(sleep), signal.SIGKILL)  # This lets the batch go on.
         assert [each.stdout for each in running.result()] == [*"abcde"]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import json
 import os
 import signal
@@ -69,6 +70,15 @@ def web_processes(node):
     directories = [path for path in node_cgroups(node.id) if path.endswith("-helpers")]
     pids = {pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
     return [int(pid) for pid in pids if "dsecd.run_code" in text_or_nothing(f"/proc/{pid}/cmdline")]
+
+
+def end_sleeps(node):
+    """Kill each `sleep` that runs on the node, so that the program which waits for it goes on."""
+    for path in node_cgroups(node.id):
+        for pid in text_or_nothing(f"{path}/cgroup.procs").split():
+            if text_or_nothing(f"/proc/{pid}/comm") == "sleep\n":
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
 
 
 def printed(response):
@@ -209,14 +219,15 @@ def test_behind_a_balancer_a_pending_request_gets_504_when_the_node_shuts_down(w
 def test_no_request_is_lost_to_a_restart(web_node, number):
     node = web_node(stop_sandboxes_on_exit=False)
     [first_process] = web_processes(node)
-    code = "import time; time.sleep(1); print(input())"
+    code = "import os; os.system('exec sleep 900'); print(input())"
     with ThreadPoolExecutor() as pool:
-        in_flight = [pool.submit(as_verl, node, code, stdin=text) for text in "ab"]
+        in_flight = [pool.submit(as_verl, node, code, timeout=40, stdin=text) for text in "ab"]
         wait_until(lambda: node.metric("dsec_fncalls_waiting") == 1)
         node.stop(number)
         assert requests.get(f"{node.url}/v1/ping", timeout=30).json() == "pong"
         meanwhile = pool.submit(as_verl, node, "print('c')")
         node.start()
+        wait_until(lambda: end_sleeps(node) or all(each.done() for each in in_flight))
     assert [printed(each.result()) for each in [*in_flight, meanwhile]] == ["a\n", "b\n", "c\n"]
     wait_until(lambda: first_process not in web_processes(node))
     assert printed(as_verl(node, "print('d')")) == "d\n"

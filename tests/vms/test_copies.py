@@ -10,7 +10,7 @@ import pytest
 from dsec.tools.bench.cases.vms import ask, copy_of, keeper
 from libdsec import DSecContainerRunArgs, SandboxEnded
 from support import images
-from support.nodes import qemu_of, wait_until
+from support.nodes import matching, qemu_of, wait_until
 from support.trees import shell, tree_of
 
 CHANGES = """
@@ -79,7 +79,7 @@ def test_a_pause_freezes_the_cgroups_that_the_guests_programs_have_made(node, sa
 @pytest.mark.timeout(300)
 def test_forks_go_on_with_the_processes_and_leave_what_they_share_unchanged(node, create):
     def templates():
-        files = node.state.glob("**/seeds/new-*/memory")
+        files = matching(node.state, "vms/**/seeds/new-*/memory")
         return {path: hashlib.md5(path.read_bytes()).digest() for path in files}
 
     parent = create(command="echo $$ >>/started; sleep 900")
