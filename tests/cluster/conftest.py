@@ -1,9 +1,11 @@
 """A cluster of two coordinators and three nodes, in the racks a, b and c, that tests share."""
 
 import contextlib
+import subprocess
 
 import pytest
 
+from dsec.isolation.network import namespaces
 from libdsec import DSecContainerRunArgs
 from support.clusters import Cluster
 
@@ -24,6 +26,14 @@ def shared_cluster(scratch, storage, importer):
 def cluster(shared_cluster):
     with shared_cluster.entered():
         yield shared_cluster
+
+
+@pytest.fixture
+def own_loopback():
+    """Run the test in a new network namespace, where no other test can take the ports it picks."""
+    with namespaces.inside(None):
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+        yield
 
 
 @pytest.fixture

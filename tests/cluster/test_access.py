@@ -107,7 +107,7 @@ def test_a_token_expires_and_its_calls_end_and_only_its_hash_is_stored(cluster, 
     assert lasting.id.encode() in stored and lasting.secret.encode() not in stored
 
     sandbox = client.run_container(ARGS)  # A create can take longer than the brief token lasts.
-    token = client.issue_token("default", ttl=3)
+    token = client.issue_token("default", ttl=6)
     with cluster.client(token.secret) as brief:
         handle = brief.attach(sandbox.id)
         with pytest.raises(Unauthorized, match="expired"):

@@ -24,6 +24,7 @@ from support.nodes import wait_until
 
 
 def test_a_job_is_spread_and_is_one_job(cluster, client):
+    client.list_nodes()  # Until the nodes report, the sandboxes of earlier tests count as load.
     made = client.create_many([DSecContainerRunArgs("debian", job="wide")] * 30)
     counts = Counter(each.node for each in client.list(job="wide"))
     assert counts.keys() == {node.id for node in cluster.nodes}

@@ -55,7 +55,7 @@ def test_a_command_whose_reply_is_lost_does_not_run_again_after_a_restart(
         relay.is_losing = True
         running = pool.submit(handle.run_shell, "echo ran >>/n")
         wait_until(lambda: any(step.result for step in client.trajectory(sandbox.id)))
-        client.list_nodes()  # By its end, the coordinator has acknowledged the reply.
+        cluster.states(0)  # By its end, the relay's coordinator has acknowledged the reply.
         assert sandbox.read_file("/n") == b"ran\n"
         node.restart()
         cluster.await_nodes()
@@ -275,6 +275,7 @@ def test_a_repeated_removal_of_an_image_is_not_done_by_another_node(cluster, cli
     path = tmp_path / "root.tar"
     path.write_bytes(images.tar(images.file("note", b"x")))
     client.import_image(path, "replaced")
+    client.list_nodes()  # Until the nodes report, one that was draining a moment ago is left out.
     remove = Request("remove_image", name="replaced")
     remove.send(client)
     client.import_image(path, "replaced")

@@ -20,6 +20,7 @@ def dsecctl(*words, code=0, **variables):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.usefixtures("own_loopback")
 def test_a_local_cluster_and_a_first_job(scratch, store, importer):
     directory = scratch()
     file = directory / "client.env"
@@ -46,6 +47,7 @@ def test_a_local_cluster_and_a_first_job(scratch, store, importer):
 
 
 @pytest.mark.timeout(240)
+@pytest.mark.usefixtures("own_loopback")
 def test_a_local_cluster_starts_again_after_its_token_has_been_revoked(scratch, store, importer):
     directory = scratch()
     for _ in range(2):

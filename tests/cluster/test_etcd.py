@@ -14,6 +14,7 @@ from libdsec import Unavailable, tls
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_loopback")
 def test_the_copy_leaves_a_member_that_has_gone_silent(tmp_path):
     coordinator, *addresses = free_addresses(4)
     directories, _ = bootstrap.create_cluster(tmp_path / "authority", [coordinator], [], addresses)

@@ -74,7 +74,7 @@ def stack():
 
 
 @pytest.fixture
-def etcd(tmp_path, stack):
+def etcd(own_loopback, tmp_path, stack):
     return ForeignEtcd(tmp_path, stack)
 
 

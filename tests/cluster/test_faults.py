@@ -99,7 +99,7 @@ def test_a_node_that_has_gone_gets_nothing_and_its_sandboxes_come_back(
     else:
         lost.stop(signal.SIGKILL)
     try:
-        time.sleep(5)
+        wait_until(lambda: all(cluster.states(n).get(lost.id) == "down" for n in (0, 1)), 12)
         made = client.create_many([ARGS] * 12, timeout=30)
         assert lost.id not in {each.info().node for each in made}
         assert cluster.states()[lost.id] == "down"

@@ -9,6 +9,7 @@ import pytest
 
 from dsec.tools.bench.cases.vms import ask, keeper
 from libdsec import DSecContainerRunArgs, DSecMicroVMRunArgs, NoCapacity
+from support.capacity import create_briefly
 from support.clusters import Cluster
 from support.nodes import BIN, wait_until
 
@@ -60,16 +61,17 @@ def test_eligible_creates_overflow(scratch, storage, importer, tmp_path):
         sync = ["image", "sync", "--from", storage["store"], "--to", cloud["store"], "debian"]
         subprocess.run([BIN / "dsecctl", *sync], check=True, capture_output=True)
 
-        def place(timeout=60, **args):
+        def place(**args):
             client.list_nodes()  # Until fresh reports come, the last create may count twice.
-            sandbox = client.run_container(DSecContainerRunArgs("debian", **args), timeout=timeout)
+            sandbox = client.run_container(DSecContainerRunArgs("debian", **args), timeout=60)
             assert sandbox.run_shell("echo on").stdout == "on\n"
             return cluster.nodes.index(cluster.node_of(sandbox))
 
         assert [place() for _ in range(7)] == [0] * 4 + [1] * 3
         assert place(layers=["only-at-home"]) == 0
+        client.list_nodes()
         with pytest.raises(NoCapacity):
-            place(timeout=3, layers=["only-at-home"])
+            create_briefly(client, DSecContainerRunArgs("debian", layers=["only-at-home"]))
         client.list_nodes()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open("http://127.0.0.1:9000") as page:

@@ -2,10 +2,11 @@
 
 import os
 import subprocess
+import time
 
 import pytest
 
-from libdsec import DSecMicroVMRunArgs, SandboxEnded, Unsupported
+from libdsec import DSecMicroVMRunArgs, NotFound, SandboxEnded, Unsupported
 from support.nodes import wait_until
 
 
@@ -97,11 +98,12 @@ def test_a_kept_disk_can_be_forked_and_copied_from(
 ):
     secret = "a-secret-of-the-trainer"
     settings = {"secrets": [secret], "env": {"KEY": secret}, "disk_limit_mb": disk_limit_mb}
-    parent = create(job=job, keep_disk="always", ttl_running_stop=1, **settings)
+    parent = create(job=job, keep_disk="always", ttl_paused_stop=0.5, **settings)
     parent.run_shell("echo first > /one")
     [agent] = parent.fork(1)
     agent.run_shell("echo second > /two; chown 1000 /two; mv /etc/skel /skel")
-    wait_until(lambda: agent.info().reason == "ttl")
+    agent.pause()  # A short ttl_running_stop could run out between two of the calls above.
+    wait_until(lambda: agent.info().reason == "paused_ttl")
     [fork] = agent.fork(1)
     with fork:
         found = fork.run_shell("cat /one /two; stat -c %u /two; ls /skel/.profile; echo $KEY")
@@ -128,8 +130,11 @@ def test_kept_disks_outlast_the_daemon_within_their_quota_and_retention(new_node
 
     node = new_node(log_retention_s=2)
     with node.run(keep_disk="always", job="old") as agent:
-        pass
-    assert agent.diff() == []
+        stopped_at = time.monotonic()
+    try:
+        assert agent.diff() == []
+    except (SandboxEnded, NotFound):  # On a busy host, the retention may be over already.
+        assert time.monotonic() - stopped_at > 2
     wait_until(lambda: not any((node.state / "kept-disks").iterdir()))
     wait_until(lambda: node.client.list_jobs() == [])
 

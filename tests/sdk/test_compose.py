@@ -210,6 +210,7 @@ async def test_restarts_volumes_and_a_lost_service(read, node, monkeypatch):
     twice = ["sh", "-c", "test -e /data/ran && exec sleep 99; >/data/ran; false"]
     a = IDLE | {"healthcheck": {"test": "getent hosts b"}}  # so b cannot wait for its health
     b = {"image": "debian", "command": twice, "restart": "on-failure", "volumes": ["/data"]}
+    b["healthcheck"] = {"test": "pgrep -x sleep"}  # A restart can take longer than SETTLING_S.
     group = Group(read({"a": a, "b": b | {"depends_on": ["a"]}}))
     await group.start({}, {})
     try:

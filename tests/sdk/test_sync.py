@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -103,7 +102,7 @@ except KeyboardInterrupt:
 def test_a_dead_client_leaves_nothing(node):
     body = """
 client = DSecClient(sys.argv[1]).open()
-sandbox = client.run_container(DSecContainerRunArgs("debian", ttl_running_stop=2))
+sandbox = client.run_container(DSecContainerRunArgs("debian", ttl_running_stop=5))
 sandbox.run_shell("echo; sleep 900", on_output=lambda *_: print(sandbox.id, flush=True))
 """
     with start_script(body, node.address) as script:
@@ -124,7 +123,8 @@ time.sleep(900)
         node_id, pid = script.stdout.readline().split()
         assert node_cgroups(node_id)
         script.kill()
-    wait_until(lambda: not Path(f"/proc/{pid}/exe").exists())
+    # Path.exists would raise PermissionError if the process went during the look.
+    wait_until(lambda: not os.path.exists(f"/proc/{pid}/exe"))
     assert node_cgroups(node_id) == []
 
 

@@ -16,7 +16,7 @@ from dsec.isolation.cgroup_host import RUN_PREFIX, find_own_cgroups
 from dsec.memory import ksm
 from dsec.memory.cgroup import read_numbers
 from dsec.tools.harness import vitals
-from support.nodes import BIN, NODE_MEMORY_MB, children, text_or_nothing, wait_until
+from support.nodes import BIN, NODE_MEMORY_MB, children, matching, text_or_nothing, wait_until
 
 # A run's owner. Its daemon changes all that it can on the host, and it prints what they have made.
 OWNER = """
@@ -67,7 +67,7 @@ class Run:
         made = json.loads(owner.stdout.readline())
         self.scratch = Path(made["scratch"])
         self.cgroups = [Path(each) for each in made["cgroups"]]
-        files = [file for each in self.cgroups for file in each.glob("**/cgroup.procs")]
+        files = [file for each in self.cgroups for file in matching(each, "**/cgroup.procs")]
         self.pids = {int(pid) for file in files for pid in text_or_nothing(file).split()}
         [self.supervisor] = {*children(owner.pid)} - self.pids
 

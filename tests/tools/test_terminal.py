@@ -37,8 +37,8 @@ def test_python_with_resize_and_ctrl_c(terminal, sandbox):
         "print(6 * 7); [time.sleep(.05) for _ in iter(os.get_terminal_size, (90, 20))] * 0"
     )
     terminal.shows("42\n[]")
-    terminal.type("print('a' * 3); time.sleep(900)")
-    terminal.shows("aaa")
+    terminal.type("print('z' * 3); time.sleep(900)")
+    terminal.shows("zzz")
     terminal.press("C-c")
     terminal.shows("KeyboardInterrupt")
     terminal.type("exit(5)")
@@ -53,7 +53,8 @@ def test_an_editor(terminal, sandbox):
     terminal.type("wörld")
     terminal.press("Up")
     terminal.type("hello")
-    terminal.shows("hello")  # nano drops a key that comes together with a resize.
+    # nano drops a key that comes together with a resize, so wait until it has split the line.
+    wait_until(lambda: {"hello", "wörld"} <= {*terminal.screen().split()})
     terminal.resize(12, 60)
     wait_until(lambda: "Exit" in "".join(terminal.screen().splitlines()[11:12]))
     terminal.press("C-c")
