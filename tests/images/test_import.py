@@ -12,10 +12,10 @@ import pytest
 import zstandard
 
 from dsec.lazyfs.names import canonical_name
-from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, SandboxEnded, Unsupported
+from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, Unsupported
 from support import images
 from support.images import file, hard_link, symlink, tar
-from support.nodes import Node, wait_until
+from support.nodes import Node, matching, wait_until
 
 NOISE = tar(*(file(f"f{number}", os.urandom(20_000)) for number in range(5)))
 
@@ -38,7 +38,7 @@ def import_bytes(client, tmp_path):
 @pytest.fixture
 def leaves_nothing(node):
     def stored():
-        return sorted(node.state.glob("store/**/*")), node.footprint()
+        return node.footprint(), sorted(matching(node.state, "store/**/*"))
 
     before = stored()
     yield
@@ -214,11 +214,17 @@ def test_an_upload_that_is_given_up_leaves_nothing(import_bytes, leaves_nothing)
         import_bytes(NOISE, "given-up", on_progress=give_up)
 
 
-def test_an_emptied_entry_point_and_the_images_shell(client, create, hello_layer, tmp_path):
-    config = {"Entrypoint": [""], "Cmd": ["/hello", "there"], "Shell": ["/hello"]}
+def test_an_emptied_entry_point_and_the_images_shell(
+    client, create, hello_layer, scratch, tmp_path
+):
+    source = """#include <stdio.h>
+        int main(int n, char **v) { return fputs(v[1], fopen("/asked", "w")) < 0; }"""
+    shell = tar(file("shell", images.static_program(scratch(), source), mode=0o755))
+    config = {"Entrypoint": [""], "Cmd": ["/hello", "there"], "Shell": ["/shell"]}
     config["Healthcheck"] = {"Test": ["CMD-SHELL", "check"]}
-    client.import_image(images.oci_layout(tmp_path, [hello_layer], config), name := "emptied")
+    client.import_image(
+        images.oci_layout(tmp_path, [hello_layer, shell], config), name := "emptied"
+    )
     for given in ({"entrypoint": True}, {"entrypoint": [""], "command": config["Cmd"]}):
         assert create(name, **given).attach_process("main").wait().stdout == "hello there"
-    with pytest.raises(SandboxEnded, match="hello check"):
-        client.run_container(DSecContainerRunArgs(name, healthcheck=True), timeout=2)
+    assert create(name, healthcheck=True).read_file("/asked") == b"check"

@@ -150,7 +150,8 @@ def test_unused_layers_are_unmounted(lazy_node, data):
     assert checksums(second, [0]) == data.sums[:1] and held() == (2, 1)
     second.stop()
     wait_until(lambda: held() == (0, 0))
-    assert " erofs " not in Path(f"/proc/{node.pid}/mountinfo").read_text()
+    # The metric stops counting a layer before that has been unmounted.
+    wait_until(lambda: " erofs " not in Path(f"/proc/{node.pid}/mountinfo").read_text())
 
 
 def test_the_least_recently_used_layer_makes_room(store_node, hello_layer, tmp_path):

@@ -4,6 +4,7 @@ import datetime
 import json
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -99,19 +100,21 @@ def test_3fs_must_be_mounted(scratch):
 
 
 def test_a_mount_that_has_gone_is_no_empty_store(store_node, own_store, tmp_path):
-    node = store_node(store_patience_s=0.3)
+    node = store_node(store_patience_s=3)  # This limits the sound calls too.
     client = node.client
     data = noise_layer(client, tmp_path, [10])
     own_store.rename(away := own_store.with_name("away"))
     own_store.mkdir()
-    for call in (
-        lambda: client.run_container(DSecContainerRunArgs(data.name)),
-        lambda: client.build_layer(tmp_path, "other"),
-        client.list_layers,
-        client.gc_images,
-    ):
+    with ThreadPoolExecutor() as pool:
+        calls = [
+            pool.submit(client.run_container, DSecContainerRunArgs(data.name)),
+            pool.submit(client.build_layer, tmp_path, "other"),
+            pool.submit(client.list_layers),
+            pool.submit(client.gc_images),
+        ]
+    for call in calls:
         with pytest.raises(Unavailable, match="no longer holds the store"):
-            call()
+            call.result()
     node.stop()
     node.launch()
     assert node.process.wait(60) and "it has gone. Mount it" in node.log.read_text()

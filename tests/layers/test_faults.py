@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import random
+import re
 import signal
 import threading
 import time
@@ -12,17 +13,26 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from libdsec import DSecContainerRunArgs, SandboxLost, Unavailable
-from support.nodes import wait_until
+from support.nodes import cgroups_of, text_or_nothing, wait_until
 from support.stores import MIB, checksums, noise_layer
 
 pytestmark = pytest.mark.slow
 
 IGNORES_FAILURE = "cat /data/005 >/dev/null; echo went on"
+PATIENCE_S = 3
+"""A read that must fail waits this long. The daemon's start and all sound calls have no longer."""
 
 
 @pytest.fixture
 def data(s3_publisher, tmp_path):
     return noise_layer(s3_publisher, tmp_path)
+
+
+def readers_of(node, sandbox, path):
+    """Count the sandbox's processes that run `cat PATH`, without making a call on the sandbox."""
+    files = (f"{each}/cgroup.procs" for each in cgroups_of(node, sandbox))
+    pids = {pid for file in files for pid in text_or_nothing(file).split()}
+    return sum(text_or_nothing(f"/proc/{pid}/cmdline") == f"cat\0{path}\0" for pid in pids)
 
 
 @pytest.mark.parametrize("fault", ["cut", "stalled", "corrupt"])
@@ -43,7 +53,7 @@ def test_reads_wait_for_a_store_that_recovers(s3_node, link, data, fault):
 
 @pytest.mark.parametrize("fault", ["cut", "stalled", "corrupt"])
 def test_past_the_deadline_every_command_on_the_layer_is_unavailable(s3_node, link, data, fault):
-    node = s3_node(store_patience_s=1)
+    node = s3_node(store_patience_s=PATIENCE_S)
     reader, bystander = node.client.create_many([data.args] * 2)
     elsewhere = node.client.run_container(DSecContainerRunArgs("debian"))
     finished = bystander.spawn(["true"])
@@ -66,7 +76,7 @@ def test_past_the_deadline_every_command_on_the_layer_is_unavailable(s3_node, li
 
 def test_each_kind_of_call_reports_a_failed_read(s3_node, link, data, tmp_path):
     args = dataclasses.replace(data.args, shell_init="[ -e /armed ] && cat /data/011 >/dev/null")
-    sandbox = s3_node(store_patience_s=0.5).client.run_container(args)
+    sandbox = s3_node(store_patience_s=PATIENCE_S).client.run_container(args)
     shell = sandbox.session()
     sandbox.write_file("/armed", "")
     server = "import socket; c = socket.create_server(('', 80)).accept()[0]; c.recv(1)"
@@ -101,27 +111,31 @@ def test_a_timeout_is_the_platforms_only_if_the_store_took_the_time(s3_node, lin
 
 @pytest.mark.parametrize("has_a_job", [False, True])
 def test_standing_still_excuses_a_stall_only_if_no_job_has_waited(s3_node, link, data, has_a_job):
-    sandbox = s3_node().client.run_container(data.args)
+    node = s3_node()
+    sandbox = node.client.run_container(data.args)
     sandbox.run_shell("cat /dev/null; sleep 0")  # These programs are cached from here on.
     link.set("stalled")
     if has_a_job:
         sandbox.run_shell("(sleep 0.5; cat /data/010) >/dev/null 2>&1 &")
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(sandbox.run_shell, "cat /data/010 >/dev/null; sleep 1")
-        time.sleep(4)
+        wait_until(lambda: readers_of(node, sandbox, "/data/010") > has_a_job or reading.done())
+        time.sleep(3.5)
         link.set(None)
         assert isinstance(reading.exception(), Unavailable) == has_a_job
 
 
 def test_a_job_that_gives_up_on_a_stalled_commands_lock_is_a_fault(s3_node, link, data):
-    sandbox = s3_node().client.run_container(data.args)
+    node = s3_node()
+    sandbox = node.client.run_container(data.args)
     sandbox.run_shell("flock -w 1 /lock true; cat /dev/null; sleep 0")  # These are now cached.
     link.set("stalled")
     job = "while flock -n /lock true; do sleep 0.05; done; flock -w 2 /lock true || : >/gave-up"
     sandbox.run_shell(f"({job}) >/dev/null 2>&1 &")
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(sandbox.run_shell, "flock /lock cat /data/010 >/dev/null; sleep 1")
-        time.sleep(5)
+        wait_until(lambda: [*node.state.glob("containers/sandboxes/*/upper/gave-up")])
+        time.sleep(2.5)
         link.set(None)
         assert isinstance(reading.exception(), Unavailable)
     assert sandbox.run_shell("test -e /gave-up").exit_code == 0
@@ -143,15 +157,14 @@ def test_a_job_that_still_waits_when_a_command_has_its_data_is_a_fault(
     sandbox = s3_node().client.run_container(data.args)
     shell = sandbox.session() if in_a_session else sandbox
     shell.run_shell("cat /dev/null; sleep 0")  # These programs are cached from here on.
-    # The job's request is held at the first gate, and the command's at the second.
-    gates, job_has_asked = [threading.Event()], threading.Event()
+    gates = {"job": threading.Event(), "command": threading.Event()}
+    have_asked = set()
 
     def pass_on(piece, *, is_answer):
-        gate = gates[-1]
-        if not job_has_asked.is_set():
-            gates.append(threading.Event())
-            job_has_asked.set()
-        gate.wait(30)
+        """Hold each read at its reader's gate. The job's file is in the layer's second half."""
+        if not is_answer and (found := re.search(rb"(?is)/packs/.*\nrange: bytes=(\d+)", piece)):
+            have_asked.add(reader := "job" if int(found[1]) > data.size / 2 else "command")
+            gates[reader].wait(60)
         return piece
 
     monkeypatch.setattr(link, "pass_on", pass_on)
@@ -163,11 +176,11 @@ def test_a_job_that_still_waits_when_a_command_has_its_data_is_a_fault(
 
     with ThreadPoolExecutor() as pool:
         working = pool.submit(work)
-        assert job_has_asked.wait(30)
+        wait_until(lambda: have_asked == gates.keys() or working.done())
         time.sleep(3)
-        gates[1].set()
+        gates["command"].set()
         error = working.exception()
-        gates[0].set()
+        gates["job"].set()
     assert isinstance(error, Unavailable) and "store that had stalled" in str(error)
 
 
@@ -179,8 +192,11 @@ def test_a_failure_is_no_result_if_a_stalled_layer_server_took_the_time(s3_node,
     os.kill(server := node.layer_server(), signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(sandbox.run_shell, f"cat /data/010 >/dev/null; exit {exit_code}")
-        time.sleep(4)
-        os.kill(server, signal.SIGCONT)
+        try:
+            wait_until(lambda: readers_of(node, sandbox, "/data/010"))
+            time.sleep(4)
+        finally:
+            os.kill(server, signal.SIGCONT)
     if exit_code == 0:
         assert reading.result().exit_code == 0
     else:
@@ -189,7 +205,7 @@ def test_a_failure_is_no_result_if_a_stalled_layer_server_took_the_time(s3_node,
 
 
 def test_a_create_while_the_store_is_away(s3_node, link, data):
-    node = s3_node(store_patience_s=0.5)
+    node = s3_node(store_patience_s=PATIENCE_S)
     link.set("cut")
     with pytest.raises(Unavailable, match="the store"):
         node.client.run_container(data.args)
@@ -263,7 +279,7 @@ def test_mounts_work_with_no_daemon_and_under_the_next(s3_node, link, data, numb
 
 
 def test_a_failure_while_no_daemon_ran_is_reported_by_the_next(s3_node, link, data):
-    node = s3_node(store_patience_s=1)
+    node = s3_node(store_patience_s=PATIENCE_S)
     sandbox = node.client.run_container(data.args)
     link.set("cut")
     process = sandbox.spawn(["sh", "-c", f"{IGNORES_FAILURE}; touch /done"])

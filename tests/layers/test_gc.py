@@ -108,7 +108,7 @@ def test_what_a_dead_writer_left_goes_when_its_lease_ends(store_node, own_store)
 
 
 def test_nothing_goes_while_a_name_cannot_be_read(store_node, own_store, tmp_path):
-    client = store_node(store_patience_s=0.3).client
+    client = store_node(store_patience_s=3).client  # This limits the sound calls too.
     noise_layer(client, tmp_path, [MIB])
     [name] = own_store.glob("names/*/*")
     name.write_text("{")

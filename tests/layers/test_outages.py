@@ -7,12 +7,13 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from libdsec import DSecContainerRunArgs, Unavailable
 from support.execution_modes import ExecutionModes, assert_true_or_retryable
-from support.nodes import wait_until
+from support.nodes import aether_of, wait_until
 from support.stores import checksums, noise_layer
 
 pytestmark = pytest.mark.slow
@@ -130,13 +131,20 @@ def test_a_scripts_own_timeout_is_no_result_but_waiting_a_stall_out_is(s3_node, 
     assert [each.info().platform_faults for each in (reader, idle, sleeper)] == [[]] * 3
 
 
+def start_after_the_call(node, sandbox, script):
+    """Start a background job, which is held back until the call that starts it has returned."""
+    sandbox.run_shell(f"(until [ -e /dev/shm/go ]; do sleep 0.05; done; {script}) >/log 2>&1 &")
+    Path(f"/proc/{aether_of(node, sandbox)}/root/dev/shm/go").touch()
+
+
 def test_a_fault_between_calls_is_raised_once_and_kept(s3_node, link, data):
     node = s3_node(stop_sandboxes_on_exit=False)
     busy, finished, unused = node.client.create_many([data.args] * 3)
     finished.run_shell("sleep 0.1 & true")
+    wait_until(lambda: finished.stats().processes == 0)
     link.set("stalled")
     began = time.time()
-    busy.run_shell("(sleep 1; timeout 2 md5sum /data/005; touch /done) >/log 2>&1 &")
+    start_after_the_call(node, busy, "timeout 3 md5sum /data/005; touch /done")
     wait_until(lambda: [*node.state.glob("containers/sandboxes/*/upper/done")])
     link.set(None)
     checksums(node.client.run_container(data.args), [5])  # the stalled read has then ended
@@ -160,9 +168,10 @@ def test_a_fault_between_calls_is_raised_once_and_kept(s3_node, link, data):
 
 
 def test_a_quick_succession_of_calls_hides_no_stall_in_the_background(s3_node, link, data):
-    sandbox = s3_node().client.run_container(data.args)
+    node = s3_node()
+    sandbox = node.client.run_container(data.args)
     link.set("stalled")
-    sandbox.run_shell("(sleep 1; timeout 3 md5sum /data/005; : >/done) >/log 2>&1 &")
+    start_after_the_call(node, sandbox, "sleep 1; timeout 3 md5sum /data/005; : >/done")
 
     def poll_without_a_pause():
         while sandbox.run_shell("[ -e /done ]").exit_code:
@@ -176,14 +185,14 @@ def test_a_fault_after_the_last_call_is_kept_when_the_job_is_stopped(s3_node, li
     node = s3_node()
     sandbox = node.client.run_container(dataclasses.replace(data.args, job="late"))
     link.set("stalled")
-    sandbox.run_shell("(sleep 1; timeout 2 md5sum /data/005; touch /done) >/log 2>&1 &")
+    start_after_the_call(node, sandbox, "timeout 3 md5sum /data/005; touch /done")
     wait_until(lambda: [*node.state.glob("containers/sandboxes/*/upper/done")])
     node.client.stop_job("late")
     assert [fault.part for fault in sandbox.info().platform_faults] == ["store"]
 
 
 def test_a_failed_read_spares_a_sandbox_whose_processes_had_ended(s3_node, link, data):
-    node = s3_node(store_patience_s=0.5)  # the default would take a minute to fail
+    node = s3_node(store_patience_s=3)  # the default would take a minute to fail
     reader, finished, running = node.client.create_many([data.args] * 3)
     elsewhere = node.client.run_container(DSecContainerRunArgs("debian"))
     finished.run_shell("sleep 0.1 & true")

@@ -99,9 +99,9 @@ def test_only_a_group_reaches_its_members(create):
 
 
 def test_a_group_pauses_and_idles_as_one(create):
-    service = create(group="idle", aliases=["db"], ttl_running_stop=3, **SERVING)
-    agent = create(group="idle", ttl_running_stop=3)
-    shell(agent, "sleep 4")
+    service = create(group="idle", aliases=["db"], ttl_running_stop=5, **SERVING)
+    agent = create(group="idle", ttl_running_stop=5)
+    shell(agent, "sleep 6")
     agent.pause()
     assert service.info().state == "paused"
     assert reached(agent, ("db", ECHO))

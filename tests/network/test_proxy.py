@@ -111,6 +111,8 @@ def test_for_any_other_name_the_proxy_gets_an_address_that_was_checked(online, p
 def test_private_addresses_and_the_exceptions_are_reached_directly(online, proxy, private_network):
     private_network.names["inside.web.test"] = [PRIVATE]
     private_network.put("inside.web.test/index", b"inside")
+    # The gateway leaves a name to the proxy if its lookup takes half a second, so have it cached.
+    assert output(online({"*.web.test": True}), "getent hosts inside.web.test")
     sandbox = online({"inside.web.test": True, "shut.web.test": True})
     assert output(sandbox, "curl -fsS https://inside.web.test/") == "inside"
     assert output(sandbox, "curl -fsS https://shut.web.test/") == "shut"

@@ -69,6 +69,8 @@ def test_the_gateway_has_no_part_in_a_life_that_sends_nothing(new_node):
         node.run(network_rules=rules).stop()
         node.wait_for_cleanup()
         later = node.run(network_rules=rules)
+    # This waits until the gateway runs again. A lookup before then would meet its stall.
+    assert later.events() == []
     assert later.run_shell("getent hosts open.web.test").exit_code == 0
     assert later.info().platform_faults == []
 
