@@ -80,11 +80,12 @@ def test_with_no_outage_nothing_that_an_agent_does_earns_a_retry(command, until,
     assert harmful(command.outages, command.work, until, share) == []
 
 
-@given(st.lists(outages()), works(has_failed=True), st.data())
-def test_an_outage_at_another_time_earns_no_retry_whatever_the_work_does(found, work, data):
+@given(st.lists(outages(), min_size=1), works(has_failed=True), st.data())
+def test_an_outage_at_another_time_earns_no_retry_whatever_the_work_does(earlier, work, data):
     """These outages came while the sandbox had no process, and ended before the work began."""
-    earlier = [each for each in found if each.end < work.start]
-    assume(earlier)
+    # The work is moved, since Hypothesis fails a test that rejects too many of its examples.
+    delay = max(0, max(each.end for each in earlier) + 0.25 - work.start)
+    work = dataclasses.replace(work, start=work.start + delay, end=work.end + delay)
     until = min(each.start for each in earlier) - 1
     other = dataclasses.replace(data.draw(works(has_failed=True)), start=work.start, end=work.end)
     assert harmful(earlier, work, until) == harmful(earlier, other, until) == []

@@ -11,7 +11,7 @@ import pytest
 from libdsec import DSecContainerRunArgs, NoCapacity, SandboxEnded, Unavailable
 from support.disks import RESERVE_MB, fill, free_mb, node_on_a_small_disk
 from support.execution_modes import IN_A_SANDBOX, ExecutionModes, Outcome, assert_true_or_retryable
-from support.nodes import aether_of, is_held, text_or_nothing, wait_until
+from support.nodes import aether_of, is_held, matching, text_or_nothing, wait_until
 
 DEBIAN = DSecContainerRunArgs("debian")
 
@@ -21,6 +21,9 @@ cd $(mktemp -d); touch started
 for n in {1..300}; do printf %20000s >$n; ((n % 10)) || sleep 0.05; done 2>/dev/null
 find . -size 20000c | wc -l
 """
+# A grader's files go when it ends, so this keeps it running until the test has seen them.
+# A function call has no /srv/hold, and does not wait.
+HELD_WRITER = WRITER + "while [ -e /srv/hold ] && [ ! -e /dev/shm/go ]; do sleep 0.05; done\n"
 
 # Each of these takes the disk in pieces that are quick to make, so that the tests write little.
 PRELUDE = """
@@ -152,18 +155,26 @@ def assert_earns_no_retry(node, sandbox, script):
     assert info.platform_faults == []
 
 
-def wait_for_writers(node, count):
+@contextlib.contextmanager
+def writers_running(node, modes, then=""):
+    """Start `WRITER` in every mode. Those in a sandbox have begun, and outlast the `with` block."""
+    for sandbox in modes.sandboxes.values():
+        sandbox.write_file("/srv/hold", b"")
+    modes.start(HELD_WRITER + then, timeout=60)
     started = "state/containers/sandboxes/*/upper/tmp/*/started"
-    wait_until(lambda: len([*node.disk.glob(started)]) == count)
+    wait_until(lambda: len(matching(node.disk, started)) == len(IN_A_SANDBOX))
+    [grader] = [each for each in node.client.list() if each.graded]
+    aethers = [aether_of(node, each) for each in (grader, *modes.sandboxes.values())]
+    yield
+    for pid in aethers:
+        open(f"/proc/{pid}/root/dev/shm/go", "x").close()
 
 
 @pytest.mark.parametrize("script", ["all that it is given", "by writing"])
 def test_work_in_every_mode_outlasts_a_neighbour_that_fills_the_disk(small, script):
     hog = small.run()
     with ExecutionModes(small.client, DEBIAN) as modes:
-        modes.start(WRITER, timeout=60)
-        wait_for_writers(small, len(IN_A_SANDBOX))
-        with pytest.raises(SandboxEnded) as raised:
+        with writers_running(small, modes), pytest.raises(SandboxEnded) as raised:
             hog.run_shell(FILLING_AND_FREEING[script])
         assert_ended_by_its_own_fault(raised)
         assert_true_or_retryable(modes.outcomes(), stdout="300\n")
@@ -172,9 +183,8 @@ def test_work_in_every_mode_outlasts_a_neighbour_that_fills_the_disk(small, scri
 
 def test_work_in_every_mode_is_retried_if_something_else_fills_the_disk(small):
     with ExecutionModes(small.client, DEBIAN) as modes:
-        modes.start(f"{WRITER} sleep 1", timeout=60)
-        wait_for_writers(small, len(IN_A_SANDBOX))
-        fill(small.disk / "other")
+        with writers_running(small, modes, then="sleep 1"):
+            fill(small.disk / "other")
         outcomes = modes.outcomes()
         assert_true_or_retryable(outcomes, stdout="300\n")
         assert any(isinstance(each, Unavailable) for each in outcomes.values())

@@ -325,7 +325,8 @@ def test_what_has_been_fetched_before_bridges_an_outage(node, create, upstream, 
     assert result.exit_code == 0
     assert result.stdout.startswith(TRUE_OUTPUT) and "/files/again/" in result.stdout
     assert upstream.requests().count("/simple/again/") == 2
-    assert resolver.requests().count("open.web.test") > 2  # the first lookup made two queries
+    # The first lookup made two queries. The gateway does not wait long for a later one's answer.
+    wait_until(lambda: resolver.requests().count("open.web.test") > 2)
 
 
 @pytest.mark.parametrize("how", ["killed", "stopped", "slow"])

@@ -94,8 +94,15 @@ def test_each_mode_gives_the_true_result_or_a_retryable_error(node, client, faul
     expected = "x" * 9_000_000
     with ExecutionModes(client, DEBIAN) as modes:
         modes.start(script, timeout=5)
-        began = "containers/sandboxes/*/upper/tmp/began"
-        wait_until(lambda: len([*node.state.glob(began)]) == len(IN_A_SANDBOX))
+
+        def have_all_begun():
+            """A grader that has already ended counts too, since its files have gone with it."""
+            files = node.state.glob("containers/sandboxes/*/upper/tmp/began")
+            begun = {file.parents[2].name for file in files}
+            ended = {x.id for x in node.client.list(include_ended=True) if x.state == "ended"}
+            return len(begun | ended) == len(IN_A_SANDBOX)
+
+        wait_until(have_all_begun)
         with FAULTS[fault](node):
             time.sleep(6)
         assert_true_or_retryable(modes.outcomes(), stdout=expected)
@@ -141,7 +148,7 @@ def test_a_scripts_own_timeout_that_passes_while_the_daemon_is_away_is_no_result
         await_command(node, sandbox)
         with daemon_is_away(node):
             open_gate(node, sandbox)
-            time.sleep(4)
+            wait_until(lambda: not children(aether_of(node, sandbox)))
     with pytest.raises(Unavailable, match="while the daemon was restarting"):
         call.result()
 

@@ -117,7 +117,7 @@ def test_a_connection_to_a_port_goes_on(node, create):
 
 
 def test_the_idle_time_goes_on(node, create):
-    long, short = create(ttl_running_stop=600), create(ttl_running_stop=6)
+    long, short = create(ttl_running_stop=600), create(ttl_running_stop=8)
     time.sleep(4)
     restarted = time.time()
     node.restart()
@@ -125,7 +125,7 @@ def test_the_idle_time_goes_on(node, create):
     wait_until(lambda: short.info().state == "ended")
     ended = short.info()
     assert (ended.reason, long.info().state) == ("ttl", "running")
-    assert max(ended.created_at + 6, restarted) <= ended.ended_at < ready + 5
+    assert max(ended.created_at + 8, restarted) <= ended.ended_at < ready + 7
 
 
 @pytest.mark.anyio

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import socket
 import struct
 import sys
@@ -102,7 +103,14 @@ def test_too_much_in_flight(new_node, limit, value):
 
 
 def test_a_client_that_says_nothing_is_dropped(new_node):
-    with Raw(new_node(command=patched("connection", HELLO_TIMEOUT_S=0.2)), b"") as raw:
+    """A signal shortens the timeout, since the node's own client might miss so short a one."""
+    script = """import signal
+from dsec.dsecd.server import connection
+signal.signal(signal.SIGUSR1, lambda *_: setattr(connection, "HELLO_TIMEOUT_S", 0.2))
+import dsec.dsecd.__main__"""
+    node = new_node(command=[sys.executable, "-Pc", script])
+    node.process.send_signal(signal.SIGUSR1)
+    with Raw(node, b"") as raw:
         assert "no HELLO came" in raw.answer()[1]["message"]
 
 

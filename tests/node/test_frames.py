@@ -144,11 +144,17 @@ def test_no_arguments_look_like_a_fault_of_the_node(target, data):
     if operation == "create":
         names = st.sampled_from(sorted(vars(DSecContainerRunArgs("")).keys()))
         arguments["args"] |= data.draw(st.dictionaries(names, VALUES, min_size=1, max_size=2))
+        if arguments["args"].get("healthcheck"):
+            # A random check never passes. A main process that fails ends the wait for it at once.
+            arguments["args"]["command"] = "false"
     else:
         arguments |= data.draw(st.dictionaries(fields, VALUES, min_size=1, max_size=2))
     # Each has an id of its own, since the node refuses to run a command twice under one id.
     kind, _, body = exchange(node, request(operation, arguments, os.urandom(16)))
-    assert kind == wire.REPLY or not body.get("retryable"), body
+    if kind == wire.ERROR and body.get("retryable"):
+        # A valid disk limit may be more than this node has free, and another node may have it.
+        assert body["type"] == "NoCapacity" and "disk_limit_mb" in body["message"], body
+        assert arguments["args"].get("disk_limit_mb"), body
 
 
 @given(

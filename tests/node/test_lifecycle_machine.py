@@ -121,7 +121,8 @@ class Lifecycle(RuleBasedStateMachine):
     def kill_the_launchers(self):
         for pid in self.node.children():
             if text_or_nothing(f"/proc/{pid}/comm") == "dsec-launcher\n":
-                os.kill(pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):  # It may have just been reaped.
+                    os.kill(pid, signal.SIGKILL)
 
     @rule(number=SIGNALS)
     def restart(self, number):

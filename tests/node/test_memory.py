@@ -64,9 +64,9 @@ def test_a_pause_frees_the_heap_and_a_restart_keeps_the_pause(new_node):
     assert sandbox.stats().memory_bytes > 90 * MIB
     assert is_intact(sandbox.attach_process(process.id, stdout_offset=process.stdout.offset))
     assert timed.id in [each.id for each in sandbox.processes()]
-    swaps = Path("/proc/swaps").read_text().count("\n")
+    assert str(node.state / "swap") in Path("/proc/swaps").read_text()
     node.stop()
-    assert Path("/proc/swaps").read_text().count("\n") == swaps - 1
+    assert str(node.state / "swap") not in Path("/proc/swaps").read_text()
     assert not (node.state / "swap").exists()
 
 

@@ -41,8 +41,9 @@ def test_a_kernel_that_cannot_id_map_a_layer_earns_no_retry():
 
 
 def remove_cgroups(node):
-    for path in reversed(node_cgroups(node.id)):
-        Path(path).rmdir()
+    with stopped(node.pid):  # Otherwise it may notice the first loss, and remove the rest itself.
+        for path in reversed(node_cgroups(node.id)):
+            Path(path).rmdir()
 
 
 def end_the_unit(node):
