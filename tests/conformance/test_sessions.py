@@ -215,6 +215,26 @@ def test_a_session_waits_a_moment_for_a_filter(sandbox, text, code):
     wait_until(lambda: seen(sandbox.session().run_shell(text)) == (code, "b\n", ""))
 
 
+SLOW_FILTER = """
+import sys, time
+open("/tmp/ready", "w").close()
+line = sys.stdin.readline()
+end = time.process_time() + 0.025
+while time.process_time() < end:
+    pass
+print(line, end="", flush=True)
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "; exit"])
+def test_a_session_waits_longer_for_a_filter_that_lacks_a_cpu(node, ending):
+    """At this limit, the filter's work takes several times as long as the usual wait."""
+    with node.run(cpu_cores_limit=0.05) as sandbox:
+        sandbox.write_file("/filter.py", SLOW_FILTER)
+        text = "mkfifo /tmp/ready; exec 3> >(python3 -S /filter.py); cat /tmp/ready; echo b >&3"
+        assert seen(sandbox.session().run_shell(text + ending)) == (0, "b\n", "")
+
+
 BUSY = [
     "sleep 901 & setsid sleep 901 & wait",
     "sleep 901",

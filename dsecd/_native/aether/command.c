@@ -33,29 +33,15 @@ static void finish(struct command *command)
     process_finish(process);
 }
 
-/*
- * Return whether to wait longer for output after the command has exited. A filter such as `tee` may
- * still hold some. It gets a short time to pass that on, and longer if it is kept waiting for a
- * CPU.
- */
-static bool has_time_for_output(struct command *command)
-{
-    const struct process *process = &command->process;
-    uint64_t waited = now_ns() - process->exited, cpu_ns = cgroup_command_cpu_ns(process->cgroup);
-    command->cpu_after_exit_ns = command->cpu_after_exit_ns ?: cpu_ns;
-    return waited < OUTPUT_TIMEOUT || (waited < 20 * OUTPUT_TIMEOUT &&
-                                       cpu_ns - command->cpu_after_exit_ns < OUTPUT_TIMEOUT / 2 &&
-                                       cgroup_has_runnable_thread(process->cgroup));
-}
-
 static void on_exited(struct timer *timer)
 {
     struct command *command = OWNER(timer, struct command, timer);
     struct op_stream *streams = command->op.streams;
-    uint64_t exited = command->process.exited;
-    if (!command->process.killed &&
+    const struct process *process = &command->process;
+    uint64_t exited = process->exited;
+    if (!process->killed &&
         (output_has_writer(&streams[0].output) || output_has_writer(&streams[1].output)) &&
-        has_time_for_output(command))
+        process_has_time_for_output(process, exited, &command->cpu_after_exit_ns))
         timer_poll(timer, exited);
     else
         finish(command);

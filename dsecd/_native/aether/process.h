@@ -4,13 +4,6 @@
 #include "child.h"
 #include "op.h"
 
-/*
- * When a command ends while others hold its output open, they get this long to close it. A filter
- * such as `exec > >(tee log)` is still passing on the last lines, whereas a background server never
- * closes it.
- */
-#define OUTPUT_TIMEOUT (100 * SCALED_MILLISECOND)
-
 /* A killed tree is waited for this long. Only a process stuck in the kernel takes longer. */
 #define KILL_TIMEOUT (30000 * MILLISECOND)
 
@@ -51,6 +44,13 @@ bool process_is_runnable(const struct process *process);
  * that it has not yet reaped.
  */
 bool process_has_dying_child(const struct process *process);
+
+/*
+ * Return whether to wait longer for the output of a command that ended at the time `ended`. The
+ * first call sets `*cpu_at_end_ns`, which must be 0 until then.
+ */
+bool process_has_time_for_output(const struct process *process, uint64_t ended,
+                                 uint64_t *cpu_at_end_ns);
 
 void process_kill(struct process *process);
 

@@ -61,6 +61,7 @@ struct exec {
     uint64_t started, ended, phase_began, last_seen_others;
     uint64_t shell_cpu_ns;     /* the shell's CPU time when it was asked to abandon the command */
     uint64_t signalled_cpu_ns; /* the same, when it was last asked again */
+    uint64_t cpu_at_end_ns;     /* the session's CPU time when the command had ended, or 0 */
     bool may_end_others, has_frozen;
     struct clock clock;
     struct timer poll;
@@ -113,10 +114,10 @@ static bool release_background(struct exec *exec)
     if (!signal_others(session, 0))
         return true;
     clock_note_leftovers(&exec->clock, session->process.pid);
-    uint64_t waited = now_ns() - exec->phase_began;
-    if (waited < OUTPUT_TIMEOUT)
+    if (process_has_time_for_output(&session->process, exec->phase_began, &exec->cpu_at_end_ns))
         return false;
     op_end_output(&exec->op);
+    uint64_t waited = now_ns() - exec->phase_began;
     if (!shell_renew_outputs(&session->shell, session->process.pid) && waited < SHELL_TIMEOUT)
         return false;
     session->has_background = true;
@@ -387,8 +388,8 @@ static void on_shell_ended(struct process *process)
     struct session *session = OWNER(process, struct session, process);
     const struct op_result *result = &session->op.result;
     bool closed = process->killed;
-    if (!closed && session->queue && now_ns() - process->exited < OUTPUT_TIMEOUT &&
-        !cgroup_is_empty(process->cgroup)) {
+    if (!closed && session->queue && !cgroup_is_empty(process->cgroup) &&
+        process_has_time_for_output(process, process->exited, &session->queue->cpu_at_end_ns)) {
         timer_poll(&process->timer, process->exited); /* the timer calls this again */
         return;
     }
