@@ -86,7 +86,7 @@ async def adopt(
     names = [f"{qos}/{_cgroup_name(each)}" for each in strays for qos in CLASSES]
     await _remove_cgroups(runtime.cgroups, runtime.directory, names)
     for each in strays:
-        runtime.disks.lift_quota(str(each))
+        runtime.disks.release(str(each))
         discard(each)
     return survivors
 

@@ -321,6 +321,6 @@ class Container(ProcessTree):
         if self.network_namespace and not self._is_stuck:
             self.network_namespace.check()
         try:
-            self._disks.lift_quota(self._directory)
+            self._disks.release(self._directory)
         finally:
             super().remove()

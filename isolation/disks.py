@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 
 from dsec.dsecd import _native
@@ -70,6 +71,8 @@ class Disks:
         (parent.parent / disk_settings.NAME).touch(0o600)
         self._parent = parent
         self._first_id = first_id
+        self._mount_lock = threading.Lock()
+        """This is held while a running sandbox's disk is mounted here, which is for a moment."""
 
     def make(self, directory: Path, size: int, project: int) -> None:
         """Make a sandbox's directory. Without quotas, `MOUNT` stays mounted until `hand_over`."""
@@ -99,17 +102,23 @@ class Disks:
         """Open the directory that holds a running sandbox's `upper` and `work`."""
         if not (directory / IMAGE).exists():
             return os.open(directory, os.O_PATH)
-        _native.mount((directory / _DEVICE).readlink(), directory / MOUNT, "ext4", 0)
-        try:
-            return os.open(directory / MOUNT, os.O_PATH)
-        finally:
-            _native.unmount(directory / MOUNT)
+        with self._mount_lock:
+            _native.mount((directory / _DEVICE).readlink(), directory / MOUNT, "ext4", 0)
+            try:
+                return os.open(directory / MOUNT, os.O_PATH)
+            finally:
+                _native.unmount(directory / MOUNT)
 
     def hand_over(self, directory: Path) -> None:
         """Unmount the daemon's copy of the disk. The sandbox has its own, which goes with it."""
         if (directory / MOUNT).is_mount():
             _native.unmount(directory / MOUNT)
 
-    def lift_quota(self, directory: str) -> None:
+    def release(self, directory: str) -> None:
+        """Prepare a sandbox's directory for removal: lift its quota, and allow no more mounts."""
         if self.has_quotas:
             lib.quota_clear(os.fsencode(directory), self._first_id)
+        device = f"{directory}/{_DEVICE}"
+        if os.path.islink(device):
+            with self._mount_lock:
+                os.unlink(device)
