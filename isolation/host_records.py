@@ -10,6 +10,7 @@ import errno
 import fcntl
 import json
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from dsec.isolation import cgroup_host
 
 FORMAT = 1
 _DIRECTORY = Path("/run/dsec/host-records")
+_TURN_TIMEOUT_S = 20
 
 
 def boot_id() -> str:
@@ -99,3 +101,26 @@ def abandoned(kind: str) -> Iterator[HostRecord]:
             is_from_a_newer_release = any(each > FORMAT for each in record.values("format"))
             if not record._is_deleted() and not is_from_a_newer_release:
                 yield record
+
+
+@contextlib.contextmanager
+def turn_to_undo() -> Iterator[None]:
+    """Wait until no other process is undoing changes, and keep the others waiting for the block.
+
+    A record that another process is undoing looks like one in use, so the later steps that depend
+    on it would fail. The wait has a limit, so that a stuck process cannot hold up every daemon.
+    """
+    if not _DIRECTORY.exists():  # Nothing has been recorded since the host started.
+        yield
+        return
+    fd = os.open(_DIRECTORY, os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + _TURN_TIMEOUT_S
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.01)
+        yield
+    finally:
+        os.close(fd)

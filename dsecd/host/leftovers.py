@@ -57,9 +57,10 @@ def _finish_run(record: HostRecord) -> str:
 
 def undo_abandoned() -> list[Leftover]:
     """Undo all that no live process owns, and return what that was. This blocks."""
-    # The runs' processes go first, since they hold the rest. A failure recurs in the last step.
-    list(_for_each_abandoned(RUNS, remove_cgroups_of_run))
-    found = list(_for_each_abandoned(swap.RECORDS, swap.turn_off_if_unused))
-    if ksm.restore_if_unused():
-        found.append(Leftover("changed settings of KSM"))
-    return found + list(_for_each_abandoned(RUNS, _finish_run))
+    with host_records.turn_to_undo():
+        # The runs' processes go first, since they hold the rest. The last step repeats a failure.
+        list(_for_each_abandoned(RUNS, remove_cgroups_of_run))
+        found = list(_for_each_abandoned(swap.RECORDS, swap.turn_off_if_unused))
+        if ksm.restore_if_unused():
+            found.append(Leftover("changed settings of KSM"))
+        return found + list(_for_each_abandoned(RUNS, _finish_run))

@@ -6,11 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import support
+from dsec.dsecd.host import leftovers
 from dsec.isolation import host_records
 from dsec.isolation.cgroup_host import RUN_PREFIX, find_own_cgroups
 from dsec.memory import ksm
@@ -228,3 +230,13 @@ def test_a_vitals_log_that_cannot_be_written_is_refused(tmp_path):
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert done.returncode == 1 and "cannot write the vitals log" in done.stderr
+
+
+def test_those_who_undo_leftovers_take_turns():
+    """Otherwise one would remove a run's directory while another still turns off its swap file."""
+    with ThreadPoolExecutor() as pool:
+        with host_records.turn_to_undo():
+            other = pool.submit(leftovers.undo_abandoned)
+            with pytest.raises(TimeoutError):
+                other.result(timeout=0.3)
+        other.result()
