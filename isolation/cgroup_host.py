@@ -170,8 +170,10 @@ def is_populated(cgroup: Path) -> bool:
     """Return whether any process is in this v2 cgroup, or below it."""
     try:
         return bool(Cgroup(cgroup).events["populated"])
-    except FileNotFoundError:
-        return False
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENODEV):  # It was removed before the open, or after.
+            return False
+        raise
 
 
 def remove_cgroups(directories: Iterable[Path | str], timeout_s: float = 30) -> None:

@@ -11,6 +11,7 @@
 
 import contextlib
 import fcntl
+import glob
 import json
 import math
 import os
@@ -374,10 +375,9 @@ class CgroupTree:
         """
         waited_ns = 0
         for pid in self.processes(name):
-            for thread in os.listdir(f"/proc/{pid}/task"):
+            for path in glob.glob(f"/proc/{pid}/task/*/schedstat"):
                 with contextlib.suppress(OSError):  # it has just ended
-                    figures = Path(f"/proc/{pid}/task/{thread}/schedstat").read_bytes()
-                    waited_ns += int(figures.split()[1])
+                    waited_ns += int(Path(path).read_bytes().split()[1])
         words = (self.limits_directory("cpu", name) / "cpu.stat").read_text().split()
         own = dict(zip(words[::2], map(int, words[1::2]), strict=True))
         throttled_ns = own.get("throttled_time", 1000 * own.get("throttled_usec", 0))

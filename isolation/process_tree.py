@@ -10,7 +10,7 @@ import trio
 
 from dsec.dsecd._native import remove_tree
 from dsec.dsecd.common.blocking import run_cleanup
-from dsec.dsecd.common.helper_process import own_children
+from dsec.dsecd.common.helper_process import children_of
 from dsec.isolation.cgroups import CgroupTree
 
 log = logging.getLogger("dsec.sandbox")
@@ -27,7 +27,7 @@ def is_stopped(pid: int) -> bool:
 
 def child_in_cgroup(name: str) -> int:
     """Return the id of this process's child, alive or dead, in the cgroup of that name, or 0."""
-    for pid in own_children():
+    for pid in children_of(os.getpid()):
         with contextlib.suppress(OSError):  # It may have been reaped meanwhile.
             if f"/{name}" in Path(f"/proc/{pid}/cgroup").read_text("latin-1"):
                 return pid

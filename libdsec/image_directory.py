@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Sequence
@@ -71,9 +72,10 @@ def skopeo_complaint(stderr: bytes) -> str:
 def directory_size(directory: Path) -> int:
     """Return the size of a directory that is still being filled."""
     size = 0
-    for path in directory.rglob("*"):
-        with contextlib.suppress(FileNotFoundError):
-            size += path.stat().st_size
+    for parent, _, names in os.walk(directory):  # Unlike rglob, it skips a directory that goes.
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                size += Path(parent, name).stat().st_size
     return size
 
 

@@ -9,6 +9,7 @@ A helper is a Python module that runs in a process of its own. It has one of two
 """
 
 import contextlib
+import glob
 import os
 import signal
 import sys
@@ -43,18 +44,18 @@ def end_with_parent(parent_pid: int) -> None:
         signal.signal(number, lambda *_: None)  # Its children would inherit SIG_IGN.
 
 
-def own_children() -> list[int]:
-    """Return the ids of this process's children, with those that have died and are not reaped."""
+def children_of(pid: int) -> list[int]:
+    """Return the ids of a process's children, with those that have died and are not reaped."""
     found: list[int] = []
-    for children in Path("/proc/self/task").glob("*/children"):
+    for path in glob.glob(f"/proc/{pid}/task/*/children"):
         with contextlib.suppress(OSError):  # The thread may have ended.
-            found += map(int, children.read_text().split())
+            found += map(int, Path(path).read_text().split())
     return found
 
 
 def kill_job_workers() -> None:
     """Kill the children that share this process's session, as launchers and sandboxes do not."""
-    for pid in own_children():
+    for pid in children_of(os.getpid()):
         with contextlib.suppress(OSError):  # It may have been reaped meanwhile.
             if os.getsid(pid) == os.getsid(0):
                 os.kill(pid, signal.SIGKILL)

@@ -72,4 +72,9 @@ class HostTableSource:
 
         A process can hide what it holds of that table, so only these two facts clear a sandbox.
         """
-        return self._aio_full_since < sandbox.info.created_at or not sandbox.instance.processes()
+        if self._aio_full_since < sandbox.info.created_at:
+            return True
+        try:
+            return not sandbox.instance.processes()
+        except OSError:  # It has just gone, and its processes with it.
+            return True

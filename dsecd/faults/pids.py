@@ -4,6 +4,7 @@ The kernel refuses a fork at the `pids.max` of any cgroup above the sandbox's: t
 one that systemd or a pod has set around it.
 """
 
+import contextlib
 import math
 import os
 import time
@@ -93,11 +94,12 @@ class PidsSource:
             return []
         try:
             was_refused = self._was_refused(subject, since, reached)
-            if was_refused and origin:
-                held = _read(origin.instance.cgroup("pids") / "pids.current")
-                was_refused = held < min(reached.values()) / 2
         except OSError:  # its cgroup has gone
             return []
+        if was_refused and origin:
+            with contextlib.suppress(OSError):  # An origin that has just gone holds no processes.
+                held = _read(origin.instance.cgroup("pids") / "pids.current")
+                was_refused = held < min(reached.values()) / 2
         return [Outage("pids", _CAUSE, since, time.monotonic())] if was_refused else []
 
     def _was_refused(

@@ -4,6 +4,7 @@ The container's runtime kills whatever is left in that cgroup once this process 
 """
 
 import contextlib
+import glob
 import logging
 import os
 import signal
@@ -83,7 +84,9 @@ def _drain_through_restarts(directory: Path, cgroup: Path, deadline: float) -> i
                 time.sleep(_REPORT_S)
                 return client.node_info().pid
         except Unavailable:
-            if any(map(is_populated, directory.glob("dsec-*/*/aethers"))):
+            # Path.glob would raise if a daemon removed its cgroups meanwhile.
+            names = glob.glob("dsec-*/*/aethers", root_dir=directory)
+            if any(is_populated(directory / name) for name in names):
                 last_needed_at = min(time.monotonic(), deadline)
             if time.monotonic() > last_needed_at + _DAEMON_TIMEOUT_S:
                 raise

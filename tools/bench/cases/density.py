@@ -184,7 +184,7 @@ def _anonymous_bytes(sandboxes: Iterable[Sandbox]) -> int:
 async def ksm(bench: Bench) -> list[dict[str, Any]]:
     """Measure the memory that KSM saves among equal services, and the CPU time that it costs."""
     count = min(50, bench.count)
-    [ksmd] = (int(f.parent.name) for f in Path("/proc").glob("*/comm") if _has_text(f, "ksmd\n"))
+    [ksmd] = (int(x.name) for x in Path("/proc").glob("[0-9]*") if _has_text(x / "comm", "ksmd\n"))
     service = {"command": ["python3", "-c", _SERVICE], "healthcheck": ": </dev/tcp/localhost/80"}
     figures = {}
     for name, options in {

@@ -1,6 +1,7 @@
 """The case on how a node's rate of sandboxes grows with its shards, and on what limits it."""
 
 import asyncio
+import contextlib
 import dataclasses
 import math
 import multiprocessing
@@ -9,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from dsec.dsecd.common.helper_process import children_of
 from dsec.tools.bench import host, machine_time
 from dsec.tools.bench.cases.network import RULES, node_on_a_private_network
 from dsec.tools.bench.peers import COMMAND
@@ -46,10 +48,13 @@ def _live(address: str, args: DSecContainerRunArgs, count: int) -> None:
 
 def _helpers_of(supervisor: int) -> list[int]:
     """Return the pids of the gateway and the layer server, of which a node has one each."""
-    files = Path(f"/proc/{supervisor}/task").glob("*/children")
-    children = [int(pid) for file in files for pid in file.read_text().split()]
-    commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in children}
-    return [pid for pid, words in commands.items() if any(each in words for each in _HELPERS)]
+    helpers = []
+    for pid in children_of(supervisor):
+        with contextlib.suppress(OSError):  # A job worker may have ended.
+            command = Path(f"/proc/{pid}/cmdline").read_bytes()
+            if any(each in command for each in _HELPERS):
+                helpers.append(pid)
+    return helpers
 
 
 async def _measure(

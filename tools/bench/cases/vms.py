@@ -128,7 +128,8 @@ def _forget_cached_layers() -> None:
     cache = Path(node_config.with_storage(node_config.load(None), None).cache_dir or "")
     disk.sync(cache)
     for path in cache.glob("*.erofs"):
-        with path.open("rb") as file:
+        # Another daemon that shares the cache may have evicted it.
+        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
