@@ -1,5 +1,6 @@
 """The small mechanisms of `dsecd.common`: threads, task groups and files."""
 
+import socket
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ import trio
 
 from dsec.dsecd.common.blocking import run_blocking, run_cleanup
 from dsec.dsecd.common.tasks import in_background, task_group
+from dsec.tools.harness.ports import reserve_ports
 from libdsec import Unavailable
 from libdsec.atomic_files import replace_file
 
@@ -77,3 +79,14 @@ def test_a_replacement_that_fails_leaves_no_draft(tmp_path):
     with pytest.raises(IsADirectoryError):
         replace_file(tmp_path / "taken", "text")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["file", "taken"]
+
+
+def test_reserved_ports_are_free_for_a_server_and_for_nothing_else():
+    first = reserve_ports(2)
+    for address in (("127.0.0.1", first), ("127.0.0.1", first + 1)):
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(address)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(address)
+        with socket.create_server(address):
+            socket.create_connection(address).close()

@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -17,10 +16,12 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from dsec.dsecd.common.helper_process import children_of
 from dsec.isolation.cgroup_host import cgroup_mounts
 from dsec.isolation.container import CGROUP_LINK
 from dsec.tools.harness import nodes as bench_nodes
 from dsec.tools.harness.bounded_run import node_memory_mb
+from dsec.tools.harness.ports import reserve_ports
 from libdsec import DSecContainerRunArgs, DSecMicroVMRunArgs, DSecVMRunArgs
 from libdsec.protocol.shards import bucket_of
 from libdsec.sync import DSecClient
@@ -62,17 +63,8 @@ def write_config(directory, **settings):
 
 
 def free_address():
-    """Return a loopback address, as HOST:PORT, on which nothing listens.
-
-    A socket stays bound to it until this process ends, so that the kernel gives the port to no
-    other test. A server can still listen there if it sets SO_REUSEADDR, as nearly all do.
-    """
-    holder = socket.socket()
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    host, port = holder.getsockname()
-    holder.detach()
-    return f"{host}:{port}"
+    """Return a loopback address, as HOST:PORT, on which nothing listens and no other test will."""
+    return f"127.0.0.1:{reserve_ports()}"
 
 
 def text_or_nothing(path):
@@ -132,8 +124,7 @@ def aether_of(node, sandbox):
 
 def children(pid):
     """Return the pids of a process's children. A process that has ended has none."""
-    files = matching(f"/proc/{pid}/task", "*/children")
-    return sorted(int(child) for file in files for child in text_or_nothing(file).split())
+    return sorted(children_of(pid))
 
 
 _TREES = defaultdict(set)

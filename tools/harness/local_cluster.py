@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -17,6 +16,7 @@ from pathlib import Path
 
 from dsec.cluster import authority, bootstrap
 from dsec.tools.harness.nodes import write_config
+from dsec.tools.harness.ports import reserve_ports
 from libdsec import DSecError, InvalidArgument, Unauthorized, Unavailable, Unsupported
 from libdsec.sync import DSecClient
 
@@ -28,14 +28,7 @@ DSECCTL = (sys.executable, "-Pm", "dsec.tools.dsecctl")
 
 def free_addresses(count: int) -> list[str]:
     """Return free loopback addresses. The port after each is free too, since etcd needs two."""
-    with contextlib.ExitStack() as stack:
-        found: list[str] = []
-        while len(found) < count:
-            port = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            with contextlib.suppress(OSError, OverflowError):
-                stack.enter_context(socket.create_server(("127.0.0.1", port + 1)))
-                found.append(f"127.0.0.1:{port}")
-        return found
+    return [f"127.0.0.1:{reserve_ports(2)}" for _ in range(count)]
 
 
 def etcd_command(directory: Path, data: Path) -> list[str]:

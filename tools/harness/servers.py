@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from dsec.lazyfs.store.urls import open_objects
+from dsec.tools.harness.ports import reserve_ports
 from libdsec import Unavailable, Unsupported
 
 BUCKET = "dsec"
@@ -26,12 +27,6 @@ def find_weed() -> str | None:
 def s3_url(port: int, prefix: str) -> str:
     """Return the URL of a store under `prefix`, in the S3 server at `port`."""
     return f"s3://{BUCKET}/{prefix}?endpoint=http://127.0.0.1:{port}"
-
-
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
 
 
 @contextlib.contextmanager
@@ -70,7 +65,7 @@ def seaweedfs(directory: Path) -> Iterator[int]:
         for part in ("s3", "master", "volume", "filer")
         for kind in ("", ".grpc")
     ]
-    ports = _free_ports(len(names))
+    ports = [reserve_ports() for _ in names]
     command = [program, "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=data"]
     command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
     command += ["-master.peers=none", "-master.telemetry=false", "-master.volumeSizeLimitMB=4096"]
@@ -96,7 +91,7 @@ def registry(directory: Path) -> Iterator[int]:
     if (program := shutil.which("docker-registry")) is None:
         raise Unsupported("this needs a registry: install `docker-registry`")
     directory.mkdir(exist_ok=True)
-    [port] = _free_ports(1)
+    port = reserve_ports()
     settings = {
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": str(directory / "data")}},
