@@ -77,7 +77,7 @@ async def roll_out(client: DSecClient, job: str, number: int, kind: str) -> None
                 await sandbox.run_shell("sleep 10")
             return
         # Taking /usr/local is the mistake that lets a false program reach the grader.
-        verdict = await sandbox.verify(TESTS, paths=["/task", "/usr/local"], timeout=1)
+        verdict = await sandbox.verify(TESTS, paths=["/task", "/usr/local"], timeout=4)
         await sandbox.record_reward(verdict.exit_code == 0)
 
 

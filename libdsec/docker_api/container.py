@@ -38,6 +38,7 @@ _RUNS_KEPT = 8
 _STOP_TIMEOUT_S = 10
 _POLL_INTERVAL_S = 1
 _SPOOL_TIMEOUT_S = 60
+_REMOVAL_TIMEOUT_S = 10
 _NEW_S = 0.01
 _LINGER_S = 1
 """A container that removes itself stays this long, as clients count on reading its logs first."""
@@ -452,7 +453,7 @@ class Container:
         status = await self.status()
         if not (self.record and self.host_config.get("AutoRemove") and status.result):
             return False
-        with anyio.move_on_after(_LINGER_S), contextlib.suppress(DSecError, HttpError):
+        with anyio.move_on_after(_REMOVAL_TIMEOUT_S), contextlib.suppress(DSecError, HttpError):
             await self.wait_for_removal()
         return self.ending is not None
 
