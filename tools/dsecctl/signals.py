@@ -30,7 +30,8 @@ def cancelling(cancel: Callable[[], object]) -> Iterator[None]:
     """Within the block, have the first signal call `cancel`, and exit when the block has ended.
 
     A handler can run at any line, and an exit from the middle of an event loop's own code breaks
-    that loop. So `cancel` asks the loop to end its work. A second signal still exits at once.
+    that loop. So `cancel` asks the loop to end its work. Each later signal raises SystemExit, which
+    cuts short the step of the clean-up that is in progress.
     """
     exit_codes: list[int] = []
 
