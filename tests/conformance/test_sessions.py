@@ -235,6 +235,15 @@ def test_a_session_waits_longer_for_a_filter_that_lacks_a_cpu(node, ending):
         assert seen(sandbox.session().run_shell(text + ending)) == (0, "b\n", "")
 
 
+def test_the_wait_for_a_filter_after_an_exit_is_no_part_of_the_timeout(node):
+    """The filter begins to spin when the shell has gone, and at this limit is awaited for 2 s."""
+    with node.run(cpu_cores_limit=0.02) as sandbox:
+        session = sandbox.session()
+        session.run_shell(":")
+        result = session.run_shell("exec 3> >(read; while :; do :; done); exit 3", timeout=1.5)
+    assert (result.outcome, result.exit_code) == ("exited", 3)
+
+
 BUSY = [
     "sleep 901 & setsid sleep 901 & wait",
     "sleep 901",

@@ -387,19 +387,22 @@ static void on_shell_ended(struct process *process)
 {
     struct session *session = OWNER(process, struct session, process);
     const struct op_result *result = &session->op.result;
+    struct exec *last = session->queue;
     bool closed = process->killed;
-    if (!closed && session->queue && !cgroup_is_empty(process->cgroup) &&
-        process_has_time_for_output(process, process->exited, &session->queue->cpu_at_end_ns)) {
+    if (last && last->phase == RUNNING) {
+        last->op.result.wait_status = result->wait_status;
+        clock_stop(&last->clock);
+        clock_note_leftovers(&last->clock, process->pid);
+        if (!closed)
+            enter_phase(last, FINISHING); /* no timeout or interrupt can end it now */
+    }
+    if (!closed && last && !cgroup_is_empty(process->cgroup) &&
+        process_has_time_for_output(process, process->exited, &last->cpu_at_end_ns)) {
         timer_poll(&process->timer, process->exited); /* the timer calls this again */
         return;
     }
     session->is_over = true;
     for (struct exec *exec; (exec = session->queue);) {
-        if (exec->phase == RUNNING) {
-            exec->op.result.wait_status = result->wait_status;
-            clock_stop(&exec->clock);
-            clock_note_leftovers(&exec->clock, process->pid);
-        }
         if (exec->phase == INTERRUPTING || exec->phase == KILLING)
             signal_others_at_once(session, SIGKILL);
         bool cut_short = exec->phase == QUEUED || (exec->phase == RUNNING && closed);
