@@ -64,9 +64,11 @@ def test_a_pause_frees_the_heap_and_a_restart_keeps_the_pause(new_node):
     assert sandbox.stats().memory_bytes > 90 * MIB
     assert is_intact(sandbox.attach_process(process.id, stdout_offset=process.stdout.offset))
     assert timed.id in [each.id for each in sandbox.processes()]
-    assert str(node.state / "swap") in Path("/proc/swaps").read_text()
+    # The mounts of the daemon that turned it on have gone, so the kernel may omit the path's start.
+    path_ending = f"/{node.state.parent.name}/state/swap"
+    assert path_ending in Path("/proc/swaps").read_text()
     node.stop()
-    assert str(node.state / "swap") not in Path("/proc/swaps").read_text()
+    assert path_ending not in Path("/proc/swaps").read_text()
     assert not (node.state / "swap").exists()
 
 
