@@ -13,6 +13,13 @@
 #include "events.h"
 #include "machine.h"
 
+/*
+ * When a command ends while others hold its output open, they get this long to close it, and longer
+ * if they are kept waiting for a CPU. A filter such as `exec > >(tee log)` is still passing on the
+ * last lines, whereas a background server never closes it.
+ */
+#define OUTPUT_TIMEOUT (100 * SCALED_MILLISECOND)
+
 #define SHORTEST_INTERVAL (20 * MILLISECOND)
 #define LONGEST_INTERVAL (500 * MILLISECOND)
 /* A shorter wait is ordinary latency. dsecd/faults/decision.py has the same figure. */
@@ -293,4 +300,14 @@ void clock_stop(struct clock *clock)
         sample(clock);
     else
         note_own_stall(clock, now_ns());
+}
+
+bool clock_has_time_for_output(struct clock *clock, uint64_t ended)
+{
+    uint64_t waited = now_ns() - ended, cpu_ns = cgroup_command_cpu_ns(clock->cgroup);
+    clock->cpu_at_end_ns = clock->cpu_at_end_ns ?: cpu_ns;
+    if (waited < OUTPUT_TIMEOUT)
+        return true;
+    return waited < 20 * OUTPUT_TIMEOUT && cpu_ns - clock->cpu_at_end_ns < OUTPUT_TIMEOUT / 2 &&
+           cgroup_has_runnable_thread(clock->cgroup);
 }

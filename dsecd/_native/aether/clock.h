@@ -26,6 +26,7 @@ struct clock {
     uint64_t without_daemon_ns, stalled_ns;
     struct cpu_wait cpu_wait;
     uint64_t io_waiting_since, daemon_waiting_since; /* 0 while the command does not wait */
+    uint64_t cpu_at_end_ns; /* the command's CPU time when the wait for its output began, or 0 */
     struct {
         uint64_t first_cpu_ns, cpu_ns, command_cpu_ns, io_ns, bytes_moved, overslept_ns;
         uint64_t credit_ns, host_answers, others_cpu_ns, others_io_ns;
@@ -55,3 +56,6 @@ void clock_give_credit(uint64_t nanoseconds, bool is_answer);
  * and may yet fail of them.
  */
 void clock_note_leftovers(struct clock *clock, pid_t main_process);
+
+/* Return whether to wait longer for the output of a command that ended at the time `ended`. */
+bool clock_has_time_for_output(struct clock *clock, uint64_t ended);

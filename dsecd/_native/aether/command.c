@@ -18,7 +18,6 @@ struct command {
     struct process process;
     struct clock clock;
     struct timer timer; /* schedules the checks of its outputs after it has exited */
-    uint64_t cpu_after_exit_ns; /* its CPU time at the first of those checks, or 0 */
 };
 
 static struct command *init; /* the one with OP_INIT, while it runs */
@@ -37,11 +36,10 @@ static void on_exited(struct timer *timer)
 {
     struct command *command = OWNER(timer, struct command, timer);
     struct op_stream *streams = command->op.streams;
-    const struct process *process = &command->process;
-    uint64_t exited = process->exited;
-    if (!process->killed &&
+    uint64_t exited = command->process.exited;
+    if (!command->process.killed &&
         (output_has_writer(&streams[0].output) || output_has_writer(&streams[1].output)) &&
-        process_has_time_for_output(process, exited, &command->cpu_after_exit_ns))
+        clock_has_time_for_output(&command->clock, exited))
         timer_poll(timer, exited);
     else
         finish(command);

@@ -17,13 +17,6 @@
 #include "common/scope.h"
 #include "syscall_proxy.h"
 
-/*
- * When a command ends while others hold its output open, they get this long to close it, and longer
- * if they are kept waiting for a CPU. A filter such as `exec > >(tee log)` is still passing on the
- * last lines, whereas a background server never closes it.
- */
-#define OUTPUT_TIMEOUT (100 * SCALED_MILLISECOND)
-
 #define PF_EXITING 4
 
 static struct process *running;
@@ -139,17 +132,6 @@ bool process_is_runnable(const struct process *process)
     unsigned flags;
     int state = read_state(process->pid, &flags);
     return state == 'R' || state == 'D'; /* no signal wakes it from D */
-}
-
-bool process_has_time_for_output(const struct process *process, uint64_t ended,
-                                 uint64_t *cpu_at_end_ns)
-{
-    uint64_t waited = now_ns() - ended, cpu_ns = cgroup_command_cpu_ns(process->cgroup);
-    *cpu_at_end_ns = *cpu_at_end_ns ?: cpu_ns;
-    if (waited < OUTPUT_TIMEOUT)
-        return true;
-    return waited < 20 * OUTPUT_TIMEOUT && cpu_ns - *cpu_at_end_ns < OUTPUT_TIMEOUT / 2 &&
-           cgroup_has_runnable_thread(process->cgroup);
 }
 
 bool process_has_dying_child(const struct process *process)

@@ -45,13 +45,6 @@ bool process_is_runnable(const struct process *process);
  */
 bool process_has_dying_child(const struct process *process);
 
-/*
- * Return whether to wait longer for the output of a command that ended at the time `ended`. The
- * first call sets `*cpu_at_end_ns`, which must be 0 until then.
- */
-bool process_has_time_for_output(const struct process *process, uint64_t ended,
-                                 uint64_t *cpu_at_end_ns);
-
 void process_kill(struct process *process);
 
 /* Finish the operation, which may free it. Whatever is left in the cgroup goes on running. */

@@ -61,7 +61,6 @@ struct exec {
     uint64_t started, ended, phase_began, last_seen_others;
     uint64_t shell_cpu_ns;     /* the shell's CPU time when it was asked to abandon the command */
     uint64_t signalled_cpu_ns; /* the same, when it was last asked again */
-    uint64_t cpu_at_end_ns;     /* the session's CPU time when the command had ended, or 0 */
     bool may_end_others, has_frozen;
     struct clock clock;
     struct timer poll;
@@ -114,7 +113,7 @@ static bool release_background(struct exec *exec)
     if (!signal_others(session, 0))
         return true;
     clock_note_leftovers(&exec->clock, session->process.pid);
-    if (process_has_time_for_output(&session->process, exec->phase_began, &exec->cpu_at_end_ns))
+    if (clock_has_time_for_output(&exec->clock, exec->phase_began))
         return false;
     op_end_output(&exec->op);
     uint64_t waited = now_ns() - exec->phase_began;
@@ -396,8 +395,8 @@ static void on_shell_ended(struct process *process)
         if (!closed)
             enter_phase(last, FINISHING); /* no timeout or interrupt can end it now */
     }
-    if (!closed && last && !cgroup_is_empty(process->cgroup) &&
-        process_has_time_for_output(process, process->exited, &last->cpu_at_end_ns)) {
+    if (!closed && last && last->phase != QUEUED && !cgroup_is_empty(process->cgroup) &&
+        clock_has_time_for_output(&last->clock, process->exited)) {
         timer_poll(&process->timer, process->exited); /* the timer calls this again */
         return;
     }
