@@ -13,6 +13,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -104,6 +105,8 @@ class Soak:
         self.chance, self.counts, self.memory = random.Random(), collections.Counter(), []
         self.newest_container, self.timeline = None, []
         self.explains_until, self.unexplained = {OUTAGES: 0, KILLS: 0, STALLS: 0}, []
+        self.restart_lock = threading.Lock()
+        """This is held during a restart, in which the node's own client is closed."""
 
     @property
     def share(self):
@@ -242,7 +245,8 @@ class Soak:
         if shards and self.chance.random() < 0.5:
             os.kill(self.chance.choice([*shards]), signal.SIGKILL)
         else:
-            self.node.restart()
+            with self.restart_lock:
+                self.node.restart()
 
     async def kills(self):
         while (
@@ -275,7 +279,7 @@ class Soak:
             lambda: self.chance.choice(self.node.pids()),
             lambda: aether_of(self.node, self.newest_container),
         ]
-        with contextlib.suppress(ValueError):
+        with self.restart_lock, contextlib.suppress(ValueError):
             return self.chance.choice(finders)()
 
     async def stalls(self):
