@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 from dsec.dsecd.common.blocking import run_blocking
+from dsec.dsecd.common.tasks import task_group
 from dsec.lazyfs.store.objects import MARKER, Objects
 from libdsec.errors import Unavailable
 
@@ -32,9 +33,6 @@ class OutageWatch:
         # Its own threads, so that a probe does not queue behind a busy store's other calls.
         self._threads = trio.CapacityLimiter(_MAX_STUCK_PROBES)
         self._verdict: trio.Event | None = None
-        self._began_at: dict[trio.CancelScope, float] = {}
-        """The work that an outage would cancel, the oldest first."""
-        self._is_timer_running = False
 
     async def _answers(self) -> bool:
         with trio.move_on_after(_PROBE_TIMEOUT_S), contextlib.suppress(OSError, Unavailable):
@@ -67,33 +65,23 @@ class OutageWatch:
 
         In an outage, skip or cancel the work, and return False.
         """
+
+        async def cancel_in_an_outage() -> None:
+            await trio.sleep(_SUSPICIOUS_AFTER_S)
+            while not await self.check():
+                await trio.sleep(_SUSPICIOUS_AFTER_S)
+            nursery.cancel_scope.cancel()
+
         if self.is_down:
             return False
-        if not self._is_timer_running:
-            self._is_timer_running = True
-            self._nursery.start_soon(self._cancel_work_in_an_outage)
-        with trio.CancelScope() as scope:
-            self._began_at[scope] = trio.current_time()
-            try:
+        is_done = False
+        try:
+            async with task_group() as nursery:
+                nursery.start_soon(cancel_in_an_outage)
                 await work()
-                return True
-            except Unavailable:
-                if not await self.check():
-                    raise
-            finally:
-                self._began_at.pop(scope, None)
-        return False
-
-    async def _cancel_work_in_an_outage(self) -> None:
-        """Probe the store for as long as any work is slow. One task serves a whole burst."""
-        while self._began_at:
-            suspicious_at = next(iter(self._began_at.values())) + _SUSPICIOUS_AFTER_S
-            if trio.current_time() < suspicious_at:
-                await trio.sleep_until(suspicious_at)
-            elif await self.check():
-                for scope in self._began_at:
-                    scope.cancel()
-                self._began_at.clear()
-            else:
-                await trio.sleep(_SUSPICIOUS_AFTER_S)
-        self._is_timer_running = False
+                is_done = True
+                nursery.cancel_scope.cancel()
+        except Unavailable:
+            if not await self.check():
+                raise
+        return is_done
