@@ -10,12 +10,12 @@ import errno
 import fcntl
 import json
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from dsec.isolation import cgroup_host
+from dsec.isolation.file_locks import try_to_lock
 
 FORMAT = 1
 _DIRECTORY = Path("/run/dsec/host-records")
@@ -115,12 +115,7 @@ def turn_to_undo() -> Iterator[None]:
         return
     fd = os.open(_DIRECTORY, os.O_RDONLY)
     try:
-        deadline = time.monotonic() + _TURN_TIMEOUT_S
-        while time.monotonic() < deadline:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            time.sleep(0.01)
+        try_to_lock(fd, _TURN_TIMEOUT_S)
         yield
     finally:
         os.close(fd)

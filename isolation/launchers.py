@@ -4,12 +4,12 @@ import contextlib
 import fcntl
 import itertools
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from dsec.dsecd._native import AETHER
 from dsec.isolation import seccomp
+from dsec.isolation.file_locks import try_to_lock
 from dsec.isolation.launcher import Launcher
 from dsec.isolation.plan import Action
 from libdsec.errors import Unavailable
@@ -47,12 +47,8 @@ def wait_for_lock(path: Path) -> int:
     appear after its successor has removed the strays.
     """
     fd = os.open(path, os.O_RDONLY)
-    deadline = time.monotonic() + LAUNCH_TIMEOUT_S
-    while time.monotonic() < deadline:
-        with contextlib.suppress(BlockingIOError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return fd
-        time.sleep(0.01)
+    if try_to_lock(fd, LAUNCH_TIMEOUT_S):
+        return fd
     os.close(fd)
     raise Unavailable("a process of an earlier daemon, such as dsec-launcher, is stuck; kill it")
 
