@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from dsec.tools.harness.ports import reserve_ports
 from libdsec import DSecClient, DSecFnCallArgs, InvalidArgument, NotFound, Unavailable
 from libdsec.adapters.trl import CodeReward
 from support.nodes import wait_until
-from support.registry import free_port
 from support.trees import write_files
 
 EXAMPLE = Path(__file__).parents[2] / "examples/reference_solutions/run.py"
@@ -48,7 +48,7 @@ async def test_a_program_that_cannot_be_run_is_named_and_ends_the_others(node):
 
 
 def test_a_platform_fault_can_be_returned_in_one_programs_place(client):
-    unreachable = DSecFnCallArgs(f"127.0.0.1:{free_port()}/image", "")
+    unreachable = DSecFnCallArgs(f"127.0.0.1:{reserve_ports()}/image", "")
     programs = [DSecFnCallArgs("debian", "print(1)"), unreachable]
     result, error = client.run_fncall_many(programs, return_errors=True)
     assert result.stdout == "1\n" and isinstance(error, Unavailable)

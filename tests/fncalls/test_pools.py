@@ -13,7 +13,7 @@ from support.nodes import (
     SLOWNESS,
     children,
     free_address,
-    node_cgroups,
+    named,
     text_or_nothing,
     wait_until,
 )
@@ -27,12 +27,6 @@ def executors(node):
     return [
         pid for pid in children(node.pid) if text_or_nothing(f"/proc/{pid}/comm") == "executor\n"
     ]
-
-
-def named(node, name):
-    directories = node_cgroups(node.id)
-    pids = {pid for each in directories for pid in text_or_nothing(f"{each}/cgroup.procs").split()}
-    return [pid for pid in pids if text_or_nothing(f"/proc/{pid}/comm") == f"{name}\n"]
 
 
 @pytest.mark.timeout(600)

@@ -18,7 +18,14 @@ import requests
 from libdsec import DSecFnCallArgs, Unavailable
 from libdsec.sync import DSecClient
 from support.certificates import self_signed
-from support.nodes import free_address, node_cgroups, text_or_nothing, wait_until, write_config
+from support.nodes import (
+    free_address,
+    named,
+    node_cgroups,
+    text_or_nothing,
+    wait_until,
+    write_config,
+)
 
 with warnings.catch_warnings(action="ignore"):  # it uses pydantic's old names
     import sandbox_fusion
@@ -74,11 +81,9 @@ def web_processes(node):
 
 def end_sleeps(node):
     """Kill each `sleep` that runs on the node, so that the program which waits for it goes on."""
-    for path in node_cgroups(node.id):
-        for pid in text_or_nothing(f"{path}/cgroup.procs").split():
-            if text_or_nothing(f"/proc/{pid}/comm") == "sleep\n":
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(int(pid), signal.SIGKILL)
+    for pid in named(node, "sleep"):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
 
 
 def printed(response):

@@ -4,10 +4,11 @@ import time
 
 import pytest
 
+from dsec.tools.harness.ports import reserve_ports
 from libdsec import DSecContainerRunArgs, NotFound, Unauthorized, Unavailable
 from support import images
 from support.nodes import wait_until
-from support.registry import Proxy, Registry, free_port
+from support.registry import Proxy, Registry
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +100,7 @@ def test_errors_say_whose_fault_it_is(create, registry, node):
         with pytest.raises(NotFound):
             create(f"127.0.0.1:{registry.port}/{name}")
     with pytest.raises(Unavailable, match="refused"):
-        create(f"127.0.0.1:{free_port()}/not-found")
+        create(f"127.0.0.1:{reserve_ports()}/not-found")
     with Proxy(registry, lambda path: 403) as proxy, pytest.raises(Unauthorized):
         create(f"{proxy.host}/hello:0")
     with pytest.raises(NotFound, match=r"does not pull from docker\.io.*image bootstrap"):

@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from dsec.tools.harness.ports import reserve_ports
 from support import broken_upstream
 from support.broken_upstream import RULES, USE_IT
 from support.nodes import wait_until
-from support.registry import free_port
 from support.stores import MIB, noise_layer
 from support.trees import write_files
 
@@ -156,7 +156,7 @@ def test_the_batch_saves_no_prediction_that_the_platform_has_spoilt(run, tmp_pat
         "given-up": ("debian", "It works until its limit."),
         "early": ("debian", "A fault falls before it submits."),
         "late": ("debian", "It works until its limit. A fault falls after its last command."),
-        "registry-down": (f"127.0.0.1:{free_port()}/image", ""),
+        "registry-down": (f"127.0.0.1:{reserve_ports()}/image", ""),
         "not-pulled": ("mistyped", ""),
     }
     rows = [

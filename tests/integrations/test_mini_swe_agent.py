@@ -7,8 +7,8 @@ import json
 
 import pytest
 
+from dsec.tools.harness.ports import reserve_ports
 from libdsec import DSecContainerRunArgs, DSecRolloutArgs
-from support.registry import free_port
 from support.trees import write_files
 
 pytestmark = [pytest.mark.framework("mini-swe-agent"), pytest.mark.timeout(900)]
@@ -50,7 +50,7 @@ def test_the_batch(run, recipe, image, create, client, tmp_path):
     # The second one's registry is down, which is the platform's fault.
     rows = [
         {"instance_id": "own__sums-1"},
-        {"instance_id": "b", "image_name": f"127.0.0.1:{free_port()}/b"},
+        {"instance_id": "b", "image_name": f"127.0.0.1:{reserve_ports()}/b"},
     ]
     files = {"data/test.jsonl": "\n".join(json.dumps(x | {"problem_statement": "a"}) for x in rows)}
     files["own.yaml"] = json.dumps({"model": model, "environment": {"timeout": 2}})

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from libdsec import DSecContainerRunArgs, SandboxLost, Unavailable
-from support.nodes import cgroups_of, text_or_nothing, wait_until
+from support.nodes import cgroups_of, pids_in, text_or_nothing, wait_until
 from support.stores import MIB, checksums, noise_layer
 
 pytestmark = pytest.mark.slow
@@ -30,8 +30,7 @@ def data(s3_publisher, tmp_path):
 
 def readers_of(node, sandbox, path):
     """Count the sandbox's processes that run `cat PATH`, without making a call on the sandbox."""
-    files = (f"{each}/cgroup.procs" for each in cgroups_of(node, sandbox))
-    pids = {pid for file in files for pid in text_or_nothing(file).split()}
+    pids = pids_in(cgroups_of(node, sandbox))
     return sum(text_or_nothing(f"/proc/{pid}/cmdline") == f"cat\0{path}\0" for pid in pids)
 
 

@@ -1,16 +1,14 @@
 """Kills launchers at random moments, while they start containers and executors."""
 
 import contextlib
-import os
 import random
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from libdsec import DSecFnCallArgs, Unavailable
-from support.nodes import text_or_nothing, wait_until
+from support.nodes import wait_until
 
 MOST_LAUNCHERS_OF_A_SHARD = 8
 
@@ -25,14 +23,10 @@ def start_an_executor(node):
 
 
 def keep_killing_launchers(node, seconds):
-    """A launcher's child has the launcher's name until it runs its program, so it is hit too."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         time.sleep(random.uniform(0, 0.02))
-        for pid in node.children():
-            if text_or_nothing(f"/proc/{pid}/comm") == "dsec-launcher\n":
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+        node.kill_launchers()
 
 
 @pytest.mark.parametrize("start", [start_a_container, start_an_executor])

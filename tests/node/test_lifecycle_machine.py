@@ -20,13 +20,7 @@ from hypothesis.stateful import (
 )
 
 import support
-from libdsec import (
-    DSecContainerRunArgs,
-    InvalidArgument,
-    NotFound,
-    SandboxEnded,
-    Unavailable,
-)
+from libdsec import DSecContainerRunArgs, InvalidArgument, NotFound, SandboxEnded, Unavailable
 from libdsec.sync import DSecClient
 from support.nodes import aether_of, text_or_nothing, wait_until
 
@@ -119,10 +113,7 @@ class Lifecycle(RuleBasedStateMachine):
 
     @rule()
     def kill_the_launchers(self):
-        for pid in self.node.children():
-            if text_or_nothing(f"/proc/{pid}/comm") == "dsec-launcher\n":
-                with contextlib.suppress(ProcessLookupError):  # It may have just been reaped.
-                    os.kill(pid, signal.SIGKILL)
+        self.node.kill_launchers()
 
     @rule(number=SIGNALS)
     def restart(self, number):

@@ -104,20 +104,26 @@ def cgroups_of(node, sandbox):
     return [path for path in node_cgroups(node.id) if name in path]
 
 
-def _pids(node, sandbox):
-    directories = cgroups_of(node, sandbox)
-    return {pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+def pids_in(cgroups):
+    """Return the pids, as text, of the processes in these cgroups."""
+    return {pid for path in cgroups for pid in text_or_nothing(f"{path}/cgroup.procs").split()}
+
+
+def named(node, name):
+    """Return the pids, as text, of the node's processes that have this name."""
+    pids = pids_in(node_cgroups(node.id))
+    return [pid for pid in pids if text_or_nothing(f"/proc/{pid}/comm") == f"{name}\n"]
 
 
 def qemu_of(node, sandbox):
     """Return the pid of a sandbox's QEMU, or None if it has none."""
-    pids = map(int, _pids(node, sandbox))
+    pids = map(int, pids_in(cgroups_of(node, sandbox)))
     return next((pid for pid in pids if "qemu" in text_or_nothing(f"/proc/{pid}/comm")), None)
 
 
 def aether_of(node, sandbox):
     """Return the pid that a sandbox's aether has on the host."""
-    pids = _pids(node, sandbox)
+    pids = pids_in(cgroups_of(node, sandbox))
     [pid] = [pid for pid in pids if "\t1\nNSpgid" in text_or_nothing(f"/proc/{pid}/status")]
     return int(pid)
 
@@ -229,6 +235,13 @@ class Node:
         """Return the pids of the children of all the daemon's processes."""
         return [child for pid in self.pids() for child in children(pid)]
 
+    def kill_launchers(self):
+        """Kill each launcher, and each child of one that has not yet run its own program."""
+        for pid in self.children():
+            if text_or_nothing(f"/proc/{pid}/comm") == "dsec-launcher\n":
+                with contextlib.suppress(ProcessLookupError):  # It may have just been reaped.
+                    os.kill(pid, signal.SIGKILL)
+
     def shard_pid(self, sandbox):
         """Return the pid of the process that owns a sandbox."""
         pids = self.client.node_info().shard_pids
@@ -273,9 +286,7 @@ class Node:
     def _helper(self, module):
         """Return the pid of the helper process that runs a module, or None."""
         directories = [path for path in node_cgroups(self.id) if path.endswith("helpers")]
-        pids = {
-            pid for path in directories for pid in text_or_nothing(f"{path}/cgroup.procs").split()
-        }
+        pids = pids_in(directories)
         return next(
             (int(pid) for pid in pids if module in text_or_nothing(f"/proc/{pid}/cmdline")), None
         )

@@ -8,7 +8,6 @@ import threading
 
 from dsec.tools.harness import servers
 from support.images import skopeo_copy
-from support.nodes import free_address
 
 
 class Registry:
@@ -22,11 +21,6 @@ class Registry:
         """Copy an image into the registry, and return the reference by which it can be pulled."""
         skopeo_copy(source, f"docker://127.0.0.1:{self.port}/{name}")
         return f"127.0.0.1:{self.port}/{name}"
-
-
-def free_port():
-    """Return a loopback port on which nothing listens, and which no other test will be given."""
-    return int(free_address().rpartition(":")[2])
 
 
 class Proxy(http.server.ThreadingHTTPServer):

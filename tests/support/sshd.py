@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
+from dsec.tools.harness.ports import reserve_ports
 from support.nodes import children, wait_until
-from support.registry import free_port
 
 TRAINER_ID = 61234
 """The user and the group `trainer`, which only this sshd knows."""
@@ -59,7 +59,7 @@ class Sshd:
             assert not os.environ.get("CI"), "OpenSSH is missing"
             pytest.skip("OpenSSH is not installed")
         self.directory = directory
-        self.port = free_port()
+        self.port = reserve_ports()
         self._write_files()
         self.path = f"{directory}/bin:{os.environ['PATH']}"
         hidden = "/run/sshd" if os.path.isdir("/run/sshd") else "/run"
